@@ -1,0 +1,31 @@
+"""Fault-tolerant PyTorch training on Slurm, driven by a single controller."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from monarch_slurm.errors import InputError, MonarchSlurmError
+    from monarch_slurm.launch.handle import Run
+    from monarch_slurm.launch.submit import submit
+    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.recipe.schema import Recipe
+    from monarch_slurm.report.status import Status
+
+__all__ = ["InputError", "MonarchSlurmError", "Recipe", "Run", "Status", "load_recipe", "submit"]
+
+# Imported on first use, so that every worker and every `status` call starts quickly.
+_HOMES = {
+    "InputError": "errors",
+    "MonarchSlurmError": "errors",
+    "Recipe": "recipe.schema",
+    "Run": "launch.handle",
+    "Status": "report.status",
+    "load_recipe": "recipe.loading",
+    "submit": "launch.submit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

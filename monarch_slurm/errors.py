@@ -1,0 +1,31 @@
+"""The errors that are shown to people as a message, without a traceback."""
+
+
+class MonarchSlurmError(Exception):
+    """Something went wrong, and the message says what to do about it."""
+
+
+class InputError(MonarchSlurmError):
+    """A recipe, argument or directory was refused before anything started."""
+
+
+class NewerFormatError(InputError):
+    """A file was written by a later release."""
+
+    def __init__(self, path: object, found: object, supported: int) -> None:
+        super().__init__(path, found, supported)
+
+    def __str__(self) -> str:
+        path, found, supported = self.args
+        return (
+            f"{path} has format {found}, and this release reads formats up to {supported}. "
+            "Upgrade monarch-slurm."
+        )
+
+
+class SlurmError(MonarchSlurmError):
+    """A Slurm command failed or gave no answer."""
+
+
+class CheckpointError(MonarchSlurmError):
+    """A checkpoint is damaged or missing."""

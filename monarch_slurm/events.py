@@ -1,0 +1,169 @@
+"""What can happen to a run. The journal stores these; the policy and the reports fold over them.
+
+Class and field names are the journal's format. A new field needs a default.
+"""
+
+from dataclasses import dataclass, field
+from time import time as now
+from typing import Literal, TypeAlias
+
+FinalState: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
+FailureCause: TypeAlias = Literal[
+    "exception",
+    "non_finite_loss",
+    "worker_died",
+    "hang",
+    "node_lost",
+    "controller_lost",
+    "job_lost",
+]
+InterruptionCause: TypeAlias = Literal["time_limit", "preemption", "signal", "requeued_by_slurm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    time: float = field(default_factory=now, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessEvent(Event):
+    """An event whose writer owns the run from here on, until a queued job does."""
+
+    host: str
+    pid: int
+    process_started: float
+    """Tells the process from a later one with the same pid."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launched(ProcessEvent):
+    """A person started or resumed the run. The recovery budgets start afresh."""
+
+    name: str
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobQueued(Event):
+    job_id: str
+    cluster: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStarted(ProcessEvent):
+    """The agents are being started, on an allocation or (with no job id) on this machine."""
+
+    nodes: int
+    job_id: str | None = None
+    cluster: str | None = None
+    restart_count: int = 0
+    batch: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControllerStarted(Event):
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationStarted(Event):
+    """Workers hold the state after `step`, and are about to train."""
+
+    generation: int
+    step: int
+    checkpoint: str | None
+    device: str
+    replicate: int
+    shard: int
+    hosts: list[str]
+    pids: list[list[int]]
+    """For each host, its workers in rank order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResumed(Event):
+    """A generation finished its first step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointCommitted(Event):
+    step: int
+    path: str
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointFailed(Event):
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSkipped(Event):
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed(Event):
+    """The workers are lost or useless. `step` is the last one known to be done."""
+
+    cause: FailureCause
+    step: int
+    detail: str
+    rank: int | None = None
+    host: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interrupted(Event):
+    """The allocation is about to be taken away."""
+
+    cause: InterruptionCause
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopRequested(Event):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class CancelRequested(Event):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drained(Event):
+    """The workers were asked to save and halt, and have done so or have run out of time."""
+
+    step: int
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed(Event):
+    """The last step is trained and saved."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aborted(Event):
+    """Something is wrong that no restart would cure."""
+
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restarted(Event):
+    """The workers are being replaced inside the allocation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Requeued(Event):
+    """The run gave up its allocation and waits for the next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished(Event):
+    state: FinalState
+    error: str | None = None

@@ -1,0 +1,29 @@
+"""Recipes: what to train, and where. The section classes are for building one in Python."""
+
+from monarch_slurm.recipe.schema import (
+    CheckpointSection,
+    ClusterSection,
+    DataSection,
+    ModelSection,
+    OptimizerSection,
+    ParallelSection,
+    Recipe,
+    RecoverySection,
+    RunSection,
+    SlurmSection,
+    TrainSection,
+)
+
+__all__ = [
+    "CheckpointSection",
+    "ClusterSection",
+    "DataSection",
+    "ModelSection",
+    "OptimizerSection",
+    "ParallelSection",
+    "Recipe",
+    "RecoverySection",
+    "RunSection",
+    "SlurmSection",
+    "TrainSection",
+]

@@ -1,0 +1,70 @@
+"""The schema as a flat table of dotted keys, and the way between that and a Recipe."""
+
+import difflib
+from dataclasses import Field, dataclass, fields, is_dataclass
+from functools import reduce
+from typing import Any, get_args, get_origin
+
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import known_fields
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    field: Field[Any]
+
+    @property
+    def kind(self) -> Any:
+        """One of str, int, float, bool, list and dict."""
+        origin = get_origin(self.field.type)
+        return origin if origin in (list, dict) else (*get_args(self.field.type), self.field.type)[0]
+
+    @property
+    def optional(self) -> bool:
+        return self.kind is not dict and type(None) in get_args(self.field.type)
+
+    @property
+    def auto(self) -> bool:
+        return bool(self.field.metadata.get("auto"))
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return tuple(self.field.metadata.get("choices", ()))
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return dict(self.field.metadata.get("limits", {}))
+
+    def of(self, recipe: Recipe) -> Any:
+        return reduce(getattr, self.name.split("."), recipe)
+
+
+SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Recipe) if is_dataclass(item.type)}
+KEYS = {
+    f"{section}.{item.name}": Key(f"{section}.{item.name}", item)
+    for section, cls in SECTIONS.items()
+    for item in fields(cls)
+} | {item.name: Key(item.name, item) for item in fields(Recipe) if item.name not in SECTIONS}
+
+
+def from_dict(values: dict[str, Any]) -> Recipe:
+    sections = {name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()}
+    return Recipe(**sections, env=values.get("env", {}))
+
+
+def describe_unknown(name: str) -> str:
+    wanted = name.lower().replace("-", "_")
+    section, _, leaf = wanted.rpartition(".")
+    known = [*KEYS, *SECTIONS, "base"]
+    if wanted in known:
+        nearest = [wanted]
+    else:
+        nearest = [key for key in known if key.endswith(f".{leaf}")]
+        nearest = nearest or difflib.get_close_matches(wanted, known, n=1, cutoff=0.75)
+    if nearest:
+        return f"unknown key {name}. Did you mean {' or '.join(nearest)}?"
+    if section in SECTIONS:
+        names = ", ".join(item.name for item in fields(SECTIONS[section]))
+        return f"unknown key {name}. The keys of {section} are: {names}."
+    return f"unknown key {name}. The sections are: {', '.join(SECTIONS)}, env."

@@ -1,0 +1,178 @@
+"""Turns recipe files and `key=value` overrides into settings, each with the place it came from.
+
+Scalars stay the text that was written until the schema gives them a type. YAML's own guesses
+would make `12:00:00` the number 43200 and `off` a boolean.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.keys import KEYS, SECTIONS, Key, describe_unknown
+
+MAX_FILE_BYTES = 1024 * 1024
+MAX_NESTING = 8
+MAX_FILES = 32
+
+_NULL = "tag:yaml.org,2002:null"
+_BOOL = "tag:yaml.org,2002:bool"
+
+
+@dataclass(frozen=True)
+class Setting:
+    path: tuple[str, ...]
+    value: Any
+    place: str
+
+
+def read_file(path: Path) -> list[Setting]:
+    """The file's settings after those of its bases; later ones win."""
+    return list(_read_file(path, (), []))
+
+
+def read_override(text: str) -> list[Setting]:
+    name, equals, value = text.partition("=")
+    place = f"override {text!r}"
+    if not equals or not name:
+        raise InputError(f"{place}: write it as key=value, such as train.steps=500.")
+    key = KEYS.get(name)
+    is_container = name in SECTIONS or (key is not None and key.kind in (list, dict))
+    is_quoted = re.fullmatch(r"""\"[^"]*\"|'[^']*'""", value)
+    if is_quoted or (is_container and value.startswith(("[", "{"))):
+        node = _compose(value, place)
+        assert node is not None
+    else:
+        is_null = value == "null" or (not value and (key is not None or name in SECTIONS))
+        tag = _NULL if is_null else _BOOL if value.lower() in ("true", "false") else "text"
+        node = yaml.ScalarNode(tag, value)
+    return list(_Source(place, numbered=False).settings(name, node))
+
+
+def _read_file(path: Path, heirs: tuple[Path, ...], seen: list[Path]) -> Iterator[Setting]:
+    if path.resolve() in heirs:
+        raise InputError(f"{path} inherits from itself. Remove the `base:` that leads back to it.")
+    seen.append(path)
+    if len(seen) > MAX_FILES:
+        raise InputError(f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit.")
+    root = _compose(_content(path, heirs), str(path))
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(
+            f"{path} is not a recipe: it must hold sections such as `model:` and `data:`. "
+            "`monarch-slurm init` writes examples."
+        )
+    source = _Source(str(path), numbered=True)
+    entries = source.entries("the recipe", root)
+    if "base" in entries:
+        for base in source.texts("base", entries.pop("base")):
+            base_path = path.parent / Path(base).expanduser()
+            yield from _read_file(base_path, (*heirs, path.resolve()), seen)
+    for name, node in entries.items():
+        yield from source.settings(name, node)
+
+
+def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        fix = (
+            f"It is a base of {heirs[-1]}, and is looked for beside that file."
+            if heirs
+            else "Check the path; `monarch-slurm init` writes starter recipes."
+        )
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. {fix}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a recipe. Is it the right file?")
+    return content
+
+
+def _compose(content: str | bytes, place: str) -> yaml.Node | None:
+    try:
+        depth = 0
+        for event in yaml.parse(content, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise InputError(f"{place} is nested deeper than {MAX_NESTING} levels, the limit.")
+        node: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = (
+            "Use spaces, not tabs."
+            if "\\t" in str(error.problem)
+            else "Check the indentation, and quote values that hold any of `: # * { [`."
+        )
+        raise InputError(f"{place}{line}: not valid YAML: {error.problem}. {fix}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
+    return node
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    numbered: bool
+
+    def place(self, node: yaml.Node) -> str:
+        return f"{self.name}:{node.start_mark.line + 1}" if self.numbered else self.name
+
+    def refuse(self, node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{self.place(node)}: {problem}")
+
+    def settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
+        key = KEYS.get(name)
+        table = next((k for k in KEYS.values() if k.kind is dict and name.startswith(f"{k.name}.")), None)
+        if name in SECTIONS or (key and key.kind is dict):
+            for child, value in self.entries(name, node).items():
+                yield from self.settings(f"{name}.{child}", value)
+        elif table:
+            entry = name.removeprefix(f"{table.name}.")
+            path = (*table.name.split("."), entry)
+            yield Setting(path, self.table_value(table, name, node), self.place(node))
+        elif key:
+            yield Setting(tuple(name.split(".")), self.value(key, node), self.place(node))
+        else:
+            raise self.refuse(node, describe_unknown(name))
+
+    def entries(self, name: str, node: yaml.Node) -> dict[str, yaml.Node]:
+        if node.tag == _NULL:
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            raise self.refuse(node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`.")
+        entries: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            child = self.text(f"a key of {name}", key)
+            if child in entries:
+                raise self.refuse(key, f"{child} appears twice in {name}. Keep one.")
+            entries[child] = value
+        return entries
+
+    def value(self, key: Key, node: yaml.Node) -> Any:
+        if key.kind is list:
+            return self.texts(key.name, node)
+        text = self.text(key.name, node)
+        if node.tag == _NULL or (key.auto and text.lower() == "auto"):
+            return None
+        return text.lower() if key.choices and "${" not in text else text
+
+    def table_value(self, table: Key, name: str, node: yaml.Node) -> str | bool | None:
+        text = self.text(name, node)
+        if node.tag == _BOOL and table.name == "slurm.extra":
+            return text.lower() in ("true", "yes", "on")
+        return None if node.tag == _NULL else text
+
+    def texts(self, name: str, node: yaml.Node) -> list[str]:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        return [self.text(f"an item of {name}", item) for item in items if item.tag != _NULL]
+
+    def text(self, name: str, node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            raise self.refuse(
+                node, f"{name} takes a single value. If this is text with `: ` or `[`, quote it."
+            )
+        return str(node.value)

@@ -1,0 +1,196 @@
+"""Every recipe key, with its type, default, range and meaning. docs/recipes.md is made from this."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def setting(
+    default: T,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    choices: tuple[str, ...] = (),
+    auto: bool = False,
+) -> T:
+    """A field with limits. With `auto`, a recipe may write None as `auto`."""
+    bounds = {"at least": least, "above": above, "at most": most, "below": below}
+    limits = {word: bound for word, bound in bounds.items() if bound is not None}
+    return field(default=default, metadata={"limits": limits, "choices": choices, "auto": auto})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSection:
+    name: str = "run"
+    """Names the Slurm job. A recipe file that sets none is named after the file."""
+    dir: str | None = None
+    """The run directory, on storage that all nodes share. By default `runs/<name>`."""
+    seed: int = setting(0, least=0)
+    """Decides the first weights and the order of the samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSection:
+    name: str = setting("llama", choices=("llama",))
+    """The architecture."""
+    dim: int = setting(512, least=2)
+    """Width of the residual stream."""
+    layers: int = setting(8, least=1)
+    """Number of transformer blocks."""
+    heads: int = setting(8, least=1)
+    """Query heads. `dim / heads` must be an even whole number."""
+    kv_heads: int | None = setting(None, least=1, auto=True)
+    """Key and value heads, a divisor of `heads`. `auto` is one for each query head."""
+    ffn_dim: int | None = setting(None, least=1, auto=True)
+    """Width of the SwiGLU layer. `auto` is 8/3 of `dim`, rounded up to a multiple of 64."""
+    seq_len: int = setting(512, least=1)
+    """Tokens in a sample."""
+    rope_theta: float = setting(10000.0, above=0)
+    """Base of the rotary position embedding."""
+    norm_eps: float = setting(1e-5, above=0)
+    """Epsilon of RMSNorm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSection:
+    files: list[str] = field(default_factory=list)
+    """Paths or globs (`**` descends), joined in order. Each glob's matches are sorted by name."""
+    tokenizer: str = setting("bytes", choices=("bytes",))
+    """`bytes` makes each byte of the files a token."""
+    validation_fraction: float = setting(0.01, least=0, below=1)
+    """The share held out, from the end of the data; at least one sample. 0 means no validation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSection:
+    steps: int = setting(1000, least=1)
+    """Optimizer steps in the whole run."""
+    global_batch: int = setting(32, least=1)
+    """Samples a step, over all workers. It need not divide evenly among them."""
+    micro_batch: int | None = setting(None, least=1, auto=True)
+    """The most samples in one forward pass. `auto` is a worker's whole share."""
+    eval_every: int | None = setting(500, least=1)
+    """Steps between validations. The last step is always validated."""
+    eval_samples: int | None = setting(1024, least=1)
+    """The most samples in a validation, spread evenly over the held-out data. `null` is all."""
+    log_every: int = setting(1, least=1)
+    """Steps between points in TensorBoard. The last step is always logged."""
+    precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
+    """Of the forward and backward passes; `auto` is bf16 on GPUs. State is always fp32."""
+    deterministic: bool = False
+    """Use only deterministic GPU kernels. CPU runs are deterministic without it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSection:
+    lr: float = setting(3e-4, above=0)
+    """AdamW's peak learning rate."""
+    beta1: float = setting(0.9, least=0, below=1)
+    """Decay of the first moment."""
+    beta2: float = setting(0.95, least=0, below=1)
+    """Decay of the second moment."""
+    eps: float = setting(1e-8, above=0)
+    """AdamW's epsilon."""
+    weight_decay: float = setting(0.1, least=0)
+    """Applied to matrices, not to norms."""
+    max_grad_norm: float | None = setting(1.0, above=0)
+    """Gradients are clipped to this global norm. `null` turns clipping off."""
+    schedule: str = setting("cosine", choices=("cosine", "wsd"))
+    """What follows the warm-up: a cosine, or a stable rate and then a linear decay."""
+    warmup_steps: int = setting(100, least=0)
+    """Steps of linear warm-up."""
+    schedule_steps: int | None = setting(None, least=1, auto=True)
+    """Length of the schedule. `auto` is the `train.steps` that the run began with."""
+    decay_fraction: float = setting(0.2, above=0, most=1)
+    """The share of the schedule over which `wsd` decays."""
+    final_lr_fraction: float = setting(0.1, least=0, most=1)
+    """The rate at the end of the schedule and after it, as a share of `lr`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelSection:
+    strategy: str = setting("fsdp", choices=("ddp", "fsdp", "hsdp"))
+    """Replicate the model, shard it over all workers, or replicate sharded groups."""
+    replicate: int | None = setting(None, least=1, auto=True)
+    """Number of replicas. `replicate x shard` is the number of workers."""
+    shard: int | None = setting(None, least=1, auto=True)
+    """Workers that share one replica. With `hsdp`, `auto` is one node's workers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSection:
+    every_steps: int | None = setting(None, least=1)
+    """Save at each multiple of this step."""
+    every_seconds: float | None = setting(1800.0, above=0)
+    """Save at least this often. A crash redoes up to this much work."""
+    keep: int = setting(3, least=1)
+    """Checkpoints kept. With 1, a damaged checkpoint has no fallback."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSection:
+    nodes: int = setting(1, least=1, most=16384)
+    """Nodes to ask for. Inside an allocation, `run` uses all of its nodes instead."""
+    procs_per_node: int | None = setting(None, least=1, most=256, auto=True)
+    """Workers on each node. `auto` is one for each GPU, or 1 on CPU."""
+    device: str = setting("auto", choices=("auto", "cpu", "gpu"))
+    """`auto` uses GPUs where torch finds them, and requires them where the job asked for them."""
+    threads_per_proc: int | None = setting(None, least=1, auto=True)
+    """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
+    interface: str | None = setting(None, auto=True)
+    """The network interface between nodes. `auto` is the one that reaches the head node."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmSection:
+    partition: str | None = None
+    """sbatch's `--partition`."""
+    account: str | None = None
+    """sbatch's `--account`."""
+    qos: str | None = None
+    """sbatch's `--qos`."""
+    time: str | None = None
+    """The limit of each job, in any form of Slurm's: `90`, `30:00`, `12:00:00`, `2-12`, ..."""
+    gpus_per_node: str | None = None
+    """GPUs to ask for, such as `8` or `mi300x:8`. Without it the job asks for none."""
+    setup: list[str] = field(default_factory=list)
+    """Shell lines run unchanged before training, on the first node. A failing line ends the job."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Any sbatch option, by its long name. `true` is a bare flag; `null` removes one of ours."""
+    srun_args: list[str] = field(default_factory=list)
+    """Arguments added to srun, after ours, so that they win."""
+    srun_without: list[str] = field(default_factory=list)
+    """Long names of our own srun options to leave out."""
+    python: str | None = None
+    """The interpreter on the compute nodes. By default, the one that starts the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecoverySection:
+    max_restarts: int = setting(3, least=0)
+    """Restarts inside the allocation, in a row without progress. 0 means always requeue."""
+    max_requeues: int = setting(3, least=0)
+    """Requeues in a row without progress, after which the run fails."""
+    hang_timeout: float | None = setting(None, above=0, auto=True)
+    """Seconds without a step that count as a hang. `auto` is 10 times the longest pause, or 600."""
+    heartbeat_timeout: float = setting(20.0, least=2)
+    """Seconds of silence after which a node or the controller counts as lost."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    run: RunSection = field(default_factory=RunSection)
+    model: ModelSection = field(default_factory=ModelSection)
+    data: DataSection = field(default_factory=DataSection)
+    train: TrainSection = field(default_factory=TrainSection)
+    optimizer: OptimizerSection = field(default_factory=OptimizerSection)
+    parallel: ParallelSection = field(default_factory=ParallelSection)
+    checkpoint: CheckpointSection = field(default_factory=CheckpointSection)
+    cluster: ClusterSection = field(default_factory=ClusterSection)
+    slurm: SlurmSection = field(default_factory=SlurmSection)
+    recovery: RecoverySection = field(default_factory=RecoverySection)
+    env: dict[str, str | None] = field(default_factory=dict)
+    """Environment variables for the workers. `null` unsets one."""

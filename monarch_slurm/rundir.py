@@ -1,0 +1,138 @@
+"""The layout of a run directory, and the small files in it that are replaced whole."""
+
+import contextlib
+import json
+import os
+import secrets
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from monarch_slurm.errors import InputError, NewerFormatError
+
+FORMAT = 1
+
+Request: TypeAlias = Literal["stop", "cancel", "vacate"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Where training stands. The controller rewrites it at least once a second."""
+
+    time: float = 0.0
+    step: int = 0
+    loss: float | None = None
+    validation_loss: float | None = None
+    training_seconds: float = 0.0
+    """Time spent on steps 1 to `step`, each counted once."""
+
+
+class RunDir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.recipe = self.path / "recipe.json"
+        self.progress = self.path / "progress.json"
+        self.journal = self.path / "journal"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self.logs = self.path / "logs"
+        self.slurm = self.path / "slurm"
+        self.control = self.path / "control"
+        self.reserve = self.control / "reserve"
+        self.controller_log = self.logs / "controller.log"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunDir":
+        rundir = cls(path)
+        if not rundir.journal.is_dir():
+            raise InputError(
+                f"{rundir} is not a run directory: it has no journal. "
+                "Give the directory that `run` or `submit` printed (the recipe's run.dir)."
+            )
+        return rundir
+
+    def create(self) -> None:
+        for folder in (self.journal, self.checkpoints, self.tensorboard, self.logs, self.control):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def rank_log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def agent_log(self, index: int) -> Path:
+        return self.logs / f"agent-{index}.log"
+
+    def job_log(self, job_id: str) -> Path:
+        return self.logs / f"job-{job_id}.log"
+
+    def rendezvous(self, epoch: int) -> Path:
+        return self.control / f"rendezvous-{epoch}.json"
+
+    def request(self, kind: Request, epoch: int) -> None:
+        """Leave word for the controller. The epoch keeps it from reaching a later one."""
+        (self.control / f"{kind}-{epoch}").touch()
+
+    def requested(self, kind: Request, epoch: int) -> bool:
+        return is_listed(self.control / f"{kind}-{epoch}")
+
+    def read_progress(self) -> Progress:
+        try:
+            return Progress(**known_fields(Progress, read_json(self.progress)))
+        except (OSError, ValueError):
+            return Progress()
+
+    def write_progress(self, progress: Progress) -> None:
+        write_json(self.progress, asdict(progress), durable=False)
+
+
+def is_listed(path: Path) -> bool:
+    """Whether another host has created `path`. NFS caches a failed look-up; a listing renews it."""
+    try:
+        return path.name in os.listdir(path.parent)
+    except OSError:
+        return False
+
+
+def known_fields(cls: type[Any], values: dict[str, Any]) -> dict[str, Any]:
+    return {item.name: values[item.name] for item in fields(cls) if item.name in values}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError("it has no format version")
+    if content["format"] > FORMAT:
+        raise NewerFormatError(path, content["format"], FORMAT)
+    return content
+
+
+def write_json(
+    path: Path, content: dict[str, Any], *, durable: bool = True, private: bool = False
+) -> None:
+    text = json.dumps({"format": FORMAT, **content}, indent=1) + "\n"
+    replace_file(path, text.encode(), durable=durable, private=private)
+
+
+def replace_file(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
+    """Readers see the old content or the new, never a part."""
+    aside = path.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        descriptor = os.open(aside, os.O_WRONLY | os.O_CREAT, 0o600 if private else 0o666)
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    # Some network file systems cannot sync a directory; their renames are synchronous.
+    with contextlib.suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)

@@ -1,0 +1,36 @@
+# A byte-level Llama of 1B parameters on two nodes of eight MI300X.
+# Name your text with data.files=..., and add your site's partition and account.
+model:
+  dim: 2048
+  layers: 22
+  heads: 32
+  kv_heads: 8
+  seq_len: 4096
+
+data:
+  files:
+    - data/*.txt
+
+train:
+  steps: 20000
+  global_batch: 256
+  micro_batch: 8
+  log_every: 10
+
+optimizer:
+  lr: 4e-4
+  warmup_steps: 1000
+
+parallel:
+  strategy: hsdp  # shard within a node, replicate across nodes
+
+cluster:
+  nodes: 2
+  device: gpu
+
+slurm:
+  time: 12:00:00
+  gpus_per_node: 8
+  extra:
+    exclusive: true
+    mem: 0
