@@ -42,8 +42,14 @@ class Record:
     length: int
 
 
+def version(rundir: RunDir) -> tuple[int, int]:
+    """Changes whenever the journal does, and is cheap to find."""
+    epochs = _epochs(rundir)
+    return (epochs[-1], len(_path(rundir, epochs[-1]).read_bytes())) if epochs else (0, 0)
+
+
 def read(rundir: RunDir) -> Record:
-    epochs = sorted(int(path.stem) for path in rundir.journal.glob("*.jsonl") if path.stem.isdigit())
+    epochs = _epochs(rundir)
     entries: list[tuple[int, Event]] = []
     seal = None
     length = 0
@@ -116,6 +122,10 @@ def _write_at(rundir: RunDir, path: Path, offset: int, content: bytes) -> None:
             raise
         rundir.reserve.unlink()
         _write_at(rundir, path, offset, content)
+
+
+def _epochs(rundir: RunDir) -> list[int]:
+    return sorted(int(path.stem) for path in rundir.journal.glob("*.jsonl") if path.stem.isdigit())
 
 
 def _path(rundir: RunDir, epoch: int) -> Path:

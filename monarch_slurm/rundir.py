@@ -115,7 +115,9 @@ def write_json(
     replace_file(path, text.encode(), durable=durable, private=private)
 
 
-def replace_file(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
+def replace_file(
+    path: Path, content: bytes, *, durable: bool = True, private: bool = False
+) -> None:
     """Readers see the old content or the new, never a part."""
     aside = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:

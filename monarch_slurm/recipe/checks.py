@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+from typing import Any
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.keys import KEYS, Key
@@ -38,7 +39,7 @@ def check_recipe(recipe: Recipe) -> None:
             raise InputError(f"env.{name} cannot be an environment variable. Check name and value.")
 
 
-def _check_value(key: Key, value: object) -> None:
+def _check_value(key: Key, value: Any) -> None:
     if value is None:
         return
     if key.choices and value not in key.choices:

@@ -18,7 +18,9 @@ class Key:
     def kind(self) -> Any:
         """One of str, int, float, bool, list and dict."""
         origin = get_origin(self.field.type)
-        return origin if origin in (list, dict) else (*get_args(self.field.type), self.field.type)[0]
+        return (
+            origin if origin in (list, dict) else (*get_args(self.field.type), self.field.type)[0]
+        )
 
     @property
     def optional(self) -> bool:
@@ -40,7 +42,9 @@ class Key:
         return reduce(getattr, self.name.split("."), recipe)
 
 
-SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Recipe) if is_dataclass(item.type)}
+SECTIONS: dict[str, Any] = {
+    item.name: item.type for item in fields(Recipe) if is_dataclass(item.type)
+}
 KEYS = {
     f"{section}.{item.name}": Key(f"{section}.{item.name}", item)
     for section, cls in SECTIONS.items()
@@ -49,7 +53,9 @@ KEYS = {
 
 
 def from_dict(values: dict[str, Any]) -> Recipe:
-    sections = {name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()}
+    sections = {
+        name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()
+    }
     return Recipe(**sections, env=values.get("env", {}))
 
 

@@ -85,7 +85,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
         references += len(_REFERENCE.findall(str(value)))
         if references > MAX_REFERENCES:
             raise InputError(
-                f"{setting.place}: a recipe may refer to its own keys at most {MAX_REFERENCES} times."
+                f"{setting.place}: a recipe may hold at most {MAX_REFERENCES} references to keys."
             )
         for name in reversed(setting.path):
             value = {name: value}

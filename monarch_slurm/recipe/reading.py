@@ -58,7 +58,9 @@ def _read_file(path: Path, heirs: tuple[Path, ...], seen: list[Path]) -> Iterato
         raise InputError(f"{path} inherits from itself. Remove the `base:` that leads back to it.")
     seen.append(path)
     if len(seen) > MAX_FILES:
-        raise InputError(f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit.")
+        raise InputError(
+            f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit."
+        )
     root = _compose(_content(path, heirs), str(path))
     if not isinstance(root, yaml.MappingNode):
         raise InputError(
@@ -87,7 +89,9 @@ def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
         )
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}. {fix}") from None
     if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than 1 MiB, the limit for a recipe. Is it the right file?")
+        raise InputError(
+            f"{path} is larger than 1 MiB, the limit for a recipe. Is it the right file?"
+        )
     return content
 
 
@@ -126,7 +130,9 @@ class _Source:
 
     def settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
         key = KEYS.get(name)
-        table = next((k for k in KEYS.values() if k.kind is dict and name.startswith(f"{k.name}.")), None)
+        table = next(
+            (k for k in KEYS.values() if k.kind is dict and name.startswith(f"{k.name}.")), None
+        )
         if name in SECTIONS or (key and key.kind is dict):
             for child, value in self.entries(name, node).items():
                 yield from self.settings(f"{name}.{child}", value)
@@ -143,7 +149,9 @@ class _Source:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
-            raise self.refuse(node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`.")
+            raise self.refuse(
+                node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`."
+            )
         entries: dict[str, yaml.Node] = {}
         for key, value in node.value:
             child = self.text(f"a key of {name}", key)

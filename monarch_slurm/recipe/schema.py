@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, default, range and meaning. docs/recipes.md is made from this."""
+"""Every recipe key, with its type, default, range and meaning. The docs are made from this."""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -52,6 +52,10 @@ class ModelSection:
     """Base of the rotary position embedding."""
     norm_eps: float = setting(1e-5, above=0)
     """Epsilon of RMSNorm."""
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_dim or 64 * -(-8 * self.dim // (3 * 64))
 
 
 @dataclass(frozen=True, kw_only=True)

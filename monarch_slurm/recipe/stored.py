@@ -46,7 +46,7 @@ def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredR
         model=replace(
             model,
             kv_heads=model.kv_heads or model.heads,
-            ffn_dim=model.ffn_dim or 64 * -(-8 * model.dim // (3 * 64)),
+            ffn_dim=model.ffn_width,
         ),
         optimizer=replace(optimizer, schedule_steps=optimizer.schedule_steps or began_with),
     )

@@ -14,8 +14,9 @@ def parse_time_limit(text: str) -> int | None:
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
     if not match:
         raise InputError(
-            f"slurm.time is {text!r}, which Slurm cannot read. Write minutes (90), minutes:seconds, "
-            "hours:minutes:seconds (12:00:00), days-hours (2-12) or days-hours:minutes[:seconds]."
+            f"slurm.time is {text!r}, which Slurm cannot read. Write minutes (90), "
+            "minutes:seconds, hours:minutes:seconds (12:00:00), days-hours (2-12) or "
+            "days-hours:minutes[:seconds]."
         )
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] else _UNITS_WITHOUT_DAYS[len(parts)]

@@ -1,0 +1,1 @@
+"""The agent: one process on each node, which starts, watches and kills its workers."""

@@ -1,0 +1,1 @@
+"""Checkpoints. `catalog` and `manifest` need no torch."""

@@ -1,0 +1,78 @@
+"""A checkpoint's manifest: the size and checksum of each file, and where training stood."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from monarch_slurm.errors import CheckpointError, NewerFormatError
+from monarch_slurm.rundir import known_fields, replace_file
+
+FORMAT = 1
+NAME = "manifest.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """How far training has come. The data and the schedule follow from it."""
+
+    step: int = 0
+    samples: int = 0
+    loss: float | None = None
+    validation_loss: float | None = None
+    training_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    position: Position
+    files: list[FileRecord]
+
+    def write(self, directory: Path) -> None:
+        content = {"format": FORMAT, **asdict(self)}
+        text = json.dumps({**content, "sha256": _digest(content)}, indent=1)
+        replace_file(directory / NAME, text.encode() + b"\n")
+
+    @classmethod
+    def read(cls, directory: Path) -> "Manifest":
+        try:
+            content = json.loads((directory / NAME).read_bytes())
+            # The checksum comes first: a flipped bit in the version is damage, not a new format.
+            if content.pop("sha256") != _digest(content):
+                raise CheckpointError(f"{NAME} does not match its own checksum")
+            if content["format"] > FORMAT:
+                raise NewerFormatError(directory / NAME, content["format"], FORMAT)
+            position = Position(**known_fields(Position, content["position"]))
+            return cls(position, [FileRecord(**record) for record in content["files"]])
+        except OSError as error:
+            raise CheckpointError(f"{NAME} cannot be read: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise CheckpointError(f"{NAME} is damaged") from None
+
+
+def find_damage(directory: Path, records: Iterable[FileRecord]) -> str | None:
+    """What is wrong with the first of these files that is not as recorded."""
+    for record in records:
+        path = directory / record.name
+        try:
+            if (size := path.stat().st_size) != record.bytes:
+                return f"{record.name} has {size} bytes instead of {record.bytes}"
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
+                    return f"{record.name} does not match its checksum"
+        except OSError as error:
+            return f"{record.name} cannot be read: {error.strerror}"
+    return None
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,105 @@
+"""Writes and reads torch.distributed.checkpoint's format without any collective."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import metadata
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+
+from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
+from monarch_slurm.checkpoint.staging import Chunk, Stage, StatePath
+from monarch_slurm.rundir import replace_file
+
+_METADATA = ".metadata"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's file, and the offset and length of each chunk in it."""
+
+    file: FileRecord
+    chunks: list[tuple[Chunk, int, int]]
+
+
+class _HashingWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.digest = hashlib.sha256()
+        self.length = 0
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        # torch would turn an error into one that hides the cause, so it waits in `error`.
+        try:
+            if self.error is None:
+                self.digest.update(data)
+                self.length += self._file.write(data)
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+def write_shard(stage: Stage, directory: Path, rank: int) -> Shard:
+    name = f"__{rank}_0.distcp"
+    directory.mkdir(exist_ok=True)
+    chunks = []
+    with (directory / name).open("wb") as file:
+        writer = _HashingWriter(file)
+        for chunk, tensor in zip(stage.chunks, stage.copies, strict=True):
+            start = writer.length
+            torch.save(tensor, cast(IO[bytes], writer))
+            if writer.error:
+                raise writer.error
+            chunks.append((chunk, start, writer.length - start))
+        file.flush()
+        os.fsync(file.fileno())
+    return Shard(FileRecord(name, writer.length, writer.digest.hexdigest()), chunks)
+
+
+def describe(checkpoint: Checkpoint, shards: list[Shard], position: Position) -> None:
+    """Write the metadata and the manifest beside the shards of an unfinished checkpoint."""
+    index = pickle.dumps(_merge(shards))
+    replace_file(checkpoint.partial / _METADATA, index)
+    index_record = FileRecord(_METADATA, len(index), hashlib.sha256(index).hexdigest())
+    Manifest(position, [*(shard.file for shard in shards), index_record]).write(checkpoint.partial)
+
+
+def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
+    tensors: dict[str, Any] = {}
+    paths: dict[str, StatePath] = {}
+    storage: dict[metadata.MetadataIndex, _StorageInfo] = {}
+    for shard in shards:
+        for chunk, start, length in shard.chunks:
+            key = ".".join(chunk.path)
+            if key not in tensors:
+                properties = metadata.TensorProperties(dtype=chunk.dtype)
+                tensors[key] = metadata.TensorStorageMetadata(
+                    properties, torch.Size(chunk.full_shape), []
+                )
+                paths[key] = chunk.path
+            parts = tensors[key].chunks
+            place = metadata.MetadataIndex(key, chunk.offsets, len(parts))
+            storage[place] = _StorageInfo(shard.file.name, start, length)
+            parts.append(
+                metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.shape))
+            )
+    return metadata.Metadata(
+        tensors, planner_data=paths, storage_data=storage, version=CURRENT_DCP_VERSION
+    )
+
+
+def load(state: Mapping[StatePath, torch.Tensor], directory: Path) -> None:
+    """Fill this rank's part of each tensor in place, whatever layout wrote the checkpoint."""
+    flat = {".".join(path): tensor.detach() for path, tensor in state.items()}
+    dcp.load(flat, storage_reader=dcp.FileSystemReader(directory), no_dist=True)

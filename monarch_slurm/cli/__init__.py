@@ -1,0 +1,83 @@
+"""The `monarch-slurm` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from monarch_slurm.cli import inspecting, starting
+from monarch_slurm.errors import InputError, MonarchSlurmError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # Overrides may stand on either side of a flag, which argparse cannot express.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    try:
+        status: int = arguments.command(arguments) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (MonarchSlurmError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="monarch-slurm",
+        description="Fault-tolerant PyTorch training on Slurm.",
+        epilog="To begin: monarch-slurm init && monarch-slurm run recipes/tiny.yaml",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(group: Any, name: str, command: Callable[[argparse.Namespace], int | None]) -> Any:
+        added = group.add_parser(name, help=command.__doc__, description=command.__doc__)
+        added.set_defaults(command=command)
+        return added
+
+    def on_recipe(name: str, command: Callable[[argparse.Namespace], int | None]) -> Any:
+        added = add(commands, name, command)
+        added.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+        added.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="such as train.steps=500"
+        )
+        return added
+
+    def on_run(
+        name: str, command: Callable[[argparse.Namespace], int | None], group: Any = commands
+    ) -> Any:
+        added = add(group, name, command)
+        added.add_argument("dir", metavar="DIR", help="a run directory")
+        return added
+
+    add(commands, "init", starting.init).add_argument(
+        "dir", nargs="?", default=".", metavar="DIR", help="where to write them"
+    )
+    on_recipe("run", starting.run)
+    submit = on_recipe("submit", starting.submit)
+    submit.add_argument("--wait", action="store_true", help="follow the run until it ends")
+    submit.add_argument("--dry-run", action="store_true", help="check, and print the script")
+    on_run("status", inspecting.status).add_argument(
+        "--json", action="store_true", help="as one JSON object"
+    )
+    on_run("logs", inspecting.logs).add_argument(
+        "--rank", type=int, help="print this rank's whole log instead"
+    )
+    on_run("stop", starting.stop)
+    on_run("cancel", starting.cancel)
+    checkpoint = commands.add_parser("checkpoint", help="List or verify a run's checkpoints.")
+    actions = checkpoint.add_subparsers(required=True, metavar="ACTION")
+    on_run("list", inspecting.checkpoint_list, actions)
+    on_run("verify", inspecting.checkpoint_verify, actions)
+    return parser

@@ -1,0 +1,95 @@
+"""The commands that start and end runs. Each imports what it needs, to keep the others quick."""
+
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from monarch_slurm.launch.handle import Run, wait_for_end
+from monarch_slurm.launch.starter import write_starter_files
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+
+
+def init(arguments: Namespace) -> None:
+    """Write the starter recipes and sbatch files."""
+    for path, written in write_starter_files(Path(arguments.dir)):
+        print(f"wrote {path}" if written else f"kept  {path}, which exists")
+    print(f"Next: monarch-slurm run {shlex.quote(str(Path(arguments.dir, 'recipes/tiny.yaml')))}")
+
+
+def run(arguments: Namespace) -> int:
+    """Train here, or on the surrounding Slurm allocation. An existing run.dir is resumed."""
+    from monarch_slurm.launch import launcher
+    from monarch_slurm.launch.preflight import rundir_of
+    from monarch_slurm.recipe.loading import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    state = launcher.run(recipe, [arguments.recipe, *arguments.overrides])
+    if state in ("completed", "stopped"):
+        _say_what_next(rundir_of(recipe), state)
+    return launcher.exit_status(state)
+
+
+def submit(arguments: Namespace) -> int:
+    """Queue a run on Slurm, and return. An existing run.dir is resumed."""
+    from monarch_slurm.launch import submit as submitting
+    from monarch_slurm.launch.launcher import exit_status
+    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.report.follower import Follower
+
+    if arguments.dry_run:
+        print(submitting.prepare(load_recipe(arguments.recipe, arguments.overrides))[2], end="")
+        return 0
+    queued = submitting.submit(arguments.recipe, arguments.overrides)
+    rundir = RunDir(queued.dir)
+    print(f"Submitted job {queued.job_id}. Run directory: {rundir}", flush=True)
+    if not arguments.wait:
+        print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
+        return 0
+    follower = Follower(rundir, History.read(rundir).launch_epoch + 1)
+    try:
+        state = wait_for_end(rundir, None, follower.update).state
+    except KeyboardInterrupt:
+        print("\nSaving and stopping. Another Ctrl-C leaves it to finish that alone.", flush=True)
+        queued.stop()
+        state = wait_for_end(rundir, None, follower.update).state
+    if state in ("completed", "stopped"):
+        _say_what_next(rundir, state)
+    return exit_status(state)
+
+
+def stop(arguments: Namespace) -> None:
+    """Have a run save and exit, and wait until it has."""
+    handle = Run(arguments.dir)
+    handle.stop()
+    _say_how_it_ended(handle)
+
+
+def cancel(arguments: Namespace) -> None:
+    """End a run at once, without saving."""
+    handle = Run(arguments.dir)
+    handle.cancel()
+    _say_how_it_ended(handle)
+
+
+def _say_how_it_ended(handle: Run) -> None:
+    status = handle.wait()
+    saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
+    print(f"The run is {status.state} at step {status.step}. Latest checkpoint: {saved}.")
+    if status.error:
+        print(status.error)
+
+
+def _say_what_next(rundir: RunDir, state: str) -> None:
+    beside_python = Path(sys.executable).with_name("tensorboard")
+    use_full_path = beside_python.exists() and not shutil.which("tensorboard")
+    command = [
+        str(beside_python) if use_full_path else "tensorboard",
+        "--logdir",
+        str(rundir.tensorboard),
+    ]
+    if state == "stopped":
+        print("The same command resumes the run.")
+    print(f"To see the curves: {shlex.join(command)}")

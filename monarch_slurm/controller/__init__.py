@@ -1,0 +1,1 @@
+"""The controller: it drives the workers, and carries out what the policy decides."""

@@ -1,0 +1,77 @@
+"""Whoever holds the journal: records events, asks the policy, and ends or requeues the run.
+
+That is the controller while it lives. A survivor takes its place only to end the job properly.
+"""
+
+import time
+
+from monarch_slurm import events, policy
+from monarch_slurm.errors import SlurmError
+from monarch_slurm.events import Event
+from monarch_slurm.journal import Journal
+from monarch_slurm.recipe.schema import RecoverySection
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.job import Job
+
+_REQUEUE_PATIENCE_SECONDS = 600
+_RETRY_SECONDS = 5
+
+
+class Authority:
+    def __init__(
+        self, rundir: RunDir, history: History, recovery: RecoverySection, job: Job | None
+    ) -> None:
+        """Claims the journal's next epoch, or raises DeposedError."""
+        self.journal = Journal.claim(rundir, history.record)
+        self._rundir = rundir
+        self._launch_epoch = history.launch_epoch
+        self._batch_job = job if history.batch else None
+        self._limits = policy.Limits(recovery.max_restarts, recovery.max_requeues)
+        self._standing = policy.Standing()
+        for _, event in history.record.entries:
+            self._standing, _ = policy.decide(self._standing, event, self._limits)
+
+    def record(self, event: Event) -> policy.Action | None:
+        self.journal.append(event)
+        self._standing, action = policy.decide(self._standing, event, self._limits)
+        return action
+
+    def conclude(self, action: policy.Action | None) -> None:
+        """Carry out a Requeue or a Finish. The workers must be gone."""
+        if isinstance(action, policy.Requeue):
+            action = self._requeue()
+        if isinstance(action, policy.Finish):
+            self.record(events.Finished(state=action.state, error=action.error))
+
+    def _requeue(self) -> policy.Action | None:
+        if request := pending_request(self._rundir, self._launch_epoch):
+            return self.record(request)
+        # Outside a batch job, the process that started the agents starts them again.
+        outcome = self._come_back(self._batch_job) if self._batch_job else events.Requeued()
+        if isinstance(outcome, events.JobQueued):
+            self.record(events.Requeued())
+        return self.record(outcome)
+
+    def _come_back(self, job: Job) -> Event:
+        deadline = time.monotonic() + _REQUEUE_PATIENCE_SECONDS
+        while True:
+            self.journal.require_current()
+            try:
+                return job.come_back(self._rundir)
+            except SlurmError as error:
+                is_unreachable = any(
+                    sign in str(error) for sign in ("contact", "no answer", "timed out")
+                )
+                if not is_unreachable or time.monotonic() > deadline:
+                    return events.Aborted(
+                        error=f"Job {job.id} could neither be requeued nor submit a successor: "
+                        f"{error}\nStart the run again to resume it."
+                    )
+            time.sleep(_RETRY_SECONDS)
+
+
+def pending_request(rundir: RunDir, launch_epoch: int) -> Event | None:
+    if rundir.requested("cancel", launch_epoch):
+        return events.CancelRequested()
+    return events.StopRequested() if rundir.requested("stop", launch_epoch) else None

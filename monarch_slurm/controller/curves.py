@@ -1,0 +1,76 @@
+"""TensorBoard's event files: one a generation, which together hold each step once."""
+
+import os
+import re
+import struct
+import time
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from monarch_slurm.rundir import replace_file
+
+# TensorBoard reads files in name order. Its own names start with a clock, which may go back.
+_NAME = re.compile(r"events\.out\.tfevents\.[0-9]{10}\.from-step-([0-9]+)")
+_LENGTH = struct.Struct("<Q")
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4
+
+
+class Curves:
+    def __init__(self, directory: Path, generation: int, resumed_step: int) -> None:
+        first_step = resumed_step + 1
+        directory.mkdir(exist_ok=True)
+        _drop_steps_from(directory, first_step)
+        self._file = (
+            directory / f"events.out.tfevents.{generation:010d}.from-step-{first_step}"
+        ).open("wb")
+        self._records = RecordWriter(self._file)
+        self._write(file_version="brain.Event:2")
+        # For a TensorBoard that is running, and has already read the steps that were dropped.
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, step: int, scalars: dict[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self._write(step=step, summary=Summary(value=values))
+        self._file.flush()
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, **fields: object) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _drop_steps_from(directory: Path, first_step: int) -> None:
+    """Those steps will be trained again. Only the last file that starts earlier can hold some."""
+    for path in sorted(directory.iterdir(), reverse=True):
+        if not (match := _NAME.fullmatch(path.name)):
+            continue
+        if int(match[1]) < first_step:
+            content = path.read_bytes()
+            if (length := _length_before(content, first_step)) < len(content):
+                replace_file(path, content[:length])
+            return
+        path.unlink()
+
+
+def _length_before(content: bytes, step: int) -> int:
+    offset = 0
+    while (start := offset + _HEADER_BYTES) <= len(content):
+        end = start + _LENGTH.unpack_from(content, offset)[0]
+        if end == start or end + _FOOTER_BYTES > len(content):
+            break  # torn by a crash
+        try:
+            if Event.FromString(content[start:end]).step >= step:
+                break
+        except DecodeError:
+            break
+        offset = end + _FOOTER_BYTES
+    return offset

@@ -1,0 +1,151 @@
+"""Keeps the workers busy: grants them steps a little ahead, and takes their reports as they come.
+
+Every worker gets the same messages in the same order, so a save or a stop lands on one step.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any
+
+from monarch_slurm import events
+from monarch_slurm.actor import Future, PortReceiver, ValueMesh
+from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.controller.recorder import Recorder, SaveOutcome
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train.reports import StepsDone, Validated
+from monarch_slurm.train.trainer import Trainer
+
+_GRANT_SECONDS = 0.4
+_GRANTS_AHEAD = 2
+_POLL_SECONDS = 0.02
+
+
+@dataclass
+class _Save:
+    checkpoint: Checkpoint
+    written: Future[ValueMesh[Any]]
+    began: float | None = None
+    committed: futures.Future[SaveOutcome] | None = None
+
+
+class Leases:
+    def __init__(
+        self,
+        recipe: Recipe,
+        trainers: Trainer,
+        reports: PortReceiver[StepsDone | Validated],
+        recorder: Recorder,
+        position: Position,
+        checkpoint_at: Callable[[int], Checkpoint],
+        tell: Callable[[events.Event], None],
+    ) -> None:
+        self.position = position
+        self.first_step = position.step
+        self.heard_at = time.monotonic()
+        self.longest_pause = 0.0
+        """Between two reports, after the first."""
+        self._recipe = recipe
+        self._trainers = trainers
+        self._reports = reports
+        self._next_report = reports.recv()
+        self._recorder = recorder
+        self._checkpoint_at = checkpoint_at
+        self._tell = tell
+        self._granted = self._asked_to_save = position.step
+        self._grants: deque[int] = deque()
+        self._grant_size = 1
+        self._saves: deque[_Save] = deque()
+        self._saved_at = time.monotonic()
+        self._save_problem: str | None = None
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self._saves)
+
+    def advance(self, *, draining: bool) -> events.Event | None:
+        """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
+        steps = self._recipe.train.steps
+        while not draining and self._granted < steps and len(self._grants) < _GRANTS_AHEAD:
+            self._grant()
+        every_seconds = self._recipe.checkpoint.every_seconds
+        is_overdue = every_seconds is not None and time.monotonic() - self._saved_at > every_seconds
+        if draining or (is_overdue and not self._saves):
+            self._save()
+        if self._saves or self._grants:
+            self._take_reports(_POLL_SECONDS if self._saves else 5 * _POLL_SECONDS)
+            self._advance_saves()
+            return None
+        problem = self._save_problem
+        if self._granted < steps:
+            return events.Drained(step=self._granted, problem=problem)
+        if problem:
+            return events.Aborted(
+                error=f"The last step could not be saved: {problem}. Earlier checkpoints are "
+                "intact. Make room or mend the file system, then resume."
+            )
+        return events.Completed()
+
+    def _grant(self) -> None:
+        train, save_every = self._recipe.train, self._recipe.checkpoint.every_steps
+        eval_every = train.eval_every
+        boundaries = [(self._granted // n + 1) * n for n in (eval_every, save_every) if n]
+        last = self._granted = min(self._granted + self._grant_size, train.steps, *boundaries)
+        self._trainers.train.broadcast(last)
+        self._grants.append(last)
+        is_last = last == train.steps
+        if self._recipe.data.validation_fraction and (
+            is_last or (eval_every and last % eval_every == 0)
+        ):
+            self._trainers.validate.broadcast()
+        if is_last or (save_every and last % save_every == 0):
+            self._save()
+
+    def _save(self) -> None:
+        if self._granted > self._asked_to_save:
+            self._asked_to_save, self._saved_at = self._granted, time.monotonic()
+            checkpoint = self._checkpoint_at(self._granted)
+            self._saves.append(_Save(checkpoint, self._trainers.save.call(checkpoint.partial)))
+
+    def _take_reports(self, timeout: float) -> None:
+        while True:
+            try:
+                report = self._next_report.get(timeout)
+            except TimeoutError:
+                return
+            self._next_report, timeout = self._reports.recv(), 0
+            now = time.monotonic()
+            if self.position.step == self.first_step:
+                self._tell(events.TrainingResumed())
+            else:
+                self.longest_pause = max(self.longest_pause, now - self.heard_at)
+            self.position, self.heard_at = report.position, now
+            self._recorder.log(report)
+            if isinstance(report, StepsDone):
+                self._grants.popleft()
+                step_seconds = sum(done.seconds for done in report.steps) / len(report.steps)
+                self._grant_size = max(int(_GRANT_SECONDS / step_seconds), 1)
+
+    def _advance_saves(self) -> None:
+        if not self._saves or self._saves[0].checkpoint.step > self.position.step:
+            return
+        save = self._saves[0]
+        save.began = save.began or time.monotonic()
+        if save.committed is None:
+            try:
+                replies = list(save.written.get(0).values())
+            except TimeoutError:
+                return
+            self._take_reports(0)  # a validation that came before the save belongs to it
+            save.committed = self._recorder.commit(save.checkpoint, replies, save.began)
+        if save.committed.done():
+            self._saves.popleft()
+            outcome = save.committed.result()
+            self._save_problem = (
+                outcome.reason if isinstance(outcome, events.CheckpointFailed) else None
+            )
+            self.heard_at = time.monotonic()
+            self._tell(outcome)

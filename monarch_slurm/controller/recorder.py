@@ -1,0 +1,107 @@
+"""A generation's writing, in order and off the controller's other threads: curves and commits."""
+
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from monarch_slurm import events
+from monarch_slurm.checkpoint import catalog, shards
+from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.controller.curves import Curves
+from monarch_slurm.journal import Journal
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.reports import StepsDone, Validated
+
+SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
+
+
+class Recorder:
+    def __init__(self, rundir: RunDir, recipe: Recipe, journal: Journal) -> None:
+        self._rundir = rundir
+        self._recipe = recipe
+        self._journal = journal
+        self._thread = ThreadPoolExecutor(1, "recorder")
+        self._curves: Curves | None = None
+        self._warned = False
+
+    def begin(self, generation: int, resumed_step: int) -> None:
+        def open_curves() -> None:
+            catalog.remove_unfinished(self._rundir, generation - 1)
+            self._curves = Curves(self._rundir.tensorboard, generation, resumed_step)
+
+        self._thread.submit(self._at_best, open_curves)
+
+    def log(self, report: StepsDone | Validated) -> None:
+        self._thread.submit(self._at_best, lambda: self._log(report))
+
+    def commit(
+        self,
+        checkpoint: Checkpoint,
+        replies: list[tuple[shards.Shard, Position] | str],
+        began: float,
+    ) -> Future[SaveOutcome]:
+        return self._thread.submit(self._commit, checkpoint, replies, began)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        if self._curves:
+            self._at_best(self._curves.close)
+
+    def _at_best(self, work: Callable[[], None]) -> None:
+        """A curve is not worth a run."""
+        try:
+            work()
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                print(f"Cannot write to the run directory: {error}", file=sys.stderr)
+
+    def _log(self, report: StepsDone | Validated) -> None:
+        if self._curves is None:
+            return
+        if isinstance(report, Validated):
+            assert report.position.validation_loss is not None
+            self._curves.add(
+                report.position.step, {"validation/loss": report.position.validation_loss}
+            )
+            return
+        train = self._recipe.train
+        for done in report.steps:
+            if done.step % train.log_every == 0 or done.step == train.steps:
+                tokens = train.global_batch * self._recipe.model.seq_len
+                scalars = {
+                    "train/loss": done.loss,
+                    "train/learning_rate": done.learning_rate,
+                    "train/grad_norm": done.grad_norm,
+                    "performance/tokens_per_second": tokens / done.seconds,
+                    "performance/step_time": done.seconds,
+                    "performance/memory_gib": report.memory_bytes / 2**30,
+                }
+                self._curves.add(done.step, scalars)
+
+    def _commit(
+        self,
+        checkpoint: Checkpoint,
+        replies: list[tuple[shards.Shard, Position] | str],
+        began: float,
+    ) -> SaveOutcome:
+        written = [reply for reply in replies if not isinstance(reply, str)]
+        try:
+            if len(written) < len(replies):
+                raise OSError(next(reply for reply in replies if isinstance(reply, str)))
+            if self._curves:  # steps up to a checkpoint are never trained, or logged, again
+                self._at_best(self._curves.sync)
+            shards.describe(checkpoint, [shard for shard, _ in written], position=written[0][1])
+            self._journal.require_current()
+            checkpoint.publish()
+        except OSError as error:
+            shutil.rmtree(checkpoint.partial, ignore_errors=True)
+            return events.CheckpointFailed(step=checkpoint.step, reason=str(error))
+        seconds = round(time.monotonic() - began, 3)
+        self._at_best(lambda: catalog.prune(self._rundir, self._recipe.checkpoint.keep))
+        path = str(checkpoint.path.relative_to(self._rundir.path))
+        return events.CheckpointCommitted(step=checkpoint.step, path=path, seconds=seconds)

@@ -1,0 +1,42 @@
+"""Chooses the checkpoint to resume from."""
+
+from collections.abc import Callable
+
+from monarch_slurm import events
+from monarch_slurm.checkpoint.catalog import Checkpoint, list_checkpoints
+from monarch_slurm.checkpoint.manifest import Manifest, Position
+from monarch_slurm.errors import CheckpointError
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.trainer import Trainer
+
+
+def newest_verified(
+    rundir: RunDir, trainers: Trainer, *, saved_before: bool, tell: Callable[[events.Event], None]
+) -> tuple[Checkpoint | None, Position]:
+    """The workers share the verifying. None only for a run that has never saved."""
+    skipped: dict[Checkpoint, str] = {}
+    for checkpoint in reversed(list_checkpoints(rundir)):
+        try:
+            manifest = Manifest.read(checkpoint.path)
+            for damage in trainers.verify.call(checkpoint.path, manifest.files).get().values():
+                if damage:
+                    raise CheckpointError(damage)
+        except CheckpointError as error:
+            skipped[checkpoint] = str(error)
+            tell(
+                events.CheckpointSkipped(
+                    path=f"checkpoints/{checkpoint.path.name}", reason=str(error)
+                )
+            )
+            continue
+        for damaged in skipped:
+            damaged.set_aside()
+        return checkpoint, manifest.position
+    if skipped or saved_before:
+        reasons = "".join(f"\n  {found.path.name}: {reason}" for found, reason in skipped.items())
+        raise CheckpointError(
+            "No checkpoint verifies, and starting from zero would throw the run's work away."
+            f"{reasons or ' All that it saved are gone.'}\n"
+            "Restore one from a backup, or start a new run with another run.dir."
+        )
+    return None, Position()

@@ -1,0 +1,1 @@
+"""The ways to start a run, and the handle on one."""

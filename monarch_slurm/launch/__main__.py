@@ -1,0 +1,36 @@
+"""What a submitted job runs: `python -m monarch_slurm.launch DIR`."""
+
+import sys
+import time
+
+from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.launch.launcher import continue_in_job, exit_status
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.job import Job
+
+_RECORD_SECONDS = 90
+
+
+def main(directory: str) -> int:
+    rundir, job = RunDir(directory), Job.surrounding()
+    if job is None or not rundir.journal.is_dir():
+        raise MonarchSlurmError(
+            f"No job here sees {rundir}. Put run.dir on storage that all nodes share."
+        )
+    # A job can start before its submitter has written down its id.
+    deadline = time.monotonic() + _RECORD_SECONDS
+    while (
+        (history := History.read(rundir)).job_id is None
+        and not history.finished
+        and time.monotonic() < deadline
+    ):
+        time.sleep(0.2)
+    return exit_status(continue_in_job(rundir, job, history, set_up=False))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1]))
+    except MonarchSlurmError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,185 @@
+"""The one path into training: `run` on a laptop, `run` in an allocation, and a submitted job."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from monarch_slurm import events
+from monarch_slurm.controller.authority import Authority, pending_request
+from monarch_slurm.controller.rescue import rescue
+from monarch_slurm.controller.signals import SLURM_SIGNALS, NotedSignals
+from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
+from monarch_slurm.journal import Journal
+from monarch_slurm.launch.agents import Agents
+from monarch_slurm.launch.preflight import check_launch, rundir_of
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.stored import StoredRecipe
+from monarch_slurm.report import liveness
+from monarch_slurm.report.follower import Follower
+from monarch_slurm.report.history import History, State
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS, Job
+from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
+from monarch_slurm.slurm.step import srun_options
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 5
+
+
+def exit_status(state: State) -> int:
+    # A requeued job must not look finished to the lines after it in a batch script.
+    return {"completed": 0, "stopped": 0, "requeued": os.EX_TEMPFAIL}.get(state, 1)
+
+
+def run(recipe: Recipe, arguments: Sequence[str]) -> State:
+    """Train here, or on the surrounding allocation. `arguments` are those of the `run` command."""
+    rundir, job = rundir_of(recipe), Job.surrounding()
+    if job is None:
+        launch = check_launch(recipe, recipe.cluster.nodes)
+        return Launcher(rundir, launch.stored.recipe, None, launch.claim().epoch).run()
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
+    os.environ[SCRIPT_ARGUMENTS] = json.dumps(_script_arguments() or list(arguments))
+    history = History.read(rundir)
+    if _has_come_back(job, history):
+        return continue_in_job(rundir, job, history, set_up=True)
+    try:
+        batch = job.info().batch and "SLURM_STEP_ID" not in os.environ
+    except SlurmError as error:
+        raise InputError(
+            f"SLURM_JOB_ID is set, but: {error}. Unset it to train on this machine."
+        ) from None
+    setup_lines(recipe.slurm.setup)
+    srun_options(recipe.slurm, rundir, job.nodes)
+    launch = check_launch(recipe, job.nodes, job.id)
+    epoch = launch.claim().epoch
+    return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
+
+
+def _script_arguments() -> list[str]:
+    """Those of the batch script above this process, unless it has replaced itself with `exec`."""
+    for parent in psutil.Process().parents():
+        words = parent.cmdline()
+        for position, word in enumerate(words[:3]):
+            if word.endswith("/slurm_script"):
+                return words[position + 1 :]
+    return []
+
+
+def _has_come_back(job: Job, history: History) -> bool:
+    is_successor = history.job_id == job.id and history.awaits_first_start
+    return is_successor or job.restart_count > history.restart_counts.get(job.id, job.restart_count)
+
+
+def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool) -> State:
+    """Go on with the stored recipe, in a job that the journal knows of."""
+    if history.job_id != job.id:
+        print(f"Nothing to do: {rundir} has been started anew since job {job.id} was queued.")
+        return "cancelled"
+    recipe = StoredRecipe.read(rundir).recipe
+    if history.job_epoch is not None:
+        _account_for_lost_job(rundir, history, recipe, job)
+        history = History.read(rundir)
+    if history.finished:
+        print(f"Nothing to do: the run is {history.state}. {history.error or ''}")
+        return history.state
+    return Launcher(rundir, recipe, job, history.launch_epoch, batch=True, set_up=set_up).run()
+
+
+def _account_for_lost_job(rundir: RunDir, history: History, recipe: Recipe, job: Job) -> None:
+    """Slurm requeued the job, and no process of it lived to say so. It still counts."""
+    authority = Authority(rundir, history, recipe.recovery, job=None)
+    detail = f"Job {job.id} ended without warning, and Slurm requeued it."
+    lost = events.Failed(cause="job_lost", step=rundir.read_progress().step, detail=detail)
+    authority.conclude(authority.record(lost))
+
+
+class Launcher:
+    """Starts the agents, shows the progress, and sees to it that the job has an ending."""
+
+    def __init__(
+        self,
+        rundir: RunDir,
+        recipe: Recipe,
+        job: Job | None,
+        launch_epoch: int,
+        *,
+        batch: bool = False,
+        set_up: bool = False,
+    ) -> None:
+        self._rundir = rundir
+        self._recipe = recipe
+        self._job = job
+        self._launch_epoch = launch_epoch
+        self._batch = batch
+        self._set_up = set_up
+        self._nodes = job.nodes if job else recipe.cluster.nodes
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        self._signals = NotedSignals([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
+        self._follower = Follower(rundir, History.read(rundir).record.epoch + 1)
+
+    def run(self) -> State:
+        """Outside a batch job, a requeue is a fresh start of the agents."""
+        print(f"Run directory: {self._rundir}", flush=True)
+        while True:
+            self._run_agents()
+            history = self._follower.update()
+            if history.launch_epoch != self._launch_epoch:
+                raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
+            if self._batch or history.state != "requeued":
+                return history.state
+
+    def _run_agents(self) -> None:
+        rundir, job, recovery = self._rundir, self._job, self._recipe.recovery
+        history = History.read(rundir)
+        if history.finished or history.launch_epoch != self._launch_epoch:
+            return
+        started = events.JobStarted(
+            nodes=self._nodes,
+            job_id=job.id if job else None,
+            cluster=job.cluster if job else None,
+            restart_count=job.restart_count if job else 0,
+            batch=self._batch,
+            **liveness.this_process(),
+        )
+        journal = Journal.claim(rundir, history.record, started)
+        if request := pending_request(rundir, self._launch_epoch):
+            is_stop = isinstance(request, events.StopRequested)
+            journal.append(events.Finished(state="stopped" if is_stop else "cancelled"))
+            return
+        if job:
+            agents = Agents.on_slurm(
+                rundir, journal.epoch, job.nodes, self._recipe, set_up=self._set_up
+            )
+        else:
+            agents = Agents.local(rundir, journal.epoch, self._nodes)
+        try:
+            self._watch(agents, journal.epoch)
+            setup_failed = agents.returncodes == [SETUP_FAILED]
+        finally:
+            agents.end()
+        if self._follower.update().job_epoch == journal.epoch:
+            cause = events.Aborted(error="A line of slurm.setup failed; see the job's output.")
+            rescue(rundir, journal.epoch, recovery, job, cause if setup_failed else None)
+
+    def _watch(self, agents: Agents, job_epoch: int) -> None:
+        """Until the agents are gone, or have outstayed the job's ending or its head."""
+        deadline = float("inf")
+        while None in (returncodes := agents.returncodes) and time.monotonic() < deadline:
+            if number := self._signals.take():
+                self._answer(number, job_epoch)
+            if self._follower.update().job_epoch != job_epoch or returncodes[0] is not None:
+                deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+            time.sleep(_POLL_SECONDS)
+
+    def _answer(self, number: int, job_epoch: int) -> None:
+        if self._batch and number != signal.SIGINT:
+            self._rundir.request("vacate", job_epoch)
+        elif number == signal.SIGINT and self._rundir.requested("stop", self._launch_epoch):
+            self._rundir.request("cancel", self._launch_epoch)  # a second Ctrl-C does not wait
+        else:
+            self._rundir.request("stop", self._launch_epoch)

@@ -1,0 +1,114 @@
+"""Everything that is checked before a run starts or queues, and the claim on its directory."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+
+from monarch_slurm import events, journal
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.errors import InputError
+from monarch_slurm.journal import DeposedError, Journal
+from monarch_slurm.recipe.corpus import find_corpus
+from monarch_slurm.recipe.layout import plan_layout, requested_gpus
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.stored import StoredRecipe, pin
+from monarch_slurm.report import liveness
+from monarch_slurm.report.history import History
+from monarch_slurm.report.status import read_status
+from monarch_slurm.rundir import RunDir
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A recipe that has passed the checks, and the directory as they saw it."""
+
+    rundir: RunDir
+    stored: StoredRecipe
+    history: History
+
+    def claim(self) -> Journal:
+        recipe = self.stored.recipe
+        launched = events.Launched(
+            name=recipe.run.name, steps=recipe.train.steps, **liveness.this_process()
+        )
+        try:
+            self.rundir.create()
+            claimed = Journal.claim(self.rundir, self.history.record, launched)
+            self.stored.write(self.rundir)
+        except DeposedError:
+            raise _in_use(self.rundir, "another run that started at the same moment") from None
+        except OSError as error:
+            raise _unwritable(self.rundir, error) from None
+        journal.reserve_space(self.rundir)
+        return claimed
+
+
+def rundir_of(recipe: Recipe) -> RunDir:
+    assert recipe.run.dir is not None
+    return RunDir(recipe.run.dir)
+
+
+def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> Launch:
+    """Raises InputError for what would fail later. Creates nothing."""
+    rundir = rundir_of(recipe)
+    _check_workers(recipe, nodes)
+    corpus = find_corpus(recipe)
+    _check_writable(rundir)
+    history = _vacant_history(rundir, own_job_id)
+    checkpoints = list_checkpoints(rundir)
+    earlier = StoredRecipe.read(rundir) if checkpoints else None
+    if checkpoints and checkpoints[-1].step > recipe.train.steps:
+        raise InputError(
+            f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
+            f"{checkpoints[-1].step}. Raise it, or start a new run with another run.dir."
+        )
+    return Launch(rundir, pin(recipe, corpus, earlier), history)
+
+
+def _check_workers(recipe: Recipe, nodes: int) -> None:
+    cluster = recipe.cluster
+    gpus = 0 if cluster.device == "cpu" else requested_gpus(recipe)
+    if gpus and cluster.procs_per_node and cluster.procs_per_node > gpus:
+        raise InputError(
+            f"cluster.procs_per_node ({cluster.procs_per_node}) is more than slurm.gpus_per_node "
+            f"({gpus}), and each worker needs a GPU of its own. Lower it, or set it to auto."
+        )
+    # Otherwise only the nodes can tell the number of workers, and the controller checks it.
+    if procs := cluster.procs_per_node or gpus or int(cluster.device == "cpu"):
+        plan_layout(recipe, nodes, procs)
+
+
+def _check_writable(rundir: RunDir) -> None:
+    nearest = next(path for path in (rundir.path, *rundir.path.parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        raise _unwritable(rundir, error) from None
+
+
+def _vacant_history(rundir: RunDir, own_job_id: str | None) -> History:
+    history = History.read(rundir)
+    if history.finished or history.owner is None:
+        return history
+    if history.batch and history.job_id != own_job_id:
+        status = read_status(rundir)
+        if not status.finished:
+            raise _in_use(rundir, f"job {history.job_id}, which is {status.state}")
+        return History.read(rundir)
+    if liveness.owner_is_alive(rundir, history):
+        raise _in_use(rundir, f"process {history.owner.pid} on {history.owner.host}")
+    return history
+
+
+def _in_use(rundir: RunDir, user: str) -> InputError:
+    return InputError(
+        f"{rundir} is in use by {user}. End that with `monarch-slurm stop`, "
+        "or choose another run.dir."
+    )
+
+
+def _unwritable(rundir: RunDir, error: OSError) -> InputError:
+    return InputError(
+        f"run.dir: cannot write to {rundir}: {error.strerror}. Choose another run.dir."
+    )

@@ -1,0 +1,1 @@
+"""Reading a run. Nothing here imports torch."""

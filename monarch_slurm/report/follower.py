@@ -1,0 +1,83 @@
+"""Shows a run as it goes: its events, and a progress bar."""
+
+import contextlib
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from monarch_slurm import journal
+from monarch_slurm.report.history import History
+from monarch_slurm.report.wording import narrate
+from monarch_slurm.rundir import RunDir
+
+_PLAIN_BAR_SECONDS = 5
+
+
+class Follower:
+    """Prints the events from `first_epoch` on. Without a terminal, the bar is plain lines."""
+
+    def __init__(self, rundir: RunDir, first_epoch: int) -> None:
+        self._rundir = rundir
+        self._version = journal.version(rundir)
+        self._history = History.read(rundir)
+        self._told = sum(epoch < first_epoch for epoch, _ in self._history.record.entries)
+        self._bar: tqdm[Any] | None = None
+        self._shown_step = -1
+        self._shown_at = 0.0
+        self._began = time.monotonic()
+
+    def update(self) -> History:
+        if (version := journal.version(self._rundir)) != self._version:
+            self._version, self._history = version, History.read(self._rundir)
+        with contextlib.suppress(OSError):  # a lost terminal must not end the run
+            self._print()
+        return self._history
+
+    def _print(self) -> None:
+        history = self._history
+        if history.state == "completed":
+            self._show_progress()
+        if history.state != "running" and self._bar is not None:
+            self._bar.close()
+            self._bar = None
+        for _, event in history.record.entries[self._told :]:
+            if line := narrate(event):
+                tqdm.write(line, sys.stdout)
+                sys.stdout.flush()
+        self._told = len(history.record.entries)
+        if history.state == "running":
+            self._show_progress()
+
+    def _show_progress(self) -> None:
+        progress = self._rundir.read_progress()
+        assert self._history.launch
+        steps = self._history.launch.steps
+        if progress.loss is None or progress.step == self._shown_step:
+            return
+        note = f"loss {progress.loss:.4f}"
+        if progress.validation_loss is not None:
+            note += f", validation {progress.validation_loss:.4f}"
+        now = time.monotonic()
+        if sys.stdout.isatty():
+            if self._bar is None:
+                self._bar = tqdm(
+                    total=steps,
+                    initial=progress.step,
+                    unit="step",
+                    file=sys.stdout,
+                    dynamic_ncols=True,
+                )
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.n = progress.step
+            self._bar.refresh()
+        elif progress.step == steps or now - self._shown_at > max(
+            _PLAIN_BAR_SECONDS, (now - self._began) / 50
+        ):
+            bar = ("#" * (20 * progress.step // steps)).ljust(20, "-")
+            print(f"[{bar}] step {progress.step}/{steps}, {note}", flush=True)
+            self._shown_at = now
+        else:
+            return
+        self._shown_step = progress.step

@@ -1,0 +1,140 @@
+"""What the journal says about a run, folded into one record."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias, get_args
+
+from monarch_slurm import events, journal
+from monarch_slurm.events import Event, FinalState
+from monarch_slurm.rundir import RunDir
+
+State: TypeAlias = Literal["pending", "running", "recovering", "requeued", "silent"] | FinalState
+FINAL_STATES = get_args(FinalState)
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """`seconds` and `steps_lost` are None until training has resumed."""
+
+    cause: str
+    action: str
+    rank: int | None
+    host: str | None
+    seconds: float | None = None
+    steps_lost: int | None = None
+
+
+@dataclass
+class History:
+    record: journal.Record
+    state: State = "pending"
+    error: str | None = None
+    last_time: float = 0.0
+    launch: events.Launched | None = None
+    launch_epoch: int = 0
+    owner: events.ProcessEvent | None = None
+    job_id: str | None = None
+    cluster: str | None = None
+    batch: bool = False
+    restart_counts: dict[str, int] = field(default_factory=dict)
+    """For each job that has run, its restart count when it last started."""
+    awaits_first_start: bool = False
+    """Whether `job_id` was queued and has yet to start."""
+    job_epoch: int | None = None
+    """The epoch that started the agents, for as long as they should be alive."""
+    controller: events.ControllerStarted | None = None
+    generation: events.GenerationStarted | None = None
+    generations: int = 0
+    recoveries: list[Recovery] = field(default_factory=list)
+    save_seconds: list[float] = field(default_factory=list)
+    last_failure: events.Failed | None = None
+    earlier_seconds: float = 0.0
+    """How long the launches before the latest lasted."""
+    _cause: str = ""
+    _trouble: events.Failed | events.Drained | None = None
+    _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, rundir: RunDir) -> "History":
+        history = cls(journal.read(rundir))
+        for epoch, event in history.record.entries:
+            history._apply(epoch, event)
+        return history
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINAL_STATES
+
+    def _apply(self, epoch: int, event: Event) -> None:
+        if self.finished and not isinstance(event, events.Launched):
+            return
+        match event:
+            case events.Launched():
+                self.earlier_seconds += self.last_time - self.launch.time if self.launch else 0
+                self.launch, self.owner, self.launch_epoch = event, event, epoch
+                self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
+                self._unresolved.clear()
+                self._leave_job("pending")
+            case events.JobQueued():
+                self.job_id, self.cluster, self.batch = event.job_id, event.cluster, True
+                self.awaits_first_start = True
+            case events.JobStarted():
+                self.owner, self.job_epoch, self.awaits_first_start = event, epoch, False
+                self.job_id, self.cluster, self.batch = event.job_id, event.cluster, event.batch
+                self.state = "recovering" if self._unresolved else "pending"
+                self.generations += 1
+                if event.job_id:
+                    self.restart_counts[event.job_id] = event.restart_count
+            case events.ControllerStarted():
+                self.controller = event
+            case events.GenerationStarted():
+                self.generation, self.state = event, "running"
+            case events.TrainingResumed():
+                self._resolve_recoveries(event.time)
+            case events.CheckpointCommitted():
+                self.save_seconds.append(event.seconds)
+            case events.Interrupted():
+                self._cause = event.cause
+            case events.Failed() | events.Drained():
+                self._note_trouble(event)
+            case events.Restarted():
+                self.generations += 1
+                self._begin_recovery("restart")
+            case events.Requeued():
+                self._begin_recovery("requeue")
+                self._leave_job("requeued")
+            case events.Finished():
+                self.error = event.error
+                self._leave_job(event.state)
+        self.last_time = event.time
+
+    def _leave_job(self, state: State) -> None:
+        self.state = state
+        self.job_epoch = self.controller = self.generation = self._trouble = None
+        self._cause, self.awaits_first_start = "", False
+
+    def _note_trouble(self, event: events.Failed | events.Drained) -> None:
+        """The first sign of trouble names the recovery; the rest are its echoes."""
+        self._trouble = self._trouble or event
+        if isinstance(event, events.Failed):
+            self.state, self.generation, self.last_failure = "recovering", None, event
+            self._cause = self._cause or event.cause
+
+    def _begin_recovery(self, action: str) -> None:
+        trouble = self._trouble
+        rank, host = (
+            (trouble.rank, trouble.host) if isinstance(trouble, events.Failed) else (None, None)
+        )
+        if trouble:
+            self._unresolved.append((len(self.recoveries), trouble))
+        self.recoveries.append(Recovery(self._cause, action, rank, host))
+        self._cause, self._trouble = "", None
+
+    def _resolve_recoveries(self, time: float) -> None:
+        resumed_from = self.generation.step if self.generation else 0
+        for index, trouble in self._unresolved:
+            self.recoveries[index] = replace(
+                self.recoveries[index],
+                seconds=round(time - trouble.time, 3),
+                steps_lost=max(trouble.step - resumed_from, 0),
+            )
+        self._unresolved.clear()

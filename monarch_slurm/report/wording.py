@@ -1,0 +1,93 @@
+"""Events and statuses as text for people."""
+
+import textwrap
+import time
+
+from monarch_slurm import events
+from monarch_slurm.events import Event
+from monarch_slurm.report.history import Recovery
+from monarch_slurm.report.status import Status
+
+_LISTED = 5
+
+
+def narrate(event: Event) -> str | None:
+    """A line for the run's story, with the time of day. None for an event not worth one."""
+    text = _describe(event)
+    return text and f"{time.strftime('%m-%d %H:%M:%S', time.localtime(event.time))}  {text}"
+
+
+def _describe(event: Event) -> str | None:
+    match event:
+        case events.JobQueued():
+            return f"Queued as job {event.job_id}."
+        case events.JobStarted():
+            where = f"in job {event.job_id}" if event.job_id else f"on {event.host}"
+            return f"Starting {event.nodes} node(s) {where}."
+        case events.GenerationStarted():
+            source = f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
+            kind = "CPU" if event.device == "cpu" else "GPU"
+            return (
+                f"{event.replicate * event.shard} {kind} worker(s), replicate {event.replicate} x "
+                f"shard {event.shard}, train from {source}."
+            )
+        case events.CheckpointCommitted():
+            return f"Saved step {event.step} in {event.seconds:.1f} s."
+        case events.CheckpointFailed():
+            return f"Could not save step {event.step}: {event.reason}"
+        case events.CheckpointSkipped():
+            return f"Skipped {event.path}: {event.reason}."
+        case events.Failed():
+            return f"Failure after step {event.step}: {event.detail}"
+        case events.Interrupted():
+            return f"The job is ending ({event.cause.replace('_', ' ')})."
+        case events.StopRequested():
+            return "Saving, then stopping."
+        case events.Restarted():
+            return "Restarting the workers."
+        case events.Requeued():
+            return "Requeued."
+        case events.Finished():
+            return f"Run {event.state}." + (f" {event.error}" if event.error else "")
+    return None
+
+
+def status_table(status: Status) -> str:
+    hosts = list(dict.fromkeys(worker.host for worker in status.workers))
+    state = str(status.state)
+    if status.silent_seconds is not None:
+        state += f" for {status.silent_seconds:.0f} s"
+    rows = {
+        "state": state,
+        "step": f"{status.step} of {status.steps}",
+        "loss": status.loss is not None and f"{status.loss:.4f}",
+        "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
+        "goodput": f"{status.goodput:.0%}",
+        "job": status.job_id,
+        "controller": status.controller
+        and f"pid {status.controller.pid} on {status.controller.host}",
+        "workers": hosts and f"{status.world_size} on {', '.join(_last_few(hosts))}",
+        "requeues": str(status.requeues),
+        "recoveries": "\n".join(_last_few([_recovery(item) for item in status.recoveries])),
+        "checkpoints": ", ".join(_last_few([f"step {saved.step}" for saved in status.checkpoints])),
+        "error": status.error,
+    }
+    width = max(map(len, rows)) + 2
+    return "\n".join(
+        name.ljust(width) + textwrap.indent(str(value), " " * width).lstrip()
+        for name, value in rows.items()
+        if value
+    )
+
+
+def _last_few(items: list[str]) -> list[str]:
+    return [f"({len(items) - _LISTED} more)", *items[-_LISTED:]] if len(items) > _LISTED else items
+
+
+def _recovery(recovery: Recovery) -> str:
+    text = f"{recovery.action} after {recovery.cause.replace('_', ' ')}"
+    text += f", rank {recovery.rank}" if recovery.rank is not None else ""
+    text += f", {recovery.host}" if recovery.host else ""
+    if recovery.seconds is not None:
+        text += f": {recovery.seconds:.1f} s, {recovery.steps_lost} step(s) lost"
+    return text

@@ -1,0 +1,155 @@
+"""Slurm's commands, each with a timeout and a checked exit status. Nothing here needs sacct."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.recipe.timelimit import parse_time_limit
+
+_TIMEOUT_SECONDS = 60
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+_FIELDS = "State Reason RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime EndTime"
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    state: str
+    reason: str
+    restarts: int
+    batch: bool
+    script_failed: bool
+    seconds_left: int | None
+    time_limit: int | None
+    preempted: bool
+    preempted_without_grace: bool
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("RUNNING", "SUSPENDED")
+
+
+def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    try:
+        result = subprocess.run(
+            arguments,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            env=env,
+            timeout=_TIMEOUT_SECONDS,
+            start_new_session=True,  # out of reach of Ctrl-C
+        )
+    except OSError as error:
+        raise SlurmError(f"Cannot run {arguments[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{arguments[0]} gave no answer in {_TIMEOUT_SECONDS} s") from None
+    if result.returncode:
+        raise SlurmError(result.stderr.strip() or f"{arguments[0]} failed ({result.returncode})")
+    return result.stdout
+
+
+def query(job_id: str) -> JobInfo | None:
+    """None means that slurmctld answered, and does not know the job."""
+    layout = ",".join(f"{name}:|" for name in _FIELDS.split())
+    # SQUEUE_PARTITION and its kin would filter the job out.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        output = call(["squeue", "-h", "--states=all", f"--jobs={job_id}", "-O", layout], env=env)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
+    try:
+        values = output.splitlines()[0].split("|")[:-1]
+        state, reason, restarts, batch, exit_code, left, limit, preempted, end = values
+        return JobInfo(
+            state=state,
+            reason=reason,
+            restarts=int(restarts),
+            batch=batch != "0",
+            script_failed=exit_code not in ("0", "0:0"),
+            seconds_left=_seconds(left, limit),
+            time_limit=_seconds(limit, limit),
+            preempted=preempted not in ("N/A", "None"),
+            preempted_without_grace=preempted == end != "N/A",
+        )
+    except (IndexError, ValueError):
+        raise SlurmError(f"Cannot read squeue's answer about job {job_id}: {output!r}") from None
+
+
+def _seconds(text: str, limit: str) -> int | None:
+    try:
+        return parse_time_limit(text) or (None if text == limit else 0)
+    except InputError:
+        return 0 if text == "INVALID" else None  # squeue's word for a negative time
+
+
+def cluster_name() -> str | None:
+    match = re.search(r"^ClusterName\s*=\s*(\S+)", call(["scontrol", "show", "config"]), re.M)
+    return match[1] if match else None
+
+
+def cancel(job_id: str, *, only_if_pending: bool = False) -> None:
+    try:
+        call(["scancel", *(["--state=PENDING"] if only_if_pending else []), job_id])
+    except SlurmError as error:
+        if "Invalid job id" not in str(error) and "already completing" not in str(error):
+            raise
+
+
+def requeue(job_id: str) -> bool:
+    """Requeue the job if it is running, never if it was cancelled. False where it is forbidden."""
+    try:
+        call(["scontrol", "requeue", "Incomplete", job_id])
+    except SlurmError as error:
+        if re.search("disabled|denied|not permitted|not supported", str(error), re.I):
+            return False
+        raise
+    return True
+
+
+def describe(job_id: str) -> dict[str, str]:
+    """The fields of `scontrol show job`, less those that are not set."""
+    output = call(["scontrol", "show", "job", job_id])
+    fields = dict(reversed(re.findall(r"(?<!\S)([\w/]+)=(\S*)", output)))
+    fields |= re.findall(r"\b(JobName|WorkDir)=(.*)$", output, re.M)  # may hold spaces
+    return {name: value for name, value in fields.items() if value not in ("", "(null)", "N/A")}
+
+
+def outside_any_job() -> dict[str, str]:
+    """The environment, less what a surrounding job would leak into a new one."""
+    in_job = "SLURM_JOB_ID" in os.environ
+    leaks = re.compile(
+        r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_DEBUG|PMIX?_).*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    )
+    return {
+        name: value for name, value in os.environ.items() if not (in_job and leaks.fullmatch(name))
+    }
+
+
+def node_names(node_list: str) -> list[str]:
+    return call(["scontrol", "show", "hostnames", node_list]).split()
+
+
+def node_address(node: str) -> str:
+    """A name or address that resolves, which a node's name in Slurm need not."""
+    match = re.search(r"NodeAddr=(\S+)", call(["scontrol", "show", "node", node]))
+    return match[1] if match else node

@@ -1,0 +1,68 @@
+"""Queues a run's job through submitit."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm import commands
+
+
+class Submission(submitit.SlurmExecutor):
+    """Submits a finished script, and no pickled function.
+
+    submitit's own script adds directives that some sites refuse, and its job wrapper swallows
+    SIGTERM and requeues jobs that were cancelled.
+    """
+
+    def __init__(self, rundir: RunDir, script: str, options: dict[str, str | bool]) -> None:
+        if not (shutil.which("sbatch") and shutil.which("srun")):
+            raise InputError(
+                "Slurm's sbatch and srun are not on PATH. Submit from a login node, or train on "
+                "this machine with `monarch-slurm run`."
+            )
+        if re.search("%[jtAa]", str(rundir)):
+            raise InputError("submitit cannot use a path with %j, %t, %A or %a. Change run.dir.")
+        super().__init__(rundir.slurm)
+        self._script = script
+        # A variable such as SBATCH_PARTITION would beat the script's own directive.
+        names = {"time": "TIMELIMIT", "requeue": "NO_REQUEUE"}
+        beaten = {f"SBATCH_{names.get(name, name).upper().replace('-', '_')}" for name in options}
+        self._environment = {
+            name: value for name, value in commands.outside_any_job().items() if name not in beaten
+        }
+
+    def check(self) -> None:
+        """Ask Slurm whether it could ever run the job."""
+        try:
+            commands.call(["sbatch", "--test-only"], stdin=self._script, env=self._environment)
+        except SlurmError as error:
+            if not re.search("not available now|Required node not available|busy", str(error)):
+                raise _refusal(error) from None
+
+    def queue(self) -> str:
+        """Returns the job's id. The script is kept in the run directory."""
+        self.folder.mkdir(exist_ok=True)
+        try:
+            return self._submit_command(self._script).job_id
+        except FailedJobError as error:
+            raise _refusal(error) from None
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        return command
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        unset = [f"--unset={name}" for name in os.environ if name not in self._environment]
+        return ["env", *unset, "sbatch", str(submission_file_path)]
+
+
+def _refusal(error: Exception) -> InputError:
+    return InputError(
+        f"Slurm refused the job:\n{error}\n"
+        "Check the slurm and cluster keys; `submit --dry-run` prints the script."
+    )

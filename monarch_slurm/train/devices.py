@@ -1,0 +1,52 @@
+"""Decides whether a run trains on GPUs, and with how many workers a node."""
+
+import torch
+
+from monarch_slurm.actor import Actor, HostMesh, endpoint
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.schema import ClusterSection
+
+
+class GpuCounter(Actor):
+    """Lives in a process of its own, so that nothing lasting has touched the devices."""
+
+    @endpoint
+    def count(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def count_gpus(hosts: HostMesh, name: str) -> list[int]:
+    if not (torch.version.hip or torch.version.cuda):
+        return [0] * len(hosts)
+    procs = hosts.spawn_procs(name=name)
+    try:
+        return list(procs.spawn(name, GpuCounter).count.call().get().values())
+    finally:
+        procs.stop()
+
+
+def choose_device(
+    cluster: ClusterSection, gpus: dict[str, int], *, job_has_gpus: bool
+) -> tuple[str, int]:
+    """The device type and the workers a node, given each host's count of usable GPUs."""
+    asked = cluster.device == "gpu" or job_has_gpus
+    if cluster.device == "cpu" or not (asked or any(gpus.values())):
+        return "cpu", cluster.procs_per_node or 1
+    host, fewest = min(gpus.items(), key=lambda item: item[1])
+    if not fewest:
+        is_gpu_build = torch.version.hip or torch.version.cuda
+        cause = (
+            "Check the job's GPU request, ROCR_VISIBLE_DEVICES and access to /dev/kfd"
+            if is_gpu_build
+            else "This is a CPU-only build: install the ROCm one (`make setup TORCH=rocm`)"
+        )
+        raise InputError(
+            f"The run needs GPUs, but torch {torch.__version__} finds no GPU on {host}. {cause}, "
+            "or set cluster.device=cpu to train without them."
+        )
+    if cluster.procs_per_node and cluster.procs_per_node > fewest:
+        raise InputError(
+            f"cluster.procs_per_node is {cluster.procs_per_node}, but {host} has only {fewest} "
+            "GPU(s) for it, and each worker needs its own. Lower it, or set it to auto."
+        )
+    return "cuda", cluster.procs_per_node or fewest

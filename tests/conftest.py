@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+# The suite may itself run in a job, which `run` would adopt.
+for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    from tests.support.runs import Experiment
+
+    made = Experiment(tmp_path)
+    yield made
+    made.close()
+
+
+def pytest_collection_modifyitems(items):
+    # The longest first, so that parallel workers finish together.
+    items.sort(
+        key=lambda item: (not item.get_closest_marker("slurm"), not item.get_closest_marker("slow"))
+    )
