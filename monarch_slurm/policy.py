@@ -95,6 +95,8 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, Requeue()  # whoever decided this did not live to do it
         case events.Failed() | events.Drained() if run.phase == "vacating":
             return _after_interruption(run, limits)
+        case events.Drained() if run.phase == "training":
+            return run, None
         case events.Failed(detail=problem) | events.Drained(problem=str(problem)):
             return run, Finish("stopped", f"The run stopped without a last save. {problem}")
         case events.Drained():

@@ -5,7 +5,6 @@ Under srun the index is the task's. Agent 0 also starts the controller.
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,11 +14,11 @@ import traceback
 
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.controller.rescue import rescue
-from monarch_slurm.controller.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals, slurm_signals_blocked
 
 _RENDEZVOUS_SECONDS = 600
 
@@ -46,12 +45,8 @@ def _start_controller(rundir: RunDir, job_epoch: int) -> subprocess.Popen[bytes]
         str(job_epoch),
         str(os.getpid()),
     ]
-    signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS)  # until it has handlers of its own
-    try:
-        with rundir.controller_log.open("ab") as log:
-            return subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log)
-    finally:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURM_SIGNALS)
+    with slurm_signals_blocked(), rundir.controller_log.open("ab") as log:
+        return subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log)
 
 
 def _pass_on(signals: NotedSignals, rundir: RunDir, job_epoch: int) -> None:

@@ -69,5 +69,5 @@ def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor, (0,) * tensor.dim()
-    chunk = tensor.__create_chunk_list__()[0]  # type: ignore[no-untyped-call]
+    chunk = tensor.__create_chunk_list__()[0]
     return tensor.to_local(), tuple(chunk.offsets)

@@ -8,13 +8,13 @@ import traceback
 from monarch_slurm import events
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.controller.authority import Authority
-from monarch_slurm.controller.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 
 
 def control(rundir: RunDir, job_epoch: int, signals: NotedSignals) -> None:

@@ -10,12 +10,12 @@ from monarch_slurm.controller import diagnosis
 from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.deadline import REQUEUE_SECONDS, JobClock, save_margin
 from monarch_slurm.controller.generation import Generation, Setting
-from monarch_slurm.controller.signals import NotedSignals
 from monarch_slurm.events import Event
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import Progress
 from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.signals import NotedSignals
 
 STARTUP_SECONDS = 600
 _TICK_SECONDS = 0.1
@@ -137,15 +137,16 @@ class Supervisor:
     def _deadline(self) -> Event | None:
         if self._clock is None:
             return None
+        seconds_left = self._clock.seconds_left()
         if self._generation.draining:
-            if self._clock.seconds_left() > REQUEUE_SECONDS:
+            if seconds_left > REQUEUE_SECONDS:
                 return None
             return events.Drained(step=self._generation.step, problem="The job ran out of time.")
         leases = self._generation.leases
         margin = save_margin(
             self._save_seconds, leases.longest_pause if leases else 0, self._clock.time_limit
         )
-        if self._clock.seconds_left() > margin:
+        if seconds_left > margin:
             return None
         self._clock.refresh()  # the limit may have been raised
         if self._clock.seconds_left() > margin + 2:

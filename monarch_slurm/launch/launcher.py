@@ -11,7 +11,6 @@ import psutil
 from monarch_slurm import events
 from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.rescue import rescue
-from monarch_slurm.controller.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch.agents import Agents
@@ -24,6 +23,7 @@ from monarch_slurm.report.history import History, State
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS, Job
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.slurm.step import srun_options
 
 _POLL_SECONDS = 0.1

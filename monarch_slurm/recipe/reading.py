@@ -166,6 +166,10 @@ class _Source:
         text = self.text(key.name, node)
         if node.tag == _NULL or (key.auto and text.lower() == "auto"):
             return None
+        if (
+            key.kind is bool and re.fullmatch("-?[0-9]+", text) and text not in "01"
+        ):  # OmegaConf would take it
+            raise self.refuse(node, f"{key.name} must be true or false, not {text}.")
         return text.lower() if key.choices and "${" not in text else text
 
     def table_value(self, table: Key, name: str, node: yaml.Node) -> str | bool | None:

@@ -10,7 +10,7 @@ from monarch_slurm.report import liveness
 from monarch_slurm.report.history import FINAL_STATES, History, Recovery, State
 from monarch_slurm.rundir import RunDir
 
-_QUIET_SECONDS = 3
+_QUIET_SECONDS = 2
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.recipe.timelimit import parse_time_limit
+from monarch_slurm.slurm.signals import slurm_signals_blocked
 
 _TIMEOUT_SECONDS = 60
 _ENDED = {
@@ -45,6 +46,7 @@ class JobInfo:
         return self.state in ("RUNNING", "SUSPENDED")
 
 
+@slurm_signals_blocked()  # or the end of the job would kill the command that asks about it
 def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
     try:
         result = subprocess.run(

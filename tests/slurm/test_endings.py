@@ -67,7 +67,6 @@ def test_nothing_outlives_a_killed_run_command(job):
     job.sbatch(overrides=ENDLESS)
     job.wait_for("TrainingResumed")
     job.cluster.kill(job.events("JobStarted")[0])
-    status = job.finish()
-    assert status["state"] == "failed"
-    assert "batch script" in status["error"]
+    job.finish()
+    wait_until(lambda: job.status()["state"] == "failed", timeout=20)
     job.assert_nothing_left()

@@ -59,7 +59,8 @@ def test_python_submits_exits_and_attaches_later(job, undisturbed):
     )
     job_id = job.call(sys.executable, "-c", submit, job.recipe, *job.overrides).stdout.strip()
     attach = (
-        "import json, monarch_slurm, sys; run = monarch_slurm.Run(sys.argv[1]); status = run.wait();"
+        "import json, monarch_slurm, sys;"
+        "run = monarch_slurm.Run(sys.argv[1]); status = run.wait();"
         "print(json.dumps([run.job_id, status.state, status.step, 'torch' in sys.modules]))"
     )
     result = job.call(sys.executable, "-c", attach, job.dir)

@@ -1,11 +1,22 @@
 """Signal handlers that only take note. A loop acts on the note when it is safe to."""
 
+import contextlib
 import signal
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 """Slurm sends these to every process of a step at once, ahead of ending it."""
+
+
+@contextlib.contextmanager
+def slurm_signals_blocked() -> Iterator[None]:
+    """A process started in here keeps them blocked, until it unblocks them itself."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class NotedSignals:

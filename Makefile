@@ -1,0 +1,58 @@
+# PYTHON is the interpreter that the virtual environment is made from.
+# TORCH=rocm, cpu or pypi chooses the wheel, when PYTHON has no torch of its own.
+PYTHON ?= python3
+TORCH ?= $(if $(wildcard /dev/kfd),rocm,pypi)
+VENV ?= .venv
+
+TORCH_VERSION := 2.13.0
+INDEX_rocm := --index-url https://download.pytorch.org/whl/rocm7.2
+INDEX_cpu := --index-url https://download.pytorch.org/whl/cpu
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+READY := $(VENV)/.ready-$(TORCH)
+
+FIND_TORCH := import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+OTHER_REQUIREMENTS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  print(*(r for r in project["dependencies"] + project["optional-dependencies"]["dev"] if not r.startswith("torch==")), sep="\n")
+REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using torch", version); \
+  version.startswith("$(TORCH_VERSION)") or print("Only torch $(TORCH_VERSION) is tested; run `make test`."); \
+  "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")
+
+.PHONY: quickstart setup test test-quick lint benchmark
+
+quickstart: $(READY)
+	@$(BIN)/monarch-slurm run recipes/tiny.yaml cluster.device=cpu
+
+setup: $(READY)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 3 --dist worksteal
+
+test-quick: $(READY)
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(READY)
+	$(BIN)/python -m tests.benchmarks.throughput
+	$(BIN)/python -m tests.benchmarks.saving
+
+# The package goes in without its dependencies, or pip would replace a site's own torch.
+$(READY): pyproject.toml
+	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and "Python 3.11 is needed. Name one with PYTHON=python3.11.")'
+	@echo "Setting up $(VENV) ..."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@if $(BIN)/python -c '$(FIND_TORCH)' >/dev/null 2>&1; then :; \
+	elif found=$$($(PYTHON) -c '$(FIND_TORCH)' 2>/dev/null); then \
+	  echo "$$found" >"$$($(BIN)/python -c '$(SITE_PACKAGES)')/site-torch.pth"; \
+	else $(PIP) torch==$(TORCH_VERSION) $(INDEX_$(TORCH)); fi
+	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
+	@$(PIP) -r $(VENV)/requirements.txt
+	@$(PIP) --no-deps --editable .
+	@$(BIN)/python -c '$(REPORT_TORCH)'
+	@touch $@

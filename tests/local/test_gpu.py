@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from tests.support.reference import train_plainly
+from tests.support.runs import Experiment
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
+
+ON_ALL_GPUS = ["cluster.device=gpu", "cluster.procs_per_node=auto"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_gpus_match_a_plain_cpu_loop(experiment, strategy):
+    result = experiment.run(
+        *ON_ALL_GPUS, "train.precision=fp32", "train.steps=12", f"parallel.strategy={strategy}"
+    )
+    assert result.returncode == 0, result.stdout
+    assert experiment.events("GenerationStarted")[0]["device"] == "cuda"
+    assert experiment.losses() == pytest.approx(train_plainly(experiment.dir)[1], abs=1e-3)
+
+
+def test_a_deterministic_run_resumes_bit_for_bit(tmp_path):
+    settings = [*ON_ALL_GPUS, "train.deterministic=true", "optimizer.schedule_steps=60"]
+    undisturbed, resumed = (Experiment(tmp_path / name, *settings) for name in "ab")
+    assert undisturbed.run().returncode == 0
+    assert resumed.run("train.steps=25").returncode == 0
+    assert resumed.run().returncode == 0
+    resumed.assert_same_result_as(undisturbed)

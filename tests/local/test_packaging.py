@@ -1,0 +1,47 @@
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from tests.support.runs import REPOSITORY
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
+    def call(*command):
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, REPOSITORY)
+    environment = tmp_path / "environment"
+    venv.create(environment)
+    python = environment / "bin/python"
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        *tmp_path.glob("*.whl"),
+    )
+    # The dependencies are borrowed, to spare a download. The package itself is found first.
+    packages = next(environment.glob("lib/*/site-packages"))
+    borrowed = [path for path in sys.path if path.endswith("-packages")]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    assert str(packages) in call(
+        python, "-c", "import monarch_slurm; print(monarch_slurm.__file__)"
+    )
+    assert (packages / "monarch_slurm/py.typed").exists()
+
+    command = environment / "bin/monarch-slurm"
+    call(command, "init")
+    for name in ("recipes/tiny.yaml", "sbatch/train.sbatch", "sbatch/mi300x.sbatch"):
+        assert (tmp_path / name).read_bytes() == (REPOSITORY / name).read_bytes()
+    output = call(command, "run", "recipes/tiny.yaml", "train.steps=3", "cluster.procs_per_node=1")
+    assert "Run completed." in output
+    assert (tmp_path / "runs/tiny/checkpoints/step-00000003-gen-1").is_dir()

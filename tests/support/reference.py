@@ -1,0 +1,58 @@
+"""A plain single-process PyTorch loop, which every parallel layout must agree with."""
+
+import torch
+from torch.nn import functional
+
+from monarch_slurm.recipe.stored import StoredRecipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.data import Samples
+from monarch_slurm.train.llama import Llama
+from monarch_slurm.train.schedule import learning_rate
+
+
+def mean_loss(model, tokens):
+    return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def plain_adamw(model, config, **options):
+    matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+    norms = [parameter for parameter in model.parameters() if parameter.dim() == 1]
+    groups = [{"params": matrices}, {"params": norms, "weight_decay": 0}]
+    betas = (config.beta1, config.beta2)
+    return torch.optim.AdamW(
+        groups, betas=betas, eps=config.eps, weight_decay=config.weight_decay, **options
+    )
+
+
+def plain_step(model, optimizer, config, step, tokens):
+    loss = mean_loss(model, tokens)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate(config, step)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item(), norm
+
+
+def train_plainly(directory):
+    """The model, losses, gradient norms and last validation loss of that run's recipe."""
+    torch.set_num_threads(1)
+    stored = StoredRecipe.read(RunDir(directory))
+    recipe, samples = stored.recipe, Samples(stored.recipe, stored.corpus)
+    model = Llama(recipe.model)
+    model.initialize(recipe.run.seed)
+    optimizer = plain_adamw(model, recipe.optimizer)
+    batch = recipe.train.global_batch
+    results = [
+        plain_step(
+            model,
+            optimizer,
+            recipe.optimizer,
+            step + 1,
+            samples.training(range(step * batch, (step + 1) * batch)),
+        )
+        for step in range(recipe.train.steps)
+    ]
+    validation = mean_loss(model, samples.validation(range(samples.validation_count))).item()
+    return model, [loss for loss, _ in results], [norm.item() for _, norm in results], validation

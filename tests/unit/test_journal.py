@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from monarch_slurm import InputError, Run, events, journal
+from monarch_slurm.journal import DeposedError, Journal
+from monarch_slurm.report.liveness import this_process
+from monarch_slurm.rundir import RunDir
+
+STOP, CANCEL = events.StopRequested(), events.CancelRequested()
+
+
+@pytest.fixture
+def rundir(tmp_path):
+    made = RunDir(tmp_path)
+    made.create()
+    return made
+
+
+def claim(rundir, *first):
+    return Journal.claim(rundir, journal.read(rundir), *first)
+
+
+def test_only_one_of_two_claims_wins(rundir):
+    seen = journal.read(rundir)
+    Journal.claim(rundir, seen, STOP)
+    with pytest.raises(DeposedError):
+        Journal.claim(rundir, seen, CANCEL)
+    assert journal.read(rundir).entries == [(1, STOP)]
+
+
+def test_a_deposed_writer_is_told_and_ignored(rundir):
+    old = claim(rundir, STOP)
+    claim(rundir, CANCEL)
+    old.append(events.Completed())
+    assert journal.read(rundir).entries == [(1, STOP), (2, CANCEL)]
+    with pytest.raises(DeposedError):
+        old.require_current()
+
+
+def test_torn_and_unknown_lines_are_passed_over(rundir):
+    claim(rundir, STOP)
+    with (rundir.journal / "000001.jsonl").open("ab") as file:
+        file.write(
+            b'\0\0\n{"event": "FromTheFuture"}\n{"event": "Completed", "new": 1}\n{"event": "Fin'
+        )
+    claim(rundir, CANCEL)
+    assert [event for _, event in journal.read(rundir).entries] == [
+        STOP,
+        events.Completed(),
+        CANCEL,
+    ]
+
+
+@pytest.mark.parametrize("name", ["journal/000001.jsonl", "progress.json"])
+def test_a_newer_format_is_refused(rundir, name):
+    (rundir.path / name).write_text(json.dumps({"format": 2}) + "\n")
+    with pytest.raises(InputError, match="Upgrade monarch-slurm"):
+        Run(rundir.path).status()
+
+
+def test_a_run_on_another_host_goes_silent_and_never_final(rundir):
+    elsewhere = this_process() | {"host": "elsewhere"}
+    writer = claim(rundir, events.Launched(name="n", steps=5, time=1, **elsewhere))
+    status = Run(rundir.path).status()
+    assert status.state == "silent"
+    assert status.silent_seconds > 1000
+    writer.append(events.JobStarted(nodes=1, **elsewhere))
+    assert Run(rundir.path).status().state == "pending"
+    with pytest.raises(TimeoutError):
+        Run(rundir.path).wait(timeout=0)
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not a run directory"):
+        Run(tmp_path)
