@@ -113,9 +113,7 @@ def main():
     synchronous, blocked, lost = map(statistics.median, zip(*rounds, strict=True))
     print(f"dcp.save blocks for {synchronous:.3f} s")
     print(f"we block for {blocked:.3f} s: {blocked / synchronous:.3f} (target: at most 0.25)")
-    print(
-        f"with the cores that the writing takes, training loses {lost:.3f} s: {lost / synchronous:.3f}"
-    )
+    print(f"with the writing, training loses {lost:.3f} s: {lost / synchronous:.3f}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python -m tests.benchmarks.throughput [--rounds N] [key=value ...]
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -22,11 +23,7 @@ def ours(experiment):
     assert result.returncode == 0, result.stdout + result.stderr
     points = EventAccumulator(str(experiment.dir / "tensorboard")).Reload().Tensors("train/loss")
     # Steps are reported in batches; the last of a batch has just been done.
-    first = next(
-        a
-        for a, b in zip(points[20:], points[21:], strict=False)
-        if b.wall_time - a.wall_time > 0.05
-    )
+    first = next(a for a, b in itertools.pairwise(points[20:]) if b.wall_time - a.wall_time > 0.05)
     last = points[-1]
     return (last.step - first.step) / (last.wall_time - first.wall_time), experiment.losses()[-1]
 
