@@ -42,17 +42,18 @@ benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.saving
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
+# The others go in first, or pip would count the site's copies and leave out their commands.
 $(READY): pyproject.toml
 	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and "Python 3.11 is needed. Name one with PYTHON=python3.11.")'
 	@echo "Setting up $(VENV) ..."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
+	@$(PIP) -r $(VENV)/requirements.txt
 	@if $(BIN)/python -c '$(FIND_TORCH)' >/dev/null 2>&1; then :; \
 	elif found=$$($(PYTHON) -c '$(FIND_TORCH)' 2>/dev/null); then \
 	  echo "$$found" >"$$($(BIN)/python -c '$(SITE_PACKAGES)')/site-torch.pth"; \
 	else $(PIP) torch==$(TORCH_VERSION) $(INDEX_$(TORCH)); fi
-	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
-	@$(PIP) -r $(VENV)/requirements.txt
 	@$(PIP) --no-deps --editable .
 	@$(BIN)/python -c '$(REPORT_TORCH)'
 	@touch $@
