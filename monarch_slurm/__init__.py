@@ -5,17 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from monarch_slurm.errors import InputError, MonarchSlurmError
+    from monarch_slurm.guest.loop import Loop
     from monarch_slurm.launch.handle import Run
     from monarch_slurm.launch.submit import submit
     from monarch_slurm.recipe.loading import load_recipe
     from monarch_slurm.recipe.schema import Recipe
     from monarch_slurm.report.status import Status
 
-__all__ = ["InputError", "MonarchSlurmError", "Recipe", "Run", "Status", "load_recipe", "submit"]
+__all__ = [
+    "InputError",
+    "Loop",
+    "MonarchSlurmError",
+    "Recipe",
+    "Run",
+    "Status",
+    "load_recipe",
+    "submit",
+]
 
 # Imported on first use, so that every worker and every `status` call starts quickly.
 _HOMES = {
     "InputError": "errors",
+    "Loop": "guest.loop",
     "MonarchSlurmError": "errors",
     "Recipe": "recipe.schema",
     "Run": "launch.handle",

@@ -41,6 +41,7 @@ class Launched(ProcessEvent):
 
     name: str
     steps: int
+    """0 for a script or a program."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,21 @@ class GenerationStarted(Event):
     hosts: list[str]
     pids: list[list[int]]
     """For each host, its workers in rank order."""
+    guest: Literal["script", "program"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopStarted(Event):
+    """A script's `Loop` goes on after `step`."""
+
+    step: int
+    steps: int
+    checkpoint: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progressed(Event):
+    """The user's code, whose steps we do not see, has written files in this generation."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,7 +77,9 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, Finish("failed", error)
         case events.CheckpointSkipped():
             return replace(run, highest_saved=0), None
-        case events.GenerationStarted(step=step):
+        case events.Progressed():
+            return replace(run, saved_anew=True), None
+        case events.GenerationStarted(step=step) | events.LoopStarted(step=step):
             return replace(run, highest_saved=max(run.highest_saved, step)), None
         case events.CheckpointCommitted(step=step) if step > run.highest_saved:
             return replace(run, highest_saved=step, saved_anew=True, failed_saves=0), None
@@ -142,5 +144,5 @@ def _after_interruption(run: Standing, limits: Limits) -> Decision:
     return run, Finish(
         "failed",
         f"Gave up after {run.requeues} requeue(s): each job ended ({run.interruption}) before it "
-        "saved a new step. Raise the time limit or recovery.max_requeues, then resume.",
+        "saved any progress. Raise the time limit or recovery.max_requeues, then resume.",
     )

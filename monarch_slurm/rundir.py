@@ -40,6 +40,7 @@ class RunDir:
         self.control = self.path / "control"
         self.reserve = self.control / "reserve"
         self.controller_log = self.logs / "controller.log"
+        self.output_log = self.logs / "output.log"
 
     def __str__(self) -> str:
         return str(self.path)
@@ -58,8 +59,8 @@ class RunDir:
         for folder in (self.journal, self.checkpoints, self.tensorboard, self.logs, self.control):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def rank_log(self, rank: int) -> Path:
-        return self.logs / f"rank-{rank}.log"
+    def rank_log(self, rank: int, label: str = "rank") -> Path:
+        return self.logs / f"{label}-{rank}.log"
 
     def agent_log(self, index: int) -> Path:
         return self.logs / f"agent-{index}.log"

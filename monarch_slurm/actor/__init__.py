@@ -2,8 +2,8 @@
 
 from monarch_slurm.actor.actor_mesh import Actor, ActorMesh
 from monarch_slurm.actor.channel import Channel, Port, PortReceiver
-from monarch_slurm.actor.context import current_rank, current_size
-from monarch_slurm.actor.endpoint import Endpoint, endpoint
+from monarch_slurm.actor.console import debug
+from monarch_slurm.actor.doorway import dropped_messages
 from monarch_slurm.actor.failure import (
     ActorError,
     MeshFailure,
@@ -11,10 +11,16 @@ from monarch_slurm.actor.failure import (
     unhandled_fault_hook,
 )
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.proc_mesh import HostMesh, ProcMesh, this_host
+from monarch_slurm.actor.host_mesh import HostMesh, all_hosts, this_host
+from monarch_slurm.actor.marks import concurrent_endpoint, endpoint
+from monarch_slurm.actor.proc_mesh import ProcMesh, respawn, this_proc
+from monarch_slurm.actor.root import get_or_spawn_controller, shutdown_context
+from monarch_slurm.actor.sending import Accumulator, Endpoint, as_endpoint, send
 from monarch_slurm.actor.shape import Extent, Point, ValueMesh
+from monarch_slurm.actor.whereabouts import context, current_actor_name, current_rank, current_size
 
 __all__ = [
+    "Accumulator",
     "Actor",
     "ActorError",
     "ActorMesh",
@@ -30,9 +36,21 @@ __all__ = [
     "ProcMesh",
     "SupervisionError",
     "ValueMesh",
+    "all_hosts",
+    "as_endpoint",
+    "concurrent_endpoint",
+    "context",
+    "current_actor_name",
     "current_rank",
     "current_size",
+    "debug",
+    "dropped_messages",
     "endpoint",
+    "get_or_spawn_controller",
+    "respawn",
+    "send",
+    "shutdown_context",
     "this_host",
+    "this_proc",
     "unhandled_fault_hook",
 ]

@@ -1,29 +1,122 @@
 """Actors, and the meshes through which they are called."""
 
+import logging
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
-from monarch_slurm.actor.calls import ProcId
-from monarch_slurm.actor.endpoint import Endpoint, EndpointProperty
-from monarch_slurm.actor.shape import Extent, Mesh
+from monarch_slurm.actor.calls import expect_all, signal_all
+from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.marks import read_methods
+from monarch_slurm.actor.messages import PING, ProcId
+from monarch_slurm.actor.ownership import ActorCharge, current_owner
+from monarch_slurm.actor.sending import Endpoint, NotAnEndpoint, Route
+from monarch_slurm.actor.shape import Extent, Index, Mesh
+
+LOGGER = "monarch_slurm.actors"
+_MAX_ROUTES = 4096
 
 
 class Actor:
-    """Subclass this, and mark methods with `@endpoint`. An actor handles one message at a time."""
+    """Subclass this, and mark methods with `@endpoint`. An actor handles one message at a time.
+
+    It may define `__supervise__(self, failure)` and `__cleanup__(self, exc)`.
+    """
+
+    @cached_property
+    def logger(self) -> logging.Logger:
+        """Writes to stderr, with the actor's name."""
+        shared = logging.getLogger(LOGGER)
+        shared.setLevel(shared.level or logging.INFO)
+        logger = logging.Logger(current_owner().name, shared.level)
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[actor=%(name)s] %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        return logger
+
+    if TYPE_CHECKING:  # `spawn` gives a mesh its actor's type, to keep the endpoints' types
+
+        @property
+        def extent(self) -> Extent: ...
+        @property
+        def sizes(self) -> dict[str, int]: ...
+        @property
+        def initialized(self) -> Future[None]: ...
+        def size(self, dim: str | Sequence[str] | None = None) -> int: ...
+        def __len__(self) -> int: ...
+        def slice(self, /, **dims: Index) -> Self: ...
+        def split(self, /, **plan: Sequence[str] | int) -> Self: ...
+        def rename(self, /, **names: str) -> Self: ...
+        def flatten(self, name: str) -> Self: ...
+        def stop(self, reason: str = "stopped by client") -> Future[None]: ...
+
+
+class Troupe(Sequence[ProcId]):
+    """All the actors of one spawn. The slices of their mesh share it."""
+
+    def __init__(self, name: str, methods: bytes, procs: Mesh[ProcId]) -> None:
+        self.name = name
+        self.methods = methods
+        self.procs = procs
+        self.routes: dict[object, Route] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Troupe, (self.name, self.methods, self.procs)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return self.procs._member(rank)
+
+    def __len__(self) -> int:
+        return len(self.procs)
 
 
 class ActorMesh(Mesh[ProcId]):
     """One actor in each proc of a mesh. Its attributes are the actors' endpoints."""
 
-    def __init__(self, name: str, cls: type, extent: Extent, procs: Sequence[ProcId]) -> None:
-        super().__init__(extent, procs)
-        self._name = name
-        self._class = cls
+    _whole: Troupe
+    _charge: ActorCharge | None = None
+
+    @property
+    def _route(self) -> Route:
+        routes = self._whole.routes
+        key = (self._window, *self.extent.items())
+        if (route := routes.get(key)) is None:
+            if len(routes) >= _MAX_ROUTES:
+                routes.clear()
+            route = routes[key] = Route(self._whole.name, self.extent, self._members)
+        return route
 
     def __getattr__(self, name: str) -> Endpoint[..., Any]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        marked = getattr(self._class, name)
-        if not isinstance(marked, EndpointProperty):
-            raise RuntimeError(f"{self._class.__name__}.{name} is not marked with @endpoint.")
-        return Endpoint(self._name, name, marked, self.extent, self._members)
+        methods = {} if name.startswith("__") else read_methods(self._whole.methods)
+        if (method := methods.get(name)) is None:
+            endpoints = [known for known in methods if methods[known].takes_port is not None]
+            raise AttributeError(
+                f"The mesh {self._whole.name} has no endpoint {name!r}; it has {endpoints}."
+            )
+        if method.takes_port is None:
+            return NotAnEndpoint(self._route, name, method)  # type: ignore[return-value]
+        found: Endpoint[..., Any] = Endpoint(self._route, name, method, method.takes_port)
+        setattr(self, name, found)
+        return found
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *read_methods(self._whole.methods)]
+
+    def __repr__(self) -> str:
+        return f"ActorMesh({self._whole.name}, {self.extent})"
+
+    @property
+    def initialized(self) -> Future[None]:
+        """Ready when every actor is built, and has handled what was sent to it before."""
+        targets = self._route.targets
+        reply, future = expect_all(targets, lambda answers: None)
+        signal_all(targets, self._whole.name, PING, reply)
+        return future
+
+    def stop(self, reason: str = "stopped by client") -> Future[None]:
+        """The actors finish their messages, stop what they own, and clean up."""
+        if self._charge is None:
+            raise NotImplementedError(
+                "A slice or a reference cannot be stopped. Stop the mesh that `spawn` returned."
+            )
+        return self._charge.stop()

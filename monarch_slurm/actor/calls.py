@@ -1,58 +1,113 @@
 """Sends one message a host to the members of a mesh, and collects their answers."""
 
-import pickle
 import threading
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
-from monarch_slurm.actor import runtime
-from monarch_slurm.actor.channel import open_answer
+from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.failure import SupervisionError
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.messages import LOST, Answer, Target
+from monarch_slurm.actor.messages import LOST, SERVICE, VALUE, Address, Answer, ProcId, Target
+from monarch_slurm.actor.payload import Payload, pack, unpack
 
 R = TypeVar("R")
 
-ProcId: TypeAlias = tuple[int, str]
-"""A host, and the name of a proc on it."""
+Targets: TypeAlias = dict[int, list[Target]]
+"""By host."""
 
 
-def targets_by_host(procs: Sequence[ProcId]) -> dict[int, list[Target]]:
-    targets: dict[int, list[Target]] = {}
-    for rank, (host, proc) in enumerate(procs):
+def targets_of(ranked_procs: Iterable[tuple[int, ProcId]]) -> Targets:
+    targets: Targets = {}
+    for rank, (host, proc) in ranked_procs:
         targets.setdefault(host, []).append((proc, rank))
     return targets
 
 
-class PendingCall(Generic[R]):
-    """Settles its future once every rank has answered, or as soon as one is lost."""
+def open_answer(answer: Answer) -> Any:
+    """The value in an answer; an error in it is raised."""
+    value = unpack(answer[2])
+    if answer[1] != VALUE:
+        raise value
+    return value
 
-    def __init__(
-        self, targets: dict[int, list[Target]], combine: Callable[[list[Answer]], R]
-    ) -> None:
+
+class Pending:
+    """Hands on each rank's answer once. `take` returns whether it wants no more."""
+
+    def __init__(self, targets: Targets, take: Callable[[list[Answer], bool], bool]) -> None:
         self._runtime = runtime.current()
         self.address = self._runtime.new_address()
-        self.future: Future[R] = Future()
         self._targets = targets
-        self._combine = combine
-        self._expected = sum(map(len, targets.values()))
-        self._answers: dict[int, Answer] = {}
-        self._lock = threading.Lock()
-        self._runtime.receivers[self.address[2]] = self
-        for host, reason in list(self._runtime.lost_hosts.items()):
-            self.host_lost(host, reason)
+        self._take = take
+        self._answered: set[int] = set()
+        self._missing = sum(map(len, targets.values()))
+        self._runtime.listen(self.address, self)
 
     def deliver(self, answers: list[Answer]) -> None:
-        with self._lock:
-            self._answers.update((answer[0], answer) for answer in answers)
-            lost = next((answer for answer in answers if answer[1] == LOST), None)
-            is_over = lost or len(self._answers) == self._expected
-            if not is_over or not self._runtime.receivers.pop(self.address[2], None):
+        with _delivering:
+            answers = [answer for answer in answers if answer[0] not in self._answered]
+            if not answers or not self._missing:
                 return
-        ordered = [lost] if lost else sorted(self._answers.values())
-        self.future._settle(lambda: open_answer(lost) if lost else self._combine(ordered))
+            self._answered.update([answer[0] for answer in answers])
+            self._missing -= len(answers)
+            if self._take(answers, not self._missing) or not self._missing:
+                self._missing = 0
+                del self._runtime.receivers[self.address[2]]
 
-    def host_lost(self, host: int, reason: str) -> None:
-        error = pickle.dumps(SupervisionError(reason))
-        ranks = [rank for _, rank in self._targets.get(host, []) if rank not in self._answers]
-        self.deliver([(rank, LOST, error) for rank in ranks])
+    def host_lost(self, news: messages.HostLost) -> None:
+        if targets := self._targets.get(news.lost):
+            error = pack(SupervisionError(f"Host {news.name} was lost: {news.reason}."))
+            self.deliver([(rank, LOST, error) for _, rank in targets])
+
+
+# A runtime delivers on one thread at a time, but for news of a lost host to a call just made.
+_delivering = threading.RLock()
+
+
+def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[Address, Future[R]]:
+    """The future is ready once every rank has answered, or as soon as one is lost."""
+    future: Future[R] = Future()
+    received: list[Answer] = []
+
+    def take(answers: list[Answer], is_last: bool) -> bool:
+        for answer in answers:
+            if answer[1] == LOST:
+                future._settle(lambda: open_answer(answer))  # noqa: B023 - the loop ends here
+                return True
+        received.extend(answers)
+        if is_last:
+            future._settle(lambda: combine(sorted(received)))
+        return False
+
+    return Pending(targets, take).address, future
+
+
+def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Future[None]]:
+    """The future is ready once every rank has answered or is lost."""
+    future: Future[None] = Future()
+
+    def take(answers: list[Answer], is_last: bool) -> bool:
+        if is_last:
+            then()
+            future._settle(lambda: None)
+        return False
+
+    return Pending(targets, take).address, future
+
+
+def signal_all(
+    targets: Targets, actor: str, method: str, reply: Address, payload: Payload = b""
+) -> None:
+    """Send a message that no endpoint handles."""
+    send = runtime.current().send
+    for host, on_host in targets.items():
+        send(messages.Cast(host, on_host, True, actor, method, False, payload, ([], []), reply))
+
+
+def run_in(procs: Iterable[ProcId], function: Callable[..., R], *args: Any) -> Future[list[R]]:
+    """Call a function in each process, on a new thread, whatever its actors are doing."""
+    targets = targets_of(enumerate(procs))
+    payload = pack((function, args))
+    reply, future = expect_all(targets, lambda answers: [*map(open_answer, answers)])
+    signal_all(targets, SERVICE, function.__name__, reply, payload)
+    return future

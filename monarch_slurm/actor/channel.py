@@ -1,88 +1,181 @@
 """Ports: addresses that any process can send values to."""
 
-import pickle
+import _thread
 import threading
+import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import cloudpickle
-
 from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.calls import open_answer, run_in
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.messages import ERROR, VALUE, Address, Answer
+from monarch_slurm.actor.payload import Payload, pack, unsendable
+from monarch_slurm.actor.pressure import Throttle
 
 R = TypeVar("R")
 
 
-def open_answer(answer: Answer) -> Any:
-    """The value in an answer; an error in it is raised."""
-    _, kind, payload = answer
-    value = pickle.loads(payload)
-    if kind != VALUE:
-        raise value
-    return value
-
-
 class Port(Generic[R]):
-    """The sending end of a channel. Sends from one thread arrive in order, and do not wait."""
+    """The sending end of a channel. One sender's values arrive in order."""
 
-    def __init__(self, address: Address, replying_rank: int | None = None) -> None:
+    def __init__(self, address: Address, once: bool = False) -> None:
         self._address = address
-        self._replying_rank = replying_rank
+        self._once = once
+        self._used = False
+        self._throttle: Throttle | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Port, (self._address, self._once)
 
     def send(self, value: R) -> None:
-        self._post(VALUE, value)
+        """Waits only if the receiver is far behind."""
+        self._send(VALUE, value)
 
     def exception(self, error: BaseException) -> None:
-        self._post(ERROR, error)
+        """Have the receiver raise `error`."""
+        self._send(ERROR, error)
 
-    def _post(self, kind: int, value: object) -> None:
-        answer = (self._replying_rank or 0, kind, cloudpickle.dumps(value))
-        if self._replying_rank is None:
-            runtime.current().send(messages.Deliver(*self._address, [answer]))
-        else:
-            runtime.current().send(messages.Reply(self._address, answer))
+    def _send(self, kind: int, value: object) -> None:
+        if self._once and self._used:
+            raise ValueError("This port carries one message, and has been used.")
+        try:
+            payload = pack(value)
+        except Exception as error:
+            raise unsendable("The value", error) from error
+        self._used = True
+        self._post(kind, payload)
+
+    def _post(self, kind: int, payload: Payload) -> None:
+        host, proc, port = self._address
+        here = runtime.current()
+        if (host, proc) != (here.host, here.proc):  # else the sender may be the one to read
+            self._throttle = self._throttle or Throttle(
+                "a channel", partial(run_in, [(host, proc)], _wait_until_read, port)
+            )
+            self._throttle.admit(payload)
+        here.send(messages.Deliver(host, proc, port, [(0, kind, payload)]))
+
+
+class ReplyPort(Port[R]):
+    """Answers one actor's part of a call. If it is dropped unused, the caller gets an error."""
+
+    def __init__(self, host: int, reply: Address | None, rank: int, callee: str | None) -> None:
+        self._host, self._reply, self._rank = host, reply, rank
+        self._callee = callee
+        self._once = self._used = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._callee = None  # whether a copy answers cannot be known here
+        return ReplyPort, (self._host, self._reply, self._rank, None)
+
+    def _post(self, kind: int, payload: Payload) -> None:
+        if self._reply:
+            runtime.current().send(
+                messages.Reply(self._host, self._reply, (self._rank, kind, payload))
+            )
+
+    def __del__(self) -> None:
+        if self._reply and self._callee and not self._used:
+            error = RuntimeError(f"{self._callee}() dropped its response port without replying.")
+            spare: Port[Any] = ReplyPort(self._host, self._reply, self._rank, None)
+            # The collector may run while this thread holds the lock that sending takes.
+            _thread.start_new_thread(spare.exception, (error,))
 
 
 class _Inbox:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self.answers: deque[Answer] = deque()
-        self.readers: deque[Future[Any]] = deque()
+        self.delivered = 0
+        self.waiters: list[Callable[[], object]] = []
 
     def deliver(self, answers: list[Answer]) -> None:
-        with self.lock:
-            self.answers.extend(answers)
-            while self.answers and self.readers:
-                self.readers.popleft()._settle(partial(open_answer, self.answers.popleft()))
+        self.answers.extend(answers)
+        self.delivered += len(answers)
+        for wake in self.waiters.copy():
+            wake()
 
-    def host_lost(self, host: int, reason: str) -> None:
+    def host_lost(self, news: messages.HostLost) -> None:
         pass
+
+
+def _wait_until_read(port: int) -> None:
+    receivers = runtime.current().receivers
+    inbox = receivers.get(port)
+    if isinstance(inbox, _Inbox):
+        goal, pause = inbox.delivered, 0.001
+        while port in receivers and inbox.delivered - len(inbox.answers) < goal:
+            time.sleep(pause := min(2 * pause, 0.1))
+
+
+class _Receipt(Future[R]):
+    """Takes a value only while someone waits for it, so that a timeout loses none."""
+
+    def __init__(self, receiver: "PortReceiver[R]") -> None:
+        super().__init__()
+        self._receiver = receiver
+        self._waiters = receiver._inbox.waiters
+
+    def _is_ready(self) -> bool:
+        receiver = self._receiver
+        with receiver._lock:
+            if self._produce is None and receiver._is_spent:
+                self._produce = _refuse_a_second_value
+            if self._produce is None and receiver._inbox.answers:
+                self._produce = partial(receiver._open, receiver._inbox.answers.popleft())
+                receiver._is_spent = receiver._once
+        return self._produce is not None
+
+    def _wait(self, timeout: float | None) -> bool:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        woken = threading.Event()
+        self._waiters.append(woken.set)
+        try:
+            while not self._is_ready():
+                if not woken.wait(None if deadline is None else deadline - time.monotonic()):
+                    return False
+                woken.clear()
+        finally:
+            self._waiters.remove(woken.set)
+        return True
+
+
+def _refuse_a_second_value() -> Any:
+    raise ValueError("This channel carries one message, and it has been received.")
 
 
 class PortReceiver(Generic[R]):
     """The receiving end of a channel. The channel closes when this is dropped."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, address: Address, once: bool, open_: Callable[[Answer], R]) -> None:
         self._inbox = _Inbox()
-        receivers = runtime.current().receivers
-        receivers[port] = self._inbox
-        weakref.finalize(self, receivers.pop, port, None)
+        self._lock = threading.Lock()
+        self._once = once
+        self._is_spent = False
+        self._open = open_
+        here = runtime.current()
+        here.listen(address, self._inbox)
+        weakref.finalize(self, here.receivers.pop, address[2], None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a PortReceiver stays where it was opened; send its Port")
 
     def recv(self) -> Future[R]:
-        """The next value."""
-        future: Future[R] = Future()
-        future._keep_alive = self  # type: ignore[attr-defined]
-        with self._inbox.lock:
-            self._inbox.readers.append(future)
-        self._inbox.deliver([])
-        return future
+        """The next value, or what `Port.exception` sent."""
+        return _Receipt(self)
 
 
 class Channel(Generic[R]):
     @staticmethod
-    def open() -> tuple[Port[R], PortReceiver[R]]:
+    def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
         address = runtime.current().new_address()
-        return Port(address), PortReceiver(address[2])
+        return Port(address, once), PortReceiver(address, once, open_answer)
+
+    @staticmethod
+    def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
+        """For `send`: each reply comes with the rank that gave it."""
+        address = runtime.current().new_address()
+        return Port(address, once), PortReceiver(address, once, lambda a: (a[0], open_answer(a)))

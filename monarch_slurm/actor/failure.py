@@ -1,24 +1,70 @@
 """The ways in which actors go wrong, as their callers and owners see them."""
 
+import os
+import pickle
 import sys
+import traceback
 from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import cloudpickle
+
+_OUR_FOLDER = os.path.dirname(__file__)
 
 
 class ActorError(Exception):
-    """An endpoint raised `exception`. Its actor lives on."""
+    """An endpoint raised `exception`, on `rank` of its mesh and on `host`. Its actor lives on."""
 
-    def __init__(
-        self, exception: BaseException, message: str, traceback: str, rank: int, host: str
-    ) -> None:
-        super().__init__(exception, message, traceback, rank, host)
-        self.exception = exception
+    def __init__(self, pickled: bytes, message: str, traceback: str, rank: int, host: str) -> None:
+        super().__init__(message)
+        self._pickled = pickled
         self.message = message
         self.traceback = traceback
         self.rank = rank
         self.host = host
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorError, (self._pickled, self.message, self.traceback, self.rank, self.host)
+
+    @cached_property
+    def exception(self) -> BaseException:
+        """The original, or a RuntimeError with its text if it cannot be rebuilt here."""
+        try:
+            original: BaseException = pickle.loads(self._pickled)
+        except Exception:
+            return RuntimeError(self.traceback.rstrip().rpartition("\n")[2])
+        return original
+
     def __str__(self) -> str:
         return f"{self.message}\n{self.traceback.rstrip()}"
+
+
+def as_actor_error(exception: BaseException, callee: str, rank: int, host: str) -> ActorError:
+    try:
+        pickled = cloudpickle.dumps(exception)
+    except Exception:
+        pickled = b""
+    message = f"{callee}() failed on rank {rank}, host {host}."
+    return ActorError(pickled, message, format_exception(exception), rank, host)
+
+
+def format_exception(exception: BaseException) -> str:
+    """The traceback from the user's first frame on."""
+    frames = exception.__traceback__
+    while frames and _is_machinery(frames.tb_frame):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(exception), exception, frames))
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    is_ours = frame.f_code.co_filename.startswith((_OUR_FOLDER, "<frozen runpy>"))
+    return (
+        is_ours
+        or frame.f_globals.get("__name__") == "contextlib"
+        or "__tracebackhide__" in frame.f_globals
+    )
 
 
 class SupervisionError(RuntimeError):
@@ -36,6 +82,9 @@ class MeshFailure:
     error: ActorError | None = None
     """What the actor raised, if that is why it failed."""
     host_lost: bool = False
+    exit_status: int | None = None
+    """If the process ended: its status, or minus the signal that killed it."""
+    mesh: None = None
 
     def report(self) -> str:
         return str(self)
@@ -51,6 +100,6 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
     """Gets the failures that nobody handled, on a thread of its own.
 
     Assign your own to `monarch_slurm.actor.unhandled_fault_hook`. If it returns, the failure is
-    dropped; if it raises, the program ends with status 1.
+    dropped. If it raises, the main thread gets a KeyboardInterrupt, and the exit status is 1.
     """
     sys.exit(1)

@@ -1,42 +1,144 @@
 """A result that arrives later."""
 
+import contextlib
 import math
+import sys
 import threading
-from collections.abc import Callable
-from typing import Generic, TypeVar
+import warnings
+from collections.abc import Callable, Generator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
 
 R = TypeVar("R")
 
+cannot_await: ContextVar[bool] = ContextVar("cannot_await", default=False)
+"""Set in an async actor's `__init__`, where blocking is the only way to wait."""
+
 
 class Future(Generic[R]):
-    """The outcome of a call. It can be read any number of times, and a timeout cancels nothing."""
+    """The outcome of a call, to `get` or await any number of times. A timeout cancels nothing."""
 
     def __init__(self) -> None:
-        self._gate = threading.Lock()  # far cheaper than an Event
-        self._gate.acquire()
         self._produce: Callable[[], R] | None = None
         self._outcome: tuple[R] | None = None
+        self._waiters: list[Callable[[], object]] = []
+        self._before_waiting: Callable[[], None] | None = None
 
     def _settle(self, produce: Callable[[], R]) -> None:
         """`produce` returns the value or raises, on the reader's thread: unpickling can be slow."""
         self._produce = produce
-        self._gate.release()
+        for wake in self._waiters.copy():
+            wake()
 
-    def _fail(self, error: BaseException) -> None:
-        def produce() -> R:
-            raise error
+    def _is_ready(self) -> bool:
+        return self._produce is not None
 
-        self._settle(produce)
+    def _wait(self, timeout: float | None) -> bool:
+        if self._is_ready():
+            return True
+        gate = threading.Lock()  # far cheaper than an Event
+        gate.acquire()
+        self._waiters.append(gate.release)
+        try:
+            if not self._is_ready():
+                gate.acquire(timeout=-1 if timeout is None else timeout)
+        finally:
+            self._waiters.remove(gate.release)
+        return self._is_ready()
+
+    def _value(self) -> R:
+        if self._outcome is None:
+            produce = self._produce
+            assert produce is not None
+            outcome = self._outcome = (produce(),)
+            self._produce = lambda: outcome[0]  # lets go of the payloads
+        return self._outcome[0]
+
+    def _require(self, timeout: float | None) -> None:
+        if timeout is not None and not 0 <= timeout < math.inf:
+            raise ValueError(f"timeout must be finite and not negative, not {timeout}.")
+        if self._is_ready():
+            return
+        if self._before_waiting:
+            self._before_waiting()
+        loops = sys.modules.get("asyncio.events")
+        is_in_loop = loops and loops._get_running_loop()
+        if is_in_loop and not cannot_await.get() and "ipykernel" not in sys.modules:
+            warnings.warn("get() blocks the running event loop. Use await.", stacklevel=3)
+        if not self._wait(timeout):
+            raise TimeoutError(f"No result within {timeout} s.")
 
     def get(self, timeout: float | None = None) -> R:
         """Wait for the value, and raise what the call raised."""
-        if timeout is not None and not 0 <= timeout < math.inf:
-            raise ValueError(f"timeout must be finite and not negative, not {timeout}.")
-        if self._produce is None:
-            if not self._gate.acquire(timeout=-1 if timeout is None else timeout):
-                raise TimeoutError(f"No result within {timeout} s.")
-            self._gate.release()
-        assert self._produce is not None
-        if self._outcome is None:
-            self._outcome = (self._produce(),)
-        return self._outcome[0]
+        self._require(timeout)
+        return self._value()
+
+    result = get
+
+    def exception(self, timeout: float | None = None) -> Exception | None:
+        """Wait, and return what `get` would raise."""
+        self._require(timeout)
+        try:
+            self._value()
+        except Exception as error:
+            return error
+        return None
+
+    async def _awaited(self) -> R:
+        import asyncio
+
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set)
+
+        self._waiters.append(wake)
+        try:
+            while not self._is_ready():
+                if self._before_waiting:
+                    self._before_waiting()
+                await woken.wait()
+                woken.clear()
+        finally:
+            self._waiters.remove(wake)
+        return self._value()
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return self._awaited().__await__()
+
+    def as_asyncio(self) -> "asyncio.Future[R]":
+        """For `asyncio.wait` and its kin. Needs a running event loop."""
+        import asyncio
+
+        return asyncio.get_running_loop().create_task(self._awaited())
+
+
+def settled(value: R) -> Future[R]:
+    future: Future[R] = Future()
+    future._settle(lambda: value)
+    return future
+
+
+def in_background(work: Callable[[], R]) -> Future[R]:
+    """Run `work` on a thread of its own."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            value = work()
+        except Exception as raised:
+            error = raised
+            future._settle(lambda: _raise(error))
+        else:
+            future._settle(lambda: value)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _raise(error: Exception) -> Any:
+    raise error

@@ -1,85 +1,231 @@
-"""One live actor: its mailbox, and the loop that works through it."""
+"""One live actor: its mailbox, its failure or stop, and the loop of a sync actor."""
 
+import contextlib
+import inspect
 import pickle
-import traceback
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cloudpickle
+from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.channel import ReplyPort
+from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
+from monarch_slurm.actor.marks import is_async
+from monarch_slurm.actor.messages import ERROR, PING, STOP, VALUE, Construct, Invoke
+from monarch_slurm.actor.ownership import Owner, scope
+from monarch_slurm.actor.payload import Payload, pack, unpack, unsendable
 
-from monarch_slurm.actor import messages
-from monarch_slurm.actor.channel import Port
-from monarch_slurm.actor.context import message_rank
-from monarch_slurm.actor.failure import ActorError, MeshFailure, SupervisionError
-from monarch_slurm.actor.messages import LOST, Invoke
-from monarch_slurm.actor.runtime import Runtime
-from monarch_slurm.actor.shape import Point
+if TYPE_CHECKING:
+    from monarch_slurm.actor.proc_mesh import ProcMesh
+
+CLEANUP_SECONDS = 3
 
 
-class Instance:
-    def __init__(self, runtime: Runtime, construction: Invoke) -> None:
-        self._runtime = runtime
-        self._name = construction.call.actor
-        self._rank = construction.rank
-        self._owner: messages.Address
-        self._owner, payload = pickle.loads(construction.call.payload)
-        self._actor: Any = None
-        self._failure: MeshFailure | None = None
-        self.mailbox: SimpleQueue[Invoke] = SimpleQueue()
-        self.mailbox.put(Invoke(self._rank, construction.call._replace(payload=payload)))
+class ProcessExit(BaseException):
+    """Raised in the actor on a proc's main thread, it is a `sys.exit` of the process."""
+
+
+class Instance(Owner):
+    def __init__(self, construction: Construct) -> None:
+        super().__init__()
+        self.name = construction.actor
+        self.rank = construction.rank
+        self.procs: ProcMesh = pickle.loads(construction.procs)
+        self.actor: Any = None
+        self.mailbox: SimpleQueue[Invoke | None] = SimpleQueue()
+        """None stands for news other than a message."""
+        self.failures: deque[MeshFailure] = deque()
+        self.failure: MeshFailure | None = None
+        self.wake: Callable[[], None] | None = None
+        self.holds_mailbox: Callable[[], bool] = lambda: False
+        self.after_exception: Callable[[BaseException], None] | None = None
+        self.done = threading.Event()
+        self._construction: Construct | None = construction
+        self._class: type | None = None
+        self._cause: Exception | None = None
+        self._prelude: Callable[[], None] | None = None
+        self._ending = threading.Lock()
+        self._runtime = runtime.current()
+
+    def post(self, message: Invoke | None) -> None:
+        self.mailbox.put(message)
+        if self.wake:
+            self.wake()
+
+    def stop(self) -> None:
+        self.post(Invoke(self.rank, self.name, STOP, False, b"", ([], []), None))
+
+    def supervise(self, failure: MeshFailure) -> None:
+        if hasattr(self._class, "__supervise__"):
+            self.failures.append(failure)
+            self.post(None)
+        else:
+            self.judge(failure, handled=False)
+
+    def judge(self, failure: MeshFailure, *, handled: object) -> None:
+        if not handled:
+            self.fail(f"it did not handle a failure. {failure.report()}")
+
+    def require_free_mailbox(self) -> None:
+        if self.holds_mailbox():
+            raise RuntimeError(
+                f"{self.name} waits for a call to itself, which it cannot handle while it waits. "
+                "Call the method directly, or wait in a @concurrent_endpoint."
+            )
+
+    def fail(self, reason: str, error: ActorError | None = None) -> None:
+        """From any thread. The actor's own may be stuck, so what it owns is stopped by another."""
+        failure = MeshFailure(self.name, (self.rank,), self._runtime.host_name, reason, error)
+        if self._end(failure):
+            self.post(None)
+            if self.charges:
+                threading.Thread(target=self.stop_charges, daemon=True).start()
+
+    def fail_by(self, exception: BaseException, method: str) -> None:
+        if isinstance(exception, ProcessExit):
+            raise exception
+        self._cause = self._cause or (exception if isinstance(exception, Exception) else None)
+        error = self._wrap(exception, method)
+        self.fail(str(error), error)
+
+    def _end(self, failure: MeshFailure | None) -> bool:
+        if not self._ending.acquire(blocking=False):
+            return False
+        self.failure = failure
+        here = self._runtime
+        here.residents.instances.pop(self.name, None)
+        here.send(messages.ActorEnded(here.host, here.proc, self.name, failure))
+        return True
+
+    def _wrap(self, exception: BaseException, method: str) -> ActorError:
+        title = self._class.__name__ if self._class else self.name
+        return as_actor_error(exception, f"{title}.{method}", self.rank, self._runtime.host_name)
 
     def serve(self) -> None:
-        while True:
-            rank, call = self.mailbox.get()
-            if self._failure is None:
-                message_rank.set(Point(rank, call.extent))
-                try:
-                    self._handle(rank, call)
-                except BaseException as exception:
-                    self._fail(self._wrap(exception, call))
-            if self._failure and call.reply:
-                error = pickle.dumps(SupervisionError(self._failure.report()))
-                self._runtime.send(messages.Reply(call.reply, (rank, LOST, error)))
-
-    def _handle(self, rank: int, call: messages.Call) -> None:
-        if call.method == messages.CONSTRUCT:
-            cls, args, kwargs = pickle.loads(call.payload)
-            self._actor = cls(*args, **kwargs)
-            return
-        marked = getattr(type(self._actor), call.method)
-        port: Port[Any] = Port(call.reply, rank) if call.reply else _NoReply()
+        """Build the actor, and handle its messages until it stops or fails."""
+        assert self._construction
+        construction, self._construction = self._construction, None
+        self._runtime.residents.bootstrapped.wait()
+        scope.set((self, self.rank, (self.procs.extent.labels, self.procs.extent.sizes)))
         try:
-            args, kwargs = pickle.loads(call.payload)
-            if marked.explicit_response_port:
-                marked.method(self._actor, port, *args, **kwargs)
+            self._follow_prelude()
+            self._class = unpack(construction.cls)
+            assert self._class
+            build = partial(self._build, construction.arguments)
+            if is_async(self._class):
+                from monarch_slurm.actor.async_loop import serve_async
+
+                serve_async(self, build)
             else:
-                port.send(marked.method(self._actor, *args, **kwargs))
-        except Exception as exception:
-            if marked.explicit_response_port or not call.reply:
-                raise
-            port.exception(self._wrap(exception, call))
+                self._serve_sync(build)
+        except BaseException as exception:
+            self.fail_by(exception, "__init__")
+        finally:
+            scope.set(None)
+            self.actor = None
+        self._end(None)
+        self.done.set()
 
-    def _wrap(self, exception: BaseException, call: messages.Call) -> ActorError:
-        frames = exception.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(exception), exception, frames))
+    def _build(self, arguments: Payload) -> None:
+        assert self._class
+        args, kwargs = unpack(arguments)
+        self.actor = self._class(*args, **kwargs)
+
+    def _follow_prelude(self) -> None:
+        self._prelude = self._runtime.residents.prelude
+        if self._prelude:
+            self._prelude()
+
+    def _serve_sync(self, build: Callable[[], None]) -> None:
+        thread = threading.get_ident()
+        self.holds_mailbox = lambda: threading.get_ident() == thread
+        build()
+        while self.failure is None:
+            message = self.mailbox.get()
+            while self.failures and self.failure is None:
+                self._supervise_sync(self.failures.popleft())
+            if message is None or self.failure:
+                continue
+            if message.method == STOP:
+                break
+            try:
+                self.answer(message, self.bind(message)())
+            except BaseException as exception:
+                self.raised(message, exception)
+            del message  # it may hold shared memory
+        self.stop_charges()
+        with self.cleaning_up() as cleanup:
+            cleanup()
+
+    def _supervise_sync(self, failure: MeshFailure) -> None:
         try:
-            pickle.loads(cloudpickle.dumps(exception))
-        except Exception:
-            exception = RuntimeError(f"{type(exception).__name__}: {exception}")
-        host = self._runtime.host_name
-        message = f"{self._name}.{call.method}() failed on rank {self._rank}, host {host}."
-        return ActorError(exception, message, text, self._rank, host)
+            handled = self.actor.__supervise__(failure)
+            if inspect.iscoroutine(handled):
+                import asyncio
 
-    def _fail(self, error: ActorError) -> None:
-        self._failure = MeshFailure(self._name, (self._rank,), error.host, str(error), error)
-        self._runtime.send(messages.Report(*self._owner, cloudpickle.dumps(self._failure)))
+                handled = asyncio.run(handled)
+            self.judge(failure, handled=handled)
+        except BaseException as exception:
+            self.fail_by(exception, "__supervise__")
 
+    def bind(self, message: Invoke) -> Callable[[], Any]:
+        """The call that a message asks for."""
+        if message.method == PING:
+            return lambda: None
+        scope.set((self, message.rank, message.shape))
+        if self._prelude is not self._runtime.residents.prelude:
+            self._follow_prelude()
+        method = getattr(type(self.actor), message.method)
+        args, kwargs = unpack(message.payload) if message.payload else ((), {})
+        if message.takes_port:
+            title = f"{type(self.actor).__name__}.{message.method}"
+            args = (ReplyPort(self._runtime.host, message.reply, message.rank, title), *args)
+        return partial(getattr(method, "method", method), self.actor, *args, **kwargs)
 
-class _NoReply(Port[Any]):
-    def __init__(self) -> None:
-        pass
+    def answer(self, message: Invoke, value: object) -> None:
+        if message.reply and not message.takes_port:
+            try:
+                payload = pack(value)
+            except Exception as error:
+                raise unsendable("The result", error) from None
+            self._reply(message, VALUE, payload)
 
-    def _post(self, kind: int, value: object) -> None:
-        pass
+    def raised(self, message: Invoke, exception: BaseException) -> None:
+        if self.after_exception and isinstance(exception, Exception):
+            self.after_exception(exception)
+        if message.reply and not message.takes_port and isinstance(exception, Exception):
+            self._reply(message, ERROR, pack(self._wrap(exception, message.method)))
+        else:
+            self.fail_by(exception, message.method)
+
+    def _reply(self, message: Invoke, kind: int, payload: Payload) -> None:
+        assert message.reply
+        here = self._runtime
+        here.send(messages.Reply(here.host, message.reply, (message.rank, kind, payload)))
+
+    @contextlib.contextmanager
+    def cleaning_up(self) -> Iterator[Callable[[], Any]]:
+        """Yields the call to `__cleanup__`. The actor counts as stopped once its time is up."""
+        cleanup = getattr(self.actor, "__cleanup__", None)
+        if cleanup is None:
+            yield lambda: None
+            return
+        cause = self._cause or (RuntimeError(self.failure.reason) if self.failure else None)
+        timer = threading.Timer(CLEANUP_SECONDS, self._give_up_cleanup)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield partial(cleanup, cause)
+        except BaseException as exception:
+            self.fail_by(exception, "__cleanup__")
+        finally:
+            timer.cancel()
+
+    def _give_up_cleanup(self) -> None:
+        print(f"{self.name}: __cleanup__ took over {CLEANUP_SECONDS} s.", file=sys.stderr)
+        self._end(None)
+        self.done.set()

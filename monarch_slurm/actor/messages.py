@@ -1,49 +1,83 @@
 """What processes say to each other. Every message goes to, or comes from, a host's relay.
 
-Hosts are numbered, and host 0 is the main program's. Procs are named within their host.
+Hosts are numbered, and the hub of a network is host 0. Procs are named within their host.
+Messages take effect in causal order, so nobody can call an actor before its relay knows of it.
 """
 
-from typing import NamedTuple, TypeAlias
+import itertools
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, get_args
 
-from monarch_slurm.actor.shape import Extent
+from monarch_slurm.actor.blob import Blob, Spans, carried_blob
+from monarch_slurm.actor.payload import Payload
 
 MAIN_HOST = 0
 RELAY_PROC = ""
 """The name of the process that runs a host's relay."""
+SERVICE = ""
+"""Stands for an actor's name, in a call to the process itself."""
 
-CONSTRUCT = "__init__"
+# Methods that every actor has. PING answers when the mailbox reaches it; STOP never answers.
+PING, STOP = "<ping>", "<stop>"
 
 # The kinds of answer.
 VALUE, ERROR, LOST = range(3)
 
+ProcId: TypeAlias = tuple[int, str]
+"""A host, and the name of a proc on it."""
 Address: TypeAlias = tuple[int, str, int]
 """Host, proc and port."""
-Answer: TypeAlias = tuple[int, int, bytes]
-"""Rank, kind, and the pickled value or error."""
+Answer: TypeAlias = tuple[int, int, Payload]
+"""Rank, kind, and the value or error."""
 Target: TypeAlias = tuple[str, int]
 """A proc, and its rank in the mesh that is addressed."""
+Shape: TypeAlias = tuple[list[str], list[int]]
+"""The labels and sizes of the mesh that is addressed."""
+Line: TypeAlias = tuple[str, int, str, list[int]]
+"""The label of a proc mesh, 1 or 2 for stdout or stderr, the text, and the ranks that wrote it."""
+
+
+class Heritage(NamedTuple):
+    """What a new proc takes over from the process that asked for it."""
+
+    search_path: list[str]
+    main: ProcId
+    hosts: range
+    bootstrap: Payload | None
 
 
 class StartProcs(NamedTuple):
     host: int
     targets: list[Target]
-    mesh_name: str
-    owner: Address
-    search_path: list[str]
+    watch: Address
+    """Is told of each rank's end: LOST with a MeshFailure, or else VALUE."""
+    label: str
+    heritage: Heritage
 
 
-class StopProcs(NamedTuple):
+class KillProcs(NamedTuple):
     host: int
     targets: list[Target]
     reply: Address
 
 
-class Call(NamedTuple):
+class SpawnActors(NamedTuple):
+    host: int
+    targets: list[Target]
+    watch: Address
     actor: str
-    method: str
-    payload: bytes
-    extent: Extent
-    reply: Address | None
+    cls: Payload
+    arguments: Payload
+    procs: bytes
+
+
+class Construct(NamedTuple):
+    rank: int
+    actor: str
+    cls: Payload
+    arguments: Payload
+    procs: bytes
 
 
 class Cast(NamedTuple):
@@ -51,17 +85,30 @@ class Cast(NamedTuple):
 
     host: int
     targets: list[Target]
-    call: Call
+    gathered: bool
+    """Whether the host's answers go back together."""
+    actor: str
+    method: str
+    takes_port: bool
+    payload: Payload
+    shape: Shape
+    reply: Address | None
 
 
 class Invoke(NamedTuple):
     rank: int
-    call: Call
+    actor: str
+    method: str
+    takes_port: bool
+    payload: Payload
+    shape: Shape
+    reply: Address | None
 
 
 class Reply(NamedTuple):
-    """One actor's answer. Its relay sends on all the answers of the host together."""
+    """One actor's answer, to its relay."""
 
+    host: int
     reply: Address
     answer: Answer
 
@@ -73,18 +120,37 @@ class Deliver(NamedTuple):
     answers: list[Answer]
 
 
-class Report(NamedTuple):
-    """Tells an owner of a failure."""
+class ActorEnded(NamedTuple):
+    host: int
+    proc: str
+    actor: str
+    failure: Any
+    """A MeshFailure, or None after a clean stop."""
+
+
+class LastWords(NamedTuple):
+    """Why a proc is about to exit."""
 
     host: int
     proc: str
-    port: int
-    failure: bytes
-    """Pickled, as it may hold an exception that only the owner can import."""
+    reason: str
+
+
+class OwnerGone(NamedTuple):
+    """A proc that has spawned something on this host has ended."""
+
+    host: int
+    owner: ProcId
+
+
+class Output(NamedTuple):
+    host: int
+    lines: list[Line]
 
 
 class HostLost(NamedTuple):
     lost: int
+    name: str
     reason: str
 
 
@@ -94,8 +160,12 @@ class Welcome(NamedTuple):
     host: int
     host_name: str
     proc: str
-    search_path: list[str]
+    address: str
+    key: bytes
+    lost_hosts: list[HostLost]
     ignored_signals: tuple[int, ...]
+    stack_file: int
+    heritage: Heritage
 
 
 class Heartbeat(NamedTuple):
@@ -106,5 +176,33 @@ class Shutdown(NamedTuple):
     pass
 
 
-Routed: TypeAlias = StartProcs | StopProcs | Cast | Deliver | Report
-Message: TypeAlias = Routed | Invoke | Reply | HostLost | Welcome | Heartbeat | Shutdown
+Routed: TypeAlias = (
+    StartProcs
+    | KillProcs
+    | SpawnActors
+    | Cast
+    | Reply
+    | Deliver
+    | ActorEnded
+    | LastWords
+    | OwnerGone
+    | Output
+)
+"""These are for the relay of their `host`."""
+Message: TypeAlias = Routed | Construct | Invoke | HostLost | Welcome | Heartbeat | Shutdown
+
+_TYPES = get_args(Message)
+_NUMBERS = {kind: number for number, kind in enumerate(_TYPES)}
+
+
+def encode(message: Message) -> tuple[bytes, list[Blob]]:
+    """As a plain tuple, which pickles several times faster. The transport carries the blobs."""
+    buffers: list[pickle.PickleBuffer] = []
+    body = pickle.dumps((_NUMBERS[type(message)], *message), 5, buffer_callback=buffers.append)
+    return body, [*map(carried_blob, buffers)]
+
+
+def decode(body: bytes | bytearray, next_blob: Callable[[Spans], Blob]) -> Message:
+    fields = pickle.loads(body, buffers=itertools.repeat(next_blob))
+    message: Message = tuple.__new__(_TYPES[fields[0]], fields[1:])
+    return message

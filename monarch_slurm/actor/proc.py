@@ -1,65 +1,95 @@
-"""The main program of a proc: `python -m monarch_slurm.actor.proc DESCRIPTOR PARENT_PID`."""
+"""The main program of a proc: `python -m monarch_slurm.actor.proc DESCRIPTOR`."""
 
+import atexit
 import faulthandler
+import inspect
 import os
 import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
-from queue import SimpleQueue
 
 from monarch_slurm.actor import messages, runtime
-from monarch_slurm.actor.instance import Instance
-from monarch_slurm.actor.lifeline import die_with_parent
+from monarch_slurm.actor.failure import format_exception
+from monarch_slurm.actor.instance import ProcessExit
+from monarch_slurm.actor.lifeline import allow_many_descriptors, ignore_signal
 from monarch_slurm.actor.messages import Message
+from monarch_slurm.actor.payload import Payload, unpack
 from monarch_slurm.actor.pipe import Pipe
+from monarch_slurm.actor.residents import Residents
+from monarch_slurm.actor.root import exit_now
+from monarch_slurm.actor.stacks import STACK_SIGNAL
 
 
-def main(descriptor: int, parent_pid: int) -> None:
-    die_with_parent(parent_pid)
+def main(descriptor: int) -> None:
     faulthandler.enable()
-    os.set_inheritable(descriptor, False)
+    allow_many_descriptors()
     pipe = Pipe(socket.socket(fileno=descriptor))
     incoming = _messages(pipe)
     welcome = next(incoming)
     assert isinstance(welcome, messages.Welcome)
+    for inherited in (descriptor, welcome.stack_file):
+        os.set_inheritable(inherited, False)
+    faulthandler.register(STACK_SIGNAL, welcome.stack_file)
     for number in welcome.ignored_signals:
-        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, not passed on through exec
+        signal.signal(number, ignore_signal)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, welcome.ignored_signals)
-    sys.path[:] = dict.fromkeys([*welcome.search_path, *sys.path])
+    heritage = welcome.heritage
+    sys.path[:] = dict.fromkeys([*heritage.search_path, *sys.path])
+    os.environ.setdefault("PYTHONBREAKPOINT", "monarch_slurm.actor.debugger.set_trace")
 
-    here = runtime.Runtime(welcome.host, welcome.host_name, welcome.proc)
-    instances: dict[str, Instance] = {}
-    first_instance: SimpleQueue[Instance] = SimpleQueue()
-
-    def invoke(message: messages.Invoke) -> None:
-        if message.call.method != messages.CONSTRUCT:
-            instances[message.call.actor].mailbox.put(message)
-            return
-        instance = instances[message.call.actor] = Instance(here, message)
-        if len(instances) == 1:
-            first_instance.put(instance)
-        else:
-            threading.Thread(target=instance.serve, daemon=True).start()
+    here = runtime.Runtime(
+        welcome.host, welcome.host_name, welcome.proc, welcome.address, welcome.key
+    )
+    here.main, here.hosts = heritage.main, heritage.hosts
+    here.lost_hosts = {news.lost: news for news in welcome.lost_hosts}
+    here.send, here.residents = pipe.send, Residents(lends_main_thread=True)
+    runtime.install(here)
+    atexit.register(pipe.flush, 5)
 
     def listen() -> None:
-        for message in incoming:
-            here.receive(message)
+        try:
+            for message in incoming:
+                here.receive(message)
+                del message  # it may hold shared memory
+        except Exception:
+            traceback.print_exc()
+            exit_now(1)
 
-    here.send, here.invoke = pipe.send, invoke
-    runtime.install(here)
     threading.Thread(target=listen, name="listener", daemon=True).start()
-    first_instance.get().serve()  # some libraries work only on the main thread
+    try:
+        if heritage.bootstrap:
+            _bootstrap(heritage.bootstrap)
+    except BaseException as exception:
+        reason = f"Its bootstrap raised an exception.\n{format_exception(exception).rstrip()}"
+        here.send(messages.LastWords(here.host, here.proc, reason))
+        sys.exit(1)
+    here.residents.bootstrapped.set()
+    try:
+        here.residents.lend_main_thread()
+    except ProcessExit as leaving:
+        sys.exit(*leaving.args)
+
+
+def _bootstrap(payload: Payload) -> None:
+    if inspect.iscoroutine(result := unpack(payload)()):
+        import asyncio
+
+        asyncio.run(result)
 
 
 def _messages(pipe: Pipe) -> Iterator[Message]:
     try:
         while True:
-            yield from pipe.receive()
+            received = pipe.receive()[::-1]
+            while received:
+                yield received.pop()
     except EOFError:
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(int(sys.argv[1]))

@@ -1,99 +1,167 @@
-"""Meshes of hosts, and of the processes started on them."""
+"""Meshes of processes, and the spawning and respawning of actors in them."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import ParamSpec, TypeVar, cast
-
-import cloudpickle
+import logging
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from monarch_slurm.actor import messages, runtime
-from monarch_slurm.actor.actor_mesh import Actor, ActorMesh
-from monarch_slurm.actor.calls import PendingCall, ProcId, targets_by_host
-from monarch_slurm.actor.endpoint import check_signature
-from monarch_slurm.actor.failure import MeshFailure
+from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorMesh, Troupe
+from monarch_slurm.actor.calls import Targets, expect_all, run_in, signal_all, targets_of
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.messages import Address, Answer, Target
+from monarch_slurm.actor.marks import Method, describe_methods, is_async, read_methods
+from monarch_slurm.actor.messages import PING, RELAY_PROC, SERVICE, Address, ProcId
+from monarch_slurm.actor.ownership import ActorCharge, ProcCharge, find_charge
+from monarch_slurm.actor.payload import pack, pack_arguments, unsendable
 from monarch_slurm.actor.shape import Extent, Mesh
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
 
 
-class HostMesh(Mesh[int]):
-    def spawn_procs(
-        self, per_host: Mapping[str, int] | None = None, *, name: str | None = None
-    ) -> "ProcMesh":
-        """Start processes on every host, and return at once. Their dimensions follow the hosts'."""
-        local = Extent(per_host or {}, (per_host or {}).values())
-        if not all(isinstance(size, int) and size > 0 for size in local.sizes):
-            raise ValueError(f"Each dimension needs a size of at least 1, not {local}.")
-        extent = Extent([*self.extent, *local], [*self.extent.sizes, *local.sizes])
-        here = runtime.current()
-        mesh_name = here.unique_name(name or "procs")
-        procs = [
-            (host, f"{mesh_name}/{i}") for host in self._members for i in range(local.nelements)
-        ]
-        targets = targets_by_host(procs)
-        owner = _HostWatch(mesh_name, targets).address
-        for host, on_host in targets.items():
-            here.send(messages.StartProcs(host, on_host, mesh_name, owner, sys.path))
-        return ProcMesh(extent, procs, owner)
+class ProcGrid(Sequence[ProcId]):
+    """All the procs of one spawn, in a form whose size grows with the hosts only."""
+
+    def __init__(self, name: str, hosts: Sequence[int], per_host: int) -> None:
+        self.name = name
+        self._hosts = hosts
+        self._per_host = per_host
+
+    def __getitem__(self, rank: Any) -> Any:
+        position, local_rank = divmod(rank, self._per_host)
+        return self._hosts[position], f"{self.name}/{local_rank}"
+
+    def __len__(self) -> int:
+        return len(self._hosts) * self._per_host
 
 
 class ProcMesh(Mesh[ProcId]):
-    def __init__(self, extent: Extent, procs: Sequence[ProcId], owner: Address) -> None:
-        super().__init__(extent, procs)
-        self._owner = owner
-        self._total = len(procs)
+    _charge: ProcCharge | None = None
+
+    @property
+    def _name(self) -> str:
+        """Of the spawn that made the procs."""
+        return self._member(0)[1].rpartition("/")[0]
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """Ready when every process has started, and has run its bootstrap."""
+        targets = targets_of(enumerate(self._members))
+        reply, future = expect_all(targets, lambda answers: True)
+        signal_all(targets, SERVICE, PING, reply)
+        return future
 
     def spawn(self, name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
-        """Build an actor in every proc, and return their mesh at once."""
+        """Build an actor in every proc, and return their mesh at once. The caller owns it."""
         if not (isinstance(Class, type) and issubclass(Class, Actor)):
             raise ValueError(f"{Class!r} must be a subclass of Actor.")
-        check_signature(Class, args, kwargs)
+        methods = _checked_methods(Class)
+        constructor = (lambda _: None) if Class.__init__ is object.__init__ else Class.__init__
+        Method(Class.__name__, constructor, None).check(1 + len(args), kwargs)
+        try:
+            packed_class = pack(Class)
+        except Exception as error:
+            raise unsendable(
+                f"The class {Class.__name__}, with the globals it uses,", error
+            ) from error
+        arguments = pack_arguments(Class.__name__, args, kwargs)
         here = runtime.current()
-        mesh_name = here.unique_name(name)
-        payload = cloudpickle.dumps((here.new_address(), cloudpickle.dumps((Class, args, kwargs))))
-        call = messages.Call(mesh_name, messages.CONSTRUCT, payload, self.extent, None)
-        for host, targets in targets_by_host(self._members).items():
-            here.send(messages.Cast(host, targets, call))
-        return cast(A, ActorMesh(mesh_name, Class, self.extent, self._members))
+        actor, procs = here.unique_name(name), pickle.dumps(self)
 
-    def stop(self) -> Future[None]:
-        """End the processes. The future is ready when they are gone."""
-        here = runtime.current()
-        if len(self) != self._total or self._owner[:2] != (here.host, here.proc):
-            raise ValueError("Only the whole mesh can be stopped, by the process that spawned it.")
-        here.receivers.pop(self._owner[2], None)
-        targets = targets_by_host(self._members)
-        pending = PendingCall(targets, lambda answers: None)
-        for host, on_host in targets.items():
-            here.send(messages.StopProcs(host, on_host, pending.address))
-        return pending.future
+        def start(targets: Targets, watch: Address) -> None:
+            for host, on_host in targets.items():
+                here.send(
+                    messages.SpawnActors(
+                        host, on_host, watch, actor, packed_class, arguments, procs
+                    )
+                )
+
+        mesh = ActorMesh(self.extent, Troupe(actor, methods, self))
+        mesh._charge = ActorCharge(self._name, actor, self._members, start)
+        mesh._charge.begin()
+        return cast(A, mesh)
+
+    def stop(self, reason: str = "stopped by client") -> Future[None]:
+        """Stop the actors, and end the processes. Those that take over 10 s are killed."""
+        return self._owned().stop()
+
+    def kill(self) -> Future[None]:
+        """End the processes at once, with no clean-up. That is no failure."""
+        return self._owned().kill()
+
+    def _owned(self) -> ProcCharge:
+        if self._charge is None:
+            raise ValueError(
+                "A slice or a reference cannot be stopped. Stop what `spawn_procs` returned."
+            )
+        return self._charge
+
+    async def __aenter__(self) -> Self:
+        self._owned()
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self.stop()
+
+    async def logging_option(
+        self,
+        stream_to_client: bool = False,
+        aggregate_window_sec: float | None = None,
+        level: int = logging.INFO,
+    ) -> None:
+        """Set how long identical lines are collected, and the level of the actors' `logger`.
+
+        Without `stream_to_client`, output stays in the rank logs, where there are any.
+        """
+        if aggregate_window_sec is not None and not stream_to_client:
+            raise ValueError("aggregate_window_sec needs stream_to_client=True.")
+        procs = self._members
+        relays = {(host, RELAY_PROC) for host, _ in procs}
+        await run_in(relays, _set_streaming, procs, stream_to_client, aggregate_window_sec)
+        await run_in(procs, _set_level, level)
 
 
-class _HostWatch:
-    """Turns the loss of a host into a failure of the procs that were on it."""
-
-    def __init__(self, mesh_name: str, targets: dict[int, list[Target]]) -> None:
-        self._mesh_name = mesh_name
-        self._targets = targets
-        here = runtime.current()
-        self.address = here.new_address()
-        here.receivers[self.address[2]] = self
-        for host, reason in list(here.lost_hosts.items()):
-            self.host_lost(host, reason)
-
-    def deliver(self, answers: list[Answer]) -> None:
-        pass
-
-    def host_lost(self, host: int, reason: str) -> None:
-        here = runtime.current()
-        if ranks := tuple(rank for _, rank in self._targets.get(host, [])):
-            name = here.host_names.get(host, f"host {host}")
-            here.report(MeshFailure(self._mesh_name, ranks, name, reason, host_lost=True))
+def _checked_methods(cls: type) -> bytes:
+    is_async(cls)
+    methods = describe_methods(cls)
+    for name, method in read_methods(methods).items():
+        if method.takes_port is not None and (hasattr(ActorMesh, name) or name == "extent"):
+            raise ValueError(f"{method.title}: meshes have a `{name}` of their own. Rename it.")
+    return methods
 
 
-def this_host() -> HostMesh:
-    """The calling machine, as a mesh with no dimensions."""
-    return HostMesh(Extent([], []), [runtime.current().host])
+def _set_streaming(procs: list[ProcId], streaming: bool, window: float | None) -> None:
+    here = runtime.current()
+    assert here.relay
+    here.relay.set_streaming({name for host, name in procs if host == here.host}, streaming, window)
+
+
+def _set_level(level: int) -> None:
+    logging.getLogger(LOGGER).setLevel(level)
+    for instance in list(runtime.current().residents.instances.values()):
+        if logger := vars(instance.actor or Actor()).get("logger"):
+            logger.setLevel(level)
+
+
+def this_proc() -> ProcMesh:
+    """The calling process, as a mesh with no dimensions."""
+    here = runtime.current()
+    return ProcMesh(Extent([], []), [(here.host, here.proc)])
+
+
+def respawn(mesh: Actor | ProcMesh) -> Future[Any]:
+    """Start the lost members of a mesh, or of a slice, afresh. Existing references reach them.
+
+    An actor is built with its first arguments, in a new process if its own has died. Call this in
+    the process that spawned the mesh. Returns the mesh's `initialized`.
+    """
+    if not isinstance(mesh, ActorMesh | ProcMesh):
+        raise TypeError(f"respawn takes a mesh of actors or of procs, not {mesh!r}.")
+    charge = find_charge(mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name)
+    if charge is None:
+        raise ValueError(f"{mesh!r} was stopped, or was spawned by another process.")
+    procs = set(mesh._members)
+    if isinstance(charge, ActorCharge) and (home := find_charge(charge.proc_mesh)):
+        home.restart(procs)
+    charge.restart(procs)
+    return mesh.initialized

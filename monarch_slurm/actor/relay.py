@@ -1,201 +1,248 @@
 """A host's relay: it starts and watches the host's procs, and carries their messages."""
 
-import contextlib
-import os
 import pickle
 import select
-import signal
 import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from monarch_slurm.actor import messages
-from monarch_slurm.actor.failure import MeshFailure, SupervisionError
+from monarch_slurm.actor.child import Child, ProcSettings
+from monarch_slurm.actor.failure import MeshFailure
+from monarch_slurm.actor.gathers import Gathers
 from monarch_slurm.actor.lifeline import describe_exit
-from monarch_slurm.actor.messages import LOST, RELAY_PROC, VALUE, Address, Answer, Message, Target
-from monarch_slurm.actor.pipe import Pipe
+from monarch_slurm.actor.messages import (
+    LOST,
+    MAIN_HOST,
+    RELAY_PROC,
+    SERVICE,
+    STOP,
+    VALUE,
+    Address,
+    Message,
+    Routed,
+)
+from monarch_slurm.actor.output import WINDOW_SECONDS, Folder, print_lines, tag
+from monarch_slurm.actor.ownership import STOP_SECONDS
+from monarch_slurm.actor.runtime import Runtime
 
-
-@dataclass(frozen=True)
-class ProcSettings:
-    """How a host starts its procs."""
-
-    environment: Mapping[str, str] | None = None
-    log_path: Callable[[int], Path] | None = None
-    """Where the output of a rank goes; by default, where the relay's own does."""
-    ignored_signals: tuple[int, ...] = ()
+_SPAWNS = (messages.StartProcs, messages.SpawnActors)
+_AT_ONCE = int(socket.MSG_DONTWAIT)
 
 
 @dataclass
-class _Child:
-    name: str
+class _Tenant:
+    """An actor."""
+
     rank: int
-    mesh_name: str
-    owner: Address
-    process: subprocess.Popen[bytes]
-    pipe: Pipe
-    stopping: bool = False
-    stop_replies: list[tuple[Address, int]] = field(default_factory=list)
+    watch: Address
+    failure: MeshFailure | None = None
 
 
 @dataclass
-class _Gather:
-    waiting: dict[int, str]
-    """The proc of each rank that has yet to answer."""
-    answers: list[Answer] = field(default_factory=list)
+class _Proc:
+    name: str
+    send: Callable[[Message], None]
+    watch: Address
+    child: Child | None = None
+    tenants: dict[str, _Tenant] = field(default_factory=dict)
+    spawned_on: set[int] = field(default_factory=set)
+    stopping: bool = False
+    last_words: str = ""
 
 
 class Relay:
-    def __init__(
-        self,
-        host: int,
-        host_name: str,
-        to_own_process: Callable[[Message], None],
-        settings: ProcSettings,
-    ) -> None:
-        self.host = host
-        self.host_name = host_name
+    """Never unpickles a user's value, and never waits for a proc."""
+
+    def __init__(self, here: Runtime, settings: ProcSettings) -> None:
         self.to_other_host: Callable[[int, Message], None] = lambda host, message: None
-        self._to_own_process = to_own_process
+        self.output = Folder(
+            print_lines
+            if here.host == MAIN_HOST
+            else lambda lines: self.handle(messages.Output(MAIN_HOST, lines))
+        )
+        self._here = here
         self._settings = settings
         self._lock = threading.RLock()
-        self._children: dict[str, _Child] = {}
-        self._by_descriptor: dict[int, _Child] = {}
-        self._fates: dict[str, str] = {}
-        self._gathers: dict[Address, _Gather] = {}
+        self._procs = {RELAY_PROC: _Proc(RELAY_PROC, here.receive, (here.host, RELAY_PROC, 0))}
+        self._by_descriptor: dict[int, Child] = {}
+        self._deaths: dict[str, MeshFailure] = {}
+        self._gathers = Gathers(self.handle)
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            messages.Cast: self._cast,
+            messages.Reply: lambda message: self._gathers.add(message.reply, message.answer),
+            messages.Deliver: self._deliver,
+            messages.StartProcs: self._start_procs,
+            messages.KillProcs: self._kill_procs,
+            messages.SpawnActors: self._spawn_actors,
+            messages.ActorEnded: self._actor_ended,
+            messages.LastWords: self._note_last_words,
+            messages.OwnerGone: lambda message: self._stop_orphans(message.owner),
+            messages.Output: self._fold,
+        }
         self._poll = select.epoll()
-        # Procs die with the thread that started them, so one lasting thread starts them all.
-        self._starter = ThreadPoolExecutor(1, "proc starter")
         threading.Thread(target=self._listen, name="relay", daemon=True).start()
 
-    def handle(self, message: Message) -> None:
+    def handle(self, message: Routed) -> None:
         """Act on a message from a proc, from another host or from this process."""
         with self._lock:
-            match message:
-                case messages.Reply(reply, answer):
-                    self._gather(reply, answer)
-                case messages.HostLost():
-                    for proc in (RELAY_PROC, *self._children):
-                        self._to_proc(proc, message)
-                case (host, *_) if host != self.host:
-                    assert isinstance(host, int)
-                    self.to_other_host(host, message)
-                case messages.Cast(_, targets, call):
-                    self._cast(targets, call)
-                case messages.Deliver(_, proc) | messages.Report(_, proc):
-                    self._to_proc(proc, message)
-                case messages.StartProcs():
-                    self._starter.submit(self._start, message).result()
-                case messages.StopProcs(_, targets, reply):
-                    self._stop(targets, reply)
+            if isinstance(message, _SPAWNS) and message.watch[0] == self._here.host:
+                self._procs[message.watch[1]].spawned_on.add(message.host)
+            if message.host == self._here.host:
+                self._handlers[type(message)](message)
+            else:
+                self.to_other_host(message.host, message)
+
+    def lose_host(self, news: messages.HostLost) -> None:
+        with self._lock:
+            for proc in list(self._procs.values()):
+                proc.send(news)
+            self._stop_orphans((news.lost,))
+
+    def children(self) -> dict[str, Child]:
+        with self._lock:
+            return {name: proc.child for name, proc in self._procs.items() if proc.child}
+
+    def set_streaming(self, procs: set[str], streaming: bool, window: float | None) -> None:
+        self.output.window = window or WINDOW_SECONDS
+        for name, child in self.children().items():
+            for tap in child.taps if name in procs else ():
+                tap.streaming = streaming
 
     def close(self) -> None:
         """Kill all procs, and wait a moment for them to be gone."""
         with self._lock:
-            children = list(self._children.values())
-            for child in children:
-                child.stopping = True
-                _kill_group(child)
-        for child in children:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(5)
+            for proc in self._procs.values():
+                self._kill(proc)
+        deadline = time.monotonic() + 5
+        while self.children() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        self.output.flush()
 
-    def _to_proc(self, proc: str, message: Message) -> None:
-        if proc == RELAY_PROC:
-            self._to_own_process(message)
-        elif child := self._children.get(proc):
-            child.pipe.send(message)
+    def _deliver(self, message: messages.Deliver) -> None:
+        if proc := self._procs.get(message.proc):
+            proc.send(message)
 
-    def _cast(self, targets: list[Target], call: messages.Call) -> None:
-        if call.reply:
-            self._gathers[call.reply] = _Gather({rank: proc for proc, rank in targets})
-        for proc, rank in targets:
-            if proc == RELAY_PROC or proc in self._children:
-                self._to_proc(proc, messages.Invoke(rank, call))
-            elif call.reply:
-                self._gather(call.reply, self._lost(proc, rank))
+    def _fold(self, message: messages.Output) -> None:
+        for line in message.lines:
+            self.output.add(line)
 
-    def _gather(self, reply: Address, answer: Answer) -> None:
-        gather = self._gathers.get(reply)
-        if gather is None or gather.waiting.pop(answer[0], None) is None:
-            return
-        gather.answers.append(answer)
-        if not gather.waiting:
-            del self._gathers[reply]
-        if not gather.waiting or answer[1] == LOST:
-            answers, gather.answers = gather.answers, []
-            self.handle(messages.Deliver(*reply, answers))
-
-    def _lost(self, proc: str, rank: int) -> Answer:
-        fate = self._fates.get(proc, "was stopped")
-        error = SupervisionError(f"The process of rank {rank} on {self.host_name} {fate}.")
-        return rank, LOST, pickle.dumps(error)
-
-    def _start(self, request: messages.StartProcs) -> None:
-        # Blocked signals stay blocked through exec, until the proc has chosen to ignore them.
-        signal.pthread_sigmask(signal.SIG_BLOCK, self._settings.ignored_signals)
-        for name, rank in request.targets:
-            ours, theirs = socket.socketpair()
-            try:
-                with theirs:
-                    process = self._launch(rank, theirs.fileno())
-            except OSError as error:
-                ours.close()
-                self._fates[name] = f"could not start: {error}"
-                failure = MeshFailure(request.mesh_name, (rank,), self.host_name, self._fates[name])
-                report = messages.Report(*request.owner, pickle.dumps(failure))
-                threading.Thread(target=self.handle, args=(report,), daemon=True).start()
+    def _cast(self, cast: messages.Cast) -> None:
+        actor, call = cast.actor, cast[3:]
+        if cast.reply:
+            self._gathers.open(cast.reply, actor, cast.targets, cast.gathered)
+        for name, rank in cast.targets:
+            proc = self._procs.get(name)
+            tenant = proc.tenants.get(actor) if proc else None
+            if proc and (not tenant.failure if tenant else actor == SERVICE):
+                proc.send(messages.Invoke(rank, *call))
+                if cast.method == STOP and actor == SERVICE:
+                    self._kill_later(proc)
                 continue
-            child = _Child(name, rank, request.mesh_name, request.owner, process, Pipe(ours))
+            if cast.reply:
+                failure = tenant.failure if tenant else self._deaths.get(name)
+                self._gathers.refuse(cast.reply, rank, self._explain(actor, failure))
+            if cast.method == STOP and proc:
+                proc.tenants.pop(actor, None)
+            elif cast.method == STOP and actor == SERVICE:
+                self._deaths.pop(name, None)
+
+    def _explain(self, actor: str | None, failure: MeshFailure | None) -> str:
+        if failure is None:
+            return f"{actor or 'The process'} on {self._here.host_name} was stopped."
+        who = tag("rank", failure.ranks) + (f" of {failure.mesh_name}" if failure.mesh_name else "")
+        return f"The call cannot be answered by {who} on {failure.host}: {failure.reason}"
+
+    def _tell(self, watch: Address, rank: int, failure: MeshFailure | None) -> None:
+        if failure is None:
+            answer = (rank, VALUE, b"")
+        else:
+            answer = (rank, LOST, pickle.dumps(replace(failure, ranks=(rank,))))
+        self.handle(messages.Deliver(*watch, [answer]))
+
+    def _spawn_actors(self, request: messages.SpawnActors) -> None:
+        for name, rank in request.targets:
+            if proc := self._procs.get(name):
+                proc.tenants[request.actor] = _Tenant(rank, request.watch)
+                proc.send(messages.Construct(rank, *request[3:]))
+            else:
+                self._tell(request.watch, rank, self._deaths.get(name))
+
+    def _actor_ended(self, news: messages.ActorEnded) -> None:
+        proc = self._procs[news.proc]
+        tenant = proc.tenants[news.actor]
+        tenant.failure = news.failure
+        if news.failure is None:
+            del proc.tenants[news.actor]
+        if news.failure or not _retires_with(proc, tenant):
+            self._tell(tenant.watch, tenant.rank, news.failure)
+        self._gathers.refuse_all(news.proc, news.actor, self._explain(news.actor, news.failure))
+
+    def _note_last_words(self, message: messages.LastWords) -> None:
+        self._procs[message.proc].last_words = message.reason
+
+    def _stop_orphans(self, owner: tuple[object, ...]) -> None:
+        """`owner` is the start of an address: a host, or a proc."""
+        for proc in list(self._procs.values()):
+            if proc.watch[: len(owner)] == owner:
+                self._kill(proc)
+            for actor, tenant in list(proc.tenants.items()):
+                if tenant.watch[: len(owner)] == owner:
+                    proc.send(messages.Invoke(0, actor, STOP, False, b"", ([], []), None))
+
+    def _start_procs(self, request: messages.StartProcs) -> None:
+        here = self._here
+        for name, rank in request.targets:
+            self._deaths.pop(name, None)
+            try:
+                child = Child(self._settings, request.label, rank, self.output)
+            except OSError as error:
+                reason = f"its process could not start: {error}"
+                self._deaths[name] = MeshFailure("", (rank,), here.host_name, reason)
+                self._tell(request.watch, rank, self._deaths[name])
+                continue
             child.pipe.send(
                 messages.Welcome(
-                    self.host,
-                    self.host_name,
+                    here.host,
+                    here.host_name,
                     name,
-                    request.search_path,
+                    here.address,
+                    here.key,
+                    list(here.lost_hosts.values()),
                     self._settings.ignored_signals,
+                    child.stack_file,
+                    request.heritage,
                 )
             )
-            self._children[name] = self._by_descriptor[ours.fileno()] = child
-            self._poll.register(ours, select.EPOLLIN)
-            threading.Thread(target=self._await_exit, args=(child,), daemon=True).start()
+            proc = self._procs[name] = _Proc(name, child.pipe.send, request.watch, child)
+            self._by_descriptor[child.pipe.connection.fileno()] = child
+            self._poll.register(child.pipe.connection, select.EPOLLIN)
+            threading.Thread(target=self._await_exit, args=(proc, child), daemon=True).start()
 
-    def _launch(self, rank: int, descriptor: int) -> subprocess.Popen[bytes]:
-        with contextlib.ExitStack() as files:
-            log_path = self._settings.log_path
-            log = files.enter_context(log_path(rank).open("ab")) if log_path else None
-            return subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-m",
-                    "monarch_slurm.actor.proc",
-                    str(descriptor),
-                    str(os.getpid()),
-                ],
-                pass_fds=[descriptor],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self._settings.environment,
-                start_new_session=True,
-            )
-
-    def _stop(self, targets: list[Target], reply: Address) -> None:
-        self._gathers[reply] = _Gather({rank: proc for proc, rank in targets})
-        for proc, rank in targets:
-            if child := self._children.get(proc):
-                child.stopping = True
-                child.stop_replies.append((reply, rank))
-                _kill_group(child)
+    def _kill_procs(self, request: messages.KillProcs) -> None:
+        self._gathers.open(request.reply, SERVICE, request.targets, together=True)
+        for name, rank in request.targets:
+            if proc := self._procs.get(name):
+                self._kill(proc)
             else:
-                self._fates.pop(proc, None)
-                self._gather(reply, (rank, VALUE, pickle.dumps(None)))
+                self._deaths.pop(name, None)
+                self._gathers.add(request.reply, (rank, VALUE, b""))
+
+    def _kill(self, proc: _Proc) -> None:
+        if proc.child:
+            proc.stopping = True
+            proc.child.kill()
+
+    def _kill_later(self, proc: _Proc) -> None:
+        assert proc.child
+        proc.stopping = True
+        timer = threading.Timer(STOP_SECONDS, proc.child.kill)
+        timer.daemon = True
+        timer.start()
 
     def _listen(self) -> None:
         while True:
@@ -204,47 +251,52 @@ class Relay:
                     if child := self._by_descriptor.get(descriptor):
                         self._read(child)
 
-    def _read(self, child: _Child) -> bool:
+    def _read(self, child: Child) -> bool:
         """Handle what the child has sent. False when there is no more for now."""
         try:
-            received = child.pipe.receive(socket.MSG_DONTWAIT)
+            for message in child.pipe.receive(_AT_ONCE):
+                self.handle(message)  # type: ignore[arg-type]
         except BlockingIOError:
             return False
-        except EOFError:
+        except Exception as error:
+            if not isinstance(error, EOFError):  # its messages are lost, so its callers must know
+                traceback.print_exc()
+                child.kill()
             self._hang_up(child)
             return False
-        for message in received:
-            self.handle(message)
         return True
 
-    def _hang_up(self, child: _Child) -> None:
+    def _hang_up(self, child: Child) -> None:
         if self._by_descriptor.pop(child.pipe.connection.fileno(), None):
             self._poll.unregister(child.pipe.connection)
 
-    def _await_exit(self, child: _Child) -> None:
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_PID, child.process.pid, os.WEXITED | os.WNOWAIT)
+    def _await_exit(self, proc: _Proc, child: Child) -> None:
+        returncode = child.wait()
+        if self._here.host != MAIN_HOST:
+            self.output.flush()  # ahead of the news, after which the hub may close
         with self._lock:
-            _kill_group(child)  # before the reaping, which frees the group's id
-            returncode = child.process.wait()
-            while self._read(child):
+            while child.pipe.connection.fileno() in self._by_descriptor and self._read(child):
                 pass
             self._hang_up(child)
-            child.pipe.connection.close()
-            del self._children[child.name]
-            if not child.stopping:
-                fate = self._fates[child.name] = describe_exit(returncode)
-                reason = f"process {child.process.pid} {fate}"
-                failure = MeshFailure(child.mesh_name, (child.rank,), self.host_name, reason)
-                self.handle(messages.Report(*child.owner, pickle.dumps(failure)))
-            for reply, rank in child.stop_replies:
-                self._gather(reply, (rank, VALUE, pickle.dumps(None)))
-            for reply, gather in list(self._gathers.items()):
-                for rank in [rank for rank, proc in gather.waiting.items() if proc == child.name]:
-                    self._gather(reply, self._lost(child.name, rank))
+            del self._procs[proc.name]
+            child.close()
+            death = None
+            if not proc.stopping:
+                reason = f"process {child.process.pid} {describe_exit(returncode)}"
+                reason += f". {proc.last_words}" if proc.last_words else ""
+                death = self._deaths[proc.name] = MeshFailure(
+                    "", (child.rank,), self._here.host_name, reason, exit_status=returncode
+                )
+                self._tell(proc.watch, child.rank, death)
+            # Owners hear first, so that a caller who then respawns finds the loss recorded.
+            for tenant in proc.tenants.values():
+                if death or not _retires_with(proc, tenant):
+                    self._tell(tenant.watch, tenant.rank, death)
+            self._gathers.refuse_all(proc.name, None, self._explain(None, death))
+            for host in proc.spawned_on:
+                self.handle(messages.OwnerGone(host, (self._here.host, proc.name)))
 
 
-def _kill_group(child: _Child) -> None:
-    if child.process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.process.pid, signal.SIGKILL)
+def _retires_with(proc: _Proc, tenant: _Tenant) -> bool:
+    """Whether the actor's owner knows of its end, from having stopped the proc."""
+    return proc.stopping and tenant.watch[:2] == proc.watch[:2]

@@ -1,21 +1,19 @@
-"""The actor machinery of one process: its ports, its actors, and its way to the relay."""
+"""The actor machinery of one process: who it is, its ports, and its way to the relay."""
 
-import atexit
 import itertools
-import os
-import pickle
 import secrets
-import socket
-import sys
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from monarch_slurm.actor import messages
-from monarch_slurm.actor.failure import MeshFailure
-from monarch_slurm.actor.messages import MAIN_HOST, RELAY_PROC, Address, Answer, Message
-from monarch_slurm.actor.relay import ProcSettings, Relay
+from monarch_slurm.actor.messages import Address, Answer, HostLost, Message, ProcId, Routed
+
+if TYPE_CHECKING:
+    from monarch_slurm.actor.relay import Relay
+    from monarch_slurm.actor.residents import Residents
+
+LOOPBACK = "127.0.0.1"
 
 
 class Receiver(Protocol):
@@ -23,64 +21,56 @@ class Receiver(Protocol):
 
     def deliver(self, answers: list[Answer]) -> None: ...
 
-    def host_lost(self, host: int, reason: str) -> None: ...
+    def host_lost(self, news: HostLost) -> None: ...
 
 
 class Runtime:
-    def __init__(self, host: int, host_name: str, proc: str) -> None:
-        self.host = host
-        self.proc = proc
-        self.host_names = {host: host_name}
-        self.lost_hosts: dict[int, str] = {}
-        self.relay: Relay | None = None
-        self.send: Callable[[Message], None]
-        self.invoke: Callable[[messages.Invoke], None]
-        self.receivers: dict[int, Receiver] = {}
-        self._numbers = itertools.count(1)
-        self._token = secrets.token_hex(4)
-        self._failures: SimpleQueue[MeshFailure] = SimpleQueue()
-        self._supervisor: threading.Thread | None = None
+    send: Callable[[Routed], None]
+    residents: "Residents"
 
-    @property
-    def host_name(self) -> str:
-        return self.host_names[self.host]
+    def __init__(self, host: int, host_name: str, proc: str, address: str, key: bytes) -> None:
+        self.host = host
+        self.host_name = host_name
+        self.proc = proc
+        self.address = address
+        """Where other hosts reach this one."""
+        self.key = key
+        self.main: ProcId = (host, proc)
+        """The process of the main program."""
+        self.hosts = range(host, host + 1)
+        """The hosts that the program may use."""
+        self.lost_hosts: dict[int, HostLost] = {}
+        self.relay: Relay | None = None
+        self.receivers: dict[int, Receiver] = {}
+        self._token = secrets.token_hex(4)
+        self._names = itertools.count(1)
+        # A respawned proc has its predecessor's name, and must not get its late answers.
+        self._ports = itertools.count(secrets.randbits(56))
 
     def unique_name(self, name: str) -> str:
-        return f"{name}-{self._token}-{next(self._numbers)}"
+        return f"{name}-{self._token}-{next(self._names)}"
 
     def new_address(self) -> Address:
-        return self.host, self.proc, next(self._numbers)
+        return self.host, self.proc, next(self._ports)
+
+    def listen(self, address: Address, receiver: Receiver) -> None:
+        self.receivers[address[2]] = receiver
+        if self.lost_hosts:
+            for news in list(self.lost_hosts.values()):
+                receiver.host_lost(news)
 
     def receive(self, message: Message) -> None:
-        match message:
-            case messages.Invoke():
-                self.invoke(message)
-            case messages.Deliver(_, _, port, answers):
-                if receiver := self.receivers.get(port):
-                    receiver.deliver(answers)
-            case messages.Report(failure=failure):
-                self.report(pickle.loads(failure))
-            case messages.HostLost(host, reason):
-                self.lost_hosts[host] = reason
-                for receiver in list(self.receivers.values()):
-                    receiver.host_lost(host, reason)
-
-    def report(self, failure: MeshFailure) -> None:
-        self._failures.put(failure)
-        if self._supervisor is None:
-            self._supervisor = threading.Thread(target=self._supervise, daemon=True)
-            self._supervisor.start()
-
-    def _supervise(self) -> None:
-        while True:
-            failure = self._failures.get()
-            try:
-                sys.modules["monarch_slurm.actor"].unhandled_fault_hook(failure)
-            except BaseException:
-                print(failure.report(), file=sys.stderr, flush=True)
-                sys.stdout.flush()
-                atexit._run_exitfuncs()
-                os._exit(1)
+        if type(message) is messages.Invoke:
+            self.residents.invoke(message)
+        elif type(message) is messages.Deliver:
+            if receiver := self.receivers.get(message.port):
+                receiver.deliver(message.answers)
+        elif type(message) is messages.Construct:
+            self.residents.construct(message)
+        elif type(message) is HostLost:
+            self.lost_hosts[message.lost] = message
+            for receiver in list(self.receivers.values()):
+                receiver.host_lost(message)
 
 
 _current: Runtime | None = None
@@ -92,18 +82,11 @@ def current() -> Runtime:
     if _current is None:
         with _creation:
             if _current is None:
-                become_host(MAIN_HOST, socket.gethostname(), ProcSettings())
+                from monarch_slurm.actor.hosting import start_plain_program
+
+                start_plain_program()
     assert _current is not None
     return _current
-
-
-def become_host(host: int, host_name: str, settings: ProcSettings) -> Relay:
-    runtime = Runtime(host, host_name, RELAY_PROC)
-    runtime.relay = Relay(host, host_name, runtime.receive, settings)
-    runtime.send = runtime.relay.handle
-    atexit.register(runtime.relay.close)
-    install(runtime)
-    return runtime.relay
 
 
 def install(runtime: Runtime) -> None:

@@ -1,12 +1,12 @@
-"""Named dimensions: extents, points in them, and the slicing that all meshes share."""
+"""Named dimensions: extents, points in them, and the slicing and reshaping that meshes share."""
 
-import copy
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 T = TypeVar("T")
+
+Index: TypeAlias = int | slice
 
 
 class Extent(Mapping[str, int]):
@@ -72,12 +72,62 @@ class Point(Mapping[str, int]):
         return "{" + ", ".join(f"{name!r}: {self[name]}/{self.size(name)}" for name in self) + "}"
 
 
+class Window(NamedTuple):
+    """Where a view's members lie in the whole mesh. Its size does not grow with theirs."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+def _row_major(sizes: Sequence[int], unit: int = 1) -> tuple[int, ...]:
+    return tuple(unit * math.prod(sizes[position + 1 :]) for position in range(len(sizes)))
+
+
 class Mesh(Generic[T]):
     """Members laid out on an extent, in rank order."""
 
-    def __init__(self, extent: Extent, members: Sequence[T]) -> None:
+    def __init__(self, extent: Extent, whole: Sequence[T], window: Window | None = None) -> None:
         self.extent = extent
-        self._members = members
+        self._whole = whole
+        self._window = window or Window(0, _row_major(extent.sizes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.extent, self._whole, self._window)
+
+    @property
+    def _labels(self) -> list[str]:
+        return self.extent.labels
+
+    @property
+    def _indices(self) -> list[int]:
+        indices = [self._window.offset]
+        for size, stride in zip(self.extent.sizes, self._window.strides, strict=True):
+            indices = [start + step * stride for start in indices for step in range(size)]
+        return indices
+
+    @property
+    def _members(self) -> list[T]:
+        return [self._whole[index] for index in self._indices]
+
+    def _member(self, rank: int) -> T:
+        if not 0 <= rank < len(self):
+            raise IndexError(f"Rank {rank} is outside a mesh of {len(self)}.")
+        index, strides = self._window
+        for size, stride in zip(reversed(self.extent.sizes), reversed(strides), strict=True):
+            rank, step = divmod(rank, size)
+            index += step * stride
+        return self._whole[index]
+
+    def _dimensions(self) -> Iterator[tuple[str, int, int]]:
+        return zip(self.extent.labels, self.extent.sizes, self._window.strides, strict=True)
+
+    def _view(self, offset: int, dimensions: Sequence[tuple[str, int, int]]) -> Self:
+        labels, sizes, strides = zip(*dimensions, strict=True) if dimensions else ((), (), ())
+        return type(self)(Extent(labels, sizes), self._whole, Window(offset, strides))
+
+    def _require_labels(self, action: str, labels: Iterable[str]) -> None:
+        if unknown := sorted(set(labels) - set(self.extent)):
+            raise TypeError(f"Cannot {action} {unknown}; the dimensions are {self.extent.labels}.")
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -88,54 +138,96 @@ class Mesh(Generic[T]):
         return math.prod(self.extent[label] for label in labels)
 
     def __len__(self) -> int:
-        return len(self._members)
+        return self.extent.nelements
 
-    def slice(self, **dims: "int | slice") -> Self:
+    def slice(self, /, **dims: Index) -> Self:
         """An index removes its dimension; a Python slice keeps it."""
-        if unknown := dims.keys() - self.extent.keys():
-            raise TypeError(f"Cannot slice by {sorted(unknown)}; there are {self.extent.labels}.")
-        kept: dict[str, int] = {}
-        offsets = []
-        stride = len(self)
-        for label, size in self.extent.items():
-            stride //= size
+        self._require_labels("slice by", dims)
+        offset, kept = self._window.offset, []
+        for label, size, stride in self._dimensions():
             choice = dims.get(label, slice(None))
             if isinstance(choice, slice):
                 indices = range(size)[choice]
-                kept[label] = len(indices)
+                kept.append((label, len(indices), stride * indices.step))
             else:
                 indices = range(choice, choice + 1) if 0 <= choice < size else range(0)
             if not indices:
                 raise IndexError(f"{label}={choice} is outside a dimension of size {size}.")
-            offsets.append([index * stride for index in indices])
-        members = [self._members[sum(parts)] for parts in itertools.product(*offsets)]
-        return self._view(Extent(kept, kept.values()), members)
+            offset += indices.start * stride
+        return self._view(offset, kept)
 
-    def _view(self, extent: Extent, members: Sequence[T]) -> Self:
-        view = copy.copy(self)
-        view.extent, view._members = extent, members
-        return view
+    def split(self, /, **plan: Sequence[str] | int) -> Self:
+        """Turn one dimension into several, as in `split(gpus=("dp", "tp"), tp=2)`."""
+        given = {name: size for name, size in plan.items() if isinstance(size, int)}
+        splits = {label: names for label, names in plan.items() if not isinstance(names, int)}
+        self._require_labels("split", splits)
+        if unused := given.keys() - {name for names in splits.values() for name in names}:
+            raise ValueError(f"{sorted(unused)} have sizes, but are part of no split.")
+        dimensions: list[tuple[str, int, int]] = []
+        for label, size, stride in self._dimensions():
+            if label not in splits:
+                dimensions.append((label, size, stride))
+                continue
+            names = splits[label]
+            known = [given[name] for name in names if name in given]
+            if len(known) < len(names) - 1:
+                raise ValueError(f"Splitting {label} needs the sizes of all but one of {names}.")
+            sizes = [given.get(name, size // max(math.prod(known), 1)) for name in names]
+            if math.prod(sizes) != size or min(sizes, default=0) < 1:
+                raise ValueError(f"{label} has size {size}, which does not divide by {known}.")
+            dimensions += zip(names, sizes, _row_major(sizes, stride), strict=True)
+        return self._view(self._window.offset, dimensions)
+
+    def rename(self, /, **names: str) -> Self:
+        self._require_labels("rename", names)
+        renamed = [(names.get(old, old), size, stride) for old, size, stride in self._dimensions()]
+        return self._view(self._window.offset, renamed)
+
+    def flatten(self, name: str) -> Self:
+        """One dimension in place of all. The members must be evenly spaced in the whole mesh."""
+        spread = [(size, stride) for _, size, stride in self._dimensions() if size > 1]
+        unit = spread[-1][1] if spread else 1
+        if tuple(stride for _, stride in spread) != _row_major([n for n, _ in spread], unit):
+            raise ValueError("A slice that is not contiguous cannot be flattened. Flatten first.")
+        return self._view(self._window.offset, [(name, len(self), unit)])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extent})"
 
 
 class ValueMesh(Mesh[T]):
     """One value for each rank. Iterating yields (point, value) pairs."""
 
-    def item(self, **coordinates: int) -> T:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueMesh, (self.extent, self._members)
+
+    def item(self, /, **coordinates: int) -> T:
         if coordinates.keys() != self.extent.keys():
             raise KeyError(f"item() needs an index for each of {self.extent.labels}, and no other.")
-        return self.slice(**coordinates)._members[0]
+        return self.slice(**coordinates).get(0)
 
     def get(self, rank: int) -> T:
-        return self._members[rank]
+        return self._member(rank)
 
-    def values(self) -> Iterator[T]:
-        return iter(self._members)
+    def values(self) -> list[T]:
+        return self._members
 
-    def items(self) -> Iterator[tuple[Point, T]]:
-        return ((Point(rank, self.extent), value) for rank, value in enumerate(self._members))
+    def items(self) -> list[tuple[Point, T]]:
+        return [(Point(rank, self.extent), value) for rank, value in enumerate(self._members)]
 
     def __iter__(self) -> Iterator[tuple[Point, T]]:
-        return self.items()
+        return iter(self.items())
 
     def __repr__(self) -> str:
-        return f"ValueMesh({self.extent}, {list(self._members)})"
+        return f"ValueMesh({self.extent}, {self._members})"
+
+
+def describe_ranks(ranks: Iterable[int]) -> str:
+    """As in `0-3,7`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

@@ -6,6 +6,8 @@ import struct
 from collections import Counter
 from collections.abc import Iterator
 
+from monarch_slurm.actor.doorway import count_dropped
+
 _HEADER = struct.Struct("<IIQ?")  # sender, recipient, sequence number, whether more frames follow
 _SIGNATURE_BYTES = hashlib.sha256().digest_size
 MAX_FRAME_BYTES = 4 * 1024 * 1024  # the store drops a connection that sends over 8 MiB
@@ -20,7 +22,10 @@ class Signer:
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self._parts: dict[int, list[bytes]] = {}
-        self.dropped: Counter[str] = Counter()
+
+    def inbox(self, host: int) -> str:
+        """The name of a host's queue. The store lists no queues, so a stranger cannot find it."""
+        return hmac.digest(self._key, b"inbox %d" % host, "sha256").hex()[:32]
 
     def seal(self, recipient: int, body: bytes) -> Iterator[bytes]:
         for start in range(0, len(body), MAX_FRAME_BYTES):
@@ -34,15 +39,15 @@ class Signer:
         """The sender and the body, if this frame is genuine and completes a message."""
         signature, signed = frame[:_SIGNATURE_BYTES], frame[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, hmac.digest(self._key, signed, "sha256")):
-            self.dropped["bad signature"] += 1
+            count_dropped("bad signature")
             return None
         sender, recipient, sequence, more = _HEADER.unpack_from(signed)
         if recipient != self._host:
-            self.dropped["wrong recipient"] += 1
+            count_dropped("wrong recipient")
             return None
         # A gap means that someone took a frame from the queue. The sender then falls silent.
         if sequence != self._received[sender] + 1:
-            self.dropped["out of sequence"] += 1
+            count_dropped("out of sequence")
             return None
         self._received[sender] = sequence
         self._parts.setdefault(sender, []).append(signed[_HEADER.size :])

@@ -9,7 +9,10 @@ from queue import SimpleQueue
 
 from torch.distributed import DistError, TCPStore
 
-from monarch_slurm.actor.messages import Message
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.bulk import BlobExchange
+from monarch_slurm.actor.doorway import Invitation
+from monarch_slurm.actor.messages import Message, decode, encode
 from monarch_slurm.actor.signing import Signer
 
 _FOREVER = timedelta(days=20)
@@ -32,18 +35,14 @@ def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
 class StoreLink:
     """Only its own threads touch the store, since a frozen store blocks its clients for ever."""
 
-    def __init__(
-        self,
-        address: str,
-        port: int,
-        signer: Signer,
-        host: int,
-        receive: Callable[[int, Message], None],
-    ) -> None:
+    def __init__(self, invitation: Invitation, receive: Callable[[int, Message], None]) -> None:
+        here = runtime.current()
         self.broken = threading.Event()
-        self._place = address, port
-        self._signer = signer
-        self._host = host
+        self.blobs = BlobExchange(here.address, here.key)
+        self._place = invitation.address, invitation.port
+        self._signer = Signer(here.key, here.host)
+        self._host = here.host
+        self._lost_hosts = here.lost_hosts
         self._receive = receive
         self._outbox: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
 
@@ -52,7 +51,10 @@ class StoreLink:
             threading.Thread(target=self._connected, args=(work,), daemon=True).start()
 
     def send(self, host: int, message: Message) -> None:
-        self._outbox.put((host, pickle.dumps(message)))
+        if host not in self._lost_hosts:
+            body, blobs = encode(message)
+            tickets = [self.blobs.offer(host, blob) for blob in blobs]
+            self._outbox.put((host, pickle.dumps((body, self.blobs.place, tickets))))
 
     def _connected(self, work: Callable[[TCPStore], None]) -> None:
         try:
@@ -66,10 +68,17 @@ class StoreLink:
         while True:
             host, body = self._outbox.get()
             for frame in self._signer.seal(host, body):
-                store.queue_push(f"inbox/{host}", frame)
+                store.queue_push(self._signer.inbox(host), frame)
 
     def _receive_all(self, store: TCPStore) -> None:
+        inbox = self._signer.inbox(self._host)
         while True:
-            if opened := self._signer.open(store.queue_pop(f"inbox/{self._host}")):
-                sender, body = opened
-                self._receive(sender, pickle.loads(body))
+            if opened := self._signer.open(store.queue_pop(inbox)):
+                self._unwrap(*opened)
+
+    def _unwrap(self, sender: int, wrapped: bytes) -> None:
+        body, place, tickets = pickle.loads(wrapped)
+        self._receive(
+            sender,
+            decode(body, lambda spans: self.blobs.fetch(sender, place, tickets.pop(0), spans)),
+        )

@@ -70,8 +70,8 @@ def _relay(
     # Imported here, because torch takes seconds that the controller can use for the same.
     import torch
 
+    from monarch_slurm.actor.child import ProcSettings
     from monarch_slurm.actor.network import Spoke
-    from monarch_slurm.actor.relay import ProcSettings
     from monarch_slurm.agent.environment import worker_environment
     from monarch_slurm.controller import rendezvous
 
@@ -83,9 +83,9 @@ def _relay(
     interface = rendezvous.interface_towards(invitation.address)
     environment = worker_environment(inherited, recipe, interface, rocm=bool(torch.version.hip))
     host_name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    spoke = Spoke(
-        invitation, index, host_name, ProcSettings(environment, rundir.rank_log, SLURM_SIGNALS)
-    )
+    settings = ProcSettings(environment, rundir.rank_log, SLURM_SIGNALS)
+    address = rendezvous.address_towards(invitation.address)
+    spoke = Spoke(invitation, index, host_name, address, settings)
     return spoke.serve(recipe.recovery.heartbeat_timeout)
 
 

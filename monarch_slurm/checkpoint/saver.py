@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.shards import Shard, write_shard
 from monarch_slurm.checkpoint.staging import Stage, StatePath
 
@@ -21,6 +22,10 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint writer")
         self._copied = threading.Event()
         self._copied.set()
+
+    def follow(self, state: Mapping[StatePath, torch.Tensor]) -> bool:
+        """Save these tensors from now on, if they fit the buffer."""
+        return self._stage.follow(state)
 
     def save(self, directory: Path) -> Future[Shard]:
         """Return at once. The state must not change until `wait_for_copy` has returned.
@@ -41,3 +46,11 @@ class Saver:
         finally:
             copied.set()
         return write_shard(self._stage, directory, self._rank)
+
+
+def saved_or_problem(
+    rank: int, position: Position, written: Future[Shard]
+) -> tuple[Shard, Position] | str:
+    """A rank's answer to the order to save."""
+    error = written.exception()
+    return f"rank {rank}: {error}" if error else (written.result(), position)

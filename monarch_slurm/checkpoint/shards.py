@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,4 +103,5 @@ def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
 def load(state: Mapping[StatePath, torch.Tensor], directory: Path) -> None:
     """Fill this rank's part of each tensor in place, whatever layout wrote the checkpoint."""
     flat = {".".join(path): tensor.detach() for path, tensor in state.items()}
-    dcp.load(flat, storage_reader=dcp.FileSystemReader(directory), no_dist=True)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
+        dcp.load(flat, storage_reader=dcp.FileSystemReader(directory), no_dist=True)

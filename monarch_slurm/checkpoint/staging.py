@@ -31,17 +31,10 @@ class Stage:
     """Knows the live tensors, which must keep their storage, and copies them on request."""
 
     def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
-        self.chunks: list[Chunk] = []
-        self._live: list[torch.Tensor] = []
+        self.chunks, self._live = _local_chunks(state)
         starts = [0]
-        for path, tensor in state.items():
-            local, offsets = locate(tensor)
-            if local.numel():
-                self.chunks.append(
-                    Chunk(path, local.dtype, (*tensor.shape,), offsets, (*local.shape,))
-                )
-                self._live.append(local)
-                starts.append(starts[-1] + -(-local.nbytes // _ALIGNMENT) * _ALIGNMENT)
+        for live in self._live:
+            starts.append(starts[-1] + -(-live.nbytes // _ALIGNMENT) * _ALIGNMENT)
         size = max(starts[-1], 1)
         descriptor = os.memfd_create("staged-state")
         os.ftruncate(descriptor, size)
@@ -57,11 +50,29 @@ class Stage:
             for live, start in zip(self._live, starts, strict=False)
         ]
 
+    def follow(self, state: Mapping[StatePath, torch.Tensor]) -> bool:
+        chunks, live = _local_chunks(state)
+        if fits := chunks == self.chunks:
+            self._live = live
+        return fits
+
     def copy(self, stream: torch.cuda.Stream | None = None) -> None:
         """Return when the copy is whole. On a GPU it runs on `stream`, beside training."""
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             for live, copy in zip(self._live, self.copies, strict=True):
                 copy.copy_(live)
+
+
+def _local_chunks(
+    state: Mapping[StatePath, torch.Tensor],
+) -> tuple[list[Chunk], list[torch.Tensor]]:
+    chunks, live = [], []
+    for path, tensor in state.items():
+        local, offsets = locate(tensor)
+        if local.numel():
+            chunks.append(Chunk(path, local.dtype, (*tensor.shape,), offsets, (*local.shape,)))
+            live.append(local)
+    return chunks, live
 
 
 def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:

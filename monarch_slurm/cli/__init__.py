@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from monarch_slurm.cli import inspecting, starting
+from monarch_slurm.cli import inspecting, starting, visiting
 from monarch_slurm.errors import InputError, MonarchSlurmError
 
 
@@ -74,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     on_run("logs", inspecting.logs).add_argument(
         "--rank", type=int, help="print this rank's whole log instead"
     )
+    for name, command in (("stacks", visiting.stacks), ("debug", visiting.debug)):
+        add(commands, name, command).add_argument(
+            "target", metavar="DIR|PID", help="a run directory, or the pid of a plain program"
+        )
     on_run("stop", starting.stop)
     on_run("cancel", starting.cancel)
     checkpoint = commands.add_parser("checkpoint", help="List or verify a run's checkpoints.")

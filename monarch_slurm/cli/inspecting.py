@@ -44,8 +44,11 @@ def logs(arguments: Namespace) -> None:
     paths = [
         *map(rundir.agent_log, range(_RANKS_SHOWN)),
         rundir.controller_log,
+        rundir.rank_log(0, "program"),
         *map(rundir.rank_log, sorted({*range(_RANKS_SHOWN), failed_rank or 0})),
     ]
+    if history.launch and not history.launch.steps:
+        paths.append(rundir.output_log)
     if history.job_id and not history.recoveries and not history.generations:
         paths.append(rundir.job_log(history.job_id))  # later it only repeats the story
     for path in paths:

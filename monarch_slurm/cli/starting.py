@@ -77,7 +77,8 @@ def cancel(arguments: Namespace) -> None:
 def _say_how_it_ended(handle: Run) -> None:
     status = handle.wait()
     saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
-    print(f"The run is {status.state} at step {status.step}. Latest checkpoint: {saved}.")
+    where = f" at step {status.step}. Latest checkpoint: {saved}" if status.steps else ""
+    print(f"The run is {status.state}{where}.")
     if status.error:
         print(status.error)
 
@@ -92,4 +93,5 @@ def _say_what_next(rundir: RunDir, state: str) -> None:
     ]
     if state == "stopped":
         print("The same command resumes the run.")
-    print(f"To see the curves: {shlex.join(command)}")
+    if any(rundir.tensorboard.glob("*")):
+        print(f"To see the curves: {shlex.join(command)}")

@@ -19,9 +19,11 @@ from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 
 def control(rundir: RunDir, job_epoch: int, signals: NotedSignals) -> None:
     # These import torch, which takes seconds. By now a signal can do no harm.
+    from monarch_slurm.actor.console import open_console
     from monarch_slurm.actor.network import Hub
     from monarch_slurm.controller import rendezvous
     from monarch_slurm.controller.generation import Setting
+    from monarch_slurm.controller.output import keep_output
     from monarch_slurm.controller.supervisor import Supervisor
 
     history = History.read(rundir)
@@ -39,8 +41,10 @@ def control(rundir: RunDir, job_epoch: int, signals: NotedSignals) -> None:
     except MonarchSlurmError as error:
         authority.conclude(authority.record(events.Aborted(error=str(error))))
         return
-    hub = Hub(address, nodes, recipe.recovery.heartbeat_timeout)
-    rendezvous.publish(rundir, job_epoch, hub.invitation)
+    hub = Hub(address, host, nodes, recipe.recovery.heartbeat_timeout)
+    keep_output(hub, rundir)
+    console = open_console(rendezvous.console_address(address) if job else address)
+    rendezvous.publish(rundir, job_epoch, hub.invitation, console)
     setting = Setting(rundir, stored, hub, authority.journal, on_slurm=job is not None)
     Supervisor(setting, authority, history, job, signals).run()
     rundir.rendezvous(job_epoch).unlink(missing_ok=True)

@@ -49,9 +49,9 @@ class Leases:
         self.longest_pause = 0.0
         """Between two reports, after the first."""
         self._recipe = recipe
+        self._last_step = recipe.train.steps
         self._trainers = trainers
         self._reports = reports
-        self._next_report = reports.recv()
         self._recorder = recorder
         self._checkpoint_at = checkpoint_at
         self._tell = tell
@@ -66,9 +66,17 @@ class Leases:
     def is_saving(self) -> bool:
         return bool(self._saves)
 
+    def end_at(self, step: int) -> None:
+        """The workers have left their loop. Only the saves up to there will be finished."""
+        self._take_reports(0)
+        step = min(step, self.position.step)
+        self._last_step = self._granted = self._asked_to_save = step
+        self._grants.clear()
+        self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
+
     def advance(self, *, draining: bool) -> events.Event | None:
         """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
-        steps = self._recipe.train.steps
+        steps = self._last_step
         while not draining and self._granted < steps and len(self._grants) < _GRANTS_AHEAD:
             self._grant()
         every_seconds = self._recipe.checkpoint.every_seconds
@@ -113,10 +121,10 @@ class Leases:
     def _take_reports(self, timeout: float) -> None:
         while True:
             try:
-                report = self._next_report.get(timeout)
+                report = self._reports.recv().get(timeout)
             except TimeoutError:
                 return
-            self._next_report, timeout = self._reports.recv(), 0
+            timeout = 0
             now = time.monotonic()
             if self.position.step == self.first_step:
                 self._tell(events.TrainingResumed())
@@ -124,10 +132,10 @@ class Leases:
                 self.longest_pause = max(self.longest_pause, now - self.heard_at)
             self.position, self.heard_at = report.position, now
             self._recorder.log(report)
-            if isinstance(report, StepsDone):
+            if isinstance(report, StepsDone) and self._grants:
                 self._grants.popleft()
                 step_seconds = sum(done.seconds for done in report.steps) / len(report.steps)
-                self._grant_size = max(int(_GRANT_SECONDS / step_seconds), 1)
+                self._grant_size = max(int(_GRANT_SECONDS / max(step_seconds, 1e-4)), 1)
 
     def _advance_saves(self) -> None:
         if not self._saves or self._saves[0].checkpoint.step > self.position.step:
@@ -136,7 +144,7 @@ class Leases:
         save.began = save.began or time.monotonic()
         if save.committed is None:
             try:
-                replies = list(save.written.get(0).values())
+                replies = save.written.get(0).values()
             except TimeoutError:
                 return
             self._take_reports(0)  # a validation that came before the save belongs to it

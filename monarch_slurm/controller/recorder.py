@@ -26,9 +26,12 @@ class Recorder:
         self._journal = journal
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._curves: Curves | None = None
+        self._last_step = 0
         self._warned = False
 
-    def begin(self, generation: int, resumed_step: int) -> None:
+    def begin(self, generation: int, resumed_step: int, last_step: int) -> None:
+        self._last_step = last_step
+
         def open_curves() -> None:
             catalog.remove_unfinished(self._rundir, generation - 1)
             self._curves = Curves(self._rundir.tensorboard, generation, resumed_step)
@@ -69,19 +72,12 @@ class Recorder:
                 report.position.step, {"validation/loss": report.position.validation_loss}
             )
             return
-        train = self._recipe.train
         for done in report.steps:
-            if done.step % train.log_every == 0 or done.step == train.steps:
-                tokens = train.global_batch * self._recipe.model.seq_len
-                scalars = {
-                    "train/loss": done.loss,
-                    "train/learning_rate": done.learning_rate,
-                    "train/grad_norm": done.grad_norm,
-                    "performance/tokens_per_second": tokens / done.seconds,
-                    "performance/step_time": done.seconds,
-                    "performance/memory_gib": report.memory_bytes / 2**30,
-                }
-                self._curves.add(done.step, scalars)
+            is_due = done.step % self._recipe.train.log_every == 0 or done.step == self._last_step
+            scalars = {**done.scalars, "performance/step_time": done.seconds}
+            kept = {tag: v for tag, v in scalars.items() if is_due or tag.startswith("validation/")}
+            if kept:
+                self._curves.add(done.step, kept)
 
     def _commit(
         self,

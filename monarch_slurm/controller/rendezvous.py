@@ -1,28 +1,39 @@
 """How the agents find the controller, and which network they use."""
 
+import contextlib
 import os
 import socket
 from dataclasses import asdict
 
 import psutil
 
-from monarch_slurm.actor.network import Invitation
+from monarch_slurm.actor.doorway import Invitation
+from monarch_slurm.actor.runtime import LOOPBACK
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import RunDir, is_listed, known_fields, read_json, write_json
 from monarch_slurm.slurm import commands
 
-LOOPBACK = "127.0.0.1"
 
-
-def publish(rundir: RunDir, job_epoch: int, invitation: Invitation) -> None:
+def publish(rundir: RunDir, job_epoch: int, invitation: Invitation, console: Invitation) -> None:
     for stale in rundir.control.glob("rendezvous-*.json"):
         stale.unlink(missing_ok=True)
-    write_json(rundir.rendezvous(job_epoch), asdict(invitation), private=True)
+    content = {"store": asdict(invitation), "console": asdict(console)}
+    write_json(rundir.rendezvous(job_epoch), content, private=True)
 
 
-def look_up(rundir: RunDir, job_epoch: int) -> Invitation | None:
+def look_up(rundir: RunDir, job_epoch: int, what: str = "store") -> Invitation | None:
     path = rundir.rendezvous(job_epoch)
-    return Invitation(**known_fields(Invitation, read_json(path))) if is_listed(path) else None
+    return (
+        Invitation(**known_fields(Invitation, read_json(path)[what])) if is_listed(path) else None
+    )
+
+
+def console_address(head: str) -> str:
+    """Where the login node can reach the controller, which may be on another network."""
+    with contextlib.suppress(OSError, KeyError):
+        if not (address := address_towards(os.environ["SLURM_SUBMIT_HOST"])).startswith("127."):
+            return address
+    return head
 
 
 def head_address(interface: str | None, nodes_on_slurm: int) -> str:

@@ -1,15 +1,18 @@
 """The controller's loop: it notices what happens, asks the policy, and does what it says."""
 
 import contextlib
+import math
 import time
 from queue import Empty, SimpleQueue
 
 from monarch_slurm import actor, events, policy
-from monarch_slurm.actor import MeshFailure
+from monarch_slurm.actor import MeshFailure, desk
 from monarch_slurm.controller import diagnosis
 from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.deadline import REQUEUE_SECONDS, JobClock, save_margin
 from monarch_slurm.controller.generation import Generation, Setting
+from monarch_slurm.controller.guests import GuestGeneration, ProgramGeneration, ScriptGeneration
+from monarch_slurm.controller.training import TrainingGeneration
 from monarch_slurm.events import Event
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
@@ -44,8 +47,10 @@ class Supervisor:
         self._noticed: set[object] = set()
         self._progress = self._rundir.read_progress()
         self._number = history.generations
+        self._generation: Generation
+        self._paused_at = -math.inf
         actor.unhandled_fault_hook = self._note_failure
-        self._generation = self._start_generation()
+        self._start_generation()
 
     def run(self) -> None:
         """Returns when the run has finished or is requeued."""
@@ -55,27 +60,42 @@ class Supervisor:
             action = self._record(event) if event else None
             if isinstance(action, policy.Drain):
                 self._generation.draining = True
-                if self._generation.leases is None:
+                if not self._generation.is_working:
                     action = self._record(events.Drained(step=self._progress.step))
             if isinstance(action, policy.Restart):
                 self._end_generation()
                 self._record(events.Restarted())
                 self._number += 1
-                self._generation = self._start_generation()
+                self._start_generation()
             elif isinstance(action, policy.Requeue | policy.Finish):
                 self._end_generation()
                 self._authority.conclude(action)
                 return
 
-    def _start_generation(self) -> Generation:
+    def _start_generation(self) -> None:
         self._authority.journal.require_current()
         self._inbox = SimpleQueue()  # so that late news of the last generation is inert
-        return Generation(self._number, self._setting, bool(self._save_seconds), self._inbox.put)
+        self._failures = []
+        run = self._setting.stored.recipe.run
+        kind = (
+            ScriptGeneration
+            if run.script
+            else ProgramGeneration
+            if run.program
+            else TrainingGeneration
+        )
+        self._generation = kind(
+            self._number, self._setting, bool(self._save_seconds), self._inbox.put
+        )
+        self._generation.start()
 
     def _end_generation(self) -> None:
         self._generation.abandon()
+        self._setting.hub.relay.output.flush()
         while not self._inbox.empty():
-            if isinstance(event := self._inbox.get(), events.CheckpointCommitted):
+            if isinstance(
+                event := self._inbox.get(), events.CheckpointCommitted | events.Progressed
+            ):
                 self._record(event)
 
     def _record(self, event: Event) -> policy.Action | None:
@@ -84,15 +104,28 @@ class Supervisor:
         return self._authority.record(event)
 
     def _note_failure(self, failure: MeshFailure) -> None:
-        self._failures.append((time.monotonic(), failure))
+        generation = self._generation
+        if failure.mesh_name.startswith(f"{generation.name}-") and not generation.excuses(failure):
+            self._failures.append((time.monotonic(), failure))
 
     def _next_event(self) -> Event | None:
         with contextlib.suppress(Empty):
-            return self._inbox.get(timeout=_TICK_SECONDS)
+            event = self._inbox.get(timeout=_TICK_SECONDS)
+            return self._doubt(event) if isinstance(event, events.Completed) else event
         self._authority.journal.require_current()
         return (
             self._request() or self._signal() or self._failure() or self._deadline() or self._hang()
         )
+
+    def _doubt(self, completed: events.Completed) -> Event:
+        """The user's code may exit with status 0 because Slurm has signalled it too."""
+        if not isinstance(self._generation, GuestGeneration):
+            return completed
+        if self._generation.draining:
+            return events.Drained(step=self._generation.step)
+        if signal := self._signal():
+            self._inbox.put(completed)
+        return signal or completed
 
     def _is_news(self, matter: object) -> bool:
         is_new = matter not in self._noticed
@@ -132,7 +165,10 @@ class Supervisor:
         waited = time.monotonic() - current[0][0]
         if all(map(diagnosis.is_echo, failures)) and waited < self._recovery.heartbeat_timeout + 2:
             return None
-        return diagnosis.first_cause(failures, self._rundir, self._generation.step)
+        if losses := self._setting.hub.losses():  # a program may have been the one to notice
+            failures.append(MeshFailure("", (), losses[0].name, losses[0].reason, host_lost=True))
+        generation = self._generation
+        return diagnosis.first_cause(failures, self._rundir, generation.step, generation.label)
 
     def _deadline(self) -> Event | None:
         if self._clock is None:
@@ -154,15 +190,16 @@ class Supervisor:
         return self._interruption(events.Interrupted(cause="time_limit"))
 
     def _hang(self) -> Event | None:
+        if desk.anyone_paused():
+            self._paused_at = time.monotonic()
         leases = self._generation.leases
-        limit = self._recovery.hang_timeout or max(
-            STARTUP_SECONDS, 10 * (leases.longest_pause if leases else 0)
-        )
-        if leases is None or leases.position.step == leases.first_step:
-            limit = max(limit, STARTUP_SECONDS)
-        elif leases.is_saving:
-            limit += 3 * max(self._save_seconds, default=STARTUP_SECONDS)
-        if time.monotonic() - (leases.heard_at if leases else self._generation.began) < limit:
+        silence = self._generation.unled_silence()
+        if silence is None:
+            silence = time.monotonic() - (leases.heard_at if leases else self._generation.began)
+            limit = self._hang_limit()
+        else:
+            limit = self._recovery.hang_timeout or math.inf
+        if min(silence, time.monotonic() - self._paused_at) < limit:
             return None
         step = self._generation.step
         if missing := self._setting.hub.missing():
@@ -171,6 +208,17 @@ class Supervisor:
             return events.Failed(cause="node_lost", step=step, detail=detail)
         detail = f"No progress for {limit:.0f} s. If that is normal, raise recovery.hang_timeout."
         return events.Failed(cause="hang", step=step, detail=detail)
+
+    def _hang_limit(self) -> float:
+        leases = self._generation.leases
+        limit = self._recovery.hang_timeout or max(
+            STARTUP_SECONDS, 10 * (leases.longest_pause if leases else 0)
+        )
+        if leases is None or leases.position.step == leases.first_step:
+            limit = max(limit, STARTUP_SECONDS)
+        elif leases.is_saving:
+            limit += 3 * max(self._save_seconds, default=STARTUP_SECONDS)
+        return limit
 
     def _publish_progress(self) -> None:
         leases = self._generation.leases

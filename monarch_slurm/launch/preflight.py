@@ -8,7 +8,8 @@ from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.recipe.corpus import find_corpus
+from monarch_slurm.recipe.corpus import Corpus, find_corpus
+from monarch_slurm.recipe.entry import check_entry
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.stored import StoredRecipe, pin
@@ -29,7 +30,9 @@ class Launch:
     def claim(self) -> Journal:
         recipe = self.stored.recipe
         launched = events.Launched(
-            name=recipe.run.name, steps=recipe.train.steps, **liveness.this_process()
+            name=recipe.run.name,
+            steps=0 if recipe.run.has_guest else recipe.train.steps,
+            **liveness.this_process(),
         )
         try:
             self.rundir.create()
@@ -52,12 +55,15 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     """Raises InputError for what would fail later. Creates nothing."""
     rundir = rundir_of(recipe)
     _check_workers(recipe, nodes)
-    corpus = find_corpus(recipe)
+    for key, entry in (("run.script", recipe.run.script), ("run.program", recipe.run.program)):
+        if entry:
+            check_entry(key, entry, same_python=recipe.slurm.python is None)
+    corpus = Corpus([], [], "") if recipe.run.has_guest else find_corpus(recipe)
     _check_writable(rundir)
     history = _vacant_history(rundir, own_job_id)
     checkpoints = list_checkpoints(rundir)
     earlier = StoredRecipe.read(rundir) if checkpoints else None
-    if checkpoints and checkpoints[-1].step > recipe.train.steps:
+    if checkpoints and not recipe.run.has_guest and checkpoints[-1].step > recipe.train.steps:
         raise InputError(
             f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
             f"{checkpoints[-1].step}. Raise it, or start a new run with another run.dir."
@@ -74,7 +80,8 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
             f"({gpus}), and each worker needs a GPU of its own. Lower it, or set it to auto."
         )
     # Otherwise only the nodes can tell the number of workers, and the controller checks it.
-    if procs := cluster.procs_per_node or gpus or int(cluster.device == "cpu"):
+    procs = cluster.procs_per_node or gpus or int(cluster.device == "cpu")
+    if procs and not recipe.run.has_guest:
         plan_layout(recipe, nodes, procs)
 
 

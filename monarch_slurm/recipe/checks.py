@@ -24,6 +24,10 @@ def check_recipe(recipe: Recipe) -> None:
     _check_model(recipe.model)
     if not recipe.run.name.strip():
         raise InputError("run.name is empty. Give the run a name, or leave the key out.")
+    if recipe.run.script and recipe.run.program:
+        raise InputError("run.script and run.program are both set. Set one of them to null.")
+    if recipe.run.args and not recipe.run.has_guest:
+        raise InputError("run.args is for a run.script or a run.program, and neither is set.")
     if recipe.slurm.time is not None:
         parse_time_limit(recipe.slurm.time)
     gpus = recipe.slurm.gpus_per_node

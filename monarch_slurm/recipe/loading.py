@@ -13,6 +13,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.checks import check_recipe
+from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.keys import KEYS, from_dict
 from monarch_slurm.recipe.reading import Setting, read_file, read_override
 from monarch_slurm.recipe.schema import Recipe
@@ -20,6 +21,7 @@ from monarch_slurm.recipe.schema import Recipe
 # References that refer to each other multiply, so that a few lines could take hours to resolve.
 MAX_REFERENCES = 20
 
+_DIR = ("run", "dir")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(?!oc\.env:|python_stdlib:)")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
 
@@ -27,7 +29,7 @@ _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe and apply `key=value` overrides. Raises InputError for a bad key or value.
 
-    Relative paths in `run.dir` and `data.files` become absolute, from the current directory.
+    Relative paths, but for those in `run.args`, become absolute, from the current directory.
     """
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides as a list: [{overrides!r}].")
@@ -39,14 +41,23 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
     for override in overrides:
         settings += read_override(override)
     latest = {setting.path: setting for setting in settings}
+    if latest.get(_DIR) is None or not latest[_DIR].value:  # so that ${run.dir} has a value
+        latest[_DIR] = Setting(_DIR, "runs/${run.name}", "the default")
     recipe = _resolve(list(latest.values()))
     check_recipe(recipe)
-    directory = recipe.run.dir or os.path.join("runs", recipe.run.name)
+    run = recipe.run
+    directory = _absolute(run.dir or os.path.join("runs", run.name))
     return replace(
         recipe,
-        run=replace(recipe.run, dir=_absolute(directory)),
+        run=replace(run, dir=directory, script=_entry(run.script), program=_entry(run.program)),
         data=replace(recipe.data, files=[_absolute(name) for name in recipe.data.files]),
     )
+
+
+def _entry(text: str | None) -> str | None:
+    if not text or not (entry := Entry.parse(text)).is_file:
+        return text or None
+    return str(replace(entry, source=_absolute(entry.source)))
 
 
 def _absolute(path: str) -> str:
@@ -82,7 +93,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
         value = setting.value
         if setting.path == ("slurm", "setup"):
             value = _escape(value)
-        references += len(_REFERENCE.findall(str(value)))
+        references += len(_REFERENCE.findall(str(value))) * (setting.place != "the default")
         if references > MAX_REFERENCES:
             raise InputError(
                 f"{setting.place}: a recipe may hold at most {MAX_REFERENCES} references to keys."

@@ -5,6 +5,7 @@ would make `12:00:00` the number 43200 and `off` a boolean.
 """
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -161,14 +162,18 @@ class _Source:
         return entries
 
     def value(self, key: Key, node: yaml.Node) -> Any:
+        if key.name == "run.args" and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
+            try:
+                return shlex.split(node.value)
+            except ValueError as error:
+                raise self.refuse(node, f"run.args: {error}. Or write it as a list.") from None
         if key.kind is list:
             return self.texts(key.name, node)
         text = self.text(key.name, node)
         if node.tag == _NULL or (key.auto and text.lower() == "auto"):
             return None
-        if (
-            key.kind is bool and re.fullmatch("-?[0-9]+", text) and text not in "01"
-        ):  # OmegaConf would take it
+        # OmegaConf would take any number for true.
+        if key.kind is bool and re.fullmatch("-?[0-9]+", text) and text not in ("0", "1"):
             raise self.refuse(node, f"{key.name} must be true or false, not {text}.")
         return text.lower() if key.choices and "${" not in text else text
 

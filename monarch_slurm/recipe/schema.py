@@ -30,6 +30,17 @@ class RunSection:
     """The run directory, on storage that all nodes share. By default `runs/<name>`."""
     seed: int = setting(0, least=0)
     """Decides the first weights and the order of the samples."""
+    script: str | None = None
+    """A torchrun program, as `file.py` or a module's name, to run on every worker."""
+    program: str | None = None
+    """A controller program to run once: `file.py` or a module, perhaps with `:function`."""
+    args: list[str] = field(default_factory=list)
+    """The arguments of the script or program. One line of text is split as a shell would."""
+
+    @property
+    def has_guest(self) -> bool:
+        """Whether the user's own code runs in place of the built-in trainer."""
+        return bool(self.script or self.program)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,6 +39,13 @@ class StoredRecipe:
 
 def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredRecipe:
     """Fix the derived values that must not drift, and refuse what `earlier` cannot continue as."""
+    if earlier and (kind := _kind(earlier.recipe)) != _kind(recipe):
+        raise InputError(
+            f"Cannot resume {recipe.run.dir} with {_kind(recipe)}: its checkpoints are those of "
+            f"{kind}. Start a new run with another run.dir."
+        )
+    if recipe.run.has_guest:
+        return StoredRecipe(recipe, corpus)
     model, optimizer = recipe.model, recipe.optimizer
     began_with = earlier.recipe.optimizer.schedule_steps if earlier else recipe.train.steps
     recipe = replace(
@@ -64,3 +71,10 @@ def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredR
                 "Change that back, or start a new run with another run.dir."
             )
     return StoredRecipe(recipe, corpus)
+
+
+def _kind(recipe: Recipe) -> str:
+    run = recipe.run
+    return (
+        "a run.script" if run.script else "a run.program" if run.program else "the built-in trainer"
+    )

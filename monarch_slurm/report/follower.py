@@ -7,8 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from monarch_slurm import journal
+from monarch_slurm import events, journal
 from monarch_slurm.report.history import History
+from monarch_slurm.report.logs import GrowingLog
 from monarch_slurm.report.wording import narrate
 from monarch_slurm.rundir import RunDir
 
@@ -24,6 +25,7 @@ class Follower:
         self._history = History.read(rundir)
         self._told = sum(epoch < first_epoch for epoch, _ in self._history.record.entries)
         self._bar: tqdm[Any] | None = None
+        self._output = GrowingLog(rundir.output_log)
         self._shown_step = -1
         self._shown_at = 0.0
         self._began = time.monotonic()
@@ -43,22 +45,30 @@ class Follower:
             self._bar.close()
             self._bar = None
         for _, event in history.record.entries[self._told :]:
+            if isinstance(event, events.Finished | events.Restarted | events.Requeued):
+                self._show_output()
             if line := narrate(event):
                 tqdm.write(line, sys.stdout)
                 sys.stdout.flush()
         self._told = len(history.record.entries)
+        self._show_output()
         if history.state == "running":
             self._show_progress()
 
+    def _show_output(self) -> None:
+        """Of the user's own code. The built-in trainer says nothing that the bar does not."""
+        launch = self._history.launch
+        if launch and not launch.steps and (text := self._output.new_lines()):
+            tqdm.write(text, sys.stdout, end="")
+            sys.stdout.flush()
+
     def _show_progress(self) -> None:
         progress = self._rundir.read_progress()
-        assert self._history.launch
-        steps = self._history.launch.steps
-        if progress.loss is None or progress.step == self._shown_step:
+        steps = self._history.steps
+        if not (steps and progress.step) or progress.step == self._shown_step:
             return
-        note = f"loss {progress.loss:.4f}"
-        if progress.validation_loss is not None:
-            note += f", validation {progress.validation_loss:.4f}"
+        losses = {"loss": progress.loss, "validation": progress.validation_loss}
+        note = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None)
         now = time.monotonic()
         if sys.stdout.isatty():
             if self._bar is None:
@@ -76,7 +86,7 @@ class Follower:
             _PLAIN_BAR_SECONDS, (now - self._began) / 50
         ):
             bar = ("#" * (20 * progress.step // steps)).ljust(20, "-")
-            print(f"[{bar}] step {progress.step}/{steps}, {note}", flush=True)
+            print(f"[{bar}] step {progress.step}/{steps}, {note}".rstrip(", "), flush=True)
             self._shown_at = now
         else:
             return

@@ -31,6 +31,8 @@ class History:
     last_time: float = 0.0
     launch: events.Launched | None = None
     launch_epoch: int = 0
+    steps: int = 0
+    """0 if it is not known."""
     owner: events.ProcessEvent | None = None
     job_id: str | None = None
     cluster: str | None = None
@@ -72,6 +74,7 @@ class History:
                 self.earlier_seconds += self.last_time - self.launch.time if self.launch else 0
                 self.launch, self.owner, self.launch_epoch = event, event, epoch
                 self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
+                self.steps = event.steps
                 self._unresolved.clear()
                 self._leave_job("pending")
             case events.JobQueued():
@@ -88,6 +91,8 @@ class History:
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
+            case events.LoopStarted() if self.generation:
+                self.generation, self.steps = replace(self.generation, step=event.step), event.steps
             case events.TrainingResumed():
                 self._resolve_recoveries(event.time)
             case events.CheckpointCommitted():

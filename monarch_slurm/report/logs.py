@@ -7,6 +7,25 @@ from pathlib import Path
 _TAIL_BYTES = 16 * 1024
 
 
+class GrowingLog:
+    """Gives the lines that are added from now on."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
+
+    def new_lines(self) -> str:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                added = file.read()
+        except OSError:
+            return ""
+        added = added[: added.rfind(b"\n") + 1]
+        self._offset += len(added)
+        return printable(added.decode(errors="replace"))
+
+
 def last_lines(path: Path, count: int) -> list[str]:
     try:
         with path.open("rb") as file:

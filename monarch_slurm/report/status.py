@@ -103,7 +103,7 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
     return Status(
         state=state,
         step=progress.step,
-        steps=history.launch.steps if history.launch else 0,
+        steps=history.steps,
         loss=progress.loss,
         validation_loss=progress.validation_loss,
         job_id=history.job_id,

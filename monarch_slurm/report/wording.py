@@ -24,12 +24,17 @@ def _describe(event: Event) -> str | None:
         case events.JobStarted():
             where = f"in job {event.job_id}" if event.job_id else f"on {event.host}"
             return f"Starting {event.nodes} node(s) {where}."
+        case events.GenerationStarted(guest="program"):
+            return f"The program runs on {event.hosts[0]}."
+        case events.GenerationStarted(guest="script"):
+            return f"The script runs on {event.replicate} worker(s)."
+        case events.LoopStarted():
+            return f"Its loop of {event.steps} steps goes from {_source(event)}."
         case events.GenerationStarted():
-            source = f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
             kind = "CPU" if event.device == "cpu" else "GPU"
             return (
                 f"{event.replicate * event.shard} {kind} worker(s), replicate {event.replicate} x "
-                f"shard {event.shard}, train from {source}."
+                f"shard {event.shard}, train from {_source(event)}."
             )
         case events.CheckpointCommitted():
             return f"Saved step {event.step} in {event.seconds:.1f} s."
@@ -38,7 +43,7 @@ def _describe(event: Event) -> str | None:
         case events.CheckpointSkipped():
             return f"Skipped {event.path}: {event.reason}."
         case events.Failed():
-            return f"Failure after step {event.step}: {event.detail}"
+            return f"Failure{f' after step {event.step}' * bool(event.step)}: {event.detail}"
         case events.Interrupted():
             return f"The job is ending ({event.cause.replace('_', ' ')})."
         case events.StopRequested():
@@ -52,6 +57,10 @@ def _describe(event: Event) -> str | None:
     return None
 
 
+def _source(event: events.GenerationStarted | events.LoopStarted) -> str:
+    return f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
+
+
 def status_table(status: Status) -> str:
     hosts = list(dict.fromkeys(worker.host for worker in status.workers))
     state = str(status.state)
@@ -59,10 +68,10 @@ def status_table(status: Status) -> str:
         state += f" for {status.silent_seconds:.0f} s"
     rows = {
         "state": state,
-        "step": f"{status.step} of {status.steps}",
+        "step": status.steps and f"{status.step} of {status.steps}",
         "loss": status.loss is not None and f"{status.loss:.4f}",
         "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
-        "goodput": f"{status.goodput:.0%}",
+        "goodput": status.steps and f"{status.goodput:.0%}",
         "job": status.job_id,
         "controller": status.controller
         and f"pid {status.controller.pid} on {status.controller.host}",

@@ -8,18 +8,15 @@ from monarch_slurm.checkpoint.manifest import Position
 @dataclass(frozen=True)
 class StepMetrics:
     step: int
-    loss: float
-    learning_rate: float
-    grad_norm: float
     seconds: float
+    scalars: dict[str, float]
+    """By TensorBoard tag."""
 
 
 @dataclass(frozen=True)
 class StepsDone:
     position: Position
     steps: list[StepMetrics]
-    memory_bytes: int
-    """The peak of the worker that used the most: device memory on GPUs, else resident memory."""
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@
 import os
 import resource
 import time
-import warnings
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver
+from monarch_slurm.checkpoint.saver import Saver, saved_or_problem
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.train.data import Samples
@@ -92,8 +91,7 @@ class Trainer(Actor):
         if directory is None:
             self._learner.model.initialize(self._recipe.run.seed)
             return
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
-            shards.load(self._learner.state(), directory)
+        shards.load(self._learner.state(), directory)
 
     @endpoint
     def train(self, last_step: int) -> None:
@@ -110,12 +108,19 @@ class Trainer(Actor):
             self._position = replace(
                 before, step=step, samples=samples, loss=loss, training_seconds=total
             )
-            done.append(
-                StepMetrics(step, loss, learning_rate(self._recipe.optimizer, step), norm, seconds)
-            )
+            tokens = self._recipe.train.global_batch * self._recipe.model.seq_len
+            scalars = {
+                "train/loss": loss,
+                "train/learning_rate": learning_rate(self._recipe.optimizer, step),
+                "train/grad_norm": norm,
+                "performance/tokens_per_second": tokens / seconds,
+            }
+            done.append(StepMetrics(step, seconds, scalars))
         memory = self._peak_memory()
+        for metrics in done:
+            metrics.scalars["performance/memory_gib"] = memory / 2**30
         if self._rank == 0:
-            self._reports.send(StepsDone(self._position, done, memory))
+            self._reports.send(StepsDone(self._position, done))
 
     @endpoint
     def validate(self) -> None:
@@ -126,15 +131,11 @@ class Trainer(Actor):
     @endpoint(explicit_response_port=True)
     def save(self, reply: Port[tuple[shards.Shard, Position] | str], directory: Path) -> None:
         """Replies from the background, with the shard or with what went wrong."""
-        position = self._position
-
-        def finished(writing: Future[shards.Shard]) -> None:
-            error = writing.exception()
-            reply.send(f"rank {self._rank}: {error}" if error else (writing.result(), position))
-
-        self._saver.save(directory).add_done_callback(finished)
+        outcome = partial(saved_or_problem, self._rank, self._position)
+        self._saver.save(directory).add_done_callback(lambda written: reply.send(outcome(written)))
 
     def _peak_memory(self) -> int:
+        """Of the worker that used the most: device memory on GPUs, else resident memory."""
         device = self._learner.groups.device
         if device.type == "cuda":
             own = torch.cuda.max_memory_reserved(device)

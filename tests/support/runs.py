@@ -65,7 +65,11 @@ class Experiment:
         command = [sys.executable, "-m", "monarch_slurm", "run", self.recipe]
         with self.output.open("a") as output:
             return subprocess.Popen(
-                [*command, *self.overrides, *overrides], stdout=output, stderr=output, env=self.env
+                [*command, *self.overrides, *overrides],
+                stdout=output,
+                stderr=output,
+                env=self.env,
+                cwd=self.folder,
             )
 
     def status(self):
@@ -90,8 +94,9 @@ class Experiment:
 
         return wait_until(happened)[-1]
 
-    def wait_until_held(self, saved_step):
-        self.wait_for("CheckpointCommitted", step=saved_step)
+    def wait_until_held(self, saved_step=None):
+        if saved_step:
+            self.wait_for("CheckpointCommitted", step=saved_step)
         wait_until((self.folder / "holding").exists)
         return self.status()
 

@@ -3,7 +3,8 @@ import ast
 from tests.support.runs import REPOSITORY
 
 # Each may import only what stands after it.
-LAYERS = ["cli", "launch", "agent", "controller", "train", "policy", "report", "slurm"]
+LAYERS = ["cli", "launch", "agent", "controller", "guest", "train", "policy", "report", "slurm"]
+LAYERS += ["spmd", "rdma"]
 LAYERS += ["checkpoint", "rocm", "recipe", "actor", "journal", "rundir", "events", "errors"]
 
 

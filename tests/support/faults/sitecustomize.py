@@ -4,11 +4,13 @@ FAULTS names a folder with a `plan.json`. Each key of the plan is optional:
 
     hold_at: N          before step N, create `holding`, and wait until `released` exists
     hold_in_save: N     the same, part of the way through writing the checkpoint of step N
+    hold_optimizer_at: N   the same, in the Nth step of a script's own optimizer
     raise_at: [R, N]    rank R raises before step N, every time
     nan_at: N           step N has a NaN loss, every time
     step_seconds: S     each step takes S seconds longer, in the job's first two runs
 """
 
+import itertools
 import json
 import os
 import time
@@ -18,16 +20,27 @@ from pathlib import Path
 def plant(folder):
     import torch
 
-    from monarch_slurm.train.learner import Learner
-
     plan = json.loads((folder / "plan.json").read_text())
-    real_step, real_save = Learner.step, torch.save
     tensors_saved = 0
 
     def hold():
         (folder / "holding").touch()
         while not (folder / "released").exists():
             time.sleep(0.02)
+
+    if "hold_optimizer_at" in plan:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        steps = itertools.count(1)
+        register_optimizer_step_pre_hook(
+            lambda *_: hold() if next(steps) == plan["hold_optimizer_at"] else None
+        )
+        torch.set_num_threads(1)
+        return
+
+    from monarch_slurm.train.learner import Learner
+
+    real_step, real_save = Learner.step, torch.save
 
     def step(self, number, *args):
         if number == plan.get("hold_at"):

@@ -1,0 +1,103 @@
+"""Meshes of hosts, and the starting of processes on them."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.calls import Targets, expect_all, signal_all, targets_of
+from monarch_slurm.actor.future import Future, in_background
+from monarch_slurm.actor.messages import PING, RELAY_PROC, SERVICE, Address
+from monarch_slurm.actor.ownership import ProcCharge, current_owner
+from monarch_slurm.actor.payload import pack, unsendable
+from monarch_slurm.actor.proc_mesh import ProcGrid, ProcMesh
+from monarch_slurm.actor.shape import Extent, Mesh
+
+
+class HostMesh(Mesh[int]):
+    @property
+    def initialized(self) -> Future[bool]:
+        targets = targets_of(enumerate((host, RELAY_PROC) for host in self._members))
+        reply, future = expect_all(targets, lambda answers: True)
+        signal_all(targets, SERVICE, PING, reply)
+        return future
+
+    def spawn_procs(
+        self,
+        per_host: Mapping[str, int] | None = None,
+        bootstrap: Callable[[], object] | None = None,
+        name: str | None = None,
+        proc_bind: None = None,
+        bootstrap_command: None = None,
+    ) -> ProcMesh:
+        """Start processes on every host, and return at once. Their dimensions follow the hosts'.
+
+        `bootstrap` finishes in each before an actor is built. `name` tags their output.
+        """
+        if proc_bind is not None or bootstrap_command is not None:
+            raise NotImplementedError(
+                "proc_bind and bootstrap_command are not supported. `bootstrap` can call "
+                "os.sched_setaffinity and set variables."
+            )
+        if per_host is not None and not isinstance(per_host, Mapping):
+            raise TypeError(
+                f'per_host names its dimensions, as in {{"gpus": 4}}, not {per_host!r}.'
+            )
+        local = Extent(per_host or {}, (per_host or {}).values())
+        if not all(isinstance(size, int) and size > 0 for size in local.sizes):
+            raise ValueError(f"Each dimension needs a size of at least 1, not {local}.")
+        extent = Extent([*self.extent, *local], [*self.extent.sizes, *local.sizes])
+        try:
+            packed = pack(bootstrap) if bootstrap else None
+        except Exception as error:
+            raise unsendable("bootstrap", error) from error
+        here = runtime.current()
+        search_path = [os.path.abspath(folder) for folder in sys.path]
+        heritage = messages.Heritage(search_path, here.main, here.hosts, packed)
+        label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # it names a log file
+
+        def start(targets: Targets, watch: Address) -> None:
+            for host, on_host in targets.items():
+                here.send(messages.StartProcs(host, on_host, watch, label, heritage))
+
+        grid = ProcGrid(here.unique_name(name or "procs"), self._members, local.nelements)
+        mesh = ProcMesh(extent, grid)
+        mesh._charge = ProcCharge(grid.name, mesh._members, start)
+        mesh._charge.begin()
+        return mesh
+
+    def stop(self) -> Future[None]:
+        """Stop the caller's proc meshes that lie within these hosts. The hosts stay usable."""
+        hosts = set(self._members)
+        stopping = [
+            charge.stop()
+            for charge in list(current_owner().charges.values())
+            if isinstance(charge, ProcCharge) and charge.targets.keys() <= hosts
+        ]
+
+        def wait() -> None:
+            for future in stopping:
+                future.get()
+
+        return in_background(wait)
+
+    shutdown = stop
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self.stop()
+
+
+def this_host() -> HostMesh:
+    """The calling machine, as a mesh with no dimensions."""
+    return HostMesh(Extent([], []), [runtime.current().host])
+
+
+def all_hosts() -> HostMesh:
+    """The nodes of the run, along the dimension `hosts`. In a plain script, this machine alone."""
+    hosts = runtime.current().hosts
+    return HostMesh(Extent(["hosts"], [len(hosts)]), hosts)

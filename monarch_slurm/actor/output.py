@@ -1,0 +1,122 @@
+"""Carries what procs print to the main program, tagged by rank, with identical lines folded."""
+
+import bisect
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO
+
+from monarch_slurm.actor.messages import Line
+from monarch_slurm.actor.shape import describe_ranks
+
+WINDOW_SECONDS = 0.1
+MAX_LINES = 2000
+"""In one window. Beyond that, writers wait; or, if they have logs, their lines are only there."""
+_MAX_LINE_BYTES = 16 * 1024
+
+
+def tag(label: str, ranks: Iterable[int]) -> str:
+    which = describe_ranks(ranks)
+    return f"{'ranks' if label == 'rank' and not which.isdigit() else label} {which}"
+
+
+def format_line(line: Line) -> str:
+    label, _, text, ranks = line
+    return f"[{tag(label, ranks).strip()}] {text}\n"
+
+
+def print_lines(lines: list[Line]) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        for line in lines:
+            (sys.stdout if line[1] == 1 else sys.stderr).write(format_line(line))
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+class Folder:
+    """Collects lines for a moment, and merges those that ranks share. No rank's order changes."""
+
+    def __init__(self, emit: Callable[[list[Line]], None]) -> None:
+        self.emit = emit
+        self.window = WINDOW_SECONDS
+        self._lock = threading.Lock()
+        self._emitting = threading.Lock()
+        self._lines: list[Line] = []
+        self._positions: dict[tuple[str, int, str], list[int]] = {}
+        self._latest: dict[tuple[str, int, int], int] = {}
+        self._left_out = 0
+
+    def add(self, line: Line, *, may_wait: bool = False) -> None:
+        label, stream, text, ranks = line
+        if may_wait and len(self._lines) >= MAX_LINES // 2:
+            self.flush()
+        with self._lock:
+            positions = self._positions.get((label, stream, text), [])
+            after = max((self._latest.get((label, stream, rank), -1) for rank in ranks), default=-1)
+            if positions and positions[-1] > after:
+                position = positions[bisect.bisect(positions, after)]
+                self._lines[position][3].extend(ranks)
+            elif len(self._lines) >= MAX_LINES and not may_wait:
+                self._left_out += 1
+                return
+            else:
+                position = len(self._lines)
+                self._positions.setdefault((label, stream, text), []).append(position)
+                self._lines.append((label, stream, text, list(ranks)))
+                if position == 0:
+                    timer = threading.Timer(self.window, self.flush)
+                    timer.daemon = True
+                    timer.start()
+            self._latest.update(((label, stream, rank), position) for rank in ranks)
+
+    def flush(self) -> None:
+        with self._emitting:
+            with self._lock:
+                lines, self._lines, self._positions, self._latest = self._lines, [], {}, {}
+                left_out, self._left_out = self._left_out, 0
+            if left_out:
+                lines.append(("output", 2, f"{left_out} more lines are only in the rank logs", []))
+            if lines:
+                self.emit(lines)
+
+
+class Tap(threading.Thread):
+    """Reads one output stream of a proc, until all that can write to it are gone."""
+
+    def __init__(
+        self, source: IO[bytes], log: Path | None, folder: Folder, origin: tuple[str, int, int]
+    ) -> None:
+        super().__init__(name="output", daemon=True)
+        self.streaming = True
+        self._source = source
+        self._log = log
+        self._folder = folder
+        self._origin = origin
+        self.start()
+
+    def run(self) -> None:
+        unfinished = b""
+        with self._source, contextlib.ExitStack() as files:
+            log = None
+            while data := os.read(self._source.fileno(), 64 * 1024):
+                if self._log:
+                    with contextlib.suppress(OSError):  # a full disk must not stop the proc
+                        log = log or files.enter_context(self._log.open("ab", buffering=0))
+                        log.write(data)
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                # A progress bar redraws itself after a carriage return.
+                unfinished = unfinished[unfinished.rfind(b"\r", 0, -1) + 1 :]
+                if len(unfinished) > _MAX_LINE_BYTES:
+                    lines, unfinished = [*lines, unfinished], b""
+                self._forward(lines)
+        self._forward([unfinished] if unfinished else [])
+
+    def _forward(self, lines: list[bytes]) -> None:
+        label, stream, rank = self._origin
+        if self.streaming or not self._log:
+            for line in lines:
+                text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+                self._folder.add((label, stream, text, [rank]), may_wait=not self._log)

@@ -1,0 +1,179 @@
+"""Who answers for a mesh. Its owner hears of its failures, and stops it when it stops itself."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.calls import Targets, expect_end, signal_all, targets_of
+from monarch_slurm.actor.failure import MeshFailure, SupervisionError
+from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.messages import LOST, SERVICE, STOP, Address, Answer, ProcId, Shape
+from monarch_slurm.actor.payload import unpack
+
+STOP_SECONDS = 10
+"""How long procs have to finish their messages, before they are killed."""
+
+
+class Owner:
+    """An actor, or a main program."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self.charges: dict[str, Charge] = {}
+
+    def supervise(self, failure: MeshFailure) -> None:
+        """Must not block."""
+        raise NotImplementedError
+
+    def require_free_mailbox(self) -> None:
+        """Raises if the caller would wait for a message that it keeps from being handled."""
+
+    def stop_charges(self, seconds: float = STOP_SECONDS) -> None:
+        """The newest first, as it may still need the older ones."""
+        deadline = time.monotonic() + seconds
+        charges = list(self.charges.values())[::-1]
+        for charge in charges:
+            if isinstance(charge, ActorCharge):
+                charge.stop()._wait(max(deadline - time.monotonic(), 0) * 0.8)
+        procs = [charge for charge in charges if isinstance(charge, ProcCharge)]
+        for charge, stopping in [(charge, charge.stop()) for charge in procs]:
+            if not stopping._wait(max(deadline - time.monotonic(), 0)):
+                charge.kill()._wait(5)
+
+
+scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
+"""The actor that this code runs in, and its rank in the mesh that its message was sent to."""
+
+
+def current_owner() -> Owner:
+    here = scope.get()
+    return here[0] if here else runtime.current().residents.root
+
+
+class Charge:
+    """A mesh, as the process that spawned it knows it."""
+
+    def __init__(
+        self, name: str, procs: list[ProcId], start: Callable[[Targets, Address], None]
+    ) -> None:
+        self.name = name
+        self.procs = procs
+        self.targets = targets_of(enumerate(procs))
+        self.owner = current_owner()
+        self.lost: set[int] = set()
+        self._start = start
+        self._stopping: Future[None] | None = None
+        self._runtime = runtime.current()
+        self.address = self._runtime.new_address()
+
+    def begin(self) -> None:
+        self.owner.charges[self.name] = _charges[self.name] = self
+        self._runtime.listen(self.address, self)
+        self._start(self.targets, self.address)
+
+    def retire(self) -> None:
+        self._runtime.receivers.pop(self.address[2], None)
+        self.owner.charges.pop(self.name, None)
+        _charges.pop(self.name, None)
+
+    def deliver(self, answers: list[Answer]) -> None:
+        for _, kind, payload in answers:
+            if kind == LOST:
+                self._note(unpack(payload))
+
+    def host_lost(self, news: messages.HostLost) -> None:
+        ranks = tuple(rank for _, rank in self.targets.get(news.lost, []))
+        self._note(MeshFailure("", ranks, news.name, news.reason, host_lost=True))
+
+    def _note(self, failure: MeshFailure) -> None:
+        ranks = tuple(rank for rank in failure.ranks if rank not in self.lost)
+        self.lost.update(ranks)
+        if ranks := self._worth_telling(ranks):
+            self.owner.supervise(replace(failure, mesh_name=self.name, ranks=ranks))
+
+    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        return ranks
+
+    def _stop(self, actor: str) -> Future[None]:
+        if self._stopping is None:
+            reply, self._stopping = expect_end(self.targets, self.retire)
+            signal_all(self.targets, actor, STOP, reply)
+        return self._stopping
+
+    def restart(self, procs: set[ProcId]) -> None:
+        """Start again those of `procs` that were lost."""
+        with _restarting:
+            ranks = [rank for rank in sorted(self.lost.copy()) if self.procs[rank] in procs]
+            targets = targets_of((rank, self.procs[rank]) for rank in ranks)
+            for host in targets.keys() & self._runtime.lost_hosts.keys():
+                raise SupervisionError(
+                    f"Cannot respawn on {self._runtime.lost_hosts[host].name}, which is lost. "
+                    "Go on with a slice of the mesh, or let the failure end the program."
+                )
+            self.lost.difference_update(ranks)
+            self._start(targets, self.address)
+
+
+_charges: dict[str, Charge] = {}
+_restarting = threading.Lock()
+
+
+def find_charge(name: str) -> Charge | None:
+    return _charges.get(name)
+
+
+class ActorCharge(Charge):
+    def __init__(self, proc_mesh: str, *details: Any) -> None:
+        super().__init__(*details)
+        self.proc_mesh = proc_mesh
+        self.stopped: set[int] = set()
+
+    def deliver(self, answers: list[Answer]) -> None:
+        super().deliver(answers)
+        self.stopped.update(rank for rank, kind, _ in answers if kind != LOST)
+        if len(self.stopped) == len(self.procs):
+            self.retire()
+
+    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(rank for rank in ranks if rank not in self.stopped)
+
+    def stop(self) -> Future[None]:
+        return self._stop(self.name)
+
+
+class ProcCharge(Charge):
+    def _tenants(self) -> list[ActorCharge]:
+        charges = list(_charges.values())
+        return [c for c in charges if isinstance(c, ActorCharge) and c.proc_mesh == self.name]
+
+    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        """An owner that hears of its actor's death needs no word of the proc's."""
+        told = {
+            proc
+            for actors in self._tenants()
+            if actors.owner is self.owner
+            for rank, proc in enumerate(actors.procs)
+            if rank not in actors.stopped
+        }
+        return tuple(rank for rank in ranks if self.procs[rank] not in told)
+
+    def retire(self) -> None:
+        for actors in self._tenants():
+            actors.retire()
+        super().retire()
+
+    def stop(self) -> Future[None]:
+        return self._stop(SERVICE)
+
+    def kill(self) -> Future[None]:
+        self.retire()
+        reply, killed = expect_end(self.targets, self.retire)
+        self._stopping = killed
+        for host, targets in self.targets.items():
+            self._runtime.send(messages.KillProcs(host, targets, reply))
+        return killed

@@ -1,0 +1,74 @@
+"""The actors of one process, and the calls that are for the process itself."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.failure import as_actor_error
+from monarch_slurm.actor.instance import CLEANUP_SECONDS, Instance
+from monarch_slurm.actor.messages import ERROR, PING, SERVICE, STOP, VALUE, Construct, Invoke
+from monarch_slurm.actor.payload import pack, unpack
+from monarch_slurm.actor.root import Root
+
+
+class Residents:
+    def __init__(self, *, lends_main_thread: bool) -> None:
+        self.root = Root()
+        self.instances: dict[str, Instance] = {}
+        self.bootstrapped = threading.Event()
+        self.prelude: Callable[[], None] | None = None
+        """Each actor's thread runs it before its next message, for settings that are per thread."""
+        self._main_thread_is_free = lends_main_thread
+        self._for_main_thread: SimpleQueue[Instance | None] = SimpleQueue()
+        self._unfinished: dict[Instance, None] = {}
+
+    def construct(self, construction: Construct) -> None:
+        instance = self.instances[construction.actor] = Instance(construction)
+        self._unfinished[instance] = None
+        if self._main_thread_is_free:  # some libraries work only there
+            self._main_thread_is_free = False
+            self._for_main_thread.put(instance)
+        else:
+            threading.Thread(
+                target=self._serve, args=(instance,), name=instance.name, daemon=True
+            ).start()
+
+    def invoke(self, message: Invoke) -> None:
+        if instance := self.instances.get(message.actor):
+            instance.post(message)
+        elif message.actor == SERVICE:
+            threading.Thread(target=self._run_service, args=(message,), daemon=True).start()
+        # Otherwise the actor has just ended, and the relay answers for it.
+
+    def lend_main_thread(self) -> None:
+        """Returns when the process is to exit."""
+        while instance := self._for_main_thread.get():
+            self._serve(instance)
+            self._main_thread_is_free = True
+
+    def _serve(self, instance: Instance) -> None:
+        instance.serve()
+        del self._unfinished[instance]
+
+    def _run_service(self, message: Invoke) -> None:
+        self.bootstrapped.wait()
+        if message.method == STOP:
+            self._stop_all()
+            return
+        here = runtime.current()
+        try:
+            function, args = (type(None), ()) if message.method == PING else unpack(message.payload)
+            answer = (message.rank, VALUE, pack(function(*args)))
+        except Exception as exception:
+            error = as_actor_error(exception, message.method, message.rank, here.host_name)
+            answer = (message.rank, ERROR, pack(error))
+        assert message.reply
+        here.send(messages.Reply(here.host, message.reply, answer))
+
+    def _stop_all(self) -> None:
+        for instance in reversed(list(self._unfinished)):
+            instance.stop()
+            instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
+        self.root.stop_charges()
+        self._for_main_thread.put(None)

@@ -1,0 +1,220 @@
+"""The ways to send a message to a method of every actor in a mesh."""
+
+import functools
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
+
+from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.calls import (
+    Pending,
+    Targets,
+    expect_all,
+    expect_end,
+    open_answer,
+    signal_all,
+    targets_of,
+)
+from monarch_slurm.actor.channel import Port, ReplyPort
+from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.marks import Method
+from monarch_slurm.actor.messages import PING, VALUE, Address, Answer, ProcId
+from monarch_slurm.actor.ownership import scope
+from monarch_slurm.actor.payload import Payload, pack_arguments
+from monarch_slurm.actor.pressure import Throttle
+from monarch_slurm.actor.shape import Extent, ValueMesh
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class Route:
+    """The way from this process to one slice of an actor mesh."""
+
+    def __init__(self, actor: str, extent: Extent, procs: list[ProcId]) -> None:
+        self.runtime = runtime.current()
+        self.actor = actor
+        self.extent = extent
+        self.procs = procs
+        self.targets = targets_of(enumerate(procs))
+        self.passes_here = (self.runtime.host, self.runtime.proc) in procs
+        self.throttle = Throttle(actor, self._mark)
+
+    def _mark(self) -> Future[None]:
+        reply, passed = expect_end(self.targets, lambda: None)
+        signal_all(self.targets, self.actor, PING, reply)
+        return passed
+
+
+def _only(answers: list[Answer]) -> Any:
+    return open_answer(answers[0])
+
+
+class Endpoint(Generic[P, R]):
+    """A method of every actor in a mesh. Each verb sends at once, in the order of the calls."""
+
+    def __init__(self, route: Route, name: str, method: Method, takes_port: bool) -> None:
+        self._route = route
+        self._name = name
+        self._method = method
+        self._takes_port = takes_port
+        self._shape = (route.extent.labels, route.extent.sizes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        route = (self._route.actor, self._route.extent, self._route.procs)
+        return _rebuild_endpoint, (route, self._name, self._method, self._takes_port)
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            f"{self._method.title} is an endpoint of a mesh. Say how to send to it, as in "
+            f"mesh.{self._name}.call(...): call, call_one, choose, stream or broadcast."
+        )
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
+        """All actors' replies. Waits for every one, then raises the lowest rank's error."""
+        extent = self._route.extent
+        return self._ask(
+            args, kwargs, self._route.targets, lambda a: ValueMesh(extent, [*map(open_answer, a)])
+        )
+
+    def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """The reply of the mesh's only actor."""
+        if len(self._route.procs) != 1:
+            raise ValueError(
+                f"call_one needs a mesh of one actor, not {self._route.extent}. "
+                "Slice it, or use call."
+            )
+        return self._ask(args, kwargs, self._route.targets, _only)
+
+    def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """The reply of one actor, picked at random."""
+        return self._ask(args, kwargs, self._pick(), _only)
+
+    def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
+        """One future for each actor, filled in the order in which the replies arrive."""
+        payload = self._pack(args, kwargs)
+        futures: list[Future[R]] = [Future() for _ in self._route.procs]
+        unfilled = deque(futures)
+
+        def fill(answers: list[Answer], is_last: bool) -> bool:
+            for answer in answers:
+                unfilled.popleft()._settle(functools.partial(open_answer, answer))
+            return False
+
+        targets = self._route.targets
+        self._send(targets, payload, Pending(targets, fill).address, gathered=False)
+        return iter(futures)
+
+    def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Send to all actors, with no reply. An exception fails the actor that raised it."""
+        self._send(self._route.targets, self._pack(args, kwargs), None)
+
+    def _pick(self) -> Targets:
+        rank = secrets.randbelow(len(self._route.procs))  # leaves a seeded `random` alone
+        return targets_of([(rank, self._route.procs[rank])])
+
+    def _ask(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        targets: Targets,
+        combine: Callable[[list[Answer]], T],
+    ) -> Future[T]:
+        payload = self._pack(args, kwargs)
+        reply, future = expect_all(targets, combine)
+        route = self._route
+        if route.passes_here and (here := scope.get()) and here[0].name == route.actor:
+            on_this_host = targets.get(route.runtime.host, [])
+            if any(proc == route.runtime.proc for proc, _ in on_this_host):
+                future._before_waiting = here[0].require_free_mailbox
+        self._send(targets, payload, reply)
+        return future
+
+    def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+        self._method.check(1 + self._takes_port + len(args), kwargs)
+        payload = pack_arguments(self._method.title, args, kwargs) if args or kwargs else b""
+        route = self._route
+        if not (route.passes_here and (here := scope.get()) and here[0].name == route.actor):
+            route.throttle.admit(payload)
+        return payload
+
+    def _send(
+        self, targets: Targets, payload: Payload, reply: Address | None, gathered: bool = True
+    ) -> None:
+        route = self._route
+        call = (route.actor, self._name, self._takes_port, payload, self._shape, reply)
+        for host, on_host in targets.items():
+            route.runtime.send(messages.Cast(host, on_host, gathered, *call))
+
+
+def _rebuild_endpoint(route: tuple[str, Extent, list[ProcId]], *rest: Any) -> Endpoint[..., Any]:
+    return Endpoint(Route(*route), *rest)
+
+
+class NotAnEndpoint:
+    """A method with no mark, as seen on a mesh."""
+
+    def __init__(self, route: Route, name: str, method: Method) -> None:
+        self._parts = route, name, method
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(
+            f"{self._parts[2].title} is not an endpoint. Mark it with @endpoint, or wrap it in "
+            "as_endpoint()."
+        )
+
+    call = call_one = choose = stream = broadcast = __call__
+
+
+def as_endpoint(
+    method: Callable[P, R], *, explicit_response_port: bool = False
+) -> Endpoint[P, Any]:
+    """Make `mesh.method` callable although it has no mark."""
+    if not isinstance(method, NotAnEndpoint):
+        raise ValueError("as_endpoint takes `mesh.method`, for a method without @endpoint.")
+    return Endpoint(*method._parts, explicit_response_port)
+
+
+def send(
+    endpoint: Endpoint[..., R],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    port: Port[R] | None = None,
+    selection: Literal["all", "choose"] = "all",
+) -> None:
+    """Send a message whose replies go to `port`. Without one, it is a broadcast."""
+    if selection not in ("all", "choose"):
+        raise ValueError(f'selection must be "all" or "choose", not {selection!r}.')
+    payload = endpoint._pack(tuple(args), dict(kwargs))
+    targets = endpoint._route.targets if selection == "all" else endpoint._pick()
+    if port is None:
+        endpoint._send(targets, payload, None)
+        return
+
+    def forward(answers: list[Answer], is_last: bool) -> bool:
+        if isinstance(port, ReplyPort):
+            port._used = True
+            _, kind, reply = answers[0]
+            port._post(kind if kind == VALUE else messages.ERROR, reply)
+        else:
+            runtime.current().send(messages.Deliver(*port._address, answers))
+        return False
+
+    endpoint._send(targets, payload, Pending(targets, forward).address, gathered=False)
+
+
+class Accumulator(Generic[P, R, T]):
+    """Folds the replies of all actors into one value, in rank order."""
+
+    def __init__(self, endpoint: Endpoint[P, R], identity: T, combine: Callable[[T, R], T]) -> None:
+        self._endpoint = endpoint
+        self._identity = identity
+        self._combine = combine
+
+    def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        def fold(answers: list[Answer]) -> T:
+            return functools.reduce(self._combine, map(open_answer, answers), self._identity)
+
+        return self._endpoint._ask(args, kwargs, self._endpoint._route.targets, fold)

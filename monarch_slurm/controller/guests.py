@@ -1,0 +1,224 @@
+"""Generations that run the user's own code: a torchrun script, or a controller program."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+from monarch_slurm import events
+from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
+from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.store import serve_store
+from monarch_slurm.controller.generation import Generation, pids_by_host
+from monarch_slurm.events import Event
+from monarch_slurm.guest.orders import Entered, Left, OrderTaker
+from monarch_slurm.guest.runner import Runner, pass_on_sigterm
+from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.trainer import Trainer
+
+HANDLER_SECONDS = 120
+"""How long code with a SIGTERM handler has to save and exit, if the job lasts."""
+_POLL_SECONDS = 0.05
+_MAX_FILES = 10_000
+
+
+class GuestGeneration(Generation):
+    """It is complete when every process has exited with status 0."""
+
+    def __init__(self, *details: Any) -> None:
+        super().__init__(*details)
+        self._exited: set[int] = set()
+        self._is_leading = False
+        self._started_at = time.time()
+        self._last_sign: tuple[object, float] = (None, self.began)
+
+    def excuses(self, failure: MeshFailure) -> bool:
+        if failure.exit_status == 0:
+            self._exited.update(failure.ranks)
+        return failure.exit_status == 0
+
+    def unled_silence(self) -> float | None:
+        if self._is_leading or not self.is_working:
+            return None
+        rundir = self._setting.rundir
+        sizes = [_size(log) for log in (rundir.output_log, rundir.rank_log(0, self.label))]
+        if sizes != self._last_sign[0]:
+            self._last_sign = sizes, time.monotonic()
+        return time.monotonic() - self._last_sign[1]
+
+    def _runners(
+        self, procs: ProcMesh, variables: dict[str, str], defaults: dict[str, str]
+    ) -> Runner:
+        directory = {"MONARCH_SLURM_RUN_DIR": str(self._setting.rundir)}
+        return procs.spawn(self.name, Runner, directory | variables, defaults)
+
+    def _announce(self, runners: Runner, guest: Literal["script", "program"], device: str) -> None:
+        pids = pids_by_host(runners.pid.call().get())
+        self._tell(
+            events.GenerationStarted(
+                generation=self._number,
+                step=0,
+                checkpoint=None,
+                device=device,
+                replicate=len(runners),
+                shard=1,
+                hosts=self._setting.hub.host_names()[: len(pids)],
+                pids=pids,
+                guest=guest,
+            )
+        )
+        if not self._saved_before:  # else its loop will say where it resumes
+            self._tell(events.TrainingResumed())
+        self.is_working = True
+
+    def _await_exits(self, meanwhile: Callable[[], Event | None]) -> Event:
+        assert self._procs
+        while len(self._exited) < len(self._procs):
+            self._require_wanted()
+            if ending := meanwhile() or (self._drain() if self.draining else None):
+                return ending
+        self._note_files()
+        return events.Completed()
+
+    def _drain(self) -> Event:
+        assert self._procs
+        self._note_files()
+        asked = [run_in([proc], pass_on_sigterm) for proc in self._procs._members]
+        deadline = time.monotonic() + HANDLER_SECONDS
+        handlers = set()
+        for rank, answer in enumerate(asked):
+            with contextlib.suppress(SupervisionError, TimeoutError):
+                if answer.get(max(deadline - time.monotonic(), 0))[0]:
+                    handlers.add(rank)
+        while handlers - self._exited and time.monotonic() < deadline:
+            self._require_wanted()
+            time.sleep(_POLL_SECONDS)
+        self._note_files()
+        return events.Drained(step=self.step)
+
+    def _note_files(self) -> None:
+        """Code that keeps its own checkpoints shows progress by what it writes."""
+        if self.leases is None:
+            times = _change_times(self._setting.rundir, self._setting.stored.recipe.run.args)
+            if any(at > self._started_at for at in itertools.islice(times, _MAX_FILES)):
+                self._tell(events.Progressed())
+
+
+def _size(path: os.PathLike[str]) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def _change_times(rundir: RunDir, args: list[str]) -> Iterator[float]:
+    """Of the run directory less our own part, and of the paths among the arguments."""
+    named = [os.path.abspath(arg.rpartition("=")[2]) for arg in args if arg.rpartition("=")[2]]
+    ours = {str(path) for path in vars(rundir).values()} - {str(rundir)}
+    paths = [*named, str(rundir)]
+    for path in paths:  # breadth first, as it grows
+        with contextlib.suppress(OSError):
+            if path in ours or os.path.basename(path).startswith("."):
+                continue
+            if os.path.isdir(path):
+                paths += [os.path.join(path, name) for name in os.listdir(path)]
+            yield 0 if os.path.isdir(path) else os.path.getmtime(path)
+
+
+class ProgramGeneration(GuestGeneration):
+    label = "program"
+
+    def _work(self) -> Event:
+        run = self._setting.stored.recipe.run
+        assert run.program
+        device, _ = self._choose_device(self._await_hosts())
+        runners = self._runners(
+            self._spawn(self._setting.hub.mesh.slice(hosts=slice(1)), {}), {}, {}
+        )
+        self._announce(runners, "program", device)
+        runners.run_program.broadcast(Entry.parse(run.program), run.args)
+        return self._await_exits(lambda: time.sleep(_POLL_SECONDS))
+
+
+class ScriptGeneration(GuestGeneration):
+    def _work(self) -> Event:
+        recipe, hub = self._setting.stored.recipe, self._setting.hub
+        assert recipe.run.script
+        device, procs_per_node = self._choose_device(self._await_hosts())
+        procs = self._spawn(hub.mesh, {"gpus": procs_per_node})
+        runners = self._runners(procs, *self._torchrun_variables(procs_per_node))
+        report_port, reports = Channel[Any].open()
+        news_port, news = Channel[Entered | Left].open()
+        takers = procs.spawn(self.name, OrderTaker, report_port, news_port)
+        takers.initialized.get()
+        store = serve_store(hub.invitation.address)  # as torchrun's agent does
+        self._announce(runners, "script", device)
+        entry = Entry.parse(recipe.run.script)
+        runners.run_script.broadcast(entry, recipe.run.args, hub.invitation.address, store.port)
+
+        def lead_if_asked() -> Event | None:
+            if not isinstance(entered := _take(news, _POLL_SECONDS), Entered):
+                return None
+            self._is_leading = True
+            try:
+                ending = self._lead(entered.steps, takers, reports, news)
+            except SupervisionError:  # if by a failure, that reaches the controller by its hook
+                ending = events.Completed()
+            finally:
+                self._is_leading = False
+            if not isinstance(ending, events.Completed):
+                return ending
+            takers.release.broadcast()
+            return None
+
+        return self._await_exits(lead_if_asked)
+
+    def _lead(
+        self, steps: int, takers: OrderTaker, reports: PortReceiver[Any], news: PortReceiver[Any]
+    ) -> Event:
+        recipe = self._setting.stored.recipe
+        recipe = replace(
+            recipe,
+            train=replace(recipe.train, steps=steps, eval_every=None),
+            data=replace(recipe.data, validation_fraction=0),
+        )
+        leases, checkpoint = self._resume(recipe, cast(Trainer, takers), reports)
+        self.leases = leases
+        self._tell(
+            events.LoopStarted(step=leases.position.step, steps=steps, checkpoint=checkpoint)
+        )
+        while not (ending := leases.advance(draining=self.draining)):
+            self._require_wanted()
+            if left := _take(news, 0):
+                leases.end_at(left.step)
+            elif self._exited and not leases.is_saving:
+                return events.Completed()
+        return ending
+
+    def _torchrun_variables(self, procs_per_node: int) -> tuple[dict[str, str], dict[str, str]]:
+        """Those that it sets, and those that it sets unless the user has."""
+        recipe = self._setting.stored.recipe
+        variables = {
+            "TORCHELASTIC_RUN_ID": recipe.run.name,
+            "TORCHELASTIC_RESTART_COUNT": str(self._number - 1),
+            "TORCHELASTIC_MAX_RESTARTS": str(recipe.recovery.max_restarts),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_ERROR_FILE": os.devnull,
+        }
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if recipe.cluster.threads_per_proc:
+            variables["OMP_NUM_THREADS"] = str(recipe.cluster.threads_per_proc)
+        elif procs_per_node > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+        return variables, defaults
+
+
+def _take(receiver: PortReceiver[Any], timeout: float) -> Any:
+    try:
+        return receiver.recv().get(timeout)
+    except TimeoutError:
+        return None

@@ -1,0 +1,24 @@
+"""Writes what the workers print, folded, to the run's output log."""
+
+import contextlib
+import shlex
+
+from monarch_slurm.actor import desk
+from monarch_slurm.actor.messages import Line
+from monarch_slurm.actor.network import Hub
+from monarch_slurm.actor.output import format_line
+from monarch_slurm.rundir import RunDir
+
+
+def keep_output(hub: Hub, rundir: RunDir) -> None:
+    def write(lines: list[Line]) -> None:
+        with contextlib.suppress(OSError), rundir.output_log.open("ab") as log:
+            log.write("".join(map(format_line, lines)).encode(errors="replace"))
+
+    def announce(pause: desk.Pause) -> None:
+        command = f"monarch-slurm debug {shlex.quote(str(rundir))}"
+        text = f"{desk.describe(pause)} is paused. Attach with: {command}"
+        hub.relay.output.add(("breakpoint", 2, text, []))
+
+    hub.relay.output.emit = write
+    desk.announce = announce

@@ -1,0 +1,122 @@
+"""The opt-in that gives a script checkpoints, a save before the time limit, and TensorBoard."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent import futures
+from dataclasses import replace
+from functools import partial
+from typing import Any, SupportsFloat
+
+import torch
+
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.saver import Saver, saved_or_problem
+from monarch_slurm.guest.orders import Entered, Left, OrderTaker, Restore, Save, Train
+from monarch_slurm.guest.state import ScriptState
+from monarch_slurm.train.reports import StepMetrics, StepsDone
+
+
+class Loop:
+    """Holds what a script's checkpoints keep: modules, optimizers, and whatever has a state dict.
+
+    ```
+    loop = Loop(model=model, optimizer=optimizer)
+    for step in loop.steps(1000):
+        ...
+        loop.log(loss=loss)
+    ```
+    """
+
+    def __init__(self, **objects: Any) -> None:
+        self._state = ScriptState(objects)
+        self._position = Position()
+        self._logged: dict[str, SupportsFloat] = {}
+        self._done: list[tuple[int, float, dict[str, SupportsFloat]]] = []
+        self._saver: Saver | None = None
+        self._writing: list[futures.Future[Any]] = []
+
+    def log(
+        self, scalars: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat
+    ) -> None:
+        """Rank 0's values for this step. A name without a `/` goes under `train/`."""
+        for name, value in {**(scalars or {}), **named}.items():
+            # Tensors are read later, so that logging does not wait for the device.
+            kept = value.detach().clone().view(()) if torch.is_tensor(value) else float(value)
+            self._logged[name if "/" in name else f"train/{name}"] = kept
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, but it restores the latest checkpoint and goes on from there.
+
+        Saves happen between steps. Every rank must call it, once, with the same count.
+        """
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"The number of steps must be a whole number above 0, not {count!r}.")
+        taker, OrderTaker.here = OrderTaker.here, None
+        if taker is None:
+            warnings.warn(
+                "This loop saves nothing: only the first loop of a run's `run.script` does.",
+                stacklevel=2,
+            )
+            return iter(range(count))
+        return self._follow(taker, count)
+
+    def _follow(self, taker: OrderTaker, count: int) -> Iterator[int]:
+        if taker.rank == 0:
+            taker.news.send(Entered(count))
+        try:
+            while True:
+                match taker.orders.get():
+                    case Restore(directory, self._position):
+                        if directory:
+                            self._state.restore(directory, taker.rank, taker.workers)
+                    case Train(last_step):
+                        yield from self._train(last_step)
+                        self._report(taker)
+                    case Save() as order:
+                        self._save(order, taker)
+                    case _ if self._position.step < count:
+                        raise RuntimeError("Another rank has left the loop before this one.")
+                    case _:
+                        return
+        except GeneratorExit:
+            self._report(taker)
+            taker.news.send(Left(self._position.step))
+            futures.wait(self._writing)
+            raise
+
+    def _train(self, last_step: int) -> Iterator[int]:
+        while (step := self._position.step) < last_step:
+            began, self._logged = time.perf_counter(), {}
+            yield step
+            seconds = time.perf_counter() - began
+            total = self._position.training_seconds + seconds
+            self._position = replace(self._position, step=step + 1, training_seconds=total)
+            self._done.append((step + 1, seconds, self._logged))
+
+    def _report(self, taker: OrderTaker) -> None:
+        done, self._done = self._done, []
+        if taker.rank != 0 or not done:
+            return
+        steps = [
+            StepMetrics(step, seconds, {tag: float(value) for tag, value in logged.items()})
+            for step, seconds, logged in done
+        ]
+        latest = {t: v for step in steps for t, v in step.scalars.items() if math.isfinite(v)}
+        self._position = replace(
+            self._position,
+            loss=latest.get("train/loss", self._position.loss),
+            validation_loss=latest.get("validation/loss", self._position.validation_loss),
+        )
+        taker.reports.send(StepsDone(self._position, steps))
+
+    def _save(self, order: Save, taker: OrderTaker) -> None:
+        state = self._state.capture(taker.rank, taker.workers)
+        if not (self._saver and self._saver.follow(state)):
+            self._saver = Saver(state, taker.rank, torch.device("cpu"))
+        writing = self._saver.save(order.directory)
+        outcome = partial(saved_or_problem, taker.rank, self._position)
+        writing.add_done_callback(lambda written: order.reply.send(outcome(written)))
+        self._writing = [writing]
+        self._saver.wait_for_copy()  # any line of the script may change the state

@@ -1,0 +1,78 @@
+"""The way to a script's `Loop`: an actor that queues orders for the script's own thread."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from monarch_slurm.actor import Actor, Port, current_rank, endpoint
+from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
+from monarch_slurm.train.reports import StepsDone
+
+
+@dataclass(frozen=True)
+class Restore:
+    directory: Path | None
+    position: Position
+
+
+@dataclass(frozen=True)
+class Train:
+    last_step: int
+
+
+@dataclass(frozen=True)
+class Save:
+    reply: Port[Any]
+    directory: Path
+
+
+@dataclass(frozen=True)
+class Release:
+    """The loop is over."""
+
+
+@dataclass(frozen=True)
+class Entered:
+    steps: int
+
+
+@dataclass(frozen=True)
+class Left:
+    """By `break`, `return` or an exception, after this step."""
+
+    step: int
+
+
+class OrderTaker(Actor):
+    """Has the endpoints of the built-in Trainer, so that the controller drives both alike."""
+
+    here: "OrderTaker | None" = None
+
+    def __init__(self, reports: Port[StepsDone], news: Port[Entered | Left]) -> None:
+        self.reports = reports
+        self.news = news
+        self.rank = current_rank().rank
+        self.workers = current_rank().extent.nelements
+        self.orders: SimpleQueue[Restore | Train | Save | Release] = SimpleQueue()
+        OrderTaker.here = self
+
+    @endpoint
+    def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
+        return find_damage(directory, records[self.rank :: self.workers])
+
+    @endpoint
+    def restore(self, directory: Path | None, position: Position) -> None:
+        self.orders.put(Restore(directory, position))
+
+    @endpoint
+    def train(self, last_step: int) -> None:
+        self.orders.put(Train(last_step))
+
+    @endpoint(explicit_response_port=True)
+    def save(self, reply: Port[Any], directory: Path) -> None:
+        self.orders.put(Save(reply, directory))
+
+    @endpoint
+    def release(self) -> None:
+        self.orders.put(Release())

@@ -1,0 +1,196 @@
+"""Turns the objects that a script registers into tensors for a checkpoint, and back."""
+
+import io
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.tensor import DTensor
+
+from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint.staging import StatePath, locate
+
+Tensors = dict[StatePath, torch.Tensor]
+
+_PER_RANK = "per_rank"
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+class ScriptState:
+    """Modules and optimizers reshard. All else is pickled for each rank, with its random state."""
+
+    def __init__(self, objects: dict[str, Any]) -> None:
+        if not objects or _PER_RANK in objects:
+            raise TypeError("Name what to save, as in Loop(model=model, optimizer=optimizer).")
+        for key, value in objects.items():
+            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+                raise TypeError(f"{key} cannot be saved: it needs state_dict and load_state_dict.")
+        self._modules = {k: v for k, v in objects.items() if isinstance(v, torch.nn.Module)}
+        self._optimizers = {k: v for k, v in objects.items() if _is_plain_optimizer(v)}
+        self._others = {
+            k: v for k, v in objects.items() if k not in self._modules | self._optimizers
+        }
+        self._names = {
+            parameter: ("" if key == "model" else f"{key}.") + _WRAPPERS.sub("", name)
+            for key, module in self._modules.items()
+            for name, parameter in module.named_parameters()
+        }
+        for key, optimizer in self._optimizers.items():
+            if any(parameter not in self._names for parameter in _parameters(optimizer)):
+                raise ValueError(f"{key} trains parameters of a module that is not registered.")
+
+    def capture(self, rank: int, workers: int) -> Tensors:
+        """This rank's share. The tensors are the live ones."""
+        self._check_weights()
+        values: dict[StatePath, Any] = {}
+        for key, module in self._modules.items():
+            values |= {(key, name): value for name, value in get_model_state_dict(module).items()}
+        for key, optimizer in self._optimizers.items():
+            for parameter, state in optimizer.state.items():
+                values |= {(key, "state", self._names[parameter], k): v for k, v in state.items()}
+        tensors = {path: v for path, v in values.items() if torch.is_tensor(v) and v.numel()}
+        own = {
+            "workers": workers,
+            "values": {path: value for path, value in values.items() if path not in tensors},
+            "buffers": {path: buffer.cpu() for path, buffer in self._buffers().items()},
+            "groups": {key: o.state_dict()["param_groups"] for key, o in self._optimizers.items()},
+            "others": {key: value.state_dict() for key, value in self._others.items()},
+            "random": _random_state(),
+        }
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        share = {path: tensor for path, tensor in tensors.items() if _is_saved_by(rank, tensor)}
+        return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
+
+    def restore(self, directory: Path, rank: int, workers: int) -> None:
+        """With another number of workers, all take rank 0's part, but keep their random state."""
+        metadata = FileSystemReader(directory).read_metadata()
+        saved: dict[StatePath, Any] = {
+            path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
+        }
+        is_same_size = sum(path[0] == _PER_RANK for path in saved) == workers
+        own_path = (_PER_RANK, str(rank if is_same_size else 0))
+        own_tensor = torch.empty(saved[own_path].size, dtype=torch.uint8)
+        shards.load({own_path: own_tensor}, directory)
+        own = _from_tensor(own_tensor)
+        then = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
+        if missing := sorted({*self._optimizers, *self._others} - then):
+            raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")
+        for key, module in self._modules.items():
+            state = get_model_state_dict(module)
+            plain = {path[1]: value for path, value in own["values"].items() if path[0] == key}
+            shards.load({(key, n): t for n, t in state.items() if n not in plain}, directory)  # type: ignore[misc]
+            set_model_state_dict(module, state | plain)
+        for path, buffer in self._buffers().items():
+            buffer.copy_(own["buffers"][path])
+        for key, optimizer in self._optimizers.items():
+            state = self._optimizer_state(key, saved, own["values"], directory)
+            optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
+        for key, value in self._others.items():
+            value.load_state_dict(own["others"][key])
+        if is_same_size:
+            _set_random_state(*own["random"])
+
+    def _optimizer_state(
+        self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], directory: Path
+    ) -> dict[Any, Any]:
+        """Built from what was saved: a fresh optimizer has none, nor has an unused parameter."""
+        parameters = _parameters(self._optimizers[key])
+        numbers = {self._names[parameter]: number for number, parameter in enumerate(parameters)}
+        tensors = {}
+        for path, stored in saved.items():
+            if path[0] == key:
+                like, dtype = parameters[numbers[path[2]]], stored.properties.dtype
+                fits = stored.size == like.shape and path[3] != "step"
+                tensors[path] = (
+                    torch.empty_like(like, dtype=dtype)
+                    if fits
+                    else torch.empty(stored.size, dtype=dtype)
+                )
+        shards.load(tensors, directory)
+        state: dict[int, dict[str, Any]] = {}
+        for path, value in (tensors | plain).items():
+            if path[0] == key:
+                state.setdefault(numbers[path[2]], {})[path[3]] = value
+        return state
+
+    def _buffers(self) -> Tensors:
+        """Batch statistics differ between ranks."""
+        return {
+            (key, _WRAPPERS.sub("", name)): buffer
+            for key, module in self._modules.items()
+            for name, buffer in module.named_buffers()
+            if not isinstance(buffer, DTensor)
+            and name.rpartition(".")[2]
+            not in module.get_submodule(name.rpartition(".")[0])._non_persistent_buffers_set
+        }
+
+    def _check_weights(self) -> None:
+        sums = [locate(p)[0].sum(dtype=torch.float32) for p in self._names]
+        if not all(map(torch.isfinite, sums)):
+            raise FloatingPointError("The weights are not finite, and are not saved.")
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            plain = [
+                float(s)
+                for s, p in zip(sums, self._names, strict=True)
+                if not isinstance(p, DTensor)
+            ]
+            first = [plain]
+            dist.broadcast_object_list(first)
+            if first != [plain]:
+                raise ValueError(
+                    "This rank's parameters differ from rank 0's, of which one copy is saved. "
+                    "Keep them equal (DDP), or shard them as DTensors (fully_shard)."
+                )
+
+
+def _is_plain_optimizer(value: object) -> bool:
+    if type(value).__name__ == "ZeroRedundancyOptimizer":
+        raise TypeError("A ZeroRedundancyOptimizer cannot be saved. Use fully_shard instead.")
+    return isinstance(value, torch.optim.Optimizer)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_saved_by(rank: int, tensor: torch.Tensor) -> bool:
+    """The first of the ranks that hold the same values."""
+    if not isinstance(tensor, DTensor):
+        return rank == 0
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return not any(placement.is_replicate() and index for placement, index in places)
+
+
+def _as_tensor(value: object) -> torch.Tensor:
+    """Padded, so that the staging buffer need not change with every save."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    content = file.tell().to_bytes(8, "little") + file.getvalue()
+    padded = bytearray(content.ljust(-(-len(content) // 65536) * 65536, b"\0"))
+    return torch.frombuffer(padded, dtype=torch.uint8)
+
+
+def _from_tensor(tensor: torch.Tensor) -> Any:
+    content = tensor.numpy().tobytes()
+    file = io.BytesIO(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def _random_state() -> tuple[Any, ...]:
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return random.getstate(), numpy.random.get_state(), torch.get_rng_state(), on_gpu
+
+
+def _set_random_state(python: Any, of_numpy: Any, on_cpu: Any, on_gpu: Any) -> None:
+    random.setstate(python)
+    numpy.random.set_state(of_numpy)
+    torch.set_rng_state(on_cpu)
+    if on_gpu is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(on_gpu)

@@ -1,0 +1,181 @@
+"""Handles to memory that other processes read and write directly, with no endpoint involved.
+
+The names are Monarch's. The transport is authenticated TCP, straight between the two processes and
+into the destination's memory; a device tensor is staged through host memory. It is not RDMA.
+"""
+
+import itertools
+import secrets
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, Self
+
+from monarch_slurm.actor import Future, runtime
+from monarch_slurm.actor.blob import memory_at
+from monarch_slurm.actor.doorway import Doorway, connect, receive, receive_into, send_all
+from monarch_slurm.actor.future import in_background
+
+__all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_ibverbs_available"]
+
+_REQUEST = struct.Struct("<BQQ")  # operation, region, bytes
+_READ, _WRITE, _DROP = range(3)
+_YES, _NO = b"y", b"n"
+
+
+def get_rdma_backend() -> Literal["tcp"]:
+    return "tcp"
+
+
+def is_ibverbs_available() -> bool:
+    return False
+
+
+class _Memory:
+    """A contiguous tensor or buffer, as bytes."""
+
+    def __init__(self, data: Any) -> None:
+        is_tensor = isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ()))
+        if not is_tensor and not isinstance(data, memoryview):
+            raise ValueError(f"This takes a tensor or a memoryview, not {type(data).__name__}.")
+        is_contiguous = data.is_contiguous() if is_tensor else data.c_contiguous
+        if data.ndim != 1 or not is_contiguous or not data.nbytes:
+            raise ValueError(
+                "The memory must be one-dimensional, contiguous and not empty. Try view(-1)."
+            )
+        self.size: int = data.nbytes
+        self.is_writable = is_tensor or not data.readonly
+        self._data = data.detach() if is_tensor else data.cast("B")
+
+    def _on_host(self, data: Any) -> memoryview:
+        return data if isinstance(data, memoryview) else memory_at(data.data_ptr(), self.size, data)
+
+    def send(self, connection: socket.socket) -> None:
+        data = self._data
+        send_all(connection, self._on_host(data if isinstance(data, memoryview) else data.cpu()))
+
+    def receive(self, connection: socket.socket, size: int) -> None:
+        data = self._data
+        if isinstance(data, memoryview) or data.is_cpu:
+            receive_into(connection, self._on_host(data)[:size])
+            return
+        import torch
+
+        staged = torch.empty(size, dtype=torch.uint8)
+        receive_into(connection, memory_at(staged.data_ptr(), size, staged))
+        data.view(torch.uint8)[:size].copy_(staged)
+
+
+class _Regions:
+    """What this process has exposed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._doorway: Doorway | None = None
+        # Not from 1, or a dead process's handle could reach another's memory on a reused port.
+        self._numbers = itertools.count(secrets.randbits(62))
+        self._exposed: dict[int, _Memory] = {}
+
+    def expose(self, memory: _Memory) -> tuple[tuple[str, int], int]:
+        here = runtime.current()
+        with self._lock:
+            self._doorway = self._doorway or Doorway(here.address, here.key, self._serve)
+            number = next(self._numbers)
+        self._exposed[number] = memory
+        return self._doorway.place, number
+
+    def _serve(self, connection: socket.socket) -> None:
+        connection.settimeout(60)
+        operation, number, size = _REQUEST.unpack(receive(connection, _REQUEST.size))
+        memory = (
+            self._exposed.pop(number, None) if operation == _DROP else self._exposed.get(number)
+        )
+        connection.sendall(_YES if memory or operation == _DROP else _NO)
+        if memory and operation == _READ:
+            memory.send(connection)
+        elif memory and operation == _WRITE:
+            memory.receive(connection, size)
+            connection.sendall(_YES)
+
+
+_regions = _Regions()
+
+
+class RDMABuffer:
+    """A small handle, which can be sent anywhere, to live memory. It keeps that alive until `drop`.
+
+    Nothing locks the memory: a reader sees whatever the owner is writing at the time.
+    """
+
+    def __init__(self, data: Any) -> None:
+        memory = _Memory(data)
+        self._size, self._is_writable = memory.size, memory.is_writable
+        self._host = runtime.current().host_name
+        self._place, self._number = _regions.expose(memory)
+
+    def size(self) -> int:
+        """In bytes."""
+        return self._size
+
+    def read_into(self, dst: Any, *, timeout: float = 60) -> Future[None]:
+        return RDMAAction().read_remote(dst, self).submit(timeout=timeout)
+
+    def write_from(self, src: Any, *, timeout: float = 60) -> Future[None]:
+        return RDMAAction().write_remote(self, src).submit(timeout=timeout)
+
+    def drop(self) -> Future[None]:
+        return in_background(partial(self._transfer, _DROP, None, 60))
+
+    def _transfer(self, operation: int, memory: _Memory | None, timeout: float) -> None:
+        try:
+            with connect(self._place, runtime.current().key, timeout) as connection:
+                size = memory.size if memory else 0
+                connection.sendall(_REQUEST.pack(operation, self._number, size))
+                if receive(connection, 1) != _YES:
+                    raise RuntimeError("The buffer has been dropped.")
+                if memory and operation == _READ:
+                    memory.receive(connection, self._size)
+                elif memory:
+                    memory.send(connection)
+                    receive(connection, 1)
+        except TimeoutError:
+            raise TimeoutError(f"The buffer on {self._host} was silent for {timeout} s.") from None
+        except OSError as error:
+            if operation != _DROP:
+                raise ConnectionError(
+                    f"The buffer's process on {self._host} is gone: {error}"
+                ) from None
+
+
+class RDMAAction:
+    """Several transfers, done in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self._transfers: list[Callable[[float], None]] = []
+
+    def read_remote(self, dst: Any, buffer: RDMABuffer) -> Self:
+        memory = _Memory(dst)
+        if memory.size < buffer.size() or not memory.is_writable:
+            raise ValueError(f"The destination needs {buffer.size()} writable bytes.")
+        self._transfers.append(partial(buffer._transfer, _READ, memory))
+        return self
+
+    def write_remote(self, buffer: RDMABuffer, src: Any) -> Self:
+        memory = _Memory(src)
+        if memory.size > buffer.size() or not buffer._is_writable:
+            raise ValueError(f"The buffer does not have the {memory.size} writable bytes needed.")
+        self._transfers.append(partial(buffer._transfer, _WRITE, memory))
+        return self
+
+    def submit(self, timeout: float = 60) -> Future[None]:
+        """`timeout` is the longest silence of the other process."""
+        transfers = self._transfers.copy()
+
+        def run() -> None:
+            for transfer in transfers:
+                transfer(timeout)
+
+        return in_background(run)

@@ -1,0 +1,58 @@
+"""The code that `run.script` or `run.program` names."""
+
+import ast
+import importlib.util
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from monarch_slurm.errors import InputError
+
+_MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: str
+    """The path of a file, or the name of a module."""
+    function: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Entry":
+        source, _, function = text.rpartition(":")
+        return cls(source, function) if source and function.isidentifier() else cls(text, None)
+
+    @property
+    def is_file(self) -> bool:
+        return self.source.endswith(".py") or not _MODULE.fullmatch(self.source)
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.function}" if self.function else self.source
+
+
+def check_entry(key: str, text: str, *, same_python: bool) -> None:
+    """Runs none of the code. A compute node's other Python may know modules that this one lacks."""
+    entry = Entry.parse(text)
+    if entry.function and key == "run.script":
+        raise InputError(f"run.script runs a whole file or module. Leave out :{entry.function}.")
+    if not entry.is_file:
+        package = entry.source.partition(".")[0]
+        is_here = os.path.isdir(package) or os.path.isfile(f"{package}.py")
+        if same_python and not is_here and importlib.util.find_spec(package) is None:
+            raise InputError(f"{key}: there is no module {package}. A file's name ends in .py.")
+        return
+    try:
+        tree = ast.parse(Path(entry.source).read_bytes(), entry.source)
+    except OSError as error:
+        hint = "Arguments go in run.args." if " " in Path(text).name else "Check the path."
+        raise InputError(f"{key}: cannot read {entry.source}: {error.strerror}. {hint}") from None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        if same_python:
+            raise InputError(f"{key}: {entry.source} is not valid Python: {error}.") from None
+        return
+    words = {
+        value for node in ast.walk(tree) for value in vars(node).values() if type(value) is str
+    }
+    if entry.function and not {entry.function, "*"} & words:
+        raise InputError(f"{key}: {entry.source} defines no {entry.function}. Check the name.")

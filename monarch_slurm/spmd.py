@@ -1,0 +1,198 @@
+"""torch.distributed over a mesh: a process group in one call, or torchrun's environment."""
+
+import os
+import runpy
+import socket
+import sys
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from monarch_slurm.actor import (
+    Actor,
+    ActorMesh,
+    Future,
+    Point,
+    ProcMesh,
+    current_rank,
+    endpoint,
+    runtime,
+)
+from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.future import in_background
+from monarch_slurm.actor.shape import Mesh
+
+__all__ = [
+    "SPMDActor",
+    "init_process_group",
+    "setup_torch_elastic_env",
+    "setup_torch_elastic_env_async",
+]
+
+_stores: list[Any] = []
+"""The store that this process serves, kept alive."""
+
+
+def rank_environment(point: Point, address: str, port: int) -> dict[str, str]:
+    """The last dimension is the local one."""
+    world, local = point.extent.nelements, (point.extent.sizes or [1])[-1]
+    values = {
+        "RANK": point.rank,
+        "ROLE_RANK": point.rank,
+        "LOCAL_RANK": point.rank % local,
+        "GROUP_RANK": point.rank // local,
+        "WORLD_SIZE": world,
+        "ROLE_WORLD_SIZE": world,
+        "LOCAL_WORLD_SIZE": local,
+        "GROUP_WORLD_SIZE": world // local,
+        "ROLE_NAME": "rank",
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _as_mesh(mesh: object) -> Mesh[Any]:
+    if not isinstance(mesh, ProcMesh | ActorMesh):
+        raise TypeError(f"This takes a mesh of procs or of actors, not {mesh!r}.")
+    return mesh
+
+
+def _own_rank(mesh: Mesh[Any]) -> int:
+    here = runtime.current()
+    return mesh._members.index((here.host, here.proc))
+
+
+def _keep_gloo_on_loopback() -> None:
+    if runtime.current().address == runtime.LOOPBACK:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def _free_port() -> tuple[str, int]:
+    with socket.create_server((runtime.current().address, 0)) as probe:
+        address, port = probe.getsockname()
+    return address, port
+
+
+def _set_environment(point: Point, address: str, port: int) -> None:
+    _keep_gloo_on_loopback()
+    os.environ.update(rank_environment(point, address, port))
+
+
+def _set_own_environment(mesh: Mesh[Any], address: str, port: int) -> None:
+    _set_environment(Point(_own_rank(mesh), mesh.extent), address, port)
+
+
+def _setting_up(proc_mesh: ProcMesh, address: str | None, port: int | None) -> Future[None]:
+    mesh = _as_mesh(proc_mesh)
+    if (address is None) != (port is None):
+        raise ValueError("Give both master_addr and master_port, or neither.")
+
+    def set_up() -> None:
+        master = (address, port) if address else run_in([mesh._member(0)], _free_port).get()[0]
+        run_in(mesh._members, _set_own_environment, mesh, *master).get()
+
+    return in_background(set_up)
+
+
+def setup_torch_elastic_env(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: object = None,
+) -> None:
+    """Set RANK, MASTER_ADDR and their kin in every proc. The default is rank 0's IPv4 address."""
+    _setting_up(proc_mesh, master_addr, master_port).get()
+
+
+async def setup_torch_elastic_env_async(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: object = None,
+) -> None:
+    await _setting_up(proc_mesh, master_addr, master_port)
+
+
+def init_process_group(
+    mesh: ProcMesh | Actor, backend: str | None = None, timeout: timedelta = timedelta(minutes=10)
+) -> Future[None]:
+    """Make the procs of a mesh or slice torch.distributed's default group, in place of any other.
+
+    With GPUs, each proc takes the one of its place on its host, and device tensors use RCCL.
+    """
+    members = _as_mesh(mesh)
+
+    def set_up() -> None:
+        address, port = run_in([members._member(0)], _serve_store, timeout).get()[0]
+        run_in(members._members, _join_group, members, address, port, backend, timeout).get()
+
+    return in_background(set_up)
+
+
+def _serve_store(timeout: timedelta) -> tuple[str, int]:
+    from monarch_slurm.actor.store import serve_store
+
+    address = runtime.current().address
+    _stores[:] = [serve_store(address, timeout)]
+    return address, _stores[0].port
+
+
+def _join_group(
+    mesh: Mesh[Any], address: str, port: int, backend: str | None, timeout: timedelta
+) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.distributed_c10d._world.group_count = 0  # a failed attempt leaves it raised
+    _keep_gloo_on_loopback()
+    here, device = runtime.current(), None
+    if backend != "gloo" and torch.cuda.is_available():
+        local_rank = int(here.proc.rpartition("/")[2] or 0)
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        here.residents.prelude = partial(torch.cuda.set_device, device)  # it is per thread
+    dist.init_process_group(
+        backend or ("cpu:gloo,cuda:nccl" if device else "gloo"),
+        store=dist.TCPStore(address, port, timeout=timeout),
+        rank=_own_rank(mesh),
+        world_size=len(mesh),
+        timeout=timeout,
+        device_id=device,
+    )
+
+
+class SPMDActor(Actor):
+    """Runs a torchrun script inside a program's own procs."""
+
+    def __init__(self) -> None:
+        self._point = current_rank()
+
+    @endpoint
+    def get_host_port(self, use_ipaddr: object = None) -> tuple[str, int]:
+        return _free_port()
+
+    @endpoint
+    def setup_env(self, master_addr: str, master_port: int) -> None:
+        _set_environment(self._point, master_addr, master_port)
+
+    @endpoint
+    def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
+        """`script_args` is `[path, ...]` or `["-m", module, ...]`."""
+        if script_args in ([], ["-m"]):
+            raise ValueError("script_args needs a path, or -m and a module.")
+        _set_environment(self._point, master_addr, master_port)
+        is_module = script_args[0] == "-m"
+        sys.argv = script_args[is_module:]
+        try:
+            if is_module:
+                runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+            else:
+                sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
+                runpy.run_path(sys.argv[0], run_name="__main__")
+        except SystemExit as leaving:
+            if leaving.code:
+                raise RuntimeError(f"{sys.argv[0]} exited with {leaving.code}.") from None
+        return True

@@ -1,0 +1,5 @@
+run:
+  program: recipes/examples/hello.py
+
+cluster:
+  nodes: 2

@@ -1,0 +1,5 @@
+run:
+  program: recipes/examples/rl.py
+
+cluster:
+  nodes: 2

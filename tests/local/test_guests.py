@@ -1,0 +1,246 @@
+"""Runs of the user's own scripts and programs."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from tests.support.examples import EXAMPLES, check_example, example
+from tests.support.runs import Experiment, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def write_guest(experiment, key, code, suffix=""):
+    (experiment.folder / "guest.py").write_text(textwrap.dedent(code))
+    experiment.recipe = experiment.folder / "guest.yaml"
+    experiment.recipe.write_text(
+        f"run: {{{key}: '{experiment.folder}/guest.py{suffix}'}}\n"
+        "cluster: {nodes: 2, procs_per_node: 2, device: cpu}\n"
+        "recovery: {max_restarts: 1, max_requeues: 0}"
+    )
+
+
+@pytest.mark.parametrize("name", ["hello", "rl"])
+def test_the_example_programs(experiment, name):
+    result = example(experiment, name).run()
+    assert result.returncode == 0, result.stdout + result.stderr
+    check_example(experiment, name)
+
+
+def test_a_script_gets_what_torchrun_gives(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import atexit, json, os, sys, threading
+        seen = dict(os.environ, argv=sys.argv[2:], path=sys.path[0], name=__name__)
+        seen["torch"] = "torch" in sys.modules
+        unclosed = open(sys.argv[1] + os.environ["RANK"], "w")
+        threading.Timer(0.3, lambda: atexit.register(json.dump, seen, unclosed)).start()
+        """,
+    )
+    words = "'two words' --flag=$(x)"
+    result = experiment.run(f"run.args=ours {words}", "cluster.nodes=1")
+    assert result.returncode == 0, result.stdout + result.stderr
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    assert not experiment.call(
+        *torchrun, "guest.py", "theirs", "two words", "--flag=$(x)"
+    ).returncode
+    ours, theirs = (
+        json.loads((experiment.folder / f"{n}1").read_text()) for n in ("ours", "theirs")
+    )
+    assert theirs.keys() <= ours.keys()
+    differing = {name for name in theirs if ours[name] != theirs[name]}
+    assert {n.removeprefix("TORCHELASTIC_") for n in differing} <= {
+        *("MASTER_PORT", "MASTER_ADDR", "RUN_ID", "MAX_RESTARTS", "ERROR_FILE")
+    }
+
+
+def test_the_rank_that_failed_first_is_named_with_its_traceback(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 3:
+            raise KeyError("the real cause")
+        dist.barrier()
+        """,
+    )
+    assert experiment.run().returncode == 1
+    status = experiment.status()
+    assert [(r["action"], r["rank"]) for r in status["recoveries"]] == [("restart", 3)]
+    assert 'guest.py", line 5' in status["error"]
+    assert "monarch_slurm" not in status["error"]
+    assert "the real cause" in (experiment.dir / "logs/rank-3.log").read_text()
+    experiment.assert_nothing_left()
+
+
+def test_an_unmodified_ddp_script_is_restarted_and_ends_as_under_torchrun(experiment):
+    example(experiment, "ddp")
+    experiment.plant(hold_optimizer_at=120)
+    process = experiment.start()
+    os.kill(experiment.wait_until_held()["workers"][2]["pid"], signal.SIGKILL)
+    experiment.release()
+    assert process.wait(200) == 0
+    assert "starting at step 100" in experiment.output.read_text()
+    check_example(experiment, "ddp")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    experiment.env["GLOO_SOCKET_IFNAME"] = "lo"
+    assert not experiment.call(*torchrun, EXAMPLES / "ddp.py", "--checkpoint=plain.pt").returncode
+    ours, plain = (
+        torch.load(experiment.dir / "state.pt"),
+        torch.load(experiment.folder / "plain.pt"),
+    )
+    torch.testing.assert_close(ours["model"], plain["model"], rtol=0, atol=0)
+
+
+def test_a_loop_survives_a_kill_bit_for_bit(tmp_path):
+    undisturbed = example(Experiment(tmp_path / "undisturbed"), "ddp_loop")
+    undisturbed.overrides += ["cluster.nodes=1", "cluster.procs_per_node=3"]
+    assert undisturbed.run().returncode == 0
+    check_example(undisturbed, "ddp_loop")
+    killed = example(Experiment(tmp_path / "killed"), "ddp_loop")
+    killed.plant(hold_optimizer_at=150)
+    process = killed.start(*undisturbed.overrides[-2:])
+    os.kill(killed.wait_until_held(100)["workers"][1]["pid"], signal.SIGKILL)
+    killed.release()
+    assert process.wait(200) == 0
+    assert [event["step"] for event in killed.events("LoopStarted")] == [0, 100]
+    assert killed.curve() == undisturbed.curve()
+    for key in ("model", "optimizer"):
+        torch.testing.assert_close(
+            killed.saved_state()[key], undisturbed.saved_state()[key], rtol=0, atol=0
+        )
+
+
+def test_a_sharded_loop_is_stopped_resized_and_left_early(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import os, sys, time, torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        from monarch_slurm import Loop
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        model = torch.nn.Linear(5, 7)
+        model.unused = torch.nn.Parameter(torch.ones(4))
+        fully_shard(model)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        loop = Loop(model=model, optimizer=optimizer)
+        for step in loop.steps(5000):
+            if step == 400:
+                break
+            loss = model(torch.ones(5)).sub(9).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loop.log(loss=loss)
+            time.sleep(float(sys.argv[1]))
+        print("after the loop")
+        """,
+    )
+    process = experiment.start("run.args=0.2", "cluster.nodes=1")
+    experiment.wait_for("LoopStarted")
+    wait_until(lambda: experiment.status()["step"])
+    assert experiment.cli("stop", experiment.dir).returncode == process.wait(60) == 0
+    status = experiment.status()
+    assert (status["state"], status["checkpoints"][-1]["step"]) == ("stopped", status["step"])
+    result = experiment.run("run.args=0", "cluster.nodes=1", "cluster.procs_per_node=3")
+    assert result.returncode == 0, result.stdout
+    assert "after the loop" in result.stdout
+
+    torch.manual_seed(0)
+    model, losses = torch.nn.Linear(5, 7), []
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(400):
+        loss = model(torch.ones(5)).sub(9).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert experiment.losses() == pytest.approx(losses, abs=1e-3)
+
+
+def test_a_hugging_face_trainer_resumes_after_a_kill(experiment):
+    if importlib.util.find_spec("accelerate") is None:
+        pytest.skip("needs transformers and accelerate")
+    example(experiment, "hf_trainer")
+    experiment.plant(hold_optimizer_at=30)
+    process = experiment.start()
+    os.kill(experiment.wait_until_held()["workers"][1]["pid"], signal.SIGKILL)
+    experiment.release()
+    assert process.wait(300) == 0, experiment.output.read_text()
+    assert "starting from checkpoint-20" in experiment.output.read_text()
+    check_example(experiment, "hf_trainer")
+
+
+def test_an_exit_from_a_sigterm_handler_is_a_stop_and_not_a_completion(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import os, signal, sys, time
+        def save(*_):
+            open(f"saved{os.environ['RANK']}", "w").close()
+            sys.exit(0)
+        signal.signal(signal.SIGTERM, save)
+        open(f"ready{os.environ['RANK']}", "w").close()
+        time.sleep(300)
+        """,
+    )
+    process = experiment.start()
+    wait_until(lambda: len(list(experiment.folder.glob("ready?"))) == 4)
+    assert "ranks 0-3 on" in experiment.cli("stacks", experiment.dir).stdout
+    assert experiment.cli("stop", experiment.dir).returncode == process.wait(60) == 0
+    assert experiment.status()["state"] == "stopped"
+    assert len(list(experiment.folder.glob("saved?"))) == 4
+
+
+def test_a_program_starts_again_after_a_failure_that_it_does_not_handle(experiment):
+    write_guest(
+        experiment,
+        "program",
+        """
+        import os, pathlib, time
+        from monarch_slurm.actor import Actor, endpoint
+
+        class Fragile(Actor):
+            @endpoint
+            def work(self):
+                if not os.path.exists("crashed"):
+                    pathlib.Path("crashed").touch()
+                    os._exit(7)
+                value = 1
+                breakpoint()
+                return value
+
+        def main(hosts):
+            actor = hosts.spawn_procs().spawn("fragile", Fragile).slice(hosts=1)
+            pending = actor.work.call_one()
+            if pending.exception():
+                time.sleep(300)
+            print("got", pending.get())
+        """,
+        ":main",
+    )
+    process = experiment.start()
+    wait_until(lambda: "is paused" in experiment.output.read_text())
+    command = [sys.executable, "-m", "monarch_slurm", "debug", experiment.dir]
+    subprocess.run(command, input="value = 42\nc\n", text=True, check=True, timeout=60)
+    assert process.wait(60) == 0
+    assert "got 42" in experiment.output.read_text()
+    [failure] = experiment.events("Failed")
+    assert "exited with status 7" in failure["detail"]
+    experiment.assert_nothing_left()
