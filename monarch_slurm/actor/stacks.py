@@ -23,7 +23,8 @@ _HOST_SECONDS = 10
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _MACHINERY = re.compile(
     re.escape(os.path.dirname(__file__))
-    + r"/|<frozen runpy>|.*/(bdb|pdb|cmd|threading|selectors|socket|queue|asyncio/\w+|futures/thread)\.py$"
+    + r"/|<frozen runpy>|.*/(bdb|pdb|cmd|threading|selectors|socket|queue)\.py$"
+    + r"|.*/(asyncio/\w+|futures/thread)\.py$"
 )
 
 

@@ -3,8 +3,6 @@
 That is the controller while it lives. A survivor takes its place only to end the job properly.
 """
 
-import time
-
 from monarch_slurm import events, policy
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
@@ -12,10 +10,8 @@ from monarch_slurm.journal import Journal
 from monarch_slurm.recipe.schema import RecoverySection
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.commands import with_patience
 from monarch_slurm.slurm.job import Job
-
-_REQUEUE_PATIENCE_SECONDS = 600
-_RETRY_SECONDS = 5
 
 
 class Authority:
@@ -54,21 +50,17 @@ class Authority:
         return self.record(outcome)
 
     def _come_back(self, job: Job) -> Event:
-        deadline = time.monotonic() + _REQUEUE_PATIENCE_SECONDS
-        while True:
+        def attempt() -> Event:
             self.journal.require_current()
-            try:
-                return job.come_back(self._rundir)
-            except SlurmError as error:
-                is_unreachable = any(
-                    sign in str(error) for sign in ("contact", "no answer", "timed out")
-                )
-                if not is_unreachable or time.monotonic() > deadline:
-                    return events.Aborted(
-                        error=f"Job {job.id} could neither be requeued nor submit a successor: "
-                        f"{error}\nStart the run again to resume it."
-                    )
-            time.sleep(_RETRY_SECONDS)
+            return job.come_back(self._rundir)
+
+        try:
+            return with_patience(attempt)
+        except SlurmError as error:
+            return events.Aborted(
+                error=f"Job {job.id} could neither be requeued nor submit a successor: "
+                f"{error}\nStart the run again to resume it."
+            )
 
 
 def pending_request(rundir: RunDir, launch_epoch: int) -> Event | None:

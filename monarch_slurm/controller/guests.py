@@ -208,6 +208,7 @@ class ScriptGeneration(GuestGeneration):
             "TORCHELASTIC_MAX_RESTARTS": str(recipe.recovery.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_ERROR_FILE": os.devnull,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         }
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
         if recipe.cluster.threads_per_proc:

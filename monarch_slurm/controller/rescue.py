@@ -11,6 +11,7 @@ from monarch_slurm.recipe.schema import RecoverySection
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.commands import with_patience
 from monarch_slurm.slurm.job import Job
 
 
@@ -25,8 +26,13 @@ def rescue(
 
     A host that is cut off finds the controller silent too, and still sees the file system.
     """
+
+    def ask_slurm() -> Event | None:
+        is_open = cause is None and History.read(rundir).job_epoch == job_epoch
+        return job.ending(job.info()) if job and is_open else None
+
     with contextlib.suppress(DeposedError, SlurmError):
-        ending = job.ending(job.info()) if job and cause is None else None
+        ending = with_patience(ask_slurm)
         history = History.read(rundir)
         if history.job_epoch != job_epoch:
             return

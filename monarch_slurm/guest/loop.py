@@ -68,7 +68,8 @@ class Loop:
         try:
             while True:
                 match taker.orders.get():
-                    case Restore(directory, self._position):
+                    case Restore(directory, position):
+                        self._position = position
                         if directory:
                             self._state.restore(directory, taker.rank, taker.workers)
                     case Train(last_step):

@@ -3,14 +3,25 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.recipe.timelimit import parse_time_limit
 from monarch_slurm.slurm.signals import slurm_signals_blocked
 
+T = TypeVar("T")
+
 _TIMEOUT_SECONDS = 60
+_PATIENCE_SECONDS = 600
+_RETRY_SECONDS = 5
+_PASSING = re.compile(
+    "contact|no answer|timed out|unexpected message|zero bytes|communication|connection|socket"
+    "|temporarily|standby|authentication|unreachable|no route|try again",
+    re.I,
+)
 _ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -68,11 +79,24 @@ def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | 
     return result.stdout
 
 
+def with_patience(attempt: Callable[[], T]) -> T:
+    """Try again for as long as slurmctld may only be out of reach, up to ten minutes."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return attempt()
+        except SlurmError as error:
+            if not _PASSING.search(str(error)) or time.monotonic() > deadline:
+                raise
+        time.sleep(_RETRY_SECONDS)
+
+
 def query(job_id: str) -> JobInfo | None:
     """None means that slurmctld answered, and does not know the job."""
     layout = ",".join(f"{name}:|" for name in _FIELDS.split())
     # SQUEUE_PARTITION and its kin would filter the job out.
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    env["SLURM_TIME_FORMAT"] = "%s"
     try:
         output = call(["squeue", "-h", "--states=all", f"--jobs={job_id}", "-O", layout], env=env)
     except SlurmError as error:
@@ -82,16 +106,19 @@ def query(job_id: str) -> JobInfo | None:
     try:
         values = output.splitlines()[0].split("|")[:-1]
         state, reason, restarts, batch, exit_code, left, limit, preempted, end = values
+        seconds_left = _seconds(left, limit)
+        if preempted.isdigit() and end.isdigit():  # TimeLeft takes no note of a grace time
+            seconds_left = max(int(end) - int(time.time()), 0)
         return JobInfo(
             state=state,
             reason=reason,
             restarts=int(restarts),
             batch=batch != "0",
             script_failed=exit_code not in ("0", "0:0"),
-            seconds_left=_seconds(left, limit),
+            seconds_left=seconds_left,
             time_limit=_seconds(limit, limit),
-            preempted=preempted not in ("N/A", "None"),
-            preempted_without_grace=preempted == end != "N/A",
+            preempted=preempted.isdigit(),
+            preempted_without_grace=preempted.isdigit() and preempted == end,
         )
     except (IndexError, ValueError):
         raise SlurmError(f"Cannot read squeue's answer about job {job_id}: {output!r}") from None

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.reference import train_plainly
-from tests.support.runs import TINY, Experiment
+from tests.support.runs import TINY, Experiment, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +47,7 @@ def test_tiny_stopped_on_four_workers_resumes_on_three_and_then_one(tmp_path):
     resized = Experiment(tmp_path / "resized", "cluster.device=cpu", recipe=TINY)
     for workers, step in ((4, 50), (3, 100)):
         process = resized.start(f"cluster.procs_per_node={workers}")
+        wait_until(lambda: len(resized.events("Launched")) > len(resized.events("Finished")))
         resized.wait_for("CheckpointCommitted", step=step)
         assert resized.cli("stop", resized.dir).returncode == 0
         assert process.wait(60) == 0
