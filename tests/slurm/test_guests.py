@@ -24,7 +24,7 @@ def test_a_script_is_requeued_after_its_node_is_lost(job):
     stacks = job.cli("stacks", job.dir).stdout
     assert "ddp.py" in stacks
     assert all(worker["host"] in stacks for worker in workers)
-    job.cluster("unplug", workers[-1]["host"])
+    job.cluster("kill", workers[-1]["host"])
     job.release()
     assert job.finish()["requeues"] == 1
     assert "starting at step 100" in (job.dir / "logs/rank-3.log").read_text()
