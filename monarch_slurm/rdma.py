@@ -165,8 +165,10 @@ class RDMAAction:
 
     def write_remote(self, buffer: RDMABuffer, src: Any) -> Self:
         memory = _Memory(src)
-        if memory.size > buffer.size() or not buffer._is_writable:
-            raise ValueError(f"The buffer does not have the {memory.size} writable bytes needed.")
+        if not buffer._is_writable:
+            raise ValueError("The buffer is read-only.")
+        if memory.size > buffer.size():
+            raise ValueError(f"The source has {memory.size} bytes, and the buffer {buffer.size()}.")
         self._transfers.append(partial(buffer._transfer, _WRITE, memory))
         return self
 

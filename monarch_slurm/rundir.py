@@ -51,7 +51,7 @@ class RunDir:
         if not rundir.journal.is_dir():
             raise InputError(
                 f"{rundir} is not a run directory: it has no journal. "
-                "Give the directory that `run` or `submit` printed (the recipe's run.dir)."
+                "Give the recipe's run.dir. A job queued with sbatch makes it only when it starts."
             )
         return rundir
 

@@ -151,7 +151,12 @@ def _join_group(
     here, device = runtime.current(), None
     if backend != "gloo" and torch.cuda.is_available():
         local_rank = int(here.proc.rpartition("/")[2] or 0)
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        if 1 < (count := torch.cuda.device_count()) <= local_rank:
+            raise ValueError(
+                f"Proc {local_rank} of {here.host_name} has no GPU: there are {count}."
+            )
+        # A proc that sees one device has been given it, by its bootstrap perhaps.
+        device = torch.device("cuda", local_rank if count > 1 else 0)
         torch.cuda.set_device(device)
         here.residents.prelude = partial(torch.cuda.set_device, device)  # it is per thread
     dist.init_process_group(

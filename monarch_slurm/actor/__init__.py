@@ -3,6 +3,7 @@
 from monarch_slurm.actor.actor_mesh import Actor, ActorMesh
 from monarch_slurm.actor.channel import Channel, Port, PortReceiver
 from monarch_slurm.actor.console import debug
+from monarch_slurm.actor.controllers import get_or_spawn_controller
 from monarch_slurm.actor.doorway import dropped_messages
 from monarch_slurm.actor.failure import (
     ActorError,
@@ -14,7 +15,7 @@ from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.host_mesh import HostMesh, all_hosts, this_host
 from monarch_slurm.actor.marks import concurrent_endpoint, endpoint
 from monarch_slurm.actor.proc_mesh import ProcMesh, respawn, this_proc
-from monarch_slurm.actor.root import get_or_spawn_controller, shutdown_context
+from monarch_slurm.actor.root import shutdown_context
 from monarch_slurm.actor.sending import Accumulator, Endpoint, as_endpoint, send
 from monarch_slurm.actor.shape import Extent, Point, ValueMesh
 from monarch_slurm.actor.whereabouts import context, current_actor_name, current_rank, current_size

@@ -9,7 +9,10 @@ from typing import Any
 from monarch_slurm.actor.failure import MeshFailure
 from monarch_slurm.actor.future import cannot_await, in_background
 from monarch_slurm.actor.instance import Instance
-from monarch_slurm.actor.messages import STOP, Invoke
+from monarch_slurm.actor.messages import MARKER, STOP, Invoke
+
+MAX_TASKS = 128
+"""With more, the actor still takes its messages, but they count as queued for their senders."""
 
 
 def serve_async(instance: Instance, build: Callable[[], None]) -> None:
@@ -28,6 +31,7 @@ class _AsyncLoop:
         self._arrived = asyncio.Event()
         self._is_woken = False
         self._tasks: set[asyncio.Task[None]] = set()
+        self._markers: list[Invoke] = []
 
     async def serve(self, build: Callable[[], None]) -> None:
         instance, loop = self._instance, asyncio.get_running_loop()
@@ -61,8 +65,13 @@ class _AsyncLoop:
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
         return task
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        while self._markers and len(self._tasks) <= MAX_TASKS:
+            self._instance.answer(self._markers.pop(), None)
 
     def _notice(self) -> None:
         self._is_woken = False
@@ -82,7 +91,9 @@ class _AsyncLoop:
                 if message.method == STOP:
                     return
                 marked = getattr(type(instance.actor), message.method, None)
-                if getattr(marked, "concurrent", False):
+                if message.method == MARKER and len(self._tasks) > MAX_TASKS:
+                    self._markers.append(message)
+                elif getattr(marked, "concurrent", False):
                     self._start(self._handle(message))
                 else:
                     await self._handle(message)

@@ -47,11 +47,15 @@ class Blob:
         carrier.blob = self
         return _arrive, (pickle.PickleBuffer(carrier), self.spans)
 
-    def parts(self) -> list[memoryview]:
-        """The caller's own to change: a write copies the page. Waits for a transfer under way."""
+    def await_content(self) -> None:
+        """It may still be on its way from another host."""
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         if os.fstat(self.descriptor).st_size < len(self):
             raise ConnectionError("A large value did not arrive whole from its sender's host.")
+
+    def parts(self) -> list[memoryview]:
+        """The caller's own to change: a write copies the page."""
+        self.await_content()
         if len(self) >= _MAP_FROM_BYTES:
             memory = _map_privately(self.descriptor, len(self))
         else:

@@ -69,6 +69,7 @@ class BlobExchange:
         request = receive(connection, _TICKET.size)
         if offer := self._offered.pop(_TICKET.unpack(request)[0], None):
             blob = offer[1]
+            blob.await_content()
             content = memoryview(mmap.mmap(blob.descriptor, len(blob), prot=mmap.PROT_READ))
             send_all(connection, content)
             connection.sendall(self._signature(request, content[: blob.spans[0][1]]))

@@ -66,7 +66,7 @@ _delivering = threading.RLock()
 
 def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[Address, Future[R]]:
     """The future is ready once every rank has answered, or as soon as one is lost."""
-    future: Future[R] = Future()
+    future: Future[R] = Future(_ours=True)
     received: list[Answer] = []
 
     def take(answers: list[Answer], is_last: bool) -> bool:
@@ -84,7 +84,7 @@ def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[
 
 def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Future[None]]:
     """The future is ready once every rank has answered or is lost."""
-    future: Future[None] = Future()
+    future: Future[None] = Future(_ours=True)
 
     def take(answers: list[Answer], is_last: bool) -> bool:
         if is_last:

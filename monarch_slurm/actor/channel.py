@@ -41,7 +41,7 @@ class Port(Generic[R]):
 
     def _send(self, kind: int, value: object) -> None:
         if self._once and self._used:
-            raise ValueError("This port carries one message, and has been used.")
+            raise RuntimeError("This port carries one message, and has been used.")
         try:
             payload = pack(value)
         except Exception as error:
@@ -115,7 +115,7 @@ class _Receipt(Future[R]):
     """Takes a value only while someone waits for it, so that a timeout loses none."""
 
     def __init__(self, receiver: "PortReceiver[R]") -> None:
-        super().__init__()
+        super().__init__(_ours=True)
         self._receiver = receiver
         self._waiters = receiver._inbox.waiters
 

@@ -17,16 +17,28 @@ _OUR_FOLDER = os.path.dirname(__file__)
 class ActorError(Exception):
     """An endpoint raised `exception`, on `rank` of its mesh and on `host`. Its actor lives on."""
 
-    def __init__(self, pickled: bytes, message: str, traceback: str, rank: int, host: str) -> None:
+    def __init__(
+        self,
+        exception: BaseException,
+        message: str = "A remote actor call has failed.",
+        *,
+        rank: int = 0,
+        host: str = "",
+    ) -> None:
         super().__init__(message)
-        self._pickled = pickled
+        # Kept pickled, so that relays and owners need not be able to import its class.
+        try:
+            self._pickled = cloudpickle.dumps(exception)
+        except Exception:
+            self._pickled = b""
         self.message = message
-        self.traceback = traceback
+        self.traceback = format_exception(exception)
         self.rank = rank
         self.host = host
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorError, (self._pickled, self.message, self.traceback, self.rank, self.host)
+        state = {name: value for name, value in vars(self).items() if name != "exception"}
+        return _blank_error, (self.message,), state
 
     @cached_property
     def exception(self) -> BaseException:
@@ -41,13 +53,14 @@ class ActorError(Exception):
         return f"{self.message}\n{self.traceback.rstrip()}"
 
 
+def _blank_error(message: str) -> ActorError:
+    return ActorError.__new__(ActorError, message)
+
+
 def as_actor_error(exception: BaseException, callee: str, rank: int, host: str) -> ActorError:
-    try:
-        pickled = cloudpickle.dumps(exception)
-    except Exception:
-        pickled = b""
-    message = f"{callee}() failed on rank {rank}, host {host}."
-    return ActorError(pickled, message, format_exception(exception), rank, host)
+    return ActorError(
+        exception, f"{callee}() failed on rank {rank}, host {host}.", rank=rank, host=host
+    )
 
 
 def format_exception(exception: BaseException) -> str:

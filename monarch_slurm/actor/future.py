@@ -21,11 +21,16 @@ cannot_await: ContextVar[bool] = ContextVar("cannot_await", default=False)
 class Future(Generic[R]):
     """The outcome of a call, to `get` or await any number of times. A timeout cancels nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, _ours: bool = False) -> None:
+        if not _ours:
+            raise TypeError("A Future comes from a call, and cannot be made.")
         self._produce: Callable[[], R] | None = None
         self._outcome: tuple[R] | None = None
         self._waiters: list[Callable[[], object]] = []
         self._before_waiting: Callable[[], None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("it is a Future, so get() or await it first")
 
     def _settle(self, produce: Callable[[], R]) -> None:
         """`produce` returns the value or raises, on the reader's thread: unpickling can be slow."""
@@ -44,7 +49,7 @@ class Future(Generic[R]):
         self._waiters.append(gate.release)
         try:
             if not self._is_ready():
-                gate.acquire(timeout=-1 if timeout is None else timeout)
+                gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
         finally:
             self._waiters.remove(gate.release)
         return self._is_ready()
@@ -118,14 +123,14 @@ class Future(Generic[R]):
 
 
 def settled(value: R) -> Future[R]:
-    future: Future[R] = Future()
+    future: Future[R] = Future(_ours=True)
     future._settle(lambda: value)
     return future
 
 
 def in_background(work: Callable[[], R]) -> Future[R]:
     """Run `work` on a thread of its own."""
-    future: Future[R] = Future()
+    future: Future[R] = Future(_ours=True)
 
     def run() -> None:
         try:

@@ -47,7 +47,7 @@ class HostMesh(Mesh[int]):
             )
         local = Extent(per_host or {}, (per_host or {}).values())
         if not all(isinstance(size, int) and size > 0 for size in local.sizes):
-            raise ValueError(f"Each dimension needs a size of at least 1, not {local}.")
+            raise ValueError(f"Each dimension needs a whole number of at least 1, not {local}.")
         extent = Extent([*self.extent, *local], [*self.extent.sizes, *local.sizes])
         try:
             packed = pack(bootstrap) if bootstrap else None

@@ -15,7 +15,7 @@ from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.channel import ReplyPort
 from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
 from monarch_slurm.actor.marks import is_async
-from monarch_slurm.actor.messages import ERROR, PING, STOP, VALUE, Construct, Invoke
+from monarch_slurm.actor.messages import ERROR, MARKER, PING, STOP, VALUE, Construct, Invoke
 from monarch_slurm.actor.ownership import Owner, scope
 from monarch_slurm.actor.payload import Payload, pack, unpack, unsendable
 
@@ -174,7 +174,7 @@ class Instance(Owner):
 
     def bind(self, message: Invoke) -> Callable[[], Any]:
         """The call that a message asks for."""
-        if message.method == PING:
+        if message.method in (PING, MARKER):
             return lambda: None
         scope.set((self, message.rank, message.shape))
         if self._prelude is not self._runtime.residents.prelude:

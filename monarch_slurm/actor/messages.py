@@ -18,8 +18,9 @@ RELAY_PROC = ""
 SERVICE = ""
 """Stands for an actor's name, in a call to the process itself."""
 
-# Methods that every actor has. PING answers when the mailbox reaches it; STOP never answers.
-PING, STOP = "<ping>", "<stop>"
+# Methods that every actor has. PING answers when the mailbox reaches it, and MARKER when the
+# actor has room for more, too. STOP never answers.
+PING, MARKER, STOP = "<ping>", "<marker>", "<stop>"
 
 # The kinds of answer.
 VALUE, ERROR, LOST = range(3)

@@ -1,5 +1,6 @@
 """Who answers for a mesh. Its owner hears of its failures, and stops it when it stops itself."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -43,6 +44,10 @@ class Owner:
         procs = [charge for charge in charges if isinstance(charge, ProcCharge)]
         for charge, stopping in [(charge, charge.stop()) for charge in procs]:
             if not stopping._wait(max(deadline - time.monotonic(), 0)):
+                if seconds >= STOP_SECONDS:
+                    print(
+                        f"{charge.name} did not stop in {seconds} s; killing it.", file=sys.stderr
+                    )
                 charge.kill()._wait(5)
 
 
@@ -105,8 +110,8 @@ class Charge:
             signal_all(self.targets, actor, STOP, reply)
         return self._stopping
 
-    def restart(self, procs: set[ProcId]) -> None:
-        """Start again those of `procs` that were lost."""
+    def restart(self, procs: set[ProcId]) -> set[ProcId]:
+        """Start again those of `procs` that were lost, and return them."""
         with _restarting:
             ranks = [rank for rank in sorted(self.lost.copy()) if self.procs[rank] in procs]
             targets = targets_of((rank, self.procs[rank]) for rank in ranks)
@@ -117,6 +122,7 @@ class Charge:
                 )
             self.lost.difference_update(ranks)
             self._start(targets, self.address)
+            return {self.procs[rank] for rank in ranks}
 
 
 _charges: dict[str, Charge] = {}

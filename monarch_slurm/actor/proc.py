@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.failure import format_exception
+from monarch_slurm.actor.forks import restore_sigterm_in_forks
 from monarch_slurm.actor.instance import ProcessExit
 from monarch_slurm.actor.lifeline import allow_many_descriptors, ignore_signal
 from monarch_slurm.actor.messages import Message
@@ -35,6 +36,8 @@ def main(descriptor: int) -> None:
     faulthandler.register(STACK_SIGNAL, welcome.stack_file)
     for number in welcome.ignored_signals:
         signal.signal(number, ignore_signal)
+    if signal.SIGTERM in welcome.ignored_signals:
+        restore_sigterm_in_forks()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, welcome.ignored_signals)
     heritage = welcome.heritage

@@ -3,17 +3,20 @@
 import logging
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorMesh, Troupe
 from monarch_slurm.actor.calls import Targets, expect_all, run_in, signal_all, targets_of
-from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.future import Future, in_background
 from monarch_slurm.actor.marks import Method, describe_methods, is_async, read_methods
 from monarch_slurm.actor.messages import PING, RELAY_PROC, SERVICE, Address, ProcId
 from monarch_slurm.actor.ownership import ActorCharge, ProcCharge, find_charge
 from monarch_slurm.actor.payload import pack, pack_arguments, unsendable
 from monarch_slurm.actor.shape import Extent, Mesh
+
+if TYPE_CHECKING:
+    from monarch_slurm.actor.host_mesh import HostMesh
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
@@ -51,10 +54,18 @@ class ProcMesh(Mesh[ProcId]):
         signal_all(targets, SERVICE, PING, reply)
         return future
 
+    @property
+    def host_mesh(self) -> "HostMesh":
+        """The hosts of these procs, along `hosts`."""
+        from monarch_slurm.actor.host_mesh import HostMesh
+
+        hosts = list(dict.fromkeys(host for host, _ in self._members))
+        return HostMesh(Extent(["hosts"], [len(hosts)]), hosts)
+
     def spawn(self, name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
         """Build an actor in every proc, and return their mesh at once. The caller owns it."""
         if not (isinstance(Class, type) and issubclass(Class, Actor)):
-            raise ValueError(f"{Class!r} must be a subclass of Actor.")
+            raise ValueError(f"{Class!r} must be a subclass of Actor, as in spawn(name, Class).")
         methods = _checked_methods(Class)
         constructor = (lambda _: None) if Class.__init__ is object.__init__ else Class.__init__
         Method(Class.__name__, constructor, None).check(1 + len(args), kwargs)
@@ -149,19 +160,32 @@ def this_proc() -> ProcMesh:
     return ProcMesh(Extent([], []), [(here.host, here.proc)])
 
 
-def respawn(mesh: Actor | ProcMesh) -> Future[Any]:
+def respawn(mesh: Actor | ProcMesh) -> Future[None]:
     """Start the lost members of a mesh, or of a slice, afresh. Existing references reach them.
 
     An actor is built with its first arguments, in a new process if its own has died. Call this in
-    the process that spawned the mesh. Returns the mesh's `initialized`.
+    the process that spawned the mesh. The future is ready when all members are up.
     """
     if not isinstance(mesh, ActorMesh | ProcMesh):
         raise TypeError(f"respawn takes a mesh of actors or of procs, not {mesh!r}.")
     charge = find_charge(mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name)
     if charge is None:
         raise ValueError(f"{mesh!r} was stopped, or was spawned by another process.")
-    procs = set(mesh._members)
-    if isinstance(charge, ActorCharge) and (home := find_charge(charge.proc_mesh)):
-        home.restart(procs)
-    charge.restart(procs)
-    return mesh.initialized
+    procs, restarted = set(mesh._members), set[ProcId]()
+    home = find_charge(charge.proc_mesh) if isinstance(charge, ActorCharge) else None
+
+    def restart() -> set[ProcId]:
+        if home:
+            home.restart(procs - restarted)
+        started = charge.restart(procs - restarted)
+        restarted.update(started)
+        return started
+
+    def await_all() -> None:
+        """Ranks often die together, and not all may have been heard of yet."""
+        while error := mesh.initialized.exception():
+            if not restart() and (error := mesh.initialized.exception()):
+                raise error
+
+    restart()
+    return in_background(await_all)

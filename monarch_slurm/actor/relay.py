@@ -240,7 +240,15 @@ class Relay:
     def _kill_later(self, proc: _Proc) -> None:
         assert proc.child
         proc.stopping = True
-        timer = threading.Timer(STOP_SECONDS, proc.child.kill)
+        child = proc.child
+
+        def kill() -> None:
+            if self._procs.get(proc.name) is proc:
+                words = f"did not stop in {STOP_SECONDS} s, and is killed"
+                self.output.add((child.label, 2, words, [child.rank]))
+                child.kill()
+
+        timer = threading.Timer(STOP_SECONDS, kill)
         timer.daemon = True
         timer.start()
 

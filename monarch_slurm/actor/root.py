@@ -7,22 +7,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from queue import Queue
-from typing import Any, ParamSpec, TypeVar
 
 from monarch_slurm.actor import runtime
-from monarch_slurm.actor.actor_mesh import Actor
-from monarch_slurm.actor.calls import expect_all, open_answer, signal_all, targets_of
 from monarch_slurm.actor.failure import MeshFailure
 from monarch_slurm.actor.future import Future, in_background
-from monarch_slurm.actor.messages import SERVICE, LastWords
+from monarch_slurm.actor.messages import LastWords
 from monarch_slurm.actor.ownership import STOP_SECONDS, Owner, scope
-from monarch_slurm.actor.payload import pack
-from monarch_slurm.actor.proc_mesh import this_proc
-
-A = TypeVar("A", bound=Actor)
-P = ParamSpec("P")
 
 _GRACE_SECONDS = 10
 _HURRIED_STOP_SECONDS = 2
@@ -38,8 +30,6 @@ class Root(Owner):
     def __init__(self) -> None:
         super().__init__()
         self.fatal: MeshFailure | None = None
-        self.controllers: dict[str, Any] = {}
-        self.controllers_lock = threading.Lock()
         self._failures: Queue[MeshFailure] = Queue()
         self._has_thread = threading.Lock()
         self._is_finishing = False
@@ -117,42 +107,3 @@ def exit_now(status: int) -> None:
 def shutdown_context() -> Future[None]:
     """Stop all that the main program has spawned. It happens by itself at exit."""
     return in_background(runtime.current().residents.root.stop_charges)
-
-
-class _Shield(Owner):
-    """Owns a controller, whose failure is not the program's."""
-
-    name = "main"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.failure: MeshFailure | None = None
-
-    def supervise(self, failure: MeshFailure) -> None:
-        self.failure = failure
-
-
-def get_or_spawn_controller(
-    name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
-) -> Future[A]:
-    """The program's one actor of this name, in the main process. The first caller builds it."""
-    targets = targets_of([(0, runtime.current().main)])
-    payload = pack((_controller, (name, Class, args, kwargs)))
-    reply, future = expect_all(targets, lambda answers: open_answer(answers[0]))
-    signal_all(targets, SERVICE, "get_or_spawn_controller", reply, payload)
-    return future
-
-
-def _controller(name: str, cls: type[Actor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    root = runtime.current().residents.root
-    with root.controllers_lock:
-        if name not in root.controllers:
-            shield = _Shield()
-            scope.set((shield, 0, ([], [])))
-            mesh = this_proc().spawn(name, cls, *args, **kwargs)
-            root.charges.update(shield.charges)
-            root.controllers[name] = mesh, shield
-    mesh, shield = root.controllers[name]
-    if shield.failure:
-        raise ValueError(f"The controller {name!r} has failed: {shield.failure.reason}")
-    return mesh

@@ -1,6 +1,7 @@
 """The actor machinery of one process: who it is, its ports, and its way to the relay."""
 
 import itertools
+import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -87,6 +88,20 @@ def current() -> Runtime:
                 start_plain_program()
     assert _current is not None
     return _current
+
+
+def _refuse_in_fork(message: Routed) -> None:
+    raise RuntimeError("A forked process cannot use its parent's meshes and ports.")
+
+
+def _after_fork() -> None:
+    global _current
+    if _current:
+        _current.send = _refuse_in_fork
+        _current = None if _current.relay else _current  # a program's fork may have its own
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def install(runtime: Runtime) -> None:

@@ -19,8 +19,8 @@ from monarch_slurm.actor.calls import (
 from monarch_slurm.actor.channel import Port, ReplyPort
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.marks import Method
-from monarch_slurm.actor.messages import PING, VALUE, Address, Answer, ProcId
-from monarch_slurm.actor.ownership import scope
+from monarch_slurm.actor.messages import MARKER, VALUE, Address, Answer, ProcId
+from monarch_slurm.actor.ownership import Owner, scope
 from monarch_slurm.actor.payload import Payload, pack_arguments
 from monarch_slurm.actor.pressure import Throttle
 from monarch_slurm.actor.shape import Extent, ValueMesh
@@ -44,7 +44,7 @@ class Route:
 
     def _mark(self) -> Future[None]:
         reply, passed = expect_end(self.targets, lambda: None)
-        signal_all(self.targets, self.actor, PING, reply)
+        signal_all(self.targets, self.actor, MARKER, reply)
         return passed
 
 
@@ -95,7 +95,8 @@ class Endpoint(Generic[P, R]):
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """One future for each actor, filled in the order in which the replies arrive."""
         payload = self._pack(args, kwargs)
-        futures: list[Future[R]] = [Future() for _ in self._route.procs]
+        futures: list[Future[R]] = [Future(_ours=True) for _ in self._route.procs]
+        futures[-1]._before_waiting = self._deadlock_check(self._route.targets)
         unfilled = deque(futures)
 
         def fill(answers: list[Answer], is_last: bool) -> bool:
@@ -124,20 +125,26 @@ class Endpoint(Generic[P, R]):
     ) -> Future[T]:
         payload = self._pack(args, kwargs)
         reply, future = expect_all(targets, combine)
-        route = self._route
-        if route.passes_here and (here := scope.get()) and here[0].name == route.actor:
-            on_this_host = targets.get(route.runtime.host, [])
-            if any(proc == route.runtime.proc for proc, _ in on_this_host):
-                future._before_waiting = here[0].require_free_mailbox
+        future._before_waiting = self._deadlock_check(targets)
         self._send(targets, payload, reply)
         return future
+
+    def _own_instance(self) -> Owner | None:
+        """The sender, if it is one of the receivers."""
+        here = scope.get() if self._route.passes_here else None
+        return here[0] if here and here[0].name == self._route.actor else None
+
+    def _deadlock_check(self, targets: Targets) -> Callable[[], None] | None:
+        here, instance = self._route.runtime, self._own_instance()
+        if instance and any(proc == here.proc for proc, _ in targets.get(here.host, [])):
+            return instance.require_free_mailbox
+        return None
 
     def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
         self._method.check(1 + self._takes_port + len(args), kwargs)
         payload = pack_arguments(self._method.title, args, kwargs) if args or kwargs else b""
-        route = self._route
-        if not (route.passes_here and (here := scope.get()) and here[0].name == route.actor):
-            route.throttle.admit(payload)
+        if not self._own_instance():
+            self._route.throttle.admit(payload)
         return payload
 
     def _send(

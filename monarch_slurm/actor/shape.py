@@ -41,6 +41,8 @@ class Point(Mapping[str, int]):
     """A place in an extent: the index along each dimension, and the flat `rank`."""
 
     def __init__(self, rank: int, extent: Extent) -> None:
+        if not 0 <= rank < extent.nelements:
+            raise ValueError(f"Rank {rank} is outside the extent {extent}.")
         self.rank = rank
         self.extent = extent
 
@@ -125,9 +127,11 @@ class Mesh(Generic[T]):
         labels, sizes, strides = zip(*dimensions, strict=True) if dimensions else ((), (), ())
         return type(self)(Extent(labels, sizes), self._whole, Window(offset, strides))
 
-    def _require_labels(self, action: str, labels: Iterable[str]) -> None:
+    def _require_labels(
+        self, action: str, labels: Iterable[str], error: type[Exception] = ValueError
+    ) -> None:
         if unknown := sorted(set(labels) - set(self.extent)):
-            raise TypeError(f"Cannot {action} {unknown}; the dimensions are {self.extent.labels}.")
+            raise error(f"Cannot {action} {unknown}; the dimensions are {self.extent.labels}.")
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -142,7 +146,7 @@ class Mesh(Generic[T]):
 
     def slice(self, /, **dims: Index) -> Self:
         """An index removes its dimension; a Python slice keeps it."""
-        self._require_labels("slice by", dims)
+        self._require_labels("slice by", dims, TypeError)
         offset, kept = self._window.offset, []
         for label, size, stride in self._dimensions():
             choice = dims.get(label, slice(None))
@@ -184,12 +188,11 @@ class Mesh(Generic[T]):
         return self._view(self._window.offset, renamed)
 
     def flatten(self, name: str) -> Self:
-        """One dimension in place of all. The members must be evenly spaced in the whole mesh."""
+        """One dimension in place of all."""
         spread = [(size, stride) for _, size, stride in self._dimensions() if size > 1]
-        unit = spread[-1][1] if spread else 1
-        if tuple(stride for _, stride in spread) != _row_major([n for n, _ in spread], unit):
+        if tuple(stride for _, stride in spread) != _row_major([n for n, _ in spread]):
             raise ValueError("A slice that is not contiguous cannot be flattened. Flatten first.")
-        return self._view(self._window.offset, [(name, len(self), unit)])
+        return self._view(self._window.offset, [(name, len(self), 1)])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extent})"

@@ -28,6 +28,11 @@ class Checkpoint:
         """Where it is written, and where it is taken apart."""
         return self.path.with_suffix(_PARTIAL)
 
+    @property
+    def relative_path(self) -> str:
+        """From the run directory."""
+        return f"{self.path.parent.name}/{self.path.name}"
+
     def publish(self) -> None:
         sync_directory(self.partial)
         self.partial.rename(self.path)

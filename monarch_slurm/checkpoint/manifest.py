@@ -1,17 +1,23 @@
 """A checkpoint's manifest: the size and checksum of each file, and where training stood."""
 
+import errno
 import hashlib
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.rundir import known_fields, replace_file
 
 FORMAT = 1
 NAME = "manifest.json"
+_RETRY_SECONDS = (0.1, 2, 20)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +51,7 @@ class Manifest:
     @classmethod
     def read(cls, directory: Path) -> "Manifest":
         try:
-            content = json.loads((directory / NAME).read_bytes())
+            content = json.loads(_insistently((directory / NAME).read_bytes))
             # The checksum comes first: a flipped bit in the version is damage, not a new format.
             if content.pop("sha256") != _digest(content):
                 raise CheckpointError(f"{NAME} does not match its own checksum")
@@ -64,14 +70,30 @@ def find_damage(directory: Path, records: Iterable[FileRecord]) -> str | None:
     for record in records:
         path = directory / record.name
         try:
-            if (size := path.stat().st_size) != record.bytes:
+            if (size := _insistently(path.stat).st_size) != record.bytes:
                 return f"{record.name} has {size} bytes instead of {record.bytes}"
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
-                    return f"{record.name} does not match its checksum"
+            if _insistently(partial(_checksum, path)) != record.sha256:
+                return f"{record.name} does not match its checksum"
         except OSError as error:
             return f"{record.name} cannot be read: {error.strerror}"
     return None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _insistently(read: Callable[[], T]) -> T:
+    """A network file system's passing error is no damage."""
+    for pause in _RETRY_SECONDS:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN):
+                raise
+        time.sleep(pause)
+    return read()
 
 
 def _digest(content: dict[str, Any]) -> str:

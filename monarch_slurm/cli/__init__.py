@@ -33,12 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(version("monarch-slurm"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="monarch-slurm",
         description="Fault-tolerant PyTorch training on Slurm.",
         epilog="To begin: monarch-slurm init && monarch-slurm run recipes/tiny.yaml",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(group: Any, name: str, command: Callable[[argparse.Namespace], int | None]) -> Any:

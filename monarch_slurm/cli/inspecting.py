@@ -78,6 +78,7 @@ def checkpoint_verify(arguments: Namespace) -> int:
     if given.is_dir() and (given.name.startswith("step-") or (given / "manifest.json").exists()):
         paths = [given]
     else:
+        given = given.parent if given == RunDir(given.parent).checkpoints else given
         paths = [checkpoint.path for checkpoint in list_checkpoints(RunDir.existing(given))]
     if not paths:
         print("The run has no checkpoint.")

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from monarch_slurm.launch.handle import Run, wait_for_end
@@ -62,19 +63,20 @@ def submit(arguments: Namespace) -> int:
 
 def stop(arguments: Namespace) -> None:
     """Have a run save and exit, and wait until it has."""
-    handle = Run(arguments.dir)
-    handle.stop()
-    _say_how_it_ended(handle)
+    _end(Run(arguments.dir), Run.stop)
 
 
 def cancel(arguments: Namespace) -> None:
     """End a run at once, without saving."""
-    handle = Run(arguments.dir)
-    handle.cancel()
-    _say_how_it_ended(handle)
+    _end(Run(arguments.dir), Run.cancel)
 
 
-def _say_how_it_ended(handle: Run) -> None:
+def _end(handle: Run, how: Callable[[Run], None]) -> None:
+    if History.read(RunDir(handle.dir)).finished:
+        print(
+            "Nothing was running. A job queued with sbatch is unknown until it starts: use scancel."
+        )
+    how(handle)
     status = handle.wait()
     saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
     where = f" at step {status.step}. Latest checkpoint: {saved}" if status.steps else ""

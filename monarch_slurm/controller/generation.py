@@ -68,6 +68,8 @@ class Generation:
         self.is_working = False
         """Whether the workers have started, and may have something to save."""
         self.draining = False
+        self.was_signalled = False
+        """Whether Slurm has sent SIGTERM to the workers too."""
         self._number = number
         self._setting = setting
         self._saved_before = saved_before
@@ -87,6 +89,10 @@ class Generation:
 
     def excuses(self, failure: MeshFailure) -> bool:
         """Whether the end of one of its workers was as it should be."""
+        return False
+
+    def has_saved_by_itself(self) -> bool:
+        """Of code that keeps its own checkpoints."""
         return False
 
     def unled_silence(self) -> float | None:
@@ -152,7 +158,7 @@ class Generation:
         leases = Leases(
             recipe, trainers, reports, self._recorder, position, checkpoint_at, self._tell
         )
-        return leases, f"checkpoints/{checkpoint.path.name}" if checkpoint else None
+        return leases, checkpoint.relative_path if checkpoint else None
 
     def _choose_device(self, hosts: list[str]) -> tuple[str, int]:
         cluster, mesh = self._setting.stored.recipe.cluster, self._setting.hub.mesh

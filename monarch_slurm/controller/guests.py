@@ -1,10 +1,9 @@
 """Generations that run the user's own code: a torchrun script, or a controller program."""
 
 import contextlib
-import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, cast
 
@@ -13,17 +12,16 @@ from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, Su
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.controller.generation import Generation, pids_by_host
+from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.events import Event
 from monarch_slurm.guest.orders import Entered, Left, OrderTaker
 from monarch_slurm.guest.runner import Runner, pass_on_sigterm
 from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.trainer import Trainer
 
 HANDLER_SECONDS = 120
 """How long code with a SIGTERM handler has to save and exit, if the job lasts."""
 _POLL_SECONDS = 0.05
-_MAX_FILES = 10_000
 
 
 class GuestGeneration(Generation):
@@ -87,7 +85,9 @@ class GuestGeneration(Generation):
     def _drain(self) -> Event:
         assert self._procs
         self._note_files()
-        asked = [run_in([proc], pass_on_sigterm) for proc in self._procs._members]
+        asked = [
+            run_in([proc], pass_on_sigterm, self.was_signalled) for proc in self._procs._members
+        ]
         deadline = time.monotonic() + HANDLER_SECONDS
         handlers = set()
         for rank, answer in enumerate(asked):
@@ -100,12 +100,15 @@ class GuestGeneration(Generation):
         self._note_files()
         return events.Drained(step=self.step)
 
+    def has_saved_by_itself(self) -> bool:
+        setting = self._setting
+        return self.leases is None and has_written_since(
+            self._started_at, setting.rundir, setting.stored.recipe.run.args
+        )
+
     def _note_files(self) -> None:
-        """Code that keeps its own checkpoints shows progress by what it writes."""
-        if self.leases is None:
-            times = _change_times(self._setting.rundir, self._setting.stored.recipe.run.args)
-            if any(at > self._started_at for at in itertools.islice(times, _MAX_FILES)):
-                self._tell(events.Progressed())
+        if self.has_saved_by_itself():
+            self._tell(events.Progressed())
 
 
 def _size(path: os.PathLike[str]) -> int:
@@ -113,20 +116,6 @@ def _size(path: os.PathLike[str]) -> int:
         return os.path.getsize(path)
     except OSError:
         return 0
-
-
-def _change_times(rundir: RunDir, args: list[str]) -> Iterator[float]:
-    """Of the run directory less our own part, and of the paths among the arguments."""
-    named = [os.path.abspath(arg.rpartition("=")[2]) for arg in args if arg.rpartition("=")[2]]
-    ours = {str(path) for path in vars(rundir).values()} - {str(rundir)}
-    paths = [*named, str(rundir)]
-    for path in paths:  # breadth first, as it grows
-        with contextlib.suppress(OSError):
-            if path in ours or os.path.basename(path).startswith("."):
-                continue
-            if os.path.isdir(path):
-                paths += [os.path.join(path, name) for name in os.listdir(path)]
-            yield 0 if os.path.isdir(path) else os.path.getmtime(path)
 
 
 class ProgramGeneration(GuestGeneration):
@@ -158,12 +147,14 @@ class ScriptGeneration(GuestGeneration):
         store = serve_store(hub.invitation.address)  # as torchrun's agent does
         self._announce(runners, "script", device)
         entry = Entry.parse(recipe.run.script)
-        runners.run_script.broadcast(entry, recipe.run.args, hub.invitation.address, store.port)
+        shares_gpus = device == "cuda" and not self._setting.on_slurm and len(hub.mesh) > 1
+        place = (hub.invitation.address, store.port)
+        runners.run_script.broadcast(entry, recipe.run.args, *place, shares_gpus)
 
         def lead_if_asked() -> Event | None:
             if not isinstance(entered := _take(news, _POLL_SECONDS), Entered):
                 return None
-            self._is_leading = True
+            self.began, self._is_leading = time.monotonic(), True  # restoring has its own time
             try:
                 ending = self._lead(entered.steps, takers, reports, news)
             except SupervisionError:  # if by a failure, that reaches the controller by its hook

@@ -97,7 +97,6 @@ class Recorder:
         except OSError as error:
             shutil.rmtree(checkpoint.partial, ignore_errors=True)
             return events.CheckpointFailed(step=checkpoint.step, reason=str(error))
-        seconds = round(time.monotonic() - began, 3)
         self._at_best(lambda: catalog.prune(self._rundir, self._recipe.checkpoint.keep))
-        path = str(checkpoint.path.relative_to(self._rundir.path))
+        seconds, path = round(time.monotonic() - began, 3), checkpoint.relative_path
         return events.CheckpointCommitted(step=checkpoint.step, path=path, seconds=seconds)

@@ -4,10 +4,12 @@ import contextlib
 
 from monarch_slurm import events
 from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.recipe.schema import RecoverySection
+from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
@@ -37,6 +39,10 @@ def rescue(
         if history.job_epoch != job_epoch:
             return
         authority = Authority(rundir, history, recovery, job)
+        run = StoredRecipe.read(rundir).recipe.run
+        unled = history.generation if run.has_guest and not history.steps else None
+        if unled and has_written_since(unled.time, rundir, run.args):
+            authority.record(events.Progressed())
         action = authority.record(ending) if ending else None
         if ending is None or isinstance(ending, events.Interrupted):
             action = authority.record(cause or _controller_lost(rundir, history))

@@ -23,11 +23,7 @@ def newest_verified(
                     raise CheckpointError(damage)
         except CheckpointError as error:
             skipped[checkpoint] = str(error)
-            tell(
-                events.CheckpointSkipped(
-                    path=f"checkpoints/{checkpoint.path.name}", reason=str(error)
-                )
-            )
+            tell(events.CheckpointSkipped(path=checkpoint.relative_path, reason=str(error)))
             continue
         for damaged in skipped:
             damaged.set_aside()

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import time
 from queue import Empty, SimpleQueue
 
@@ -123,9 +124,9 @@ class Supervisor:
             return completed
         if self._generation.draining:
             return events.Drained(step=self._generation.step)
-        if signal := self._signal():
+        if interruption := self._signal():
             self._inbox.put(completed)
-        return signal or completed
+        return interruption or completed
 
     def _is_news(self, matter: object) -> bool:
         is_new = matter not in self._noticed
@@ -139,8 +140,12 @@ class Supervisor:
     def _signal(self) -> Event | None:
         assert self._history.job_epoch is not None
         asked_to_vacate = self._rundir.requested("vacate", self._history.job_epoch)
-        if not (self._signals.take() or (asked_to_vacate and self._is_news("vacate"))):
+        number = self._signals.take()
+        if not (number or (asked_to_vacate and self._is_news("vacate"))):
             return None
+        # The save begins now, since a busy slurmctld could use up the grace time.
+        self._generation.was_signalled |= number == signal.SIGTERM
+        self._generation.draining = True
         info = self._clock.refresh() if self._clock else None
         ending = self._job.ending(info) if self._job and info else None
         return self._interruption(ending or events.Interrupted(cause="signal"))
@@ -154,10 +159,7 @@ class Supervisor:
         return event if can_come_back else events.StopRequested()
 
     def _failure(self) -> Event | None:
-        prefix = f"{self._generation.name}-"
-        current = [
-            (at, failure) for at, failure in self._failures if failure.mesh_name.startswith(prefix)
-        ]
+        current = self._failures.copy()
         if not current:
             return None
         failures = [failure for _, failure in current]
@@ -168,6 +170,10 @@ class Supervisor:
         if losses := self._setting.hub.losses():  # a program may have been the one to notice
             failures.append(MeshFailure("", (), losses[0].name, losses[0].reason, host_lost=True))
         generation = self._generation
+        # An error of the code's own may follow each save, and so prove nothing.
+        is_external = any(f.host_lost or (f.exit_status or 0) < 0 for f in failures)
+        if is_external and generation.has_saved_by_itself():
+            self._record(events.Progressed())
         return diagnosis.first_cause(failures, self._rundir, generation.step, generation.label)
 
     def _deadline(self) -> Event | None:

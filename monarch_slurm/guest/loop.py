@@ -1,6 +1,7 @@
 """The opt-in that gives a script checkpoints, a save before the time limit, and TensorBoard."""
 
 import math
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -71,7 +72,8 @@ class Loop:
                     case Restore(directory, position):
                         self._position = position
                         if directory:
-                            self._state.restore(directory, taker.rank, taker.workers)
+                            with self._state.on_own_device():
+                                self._state.restore(directory, taker.rank, taker.workers)
                     case Train(last_step):
                         yield from self._train(last_step)
                         self._report(taker)
@@ -83,6 +85,11 @@ class Loop:
                         return
         except GeneratorExit:
             self._report(taker)
+            if taker.rank == 0 and (step := self._position.step) < count:
+                print(
+                    f"Left the loop in step {step + 1} of {count}, with no last save.",
+                    file=sys.stderr,
+                )
             taker.news.send(Left(self._position.step))
             futures.wait(self._writing)
             raise
@@ -113,7 +120,8 @@ class Loop:
         taker.reports.send(StepsDone(self._position, steps))
 
     def _save(self, order: Save, taker: OrderTaker) -> None:
-        state = self._state.capture(taker.rank, taker.workers)
+        with self._state.on_own_device():
+            state = self._state.capture(taker.rank, taker.workers)
         if not (self._saver and self._saver.follow(state)):
             self._saver = Saver(state, taker.rank, torch.device("cpu"))
         writing = self._saver.save(order.directory)

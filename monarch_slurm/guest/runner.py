@@ -29,8 +29,21 @@ class Runner(Actor):
         return os.getpid()
 
     @endpoint
-    def run_script(self, entry: Entry, args: list[str], address: str, port: int) -> None:
-        os.environ.update(rank_environment(current_rank(), address, port), ROLE_NAME="default")
+    def run_script(
+        self, entry: Entry, args: list[str], address: str, port: int, shares_gpus: bool
+    ) -> None:
+        """With `shares_gpus`, the nodes are one machine, and each must see only its part."""
+        point = current_rank()
+        os.environ.update(rank_environment(point, address, port), ROLE_NAME="default")
+        if shares_gpus:
+            name = (
+                "HIP_VISIBLE_DEVICES"
+                if "HIP_VISIBLE_DEVICES" in os.environ
+                else "CUDA_VISIBLE_DEVICES"
+            )
+            visible = os.environ.get(name, ",".join(map(str, range(point.extent.nelements))))
+            first = point["hosts"] * point.size("gpus")
+            os.environ[name] = ",".join(visible.split(",")[first : first + point.size("gpus")])
         with _ending_the_process():
             run_entry(entry, args)
 
@@ -42,19 +55,23 @@ class Runner(Actor):
 
 @contextlib.contextmanager
 def _ending_the_process() -> Iterator[None]:
+    pid = os.getpid()
     try:
         yield
     except SystemExit as leaving:
         raise ProcessExit(leaving.code) from None
     except BaseException as exception:
         print(format_exception(exception), end="", file=sys.stderr)
+        if os.getpid() != pid:  # in a fork, whose failure is not the rank's
+            raise ProcessExit(1) from None
         raise
     raise ProcessExit(0)
 
 
-def pass_on_sigterm() -> bool:
+def pass_on_sigterm(has_had_it: bool) -> bool:
     """Returns whether the code has a handler, and so may want a moment to save."""
     handler = signal.getsignal(signal.SIGTERM)
-    if is_handled := callable(handler) and handler is not ignore_signal:
+    is_handled = callable(handler) and handler is not ignore_signal
+    if is_handled and not has_had_it:
         os.kill(os.getpid(), signal.SIGTERM)
     return is_handled

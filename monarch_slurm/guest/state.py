@@ -3,6 +3,7 @@
 import io
 import random
 import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.staging import StatePath, locate
+from monarch_slurm.errors import NewerFormatError
 
 Tensors = dict[StatePath, torch.Tensor]
 
+FORMAT = 1
 _PER_RANK = "per_rank"
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -45,6 +48,11 @@ class ScriptState:
             if any(parameter not in self._names for parameter in _parameters(optimizer)):
                 raise ValueError(f"{key} trains parameters of a module that is not registered.")
 
+    def on_own_device(self) -> AbstractContextManager[Any]:
+        """Many scripts move their model to a GPU without making it the current one."""
+        device = next((parameter.device for parameter in self._names if parameter.is_cuda), None)
+        return torch.cuda.device(device) if device else nullcontext()
+
     def capture(self, rank: int, workers: int) -> Tensors:
         """This rank's share. The tensors are the live ones."""
         self._check_weights()
@@ -56,6 +64,7 @@ class ScriptState:
                 values |= {(key, "state", self._names[parameter], k): v for k, v in state.items()}
         tensors = {path: v for path, v in values.items() if torch.is_tensor(v) and v.numel()}
         own = {
+            "format": FORMAT,
             "workers": workers,
             "values": {path: value for path, value in values.items() if path not in tensors},
             "buffers": {path: buffer.cpu() for path, buffer in self._buffers().items()},
@@ -79,6 +88,8 @@ class ScriptState:
         own_tensor = torch.empty(saved[own_path].size, dtype=torch.uint8)
         shards.load({own_path: own_tensor}, directory)
         own = _from_tensor(own_tensor)
+        if own["format"] > FORMAT:
+            raise NewerFormatError(directory, own["format"], FORMAT)
         then = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
         if missing := sorted({*self._optimizers, *self._others} - then):
             raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")

@@ -6,8 +6,6 @@ import signal
 import time
 from collections.abc import Sequence
 
-import psutil
-
 from monarch_slurm import events
 from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.rescue import rescue
@@ -21,7 +19,7 @@ from monarch_slurm.report import liveness
 from monarch_slurm.report.follower import Follower
 from monarch_slurm.report.history import History, State
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS, Job
+from monarch_slurm.slurm.job import IS_SUCCESSOR, SCRIPT_ARGUMENTS, Job, script_arguments
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.slurm.step import srun_options
@@ -43,9 +41,9 @@ def run(recipe: Recipe, arguments: Sequence[str]) -> State:
         return Launcher(rundir, launch.stored.recipe, None, launch.claim().epoch).run()
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
-    os.environ[SCRIPT_ARGUMENTS] = json.dumps(_script_arguments() or list(arguments))
+    os.environ[SCRIPT_ARGUMENTS] = json.dumps(script_arguments() or list(arguments))
     history = History.read(rundir)
-    if _has_come_back(job, history):
+    if _has_come_back(job, history) or os.environ.get(IS_SUCCESSOR):
         return continue_in_job(rundir, job, history, set_up=True)
     try:
         batch = job.info().batch and "SLURM_STEP_ID" not in os.environ
@@ -58,16 +56,6 @@ def run(recipe: Recipe, arguments: Sequence[str]) -> State:
     launch = check_launch(recipe, job.nodes, job.id)
     epoch = launch.claim().epoch
     return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
-
-
-def _script_arguments() -> list[str]:
-    """Those of the batch script above this process, unless it has replaced itself with `exec`."""
-    for parent in psutil.Process().parents():
-        words = parent.cmdline()
-        for position, word in enumerate(words[:3]):
-            if word.endswith("/slurm_script"):
-                return words[position + 1 :]
-    return []
 
 
 def _has_come_back(job: Job, history: History) -> bool:

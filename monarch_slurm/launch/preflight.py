@@ -1,7 +1,9 @@
 """Everything that is checked before a run starts or queues, and the claim on its directory."""
 
 import os
+import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from monarch_slurm import events, journal
@@ -68,7 +70,27 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
             f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
             f"{checkpoints[-1].step}. Raise it, or start a new run with another run.dir."
         )
-    return Launch(rundir, pin(recipe, corpus, earlier), history)
+    stored = pin(recipe, corpus, earlier)
+    if not recipe.run.has_guest:
+        for note in _notes(stored.recipe, checkpoints[-1].step if checkpoints else 0):
+            print(f"note: {note}", file=sys.stderr)
+    return Launch(rundir, stored, history)
+
+
+def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
+    """What is allowed, but is seldom meant."""
+    steps, length = recipe.train.steps, recipe.optimizer.schedule_steps or 0
+    if saved_step == steps:
+        yield f"the run has already reached step {steps}. Raise train.steps to train on."
+    elif length < steps:
+        yield (
+            f"the learning rate's schedule ends at step {length}. To stretch it, set "
+            f"optimizer.schedule_steps={steps}."
+        )
+    elif recipe.optimizer.warmup_steps >= length:
+        yield "optimizer.warmup_steps is not below train.steps, so the rate never decays."
+    if not (recipe.checkpoint.every_steps or recipe.checkpoint.every_seconds):
+        yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
 
 
 def _check_workers(recipe: Recipe, nodes: int) -> None:
@@ -96,6 +118,9 @@ def _check_writable(rundir: RunDir) -> None:
 
 def _vacant_history(rundir: RunDir, own_job_id: str | None) -> History:
     history = History.read(rundir)
+    taken = [path for path in (rundir.recipe, rundir.progress) if path.exists()]
+    if taken and not rundir.journal.is_dir():
+        raise InputError(f"run.dir: {taken[0]} would be overwritten. Choose another run.dir.")
     if history.finished or history.owner is None:
         return history
     if history.batch and history.job_id != own_job_id:

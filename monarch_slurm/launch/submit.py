@@ -38,7 +38,9 @@ def submit(recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (
 
 def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
     """The checked launch, its sbatch options and its script. Nothing is written or queued."""
-    launch = check_launch(recipe, recipe.cluster.nodes)
+    extra = {name.lstrip("-"): str(value) for name, value in recipe.slurm.extra.items()}
+    asked = extra.get("nodes", "")
+    launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.nodes)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.nodes)
     options = sbatch_options(recipe, launch.rundir)
     python = recipe.slurm.python or sys.executable

@@ -84,7 +84,8 @@ def _expand(pattern: str) -> list[str]:
     matches = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
     files = sorted(path for path in matches if os.path.isfile(path))
     if not files:
-        raise InputError(f"data.files: no file matches {pattern}. Check the path.")
+        fix = "Write a list as [a.txt, b.txt]." if "," in pattern else "Check the path."
+        raise InputError(f"data.files: no file matches {pattern}. {fix}")
     if not any(os.path.getsize(path) for path in files):
         raise InputError(f"data.files: {pattern} is empty. Fill it, or take it off the list.")
     return files

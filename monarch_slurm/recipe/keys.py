@@ -68,6 +68,10 @@ def describe_unknown(name: str) -> str:
     else:
         nearest = [key for key in known if key.endswith(f".{leaf}")]
         nearest = nearest or difflib.get_close_matches(wanted, known, n=1, cutoff=0.75)
+    if section == "slurm" and not difflib.get_close_matches(
+        leaf, [item.name for item in fields(SECTIONS[section])], cutoff=0.75
+    ):
+        nearest = [key for key in known if key.endswith(f".{leaf}")] or [f"slurm.extra.{leaf}"]
     if nearest:
         return f"unknown key {name}. Did you mean {' or '.join(nearest)}?"
     if section in SECTIONS:

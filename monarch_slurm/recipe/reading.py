@@ -6,8 +6,10 @@ would make `12:00:00` the number 43200 and `off` a boolean.
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +98,11 @@ def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
     return content
 
 
+def _invisible(text: str) -> str | None:
+    found = re.search("[\u00a0\u2000-\u200d\u202f\u3000]", text)
+    return found and f"Replace the {unicodedata.name(found[0]).lower()} with a plain space."
+
+
 def _compose(content: str | bytes, place: str) -> yaml.Node | None:
     try:
         depth = 0
@@ -112,6 +119,9 @@ def _compose(content: str | bytes, place: str) -> yaml.Node | None:
             if "\\t" in str(error.problem)
             else "Check the indentation, and quote values that hold any of `: # * { [`."
         )
+        if (mark := error.problem_mark) and mark.buffer:
+            nearby = mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1]
+            fix = _invisible("".join(nearby)) or fix
         raise InputError(f"{place}{line}: not valid YAML: {error.problem}. {fix}") from None
     except yaml.YAMLError:
         raise InputError(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
@@ -150,12 +160,15 @@ class _Source:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
+            hint = " A space must follow each colon." * (":" in str(node.value))
             raise self.refuse(
-                node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`."
+                node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`.{hint}"
             )
         entries: dict[str, yaml.Node] = {}
         for key, value in node.value:
             child = self.text(f"a key of {name}", key)
+            if invisible := _invisible(child):
+                raise self.refuse(key, invisible)
             if child in entries:
                 raise self.refuse(key, f"{child} appears twice in {name}. Keep one.")
             entries[child] = value
@@ -167,9 +180,22 @@ class _Source:
                 return shlex.split(node.value)
             except ValueError as error:
                 raise self.refuse(node, f"run.args: {error}. Or write it as a list.") from None
+        if key.name == "run.args" and isinstance(node, yaml.SequenceNode):
+            return [self.text("an item of run.args", item) for item in node.value]  # `null` too
         if key.kind is list:
             return self.texts(key.name, node)
         text = self.text(key.name, node)
+        is_safeguard = key.optional and not key.auto and key.field.default is not None
+        if (
+            not text
+            and node.tag == _NULL
+            and (is_safeguard or (key.name == "run.dir" and not self.numbered))
+        ):
+            raise self.refuse(node, f"{key.name} is empty. Give it a value, or write null.")
+        if key.kind is int and re.fullmatch(r"[0-9]+[eE]\+?[0-9]{1,2}", text):
+            return int(Decimal(text))
+        if key.name == "run.dir" and (variable := re.match(r"\$(\w+)", text)):
+            raise self.refuse(node, f"run.dir: write {variable[0]} as ${{oc.env:{variable[1]}}}.")
         if node.tag == _NULL or (key.auto and text.lower() == "auto"):
             return None
         # OmegaConf would take any number for true.

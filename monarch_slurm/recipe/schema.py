@@ -140,7 +140,7 @@ class CheckpointSection:
     every_steps: int | None = setting(None, least=1)
     """Save at each multiple of this step."""
     every_seconds: float | None = setting(1800.0, above=0)
-    """Save at least this often. A crash redoes up to this much work."""
+    """Save at least this often. A crash redoes up to this much work. `null` turns it off."""
     keep: int = setting(3, least=1)
     """Checkpoints kept. With 1, a damaged checkpoint has no fallback."""
 

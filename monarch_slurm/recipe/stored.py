@@ -63,6 +63,8 @@ def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredR
             for name in _FIXED_KEYS
             if KEYS[name].of(earlier.recipe) != KEYS[name].of(recipe)
         ]
+        if any(change.startswith("model.dim ") for change in changes):  # it follows from dim
+            changes = [change for change in changes if not change.startswith("model.ffn_dim ")]
         if corpus.fingerprint != earlier.corpus.fingerprint:
             changes.append("the content of data.files has changed")
         if changes:

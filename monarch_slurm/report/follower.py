@@ -26,7 +26,7 @@ class Follower:
         self._told = sum(epoch < first_epoch for epoch, _ in self._history.record.entries)
         self._bar: tqdm[Any] | None = None
         self._output = GrowingLog(rundir.output_log)
-        self._shown_step = -1
+        self._shown: object = None
         self._shown_at = 0.0
         self._began = time.monotonic()
 
@@ -65,7 +65,8 @@ class Follower:
     def _show_progress(self) -> None:
         progress = self._rundir.read_progress()
         steps = self._history.steps
-        if not (steps and progress.step) or progress.step == self._shown_step:
+        shown = (progress.step, progress.validation_loss)
+        if not (steps and progress.step) or shown == self._shown:
             return
         losses = {"loss": progress.loss, "validation": progress.validation_loss}
         note = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None)
@@ -90,4 +91,4 @@ class Follower:
             self._shown_at = now
         else:
             return
-        self._shown_step = progress.step
+        self._shown = shown

@@ -81,7 +81,9 @@ def record_job_end(
         how = (
             f"ended as {info.state}" if info else "has left the queue (cancelled while it waited?)"
         )
-        error = f"Job {history.job_id} {how} before the run did. Start it again to resume."
+        error = (
+            f"Job {history.job_id} {how} before the run did. Mend the cause, then start it again."
+        )
         ending = events.Finished(state="failed", error=error + tail(rundir.job_log(history.job_id)))
     with contextlib.suppress(OSError, DeposedError):  # a reader need not be able to write
         Journal.claim(rundir, history.record, ending)

@@ -5,6 +5,8 @@ import os
 import re
 from dataclasses import dataclass
 
+import psutil
+
 from monarch_slurm import events
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
@@ -15,6 +17,9 @@ from monarch_slurm.slurm.script import filename_pattern
 
 SCRIPT_ARGUMENTS = "MONARCH_SLURM_SCRIPT_ARGUMENTS"
 """The variable in which the batch script's arguments reach whoever submits a successor."""
+
+IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
+"""Keeps a successor from starting anew if sbatch's answer, and so its id, was lost."""
 
 # What may have been given on sbatch's command line, and so is missing from the script.
 _CARRIED_FIELDS = {
@@ -65,7 +70,8 @@ class Job:
         """What Slurm is doing to the job, if anything. The signals are the same in every case."""
         if info.restarts > self.restart_count:
             return events.Interrupted(cause="requeued_by_slurm")
-        if info.preempted and (info.running or info.preempted_without_grace):
+        is_grace_over = info.state == "PREEMPTED" or info.preempted_without_grace
+        if info.preempted and (info.running or is_grace_over):
             return events.Interrupted(cause="preemption")
         if info.running:
             return None
@@ -103,6 +109,16 @@ class Job:
         script_arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
         output = commands.call(
             ["sbatch", "--parsable", *arguments, str(script), *script_arguments],
-            env=commands.outside_any_job(),
+            env=commands.outside_any_job() | {IS_SUCCESSOR: "1"},
         )
         return output.strip().splitlines()[-1].partition(";")[0]
+
+
+def script_arguments() -> list[str]:
+    """Those of the batch script above this process, unless it has replaced itself with `exec`."""
+    for parent in psutil.Process().parents():
+        words = parent.cmdline()
+        for position, word in enumerate(words[:3]):
+            if word.endswith("/slurm_script"):
+                return words[position + 1 :]
+    return []

@@ -167,7 +167,7 @@ def test_a_timeout_loses_no_value_and_a_single_use_port_takes_one():
     assert isinstance(receiver.recv().exception(30), KeyError)
     port, receiver = Channel.open(once=True)
     port.send(1)
-    with pytest.raises(ValueError, match="one message"):
+    with pytest.raises(RuntimeError, match="one message"):
         port.send(2)
 
 

@@ -1,12 +1,16 @@
 """Bounded queues, flat memory, and strangers on our ports."""
 
+import asyncio
+import pickle
 import textwrap
 import threading
 
 import pytest
 
-from monarch_slurm.actor import ActorError, Channel, pressure, this_host
-from tests.actor.cast import Notebook, run_program
+from monarch_slurm.actor import ActorError, Channel, pressure, this_host, this_proc
+from monarch_slurm.actor.bulk import BlobExchange
+from monarch_slurm.actor.payload import pack, unpack
+from tests.actor.cast import AsyncNotebook, Notebook, run_program
 from tests.support.runs import wait_until
 
 
@@ -176,3 +180,23 @@ def test_a_frozen_host_fails_its_calls_and_the_rest_work_on(tmp_path, monkeypatc
             spokes[1].kill()
         """,
     )
+
+
+def test_a_blob_that_is_passed_on_before_it_has_arrived_is_whole():
+    first, second, third = (BlobExchange("127.0.0.1", b"key") for _ in range(3))
+    value = bytearray(b"x" * 30_000_000)
+    blob = pack(pickle.PickleBuffer(value))
+    arriving = second.fetch(1, first.place, first.offer(2, blob), blob.spans)
+    assert unpack(third.fetch(2, second.place, second.offer(3, arriving), blob.spans)) == value
+    with pytest.raises(ConnectionError):
+        unpack(third.fetch(2, second.place, 99, blob.spans))
+
+
+def test_unfinished_concurrent_calls_hold_their_sender_back(monkeypatch):
+    monkeypatch.setattr(pressure, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(pressure, "MESSAGES_A_MARKER", 64)
+    actor = this_proc().spawn("slow", AsyncNotebook)
+    with pytest.raises(TimeoutError, match="has been full"):
+        for _ in range(2000):
+            actor.run_beside.broadcast(lambda _: asyncio.Event().wait())
+    actor.stop().get(30)

@@ -196,3 +196,12 @@ def test_nothing_outlives_a_killed_program(tmp_path):
         os.kill(pids[0], signal.SIGSTOP)
         program.kill()
     wait_until(lambda: all(map(is_gone, pids)), 30)
+
+
+def test_one_respawn_mends_ranks_that_die_together(procs, faults):
+    actors = procs.spawn("notebook", Notebook)
+    for _ in range(3):
+        actors.run.broadcast(lambda _: os._exit(1))
+        assert actors.note.call(1).exception(30)
+        respawn(actors).get(60)
+        assert len(actors.note.call(1).get(30)) == 4

@@ -244,3 +244,20 @@ def test_a_program_starts_again_after_a_failure_that_it_does_not_handle(experime
     [failure] = experiment.events("Failed")
     assert "exited with status 7" in failure["detail"]
     experiment.assert_nothing_left()
+
+
+def test_forks_can_be_terminated_but_loader_workers_ignore_a_strangers_sigterm(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import multiprocessing, subprocess, time, torch
+        multiprocessing.Process(target=time.sleep, args=[300], daemon=True).start()
+        batches = iter(torch.utils.data.DataLoader(range(50), num_workers=1))
+        next(batches)
+        subprocess.run(f"kill -TERM {batches._workers[0].pid}", shell=True, check=True)
+        print("left", len(list(batches)))
+        """,
+    )
+    result = experiment.run("cluster.nodes=1", "cluster.procs_per_node=1")
+    assert (result.returncode, "left 49" in result.stdout) == (0, True), result.stdout

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -74,3 +75,14 @@ def test_a_run_on_another_host_goes_silent_and_never_final(rundir):
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a run directory"):
         Run(tmp_path)
+
+
+def test_a_journal_of_format_1_is_read_whole(rundir):
+    """Its lines are as they were first released. Add to the file, and change nothing in it."""
+    frozen = Path(__file__).with_name("journal-format-1.jsonl").read_text()
+    (rundir.journal / "000001.jsonl").write_text(frozen)
+    read = [{"event": type(e).__name__, **vars(e)} for _, e in journal.read(rundir).entries]
+    written = [json.loads(line) for line in frozen.splitlines()[1:]]
+    assert all(old.items() <= new.items() for old, new in zip(written, read, strict=True))
+    abstract = {"Event", "ProcessEvent"}
+    assert {line["event"] for line in written} == journal._EVENT_TYPES.keys() - abstract

@@ -94,6 +94,30 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load_recipe(write(tmp_path, text.encode(encoding), "tiny.yaml")) == load_recipe(TINY)
 
 
+@pytest.mark.parametrize(
+    ("content", "override", "message"),
+    [
+        ("optimizer:\n  max_grad_norm:", "run.seed=1", "is empty"),
+        ("train:\n  steps:4", "run.seed=1", "space must follow"),
+        ("train:\n\u00a0\u00a0steps: 4", "run.seed=1", "no-break space"),
+        ("train:\n  steps:\u00a04\n  log_every: 1", "run.seed=1", "no-break space"),
+        ("run: {}", "checkpoint.every_seconds=", "is empty"),
+        ("run: {}", "run.dir=", "is empty"),
+        ("run: {}", "run.dir=$SCRATCH/x", "oc.env:SCRATCH"),
+        ("run: {}", "slurm.mem=10G", "slurm.extra.mem"),
+        ("run: {script: a.py}", "run.program=b.py", "both set"),
+        ("run: {}", "run.args=--x", "neither is set"),
+        ("run: {}", "run.script=missing.py", "cannot read"),
+        ("run: {}", "run.script=no_such_module", "no module"),
+        ("run: {}", "run.program=recipe.yaml/x.py:main", "cannot read"),
+        (f"base: {TINY}", "slurm.extra.nodes=30", "global_batch"),
+    ],
+)
+def test_likely_slips_are_named(tmp_path, capsys, content, override, message):
+    assert main(["submit", "--dry-run", str(write(tmp_path, content)), override]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_recipe_object_is_checked_like_a_file(tmp_path):
     recipe = Recipe(data=DataSection(files=[tmp_path / "a"]), slurm=SlurmSection(gpus_per_node=8))
     loaded = load_recipe(recipe, ["train.steps=5"])

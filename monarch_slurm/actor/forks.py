@@ -1,0 +1,31 @@
+"""What SIGTERM means to a fork of a proc that ignores it."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+
+from monarch_slurm.actor.lifeline import ignore_signal
+
+
+def restore_sigterm_in_forks() -> None:
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _after_fork() -> None:
+    if signal.getsignal(signal.SIGTERM) is ignore_signal:  # or `terminate()` would do nothing
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    modules = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    }
+    # A scheduler signals every process. A loader's death would end its rank before the last save.
+    if "torch.utils.data.dataloader" in modules:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_heed_only, args=(os.getppid(),), daemon=True).start()
+
+
+def _heed_only(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)
