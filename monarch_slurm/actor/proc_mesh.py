@@ -175,9 +175,11 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
     home = find_charge(charge.proc_mesh) if isinstance(charge, ActorCharge) else None
 
     def restart() -> set[ProcId]:
+        # A proc's loss is recorded before its actors', so theirs are read first.
+        lost = {charge.procs[rank] for rank in charge.lost.copy()} & (procs - restarted)
         if home:
-            home.restart(procs - restarted)
-        started = charge.restart(procs - restarted)
+            home.restart(lost)
+        started = charge.restart(lost)
         restarted.update(started)
         return started
 
