@@ -11,12 +11,16 @@ FinalState: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
 FailureCause: TypeAlias = Literal[
     "exception",
     "non_finite_loss",
+    "out_of_memory",
+    "gpu_fault",
+    "gpu_not_freed",
     "worker_died",
     "hang",
     "node_lost",
     "controller_lost",
     "job_lost",
 ]
+Rung: TypeAlias = Literal["restart", "spare", "shrink", "grow", "takeover"]
 InterruptionCause: TypeAlias = Literal["time_limit", "preemption", "signal", "requeued_by_slurm"]
 
 
@@ -81,6 +85,10 @@ class GenerationStarted(Event):
     pids: list[list[int]]
     """For each host, its workers in rank order."""
     guest: Literal["script", "program"] | None = None
+    source: Literal["disk", "memory"] = "disk"
+    training_seconds: float = 0.0
+    nodes: list[int] = field(default_factory=list)
+    """The number in the job of each of `hosts`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +98,7 @@ class LoopStarted(Event):
     step: int
     steps: int
     checkpoint: str | None
+    training_seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +139,48 @@ class Failed(Event):
     detail: str
     rank: int | None = None
     host: str | None = None
+    node: int | None = None
+    signature: str | None = None
+    """Set if the same failure at the same step would show that it is no chance."""
+    unnoticed: float = 0.0
+    """The seconds since the trouble began."""
+    training_seconds: float = 0.0
+    needs_new_job: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeLost(Event):
+    node: int
+    host: str
+    reason: str
+    for_good: bool = False
+    """Whether it is not to be used again in this job, even if it answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeReturned(Event):
+    node: int
+    host: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSkipped(Event):
+    """From now on this step uses up its samples and changes nothing."""
+
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotsOff(Event):
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultInjected(Event):
+    """In a rehearsal."""
+
+    fault: str
+    step: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +206,7 @@ class Drained(Event):
 
     step: int
     problem: str | None = None
+    training_seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +224,8 @@ class Aborted(Event):
 @dataclass(frozen=True, kw_only=True)
 class Restarted(Event):
     """The workers are being replaced inside the allocation."""
+
+    rung: Rung = "restart"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,26 +1,35 @@
 """The recovery policy: a pure function from a run's standing and an event to what happens next.
 
 No clock, I/O or torch. Whoever holds the journal folds it through `decide` to learn the standing.
+Nodes are known by their number in the job.
 """
 
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from monarch_slurm import events
-from monarch_slurm.events import Event, FinalState
+from monarch_slurm.events import Event, FinalState, Rung
 
 MAX_FAILED_SAVES = 3
+STRIKES = 3
+"""Deaths and hangs on one node, after which a spare takes its place."""
 
 
 @dataclass(frozen=True)
 class Limits:
     max_restarts: int
     max_requeues: int
+    spare_nodes: int = 0
+    min_nodes: int | None = None
+    skip_non_finite: bool = False
 
 
 @dataclass(frozen=True)
 class Restart:
-    """Replace all workers inside the allocation."""
+    """Replace all workers inside the allocation, on the standing's members."""
+
+    rung: Rung = "restart"
+    skip_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,37 @@ Action: TypeAlias = Restart | Drain | Requeue | Finish
 
 
 @dataclass(frozen=True)
+class Roster:
+    nodes: int = 1
+    wanted: int = 1
+    members: tuple[int, ...] = (0,)
+    """The nodes that train, in rank order."""
+    lost: frozenset[int] = frozenset()
+    unfit: frozenset[int] = frozenset()
+    strikes: tuple[int, ...] = ()
+
+    def reseated(self) -> "Roster":
+        """A spare takes the very place of the node that it replaces, so no other rank moves."""
+        out, strikes = self.lost | self.unfit, self.strikes.count
+        spares = sorted(
+            set(range(self.nodes)) - out - set(self.members), key=lambda n: (strikes(n), n)
+        )
+        seats = [spares.pop(0) if node in out and spares else node for node in self.members]
+        members = [node for node in seats if node not in out]
+        while spares and len(members) < self.wanted:
+            members.append(spares.pop(0))
+        for seat, node in enumerate(members):
+            if spares and strikes(node) >= strikes(spares[0]) + STRIKES:
+                members[seat] = spares.pop(0)
+        return replace(self, members=tuple(members))
+
+
+@dataclass(frozen=True)
 class Standing:
-    phase: Literal["training", "vacating", "stopping", "requeuing", "finished"] = "training"
+    phase: Literal["training", "growing", "vacating", "stopping", "requeuing", "finished"] = (
+        "training"
+    )
+    roster: Roster = Roster()
     highest_step: int = 0
     highest_saved: int = 0
     saved_anew: bool = False
@@ -52,7 +90,8 @@ class Standing:
     restarts: int = 0
     requeues: int = 0
     failed_saves: int = 0
-    last_failure: events.Failed | None = None
+    last_error: tuple[int, str] | None = None
+    """The step and signature of the last failure that had one."""
     interruption: str = ""
 
 
@@ -60,6 +99,7 @@ Decision: TypeAlias = tuple[Standing, Action | None]
 
 
 def decide(run: Standing, event: Event, limits: Limits) -> Decision:
+    is_training = run.phase in ("training", "growing")
     match event:
         case events.Launched():
             return Standing(highest_saved=run.highest_saved), None
@@ -67,19 +107,24 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, None
         case events.Finished():
             return replace(run, phase="finished"), None
-        case events.JobStarted():
-            return replace(run, phase="training"), None
+        case events.JobStarted(nodes=nodes):
+            wanted = nodes - limits.spare_nodes
+            return replace(
+                run, phase="training", roster=Roster(nodes, wanted, (*range(wanted),))
+            ), None
         case events.CancelRequested():
             return run, Finish("cancelled")
         case events.Completed():
             return run, Finish("completed")
         case events.Aborted(error=error):
             return run, Finish("failed", error)
+        case events.NodeLost() | events.NodeReturned():
+            return _after_node_news(run, event)
         case events.CheckpointSkipped():
             return replace(run, highest_saved=0), None
         case events.Progressed():
             return replace(run, saved_anew=True), None
-        case events.GenerationStarted(step=step) | events.LoopStarted(step=step):
+        case events.GenerationStarted(source="disk", step=step) | events.LoopStarted(step=step):
             return replace(run, highest_saved=max(run.highest_saved, step)), None
         case events.CheckpointCommitted(step=step) if step > run.highest_saved:
             return replace(run, highest_saved=step, saved_anew=True, failed_saves=0), None
@@ -89,10 +134,12 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, Finish("stopped")
         case events.StopRequested():
             return replace(run, phase="stopping"), Drain()
-        case events.Interrupted(cause=cause) if run.phase == "training":
+        case events.Interrupted(cause=cause) if is_training:
             return replace(run, phase="vacating", interruption=cause), Drain()
-        case events.Failed() if run.phase == "training":
-            return _after_failure(run, event, limits)
+        case events.Failed() if is_training:
+            return _after_failure(replace(run, phase="training"), event, limits)
+        case events.Drained() if run.phase == "growing":
+            return replace(run, phase="training", roster=run.roster.reseated()), Restart("grow")
         case events.Failed() | events.Drained() if run.phase == "requeuing":
             return run, Requeue()  # whoever decided this did not live to do it
         case events.Failed() | events.Drained() if run.phase == "vacating":
@@ -104,6 +151,20 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.Drained():
             return run, Finish("stopped")
     return run, None
+
+
+def _after_node_news(run: Standing, news: events.NodeLost | events.NodeReturned) -> Decision:
+    """If the node trains, its loss comes as a failure too."""
+    roster = run.roster
+    if isinstance(news, events.NodeLost):
+        unfit = roster.unfit | ({news.node} if news.for_good else set())
+        return replace(
+            run, roster=replace(roster, lost=roster.lost | {news.node}, unfit=unfit)
+        ), None
+    roster = replace(roster, lost=roster.lost - {news.node})
+    if run.phase == "training" and len(roster.reseated().members) > len(roster.members):
+        return replace(run, roster=roster, phase="growing"), Drain()
+    return replace(run, roster=roster), None
 
 
 def _after_failed_save(run: Standing, event: events.CheckpointFailed) -> Decision:
@@ -118,15 +179,30 @@ def _after_failed_save(run: Standing, event: events.CheckpointFailed) -> Decisio
 
 
 def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Decision:
-    previous = run.last_failure
-    if previous and (previous.cause, previous.step) == ("non_finite_loss", failure.step):
-        return run, Finish("failed", f"Training diverged twice at one step.\n{failure.detail}")
+    before, skip_step = run.roster, None
+    is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
+    error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
+    if error and error == run.last_error:
+        if failure.cause != "non_finite_loss":
+            return run, Finish(
+                "failed", f"The same error came twice at one step.\n{failure.detail}"
+            )
+        if not limits.skip_non_finite:
+            return run, Finish("failed", f"Training diverged twice at one step.\n{failure.detail}")
+        skip_step = failure.step + 1
     if failure.step > run.highest_step or run.saved_anew:
         run = replace(run, restarts=0, requeues=0, saved_anew=False)
-    run = replace(run, highest_step=max(run.highest_step, failure.step), last_failure=failure)
-    nodes_are_sound = failure.cause in ("exception", "non_finite_loss", "worker_died", "hang")
-    if nodes_are_sound and run.restarts < limits.max_restarts:
-        return replace(run, restarts=run.restarts + 1), Restart()
+    roster = before
+    if failure.node is not None and failure.cause in ("worker_died", "hang", "gpu_fault"):
+        roster = replace(roster, strikes=(*roster.strikes, failure.node)[-100:])
+    highest = max(run.highest_step, failure.step)
+    run = replace(run, highest_step=highest, last_error=error or run.last_error, roster=roster)
+    after = roster.reseated()
+    is_enough = len(after.members) >= min(limits.min_nodes or after.wanted, after.wanted)
+    can_stay = is_enough and not (is_too_small or failure.needs_new_job)
+    if can_stay and run.restarts < limits.max_restarts + bool(skip_step):
+        restart = Restart(_rung(failure, before.members, after.members), skip_step)
+        return replace(run, restarts=run.restarts + 1, roster=after), restart
     if run.requeues < limits.max_requeues:
         return replace(run, phase="requeuing", requeues=run.requeues + 1), Requeue()
     return run, Finish(
@@ -134,6 +210,14 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
         f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s) without getting "
         f"past step {run.highest_step}.\n{failure.detail}",
     )
+
+
+def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
+    if failure.cause == "controller_lost":
+        return "takeover"
+    if len(after) != len(before):
+        return "shrink" if len(after) < len(before) else "grow"
+    return "restart" if after == before else "spare"
 
 
 def _after_interruption(run: Standing, limits: Limits) -> Decision:

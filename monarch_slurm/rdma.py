@@ -4,6 +4,7 @@ The names are Monarch's. The transport is authenticated TCP, straight between th
 into the destination's memory; a device tensor is staged through host memory. It is not RDMA.
 """
 
+import copy
 import itertools
 import secrets
 import socket
@@ -21,7 +22,7 @@ from monarch_slurm.actor.future import in_background
 
 __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_ibverbs_available"]
 
-_REQUEST = struct.Struct("<BQQ")  # operation, region, bytes
+_REQUEST = struct.Struct("<BQQQ")  # operation, region, offset, bytes
 _READ, _WRITE, _DROP = range(3)
 _YES, _NO = b"y", b"n"
 
@@ -53,9 +54,10 @@ class _Memory:
     def _on_host(self, data: Any) -> memoryview:
         return data if isinstance(data, memoryview) else memory_at(data.data_ptr(), self.size, data)
 
-    def send(self, connection: socket.socket) -> None:
+    def send(self, connection: socket.socket, offset: int, size: int) -> None:
         data = self._data
-        send_all(connection, self._on_host(data if isinstance(data, memoryview) else data.cpu()))
+        memory = self._on_host(data if isinstance(data, memoryview) else data.cpu())
+        send_all(connection, memory[offset : offset + size])
 
     def receive(self, connection: socket.socket, size: int) -> None:
         data = self._data
@@ -75,27 +77,33 @@ class _Regions:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._doorway: Doorway | None = None
+        self._key = b""
         # Not from 1, or a dead process's handle could reach another's memory on a reused port.
         self._numbers = itertools.count(secrets.randbits(62))
-        self._exposed: dict[int, _Memory] = {}
+        self.exposed: dict[int, _Memory] = {}
 
     def expose(self, memory: _Memory) -> tuple[tuple[str, int], int]:
         here = runtime.current()
         with self._lock:
-            self._doorway = self._doorway or Doorway(here.address, here.key, self._serve)
+            if self._doorway is None or self._key != here.key:  # a new controller has a new key
+                if self._doorway:
+                    self._doorway.close()
+                self.exposed.clear()
+                self._doorway, self._key = Doorway(here.address, here.key, self._serve), here.key
             number = next(self._numbers)
-        self._exposed[number] = memory
-        return self._doorway.place, number
+            self.exposed[number] = memory
+            return self._doorway.place, number
+
+    def has(self, number: int) -> bool:
+        return number in self.exposed and self._key == runtime.current().key
 
     def _serve(self, connection: socket.socket) -> None:
         connection.settimeout(60)
-        operation, number, size = _REQUEST.unpack(receive(connection, _REQUEST.size))
-        memory = (
-            self._exposed.pop(number, None) if operation == _DROP else self._exposed.get(number)
-        )
+        operation, number, offset, size = _REQUEST.unpack(receive(connection, _REQUEST.size))
+        memory = self.exposed.pop(number, None) if operation == _DROP else self.exposed.get(number)
         connection.sendall(_YES if memory or operation == _DROP else _NO)
         if memory and operation == _READ:
-            memory.send(connection)
+            memory.send(connection, offset, size)
         elif memory and operation == _WRITE:
             memory.receive(connection, size)
             connection.sendall(_YES)
@@ -113,8 +121,21 @@ class RDMABuffer:
     def __init__(self, data: Any) -> None:
         memory = _Memory(data)
         self._size, self._is_writable = memory.size, memory.is_writable
+        self._offset = 0
         self._host = runtime.current().host_name
         self._place, self._number = _regions.expose(memory)
+
+    def _part(self, offset: int, size: int) -> Self:
+        """For reading only."""
+        part = copy.copy(self)
+        part._offset, part._size, part._is_writable = offset, size, False
+        return part
+
+    def _is_exposed(self) -> bool:
+        return _regions.has(self._number)
+
+    def _withdraw(self) -> None:
+        _regions.exposed.pop(self._number, None)
 
     def size(self) -> int:
         """In bytes."""
@@ -132,14 +153,14 @@ class RDMABuffer:
     def _transfer(self, operation: int, memory: _Memory | None, timeout: float) -> None:
         try:
             with connect(self._place, runtime.current().key, timeout) as connection:
-                size = memory.size if memory else 0
-                connection.sendall(_REQUEST.pack(operation, self._number, size))
+                size = memory.size if memory and operation == _WRITE else self._size
+                connection.sendall(_REQUEST.pack(operation, self._number, self._offset, size))
                 if receive(connection, 1) != _YES:
                     raise RuntimeError("The buffer has been dropped.")
                 if memory and operation == _READ:
                     memory.receive(connection, self._size)
                 elif memory:
-                    memory.send(connection)
+                    memory.send(connection, 0, size)
                     receive(connection, 1)
         except TimeoutError:
             raise TimeoutError(f"The buffer on {self._host} was silent for {timeout} s.") from None

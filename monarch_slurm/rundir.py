@@ -39,6 +39,7 @@ class RunDir:
         self.slurm = self.path / "slurm"
         self.control = self.path / "control"
         self.reserve = self.control / "reserve"
+        self.rehearsal = self.control / "rehearsal.json"
         self.controller_log = self.logs / "controller.log"
         self.output_log = self.logs / "output.log"
 
@@ -70,6 +71,9 @@ class RunDir:
 
     def rendezvous(self, epoch: int) -> Path:
         return self.control / f"rendezvous-{epoch}.json"
+
+    def agent_card(self, epoch: int, node: int) -> Path:
+        return self.control / "agents" / f"{epoch}-{node}.json"
 
     def request(self, kind: Request, epoch: int) -> None:
         """Leave word for the controller. The epoch keeps it from reaching a later one."""

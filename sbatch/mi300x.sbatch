@@ -9,6 +9,7 @@
 #SBATCH --mem=0
 #SBATCH --time=12:00:00
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 set -e
 

@@ -34,7 +34,12 @@ class BlobExchange:
         self._tickets = itertools.count(1)
         self._offered: dict[int, tuple[int, Blob]] = {}
         self._fetching: dict[socket.socket, int] = {}
-        self.place = Doorway(address, key, self._hand_over).place
+        self._doorway = Doorway(address, key, self._hand_over)
+        self.place = self._doorway.place
+
+    def close(self) -> None:
+        self._doorway.close()
+        self._offered.clear()
 
     def offer(self, host: int, blob: Blob) -> int:
         ticket = next(self._tickets)

@@ -1,6 +1,7 @@
 """TCP connections on which both ends prove that they hold the key, before anything else."""
 
 import contextlib
+import errno
 import hmac
 import secrets
 import socket
@@ -94,11 +95,17 @@ class Doorway:
         self._strangers = threading.Semaphore(_MAX_STRANGERS)
         threading.Thread(target=self._accept, name="doorway", daemon=True).start()
 
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+
     def _accept(self) -> None:
         while self._strangers.acquire():
             try:
                 connection, _ = self._listener.accept()
-            except OSError:  # out of descriptors, for now
+            except OSError as error:  # if not closed, then out of descriptors for now
+                if error.errno == errno.EINVAL:
+                    self._listener.close()
+                    return
                 self._strangers.release()
                 threading.Event().wait(0.1)
             else:

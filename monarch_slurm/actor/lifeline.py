@@ -59,6 +59,15 @@ def allow_many_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 131072)), hard))
 
 
+def process_state(pid: int) -> str | None:
+    """The kernel's letter for it."""
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0]
+    except OSError:
+        return None
+
+
 def describe_exit(returncode: int) -> str:
     if returncode >= 0:
         return f"exited with status {returncode}"

@@ -6,7 +6,7 @@ Messages take effect in causal order, so nobody can call an actor before its rel
 
 import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from monarch_slurm.actor.blob import Blob, Spans, carried_blob
@@ -44,7 +44,7 @@ class Heritage(NamedTuple):
 
     search_path: list[str]
     main: ProcId
-    hosts: range
+    hosts: Sequence[int]
     bootstrap: Payload | None
 
 
@@ -165,7 +165,6 @@ class Welcome(NamedTuple):
     key: bytes
     lost_hosts: list[HostLost]
     ignored_signals: tuple[int, ...]
-    stack_file: int
     heritage: Heritage
 
 

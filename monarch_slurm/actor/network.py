@@ -1,34 +1,53 @@
-"""Joins hosts into one program. One process is the hub; each other host is a spoke."""
+"""Joins nodes into one program. One process is the hub; each node's relay is a spoke.
+
+A node that was lost and joins again does so as a new host, so nothing of its past can get through.
+"""
 
 import secrets
 import threading
 import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.child import ProcSettings
 from monarch_slurm.actor.doorway import Invitation
-from monarch_slurm.actor.host_mesh import all_hosts
+from monarch_slurm.actor.host_mesh import HostMesh, all_hosts
 from monarch_slurm.actor.hosting import become_host
 from monarch_slurm.actor.messages import MAIN_HOST, Message
 from monarch_slurm.actor.store import StoreLink, serve_store
 
 # Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.
 BEAT_SECONDS = 0.5
+_OVERDUE_BEATS = 3
+
+
+@dataclass(frozen=True)
+class NodeNews:
+    node: int
+    name: str
+    loss: str | None
+    """Why it was lost, or None if it has joined."""
 
 
 class Hub:
     """Hosts the store, and declares a spoke lost when its heartbeats stop."""
 
-    def __init__(self, address: str, host_name: str, spokes: int, heartbeat_timeout: float) -> None:
+    def __init__(self, address: str, host_name: str, nodes: int, heartbeat_timeout: float) -> None:
         key = secrets.token_bytes(32)
         self.relay = become_host(MAIN_HOST, host_name, address, key, ProcSettings())
         self.store = serve_store(address)
         self.invitation = Invitation(address, self.store.port, key.hex())
+        self.news: deque[NodeNews] = deque()
+        self.names: dict[int, str] = {}
+        self.hosts: dict[int, int] = {}
+        """For each node that is present, the host that it is."""
         self._runtime = runtime.current()
-        self._runtime.hosts = range(1, spokes + 1)
-        self.mesh = all_hosts()
+        self._runtime.hosts = range(1, nodes + 1)
+        self._nodes = nodes
         self._timeout = heartbeat_timeout
-        self._names: dict[int, str] = {}
+        self._lock = threading.Lock()
         self._missed_beats: dict[int, int] = {}
         self._departed: set[int] = set()
         self._link = StoreLink(self.invitation, self._receive)
@@ -37,14 +56,19 @@ class Hub:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def missing(self) -> list[int]:
-        """The ranks of the hosts that have yet to join."""
-        return [host - 1 for host in self._runtime.hosts if host not in self._names]
+        return [node for node in range(self._nodes) if node not in self.hosts]
 
-    def host_names(self) -> list[str]:
-        return [self._names[host] for host in self._runtime.hosts]
+    def overdue(self) -> set[int]:
+        """The nodes that are present, but have missed a few heartbeats."""
+        late = {
+            host for host, missed in self._missed_beats.copy().items() if missed > _OVERDUE_BEATS
+        }
+        return {node for node, host in self.hosts.copy().items() if host in late}
 
-    def losses(self) -> list[messages.HostLost]:
-        return list(self._runtime.lost_hosts.values())
+    def use(self, nodes: Iterable[int]) -> HostMesh:
+        """Make these the program's `all_hosts()`. Raises KeyError if one is not present."""
+        self._runtime.hosts = [self.hosts[node] for node in nodes]
+        return all_hosts()
 
     def close(self, timeout: float = 3) -> None:
         """Dismiss the spokes, and wait a moment for them to say that their procs are gone."""
@@ -56,51 +80,66 @@ class Hub:
         self.relay.output.flush()
 
     def _receive(self, sender: int, message: Message) -> None:
-        if sender in self._runtime.lost_hosts:
-            return
-        self._missed_beats[sender] = 0
-        match message:
-            case messages.Heartbeat(host_name):
-                self._names[sender] = host_name
-            case messages.Shutdown():
-                self._departed.add(sender)
-            case _:
-                self.relay.handle(message)  # type: ignore[arg-type]
+        with self._lock:
+            if sender in self._runtime.lost_hosts:
+                return
+            if isinstance(message, messages.Heartbeat) and sender not in self._missed_beats:
+                self._admit(sender, message.host_name)
+            self._missed_beats[sender] = 0
+        if isinstance(message, messages.Shutdown):
+            self._departed.add(sender)
+        elif not isinstance(message, messages.Heartbeat):
+            self.relay.handle(message)  # type: ignore[arg-type]
+
+    def _admit(self, host: int, name: str) -> None:
+        node = (host - 1) % self._nodes
+        if node in self.hosts:
+            self._lose(node, "it lost touch with the controller")
+        self.names[node], self.hosts[node] = name, host
+        self.news.append(NodeNews(node, name, None))
 
     def _beat(self) -> None:
         while True:
-            for host in list(self._missed_beats):
-                self._missed_beats[host] += 1
-                if self._missed_beats[host] * BEAT_SECONDS > self._timeout:
-                    self._lose(host)
-                else:
-                    self._link.send(host, messages.Heartbeat(self._runtime.host_name))
+            with self._lock:
+                for node, host in list(self.hosts.items()):
+                    self._missed_beats[host] += 1
+                    if self._missed_beats[host] * BEAT_SECONDS > self._timeout:
+                        self._lose(node, f"it sent no heartbeat for {self._timeout:g} s")
+                    else:
+                        self._link.send(host, messages.Heartbeat(self._runtime.host_name))
             time.sleep(BEAT_SECONDS)
 
-    def _lose(self, host: int) -> None:
-        reason = f"it sent no heartbeat for {self._timeout:g} s"
-        news = messages.HostLost(host, self._names[host], reason)
-        for other in list(self._missed_beats.keys() - {host}):
+    def _lose(self, node: int, reason: str) -> None:
+        host = self.hosts.pop(node)
+        del self._missed_beats[host]
+        self.news.append(NodeNews(node, self.names[node], reason))
+        news = messages.HostLost(host, self.names[node], reason)
+        for other in self.hosts.values():
             self._link.send(other, news)
         self.relay.lose_host(news)
         self._link.blobs.forget_host(host)
-        del self._missed_beats[host]
 
 
 class Spoke:
-    """Makes this process the relay of the host of one rank in the hub's mesh."""
+    """Makes this process a node's relay. `seat` is its number, plus all nodes a rejoining."""
 
     def __init__(
-        self, invitation: Invitation, rank: int, name: str, address: str, settings: ProcSettings
+        self, invitation: Invitation, seat: int, name: str, address: str, settings: ProcSettings
     ) -> None:
-        self._relay = become_host(rank + 1, name, address, bytes.fromhex(invitation.key), settings)
+        self._relay = become_host(seat + 1, name, address, bytes.fromhex(invitation.key), settings)
         self._runtime = runtime.current()
         self._link = StoreLink(invitation, self._receive)
         self._relay.to_other_host = self._link.send
         self._dismissed = threading.Event()
         self._missed_beats = 0
+        self._has_heard = self._is_over = False
         self._link.send(MAIN_HOST, messages.Heartbeat(name))
         self._link.start()
+
+    @property
+    def hears_hub(self) -> bool:
+        is_recent = self._has_heard and self._missed_beats <= _OVERDUE_BEATS
+        return is_recent and not self._link.broken.is_set()
 
     def serve(self, heartbeat_timeout: float) -> bool:
         """Relay until dismissed (True) or the hub is lost (False), then kill the procs."""
@@ -112,15 +151,21 @@ class Spoke:
             self._missed_beats += 1
             if self._dismissed.wait(BEAT_SECONDS):
                 break
+        self._is_over = True
         self._relay.close()
         if self._dismissed.is_set():
             self._link.send(MAIN_HOST, messages.Shutdown())
             self._link.broken.wait(5)  # the hub closes the store once all have answered
+        self._link.close()
+        for host in list(self._link.peers):  # so that what this process itself waits for ends
+            self._runtime.receive(messages.HostLost(host, "", "this host has left the network"))
         return self._dismissed.is_set()
 
     def _receive(self, sender: int, message: Message) -> None:
+        if self._is_over:
+            return
         if sender == MAIN_HOST:
-            self._missed_beats = 0
+            self._missed_beats, self._has_heard = 0, True
         match message:
             case messages.Shutdown():
                 self._dismissed.set()

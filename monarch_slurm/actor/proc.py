@@ -1,7 +1,11 @@
-"""The main program of a proc: `python -m monarch_slurm.actor.proc DESCRIPTOR`."""
+"""The main program of a proc: `python -m monarch_slurm.actor.proc CONNECTION STACKS [MODULE]`.
+
+With a module, it has that warm up while it waits to be needed.
+"""
 
 import atexit
 import faulthandler
+import importlib
 import inspect
 import os
 import signal
@@ -24,16 +28,16 @@ from monarch_slurm.actor.root import exit_now
 from monarch_slurm.actor.stacks import STACK_SIGNAL
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, stack_file: int) -> None:
     faulthandler.enable()
     allow_many_descriptors()
     pipe = Pipe(socket.socket(fileno=descriptor))
     incoming = _messages(pipe)
     welcome = next(incoming)
     assert isinstance(welcome, messages.Welcome)
-    for inherited in (descriptor, welcome.stack_file):
+    for inherited in (descriptor, stack_file):
         os.set_inheritable(inherited, False)
-    faulthandler.register(STACK_SIGNAL, welcome.stack_file)
+    faulthandler.register(STACK_SIGNAL, stack_file)
     for number in welcome.ignored_signals:
         signal.signal(number, ignore_signal)
     if signal.SIGTERM in welcome.ignored_signals:
@@ -95,4 +99,6 @@ def _messages(pipe: Pipe) -> Iterator[Message]:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for module in sys.argv[3:]:
+        importlib.import_module(module).warm_up()
+    main(int(sys.argv[1]), int(sys.argv[2]))

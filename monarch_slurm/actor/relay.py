@@ -1,5 +1,6 @@
 """A host's relay: it starts and watches the host's procs, and carries their messages."""
 
+import os
 import pickle
 import select
 import socket
@@ -85,6 +86,8 @@ class Relay:
             messages.Output: self._fold,
         }
         self._poll = select.epoll()
+        self._closing = os.eventfd(0, os.EFD_CLOEXEC)
+        self._poll.register(self._closing, select.EPOLLIN)
         threading.Thread(target=self._listen, name="relay", daemon=True).start()
 
     def handle(self, message: Routed) -> None:
@@ -121,6 +124,8 @@ class Relay:
         deadline = time.monotonic() + 5
         while self.children() and time.monotonic() < deadline:
             time.sleep(0.005)
+        if not self.children():
+            os.eventfd_write(self._closing, 1)
         self.output.flush()
 
     def _deliver(self, message: messages.Deliver) -> None:
@@ -199,7 +204,7 @@ class Relay:
         for name, rank in request.targets:
             self._deaths.pop(name, None)
             try:
-                child = Child(self._settings, request.label, rank, self.output)
+                child = self._start_child(request.label, rank)
             except OSError as error:
                 reason = f"its process could not start: {error}"
                 self._deaths[name] = MeshFailure("", (rank,), here.host_name, reason)
@@ -214,7 +219,6 @@ class Relay:
                     here.key,
                     list(here.lost_hosts.values()),
                     self._settings.ignored_signals,
-                    child.stack_file,
                     request.heritage,
                 )
             )
@@ -222,6 +226,12 @@ class Relay:
             self._by_descriptor[child.pipe.connection.fileno()] = child
             self._poll.register(child.pipe.connection, select.EPOLLIN)
             threading.Thread(target=self._await_exit, args=(proc, child), daemon=True).start()
+
+    def _start_child(self, label: str, rank: int) -> Child:
+        settings = self._settings
+        child = (settings.warm_source and settings.warm_source()) or Child.fresh(settings)
+        child.assign(label, rank, settings.log_path and settings.log_path(rank, label), self.output)
+        return child
 
     def _kill_procs(self, request: messages.KillProcs) -> None:
         self._gathers.open(request.reply, SERVICE, request.targets, together=True)
@@ -255,6 +265,10 @@ class Relay:
     def _listen(self) -> None:
         while True:
             for descriptor, _ in self._poll.poll():
+                if descriptor == self._closing:
+                    os.close(self._closing)
+                    self._poll.close()
+                    return
                 with self._lock:
                     if child := self._by_descriptor.get(descriptor):
                         self._read(child)

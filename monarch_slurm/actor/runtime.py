@@ -4,7 +4,7 @@ import itertools
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from monarch_slurm.actor import messages
@@ -38,7 +38,7 @@ class Runtime:
         self.key = key
         self.main: ProcId = (host, proc)
         """The process of the main program."""
-        self.hosts = range(host, host + 1)
+        self.hosts: Sequence[int] = range(host, host + 1)
         """The hosts that the program may use."""
         self.lost_hosts: dict[int, HostLost] = {}
         self.relay: Relay | None = None

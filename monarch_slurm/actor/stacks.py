@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.child import Child
+from monarch_slurm.actor.lifeline import process_state
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.actor.output import tag
 
@@ -88,12 +89,17 @@ def _read_dump(child: Child) -> str:
 
 
 def _silence(child: Child) -> str:
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        if (state := psutil.Process(child.process.pid).status()) in ("stopped", "disk-sleep"):
-            return f"  no answer: the kernel shows the process as {state}\n"
+    if state := {"T": "stopped", "D": "stuck in I/O"}.get(process_state(child.process.pid) or ""):
+        return f"  no answer: the kernel shows the process as {state}\n"
     return "  no answer: the process is starting or ending\n"
+
+
+def stopped_ranks(label: str) -> list[int]:
+    """Called in a relay."""
+    relay = runtime.current().relay
+    assert relay
+    children = [child for child in relay.children().values() if child.label == label]
+    return [child.rank for child in children if process_state(child.process.pid) == "T"]
 
 
 def _tidy(dump: str) -> str:

@@ -16,6 +16,7 @@ from monarch_slurm.actor.messages import Message, decode, encode
 from monarch_slurm.actor.signing import Signer
 
 _FOREVER = timedelta(days=20)
+_CONNECTING = timedelta(seconds=60)
 
 
 def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
@@ -44,29 +45,39 @@ class StoreLink:
         self._host = here.host
         self._lost_hosts = here.lost_hosts
         self._receive = receive
-        self._outbox: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self.peers: set[int] = set()
 
     def start(self) -> None:
         for work in (self._send_all, self._receive_all):
             threading.Thread(target=self._connected, args=(work,), daemon=True).start()
 
+    def close(self) -> None:
+        """The threads end as soon as the store lets them."""
+        self._outbox.put((self._host, pickle.dumps(None)))
+        self._outbox.put(None)
+        self.blobs.close()
+
     def send(self, host: int, message: Message) -> None:
         if host not in self._lost_hosts:
+            self.peers.add(host)
             body, blobs = encode(message)
             tickets = [self.blobs.offer(host, blob) for blob in blobs]
             self._outbox.put((host, pickle.dumps((body, self.blobs.place, tickets))))
 
     def _connected(self, work: Callable[[TCPStore], None]) -> None:
         try:
-            work(TCPStore(*self._place, timeout=_FOREVER))
+            store = TCPStore(*self._place, timeout=_CONNECTING)
+            store.set_timeout(_FOREVER)
+            work(store)
         except DistError:
             pass
         finally:
             self.broken.set()
 
     def _send_all(self, store: TCPStore) -> None:
-        while True:
-            host, body = self._outbox.get()
+        while sending := self._outbox.get():
+            host, body = sending
             for frame in self._signer.seal(host, body):
                 store.queue_push(self._signer.inbox(host), frame)
 
@@ -74,10 +85,11 @@ class StoreLink:
         inbox = self._signer.inbox(self._host)
         while True:
             if opened := self._signer.open(store.queue_pop(inbox)):
-                self._unwrap(*opened)
+                if (wrapped := pickle.loads(opened[1])) is None:
+                    return
+                self._unwrap(opened[0], *wrapped)
 
-    def _unwrap(self, sender: int, wrapped: bytes) -> None:
-        body, place, tickets = pickle.loads(wrapped)
+    def _unwrap(self, sender: int, body: bytes, place: tuple[str, int], tickets: list[int]) -> None:
         self._receive(
             sender,
             decode(body, lambda spans: self.blobs.fetch(sender, place, tickets.pop(0), spans)),

@@ -1,7 +1,8 @@
-"""Saves one rank's shard in the background."""
+"""Stages one rank's shard in the background, and from there writes it or keeps it as a snapshot."""
 
+import itertools
 import threading
-from collections.abc import Mapping
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,48 +10,80 @@ import torch
 
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.shards import Shard, write_shard
-from monarch_slurm.checkpoint.staging import Stage, StatePath
+from monarch_slurm.checkpoint.snapshots import Keeper
+from monarch_slurm.checkpoint.staging import Stage
 
 
 class Saver:
+    """The state must not change between a request and the return of `wait_for_copy`."""
+
     def __init__(
-        self, state: Mapping[StatePath, torch.Tensor], rank: int, device: torch.device
+        self, stage: Stage, rank: int, device: torch.device, keeper: Keeper | None = None
     ) -> None:
-        self._stage = Stage(state)
+        self.stage = stage
         self._rank = rank
+        self._keeper = keeper
+        self._next_buffer = (
+            keeper.next_buffer if keeper else itertools.repeat(stage.own_buffer()).__next__
+        )
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._writer = ThreadPoolExecutor(1, "checkpoint writer")
         self._copied = threading.Event()
         self._copied.set()
 
-    def follow(self, state: Mapping[StatePath, torch.Tensor]) -> bool:
-        """Save these tensors from now on, if they fit the buffer."""
-        return self._stage.follow(state)
+    def save(
+        self, directory: Path, position: Position, reports: bytes = b""
+    ) -> Future[Shard | str]:
+        """The shard, or what kept it from being written. The copy waits for the previous one's."""
 
-    def save(self, directory: Path) -> Future[Shard]:
-        """Return at once. The state must not change until `wait_for_copy` has returned.
+        def write() -> Shard | str:
+            copies = self._copy(copied)[0]
+            sealing = self._keeper.seal(position, reports) if self._keeper else None
+            try:
+                return write_shard(self.stage.chunks, copies, directory, self._rank)
+            except OSError as error:
+                return f"rank {self._rank}: {error}"
+            finally:
+                if sealing:
+                    sealing.exception()  # a lost buddy is reported by others
 
-        There is one buffer, so the copy waits for the previous save's writing.
-        """
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        self._copied = threading.Event()
-        return self._writer.submit(self._copy_and_write, directory, self._copied)
+        copied = self._begin()
+        return self._writer.submit(write)
+
+    def snapshot(self, position: Position, reports: bytes) -> Future[float]:
+        """Ready when the buddy has it too, with the seconds that it took from training."""
+
+        def keep() -> float:
+            assert self._keeper
+            seconds = self._copy(copied)[1]
+            self._keeper.seal(position, reports).exception()
+            # On CPU, sending and receiving compete with training for the cores.
+            return seconds * (3 if self._keeper.has_buddy and not self._stream else 1)
+
+        copied = self._begin()
+        return self._writer.submit(keep)
 
     def wait_for_copy(self) -> None:
         self._copied.wait()
 
-    def _copy_and_write(self, directory: Path, copied: threading.Event) -> Shard:
+    def _begin(self) -> threading.Event:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        self._copied = threading.Event()
+        return self._copied
+
+    def _copy(self, copied: threading.Event) -> tuple[list[torch.Tensor], float]:
         try:
-            self._stage.copy(self._stream)
+            copies = self.stage.views_of(self._next_buffer())
+            clock = time.perf_counter if self._stream else time.thread_time
+            began = clock()
+            self.stage.copy_to(copies, self._stream)
+            return copies, clock() - began
         finally:
             copied.set()
-        return write_shard(self._stage, directory, self._rank)
 
 
-def saved_or_problem(
-    rank: int, position: Position, written: Future[Shard]
-) -> tuple[Shard, Position] | str:
+def answer_for(position: Position, written: Future[Shard | str]) -> tuple[Shard, Position] | str:
     """A rank's answer to the order to save."""
-    error = written.exception()
-    return f"rank {rank}: {error}" if error else (written.result(), position)
+    outcome = repr(error) if (error := written.exception()) else written.result()
+    return outcome if isinstance(outcome, str) else (outcome, position)

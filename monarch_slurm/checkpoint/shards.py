@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _Storag
 
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
-from monarch_slurm.checkpoint.staging import Chunk, Stage, StatePath
+from monarch_slurm.checkpoint.staging import Chunk, StatePath
 from monarch_slurm.rundir import replace_file
 
 _METADATA = ".metadata"
@@ -51,21 +51,23 @@ class _HashingWriter:
         pass
 
 
-def write_shard(stage: Stage, directory: Path, rank: int) -> Shard:
+def write_shard(
+    chunks: list[Chunk], copies: list[torch.Tensor], directory: Path, rank: int
+) -> Shard:
     name = f"__{rank}_0.distcp"
     directory.mkdir(exist_ok=True)
-    chunks = []
+    placed = []
     with (directory / name).open("wb") as file:
         writer = _HashingWriter(file)
-        for chunk, tensor in zip(stage.chunks, stage.copies, strict=True):
+        for chunk, tensor in zip(chunks, copies, strict=True):
             start = writer.length
             torch.save(tensor, cast(IO[bytes], writer))
             if writer.error:
                 raise writer.error
-            chunks.append((chunk, start, writer.length - start))
+            placed.append((chunk, start, writer.length - start))
         file.flush()
         os.fsync(file.fileno())
-    return Shard(FileRecord(name, writer.length, writer.digest.hexdigest()), chunks)
+    return Shard(FileRecord(name, writer.length, writer.digest.hexdigest()), placed)
 
 
 def describe(checkpoint: Checkpoint, shards: list[Shard], position: Position) -> None:

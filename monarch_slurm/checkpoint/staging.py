@@ -1,8 +1,8 @@
 """One rank's share of the state, copied into a flat host buffer with an index."""
 
 import contextlib
+import itertools
 import mmap
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -32,35 +32,39 @@ class Stage:
 
     def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
         self.chunks, self._live = _local_chunks(state)
-        starts = [0]
-        for live in self._live:
-            starts.append(starts[-1] + -(-live.nbytes // _ALIGNMENT) * _ALIGNMENT)
-        size = max(starts[-1], 1)
-        descriptor = os.memfd_create("staged-state")
-        os.ftruncate(descriptor, size)
+        padded = [-(-live.nbytes // _ALIGNMENT) * _ALIGNMENT for live in self._live]
+        self.starts = [0, *itertools.accumulate(padded)]
+        self.size = max(self.starts.pop(), 1)
+        self._views: dict[mmap.mmap, list[torch.Tensor]] = {}
+
+    def own_buffer(self) -> mmap.mmap:
         # Touching the pages now makes the first save as quick as the rest, and a lack of memory
         # shows at the start rather than hours in.
-        buffer = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        os.close(descriptor)
-        # Each has a storage of its own, since torch.save writes a tensor's whole storage.
-        self.copies = [
-            torch.frombuffer(buffer, dtype=live.dtype, count=live.numel(), offset=start).view(
-                live.shape
-            )
-            for live, start in zip(self._live, starts, strict=False)
-        ]
+        return mmap.mmap(-1, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+    def views_of(self, buffer: mmap.mmap) -> list[torch.Tensor]:
+        """Each has a storage of its own, since torch.save writes a tensor's whole storage."""
+        if buffer not in self._views:
+            self._views[buffer] = [
+                torch.frombuffer(buffer, dtype=live.dtype, count=live.numel(), offset=at).view(
+                    live.shape
+                )
+                for live, at in zip(self._live, self.starts, strict=True)
+            ]
+        return self._views[buffer]
 
     def follow(self, state: Mapping[StatePath, torch.Tensor]) -> bool:
+        """Copy these tensors from now on, if they fit."""
         chunks, live = _local_chunks(state)
         if fits := chunks == self.chunks:
             self._live = live
         return fits
 
-    def copy(self, stream: torch.cuda.Stream | None = None) -> None:
+    def copy_to(self, views: list[torch.Tensor], stream: torch.cuda.Stream | None) -> None:
         """Return when the copy is whole. On a GPU it runs on `stream`, beside training."""
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            for live, copy in zip(self._live, self.copies, strict=True):
-                copy.copy_(live)
+            if views:
+                torch._foreach_copy_(views, self._live)  # one call, so the GIL changes hands once
 
 
 def _local_chunks(
@@ -77,8 +81,8 @@ def _local_chunks(
 
 def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """This rank's part of a tensor, and where in the whole it starts."""
-    tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
-        return tensor, (0,) * tensor.dim()
+        return tensor.detach(), (0,) * tensor.dim()
     chunk = tensor.__create_chunk_list__()[0]
-    return tensor.to_local(), tuple(chunk.offsets)
+    with torch.no_grad():
+        return tensor.to_local().detach(), tuple(chunk.offsets)

@@ -77,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     submit = on_recipe("submit", starting.submit)
     submit.add_argument("--wait", action="store_true", help="follow the run until it ends")
     submit.add_argument("--dry-run", action="store_true", help="check, and print the script")
+    on_recipe("rehearse", starting.rehearse).add_argument(
+        "--submit", action="store_true", help="on Slurm, and not on this machine"
+    )
     on_run("status", inspecting.status).add_argument(
         "--json", action="store_true", help="as one JSON object"
     )

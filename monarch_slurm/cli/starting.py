@@ -9,6 +9,7 @@ from pathlib import Path
 
 from monarch_slurm.launch.handle import Run, wait_for_end
 from monarch_slurm.launch.starter import write_starter_files
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 
@@ -59,6 +60,35 @@ def submit(arguments: Namespace) -> int:
     if state in ("completed", "stopped"):
         _say_what_next(rundir, state)
     return exit_status(state)
+
+
+def rehearse(arguments: Namespace) -> int:
+    """Run a short version of a job with and without faults. Exits 1 unless they agree."""
+    from monarch_slurm.launch import launcher, rehearsal
+    from monarch_slurm.launch import submit as submitting
+    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.report.follower import Follower
+
+    def on_slurm(recipe: Recipe) -> None:
+        queued = submitting.submit(recipe)
+        try:
+            wait_for_end(RunDir(queued.dir), None, Follower(RunDir(queued.dir), 0).update)
+        except KeyboardInterrupt:
+            queued.cancel()
+            raise
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    verdict = rehearsal.rehearse(recipe, on_slurm if arguments.submit else launcher.run_here)
+    print(f"\n{'fault':<20}{'answer':<10}{'seconds to recover':>20}{'steps lost':>12}")
+    for fault, recovery in verdict.recoveries:
+        seconds = "never" if recovery.seconds is None else f"{recovery.seconds:.1f}"
+        print(f"{fault:<20}{recovery.action:<10}{seconds:>20}{recovery.steps_lost or 0:>12}")
+    print(
+        *(f"{'ok    ' if passed else 'FAILED'}  {what}" for what, passed in verdict.checks),
+        sep="\n",
+    )
+    print(f"The runs are in {verdict.folder}, which you may delete.")
+    return 0 if verdict.passed else 1
 
 
 def stop(arguments: Namespace) -> None:

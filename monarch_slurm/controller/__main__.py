@@ -1,13 +1,18 @@
-"""The controller's process: `python -m monarch_slurm.controller DIR JOB_EPOCH AGENT_PID`."""
+"""The controller's process: `python -m monarch_slurm.controller DIR JOB_EPOCH AGENT_PID`.
+
+For a takeover there follow the journal's epoch, the address to listen on, and the nodes alive.
+"""
 
 import os
 import socket
 import sys
 import traceback
 
-from monarch_slurm import events
+from monarch_slurm import events, policy
 from monarch_slurm.actor.lifeline import die_with_parent
+from monarch_slurm.controller import rendezvous
 from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.rescue import record_controller_loss
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.recipe.stored import StoredRecipe
@@ -17,38 +22,59 @@ from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 
 
-def control(rundir: RunDir, job_epoch: int, signals: NotedSignals) -> None:
-    # These import torch, which takes seconds. By now a signal can do no harm.
-    from monarch_slurm.actor.console import open_console
-    from monarch_slurm.actor.network import Hub
-    from monarch_slurm.controller import rendezvous
-    from monarch_slurm.controller.generation import Setting
-    from monarch_slurm.controller.output import keep_output
-    from monarch_slurm.controller.supervisor import Supervisor
-
+def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedSignals) -> None:
     history = History.read(rundir)
-    if history.job_epoch != job_epoch:
+    if history.job_epoch != job_epoch or (takeover and history.record.epoch != int(takeover[0])):
         return
     assert isinstance(history.owner, events.JobStarted)
     nodes = history.owner.nodes
     stored, job = StoredRecipe.read(rundir), Job.surrounding()
     recipe = stored.recipe
-    authority = Authority(rundir, history, recipe.recovery, job)
+    authority = Authority(rundir, history, recipe, job)
+    if takeover:
+        address = takeover[1]
+        if not _succeed(authority, rundir, history, set(range(nodes)) - {*map(int, takeover[2:])}):
+            return
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     authority.record(events.ControllerStarted(host=host, pid=os.getpid()))
-    try:
-        address = rendezvous.head_address(recipe.cluster.interface, nodes if job else 0)
-    except MonarchSlurmError as error:
-        authority.conclude(authority.record(events.Aborted(error=str(error))))
-        return
+    if not takeover:
+        try:
+            address = rendezvous.head_address(recipe.cluster.interface, nodes if job else 0)
+        except MonarchSlurmError as error:
+            authority.conclude(authority.record(events.Aborted(error=str(error))))
+            return
+
+    # These import torch, which takes seconds. The agents can join before the rest is imported.
+    from monarch_slurm.actor.console import open_console
+    from monarch_slurm.actor.network import Hub
+    from monarch_slurm.controller.output import keep_output
+
     hub = Hub(address, host, nodes, recipe.recovery.heartbeat_timeout)
     keep_output(hub, rundir)
     console = open_console(rendezvous.console_address(address) if job else address)
+    authority.journal.require_current()
     rendezvous.publish(rundir, job_epoch, hub.invitation, console)
-    setting = Setting(rundir, stored, hub, authority.journal, on_slurm=job is not None)
+
+    from monarch_slurm.controller.setting import Knowledge, Setting
+    from monarch_slurm.controller.supervisor import Supervisor
+
+    history = History.read(rundir)
+    setting = Setting(
+        rundir, stored, hub, authority.journal, job is not None, Knowledge.of(history)
+    )
     Supervisor(setting, authority, history, job, signals).run()
     rundir.rendezvous(job_epoch).unlink(missing_ok=True)
     hub.close()
+
+
+def _succeed(authority: Authority, rundir: RunDir, history: History, absent: set[int]) -> bool:
+    """Whether the run goes on in this allocation."""
+    action = record_controller_loss(authority, rundir, history, absent, needs_new_job=False)
+    if isinstance(action, policy.Restart):
+        authority.record(events.Restarted(rung=action.rung))
+    else:
+        authority.conclude(action)
+    return isinstance(action, policy.Restart)
 
 
 if __name__ == "__main__":
@@ -56,10 +82,11 @@ if __name__ == "__main__":
     die_with_parent(int(sys.argv[3]))
     status = 1
     try:
-        control(RunDir(sys.argv[1]), int(sys.argv[2]), noted)
+        control(RunDir(sys.argv[1]), int(sys.argv[2]), sys.argv[4:], noted)
         status = 0
     except DeposedError as deposed:
         print(deposed)
+        status = 0
     except BaseException:
         traceback.print_exc()
     finally:

@@ -3,34 +3,33 @@
 That is the controller while it lives. A survivor takes its place only to end the job properly.
 """
 
+import contextlib
+
 from monarch_slurm import events, policy
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import Journal
-from monarch_slurm.recipe.schema import RecoverySection
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import with_patience
+from monarch_slurm.slurm.exclusion import exclude
 from monarch_slurm.slurm.job import Job
 
 
 class Authority:
-    def __init__(
-        self, rundir: RunDir, history: History, recovery: RecoverySection, job: Job | None
-    ) -> None:
+    def __init__(self, rundir: RunDir, history: History, recipe: Recipe, job: Job | None) -> None:
         """Claims the journal's next epoch, or raises DeposedError."""
         self.journal = Journal.claim(rundir, history.record)
+        self.standing = standing_of(history, recipe)
         self._rundir = rundir
         self._launch_epoch = history.launch_epoch
         self._batch_job = job if history.batch else None
-        self._limits = policy.Limits(recovery.max_restarts, recovery.max_requeues)
-        self._standing = policy.Standing()
-        for _, event in history.record.entries:
-            self._standing, _ = policy.decide(self._standing, event, self._limits)
+        self._limits = _limits(recipe)
 
     def record(self, event: Event) -> policy.Action | None:
         self.journal.append(event)
-        self._standing, action = policy.decide(self._standing, event, self._limits)
+        self.standing, action = policy.decide(self.standing, event, self._limits)
         return action
 
     def conclude(self, action: policy.Action | None) -> None:
@@ -47,7 +46,12 @@ class Authority:
         outcome = self._come_back(self._batch_job) if self._batch_job else events.Requeued()
         if isinstance(outcome, events.JobQueued):
             self.record(events.Requeued())
-        return self.record(outcome)
+        action = self.record(outcome)
+        if self._batch_job and not action and (bad := History.read(self._rundir).bad_hosts):
+            job_id = outcome.job_id if isinstance(outcome, events.JobQueued) else self._batch_job.id
+            with contextlib.suppress(SlurmError):
+                exclude(job_id, bad, self.standing.roster.nodes)
+        return action
 
     def _come_back(self, job: Job) -> Event:
         def attempt() -> Event:
@@ -61,6 +65,24 @@ class Authority:
                 error=f"Job {job.id} could neither be requeued nor submit a successor: "
                 f"{error}\nStart the run again to resume it."
             )
+
+
+def _limits(recipe: Recipe) -> policy.Limits:
+    recovery, cluster = recipe.recovery, recipe.cluster
+    return policy.Limits(
+        recovery.max_restarts,
+        recovery.max_requeues,
+        cluster.spare_nodes,
+        cluster.min_nodes,
+        recovery.skip_non_finite,
+    )
+
+
+def standing_of(history: History, recipe: Recipe) -> policy.Standing:
+    standing, limits = policy.Standing(), _limits(recipe)
+    for _, event in history.record.entries:
+        standing, _ = policy.decide(standing, event, limits)
+    return standing
 
 
 def pending_request(rundir: RunDir, launch_epoch: int) -> Event | None:

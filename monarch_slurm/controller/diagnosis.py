@@ -1,52 +1,99 @@
-"""Picks the first failure out of the many that it sets off."""
+"""Picks the first failure out of the many that it sets off, and says what kind it is."""
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.reports import NonFiniteLossError
+from monarch_slurm.train.reports import GpuNotFreedError, NonFiniteLossError, step_of
+
+if TYPE_CHECKING:
+    from monarch_slurm.controller.generation import Generation
 
 _LOST_PEER = re.compile(
     r"by peer|Broken pipe|gloo/transport|ncclRemoteError|DistNetworkError|has left the loop"
+    r"|SupervisionError|buffer's process on|buffer on .* was silent"
+)
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|^MemoryError|HSA_STATUS_ERROR_OUT_OF_RESOURCES|can't allocate memory", re.M
+)
+_GPU_FAULT = re.compile(
+    r"Memory access fault by GPU|HW Exception by GPU|Memory critical error by agent"
+    r"|HSA_STATUS_ERROR_|\b(HIP|CUDA) error|uncorrectable ECC"
 )
 
 
 def is_echo(failure: MeshFailure) -> bool:
     """Whether the rank only noticed that another had gone."""
-    return failure.error is not None and bool(_LOST_PEER.search(failure.error.traceback))
+    return failure.host_lost or bool(failure.error and _LOST_PEER.search(failure.error.traceback))
+
+
+def classify(text: str, otherwise: events.FailureCause) -> events.FailureCause:
+    """By a traceback, or by the end of a dead worker's log."""
+    if _OUT_OF_MEMORY.search(text):
+        return "out_of_memory"
+    return "gpu_fault" if _GPU_FAULT.search(text) else otherwise
+
+
+def node_failure(loss: events.NodeLost, generation: "Generation", silence: float) -> events.Failed:
+    return events.Failed(
+        cause="node_lost",
+        step=generation.step,
+        detail=f"Node {loss.host} was lost: {loss.reason}.",
+        rank=generation.first_rank_on(loss.node),
+        host=loss.host,
+        node=loss.node,
+        unnoticed=silence,
+    )
 
 
 def first_cause(
-    failures: Sequence[MeshFailure], rundir: RunDir, step: int, label: str
+    failures: Sequence[MeshFailure], rundir: RunDir, generation: "Generation"
 ) -> events.Failed:
-    """`failures` are in order of arrival. `label` names the workers' logs."""
-    failure = min(failures, key=lambda failure: (not failure.host_lost, is_echo(failure)))
-    rank, host = next(iter(failure.ranks), None), failure.host
+    """`failures` are in order of arrival."""
+    failure = min(failures, key=is_echo)
     if failure.error:
-        return exception_failure(failure.error, step, label)
-    if failure.host_lost or rank is None:
-        detail = f"Node {host} was lost: {failure.reason}."
-        return events.Failed(cause="node_lost", step=step, detail=detail, rank=rank, host=host)
+        return exception_failure(failure.error, generation)
+    rank, host, label = failure.ranks[0], failure.host, generation.label
     log = "" if "\n" in failure.reason else tail(rundir.rank_log(rank, label))
-    detail = f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}"
-    return events.Failed(cause="worker_died", step=step, detail=detail, rank=rank, host=host)
+    log = re.sub(r"(?s)\n  .*(?=\n  --- rank )", "", log)  # less its predecessors' lines
+    return events.Failed(
+        cause=classify(log, "worker_died"),
+        step=generation.step,
+        detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}",
+        rank=rank,
+        host=host,
+        node=generation.place_of(rank)[0],
+    )
 
 
 def _who(label: str, rank: int) -> str:
     return f"Rank {rank}" if label == "rank" else f"The {label}"
 
 
-def exception_failure(error: ActorError, step: int, label: str) -> events.Failed:
-    rank, host = error.rank, error.host
-    if isinstance(error.exception, NonFiniteLossError):
-        detail, step = f"Non-finite loss. {error.exception}", error.exception.args[0] - 1
-        return events.Failed(
-            cause="non_finite_loss", step=step, detail=detail, rank=rank, host=host
-        )
-    detail = f"{_who(label, rank)} on {host} raised an exception.\n{error.traceback.rstrip()}"
-    if type(error.exception).__name__ == "OutOfMemoryError":
+def exception_failure(error: ActorError, generation: "Generation") -> events.Failed:
+    rank, host, exception = error.rank, error.host, error.exception
+    cause = classify(error.traceback, "exception")
+    detail = f"{_who(generation.label, rank)} on {host} raised an exception.\n"
+    detail += error.traceback.rstrip()
+    if isinstance(exception, NonFiniteLossError):
+        cause, detail = "non_finite_loss", f"Non-finite loss. {exception}"
+    elif isinstance(exception, GpuNotFreedError):
+        cause = "gpu_not_freed"
+    elif cause == "out_of_memory":
         detail += "\nLower the micro-batch (train.micro_batch), then resume."
-    return events.Failed(cause="exception", step=step, detail=detail, rank=rank, host=host)
+    step = step_of(error.traceback)
+    # A fault of the hardware or of a peer says nothing about the step.
+    is_repeatable = step and cause != "gpu_fault" and not _LOST_PEER.search(error.traceback)
+    return events.Failed(
+        cause=cause,
+        step=step - 1 if step else generation.step,
+        detail=detail,
+        rank=rank,
+        host=host,
+        node=generation.place_of(rank)[0],
+        signature=type(exception).__name__ if is_repeatable else None,
+    )

@@ -5,48 +5,43 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
 from monarch_slurm import events
 from monarch_slurm.actor import (
     ActorError,
     HostMesh,
     MeshFailure,
+    Port,
     PortReceiver,
     ProcMesh,
     SupervisionError,
     ValueMesh,
+    runtime,
 )
-from monarch_slurm.actor.network import Hub
+from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.diagnosis import exception_failure
+from monarch_slurm.controller.drill import Drill
 from monarch_slurm.controller.leases import Leases
 from monarch_slurm.controller.recorder import Recorder
 from monarch_slurm.controller.restore import newest_verified
+from monarch_slurm.controller.setting import Setting
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.events import Event
-from monarch_slurm.journal import Journal
+from monarch_slurm.policy import Roster
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.recipe.stored import StoredRecipe
-from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.devices import choose_device, count_gpus
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
 
+T = TypeVar("T")
+
 _STOP_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What all generations of a job have in common."""
-
-    rundir: RunDir
-    stored: StoredRecipe
-    hub: Hub
-    journal: Journal
-    on_slurm: bool
 
 
 class AbandonedError(Exception):
@@ -58,9 +53,11 @@ class Generation:
 
     label = "rank"
     """Names the workers' logs."""
+    has_unknown_pauses = False
+    """Whether its steps may include work, such as a validation, that we are not told of."""
 
     def __init__(
-        self, number: int, setting: Setting, saved_before: bool, tell: Callable[[Event], None]
+        self, number: int, setting: Setting, roster: Roster, tell: Callable[[Event], None]
     ) -> None:
         self.name = f"generation{number}"
         self.began = time.monotonic()
@@ -72,10 +69,15 @@ class Generation:
         """Whether Slurm has sent SIGTERM to the workers too."""
         self._number = number
         self._setting = setting
-        self._saved_before = saved_before
+        self.members = list(roster.members)
+        """Its nodes, in rank order."""
+        self.procs: ProcMesh | None = None
+        self._wanted_nodes = roster.wanted
+        self._saved_before = bool(setting.known.save_seconds)
+        self._drill = Drill(setting, tell)
+        self._reports_port: Port[Any] | None = None
         self._tell = tell
-        self._recorder = Recorder(setting.rundir, setting.stored.recipe, setting.journal)
-        self._procs: ProcMesh | None = None
+        self._recorder = Recorder(setting)
         self._abandoned = False
         self._spawning = threading.Lock()
         self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
@@ -99,15 +101,47 @@ class Generation:
         """While the workers run code that reports no steps: the seconds since a sign of life."""
         return None
 
-    def abandon(self) -> None:
-        """Kill the workers, and finish what is being written."""
+    def outlives(self, node: int) -> bool:
+        """Whether it may go on without this member."""
+        return False
+
+    def place_of(self, rank: int) -> tuple[int, str]:
+        """The node and the host's name."""
+        node = self.members[rank // self.procs.extent.get("gpus", 1) if self.procs else 0]
+        return node, self._setting.hub.names[node]
+
+    def first_rank_on(self, node: int) -> int | None:
+        per_node = self.procs.extent.get("gpus") if self.procs else None
+        return per_node and per_node * self.members.index(node)
+
+    def note_first_step(self) -> None:
+        if self.leases:
+            self._setting.known.start_seconds[len(self.members)] = (
+                time.monotonic() - self._placed_at
+            )
+            self._recorder.log_recovery(self.leases.first_step + 1)
+
+    def abandon(self, patience: float) -> list[int]:
+        """Kill the workers, and finish the writing. Returns the nodes where some live on."""
         with self._spawning:
             self._abandoned = True
-        if self._procs:
-            with contextlib.suppress(TimeoutError):
-                self._procs.kill().get(_STOP_SECONDS)
+        if self._reports_port:
+            self._reports_port.send(None)  # wakes the thread
+        stuck = []
+        if self.procs and not self.procs.kill()._wait(patience):
+            hosts = self._setting.hub.hosts.copy()
+            asked = {
+                node: run_in([(host, RELAY_PROC)], _count_procs) for node, host in hosts.items()
+            }
+            deadline = time.monotonic() + 1
+            for node, count in asked.items():
+                is_known = (
+                    count._wait(max(deadline - time.monotonic(), 0)) and not count.exception()
+                )
+                stuck += [node] if is_known and count.get()[0] else []
         self._thread.join(_STOP_SECONDS)
         self._recorder.close()
+        return stuck
 
     def _run(self) -> None:
         ending: Event
@@ -116,7 +150,7 @@ class Generation:
         except (SupervisionError, AbandonedError):
             return  # a failure reaches the controller by its hook
         except ActorError as error:
-            ending = exception_failure(error, self.step, self.label)
+            ending = exception_failure(error, self)
         except MonarchSlurmError as error:
             ending = events.Aborted(error=str(error))
         except Exception:
@@ -132,45 +166,69 @@ class Generation:
         if self._abandoned:
             raise AbandonedError
 
-    def _await_hosts(self) -> list[str]:
-        while self._setting.hub.missing():
-            self._require_wanted()
+    def _hosts(self) -> HostMesh:
+        """Waits for the members to join."""
+        while True:
+            with self._spawning, contextlib.suppress(KeyError):
+                self._require_wanted()
+                return self._setting.hub.use(self.members)
             time.sleep(0.02)
-        return self._setting.hub.host_names()
 
     def _spawn(self, hosts: HostMesh, per_host: dict[str, int]) -> ProcMesh:
         with self._spawning:
             self._require_wanted()
-            self._procs = hosts.spawn_procs(per_host, name=self.label)
-        return self._procs
+            self._placed_at = time.monotonic()
+            self.procs = hosts.spawn_procs(per_host, name=self.label)
+        return self.procs
 
-    def _resume(
-        self, recipe: Recipe, trainers: Trainer, reports: PortReceiver[StepsDone | Validated]
-    ) -> tuple[Leases, str | None]:
-        """Restore the newest sound checkpoint. Returns its path in the run directory too."""
-        rundir = self._setting.rundir
+    def _restore_from_disk(self, trainers: Trainer) -> tuple[Position, str | None]:
+        """From the newest sound checkpoint, whose path in the run directory is returned too."""
         checkpoint, position = newest_verified(
-            rundir, trainers, saved_before=self._saved_before, tell=self._tell
+            self._setting.rundir, trainers, saved_before=self._saved_before, tell=self._tell
         )
         trainers.restore.broadcast(checkpoint.path if checkpoint else None, position)
-        self._recorder.begin(self._number, position.step, recipe.train.steps)
-        checkpoint_at = partial(Checkpoint.at, rundir, generation=self._number)
+        return position, checkpoint.relative_path if checkpoint else None
+
+    def _lease(
+        self,
+        recipe: Recipe,
+        trainers: Trainer,
+        reports: PortReceiver[StepsDone | Validated | None],
+        position: Position,
+        saved_step: int,
+        recent: Sequence[StepsDone | Validated] = (),
+    ) -> Leases:
+        self._recorder.begin(self._number, position.step, recipe.train.steps, recent)
+        checkpoint_at = partial(Checkpoint.at, self._setting.rundir, generation=self._number)
         leases = Leases(
-            recipe, trainers, reports, self._recorder, position, checkpoint_at, self._tell
+            recipe,
+            trainers,
+            reports,
+            self._recorder,
+            position,
+            checkpoint_at,
+            self._tell,
+            self._setting.known,
         )
-        return leases, checkpoint.relative_path if checkpoint else None
+        leases.catch_up_from(saved_step)
+        leases.ceiling = self._drill.step
+        return leases
 
-    def _choose_device(self, hosts: list[str]) -> tuple[str, int]:
-        cluster, mesh = self._setting.stored.recipe.cluster, self._setting.hub.mesh
-        counts = [0] * len(hosts) if cluster.device == "cpu" else count_gpus(mesh, self.name)
-        on_slurm = self._setting.on_slurm
-        if not on_slurm:  # the nodes are one machine, and share its GPUs
-            counts = [count // len(hosts) for count in counts]
-        job_has_gpus = on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
-        return choose_device(
-            cluster, dict(zip(hosts, counts, strict=True)), job_has_gpus=job_has_gpus
-        )
+    def _choose_device(self) -> tuple[str, int]:
+        setting, hosts = self._setting, self._hosts()
+        cluster, gpus = setting.stored.recipe.cluster, setting.known.gpus
+        if cluster.device != "cpu" and not gpus.keys() >= set(self.members):
+            gpus |= zip(self.members, count_gpus(hosts, self.name), strict=True)
+        sharing = 1 if setting.on_slurm else self._wanted_nodes  # then they are one machine
+        counts = {setting.hub.names[node]: gpus.get(node, 0) // sharing for node in self.members}
+        job_has_gpus = setting.on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+        return choose_device(cluster, counts, job_has_gpus=job_has_gpus)
+
+    @staticmethod
+    def _by_host(values: ValueMesh[T]) -> list[list[T]]:
+        return [values.slice(hosts=index).values() for index in range(values.size("hosts"))]
 
 
-def pids_by_host(pids: ValueMesh[int]) -> list[list[int]]:
-    return [pids.slice(hosts=index).values() for index in range(pids.size("hosts"))]
+def _count_procs() -> int:
+    relay = runtime.current().relay
+    return len(relay.children()) if relay else 0

@@ -11,7 +11,7 @@ from monarch_slurm import events
 from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.store import serve_store
-from monarch_slurm.controller.generation import Generation, pids_by_host
+from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.events import Event
 from monarch_slurm.guest.orders import Entered, Left, OrderTaker
@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.05
 
 class GuestGeneration(Generation):
     """It is complete when every process has exited with status 0."""
+
+    has_unknown_pauses = True
 
     def __init__(self, *details: Any) -> None:
         super().__init__(*details)
@@ -55,7 +57,7 @@ class GuestGeneration(Generation):
         return procs.spawn(self.name, Runner, directory | variables, defaults)
 
     def _announce(self, runners: Runner, guest: Literal["script", "program"], device: str) -> None:
-        pids = pids_by_host(runners.pid.call().get())
+        pids = self._by_host(runners.pid.call().get())
         self._tell(
             events.GenerationStarted(
                 generation=self._number,
@@ -64,7 +66,8 @@ class GuestGeneration(Generation):
                 device=device,
                 replicate=len(runners),
                 shard=1,
-                hosts=self._setting.hub.host_names()[: len(pids)],
+                hosts=[self._setting.hub.names[node] for node in self.members[: len(pids)]],
+                nodes=self.members[: len(pids)],
                 pids=pids,
                 guest=guest,
             )
@@ -74,8 +77,8 @@ class GuestGeneration(Generation):
         self.is_working = True
 
     def _await_exits(self, meanwhile: Callable[[], Event | None]) -> Event:
-        assert self._procs
-        while len(self._exited) < len(self._procs):
+        assert self.procs
+        while len(self._exited) < len(self.procs):
             self._require_wanted()
             if ending := meanwhile() or (self._drain() if self.draining else None):
                 return ending
@@ -83,10 +86,10 @@ class GuestGeneration(Generation):
         return events.Completed()
 
     def _drain(self) -> Event:
-        assert self._procs
+        assert self.procs
         self._note_files()
         asked = [
-            run_in([proc], pass_on_sigterm, self.was_signalled) for proc in self._procs._members
+            run_in([proc], pass_on_sigterm, self.was_signalled) for proc in self.procs._members
         ]
         deadline = time.monotonic() + HANDLER_SECONDS
         handlers = set()
@@ -121,13 +124,14 @@ def _size(path: os.PathLike[str]) -> int:
 class ProgramGeneration(GuestGeneration):
     label = "program"
 
+    def outlives(self, node: int) -> bool:
+        return self.is_working and node != self.members[0]
+
     def _work(self) -> Event:
         run = self._setting.stored.recipe.run
         assert run.program
-        device, _ = self._choose_device(self._await_hosts())
-        runners = self._runners(
-            self._spawn(self._setting.hub.mesh.slice(hosts=slice(1)), {}), {}, {}
-        )
+        device, _ = self._choose_device()
+        runners = self._runners(self._spawn(self._hosts().slice(hosts=slice(1)), {}), {}, {})
         self._announce(runners, "program", device)
         runners.run_program.broadcast(Entry.parse(run.program), run.args)
         return self._await_exits(lambda: time.sleep(_POLL_SECONDS))
@@ -137,8 +141,8 @@ class ScriptGeneration(GuestGeneration):
     def _work(self) -> Event:
         recipe, hub = self._setting.stored.recipe, self._setting.hub
         assert recipe.run.script
-        device, procs_per_node = self._choose_device(self._await_hosts())
-        procs = self._spawn(hub.mesh, {"gpus": procs_per_node})
+        device, procs_per_node = self._choose_device()
+        procs = self._spawn(self._hosts(), {"gpus": procs_per_node})
         runners = self._runners(procs, *self._torchrun_variables(procs_per_node))
         report_port, reports = Channel[Any].open()
         news_port, news = Channel[Entered | Left].open()
@@ -147,7 +151,7 @@ class ScriptGeneration(GuestGeneration):
         store = serve_store(hub.invitation.address)  # as torchrun's agent does
         self._announce(runners, "script", device)
         entry = Entry.parse(recipe.run.script)
-        shares_gpus = device == "cuda" and not self._setting.on_slurm and len(hub.mesh) > 1
+        shares_gpus = device == "cuda" and not self._setting.on_slurm and len(self.members) > 1
         place = (hub.invitation.address, store.port)
         runners.run_script.broadcast(entry, recipe.run.args, *place, shares_gpus)
 
@@ -177,10 +181,16 @@ class ScriptGeneration(GuestGeneration):
             train=replace(recipe.train, steps=steps, eval_every=None),
             data=replace(recipe.data, validation_fraction=0),
         )
-        leases, checkpoint = self._resume(recipe, cast(Trainer, takers), reports)
+        position, checkpoint = self._restore_from_disk(cast(Trainer, takers))
+        leases = self._lease(recipe, cast(Trainer, takers), reports, position, position.step)
         self.leases = leases
         self._tell(
-            events.LoopStarted(step=leases.position.step, steps=steps, checkpoint=checkpoint)
+            events.LoopStarted(
+                step=leases.position.step,
+                steps=steps,
+                checkpoint=checkpoint,
+                training_seconds=position.training_seconds,
+            )
         )
         while not (ending := leases.advance(draining=self.draining)):
             self._require_wanted()

@@ -3,6 +3,7 @@
 Every worker gets the same messages in the same order, so a save or a stop lands on one step.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from monarch_slurm.actor import Future, PortReceiver, ValueMesh
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.recorder import Recorder, SaveOutcome
+from monarch_slurm.controller.setting import Knowledge
+from monarch_slurm.controller.snapshots import Pace
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
@@ -37,12 +40,19 @@ class Leases:
         self,
         recipe: Recipe,
         trainers: Trainer,
-        reports: PortReceiver[StepsDone | Validated],
+        reports: PortReceiver[StepsDone | Validated | None],
         recorder: Recorder,
         position: Position,
         checkpoint_at: Callable[[int], Checkpoint],
         tell: Callable[[events.Event], None],
+        known: Knowledge,
     ) -> None:
+        self.pace: Pace | None = None
+        self.ceiling: int | None = None
+        """No step beyond it is granted."""
+        self.longest_validation = 0.0
+        self._validations: deque[int] = deque()
+        self._known = known
         self.position = position
         self.first_step = position.step
         self.heard_at = time.monotonic()
@@ -59,12 +69,22 @@ class Leases:
         self._grants: deque[int] = deque()
         self._grant_size = 1
         self._saves: deque[_Save] = deque()
-        self._saved_at = time.monotonic()
         self._save_problem: str | None = None
 
     @property
     def is_saving(self) -> bool:
         return bool(self._saves)
+
+    @property
+    def is_validating(self) -> bool:
+        return bool(self._validations) and self._validations[0] <= self.position.step
+
+    def catch_up_from(self, saved_step: int) -> None:
+        """The state may be from a snapshot, and a save before it may have been cut short."""
+        self._asked_to_save, every = saved_step, self._recipe.checkpoint.every_steps
+        has_missed_one = every and saved_step // every < self._granted // every
+        if has_missed_one or self._granted == self._last_step:
+            self._save()
 
     def end_at(self, step: int) -> None:
         """The workers have left their loop. Only the saves up to there will be finished."""
@@ -77,13 +97,19 @@ class Leases:
     def advance(self, *, draining: bool) -> events.Event | None:
         """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
         steps = self._last_step
-        while not draining and self._granted < steps and len(self._grants) < _GRANTS_AHEAD:
+        while (
+            not draining
+            and self._granted < (self.ceiling or steps)
+            and len(self._grants) < _GRANTS_AHEAD
+        ):
             self._grant()
         every_seconds = self._recipe.checkpoint.every_seconds
-        is_overdue = every_seconds is not None and time.monotonic() - self._saved_at > every_seconds
+        is_overdue = (
+            every_seconds is not None and time.monotonic() - self._known.saved_at > every_seconds
+        )
         if draining or (is_overdue and not self._saves):
             self._save()
-        if self._saves or self._grants:
+        if self._saves or self._grants or (self.ceiling and not draining):
             self._take_reports(_POLL_SECONDS if self._saves else 5 * _POLL_SECONDS)
             self._advance_saves()
             return None
@@ -101,7 +127,9 @@ class Leases:
         train, save_every = self._recipe.train, self._recipe.checkpoint.every_steps
         eval_every = train.eval_every
         boundaries = [(self._granted // n + 1) * n for n in (eval_every, save_every) if n]
-        last = self._granted = min(self._granted + self._grant_size, train.steps, *boundaries)
+        last = self._granted = min(
+            self._granted + self._grant_size, self.ceiling or train.steps, *boundaries
+        )
         self._trainers.train.broadcast(last)
         self._grants.append(last)
         is_last = last == train.steps
@@ -109,12 +137,23 @@ class Leases:
             is_last or (eval_every and last % eval_every == 0)
         ):
             self._trainers.validate.broadcast()
+            self._validations.append(last)
         if is_last or (save_every and last % save_every == 0):
             self._save()
+        elif self.pace and self._is_writing_little():
+            self.pace.order_if_due(_GRANT_SECONDS)
+
+    def _is_writing_little(self) -> bool:
+        """A snapshot would wait for the writing of a save, and the next step for the snapshot."""
+        return (
+            not self._saves or max(self._known.save_seconds[-3:], default=math.inf) < _GRANT_SECONDS
+        )
 
     def _save(self) -> None:
         if self._granted > self._asked_to_save:
-            self._asked_to_save, self._saved_at = self._granted, time.monotonic()
+            self._asked_to_save, self._known.saved_at = self._granted, time.monotonic()
+            if self.pace:
+                self.pace.note_save()
             checkpoint = self._checkpoint_at(self._granted)
             self._saves.append(_Save(checkpoint, self._trainers.save.call(checkpoint.partial)))
 
@@ -124,10 +163,15 @@ class Leases:
                 report = self._reports.recv().get(timeout)
             except TimeoutError:
                 return
+            if report is None:
+                return
             timeout = 0
             now = time.monotonic()
             if self.position.step == self.first_step:
                 self._tell(events.TrainingResumed())
+            elif isinstance(report, Validated):
+                self._validations.popleft()
+                self.longest_validation = max(self.longest_validation, now - self.heard_at)
             else:
                 self.longest_pause = max(self.longest_pause, now - self.heard_at)
             self.position, self.heard_at = report.position, now

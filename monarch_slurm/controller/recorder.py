@@ -1,9 +1,10 @@
 """A generation's writing, in order and off the controller's other threads: curves and commits."""
 
+import itertools
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from monarch_slurm import events
@@ -11,32 +12,60 @@ from monarch_slurm.checkpoint import catalog, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.curves import Curves
-from monarch_slurm.journal import Journal
-from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.controller.setting import Setting
+from monarch_slurm.report.history import History
 from monarch_slurm.train.reports import StepsDone, Validated
 
 SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
 
 
 class Recorder:
-    def __init__(self, rundir: RunDir, recipe: Recipe, journal: Journal) -> None:
-        self._rundir = rundir
-        self._recipe = recipe
-        self._journal = journal
+    def __init__(self, setting: Setting) -> None:
+        self._rundir = setting.rundir
+        self._recipe = setting.stored.recipe
+        self._journal = setting.journal
+        self._origin = setting.known.origin
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._curves: Curves | None = None
         self._last_step = 0
         self._warned = False
 
-    def begin(self, generation: int, resumed_step: int, last_step: int) -> None:
+    def begin(
+        self,
+        generation: int,
+        resumed_step: int,
+        last_step: int,
+        recent: Sequence[StepsDone | Validated],
+    ) -> None:
+        """`recent` reports came with a snapshot, and are logged again in case they never were."""
         self._last_step = last_step
+        recent = list(itertools.dropwhile(lambda report: isinstance(report, Validated), recent))
+        if recent and isinstance(recent[0], StepsDone):
+            resumed_step = recent[0].steps[0].step - 1
 
         def open_curves() -> None:
+            self._journal.require_current()
             catalog.remove_unfinished(self._rundir, generation - 1)
             self._curves = Curves(self._rundir.tensorboard, generation, resumed_step)
+            for report in recent:
+                self._log(report)
 
         self._thread.submit(self._at_best, open_curves)
+
+    def log_recovery(self, step: int) -> None:
+        def log() -> None:
+            recoveries = History.read(self._rundir).recoveries
+            if self._curves and recoveries and (last := recoveries[-1]).seconds is not None:
+                scalars = {
+                    "seconds": last.seconds,
+                    "steps_lost": last.steps_lost or 0,
+                    "count": len(recoveries),
+                }
+                self._curves.add(
+                    step, {f"recovery/{name}": value for name, value in scalars.items()}
+                )
+
+        self._thread.submit(self._at_best, log)
 
     def log(self, report: StepsDone | Validated) -> None:
         self._thread.submit(self._at_best, lambda: self._log(report))
@@ -72,9 +101,14 @@ class Recorder:
                 report.position.step, {"validation/loss": report.position.validation_loss}
             )
             return
+        goodput = min(report.position.training_seconds / max(time.time() - self._origin, 1e-9), 1)
         for done in report.steps:
             is_due = done.step % self._recipe.train.log_every == 0 or done.step == self._last_step
-            scalars = {**done.scalars, "performance/step_time": done.seconds}
+            scalars = {
+                **done.scalars,
+                "performance/step_time": done.seconds,
+                "performance/goodput": goodput,
+            }
             kept = {tag: v for tag, v in scalars.items() if is_due or tag.startswith("validation/")}
             if kept:
                 self._curves.add(done.step, kept)

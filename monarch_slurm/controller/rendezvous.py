@@ -15,17 +15,18 @@ from monarch_slurm.slurm import commands
 
 
 def publish(rundir: RunDir, job_epoch: int, invitation: Invitation, console: Invitation) -> None:
-    for stale in rundir.control.glob("rendezvous-*.json"):
-        stale.unlink(missing_ok=True)
+    for stale in (*rundir.control.glob("rendezvous-*.json"), *rundir.control.glob("agents/*.json")):
+        if stale != rundir.rendezvous(job_epoch) and not stale.name.startswith(f"{job_epoch}-"):
+            stale.unlink(missing_ok=True)
     content = {"store": asdict(invitation), "console": asdict(console)}
     write_json(rundir.rendezvous(job_epoch), content, private=True)
 
 
 def look_up(rundir: RunDir, job_epoch: int, what: str = "store") -> Invitation | None:
-    path = rundir.rendezvous(job_epoch)
-    return (
-        Invitation(**known_fields(Invitation, read_json(path)[what])) if is_listed(path) else None
-    )
+    with contextlib.suppress(OSError):  # it is removed when the job ends
+        if is_listed(path := rundir.rendezvous(job_epoch)):
+            return Invitation(**known_fields(Invitation, read_json(path)[what]))
+    return None
 
 
 def console_address(head: str) -> str:

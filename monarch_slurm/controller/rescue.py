@@ -1,14 +1,16 @@
-"""Ends or requeues a job whose controller is gone."""
+"""Answers the loss of a controller: for its successor, or to end a job that will have none."""
 
 import contextlib
+import time
+from collections.abc import Set
 
-from monarch_slurm import events
+from monarch_slurm import events, policy
 from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import DeposedError
-from monarch_slurm.recipe.schema import RecoverySection
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
@@ -20,42 +22,57 @@ from monarch_slurm.slurm.job import Job
 def rescue(
     rundir: RunDir,
     job_epoch: int,
-    recovery: RecoverySection,
+    recipe: Recipe,
     job: Job | None,
     cause: Event | None = None,
+    absent: Set[int] = frozenset(),
 ) -> None:
-    """Does nothing if the job has its ending already, or if this host cannot reach slurmctld.
-
-    A host that is cut off finds the controller silent too, and still sees the file system.
-    """
+    """End or requeue the job, unless it has its ending or someone else takes it on meanwhile."""
+    seen = History.read(rundir)
 
     def ask_slurm() -> Event | None:
-        is_open = cause is None and History.read(rundir).job_epoch == job_epoch
-        return job.ending(job.info()) if job and is_open else None
+        is_open = cause is None and History.read(rundir).record.epoch == seen.record.epoch
+        return job.ending(job.info()) if job and is_open and seen.job_epoch == job_epoch else None
 
     with contextlib.suppress(DeposedError, SlurmError):
         ending = with_patience(ask_slurm)
         history = History.read(rundir)
-        if history.job_epoch != job_epoch:
+        if history.job_epoch != job_epoch or history.record.epoch != seen.record.epoch:
             return
-        authority = Authority(rundir, history, recovery, job)
-        run = StoredRecipe.read(rundir).recipe.run
-        unled = history.generation if run.has_guest and not history.steps else None
-        if unled and has_written_since(unled.time, rundir, run.args):
-            authority.record(events.Progressed())
+        authority = Authority(rundir, history, recipe, job)
         action = authority.record(ending) if ending else None
-        if ending is None or isinstance(ending, events.Interrupted):
-            action = authority.record(cause or _controller_lost(rundir, history))
+        if cause:
+            action = authority.record(cause)
+        elif ending is None or isinstance(ending, events.Interrupted):
+            action = record_controller_loss(authority, rundir, history, absent, needs_new_job=True)
         authority.conclude(action)
 
 
-def _controller_lost(rundir: RunDir, history: History) -> events.Failed:
-    if controller := history.controller:
-        host = controller.host
+def record_controller_loss(
+    authority: Authority, rundir: RunDir, history: History, absent: Set[int], *, needs_new_job: bool
+) -> policy.Action | None:
+    for node in sorted(absent - authority.standing.roster.lost):
+        name = history.node_names.get(node, f"node number {node}")
+        authority.record(events.NodeLost(node=node, host=name, reason="it gave no answer"))
+    run = StoredRecipe.read(rundir).recipe.run
+    unled = history.generation if run.has_guest and not history.steps else None
+    if unled and has_written_since(unled.time, rundir, run.args):
+        authority.record(events.Progressed())
+    host = history.controller.host if history.controller else None
+    if host:
         detail = f"The controller on {host} was lost.{tail(rundir.controller_log)}"
     else:
-        host = None
         logs = tail(rundir.agent_log(0)) + tail(rundir.controller_log)
         detail = f"The controller did not start.{logs}"
-    step = rundir.read_progress().step
-    return events.Failed(cause="controller_lost", step=step, detail=detail, host=host)
+    progress = rundir.read_progress()
+    return authority.record(
+        events.Failed(
+            cause="controller_lost",
+            step=progress.step,
+            training_seconds=progress.training_seconds,
+            detail=detail,
+            host=host,
+            unnoticed=max(time.time() - max(progress.time, history.last_time), 0),
+            needs_new_job=needs_new_job,
+        )
+    )

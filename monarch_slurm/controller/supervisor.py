@@ -1,28 +1,28 @@
 """The controller's loop: it notices what happens, asks the policy, and does what it says."""
 
 import contextlib
-import math
-import signal
 import time
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from monarch_slurm import actor, events, policy
-from monarch_slurm.actor import MeshFailure, desk
+from monarch_slurm.actor import MeshFailure
 from monarch_slurm.controller import diagnosis
-from monarch_slurm.controller.authority import Authority, pending_request
-from monarch_slurm.controller.deadline import REQUEUE_SECONDS, JobClock, save_margin
-from monarch_slurm.controller.generation import Generation, Setting
+from monarch_slurm.controller.attendance import Attendance
+from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.endings import Endings
+from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.guests import GuestGeneration, ProgramGeneration, ScriptGeneration
+from monarch_slurm.controller.setting import Setting
 from monarch_slurm.controller.training import TrainingGeneration
+from monarch_slurm.controller.watchdog import Watchdog
 from monarch_slurm.events import Event
 from monarch_slurm.report.history import History
-from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import Progress
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import NotedSignals
 
-STARTUP_SECONDS = 600
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.2
 
 
 class Supervisor:
@@ -38,18 +38,12 @@ class Supervisor:
         self._rundir = setting.rundir
         self._recovery = setting.stored.recipe.recovery
         self._authority = authority
-        self._history = history
-        self._job = job
-        self._clock = JobClock(job) if job else None
-        self._signals = signals
-        self._save_seconds = list(history.save_seconds)
-        self._inbox: SimpleQueue[Event] = SimpleQueue()
-        self._failures: list[tuple[float, MeshFailure]] = []
-        self._noticed: set[object] = set()
+        self._endings = Endings(setting, history, job, signals)
+        self._is_recovering = history.has_restarted_in_job
+        self._attendance = Attendance(setting, authority, job, is_first=not self._is_recovering)
         self._progress = self._rundir.read_progress()
         self._number = history.generations
         self._generation: Generation
-        self._paused_at = -math.inf
         actor.unhandled_fault_hook = self._note_failure
         self._start_generation()
 
@@ -61,22 +55,37 @@ class Supervisor:
             action = self._record(event) if event else None
             if isinstance(action, policy.Drain):
                 self._generation.draining = True
-                if not self._generation.is_working:
+                # After a restart there may be a snapshot, which is worth waiting for.
+                if not (self._generation.is_working or self._is_recovering):
                     action = self._record(events.Drained(step=self._progress.step))
             if isinstance(action, policy.Restart):
-                self._end_generation()
-                self._record(events.Restarted())
-                self._number += 1
-                self._start_generation()
+                self._restart(action)
             elif isinstance(action, policy.Requeue | policy.Finish):
-                self._end_generation()
+                self._end_generation(patience=1)
                 self._authority.conclude(action)
                 return
 
+    def _restart(self, action: policy.Restart) -> None:
+        known, hub = self._setting.known, self._setting.hub
+        for node in self._end_generation(patience=self._recovery.heartbeat_timeout):
+            reason = "its workers did not exit when they were killed"
+            self._record(
+                events.NodeLost(node=node, host=hub.names[node], reason=reason, for_good=True)
+            )
+        if action.skip_step:
+            self._record(events.BatchSkipped(step=action.skip_step))
+            known.skipped_steps.add(action.skip_step)
+        self._record(events.Restarted(rung=action.rung))
+        self._number, self._is_recovering = self._number + 1, True
+        known.faults += 1
+        self._start_generation()
+
     def _start_generation(self) -> None:
         self._authority.journal.require_current()
-        self._inbox = SimpleQueue()  # so that late news of the last generation is inert
-        self._failures = []
+        # New ones, so that late news of the last generation is inert.
+        self._inbox: SimpleQueue[Event | None] = SimpleQueue()
+        self._failures: list[tuple[float, MeshFailure]] = []
+        self._losses: list[events.NodeLost] = []
         run = self._setting.stored.recipe.run
         kind = (
             ScriptGeneration
@@ -85,37 +94,64 @@ class Supervisor:
             if run.program
             else TrainingGeneration
         )
-        self._generation = kind(
-            self._number, self._setting, bool(self._save_seconds), self._inbox.put
-        )
+        roster = self._authority.standing.roster
+        self._generation = kind(self._number, self._setting, roster, self._inbox.put)
+        self._watchdog = Watchdog(self._setting, self._generation)
         self._generation.start()
 
-    def _end_generation(self) -> None:
-        self._generation.abandon()
+    def _end_generation(self, patience: float) -> list[int]:
+        """Returns the nodes on which workers live on."""
+        stuck = self._generation.abandon(patience)
         self._setting.hub.relay.output.flush()
         while not self._inbox.empty():
-            if isinstance(
-                event := self._inbox.get(), events.CheckpointCommitted | events.Progressed
-            ):
+            event = self._inbox.get()
+            if isinstance(event, events.CheckpointCommitted | events.Progressed):
                 self._record(event)
+        return stuck
 
     def _record(self, event: Event) -> policy.Action | None:
-        if isinstance(event, events.CheckpointCommitted):
-            self._save_seconds.append(event.seconds)
+        generation, known = self._generation, self._setting.known
+        match event:
+            case events.CheckpointCommitted():
+                known.save_seconds.append(event.seconds)
+            case events.NodeLost():
+                self._losses.append(event)
+            case events.TrainingResumed():
+                generation.note_first_step()
+            case events.Failed() | events.Drained():
+                event = replace(event, training_seconds=self._progress.training_seconds)
+        if isinstance(event, events.Failed):
+            event = replace(event, step=event.step or self._progress.step)
+            if event.cause == "gpu_not_freed" and event.node is not None and event.host:
+                reason = "its GPU memory was not freed"
+                self._record(
+                    events.NodeLost(node=event.node, host=event.host, reason=reason, for_good=True)
+                )
         return self._authority.record(event)
 
     def _note_failure(self, failure: MeshFailure) -> None:
         generation = self._generation
         if failure.mesh_name.startswith(f"{generation.name}-") and not generation.excuses(failure):
             self._failures.append((time.monotonic(), failure))
+            self._inbox.put(None)
 
     def _next_event(self) -> Event | None:
+        if news := self._attendance.next_event():
+            return news
         with contextlib.suppress(Empty):
             event = self._inbox.get(timeout=_TICK_SECONDS)
-            return self._doubt(event) if isinstance(event, events.Completed) else event
+            if event:
+                return self._doubt(event) if isinstance(event, events.Completed) else event
         self._authority.journal.require_current()
+        generation, endings = self._generation, self._endings
+        is_leaving = self._authority.standing.phase in ("vacating", "stopping")
         return (
-            self._request() or self._signal() or self._failure() or self._deadline() or self._hang()
+            endings.request()
+            or endings.signal(generation)
+            or self._attendance.next_event()
+            or self._failure()
+            or endings.deadline(generation, is_leaving=is_leaving)
+            or self._watchdog.check()
         )
 
     def _doubt(self, completed: events.Completed) -> Event:
@@ -124,107 +160,42 @@ class Supervisor:
             return completed
         if self._generation.draining:
             return events.Drained(step=self._generation.step)
-        if interruption := self._signal():
+        if interruption := self._endings.signal(self._generation):
             self._inbox.put(completed)
         return interruption or completed
 
-    def _is_news(self, matter: object) -> bool:
-        is_new = matter not in self._noticed
-        self._noticed.add(matter)
-        return is_new
-
-    def _request(self) -> Event | None:
-        request = pending_request(self._rundir, self._history.launch_epoch)
-        return request if request and self._is_news(type(request)) else None
-
-    def _signal(self) -> Event | None:
-        assert self._history.job_epoch is not None
-        asked_to_vacate = self._rundir.requested("vacate", self._history.job_epoch)
-        number = self._signals.take()
-        if not (number or (asked_to_vacate and self._is_news("vacate"))):
-            return None
-        # The save begins now, since a busy slurmctld could use up the grace time.
-        self._generation.was_signalled |= number == signal.SIGTERM
-        self._generation.draining = True
-        info = self._clock.refresh() if self._clock else None
-        ending = self._job.ending(info) if self._job and info else None
-        return self._interruption(ending or events.Interrupted(cause="signal"))
-
-    def _interruption(self, event: Event) -> Event | None:
-        if not isinstance(event, events.Interrupted):
-            return event
-        if not self._is_news("interruption"):
-            return None
-        can_come_back = self._history.batch or self._job is None
-        return event if can_come_back else events.StopRequested()
-
     def _failure(self) -> Event | None:
-        current = self._failures.copy()
-        if not current:
-            return None
+        generation, current = self._generation, self._failures.copy()
         failures = [failure for _, failure in current]
-        # A rank that lost a peer may be heard up to a heartbeat timeout before the loss itself.
-        waited = time.monotonic() - current[0][0]
-        if all(map(diagnosis.is_echo, failures)) and waited < self._recovery.heartbeat_timeout + 2:
+        lost = self._lost_member()
+        # A program hears of a lost node itself, and may go on without it.
+        if lost and (failures or not generation.outlives(lost.node)):
+            failed = diagnosis.node_failure(lost, generation, self._recovery.heartbeat_timeout)
+        elif failures:
+            # A rank that lost a peer may be heard up to a heartbeat timeout before the loss itself.
+            is_early = time.monotonic() - current[0][0] < self._recovery.heartbeat_timeout + 2
+            if is_early and all(map(diagnosis.is_echo, failures)):
+                return None
+            failed = diagnosis.first_cause(failures, self._rundir, generation)
+        else:
             return None
-        if losses := self._setting.hub.losses():  # a program may have been the one to notice
-            failures.append(MeshFailure("", (), losses[0].name, losses[0].reason, host_lost=True))
-        generation = self._generation
         # An error of the code's own may follow each save, and so prove nothing.
-        is_external = any(f.host_lost or (f.exit_status or 0) < 0 for f in failures)
+        is_external = lost or any((failure.exit_status or 0) < 0 for failure in failures)
         if is_external and generation.has_saved_by_itself():
             self._record(events.Progressed())
-        return diagnosis.first_cause(failures, self._rundir, generation.step, generation.label)
+        return failed
 
-    def _deadline(self) -> Event | None:
-        if self._clock is None:
-            return None
-        seconds_left = self._clock.seconds_left()
-        if self._generation.draining:
-            if seconds_left > REQUEUE_SECONDS:
-                return None
-            return events.Drained(step=self._generation.step, problem="The job ran out of time.")
-        leases = self._generation.leases
-        margin = save_margin(
-            self._save_seconds, leases.longest_pause if leases else 0, self._clock.time_limit
+    def _lost_member(self) -> events.NodeLost | None:
+        """Since this generation began, or just after its members were chosen."""
+        roster, names = self._authority.standing.roster, self._setting.hub.names
+        earlier = [
+            events.NodeLost(node=node, host=names.get(node, "?"), reason="it had just been lost")
+            for node in roster.lost | roster.unfit
+        ]
+        return next(
+            (loss for loss in (*self._losses, *earlier) if loss.node in self._generation.members),
+            None,
         )
-        if seconds_left > margin:
-            return None
-        self._clock.refresh()  # the limit may have been raised
-        if self._clock.seconds_left() > margin + 2:
-            return None
-        return self._interruption(events.Interrupted(cause="time_limit"))
-
-    def _hang(self) -> Event | None:
-        if desk.anyone_paused():
-            self._paused_at = time.monotonic()
-        leases = self._generation.leases
-        silence = self._generation.unled_silence()
-        if silence is None:
-            silence = time.monotonic() - (leases.heard_at if leases else self._generation.began)
-            limit = self._hang_limit()
-        else:
-            limit = self._recovery.hang_timeout or math.inf
-        if min(silence, time.monotonic() - self._paused_at) < limit:
-            return None
-        step = self._generation.step
-        if missing := self._setting.hub.missing():
-            log = tail(self._rundir.agent_log(missing[0]))
-            detail = f"The agents of nodes {missing} did not join in {limit:.0f} s.{log}"
-            return events.Failed(cause="node_lost", step=step, detail=detail)
-        detail = f"No progress for {limit:.0f} s. If that is normal, raise recovery.hang_timeout."
-        return events.Failed(cause="hang", step=step, detail=detail)
-
-    def _hang_limit(self) -> float:
-        leases = self._generation.leases
-        limit = self._recovery.hang_timeout or max(
-            STARTUP_SECONDS, 10 * (leases.longest_pause if leases else 0)
-        )
-        if leases is None or leases.position.step == leases.first_step:
-            limit = max(limit, STARTUP_SECONDS)
-        elif leases.is_saving:
-            limit += 3 * max(self._save_seconds, default=STARTUP_SECONDS)
-        return limit
 
     def _publish_progress(self) -> None:
         leases = self._generation.leases
@@ -232,7 +203,7 @@ class Supervisor:
         known = self._progress
         now = time.time()
         changed = (source.step, source.validation_loss) != (known.step, known.validation_loss)
-        if changed or not 0 <= now - known.time < 0.9:
+        if changed or not 0 <= now - known.time < 0.75:
             self._progress = Progress(
                 time=now,
                 step=source.step,

@@ -1,48 +1,119 @@
 """A generation of the built-in trainer."""
 
+import pickle
+import time
+
 from monarch_slurm import events
 from monarch_slurm.actor import Channel
 from monarch_slurm.actor.store import serve_store
-from monarch_slurm.controller.generation import Generation, pids_by_host
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.checkpoint.snapshots import SnapshotPlan
+from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.snapshots import Pace, Snapshot, Stock
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.corpus import describe_files
-from monarch_slurm.recipe.layout import plan_layout
+from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Assignment, Trainer
 
 
 class TrainingGeneration(Generation):
     def _work(self) -> Event:
-        stored, hub = self._setting.stored, self._setting.hub
-        if describe_files(stored.corpus.files) != stored.corpus:
+        stored, hub, known = self._setting.stored, self._setting.hub, self._setting.known
+        if not known.is_corpus_checked and describe_files(stored.corpus.files) != stored.corpus:
             return events.Aborted(
                 error="The content of data.files has changed since the run began. "
                 "Change it back, then resume."
             )
-        hosts = self._await_hosts()
-        device, procs_per_node = self._choose_device(hosts)
-        layout = plan_layout(stored.recipe, len(hosts), procs_per_node)
-        procs = self._spawn(hub.mesh, {"gpus": procs_per_node})
+        known.is_corpus_checked = True
+        device, procs_per_node = self._choose_device()
+        if (layout := self._plan(procs_per_node)) is None:
+            detail = f"The mesh does not fit the {len(self.members)} node(s) that are left."
+            return events.Failed(cause="node_lost", step=0, detail=detail, needs_new_job=True)
+        self.members = self.members[: layout.workers // procs_per_node]
+        procs = self._spawn(self._hosts(), {"gpus": procs_per_node})
 
         # A new store for each generation, so that no rank can read a stale address.
         store = serve_store(hub.invitation.address)
-        per_machine = procs_per_node if self._setting.on_slurm else layout.workers
-        assignment = Assignment(layout, device, per_machine, hub.invitation.address, store.port)
-        port, reports = Channel[StepsDone | Validated].open()
-        trainers = procs.spawn(self.name, Trainer, stored, assignment, port)
-        leases, checkpoint = self._resume(stored.recipe, trainers, reports)
-        started = events.GenerationStarted(
-            pids=pids_by_host(trainers.pid.call().get()),
-            generation=self._number,
-            step=leases.position.step,
-            checkpoint=checkpoint,
-            device=device,
-            replicate=layout.replicate,
-            shard=layout.shard,
-            hosts=hosts,
+        assignment = Assignment(
+            layout=layout,
+            device_type=device,
+            workers_per_machine=procs_per_node if self._setting.on_slurm else layout.workers,
+            store_address=hub.invitation.address,
+            store_port=store.port,
+            skipped_steps=frozenset(known.skipped_steps),
+            free_gpu_bytes=known.free_gpu_bytes,
+            is_audited=self._drill.is_rehearsal,
         )
+        self._reports_port, reports = Channel[StepsDone | Validated | None].open()
+        trainers = procs.spawn(self.name, Trainer, stored, assignment, self._reports_port)
+        introduced = trainers.introduce.call()
+        stock = Stock(list(hub.hosts.values()), self._number)
+        workers = introduced.get()
+        known.free_gpu_bytes = known.free_gpu_bytes or min(
+            w.free_gpu_bytes for w in workers.values()
+        )
+
+        saved = list_checkpoints(self._setting.rundir)
+        saved_step, snapshot = saved[-1].step if saved else 0, stock.newest()
+        if snapshot and snapshot.first.position.step < saved_step:
+            snapshot = None
+        stock.keep_only(snapshot)
+        sizes = [sum(w.staged_bytes for w in row) for row in self._by_host(workers)]
+        plan = self._plan_snapshots(stock, snapshot, sizes)
+        trainers.prepare_to_save.broadcast(plan)
+        if snapshot:
+            position, checkpoint = snapshot.first.position, None
+            trainers.restore_snapshot.broadcast(snapshot.sources, position, snapshot.first.reports)
+        else:
+            position, checkpoint = self._restore_from_disk(trainers)
+            saved_step = position.step
+        unlogged = pickle.loads(snapshot.first.reports) if snapshot else []
+        leases = self._lease(stored.recipe, trainers, reports, position, saved_step, unlogged)
+        if plan:
+            leases.pace = Pace(
+                trainers.snapshot.call, known.seconds_between_faults, len(self.members) > 1
+            )
+        trainers.initialized.get()
         self.leases, self.is_working = leases, True
-        self._tell(started)
+        self._tell(
+            events.GenerationStarted(
+                generation=self._number,
+                step=position.step,
+                training_seconds=position.training_seconds,
+                source="memory" if snapshot else "disk",
+                checkpoint=checkpoint,
+                device=device,
+                replicate=layout.replicate,
+                shard=layout.shard,
+                hosts=[hub.names[node] for node in self.members],
+                nodes=self.members,
+                pids=[[worker.pid for worker in row] for row in self._by_host(workers)],
+            )
+        )
+        leases.heard_at = time.monotonic()
         while not (ending := leases.advance(draining=self.draining)):
             self._require_wanted()
+            self._drill.inject_if_due(self)
         return ending
+
+    def _plan(self, procs_per_node: int) -> Layout | None:
+        recipe = self._setting.stored.recipe
+        if len(self.members) == self._wanted_nodes:
+            return plan_layout(recipe, len(self.members), procs_per_node)
+        return plan_shrunk_layout(recipe, self._wanted_nodes, len(self.members), procs_per_node)
+
+    def _plan_snapshots(
+        self, stock: Stock, restored: Snapshot | None, sizes: list[int]
+    ) -> SnapshotPlan | None:
+        recovery, known = self._setting.stored.recipe.recovery, self._setting.known
+        if not (recovery.snapshots and recovery.max_restarts):
+            return None
+        hosts = self._hosts()._members
+        sharing = 1 if self._setting.on_slurm else len(hosts)
+        if reason := stock.shortfall(hosts, sizes, sharing):
+            if not known.is_without_snapshots:
+                self._tell(events.SnapshotsOff(reason=reason))
+            known.is_without_snapshots = True
+            return None
+        return SnapshotPlan(self._number, 1 - restored.first.label.slot if restored else 0, hosts)

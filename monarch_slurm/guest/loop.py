@@ -13,7 +13,8 @@ from typing import Any, SupportsFloat
 import torch
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, saved_or_problem
+from monarch_slurm.checkpoint.saver import Saver, answer_for
+from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.guest.orders import Entered, Left, OrderTaker, Restore, Save, Train
 from monarch_slurm.guest.state import ScriptState
 from monarch_slurm.train.reports import StepMetrics, StepsDone
@@ -122,10 +123,10 @@ class Loop:
     def _save(self, order: Save, taker: OrderTaker) -> None:
         with self._state.on_own_device():
             state = self._state.capture(taker.rank, taker.workers)
-        if not (self._saver and self._saver.follow(state)):
-            self._saver = Saver(state, taker.rank, torch.device("cpu"))
-        writing = self._saver.save(order.directory)
-        outcome = partial(saved_or_problem, taker.rank, self._position)
+        if not (self._saver and self._saver.stage.follow(state)):
+            self._saver = Saver(Stage(state), taker.rank, torch.device("cpu"))
+        writing = self._saver.save(order.directory, self._position)
+        outcome = partial(answer_for, self._position)
         writing.add_done_callback(lambda written: order.reply.send(outcome(written)))
         self._writing = [writing]
         self._saver.wait_for_copy()  # any line of the script may change the state

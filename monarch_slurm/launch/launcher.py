@@ -37,8 +37,7 @@ def run(recipe: Recipe, arguments: Sequence[str]) -> State:
     """Train here, or on the surrounding allocation. `arguments` are those of the `run` command."""
     rundir, job = rundir_of(recipe), Job.surrounding()
     if job is None:
-        launch = check_launch(recipe, recipe.cluster.nodes)
-        return Launcher(rundir, launch.stored.recipe, None, launch.claim().epoch).run()
+        return run_here(recipe)
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
     os.environ[SCRIPT_ARGUMENTS] = json.dumps(script_arguments() or list(arguments))
@@ -56,6 +55,13 @@ def run(recipe: Recipe, arguments: Sequence[str]) -> State:
     launch = check_launch(recipe, job.nodes, job.id)
     epoch = launch.claim().epoch
     return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
+
+
+def run_here(recipe: Recipe) -> State:
+    if Job.surrounding():
+        raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
+    launch = check_launch(recipe, recipe.cluster.all_nodes)
+    return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
 
 
 def _has_come_back(job: Job, history: History) -> bool:
@@ -80,9 +86,11 @@ def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool)
 
 def _account_for_lost_job(rundir: RunDir, history: History, recipe: Recipe, job: Job) -> None:
     """Slurm requeued the job, and no process of it lived to say so. It still counts."""
-    authority = Authority(rundir, history, recipe.recovery, job=None)
+    authority = Authority(rundir, history, recipe, job=None)
     detail = f"Job {job.id} ended without warning, and Slurm requeued it."
-    lost = events.Failed(cause="job_lost", step=rundir.read_progress().step, detail=detail)
+    lost = events.Failed(
+        cause="job_lost", step=rundir.read_progress().step, detail=detail, needs_new_job=True
+    )
     authority.conclude(authority.record(lost))
 
 
@@ -105,7 +113,7 @@ class Launcher:
         self._launch_epoch = launch_epoch
         self._batch = batch
         self._set_up = set_up
-        self._nodes = job.nodes if job else recipe.cluster.nodes
+        self._nodes = job.nodes if job else recipe.cluster.all_nodes
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
         self._signals = NotedSignals([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
         self._follower = Follower(rundir, History.read(rundir).record.epoch + 1)
@@ -122,7 +130,7 @@ class Launcher:
                 return history.state
 
     def _run_agents(self) -> None:
-        rundir, job, recovery = self._rundir, self._job, self._recipe.recovery
+        rundir, job = self._rundir, self._job
         history = History.read(rundir)
         if history.finished or history.launch_epoch != self._launch_epoch:
             return
@@ -152,15 +160,15 @@ class Launcher:
             agents.end()
         if self._follower.update().job_epoch == journal.epoch:
             cause = events.Aborted(error="A line of slurm.setup failed; see the job's output.")
-            rescue(rundir, journal.epoch, recovery, job, cause if setup_failed else None)
+            rescue(rundir, journal.epoch, self._recipe, job, cause if setup_failed else None)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
-        """Until the agents are gone, or have outstayed the job's ending or its head."""
+        """Until the agents are gone, or have outstayed the job's ending."""
         deadline = float("inf")
-        while None in (returncodes := agents.returncodes) and time.monotonic() < deadline:
+        while None in agents.returncodes and time.monotonic() < deadline:
             if number := self._signals.take():
                 self._answer(number, job_epoch)
-            if self._follower.update().job_epoch != job_epoch or returncodes[0] is not None:
+            if self._follower.update().job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
             time.sleep(_POLL_SECONDS)
 

@@ -95,6 +95,16 @@ def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
 
 def _check_workers(recipe: Recipe, nodes: int) -> None:
     cluster = recipe.cluster
+    if cluster.spare_nodes >= nodes:
+        raise InputError(
+            f"cluster.spare_nodes is {cluster.spare_nodes}, which leaves none of the {nodes} "
+            "node(s) to train. Ask for more nodes."
+        )
+    nodes -= cluster.spare_nodes
+    if (cluster.min_nodes or 0) > nodes:
+        raise InputError(
+            f"cluster.min_nodes is more than the {nodes} node(s) that train. Lower it."
+        )
     gpus = 0 if cluster.device == "cpu" else requested_gpus(recipe)
     if gpus and cluster.procs_per_node and cluster.procs_per_node > gpus:
         raise InputError(

@@ -40,8 +40,8 @@ def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
     """The checked launch, its sbatch options and its script. Nothing is written or queued."""
     extra = {name.lstrip("-"): str(value) for name, value in recipe.slurm.extra.items()}
     asked = extra.get("nodes", "")
-    launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.nodes)
-    srun_options(recipe.slurm, launch.rundir, recipe.cluster.nodes)
+    launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
+    srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
     options = sbatch_options(recipe, launch.rundir)
     python = recipe.slurm.python or sys.executable
     command = shlex.join([python, "-u", "-m", "monarch_slurm.launch", str(launch.rundir)])

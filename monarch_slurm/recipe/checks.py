@@ -28,6 +28,8 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("run.script and run.program are both set. Set one of them to null.")
     if recipe.run.args and not recipe.run.has_guest:
         raise InputError("run.args is for a run.script or a run.program, and neither is set.")
+    if recipe.cluster.min_nodes and recipe.run.has_guest:
+        raise InputError("cluster.min_nodes is for the built-in trainer only. Set it to auto.")
     if recipe.slurm.time is not None:
         parse_time_limit(recipe.slurm.time)
     gpus = recipe.slurm.gpus_per_node

@@ -55,3 +55,17 @@ def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
             "each needs a sample. Raise it, or use fewer workers."
         )
     return layout
+
+
+def plan_shrunk_layout(
+    recipe: Recipe, wanted: int, left: int, procs_per_node: int
+) -> Layout | None:
+    """On as many of the nodes that are left as make whole replicas. FSDP shards over any number."""
+    shard = plan_layout(recipe, wanted, procs_per_node).shard
+    for nodes in range(left, (recipe.cluster.min_nodes or wanted) - 1, -1):
+        workers = nodes * procs_per_node
+        if recipe.parallel.strategy == "fsdp":
+            return Layout(1, workers)
+        if workers % shard == 0:
+            return Layout(workers // shard, shard)
+    return None

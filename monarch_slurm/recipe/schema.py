@@ -148,7 +148,11 @@ class CheckpointSection:
 @dataclass(frozen=True, kw_only=True)
 class ClusterSection:
     nodes: int = setting(1, least=1, most=16384)
-    """Nodes to ask for. Inside an allocation, `run` uses all of its nodes instead."""
+    """Nodes that train. Inside an allocation, `run` uses all but the spares instead."""
+    spare_nodes: int = setting(0, least=0, most=1024)
+    """Nodes on top, which stand by to replace one that is lost or keeps failing."""
+    min_nodes: int | None = setting(None, least=1, auto=True)
+    """With no spare left, go on with as few as these. `auto` is all: fewer change the rounding."""
     procs_per_node: int | None = setting(None, least=1, most=256, auto=True)
     """Workers on each node. `auto` is one for each GPU, or 1 on CPU."""
     device: str = setting("auto", choices=("auto", "cpu", "gpu"))
@@ -157,6 +161,10 @@ class ClusterSection:
     """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
     interface: str | None = setting(None, auto=True)
     """The network interface between nodes. `auto` is the one that reaches the head node."""
+
+    @property
+    def all_nodes(self) -> int:
+        return self.nodes + self.spare_nodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,9 +198,15 @@ class RecoverySection:
     max_requeues: int = setting(3, least=0)
     """Requeues in a row without progress, after which the run fails."""
     hang_timeout: float | None = setting(None, above=0, auto=True)
-    """Seconds without a step that count as a hang. `auto` is 10 times the longest pause, or 600."""
-    heartbeat_timeout: float = setting(20.0, least=2)
+    """Seconds without a step that count as a hang. `auto` follows from the measured times."""
+    heartbeat_timeout: float = setting(10.0, least=2)
     """Seconds of silence after which a node or the controller counts as lost."""
+    snapshots: bool = True
+    """Keep the latest state in the nodes' memory, so that a restart redoes only moments."""
+    warm_start: str = setting("auto", choices=("auto", "ahead", "off"))
+    """`auto` forks workers from a template if a probe allows it, and else starts them `ahead`."""
+    skip_non_finite: bool = False
+    """Skip a batch whose loss is not finite twice, and record that, rather than fail."""
 
 
 @dataclass(frozen=True, kw_only=True)

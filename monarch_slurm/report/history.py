@@ -51,6 +51,14 @@ class History:
     last_failure: events.Failed | None = None
     earlier_seconds: float = 0.0
     """How long the launches before the latest lasted."""
+    skipped_steps: list[int] = field(default_factory=list)
+    last_saved_at: float = 0.0
+    """Or when the job began, if that is later."""
+    node_names: dict[int, str] = field(default_factory=dict)
+    bad_hosts: list[str] = field(default_factory=list)
+    """Those lost since the launch, the latest last."""
+    batch_jobs: set[str] = field(default_factory=set)
+    has_restarted_in_job: bool = False
     _cause: str = ""
     _trouble: events.Failed | events.Drained | None = None
     _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
@@ -74,7 +82,7 @@ class History:
                 self.earlier_seconds += self.last_time - self.launch.time if self.launch else 0
                 self.launch, self.owner, self.launch_epoch = event, event, epoch
                 self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
-                self.steps = event.steps
+                self.steps, self.bad_hosts = event.steps, []
                 self._unresolved.clear()
                 self._leave_job("pending")
             case events.JobQueued():
@@ -85,25 +93,40 @@ class History:
                 self.job_id, self.cluster, self.batch = event.job_id, event.cluster, event.batch
                 self.state = "recovering" if self._unresolved else "pending"
                 self.generations += 1
+                self.last_saved_at, self.node_names, self.has_restarted_in_job = (
+                    event.time,
+                    {},
+                    False,
+                )
+                if event.job_id and event.batch:
+                    self.batch_jobs.add(event.job_id)
                 if event.job_id:
                     self.restart_counts[event.job_id] = event.restart_count
             case events.ControllerStarted():
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
+                self.node_names |= zip(event.nodes, event.hosts, strict=False)
+            case events.NodeLost():
+                self.bad_hosts.append(event.host)
+            case events.BatchSkipped():
+                self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
                 self.generation, self.steps = replace(self.generation, step=event.step), event.steps
             case events.TrainingResumed():
                 self._resolve_recoveries(event.time)
             case events.CheckpointCommitted():
                 self.save_seconds.append(event.seconds)
+                self.last_saved_at = event.time
             case events.Interrupted():
                 self._cause = event.cause
             case events.Failed() | events.Drained():
                 self._note_trouble(event)
             case events.Restarted():
                 self.generations += 1
-                self._begin_recovery("restart")
+                self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
+                self._cause = self._cause or "node_returned"
+                self._begin_recovery(event.rung)
             case events.Requeued():
                 self._begin_recovery("requeue")
                 self._leave_job("requeued")
@@ -123,6 +146,8 @@ class History:
         if isinstance(event, events.Failed):
             self.state, self.generation, self.last_failure = "recovering", None, event
             self._cause = self._cause or event.cause
+            if event.host and event.cause == "gpu_fault":
+                self.bad_hosts.append(event.host)
 
     def _begin_recovery(self, action: str) -> None:
         trouble = self._trouble
@@ -137,9 +162,10 @@ class History:
     def _resolve_recoveries(self, time: float) -> None:
         resumed_from = self.generation.step if self.generation else 0
         for index, trouble in self._unresolved:
+            unnoticed = trouble.unnoticed if isinstance(trouble, events.Failed) else 0
             self.recoveries[index] = replace(
                 self.recoveries[index],
-                seconds=round(time - trouble.time, 3),
+                seconds=round(time - trouble.time + unnoticed, 3),
                 steps_lost=max(trouble.step - resumed_from, 0),
             )
         self._unresolved.clear()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.report import liveness
+from monarch_slurm.report.accounts import Account, account_for
 from monarch_slurm.report.history import FINAL_STATES, History, Recovery, State
 from monarch_slurm.rundir import RunDir
 
@@ -43,6 +44,7 @@ class Status:
     validation_loss: float | None
     job_id: str | None
     goodput: float
+    seconds: Account
     error: str | None
     silent_seconds: float | None
     requeues: int
@@ -108,6 +110,9 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
         validation_loss=progress.validation_loss,
         job_id=history.job_id,
         goodput=round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0,
+        seconds=account_for(
+            (event for _, event in history.record.entries), progress.training_seconds, end
+        ),
         error=error,
         silent_seconds=round(silence, 1) if state == "silent" else None,
         requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),

@@ -9,6 +9,13 @@ from monarch_slurm.report.history import Recovery
 from monarch_slurm.report.status import Status
 
 _LISTED = 5
+_RUNGS = {
+    "restart": "Restarting the workers.",
+    "spare": "Restarting the workers, with a spare node.",
+    "shrink": "Going on with fewer nodes.",
+    "grow": "Going on with more nodes.",
+    "takeover": "A new controller takes over.",
+}
 
 
 def narrate(event: Event) -> str | None:
@@ -49,7 +56,17 @@ def _describe(event: Event) -> str | None:
         case events.StopRequested():
             return "Saving, then stopping."
         case events.Restarted():
-            return "Restarting the workers."
+            return _RUNGS[event.rung]
+        case events.NodeLost():
+            return f"Lost {event.host}: {event.reason}."
+        case events.NodeReturned():
+            return f"{event.host} is back."
+        case events.BatchSkipped():
+            return f"Skipping the batch of step {event.step}."
+        case events.SnapshotsOff():
+            return f"No memory snapshots, so recoveries go back to a checkpoint: {event.reason}."
+        case events.FaultInjected():
+            return f"Injecting a fault after step {event.step}: {event.fault}."
         case events.Requeued():
             return "Requeued."
         case events.Finished():
@@ -58,6 +75,8 @@ def _describe(event: Event) -> str | None:
 
 
 def _source(event: events.GenerationStarted | events.LoopStarted) -> str:
+    if isinstance(event, events.GenerationStarted) and event.source == "memory":
+        return f"step {event.step} (in memory)"
     return f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
 
 
@@ -72,6 +91,9 @@ def status_table(status: Status) -> str:
         "loss": status.loss is not None and f"{status.loss:.4f}",
         "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
         "goodput": status.steps and f"{status.goodput:.0%}",
+        "seconds": ", ".join(
+            f"{name} {spent:.0f}" for name, spent in vars(status.seconds).items() if spent >= 0.5
+        ),
         "job": status.job_id,
         "controller": status.controller
         and f"pid {status.controller.pid} on {status.controller.host}",

@@ -28,7 +28,6 @@ _CARRIED_FIELDS = {
     "Account": "account",
     "QOS": "qos",
     "TimeLimit": "time",
-    "NumNodes": "nodes",
     "CPUs/Task": "cpus-per-task",
     "Features": "constraint",
     "Reservation": "reservation",
@@ -66,6 +65,14 @@ class Job:
             raise SlurmError(f"Slurm does not know job {self.id}")
         return info
 
+    def is_reachable(self) -> bool:
+        """Whether this node is on slurmctld's side of any cut in the network."""
+        try:
+            self.info()
+        except SlurmError:
+            return False
+        return True
+
     def ending(self, info: JobInfo) -> Event | None:
         """What Slurm is doing to the job, if anything. The signals are the same in every case."""
         if info.restarts > self.restart_count:
@@ -98,11 +105,13 @@ class Job:
         options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
         if not options["gpus-per-node"]:
             options["gres"] = re.sub("gres[:/]", "", fields.get("TresPerNode", ""))
+        options["nodes"] = str(self.nodes)  # Slurm's own count leaves out those that were lost
         options["dependency"] = f"afterany:{self.id}"
         options["output"] = filename_pattern(rundir.logs, "job-%j.log")
         arguments = [f"--{option}={value}" for option, value in options.items() if value]
         arguments += ["--exclusive"] if fields.get("OverSubscribe") == "NO" else []
         arguments += ["--no-requeue"] if fields.get("Requeue") == "0" else []
+        arguments += ["--no-kill"]
         script = rundir.slurm / f"{self.id}_successor.sh"
         rundir.slurm.mkdir(exist_ok=True)
         commands.call(["scontrol", "write", "batch_script", self.id, str(script)])

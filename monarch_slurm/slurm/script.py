@@ -27,11 +27,12 @@ def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
         "account": slurm.account,
         "qos": slurm.qos,
         "time": slurm.time,
-        "nodes": cluster.nodes,
+        "nodes": cluster.all_nodes,
         "ntasks-per-node": 1,
         "cpus-per-task": (cluster.procs_per_node or gpus or 1) * cpus_per_proc,
         "gpus-per-node": slurm.gpus_per_node if gpus else None,
         "requeue": True,
+        "no-kill": True if recipe.recovery.max_restarts and cluster.all_nodes > 1 else None,
         "output": filename_pattern(rundir.logs, "job-%j.log"),
         "open-mode": "append",
     }

@@ -31,6 +31,7 @@ def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
         "cpu-bind": "none",
         # The controller decides what a lost task means, whatever the site's defaults are.
         "kill-on-bad-exit": 0,
+        "no-kill": None,
         "wait": 0,
         "export": "ALL",
         "output": filename_pattern(rundir.logs, "agent-%t.log"),
@@ -42,7 +43,11 @@ def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
             f"slurm.srun_without: {', '.join(sorted(unknown))} is not one of the srun options that "
             f"we set, which are {', '.join(options)}."
         )
-    ours = [f"--{name}={value}" for name, value in options.items() if name not in without]
+    ours = [
+        f"--{name}" if value is None else f"--{name}={value}"
+        for name, value in options.items()
+        if name not in without
+    ]
     inside_a_step = ["--overlap"] if "SLURM_STEP_ID" in os.environ else []
     return [*ours, *inside_a_step, *slurm.srun_args]
 

@@ -1,10 +1,15 @@
 """Decides whether a run trains on GPUs, and with how many workers a node."""
 
+import time
+
 import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import ClusterSection
+from monarch_slurm.train.reports import GpuNotFreedError
+
+_FREEING_SECONDS = 30
 
 
 class GpuCounter(Actor):
@@ -50,3 +55,15 @@ def choose_device(
             "GPU(s) for it, and each worker needs its own. Lower it, or set it to auto."
         )
     return "cuda", cluster.procs_per_node or fewest
+
+
+def free_gpu_bytes(device: torch.device, expected: int | None) -> int:
+    """The driver frees a killed process's memory some time after its end."""
+    if device.type != "cuda":
+        return 0
+    deadline = time.monotonic() + _FREEING_SECONDS
+    while (free := torch.cuda.mem_get_info(device)[0]) < 0.9 * (expected or 0):
+        if time.monotonic() > deadline:
+            raise GpuNotFreedError(f"{device} has {free:,} bytes free, and had {expected:,}.")
+        time.sleep(0.1)
+    return int(free)

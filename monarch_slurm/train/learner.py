@@ -10,7 +10,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
 from monarch_slurm.checkpoint.staging import StatePath
-from monarch_slurm.recipe.schema import OptimizerSection, Recipe
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train.adamw import AdamW
 from monarch_slurm.train.data import Samples, split_batch
 from monarch_slurm.train.llama import Llama
 from monarch_slurm.train.parallel import Groups, local_part, shard_model, sum_over_replicas
@@ -24,7 +25,7 @@ class Learner:
     samples: Samples
     groups: Groups
     model: Llama
-    optimizer: torch.optim.Optimizer
+    optimizer: AdamW
     dtype: torch.dtype
 
     def step(
@@ -38,17 +39,15 @@ class Learner:
         gradients = [local_part(p.grad) for p in self.model.parameters() if p.grad is not None]
         if self.groups.replicas:
             sum_over_replicas(gradients, self.groups.replicas)
+        # Ahead of a collective, after which each rank knows that all have staged the last state.
+        before_update()
         total_loss, norm = self._agree_on(own_loss, gradients)
         if not math.isfinite(total_loss + norm):  # before the update, so bad weights never exist
             raise NonFiniteLossError(step, total_loss, norm)
         limit = self.recipe.optimizer.max_grad_norm
         if limit is not None and norm > limit:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.recipe.optimizer, step)
-        before_update()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.step(learning_rate(self.recipe.optimizer, step))
         return total_loss, norm
 
     @torch.no_grad()
@@ -65,8 +64,8 @@ class Learner:
         named = list(self.model.named_parameters())
         return {("model", name): parameter for name, parameter in named} | {
             ("optimizer", "state", name, key): tensor
-            for name, parameter in named
-            for key, tensor in self.optimizer.state[parameter].items()
+            for name, _ in named
+            for key, tensor in self.optimizer.state[name].items()
         }
 
     def _losses(
@@ -107,25 +106,4 @@ def build_learner(recipe: Recipe, samples: Samples, groups: Groups) -> Learner:
     if groups.shards:
         shard_model(model, groups.shards, dtype)
     model.to_empty(device=groups.device)
-    return Learner(recipe, samples, groups, model, _adamw(model, recipe.optimizer), dtype)
-
-
-def _adamw(model: Llama, config: OptimizerSection) -> torch.optim.AdamW:
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(
-        [
-            {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
-        ],
-        betas=(config.beta1, config.beta2),
-        eps=config.eps,
-        fused=True,
-    )
-    # torch makes this state in the first step, but staging and loading need it from the start.
-    for parameter in parameters:
-        optimizer.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return optimizer
+    return Learner(recipe, samples, groups, model, AdamW(model, recipe.optimizer), dtype)

@@ -52,7 +52,11 @@ def join_groups(
     grid = torch.arange(layout.workers).view(layout.replicate, layout.shard)
     shard_group = own_group(grid.tolist())
     shards = DeviceMesh.from_group(shard_group, device.type) if shard_group else None
-    return Groups(layout, rank, device, shards, own_group(grid.T.tolist()))
+    replicas = own_group(grid.T.tolist())
+    for group in dict.fromkeys([dist.group.WORLD, shard_group, replicas]):
+        if group:  # first collectives are known to hang on RCCL, and now is when we watch for it
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return Groups(layout, rank, device, shards, replicas)
 
 
 def shard_model(model: Llama, mesh: DeviceMesh, dtype: torch.dtype) -> None:

@@ -1,8 +1,11 @@
 """The actor that trains in each worker. It does what it is told, in the order it is told."""
 
+import math
 import os
+import pickle
 import resource
 import time
+from collections import deque
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -13,44 +16,61 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint
-from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint import shards, snapshots
 from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver, saved_or_problem
+from monarch_slurm.checkpoint.saver import Saver, answer_for
+from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.vault import Holding
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.stored import StoredRecipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.data import Samples
+from monarch_slurm.train.devices import free_gpu_bytes
 from monarch_slurm.train.learner import build_learner
 from monarch_slurm.train.parallel import join_groups
-from monarch_slurm.train.reports import StepMetrics, StepsDone, Validated
+from monarch_slurm.train.reports import Introduction, StepMetrics, StepsDone, Validated, note_step
 from monarch_slurm.train.schedule import learning_rate
 
 # The controller finds hangs. Collectives only need a limit that does not get there first.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
-@dataclass(frozen=True)
+_RECENT_REPORTS = 12
+
+
+@dataclass(frozen=True, kw_only=True)
 class Assignment:
     layout: Layout
     device_type: str
     workers_per_machine: int
     store_address: str
     store_port: int
+    skipped_steps: frozenset[int]
+    free_gpu_bytes: int | None
+    is_audited: bool
 
 
 class Trainer(Actor):
     def __init__(
-        self, stored: StoredRecipe, assignment: Assignment, reports: Port[StepsDone | Validated]
+        self,
+        stored: StoredRecipe,
+        assignment: Assignment,
+        reports: Port[StepsDone | Validated | None],
     ) -> None:
         self._recipe = stored.recipe
         self._rank = current_rank().rank
         self._reports = reports
         self._position = Position()
+        self._skipped_steps = assignment.skipped_steps
+        self._recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
         layout = assignment.layout
         print(f"--- rank {self._rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
         device = torch.device("cpu")
         if assignment.device_type == "cuda":
             device = torch.device("cuda", self._rank % assignment.workers_per_machine)
             torch.cuda.set_device(device)
+        self._free_gpu_bytes = free_gpu_bytes(device, assignment.free_gpu_bytes)
         torch.set_num_threads(self._threads(assignment.workers_per_machine))
         if self._recipe.train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -59,13 +79,17 @@ class Trainer(Actor):
             assignment.store_address, assignment.store_port, timeout=_COLLECTIVE_TIMEOUT
         )
         groups = join_groups(store, layout, self._rank, device, _COLLECTIVE_TIMEOUT)
-        self._learner = build_learner(self._recipe, Samples(self._recipe, stored.corpus), groups)
+        samples, self._audit = Samples(self._recipe, stored.corpus), None
+        if assignment.is_audited:
+            self._audit = Audit(RunDir(self._recipe.run.dir or "").rank_log(self._rank, "audit"))
+            samples.training = self._audit.watching(samples.training)  # type: ignore[method-assign, assignment]
+        self._learner = build_learner(self._recipe, samples, groups)
         # Replicas hold the same tensors, so they share out the saving of one copy.
         tensors = list(self._learner.state().items())
         own_tensors = tensors[self._rank // layout.shard :: layout.replicate]
         is_first_shard = self._rank % layout.shard == 0
         own_state = {path: t for path, t in own_tensors if is_first_shard or isinstance(t, DTensor)}
-        self._saver = Saver(own_state, self._rank, device)
+        self._stage = Stage(own_state)
 
     def _threads(self, workers_per_machine: int) -> int:
         if threads := self._recipe.cluster.threads_per_proc:
@@ -77,8 +101,16 @@ class Trainer(Actor):
         return max(cores // workers_per_machine, 1)
 
     @endpoint
-    def pid(self) -> int:
-        return os.getpid()
+    def introduce(self) -> Introduction:
+        return Introduction(os.getpid(), self._stage.size, self._free_gpu_bytes)
+
+    @endpoint
+    def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
+        groups = self._learner.groups
+        keeper = (
+            snapshots.Keeper(plan, self._rank, groups.layout.workers, self._stage) if plan else None
+        )
+        self._saver = Saver(self._stage, self._rank, groups.device, keeper)
 
     @endpoint
     def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
@@ -92,47 +124,94 @@ class Trainer(Actor):
             self._learner.model.initialize(self._recipe.run.seed)
             return
         shards.load(self._learner.state(), directory)
+        self._note_state("restored")
+
+    @endpoint
+    def restore_snapshot(
+        self, sources: list[list[tuple[int, Holding]]], position: Position, reports: bytes
+    ) -> None:
+        self._position = position
+        snapshots.load(self._learner.state(), sources)
+        if self._rank == 0:
+            self._recent.extend(pickle.loads(reports))
+        self._note_state("restored")
 
     @endpoint
     def train(self, last_step: int) -> None:
         done = []
         while self._position.step < last_step:
-            began = time.perf_counter()
-            before = self._position
-            step, samples = before.step + 1, before.samples + self._recipe.train.global_batch
-            loss, norm = self._learner.step(
-                step, range(before.samples, samples), self._saver.wait_for_copy
-            )
-            seconds = time.perf_counter() - began
-            total = before.training_seconds + seconds
-            self._position = replace(
-                before, step=step, samples=samples, loss=loss, training_seconds=total
-            )
-            tokens = self._recipe.train.global_batch * self._recipe.model.seq_len
-            scalars = {
-                "train/loss": loss,
-                "train/learning_rate": learning_rate(self._recipe.optimizer, step),
-                "train/grad_norm": norm,
-                "performance/tokens_per_second": tokens / seconds,
-            }
-            done.append(StepMetrics(step, seconds, scalars))
+            try:
+                done.append(self._train_step())
+            except Exception as error:
+                note_step(error, self._position.step + 1)
+                raise
         memory = self._peak_memory()
         for metrics in done:
             metrics.scalars["performance/memory_gib"] = memory / 2**30
-        if self._rank == 0:
-            self._reports.send(StepsDone(self._position, done))
+        self._report(StepsDone(self._position, done))
+
+    def _train_step(self) -> StepMetrics:
+        began, before, batch = time.perf_counter(), self._position, self._recipe.train.global_batch
+        step, samples = before.step + 1, before.samples + batch
+        if step in self._skipped_steps:
+            self._position = replace(before, step=step, samples=samples)
+            return StepMetrics(step, time.perf_counter() - began, {"train/skipped": 1})
+        waited = 0.0
+
+        def wait_for_copy() -> None:
+            nonlocal waited
+            waited = -time.perf_counter()
+            self._saver.wait_for_copy()
+            waited += time.perf_counter()
+
+        loss, norm = self._learner.step(step, range(before.samples, samples), wait_for_copy)
+        seconds = time.perf_counter() - began
+        total = before.training_seconds + seconds - waited
+        self._position = replace(
+            before, step=step, samples=samples, loss=loss, training_seconds=total
+        )
+        if self._audit:
+            self._audit.note_step(step, loss)
+        scalars = {
+            "train/loss": loss,
+            "train/learning_rate": learning_rate(self._recipe.optimizer, step),
+            "train/grad_norm": norm,
+            "performance/tokens_per_second": batch * self._recipe.model.seq_len / seconds,
+        }
+        return StepMetrics(step, seconds, scalars)
 
     @endpoint
     def validate(self) -> None:
-        self._position = replace(self._position, validation_loss=self._learner.validate())
+        began, loss = time.perf_counter(), self._learner.validate()
+        total = self._position.training_seconds + time.perf_counter() - began
+        self._position = replace(self._position, validation_loss=loss, training_seconds=total)
+        self._report(Validated(self._position))
+
+    def _report(self, report: StepsDone | Validated) -> None:
         if self._rank == 0:
-            self._reports.send(Validated(self._position))
+            self._reports.send(report)
+            self._recent.append(report)
 
     @endpoint(explicit_response_port=True)
     def save(self, reply: Port[tuple[shards.Shard, Position] | str], directory: Path) -> None:
         """Replies from the background, with the shard or with what went wrong."""
-        outcome = partial(saved_or_problem, self._rank, self._position)
-        self._saver.save(directory).add_done_callback(lambda written: reply.send(outcome(written)))
+        self._note_state("staged")
+        outcome = partial(answer_for, self._position)
+        writing = self._saver.save(directory, self._position, pickle.dumps(list(self._recent)))
+        writing.add_done_callback(lambda written: reply.send(outcome(written)))
+
+    @endpoint(explicit_response_port=True)
+    def snapshot(self, reply: Port[float]) -> None:
+        """Replies from the background, with what it cost. One that failed counts as endless."""
+        self._note_state("staged")
+        keeping = self._saver.snapshot(self._position, pickle.dumps(list(self._recent)))
+        keeping.add_done_callback(
+            lambda kept: reply.send(math.inf if kept.exception() else kept.result())
+        )
+
+    def _note_state(self, kind: str) -> None:
+        if self._audit:
+            self._audit.note_state(kind, self._position.step, self._learner.state().values())
 
     def _peak_memory(self) -> int:
         """Of the worker that used the most: device memory on GPUs, else resident memory."""

@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from monarch_slurm.actor import Actor, endpoint
+from monarch_slurm.actor import Actor, all_hosts, endpoint
 from monarch_slurm.actor.child import ProcSettings
 from monarch_slurm.actor.network import Hub, Spoke
 
@@ -36,7 +36,7 @@ def main():
     multiprocessing.get_context("spawn").Process(
         target=be_other_host, args=[hub.invitation]
     ).start()
-    echo = hub.mesh.spawn_procs().spawn("echo", Echo).echo
+    echo = all_hosts().spawn_procs().spawn("echo", Echo).echo
     echo.call_one(0).get()
     began = time.perf_counter()
     for batch in range(1, batches + 1):

@@ -19,7 +19,7 @@ from tests.support.reference import plain_adamw, plain_step
 WARM_UP_STEPS = 20
 
 
-def main(directory):
+def set_up(directory):
     stored = StoredRecipe.read(RunDir(directory))
     recipe, samples = stored.recipe, Samples(stored.recipe, stored.corpus)
     on_gpu = recipe.cluster.device != "cpu" and torch.cuda.is_available()
@@ -34,6 +34,11 @@ def main(directory):
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=precision)
     optimizer = plain_adamw(model, recipe.optimizer, fused=True)
+    return recipe, samples, device, mesh, model, optimizer
+
+
+def main(directory):
+    recipe, samples, device, mesh, model, optimizer = set_up(directory)
     batch, steps = recipe.train.global_batch, recipe.train.steps
     # Read ahead of the clock, so that the baseline pays nothing for its data.
     data = samples.training(range(batch * steps)).view(steps, batch, -1).to(device)

@@ -18,7 +18,9 @@ import torch.distributed.checkpoint as dcp
 from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.store import serve_store
+from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver
+from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.recipe.corpus import find_corpus
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.stored import pin
@@ -47,7 +49,7 @@ class Rank(Actor):
         groups = join_groups(store, Layout(1, WORKERS), rank, device, timedelta(minutes=5))
         self.learner = build_learner(stored.recipe, Samples(recipe, stored.corpus), groups)
         self.learner.model.initialize(0)
-        self.saver = Saver(self.learner.state(), rank, device)
+        self.saver = Saver(Stage(self.learner.state()), rank, device)
         self.learner.step(1, range(2), self.saver.wait_for_copy)
 
     @endpoint
@@ -67,7 +69,7 @@ class Rank(Actor):
         """The worst case: the optimizer is ready at once, and waits for the whole copy."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder)
+        writing = self.saver.save(folder, Position())
         self.saver.wait_for_copy()
         blocked = time.perf_counter() - began
         writing.result()
@@ -78,7 +80,7 @@ class Rank(Actor):
         """The time of four steps, with or without a save that starts just before them."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder) if folder else None
+        writing = self.saver.save(folder, Position()) if folder else None
         for _ in range(4):
             self.learner.step(1, range(2), self.saver.wait_for_copy)
         if writing:

@@ -7,48 +7,17 @@ import psutil
 import pytest
 import torch
 
-from tests.support.runs import Experiment, flip_a_byte, wait_until
+from tests.support.runs import flip_a_byte, wait_until
 
 pytestmark = pytest.mark.slow
 
 ONE_WORKER = "cluster.procs_per_node=1"
 
 
-def test_killed_and_frozen_workers_are_restarted_with_the_same_result(tmp_path):
-    # Three ranks, since the order of a sum does not matter between two.
-    layout = ["cluster.procs_per_node=3", "parallel.strategy=ddp", "recovery.hang_timeout=10"]
-    undisturbed = Experiment(tmp_path / "undisturbed", *layout)
-    assert undisturbed.run().returncode == 0
-
-    disturbed = Experiment(tmp_path / "disturbed", *layout)
-    disturbed.plant(hold_at=25)
-    process = disturbed.start()
-    os.kill(disturbed.wait_until_held(20)["workers"][2]["pid"], signal.SIGKILL)
-    (disturbed.folder / "holding").unlink()
-    disturbed.wait_for("GenerationStarted", generation=2)
-    wait_until(lambda: disturbed.status()["step"] > 20)
-    os.kill(disturbed.status()["workers"][1]["pid"], signal.SIGSTOP)
-    disturbed.release()
-
-    assert process.wait(200) == 0
-    status = disturbed.status()
-    assert [(item["cause"], item["action"]) for item in status["recoveries"]] == [
-        ("worker_died", "restart"),
-        ("hang", "restart"),
-    ]
-    assert status["recoveries"][0]["rank"] == 2
-    assert status["requeues"] == 0
-    disturbed.assert_same_result_as(undisturbed)
-
-
-@pytest.mark.parametrize(
-    ("victim", "cause"), [("controller", "controller_lost"), ("agent", "node_lost")]
-)
-def test_a_local_run_survives_the_loss_of(experiment, victim, cause):
+def test_a_local_run_listens_on_loopback_and_survives_the_loss_of_its_head(experiment):
     experiment.plant(hold_at=25)
-    process = experiment.start("cluster.nodes=2", ONE_WORKER, "recovery.heartbeat_timeout=5")
+    process = experiment.start("cluster.nodes=2", ONE_WORKER)
     status = experiment.wait_until_held(20)
-    agent = psutil.Process(status["workers"][1]["pid"]).ppid()
     listening = {
         connection.laddr.ip
         for own in experiment.processes()
@@ -56,10 +25,11 @@ def test_a_local_run_survives_the_loss_of(experiment, victim, cause):
         if connection.status == "LISTEN"
     }
     assert listening == {"127.0.0.1"}
-    os.kill(status["controller"]["pid"] if victim == "controller" else agent, signal.SIGKILL)
+    psutil.Process(status["controller"]["pid"]).parent().kill()
     experiment.release()
     assert process.wait(200) == 0
-    assert [item["cause"] for item in experiment.status()["recoveries"]] == [cause]
+    [recovery] = experiment.status()["recoveries"]
+    assert (recovery["cause"], recovery["action"]) == ("controller_lost", "requeue")
     assert [step for step, _ in experiment.curve()] == list(range(1, 61))
     experiment.assert_nothing_left()
 

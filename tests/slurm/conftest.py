@@ -31,6 +31,13 @@ class Cluster:
     def job_state(self, job_id):
         return self("run", "squeue", "-h", "-t", "all", "-j", job_id, "-o", "%T")
 
+    def agent_of(self, worker):
+        """The parent of the template that it was forked from."""
+        pid = worker["pid"]
+        for _ in range(2):
+            pid = self("on", worker["host"], "ps", "-o", "ppid=", "-p", pid)
+        return pid
+
     def kill(self, process):
         self("on", process["host"], "kill", "-9", process["pid"])
 

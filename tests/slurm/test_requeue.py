@@ -56,6 +56,7 @@ def test_an_unplugged_node(job, undisturbed, rank, cause):
     assert (status["job_id"], causes(status)) == (job_id, [cause])
     assert status["recoveries"][0]["host"] == host
     assert host not in job.events("GenerationStarted")[-1]["hosts"]
+    assert f"ExcNodeList={host}" in job.cluster("run", "scontrol", "show", "job", job_id)
     job.assert_same_result_as(undisturbed)
 
 

@@ -48,6 +48,7 @@ class Experiment:
         (self.folder / "plan.json").write_text(json.dumps(plan))
         faults = REPOSITORY / "tests/support/faults"
         self.overrides += [f"env.PYTHONPATH={faults}", f"env.FAULTS={self.folder}"]
+        self.overrides += ["recovery.hang_timeout=300"]  # a test may hold a step for long
 
     def call(self, *command):
         command = [*self.host, *map(str, command)]
@@ -99,6 +100,14 @@ class Experiment:
             self.wait_for("CheckpointCommitted", step=saved_step)
         wait_until((self.folder / "holding").exists)
         return self.status()
+
+    def paused_at(self, step):
+        wait_until(lambda: (self.folder / f"paused-{step}").exists() or self.events("Finished"))
+        assert not self.events("Finished"), self.events("Finished")
+        return self.status()
+
+    def go_on(self, step):
+        (self.folder / f"go-{step}").touch()
 
     def release(self):
         (self.folder / "released").touch()

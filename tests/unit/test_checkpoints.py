@@ -9,6 +9,7 @@ from monarch_slurm.checkpoint import catalog, manifest, saver, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
 from monarch_slurm.checkpoint.saver import Saver
+from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.controller.curves import Curves
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.rundir import RunDir
@@ -23,8 +24,8 @@ def rundir(tmp_path):
 
 def commit(rundir, step, writing=None):
     checkpoint = Checkpoint.at(rundir, step, generation=1)
-    writing = writing or Saver({("model", "w"): torch.ones(3)}, 0, torch.device("cpu")).save(
-        checkpoint.partial
+    writing = writing or Saver(Stage({("model", "w"): torch.ones(3)}), 0, torch.device("cpu")).save(
+        checkpoint.partial, Position()
     )
     shards.describe(checkpoint, [writing.result()], Position(step=step))
     checkpoint.publish()
@@ -38,8 +39,8 @@ def test_training_may_go_on_once_the_copy_is_made(rundir, monkeypatch):
         saver, "write_shard", lambda *args: may_write.wait() and shards.write_shard(*args)
     )
     state = {("model", "w"): torch.arange(5.0), ("model", "b"): torch.ones(3, dtype=torch.bfloat16)}
-    own = Saver(state, 0, torch.device("cpu"))
-    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial)
+    own = Saver(Stage(state), 0, torch.device("cpu"))
+    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, Position())
     own.wait_for_copy()
     for tensor in state.values():
         tensor.zero_()

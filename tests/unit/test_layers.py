@@ -4,8 +4,8 @@ from tests.support.runs import REPOSITORY
 
 # Each may import only what stands after it.
 LAYERS = ["cli", "launch", "agent", "controller", "guest", "train", "policy", "report", "slurm"]
-LAYERS += ["spmd", "rdma"]
-LAYERS += ["checkpoint", "rocm", "recipe", "actor", "journal", "rundir", "events", "errors"]
+LAYERS += ["checkpoint", "spmd", "rdma"]
+LAYERS += ["rocm", "recipe", "actor", "journal", "rundir", "events", "errors"]
 
 
 def imports():

@@ -43,7 +43,8 @@ def test_progress_renews_the_budgets():
 
 
 def test_a_lost_node_cannot_be_restarted():
-    assert actions([died(5, "node_lost")]) == [Requeue()]
+    lost = events.NodeLost(node=0, host="h", reason="")
+    assert actions([lost, died(5, "node_lost")]) == [Requeue()]
 
 
 def test_interruptions_that_saved_something_are_free():
@@ -69,7 +70,8 @@ def test_a_stop_outranks_a_preemption_in_either_order():
 
 
 def test_a_second_divergence_at_one_step_is_final():
-    assert actions([died(5, "non_finite_loss")] * 2, max_restarts=9) == [Restart(), "failed"]
+    diverged = events.Failed(cause="non_finite_loss", step=5, detail="", signature="nan")
+    assert actions([diverged] * 2, max_restarts=9) == [Restart(), "failed"]
 
 
 def test_saves_that_keep_failing_end_the_run():

@@ -5,6 +5,9 @@ FAULTS names a folder with a `plan.json`. Each key of the plan is optional:
     hold_at: N          before step N, create `holding`, and wait until `released` exists
     hold_in_save: N     the same, part of the way through writing the checkpoint of step N
     hold_optimizer_at: N   the same, in the Nth step of a script's own optimizer
+    pause_at: [N, ...]  before each, create `paused-N`, and wait until `go-N` exists
+    pause_start: G      the workers of generation G create `starting-HOST-PID`, and wait for ever
+    stuck_at: [R, N]    rank R waits for ever before step N, once
     raise_at: [R, N]    rank R raises before step N, every time
     nan_at: N           step N has a NaN loss, every time
     step_seconds: S     each step takes S seconds longer, in the job's first two runs
@@ -13,6 +16,7 @@ FAULTS names a folder with a `plan.json`. Each key of the plan is optional:
 import itertools
 import json
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -38,6 +42,7 @@ def plant(folder):
         torch.set_num_threads(1)
         return
 
+    from monarch_slurm.actor import current_actor_name
     from monarch_slurm.train.learner import Learner
 
     real_step, real_save = Learner.step, torch.save
@@ -45,6 +50,13 @@ def plant(folder):
     def step(self, number, *args):
         if number == plan.get("hold_at"):
             hold()
+        if number in plan.get("pause_at", ()):
+            (folder / f"paused-{number}").touch()
+            while not (folder / f"go-{number}").exists():
+                time.sleep(0.02)
+        if [self.groups.rank, number] == plan.get("stuck_at") and not (folder / "stuck").exists():
+            (folder / "stuck").touch()
+            time.sleep(1000)
         if [self.groups.rank, number] == plan.get("raise_at"):
             raise ValueError("a planted bug")
         if number == plan.get("nan_at") and self.groups.rank == 0:
@@ -61,7 +73,16 @@ def plant(folder):
                 hold()
         real_save(tensor, writer)
 
-    Learner.step, torch.save = step, save
+    def join(*args, **kwargs):
+        if args[0] != "fake" and current_actor_name().startswith(
+            f"generation{plan.get('pause_start')}-"
+        ):
+            (folder / f"starting-{socket.gethostname()}-{os.getpid()}").touch()
+            time.sleep(1000)
+        return real_join(*args, **kwargs)
+
+    real_join = torch.distributed.init_process_group
+    Learner.step, torch.save, torch.distributed.init_process_group = step, save, join
 
 
 if "FAULTS" in os.environ:

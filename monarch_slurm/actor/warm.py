@@ -1,0 +1,130 @@
+"""Two sources of procs that have done their imports: forking a template, and starting ahead."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import threading
+from collections import deque
+
+from monarch_slurm.actor.child import Child, Descriptors, ProcSettings
+from monarch_slurm.actor.lifeline import process_state
+from monarch_slurm.actor.output import Folder, print_lines
+from monarch_slurm.actor.template import NUMBER
+
+_READY_SECONDS = 600
+_FORK_SECONDS = 10
+_REFILL_SECONDS = 2  # so that importing does not slow the recovery that emptied the pool
+
+
+def _has_ended(pid: int) -> bool:
+    return process_state(pid) in (None, "Z")
+
+
+class _Fork:
+    def __init__(self, template: Child, ends: Descriptors) -> None:
+        reading, writing = os.pipe()
+        self._news = open(reading, "rb", buffering=0)  # noqa: SIM115 - `wait` closes it
+        try:
+            socket.send_fds(template.pipe.connection, [b"f"], [writing, *ends], socket.MSG_NOSIGNAL)
+        finally:
+            os.close(writing)
+        if (pid := self._read(_FORK_SECONDS)) is None:
+            raise TimeoutError("the template gave no answer")
+        self.pid = pid
+        self._template = template
+
+    def _read(self, seconds: float) -> int | None:
+        poll = select.poll()
+        poll.register(self._news, select.POLLIN)
+        data = self._news.read(NUMBER.size) if poll.poll(1000 * seconds) else None
+        if data == b"":
+            raise ConnectionError("the template has ended")
+        return NUMBER.unpack(data)[0] if data else None
+
+    def send_signal(self, number: int, *, to_group: bool) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            if not self._news.closed:
+                (os.killpg if to_group else os.kill)(self.pid, number)
+
+    def wait(self) -> int:
+        with self._news:
+            try:
+                while (status := self._read(_FORK_SECONDS / 5)) is None:
+                    if _has_ended(self.pid):  # and the template is frozen
+                        self._template.send_signal(signal.SIGCONT)
+            except ConnectionError:  # nobody else could tell us of its end
+                self.send_signal(signal.SIGKILL, to_group=True)
+                return -signal.SIGKILL
+        return status
+
+
+class Template:
+    """One that is lost is started again in the background."""
+
+    def __init__(self, settings: ProcSettings, module: str) -> None:
+        self._settings = settings
+        self._module = module
+        self._ready: Child | None = None
+
+    def start(self) -> bool:
+        """Waits until it is warm. False if forking is not safe."""
+        child = Child.fresh(self._settings, self._module, module="monarch_slurm.actor.template")
+        child.assign("template", 0, None, Folder(print_lines))
+        child.pipe.connection.settimeout(_READY_SECONDS)
+        with contextlib.suppress(OSError):
+            if child.pipe.connection.recv(1):
+                self._ready = child
+                return True
+        _dispose(child)
+        return False
+
+    def take(self) -> Child | None:
+        if template := self._ready:
+            try:
+                return Child(lambda ends: _Fork(template, ends))
+            except OSError:
+                self._ready = None
+                threading.Thread(target=self._replace, args=(template,), daemon=True).start()
+        return None
+
+    def _replace(self, lost: Child) -> None:
+        _dispose(lost)
+        self.start()
+
+
+class Standby:
+    """Keeps as many procs waiting as were ever needed at once."""
+
+    def __init__(self, settings: ProcSettings, module: str, count: int) -> None:
+        self._settings = settings
+        self._module = module
+        self._count = count
+        self._taken = 0
+        self._waiting: deque[Child] = deque()
+        self._refill()
+
+    def take(self) -> Child | None:
+        self._taken += 1
+        if self._taken == 1:
+            timer = threading.Timer(_REFILL_SECONDS, self._refill)
+            timer.daemon = True
+            timer.start()
+        while self._waiting:
+            if not _has_ended((child := self._waiting.popleft()).process.pid):
+                return child
+            _dispose(child)
+        return None
+
+    def _refill(self) -> None:
+        self._count, self._taken = max(self._count, self._taken), 0
+        with contextlib.suppress(OSError):
+            while len(self._waiting) < self._count:
+                self._waiting.append(Child.fresh(self._settings, self._module))
+
+
+def _dispose(child: Child) -> None:
+    child.kill()
+    child.wait()
+    child.close()

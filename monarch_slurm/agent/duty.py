@@ -1,0 +1,191 @@
+"""An agent's life: it serves one controller after another, and may start the next itself."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Set
+from dataclasses import replace
+
+import torch
+
+from monarch_slurm import events
+from monarch_slurm.actor.child import ProcSettings
+from monarch_slurm.actor.doorway import Invitation
+from monarch_slurm.actor.network import Spoke
+from monarch_slurm.actor.warm import Standby, Template
+from monarch_slurm.agent.election import Electorate, Stance
+from monarch_slurm.agent.environment import worker_environment
+from monarch_slurm.agent.head import start_controller
+from monarch_slurm.controller import rendezvous
+from monarch_slurm.controller.authority import standing_of
+from monarch_slurm.controller.rescue import rescue
+from monarch_slurm.errors import SlurmError
+from monarch_slurm.recipe.stored import StoredRecipe
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.signals import SLURM_SIGNALS
+
+_RENDEZVOUS_SECONDS = 600
+_LEADERLESS_SECONDS = 60
+_RELEASE_SECONDS = 10
+_WARM_MODULE = "monarch_slurm.train.warm"
+
+
+class Agent:
+    def __init__(
+        self,
+        rundir: RunDir,
+        job_epoch: int,
+        node: int,
+        controller: subprocess.Popen[bytes] | None,
+        inherited: dict[str, str],
+    ) -> None:
+        self._rundir = rundir
+        self._job_epoch = job_epoch
+        self._node = node
+        self._controller = controller
+        self._inherited = inherited
+        self._recipe = StoredRecipe.read(rundir).recipe
+        self._job = Job.surrounding()
+        self._spoke: Spoke | None = None
+        self._is_starting = False
+        self._wrote_ending = False
+
+    def serve(self) -> None:
+        invitation = self._await_controller()
+        if invitation is None:
+            self._rescue()
+        else:
+            self._serve_from(invitation)
+        if self._controller:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._controller.wait(5)
+            self._controller.kill()
+        self._release_job()
+
+    def _serve_from(self, first: Invitation) -> None:
+        owner = History.read(self._rundir).owner
+        if not isinstance(owner, events.JobStarted):
+            return
+        self._nodes = range(owner.nodes)
+        self._address = rendezvous.address_towards(first.address)
+        self._electorate = Electorate(
+            self._rundir, self._job_epoch, self._node, self._address, self._stance
+        )
+        settings = self._proc_settings(rendezvous.interface_towards(first.address))
+        name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        joins: Counter[Invitation] = Counter()
+        invitation: Invitation | None = first
+        while invitation:
+            seat = self._node + owner.nodes * joins[invitation]
+            joins[invitation] += 1
+            self._spoke = Spoke(invitation, seat, name, self._address, settings)
+            if self._spoke.serve(self._recipe.recovery.heartbeat_timeout):
+                return
+            self._spoke = None
+            invitation = self._find_controller(invitation)
+
+    def _proc_settings(self, interface: str) -> ProcSettings:
+        recipe, mode = self._recipe, self._recipe.recovery.warm_start
+        environment = worker_environment(
+            self._inherited, recipe, interface, rocm=bool(torch.version.hip)
+        )
+        settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
+        if recipe.run.has_guest or mode == "off":  # a script may set variables before its imports
+            return settings
+        if mode == "auto" and (template := Template(settings, _WARM_MODULE)).start():
+            return replace(settings, warm_source=template.take)
+        count = recipe.cluster.procs_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE") or 1)
+        return replace(settings, warm_source=Standby(settings, _WARM_MODULE, count).take)
+
+    def _stance(self) -> Stance:
+        spoke = self._spoke
+        return (
+            "hearing"
+            if spoke and spoke.hears_hub
+            else "starting"
+            if self._is_starting
+            else "waiting"
+        )
+
+    def _await_controller(self, former: Invitation | None = None) -> Invitation | None:
+        deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+        pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
+        while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
+            has_failed = self._controller and self._controller.poll() is not None
+            if has_failed or time.monotonic() > deadline:
+                return None
+            time.sleep(pause)
+        return found
+
+    def _find_controller(self, lost: Invitation) -> Invitation | None:
+        """The same one again, a successor, or None when the job has its ending."""
+        if self._controller:  # dead, frozen or cut off with us
+            self._controller.kill()
+            self._controller.wait()
+            self._controller = None
+        began = time.monotonic()
+        while (history := History.read(self._rundir)).job_epoch == self._job_epoch:
+            if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
+                return found
+            # Those further down ask only the few before them, until these turn out to be gone.
+            poll = self._electorate.poll(self._nodes[: min(self._node, 3)])
+            if not poll.stances:
+                poll = self._electorate.poll(self._nodes)
+            if "hearing" in poll.stances.values():
+                if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
+                    return lost
+            elif (
+                min(poll.stances, default=None) == self._node
+                and "starting" not in poll.stances.values()
+            ):
+                voters = set(self._nodes) - standing_of(history, self._recipe).roster.lost
+                if poll.is_quorum(voters, self._reaches_slurm) and (
+                    found := self._take_over(history, lost, sorted(poll.stances))
+                ):
+                    return found
+            patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
+            silence = time.time() - max(self._rundir.read_progress().time, history.last_time)
+            if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
+                self._rescue()  # no majority is left to decide
+            time.sleep(0.2 if time.monotonic() - began < 5 else 1)
+        return None
+
+    def _take_over(
+        self, history: History, lost: Invitation, reached: list[int]
+    ) -> Invitation | None:
+        if self._recipe.recovery.max_restarts:
+            self._is_starting = True
+            words = [str(history.record.epoch), self._address, *map(str, reached)]
+            self._controller = start_controller(self._rundir, self._job_epoch, *words)
+            found = self._await_controller(lost)
+            self._is_starting = False
+            # It exits with 0 if it has ended the job, or if another was quicker.
+            if found or self._controller.poll() == 0:
+                self._wrote_ending = not found
+                return found
+            self._controller.kill()
+        self._rescue(set(self._nodes) - set(reached))
+        return None
+
+    def _reaches_slurm(self) -> bool:
+        return self._job is None or self._job.is_reachable()
+
+    def _rescue(self, absent: Set[int] = frozenset()) -> None:
+        self._wrote_ending = True
+        rescue(self._rundir, self._job_epoch, self._recipe, self._job, absent=absent)
+
+    def _release_job(self) -> None:
+        """Slurm leaves a job running for ever once its first node is lost."""
+        if self._job and self._node != 0 and (self._controller or self._wrote_ending):
+            history = History.read(self._rundir)
+            is_over = history.finished or history.job_id != self._job.id
+            if is_over and self._job.id in history.batch_jobs:
+                time.sleep(_RELEASE_SECONDS)  # if the batch script lives, it ends us first
+                with contextlib.suppress(SlurmError):
+                    commands.with_patience(lambda: commands.cancel(os.environ["SLURM_JOB_ID"]))

@@ -1,0 +1,168 @@
+"""A node's memory snapshots: its own ranks' and its buddy's. These functions run in its agent.
+
+There are two slots, which all ranks fill in turn, so that one is whole while the other is written.
+The memory is anonymous, and is freed with the agent however that ends.
+"""
+
+import contextlib
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.rdma import RDMABuffer
+
+
+@dataclass(frozen=True)
+class Label:
+    """Which buffer of which generation."""
+
+    generation: int
+    slot: int
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One rank's whole part of a snapshot."""
+
+    label: Label
+    workers: int
+    position: Position
+    index: bytes
+    """Where its tensors lie, pickled."""
+    reports: bytes
+    """Rank 0's latest, pickled, which the controller may not have lived to log."""
+
+
+@dataclass(frozen=True)
+class Holding:
+    piece: Piece
+    path: str
+    """By which processes of its own host open it."""
+    handle: RDMABuffer
+
+
+class _Buffer:
+    def __init__(self, label: Label) -> None:
+        self.label = label
+        self.piece: Piece | None = None
+        self._descriptor = os.memfd_create("snapshot")
+        os.ftruncate(self._descriptor, label.size)
+        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.memory = memoryview(mmap.mmap(self._descriptor, label.size))
+        self._handle: RDMABuffer | None = None
+
+    def handle(self) -> RDMABuffer:
+        if not (self._handle and self._handle._is_exposed()):  # a new controller has a new key
+            self._handle = RDMABuffer(self.memory)
+        return self._handle
+
+    def close(self) -> None:
+        if self._handle:
+            self._handle._withdraw()
+        os.close(self._descriptor)
+
+
+_lock = threading.Lock()
+_buffers: dict[tuple[int, int], _Buffer] = {}
+_generation = 0
+
+
+def _claim(label: Label) -> _Buffer:
+    with _lock:
+        if label.generation < _generation:
+            raise RuntimeError("That generation has ended.")
+        key = (label.slot, label.rank)
+        if (buffer := _buffers.get(key)) and buffer.label.generation == label.generation:
+            for other in [k for k, b in _buffers.items() if k[0] == label.slot]:
+                if _buffers[other].label.generation < label.generation:  # its rank has moved
+                    _buffers.pop(other).close()
+        if buffer and buffer.label.size != label.size:
+            _buffers.pop(key).close()
+        buffer = _buffers[key] = _buffers.get(key) or _Buffer(label)
+        buffer.label, buffer.piece = label, None
+        return buffer
+
+
+def _seal(buffer: _Buffer, piece: Piece) -> None:
+    with _lock:
+        if buffer.label == piece.label and piece.label.generation >= _generation:
+            buffer.piece = piece
+
+
+def open_slot(label: Label) -> str:
+    """What the buffer held is given up. Returns the path by which to map it."""
+    return _claim(label).path
+
+
+def seal(piece: Piece, buddy: int | None) -> None:
+    """The buffer is whole. Returns when the buddy has its copy."""
+    buffer = _buffers[piece.label.slot, piece.label.rank]
+    _seal(buffer, piece)
+    if buddy is not None:
+        run_in([(buddy, RELAY_PROC)], _keep_copy, piece, buffer.handle()).get()
+
+
+def _keep_copy(piece: Piece, original: RDMABuffer) -> None:
+    buffer = _claim(piece.label)
+    original.read_into(buffer.memory).get()
+    _seal(buffer, piece)
+
+
+def take_stock(generation: int) -> tuple[list[Holding], int]:
+    """What is held, which older generations can no longer change, and the bytes that could be."""
+    global _generation
+    with _lock:
+        _generation = max(_generation, generation)
+        held = [Holding(b.piece, b.path, b.handle()) for b in _buffers.values() if b.piece]
+        return held, _free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
+
+
+def keep_only(kept: tuple[int, int] | None) -> None:
+    """Forget all but one generation's snapshot of one step: the others are of a future undone."""
+    with _lock:
+        for buffer in _buffers.values():
+            if buffer.piece and (buffer.label.generation, buffer.piece.position.step) != kept:
+                buffer.piece = None
+
+
+def empty() -> None:
+    with _lock:
+        while _buffers:
+            _buffers.popitem()[1].close()
+
+
+def _free_bytes() -> int:
+    """Within the machine, the job's cgroups and Slurm's own limit. Page cache counts as free."""
+    rooms = [psutil.virtual_memory().available]
+    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE") or 0):
+        rooms.append(megabytes * 2**20 - sum(b.label.size for b in _buffers.values()))
+    with contextlib.suppress(OSError):
+        rooms += cgroup_rooms(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
+    return min(rooms)
+
+
+def cgroup_rooms(root: Path, membership: str) -> list[int]:
+    rooms = []
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit_name = "memory.limit_in_bytes" if controllers else "memory.max"
+        used_names = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
+        for group in (Path(path), *Path(path).parents):
+            folder = root / controllers / str(group).lstrip("/")
+            with contextlib.suppress(OSError, ValueError):
+                words = (folder / "memory.stat").read_text().split()
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                used = sum(int(stat.get(name, 0)) for name in used_names)
+                rooms.append(int((folder / limit_name).read_text()) - used)
+    return rooms

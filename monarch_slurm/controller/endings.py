@@ -1,0 +1,78 @@
+"""Notices that the job is to end: by a person's request, a signal of Slurm's, or the time limit."""
+
+import signal
+
+from monarch_slurm import events
+from monarch_slurm.controller.authority import pending_request
+from monarch_slurm.controller.deadline import REQUEUE_SECONDS, JobClock, save_margin
+from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.setting import Setting
+from monarch_slurm.events import Event
+from monarch_slurm.report.history import History
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.signals import NotedSignals
+
+
+class Endings:
+    """Each is told once."""
+
+    def __init__(
+        self, setting: Setting, history: History, job: Job | None, signals: NotedSignals
+    ) -> None:
+        self._setting = setting
+        self._history = history
+        self._job = job
+        self._clock = JobClock(job) if job else None
+        self._signals = signals
+        self._noticed: set[object] = set()
+
+    def _is_news(self, matter: object) -> bool:
+        is_new = matter not in self._noticed
+        self._noticed.add(matter)
+        return is_new
+
+    def request(self) -> Event | None:
+        request = pending_request(self._setting.rundir, self._history.launch_epoch)
+        return request if request and self._is_news(type(request)) else None
+
+    def signal(self, generation: Generation) -> Event | None:
+        assert self._history.job_epoch is not None
+        asked_to_vacate = self._setting.rundir.requested("vacate", self._history.job_epoch)
+        number = self._signals.take()
+        if not (number or (asked_to_vacate and self._is_news("vacate"))):
+            return None
+        # The save begins now, since a busy slurmctld could use up the grace time.
+        generation.was_signalled |= number == signal.SIGTERM
+        generation.draining = True
+        info = self._clock.refresh() if self._clock else None
+        ending = self._job.ending(info) if self._job and info else None
+        return self._interruption(ending or events.Interrupted(cause="signal"))
+
+    def _interruption(self, event: Event) -> Event | None:
+        if not isinstance(event, events.Interrupted):
+            return event
+        if not self._is_news("interruption"):
+            return None
+        can_come_back = self._history.batch or self._job is None
+        return event if can_come_back else events.StopRequested()
+
+    def deadline(self, generation: Generation, *, is_leaving: bool) -> Event | None:
+        if self._clock is None:
+            return None
+        seconds_left = self._clock.seconds_left()
+        if is_leaving:
+            if seconds_left > REQUEUE_SECONDS:
+                return None
+            return events.Drained(step=generation.step, problem="The job ran out of time.")
+        pause = (
+            max(leases.longest_pause, leases.longest_validation)
+            if (leases := generation.leases)
+            else 0
+        )
+        margin = save_margin(self._setting.known.save_seconds, pause, self._clock.time_limit)
+        if seconds_left > margin:
+            return None
+        self._clock.refresh()  # the limit may have been raised
+        if self._clock.seconds_left() > margin + 2:
+            return None
+        return self._interruption(events.Interrupted(cause="time_limit"))

@@ -1,0 +1,54 @@
+"""What all generations of one controller have in common."""
+
+import time
+from dataclasses import dataclass, field
+
+from monarch_slurm.actor.network import Hub
+from monarch_slurm.journal import Journal
+from monarch_slurm.recipe.stored import StoredRecipe
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+
+
+@dataclass
+class Knowledge:
+    """What one generation learns, and the next need not."""
+
+    origin: float
+    """When the run would have begun, had it never paused between launches."""
+    faults: int
+    save_seconds: list[float]
+    skipped_steps: set[int]
+    saved_at: float
+    start_seconds: dict[int, float] = field(default_factory=dict)
+    """Up to the first step, by the number of nodes."""
+    gpus: dict[int, int] = field(default_factory=dict)
+    """By node."""
+    free_gpu_bytes: int | None = None
+    """The least that a worker of the first generation found."""
+    is_corpus_checked: bool = False
+    is_without_snapshots: bool = False
+
+    @classmethod
+    def of(cls, history: History) -> "Knowledge":
+        assert history.launch
+        return cls(
+            origin=history.launch.time - history.earlier_seconds,
+            faults=len(history.recoveries),
+            save_seconds=list(history.save_seconds),
+            skipped_steps=set(history.skipped_steps),
+            saved_at=time.monotonic() - max(time.time() - history.last_saved_at, 0),
+        )
+
+    def seconds_between_faults(self) -> float:
+        return max(time.time() - self.origin, 0) / (self.faults + 1)
+
+
+@dataclass(frozen=True)
+class Setting:
+    rundir: RunDir
+    stored: StoredRecipe
+    hub: Hub
+    journal: Journal
+    on_slurm: bool
+    known: Knowledge

@@ -1,0 +1,144 @@
+"""Decides when a generation hangs, and which rank is the cause."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Mapping
+
+from monarch_slurm import events
+from monarch_slurm.actor import ActorError, Future, SupervisionError, desk, runtime
+from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.actor.output import tag
+from monarch_slurm.actor.stacks import collect_stacks, describe_stacks, stopped_ranks
+from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.setting import Setting
+
+UNMEASURED_SECONDS = 600
+"""For what has not been timed yet: a job's first start, first step, validation or save."""
+LEAST_SECONDS = 30
+_FACTOR = 10
+_LOOK_SECONDS = 1
+_ANSWER_SECONDS = 3
+
+Counts = Mapping[tuple[str, tuple[int, ...]], int]
+"""For each process group, by name and ranks, the collectives that a rank has entered."""
+
+
+class Watchdog:
+    def __init__(self, setting: Setting, generation: Generation) -> None:
+        self._setting = setting
+        self._generation = generation
+        self._excused_at = -math.inf
+        self._looked_at = time.monotonic()
+        self._looking: Future[list[list[int]]] | None = None
+        self._stopped: set[int] = set()
+
+    def check(self) -> events.Failed | None:
+        generation, now = self._generation, time.monotonic()
+        # If a node has fallen silent, its loss is the better diagnosis.
+        if desk.anyone_paused() or self._setting.hub.overdue() & set(generation.members):
+            self._excused_at = now
+        silence, limit = self._silence_and_limit()
+        if frozen := self._frozen_ranks(silence):
+            self._keep_stacks()
+            return self._verdict(silence, frozen, "is frozen: the kernel shows it as stopped")
+        if min(silence, now - self._excused_at) < limit:
+            return None
+        stacks = self._keep_stacks()
+        advice = f"If that is normal, raise recovery.hang_timeout. All stacks: {stacks}"
+        if ranks := self._culprits():
+            return self._verdict(silence, ranks, f"has kept the others waiting. {advice}")
+        detail = f"The whole job has stalled for {silence:.0f} s; no rank is behind. {advice}"
+        return events.Failed(cause="hang", step=generation.step, detail=detail, unnoticed=silence)
+
+    def _silence_and_limit(self) -> tuple[float, float]:
+        generation, known = self._generation, self._setting.known
+        chosen = self._setting.stored.recipe.recovery.hang_timeout
+        if (silence := generation.unled_silence()) is not None:
+            return silence, chosen or math.inf
+        leases = generation.leases
+        silence = time.monotonic() - (leases.heard_at if leases else generation.began)
+        if leases is None or leases.position.step == leases.first_step:
+            starting = known.start_seconds.get(len(generation.members))
+            allowed = max(_FACTOR * starting, 4 * LEAST_SECONDS) if starting else UNMEASURED_SECONDS
+            return silence, max(allowed, chosen or 0)
+        limit = chosen or max(LEAST_SECONDS, _FACTOR * leases.longest_pause)
+        if not chosen and generation.has_unknown_pauses:
+            limit = max(limit, UNMEASURED_SECONDS)
+        if leases.is_validating:
+            limit += 3 * (leases.longest_validation or UNMEASURED_SECONDS)
+        if leases.is_saving:
+            limit += 3 * max(known.save_seconds, default=UNMEASURED_SECONDS)
+        return silence, limit
+
+    def _frozen_ranks(self, silence: float) -> list[int]:
+        """Those that the agents found stopped twice in a row. They need no deadline."""
+        generation, now = self._generation, time.monotonic()
+        if self._looking and self._looking._is_ready():
+            looked, self._looking, before = self._looking, None, self._stopped
+            self._stopped = set() if looked.exception() else set().union(*looked.get())
+            return sorted(before & self._stopped)
+        pause = generation.leases.longest_pause if generation.leases else 0
+        is_due = now - self._looked_at > max(_LOOK_SECONDS, min(silence / 10, 10))
+        if silence < max(2 * pause, _LOOK_SECONDS):
+            self._stopped = set()
+        elif is_due and not self._looking and generation.procs:
+            relays = [(host, RELAY_PROC) for host in runtime.current().hosts]
+            self._looking, self._looked_at = run_in(relays, stopped_ranks, generation.label), now
+        return []
+
+    def _keep_stacks(self) -> str:
+        path = self._setting.rundir.logs / f"stacks-{self._generation.name}.txt"
+        with contextlib.suppress(OSError):
+            path.write_text(describe_stacks(collect_stacks(runtime.current().hosts)))
+        return f"logs/{path.name}"
+
+    def _culprits(self) -> list[int]:
+        procs = self._generation.procs
+        asked = [run_in([proc], _collectives_entered) for proc in procs._members] if procs else []
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        counts: dict[int, Counts | None] = {}
+        for rank, answer in enumerate(asked):
+            with contextlib.suppress(SupervisionError, ActorError):
+                is_ready = answer._wait(max(deadline - time.monotonic(), 0))
+                counts[rank] = answer.get()[0] if is_ready else None
+        return ranks_behind(counts)
+
+    def _verdict(self, silence: float, ranks: list[int], finding: str) -> events.Failed:
+        node, host = self._generation.place_of(ranks[0])
+        others = f" (so has {tag('rank', ranks[1:])})" if ranks[1:] else ""
+        return events.Failed(
+            cause="hang",
+            step=self._generation.step,
+            detail=f"No progress for {silence:.0f} s. Rank {ranks[0]} on {host}{others} {finding}.",
+            rank=ranks[0],
+            host=host,
+            node=node,
+            unnoticed=silence,
+        )
+
+
+def _collectives_entered() -> Counts:
+    """By the sequence numbers that torch's flight recorder also uses."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    groups = dict(c10d._world.pg_group_ranks) if c10d else {}
+    return {
+        (group.group_name, tuple(ranks)): group._get_sequence_number_for_group()
+        for group, ranks in groups.items()
+        if not isinstance(group, int)  # torch's mark for a group that this rank is not in
+    }
+
+
+def ranks_behind(counts: Mapping[int, Counts | None]) -> list[int]:
+    """The ranks that others wait for, and that wait for nobody. None stands for no answer."""
+    if silent := [rank for rank, known in counts.items() if known is None]:
+        return silent if len(silent) < len(counts) else []
+    behind, waiting = set(), set()
+    for group in {group for known in counts.values() for group in known or ()}:
+        entered = {rank: (counts.get(rank) or {}).get(group, -1) for rank in group[1]}
+        if (least := min(entered.values())) < max(entered.values()):
+            behind |= {rank for rank, count in entered.items() if count == least}
+            waiting |= {rank for rank, count in entered.items() if count > least}
+    return sorted(behind - waiting or behind)

@@ -1,0 +1,137 @@
+"""Runs a short version of a job with and without faults, and compares the two."""
+
+import contextlib
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from monarch_slurm import events
+from monarch_slurm.errors import InputError
+from monarch_slurm.launch.preflight import check_launch, rundir_of
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report.history import History, Recovery
+from monarch_slurm.rundir import RunDir, write_json
+
+STEPS = 40
+_SAVE_EVERY = 10
+FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "corrupt checkpoint")]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    folder: Path
+    recoveries: list[tuple[str, Recovery]]
+    checks: list[tuple[str, bool]]
+
+    @property
+    def passed(self) -> bool:
+        return all(passed for _, passed in self.checks)
+
+
+def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
+    """`train` returns when the run has ended. The runs are kept beside the recipe's run.dir."""
+    if recipe.run.has_guest:
+        raise InputError("rehearse needs the built-in trainer, whose state and samples it knows.")
+    home = rundir_of(recipe).path
+    check_launch(_shortened(recipe, Path(f"{home}-rehearsal")), recipe.cluster.all_nodes)
+    home.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{home.name}-rehearsal-", dir=home.parent))
+
+    def perform(name: str, faults: list[tuple[int, str]]) -> RunDir:
+        rundir = RunDir(folder / name)
+        rundir.control.mkdir(parents=True)
+        write_json(rundir.rehearsal, {"faults": faults})
+        train(_shortened(recipe, rundir.path))
+        return rundir
+
+    calm = perform("undisturbed", [])
+    if History.read(calm).state != "completed":
+        return Verdict(folder, [], [("the undisturbed run completes", False)])
+    disturbed = perform("disturbed", FAULTS)
+    history = History.read(disturbed)
+    recoveries = list(_recoveries(history))
+    checks = [
+        (
+            "the run completes after every fault",
+            history.state == "completed" and len(recoveries) == len(FAULTS),
+        ),
+        *compare_audits(_audit(calm), _audit(disturbed)),
+    ]
+    devices = {
+        e.device for _, e in history.record.entries if isinstance(e, events.GenerationStarted)
+    }
+    if devices == {"cpu"} or recipe.train.deterministic:
+        final = [
+            {k: v for k, v in _audit(run)["staged"].items() if k[1] == STEPS}
+            for run in (calm, disturbed)
+        ]
+        checks.append(("the final weights are equal", bool(final[0]) and final[0] == final[1]))
+    else:
+        natural = _loss_gap(calm, perform("undisturbed-again", []))
+        gap = _loss_gap(calm, disturbed)
+        words = f"the losses differ by {gap:.2g}, and two undisturbed runs by {natural:.2g}"
+        checks.append((words, gap <= natural))
+    return Verdict(folder, recoveries, checks)
+
+
+def _shortened(recipe: Recipe, directory: Path) -> Recipe:
+    schedule = recipe.optimizer.schedule_steps or recipe.train.steps
+    return replace(
+        recipe,
+        run=replace(recipe.run, dir=str(directory), name=f"{recipe.run.name}-rehearsal"),
+        train=replace(recipe.train, steps=STEPS),
+        optimizer=replace(recipe.optimizer, schedule_steps=max(schedule, STEPS)),
+        checkpoint=replace(recipe.checkpoint, every_steps=_SAVE_EVERY, keep=2),
+        cluster=replace(recipe.cluster, min_nodes=None),  # shrinking would change the rounding
+    )
+
+
+def _recoveries(history: History) -> Iterator[tuple[str, Recovery]]:
+    fault, recoveries = None, iter(history.recoveries)
+    for _, event in history.record.entries:
+        if isinstance(event, events.FaultInjected):
+            fault = event.fault
+        elif isinstance(event, events.Restarted | events.Requeued):
+            recovery = next(recoveries)
+            if fault:
+                yield fault, recovery
+            fault = None
+
+
+Audit = dict[str, dict[tuple[str, int], set[str]]]
+"""By kind, and by rank and step: all the values that were noted."""
+
+
+def _audit(rundir: RunDir) -> Audit:
+    noted: Audit = defaultdict(dict)
+    for path in rundir.logs.glob("audit-*.log"):
+        for line in path.read_text().splitlines():
+            with contextlib.suppress(ValueError):
+                kind, step, value = json.loads(line)
+                noted[kind].setdefault((path.stem, step), set()).add(json.dumps(value))
+    return noted
+
+
+def compare_audits(calm: Audit, disturbed: Audit) -> list[tuple[str, bool]]:
+    restored, staged = disturbed["restored"], disturbed["staged"]
+    is_faithful = all(hashes <= staged.get(place, set()) for place, hashes in restored.items())
+    return [
+        ("each restored state has the hash that was saved", bool(restored) and is_faithful),
+        (
+            "each step has the same samples",
+            bool(calm["samples"]) and calm["samples"] == disturbed["samples"],
+        ),
+    ]
+
+
+def _loss_gap(first: RunDir, second: RunDir) -> float:
+    ours, theirs = (_audit(run)["loss"] for run in (first, second))
+    return max(
+        abs(float(a) - float(b))
+        for place, losses in ours.items()
+        for a in losses
+        for b in theirs.get(place, {"inf"})
+    )

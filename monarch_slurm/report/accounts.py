@@ -1,0 +1,70 @@
+"""Where a run's time went. Every second from submission has one heading."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from monarch_slurm import events
+from monarch_slurm.events import Event
+
+
+@dataclass(frozen=True)
+class Account:
+    """In seconds. Time between a run's end and its next launch is not counted."""
+
+    queue: float
+    startup: float
+    training: float
+    saving: float
+    detection: float
+    recovery: float
+    redone: float
+
+
+def account_for(history: Iterable[Event], training_seconds: float, now: float) -> Account:
+    """`training_seconds` is the time of the steps that stand."""
+    spent = dict.fromkeys(["queue", "startup", "working", "detection", "recovery"], 0.0)
+    heading, since, reached, redone = None, 0.0, 0.0, 0.0
+
+    def turn_to(following: str | None, at: float) -> None:
+        nonlocal heading, since
+        at = max(at, since)  # the clocks of two hosts may differ
+        if heading:
+            spent[heading] += at - since
+        heading, since = following, at
+
+    last_time = 0.0
+    for event in history:
+        match event:
+            case events.Launched():
+                turn_to(None, last_time)
+                turn_to("queue", event.time)
+            case _ if heading is None:
+                continue
+            case events.Requeued():
+                turn_to("queue", event.time)
+            case events.JobStarted():
+                turn_to("startup", event.time)
+            case events.GenerationStarted(guest=None) | events.LoopStarted():
+                redone += max(reached - event.training_seconds, 0)
+                reached = 0
+                turn_to("working", event.time)
+            case events.GenerationStarted():
+                turn_to("working", event.time)
+            case events.Failed() | events.Drained():
+                reached = max(reached, event.training_seconds)
+                if isinstance(event, events.Failed):
+                    turn_to("detection", event.time - event.unnoticed)
+                turn_to("recovery", event.time)
+            case events.Finished():
+                turn_to(None, event.time)
+        last_time = event.time
+    turn_to(None, now)
+    working = spent.pop("working")
+    training = min(training_seconds, working) if training_seconds else working
+    redone = min(redone, working - training)
+    seconds = spent | {
+        "training": training,
+        "redone": redone,
+        "saving": working - training - redone,
+    }
+    return Account(**{name: round(value, 3) for name, value in seconds.items()})
