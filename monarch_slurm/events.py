@@ -14,6 +14,7 @@ FailureCause: TypeAlias = Literal[
     "out_of_memory",
     "gpu_fault",
     "gpu_not_freed",
+    "gpu_missing",
     "worker_died",
     "hang",
     "node_lost",
@@ -172,6 +173,11 @@ class BatchSkipped(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotsOff(Event):
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotsFailing(Event):
     reason: str
 
 

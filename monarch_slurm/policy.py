@@ -4,6 +4,7 @@ No clock, I/O or torch. Whoever holds the journal folds it through `decide` to l
 Nodes are known by their number in the job.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -11,6 +12,7 @@ from monarch_slurm import events
 from monarch_slurm.events import Event, FinalState, Rung
 
 MAX_FAILED_SAVES = 3
+MAX_SKIPS_IN_A_ROW = 5
 STRIKES = 3
 """Deaths and hangs on one node, after which a spare takes its place."""
 
@@ -92,10 +94,15 @@ class Standing:
     failed_saves: int = 0
     last_error: tuple[int, str] | None = None
     """The step and signature of the last failure that had one."""
+    last_skips: tuple[int, ...] = ()
     interruption: str = ""
 
 
 Decision: TypeAlias = tuple[Standing, Action | None]
+
+
+def is_majority(reached: int, voters: int, breaks_tie: Callable[[], bool]) -> bool:
+    return 2 * reached > voters or (2 * reached == voters and breaks_tie())
 
 
 def decide(run: Standing, event: Event, limits: Limits) -> Decision:
@@ -187,9 +194,14 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
             return run, Finish(
                 "failed", f"The same error came twice at one step.\n{failure.detail}"
             )
-        if not limits.skip_non_finite:
+        is_hopeless = (
+            run.last_skips[:1] == (failure.step + 1 - MAX_SKIPS_IN_A_ROW,)
+            and len(run.last_skips) == MAX_SKIPS_IN_A_ROW
+        )
+        if is_hopeless or not limits.skip_non_finite:
             return run, Finish("failed", f"Training diverged twice at one step.\n{failure.detail}")
         skip_step = failure.step + 1
+        run = replace(run, last_skips=(*run.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
     if failure.step > run.highest_step or run.saved_anew:
         run = replace(run, restarts=0, requeues=0, saved_anew=False)
     roster = before
@@ -200,7 +212,7 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     after = roster.reseated()
     is_enough = len(after.members) >= min(limits.min_nodes or after.wanted, after.wanted)
     can_stay = is_enough and not (is_too_small or failure.needs_new_job)
-    if can_stay and run.restarts < limits.max_restarts + bool(skip_step):
+    if can_stay and (skip_step or run.restarts < limits.max_restarts):
         restart = Restart(_rung(failure, before.members, after.members), skip_step)
         return replace(run, restarts=run.restarts + 1, roster=after), restart
     if run.requeues < limits.max_requeues:

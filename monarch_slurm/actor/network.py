@@ -3,6 +3,7 @@
 A node that was lost and joins again does so as a new host, so nothing of its past can get through.
 """
 
+import math
 import secrets
 import threading
 import time
@@ -43,6 +44,8 @@ class Hub:
         self.names: dict[int, str] = {}
         self.hosts: dict[int, int] = {}
         """For each node that is present, the host that it is."""
+        self.beat_until = math.inf
+        """By the monotonic clock. Its owner can make the heartbeat depend on its own."""
         self._runtime = runtime.current()
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
@@ -105,7 +108,7 @@ class Hub:
                     self._missed_beats[host] += 1
                     if self._missed_beats[host] * BEAT_SECONDS > self._timeout:
                         self._lose(node, f"it sent no heartbeat for {self._timeout:g} s")
-                    else:
+                    elif time.monotonic() < self.beat_until:
                         self._link.send(host, messages.Heartbeat(self._runtime.host_name))
             time.sleep(BEAT_SECONDS)
 

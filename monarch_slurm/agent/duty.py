@@ -16,7 +16,7 @@ from monarch_slurm.actor.child import ProcSettings
 from monarch_slurm.actor.doorway import Invitation
 from monarch_slurm.actor.network import Spoke
 from monarch_slurm.actor.warm import Standby, Template
-from monarch_slurm.agent.election import Electorate, Stance
+from monarch_slurm.agent.election import Electorate, Poll, Stance
 from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.agent.head import start_controller
 from monarch_slurm.controller import rendezvous
@@ -137,24 +137,27 @@ class Agent:
             poll = self._electorate.poll(self._nodes[: min(self._node, 3)])
             if not poll.stances:
                 poll = self._electorate.poll(self._nodes)
+            silence = time.time() - max(self._rundir.read_progress().time, history.last_time)
             if "hearing" in poll.stances.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
-            elif (
-                min(poll.stances, default=None) == self._node
-                and "starting" not in poll.stances.values()
-            ):
-                voters = set(self._nodes) - standing_of(history, self._recipe).roster.lost
-                if poll.is_quorum(voters, self._reaches_slurm) and (
-                    found := self._take_over(history, lost, sorted(poll.stances))
-                ):
+            elif self._may_take_over(poll, history, silence):
+                found = self._take_over(history, lost, sorted(poll.stances))
+                if found:
                     return found
             patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
-            silence = time.time() - max(self._rundir.read_progress().time, history.last_time)
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
                 self._rescue()  # no majority is left to decide
             time.sleep(0.2 if time.monotonic() - began < 5 else 1)
         return None
+
+    def _may_take_over(self, poll: Poll, history: History, silence: float) -> bool:
+        if min(poll.stances, default=None) != self._node or "starting" in poll.stances.values():
+            return False
+        voters = set(self._nodes) - standing_of(history, self._recipe).roster.lost
+        # A controller that has given this node up, and still works, is not lost.
+        is_outcast = self._node not in voters and silence < _LEADERLESS_SECONDS
+        return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
 
     def _take_over(
         self, history: History, lost: Invitation, reached: list[int]

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
 
 from monarch_slurm.actor.doorway import Doorway, Invitation, connect
+from monarch_slurm.policy import is_majority
 from monarch_slurm.rundir import RunDir, known_fields, read_json, write_json
 
 Stance: TypeAlias = Literal["hearing", "starting", "waiting"]
@@ -24,8 +25,7 @@ class Poll:
 
     def is_quorum(self, voters: set[int], breaks_tie: Callable[[], bool]) -> bool:
         """`voters` are the nodes not known to be lost."""
-        reached, total = len(self.stances), len(voters | self.stances.keys())
-        return 2 * reached > total or (2 * reached == total and breaks_tie())
+        return is_majority(len(self.stances), len(voters | self.stances.keys()), breaks_tie)
 
 
 class Electorate:

@@ -56,7 +56,7 @@ class Saver:
         def keep() -> float:
             assert self._keeper
             seconds = self._copy(copied)[1]
-            self._keeper.seal(position, reports).exception()
+            self._keeper.seal(position, reports).get()
             # On CPU, sending and receiving compete with training for the cores.
             return seconds * (3 if self._keeper.has_buddy and not self._stream else 1)
 

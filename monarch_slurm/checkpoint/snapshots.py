@@ -15,6 +15,7 @@ from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint import vault
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.staging import Chunk, Stage, StatePath, locate
+from monarch_slurm.recipe.layout import Layout
 
 _GAP_BYTES = 1024 * 1024
 _FETCH_BYTES = 256 * 1024 * 1024
@@ -31,7 +32,7 @@ class SnapshotPlan:
 class Keeper:
     """Gets a rank's staging buffers from its agent."""
 
-    def __init__(self, plan: SnapshotPlan, rank: int, workers: int, stage: Stage) -> None:
+    def __init__(self, plan: SnapshotPlan, rank: int, layout: Layout, stage: Stage) -> None:
         host = runtime.current().host
         buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
         self._buddy = None if buddy == host else buddy
@@ -39,7 +40,7 @@ class Keeper:
         self._agent = [(host, RELAY_PROC)]
         self._labels = [vault.Label(plan.generation, slot, rank, stage.size) for slot in (0, 1)]
         self._slot = 1 - plan.first_slot
-        self._workers = workers
+        self._layout = layout
         self._stage = stage
         self._index = b""
         self._buffers: dict[int, mmap.mmap] = {}
@@ -56,22 +57,30 @@ class Keeper:
     def seal(self, position: Position, reports: bytes) -> Future[list[None]]:
         stage = self._stage
         self._index = self._index or pickle.dumps([*zip(stage.chunks, stage.starts, strict=True)])
-        piece = vault.Piece(self._labels[self._slot], self._workers, position, self._index, reports)
-        return run_in(self._agent, vault.seal, piece, self._buddy)
+        piece = vault.Piece(self._labels[self._slot], self._layout, position, reports)
+        return run_in(self._agent, vault.seal, piece, self._index, self._buddy)
 
 
 def load(
-    state: Mapping[StatePath, torch.Tensor], sources: Sequence[list[tuple[int, vault.Holding]]]
+    state: Mapping[StatePath, torch.Tensor],
+    sources: Sequence[list[tuple[int, vault.Holding]]],
+    layout: Layout,
+    rank: int,
 ) -> None:
     """Fill this rank's tensors, at any layout. `sources` has each piece's copies, by host."""
     live = {path: locate(tensor) for path, tensor in state.items()}
     missing = sum(local.numel() for local, _ in live.values())
     host = runtime.current().host
-    for copies in sources:
-        holder, holding = next((copy for copy in copies if copy[0] == host), copies[0])
+    chosen = [next((copy for copy in copies if copy[0] == host), copies[0]) for copies in sources]
+    if chosen[0][1].piece.layout == layout:  # the first shard also has what is not sharded
+        chosen = [
+            c for c in chosen if c[1].piece.label.rank % layout.shard in (0, rank % layout.shard)
+        ]
+    indexes = [run_in([(at, RELAY_PROC)], vault.index_of, held.piece.label) for at, held in chosen]
+    for (holder, holding), index in zip(chosen, indexes, strict=True):
         wanted = [
             (chunk, start)
-            for chunk, start in pickle.loads(holding.piece.index)
+            for chunk, start in pickle.loads(index.get()[0])
             if _overlap(chunk, *live[chunk.path]) is not None
         ]
         for chunk, saved in _read(holding, wanted, is_here=holder == host):

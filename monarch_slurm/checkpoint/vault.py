@@ -8,7 +8,7 @@ import contextlib
 import mmap
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.rdma import RDMABuffer
+from monarch_slurm.recipe.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,15 @@ class Piece:
     """One rank's whole part of a snapshot."""
 
     label: Label
-    workers: int
+    layout: Layout
     position: Position
-    index: bytes
-    """Where its tensors lie, pickled."""
     reports: bytes
     """Rank 0's latest, pickled, which the controller may not have lived to log."""
+
+    @property
+    def key(self) -> tuple[int, int, int]:
+        """The same for all pieces of a snapshot, and greater for a newer one."""
+        return self.position.step, self.label.generation, self.label.slot
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class _Buffer:
     def __init__(self, label: Label) -> None:
         self.label = label
         self.piece: Piece | None = None
+        self.index = b""
+        """Where its tensors lie, pickled. It is large, and is sent only to those who read it."""
         self._descriptor = os.memfd_create("snapshot")
         os.ftruncate(self._descriptor, label.size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
@@ -81,21 +87,23 @@ def _claim(label: Label) -> _Buffer:
         if label.generation < _generation:
             raise RuntimeError("That generation has ended.")
         key = (label.slot, label.rank)
-        if (buffer := _buffers.get(key)) and buffer.label.generation == label.generation:
-            for other in [k for k, b in _buffers.items() if k[0] == label.slot]:
-                if _buffers[other].label.generation < label.generation:  # its rank has moved
+        buffer = _buffers.get(key)
+        # Unless this is the first use of an inherited buffer, the slot's older ones have no heirs.
+        if not (
+            buffer and buffer.label == replace(label, generation=buffer.label.generation) != label
+        ):
+            for other, held in list(_buffers.items()):
+                if other[0] == label.slot and held.label.generation < label.generation:
                     _buffers.pop(other).close()
-        if buffer and buffer.label.size != label.size:
-            _buffers.pop(key).close()
         buffer = _buffers[key] = _buffers.get(key) or _Buffer(label)
         buffer.label, buffer.piece = label, None
         return buffer
 
 
-def _seal(buffer: _Buffer, piece: Piece) -> None:
+def _seal(buffer: _Buffer, piece: Piece, index: bytes) -> None:
     with _lock:
         if buffer.label == piece.label and piece.label.generation >= _generation:
-            buffer.piece = piece
+            buffer.piece, buffer.index = piece, index
 
 
 def open_slot(label: Label) -> str:
@@ -103,18 +111,22 @@ def open_slot(label: Label) -> str:
     return _claim(label).path
 
 
-def seal(piece: Piece, buddy: int | None) -> None:
+def seal(piece: Piece, index: bytes, buddy: int | None) -> None:
     """The buffer is whole. Returns when the buddy has its copy."""
     buffer = _buffers[piece.label.slot, piece.label.rank]
-    _seal(buffer, piece)
+    _seal(buffer, piece, index)
     if buddy is not None:
-        run_in([(buddy, RELAY_PROC)], _keep_copy, piece, buffer.handle()).get()
+        run_in([(buddy, RELAY_PROC)], _keep_copy, piece, index, buffer.handle()).get()
 
 
-def _keep_copy(piece: Piece, original: RDMABuffer) -> None:
+def _keep_copy(piece: Piece, index: bytes, original: RDMABuffer) -> None:
     buffer = _claim(piece.label)
     original.read_into(buffer.memory).get()
-    _seal(buffer, piece)
+    _seal(buffer, piece, index)
+
+
+def index_of(label: Label) -> bytes:
+    return _buffers[label.slot, label.rank].index
 
 
 def take_stock(generation: int) -> tuple[list[Holding], int]:
@@ -126,11 +138,11 @@ def take_stock(generation: int) -> tuple[list[Holding], int]:
         return held, _free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
 
 
-def keep_only(kept: tuple[int, int] | None) -> None:
-    """Forget all but one generation's snapshot of one step: the others are of a future undone."""
+def keep_only(kept: tuple[int, int, int] | None) -> None:
+    """Forget all snapshots but one: the others are of a future undone."""
     with _lock:
         for buffer in _buffers.values():
-            if buffer.piece and (buffer.label.generation, buffer.piece.position.step) != kept:
+            if buffer.piece and buffer.piece.key != kept:
                 buffer.piece = None
 
 

@@ -1,14 +1,19 @@
 """Turns the comings and goings of nodes into events, and notices when we are the ones cut off."""
 
+import contextlib
+import os
 import time
 
 from monarch_slurm import events
 from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.controller.watchdog import UNMEASURED_SECONDS
+from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import DeposedError
+from monarch_slurm.policy import is_majority
 from monarch_slurm.report.logs import tail
+from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 
 
@@ -19,7 +24,6 @@ class Attendance:
         self._setting = setting
         self._authority = authority
         self._job = job
-        self._named: set[int] = set()
         patience = setting.stored.recipe.recovery.heartbeat_timeout
         self._patience = UNMEASURED_SECONDS if is_first else max(patience, 30)
         self._began = time.monotonic()
@@ -37,16 +41,22 @@ class Attendance:
             for node in set(hub.missing()) - lost - hub.names.keys():
                 log = tail(self._setting.rundir.agent_log(node))
                 reason = f"its agent did not join in {self._patience:g} s.{log}"
-                return events.NodeLost(node=node, host=f"number {node}", reason=reason)
+                return events.NodeLost(node=node, host=self._name_of(node), reason=reason)
         return None
+
+    def _name_of(self, node: int) -> str:
+        with contextlib.suppress(KeyError, IndexError, SlurmError):
+            return commands.node_names(os.environ["SLURM_JOB_NODELIST"])[node]
+        return f"node number {node}"
+
+    def _not_known_gone(self) -> set[int]:
+        """Those that have yet to join count as present."""
+        hub, lost = self._setting.hub, self._authority.standing.roster.lost
+        return {*hub.hosts.copy(), *(set(hub.missing()) - hub.names.keys() - lost)}
 
     def _require_majority(self) -> None:
         hub, roster = self._setting.hub, self._authority.standing.roster
-        heard = len(hub.hosts.keys() - hub.overdue())
-        if (
-            2 * heard <= roster.nodes - len(roster.lost)
-            and self._job
-            and not self._job.is_reachable()
-        ):
-            raise DeposedError("This node reaches neither most others nor Slurm, and stands down.")
+        heard, voters = len(self._not_known_gone() - hub.overdue()), roster.nodes - len(roster.lost)
+        if self._job and not is_majority(heard, voters, self._job.is_reachable):
+            raise DeposedError("This controller no longer reaches most nodes, and stands down.")
         self._authority.journal.require_current()

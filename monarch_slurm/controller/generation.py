@@ -64,6 +64,7 @@ class Generation:
         self.leases: Leases | None = None
         self.is_working = False
         """Whether the workers have started, and may have something to save."""
+        self.reads_checkpoint = False
         self.draining = False
         self.was_signalled = False
         """Whether Slurm has sent SIGTERM to the workers too."""
@@ -183,6 +184,7 @@ class Generation:
 
     def _restore_from_disk(self, trainers: Trainer) -> tuple[Position, str | None]:
         """From the newest sound checkpoint, whose path in the run directory is returned too."""
+        self.reads_checkpoint = self._saved_before
         checkpoint, position = newest_verified(
             self._setting.rundir, trainers, saved_before=self._saved_before, tell=self._tell
         )
@@ -220,9 +222,21 @@ class Generation:
         if cluster.device != "cpu" and not gpus.keys() >= set(self.members):
             gpus |= zip(self.members, count_gpus(hosts, self.name), strict=True)
         sharing = 1 if setting.on_slurm else self._wanted_nodes  # then they are one machine
-        counts = {setting.hub.names[node]: gpus.get(node, 0) // sharing for node in self.members}
-        job_has_gpus = setting.on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
-        return choose_device(cluster, counts, job_has_gpus=job_has_gpus)
+        counts = {node: gpus.get(node, 0) // sharing for node in self.members}
+        if setting.known.device is None:
+            by_name = {setting.hub.names[node]: count for node, count in counts.items()}
+            job_has_gpus = setting.on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+            setting.known.device = choose_device(cluster, by_name, job_has_gpus=job_has_gpus)
+        device, per_node = setting.known.device
+        for node, count in counts.items():
+            if device == "cuda" and count < per_node:  # a spare must not change the layout
+                host = setting.hub.names[node]
+                detail = f"{host} has {count} GPU(s), and {per_node} are needed."
+                self._tell(
+                    events.Failed(cause="gpu_missing", step=0, detail=detail, host=host, node=node)
+                )
+                raise AbandonedError
+        return device, per_node
 
     @staticmethod
     def _by_host(values: ValueMesh[T]) -> list[list[T]]:

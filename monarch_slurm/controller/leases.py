@@ -50,7 +50,7 @@ class Leases:
         self.pace: Pace | None = None
         self.ceiling: int | None = None
         """No step beyond it is granted."""
-        self.longest_validation = 0.0
+        self.first_step_seconds = self.longest_validation = 0.0
         self._validations: deque[int] = deque()
         self._known = known
         self.position = position
@@ -74,6 +74,12 @@ class Leases:
     @property
     def is_saving(self) -> bool:
         return bool(self._saves)
+
+    @property
+    def save_age(self) -> float:
+        """Seconds since the workers began the oldest save that is unfinished."""
+        began = next((save.began for save in self._saves.copy()), None)
+        return time.monotonic() - began if began else 0
 
     @property
     def is_validating(self) -> bool:
@@ -168,6 +174,9 @@ class Leases:
             timeout = 0
             now = time.monotonic()
             if self.position.step == self.first_step:
+                self.first_step_seconds = (
+                    report.position.training_seconds - self.position.training_seconds
+                )
                 self._tell(events.TrainingResumed())
             elif isinstance(report, Validated):
                 self._validations.popleft()

@@ -24,6 +24,8 @@ class Knowledge:
     """Up to the first step, by the number of nodes."""
     gpus: dict[int, int] = field(default_factory=dict)
     """By node."""
+    device: tuple[str, int] | None = None
+    """Its type, and the workers a node."""
     free_gpu_bytes: int | None = None
     """The least that a worker of the first generation found."""
     is_corpus_checked: bool = False

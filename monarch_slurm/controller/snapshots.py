@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from monarch_slurm import events
 from monarch_slurm.actor import Future, SupervisionError, ValueMesh
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.messages import RELAY_PROC
@@ -14,6 +15,7 @@ from monarch_slurm.checkpoint import vault
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
 _USABLE_MEMORY = 0.8
+_FAILURES_TOLD = 3  # the first may be the echo of a lost node
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,25 @@ class Stock:
         for host, (holdings, _) in self._stock.items():
             for holding in holdings:
                 piece = holding.piece
-                key = (piece.position.step, piece.label.generation, piece.workers)
-                found.setdefault(key, {}).setdefault(piece.label.rank, []).append((host, holding))
-        whole = [key for key, ranks in found.items() if len(ranks) == key[2]]
+                found.setdefault(piece.key, {}).setdefault(piece.label.rank, []).append(
+                    (host, holding)
+                )
+        whole = [
+            key
+            for key, ranks in found.items()
+            if len(ranks) == Snapshot([*ranks.values()]).first.layout.workers
+        ]
         return (
             Snapshot([copies for _, copies in sorted(found[max(whole)].items())]) if whole else None
         )
 
     def keep_only(self, snapshot: Snapshot | None) -> None:
-        kept = snapshot and (snapshot.first.label.generation, snapshot.first.position.step)
+        kept = snapshot and snapshot.first.key
         for answer in [run_in([(host, RELAY_PROC)], vault.keep_only, kept) for host in self._stock]:
+            answer.exception()
+
+    def empty(self) -> None:
+        for answer in [run_in([(host, RELAY_PROC)], vault.empty) for host in self._stock]:
             answer.exception()
 
     def shortfall(self, hosts: list[int], sizes: list[int], sharing: int) -> str | None:
@@ -80,15 +91,18 @@ class Pace:
 
     def __init__(
         self,
-        order: Callable[[], Future[ValueMesh[float]]],
+        order: Callable[[], Future[ValueMesh[float | str]]],
         seconds_between_faults: Callable[[], float],
         has_buddies: bool,
+        tell: Callable[[events.Event], None],
     ) -> None:
+        self._tell = tell
+        self._failures = 0
         self._order = order
         self._seconds_between_faults = seconds_between_faults
         # A rank's own copy is whole before the next step's collective; a buddy's may not be.
         self._most_pending = 1 if has_buddies else 3
-        self._pending: deque[Future[ValueMesh[float]]] = deque()
+        self._pending: deque[Future[ValueMesh[float | str]]] = deque()
         self._costs: deque[float] = deque(maxlen=5)
         self._ordered_at = -math.inf
 
@@ -99,10 +113,17 @@ class Pace:
     def order_if_due(self, slack: float) -> None:
         """`slack` is the time until the next chance."""
         while self._pending and self._pending[0]._is_ready():
-            self._costs.append(max(self._pending.popleft().get().values()))
+            answers = self._pending.popleft().get().values()
+            if problem := next((answer for answer in answers if isinstance(answer, str)), None):
+                self._failures += 1
+                if self._failures == _FAILURES_TOLD:
+                    self._tell(events.SnapshotsFailing(reason=problem.rpartition("\n")[2]))
+            else:
+                self._costs.append(max(map(float, answers)))
         if len(self._pending) >= (self._most_pending if self._costs else 1):
             return
         wait = interval(min(self._costs, default=0), self._seconds_between_faults())
+        wait = max(wait, min(self._failures, 60))
         if time.monotonic() + slack / 2 - self._ordered_at >= wait:
             self._pending.append(self._order())
             self._ordered_at = time.monotonic()

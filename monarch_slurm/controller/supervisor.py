@@ -23,6 +23,10 @@ from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import NotedSignals
 
 _TICK_SECONDS = 0.2
+_EXIT_SECONDS = 60
+_STUCK_SECONDS = 900
+"""If this loop stands still for so long, the agents replace the controller."""
+_UNFIT = {"gpu_not_freed": "its GPU memory was not freed", "gpu_missing": "it lacks GPUs"}
 
 
 class Supervisor:
@@ -50,6 +54,7 @@ class Supervisor:
     def run(self) -> None:
         """Returns when the run has finished or is requeued."""
         while True:
+            self._setting.hub.beat_until = time.monotonic() + _STUCK_SECONDS
             event = self._next_event()
             self._publish_progress()
             action = self._record(event) if event else None
@@ -66,12 +71,9 @@ class Supervisor:
                 return
 
     def _restart(self, action: policy.Restart) -> None:
-        known, hub = self._setting.known, self._setting.hub
-        for node in self._end_generation(patience=self._recovery.heartbeat_timeout):
-            reason = "its workers did not exit when they were killed"
-            self._record(
-                events.NodeLost(node=node, host=hub.names[node], reason=reason, for_good=True)
-            )
+        known = self._setting.known
+        for node in self._end_generation(patience=_EXIT_SECONDS):
+            self._condemn(node, "its workers did not exit when they were killed")
         if action.skip_step:
             self._record(events.BatchSkipped(step=action.skip_step))
             known.skipped_steps.add(action.skip_step)
@@ -79,6 +81,10 @@ class Supervisor:
         self._number, self._is_recovering = self._number + 1, True
         known.faults += 1
         self._start_generation()
+
+    def _condemn(self, node: int, reason: str) -> None:
+        host = self._setting.hub.names[node]
+        self._record(events.NodeLost(node=node, host=host, reason=reason, for_good=True))
 
     def _start_generation(self) -> None:
         self._authority.journal.require_current()
@@ -122,11 +128,8 @@ class Supervisor:
                 event = replace(event, training_seconds=self._progress.training_seconds)
         if isinstance(event, events.Failed):
             event = replace(event, step=event.step or self._progress.step)
-            if event.cause == "gpu_not_freed" and event.node is not None and event.host:
-                reason = "its GPU memory was not freed"
-                self._record(
-                    events.NodeLost(node=event.node, host=event.host, reason=reason, for_good=True)
-                )
+            if event.cause in _UNFIT and event.node is not None and event.host:
+                self._condemn(event.node, _UNFIT[event.cause])
         return self._authority.record(event)
 
     def _note_failure(self, failure: MeshFailure) -> None:

@@ -61,18 +61,24 @@ class TrainingGeneration(Generation):
         stock.keep_only(snapshot)
         sizes = [sum(w.staged_bytes for w in row) for row in self._by_host(workers)]
         plan = self._plan_snapshots(stock, snapshot, sizes)
-        trainers.prepare_to_save.broadcast(plan)
         if snapshot:
             position, checkpoint = snapshot.first.position, None
             trainers.restore_snapshot.broadcast(snapshot.sources, position, snapshot.first.reports)
         else:
             position, checkpoint = self._restore_from_disk(trainers)
             saved_step = position.step
+        if not plan:
+            trainers.initialized.get()
+            stock.empty()
+        trainers.prepare_to_save.broadcast(plan)
         unlogged = pickle.loads(snapshot.first.reports) if snapshot else []
         leases = self._lease(stored.recipe, trainers, reports, position, saved_step, unlogged)
         if plan:
             leases.pace = Pace(
-                trainers.snapshot.call, known.seconds_between_faults, len(self.members) > 1
+                trainers.snapshot.call,
+                known.seconds_between_faults,
+                len(self.members) > 1,
+                self._tell,
             )
         trainers.initialized.get()
         self.leases, self.is_working = leases, True

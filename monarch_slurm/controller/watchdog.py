@@ -30,21 +30,27 @@ class Watchdog:
     def __init__(self, setting: Setting, generation: Generation) -> None:
         self._setting = setting
         self._generation = generation
-        self._excused_at = -math.inf
+        self._paused_at = -math.inf
         self._looked_at = time.monotonic()
         self._looking: Future[list[list[int]]] | None = None
         self._stopped: set[int] = set()
 
     def check(self) -> events.Failed | None:
         generation, now = self._generation, time.monotonic()
-        # If a node has fallen silent, its loss is the better diagnosis.
-        if desk.anyone_paused() or self._setting.hub.overdue() & set(generation.members):
-            self._excused_at = now
+        if desk.anyone_paused():
+            self._paused_at = now
         silence, limit = self._silence_and_limit()
         if frozen := self._frozen_ranks(silence):
             self._keep_stacks()
             return self._verdict(silence, frozen, "is frozen: the kernel shows it as stopped")
-        if min(silence, now - self._excused_at) < limit:
+        saving = generation.leases.save_age if generation.leases else 0
+        if min(saving, now - self._paused_at) > max(UNMEASURED_SECONDS, self._save_allowance()):
+            detail = f"A save has taken {saving:.0f} s. All stacks: {self._keep_stacks()}"
+            return events.Failed(cause="hang", step=generation.step, detail=detail)
+        # If a node has fallen silent, its loss will be the better diagnosis.
+        if min(silence, now - self._paused_at) < limit or self._setting.hub.overdue() & {
+            *generation.members
+        }:
             return None
         stacks = self._keep_stacks()
         advice = f"If that is normal, raise recovery.hang_timeout. All stacks: {stacks}"
@@ -62,16 +68,22 @@ class Watchdog:
         silence = time.monotonic() - (leases.heard_at if leases else generation.began)
         if leases is None or leases.position.step == leases.first_step:
             starting = known.start_seconds.get(len(generation.members))
-            allowed = max(_FACTOR * starting, 4 * LEAST_SECONDS) if starting else UNMEASURED_SECONDS
-            return silence, max(allowed, chosen or 0)
-        limit = chosen or max(LEAST_SECONDS, _FACTOR * leases.longest_pause)
-        if not chosen and generation.has_unknown_pauses:
-            limit = max(limit, UNMEASURED_SECONDS)
-        if leases.is_validating:
+            limit = max(_FACTOR * starting, 4 * LEAST_SECONDS) if starting else UNMEASURED_SECONDS
+            limit = max(limit, chosen or 0)
+            if generation.reads_checkpoint:
+                limit += max(UNMEASURED_SECONDS, self._save_allowance())
+        else:
+            pause = leases.longest_pause or leases.first_step_seconds
+            least = UNMEASURED_SECONDS if generation.has_unknown_pauses else LEAST_SECONDS
+            limit = chosen or max(least, _FACTOR * pause)
+        if leases and leases.is_validating:
             limit += 3 * (leases.longest_validation or UNMEASURED_SECONDS)
-        if leases.is_saving:
-            limit += 3 * max(known.save_seconds, default=UNMEASURED_SECONDS)
+        if leases and leases.save_age:
+            limit += self._save_allowance()
         return silence, limit
+
+    def _save_allowance(self) -> float:
+        return 3 * max(self._setting.known.save_seconds, default=UNMEASURED_SECONDS)
 
     def _frozen_ranks(self, silence: float) -> list[int]:
         """Those that the agents found stopped twice in a row. They need no deadline."""

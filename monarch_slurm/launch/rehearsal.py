@@ -73,7 +73,7 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
         natural = _loss_gap(calm, perform("undisturbed-again", []))
         gap = _loss_gap(calm, disturbed)
         words = f"the losses differ by {gap:.2g}, and two undisturbed runs by {natural:.2g}"
-        checks.append((words, gap <= natural))
+        checks.append((words, gap <= 2 * natural))  # the two are draws of the same noise
     return Verdict(folder, recoveries, checks)
 
 

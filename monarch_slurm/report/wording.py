@@ -65,6 +65,8 @@ def _describe(event: Event) -> str | None:
             return f"Skipping the batch of step {event.step}."
         case events.SnapshotsOff():
             return f"No memory snapshots, so recoveries go back to a checkpoint: {event.reason}."
+        case events.SnapshotsFailing():
+            return f"Snapshots, or their copies to other nodes, keep failing: {event.reason}"
         case events.FaultInjected():
             return f"Injecting a fault after step {event.step}: {event.fault}."
         case events.Requeued():

@@ -1,6 +1,5 @@
 """The actor that trains in each worker. It does what it is told, in the order it is told."""
 
-import math
 import os
 import pickle
 import resource
@@ -89,7 +88,8 @@ class Trainer(Actor):
         own_tensors = tensors[self._rank // layout.shard :: layout.replicate]
         is_first_shard = self._rank % layout.shard == 0
         own_state = {path: t for path, t in own_tensors if is_first_shard or isinstance(t, DTensor)}
-        self._stage = Stage(own_state)
+        # What is not sharded lies together, as every rank reads it.
+        self._stage = Stage(dict(sorted(own_state.items(), key=lambda item: item[1].dim() > 0)))
 
     def _threads(self, workers_per_machine: int) -> int:
         if threads := self._recipe.cluster.threads_per_proc:
@@ -107,9 +107,7 @@ class Trainer(Actor):
     @endpoint
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
         groups = self._learner.groups
-        keeper = (
-            snapshots.Keeper(plan, self._rank, groups.layout.workers, self._stage) if plan else None
-        )
+        keeper = snapshots.Keeper(plan, self._rank, groups.layout, self._stage) if plan else None
         self._saver = Saver(self._stage, self._rank, groups.device, keeper)
 
     @endpoint
@@ -131,7 +129,12 @@ class Trainer(Actor):
         self, sources: list[list[tuple[int, Holding]]], position: Position, reports: bytes
     ) -> None:
         self._position = position
-        snapshots.load(self._learner.state(), sources)
+        groups = self._learner.groups
+        snapshots.load(self._learner.state(), sources, groups.layout, self._rank)
+        # No rank may stage a new state while another still reads the old.
+        done = torch.zeros(1, device=groups.device)
+        dist.all_reduce(done)
+        done.item()
         if self._rank == 0:
             self._recent.extend(pickle.loads(reports))
         self._note_state("restored")
@@ -201,12 +204,12 @@ class Trainer(Actor):
         writing.add_done_callback(lambda written: reply.send(outcome(written)))
 
     @endpoint(explicit_response_port=True)
-    def snapshot(self, reply: Port[float]) -> None:
-        """Replies from the background, with what it cost. One that failed counts as endless."""
+    def snapshot(self, reply: Port[float | str]) -> None:
+        """Replies from the background, with what it cost or with what went wrong."""
         self._note_state("staged")
         keeping = self._saver.snapshot(self._position, pickle.dumps(list(self._recent)))
         keeping.add_done_callback(
-            lambda kept: reply.send(math.inf if kept.exception() else kept.result())
+            lambda kept: reply.send(str(kept.exception() or "") or kept.result())
         )
 
     def _note_state(self, kind: str) -> None:

@@ -78,6 +78,8 @@ def soak(job, minutes, chance):
         injected[fault] += 1
         wait_until(lambda n=resumed: job.events("TrainingResumed")[n:] or job.events("Finished"))
         assert not job.events("Finished"), job.events("Finished")
+        if fault == "unplug":  # srun ends the whole step if a node reboots before Slurm misses it
+            wait_until(lambda m=mending: " down" in job.cluster("run", "sinfo", "-hn", m[1]))
         if mending:
             with contextlib.suppress(subprocess.CalledProcessError):  # a requeue has ended it
                 job.cluster(*mending)

@@ -126,6 +126,15 @@ def test_a_shrunk_run_that_does_not_fit_is_requeued():
     assert (world.run.requeues, world.run.roster.members) == (1, (0, 1))
 
 
+def test_skipping_ends_when_every_batch_is_bad():
+    world = World(Limits(1, 0, skip_non_finite=True), 1)
+    for step in range(5, 50):
+        for _ in range(2):
+            world.step = step
+            world.fail("non_finite_loss", signature="nan")
+    assert (world.ending, world.run.last_skips) == ("failed", (6, 7, 8, 9, 10))
+
+
 def test_shrinking_drops_whole_replicas():
     hsdp = ["parallel.strategy=hsdp", "parallel.shard=4", "parallel.replicate=2"]
     assert plan_shrunk_layout(load_recipe(TINY, [*hsdp, "cluster.min_nodes=1"]), 4, 3, 2) == Layout(
