@@ -30,3 +30,19 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path):
     assert resumed.run("train.steps=25").returncode == 0
     assert resumed.run().returncode == 0
     resumed.assert_same_result_as(undisturbed)
+
+
+def test_a_rehearsal_on_gpus(experiment):
+    settings = ["cluster.device=gpu", "cluster.procs_per_node=auto", "train.deterministic=true"]
+    result = experiment.cli("rehearse", experiment.recipe, *experiment.overrides, *settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_handle_to_device_memory():
+    from monarch_slurm.rdma import RDMABuffer
+
+    owned, copy = torch.arange(9.0, device="cuda"), torch.zeros(9, device="cuda")
+    handle = RDMABuffer(owned)
+    handle.write_from(-torch.ones(2, device="cuda")).get(60)
+    handle.read_into(copy).get(60)
+    assert copy.tolist() == owned.tolist() == [-1, -1, *range(2, 9)]
