@@ -24,6 +24,7 @@ class Limits:
     spare_nodes: int = 0
     min_nodes: int | None = None
     skip_non_finite: bool = False
+    has_snapshots: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Standing:
     last_error: tuple[int, str] | None = None
     """The step and signature of the last failure that had one."""
     last_skips: tuple[int, ...] = ()
+    has_retried_save: bool = False
     interruption: str = ""
 
 
@@ -117,7 +119,10 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.JobStarted(nodes=nodes):
             wanted = nodes - limits.spare_nodes
             return replace(
-                run, phase="training", roster=Roster(nodes, wanted, (*range(wanted),))
+                run,
+                phase="training",
+                has_retried_save=False,
+                roster=Roster(nodes, wanted, (*range(wanted),)),
             ), None
         case events.CancelRequested():
             return run, Finish("cancelled")
@@ -145,6 +150,10 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return replace(run, phase="vacating", interruption=cause), Drain()
         case events.Failed() if is_training:
             return _after_failure(replace(run, phase="training"), event, limits)
+        case events.Failed() if _can_save_yet(run, event, limits):
+            after = run.roster.reseated()
+            restart = Restart(_rung(event, run.roster.members, after.members))
+            return replace(run, roster=after, has_retried_save=True), restart
         case events.Drained() if run.phase == "growing":
             return replace(run, phase="training", roster=run.roster.reseated()), Restart("grow")
         case events.Failed() | events.Drained() if run.phase == "requeuing":
@@ -154,10 +163,17 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.Drained() if run.phase == "training":
             return run, None
         case events.Failed(detail=problem) | events.Drained(problem=str(problem)):
-            return run, Finish("stopped", f"The run stopped without a last save. {problem}")
+            return run, Finish("stopped", f"There was no last save. {problem}")
         case events.Drained():
             return run, Finish("stopped")
     return run, None
+
+
+def _can_save_yet(run: Standing, failure: events.Failed, limits: Limits) -> bool:
+    """A failure has come between a run and its last save, which a snapshot can still give."""
+    is_leaving = run.phase in ("stopping", "vacating") and not run.has_retried_save
+    is_whole = len(run.roster.reseated().members) >= len(run.roster.members)
+    return is_leaving and is_whole and limits.has_snapshots and not failure.needs_new_job
 
 
 def _after_node_news(run: Standing, news: events.NodeLost | events.NodeReturned) -> Decision:

@@ -125,23 +125,21 @@ class Agent:
 
     def _find_controller(self, lost: Invitation) -> Invitation | None:
         """The same one again, a successor, or None when the job has its ending."""
-        if self._controller:  # dead, frozen or cut off with us
-            self._controller.kill()
-            self._controller.wait()
-            self._controller = None
         began = time.monotonic()
         while (history := History.read(self._rundir)).job_epoch == self._job_epoch:
             if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
+                self._end_controller()
                 return found
             # Those further down ask only the few before them, until these turn out to be gone.
-            poll = self._electorate.poll(self._nodes[: min(self._node, 3)])
+            given_up = standing_of(history, self._recipe).roster.lost
+            poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
             if not poll.stances:
                 poll = self._electorate.poll(self._nodes)
             silence = time.time() - max(self._rundir.read_progress().time, history.last_time)
             if "hearing" in poll.stances.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
-            elif self._may_take_over(poll, history, silence):
+            elif self._may_take_over(poll, set(self._nodes) - given_up, silence):
                 found = self._take_over(history, lost, sorted(poll.stances))
                 if found:
                     return found
@@ -151,10 +149,17 @@ class Agent:
             time.sleep(0.2 if time.monotonic() - began < 5 else 1)
         return None
 
-    def _may_take_over(self, poll: Poll, history: History, silence: float) -> bool:
-        if min(poll.stances, default=None) != self._node or "starting" in poll.stances.values():
+    def _end_controller(self) -> None:
+        """It may be frozen."""
+        if self._controller:
+            self._controller.kill()
+            self._controller.wait()
+            self._controller = None
+
+    def _may_take_over(self, poll: Poll, voters: set[int], silence: float) -> bool:
+        first = min(poll.stances, key=lambda node: (node not in voters, node), default=None)
+        if first != self._node or "starting" in poll.stances.values():
             return False
-        voters = set(self._nodes) - standing_of(history, self._recipe).roster.lost
         # A controller that has given this node up, and still works, is not lost.
         is_outcast = self._node not in voters and silence < _LEADERLESS_SECONDS
         return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
@@ -162,6 +167,7 @@ class Agent:
     def _take_over(
         self, history: History, lost: Invitation, reached: list[int]
     ) -> Invitation | None:
+        self._end_controller()
         if self._recipe.recovery.max_restarts:
             self._is_starting = True
             words = [str(history.record.epoch), self._address, *map(str, reached)]

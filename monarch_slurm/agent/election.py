@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
@@ -44,7 +44,7 @@ class Electorate:
         rundir.agent_card(job_epoch, node).parent.mkdir(exist_ok=True)
         write_json(rundir.agent_card(job_epoch, node), asdict(ours), durable=False, private=True)
 
-    def poll(self, nodes: range) -> Poll:
+    def poll(self, nodes: Sequence[int]) -> Poll:
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             stances = dict(zip(nodes, threads.map(self._ask, nodes), strict=True))
         return Poll({node: stance for node, stance in stances.items() if stance})

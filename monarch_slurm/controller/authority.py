@@ -75,6 +75,7 @@ def _limits(recipe: Recipe) -> policy.Limits:
         cluster.spare_nodes,
         cluster.min_nodes,
         recovery.skip_non_finite,
+        recipe.has_snapshots,
     )
 
 

@@ -73,7 +73,7 @@ class Generation:
         self.members = list(roster.members)
         """Its nodes, in rank order."""
         self.procs: ProcMesh | None = None
-        self._wanted_nodes = roster.wanted
+        self._wanted_nodes, self._lost_nodes = roster.wanted, roster.lost
         self._saved_before = bool(setting.known.save_seconds)
         self._drill = Drill(setting, tell)
         self._reports_port: Port[Any] | None = None

@@ -102,6 +102,7 @@ class Supervisor:
         )
         roster = self._authority.standing.roster
         self._generation = kind(self._number, self._setting, roster, self._inbox.put)
+        self._generation.draining = self._authority.standing.phase in ("stopping", "vacating")
         self._watchdog = Watchdog(self._setting, self._generation)
         self._generation.start()
 

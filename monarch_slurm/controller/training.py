@@ -16,6 +16,8 @@ from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Assignment, Trainer
 
+_SPARE_SECONDS = 15
+
 
 class TrainingGeneration(Generation):
     def _work(self) -> Event:
@@ -48,6 +50,7 @@ class TrainingGeneration(Generation):
         self._reports_port, reports = Channel[StepsDone | Validated | None].open()
         trainers = procs.spawn(self.name, Trainer, stored, assignment, self._reports_port)
         introduced = trainers.introduce.call()
+        self._await_a_buddy()
         stock = Stock(list(hub.hosts.values()), self._number)
         workers = introduced.get()
         known.free_gpu_bytes = known.free_gpu_bytes or min(
@@ -77,7 +80,7 @@ class TrainingGeneration(Generation):
             leases.pace = Pace(
                 trainers.snapshot.call,
                 known.seconds_between_faults,
-                len(self.members) > 1,
+                len(plan.hosts) > 1,
                 self._tell,
             )
         trainers.initialized.get()
@@ -109,13 +112,28 @@ class TrainingGeneration(Generation):
             return plan_layout(recipe, len(self.members), procs_per_node)
         return plan_shrunk_layout(recipe, self._wanted_nodes, len(self.members), procs_per_node)
 
+    def _await_a_buddy(self) -> None:
+        """For a moment, if the only one could be a spare that is still starting."""
+        hub, deadline = self._setting.hub, time.monotonic() + _SPARE_SECONDS
+        while len(self.members) == len(hub.hosts) == 1 and time.monotonic() < deadline:
+            if not set(hub.missing()) - self._lost_nodes - hub.names.keys():
+                return
+            self._require_wanted()
+            time.sleep(0.05)
+
+    def _present_spare(self) -> int | None:
+        hosts = self._setting.hub.hosts.copy()
+        return next((host for node, host in hosts.items() if node not in self.members), None)
+
     def _plan_snapshots(
         self, stock: Stock, restored: Snapshot | None, sizes: list[int]
     ) -> SnapshotPlan | None:
-        recovery, known = self._setting.stored.recipe.recovery, self._setting.known
-        if not (recovery.snapshots and recovery.max_restarts):
+        known = self._setting.known
+        if not self._setting.stored.recipe.has_snapshots:
             return None
         hosts = self._hosts()._members
+        if len(hosts) == 1 and (spare := self._present_spare()):  # as the only node's buddy
+            hosts, sizes = [*hosts, spare], [*sizes, 0]
         sharing = 1 if self._setting.on_slurm else len(hosts)
         if reason := stock.shortfall(hosts, sizes, sharing):
             if not known.is_without_snapshots:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monarch_slurm import events
-from monarch_slurm.errors import InputError
+from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History, Recovery
@@ -45,6 +45,8 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
         rundir.control.mkdir(parents=True)
         write_json(rundir.rehearsal, {"faults": faults})
         train(_shortened(recipe, rundir.path))
+        if History.read(rundir).state in ("stopped", "cancelled"):
+            raise MonarchSlurmError(f"The rehearsal was interrupted. You may delete {folder}.")
         return rundir
 
     calm = perform("undisturbed", [])

@@ -223,3 +223,8 @@ class Recipe:
     recovery: RecoverySection = field(default_factory=RecoverySection)
     env: dict[str, str | None] = field(default_factory=dict)
     """Environment variables for the workers. `null` unsets one."""
+
+    @property
+    def has_snapshots(self) -> bool:
+        recovery = self.recovery
+        return recovery.snapshots and recovery.max_restarts > 0 and not self.run.has_guest

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from monarch_slurm import events
 from monarch_slurm.events import Event
+from monarch_slurm.rundir import Progress
+
+_QUIET_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,8 @@ class Account:
     redone: float
 
 
-def account_for(history: Iterable[Event], training_seconds: float, now: float) -> Account:
-    """`training_seconds` is the time of the steps that stand."""
+def account_for(history: Iterable[Event], progress: Progress, now: float) -> Account:
+    training_seconds, prelude = progress.training_seconds, None
     spent = dict.fromkeys(["queue", "startup", "working", "detection", "recovery"], 0.0)
     heading, since, reached, redone = None, 0.0, 0.0, 0.0
 
@@ -31,6 +34,10 @@ def account_for(history: Iterable[Event], training_seconds: float, now: float) -
         if heading:
             spent[heading] += at - since
         heading, since = following, at
+
+    def note_silence(at: float) -> None:
+        if heading == "working" and since < progress.time < at - _QUIET_SECONDS:
+            turn_to("detection", progress.time)
 
     last_time = 0.0
     for event in history:
@@ -47,8 +54,11 @@ def account_for(history: Iterable[Event], training_seconds: float, now: float) -
             case events.GenerationStarted(guest=None) | events.LoopStarted():
                 redone += max(reached - event.training_seconds, 0)
                 reached = 0
+                if isinstance(event, events.LoopStarted) and prelude:
+                    heading = prelude  # the script has only now finished starting
                 turn_to("working", event.time)
             case events.GenerationStarted():
+                prelude = heading
                 turn_to("working", event.time)
             case events.Failed() | events.Drained():
                 reached = max(reached, event.training_seconds)
@@ -56,8 +66,10 @@ def account_for(history: Iterable[Event], training_seconds: float, now: float) -
                     turn_to("detection", event.time - event.unnoticed)
                 turn_to("recovery", event.time)
             case events.Finished():
+                note_silence(event.time)
                 turn_to(None, event.time)
         last_time = event.time
+    note_silence(now)
     turn_to(None, now)
     working = spent.pop("working")
     training = min(training_seconds, working) if training_seconds else working

@@ -59,7 +59,9 @@ class History:
     """Those lost since the launch, the latest last."""
     batch_jobs: set[str] = field(default_factory=set)
     has_restarted_in_job: bool = False
+    lost_nodes: dict[int, str] = field(default_factory=dict)
     _cause: str = ""
+    _interruption: str = ""
     _trouble: events.Failed | events.Drained | None = None
     _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
 
@@ -107,7 +109,10 @@ class History:
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
+            case events.NodeReturned():
+                self.lost_nodes.pop(event.node, None)
             case events.NodeLost():
+                self.lost_nodes[event.node] = event.host
                 self.bad_hosts.append(event.host)
             case events.BatchSkipped():
                 self.skipped_steps.append(event.step)
@@ -119,8 +124,12 @@ class History:
                 self.save_seconds.append(event.seconds)
                 self.last_saved_at = event.time
             case events.Interrupted():
-                self._cause = event.cause
+                self._interruption = event.cause
+            case events.Completed() if self.generation:
+                self._resolve_recoveries(event.time)  # with no step left to take
             case events.Failed() | events.Drained():
+                if isinstance(event, events.Drained) and self.generation:
+                    self._resolve_recoveries(event.time)
                 self._note_trouble(event)
             case events.Restarted():
                 self.generations += 1
@@ -138,7 +147,8 @@ class History:
     def _leave_job(self, state: State) -> None:
         self.state = state
         self.job_epoch = self.controller = self.generation = self._trouble = None
-        self._cause, self.awaits_first_start = "", False
+        self._cause = self._interruption = ""
+        self.awaits_first_start, self.lost_nodes = False, {}
 
     def _note_trouble(self, event: events.Failed | events.Drained) -> None:
         """The first sign of trouble names the recovery; the rest are its echoes."""
@@ -156,7 +166,8 @@ class History:
         )
         if trouble:
             self._unresolved.append((len(self.recoveries), trouble))
-        self.recoveries.append(Recovery(self._cause, action, rank, host))
+        cause = (action == "requeue" and self._interruption) or self._cause
+        self.recoveries.append(Recovery(cause, action, rank, host))
         self._cause, self._trouble = "", None
 
     def _resolve_recoveries(self, time: float) -> None:

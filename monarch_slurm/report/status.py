@@ -51,6 +51,7 @@ class Status:
     controller: Controller | None
     world_size: int
     workers: list[Worker]
+    lost_nodes: list[str]
     recoveries: list[Recovery]
     checkpoints: list[SavedStep]
 
@@ -110,15 +111,14 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
         validation_loss=progress.validation_loss,
         job_id=history.job_id,
         goodput=round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0,
-        seconds=account_for(
-            (event for _, event in history.record.entries), progress.training_seconds, end
-        ),
+        seconds=account_for((event for _, event in history.record.entries), progress, end),
         error=error,
         silent_seconds=round(silence, 1) if state == "silent" else None,
         requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),
         controller=Controller(controller.host, controller.pid) if controller else None,
         world_size=len(places),
         workers=[Worker(rank, host, pid) for rank, (host, pid) in enumerate(places)],
+        lost_nodes=list(history.lost_nodes.values()),
         recoveries=history.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )

@@ -58,9 +58,9 @@ def _describe(event: Event) -> str | None:
         case events.Restarted():
             return _RUNGS[event.rung]
         case events.NodeLost():
-            return f"Lost {event.host}: {event.reason}."
+            return f"Lost node {event.node} ({event.host}): {event.reason}."
         case events.NodeReturned():
-            return f"{event.host} is back."
+            return f"Node {event.node} ({event.host}) is back."
         case events.BatchSkipped():
             return f"Skipping the batch of step {event.step}."
         case events.SnapshotsOff():
@@ -100,6 +100,7 @@ def status_table(status: Status) -> str:
         "controller": status.controller
         and f"pid {status.controller.pid} on {status.controller.host}",
         "workers": hosts and f"{status.world_size} on {', '.join(_last_few(hosts))}",
+        "lost nodes": ", ".join(_last_few(status.lost_nodes)),
         "requeues": str(status.requeues),
         "recoveries": "\n".join(_last_few([_recovery(item) for item in status.recoveries])),
         "checkpoints": ", ".join(_last_few([f"step {saved.step}" for saved in status.checkpoints])),

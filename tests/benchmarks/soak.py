@@ -68,7 +68,16 @@ def soak(job, minutes, chance):
     injected, deadline = collections.Counter(), time.monotonic() + 60 * minutes
     job.submit(*SETTINGS, "train.steps=1000000")
     job.wait_for("TrainingResumed")
-    deck = []
+    deck, unplugged = [], set()
+
+    def boot_unplugged():
+        """srun ends the whole step if a node reboots before Slurm has missed it."""
+        assert not job.events("Finished"), job.events("Finished")
+        for host in list(unplugged):
+            if "State=DOWN" in job.cluster("run", "scontrol", "show", "node", host):
+                job.cluster("boot", host)
+                unplugged.remove(host)
+
     while time.monotonic() < deadline:
         time.sleep(chance.uniform(2, 8))
         deck = deck or chance.sample(FAULTS, len(FAULTS))
@@ -76,11 +85,10 @@ def soak(job, minutes, chance):
         print(f"step {job.status()['step']}, {footprint(job)}: {fault}", flush=True)
         mending = inject(job, fault, chance)
         injected[fault] += 1
-        wait_until(lambda n=resumed: job.events("TrainingResumed")[n:] or job.events("Finished"))
-        assert not job.events("Finished"), job.events("Finished")
-        if fault == "unplug":  # srun ends the whole step if a node reboots before Slurm misses it
-            wait_until(lambda m=mending: " down" in job.cluster("run", "sinfo", "-hn", m[1]))
-        if mending:
+        if fault == "unplug":
+            unplugged.add(mending[1])
+        wait_until(lambda n=resumed: boot_unplugged() or job.events("TrainingResumed")[n:], 600)
+        if mending and fault != "unplug":
             with contextlib.suppress(subprocess.CalledProcessError):  # a requeue has ended it
                 job.cluster(*mending)
     job.cli("stop", job.dir)
@@ -95,7 +103,7 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"In {folder}; {shared_memory_mib()} MiB of shared memory", flush=True)
     job = SlurmExperiment(folder / "disturbed", Cluster(folder / "cluster"))
-    subprocess.run([*job.cluster.tool, "up", "5"], check=True)
+    subprocess.run([*job.cluster.tool, "up", "6"], check=True)
     try:
         injected = soak(job, arguments.minutes, random.Random(arguments.seed))
         status = job.finish()

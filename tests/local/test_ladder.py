@@ -1,6 +1,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 import torch
 
@@ -75,3 +76,26 @@ def test_a_bad_batch_is_skipped_if_allowed_and_a_bug_gets_one_retry(experiment):
     assert "same error came twice" in status["error"]
     assert [step for step, _ in experiment.curve()][:19] == [*range(1, 12), *range(13, 21)]
     assert all(torch.isfinite(t).all() for t in experiment.saved_state()["model"].values())
+
+
+def test_a_thawed_head_rejoins_and_a_stop_saves_despite_a_frozen_worker(experiment):
+    layout = ["cluster.procs_per_node=1", "cluster.spare_nodes=1", "recovery.heartbeat_timeout=6"]
+    process = experiment.start(*layout, "train.steps=1000000", "checkpoint.every_steps=null")
+    experiment.wait_for("TrainingResumed")
+    wait_until(lambda: experiment.status()["step"] > 50)
+    controller = experiment.status()["controller"]
+    agent = psutil.Process(controller["pid"]).parent()
+    agent.suspend()
+    assert experiment.wait_for("GenerationStarted", generation=2)["source"] == "memory"
+    assert len(experiment.status()["lost_nodes"]) == 1
+    agent.resume()
+    experiment.wait_for("NodeReturned")
+    status = experiment.status()
+    assert (status["controller"], status["lost_nodes"]) == (controller, [])
+
+    os.kill(status["workers"][0]["pid"], signal.SIGSTOP)
+    assert experiment.cli("stop", experiment.dir).returncode == process.wait(60) == 0
+    status = experiment.status()
+    assert (status["state"], status["error"], len(status["checkpoints"])) == ("stopped", None, 1)
+    assert [item["action"] for item in status["recoveries"]] == ["spare", "restart"]
+    experiment.assert_nothing_left()

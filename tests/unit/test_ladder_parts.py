@@ -37,7 +37,7 @@ class World:
         assert len(set(members)) == len(members) and not self.down & set(members)
         assert min(self.limits.min_nodes or wanted, wanted) <= len(members)
         assert len(members) == min(wanted, self.nodes - len(self.down))
-        self.live, self.draining, self.step = 1, False, self.saved
+        self.live, self.draining, self.step = 1, self.run.phase == "vacating", self.saved
 
     def tell(self, event):
         before = self.run.highest_saved
@@ -88,7 +88,8 @@ def test_thousands_of_fault_sequences(batch):
         spares, wanted = chance.randint(0, 2), chance.randint(2, 4)
         least = chance.choice([None, chance.randint(1, wanted)])
         world = World(
-            Limits(chance.randint(0, 4), chance.randint(0, 3), spares, least), wanted + spares
+            Limits(chance.randint(0, 4), chance.randint(0, 3), spares, least, has_snapshots=True),
+            wanted + spares,
         )
         cancel_at = chance.choice([None, chance.randrange(30)])
         for turn in range(30):
