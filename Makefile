@@ -41,6 +41,7 @@ benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput
 	$(BIN)/python -m tests.benchmarks.saving
 	$(BIN)/python -m tests.benchmarks.million_calls
+	$(BIN)/python -m tests.benchmarks.recovery --only ours goodput large
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
 # The others go in first, or pip would count the site's copies and leave out their commands.

@@ -104,14 +104,9 @@ class Agent:
         return replace(settings, warm_source=Standby(settings, _WARM_MODULE, count).take)
 
     def _stance(self) -> Stance:
-        spoke = self._spoke
-        return (
-            "hearing"
-            if spoke and spoke.hears_hub
-            else "starting"
-            if self._is_starting
-            else "waiting"
-        )
+        if (spoke := self._spoke) and spoke.hears_hub:
+            return "hearing"
+        return "starting" if self._is_starting else "waiting"
 
     def _await_controller(self, former: Invitation | None = None) -> Invitation | None:
         deadline = time.monotonic() + _RENDEZVOUS_SECONDS

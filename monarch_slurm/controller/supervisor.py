@@ -93,13 +93,8 @@ class Supervisor:
         self._failures: list[tuple[float, MeshFailure]] = []
         self._losses: list[events.NodeLost] = []
         run = self._setting.stored.recipe.run
-        kind = (
-            ScriptGeneration
-            if run.script
-            else ProgramGeneration
-            if run.program
-            else TrainingGeneration
-        )
+        guest = ScriptGeneration if run.script else ProgramGeneration
+        kind = guest if run.has_guest else TrainingGeneration
         roster = self._authority.standing.roster
         self._generation = kind(self._number, self._setting, roster, self._inbox.put)
         self._generation.draining = self._authority.standing.phase in ("stopping", "vacating")

@@ -4,11 +4,12 @@ import pickle
 import time
 
 from monarch_slurm import events
-from monarch_slurm.actor import Channel
+from monarch_slurm.actor import Channel, PortReceiver
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan
 from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.leases import Leases
 from monarch_slurm.controller.snapshots import Pace, Snapshot, Stock
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.corpus import describe_files
@@ -57,12 +58,46 @@ class TrainingGeneration(Generation):
             w.free_gpu_bytes for w in workers.values()
         )
 
+        sizes = [sum(worker.staged_bytes for worker in row) for row in self._by_host(workers)]
+        leases, checkpoint, is_from_memory = self._resume(trainers, reports, stock, sizes)
+        position = leases.position
+        trainers.initialized.get()
+        self.leases, self.is_working = leases, True
+        self._tell(
+            events.GenerationStarted(
+                generation=self._number,
+                step=position.step,
+                training_seconds=position.training_seconds,
+                source="memory" if is_from_memory else "disk",
+                checkpoint=checkpoint,
+                device=device,
+                replicate=layout.replicate,
+                shard=layout.shard,
+                hosts=[hub.names[node] for node in self.members],
+                nodes=self.members,
+                pids=[[worker.pid for worker in row] for row in self._by_host(workers)],
+            )
+        )
+        leases.heard_at = time.monotonic()
+        while not (ending := leases.advance(draining=self.draining)):
+            self._require_wanted()
+            self._drill.inject_if_due(self)
+        return ending
+
+    def _resume(
+        self,
+        trainers: Trainer,
+        reports: PortReceiver[StepsDone | Validated | None],
+        stock: Stock,
+        sizes: list[int],
+    ) -> tuple[Leases, str | None, bool]:
+        """From the newer of memory and disk. Also the checkpoint, and whether it was memory."""
+        stored, known = self._setting.stored, self._setting.known
         saved = list_checkpoints(self._setting.rundir)
         saved_step, snapshot = saved[-1].step if saved else 0, stock.newest()
         if snapshot and snapshot.first.position.step < saved_step:
             snapshot = None
         stock.keep_only(snapshot)
-        sizes = [sum(w.staged_bytes for w in row) for row in self._by_host(workers)]
         plan = self._plan_snapshots(stock, snapshot, sizes)
         if snapshot:
             position, checkpoint = snapshot.first.position, None
@@ -83,28 +118,7 @@ class TrainingGeneration(Generation):
                 len(plan.hosts) > 1,
                 self._tell,
             )
-        trainers.initialized.get()
-        self.leases, self.is_working = leases, True
-        self._tell(
-            events.GenerationStarted(
-                generation=self._number,
-                step=position.step,
-                training_seconds=position.training_seconds,
-                source="memory" if snapshot else "disk",
-                checkpoint=checkpoint,
-                device=device,
-                replicate=layout.replicate,
-                shard=layout.shard,
-                hosts=[hub.names[node] for node in self.members],
-                nodes=self.members,
-                pids=[[worker.pid for worker in row] for row in self._by_host(workers)],
-            )
-        )
-        leases.heard_at = time.monotonic()
-        while not (ending := leases.advance(draining=self.draining)):
-            self._require_wanted()
-            self._drill.inject_if_due(self)
-        return ending
+        return leases, checkpoint, snapshot is not None
 
     def _plan(self, procs_per_node: int) -> Layout | None:
         recipe = self._setting.stored.recipe
