@@ -31,6 +31,7 @@ def be_other_host(invitation):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # for the other host, when the store closes
     batches = parser.parse_args().calls // BATCH
     hub = Hub("127.0.0.1", "head", 1, heartbeat_timeout=60)
     multiprocessing.get_context("spawn").Process(

@@ -113,7 +113,7 @@ def main():
         job.cluster("down")
     print(dict(injected), dict(collections.Counter(r["action"] for r in status["recoveries"])))
     calm = SlurmExperiment(folder / "undisturbed", job.cluster)
-    calm.host = []
+    job.host = calm.host = []
     steps = f"train.steps={status['step']}"
     assert calm.start(*SETTINGS, "cluster.spare_nodes=0", steps).wait() == 0
     torch.testing.assert_close(job.saved_state(), calm.saved_state(), rtol=0, atol=0)
