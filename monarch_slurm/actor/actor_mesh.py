@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from monarch_slurm.actor.calls import expect_all, signal_all
+from monarch_slurm.actor.calls import ping_all
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.marks import read_methods
-from monarch_slurm.actor.messages import PING, ProcId
+from monarch_slurm.actor.messages import ProcId
 from monarch_slurm.actor.ownership import ActorCharge, current_owner
 from monarch_slurm.actor.sending import Endpoint, NotAnEndpoint, Route
 from monarch_slurm.actor.shape import Extent, Index, Mesh
@@ -108,10 +108,7 @@ class ActorMesh(Mesh[ProcId]):
     @property
     def initialized(self) -> Future[None]:
         """Ready when every actor is built, and has handled what was sent to it before."""
-        targets = self._route.targets
-        reply, future = expect_all(targets, lambda answers: None)
-        signal_all(targets, self._whole.name, PING, reply)
-        return future
+        return ping_all(self._route.targets, self._whole.name, None)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """The actors finish their messages, stop what they own, and clean up."""

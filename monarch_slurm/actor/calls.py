@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.failure import SupervisionError
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.messages import LOST, SERVICE, VALUE, Address, Answer, ProcId, Target
+from monarch_slurm.actor.messages import LOST, PING, SERVICE, VALUE, Address, Answer, ProcId, Target
 from monarch_slurm.actor.payload import Payload, pack, unpack
 
 R = TypeVar("R")
@@ -102,6 +102,13 @@ def signal_all(
     send = runtime.current().send
     for host, on_host in targets.items():
         send(messages.Cast(host, on_host, True, actor, method, False, payload, ([], []), reply))
+
+
+def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
+    """Gives `result` once every rank has reached the ping."""
+    reply, future = expect_all(targets, lambda answers: result)
+    signal_all(targets, actor, PING, reply)
+    return future
 
 
 def run_in(procs: Iterable[ProcId], function: Callable[..., R], *args: Any) -> Future[list[R]]:

@@ -122,12 +122,6 @@ class Future(Generic[R]):
         return asyncio.get_running_loop().create_task(self._awaited())
 
 
-def settled(value: R) -> Future[R]:
-    future: Future[R] = Future(_ours=True)
-    future._settle(lambda: value)
-    return future
-
-
 def in_background(work: Callable[[], R]) -> Future[R]:
     """Run `work` on a thread of its own."""
     future: Future[R] = Future(_ours=True)

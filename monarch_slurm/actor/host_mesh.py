@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 from monarch_slurm.actor import messages, runtime
-from monarch_slurm.actor.calls import Targets, expect_all, signal_all, targets_of
+from monarch_slurm.actor.calls import Targets, ping_all, targets_of
 from monarch_slurm.actor.future import Future, in_background
-from monarch_slurm.actor.messages import PING, RELAY_PROC, SERVICE, Address
+from monarch_slurm.actor.messages import RELAY_PROC, SERVICE, Address
 from monarch_slurm.actor.ownership import ProcCharge, current_owner
 from monarch_slurm.actor.payload import pack, unsendable
 from monarch_slurm.actor.proc_mesh import ProcGrid, ProcMesh
@@ -20,9 +20,7 @@ class HostMesh(Mesh[int]):
     @property
     def initialized(self) -> Future[bool]:
         targets = targets_of(enumerate((host, RELAY_PROC) for host in self._members))
-        reply, future = expect_all(targets, lambda answers: True)
-        signal_all(targets, SERVICE, PING, reply)
-        return future
+        return ping_all(targets, SERVICE, True)
 
     def spawn_procs(
         self,

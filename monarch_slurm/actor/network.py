@@ -61,6 +61,9 @@ class Hub:
     def missing(self) -> list[int]:
         return [node for node in range(self._nodes) if node not in self.hosts]
 
+    def never_joined(self) -> set[int]:
+        return set(range(self._nodes)) - self.names.keys()
+
     def overdue(self) -> set[int]:
         """The nodes that are present, but have missed a few heartbeats."""
         late = {

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorMesh, Troupe
-from monarch_slurm.actor.calls import Targets, expect_all, run_in, signal_all, targets_of
+from monarch_slurm.actor.calls import Targets, ping_all, run_in, targets_of
 from monarch_slurm.actor.future import Future, in_background
 from monarch_slurm.actor.marks import Method, describe_methods, is_async, read_methods
-from monarch_slurm.actor.messages import PING, RELAY_PROC, SERVICE, Address, ProcId
+from monarch_slurm.actor.messages import RELAY_PROC, SERVICE, Address, ProcId
 from monarch_slurm.actor.ownership import ActorCharge, ProcCharge, find_charge
 from monarch_slurm.actor.payload import pack, pack_arguments, unsendable
 from monarch_slurm.actor.shape import Extent, Mesh
@@ -50,9 +50,7 @@ class ProcMesh(Mesh[ProcId]):
     def initialized(self) -> Future[bool]:
         """Ready when every process has started, and has run its bootstrap."""
         targets = targets_of(enumerate(self._members))
-        reply, future = expect_all(targets, lambda answers: True)
-        signal_all(targets, SERVICE, PING, reply)
-        return future
+        return ping_all(targets, SERVICE, True)
 
     @property
     def host_mesh(self) -> "HostMesh":

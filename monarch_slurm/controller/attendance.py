@@ -38,7 +38,7 @@ class Attendance:
             if news.node in lost:
                 return events.NodeReturned(node=news.node, host=news.name)
         if time.monotonic() - self._began > self._patience:
-            for node in set(hub.missing()) - lost - hub.names.keys():
+            for node in hub.never_joined() - lost:
                 log = tail(self._setting.rundir.agent_log(node))
                 reason = f"its agent did not join in {self._patience:g} s.{log}"
                 return events.NodeLost(node=node, host=self._name_of(node), reason=reason)
@@ -52,7 +52,7 @@ class Attendance:
     def _not_known_gone(self) -> set[int]:
         """Those that have yet to join count as present."""
         hub, lost = self._setting.hub, self._authority.standing.roster.lost
-        return {*hub.hosts.copy(), *(set(hub.missing()) - hub.names.keys() - lost)}
+        return {*hub.hosts.copy(), *(hub.never_joined() - lost)}
 
     def _require_majority(self) -> None:
         hub, roster = self._setting.hub, self._authority.standing.roster

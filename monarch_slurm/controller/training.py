@@ -130,7 +130,7 @@ class TrainingGeneration(Generation):
         """For a moment, if the only one could be a spare that is still starting."""
         hub, deadline = self._setting.hub, time.monotonic() + _SPARE_SECONDS
         while len(self.members) == len(hub.hosts) == 1 and time.monotonic() < deadline:
-            if not set(hub.missing()) - self._lost_nodes - hub.names.keys():
+            if not hub.never_joined() - self._lost_nodes:
                 return
             self._require_wanted()
             time.sleep(0.05)
