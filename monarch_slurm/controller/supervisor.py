@@ -118,15 +118,16 @@ class Supervisor:
                 known.save_seconds.append(event.seconds)
             case events.NodeLost():
                 self._losses.append(event)
-            case events.TrainingResumed():
-                generation.note_first_step()
             case events.Failed() | events.Drained():
                 event = replace(event, training_seconds=self._progress.training_seconds)
         if isinstance(event, events.Failed):
             event = replace(event, step=event.step or self._progress.step)
             if event.cause in _UNFIT and event.node is not None and event.host:
                 self._condemn(event.node, _UNFIT[event.cause])
-        return self._authority.record(event)
+        action = self._authority.record(event)
+        if isinstance(event, events.TrainingResumed):
+            generation.note_first_step()  # it reads the recovery's length from the journal
+        return action
 
     def _note_failure(self, failure: MeshFailure) -> None:
         generation = self._generation
