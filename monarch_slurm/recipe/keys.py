@@ -56,7 +56,7 @@ def from_dict(values: dict[str, Any]) -> Recipe:
     sections = {
         name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()
     }
-    return Recipe(**sections, env=values.get("env", {}))
+    return Recipe(**sections, env=values.get("env", {}), task=values.get("task", {}))
 
 
 def describe_unknown(name: str) -> str:
@@ -77,4 +77,4 @@ def describe_unknown(name: str) -> str:
     if section in SECTIONS:
         names = ", ".join(item.name for item in fields(SECTIONS[section]))
         return f"unknown key {name}. The keys of {section} are: {names}."
-    return f"unknown key {name}. The sections are: {', '.join(SECTIONS)}, env."
+    return f"unknown key {name}. The sections are: {', '.join(SECTIONS)}, env, task."

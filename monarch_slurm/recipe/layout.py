@@ -1,4 +1,4 @@
-"""How a recipe's workers are arranged into replicas and shards."""
+"""How a recipe's workers are arranged into replicas, shards and tensor groups."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,23 @@ from monarch_slurm.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class Layout:
-    """Rank r holds shard `r % shard` of replica `r // shard`."""
+    """Ranks count through a tensor group first, then through the shards, then the replicas."""
 
     replicate: int
     shard: int
+    tensor: int = 1
 
     @property
     def workers(self) -> int:
+        return self.replicate * self.per_replica
+
+    @property
+    def per_replica(self) -> int:
+        return self.shard * self.tensor
+
+    @property
+    def data_parallel(self) -> int:
+        """The number of shares of a batch. A tensor group works on one share together."""
         return self.replicate * self.shard
 
 
@@ -23,33 +33,47 @@ def requested_gpus(recipe: Recipe) -> int:
     return int((recipe.slurm.gpus_per_node or "0").rpartition(":")[2])
 
 
-def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
+def strategy_of(recipe: Recipe) -> str:
+    """What is still `auto` here was not planned for a GPU."""
     parallel = recipe.parallel
-    workers = nodes * procs_per_node
+    if parallel.strategy != "auto":
+        return parallel.strategy
+    return "hsdp" if parallel.replicate or parallel.shard else "fsdp"
+
+
+def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
+    parallel, strategy = recipe.parallel, strategy_of(recipe)
+    workers, tensor = nodes * procs_per_node, parallel.tensor or 1
     have = f"{workers} worker(s) (cluster.nodes {nodes} x cluster.procs_per_node {procs_per_node})"
-    if parallel.strategy == "hsdp":
+    if workers % tensor:
+        raise InputError(f"parallel.tensor ({tensor}) does not divide the {have}. Change it.")
+    shares = workers // tensor
+    if tensor > 1:
+        have = f"{shares} group(s) of parallel.tensor ({tensor}) in {have}"
+    if strategy == "hsdp":
+        on_a_node = max(procs_per_node // tensor, 1)
         shard = parallel.shard or (
-            workers // parallel.replicate if parallel.replicate else procs_per_node
+            shares // parallel.replicate if parallel.replicate else on_a_node
         )
     else:
-        shard = 1 if parallel.strategy == "ddp" else workers
-    layout = Layout(workers // max(shard, 1), shard)
+        shard = 1 if strategy == "ddp" else shares
+    layout = Layout(shares // max(shard, 1), shard, tensor)
     if (
         layout.workers != workers
         or parallel.shard not in (None, layout.shard)
         or parallel.replicate not in (None, layout.replicate)
     ):
         rule = {
-            "ddp": f"ddp means replicate={workers} and shard=1; hsdp mixes the two",
-            "fsdp": f"fsdp means replicate=1 and shard={workers}; hsdp mixes the two",
-            "hsdp": f"Their product must be {workers}",
-        }[parallel.strategy]
+            "ddp": f"ddp means replicate={shares} and shard=1; hsdp mixes the two",
+            "fsdp": f"fsdp means replicate=1 and shard={shares}; hsdp mixes the two",
+            "hsdp": f"Their product must be {shares}",
+        }[strategy]
         raise InputError(
             f"parallel.replicate ({parallel.replicate or 'auto'}) x parallel.shard "
             f"({parallel.shard or 'auto'}) does not fit {have}. {rule}. "
             "Change them, or set them to auto."
         )
-    if recipe.train.global_batch < workers:
+    if recipe.train.global_batch < shares:
         raise InputError(
             f"train.global_batch ({recipe.train.global_batch}) is smaller than the {have}, and "
             "each needs a sample. Raise it, or use fewer workers."
@@ -61,11 +85,23 @@ def plan_shrunk_layout(
     recipe: Recipe, wanted: int, left: int, procs_per_node: int
 ) -> Layout | None:
     """On as many of the nodes that are left as make whole replicas. FSDP shards over any number."""
-    shard = plan_layout(recipe, wanted, procs_per_node).shard
+    full = plan_layout(recipe, wanted, procs_per_node)
     for nodes in range(left, (recipe.cluster.min_nodes or wanted) - 1, -1):
         workers = nodes * procs_per_node
-        if recipe.parallel.strategy == "fsdp":
-            return Layout(1, workers)
-        if workers % shard == 0:
-            return Layout(workers // shard, shard)
+        if strategy_of(recipe) == "fsdp" and workers % full.tensor == 0:
+            return Layout(1, workers // full.tensor, full.tensor)
+        if workers % full.per_replica == 0:
+            return Layout(workers // full.per_replica, full.shard, full.tensor)
     return None
+
+
+def uneven_parts(recipe: Recipe, tensor: int) -> list[str]:
+    """The keys whose values a tensor group of this size cannot share out."""
+    model = recipe.model
+    sizes = {
+        "heads": model.heads,
+        "kv_heads": model.kv_heads or model.heads,
+        "ffn_dim": model.ffn_width,
+        "seq_len": model.seq_len,
+    }
+    return [f"model.{name} ({size})" for name, size in sizes.items() if size % tensor]

@@ -30,6 +30,8 @@ class RunSection:
     """The run directory, on storage that all nodes share. By default `runs/<name>`."""
     seed: int = setting(0, least=0)
     """Decides the first weights and the order of the samples."""
+    task: str | None = None
+    """A `Task` class to train in place of the language model: `file.py:Name` or `module:Name`."""
     script: str | None = None
     """A torchrun program, as `file.py` or a module's name, to run on every worker."""
     program: str | None = None
@@ -47,20 +49,36 @@ class RunSection:
 class ModelSection:
     name: str = setting("llama", choices=("llama",))
     """The architecture."""
+    init_from: str | None = None
+    """A Hugging Face name or folder. It gives the weights, and every `model` key but `seq_len`."""
     dim: int = setting(512, least=2)
     """Width of the residual stream."""
     layers: int = setting(8, least=1)
     """Number of transformer blocks."""
     heads: int = setting(8, least=1)
-    """Query heads. `dim / heads` must be an even whole number."""
+    """Query heads."""
+    head_dim: int | None = setting(None, least=2, auto=True)
+    """Width of a head, an even number. `auto` is `dim / heads`."""
     kv_heads: int | None = setting(None, least=1, auto=True)
     """Key and value heads, a divisor of `heads`. `auto` is one for each query head."""
     ffn_dim: int | None = setting(None, least=1, auto=True)
     """Width of the SwiGLU layer. `auto` is 8/3 of `dim`, rounded up to a multiple of 64."""
     seq_len: int = setting(512, least=1)
     """Tokens in a sample."""
+    vocab_size: int | None = setting(None, least=2, auto=True)
+    """Rows of the embedding. `auto` is the tokenizer's size."""
+    tie_embeddings: bool = False
+    """Use the embedding as the output layer too."""
     rope_theta: float = setting(10000.0, above=0)
     """Base of the rotary position embedding."""
+    rope_factor: float = setting(1.0, least=1)
+    """Llama 3's scaling: long waves are stretched by this factor. 1 turns it off."""
+    rope_original_len: int = setting(8192, least=1)
+    """The context length from which that scaling starts."""
+    rope_low_freq_factor: float = setting(1.0, above=0)
+    """Waves that fit fewer times than this into `rope_original_len` are stretched fully."""
+    rope_high_freq_factor: float = setting(4.0, above=0)
+    """Waves that fit more times than this are not stretched."""
     norm_eps: float = setting(1e-5, above=0)
     """Epsilon of RMSNorm."""
 
@@ -68,13 +86,32 @@ class ModelSection:
     def ffn_width(self) -> int:
         return self.ffn_dim or 64 * -(-8 * self.dim // (3 * 64))
 
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.dim // self.heads
+
+    @property
+    def vocabulary(self) -> int:
+        return self.vocab_size or 256
+
+    @property
+    def loss_chunk_tokens(self) -> int:
+        """So many tokens' logits exist at a time: fewer values than the output layer has."""
+        return max(self.dim // 2, 2**22 // self.vocabulary)
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataSection:
     files: list[str] = field(default_factory=list)
-    """Paths or globs (`**` descends), joined in order. Each glob's matches are sorted by name."""
-    tokenizer: str = setting("bytes", choices=("bytes",))
-    """`bytes` makes each byte of the files a token."""
+    """Paths or globs, joined in order: text, JSON Lines, prepared folders or Megatron's `.idx`."""
+    mixture: dict[str, float | None] = field(default_factory=dict)
+    """In place of `files`: each source's path or glob, and its weight. `null` removes one."""
+    tokenizer: str | None = setting(None, auto=True)
+    """A Hugging Face name or folder, or `bytes`. `auto` is the model's, the data's, or `bytes`."""
+    format: str = setting("text", choices=("text", "chat"))
+    """With `chat`, each record is a conversation, and only the replies count in the loss."""
+    mask_documents: bool = False
+    """Keep attention from crossing the boundaries of the documents that share a sample."""
     validation_fraction: float = setting(0.01, least=0, below=1)
     """The share held out, from the end of the data; at least one sample. 0 means no validation."""
 
@@ -97,6 +134,14 @@ class TrainSection:
     """Of the forward and backward passes; `auto` is bf16 on GPUs. State is always fp32."""
     deterministic: bool = False
     """Use only deterministic GPU kernels. CPU runs are deterministic without it."""
+    activation_checkpointing: str = setting("none", choices=("none", "selective", "full"))
+    """Recompute each block in the backward pass. `selective` keeps matrix products' results."""
+    compile: bool = False
+    """Run each block through `torch.compile`. The result is kept for restarts and requeues."""
+    sample_tokens: int = setting(32, least=0, most=1024)
+    """Tokens generated for TensorBoard at each validation. 0 turns that off."""
+    prompts: list[str] = field(default_factory=list)
+    """The texts that they continue. By default, the start of the held-out data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,12 +172,16 @@ class OptimizerSection:
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelSection:
-    strategy: str = setting("fsdp", choices=("ddp", "fsdp", "hsdp"))
-    """Replicate the model, shard it over all workers, or replicate sharded groups."""
+    strategy: str = setting("auto", choices=("auto", "ddp", "fsdp", "hsdp"))
+    """Replicate, shard, or replicate sharded groups. `auto` is `plan`'s choice, or else `fsdp`."""
     replicate: int | None = setting(None, least=1, auto=True)
-    """Number of replicas. `replicate x shard` is the number of workers."""
+    """Number of replicas. `replicate x shard x tensor` is the number of workers."""
     shard: int | None = setting(None, least=1, auto=True)
     """Workers that share one replica. With `hsdp`, `auto` is one node's workers."""
+    tensor: int | None = setting(None, least=1, auto=True)
+    """Workers that split each layer, the sequence and the loss. `auto` is `plan`'s choice, or 1."""
+    zero_stage: int = setting(3, least=2, most=3)
+    """With 2, whole weights stay in memory through a step. With 3, one block's at a time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +206,8 @@ class ClusterSection:
     """Workers on each node. `auto` is one for each GPU, or 1 on CPU."""
     device: str = setting("auto", choices=("auto", "cpu", "gpu"))
     """`auto` uses GPUs where torch finds them, and requires them where the job asked for them."""
+    gpu: str | None = setting(None, auto=True)
+    """The Instinct GPU to plan for, such as `mi300x`. `auto` is `slurm.gpus_per_node`'s type."""
     threads_per_proc: int | None = setting(None, least=1, auto=True)
     """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
     interface: str | None = setting(None, auto=True)
@@ -223,6 +274,8 @@ class Recipe:
     recovery: RecoverySection = field(default_factory=RecoverySection)
     env: dict[str, str | None] = field(default_factory=dict)
     """Environment variables for the workers. `null` unsets one."""
+    task: dict[str, str | None] = field(default_factory=dict)
+    """Values for the attributes of the `run.task` class. `null` leaves the class's own."""
 
     @property
     def has_snapshots(self) -> bool:

@@ -1,0 +1,59 @@
+"""Finds a Hugging Face name or folder on this machine, and downloads what is missing."""
+
+import importlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from monarch_slurm.errors import InputError
+
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    """A library of the `hf` extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"{purpose} needs the {module.partition('.')[0]} library. "
+            "Install it with `pip install 'monarch-slurm[hf]'`, or `make setup` in a checkout."
+        ) from None
+
+
+def is_hub_name(text: str) -> bool:
+    """What exists here is a path, even if it looks like a name."""
+    return bool(_NAME.fullmatch(text)) and not os.path.exists(text)
+
+
+def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
+    """The folder with the top-level files of `source` that match. Errors name the recipe `key`."""
+    if not is_hub_name(source):
+        folder = Path(os.path.abspath(os.path.expanduser(source)))
+        if not folder.is_dir():
+            raise InputError(f"{key}: {folder} is not a folder. Name a folder, or a hub name.")
+        return folder
+    hub = require("huggingface_hub", f"{key}={source}")
+    name, _, revision = source.partition("@")
+    wanted = {
+        "revision": revision or None,
+        "allow_patterns": list(patterns),
+        "ignore_patterns": ["*/*"],
+    }
+    if not os.isatty(2):
+        hub.utils.disable_progress_bars()
+    try:
+        return Path(hub.snapshot_download(name, **wanted))
+    except Exception as error:  # the hub's and its HTTP client's have no common root
+        if isinstance(error, hub.errors.GatedRepoError):
+            fix = "Accept its terms on the hub, and log in with `hf auth login`."
+        elif isinstance(error, hub.errors.LocalEntryNotFoundError):
+            fix = "On a machine with a network, `monarch-slurm submit --dry-run` downloads it."
+        else:
+            fix = "Check the name, and log in with `hf auth login` if it is private."
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{key}: {source} is no folder here, and the hub did not give it: {reason}. {fix}"
+        ) from None
