@@ -1,0 +1,66 @@
+"""What one layout needs of each device and each node, beside what they have."""
+
+import re
+from dataclasses import asdict, dataclass
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.planning.device import parameter_count, peak_tensors
+from monarch_slurm.recipe.layout import Layout, requested_gpus
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rocm.gpus import Gpu
+
+GIB = 2**30
+# Allowances, which no trace shows.
+ALLOCATOR_SHARE = 0.1
+RUNTIME_BYTES = 4 * GIB
+PROCESS_BYTES = 4 * GIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    parts: dict[str, int]
+    capacity: int | None
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def excess(self) -> int:
+        return 0 if self.capacity is None else max(self.total - self.capacity, 0)
+
+
+def procs_per_node(recipe: Recipe, gpu: Gpu) -> int:
+    return recipe.cluster.procs_per_node or requested_gpus(recipe) or gpu.per_node
+
+
+def device_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
+    parts = asdict(peak_tensors(recipe, layout))
+    parts["reserve"] = int(ALLOCATOR_SHARE * sum(parts.values())) + RUNTIME_BYTES
+    if gpu.shares_host_memory:
+        parts["host"] = host_budget(recipe, gpu, layout).total // procs_per_node(recipe, gpu)
+    return Budget(parts, gpu.memory_bytes)
+
+
+def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
+    procs = procs_per_node(recipe, gpu)
+    state = procs * 12 * parameter_count(recipe.model) // layout.per_replica
+    has_buddy = layout.workers > procs
+    parts = {
+        "processes": procs * PROCESS_BYTES,
+        "staging": state,
+        # A save is staged in one of a node's two slots. It holds two of its buddy's as well.
+        "snapshots": (1 + 2 * has_buddy) * state if recipe.has_snapshots else 0,
+    }
+    return Budget(parts, _requested_memory(recipe))
+
+
+def _requested_memory(recipe: Recipe) -> int | None:
+    """None where the job takes a node's whole memory, or leaves the amount to the site."""
+    extra = recipe.slurm.extra
+    given = extra.get("mem", extra.get("--mem"))
+    if given is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+)(?:([KMGT])B?)?", str(given).upper())):
+        raise InputError(f"slurm.extra.mem is {given!r}. Write a size such as 480G, or 0 for all.")
+    return int(match[1]) << 10 * (1 + "KMGT".index(match[2] or "M")) or None

@@ -1,0 +1,39 @@
+"""Whether a recipe can be planned, for which GPU, and the layout that it then starts with."""
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.planning.remedies import explain_misfit
+from monarch_slurm.planning.search import best_plan
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rocm.gpus import GPUS, Gpu, products_in
+
+
+def with_planned_layout(recipe: Recipe, nodes: int) -> Recipe:
+    """Fill in what is `auto` under `parallel`. Raises InputError if no layout fits."""
+    gpu = named_gpu(recipe)
+    if gpu is None or why_not_planned(recipe):
+        return recipe
+    plan = best_plan(recipe, gpu, nodes)
+    if not plan.fits:
+        raise InputError(explain_misfit(recipe, plan))
+    return plan.recipe
+
+
+def named_gpu(recipe: Recipe) -> Gpu | None:
+    if recipe.cluster.gpu is None:
+        known = products_in(recipe.slurm.gpus_per_node or "") & GPUS.keys()
+        return GPUS[known.pop()] if len(known) == 1 else None
+    name = recipe.cluster.gpu.lower()
+    if name != "none" and name not in GPUS:
+        raise InputError(
+            f"cluster.gpu is {recipe.cluster.gpu!r}. Choose one of: {', '.join(GPUS)}, "
+            "or none to start without a plan."
+        )
+    return GPUS.get(name)
+
+
+def why_not_planned(recipe: Recipe) -> str | None:
+    if recipe.run.task or recipe.run.has_guest:
+        return "Only the built-in language model can be planned, and this recipe runs its own code."
+    if recipe.cluster.device == "cpu":
+        return "cluster.device is cpu, and a plan is for GPUs. Add cluster.device=gpu."
+    return None

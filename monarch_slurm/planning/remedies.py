@@ -1,0 +1,95 @@
+"""Why a plan does not fit, and the changes that were computed to make it fit."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.planning.budget import GIB
+from monarch_slurm.planning.device import micro_batch_of
+from monarch_slurm.planning.search import Plan, best_plan
+from monarch_slurm.recipe.keys import KEYS
+from monarch_slurm.recipe.schema import Recipe
+
+Change: TypeAlias = dict[str, Any]
+"""New values, by key."""
+
+_MOST_NODES = 1024
+
+
+def explain_misfit(recipe: Recipe, plan: Plan) -> str:
+    """`recipe` is as the user wrote it."""
+    if plan.device.excess:
+        excess, place = plan.device.excess, f"each {plan.gpu.name} has ({plan.gpu.memory_gib} GiB)"
+    else:
+        excess, place = plan.host_excess, "slurm.extra.mem asks for on each node"
+    shrunk = " once the run has shrunk to cluster.min_nodes" * (plan.tightest != plan.layout)
+    found = remedies(recipe, plan)
+    advice = (
+        "Each of these lines makes it fit:" if found else "Make the model or its context smaller."
+    )
+    return "\n".join(
+        [
+            f"The recipe needs an estimated {excess / GIB:.1f} GiB more than {place}{shrunk}.",
+            advice,
+            *(f"  {remedy}" for remedy in found),
+            "cluster.gpu=none turns this check off.",
+        ]
+    )
+
+
+def remedies(recipe: Recipe, plan: Plan) -> list[str]:
+    """As overrides: the mildest of each kind that is enough alone, or else a combination."""
+    recipe = _changed(recipe, {"cluster.nodes": plan.nodes})
+
+    def fits(change: Change) -> bool:
+        changed = _changed(recipe, change)
+        with contextlib.suppress(InputError):
+            return best_plan(changed, plan.gpu, changed.cluster.nodes).fits
+        return False
+
+    def first(changes: Iterable[Change]) -> list[Change]:
+        return next(([change] for change in changes if fits(change)), [])
+
+    kinds = [kind for kind in _kinds(recipe, plan) if kind]
+    doubled = (plan.nodes << times for times in range(1, _MOST_NODES.bit_length()))
+    more_nodes = [{"cluster.nodes": nodes} for nodes in doubled if nodes <= _MOST_NODES]
+    found = [change for kind in (*kinds, more_nodes) for change in first(kind)]
+    if not found:
+        utmost = {key: value for kind in kinds for key, value in kind[-1].items()}
+        found = first(utmost | nodes for nodes in [{}, *more_nodes])
+    for change in found:
+        for key in list(change):
+            if fits({other: value for other, value in change.items() if other != key}):
+                del change[key]
+    return [" ".join(_override(*item) for item in change.items()) for change in found]
+
+
+def _kinds(recipe: Recipe, plan: Plan) -> Iterator[list[Change]]:
+    """Each from its mildest to its strongest."""
+    micro_batch = micro_batch_of(recipe, plan.tightest)
+    yield [{"train.micro_batch": 2**n} for n in reversed(range((micro_batch - 1).bit_length()))]
+    yield [{"train.activation_checkpointing": mode} for mode in ("selective", "full")]
+    yield [{"parallel.zero_stage": 3}]
+    yield [{"train.precision": "bf16"}]
+    sizes = {f"parallel.{name}": None for name in ("replicate", "shard", "tensor")}
+    yield [{"parallel.strategy": "auto", **sizes}]
+    yield [{"cluster.min_nodes": None}]
+    yield [{"recovery.snapshots": False}]
+    if plan.host.capacity:
+        extra = {name: value for name, value in recipe.slurm.extra.items() if name != "--mem"}
+        yield [{"slurm.extra": extra | {"mem": f"{-(-plan.host.total // GIB)}G"}}]
+
+
+def _changed(recipe: Recipe, change: Change) -> Recipe:
+    for key, value in change.items():
+        section, name = key.split(".")
+        recipe = replace(recipe, **{section: replace(getattr(recipe, section), **{name: value})})
+    return recipe
+
+
+def _override(key: str, value: Any) -> str:
+    if KEYS[key].kind is dict:
+        return f"{key}.mem={value['mem']}"
+    return f"{key}={'auto' if value is None else str(value).lower()}"

@@ -1,0 +1,90 @@
+"""The layouts that a recipe leaves open, in order of preference, and the first that fits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.planning.budget import Budget, device_budget, host_budget, procs_per_node
+from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout, uneven_parts
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rocm.gpus import Gpu
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """With its `parallel` section filled in."""
+    gpu: Gpu
+    nodes: int
+    layout: Layout
+    tightest: Layout
+    """On the fewest nodes that the run may shrink to. The budgets are for this one."""
+    device: Budget
+    host: Budget
+
+    @property
+    def host_excess(self) -> int:
+        """Snapshots are left out, since a run goes on without them where they lack room."""
+        return max(self.host.excess - self.host.parts["snapshots"], 0)
+
+    @property
+    def fits(self) -> bool:
+        return not (self.device.excess or self.host_excess)
+
+
+def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
+    """The least sharding that fits, or else the layout that comes nearest."""
+    procs = procs_per_node(recipe, gpu)
+    hive = procs if procs <= gpu.per_hive else math.gcd(procs, gpu.per_hive)
+    plans = []
+    for filled in _candidates(recipe, nodes * procs, hive):
+        try:
+            layout = plan_layout(filled, nodes, procs)
+        except InputError:
+            continue
+        plans.append(_assess(filled, gpu, nodes, layout))
+    if not plans:  # the recipe's own sizes are at fault, and this says how
+        plans.append(_assess(recipe, gpu, nodes, plan_layout(recipe, nodes, procs)))
+    wants_whole_nodes = recipe.parallel.strategy == "hsdp"
+
+    def preference(plan: Plan) -> tuple[int, ...]:
+        size = plan.layout.per_replica
+        return (
+            0 if plan.fits else plan.device.excess + plan.host_excess,
+            -(plan.tightest != plan.layout),
+            size % procs != 0 if wants_whole_nodes else hive % size != 0,
+            size,
+            plan.layout.tensor,
+        )
+
+    return min(plans, key=preference)
+
+
+def _candidates(recipe: Recipe, workers: int, hive: int) -> Iterator[Recipe]:
+    """Some contradict the recipe's own sizes, which `plan_layout` is left to find."""
+    parallel = recipe.parallel
+    tensors = [size for size in _divisors(hive) if not uneven_parts(recipe, size)]
+    for tensor in [parallel.tensor] if parallel.tensor else tensors:
+        for shard in [parallel.shard] if parallel.shard else _divisors(workers // tensor):
+            strategy = parallel.strategy
+            if strategy == "auto":
+                strategy = "fsdp" if shard * tensor == workers else "ddp" if shard == 1 else "hsdp"
+            # What the strategy implies stays auto, and so holds for any number of nodes.
+            stated = shard if strategy == "hsdp" else parallel.shard
+            filled = replace(parallel, strategy=strategy, shard=stated, tensor=tensor)
+            yield replace(recipe, parallel=filled)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _assess(recipe: Recipe, gpu: Gpu, nodes: int, layout: Layout) -> Plan:
+    procs = layout.workers // nodes
+    tightest = layout
+    while fewer := plan_shrunk_layout(recipe, nodes, tightest.workers // procs - 1, procs):
+        tightest = fewer
+    device, host = device_budget(recipe, gpu, tightest), host_budget(recipe, gpu, tightest)
+    return Plan(recipe, gpu, nodes, layout, tightest, device, host)

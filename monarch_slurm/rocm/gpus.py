@@ -1,0 +1,59 @@
+"""The Instinct GPUs, each as one visible device. An MI250X shows as two."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    gfx: str
+    compute_units: int
+    dies: int
+    """A partition is a whole number of these."""
+    memory_gib: int
+    bf16_teraflops: float
+    """The dense peak."""
+    per_node: int = 8
+    per_hive: int = 8
+    """Devices that Infinity Fabric joins."""
+    shares_host_memory: bool = False
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_gib * 2**30
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("mi210", "gfx90a", 104, 1, 64, 181.0, per_hive=4),
+        Gpu("mi250x", "gfx90a", 110, 1, 64, 191.5),
+        Gpu("mi300a", "gfx942", 228, 6, 128, 980.6, 4, 4, shares_host_memory=True),
+        Gpu("mi300x", "gfx942", 304, 8, 192, 1307.4),
+        Gpu("mi325x", "gfx942", 304, 8, 256, 1307.4),
+        Gpu("mi350x", "gfx950", 256, 8, 288, 2309.6),
+        Gpu("mi355x", "gfx950", 256, 8, 288, 2500.0),
+    )
+}
+
+
+def products_in(text: str) -> set[str]:
+    """The product names, known or not, in a device's name or one of Slurm's GPU types."""
+    return set(re.findall(r"(?<![a-z])mi\d+[a-z]?", text.lower()))
+
+
+def peak_flops(name: str, gfx: str, compute_units: int, memory_bytes: int) -> float | None:
+    """The dense BF16 peak of a device or partition. None unless all that it may be agree."""
+    named = products_in(name)
+    peaks = [
+        1e12 * gpu.bf16_teraflops * compute_units / gpu.compute_units
+        for gpu in GPUS.values()
+        if (gpu.name in named or not named)
+        and gpu.gfx == gfx.partition(":")[0]
+        and 0 < compute_units <= gpu.compute_units
+        and compute_units * gpu.dies % gpu.compute_units == 0
+        and (memory_bytes <= gpu.memory_bytes or gpu.shares_host_memory)
+    ]
+    # The published figures are rounded, so equal compute units differ in the fourth digit.
+    return max(peaks) if peaks and max(peaks) < 1.001 * min(peaks) else None
