@@ -1,0 +1,36 @@
+"""The `data` commands."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="text, JSON Lines or Parquet files, or globs")
+    add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
+    add(
+        "--tokenizer", required=True, metavar="NAME", help="a Hugging Face name or folder, or bytes"
+    )
+    add("--format", choices=("text", "chat"), default="text", help="what a record holds")
+    add("--field", metavar="NAME", help="the key or column to read; by default text, or messages")
+    add("--workers", type=int, metavar="N", help="processes; by default one for each core")
+
+
+def prepare(arguments: argparse.Namespace) -> None:
+    """Tokenize files into a folder to train on. Run it again to resume."""
+    from monarch_slurm.data.preparing import prepare_folder
+
+    manifest = prepare_folder(
+        arguments.inputs,
+        arguments.out,
+        arguments.tokenizer,
+        kind=arguments.format,
+        field=arguments.field,
+        workers=arguments.workers,
+    )
+    is_chat = manifest.kind == "chat"
+    noun, keys = ("conversation", " data.format=chat") if is_chat else ("document", "")
+    plural = "s" * (manifest.documents != 1)
+    print(
+        f"{arguments.out} holds {manifest.tokens:,} tokens in {manifest.documents:,} {noun}{plural}."
+    )
+    print(f"Train on it with data.files={arguments.out}{keys}")

@@ -1,0 +1,113 @@
+"""The layout of a prepared folder, and how its tokens are read."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from monarch_slurm.data.arrays import Array, FileArray, Opener, overlaps
+from monarch_slurm.errors import InputError
+from monarch_slurm.rundir import known_fields, read_json, write_json
+
+MANIFEST = "prepared.json"
+DOCUMENTS = "documents.u64"
+TOKENIZER = "tokenizer"
+REPLY = 1 << 31
+"""Set in the tokens of a conversation that count in the loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    kind: str
+    """`text` or `chat`."""
+    tokenizer: str
+    """Its fingerprint."""
+    dtype: str
+    shard_tokens: int = 2**30
+    inputs: str = ""
+    """A fingerprint of the input files and the field read from them."""
+    files_done: int = 0
+    chunks_done: int = 0
+    """Of the file after those."""
+    tokens: int = 0
+    documents: int = 0
+    checksums: tuple[int, int] = (0, 0)
+    """CRC-32 of the shards, joined, and of the documents' starts."""
+    finished: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            values = known_fields(cls, read_json(folder / MANIFEST))
+            return cls(**{**values, "checksums": tuple(values["checksums"])})
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(
+                f"{folder / MANIFEST} is damaged: {error}. Prepare the data again in a new folder."
+            ) from None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, asdict(self))
+
+    @property
+    def content(self) -> bytes:
+        """Tells one content from another, whatever files it came from."""
+        return f"{self.kind}/{self.tokens}/{self.documents}/{self.checksums}".encode()
+
+    @property
+    def shard_bounds(self) -> list[int]:
+        return [*range(0, self.tokens, self.shard_tokens), self.tokens]
+
+    def file_sizes(self) -> dict[str, int]:
+        width, bounds = np.dtype(self.dtype).itemsize, self.shard_bounds
+        shards = range(len(bounds) - 1)
+        sizes = {self.shard_name(n): (bounds[n + 1] - bounds[n]) * width for n in shards}
+        return {**sizes, DOCUMENTS: 8 * self.documents}
+
+    def shard_name(self, number: int) -> str:
+        return f"tokens-{number:05d}.u{8 * np.dtype(self.dtype).itemsize}"
+
+
+def is_prepared(path: str | Path) -> bool:
+    return os.path.isfile(os.path.join(path, MANIFEST))
+
+
+def finished_manifest(folder: Path) -> Manifest:
+    """The manifest of a folder that is fit to train on."""
+    manifest = Manifest.read(folder)
+    if not manifest.finished:
+        raise InputError(
+            f"{folder} is unfinished. Run the same `monarch-slurm data prepare` again to finish it."
+        )
+    for name, expected in manifest.file_sizes().items():
+        if (size := os.path.getsize(os.path.join(folder, name))) != expected:
+            raise InputError(
+                f"{folder / name} has {size} bytes, and should have {expected}. "
+                "Copy it again, or prepare the data again in a new folder."
+            )
+    return manifest
+
+
+class PreparedTokens:
+    def __init__(self, opener: Opener, folder: str) -> None:
+        self._open = opener
+        self._folder = folder
+        self._manifest = Manifest.read(Path(folder))
+        self._bounds = self._manifest.shard_bounds
+        self._starts = FileArray(opener, f"{folder}/{DOCUMENTS}", "<u8", self._manifest.documents)
+
+    def read(self, start: int, end: int) -> Array:
+        pieces = overlaps(self._bounds, start, end)
+        return np.concatenate([self._shard(number).read(*span) for number, *span in pieces])
+
+    def document_starts(self, start: int, end: int) -> Array:
+        return self._starts.read(*self._starts.places_of(start, end)).astype(np.int64)
+
+    def document(self, number: int, most: int) -> Array:
+        start, is_last = self._starts[number], number + 1 == len(self._starts)
+        end = self._manifest.tokens if is_last else self._starts[number + 1]
+        return self.read(start, min(end, start + most))
+
+    def _shard(self, number: int) -> FileArray:
+        path = f"{self._folder}/{self._manifest.shard_name(number)}"
+        return FileArray(self._open, path, self._manifest.dtype, self._manifest.shard_tokens)

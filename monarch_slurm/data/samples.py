@@ -1,0 +1,64 @@
+"""Samples of tokens. Which sample comes when follows from the seed and its number alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data.corpus import Corpus
+from monarch_slurm.data.cutting import Rows, cutter_for
+from monarch_slurm.data.shuffle import dealt, turns_of_each
+from monarch_slurm.recipe.schema import Recipe
+
+
+class Batch(NamedTuple):
+    tokens: NDArray[np.int64]
+    """[n, seq_len + 1]: the inputs and, one place on, the targets."""
+    counted: NDArray[np.bool_] | None
+    """[n, seq_len]: the targets that are in the loss, or None if all are. A row may have none."""
+    documents: NDArray[np.int32] | None
+    """[n, seq_len]: each input's document, rising from 0 in each row, with data.mask_documents."""
+
+
+class Samples:
+    def __init__(self, recipe: Recipe, corpus: Corpus, home: Path) -> None:
+        self._recipe = recipe
+        vocabulary, opener = recipe.model.vocab_size or corpus.vocab_size or 0, recent_files()
+        self._cutters = [
+            cutter_for(recipe, source, vocabulary, opener, home) for source in corpus.sources
+        ]
+        self._shares = [source.share for source in corpus.sources]
+        held_out = sum(cutter.held_out_samples for cutter in self._cutters)
+        self.validation_count = min(held_out, recipe.train.eval_samples or held_out)
+        self._validated = turns_of_each(self.validation_count, self._shares)
+
+    def training(self, numbers: Sequence[int]) -> Batch:
+        """The samples with these numbers, counted from the start of the run."""
+        rows, seed = Rows(len(numbers), self._recipe), self._recipe.run.seed
+        for row, number in enumerate(numbers):
+            source, turn = dealt(number, self._shares)
+            key = f"{seed}+{source}" if source else str(seed)
+            self._cutters[source].training(rows, row, turn, key)
+        return self._batch(rows)
+
+    def validation(self, numbers: Sequence[int]) -> Batch:
+        """Samples below `validation_count`: by weight, and evenly over each held-out part."""
+        rows = Rows(len(numbers), self._recipe)
+        for row, number in enumerate(numbers):
+            source, turn = dealt(number, self._shares)
+            cutter = self._cutters[source]
+            cutter.validation(rows, row, turn * cutter.held_out_samples // self._validated[source])
+        return self._batch(rows)
+
+    def _batch(self, rows: Rows) -> Batch:
+        if rows.marks is None:
+            return Batch(rows.tokens, None, None)
+        data = self._recipe.data
+        if data.format == "chat":
+            alone = np.zeros(rows.marks[:, 1:].shape, np.int32) if data.mask_documents else None
+            return Batch(rows.tokens, rows.marks[:, 1:].copy(), alone)
+        rows.marks[:, 0] = False
+        return Batch(rows.tokens, None, rows.marks[:, :-1].cumsum(axis=1, dtype=np.int32))

@@ -1,0 +1,62 @@
+"""Orders that are computed place by place, so that no table grows with the data or the run."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+_ROUNDS = 6
+
+
+def shuffled(index: int, count: int, key: str) -> int:
+    """Where a permutation of `range(count)` sends `index`. A Feistel network needs no table."""
+    bits = max((count - 1).bit_length() + 1, 2) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (hashed(f"{key}/{turn}/{right}") & mask)
+        index = left << bits | right
+        if index < count:
+            return index
+
+
+def hashed(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def whole_shares(weights: Sequence[float]) -> list[int]:
+    """The smallest whole numbers in the proportions of the weights, as they were written."""
+    fractions = [Fraction(str(weight)) for weight in weights]
+    scale = math.lcm(*(fraction.denominator for fraction in fractions))
+    shares = [int(fraction * scale) for fraction in fractions]
+    divisor = math.gcd(*shares)
+    return [share // divisor for share in shares]
+
+
+def dealt(number: int, shares: Sequence[int]) -> tuple[int, int]:
+    """The source that gets turn `number`, and how many turns it has had before."""
+    first, end = 0, len(shares)
+    while end - first > 1:
+        middle = (first + end) // 2
+        halves = shares[first:middle], shares[middle:end]
+        before = _first_half(number, *halves)
+        if _first_half(number + 1, *halves) > before:
+            number, end = before, middle
+        else:
+            number, first = number - before, middle
+    return first, number
+
+
+def turns_of_each(count: int, shares: Sequence[int]) -> list[int]:
+    """How many of the first `count` turns each source is dealt."""
+    if len(shares) == 1:
+        return [count]
+    left, right = shares[: len(shares) // 2], shares[len(shares) // 2 :]
+    taken = _first_half(count, left, right)
+    return turns_of_each(taken, left) + turns_of_each(count - taken, right)
+
+
+def _first_half(count: int, left: Sequence[int], right: Sequence[int]) -> int:
+    total = sum(left) + sum(right)
+    return (count * sum(left) + total // 2) // total
