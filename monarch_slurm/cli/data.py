@@ -28,9 +28,6 @@ def prepare(arguments: argparse.Namespace) -> None:
         workers=arguments.workers,
     )
     is_chat = manifest.kind == "chat"
-    noun, keys = ("conversation", " data.format=chat") if is_chat else ("document", "")
-    plural = "s" * (manifest.documents != 1)
-    print(
-        f"{arguments.out} holds {manifest.tokens:,} tokens in {manifest.documents:,} {noun}{plural}."
-    )
-    print(f"Train on it with data.files={arguments.out}{keys}")
+    noun = ("conversation" if is_chat else "document") + "s" * (manifest.documents != 1)
+    print(f"{arguments.out} holds {manifest.tokens:,} tokens in {manifest.documents:,} {noun}.")
+    print(f"Train on it with data.files={arguments.out}" + " data.format=chat" * is_chat)

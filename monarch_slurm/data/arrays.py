@@ -59,7 +59,7 @@ class FileArray:
 
 
 def overlaps(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Of pieces joined at `bounds`, each that a stretch covers: its index, and from where to where."""
+    """The index, start and end of each piece that a stretch covers, of those joined at `bounds`."""
     while start < end:
         index = bisect.bisect_right(bounds, start) - 1
         stop = min(end, bounds[index + 1])

@@ -10,6 +10,7 @@ from monarch_slurm.data.megatron import MegatronTokens, index_of
 from monarch_slurm.data.parts import Part
 from monarch_slurm.data.paths import is_json_lines, matches, packing_of, require_files
 from monarch_slurm.data.prepared import TOKENIZER, Manifest, finished_manifest, is_prepared
+from monarch_slurm.data.preparing import prepare_small
 from monarch_slurm.data.vocabulary import BYTES, ByteTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 
@@ -25,6 +26,8 @@ def expand(patterns: list[str]) -> list[str]:
     for pattern in patterns:
         found = _usable(pattern) or _usable(f"{pattern}.idx")
         require_files(pattern, found)
+        if folder := next(filter(is_prepared, sorted({*map(os.path.dirname, found)})), None):
+            raise InputError(f"{pattern} is inside prepared data. Name its folder, {folder}.")
         paths += [path if os.path.isdir(path) else index_of(path) or path for path in found]
     return list(dict.fromkeys(paths))
 
@@ -52,9 +55,10 @@ class Gatherer:
             )
 
     def parts(self, paths: list[str]) -> list[Part]:
-        parts = []
+        parts: list[Part] = []
         for is_raw, group in itertools.groupby(paths, self._needs_tokenizing):
-            parts += [self._tokenized(list(group))] if is_raw else map(self._in_place, group)
+            alike = list(group)
+            parts += [self._tokenized(alike)] if is_raw else map(self._in_place, alike)
         return parts
 
     def _needs_tokenizing(self, path: str) -> bool:
@@ -73,8 +77,6 @@ class Gatherer:
                 f"{paths[0]} needs the tokenizer that made the Megatron files beside it. "
                 "Set data.tokenizer."
             )
-        from monarch_slurm.data.preparing import prepare_small
-
         folder, manifest = prepare_small(paths, self.scratch / "tokens", self.tokenizer, self.kind)
         return self._prepared(str(folder.relative_to(self.scratch)), manifest)
 
@@ -96,7 +98,7 @@ class Gatherer:
         if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
             raise InputError(
                 f"{path} was prepared with another tokenizer than this run's. "
-                "Prepare it again with the run's, or set data.tokenizer to the one it was made with."
+                "Prepare it again with the run's, or set data.tokenizer to its own."
             )
         return Part(
             "prepared", path, manifest.documents if self.kind == "chat" else manifest.tokens

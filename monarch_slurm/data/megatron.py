@@ -46,7 +46,7 @@ class MegatronTokens:
     def document_starts(self, start: int, end: int) -> Array:
         first, last = self._offsets.places_of(start * self._width, end * self._width)
         sequences = self._firsts.read(*self._firsts.places_of(first, last))
-        return self._offsets.read(first, last)[sequences - first] // self._width
+        return self._offsets.read(first, last).take(sequences - first) // self._width
 
 
 def _read_header(index: str) -> tuple[str, int, int]:

@@ -1,7 +1,7 @@
 """The layout of a prepared folder, and how its tokens are read."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,17 @@ REPLY = 1 << 31
 """Set in the tokens of a conversation that count in the loss."""
 
 
+@dataclass(frozen=True)
+class Position:
+    """How far the input has been read."""
+
+    files: int = 0
+    chunks: int = 0
+    """Of the file after those."""
+    crc: int = 0
+    """Recognises all of it again."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     kind: str
@@ -24,23 +35,20 @@ class Manifest:
     tokenizer: str
     """Its fingerprint."""
     dtype: str
-    shard_tokens: int = 2**30
-    inputs: str = ""
-    """A fingerprint of the input files and the field read from them."""
-    files_done: int = 0
-    chunks_done: int = 0
-    """Of the file after those."""
+    shard_tokens: int
+    position: Position = field(default_factory=Position)
     tokens: int = 0
     documents: int = 0
-    checksums: tuple[int, int] = (0, 0)
-    """CRC-32 of the shards, joined, and of the documents' starts."""
+    tokens_crc: int = 0
+    """CRC-32 of the shards, joined."""
+    documents_crc: int = 0
     finished: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             values = known_fields(cls, read_json(folder / MANIFEST))
-            return cls(**{**values, "checksums": tuple(values["checksums"])})
+            return cls(**{**values, "position": Position(**values["position"])})
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{folder / MANIFEST} is damaged: {error}. Prepare the data again in a new folder."
@@ -52,7 +60,7 @@ class Manifest:
     @property
     def content(self) -> bytes:
         """Tells one content from another, whatever files it came from."""
-        return f"{self.kind}/{self.tokens}/{self.documents}/{self.checksums}".encode()
+        return repr((self.tokens, self.documents, self.tokens_crc, self.documents_crc)).encode()
 
     @property
     def shard_bounds(self) -> list[int]:

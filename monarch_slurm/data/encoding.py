@@ -1,0 +1,113 @@
+"""Turns a chunk of input into tokens. This is the work that is spread over processes."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monarch_slurm.data.arrays import Array
+from monarch_slurm.data.chat import ChatEncoder
+from monarch_slurm.data.chunks import Chunk, Passage, Records, lacking, seam
+from monarch_slurm.data.vocabulary import ByteTokenizer, HubTokenizer, Tokenizer
+from monarch_slurm.errors import InputError
+
+# A tokenizer holds about a hundred bytes for each character, and slows down on long texts.
+_PIECE_CHARACTERS = 2**14
+
+
+class Encoded(NamedTuple):
+    tokens: Array
+    starts: Array
+    """Of the documents that begin in it."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, kind: str, field: str) -> None:
+        self._tokenizer = tokenizer
+        self._field = field
+        self._chat = ChatEncoder(tokenizer) if kind == "chat" else None
+        narrowest = "u1" if tokenizer.size <= 2**8 else "<u2" if tokenizer.size <= 2**16 else "<u4"
+        self.dtype = "<u4" if self._chat else narrowest
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        if isinstance(chunk, Passage):
+            return Encoded(self._passage(chunk), np.zeros(int(chunk.opens), np.int64))
+        documents = list(self._each(chunk, self._chat.encode if self._chat else self._document))
+        lengths = np.array([len(tokens) for tokens in documents], np.int64)
+        tokens = np.concatenate([np.zeros(0, self.dtype), *documents])
+        return Encoded(tokens, (lengths.cumsum() - lengths)[lengths > 0])
+
+    def _each(self, records: Records, encode: Callable[[Any], Array]) -> Iterator[Array]:
+        for number, item in enumerate(records.items, records.first):
+            try:
+                if records.unit == "row":
+                    yield encode(item)
+                elif line := item.lstrip("\ufeff").strip():  # joined files have marks within
+                    yield encode(self._value_in(line))
+            except ValueError as error:
+                raise InputError(
+                    f"{records.path}, {records.unit} {number}: {_explained(error)}"
+                ) from None
+
+    def _value_in(self, line: str) -> Any:
+        try:
+            record = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            reason = str(error).replace("line 1 ", "").partition(" (char")[0]
+            raise ValueError(f"it is not JSON ({reason}). Each line must be one object") from None
+        if not isinstance(record, dict):
+            raise ValueError("it is not a JSON object. Each line must be one object")
+        if self._field not in record:
+            is_chat = "messages" in record and not self._chat
+            hint = " For conversations, choose the format chat." * is_chat
+            raise ValueError(lacking(self._field, record) + hint)
+        return record[self._field]
+
+    def _document(self, text: Any) -> Array:
+        if not isinstance(text, str):
+            found = "null" if text is None else f"of type {type(text).__name__}"
+            raise ValueError(f"`{self._field}` is {found}, and must be text")
+        content = text.encode()  # half of a surrogate pair raises here, and not in the tokenizer
+        if not text:
+            return np.zeros(0, self.dtype)
+        if isinstance(self._tokenizer, ByteTokenizer):
+            return np.frombuffer(content + b"\n", self.dtype)
+        return self._passage(Passage(text, opens=True, closes=True))
+
+    def _passage(self, passage: Passage) -> Array:
+        tokenizer, text = self._tokenizer, passage.text
+        if isinstance(tokenizer, ByteTokenizer):
+            return np.frombuffer(text.encode("latin-1"), self.dtype)
+        pieces, start = [], 0
+        while start < len(text):
+            end = start + _PIECE_CHARACTERS
+            end = seam(text, start, end) if end < len(text) else len(text)
+            if passage.opens and not start:
+                ids = tokenizer.opening + _ids(tokenizer, text[:end])
+            else:
+                ids = _continued(tokenizer, text[start:end])
+            if passage.closes and end == len(text):
+                ids.append(tokenizer.eos_id or 0)
+            pieces.append(np.array(ids, self.dtype))
+            start = end
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _continued(tokenizer: HubTokenizer, text: str) -> list[int]:
+    """Some tokenizers put a space before a text, so its middle is encoded behind a stand-in."""
+    stand_in = "a" if text.startswith(" ") else "\n"
+    before, ids = _ids(tokenizer, stand_in), _ids(tokenizer, stand_in + text)
+    return ids[len(before) :] if ids[: len(before)] == before else _ids(tokenizer, text)
+
+
+def _ids(tokenizer: HubTokenizer, text: str) -> list[int]:
+    # Only the batch call can skip the offsets, which take much of the time.
+    ids: list[int] = tokenizer.engine.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
+
+
+def _explained(error: ValueError) -> str:
+    if isinstance(error, UnicodeError):
+        return "it is not valid UTF-8 text. Convert the file, or remove the record."
+    return str(error) if str(error).endswith(".") else f"{error}. Correct or remove the record."
