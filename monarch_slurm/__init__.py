@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from monarch_slurm.recipe.loading import load_recipe
     from monarch_slurm.recipe.schema import Recipe
     from monarch_slurm.report.status import Status
+    from monarch_slurm.train.task import Task
 
 __all__ = [
     "InputError",
@@ -19,6 +20,7 @@ __all__ = [
     "Recipe",
     "Run",
     "Status",
+    "Task",
     "load_recipe",
     "submit",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "Recipe": "recipe.schema",
     "Run": "launch.handle",
     "Status": "report.status",
+    "Task": "train.task",
     "load_recipe": "recipe.loading",
     "submit": "launch.submit",
 }

@@ -90,6 +90,7 @@ class GenerationStarted(Event):
     training_seconds: float = 0.0
     nodes: list[int] = field(default_factory=list)
     """The number in the job of each of `hosts`."""
+    tensor: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

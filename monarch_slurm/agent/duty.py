@@ -23,12 +23,12 @@ from monarch_slurm.controller import rendezvous
 from monarch_slurm.controller.authority import standing_of
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
+from monarch_slurm.stored import StoredRecipe
 
 _RENDEZVOUS_SECONDS = 600
 _LEADERLESS_SECONDS = 60

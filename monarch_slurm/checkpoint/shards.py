@@ -102,8 +102,19 @@ def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
     )
 
 
+def find_mismatch(state: Mapping[StatePath, torch.Tensor], directory: Path) -> str | None:
+    """The first difference in names or shapes. torch would pass over what only the file has."""
+    index = dcp.FileSystemReader(directory).read_metadata().state_dict_metadata
+    saved = {key: list(getattr(entry, "size", ())) for key, entry in index.items()}
+    live = {".".join(path): list(t.shape) for path, t in state.items() if t.numel()}
+    for key in live | saved:
+        if saved.get(key) != live.get(key):
+            return f"{key} was {saved.get(key, 'absent')} and is now {live.get(key, 'absent')}"
+    return None
+
+
 def load(state: Mapping[StatePath, torch.Tensor], directory: Path) -> None:
     """Fill this rank's part of each tensor in place, whatever layout wrote the checkpoint."""
-    flat = {".".join(path): tensor.detach() for path, tensor in state.items()}
+    flat = {".".join(path): tensor.detach() for path, tensor in state.items() if tensor.numel()}
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
         dcp.load(flat, storage_reader=dcp.FileSystemReader(directory), no_dist=True)

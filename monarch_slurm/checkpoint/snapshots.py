@@ -72,10 +72,11 @@ def load(
     missing = sum(local.numel() for local, _ in live.values())
     host = runtime.current().host
     chosen = [next((copy for copy in copies if copy[0] == host), copies[0]) for copies in sources]
-    if chosen[0][1].piece.layout == layout:  # the first shard also has what is not sharded
-        chosen = [
-            c for c in chosen if c[1].piece.label.rank % layout.shard in (0, rank % layout.shard)
-        ]
+    if chosen[0][1].piece.layout == layout:
+        # What a replica or a tensor group holds in common is with its first rank.
+        place = rank % layout.per_replica
+        places = (0, place - place % layout.tensor, place)
+        chosen = [c for c in chosen if c[1].piece.label.rank % layout.per_replica in places]
     indexes = [run_in([(at, RELAY_PROC)], vault.index_of, held.piece.label) for at, held in chosen]
     for (holder, holding), index in zip(chosen, indexes, strict=True):
         wanted = [

@@ -86,3 +86,11 @@ def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     chunk = tensor.__create_chunk_list__()[0]
     with torch.no_grad():
         return tensor.to_local().detach(), tuple(chunk.offsets)
+
+
+def is_saved_by(rank: int, tensor: torch.Tensor) -> bool:
+    """Whether this is the first of the ranks that hold the same values."""
+    if not isinstance(tensor, DTensor):
+        return rank == 0
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return not any(placement.is_replicate() and index for placement, index in places)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from monarch_slurm.cli import inspecting, starting, visiting
+from monarch_slurm.cli import data, inspecting, planning, starting, visiting
 from monarch_slurm.errors import InputError, MonarchSlurmError
 
 
@@ -80,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     on_recipe("rehearse", starting.rehearse).add_argument(
         "--submit", action="store_true", help="on Slurm, and not on this machine"
     )
+    on_recipe("plan", planning.plan).add_argument(
+        "--json", action="store_true", help="as one JSON object"
+    )
     on_run("status", inspecting.status).add_argument(
         "--json", action="store_true", help="as one JSON object"
     )
@@ -92,8 +95,18 @@ def _parser() -> argparse.ArgumentParser:
         )
     on_run("stop", starting.stop)
     on_run("cancel", starting.cancel)
-    checkpoint = commands.add_parser("checkpoint", help="List or verify a run's checkpoints.")
+    checkpoint = commands.add_parser(
+        "checkpoint", help="List, verify or export a run's checkpoints."
+    )
     actions = checkpoint.add_subparsers(required=True, metavar="ACTION")
     on_run("list", inspecting.checkpoint_list, actions)
     on_run("verify", inspecting.checkpoint_verify, actions)
+    export = on_run("export", inspecting.checkpoint_export, actions)
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--step", type=int, help="of the checkpoint; by default the newest")
+    export.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32", help="of the weights")
+    corpus = commands.add_parser("data", help="Prepare a corpus for training.")
+    data.add_arguments(
+        add(corpus.add_subparsers(required=True, metavar="ACTION"), "prepare", data.prepare)
+    )
     return parser

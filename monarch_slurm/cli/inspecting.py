@@ -93,3 +93,18 @@ def checkpoint_verify(arguments: Namespace) -> int:
             print(f"DAMAGED  {path}: {damage}" if damage else f"ok       {path}", flush=True)
             sound = sound and not damage
     return 0 if sound else 1
+
+
+def checkpoint_export(arguments: Namespace) -> None:
+    """Write a checkpoint's weights and tokenizer as a folder that transformers loads."""
+    rundir = RunDir.existing(arguments.dir)
+    paths = {checkpoint.step: checkpoint.path for checkpoint in list_checkpoints(rundir)}
+    if not paths:
+        raise InputError(f"{rundir} has no checkpoint yet. `monarch-slurm stop` saves one.")
+    step = max(paths) if arguments.step is None else arguments.step
+    if step not in paths:
+        raise InputError(f"Step {step} has no checkpoint. Choose: {', '.join(map(str, paths))}.")
+    from monarch_slurm.train.export import export
+
+    export(rundir, paths[step], Path(arguments.out).absolute(), arguments.dtype)
+    print(f"Wrote step {step} to {arguments.out}.")

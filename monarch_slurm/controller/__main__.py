@@ -15,11 +15,11 @@ from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.rescue import record_controller_loss
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.journal import DeposedError
-from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
+from monarch_slurm.stored import StoredRecipe
 
 
 def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedSignals) -> None:

@@ -4,11 +4,13 @@ import os
 import re
 import struct
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from monarch_slurm.rundir import replace_file
@@ -32,8 +34,9 @@ class Curves:
         # For a TensorBoard that is running, and has already read the steps that were dropped.
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def add(self, step: int, scalars: dict[str, float]) -> None:
+    def add(self, step: int, scalars: dict[str, float], texts: Sequence[str] = ()) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        values += [_text(f"samples/{number}", text) for number, text in enumerate(texts)]
         self._write(step=step, summary=Summary(value=values))
         self._file.flush()
 
@@ -46,6 +49,16 @@ class Curves:
 
     def _write(self, **fields: object) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _text(tag: str, text: str) -> Summary.Value:
+    """TensorBoard shows Markdown, in which only an indented block stays as it is."""
+    block = "\n".join(f"    {line}" for line in re.split(r"\r\n?|\n", text))
+    value = Summary.Value(tag=tag)
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = DT_STRING
+    value.tensor.string_val.append(block.encode(errors="replace"))
+    return value
 
 
 def _drop_steps_from(directory: Path, first_step: int) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
+from monarch_slurm.errors import InputError
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.reports import GpuNotFreedError, NonFiniteLossError, step_of
@@ -52,7 +53,7 @@ def node_failure(loss: events.NodeLost, generation: "Generation", silence: float
 
 def first_cause(
     failures: Sequence[MeshFailure], rundir: RunDir, generation: "Generation"
-) -> events.Failed:
+) -> events.Failed | events.Aborted:
     """`failures` are in order of arrival."""
     failure = min(failures, key=is_echo)
     if failure.error:
@@ -74,8 +75,12 @@ def _who(label: str, rank: int) -> str:
     return f"Rank {rank}" if label == "rank" else f"The {label}"
 
 
-def exception_failure(error: ActorError, generation: "Generation") -> events.Failed:
+def exception_failure(
+    error: ActorError, generation: "Generation"
+) -> events.Failed | events.Aborted:
     rank, host, exception = error.rank, error.host, error.exception
+    if isinstance(exception, InputError) and generation.refuses_bad_input:
+        return events.Aborted(error=str(exception))
     cause = classify(error.traceback, "exception")
     detail = f"{_who(generation.label, rank)} on {host} raised an exception.\n"
     detail += error.traceback.rstrip()

@@ -55,6 +55,8 @@ class Generation:
     """Names the workers' logs."""
     has_unknown_pauses = False
     """Whether its steps may include work, such as a validation, that we are not told of."""
+    refuses_bad_input = False
+    """Whether an InputError in a worker is our own, which no restart would cure."""
 
     def __init__(
         self, number: int, setting: Setting, roster: Roster, tell: Callable[[Event], None]

@@ -96,10 +96,7 @@ class Recorder:
         if self._curves is None:
             return
         if isinstance(report, Validated):
-            assert report.position.validation_loss is not None
-            self._curves.add(
-                report.position.step, {"validation/loss": report.position.validation_loss}
-            )
+            self._curves.add(report.position.step, report.scalars, report.texts)
             return
         goodput = min(report.position.training_seconds / max(time.time() - self._origin, 1e-9), 1)
         for done in report.steps:

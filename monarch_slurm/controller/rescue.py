@@ -11,12 +11,12 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import with_patience
 from monarch_slurm.slurm.job import Job
+from monarch_slurm.stored import StoredRecipe
 
 
 def rescue(

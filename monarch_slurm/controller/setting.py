@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.journal import Journal
-from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.stored import StoredRecipe
 
 
 @dataclass

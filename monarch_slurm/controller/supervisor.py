@@ -168,6 +168,7 @@ class Supervisor:
         generation, current = self._generation, self._failures.copy()
         failures = [failure for _, failure in current]
         lost = self._lost_member()
+        failed: Event
         # A program hears of a lost node itself, and may go on without it.
         if lost and (failures or not generation.outlives(lost.node)):
             failed = diagnosis.node_failure(lost, generation, self._recovery.heartbeat_timeout)

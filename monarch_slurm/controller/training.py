@@ -11,8 +11,8 @@ from monarch_slurm.checkpoint.snapshots import SnapshotPlan
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.leases import Leases
 from monarch_slurm.controller.snapshots import Pace, Snapshot, Stock
+from monarch_slurm.data.corpus import has_changed
 from monarch_slurm.events import Event
-from monarch_slurm.recipe.corpus import describe_files
 from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Assignment, Trainer
@@ -21,9 +21,11 @@ _SPARE_SECONDS = 15
 
 
 class TrainingGeneration(Generation):
+    refuses_bad_input = True
+
     def _work(self) -> Event:
         stored, hub, known = self._setting.stored, self._setting.hub, self._setting.known
-        if not known.is_corpus_checked and describe_files(stored.corpus.files) != stored.corpus:
+        if not known.is_corpus_checked and has_changed(stored.corpus, self._setting.rundir.inputs):
             return events.Aborted(
                 error="The content of data.files has changed since the run began. "
                 "Change it back, then resume."
@@ -73,6 +75,7 @@ class TrainingGeneration(Generation):
                 device=device,
                 replicate=layout.replicate,
                 shard=layout.shard,
+                tensor=layout.tensor,
                 hosts=[hub.names[node] for node in self.members],
                 nodes=self.members,
                 pids=[[worker.pid for worker in row] for row in self._by_host(workers)],

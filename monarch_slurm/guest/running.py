@@ -4,7 +4,6 @@ import builtins
 import importlib
 import importlib.machinery
 import inspect
-import os
 import runpy
 import sys
 import types
@@ -18,14 +17,14 @@ __tracebackhide__ = True
 
 def run_entry(entry: Entry, args: Sequence[str], *function_arguments: object) -> None:
     sys.argv = [entry.source, *args]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(entry.source)) if entry.is_file else "")
     if entry.function:
-        module = importlib.import_module(Path(entry.source).stem if entry.is_file else entry.source)
+        module = entry.import_source()
         if inspect.iscoroutine(result := getattr(module, entry.function)(*function_arguments)):
             import asyncio
 
             asyncio.run(result)
         return
+    entry.extend_import_path()
     # Not runpy.run_path, whose `__main__` is gone before exit hooks and other threads are done.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins

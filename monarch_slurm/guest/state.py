@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm.checkpoint import shards
-from monarch_slurm.checkpoint.staging import StatePath, locate
+from monarch_slurm.checkpoint.staging import StatePath, is_saved_by, locate
 from monarch_slurm.errors import NewerFormatError
 
 Tensors = dict[StatePath, torch.Tensor]
@@ -74,7 +74,7 @@ class ScriptState:
         }
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        share = {path: tensor for path, tensor in tensors.items() if _is_saved_by(rank, tensor)}
+        share = {path: tensor for path, tensor in tensors.items() if is_saved_by(rank, tensor)}
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
     def restore(self, directory: Path, rank: int, workers: int) -> None:
@@ -169,14 +169,6 @@ def _is_plain_optimizer(value: object) -> bool:
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _is_saved_by(rank: int, tensor: torch.Tensor) -> bool:
-    """The first of the ranks that hold the same values."""
-    if not isinstance(tensor, DTensor):
-        return rank == 0
-    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
-    return not any(placement.is_replicate() and index for placement, index in places)
 
 
 def _as_tensor(value: object) -> torch.Tensor:

@@ -14,7 +14,6 @@ from monarch_slurm.journal import Journal
 from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.recipe.stored import StoredRecipe
 from monarch_slurm.report import liveness
 from monarch_slurm.report.follower import Follower
 from monarch_slurm.report.history import History, State
@@ -23,6 +22,7 @@ from monarch_slurm.slurm.job import IS_SUCCESSOR, SCRIPT_ARGUMENTS, Job, script_
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.slurm.step import srun_options
+from monarch_slurm.stored import StoredRecipe
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5

@@ -4,21 +4,22 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.recipe.corpus import Corpus, find_corpus
-from monarch_slurm.recipe.entry import check_entry
+from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.planning.choice import with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.recipe.stored import StoredRecipe, pin
 from monarch_slurm.report import liveness
 from monarch_slurm.report.history import History
 from monarch_slurm.report.status import read_status
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.stored import StoredRecipe, pin
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Launch:
     rundir: RunDir
     stored: StoredRecipe
     history: History
+    scratch: tempfile.TemporaryDirectory[str]
+    """Holds the files that belong in the run directory's `inputs`."""
 
     def claim(self) -> Journal:
         recipe = self.stored.recipe
@@ -39,6 +42,10 @@ class Launch:
         try:
             self.rundir.create()
             claimed = Journal.claim(self.rundir, self.history.record, launched)
+            install(
+                Path(self.scratch.name), self.rundir, is_fresh=not list_checkpoints(self.rundir)
+            )
+            self.scratch.cleanup()
             self.stored.write(self.rundir)
         except DeposedError:
             raise _in_use(self.rundir, "another run that started at the same moment") from None
@@ -54,13 +61,9 @@ def rundir_of(recipe: Recipe) -> RunDir:
 
 
 def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> Launch:
-    """Raises InputError for what would fail later. Creates nothing."""
+    """Raises InputError for what would fail later. Creates nothing in the run directory."""
     rundir = rundir_of(recipe)
-    _check_workers(recipe, nodes)
-    for key, entry in (("run.script", recipe.run.script), ("run.program", recipe.run.program)):
-        if entry:
-            check_entry(key, entry, same_python=recipe.slurm.python is None)
-    corpus = Corpus([], [], "") if recipe.run.has_guest else find_corpus(recipe)
+    _check_nodes(recipe, nodes)
     _check_writable(rundir)
     history = _vacant_history(rundir, own_job_id)
     checkpoints = list_checkpoints(rundir)
@@ -70,11 +73,15 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
             f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
             f"{checkpoints[-1].step}. Raise it, or start a new run with another run.dir."
         )
-    stored = pin(recipe, corpus, earlier)
+    scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
+    stored = pin(gather(recipe, rundir, earlier, Path(scratch.name)), earlier)
+    training_nodes = nodes - recipe.cluster.spare_nodes
+    stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes))
+    _check_workers(stored.recipe, training_nodes)
     if not recipe.run.has_guest:
         for note in _notes(stored.recipe, checkpoints[-1].step if checkpoints else 0):
             print(f"note: {note}", file=sys.stderr)
-    return Launch(rundir, stored, history)
+    return Launch(rundir, stored, history, scratch)
 
 
 def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
@@ -93,7 +100,7 @@ def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
         yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
 
 
-def _check_workers(recipe: Recipe, nodes: int) -> None:
+def _check_nodes(recipe: Recipe, nodes: int) -> None:
     cluster = recipe.cluster
     if cluster.spare_nodes >= nodes:
         raise InputError(
@@ -105,6 +112,10 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
         raise InputError(
             f"cluster.min_nodes is more than the {nodes} node(s) that train. Lower it."
         )
+
+
+def _check_workers(recipe: Recipe, nodes: int) -> None:
+    cluster = recipe.cluster
     gpus = 0 if cluster.device == "cpu" else requested_gpus(recipe)
     if gpus and cluster.procs_per_node and cluster.procs_per_node > gpus:
         raise InputError(
@@ -128,7 +139,7 @@ def _check_writable(rundir: RunDir) -> None:
 
 def _vacant_history(rundir: RunDir, own_job_id: str | None) -> History:
     history = History.read(rundir)
-    taken = [path for path in (rundir.recipe, rundir.progress) if path.exists()]
+    taken = [path for path in (rundir.recipe, rundir.progress, rundir.inputs) if path.exists()]
     if taken and not rundir.journal.is_dir():
         raise InputError(f"run.dir: {taken[0]} would be overwritten. Choose another run.dir.")
     if history.finished or history.owner is None:

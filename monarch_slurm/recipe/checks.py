@@ -7,7 +7,8 @@ from typing import Any
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.keys import KEYS, Key
-from monarch_slurm.recipe.schema import ModelSection, Recipe
+from monarch_slurm.recipe.layout import uneven_parts
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.timelimit import parse_time_limit
 
 _COMPARISONS = {
@@ -21,15 +22,11 @@ _COMPARISONS = {
 def check_recipe(recipe: Recipe) -> None:
     for key in KEYS.values():
         _check_value(key, key.of(recipe))
-    _check_model(recipe.model)
+    if not (recipe.model.init_from or recipe.run.task):
+        check_model(recipe)
+    _check_code(recipe)
     if not recipe.run.name.strip():
         raise InputError("run.name is empty. Give the run a name, or leave the key out.")
-    if recipe.run.script and recipe.run.program:
-        raise InputError("run.script and run.program are both set. Set one of them to null.")
-    if recipe.run.args and not recipe.run.has_guest:
-        raise InputError("run.args is for a run.script or a run.program, and neither is set.")
-    if recipe.cluster.min_nodes and recipe.run.has_guest:
-        raise InputError("cluster.min_nodes is for the built-in trainer only. Set it to auto.")
     if recipe.slurm.time is not None:
         parse_time_limit(recipe.slurm.time)
     gpus = recipe.slurm.gpus_per_node
@@ -59,8 +56,38 @@ def _check_value(key: Key, value: Any) -> None:
         raise InputError(f"{key.name} must be {wanted}, not {value}.")
 
 
-def _check_model(model: ModelSection) -> None:
-    if model.dim % (2 * model.heads):
+def _check_code(recipe: Recipe) -> None:
+    run = recipe.run
+    chosen = [key for key in ("run.task", "run.script", "run.program") if KEYS[key].of(recipe)]
+    if chosen[1:]:
+        raise InputError(f"{chosen[0]} and {chosen[1]} are both set. Set one of them to null.")
+    if run.args and not run.has_guest:
+        hint = " A task's options are set as task.NAME." if run.task else ""
+        raise InputError(
+            f"run.args is for a run.script or a run.program, and neither is set.{hint}"
+        )
+    if recipe.task and not run.task:
+        raise InputError(f"task.{next(iter(recipe.task))} is for a run.task, and none is set.")
+    if recipe.cluster.min_nodes and run.has_guest:
+        raise InputError("cluster.min_nodes is for the built-in trainer only. Set it to auto.")
+    if run.task and ((recipe.parallel.tensor or 1) > 1 or recipe.model.init_from):
+        key = "model.init_from" if recipe.model.init_from else "parallel.tensor"
+        raise InputError(f"{key} is for the built-in language model only. Set it to null.")
+
+
+def check_model(recipe: Recipe) -> None:
+    """An imported model is checked once its config is known."""
+    model, tensor = recipe.model, recipe.parallel.tensor or 1
+    for key in KEYS.values():
+        if key.name.startswith("model."):
+            _check_value(key, key.of(recipe))
+    if uneven := uneven_parts(recipe, tensor):
+        raise InputError(f"parallel.tensor ({tensor}) must divide {', '.join(uneven)}. Change it.")
+    if model.rope_low_freq_factor >= model.rope_high_freq_factor:
+        raise InputError("model.rope_low_freq_factor must be below model.rope_high_freq_factor.")
+    if model.head_dim and model.head_dim % 2:
+        raise InputError(f"model.head_dim ({model.head_dim}) must be even, for rotary embeddings.")
+    if not model.head_dim and model.dim % (2 * model.heads):
         raise InputError(
             f"model.dim ({model.dim}) must be a multiple of twice model.heads ({model.heads}), "
             "because rotary embeddings need heads of even width."

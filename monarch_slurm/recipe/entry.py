@@ -1,11 +1,14 @@
-"""The code that `run.script` or `run.program` names."""
+"""The code that `run.task`, `run.script` or `run.program` names."""
 
 import ast
+import importlib.machinery
 import importlib.util
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from monarch_slurm.errors import InputError
 
@@ -27,6 +30,26 @@ class Entry:
     def is_file(self) -> bool:
         return self.source.endswith(".py") or not _MODULE.fullmatch(self.source)
 
+    def extend_import_path(self) -> None:
+        """As `python` does for a file, or for `-m`."""
+        sys.path.insert(0, os.path.dirname(os.path.realpath(self.source)) if self.is_file else "")
+
+    def import_source(self) -> ModuleType:
+        self.extend_import_path()
+        if not self.is_file:
+            return importlib.import_module(self.source)
+        name = Path(self.source).stem
+        while taken := sys.modules.get(name):  # a file may be named like a module in use
+            if getattr(taken, "__file__", None) == self.source:
+                return taken
+            name += "_"
+        loader = importlib.machinery.SourceFileLoader(name, self.source)
+        spec = importlib.util.spec_from_file_location(name, self.source, loader=loader)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
+
     def __str__(self) -> str:
         return f"{self.source}:{self.function}" if self.function else self.source
 
@@ -36,6 +59,8 @@ def check_entry(key: str, text: str, *, same_python: bool) -> None:
     entry = Entry.parse(text)
     if entry.function and key == "run.script":
         raise InputError(f"run.script runs a whole file or module. Leave out :{entry.function}.")
+    if not entry.function and key == "run.task":
+        raise InputError(f"run.task names a class. Write {entry.source}:YourTask.")
     if not entry.is_file:
         package = entry.source.partition(".")[0]
         is_here = os.path.isdir(package) or os.path.isfile(f"{package}.py")

@@ -45,12 +45,19 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
         latest[_DIR] = Setting(_DIR, "runs/${run.name}", "the default")
     recipe = _resolve(list(latest.values()))
     check_recipe(recipe)
-    run = recipe.run
+    run, data = recipe.run, recipe.data
+    mixture = {_absolute(name): share for name, share in data.mixture.items() if share is not None}
     directory = _absolute(run.dir or os.path.join("runs", run.name))
     return replace(
         recipe,
-        run=replace(run, dir=directory, script=_entry(run.script), program=_entry(run.program)),
-        data=replace(recipe.data, files=[_absolute(name) for name in recipe.data.files]),
+        run=replace(
+            run,
+            dir=directory,
+            task=_entry(run.task),
+            script=_entry(run.script),
+            program=_entry(run.program),
+        ),
+        data=replace(data, files=[_absolute(name) for name in data.files], mixture={**mixture}),
     )
 
 
@@ -120,6 +127,8 @@ def _refusal(setting: Setting, error: OmegaConfBaseException) -> InputError:
         given = "empty" if setting.value is None else repr(setting.value)
         wanted += " or auto" if KEYS[name].auto else ""
         return InputError(f"{setting.place}: {name} must be {wanted}, not {given}.")
+    if isinstance(error, ValidationError) and name.startswith("data.mixture."):
+        return InputError(f"{setting.place}: {name} must be a number, not {setting.value!r}.")
     problem = str(error).splitlines()[0].rstrip(".")
     if isinstance(error, InterpolationResolutionError) or "${" in str(setting.value):
         problem += (

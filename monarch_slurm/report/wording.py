@@ -39,10 +39,10 @@ def _describe(event: Event) -> str | None:
             return f"Its loop of {event.steps} steps goes from {_source(event)}."
         case events.GenerationStarted():
             kind = "CPU" if event.device == "cpu" else "GPU"
-            return (
-                f"{event.replicate * event.shard} {kind} worker(s), replicate {event.replicate} x "
-                f"shard {event.shard}, train from {_source(event)}."
-            )
+            mesh = f"replicate {event.replicate} x shard {event.shard}"
+            mesh += f" x tensor {event.tensor}" if event.tensor > 1 else ""
+            count = sum(map(len, event.pids))
+            return f"{count} {kind} worker(s), {mesh}, train from {_source(event)}."
         case events.CheckpointCommitted():
             return f"Saved step {event.step} in {event.seconds:.1f} s."
         case events.CheckpointFailed():

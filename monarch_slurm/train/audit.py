@@ -5,8 +5,10 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from monarch_slurm.checkpoint.staging import locate
 
@@ -20,13 +22,14 @@ class Audit:
         with self._path.open("a") as file:
             file.write(f"\n{json.dumps([kind, step, value])}")  # the last may have been torn
 
-    def watching(
-        self, read: Callable[[Sequence[int]], torch.Tensor]
-    ) -> Callable[[Sequence[int]], torch.Tensor]:
-        def watched(numbers: Sequence[int]) -> torch.Tensor:
-            tokens = read(numbers)
-            self._read.append((list(numbers), zlib.crc32(tokens.numpy().tobytes())))
-            return tokens
+    def watching(self, read: Callable[[Sequence[int]], Any]) -> Callable[[Sequence[int]], Any]:
+        def watched(numbers: Sequence[int]) -> Any:
+            batch, checksum = read(numbers), 0
+            for leaf in tree_leaves(batch):
+                if isinstance(leaf, torch.Tensor):
+                    checksum = zlib.crc32(_bytes_of(leaf), checksum)
+            self._read.append((list(numbers), checksum))
+            return batch
 
         return watched
 
@@ -38,5 +41,9 @@ class Audit:
     def note_state(self, kind: str, step: int, state: Iterable[torch.Tensor]) -> None:
         digest = hashlib.sha256()
         for tensor in state:
-            digest.update(locate(tensor)[0].cpu().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(_bytes_of(tensor))
         self._write(kind, step, digest.hexdigest())
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return locate(tensor)[0].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data

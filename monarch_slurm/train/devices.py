@@ -1,4 +1,4 @@
-"""Decides whether a run trains on GPUs, and with how many workers a node."""
+"""Decides whether a run trains on GPUs, with how many workers a node, and what they can do."""
 
 import time
 
@@ -6,7 +6,8 @@ import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.schema import ClusterSection
+from monarch_slurm.recipe.schema import ClusterSection, Recipe
+from monarch_slurm.rocm.gpus import peak_flops
 from monarch_slurm.train.reports import GpuNotFreedError
 
 _FREEING_SECONDS = 30
@@ -67,3 +68,17 @@ def free_gpu_bytes(device: torch.device, expected: int | None) -> int:
             raise GpuNotFreedError(f"{device} has {free:,} bytes free, and had {expected:,}.")
         time.sleep(0.1)
     return int(free)
+
+
+def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
+    precision = recipe.train.precision
+    return precision == "bf16" or (precision == "auto" and device.type == "cuda")
+
+
+def device_peak_flops(device: torch.device) -> float | None:
+    if device.type != "cuda" or not torch.version.hip:
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return peak_flops(
+        found.name, found.gcnArchName, found.multi_processor_count, found.total_memory
+    )

@@ -1,97 +1,114 @@
-"""Process groups, sharding, and the sum of gradients over replicas."""
+"""Lays tensor parallelism, recomputation, compiling and sharding over a model, in that order."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import timedelta
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed import TCPStore
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.llama import Llama
+from monarch_slurm.errors import InputError
+from monarch_slurm.train.feed import seed_randomness
+from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.task import Task
 
-_BUCKET_BYTES = 64 * 1024 * 1024
-
-
-@dataclass(frozen=True)
-class Groups:
-    layout: Layout
-    rank: int
-    device: torch.device
-    shards: DeviceMesh | None
-    """The ranks of this rank's replica, if there is more than one."""
-    replicas: dist.ProcessGroup | None
-    """The ranks that hold the same shard as this one, if there is more than one."""
-
-
-def join_groups(
-    store: TCPStore, layout: Layout, rank: int, device: torch.device, timeout: timedelta
-) -> Groups:
-    on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",  # torch's name for RCCL is nccl
-        store=store,
-        rank=rank,
-        world_size=layout.workers,
-        timeout=timeout,
-        device_id=device if on_gpu else None,
-    )
-
-    def own_group(partition: list[list[int]]) -> dist.ProcessGroup | None:
-        if len(partition[0]) == 1:
-            return None
-        if len(partition) == 1:
-            return dist.group.WORLD
-        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(partition, timeout)[0]
-        return group
-
-    grid = torch.arange(layout.workers).view(layout.replicate, layout.shard)
-    shard_group = own_group(grid.tolist())
-    shards = DeviceMesh.from_group(shard_group, device.type) if shard_group else None
-    replicas = own_group(grid.T.tolist())
-    for group in dict.fromkeys([dist.group.WORLD, shard_group, replicas]):
-        if group:  # first collectives are known to hang on RCCL, and now is when we watch for it
-            dist.all_reduce(torch.zeros(1, device=device), group=group)
-    return Groups(layout, rank, device, shards, replicas)
+_aten = torch.ops.aten
+_COSTLY_OPERATIONS = [
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten.convolution.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+]
 
 
-def shard_model(model: Llama, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) -> nn.Module:
+    """On its device. With sharding, the passes use copies of the weights in `weight_dtype`."""
+    train = task.recipe.train
+    seed_randomness(task.recipe.run.seed, "model")  # so that every rank builds the same
+    model = task.model()
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise InputError("run.task: model() must return an nn.Module with parameters to train.")
+    is_unset = any(parameter.is_meta for parameter in model.parameters())
+    if is_unset and type(task).initialize is Task.initialize:
+        raise InputError("run.task: the model is on the meta device, so define initialize(model).")
+    if tensor_group := groups.along("tensor"):
+        task._split_layers(model, tensor_group)
+    blocks = list(dict.fromkeys(task.blocks(model)))
+    for block in blocks or [model]:
+        forward = _recomputing(block.forward, train.activation_checkpointing)
+        # Dynamic shapes would make the kernels depend on which sizes came before.
+        block.forward = torch.compile(forward, dynamic=False) if train.compile else forward
+    if shards := groups.along("shard"):
+        _shard(model, blocks, shards, weight_dtype, task.recipe.parallel.zero_stage)
+    return _allocated(model, groups.device) if is_unset else model.to(groups.device)
+
+
+def _recomputing(forward: Any, mode: str) -> Any:
+    if mode == "none":
+        return forward
+    options: dict[str, Any] = {"use_reentrant": False}
+    if mode == "selective":
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _COSTLY_OPERATIONS)
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    return recomputed
+
+
+def _shard(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    dtype: torch.dtype | None,
+    zero_stage: int,
+) -> None:
     # Casting a block's inputs would round the rotary table.
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=precision)
+    scalars = {parameter for parameter in model.parameters() if parameter.dim() == 0}
+    uses = _uses(model)
+    # A weight that is tied to one elsewhere must be sharded with it, by the root.
+    apart = [block for block in blocks if all(uses[p] == n for p, n in _uses(block).items())]
+    for module in (*apart, model):
+        fully_shard(
+            module,
+            mesh=mesh,
+            mp_policy=precision,
+            reshard_after_forward=zero_stage == 3 and module is not model,
+            ignored_params=scalars,
+        )
         assert isinstance(module, FSDPModule)
-        # The loss is already divided by the global token count, so gradients are summed.
+        # The loss is already divided by the size of the global batch, so gradients are summed.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
+        module.set_reduce_scatter_unused_params(True, recurse=False)  # ranks may use other ones
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def sum_over_replicas(gradients: list[torch.Tensor], group: dist.ProcessGroup) -> None:
-    """In place, and in a fixed order. torch's DDP changes it after a step, so resumes inexactly."""
-    for bucket in _buckets(gradients):
-        flat = torch.cat([gradient.flatten() for gradient in bucket])
-        dist.all_reduce(flat, group=group)
-        parts = flat.split([gradient.numel() for gradient in bucket])
-        torch._foreach_copy_(
-            bucket, [part.view_as(old) for part, old in zip(parts, bucket, strict=True)]
-        )
+def _allocated(model: nn.Module, device: torch.device) -> nn.Module:
+    """As `to_empty`, but what the task has already set, such as a constant buffer, is kept."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    first_names = {id(weight): name for name, weight in reversed(named)}
+    model._apply(lambda t: torch.zeros_like(t, device=device) if t.is_meta else t.to(device))
+    for name, weight in named:
+        if (first := first_names[id(weight)]) != name:  # leaving the meta device unties them
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, model.get_parameter(first))
+    return model
 
 
-def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bucket, size = [], 0
-    for tensor in tensors:
-        bucket.append(tensor)
-        size += tensor.nbytes
-        if size >= _BUCKET_BYTES:
-            yield bucket
-            bucket, size = [], 0
-    if bucket:
-        yield bucket
+def reshard(model: nn.Module) -> None:
+    """A forward pass with no backward leaves weights gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -1,6 +1,8 @@
 """What the workers tell the controller about training."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from monarch_slurm.checkpoint.manifest import Position
@@ -23,6 +25,8 @@ class StepsDone:
 @dataclass(frozen=True)
 class Validated:
     position: Position
+    scalars: dict[str, float]
+    texts: list[str]
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,19 @@ class Introduction:
     free_gpu_bytes: int
 
 
-def note_step(error: BaseException, step: int) -> None:
-    error.add_note(f"This was in training step {step}.")
+@contextlib.contextmanager
+def in_step(step: int) -> Iterator[None]:
+    """Notes the step on an exception, for `step_of` to find in its traceback."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This was in training step {step}.")
+        raise
 
 
 def step_of(traceback: str) -> int | None:
-    found = re.search(r"^This was in training step (\d+)\.$", traceback, re.M)
-    return int(found[1]) if found else None
+    found = re.findall(r"^This was in training step (\d+)\.$", traceback, re.M)
+    return min(map(int, found), default=None)
 
 
 class GpuNotFreedError(RuntimeError):
@@ -52,6 +62,6 @@ class NonFiniteLossError(ArithmeticError):
         step, loss, norm = self.args
         return (
             f"Step {step} gave a loss of {loss:g} and a gradient norm of {norm:g}, and was not "
-            "applied. Lower optimizer.lr, check the data or set "
+            "kept. Lower optimizer.lr, check the data or set "
             "recovery.skip_non_finite, then resume."
         )

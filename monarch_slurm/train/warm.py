@@ -1,17 +1,19 @@
 """What a worker does before it has a rank. It touches no GPU, and starts no thread."""
 
 import importlib
-from dataclasses import replace
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from monarch_slurm.recipe.schema import ModelSection, OptimizerSection
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.schema import ModelSection, Recipe
 from monarch_slurm.train import trainer  # noqa: F401 - all that a worker imports
-from monarch_slurm.train.adamw import AdamW
-from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.parallel import shard_model
+from monarch_slurm.train.language import LanguageModel
+from monarch_slurm.train.mesh import form_groups
+from monarch_slurm.train.optimizers import AdamW
+from monarch_slurm.train.parallel import build_model
 
 
 def warm_up() -> None:
@@ -24,13 +26,14 @@ def warm_up() -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    with torch.device("meta"):
-        model = Llama(replace(ModelSection(), dim=8, layers=1, heads=2, seq_len=4))
-    shard_model(model, DeviceMesh("cpu", [0, 1]), torch.float32)
-    optimizer = AdamW(model.to_empty(device="cpu"), OptimizerSection())
-    model(torch.zeros(1, 4, dtype=torch.long)).sum().backward()
-    optimizer.step(lr=1)
+    recipe = Recipe(model=ModelSection(dim=8, layers=1, heads=2, seq_len=4))
+    groups = form_groups(Layout(1, 2), 0, torch.device("cpu"), timedelta())
+    model = build_model(LanguageModel(recipe, samples=None), groups, None)  # type: ignore[arg-type]
+    optimizer, tokens = AdamW(model, recipe.optimizer), torch.zeros(1, 4, dtype=torch.long)
+    model(tokens, targets=tokens).backward()
+    optimizer.step(1, torch.ones(()))
     dist.destroy_process_group()
+    _clear_sharding_prop_cache()  # it refers to the group
     torch.set_num_threads(threads)
 
 

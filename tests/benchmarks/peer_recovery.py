@@ -26,7 +26,7 @@ def train(directory, folder):
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
         step = int(saved[-1].parent.name)
     while step := step + 1:
-        tokens = samples.training(range(step * batch, (step + 1) * batch)[rank::WORKERS])
+        tokens = samples.training(range(step * batch, (step + 1) * batch)[rank::WORKERS]).tokens
         plain_step(model, optimizer, recipe.optimizer, step, tokens)
         if rank == WORKERS - 1:
             with Path(folder, "steps").open("a") as log:

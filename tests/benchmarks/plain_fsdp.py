@@ -10,18 +10,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from monarch_slurm.recipe.stored import StoredRecipe
-from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.data import Samples
 from monarch_slurm.train.llama import Llama
-from tests.support.reference import plain_adamw, plain_step
+from tests.support.reference import plain_adamw, plain_step, read_run
 
 WARM_UP_STEPS = 20
 
 
 def set_up(directory):
-    stored = StoredRecipe.read(RunDir(directory))
-    recipe, samples = stored.recipe, Samples(stored.recipe, stored.corpus)
+    recipe, samples = read_run(directory)
     on_gpu = recipe.cluster.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -41,7 +37,11 @@ def main(directory):
     recipe, samples, device, mesh, model, optimizer = set_up(directory)
     batch, steps = recipe.train.global_batch, recipe.train.steps
     # Read ahead of the clock, so that the baseline pays nothing for its data.
-    data = samples.training(range(batch * steps)).view(steps, batch, -1).to(device)
+    data = (
+        torch.from_numpy(samples.training(range(batch * steps)).tokens)
+        .view(steps, batch, -1)
+        .to(device)
+    )
     for step, tokens in enumerate(data.chunk(mesh.size(), dim=1)[dist.get_rank()], start=1):
         loss, _ = plain_step(model, optimizer, recipe.optimizer, step, tokens)
         if step == WARM_UP_STEPS:

@@ -21,12 +21,11 @@ from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.staging import Stage
-from monarch_slurm.recipe.corpus import find_corpus
+from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.recipe.stored import pin
-from monarch_slurm.train.data import Samples
+from monarch_slurm.train.language import LanguageModel
 from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.parallel import join_groups
+from monarch_slurm.train.mesh import join_groups
 from tests.support.runs import TINY
 
 MODEL = [
@@ -44,11 +43,11 @@ class Rank(Actor):
         rank, device = current_rank().rank, torch.device("cpu")
         torch.set_num_threads(1)
         recipe = load_recipe(TINY, MODEL)
-        stored = pin(recipe, find_corpus(recipe), None)
+        stored = check_launch(recipe, 1).stored
         store = dist.TCPStore("127.0.0.1", port)
         groups = join_groups(store, Layout(1, WORKERS), rank, device, timedelta(minutes=5))
-        self.learner = build_learner(stored.recipe, Samples(recipe, stored.corpus), groups)
-        self.learner.model.initialize(0)
+        self.learner = build_learner(stored.recipe, LanguageModel.of(stored, device), groups)
+        self.learner.initialize()
         self.saver = Saver(Stage(self.learner.state()), rank, device)
         self.learner.step(1, range(2), self.saver.wait_for_copy)
 

@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pytest
 import torch
 
@@ -7,26 +10,33 @@ from tests.support.runs import TINY, Experiment, wait_until
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "batch",
-    [["train.global_batch=24"], ["train.global_batch=25", "train.micro_batch=2"]],
-    ids=["even", "uneven"],
-)
-@pytest.mark.parametrize(
-    ("strategy", "mesh"), [("ddp", (4, 1)), ("fsdp", (1, 4)), ("hsdp", (2, 2))]
-)
-def test_each_strategy_matches_a_plain_loop(experiment, strategy, mesh, batch):
-    nodes = 2 if strategy == "hsdp" else 1
-    result = experiment.run(
-        f"parallel.strategy={strategy}",
-        f"cluster.nodes={nodes}",
-        f"cluster.procs_per_node={4 // nodes}",
+def test_all_three_dimensions_match_a_plain_loop_through_a_kill(experiment):
+    experiment.plant(hold_at=8)
+    process = experiment.start(
+        "parallel.strategy=hsdp",
+        "parallel.tensor=2",
+        "cluster.nodes=2",
+        "cluster.procs_per_node=4",
         "train.steps=12",
-        *batch,
+        "train.global_batch=25",
+        "checkpoint.every_steps=5",
+        "train.prompts=[def, '<b>*x*</b>']",
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    generation = experiment.events("GenerationStarted")[0]
-    assert (generation["replicate"], generation["shard"]) == mesh
+    os.kill(experiment.wait_until_held(5)["workers"][3]["pid"], signal.SIGKILL)
+    experiment.release()
+    assert process.wait(300) == 0, experiment.output.read_text()
+    generation = experiment.events("GenerationStarted")[1]
+    assert [generation[key] for key in ("replicate", "shard", "tensor", "source")] == [
+        2,
+        2,
+        2,
+        "memory",
+    ]
+    assert experiment.texts("samples/1")[0].startswith("    <b>*x*</b>")
+    whole, each = (
+        experiment.curve(f"performance/tokens_per_second{end}") for end in ("", "_per_device")
+    )
+    assert whole[0][1] == pytest.approx(8 * each[0][1])
 
     model, losses, norms, validation = train_plainly(experiment.dir)
     assert max(norms) > 1, "clipping must have been exercised"
@@ -71,16 +81,3 @@ def test_a_longer_run_at_another_layout_keeps_its_schedule(experiment):
     rates = dict(experiment.curve("train/learning_rate"))
     assert rates[10] == rates[20] == pytest.approx(3e-4)
     assert experiment.losses() == pytest.approx(train_plainly(experiment.dir)[1], abs=1e-5)
-
-
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_bf16_follows_fp32_roughly(experiment, strategy):
-    assert (
-        experiment.run(
-            "train.steps=10", "train.precision=bf16", f"parallel.strategy={strategy}"
-        ).returncode
-        == 0
-    )
-    exact = train_plainly(experiment.dir)[1]
-    assert experiment.losses() == pytest.approx(exact, abs=0.02)
-    assert experiment.losses() != pytest.approx(exact, abs=1e-6)

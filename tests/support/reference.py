@@ -3,14 +3,20 @@
 import torch
 from torch.nn import functional
 
-from monarch_slurm.recipe.stored import StoredRecipe
+from monarch_slurm.data.samples import Samples
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.data import Samples
+from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.llama import Llama
 from monarch_slurm.train.schedule import learning_rate
 
 
+def read_run(directory):
+    stored = StoredRecipe.read(RunDir(directory))
+    return stored.recipe, Samples(stored.recipe, stored.corpus, RunDir(directory).inputs)
+
+
 def mean_loss(model, tokens):
+    tokens = torch.as_tensor(tokens)
     return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
 
@@ -38,8 +44,7 @@ def plain_step(model, optimizer, config, step, tokens):
 def train_plainly(directory):
     """The model, losses, gradient norms and last validation loss of that run's recipe."""
     torch.set_num_threads(1)
-    stored = StoredRecipe.read(RunDir(directory))
-    recipe, samples = stored.recipe, Samples(stored.recipe, stored.corpus)
+    recipe, samples = read_run(directory)
     model = Llama(recipe.model)
     model.initialize(recipe.run.seed)
     optimizer = plain_adamw(model, recipe.optimizer)
@@ -50,9 +55,9 @@ def train_plainly(directory):
             optimizer,
             recipe.optimizer,
             step + 1,
-            samples.training(range(step * batch, (step + 1) * batch)),
+            samples.training(range(step * batch, (step + 1) * batch)).tokens,
         )
         for step in range(recipe.train.steps)
     ]
-    validation = mean_loss(model, samples.validation(range(samples.validation_count))).item()
+    validation = mean_loss(model, samples.validation(range(samples.validation_count)).tokens).item()
     return model, [loss for loss, _ in results], [norm.item() for _, norm in results], validation

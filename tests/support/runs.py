@@ -139,15 +139,20 @@ class Experiment:
         dcp_to_torch_save(self.checkpoint(), self.folder / "state.pt")
         return torch.load(self.folder / "state.pt")
 
-    def curve(self, tag="train/loss"):
-        """(step, value) pairs, by TensorBoard's strict loader."""
+    def _points(self, tag):
+        """By TensorBoard's strict loader."""
         from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
         events = EventAccumulator(
             str(self.dir / "tensorboard"), tensor_size_guidance={"scalars": 0}
         )
-        points = events.Reload().Tensors(tag)
-        return [(point.step, point.tensor_proto.float_val[0]) for point in points]
+        return events.Reload().Tensors(tag)
+
+    def curve(self, tag="train/loss"):
+        return [(point.step, point.tensor_proto.float_val[0]) for point in self._points(tag)]
+
+    def texts(self, tag):
+        return [point.tensor_proto.string_val[0].decode() for point in self._points(tag)]
 
     def losses(self):
         return [value for _, value in self.curve()]

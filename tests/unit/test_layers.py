@@ -4,7 +4,7 @@ from tests.support.runs import REPOSITORY
 
 # Each may import only what stands after it.
 LAYERS = ["cli", "launch", "agent", "controller", "guest", "train", "policy", "report", "slurm"]
-LAYERS += ["checkpoint", "spmd", "rdma", "planning", "data", "hub"]
+LAYERS += ["checkpoint", "spmd", "rdma", "planning", "stored", "data", "hub"]
 LAYERS += ["rocm", "recipe", "actor", "journal", "rundir", "events", "errors"]
 
 

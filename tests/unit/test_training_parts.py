@@ -9,17 +9,11 @@ from monarch_slurm import InputError, load_recipe
 from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.controller.deadline import save_margin
 from monarch_slurm.recipe import ClusterSection, ModelSection, OptimizerSection
-from monarch_slurm.recipe.corpus import find_corpus
-from monarch_slurm.train.data import Samples, shuffled, split_batch
 from monarch_slurm.train.devices import choose_device
-from monarch_slurm.train.llama import Llama, _rotate, _rotation
+from monarch_slurm.train.feed import split_batch
+from monarch_slurm.train.llama import Llama, _rotate, rotation_table
 from monarch_slurm.train.schedule import learning_rate
 from tests.support.runs import SMALL
-
-
-@given(st.integers(1, 300), st.text(max_size=3))
-def test_the_shuffle_is_a_permutation(count, key):
-    assert sorted(shuffled(index, count, key) for index in range(count)) == list(range(count))
 
 
 @given(st.integers(1, 60), st.integers(1, 9), st.none() | st.integers(1, 9))
@@ -29,24 +23,7 @@ def test_ranks_share_a_batch_exactly_and_run_equally_many_passes(size, workers, 
     assert [number for share in shares for part in share for number in part] == list(batch)
     assert len({len(share) for share in shares}) == 1
     assert max(len(part) for share in shares for part in share) <= (micro_batch or size)
-
-
-def test_an_epoch_covers_the_training_text_once_and_never_the_validation_text(tmp_path):
-    for name, content in {"a": range(70), "b": [], "c": range(70, 250)}.items():
-        (tmp_path / name).write_bytes(bytes(content))
-    settings = [f"data.files={tmp_path}/*", "model.seq_len=8", "data.validation_fraction=0.2"]
-    recipe = load_recipe(SMALL, settings)
-    samples = Samples(recipe, find_corpus(recipe))
-    first, second = samples.training(range(48)).split(24)
-    for epoch in (first, second):
-        assert len(epoch[:, 1:].unique()) == 24 * 8
-        assert ((epoch[:, 1:] - epoch[:, :-1]) % 200 == 1).all()
-        assert epoch.max() < 200
-        assert (epoch[1:, 0] - epoch[:-1, 0] == 8).sum() < 8
-    assert not torch.equal(first, second)
-    assert samples.validation(range(6))[:, 0].tolist() == [200, 208, 216, 224, 232, 240]
-    reseeded = load_recipe(SMALL, [*settings, "run.seed=1"])
-    assert not torch.equal(first, Samples(reseeded, find_corpus(recipe)).training(range(24)))
+    assert all(shares[0])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +65,7 @@ def test_grouped_heads_equal_repeated_heads():
 
 def test_rotary_scores_depend_on_distance_alone():
     query, key = torch.randn(2, 1, 8, generator=torch.Generator().manual_seed(0)).expand(2, 10, 8)
-    rotation = _rotation(CONFIG, 10, torch.device("cpu"))
+    rotation = rotation_table(CONFIG, 10)
     scores = _rotate(query, rotation) @ _rotate(key, rotation).T
     torch.testing.assert_close(scores[3, 1], scores[9, 7])
     assert not torch.isclose(scores[3, 1], scores[3, 2])

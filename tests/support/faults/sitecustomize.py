@@ -60,7 +60,7 @@ def plant(folder):
         if [self.groups.rank, number] == plan.get("raise_at"):
             raise ValueError("a planted bug")
         if number == plan.get("nan_at") and self.groups.rank == 0:
-            self.model.lm_head.register_forward_hook(lambda _, __, output: output * float("nan"))
+            self.model.norm.register_forward_hook(lambda _, __, output: output * float("nan"))
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
             time.sleep(plan.get("step_seconds", 0))
         return real_step(self, number, *args)

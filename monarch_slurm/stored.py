@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass, replace
 
+from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.corpus import Corpus
 from monarch_slurm.recipe.keys import KEYS, from_dict
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, read_json, write_json
@@ -12,21 +12,26 @@ _FIXED_KEYS = [
     *(name for name in KEYS if name.startswith("model.")),
     "run.seed",
     "train.global_batch",
-    "data.tokenizer",
+    "data.format",
+    "data.mask_documents",
     "data.validation_fraction",
 ]
+_DERIVED_KEYS = ("model.ffn_dim ", "model.head_dim ")
 
 
 @dataclass(frozen=True)
 class StoredRecipe:
     recipe: Recipe
     corpus: Corpus
+    weights: str | None = None
+    """The folder of `model.init_from`, while the run has no checkpoint."""
 
     @classmethod
     def read(cls, rundir: RunDir) -> "StoredRecipe":
         try:
             content = read_json(rundir.recipe)
-            return cls(from_dict(content["recipe"]), Corpus(**content["corpus"]))
+            corpus = Corpus.from_dict(content["corpus"])
+            return cls(from_dict(content["recipe"]), corpus, content["weights"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"Cannot read {rundir.recipe}, the record of what this run trains: {error}. "
@@ -37,15 +42,16 @@ class StoredRecipe:
         write_json(rundir.recipe, asdict(self), private=True)  # `env` may hold a secret
 
 
-def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredRecipe:
+def pin(found: StoredRecipe, earlier: StoredRecipe | None) -> StoredRecipe:
     """Fix the derived values that must not drift, and refuse what `earlier` cannot continue as."""
+    recipe, corpus = found.recipe, found.corpus
     if earlier and (kind := _kind(earlier.recipe)) != _kind(recipe):
         raise InputError(
             f"Cannot resume {recipe.run.dir} with {_kind(recipe)}: its checkpoints are those of "
             f"{kind}. Start a new run with another run.dir."
         )
     if recipe.run.has_guest:
-        return StoredRecipe(recipe, corpus)
+        return found
     model, optimizer = recipe.model, recipe.optimizer
     began_with = earlier.recipe.optimizer.schedule_steps if earlier else recipe.train.steps
     recipe = replace(
@@ -53,6 +59,7 @@ def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredR
         model=replace(
             model,
             kv_heads=model.kv_heads or model.heads,
+            head_dim=model.head_width,
             ffn_dim=model.ffn_width,
         ),
         optimizer=replace(optimizer, schedule_steps=optimizer.schedule_steps or began_with),
@@ -63,20 +70,21 @@ def pin(recipe: Recipe, corpus: Corpus, earlier: StoredRecipe | None) -> StoredR
             for name in _FIXED_KEYS
             if KEYS[name].of(earlier.recipe) != KEYS[name].of(recipe)
         ]
-        if any(change.startswith("model.dim ") for change in changes):  # it follows from dim
-            changes = [change for change in changes if not change.startswith("model.ffn_dim ")]
-        if corpus.fingerprint != earlier.corpus.fingerprint:
-            changes.append("the content of data.files has changed")
+        if any(change.startswith(("model.dim ", "model.heads ")) for change in changes):
+            changes = [change for change in changes if not change.startswith(_DERIVED_KEYS)]
+        if corpus.tokenizer != earlier.corpus.tokenizer:
+            changes.append("data.tokenizer is another")
+        elif corpus.fingerprint != earlier.corpus.fingerprint:
+            what = "data.mixture, or its files' content," if recipe.data.mixture else None
+            changes.append(f"{what or 'the content of data.files'} has changed")
         if changes:
             raise InputError(
                 f"Cannot resume {recipe.run.dir}: {'; '.join(changes)}. "
                 "Change that back, or start a new run with another run.dir."
             )
-    return StoredRecipe(recipe, corpus)
+    return replace(found, recipe=recipe)
 
 
 def _kind(recipe: Recipe) -> str:
-    run = recipe.run
-    return (
-        "a run.script" if run.script else "a run.program" if run.program else "the built-in trainer"
-    )
+    chosen = [key for key in ("run.task", "run.script", "run.program") if KEYS[key].of(recipe)]
+    return f"a {chosen[0]}" if chosen else "the built-in trainer"

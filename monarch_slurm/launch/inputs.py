@@ -1,0 +1,79 @@
+"""Gathers what a run trains from, where there is a network: model, tokenizer and data."""
+
+import os
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from monarch_slurm.data.corpus import Corpus, find_corpus
+from monarch_slurm.data.prepared import TOKENIZER
+from monarch_slurm.errors import InputError
+from monarch_slurm.hub.config import CONFIG_FILES, with_imported_model
+from monarch_slurm.hub.fetching import fetch
+from monarch_slurm.hub.weights import WEIGHT_FILES, locate_weights
+from monarch_slurm.recipe.checks import check_model
+from monarch_slurm.recipe.entry import check_entry
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir, replace_file
+from monarch_slurm.stored import StoredRecipe
+
+
+def gather(
+    recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None, scratch: Path
+) -> StoredRecipe:
+    """What it writes under `scratch` is for `install`. A run that resumes needs no network."""
+    run = recipe.run
+    for key, entry in (("task", run.task), ("script", run.script), ("program", run.program)):
+        if entry:
+            check_entry(f"run.{key}", entry, same_python=recipe.slurm.python is None)
+    if run.task and recipe.slurm.python is None:
+        _try_task(recipe)
+    if run.task or run.has_guest:
+        return StoredRecipe(recipe, Corpus())
+
+    source, weights = recipe.model.init_from, None
+    if source and earlier and source == earlier.recipe.model.init_from:
+        recipe = with_imported_model(recipe, rundir.imported_config)
+    elif source:
+        recipe = with_imported_model(recipe)  # before the large download, which it may spare
+        check_model(recipe)
+        weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
+        locate_weights(weights, recipe.model)
+        (copies := scratch / rundir.imported_config.name).mkdir()
+        for name in CONFIG_FILES:
+            if (weights / name).exists():
+                shutil.copyfile(weights / name, copies / name)
+
+    tokenizer = recipe.data.tokenizer or source
+    was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.init_from)
+    if tokenizer and tokenizer == was and (rundir.inputs / TOKENIZER).is_dir():
+        tokenizer = str(rundir.inputs / TOKENIZER)
+    corpus = find_corpus(recipe, scratch, tokenizer)
+    model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)
+    check_model(recipe := replace(recipe, model=model))
+    return StoredRecipe(recipe, corpus, str(weights) if weights else None)
+
+
+def install(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
+    if is_fresh:
+        shutil.rmtree(rundir.inputs, ignore_errors=True)
+    for folder, _, names in os.walk(scratch):
+        for name in names:
+            copy = rundir.inputs / Path(folder, name).relative_to(scratch)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(copy, Path(folder, name).read_bytes())
+
+
+def _try_task(recipe: Recipe) -> None:
+    from monarch_slurm.train.task_loading import find_task
+
+    try:
+        find_task(recipe)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        problem = f"importing {recipe.run.task} raised {type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError | NameError | SystemExit):
+            raise InputError(f"run.task: {problem}. Mend that, then start again.") from None
+        print(f"note: {problem}. It may work on a compute node.", file=sys.stderr)

@@ -1,0 +1,24 @@
+"""Keeps what torch.compile made in the run directory. Its own cache is on a node's local disk."""
+
+import contextlib
+from pathlib import Path
+
+import torch
+
+from monarch_slurm.rundir import replace_file
+
+
+def load_compiled(path: Path) -> None:
+    """Entries are found by a hash of code, shapes and versions, so stale ones are harmless."""
+    try:
+        torch.compiler.load_cache_artifacts(path.read_bytes())
+    except FileNotFoundError:
+        pass
+    except Exception as error:
+        print(f"Compiling anew, as {path} cannot be used: {error!r}")
+
+
+def keep_compiled(path: Path) -> None:
+    if made := torch.compiler.save_cache_artifacts():
+        with contextlib.suppress(OSError):
+            replace_file(path, made[0], durable=False)

@@ -1,0 +1,81 @@
+"""Completes a rank's gradients after the backward passes: their sum and their norm."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from monarch_slurm.train.mesh import Groups
+
+_BUCKET_BYTES = 64 * 1024 * 1024
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+class Gradients:
+    def __init__(self, model: nn.Module, groups: Groups) -> None:
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._copies = [groups.layout.workers // _parts(p) for p in self._parameters]
+        shards, replicas = groups.along("shard"), groups.along("replicate")
+        self._shards = shards.get_group() if shards else None
+        self._replicas = replicas.get_group() if replicas else None
+
+    def summed(self) -> list[Tensor]:
+        """This rank's parts of the global batch's gradients. A missing one counts as zero."""
+        gradients = []
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local_part(parameter.grad))
+        if self._shards:  # FSDP has summed all but the scalars, which it cannot shard
+            sum_over(self._shards, [gradient for gradient in gradients if gradient.dim() == 0])
+        if self._replicas:
+            sum_over(self._replicas, gradients)
+        return gradients
+
+    def own_square(self, gradients: list[Tensor]) -> Tensor:
+        """This rank's term of the squared norm."""
+        by_copies = defaultdict(list)
+        for copies, gradient in zip(self._copies, gradients, strict=True):
+            by_copies[copies].append(gradient)
+        terms = [
+            torch.nn.utils.get_total_norm(group, foreach=True).float().square() / copies
+            for copies, group in by_copies.items()
+        ]
+        return sum(terms[1:], terms[0])
+
+
+def _parts(parameter: Tensor) -> int:
+    if not isinstance(parameter, DTensor):
+        return 1
+    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def sum_over(group: dist.ProcessGroup, gradients: list[Tensor]) -> None:
+    """In place, and in a fixed order. torch's DDP changes it after a step, so resumes inexactly."""
+    for bucket in _buckets(gradients):
+        flat = torch.cat([gradient.flatten() for gradient in bucket])
+        dist.all_reduce(flat, group=group)
+        parts = flat.split([gradient.numel() for gradient in bucket])
+        torch._foreach_copy_(
+            bucket, [part.view_as(old) for part, old in zip(parts, bucket, strict=True)]
+        )
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket

@@ -1,0 +1,72 @@
+"""The process groups of a layout, as one DeviceMesh."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import TCPStore
+from torch.distributed.device_mesh import DeviceMesh
+
+from monarch_slurm.recipe.layout import Layout
+
+
+@dataclass(frozen=True)
+class Groups:
+    layout: Layout
+    rank: int
+    device: torch.device
+    mesh: DeviceMesh | None
+    """Its dimensions are those of `replicate`, `shard` and `tensor` that are in use."""
+
+    def along(self, name: str) -> DeviceMesh | None:
+        mesh = self.mesh
+        return mesh[name] if mesh and name in (mesh.mesh_dim_names or ()) else None
+
+    @property
+    def share(self) -> int:
+        """Which of a batch's shares this rank works on."""
+        return self.rank // self.layout.tensor
+
+
+def join_groups(
+    store: TCPStore, layout: Layout, rank: int, device: torch.device, timeout: timedelta
+) -> Groups:
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",  # torch's name for RCCL is nccl
+        store=store,
+        rank=rank,
+        world_size=layout.workers,
+        timeout=timeout,
+        device_id=device if on_gpu else None,
+    )
+    groups = form_groups(layout, rank, device, timeout)
+    # First collectives are known to hang on RCCL, and now is when we watch for it.
+    own = groups.mesh.get_all_groups() if groups.mesh else []
+    for group in dict.fromkeys([dist.group.WORLD, *own]):
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return groups
+
+
+def form_groups(layout: Layout, rank: int, device: torch.device, timeout: timedelta) -> Groups:
+    """By hand, as `init_device_mesh` would ignore the timeout."""
+    sizes = {"replicate": layout.replicate, "shard": layout.shard, "tensor": layout.tensor}
+    # FSDP is always laid over a tensor group: it casts the weights and sums the norms' gradients.
+    used = {
+        n: size for n, size in sizes.items() if size > 1 or (n == "shard" and layout.tensor > 1)
+    }
+    if not used:
+        return Groups(layout, rank, device, None)
+    grid = torch.arange(layout.workers).view(*used.values())
+    own: list[Any] = [
+        dist.group.WORLD
+        if size == layout.workers
+        else dist.new_subgroups_by_enumeration(
+            grid.movedim(dimension, -1).reshape(-1, size).tolist(), timeout
+        )[0]
+        for dimension, size in enumerate(used.values())
+    ]
+    mesh = DeviceMesh.from_group(own, device.type, grid, mesh_dim_names=tuple(used))
+    return Groups(layout, rank, device, mesh)

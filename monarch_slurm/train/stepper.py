@@ -1,0 +1,133 @@
+"""Runs a learner's steps, and reads each one's figures once the next is under way."""
+
+import math
+import resource
+from collections import deque
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.train.audit import Audit
+from monarch_slurm.train.learner import Learner
+from monarch_slurm.train.readings import Moment, Reading, now, seconds_between
+from monarch_slurm.train.reports import NonFiniteLossError, StepMetrics, StepsDone, in_step
+from monarch_slurm.train.schedule import learning_rate
+
+_MEMORY = "performance/memory_gib"
+
+
+@dataclass(frozen=True)
+class _Unread:
+    reading: Reading
+    moments: list[Moment]
+    """The step's start, and the two ends of its wait for a copy of the state."""
+    ends_grant: bool
+
+
+class Stepper:
+    def __init__(
+        self,
+        learner: Learner,
+        position: Position,
+        skipped_steps: Set[int],
+        audit: Audit | None,
+        report: Callable[[StepsDone], None],
+    ) -> None:
+        self.position = position
+        """Of the last step that has been read."""
+        self._learner = learner
+        self._recipe = learner.recipe
+        self._first_step = position.step + 1
+        self._skipped_steps = skipped_steps
+        self._audit = audit
+        self._report = report
+        self._unread: deque[_Unread] = deque()
+        self._unreported: list[StepMetrics] = []
+
+    def train(self, last_step: int, wait_for_copy: Callable[[], None]) -> None:
+        """The grant is reported at its end if the device has kept up, and else during the next."""
+        while (step := self.position.step + len(self._unread) + 1) <= last_step:
+            if step in self._skipped_steps:
+                self.settle()
+                self._advance(StepMetrics(step, 0, {"train/skipped": 1}), step == last_step)
+                continue
+            try:
+                with in_step(step):
+                    self._unread.append(self._start(step, wait_for_copy, step == last_step))
+            except Exception:
+                self.settle()  # weights that were not finite would be the true cause
+                raise
+            # A recovery is timed by its first step, and a rehearsal stops granting.
+            if step == self._first_step or self._audit:
+                self.settle()
+            elif len(self._unread) > 1:
+                self._read()
+        if self._unread and self._unread[0].reading.is_ready():
+            self._read()
+
+    def settle(self) -> Position:
+        """Read all steps. Only after that is the state known to be fit for saving."""
+        while self._unread:
+            self._read()
+        return self.position
+
+    def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> _Unread:
+        device, size = self._learner.groups.device, self._recipe.train.global_batch
+        first = self.position.samples + size * len(self._unread)
+        moments = [now(device)]
+
+        def timed_wait() -> None:
+            moments.append(now(device))
+            wait_for_copy()
+            moments.append(now(device))
+
+        figures = self._learner.step(step, range(first, first + size), timed_wait)
+        named = {f"train/{name}": figure for name, figure in figures.items()}
+        if ends_grant:
+            named[_MEMORY] = _peak_gib(device)
+        return _Unread(Reading(named, device), moments, ends_grant)
+
+    def _read(self) -> None:
+        unread, step = self._unread.popleft(), self.position.step + 1
+        scalars = unread.reading.read()
+        loss, norm = scalars["train/loss"], scalars["train/grad_norm"]
+        if not math.isfinite(loss + norm):
+            self._unread.clear()
+            with in_step(step):
+                raise NonFiniteLossError(step, loss, norm)
+        began, waited_from, waited_to = unread.moments
+        seconds = seconds_between(began, unread.reading.taken_at)
+        trained = self.position.training_seconds + seconds - seconds_between(waited_from, waited_to)
+        self.position = replace(self.position, loss=loss, training_seconds=trained)
+        rates = self._learner.task._throughput(
+            self._recipe.train.global_batch / seconds, self._learner.groups.layout.workers
+        )
+        scalars |= {f"performance/{name}": rate for name, rate in rates.items()}
+        scalars["train/learning_rate"] = learning_rate(self._recipe.optimizer, step)
+        if self._audit:
+            self._audit.note_step(step, loss)
+        self._advance(StepMetrics(step, seconds, scalars), unread.ends_grant)
+
+    def _advance(self, metrics: StepMetrics, ends_grant: bool) -> None:
+        samples = self.position.samples + self._recipe.train.global_batch
+        self.position = replace(self.position, step=metrics.step, samples=samples)
+        self._unreported.append(metrics)
+        if ends_grant:
+            done, self._unreported = self._unreported, []
+            for earlier in done if _MEMORY in metrics.scalars else ():
+                earlier.scalars[_MEMORY] = metrics.scalars[_MEMORY]
+            self._report(StepsDone(self.position, done))
+
+
+def _peak_gib(device: torch.device) -> torch.Tensor:
+    """Of the worker that used the most: device memory on GPUs, else resident memory."""
+    if device.type == "cuda":
+        own = torch.cuda.max_memory_reserved(device)
+    else:
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.full((), own / 2**30, device=device)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return peak

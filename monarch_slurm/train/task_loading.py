@@ -1,0 +1,56 @@
+"""Imports the class that `run.task` names, and gives it the recipe's options."""
+
+import difflib
+import re
+from typing import Any
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train.task import Task
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
+    """The class, and the values of its options."""
+    entry = Entry.parse(recipe.run.task or "")
+    found = getattr(entry.import_source(), entry.function or "", None)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise InputError(f"run.task: {entry} is not a subclass of monarch_slurm.Task.")
+    for name in ("model", "dataset", "loss"):
+        if getattr(found, name) is getattr(Task, name):
+            raise InputError(f"run.task: {entry} lacks the method {name}. Define it.")
+    return found, {
+        name: _option(found, name, text) for name, text in recipe.task.items() if text is not None
+    }
+
+
+def load_task(recipe: Recipe) -> Task:
+    found, options = find_task(recipe)
+    # Set on a subclass for its __init__ to see, and again for a dataclass, which sets its own.
+    task: Task = type(found.__name__, (found,), {"recipe": recipe, **options})()
+    vars(task).update(options)
+    return task
+
+
+def _option(task: type[Task], name: str, text: str) -> Any:
+    kinds = {
+        key: type(value) if value is not None else str
+        for key in dir(task)
+        if not key.startswith("_")
+        and isinstance(value := getattr(task, key), (*_KINDS, type(None)))
+    }
+    if name not in kinds:
+        nearest = difflib.get_close_matches(name, kinds, n=1)
+        known = f"Did you mean task.{nearest[0]}?" if nearest else f"It has: {', '.join(kinds)}."
+        fix = known if kinds else "Give the class an attribute of that name."
+        raise InputError(f"task.{name}: {task.__name__} has no such option. {fix}")
+    annotated = (vars(base).get("__annotations__", {}).get(name) for base in task.__mro__)
+    words = re.findall(r"\w+", str(next(filter(None, annotated), "")))  # as of `float | None`
+    kind = next((kind for kind in _KINDS if kind.__name__ in words), kinds[name])
+    try:
+        return _TRUTHS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        raise InputError(f"task.{name} must be {_KINDS[kind]}, not {text!r}.") from None

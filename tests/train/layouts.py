@@ -1,0 +1,113 @@
+"""Trains, saves and loads at many layouts in turn, on one set of forked processes.
+
+    python -m tests.train.layouts FOLDER
+
+reads the cases from FOLDER/cases.json, and leaves what rank 0 found in FOLDER/found.json.
+"""
+
+import json
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.train.language import LanguageModel
+from monarch_slurm.train.learner import build_learner
+from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.warm import warm_up
+
+RANKS, SAVED_STEP = 8, 2
+CPU = torch.device("cpu")
+
+
+def train(learner, steps):
+    size = learner.recipe.train.global_batch
+    figures = [learner.step(n, range((n - 1) * size, n * size), lambda: None) for n in steps]
+    return [{name: value.item() for name, value in step.items()} for step in figures]
+
+
+def save(learner, checkpoint):
+    stage = Stage(learner.own_state())
+    stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
+    written = [None] * dist.get_world_size()
+    own = shards.write_shard(stage.chunks, copies, checkpoint.partial, dist.get_rank())
+    dist.all_gather_object(written, own)
+    if dist.get_rank() == 0:
+        shards.describe(checkpoint, written, Position())
+        checkpoint.publish()
+        dcp_to_torch_save(checkpoint.path, checkpoint.path / "whole.pt")
+    dist.barrier()
+
+
+def whole(learner):
+    state = learner.state().items()
+    return {path: (t.full_tensor() if isinstance(t, DTensor) else t).clone() for path, t in state}
+
+
+def holds(learner, checkpoint):
+    """Whether, having loaded it, it holds what torch's own reader finds there."""
+    learner.restore(lambda state: shards.load(state, checkpoint.path))
+    saved, is_equal = torch.load(checkpoint.path / "whole.pt"), True
+    for path, tensor in whole(learner).items():
+        expected = saved
+        for key in path:
+            expected = expected[key]
+        is_equal &= torch.equal(tensor, expected)
+    return is_equal
+
+
+def serve(rank, folder, cases):
+    found = {name: {} for name in cases}
+    checkpoints = {name: Checkpoint.at(RunDir(folder / name), SAVED_STEP, 0) for name in cases}
+    for turn in ("train", "load"):
+        for name, case in cases.items():
+            layout = Layout(*case["layout"])
+            if rank >= layout.workers:
+                continue
+            store = dist.FileStore(str(folder / name / turn), layout.workers)
+            store.set_timeout(timedelta(minutes=10))
+            groups = join_groups(store, layout, rank, CPU, timedelta(minutes=10))
+            stored = StoredRecipe.read(RunDir(folder / name))
+            learner = build_learner(stored.recipe, LanguageModel.of(stored, CPU), groups)
+            later, own = range(SAVED_STEP + 1, stored.recipe.train.steps + 1), found[name]
+            if turn == "train":
+                learner.initialize()
+                own["steps"] = train(learner, range(1, SAVED_STEP + 1))
+                save(learner, checkpoints[name])
+                learner.validate()  # which must change nothing
+                own["steps"] += train(learner, later)
+                own["validation"], own["texts"] = learner.validate()
+                final = own["final"] = whole(learner)
+            else:
+                akin = [other for other in cases if cases[other]["model"] == case["model"]]
+                own["loads"] = {other: holds(learner, checkpoints[other]) for other in akin}
+                learner.restore(lambda state, name=name: shards.load(state, checkpoints[name].path))
+                own["resumed"], final = train(learner, later), own.pop("final")
+                own["differing"] = [p for p, t in whole(learner).items() if not t.equal(final[p])]
+            dist.barrier()
+            dist.destroy_process_group()
+            _clear_sharding_prop_cache()
+    if rank == 0:
+        (folder / "found.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    warm_up()
+    home = Path(sys.argv[1])
+    arguments = (home, json.loads((home / "cases.json").read_text()))
+    torch.multiprocessing.start_processes(serve, arguments, RANKS, start_method="fork")
