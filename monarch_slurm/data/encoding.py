@@ -96,7 +96,7 @@ class Encoder:
 
 def _continued(tokenizer: HubTokenizer, text: str) -> list[int]:
     """Some tokenizers put a space before a text, so its middle is encoded behind a stand-in."""
-    stand_in = "a" if text.startswith(" ") else "\n"
+    stand_in = "a" if text.startswith(" ") else "a\n"
     before, ids = _ids(tokenizer, stand_in), _ids(tokenizer, stand_in + text)
     return ids[len(before) :] if ids[: len(before)] == before else _ids(tokenizer, text)
 
