@@ -1,8 +1,9 @@
 """The `plan` command."""
 
+import contextlib
 import json
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from monarch_slurm.errors import InputError
@@ -18,7 +19,7 @@ _MEANINGS = {
     "weights": "fp32",
     "gradients": "fp32",
     "optimizer": "AdamW's two moments",
-    "gathered": "working copies of weights and gradients",
+    "copies": "gathered or cast weights, and unreduced gradients",
     "activations": "with the loss",
     "reserve": "an allowance for the allocator, RCCL and the runtime",
     "host": "this device's share of the node's, below",
@@ -47,7 +48,23 @@ def plan(arguments: Namespace) -> int:
 
 
 def _with_whole_model(recipe: Recipe) -> Recipe:
-    return recipe
+    from monarch_slurm.data.gathering import expand, own_tokenizer
+    from monarch_slurm.data.vocabulary import find_tokenizer
+    from monarch_slurm.hub.config import with_imported_model
+
+    recipe = with_imported_model(recipe)
+    if recipe.model.vocab_size:
+        return recipe
+    tokenizer = recipe.data.tokenizer
+    with contextlib.suppress(InputError):  # the data need not be here yet
+        tokenizer = tokenizer or own_tokenizer(expand([*recipe.data.files, *recipe.data.mixture]))
+    if tokenizer is None:
+        raise InputError(
+            "The vocabulary's size is unknown: the data is missing, or names no tokenizer. "
+            "Add model.vocab_size=N, or data.tokenizer=bytes or a Hugging Face name."
+        )
+    size = find_tokenizer("data.tokenizer", tokenizer).size
+    return replace(recipe, model=replace(recipe.model, vocab_size=size))
 
 
 def _as_json(recipe: Recipe, plan: Plan) -> dict[str, Any]:

@@ -44,7 +44,8 @@ def device_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
 
 def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
     procs = procs_per_node(recipe, gpu)
-    state = procs * 12 * parameter_count(recipe.model) // layout.per_replica
+    # Replicas share out the saving of one copy of the weights and both moments.
+    state = procs * 12 * parameter_count(recipe.model) // layout.workers
     has_buddy = layout.workers > procs
     parts = {
         "processes": procs * PROCESS_BYTES,

@@ -1,34 +1,147 @@
-"""The tensors on one device at the peak of a training step."""
+"""The tensors on one device at the peak of a step. It mirrors train/, and traces check that."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 
+_FP32 = 4
+
 
 @dataclass(frozen=True)
 class Tensors:
+    """In bytes."""
+
     weights: int
     gradients: int
     optimizer: int
-    gathered: int
+    copies: int
+    """Weights that are gathered or cast, and gradients that are not yet reduced."""
     activations: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
 
 
 def parameter_count(model: ModelSection) -> int:
-    kv = (model.kv_heads or model.heads) * model.head_width
-    block = model.dim * (2 * model.heads * model.head_width + 2 * kv + 3 * model.ffn_width + 2)
-    return model.layers * block + model.dim * (model.vocabulary * (2 - model.tie_embeddings) + 1)
+    return model.layers * _block_parameters(model) + _root_parameters(model)
 
 
 def micro_batch_of(recipe: Recipe, layout: Layout) -> int:
-    share = -(-recipe.train.global_batch // layout.data_parallel)
-    return min(recipe.train.micro_batch or share, share)
+    """A worker's share is cut into equal passes, which may be smaller than the recipe's limit."""
+    return -(-_share(recipe, layout) // _passes(recipe, layout))
 
 
 def peak_tensors(recipe: Recipe, layout: Layout) -> Tensors:
-    model = recipe.model
-    own = 4 * parameter_count(model) // layout.per_replica
-    tokens = micro_batch_of(recipe, layout) * model.seq_len // layout.tensor
-    kept = {"none": 40, "selective": 20, "full": 2}[recipe.train.activation_checkpointing]
-    return Tensors(own, own, 2 * own, 0, tokens * model.dim * model.layers * kept)
+    """The fullest of the moments at which a step can peak."""
+    model, tensor = recipe.model, layout.tensor
+    width = _FP32 if recipe.train.precision == "fp32" else 2
+    own = _FP32 * parameter_count(model) // layout.per_replica
+    own_root = _FP32 * _root_parameters(model) // layout.per_replica
+    block, root = _block_parameters(model) // tensor, _root_parameters(model) // tensor
+    head = model.vocabulary * model.dim // tensor
+    activations = _activations(recipe, layout, width)
+    is_accumulating = _passes(recipe, layout) > 1
+
+    # The copies that the forward pass leaves, those that outlast the backward pass, and those
+    # that come on top in the loss, in a block's backward pass and in the embedding's.
+    if layout.per_replica == 1:
+        cast = width * (width != _FP32)  # by autocast
+        held, lasting, in_use = cast * block * model.layers, 0, 0
+        in_loss, in_block = (
+            (cast + _FP32) * head,
+            cast * block + _FP32 * model.dim * model.ffn_width,
+        )
+        in_embedding = _FP32 * head * (is_accumulating + model.tie_embeddings)
+    else:
+        is_kept = recipe.parallel.zero_stage == 2
+        in_use = width * (root + block)
+        held = width * (root + block * model.layers) if is_kept else in_use
+        lasting = held if is_kept and is_accumulating else 0
+        in_loss, in_block = _FP32 * head, width * (head + block) + _FP32 * block
+        # Each rank of a tensor group makes the whole embedding's gradient, and then cuts it.
+        uncut = width * head * tensor * (tensor > 1)
+        gathered = 0 if lasting else width * root
+        in_embedding = width * root + max(_FP32 * root, gathered + uncut + _FP32 * block)
+
+    def moment(gradients: int, copies: int, live: int) -> Tensors:
+        return Tensors(own, own if is_accumulating else gradients, 2 * own, copies, live)
+
+    all_kept = activations.mask + model.layers * activations.kept
+    chunk = min(model.loss_chunk_tokens, micro_batch_of(recipe, layout) * model.seq_len)
+    logits = _FP32 * chunk * model.vocabulary // tensor
+    # The logits, their softmax and the gradient of each; or the output layer's gradient.
+    loss = activations.in_loss + max((4 + (tensor > 1)) * logits, logits // 2 + width * head)
+    one_block = activations.mask + activations.kept + activations.in_block
+    moments = (
+        moment(0, held + in_loss, all_kept + loss),
+        moment(0, held + in_block, all_kept + activations.in_block),
+        moment(own - own_root, (lasting or in_use) + in_block, one_block),
+        moment(own, lasting + in_embedding, 0),
+    )
+    return max(moments, key=lambda tensors: tensors.total)
+
+
+@dataclass(frozen=True)
+class _Activations:
+    """In bytes, for one micro-batch."""
+
+    kept: int
+    """By each block, for its backward pass."""
+    in_block: int
+    """On top of that, during one block's backward pass."""
+    in_loss: int
+    mask: int
+
+
+def _activations(recipe: Recipe, layout: Layout, width: int) -> _Activations:
+    model, samples = recipe.model, micro_batch_of(recipe, layout)
+    tokens = samples * model.seq_len
+    is_autocast = layout.per_replica == 1 and width != _FP32
+    # A tensor group splits all but `whole`, the input and output of attention and of the MLP.
+    whole = tokens * width * model.dim
+    query, key, ffn = (
+        tokens * width * size // layout.tensor
+        for size in (*_attention_widths(model), model.ffn_width)
+    )
+    residual_fp32 = tokens * _FP32 * model.dim // layout.tensor
+    residual = residual_fp32 if is_autocast else whole // layout.tensor
+    norm = 2 * residual_fp32
+    is_repeated = recipe.data.mask_documents or width == _FP32
+    inputs = (5 if is_autocast else 2) * whole  # autocast makes a copy for each projection
+    everything = 2 * norm + inputs + 2 * query + 2 * (query if is_repeated else key) + 4 * ffn
+    products = 2 * (whole + query + key + ffn)
+    kept, recomputed = {
+        "none": (everything, 0),
+        "selective": (residual + products, everything - products),
+        "full": (residual, everything),
+    }[recipe.train.activation_checkpointing]
+    return _Activations(
+        kept=kept,
+        in_block=recomputed + 2 * ffn + 2 * residual,
+        in_loss=norm + 2 * whole + (residual if is_autocast or layout.tensor > 1 else 0),
+        mask=tokens * model.seq_len * width * recipe.data.mask_documents,
+    )
+
+
+def _share(recipe: Recipe, layout: Layout) -> int:
+    return -(-recipe.train.global_batch // layout.data_parallel)
+
+
+def _passes(recipe: Recipe, layout: Layout) -> int:
+    share = _share(recipe, layout)
+    return -(-share // (recipe.train.micro_batch or share))
+
+
+def _attention_widths(model: ModelSection) -> tuple[int, int]:
+    return model.heads * model.head_width, (model.kv_heads or model.heads) * model.head_width
+
+
+def _block_parameters(model: ModelSection) -> int:
+    return model.dim * (2 * sum(_attention_widths(model)) + 3 * model.ffn_width + 2)
+
+
+def _root_parameters(model: ModelSection) -> int:
+    """The embedding, the last norm and the output layer."""
+    return model.dim * (model.vocabulary * (2 - model.tie_embeddings) + 1)

@@ -49,13 +49,17 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
     wants_whole_nodes = recipe.parallel.strategy == "hsdp"
 
     def preference(plan: Plan) -> tuple[int, ...]:
-        size = plan.layout.per_replica
+        size, tensor = plan.layout.per_replica, plan.layout.tensor
+        is_in_hive = hive % size == 0
         return (
-            0 if plan.fits else plan.device.excess + plan.host_excess,
-            -(plan.tightest != plan.layout),
-            size % procs != 0 if wants_whole_nodes else hive % size != 0,
+            plan.device.excess + plan.host_excess,
+            plan.tightest == plan.layout,  # it cannot shrink
+            wants_whole_nodes and size % procs != 0,
+            not is_in_hive,
+            # A shard group's collectives run beside the computing, and a tensor group's stall it.
+            tensor if is_in_hive else 0,
             size,
-            plan.layout.tensor,
+            tensor,
         )
 
     return min(plans, key=preference)

@@ -1,0 +1,15 @@
+# Pre-trains Llama 3 70B on 16 nodes of eight MI300X. llama3_8b.yaml says how to prepare the data.
+base: llama3_8b_16_nodes.yaml
+
+model:
+  # init_from: meta-llama/Meta-Llama-3-70B  # continues from Meta's weights; lower optimizer.lr too
+  dim: 8192
+  layers: 80
+  heads: 64
+  ffn_dim: 28672
+
+train:
+  activation_checkpointing: full
+
+optimizer:
+  lr: 1.5e-4

@@ -1,0 +1,84 @@
+"""Runs the real learner on fake tensors as rank 0 of a fake world, under torch's memory tracker."""
+
+import gc
+from dataclasses import replace
+from datetime import timedelta
+from unittest.mock import patch
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from monarch_slurm.data.samples import Batch
+from monarch_slurm.planning.choice import named_gpu
+from monarch_slurm.planning.device import micro_batch_of, peak_tensors
+from monarch_slurm.planning.search import best_plan
+from monarch_slurm.train.language import LanguageModel
+from monarch_slurm.train.learner import build_learner
+from monarch_slurm.train.mesh import form_groups
+
+CPU = torch.device("cpu")
+
+
+class Zeros:
+    validation_count = 0
+
+    def __init__(self, recipe):
+        self._length, self._is_masked = recipe.model.seq_len, recipe.data.mask_documents
+
+    def training(self, numbers):
+        tokens = numpy.zeros((len(numbers), self._length + 1), numpy.int64)
+        return Batch(tokens, None, tokens[:, 1:].astype(numpy.int32) if self._is_masked else None)
+
+
+class TotalTracker(MemTracker):
+    """Without the accounts by module, which refuse a second forward pass."""
+
+    def _pre_fw_hook(self, *_):
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+
+
+def estimated_and_traced(recipe):
+    """The planned layout, and the bytes of its peak by the estimate and by the tracker."""
+    plan = best_plan(recipe, named_gpu(recipe), recipe.cluster.nodes)
+    estimate = peak_tensors(plan.recipe, plan.layout).total
+    return plan.layout, estimate, traced_peak(plan.recipe, plan.layout)
+
+
+def traced_peak(recipe, layout):
+    train = recipe.train
+    precision = "bf16" if train.precision == "auto" else train.precision  # as on a GPU
+    # A third micro-batch would repeat the second.
+    samples = min(train.global_batch, 2 * micro_batch_of(recipe, layout) * layout.data_parallel)
+    optimizer = replace(recipe.optimizer, schedule_steps=train.steps)
+    recipe = replace(recipe, train=replace(train, precision=precision), optimizer=optimizer)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.workers)
+    gc.disable()  # so that what only the collector frees counts, and counts every time
+    try:
+        groups = form_groups(layout, 0, CPU, timedelta(minutes=1))
+        with (
+            _outside_the_trace(DeviceMesh, "_concatenate"),  # needs real tensors of ranks
+            # DTensor finds shapes with whole tensors that a real run never allocates.
+            _outside_the_trace(ShardingPropagator, "_propagate_tensor_meta_non_cached"),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            learner = build_learner(recipe, LanguageModel(recipe, Zeros(recipe)), groups)
+            tracker = TotalTracker()
+            tracker.track_external(*learner.state().values())
+            with tracker:
+                learner.step(1, range(samples), lambda: None)
+        return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
+    finally:
+        gc.enable()
+        dist.destroy_process_group()
+
+
+def _outside_the_trace(owner, name):
+    return patch.object(owner, name, unset_fake_temporarily()(getattr(owner, name)))
