@@ -4,7 +4,6 @@ The module's `warm_up()` prepares it, and its `probe()` must succeed in a fork, 
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import select
@@ -16,6 +15,7 @@ from collections.abc import Callable
 
 from monarch_slurm.actor import proc
 from monarch_slurm.actor.child import Descriptors
+from monarch_slurm.actor.importing import lasting_objects
 
 NUMBER = struct.Struct("i")
 _PROBE_SECONDS = 120
@@ -79,12 +79,11 @@ def _report_exits(outlets: dict[int, int]) -> None:
 
 
 def main(descriptor: int, module_name: str) -> None:
-    module = importlib.import_module(module_name)
-    module.warm_up()
+    with lasting_objects():
+        module = importlib.import_module(module_name)
+        module.warm_up()
     if problem := _why_forking_is_unsafe(module.probe):
         sys.exit(f"Workers will not be forked: {problem}.")
-    gc.collect()
-    gc.freeze()  # or each fork's first collection would copy all the pages
     ends = _serve(socket.socket(fileno=descriptor))
     for stream, given in ((1, ends.stdout), (2, ends.stderr)):
         os.dup2(given, stream)

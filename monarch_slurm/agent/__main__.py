@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 
+from monarch_slurm.actor.importing import lasting_objects
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.agent.head import start_controller
 from monarch_slurm.rundir import RunDir
@@ -22,7 +23,8 @@ def serve(rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals) -> N
     # torch would print a native stack trace whenever the controller closes its store.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Imported here, because torch takes seconds that the controller can use for the same.
-    from monarch_slurm.agent.duty import Agent
+    with lasting_objects():
+        from monarch_slurm.agent.duty import Agent
 
     Agent(rundir, job_epoch, node, controller, inherited).serve()
 

@@ -9,6 +9,7 @@ import sys
 import traceback
 
 from monarch_slurm import events, policy
+from monarch_slurm.actor.importing import lasting_objects
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.controller import rendezvous
 from monarch_slurm.controller.authority import Authority
@@ -45,9 +46,10 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
             return
 
     # These import torch, which takes seconds. The agents can join before the rest is imported.
-    from monarch_slurm.actor.console import open_console
-    from monarch_slurm.actor.network import Hub
-    from monarch_slurm.controller.output import keep_output
+    with lasting_objects():
+        from monarch_slurm.actor.console import open_console
+        from monarch_slurm.actor.network import Hub
+        from monarch_slurm.controller.output import keep_output
 
     hub = Hub(address, host, nodes, recipe.recovery.heartbeat_timeout)
     keep_output(hub, rundir)
@@ -55,8 +57,9 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
     authority.journal.require_current()
     rendezvous.publish(rundir, job_epoch, hub.invitation, console)
 
-    from monarch_slurm.controller.setting import Knowledge, Setting
-    from monarch_slurm.controller.supervisor import Supervisor
+    with lasting_objects():
+        from monarch_slurm.controller.setting import Knowledge, Setting
+        from monarch_slurm.controller.supervisor import Supervisor
 
     history = History.read(rundir)
     setting = Setting(
