@@ -55,15 +55,15 @@ def remedies(recipe: Recipe, plan: Plan) -> list[str]:
     kinds = [kind for kind in _kinds(recipe, plan) if kind]
     doubled = (plan.nodes << times for times in range(1, _MOST_NODES.bit_length()))
     more_nodes = [{"cluster.nodes": nodes} for nodes in doubled if nodes <= _MOST_NODES]
-    found = [change for kind in (*kinds, more_nodes) for change in first(kind)]
-    if not found:
-        utmost = {key: value for kind in kinds for key, value in kind[-1].items()}
-        found = first(utmost | nodes for nodes in [{}, *more_nodes])
-    for change in found:
-        for key in list(change):
+    utmost = {key: value for kind in kinds for key, value in kind[-1].items()}
+    found = [change for kind in kinds for change in first(kind)]
+    found = (found or first(utmost | nodes for nodes in [{}, *more_nodes])) + first(more_nodes)
+    for change in found:  # down to the keys that are needed
+        for key in reversed(list(change)):
             if fits({other: value for other, value in change.items() if other != key}):
                 del change[key]
-    return [" ".join(_override(*item) for item in change.items()) for change in found]
+    lines = (" ".join(_override(*item) for item in change.items()) for change in found)
+    return list(dict.fromkeys(lines))
 
 
 def _kinds(recipe: Recipe, plan: Plan) -> Iterator[list[Change]]:

@@ -99,6 +99,7 @@ def test_the_smallest_cluster_must_fit_too():
         ),
         ("llama3_70b", "cluster.nodes=1 cluster.gpu=mi250x", "cluster.nodes="),
         ("llama3_70b", "parallel.shard=1 model.layers=120 cluster.nodes=1", "auto cluster.nodes"),
+        ("llama3_8b", "train.micro_batch=8 parallel.tensor=1 slurm.extra.mem=9G", "=1 slurm"),
         ("llama3_8b", "slurm.extra.mem=64G", "slurm.extra.mem="),
     ],
 )
