@@ -14,7 +14,7 @@ READY := $(VENV)/.ready-$(TORCH)
 FIND_TORCH := import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 OTHER_REQUIREMENTS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-  print(*(r for r in project["dependencies"] + project["optional-dependencies"]["dev"] if not r.startswith("torch==")), sep="\n")
+  print(*(r for r in project["dependencies"] + sum(project["optional-dependencies"].values(), []) if not r.startswith("torch==")), sep="\n")
 REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using torch", version); \
   version.startswith("$(TORCH_VERSION)") or print("Only torch $(TORCH_VERSION) is tested; run `make test`."); \
   "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")

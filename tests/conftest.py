@@ -10,6 +10,8 @@ pytest.register_assert_rewrite("tests.support")
 # The suite may itself run in a job, which `run` would adopt.
 for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
     del os.environ[name]
+# The tests start thousands of processes, and each would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture

@@ -13,10 +13,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
-from monarch_slurm.checkpoint.staging import Chunk, StatePath
+from monarch_slurm.checkpoint.staging import Chunk, StatePath, locate
 from monarch_slurm.rundir import replace_file
 
 _METADATA = ".metadata"
@@ -113,8 +114,32 @@ def find_mismatch(state: Mapping[StatePath, torch.Tensor], directory: Path) -> s
     return None
 
 
+class _PartsPlanner(dcp.DefaultLoadPlanner):
+    """Reads the part of each tensor that `locate` names."""
+
+    def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = {".".join(path): tensor for path, tensor in state.items() if tensor.numel()}
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        reads = []
+        for key, tensor in self._tensors.items():
+            saved = self.metadata.state_dict_metadata.get(key)
+            if not isinstance(saved, metadata.TensorStorageMetadata) or saved.size != tensor.shape:
+                raise ValueError(f"The checkpoint has no {key} of shape {list(tensor.shape)}.")
+            local, offsets = locate(tensor)
+            if local.numel():
+                chunk = metadata.ChunkStorageMetadata(torch.Size(offsets), local.shape)
+                reads += create_read_items_for_chunk_list(key, saved, [chunk])
+        return dcp.LoadPlan(reads)
+
+    def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
+        return locate(self._tensors[index.fqn])[0]
+
+
 def load(state: Mapping[StatePath, torch.Tensor], directory: Path) -> None:
     """Fill this rank's part of each tensor in place, whatever layout wrote the checkpoint."""
-    flat = {".".join(path): tensor.detach() for path, tensor in state.items() if tensor.numel()}
+    reader = dcp.FileSystemReader(directory)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
-        dcp.load(flat, storage_reader=dcp.FileSystemReader(directory), no_dist=True)
+        dcp.load({}, storage_reader=reader, planner=_PartsPlanner(state), no_dist=True)

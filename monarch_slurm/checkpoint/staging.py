@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 StatePath: TypeAlias = tuple[str, ...]
 """The keys that lead to a tensor in the nested state dict."""
@@ -83,9 +84,19 @@ def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """This rank's part of a tensor, and where in the whole it starts."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), (0,) * tensor.dim()
-    chunk = tensor.__create_chunk_list__()[0]
-    with torch.no_grad():
-        return tensor.to_local().detach(), tuple(chunk.offsets)
+    # torch's own answer is wrong for uneven rows that are split for a tensor group and for FSDP.
+    offsets, shape, mesh = [0] * tensor.dim(), list(tensor.shape), tensor.device_mesh
+    splits = zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True)
+    for placement, parts, index in sorted(splits, key=lambda s: isinstance(s[0], _StridedShard)):
+        if isinstance(placement, Shard | _StridedShard):
+            length = shape[placement.dim]
+            first, end = (min(place * -(-length // parts), length) for place in (index, index + 1))
+            offsets[placement.dim] += first
+            shape[placement.dim] = end - first
+    local = tensor._local_tensor.detach()
+    if local.numel() and list(local.shape) != shape:
+        raise ValueError(f"A shard of shape {list(local.shape)} does not fit {tensor._spec}.")
+    return local, tuple(offsets)
 
 
 def is_saved_by(rank: int, tensor: torch.Tensor) -> bool:

@@ -37,10 +37,6 @@ class Corpus:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Corpus":
-        if values.get("sizes"):  # as release 0.1 recorded its text files
-            files = values["files"]
-            parts = [Part("bytes", *file) for file in zip(files, values["sizes"], strict=True)]
-            return cls(files, [Source("data.files", 1, parts)], values["fingerprint"], BYTES, 256)
         sources = [
             Source(source["name"], source["share"], [Part(**part) for part in source["parts"]])
             for source in values.get("sources", [])
@@ -129,8 +125,6 @@ def _fingerprint(sources: list[Source], tokenizer: str | None, home: Path) -> st
             for excerpt in part.excerpts(home):
                 digest.update(excerpt)
         digests.append((source.share, digest.hexdigest()))
-    if len(sources) == 1 and tokenizer == BYTES:
-        return digests[0][1]  # as in release 0.1, whose runs can so be resumed
     return hashlib.sha256(repr((digests, tokenizer)).encode()).hexdigest()
 
 

@@ -36,6 +36,9 @@ def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
             raise InputError(f"{key}: {folder} is not a folder. Name a folder, or a hub name.")
         return folder
     hub = require("huggingface_hub", f"{key}={source}")
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     name, _, revision = source.partition("@")
     wanted = {
         "revision": revision or None,
@@ -43,13 +46,13 @@ def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
         "ignore_patterns": ["*/*"],
     }
     if not os.isatty(2):
-        hub.utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         return Path(hub.snapshot_download(name, **wanted))
     except Exception as error:  # the hub's and its HTTP client's have no common root
-        if isinstance(error, hub.errors.GatedRepoError):
+        if isinstance(error, errors.GatedRepoError):
             fix = "Accept its terms on the hub, and log in with `hf auth login`."
-        elif isinstance(error, hub.errors.LocalEntryNotFoundError):
+        elif isinstance(error, errors.LocalEntryNotFoundError):
             fix = "On a machine with a network, `monarch-slurm submit --dry-run` downloads it."
         else:
             fix = "Check the name, and log in with `hf auth login` if it is private."

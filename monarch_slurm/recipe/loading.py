@@ -108,7 +108,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
         for name in reversed(setting.path):
             value = {name: value}
         try:
-            config = OmegaConf.merge(config, value)
+            config.merge_with(value)
         except OmegaConfBaseException as error:
             raise _refusal(setting, error) from None
     try:

@@ -207,7 +207,7 @@ class ClusterSection:
     device: str = setting("auto", choices=("auto", "cpu", "gpu"))
     """`auto` uses GPUs where torch finds them, and requires them where the job asked for them."""
     gpu: str | None = setting(None, auto=True)
-    """The Instinct GPU to plan for, such as `mi300x`. `auto` is `slurm.gpus_per_node`'s type."""
+    """The GPU to plan for, such as `mi300x`, or `none`. `auto` is `slurm.gpus_per_node`'s type."""
     threads_per_proc: int | None = setting(None, least=1, auto=True)
     """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
     interface: str | None = setting(None, auto=True)

@@ -1,6 +1,7 @@
 """One rank's model and optimizer, and the step that trains them. It knows nothing of actors."""
 
 import contextlib
+import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -94,10 +95,13 @@ class Learner:
         """Replicas hold the same tensors, so they share out the saving of one copy."""
         layout = self.groups.layout
         replica, place = divmod(self.groups.rank, layout.per_replica)
-        shared_out = list(self.state().items())[replica :: layout.replicate]
-        own = [(path, tensor) for path, tensor in shared_out if is_saved_by(place, tensor)]
-        # What is not sharded lies together, as every rank reads it.
-        return dict(sorted(own, key=lambda item: item[1].dim() > 0))
+        own, loads = [], [(0, number) for number in range(layout.replicate)]
+        for path, tensor in sorted(self.state().items(), key=lambda item: -item[1].numel()):
+            load, least_loaded = loads[0]
+            heapq.heapreplace(loads, (load + tensor.numel(), least_loaded))
+            if least_loaded == replica and is_saved_by(place, tensor):
+                own.append((path, tensor))
+        return dict(own)  # the scalars, which every rank reads, so lie together at the end
 
     def initialize(self) -> None:
         # Ranks that hold the same part draw the same numbers, and others draw others.

@@ -9,18 +9,20 @@ import json
 import os
 import sys
 from datetime import timedelta
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+from monarch_slurm.actor.importing import lasting_objects
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.staging import Stage, locate
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
@@ -52,21 +54,24 @@ def save(learner, checkpoint):
     dist.barrier()
 
 
-def whole(learner):
-    state = learner.state().items()
-    return {path: (t.full_tensor() if isinstance(t, DTensor) else t).clone() for path, t in state}
+def parts(learner):
+    return {path: locate(tensor)[0].clone() for path, tensor in learner.state().items()}
+
+
+def on_all_ranks(is_true):
+    dist.all_reduce(votes := torch.tensor(int(not is_true)))
+    return not votes
 
 
 def holds(learner, checkpoint):
     """Whether, having loaded it, it holds what torch's own reader finds there."""
     learner.restore(lambda state: shards.load(state, checkpoint.path))
     saved, is_equal = torch.load(checkpoint.path / "whole.pt"), True
-    for path, tensor in whole(learner).items():
-        expected = saved
-        for key in path:
-            expected = expected[key]
-        is_equal &= torch.equal(tensor, expected)
-    return is_equal
+    for path, tensor in learner.state().items():
+        local, offsets = locate(tensor)
+        place = tuple(slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
+        is_equal &= local.equal(reduce(getitem, path, saved)[place]) or not local.numel()
+    return on_all_ranks(is_equal)
 
 
 def serve(rank, folder, cases):
@@ -90,13 +95,15 @@ def serve(rank, folder, cases):
                 learner.validate()  # which must change nothing
                 own["steps"] += train(learner, later)
                 own["validation"], own["texts"] = learner.validate()
-                final = own["final"] = whole(learner)
+                own["final"] = parts(learner)
             else:
                 akin = [other for other in cases if cases[other]["model"] == case["model"]]
                 own["loads"] = {other: holds(learner, checkpoints[other]) for other in akin}
                 learner.restore(lambda state, name=name: shards.load(state, checkpoints[name].path))
                 own["resumed"], final = train(learner, later), own.pop("final")
-                own["differing"] = [p for p, t in whole(learner).items() if not t.equal(final[p])]
+                own["is_exact"] = on_all_ranks(
+                    all(t.equal(final[p]) for p, t in parts(learner).items())
+                )
             dist.barrier()
             dist.destroy_process_group()
             _clear_sharding_prop_cache()
@@ -107,7 +114,8 @@ def serve(rank, folder, cases):
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    warm_up()
+    with lasting_objects():
+        warm_up()
     home = Path(sys.argv[1])
     arguments = (home, json.loads((home / "cases.json").read_text()))
     torch.multiprocessing.start_processes(serve, arguments, RANKS, start_method="fork")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from monarch_slurm import load_recipe
 from monarch_slurm.launch.preflight import check_launch
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.slow
 # No size divides evenly that need not.
 COMMON = "train.steps=4 train.global_batch=9 train.eval_samples=5 train.sample_tokens=3"
 COMMON += " model.heads=8 model.kv_heads=4 model.vocab_size=259 model.ffn_dim=44 optimizer.lr=1e-2"
+COMMON += " optimizer.warmup_steps=2 model.layers=1"
 TIED = "model.tie_embeddings=true model.head_dim=6"
 CASES = {
     "alone": ((1, 1, 1), "", ""),
@@ -60,6 +62,9 @@ def test_each_layout_matches_a_plain_loop_resumes_exactly_and_loads_the_others(t
                     norms, rel=1e-4
                 )
                 assert found["validation"] == {"loss": pytest.approx(validation, abs=1e-5)}
-                assert found["texts"] == results[next(iter(found["loads"]))]["texts"]
-            assert (found["resumed"], found["differing"]) == (found["steps"][2:], [])
+                simplest = next(iter(found["loads"]))
+                assert found["texts"] == results[simplest]["texts"]
+                saved = [torch.load(*tmp_path.glob(f"{n}/*/*/whole.pt")) for n in (name, simplest)]
+                torch.testing.assert_close(*saved, atol=1e-4, rtol=0)
+            assert (found["resumed"], found["is_exact"]) == (found["steps"][2:], True)
             assert len(found["loads"]) > 1 and all(found["loads"].values()), found["loads"]

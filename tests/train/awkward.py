@@ -1,0 +1,67 @@
+"""A task with all that a model may have and the example has not."""
+
+import torch
+from torch import nn
+
+from monarch_slurm import Task
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+        self.gain = nn.Parameter(torch.ones(()))
+        self.sometimes = nn.Parameter(torch.zeros(6))
+
+    def forward(self, x, is_rare):
+        x = x + self.gain * self.linear(x).tanh()
+        return x + is_rare[:, None] * self.sometimes if is_rare.any() else x
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(3))
+        self.layers[2].linear.weight = self.layers[0].linear.weight
+        self.frozen = nn.Linear(6, 1).requires_grad_(False)
+        self.register_buffer("passes", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        self.passes = self.passes + self.training
+        is_rare = x[:, 0] > 1
+        for layer in self.layers:
+            x = layer(x, is_rare)
+        return self.frozen(x)[:, 0]
+
+
+class Awkward(Task):
+    size = 50
+    momentum: float | None = None
+
+    def model(self):
+        return Net()
+
+    def dataset(self):
+        inputs = torch.randn(self.size, 6, generator=torch.Generator().manual_seed(1))
+        return [{"x": x, "y": x.sum(), "weight": x[1].abs()} for x in inputs]
+
+    def loss(self, model, batch):
+        errors, weights = (model(batch["x"]) - batch["y"]).square(), batch["weight"]
+        return {"loss": errors @ weights / weights.sum(), "weight": weights.sum()}
+
+    def optimizer(self, model):
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        return torch.optim.NAdam(trained, lr=0.02, betas=(self.momentum, 0.9), foreach=True)
+
+    def state(self, model):
+        self.average = torch.zeros_like(model.layers[1].linear.weight)
+        self.updates = torch.zeros(())
+        return {"average": self.average, "updates": self.updates}
+
+    def after_step(self, model, step):
+        self.average.lerp_(model.layers[1].linear.weight, 0.1)
+        self.updates += 1
+
+
+class NoLoss(Task):
+    model, dataset = Awkward.model, Awkward.dataset

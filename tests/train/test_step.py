@@ -1,0 +1,155 @@
+"""The step on one rank: its loss, its memory, and how little it waits for the device."""
+
+import copy
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from monarch_slurm import load_recipe
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.recipe import ModelSection
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.train.language import LanguageModel, flops_per_token
+from monarch_slurm.train.learner import build_learner
+from monarch_slurm.train.llama import Llama
+from monarch_slurm.train.loss import IGNORED, summed_loss
+from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.readings import Reading
+from monarch_slurm.train.reports import NonFiniteLossError
+from monarch_slurm.train.stepper import Stepper
+from tests.support.reference import train_plainly
+from tests.support.runs import SMALL, Experiment
+
+CPU = torch.device("cpu")
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.seen.append((str(operation), getattr(result, "shape", ())))
+        return result
+
+
+@pytest.fixture
+def learner_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    groups = join_groups(dist.HashStore(), Layout(1, 1), 0, CPU, timedelta(minutes=1))
+
+    def build(*settings):
+        launch = check_launch(load_recipe(SMALL, [f"run.dir={tmp_path}/run", *settings]), 1)
+        task = LanguageModel.of(launch.stored, CPU)
+        learner = build_learner(launch.stored.recipe, task, groups)
+        learner.initialize()
+        return learner
+
+    yield build
+    dist.destroy_process_group()
+
+
+def test_the_loss_and_its_gradients_never_need_all_logits():
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 15, 8, requires_grad=True), torch.randn(99, 8, requires_grad=True)]
+    targets = torch.randint(99, (2, 15)).where(torch.rand(2, 15) < 0.7, IGNORED)
+    plain = functional.cross_entropy(functional.linear(*inputs).mT, targets, reduction="sum")
+    with Operations() as operations:
+        loss = summed_loss(*inputs, targets, chunk_tokens=4)
+        gradients = torch.autograd.grad(loss / 3, inputs)
+    torch.testing.assert_close((loss, gradients), (plain, torch.autograd.grad(plain / 3, inputs)))
+    assert (
+        max(shape[0] for _, shape in operations.seen if shape[1:] == (99,)) == 8
+    )  # the head, turned
+
+
+def test_masked_documents_are_read_as_if_alone():
+    model = Llama(ModelSection(dim=32, layers=2, heads=4, kv_heads=2))
+    tokens, documents = torch.arange(9)[None], torch.tensor([[0] * 4 + [1] * 5])
+    apart = torch.cat([model(tokens[:, :4]), model(tokens[:, 4:])], 1)
+    torch.testing.assert_close(model(tokens, documents=documents), apart)
+    assert not torch.allclose(model(tokens), apart, atol=1e-3)
+
+
+def test_the_loss_is_the_mean_over_the_counted_tokens_of_the_whole_batch(learner_for):
+    learner = learner_for("train.micro_batch=2", "train.global_batch=6")
+    samples, plain = learner.task.samples, copy.deepcopy(learner.model)
+    read, counted = samples.training, torch.arange(16) < torch.tensor([0, 0, 1, 3, 9, 16])[:, None]
+    samples.training = lambda numbers: read(numbers)._replace(
+        counted=counted[list(numbers)].numpy()
+    )
+    figures = learner.step(1, range(6), lambda: None)
+    tokens = torch.from_numpy(read(range(6)).tokens)
+    loss = functional.cross_entropy(plain(tokens[:, :-1])[counted], tokens[:, 1:][counted])
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, plain.parameters()))
+    torch.testing.assert_close(figures, {"loss": loss, "grad_norm": norm})
+
+
+def test_recomputation_repeats_all_matrix_products_or_none(learner_for):
+    counts = {}
+    for mode in ("none", "selective", "full"):
+        learner = learner_for(f"train.activation_checkpointing={mode}")
+        with Operations() as operations:
+            learner.step(1, range(2), lambda: None)
+        names = [name for name, _ in operations.seen]
+        counts[mode] = (names.count("aten.mm.default"), names.count("aten.silu.default"))
+    assert counts["selective"] == (counts["none"][0], 2 * counts["none"][1])
+    assert counts["full"][0] > counts["none"][0]
+
+
+def test_a_slow_device_is_read_once_a_step_and_a_step_late(learner_for, monkeypatch):
+    learner, story, reports = learner_for(), [], []
+    step, read = learner.step, Reading.read
+    learner.step = lambda number, *rest: story.append(number) or step(number, *rest)
+    monkeypatch.setattr(Reading, "is_ready", lambda _: False)
+    monkeypatch.setattr(Reading, "read", lambda self: story.append("read") or read(self))
+    stepper = Stepper(learner, Position(), {6}, None, reports.append)
+    with Operations() as operations:
+        for last in (1, 3, 4, 7):
+            stepper.train(last, lambda: None)
+    assert story == [1, "read", 2, 3, "read", 4, "read", 5, "read", "read", 7]
+    assert "aten._local_scalar_dense.default" not in dict(operations.seen)
+    assert (stepper.settle().step, stepper.position.samples) == (7, 7 * 24)
+    assert [[s.step for s in report.steps] for report in reports] == [[1], [2, 3], [4], [5, 6, 7]]
+
+    learner.model.norm.weight.data.fill_(torch.nan)
+    stepper.train(8, lambda: None)
+    with pytest.raises(NonFiniteLossError, match="Step 8"):
+        stepper.settle()  # as before every save
+
+
+def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():
+    config = ModelSection(dim=32, layers=2, heads=4, kv_heads=2, seq_len=16)
+    tokens = torch.zeros(1, 16, dtype=torch.long)
+    plain_attention = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    with plain_attention, FlopCounterMode(display=False) as counter:
+        Llama(config)(tokens).sum().backward()
+    assert counter.get_total_flops() == 16 * flops_per_token(config)
+    task = LanguageModel(load_recipe(SMALL), None)
+    assert "mfu" not in task._throughput(1, 2)
+    task.peak_flops = 16 * flops_per_token(task.recipe.model)
+    assert task._throughput(1, 2)["mfu"] == 0.5
+
+
+@pytest.mark.slow
+def test_compiled_blocks_are_reused_on_a_node_with_an_empty_cache(tmp_path):
+    settings = [
+        "train.compile=true",
+        "train.activation_checkpointing=full",
+        "cluster.procs_per_node=1",
+    ]
+    run = Experiment(tmp_path, *settings, "env.TORCH_LOGS=torch._inductor.codecache")
+    for steps in (2, 4):
+        (run.dir / "logs/rank-0.log").unlink(missing_ok=True)
+        cache = f"env.TORCHINDUCTOR_CACHE_DIR={tmp_path}/cache-{steps}"
+        assert (result := run.run(f"train.steps={steps}", cache)).returncode == 0, result.stdout
+        log = (run.dir / "logs/rank-0.log").read_text()
+        assert ("cache hit" in log, "cache miss" in log) == (steps == 4, steps == 2), log
+    assert run.losses() == pytest.approx(train_plainly(run.dir)[1], abs=1e-5)
