@@ -108,7 +108,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
         for name in reversed(setting.path):
             value = {name: value}
         try:
-            config.merge_with(value)
+            config = OmegaConf.unsafe_merge(config, value)  # a copy for each would be slow
         except OmegaConfBaseException as error:
             raise _refusal(setting, error) from None
     try:
