@@ -19,7 +19,7 @@ REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using tor
   version.startswith("$(TORCH_VERSION)") or print("Only torch $(TORCH_VERSION) is tested; run `make test`."); \
   "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")
 
-.PHONY: quickstart setup test test-quick lint benchmark
+.PHONY: quickstart setup test test-quick lint benchmark benchmark-gpu
 
 quickstart: $(READY)
 	@$(BIN)/monarch-slurm run recipes/tiny.yaml cluster.device=cpu
@@ -39,9 +39,15 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput
+	$(BIN)/python -m tests.benchmarks.loading
+	$(BIN)/python -m tests.benchmarks.preparing
 	$(BIN)/python -m tests.benchmarks.saving
 	$(BIN)/python -m tests.benchmarks.million_calls
 	$(BIN)/python -m tests.benchmarks.recovery --only ours goodput large
+
+benchmark-gpu: $(READY)
+	$(BIN)/python -m tests.benchmarks.throughput --gpu
+	$(BIN)/python -m tests.benchmarks.loading --gpu
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
 # The others go in first, or pip would count the site's copies and leave out their commands.

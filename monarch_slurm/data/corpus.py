@@ -12,7 +12,7 @@ from monarch_slurm.data.parts import Part, Source
 from monarch_slurm.data.paths import blaming
 from monarch_slurm.data.prepared import TOKENIZER
 from monarch_slurm.data.shuffle import whole_shares
-from monarch_slurm.data.vocabulary import BYTES, HubTokenizer, Tokenizer, find_tokenizer
+from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import known_fields

@@ -15,7 +15,7 @@ def train(directory, folder):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    from tests.benchmarks.plain_fsdp import set_up
+    from tests.benchmarks.peer_training import set_up
     from tests.support.reference import plain_step
 
     recipe, samples, _, _, model, optimizer = set_up(directory)

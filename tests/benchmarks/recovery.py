@@ -18,14 +18,12 @@ from pathlib import Path
 import psutil
 
 from monarch_slurm.rundir import RunDir
-from tests.support.runs import REPOSITORY, TINY, Experiment, wait_until
+from tests.support.runs import ISOLATED, REPOSITORY, TINY, Experiment, wait_until
 
 SETTINGS = ["cluster.procs_per_node=4", "cluster.threads_per_proc=1", "train.steps=1000000"]
 SETTINGS += ["data.validation_fraction=0", "checkpoint.every_steps=50"]
 LARGE = ["model.dim=1024", "model.layers=8", "model.heads=16", "model.kv_heads=16"]
 LARGE += ["train.global_batch=4"]
-ISOLATED = ["unshare", "--net", "--uts", "sh", "-c"]
-ISOLATED += ['ip link set lo up && hostname localhost && exec "$@"', "sh"]
 moments = random.Random(0)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.reference import train_plainly
-from tests.support.runs import Experiment
+from tests.support.runs import REPOSITORY, Experiment
 
 pytestmark = [
     pytest.mark.gpu,
@@ -46,3 +46,25 @@ def test_a_handle_to_device_memory():
     handle.write_from(-torch.ones(2, device="cuda")).get(60)
     handle.read_into(copy).get(60)
     assert copy.tolist() == owned.tolist() == [-1, -1, *range(2, 9)]
+
+
+@pytest.mark.parametrize(
+    "more", ["train.compile=true", "data.mask_documents=true", "parallel.tensor=2"]
+)
+def test_bf16_on_gpus_follows_fp32(experiment, more):
+    if "tensor" in more and torch.cuda.device_count() % 2:
+        pytest.skip("needs an even number of GPUs")
+    settings = ["train.steps=12", "train.activation_checkpointing=selective", more]
+    assert (result := experiment.run(*ON_ALL_GPUS, *settings)).returncode == 0, result.stdout
+    assert experiment.losses() == pytest.approx(train_plainly(experiment.dir)[1], abs=0.05)
+    assert experiment.texts("samples/0")
+
+
+def test_a_task_with_dropout_and_batch_norm_rehearses_on_gpus(experiment):
+    settings = [
+        *ON_ALL_GPUS,
+        f"run.task={REPOSITORY}/recipes/examples/shapes.py:Shapes",
+        "train.deterministic=true",
+    ]
+    result = experiment.cli("rehearse", experiment.recipe, *experiment.overrides, *settings)
+    assert result.returncode == 0, result.stdout + result.stderr

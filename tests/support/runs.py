@@ -14,6 +14,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 TINY = REPOSITORY / "recipes/tiny.yaml"
 SMALL = REPOSITORY / "tests/support/small.yaml"
 SHAKESPEARE = REPOSITORY.parent / "shared/data/tinyshakespeare.txt"
+ISOLATED = ["unshare", "--net", "--uts", "sh", "-c"]
+ISOLATED += ['ip link set lo up && hostname localhost && exec "$@"', "sh"]
 FINAL = ("completed", "stopped", "failed", "cancelled")
 
 
@@ -139,7 +141,7 @@ class Experiment:
         dcp_to_torch_save(self.checkpoint(), self.folder / "state.pt")
         return torch.load(self.folder / "state.pt")
 
-    def _points(self, tag):
+    def points(self, tag):
         """By TensorBoard's strict loader."""
         from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
@@ -149,10 +151,10 @@ class Experiment:
         return events.Reload().Tensors(tag)
 
     def curve(self, tag="train/loss"):
-        return [(point.step, point.tensor_proto.float_val[0]) for point in self._points(tag)]
+        return [(point.step, point.tensor_proto.float_val[0]) for point in self.points(tag)]
 
     def texts(self, tag):
-        return [point.tensor_proto.string_val[0].decode() for point in self._points(tag)]
+        return [point.tensor_proto.string_val[0].decode() for point in self.points(tag)]
 
     def losses(self):
         return [value for _, value in self.curve()]

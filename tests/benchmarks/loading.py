@@ -1,0 +1,71 @@
+"""A rank's peak memory while it builds and imports a model, as a multiple of its share.
+
+python -m tests.benchmarks.loading [--gpu] [MODEL]
+"""
+
+import argparse
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from monarch_slurm import load_recipe
+from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
+from monarch_slurm.actor.store import serve_store
+from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.train.gradients import local_part
+from monarch_slurm.train.language import LanguageModel
+from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.parallel import build_model
+from monarch_slurm.train.warm import warm_up
+from tests.support.runs import REPOSITORY
+
+
+def resident(key):
+    """Mapped files count too."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+class Rank(Actor):
+    @endpoint
+    def load(self, stored, layout, port, on_gpu):
+        warm_up()
+        rank = current_rank().rank
+        device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+        if on_gpu:
+            torch.cuda.set_device(device)
+        store = dist.TCPStore("127.0.0.1", port)
+        groups = join_groups(store, layout, rank, device, timedelta(minutes=5))
+        task = LanguageModel(stored.recipe, None, Path(stored.weights))
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident("VmRSS")
+        task.initialize(model := build_model(task, groups, None))
+        peak = resident("VmHWM") - before + (torch.cuda.max_memory_allocated() if on_gpu else 0)
+        return peak, sum(local_part(weight).nbytes for weight in model.parameters())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"model.init_from={arguments.model}", f"run.dir={folder}"]
+        recipe = load_recipe(REPOSITORY / "recipes/smollm2_finetune.yaml", settings)
+        stored = check_launch(recipe, 1).stored
+    for workers in (torch.cuda.device_count(),) if arguments.gpu else (2, 4):
+        store, procs = serve_store("127.0.0.1"), this_host().spawn_procs({"gpus": workers})
+        loading = procs.spawn("rank", Rank).load
+        peak, share = max(
+            loading.call(stored, Layout(1, workers), store.port, arguments.gpu).get().values()
+        )
+        procs.stop().get()
+        print(f"{workers} ranks: {peak / share:.2f} of a share of {share / 2**20:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()
