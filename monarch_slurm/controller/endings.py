@@ -65,7 +65,7 @@ class Endings:
                 return None
             return events.Drained(step=generation.step, problem="The job ran out of time.")
         pause = (
-            max(leases.longest_pause, leases.longest_validation)
+            max(leases.longest_pause * leases.grants_ahead / 2, leases.longest_validation)
             if (leases := generation.leases)
             else 0
         )

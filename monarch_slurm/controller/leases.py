@@ -23,7 +23,6 @@ from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
 
 _GRANT_SECONDS = 0.4
-_GRANTS_AHEAD = 2
 _POLL_SECONDS = 0.02
 
 
@@ -50,6 +49,8 @@ class Leases:
         self.pace: Pace | None = None
         self.ceiling: int | None = None
         """No step beyond it is granted."""
+        # On a GPU, a grant is reported only once the next is under way.
+        self.grants_ahead = 3 if known.device and known.device[0] == "cuda" else 2
         self.first_step_seconds = self.longest_validation = 0.0
         self._validations: deque[int] = deque()
         self._known = known
@@ -106,7 +107,7 @@ class Leases:
         while (
             not draining
             and self._granted < (self.ceiling or steps)
-            and len(self._grants) < _GRANTS_AHEAD
+            and len(self._grants) < self.grants_ahead
         ):
             self._grant()
         every_seconds = self._recipe.checkpoint.every_seconds

@@ -58,7 +58,6 @@ class Samples:
             return Batch(rows.tokens, None, None)
         data = self._recipe.data
         if data.format == "chat":
-            alone = np.zeros(rows.marks[:, 1:].shape, np.int32) if data.mask_documents else None
-            return Batch(rows.tokens, rows.marks[:, 1:].copy(), alone)
+            return Batch(rows.tokens, rows.marks[:, 1:].copy(), None)  # each row is one document
         rows.marks[:, 0] = False
         return Batch(rows.tokens, None, rows.marks[:, :-1].cumsum(axis=1, dtype=np.int32))

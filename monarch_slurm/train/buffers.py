@@ -45,9 +45,14 @@ class Buffers:
             torch._foreach_copy_([get() for get in self._live.values()], list(self.agreed.values()))
 
 
-def buffers_of(model: nn.Module) -> Iterator[tuple[StatePath, Callable[[], Tensor]]]:
-    """Those of its state dict."""
+def buffers_of(
+    model: nn.Module, *, all_of_them: bool
+) -> Iterator[tuple[StatePath, Callable[[], Tensor]]]:
+    """Those of its state dict, and perhaps the others, which are mostly constants and caches."""
     for name, _ in model.named_buffers(remove_duplicate=False):
         owner, _, leaf = name.rpartition(".")
-        if leaf not in (module := model.get_submodule(owner))._non_persistent_buffers_set:
-            yield ("model", name), partial(getattr, module, leaf)
+        is_persistent = (
+            leaf not in (module := model.get_submodule(owner))._non_persistent_buffers_set
+        )
+        if is_persistent or all_of_them:
+            yield ("model" if is_persistent else "buffers", name), partial(getattr, module, leaf)

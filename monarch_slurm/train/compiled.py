@@ -7,6 +7,14 @@ import torch
 
 from monarch_slurm.rundir import replace_file
 
+_MOST_SHAPES = 64
+
+
+def limit_recompiling() -> None:
+    """For this thread. Past the limit torch would run eagerly, so rounding would follow history."""
+    torch._dynamo.config.recompile_limit = _MOST_SHAPES
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+
 
 def load_compiled(path: Path) -> None:
     """Entries are found by a hash of code, shapes and versions, so stale ones are harmless."""

@@ -61,6 +61,9 @@ def _parts(parameter: Tensor) -> int:
 def sum_over(group: dist.ProcessGroup, gradients: list[Tensor]) -> None:
     """In place, and in a fixed order. torch's DDP changes it after a step, so resumes inexactly."""
     for bucket in _buckets(gradients):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
+            dist.all_reduce(bucket[0].view(-1), group=group)
+            continue
         flat = torch.cat([gradient.flatten() for gradient in bucket])
         dist.all_reduce(flat, group=group)
         parts = flat.split([gradient.numel() for gradient in bucket])
@@ -72,6 +75,9 @@ def sum_over(group: dist.ProcessGroup, gradients: list[Tensor]) -> None:
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
     bucket, size = [], 0
     for tensor in tensors:
+        if tensor.nbytes >= _BUCKET_BYTES // 8:  # not worth copying
+            yield [tensor]
+            continue
         bucket.append(tensor)
         size += tensor.nbytes
         if size >= _BUCKET_BYTES:

@@ -109,6 +109,9 @@ class Learner:
         seed_randomness(self.recipe.run.seed, "weights", part * (self.groups.device.type == "cpu"))
         with torch.no_grad():
             self.task.initialize(self.model)
+            for weight in self.model.parameters():
+                if weight.dim() == 0:  # never sharded, so all ranks need the same
+                    dist.broadcast(weight.detach(), 0)
         self.buffers.agree()
 
     def restore(self, fill: Callable[[dict[StatePath, Tensor]], None]) -> None:
@@ -143,7 +146,8 @@ class Learner:
             weight = means.pop("weight", None)
             weight = torch.full_like(means["loss"], len(numbers)) if weight is None else weight
             weight = weight.detach() * bool(numbers)
-            yield {name: mean * weight for name, mean in means.items()} | {"weight": weight}
+            terms = {name: mean.where(weight != 0, 0) * weight for name, mean in means.items()}
+            yield terms | {"weight": weight}  # a mean over nothing may well be NaN
 
     def _agree_on(self, sums: Figures, **terms: Tensor) -> Figures:
         """In one collective: the global means, and the sums of the weight and of `terms`."""
@@ -202,6 +206,8 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups) -> Learner:
         raise InputError("run.task: state() must give tensors. Keep a number as torch.zeros(()).")
     sharded: dict[StatePath, Tensor] = {p: t for p, t in extras.items() if isinstance(t, DTensor)}
     whole = {path: partial(extras.__getitem__, path) for path in extras if path not in sharded}
+    # What `initialize` has set can only come back from a checkpoint.
+    buffers = buffers_of(model, all_of_them=type(task).initialize is not Task.initialize)
     if isinstance(feed, DatasetFeed):
         sharded[_EPOCH] = torch.tensor(feed.per_epoch)
     return Learner(
@@ -214,7 +220,7 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups) -> Learner:
         if own_optimizer
         else AdamW(model, recipe.optimizer),
         gradients=Gradients(model, groups),
-        buffers=Buffers(dict(buffers_of(model)) | whole, device),
+        buffers=Buffers(dict(buffers) | whole, device),
         more_state=sharded,
         autocast=partial(
             torch.autocast, device.type, torch.bfloat16, enabled=is_bf16 and not fsdp_casts

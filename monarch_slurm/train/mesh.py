@@ -60,12 +60,16 @@ def form_groups(layout: Layout, rank: int, device: torch.device, timeout: timede
     if not used:
         return Groups(layout, rank, device, None)
     grid = torch.arange(layout.workers).view(*used.values())
-    own: list[Any] = [
-        dist.group.WORLD
-        if size == layout.workers
-        else dist.new_subgroups_by_enumeration(
-            grid.movedim(dimension, -1).reshape(-1, size).tolist(), timeout
-        )[0]
+
+    def own_group(partition: list[list[int]]) -> Any:
+        if len(partition) == 1:
+            return dist.group.WORLD
+        if device.type == "cuda":  # one collective of all ranks, and not one for each group
+            return dist.split_group(split_ranks=partition, timeout=timeout)
+        return dist.new_subgroups_by_enumeration(partition, timeout)[0]
+
+    own = [
+        own_group(grid.movedim(dimension, -1).reshape(-1, size).tolist())
         for dimension, size in enumerate(used.values())
     ]
     mesh = DeviceMesh.from_group(own, device.type, grid, mesh_dim_names=tuple(used))

@@ -1,5 +1,7 @@
 """The recipe's AdamW, and a task's own optimizer, behind the same methods."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
@@ -11,6 +13,7 @@ from monarch_slurm.recipe.schema import OptimizerSection
 from monarch_slurm.train.gradients import local_part
 
 _KEYS = ("exp_avg", "exp_avg_sq", "step")
+_GROUP = "param_group "
 
 
 class AdamW:
@@ -78,19 +81,30 @@ class TaskOptimizer:
             raise InputError("run.task: optimizer(model) must take its parameters from that model.")
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        groups = [
+            {key: _copied(value) for key, value in group.items()}
+            for group in optimizer.param_groups
+        ]
         self._update(lr=0)
+        self._first_groups = groups
         model.zero_grad()
         self._is_placeholder = True
 
+    def _holders(self) -> dict[str, dict[str, Any]]:
+        """Some optimizers keep counters among a group's settings."""
+        state, groups = self._optimizer.state, self._optimizer.param_groups
+        holders = {name: state.get(weight, {}) for name, weight in self._parameters.items()}
+        return holders | {f"{_GROUP}{number}": group for number, group in enumerate(groups)}
+
     def state(self) -> dict[StatePath, Tensor]:
         tensors: dict[StatePath, Tensor] = {}
-        for name, parameter in self._parameters.items():
-            for key, value in self._optimizer.state.get(parameter, {}).items():
+        for name, held in self._holders().items():
+            for key, value in held.items():
                 if isinstance(value, int | float):
                     value = torch.tensor(value, dtype=torch.float64)
                 if isinstance(value, Tensor):
                     tensors[name, key] = value
-                elif value is not None:
+                elif value is not None and not name.startswith(_GROUP):
                     raise InputError(
                         f"run.task: the optimizer keeps a {type(value).__name__} as {key!r}, and "
                         "only tensors and numbers can be saved. Choose another optimizer."
@@ -98,16 +112,19 @@ class TaskOptimizer:
         return tensors
 
     def adopt(self, loaded: dict[StatePath, Tensor]) -> None:
-        self._is_placeholder = False
+        self._is_placeholder, holders = False, self._holders()
         for (name, key), tensor in loaded.items():
-            held = self._optimizer.state[self._parameters[name]]
-            if not isinstance(held[key], Tensor):
-                held[key] = type(held[key])(tensor.item())
+            if not isinstance(was := holders[name][key], Tensor):
+                value = float(tensor)
+                holders[name][key] = type(was)(value) if value.is_integer() else value
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor) -> None:
         if self._is_placeholder:
             self._optimizer.state.clear()
+            for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
+                group.clear()
+                group.update(first)
             self._is_placeholder = False
         gradients = [local_part(p.grad) for p in self._parameters.values() if p.grad is not None]
         torch._foreach_div_(gradients, divisor)
@@ -118,3 +135,7 @@ class TaskOptimizer:
             group["lr"] = lr * scale
         with implicit_replication():  # scalar parameters are no DTensors
             self._optimizer.step()
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -42,20 +43,26 @@ def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) ->
         task._split_layers(model, tensor_group)
     blocks = list(dict.fromkeys(task.blocks(model)))
     for block in blocks or [model]:
-        forward = _recomputing(block.forward, train.activation_checkpointing)
-        # Dynamic shapes would make the kernels depend on which sizes came before.
-        block.forward = torch.compile(forward, dynamic=False) if train.compile else forward
+        if train.compile or train.activation_checkpointing != "none":
+            forward = _recomputing(block, train.activation_checkpointing)
+            # Dynamic shapes would make the kernels depend on which sizes came before.
+            forward = torch.compile(forward, dynamic=False) if train.compile else forward
+            block.forward = MethodType(forward, block)  # a deep copy gets its own
     if shards := groups.along("shard"):
         _shard(model, blocks, shards, weight_dtype, task.recipe.parallel.zero_stage)
     return _allocated(model, groups.device) if is_unset else model.to(groups.device)
 
 
-def _recomputing(forward: Any, mode: str) -> Any:
+def _recomputing(block: nn.Module, mode: str) -> Any:
+    forward = type(block).forward
     if mode == "none":
         return forward
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
         options["context_fn"] = partial(create_selective_checkpoint_contexts, _COSTLY_OPERATIONS)
+        for module in block.modules():
+            if vars(module).get("inplace"):  # it would overwrite a result that is kept
+                vars(module)["inplace"] = False
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, **options, **kwargs)

@@ -23,7 +23,7 @@ from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.audit import Audit
-from monarch_slurm.train.compiled import keep_compiled, load_compiled
+from monarch_slurm.train.compiled import keep_compiled, limit_recompiling, load_compiled
 from monarch_slurm.train.devices import free_gpu_bytes
 from monarch_slurm.train.language import LanguageModel
 from monarch_slurm.train.learner import build_learner
@@ -79,6 +79,7 @@ class Trainer(Actor):
         groups = join_groups(store, layout, self._rank, device, _COLLECTIVE_TIMEOUT)
         self._has_compiled = not self._recipe.train.compile
         if not self._has_compiled:
+            limit_recompiling()
             load_compiled(self._rundir.compiled)
         with in_step(1):  # so that a bug in a task is tried only twice
             task = (

@@ -63,5 +63,39 @@ class Awkward(Task):
         self.updates += 1
 
 
+class Counting(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            group["lr"] /= group["count"]
+        super().step()
+
+
+class OnMeta(Awkward):
+    def model(self):
+        with torch.device("meta"):
+            block = nn.Sequential(nn.Linear(6, 6), nn.ReLU(inplace=True))
+            block.register_buffer("scale", torch.ones(6), persistent=False)
+            return block
+
+    def initialize(self, model):
+        model[0].reset_parameters()
+        model.scale.fill_(3)
+
+    def loss(self, model, batch):
+        labels = (batch["y"] > 0).long().where(batch["weight"] > 0.7, -100)
+        loss = nn.functional.cross_entropy(model(batch["x"]) * model.scale, labels)
+        return {"loss": loss, "weight": (labels >= 0).sum()}
+
+    def optimizer(self, model):
+        return Counting(model.parameters(), lr=1)
+
+    def state(self, model):
+        return {}
+
+    def after_step(self, model, step):
+        pass
+
+
 class NoLoss(Task):
     model, dataset = Awkward.model, Awkward.dataset

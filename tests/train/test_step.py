@@ -23,8 +23,9 @@ from monarch_slurm.train.mesh import join_groups
 from monarch_slurm.train.readings import Reading
 from monarch_slurm.train.reports import NonFiniteLossError
 from monarch_slurm.train.stepper import Stepper
+from monarch_slurm.train.task_loading import load_task
 from tests.support.reference import train_plainly
-from tests.support.runs import SMALL, Experiment
+from tests.support.runs import REPOSITORY, SMALL, Experiment
 
 CPU = torch.device("cpu")
 
@@ -45,11 +46,13 @@ def learner_for(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     groups = join_groups(dist.HashStore(), Layout(1, 1), 0, CPU, timedelta(minutes=1))
 
-    def build(*settings):
+    def build(*settings, is_fresh=True):
         launch = check_launch(load_recipe(SMALL, [f"run.dir={tmp_path}/run", *settings]), 1)
-        task = LanguageModel.of(launch.stored, CPU)
-        learner = build_learner(launch.stored.recipe, task, groups)
-        learner.initialize()
+        recipe = launch.stored.recipe
+        task = load_task(recipe) if recipe.run.task else LanguageModel.of(launch.stored, CPU)
+        learner = build_learner(recipe, task, groups)
+        if is_fresh:
+            learner.initialize()
         return learner
 
     yield build
@@ -102,6 +105,21 @@ def test_recomputation_repeats_all_matrix_products_or_none(learner_for):
         counts[mode] = (names.count("aten.mm.default"), names.count("aten.silu.default"))
     assert counts["selective"] == (counts["none"][0], 2 * counts["none"][1])
     assert counts["full"][0] > counts["none"][0]
+
+
+def test_a_task_built_on_meta_with_a_counting_optimizer_resumes_exactly(learner_for):
+    settings = [f"run.task={REPOSITORY}/tests/train/awkward.py:OnMeta", "train.micro_batch=1"]
+    settings += ["train.activation_checkpointing=selective"]
+    first, second = learner_for(*settings), learner_for(*settings, is_fresh=False)
+    first.step(1, range(24), lambda: None)
+    assert first.optimizer.state()["param_group 0", "count"] == 1
+    second.restore(lambda own: [own[p].data.copy_(t) for p, t in first.state().items()])
+    for step in (2, 3):
+        figures = [learner.step(step, range(24), lambda: None) for learner in (first, second)]
+        assert figures[0] == figures[1]  # and so no NaN
+
+    (copied := copy.deepcopy(first.model))[0].weight.data.zero_()
+    assert not copied(torch.ones(6)).equal(first.model(torch.ones(6)))
 
 
 def test_a_slow_device_is_read_once_a_step_and_a_step_late(learner_for, monkeypatch):
