@@ -13,6 +13,7 @@ FailureCause: TypeAlias = Literal[
     "non_finite_loss",
     "out_of_memory",
     "gpu_fault",
+    "corruption",
     "gpu_not_freed",
     "gpu_missing",
     "worker_died",
@@ -21,7 +22,7 @@ FailureCause: TypeAlias = Literal[
     "controller_lost",
     "job_lost",
 ]
-Rung: TypeAlias = Literal["restart", "spare", "shrink", "grow", "takeover"]
+Rung: TypeAlias = Literal["restart", "spare", "shrink", "grow", "takeover", "replica", "regroup"]
 InterruptionCause: TypeAlias = Literal["time_limit", "preemption", "signal", "requeued_by_slurm"]
 
 
@@ -86,11 +87,13 @@ class GenerationStarted(Event):
     pids: list[list[int]]
     """For each host, its workers in rank order."""
     guest: Literal["script", "program"] | None = None
-    source: Literal["disk", "memory"] = "disk"
+    source: Literal["disk", "memory", "peer"] = "disk"
     training_seconds: float = 0.0
     nodes: list[int] = field(default_factory=list)
     """The number in the job of each of `hosts`."""
     tensor: int = 1
+    replicas: list[int] = field(default_factory=list)
+    """Where they live apart: their numbers, in rank order. A host then has an entry for each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +114,9 @@ class Progressed(Event):
 @dataclass(frozen=True, kw_only=True)
 class TrainingResumed(Event):
     """A generation finished its first step."""
+
+    stalled: float = 0.0
+    """The seconds of that step spent waiting for replicas to join."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +154,38 @@ class Failed(Event):
     """The seconds since the trouble began."""
     training_seconds: float = 0.0
     needs_new_job: bool = False
+    replica: int | None = None
+    healthy_replicas: int = 0
+    """Those that live apart, hold the state, and could train on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paused(Event):
+    """The workers have done their steps, so that replicas can join or leave."""
+
+    step: int
+    joining: list[int] = field(default_factory=list)
+    leaving: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaNotStarted(Event):
+    """It will be tried again, while the others train on."""
+
+    replica: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class StragglerFound(Event):
+    """A rank keeps taking `ratio` times the usual time, mostly in this `part` of the step."""
+
+    rank: int
+    host: str
+    node: int
+    step: int
+    part: str
+    ratio: float
 
 
 @dataclass(frozen=True, kw_only=True)

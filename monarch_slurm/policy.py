@@ -15,6 +15,8 @@ MAX_FAILED_SAVES = 3
 MAX_SKIPS_IN_A_ROW = 5
 STRIKES = 3
 """Deaths and hangs on one node, after which a spare takes its place."""
+_BLAMED_ON_NODES = ("worker_died", "hang", "gpu_fault", "corruption")
+_SHARED_BY_REPLICAS = ("non_finite_loss", "corruption")
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,18 @@ class Limits:
     min_nodes: int | None = None
     skip_non_finite: bool = False
     has_snapshots: bool = False
+    min_replicas: int | None = None
+    """Set if healthy replicas train on through a failure."""
 
 
 @dataclass(frozen=True)
 class Restart:
-    """Replace all workers inside the allocation, on the standing's members."""
+    """Replace workers inside the allocation, on the standing's members."""
 
     rung: Rung = "restart"
     skip_step: int | None = None
+    keeps_replicas: bool = False
+    """Whether the healthy ones go on as they are. Otherwise all workers are replaced."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,11 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.Aborted(error=error):
             return run, Finish("failed", error)
         case events.NodeLost() | events.NodeReturned():
-            return _after_node_news(run, event)
+            return _after_node_news(run, event, limits)
+        case events.StragglerFound() if run.phase == "training":
+            return _after_straggler(run, event.node)
+        case events.Paused():
+            return run, Restart("regroup", keeps_replicas=True)
         case events.CheckpointSkipped():
             return replace(run, highest_saved=0), None
         case events.Progressed():
@@ -150,12 +160,18 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return replace(run, phase="vacating", interruption=cause), Drain()
         case events.Failed() if is_training:
             return _after_failure(replace(run, phase="training"), event, limits)
+        case events.Failed() if _is_leaving(run) and _replicas_go_on(event, limits):
+            run = replace(run, roster=run.roster.reseated(), has_retried_save=True)
+            return run, Restart("replica", keeps_replicas=True)
         case events.Failed() if _can_save_yet(run, event, limits):
             after = run.roster.reseated()
             restart = Restart(_rung(event, run.roster.members, after.members))
             return replace(run, roster=after, has_retried_save=True), restart
         case events.Drained() if run.phase == "growing":
-            return replace(run, phase="training", roster=run.roster.reseated()), Restart("grow")
+            after = run.roster.reseated()
+            rung: Rung = "grow" if len(after.members) > len(run.roster.members) else "spare"
+            restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
+            return replace(run, phase="training", roster=after), restart
         case events.Failed() | events.Drained() if run.phase == "requeuing":
             return run, Requeue()  # whoever decided this did not live to do it
         case events.Failed() | events.Drained() if run.phase == "vacating":
@@ -169,14 +185,35 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
     return run, None
 
 
+def _is_leaving(run: Standing) -> bool:
+    """And has a try left at its last save."""
+    return run.phase in ("stopping", "vacating") and not run.has_retried_save
+
+
+def _replicas_go_on(failure: events.Failed, limits: Limits) -> bool:
+    least = limits.min_replicas
+    return bool(
+        least and failure.healthy_replicas >= least and failure.cause not in _SHARED_BY_REPLICAS
+    )
+
+
+def _after_straggler(run: Standing, node: int) -> Decision:
+    """By strikes: the node is still a last resort, and slowness that moves along stays there."""
+    roster = replace(run.roster, strikes=(*run.roster.strikes, *[node] * STRIKES)[-100:])
+    if node in roster.reseated().members:
+        return run, None
+    return replace(run, roster=roster, phase="growing"), Drain()
+
+
 def _can_save_yet(run: Standing, failure: events.Failed, limits: Limits) -> bool:
     """A failure has come between a run and its last save, which a snapshot can still give."""
-    is_leaving = run.phase in ("stopping", "vacating") and not run.has_retried_save
     is_whole = len(run.roster.reseated().members) >= len(run.roster.members)
-    return is_leaving and is_whole and limits.has_snapshots and not failure.needs_new_job
+    return _is_leaving(run) and is_whole and limits.has_snapshots and not failure.needs_new_job
 
 
-def _after_node_news(run: Standing, news: events.NodeLost | events.NodeReturned) -> Decision:
+def _after_node_news(
+    run: Standing, news: events.NodeLost | events.NodeReturned, limits: Limits
+) -> Decision:
     """If the node trains, its loss comes as a failure too."""
     roster = run.roster
     if isinstance(news, events.NodeLost):
@@ -186,6 +223,8 @@ def _after_node_news(run: Standing, news: events.NodeLost | events.NodeReturned)
         ), None
     roster = replace(roster, lost=roster.lost - {news.node})
     if run.phase == "training" and len(roster.reseated().members) > len(roster.members):
+        if limits.min_replicas:  # a replica starts there while the others train
+            return replace(run, roster=roster.reseated()), None
         return replace(run, roster=roster, phase="growing"), Drain()
     return replace(run, roster=roster), None
 
@@ -221,12 +260,16 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     if failure.step > run.highest_step or run.saved_anew:
         run = replace(run, restarts=0, requeues=0, saved_anew=False)
     roster = before
-    if failure.node is not None and failure.cause in ("worker_died", "hang", "gpu_fault"):
+    if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
         roster = replace(roster, strikes=(*roster.strikes, failure.node)[-100:])
     highest = max(run.highest_step, failure.step)
     run = replace(run, highest_step=highest, last_error=error or run.last_error, roster=roster)
     after = roster.reseated()
-    is_enough = len(after.members) >= min(limits.min_nodes or after.wanted, after.wanted)
+    if _replicas_go_on(failure, limits) and run.restarts < limits.max_restarts and not is_too_small:
+        restart = Restart("replica", keeps_replicas=True)
+        return replace(run, restarts=run.restarts + 1, roster=after), restart
+    least_nodes = limits.min_nodes or (1 if limits.min_replicas else after.wanted)
+    is_enough = len(after.members) >= min(least_nodes, after.wanted)
     can_stay = is_enough and not (is_too_small or failure.needs_new_job)
     if can_stay and (skip_step or run.restarts < limits.max_restarts):
         restart = Restart(_rung(failure, before.members, after.members), skip_step)

@@ -85,6 +85,14 @@ class RunDir:
     def requested(self, kind: Request, epoch: int) -> bool:
         return is_listed(self.control / f"{kind}-{epoch}")
 
+    def leave_request(self, replica: int, epoch: int) -> Path:
+        """The replica stays away for as long as this exists."""
+        return self.control / f"away-{epoch}-{replica}"
+
+    def replicas_away(self, epoch: int) -> set[int]:
+        numbers = (path.name.rpartition("-")[2] for path in self.control.glob(f"away-{epoch}-*"))
+        return {int(number) for number in numbers if number.isdecimal()}
+
     def read_progress(self) -> Progress:
         try:
             return Progress(**known_fields(Progress, read_json(self.progress)))
@@ -93,6 +101,11 @@ class RunDir:
 
     def write_progress(self, progress: Progress) -> None:
         write_json(self.progress, asdict(progress), durable=False)
+
+
+def replica_label(number: int) -> str:
+    """Names the logs of a replica that lives apart, whose ranks in the run may change."""
+    return f"replica{number}"
 
 
 def is_listed(path: Path) -> bool:

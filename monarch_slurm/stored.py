@@ -72,6 +72,8 @@ def pin(found: StoredRecipe, earlier: StoredRecipe | None) -> StoredRecipe:
         ]
         if any(change.startswith(("model.dim ", "model.heads ")) for change in changes):
             changes = [change for change in changes if not change.startswith(_DERIVED_KEYS)]
+        if recipe.is_diloco != earlier.recipe.is_diloco:
+            changes.append("parallel.strategy cannot change to or from diloco")
         if corpus.tokenizer != earlier.corpus.tokenizer:
             changes.append("data.tokenizer is another")
         elif corpus.fingerprint != earlier.corpus.fingerprint:

@@ -13,7 +13,7 @@ from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.child import Child
 from monarch_slurm.actor.lifeline import process_state
-from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.actor.messages import RELAY_PROC, ProcId
 from monarch_slurm.actor.output import tag
 
 STACK_SIGNAL = signal.SIGURG
@@ -94,12 +94,12 @@ def _silence(child: Child) -> str:
     return "  no answer: the process is starting or ending\n"
 
 
-def stopped_ranks(label: str) -> list[int]:
+def stopped_procs() -> list[ProcId]:
     """Called in a relay."""
-    relay = runtime.current().relay
-    assert relay
-    children = [child for child in relay.children().values() if child.label == label]
-    return [child.rank for child in children if process_state(child.process.pid) == "T"]
+    here = runtime.current()
+    assert here.relay
+    children = here.relay.children().items()
+    return [(here.host, name) for name, c in children if process_state(c.process.pid) == "T"]
 
 
 def _tidy(dump: str) -> str:

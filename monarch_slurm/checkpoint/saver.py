@@ -3,7 +3,9 @@
 import itertools
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -11,7 +13,15 @@ import torch
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.shards import Shard, write_shard
 from monarch_slurm.checkpoint.snapshots import Keeper
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.staging import Stage, StatePath, checksum
+
+
+@dataclass(frozen=True)
+class Staging:
+    position: Position
+    reports: bytes = b""
+    checksums: Mapping[StatePath, int] = field(default_factory=dict)
+    """That the copies must have, where known."""
 
 
 class Saver:
@@ -31,14 +41,12 @@ class Saver:
         self._copied = threading.Event()
         self._copied.set()
 
-    def save(
-        self, directory: Path, position: Position, reports: bytes = b""
-    ) -> Future[Shard | str]:
+    def save(self, directory: Path, staging: Staging) -> Future[Shard | str]:
         """The shard, or what kept it from being written. The copy waits for the previous one's."""
 
         def write() -> Shard | str:
-            copies = self._copy(copied)[0]
-            sealing = self._keeper.seal(position, reports) if self._keeper else None
+            copies = self._copy(copied, staging)[0]
+            sealing = self._keeper.seal(staging.position, staging.reports) if self._keeper else None
             try:
                 return write_shard(self.stage.chunks, copies, directory, self._rank)
             except OSError as error:
@@ -50,13 +58,13 @@ class Saver:
         copied = self._begin()
         return self._writer.submit(write)
 
-    def snapshot(self, position: Position, reports: bytes) -> Future[float]:
+    def snapshot(self, staging: Staging) -> Future[float]:
         """Ready when the buddy has it too, with the seconds that it took from training."""
 
         def keep() -> float:
             assert self._keeper
-            seconds = self._copy(copied)[1]
-            self._keeper.seal(position, reports).get()
+            seconds = self._copy(copied, staging)[1]
+            self._keeper.seal(staging.position, staging.reports).get()
             # On CPU, sending and receiving compete with training for the cores.
             return seconds * (3 if self._keeper.has_buddy and not self._stream else 1)
 
@@ -72,15 +80,20 @@ class Saver:
         self._copied = threading.Event()
         return self._copied
 
-    def _copy(self, copied: threading.Event) -> tuple[list[torch.Tensor], float]:
+    def _copy(self, copied: threading.Event, staging: Staging) -> tuple[list[torch.Tensor], float]:
         try:
             copies = self.stage.views_of(self._next_buffer())
             clock = time.perf_counter if self._stream else time.thread_time
             began = clock()
             self.stage.copy_to(copies, self._stream)
-            return copies, clock() - began
+            seconds, began = clock() - began, time.thread_time()
         finally:
             copied.set()
+        for chunk, copy in zip(self.stage.chunks, copies, strict=True):
+            if chunk.path in staging.checksums and checksum(copy) != staging.checksums[chunk.path]:
+                name = ".".join(chunk.path)
+                raise OSError(f"rank {self._rank}: {name} was corrupted as it was being copied")
+        return copies, seconds + (0 if self._stream else time.thread_time() - began)
 
 
 def answer_for(position: Position, written: Future[Shard | str]) -> tuple[Shard, Position] | str:

@@ -103,10 +103,15 @@ def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
     )
 
 
-def find_mismatch(state: Mapping[StatePath, torch.Tensor], directory: Path) -> str | None:
-    """The first difference in names or shapes. torch would pass over what only the file has."""
+def saved_shapes(directory: Path) -> dict[str, list[int]]:
     index = dcp.FileSystemReader(directory).read_metadata().state_dict_metadata
-    saved = {key: list(getattr(entry, "size", ())) for key, entry in index.items()}
+    return {key: list(getattr(entry, "size", ())) for key, entry in index.items()}
+
+
+def find_mismatch(
+    state: Mapping[StatePath, torch.Tensor], saved: dict[str, list[int]]
+) -> str | None:
+    """The first difference in names or shapes. torch would pass over what only the file has."""
     live = {".".join(path): list(t.shape) for path, t in state.items() if t.numel()}
     for key in live | saved:
         if saved.get(key) != live.get(key):

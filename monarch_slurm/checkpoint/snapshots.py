@@ -82,7 +82,7 @@ def load(
         wanted = [
             (chunk, start)
             for chunk, start in pickle.loads(index.get()[0])
-            if _overlap(chunk, *live[chunk.path]) is not None
+            if chunk.path in live and _overlap(chunk, *live[chunk.path]) is not None
         ]
         for chunk, saved in _read(holding, wanted, is_here=holder == host):
             local, offsets = live[chunk.path]

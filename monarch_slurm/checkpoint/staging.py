@@ -105,3 +105,14 @@ def is_saved_by(rank: int, tensor: torch.Tensor) -> bool:
         return rank == 0
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
     return not any(placement.is_replicate() and index for placement, index in places)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of its 32-bit words, which any one flipped bit changes. It stays on the device."""
+    if tensor.element_size() % 4 or not tensor.numel():
+        return bytes_of(tensor).sum(dtype=torch.int32)
+    return tensor.detach().reshape(-1).view(torch.int32).sum(dtype=torch.int32)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from monarch_slurm.cli import data, inspecting, planning, starting, visiting
+from monarch_slurm.cli import data, inspecting, planning, replicas, starting, visiting
 from monarch_slurm.errors import InputError, MonarchSlurmError
 
 
@@ -95,6 +95,12 @@ def _parser() -> argparse.ArgumentParser:
         )
     on_run("stop", starting.stop)
     on_run("cancel", starting.cancel)
+    replica = commands.add_parser("replica", help="Take a replica out of a run, or bring it back.")
+    moves = replica.add_subparsers(required=True, metavar="ACTION")
+    for name, command in (("leave", replicas.leave), ("join", replicas.join)):
+        on_run(name, command, moves).add_argument(
+            "number", type=int, metavar="N", help="as in `status --json`"
+        )
     checkpoint = commands.add_parser(
         "checkpoint", help="List, verify or export a run's checkpoints."
     )

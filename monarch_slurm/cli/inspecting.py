@@ -31,21 +31,23 @@ def status(arguments: Namespace) -> None:
 def logs(arguments: Namespace) -> None:
     """Show the ends of a run's logs, and then its story."""
     rundir = RunDir.existing(arguments.dir)
+    history = History.read(rundir)
+    apart = dict(enumerate(history.rank_logs(rundir)))
     if arguments.rank is not None:
-        path = rundir.rank_log(arguments.rank)
+        path = apart.get(arguments.rank) or rundir.rank_log(arguments.rank)
         if not path.exists():
             raise InputError(f"Rank {arguments.rank} has written no log in {rundir.logs}.")
         with path.open(errors="replace") as log:
             for line in log:
                 print(printable(line), end="")
         return
-    history = History.read(rundir)
     failed_rank = history.last_failure.rank if history.last_failure else None
     paths = [
         *map(rundir.agent_log, range(_RANKS_SHOWN)),
         rundir.controller_log,
         rundir.rank_log(0, "program"),
         *map(rundir.rank_log, sorted({*range(_RANKS_SHOWN), failed_rank or 0})),
+        *sorted(rundir.logs.glob("replica*.log"))[:_RANKS_SHOWN],
     ]
     if history.launch and not history.launch.steps:
         paths.append(rundir.output_log)

@@ -76,6 +76,7 @@ def _limits(recipe: Recipe) -> policy.Limits:
         cluster.min_nodes,
         recovery.skip_non_finite,
         recipe.has_snapshots,
+        recipe.least_replicas,
     )
 
 

@@ -4,7 +4,6 @@ import os
 import re
 import struct
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -34,9 +33,11 @@ class Curves:
         # For a TensorBoard that is running, and has already read the steps that were dropped.
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def add(self, step: int, scalars: dict[str, float], texts: Sequence[str] = ()) -> None:
+    def add(
+        self, step: int, scalars: dict[str, float], texts: dict[str, str] | None = None
+    ) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        values += [_text(f"samples/{number}", text) for number, text in enumerate(texts)]
+        values += [_text(tag, text) for tag, text in (texts or {}).items()]
         self._write(step=step, summary=Summary(value=values))
         self._file.flush()
 

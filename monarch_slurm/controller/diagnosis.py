@@ -8,8 +8,12 @@ from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.logs import tail
-from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.reports import GpuNotFreedError, NonFiniteLossError, step_of
+from monarch_slurm.train.reports import (
+    CorruptionError,
+    GpuNotFreedError,
+    NonFiniteLossError,
+    step_of,
+)
 
 if TYPE_CHECKING:
     from monarch_slurm.controller.generation import Generation
@@ -52,14 +56,14 @@ def node_failure(loss: events.NodeLost, generation: "Generation", silence: float
 
 
 def first_cause(
-    failures: Sequence[MeshFailure], rundir: RunDir, generation: "Generation"
+    failures: Sequence[MeshFailure], generation: "Generation"
 ) -> events.Failed | events.Aborted:
     """`failures` are in order of arrival."""
     failure = min(failures, key=is_echo)
     if failure.error:
         return exception_failure(failure.error, generation)
     rank, host, label = failure.ranks[0], failure.host, generation.label
-    log = "" if "\n" in failure.reason else tail(rundir.rank_log(rank, label))
+    log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
     log = re.sub(r"(?s)\n  .*(?=\n  --- rank )", "", log)  # less its predecessors' lines
     return events.Failed(
         cause=classify(log, "worker_died"),
@@ -81,6 +85,8 @@ def exception_failure(
     rank, host, exception = error.rank, error.host, error.exception
     if isinstance(exception, InputError) and generation.refuses_bad_input:
         return events.Aborted(error=str(exception))
+    if isinstance(exception, CorruptionError):
+        return _corruption(exception.args[0], generation)
     cause = classify(error.traceback, "exception")
     detail = f"{_who(generation.label, rank)} on {host} raised an exception.\n"
     detail += error.traceback.rstrip()
@@ -101,4 +107,16 @@ def exception_failure(
         host=host,
         node=generation.place_of(rank)[0],
         signature=type(exception).__name__ if is_repeatable else None,
+    )
+
+
+def _corruption(rank: int | None, generation: "Generation") -> events.Failed:
+    detail = "The replicas' states differ, so one of them is corrupt. "
+    if rank is None:
+        detail += "No majority shows which."
+        return events.Failed(cause="corruption", step=generation.step, detail=detail)
+    node, host = generation.place_of(rank)
+    detail += f"It is replica {generation.replica_of(rank)}: rank {rank} on {host}."
+    return events.Failed(
+        cause="corruption", step=generation.step, detail=detail, rank=rank, host=host, node=node
     )

@@ -46,7 +46,11 @@ class Drill:
         leases = generation.leases
         if not (self._fault and leases and generation.procs and generation.step == self.step):
             return
-        if leases.is_saving or time.monotonic() - leases.heard_at < _SETTLE_SECONDS:
+        if (
+            not generation.is_whole
+            or leases.is_saving
+            or time.monotonic() - leases.heard_at < _SETTLE_SECONDS
+        ):
             return
         fault, self._fault, before = self._fault, "", self._injected()
         self._tell(events.FaultInjected(fault=fault, step=generation.step))
@@ -56,6 +60,7 @@ class Drill:
         host, proc = generation.procs._members[-1]
         if fault == "corrupt checkpoint":
             self._corrupt_newest_checkpoint()
+            run_in(generation.procs._members, _signal_self, signal.SIGKILL)  # no replica is left
         if fault == "controller":
             _signal_self(signal.SIGKILL)
         number = signal.SIGSTOP if fault == "hang" else signal.SIGKILL

@@ -7,11 +7,13 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from monarch_slurm import events
 from monarch_slurm.actor import (
     ActorError,
+    Future,
     HostMesh,
     MeshFailure,
     Port,
@@ -75,7 +77,12 @@ class Generation:
         self.members = list(roster.members)
         """Its nodes, in rank order."""
         self.procs: ProcMesh | None = None
-        self._wanted_nodes, self._lost_nodes = roster.wanted, roster.lost
+        self.roster = roster
+        self.follows_failure = True
+        """Or follows nothing. Otherwise the last generation ended in good order."""
+        self.regroup_seconds: float | None = None
+        """Where workers come from the last generation: the time allowed up to their first step."""
+        self._placed_at: float | None = None
         self._saved_before = bool(setting.known.save_seconds)
         self._drill = Drill(setting, tell)
         self._reports_port: Port[Any] | None = None
@@ -108,6 +115,24 @@ class Generation:
         """Whether it may go on without this member."""
         return False
 
+    def uses(self, node: int) -> bool:
+        return node in self.members
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no replica is on its way back."""
+        return True
+
+    def assess(self, failure: events.Failed) -> events.Failed:
+        """With what it means for the replicas."""
+        return failure
+
+    def replica_of(self, rank: int) -> int:
+        return rank
+
+    def log_of(self, rank: int) -> Path:
+        return self._setting.rundir.rank_log(rank, self.label)
+
     def place_of(self, rank: int) -> tuple[int, str]:
         """The node and the host's name."""
         node = self.members[rank // self.procs.extent.get("gpus", 1) if self.procs else 0]
@@ -115,23 +140,28 @@ class Generation:
 
     def first_rank_on(self, node: int) -> int | None:
         per_node = self.procs.extent.get("gpus") if self.procs else None
-        return per_node and per_node * self.members.index(node)
+        return per_node * self.members.index(node) if per_node and node in self.members else None
 
     def note_first_step(self) -> None:
-        if self.leases:
-            self._setting.known.start_seconds[len(self.members)] = (
-                time.monotonic() - self._placed_at
-            )
+        if self._placed_at:
+            seconds = time.monotonic() - self._placed_at
+            self._setting.known.start_seconds[len(self.members)] = seconds
+        if self.leases and self.follows_failure:
             self._recorder.log_recovery(self.leases.first_step + 1)
 
-    def abandon(self, patience: float) -> list[int]:
+    def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
+        """Those to wait for."""
+        return [self.procs.kill()] if self.procs else []
+
+    def abandon(self, patience: float, *, keeps_replicas: bool = False) -> list[int]:
         """Kill the workers, and finish the writing. Returns the nodes where some live on."""
         with self._spawning:
             self._abandoned = True
         if self._reports_port:
             self._reports_port.send(None)  # wakes the thread
-        stuck = []
-        if self.procs and not self.procs.kill()._wait(patience):
+        stuck, deadline = [], time.monotonic() + patience
+        killed = self._kill(keeps_replicas=keeps_replicas)
+        if not all(end._wait(max(deadline - time.monotonic(), 0)) for end in killed):
             hosts = self._setting.hub.hosts.copy()
             asked = {
                 node: run_in([(host, RELAY_PROC)], _count_procs) for node, host in hosts.items()
@@ -174,7 +204,7 @@ class Generation:
         while True:
             with self._spawning, contextlib.suppress(KeyError):
                 self._require_wanted()
-                return self._setting.hub.use(self.members)
+                return self._setting.hub.use(dict.fromkeys(self.members))
             time.sleep(0.02)
 
     def _spawn(self, hosts: HostMesh, per_host: dict[str, int]) -> ProcMesh:
@@ -199,7 +229,6 @@ class Generation:
         trainers: Trainer,
         reports: PortReceiver[StepsDone | Validated | None],
         position: Position,
-        saved_step: int,
         recent: Sequence[StepsDone | Validated] = (),
     ) -> Leases:
         self._recorder.begin(self._number, position.step, recipe.train.steps, recent)
@@ -214,7 +243,6 @@ class Generation:
             self._tell,
             self._setting.known,
         )
-        leases.catch_up_from(saved_step)
         leases.ceiling = self._drill.step
         return leases
 
@@ -223,7 +251,7 @@ class Generation:
         cluster, gpus = setting.stored.recipe.cluster, setting.known.gpus
         if cluster.device != "cpu" and not gpus.keys() >= set(self.members):
             gpus |= zip(self.members, count_gpus(hosts, self.name), strict=True)
-        sharing = 1 if setting.on_slurm else self._wanted_nodes  # then they are one machine
+        sharing = 1 if setting.on_slurm else self.roster.wanted  # then they are one machine
         counts = {node: gpus.get(node, 0) // sharing for node in self.members}
         if setting.known.device is None:
             by_name = {setting.hub.names[node]: count for node, count in counts.items()}

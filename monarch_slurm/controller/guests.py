@@ -182,7 +182,8 @@ class ScriptGeneration(GuestGeneration):
             data=replace(recipe.data, validation_fraction=0),
         )
         position, checkpoint = self._restore_from_disk(cast(Trainer, takers))
-        leases = self._lease(recipe, cast(Trainer, takers), reports, position, position.step)
+        leases = self._lease(recipe, cast(Trainer, takers), reports, position)
+        leases.catch_up_from(position.step)
         self.leases = leases
         self._tell(
             events.LoopStarted(

@@ -19,7 +19,7 @@ from monarch_slurm.controller.recorder import Recorder, SaveOutcome
 from monarch_slurm.controller.setting import Knowledge
 from monarch_slurm.controller.snapshots import Pace
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.reports import StepsDone, Validated
+from monarch_slurm.train.reports import STALL, StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
 
 _GRANT_SECONDS = 0.4
@@ -51,6 +51,9 @@ class Leases:
         """No step beyond it is granted."""
         # On a GPU, a grant is reported only once the next is under way.
         self.grants_ahead = 3 if known.device and known.device[0] == "cuda" else 2
+        self.is_brief = False
+        """Whether to grant single steps, so that a pause can come soon."""
+        self.is_pausing = False
         self.first_step_seconds = self.longest_validation = 0.0
         self._validations: deque[int] = deque()
         self._known = known
@@ -86,12 +89,19 @@ class Leases:
     def is_validating(self) -> bool:
         return bool(self._validations) and self._validations[0] <= self.position.step
 
-    def catch_up_from(self, saved_step: int) -> None:
-        """The state may be from a snapshot, and a save before it may have been cut short."""
+    def catch_up_from(self, saved_step: int, *, lacks_validation: bool = False) -> None:
+        """The state may be from memory, and a validation or a save may have been cut short."""
+        if lacks_validation:
+            self._validate_if_due()
         self._asked_to_save, every = saved_step, self._recipe.checkpoint.every_steps
         has_missed_one = every and saved_step // every < self._granted // every
         if has_missed_one or self._granted == self._last_step:
             self._save()
+
+    def pause(self) -> None:
+        """End with the steps that are granted, and no save."""
+        self.is_pausing = True
+        self._trainers.settle.broadcast()
 
     def end_at(self, step: int) -> None:
         """The workers have left their loop. Only the saves up to there will be finished."""
@@ -105,7 +115,7 @@ class Leases:
         """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
         steps = self._last_step
         while (
-            not draining
+            not (draining or self.is_pausing)
             and self._granted < (self.ceiling or steps)
             and len(self._grants) < self.grants_ahead
         ):
@@ -114,13 +124,16 @@ class Leases:
         is_overdue = (
             every_seconds is not None and time.monotonic() - self._known.saved_at > every_seconds
         )
-        if draining or (is_overdue and not self._saves):
+        if draining or (is_overdue and not (self._saves or self.is_pausing)):
             self._save()
-        if self._saves or self._grants or (self.ceiling and not draining):
+        is_held = self.ceiling and not (draining or self.is_pausing)
+        if self._saves or self._grants or self._validations or is_held:
             self._take_reports(_POLL_SECONDS if self._saves else 5 * _POLL_SECONDS)
             self._advance_saves()
             return None
         problem = self._save_problem
+        if self._granted < steps and not draining:
+            return events.Paused(step=self._granted)
         if self._granted < steps:
             return events.Drained(step=self._granted, problem=problem)
         if problem:
@@ -135,20 +148,24 @@ class Leases:
         eval_every = train.eval_every
         boundaries = [(self._granted // n + 1) * n for n in (eval_every, save_every) if n]
         last = self._granted = min(
-            self._granted + self._grant_size, self.ceiling or train.steps, *boundaries
+            self._granted + (1 if self.is_brief else self._grant_size),
+            self.ceiling or train.steps,
+            *boundaries,
         )
         self._trainers.train.broadcast(last)
         self._grants.append(last)
-        is_last = last == train.steps
-        if self._recipe.data.validation_fraction and (
-            is_last or (eval_every and last % eval_every == 0)
-        ):
-            self._trainers.validate.broadcast()
-            self._validations.append(last)
-        if is_last or (save_every and last % save_every == 0):
+        self._validate_if_due()
+        if last == train.steps or (save_every and last % save_every == 0):
             self._save()
         elif self.pace and self._is_writing_little():
             self.pace.order_if_due(_GRANT_SECONDS)
+
+    def _validate_if_due(self) -> None:
+        step, train = self._granted, self._recipe.train
+        is_due = step == train.steps or (train.eval_every and step % train.eval_every == 0)
+        if is_due and self._recipe.data.validation_fraction:
+            self._trainers.validate.broadcast()
+            self._validations.append(step)
 
     def _is_writing_little(self) -> bool:
         """A snapshot would wait for the writing of a save, and the next step for the snapshot."""
@@ -174,14 +191,14 @@ class Leases:
                 return
             timeout = 0
             now = time.monotonic()
-            if self.position.step == self.first_step:
+            if isinstance(report, Validated):
+                self._validations.popleft()
+                self.longest_validation = max(self.longest_validation, now - self.heard_at)
+            elif self.position.step == self.first_step:
                 self.first_step_seconds = (
                     report.position.training_seconds - self.position.training_seconds
                 )
-                self._tell(events.TrainingResumed())
-            elif isinstance(report, Validated):
-                self._validations.popleft()
-                self.longest_validation = max(self.longest_validation, now - self.heard_at)
+                self._tell(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
             else:
                 self.longest_pause = max(self.longest_pause, now - self.heard_at)
             self.position, self.heard_at = report.position, now

@@ -27,7 +27,7 @@ class Recorder:
         self._origin = setting.known.origin
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._curves: Curves | None = None
-        self._last_step = 0
+        self._last_step = self._logged_step = 0
         self._warned = False
 
     def begin(
@@ -67,6 +67,13 @@ class Recorder:
 
         self._thread.submit(self._at_best, log)
 
+    def log_latest(self, scalars: dict[str, float], texts: dict[str, str] | None = None) -> None:
+        def log() -> None:
+            if self._curves and self._logged_step:
+                self._curves.add(self._logged_step, scalars, texts)
+
+        self._thread.submit(self._at_best, log)
+
     def log(self, report: StepsDone | Validated) -> None:
         self._thread.submit(self._at_best, lambda: self._log(report))
 
@@ -95,8 +102,10 @@ class Recorder:
     def _log(self, report: StepsDone | Validated) -> None:
         if self._curves is None:
             return
+        self._logged_step = report.position.step
         if isinstance(report, Validated):
-            self._curves.add(report.position.step, report.scalars, report.texts)
+            texts = {f"samples/{number}": text for number, text in enumerate(report.texts)}
+            self._curves.add(report.position.step, report.scalars, texts)
             return
         goodput = min(report.position.training_seconds / max(time.time() - self._origin, 1e-9), 1)
         for done in report.steps:
@@ -106,7 +115,11 @@ class Recorder:
                 "performance/step_time": done.seconds,
                 "performance/goodput": goodput,
             }
-            kept = {tag: v for tag, v in scalars.items() if is_due or tag.startswith("validation/")}
+            kept = {
+                tag: v
+                for tag, v in scalars.items()
+                if is_due or tag.startswith(("validation/", "recovery/"))
+            }
             if kept:
                 self._curves.add(done.step, kept)
 

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from monarch_slurm.actor.network import Hub
+from monarch_slurm.controller.crew import Crew
 from monarch_slurm.journal import Journal
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
@@ -16,6 +17,7 @@ class Knowledge:
 
     origin: float
     """When the run would have begun, had it never paused between launches."""
+    launch_epoch: int
     faults: int
     save_seconds: list[float]
     skipped_steps: set[int]
@@ -28,6 +30,7 @@ class Knowledge:
     """Its type, and the workers a node."""
     free_gpu_bytes: int | None = None
     """The least that a worker of the first generation found."""
+    crew: Crew | None = None
     is_corpus_checked: bool = False
     is_without_snapshots: bool = False
 
@@ -36,6 +39,7 @@ class Knowledge:
         assert history.launch
         return cls(
             origin=history.launch.time - history.earlier_seconds,
+            launch_epoch=history.launch_epoch,
             faults=len(history.recoveries),
             save_seconds=list(history.save_seconds),
             skipped_steps=set(history.skipped_steps),

@@ -13,6 +13,7 @@ from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.endings import Endings
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.guests import GuestGeneration, ProgramGeneration, ScriptGeneration
+from monarch_slurm.controller.replicas import ReplicaGeneration
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.controller.training import TrainingGeneration
 from monarch_slurm.controller.watchdog import Watchdog
@@ -72,38 +73,40 @@ class Supervisor:
 
     def _restart(self, action: policy.Restart) -> None:
         known = self._setting.known
-        for node in self._end_generation(patience=_EXIT_SECONDS):
+        for node in self._end_generation(_EXIT_SECONDS, keeps_replicas=action.keeps_replicas):
             self._condemn(node, "its workers did not exit when they were killed")
         if action.skip_step:
             self._record(events.BatchSkipped(step=action.skip_step))
             known.skipped_steps.add(action.skip_step)
         self._record(events.Restarted(rung=action.rung))
         self._number, self._is_recovering = self._number + 1, True
-        known.faults += 1
-        self._start_generation()
+        known.faults += action.rung != "regroup"
+        self._start_generation(follows_failure=action.rung != "regroup")
 
     def _condemn(self, node: int, reason: str) -> None:
         host = self._setting.hub.names[node]
         self._record(events.NodeLost(node=node, host=host, reason=reason, for_good=True))
 
-    def _start_generation(self) -> None:
+    def _start_generation(self, *, follows_failure: bool = True) -> None:
         self._authority.journal.require_current()
         # New ones, so that late news of the last generation is inert.
         self._inbox: SimpleQueue[Event | None] = SimpleQueue()
         self._failures: list[tuple[float, MeshFailure]] = []
         self._losses: list[events.NodeLost] = []
-        run = self._setting.stored.recipe.run
-        guest = ScriptGeneration if run.script else ProgramGeneration
-        kind = guest if run.has_guest else TrainingGeneration
+        recipe = self._setting.stored.recipe
+        guest = ScriptGeneration if recipe.run.script else ProgramGeneration
+        trainer = ReplicaGeneration if recipe.has_replicas_apart else TrainingGeneration
+        kind = guest if recipe.run.has_guest else trainer
         roster = self._authority.standing.roster
         self._generation = kind(self._number, self._setting, roster, self._inbox.put)
         self._generation.draining = self._authority.standing.phase in ("stopping", "vacating")
+        self._generation.follows_failure = follows_failure
         self._watchdog = Watchdog(self._setting, self._generation)
         self._generation.start()
 
-    def _end_generation(self, patience: float) -> list[int]:
+    def _end_generation(self, patience: float, *, keeps_replicas: bool = False) -> list[int]:
         """Returns the nodes on which workers live on."""
-        stuck = self._generation.abandon(patience)
+        stuck = self._generation.abandon(patience, keeps_replicas=keeps_replicas)
         self._setting.hub.relay.output.flush()
         while not self._inbox.empty():
             event = self._inbox.get()
@@ -121,10 +124,12 @@ class Supervisor:
             case events.Failed() | events.Drained():
                 event = replace(event, training_seconds=self._progress.training_seconds)
         if isinstance(event, events.Failed):
-            event = replace(event, step=event.step or self._progress.step)
+            event = generation.assess(replace(event, step=event.step or self._progress.step))
             if event.cause in _UNFIT and event.node is not None and event.host:
                 self._condemn(event.node, _UNFIT[event.cause])
         action = self._authority.record(event)
+        if isinstance(event, events.NodeReturned) and self._setting.stored.recipe.least_replicas:
+            generation.roster = self._authority.standing.roster
         if isinstance(event, events.TrainingResumed):
             generation.note_first_step()  # it reads the recovery's length from the journal
         return action
@@ -177,7 +182,7 @@ class Supervisor:
             is_early = time.monotonic() - current[0][0] < self._recovery.heartbeat_timeout + 2
             if is_early and all(map(diagnosis.is_echo, failures)):
                 return None
-            failed = diagnosis.first_cause(failures, self._rundir, generation)
+            failed = diagnosis.first_cause(failures, generation)
         else:
             return None
         # An error of the code's own may follow each save, and so prove nothing.
@@ -194,7 +199,7 @@ class Supervisor:
             for node in roster.lost | roster.unfit
         ]
         return next(
-            (loss for loss in (*self._losses, *earlier) if loss.node in self._generation.members),
+            (loss for loss in (*self._losses, *earlier) if self._generation.uses(loss.node)),
             None,
         )
 

@@ -2,29 +2,54 @@
 
 import pickle
 import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from monarch_slurm import events
-from monarch_slurm.actor import Channel, PortReceiver
+from monarch_slurm.actor import Channel
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.leases import Leases
-from monarch_slurm.controller.snapshots import Pace, Snapshot, Stock
+from monarch_slurm.controller.snapshots import Pace, Stock
+from monarch_slurm.controller.stragglers import Stragglers
 from monarch_slurm.data.corpus import has_changed
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
-from monarch_slurm.train.reports import StepsDone, Validated
-from monarch_slurm.train.trainer import Assignment, Trainer
+from monarch_slurm.report.wording import narrate
+from monarch_slurm.train.quorum import Muster
+from monarch_slurm.train.reports import Introduction, StepsDone, Validated
+from monarch_slurm.train.trainer import Orders, Trainer
+from monarch_slurm.train.worker import Assignment
 
 _SPARE_SECONDS = 15
 
 
+@dataclass(frozen=True)
+class Start:
+    """The state that a generation begins with."""
+
+    position: Position
+    source: Literal["disk", "memory", "peer"]
+    checkpoint: str | None = None
+    recent: Sequence[StepsDone | Validated] = ()
+    """Reports that may not have been logged."""
+    lacks_validation: bool = False
+
+
 class TrainingGeneration(Generation):
     refuses_bad_input = True
+    replicas: Sequence[int] = ()
+    """Their numbers in rank order, where they live apart."""
+    _trainers: Trainer | None = None
+    _layout: Layout
 
     def _work(self) -> Event:
-        stored, hub, known = self._setting.stored, self._setting.hub, self._setting.known
+        stored, known = self._setting.stored, self._setting.known
         if not known.is_corpus_checked and has_changed(stored.corpus, self._setting.rundir.inputs):
             return events.Aborted(
                 error="The content of data.files has changed since the run began. "
@@ -32,108 +57,154 @@ class TrainingGeneration(Generation):
             )
         known.is_corpus_checked = True
         device, procs_per_node = self._choose_device()
-        if (layout := self._plan(procs_per_node)) is None:
+        if (layout := self._assemble(device, procs_per_node)) is None:
             detail = f"The mesh does not fit the {len(self.members)} node(s) that are left."
             return events.Failed(cause="node_lost", step=0, detail=detail, needs_new_job=True)
-        self.members = self.members[: layout.workers // procs_per_node]
-        procs = self._spawn(self._hosts(), {"gpus": procs_per_node})
-
-        # A new store for each generation, so that no rank can read a stale address.
-        store = serve_store(hub.invitation.address)
-        assignment = Assignment(
-            layout=layout,
-            device_type=device,
-            workers_per_machine=procs_per_node if self._setting.on_slurm else layout.workers,
-            store_address=hub.invitation.address,
-            store_port=store.port,
-            skipped_steps=frozenset(known.skipped_steps),
-            free_gpu_bytes=known.free_gpu_bytes,
-            is_audited=self._drill.is_rehearsal,
-        )
-        self._reports_port, reports = Channel[StepsDone | Validated | None].open()
-        trainers = procs.spawn(self.name, Trainer, stored, assignment, self._reports_port)
-        introduced = trainers.introduce.call()
-        self._await_a_buddy()
-        stock = Stock(list(hub.hosts.values()), self._number)
-        workers = introduced.get()
-        known.free_gpu_bytes = known.free_gpu_bytes or min(
-            w.free_gpu_bytes for w in workers.values()
-        )
-
-        sizes = [sum(worker.staged_bytes for worker in row) for row in self._by_host(workers)]
-        leases, checkpoint, is_from_memory = self._resume(trainers, reports, stock, sizes)
-        position = leases.position
-        trainers.initialized.get()
-        self.leases, self.is_working = leases, True
-        self._tell(
-            events.GenerationStarted(
-                generation=self._number,
-                step=position.step,
-                training_seconds=position.training_seconds,
-                source="memory" if is_from_memory else "disk",
-                checkpoint=checkpoint,
-                device=device,
-                replicate=layout.replicate,
-                shard=layout.shard,
-                tensor=layout.tensor,
-                hosts=[hub.names[node] for node in self.members],
-                nodes=self.members,
-                pids=[[worker.pid for worker in row] for row in self._by_host(workers)],
-            )
-        )
-        leases.heard_at = time.monotonic()
-        while not (ending := leases.advance(draining=self.draining)):
+        self._layout = layout
+        leases = self._begin(device, layout)
+        while not (ending := self._advance(leases)):
             self._require_wanted()
             self._drill.inject_if_due(self)
         return ending
 
-    def _resume(
-        self,
-        trainers: Trainer,
-        reports: PortReceiver[StepsDone | Validated | None],
-        stock: Stock,
-        sizes: list[int],
-    ) -> tuple[Leases, str | None, bool]:
-        """From the newer of memory and disk. Also the checkpoint, and whether it was memory."""
-        stored, known = self._setting.stored, self._setting.known
-        saved = list_checkpoints(self._setting.rundir)
-        saved_step, snapshot = saved[-1].step if saved else 0, stock.newest()
-        if snapshot and snapshot.first.position.step < saved_step:
-            snapshot = None
-        stock.keep_only(snapshot)
-        plan = self._plan_snapshots(stock, snapshot, sizes)
-        if snapshot:
-            position, checkpoint = snapshot.first.position, None
-            trainers.restore_snapshot.broadcast(snapshot.sources, position, snapshot.first.reports)
+    def replica_of(self, rank: int) -> int:
+        index = rank // self._layout.per_replica
+        return self.replicas[index] if self.replicas else index
+
+    def _assemble(self, device: str, procs_per_node: int) -> Layout | None:
+        """Starts the trainers, unless no layout fits the nodes."""
+        recipe, wanted = self._setting.stored.recipe, self.roster.wanted
+        if len(self.members) == wanted:
+            layout: Layout | None = plan_layout(recipe, wanted, procs_per_node)
         else:
-            position, checkpoint = self._restore_from_disk(trainers)
-            saved_step = position.step
+            layout = plan_shrunk_layout(recipe, wanted, len(self.members), procs_per_node)
+        if layout:
+            self.members = self.members[: layout.workers // procs_per_node]
+            self._spawn(self._hosts(), {"gpus": procs_per_node})
+            self._spawn_trainers([self._assignment(layout, device, procs_per_node)], None)
+        return layout
+
+    def _assignment(self, layout: Layout, device: str, procs_per_node: int) -> Assignment:
+        # A new store each time, so that no rank can read a stale address.
+        self._rendezvous = serve_store(address := self._setting.hub.invitation.address)
+        return Assignment(
+            layout=layout,
+            shares=layout.data_parallel,
+            device_type=device,
+            workers_per_machine=procs_per_node if self._setting.on_slurm else layout.workers,
+            store=(address, self._rendezvous.port),
+            free_gpu_bytes=self._setting.known.free_gpu_bytes,
+        )
+
+    def _spawn_trainers(self, assignments: list[Assignment], muster: Muster | None) -> None:
+        orders = Orders(
+            generation=self._number,
+            assignments=assignments,
+            muster=muster,
+            skipped_steps=frozenset(self._setting.known.skipped_steps),
+            is_audited=self._drill.is_rehearsal,
+        )
+        with self._spawning:
+            self._require_wanted()
+            assert self.procs
+            self._reports_port, self._reports = Channel[StepsDone | Validated | None].open()
+            stored = self._setting.stored
+            self._trainers = self.procs.spawn(
+                self.name, Trainer, stored, orders, self._reports_port
+            )
+
+    def _begin(self, device: str, layout: Layout) -> Leases:
+        trainers, hub, known = self._trainers, self._setting.hub, self._setting.known
+        assert trainers
+        introduced = trainers.introduce.call()
+        self._await_a_buddy()
+        workers = introduced.get()
+        self._require_wanted()
+        self._stock = Stock(list(hub.hosts.values()), self._number)
+        self._snapshot = self._stock.newest()
+        rows = self._by_host(workers)
+        known.free_gpu_bytes = known.free_gpu_bytes or min(
+            w.free_gpu_bytes for w in workers.values()
+        )
+        start = self._find_state(trainers, workers.values())
+        plan = self._plan_snapshots([sum(w.staged_bytes for w in row) for row in rows])
         if not plan:
             trainers.initialized.get()
-            stock.empty()
+            self._stock.empty()
         trainers.prepare_to_save.broadcast(plan)
-        unlogged = pickle.loads(snapshot.first.reports) if snapshot else []
-        leases = self._lease(stored.recipe, trainers, reports, position, saved_step, unlogged)
-        if plan:
-            leases.pace = Pace(
-                trainers.snapshot.call,
-                known.seconds_between_faults,
-                len(plan.hosts) > 1,
-                self._tell,
+        leases = self._first_leases(trainers, start, plan)
+        if start.source != "peer":
+            trainers.initialized.get()
+        self.leases, self.is_working = leases, True
+        self._tell(
+            events.GenerationStarted(
+                generation=self._number,
+                step=start.position.step,
+                training_seconds=start.position.training_seconds,
+                source=start.source,
+                checkpoint=start.checkpoint,
+                device=device,
+                replicate=layout.replicate,
+                shard=layout.shard,
+                tensor=layout.tensor,
+                replicas=list(self.replicas),
+                hosts=[hub.names[node] for node in self.members],
+                nodes=self.members,
+                pids=[[worker.pid for worker in row] for row in rows],
             )
-        return leases, checkpoint, snapshot is not None
+        )
+        leases.heard_at = time.monotonic()
+        return leases
 
-    def _plan(self, procs_per_node: int) -> Layout | None:
-        recipe = self._setting.stored.recipe
-        if len(self.members) == self._wanted_nodes:
-            return plan_layout(recipe, len(self.members), procs_per_node)
-        return plan_shrunk_layout(recipe, self._wanted_nodes, len(self.members), procs_per_node)
+    def _saved_step(self) -> int:
+        saved = list_checkpoints(self._setting.rundir)
+        return saved[-1].step if saved else 0
+
+    def _find_state(self, trainers: Trainer, workers: list[Introduction]) -> Start:
+        """Orders the restore, from the newer of memory and disk."""
+        snapshot = self._snapshot
+        if snapshot and (first := snapshot.first).position.step >= self._saved_step():
+            trainers.restore_snapshot.broadcast(snapshot.sources, first.position, first.reports)
+            return Start(first.position, "memory", recent=pickle.loads(first.reports))
+        self._snapshot = None
+        position, checkpoint = self._restore_from_disk(trainers)
+        return Start(position, "disk", checkpoint)
+
+    def _first_leases(self, trainers: Trainer, start: Start, plan: SnapshotPlan | None) -> Leases:
+        recipe, known = self._setting.stored.recipe, self._setting.known
+        leases = self._lease(recipe, trainers, self._reports, start.position, start.recent)
+        leases.catch_up_from(self._saved_step(), lacks_validation=start.lacks_validation)
+        if plan:
+            has_buddies = len(plan.hosts) > 1
+            leases.pace = Pace(
+                trainers.snapshot.call, known.seconds_between_faults, has_buddies, self._tell
+            )
+        self._stragglers = Stragglers(trainers.own_times.call, recipe.recovery.straggler_ratio)
+        return leases
+
+    def _advance(self, leases: Leases) -> Event | None:
+        if ranks := self._stragglers.look():
+            scalars = {"slowest_rank": float(ranks[0].rank), "slowest_rank_ratio": ranks[0].ratio}
+            self._recorder.log_latest({f"performance/{n}": value for n, value in scalars.items()})
+            if slow := self._stragglers.judge(ranks):
+                node, host = self.place_of(slow.rank)
+                found = events.StragglerFound(
+                    rank=slow.rank,
+                    host=host,
+                    node=node,
+                    step=self.step,
+                    part=slow.part,
+                    ratio=round(slow.ratio, 2),
+                )
+                self._recorder.log_latest({}, {"stragglers": narrate(found) or ""})
+                self._tell(found)
+        return leases.advance(draining=self.draining)
 
     def _await_a_buddy(self) -> None:
         """For a moment, if the only one could be a spare that is still starting."""
         hub, deadline = self._setting.hub, time.monotonic() + _SPARE_SECONDS
-        while len(self.members) == len(hub.hosts) == 1 and time.monotonic() < deadline:
-            if not hub.never_joined() - self._lost_nodes:
+        while len({*self.members}) == len(hub.hosts) == 1 and time.monotonic() < deadline:
+            if not hub.never_joined() - self.roster.lost:
                 return
             self._require_wanted()
             time.sleep(0.05)
@@ -142,19 +213,24 @@ class TrainingGeneration(Generation):
         hosts = self._setting.hub.hosts.copy()
         return next((host for node, host in hosts.items() if node not in self.members), None)
 
-    def _plan_snapshots(
-        self, stock: Stock, restored: Snapshot | None, sizes: list[int]
-    ) -> SnapshotPlan | None:
-        known = self._setting.known
+    def _plan_snapshots(self, staged_bytes: list[int]) -> SnapshotPlan | None:
+        """Given those of each of `members`."""
+        known, kept = self._setting.known, self._snapshot
+        self._stock.keep_only(kept)
         if not self._setting.stored.recipe.has_snapshots:
             return None
-        hosts = self._hosts()._members
-        if len(hosts) == 1 and (spare := self._present_spare()):  # as the only node's buddy
-            hosts, sizes = [*hosts, spare], [*sizes, 0]
-        sharing = 1 if self._setting.on_slurm else len(hosts)
-        if reason := stock.shortfall(hosts, sizes, sharing):
+        assert self.procs
+        sizes: Counter[int] = Counter()
+        for (host, _), size in zip(
+            self.procs._members[:: self.procs.size("gpus")], staged_bytes, strict=True
+        ):
+            sizes[host] += size
+        if len(sizes) == 1 and (spare := self._present_spare()):  # as the only node's buddy
+            sizes[spare] = 0
+        sharing = 1 if self._setting.on_slurm else len(sizes)
+        if reason := self._stock.shortfall([*sizes], [*sizes.values()], sharing):
             if not known.is_without_snapshots:
                 self._tell(events.SnapshotsOff(reason=reason))
             known.is_without_snapshots = True
             return None
-        return SnapshotPlan(self._number, 1 - restored.first.label.slot if restored else 0, hosts)
+        return SnapshotPlan(self._number, 1 - kept.first.label.slot if kept else 0, [*sizes])

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, Future, SupervisionError, desk, runtime
 from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.actor.messages import RELAY_PROC, ProcId
 from monarch_slurm.actor.output import tag
-from monarch_slurm.actor.stacks import collect_stacks, describe_stacks, stopped_ranks
+from monarch_slurm.actor.stacks import collect_stacks, describe_stacks, stopped_procs
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.setting import Setting
 
@@ -32,7 +32,7 @@ class Watchdog:
         self._generation = generation
         self._paused_at = -math.inf
         self._looked_at = time.monotonic()
-        self._looking: Future[list[list[int]]] | None = None
+        self._looking: Future[list[list[ProcId]]] | None = None
         self._stopped: set[int] = set()
 
     def check(self) -> events.Failed | None:
@@ -53,11 +53,21 @@ class Watchdog:
         }:
             return None
         stacks = self._keep_stacks()
+        if self._regroup_limit():  # no rank is named, so that all restart
+            detail = f"The replicas have not regrouped in {silence:.0f} s. All stacks: {stacks}"
+            return events.Failed(
+                cause="hang", step=generation.step, detail=detail, unnoticed=silence
+            )
         advice = f"If that is normal, raise recovery.hang_timeout. All stacks: {stacks}"
         if ranks := self._culprits():
             return self._verdict(silence, ranks, f"has kept the others waiting. {advice}")
         detail = f"The whole job has stalled for {silence:.0f} s; no rank is behind. {advice}"
         return events.Failed(cause="hang", step=generation.step, detail=detail, unnoticed=silence)
+
+    def _regroup_limit(self) -> float | None:
+        leases = self._generation.leases
+        has_stepped = leases and leases.position.step > leases.first_step
+        return None if has_stepped else self._generation.regroup_seconds
 
     def _silence_and_limit(self) -> tuple[float, float]:
         generation, known = self._generation, self._setting.known
@@ -69,7 +79,7 @@ class Watchdog:
         if leases is None or leases.position.step == leases.first_step:
             starting = known.start_seconds.get(len(generation.members))
             limit = max(_FACTOR * starting, 4 * LEAST_SECONDS) if starting else UNMEASURED_SECONDS
-            limit = max(limit, chosen or 0)
+            limit = self._regroup_limit() or max(limit, chosen or 0)
             if generation.reads_checkpoint:
                 limit += max(UNMEASURED_SECONDS, self._save_allowance())
         else:
@@ -90,7 +100,9 @@ class Watchdog:
         generation, now = self._generation, time.monotonic()
         if self._looking and self._looking._is_ready():
             looked, self._looking, before = self._looking, None, self._stopped
-            self._stopped = set() if looked.exception() else set().union(*looked.get())
+            stopped = set() if looked.exception() else set().union(*looked.get())
+            procs = generation.procs._members if generation.procs else []
+            self._stopped = {rank for rank, proc in enumerate(procs) if proc in stopped}
             return sorted(before & self._stopped)
         pause = generation.leases.longest_pause if generation.leases else 0
         is_due = now - self._looked_at > max(_LOOK_SECONDS, min(silence / 10, 10))
@@ -98,7 +110,7 @@ class Watchdog:
             self._stopped = set()
         elif is_due and not self._looking and generation.procs:
             relays = [(host, RELAY_PROC) for host in runtime.current().hosts]
-            self._looking, self._looked_at = run_in(relays, stopped_ranks, generation.label), now
+            self._looking, self._looked_at = run_in(relays, stopped_procs), now
         return []
 
     def _keep_stacks(self) -> str:
@@ -136,8 +148,15 @@ def _collectives_entered() -> Counts:
     """By the sequence numbers that torch's flight recorder also uses."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     groups = dict(c10d._world.pg_group_ranks) if c10d else {}
-    return {
-        (group.group_name, tuple(ranks)): group._get_sequence_number_for_group()
+    worker = sys.modules.get("monarch_slurm.train.worker")
+    quorum = worker.current_quorum() if worker else None
+    first = quorum.rank - quorum.place if quorum else 0
+    across = {("replicas", (*range(quorum.layout.workers),)): quorum.entered} if quorum else {}
+    return across | {
+        (
+            group.group_name,
+            tuple(first + rank for rank in ranks),
+        ): group._get_sequence_number_for_group()
         for group, ranks in groups.items()
         if not isinstance(group, int)  # torch's mark for a group that this rank is not in
     }

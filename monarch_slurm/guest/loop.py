@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 import torch
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, answer_for
+from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
 from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.guest.orders import Entered, Left, OrderTaker, Restore, Save, Train
 from monarch_slurm.guest.state import ScriptState
@@ -125,7 +125,7 @@ class Loop:
             state = self._state.capture(taker.rank, taker.workers)
         if not (self._saver and self._saver.stage.follow(state)):
             self._saver = Saver(Stage(state), taker.rank, torch.device("cpu"))
-        writing = self._saver.save(order.directory, self._position)
+        writing = self._saver.save(order.directory, Staging(self._position))
         outcome = partial(answer_for, self._position)
         writing.add_done_callback(lambda written: order.reply.send(outcome(written)))
         self._writing = [writing]

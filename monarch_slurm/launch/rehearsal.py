@@ -17,6 +17,8 @@ from monarch_slurm.rundir import RunDir, write_json
 
 STEPS = 40
 _SAVE_EVERY = 10
+_ROUNDING_GAP, _DILOCO_GAP = 0.01, 0.25
+"""In the loss, where fewer replicas have shared some batches."""
 FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "corrupt checkpoint")]
 
 
@@ -60,12 +62,21 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
             "the run completes after every fault",
             history.state == "completed" and len(recoveries) == len(FAULTS),
         ),
-        *compare_audits(_audit(calm), _audit(disturbed)),
+        *compare_audits(_audit(calm), _audit(disturbed), is_regrouped=bool(recipe.least_replicas)),
     ]
     devices = {
         e.device for _, e in history.record.entries if isinstance(e, events.GenerationStarted)
     }
-    if devices == {"cpu"} or recipe.train.deterministic:
+    if recipe.least_replicas:
+        gap = _loss_gap(calm, disturbed)
+        allowed = _DILOCO_GAP if recipe.is_diloco else _ROUNDING_GAP
+        checks.append(
+            (
+                f"the losses differ by {gap:.2g}, and may by {allowed}",
+                gap <= allowed,
+            )
+        )
+    elif devices == {"cpu"} or recipe.train.deterministic:
         final = [
             {k: v for k, v in _audit(run)["staged"].items() if k[1] == STEPS}
             for run in (calm, disturbed)
@@ -96,7 +107,9 @@ def _recoveries(history: History) -> Iterator[tuple[str, Recovery]]:
     for _, event in history.record.entries:
         if isinstance(event, events.FaultInjected):
             fault = event.fault
-        elif isinstance(event, events.Restarted | events.Requeued):
+        elif isinstance(event, events.Requeued) or (
+            isinstance(event, events.Restarted) and event.rung != "regroup"
+        ):
             recovery = next(recoveries)
             if fault:
                 yield fault, recovery
@@ -117,20 +130,40 @@ def _audit(rundir: RunDir) -> Audit:
     return noted
 
 
-def compare_audits(calm: Audit, disturbed: Audit) -> list[tuple[str, bool]]:
+def compare_audits(
+    calm: Audit, disturbed: Audit, *, is_regrouped: bool = False
+) -> list[tuple[str, bool]]:
+    """If replicas have come and gone, so that ranks have changed, all ranks are taken together."""
     restored, staged = disturbed["restored"], disturbed["staged"]
+    samples: list[object] = [calm["samples"], disturbed["samples"]]
+    if is_regrouped:
+        restored, staged = _pooled(restored), _pooled(staged)
+        samples = [_kept_numbers(calm), _kept_numbers(disturbed)]
     is_faithful = all(hashes <= staged.get(place, set()) for place, hashes in restored.items())
     return [
         ("each restored state has the hash that was saved", bool(restored) and is_faithful),
-        (
-            "each step has the same samples",
-            bool(calm["samples"]) and calm["samples"] == disturbed["samples"],
-        ),
+        ("each step has the same samples", bool(samples[0]) and samples[0] == samples[1]),
     ]
 
 
+def _pooled(noted: dict[tuple[str, int], set[str]]) -> dict[tuple[str, int], set[str]]:
+    pooled: dict[tuple[str, int], set[str]] = defaultdict(set)
+    for (_, step), values in noted.items():
+        pooled["", step] |= values
+    return pooled
+
+
+def _kept_numbers(audit: Audit) -> dict[int, list[int]]:
+    """By step, the samples of the last generation that trained it."""
+    tries: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for (_, step), values in audit["numbers"].items():
+        for generation, numbers in map(json.loads, values):
+            tries[step, generation] += numbers
+    return {step: sorted(numbers) for (step, _), numbers in sorted(tries.items())}
+
+
 def _loss_gap(first: RunDir, second: RunDir) -> float:
-    ours, theirs = (_audit(run)["loss"] for run in (first, second))
+    ours, theirs = (_pooled(_audit(run)["loss"]) for run in (first, second))
     return max(
         abs(float(a) - float(b))
         for place, losses in ours.items()

@@ -65,8 +65,10 @@ def peak_tensors(recipe: Recipe, layout: Layout) -> Tensors:
         gathered = 0 if lasting else width * root
         in_embedding = width * root + max(_FP32 * root, gathered + uncut + _FP32 * block)
 
+    optimizer = (2 + 2 * recipe.is_diloco) * own  # the outer weights, and their momentum
+
     def moment(gradients: int, copies: int, live: int) -> Tensors:
-        return Tensors(own, own if is_accumulating else gradients, 2 * own, copies, live)
+        return Tensors(own, own if is_accumulating else gradients, optimizer, copies, live)
 
     all_kept = activations.mask + model.layers * activations.kept
     chunk = min(model.loss_chunk_tokens, micro_batch_of(recipe, layout) * model.seq_len)

@@ -46,7 +46,7 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
         plans.append(_assess(filled, gpu, nodes, layout))
     if not plans:  # the recipe's own sizes are at fault, and this says how
         plans.append(_assess(recipe, gpu, nodes, plan_layout(recipe, nodes, procs)))
-    wants_whole_nodes = recipe.parallel.strategy == "hsdp"
+    wants_whole_nodes = recipe.parallel.strategy in ("hsdp", "diloco")
 
     def preference(plan: Plan) -> tuple[int, ...]:
         size, tensor = plan.layout.per_replica, plan.layout.tensor
@@ -75,7 +75,7 @@ def _candidates(recipe: Recipe, workers: int, hive: int) -> Iterator[Recipe]:
             if strategy == "auto":
                 strategy = "fsdp" if shard * tensor == workers else "ddp" if shard == 1 else "hsdp"
             # What the strategy implies stays auto, and so holds for any number of nodes.
-            stated = shard if strategy == "hsdp" else parallel.shard
+            stated = shard if strategy in ("hsdp", "diloco") else parallel.shard
             filled = replace(parallel, strategy=strategy, shard=stated, tensor=tensor)
             yield replace(recipe, parallel=filled)
 

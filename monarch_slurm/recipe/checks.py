@@ -70,6 +70,10 @@ def _check_code(recipe: Recipe) -> None:
         raise InputError(f"task.{next(iter(recipe.task))} is for a run.task, and none is set.")
     if recipe.cluster.min_nodes and run.has_guest:
         raise InputError("cluster.min_nodes is for the built-in trainer only. Set it to auto.")
+    if recipe.recovery.scope == "replica" and run.has_guest:
+        raise InputError("recovery.scope=replica is for the built-in trainer only. Set it to auto.")
+    if recipe.recovery.scope == "replica" and not recipe.recovery.max_restarts:
+        raise InputError("recovery.scope=replica needs recovery.max_restarts above 0. Raise that.")
     if run.task and ((recipe.parallel.tensor or 1) > 1 or recipe.model.init_from):
         key = "model.init_from" if recipe.model.init_from else "parallel.tensor"
         raise InputError(f"{key} is for the built-in language model only. Set it to null.")

@@ -34,11 +34,11 @@ def requested_gpus(recipe: Recipe) -> int:
 
 
 def strategy_of(recipe: Recipe) -> str:
-    """What is still `auto` here was not planned for a GPU."""
+    """Of the layout. What is still `auto` here was not planned for a GPU."""
     parallel = recipe.parallel
-    if parallel.strategy != "auto":
+    if parallel.strategy not in ("auto", "diloco"):
         return parallel.strategy
-    return "hsdp" if parallel.replicate or parallel.shard else "fsdp"
+    return "hsdp" if parallel.replicate or parallel.shard or recipe.has_replicas_apart else "fsdp"
 
 
 def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
@@ -51,7 +51,8 @@ def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
     if tensor > 1:
         have = f"{shares} group(s) of parallel.tensor ({tensor}) in {have}"
     if strategy == "hsdp":
-        on_a_node = max(procs_per_node // tensor, 1)
+        is_only_node = nodes == 1 and recipe.has_replicas_apart
+        on_a_node = 1 if is_only_node else max(procs_per_node // tensor, 1)
         shard = parallel.shard or (
             shares // parallel.replicate if parallel.replicate else on_a_node
         )
@@ -78,7 +79,27 @@ def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
             f"train.global_batch ({recipe.train.global_batch}) is smaller than the {have}, and "
             "each needs a sample. Raise it, or use fewer workers."
         )
+    if recipe.has_replicas_apart:
+        _check_replicas(recipe, layout, procs_per_node)
     return layout
+
+
+def _check_replicas(recipe: Recipe, layout: Layout, procs_per_node: int) -> None:
+    mode = "parallel.strategy=diloco" if recipe.is_diloco else "recovery.scope=replica"
+    if layout.replicate < 2:
+        raise InputError(
+            f"{mode} needs two replicas or more, and {layout.workers} worker(s) make one. Add "
+            "workers, or set parallel.replicate, with a parallel.strategy other than fsdp."
+        )
+    if recipe.recovery.min_replicas > layout.replicate:
+        raise InputError(
+            f"recovery.min_replicas is more than the {layout.replicate} replicas. Lower it."
+        )
+    if layout.per_replica % procs_per_node and procs_per_node % layout.per_replica:
+        raise InputError(
+            f"With {mode}, a replica has whole nodes or an even part of one, but it has "
+            f"{layout.per_replica} workers and a node {procs_per_node}. Change parallel.shard."
+        )
 
 
 def plan_shrunk_layout(

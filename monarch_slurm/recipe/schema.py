@@ -168,20 +168,26 @@ class OptimizerSection:
     """The share of the schedule over which `wsd` decays."""
     final_lr_fraction: float = setting(0.1, least=0, most=1)
     """The rate at the end of the schedule and after it, as a share of `lr`."""
+    outer_lr: float = setting(0.7, above=0)
+    """With `diloco`: the rate of the outer optimizer, which has no schedule."""
+    outer_momentum: float = setting(0.9, least=0, below=1)
+    """With `diloco`: its Nesterov momentum."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelSection:
-    strategy: str = setting("auto", choices=("auto", "ddp", "fsdp", "hsdp"))
-    """Replicate, shard, or replicate sharded groups. `auto` is `plan`'s choice, or else `fsdp`."""
+    strategy: str = setting("auto", choices=("auto", "ddp", "fsdp", "hsdp", "diloco"))
+    """How replicas and shards are used. `auto` is `plan`'s choice, or else `fsdp`."""
     replicate: int | None = setting(None, least=1, auto=True)
     """Number of replicas. `replicate x shard x tensor` is the number of workers."""
     shard: int | None = setting(None, least=1, auto=True)
-    """Workers that share one replica. With `hsdp`, `auto` is one node's workers."""
+    """Workers that share one replica. With `hsdp` or `diloco`, `auto` is one node's workers."""
     tensor: int | None = setting(None, least=1, auto=True)
     """Workers that split each layer, the sequence and the loss. `auto` is `plan`'s choice, or 1."""
     zero_stage: int = setting(3, least=2, most=3)
     """With 2, whole weights stay in memory through a step. With 3, one block's at a time."""
+    sync_every: int = setting(20, least=1)
+    """With `diloco`: the steps that replicas train apart. They also meet at the last step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,6 +250,10 @@ class SlurmSection:
 
 @dataclass(frozen=True, kw_only=True)
 class RecoverySection:
+    scope: str = setting("auto", choices=("auto", "job", "replica"))
+    """What restarts after a failure. `auto` is `replica` with `diloco`, and else `job`."""
+    min_replicas: int = setting(1, least=1)
+    """With `scope: replica`: if fewer are healthy, all workers restart."""
     max_restarts: int = setting(3, least=0)
     """Restarts inside the allocation, in a row without progress. 0 means always requeue."""
     max_requeues: int = setting(3, least=0)
@@ -258,6 +268,10 @@ class RecoverySection:
     """`auto` forks workers from a template if a probe allows it, and else starts them `ahead`."""
     skip_non_finite: bool = False
     """Skip a batch whose loss is not finite twice, and record that, rather than fail."""
+    straggler_ratio: float | None = setting(1.5, above=1)
+    """A rank that keeps taking so many times the usual time is named, and a spare takes over."""
+    compare_every: int | None = setting(100, least=1)
+    """Steps between comparisons of the replicas, besides one at each save. `null` turns all off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,6 +290,22 @@ class Recipe:
     """Environment variables for the workers. `null` unsets one."""
     task: dict[str, str | None] = field(default_factory=dict)
     """Values for the attributes of the `run.task` class. `null` leaves the class's own."""
+
+    @property
+    def is_diloco(self) -> bool:
+        return self.parallel.strategy == "diloco" and not self.run.has_guest
+
+    @property
+    def least_replicas(self) -> int | None:
+        """The fewest that train on through a failure. None if all workers restart."""
+        recovery = self.recovery
+        is_chosen = recovery.scope == "replica" or (recovery.scope == "auto" and self.is_diloco)
+        return recovery.min_replicas if is_chosen and recovery.max_restarts else None
+
+    @property
+    def has_replicas_apart(self) -> bool:
+        """Whether each has its own processes and default process group."""
+        return self.is_diloco or self.least_replicas is not None
 
     @property
     def has_snapshots(self) -> bool:

@@ -65,6 +65,11 @@ def account_for(history: Iterable[Event], progress: Progress, now: float) -> Acc
                 if isinstance(event, events.Failed):
                     turn_to("detection", event.time - event.unnoticed)
                 turn_to("recovery", event.time)
+            case events.Paused():
+                turn_to("recovery", event.time)
+            case events.TrainingResumed() if event.stalled and heading == "working":
+                turn_to("recovery", event.time - event.stalled)
+                turn_to("working", event.time)
             case events.Finished():
                 note_silence(event.time)
                 turn_to(None, event.time)

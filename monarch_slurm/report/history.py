@@ -1,11 +1,12 @@
 """What the journal says about a run, folded into one record."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from monarch_slurm import events, journal
 from monarch_slurm.events import Event, FinalState
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, replica_label
 
 State: TypeAlias = Literal["pending", "running", "recovering", "requeued", "silent"] | FinalState
 FINAL_STATES = get_args(FinalState)
@@ -60,6 +61,11 @@ class History:
     batch_jobs: set[str] = field(default_factory=set)
     has_restarted_in_job: bool = False
     lost_nodes: dict[int, str] = field(default_factory=dict)
+    stragglers: list[events.StragglerFound] = field(default_factory=list)
+    """Since the launch."""
+    last_generation: events.GenerationStarted | None = None
+    """Even if it has ended."""
+    _straggler: events.StragglerFound | None = None
     _cause: str = ""
     _interruption: str = ""
     _trouble: events.Failed | events.Drained | None = None
@@ -76,6 +82,18 @@ class History:
     def finished(self) -> bool:
         return self.state in FINAL_STATES
 
+    def replica_of(self, rank: int) -> int:
+        generation = self.last_generation
+        index = rank // (generation.shard * generation.tensor) if generation else 0
+        return generation.replicas[index] if generation and generation.replicas else index
+
+    def rank_logs(self, rundir: RunDir) -> list[Path]:
+        """By the ranks of the last generation, if its replicas lived apart."""
+        generation = self.last_generation
+        places = range(generation.shard * generation.tensor) if generation else ()
+        labels = map(replica_label, generation.replicas if generation else ())
+        return [rundir.rank_log(place, label) for label in labels for place in places]
+
     def _apply(self, epoch: int, event: Event) -> None:
         if self.finished and not isinstance(event, events.Launched):
             return
@@ -84,7 +102,7 @@ class History:
                 self.earlier_seconds += self.last_time - self.launch.time if self.launch else 0
                 self.launch, self.owner, self.launch_epoch = event, event, epoch
                 self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
-                self.steps, self.bad_hosts = event.steps, []
+                self.steps, self.bad_hosts, self.stragglers = event.steps, [], []
                 self._unresolved.clear()
                 self._leave_job("pending")
             case events.JobQueued():
@@ -108,12 +126,16 @@ class History:
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
+                self.last_generation, self._straggler = event, None
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
             case events.NodeReturned():
                 self.lost_nodes.pop(event.node, None)
             case events.NodeLost():
                 self.lost_nodes[event.node] = event.host
                 self.bad_hosts.append(event.host)
+            case events.StragglerFound():
+                self.stragglers.append(event)
+                self._straggler = event
             case events.BatchSkipped():
                 self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
@@ -131,10 +153,14 @@ class History:
                 if isinstance(event, events.Drained) and self.generation:
                     self._resolve_recoveries(event.time)
                 self._note_trouble(event)
+            case events.Restarted(rung="regroup"):
+                self.generations += 1
             case events.Restarted():
                 self.generations += 1
                 self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
-                self._cause = self._cause or "node_returned"
+                self._cause = self._cause or (
+                    "straggler" if event.rung == "spare" else "node_returned"
+                )
                 self._begin_recovery(event.rung)
             case events.Requeued():
                 self._begin_recovery("requeue")
@@ -161,9 +187,9 @@ class History:
 
     def _begin_recovery(self, action: str) -> None:
         trouble = self._trouble
-        rank, host = (
-            (trouble.rank, trouble.host) if isinstance(trouble, events.Failed) else (None, None)
-        )
+        slow = self._straggler if self._cause == "straggler" else None
+        culprit = trouble if isinstance(trouble, events.Failed) else slow
+        rank, host = (culprit.rank, culprit.host) if culprit else (None, None)
         if trouble:
             self._unresolved.append((len(self.recoveries), trouble))
         cause = (action == "requeue" and self._interruption) or self._cause

@@ -25,6 +25,16 @@ class Worker:
     rank: int
     host: str
     pid: int
+    replica: int
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    host: str
+    step: int
+    part: str
+    ratio: float
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Status:
     world_size: int
     workers: list[Worker]
     lost_nodes: list[str]
+    stragglers: list[Straggler]
     recoveries: list[Recovery]
     checkpoints: list[SavedStep]
 
@@ -117,8 +128,12 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
         requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),
         controller=Controller(controller.host, controller.pid) if controller else None,
         world_size=len(places),
-        workers=[Worker(rank, host, pid) for rank, (host, pid) in enumerate(places)],
+        workers=[
+            Worker(rank, host, pid, history.replica_of(rank))
+            for rank, (host, pid) in enumerate(places)
+        ],
         lost_nodes=list(history.lost_nodes.values()),
+        stragglers=[Straggler(s.rank, s.host, s.step, s.part, s.ratio) for s in history.stragglers],
         recoveries=history.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )

@@ -6,10 +6,12 @@ import time
 from monarch_slurm import events
 from monarch_slurm.events import Event
 from monarch_slurm.report.history import Recovery
-from monarch_slurm.report.status import Status
+from monarch_slurm.report.status import Status, Straggler
 
 _LISTED = 5
 _RUNGS = {
+    "replica": "The healthy replicas train on.",
+    "regroup": None,
     "restart": "Restarting the workers.",
     "spare": "Restarting the workers, with a spare node.",
     "shrink": "Going on with fewer nodes.",
@@ -57,6 +59,13 @@ def _describe(event: Event) -> str | None:
             return "Saving, then stopping."
         case events.Restarted():
             return _RUNGS[event.rung]
+        case events.Paused():
+            moves = [f"Replica {number} joins." for number in event.joining]
+            return " ".join(moves + [f"Replica {number} leaves." for number in event.leaving])
+        case events.ReplicaNotStarted():
+            return f"Replica {event.replica} did not start, and will be tried again: {event.reason}"
+        case events.StragglerFound():
+            return f"A straggler: {_straggler(event)}."
         case events.NodeLost():
             return f"Lost node {event.node} ({event.host}): {event.reason}."
         case events.NodeReturned():
@@ -77,8 +86,8 @@ def _describe(event: Event) -> str | None:
 
 
 def _source(event: events.GenerationStarted | events.LoopStarted) -> str:
-    if isinstance(event, events.GenerationStarted) and event.source == "memory":
-        return f"step {event.step} (in memory)"
+    if isinstance(event, events.GenerationStarted) and event.source != "disk":
+        return f"step {event.step}" + " (in memory)" * (event.source == "memory")
     return f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
 
 
@@ -101,6 +110,7 @@ def status_table(status: Status) -> str:
         and f"pid {status.controller.pid} on {status.controller.host}",
         "workers": hosts and f"{status.world_size} on {', '.join(_last_few(hosts))}",
         "lost nodes": ", ".join(_last_few(status.lost_nodes)),
+        "stragglers": "\n".join(_last_few([*map(_straggler, status.stragglers)])),
         "requeues": str(status.requeues),
         "recoveries": "\n".join(_last_few([_recovery(item) for item in status.recoveries])),
         "checkpoints": ", ".join(_last_few([f"step {saved.step}" for saved in status.checkpoints])),
@@ -116,6 +126,12 @@ def status_table(status: Status) -> str:
 
 def _last_few(items: list[str]) -> list[str]:
     return [f"({len(items) - _LISTED} more)", *items[-_LISTED:]] if len(items) > _LISTED else items
+
+
+def _straggler(slow: Straggler | events.StragglerFound) -> str:
+    part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
+    who = f"rank {slow.rank} on {slow.host}"
+    return f"{who} took {slow.ratio:.1f} times the usual time by step {slow.step}, mostly in {part}"
 
 
 def _recovery(recovery: Recovery) -> str:

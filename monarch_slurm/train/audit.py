@@ -3,39 +3,35 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from monarch_slurm.checkpoint.staging import locate
+from monarch_slurm.checkpoint.staging import bytes_of, locate
 
 
 class Audit:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, generation: int) -> None:
+        self._path, self._generation = path, generation
         self._read: list[tuple[list[int], int]] = []
 
     def _write(self, kind: str, step: int, value: object) -> None:
         with self._path.open("a") as file:
             file.write(f"\n{json.dumps([kind, step, value])}")  # the last may have been torn
 
-    def watching(self, read: Callable[[Sequence[int]], Any]) -> Callable[[Sequence[int]], Any]:
-        def watched(numbers: Sequence[int]) -> Any:
-            batch, checksum = read(numbers), 0
-            for leaf in tree_leaves(batch):
-                if isinstance(leaf, torch.Tensor):
-                    checksum = zlib.crc32(_bytes_of(leaf), checksum)
-            self._read.append((list(numbers), checksum))
-            return batch
-
-        return watched
+    def note_read(self, numbers: Sequence[int], batch: object) -> None:
+        checksum = 0
+        for leaf in tree_leaves(batch):
+            if isinstance(leaf, torch.Tensor):
+                checksum = zlib.crc32(_bytes_of(leaf), checksum)
+        self._read.append((list(numbers), checksum))
 
     def note_step(self, step: int, loss: float) -> None:
         read, self._read = self._read, []
         self._write("samples", step, read)
+        self._write("numbers", step, [self._generation, [n for part, _ in read for n in part]])
         self._write("loss", step, loss)
 
     def note_state(self, kind: str, step: int, state: Iterable[torch.Tensor]) -> None:
@@ -46,4 +42,4 @@ class Audit:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return locate(tensor)[0].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    return bytes_of(locate(tensor)[0]).cpu().numpy().data

@@ -3,6 +3,7 @@
 As under DDP, rank 0's is everyone's after each step, so that one saved copy restores all exactly.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from monarch_slurm.checkpoint.staging import StatePath
+from monarch_slurm.train.team import Team
 
 _ALIGNMENT = 16
 
@@ -24,25 +26,38 @@ class Buffers:
         tensors = [look_up() for look_up in self._live.values()]
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         self._flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        self.agreed = {
-            path: part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for path, tensor, part in zip(
-                self._live, tensors, self._flat.split(sizes), strict=False
-            )
-        }
+        self._spans = [*zip(itertools.accumulate([0, *sizes]), tensors, strict=False)]
+        self.agreed = dict(zip(self._live, self._views_of(self._flat), strict=True))
         """What is saved and restored. The next forward pass leaves it alone."""
+
+    def _views_of(self, flat: Tensor) -> list[Tensor]:
+        return [flat[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in self._spans]
+
+    def _current(self) -> list[Tensor]:
+        return [look_up() for look_up in self._live.values()]
 
     @torch.no_grad()
     def agree(self) -> None:
+        """Within the default process group."""
         if self.agreed:
-            torch._foreach_copy_(list(self.agreed.values()), [get() for get in self._live.values()])
+            torch._foreach_copy_(list(self.agreed.values()), self._current())
             dist.broadcast(self._flat, 0)
             self.adopt()
 
     @torch.no_grad()
     def adopt(self) -> None:
         if self.agreed:
-            torch._foreach_copy_([get() for get in self._live.values()], list(self.agreed.values()))
+            torch._foreach_copy_(self._current(), list(self.agreed.values()))
+
+    @torch.no_grad()
+    def take_first_replicas(self, team: Team) -> None:
+        """Where `agree` does not reach across replicas. `adopt` undoes it."""
+        if self.agreed and team.is_apart:
+            views = self._views_of(flat := torch.zeros_like(self._flat))
+            if team.replica == team.working[0]:
+                torch._foreach_copy_(views, self._current())
+            team.add_up(flat)
+            torch._foreach_copy_(self._current(), views)
 
 
 def buffers_of(

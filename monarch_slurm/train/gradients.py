@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -21,26 +22,24 @@ def local_part(tensor: Tensor) -> Tensor:
 class Gradients:
     def __init__(self, model: nn.Module, groups: Groups) -> None:
         self._parameters = [p for p in model.parameters() if p.requires_grad]
-        self._copies = [groups.layout.workers // _parts(p) for p in self._parameters]
-        shards, replicas = groups.along("shard"), groups.along("replicate")
+        self._copies = [groups.layout.per_replica // _parts(p) for p in self._parameters]
+        shards = groups.along("shard")
         self._shards = shards.get_group() if shards else None
-        self._replicas = replicas.get_group() if replicas else None
 
-    def summed(self) -> list[Tensor]:
-        """This rank's parts of the global batch's gradients. A missing one counts as zero."""
+    def of_replica(self) -> list[Tensor]:
+        """This rank's parts of its replica's gradients. A missing one counts as zero."""
         gradients = []
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(local_part(parameter.grad))
         if self._shards:  # FSDP has summed all but the scalars, which it cannot shard
-            sum_over(self._shards, [gradient for gradient in gradients if gradient.dim() == 0])
-        if self._replicas:
-            sum_over(self._replicas, gradients)
+            scalars = [gradient for gradient in gradients if gradient.dim() == 0]
+            sum_with(partial(dist.all_reduce, group=self._shards), scalars)
         return gradients
 
     def own_square(self, gradients: list[Tensor]) -> Tensor:
-        """This rank's term of the squared norm."""
+        """This rank's term of the squared norm, which its replica's ranks add up to."""
         by_copies = defaultdict(list)
         for copies, gradient in zip(self._copies, gradients, strict=True):
             by_copies[copies].append(gradient)
@@ -58,21 +57,21 @@ def _parts(parameter: Tensor) -> int:
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
-def sum_over(group: dist.ProcessGroup, gradients: list[Tensor]) -> None:
+def sum_with(add_up: Callable[[Tensor], object], gradients: list[Tensor]) -> None:
     """In place, and in a fixed order. torch's DDP changes it after a step, so resumes inexactly."""
-    for bucket in _buckets(gradients):
+    for bucket in buckets(gradients):
         if len(bucket) == 1 and bucket[0].is_contiguous():
-            dist.all_reduce(bucket[0].view(-1), group=group)
+            add_up(bucket[0].view(-1))
             continue
         flat = torch.cat([gradient.flatten() for gradient in bucket])
-        dist.all_reduce(flat, group=group)
+        add_up(flat)
         parts = flat.split([gradient.numel() for gradient in bucket])
         torch._foreach_copy_(
             bucket, [part.view_as(old) for part, old in zip(parts, bucket, strict=True)]
         )
 
 
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     bucket, size = [], 0
     for tensor in tensors:
         if tensor.nbytes >= _BUCKET_BYTES // 8:  # not worth copying

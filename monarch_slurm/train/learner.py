@@ -19,13 +19,19 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.buffers import Buffers, buffers_of
 from monarch_slurm.train.devices import uses_bf16
 from monarch_slurm.train.feed import DatasetFeed, Feed, seed_randomness, split_batch, to_device
-from monarch_slurm.train.gradients import Gradients
+from monarch_slurm.train.gradients import Gradients, sum_with
 from monarch_slurm.train.mesh import Groups
 from monarch_slurm.train.optimizers import AdamW, TaskOptimizer
+from monarch_slurm.train.outer import OuterOptimizer
 from monarch_slurm.train.parallel import build_model, reshard
 from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.train.stopwatch import Stopwatch
 from monarch_slurm.train.task import Task
+from monarch_slurm.train.team import Team
 
+INNER = "replicas"
+"""Under DiLoCo, the key of each replica's own state."""
+_BALLOT_SIZE = 64
 _EPOCH = ("data", "samples_per_epoch")
 _OPTIMIZER = ("optimizer", "state")
 
@@ -45,44 +51,104 @@ class Learner:
     buffers: Buffers
     more_state: dict[StatePath, Tensor]
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
+    team: Team
+    micro_batch: int
+    stopwatch: Stopwatch
+    outer: OuterOptimizer | None
+    note_read: Callable[[range, Any], None] | None = None
 
     def step(self, step: int, batch: range, before_update: Callable[[], None]) -> Figures:
         """Train on the samples numbered `batch`, without waiting for the device.
 
         The state must not be saved unless the `loss` and `grad_norm` returned are finite.
         """
-        sums: Figures = {}
-        for terms in self._passes(step, batch, self.feed.training):
+        team, watch = self.team, self.stopwatch
+        is_working = team.replica in team.working
+        sums = dict.fromkeys(("weight", "loss"), torch.zeros((), device=self.groups.device))
+        watch.begin_step()
+        for terms in self._passes(step, batch, self.feed.training, team.working):
+            watch.turn_to("backward")
             (terms["loss"] / len(batch)).backward()
+            watch.turn_to(None)
             _add(sums, terms)
-        gradients = self.gradients.summed()
+        gradients = self.gradients.of_replica()
+        if team.layout.replicate > 1 and not self.outer:
+            sum_with(team.add_up, gradients)
+            self.buffers.take_first_replicas(team)
         # Ahead of a collective, after which each rank knows that all have staged the last state.
         before_update()
-        means = self._agree_on(sums, square=self.gradients.own_square(gradients))
-        divisor = means.pop("weight") / len(batch)
-        norm = means["grad_norm"] = means.pop("square").sqrt() / divisor
+        means, norm, divisor = self._vote_on_step(sums, gradients, len(batch))
         if limit := self.recipe.optimizer.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
-        self.optimizer.step(learning_rate(self.recipe.optimizer, step), divisor)
+        if is_working or not self.outer:
+            seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
+            self.optimizer.step(learning_rate(self.recipe.optimizer, step), divisor)
+            with torch.no_grad():
+                self.task.after_step(self.model, step)
         self.model.zero_grad()
-        with torch.no_grad():
-            self.task.after_step(self.model, step)
         self.buffers.agree()
+        watch.end_step()
         return means
+
+    def _vote_on_step(
+        self, sums: Figures, gradients: list[Tensor], size: int
+    ) -> tuple[Figures, Tensor, Tensor]:
+        """The figures to report, and the norm and divisor of this replica's gradients."""
+        square, layout = self.gradients.own_square(gradients), self.team.layout
+        if self.outer:
+            dist.all_reduce(own := torch.stack([sums["weight"] / layout.tensor, square]))
+            divisor = _nonzero(own[0]) / size
+            norm, workers = own[1].sqrt() / divisor, len(self.team.working) * layout.per_replica
+            means = self._agree_on(sums, grad_norm=norm / workers)
+        else:
+            means = self._agree_on(sums, grad_norm=square / layout.replicate)
+            divisor = means["weight"] / size
+            norm = means["grad_norm"] = means["grad_norm"].sqrt() / divisor
+        del means["weight"]
+        return means, norm, divisor
+
+    def end_step(self, step: int) -> None:
+        """Follows each step, even one that was skipped."""
+        if self.outer:
+            self.outer.note_step(step)
+            self.synchronize()
+        self.team.working = list(range(self.team.layout.replicate))
+
+    def synchronize(self) -> None:
+        if self.outer:
+            self.outer.synchronize(self.team)
+
+    def undo_passes(self) -> None:
+        """Of a step that was not voted on."""
+        self.model.zero_grad()
+        self.buffers.adopt()
 
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and what the model writes."""
         sums: Figures = {}
         with self._evaluating():
-            for terms in self._passes(0, range(self.feed.validation_count), self.feed.validation):
+            batch, replicas = range(self.feed.validation_count), range(self.team.layout.replicate)
+            for terms in self._passes(0, batch, self.feed.validation, replicas):
+                self.stopwatch.turn_to(None)
                 _add(sums, terms)
             with self.autocast():
                 texts = self.task._texts(self.model, self.groups.device)
         means = self._agree_on(sums)
         return {name: mean.item() for name, mean in means.items() if name != "weight"}, texts
 
-    def state(self) -> dict[StatePath, Tensor]:
-        """The tensors that a checkpoint holds."""
+    def state(self, saved_replicas: int = 0) -> dict[StatePath, Tensor]:
+        """The tensors that a checkpoint holds. To read one, say how many replicas wrote it."""
+        if not self.outer:
+            return self._trained_state()
+        number = str(self.team.replica % (saved_replicas or self.team.layout.replicate))
+        inner = self._trained_state().items()
+        return self.outer.state | {(INNER, number, *path): tensor for path, tensor in inner}
+
+    def common_state(self) -> dict[StatePath, Tensor]:
+        """What should be identical in all replicas."""
+        return self.outer.state if self.outer else self._trained_state()
+
+    def _trained_state(self) -> dict[StatePath, Tensor]:
         weights = self.model.named_parameters(remove_duplicate=False)
         return (
             {("model", name): weight for name, weight in weights}
@@ -93,19 +159,19 @@ class Learner:
 
     def own_state(self) -> dict[StatePath, Tensor]:
         """Replicas hold the same tensors, so they share out the saving of one copy."""
-        layout = self.groups.layout
-        replica, place = divmod(self.groups.rank, layout.per_replica)
-        own, loads = [], [(0, number) for number in range(layout.replicate)]
+        team, own = self.team, []
+        loads = [(0, number) for number in range(team.layout.replicate)]
         for path, tensor in sorted(self.state().items(), key=lambda item: -item[1].numel()):
-            load, least_loaded = loads[0]
-            heapq.heapreplace(loads, (load + tensor.numel(), least_loaded))
-            if least_loaded == replica and is_saved_by(place, tensor):
+            load, saver = loads[0]
+            if path[0] != INNER:
+                heapq.heapreplace(loads, (load + tensor.numel(), saver))
+            if (path[0] == INNER or saver == team.replica) and is_saved_by(team.place, tensor):
                 own.append((path, tensor))
         return dict(own)  # the scalars, which every rank reads, so lie together at the end
 
     def initialize(self) -> None:
         # Ranks that hold the same part draw the same numbers, and others draw others.
-        part = self.groups.rank % self.groups.layout.per_replica
+        part = self.team.place
         seed_randomness(self.recipe.run.seed, "weights", part * (self.groups.device.type == "cpu"))
         with torch.no_grad():
             self.task.initialize(self.model)
@@ -113,9 +179,14 @@ class Learner:
                 if weight.dim() == 0:  # never sharded, so all ranks need the same
                     dist.broadcast(weight.detach(), 0)
         self.buffers.agree()
+        if self.outer:
+            self.outer.initialize()
 
-    def restore(self, fill: Callable[[dict[StatePath, Tensor]], None]) -> None:
-        fill(state := self.state())
+    def restore(
+        self, fill: Callable[[dict[StatePath, Tensor]], None], saved_replicas: int = 0
+    ) -> None:
+        fill(state := self.state(saved_replicas))
+        state = {path[2:] if path[0] == INNER else path: tensor for path, tensor in state.items()}
         self.buffers.adopt()
         self.optimizer.adopt({path[2:]: t for path, t in state.items() if path[:2] == _OPTIMIZER})
         if (
@@ -128,17 +199,23 @@ class Learner:
             )
 
     def _passes(
-        self, step: int, batch: range, read: Callable[[Sequence[int]], Any]
+        self, step: int, batch: range, read: Callable[[Sequence[int]], Any], replicas: Sequence[int]
     ) -> Iterator[Figures]:
         """For each of this rank's micro-batches: its weight, and its means times that weight."""
-        train, groups = self.recipe.train, self.groups
-        shares = groups.layout.data_parallel
-        micro_batch = train.micro_batch or -(-train.global_batch // shares)
-        passes = split_batch(batch, shares, groups.share, micro_batch)
+        team, groups, shard = self.team, self.groups, self.team.layout.shard
+        if team.replica not in replicas:
+            return
+        share = replicas.index(team.replica) * shard + team.place // team.layout.tensor
+        passes = split_batch(batch, len(replicas) * shard, share, self.micro_batch)
         for index, numbers in enumerate(passes):
             # FSDP needs every rank in every pass, so an idle one runs a sample of weight zero.
-            inputs = to_device(read(numbers or batch[:1]), groups.device)
+            run = numbers or batch[:1]
+            inputs = self.stopwatch.time_reading(partial(read, run), len(run))
+            if self.note_read and step and team.place % team.layout.tensor == 0:
+                self.note_read(numbers, inputs)
+            inputs = to_device(inputs, groups.device)
             seed_randomness(self.recipe.run.seed, step, numbers.start)
+            self.stopwatch.turn_to("forward")
             if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
                 self.model.set_reshard_after_backward(index == len(passes) - 1)
             with self.autocast():
@@ -151,12 +228,15 @@ class Learner:
 
     def _agree_on(self, sums: Figures, **terms: Tensor) -> Figures:
         """In one collective: the global means, and the sums of the weight and of `terms`."""
-        names = sorted(sums)
-        own = torch.stack([sums[name] for name in names]) / self.groups.layout.tensor
-        flat = torch.cat([own, *(term[None] for term in terms.values())])
-        dist.all_reduce(flat)
-        totals = dict(zip([*names, *terms], flat, strict=True))
-        weight = totals["weight"].where(totals["weight"] != 0, 1)  # a batch may count for nothing
+        names = ["weight", "loss", *sorted(sums.keys() - {"weight", "loss"})]
+        own = torch.stack([sums[name] for name in names]) / self.team.layout.tensor
+        flat = torch.cat([*(term[None] for term in terms.values()), own])
+        if self.team.is_apart:  # a replica that is joining does not know the metrics
+            if len(flat) > _BALLOT_SIZE:
+                raise InputError("run.task: with replicas apart, loss() may give up to 60 metrics.")
+            flat = nn.functional.pad(flat, (0, _BALLOT_SIZE - len(flat)))
+        totals = dict(zip([*terms, *names], self.team.vote(flat), strict=False))
+        weight = _nonzero(totals["weight"])
         return totals | {name: totals[name] / weight for name in names} | {"weight": weight}
 
     @contextlib.contextmanager
@@ -171,6 +251,11 @@ class Learner:
             module.training = was_training
 
 
+def _nonzero(weight: Tensor) -> Tensor:
+    """A batch may count for nothing."""
+    return weight.where(weight != 0, 1)
+
+
 def _as_figures(result: Any, device: torch.device) -> Figures:
     named = result if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(named.get("loss"), Tensor):
@@ -179,7 +264,7 @@ def _as_figures(result: Any, device: torch.device) -> Figures:
     for name, value in named.items():
         if isinstance(value, int | float):
             value = torch.full((), value, device=device)
-        if not isinstance(value, Tensor) or value.numel() != 1 or name in ("grad_norm", "square"):
+        if not isinstance(value, Tensor) or value.numel() != 1 or name == "grad_norm":
             raise InputError(
                 f"run.task: loss() gave {name!r}, which is not a single number or is a name of "
                 "ours. Return means over the micro-batch."
@@ -193,8 +278,8 @@ def _add(sums: Figures, terms: Figures) -> None:
         sums[name] = sums[name] + term.detach() if name in sums else term.detach()
 
 
-def build_learner(recipe: Recipe, task: Task, groups: Groups) -> Learner:
-    """Then call `initialize` or `restore`."""
+def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -> Learner:
+    """Then call `initialize` or `restore`. Give the `shares` of a batch if `groups` lacks some."""
     device, is_bf16 = groups.device, uses_bf16(recipe, groups.device)
     fsdp_casts = is_bf16 and task._casts_parameters and groups.layout.per_replica > 1
     seed_randomness(recipe.run.seed, "data")
@@ -210,6 +295,8 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups) -> Learner:
     buffers = buffers_of(model, all_of_them=type(task).initialize is not Task.initialize)
     if isinstance(feed, DatasetFeed):
         sharded[_EPOCH] = torch.tensor(feed.per_epoch)
+    unsharded = Buffers(dict(buffers) | whole, device)
+    share = -(-recipe.train.global_batch // (shares or groups.layout.data_parallel))
     return Learner(
         recipe=recipe,
         task=task,
@@ -220,7 +307,11 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups) -> Learner:
         if own_optimizer
         else AdamW(model, recipe.optimizer),
         gradients=Gradients(model, groups),
-        buffers=Buffers(dict(buffers) | whole, device),
+        buffers=unsharded,
+        team=Team(groups, groups.layout, groups.rank),
+        micro_batch=recipe.train.micro_batch or share,  # it stays when a replica is away
+        stopwatch=Stopwatch(model, device),
+        outer=OuterOptimizer(recipe, model, unsharded) if recipe.is_diloco else None,
         more_state=sharded,
         autocast=partial(
             torch.autocast, device.type, torch.bfloat16, enabled=is_bf16 and not fsdp_casts

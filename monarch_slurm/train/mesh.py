@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import TCPStore
 from torch.distributed.device_mesh import DeviceMesh
 
 from monarch_slurm.recipe.layout import Layout
@@ -24,14 +23,9 @@ class Groups:
         mesh = self.mesh
         return mesh[name] if mesh and name in (mesh.mesh_dim_names or ()) else None
 
-    @property
-    def share(self) -> int:
-        """Which of a batch's shares this rank works on."""
-        return self.rank // self.layout.tensor
-
 
 def join_groups(
-    store: TCPStore, layout: Layout, rank: int, device: torch.device, timeout: timedelta
+    store: dist.Store, layout: Layout, rank: int, device: torch.device, timeout: timedelta
 ) -> Groups:
     on_gpu = device.type == "cuda"
     dist.init_process_group(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from monarch_slurm.checkpoint.manifest import Position
 
+STALL = "recovery/stall_seconds"
+
 
 @dataclass(frozen=True)
 class StepMetrics:
@@ -30,10 +32,34 @@ class Validated:
 
 
 @dataclass(frozen=True)
+class OwnTimes:
+    """Of one rank in one step."""
+
+    seconds: dict[str, float]
+    """By the part of the step."""
+    samples: int
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """Where a replica stands that has trained in an earlier generation."""
+
+    position: Position
+    recent: list[StepsDone | Validated]
+    owes_sync: bool
+
+
+@dataclass(frozen=True)
 class Introduction:
     pid: int
     staged_bytes: int
     free_gpu_bytes: int
+    holdings: Holdings | None
+    """From a replica's first rank."""
 
 
 @contextlib.contextmanager
@@ -53,6 +79,10 @@ def step_of(traceback: str) -> int | None:
 
 class GpuNotFreedError(RuntimeError):
     """The memory of workers that were killed is still taken."""
+
+
+class CorruptionError(RuntimeError):
+    """Every rank raises it, with the odd rank if a majority shows one."""
 
 
 class NonFiniteLossError(ArithmeticError):

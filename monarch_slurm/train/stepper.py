@@ -13,7 +13,7 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.learner import Learner
 from monarch_slurm.train.readings import Moment, Reading, now, seconds_between
-from monarch_slurm.train.reports import NonFiniteLossError, StepMetrics, StepsDone, in_step
+from monarch_slurm.train.reports import STALL, NonFiniteLossError, StepMetrics, StepsDone, in_step
 from monarch_slurm.train.schedule import learning_rate
 
 _MEMORY = "performance/memory_gib"
@@ -24,6 +24,7 @@ class _Unread:
     reading: Reading
     moments: list[Moment]
     """The step's start, and the two ends of its wait for a copy of the state."""
+    stall: float
     ends_grant: bool
 
 
@@ -47,16 +48,28 @@ class Stepper:
         self._unread: deque[_Unread] = deque()
         self._unreported: list[StepMetrics] = []
 
+    @property
+    def steps_begun(self) -> int:
+        return self.position.step + len(self._unread)
+
+    def finish(self) -> Position:
+        """Also report the steps of a grant that was cut short."""
+        self.settle()
+        if self._unreported:
+            self._report(StepsDone(self.position, self._unreported))
+        return self.position
+
     def train(self, last_step: int, wait_for_copy: Callable[[], None]) -> None:
         """The grant is reported at its end if the device has kept up, and else during the next."""
-        while (step := self.position.step + len(self._unread) + 1) <= last_step:
+        while (step := self.steps_begun + 1) <= last_step:
             if step in self._skipped_steps:
                 self.settle()
                 self._advance(StepMetrics(step, 0, {"train/skipped": 1}), step == last_step)
+                self._learner.end_step(step)
                 continue
             try:
                 with in_step(step):
-                    self._unread.append(self._start(step, wait_for_copy, step == last_step))
+                    self._start(step, wait_for_copy, step == last_step)
             except Exception:
                 self.settle()  # weights that were not finite would be the true cause
                 raise
@@ -74,7 +87,7 @@ class Stepper:
             self._read()
         return self.position
 
-    def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> _Unread:
+    def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> None:
         device, size = self._learner.groups.device, self._recipe.train.global_batch
         first = self.position.samples + size * len(self._unread)
         moments = [now(device)]
@@ -88,7 +101,11 @@ class Stepper:
         named = {f"train/{name}": figure for name, figure in figures.items()}
         if ends_grant:
             named[_MEMORY] = _peak_gib(device)
-        return _Unread(Reading(named, device), moments, ends_grant)
+        try:
+            self._learner.end_step(step)
+        finally:  # the step has been applied, whatever becomes of a synchronisation
+            stall = self._learner.team.take_stall()
+            self._unread.append(_Unread(Reading(named, device), moments, stall, ends_grant))
 
     def _read(self) -> None:
         unread, step = self._unread.popleft(), self.position.step + 1
@@ -100,10 +117,13 @@ class Stepper:
                 raise NonFiniteLossError(step, loss, norm)
         began, waited_from, waited_to = unread.moments
         seconds = seconds_between(began, unread.reading.taken_at)
-        trained = self.position.training_seconds + seconds - seconds_between(waited_from, waited_to)
+        self._learner.stopwatch.read_step()
+        scalars |= {STALL: unread.stall} if unread.stall else {}
+        waited = unread.stall + seconds_between(waited_from, waited_to)
+        trained = self.position.training_seconds + max(seconds - waited, 0)
         self.position = replace(self.position, loss=loss, training_seconds=trained)
         rates = self._learner.task._throughput(
-            self._recipe.train.global_batch / seconds, self._learner.groups.layout.workers
+            self._recipe.train.global_batch / seconds, self._learner.team.layout.workers
         )
         scalars |= {f"performance/{name}": rate for name, rate in rates.items()}
         scalars["train/learning_rate"] = learning_rate(self._recipe.optimizer, step)

@@ -3,166 +3,211 @@
 import os
 import pickle
 import time
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
+from typing import Concatenate, ParamSpec
 
 import torch
-import torch.distributed as dist
 
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint
 from monarch_slurm.checkpoint import shards, snapshots
 from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver, answer_for
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
+from monarch_slurm.checkpoint.staging import Stage, StatePath
 from monarch_slurm.checkpoint.vault import Holding
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.train.agreement import compare_replicas
 from monarch_slurm.train.audit import Audit
-from monarch_slurm.train.compiled import keep_compiled, limit_recompiling, load_compiled
-from monarch_slurm.train.devices import free_gpu_bytes
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import join_groups
-from monarch_slurm.train.reports import Introduction, StepsDone, Validated, in_step
+from monarch_slurm.train.compiled import keep_compiled
+from monarch_slurm.train.handover import hand_over
+from monarch_slurm.train.learner import INNER
+from monarch_slurm.train.quorum import Muster, Quorum
+from monarch_slurm.train.reports import (
+    Holdings,
+    Introduction,
+    OwnTimes,
+    StepsDone,
+    Validated,
+    in_step,
+)
 from monarch_slurm.train.stepper import Stepper
-from monarch_slurm.train.task_loading import load_task
+from monarch_slurm.train.team import QuorumLostError
+from monarch_slurm.train.worker import Assignment, resident
 
-# The controller finds hangs. Collectives only need a limit that does not get there first.
-_COLLECTIVE_TIMEOUT = timedelta(days=1)
-_RECENT_REPORTS = 12
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assignment:
-    layout: Layout
-    device_type: str
-    workers_per_machine: int
-    store_address: str
-    store_port: int
+class Orders:
+    generation: int
+    assignments: list[Assignment]
+    """One for all, or one for each replica."""
+    muster: Muster | None
     skipped_steps: frozenset[int]
-    free_gpu_bytes: int | None
     is_audited: bool
+
+
+def _while_in_quorum(
+    method: Callable[Concatenate["Trainer", P], None],
+) -> Callable[Concatenate["Trainer", P], None]:
+    """All ranks lose the quorum at the same point, and pass over the orders that follow it."""
+
+    @wraps(method)
+    def guarded(self: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if not self._has_lost_quorum:
+            try:
+                method(self, *args, **kwargs)
+            except QuorumLostError:
+                self._has_lost_quorum = True
+                self._learner.undo_passes()
+
+    return guarded
 
 
 class Trainer(Actor):
     def __init__(
-        self,
-        stored: StoredRecipe,
-        assignment: Assignment,
-        reports: Port[StepsDone | Validated | None],
+        self, stored: StoredRecipe, orders: Orders, reports: Port[StepsDone | Validated | None]
     ) -> None:
-        self._recipe = stored.recipe
-        self._rank = current_rank().rank
-        self._reports = reports
+        self._recipe, self._orders, self._reports = stored.recipe, orders, reports
         self._rundir = RunDir(self._recipe.run.dir or "")
-        self._skipped_steps = assignment.skipped_steps
-        self._recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
-        layout = assignment.layout
-        print(f"--- rank {self._rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
-        device = torch.device("cpu")
-        if assignment.device_type == "cuda":
-            device = torch.device("cuda", self._rank % assignment.workers_per_machine)
-            torch.cuda.set_device(device)
-        self._free_gpu_bytes = free_gpu_bytes(device, assignment.free_gpu_bytes)
-        torch.set_num_threads(self._threads(assignment.workers_per_machine))
-        if self._recipe.train.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-        store = dist.TCPStore(
-            assignment.store_address, assignment.store_port, timeout=_COLLECTIVE_TIMEOUT
-        )
-        groups = join_groups(store, layout, self._rank, device, _COLLECTIVE_TIMEOUT)
-        self._has_compiled = not self._recipe.train.compile
-        if not self._has_compiled:
-            limit_recompiling()
-            load_compiled(self._rundir.compiled)
-        with in_step(1):  # so that a bug in a task is tried only twice
-            task = (
-                load_task(self._recipe)
-                if self._recipe.run.task
-                else LanguageModel.of(stored, device)
-            )
-            self._learner = learner = build_learner(self._recipe, task, groups)
+        self._rank = rank = current_rank().rank
+        assignment = orders.assignments[rank // orders.assignments[0].layout.workers]
+        self._worker = worker = resident(stored, assignment)
+        worker.turn.acquire()
+        worker.adopt_thread()
+        self._learner = learner = worker.learner
+        if orders.muster:
+            learner.team = Quorum(learner.groups, orders.muster, rank)
+        learner.stopwatch.restart()
         self._audit = None
-        if assignment.is_audited:
-            self._audit = Audit(self._rundir.rank_log(self._rank, "audit"))
-            learner.feed.training = self._audit.watching(learner.feed.training)  # type: ignore[method-assign, assignment]
-        self._stage = Stage(self._learner.own_state())
+        if orders.is_audited:
+            self._audit = Audit(self._rundir.rank_log(rank, "audit"), orders.generation)
+            learner.note_read = self._audit.note_read
+        self._stepper: Stepper | None = None
+        self._stage = Stage(learner.own_state())
+        self._has_lost_quorum = False
+        self._keeps_compiled = self._recipe.train.compile and rank == 0
 
-    def _threads(self, workers_per_machine: int) -> int:
-        if threads := self._recipe.cluster.threads_per_proc:
-            return threads
-        if os.environ.get("OMP_NUM_THREADS"):
-            return torch.get_num_threads()
-        cores = len(os.sched_getaffinity(0))
-        cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
-        return max(cores // workers_per_machine, 1)
+    def __cleanup__(self, error: Exception | None) -> None:
+        """The next generation may go on with this worker."""
+        if self._stepper and not error:
+            self._worker.position = self._stepper.finish()
+        if isinstance(self._learner.team, Quorum):
+            self._learner.team.close()
+        self._worker.wait_for_copy()
+        self._worker.turn.release()
 
     @endpoint
     def introduce(self) -> Introduction:
-        return Introduction(os.getpid(), self._stage.size, self._free_gpu_bytes)
+        worker, outer, holdings = self._worker, self._learner.outer, None
+        if worker.position and self._learner.team.place == 0:
+            holdings = Holdings(worker.position, [*worker.recent], bool(outer and outer.is_owed))
+        return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
 
     @endpoint
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
-        groups = self._learner.groups
-        keeper = snapshots.Keeper(plan, self._rank, groups.layout, self._stage) if plan else None
-        self._saver = Saver(self._stage, self._rank, groups.device, keeper)
+        layout = self._learner.team.layout
+        keeper = snapshots.Keeper(plan, self._rank, layout, self._stage) if plan else None
+        self._saver = Saver(self._stage, self._rank, self._learner.groups.device, keeper)
+        self._worker.wait_for_copy = self._saver.wait_for_copy
 
     @endpoint
     def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
         """Check this rank's share of the files."""
-        return find_damage(directory, records[self._rank :: self._learner.groups.layout.workers])
+        return find_damage(directory, records[self._rank :: self._learner.team.layout.workers])
 
     @endpoint
     def restore(self, directory: Path | None, position: Position) -> None:
         if directory is None:
             with in_step(1):
                 self._learner.initialize()
-        else:
-            if problem := shards.find_mismatch(self._learner.state(), directory):
+            self._begin_at(position, [])
+            return
+        saved = shards.saved_shapes(directory)
+        inner = {key.split(".")[1] for key in saved if key.startswith(f"{INNER}.")}
+
+        def fill(state: dict[StatePath, torch.Tensor]) -> None:
+            own = {path[1] for path in state if path[0] == INNER}
+            others = tuple(f"{INNER}.{replica}." for replica in inner - own)
+            wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
+            if problem := shards.find_mismatch(state, wanted):
                 raise InputError(
                     f"{directory.name} does not fit the model and optimizer: {problem}. "
                     "Change them back, or start a new run with another run.dir."
                 )
-            self._learner.restore(lambda state: shards.load(state, directory))
-        self._begin_at(position)
+            shards.load(state, directory)
+
+        self._learner.restore(fill, len(inner))
+        self._begin_at(position, [])
 
     @endpoint
+    @_while_in_quorum
     def restore_snapshot(
         self, sources: list[list[tuple[int, Holding]]], position: Position, reports: bytes
     ) -> None:
-        groups = self._learner.groups
-        self._learner.restore(lambda own: snapshots.load(own, sources, groups.layout, self._rank))
+        team, saved_replicas = self._learner.team, sources[0][0][1].piece.layout.replicate
+        fill = partial(snapshots.load, sources=sources, layout=team.layout, rank=self._rank)
+        self._learner.restore(fill, saved_replicas)
+        self._begin_at(position, pickle.loads(reports))
         # No rank may stage a new state while another still reads the old.
-        done = torch.zeros(1, device=groups.device)
-        dist.all_reduce(done)
-        done.item()
-        if self._rank == 0:
-            self._recent.extend(pickle.loads(reports))
-        self._begin_at(position)
-
-    def _begin_at(self, position: Position) -> None:
-        self._stepper = Stepper(
-            self._learner, position, self._skipped_steps, self._audit, self._report
-        )
-        if position.step:
-            self._note_state("restored")
+        team.vote(torch.zeros(1, device=self._learner.groups.device)).item()
 
     @endpoint
+    @_while_in_quorum
+    def go_on(self, holdings: Holdings, joining: list[int]) -> None:
+        """From the state that all replicas but those `joining` hold. These get a copy."""
+        learner = self._learner
+        if learner.outer:
+            learner.outer.is_owed = holdings.owes_sync
+        hand_over(learner, joining)
+        self._begin_at(holdings.position, holdings.recent, is_restored=False)
+        learner.synchronize()
+
+    def _begin_at(
+        self, position: Position, recent: list[StepsDone | Validated], *, is_restored: bool = True
+    ) -> None:
+        self._worker.recent.clear()
+        self._worker.recent.extend(recent)
+        skipped = self._orders.skipped_steps
+        self._stepper = Stepper(self._learner, position, skipped, self._audit, self._report)
+        if position.step and is_restored:
+            self._note_state("restored", position)
+
+    @endpoint
+    @_while_in_quorum
     def train(self, last_step: int) -> None:
-        self._stepper.train(last_step, self._saver.wait_for_copy)
-        if not self._has_compiled and self._rank == 0:
+        assert self._stepper
+        before, every = self._stepper.steps_begun, self._recipe.recovery.compare_every
+        self._stepper.train(last_step, self._worker.wait_for_copy)
+        if self._keeps_compiled:
             keep_compiled(self._rundir.compiled)
-        self._has_compiled = True
+            self._keeps_compiled = False
+        if every and last_step // every > before // every:
+            self._compare()
 
     @endpoint
+    @_while_in_quorum
+    def settle(self) -> None:
+        """Report all steps, as no more are coming."""
+        self._settle()
+
+    def _settle(self) -> Position:
+        assert self._stepper
+        return self._stepper.settle()
+
+    @endpoint
+    def own_times(self) -> OwnTimes | None:
+        return self._learner.stopwatch.take_typical()
+
+    @endpoint
+    @_while_in_quorum
     def validate(self) -> None:
-        position, began = self._stepper.settle(), time.perf_counter()
+        assert self._stepper
+        position, began = self._settle(), time.perf_counter()
         with in_step(position.step):
             means, texts = self._learner.validate()
         total = position.training_seconds + time.perf_counter() - began
@@ -171,39 +216,48 @@ class Trainer(Actor):
         self._report(Validated(position, {f"validation/{n}": v for n, v in means.items()}, texts))
 
     def _report(self, report: StepsDone | Validated) -> None:
+        self._worker.recent.append(report)
         if self._rank == 0:
             self._reports.send(report)
-            self._recent.append(report)
 
     @endpoint(explicit_response_port=True)
+    @_while_in_quorum
     def save(self, reply: Port[tuple[shards.Shard, Position] | str], directory: Path) -> None:
         """Replies from the background, with the shard or with what went wrong."""
-        outcome = partial(answer_for, position := self._ready_to_stage())
-        writing = self._saver.save(directory, position, pickle.dumps(list(self._recent)))
+        outcome = partial(answer_for, (staging := self._prepare_staging()).position)
+        writing = self._saver.save(directory, staging)
         writing.add_done_callback(lambda written: reply.send(outcome(written)))
 
     @endpoint(explicit_response_port=True)
+    @_while_in_quorum
     def snapshot(self, reply: Port[float | str]) -> None:
         """Replies from the background, with what it cost or with what went wrong."""
-        position = self._ready_to_stage()
-        keeping = self._saver.snapshot(position, pickle.dumps(list(self._recent)))
+        self._settle()
+        began = time.thread_time()
+        keeping = self._saver.snapshot(self._prepare_staging())
+        cost = time.thread_time() - began
         keeping.add_done_callback(
-            lambda kept: reply.send(str(kept.exception() or "") or kept.result())
+            lambda kept: reply.send(str(kept.exception() or "") or cost + kept.result())
         )
 
-    def _ready_to_stage(self) -> Position:
-        position = self._stepper.settle()
-        if self._learner.optimizer.replaces_tensors and not self._stage.follow(
-            self._learner.own_state()
-        ):
+    def _prepare_staging(self) -> Staging:
+        position, learner = self._settle(), self._learner
+        if learner.optimizer.replaces_tensors and not self._stage.follow(learner.own_state()):
             raise InputError(
                 "run.task: the optimizer's state has changed in shape since its first step, so it "
                 "cannot be saved. Choose an optimizer whose state is fixed."
             )
-        self._note_state("staged")
-        return position
+        self._note_state("staged", position)
+        recent = pickle.dumps([*self._worker.recent] if self._rank == 0 else [])
+        return Staging(position, recent, self._compare())
 
-    def _note_state(self, kind: str) -> None:
+    def _compare(self) -> dict[StatePath, int]:
+        learner = self._learner
+        if not self._recipe.recovery.compare_every or learner.team.layout.replicate == 1:
+            return {}
+        self._settle()
+        return compare_replicas(learner.common_state(), learner.team, learner.groups.device)
+
+    def _note_state(self, kind: str, position: Position) -> None:
         if self._audit:
-            step = self._stepper.position.step
-            self._audit.note_state(kind, step, self._learner.state().values())
+            self._audit.note_state(kind, position.step, self._learner.state().values())

@@ -19,7 +19,7 @@ from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver
+from monarch_slurm.checkpoint.saver import Saver, Staging
 from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.layout import Layout
@@ -68,7 +68,7 @@ class Rank(Actor):
         """The worst case: the optimizer is ready at once, and waits for the whole copy."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder, Position())
+        writing = self.saver.save(folder, Staging(Position()))
         self.saver.wait_for_copy()
         blocked = time.perf_counter() - began
         writing.result()
@@ -79,7 +79,7 @@ class Rank(Actor):
         """The time of four steps, with or without a save that starts just before them."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder, Position()) if folder else None
+        writing = self.saver.save(folder, Staging(Position())) if folder else None
         for _ in range(4):
             self.learner.step(1, range(2), self.saver.wait_for_copy)
         if writing:

@@ -25,7 +25,7 @@ def rundir(tmp_path):
 def commit(rundir, step, writing=None):
     checkpoint = Checkpoint.at(rundir, step, generation=1)
     writing = writing or Saver(Stage({("model", "w"): torch.ones(3)}), 0, torch.device("cpu")).save(
-        checkpoint.partial, Position()
+        checkpoint.partial, Staging(Position())
     )
     shards.describe(checkpoint, [writing.result()], Position(step=step))
     checkpoint.publish()
@@ -40,7 +40,7 @@ def test_training_may_go_on_once_the_copy_is_made(rundir, monkeypatch):
     )
     state = {("model", "w"): torch.arange(5.0), ("model", "b"): torch.ones(3, dtype=torch.bfloat16)}
     own = Saver(Stage(state), 0, torch.device("cpu"))
-    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, Position())
+    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, Staging(Position()))
     own.wait_for_copy()
     for tensor in state.values():
         tensor.zero_()

@@ -1,0 +1,33 @@
+"""Copies the state to replicas that join, shard to shard, while the others compute a step."""
+
+import torch
+import torch.distributed as dist
+
+from monarch_slurm.train.gradients import local_part
+from monarch_slurm.train.learner import Learner
+from monarch_slurm.train.quorum import Quorum
+from monarch_slurm.train.team import QuorumLostError
+
+
+def hand_over(learner: Learner, joining: list[int]) -> None:
+    """A joining replica returns with the whole state, or raises on all its ranks."""
+    team = learner.team
+    assert isinstance(team, Quorum)
+    team.working = [replica for replica in team.working if replica not in joining]
+    for turn, replica in enumerate(joining, start=1):
+        donor = team.working[-turn % len(team.working)]
+        if team.replica == donor:
+            team.donate([local_part(tensor) for tensor in learner.state().values()], replica)
+        elif team.replica == replica:
+            _receive(learner, team, donor)
+
+
+def _receive(learner: Learner, team: Quorum, donor: int) -> None:
+    failures = torch.zeros(1, device=learner.groups.device)
+    try:
+        learner.restore(lambda state: team.receive(map(local_part, state.values()), donor))
+    except QuorumLostError:
+        failures += 1
+    dist.all_reduce(failures)
+    if failures.item():
+        raise QuorumLostError

@@ -1,0 +1,135 @@
+"""A team of replicas that live apart. Any wait for the others ends when the controller says so."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from monarch_slurm.checkpoint.staging import bytes_of
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber
+from monarch_slurm.train.courier import Courier
+from monarch_slurm.train.gradients import buckets
+from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.team import QuorumLostError, Team
+
+_VERDICT_SECONDS = 60
+"""On top of the heartbeat timeout. If the controller has seen no failure by then, this is one."""
+
+
+@dataclass(frozen=True)
+class Muster:
+    """What the ranks of a generation need in order to find each other."""
+
+    generation: int
+    layout: Layout
+    store: tuple[str, int]
+    heartbeat_timeout: float
+
+
+class Quorum(Team):
+    is_apart = True
+
+    def __init__(self, groups: Groups, muster: Muster, rank: int) -> None:
+        super().__init__(groups, muster.layout, rank)
+        self.entered = 0
+        """Operations, by which a rank that keeps the others waiting is found."""
+        self._muster, self._device = muster, groups.device
+        self._votes, self._stall = 0, 0.0
+        self._is_joining = True
+        self._peers = self._all = "all"
+        seats = {self._all: (rank, self.layout.workers)}
+        if self.layout.per_replica > 1:
+            self._peers = f"place{self.place}"
+            seats[self._peers] = (self.replica, self.layout.replicate)
+        self._courier = Courier(groups.device)
+        self._courier.connect(muster.store, seats)
+
+    def close(self) -> None:
+        self._courier.abandon()
+
+    def add_up(self, flat: Tensor) -> None:
+        if self.layout.replicate > 1:
+            self._perform(lambda: self._courier.groups[self._peers].allreduce([flat]).wait())
+
+    def vote(self, flat: Tensor) -> Tensor:
+        self._votes += 1
+        number, sums = (self._muster.generation, self._votes), []
+
+        def count() -> None:
+            self._courier.groups[self._all].allreduce([flat]).wait()
+            sums.extend(flat.tolist())
+
+        try:
+            self._perform(count)
+            with BALLOTS.changed:
+                if self._is_halted():
+                    raise QuorumLostError
+                BALLOTS.last = Vote(number, sums)
+            return flat
+        except QuorumLostError:
+            return flat.new_tensor(self._verdict_on(number))
+
+    def take_stall(self) -> float:
+        stall, self._stall, self._is_joining = self._stall, 0.0, False
+        return stall
+
+    def donate(self, tensors: list[Tensor], replica: int) -> None:
+        """In the background. They cannot change meanwhile, since the receiver has yet to vote."""
+
+        def send() -> None:
+            for bucket in buckets(tensors):
+                flat = torch.cat([bytes_of(tensor).to(self._device) for tensor in bucket])
+                self._courier.groups[self._peers].send([flat], replica, 0).wait()
+
+        self._courier.submit(send)
+
+    @torch.no_grad()
+    def receive(self, tensors: Iterable[Tensor], replica: int) -> None:
+        for bucket in buckets(tensors):
+            sizes = [tensor.nbytes for tensor in bucket]
+            flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
+            self._perform(lambda: self._courier.groups[self._peers].recv([flat], replica, 0).wait())  # noqa: B023
+            for tensor, part in zip(bucket, flat.split(sizes), strict=True):
+                tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def _is_halted(self) -> bool:
+        return BALLOTS.halted_below > self._muster.generation
+
+    def _perform(self, work: Callable[[], object]) -> None:
+        """`work` may go on after a halt, so it must write only to tensors that are then dropped."""
+        self.entered += 1
+        began = time.perf_counter()
+        with BALLOTS.changed:
+            if self._is_halted():
+                self._give_up()
+            (done := self._courier.submit(work)).add_done_callback(_wake)
+            BALLOTS.changed.wait_for(lambda: done.done() or self._is_halted())
+            if self._is_halted():
+                self._give_up()
+            if error := done.exception():
+                patience = self._muster.heartbeat_timeout + _VERDICT_SECONDS
+                if BALLOTS.changed.wait_for(self._is_halted, patience):
+                    self._give_up()
+                raise error
+        self._stall += (time.perf_counter() - began) * self._is_joining
+
+    def _give_up(self) -> NoReturn:
+        self._courier.abandon()
+        raise QuorumLostError
+
+    def _verdict_on(self, number: VoteNumber) -> list[float]:
+        with BALLOTS.changed:
+            BALLOTS.changed.wait_for(lambda: BALLOTS.settled_below > self._muster.generation)
+            if BALLOTS.last.number != number:
+                self._give_up()
+            return BALLOTS.last.sums
+
+
+def _wake(_: Future[None]) -> None:
+    with BALLOTS.changed:
+        BALLOTS.changed.notify_all()

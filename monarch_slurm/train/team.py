@@ -1,0 +1,40 @@
+"""The workers of a generation, as the step sees them: who has which samples, and how all agree."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.train.mesh import Groups
+
+
+class QuorumLostError(Exception):
+    """The generation has ended. No replica that lives on has got past the point where it arose."""
+
+
+class Team:
+    """Here all are in one process group, and stand or fall together. See also Quorum."""
+
+    is_apart = False
+    """Whether each replica has a default process group of its own."""
+
+    def __init__(self, groups: Groups, layout: Layout, rank: int) -> None:
+        self.layout, self.rank = layout, rank
+        """Of the replicas that are present."""
+        self.replica, self.place = divmod(rank, layout.per_replica)
+        self.working = list(range(layout.replicate))
+        """The replicas that have samples in this step. One that is just joining has none."""
+        self._across = groups.along("replicate")
+
+    def add_up(self, flat: Tensor) -> None:
+        """In place, over the ranks at this place in each replica. A vote must follow."""
+        if self._across:
+            dist.all_reduce(flat, group=self._across.get_group())
+
+    def vote(self, flat: Tensor) -> Tensor:
+        """The sum over all ranks. Either all ranks that live on get it, or none does."""
+        dist.all_reduce(flat)
+        return flat
+
+    def take_stall(self) -> float:
+        """The seconds for which the last step has waited for replicas to join."""
+        return 0.0

@@ -1,0 +1,116 @@
+"""What a worker's process holds. A healthy replica's lives on from one generation to the next."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from monarch_slurm.actor import Actor, current_rank
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.train.compiled import limit_recompiling, load_compiled
+from monarch_slurm.train.devices import free_gpu_bytes
+from monarch_slurm.train.language import LanguageModel
+from monarch_slurm.train.learner import build_learner
+from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.quorum import Quorum
+from monarch_slurm.train.reports import StepsDone, Validated, in_step
+from monarch_slurm.train.task_loading import load_task
+
+# The controller finds hangs. Collectives only need a limit that does not get there first.
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
+_RECENT_REPORTS = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """For the ranks of one default process group: all, or those of one replica."""
+
+    layout: Layout
+    first_rank: int = 0
+    """Theirs in a whole run, from which their devices follow."""
+    shares: int
+    """Of a batch, in a whole run."""
+    device_type: str
+    workers_per_machine: int
+    store: tuple[str, int]
+    store_prefix: str = ""
+    free_gpu_bytes: int | None
+
+
+class Worker:
+    def __init__(self, stored: StoredRecipe, assignment: Assignment, rank: int) -> None:
+        self.turn = threading.Lock()
+        """Held by the generation that it works for."""
+        self.position: Position | None = None
+        """None while it holds no state."""
+        self.recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
+        self.wait_for_copy: Callable[[], None] = lambda: None
+        recipe, layout = stored.recipe, assignment.layout
+        print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
+        self._device = device = torch.device("cpu")
+        if assignment.device_type == "cuda":
+            index = (assignment.first_rank + rank) % assignment.workers_per_machine
+            self._device = device = torch.device("cuda", index)
+        self._threads = recipe.cluster.threads_per_proc or _threads(assignment.workers_per_machine)
+        self.adopt_thread()
+        self.free_gpu_bytes = free_gpu_bytes(device, assignment.free_gpu_bytes)
+        if recipe.train.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        store = dist.TCPStore(*assignment.store, timeout=_COLLECTIVE_TIMEOUT)
+        own_store = dist.PrefixStore(assignment.store_prefix, store)
+        groups = join_groups(own_store, layout, rank, device, _COLLECTIVE_TIMEOUT)
+        if recipe.train.compile:
+            load_compiled(RunDir(recipe.run.dir or "").compiled)
+        with in_step(1):  # so that a bug in a task is tried only twice
+            task = load_task(recipe) if recipe.run.task else LanguageModel.of(stored, device)
+            self.learner = build_learner(recipe, task, groups, assignment.shares)
+
+    def adopt_thread(self) -> None:
+        """Each actor has a thread of its own, and these settings are a thread's."""
+        torch.set_num_threads(self._threads)
+        limit_recompiling()
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+
+def _threads(workers_per_machine: int) -> int:
+    if os.environ.get("OMP_NUM_THREADS"):
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0))
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+    return max(cores // workers_per_machine, 1)
+
+
+_resident: Worker | None = None
+_building = threading.Lock()
+
+
+def resident(stored: StoredRecipe, assignment: Assignment) -> Worker:
+    """This process's, made by the first actor that asks."""
+    global _resident
+    with _building:
+        rank = current_rank().rank % assignment.layout.workers
+        _resident = _resident or Worker(stored, assignment, rank)
+        return _resident
+
+
+def current_quorum() -> Quorum | None:
+    team = _resident.learner.team if _resident else None
+    return team if isinstance(team, Quorum) else None
+
+
+class Recruit(Actor):
+    """Makes a new replica's workers ready, while the others train on."""
+
+    def __init__(self, stored: StoredRecipe, assignment: Assignment) -> None:
+        resident(stored, assignment)
