@@ -162,7 +162,7 @@ class Leases:
 
     def _validate_if_due(self) -> None:
         step, train = self._granted, self._recipe.train
-        is_due = step == train.steps or (train.eval_every and step % train.eval_every == 0)
+        is_due = step in (0, train.steps) or (train.eval_every and step % train.eval_every == 0)
         if is_due and self._recipe.data.validation_fraction:
             self._trainers.validate.broadcast()
             self._validations.append(step)

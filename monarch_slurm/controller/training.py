@@ -168,7 +168,8 @@ class TrainingGeneration(Generation):
             return Start(first.position, "memory", recent=pickle.loads(first.reports))
         self._snapshot = None
         position, checkpoint = self._restore_from_disk(trainers)
-        return Start(position, "disk", checkpoint)
+        is_imported = bool(self._setting.stored.recipe.model.init_from) and not position.step
+        return Start(position, "disk", checkpoint, lacks_validation=is_imported)  # as a baseline
 
     def _first_leases(self, trainers: Trainer, start: Start, plan: SnapshotPlan | None) -> Leases:
         recipe, known = self._setting.stored.recipe, self._setting.known

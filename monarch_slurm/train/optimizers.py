@@ -37,6 +37,10 @@ class AdamW:
         """As torch's AdamW names it, and sharded like the parameters."""
         return {(name, key): t for name, held in self._state.items() for key, t in held.items()}
 
+    def rate(self, lr: float) -> float:
+        """What it makes of the recipe's."""
+        return lr
+
     def adopt(self, loaded: dict[StatePath, Tensor]) -> None:
         """The tensors of `state` have been filled from a checkpoint."""
 
@@ -73,6 +77,11 @@ class TaskOptimizer:
     replaces_tensors = True
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, peak_lr: float) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise InputError(
+                f"run.task: optimizer() gave a {type(optimizer).__name__}. Return one optimizer; "
+                "the recipe's `optimizer` section gives the schedule."
+            )
         self._optimizer = optimizer
         self._parameters = dict(model.named_parameters())
         self._scales = [group["lr"] / peak_lr for group in optimizer.param_groups]
@@ -89,6 +98,10 @@ class TaskOptimizer:
         self._first_groups = groups
         model.zero_grad()
         self._is_placeholder = True
+
+    def rate(self, lr: float) -> float:
+        """Of the first group."""
+        return float(lr * self._scales[0])
 
     def _holders(self) -> dict[str, dict[str, Any]]:
         """Some optimizers keep counters among a group's settings."""

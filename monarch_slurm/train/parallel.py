@@ -39,6 +39,7 @@ def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) ->
     is_unset = any(parameter.is_meta for parameter in model.parameters())
     if is_unset and type(task).initialize is Task.initialize:
         raise InputError("run.task: the model is on the meta device, so define initialize(model).")
+    _turn_off_obstacles(model, train.activation_checkpointing)
     if tensor_group := groups.along("tensor"):
         task._split_layers(model, tensor_group)
     blocks = list(dict.fromkeys(task.blocks(model)))
@@ -53,6 +54,17 @@ def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) ->
     return _allocated(model, groups.device) if is_unset else model.to(groups.device)
 
 
+def _turn_off_obstacles(model: nn.Module, recomputation: str) -> None:
+    """None of these changes what the model computes."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # gradients are summed and sharded as dense ones
+        if recomputation == "selective" and vars(module).get("inplace"):
+            vars(module)["inplace"] = False  # it would overwrite a result that is kept
+        if recomputation != "none" and hasattr(config := vars(module).get("config"), "use_cache"):
+            config.use_cache = False  # type: ignore[union-attr]  # Hugging Face's would fill twice
+
+
 def _recomputing(block: nn.Module, mode: str) -> Any:
     forward = type(block).forward
     if mode == "none":
@@ -60,9 +72,6 @@ def _recomputing(block: nn.Module, mode: str) -> Any:
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
         options["context_fn"] = partial(create_selective_checkpoint_contexts, _COSTLY_OPERATIONS)
-        for module in block.modules():
-            if vars(module).get("inplace"):  # it would overwrite a result that is kept
-                vars(module)["inplace"] = False
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, **options, **kwargs)

@@ -126,7 +126,8 @@ class Stepper:
             self._recipe.train.global_batch / seconds, self._learner.team.layout.workers
         )
         scalars |= {f"performance/{name}": rate for name, rate in rates.items()}
-        scalars["train/learning_rate"] = learning_rate(self._recipe.optimizer, step)
+        lr = learning_rate(self._recipe.optimizer, step)
+        scalars["train/learning_rate"] = self._learner.optimizer.rate(lr)
         if self._audit:
             self._audit.note_step(step, loss)
         self._advance(StepMetrics(step, seconds, scalars), unread.ends_grant)

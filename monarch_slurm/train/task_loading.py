@@ -1,7 +1,9 @@
 """Imports the class that `run.task` names, and gives it the recipe's options."""
 
 import difflib
+import inspect
 import re
+import sys
 from typing import Any
 
 from monarch_slurm.errors import InputError
@@ -9,6 +11,7 @@ from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.task import Task
 
+_OPTIONAL_METHODS = ("optimizer", "initialize", "validation_dataset", "after_step")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -22,6 +25,9 @@ def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
     for name in ("model", "dataset", "loss"):
         if getattr(found, name) is getattr(Task, name):
             raise InputError(f"run.task: {entry} lacks the method {name}. Define it.")
+    for name in (name for base in found.__mro__ for name in vars(base) if name not in dir(Task)):
+        if meant := difflib.get_close_matches(name, _OPTIONAL_METHODS, n=1, cutoff=0.88):
+            print(f"note: {entry} has {name}. Only {meant[0]} is called.", file=sys.stderr)
     return found, {
         name: _option(found, name, text) for name, text in recipe.task.items() if text is not None
     }
@@ -29,9 +35,14 @@ def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
 
 def load_task(recipe: Recipe) -> Task:
     found, options = find_task(recipe)
-    # Set on a subclass for its __init__ to see, and again for a dataclass, which sets its own.
-    task: Task = type(found.__name__, (found,), {"recipe": recipe, **options})()
-    vars(task).update(options)
+    parameters = inspect.signature(found).parameters  # a dataclass takes its own
+    for name, parameter in parameters.items():
+        is_needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        if is_needed and name not in options:
+            raise InputError(f"run.task: {found.__name__} needs task.{name}. Set it.")
+    # On a subclass, so that its __init__ sees them.
+    configured = type(found.__name__, (found,), {"recipe": recipe, **options})
+    task: Task = configured(**{name: options[name] for name in options.keys() & parameters})
     return task
 
 
@@ -42,6 +53,7 @@ def _option(task: type[Task], name: str, text: str) -> Any:
         if not key.startswith("_")
         and isinstance(value := getattr(task, key), (*_KINDS, type(None)))
     }
+    kinds = dict.fromkeys(inspect.signature(task).parameters, str) | kinds
     if name not in kinds:
         nearest = difflib.get_close_matches(name, kinds, n=1)
         known = f"Did you mean task.{nearest[0]}?" if nearest else f"It has: {', '.join(kinds)}."

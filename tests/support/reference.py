@@ -1,5 +1,7 @@
 """A plain single-process PyTorch loop, which every parallel layout must agree with."""
 
+import copy
+
 import torch
 from torch.nn import functional
 
@@ -41,7 +43,7 @@ def plain_step(model, optimizer, config, step, tokens):
     return loss.item(), norm
 
 
-def train_plainly(directory):
+def train_plainly(directory, steps=None):
     """The model, losses, gradient norms and last validation loss of that run's recipe."""
     torch.set_num_threads(1)
     recipe, samples = read_run(directory)
@@ -57,7 +59,30 @@ def train_plainly(directory):
             step + 1,
             samples.training(range(step * batch, (step + 1) * batch)).tokens,
         )
-        for step in range(recipe.train.steps)
+        for step in range(steps or recipe.train.steps)
     ]
     validation = mean_loss(model, samples.validation(range(samples.validation_count)).tokens).item()
     return model, [loss for loss, _ in results], [norm.item() for _, norm in results], validation
+
+
+def train_by_diloco(directory, replicas):
+    """The outer model and the losses, as the paper has it, with torch's own optimizers."""
+    recipe, samples = read_run(directory)
+    config, batch, losses = recipe.optimizer, recipe.train.global_batch, []
+    (model := Llama(recipe.model)).initialize(recipe.run.seed)
+    outer = torch.optim.SGD(
+        model.parameters(), config.outer_lr, config.outer_momentum, nesterov=True
+    )
+    copies = [copy.deepcopy(model) for _ in range(replicas)]
+    inner = [plain_adamw(own, config) for own in copies]
+    for step in range(1, recipe.train.steps + 1):
+        tokens = torch.from_numpy(samples.training(range((step - 1) * batch, step * batch)).tokens)
+        shares = zip(copies, inner, tokens.chunk(replicas), strict=True)
+        losses.append(sum(plain_step(m, o, config, step, t)[0] for m, o, t in shares) / replicas)
+        if step % recipe.parallel.sync_every == 0 or step == recipe.train.steps:
+            for start, *ends in zip(*(m.parameters() for m in (model, *copies)), strict=True):
+                start.grad = (start - sum(ends) / replicas).detach()
+            outer.step()
+            for own in copies:
+                own.load_state_dict(model.state_dict())
+    return model, losses

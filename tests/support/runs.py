@@ -164,6 +164,7 @@ class Experiment:
 
         status = self.status()
         assert status["state"] == "completed", status
+        assert status["stragglers"] == []
         torch.testing.assert_close(self.saved_state(), undisturbed.saved_state(), rtol=0, atol=0)
         assert [step for step, _ in self.curve()] == list(range(1, status["steps"] + 1))
         assert self.curve() == undisturbed.curve()

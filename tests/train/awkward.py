@@ -1,5 +1,7 @@
 """A task with all that a model may have and the example has not."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
@@ -99,3 +101,11 @@ class OnMeta(Awkward):
 
 class NoLoss(Task):
     model, dataset = Awkward.model, Awkward.dataset
+
+
+@dataclass
+class Derived(Awkward):
+    width: int
+
+    def __post_init__(self):
+        self.hidden = 2 * self.width

@@ -120,10 +120,10 @@ def test_an_export_can_be_imported_in_parts_and_resumed_without_its_source(tmp_p
     refused = first.cli("checkpoint", "export", first.dir, out)
     assert (refused.returncode, "would be overwritten" in refused.stderr) == (2, True)
 
-    settings = [f"model.init_from={out}", "data.tokenizer=bytes", "optimizer.lr=1e-12"]
+    settings = [f"model.init_from={out}", "data.tokenizer=bytes"]
     second = Experiment(tmp_path / "second", *settings, "parallel.tensor=2")
     assert second.run("cluster.procs_per_node=4", "train.steps=1").returncode == 0
-    assert second.status()["validation_loss"] == pytest.approx(reported, abs=1e-5)
+    assert second.curve("validation/loss")[0] == (0, pytest.approx(reported, abs=1e-5))
     out.rename(tmp_path / "gone")
     resumed = check_launch(load_recipe(SMALL, second.overrides), 1).stored
     assert (resumed.recipe.model.dim, resumed.weights) == (48, None)
@@ -154,6 +154,7 @@ def test_smollm2_goes_in_is_fine_tuned_through_a_kill_and_comes_out(tmp_path):
     out = tmp_path / "out"
     assert run.cli("checkpoint", "export", run.dir, out).returncode == 0
     assert their_validation_loss(out, run.dir) == pytest.approx(status["validation_loss"], abs=1e-4)
-    assert their_validation_loss(SMOLLM2, run.dir) > status["validation_loss"]
+    before = run.curve("validation/loss")[0]
+    assert before[0] == 0 and before[1] > status["validation_loss"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer("It was a dark night.").input_ids == tokens and tokenizer.chat_template

@@ -70,6 +70,7 @@ def test_an_awkward_task_matches_a_plain_loop_across_two_layouts(experiment):
     assert (result := experiment.run()).returncode == 0, result.stdout + result.stderr
     losses, weights, state = train_plainly(load_recipe(SMALL, experiment.overrides))
     assert experiment.losses() == pytest.approx(losses, rel=1e-4)
+    assert max(rate for _, rate in experiment.curve("train/learning_rate")) == pytest.approx(0.02)
     saved = experiment.saved_state()
     torch.testing.assert_close(saved["task"], state, atol=1e-4, rtol=0)
     weights["passes"] += 7  # two micro-batches a step, at first
@@ -108,3 +109,11 @@ def test_an_epoch_visits_each_sample_once_and_none_that_is_held_out():
     assert feed.validation(range(feed.validation_count)) == list(range(20, 25))
     with pytest.raises(InputError, match="not a loader or a stream"):
         DatasetFeed(recipe, iter(range(9)), None, list)
+
+
+def test_a_dataclass_is_built_with_its_options():
+    settings = [f"run.task={AWKWARD}:Derived", "task.size=9"]
+    task = load_task(load_recipe(SMALL, [*settings, "task.width=4"]))
+    assert (task.hidden, task.size) == (8, 9)
+    with pytest.raises(InputError, match=r"needs task\.width"):
+        load_task(load_recipe(SMALL, settings))

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from monarch_slurm.checkpoint import catalog, manifest, saver, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver
+from monarch_slurm.checkpoint.saver import Saver, Staging
 from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.controller.curves import Curves
 from monarch_slurm.errors import CheckpointError, NewerFormatError
