@@ -4,6 +4,7 @@ import os
 import re
 import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -22,9 +23,10 @@ _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
 class Curves:
     def __init__(self, directory: Path, generation: int, resumed_step: int) -> None:
-        first_step = resumed_step + 1
         directory.mkdir(exist_ok=True)
-        _drop_steps_from(directory, first_step)
+        self.logged_step, self.validated_step = _keep_up_to(directory, resumed_step)
+        """The last that earlier generations have points of."""
+        first_step = self.logged_step + 1
         self._file = (
             directory / f"events.out.tfevents.{generation:010d}.from-step-{first_step}"
         ).open("wb")
@@ -62,29 +64,38 @@ def _text(tag: str, text: str) -> Summary.Value:
     return value
 
 
-def _drop_steps_from(directory: Path, first_step: int) -> None:
-    """Those steps will be trained again. Only the last file that starts earlier can hold some."""
+def _keep_up_to(directory: Path, step: int) -> tuple[int, int]:
+    """Later steps will be trained again. Returns the last step kept, and the last validated."""
+    logged, validated = 0, -1
     for path in sorted(directory.iterdir(), reverse=True):
         if not (match := _NAME.fullmatch(path.name)):
             continue
-        if int(match[1]) < first_step:
-            content = path.read_bytes()
-            if (length := _length_before(content, first_step)) < len(content):
-                replace_file(path, content[:length])
-            return
-        path.unlink()
+        content, length, is_needed = path.read_bytes(), 0, False
+        for event, end in _events(content):
+            if event.summary.value and event.step > step:
+                break
+            length = end
+            if event.summary.value:
+                is_needed, logged = True, max(logged, event.step)
+                if event.summary.value[0].tag.startswith("validation/"):
+                    validated = max(validated, event.step)
+        if not is_needed:
+            path.unlink()
+        elif length < len(content):
+            replace_file(path, content[:length])
+        if logged >= int(match[1]):  # so no earlier file has later points
+            break
+    return logged, validated
 
 
-def _length_before(content: bytes, step: int) -> int:
+def _events(content: bytes) -> Iterator[tuple[Event, int]]:
+    """With where each ends."""
     offset = 0
     while (start := offset + _HEADER_BYTES) <= len(content):
         end = start + _LENGTH.unpack_from(content, offset)[0]
-        if end == start or end + _FOOTER_BYTES > len(content):
-            break  # torn by a crash
+        if end == start or (offset := end + _FOOTER_BYTES) > len(content):
+            return  # torn by a crash
         try:
-            if Event.FromString(content[start:end]).step >= step:
-                break
+            yield Event.FromString(content[start:end]), offset
         except DecodeError:
-            break
-        offset = end + _FOOTER_BYTES
-    return offset
+            return

@@ -32,11 +32,16 @@ class Drill:
         self._setting = setting
         self._tell = tell
         self.is_rehearsal = setting.rundir.rehearsal.exists()
-        self.step: int | None = None
+        self._step: int | None = None
         self._fault = ""
         if self.is_rehearsal:
             left = read_json(setting.rundir.rehearsal)["faults"][self._injected() :]
-            self.step, self._fault = left[0] if left else (None, "")
+            self._step, self._fault = left[0] if left else (None, "")
+
+    def ceiling_after(self, first_step: int) -> int | None:
+        """At least one step on, or a replica that has just joined would never count as back."""
+        self._step = self._step and max(self._step, first_step + 1)
+        return self._step
 
     def _injected(self) -> int:
         entries = History.read(self._setting.rundir).record.entries
@@ -44,7 +49,7 @@ class Drill:
 
     def inject_if_due(self, generation: "Generation") -> None:
         leases = generation.leases
-        if not (self._fault and leases and generation.procs and generation.step == self.step):
+        if not (self._fault and leases and generation.procs and generation.step == self._step):
             return
         if (
             not generation.is_whole

@@ -79,7 +79,7 @@ class Generation:
         self.procs: ProcMesh | None = None
         self.roster = roster
         self.follows_failure = True
-        """Or follows nothing. Otherwise the last generation ended in good order."""
+        """Whether its first step ends a recovery, if there has been one."""
         self.regroup_seconds: float | None = None
         """Where workers come from the last generation: the time allowed up to their first step."""
         self._placed_at: float | None = None
@@ -243,7 +243,7 @@ class Generation:
             self._tell,
             self._setting.known,
         )
-        leases.ceiling = self._drill.step
+        leases.ceiling = self._drill.ceiling_after(position.step)
         return leases
 
     def _choose_device(self) -> tuple[str, int]:

@@ -1,11 +1,11 @@
 """A generation's writing, in order and off the controller's other threads: curves and commits."""
 
-import itertools
 import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from monarch_slurm import events
 from monarch_slurm.checkpoint import catalog, shards
@@ -37,18 +37,19 @@ class Recorder:
         last_step: int,
         recent: Sequence[StepsDone | Validated],
     ) -> None:
-        """`recent` reports came with a snapshot, and are logged again in case they never were."""
+        """`recent` reports came with a snapshot, and are logged if they never were."""
         self._last_step = last_step
-        recent = list(itertools.dropwhile(lambda report: isinstance(report, Validated), recent))
-        if recent and isinstance(recent[0], StepsDone):
-            resumed_step = recent[0].steps[0].step - 1
 
         def open_curves() -> None:
             self._journal.require_current()
             catalog.remove_unfinished(self._rundir, generation - 1)
-            self._curves = Curves(self._rundir.tensorboard, generation, resumed_step)
+            self._curves = curves = Curves(self._rundir.tensorboard, generation, resumed_step)
             for report in recent:
-                self._log(report)
+                if isinstance(report, StepsDone):
+                    missing = [done for done in report.steps if done.step > curves.logged_step]
+                    self._log(replace(report, steps=missing))
+                elif report.position.step > max(curves.validated_step, curves.logged_step - 1):
+                    self._log(report)
 
         self._thread.submit(self._at_best, open_curves)
 

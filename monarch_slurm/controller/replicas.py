@@ -99,7 +99,7 @@ class ReplicaGeneration(TrainingGeneration):
         return Start(
             holdings.position,
             "peer",
-            recent=recent if self.follows_failure else [],
+            recent=recent,
             lacks_validation=not (recent and isinstance(recent[-1], Validated)),
         )
 

@@ -1,6 +1,7 @@
 """Reads an input file as chunks of bounded size. Where it cuts depends on the content alone."""
 
 import codecs
+import contextlib
 import io
 import lzma
 import re
@@ -32,6 +33,10 @@ class Passage(NamedTuple):
     closes: bool
 
 
+_DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
+_TAR = (b"ustar\x0000", b"ustar  \0")
+
+
 @dataclass(frozen=True)
 class Records:
     path: str
@@ -50,6 +55,8 @@ class Reader:
     field: str
     verbatim: bool
     """Text files are passed on byte for byte, as Latin-1."""
+    has_only_records: bool = False
+    """Whether a file is JSON Lines whatever its name."""
 
     def require_readable(self, path: str) -> None:
         packing = packing_of(path)
@@ -57,13 +64,17 @@ class Reader:
             raise InputError(
                 f"{path} is in the {packing} format. Give text, JSON Lines or Parquet files."
             )
+        with open(path, "rb") as file, contextlib.suppress(*_DAMAGE):  # that is told of later
+            is_tar = packing != "Parquet" and unpacked(file, packing).read(265)[257:] in _TAR
+            if is_tar:
+                raise InputError(f"{path} is a tar archive. Unpack it, and give the files in it.")
 
     def chunks(self, path: str, file: BinaryIO) -> Iterator[Chunk]:
         packing = packing_of(path)
         try:
             if packing == "Parquet":
                 yield from self._records(path, "row", self._rows(path, file))
-            elif is_json_lines(path) or self.kind == "chat":
+            elif is_json_lines(path) or self.has_only_records:
                 text, longest = _decoded(unpacked(file, packing)), LONGEST_RECORD[self.kind]
                 yield from self._records(path, "line", iter(lambda: text.readline(longest + 1), ""))
             elif self.verbatim:
@@ -72,7 +83,7 @@ class Reader:
             else:
                 text = _decoded(unpacked(file, packing))
                 yield from _checked(path, _passages(text))
-        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        except _DAMAGE as error:
             raise _damaged(path, error) from None
 
     def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:

@@ -100,7 +100,11 @@ def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
 
 
 def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, Encoder, Manifest]:
-    reader = Reader(kind, field or _FIELDS[kind], isinstance(tokenizer, ByteTokenizer))
+    is_verbatim, has_only_records = (
+        isinstance(tokenizer, ByteTokenizer),
+        bool(field) or kind == "chat",
+    )
+    reader = Reader(kind, field or _FIELDS[kind], is_verbatim, has_only_records)
     encoder = Encoder(tokenizer, kind, reader.field)
     identity = tokenizer.fingerprint(kind)
     blank = Manifest(kind=kind, tokenizer=identity, dtype=encoder.dtype, shard_tokens=SHARD_TOKENS)

@@ -5,6 +5,7 @@ import json
 import lzma
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import psutil
@@ -232,3 +233,16 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_named_field_means_records_and_an_archive_is_no_text(tmp_path, capsys):
+    part = write(tmp_path / "part-00000", json_lines(["one", "two"]))
+    assert (
+        main(["data", "prepare", part, f"--out={tmp_path}/a", "--tokenizer=bytes", "--field=text"])
+        == 0
+    )
+    assert bytes(list(stored_tokens(tmp_path / "a"))) == b"one\ntwo\n"
+    with tarfile.open(tmp_path / "c.tar.gz", "w:gz") as archive:
+        archive.add(part)
+    assert main(["data", "prepare", archive.name, f"--out={tmp_path}/b", "--tokenizer=bytes"]) == 2
+    assert "is a tar archive" in capsys.readouterr().err

@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pytest
 import torch
 
@@ -68,3 +71,15 @@ def test_a_task_with_dropout_and_batch_norm_rehearses_on_gpus(experiment):
     ]
     result = experiment.cli("rehearse", experiment.recipe, *experiment.overrides, *settings)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("mode", ["recovery.scope=replica", "parallel.strategy=diloco"])
+def test_replicas_leave_a_blocked_collective_on_gpus(experiment, mode):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    experiment.plant(hold_at=15)
+    process = experiment.start(*ON_ALL_GPUS, mode, "recovery.hang_timeout=120")
+    os.kill(experiment.wait_until_held(10)["workers"][1]["pid"], signal.SIGKILL)
+    experiment.release()
+    assert process.wait(400) == 0
+    assert [item["action"] for item in experiment.status()["recoveries"]] == ["replica"]

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 
+from monarch_slurm.rundir import RunDir
 from tests.support.reference import train_plainly
 from tests.support.runs import wait_until
 
@@ -35,6 +36,7 @@ def pids_by_replica(generation):
 
 
 def stop_and_check(run):
+    wait_until(lambda: RunDir(run.dir).read_progress().validation_loss)
     assert run.cli("stop", run.dir).returncode == 0
     status, noted = run.status(), defaultdict(lambda: defaultdict(list))
     assert (status["state"], status["error"], status["stragglers"]) == ("stopped", None, [])
@@ -49,6 +51,7 @@ def stop_and_check(run):
         assert len(set(weights)) == len(dict(weights)), f"the replicas differ before step {step}"
     assert [step for step, _ in run.curve()] == list(steps)
     assert [step for step, _ in run.curve("validation/loss")] == list(steps[24::25])
+    assert len(run.curve("recovery/seconds")) == len(status["recoveries"])
     assert run.losses() == pytest.approx(train_plainly(run.dir, status["step"])[1], abs=1e-4)
     run.assert_nothing_left()
     return status

@@ -19,6 +19,13 @@ ISOLATED += ['ip link set lo up && hostname localhost && exec "$@"', "sh"]
 FINAL = ("completed", "stopped", "failed", "cancelled")
 
 
+def isolate():
+    """Start this program again in a network namespace of its own."""
+    if not os.environ.get("IS_ISOLATED"):
+        os.environ["IS_ISOLATED"] = "1"
+        os.execvp(ISOLATED[0], [*ISOLATED, *sys.orig_argv])
+
+
 def wait_until(condition, timeout=240):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -63,7 +63,7 @@ def plant(folder, plan):
             cut_vote_short(team, rank)
         if team.is_apart and not self.outer:
             weights = b"".join(
-                local_part(p).detach().numpy().tobytes() for p in self.model.parameters()
+                local_part(p).detach().cpu().numpy().tobytes() for p in self.model.parameters()
             )
             note(number, "weights", [team.place, hashlib.sha256(weights).hexdigest()])
             self.note_read = lambda numbers, _: note(number, "samples", list(numbers))
