@@ -4,7 +4,7 @@ import contextlib
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,7 +56,7 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
         return Verdict(folder, [], [("the undisturbed run completes", False)])
     disturbed = perform("disturbed", FAULTS)
     history = History.read(disturbed)
-    recoveries = list(_recoveries(history))
+    recoveries = list(_recoveries(history).items())
     checks = [
         (
             "the run completes after every fault",
@@ -102,18 +102,18 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     )
 
 
-def _recoveries(history: History) -> Iterator[tuple[str, Recovery]]:
+def _recoveries(history: History) -> dict[str, Recovery]:
+    """By fault, the last that it took."""
+    found: dict[str, Recovery] = {}
     fault, recoveries = None, iter(history.recoveries)
     for _, event in history.record.entries:
+        is_restart = isinstance(event, events.Restarted) and event.rung != "regroup"
         if isinstance(event, events.FaultInjected):
             fault = event.fault
-        elif isinstance(event, events.Requeued) or (
-            isinstance(event, events.Restarted) and event.rung != "regroup"
-        ):
+        elif is_restart or isinstance(event, events.Requeued):
             recovery = next(recoveries)
-            if fault:
-                yield fault, recovery
-            fault = None
+            found |= {fault: recovery} if fault else {}
+    return found
 
 
 Audit = dict[str, dict[tuple[str, int], set[str]]]

@@ -83,14 +83,16 @@ def seed_randomness(*parts: object) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def split_batch(batch: range, shares: int, index: int, micro_batch: int | None) -> list[range]:
+def split_batch(
+    batch: Sequence[int], shares: int, index: int, micro_batch: int | None
+) -> list[Sequence[int]]:
     """One share's micro-batches. All get equally many, so some may be empty; never the first's."""
     largest = -(-len(batch) // shares)
     passes = -(-largest // (micro_batch or largest))
     return [_part(_part(batch, shares, index), passes, number) for number in range(passes)]
 
 
-def _part(whole: range, parts: int, index: int) -> range:
+def _part(whole: Sequence[int], parts: int, index: int) -> Sequence[int]:
     first, end = (-(-place * len(whole) // parts) for place in (index, index + 1))
     return whole[first:end]
 

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -39,6 +39,13 @@ Figures = dict[str, Tensor]
 """By name, on the device."""
 
 
+class Work(NamedTuple):
+    """A rank's passes so far in a step."""
+
+    sums: Figures
+    numbers: list[int]
+
+
 @dataclass
 class Learner:
     recipe: Recipe
@@ -55,7 +62,9 @@ class Learner:
     micro_batch: int
     stopwatch: Stopwatch
     outer: OuterOptimizer | None
-    note_read: Callable[[range, Any], None] | None = None
+    note_read: Callable[[Sequence[int], Any], None] | None = None
+    unfinished: Work | None = None
+    """What the gradients hold, while they could still go into another sum."""
 
     def step(self, step: int, batch: range, before_update: Callable[[], None]) -> Figures:
         """Train on the samples numbered `batch`, without waiting for the device.
@@ -64,20 +73,27 @@ class Learner:
         """
         team, watch = self.team, self.stopwatch
         is_working = team.replica in team.working
-        sums = dict.fromkeys(("weight", "loss"), torch.zeros((), device=self.groups.device))
+        work = self.unfinished or Work(
+            dict.fromkeys(("weight", "loss"), torch.zeros((), device=self.groups.device)), []
+        )
+        if work.numbers and self.note_read:
+            self.note_read(work.numbers, None)
+        left = [number for number in batch if number not in team.done] if team.done else batch
         watch.begin_step()
-        for terms in self._passes(step, batch, self.feed.training, team.working):
+        for numbers, terms in self._passes(step, left, self.feed.training, team.working):
             watch.turn_to("backward")
             (terms["loss"] / len(batch)).backward()
             watch.turn_to(None)
-            _add(sums, terms)
-        gradients = self.gradients.of_replica()
+            _add(work.sums, terms)
+            work.numbers.extend(numbers)
+        gradients, self.unfinished = self.gradients.of_replica(), work if is_working else None
         if team.layout.replicate > 1 and not self.outer:
-            sum_with(team.add_up, gradients)
+            sum_with(self._add_up, gradients)
             self.buffers.take_first_replicas(team)
         # Ahead of a collective, after which each rank knows that all have staged the last state.
         before_update()
-        means, norm, divisor = self._vote_on_step(sums, gradients, len(batch))
+        means, norm, divisor = self._vote_on_step(work.sums, gradients, len(batch))
+        self.unfinished = None
         if limit := self.recipe.optimizer.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         if is_working or not self.outer:
@@ -89,6 +105,10 @@ class Learner:
         self.buffers.agree()
         watch.end_step()
         return means
+
+    def _add_up(self, flat: Tensor) -> None:
+        self.team.add_up(flat)
+        self.unfinished = None  # the gradients are no longer this replica's alone
 
     def _vote_on_step(
         self, sums: Figures, gradients: list[Tensor], size: int
@@ -112,23 +132,27 @@ class Learner:
         if self.outer:
             self.outer.note_step(step)
             self.synchronize()
-        self.team.working = list(range(self.team.layout.replicate))
+        self.team.working, self.team.done = list(range(self.team.layout.replicate)), frozenset()
 
     def synchronize(self) -> None:
         if self.outer:
             self.outer.synchronize(self.team)
 
-    def undo_passes(self) -> None:
+    def take_up_work(self, *, keeps_it: bool) -> None:
         """Of a step that was not voted on."""
-        self.model.zero_grad()
-        self.buffers.adopt()
+        if keeps_it:
+            self.gradients.unsum_scalars()
+        else:
+            self.unfinished = None
+            self.model.zero_grad()
+            self.buffers.adopt()
 
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and what the model writes."""
         sums: Figures = {}
         with self._evaluating():
             batch, replicas = range(self.feed.validation_count), range(self.team.layout.replicate)
-            for terms in self._passes(0, batch, self.feed.validation, replicas):
+            for _, terms in self._passes(0, batch, self.feed.validation, replicas):
                 self.stopwatch.turn_to(None)
                 _add(sums, terms)
             with self.autocast():
@@ -199,11 +223,15 @@ class Learner:
             )
 
     def _passes(
-        self, step: int, batch: range, read: Callable[[Sequence[int]], Any], replicas: Sequence[int]
-    ) -> Iterator[Figures]:
-        """For each of this rank's micro-batches: its weight, and its means times that weight."""
+        self,
+        step: int,
+        batch: Sequence[int],
+        read: Callable[[Sequence[int]], Any],
+        replicas: Sequence[int],
+    ) -> Iterator[tuple[Sequence[int], Figures]]:
+        """For each of this rank's micro-batches: its samples, its weight and its weighted means."""
         team, groups, shard = self.team, self.groups, self.team.layout.shard
-        if team.replica not in replicas:
+        if team.replica not in replicas or not batch:
             return
         share = replicas.index(team.replica) * shard + team.place // team.layout.tensor
         passes = split_batch(batch, len(replicas) * shard, share, self.micro_batch)
@@ -211,10 +239,10 @@ class Learner:
             # FSDP needs every rank in every pass, so an idle one runs a sample of weight zero.
             run = numbers or batch[:1]
             inputs = self.stopwatch.time_reading(partial(read, run), len(run))
-            if self.note_read and step and team.place % team.layout.tensor == 0:
+            if self.note_read and step:
                 self.note_read(numbers, inputs)
             inputs = to_device(inputs, groups.device)
-            seed_randomness(self.recipe.run.seed, step, numbers.start)
+            seed_randomness(self.recipe.run.seed, step, run[0])
             self.stopwatch.turn_to("forward")
             if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
                 self.model.set_reshard_after_backward(index == len(passes) - 1)
@@ -223,8 +251,9 @@ class Learner:
             weight = means.pop("weight", None)
             weight = torch.full_like(means["loss"], len(numbers)) if weight is None else weight
             weight = weight.detach() * bool(numbers)
+            # A mean over nothing may well be NaN.
             terms = {name: mean.where(weight != 0, 0) * weight for name, mean in means.items()}
-            yield terms | {"weight": weight}  # a mean over nothing may well be NaN
+            yield numbers, terms | {"weight": weight}
 
     def _agree_on(self, sums: Figures, **terms: Tensor) -> Figures:
         """In one collective: the global means, and the sums of the weight and of `terms`."""

@@ -63,7 +63,6 @@ def _while_in_quorum(
                 method(self, *args, **kwargs)
             except QuorumLostError:
                 self._has_lost_quorum = True
-                self._learner.undo_passes()
 
     return guarded
 
@@ -86,7 +85,8 @@ class Trainer(Actor):
         self._audit = None
         if orders.is_audited:
             self._audit = Audit(self._rundir.rank_log(rank, "audit"), orders.generation)
-            learner.note_read = self._audit.note_read
+            if rank % learner.team.layout.tensor == 0:
+                learner.note_read = self._audit.note_read
         self._stepper: Stepper | None = None
         self._stage = Stage(learner.own_state())
         self._has_lost_quorum = False
@@ -106,7 +106,8 @@ class Trainer(Actor):
         worker, outer, holdings = self._worker, self._learner.outer, None
         if worker.position and self._learner.team.place == 0:
             holdings = Holdings(worker.position, [*worker.recent], bool(outer and outer.is_owed))
-        return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
+        numbers = work.numbers if (work := self._learner.unfinished) else None
+        return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings, numbers)
 
     @endpoint
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
@@ -158,9 +159,14 @@ class Trainer(Actor):
 
     @endpoint
     @_while_in_quorum
-    def go_on(self, holdings: Holdings, joining: list[int]) -> None:
-        """From the state that all replicas but those `joining` hold. These get a copy."""
+    def go_on(self, holdings: Holdings, joining: list[int], done: dict[int, set[int]]) -> None:
+        """From the state that all replicas but those `joining` hold. These get a copy.
+
+        `done` has the replicas that keep their passes of an unfinished step, and their samples.
+        """
         learner = self._learner
+        learner.team.done = frozenset().union(*done.values())
+        learner.take_up_work(keeps_it=learner.team.replica in done)
         if learner.outer:
             learner.outer.is_owed = holdings.owes_sync
         hand_over(learner, joining)

@@ -56,7 +56,7 @@ def main(directory, replica, lighthouse, steps_file):
                 group["lr"] = learning_rate(recipe.optimizer, manager.current_step())
             optimizer.step()
             with open(steps_file, "a") as log:
-                print(os.getpid(), time.time(), file=log)
+                print(os.getpid(), time.time(), 1, file=log)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 python -m tests.benchmarks.replicas --python PYTHON [--rounds N] [--kills N]
 
 PYTHON has torchft. Run it as root: it moves into a network namespace of its own.
-A kill's stall is the healthy replica's longest two steps up to the other's return, less usual ones.
+A kill's stall is what the healthy replica's two most delayed steps, up to the other's return, take
+beyond its usual time for their samples. Its pause counts the samples taken over as delay too.
 """
 
 import argparse
@@ -37,13 +38,21 @@ def step_ends(path):
     return ends
 
 
+def doubled_ends(path):
+    return {
+        float(end)
+        for _, end, halves in map(str.split, path.read_text().split("\n")[:-1])
+        if halves == "2"
+    }
+
+
 def measure(path, kills, restart):
-    """Steps a second without faults, and each kill's stall and seconds to the return."""
+    """Steps a second without faults, and each kill's stall, pause and seconds to the return."""
     wait_until(lambda: sum(len(ends) > 20 for ends in step_ends(path).values()) == 2)
     healthy, began = next(iter(step_ends(path))), time.time()
     time.sleep(CALM_SECONDS)
     calm = [end for end in step_ends(path)[healthy] if end > began]
-    usual, stalls, returns = (calm[-1] - calm[0]) / (len(calm) - 1), [], []
+    usual, stalls, pauses, returns = (calm[-1] - calm[0]) / (len(calm) - 1), [], [], []
     for _ in range(kills):
         time.sleep(moments.uniform(1, 2))
         known = step_ends(path)
@@ -53,10 +62,12 @@ def measure(path, kills, restart):
         [new] = wait_until(lambda known=known: step_ends(path).keys() - known.keys())
         time.sleep(1)
         ends, back_at = step_ends(path)[healthy], step_ends(path)[new][0]
-        gaps = sorted(b - a for a, b in itertools.pairwise(ends) if b > killed_at and a < back_at)
-        stalls.append(sum(gap - usual for gap in gaps[-2:]))
+        gaps = {b: b - a for a, b in itertools.pairwise(ends) if b > killed_at and a < back_at}
+        for found, doubled in ((stalls, doubled_ends(path)), (pauses, ())):
+            delays = sorted(gap - usual * (1 + (end in doubled)) for end, gap in gaps.items())
+            found.append(sum(max(delay, 0) for delay in delays[-2:]))
         returns.append(back_at - killed_at)
-    return 1 / usual, stalls, returns
+    return {"steps/s": [1 / usual], "stall, s": stalls, "pause, s": pauses, "back, s": returns}
 
 
 def ours(folder, scope, kills):
@@ -106,12 +117,7 @@ def main():
             found["torchft"].append(torchft(arguments.python, home, arguments.kills))
     figures = {}
     for name, rounds in found.items():
-        rates, stalls, returns = zip(*rounds, strict=True)
-        series = {
-            "steps/s": rates,
-            "stall, s": [*itertools.chain(*stalls)],
-            "back, s": [*itertools.chain(*returns)],
-        }
+        series = {what: [x for each in rounds for x in each[what]] for what in rounds[0]}
         figures[name] = {what: statistics.median(each) for what, each in series.items() if each}
         for what, median in figures[name].items():
             print(

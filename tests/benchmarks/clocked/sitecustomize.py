@@ -1,4 +1,4 @@
-"""Has our workers note the end of each step in the file STEPS, as the peer's do."""
+"""Has our workers note each step's end, and its halves of a batch, in the file STEPS."""
 
 import os
 import time
@@ -8,10 +8,11 @@ from monarch_slurm.train.learner import Learner
 real_step = Learner.step
 
 
-def step(*args):
-    figures = real_step(*args)
+def step(self, *args):
+    shares = len(self.team.working)
+    figures = real_step(self, *args)
     with open(os.environ["STEPS"], "a") as log:
-        print(os.getpid(), time.time(), file=log)
+        print(os.getpid(), time.time(), 2 // shares, file=log)
     return figures
 
 
