@@ -17,15 +17,17 @@ def hand_over(learner: Learner, joining: list[int]) -> None:
     for turn, replica in enumerate(joining, start=1):
         donor = team.working[-turn % len(team.working)]
         if team.replica == donor:
-            team.donate([local_part(tensor) for tensor in learner.state().values()], replica)
+            team.donate(
+                [local_part(tensor) for tensor in learner.state.tensors().values()], replica
+            )
         elif team.replica == replica:
             _receive(learner, team, donor)
 
 
 def _receive(learner: Learner, team: Quorum, donor: int) -> None:
-    failures = torch.zeros(1, device=learner.groups.device)
+    failures = torch.zeros(1, device=learner.device)
     try:
-        learner.restore(lambda state: team.receive(map(local_part, state.values()), donor))
+        learner.state.restore(lambda state: team.receive(map(local_part, state.values()), donor))
     except QuorumLostError:
         failures += 1
     dist.all_reduce(failures)

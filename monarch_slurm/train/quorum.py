@@ -14,7 +14,6 @@ from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber
 from monarch_slurm.train.courier import Courier
 from monarch_slurm.train.gradients import buckets
-from monarch_slurm.train.mesh import Groups
 from monarch_slurm.train.team import QuorumLostError, Team
 
 _VERDICT_SECONDS = 60
@@ -34,11 +33,11 @@ class Muster:
 class Quorum(Team):
     is_apart = True
 
-    def __init__(self, groups: Groups, muster: Muster, rank: int) -> None:
-        super().__init__(groups, muster.layout, rank)
+    def __init__(self, muster: Muster, rank: int, device: torch.device) -> None:
+        super().__init__(muster.layout, rank)
         self.entered = 0
         """Operations, by which a rank that keeps the others waiting is found."""
-        self._muster, self._device = muster, groups.device
+        self._muster, self._device = muster, device
         self._votes, self._stall = 0, 0.0
         self._is_joining = True
         self._peers = self._all = "all"
@@ -46,7 +45,7 @@ class Quorum(Team):
         if self.layout.per_replica > 1:
             self._peers = f"place{self.place}"
             seats[self._peers] = (self.replica, self.layout.replicate)
-        self._courier = Courier(groups.device)
+        self._courier = Courier(device)
         self._courier.connect(muster.store, seats)
 
     def close(self) -> None:

@@ -88,7 +88,7 @@ class Stepper:
         return self.position
 
     def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> None:
-        device, size = self._learner.groups.device, self._recipe.train.global_batch
+        device, size = self._learner.device, self._recipe.train.global_batch
         first = self.position.samples + size * len(self._unread)
         moments = [now(device)]
 
@@ -127,7 +127,7 @@ class Stepper:
         )
         scalars |= {f"performance/{name}": rate for name, rate in rates.items()}
         lr = learning_rate(self._recipe.optimizer, step)
-        scalars["train/learning_rate"] = self._learner.optimizer.rate(lr)
+        scalars["train/learning_rate"] = self._learner.state.optimizer.rate(lr)
         if self._audit:
             self._audit.note_step(step, loss)
         self._advance(StepMetrics(step, seconds, scalars), unread.ends_grant)

@@ -2,9 +2,9 @@
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.mesh import Groups
 
 
 class QuorumLostError(Exception):
@@ -17,7 +17,7 @@ class Team:
     is_apart = False
     """Whether each replica has a default process group of its own."""
 
-    def __init__(self, groups: Groups, layout: Layout, rank: int) -> None:
+    def __init__(self, layout: Layout, rank: int, across: DeviceMesh | None = None) -> None:
         self.layout, self.rank = layout, rank
         """Of the replicas that are present."""
         self.replica, self.place = divmod(rank, layout.per_replica)
@@ -25,7 +25,7 @@ class Team:
         """The replicas that have samples in this step. One that is just joining has none."""
         self.done: frozenset[int] = frozenset()
         """The samples of this step that the replicas have been through in an earlier generation."""
-        self._across = groups.along("replicate")
+        self._across = across
 
     def add_up(self, flat: Tensor) -> None:
         """In place, over the ranks at this place in each replica. A vote must follow."""

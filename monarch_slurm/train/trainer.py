@@ -24,7 +24,6 @@ from monarch_slurm.train.agreement import compare_replicas
 from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.compiled import keep_compiled
 from monarch_slurm.train.handover import hand_over
-from monarch_slurm.train.learner import INNER
 from monarch_slurm.train.quorum import Muster, Quorum
 from monarch_slurm.train.reports import (
     Holdings,
@@ -80,7 +79,7 @@ class Trainer(Actor):
         worker.adopt_thread()
         self._learner = learner = worker.learner
         if orders.muster:
-            learner.team = Quorum(learner.groups, orders.muster, rank)
+            learner.team = Quorum(orders.muster, rank, learner.device)
         learner.stopwatch.restart()
         self._audit = None
         if orders.is_audited:
@@ -88,7 +87,7 @@ class Trainer(Actor):
             if rank % learner.team.layout.tensor == 0:
                 learner.note_read = self._audit.note_read
         self._stepper: Stepper | None = None
-        self._stage = Stage(learner.own_state())
+        self._stage = Stage(learner.state.to_save(learner.team))
         self._has_lost_quorum = False
         self._keeps_compiled = self._recipe.train.compile and rank == 0
 
@@ -103,7 +102,7 @@ class Trainer(Actor):
 
     @endpoint
     def introduce(self) -> Introduction:
-        worker, outer, holdings = self._worker, self._learner.outer, None
+        worker, outer, holdings = self._worker, self._learner.state.outer, None
         if worker.position and self._learner.team.place == 0:
             holdings = Holdings(worker.position, [*worker.recent], bool(outer and outer.is_owed))
         numbers = work.numbers if (work := self._learner.unfinished) else None
@@ -113,7 +112,7 @@ class Trainer(Actor):
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
         layout = self._learner.team.layout
         keeper = snapshots.Keeper(plan, self._rank, layout, self._stage) if plan else None
-        self._saver = Saver(self._stage, self._rank, self._learner.groups.device, keeper)
+        self._saver = Saver(self._stage, self._rank, self._learner.device, keeper)
         self._worker.wait_for_copy = self._saver.wait_for_copy
 
     @endpoint
@@ -126,23 +125,8 @@ class Trainer(Actor):
         if directory is None:
             with in_step(1):
                 self._learner.initialize()
-            self._begin_at(position, [])
-            return
-        saved = shards.saved_shapes(directory)
-        inner = {key.split(".")[1] for key in saved if key.startswith(f"{INNER}.")}
-
-        def fill(state: dict[StatePath, torch.Tensor]) -> None:
-            own = {path[1] for path in state if path[0] == INNER}
-            others = tuple(f"{INNER}.{replica}." for replica in inner - own)
-            wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
-            if problem := shards.find_mismatch(state, wanted):
-                raise InputError(
-                    f"{directory.name} does not fit the model and optimizer: {problem}. "
-                    "Change them back, or start a new run with another run.dir."
-                )
-            shards.load(state, directory)
-
-        self._learner.restore(fill, len(inner))
+        else:
+            self._learner.state.load(directory, self._learner.team.replica)
         self._begin_at(position, [])
 
     @endpoint
@@ -152,10 +136,10 @@ class Trainer(Actor):
     ) -> None:
         team, saved_replicas = self._learner.team, sources[0][0][1].piece.layout.replicate
         fill = partial(snapshots.load, sources=sources, layout=team.layout, rank=self._rank)
-        self._learner.restore(fill, saved_replicas)
+        self._learner.state.restore(fill, team.replica % saved_replicas)
         self._begin_at(position, pickle.loads(reports))
         # No rank may stage a new state while another still reads the old.
-        team.vote(torch.zeros(1, device=self._learner.groups.device)).item()
+        team.vote(torch.zeros(1, device=self._learner.device)).item()
 
     @endpoint
     @_while_in_quorum
@@ -167,11 +151,12 @@ class Trainer(Actor):
         learner = self._learner
         learner.team.done = frozenset().union(*done.values())
         learner.take_up_work(keeps_it=learner.team.replica in done)
-        if learner.outer:
-            learner.outer.is_owed = holdings.owes_sync
+        if outer := learner.state.outer:
+            outer.is_owed = holdings.owes_sync
         hand_over(learner, joining)
         self._begin_at(holdings.position, holdings.recent, is_restored=False)
-        learner.synchronize()
+        if outer:
+            outer.synchronize(learner.team)
 
     def _begin_at(
         self, position: Position, recent: list[StepsDone | Validated], *, is_restored: bool = True
@@ -248,7 +233,9 @@ class Trainer(Actor):
 
     def _prepare_staging(self) -> Staging:
         position, learner = self._settle(), self._learner
-        if learner.optimizer.replaces_tensors and not self._stage.follow(learner.own_state()):
+        if learner.state.optimizer.replaces_tensors and not self._stage.follow(
+            learner.state.to_save(learner.team)
+        ):
             raise InputError(
                 "run.task: the optimizer's state has changed in shape since its first step, so it "
                 "cannot be saved. Choose an optimizer whose state is fixed."
@@ -262,8 +249,8 @@ class Trainer(Actor):
         if not self._recipe.recovery.compare_every or learner.team.layout.replicate == 1:
             return {}
         self._settle()
-        return compare_replicas(learner.common_state(), learner.team, learner.groups.device)
+        return compare_replicas(learner.state.common(), learner.team, learner.device)
 
     def _note_state(self, kind: str, position: Position) -> None:
         if self._audit:
-            self._audit.note_state(kind, position.step, self._learner.state().values())
+            self._audit.note_state(kind, position.step, self._learner.state.tensors().values())

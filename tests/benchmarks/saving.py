@@ -48,7 +48,7 @@ class Rank(Actor):
         groups = join_groups(store, Layout(1, WORKERS), rank, device, timedelta(minutes=5))
         self.learner = build_learner(stored.recipe, LanguageModel.of(stored, device), groups)
         self.learner.initialize()
-        self.saver = Saver(Stage(self.learner.state()), rank, device)
+        self.saver = Saver(Stage(self.learner.state.tensors()), rank, device)
         self.learner.step(1, range(2), self.saver.wait_for_copy)
 
     @endpoint
@@ -57,7 +57,7 @@ class Rank(Actor):
 
     @endpoint
     def synchronous(self, folder):
-        state = {".".join(path): tensor for path, tensor in self.learner.state().items()}
+        state = {".".join(path): tensor for path, tensor in self.learner.state.tensors().items()}
         dist.barrier()
         began = time.perf_counter()
         dcp.save(state, checkpoint_id=folder)

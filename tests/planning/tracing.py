@@ -71,7 +71,7 @@ def traced_peak(recipe, layout):
         ):
             learner = build_learner(recipe, LanguageModel(recipe, Zeros(recipe)), groups)
             tracker = TotalTracker()
-            tracker.track_external(*learner.state().values())
+            tracker.track_external(*learner.state.tensors().values())
             with tracker:
                 learner.step(1, range(samples), lambda: None)
         return tracker.get_tracker_snapshot("peak")[CPU]["Total"]

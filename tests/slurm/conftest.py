@@ -1,5 +1,6 @@
 """A real Slurm cluster of four nodes, each in namespaces of its own."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -103,8 +104,13 @@ def job(cluster, tmp_path):
 @pytest.fixture(scope="session")
 def undisturbed(slurm_available, tmp_path_factory):
     """The same recipe and layout as `job`, trained without Slurm."""
-    experiment = SlurmExperiment(tmp_path_factory.mktemp("undisturbed"), Cluster("none"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    experiment = SlurmExperiment(shared / "undisturbed", Cluster("none"))
     experiment.host = []
-    result = experiment.run()
-    assert result.returncode == 0, result.stdout + result.stderr
+    with (shared / "undisturbed.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the first of pytest's workers trains it for all
+        if not experiment.events("Completed"):
+            result = experiment.run()
+            assert result.returncode == 0, result.stdout + result.stderr
     return experiment

@@ -145,8 +145,8 @@ class Experiment:
         import torch
         from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-        dcp_to_torch_save(self.checkpoint(), self.folder / "state.pt")
-        return torch.load(self.folder / "state.pt")
+        dcp_to_torch_save(self.checkpoint(), whole := self.folder / f"state-{os.getpid()}.pt")
+        return torch.load(whole)
 
     def points(self, tag):
         """By TensorBoard's strict loader."""

@@ -42,7 +42,7 @@ def train(learner, steps):
 
 
 def save(learner, checkpoint):
-    stage = Stage(learner.own_state())
+    stage = Stage(learner.state.to_save(learner.team))
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
     written = [None] * dist.get_world_size()
     own = shards.write_shard(stage.chunks, copies, checkpoint.partial, dist.get_rank())
@@ -55,7 +55,7 @@ def save(learner, checkpoint):
 
 
 def parts(learner):
-    return {path: locate(tensor)[0].clone() for path, tensor in learner.state().items()}
+    return {path: locate(tensor)[0].clone() for path, tensor in learner.state.tensors().items()}
 
 
 def on_all_ranks(is_true):
@@ -65,9 +65,9 @@ def on_all_ranks(is_true):
 
 def holds(learner, checkpoint):
     """Whether, having loaded it, it holds what torch's own reader finds there."""
-    learner.restore(lambda state: shards.load(state, checkpoint.path))
+    learner.state.load(checkpoint.path)
     saved, is_equal = torch.load(checkpoint.path / "whole.pt"), True
-    for path, tensor in learner.state().items():
+    for path, tensor in learner.state.tensors().items():
         local, offsets = locate(tensor)
         place = tuple(slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
         is_equal &= local.equal(reduce(getitem, path, saved)[place]) or not local.numel()
@@ -99,7 +99,7 @@ def serve(rank, folder, cases):
             else:
                 akin = [other for other in cases if cases[other]["model"] == case["model"]]
                 own["loads"] = {other: holds(learner, checkpoints[other]) for other in akin}
-                learner.restore(lambda state, name=name: shards.load(state, checkpoints[name].path))
+                learner.state.load(checkpoints[name].path)
                 own["resumed"], final = train(learner, later), own.pop("final")
                 own["is_exact"] = on_all_ranks(
                     all(t.equal(final[p]) for p, t in parts(learner).items())

@@ -112,8 +112,10 @@ def test_a_task_built_on_meta_with_a_counting_optimizer_resumes_exactly(learner_
     settings += ["train.activation_checkpointing=selective"]
     first, second = learner_for(*settings), learner_for(*settings, is_fresh=False)
     first.step(1, range(24), lambda: None)
-    assert first.optimizer.state()["param_group 0", "count"] == 1
-    second.restore(lambda own: [own[p].data.copy_(t) for p, t in first.state().items()])
+    assert first.state.optimizer.state()["param_group 0", "count"] == 1
+    second.state.restore(
+        lambda own: [own[p].data.copy_(t) for p, t in first.state.tensors().items()]
+    )
     for step in (2, 3):
         figures = [learner.step(step, range(24), lambda: None) for learner in (first, second)]
         assert figures[0] == figures[1]  # and so no NaN

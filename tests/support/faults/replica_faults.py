@@ -61,7 +61,7 @@ def plant(folder, plan):
         rank, due = plan.get("die_in_vote", (None, None))
         if due == generation() and len(team.working) == team.layout.replicate:
             cut_vote_short(team, rank)
-        if team.is_apart and not self.outer:
+        if team.is_apart and not self.state.outer:
             weights = b"".join(
                 local_part(p).detach().cpu().numpy().tobytes() for p in self.model.parameters()
             )

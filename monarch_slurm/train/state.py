@@ -1,0 +1,111 @@
+"""All that a rank must save and restore, under the names that a checkpoint has for it."""
+
+import heapq
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint.staging import StatePath, is_saved_by
+from monarch_slurm.errors import InputError
+from monarch_slurm.train.buffers import Buffers, buffers_of
+from monarch_slurm.train.feed import DatasetFeed, Feed
+from monarch_slurm.train.optimizers import AdamW, TaskOptimizer
+from monarch_slurm.train.outer import OuterOptimizer
+from monarch_slurm.train.task import Task
+from monarch_slurm.train.team import Team
+
+_INNER = "replicas"
+"""Under DiLoCo, the key of each replica's own state."""
+_EPOCH = ("data", "samples_per_epoch")
+_OPTIMIZER = ("optimizer", "state")
+
+Tensors = dict[StatePath, Tensor]
+
+
+class State:
+    def __init__(self, task: Task, feed: Feed, model: nn.Module, device: torch.device) -> None:
+        recipe, own, self.model = task.recipe, task.optimizer(model), model
+        self.optimizer = (
+            TaskOptimizer(model, own, recipe.optimizer.lr)
+            if own
+            else AdamW(model, recipe.optimizer)
+        )
+        extras = {("task", name): tensor for name, tensor in task.state(model).items()}
+        if not all(isinstance(tensor, Tensor) for tensor in extras.values()):
+            raise InputError(
+                "run.task: state() must give tensors. Keep a number as torch.zeros(())."
+            )
+        self._more: Tensors = {path: t for path, t in extras.items() if isinstance(t, DTensor)}
+        whole = {
+            path: partial(extras.__getitem__, path) for path in extras if path not in self._more
+        }
+        # What `initialize` has set can only come back from a checkpoint.
+        buffers = buffers_of(model, all_of_them=type(task).initialize is not Task.initialize)
+        self.buffers = Buffers(dict(buffers) | whole, device)
+        self.outer = OuterOptimizer(recipe, model, self.buffers) if recipe.is_diloco else None
+        self._per_epoch = feed.per_epoch if isinstance(feed, DatasetFeed) else None
+        if self._per_epoch:
+            self._more[_EPOCH] = torch.tensor(self._per_epoch)
+
+    def tensors(self, replica: int = 0) -> Tensors:
+        """Named as those of this replica, where replicas differ."""
+        if not self.outer:
+            return self._trained()
+        inner = {(_INNER, str(replica), *path): t for path, t in self._trained().items()}
+        return self.outer.state | inner
+
+    def common(self) -> Tensors:
+        """What should be identical in all replicas."""
+        return self.outer.state if self.outer else self._trained()
+
+    def _trained(self) -> Tensors:
+        weights = self.model.named_parameters(remove_duplicate=False)
+        return (
+            {("model", name): weight for name, weight in weights}
+            | {(*_OPTIMIZER, *path): tensor for path, tensor in self.optimizer.state().items()}
+            | self.buffers.agreed
+            | self._more
+        )
+
+    def to_save(self, team: Team) -> Tensors:
+        """Replicas share out the saving of one copy of what they have in common."""
+        own, loads = [], [(0, number) for number in range(team.layout.replicate)]
+        for path, tensor in sorted(
+            self.tensors(team.replica).items(), key=lambda item: -item[1].numel()
+        ):
+            load, saver = loads[0]
+            if path[0] != _INNER:
+                heapq.heapreplace(loads, (load + tensor.numel(), saver))
+            if (path[0] == _INNER or saver == team.replica) and is_saved_by(team.place, tensor):
+                own.append((path, tensor))
+        return dict(own)  # the scalars, which every rank reads, so lie together at the end
+
+    def restore(self, fill: Callable[[Tensors], object], replica: int = 0) -> None:
+        """With the state that `replica` had."""
+        fill(state := self.tensors(replica))
+        state = {path[2:] if path[0] == _INNER else path: tensor for path, tensor in state.items()}
+        self.buffers.adopt()
+        self.optimizer.adopt({path[2:]: t for path, t in state.items() if path[:2] == _OPTIMIZER})
+        if self._per_epoch and (saved := int(state[_EPOCH])) != self._per_epoch:
+            raise InputError(
+                f"The task had {saved} samples to train on, and now has {self._per_epoch}, "
+                "which would change their order. Change that back, or choose another run.dir."
+            )
+
+    def load(self, checkpoint: Path, replica: int = 0) -> None:
+        saved = shards.saved_shapes(checkpoint)
+        inner = {int(key.split(".")[1]) for key in saved if key.startswith(f"{_INNER}.")}
+        replica %= len(inner) or 1
+        others = tuple(f"{_INNER}.{number}." for number in inner - {replica})
+        wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
+        if problem := shards.find_mismatch(self.tensors(replica), wanted):
+            raise InputError(
+                f"{checkpoint.name} does not fit the model and optimizer: {problem}. "
+                "Change them back, or start a new run with another run.dir."
+            )
+        self.restore(partial(shards.load, directory=checkpoint), replica)
