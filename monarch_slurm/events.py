@@ -174,6 +174,7 @@ class ReplicaNotStarted(Event):
 
     replica: int
     reason: str
+    node: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,6 +70,9 @@ class Roster:
     unfit: frozenset[int] = frozenset()
     strikes: tuple[int, ...] = ()
 
+    def struck(self, node: int, times: int = 1) -> "Roster":
+        return replace(self, strikes=(*self.strikes, *[node] * times)[-100:])
+
     def reseated(self) -> "Roster":
         """A spare takes the very place of the node that it replaces, so no other rank moves."""
         out, strikes = self.lost | self.unfit, self.strikes.count
@@ -140,6 +143,8 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return _after_node_news(run, event, limits)
         case events.StragglerFound() if run.phase == "training":
             return _after_straggler(run, event.node)
+        case events.ReplicaNotStarted(node=int(node)):
+            return replace(run, roster=run.roster.struck(node).reseated()), None
         case events.Paused():
             return run, Restart("regroup", keeps_replicas=True)
         case events.CheckpointSkipped():
@@ -199,7 +204,7 @@ def _replicas_go_on(failure: events.Failed, limits: Limits) -> bool:
 
 def _after_straggler(run: Standing, node: int) -> Decision:
     """By strikes: the node is still a last resort, and slowness that moves along stays there."""
-    roster = replace(run.roster, strikes=(*run.roster.strikes, *[node] * STRIKES)[-100:])
+    roster = run.roster.struck(node, STRIKES)
     if node in roster.reseated().members:
         return run, None
     return replace(run, roster=roster, phase="growing"), Drain()
@@ -261,13 +266,13 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
         run = replace(run, restarts=0, requeues=0, saved_anew=False)
     roster = before
     if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
-        roster = replace(roster, strikes=(*roster.strikes, failure.node)[-100:])
+        roster = roster.struck(failure.node)
     highest = max(run.highest_step, failure.step)
     run = replace(run, highest_step=highest, last_error=error or run.last_error, roster=roster)
     after = roster.reseated()
-    if _replicas_go_on(failure, limits) and run.restarts < limits.max_restarts and not is_too_small:
-        restart = Restart("replica", keeps_replicas=True)
-        return replace(run, restarts=run.restarts + 1, roster=after), restart
+    # This needs no budget: without a step in between, the healthy replicas only get fewer.
+    if _replicas_go_on(failure, limits) and not is_too_small:
+        return replace(run, roster=after), Restart("replica", keeps_replicas=True)
     least_nodes = limits.min_nodes or (1 if limits.min_replicas else after.wanted)
     is_enough = len(after.members) >= min(least_nodes, after.wanted)
     can_stay = is_enough and not (is_too_small or failure.needs_new_job)

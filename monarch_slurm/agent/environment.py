@@ -13,5 +13,7 @@ def worker_environment(
     defaults = {"GLOO_SOCKET_IFNAME": interface}
     if recipe.cluster.interface or interface == "lo":
         defaults["NCCL_SOCKET_IFNAME"] = interface
+    if recipe.has_replicas_apart:  # torch would end a healthy worker whose peer has died
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     merged = defaults | without_double_masks(inherited, rocm=rocm) | recipe.env
     return {name: value for name, value in merged.items() if value is not None}

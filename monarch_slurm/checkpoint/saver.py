@@ -74,6 +74,11 @@ class Saver:
     def wait_for_copy(self) -> None:
         self._copied.wait()
 
+    def close(self) -> None:
+        """The state may change after this. A write that is under way goes on."""
+        self.wait_for_copy()
+        self._writer.shutdown(wait=False)
+
     def _begin(self) -> threading.Event:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 
+from monarch_slurm import events
 from monarch_slurm.actor import Future, HostMesh, ProcMesh
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.shape import Extent
@@ -121,17 +122,24 @@ class Crew:
             assert replica.recruit
             replica.recruit.stop()
             self.members[replica.number] = self.recruits.pop(replica.number)
-            self._false_starts[replica.number] = 0
 
-    def dismiss_failed_recruits(self) -> Iterator[tuple[int, str]]:
-        """Their numbers and the reasons. Each waits twice as long before its next try."""
+    def dismiss_failed_recruits(self) -> Iterator[events.ReplicaNotStarted]:
         for number, replica in list(self.recruits.items()):
             assert replica.started
             is_late = time.monotonic() - replica.started_at > _START_SECONDS
             late = f"it was not ready in {_START_SECONDS} s" if is_late else None
             if problem := replica.started.exception() if replica.started._is_ready() else late:
+                self.note_failure(replica)
                 self.dismiss(replica)
-                pause = min(2 ** self._false_starts[number] - 1, _LONGEST_PAUSE_SECONDS)
-                self._not_before[number] = time.monotonic() + pause
-                self._false_starts[number] += 1
-                yield number, str(problem)
+                node = replica.nodes[getattr(problem, "rank", 0) // self.per_host]
+                yield events.ReplicaNotStarted(replica=number, reason=str(problem), node=node)
+
+    def note_failure(self, replica: Replica) -> None:
+        """If it never made a step, it waits twice as long as before for its next try."""
+        replica.has_failed, number = True, replica.number
+        false_starts = 0 if replica.has_state else self._false_starts[number] + 1
+        pause = min(2 ** max(false_starts - 1, 0) - 1, _LONGEST_PAUSE_SECONDS)
+        self._false_starts[number], self._not_before[number] = (
+            false_starts,
+            time.monotonic() + pause,
+        )

@@ -138,8 +138,8 @@ class ReplicaGeneration(TrainingGeneration):
         setting = self._setting
         with self._spawning:
             self._require_wanted()
-            for number, reason in crew.dismiss_failed_recruits():
-                self._tell(events.ReplicaNotStarted(replica=number, reason=reason))
+            for false_start in crew.dismiss_failed_recruits():
+                self._tell(false_start)
             for replica in crew.fill_vacancies(self.roster.members, self._away):
                 crew.recruit(replica, setting.stored, setting.known.free_gpu_bytes)
         leases.is_brief = bool(crew.recruits)
@@ -173,16 +173,21 @@ class ReplicaGeneration(TrainingGeneration):
         number = None
         if failure.rank is not None:
             failed = self._replicas[failure.rank // self._layout.per_replica]
-            failed.has_failed, number = True, failed.number
+            self._crew.note_failure(failed)
+            number = failed.number
         healthy = [r for r in self._replicas if r.has_state and self._crew.is_sound(r)]
         return replace(failure, replica=number, healthy_replicas=len(healthy))
 
     def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
         crew = self._setting.known.crew
         if crew and keeps_replicas:
-            if self._trainers:
-                self._trainers.stop()
             crew.keep_only([*self.members, *self.roster.members], frozenset())
             return []
         self._setting.known.crew = None
         return crew.dismiss_all() if crew else []
+
+    def abandon(self, patience: float, *, keeps_replicas: bool = False) -> list[int]:
+        stuck = super().abandon(patience, keeps_replicas=keeps_replicas)
+        if keeps_replicas and self._trainers:
+            self._trainers.stop()  # only now, so that every rank has had the same orders before
+        return stuck

@@ -27,6 +27,7 @@ _TICK_SECONDS = 0.2
 _EXIT_SECONDS = 60
 _STUCK_SECONDS = 900
 """If this loop stands still for so long, the agents replace the controller."""
+_DRAINING = ("stopping", "vacating", "growing")
 _UNFIT = {"gpu_not_freed": "its GPU memory was not freed", "gpu_missing": "it lacks GPUs"}
 
 
@@ -99,7 +100,7 @@ class Supervisor:
         kind = guest if recipe.run.has_guest else trainer
         roster = self._authority.standing.roster
         self._generation = kind(self._number, self._setting, roster, self._inbox.put)
-        self._generation.draining = self._authority.standing.phase in ("stopping", "vacating")
+        self._generation.draining = self._authority.standing.phase in _DRAINING
         self._generation.follows_failure = follows_failure
         self._watchdog = Watchdog(self._setting, self._generation)
         self._generation.start()
@@ -128,7 +129,8 @@ class Supervisor:
             if event.cause in _UNFIT and event.node is not None and event.host:
                 self._condemn(event.node, _UNFIT[event.cause])
         action = self._authority.record(event)
-        if isinstance(event, events.NodeReturned) and self._setting.stored.recipe.least_replicas:
+        has_reseated = isinstance(event, events.NodeReturned | events.ReplicaNotStarted)
+        if has_reseated and self._setting.stored.recipe.least_replicas:
             generation.roster = self._authority.standing.roster
         if isinstance(event, events.TrainingResumed):
             generation.note_first_step()  # it reads the recovery's length from the journal

@@ -129,7 +129,8 @@ class TrainingGeneration(Generation):
         start = self._find_state(trainers, workers.values())
         plan = self._plan_snapshots([sum(w.staged_bytes for w in row) for row in rows])
         if not plan:
-            trainers.initialized.get()
+            if start.source == "memory":
+                trainers.initialized.get()
             self._stock.empty()
         trainers.prepare_to_save.broadcast(plan)
         leases = self._first_leases(trainers, start, plan)

@@ -151,7 +151,7 @@ def _collectives_entered() -> Counts:
     worker = sys.modules.get("monarch_slurm.train.worker")
     quorum = worker.current_quorum() if worker else None
     first = quorum.rank - quorum.place if quorum else 0
-    across = {("replicas", (*range(quorum.layout.workers),)): quorum.entered} if quorum else {}
+    across = quorum.entered() if quorum else {}
     return across | {
         (
             group.group_name,

@@ -170,8 +170,8 @@ class OptimizerSection:
     """The rate at the end of the schedule and after it, as a share of `lr`."""
     outer_lr: float = setting(0.7, above=0)
     """With `diloco`: the rate of the outer optimizer, which has no schedule."""
-    outer_momentum: float = setting(0.9, least=0, below=1)
-    """With `diloco`: its Nesterov momentum."""
+    outer_momentum: float = setting(0.7, least=0, below=1)
+    """With `diloco`: its Nesterov momentum. The paper has 0.9, for 500 steps apart."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,8 +23,9 @@ def compare_replicas(
     ballot[team.rank] = whole
     hashes, size = team.vote(ballot).tolist(), team.layout.per_replica
     for place in range(size):
-        (usual, count), *others = Counter(hashes[place::size]).most_common()
+        ranks = [replica * size + place for replica in team.working]
+        (usual, count), *others = Counter(hashes[rank] for rank in ranks).most_common()
         if others:
-            odd = [rank for rank in range(place, len(hashes), size) if hashes[rank] != usual]
+            odd = [rank for rank in ranks if hashes[rank] != usual]
             raise CorruptionError(odd[0] if count > len(odd) else None)
     return dict(zip(state, sums.tolist(), strict=True))

@@ -13,7 +13,6 @@ def hand_over(learner: Learner, joining: list[int]) -> None:
     """A joining replica returns with the whole state, or raises on all its ranks."""
     team = learner.team
     assert isinstance(team, Quorum)
-    team.working = [replica for replica in team.working if replica not in joining]
     for turn, replica in enumerate(joining, start=1):
         donor = team.working[-turn % len(team.working)]
         if team.replica == donor:

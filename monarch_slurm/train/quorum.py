@@ -35,10 +35,8 @@ class Quorum(Team):
 
     def __init__(self, muster: Muster, rank: int, device: torch.device) -> None:
         super().__init__(muster.layout, rank)
-        self.entered = 0
-        """Operations, by which a rank that keeps the others waiting is found."""
         self._muster, self._device = muster, device
-        self._votes, self._stall = 0, 0.0
+        self._sums, self._votes, self._stall = 0, 0, 0.0
         self._is_joining = True
         self._peers = self._all = "all"
         seats = {self._all: (rank, self.layout.workers)}
@@ -48,10 +46,17 @@ class Quorum(Team):
         self._courier = Courier(device)
         self._courier.connect(muster.store, seats)
 
+    def entered(self) -> dict[tuple[str, tuple[int, ...]], int]:
+        """Collectives by their kind and ranks, which shows who keeps the others waiting."""
+        ranks = (*range(self.layout.workers),)
+        peers = ranks[self.place :: self.layout.per_replica]
+        return {("votes", ranks): self._votes, ("sums", peers): self._sums}
+
     def close(self) -> None:
         self._courier.abandon()
 
     def add_up(self, flat: Tensor) -> None:
+        self._sums += 1
         if self.layout.replicate > 1:
             self._perform(lambda: self._courier.groups[self._peers].allreduce([flat]).wait())
 
@@ -101,7 +106,6 @@ class Quorum(Team):
 
     def _perform(self, work: Callable[[], object]) -> None:
         """`work` may go on after a halt, so it must write only to tensors that are then dropped."""
-        self.entered += 1
         began = time.perf_counter()
         with BALLOTS.changed:
             if self._is_halted():

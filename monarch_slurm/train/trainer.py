@@ -76,6 +76,8 @@ class Trainer(Actor):
         assignment = orders.assignments[rank // orders.assignments[0].layout.workers]
         self._worker = worker = resident(stored, assignment)
         worker.turn.acquire()
+        if worker.spoiled_by:  # its state, and its replica's collectives, are not to be trusted
+            raise RuntimeError(f"It had failed at the same time as another: {worker.spoiled_by}")
         worker.adopt_thread()
         self._learner = learner = worker.learner
         if orders.muster:
@@ -87,18 +89,25 @@ class Trainer(Actor):
             if rank % learner.team.layout.tensor == 0:
                 learner.note_read = self._audit.note_read
         self._stepper: Stepper | None = None
+        self._saver: Saver | None = None
         self._stage = Stage(learner.state.to_save(learner.team))
         self._has_lost_quorum = False
         self._keeps_compiled = self._recipe.train.compile and rank == 0
 
     def __cleanup__(self, error: Exception | None) -> None:
         """The next generation may go on with this worker."""
-        if self._stepper and not error:
-            self._worker.position = self._stepper.finish()
+        worker = self._worker
+        try:
+            if self._stepper and not error:
+                worker.position = self._stepper.finish()
+        except Exception as late:
+            error = late
+        worker.spoiled_by = repr(error) if error else None
         if isinstance(self._learner.team, Quorum):
             self._learner.team.close()
-        self._worker.wait_for_copy()
-        self._worker.turn.release()
+        if self._saver:
+            self._saver.close()
+        worker.turn.release()
 
     @endpoint
     def introduce(self) -> Introduction:
@@ -113,7 +122,6 @@ class Trainer(Actor):
         layout = self._learner.team.layout
         keeper = snapshots.Keeper(plan, self._rank, layout, self._stage) if plan else None
         self._saver = Saver(self._stage, self._rank, self._learner.device, keeper)
-        self._worker.wait_for_copy = self._saver.wait_for_copy
 
     @endpoint
     def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
@@ -153,6 +161,9 @@ class Trainer(Actor):
         learner.take_up_work(keeps_it=learner.team.replica in done)
         if outer := learner.state.outer:
             outer.is_owed = holdings.owes_sync
+        learner.team.working = [n for n in learner.team.working if n not in joining]
+        if joining:
+            self._compare()  # or a corrupt state would be copied, and then outvote the sound one
         hand_over(learner, joining)
         self._begin_at(holdings.position, holdings.recent, is_restored=False)
         if outer:
@@ -171,13 +182,14 @@ class Trainer(Actor):
     @endpoint
     @_while_in_quorum
     def train(self, last_step: int) -> None:
-        assert self._stepper
+        assert self._stepper and self._saver
         before, every = self._stepper.steps_begun, self._recipe.recovery.compare_every
-        self._stepper.train(last_step, self._worker.wait_for_copy)
+        self._stepper.train(last_step, self._saver.wait_for_copy)
         if self._keeps_compiled:
             keep_compiled(self._rundir.compiled)
             self._keeps_compiled = False
         if every and last_step // every > before // every:
+            self._settle()
             self._compare()
 
     @endpoint
@@ -215,6 +227,7 @@ class Trainer(Actor):
     @_while_in_quorum
     def save(self, reply: Port[tuple[shards.Shard, Position] | str], directory: Path) -> None:
         """Replies from the background, with the shard or with what went wrong."""
+        assert self._saver
         outcome = partial(answer_for, (staging := self._prepare_staging()).position)
         writing = self._saver.save(directory, staging)
         writing.add_done_callback(lambda written: reply.send(outcome(written)))
@@ -223,6 +236,7 @@ class Trainer(Actor):
     @_while_in_quorum
     def snapshot(self, reply: Port[float | str]) -> None:
         """Replies from the background, with what it cost or with what went wrong."""
+        assert self._saver
         self._settle()
         began = time.thread_time()
         keeping = self._saver.snapshot(self._prepare_staging())
@@ -246,9 +260,8 @@ class Trainer(Actor):
 
     def _compare(self) -> dict[StatePath, int]:
         learner = self._learner
-        if not self._recipe.recovery.compare_every or learner.team.layout.replicate == 1:
+        if not self._recipe.recovery.compare_every or len(learner.team.working) == 1:
             return {}
-        self._settle()
         return compare_replicas(learner.state.common(), learner.team, learner.device)
 
     def _note_state(self, kind: str, position: Position) -> None:

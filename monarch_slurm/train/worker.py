@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -53,7 +52,7 @@ class Worker:
         self.position: Position | None = None
         """None while it holds no state."""
         self.recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
-        self.wait_for_copy: Callable[[], None] = lambda: None
+        self.spoiled_by: str | None = None
         recipe, layout = stored.recipe, assignment.layout
         print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
         self._device = device = torch.device("cpu")

@@ -51,6 +51,17 @@ def test_all_restart_if_replicas_cannot_leave_a_collective_or_a_weight_is_corrup
     assert experiment.losses() == pytest.approx(train_plainly(experiment.dir)[1], abs=1e-4)
 
 
+def test_after_a_rejoin_a_stuck_rank_is_named_and_errors_in_all_replicas_rewind_nothing(experiment):
+    experiment.plant(die_in_sum=[1, 3], stuck_at=[1, 150], all_raise_at=300, step_seconds=0.01)
+    settings = ["recovery.scope=replica", "recovery.hang_timeout=6", "train.steps=305"]
+    settings += ["checkpoint.every_steps=null", "train.eval_every=null", "optimizer.lr=3e-4"]
+    assert experiment.run(*settings).returncode == 0
+    found = answers(experiment.status())
+    assert found[:2] == [("worker_died", "replica", 1), ("hang", "replica", 1)]
+    assert [action for _, action, _ in found[2:]] == ["replica", "restart"]
+    assert experiment.saved_state()["optimizer"]["state"]["norm.weight"]["step"] == 305
+
+
 def test_a_flipped_bit_never_reaches_a_checkpoint(experiment):
     experiment.plant(flip_at=[3, 20])
     settings = ["cluster.procs_per_node=6", "parallel.shard=2", "recovery.snapshots=false"]

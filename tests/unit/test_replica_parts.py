@@ -41,7 +41,7 @@ def slow(node):
 def test_replicas_go_on_only_if_enough_are_healthy_and_the_state_is_sound():
     assert play(failed(2), failed(1), failed(2, "corruption"))[0] == [GO_ON, Restart(), Restart()]
     assert play(failed(2), min_replicas=None)[0] == [Restart()]
-    assert isinstance(play(*[failed(2)] * 4)[0][-1], Finish)
+    assert play(*map(failed, range(9, 0, -1)))[0] == [*[GO_ON] * 8, Restart()]
 
 
 def test_a_lost_node_is_done_without_or_replaced_and_its_return_stops_nobody():
@@ -49,6 +49,12 @@ def test_a_lost_node_is_done_without_or_replaced_and_its_return_stops_nobody():
     assert play(*lost) == ([GO_ON], (0, 2))
     assert play(*lost, events.NodeReturned(node=1, host="h")) == ([GO_ON], (0, 2, 1))
     assert play(*lost, spares=1) == ([GO_ON], (0, 3, 2))
+
+
+def test_a_replica_that_never_starts_on_its_node_gets_a_spare():
+    false_start = events.ReplicaNotStarted(replica=1, reason="", node=1)
+    assert play(*[false_start] * 2, spares=1) == ([], (0, 1, 2))
+    assert play(*[false_start] * 3, spares=1) == ([], (0, 3, 2))
 
 
 def test_a_stop_that_meets_a_pause_or_a_failure_still_saves():

@@ -2,6 +2,7 @@
 
     slow: {G: [R, PART]}    in generation G, rank R takes 0.1 s longer in `data` or `backward`
     flip_at: [R, N]         a bit of rank R's weights flips before step N, once
+    all_raise_at: N         every replica raises before step N, once
     die_in_sum: [R, N]      rank R is killed as the replicas add up step N's gradients, once
     die_in_vote: [R, G]     rank R is killed on hearing a vote that rank 0 does not hear
     die_donating: G         a rank that sends its state is killed part of the way through
@@ -53,6 +54,8 @@ def plant(folder, plan):
         team = self.team
         if [team.rank, number] == plan.get("flip_at") and once("flipped"):
             local_part(self.model.norm.weight).detach().view(torch.int32)[0] ^= 1 << 20
+        if number == plan.get("all_raise_at") and once(f"raised-{team.rank}"):
+            raise OSError("a passing error")
         rank, part = plan.get("slow", {}).get(str(generation()), (None, None))
         if rank == team.rank and once(f"slowed-{part}"):
             slow_down(self, part)
