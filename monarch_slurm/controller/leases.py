@@ -54,6 +54,7 @@ class Leases:
         self.is_brief = False
         """Whether to grant single steps, so that a pause can come soon."""
         self.is_pausing = False
+        self._pause_wanted_at = 0.0
         self.first_step_seconds = self.longest_validation = 0.0
         self._validations: deque[int] = deque()
         self._known = known
@@ -99,9 +100,12 @@ class Leases:
             self._save()
 
     def pause(self) -> None:
-        """End with the steps that are granted, and no save."""
-        self.is_pausing = True
-        self._trainers.settle.broadcast()
+        """End with the steps that are granted. Ask again if a long save has put that off."""
+        self._pause_wanted_at = self._pause_wanted_at or time.monotonic()
+        patience = 2 * max(self._known.save_seconds[-3:], default=math.inf)
+        if self._is_writing_little() or time.monotonic() - self._pause_wanted_at > patience:
+            self.is_pausing = True
+            self._trainers.settle.broadcast()
 
     def end_at(self, step: int) -> None:
         """The workers have left their loop. Only the saves up to there will be finished."""

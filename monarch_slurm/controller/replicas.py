@@ -125,7 +125,7 @@ class ReplicaGeneration(TrainingGeneration):
             self._read_requests(self._whole.replicate)
             self._recruit(crew, leases)
             # A replica that has only just joined counts from its first step on.
-            is_settled = not leases.is_saving and all(r.has_state for r in self._replicas)
+            is_settled = all(r.has_state for r in self._replicas)
             if is_settled and (crew.ready_recruits() or self._leavers()):
                 leases.pause()
         ending = super()._advance(leases)

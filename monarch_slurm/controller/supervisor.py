@@ -49,6 +49,7 @@ class Supervisor:
         self._attendance = Attendance(setting, authority, job, is_first=not self._is_recovering)
         self._progress = self._rundir.read_progress()
         self._number = history.generations
+        self._checked_at = time.monotonic()
         self._generation: Generation
         actor.unhandled_fault_hook = self._note_failure
         self._start_generation()
@@ -146,9 +147,16 @@ class Supervisor:
         if news := self._attendance.next_event():
             return news
         with contextlib.suppress(Empty):
-            event = self._inbox.get(timeout=_TICK_SECONDS)
-            if event:
+            # A steady flow of news, as of quick saves, must not keep the checks below from running.
+            patience = self._checked_at + _TICK_SECONDS - time.monotonic()
+            if patience > 0 and (event := self._inbox.get(timeout=patience)):
                 return self._doubt(event) if isinstance(event, events.Completed) else event
+        try:
+            return self._check()
+        finally:
+            self._checked_at = time.monotonic()
+
+    def _check(self) -> Event | None:
         self._authority.journal.require_current()
         generation, endings = self._generation, self._endings
         is_leaving = self._authority.standing.phase in ("vacating", "stopping")

@@ -13,7 +13,7 @@ _RUNGS = {
     "replica": "The healthy replicas train on.",
     "regroup": None,
     "restart": "Restarting the workers.",
-    "spare": "Restarting the workers, with a spare node.",
+    "spare": "A spare node takes over.",
     "shrink": "Going on with fewer nodes.",
     "grow": "Going on with more nodes.",
     "takeover": "A new controller takes over.",

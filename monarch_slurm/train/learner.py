@@ -80,11 +80,11 @@ class Learner:
         self.unfinished = None
         if limit := self.recipe.optimizer.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
+        seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
         if is_working or not state.outer:
-            seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
             state.optimizer.step(learning_rate(self.recipe.optimizer, step), divisor)
-            with torch.no_grad():
-                self.task.after_step(self.model, step)
+        with torch.no_grad():
+            self.task.after_step(self.model, step)
         self.model.zero_grad()
         state.buffers.agree()
         self.stopwatch.end_step()

@@ -92,6 +92,8 @@ class Trainer(Actor):
         self._saver: Saver | None = None
         self._stage = Stage(learner.state.to_save(learner.team))
         self._has_lost_quorum = False
+        self._reporter = 0
+        """A rank that is not joining, and so knows the task's metrics."""
         self._keeps_compiled = self._recipe.train.compile and rank == 0
 
     def __cleanup__(self, error: Exception | None) -> None:
@@ -107,6 +109,7 @@ class Trainer(Actor):
             self._learner.team.close()
         if self._saver:
             self._saver.close()
+        vars(self).clear()  # the staging buffers are too large to wait for the garbage collector
         worker.turn.release()
 
     @endpoint
@@ -162,6 +165,7 @@ class Trainer(Actor):
         if outer := learner.state.outer:
             outer.is_owed = holdings.owes_sync
         learner.team.working = [n for n in learner.team.working if n not in joining]
+        self._reporter = learner.team.working[0] * learner.team.layout.per_replica
         if joining:
             self._compare()  # or a corrupt state would be copied, and then outvote the sound one
         hand_over(learner, joining)
@@ -220,7 +224,7 @@ class Trainer(Actor):
 
     def _report(self, report: StepsDone | Validated) -> None:
         self._worker.recent.append(report)
-        if self._rank == 0:
+        if self._rank == self._reporter:
             self._reports.send(report)
 
     @endpoint(explicit_response_port=True)

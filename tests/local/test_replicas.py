@@ -92,6 +92,21 @@ def test_diloco_matches_the_plain_algorithm_and_resumes_exactly_between_syncs(ex
     assert experiment.curve() == curve
 
 
+def test_a_tasks_state_and_metrics_survive_a_rejoin_amid_frequent_saves(experiment):
+    experiment.plant(die_in_sum=[0, 4])
+    settings = [f"run.task={REPOSITORY}/tests/train/awkward.py:Awkward", "task.momentum=0.8"]
+    settings += ["parallel.strategy=diloco"]
+    settings += ["train.steps=100000", "checkpoint.every_steps=2", "parallel.sync_every=4"]
+    process = experiment.start(*settings)
+    last = wait_for_replicas(experiment, 2, after=1)["step"]
+    wait_until(lambda: experiment.events("CheckpointCommitted")[-1]["step"] > last + 4)
+    assert experiment.cli("stop", experiment.dir).returncode == process.wait(60) == 0
+    steps, replicas = experiment.status()["step"], experiment.saved_state()["replicas"]
+    assert steps < last + 500, "a stop must get through between the saves"
+    assert [own["task"]["updates"] for own in replicas.values()] == [steps, steps]
+    assert [step for step, _ in experiment.curve("train/worst")] == list(range(1, steps + 1))
+
+
 def test_a_task_with_batch_norm_rehearses_under_diloco(experiment):
     settings = ["parallel.strategy=diloco", "parallel.sync_every=4", "cluster.nodes=2"]
     settings += ["cluster.procs_per_node=1", "cluster.spare_nodes=1", "task.width=4"]

@@ -49,7 +49,8 @@ class Awkward(Task):
 
     def loss(self, model, batch):
         errors, weights = (model(batch["x"]) - batch["y"]).square(), batch["weight"]
-        return {"loss": errors @ weights / weights.sum(), "weight": weights.sum()}
+        loss = errors @ weights / weights.sum()
+        return {"loss": loss, "weight": weights.sum(), "worst": errors.max()}
 
     def optimizer(self, model):
         trained = [weight for weight in model.parameters() if weight.requires_grad]
