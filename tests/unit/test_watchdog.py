@@ -7,7 +7,7 @@ from monarch_slurm import Recipe
 from monarch_slurm.controller.watchdog import Watchdog
 
 
-def limit(*, step=5, reads_checkpoint=False, **measured):
+def limit(*, step=5, reads_checkpoint=False, regroup_seconds=None, **measured):
     """Of a generation that began at step 0, after starts of 2 s and saves of 100 s."""
     calm = {"longest_pause": 0.5, "first_step_seconds": 0.5, "is_validating": False, "save_age": 0}
     leases = SimpleNamespace(
@@ -20,6 +20,7 @@ def limit(*, step=5, reads_checkpoint=False, **measured):
         leases=leases,
         members=[0],
         reads_checkpoint=reads_checkpoint,
+        regroup_seconds=regroup_seconds,
         has_unknown_pauses=False,
         unled_silence=lambda: None,
     )
@@ -40,6 +41,8 @@ def limit(*, step=5, reads_checkpoint=False, **measured):
         ({"step": 0}, 120),
         ({"step": 0, "save_age": 1}, 420),
         ({"step": 0, "reads_checkpoint": True}, 720),
+        ({"step": 0, "regroup_seconds": 60}, 60),
+        ({"regroup_seconds": 60}, 30),
     ],
 )
 def test_deadlines_follow_what_was_measured(situation, seconds):
