@@ -19,7 +19,7 @@ REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using tor
   version.startswith("$(TORCH_VERSION)") or print("Only torch $(TORCH_VERSION) is tested; run `make test`."); \
   "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")
 
-.PHONY: quickstart setup test test-quick lint benchmark benchmark-gpu
+.PHONY: quickstart setup test test-all test-quick lint benchmark benchmark-gpu
 
 quickstart: $(READY)
 	@$(BIN)/monarch-slurm run recipes/tiny.yaml cluster.device=cpu
@@ -27,6 +27,11 @@ quickstart: $(READY)
 setup: $(READY)
 
 test: $(READY)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not long"
+
+# accelerate comes after torch, or pip would choose one.
+test-all: $(READY)
+	$(PIP) accelerate
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 test-quick: $(READY)

@@ -173,6 +173,7 @@ def test_a_sharded_loop_is_stopped_resized_and_left_early(experiment):
     assert experiment.losses() == pytest.approx(losses, abs=1e-3)
 
 
+@pytest.mark.long
 def test_a_hugging_face_trainer_resumes_after_a_kill(experiment):
     if importlib.util.find_spec("accelerate") is None:
         pytest.skip("needs transformers and accelerate")

@@ -50,6 +50,7 @@ def test_all_three_dimensions_match_a_plain_loop_through_a_kill(experiment):
     )
 
 
+@pytest.mark.long
 def test_tiny_stopped_on_four_workers_resumes_on_three_and_then_one(tmp_path):
     undisturbed = Experiment(tmp_path / "undisturbed", "cluster.device=cpu", recipe=TINY)
     assert undisturbed.run("cluster.procs_per_node=4").returncode == 0

@@ -10,13 +10,14 @@ from tests.support.runs import wait_until
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("name", ["hello", "rl"])
+@pytest.mark.parametrize("name", ["hello", pytest.param("rl", marks=pytest.mark.long)])
 def test_the_example_programs(job, name):
     example(job, name).submit()
     assert job.finish()["state"] == "completed"
     check_example(job, name)
 
 
+@pytest.mark.long
 def test_a_script_is_requeued_after_its_node_is_lost(job):
     example(job, "ddp").plant(hold_optimizer_at=120)
     job.sbatch("--nodes=2")

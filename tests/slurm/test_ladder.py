@@ -48,13 +48,17 @@ def test_workers_and_controllers_are_killed_and_frozen(job, undisturbed):
     job.assert_same_result_as(undisturbed)
 
 
-@pytest.mark.parametrize("fault", ["kill", "cut"])
 @pytest.mark.parametrize(
-    ("rank", "answer"),
-    [(2, ("node_lost", "spare")), (0, ("controller_lost", "takeover"))],
-    ids=["node", "head"],
+    ("rank", "fault"),
+    [
+        (2, "kill"),
+        (0, "cut"),
+        pytest.param(2, "cut", marks=pytest.mark.long),
+        pytest.param(0, "kill", marks=pytest.mark.long),
+    ],
 )
-def test_a_spare_replaces_a_lost(job, undisturbed, rank, answer, fault):
+def test_a_spare_replaces_a_lost_node_or_head(job, undisturbed, rank, fault):
+    answer = ("node_lost", "spare") if rank else ("controller_lost", "takeover")
     job.plant(pause_at=[25, 45])
     job.submit(*IN_PLACE, "cluster.spare_nodes=1")
     host = job.paused_at(25)["workers"][rank]["host"]

@@ -43,7 +43,10 @@ def test_a_killed_worker_under_sbatch_and_a_recipe_edited_meanwhile(job, undistu
     job.assert_same_result_as(undisturbed)
 
 
-@pytest.mark.parametrize(("rank", "cause"), [(2, "node_lost"), (0, "controller_lost")])
+@pytest.mark.parametrize(
+    ("rank", "cause"),
+    [(2, "node_lost"), pytest.param(0, "controller_lost", marks=pytest.mark.long)],
+)
 def test_an_unplugged_node(job, undisturbed, rank, cause):
     job.plant(hold_at=25)
     job_id = job.submit()
@@ -60,6 +63,7 @@ def test_an_unplugged_node(job, undisturbed, rank, cause):
     job.assert_same_result_as(undisturbed)
 
 
+@pytest.mark.long
 def test_a_head_that_is_cut_off_and_comes_back_damages_nothing(job, undisturbed):
     job.plant(hold_at=25)
     job.submit()
@@ -131,6 +135,7 @@ def test_a_kill_in_the_middle_of_a_save(job, undisturbed):
     job.assert_same_result_as(undisturbed)
 
 
+@pytest.mark.long
 def test_a_flipped_byte_in_the_newest_checkpoint(job, undisturbed):
     job.plant(hold_at=25)
     job.submit()

@@ -130,7 +130,7 @@ def test_an_export_can_be_imported_in_parts_and_resumed_without_its_source(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.hub
+@pytest.mark.long
 def test_smollm2_goes_in_is_fine_tuned_through_a_kill_and_comes_out(tmp_path):
     settings = ["model.seq_len=32", "train.global_batch=2", "train.eval_samples=4", "train.steps=3"]
     settings += ["train.sample_tokens=2", "cluster.procs_per_node=2", "cluster.device=cpu"]

@@ -159,6 +159,7 @@ def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_compiled_blocks_are_reused_on_a_node_with_an_empty_cache(tmp_path):
     settings = [
         "train.compile=true",
