@@ -27,3 +27,16 @@ def test_healthy_replicas_train_through_a_kill_a_freeze_and_an_unplugged_node(jo
     assert [(item["cause"], item["action"], item["steps_lost"]) for item in recoveries] == [
         (cause, "replica", 0) for cause in ("worker_died", "hang", "node_lost")
     ]
+
+
+@pytest.mark.long
+def test_kills_in_the_middle_of_a_sum_and_of_a_copy(job):
+    job.plant(die_in_sum=[2, 10], die_donating=3)
+    job.submit(*ENDLESS, "cluster.nodes=3")
+    first, last = wait_for_replicas(job, 3, after=0), wait_for_replicas(job, 3, after=3)
+    assert last["pids"][0] == first["pids"][0]
+    recoveries = stop_and_check(job)["recoveries"]
+    assert [(item["action"], item["rank"]) for item in recoveries] == [
+        ("replica", 2),
+        ("replica", 4),
+    ]
