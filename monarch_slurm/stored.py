@@ -88,5 +88,5 @@ def pin(found: StoredRecipe, earlier: StoredRecipe | None) -> StoredRecipe:
 
 
 def _kind(recipe: Recipe) -> str:
-    chosen = [key for key in ("run.task", "run.script", "run.program") if KEYS[key].of(recipe)]
+    chosen = list(recipe.run.own_code)
     return f"a {chosen[0]}" if chosen else "the built-in trainer"

@@ -102,7 +102,7 @@ class Leases:
     def pause(self) -> None:
         """End with the steps that are granted. Ask again if a long save has put that off."""
         self._pause_wanted_at = self._pause_wanted_at or time.monotonic()
-        patience = 2 * max(self._known.save_seconds[-3:], default=math.inf)
+        patience = 2 * self._save_seconds()
         if self._is_writing_little() or time.monotonic() - self._pause_wanted_at > patience:
             self.is_pausing = True
             self._trainers.settle.broadcast()
@@ -171,11 +171,13 @@ class Leases:
             self._trainers.validate.broadcast()
             self._validations.append(step)
 
+    def _save_seconds(self) -> float:
+        """The longest of the last few."""
+        return max(self._known.save_seconds[-3:], default=math.inf)
+
     def _is_writing_little(self) -> bool:
         """A snapshot would wait for the writing of a save, and the next step for the snapshot."""
-        return (
-            not self._saves or max(self._known.save_seconds[-3:], default=math.inf) < _GRANT_SECONDS
-        )
+        return not self._saves or self._save_seconds() < _GRANT_SECONDS
 
     def _save(self) -> None:
         if self._granted > self._asked_to_save:

@@ -24,9 +24,8 @@ def gather(
 ) -> StoredRecipe:
     """What it writes under `scratch` is for `install`. A run that resumes needs no network."""
     run = recipe.run
-    for key, entry in (("task", run.task), ("script", run.script), ("program", run.program)):
-        if entry:
-            check_entry(f"run.{key}", entry, same_python=recipe.slurm.python is None)
+    for key, entry in run.own_code.items():
+        check_entry(key, entry, same_python=recipe.slurm.python is None)
     if run.task and recipe.slurm.python is None:
         _try_task(recipe)
     if run.task or run.has_guest:

@@ -58,7 +58,7 @@ def _check_value(key: Key, value: Any) -> None:
 
 def _check_code(recipe: Recipe) -> None:
     run = recipe.run
-    chosen = [key for key in ("run.task", "run.script", "run.program") if KEYS[key].of(recipe)]
+    chosen = list(run.own_code)
     if chosen[1:]:
         raise InputError(f"{chosen[0]} and {chosen[1]} are both set. Set one of them to null.")
     if run.args and not run.has_guest:

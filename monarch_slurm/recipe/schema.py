@@ -40,6 +40,12 @@ class RunSection:
     """The arguments of the script or program. One line of text is split as a shell would."""
 
     @property
+    def own_code(self) -> dict[str, str]:
+        """By key, those of the task, the script and the program that are set."""
+        named = {"run.task": self.task, "run.script": self.script, "run.program": self.program}
+        return {key: entry for key, entry in named.items() if entry}
+
+    @property
     def has_guest(self) -> bool:
         """Whether the user's own code runs in place of the built-in trainer."""
         return bool(self.script or self.program)
