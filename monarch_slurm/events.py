@@ -190,6 +190,15 @@ class StragglerFound(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NodeAiling(Event):
+    """It still works, but its hardware reports errors of the kind that come before a crash."""
+
+    node: int
+    host: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class NodeLost(Event):
     node: int
     host: str
@@ -207,6 +216,21 @@ class NodeReturned(Event):
 @dataclass(frozen=True, kw_only=True)
 class BatchSkipped(Event):
     """From now on this step uses up its samples and changes nothing."""
+
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseBegan(Event):
+    """The recipe's phase of this step has come into force."""
+
+    step: int
+    changes: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewound(Event):
+    """A person went back to the checkpoint of this step. The later ones are abandoned."""
 
     step: int
 

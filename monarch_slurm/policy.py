@@ -121,6 +121,8 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
     match event:
         case events.Launched():
             return Standing(highest_saved=run.highest_saved), None
+        case events.Rewound(step=step):
+            return replace(run, highest_saved=step), None
         case _ if run.phase == "finished":
             return run, None
         case events.Finished():

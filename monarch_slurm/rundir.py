@@ -12,7 +12,7 @@ from monarch_slurm.errors import InputError, NewerFormatError
 
 FORMAT = 1
 
-Request: TypeAlias = Literal["stop", "cancel", "vacate"]
+Request: TypeAlias = Literal["stop", "cancel", "vacate", "save"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,11 @@ class RunDir:
         self.logs = self.path / "logs"
         self.inputs = self.path / "inputs"
         self.imported_config = self.inputs / "model"
+        self.code = self.path / "code"
+        self.generations = self.path / "generations"
+        self.health = self.path / "health.json"
+        self.profiles = self.path / "profiles"
+        self.report = self.path / "report.html"
         self.compiled = self.path / "compiled.bin"
         self.slurm = self.path / "slurm"
         self.control = self.path / "control"
@@ -84,6 +89,9 @@ class RunDir:
 
     def requested(self, kind: Request, epoch: int) -> bool:
         return is_listed(self.control / f"{kind}-{epoch}")
+
+    def withdraw(self, kind: Request, epoch: int) -> None:
+        (self.control / f"{kind}-{epoch}").unlink(missing_ok=True)
 
     def leave_request(self, replica: int, epoch: int) -> Path:
         """The replica stays away for as long as this exists."""

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,10 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"
     del os.environ[name]
 # The tests start thousands of processes, and each would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Neither the user's site file nor their list of runs has a part in a test.
+os.environ["MONARCH_SLURM_SITE"] = ""
+_state = tempfile.TemporaryDirectory(prefix="state-")
+os.environ["XDG_STATE_HOME"] = _state.name
 
 
 @pytest.fixture

@@ -2,9 +2,15 @@
 
 import argparse
 
+from monarch_slurm.cli.parsing import Commands
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+
+def register(commands: Commands) -> None:
+    add = (
+        commands.group("data", "Prepare a corpus for training.")
+        .add("prepare", prepare)
+        .add_argument
+    )
     add("inputs", nargs="+", metavar="INPUT", help="text, JSON Lines or Parquet files, or globs")
     add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
     add(

@@ -3,11 +3,9 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 
-from monarch_slurm.checkpoint.catalog import list_checkpoints
-from monarch_slurm.checkpoint.manifest import Manifest, find_damage
-from monarch_slurm.errors import CheckpointError, InputError
+from monarch_slurm.cli.parsing import Commands, add_json_flag
+from monarch_slurm.errors import InputError
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import last_lines, printable
 from monarch_slurm.report.status import read_status
@@ -16,6 +14,13 @@ from monarch_slurm.rundir import RunDir
 
 _TAIL_LINES = 20
 _RANKS_SHOWN = 8
+
+
+def register(commands: Commands) -> None:
+    add_json_flag(commands.on_run("status", status))
+    commands.on_run("logs", logs).add_argument(
+        "--rank", type=int, help="print this rank's whole log instead"
+    )
 
 
 def status(arguments: Namespace) -> None:
@@ -60,53 +65,3 @@ def logs(arguments: Namespace) -> None:
     for _, event in history.record.entries:
         if told := narrate(event):
             print(printable(told))
-
-
-def checkpoint_list(arguments: Namespace) -> None:
-    """List the checkpoints, oldest first."""
-    checkpoints = list_checkpoints(RunDir.existing(arguments.dir))
-    print(f"{'step':>10}  {'MiB':>10}  path" if checkpoints else "The run has no checkpoint.")
-    for checkpoint in checkpoints:
-        try:
-            size = f"{sum(file.bytes for file in Manifest.read(checkpoint.path).files) / 2**20:.1f}"
-        except CheckpointError:
-            size = "damaged"
-        print(f"{checkpoint.step:>10}  {size:>10}  {checkpoint.path}")
-
-
-def checkpoint_verify(arguments: Namespace) -> int:
-    """Check every file of a run's checkpoints, or of one checkpoint. Exits 1 on damage."""
-    given = Path(arguments.dir).absolute()
-    if given.is_dir() and (given.name.startswith("step-") or (given / "manifest.json").exists()):
-        paths = [given]
-    else:
-        given = given.parent if given == RunDir(given.parent).checkpoints else given
-        paths = [checkpoint.path for checkpoint in list_checkpoints(RunDir.existing(given))]
-    if not paths:
-        print("The run has no checkpoint.")
-        return 1
-    sound = True
-    for path in paths:
-        try:
-            damage = find_damage(path, Manifest.read(path).files)
-        except CheckpointError as error:
-            damage = str(error)
-        if path.exists():  # else a run that is training has just pruned it
-            print(f"DAMAGED  {path}: {damage}" if damage else f"ok       {path}", flush=True)
-            sound = sound and not damage
-    return 0 if sound else 1
-
-
-def checkpoint_export(arguments: Namespace) -> None:
-    """Write a checkpoint's weights and tokenizer as a folder that transformers loads."""
-    rundir = RunDir.existing(arguments.dir)
-    paths = {checkpoint.step: checkpoint.path for checkpoint in list_checkpoints(rundir)}
-    if not paths:
-        raise InputError(f"{rundir} has no checkpoint yet. `monarch-slurm stop` saves one.")
-    step = max(paths) if arguments.step is None else arguments.step
-    if step not in paths:
-        raise InputError(f"Step {step} has no checkpoint. Choose: {', '.join(map(str, paths))}.")
-    from monarch_slurm.train.export import export
-
-    export(rundir, paths[step], Path(arguments.out).absolute(), arguments.dtype)
-    print(f"Wrote step {step} to {arguments.out}.")

@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 from typing import Any
 
+from monarch_slurm.cli.parsing import Commands, add_json_flag
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.budget import GIB, Budget
 from monarch_slurm.planning.choice import named_gpu, why_not_planned
@@ -27,6 +28,10 @@ _MEANINGS = {
     "staging": "the state, on its way to a checkpoint",
     "snapshots": "on top of that",
 }
+
+
+def register(commands: Commands) -> None:
+    add_json_flag(commands.on_recipe("plan", plan))
 
 
 def plan(arguments: Namespace) -> int:

@@ -3,9 +3,18 @@
 from argparse import Namespace
 
 from monarch_slurm import events
+from monarch_slurm.cli.parsing import Commands
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
+
+
+def register(commands: Commands) -> None:
+    moves = commands.group("replica", "Take a replica out of a run, or bring it back.")
+    for name, command in (("leave", leave), ("join", join)):
+        moves.on_run(name, command).add_argument(
+            "number", type=int, metavar="N", help="as in `status --json`"
+        )
 
 
 def leave(arguments: Namespace) -> None:

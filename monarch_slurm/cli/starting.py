@@ -7,11 +7,27 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
+from monarch_slurm.cli.parsing import Commands
 from monarch_slurm.launch.handle import Run, wait_for_end
 from monarch_slurm.launch.starter import write_starter_files
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
+
+
+def register(commands: Commands) -> None:
+    commands.add("init", init).add_argument(
+        "dir", nargs="?", default=".", metavar="DIR", help="where to write them"
+    )
+    commands.on_recipe("run", run)
+    queueing = commands.on_recipe("submit", submit)
+    queueing.add_argument("--wait", action="store_true", help="follow the run until it ends")
+    queueing.add_argument("--dry-run", action="store_true", help="check, and print the script")
+    commands.on_recipe("rehearse", rehearse).add_argument(
+        "--submit", action="store_true", help="on Slurm, and not on this machine"
+    )
+    commands.on_run("stop", stop)
+    commands.on_run("cancel", cancel)
 
 
 def init(arguments: Namespace) -> None:

@@ -4,9 +4,17 @@ import os
 from argparse import Namespace
 from typing import Literal
 
+from monarch_slurm.cli.parsing import Commands
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
+
+
+def register(commands: Commands) -> None:
+    for name, command in (("stacks", stacks), ("debug", debug)):
+        commands.add(name, command).add_argument(
+            "target", metavar="DIR|PID", help="a run directory, or the pid of a plain program"
+        )
 
 
 def stacks(arguments: Namespace) -> None:

@@ -56,7 +56,8 @@ class Authority:
     def _come_back(self, job: Job) -> Event:
         def attempt() -> Event:
             self.journal.require_current()
-            return job.come_back(self._rundir)
+            is_headless = History.read(self._rundir).has_lost_first_node
+            return job.come_back(self._rundir, has_lost_first_node=is_headless)
 
         try:
             return with_patience(attempt)

@@ -45,7 +45,10 @@ class Endings:
         generation.was_signalled |= number == signal.SIGTERM
         generation.draining = True
         info = self._clock.refresh() if self._clock else None
-        ending = self._job.ending(info) if self._job and info else None
+        ending = None
+        if self._job and info:
+            is_headless = History.read(self._setting.rundir).has_lost_first_node
+            ending = self._job.ending(info, has_lost_first_node=is_headless)
         return self._interruption(ending or events.Interrupted(cause="signal"))
 
     def _interruption(self, event: Event) -> Event | None:

@@ -32,7 +32,9 @@ def rescue(
 
     def ask_slurm() -> Event | None:
         is_open = cause is None and History.read(rundir).record.epoch == seen.record.epoch
-        return job.ending(job.info()) if job and is_open and seen.job_epoch == job_epoch else None
+        if not (job and is_open and seen.job_epoch == job_epoch):
+            return None
+        return job.ending(job.info(), has_lost_first_node=seen.has_lost_first_node or 0 in absent)
 
     with contextlib.suppress(DeposedError, SlurmError):
         ending = with_patience(ask_slurm)

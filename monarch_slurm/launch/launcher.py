@@ -18,10 +18,11 @@ from monarch_slurm.report import liveness
 from monarch_slurm.report.follower import Follower
 from monarch_slurm.report.history import History, State
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import IS_SUCCESSOR, SCRIPT_ARGUMENTS, Job, script_arguments
+from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.slurm.step import srun_options
+from monarch_slurm.slurm.successor import IS_SUCCESSOR, SCRIPT_ARGUMENTS, script_arguments
 from monarch_slurm.stored import StoredRecipe
 
 _POLL_SECONDS = 0.1

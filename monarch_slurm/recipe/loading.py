@@ -20,8 +20,10 @@ from monarch_slurm.recipe.schema import Recipe
 
 # References that refer to each other multiply, so that a few lines could take hours to resolve.
 MAX_REFERENCES = 20
+SITE_VARIABLE = "MONARCH_SLURM_SITE"
 
 _DIR = ("run", "dir")
+_SHELL_KEYS = ("slurm.setup", "slurm.node_setup", "run.hook")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(?!oc\.env:|python_stdlib:)")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
 
@@ -37,7 +39,8 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
         settings = list(_settings_of(source))
     else:
         path = Path(source).expanduser()
-        settings = [Setting(("run", "name"), _escape(path.stem), str(path)), *read_file(path)]
+        named = Setting(("run", "name"), _escape(path.stem), str(path))
+        settings = [*_site_settings(), named, *read_file(path)]
     for override in overrides:
         settings += read_override(override)
     latest = {setting.path: setting for setting in settings}
@@ -56,9 +59,20 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
             task=_entry(run.task),
             script=_entry(run.script),
             program=_entry(run.program),
+            start_from=run.start_from and _absolute(run.start_from),
+            after=[*map(_absolute, run.after)],
         ),
         data=replace(data, files=[_absolute(name) for name in data.files], mixture={**mixture}),
     )
+
+
+def _site_settings() -> list[Setting]:
+    """Those of the user's site file, which lie beneath every recipe file's."""
+    if (named := os.environ.get(SITE_VARIABLE)) is not None:
+        return read_file(Path(named).expanduser()) if named else []
+    home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    usual = Path(home, "monarch-slurm/site.yaml").expanduser()
+    return read_file(usual) if os.path.exists(usual) else []
 
 
 def _entry(text: str | None) -> str | None:
@@ -78,7 +92,7 @@ def _settings_of(recipe: Recipe) -> Iterator[Setting]:
             for name, entry in value.items():
                 yield Setting((*path, name), _escape(entry), "the Recipe object")
         else:
-            is_shell = key.name == "slurm.setup"  # escaped later, wherever it comes from
+            is_shell = key.name in _SHELL_KEYS  # escaped later, wherever it comes from
             yield Setting(path, value if is_shell else _escape(value), "the Recipe object")
 
 
@@ -98,7 +112,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
     references = 0
     for setting in settings:
         value = setting.value
-        if setting.path == ("slurm", "setup"):
+        if ".".join(setting.path) in _SHELL_KEYS:
             value = _escape(value)
         references += len(_REFERENCE.findall(str(value))) * (setting.place != "the default")
         if references > MAX_REFERENCES:

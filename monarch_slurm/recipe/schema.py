@@ -38,6 +38,14 @@ class RunSection:
     """A controller program to run once: `file.py` or a module, perhaps with `:function`."""
     args: list[str] = field(default_factory=list)
     """The arguments of the script or program. One line of text is split as a shell would."""
+    freeze: bool = True
+    """Copy your code into the run directory, and run that copy in every job."""
+    start_from: str | None = None
+    """A checkpoint, or a run directory for its newest, from which a new run goes on."""
+    after: list[str] = field(default_factory=list)
+    """Run directories whose runs must complete before this one starts."""
+    hook: str | None = None
+    """A shell command to run when the run ends or is requeued."""
 
     @property
     def own_code(self) -> dict[str, str]:
@@ -204,6 +212,8 @@ class CheckpointSection:
     """Save at least this often. A crash redoes up to this much work. `null` turns it off."""
     keep: int = setting(3, least=1)
     """Checkpoints kept. With 1, a damaged checkpoint has no fallback."""
+    keep_every: int | None = setting(None, least=1)
+    """Save at each multiple of this step, and keep that checkpoint for good."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,7 +233,21 @@ class ClusterSection:
     threads_per_proc: int | None = setting(None, least=1, auto=True)
     """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
     interface: str | None = setting(None, auto=True)
-    """The network interface between nodes. `auto` is the one that reaches the head node."""
+    """The network interface between nodes. `auto` is the fastest on which they all meet."""
+    bind: str = setting("auto", choices=("auto", "on", "off"))
+    """Bind each worker to the cores and memory near its GPU. `auto` spares local CPU runs."""
+    cpu_masks: list[str] = field(default_factory=list)
+    """A site's own cores for each local rank, as `1-7` or `0xfe`, in place of those we choose."""
+    presets: list[str] = field(default_factory=list)
+    """Names of RCCL and ROCm settings to give the workers, for a GPU family, fabric or site."""
+    cache_dir: str | None = setting(None, auto=True)
+    """Node-local disk for the caches of MIOpen, Triton and inductor."""
+    quick_check: bool = True
+    """Check each node before it trains, and replace one that fails."""
+    telemetry_seconds: float | None = setting(10.0, above=0)
+    """Time between readings of the GPUs' sensors and error counts. `null` turns them off."""
+    sysfs: str = "/sys"
+    """Where the kernel's files on GPUs, cores and network cards are read."""
 
     @property
     def all_nodes(self) -> int:
@@ -244,6 +268,14 @@ class SlurmSection:
     """GPUs to ask for, such as `8` or `mi300x:8`. Without it the job asks for none."""
     setup: list[str] = field(default_factory=list)
     """Shell lines run unchanged before training, on the first node. A failing line ends the job."""
+    node_setup: list[str] = field(default_factory=list)
+    """Shell lines run once on every node, after `setup` and outside any container."""
+    container: str | None = None
+    """An image in which the controller and the workers run."""
+    container_runtime: str = setting("auto", choices=("auto", "apptainer", "singularity", "pyxis"))
+    """What starts it. `auto` is the first of these that the node has."""
+    container_args: list[str] = field(default_factory=list)
+    """Arguments added to the runtime's, after ours."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Any sbatch option, by its long name. `true` is a bare flag; `null` removes one of ours."""
     srun_args: list[str] = field(default_factory=list)

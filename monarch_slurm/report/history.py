@@ -60,6 +60,8 @@ class History:
     """Those lost since the launch, the latest last."""
     batch_jobs: set[str] = field(default_factory=set)
     has_restarted_in_job: bool = False
+    has_lost_first_node: bool = False
+    """At any time in this job. The batch script runs there."""
     lost_nodes: dict[int, str] = field(default_factory=dict)
     stragglers: list[events.StragglerFound] = field(default_factory=list)
     """Since the launch."""
@@ -113,11 +115,8 @@ class History:
                 self.job_id, self.cluster, self.batch = event.job_id, event.cluster, event.batch
                 self.state = "recovering" if self._unresolved else "pending"
                 self.generations += 1
-                self.last_saved_at, self.node_names, self.has_restarted_in_job = (
-                    event.time,
-                    {},
-                    False,
-                )
+                self.last_saved_at, self.node_names = event.time, {}
+                self.has_restarted_in_job = self.has_lost_first_node = False
                 if event.job_id and event.batch:
                     self.batch_jobs.add(event.job_id)
                 if event.job_id:
@@ -132,6 +131,7 @@ class History:
                 self.lost_nodes.pop(event.node, None)
             case events.NodeLost():
                 self.lost_nodes[event.node] = event.host
+                self.has_lost_first_node |= event.node == 0 and not event.for_good
                 self.bad_hosts.append(event.host)
             case events.StragglerFound():
                 self.stragglers.append(event)

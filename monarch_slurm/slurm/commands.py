@@ -33,7 +33,9 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-_FIELDS = "State Reason RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime EndTime"
+_FIELDS = (
+    "State Reason RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime EndTime StartTime"
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class JobInfo:
     time_limit: int | None
     preempted: bool
     preempted_without_grace: bool
+    start_time: int | None = None
+    """In Unix time. For a pending job, it is Slurm's estimate."""
 
     @property
     def ended(self) -> bool:
@@ -105,7 +109,7 @@ def query(job_id: str) -> JobInfo | None:
         raise
     try:
         values = output.splitlines()[0].split("|")[:-1]
-        state, reason, restarts, batch, exit_code, left, limit, preempted, end = values
+        state, reason, restarts, batch, exit_code, left, limit, preempted, end, start = values
         seconds_left = _seconds(left, limit)
         if preempted.isdigit() and end.isdigit():  # TimeLeft takes no note of a grace time
             seconds_left = max(int(end) - int(time.time()), 0)
@@ -114,11 +118,13 @@ def query(job_id: str) -> JobInfo | None:
             reason=reason,
             restarts=int(restarts),
             batch=batch != "0",
-            script_failed=exit_code not in ("0", "0:0"),
+            # A script that dies of scancel's signal has a status too, but Slurm gives no reason.
+            script_failed=exit_code not in ("0", "0:0") and reason != "None",
             seconds_left=seconds_left,
             time_limit=_seconds(limit, limit),
             preempted=preempted.isdigit(),
             preempted_without_grace=preempted.isdigit() and preempted == end,
+            start_time=int(start) if start.isdigit() else None,
         )
     except (IndexError, ValueError):
         raise SlurmError(f"Cannot read squeue's answer about job {job_id}: {output!r}") from None

@@ -3,8 +3,8 @@ import ast
 from tests.support.runs import REPOSITORY
 
 # Each may import only what stands after it.
-LAYERS = ["cli", "launch", "agent", "controller", "guest", "train", "policy", "report", "slurm"]
-LAYERS += ["checkpoint", "spmd", "rdma", "planning", "stored", "data", "hub"]
+LAYERS = ["cli", "doctor", "launch", "agent", "controller", "guest", "train", "node", "policy"]
+LAYERS += ["report", "slurm", "checkpoint", "spmd", "rdma", "planning", "stored", "data", "hub"]
 LAYERS += ["rocm", "recipe", "actor", "journal", "rundir", "events", "errors"]
 
 

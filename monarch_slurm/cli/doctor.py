@@ -1,0 +1,7 @@
+"""The `doctor` command."""
+
+from monarch_slurm.cli.parsing import Commands
+
+
+def register(commands: Commands) -> None:
+    pass

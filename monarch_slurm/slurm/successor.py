@@ -1,0 +1,80 @@
+"""Submits the surrounding job's batch script anew, with the resources that the job has."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.script import filename_pattern
+
+SCRIPT_ARGUMENTS = "MONARCH_SLURM_SCRIPT_ARGUMENTS"
+"""The variable in which the batch script's arguments reach whoever submits a successor."""
+
+IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
+"""Keeps a successor from starting anew if sbatch's answer, and so its id, was lost."""
+
+# What may have been given on sbatch's command line, and so is missing from the script.
+_CARRIED_FIELDS = {
+    "JobName": "job-name",
+    "Partition": "partition",
+    "Account": "account",
+    "QOS": "qos",
+    "TimeLimit": "time",
+    "CPUs/Task": "cpus-per-task",
+    "Features": "constraint",
+    "Reservation": "reservation",
+    "ExcNodeList": "exclude",
+    "WorkDir": "chdir",
+}
+_CARRIED_VARIABLES = {
+    "SLURM_GPUS_PER_NODE": "gpus-per-node",
+    "SLURM_MEM_PER_NODE": "mem",
+    "SLURM_MEM_PER_CPU": "mem-per-cpu",
+}
+
+
+def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
+    """Returns the id of a job that waits for this one's end."""
+    script = rundir.slurm / f"{job_id}_successor.sh"
+    options = [*carried_options(job_id, nodes, rundir), f"--dependency=afterany:{job_id}"]
+    write_script(job_id, script)
+    arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
+    output = commands.call(
+        ["sbatch", "--parsable", *options, str(script), *arguments],
+        env=commands.outside_any_job() | {IS_SUCCESSOR: "1"},
+    )
+    return output.strip().splitlines()[-1].partition(";")[0]
+
+
+def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
+    """For sbatch, to ask for what the surrounding job has."""
+    fields = commands.describe(job_id)
+    options = {option: fields.get(name) for name, option in _CARRIED_FIELDS.items()}
+    options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
+    if not options["gpus-per-node"]:
+        options["gres"] = re.sub("gres[:/]", "", fields.get("TresPerNode", ""))
+    options["nodes"] = str(nodes)  # Slurm's own count leaves out those that were lost
+    options["output"] = filename_pattern(rundir.logs, "job-%j.log")
+    words = [f"--{option}={value}" for option, value in options.items() if value]
+    words += ["--exclusive"] if fields.get("OverSubscribe") == "NO" else []
+    words += ["--no-requeue"] if fields.get("Requeue") == "0" else []
+    return [*words, "--no-kill"]
+
+
+def write_script(job_id: str, path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    commands.call(["scontrol", "write", "batch_script", job_id, str(path)])
+
+
+def script_arguments() -> list[str]:
+    """Those of the batch script above this process, unless it has replaced itself with `exec`."""
+    for parent in psutil.Process().parents():
+        words = parent.cmdline()
+        for position, word in enumerate(words[:3]):
+            if word.endswith("/slurm_script"):
+                return words[position + 1 :]
+    return []
