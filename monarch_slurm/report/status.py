@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
@@ -9,7 +10,8 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.report import liveness
 from monarch_slurm.report.accounts import Account, account_for
 from monarch_slurm.report.history import FINAL_STATES, History, Recovery, State
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import Progress, RunDir
+from monarch_slurm.slurm.commands import JobInfo
 
 _QUIET_SECONDS = 2
 
@@ -47,9 +49,11 @@ class SavedStep:
 class Status:
     """The fields are those of `status --json`; docs/runs.md describes them."""
 
+    name: str
     state: State
     step: int
     steps: int
+    seconds_left: float | None
     loss: float | None
     validation_loss: float | None
     job_id: str | None
@@ -74,7 +78,12 @@ class Status:
         return self.__dict__[name]
 
 
-def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
+def read_status(
+    rundir: RunDir,
+    *,
+    may_ask_slurm: bool = True,
+    ask_slurm: Callable[[History], JobInfo | None] = liveness.ask_slurm,
+) -> Status:
     history = History.read(rundir)
     progress = rundir.read_progress()
     state, error = history.state, history.error
@@ -93,11 +102,11 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
             and (history.job_epoch is None or silence > _QUIET_SECONDS)
         ):
             with contextlib.suppress(SlurmError):
-                info = liveness.ask_slurm(history)
+                info = ask_slurm(history)
                 if info is None or info.ended:
                     ending = liveness.record_job_end(rundir, history, info)
                     if ending is None:
-                        return read_status(rundir)
+                        return read_status(rundir, ask_slurm=ask_slurm)
                     state, error = ending.state, ending.error
                 elif info.state == "PENDING" and history.job_epoch is not None:
                     state = "requeued"
@@ -115,9 +124,11 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
     end = history.last_time if history.finished else time.time()
     elapsed = history.earlier_seconds + (end - history.launch.time if history.launch else 0)
     return Status(
+        name=history.launch.name if history.launch else rundir.path.name,
         state=state,
         step=progress.step,
         steps=history.steps,
+        seconds_left=_seconds_left(progress, history.steps),
         loss=progress.loss,
         validation_loss=progress.validation_loss,
         job_id=history.job_id,
@@ -137,3 +148,10 @@ def read_status(rundir: RunDir, *, may_ask_slurm: bool = True) -> Status:
         recoveries=history.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )
+
+
+def _seconds_left(progress: Progress, steps: int) -> float | None:
+    """Of training alone, at the mean pace so far."""
+    if not (steps and progress.step and progress.training_seconds):
+        return None
+    return round(max(steps - progress.step, 0) * progress.training_seconds / progress.step, 1)
