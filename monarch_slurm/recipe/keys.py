@@ -5,7 +5,7 @@ from dataclasses import Field, dataclass, fields, is_dataclass
 from functools import reduce
 from typing import Any, get_args, get_origin
 
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.rundir import known_fields
 
 
@@ -56,7 +56,11 @@ def from_dict(values: dict[str, Any]) -> Recipe:
     sections = {
         name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()
     }
-    return Recipe(**sections, env=values.get("env", {}), task=values.get("task", {}))
+    phases = {
+        int(step): Phase(**known_fields(Phase, changes))
+        for step, changes in values.get("phases", {}).items()
+    }
+    return Recipe(**sections, env=values.get("env", {}), task=values.get("task", {}), phases=phases)
 
 
 def describe_unknown(name: str) -> str:
@@ -77,4 +81,4 @@ def describe_unknown(name: str) -> str:
     if section in SECTIONS:
         names = ", ".join(item.name for item in fields(SECTIONS[section]))
         return f"unknown key {name}. The keys of {section} are: {names}."
-    return f"unknown key {name}. The sections are: {', '.join(SECTIONS)}, env, task."
+    return f"unknown key {name}. The sections are: {', '.join(SECTIONS)}, env, task, phases."

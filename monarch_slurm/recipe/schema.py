@@ -313,6 +313,27 @@ class RecoverySection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Phase:
+    """What changes at a step. What it leaves out stays as it was."""
+
+    global_batch: int | None = setting(None, least=1)
+    """Samples a step, from this step on."""
+    mixture: dict[str, float | None] = field(default_factory=dict)
+    """All the sources to train on from this step on, and their weights."""
+    skip_samples: int | None = setting(None, least=1, most=10**15)
+    """Samples to pass over, once, before this step."""
+
+    def describe(self) -> str:
+        weights = ", ".join(f"{name} {weight:g}" for name, weight in self.mixture.items())
+        changes = (
+            self.global_batch and f"global batch {self.global_batch}",
+            self.mixture and f"mixture {weights}",
+            self.skip_samples and f"skip {self.skip_samples} samples",
+        )
+        return "; ".join(change for change in changes if isinstance(change, str))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     run: RunSection = field(default_factory=RunSection)
     model: ModelSection = field(default_factory=ModelSection)
@@ -328,6 +349,13 @@ class Recipe:
     """Environment variables for the workers. `null` unsets one."""
     task: dict[str, str | None] = field(default_factory=dict)
     """Values for the attributes of the `run.task` class. `null` leaves the class's own."""
+    phases: dict[int, Phase] = field(default_factory=dict)
+    """By their first step: a new `global_batch` or `mixture`, or `skip_samples`."""
+
+    def phases_between(self, after_step: int, up_to_step: int) -> list[tuple[int, str]]:
+        """The step of each phase that begins in this span, and its changes in words."""
+        steps = sorted(step for step in self.phases if after_step < step <= up_to_step)
+        return [(step, self.phases[step].describe()) for step in steps]
 
     @property
     def is_diloco(self) -> bool:
