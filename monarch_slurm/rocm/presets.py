@@ -1,0 +1,153 @@
+"""RCCL and ROCm settings by GPU family, fabric and site. None is safe everywhere."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.schema import Recipe
+
+_AMD_TUNING = "ROCm/ROCm, docs/how-to/rocm-for-ai/inference-optimization/workload.rst"
+_AMD_TRAINING = "ROCm/ROCm, docs/how-to/rocm-for-ai/training"
+_HPE = "HewlettPackard/shs-ccl-docs, rccl/rccl_tuning_guide.md"
+_OLCF = "olcf/olcf-user-docs, software/analytics/pytorch_frontier.rst"
+_LUMI = "Lumi-supercomputer/lumi-userguide, docs/software/packages/pytorch.md"
+_NCCL = "NCCL's user guide, Environment Variables"
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    text: str
+    source: str
+    network_option: str | None = None
+    """It is safe only with this word in Slurm's `--network`."""
+
+
+@dataclass(frozen=True)
+class Preset:
+    kind: str
+    """A recipe takes one of each kind. A site's values win over a fabric's."""
+    values: tuple[Value, ...]
+    fabric: str | None = None
+
+
+_FORCED_RDMA = Value("NCCL_NET", "IB", _NCCL)  # fail, rather than fall back to TCP
+_SLINGSHOT_CARDS = "hsn0,hsn1,hsn2,hsn3"
+# NCCL_NET_GDR_LEVEL=PHB, which HPE advises too, hangs jobs in LUMI's ROCm 7.0 container.
+_SLINGSHOT = (
+    Value("NCCL_SOCKET_IFNAME", "hsn", _HPE + ", as a prefix for any number of cards"),
+    Value("NCCL_CROSS_NIC", "1", _HPE),
+    Value("HSA_FORCE_FINE_GRAIN_PCIE", "1", _HPE),
+    Value("FI_MR_CACHE_MONITOR", "userfaultfd", _HPE),
+    Value("FI_CXI_DISABLE_HOST_REGISTER", "1", _HPE),
+    Value("FI_CXI_DEFAULT_CQ_SIZE", "131072", _HPE),
+    Value("FI_CXI_DEFAULT_TX_SIZE", "2048", _HPE),
+    Value("FI_CXI_RX_MATCH_MODE", "hybrid", _HPE),
+    Value("FI_CXI_RDZV_PROTO", "alt_read", _HPE, "disable_rdzv_get"),
+    Value("FI_CXI_RDZV_EAGER_SIZE", "0", _HPE, "disable_rdzv_get"),
+    Value("FI_CXI_RDZV_GET_MIN", "0", _HPE, "disable_rdzv_get"),
+)
+
+PRESETS = {
+    "mi250x": Preset("GPU", (Value("HSA_NO_SCRATCH_RECLAIM", "1", "ROCm/rocm-systems#8657"),)),
+    "mi300x": Preset(
+        "GPU",
+        (
+            Value("GPU_MAX_HW_QUEUES", "2", _AMD_TUNING),
+            Value("TORCH_NCCL_HIGH_PRIORITY", "1", _AMD_TUNING),
+        ),
+    ),
+    "infiniband": Preset("fabric", (_FORCED_RDMA,), "infiniband"),
+    "roce": Preset(
+        "fabric", (_FORCED_RDMA, Value("NCCL_IB_GID_INDEX", "3", _AMD_TRAINING)), "roce"
+    ),
+    "slingshot": Preset("fabric", _SLINGSHOT, "slingshot"),
+    "lumi": Preset("site", (Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _LUMI),), "slingshot"),
+    "frontier": Preset(
+        "site",
+        (
+            *_SLINGSHOT,
+            Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _OLCF),
+            Value("NCCL_NET_GDR_LEVEL", "PHB", _OLCF),
+            Value("NCCL_NET", "OFI", _OLCF),
+            Value("FI_CXI_RDZV_THRESHOLD", "0", _OLCF, "disable_rdzv_get"),
+        ),
+        "slingshot",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Offer:
+    preset: str
+    value: Value
+    withheld: str | None
+    """Why the workers do not get it."""
+
+
+def check_presets(recipe: Recipe) -> None:
+    """Raises InputError for a name that is unknown, or two that contradict each other."""
+    names = _names(recipe)
+    for position, name in enumerate(names):
+        if name not in PRESETS:
+            close = difflib.get_close_matches(name, PRESETS, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise InputError(f"cluster.presets: {name!r} is not one of {', '.join(PRESETS)}.{hint}")
+        for other in names[:position]:
+            one, two = PRESETS[other], PRESETS[name]
+            if one.kind == two.kind or len({one.fabric, two.fabric} - {None}) > 1:
+                what = one.kind if one.kind == two.kind else "fabric"
+                raise InputError(
+                    f"cluster.presets: {other} and {name} are for different {what}s. Keep one."
+                )
+
+
+def preset_variables(recipe: Recipe, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What the presets add to the environment of a job's node."""
+    offers = _offers(recipe, inherited, int(inherited.get("SLURM_JOB_NUM_NODES", 1)))
+    return {offer.value.name: offer.value.text for offer in offers if not offer.withheld}
+
+
+def describe(recipe: Recipe, nodes: int | None = None) -> list[str]:
+    """A line for each value, with its source or the reason that it is left out.
+
+    `nodes` is the size of the job, by default the recipe's.
+    """
+    return [
+        f"preset {offer.preset}: {offer.value.name}={offer.value.text} "
+        + (f"is left out, as {offer.withheld}" if offer.withheld else f"({offer.value.source})")
+        for offer in _offers(recipe, os.environ, nodes or recipe.cluster.all_nodes)
+    ]
+
+
+def _names(recipe: Recipe) -> list[str]:
+    words = " ".join(recipe.cluster.presets).lower().replace(",", " ").split()
+    return list(dict.fromkeys(words))
+
+
+def _offers(recipe: Recipe, inherited: Mapping[str, str], nodes: int) -> list[_Offer]:
+    check_presets(recipe)
+    offers = {}
+    for name in sorted(_names(recipe), key=lambda name: PRESETS[name].kind == "site"):
+        for value in PRESETS[name].values:
+            reason = _overruled(value, recipe, inherited)
+            if PRESETS[name].fabric and nodes == 1:  # one node may be given no access to the fabric
+                reason = reason or "the job has one node"
+            offers[value.name] = _Offer(name, value, reason)
+    return list(offers.values())
+
+
+def _overruled(value: Value, recipe: Recipe, inherited: Mapping[str, str]) -> str | None:
+    if value.name in recipe.env:
+        return f"env.{value.name} {'unsets' if recipe.env[value.name] is None else 'sets'} it"
+    if value.name in inherited:
+        return f"your environment has {value.name}={inherited[value.name]}"
+    if value.name == "NCCL_SOCKET_IFNAME" and recipe.cluster.interface:
+        return "cluster.interface is set"
+    slurm = recipe.slurm
+    asked = [*slurm.srun_args, *map(str, slurm.extra.values()), inherited.get("SLURM_NETWORK", "")]
+    if value.network_option and value.network_option not in " ".join(asked):
+        return f"slurm.srun_args has no --network={value.network_option}"
+    return None
