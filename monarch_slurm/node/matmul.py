@@ -1,0 +1,65 @@
+"""A matrix multiply whose answer is known exactly. As a program, it tries every GPU."""
+
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from monarch_slurm.actor.lifeline import die_with_parent
+
+_EXACT_DEPTH = 256
+"""bf16 holds every whole number up to this, so no order of summing rounds anything."""
+
+
+def wrong_answer(device: torch.device, size: int = 512) -> str | None:
+    """What is wrong with the device's product, if anything."""
+    generator = torch.Generator().manual_seed(0)
+    left = torch.randint(-1, 2, (size, _EXACT_DEPTH), generator=generator)
+    right = torch.randint(-1, 2, (_EXACT_DEPTH, size), generator=generator)
+    expected = left.double() @ right.double()
+    for dtype in dict.fromkeys((torch.float32, training_dtype(device))):
+        try:
+            product = (left.to(device, dtype) @ right.to(device, dtype)).cpu()
+        except RuntimeError as error:
+            first_line = str(error).strip().partition("\n")[0]
+            return f"a matrix multiply failed: {first_line}"
+        if wrong := int((product != expected).sum()):
+            return f"{wrong} of {size * size} values of a {dtype} matrix multiply are wrong"
+    return None
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def best_flops(device: torch.device, seconds: float) -> float:
+    """Of the fastest multiply in so much time: other work can slow one, but never speed it up."""
+    is_gpu = device.type == "cuda"
+    size, repeats = (8192, 4) if is_gpu else (256, 1)
+    left, right = torch.randn(2, size, size, device=device, dtype=training_dtype(device))
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 4 or time.perf_counter() < deadline:
+        began = time.perf_counter()
+        for _ in range(repeats):
+            torch.mm(left, right)
+        if is_gpu:
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 * repeats / min(times)
+
+
+def _try_every_gpu() -> list[str | None]:
+    if not torch.cuda.is_available():
+        return []
+    torch.cuda.init()  # before it, the count comes from torch's own reading of the masks
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    with ThreadPoolExecutor(len(devices)) as threads:  # most of the time is each device's start
+        return list(threads.map(wrong_answer, devices))
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[1]))
+    print(f"\nverdicts: {json.dumps(_try_every_gpu())}", flush=True)
