@@ -37,6 +37,9 @@ GPUS = {
     )
 }
 
+PRODUCTS = {0x740F: "mi210", 0x7408: "mi250x", 0x74A1: "mi300x", 0x74A2: "mi308x"}
+"""By PCI device id."""
+
 
 def products_in(text: str) -> set[str]:
     """The product names, known or not, in a device's name or one of Slurm's GPU types."""

@@ -1,6 +1,9 @@
-"""Keeps the GPU masks that Slurm sets from hiding devices twice."""
+"""Which GPUs the masks let a process see, and keeps Slurm's from hiding devices twice."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+
+from monarch_slurm.rocm.machine import Device, Machine
 
 _LATER_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
@@ -18,3 +21,46 @@ def without_double_masks(environment: Mapping[str, str], *, rocm: bool) -> dict[
         for name, value in environment.items()
         if not (rocm and name in _LATER_MASKS and value == granted)
     }
+
+
+def granted(machine: Machine, environment: Mapping[str, str]) -> list[Device]:
+    """What torch will see, in the order of its indices."""
+    return [machine.gpus[index] for index in granted_indices(machine, environment)]
+
+
+def granted_indices(machine: Machine, environment: Mapping[str, str]) -> list[int]:
+    """The same, as places in `machine.gpus`."""
+    return masked(machine, without_double_masks(environment, rocm=True))
+
+
+def masked(machine: Machine, masks: Mapping[str, str]) -> list[int]:
+    """The places in `machine.gpus` that these very masks leave, doubled or not."""
+    left = list(range(len(machine.gpus)))
+    rocr = masks.get("ROCR_VISIBLE_DEVICES")
+    hip = masks.get("HIP_VISIBLE_DEVICES", masks.get("CUDA_VISIBLE_DEVICES"))
+    for mask, is_rocr in ((rocr, True), (hip, False)):
+        if mask is not None:
+            chosen = _select(mask, [machine.gpus[index] for index in left], is_rocr=is_rocr)
+            left = [left[index] for index in chosen]
+    return left
+
+
+def _select(mask: str, devices: Sequence[Device], *, is_rocr: bool) -> list[int]:
+    """Both stop at a token that names no one device. ROCr stops at a repeat too."""
+    chosen: list[int] = []
+    for token in mask.split(","):
+        index = _find(token.strip().upper() if is_rocr else token, devices, is_rocr=is_rocr)
+        if index is None or (is_rocr and index in chosen):
+            break
+        if index not in chosen:
+            chosen.append(index)
+    return chosen
+
+
+def _find(token: str, devices: Sequence[Device], *, is_rocr: bool) -> int | None:
+    if re.fullmatch(r"GPU-[0-9a-fA-F]{1,16}", token):
+        uuids = [(device.uuid or "").upper() for device in devices]
+        matches = [index for index, uuid in enumerate(uuids) if uuid.startswith(token.upper())]
+        return matches[0] if len(matches) == 1 else None
+    is_index = re.fullmatch(r"[0-9]{1,9}" if is_rocr else r"0|[1-9][0-9]{0,8}", token)
+    return int(token) if is_index and int(token) < len(devices) else None
