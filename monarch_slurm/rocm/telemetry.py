@@ -1,0 +1,101 @@
+"""One GPU's sensors and error counts, from amdgpu's files. None stands for unknown.
+
+Any file may be absent, or fail while the GPU resets. `xgmi_error` is never read: reading clears
+it, which would hide errors from the site's own monitoring.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+XGMI_BLOCK = "xgmi_wafl"
+
+_COUNT_FILE = re.compile(r"(\w+)_err_count|aca_(\w+)")
+_NUMBER = re.compile(r"[0-9]{1,20}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gauges:
+    utilization: float | None = None
+    memory_activity: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    power_watts: float | None = None
+    temperature_celsius: float | None = None
+
+
+@dataclass(frozen=True)
+class ErrorCount:
+    uncorrectable: int | None
+    correctable: int | None
+
+
+def read_gauges(device: Path) -> Gauges:
+    """`device` is the GPU's folder in /sys/bus/pci/devices."""
+    monitors = [device / "hwmon" / name for name in _names(device / "hwmon")]
+    # MI200 has the average, and MI300 the present power.
+    powers = (_number(m / name) for m in monitors for name in ("power1_input", "power1_average"))
+    microwatts = next(filter(None, powers), None)
+    temperatures = [
+        millidegrees / 1e3
+        for monitor in monitors
+        for name in _names(monitor)
+        if re.fullmatch(r"temp\d+_input", name)
+        and (millidegrees := _number(monitor / name)) is not None
+    ]
+    return Gauges(
+        utilization=percentage(_number(device / "gpu_busy_percent")),
+        memory_activity=percentage(_number(device / "mem_busy_percent")),
+        memory_used_bytes=_number(device / "mem_info_vram_used"),
+        memory_total_bytes=_number(device / "mem_info_vram_total"),
+        power_watts=microwatts and microwatts / 1e6,
+        temperature_celsius=max(temperatures, default=None),
+    )
+
+
+def read_error_counts(device: Path) -> dict[str, ErrorCount]:
+    """By block of the GPU, such as `umc` for its memory. Empty if the driver counts nothing."""
+    counts = {}
+    for name in _names(device / "ras"):
+        if match := _COUNT_FILE.fullmatch(name):
+            count = parse_error_count(_text(device / "ras" / name))
+            block = match[1] or match[2]
+            if block not in counts or count.uncorrectable is not None:
+                counts[block] = count
+    return counts
+
+
+def parse_error_count(text: str) -> ErrorCount:
+    """Lines such as `ue: 0`. During a reset the file says `Query currently inaccessible`."""
+    pairs = (line.partition(":") for line in text.splitlines())
+    values = {key.strip(): _parse_number(value) for key, _, value in pairs}
+    return ErrorCount(values.get("ue"), values.get("ce"))
+
+
+def percentage(value: float | None) -> float | None:
+    """Firmware gives all ones for a figure that it lacks."""
+    return value if value is not None and 0 <= value <= 100 else None
+
+
+def _parse_number(text: str) -> int | None:
+    return int(text) if _NUMBER.fullmatch(text.strip(" \t\r\n")) else None
+
+
+def _number(path: Path) -> int | None:
+    return _parse_number(_text(path))
+
+
+def _text(path: Path) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096).decode("utf-8-sig", errors="replace")  # sysfs gives one page
+    except OSError:
+        return ""
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
