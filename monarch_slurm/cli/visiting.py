@@ -1,13 +1,11 @@
 """The commands that talk to a program while it runs."""
 
 import os
+import sys
 from argparse import Namespace
 from typing import Literal
 
 from monarch_slurm.cli.parsing import Commands
-from monarch_slurm.errors import InputError, MonarchSlurmError
-from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
@@ -15,6 +13,11 @@ def register(commands: Commands) -> None:
         commands.add(name, command).add_argument(
             "target", metavar="DIR|PID", help="a run directory, or the pid of a plain program"
         )
+    parser = commands.on_run("profile", profile)
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="1 to 100; 3 by default")
+    parser.add_argument(
+        "--ranks", nargs="+", default=["0"], help="such as 0,8-11 or all; rank 0 by default"
+    )
 
 
 def stacks(arguments: Namespace) -> None:
@@ -27,9 +30,26 @@ def debug(arguments: Namespace) -> None:
     _visit(arguments.target, "debug")
 
 
+def profile(arguments: Namespace) -> None:
+    """Take torch profiler traces of a running job's next steps."""
+    from monarch_slurm.errors import MonarchSlurmError
+    from monarch_slurm.launch.profiling import take_profile
+    from monarch_slurm.rundir import RunDir
+
+    taken = take_profile(RunDir.existing(arguments.dir), arguments.steps, arguments.ranks)
+    if taken.traces:
+        print(*taken.traces, sep="\n", flush=True)
+        print("Open a trace at https://ui.perfetto.dev or in chrome://tracing.", file=sys.stderr)
+    if taken.problems:
+        raise MonarchSlurmError("\n".join(taken.problems))
+
+
 def _visit(target: str, purpose: Literal["debug", "stacks"]) -> None:
     from monarch_slurm.actor.console import visit
     from monarch_slurm.controller.rendezvous import look_up
+    from monarch_slurm.errors import InputError, MonarchSlurmError
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
 
     if target.isdecimal() and not os.path.isdir(target):
         try:

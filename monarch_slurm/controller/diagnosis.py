@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
-from monarch_slurm.report.logs import tail
+from monarch_slurm.report.logs import last_lines, tail
+from monarch_slurm.rocm.faults import Fault, recognise
 from monarch_slurm.train.reports import (
     CorruptionError,
     GpuNotFreedError,
@@ -17,6 +18,10 @@ from monarch_slurm.train.reports import (
 
 if TYPE_CHECKING:
     from monarch_slurm.controller.generation import Generation
+
+_ABORT_LINES = 100
+"""Native stacks can follow an abort's message, and fill the part of the log that we show."""
+_MOST_LOGS_READ = 64
 
 _LOST_PEER = re.compile(
     r"by peer|Broken pipe|gloo/transport|ncclRemoteError|DistNetworkError|has left the loop"
@@ -59,20 +64,42 @@ def first_cause(
     failures: Sequence[MeshFailure], generation: "Generation"
 ) -> events.Failed | events.Aborted:
     """`failures` are in order of arrival."""
-    failure = min(failures, key=is_echo)
+    suspects = [failure for failure in failures if not is_echo(failure)] or failures[:1]
+    failure = next(
+        (f for f in suspects[:_MOST_LOGS_READ] if not _is_victim(_last_words(f, generation))),
+        suspects[0],
+    )
     if failure.error:
         return exception_failure(failure.error, generation)
     rank, host, label = failure.ranks[0], failure.host, generation.label
     log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
     log = re.sub(r"(?s)\n  .*(?=\n  --- rank )", "", log)  # less its predecessors' lines
+    words = _last_words(failure, generation)
     return events.Failed(
-        cause=classify(log, "worker_died"),
+        cause=classify(words, "worker_died"),
         step=generation.step,
-        detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}",
+        detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}"
+        + _explanation(recognise(words)),
         rank=rank,
         host=host,
-        node=generation.place_of(rank)[0],
+        node=None if _is_victim(words) else generation.place_of(rank)[0],  # which earns no strike
     )
+
+
+def _last_words(failure: MeshFailure, generation: "Generation") -> str:
+    if failure.error:
+        return failure.error.traceback
+    count = _ABORT_LINES if "SIGABRT" in failure.reason else 12
+    lines = last_lines(generation.log_of(failure.ranks[0]), count)
+    return "\n".join([failure.reason, "\n".join(["", *lines]).rpartition("\n--- rank ")[2]])
+
+
+def _is_victim(words: str) -> bool:
+    return (fault := recognise(words)) is not None and fault.kind == "victim"
+
+
+def _explanation(fault: Fault | None) -> str:
+    return f"\n{fault.meaning} {fault.fix}" if fault else ""
 
 
 def _who(label: str, rank: int) -> str:
@@ -94,6 +121,8 @@ def exception_failure(
         cause, detail = "non_finite_loss", f"Non-finite loss. {exception}"
     elif isinstance(exception, GpuNotFreedError):
         cause = "gpu_not_freed"
+    elif fault := recognise(error.traceback):
+        detail += _explanation(fault)
     elif cause == "out_of_memory":
         detail += "\nLower the micro-batch (train.micro_batch), then resume."
     step = step_of(error.traceback)

@@ -15,8 +15,9 @@ import torch
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
 from monarch_slurm.checkpoint.staging import Stage
-from monarch_slurm.guest.orders import Entered, Left, OrderTaker, Restore, Save, Train
+from monarch_slurm.guest.orders import Entered, Left, OrderTaker, Restore, Save, Trace, Train
 from monarch_slurm.guest.state import ScriptState
+from monarch_slurm.train.profiling import Tracer
 from monarch_slurm.train.reports import StepMetrics, StepsDone
 
 
@@ -67,6 +68,7 @@ class Loop:
     def _follow(self, taker: OrderTaker, count: int) -> Iterator[int]:
         if taker.rank == 0:
             taker.news.send(Entered(count))
+        tracer = Tracer(taker.rank)
         try:
             while True:
                 match taker.orders.get():
@@ -76,10 +78,12 @@ class Loop:
                             with self._state.on_own_device():
                                 self._state.restore(directory, taker.rank, taker.workers)
                     case Train(last_step):
-                        yield from self._train(last_step)
+                        yield from self._train(last_step, tracer)
                         self._report(taker)
                     case Save() as order:
                         self._save(order, taker)
+                    case Trace(reply, rundir, request):
+                        tracer.order(rundir, request, reply.send)
                     case _ if self._position.step < count:
                         raise RuntimeError("Another rank has left the loop before this one.")
                     case _:
@@ -94,12 +98,15 @@ class Loop:
             taker.news.send(Left(self._position.step))
             futures.wait(self._writing)
             raise
+        finally:
+            tracer.abandon("the loop ended first.")
 
-    def _train(self, last_step: int) -> Iterator[int]:
+    def _train(self, last_step: int, tracer: Tracer) -> Iterator[int]:
         while (step := self._position.step) < last_step:
-            began, self._logged = time.perf_counter(), {}
-            yield step
-            seconds = time.perf_counter() - began
+            with tracer.step(step + 1):
+                began, self._logged = time.perf_counter(), {}
+                yield step
+                seconds = time.perf_counter() - began
             total = self._position.training_seconds + seconds
             self._position = replace(self._position, step=step + 1, training_seconds=total)
             self._done.append((step + 1, seconds, self._logged))

@@ -7,6 +7,8 @@ from typing import Any
 
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
+from monarch_slurm.report.traces import ProfileRequest
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.reports import StepsDone
 
 
@@ -25,6 +27,13 @@ class Train:
 class Save:
     reply: Port[Any]
     directory: Path
+
+
+@dataclass(frozen=True)
+class Trace:
+    reply: Port[None]
+    rundir: RunDir
+    request: ProfileRequest
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class OrderTaker(Actor):
         self.news = news
         self.rank = current_rank().rank
         self.workers = current_rank().extent.nelements
-        self.orders: SimpleQueue[Restore | Train | Save | Release] = SimpleQueue()
+        self.orders: SimpleQueue[Restore | Train | Save | Trace | Release] = SimpleQueue()
         OrderTaker.here = self
 
     @endpoint
@@ -72,6 +81,10 @@ class OrderTaker(Actor):
     @endpoint(explicit_response_port=True)
     def save(self, reply: Port[Any], directory: Path) -> None:
         self.orders.put(Save(reply, directory))
+
+    @endpoint(explicit_response_port=True)
+    def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
+        self.orders.put(Trace(reply, rundir, request))
 
     @endpoint
     def release(self) -> None:

@@ -18,12 +18,14 @@ from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
 from monarch_slurm.checkpoint.staging import Stage, StatePath
 from monarch_slurm.checkpoint.vault import Holding
 from monarch_slurm.errors import InputError
+from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.agreement import compare_replicas
 from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.compiled import keep_compiled
 from monarch_slurm.train.handover import hand_over
+from monarch_slurm.train.profiling import Tracer
 from monarch_slurm.train.quorum import Muster, Quorum
 from monarch_slurm.train.reports import (
     Holdings,
@@ -35,6 +37,7 @@ from monarch_slurm.train.reports import (
 )
 from monarch_slurm.train.stepper import Stepper
 from monarch_slurm.train.team import QuorumLostError
+from monarch_slurm.train.traced import TracedStepper
 from monarch_slurm.train.worker import Assignment, resident
 
 P = ParamSpec("P")
@@ -89,6 +92,8 @@ class Trainer(Actor):
             if rank % learner.team.layout.tensor == 0:
                 learner.note_read = self._audit.note_read
         self._stepper: Stepper | None = None
+        self._tracer = Tracer(rank)
+        self._was_traced = False
         self._saver: Saver | None = None
         self._stage = Stage(learner.state.to_save(learner.team))
         self._has_lost_quorum = False
@@ -99,6 +104,7 @@ class Trainer(Actor):
     def __cleanup__(self, error: Exception | None) -> None:
         """The next generation may go on with this worker."""
         worker = self._worker
+        self._tracer.abandon("the workers were restarted or regrouped first. Ask again.")
         try:
             if self._stepper and not error:
                 worker.position = self._stepper.finish()
@@ -179,7 +185,9 @@ class Trainer(Actor):
         self._worker.recent.clear()
         self._worker.recent.extend(recent)
         skipped = self._orders.skipped_steps
-        self._stepper = Stepper(self._learner, position, skipped, self._audit, self._report)
+        self._stepper = TracedStepper(
+            self._tracer, self._learner, position, skipped, self._audit, self._report
+        )
         if position.step and is_restored:
             self._note_state("restored", position)
 
@@ -208,7 +216,16 @@ class Trainer(Actor):
 
     @endpoint
     def own_times(self) -> OwnTimes | None:
-        return self._learner.stopwatch.take_typical()
+        """None if it was traced since the last call, which slows a rank."""
+        typical = self._learner.stopwatch.take_typical()
+        was_traced, self._was_traced = self._was_traced, self._tracer.is_tracing
+        return None if was_traced else typical
+
+    @endpoint(explicit_response_port=True)
+    def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
+        """Trace the next steps. Replies once the trace is written, or given up."""
+        self._tracer.order(rundir, request, reply.send)
+        self._was_traced |= self._tracer.is_tracing
 
     @endpoint
     @_while_in_quorum

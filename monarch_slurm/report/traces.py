@@ -1,0 +1,49 @@
+"""How a profile is asked for through the run directory, and where its traces go."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from monarch_slurm.rundir import RunDir, is_listed, known_fields, read_json, write_json
+
+NO_TRACE = "No trace was written: "
+"""Begins the line in which a rank's log gives the reason."""
+
+
+@dataclass(frozen=True)
+class ProfileRequest:
+    folder: str
+    """Its name under `profiles`. The login node may know the run by another path."""
+    steps: int
+    ranks: list[int]
+
+    def trace_of(self, rank: int, rundir: RunDir) -> Path:
+        return rundir.profiles / self.folder / f"rank-{rank}.pt.trace.json"
+
+
+class ProfileSlot:
+    """Holds one request. It is for one generation, so that no later one repeats it."""
+
+    def __init__(self, rundir: RunDir, generation: int) -> None:
+        self._asked = rundir.control / f"profile-{generation}.json"
+        self._taken = rundir.control / f"profiling-{generation}.json"
+
+    def ask(self, request: ProfileRequest) -> None:
+        write_json(self._asked, asdict(request))
+
+    def is_waiting(self) -> bool:
+        return is_listed(self._asked)
+
+    def is_open(self) -> bool:
+        """Whether a request waits or is being served. The order of looking follows its way."""
+        return self.is_waiting() or is_listed(self._taken)
+
+    def withdraw(self) -> None:
+        self._asked.unlink(missing_ok=True)
+
+    def take(self) -> ProfileRequest:
+        self._asked.rename(self._taken)
+        found = ProfileRequest(**known_fields(ProfileRequest, read_json(self._taken)))
+        return ProfileRequest(Path(found.folder).name, int(found.steps), [*map(int, found.ranks)])
+
+    def close(self) -> None:
+        self._taken.unlink(missing_ok=True)

@@ -1,0 +1,97 @@
+"""What the messages mean with which ROCm and RCCL end a worker, and what to do about each."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Kind: TypeAlias = Literal["hardware", "software", "out_of_memory", "mask", "gfx_target", "victim"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    pattern: str
+    meaning: str
+    fix: str
+
+
+_FIND_KERNEL = "To find the kernel, run with env.AMD_SERIALIZE_KERNEL=3."
+_LESS_MEMORY = "Lower the micro-batch (train.micro_batch), then resume."
+
+# One fault sets off others, so causes stand before their usual consequences.
+_FAULTS = (
+    Fault(
+        "hardware",
+        r"Reason: [DS]RAM ECC failure|HW Exception by GPU.{0,200}reason ?: ?ECC|uncorrectable ECC",
+        "This is a hardware fault: the GPU's memory had an error that ECC could not correct.",
+        "Report the node to the site, and keep away from it with sbatch's --exclude.",
+    ),
+    Fault(
+        "out_of_memory",
+        r"HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+        "The GPU ran out of memory outside torch's allocator, whose cache may have left RCCL none.",
+        _LESS_MEMORY,
+    ),
+    Fault(
+        "software",
+        r"Memory access fault by GPU",
+        "This is usually a software fault: a kernel used memory that it may not.",
+        f"{_FIND_KERNEL} Suspect the GPU if it happens on one node only.",
+    ),
+    Fault(
+        "software",
+        r"Memory critical error by agent",
+        "This is a software fault: memory was freed while the GPU still used it.",
+        "Check own kernels and extensions, and tensors that several streams share.",
+    ),
+    Fault(
+        "software",
+        r"HSA_STATUS_ERROR_(MEMORY_APERTURE_VIOLATION|ILLEGAL_INSTRUCTION|EXCEPTION|MEMORY_FAULT)"
+        r"|HIP error: an illegal memory access",
+        "This is usually a software fault: a kernel crashed, as on an index out of range.",
+        _FIND_KERNEL,
+    ),
+    Fault(
+        "hardware",
+        r"HW Exception by GPU",
+        "A GPU hung and was reset, by its hardware or by a kernel of any process on this node.",
+        "Look for `amdgpu` in the node's kernel log. If it recurs there, report the node.",
+    ),
+    Fault(
+        "out_of_memory",
+        r"OutOfMemoryError|HIP (error: )?out of memory",
+        "The GPU ran out of memory.",
+        _LESS_MEMORY,
+    ),
+    Fault(
+        "gfx_target",
+        r"HIP error: (no kernel image is available|invalid device function)|hipErrorNoBinaryForGpu",
+        "This build of torch, or of an extension, has no code for the GPU's gfx target.",
+        "Install one that has. `monarch-slurm doctor` compares torch's targets with the GPUs.",
+    ),
+    Fault(
+        "mask",
+        r"Duplicate GPU detected",
+        "Two ranks use the same GPU, by a wrong device mask or for want of `set_device`.",
+        "Call torch.cuda.set_device(local_rank), and start no more workers than there are GPUs.",
+    ),
+    Fault(
+        "mask",
+        r"HIP_VISIBLE_DEVICES contains more devices than|HIP error: invalid device ordinal"
+        r"|No HIP GPUs are available",
+        "A device mask hides GPUs that the worker needs.",
+        "Keep Slurm's ROCR_VISIBLE_DEVICES, and unset HIP_VISIBLE_DEVICES and "
+        "CUDA_VISIBLE_DEVICES: they index into what it leaves.",
+    ),
+    Fault(
+        "victim",
+        r"Watchdog caught collective operation timeout",
+        "This rank is probably a victim: it waited in a collective for one that was late or dead.",
+        "Look in the other ranks' logs for one that lacks this message.",
+    ),
+)
+
+
+def recognise(text: str) -> Fault | None:
+    """In a traceback, or in the end of a dead worker's log."""
+    return next((fault for fault in _FAULTS if re.search(fault.pattern, text)), None)
