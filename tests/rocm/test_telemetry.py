@@ -95,11 +95,12 @@ def test_only_a_rise_of_an_uncorrectable_count_makes_a_node_ailing(tmp_path, fil
 def test_the_file_that_reading_clears_is_not_opened(tmp_path, monkeypatch):
     small_node(tmp_path, files=FILES | {"xgmi_error": 1})
     opened = []
-    monkeypatch.setattr(
-        "monarch_slurm.rocm.telemetry.open",
-        lambda path, *args, **options: opened.append(path.name) or open(path, *args, **options),
-        raising=False,
-    )
+
+    def noting_open(path, *args, **options):
+        opened.append(path.name)
+        return open(path, *args, **options)
+
+    monkeypatch.setattr("monarch_slurm.rocm.telemetry.open", noting_open, raising=False)
     read(tmp_path)
     assert "umc_err_count" in opened and "xgmi_error" not in opened
 
