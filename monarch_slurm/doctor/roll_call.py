@@ -1,0 +1,60 @@
+"""Waits for a job's nodes to answer, and names those that do not."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+from typing import TypeVar
+
+from monarch_slurm.actor import Future
+from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken
+from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
+from monarch_slurm.doctor.ward import START_SECONDS, Trouble, collect
+from monarch_slurm.errors import SlurmError
+from monarch_slurm.report.logs import tail
+from monarch_slurm.rundir import RunDir, is_listed
+from monarch_slurm.slurm import commands
+
+R = TypeVar("R")
+
+_LAUNCH_SECONDS = 20
+"""srun opens each node's log as it starts the task, long before we can ask."""
+
+
+def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int, R], list[Finding]]:
+    """The answers, by the nodes' numbers, and the findings about those that gave none."""
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < START_SECONDS:
+        silent = [node for node, future in asked.items() if not future._is_ready()]
+        is_late = waited > _LAUNCH_SECONDS
+        if not silent or (is_late and all(_is_beyond_hope(node, rundir) for node in silent)):
+            break
+        time.sleep(min(0.05 + waited / 20, 2))
+    answers, findings = {}, []
+    for node, answer in collect(asked, 0).items():
+        if not isinstance(answer, Trouble):
+            answers[node] = answer
+        elif is_listed(log := rundir.agent_log(node)):
+            reason = (
+                answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
+            )
+            fix = f"Check that it has slurm.python, and reaches the first node. Else: {EXCLUDE}"
+            findings.append(broken("node", f"{reason}{tail(log, 6)}", fix, _name_of(node)))
+        else:
+            text = "it wrote no log: srun cannot start a task there, or it cannot write to run.dir"
+            fix = f"{SHARE_DIRECTORY} If the other nodes are sound: {EXCLUDE}"
+            findings.append(broken("node", text, fix, _name_of(node)))
+    return answers, findings
+
+
+def _is_beyond_hope(node: int, rundir: RunDir) -> bool:
+    log = rundir.agent_log(node)
+    return not is_listed(log) or any(
+        sign in tail(log, 3) for sign in ("Error: ", "No module", "execve")
+    )
+
+
+def _name_of(node: int) -> str:
+    with contextlib.suppress(KeyError, IndexError, SlurmError):
+        return commands.node_names(os.environ["SLURM_JOB_NODELIST"])[node]
+    return f"node number {node}"

@@ -1,0 +1,46 @@
+"""Judges whether the run directory can be written, and has room for the checkpoints."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.doctor.findings import Finding, broken, gib, ok, warning
+from monarch_slurm.planning.device import parameter_count
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
+    """`sized` is the recipe with its whole model, if that is known."""
+    nearest = nearest_existing(rundir.path)
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"probe")
+        free = shutil.disk_usage(nearest).free
+    except OSError as error:
+        text = f"cannot write to {rundir}: {error.strerror}"
+        return broken("run.dir", text, "Choose another run.dir, on storage that all nodes share.")
+    if sized is None:
+        return ok("storage", f"{gib(free)} free at {nearest}; the checkpoints' size is not known")
+    return judge_room(sized, free, len(list_checkpoints(rundir)))
+
+
+def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
+    """Checkpoints that are `present` have their room already."""
+    # In fp32: the weights and AdamW's moments, and with DiLoCo the outer weights and momentum.
+    size = 4 * (3 + 2 * recipe.is_diloco) * parameter_count(recipe.model)
+    every = recipe.checkpoint.keep_every
+    # An old one goes only when the new one is whole.
+    count = recipe.checkpoint.keep + 1 + (recipe.train.steps // every if every else 0)
+    text = f"{gib(free)} free, for {count} checkpoints of {gib(size)}"
+    if free >= size * max(count - present, 1):
+        return ok("storage", f"{text}. Quotas are not seen")
+    level = warning if every and free >= size * (recipe.checkpoint.keep + 1) else broken
+    fix = "Free some, choose another run.dir, lower checkpoint.keep or raise checkpoint.keep_every."
+    return level("storage", f"only {text}", fix)

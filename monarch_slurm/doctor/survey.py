@@ -1,0 +1,91 @@
+"""Reads the facts about a node that need no measuring. These functions run on that node."""
+
+import contextlib
+import os
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+
+from monarch_slurm.actor import runtime
+from monarch_slurm.node.checkup import directory_problem, kfd_problem
+from monarch_slurm.node.versions import TorchBuild, torch_build, versions_here
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostFacts:
+    name: str
+    versions: dict[str, str | None]
+    build: TorchBuild | None = None
+    granted_gpus: int = 0
+    """By Slurm's count."""
+    kfd_problem: str | None = None
+    directory_problem: str | None = None
+    free_memory: int | None = None
+    locked_memory: int | None = None
+    """The limit on it. None is unlimited."""
+    balances_numa: bool = False
+    kernel_arguments: str | None = None
+    fabric: str | None = None
+
+
+@dataclass(frozen=True)
+class GpuFacts:
+    names: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    """Each GPU's gfx target. There are none on other makers' GPUs."""
+    built_for: tuple[str, ...] = ()
+    masks: str = ""
+
+
+def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
+    from monarch_slurm.checkpoint.vault import _free_bytes
+
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    problems = (directory_problem(RunDir(directory)) for directory in directories)
+    return HostFacts(
+        name=runtime.current().host_name,
+        versions=versions_here(recipe),
+        build=torch_build(),
+        granted_gpus=int(os.environ.get("SLURM_GPUS_ON_NODE") or 0),
+        kfd_problem=kfd_problem(),
+        directory_problem=next(filter(None, problems), None),
+        free_memory=_free_bytes(),
+        locked_memory=None if locked == resource.RLIM_INFINITY else locked,
+        balances_numa=_read(Path("/proc/sys/kernel/numa_balancing")) not in (None, "0"),
+        kernel_arguments=_read(Path("/proc/cmdline")),
+        fabric=find_fabric(Path(recipe.cluster.sysfs)),
+    )
+
+
+def survey_gpus() -> GpuFacts:
+    """For a process that may be lost: starting the runtime can abort or freeze it."""
+    import torch
+
+    masks = " ".join(f"{n}={v}" for n, v in os.environ.items() if n.endswith("_VISIBLE_DEVICES"))
+    if not torch.cuda.is_available():
+        return GpuFacts(masks=masks)
+    torch.cuda.init()
+    devices = [*map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))]
+    targets = [device.gcnArchName.partition(":")[0] for device in devices if torch.version.hip]
+    names = tuple(device.name for device in devices)
+    return GpuFacts(names, tuple(targets), tuple(torch.cuda.get_arch_list()), masks)
+
+
+def find_fabric(sysfs: Path) -> str | None:
+    """The fast network that this node has a live card for, by its preset's name."""
+    if any(sysfs.glob("class/cxi/*")):
+        return "slingshot"
+    layers = {
+        _read(port / "link_layer")
+        for port in sysfs.glob("class/infiniband/*/ports/*")
+        if "ACTIVE" in (_read(port / "state") or "")
+    }
+    return "infiniband" if "InfiniBand" in layers else "roce" if "Ethernet" in layers else None
+
+
+def _read(path: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return path.read_text().strip()
+    return None

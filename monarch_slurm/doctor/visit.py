@@ -1,0 +1,141 @@
+"""Runs the doctor's program on the nodes, by the path that training takes, in a run of its own."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, ok
+from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
+from monarch_slurm.doctor.program import Needs, findings_file
+from monarch_slurm.doctor.storage import nearest_existing
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.launch import launcher
+from monarch_slurm.launch.handle import Run
+from monarch_slurm.launch.preflight import rundir_of
+from monarch_slurm.launch.submit import submit
+from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
+from monarch_slurm.recipe.timelimit import parse_time_limit
+from monarch_slurm.report.history import History
+from monarch_slurm.report.logs import tail
+from monarch_slurm.rundir import RunDir, read_json
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.successor import IS_SUCCESSOR
+
+_JOB_MINUTES = 20
+_MOST_SPARES = 1024
+
+
+def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
+    """In a job of its own, or else in the surrounding one, or on this machine as one node."""
+    home, job = rundir_of(recipe).path, Job.surrounding()
+    nodes = recipe.cluster.all_nodes if submits else job.nodes if job else 1
+    existing = nearest_existing(home.parent)
+    home.parent.mkdir(parents=True, exist_ok=True)
+    rundir = RunDir(tempfile.mkdtemp(prefix=f"{home.name}-doctor-", dir=home.parent))
+    findings: list[Finding] = []
+    try:
+        own = own_recipe(recipe, rundir, needs, nodes)
+        with contextlib.redirect_stdout(sys.stderr):
+            _submit_and_wait(own) if submits else _run(own)
+        findings = _read_findings(rundir)
+    except InputError as error:
+        return [broken("job", f"the checks cannot start: {error}", "Training would not either.")]
+    finally:
+        if is_healthy(findings):
+            _remove(rundir.path, up_to=existing)
+    if is_healthy(findings):
+        return findings
+    return [*findings, ok("logs", f"kept in {rundir.logs}; you may delete the folder above it")]
+
+
+def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Recipe:
+    """With the user's resources, set-up, container and environment, and nothing of their run."""
+    slurm, spares = recipe.slurm, min(nodes - 1, _MOST_SPARES)
+    extra = {name.lstrip("-").replace("_", "-"): value for name, value in slurm.extra.items()}
+    asked = extra.pop("time", None) or slurm.time
+    seconds = min(parse_time_limit(str(asked or 0)) or 60 * _JOB_MINUTES, 60 * _JOB_MINUTES)
+    for name in ("requeue", "dependency", "begin", "time-min", "signal"):
+        extra.pop(name, None)
+    return Recipe(
+        run=RunSection(
+            name=f"{recipe.run.name}-doctor",
+            dir=str(rundir),
+            program="monarch_slurm.doctor.program:main",
+            args=[json.dumps(asdict(needs))],
+            freeze=False,
+        ),
+        cluster=replace(
+            recipe.cluster,
+            nodes=nodes - spares,
+            spare_nodes=spares,
+            min_nodes=None,
+            device="cpu",  # or a lack of GPUs would end the run before it could be explained
+            quick_check=False,
+            telemetry_seconds=None,
+        ),
+        slurm=replace(
+            slurm,
+            time=f"{seconds // 60}:{seconds % 60:02}",
+            extra=extra | {"no-requeue": True, "no-kill": True},
+        ),
+        recovery=RecoverySection(
+            max_restarts=0, max_requeues=0, heartbeat_timeout=recipe.recovery.heartbeat_timeout
+        ),
+        env=recipe.env,
+    )
+
+
+def _run(recipe: Recipe) -> None:
+    os.environ.pop(IS_SUCCESSOR, None)  # that is about the run which the job's script trains
+    if launcher.run(recipe, []) in ("stopped", "cancelled"):
+        raise KeyboardInterrupt
+
+
+def _submit_and_wait(recipe: Recipe) -> None:
+    queued = submit(recipe)
+    print(
+        f"Waiting for job {queued.job_id}, which checks the nodes. Ctrl-C cancels it.", flush=True
+    )
+    try:
+        queued.wait()
+    except KeyboardInterrupt:
+        queued.cancel()
+        raise
+
+
+def _read_findings(rundir: RunDir) -> list[Finding]:
+    status, findings = Run(rundir.path).status(), []
+    with contextlib.suppress(FileNotFoundError):
+        os.listdir(rundir.path)  # renews NFS's view
+        findings = from_json(read_json(findings_file(rundir)))
+    if status.state != "completed":
+        findings.append(_unfinished(rundir, status.error or f"The job was {status.state}."))
+    return findings
+
+
+def _unfinished(rundir: RunDir, error: str) -> Finding:
+    history = History.read(rundir)
+    failure, job_id = history.last_failure, history.job_id
+    nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
+    fix = "Training would end in the same way. Mend that, and check again."
+    if history.batch and job_id and not rundir.job_log(job_id).exists():
+        with contextlib.suppress(SlurmError, KeyError):
+            nodes.append(commands.describe(job_id)["BatchHost"])
+            error, fix = f"its first node wrote no log. {error}", SHARE_DIRECTORY
+    elif job_id and not history.controller and "The end of" not in error:
+        error += tail(rundir.job_log(job_id), 6) + tail(rundir.agent_log(0), 6)
+    return broken("job", f"the checks did not finish: {error}", fix, *dict.fromkeys(nodes))
+
+
+def _remove(folder: Path, *, up_to: Path) -> None:
+    """With the parents that were made for it, if nobody else has used them."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        while (folder := folder.parent) != up_to:
+            folder.rmdir()

@@ -1,0 +1,139 @@
+"""The doctor's processes on a job's nodes. Every wait has a deadline, and no failure is fatal."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from monarch_slurm.actor import ActorError, Future, HostMesh, ProcMesh
+from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.future import in_background
+from monarch_slurm.actor.shape import Extent
+from monarch_slurm.doctor import exercises
+from monarch_slurm.doctor.outliers import Group
+from monarch_slurm.report.logs import printable
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.spmd import init_process_group
+
+K = TypeVar("K")
+R = TypeVar("R")
+
+START_SECONDS = 180
+"""Importing torch from a cold file system can take minutes."""
+_WORK_SECONDS = 60
+_SECONDS_A_NODE = 0.5
+
+
+@dataclass(frozen=True)
+class Trouble:
+    reason: str
+
+
+def collect(futures: Mapping[K, Future[R]], seconds: float) -> dict[K, R | Trouble]:
+    deadline = time.monotonic() + seconds
+    answers: dict[K, R | Trouble] = {}
+    for key, future in futures.items():
+        try:
+            answers[key] = future.get(max(deadline - time.monotonic(), 0))
+        except TimeoutError:
+            answers[key] = Trouble(f"no answer came in {seconds:g} s")
+        except Exception as error:
+            cause = error.exception if isinstance(error, ActorError) else error
+            answers[key] = Trouble(printable(" ".join(str(cause).split()))[:500] or repr(cause))
+    return answers
+
+
+def host_mesh(host: int) -> HostMesh:
+    return HostMesh(Extent([], []), [host])
+
+
+class Ward:
+    """One worker for each device. Those of a failed exercise are replaced before the next."""
+
+    def __init__(self, hosts: Mapping[str, int], kind: str, per_node: int, rundir: RunDir) -> None:
+        self.kind = kind
+        self.per_node = per_node
+        self.troubles: dict[Group, str] = {}
+        """Why a group's latest failed all-reduce failed."""
+        self.transports: dict[str, set[str]] = {}
+        self._hosts = hosts
+        self._rundir = rundir
+        self._procs: dict[str, ProcMesh] = {}
+
+    def start(self, nodes: Sequence[str]) -> dict[str, Trouble]:
+        """Where there are no workers. Returns the nodes on which that failed."""
+        starting = {}
+        for node in set(nodes) - self._procs.keys():
+            self._procs[node] = host_mesh(self._hosts[node]).spawn_procs(
+                {"gpus": self.per_node}, name=node
+            )
+            starting[node] = self._call(node, exercises.prepare, self.kind, self._rundir.logs)
+        answers = collect(starting, START_SECONDS)
+        failed = {node: answer for node, answer in answers.items() if isinstance(answer, Trouble)}
+        self.dismiss(list(failed))
+        return failed
+
+    def dismiss(self, nodes: Sequence[str]) -> None:
+        for node in nodes:
+            with contextlib.suppress(KeyError):
+                self._procs.pop(node).kill()
+
+    def multiply(
+        self, devices: Sequence[tuple[str, int]]
+    ) -> dict[tuple[str, int], exercises.Multiplied]:
+        """A device is a node and a number."""
+        failed = self.start([node for node, _ in devices])
+        asked = {
+            (node, index): run_in([self._procs[node]._member(index)], exercises.multiply, self.kind)
+            for node, index in devices
+            if node not in failed
+        }
+        answers = collect(asked, _WORK_SECONDS)
+        results = {}
+        for device in devices:
+            answer = failed.get(device[0]) or answers[device]
+            if isinstance(answer, Trouble):
+                self.dismiss([device[0]])
+                answer = [exercises.Multiplied(f"its worker failed: {answer.reason}")]
+            results[device] = answer[0]
+        return results
+
+    def all_reduce(self, groups: Sequence[Group]) -> list[float]:
+        """Each group's bus bandwidth in bytes a second, or 0 if it failed."""
+        failed = self.start([node for group in groups for node in group])
+        seconds = _WORK_SECONDS + _SECONDS_A_NODE * max(map(len, groups))
+        ready = [group for group in groups if not failed.keys() & set(group)]
+        answers = collect({group: self._reduce(group, seconds) for group in ready}, seconds)
+        unstarted = Trouble("its workers did not start")
+        return [self._bandwidth(group, answers.get(group, unstarted)) for group in groups]
+
+    def _call(self, node: str, function: Callable[..., R], *arguments: Any) -> Future[list[R]]:
+        return run_in(self._procs[node]._members, function, *arguments)
+
+    def _reduce(self, group: Group, seconds: float) -> Future[list[exercises.Reduced]]:
+        members = [proc for node in group for proc in self._procs[node]._members]
+        mesh = ProcMesh(Extent(["ranks"], [len(members)]), members)
+        backend = "gloo" if self.kind == "cpu" else "nccl"
+
+        def work() -> list[exercises.Reduced]:
+            init_process_group(mesh, backend, timedelta(seconds=2 * seconds)).get()
+            return run_in(members, exercises.all_reduce, self.kind).get()
+
+        return in_background(work)
+
+    def _bandwidth(self, group: Group, answer: list[exercises.Reduced] | Trouble) -> float:
+        if not isinstance(answer, Trouble) and not all(rank.is_right for rank in answer):
+            answer = Trouble("the sum was wrong")
+        if isinstance(answer, Trouble):
+            self.troubles[group] = answer.reason
+            self.dismiss(group)
+            return 0.0
+        for rank, reduced in enumerate(answer):
+            self.transports.setdefault(group[rank // self.per_node], set()).update(
+                reduced.transports
+            )
+        seconds = min(map(max, zip(*(rank.seconds for rank in answer), strict=True)))
+        # As rccl-tests counts it, so that groups of any size compare with a link's rate.
+        return exercises.MESSAGE_BYTES[self.kind] * 2 * (1 - 1 / len(answer)) / seconds
