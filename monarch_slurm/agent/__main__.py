@@ -13,10 +13,18 @@ from monarch_slurm.actor.importing import lasting_objects
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.agent.head import start_controller
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.between import ADDRESS
+from monarch_slurm.slurm.entry import LACKS_PACKAGES, missing_packages
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 
 
 def serve(rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals) -> None:
+    if ADDRESS in os.environ and (missing := missing_packages()):
+        print(
+            f"{sys.executable} in the image lacks {', '.join(missing)}. Install monarch-slurm's "
+            "dependencies there, or name a virtual environment that has them in slurm.python."
+        )
+        os._exit(LACKS_PACKAGES)
     controller = start_controller(rundir, job_epoch) if node == 0 else None
     threading.Thread(target=_pass_on, args=(signals, rundir, job_epoch), daemon=True).start()
     inherited = dict(os.environ)
@@ -24,8 +32,11 @@ def serve(rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals) -> N
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Imported here, because torch takes seconds that the controller can use for the same.
     with lasting_objects():
+        from monarch_slurm.agent.caches import cache_variables
         from monarch_slurm.agent.duty import Agent
+        from monarch_slurm.stored import StoredRecipe
 
+    inherited |= cache_variables(StoredRecipe.read(rundir).recipe, inherited)
     Agent(rundir, job_epoch, node, controller, inherited).serve()
 
 

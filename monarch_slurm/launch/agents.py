@@ -8,18 +8,40 @@ import sys
 from functools import partial
 
 from monarch_slurm.actor.lifeline import die_with_parent
+from monarch_slurm.agent.keeper import agent_arguments, bound_paths
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm import container
+from monarch_slurm.slurm.between import new_address
 from monarch_slurm.slurm.step import after_setup, srun_options
+from monarch_slurm.stored import StoredRecipe
 
-_AGENT = ["-u", "-m", "monarch_slurm.agent"]
+
+def steps(
+    rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe
+) -> tuple[list[str], list[str]]:
+    """The agents' srun, and another if the keepers need one: Pyxis leaves no process outside."""
+    slurm, agent = recipe.slurm, agent_arguments(rundir, job_epoch)
+    srun = ["srun", *srun_options(slurm, rundir, nodes)]
+    keeper = [sys.executable, "-u", "-m", "monarch_slurm.agent.keeper", str(rundir), str(job_epoch)]
+    if container.uses_pyxis(slurm):
+        address = new_address()
+        options = container.pyxis_options(slurm, bound_paths(StoredRecipe.read(rundir), os.environ))
+        inside = [*options, *container.entering(slurm, address, agent)]
+        return [*srun, "--overlap", *inside], [*srun, "--overlap", *keeper, address]
+    if slurm.container or slurm.node_setup:
+        return [*srun, *keeper], []
+    return [*srun, slurm.python or sys.executable, *agent], []
 
 
 class Agents:
     """They are in sessions of their own, out of reach of Ctrl-C, and die with this process."""
 
-    def __init__(self, processes: list[subprocess.Popen[bytes]]) -> None:
+    def __init__(
+        self, processes: list[subprocess.Popen[bytes]], *, has_second_step: bool = False
+    ) -> None:
         self._processes = processes
+        self._has_second_step = has_second_step
 
     @classmethod
     def local(cls, rundir: RunDir, job_epoch: int, nodes: int) -> "Agents":
@@ -27,9 +49,7 @@ class Agents:
         for index in range(nodes):
             command = [
                 sys.executable,
-                *_AGENT,
-                str(rundir),
-                str(job_epoch),
+                *agent_arguments(rundir, job_epoch),
                 str(index),
                 str(os.getpid()),
             ]
@@ -49,16 +69,14 @@ class Agents:
     def on_slurm(
         cls, rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe, *, set_up: bool
     ) -> "Agents":
-        slurm = recipe.slurm
-        agent = [slurm.python or sys.executable, *_AGENT, str(rundir), str(job_epoch)]
-        srun = ["srun", *srun_options(slurm, rundir, nodes), *agent]
+        srun, beside = steps(rundir, job_epoch, nodes, recipe)
         process = subprocess.Popen(
-            after_setup(slurm.setup if set_up else [], srun),
+            after_setup(recipe.slurm.setup if set_up else [], srun, beside=beside),
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
         )
-        return cls([process])
+        return cls([process], has_second_step=bool(beside))
 
     @property
     def returncodes(self) -> list[int | None]:
@@ -68,7 +86,11 @@ class Agents:
         """srun answers SIGTERM by killing its tasks, but waits for ever on a node that is lost."""
         for number, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
             for process in self._processes:
-                process.send_signal(number)
+                with contextlib.suppress(ProcessLookupError):
+                    if self._has_second_step:
+                        os.killpg(process.pid, number)
+                    else:
+                        process.send_signal(number)
             for process in self._processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(patience)

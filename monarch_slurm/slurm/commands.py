@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.recipe.timelimit import parse_time_limit
+from monarch_slurm.slurm import between
 from monarch_slurm.slurm.signals import slurm_signals_blocked
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ class JobInfo:
 
 @slurm_signals_blocked()  # or the end of the job would kill the command that asks about it
 def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    if (address := os.environ.get(between.ADDRESS)) and arguments[0] in between.COMMANDS:
+        return between.ask(address, arguments, stdin, env, _TIMEOUT_SECONDS + 10)
     try:
         result = subprocess.run(
             arguments,

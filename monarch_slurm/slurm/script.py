@@ -1,4 +1,4 @@
-"""The text of batch scripts. Only `slurm.setup` becomes shell; every other value stays text."""
+"""The text of batch scripts. Only set-up lines become shell; every other value stays text."""
 
 import re
 import shlex
@@ -77,12 +77,12 @@ def _directive(name: str, value: str | bool) -> str:
     return f"#SBATCH --{name}={value}"
 
 
-def setup_lines(setup: Sequence[str]) -> list[str]:
+def setup_lines(setup: Sequence[str], key: str = "slurm.setup") -> list[str]:
     """The user's lines, with a check after each whole command: `set -e` lets `a && b` fail."""
     if not setup:
         return []
     lines = [
-        f'setup_failed() {{ echo "slurm.setup: status $1 from: $2" >&2; exit {SETUP_FAILED}; }}',
+        f'setup_failed() {{ echo "{key}: status $1 from: $2" >&2; exit {SETUP_FAILED}; }}',
         "trap 'setup_failed $? \"$BASH_COMMAND\"' ERR",
     ]
     unfinished: list[str] = []
@@ -96,7 +96,7 @@ def setup_lines(setup: Sequence[str]) -> list[str]:
             lines += [command, f"(exit $?) || setup_failed $? {label}"]
             unfinished = []
     if unfinished:
-        raise InputError(f"slurm.setup is not valid shell from {unfinished[0]!r} on: {problem}")
+        raise InputError(f"{key} is not valid shell from {unfinished[0]!r} on: {problem}")
     return [*lines, "trap - ERR", ""]
 
 

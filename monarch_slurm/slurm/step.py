@@ -52,6 +52,9 @@ def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
     return [*ours, *inside_a_step, *slurm.srun_args]
 
 
-def after_setup(setup: Sequence[str], command: Sequence[str]) -> list[str]:
-    """`command`, run in a shell that has run the set-up lines."""
-    return ["bash", "-c", "\n".join([*setup_lines(setup), f"exec {shlex.join(command)}"])]
+def after_setup(
+    setup: Sequence[str], command: Sequence[str], *, beside: Sequence[str] = ()
+) -> list[str]:
+    """`command`, in a shell that has run the set-up lines. `beside` runs in its background."""
+    lines = [*setup_lines(setup), *([f"{shlex.join(beside)} &"] if beside else [])]
+    return ["bash", "-c", "\n".join([*lines, f"exec {shlex.join(command)}"])]

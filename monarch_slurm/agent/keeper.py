@@ -1,0 +1,165 @@
+"""What srun starts on a node in place of the agent, with `slurm.node_setup` or a container.
+
+`python -m monarch_slurm.agent.keeper DIR JOB_EPOCH [ADDRESS]`. It sets the node up, and then
+becomes the agent, or stays outside the agent's container as its go-between. With ADDRESS, another
+step has Pyxis start that container.
+"""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from monarch_slurm import events
+from monarch_slurm.actor.lifeline import describe_exit, die_with_parent
+from monarch_slurm.agent.caches import chosen_folder
+from monarch_slurm.controller.rescue import rescue
+from monarch_slurm.errors import InputError
+from monarch_slurm.report.history import History
+from monarch_slurm.report.logs import tail
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm import commands, container
+from monarch_slurm.slurm.between import GoBetween, new_address
+from monarch_slurm.slurm.entry import LACKS_PACKAGES
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.mounting import with_own_mount
+from monarch_slurm.slurm.script import setup_lines
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals, slurm_signals_blocked
+from monarch_slurm.slurm.successor import IS_SUCCESSOR
+from monarch_slurm.stored import StoredRecipe
+
+# The agent needs these even under --cleanenv.
+_OF_THE_JOB = re.compile(
+    r"(MONARCH_)?SLURMD?_.*|(SQUEUE|SRUN|PMIX?)_.*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+_OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
+
+
+def agent_arguments(rundir: RunDir, job_epoch: int) -> list[str]:
+    """For the interpreter."""
+    return ["-u", "-m", "monarch_slurm.agent", str(rundir), str(job_epoch)]
+
+
+def bound_paths(stored: StoredRecipe, environment: Mapping[str, str]) -> list[str]:
+    weights = [stored.weights, *container.link_targets(stored.weights)]
+    caches = chosen_folder(stored.recipe, environment)
+    return container.needed_paths(stored.recipe, *weights, caches)
+
+
+def run_node_setup(lines: Sequence[str]) -> dict[str, str]:
+    """The environment that they leave. Raises InputError if one fails."""
+    if not lines:
+        return dict(os.environ)
+    with tempfile.TemporaryFile() as kept:
+        # A file and not a pipe, which a process left in the background would hold open.
+        last = f"command -p env -0 >&{kept.fileno()}"
+        script = "\n".join([*setup_lines(lines, "slurm.node_setup"), last])
+        status = subprocess.call(["bash", "-c", script], pass_fds=[kept.fileno()])
+        kept.seek(0)
+        pairs = [os.fsdecode(pair).partition("=") for pair in kept.read().split(b"\0")[:-1]]
+    if status or not pairs:
+        raise InputError("slurm.node_setup failed, or left the shell before its last line.")
+    ours = {name: os.environ[name] for name in _OF_THE_SHELL if name in os.environ}
+    return {name: value for name, _, value in pairs if name not in _OF_THE_SHELL} | ours
+
+
+class Keeper:
+    def __init__(self, rundir: RunDir, job_epoch: int, signals: NotedSignals) -> None:
+        self._rundir = rundir
+        self._job_epoch = job_epoch
+        self._signals = signals
+        self._stored = StoredRecipe.read(rundir)
+        self._slurm = self._stored.recipe.slurm
+        self._agent = agent_arguments(rundir, job_epoch)
+
+    def keep(self, pyxis_address: str | None) -> int:
+        """Returns the exit status."""
+        try:
+            environment = run_node_setup(self._slurm.node_setup)
+            self._pass_on_signal()
+            if pyxis_address:
+                return self._serve_pyxis(_go_between(pyxis_address, environment))
+            if self._slurm.container:
+                return self._run_container(environment)
+            python = self._slurm.python or sys.executable
+            try:
+                os.execvpe(python, [python, *self._agent], environment)
+            except OSError as error:
+                raise InputError(f"slurm.python: cannot run {python}: {error.strerror}.") from None
+        except InputError as error:
+            if not self._pass_on_signal():  # or else that is what ended it
+                self._end_job(str(error))
+            return 1
+
+    def _pass_on_signal(self) -> bool:
+        if is_signalled := self._signals.take() is not None:
+            self._rundir.request("vacate", self._job_epoch)
+        return is_signalled
+
+    def _serve_pyxis(self, between: GoBetween) -> int:
+        while not between.has_agent.wait(5):
+            if History.read(self._rundir).job_epoch != self._job_epoch:
+                return 1
+        between.has_lost_agent.wait()
+        return 0
+
+    def _run_container(self, environment: dict[str, str]) -> int:
+        paths = bound_paths(self._stored, environment)
+        runtime = container.apptainer_command(self._slurm, paths, environment)
+        address = new_address()
+        between = _go_between(address, environment)
+
+        def run(command: list[str]) -> int:
+            with slurm_signals_blocked():
+                process = subprocess.Popen(
+                    [*command, *container.entering(self._slurm, address, self._agent)],
+                    env=environment,
+                    preexec_fn=partial(die_with_parent, os.getpid()),
+                )
+            return process.wait()
+
+        with tempfile.TemporaryDirectory(prefix="monarch-slurm-image-", dir="/tmp") as folder:
+            mounting = with_own_mount(runtime, folder, environment)
+            status = run(mounting or runtime)
+        if self._pass_on_signal():
+            return status
+        if mounting and not between.has_agent.is_set():
+            print("Leaving the image to the runtime. A signal may now end it before the save.")
+            status = run(runtime)
+        job = Job.surrounding()
+        # In a later job the image has worked before, so the fault is this node's.
+        is_first_job = job and not job.restart_count and IS_SUCCESSOR not in os.environ
+        if is_first_job and (status == LACKS_PACKAGES or not between.has_agent.is_set()):
+            raise InputError(
+                f"slurm.container did not start: {runtime[0]} {describe_exit(status)}. Check the "
+                "image, slurm.container_args, and that slurm.python names its Python."
+            )
+        return status
+
+    def _end_job(self, problem: str) -> None:
+        """A requeue would only meet the same."""
+        node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        log = self._rundir.agent_log(int(os.environ.get("SLURM_PROCID", 0)))
+        cause = events.Aborted(error=f"On {node}, {problem}{tail(log)}")
+        for _ in range(5):  # the controller may claim the journal at the same moment
+            rescue(self._rundir, self._job_epoch, self._stored.recipe, Job.surrounding(), cause)
+            if History.read(self._rundir).job_epoch != self._job_epoch:
+                return
+
+
+def _go_between(address: str, environment: Mapping[str, str]) -> GoBetween:
+    job = {name: value for name, value in os.environ.items() if _OF_THE_JOB.fullmatch(name)}
+    pairs = {name: (os.getenv(name), environment.get(name)) for name in {*os.environ, *environment}}
+    exported = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    return GoBetween(address, commands.call, {"job": job, "exported": exported})
+
+
+if __name__ == "__main__":
+    noted = NotedSignals(SLURM_SIGNALS)
+    die_with_parent(os.getppid())
+    directory, epoch, *given = sys.argv[1:]
+    sys.exit(Keeper(RunDir(directory), int(epoch), noted).keep(given[0] if given else None))

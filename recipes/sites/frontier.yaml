@@ -1,0 +1,27 @@
+# Frontier: whole nodes of four MI250X, which show as eight GPUs. From docs.olcf.ornl.gov.
+# Inherit it last, so that it wins over a recipe for other hardware:
+#   base: [llama3_8b.yaml, sites/frontier.yaml]
+# Put your account (such as ABC123) in your site file; docs/sites.md shows how.
+cluster:
+  device: gpu
+  gpu: mi250x
+  presets: [mi250x, frontier]
+  # For GPUs 0 to 7. The system keeps the first core of each group of eight.
+  cpu_masks: [49-55, 57-63, 17-23, 25-31, 1-7, 9-15, 33-39, 41-47]
+  cache_dir: /mnt/bb/$USER  # the node's NVMe, which the constraint below asks for
+
+slurm:
+  partition: batch
+  time: 02:00:00  # the most below 92 nodes
+  gpus_per_node: 8
+  setup:
+    - module load PrgEnv-gnu
+    - module load rocm/7.1.1  # match your torch's ROCm
+    - module load craype-accel-amd-gfx90a
+    - module load rccl-net-plugin  # without it RCCL uses TCP
+  srun_args: [--network=disable_rdzv_get]
+  extra:
+    constraint: nvme
+    network: disable_rdzv_get
+    cpus-per-task: 56
+    mem: null  # a job has whole nodes anyway

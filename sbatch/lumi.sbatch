@@ -1,0 +1,21 @@
+#!/bin/bash
+# Usage: sbatch --account=project_... sbatch/lumi.sbatch RECIPE [key=value ...]
+# Whole LUMI-G nodes. RECIPE inherits from recipes/sites/lumi.yaml, which loads the modules.
+#SBATCH --job-name=train
+#SBATCH --partition=standard-g
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=56
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=480G
+#SBATCH --time=12:00:00
+#SBATCH --requeue
+#SBATCH --no-kill
+#SBATCH --open-mode=append
+set -e
+
+# Activate the environment that holds monarch-slurm. With slurm.container it needs no torch.
+# source .venv/bin/activate
+
+exec monarch-slurm run "$@" cluster.device=gpu
