@@ -101,7 +101,8 @@ def needed_paths(recipe: Recipe, *more: str | None) -> list[str]:
 
 def _inputs(recipe: Recipe) -> Iterator[str | None]:
     run, data = recipe.run, recipe.data
-    for pattern in [*data.files, *data.mixture]:
+    later = [source for phase in recipe.phases.values() for source in phase.mixture]
+    for pattern in [*data.files, *data.mixture, *later]:
         fixed = re.split(r"[*?\[]", pattern)[0]
         yield fixed if fixed == pattern and os.path.isdir(fixed) else os.path.dirname(fixed)
         yield os.path.dirname(os.path.realpath(pattern)) if os.path.isfile(pattern) else None
