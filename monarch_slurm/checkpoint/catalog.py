@@ -4,14 +4,19 @@ import contextlib
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from monarch_slurm.rundir import RunDir, is_listed, read_json, sync_directory, write_json
+from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
+from monarch_slurm.errors import CheckpointError, InputError
+from monarch_slurm.rundir import Progress, RunDir, is_listed, read_json, sync_directory, write_json
 
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 _PARTIAL = ".partial"
 _DAMAGED = ".damaged"
+_ABANDONED = ".abandoned"
+_REWIND = re.compile(r"rewind-to-([0-9]+)-gen-([0-9]+)\.json")
 _MARK = "milestone.json"
 
 
@@ -60,11 +65,82 @@ class Checkpoint:
         self.path.rename(self.path.with_suffix(_DAMAGED))
 
 
+@dataclass(frozen=True)
+class Rewind:
+    """While its file exists, what generations up to this one saved after `step` is not listed."""
+
+    rundir: RunDir
+    step: int
+    generation: int
+
+    @classmethod
+    def unfinished(cls, rundir: RunDir, names: list[str] | None = None) -> "list[Rewind]":
+        matches = map(_REWIND.fullmatch, _names(rundir) if names is None else names)
+        return [cls(rundir, int(match[1]), int(match[2])) for match in matches if match]
+
+    def begin(self) -> None:
+        write_json(self._path, {})
+        sync_directory(self._path.parent)
+
+    def abandons(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.step > self.step and checkpoint.generation <= self.generation
+
+    def set_aside(self) -> None:
+        for checkpoint in filter(self.abandons, _among(self.rundir, _names(self.rundir))):
+            checkpoint.path.rename(checkpoint.path.with_suffix(_ABANDONED))
+        sync_directory(self._path.parent)
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    @property
+    def _path(self) -> Path:
+        return self.rundir.checkpoints / f"rewind-to-{self.step}-gen-{self.generation}.json"
+
+
 def list_checkpoints(rundir: RunDir) -> list[Checkpoint]:
     """Oldest first."""
-    names = os.listdir(rundir.checkpoints) if rundir.checkpoints.is_dir() else []
+    rewinds = Rewind.unfinished(rundir, names := _names(rundir))
+    return [found for found in _among(rundir, names) if not any(r.abandons(found) for r in rewinds)]
+
+
+def _names(rundir: RunDir) -> list[str]:
+    return os.listdir(rundir.checkpoints) if rundir.checkpoints.is_dir() else []
+
+
+def _among(rundir: RunDir, names: list[str]) -> list[Checkpoint]:
     matches = filter(None, map(_NAME.fullmatch, names))
     return sorted(Checkpoint(int(m[1]), int(m[2]), rundir.checkpoints / m[0]) for m in matches)
+
+
+def checkpoint_of(rundir: RunDir, step: int | None) -> Checkpoint:
+    """The one that a person has asked for; with None, the newest."""
+    by_step = {checkpoint.step: checkpoint for checkpoint in list_checkpoints(rundir)}
+    if not by_step:
+        raise InputError(f"{rundir} has no checkpoint yet. `monarch-slurm stop` saves one.")
+    if step is not None and step not in by_step:
+        raise InputError(f"Step {step} has no checkpoint. Choose: {', '.join(map(str, by_step))}.")
+    return by_step[max(by_step) if step is None else step]
+
+
+def verify(path: Path) -> None:
+    """In this process, with no workers to share the reading. Raises CheckpointError."""
+    with ThreadPoolExecutor(8) as pool:
+        for damage in pool.map(lambda file: find_damage(path, [file]), Manifest.read(path).files):
+            if damage:
+                raise CheckpointError(damage)
+
+
+def show_progress_at(rundir: RunDir, position: Position) -> None:
+    """For a run that is not training. The time stays, as that is its last sign of life."""
+    progress = Progress(
+        time=rundir.read_progress().time,
+        step=position.step,
+        loss=position.loss,
+        validation_loss=position.validation_loss,
+        training_seconds=position.training_seconds,
+    )
+    rundir.write_progress(progress)
 
 
 def prune(rundir: RunDir, keep: int, keep_every: int | None = None) -> None:
@@ -77,10 +153,13 @@ def prune(rundir: RunDir, keep: int, keep_every: int | None = None) -> None:
         elif not checkpoint.is_milestone:
             ordinary.append(checkpoint)
     for checkpoint in ordinary[:-keep]:
-        if checkpoint.is_milestone:  # since the listing: deleting takes a while
-            continue
-        checkpoint.path.rename(checkpoint.partial)  # never listed while half deleted
-        shutil.rmtree(checkpoint.partial, ignore_errors=True)
+        if not checkpoint.is_milestone:  # by now: deleting the last one took a while
+            remove(checkpoint)
+
+
+def remove(checkpoint: Checkpoint) -> None:
+    checkpoint.path.rename(checkpoint.partial)  # never listed while half deleted
+    shutil.rmtree(checkpoint.partial, ignore_errors=True)
 
 
 def remove_unfinished(rundir: RunDir, up_to_generation: int) -> None:

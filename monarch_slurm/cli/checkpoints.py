@@ -3,17 +3,26 @@
 from argparse import Namespace
 from pathlib import Path
 
-from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.checkpoint.catalog import checkpoint_of, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
 from monarch_slurm.cli.parsing import Commands
-from monarch_slurm.errors import CheckpointError, InputError
+from monarch_slurm.errors import CheckpointError
 from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
-    actions = commands.group("checkpoint", "List, verify or export a run's checkpoints.")
+    actions = commands.group("checkpoint", "List, save, keep, go back to or export checkpoints.")
     actions.on_run("list", checkpoint_list)
     actions.on_run("verify", checkpoint_verify)
+    actions.on_run("save", checkpoint_save).add_argument(
+        "--keep", action="store_true", help="make it a milestone, which is never pruned"
+    )
+    keep = actions.on_run("keep", checkpoint_keep)
+    keep.add_argument("step", type=int, metavar="STEP", help="of the checkpoint")
+    keep.add_argument("--undo", action="store_true", help="let it be pruned again")
+    actions.on_run("rewind", checkpoint_rewind).add_argument(
+        "step", type=int, metavar="STEP", help="of the checkpoint to go on from"
+    )
     export = actions.on_run("export", checkpoint_export)
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--step", type=int, help="of the checkpoint; by default the newest")
@@ -29,7 +38,39 @@ def checkpoint_list(arguments: Namespace) -> None:
             size = f"{sum(file.bytes for file in Manifest.read(checkpoint.path).files) / 2**20:.1f}"
         except CheckpointError:
             size = "damaged"
-        print(f"{checkpoint.step:>10}  {size:>10}  {checkpoint.path}")
+        mark = "  (milestone)" if checkpoint.is_milestone else ""
+        print(f"{checkpoint.step:>10}  {size:>10}  {checkpoint.path}{mark}")
+
+
+def checkpoint_save(arguments: Namespace) -> None:
+    """Have a run save at its next step and train on, and wait for the checkpoint."""
+    from monarch_slurm.launch.saving import save_now
+
+    saved = save_now(RunDir.existing(arguments.dir), keep=arguments.keep)
+    print(f"Saved step {saved.step}{' as a milestone' * arguments.keep}: {saved.path}")
+
+
+def checkpoint_keep(arguments: Namespace) -> None:
+    """Make a checkpoint a milestone, which is never pruned."""
+    checkpoint = checkpoint_of(RunDir.existing(arguments.dir), arguments.step)
+    checkpoint.mark(kept=not arguments.undo)
+    fate = "may be pruned after the next save" if arguments.undo else "is a milestone"
+    print(f"Step {checkpoint.step} {fate}: {checkpoint.path}")
+
+
+def checkpoint_rewind(arguments: Namespace) -> None:
+    """Go back to an earlier checkpoint. The later ones are set aside, and never resumed."""
+    import shlex
+
+    from monarch_slurm.launch.rewinding import rewind
+
+    rundir = RunDir.existing(arguments.dir)
+    abandoned = rewind(rundir, arguments.step)
+    print(f"The run is back at step {arguments.step}.")
+    if abandoned:
+        steps = ", ".join(str(checkpoint.step) for checkpoint in abandoned)
+        print(f"Set aside: step {steps}. You may delete {rundir.checkpoints}/*.abandoned.")
+    print(f"Go on with: monarch-slurm resume {shlex.quote(str(rundir))}")
 
 
 def checkpoint_verify(arguments: Namespace) -> int:
@@ -58,13 +99,8 @@ def checkpoint_verify(arguments: Namespace) -> int:
 def checkpoint_export(arguments: Namespace) -> None:
     """Write a checkpoint's weights and tokenizer as a folder that transformers loads."""
     rundir = RunDir.existing(arguments.dir)
-    paths = {checkpoint.step: checkpoint.path for checkpoint in list_checkpoints(rundir)}
-    if not paths:
-        raise InputError(f"{rundir} has no checkpoint yet. `monarch-slurm stop` saves one.")
-    step = max(paths) if arguments.step is None else arguments.step
-    if step not in paths:
-        raise InputError(f"Step {step} has no checkpoint. Choose: {', '.join(map(str, paths))}.")
+    checkpoint = checkpoint_of(rundir, arguments.step)
     from monarch_slurm.train.export import export
 
-    export(rundir, paths[step], Path(arguments.out).absolute(), arguments.dtype)
-    print(f"Wrote step {step} to {arguments.out}.")
+    export(rundir, checkpoint.path, Path(arguments.out).absolute(), arguments.dtype)
+    print(f"Wrote step {checkpoint.step} to {arguments.out}.")

@@ -1,21 +1,21 @@
 """Runs a file, a module or a function in this process, as `python` would."""
 
 import builtins
-import importlib
-import importlib.machinery
 import inspect
+import os
 import runpy
 import sys
 import types
 from collections.abc import Sequence
-from pathlib import Path
 
 from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.frozen import adopt_code_of
 
 __tracebackhide__ = True
 
 
 def run_entry(entry: Entry, args: Sequence[str], *function_arguments: object) -> None:
+    adopt_code_of(os.environ.get("MONARCH_SLURM_RUN_DIR"))
     sys.argv = [entry.source, *args]
     if entry.function:
         module = entry.import_source()
@@ -30,7 +30,7 @@ def run_entry(entry: Entry, args: Sequence[str], *function_arguments: object) ->
     vars(main)["__builtins__"] = builtins
     if entry.is_file:
         main.__file__ = entry.source
-        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", entry.source)
-        exec(compile(Path(entry.source).read_bytes(), entry.source, "exec"), vars(main))
+        main.__loader__ = loader = entry.loader("__main__")
+        exec(loader.get_code("__main__"), vars(main))
     else:
         runpy._run_module_as_main(entry.source)  # type: ignore[attr-defined]

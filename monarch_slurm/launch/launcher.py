@@ -1,17 +1,22 @@
 """The one path into training: `run` on a laptop, `run` in an allocation, and a submitted job."""
 
+import contextlib
 import json
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from monarch_slurm import events
 from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
 from monarch_slurm.journal import Journal
+from monarch_slurm.launch import returning
 from monarch_slurm.launch.agents import Agents
+from monarch_slurm.launch.batch_file import record_batch_file
+from monarch_slurm.launch.freezing import note_other_packages
+from monarch_slurm.launch.origin import Origin, current_origin, launching_from
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import liveness
@@ -36,15 +41,50 @@ def exit_status(state: State) -> int:
 
 def run(recipe: Recipe, arguments: Sequence[str]) -> State:
     """Train here, or on the surrounding allocation. `arguments` are those of the `run` command."""
-    rundir, job = rundir_of(recipe), Job.surrounding()
-    if job is None:
-        return run_here(recipe)
+    given = Origin(recipe_file=next(iter(arguments), None), overrides=arguments[1:])
+    with launching_from(current_origin() or given):
+        job = Job.surrounding()
+        return _run_in_job(recipe, job, arguments) if job else run_here(recipe)
+
+
+def run_if_come_back(arguments: Sequence[str]) -> State | None:
+    """In a job that a run is waiting for, `run` need not read its recipe file. Else None."""
+    job = Job.surrounding()
+    rundir = job and returning.run_to_continue(job, arguments)
+    return go_on(rundir, job, arguments) if job and rundir else None
+
+
+def go_on(rundir: RunDir, job: Job, arguments: Sequence[str]) -> State:
+    """With the stored recipe, from a line of the user's batch script."""
+    with _as_line_of_script(rundir, job, arguments):
+        return continue_in_job(rundir, job, History.read(rundir), set_up=True)
+
+
+@contextlib.contextmanager
+def _as_line_of_script(rundir: RunDir, job: Job, arguments: Sequence[str]) -> Iterator[None]:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
     os.environ[SCRIPT_ARGUMENTS] = json.dumps(script_arguments() or list(arguments))
-    history = History.read(rundir)
-    if _has_come_back(job, history) or os.environ.get(IS_SUCCESSOR):
-        return continue_in_job(rundir, job, history, set_up=True)
+    returning.leave_hint(job, arguments, rundir)
+    try:
+        yield
+    finally:
+        history = History.read(rundir)
+        if history.finished or history.job_id != job.id:
+            returning.remove_hint(job, arguments)
+
+
+def _run_in_job(recipe: Recipe, job: Job, arguments: Sequence[str]) -> State:
+    if state := run_if_come_back(arguments):
+        return state
+    rundir = rundir_of(recipe)
+    if returning.has_come_back(job, History.read(rundir)) or os.environ.get(IS_SUCCESSOR):
+        return go_on(rundir, job, arguments)
+    with _as_line_of_script(rundir, job, arguments):
+        return _launch_in_job(recipe, rundir, job)
+
+
+def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
     try:
         batch = job.info().batch and "SLURM_STEP_ID" not in os.environ
     except SlurmError as error:
@@ -55,6 +95,8 @@ def run(recipe: Recipe, arguments: Sequence[str]) -> State:
     srun_options(recipe.slurm, rundir, job.nodes)
     launch = check_launch(recipe, job.nodes, job.id)
     epoch = launch.claim().epoch
+    if batch:
+        record_batch_file(job, rundir, epoch)
     return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
 
 
@@ -63,11 +105,6 @@ def run_here(recipe: Recipe) -> State:
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
     launch = check_launch(recipe, recipe.cluster.all_nodes)
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
-
-
-def _has_come_back(job: Job, history: History) -> bool:
-    is_successor = history.job_id == job.id and history.awaits_first_start
-    return is_successor or job.restart_count > history.restart_counts.get(job.id, job.restart_count)
 
 
 def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool) -> State:
@@ -82,6 +119,7 @@ def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool)
     if history.finished:
         print(f"Nothing to do: the run is {history.state}. {history.error or ''}")
         return history.state
+    note_other_packages(rundir)
     return Launcher(rundir, recipe, job, history.launch_epoch, batch=True, set_up=set_up).run()
 
 

@@ -8,16 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monarch_slurm import events, journal
-from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.checkpoint.catalog import Rewind, list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import DeposedError, Journal
+from monarch_slurm.launch.branching import Branch
+from monarch_slurm.launch.freezing import Freeze, plan_freeze
 from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.launch.origin import Origin, current_origin
+from monarch_slurm.launch.rewinding import finish_rewinds
+from monarch_slurm.launch.vacancy import in_use, vacant_history
 from monarch_slurm.planning.choice import with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import liveness
 from monarch_slurm.report.history import History
-from monarch_slurm.report.status import read_status
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe, pin
 
@@ -31,6 +35,8 @@ class Launch:
     history: History
     scratch: tempfile.TemporaryDirectory[str]
     """Holds the files that belong in the run directory's `inputs`."""
+    freeze: Freeze
+    branch: Branch | None
 
     def claim(self) -> Journal:
         recipe = self.stored.recipe
@@ -41,18 +47,32 @@ class Launch:
         )
         try:
             self.rundir.create()
-            claimed = Journal.claim(self.rundir, self.history.record, launched)
-            install(
-                Path(self.scratch.name), self.rundir, is_fresh=not list_checkpoints(self.rundir)
-            )
-            self.scratch.cleanup()
-            self.stored.write(self.rundir)
+            rewound = [events.Rewound(step=cut.step) for cut in Rewind.unfinished(self.rundir)]
+            claimed = Journal.claim(self.rundir, self.history.record, *rewound, launched)
+            try:
+                self._furnish(claimed.epoch)
+            except (InputError, OSError) as error:
+                claimed.append(events.Finished(state="failed", error=str(error)))
+                raise
         except DeposedError:
-            raise _in_use(self.rundir, "another run that started at the same moment") from None
+            raise in_use(self.rundir, "another run that started at the same moment") from None
         except OSError as error:
             raise _unwritable(self.rundir, error) from None
         journal.reserve_space(self.rundir)
         return claimed
+
+    def _furnish(self, epoch: int) -> None:
+        rundir = self.rundir
+        finish_rewinds(rundir)
+        held = list_checkpoints(rundir)
+        if self.branch and held:  # first, or a crash would leave the old one under the new key
+            self.branch.install(rundir)
+        install(Path(self.scratch.name), rundir, is_fresh=bool(self.branch) or not held)
+        self.scratch.cleanup()
+        self.freeze.write(rundir, epoch)
+        self.stored.write(rundir)
+        if self.branch and not held:  # last, as a run with a checkpoint must have a recipe
+            self.branch.install(rundir)
 
 
 def rundir_of(recipe: Recipe) -> RunDir:
@@ -65,23 +85,32 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     rundir = rundir_of(recipe)
     _check_nodes(recipe, nodes)
     _check_writable(rundir)
-    history = _vacant_history(rundir, own_job_id)
-    checkpoints = list_checkpoints(rundir)
+    history = vacant_history(rundir, own_job_id)
+    branch = Branch.wanted_by(recipe, rundir, history)
+    checkpoints = [] if branch else list_checkpoints(rundir)
     earlier = StoredRecipe.read(rundir) if checkpoints else None
-    if checkpoints and not recipe.run.has_guest and checkpoints[-1].step > recipe.train.steps:
+    saved_step = branch.step if branch else checkpoints[-1].step if checkpoints else 0
+    if not recipe.run.has_guest and saved_step > recipe.train.steps:
+        holder = "run.start_from" if branch else rundir
+        fix = "Raise it." if branch else "Raise it, or start a new run with another run.dir."
         raise InputError(
-            f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
-            f"{checkpoints[-1].step}. Raise it, or start a new run with another run.dir."
+            f"train.steps is {recipe.train.steps}, but {holder} has already reached step "
+            f"{saved_step}. {fix}"
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
-    stored = pin(gather(recipe, rundir, earlier, Path(scratch.name)), earlier)
+    found = gather(recipe, rundir, earlier, Path(scratch.name))
+    stored = pin(found, earlier, [checkpoint.step for checkpoint in checkpoints])
     training_nodes = nodes - recipe.cluster.spare_nodes
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes))
     _check_workers(stored.recipe, training_nodes)
-    if not recipe.run.has_guest:
-        for note in _notes(stored.recipe, checkpoints[-1].step if checkpoints else 0):
-            print(f"note: {note}", file=sys.stderr)
-    return Launch(rundir, stored, history, scratch)
+    notes = [] if recipe.run.has_guest else list(_notes(stored.recipe, saved_step))
+    if branch:
+        branch.check(stored)
+        notes += branch.notes(stored)
+    freeze = plan_freeze(recipe, rundir, current_origin() or Origin())
+    for note in (*notes, *freeze.notes):
+        print(f"note: {note}", file=sys.stderr)
+    return Launch(rundir, stored, history, scratch, freeze, branch)
 
 
 def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
@@ -135,30 +164,6 @@ def _check_writable(rundir: RunDir) -> None:
             probe.write(b"probe")
     except OSError as error:
         raise _unwritable(rundir, error) from None
-
-
-def _vacant_history(rundir: RunDir, own_job_id: str | None) -> History:
-    history = History.read(rundir)
-    taken = [path for path in (rundir.recipe, rundir.progress, rundir.inputs) if path.exists()]
-    if taken and not rundir.journal.is_dir():
-        raise InputError(f"run.dir: {taken[0]} would be overwritten. Choose another run.dir.")
-    if history.finished or history.owner is None:
-        return history
-    if history.batch and history.job_id != own_job_id:
-        status = read_status(rundir)
-        if not status.finished:
-            raise _in_use(rundir, f"job {history.job_id}, which is {status.state}")
-        return History.read(rundir)
-    if liveness.owner_is_alive(rundir, history):
-        raise _in_use(rundir, f"process {history.owner.pid} on {history.owner.host}")
-    return history
-
-
-def _in_use(rundir: RunDir, user: str) -> InputError:
-    return InputError(
-        f"{rundir} is in use by {user}. End that with `monarch-slurm stop`, "
-        "or choose another run.dir."
-    )
 
 
 def _unwritable(rundir: RunDir, error: OSError) -> InputError:

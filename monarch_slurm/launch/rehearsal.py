@@ -94,10 +94,17 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     schedule = recipe.optimizer.schedule_steps or recipe.train.steps
     return replace(
         recipe,
-        run=replace(recipe.run, dir=str(directory), name=f"{recipe.run.name}-rehearsal"),
+        run=replace(
+            recipe.run,
+            dir=str(directory),
+            name=f"{recipe.run.name}-rehearsal",
+            start_from=None,
+            after=[],
+            hook=None,
+        ),
         train=replace(recipe.train, steps=STEPS),
         optimizer=replace(recipe.optimizer, schedule_steps=max(schedule, STEPS)),
-        checkpoint=replace(recipe.checkpoint, every_steps=_SAVE_EVERY, keep=2),
+        checkpoint=replace(recipe.checkpoint, every_steps=_SAVE_EVERY, keep=2, keep_every=None),
         cluster=replace(recipe.cluster, min_nodes=None),  # shrinking would change the rounding
     )
 

@@ -1,7 +1,6 @@
 """The code that `run.task`, `run.script` or `run.program` names."""
 
 import ast
-import importlib.machinery
 import importlib.util
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.frozen import FrozenCode, FrozenLoader
 
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
@@ -32,7 +32,19 @@ class Entry:
 
     def extend_import_path(self) -> None:
         """As `python` does for a file, or for `-m`."""
-        sys.path.insert(0, os.path.dirname(os.path.realpath(self.source)) if self.is_file else "")
+        code = FrozenCode.in_force()
+        copy = code.copy_of(self.source) if code and self.is_file else None
+        real = code.original_of(copy) if code and copy else os.path.realpath(self.source)
+        sys.path.insert(0, os.path.dirname(real) if self.is_file else "")
+
+    @property
+    def text_file(self) -> Path:
+        """Where a file's text is read: in the frozen copy, if this process has adopted one."""
+        code = FrozenCode.in_force()
+        return (code and code.copy_of(self.source)) or Path(self.source)
+
+    def loader(self, name: str) -> FrozenLoader:
+        return FrozenLoader(name, self.source, self.text_file)
 
     def import_source(self) -> ModuleType:
         self.extend_import_path()
@@ -43,7 +55,7 @@ class Entry:
             if getattr(taken, "__file__", None) == self.source:
                 return taken
             name += "_"
-        loader = importlib.machinery.SourceFileLoader(name, self.source)
+        loader = self.loader(name)
         spec = importlib.util.spec_from_file_location(name, self.source, loader=loader)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -68,7 +80,7 @@ def check_entry(key: str, text: str, *, same_python: bool) -> None:
             raise InputError(f"{key}: there is no module {package}. A file's name ends in .py.")
         return
     try:
-        tree = ast.parse(Path(entry.source).read_bytes(), entry.source)
+        tree = ast.parse(entry.text_file.read_bytes(), entry.source)
     except OSError as error:
         hint = "Arguments go in run.args." if " " in Path(text).name else "Check the path."
         raise InputError(f"{key}: cannot read {entry.source}: {error.strerror}. {hint}") from None

@@ -4,10 +4,15 @@ import difflib
 import inspect
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from monarch_slurm.checkpoint.shards import saved_shapes
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.frozen import adopt_code_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.task import Task
 
@@ -34,6 +39,35 @@ def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
 
 
 def load_task(recipe: Recipe) -> Task:
+    """In a worker, from the run's frozen code."""
+    adopt_code_of(recipe.run.dir)
+    return _make_task(recipe)
+
+
+def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
+    """How the task's parameters differ from those saved, as far as a login node can tell."""
+    try:
+        task = _make_task(recipe)
+        with torch.device("meta"):
+            named = task.model().named_parameters(remove_duplicate=False)
+            shapes = {f"model.{name}": list(weight.shape) for name, weight in named}
+    except Exception:  # it may need its data or a GPU; the workers compare again
+        return None
+    saved = saved_shapes(checkpoint)
+    if recipe.is_diloco:
+        saved = {key.removeprefix("replicas.0."): shape for key, shape in saved.items()}
+    for key, shape in shapes.items():
+        if 0 not in shape and saved.get(key) != shape:
+            return f"{key} is {saved.get(key, 'absent')} there and {shape} here"
+    prefix = "optimizer.state."  # tells a parameter from a buffer
+    trained = {k.removeprefix(prefix).rpartition(".")[0] for k in saved if k.startswith(prefix)}
+    for key in saved.keys() - shapes.keys():
+        if key.startswith("model.") and key.removeprefix("model.") in trained:
+            return f"{key} is absent here"
+    return None
+
+
+def _make_task(recipe: Recipe) -> Task:
     found, options = find_task(recipe)
     parameters = inspect.signature(found).parameters  # a dataclass takes its own
     for name, parameter in parameters.items():

@@ -1,0 +1,86 @@
+"""Keeps the user's sbatch file with the run, and queues it again for `resume`."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+
+from monarch_slurm import events
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.launch.origin import BatchFile, LaunchRecord, launch_folder
+from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.launch.returning import RUN_OF_JOB
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.script import filename_pattern
+from monarch_slurm.slurm.successor import (
+    IS_SUCCESSOR,
+    SCRIPT_ARGUMENTS,
+    carried_options,
+    write_script,
+)
+
+_SLURM_KEYS = ("partition", "account", "qos", "time", "gpus_per_node")
+
+
+def record_batch_file(job: Job, rundir: RunDir, epoch: int) -> None:
+    """In the job that has just launched the run."""
+    try:
+        options = carried_options(job.id, job.nodes, rundir)
+        if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
+            options.append(f"--array={task}")
+        write_script(job.id, script := rundir.slurm / f"{job.id}_script.sh")
+        kept = BatchFile(script.name, options, json.loads(os.environ[SCRIPT_ARGUMENTS]))
+        if record := LaunchRecord.latest(rundir):
+            replace(record, batch_file=kept).write(launch_folder(rundir, epoch))
+    except (SlurmError, OSError) as error:
+        print(f"note: `resume` will not have this job's script: {error}", file=sys.stderr)
+
+
+def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir) -> BatchFile:
+    """The keys that `resume` has changed win over the options that the job had."""
+    options: dict[str, object] = {}
+    for word in kept.options:
+        name, equals, text = word.removeprefix("--").partition("=")
+        options[name] = text if equals else True
+    for key in _SLURM_KEYS:
+        if (value := getattr(recipe.slurm, key)) != getattr(before.slurm, key):
+            options[key.replace("_", "-")] = value
+            if key == "gpus_per_node":
+                options.pop("gres", None)
+    if recipe.cluster.all_nodes != before.cluster.all_nodes:
+        options["nodes"] = recipe.cluster.all_nodes
+    for name, value in recipe.slurm.extra.items():
+        if name not in before.slurm.extra or before.slurm.extra[name] != value:
+            options[name.lstrip("-").replace("_", "-")] = value
+    options |= {"output": filename_pattern(rundir.logs, "job-%j.log"), "open-mode": "append"}
+    words = [
+        f"--{name}" if value is True else f"--{name}={value}"
+        for name, value in options.items()
+        if value is not None and value is not False
+    ]
+    return replace(kept, options=words)
+
+
+def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir) -> None:
+    """The script's `run` line finds the run waiting for its job, and trains what is stored."""
+    if not (script := rundir.slurm / kept.script).is_file():
+        raise InputError(f"{script} is gone. Restore it, or start the run with sbatch.")
+    asked = dict(word.partition("=")[::2] for word in kept.options).get("--nodes", "")
+    launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
+    words = [*kept.options, str(script), *kept.arguments]
+    env = commands.outside_any_job() | {IS_SUCCESSOR: "1", RUN_OF_JOB: str(rundir)}
+    cluster = commands.cluster_name()
+    journal = launch.claim()
+    try:
+        answer = commands.call(["sbatch", "--parsable", *words], env=env)
+    except SlurmError as error:
+        journal.append(events.Finished(state="failed", error=str(error)))
+        raise InputError(
+            f"Slurm refused the job:\n{error}\n"
+            "Resume with other options, such as slurm.partition=NAME or slurm.time=2:00:00."
+        ) from None
+    job_id = answer.strip().splitlines()[-1].partition(";")[0]
+    journal.append(events.JobQueued(job_id=job_id, cluster=cluster))

@@ -1,0 +1,154 @@
+"""What a launch leaves under `code`: its record, the recipe file, and the user's code."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.launch import git, packages
+from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder, launch_folder
+from monarch_slurm.launch.sources import Sources
+from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.frozen import FrozenCode, pointer_of
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Freeze:
+    record: LaunchRecord
+    sources: Sources | None = None
+    """Set if a new copy is to be made."""
+    papers: dict[str, bytes] = field(default_factory=dict)
+    """By name: the recipe as it was written, and git's diff."""
+    notes: list[str] = field(default_factory=list)
+
+    def write(self, rundir: RunDir, epoch: int) -> None:
+        record, folder = self.record, launch_folder(rundir, epoch)
+        rundir.code.mkdir(exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(mode=0o700)  # the user's own folders may have been what hid a secret
+        for name, content in self.papers.items():
+            _write(folder / name, content, 0o600)
+        if self.sources and (entry := entry_of(record.recipe)):
+            record = replace(record, copy=f"{folder.name}/files")
+            _copy(self.sources, entry, FrozenCode(folder / "files"))
+        record.write(folder)
+        write_json(pointer_of(rundir), {"copy": record.copy})
+
+
+def entry_of(recipe: Recipe) -> Entry | None:
+    return next(map(Entry.parse, recipe.run.own_code.values()), None)
+
+
+def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
+    """Reads the user's files, and writes nothing."""
+    file = origin.recipe_file and Path(origin.recipe_file).expanduser().absolute()
+    record = LaunchRecord(
+        recipe=recipe,
+        directory=os.getcwd(),
+        recipe_file=str(file) if file else None,
+        overrides=list(origin.overrides),
+        batch_file=origin.batch_file,
+        python=sys.executable,
+        packages=packages.installed(),
+    )
+    papers = {"recipe.yaml": file.read_bytes()} if file and file.is_file() else {}
+    earlier = frozen = None
+    with contextlib.suppress(*() if origin.keeps_code else (InputError,)):  # new code mends it
+        earlier, frozen = LaunchRecord.latest(rundir), FrozenCode.of(rundir)
+    notes = []
+    if earlier and earlier.python == sys.executable:
+        notes += filter(None, [packages.describe_changes(earlier.packages)])
+    if not (recipe.run.freeze and (entry := entry_of(recipe))):
+        return Freeze(record, None, papers, notes)
+
+    if origin.keeps_code and earlier and frozen:
+        if changes := _changes(frozen, {}):
+            notes.append(
+                f"the run keeps its frozen code, and the live code differs: {changes}. "
+                "`resume --new-code` takes it."
+            )
+        record = replace(
+            record,
+            copy=str(frozen.folder.relative_to(rundir.code)),
+            left_out=earlier.left_out,
+            git_root=earlier.git_root,
+            git_commit=earlier.git_commit,
+        )
+        return Freeze(record, None, papers, notes)
+
+    sources = Sources(entry)
+    record = replace(record, left_out=sources.left_out)
+    notes += _omissions(sources)
+    if tree := sources.tree:
+        record = replace(record, git_root=str(tree.root), git_commit=tree.commit())
+        if (diff := tree.diff()) is not None:
+            papers["changes.diff"] = diff
+        elif record.git_commit:
+            limits = f"{git.MAX_DIFF_BYTES // 2**20} MiB or {git.SECONDS} s"
+            notes.append(f"git's diff is not recorded: it failed, or took more than {limits}.")
+    if frozen and (changes := _changes(frozen, sources.files)):
+        notes.append(f"the code has changed since the last launch, and is taken anew: {changes}.")
+    elif frozen and earlier and entry_of(earlier.recipe) == entry:
+        record = replace(record, copy=str(frozen.folder.relative_to(rundir.code)))
+        return Freeze(record, None, papers, notes)
+    return Freeze(record, sources if sources.files else None, papers, notes)
+
+
+def note_other_packages(rundir: RunDir) -> None:
+    """In a job. If it has another Python than the launch had, the first job's packages count."""
+    with contextlib.suppress(InputError, OSError, ValueError, KeyError):  # it is only a note
+        record, folder = LaunchRecord.latest(rundir), latest_folder(rundir)
+        if not (record and folder):
+            return
+        recorded = record.packages
+        if record.recipe.slurm.python and record.python != sys.executable:
+            if not (path := folder / "job-packages.json").exists():
+                write_json(path, {"python": sys.executable, "packages": packages.installed()})
+            recorded = read_json(path)["packages"]
+        if changes := packages.describe_changes(recorded):
+            print(f"note: {changes}", file=sys.stderr, flush=True)
+
+
+def _omissions(sources: Sources) -> Iterator[str]:
+    named = [f"{os.path.relpath(path)} ({reason})" for path, reason in sources.left_out.items()]
+    if named:
+        yield f"not frozen, and so read as it is when a job starts: {packages.some_of(named)}."
+
+
+def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
+    """Names the files that differ from their copies, and those of `read` that have none."""
+    copies = {Path(frozen.original_of(copy)): copy for copy in frozen.folder.rglob("*.py")}
+    copies |= {path: copy for path in read if (copy := frozen.copy_of(str(path)))}
+    changed = []
+    for path in sorted({*copies, *read}):
+        try:
+            live = read[path][0] if path in read else path.read_bytes()
+            is_same = path in copies and copies[path].read_bytes() == live
+        except OSError:
+            is_same = False
+        changed += [] if is_same else [os.path.relpath(path)]
+    return packages.some_of(changed)
+
+
+def _copy(sources: Sources, entry: Entry, code: FrozenCode) -> None:
+    for path, (content, mode) in sources.files.items():
+        _write(code.place_of(str(path)), content, mode)
+    if entry.is_file and not (named := code.place_of(entry.source)).exists():
+        # It was named by way of a link, which may lead elsewhere later.
+        real = code.place_of(str(next(iter(sources.files))))
+        if not (os.path.islink(entry.source) or named.parent.exists()):
+            named, real = named.parent, real.parent
+        named.parent.mkdir(parents=True, exist_ok=True)
+        named.symlink_to(os.path.relpath(real, named.parent))
+
+
+def _write(path: Path, content: bytes, mode: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    path.chmod(mode & 0o777 | 0o400)

@@ -1,0 +1,97 @@
+"""How a launch was asked for, and the record of that from which `resume` repeats it."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.keys import from_dict
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir, known_fields, read_json, write_json
+
+_NAME = "launch.json"
+
+
+@dataclass(frozen=True)
+class BatchFile:
+    """What it takes to queue the user's sbatch file again."""
+
+    script: str
+    """The name of its copy in the run directory's `slurm`."""
+    options: list[str]
+    arguments: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    recipe_file: str | os.PathLike[str] | None = None
+    overrides: Sequence[str] = ()
+    keeps_code: bool = False
+    """Whether the run's frozen code stays, whatever the live code has become."""
+    batch_file: BatchFile | None = None
+
+
+_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+
+
+@contextlib.contextmanager
+def launching_from(origin: Origin) -> Iterator[None]:
+    """Holds for the launches that are checked inside, by whichever way they start."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def current_origin() -> Origin | None:
+    return _origin.get()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchRecord:
+    recipe: Recipe
+    """As it was asked for: what is `auto` has not been filled in."""
+    directory: str
+    """The working directory."""
+    recipe_file: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    batch_file: BatchFile | None = None
+    copy: str | None = None
+    """The frozen code, from the run directory's `code`. An earlier launch may have made it."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    git_root: str | None = None
+    git_commit: str | None = None
+    python: str = ""
+    packages: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def latest(cls, rundir: RunDir) -> "LaunchRecord | None":
+        """None for a run that only an earlier release has started."""
+        if (folder := latest_folder(rundir)) is None:
+            return None
+        try:
+            content = known_fields(cls, read_json(folder / _NAME))
+            content["recipe"] = from_dict(content["recipe"])
+            if batch_file := content.get("batch_file"):
+                content["batch_file"] = BatchFile(**known_fields(BatchFile, batch_file))
+            return cls(**content)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"Cannot read {folder / _NAME}, the record of how this run was started: {error}. "
+                "Restore the file, or start the run from its recipe with `run` or `submit`."
+            ) from None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / _NAME, asdict(self), private=True)
+
+
+def launch_folder(rundir: RunDir, epoch: int) -> Path:
+    return rundir.code / f"launch-{epoch:06d}"
+
+
+def latest_folder(rundir: RunDir) -> Path | None:
+    return max((path.parent for path in rundir.code.glob(f"launch-*/{_NAME}")), default=None)

@@ -1,0 +1,152 @@
+"""Starts a run again from its directory alone, the way that it was last started."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from monarch_slurm import events
+from monarch_slurm.errors import InputError
+from monarch_slurm.launch import launcher
+from monarch_slurm.launch.batch_file import queue_again, with_changes
+from monarch_slurm.launch.freezing import entry_of
+from monarch_slurm.launch.origin import LaunchRecord, Origin, launching_from
+from monarch_slurm.launch.returning import has_come_back
+from monarch_slurm.launch.submit import submit
+from monarch_slurm.recipe.frozen import FrozenCode
+from monarch_slurm.recipe.keys import from_dict
+from monarch_slurm.recipe.loading import load_recipe
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report.history import History, State
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.stored import StoredRecipe
+
+Way: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
+
+
+def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State | None:
+    """How the run ended, or None if it has been queued. It may adopt the run's frozen code."""
+    history, job = History.read(rundir), Job.surrounding()
+    arguments = [str(rundir), *overrides]
+    if job and has_come_back(job, history):  # `resume` is the line of a batch script
+        return launcher.go_on(rundir, job, arguments)
+    record = LaunchRecord.latest(rundir) or _record_of_earlier_release(rundir)
+    way, nodes = last_way(history, rundir)
+    frozen = None if new_code else FrozenCode.of(rundir)
+    before = _moved(record.recipe, rundir, with_code=frozen is None)
+    if way == "sbatch":  # the job's own size, whatever the recipe said
+        training_nodes = max(nodes - before.cluster.spare_nodes, 1)
+        before = replace(before, cluster=replace(before.cluster, nodes=training_nodes))
+    recipe = load_recipe(before, overrides)  # here, where the user's relative paths start
+    _check(before, recipe, frozen)
+    if frozen and recipe.run.freeze:
+        frozen.adopt()  # for the checks, which import a task
+    elif recipe.run.own_code and not new_code:
+        _note("the run has no frozen code, so the live code is taken.")
+    kept = record.batch_file if way == "sbatch" else None
+    kept = kept and with_changes(kept, before, recipe, rundir)
+    origin = Origin(overrides=overrides, keeps_code=frozen is not None, batch_file=kept)
+    with contextlib.chdir(_working_directory(record)), launching_from(origin):
+        os.environ["PWD"] = os.getcwd()
+        if way == "allocation" and job is None:
+            raise InputError(
+                f"{rundir} last trained in an allocation of {nodes} node(s). Get one with salloc, "
+                "and resume there; or start it from its recipe with `submit` or `run`."
+            )
+        if way in ("local", "allocation"):
+            return launcher.run(recipe, arguments)
+        if kept:
+            queue_again(kept, recipe, rundir)
+            return None
+        if way == "sbatch":
+            _check_without_script(history, recipe)
+        submit(recipe)
+    return None
+
+
+def last_way(history: History, rundir: RunDir) -> tuple[Way, int]:
+    """And the nodes of the last job. From the journal, which every release has written."""
+    way: Way = "submit" if rundir.slurm.is_dir() else "local"
+    nodes, is_new = 1, False
+    for _, event in history.record.entries:
+        if isinstance(event, events.Launched):
+            is_new = True
+        elif isinstance(event, events.JobQueued) and is_new:
+            way, is_new = "submit", False
+        elif isinstance(event, events.JobStarted):
+            if is_new:
+                way = "sbatch" if event.batch else "allocation" if event.job_id else "local"
+            nodes, is_new = event.nodes, False
+    record = LaunchRecord.latest(rundir)
+    if record and record.batch_file:  # `resume` queues it, as `submit` would
+        asked = [word[8:] for word in record.batch_file.options if word.startswith("--nodes=")]
+        return "sbatch", int(asked[-1]) if asked and asked[-1].isdecimal() else nodes
+    return way, nodes
+
+
+def _record_of_earlier_release(rundir: RunDir) -> LaunchRecord:
+    """That kept no working directory, but the default run.dir gives it away."""
+    recipe = StoredRecipe.read(rundir).recipe
+    home = Path(recipe.run.dir or rundir.path).parent
+    directory = str(home.parent) if home.name == "runs" else os.getcwd()
+    if recipe.run.own_code:
+        _note(f"the run did not record its working directory. It will be {directory}.")
+    return LaunchRecord(recipe=recipe, directory=directory)
+
+
+def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
+    """Paths into the run directory, as from `${run.dir}`, follow it."""
+    old = re.compile(rf"(?<![\w./-]){re.escape(recipe.run.dir or str(rundir))}(?=[/\"',]|$)")
+
+    def follow(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {follow(name): follow(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [follow(item) for item in value]
+        return old.sub(lambda _: str(rundir), value) if isinstance(value, str) else value
+
+    moved = from_dict(follow(asdict(recipe)))
+    code = (moved if with_code else recipe).run  # the copy knows its files by their old paths
+    run = replace(
+        moved.run, dir=str(rundir), task=code.task, script=code.script, program=code.program
+    )
+    return replace(moved, run=run)
+
+
+def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
+    if recipe.run.dir != before.run.dir:
+        raise InputError(
+            "resume cannot change run.dir. Move the directory and resume it there, or start a "
+            "new run with run.start_from."
+        )
+    old, new = entry_of(before), entry_of(recipe)
+    if frozen and recipe.run.freeze and old and new and old.source != new.source:
+        raise InputError(f"The run's frozen code is {old.source}. For {new}, add --new-code.")
+
+
+def _check_without_script(history: History, recipe: Recipe) -> None:
+    had_gpus = history.last_generation and history.last_generation.device != "cpu"
+    asks = recipe.slurm.gpus_per_node or {"gres", "gpus"} & recipe.slurm.extra.keys()
+    problem = "the run came from an sbatch file, of which it has no copy"
+    if had_gpus and not asks:
+        raise InputError(
+            f"Cannot resume: {problem}. Queue that file again, or say what the job needs: "
+            "slurm.gpus_per_node, slurm.partition, slurm.time, slurm.setup."
+        )
+    _note(f"{problem}. It is submitted with the recipe's slurm keys, and not that file's lines.")
+
+
+def _working_directory(record: LaunchRecord) -> str:
+    if os.path.isdir(record.directory):
+        return record.directory
+    _note(f"the run's working directory, {record.directory}, is gone. It will be this one.")
+    return os.getcwd()
+
+
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)

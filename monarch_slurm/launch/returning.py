@@ -1,0 +1,64 @@
+"""How a job from an sbatch file finds its run again, whatever has become of the recipe file."""
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir, read_json, write_json
+from monarch_slurm.slurm.job import Job
+
+RUN_OF_JOB = "MONARCH_SLURM_RUN_OF_JOB"
+"""Names the run directory to a successor, and to a job that `resume` queued."""
+_RECORD_SECONDS = 90
+
+
+def has_come_back(job: Job, history: History) -> bool:
+    is_successor = history.job_id == job.id and history.awaits_first_start
+    return is_successor or job.restart_count > history.restart_counts.get(job.id, job.restart_count)
+
+
+def run_to_continue(job: Job, arguments: Sequence[str]) -> RunDir | None:
+    """A hint counts only if the journal that it leads to expects this job."""
+    if named := os.environ.get(RUN_OF_JOB):
+        history = _once_queued(rundir := RunDir(named))
+        if history.job_id == job.id and has_come_back(job, history) and not history.finished:
+            return rundir
+    with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError):
+        rundir = RunDir(read_json(_hint(job, arguments))["dir"])
+        return rundir if has_come_back(job, History.read(rundir)) else None
+    return None
+
+
+def leave_hint(job: Job, arguments: Sequence[str], rundir: RunDir) -> None:
+    """A requeued job keeps its id, but none of the variables that it has set."""
+    os.environ[RUN_OF_JOB] = str(rundir)
+    with contextlib.suppress(OSError, RuntimeError):  # some nodes have no home to write to
+        (path := _hint(job, arguments)).parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"dir": str(rundir)})
+
+
+def remove_hint(job: Job, arguments: Sequence[str]) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        _hint(job, arguments).unlink()
+
+
+def _hint(job: Job, arguments: Sequence[str]) -> Path:
+    """By the arguments too, as one script may start several runs in turn."""
+    digest = hashlib.sha256(ascii([job.cluster, *arguments]).encode()).hexdigest()[:16]
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    return state / "monarch-slurm/jobs" / f"{job.id}-{digest}.json"
+
+
+def _once_queued(rundir: RunDir) -> History:
+    """A job can start before its submitter has written down its id."""
+    deadline = time.monotonic() + _RECORD_SECONDS
+    while True:
+        history = History.read(rundir)
+        is_being_queued = history.launch and history.job_id is None and history.job_epoch is None
+        if history.finished or not is_being_queued or time.monotonic() > deadline:
+            return history
+        time.sleep(0.2)

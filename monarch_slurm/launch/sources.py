@@ -1,0 +1,181 @@
+"""Finds the Python files that make up the user's code: first what it imports, then the rest."""
+
+import ast
+import contextlib
+import importlib.util
+import itertools
+import os
+import stat
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from monarch_slurm.launch.git import WorkTree
+from monarch_slurm.recipe.entry import Entry
+
+MAX_FILE_BYTES = 2**20
+MAX_BYTES = 32 * 2**20
+MAX_FILES = 2000
+MAX_NAMES = 50_000
+MAX_NAMES_IN_FOLDER = 5000
+SEARCH_SECONDS = 5
+
+_OUR_PACKAGE = Path(__file__).resolve().parent.parent
+_INSTALLED = {"site-packages", "dist-packages"}
+_NO_CODE = {"__pycache__", "node_modules", *_INSTALLED}
+# A virtual environment, a conda environment, a run directory.
+_SIGNS_OF_NO_CODE = ({"pyvenv.cfg"}, {"conda-meta"}, {"journal", "recipe.json"})
+
+
+class Sources:
+    """The content is read once, so that what is compared is what is copied."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.files: dict[Path, tuple[bytes, int]] = {}
+        """By real path: the content and the mode."""
+        self.left_out: dict[str, str] = {}
+        """By path, the reason."""
+        self.tree: WorkTree | None = None
+        self._bytes = 0
+        self._ignored: set[Path] = set()
+        home, starts = _locate(entry)
+        if home is None:
+            return
+        self.tree = WorkTree.around(starts[0] if starts else home)
+        root = self.tree.root if self.tree else home
+        ignored = self.tree.ignored() if self.tree else set()
+        self._ignored = ignored or set()
+        for start in starts:
+            self._take(start, is_entry=True)
+        self._follow_imports(starts, list(dict.fromkeys([home, root, root / "src"])))
+        if ignored is None:
+            self.left_out[str(root)] = (
+                "all but what is imported, as git did not list what it ignores"
+            )
+        else:
+            self._search(list(dict.fromkeys([home, root])))
+
+    def _take(self, path: Path, *, is_entry: bool = False) -> bool:
+        if path in self.files or path.is_relative_to(_OUR_PACKAGE):
+            return False
+        try:
+            found = path.stat()
+            if not stat.S_ISREG(found.st_mode):
+                return False
+            if not is_entry and (reason := self._objection(path, found.st_size)):
+                self.left_out[str(path)] = reason
+                return False
+            self.files[path] = path.read_bytes(), stat.S_IMODE(found.st_mode)
+        except OSError as error:
+            self.left_out[str(path)] = error.strerror or "unreadable"
+            return False
+        self._bytes += found.st_size
+        return True
+
+    def _objection(self, path: Path, size: int) -> str | None:
+        if not self._ignored.isdisjoint([path, *path.parents]):
+            return "ignored by git"
+        if size > MAX_FILE_BYTES:
+            return f"over {MAX_FILE_BYTES // 2**20} MiB"
+        if len(self.files) >= MAX_FILES or self._bytes + size > MAX_BYTES:
+            return f"past {MAX_FILES} files or {MAX_BYTES // 2**20} MiB"
+        return None
+
+    def _follow_imports(self, starts: list[Path], bases: list[Path]) -> None:
+        """So that these are in the copy even where the search meets a limit."""
+        waiting, tried = deque(path for path in starts if path in self.files), set()
+        deadline = time.monotonic() + SEARCH_SECONDS
+        while waiting and time.monotonic() < deadline:
+            path = waiting.popleft()
+            for level, name in _imports(self.files[path][0]):
+                for base in path.parents[level - 1 : level] if level else bases:
+                    if (base, name) not in tried:
+                        tried.add((base, name))
+                        waiting += filter(self._take, _files_of(base, name))
+
+    def _search(self, tops: list[Path]) -> None:
+        waiting, seen = deque(tops), {os.path.realpath(top) for top in tops}
+        names, deadline = 0, time.monotonic() + SEARCH_SECONDS
+        while waiting:
+            folder = waiting.popleft()
+            if names > MAX_NAMES or len(self.files) >= MAX_FILES or time.monotonic() > deadline:
+                reason = f"the search ended here, with {len(waiting)} more folder(s) to go"
+                self.left_out[str(folder)] = reason
+                return
+            items = _listing(folder)
+            names += len(items)
+            present = {item.name for item in items}
+            if folder not in tops and any(signs <= present for signs in _SIGNS_OF_NO_CODE):
+                continue
+            is_run = _SIGNS_OF_NO_CODE[-1] <= present
+            if len(items) == MAX_NAMES_IN_FOLDER and any(n.endswith(".py") for n in present):
+                self.left_out[str(folder)] = f"all past its first {MAX_NAMES_IN_FOLDER} names"
+            for item in items:
+                path = folder / item.name
+                if item.name.startswith(".") or item.name in _NO_CODE or path == _OUR_PACKAGE:
+                    continue
+                if item.name.endswith(".py"):
+                    self._take(path)
+                elif _may_hold_code(item) and path not in self._ignored:
+                    is_copy = is_run and item.name == "code"
+                    if not is_copy and (real := os.path.realpath(path)) not in seen:
+                        seen.add(real)
+                        waiting.append(path)
+
+
+def _locate(entry: Entry) -> tuple[Path | None, list[Path]]:
+    """The folder that the code imports from, and its first files. An installed module has none."""
+    if entry.is_file:
+        path = Path(entry.source).resolve()
+        return path.parent, [path]
+    package, home = entry.source.partition(".")[0], Path.cwd()
+    if not ((home / package).is_dir() or (home / f"{package}.py").is_file()):
+        spec = importlib.util.find_spec(package)
+        places = spec and (spec.submodule_search_locations or [spec.origin])
+        if not (places and (place := next(iter(places))) and os.path.isabs(place)):
+            return None, []
+        home = Path(place).parent.resolve()
+        if _INSTALLED & set(home.parts) or home == Path(os.__file__).parent.resolve():
+            return None, []
+    return home, [*_files_of(home, f"{entry.source}.__main__")]
+
+
+def _files_of(base: Path, module: str) -> Iterator[Path]:
+    """Those that importing it would run."""
+    for part in module.split("."):
+        base /= part
+        yield from filter(os.path.isfile, [base / "__init__.py", Path(f"{base}.py")])
+        if not os.path.isdir(base):
+            return
+
+
+def _imports(content: bytes) -> Iterator[tuple[int, str]]:
+    """The number of leading dots, and the name of what may be a module."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(content)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            yield from ((node.level, prefix + alias.name) for alias in node.names)
+
+
+def _listing(folder: Path) -> list[os.DirEntry[str]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        return sorted(itertools.islice(items, MAX_NAMES_IN_FOLDER), key=lambda item: item.name)
+    return []
+
+
+def _may_hold_code(item: os.DirEntry[str]) -> bool:
+    """A link mostly leads to data, and is followed only to a package."""
+    try:
+        is_package = item.is_symlink() and os.path.isfile(os.path.join(item.path, "__init__.py"))
+        return is_package or item.is_dir(follow_symlinks=False)
+    except OSError:
+        return False
