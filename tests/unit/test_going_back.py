@@ -118,7 +118,8 @@ def test_a_rewind_needs_a_sound_target_and_a_run_at_rest(rundir, capsys):
 def test_a_new_run_holds_the_other_runs_checkpoint_by_itself(rundir):
     source = catalog.checkpoint_of(rundir, 20).path
     check("second", "run.start_from=first").claim().append(events.Finished(state="stopped"))
-    assert steps(second := RunDir("second")) == [30]
+    second = RunDir("second")
+    assert steps(second) == [30]
     check("second", f"run.start_from={source}").claim().append(events.Finished(state="stopped"))
     [held] = catalog.list_checkpoints(second)
     assert (held.path / "shard").samefile(source / "shard")
