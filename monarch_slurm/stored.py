@@ -1,11 +1,13 @@
 """The copy of the recipe in the run directory, which every job of a launch trains from."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.keys import KEYS, from_dict
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.rundir import RunDir, read_json, write_json
 
 _FIXED_KEYS = [
@@ -42,8 +44,13 @@ class StoredRecipe:
         write_json(rundir.recipe, asdict(self), private=True)  # `env` may hold a secret
 
 
-def pin(found: StoredRecipe, earlier: StoredRecipe | None) -> StoredRecipe:
-    """Fix the derived values that must not drift, and refuse what `earlier` cannot continue as."""
+def pin(
+    found: StoredRecipe, earlier: StoredRecipe | None, saved_steps: Sequence[int] = ()
+) -> StoredRecipe:
+    """Fix the derived values that must not drift, and refuse what `earlier` cannot continue as.
+
+    Phases may differ after the last of `saved_steps`, the steps of the run's checkpoints.
+    """
     recipe, corpus = found.recipe, found.corpus
     if earlier and (kind := _kind(earlier.recipe)) != _kind(recipe):
         raise InputError(
@@ -81,10 +88,55 @@ def pin(found: StoredRecipe, earlier: StoredRecipe | None) -> StoredRecipe:
             changes.append(f"{what or 'the content of data.files'} has changed")
         if changes:
             raise InputError(
-                f"Cannot resume {recipe.run.dir}: {'; '.join(changes)}. "
-                "Change that back, or start a new run with another run.dir."
+                f"Cannot resume {recipe.run.dir}: {'; '.join(changes)}. Change that back, or start "
+                f"a new run with another run.dir.{_phase_hint(changes, saved_steps)}"
             )
+        _check_past_phases(found, earlier, saved_steps)
     return replace(found, recipe=recipe)
+
+
+def _phase_hint(changes: list[str], saved_steps: Sequence[int]) -> str:
+    step = max(saved_steps) + 1 if saved_steps else "STEP"
+    ways = {
+        "train.global_batch": f"phases.{step}.global_batch=N",
+        "data.mixture": f"phases.{step}.mixture.PATH=WEIGHT",
+    }
+    found = [way for key, way in ways.items() if any(c.startswith(key) for c in changes)]
+    return f" To change course from a step on, add a phase: {' '.join(found)}" if found else ""
+
+
+def _check_past_phases(
+    found: StoredRecipe, earlier: StoredRecipe, saved_steps: Sequence[int]
+) -> None:
+    now, before = _effects(found), _effects(earlier)
+    step = min((s for s in {*now, *before} if now.get(s) != before.get(s)), default=None)
+    if step is None or step > max(saved_steps, default=step):
+        return
+    directory = found.recipe.run.dir or ""
+    was, wanted = (
+        each.recipe.phases.get(step, Phase()).describe() or "none" for each in (earlier, found)
+    )
+    change = f"was ({was}) and is now ({wanted})" if was != wanted else "has other data now"
+    usable = max((saved for saved in saved_steps if saved < step), default=None)
+    way_back = (
+        f"go back with `monarch-slurm checkpoint rewind {shlex.quote(directory)} {usable}`"
+        if usable is not None
+        else "start a new run: `monarch-slurm checkpoint rewind DIR STEP` has no earlier "
+        "checkpoint to go back to"
+    )
+    raise InputError(
+        f"Cannot resume {directory}: the phase of step {step} {change}, but the newest checkpoint "
+        f"has that step behind it. Change that back, give the phase a later step, or {way_back}."
+    )
+
+
+def _effects(stored: StoredRecipe) -> dict[int, object]:
+    """By step, what each phase does. A mixture counts by its content, as data may move."""
+    contents = {mixture.step: mixture.fingerprint for mixture in stored.corpus.mixtures}
+    return {
+        step: (phase.global_batch, phase.skip_samples or 0, contents.get(step))
+        for step, phase in stored.recipe.phases.items()
+    }
 
 
 def _kind(recipe: Recipe) -> str:

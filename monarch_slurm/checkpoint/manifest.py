@@ -5,7 +5,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +29,8 @@ class Position:
     loss: float | None = None
     validation_loss: float | None = None
     training_seconds: float = 0.0
+    mixture_starts: tuple[tuple[int, int], ...] = ()
+    """The step and the first sample of each change of mixture so far."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Manifest:
             if content["format"] > FORMAT:
                 raise NewerFormatError(directory / NAME, content["format"], FORMAT)
             position = Position(**known_fields(Position, content["position"]))
+            starts = tuple((step, first) for step, first in position.mixture_starts)
+            position = replace(position, mixture_starts=starts)
             return cls(position, [FileRecord(**record) for record in content["files"]])
         except OSError as error:
             raise CheckpointError(f"{NAME} cannot be read: {error.strerror}") from None

@@ -7,17 +7,27 @@ from typing import Any
 
 from monarch_slurm.data.arrays import recent_files
 from monarch_slurm.data.cutting import Rows, cutter_for
-from monarch_slurm.data.gathering import Gatherer, expand, own_tokenizer
+from monarch_slurm.data.gathering import Gatherer, own_tokenizer
 from monarch_slurm.data.parts import Part, Source
 from monarch_slurm.data.paths import blaming
 from monarch_slurm.data.prepared import TOKENIZER
-from monarch_slurm.data.shuffle import whole_shares
+from monarch_slurm.data.sources import wanted_sources
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import known_fields
 
 _TRIED_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """That of a phase."""
+
+    step: int
+    shares: list[int]
+    """Of each source that the run has had by then."""
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class Corpus:
     tokenizer: str | None = None
     """`bytes`, or the fingerprint of the one in the run directory."""
     vocab_size: int | None = None
+    mixtures: list[Mixture] = field(default_factory=list)
+    """Those of the phases, in order. The corpus's own fingerprint leaves them out."""
 
     @property
     def has_tokenizer(self) -> bool:
@@ -41,63 +53,45 @@ class Corpus:
             Source(source["name"], source["share"], [Part(**part) for part in source["parts"]])
             for source in values.get("sources", [])
         ]
-        return cls(**{**known_fields(cls, values), "sources": sources})
+        mixtures = [Mixture(**mixture) for mixture in values.get("mixtures", [])]
+        return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
 
 
 def find_corpus(recipe: Recipe, scratch: Path, tokenizer: str | None) -> Corpus:
     """Checks the data. What it writes under `scratch` belongs in the run directory."""
     key = "data.mixture" if recipe.data.mixture else "data.files"
-    wanted = _wanted_sources(recipe)
-    with blaming(key):
-        paths = {name: expand(patterns) for name, (patterns, _) in wanted.items()}
-        files = [path for found in paths.values() for path in found]
-        tokenizer = tokenizer or own_tokenizer(files)
+    wanted, later = wanted_sources(recipe, key)
+    files = [path for source in wanted for path in source.paths]
+    with blaming(key):  # a source that a phase adds must not change the tokenizer
+        first_files = [path for source in wanted if source.share for path in source.paths]
+        tokenizer = tokenizer or own_tokenizer(first_files)
     chosen = find_tokenizer("data.tokenizer", tokenizer) if tokenizer else None
     vocabulary = _vocabulary(recipe, chosen)
     identity = chosen.fingerprint(recipe.data.format) if chosen else None
-    shares = whole_shares([weight for _, weight in wanted.values()])
+    gatherer, sources = Gatherer(recipe.data.format, chosen, scratch), []
     with blaming(key):
-        gatherer = Gatherer(recipe.data.format, chosen, scratch)
         gatherer.require_small(files)
-        sources = [
-            Source(name, share, gatherer.parts(found))
-            for (name, found), share in zip(paths.items(), shares, strict=True)
-        ]
-        fingerprint = _fingerprint(sources, identity, scratch)
-    for source in sources:
-        _try_samples(recipe, source, vocabulary, scratch)
+    for source in wanted:
+        with blaming(source.key):
+            sources.append(Source(source.name, source.share, gatherer.parts(source.paths)))
+    with blaming(key):
+        fingerprint, *others = _fingerprints(sources, [*later.values()], identity, scratch)
+    for found in sources:
+        _try_samples(recipe, found, vocabulary, scratch)
     if isinstance(chosen, HubTokenizer):
         chosen.save(scratch / TOKENIZER)
-    return Corpus(files, sources, fingerprint, identity, chosen.size if chosen else None)
+    mixtures = [Mixture(*each) for each in zip(later, later.values(), others, strict=True)]
+    return Corpus(files, sources, fingerprint, identity, chosen.size if chosen else None, mixtures)
 
 
 def has_changed(corpus: Corpus, home: Path) -> bool:
     """Whether the stored tokens are no longer those that were found. Unreadable ones raise."""
     if not corpus.sources:
         return False
+    later = [mixture.shares for mixture in corpus.mixtures]
     with blaming("data"):
-        return _fingerprint(corpus.sources, corpus.tokenizer, home) != corpus.fingerprint
-
-
-def _wanted_sources(recipe: Recipe) -> dict[str, tuple[list[str], float]]:
-    data = recipe.data
-    if not data.mixture:
-        if not data.files:
-            raise InputError(
-                "data.files is empty. List the text files to train on, or globs of them."
-            )
-        return {"data.files": (data.files, 1)}
-    if data.files:
-        raise InputError("data.files and data.mixture are both set. Keep one: data.files=[].")
-    sources = {}
-    for pattern, weight in data.mixture.items():
-        if weight is None or not 0 < weight < float("inf"):
-            raise InputError(
-                f"data.mixture: the weight of {pattern} must be above 0, and is {weight}. "
-                "To leave the source out, give it null."
-            )
-        sources[f"data.mixture: {pattern}"] = ([pattern], weight)
-    return sources
+        found = _fingerprints(corpus.sources, later, corpus.tokenizer, home)
+    return found != [corpus.fingerprint, *(mixture.fingerprint for mixture in corpus.mixtures)]
 
 
 def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
@@ -117,15 +111,20 @@ def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
     return rows or tokenizer.size
 
 
-def _fingerprint(sources: list[Source], tokenizer: str | None, home: Path) -> str:
+def _fingerprints(
+    sources: list[Source], later: list[list[int]], tokenizer: str | None, home: Path
+) -> list[str]:
+    """Of the first mixture, and of each later one. None depends on those that follow it."""
     digests = []
     for source in sources:
         digest = hashlib.sha256()
         for part in source.parts:
             for excerpt in part.excerpts(home):
                 digest.update(excerpt)
-        digests.append((source.share, digest.hexdigest()))
-    return hashlib.sha256(repr((digests, tokenizer)).encode()).hexdigest()
+        digests.append(digest.hexdigest())
+    first = [source.share for source in sources if source.share]
+    contents = (list(zip(shares, digests, strict=False)) for shares in (first, *later))
+    return [hashlib.sha256(repr((each, tokenizer)).encode()).hexdigest() for each in contents]
 
 
 def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:

@@ -51,6 +51,7 @@ class Source:
     name: str
     """As the recipe has it, for messages."""
     share: int
+    """In the first mixture. 0 for a source that a phase adds."""
     parts: list[Part]
 
 

@@ -1,6 +1,6 @@
 """Samples of tokens. Which sample comes when follows from the seed and its number alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from monarch_slurm.data.arrays import recent_files
 from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.cutting import Rows, cutter_for
+from monarch_slurm.data.dealing import Dealer
 from monarch_slurm.data.shuffle import dealt, turns_of_each
+from monarch_slurm.recipe.course import mixture_starts
 from monarch_slurm.recipe.schema import Recipe
 
 
@@ -30,16 +32,26 @@ class Samples:
         self._cutters = [
             cutter_for(recipe, source, vocabulary, opener, home) for source in corpus.sources
         ]
-        self._shares = [source.share for source in corpus.sources]
-        held_out = sum(cutter.held_out_samples for cutter in self._cutters)
+        # Validation keeps to the first mixture, whose sources come first.
+        self._shares = [source.share for source in corpus.sources if source.share]
+        held_out = sum(cutter.held_out_samples for cutter in self._cutters[: len(self._shares)])
         self.validation_count = min(held_out, recipe.train.eval_samples or held_out)
         self._validated = turns_of_each(self.validation_count, self._shares)
+        self._mixtures = corpus.mixtures
+        self.start_mixtures_at(mixture_starts(recipe))
+
+    def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
+        """By the step of its phase, the number of each later mixture's first sample."""
+        mixtures = [(0, self._shares)]
+        for mixture in self._mixtures:
+            mixtures.append((max(starts[mixture.step], mixtures[-1][0]), mixture.shares))
+        self._dealer = Dealer(mixtures)
 
     def training(self, numbers: Sequence[int]) -> Batch:
         """The samples with these numbers, counted from the start of the run."""
         rows, seed = Rows(len(numbers), self._recipe), self._recipe.run.seed
         for row, number in enumerate(numbers):
-            source, turn = dealt(number, self._shares)
+            source, turn = self._dealer.deal(number)
             key = f"{seed}+{source}" if source else str(seed)
             self._cutters[source].training(rows, row, turn, key)
         return self._batch(rows)

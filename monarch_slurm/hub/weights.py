@@ -60,7 +60,7 @@ def _files(folder: Path) -> list[Path]:
 
 def _shapes(model: ModelSection) -> dict[str, tuple[int, ...]]:
     dim, ffn = model.dim, model.ffn_width
-    queries, keys = (n * model.head_width for n in (model.heads, model.kv_heads or model.heads))
+    queries, keys = model.attention_widths
     block = {
         "input_layernorm": (dim,),
         "self_attn.q_proj": (queries, dim),

@@ -1,7 +1,8 @@
 """The tensors on one device at the peak of a step. It mirrors train/, and traces check that."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
+from monarch_slurm.recipe.course import batch_sizes
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 
@@ -29,11 +30,24 @@ def parameter_count(model: ModelSection) -> int:
 
 
 def micro_batch_of(recipe: Recipe, layout: Layout) -> int:
-    """A worker's share is cut into equal passes, which may be smaller than the recipe's limit."""
-    return -(-_share(recipe, layout) // _passes(recipe, layout))
+    """The largest of any phase."""
+    return max(_micro_batch(steady, layout) for steady in _with_each_batch(recipe))
 
 
 def peak_tensors(recipe: Recipe, layout: Layout) -> Tensors:
+    """Of the fullest phase. A smaller batch can have the larger passes."""
+    peaks = (_peak_of_step(steady, layout) for steady in _with_each_batch(recipe))
+    return max(peaks, key=lambda tensors: tensors.total)
+
+
+def _with_each_batch(recipe: Recipe) -> list[Recipe]:
+    return [
+        replace(recipe, train=replace(recipe.train, global_batch=size), phases={})
+        for size in sorted({*batch_sizes(recipe).values()})
+    ]
+
+
+def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
     """The fullest of the moments at which a step can peak."""
     model, tensor = recipe.model, layout.tensor
     width = _FP32 if recipe.train.precision == "fp32" else 2
@@ -71,7 +85,7 @@ def peak_tensors(recipe: Recipe, layout: Layout) -> Tensors:
         return Tensors(own, own if is_accumulating else gradients, optimizer, copies, live)
 
     all_kept = activations.mask + model.layers * activations.kept
-    chunk = min(model.loss_chunk_tokens, micro_batch_of(recipe, layout) * model.seq_len)
+    chunk = min(model.loss_chunk_tokens, _micro_batch(recipe, layout) * model.seq_len)
     logits = _FP32 * chunk * model.vocabulary // tensor
     # The logits, their softmax and the gradient of each; or the output layer's gradient.
     loss = activations.in_loss + max((4 + (tensor > 1)) * logits, logits // 2 + width * head)
@@ -98,14 +112,14 @@ class _Activations:
 
 
 def _activations(recipe: Recipe, layout: Layout, width: int) -> _Activations:
-    model, samples = recipe.model, micro_batch_of(recipe, layout)
+    model, samples = recipe.model, _micro_batch(recipe, layout)
     tokens = samples * model.seq_len
     is_autocast = layout.per_replica == 1 and width != _FP32
     # A tensor group splits all but `whole`, the input and output of attention and of the MLP.
     whole = tokens * width * model.dim
     query, key, ffn = (
         tokens * width * size // layout.tensor
-        for size in (*_attention_widths(model), model.ffn_width)
+        for size in (*model.attention_widths, model.ffn_width)
     )
     residual_fp32 = tokens * _FP32 * model.dim // layout.tensor
     residual = residual_fp32 if is_autocast else whole // layout.tensor
@@ -127,6 +141,11 @@ def _activations(recipe: Recipe, layout: Layout, width: int) -> _Activations:
     )
 
 
+def _micro_batch(recipe: Recipe, layout: Layout) -> int:
+    """A worker's share is cut into equal passes, which may be smaller than the recipe's limit."""
+    return -(-_share(recipe, layout) // _passes(recipe, layout))
+
+
 def _share(recipe: Recipe, layout: Layout) -> int:
     return -(-recipe.train.global_batch // layout.data_parallel)
 
@@ -136,12 +155,8 @@ def _passes(recipe: Recipe, layout: Layout) -> int:
     return -(-share // (recipe.train.micro_batch or share))
 
 
-def _attention_widths(model: ModelSection) -> tuple[int, int]:
-    return model.heads * model.head_width, (model.kv_heads or model.heads) * model.head_width
-
-
 def _block_parameters(model: ModelSection) -> int:
-    return model.dim * (2 * sum(_attention_widths(model)) + 3 * model.ffn_width + 2)
+    return model.dim * (2 * sum(model.attention_widths) + 3 * model.ffn_width + 2)
 
 
 def _root_parameters(model: ModelSection) -> int:

@@ -2,15 +2,17 @@
 
 import math
 import operator
+import os
 import re
 from typing import Any
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.keys import KEYS, Key
+from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, Key
 from monarch_slurm.recipe.layout import uneven_parts
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.timelimit import parse_time_limit
 
+_CPU_MASK = r"0x[0-9a-f]+|[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*"
 _COMPARISONS = {
     "at least": operator.ge,
     "above": operator.gt,
@@ -23,8 +25,10 @@ def check_recipe(recipe: Recipe) -> None:
     for key in KEYS.values():
         _check_value(key, key.of(recipe))
     if not (recipe.model.init_from or recipe.run.task):
-        check_model(recipe)
+        _check_shapes(recipe)
     _check_code(recipe)
+    _check_phases(recipe)
+    _check_placing(recipe)
     if not recipe.run.name.strip():
         raise InputError("run.name is empty. Give the run a name, or leave the key out.")
     if recipe.slurm.time is not None:
@@ -79,12 +83,47 @@ def _check_code(recipe: Recipe) -> None:
         raise InputError(f"{key} is for the built-in language model only. Set it to null.")
 
 
+def _check_phases(recipe: Recipe) -> None:
+    for step, phase in recipe.phases.items():
+        for name, key in PHASE_KEYS.items():
+            _check_value(Key(f"phases.{step}.{name}", key.field), getattr(phase, name))
+        if recipe.run.has_guest:
+            raise InputError(
+                f"phases.{step} is for the built-in trainer: a run.script or a run.program "
+                "chooses its own samples. Set phases=null."
+            )
+        if recipe.run.task and phase.mixture:
+            raise InputError(
+                f"phases.{step}.mixture is for the language model: a run.task has its own "
+                "dataset. Set it to null."
+            )
+
+
+def _check_placing(recipe: Recipe) -> None:
+    run, cluster = recipe.run, recipe.cluster
+    own = os.path.abspath(os.path.expanduser(run.dir or ""))
+    if own in (os.path.abspath(os.path.expanduser(other)) for other in run.after):
+        raise InputError("run.after names the run's own directory, so it would never start.")
+    for mask in cluster.cpu_masks:
+        if not re.fullmatch(_CPU_MASK, mask.replace(" ", ""), re.IGNORECASE):
+            raise InputError(
+                f"cluster.cpu_masks has {mask!r}. Write each rank's cores as 1-7, as '1-3,65-67' "
+                "in quotes, or as 0xfe."
+            )
+    if not cluster.sysfs:
+        raise InputError("cluster.sysfs is empty. Leave it out, or name a folder such as /sys.")
+
+
 def check_model(recipe: Recipe) -> None:
     """An imported model is checked once its config is known."""
-    model, tensor = recipe.model, recipe.parallel.tensor or 1
     for key in KEYS.values():
         if key.name.startswith("model."):
             _check_value(key, key.of(recipe))
+    _check_shapes(recipe)
+
+
+def _check_shapes(recipe: Recipe) -> None:
+    model, tensor = recipe.model, recipe.parallel.tensor or 1
     if uneven := uneven_parts(recipe, tensor):
         raise InputError(f"parallel.tensor ({tensor}) must divide {', '.join(uneven)}. Change it.")
     if model.rope_low_freq_factor >= model.rope_high_freq_factor:

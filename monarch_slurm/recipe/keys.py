@@ -50,6 +50,14 @@ KEYS = {
     for section, cls in SECTIONS.items()
     for item in fields(cls)
 } | {item.name: Key(item.name, item) for item in fields(Recipe) if item.name not in SECTIONS}
+PHASE_KEYS = {item.name: Key(item.name, item) for item in fields(Phase)}
+
+
+def key_at(path: tuple[str, ...]) -> Key | None:
+    """The key with this path, also inside a phase."""
+    if path[0] == "phases" and len(path) == 3 and path[2] in PHASE_KEYS:
+        return Key(".".join(path), PHASE_KEYS[path[2]].field)
+    return KEYS.get(".".join(path))
 
 
 def from_dict(values: dict[str, Any]) -> Recipe:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.course import batch_sizes
 from monarch_slurm.recipe.schema import Recipe
 
 
@@ -74,11 +75,12 @@ def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
             f"({parallel.shard or 'auto'}) does not fit {have}. {rule}. "
             "Change them, or set them to auto."
         )
-    if recipe.train.global_batch < shares:
-        raise InputError(
-            f"train.global_batch ({recipe.train.global_batch}) is smaller than the {have}, and "
-            "each needs a sample. Raise it, or use fewer workers."
-        )
+    for key, size in batch_sizes(recipe).items():
+        if size < shares:
+            raise InputError(
+                f"{key} ({size}) is smaller than the {have}, and each needs a sample. "
+                "Raise it, or use fewer workers."
+            )
     if recipe.has_replicas_apart:
         _check_replicas(recipe, layout, procs_per_node)
     return layout

@@ -4,7 +4,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.checks import check_recipe
 from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.recipe.keys import KEYS, from_dict
+from monarch_slurm.recipe.keys import KEYS, from_dict, key_at
 from monarch_slurm.recipe.reading import Setting, read_file, read_override
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.schema import Phase, Recipe
 
 # References that refer to each other multiply, so that a few lines could take hours to resolve.
 MAX_REFERENCES = 20
+MAX_BRACKETS = 32
+MAX_TABLE_ENTRIES = 2000
 SITE_VARIABLE = "MONARCH_SLURM_SITE"
 
 _DIR = ("run", "dir")
@@ -43,13 +45,20 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
         settings = [*_site_settings(), named, *read_file(path)]
     for override in overrides:
         settings += read_override(override)
-    latest = {setting.path: setting for setting in settings}
+    latest = _latest(settings)
     if latest.get(_DIR) is None or not latest[_DIR].value:  # so that ${run.dir} has a value
         latest[_DIR] = Setting(_DIR, "runs/${run.name}", "the default")
     recipe = _resolve(list(latest.values()))
-    check_recipe(recipe)
+    phases = {
+        step: replace(phase, mixture=_mixture(phase.mixture))
+        for step, phase in sorted(recipe.phases.items())
+    }
+    recipe = replace(recipe, phases={step: p for step, p in phases.items() if _acts(p)})
+    try:
+        check_recipe(recipe)
+    except InputError as error:
+        raise _placed(error, settings) from None
     run, data = recipe.run, recipe.data
-    mixture = {_absolute(name): share for name, share in data.mixture.items() if share is not None}
     directory = _absolute(run.dir or os.path.join("runs", run.name))
     return replace(
         recipe,
@@ -62,8 +71,42 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
             start_from=run.start_from and _absolute(run.start_from),
             after=[*map(_absolute, run.after)],
         ),
-        data=replace(data, files=[_absolute(name) for name in data.files], mixture={**mixture}),
+        data=replace(data, files=[*map(_absolute, data.files)], mixture=_mixture(data.mixture)),
     )
+
+
+def _acts(phase: Phase) -> bool:
+    return phase.global_batch is not None or bool(phase.mixture or phase.skip_samples)
+
+
+def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
+    latest: dict[tuple[str, ...], Setting] = {}
+    for setting in settings:
+        path = setting.path
+        if path[0] == "phases" and len(path) < 4 and setting.value is None:
+            latest = {other: kept for other, kept in latest.items() if other[: len(path)] != path}
+        else:
+            latest[path] = setting
+        if len(latest) > len(KEYS) + MAX_TABLE_ENTRIES:
+            raise InputError(
+                f"{setting.place}: a recipe may hold at most {MAX_TABLE_ENTRIES} entries in env, "
+                "task, mixtures and phases together."
+            )
+    return latest
+
+
+def _placed(error: InputError, settings: list[Setting]) -> InputError:
+    """With the place of the last setting among the keys that the message names."""
+    for setting in reversed(settings):
+        if re.search(rf"(?<![\w.]){re.escape(setting.name)}(?![\w-])", str(error)):
+            return InputError(f"{setting.place}: {error}")
+    return error
+
+
+def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:
+    """A relative name may change or remove a source that a loaded recipe has as an absolute one."""
+    absolute = {_absolute(name): weight for name, weight in weights.items()}
+    return {name: weight for name, weight in absolute.items() if weight is not None}
 
 
 def _site_settings() -> list[Setting]:
@@ -88,7 +131,9 @@ def _absolute(path: str) -> str:
 def _settings_of(recipe: Recipe) -> Iterator[Setting]:
     for key in KEYS.values():
         path, value = tuple(key.name.split(".")), key.of(recipe)
-        if key.kind is dict:
+        if key.name == "phases":
+            yield from _settings_of_phases(value)
+        elif key.kind is dict:
             for name, entry in value.items():
                 yield Setting((*path, name), _escape(entry), "the Recipe object")
         else:
@@ -96,12 +141,26 @@ def _settings_of(recipe: Recipe) -> Iterator[Setting]:
             yield Setting(path, value if is_shell else _escape(value), "the Recipe object")
 
 
+def _settings_of_phases(phases: dict[int, Phase]) -> Iterator[Setting]:
+    for step, phase in phases.items():
+        if type(step) is not int or step < 1 or not isinstance(phase, Phase):
+            raise InputError(
+                f"phases has {step!r}: {phase!r}. Give steps from 1 on, each with a "
+                "monarch_slurm.recipe.Phase, as in {1001: Phase(global_batch=512)}."
+            )
+        values = asdict(phase)
+        entries = {("mixture", str(name)): w for name, w in values.pop("mixture").items()}
+        for path, value in ({(name,): v for name, v in values.items()} | entries).items():
+            if value is not None:
+                yield Setting(("phases", str(step), *path), value, "the Recipe object")
+
+
 def _escape(value: Any) -> Any:
     """Keep OmegaConf from reading `${...}` in a value."""
     if isinstance(value, list | tuple):
         return [_escape(item) for item in value]
     if isinstance(value, str | os.PathLike):
-        return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", str(value))
+        return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: 2 * match[1] + r"\${", str(value))
     return value
 
 
@@ -112,15 +171,17 @@ def _resolve(settings: list[Setting]) -> Recipe:
     references = 0
     for setting in settings:
         value = setting.value
-        if ".".join(setting.path) in _SHELL_KEYS:
+        if setting.name in _SHELL_KEYS:
             value = _escape(value)
+        else:
+            _check_resolvable(setting)
         references += len(_REFERENCE.findall(str(value))) * (setting.place != "the default")
         if references > MAX_REFERENCES:
             raise InputError(
                 f"{setting.place}: a recipe may hold at most {MAX_REFERENCES} references to keys."
             )
-        for name in reversed(setting.path):
-            value = {name: value}
+        for depth, name in reversed(list(enumerate(setting.path))):
+            value = {int(name) if (setting.path[0], depth) == ("phases", 1) else name: value}
         try:
             config = OmegaConf.unsafe_merge(config, value)  # a copy for each would be slow
         except OmegaConfBaseException as error:
@@ -128,20 +189,31 @@ def _resolve(settings: list[Setting]) -> Recipe:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        name = str(error.full_key).partition("[")[0]
-        culprit = next((s for s in settings if ".".join(s.path) == name), None)
+        name = re.sub(r"^phases\[([0-9]+)\]", r"phases.\1", str(error.full_key)).partition("[")[0]
+        culprit = next((s for s in settings if s.name == name), None)
         raise _refusal(culprit or Setting((name,), None, "the recipe"), error) from None
     return from_dict(values)
 
 
+def _check_resolvable(setting: Setting) -> None:
+    for text in map(str, setting.value if isinstance(setting.value, list) else [setting.value]):
+        if text == "???":  # OmegaConf would quietly keep the default
+            raise InputError(f"{setting.place}: {setting.name} is ???. Give it a value.")
+        if re.search(r"(?<!\\)\$\{", text) and text.count("{") + text.count("[") > MAX_BRACKETS:
+            raise InputError(
+                f"{setting.place}: {setting.name}: a value with ${{...}} may open at most "
+                f"{MAX_BRACKETS} brackets."
+            )
+
+
 def _refusal(setting: Setting, error: OmegaConfBaseException) -> InputError:
-    name = ".".join(setting.path)
-    if isinstance(error, ValidationError) and name in KEYS:
-        wanted = _KIND_NAMES.get(KEYS[name].kind, "a list of text")
+    name = setting.name
+    if isinstance(error, ValidationError) and (key := key_at(setting.path)):
+        wanted = _KIND_NAMES.get(key.kind, "a list of text")
         given = "empty" if setting.value is None else repr(setting.value)
-        wanted += " or auto" if KEYS[name].auto else ""
+        wanted += " or auto" if key.auto else ""
         return InputError(f"{setting.place}: {name} must be {wanted}, not {given}.")
-    if isinstance(error, ValidationError) and name.startswith("data.mixture."):
+    if isinstance(error, ValidationError) and setting.path[-2:-1] == ("mixture",):
         return InputError(f"{setting.place}: {name} must be a number, not {setting.value!r}.")
     problem = str(error).splitlines()[0].rstrip(".")
     if isinstance(error, InterpolationResolutionError) or "${" in str(setting.value):

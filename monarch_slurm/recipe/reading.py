@@ -4,9 +4,9 @@ Scalars stay the text that was written until the schema gives them a type. YAML'
 would make `12:00:00` the number 43200 and `off` a boolean.
 """
 
+import os
 import re
 import shlex
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -16,10 +16,9 @@ from typing import Any
 import yaml
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.keys import KEYS, SECTIONS, Key, describe_unknown
+from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, SECTIONS, Key, describe_unknown, key_at
+from monarch_slurm.recipe.syntax import MAX_BYTES, compose, decode, invisible
 
-MAX_FILE_BYTES = 1024 * 1024
-MAX_NESTING = 8
 MAX_FILES = 32
 
 _NULL = "tag:yaml.org,2002:null"
@@ -32,6 +31,10 @@ class Setting:
     value: Any
     place: str
 
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
 
 def read_file(path: Path) -> list[Setting]:
     """The file's settings after those of its bases; later ones win."""
@@ -43,11 +46,12 @@ def read_override(text: str) -> list[Setting]:
     place = f"override {text!r}"
     if not equals or not name:
         raise InputError(f"{place}: write it as key=value, such as train.steps=500.")
-    key = KEYS.get(name)
-    is_container = name in SECTIONS or (key is not None and key.kind in (list, dict))
+    key = key_at(tuple(name.split(".")))
+    is_section = name in SECTIONS or re.fullmatch(r"phases\.[^.]*", name)
+    is_container = is_section or (key is not None and key.kind in (list, dict))
     is_quoted = re.fullmatch(r"""\"[^"]*\"|'[^']*'""", value)
     if is_quoted or (is_container and value.startswith(("[", "{"))):
-        node = _compose(value, place)
+        node = compose(value, place, numbered=False)
         assert node is not None
     else:
         is_null = value == "null" or (not value and (key is not None or name in SECTIONS))
@@ -57,14 +61,14 @@ def read_override(text: str) -> list[Setting]:
 
 
 def _read_file(path: Path, heirs: tuple[Path, ...], seen: list[Path]) -> Iterator[Setting]:
-    if path.resolve() in heirs:
+    if (real := Path(os.path.realpath(path))) in heirs:
         raise InputError(f"{path} inherits from itself. Remove the `base:` that leads back to it.")
     seen.append(path)
     if len(seen) > MAX_FILES:
         raise InputError(
             f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit."
         )
-    root = _compose(_content(path, heirs), str(path))
+    root = compose(decode(_content(path, heirs), str(path)), str(path), numbered=True)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(
             f"{path} is not a recipe: it must hold sections such as `model:` and `data:`. "
@@ -74,16 +78,23 @@ def _read_file(path: Path, heirs: tuple[Path, ...], seen: list[Path]) -> Iterato
     entries = source.entries("the recipe", root)
     if "base" in entries:
         for base in source.texts("base", entries.pop("base")):
-            base_path = path.parent / Path(base).expanduser()
-            yield from _read_file(base_path, (*heirs, path.resolve()), seen)
+            yield from _read_file(path.parent / os.path.expanduser(base), (*heirs, real), seen)
+    places: dict[tuple[str, ...], str] = {}
     for name, node in entries.items():
-        yield from source.settings(name, node)
+        for setting in source.settings(name, node):
+            if setting.path in places:  # in two spellings, such as `train.steps` and `train:`
+                raise InputError(
+                    f"{setting.place}: {setting.name} appears twice, also at "
+                    f"{places[setting.path]}. Keep one."
+                )
+            places[setting.path] = setting.place
+            yield setting
 
 
 def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         fix = (
             f"It is a base of {heirs[-1]}, and is looked for beside that file."
@@ -91,41 +102,11 @@ def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
             else "Check the path; `monarch-slurm init` writes starter recipes."
         )
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}. {fix}") from None
-    if len(content) > MAX_FILE_BYTES:
+    if len(content) > MAX_BYTES:
         raise InputError(
             f"{path} is larger than 1 MiB, the limit for a recipe. Is it the right file?"
         )
     return content
-
-
-def _invisible(text: str) -> str | None:
-    found = re.search("[\u00a0\u2000-\u200d\u202f\u3000]", text)
-    return found and f"Replace the {unicodedata.name(found[0]).lower()} with a plain space."
-
-
-def _compose(content: str | bytes, place: str) -> yaml.Node | None:
-    try:
-        depth = 0
-        for event in yaml.parse(content, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise InputError(f"{place} is nested deeper than {MAX_NESTING} levels, the limit.")
-        node: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = (
-            "Use spaces, not tabs."
-            if "\\t" in str(error.problem)
-            else "Check the indentation, and quote values that hold any of `: # * { [`."
-        )
-        if (mark := error.problem_mark) and mark.buffer:
-            nearby = mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1]
-            fix = _invisible("".join(nearby)) or fix
-        raise InputError(f"{place}{line}: not valid YAML: {error.problem}. {fix}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
-    return node
 
 
 @dataclass(frozen=True)
@@ -144,7 +125,9 @@ class _Source:
         table = next(
             (k for k in KEYS.values() if k.kind is dict and name.startswith(f"{k.name}.")), None
         )
-        if name in SECTIONS or (key and key.kind is dict):
+        if name.partition(".")[0] == "phases":
+            yield from self.phase_settings(name, node)
+        elif name in SECTIONS or (key and key.kind is dict):
             for child, value in self.entries(name, node).items():
                 yield from self.settings(f"{name}.{child}", value)
         elif table:
@@ -156,19 +139,49 @@ class _Source:
         else:
             raise self.refuse(node, describe_unknown(name))
 
+    def phase_settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
+        """A setting of None removes all that is under its path."""
+        path = tuple(name.split(".", 3))
+        if path[1:]:
+            if not re.fullmatch("[0-9]{1,15}", step := path[1].replace("_", "")) or not int(step):
+                raise self.refuse(
+                    node,
+                    f"a phase is named by its first step, from 1 on, and {path[1]!r} is none. "
+                    "Write it as in phases.1001.global_batch=512.",
+                )
+            path = (path[0], str(int(step)), *path[2:])
+        key = key_at(path[:3])
+        if path[2:] and (not key or (path[3:] and key.kind is not dict)):
+            raise self.refuse(node, f"unknown key {name}. A phase has: {', '.join(PHASE_KEYS)}.")
+        if key and path[3:]:
+            yield Setting(path, self.table_value(key, name, node), self.place(node))
+        elif key and key.kind is not dict:
+            if not self.text(name, node):
+                raise self.refuse(node, f"{name} is empty. Give it a value, or write null.")
+            yield Setting(path, self.value(key, node), self.place(node))
+        elif node.tag == _NULL and node.value:
+            yield Setting(path, None, self.place(node))
+        else:
+            for child, value in self.entries(name, node).items():
+                yield from self.phase_settings(f"{name}.{child}", value)
+
     def entries(self, name: str, node: yaml.Node) -> dict[str, yaml.Node]:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
-            hint = " A space must follow each colon." * (":" in str(node.value))
+            hint = " A space must follow each colon." * (
+                isinstance(node.value, str) and ":" in node.value
+            )
             raise self.refuse(
                 node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`.{hint}"
             )
         entries: dict[str, yaml.Node] = {}
         for key, value in node.value:
             child = self.text(f"a key of {name}", key)
-            if invisible := _invisible(child):
-                raise self.refuse(key, invisible)
+            if fix := invisible(child):
+                raise self.refuse(key, fix)
+            if child == "<<":
+                raise self.refuse(key, "YAML's `<<` is not supported. Share keys through `base:`.")
             if child in entries:
                 raise self.refuse(key, f"{child} appears twice in {name}. Keep one.")
             entries[child] = value
@@ -192,7 +205,8 @@ class _Source:
             and (is_safeguard or (key.name == "run.dir" and not self.numbered))
         ):
             raise self.refuse(node, f"{key.name} is empty. Give it a value, or write null.")
-        if key.kind is int and re.fullmatch(r"[0-9]+[eE]\+?[0-9]{1,2}", text):
+        is_scientific = re.fullmatch(r"[0-9]{1,20}(\.[0-9]{0,20})?[eE]\+?[0-9]{1,2}", text)
+        if key.kind is int and is_scientific and Decimal(text) == int(Decimal(text)):
             return int(Decimal(text))
         if key.name == "run.dir" and (variable := re.match(r"\$(\w+)", text)):
             raise self.refuse(node, f"run.dir: write {variable[0]} as ${{oc.env:{variable[1]}}}.")
@@ -218,4 +232,6 @@ class _Source:
             raise self.refuse(
                 node, f"{name} takes a single value. If this is text with `: ` or `[`, quote it."
             )
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", node.value):  # no path or argument can
+            raise self.refuse(node, f"{name} holds a NUL or half of a character. Remove it.")
         return str(node.value)

@@ -105,6 +105,11 @@ class ModelSection:
         return self.head_dim or self.dim // self.heads
 
     @property
+    def attention_widths(self) -> tuple[int, int]:
+        """Of all heads together: the queries, and the keys or values."""
+        return self.heads * self.head_width, (self.kv_heads or self.heads) * self.head_width
+
+    @property
     def vocabulary(self) -> int:
         return self.vocab_size or 256
 
@@ -320,7 +325,7 @@ class Phase:
     """Samples a step, from this step on."""
     mixture: dict[str, float | None] = field(default_factory=dict)
     """All the sources to train on from this step on, and their weights."""
-    skip_samples: int | None = setting(None, least=1, most=10**15)
+    skip_samples: int | None = setting(None, least=0, most=10**15)
     """Samples to pass over, once, before this step."""
 
     def describe(self) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy
@@ -16,6 +16,9 @@ from monarch_slurm.recipe.schema import Recipe
 
 class Feed(Protocol):
     validation_count: int
+
+    def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
+        """By the step of its phase, the number of each later mixture's first sample."""
 
     def training(self, numbers: Sequence[int]) -> Any:
         """The micro-batch of the samples with these numbers, counted from the start of the run."""
@@ -40,6 +43,9 @@ class DatasetFeed:
         if not self.per_epoch:
             raise InputError("run.task: validation leaves no sample of dataset() to train on.")
         self.validation_count = len(self._places[: recipe.train.eval_samples])
+
+    def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
+        """A dataset has no mixture."""
 
     def training(self, numbers: Sequence[int]) -> Any:
         samples = []

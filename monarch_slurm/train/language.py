@@ -1,6 +1,6 @@
 """The built-in task: a Llama that predicts the next token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -38,6 +38,9 @@ class TokenFeed:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
         self.validation_count = samples.validation_count
+
+    def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
+        self._samples.start_mixtures_at(starts)
 
     def training(self, numbers: Sequence[int]) -> dict[str, Any]:
         return _as_tensors(self._samples.training(numbers))
@@ -140,7 +143,7 @@ class LanguageModel(Task):
 
 def flops_per_token(model: ModelSection) -> int:
     """Forward and backward, as PaLM counts: attention in full, and no recomputation."""
-    queries, keys = (n * model.head_width for n in (model.heads, model.kv_heads or model.heads))
+    queries, keys = model.attention_widths
     block = model.dim * (2 * queries + 2 * keys + 3 * model.ffn_width)
     attention = 2 * queries * model.seq_len
     return 6 * (model.layers * (block + attention) + model.dim * model.vocabulary)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from monarch_slurm.recipe.course import batch_size_at
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.devices import uses_bf16
 from monarch_slurm.train.feed import Feed, seed_randomness, split_batch, to_device
@@ -43,7 +44,8 @@ class Learner:
     gradients: Gradients
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
     team: Team
-    micro_batch: int
+    shares: int
+    """Of a batch, when all replicas work."""
     stopwatch: Stopwatch
     note_read: Callable[[Sequence[int], Any], None] | None = None
     unfinished: Work | None = None
@@ -145,7 +147,7 @@ class Learner:
         if team.replica not in replicas or not batch:
             return
         share = replicas.index(team.replica) * shard + team.place // team.layout.tensor
-        passes = split_batch(batch, len(replicas) * shard, share, self.micro_batch)
+        passes = split_batch(batch, len(replicas) * shard, share, self._micro_batch(step))
         for index, numbers in enumerate(passes):
             # FSDP needs every rank in every pass, so an idle one runs a sample of weight zero.
             run = numbers or batch[:1]
@@ -160,6 +162,10 @@ class Learner:
             with self.autocast():
                 result = self.task.loss(self.model, inputs)
             yield numbers, weighted(result, len(numbers), self.device)
+
+    def _micro_batch(self, step: int) -> int:
+        """It stays when a replica is away. Validation, as step 0, has the same in every phase."""
+        return self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
 
     def _add_up(self, flat: Tensor) -> None:
         self.team.add_up(flat)
@@ -201,7 +207,6 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -
     seed_randomness(recipe.run.seed, "data")
     feed = task._feed()
     model = build_model(task, groups, torch.bfloat16 if fsdp_casts else None)
-    share = -(-recipe.train.global_batch // (shares or groups.layout.data_parallel))
     return Learner(
         recipe=recipe,
         task=task,
@@ -214,6 +219,6 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -
             torch.autocast, device.type, torch.bfloat16, enabled=is_bf16 and not fsdp_casts
         ),
         team=Team(groups.layout, groups.rank, groups.along("replicate")),
-        micro_batch=recipe.train.micro_batch or share,  # it stays when a replica is away
+        shares=shares or groups.layout.data_parallel,
         stopwatch=Stopwatch(model, device),
     )

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.recipe.course import batch_at, mixture_starts
 from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.learner import Learner
 from monarch_slurm.train.readings import Moment, Reading, now, seconds_between
@@ -25,6 +26,7 @@ class _Unread:
     moments: list[Moment]
     """The step's start, and the two ends of its wait for a copy of the state."""
     stall: float
+    batch: range
     ends_grant: bool
 
 
@@ -47,6 +49,9 @@ class Stepper:
         self._report = report
         self._unread: deque[_Unread] = deque()
         self._unreported: list[StepMetrics] = []
+        if starts := mixture_starts(self._recipe, position.step, position.samples):
+            # The past may be another run's, with other batches than this recipe has.
+            learner.feed.start_mixtures_at(starts | dict(position.mixture_starts))
 
     @property
     def steps_begun(self) -> int:
@@ -88,8 +93,8 @@ class Stepper:
         return self.position
 
     def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> None:
-        device, size = self._learner.device, self._recipe.train.global_batch
-        first = self.position.samples + size * len(self._unread)
+        used = self._unread[-1].batch.stop if self._unread else self.position.samples
+        device, batch = self._learner.device, batch_at(self._recipe, step, used)
         moments = [now(device)]
 
         def timed_wait() -> None:
@@ -97,7 +102,7 @@ class Stepper:
             wait_for_copy()
             moments.append(now(device))
 
-        figures = self._learner.step(step, range(first, first + size), timed_wait)
+        figures = self._learner.step(step, batch, timed_wait)
         named = {f"train/{name}": figure for name, figure in figures.items()}
         if ends_grant:
             named[_MEMORY] = _peak_gib(device)
@@ -105,7 +110,7 @@ class Stepper:
             self._learner.end_step(step)
         finally:  # the step has been applied, whatever becomes of a synchronisation
             stall = self._learner.team.take_stall()
-            self._unread.append(_Unread(Reading(named, device), moments, stall, ends_grant))
+            self._unread.append(_Unread(Reading(named, device), moments, stall, batch, ends_grant))
 
     def _read(self) -> None:
         unread, step = self._unread.popleft(), self.position.step + 1
@@ -123,7 +128,7 @@ class Stepper:
         trained = self.position.training_seconds + max(seconds - waited, 0)
         self.position = replace(self.position, loss=loss, training_seconds=trained)
         rates = self._learner.task._throughput(
-            self._recipe.train.global_batch / seconds, self._learner.team.layout.workers
+            len(unread.batch) / seconds, self._learner.team.layout.workers
         )
         scalars |= {f"performance/{name}": rate for name, rate in rates.items()}
         lr = learning_rate(self._recipe.optimizer, step)
@@ -133,8 +138,13 @@ class Stepper:
         self._advance(StepMetrics(step, seconds, scalars), unread.ends_grant)
 
     def _advance(self, metrics: StepMetrics, ends_grant: bool) -> None:
-        samples = self.position.samples + self._recipe.train.global_batch
-        self.position = replace(self.position, step=metrics.step, samples=samples)
+        step, before = metrics.step, self.position
+        batch, starts = batch_at(self._recipe, step, before.samples), before.mixture_starts
+        if (phase := self._recipe.phases.get(step)) and phase.mixture:
+            starts = (*starts, (step, before.samples))
+        self.position = replace(before, step=step, samples=batch.stop, mixture_starts=starts)
+        if self._recipe.phases:
+            metrics.scalars["train/global_batch"] = len(batch)
         self._unreported.append(metrics)
         if ends_grant:
             done, self._unreported = self._unreported, []

@@ -1,0 +1,44 @@
+"""Which samples a step trains on, as the recipe's phases have it."""
+
+from monarch_slurm.recipe.schema import Recipe
+
+
+def batch_sizes(recipe: Recipe) -> dict[str, int]:
+    """Every global batch of the run, by the key that sets it."""
+    return {"train.global_batch": recipe.train.global_batch} | {
+        f"phases.{step}.global_batch": phase.global_batch
+        for step, phase in recipe.phases.items()
+        if phase.global_batch
+    }
+
+
+def batch_size_at(recipe: Recipe, step: int) -> int:
+    begun = (
+        first for first, phase in recipe.phases.items() if first <= step and phase.global_batch
+    )
+    latest = recipe.phases.get(max(begun, default=0))
+    return (latest and latest.global_batch) or recipe.train.global_batch
+
+
+def batch_at(recipe: Recipe, step: int, samples_before: int) -> range:
+    """The numbers of the step's samples, if the earlier steps have used up so many."""
+    phase = recipe.phases.get(step)
+    first = samples_before + ((phase and phase.skip_samples) or 0)
+    return range(first, first + batch_size_at(recipe, step))
+
+
+def mixture_starts(recipe: Recipe, step: int = 0, samples: int = 0) -> dict[int, int]:
+    """By its step, the first sample of each later mixture, for a run that stands here.
+
+    A run that began from another's checkpoint need not stand where its own recipe would put it.
+    """
+    used, last, size = 0, 0, recipe.train.global_batch
+    starts, shift = {}, 0
+    for first in sorted({*recipe.phases, step + 1}):
+        used, last = used + (first - 1 - last) * size, first - 1
+        if first == step + 1:
+            shift = samples - used
+        if phase := recipe.phases.get(first):
+            starts |= {first: used} if phase.mixture else {}
+            used, size = used + (phase.skip_samples or 0), phase.global_batch or size
+    return {first: max(start + shift, 0) for first, start in starts.items()}
