@@ -80,7 +80,8 @@ def test_a_node_that_dies_during_the_checks_is_named(job):
     # Its worker waits at its start, so that the plug is pulled at a known moment.
     (job.folder / "sitecustomize.py").write_text(
         "import pathlib, socket, time\n"
-        f"if socket.gethostname() == 'node3': pathlib.Path({str(kill)!r}).touch(); time.sleep(999)\n"
+        "if socket.gethostname() == 'node3':\n"
+        f"    pathlib.Path({str(kill)!r}).touch(); time.sleep(999)\n"
     )
     settings = ["--submit", "cluster.nodes=3", ONE_WORKER, f"env.PYTHONPATH={job.folder}"]
     with ThreadPoolExecutor() as threads:

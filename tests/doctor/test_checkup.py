@@ -1,0 +1,128 @@
+import json
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+
+from monarch_slurm import load_recipe
+from monarch_slurm.cli import main
+from monarch_slurm.doctor.program import Needs
+from monarch_slurm.doctor.visit import own_recipe
+from monarch_slurm.node import checkup
+from monarch_slurm.node.versions import cpu_only_torch_problem, torch_build, versions_here
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.script import sbatch_options
+from tests.rocm.trees import small_node
+from tests.support.runs import TINY
+
+
+def test_a_node_must_see_the_run_directory(tmp_path):
+    recipe = load_recipe(TINY, [f"run.dir={tmp_path}", "cluster.device=cpu"])
+    assert "does not see" in checkup.quick_check(recipe)
+    RunDir(tmp_path).create()
+    assert checkup.quick_check(recipe) is None
+    assert list(RunDir(tmp_path).control.iterdir()) == []
+
+
+def test_a_node_needs_its_gpus_and_right_answers_from_all(tmp_path):
+    assert checkup.judge_gpus([None, None], 2) is None
+    assert checkup.judge_gpus([], 0) is None
+    assert "finds 1 GPU(s)" in checkup.judge_gpus([None], 2)
+    assert checkup.judge_gpus([None, "wrong"], 1) == "GPU 1: wrong"
+    assert "it has no" in checkup.kfd_problem(tmp_path / "kfd")
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "expected"),
+    [
+        ("print('Memory access fault', flush=True); os.kill(os.getpid(), 9)", 60, "access fault"),
+        ("time.sleep(999)", 0.1, "did not end"),
+    ],
+)
+def test_a_gpu_process_that_dies_or_hangs_makes_the_node_unfit(tmp_path, fault, seconds, expected):
+    (tmp_path / "sitecustomize.py").write_text(f"import os, time\n{fault}\n")
+    assert expected in checkup.multiply_on_gpus({"PYTHONPATH": str(tmp_path)}, 1, seconds)
+
+
+@pytest.mark.slow
+def test_the_multiply_tells_one_wrong_value(monkeypatch):
+    import torch
+
+    from monarch_slurm.node.matmul import wrong_answer
+
+    assert wrong_answer(torch.device("cpu")) is None
+    sound = torch.Tensor.cpu
+
+    def flawed(tensor):
+        tensor[3, 5] += 1
+        return sound(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", flawed)
+    assert wrong_answer(torch.device("cpu")).startswith("1 of 262144 values")
+    assert "finds 0 GPU(s)" in checkup.multiply_on_gpus(
+        os.environ | {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}, 1
+    )
+
+
+def python_with_torch(folder, hip):
+    """A synthetic torch, which fails if it is imported."""
+    (folder / "torch").mkdir(parents=True)
+    (folder / "torch/__init__.py").write_text("raise SystemExit(1)\n")
+    (folder / "torch/version.py").write_text(
+        f"__version__ = '2.9.0'\ncuda: Optional[str] = None\nhip: Optional[str] = {hip!r}\n"
+    )
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    return python
+
+
+def test_only_a_gpu_request_with_a_cpu_only_torch_is_flagged(tmp_path):
+    def problem(python, *more):
+        settings = [f"slurm.python={python}", "slurm.gpus_per_node=8", "cluster.device=auto", *more]
+        return cpu_only_torch_problem(load_recipe(TINY, settings))
+
+    cpu, rocm = python_with_torch(tmp_path / "c", None), python_with_torch(tmp_path / "r", "6.4.1")
+    assert "(2.9.0) is a CPU-only build" in problem(cpu)
+    assert problem(cpu, "slurm.gpus_per_node=null", "slurm.extra.gres=gpu:4")
+    assert torch_build(str(rocm)).hip == "6.4.1"
+    assert problem(rocm) is None
+    assert problem(tmp_path / "only-on-the-nodes") is None
+    for other in ("slurm.gpus_per_node=null", "cluster.device=cpu", "slurm.container=a.sif"):
+        assert problem(cpu, other) is None
+
+
+def test_the_driver_is_read_from_sysfs(tmp_path):
+    recipe = load_recipe(TINY, [f"cluster.sysfs={tmp_path}"])
+    assert versions_here(recipe)["amdgpu"] is None
+    (tmp_path / "module/amdgpu").mkdir(parents=True)
+    assert versions_here(recipe)["amdgpu"] == "in-kernel"
+    (tmp_path / "module/amdgpu/version").write_text("6.12.12\n")
+    assert versions_here(recipe)["amdgpu"] == "6.12.12"
+
+
+def test_the_short_job_has_the_resources_and_none_of_the_run(tmp_path):
+    settings = ["cluster.nodes=3", "cluster.spare_nodes=1", "slurm.gpus_per_node=8", "env.A=b"]
+    recipe = load_recipe(TINY, [*settings, "slurm.extra.time=2-0", "run.hook=mail me"])
+    rundir = RunDir(tmp_path)
+    own = load_recipe(own_recipe(recipe, rundir, Needs("auto", None, 0, 0), 4))
+    theirs, ours = sbatch_options(recipe, rundir), sbatch_options(own, rundir)
+    differing = {name for name in theirs | ours if theirs.get(name) != ours.get(name)}
+    assert differing == {"job-name", "time", "requeue", "no-requeue"}
+    assert (ours["time"], own.env, own.run.hook) == ("20:00", {"A": "b"}, None)
+    brief = replace(recipe, slurm=replace(recipe.slurm, time="5", extra={}))
+    assert own_recipe(brief, rundir, Needs("auto", None, 0, 0), 4).slurm.time == "5:00"
+
+
+def test_the_topology_command_reads_a_tree_and_refuses_another_folder(tmp_path, capsys):
+    small_node(tmp_path, 2)
+    kfd = tmp_path / "class/kfd/kfd/topology"
+    for source in (["--sysfs", str(kfd)], [f"cluster.sysfs={tmp_path}"]):
+        assert main(["doctor", "--topology", *source, "--json"]) == 0
+        gpus = json.loads(capsys.readouterr().out)["gpus"]
+        assert len(gpus) == 2
+        assert all({"gfx", "hive", "numa_node", "memory_bytes"} <= gpu.keys() for gpu in gpus)
+    assert main(["doctor", "--topology", "--sysfs", str(tmp_path)]) == 2
+    assert "not a KFD topology directory" in capsys.readouterr().err
+    assert main(["doctor", "--sysfs", str(kfd)]) == 2
