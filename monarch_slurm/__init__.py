@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from monarch_slurm.errors import InputError, MonarchSlurmError
     from monarch_slurm.guest.loop import Loop
+    from monarch_slurm.launch.array import sweep
     from monarch_slurm.launch.handle import Run
     from monarch_slurm.launch.submit import submit
     from monarch_slurm.recipe.loading import load_recipe
@@ -23,6 +24,7 @@ __all__ = [
     "Task",
     "load_recipe",
     "submit",
+    "sweep",
 ]
 
 # Imported on first use, so that every worker and every `status` call starts quickly.
@@ -36,6 +38,7 @@ _HOMES = {
     "Task": "train.task",
     "load_recipe": "recipe.loading",
     "submit": "launch.submit",
+    "sweep": "launch.array",
 }
 
 

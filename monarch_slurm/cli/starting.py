@@ -1,18 +1,11 @@
 """The commands that start and end runs. Each imports what it needs, to keep the others quick."""
 
 import shlex
-import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from monarch_slurm.cli.parsing import Commands
-from monarch_slurm.launch.handle import Run, wait_for_end
-from monarch_slurm.launch.starter import write_starter_files
-from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
@@ -32,6 +25,8 @@ def register(commands: Commands) -> None:
 
 def init(arguments: Namespace) -> None:
     """Write the starter recipes and sbatch files."""
+    from monarch_slurm.launch.starter import write_starter_files
+
     for path, written in write_starter_files(Path(arguments.dir)):
         print(f"wrote {path}" if written else f"kept  {path}, which exists")
     print(f"Next: monarch-slurm run {shlex.quote(str(Path(arguments.dir, 'recipes/tiny.yaml')))}")
@@ -42,27 +37,37 @@ def run(arguments: Namespace) -> int:
     from monarch_slurm.launch import launcher
     from monarch_slurm.launch.preflight import rundir_of
     from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.report import aftermath
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     state = launcher.run(recipe, [arguments.recipe, *arguments.overrides])
+    aftermath.wait_for_hooks()  # the end of a job would kill them
     if state in ("completed", "stopped"):
-        _say_what_next(rundir_of(recipe), state)
+        _say_what_next(rundir_of(recipe).tensorboard, state)
     return launcher.exit_status(state)
 
 
 def submit(arguments: Namespace) -> int:
     """Queue a run on Slurm, and return. An existing run.dir is resumed."""
     from monarch_slurm.launch import submit as submitting
+    from monarch_slurm.launch.handle import wait_for_end
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.report import liveness
     from monarch_slurm.report.follower import Follower
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
 
     if arguments.dry_run:
-        print(submitting.prepare(load_recipe(arguments.recipe, arguments.overrides))[2], end="")
+        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        submitting.awaited_by(recipe)
+        print(submitting.prepare(recipe)[2], end="")
         return 0
     queued = submitting.submit(arguments.recipe, arguments.overrides)
     rundir = RunDir(queued.dir)
     print(f"Submitted job {queued.job_id}. Run directory: {rundir}", flush=True)
+    for other in liveness.review_wait(rundir):
+        print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
     if not arguments.wait:
         print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
         return 0
@@ -74,7 +79,7 @@ def submit(arguments: Namespace) -> int:
         queued.stop()
         state = wait_for_end(rundir, None, follower.update).state
     if state in ("completed", "stopped"):
-        _say_what_next(rundir, state)
+        _say_what_next(rundir.tensorboard, state)
     return exit_status(state)
 
 
@@ -82,8 +87,11 @@ def rehearse(arguments: Namespace) -> int:
     """Run a short version of a job with and without faults. Exits 1 unless they agree."""
     from monarch_slurm.launch import launcher, rehearsal
     from monarch_slurm.launch import submit as submitting
+    from monarch_slurm.launch.handle import wait_for_end
     from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.recipe.schema import Recipe
     from monarch_slurm.report.follower import Follower
+    from monarch_slurm.rundir import RunDir
 
     def on_slurm(recipe: Recipe) -> None:
         queued = submitting.submit(recipe)
@@ -109,20 +117,25 @@ def rehearse(arguments: Namespace) -> int:
 
 def stop(arguments: Namespace) -> None:
     """Have a run save and exit, and wait until it has."""
-    _end(Run(arguments.dir), Run.stop)
+    _end(arguments.dir, saves=True)
 
 
 def cancel(arguments: Namespace) -> None:
     """End a run at once, without saving."""
-    _end(Run(arguments.dir), Run.cancel)
+    _end(arguments.dir, saves=False)
 
 
-def _end(handle: Run, how: Callable[[Run], None]) -> None:
+def _end(directory: str, *, saves: bool) -> None:
+    from monarch_slurm.launch.handle import Run
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
+
+    handle = Run(directory)
     if History.read(RunDir(handle.dir)).finished:
         print(
             "Nothing was running. A job queued with sbatch is unknown until it starts: use scancel."
         )
-    how(handle)
+    (handle.stop if saves else handle.cancel)()
     status = handle.wait()
     saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
     where = f" at step {status.step}. Latest checkpoint: {saved}" if status.steps else ""
@@ -131,15 +144,17 @@ def _end(handle: Run, how: Callable[[Run], None]) -> None:
         print(status.error)
 
 
-def _say_what_next(rundir: RunDir, state: str) -> None:
+def _say_what_next(curves: Path, state: str) -> None:
+    import shutil
+
     beside_python = Path(sys.executable).with_name("tensorboard")
     use_full_path = beside_python.exists() and not shutil.which("tensorboard")
     command = [
         str(beside_python) if use_full_path else "tensorboard",
         "--logdir",
-        str(rundir.tensorboard),
+        str(curves),
     ]
     if state == "stopped":
         print("The same command resumes the run.")
-    if any(rundir.tensorboard.glob("*")):
+    if any(curves.glob("*")):
         print(f"To see the curves: {shlex.join(command)}")

@@ -10,6 +10,7 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import Journal
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import with_patience
@@ -25,6 +26,7 @@ class Authority:
         self._rundir = rundir
         self._launch_epoch = history.launch_epoch
         self._batch_job = job if history.batch else None
+        self._is_in_job = job is not None
         self._limits = _limits(recipe)
 
     def record(self, event: Event) -> policy.Action | None:
@@ -37,20 +39,27 @@ class Authority:
         if isinstance(action, policy.Requeue):
             action = self._requeue()
         if isinstance(action, policy.Finish):
-            self.record(events.Finished(state=action.state, error=action.error))
+            self.record(ending := events.Finished(state=action.state, error=action.error))
+            self._announce(ending)
+
+    def _announce(self, event: events.Finished | events.Requeued) -> None:
+        aftermath.announce(self._rundir, event, stay=self._is_in_job)
 
     def _requeue(self) -> policy.Action | None:
         if request := pending_request(self._rundir, self._launch_epoch):
             return self.record(request)
         # Outside a batch job, the process that started the agents starts them again.
         outcome = self._come_back(self._batch_job) if self._batch_job else events.Requeued()
+        requeued = outcome if isinstance(outcome, events.Requeued) else None
         if isinstance(outcome, events.JobQueued):
-            self.record(events.Requeued())
+            self.record(requeued := events.Requeued())
         action = self.record(outcome)
         if self._batch_job and not action and (bad := History.read(self._rundir).bad_hosts):
             job_id = outcome.job_id if isinstance(outcome, events.JobQueued) else self._batch_job.id
             with contextlib.suppress(SlurmError):
                 exclude(job_id, bad, self.standing.roster.nodes)
+        if requeued:
+            self._announce(requeued)
         return action
 
     def _come_back(self, job: Job) -> Event:

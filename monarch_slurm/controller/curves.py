@@ -1,22 +1,27 @@
 """TensorBoard's event files: one a generation, which together hold each step once."""
 
+import io
 import os
 import re
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
+from tensorboard.plugins.hparams import metadata as hparams
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from monarch_slurm.rundir import replace_file
 
 # TensorBoard reads files in name order. Its own names start with a clock, which may go back.
 _NAME = re.compile(r"events\.out\.tfevents\.[0-9]{10}\.from-step-([0-9]+)")
+# It must come first, as TensorBoard's Python loader follows only the last file.
+_HYPERPARAMETERS = f"events.out.tfevents.{0:010d}.before-training"
 _LENGTH = struct.Struct("<Q")
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
@@ -52,6 +57,28 @@ class Curves:
 
     def _write(self, **fields: object) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def write_hyperparameters(directory: Path, values: Mapping[str, object]) -> None:
+    """For the HParams view, which takes the scalars in the same folder for the run's metrics."""
+    content = HParamsPluginData(version=hparams.PLUGIN_DATA_VERSION)
+    for name, value in values.items():
+        entry = content.session_start_info.hparams[name]
+        if isinstance(value, bool):
+            entry.bool_value = value
+        elif isinstance(value, int | float):
+            entry.number_value = value
+        else:
+            entry.string_value = "null" if value is None else str(value)
+    summary = Summary.Value(
+        tag=hparams.SESSION_START_INFO_TAG,
+        metadata=hparams.create_summary_metadata(content),
+        tensor=hparams.NULL_TENSOR,
+    )
+    records = RecordWriter(buffer := io.BytesIO())
+    for fields in ({"file_version": "brain.Event:2"}, {"summary": Summary(value=[summary])}):
+        records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+    replace_file(directory / _HYPERPARAMETERS, buffer.getvalue())
 
 
 def _text(tag: str, text: str) -> Summary.Value:

@@ -5,6 +5,7 @@ import time
 
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.launch.launcher import continue_in_job, exit_status
+from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
@@ -34,3 +35,5 @@ if __name__ == "__main__":
         sys.exit(main(sys.argv[1]))
     except MonarchSlurmError as error:
         sys.exit(f"error: {error}")
+    finally:
+        aftermath.wait_for_hooks()

@@ -11,7 +11,7 @@ from monarch_slurm import events
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import FinalState
 from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.report import liveness
+from monarch_slurm.report import aftermath, liveness
 from monarch_slurm.report.history import History
 from monarch_slurm.report.status import Status, read_status
 from monarch_slurm.rundir import RunDir
@@ -87,7 +87,8 @@ class Run:
     def _record(self, state: FinalState, history: History) -> None:
         if not history.finished:
             with contextlib.suppress(DeposedError):
-                Journal.claim(self._rundir, history.record, events.Finished(state=state))
+                Journal.claim(self._rundir, history.record, ending := events.Finished(state=state))
+                aftermath.announce(self._rundir, ending)
 
 
 def wait_for_end(
@@ -96,6 +97,8 @@ def wait_for_end(
     began = ask_at = time.monotonic()
     while True:
         now = time.monotonic()
+        if now >= ask_at:
+            liveness.review_wait(rundir)
         status = read_status(rundir, may_ask_slurm=now >= ask_at)
         if now >= ask_at:
             ask_at = now + min(max((now - began) / 4, 1), 30)  # slurmctld serves everyone

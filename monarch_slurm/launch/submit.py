@@ -3,14 +3,18 @@
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from monarch_slurm import events
 from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.journal import Journal
+from monarch_slurm.launch import after
 from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.preflight import Launch, check_launch
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report import aftermath, waiting
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.script import batch_script, sbatch_options
 from monarch_slurm.slurm.step import srun_options
@@ -22,27 +26,62 @@ def submit(recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (
 
     An existing run directory is resumed. Raises InputError, with nothing queued, on bad input.
     """
-    launch, options, script = prepare(load_recipe(recipe, overrides))
-    submission = Submission(launch.rundir, script, options)
+    recipe = load_recipe(recipe, overrides)
+    others = awaited_by(recipe)
+    launch, options, script = prepare(recipe)
+    submission = Submission(launch.rundir, script, options, ["--hold"] if others else [])
     submission.check()
-    cluster = commands.cluster_name()
-    journal = launch.claim()
-    try:
-        job_id = submission.queue()
-    except (MonarchSlurmError, OSError) as error:
-        journal.append(events.Finished(state="failed", error=str(error)))
-        raise
-    journal.append(events.JobQueued(job_id=job_id, cluster=cluster))
+    enqueue([launch], others, lambda: [submission.queue()])
     return Run(launch.rundir.path)
+
+
+def awaited_by(recipe: Recipe) -> list[RunDir]:
+    """The runs for which the job is to be held."""
+    others = after.unfinished_others(recipe)
+    after.check_held(recipe, others)
+    return others
 
 
 def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
     """The checked launch, its sbatch options and its script. Nothing is written or queued."""
+    launch = check_for_slurm(recipe)
+    options = sbatch_options(recipe, launch.rundir)
+    command = shlex.join([*launcher_command(recipe), str(launch.rundir)])
+    return launch, options, batch_script(options, recipe.slurm.setup, command)
+
+
+def check_for_slurm(recipe: Recipe) -> Launch:
     extra = {name.lstrip("-"): str(value) for name, value in recipe.slurm.extra.items()}
     asked = extra.get("nodes", "")
     launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
-    options = sbatch_options(recipe, launch.rundir)
-    python = recipe.slurm.python or sys.executable
-    command = shlex.join([python, "-u", "-m", "monarch_slurm.launch", str(launch.rundir)])
-    return launch, options, batch_script(options, recipe.slurm.setup, command)
+    return launch
+
+
+def launcher_command(recipe: Recipe) -> list[str]:
+    """With a container, `slurm.python` is the image's, and the launcher runs outside it."""
+    python = None if recipe.slurm.container else recipe.slurm.python
+    return [python or sys.executable, "-u", "-m", "monarch_slurm.launch"]
+
+
+def enqueue(
+    launches: Sequence[Launch], others: Sequence[RunDir], queue: Callable[[], list[str]]
+) -> None:
+    """Claim the directories, then queue, and write each one's job id into its journal."""
+    cluster = commands.cluster_name()
+    claimed: list[tuple[RunDir, Journal]] = []
+    try:
+        for launch in launches:
+            claimed.append((launch.rundir, journal := launch.claim()))
+            if others:
+                waiting.begin(launch.rundir, journal.epoch, others)
+        job_ids = queue()
+    except (MonarchSlurmError, OSError) as error:
+        for rundir, journal in claimed:
+            journal.append(ending := events.Finished(state="failed", error=str(error)))
+            aftermath.announce(rundir, ending)
+        raise
+    for (_, journal), job_id in zip(claimed, job_ids, strict=True):
+        journal.append(events.JobQueued(job_id=job_id, cluster=cluster))
+    for rundir, _ in claimed if others else ():
+        aftermath.settle(rundir)  # the others may have ended meanwhile

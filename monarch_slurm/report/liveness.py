@@ -4,19 +4,30 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import TypeAlias, TypedDict
 
 from monarch_slurm import events
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.journal import DeposedError, Journal
+from monarch_slurm.report import aftermath, waiting
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.commands import JobInfo
+from monarch_slurm.slurm.queue import Queue
 
 SILENT_AFTER_SECONDS = 30
+
+AskSlurm: TypeAlias = Callable[[History], JobInfo | None]
+
+
+@dataclass(frozen=True)
+class Awaited:
+    dir: str
+    state: str
 
 
 class ProcessIdentity(TypedDict):
@@ -54,11 +65,30 @@ def owner_is_alive(rundir: RunDir, history: History) -> bool:
 
 
 def ask_slurm(history: History) -> JobInfo | None:
-    """As `commands.query`, but another cluster's answer is no answer."""
+    """None means that Slurm does not know the job. Another cluster's answer is no answer."""
     assert history.job_id
-    if history.cluster not in (None, commands.cluster_name()):
-        raise SlurmError(f"Job {history.job_id} belongs to another cluster, {history.cluster}")
-    return commands.query(history.job_id)
+    return Queue([history.job_id]).info(history.job_id, history.cluster)
+
+
+def review_wait(rundir: RunDir, ask: AskSlurm = ask_slurm) -> list[Awaited]:
+    """The runs that this one still waits for.
+
+    It also makes up for an ending of theirs that nobody lived to write, or to pass on.
+    """
+    states = {}
+    for other in waiting.awaited(rundir, History.read(rundir)):
+        history = History.read(other)
+        if history.batch and not history.finished:
+            with contextlib.suppress(SlurmError):
+                if (info := ask(history)) is None or info.ended:
+                    record_job_end(other, history, info)
+        is_left = not (history.finished or history.batch or owner_is_alive(other, history))
+        states[str(other)] = "silent" if is_left else waiting.state_of(other)
+    if states:
+        aftermath.settle(rundir)
+    if not states or History.read(rundir).finished:
+        return []
+    return [Awaited(other, state) for other, state in states.items() if state != "completed"]
 
 
 def record_job_end(
@@ -87,4 +117,5 @@ def record_job_end(
         ending = events.Finished(state="failed", error=error + tail(rundir.job_log(history.job_id)))
     with contextlib.suppress(OSError, DeposedError):  # a reader need not be able to write
         Journal.claim(rundir, history.record, ending)
+        aftermath.announce(rundir, ending)
     return ending

@@ -9,6 +9,7 @@ from monarch_slurm.events import Event
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.commands import JobInfo
+from monarch_slurm.slurm.queue import Queue
 from monarch_slurm.slurm.successor import submit_successor
 
 
@@ -23,15 +24,17 @@ class Job:
     def surrounding(cls) -> "Job | None":
         if "SLURM_JOB_ID" not in os.environ:
             return None
+        array, index = map(os.environ.get, ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
         return cls(
-            id=os.environ["SLURM_JOB_ID"],
+            # One member of an array has the array's own id, by which Slurm would act on them all.
+            id=f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"],
             cluster=os.environ.get("SLURM_CLUSTER_NAME"),
             restart_count=int(os.environ.get("SLURM_RESTART_COUNT", 0)),
             nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", 1)),
         )
 
     def info(self) -> JobInfo:
-        info = commands.query(self.id)
+        info = Queue([self.id]).info(self.id)
         if info is None:
             raise SlurmError(f"Slurm does not know job {self.id}")
         return info

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import submitit
@@ -20,7 +21,10 @@ class Submission(submitit.SlurmExecutor):
     SIGTERM and requeues jobs that were cancelled.
     """
 
-    def __init__(self, rundir: RunDir, script: str, options: dict[str, str | bool]) -> None:
+    def __init__(
+        self, rundir: RunDir, script: str, options: dict[str, str | bool], flags: Sequence[str] = ()
+    ) -> None:
+        """`flags` go on sbatch's command line, and so do not pass to a successor."""
         if not (shutil.which("sbatch") and shutil.which("srun")):
             raise InputError(
                 "Slurm's sbatch and srun are not on PATH. Submit from a login node, or train on "
@@ -30,6 +34,7 @@ class Submission(submitit.SlurmExecutor):
             raise InputError("submitit cannot use a path with %j, %t, %A or %a. Change run.dir.")
         super().__init__(rundir.slurm)
         self._script = script
+        self._flags = flags
         # A variable such as SBATCH_PARTITION would beat the script's own directive.
         names = {"time": "TIMELIMIT", "requeue": "NO_REQUEUE"}
         beaten = {f"SBATCH_{names.get(name, name).upper().replace('-', '_')}" for name in options}
@@ -40,7 +45,9 @@ class Submission(submitit.SlurmExecutor):
     def check(self) -> None:
         """Ask Slurm whether it could ever run the job."""
         try:
-            commands.call(["sbatch", "--test-only"], stdin=self._script, env=self._environment)
+            commands.call(
+                ["sbatch", "--test-only", *self._flags], stdin=self._script, env=self._environment
+            )
         except SlurmError as error:
             if not re.search("not available now|Required node not available|busy", str(error)):
                 raise _refusal(error) from None
@@ -58,10 +65,15 @@ class Submission(submitit.SlurmExecutor):
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         unset = [f"--unset={name}" for name in os.environ if name not in self._environment]
-        return ["env", *unset, "sbatch", str(submission_file_path)]
+        return ["env", *unset, "sbatch", *self._flags, str(submission_file_path)]
 
 
 def _refusal(error: Exception) -> InputError:
+    if "job array" in str(error):
+        return InputError(
+            f"Slurm refused the sweep:\n{error}\n"
+            "Keep its size within the MaxArraySize that `scontrol show config` gives."
+        )
     return InputError(
         f"Slurm refused the job:\n{error}\n"
         "Check the slurm and cluster keys; `submit --dry-run` prints the script."

@@ -1,0 +1,102 @@
+"""The checks on `run.after`, and the wait of a run that has no job to hold."""
+
+import os
+import time
+
+from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.launch.preflight import check_launch, rundir_of
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report import waiting
+from monarch_slurm.report.history import History
+from monarch_slurm.report.status import read_status
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.job import Job
+
+_POLL_SECONDS = 0.5
+_ASK_SECONDS = 30
+
+
+def unfinished_others(recipe: Recipe) -> list[RunDir]:
+    """Those of `run.after` that have yet to complete. Raises InputError if one never could."""
+    rundir, others = rundir_of(recipe), []
+    for other in map(RunDir, dict.fromkeys(recipe.run.after)):
+        if _is_same(other, rundir):
+            raise InputError(f"run.after: {other} is this run, which cannot wait for itself.")
+        if not other.journal.is_dir():
+            if History.read(rundir).generations:
+                continue  # it has done its waiting, and the other may be cleared away
+            raise InputError(
+                f"run.after: {other} is not a run directory. Check the path, or submit that first."
+            )
+        state = read_status(other).state
+        if state in ("failed", "cancelled"):
+            raise InputError(
+                f"run.after: {other} {waiting.what_became_of(state)}. Start that run again first, "
+                "or do without it: run.after=null."
+            )
+        if state != "completed":
+            _refuse_cycle(rundir, other)
+            others.append(other)
+    return others
+
+
+def check_held(recipe: Recipe, others: list[RunDir]) -> None:
+    """What a job cannot be queued to wait for."""
+    for other in others:
+        if other.path.stat().st_uid != os.geteuid():
+            raise InputError(
+                f"run.after: {other} is another user's run, which could not release your job. "
+                "Submit when it has completed."
+            )
+        if recipe.run.start_from and _is_same(RunDir(recipe.run.start_from), other):
+            raise InputError(
+                f"run.start_from: the checkpoint is chosen now, and {other} has yet to save its "
+                "last. Name a checkpoint that exists, or submit this from that run's run.hook."
+            )
+
+
+def wait_for_others(recipe: Recipe) -> None:
+    """Returns when every run of `run.after` has completed. The directory is not yet claimed."""
+    others = unfinished_others(recipe)
+    if others and Job.surrounding():
+        raise InputError(
+            f"run.after: {others[0]} has not completed, and waiting here would hold the job's "
+            "nodes. Use `monarch-slurm submit`, which waits in the queue."
+        )
+    if others and not recipe.run.start_from:
+        check_launch(recipe, recipe.cluster.all_nodes)  # a mistake is better found now
+    shown: dict[RunDir, str] = {}
+    ask_at = 0.0
+    while others:
+        if may_ask := time.monotonic() >= ask_at:
+            ask_at = time.monotonic() + _ASK_SECONDS
+        for other in list(others):
+            state = waiting.state_of(other)
+            if state != "deleted":
+                state = read_status(other, may_ask_slurm=may_ask).state
+            if state in ("failed", "cancelled", "deleted"):
+                raise MonarchSlurmError(
+                    f"run.after: {other} {waiting.what_became_of(state)}, so this did not start."
+                )
+            if state == "completed":
+                others.remove(other)
+            elif shown.get(other) != state:
+                print(f"Waiting for {other}, which is {state}.", flush=True)
+            shown[other] = state
+        time.sleep(_POLL_SECONDS if others else 0)
+
+
+def _refuse_cycle(rundir: RunDir, first: RunDir) -> None:
+    chains, seen = [[first]], set()
+    for chain in chains:
+        for other in waiting.awaited(chain[-1], History.read(chain[-1])):
+            if _is_same(other, rundir):
+                circle = " waits for ".join(map(str, [rundir, *chain, rundir]))
+                raise InputError(f"run.after: none could ever start if {circle}. Drop one wait.")
+            if other.path not in seen:
+                seen.add(other.path)
+                chains.append([*chain, other])
+
+
+def _is_same(one: RunDir, other: RunDir) -> bool:
+    return os.path.realpath(one.path) == os.path.realpath(other.path)

@@ -1,0 +1,160 @@
+"""The members of a sweep: from its words or values to a recipe and a directory for each."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.launch.preflight import rundir_of
+from monarch_slurm.recipe.keys import KEYS
+from monarch_slurm.recipe.loading import load_recipe
+from monarch_slurm.recipe.reading import read_override
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.script import sbatch_options
+
+MAX_MEMBERS = 1000
+"""Slurm's default MaxArraySize allows no more."""
+
+_NAME_CHARACTERS = 120
+_VALUE_CHARACTERS = 32
+_SHARED_KEYS = ("run", "run.dir", "run.name", "run.after")
+_PART = re.compile(r"""(?:(?<=[,\[{:\s])|^)(?:"[^"]*"|'[^']*')|\\,|.""", re.S)
+
+
+@dataclass(frozen=True)
+class Member:
+    recipe: Recipe
+    values: dict[str, Any]
+    """Of the keys that vary."""
+
+
+def split_words(words: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """A command line's `key=a,b` words as a grid, and its `key=value` words as overrides."""
+    grid: dict[str, list[str]] = {}
+    overrides, seen = [], set()
+    for word in words:
+        key, equals, text = word.partition("=")
+        if key in seen and (key in grid or len(split_values(text)) > 1):
+            raise InputError(f"{key} is given twice. List all of its values once: {key}=a,b,c.")
+        seen.add(key)
+        values = split_values(text)
+        if len(values) == 1:
+            overrides.append(key + equals + values[0])
+        elif all(stripped := [value.strip() for value in values]):
+            grid[key] = stripped
+        else:
+            raise InputError(f"{word!r} has an empty value. Leave no space after a comma.")
+    return grid, overrides
+
+
+def split_values(text: str) -> list[str]:
+    """At each comma, but for those inside quotes or brackets, or after a backslash."""
+    values, depth = [""], 0
+    for part in _PART.findall(text):
+        depth = max(depth + (part in ("[", "{")) - (part in ("]", "}")), 0)
+        if part == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += "," if part == "\\," else part
+    return values
+
+
+def members_of(
+    source: str | os.PathLike[str] | Recipe,
+    grid: Mapping[str, Iterable[object]],
+    overrides: Sequence[str],
+) -> tuple[Recipe, list[Member]]:
+    """A recipe with the sweep's own name and directory, and the members. The last key is fastest."""
+    if isinstance(overrides, str):
+        raise InputError(f"Give the overrides as a list: [{overrides!r}].")
+    axes = [_axis(key, values) for key, values in grid.items()]
+    if not axes:
+        raise InputError("Nothing varies. Give a key several values, as in optimizer.lr=1e-3,3e-3.")
+    if (count := math.prod(map(len, axes))) > MAX_MEMBERS:
+        raise InputError(f"That makes {count} runs, and a sweep has at most {MAX_MEMBERS}.")
+    whole: Recipe | None = None
+    members: dict[str, Member] = {}
+    for choice in itertools.product(*axes):
+        plain = load_recipe(source, [*overrides, *choice])
+        _require_one_job(whole := whole or plain, plain, choice)
+        values = {key: _value_of(plain, word) for key, word in zip(grid, choice, strict=True)}
+        if (label := _label(values)) in members:
+            raise InputError(f"{' '.join(choice)} comes up twice. Give each value once.")
+        # Loaded again, so that `${run.dir}` in another key is the member's own.
+        place = [f"run.dir={plain.run.dir}/{label}", f"run.name={plain.run.name}-{label}"]
+        own = [word.replace("${", r"\${") for word in place]
+        members[label] = Member(load_recipe(source, [*overrides, *choice, *own]), values)
+    assert whole
+    return whole, list(members.values())
+
+
+def _axis(key: str, values: Iterable[object]) -> list[str]:
+    """Its overrides."""
+    if key in _SHARED_KEYS or key.partition(".")[0] == "slurm":
+        raise InputError(
+            f"{key} cannot vary: a sweep is one job array, in one directory. Make a sweep for each "
+            r"value. If the comma is a part of the value, write it as '\,'."
+        )
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"Give the values of {key} as a list: [{values!r}].")
+    words = [f"{key}={_text(value)}" for value in itertools.islice(values, MAX_MEMBERS + 1)]
+    if not words:
+        raise InputError(f"{key} has no values. Give it some, or leave it out.")
+    return words
+
+
+def _text(value: object) -> str:
+    if value is None or isinstance(value, bool | list | tuple | dict):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    return str(value)
+
+
+def _value_of(recipe: Recipe, override: str) -> Any:
+    """Typed where the schema can, so that 1e-3 and 0.001 are the same member."""
+    key, _, text = override.partition("=")
+    if key in KEYS and KEYS[key].kind in (int, float, bool):
+        return KEYS[key].of(recipe)
+    settings = read_override(override)
+    is_single = len(settings) == 1 and ".".join(settings[0].path) == key
+    return settings[0].value if is_single and isinstance(settings[0].value, str) else text
+
+
+def _label(values: dict[str, Any]) -> str:
+    """Such as `lr-0.001_seed-2`. Whatever had to be cut or replaced adds a hash."""
+    leaves = [key.rpartition(".")[2] for key in values]
+    pairs = sorted(
+        (leaf if leaves.count(leaf) == 1 else key, _text(value))
+        for leaf, (key, value) in zip(leaves, values.items(), strict=True)
+    )
+    exact = "_".join(f"{name}-{text}" for name, text in pairs)
+    short = "_".join(f"{name}-{text[-_VALUE_CHARACTERS:]}" for name, text in pairs)
+    safe = re.sub(r"[^A-Za-z0-9_.+-]+", "_", short)[:_NAME_CHARACTERS]
+    if safe == exact:
+        return safe
+    return f"{safe.rstrip('_')}-{hashlib.sha256(os.fsencode(exact)).hexdigest()[:6]}"
+
+
+def _require_one_job(first: Recipe, other: Recipe, choice: Sequence[str]) -> None:
+    def shared(recipe: Recipe) -> dict[str, object]:
+        options = sbatch_options(recipe, RunDir("/"))
+        return {
+            "run.dir": rundir_of(recipe).path,
+            "run.after": recipe.run.after,
+            **{f"sbatch's --{name}": value for name, value in options.items()},
+            "the slurm section": recipe.slurm,
+        }
+
+    ours, theirs = shared(first), shared(other)
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise InputError(
+                f"{' '.join(choice)} changes {name}, which the members of a sweep share, as they "
+                "are one job array. Make a sweep, with a run.dir of its own, for each such value."
+            )

@@ -1,0 +1,71 @@
+"""Starts a run's `run.hook`, in a process that neither a signal nor our own exit ends."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from monarch_slurm import events
+from monarch_slurm.report import hook_keeper
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir, read_json
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.signals import slurm_signals_blocked
+
+LIMIT_SECONDS = 60
+
+_ERROR_CHARACTERS = 4000
+# A job that the hook submits would take these for its own.
+_OF_THIS_JOB = ("MONARCH_SLURM_IS_SUCCESSOR", "MONARCH_SLURM_SCRIPT_ARGUMENTS")
+
+
+def command_of(rundir: RunDir) -> str | None:
+    """None too for someone else's run, whose command is not to be run in our name."""
+    if not rundir.recipe.exists():
+        return None
+    if {rundir.path.stat().st_uid, rundir.recipe.stat().st_uid} != {os.geteuid()}:
+        return None
+    command = read_json(rundir.recipe)["recipe"]["run"].get("hook")
+    return command if isinstance(command, str) and command.strip() else None
+
+
+def start(
+    rundir: RunDir, history: History, event: events.Finished | events.Requeued, command: str
+) -> subprocess.Popen[bytes]:
+    ending = event if isinstance(event, events.Finished) else None
+    error = (ending and ending.error) or ""
+    progress = rundir.read_progress()
+    details = {
+        "EVENT": ending.state if ending else "requeued",
+        "RUN_DIR": rundir,
+        "RUN_NAME": history.launch and history.launch.name,
+        "JOB_ID": history.job_id,
+        "STEP": progress.step,
+        "LOSS": progress.loss,
+        "CAUSE": None if ending else history.recoveries[-1].cause,
+        "ERROR": error[:_ERROR_CHARACTERS].replace("\0", ""),
+    }
+    env = {
+        name: text for name, text in commands.outside_any_job().items() if name not in _OF_THIS_JOB
+    }
+    env |= {f"MONARCH_SLURM_{name}": "" if v is None else str(v) for name, v in details.items()}
+    env[hook_keeper.COMMAND] = command  # it may hold a token, which `ps` would show
+    with _log(rundir).open("ab") as log, slurm_signals_blocked():
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", hook_keeper.__file__, str(LIMIT_SECONDS)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=rundir.path,
+            env=env,
+            start_new_session=True,
+        )
+
+
+def _log(rundir: RunDir) -> Path:
+    path = rundir.logs / "hook.log"
+    try:
+        path.touch()
+    except OSError:  # a full disk is worth hearing of
+        return Path(os.devnull)
+    return path

@@ -1,0 +1,157 @@
+"""Many runs at a glance: finds them, reads them with one query of Slurm's, and words the table."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.report import liveness, waiting
+from monarch_slurm.report.history import History
+from monarch_slurm.report.logs import printable
+from monarch_slurm.report.status import read_status
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.commands import JobInfo
+from monarch_slurm.slurm.queue import Queue
+
+MAX_DEPTH = 6
+
+_NOTE_CHARACTERS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """The fields are those of `list --json`; docs/campaigns.md describes them."""
+
+    dir: str
+    name: str
+    state: str
+    step: int = 0
+    steps: int = 0
+    loss: float | None = None
+    validation_loss: float | None = None
+    seconds_left: float | None = None
+    goodput: float = 0.0
+    job_id: str | None = None
+    requeues: int = 0
+    waiting_for: list[liveness.Awaited] = field(default_factory=list)
+    error: str | None = None
+
+
+def find_runs(folders: Sequence[str]) -> list[RunDir]:
+    seen: set[str] = set()
+
+    def under(folder: Path, depth: int) -> Iterator[RunDir]:
+        if (real := os.path.realpath(folder)) in seen:
+            return
+        seen.add(real)
+        rundir = RunDir(folder)
+        try:
+            with os.scandir(folder) as entries:
+                children = sorted(entry.name for entry in entries if _is_folder(entry))
+        except OSError:
+            yield rundir  # it may be a run, and the list says that it cannot be read
+            return
+        if rundir.journal.name in children and rundir.logs.name in children:
+            yield rundir
+        elif depth < MAX_DEPTH:
+            for name in children:
+                yield from under(folder / name, depth + 1)
+
+    tops = [RunDir(folder).path for folder in folders]
+    for top in tops:
+        if not top.is_dir():
+            raise InputError(f"{top} is not a folder. Give run directories, or folders of them.")
+    return [rundir for top in tops for rundir in under(top, 0)]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return not entry.name.startswith(".") and os.path.isdir(entry)
+
+
+def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
+    """In the order of their latest launch."""
+    launched: dict[RunDir, float] = {}
+    job_ids = []
+    for rundir in rundirs:
+        with contextlib.suppress(Exception):  # `_entry` meets it again
+            history = History.read(rundir)
+            launched[rundir] = history.launch.time if history.launch else 0
+            for each in (history, *map(History.read, waiting.awaited(rundir, history))):
+                job_ids += [each.job_id] if each.job_id and not each.finished else []
+    queue = Queue(job_ids)
+
+    def ask_slurm(history: History) -> JobInfo | None:
+        assert history.job_id
+        return queue.info(history.job_id, history.cluster)
+
+    return [_entry(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
+
+
+def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
+    try:
+        os.listdir(rundir.journal)
+        if History.read(rundir).launch is None:
+            raise ValueError("its journal tells of no launch")
+        waiting_for = liveness.review_wait(rundir, ask_slurm)
+        status = read_status(rundir, ask_slurm=ask_slurm)
+        entry = Entry(
+            dir=str(rundir),
+            name=status.name,
+            state=status.state,
+            step=status.step,
+            steps=status.steps,
+            loss=status.loss,
+            validation_loss=status.validation_loss,
+            seconds_left=status.seconds_left,
+            goodput=status.goodput,
+            job_id=status.job_id,
+            requeues=status.requeues,
+            waiting_for=[] if status.finished else waiting_for,
+            error=status.error,
+        )
+        _cells(entry)  # a file may hold a value of the wrong type
+    except Exception as error:  # no damage to one run may hide the others
+        return Entry(dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error))
+    return entry
+
+
+def table(entries: Sequence[Entry]) -> str:
+    header = ["RUN", "STATE", "STEP", "LOSS", "LEFT", "GOODPUT", "JOB", "NOTE"]
+    rows = [header, *map(_cells, entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cells(entry: Entry) -> list[str]:
+    waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in entry.waiting_for)
+    note = f"{entry.requeues} requeue(s)" if entry.requeues else ""
+    if error := (entry.error or "").partition("\n")[0]:
+        note = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
+    has_more = entry.state != "completed" and entry.seconds_left is not None
+    cells = [
+        _shortened(entry.dir),
+        entry.state,
+        f"{entry.step}/{entry.steps}" if entry.steps else "-",
+        "-" if entry.loss is None else f"{entry.loss:.4f}",
+        _duration(entry.seconds_left or 0) if has_more else "-",
+        f"{entry.goodput:.0%}" if entry.step else "-",
+        entry.job_id or "-",
+        f"waits for {waits}" if waits else note,
+    ]
+    return [printable(cell).replace("\n", " ").replace("\r", " ") for cell in cells]
+
+
+def _shortened(path: str) -> str:
+    """As it could be typed from here."""
+    with contextlib.suppress(ValueError, OSError):
+        path = str(Path(path).relative_to(Path.cwd()))
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _duration(seconds: float) -> str:
+    minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86400)
+    if days:
+        return f"{days}d{hours % 24:02d}h"
+    return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{int(seconds % 60):02d}s"

@@ -1,0 +1,41 @@
+"""Where a user's runs are: a file for each in their home, so that writers never meet."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from monarch_slurm.errors import NewerFormatError
+from monarch_slurm.rundir import RunDir, read_json, write_json
+
+
+def remember(rundir: RunDir) -> None:
+    """A home that is full, read-only or absent only keeps the run out of `list`."""
+    name = hashlib.sha256(os.fsencode(os.path.realpath(rundir.path))).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(_folder() / f"{name}.json", {"dir": str(rundir)}, durable=False)
+
+
+def remembered() -> list[RunDir]:
+    """Less those that were deleted. Their entries stay, as a file system may only be away."""
+    found = []
+    for entry in sorted(_folder().glob("*.json")):
+        try:
+            rundir = RunDir(read_json(entry)["dir"])
+        except (OSError, ValueError, KeyError, TypeError, NewerFormatError):
+            continue
+        try:
+            rundir.journal.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            pass  # the list says what is wrong with it
+        found.append(rundir)
+    return found
+
+
+def _folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    home = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    return Path(home, "monarch-slurm/runs")
