@@ -71,7 +71,7 @@ def members_of(
     grid: Mapping[str, Iterable[object]],
     overrides: Sequence[str],
 ) -> tuple[Recipe, list[Member]]:
-    """A recipe with the sweep's own name and directory, and the members. The last key is fastest."""
+    """A recipe with the sweep's own name and directory, and the members."""
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides as a list: [{overrides!r}].")
     axes = [_axis(key, values) for key, values in grid.items()]
