@@ -16,6 +16,7 @@ FailureCause: TypeAlias = Literal[
     "corruption",
     "gpu_not_freed",
     "gpu_missing",
+    "failed_check",
     "worker_died",
     "hang",
     "node_lost",
@@ -71,6 +72,12 @@ class JobStarted(ProcessEvent):
 class ControllerStarted(Event):
     host: str
     pid: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwitchesFound(Event):
+    paths: list[str]
+    """For each node of the job, the switches above it from the top, joined by dots."""
 
 
 @dataclass(frozen=True, kw_only=True)

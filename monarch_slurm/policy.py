@@ -5,16 +5,15 @@ Nodes are known by their number in the job.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from monarch_slurm import events
 from monarch_slurm.events import Event, FinalState, Rung
+from monarch_slurm.roster import STRIKES, Roster
 
 MAX_FAILED_SAVES = 3
 MAX_SKIPS_IN_A_ROW = 5
-STRIKES = 3
-"""Deaths and hangs on one node, after which a spare takes its place."""
 _BLAMED_ON_NODES = ("worker_died", "hang", "gpu_fault", "corruption")
 _SHARED_BY_REPLICAS = ("non_finite_loss", "corruption")
 
@@ -61,40 +60,11 @@ Action: TypeAlias = Restart | Drain | Requeue | Finish
 
 
 @dataclass(frozen=True)
-class Roster:
-    nodes: int = 1
-    wanted: int = 1
-    members: tuple[int, ...] = (0,)
-    """The nodes that train, in rank order."""
-    lost: frozenset[int] = frozenset()
-    unfit: frozenset[int] = frozenset()
-    strikes: tuple[int, ...] = ()
-
-    def struck(self, node: int, times: int = 1) -> "Roster":
-        return replace(self, strikes=(*self.strikes, *[node] * times)[-100:])
-
-    def reseated(self) -> "Roster":
-        """A spare takes the very place of the node that it replaces, so no other rank moves."""
-        out, strikes = self.lost | self.unfit, self.strikes.count
-        spares = sorted(
-            set(range(self.nodes)) - out - set(self.members), key=lambda n: (strikes(n), n)
-        )
-        seats = [spares.pop(0) if node in out and spares else node for node in self.members]
-        members = [node for node in seats if node not in out]
-        while spares and len(members) < self.wanted:
-            members.append(spares.pop(0))
-        for seat, node in enumerate(members):
-            if spares and strikes(node) >= strikes(spares[0]) + STRIKES:
-                members[seat] = spares.pop(0)
-        return replace(self, members=tuple(members))
-
-
-@dataclass(frozen=True)
 class Standing:
     phase: Literal["training", "growing", "vacating", "stopping", "requeuing", "finished"] = (
         "training"
     )
-    roster: Roster = Roster()
+    roster: Roster = field(default_factory=Roster)
     highest_step: int = 0
     highest_saved: int = 0
     saved_anew: bool = False
@@ -135,6 +105,12 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
                 has_retried_save=False,
                 roster=Roster(nodes, wanted, (*range(wanted),)),
             ), None
+        case events.SwitchesFound(paths=paths) if len(paths) == run.roster.nodes:
+            return replace(run, roster=run.roster.ordered_by(paths)), None
+        case events.NodeAiling(node=node):
+            run = replace(run, roster=replace(run.roster, ailing=run.roster.ailing | {node}))
+            must_move = run.phase == "training" and node in run.roster.members
+            return (replace(run, phase="growing"), Drain()) if must_move else (run, None)
         case events.CancelRequested():
             return run, Finish("cancelled")
         case events.Completed():
@@ -175,10 +151,7 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             restart = Restart(_rung(event, run.roster.members, after.members))
             return replace(run, roster=after, has_retried_save=True), restart
         case events.Drained() if run.phase == "growing":
-            after = run.roster.reseated()
-            rung: Rung = "grow" if len(after.members) > len(run.roster.members) else "spare"
-            restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
-            return replace(run, phase="training", roster=after), restart
+            return _after_saving_to_move(run, limits)
         case events.Failed() | events.Drained() if run.phase == "requeuing":
             return run, Requeue()  # whoever decided this did not live to do it
         case events.Failed() | events.Drained() if run.phase == "vacating":
@@ -210,6 +183,24 @@ def _after_straggler(run: Standing, node: int) -> Decision:
     if node in roster.reseated().members:
         return run, None
     return replace(run, roster=roster, phase="growing"), Drain()
+
+
+def _after_saving_to_move(run: Standing, limits: Limits) -> Decision:
+    before, after = len(run.roster.members), run.roster.reseated()
+    if len(after.members) < before and not _is_enough(after, limits):
+        return _after_interruption(replace(run, interruption="a node ailed"), limits)
+    rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
+    restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
+    return replace(run, phase="training", roster=after), restart
+
+
+def _is_enough(roster: Roster, limits: Limits) -> bool:
+    least_nodes = limits.min_nodes or (1 if limits.min_replicas else roster.wanted)
+    return len(roster.members) >= min(least_nodes, roster.wanted)
+
+
+def _resizing(before: int, after: int) -> Rung:
+    return "shrink" if after < before else "grow"
 
 
 def _can_save_yet(run: Standing, failure: events.Failed, limits: Limits) -> bool:
@@ -275,9 +266,7 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     # This needs no budget: without a step in between, the healthy replicas only get fewer.
     if _replicas_go_on(failure, limits) and not is_too_small:
         return replace(run, roster=after), Restart("replica", keeps_replicas=True)
-    least_nodes = limits.min_nodes or (1 if limits.min_replicas else after.wanted)
-    is_enough = len(after.members) >= min(least_nodes, after.wanted)
-    can_stay = is_enough and not (is_too_small or failure.needs_new_job)
+    can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
     if can_stay and (skip_step or run.restarts < limits.max_restarts):
         restart = Restart(_rung(failure, before.members, after.members), skip_step)
         return replace(run, restarts=run.restarts + 1, roster=after), restart
@@ -294,7 +283,7 @@ def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...
     if failure.cause == "controller_lost":
         return "takeover"
     if len(after) != len(before):
-        return "shrink" if len(after) < len(before) else "grow"
+        return _resizing(len(before), len(after))
     return "restart" if after == before else "spare"
 
 

@@ -80,6 +80,13 @@ class RunDir:
     def rendezvous(self, epoch: int) -> Path:
         return self.control / f"rendezvous-{epoch}.json"
 
+    def network_trial(self, epoch: int) -> Path:
+        return self.control / f"networks-{epoch}.json"
+
+    def agent_excuse(self, epoch: int, node: int) -> Path:
+        """Why the agent cannot join."""
+        return self.control / "agents" / f"{epoch}-{node}.excuse"
+
     def agent_card(self, epoch: int, node: int) -> Path:
         return self.control / "agents" / f"{epoch}-{node}.json"
 

@@ -7,7 +7,17 @@ from typing import Any, TypeAlias, TypeVar
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.failure import SupervisionError
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.messages import LOST, PING, SERVICE, VALUE, Address, Answer, ProcId, Target
+from monarch_slurm.actor.messages import (
+    LOST,
+    PING,
+    RELAY_PROC,
+    SERVICE,
+    VALUE,
+    Address,
+    Answer,
+    ProcId,
+    Target,
+)
 from monarch_slurm.actor.payload import Payload, pack, unpack
 
 R = TypeVar("R")
@@ -109,6 +119,18 @@ def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
     reply, future = expect_all(targets, lambda answers: result)
     signal_all(targets, actor, PING, reply)
     return future
+
+
+def run_on_hosts(
+    hosts: Iterable[int], function: Callable[..., R], *args: Any
+) -> dict[int, Future[R]]:
+    """As `run_in`, in each host's relay. One that is lost or slow holds up no other's answer."""
+    payload, futures = pack((function, args)), {}
+    for host in hosts:
+        targets = {host: [(RELAY_PROC, 0)]}
+        reply, futures[host] = expect_all(targets, lambda answers: open_answer(answers[0]))
+        signal_all(targets, SERVICE, function.__name__, reply, payload)
+    return futures
 
 
 def run_in(procs: Iterable[ProcId], function: Callable[..., R], *args: Any) -> Future[list[R]]:

@@ -67,7 +67,7 @@ class Relay:
             else lambda lines: self.handle(messages.Output(MAIN_HOST, lines))
         )
         self._here = here
-        self._settings = settings
+        self.settings = settings
         self._lock = threading.RLock()
         self._procs = {RELAY_PROC: _Proc(RELAY_PROC, here.receive, (here.host, RELAY_PROC, 0))}
         self._by_descriptor: dict[int, Child] = {}
@@ -218,7 +218,7 @@ class Relay:
                     here.address,
                     here.key,
                     list(here.lost_hosts.values()),
-                    self._settings.ignored_signals,
+                    self.settings.ignored_signals,
                     request.heritage,
                 )
             )
@@ -228,7 +228,7 @@ class Relay:
             threading.Thread(target=self._await_exit, args=(proc, child), daemon=True).start()
 
     def _start_child(self, label: str, rank: int) -> Child:
-        settings = self._settings
+        settings = self.settings
         child = (settings.warm_source and settings.warm_source()) or Child.fresh(settings)
         child.assign(label, rank, settings.log_path and settings.log_path(rank, label), self.output)
         return child

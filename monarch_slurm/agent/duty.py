@@ -19,12 +19,13 @@ from monarch_slurm.actor.warm import Standby, Template
 from monarch_slurm.agent.election import Electorate, Poll, Stance
 from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.agent.head import start_controller
-from monarch_slurm.controller import rendezvous
+from monarch_slurm.controller import interfaces, rendezvous
 from monarch_slurm.controller.authority import standing_of
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import SlurmError
+from monarch_slurm.node import chores
 from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, replace_file
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
@@ -33,6 +34,7 @@ from monarch_slurm.stored import StoredRecipe
 _RENDEZVOUS_SECONDS = 600
 _LEADERLESS_SECONDS = 60
 _RELEASE_SECONDS = 10
+_REACH_SECONDS = 30
 _WARM_MODULE = "monarch_slurm.train.warm"
 
 
@@ -70,14 +72,15 @@ class Agent:
 
     def _serve_from(self, first: Invitation) -> None:
         owner = History.read(self._rundir).owner
-        if not isinstance(owner, events.JobStarted):
+        if not isinstance(owner, events.JobStarted) or not self._reaches(first):
             return
+        chores.begin(self._recipe)
         self._nodes = range(owner.nodes)
-        self._address = rendezvous.address_towards(first.address)
+        self._address = interfaces.address_towards(first.address)
         self._electorate = Electorate(
             self._rundir, self._job_epoch, self._node, self._address, self._stance
         )
-        settings = self._proc_settings(rendezvous.interface_towards(first.address))
+        settings = self._proc_settings(interfaces.interface_towards(first.address))
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         joins: Counter[Invitation] = Counter()
         invitation: Invitation | None = first
@@ -89,6 +92,20 @@ class Agent:
                 return
             self._spoke = None
             invitation = self._find_controller(invitation)
+
+    def _reaches(self, head: Invitation) -> bool:
+        """If not, it leaves word of that, or the controller would wait for minutes."""
+        try:
+            socket.create_connection((head.address, head.port), _REACH_SECONDS).close()
+        except ConnectionRefusedError:
+            pass  # the controller has died, which an election mends
+        except OSError as error:
+            excuse = self._rundir.agent_excuse(self._job_epoch, self._node)
+            excuse.parent.mkdir(exist_ok=True)
+            advice = "Set cluster.interface to a network that all nodes share"
+            replace_file(excuse, f"it cannot reach {head.address} ({error}). {advice}".encode())
+            return False
+        return True
 
     def _proc_settings(self, interface: str) -> ProcSettings:
         recipe, mode = self._recipe, self._recipe.recovery.warm_start
@@ -111,7 +128,9 @@ class Agent:
     def _await_controller(self, former: Invitation | None = None) -> Invitation | None:
         deadline = time.monotonic() + _RENDEZVOUS_SECONDS
         pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
+        has_tried = self._node == 0 or former is not None
         while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
+            has_tried = has_tried or interfaces.take_part(self._rundir, self._job_epoch, self._node)
             has_failed = self._controller and self._controller.poll() is not None
             if has_failed or time.monotonic() > deadline:
                 return None

@@ -3,6 +3,7 @@
 For a takeover there follow the journal's epoch, the address to listen on, and the nodes alive.
 """
 
+import contextlib
 import os
 import socket
 import sys
@@ -13,13 +14,15 @@ from monarch_slurm.actor.importing import lasting_objects
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.controller import rendezvous
 from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.interfaces import Trial, console_address
 from monarch_slurm.controller.rescue import record_controller_loss
-from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.errors import MonarchSlurmError, SlurmError
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
+from monarch_slurm.slurm.switches import switch_paths
 from monarch_slurm.stored import StoredRecipe
 
 
@@ -32,18 +35,18 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
     stored, job = StoredRecipe.read(rundir), Job.surrounding()
     recipe = stored.recipe
     authority = Authority(rundir, history, recipe, job)
-    if takeover:
-        address = takeover[1]
-        if not _succeed(authority, rundir, history, set(range(nodes)) - {*map(int, takeover[2:])}):
-            return
+    absent = set(range(nodes)) - {*map(int, takeover[2:])}
+    if takeover and not _succeed(authority, rundir, history, absent):
+        return
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     authority.record(events.ControllerStarted(host=host, pid=os.getpid()))
     if not takeover:
         try:
-            address = rendezvous.head_address(recipe.cluster.interface, nodes if job else 0)
+            trial = Trial(rundir, job_epoch, recipe.cluster.interface, nodes if job else 1)
         except MonarchSlurmError as error:
             authority.conclude(authority.record(events.Aborted(error=str(error))))
             return
+        _find_switches(authority, nodes)
 
     # These import torch, which takes seconds. The agents can join before the rest is imported.
     with lasting_objects():
@@ -51,9 +54,10 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
         from monarch_slurm.actor.network import Hub
         from monarch_slurm.controller.output import keep_output
 
+    address = takeover[1] if takeover else trial.choose()
     hub = Hub(address, host, nodes, recipe.recovery.heartbeat_timeout)
     keep_output(hub, rundir)
-    console = open_console(rendezvous.console_address(address) if job else address)
+    console = open_console(console_address(address) if job else address)
     authority.journal.require_current()
     rendezvous.publish(rundir, job_epoch, hub.invitation, console)
 
@@ -68,6 +72,14 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
     Supervisor(setting, authority, history, job, signals).run()
     rundir.rendezvous(job_epoch).unlink(missing_ok=True)
     hub.close()
+
+
+def _find_switches(authority: Authority, nodes: int) -> None:
+    if nodes > 2 and "." in os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", ""):
+        with contextlib.suppress(SlurmError):
+            paths = switch_paths(os.environ["SLURM_JOB_NODELIST"])
+            if len(paths) == nodes and len(set(paths)) > 1:
+                authority.record(events.SwitchesFound(paths=paths))
 
 
 def _succeed(authority: Authority, rundir: RunDir, history: History, absent: set[int]) -> bool:

@@ -16,17 +16,26 @@ from monarch_slurm.report.logs import tail
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 
+_LOOK_SECONDS = 2
+
 
 class Attendance:
     def __init__(
-        self, setting: Setting, authority: Authority, job: Job | None, *, is_first: bool
+        self,
+        setting: Setting,
+        authority: Authority,
+        job: Job | None,
+        job_epoch: int,
+        *,
+        is_first: bool,
     ) -> None:
         self._setting = setting
         self._authority = authority
         self._job = job
         patience = setting.stored.recipe.recovery.heartbeat_timeout
         self._patience = UNMEASURED_SECONDS if is_first else max(patience, 30)
-        self._began = time.monotonic()
+        self._began = self._looked_at = time.monotonic()
+        self._job_epoch = job_epoch
 
     def next_event(self) -> Event | None:
         hub, lost = self._setting.hub, self._authority.standing.roster.lost
@@ -42,6 +51,20 @@ class Attendance:
                 log = tail(self._setting.rundir.agent_log(node))
                 reason = f"its agent did not join in {self._patience:g} s.{log}"
                 return events.NodeLost(node=node, host=self._name_of(node), reason=reason)
+        return self._excused() if len(hub.names) < self._authority.standing.roster.nodes else None
+
+    def _excused(self) -> events.NodeLost | None:
+        """A node whose agent has said why it will not join."""
+        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return None
+        setting, lost = self._setting, self._authority.standing.roster.lost
+        with contextlib.suppress(OSError):
+            written = set(os.listdir(setting.rundir.agent_excuse(self._job_epoch, 0).parent))
+            for node in setting.hub.never_joined() - lost:
+                if (excuse := setting.rundir.agent_excuse(self._job_epoch, node)).name in written:
+                    host = self._name_of(node)
+                    return events.NodeLost(node=node, host=host, reason=excuse.read_text())
+        self._looked_at = time.monotonic()
         return None
 
     def _name_of(self, node: int) -> str:

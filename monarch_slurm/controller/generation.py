@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from monarch_slurm import events
 from monarch_slurm.actor import (
@@ -27,6 +27,7 @@ from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.controller.conditions import quick_checks, record_conditions
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.drill import Drill
 from monarch_slurm.controller.leases import Leases
@@ -35,8 +36,8 @@ from monarch_slurm.controller.restore import newest_verified
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.events import Event
-from monarch_slurm.policy import Roster
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.roster import Roster
 from monarch_slurm.train.devices import choose_device, count_gpus
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
@@ -149,6 +150,14 @@ class Generation:
         if self.leases and self.follows_failure:
             self._recorder.log_recovery(self.leases.first_step + 1)
 
+    def log_health(self, scalars: dict[str, float]) -> None:
+        self._recorder.log_latest(scalars)
+
+    def record_conditions(self) -> None:
+        """In the background, as nothing waits for it."""
+        nodes = [*dict.fromkeys(self.members)]
+        self._recorder.write(partial(record_conditions, self._setting, self._number, nodes))
+
     def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
         """Those to wait for."""
         return [self.procs.kill()] if self.procs else []
@@ -246,8 +255,23 @@ class Generation:
         leases.ceiling = self._drill.ceiling_after(position.step)
         return leases
 
+    def _require_sound(self, hosts: HostMesh) -> None:
+        checks = quick_checks(self._setting, hosts._members)
+        for node, check in zip(dict.fromkeys(self.members), checks, strict=False):
+            while not check._wait(0.1):
+                self._require_wanted()
+            if problem := check.get():
+                self._refuse(node, "failed_check", f"failed the quick check: {problem}")
+
+    def _refuse(self, node: int, cause: events.FailureCause, finding: str) -> NoReturn:
+        host = self._setting.hub.names[node]
+        detail = f"{host} {finding.rstrip('.')}."
+        self._tell(events.Failed(cause=cause, step=0, detail=detail, host=host, node=node))
+        raise AbandonedError
+
     def _choose_device(self) -> tuple[str, int]:
         setting, hosts = self._setting, self._hosts()
+        self._require_sound(hosts)
         cluster, gpus = setting.stored.recipe.cluster, setting.known.gpus
         if cluster.device != "cpu" and not gpus.keys() >= set(self.members):
             gpus |= zip(self.members, count_gpus(hosts, self.name), strict=True)
@@ -260,12 +284,7 @@ class Generation:
         device, per_node = setting.known.device
         for node, count in counts.items():
             if device == "cuda" and count < per_node:  # a spare must not change the layout
-                host = setting.hub.names[node]
-                detail = f"{host} has {count} GPU(s), and {per_node} are needed."
-                self._tell(
-                    events.Failed(cause="gpu_missing", step=0, detail=detail, host=host, node=node)
-                )
-                raise AbandonedError
+                self._refuse(node, "gpu_missing", f"has {count} GPU(s), and {per_node} are needed")
         return device, per_node
 
     @staticmethod

@@ -30,6 +30,7 @@ _POLL_SECONDS = 0.02
 class _Save:
     checkpoint: Checkpoint
     written: Future[ValueMesh[Any]]
+    is_requested: bool = False
     began: float | None = None
     committed: futures.Future[SaveOutcome] | None = None
 
@@ -65,6 +66,8 @@ class Leases:
         """Between two reports, after the first."""
         self._recipe = recipe
         self._last_step = recipe.train.steps
+        checkpoint = recipe.checkpoint
+        self._save_periods = [n for n in (checkpoint.every_steps, checkpoint.keep_every) if n]
         self._trainers = trainers
         self._reports = reports
         self._recorder = recorder
@@ -94,8 +97,8 @@ class Leases:
         """The state may be from memory, and a validation or a save may have been cut short."""
         if lacks_validation:
             self._validate_if_due()
-        self._asked_to_save, every = saved_step, self._recipe.checkpoint.every_steps
-        has_missed_one = every and saved_step // every < self._granted // every
+        self._asked_to_save = saved_step
+        has_missed_one = any(saved_step // n < self._granted // n for n in self._save_periods)
         if has_missed_one or self._granted == self._last_step:
             self._save()
 
@@ -128,7 +131,8 @@ class Leases:
         is_overdue = (
             every_seconds is not None and time.monotonic() - self._known.saved_at > every_seconds
         )
-        if draining or (is_overdue and not (self._saves or self.is_pausing)):
+        is_wanted = is_overdue or self._known.owes_save
+        if draining or (is_wanted and not (self._saves or self.is_pausing)):
             self._save()
         is_held = self.ceiling and not (draining or self.is_pausing)
         if self._saves or self._grants or self._validations or is_held:
@@ -148,9 +152,8 @@ class Leases:
         return events.Completed()
 
     def _grant(self) -> None:
-        train, save_every = self._recipe.train, self._recipe.checkpoint.every_steps
-        eval_every = train.eval_every
-        boundaries = [(self._granted // n + 1) * n for n in (eval_every, save_every) if n]
+        train, periods = self._recipe.train, self._save_periods
+        boundaries = [(self._granted // n + 1) * n for n in (train.eval_every, *periods) if n]
         last = self._granted = min(
             self._granted + (1 if self.is_brief else self._grant_size),
             self.ceiling or train.steps,
@@ -159,7 +162,7 @@ class Leases:
         self._trainers.train.broadcast(last)
         self._grants.append(last)
         self._validate_if_due()
-        if last == train.steps or (save_every and last % save_every == 0):
+        if last == train.steps or any(last % n == 0 for n in periods):
             self._save()
         elif self.pace and self._is_writing_little():
             self.pace.order_if_due(_GRANT_SECONDS)
@@ -185,7 +188,8 @@ class Leases:
             if self.pace:
                 self.pace.note_save()
             checkpoint = self._checkpoint_at(self._granted)
-            self._saves.append(_Save(checkpoint, self._trainers.save.call(checkpoint.partial)))
+            written = self._trainers.save.call(checkpoint.partial)
+            self._saves.append(_Save(checkpoint, written, self._known.owes_save))
 
     def _take_reports(self, timeout: float) -> None:
         while True:
@@ -207,6 +211,10 @@ class Leases:
                 self._tell(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
             else:
                 self.longest_pause = max(self.longest_pause, now - self.heard_at)
+            for step, changes in self._recipe.phases_between(
+                self.position.step, report.position.step
+            ):
+                self._tell(events.PhaseBegan(step=step, changes=changes))
             self.position, self.heard_at = report.position, now
             self._recorder.log(report)
             if isinstance(report, StepsDone) and self._grants:
@@ -228,6 +236,7 @@ class Leases:
             save.committed = self._recorder.commit(save.checkpoint, replies, save.began)
         if save.committed.done():
             self._saves.popleft()
+            self._known.owes_save &= not save.is_requested
             outcome = save.committed.result()
             self._save_problem = (
                 outcome.reason if isinstance(outcome, events.CheckpointFailed) else None

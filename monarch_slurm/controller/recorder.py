@@ -78,6 +78,9 @@ class Recorder:
     def log(self, report: StepsDone | Validated) -> None:
         self._thread.submit(self._at_best, lambda: self._log(report))
 
+    def write(self, work: Callable[[], None]) -> None:
+        self._thread.submit(self._at_best, work)
+
     def commit(
         self,
         checkpoint: Checkpoint,
@@ -142,6 +145,7 @@ class Recorder:
         except OSError as error:
             shutil.rmtree(checkpoint.partial, ignore_errors=True)
             return events.CheckpointFailed(step=checkpoint.step, reason=str(error))
-        self._at_best(lambda: catalog.prune(self._rundir, self._recipe.checkpoint.keep))
+        rules = self._recipe.checkpoint
+        self._at_best(lambda: catalog.prune(self._rundir, rules.keep, keep_every=rules.keep_every))
         seconds, path = round(time.monotonic() - began, 3), checkpoint.relative_path
         return events.CheckpointCommitted(step=checkpoint.step, path=path, seconds=seconds)

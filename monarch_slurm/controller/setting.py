@@ -3,9 +3,11 @@
 import time
 from dataclasses import dataclass, field
 
+from monarch_slurm.actor import Future
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.controller.crew import Crew
 from monarch_slurm.journal import Journal
+from monarch_slurm.node.chores import Description
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
@@ -30,6 +32,12 @@ class Knowledge:
     """Its type, and the workers a node."""
     free_gpu_bytes: int | None = None
     """The least that a worker of the first generation found."""
+    checks: dict[int, Future[str | None]] = field(default_factory=dict)
+    """By host, what the quick check has against it."""
+    descriptions: dict[int, Future[Description]] = field(default_factory=dict)
+    """By host."""
+    owes_save: bool = False
+    """Whether a person has asked for one."""
     crew: Crew | None = None
     is_corpus_checked: bool = False
     is_without_snapshots: bool = False

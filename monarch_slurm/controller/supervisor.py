@@ -13,6 +13,7 @@ from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.endings import Endings
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.guests import GuestGeneration, ProgramGeneration, ScriptGeneration
+from monarch_slurm.controller.health import Health
 from monarch_slurm.controller.replicas import ReplicaGeneration
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.controller.training import TrainingGeneration
@@ -28,7 +29,11 @@ _EXIT_SECONDS = 60
 _STUCK_SECONDS = 900
 """If this loop stands still for so long, the agents replace the controller."""
 _DRAINING = ("stopping", "vacating", "growing")
-_UNFIT = {"gpu_not_freed": "its GPU memory was not freed", "gpu_missing": "it lacks GPUs"}
+_UNFIT = {
+    "gpu_not_freed": "its GPU memory was not freed",
+    "gpu_missing": "it lacks GPUs",
+    "failed_check": "it failed the quick check",
+}
 
 
 class Supervisor:
@@ -46,7 +51,11 @@ class Supervisor:
         self._authority = authority
         self._endings = Endings(setting, history, job, signals)
         self._is_recovering = history.has_restarted_in_job
-        self._attendance = Attendance(setting, authority, job, is_first=not self._is_recovering)
+        assert history.job_epoch is not None
+        self._attendance = Attendance(
+            setting, authority, job, history.job_epoch, is_first=not self._is_recovering
+        )
+        self._health = Health(setting, authority)
         self._progress = self._rundir.read_progress()
         self._number = history.generations
         self._checked_at = time.monotonic()
@@ -133,6 +142,8 @@ class Supervisor:
         has_reseated = isinstance(event, events.NodeReturned | events.ReplicaNotStarted)
         if has_reseated and self._setting.stored.recipe.least_replicas:
             generation.roster = self._authority.standing.roster
+        if isinstance(event, events.GenerationStarted):
+            generation.record_conditions()
         if isinstance(event, events.TrainingResumed):
             generation.note_first_step()  # it reads the recovery's length from the journal
         return action
@@ -159,6 +170,7 @@ class Supervisor:
     def _check(self) -> Event | None:
         self._authority.journal.require_current()
         generation, endings = self._generation, self._endings
+        self._take_save_request()
         is_leaving = self._authority.standing.phase in ("vacating", "stopping")
         return (
             endings.request()
@@ -167,7 +179,15 @@ class Supervisor:
             or self._failure()
             or endings.deadline(generation, is_leaving=is_leaving)
             or self._watchdog.check()
+            or self._health.next_event(generation)
         )
+
+    def _take_save_request(self) -> None:
+        known = self._setting.known
+        if self._generation.leases and self._rundir.requested("save", known.launch_epoch):
+            known.owes_save = True
+            with contextlib.suppress(OSError):
+                self._rundir.withdraw("save", known.launch_epoch)
 
     def _doubt(self, completed: events.Completed) -> Event:
         """The user's code may exit with status 0 because Slurm has signalled it too."""

@@ -3,7 +3,18 @@ import ast
 from tests.support.runs import REPOSITORY
 
 # Each may import only what stands after it.
-LAYERS = ["cli", "doctor", "launch", "agent", "controller", "guest", "train", "node", "policy"]
+LAYERS = [
+    "cli",
+    "doctor",
+    "launch",
+    "agent",
+    "controller",
+    "guest",
+    "train",
+    "node",
+    "policy",
+    "roster",
+]
 LAYERS += ["report", "slurm", "checkpoint", "spmd", "rdma", "planning", "stored", "data", "hub"]
 LAYERS += ["rocm", "recipe", "actor", "journal", "rundir", "events", "errors"]
 

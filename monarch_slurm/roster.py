@@ -1,0 +1,60 @@
+"""Which of a job's nodes train, and in which order. Nodes are known by their number in the job."""
+
+from dataclasses import dataclass, replace
+
+STRIKES = 3
+"""Deaths and hangs on one node, after which a spare takes its place."""
+
+
+@dataclass(frozen=True)
+class Roster:
+    nodes: int = 1
+    wanted: int = 1
+    members: tuple[int, ...] = (0,)
+    """The nodes that train, in rank order."""
+    lost: frozenset[int] = frozenset()
+    unfit: frozenset[int] = frozenset()
+    ailing: frozenset[int] = frozenset()
+    """These may finish their generation, but begin no other."""
+    strikes: tuple[int, ...] = ()
+    switches: tuple[tuple[str, ...], ...] = ()
+    """For each node, those above it from the top. Empty if they are not known."""
+
+    def struck(self, node: int, times: int = 1) -> "Roster":
+        return replace(self, strikes=(*self.strikes, *[node] * times)[-100:])
+
+    def ordered_by(self, paths: list[str]) -> "Roster":
+        """Nodes under one switch get neighbouring ranks. Node 0 stays first."""
+        switches = tuple(tuple(path.split(".")) for path in paths)
+        lowest: dict[tuple[str, ...], int] = {}
+        places = [
+            [lowest.setdefault(path[: depth + 1], node) for depth in range(len(path))]
+            for node, path in enumerate(switches)
+        ]
+        order = sorted(range(self.nodes), key=places.__getitem__)
+        return replace(self, switches=switches, members=tuple(order[: self.wanted]))
+
+    def reseated(self) -> "Roster":
+        """A spare takes the very place of the node that it replaces, so no other rank moves."""
+        out, strikes = self.lost | self.unfit | self.ailing, self.strikes.count
+        spares = set(range(self.nodes)) - out - set(self.members)
+
+        def best_for(node: int) -> int:
+            return min(spares, key=lambda n: (strikes(n), -self._shared_switches(n, node), n))
+
+        def take_for(node: int) -> int:
+            spares.remove(best := best_for(node))
+            return best
+
+        seats = [take_for(node) if node in out and spares else node for node in self.members]
+        members = [node for node in seats if node not in out]
+        while spares and len(members) < self.wanted:
+            members.append(take_for(members[-1] if members else 0))
+        for seat, node in enumerate(members):
+            if spares and strikes(node) and strikes(node) >= strikes(best_for(node)) + STRIKES:
+                members[seat] = take_for(node)
+        return replace(self, members=tuple(members))
+
+    def _shared_switches(self, one: int, other: int) -> int:
+        pairs = zip(self.switches[one], self.switches[other], strict=False) if self.switches else ()
+        return sum(ours == theirs for ours, theirs in pairs)
