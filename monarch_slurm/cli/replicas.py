@@ -1,12 +1,13 @@
 """The commands that take a replica out of a running job, and bring it back."""
 
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
-from monarch_slurm import events
 from monarch_slurm.cli.parsing import Commands
 from monarch_slurm.errors import InputError
-from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir
+
+if TYPE_CHECKING:
+    from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
@@ -35,8 +36,11 @@ def join(arguments: Namespace) -> None:
     print(f"Replica {arguments.number} starts as soon as it has nodes.")
 
 
-def _look_up(arguments: Namespace) -> tuple[RunDir, int, set[int], int]:
+def _look_up(arguments: Namespace) -> tuple["RunDir", int, set[int], int]:
     """The run, its launch's epoch, its replicas, and the fewest that it needs."""
+    from monarch_slurm import events
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
     from monarch_slurm.stored import StoredRecipe
 
     history = History.read(rundir := RunDir.existing(arguments.dir))

@@ -1,13 +1,13 @@
 """Where a run's time went. Every second from submission has one heading."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from monarch_slurm import events
 from monarch_slurm.events import Event
 from monarch_slurm.rundir import Progress
 
 _QUIET_SECONDS = 2
+_HEADINGS = ("queue", "startup", "working", "detection", "recovery")
 
 
 @dataclass(frozen=True)
@@ -23,65 +23,89 @@ class Account:
     redone: float
 
 
-def account_for(history: Iterable[Event], progress: Progress, now: float) -> Account:
-    training_seconds, prelude = progress.training_seconds, None
-    spent = dict.fromkeys(["queue", "startup", "working", "detection", "recovery"], 0.0)
-    heading, since, reached, redone = None, 0.0, 0.0, 0.0
+@dataclass
+class Ledger:
+    """A fold over the journal. `working` is split up at the end, by the run's progress."""
 
-    def turn_to(following: str | None, at: float) -> None:
-        nonlocal heading, since
-        at = max(at, since)  # the clocks of two hosts may differ
-        if heading:
-            spent[heading] += at - since
-        heading, since = following, at
+    spent: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_HEADINGS, 0.0))
+    heading: str | None = None
+    since: float = 0.0
+    _prelude: str | None = None
+    _reached: float = 0.0
+    """The training seconds that the workers had behind them when they last ended."""
+    _redone: float = 0.0
+    _last_time: float = 0.0
+    _saved_step: int = 0
+    _is_rewound: bool = False
+    _last_spell: tuple[float, float] | None = None
+    """Of a run that ended while it worked: from when to when."""
 
-    def note_silence(at: float) -> None:
-        if heading == "working" and since < progress.time < at - _QUIET_SECONDS:
-            turn_to("detection", progress.time)
-
-    last_time = 0.0
-    for event in history:
+    def apply(self, event: Event) -> None:
         match event:
             case events.Launched():
-                turn_to(None, last_time)
-                turn_to("queue", event.time)
-            case _ if heading is None:
-                continue
+                self._turn_to(None, self._last_time)
+                self._turn_to("queue", event.time)
+            case events.Rewound():
+                self._is_rewound = True
+                return
+            case _ if self.heading is None:
+                return
+            case events.CheckpointCommitted():
+                self._saved_step = event.step
             case events.Requeued():
-                turn_to("queue", event.time)
+                self._turn_to("queue", event.time)
             case events.JobStarted():
-                turn_to("startup", event.time)
+                self._turn_to("startup", event.time)
             case events.GenerationStarted(guest=None) | events.LoopStarted():
-                redone += max(reached - event.training_seconds, 0)
-                reached = 0
-                if isinstance(event, events.LoopStarted) and prelude:
-                    heading = prelude  # the script has only now finished starting
-                turn_to("working", event.time)
+                self._count_redone(event)
+                if isinstance(event, events.LoopStarted) and self._prelude:
+                    self.heading = self._prelude  # the script has only now finished starting
+                self._turn_to("working", event.time)
             case events.GenerationStarted():
-                prelude = heading
-                turn_to("working", event.time)
+                self._prelude = self.heading
+                self._turn_to("working", event.time)
             case events.Failed() | events.Drained():
-                reached = max(reached, event.training_seconds)
+                self._reached = max(self._reached, event.training_seconds)
                 if isinstance(event, events.Failed):
-                    turn_to("detection", event.time - event.unnoticed)
-                turn_to("recovery", event.time)
+                    self._turn_to("detection", event.time - event.unnoticed)
+                self._turn_to("recovery", event.time)
             case events.Paused():
-                turn_to("recovery", event.time)
-            case events.TrainingResumed() if event.stalled and heading == "working":
-                turn_to("recovery", event.time - event.stalled)
-                turn_to("working", event.time)
+                self._turn_to("recovery", event.time)
+            case events.TrainingResumed() if event.stalled and self.heading == "working":
+                self._turn_to("recovery", event.time - event.stalled)
+                self._turn_to("working", event.time)
             case events.Finished():
-                note_silence(event.time)
-                turn_to(None, event.time)
-        last_time = event.time
-    note_silence(now)
-    turn_to(None, now)
-    working = spent.pop("working")
-    training = min(training_seconds, working) if training_seconds else working
-    redone = min(redone, working - training)
-    seconds = spent | {
-        "training": training,
-        "redone": redone,
-        "saving": working - training - redone,
-    }
-    return Account(**{name: round(value, 3) for name, value in seconds.items()})
+                self._last_spell = (self.since, event.time) if self.heading == "working" else None
+                self._turn_to(None, event.time)
+        self._last_time = event.time
+
+    def closed(self, progress: Progress, now: float) -> "Ledger":
+        """A copy with all time up to `now` booked. Work that fell silent counts as detection."""
+        ledger = replace(self, spent=dict(self.spent))
+        ledger._turn_to(None, now)
+        for spell in (self._last_spell, (self.since, now) if self.heading == "working" else None):
+            if spell and spell[0] < progress.time < spell[1] - _QUIET_SECONDS:
+                ledger.spent["working"] -= spell[1] - progress.time
+                ledger.spent["detection"] += spell[1] - progress.time
+        return ledger
+
+    def account(self, progress: Progress, now: float) -> Account:
+        spent = self.closed(progress, now).spent
+        working = spent.pop("working")
+        training = min(progress.training_seconds or working, working)
+        redone = min(self._redone, working - training)
+        spent |= {"training": training, "redone": redone, "saving": working - training - redone}
+        return Account(**{name: round(value, 3) for name, value in spent.items()})
+
+    def _turn_to(self, following: str | None, at: float) -> None:
+        at = max(at, self.since)  # the clocks of two hosts may differ
+        if self.heading:
+            self.spent[self.heading] += at - self.since
+        self.heading, self.since = following, at
+
+    def _count_redone(self, start: events.GenerationStarted | events.LoopStarted) -> None:
+        if self._is_rewound and start.step and not self._reached:
+            # A run that completed did not say how long it had trained, so go by its pace.
+            self._reached = start.training_seconds * self._saved_step / start.step
+        self._redone += max(self._reached - start.training_seconds, 0)
+        self._reached, self._is_rewound = 0, False

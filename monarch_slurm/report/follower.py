@@ -7,10 +7,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from monarch_slurm import events, journal
+from monarch_slurm import events
+from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import GrowingLog
-from monarch_slurm.report.wording import narrate
+from monarch_slurm.report.wording import narrate, progress_bar
 from monarch_slurm.rundir import RunDir
 
 _PLAIN_BAR_SECONDS = 5
@@ -21,9 +22,10 @@ class Follower:
 
     def __init__(self, rundir: RunDir, first_epoch: int) -> None:
         self._rundir = rundir
-        self._version = journal.version(rundir)
-        self._history = History.read(rundir)
-        self._told = sum(epoch < first_epoch for epoch, _ in self._history.record.entries)
+        self._digest = Digest()
+        self._untold = [
+            event for epoch, event in self._digest.advance(rundir) if epoch >= first_epoch
+        ]
         self._bar: tqdm[Any] | None = None
         self._output = GrowingLog(rundir.output_log)
         self._shown: object = None
@@ -31,40 +33,41 @@ class Follower:
         self._began = time.monotonic()
 
     def update(self) -> History:
-        if (version := journal.version(self._rundir)) != self._version:
-            self._version, self._history = version, History.read(self._rundir)
+        """The history has no entries in its record, and the next update changes it."""
+        with contextlib.suppress(OSError):  # the file system may be away for a moment
+            self._untold += [event for _, event in self._digest.advance(self._rundir)]
         with contextlib.suppress(OSError):  # a lost terminal must not end the run
             self._print()
-        return self._history
+        return self._digest.history
 
     def _print(self) -> None:
-        history = self._history
+        history = self._digest.history
         if history.state == "completed":
             self._show_progress()
         if history.state != "running" and self._bar is not None:
             self._bar.close()
             self._bar = None
-        for _, event in history.record.entries[self._told :]:
+        untold, self._untold = self._untold, []
+        for event in untold:
             if isinstance(event, events.Finished | events.Restarted | events.Requeued):
                 self._show_output()
             if line := narrate(event):
                 tqdm.write(line, sys.stdout)
                 sys.stdout.flush()
-        self._told = len(history.record.entries)
         self._show_output()
         if history.state == "running":
             self._show_progress()
 
     def _show_output(self) -> None:
         """Of the user's own code. The built-in trainer says nothing that the bar does not."""
-        launch = self._history.launch
+        launch = self._digest.history.launch
         if launch and not launch.steps and (text := self._output.new_lines()):
             tqdm.write(text, sys.stdout, end="")
             sys.stdout.flush()
 
     def _show_progress(self) -> None:
         progress = self._rundir.read_progress()
-        steps = self._history.steps
+        steps = self._digest.history.steps
         shown = (progress.step, progress.validation_loss)
         if not (steps and progress.step) or shown == self._shown:
             return
@@ -86,8 +89,8 @@ class Follower:
         elif progress.step == steps or now - self._shown_at > max(
             _PLAIN_BAR_SECONDS, (now - self._began) / 50
         ):
-            bar = ("#" * (20 * progress.step // steps)).ljust(20, "-")
-            print(f"[{bar}] step {progress.step}/{steps}, {note}".rstrip(", "), flush=True)
+            bar = progress_bar(progress.step, steps, 20)
+            print(f"{bar} step {progress.step}/{steps}, {note}".rstrip(", "), flush=True)
             self._shown_at = now
         else:
             return

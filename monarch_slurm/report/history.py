@@ -67,7 +67,10 @@ class History:
     """Since the launch."""
     last_generation: events.GenerationStarted | None = None
     """Even if it has ended."""
+    rewound_to: int | None = None
+    """The step that a person went back to, until training goes on from there."""
     _straggler: events.StragglerFound | None = None
+    _ailing: events.NodeAiling | None = None
     _cause: str = ""
     _interruption: str = ""
     _trouble: events.Failed | events.Drained | None = None
@@ -77,7 +80,7 @@ class History:
     def read(cls, rundir: RunDir) -> "History":
         history = cls(journal.read(rundir))
         for epoch, event in history.record.entries:
-            history._apply(epoch, event)
+            history.apply(epoch, event)
         return history
 
     @property
@@ -96,7 +99,9 @@ class History:
         labels = map(replica_label, generation.replicas if generation else ())
         return [rundir.rank_log(place, label) for label in labels for place in places]
 
-    def _apply(self, epoch: int, event: Event) -> None:
+    def apply(self, epoch: int, event: Event) -> None:
+        if isinstance(event, events.Rewound):
+            self._rewind(event.step)
         if self.finished and not isinstance(event, events.Launched):
             return
         match event:
@@ -125,13 +130,16 @@ class History:
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
-                self.last_generation, self._straggler = event, None
+                self.last_generation, self._straggler, self.rewound_to = event, None, None
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
             case events.NodeReturned():
                 self.lost_nodes.pop(event.node, None)
             case events.NodeLost():
                 self.lost_nodes[event.node] = event.host
                 self.has_lost_first_node |= event.node == 0 and not event.for_good
+                self.bad_hosts.append(event.host)
+            case events.NodeAiling():
+                self._ailing = event
                 self.bad_hosts.append(event.host)
             case events.StragglerFound():
                 self.stragglers.append(event)
@@ -158,9 +166,7 @@ class History:
             case events.Restarted():
                 self.generations += 1
                 self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
-                self._cause = self._cause or (
-                    "straggler" if event.rung == "spare" else "node_returned"
-                )
+                self._cause = self._cause or self._cause_of_drain(event.rung)
                 self._begin_recovery(event.rung)
             case events.Requeued():
                 self._begin_recovery("requeue")
@@ -170,9 +176,20 @@ class History:
                 self._leave_job(event.state)
         self.last_time = event.time
 
+    def _rewind(self, step: int) -> None:
+        self.rewound_to = step
+        self.state = "stopped" if self.state == "completed" else self.state
+        self.skipped_steps = [skipped for skipped in self.skipped_steps if skipped <= step]
+
+    def _cause_of_drain(self, rung: events.Rung) -> str:
+        if rung != "spare":
+            return "node_returned"
+        slow, ailing = self._straggler, self._ailing
+        return "gpu_errors" if ailing and not (slow and slow.time > ailing.time) else "straggler"
+
     def _leave_job(self, state: State) -> None:
         self.state = state
-        self.job_epoch = self.controller = self.generation = self._trouble = None
+        self.job_epoch = self.controller = self.generation = self._trouble = self._ailing = None
         self._cause = self._interruption = ""
         self.awaits_first_start, self.lost_nodes = False, {}
 
@@ -182,7 +199,7 @@ class History:
         if isinstance(event, events.Failed):
             self.state, self.generation, self.last_failure = "recovering", None, event
             self._cause = self._cause or event.cause
-            if event.host and event.cause == "gpu_fault":
+            if event.host and event.cause in ("gpu_fault", "failed_check"):
                 self.bad_hosts.append(event.host)
 
     def _begin_recovery(self, action: str) -> None:
@@ -190,6 +207,8 @@ class History:
         slow = self._straggler if self._cause == "straggler" else None
         culprit = trouble if isinstance(trouble, events.Failed) else slow
         rank, host = (culprit.rank, culprit.host) if culprit else (None, None)
+        if self._cause == "gpu_errors" and self._ailing:
+            host, self._ailing = self._ailing.host, None
         if trouble:
             self._unresolved.append((len(self.recoveries), trouble))
         cause = (action == "requeue" and self._interruption) or self._cause

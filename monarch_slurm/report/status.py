@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
+from monarch_slurm.events import Finished
 from monarch_slurm.report import liveness
-from monarch_slurm.report.accounts import Account, account_for
+from monarch_slurm.report.accounts import Account
+from monarch_slurm.report.digest import Digest
+from monarch_slurm.report.health import Health, read_health
 from monarch_slurm.report.history import FINAL_STATES, History, Recovery, State
 from monarch_slurm.rundir import Progress, RunDir
 from monarch_slurm.slurm.commands import JobInfo
 
 _QUIET_SECONDS = 2
+_STEPS_FOR_A_PACE = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class SavedStep:
     path: str
 
 
+@dataclass(frozen=True)
+class Waiting:
+    """What Slurm says of a pending job. `start_time` is its estimate, in Unix time."""
+
+    reason: str | None
+    start_time: int | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Status:
     """The fields are those of `status --json`; docs/runs.md describes them."""
@@ -57,6 +69,7 @@ class Status:
     loss: float | None
     validation_loss: float | None
     job_id: str | None
+    waiting: Waiting | None
     goodput: float
     seconds: Account
     error: str | None
@@ -66,6 +79,7 @@ class Status:
     world_size: int
     workers: list[Worker]
     lost_nodes: list[str]
+    health: Health | None
     stragglers: list[Straggler]
     recoveries: list[Recovery]
     checkpoints: list[SavedStep]
@@ -84,32 +98,33 @@ def read_status(
     may_ask_slurm: bool = True,
     ask_slurm: Callable[[History], JobInfo | None] = liveness.ask_slurm,
 ) -> Status:
-    history = History.read(rundir)
-    progress = rundir.read_progress()
-    state, error = history.state, history.error
+    """The history that `ask_slurm` gets has no entries in its record."""
+    digest = Digest.read(rundir)
+    history, progress = digest.history, rundir.read_progress()
+    state, error, waiting = history.state, history.error, None
     silence = liveness.silence(rundir, history)
-    if not history.finished:
-        if history.batch:
-            is_silent = history.job_epoch is not None and silence > liveness.SILENT_AFTER_SECONDS
-        else:
-            is_silent = silence > liveness.SILENT_AFTER_SECONDS or not liveness.owner_is_alive(
-                rundir, history
-            )
-        state = "silent" if is_silent else state
-        if (
-            history.batch
-            and may_ask_slurm
-            and (history.job_epoch is None or silence > _QUIET_SECONDS)
-        ):
-            with contextlib.suppress(SlurmError):
-                info = ask_slurm(history)
-                if info is None or info.ended:
-                    ending = liveness.record_job_end(rundir, history, info)
-                    if ending is None:
-                        return read_status(rundir, ask_slurm=ask_slurm)
-                    state, error = ending.state, ending.error
-                elif info.state == "PENDING" and history.job_epoch is not None:
-                    state = "requeued"
+    if not history.finished and _is_silent(rundir, history, silence):
+        state = "silent"
+    # A sign of life from the future, by a clock that is ahead, shows nothing.
+    is_quiet = silence > _QUIET_SECONDS or progress.time > time.time() + _QUIET_SECONDS
+    is_in_doubt = history.batch and (history.job_epoch is None or is_quiet)
+    if may_ask_slurm and is_in_doubt and not history.finished:
+        with contextlib.suppress(SlurmError):
+            info = ask_slurm(history)
+            if info is None or info.ended:
+                if not (ending := _record_job_end(rundir, history, info)):
+                    return read_status(rundir, ask_slurm=ask_slurm)
+                state, error = ending.state, ending.error
+            elif info.state == "PENDING":
+                state = "requeued" if history.job_epoch is not None else state
+                waiting = Waiting(None if info.reason == "None" else info.reason, info.start_time)
+            elif history.job_epoch is not None and _has_lost_its_agents(history, info):
+                state = "silent"
+    if history.rewound_to is not None and progress.step > history.rewound_to:
+        kept = progress.training_seconds * history.rewound_to / progress.step
+        shown = Progress(step=history.rewound_to, training_seconds=kept)
+    else:
+        shown = progress
 
     is_up = state in ("pending", "running", "recovering")
     generation = history.generation if is_up else None
@@ -126,14 +141,15 @@ def read_status(
     return Status(
         name=history.launch.name if history.launch else rundir.path.name,
         state=state,
-        step=progress.step,
+        step=shown.step,
         steps=history.steps,
-        seconds_left=_seconds_left(progress, history.steps),
-        loss=progress.loss,
-        validation_loss=progress.validation_loss,
+        seconds_left=_seconds_left(shown, history),
+        loss=shown.loss,
+        validation_loss=shown.validation_loss,
         job_id=history.job_id,
+        waiting=waiting,
         goodput=round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0,
-        seconds=account_for((event for _, event in history.record.entries), progress, end),
+        seconds=digest.ledger.account(progress, end),
         error=error,
         silent_seconds=round(silence, 1) if state == "silent" else None,
         requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),
@@ -144,14 +160,39 @@ def read_status(
             for rank, (host, pid) in enumerate(places)
         ],
         lost_nodes=list(history.lost_nodes.values()),
+        health=read_health(rundir),
         stragglers=[Straggler(s.rank, s.host, s.step, s.part, s.ratio) for s in history.stragglers],
         recoveries=history.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )
 
 
-def _seconds_left(progress: Progress, steps: int) -> float | None:
-    """Of training alone, at the mean pace so far."""
-    if not (steps and progress.step and progress.training_seconds):
+def _is_silent(rundir: RunDir, history: History, silence: float) -> bool:
+    is_long = silence > liveness.SILENT_AFTER_SECONDS
+    if history.batch:
+        return is_long and history.job_epoch is not None
+    return is_long or not liveness.owner_is_alive(rundir, history)
+
+
+def _has_lost_its_agents(history: History, info: JobInfo) -> bool:
+    """Slurm is taking the job down, or has already started it again."""
+    started_at = history.restart_counts.get(history.job_id or "", info.restarts)
+    return info.state == "COMPLETING" or info.restarts > started_at
+
+
+def _record_job_end(rundir: RunDir, seen: History, info: JobInfo | None) -> Finished | None:
+    whole = History.read(rundir)
+    if (whole.record.epoch, whole.record.length) != (seen.record.epoch, seen.record.length):
         return None
-    return round(max(steps - progress.step, 0) * progress.training_seconds / progress.step, 1)
+    return liveness.record_job_end(rundir, whole, info)
+
+
+def _seconds_left(progress: Progress, history: History) -> float | None:
+    """Of training alone, at the pace of this generation once that is known."""
+    steps, seconds = progress.step, progress.training_seconds
+    start = history.generation
+    if start and not start.guest and steps >= start.step + _STEPS_FOR_A_PACE:
+        steps, seconds = steps - start.step, seconds - start.training_seconds
+    if not (history.steps and steps and seconds > 0):
+        return None
+    return round(max(history.steps - progress.step, 0) * seconds / steps, 1)

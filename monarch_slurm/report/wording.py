@@ -1,14 +1,12 @@
-"""Events and statuses as text for people."""
+"""Events, times and recoveries as text for people."""
 
-import textwrap
 import time
 
 from monarch_slurm import events
 from monarch_slurm.events import Event
 from monarch_slurm.report.history import Recovery
-from monarch_slurm.report.status import Status, Straggler
+from monarch_slurm.report.status import Straggler
 
-_LISTED = 5
 _RUNGS = {
     "replica": "The healthy replicas train on.",
     "regroup": None,
@@ -23,7 +21,22 @@ _RUNGS = {
 def narrate(event: Event) -> str | None:
     """A line for the run's story, with the time of day. None for an event not worth one."""
     text = _describe(event)
-    return text and f"{time.strftime('%m-%d %H:%M:%S', time.localtime(event.time))}  {text}"
+    return text and f"{moment(event.time)}  {text}"
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def progress_bar(step: int, steps: int, width: int) -> str:
+    return f"[{'#' * (width * min(step, steps) // steps):-<{max(width, 0)}}]"
 
 
 def _describe(event: Event) -> str | None:
@@ -65,7 +78,13 @@ def _describe(event: Event) -> str | None:
         case events.ReplicaNotStarted():
             return f"Replica {event.replica} did not start, and will be tried again: {event.reason}"
         case events.StragglerFound():
-            return f"A straggler: {_straggler(event)}."
+            return f"A straggler: {describe_straggler(event)}."
+        case events.NodeAiling():
+            return f"Node {event.node} ({event.host}) is ailing: {event.reason.rstrip('.')}."
+        case events.PhaseBegan():
+            return f"A new phase from step {event.step}: {event.changes}"
+        case events.Rewound():
+            return f"Went back to step {event.step}. The later checkpoints are abandoned."
         case events.NodeLost():
             return f"Lost node {event.node} ({event.host}): {event.reason}."
         case events.NodeReturned():
@@ -91,50 +110,13 @@ def _source(event: events.GenerationStarted | events.LoopStarted) -> str:
     return f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
 
 
-def status_table(status: Status) -> str:
-    hosts = list(dict.fromkeys(worker.host for worker in status.workers))
-    state = str(status.state)
-    if status.silent_seconds is not None:
-        state += f" for {status.silent_seconds:.0f} s"
-    rows = {
-        "state": state,
-        "step": status.steps and f"{status.step} of {status.steps}",
-        "loss": status.loss is not None and f"{status.loss:.4f}",
-        "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
-        "goodput": status.steps and f"{status.goodput:.0%}",
-        "seconds": ", ".join(
-            f"{name} {spent:.0f}" for name, spent in vars(status.seconds).items() if spent >= 0.5
-        ),
-        "job": status.job_id,
-        "controller": status.controller
-        and f"pid {status.controller.pid} on {status.controller.host}",
-        "workers": hosts and f"{status.world_size} on {', '.join(_last_few(hosts))}",
-        "lost nodes": ", ".join(_last_few(status.lost_nodes)),
-        "stragglers": "\n".join(_last_few([*map(_straggler, status.stragglers)])),
-        "requeues": str(status.requeues),
-        "recoveries": "\n".join(_last_few([_recovery(item) for item in status.recoveries])),
-        "checkpoints": ", ".join(_last_few([f"step {saved.step}" for saved in status.checkpoints])),
-        "error": status.error,
-    }
-    width = max(map(len, rows)) + 2
-    return "\n".join(
-        name.ljust(width) + textwrap.indent(str(value), " " * width).lstrip()
-        for name, value in rows.items()
-        if value
-    )
-
-
-def _last_few(items: list[str]) -> list[str]:
-    return [f"({len(items) - _LISTED} more)", *items[-_LISTED:]] if len(items) > _LISTED else items
-
-
-def _straggler(slow: Straggler | events.StragglerFound) -> str:
+def describe_straggler(slow: Straggler | events.StragglerFound) -> str:
     part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
     who = f"rank {slow.rank} on {slow.host}"
     return f"{who} took {slow.ratio:.1f} times the usual time by step {slow.step}, mostly in {part}"
 
 
-def _recovery(recovery: Recovery) -> str:
+def describe_recovery(recovery: Recovery) -> str:
     text = f"{recovery.action} after {recovery.cause.replace('_', ' ')}"
     text += f", rank {recovery.rank}" if recovery.rank is not None else ""
     text += f", {recovery.host}" if recovery.host else ""

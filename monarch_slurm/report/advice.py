@@ -1,0 +1,154 @@
+"""What to change. Each piece follows from the run's own figures, and without them is not given."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from monarch_slurm import events
+from monarch_slurm.report.survey import Survey
+from monarch_slurm.report.wording import duration
+
+_WORTH_SAYING = 0.01
+"""Of the time that the run held its nodes."""
+_LEAST_FAULTS = 2
+_LONG_RUN_SECONDS = 24 * 3600
+_HOSTS_LISTED = 20
+_HARDWARE = {
+    "node_lost": "lost",
+    "gpu_fault": "GPU fault",
+    "gpu_errors": "GPU errors",
+    "gpu_missing": "GPU missing",
+    "gpu_not_freed": "GPU memory not freed",
+    "failed_check": "failed the quick check",
+    "corruption": "corrupt state",
+    "straggler": "slow",
+}
+_PERHAPS_HARDWARE = {"worker_died": "a worker died", "hang": "hung"}
+_LEAST_STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Advice:
+    title: str
+    reason: str
+    override: str | None = None
+    items: list[str] = field(default_factory=list)
+
+
+def advise(survey: Survey) -> list[Advice]:
+    rules = (_checkpoint_interval, _more_spares, _fewer_spares, _nodes_to_report)
+    return [advice for rule in rules if (advice := rule(survey))]
+
+
+def _returns_to_disk(survey: Survey) -> int:
+    """Only these undo the work since a checkpoint. A snapshot in memory spares the others."""
+    count, has_failed = 0, False
+    for _, event in survey.history.record.entries:
+        match event:
+            case events.Failed() | events.Launched():
+                has_failed = isinstance(event, events.Failed)
+            case events.GenerationStarted(guest=None) | events.LoopStarted():
+                count += has_failed and getattr(event, "source", "disk") == "disk"
+                has_failed = False
+    return count
+
+
+def _checkpoint_interval(survey: Survey) -> Advice | None:
+    """Young's optimum weighs the cost of a save against the work that a fault undoes."""
+    account, saves = survey.status.seconds, survey.history.save_seconds
+    working = account.training + account.saving + account.redone
+    if len(saves) < 2 or not working:
+        return None
+    length = statistics.median(saves)
+    # Training goes on while a save is written, and `saving` has other waits in it too.
+    cost = min(account.saving / len(saves), length)
+    interval, returns = working / len(saves), _returns_to_disk(survey)
+    # With too few faults for a rate, suppose one more than was seen, and only ever save less.
+    between = working / (returns if returns >= _LEAST_FAULTS else returns + 1)
+    best = float(f"{max(math.sqrt(2 * cost * between), 2 * length, 1):.2g}")
+    gain = (cost / interval + interval / 2 / between) - (cost / best + best / 2 / between)
+    is_founded = best > interval or (returns >= _LEAST_FAULTS and account.redone > 0)
+    if gain < _WORTH_SAYING or 0.5 < best / interval < 2 or not is_founded:
+        return None
+    return Advice(
+        f"Save {'less' if best > interval else 'more'} often: every {duration(best)}",
+        f"The run saved every {duration(interval)}, and a save held up training for at most "
+        f"{cost:.2g} s. {returns} recoveries in {duration(working)} went back to a checkpoint, and "
+        f"{duration(account.redone)} of work was redone. By Young's formula the change would "
+        f"gain about {min(gain, (account.saving + account.redone) / working):.0%} of the time.",
+        f"checkpoint.every_seconds={best:.0f} checkpoint.every_steps=null",
+    )
+
+
+def _more_spares(survey: Survey) -> Advice | None:
+    """One more spare pays if it costs fewer node-hours than the requeues that it would avoid."""
+    waits = [
+        recovery.seconds
+        for recovery in survey.history.recoveries
+        if recovery.action == "requeue" and recovery.cause in _HARDWARE and recovery.seconds
+    ]
+    if not waits or not survey.jobs:
+        return None
+    job, held = survey.jobs[-1], survey.allocated_seconds
+    lost = sum(waits) * (job.nodes - job.spares)
+    if lost <= held:
+        return None
+    return Advice(
+        "Add a spare node",
+        f"{len(waits)} fault(s) of a node ended in a requeue. That held up training for "
+        f"{duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. One more spare would have cost "
+        f"{held / 3600:,.1f} node-hours.",
+        f"cluster.spare_nodes={job.spares + 1}",
+    )
+
+
+def _fewer_spares(survey: Survey) -> Advice | None:
+    if not survey.jobs or survey.allocated_seconds < _LONG_RUN_SECONDS:
+        return None
+    job = survey.jobs[-1]
+    most_used = max(len(each.used) - (each.nodes - each.spares) for each in survey.jobs)
+    keep = max(most_used, 0) + 1
+    if (job.spares - keep) / job.nodes < _WORTH_SAYING:
+        return None
+    cost = (job.spares - keep) * survey.allocated_seconds / 3600
+    return Advice(
+        "Hold fewer spare nodes",
+        f"In {duration(survey.allocated_seconds)}, no job called on more than {keep - 1} of its "
+        f"{job.spares} spares. Holding {keep} would have saved {cost:,.0f} node-hours.",
+        f"cluster.spare_nodes={keep}",
+    )
+
+
+def _nodes_to_report(survey: Survey) -> Advice | None:
+    """Deaths and hangs may be the code's, and count only where one node has most of them."""
+    signs: dict[str, Counter[str]] = defaultdict(Counter)
+    strikes = Counter(fault.host for fault in survey.faults if fault.cause in _PERHAPS_HARDWARE)
+    hosts = {host for spell in survey.spells for host in spell.generation.hosts}
+    for fault in survey.faults:
+        count = strikes[fault.host]
+        stands_out = len(hosts) > 1 and count >= _LEAST_STRIKES and count > strikes.total() * 2 / 3
+        meanings = _HARDWARE | _PERHAPS_HARDWARE if stands_out else _HARDWARE
+        if fault.host and fault.cause in meanings:
+            signs[fault.host][meanings[fault.cause]] += 1
+    for host, node in (survey.status.health.nodes if survey.status.health else {}).items():
+        if node.uncorrectable_errors:
+            signs[host]["uncorrectable GPU errors"] = int(node.uncorrectable_errors)
+    if not signs:
+        return None
+    worst = sorted(signs, key=lambda host: -signs[host].total())[:_HOSTS_LISTED]
+    items = [
+        f"{host}: {', '.join(f'{sign} ({count})' for sign, count in signs[host].most_common())}"
+        for host in worst
+    ]
+    if len(signs) > len(worst):
+        items.append(f"and {len(signs) - len(worst)} more, none with more signs than these")
+    repeated = [host for host in worst if signs[host].total() > 1] if survey.status.job_id else []
+    return Advice(
+        f"Report {len(signs)} node(s) to the administrators",
+        "These showed signs of trouble of their own."
+        + " Until they are mended, keep jobs off those that did so more than once."
+        * bool(repeated),
+        f"slurm.extra.exclude={','.join(repeated)}" if repeated else None,
+        items,
+    )

@@ -1,0 +1,52 @@
+"""Starts TensorBoard for a run, or for a folder of runs."""
+
+import getpass
+import logging
+import os
+import shlex
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.rundir import RunDir
+
+_LOOPBACK = "127.0.0.1"
+
+
+def serve(directory: str, port: int) -> int:
+    """In a thread of this process. Returns the port; 0 asks for a free one."""
+    logdir = _logdir(RunDir(directory))
+    if not 0 <= port < 2**16:
+        raise InputError(f"--port must be from 1 to 65535, not {port}.")
+    from tensorboard import default, program
+
+    for chatty in ("tensorboard", "werkzeug"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    board = program.TensorBoard(default.get_plugins())
+    board.configure(["tensorboard"], logdir=str(logdir), host=_LOOPBACK, port=port)
+    try:
+        return int(urlsplit(board.launch()).port or port)
+    except program.TensorBoardServerException as error:
+        raise InputError(f"{error.msg}. Leave out --port to get a free one.") from None
+
+
+def directions(port: int) -> str:
+    try:
+        login = f"{getpass.getuser()}@{socket.gethostname()}"
+    except KeyError:  # a container that does not know the user's name
+        login = socket.gethostname()
+    tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{_LOOPBACK}:{port}", login])
+    return (
+        f"TensorBoard is at http://{_LOOPBACK}:{port}/ until Ctrl-C.\n"
+        f"From another machine, run this there first:\n  {tunnel}"
+    )
+
+
+def _logdir(given: RunDir) -> Path:
+    if given.journal.is_dir():
+        return given.tensorboard
+    patterns = [os.path.join(*"*" * depth, given.journal.name) for depth in (1, 2)]
+    if not any(any(given.path.glob(pattern)) for pattern in patterns):
+        raise InputError(f"{given} is neither a run directory nor a folder of them.")
+    return given.path

@@ -1,0 +1,197 @@
+"""The `logs` command's views: the ends of the logs, a live stream, and the first error."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from monarch_slurm import events
+from monarch_slurm.errors import InputError
+from monarch_slurm.events import Event
+from monarch_slurm.report.digest import Digest
+from monarch_slurm.report.history import History
+from monarch_slurm.report.logs import GrowingLog, last_lines, rotated
+from monarch_slurm.report.watch import statuses
+from monarch_slurm.report.wording import moment, narrate
+from monarch_slurm.rundir import RunDir
+
+_TAIL_LINES = 20
+_RANKS_SHOWN = 8
+_HOSTS_NAMED = 8
+_FOLLOW_SECONDS = 0.3
+_CHUNK_CHARACTERS = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The whole run, or one rank or host of it. Each view yields text, with its line ends."""
+
+    rundir: RunDir
+    history: History
+    rank: int | None = None
+    host: str | None = None
+
+    @classmethod
+    def of(cls, rundir: RunDir, rank: int | None, host: str | None) -> "Selection":
+        history = History.read(rundir)
+        return cls(rundir, history, rank, None if host is None else _known_host(history, host))
+
+    def ends(self) -> Iterator[str]:
+        """Of one rank, the whole log."""
+        if self.rank is not None:
+            yield from self._whole(self._logs()[0])
+            return
+        yield from self._tails(self._logs())
+        yield "==> journal <==\n"
+        yield from self._story(self.history.record.entries)
+
+    def follow(self) -> Iterator[str]:
+        """The ends, and then whatever is added, until the run ends."""
+        rundir = self.rundir
+        is_whole_run = self.rank is None and self.host is None
+        paths = [rundir.controller_log, rundir.output_log] if is_whole_run else self._logs()
+        logs = {path: GrowingLog(path) for path in paths}
+        digest = Digest()
+        if self.rank is None:
+            yield from self._tails(paths)
+            yield "==> journal <==\n"
+            yield from [*self._story(digest.advance(rundir))][-_TAIL_LINES:]
+        else:
+            yield from (f"{line}\n" for line in last_lines(paths[0], _TAIL_LINES))
+        for _ in statuses(rundir, _FOLLOW_SECONDS):
+            for path, log in logs.items():
+                is_tagged = self.rank is not None or path == rundir.output_log
+                for line in log.new_lines().splitlines(keepends=True):
+                    yield line if is_tagged else f"[{path.stem}] {line}"
+            if self.rank is None:
+                yield from self._story(digest.advance(rundir))
+
+    def first_error(self) -> Iterator[str]:
+        """Of the latest launch that had one. The controller has told causes from their echoes."""
+        errors: list[tuple[Event, str]] = []
+        is_new_launch = False
+        for _, event in self.history.record.entries:
+            is_new_launch |= isinstance(event, events.Launched)
+            if (text := _error_text(event)) and self._concerns(event):
+                errors, is_new_launch = [] if is_new_launch else errors, False
+                errors.append((event, text))
+        if not errors:
+            whose = f"Rank {self.rank}" if self.rank is not None else self.host or "The run"
+            yield f"{whose} has had no error.\n"
+            return
+        (first, text), (last, last_text) = errors[0], errors[-1]
+        step = f", after step {first.step}" if isinstance(first, events.Failed) else ""
+        yield f"The first error, at {moment(first.time)}{step}:\n{text}\n"
+        if isinstance(first, events.Failed) and first.rank is not None:
+            for path in filter(Path.exists, [self._rank_log(first.rank)]):
+                yield f"Its log is {path}\n"
+        if later := sum(not isinstance(event, events.Finished) for event, _ in errors[1:]):
+            yield f"\n{later} more followed.\n"
+        if last is not first and (isinstance(last, events.Finished) or last_text != text):
+            what = "The run failed" if isinstance(last, events.Finished) else "The latest"
+            rest = last_text.replace(text, "").strip() or "With that error."
+            yield f"\n{what}, at {moment(last.time)}:\n{rest}\n"
+
+    def _concerns(self, event: Event) -> bool:
+        if self.rank is not None:
+            return getattr(event, "rank", None) == self.rank
+        return self.host is None or self.host in _hosts_of(event)
+
+    def _story(self, entries: list[tuple[int, Event]]) -> Iterator[str]:
+        for _, event in entries:
+            if self._concerns(event) and (told := narrate(event)):
+                yield f"{told}\n"
+
+    def _tails(self, paths: list[Path]) -> Iterator[str]:
+        for path in paths:
+            if lines := last_lines(path, _TAIL_LINES):
+                yield "\n".join([f"==> logs/{path.name} <==", *lines, "", ""])
+
+    def _whole(self, path: Path) -> Iterator[str]:
+        if not (parts := [part for part in (rotated(path), path) if part.exists()]):
+            raise InputError(f"Rank {self.rank} has written no log in {self.rundir.logs}.")
+        for part in parts:
+            with part.open(errors="replace") as log:
+                while chunk := log.read(_CHUNK_CHARACTERS):
+                    yield chunk + log.readline(_CHUNK_CHARACTERS)
+
+    def _rank_log(self, rank: int) -> Path:
+        apart = dict(enumerate(self.history.rank_logs(self.rundir)))
+        return apart.get(rank) or self.rundir.rank_log(rank)
+
+    def _logs(self) -> list[Path]:
+        rundir, history = self.rundir, self.history
+        if self.rank is not None:
+            path, generation = self._rank_log(self.rank), history.last_generation
+            workers = sum(map(len, generation.pids)) if generation else self.rank + 1
+            if not (path.exists() or 0 <= self.rank < workers):
+                raise InputError(f"Rank {self.rank} has written no log in {rundir.logs}.")
+            return [path]
+        if self.host is not None:
+            return self._host_logs()
+        failed_rank = history.last_failure.rank if history.last_failure else None
+        paths = [
+            *map(rundir.agent_log, range(_RANKS_SHOWN)),
+            rundir.controller_log,
+            rundir.rank_log(0, "program"),
+            *map(rundir.rank_log, sorted({*range(_RANKS_SHOWN), failed_rank or 0})),
+            *sorted(rundir.logs.glob("replica*.log"))[:_RANKS_SHOWN],
+        ]
+        if history.launch and not history.launch.steps:
+            paths.append(rundir.output_log)
+        if history.job_id and not history.recoveries and not history.generations:
+            paths.append(rundir.job_log(history.job_id))  # later it only repeats the story
+        return paths
+
+    def _host_logs(self) -> list[Path]:
+        """Its agent's, and those of the ranks that it held last."""
+        rundir, paths = self.rundir, list[Path]()
+        for _, event in self.history.record.entries:
+            if self.host not in _hosts_of(event):
+                continue
+            if isinstance(event, events.GenerationStarted):
+                nodes = zip(event.nodes, event.hosts, strict=False)
+                paths = [rundir.agent_log(node) for node, host in nodes if host == self.host]
+                places = zip(event.hosts, event.pids, strict=True)
+                hosts = [host for host, pids in places for _ in pids]
+                apart = History(self.history.record, last_generation=event).rank_logs(rundir)
+                label = "program" if event.guest == "program" else "rank"
+                paths += [
+                    apart[rank] if apart else rundir.rank_log(rank, label)
+                    for rank, host in enumerate(hosts)
+                    if host == self.host
+                ]
+            elif isinstance(event, events.NodeLost | events.NodeAiling) and not paths:
+                paths = [rundir.agent_log(event.node)]
+        controller = self.history.controller
+        paths += [rundir.controller_log] if controller and controller.host == self.host else []
+        return list(dict.fromkeys(paths))
+
+
+def _hosts_of(event: Event) -> list[str]:
+    if isinstance(event, events.GenerationStarted):
+        return event.hosts
+    host = None if isinstance(event, events.Launched) else getattr(event, "host", None)
+    return [host] if host else []
+
+
+def _known_host(history: History, given: str) -> str:
+    """In any letter case, and with or without its domain."""
+    hosts = dict.fromkeys(host for _, event in history.record.entries for host in _hosts_of(event))
+    for simplify in (str, str.lower, lambda name: name.lower().partition(".")[0]):
+        if len(found := [host for host in hosts if simplify(host) == simplify(given)]) == 1:
+            return found[0]
+    named = ", ".join([*hosts][:_HOSTS_NAMED] + ["..."] * (len(hosts) > _HOSTS_NAMED))
+    raise InputError(f"The run has not worked on {given}. Its hosts: {named or 'none yet'}.")
+
+
+def _error_text(event: Event) -> str | None:
+    match event:
+        case events.Failed(detail=text) | events.Aborted(error=text):
+            return text
+        case events.CheckpointFailed():
+            return f"Could not save step {event.step}: {event.reason}"
+        case events.ReplicaNotStarted():
+            return f"Replica {event.replica} did not start: {event.reason}"
+        case events.Finished(state="failed"):
+            return event.error
+    return None

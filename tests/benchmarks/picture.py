@@ -1,0 +1,92 @@
+"""Draws docs/recovery.svg from a run on the test cluster, in which a worker, a node and the
+controller are killed. It needs root, as the cluster does.
+
+python -m tests.benchmarks.picture [--folder FOLDER]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from monarch_slurm.report import drawing
+from monarch_slurm.report.series import read_series, thin
+from monarch_slurm.report.survey import Survey
+from monarch_slurm.rundir import RunDir
+from tests.slurm.conftest import Cluster
+from tests.support.runs import REPOSITORY, TINY, Experiment, wait_until
+
+STEPS = 600
+WIDTH, LEFT, TOP, CHART = 760, 56, 46, 120
+SETTINGS = ["cluster.nodes=3", "cluster.spare_nodes=1", "cluster.procs_per_node=1"]
+SETTINGS += ["cluster.device=cpu", "cluster.threads_per_proc=1", "parallel.strategy=ddp"]
+SETTINGS += [f"train.steps={STEPS}", "model.dim=64", "model.layers=2", "checkpoint.every_steps=100"]
+SETTINGS += ["data.validation_fraction=0", "recovery.straggler_ratio=null"]
+KILLS = {"worker_died": "worker killed", "node_lost": "node unplugged"}
+KILLS["controller_lost"] = "controller killed"
+
+
+def train_and_kill(folder):
+    with tempfile.TemporaryDirectory(prefix="slurm-") as state:
+        cluster = Cluster(Path(state) / "cluster")
+        run = Experiment(folder, *SETTINGS, recipe=TINY, host=cluster.login)
+
+        def status_at(step):
+            wait_until(lambda: RunDir(run.dir).read_progress().step >= step)
+            return run.status()
+
+        try:
+            cluster("up", 4)
+            submitted = run.cli("submit", TINY, *run.overrides)
+            assert submitted.returncode == 0, submitted.stderr
+            cluster.kill(status_at(STEPS // 5)["workers"][1])
+            cluster("kill", status_at(2 * STEPS // 5)["workers"][2]["host"])
+            cluster.kill(status_at(7 * STEPS // 10)["controller"])
+            run.wait_for("Finished", state="completed")
+        finally:
+            cluster("down")
+
+
+def draw(rundir):
+    survey = Survey.of(rundir)
+    loss = read_series(rundir.tensorboard, ["train/loss"])["train/loss"]
+    across = drawing.Scale(survey.began, survey.ended)
+    points = list(zip(loss.times, loss.values, strict=True))
+    starts = [spell.generation.time for spell in survey.spells]
+    lines = []
+    for start, end in zip(starts, [*starts[1:], survey.ended], strict=True):
+        times, values = zip(*(point for point in points if start <= point[0] < end), strict=True)
+        lines.append(("first", thin(times, values, 40)))
+    parts = [*drawing.curves(lines, across, CHART)]
+    parts.append('<text x="-8" y="-10" text-anchor="end">loss</text>')
+    for fault, recovery in zip(survey.faults, survey.status.recoveries, strict=True):
+        x = across.percent(fault.time)
+        parts += [
+            f'<line x1="{x}" x2="{x}" y1="-6" y2="{CHART + 10}" class="kill"/>',
+            f'<text x="{x}" y="-26" text-anchor="middle" class="what">{KILLS[fault.cause]}</text>',
+            f'<text x="{x}" y="-11" text-anchor="middle">back in {recovery.seconds:.1f} s</text>',
+        ]
+    lanes, height = drawing.timeline(survey)
+    parts.append(f'<g transform="translate(0 {CHART + 10})">{lanes}</g>')
+    height += TOP + CHART + 18
+    style = ".kill { stroke: var(--fault); stroke-dasharray: 3 3 } svg .what { fill: var(--fault) }"
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}">'
+        f"<style>{drawing.STYLE}{style}</style>"
+        '<rect width="100%" height="100%" rx="6" style="fill: var(--paper)"/>'
+        f'<svg x="{LEFT}" y="{TOP}" width="{WIDTH - LEFT - 20}" overflow="visible">'
+        f"{''.join(parts)}</svg></svg>\n"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="keep the run here; one that is there is drawn")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (parser.parse_args().folder or Path(scratch)).absolute()
+        if not (folder / "run").exists():
+            train_and_kill(folder)
+        (REPOSITORY / "docs/recovery.svg").write_text(draw(RunDir(folder / "run")))
+
+
+if __name__ == "__main__":
+    main()
