@@ -13,7 +13,6 @@ _WORTH_SAYING = 0.01
 """Of the time that the run held its nodes."""
 _LEAST_FAULTS = 2
 _LONG_RUN_SECONDS = 24 * 3600
-_HOSTS_LISTED = 20
 _HARDWARE = {
     "node_lost": "lost",
     "gpu_fault": "GPU fault",
@@ -136,13 +135,11 @@ def _nodes_to_report(survey: Survey) -> Advice | None:
             signs[host]["uncorrectable GPU errors"] = int(node.uncorrectable_errors)
     if not signs:
         return None
-    worst = sorted(signs, key=lambda host: -signs[host].total())[:_HOSTS_LISTED]
+    worst = sorted(signs, key=lambda host: -signs[host].total())
     items = [
         f"{host}: {', '.join(f'{sign} ({count})' for sign, count in signs[host].most_common())}"
         for host in worst
     ]
-    if len(signs) > len(worst):
-        items.append(f"and {len(signs) - len(worst)} more, none with more signs than these")
     repeated = [host for host in worst if signs[host].total() > 1] if survey.status.job_id else []
     return Advice(
         f"Report {len(signs)} node(s) to the administrators",

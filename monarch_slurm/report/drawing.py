@@ -25,9 +25,11 @@ svg text { font: 12px system-ui, sans-serif; fill: var(--faint); }
 .rule { stroke: var(--rule); }
 .first { color: var(--first); } .second { color: var(--second); }
 .line { fill: none; stroke: currentColor; stroke-width: 1.6; vector-effect: non-scaling-stroke; }
-.range { fill: currentColor; opacity: .25; } .point { fill: currentColor; }
+.range { fill: currentColor; fill-opacity: .22; stroke: currentColor; stroke-opacity: .4;
+  vector-effect: non-scaling-stroke; }
+.point { fill: currentColor; }
 .work0 { fill: var(--work); } .work1 { fill: var(--work-too); }
-.fault { fill: var(--fault); stroke: var(--paper); stroke-width: 1.5; }
+.fault { fill: var(--fault); stroke: var(--paper); stroke-width: .7; }
 """
 AXIS_HEIGHT = 22
 LANE_HEIGHT = 20
@@ -56,8 +58,8 @@ class Scale:
         return f"{100 * self.share(value):.2f}%"
 
     def ticks(self, least_gap: float = 0) -> list[float]:
-        """Up to five round values."""
-        if (rough := max((self.high - self.low) / 4.5, least_gap)) <= 0:
+        """Up to six round values."""
+        if (rough := max((self.high - self.low) / 5.2, least_gap)) <= 0:
             return [self.low]
         power = 10 ** math.floor(math.log10(rough))
         gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -97,7 +99,8 @@ def curves(lines: Sequence[tuple[str, list[Stretch]]], across: Scale, height: in
             yield f'<polygon class="range" points="{path(outline)}"/>'
         yield f'<polyline class="line" points="{path([(p.at, p.mean) for p in stretches])}"/></svg>'
         for point in stretches if len(stretches) <= _FEW_POINTS else ():
-            yield f'<circle class="point" r="3" cx="{across.percent(point.at)}" cy="{y(point.mean)}"/>'
+            place = f'cx="{across.percent(point.at)}" cy="{y(point.mean)}"'
+            yield f'<circle class="point" r="3" {place}/>'
         yield "</g>"
 
 

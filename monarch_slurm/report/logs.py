@@ -75,5 +75,5 @@ def tail(path: Path, count: int = 12) -> str:
 def printable(text: str) -> str:
     """Less the control characters, with which a log could drive the reader's terminal."""
     return re.sub(
-        r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]", "", text
+        r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]+", "", text
     )

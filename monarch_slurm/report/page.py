@@ -16,6 +16,7 @@ _POINTS = 500
 _CHART_HEIGHT = 200
 _RECOVERIES_LISTED = 500
 _RECOVERIES_UNFOLDED = 12
+_ITEMS_UNFOLDED = 6
 _LOSSES = {"train/loss": "training", "validation/loss": "validation"}
 _RATES = {
     "performance/tokens_per_second": "tokens a second",
@@ -46,8 +47,8 @@ figure > svg { display: block; width: 100%; overflow: visible; }
 .wide { overflow-x: auto; } table { border-collapse: collapse; width: 100%; overflow-wrap: normal; }
 th, td { text-align: left; padding: .25rem .6rem .25rem 0; border-bottom: 1px solid var(--rule); }
 th { font-weight: 400; font-size: .85rem; } .number { text-align: right; white-space: nowrap; }
-td:has(.bar) { width: 35%; } .bar { height: .7rem; background: var(--second); }
-.bar.training { background: var(--work); } summary { cursor: pointer; margin-top: 1rem; }
+td:has(.bar) { width: 25%; } .bar { height: .7rem; background: var(--second); }
+.bar.training { background: var(--work); } summary { cursor: pointer; margin: .4rem 0; }
 """
 
 
@@ -99,14 +100,20 @@ def _summary(survey: Survey) -> str:
 def _advice(survey: Survey) -> str:
     pieces = []
     for advice in advise(survey):
-        items = "".join(f"<li>{text(item)}</li>" for item in advice.items)
         pieces.append(
             f"<article><h3>{text(advice.title)}</h3><p>{text(advice.reason)}</p>"
-            + (f"<ul>{items}</ul>" if items else "")
+            + _list(advice.items)
             + (f"<p><code>{text(advice.override)}</code></p>" if advice.override else "")
             + "</article>"
         )
     return "".join(pieces) or _note("Nothing in this run's figures calls for a change.")
+
+
+def _list(items: list[str]) -> str:
+    marked = [f"<li>{text(item)}</li>" for item in items]
+    first, rest = "".join(marked[:_ITEMS_UNFOLDED]), marked[_ITEMS_UNFOLDED:]
+    folded = f"<details><summary>{len(rest)} more</summary><ul>{''.join(rest)}</ul></details>"
+    return f"<ul>{first}</ul>" * bool(first) + folded * bool(rest)
 
 
 def _figure(label: str, parts: Iterable[str], height: int, kind: str = "chart") -> str:

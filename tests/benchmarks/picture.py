@@ -6,6 +6,7 @@ python -m tests.benchmarks.picture [--folder FOLDER]
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from monarch_slurm.report import drawing
@@ -48,6 +49,7 @@ def train_and_kill(folder):
 
 def draw(rundir):
     survey = Survey.of(rundir)
+    survey = replace(survey, began=survey.spells[0].generation.time)
     loss = read_series(rundir.tensorboard, ["train/loss"])["train/loss"]
     across = drawing.Scale(survey.began, survey.ended)
     points = list(zip(loss.times, loss.values, strict=True))
@@ -59,11 +61,11 @@ def draw(rundir):
     parts = [*drawing.curves(lines, across, CHART)]
     parts.append('<text x="-8" y="-10" text-anchor="end">loss</text>')
     for fault, recovery in zip(survey.faults, survey.status.recoveries, strict=True):
-        x = across.percent(fault.time)
+        x, answer = across.percent(fault.time), f"{recovery.action}: {recovery.seconds:.1f} s"
         parts += [
             f'<line x1="{x}" x2="{x}" y1="-6" y2="{CHART + 10}" class="kill"/>',
             f'<text x="{x}" y="-26" text-anchor="middle" class="what">{KILLS[fault.cause]}</text>',
-            f'<text x="{x}" y="-11" text-anchor="middle">back in {recovery.seconds:.1f} s</text>',
+            f'<text x="{x}" y="-11" text-anchor="middle">{answer}</text>',
         ]
     lanes, height = drawing.timeline(survey)
     parts.append(f'<g transform="translate(0 {CHART + 10})">{lanes}</g>')
