@@ -93,7 +93,9 @@ def _check_python(recipe: Recipe) -> Iterator[Finding]:
 
 def _needs(recipe: Recipe, sized: Recipe | None) -> Needs:
     rundir = rundir_of(recipe)
-    needs = Needs(recipe.cluster.device, str(rundir) if rundir.control.is_dir() else None, 0, 0)
+    # A container is given only the directory of its own run.
+    is_in_reach = rundir.journal.is_dir() and rundir.control.is_dir() and not recipe.slurm.container
+    needs = Needs(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
     with contextlib.suppress(InputError):  # `plan` explains those
         if sized and not why_not_planned(sized) and (gpu := named_gpu(sized)):
             host = best_plan(sized, gpu, sized.cluster.nodes).host

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Mapping
 from typing import TypeVar
@@ -11,7 +12,7 @@ from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken
 from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
 from monarch_slurm.doctor.ward import START_SECONDS, Trouble, collect
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.report.logs import tail
+from monarch_slurm.report.logs import last_lines, tail
 from monarch_slurm.rundir import RunDir, is_listed
 from monarch_slurm.slurm import commands
 
@@ -19,6 +20,7 @@ R = TypeVar("R")
 
 _LAUNCH_SECONDS = 20
 """srun opens each node's log as it starts the task, long before we can ask."""
+_LAST_WORDS = re.compile(r"^[\w.]+Error: |No module named|execve\(\)|slurm\.node_setup: status")
 
 
 def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int, R], list[Finding]]:
@@ -49,9 +51,7 @@ def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int,
 
 def _is_beyond_hope(node: int, rundir: RunDir) -> bool:
     log = rundir.agent_log(node)
-    return not is_listed(log) or any(
-        sign in tail(log, 3) for sign in ("Error: ", "No module", "execve")
-    )
+    return not is_listed(log) or any(map(_LAST_WORDS.search, last_lines(log, 1)))
 
 
 def _name_of(node: int) -> str:

@@ -134,6 +134,6 @@ class Ward:
             self.transports.setdefault(group[rank // self.per_node], set()).update(
                 reduced.transports
             )
-        seconds = min(map(max, zip(*(rank.seconds for rank in answer), strict=True)))
+        seconds: float = min(map(max, zip(*(rank.seconds for rank in answer), strict=True)))
         # As rccl-tests counts it, so that groups of any size compare with a link's rate.
         return exercises.MESSAGE_BYTES[self.kind] * 2 * (1 - 1 / len(answer)) / seconds

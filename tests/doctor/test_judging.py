@@ -5,13 +5,17 @@ from dataclasses import replace
 import pytest
 
 from monarch_slurm import load_recipe
-from monarch_slurm.doctor import findings, hosts, partition, software, speeds
+from monarch_slurm.data.corpus import Corpus
+from monarch_slurm.doctor import findings, hosts, partition, program, software, speeds
 from monarch_slurm.doctor.exercises import Multiplied
 from monarch_slurm.doctor.storage import judge_room
 from monarch_slurm.doctor.survey import GpuFacts, HostFacts, find_fabric
 from monarch_slurm.doctor.transport import judge_transports, transports_in
+from monarch_slurm.doctor.ward import Trouble
 from monarch_slurm.node.versions import TorchBuild
-from tests.support.runs import REPOSITORY
+from monarch_slurm.rundir import RunDir, read_json
+from monarch_slurm.stored import StoredRecipe
+from tests.support.runs import REPOSITORY, TINY
 
 GIB = 2**30
 ROCM = TorchBuild("2.13.0+rocm7.2", hip="7.2.26015")
@@ -172,6 +176,43 @@ def test_a_fault_that_no_pair_shows_is_narrowed_down():
     *_, last = speeds.check_between_nodes(ward, list("abcdefgh"))
     assert last.level == "broken"
     assert "among a,b,c,d," in last.text
+
+
+def test_an_examination_of_gpu_nodes_goes_on_without_the_bad_ones(tmp_path, monkeypatch):
+    versions = {"torch": ROCM.version, "rocm": "7.2.0", "amdgpu": "6.16.6"}
+    host = replace(HOST, versions=versions, granted_gpus=8, fabric="infiniband")
+    facts = [replace(host, name=name) for name in "abcdefg"]
+    facts[3] = replace(facts[3], kfd_problem="it has no /dev/kfd")
+    ward = SimulatedWard(lambda group: 4e10)
+    ward.transports = {"a": {"P2P", "NET/IB"}, "f": {"P2P", "NET/Socket"}}
+    ward.dismiss = lambda nodes: None
+
+    class Simulated(program.Examination):
+        def _survey(self):
+            self._hosts = {host.name: number for number, host in enumerate(facts)}
+            return facts
+
+        def _ask_torch(self, nodes):
+            return dict.fromkeys(nodes, MI300X) | {"e": Trouble("it was killed by SIGABRT")}
+
+    def make_ward(hosts, kind, per_node, rundir):
+        assert (kind, per_node) == ("cuda", 8)
+        return ward
+
+    monkeypatch.setattr(program, "Ward", make_ward)
+    rundir = RunDir(tmp_path)
+    StoredRecipe(load_recipe(TINY, ["cluster.procs_per_node=auto"]), Corpus()).write(rundir)
+    Simulated(rundir, program.Needs("auto", None, 0, 0)).run()
+    found = findings.from_json(read_json(program.findings_file(rundir)))
+    assert sorted((node, check) for _, check, node in faults(found)) == [
+        ("b", "multiply"),
+        ("c", "multiply"),
+        ("d", "gpus"),
+        ("e", "gpus"),
+        ("f", "transport"),
+    ]
+    assert "over 3 nodes" in findings.as_text(found)
+    assert "cluster.presets=[infiniband,mi300x]" in found[-1].text
 
 
 def test_checkpoints_need_room_for_one_more_than_is_kept():
