@@ -16,6 +16,7 @@ from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.events import Event
 from monarch_slurm.guest.orders import Entered, Left, OrderTaker
 from monarch_slurm.guest.runner import Runner, pass_on_sigterm
+from monarch_slurm.node.cores import parse_cpu_masks
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.train.trainer import Trainer
 
@@ -147,6 +148,7 @@ class ScriptGeneration(GuestGeneration):
         report_port, reports = Channel[Any].open()
         news_port, news = Channel[Entered | Left].open()
         takers = procs.spawn(self.name, OrderTaker, report_port, news_port)
+        self._seat(runners, device, procs_per_node)
         takers.initialized.get()
         store = serve_store(hub.invitation.address)  # as torchrun's agent does
         self._announce(runners, "script", device)
@@ -171,6 +173,14 @@ class ScriptGeneration(GuestGeneration):
             return None
 
         return self._await_exits(lead_if_asked)
+
+    def _seat(self, runners: Runner, device: str, procs_per_node: int) -> None:
+        setting = self._setting
+        count = procs_per_node if setting.on_slurm else len(runners)
+        # Raised in a runner, a refusal would pass for the script's own failure, and be retried.
+        parse_cpu_masks(setting.stored.recipe.cluster.cpu_masks, count)
+        gpus = [setting.known.gpus[node] if device == "cuda" else 0 for node in self.members]
+        runners.sit_down.call(setting.stored.recipe, count, gpus).get()
 
     def _lead(
         self, steps: int, takers: OrderTaker, reports: PortReceiver[Any], news: PortReceiver[Any]

@@ -12,7 +12,9 @@ from monarch_slurm.actor.instance import ProcessExit
 from monarch_slurm.actor.lifeline import ignore_signal
 from monarch_slurm.actor.root import as_main_program
 from monarch_slurm.guest.running import run_entry
+from monarch_slurm.node.seats import take_seat
 from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.spmd import rank_environment
 
 __tracebackhide__ = True
@@ -27,6 +29,13 @@ class Runner(Actor):
     @endpoint
     def pid(self) -> int:
         return os.getpid()
+
+    @endpoint
+    def sit_down(self, recipe: Recipe, workers_per_machine: int, gpus: list[int]) -> None:
+        """`gpus` has each host's count. A script takes its GPU by LOCAL_RANK, so no layout."""
+        point = current_rank()
+        slot = point.rank % workers_per_machine
+        take_seat(recipe, workers_per_machine, None, gpus[point["hosts"]], slot)
 
     @endpoint
     def run_script(

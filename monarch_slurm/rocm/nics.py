@@ -50,8 +50,10 @@ def _fastest(sysfs: Path) -> list[_Nic]:
 
 def _megabits(folder: Path) -> float | None:
     """None if it is down, and 0 if it does not say."""
-    is_down = read_text(folder / "operstate") == "down"
-    return None if is_down else read_integer(folder / "speed") or 0
+    if read_text(folder / "operstate") == "down":
+        return None
+    speed = read_integer(folder / "speed") or 0
+    return 0 if speed == 2**32 - 1 else speed  # -1, as old kernels print it
 
 
 def _rdma_megabits(folder: Path) -> float | None:

@@ -12,7 +12,10 @@ import torch.distributed as dist
 
 from monarch_slurm.actor import Actor, current_rank
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.node.binding import prefer_memory
+from monarch_slurm.node.seats import take_seat
 from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.compiled import limit_recompiling, load_compiled
@@ -55,11 +58,8 @@ class Worker:
         self.spoiled_by: str | None = None
         recipe, layout = stored.recipe, assignment.layout
         print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
-        self._device = device = torch.device("cpu")
-        if assignment.device_type == "cuda":
-            index = (assignment.first_rank + rank) % assignment.workers_per_machine
-            self._device = device = torch.device("cuda", index)
-        self._threads = recipe.cluster.threads_per_proc or _threads(assignment.workers_per_machine)
+        self._sit_down(recipe, assignment, rank)
+        device = self._device
         self.adopt_thread()
         self.free_gpu_bytes = free_gpu_bytes(device, assignment.free_gpu_bytes)
         if recipe.train.deterministic:
@@ -74,20 +74,26 @@ class Worker:
             task = load_task(recipe) if recipe.run.task else LanguageModel.of(stored, device)
             self.learner = build_learner(recipe, task, groups, assignment.shares)
 
+    def _sit_down(self, recipe: Recipe, assignment: Assignment, rank: int) -> None:
+        # torch's reading of the variable depends on the cores that it sees, so it comes first.
+        by_variable = torch.get_num_threads() if os.environ.get("OMP_NUM_THREADS") else None
+        on_gpu, count = assignment.device_type == "cuda", assignment.workers_per_machine
+        gpus = torch.cuda.device_count() if on_gpu else 0
+        slot = (assignment.first_rank + rank) % count
+        self._seat = seat = take_seat(recipe, count, assignment.layout, gpus, slot)
+        self._device = torch.device("cpu")
+        if on_gpu:
+            self._device = torch.device("cuda", slot if seat.device is None else seat.device)
+        self._threads = recipe.cluster.threads_per_proc or by_variable or seat.threads
+        print(f"--- {seat}, {self._threads} thread(s)")
+
     def adopt_thread(self) -> None:
         """Each actor has a thread of its own, and these settings are a thread's."""
         torch.set_num_threads(self._threads)
+        prefer_memory(self._seat)
         limit_recompiling()
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-
-
-def _threads(workers_per_machine: int) -> int:
-    if os.environ.get("OMP_NUM_THREADS"):
-        return torch.get_num_threads()
-    cores = len(os.sched_getaffinity(0))
-    cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
-    return max(cores // workers_per_machine, 1)
 
 
 _resident: Worker | None = None
