@@ -57,7 +57,8 @@ class _Fabric:
     def __init__(self, devices: Sequence[Device], *kinds: list[Group]) -> None:
         self.hives = [device.hive for device in devices]
         self._kinds = kinds
-        self._speeds = [[_speed(a, b) + _speed(b, a) for b in devices] for a in devices]
+        # The root, so that two single links, which close a ring, outweigh one double link.
+        self._speeds = [[math.isqrt(_speed(a, b) + _speed(b, a)) for b in devices] for a in devices]
         self._group_of = [{slot: group for group in kind for slot in group} for kind in kinds]
 
     def merit(self, order: list[int]) -> list[int]:

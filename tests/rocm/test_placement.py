@@ -66,8 +66,7 @@ def test_groups_get_the_fastest_links_and_a_good_order_is_left_alone(lumi, tmp_p
         return [mask[index] for index in order(seats)]
 
     for layout in (Layout(1, 8), Layout(1, 4, 2), Layout(4, 2), Layout(2, 4), Layout(1, 4, 8)):
-        if layout != Layout(1, 4, 2):
-            assert placed(range(8), 8, layout) == [*range(8)]
+        assert placed(range(8), 8, layout) == [*range(8)]
         dies = placed([0, 2, 4, 6, 1, 3, 5, 7], 8, layout)
         if 2 in (layout.tensor, layout.shard):
             assert [die // 2 for die in dies[::2]] == [die // 2 for die in dies[1::2]]
@@ -102,7 +101,8 @@ def nodes(draw):
     return layout, draw(st.lists(hive, min_size=layout.workers, max_size=8))
 
 
-@settings(max_examples=60)
+@pytest.mark.slow
+@settings(max_examples=200)
 @given(nodes())
 def test_each_device_is_used_once_and_no_group_is_split_needlessly(node):
     layout, hives = node

@@ -183,6 +183,7 @@ def test_copies_as_people_make_them_mean_the_same(tmp_path):
     assert read_machine(tmp_path) == clean
 
 
+@pytest.mark.slow
 def test_any_damage_gives_a_consistent_machine_or_names_a_file(tmp_path):
     files = {"current_compute_partition": "SPX"}
     gpus = [FakeGpu(1, files=files), FakeGpu(2, 1)]

@@ -47,6 +47,7 @@ def test_every_thread_of_a_worker_follows_the_plan_in_each_generation(job, cross
     assert log.count("--- GPU 1, PCI 0000:20:00.0, NUMA node 0, CPUs") == 2
 
 
+@pytest.mark.long
 def test_a_script_is_bound_on_every_node(job, crossed):
     overrides, near = crossed
     (job.folder / "script.py").write_text(
