@@ -1,5 +1,6 @@
 # A byte-level Llama of 1B parameters on two nodes of eight MI300X.
 # Name your text with data.files=..., and add your site's partition and account.
+# For RCCL's settings, or other hardware, inherit from this and then from a recipe in sites/.
 model:
   dim: 2048
   layers: 22

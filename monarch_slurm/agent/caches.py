@@ -29,7 +29,7 @@ def cache_variables(recipe: Recipe, inherited: Mapping[str, str]) -> dict[str, s
     ours = {name: folder for name, folder in folders.items() if name not in theirs}
     for base in _bases(recipe, inherited) if ours else ():
         try:
-            root = _private_folder(Path(base))
+            root = private_folder(Path(base))
             for folder in ours.values():
                 (root / folder).mkdir(exist_ok=True)
         except OSError as error:
@@ -69,7 +69,7 @@ def _bases(recipe: Recipe, inherited: Mapping[str, str]) -> Iterator[str]:
             yield base
 
 
-def _private_folder(base: Path) -> Path:
+def private_folder(base: Path) -> Path:
     """The same in every job. Whoever else could write to it could make workers run their code."""
     base.mkdir(parents=True, exist_ok=True)
     root = base.absolute() / f"monarch-slurm-cache-{os.geteuid()}"

@@ -5,6 +5,7 @@ becomes the agent, or stays outside the agent's container as its go-between. Wit
 step has Pyxis start that container.
 """
 
+import contextlib
 import os
 import re
 import socket
@@ -13,10 +14,11 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.actor.lifeline import describe_exit, die_with_parent
-from monarch_slurm.agent.caches import chosen_folder
+from monarch_slurm.agent.caches import chosen_folder, private_folder
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.history import History
@@ -58,7 +60,7 @@ def run_node_setup(lines: Sequence[str]) -> dict[str, str]:
         # A file and not a pipe, which a process left in the background would hold open.
         last = f"command -p env -0 >&{kept.fileno()}"
         script = "\n".join([*setup_lines(lines, "slurm.node_setup"), last])
-        status = subprocess.call(["bash", "-c", script], pass_fds=[kept.fileno()])
+        status = subprocess.call(["bash", "-c", script], env=os.environ, pass_fds=[kept.fileno()])
         kept.seek(0)
         pairs = [os.fsdecode(pair).partition("=") for pair in kept.read().split(b"\0")[:-1]]
     if status or not pairs:
@@ -122,9 +124,12 @@ class Keeper:
                 )
             return process.wait()
 
-        with tempfile.TemporaryDirectory(prefix="monarch-slurm-image-", dir="/tmp") as folder:
-            mounting = with_own_mount(runtime, folder, environment)
-            status = run(mounting or runtime)
+        mounting = None
+        with contextlib.suppress(OSError):
+            # Jobs can share the empty folder, as each mounts in a namespace of its own.
+            (folder := private_folder(Path("/tmp")) / "image").mkdir(exist_ok=True)
+            mounting = with_own_mount(runtime, str(folder), environment)
+        status = run(mounting or runtime)
         if self._pass_on_signal():
             return status
         if mounting and not between.has_agent.is_set():

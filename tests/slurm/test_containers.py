@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from tests.support.runs import wait_until
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 PROGRAM = """
-import json, os, shutil, signal, time
+import json, os, shutil, time
 from monarch_slurm.actor import Actor, all_hosts, endpoint
 
 class Witness(Actor):
@@ -53,7 +54,8 @@ def image(tmp_path_factory):
         (root / name).symlink_to(f"usr/{name}")
     for name in ("sh", "bash", "env"):
         shutil.copy(shutil.which(name), root / "usr/bin" / name)
-    for name in ("marker", "etc/passwd", "etc/group", "etc/hosts", "etc/resolv.conf"):
+    (root / "marker").write_text("still there")
+    for name in ("etc/passwd", "etc/group", "etc/hosts", "etc/resolv.conf"):
         (root / name).touch()
     file = root.with_name("image.sif")
     subprocess.run([apptainer, "--quiet", "build", file, root], check=True, timeout=120)
@@ -99,6 +101,8 @@ def test_a_job_in_a_container_is_preempted_and_resumes(job, image, undisturbed):
     assert "bash" in inside.split() and "scontrol" not in inside.split()
     job.cluster("run", "sbatch", "-p", "urgent", "-N4", "--exclusive", "-o/dev/null", "--wrap=true")
     job.wait_for("Interrupted")
+    marker = f"/proc/{worker['pid']}/root/marker"  # the signal has also reached the image's server
+    assert job.cluster("on", worker["host"], "cat", marker) == "still there"
     job.release()
     status = job.finish()
     [recovery] = status["recoveries"]
@@ -123,6 +127,37 @@ def test_a_container_that_loses_the_first_node_gets_a_successor_elsewhere(job, i
     job.release()
     assert job.finish()["state"] == "completed"
     assert len(job.events("JobQueued")) == 2
+    job.assert_nothing_left()
+
+
+@pytest.mark.long
+def test_the_two_steps_that_pyxis_needs_with_apptainer_in_its_place(job, image):
+    witness(job)
+    (job.folder / "launcher.py").write_text(
+        """
+import dataclasses, os, sys
+from monarch_slurm.cli import main
+from monarch_slurm.slurm import container
+
+def options(slurm, paths):
+    slurm = dataclasses.replace(slurm, container_runtime="apptainer")
+    return container.apptainer_command(slurm, paths, os.environ)
+
+container.pyxis_options = options
+sys.exit(main(sys.argv[1:]))
+"""
+    )
+    keys = [*job.overrides, *image, "slurm.container_runtime=pyxis"]
+    command = shlex.join([sys.executable, "launcher.py", "run", str(job.recipe), *keys])
+    job_id = job.call("sbatch", "--parsable", "-N2", f"--wrap=exec {command}").stdout.strip()
+    first = sightings(job, 1)
+    assert [(seen["image"], seen["path"]) for seen in first] == 2 * [(True, "/staged")]
+    assert len(job.cluster("run", "squeue", "-hs", "-o", "%i").split()) == 3  # with the batch step
+    job.cluster.kill(job.status()["controller"])
+    sightings(job, 2)
+    job.release()
+    status = job.finish()
+    assert (status["state"], status["job_id"], status["requeues"]) == ("completed", job_id, 1)
     job.assert_nothing_left()
 
 
