@@ -74,6 +74,11 @@ class Branch:
                 f"It is read from sample {position.samples} on all the same."
             )
 
+        for step, phase in self.parent.recipe.phases.items():
+            lasts = phase.global_batch or phase.mixture
+            if lasts and step <= position.step and step not in stored.recipe.phases:
+                yield f"that run had a phase from step {step} on, which this recipe lacks."
+
     def install(self, rundir: RunDir) -> None:
         # The time that the other run spent is no part of this one's goodput.
         position = replace(self.manifest.position, training_seconds=0.0)

@@ -47,7 +47,7 @@ def entry_of(recipe: Recipe) -> Entry | None:
 
 def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
     """Reads the user's files, and writes nothing."""
-    file = origin.recipe_file and Path(origin.recipe_file).expanduser().absolute()
+    file = Path(origin.recipe_file).expanduser().absolute() if origin.recipe_file else None
     record = LaunchRecord(
         recipe=recipe,
         directory=os.getcwd(),
@@ -61,7 +61,7 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
     earlier = frozen = None
     with contextlib.suppress(*() if origin.keeps_code else (InputError,)):  # new code mends it
         earlier, frozen = LaunchRecord.latest(rundir), FrozenCode.of(rundir)
-    notes = []
+    notes: list[str] = []
     if earlier and earlier.python == sys.executable:
         notes += filter(None, [packages.describe_changes(earlier.packages)])
     if not (recipe.run.freeze and (entry := entry_of(recipe))):
@@ -123,7 +123,8 @@ def _omissions(sources: Sources) -> Iterator[str]:
 
 def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
     """Names the files that differ from their copies, and those of `read` that have none."""
-    copies = {Path(frozen.original_of(copy)): copy for copy in frozen.folder.rglob("*.py")}
+    held = filter(Path.is_file, frozen.folder.rglob("*"))
+    copies = {Path(frozen.original_of(copy)): copy for copy in held}
     copies |= {path: copy for path in read if (copy := frozen.copy_of(str(path)))}
     changed = []
     for path in sorted({*copies, *read}):

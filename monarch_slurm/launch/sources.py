@@ -133,7 +133,7 @@ def _locate(entry: Entry) -> tuple[Path | None, list[Path]]:
     package, home = entry.source.partition(".")[0], Path.cwd()
     if not ((home / package).is_dir() or (home / f"{package}.py").is_file()):
         spec = importlib.util.find_spec(package)
-        places = spec and (spec.submodule_search_locations or [spec.origin])
+        places = spec and (spec.submodule_search_locations or [spec.origin or ""])
         if not (places and (place := next(iter(places))) and os.path.isabs(place)):
             return None, []
         home = Path(place).parent.resolve()
