@@ -42,7 +42,7 @@ def details(replays):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--details", action="store_true", help="where the time went")
     for field in dataclasses.fields(Assumed):
         option = "--" + field.name.replace("_", "-")
@@ -61,8 +61,8 @@ def main():
         print(f"| {name} | {summary(results[name, 'replica'])} | {summary(results[name, 'job'])} |")
     alone = results["requeue alone", "job"] = replay_all(assumed, REQUEUE_ALONE, months)
     print(f"| requeue alone | | {summary(alone)} |")
-    for (name, scope), replays in results.items():
-        if is_detailed or any(replay.seconds["given up"] for replay in replays):
+    if is_detailed:
+        for (name, scope), replays in results.items():
             print(f"\n{name}, scope {scope}\n  {details(replays)}")
 
 

@@ -46,6 +46,8 @@ class Assumed:
     copy: float = 1
     save: float = 120
     save_every: float = 1800
+    resume: float = 3600
+    """Until a person resumes a run that has given up."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ class Replay:
         return members[: len(members) // self.per_replica * self.per_replica]
 
     def working(self):
-        return {*range(len(self.seated()) // self.per_replica)} - self.returning.keys()
+        whole = len(self.standing.roster.members) // self.per_replica
+        return {*range(whole)} - self.returning.keys()
 
     def decide(self, event):
         self.standing, action = policy.decide(self.standing, event, self.limits)
@@ -195,8 +198,8 @@ class Replay:
         self.go_back_to(max(self.saved, snapshot if from_memory else 0))
         is_loading = self.work and not from_memory
         self.spend("starting", self.assumed.restart + (self.assumed.load if is_loading else 0))
-        if node := [node for node in self.seated() if node in self.broken]:
-            self.fail("gpu_fault", node[0], healthy_replicas=0)
+        if self.now < self.end and (broken := self.broken.intersection(self.seated())):
+            self.fail("gpu_fault", min(broken), healthy_replicas=0)
 
     def meet_time_limit(self):
         self.act(self.decide(events.Interrupted(cause="time_limit")))
@@ -229,8 +232,13 @@ class Replay:
         del self.returning[replica]
         nodes = self.seated()[replica * self.per_replica : (replica + 1) * self.per_replica]
         if broken := self.broken.intersection(nodes):
-            self.returning[replica] = self.now + self.assumed.restart
             self.decide(events.ReplicaNotStarted(replica=replica, reason="", node=min(broken)))
+            roster = self.standing.roster
+            sound = roster.nodes - len(roster.lost | self.broken)
+            # With no sound node to move to, more tries would only slow the replay.
+            is_hopeless = sound <= len(roster.members) - len(self.broken & {*roster.members})
+            is_hopeless &= bool(broken & {*roster.members})
+            self.returning[replica] = math.inf if is_hopeless else self.now + self.assumed.restart
         elif nodes:
             self.act(self.decide(events.Paused(step=self.step, joining=[replica])))
 
@@ -253,10 +261,16 @@ class Replay:
                 self.actions["requeue"] += 1
                 self.start_job(wait=self.assumed.queue)
             case policy.Finish():
-                self.spend("given up", math.inf)
+                self.actions["give up"] += 1
+                self.spend("given up", self.assumed.resume)
+                self.decide(events.Launched(name="", steps=0, host="", pid=0, process_started=0))
+                self.start_job(wait=self.assumed.queue)
 
     def recruit_for_broken_nodes(self):
         """A spare may be a node that was swapped out before."""
-        for seat, node in enumerate(self.seated()):
-            if node in self.broken:
-                self.returning.setdefault(seat // self.per_replica, self.now + self.assumed.restart)
+        seated, ready = self.seated(), self.now + self.assumed.restart
+        failing = {seated.index(node) // self.per_replica for node in self.broken & {*seated}}
+        for replica in failing:
+            self.returning.setdefault(replica, ready)
+        for replica in self.returning.keys() - failing:  # as the policy may have moved it
+            self.returning[replica] = min(self.returning[replica], ready)
