@@ -48,7 +48,7 @@ def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profi
         return wait.for_traces(slot)
     finally:
         slot.withdraw()
-        if not slot.is_open() or wait.is_over:
+        if not slot.is_open():  # else the workers may yet write there, as after Ctrl-C
             with contextlib.suppress(OSError):
                 folder.rmdir()  # only if it is empty
 
@@ -100,7 +100,6 @@ class _Wait:
         self, rundir: RunDir, generation: int, request: ProfileRequest, logs: dict[int, Path]
     ) -> None:
         self.request = request
-        self.is_over = False
         self._rundir = rundir
         self._generation = generation
         self._logs = logs
@@ -115,7 +114,8 @@ class _Wait:
         deadline = time.monotonic() + _LATE_SECONDS
         while self._awaited() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        self.is_over = True
+        if ending:  # the controller that would have done this may be gone
+            slot.close()
         traces, problems = [], []
         for rank, log in self._logs.items():
             if is_listed(trace := self.request.trace_of(rank, self._rundir)):

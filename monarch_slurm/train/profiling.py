@@ -49,7 +49,7 @@ class Tracer:
             with torch.profiler.record_function(f"ProfilerStep#{number}"):
                 yield
         except BaseException:
-            self.abandon(f"step {number} was not finished")
+            self.abandon(f"step {number} was not finished. Ask again.")
             raise
         self._steps_left -= 1
         if self._steps_left <= 0:
