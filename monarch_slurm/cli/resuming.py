@@ -21,12 +21,14 @@ def resume(arguments: Namespace) -> int:
     from monarch_slurm.launch import resuming
     from monarch_slurm.launch.handle import Run, wait_for_end
     from monarch_slurm.launch.launcher import exit_status
+    from monarch_slurm.report import aftermath
     from monarch_slurm.report.follower import Follower
     from monarch_slurm.report.history import History
     from monarch_slurm.rundir import RunDir
 
     rundir = RunDir.existing(arguments.dir)
     if state := resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code):
+        aftermath.wait_for_hooks()  # the end of a job would kill them
         return exit_status(state)
     history = History.read(rundir)
     print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)

@@ -5,11 +5,11 @@ import os
 import sys
 from dataclasses import replace
 
-from monarch_slurm import events
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.origin import BatchFile, LaunchRecord, launch_folder
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.launch.returning import RUN_OF_JOB
+from monarch_slurm.launch.submit import awaited_by, enqueue
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
@@ -68,19 +68,19 @@ def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir) -> None:
     """The script's `run` line finds the run waiting for its job, and trains what is stored."""
     if not (script := rundir.slurm / kept.script).is_file():
         raise InputError(f"{script} is gone. Restore it, or start the run with sbatch.")
-    asked = dict(word.partition("=")[::2] for word in kept.options).get("--nodes", "")
-    launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
-    words = [*kept.options, str(script), *kept.arguments]
+    others = awaited_by(recipe)
+    launch = check_launch(recipe, kept.nodes or recipe.cluster.all_nodes)
+    words = [*kept.options, *(["--hold"] if others else []), str(script), *kept.arguments]
     env = commands.outside_any_job() | {IS_SUCCESSOR: "1", RUN_OF_JOB: str(rundir)}
-    cluster = commands.cluster_name()
-    journal = launch.claim()
-    try:
-        answer = commands.call(["sbatch", "--parsable", *words], env=env)
-    except SlurmError as error:
-        journal.append(events.Finished(state="failed", error=str(error)))
-        raise InputError(
-            f"Slurm refused the job:\n{error}\n"
-            "Resume with other options, such as slurm.partition=NAME or slurm.time=2:00:00."
-        ) from None
-    job_id = answer.strip().splitlines()[-1].partition(";")[0]
-    journal.append(events.JobQueued(job_id=job_id, cluster=cluster))
+
+    def queue() -> list[str]:
+        try:
+            answer = commands.call(["sbatch", "--parsable", *words], env=env)
+        except SlurmError as error:
+            raise InputError(
+                f"Slurm refused the job:\n{error}\n"
+                "Resume with other options, such as slurm.partition=NAME or slurm.time=2:00:00."
+            ) from None
+        return [answer.strip().splitlines()[-1].partition(";")[0]]
+
+    enqueue([launch], others, queue)

@@ -107,7 +107,7 @@ def note_other_packages(rundir: RunDir) -> None:
         if not (record and folder):
             return
         recorded = record.packages
-        if record.recipe.slurm.python and record.python != sys.executable:
+        if record.python != sys.executable:
             if not (path := folder / "job-packages.json").exists():
                 write_json(path, {"python": sys.executable, "packages": packages.installed()})
             recorded = read_json(path)["packages"]

@@ -24,6 +24,11 @@ class BatchFile:
     options: list[str]
     arguments: list[str]
 
+    @property
+    def nodes(self) -> int | None:
+        asked = dict(word.partition("=")[::2] for word in self.options).get("--nodes", "")
+        return int(asked) if asked.isdecimal() else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:

@@ -99,7 +99,7 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
     found = gather(recipe, rundir, earlier, Path(scratch.name))
-    stored = pin(found, earlier)
+    stored = pin(found, earlier, [checkpoint.step for checkpoint in checkpoints])
     training_nodes = nodes - recipe.cluster.spare_nodes
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes))
     _check_workers(stored.recipe, training_nodes)

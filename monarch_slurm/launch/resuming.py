@@ -37,6 +37,8 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         return launcher.go_on(rundir, job, arguments)
     record = LaunchRecord.latest(rundir) or _record_of_earlier_release(rundir)
     way, nodes = last_way(history, rundir)
+    if record.batch_file:  # to the journal, one that `resume` has queued looks submitted
+        way, nodes = "sbatch", record.batch_file.nodes or nodes
     frozen = None if new_code else FrozenCode.of(rundir)
     before = _moved(record.recipe, rundir, with_code=frozen is None)
     if way == "sbatch":  # the job's own size, whatever the recipe said
@@ -48,8 +50,7 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         frozen.adopt()  # for the checks, which import a task
     elif recipe.run.own_code and not new_code:
         _note("the run has no frozen code, so the live code is taken.")
-    kept = record.batch_file if way == "sbatch" else None
-    kept = kept and with_changes(kept, before, recipe, rundir)
+    kept = record.batch_file and with_changes(record.batch_file, before, recipe, rundir)
     origin = Origin(overrides=overrides, keeps_code=frozen is not None, batch_file=kept)
     with contextlib.chdir(_working_directory(record)), launching_from(origin):
         os.environ["PWD"] = os.getcwd()
@@ -82,10 +83,6 @@ def last_way(history: History, rundir: RunDir) -> tuple[Way, int]:
             if is_new:
                 way = "sbatch" if event.batch else "allocation" if event.job_id else "local"
             nodes, is_new = event.nodes, False
-    record = LaunchRecord.latest(rundir)
-    if record and record.batch_file:  # `resume` queues it, as `submit` would
-        asked = [word[8:] for word in record.batch_file.options if word.startswith("--nodes=")]
-        return "sbatch", int(asked[-1]) if asked and asked[-1].isdecimal() else nodes
     return way, nodes
 
 
