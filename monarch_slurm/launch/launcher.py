@@ -16,7 +16,7 @@ from monarch_slurm.launch import returning
 from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.batch_file import record_batch_file
 from monarch_slurm.launch.freezing import note_other_packages
-from monarch_slurm.launch.origin import Origin, current_origin, launching_from
+from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import liveness
@@ -41,8 +41,7 @@ def exit_status(state: State) -> int:
 
 def run(recipe: Recipe, arguments: Sequence[str]) -> State:
     """Train here, or on the surrounding allocation. `arguments` are those of the `run` command."""
-    given = Origin(recipe_file=next(iter(arguments), None), overrides=arguments[1:])
-    with launching_from(current_origin() or given):
+    with launching_from(origin_of(arguments[0] if arguments else recipe, arguments[1:])):
         job = Job.surrounding()
         return _run_in_job(recipe, job, arguments) if job else run_here(recipe)
 

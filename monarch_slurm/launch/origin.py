@@ -52,6 +52,12 @@ def launching_from(origin: Origin) -> Iterator[None]:
         _origin.reset(token)
 
 
+def origin_of(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str]) -> Origin:
+    """For what `load_recipe` was given, unless a caller further out has said more."""
+    file = None if isinstance(source, Recipe) else source
+    return _origin.get() or Origin(recipe_file=file, overrides=overrides)
+
+
 def current_origin() -> Origin | None:
     return _origin.get()
 
