@@ -33,7 +33,8 @@ def mixture_starts(recipe: Recipe, step: int = 0, samples: int = 0) -> dict[int,
     A run that began from another's checkpoint need not stand where its own recipe would put it.
     """
     used, last, size = 0, 0, recipe.train.global_batch
-    starts, shift = {}, 0
+    starts: dict[int, int] = {}
+    shift = 0
     for first in sorted({*recipe.phases, step + 1}):
         used, last = used + (first - 1 - last) * size, first - 1
         if first == step + 1:

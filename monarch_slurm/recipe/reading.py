@@ -219,6 +219,8 @@ class _Source:
 
     def table_value(self, table: Key, name: str, node: yaml.Node) -> str | bool | None:
         text = self.text(name, node)
+        if not text and table.name.endswith(".mixture"):
+            raise self.refuse(node, f"{name} is empty. Give it a weight, or write null.")
         if node.tag == _BOOL and table.name == "slurm.extra":
             return text.lower() in ("true", "yes", "on")
         return None if node.tag == _NULL else text

@@ -90,5 +90,5 @@ def _next_event(loader: yaml.SafeLoader) -> yaml.Event | None:
     try:
         event: yaml.Event | None = loader.get_event()  # type: ignore[no-untyped-call]
     except (ValueError, OverflowError):  # PyYAML lets an escape beyond Unicode through
-        raise yaml.MarkedYAMLError(None, None, "a bad escape", loader.get_mark()) from None  # type: ignore[no-untyped-call]
+        raise yaml.MarkedYAMLError(None, None, "a bad escape", loader.get_mark()) from None
     return event

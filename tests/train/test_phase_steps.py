@@ -8,6 +8,8 @@ from monarch_slurm.train.stepper import Stepper
 from tests.support.runs import REPOSITORY
 from tests.train.test_step import learner_for  # noqa: F401 - a fixture
 
+pytestmark = pytest.mark.slow
+
 PHASES = ["train.global_batch=2", "phases.3.global_batch=5", "phases.4.skip_samples=100"]
 MIXTURE = f"phases.5.mixture={{{REPOSITORY}/LICENSE: 1, {REPOSITORY}/README.md: 2}}"
 TASK = f"run.task={REPOSITORY}/recipes/examples/shapes.py:Shapes"

@@ -57,6 +57,8 @@ def test_each_way_of_saving_means_the_same(tmp_path, content):
         ("train:\n  global_batch: 64G", 2, "whole number"),
         ("train:\n  steps: 1e-3", 2, "whole number"),
         ("train:\n  steps: 1.25e1", 2, "whole number"),
+        ("data:\n  mixture:\n    a:\n    b: 1", 3, "Give it a weight"),
+        ("phases:\n  5:\n    mixture: {a: , b: 1}", 3, "Give it a weight"),
         ("train:\n  steps: ???", 2, "Give it a value"),
         ("optimizer:\n  max_grad_norm: no", 2, "must be a number"),
         ("optimizer:\n  lr: 0,001", 2, "must be a number"),
