@@ -10,7 +10,7 @@ from monarch_slurm.events import Event
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import GrowingLog, last_lines, rotated
-from monarch_slurm.report.watch import statuses
+from monarch_slurm.report.polling import statuses
 from monarch_slurm.report.wording import moment, narrate
 from monarch_slurm.rundir import RunDir
 

@@ -8,13 +8,13 @@ import contextlib
 import json
 import zlib
 from dataclasses import dataclass, field, is_dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from monarch_slurm import events, journal
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.events import Event
+from monarch_slurm.report import accounts, history
 from monarch_slurm.report.accounts import Ledger
 from monarch_slurm.report.history import History, Recovery
 from monarch_slurm.rundir import FORMAT, RunDir, replace_file
@@ -22,6 +22,9 @@ from monarch_slurm.rundir import FORMAT, RunDir, replace_file
 FILE_NAME = "digest.json"
 _KEEP_AFTER_BYTES = 8 * 1024
 _MARK_BYTES = 128
+_FOLDING_CODE = (__file__, accounts.__file__, events.__file__, history.__file__)
+_CODE_VERSION = zlib.crc32(b"".join(Path(source).read_bytes() for source in _FOLDING_CODE))
+"""Changes with the code that folds, so that no one has to remember to raise a number."""
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Digest:
     def read(cls, rundir: RunDir) -> "Digest":
         try:
             kept = json.loads((rundir.path / FILE_NAME).read_bytes(), object_hook=_decode)
-            is_usable = kept["code"] == _code_version() and isinstance(kept["digest"], cls)
+            is_usable = kept["code"] == _CODE_VERSION and isinstance(kept["digest"], cls)
         except (OSError, ValueError, KeyError, TypeError):
             is_usable = False
         digest: Digest = kept["digest"] if is_usable else cls()
@@ -53,7 +56,7 @@ class Digest:
             added = [entry for entry in self._fold(rundir) or () if entry[0] > reached.epoch]
         if self.unkept_bytes > _KEEP_AFTER_BYTES:
             self.unkept_bytes = 0
-            kept = {"format": FORMAT, "code": _code_version(), "digest": _encode(self)}
+            kept = {"format": FORMAT, "code": _CODE_VERSION, "digest": _encode(self)}
             with contextlib.suppress(OSError):  # a reader need not be able to write
                 replace_file(rundir.path / FILE_NAME, json.dumps(kept).encode(), durable=False)
         return added
@@ -91,14 +94,6 @@ class Digest:
             self.mark = ((mark if start else b"") + content)[-_MARK_BYTES:].decode("latin-1")
             self.unkept_bytes += len(content)
         return added
-
-
-@cache
-def _code_version() -> int:
-    """Changes with the code that folds, so that no one has to remember to raise a number."""
-    here = Path(__file__)
-    sources = [here, here.with_name("history.py"), here.with_name("accounts.py")]
-    return zlib.crc32(b"".join(path.read_bytes() for path in [*sources, Path(events.__file__)]))
 
 
 _CLASSES: dict[str, Any] = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
@@ -13,6 +12,7 @@ from monarch_slurm.report.accounts import Account
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.health import Health, read_health
 from monarch_slurm.report.history import FINAL_STATES, History, Recovery, State
+from monarch_slurm.report.waiting import awaited
 from monarch_slurm.rundir import Progress, RunDir
 from monarch_slurm.slurm.commands import JobInfo
 
@@ -70,6 +70,7 @@ class Status:
     validation_loss: float | None
     job_id: str | None
     waiting: Waiting | None
+    waiting_for: list[liveness.Awaited]
     goodput: float
     seconds: Account
     error: str | None
@@ -96,10 +97,13 @@ def read_status(
     rundir: RunDir,
     *,
     may_ask_slurm: bool = True,
-    ask_slurm: Callable[[History], JobInfo | None] = liveness.ask_slurm,
+    ask_slurm: liveness.AskSlurm = liveness.ask_slurm,
 ) -> Status:
     """The history that `ask_slurm` gets has no entries in its record."""
-    digest = Digest.read(rundir)
+    digest, waiting_for = Digest.read(rundir), []
+    if may_ask_slurm and awaited(rundir, digest.history):
+        waiting_for = liveness.review_wait(rundir, ask_slurm)
+        digest.advance(rundir)  # that may have ended the run
     history, progress = digest.history, rundir.read_progress()
     state, error, waiting = history.state, history.error, None
     silence = liveness.silence(rundir, history)
@@ -107,11 +111,14 @@ def read_status(
         state = "silent"
     # A sign of life from the future, by a clock that is ahead, shows nothing.
     is_quiet = silence > _QUIET_SECONDS or progress.time > time.time() + _QUIET_SECONDS
-    is_in_doubt = history.batch and (history.job_epoch is None or is_quiet)
+    is_queued = history.batch and history.job_epoch is None
+    is_in_doubt = is_queued or (history.job_id and is_quiet)
     if may_ask_slurm and is_in_doubt and not history.finished:
         with contextlib.suppress(SlurmError):
             info = ask_slurm(history)
-            if info is None or info.ended:
+            if not history.batch:  # its allocation is not ours, so its end is no final state
+                state = state if info and info.running else "silent"
+            elif info is None or info.ended:
                 if not (ending := _record_job_end(rundir, history, info)):
                     return read_status(rundir, ask_slurm=ask_slurm)
                 state, error = ending.state, ending.error
@@ -148,6 +155,7 @@ def read_status(
         validation_loss=shown.validation_loss,
         job_id=history.job_id,
         waiting=waiting,
+        waiting_for=waiting_for,
         goodput=round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0,
         seconds=digest.ledger.account(progress, end),
         error=error,

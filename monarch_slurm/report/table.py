@@ -35,6 +35,7 @@ def status_rows(status: Status) -> dict[str, str]:
     rows = {
         "state": state,
         "waiting": status.waiting and _waiting(status.waiting),
+        "waits for": "\n".join(_last_few([f"{o.dir} ({o.state})" for o in status.waiting_for])),
         "step": status.steps and f"{status.step} of {status.steps}",
         "time left": status.seconds_left and f"about {duration(status.seconds_left)} of training",
         "loss": status.loss is not None and f"{status.loss:.4f}",
@@ -74,19 +75,23 @@ def _waiting(waiting: Waiting) -> str:
     )
 
 
+def summarize_health(health: Health) -> str:
+    age = time.time() - health.time
+    when = f", as read {duration(age)} ago" if age > _OLD_SECONDS else ""
+    return f"{len(health.nodes)} node(s){when}: {describe_health(_overall(health))}"
+
+
 def _health(health: Health) -> str:
     """All nodes in one line, and then the few that most need a look."""
-    age = time.time() - health.time
-    lines = [f"as read {duration(age)} ago"] if age > _OLD_SECONDS else []
-    hosts = health.by_concern()
+    hosts = health.by_concern() if len(health.nodes) > 1 else []
     if len(hosts) > _NODES_LISTED:
-        lines.append(f"{len(hosts)} nodes: {describe_health(_overall(health))}")
         busy = {h: n.utilization for h, n in health.nodes.items() if n.utilization is not None}
         idlest = [min(busy, key=busy.__getitem__)] if len(set(busy.values())) > 1 else []
         hosts = list(dict.fromkeys([*hosts[: _NODES_LISTED - len(idlest)], *idlest]))
-    lines += [f"{host}: {describe_health(health.nodes[host])}" for host in hosts]
-    unlisted = sum(bool(node.errors) for host, node in health.nodes.items() if host not in hosts)
-    return "\n".join(lines + [f"({unlisted} more with errors; see --json)"] * bool(unlisted))
+    lines = [f"{host}: {describe_health(health.nodes[host])}" for host in hosts]
+    if hosts and (more := sum(bool(n.errors) for h, n in health.nodes.items() if h not in hosts)):
+        lines.append(f"({more} more with errors; see --json)")
+    return "\n".join([summarize_health(health), *lines])
 
 
 def _overall(health: Health) -> NodeHealth:
@@ -103,12 +108,12 @@ def _overall(health: Health) -> NodeHealth:
 
 def describe_health(node: NodeHealth) -> str:
     used, total, watts = node.memory_used_bytes, node.memory_total_bytes, node.power_watts
-    errors = ", ".join(f"{count:.0f} {kind}" for kind, count in node.errors.items())
+    errors = " and ".join(f"{count:.0f} {kind}" for kind, count in node.errors.items())
     parts = [
+        errors and f"{errors} error(s)",
         node.utilization is not None and f"{node.utilization:.0f}% busy",
         used is not None and total and f"{used / total:.0%} memory",
         node.temperature_celsius is not None and f"{node.temperature_celsius:.0f} C",
         watts is not None and (f"{watts:.0f} W" if watts < 1000 else f"{watts / 1000:.1f} kW"),
-        errors and f"errors: {errors}",
     ]
     return ", ".join(str(part) for part in parts if part) or "no readings"

@@ -7,67 +7,27 @@ import sys
 import time
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from monarch_slurm.errors import SlurmError
-from monarch_slurm.report import liveness
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import printable
-from monarch_slurm.report.status import Status, read_status
-from monarch_slurm.report.table import describe_health, format_rows, status_rows, status_table
+from monarch_slurm.report.polling import statuses
+from monarch_slurm.report.status import Status
+from monarch_slurm.report.table import (
+    describe_health,
+    format_rows,
+    status_rows,
+    status_table,
+    summarize_health,
+)
 from monarch_slurm.report.wording import narrate, progress_bar
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.commands import JobInfo
 
 _REDRAW_SECONDS = 1
 _PLAIN_SECONDS = 10
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 5, 30
 _RECENT_EVENTS = 100
 _LEAST_EVENTS = 4
 _SHED_IN_ORDER = ("controller", "requeues", "checkpoints", "stragglers", "time", "job", "GPUs")
-
-
-class SparingQuestions:
-    """Stands in for `ask_slurm`, and repeats the last answer for longer and longer."""
-
-    def __init__(
-        self,
-        ask: Callable[[History], JobInfo | None] = liveness.ask_slurm,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._ask, self._clock = ask, clock
-        self._subject: object = None
-        self._answer: JobInfo | SlurmError | None = None
-        self._wait = self._expiry = 0.0
-
-    def __call__(self, history: History) -> JobInfo | None:
-        subject = (history.job_id, history.job_epoch)
-        if subject != self._subject or self._clock() >= self._expiry:
-            doubled = min(2 * self._wait, _LONGEST_WAIT_SECONDS)
-            self._wait = doubled if subject == self._subject else _FIRST_WAIT_SECONDS
-            try:
-                self._answer = self._ask(history)
-            except SlurmError as error:
-                self._answer = error
-            self._subject, self._expiry = subject, self._clock() + self._wait
-        if isinstance(self._answer, SlurmError):
-            raise SlurmError(str(self._answer))
-        return self._answer
-
-
-def statuses(rundir: RunDir, pause: float) -> Iterator[Status]:
-    """Up to the run's last, or to one that shows a local run's process to be gone."""
-    ask_slurm = SparingQuestions()
-    while True:
-        yield (status := read_status(rundir, ask_slurm=ask_slurm))
-        if status.finished:
-            return
-        if status.state == "silent":
-            history = Digest.read(rundir).history
-            if not (history.finished or history.batch or liveness.owner_is_alive(rundir, history)):
-                return
-        time.sleep(pause)
 
 
 def watch(rundir: RunDir, *, is_terminal: bool) -> Status:
@@ -85,11 +45,11 @@ def _watch_in_lines(rundir: RunDir) -> Status:
     digest, shown, shown_at = Digest.read(rundir), None, 0.0
     for status in statuses(rundir, _REDRAW_SECONDS):
         lines = _news(digest, rundir)
-        standing = (status.state, status.waiting)
+        standing = (status.state, status.waiting, status.waiting_for)
         is_due = status.state == "running" and time.monotonic() - shown_at > _PLAIN_SECONDS
         if (standing != shown or is_due) and not status.finished:
             rows = status_rows(status)
-            names = ("step", "loss", "time left", "waiting")
+            names = ("step", "loss", "time left", "waiting", "waits for")
             figures = [f"{name}: {rows[name]}" for name in names if name in rows]
             lines.append(", ".join([rows["state"], *figures]))
             shown, shown_at = standing, time.monotonic()
@@ -145,11 +105,9 @@ def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> l
         head[-1] += share
     if status.recoveries:
         latest = rows["recoveries"].splitlines()[-1]
-        rows["recoveries"] = f"{len(status.recoveries)}, the last a {latest}"
-    if status.health and len(status.health.nodes) <= height // 6:
-        rows["GPUs"] = rows["GPUs"].split("\n")[0]  # each node has a line of its own below
-        if not rows["GPUs"].startswith(("as read", f"{len(status.health.nodes)} nodes")):
-            del rows["GPUs"]
+        rows["recoveries"] = f"{len(status.recoveries)}; the last: {latest}"
+    if status.health:  # the nodes have lines of their own below
+        rows["GPUs"] = summarize_health(status.health)
     for name in _SHED_IN_ORDER:
         if len(head) + len(format_rows(rows).splitlines()) + _LEAST_EVENTS + 4 > height:
             rows.pop(name, None)

@@ -7,12 +7,13 @@ import pytest
 
 from monarch_slurm import events, journal
 from monarch_slurm.errors import NewerFormatError, SlurmError
-from monarch_slurm.report import digest
+from monarch_slurm.report import digest, waiting
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History, Recovery
+from monarch_slurm.report.polling import SparingQuestions
 from monarch_slurm.report.status import Waiting, read_status
 from monarch_slurm.report.table import status_table
-from monarch_slurm.report.watch import SparingQuestions, frame
+from monarch_slurm.report.watch import frame
 from monarch_slurm.rundir import Progress
 from monarch_slurm.slurm.commands import JobInfo
 from tests.support.campaigns import Campaign, long_campaign
@@ -130,6 +131,22 @@ def test_a_run_is_running_only_while_its_job_is(tmp_path, answer, clock_ahead, s
     assert status.waiting == (Waiting("Priority", 5) if state == "requeued" else None)
 
 
+def test_a_run_in_an_allocation_that_has_ended_is_silent(campaign):
+    campaign.now = time.time() - 10
+    campaign.tell(events.JobStarted, nodes=1, job_id="7", host="far", pid=1, process_started=1)
+    campaign.start_workers("disk", after=1)
+    assert read_status(campaign.rundir, ask_slurm=lambda _: RUNNING).state == "running"
+    assert read_status(campaign.rundir, ask_slurm=lambda _: None).state == "silent"
+
+
+def test_a_run_that_waits_names_the_other(campaign, tmp_path):
+    (waiter := Campaign(tmp_path / "waiter")).tell(events.JobQueued, job_id="8", cluster=None)
+    waiting.begin(waiter.rundir, 1, [campaign.rundir])
+    held = replace(RUNNING, state="PENDING", reason="JobHeldUser")
+    table = status_table(read_status(waiter.rundir, ask_slurm=lambda _: held))
+    assert f"{campaign.rundir} (running)" in table and "JobHeldUser; no start estimate" in table
+
+
 def test_a_watch_asks_slurm_less_and_less_but_at_once_after_a_change(campaign):
     asked, history = [], History.read(campaign.rundir)
 
@@ -153,8 +170,8 @@ def test_the_health_of_1024_nodes_fits_any_screen(tmp_path, say):
     status = read_status(campaign.rundir)
     table = status_table(status)
     assert len(table.splitlines()) < 20
-    assert "1024 nodes: 95% busy, 75% memory, 60 C, 5120.0 kW, errors: 2 uncorrectable" in table
-    assert "n700: 95% busy" in table and "n9: 3% busy" in table
+    assert "1024 node(s): 2 uncorrectable error(s), 95% busy, 75% memory, 60 C, 5120.0 kW" in table
+    assert "n700: 2 uncorrectable" in table and "n9: 3% busy" in table
     nodes = json.loads(say("status", tmp_path, "--json"))["health"]["nodes"]
     assert (len(nodes), nodes["n700"]["uncorrectable_errors"]) == (1024, 2)
     for columns, height in ((80, 24), (200, 60), (30, 8), (2, 1)):
