@@ -12,7 +12,6 @@ from monarch_slurm.recipe.layout import uneven_parts
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.timelimit import parse_time_limit
 
-_CPU_MASK = r"0x[0-9a-f]+|[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*"
 _COMPARISONS = {
     "at least": operator.ge,
     "above": operator.gt,
@@ -28,7 +27,7 @@ def check_recipe(recipe: Recipe) -> None:
         _check_shapes(recipe)
     _check_code(recipe)
     _check_phases(recipe)
-    _check_placing(recipe)
+    _check_folders(recipe)
     if not recipe.run.name.strip():
         raise InputError("run.name is empty. Give the run a name, or leave the key out.")
     if recipe.slurm.time is not None:
@@ -99,17 +98,11 @@ def _check_phases(recipe: Recipe) -> None:
             )
 
 
-def _check_placing(recipe: Recipe) -> None:
+def _check_folders(recipe: Recipe) -> None:
     run, cluster = recipe.run, recipe.cluster
     own = os.path.abspath(os.path.expanduser(run.dir or ""))
     if own in (os.path.abspath(os.path.expanduser(other)) for other in run.after):
         raise InputError("run.after names the run's own directory, so it would never start.")
-    for mask in cluster.cpu_masks:
-        if not re.fullmatch(_CPU_MASK, mask.replace(" ", ""), re.IGNORECASE):
-            raise InputError(
-                f"cluster.cpu_masks has {mask!r}. Write each rank's cores as 1-7, as '1-3,65-67' "
-                "in quotes, or as 0xfe."
-            )
     if not cluster.sysfs:
         raise InputError("cluster.sysfs is empty. Leave it out, or name a folder such as /sys.")
 

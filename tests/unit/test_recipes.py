@@ -245,6 +245,12 @@ def test_resuming_as_another_run_is_refused_by_key(resume, override):
         resume(override)
 
 
+def test_a_phase_may_be_added_only_after_the_newest_checkpoint(resume):
+    assert 11 in resume("phases.11.skip_samples=5").stored.recipe.phases
+    with pytest.raises(InputError, match="checkpoint rewind"):
+        resume("phases.10.skip_samples=5")
+
+
 def test_data_may_move_but_not_change(resume, tmp_path):
     write(tmp_path, "some text " * 100, "moved.txt")
     assert resume("data.files=moved.txt").stored.corpus.files == [str(tmp_path / "moved.txt")]

@@ -46,6 +46,7 @@ def test_each_way_of_saving_means_the_same(tmp_path, content):
     assert (recipe.slurm.extra, recipe.env) == ({"mem": "64G", "requeue": False}, {"A": "no"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "line", "message"),
     [
@@ -69,7 +70,7 @@ def test_each_way_of_saving_means_the_same(tmp_path, content):
         ("env:\n  A: a\n  A-B: b", 3, "environment variable"),
         ("phases:\n  5:\n    global_batch: ${absent}", 3, "absent"),
         ("run:\n  dir: a\n  after: [./a]", 3, "own directory"),
-        ("cluster:\n  cpu_masks: [1..7]", 2, "as 1-7"),
+        ("cluster:\n  sysfs: ''", 2, "is empty"),
         ("train:\n  <<: {steps: 1}", 2, "base:"),
         ("run: {}\n---\nrun: {}", 2, "single document"),
         (b"run:\n  name: \xe9", 2, "Save it as UTF-8"),
