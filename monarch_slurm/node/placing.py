@@ -99,7 +99,7 @@ def _choose_cores(
 ) -> list[Cpus]:
     least = max(_CORES_FOR_A_GPU, threads or 0) if on_gpus else len(cores)
     shares = share_cores(machine, gpus, cores, least)
-    cpus = [(cpu,) for core in cores for cpu in core]
+    cpus: list[Cpus] = [(cpu,) for core in cores for cpu in core]
     is_short = len(cores) < len(gpus) or min(map(len, shares)) < (threads or 1)
     if is_short and len(cpus) >= (threads or 1) * len(gpus):  # enough, once siblings part
         return share_cores(machine, gpus, cpus, threads or 1)
