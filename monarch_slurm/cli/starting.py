@@ -39,9 +39,14 @@ def run(arguments: Namespace) -> int:
     from monarch_slurm.recipe.loading import load_recipe
     from monarch_slurm.report import aftermath
 
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
-    state = launcher.run(recipe, [arguments.recipe, *arguments.overrides])
-    aftermath.wait_for_hooks()  # the end of a job would kill them
+    words = [arguments.recipe, *arguments.overrides]
+    try:
+        if state := launcher.run_if_come_back(words):
+            return launcher.exit_status(state)
+        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        state = launcher.run(recipe, words)
+    finally:
+        aftermath.wait_for_hooks()  # the end of a job would kill them
     if state in ("completed", "stopped"):
         _say_what_next(rundir_of(recipe).tensorboard, state)
     return launcher.exit_status(state)

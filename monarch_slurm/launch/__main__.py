@@ -5,6 +5,7 @@ import time
 
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.launch.launcher import continue_in_job, exit_status
+from monarch_slurm.launch.sequel import take_start
 from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
@@ -27,6 +28,9 @@ def main(directory: str) -> int:
         and time.monotonic() < deadline
     ):
         time.sleep(0.2)
+    if history.job_id == job.id and history.awaits_first_start:
+        take_start(rundir, history)
+        history = History.read(rundir)
     return exit_status(continue_in_job(rundir, job, history, set_up=False))
 
 

@@ -40,18 +40,13 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
     return others
 
 
-def check_held(recipe: Recipe, others: list[RunDir]) -> None:
+def check_held(others: list[RunDir]) -> None:
     """What a job cannot be queued to wait for."""
     for other in others:
         if other.path.stat().st_uid != os.geteuid():
             raise InputError(
                 f"run.after: {other} is another user's run, which could not release your job. "
                 "Submit when it has completed."
-            )
-        if recipe.run.start_from and _is_same(RunDir(recipe.run.start_from), other):
-            raise InputError(
-                f"run.start_from: the checkpoint is chosen now, and {other} has yet to save its "
-                "last. Name a checkpoint that exists, or submit this from that run's run.hook."
             )
 
 

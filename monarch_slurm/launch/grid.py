@@ -33,6 +33,8 @@ class Member:
     recipe: Recipe
     values: dict[str, Any]
     """Of the keys that vary."""
+    overrides: list[str]
+    """All that make it of the sweep's recipe."""
 
 
 def split_words(words: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -90,7 +92,8 @@ def members_of(
         # Loaded again, so that `${run.dir}` in another key is the member's own.
         place = [f"run.dir={plain.run.dir}/{label}", f"run.name={plain.run.name}-{label}"]
         own = [word.replace("${", r"\${") for word in place]
-        members[label] = Member(load_recipe(source, [*overrides, *choice, *own]), values)
+        words = [*overrides, *choice, *own]
+        members[label] = Member(load_recipe(source, words), values, words)
     assert whole
     return whole, list(members.values())
 

@@ -97,8 +97,6 @@ def wait_for_end(
     began = ask_at = time.monotonic()
     while True:
         now = time.monotonic()
-        if now >= ask_at:
-            liveness.review_wait(rundir)
         status = read_status(rundir, may_ask_slurm=now >= ask_at)
         if now >= ask_at:
             ask_at = now + min(max((now - began) / 4, 1), 30)  # slurmctld serves everyone

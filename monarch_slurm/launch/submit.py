@@ -10,7 +10,9 @@ from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import after
 from monarch_slurm.launch.handle import Run
-from monarch_slurm.launch.preflight import Launch, check_launch
+from monarch_slurm.launch.origin import launching_from, origin_of
+from monarch_slurm.launch.preflight import Launch
+from monarch_slurm.launch.sequel import check_sequel
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath, waiting
@@ -26,9 +28,10 @@ def submit(recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (
 
     An existing run directory is resumed. Raises InputError, with nothing queued, on bad input.
     """
-    recipe = load_recipe(recipe, overrides)
-    others = awaited_by(recipe)
-    launch, options, script = prepare(recipe)
+    loaded = load_recipe(recipe, overrides)
+    others = awaited_by(loaded)
+    with launching_from(origin_of(recipe, overrides)):
+        launch, options, script = prepare(loaded)
     submission = Submission(launch.rundir, script, options, ["--hold"] if others else [])
     submission.check()
     enqueue([launch], others, lambda: [submission.queue()])
@@ -38,7 +41,7 @@ def submit(recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (
 def awaited_by(recipe: Recipe) -> list[RunDir]:
     """The runs for which the job is to be held."""
     others = after.unfinished_others(recipe)
-    after.check_held(recipe, others)
+    after.check_held(others)
     return others
 
 
@@ -53,7 +56,7 @@ def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
 def check_for_slurm(recipe: Recipe) -> Launch:
     extra = {name.lstrip("-"): str(value) for name, value in recipe.slurm.extra.items()}
     asked = extra.get("nodes", "")
-    launch = check_launch(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
+    launch = check_sequel(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
     return launch
 

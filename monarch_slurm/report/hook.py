@@ -1,5 +1,6 @@
 """Starts a run's `run.hook`, in a process that neither a signal nor our own exit ends."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -16,7 +17,11 @@ LIMIT_SECONDS = 60
 
 _ERROR_CHARACTERS = 4000
 # A job that the hook submits would take these for its own.
-_OF_THIS_JOB = ("MONARCH_SLURM_IS_SUCCESSOR", "MONARCH_SLURM_SCRIPT_ARGUMENTS")
+_OF_THIS_JOB = (
+    "MONARCH_SLURM_IS_SUCCESSOR",
+    "MONARCH_SLURM_RUN_OF_JOB",
+    "MONARCH_SLURM_SCRIPT_ARGUMENTS",
+)
 
 
 def command_of(rundir: RunDir) -> str | None:
@@ -56,10 +61,19 @@ def start(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            cwd=rundir.path,
+            cwd=_working_directory(rundir),
             env=env,
             start_new_session=True,
         )
+
+
+def _working_directory(rundir: RunDir) -> Path:
+    """That of the launch, wherever the process that fires the hook happens to be."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        directory = Path(read_json(max(rundir.code.glob("launch-*/launch.json")))["directory"])
+        if directory.is_dir():
+            return directory
+    return rundir.path
 
 
 def _log(rundir: RunDir) -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.report import liveness, waiting
+from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import printable
 from monarch_slurm.report.status import read_status
@@ -76,9 +77,9 @@ def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
     job_ids = []
     for rundir in rundirs:
         with contextlib.suppress(Exception):  # `_entry` meets it again
-            history = History.read(rundir)
+            history = _history(rundir)
             launched[rundir] = history.launch.time if history.launch else 0
-            for each in (history, *map(History.read, waiting.awaited(rundir, history))):
+            for each in (history, *map(_history, waiting.awaited(rundir, history))):
                 job_ids += [each.job_id] if each.job_id and not each.finished else []
     queue = Queue(job_ids)
 
@@ -89,12 +90,15 @@ def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
     return [_entry(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
 
 
+def _history(rundir: RunDir) -> History:
+    return Digest.read(rundir).history
+
+
 def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
     try:
         os.listdir(rundir.journal)
-        if History.read(rundir).launch is None:
+        if _history(rundir).launch is None:
             raise ValueError("its journal tells of no launch")
-        waiting_for = liveness.review_wait(rundir, ask_slurm)
         status = read_status(rundir, ask_slurm=ask_slurm)
         entry = Entry(
             dir=str(rundir),
@@ -108,7 +112,7 @@ def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
             goodput=status.goodput,
             job_id=status.job_id,
             requeues=status.requeues,
-            waiting_for=[] if status.finished else waiting_for,
+            waiting_for=status.waiting_for,
             error=status.error,
         )
         _cells(entry)  # a file may hold a value of the wrong type

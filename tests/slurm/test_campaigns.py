@@ -21,9 +21,9 @@ while not os.path.exists("go"):
     time.sleep(0.1)
 """
 ONE_NODE = ["cluster.nodes=1", "cluster.procs_per_node=1"]
-TRIVIAL = [*ONE_NODE, "run.program=program.py", "recovery.max_requeues=0"]
+TRIVIAL = [*ONE_NODE, "run.program=program.py", "recovery.max_requeues=1"]
 NOT_YET = "slurm.extra.begin=now+1hour"
-HOOK = 'echo "${MONARCH_SLURM_RUN_DIR##*/} $MONARCH_SLURM_EVENT" >> "$EXPERIMENT/heard"'
+HOOK = 'echo "${MONARCH_SLURM_RUN_DIR##*/} $MONARCH_SLURM_EVENT" >> heard'
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_sweep_of_four_with_a_crash_and_a_preemption(job):
     start(job, "submit", *TRIVIAL, f"run.dir={job.folder}/next", both, NOT_YET)
     wait_until(lambda: len(list(job.folder.glob("*.node"))) == 3)
     preempt_on(job, "preempted")
-    wait_until(lambda: "args-preempted requeued" in heard(job))
+    wait_until(lambda: any("preempted" in line for line in heard(job)))
     waiter = listed(job)["next"]
     assert waiter["waiting_for"][0]["state"] == "running"
     assert reasons(job)[waiter["job_id"]] == "JobHeldUser"
@@ -156,6 +156,23 @@ def test_a_member_goes_on_in_a_successor_of_its_own(job):
     assert heard(job) == ["args-first completed", "args-last completed", "args-last requeued"]
     assert runs["args-last"]["job_id"].isdecimal()
     assert runs["args-first"]["requeues"] == 0
+
+
+@pytest.mark.long
+def test_a_run_starts_from_the_last_checkpoint_of_one_that_it_waited_for(job):
+    first = job.submit(
+        *ONE_NODE, "train.steps=10", "slurm.extra.hold=true", f"run.hook=sleep 8; {HOOK}"
+    )
+    chained = [*ONE_NODE, f"run.after={job.dir}", f"run.start_from={job.dir}"]
+    start(job, "submit", *chained, f"run.dir={job.folder}/misfit", "model.dim=64")
+    job.dir = job.folder / "sequel"
+    job.submit(*chained, f"run.dir={job.dir}", "train.steps=15")
+    job.cluster("run", "scontrol", "release", first)
+    wait_until(lambda: not job.cluster.queue())
+    assert states(job) == {"run": "completed", "sequel": "completed", "misfit": "failed"}
+    assert [event["step"] for event in job.events("GenerationStarted")] == [10]
+    assert "model.dim is 32 there" in listed(job)["misfit"]["error"]
+    assert heard(job) == ["run completed"]  # the job has outstayed its usual end for the hook
 
 
 @pytest.mark.long

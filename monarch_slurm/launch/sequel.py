@@ -1,0 +1,68 @@
+"""A run that starts from one for which it also waits: its job takes the checkpoint, not `submit`."""
+
+import os
+from dataclasses import replace
+
+from monarch_slurm import events
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.errors import InputError
+from monarch_slurm.journal import Journal
+from monarch_slurm.launch.branching import Branch
+from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report import aftermath
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.stored import StoredRecipe
+
+
+def check_sequel(recipe: Recipe, nodes: int) -> Launch:
+    """As `check_launch`, but a checkpoint that has yet to be saved is left for `take_start`."""
+    parent = _awaited_parent(recipe)
+    if parent is None or History.read(parent).state == "completed":
+        return check_launch(recipe, nodes)
+    if list_checkpoints(rundir_of(recipe)):
+        if (launch := check_launch(recipe, nodes)).branch:
+            raise InputError(
+                f"run.start_from: {launch.rundir} already holds another run's checkpoint. "
+                "Choose another run.dir."
+            )
+        return launch
+    launch = check_launch(_starting_from(recipe, None), nodes)
+    stored = _starting_from(launch.stored.recipe, recipe.run.start_from)
+    return replace(
+        launch,
+        stored=replace(launch.stored, recipe=stored),
+        freeze=replace(launch.freeze, record=replace(launch.freeze.record, recipe=recipe)),
+    )
+
+
+def take_start(rundir: RunDir, history: History) -> None:
+    """In the run's job, before it trains. A checkpoint that does not fit ends the run."""
+    stored = StoredRecipe.read(rundir)
+    recipe = stored.recipe
+    try:
+        if _awaited_parent(recipe) and (branch := Branch.wanted_by(recipe, rundir, history)):
+            if not recipe.run.has_guest and branch.step > recipe.train.steps:
+                raise InputError(
+                    f"train.steps is {recipe.train.steps}, but run.start_from has already "
+                    f"reached step {branch.step}. Raise it."
+                )
+            branch.check(stored)
+            branch.install(rundir)
+    except (InputError, OSError) as error:
+        ending = events.Finished(state="failed", error=str(error))
+        Journal.claim(rundir, history.record, ending)
+        aftermath.announce(rundir, ending, stay=True)
+
+
+def _awaited_parent(recipe: Recipe) -> RunDir | None:
+    named = recipe.run.start_from and os.path.realpath(recipe.run.start_from)
+    for other in map(RunDir, recipe.run.after):
+        if named in map(os.path.realpath, (other.path, other.checkpoints)):
+            return other
+    return None
+
+
+def _starting_from(recipe: Recipe, start: str | None) -> Recipe:
+    return replace(recipe, run=replace(recipe.run, start_from=start))
