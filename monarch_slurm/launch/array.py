@@ -132,6 +132,7 @@ def _left_alone(members: list[Member]) -> dict[str, str]:
     for entry in read_entries(existing):
         recipe = recipes[entry.dir]
         is_extended = not recipe.run.has_guest and recipe.train.steps > entry.steps
-        if entry.state in _AT_WORK or (entry.state == "completed" and not is_extended):
+        is_at_work = entry.state in _AT_WORK or (entry.state == "silent" and entry.job_id)
+        if is_at_work or (entry.state == "completed" and not is_extended):
             states[entry.dir] = entry.state
     return states

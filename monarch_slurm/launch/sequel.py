@@ -1,4 +1,4 @@
-"""A run that starts from one for which it also waits: its job takes the checkpoint, not `submit`."""
+"""A run that starts from one that it also waits for: its job takes the checkpoint, not `submit`."""
 
 import os
 from dataclasses import replace

@@ -83,7 +83,7 @@ def test_a_sweep_of_four_with_a_crash_and_a_preemption(job):
     array = runs["args-first"]["job_id"].partition("_")[0]
     assert {name: (run["state"], run["requeues"], run["job_id"]) for name, run in runs.items()} == {
         "args-first": ("completed", 0, f"{array}_0"),
-        "args-crash": ("failed", 0, f"{array}_1"),
+        "args-crash": ("failed", 1, f"{array}_1"),
         "args-second": ("completed", 0, f"{array}_2"),
         "args-preempted": ("completed", 1, f"{array}_3"),
         "next": ("pending", 0, waiter["job_id"]),
@@ -91,7 +91,7 @@ def test_a_sweep_of_four_with_a_crash_and_a_preemption(job):
     assert "planted" in runs["args-crash"]["error"]
     assert heard(job) == sorted(
         [f"{name} {run['state']}" for name, run in runs.items() if name != "next"]
-        + ["args-preempted requeued"]
+        + ["args-crash requeued", "args-preempted requeued"]
     )
     assert "Requeued." in (job.dir / f"args-preempted/logs/job-{array}_3.log").read_text()
     again = start(job, "sweep", *TRIVIAL, roles, NOT_YET)
