@@ -169,3 +169,24 @@ def test_a_module_is_frozen_with_its_package(project):
     write(project, {"app/b.py": "print(2)", "app/go.py": "print(3)"})
     assert output_of("app.go", rundir) == "1\n"
     assert output_of("app.go", RunDir("never-frozen")) == "3\n"
+
+
+@pytest.mark.slow
+def test_an_editable_install_of_the_work_tree_is_frozen_too(project):
+    main = """
+        import os, sys
+        from importlib.util import spec_from_file_location
+
+        class Editable:  # as setuptools installs it
+            def find_spec(self, name, path, target=None):
+                file = os.path.abspath("lib/__init__.py")
+                return spec_from_file_location(name, file) if name == "mine" else None
+
+        sys.meta_path.append(Editable())
+        import mine.part
+        """
+    write(project, {"bin/main.py": main, "lib/__init__.py": "print(1)", "lib/part.py": "print(1)"})
+    git("init", "-q")
+    rundir = launch()
+    write(project, {"lib/__init__.py": "print(2)", "lib/part.py": "print(2)"})
+    assert output_of(f"{project}/bin/main.py", rundir) == "1\n1\n"
