@@ -153,7 +153,7 @@ def timeline(survey: Survey) -> tuple[str, int]:
     span, top = survey.ended - survey.began, LANE_HEIGHT * len(labels) + 4
     units = (("d", 86400), ("h", 3600), ("min", 60))
     unit, size = next((unit for unit in units if span >= 3 * unit[1]), ("s", 1))
-    parts += axis(Scale(0, span / size), top, unit)
+    parts += axis(Scale(0, span / size), top, unit, least_gap=span / size / 4.2)
     return "".join(parts), top + AXIS_HEIGHT
 
 
