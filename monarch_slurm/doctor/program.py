@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monarch_slurm import actor
-from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.actor.calls import run_in, run_on_hosts
 from monarch_slurm.doctor import hosts, software, speeds
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
 from monarch_slurm.doctor.roll_call import call_roll
@@ -86,14 +85,11 @@ class Examination:
         nodes = range(int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
         directories = [str(self._rundir), *filter(None, [self._needs.existing_run])]
         # A node is the host of the next number, and a message waits for it to join.
-        asked = {
-            node: run_in([(node + 1, RELAY_PROC)], survey_host, self._recipe, directories)
-            for node in nodes
-        }
-        answers, absences = call_roll(asked, self._rundir)
+        asked = run_on_hosts([node + 1 for node in nodes], survey_host, self._recipe, directories)
+        answers, absences = call_roll({node: asked[node + 1] for node in nodes}, self._rundir)
         self._note(absences)
-        self._hosts = {host.name: node + 1 for node, (host,) in answers.items()}
-        return [host for (host,) in answers.values()]
+        self._hosts = {host.name: node + 1 for node, host in answers.items()}
+        return list(answers.values())
 
     def _find_gpus(self, facts: Sequence[HostFacts]) -> dict[str, GpuFacts]:
         """By node. There are none if the checks are to run on the CPUs."""

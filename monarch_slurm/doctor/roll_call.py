@@ -12,6 +12,7 @@ from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken
 from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
 from monarch_slurm.doctor.ward import START_SECONDS, Trouble, collect
 from monarch_slurm.errors import SlurmError
+from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import last_lines, tail
 from monarch_slurm.rundir import RunDir, is_listed
 from monarch_slurm.slurm import commands
@@ -36,22 +37,32 @@ def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int,
     for node, answer in collect(asked, 0).items():
         if not isinstance(answer, Trouble):
             answers[node] = answer
-        elif is_listed(log := rundir.agent_log(node)):
-            reason = (
-                answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
-            )
-            fix = f"Check that it has slurm.python, and reaches the first node. Else: {EXCLUDE}"
-            findings.append(broken("node", f"{reason}{tail(log, 6)}", fix, _name_of(node)))
-        else:
-            text = "it wrote no log: srun cannot start a task there, or it cannot write to run.dir"
-            fix = f"{SHARE_DIRECTORY} If the other nodes are sound: {EXCLUDE}"
-            findings.append(broken("node", text, fix, _name_of(node)))
+            continue
+        reason = answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
+        findings.append(broken("node", *_explain(node, reason, rundir), _name_of(node)))
     return answers, findings
+
+
+def _explain(node: int, reason: str, rundir: RunDir) -> tuple[str, str]:
+    """The text and the fix."""
+    if excuse := _excuse_of(node, rundir):
+        return excuse, f"If the other nodes reach it: {EXCLUDE}"
+    if is_listed(log := rundir.agent_log(node)):
+        fix = f"Check that it has slurm.python, and reaches the first node. Else: {EXCLUDE}"
+        return f"{reason}{tail(log, 6)}", fix
+    text = "it wrote no log: srun cannot start a task there, or it cannot write to run.dir"
+    return text, f"{SHARE_DIRECTORY} If the other nodes are sound: {EXCLUDE}"
+
+
+def _excuse_of(node: int, rundir: RunDir) -> str | None:
+    path = rundir.agent_excuse(History.read(rundir).job_epoch or 0, node)
+    return path.read_text() if is_listed(path) else None
 
 
 def _is_beyond_hope(node: int, rundir: RunDir) -> bool:
     log = rundir.agent_log(node)
-    return not is_listed(log) or any(map(_LAST_WORDS.search, last_lines(log, 1)))
+    has_died = any(map(_LAST_WORDS.search, last_lines(log, 1)))
+    return has_died or not is_listed(log) or bool(_excuse_of(node, rundir))
 
 
 def _name_of(node: int) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -123,6 +124,7 @@ def _unfinished(rundir: RunDir, error: str) -> Finding:
     history = History.read(rundir)
     failure, job_id = history.last_failure, history.job_id
     nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
+    nodes += re.findall(r"^On (\S+), slurm\.node_setup", error)
     fix = "Training would end in the same way. Mend that, and check again."
     if history.batch and job_id and not rundir.job_log(job_id).exists():
         with contextlib.suppress(SlurmError, KeyError):

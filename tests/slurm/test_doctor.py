@@ -4,11 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from monarch_slurm.node.versions import torch_build
 from tests.support.runs import wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 ONE_WORKER = "cluster.procs_per_node=1"
+# The cluster's GPUs are placeholders. A CPU-only torch is told so, and goes on without them.
+IS_CPU_ONLY = torch_build().is_cpu_only
+WITH_GPUS = ["slurm.gpus_per_node=2", "cluster.device=auto"] if IS_CPU_ONLY else []
 
 
 def make_read_only(cluster, node, folder):
@@ -37,11 +41,13 @@ def test_a_short_job_names_a_slow_node_and_a_broken_one(job):
     cluster("on", "node2", "tc", "qdisc", "add", "dev", "eth0", "root", *shaping)
     make_read_only(cluster, "node3", job.folder)
 
-    report = examine(job, "--submit", "cluster.nodes=3", "cluster.spare_nodes=1", ONE_WORKER)
+    nodes = ["cluster.nodes=3", "cluster.spare_nodes=1", ONE_WORKER]
+    report = examine(job, "--submit", *nodes, *WITH_GPUS)
 
     assert report["bad_nodes"] == ["node2", "node3"], report
     assert "node2 all-reduce: its network is slow" in texts(report, "broken")
     assert "node3 node: it wrote no log" in texts(report, "broken")
+    assert ("CPU-only build" in texts(report, "broken")) == IS_CPU_ONLY
     assert "right on 3 worker(s)" in texts(report, "ok")
     assert "has 20 s to save" in texts(report, "warning")
     assert all(item["fix"] for item in report["findings"] if item["level"] != "ok")
@@ -94,7 +100,11 @@ def test_a_node_that_dies_during_the_checks_is_named(job):
 
 
 @pytest.mark.long
-def test_a_first_node_that_cannot_write_is_named(job):
+def test_nodes_that_keep_the_checks_from_starting_are_named(job):
+    picky = 'slurm.node_setup=["test $(hostname) != node2"]'
+    assert examine(job, "--submit", "slurm.extra.nodelist=node[1-2]", picky)["bad_nodes"] == [
+        "node2"
+    ]
     make_read_only(job.cluster, "node1", job.folder)
     report = examine(job, "--submit", "slurm.extra.nodelist=node[1-2]")
     assert report["bad_nodes"] == ["node1"], report
