@@ -136,7 +136,8 @@ def test_a_script_is_traced_and_a_slow_export_is_no_hang(experiment):
     wait_until(lambda: RunDir(experiment.dir).read_progress().step > steps[-1] + 20)
     run.send_signal(signal.SIGINT)
     run.wait(120)
-    assert experiment.status()["state"] == "stopped" and not experiment.events("Failed")
+    assert experiment.status()["state"] == "stopped"
+    assert not experiment.events("Failed"), experiment.output.read_text()
 
 
 @pytest.mark.slow
