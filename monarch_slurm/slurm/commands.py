@@ -177,6 +177,7 @@ def outside_any_job() -> dict[str, str]:
     in_job = "SLURM_JOB_ID" in os.environ
     leaks = re.compile(
         r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_DEBUG|PMIX?_).*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+        f"|{between.ADDRESS}"
     )
     return {
         name: value for name, value in os.environ.items() if not (in_job and leaks.fullmatch(name))

@@ -109,6 +109,7 @@ def _inputs(recipe: Recipe) -> Iterator[str | None]:
     for entry in map(Entry.parse, run.own_code.values()):
         yield os.path.dirname(entry.source) if entry.is_file else None
     yield from (run.start_from, recipe.model.init_from, data.tokenizer)
+    yield from (recipe.env.get("PYTHONPATH") or "").split(":")
     python = Path(recipe.slurm.python or "")
     if python.is_absolute() and (python.parent.parent / "pyvenv.cfg").exists():
         yield str(python.parent.parent)
