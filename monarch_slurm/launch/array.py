@@ -80,6 +80,7 @@ class Sweep:
             f'export {SCRIPT_ARGUMENTS}="[\\"$monarch_slurm_index\\"]"',
             '[ $# != 0 ] || exec >>"$monarch_slurm_dir/logs/'
             'job-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log" 2>&1',
+            "set --",  # or a set-up line's `source` would pass the index on
         ]
         return "\n".join([directives, "", *choosing, "", body])
 

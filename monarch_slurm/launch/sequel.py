@@ -57,7 +57,9 @@ def take_start(rundir: RunDir, history: History) -> None:
 
 
 def _awaited_parent(recipe: Recipe) -> RunDir | None:
-    named = recipe.run.start_from and os.path.realpath(recipe.run.start_from)
+    if not recipe.run.start_from:
+        return None
+    named = os.path.realpath(recipe.run.start_from)
     for other in map(RunDir, recipe.run.after):
         if named in map(os.path.realpath, (other.path, other.checkpoints)):
             return other

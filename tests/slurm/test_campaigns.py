@@ -176,6 +176,34 @@ def test_a_run_starts_from_the_last_checkpoint_of_one_that_it_waited_for(job):
 
 
 @pytest.mark.long
+def test_a_member_that_lost_its_first_node_completes_whatever_slurm_says(job):
+    job.plant(hold_at=15)
+    words = ["cluster.procs_per_node=1", "cluster.min_nodes=1", "recovery.max_restarts=3"]
+    start(
+        job,
+        "sweep",
+        *words,
+        "train.steps=20",
+        "run.seed=1,2",
+        "slurm.extra.hold=true",
+        f"run.hook={HOOK}",
+    )
+    array = listed(job)["seed-2"]["job_id"].partition("_")[0]
+    job.dir = job.dir / "seed-2"
+    start(job, "submit", *TRIVIAL, f"run.dir={job.folder}/next", f"run.after={job.dir}", NOT_YET)
+    # This splits the first member off, and leaves the array's own id to the second.
+    job.cluster("run", "scontrol", "update", f"JobId={array}_0", "StartTime=now+1hour")
+    job.cluster("run", "scontrol", "release", array)
+    job.cluster("kill", job.wait_until_held(10)["controller"]["host"])
+    job.release()
+    wait_until(lambda: f"{array}_1" not in reasons(job))
+    assert job.cluster.job_state(f"{array}_1") == "CANCELLED"
+    assert list(reasons(job).values()) == ["BeginTime", "BeginTime"]
+    assert states(job) == {"seed-1": "pending", "seed-2": "completed", "next": "pending"}
+    assert heard(job) == ["seed-2 completed"]
+
+
+@pytest.mark.long
 def test_members_train_side_by_side(job):
     start(job, "sweep", *ONE_NODE, "train.steps=10", "optimizer.lr=1e-3,3e-3")
     wait_until(lambda: not job.cluster.queue())
