@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +133,7 @@ def _path(rundir: RunDir, epoch: int) -> Path:
 
 
 def _line(event: Event) -> bytes:
-    return json.dumps({"event": type(event).__name__, **asdict(event)}).encode() + b"\n"
+    return json.dumps({"event": type(event).__name__, **vars(event)}).encode() + b"\n"
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -106,12 +106,14 @@ def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Fut
 
 
 def signal_all(
-    targets: Targets, actor: str, method: str, reply: Address, payload: Payload = b""
+    targets: Targets, actor: str, method: str, reply: Address | None, payload: Payload = b""
 ) -> None:
     """Send a message that no endpoint handles."""
     send = runtime.current().send
     for host, on_host in targets.items():
-        send(messages.Cast(host, on_host, True, actor, method, False, payload, ([], []), reply))
+        send(
+            messages.Cast(host, on_host, True, None, actor, method, False, payload, ([], []), reply)
+        )
 
 
 def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
@@ -131,6 +133,12 @@ def run_on_hosts(
         reply, futures[host] = expect_all(targets, lambda answers: open_answer(answers[0]))
         signal_all(targets, SERVICE, function.__name__, reply, payload)
     return futures
+
+
+def tell_hosts(hosts: Iterable[int], function: Callable[..., object], *args: Any) -> None:
+    """As `run_on_hosts`, with no answer."""
+    targets = {host: [(RELAY_PROC, 0)] for host in hosts}
+    signal_all(targets, SERVICE, function.__name__, None, pack((function, args)))
 
 
 def run_in(procs: Iterable[ProcId], function: Callable[..., R], *args: Any) -> Future[list[R]]:

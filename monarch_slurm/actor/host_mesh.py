@@ -8,6 +8,7 @@ from typing import Self
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.calls import Targets, ping_all, targets_of
+from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.actor.future import Future, in_background
 from monarch_slurm.actor.messages import RELAY_PROC, SERVICE, Address
 from monarch_slurm.actor.ownership import ProcCharge, current_owner
@@ -60,7 +61,8 @@ class HostMesh(Mesh[int]):
             for host, on_host in targets.items():
                 here.send(messages.StartProcs(host, on_host, watch, label, heritage))
 
-        grid = ProcGrid(here.unique_name(name or "procs"), self._members, local.nelements)
+        hosts = Consecutive(self._members)
+        grid = ProcGrid(here.unique_name(name or "procs"), hosts, local.nelements)
         mesh = ProcMesh(extent, grid)
         mesh._charge = ProcCharge(grid.name, mesh._members, start)
         mesh._charge.begin()

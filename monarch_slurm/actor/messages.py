@@ -88,6 +88,8 @@ class Cast(NamedTuple):
     targets: list[Target]
     gathered: bool
     """Whether the host's answers go back together."""
+    fold: Payload | None
+    """A function of ours, by which the relay makes one answer of them."""
     actor: str
     method: str
     takes_port: bool

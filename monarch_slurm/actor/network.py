@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.child import ProcSettings
+from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.actor.doorway import Invitation
 from monarch_slurm.actor.host_mesh import HostMesh, all_hosts
 from monarch_slurm.actor.hosting import become_host
@@ -20,8 +21,14 @@ from monarch_slurm.actor.messages import MAIN_HOST, Message
 from monarch_slurm.actor.store import StoreLink, serve_store
 
 # Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.
-BEAT_SECONDS = 0.5
+_BEAT_SECONDS = 0.5
+_BEATS_A_SECOND = 512
 _OVERDUE_BEATS = 3
+
+
+def beat_seconds(nodes: int, timeout: float) -> float:
+    """Longer among many nodes, to spare the hub."""
+    return max(_BEAT_SECONDS, min(nodes / _BEATS_A_SECOND, timeout / 5))
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,12 @@ class Hub:
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
         self._timeout = heartbeat_timeout
+        self._beat_seconds = beat_seconds(nodes, heartbeat_timeout)
         self._lock = threading.Lock()
         self._missed_beats: dict[int, int] = {}
         self._departed: set[int] = set()
         self._link = StoreLink(self.invitation, self._receive)
+        self.batch = self._link.batch
         self.relay.to_other_host = self._link.send
         self._link.start()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
@@ -73,7 +82,7 @@ class Hub:
 
     def use(self, nodes: Iterable[int]) -> HostMesh:
         """Make these the program's `all_hosts()`. Raises KeyError if one is not present."""
-        self._runtime.hosts = [self.hosts[node] for node in nodes]
+        self._runtime.hosts = Consecutive(self.hosts[node] for node in nodes)
         return all_hosts()
 
     def close(self, timeout: float = 3) -> None:
@@ -109,11 +118,11 @@ class Hub:
             with self._lock:
                 for node, host in list(self.hosts.items()):
                     self._missed_beats[host] += 1
-                    if self._missed_beats[host] * BEAT_SECONDS > self._timeout:
+                    if self._missed_beats[host] * self._beat_seconds > self._timeout:
                         self._lose(node, f"it sent no heartbeat for {self._timeout:g} s")
                     elif time.monotonic() < self.beat_until:
                         self._link.send(host, messages.Heartbeat(self._runtime.host_name))
-            time.sleep(BEAT_SECONDS)
+            time.sleep(self._beat_seconds)
 
     def _lose(self, node: int, reason: str) -> None:
         host = self.hosts.pop(node)
@@ -147,15 +156,13 @@ class Spoke:
         is_recent = self._has_heard and self._missed_beats <= _OVERDUE_BEATS
         return is_recent and not self._link.broken.is_set()
 
-    def serve(self, heartbeat_timeout: float) -> bool:
+    def serve(self, heartbeat_timeout: float, nodes: int = 1) -> bool:
         """Relay until dismissed (True) or the hub is lost (False), then kill the procs."""
-        while (
-            not self._link.broken.is_set()
-            and self._missed_beats * BEAT_SECONDS <= heartbeat_timeout
-        ):
+        pause = beat_seconds(nodes, heartbeat_timeout)
+        while not self._link.broken.is_set() and self._missed_beats * pause <= heartbeat_timeout:
             self._link.send(MAIN_HOST, messages.Heartbeat(self._runtime.host_name))
             self._missed_beats += 1
-            if self._dismissed.wait(BEAT_SECONDS):
+            if self._dismissed.wait(pause):
                 break
         self._is_over = True
         self._relay.close()

@@ -137,9 +137,9 @@ class Relay:
             self.output.add(line)
 
     def _cast(self, cast: messages.Cast) -> None:
-        actor, call = cast.actor, cast[3:]
+        actor, call = cast.actor, cast[4:]
         if cast.reply:
-            self._gathers.open(cast.reply, actor, cast.targets, cast.gathered)
+            self._gathers.open(cast.reply, actor, cast.targets, cast.gathered, cast.fold)
         for name, rank in cast.targets:
             proc = self._procs.get(name)
             tenant = proc.tenants.get(actor) if proc else None

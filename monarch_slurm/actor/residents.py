@@ -63,8 +63,8 @@ class Residents:
         except Exception as exception:
             error = as_actor_error(exception, message.method, message.rank, here.host_name)
             answer = (message.rank, ERROR, pack(error))
-        assert message.reply
-        here.send(messages.Reply(here.host, message.reply, answer))
+        if message.reply:
+            here.send(messages.Reply(here.host, message.reply, answer))
 
     def _stop_all(self) -> None:
         for instance in reversed(list(self._unfinished)):

@@ -21,7 +21,7 @@ from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.marks import Method
 from monarch_slurm.actor.messages import MARKER, VALUE, Address, Answer, ProcId
 from monarch_slurm.actor.ownership import Owner, scope
-from monarch_slurm.actor.payload import Payload, pack_arguments
+from monarch_slurm.actor.payload import Payload, pack, pack_arguments
 from monarch_slurm.actor.pressure import Throttle
 from monarch_slurm.actor.shape import Extent, ValueMesh
 
@@ -41,6 +41,10 @@ class Route:
         self.targets = targets_of(enumerate(procs))
         self.passes_here = (self.runtime.host, self.runtime.proc) in procs
         self.throttle = Throttle(actor, self._mark)
+
+    @functools.cached_property
+    def one_a_host(self) -> Targets:
+        return {host: on_host[:1] for host, on_host in self.targets.items()}
 
     def _mark(self) -> Future[None]:
         reply, passed = expect_end(self.targets, lambda: None)
@@ -148,12 +152,27 @@ class Endpoint(Generic[P, R]):
         return payload
 
     def _send(
-        self, targets: Targets, payload: Payload, reply: Address | None, gathered: bool = True
+        self,
+        targets: Targets,
+        payload: Payload,
+        reply: Address | None,
+        gathered: bool = True,
+        fold: Payload | None = None,
     ) -> None:
         route = self._route
         call = (route.actor, self._name, self._takes_port, payload, self._shape, reply)
         for host, on_host in targets.items():
-            route.runtime.send(messages.Cast(host, on_host, gathered, *call))
+            route.runtime.send(messages.Cast(host, on_host, gathered, fold, *call))
+
+
+def call_folded(
+    endpoint: Endpoint[..., Any], fold: Callable[[dict[int, Any]], T], *args: Any
+) -> Future[list[T]]:
+    """As `call`, with one answer for each host: `fold` of its actors' replies by rank."""
+    route, payload = endpoint._route, endpoint._pack(args, {})
+    reply, future = expect_all(route.one_a_host, lambda answers: [*map(open_answer, answers)])
+    endpoint._send(route.targets, payload, reply, fold=pack(fold))
+    return future
 
 
 def _rebuild_endpoint(route: tuple[str, Extent, list[ProcId]], *rest: Any) -> Endpoint[..., Any]:

@@ -1,11 +1,13 @@
 """Carries messages between hosts through a torch TCPStore, with one queue for each host."""
 
+import contextlib
 import pickle
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from queue import SimpleQueue
+from typing import TypeAlias
 
 from torch.distributed import DistError, TCPStore
 
@@ -17,6 +19,9 @@ from monarch_slurm.actor.signing import Signer
 
 _FOREVER = timedelta(days=20)
 _CONNECTING = timedelta(seconds=60)
+
+_Letter: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
+"""A message, and where and with which tickets to fetch its blobs."""
 
 
 def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
@@ -45,7 +50,10 @@ class StoreLink:
         self._host = here.host
         self._lost_hosts = here.lost_hosts
         self._receive = receive
-        self._outbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[int, list[_Letter] | None] | None] = SimpleQueue()
+        self._holding = threading.Lock()
+        self._held: dict[int, list[_Letter]] = {}
+        self._open_batches = 0
         self.peers: set[int] = set()
 
     def start(self) -> None:
@@ -54,7 +62,7 @@ class StoreLink:
 
     def close(self) -> None:
         """The threads end as soon as the store lets them."""
-        self._outbox.put((self._host, pickle.dumps(None)))
+        self._outbox.put((self._host, None))
         self._outbox.put(None)
         self.blobs.close()
 
@@ -63,7 +71,30 @@ class StoreLink:
             self.peers.add(host)
             body, blobs = encode(message)
             tickets = [self.blobs.offer(host, blob) for blob in blobs]
-            self._outbox.put((host, pickle.dumps((body, self.blobs.place, tickets))))
+            letter = (body, self.blobs.place if blobs else None, tickets)
+            with self._holding:
+                if self._open_batches:
+                    self._held.setdefault(host, []).append(letter)
+                else:
+                    self._outbox.put((host, [letter]))
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """What is sent meanwhile goes out at the end, as one frame for each host.
+
+        So nothing in here may wait for an answer. Order is kept for each host, but not among them.
+        """
+        with self._holding:
+            self._open_batches += 1
+        try:
+            yield
+        finally:
+            with self._holding:
+                self._open_batches -= 1
+                if not self._open_batches:
+                    for parcel in self._held.items():
+                        self._outbox.put(parcel)
+                    self._held = {}
 
     def _connected(self, work: Callable[[TCPStore], None]) -> None:
         try:
@@ -77,17 +108,18 @@ class StoreLink:
 
     def _send_all(self, store: TCPStore) -> None:
         while sending := self._outbox.get():
-            host, body = sending
-            for frame in self._signer.seal(host, body):
+            host, letters = sending
+            for frame in self._signer.seal(host, pickle.dumps(letters)):
                 store.queue_push(self._signer.inbox(host), frame)
 
     def _receive_all(self, store: TCPStore) -> None:
         inbox = self._signer.inbox(self._host)
         while True:
             if opened := self._signer.open(store.queue_pop(inbox)):
-                if (wrapped := pickle.loads(opened[1])) is None:
+                if (letters := pickle.loads(opened[1])) is None:
                     return
-                self._unwrap(opened[0], *wrapped)
+                for letter in letters:
+                    self._unwrap(opened[0], *letter)
 
     def _unwrap(self, sender: int, body: bytes, place: tuple[str, int], tickets: list[int]) -> None:
         self._receive(

@@ -88,7 +88,7 @@ class Agent:
             seat = self._node + owner.nodes * joins[invitation]
             joins[invitation] += 1
             self._spoke = Spoke(invitation, seat, name, self._address, settings)
-            if self._spoke.serve(self._recipe.recovery.heartbeat_timeout):
+            if self._spoke.serve(self._recipe.recovery.heartbeat_timeout, owner.nodes):
                 return
             self._spoke = None
             invitation = self._find_controller(invitation)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
@@ -14,6 +15,9 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.shards import Shard, write_shard
 from monarch_slurm.checkpoint.snapshots import Keeper
 from monarch_slurm.checkpoint.staging import Stage, StatePath, checksum
+
+SaveAnswer: TypeAlias = tuple[Shard, Position] | str | None
+"""What a rank wrote, what kept it from writing, or None if it need not."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,18 @@ class Saver:
     """The state must not change between a request and the return of `wait_for_copy`."""
 
     def __init__(
-        self, stage: Stage, rank: int, device: torch.device, keeper: Keeper | None = None
+        self,
+        stage: Stage,
+        rank: int,
+        device: torch.device,
+        keeper: Keeper | None = None,
+        *,
+        writes: bool = True,
     ) -> None:
         self.stage = stage
         self._rank = rank
+        self._writes = writes
+        """If not, another replica writes the same, and a save is only a snapshot here."""
         self._keeper = keeper
         self._next_buffer = (
             keeper.next_buffer if keeper else itertools.repeat(stage.own_buffer()).__next__
@@ -41,14 +53,16 @@ class Saver:
         self._copied = threading.Event()
         self._copied.set()
 
-    def save(self, directory: Path, staging: Staging) -> Future[Shard | str]:
+    def save(self, directory: Path, staging: Staging) -> Future[Shard | str | None]:
         """The shard, or what kept it from being written. The copy waits for the previous one's."""
 
-        def write() -> Shard | str:
+        def write() -> Shard | str | None:
             copies = self._copy(copied, staging)[0]
             sealing = self._keeper.seal(staging.position, staging.reports) if self._keeper else None
             try:
-                return write_shard(self.stage.chunks, copies, directory, self._rank)
+                if self._writes:
+                    return write_shard(self.stage.chunks, copies, directory, self._rank)
+                return None
             except OSError as error:
                 return f"rank {self._rank}: {error}"
             finally:
@@ -101,7 +115,7 @@ class Saver:
         return copies, seconds + (0 if self._stream else time.thread_time() - began)
 
 
-def answer_for(position: Position, written: Future[Shard | str]) -> tuple[Shard, Position] | str:
+def answer_for(position: Position, written: Future[Shard | str | None]) -> SaveAnswer:
     """A rank's answer to the order to save."""
     outcome = repr(error) if (error := written.exception()) else written.result()
-    return outcome if isinstance(outcome, str) else (outcome, position)
+    return (outcome, position) if isinstance(outcome, Shard) else outcome

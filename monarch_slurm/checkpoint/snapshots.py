@@ -25,7 +25,7 @@ _FETCH_BYTES = 256 * 1024 * 1024
 class SnapshotPlan:
     generation: int
     first_slot: int
-    hosts: list[int]
+    hosts: Sequence[int]
     """Each copies its snapshots to the next."""
 
 
@@ -63,25 +63,24 @@ class Keeper:
 
 def load(
     state: Mapping[StatePath, torch.Tensor],
-    sources: Sequence[list[tuple[int, vault.Holding]]],
+    snapshot: vault.Snapshot,
     layout: Layout,
     rank: int,
+    savers: int,
 ) -> None:
-    """Fill this rank's tensors, at any layout. `sources` has each piece's copies, by host."""
+    """Fill this rank's tensors, at any layout. Each run of `savers` replicas has a whole copy."""
     live = {path: locate(tensor) for path, tensor in state.items()}
     missing = sum(local.numel() for local, _ in live.values())
-    host = runtime.current().host
-    chosen = [next((copy for copy in copies if copy[0] == host), copies[0]) for copies in sources]
-    if chosen[0][1].piece.layout == layout:
-        # What a replica or a tensor group holds in common is with its first rank.
-        place = rank % layout.per_replica
-        places = (0, place - place % layout.tensor, place)
-        chosen = [c for c in chosen if c[1].piece.label.rank % layout.per_replica in places]
-    indexes = [run_in([(at, RELAY_PROC)], vault.index_of, held.piece.label) for at, held in chosen]
-    for (holder, holding), index in zip(chosen, indexes, strict=True):
+    host, key = runtime.current().host, snapshot.first.key
+    asked = []
+    for source in source_ranks(snapshot.first.layout, layout, rank, savers):
+        holder = host if host in (holders := snapshot.holders_of(source)) else holders[0]
+        asked.append((holder, run_in([(host, RELAY_PROC)], vault.holding_of, holder, key, source)))
+    for holder, answer in asked:
+        [holding] = answer.get()
         wanted = [
             (chunk, start)
-            for chunk, start in pickle.loads(index.get()[0])
+            for chunk, start in pickle.loads(holding.index)
             if chunk.path in live and _overlap(chunk, *live[chunk.path]) is not None
         ]
         for chunk, saved in _read(holding, wanted, is_here=holder == host):
@@ -90,6 +89,18 @@ def load(
             missing -= local[ours].copy_(saved[theirs]).numel()
     if missing:
         raise RuntimeError(f"The snapshot lacks {missing} of this rank's values.")
+
+
+def source_ranks(saved: Layout, layout: Layout, rank: int, savers: int) -> list[int]:
+    """Those whose pieces may hold some of this rank's state, from the copy nearest to it."""
+    places: Sequence[int] = range(saved.per_replica)
+    if (saved.shard, saved.tensor) == (layout.shard, layout.tensor):
+        # What a replica or a tensor group holds in common is with its first rank.
+        place = rank % layout.per_replica
+        places = sorted({0, place - place % layout.tensor, place})
+    first = rank // layout.per_replica % saved.replicate // savers * savers
+    replicas = [n if n < saved.replicate else n - savers for n in range(first, first + savers)]
+    return [replica * saved.per_replica + place for replica in replicas for place in places]
 
 
 def _overlap(

@@ -10,14 +10,19 @@ import os
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import psutil
 
+from monarch_slurm.actor import Future
 from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.rdma import RDMABuffer
 from monarch_slurm.recipe.layout import Layout
+
+Key: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Piece:
     """Rank 0's latest, pickled, which the controller may not have lived to log."""
 
     @property
-    def key(self) -> tuple[int, int, int]:
+    def key(self) -> Key:
         """The same for all pieces of a snapshot, and greater for a newer one."""
         return self.position.step, self.label.generation, self.label.slot
 
@@ -52,6 +57,33 @@ class Holding:
     path: str
     """By which processes of its own host open it."""
     handle: RDMABuffer
+    index: bytes
+    """Where its tensors lie, pickled."""
+
+
+class Inventory(NamedTuple):
+    """Of one node. It is plain and small, as the controller reads one for each."""
+
+    ranks: dict[Key, list[list[int]]]
+    """For each snapshot, the spans of ranks whose pieces are here."""
+    firsts: list[Piece]
+    """Rank 0's."""
+    room: int
+    """The bytes that snapshots could have."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One that is whole, and where its pieces are."""
+
+    first: Piece
+    block: int
+    """So many ranks in a row have the same holders."""
+    holders: list[Consecutive]
+    """For each copy, by block."""
+
+    def holders_of(self, rank: int) -> list[int]:
+        return [hosts[rank // self.block] for hosts in self.holders]
 
 
 class _Buffer:
@@ -59,7 +91,6 @@ class _Buffer:
         self.label = label
         self.piece: Piece | None = None
         self.index = b""
-        """Where its tensors lie, pickled. It is large, and is sent only to those who read it."""
         self._descriptor = os.memfd_create("snapshot")
         os.ftruncate(self._descriptor, label.size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
@@ -80,6 +111,7 @@ class _Buffer:
 _lock = threading.Lock()
 _buffers: dict[tuple[int, int], _Buffer] = {}
 _generation = 0
+_asked: dict[tuple[int, Key], Future[list[dict[int, Holding]]]] = {}
 
 
 def _claim(label: Label) -> _Buffer:
@@ -125,24 +157,44 @@ def _keep_copy(piece: Piece, index: bytes, original: RDMABuffer) -> None:
     _seal(buffer, piece, index)
 
 
-def index_of(label: Label) -> bytes:
-    return _buffers[label.slot, label.rank].index
+def holding_of(host: int, key: Key, rank: int) -> Holding:
+    """For a worker of this node. The node asks each other node once."""
+    with _lock:
+        if (host, key) not in _asked:
+            _asked[host, key] = run_in([(host, RELAY_PROC)], _holdings, key)
+        answer = _asked[host, key]
+    return answer.get()[0][rank]
 
 
-def take_stock(generation: int) -> tuple[list[Holding], int]:
-    """What is held, which older generations can no longer change, and the bytes that could be."""
+def _holdings(key: Key) -> dict[int, Holding]:
+    with _lock:
+        return {
+            held.label.rank: Holding(held.piece, held.path, held.handle(), held.index)
+            for held in _buffers.values()
+            if held.piece and held.piece.key == key
+        }
+
+
+def take_stock(generation: int) -> Inventory:
+    """Older generations can no longer change what is held."""
     global _generation
     with _lock:
         _generation = max(_generation, generation)
-        held = [Holding(b.piece, b.path, b.handle()) for b in _buffers.values() if b.piece]
-        return held, _free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
+        _asked.clear()
+        pieces = [held.piece for held in _buffers.values() if held.piece]
+        room = _free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
+    ranks = {
+        key: Consecutive(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
+        for key in {piece.key for piece in pieces}
+    }
+    return Inventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
 
 
-def keep_only(kept: tuple[int, int, int] | None) -> None:
-    """Forget all snapshots but one: the others are of a future undone."""
+def keep_only(kept: Key | None, generation: int) -> None:
+    """Forget all snapshots from before `generation` but one: the others are of a future undone."""
     with _lock:
         for buffer in _buffers.values():
-            if buffer.piece and buffer.piece.key != kept:
+            if buffer.piece and buffer.piece.key != kept and buffer.label.generation < generation:
                 buffer.piece = None
 
 

@@ -12,24 +12,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from monarch_slurm import events
-from monarch_slurm.actor import Future, PortReceiver, ValueMesh
+from monarch_slurm.actor import Future, PortReceiver
+from monarch_slurm.actor.sending import call_folded
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.recorder import Recorder, SaveOutcome
 from monarch_slurm.controller.setting import Knowledge
 from monarch_slurm.controller.snapshots import Pace
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train import folds
 from monarch_slurm.train.reports import STALL, StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
 
 _GRANT_SECONDS = 0.4
+_GRANTS_A_SECOND = 1000  # to all hosts together
 _POLL_SECONDS = 0.02
 
 
 @dataclass
 class _Save:
     checkpoint: Checkpoint
-    written: Future[ValueMesh[Any]]
+    written: Future[list[list[Any]]]
     is_requested: bool = False
     began: float | None = None
     committed: futures.Future[SaveOutcome] | None = None
@@ -76,6 +79,7 @@ class Leases:
         self._granted = self._asked_to_save = position.step
         self._grants: deque[int] = deque()
         self._grant_size = 1
+        self._grant_seconds = max(_GRANT_SECONDS, trainers.sizes.get("hosts", 1) / _GRANTS_A_SECOND)
         self._saves: deque[_Save] = deque()
         self._save_problem: str | None = None
 
@@ -121,12 +125,8 @@ class Leases:
     def advance(self, *, draining: bool) -> events.Event | None:
         """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
         steps = self._last_step
-        while (
-            not (draining or self.is_pausing)
-            and self._granted < (self.ceiling or steps)
-            and len(self._grants) < self.grants_ahead
-        ):
-            self._grant()
+        if not draining:
+            self.grant_ahead()
         every_seconds = self._recipe.checkpoint.every_seconds
         is_overdue = (
             every_seconds is not None and time.monotonic() - self._known.saved_at > every_seconds
@@ -151,6 +151,14 @@ class Leases:
             )
         return events.Completed()
 
+    def grant_ahead(self) -> None:
+        while (
+            not self.is_pausing
+            and self._granted < (self.ceiling or self._last_step)
+            and len(self._grants) < self.grants_ahead
+        ):
+            self._grant()
+
     def _grant(self) -> None:
         train, periods = self._recipe.train, self._save_periods
         boundaries = [(self._granted // n + 1) * n for n in (train.eval_every, *periods) if n]
@@ -165,7 +173,7 @@ class Leases:
         if last == train.steps or any(last % n == 0 for n in periods):
             self._save()
         elif self.pace and self._is_writing_little():
-            self.pace.order_if_due(_GRANT_SECONDS)
+            self.pace.order_if_due(self._grant_seconds)
 
     def _validate_if_due(self) -> None:
         step, train = self._granted, self._recipe.train
@@ -188,7 +196,7 @@ class Leases:
             if self.pace:
                 self.pace.note_save()
             checkpoint = self._checkpoint_at(self._granted)
-            written = self._trainers.save.call(checkpoint.partial)
+            written = call_folded(self._trainers.save, folds.given, checkpoint.partial)
             self._saves.append(_Save(checkpoint, written, self._known.owes_save))
 
     def _take_reports(self, timeout: float) -> None:
@@ -220,7 +228,7 @@ class Leases:
             if isinstance(report, StepsDone) and self._grants:
                 self._grants.popleft()
                 step_seconds = sum(done.seconds for done in report.steps) / len(report.steps)
-                self._grant_size = max(int(_GRANT_SECONDS / max(step_seconds, 1e-4)), 1)
+                self._grant_size = max(int(self._grant_seconds / max(step_seconds, 1e-4)), 1)
 
     def _advance_saves(self) -> None:
         if not self._saves or self._saves[0].checkpoint.step > self.position.step:
@@ -229,7 +237,7 @@ class Leases:
         save.began = save.began or time.monotonic()
         if save.committed is None:
             try:
-                replies = save.written.get(0).values()
+                replies = [reply for on_host in save.written.get(0) for reply in on_host]
             except TimeoutError:
                 return
             self._take_reports(0)  # a validation that came before the save belongs to it

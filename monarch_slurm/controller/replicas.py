@@ -16,8 +16,9 @@ from monarch_slurm.events import Event
 from monarch_slurm.recipe.layout import Layout, plan_layout
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.train import ballots
+from monarch_slurm.train.folds import Row, row_of
 from monarch_slurm.train.quorum import Muster
-from monarch_slurm.train.reports import Introduction, Validated
+from monarch_slurm.train.reports import Validated
 from monarch_slurm.train.trainer import Trainer
 
 _REGROUP_SECONDS = 60
@@ -58,9 +59,10 @@ class ReplicaGeneration(TrainingGeneration):
         muster = Muster(
             self._number, layout, (address, self._store.port), recipe.recovery.heartbeat_timeout
         )
-        self._spawn_trainers([replica.assignment for replica in self._replicas], muster)
+        trainers = self._spawn_trainers([replica.assignment for replica in self._replicas], muster)
         if is_alive:
             self._settle_last_vote()
+        self._introductions = trainers.introduce.call()
         return layout
 
     @property
@@ -84,10 +86,13 @@ class ReplicaGeneration(TrainingGeneration):
             [latest] = run_in([procs[numbers.index(max(numbers))]], ballots.last_vote).get()
         run_in(procs, ballots.settle, self._number, latest)
 
-    def _find_state(self, trainers: Trainer, workers: list[Introduction]) -> Start:
+    def _await_workers(self) -> list[Row]:
+        return [row_of(dict(enumerate(row))) for row in self._by_host(self._introductions.get())]
+
+    def _find_state(self, trainers: Trainer) -> Start:
         if self.regroup_seconds is None:
-            return super()._find_state(trainers, workers)
-        size = self._layout.per_replica
+            return super()._find_state(trainers)
+        size, workers = self._layout.per_replica, self._introductions.get().values()
         replicas = [workers[first : first + size] for first in range(0, len(workers), size)]
         firsts = [ranks[0].holdings for ranks in replicas]
         done = {

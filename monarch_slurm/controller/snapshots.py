@@ -4,12 +4,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import cached_property
 
 from monarch_slurm import events
-from monarch_slurm.actor import Future, SupervisionError, ValueMesh
-from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.actor import Future, SupervisionError
+from monarch_slurm.actor.calls import run_on_hosts, tell_hosts
+from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.checkpoint import vault
 
 OVERHEAD = 0.01
@@ -18,52 +18,34 @@ _USABLE_MEMORY = 0.8
 _FAILURES_TOLD = 3  # the first may be the echo of a lost node
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    sources: list[list[tuple[int, vault.Holding]]]
-    """For each rank, the hosts that hold its piece."""
-
-    @property
-    def first(self) -> vault.Piece:
-        return self.sources[0][0][1].piece
-
-
 class Stock:
     """What the agents hold. A host that is lost meanwhile counts as holding nothing."""
 
-    def __init__(self, hosts: Iterable[int], generation: int) -> None:
-        asked = {host: run_in([(host, RELAY_PROC)], vault.take_stock, generation) for host in hosts}
-        self._stock = {
-            host: answer.get()[0]
-            for host, answer in asked.items()
+    def __init__(self, generation: int) -> None:
+        self._generation = generation
+        self._asked: dict[int, Future[vault.Inventory]] = {}
+
+    def ask(self, hosts: Iterable[int]) -> None:
+        """The workers of earlier generations must have ended."""
+        new = [host for host in hosts if host not in self._asked]
+        self._asked |= run_on_hosts(new, vault.take_stock, self._generation)
+
+    @cached_property
+    def _stock(self) -> dict[int, vault.Inventory]:
+        return {
+            host: answer.get()
+            for host, answer in sorted(self._asked.items())
             if not isinstance(answer.exception(), SupervisionError)
         }
 
-    def newest(self) -> Snapshot | None:
-        """The newest step that is whole on every rank or its buddy."""
-        found: dict[tuple[int, int, int], dict[int, list[tuple[int, vault.Holding]]]] = {}
-        for host, (holdings, _) in self._stock.items():
-            for holding in holdings:
-                piece = holding.piece
-                found.setdefault(piece.key, {}).setdefault(piece.label.rank, []).append(
-                    (host, holding)
-                )
-        whole = [
-            key
-            for key, ranks in found.items()
-            if len(ranks) == Snapshot([*ranks.values()]).first.layout.workers
-        ]
-        return (
-            Snapshot([copies for _, copies in sorted(found[max(whole)].items())]) if whole else None
-        )
+    def newest(self) -> vault.Snapshot | None:
+        return newest_whole(self._stock)
 
-    def keep_only(self, snapshot: Snapshot | None) -> None:
-        kept = snapshot and snapshot.first.key
-        for answer in [run_in([(host, RELAY_PROC)], vault.keep_only, kept) for host in self._stock]:
-            answer.exception()
+    def keep_only(self, snapshot: vault.Snapshot | None) -> None:
+        tell_hosts(self._stock, vault.keep_only, snapshot and snapshot.first.key, self._generation)
 
     def empty(self) -> None:
-        for answer in [run_in([(host, RELAY_PROC)], vault.empty) for host in self._stock]:
+        for answer in run_on_hosts(self._stock, vault.empty).values():
             answer.exception()
 
     def shortfall(self, hosts: list[int], sizes: list[int], sharing: int) -> str | None:
@@ -71,7 +53,7 @@ class Stock:
         for position, host in enumerate(hosts):
             needed = 2 * (sizes[position] + (sizes[position - 1] if len(hosts) > 1 else 0))
             room = (
-                _USABLE_MEMORY * self._stock[host][1] / sharing if host in self._stock else needed
+                _USABLE_MEMORY * self._stock[host].room / sharing if host in self._stock else needed
             )
             if needed > room:
                 return (
@@ -79,6 +61,22 @@ class Stock:
                     f"{max(room, 0) / 2**30:.3g} GiB can be spared"
                 )
         return None
+
+
+def newest_whole(stock: dict[int, vault.Inventory]) -> vault.Snapshot | None:
+    """The newest step that is whole on every rank or its buddy."""
+    firsts = {first.key: first for held in stock.values() for first in held.firsts}
+    for key, first in sorted(firsts.items(), reverse=True):
+        spans = [(host, *span) for host, held in stock.items() for span in held.ranks.get(key, ())]
+        block = math.gcd(first.layout.workers, *(end for _, *ends in spans for end in ends))
+        holders: list[list[int]] = [[] for _ in range(first.layout.workers // block)]
+        for host, start, end in spans:
+            for hosts in holders[start // block : end // block]:
+                hosts.append(host)
+        if all(holders):
+            copies = [Consecutive(hosts[copy] for hosts in holders) for copy in (0, -1)]
+            return vault.Snapshot(first, block, copies)
+    return None
 
 
 def interval(cost: float, seconds_between_faults: float) -> float:
@@ -91,7 +89,7 @@ class Pace:
 
     def __init__(
         self,
-        order: Callable[[], Future[ValueMesh[float | str]]],
+        order: Callable[[], Future[list[float | str]]],
         seconds_between_faults: Callable[[], float],
         has_buddies: bool,
         tell: Callable[[events.Event], None],
@@ -102,7 +100,7 @@ class Pace:
         self._seconds_between_faults = seconds_between_faults
         # A rank's own copy is whole before the next step's collective; a buddy's may not be.
         self._most_pending = 1 if has_buddies else 3
-        self._pending: deque[Future[ValueMesh[float | str]]] = deque()
+        self._pending: deque[Future[list[float | str]]] = deque()
         self._costs: deque[float] = deque(maxlen=5)
         self._ordered_at = -math.inf
 
@@ -113,7 +111,7 @@ class Pace:
     def order_if_due(self, slack: float) -> None:
         """`slack` is the time until the next chance."""
         while self._pending and self._pending[0]._is_ready():
-            answers = self._pending.popleft().get().values()
+            answers = self._pending.popleft().get()
             if problem := next((answer for answer in answers if isinstance(answer, str)), None):
                 self._failures += 1
                 if self._failures == _FAILURES_TOLD:

@@ -1,14 +1,18 @@
 """A generation of the built-in trainer."""
 
+import contextlib
 import pickle
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from monarch_slurm import events
 from monarch_slurm.actor import Channel
+from monarch_slurm.actor.consecutive import Consecutive
+from monarch_slurm.actor.sending import call_folded
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
@@ -21,8 +25,9 @@ from monarch_slurm.data.corpus import has_changed
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
 from monarch_slurm.report.wording import narrate
+from monarch_slurm.train import folds
 from monarch_slurm.train.quorum import Muster
-from monarch_slurm.train.reports import Introduction, StepsDone, Validated
+from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Orders, Trainer
 from monarch_slurm.train.worker import Assignment
 
@@ -57,6 +62,7 @@ class TrainingGeneration(Generation):
             )
         known.is_corpus_checked = True
         device, procs_per_node = self._choose_device()
+        self._stock = Stock(self._number)
         if (layout := self._assemble(device, procs_per_node)) is None:
             detail = f"The mesh does not fit the {len(self.members)} node(s) that are left."
             return events.Failed(cause="node_lost", step=0, detail=detail, needs_new_job=True)
@@ -80,8 +86,12 @@ class TrainingGeneration(Generation):
             layout = plan_shrunk_layout(recipe, wanted, len(self.members), procs_per_node)
         if layout:
             self.members = self.members[: layout.workers // procs_per_node]
-            self._spawn(self._hosts(), {"gpus": procs_per_node})
-            self._spawn_trainers([self._assignment(layout, device, procs_per_node)], None)
+            hosts, assignment = self._hosts(), self._assignment(layout, device, procs_per_node)
+            with (hub := self._setting.hub).batch():
+                self._stock.ask(hub.hosts.copy().values())
+                self._spawn(hosts, {"gpus": procs_per_node})
+                trainers = self._spawn_trainers([assignment], None)
+                self._introduced = call_folded(trainers.introduce, folds.row_of)
         return layout
 
     def _assignment(self, layout: Layout, device: str, procs_per_node: int) -> Assignment:
@@ -96,7 +106,7 @@ class TrainingGeneration(Generation):
             free_gpu_bytes=self._setting.known.free_gpu_bytes,
         )
 
-    def _spawn_trainers(self, assignments: list[Assignment], muster: Muster | None) -> None:
+    def _spawn_trainers(self, assignments: list[Assignment], muster: Muster | None) -> Trainer:
         orders = Orders(
             generation=self._number,
             assignments=assignments,
@@ -112,30 +122,39 @@ class TrainingGeneration(Generation):
             self._trainers = self.procs.spawn(
                 self.name, Trainer, stored, orders, self._reports_port
             )
+        return self._trainers
+
+    def _await_workers(self) -> list[folds.Row]:
+        """One row for each of `members`."""
+        return self._introduced.get()
 
     def _begin(self, device: str, layout: Layout) -> Leases:
         trainers, hub, known = self._trainers, self._setting.hub, self._setting.known
         assert trainers
-        introduced = trainers.introduce.call()
         self._await_a_buddy()
-        workers = introduced.get()
+        rows = self._await_workers()
         self._require_wanted()
-        self._stock = Stock(list(hub.hosts.values()), self._number)
-        self._snapshot = self._stock.newest()
-        rows = self._by_host(workers)
-        known.free_gpu_bytes = known.free_gpu_bytes or min(
-            w.free_gpu_bytes for w in workers.values()
-        )
-        start = self._find_state(trainers, workers.values())
-        plan = self._plan_snapshots([sum(w.staged_bytes for w in row) for row in rows])
-        if not plan:
-            if start.source == "memory":
-                trainers.initialized.get()
-            self._stock.empty()
-        trainers.prepare_to_save.broadcast(plan)
-        leases = self._first_leases(trainers, start, plan)
-        if start.source != "peer":
-            trainers.initialized.get()
+        self._stock.ask(hub.hosts.copy().values())
+        newest = self._stock.newest()
+        is_useful = newest and newest.first.position.step >= self._saved_step()
+        self._snapshot = newest if is_useful else None
+        known.free_gpu_bytes = known.free_gpu_bytes or min(row.free_gpu_bytes for row in rows)
+        plan = self._plan_snapshots([row.staged_bytes for row in rows])
+        # Only a restore from disk, and giving up snapshots, wait for answers in between.
+        with hub.batch() if plan and self._snapshot else contextlib.nullcontext():
+            start = self._find_state(trainers)
+            self._stock.keep_only(self._snapshot)
+            if not plan:
+                if start.source == "memory":
+                    trainers.initialized.get()
+                self._stock.empty()
+            trainers.prepare_to_save.broadcast(plan)
+            leases = self._first_leases(trainers, start, plan)
+            restored = None if start.source == "peer" else trainers.initialized
+            if not self.draining:
+                leases.grant_ahead()
+        if restored:
+            restored.get()
         self.leases, self.is_working = leases, True
         self._tell(
             events.GenerationStarted(
@@ -151,7 +170,7 @@ class TrainingGeneration(Generation):
                 replicas=list(self.replicas),
                 hosts=[hub.names[node] for node in self.members],
                 nodes=self.members,
-                pids=[[worker.pid for worker in row] for row in rows],
+                pids=[row.pids for row in rows],
             )
         )
         leases.heard_at = time.monotonic()
@@ -161,13 +180,12 @@ class TrainingGeneration(Generation):
         saved = list_checkpoints(self._setting.rundir)
         return saved[-1].step if saved else 0
 
-    def _find_state(self, trainers: Trainer, workers: list[Introduction]) -> Start:
+    def _find_state(self, trainers: Trainer) -> Start:
         """Orders the restore, from the newer of memory and disk."""
-        snapshot = self._snapshot
-        if snapshot and (first := snapshot.first).position.step >= self._saved_step():
-            trainers.restore_snapshot.broadcast(snapshot.sources, first.position, first.reports)
+        if snapshot := self._snapshot:
+            trainers.restore_snapshot.broadcast(snapshot)
+            first = snapshot.first
             return Start(first.position, "memory", recent=pickle.loads(first.reports))
-        self._snapshot = None
         position, checkpoint = self._restore_from_disk(trainers)
         is_imported = bool(self._setting.stored.recipe.model.init_from) and not position.step
         return Start(position, "disk", checkpoint, lacks_validation=is_imported)  # as a baseline
@@ -178,10 +196,10 @@ class TrainingGeneration(Generation):
         leases.catch_up_from(self._saved_step(), lacks_validation=start.lacks_validation)
         if plan:
             has_buddies = len(plan.hosts) > 1
-            leases.pace = Pace(
-                trainers.snapshot.call, known.seconds_between_faults, has_buddies, self._tell
-            )
-        self._stragglers = Stragglers(trainers.own_times.call, recipe.recovery.straggler_ratio)
+            order = partial(call_folded, trainers.snapshot, folds.worst_cost)
+            leases.pace = Pace(order, known.seconds_between_faults, has_buddies, self._tell)
+        ask = partial(call_folded, trainers.own_times, folds.timing_of)
+        self._stragglers = Stragglers(ask, recipe.recovery.straggler_ratio, len(self.members))
         return leases
 
     def _advance(self, leases: Leases) -> Event | None:
@@ -218,14 +236,13 @@ class TrainingGeneration(Generation):
     def _plan_snapshots(self, staged_bytes: list[int]) -> SnapshotPlan | None:
         """Given those of each of `members`."""
         known, kept = self._setting.known, self._snapshot
-        self._stock.keep_only(kept)
         if not self._setting.stored.recipe.has_snapshots:
             return None
         assert self.procs
         sizes: Counter[int] = Counter()
-        for (host, _), size in zip(
-            self.procs._members[:: self.procs.size("gpus")], staged_bytes, strict=True
-        ):
+        per_host = self.procs.size("gpus")
+        for row, size in enumerate(staged_bytes):
+            host, _ = self.procs._member(row * per_host)
             sizes[host] += size
         if len(sizes) == 1 and (spare := self._present_spare()):  # as the only node's buddy
             sizes[spare] = 0
@@ -235,4 +252,6 @@ class TrainingGeneration(Generation):
                 self._tell(events.SnapshotsOff(reason=reason))
             known.is_without_snapshots = True
             return None
-        return SnapshotPlan(self._number, 1 - kept.first.label.slot if kept else 0, [*sizes])
+        return SnapshotPlan(
+            self._number, 1 - kept.first.label.slot if kept else 0, Consecutive(sizes)
+        )

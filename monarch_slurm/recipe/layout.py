@@ -6,6 +6,9 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.course import batch_sizes
 from monarch_slurm.recipe.schema import Recipe
 
+MAX_SAVERS = 8
+"""More would make the files of a checkpoint, and the sources of a restore, grow with the job."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -27,6 +30,11 @@ class Layout:
     def data_parallel(self) -> int:
         """The number of shares of a batch. A tensor group works on one share together."""
         return self.replicate * self.shard
+
+
+def savers_of(recipe: Recipe, replicas: int) -> int:
+    """The replicas that share out one copy of the state. With DiLoCo each has state of its own."""
+    return replicas if recipe.is_diloco else min(replicas, MAX_SAVERS)
 
 
 def requested_gpus(recipe: Recipe) -> int:

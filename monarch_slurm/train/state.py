@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.staging import StatePath, is_saved_by
 from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.layout import savers_of
 from monarch_slurm.train.buffers import Buffers, buffers_of
 from monarch_slurm.train.feed import DatasetFeed, Feed
 from monarch_slurm.train.optimizers import AdamW, TaskOptimizer
@@ -30,6 +31,7 @@ Tensors = dict[StatePath, Tensor]
 class State:
     def __init__(self, task: Task, feed: Feed, model: nn.Module, device: torch.device) -> None:
         recipe, own, self.model = task.recipe, task.optimizer(model), model
+        self._recipe = recipe
         self.optimizer = (
             TaskOptimizer(model, own, recipe.optimizer.lr)
             if own
@@ -74,14 +76,17 @@ class State:
 
     def to_save(self, team: Team) -> Tensors:
         """Replicas share out the saving of one copy of what they have in common."""
-        own, loads = [], [(0, number) for number in range(team.layout.replicate)]
+        savers = savers_of(self._recipe, team.layout.replicate)
+        own, loads = [], [(0, number) for number in range(savers)]
         for path, tensor in sorted(
             self.tensors(team.replica).items(), key=lambda item: -item[1].numel()
         ):
             load, saver = loads[0]
             if path[0] != _INNER:
                 heapq.heapreplace(loads, (load + tensor.numel(), saver))
-            if (path[0] == _INNER or saver == team.replica) and is_saved_by(team.place, tensor):
+            if (path[0] == _INNER or saver == team.replica % savers) and is_saved_by(
+                team.place, tensor
+            ):
                 own.append((path, tensor))
         return dict(own)  # the scalars, which every rank reads, so lie together at the end
 

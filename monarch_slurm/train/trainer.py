@@ -12,13 +12,14 @@ from typing import Concatenate, ParamSpec
 import torch
 
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint
-from monarch_slurm.checkpoint import shards, snapshots
+from monarch_slurm.checkpoint import snapshots
 from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
+from monarch_slurm.checkpoint.saver import SaveAnswer, Saver, Staging, answer_for
 from monarch_slurm.checkpoint.staging import Stage, StatePath
-from monarch_slurm.checkpoint.vault import Holding
+from monarch_slurm.checkpoint.vault import Snapshot
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.traces import ProfileRequest
+from monarch_slurm.recipe.layout import savers_of
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.agreement import compare_replicas
@@ -130,7 +131,8 @@ class Trainer(Actor):
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
         layout = self._learner.team.layout
         keeper = snapshots.Keeper(plan, self._rank, layout, self._stage) if plan else None
-        self._saver = Saver(self._stage, self._rank, self._learner.device, keeper)
+        writes = self._learner.team.replica < savers_of(self._recipe, layout.replicate)
+        self._saver = Saver(self._stage, self._rank, self._learner.device, keeper, writes=writes)
 
     @endpoint
     def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
@@ -148,13 +150,14 @@ class Trainer(Actor):
 
     @endpoint
     @_while_in_quorum
-    def restore_snapshot(
-        self, sources: list[list[tuple[int, Holding]]], position: Position, reports: bytes
-    ) -> None:
-        team, saved_replicas = self._learner.team, sources[0][0][1].piece.layout.replicate
-        fill = partial(snapshots.load, sources=sources, layout=team.layout, rank=self._rank)
-        self._learner.state.restore(fill, team.replica % saved_replicas)
-        self._begin_at(position, pickle.loads(reports))
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        team, first = self._learner.team, snapshot.first
+        savers = savers_of(self._recipe, first.layout.replicate)
+        fill = partial(
+            snapshots.load, snapshot=snapshot, layout=team.layout, rank=self._rank, savers=savers
+        )
+        self._learner.state.restore(fill, team.replica % first.layout.replicate)
+        self._begin_at(first.position, pickle.loads(first.reports))
         # No rank may stage a new state while another still reads the old.
         team.vote(torch.zeros(1, device=self._learner.device)).item()
 
@@ -246,7 +249,7 @@ class Trainer(Actor):
 
     @endpoint(explicit_response_port=True)
     @_while_in_quorum
-    def save(self, reply: Port[tuple[shards.Shard, Position] | str], directory: Path) -> None:
+    def save(self, reply: Port[SaveAnswer], directory: Path) -> None:
         """Replies from the background, with the shard or with what went wrong."""
         assert self._saver
         outcome = partial(answer_for, (staging := self._prepare_staging()).position)

@@ -12,6 +12,7 @@ from monarch_slurm.checkpoint.staging import Stage, checksum
 from monarch_slurm.controller.stragglers import LOOKS_IN_A_ROW, Stragglers, slowness_of
 from monarch_slurm.policy import Drain, Finish, Limits, Restart, Standing, decide
 from monarch_slurm.recipe.layout import Layout, plan_layout
+from monarch_slurm.train.folds import timing_of
 from monarch_slurm.train.reports import OwnTimes
 from tests.support.runs import TINY
 
@@ -75,13 +76,19 @@ def named(looks):
         [OwnTimes({"data": 0, "forward": seconds, "backward": 0}, n) for seconds, n in look]
         for look in looks
     ]
-    return [found.rank for look in times if (found := watch.judge(slowness_of(look)))]
+    hosts = [
+        [timing_of(dict([*enumerate(look)][at : at + 2])) for at in range(0, len(look), 2)]
+        for look in times
+    ]
+    return [found.rank for look in hosts if (found := watch.judge(slowness_of(look)))]
 
 
 def test_only_a_rank_that_stays_slow_is_named_and_only_once():
     usual, late = [(1, 4)] * 3, [(1, 4), (1.6, 4), (1, 4)]
     assert named([late] * 3 * LOOKS_IN_A_ROW) == [1]
     assert named(([late] * (LOOKS_IN_A_ROW - 1) + [usual]) * 9) == []
+    whole_node = [[(1, 4), (1, 4), (2, 4), (2.1, 4)], [(1, 4), (1, 4), (2.1, 4), (2, 4)]]
+    assert len(named(whole_node * LOOKS_IN_A_ROW)) == 1
     assert named([[(1, 1), (2, 2)]] * 9) == named([[(1, 1), (1, 2)]] * 9) == []  # uneven shares
     assert named([[(0.001, 4), (0.01, 4)]] * 9) == []
     jitter = random.Random(0)

@@ -1,0 +1,60 @@
+"""How an agent makes one answer of its workers', so that the controller reads one for each node.
+
+Each function gets the answers by rank. This module imports no torch.
+"""
+
+import statistics
+from typing import NamedTuple, TypeVar
+
+from monarch_slurm.train.reports import Introduction, OwnTimes
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    """The workers of one host."""
+
+    pids: list[int]
+    staged_bytes: int
+    free_gpu_bytes: int
+    """The least."""
+
+
+class Timing(NamedTuple):
+    """Of one host's workers."""
+
+    usual: OwnTimes
+    usual_by_sample: float
+    slowest: dict[int, OwnTimes]
+    """By rank: the slowest by the step, and by the sample."""
+
+
+def row_of(workers: dict[int, Introduction]) -> Row:
+    return Row(
+        [worker.pid for worker in workers.values()],
+        sum(worker.staged_bytes for worker in workers.values()),
+        min(worker.free_gpu_bytes for worker in workers.values()),
+    )
+
+
+def timing_of(times: dict[int, OwnTimes | None]) -> Timing | None:
+    if not (known := {rank: own for rank, own in times.items() if own}):
+        return None
+    by_step = sorted(known, key=lambda rank: known[rank].total)
+    by_sample = {rank: own.total / own.samples for rank, own in known.items()}
+    slowest = {by_step[-1], max(known, key=by_sample.__getitem__)}
+    return Timing(
+        known[by_step[(len(known) - 1) // 2]],
+        statistics.median_low(by_sample.values()),
+        {rank: known[rank] for rank in slowest},
+    )
+
+
+def worst_cost(answers: dict[int, float | str]) -> float | str:
+    """Of a snapshot. Text is a problem."""
+    problems = [answer for answer in answers.values() if isinstance(answer, str)]
+    return problems[0] if problems else max(map(float, answers.values()))
+
+
+def given(answers: dict[int, T | None]) -> list[T]:
+    return [answer for answer in answers.values() if answer is not None]

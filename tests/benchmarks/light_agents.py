@@ -1,0 +1,204 @@
+"""Agents without workers, many to a process, which answer a real controller as workers would.
+
+Each has its own two connections to the store, signs its messages and sends heartbeats. It trains,
+stages and writes nothing, and its snapshots' copies to the next node are only their messages.
+"""
+
+import heapq
+import pickle
+import threading
+import time
+from datetime import timedelta
+from functools import cache
+
+import torch
+from torch.distributed import DistError, TCPStore
+
+from monarch_slurm.actor import MeshFailure, messages
+from monarch_slurm.actor.messages import LOST, PING, RELAY_PROC, SERVICE, VALUE
+from monarch_slurm.actor.network import beat_seconds
+from monarch_slurm.actor.payload import pack, unpack
+from monarch_slurm.actor.signing import Signer
+from monarch_slurm.checkpoint import vault
+from monarch_slurm.checkpoint.manifest import FileRecord, Position
+from monarch_slurm.checkpoint.shards import Shard
+from monarch_slurm.checkpoint.staging import Chunk
+from monarch_slurm.node.sensors import NodeReading
+from monarch_slurm.recipe.layout import MAX_SAVERS, Layout
+from monarch_slurm.train import folds
+from monarch_slurm.train.reports import OwnTimes, StepMetrics, StepsDone
+
+STEP_SECONDS = 1.0
+SNAPSHOT_SECONDS = 0.1
+"""What one takes from training, so that the controller orders one every 10 s at most."""
+TENSORS = 3 * 291
+"""Llama 3 8B's weights and their two moments."""
+
+_OWN = OwnTimes({"data": 0.01, "forward": 0.3, "backward": 0.6}, 1)
+_NOTHING = pack(None)
+_READING = pack(NodeReading(utilization=99.0, power_watts=5600.0, uncorrectable_errors=0))
+_DESCRIPTION = pack({"versions": {"torch": "2.13.0"}, "seats": [], "environment": {}})
+
+
+class Fleet:
+    """What the agents share: the clock of the training that they pretend."""
+
+    def __init__(self, invitation, nodes, per_node):
+        self.invitation, self.nodes, self.per_node = invitation, nodes, per_node
+        self.layout = Layout(nodes, per_node)
+        self.step = self.granted = 0
+        self.snapshot = None
+        self.released = {}
+        """By host, when its generation was first granted steps."""
+        self.reports = None
+        self._due, self._free_at = [], 0.0
+        self.agents = [LightAgent(self, node + 1) for node in range(nodes)]
+        for work in (self._beat, self._train):
+            threading.Thread(target=work, daemon=True).start()
+
+    def _beat(self):
+        pause, slices = beat_seconds(self.nodes, 10), 20
+        while True:
+            for first in range(slices):
+                began = time.monotonic()
+                for agent in self.agents[first::slices]:
+                    agent.send(0, messages.Heartbeat(agent.name))
+                time.sleep(max(pause / slices - (time.monotonic() - began), 0))
+
+    def grant(self, last):
+        steps = range(self.granted + 1, last + 1)
+        self.granted = last
+        self._free_at = max(self._free_at, time.monotonic()) + STEP_SECONDS * len(steps)
+        heapq.heappush(self._due, (self._free_at, [*steps], self.reports))
+
+    def restart(self, reports):
+        self.reports, self._due, self._free_at = reports, [], 0.0
+        self.granted = self.snapshot.position.step if self.snapshot else 0
+
+    def _train(self):
+        while True:
+            time.sleep(0.02)
+            if (due := self._due) and due[0][0] < time.monotonic():
+                _, steps, port = heapq.heappop(due)
+                self.step = steps[-1]
+                done = [StepMetrics(step, STEP_SECONDS, {"train/loss": 1.0}) for step in steps]
+                report = StepsDone(Position(step=self.step, training_seconds=self.step), done)
+                self.agents[0].deliver(port, [(0, VALUE, pack(report))])
+
+
+class LightAgent:
+    def __init__(self, fleet, host):
+        self.fleet, self.host, self.name = fleet, host, f"node{host}"
+        invitation = fleet.invitation
+        self._signer = Signer(bytes.fromhex(invitation.key), host)
+        self._sending = threading.Lock()
+        self._out, self._in = (
+            TCPStore(invitation.address, invitation.port, timeout=timedelta(days=1))
+            for _ in range(2)
+        )
+        self._first_rank = (host - 1) * fleet.per_node
+        self._granted, self._watch = 0, None
+        self.send(0, messages.Heartbeat(self.name))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, host, message):
+        body = pickle.dumps([(messages.encode(message)[0], None, [])])
+        with self._sending:
+            try:
+                for frame in self._signer.seal(host, body):
+                    self._out.queue_push(self._signer.inbox(host), frame)
+            except DistError:
+                pass
+
+    def deliver(self, address, answers):
+        self.send(address[0], messages.Deliver(*address, answers))
+
+    def lose_a_worker(self):
+        rank = self._first_rank
+        death = MeshFailure("", (rank,), self.name, "process 1 was killed", exit_status=-9)
+        self.deliver(self._watch, [(rank, LOST, pickle.dumps(death))])
+
+    def _listen(self):
+        inbox = self._signer.inbox(self.host)
+        try:
+            while True:
+                sender, body = self._signer.open(self._in.queue_pop(inbox))
+                for letter, _, _ in pickle.loads(body):
+                    self._handle(sender, messages.decode(letter, None))
+        except DistError:
+            pass
+
+    def _handle(self, sender, message):
+        kind = type(message)
+        if kind is messages.KillProcs:
+            self.deliver(message.reply, [(rank, VALUE, b"") for _, rank in message.targets])
+        elif kind is messages.SpawnActors:
+            self._watch = message.watch
+            self.fleet.released.pop(self.host, None)
+            if self.host == 1:
+                self.fleet.restart(unpack(message.arguments)[0][-1]._address)
+        elif kind is messages.Cast and sender:  # the node before, with a snapshot's copy
+            self.deliver(message.reply, [(0, VALUE, _NOTHING)])
+        elif kind is messages.Cast:
+            answer = getattr(self, f"on_{message.method}", lambda _: _NOTHING)(message)
+            if message.reply:
+                is_one = message.fold or (message.actor == SERVICE and message.method != PING)
+                targets = message.targets[:1] if is_one else message.targets
+                self.deliver(message.reply, [(rank, VALUE, answer) for _, rank in targets])
+
+    def on_train(self, cast):
+        self.fleet.released.setdefault(self.host, time.monotonic())
+        [self._granted], _ = unpack(cast.payload)
+        if self.host == 1:
+            self.fleet.grant(self._granted)
+
+    def on_introduce(self, _):
+        return _row(self.fleet.per_node)
+
+    def on_take_stock(self, _):
+        first, per_node = self.fleet.snapshot, self.fleet.per_node
+        buddy = (self._first_rank - per_node) % self.fleet.layout.workers
+        spans = [[start, start + per_node] for start in (self._first_rank, buddy)]
+        firsts = [first] if first and 0 in (self._first_rank, buddy) else []
+        return pickle.dumps(vault.Inventory({first.key: spans} if first else {}, firsts, 2**40))
+
+    def on_snapshot(self, _):
+        if self.host == 1:
+            position, label = Position(step=self._granted), vault.Label(1, 0, 0, 1)
+            self.fleet.snapshot = vault.Piece(label, self.fleet.layout, position, pickle.dumps([]))
+        buddy, reply = self.host % self.fleet.nodes + 1, (self.host, RELAY_PROC, 0)
+        for _ in range(self.fleet.per_node):
+            call = (SERVICE, "_keep_copy", False, bytes(600), ([], []), reply)
+            self.send(buddy, messages.Cast(buddy, [(RELAY_PROC, 0)], True, None, *call))
+        return pack(SNAPSHOT_SECONDS)
+
+    def on_save(self, cast):
+        self.on_snapshot(cast)
+        if self.host > MAX_SAVERS:
+            return pack([])
+        [directory], _ = unpack(cast.payload)
+        directory.mkdir(exist_ok=True)
+        position = Position(step=self._granted)
+        return pickle.dumps([(self._shard(rank), position) for _, rank in cast.targets])
+
+    def _shard(self, rank):
+        rows, place = self.fleet.per_node, rank - self._first_rank
+        chunks = [
+            (Chunk(("model", str(tensor)), torch.float32, (rows,), (place,), (1,)), 0, 4)
+            for tensor in range(self.host - 1, TENSORS, MAX_SAVERS)
+        ]
+        return Shard(FileRecord(f"__{rank}_0.distcp", 4, "0" * 64), chunks)
+
+    def on_own_times(self, _):
+        return pickle.dumps(folds.Timing(_OWN, _OWN.total, {self._first_rank: _OWN}))
+
+    def on_sensors(self, _):
+        return _READING
+
+    def on_describe(self, _):
+        return _DESCRIPTION
+
+
+@cache
+def _row(per_node):
+    return pack(folds.Row([*range(40000, 40000 + per_node)], 2**30, 0))
