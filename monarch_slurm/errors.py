@@ -23,6 +23,17 @@ class NewerFormatError(InputError):
         )
 
 
+class OutageError(MonarchSlurmError):
+    """The run directory has stayed absent or read-only."""
+
+    def __str__(self) -> str:
+        rundir, problem = self.args
+        return (
+            f"Cannot use {rundir}: {problem}. Mend the file system, then resume the run from its "
+            "last checkpoint."
+        )
+
+
 class SlurmError(MonarchSlurmError):
     """A Slurm command failed or gave no answer."""
 

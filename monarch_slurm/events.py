@@ -137,6 +137,8 @@ class CheckpointCommitted(Event):
 class CheckpointFailed(Event):
     step: int
     reason: str
+    is_passing: bool = False
+    """Whether the file system was away, and has come back."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,16 +6,19 @@ ignored.
 """
 
 import contextlib
+import errno
 import json
 import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from monarch_slurm import events
-from monarch_slurm.errors import MonarchSlurmError, NewerFormatError
+from monarch_slurm.errors import MonarchSlurmError, NewerFormatError, OutageError
 from monarch_slurm.events import Event
+from monarch_slurm.outage import sit_out
 from monarch_slurm.rundir import RunDir, is_listed, known_fields
 
 FORMAT = 1
@@ -42,14 +45,26 @@ class Record:
     length: int
 
 
+_seen: WeakKeyDictionary[RunDir, tuple[int, int]] = WeakKeyDictionary()
+"""The last version of each journal that this process has found."""
+
+
 def version(rundir: RunDir) -> tuple[int, int]:
-    """Changes whenever the journal does, and is cheap to find."""
-    epochs = _epochs(rundir)
-    return (epochs[-1], len(_path(rundir, epochs[-1]).read_bytes())) if epochs else (0, 0)
+    """Changes whenever the journal does, and is cheap to find. It stays through an outage."""
+    with contextlib.suppress(OSError):
+        if epochs := _epochs(rundir):
+            with _path(rundir, epochs[-1]).open("rb") as file:  # NFS renews the size on opening
+                _seen[rundir] = epochs[-1], os.fstat(file.fileno()).st_size
+    return _seen.get(rundir, (0, 0))
 
 
 def read(rundir: RunDir) -> Record:
+    """A journal that was there before is waited for, and never taken for an empty one."""
+    if rundir in _seen and (problem := sit_out(rundir, _why_unreadable)):
+        raise OutageError(rundir, problem)
     epochs = _epochs(rundir)
+    if epochs:
+        _seen.setdefault(rundir, (0, 0))
     entries: list[tuple[int, Event]] = []
     seal = None
     length = 0
@@ -96,12 +111,19 @@ class Journal:
             raise DeposedError(f"Another process has taken over {self._rundir}.")
 
     def append(self, event: Event) -> None:
-        """Lines that a full or absent disk refuses are kept, and go out with the next one."""
+        """Lines that a full or absent disk refuses are kept, and go out with the next flush."""
         self._unwritten += _line(event)
+        self.flush()
+
+    def flush(self) -> bool:
+        """Whether all lines are on the disk."""
+        path = _path(self._rundir, self.epoch)
         with contextlib.suppress(OSError):
-            _write_at(self._rundir, _path(self._rundir, self.epoch), self._length, self._unwritten)
-            self._length += len(self._unwritten)
-            self._unwritten = b""
+            if self._unwritten:
+                _write_at(self._rundir, path, self._length, self._unwritten)
+                self._length += len(self._unwritten)
+                self._unwritten = b""
+        return not self._unwritten
 
 
 def reserve_space(rundir: RunDir) -> None:
@@ -117,11 +139,19 @@ def _write_at(rundir: RunDir, path: Path, offset: int, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-    except OSError:
-        if not rundir.reserve.exists():
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not rundir.reserve.exists():
             raise
         rundir.reserve.unlink()
         _write_at(rundir, path, offset, content)
+
+
+def _why_unreadable(rundir: RunDir) -> str | None:
+    try:
+        os.listdir(rundir.journal)
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def _epochs(rundir: RunDir) -> list[int]:

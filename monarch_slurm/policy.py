@@ -133,7 +133,7 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return replace(run, highest_saved=max(run.highest_saved, step)), None
         case events.CheckpointCommitted(step=step) if step > run.highest_saved:
             return replace(run, highest_saved=step, saved_anew=True, failed_saves=0), None
-        case events.CheckpointFailed():
+        case events.CheckpointFailed(is_passing=False):
             return _after_failed_save(run, event)
         case events.StopRequested() if run.phase == "requeuing":
             return run, Finish("stopped")

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
+from monarch_slurm.actor.logfile import CappedLog
 from monarch_slurm.actor.messages import Line
 from monarch_slurm.actor.shape import describe_ranks
 
 WINDOW_SECONDS = 0.1
 MAX_LINES = 2000
 """In one window. Beyond that, writers wait; or, if they have logs, their lines are only there."""
+_MAX_CHARACTERS = 256 * 1024
+"""In one window, for writers that have logs."""
 _MAX_LINE_BYTES = 16 * 1024
 
 
@@ -47,7 +50,7 @@ class Folder:
         self._lines: list[Line] = []
         self._positions: dict[tuple[str, int, str], list[int]] = {}
         self._latest: dict[tuple[str, int, int], int] = {}
-        self._left_out = 0
+        self._left_out = self._size = 0
 
     def add(self, line: Line, *, may_wait: bool = False) -> None:
         label, stream, text, ranks = line
@@ -59,11 +62,11 @@ class Folder:
             if positions and positions[-1] > after:
                 position = positions[bisect.bisect(positions, after)]
                 self._lines[position][3].extend(ranks)
-            elif len(self._lines) >= MAX_LINES and not may_wait:
+            elif not may_wait and (len(self._lines) >= MAX_LINES or self._size > _MAX_CHARACTERS):
                 self._left_out += 1
                 return
             else:
-                position = len(self._lines)
+                position, self._size = len(self._lines), self._size + len(text)
                 self._positions.setdefault((label, stream, text), []).append(position)
                 self._lines.append((label, stream, text, list(ranks)))
                 if position == 0:
@@ -76,7 +79,7 @@ class Folder:
         with self._emitting:
             with self._lock:
                 lines, self._lines, self._positions, self._latest = self._lines, [], {}, {}
-                left_out, self._left_out = self._left_out, 0
+                left_out, self._left_out, self._size = self._left_out, 0, 0
             if left_out:
                 lines.append(("output", 2, f"{left_out} more lines are only in the rank logs", []))
             if lines:
@@ -99,13 +102,11 @@ class Tap(threading.Thread):
 
     def run(self) -> None:
         unfinished = b""
-        with self._source, contextlib.ExitStack() as files:
-            log = None
+        log = CappedLog(self._log) if self._log else None
+        with self._source, contextlib.closing(log) if log else contextlib.nullcontext():
             while data := os.read(self._source.fileno(), 64 * 1024):
-                if self._log:
-                    with contextlib.suppress(OSError):  # a full disk must not stop the proc
-                        log = log or files.enter_context(self._log.open("ab", buffering=0))
-                        log.write(data)
+                if log:
+                    log.write(data)
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 # A progress bar redraws itself after a carriage return.
                 unfinished = unfinished[unfinished.rfind(b"\r", 0, -1) + 1 :]

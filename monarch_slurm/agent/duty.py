@@ -160,7 +160,8 @@ class Agent:
             patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
                 self._rescue()  # no majority is left to decide
-            time.sleep(0.2 if time.monotonic() - began < 5 else 1)
+            pause = 0.2 if time.monotonic() - began < 5 else 1
+            time.sleep(max(pause, min(self._node / 200, 3)))  # all read the journal each time
         return None
 
     def _end_controller(self) -> None:

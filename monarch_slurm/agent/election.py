@@ -1,5 +1,6 @@
 """How agents that have lost the controller find out whether they, or it, are the ones cut off."""
 
+import contextlib
 import secrets
 import socket
 from collections.abc import Callable, Sequence
@@ -41,8 +42,9 @@ class Electorate:
             connection.recv(1)
 
         ours = Invitation(*Doorway(address, key, answer).place, key.hex())
-        rundir.agent_card(job_epoch, node).parent.mkdir(exist_ok=True)
-        write_json(rundir.agent_card(job_epoch, node), asdict(ours), durable=False, private=True)
+        with contextlib.suppress(OSError):  # the node must join, so that the quick check names it
+            (card := rundir.agent_card(job_epoch, node)).parent.mkdir(exist_ok=True)
+            write_json(card, asdict(ours), durable=False, private=True)
 
     def poll(self, nodes: Sequence[int]) -> Poll:
         with ThreadPoolExecutor(_AT_ONCE) as threads:

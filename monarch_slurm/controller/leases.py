@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from monarch_slurm import events
@@ -34,6 +34,7 @@ class _Save:
     checkpoint: Checkpoint
     written: Future[list[list[Any]]]
     is_requested: bool = False
+    ordered_at: float = field(default_factory=time.monotonic)
     began: float | None = None
     committed: futures.Future[SaveOutcome] | None = None
 
@@ -57,7 +58,7 @@ class Leases:
         self.grants_ahead = 3 if known.device and known.device[0] == "cuda" else 2
         self.is_brief = False
         """Whether to grant single steps, so that a pause can come soon."""
-        self.is_pausing = False
+        self.is_pausing = self._have_left = False
         self._pause_wanted_at = 0.0
         self.first_step_seconds = self.longest_validation = 0.0
         self._validations: deque[int] = deque()
@@ -120,6 +121,7 @@ class Leases:
         step = min(step, self.position.step)
         self._last_step = self._granted = self._asked_to_save = step
         self._grants.clear()
+        self._have_left = True
         self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
 
     def advance(self, *, draining: bool) -> events.Event | None:
@@ -241,7 +243,9 @@ class Leases:
             except TimeoutError:
                 return
             self._take_reports(0)  # a validation that came before the save belongs to it
-            save.committed = self._recorder.commit(save.checkpoint, replies, save.began)
+            save.committed = self._recorder.commit(
+                save.checkpoint, replies, save.ordered_at, save.began
+            )
         if save.committed.done():
             self._saves.popleft()
             self._known.owes_save &= not save.is_requested
@@ -251,3 +255,7 @@ class Leases:
             )
             self.heard_at = time.monotonic()
             self._tell(outcome)
+            is_passing = isinstance(outcome, events.CheckpointFailed) and outcome.is_passing
+            if is_passing and not (self._saves or self._have_left):
+                self._asked_to_save = 0
+                self._save()

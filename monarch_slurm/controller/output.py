@@ -4,6 +4,7 @@ import contextlib
 import shlex
 
 from monarch_slurm.actor import desk
+from monarch_slurm.actor.logfile import CappedLog
 from monarch_slurm.actor.messages import Line
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.output import format_line
@@ -12,7 +13,7 @@ from monarch_slurm.rundir import RunDir
 
 def keep_output(hub: Hub, rundir: RunDir) -> None:
     def write(lines: list[Line]) -> None:
-        with contextlib.suppress(OSError), rundir.output_log.open("ab") as log:
+        with contextlib.closing(CappedLog(rundir.output_log)) as log:
             log.write("".join(map(format_line, lines)).encode(errors="replace"))
 
     def announce(pause: desk.Pause) -> None:

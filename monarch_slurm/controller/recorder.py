@@ -1,5 +1,6 @@
 """A generation's writing, in order and off the controller's other threads: curves and commits."""
 
+import math
 import shutil
 import sys
 import time
@@ -13,6 +14,8 @@ from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.curves import Curves
 from monarch_slurm.controller.setting import Setting
+from monarch_slurm.errors import OutageError
+from monarch_slurm.outage import sit_out, why_unusable
 from monarch_slurm.report.history import History
 from monarch_slurm.train.reports import StepsDone, Validated
 
@@ -28,7 +31,8 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._curves: Curves | None = None
         self._last_step = self._logged_step = 0
-        self._warned = False
+        self._warned = self._has_lost_patience = False
+        self._outage_ended = -math.inf
 
     def begin(
         self,
@@ -85,9 +89,10 @@ class Recorder:
         self,
         checkpoint: Checkpoint,
         replies: list[tuple[shards.Shard, Position] | str],
+        ordered_at: float,
         began: float,
     ) -> Future[SaveOutcome]:
-        return self._thread.submit(self._commit, checkpoint, replies, began)
+        return self._thread.submit(self._commit, checkpoint, replies, ordered_at, began)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -98,7 +103,7 @@ class Recorder:
         """A curve is not worth a run."""
         try:
             work()
-        except OSError as error:
+        except (OSError, OutageError) as error:
             if not self._warned:
                 self._warned = True
                 print(f"Cannot write to the run directory: {error}", file=sys.stderr)
@@ -131,6 +136,7 @@ class Recorder:
         self,
         checkpoint: Checkpoint,
         replies: list[tuple[shards.Shard, Position] | str],
+        ordered_at: float,
         began: float,
     ) -> SaveOutcome:
         written = [reply for reply in replies if not isinstance(reply, str)]
@@ -143,9 +149,20 @@ class Recorder:
             self._journal.require_current()
             checkpoint.publish()
         except OSError as error:
+            is_passing = self._met_outage(ordered_at)
             shutil.rmtree(checkpoint.partial, ignore_errors=True)
-            return events.CheckpointFailed(step=checkpoint.step, reason=str(error))
+            return events.CheckpointFailed(
+                step=checkpoint.step, reason=str(error), is_passing=is_passing
+            )
+        self._has_lost_patience = False
         rules = self._recipe.checkpoint
         self._at_best(lambda: catalog.prune(self._rundir, rules.keep, keep_every=rules.keep_every))
         seconds, path = round(time.monotonic() - began, 3), checkpoint.relative_path
         return events.CheckpointCommitted(step=checkpoint.step, path=path, seconds=seconds)
+
+    def _met_outage(self, ordered_at: float) -> bool:
+        """Waits for its end, if one is under way."""
+        if not self._has_lost_patience and why_unusable(self._rundir):
+            self._has_lost_patience = bool(sit_out(self._rundir))
+            self._outage_ended = time.monotonic()
+        return ordered_at < self._outage_ended and not self._has_lost_patience

@@ -19,6 +19,7 @@ from monarch_slurm.controller.setting import Setting
 from monarch_slurm.controller.training import TrainingGeneration
 from monarch_slurm.controller.watchdog import Watchdog
 from monarch_slurm.events import Event
+from monarch_slurm.outage import sit_out
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import Progress
 from monarch_slurm.slurm.job import Job
@@ -79,13 +80,23 @@ class Supervisor:
                 self._restart(action)
             elif isinstance(action, policy.Requeue | policy.Finish):
                 self._end_generation(patience=1)
-                self._authority.conclude(action)
+                self._conclude(action)
                 return
+
+    def _conclude(self, action: policy.Action) -> None:
+        journal = self._authority.journal
+        if not journal.flush():
+            sit_out(self._rundir)
+        self._authority.conclude(action)
+        if not journal.flush() and not sit_out(self._rundir):
+            journal.flush()
 
     def _restart(self, action: policy.Restart) -> None:
         known = self._setting.known
         for node in self._end_generation(_EXIT_SECONDS, keeps_replicas=action.keeps_replicas):
             self._condemn(node, "its workers did not exit when they were killed")
+        if not action.keeps_replicas:
+            sit_out(self._rundir)  # else the new workers would fail too, and use up the restarts
         if action.skip_step:
             self._record(events.BatchSkipped(step=action.skip_step))
             known.skipped_steps.add(action.skip_step)
@@ -170,6 +181,7 @@ class Supervisor:
     def _check(self) -> Event | None:
         self._authority.journal.require_current()
         generation, endings = self._generation, self._endings
+        self._authority.journal.flush()
         self._take_save_request()
         is_leaving = self._authority.standing.phase in ("vacating", "stopping")
         return (

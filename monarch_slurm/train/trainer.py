@@ -18,8 +18,8 @@ from monarch_slurm.checkpoint.saver import SaveAnswer, Saver, Staging, answer_fo
 from monarch_slurm.checkpoint.staging import Stage, StatePath
 from monarch_slurm.checkpoint.vault import Snapshot
 from monarch_slurm.errors import InputError
-from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.recipe.layout import savers_of
+from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.agreement import compare_replicas

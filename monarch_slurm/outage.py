@@ -1,0 +1,33 @@
+"""Sits out a shared file system that is absent or read-only for a while."""
+
+import errno
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+from monarch_slurm.rundir import RunDir
+
+PATIENCE_SECONDS = 120
+
+
+def why_unusable(rundir: RunDir) -> str | None:
+    """A full disk is no outage: it does not pass by itself."""
+    try:
+        with tempfile.TemporaryFile(dir=rundir.control, buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return error.strerror
+    return None
+
+
+def sit_out(rundir: RunDir, trouble: Callable[[RunDir], str | None] = why_unusable) -> str | None:
+    """Waits until there is no `trouble`. Returns what is left of it when patience runs out."""
+    if problem := trouble(rundir):
+        print(f"Waiting up to {PATIENCE_SECONDS} s for {rundir}: {problem}.", file=sys.stderr)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while problem and time.monotonic() < deadline:
+        time.sleep(0.5)
+        problem = trouble(rundir)
+    return problem

@@ -1,0 +1,80 @@
+"""Nodes as real clusters have them: on several networks and switches, and not all sound."""
+
+import json
+import os
+
+import pytest
+
+from tests.rocm.trees import small_node
+from tests.slurm.test_ladder import IN_PLACE, answers
+from tests.support.runs import wait_until
+
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
+
+NODES = ["node1", "node2", "node3", "node4"]
+ECC = "ras/umc_err_count"
+
+
+@pytest.fixture
+def switches(monkeypatch):
+    lines = ["SwitchName=odd Nodes=node[1,3]", "SwitchName=even Nodes=node[2,4]"]
+    lines.append("SwitchName=top Switches=odd,even")
+    monkeypatch.setitem(os.environ, "SLURM_CLUSTER_TOPOLOGY", "\n".join(lines))
+
+
+def add_a_dead_network(job, node):
+    """By its name it is the fastest, and it leads nowhere. The node's own name means loopback."""
+    hosts = job.folder / f"hosts-{node}"
+    known = job.cluster("on", node, "cat", "/etc/hosts")
+    hosts.write_text(f"127.0.1.1 {node}\n{known}\n")
+    commands = [
+        "ip link add ib0 type veth peer name nowhere",
+        f"ip addr add 10.78.0.{node[-1]}/24 dev ib0",
+        "ip link set ib0 up",
+        "ip link set nowhere up",
+        f"mount --bind {hosts} /etc/hosts",
+    ]
+    job.cluster("on", node, "sh", "-c", " && ".join(commands))
+
+
+def give_gpus(job, node, sysfs):
+    tree = small_node(job.folder / f"sys-{node}", files={ECC: "ue: 3\nce: 0"})
+    job.cluster("on", node, "mount", "--bind", tree, sysfs)
+    return tree
+
+
+def test_work_leaves_a_node_that_fails_its_check_and_one_whose_errors_rise(
+    switches, job, undisturbed
+):
+    (sysfs := job.folder / "sys").mkdir()
+    (control := job.dir / "control").mkdir(parents=True)
+    trees = {node: give_gpus(job, node, sysfs) for node in NODES}
+    for node in NODES:
+        add_a_dead_network(job, node)
+    job.cluster("on", "node3", "mount", "--bind", "-o", "ro", control, control)
+    job.plant(pause_at=[25])
+    gpus = [f"cluster.sysfs={sysfs}", "cluster.telemetry_seconds=0.5", "slurm.gpus_per_node=2"]
+    job.submit(*IN_PLACE, "cluster.spare_nodes=2", *gpus)
+
+    failure = job.wait_for("Failed")
+    assert (failure["cause"], failure["host"]) == ("failed_check", "node3")  # node1's neighbour
+    assert "cannot write to the run directory" in failure["detail"]
+    assert {worker["host"] for worker in job.paused_at(25)["workers"]} == {"node1", "node2"}
+    wait_until(lambda: "node2" in job.status()["gpus"]["nodes"] if job.status()["gpus"] else None)
+    (trees["node2"] / "bus/pci/devices/0000:11:00.0" / ECC).write_text("ue: 4\nce: 0\n")
+    assert "0000:11:00.0 rose from 3 to 4" in job.wait_for("NodeAiling", host="node2")["reason"]
+    job.go_on(25)
+
+    status = job.finish()
+    assert answers(status) == [("failed_check", "spare"), ("gpu_errors", "spare")]
+    assert status["recoveries"][1]["steps_lost"] == 0
+    last = job.events("GenerationStarted")[-1]
+    assert last["hosts"] == ["node1", "node4"]
+    assert last["step"] in [commit["step"] for commit in job.events("CheckpointCommitted")]
+    record = json.loads((job.dir / f"generations/{last['generation']}.json").read_text())
+    [alike] = record["nodes"]
+    assert alike["hosts"] == last["hosts"]
+    assert alike["environment"]["GLOO_SOCKET_IFNAME"] == "eth0"
+    assert [seat["pci"] for seat in alike["seats"]] == ["0000:10:00.0", "0000:11:00.0"]
+    assert job.curve("gpu/uncorrectable_errors")[0][1] == 12
+    job.assert_same_result_as(undisturbed)
