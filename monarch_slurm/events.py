@@ -4,8 +4,9 @@ Class and field names are the journal's format. A new field needs a default.
 """
 
 from dataclasses import dataclass, field
-from time import time as now
 from typing import Literal, TypeAlias
+
+from monarch_slurm.clock import now
 
 FinalState: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
 FailureCause: TypeAlias = Literal[

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.errors import MonarchSlurmError, NewerFormatError, OutageError
 from monarch_slurm.events import Event
 from monarch_slurm.outage import sit_out
@@ -64,6 +64,7 @@ def read(rundir: RunDir) -> Record:
         raise OutageError(rundir, problem)
     epochs = _epochs(rundir)
     if epochs:
+        clock.set_by(rundir.control)
         _seen.setdefault(rundir, (0, 0))
     entries: list[tuple[int, Event]] = []
     seal = None

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from monarch_slurm import clock
 from monarch_slurm.errors import InputError, NewerFormatError
 
 FORMAT = 1
@@ -67,6 +68,7 @@ class RunDir:
     def create(self) -> None:
         for folder in (self.journal, self.checkpoints, self.tensorboard, self.logs, self.control):
             folder.mkdir(parents=True, exist_ok=True)
+        clock.set_by(self.control)
 
     def rank_log(self, rank: int, label: str = "rank") -> Path:
         return self.logs / f"{label}-{rank}.log"

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.actor.child import ProcSettings
 from monarch_slurm.actor.doorway import Invitation
 from monarch_slurm.actor.network import Spoke
@@ -149,7 +149,7 @@ class Agent:
             poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
             if not poll.stances:
                 poll = self._electorate.poll(self._nodes)
-            silence = time.time() - max(self._rundir.read_progress().time, history.last_time)
+            silence = clock.now() - max(self._rundir.read_progress().time, history.last_time)
             if "hearing" in poll.stances.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost

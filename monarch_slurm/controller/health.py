@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from statistics import fmean
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.actor import Future
 from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.controller.authority import Authority
@@ -76,7 +76,7 @@ class Health:
             for node, reading in sorted(readings.items())
         }
         with contextlib.suppress(OSError):
-            content = {"time": time.time(), "nodes": nodes}
+            content = {"time": clock.now(), "nodes": nodes}
             write_json(self._setting.rundir.health, content, durable=False)
         training = [vars(reading) for node, reading in readings.items() if node in members]
         generation.log_health(

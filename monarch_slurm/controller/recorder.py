@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.checkpoint import catalog, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
@@ -116,7 +116,7 @@ class Recorder:
             texts = {f"samples/{number}": text for number, text in enumerate(report.texts)}
             self._curves.add(report.position.step, report.scalars, texts)
             return
-        goodput = min(report.position.training_seconds / max(time.time() - self._origin, 1e-9), 1)
+        goodput = min(report.position.training_seconds / max(clock.now() - self._origin, 1e-9), 1)
         for done in report.steps:
             is_due = done.step % self._recipe.train.log_every == 0 or done.step == self._last_step
             scalars = {

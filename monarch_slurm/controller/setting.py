@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from monarch_slurm import clock
 from monarch_slurm.actor import Future
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.controller.crew import Crew
@@ -51,11 +52,11 @@ class Knowledge:
             faults=len(history.recoveries),
             save_seconds=list(history.save_seconds),
             skipped_steps=set(history.skipped_steps),
-            saved_at=time.monotonic() - max(time.time() - history.last_saved_at, 0),
+            saved_at=time.monotonic() - max(clock.now() - history.last_saved_at, 0),
         )
 
     def seconds_between_faults(self) -> float:
-        return max(time.time() - self.origin, 0) / (self.faults + 1)
+        return max(clock.now() - self.origin, 0) / (self.faults + 1)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
-from monarch_slurm import actor, events, policy
+from monarch_slurm import actor, clock, events, policy
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.controller import diagnosis
 from monarch_slurm.controller.attendance import Attendance
@@ -249,7 +249,7 @@ class Supervisor:
         leases = self._generation.leases
         source = leases.position if leases else self._progress
         known = self._progress
-        now = time.time()
+        now = clock.now()
         changed = (source.step, source.validation_loss) != (known.step, known.validation_loss)
         if changed or not 0 <= now - known.time < 0.75:
             self._progress = Progress(

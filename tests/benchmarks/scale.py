@@ -94,6 +94,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--faults", type=int, default=9)
     options = parser.parse_args()
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     isolate()
     if len(options.nodes) == 1:
         with tempfile.TemporaryDirectory() as folder:

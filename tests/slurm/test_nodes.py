@@ -60,7 +60,7 @@ def test_work_leaves_a_node_that_fails_its_check_and_one_whose_errors_rise(
     assert (failure["cause"], failure["host"]) == ("failed_check", "node3")  # node1's neighbour
     assert "cannot write to the run directory" in failure["detail"]
     assert {worker["host"] for worker in job.paused_at(25)["workers"]} == {"node1", "node2"}
-    wait_until(lambda: "node2" in job.status()["gpus"]["nodes"] if job.status()["gpus"] else None)
+    wait_until(lambda: "node2" in (job.status()["health"] or {}).get("nodes", ()))
     (trees["node2"] / "bus/pci/devices/0000:11:00.0" / ECC).write_text("ue: 4\nce: 0\n")
     assert "0000:11:00.0 rose from 3 to 4" in job.wait_for("NodeAiling", host="node2")["reason"]
     job.go_on(25)

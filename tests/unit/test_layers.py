@@ -16,7 +16,7 @@ LAYERS = [
     "roster",
 ]
 LAYERS += ["report", "slurm", "checkpoint", "spmd", "rdma", "planning", "stored", "data", "hub"]
-LAYERS += ["rocm", "recipe", "actor", "journal", "outage", "rundir", "events", "errors"]
+LAYERS += ["rocm", "recipe", "actor", "journal", "outage", "rundir", "events", "clock", "errors"]
 
 
 def imports():
