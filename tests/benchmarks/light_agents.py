@@ -192,6 +192,9 @@ class LightAgent:
     def on_own_times(self, _):
         return pickle.dumps(folds.Timing(_OWN, _OWN.total, {self._first_rank: _OWN}))
 
+    def on_stopped_procs(self, _):
+        return pack([])
+
     def on_sensors(self, _):
         return _READING
 
