@@ -1,6 +1,7 @@
 """Meshes of hosts, and the starting of processes on them."""
 
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -53,8 +54,8 @@ class HostMesh(Mesh[int]):
         except Exception as error:
             raise unsendable("bootstrap", error) from error
         here = runtime.current()
-        search_path = [os.path.abspath(folder) for folder in sys.path]
-        heritage = messages.Heritage(search_path, here.main, here.hosts, packed)
+        search_path = [os.path.abspath(f) if type(f) is str else f for f in sys.path]
+        heritage = messages.Heritage(pickle.dumps(search_path), here.main, here.hosts, packed)
         label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # it names a log file
 
         def start(targets: Targets, watch: Address) -> None:

@@ -42,7 +42,8 @@ Line: TypeAlias = tuple[str, int, str, list[int]]
 class Heritage(NamedTuple):
     """What a new proc takes over from the process that asked for it."""
 
-    search_path: list[str]
+    search_path: bytes
+    """Pickled: only the new proc may load an entry that brings its own way of importing."""
     main: ProcId
     hosts: Sequence[int]
     bootstrap: Payload | None

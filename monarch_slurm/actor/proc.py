@@ -8,6 +8,7 @@ import faulthandler
 import importlib
 import inspect
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -45,7 +46,7 @@ def main(descriptor: int, stack_file: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, welcome.ignored_signals)
     heritage = welcome.heritage
-    sys.path[:] = dict.fromkeys([*heritage.search_path, *sys.path])
+    sys.path[:] = dict.fromkeys([*pickle.loads(heritage.search_path), *sys.path])
     os.environ.setdefault("PYTHONBREAKPOINT", "monarch_slurm.actor.debugger.set_trace")
 
     here = runtime.Runtime(

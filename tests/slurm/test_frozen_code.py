@@ -30,9 +30,16 @@ class Line(monarch_slurm.Task):
 """
 PROGRAM = """
 import os, sys, time
-from version import VERSION
+from monarch_slurm.actor import Actor, all_hosts, endpoint
 
-print("version", VERSION, "in", os.getcwd(), "with", *sys.argv[1:], flush=True)
+class Reader(Actor):
+    @endpoint
+    def read(self):
+        import version
+        return version.VERSION
+
+seen = all_hosts().spawn_procs().spawn("reader", Reader).read.call_one().get()
+print("version", seen, "in", os.getcwd(), "with", *sys.argv[1:], flush=True)
 while "SLURM_RESTART_COUNT" not in os.environ and "first" in sys.argv:
     time.sleep(0.1)
 """
@@ -50,6 +57,7 @@ def test_a_task_file_edited_after_submission_does_not_affect_the_requeued_job(jo
     status = job.finish()
     assert (status["state"], status["requeues"]) == ("completed", 1)
     assert (job.folder / "seen.txt").read_text() == "task 1, module 1\n" * 2
+    assert next(job.dir.glob("code/*/recipe.yaml")).read_text() == job.recipe.read_text()
 
 
 @pytest.mark.long
@@ -66,7 +74,7 @@ def test_a_run_from_an_sbatch_file_outlives_its_files_and_resumes_by_that_script
     wait_until(lambda: job.events("GenerationStarted"))
     (job.folder / "version.py").write_text("VERSION = 2")
     script.unlink()
-    job.recipe.write_text("run: {dir: elsewhere}")
+    job.recipe.unlink()
     job.cluster("run", "scancel", "--signal=USR2", job_id)
     assert (job.finish()["state"], len(job.events("Launched"))) == ("completed", 1)
 
