@@ -10,25 +10,20 @@ import errno
 import json
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
-from monarch_slurm import clock, events
+from monarch_slurm import clock
 from monarch_slurm.errors import MonarchSlurmError, NewerFormatError, OutageError
+from monarch_slurm.event_lines import event_in, line_of, values_in
 from monarch_slurm.events import Event
 from monarch_slurm.outage import sit_out
-from monarch_slurm.rundir import RunDir, is_listed, known_fields
+from monarch_slurm.rundir import RunDir, is_listed
 
 FORMAT = 1
 RESERVE_BYTES = 256 * 1024
-
-_EVENT_TYPES = {
-    name: value
-    for name, value in vars(events).items()
-    if isinstance(value, type) and issubclass(value, Event)
-}
+_MARK_BYTES = 128
 
 
 class DeposedError(MonarchSlurmError):
@@ -43,43 +38,72 @@ class Record:
     """Each event with the epoch that wrote it."""
     epoch: int
     length: int
+    mark: str = ""
+    """Its last bytes, by which a later reading knows it to be the same journal."""
+    bytes_read: int = field(default=0, compare=False)
 
 
-_seen: WeakKeyDictionary[RunDir, tuple[int, int]] = WeakKeyDictionary()
-"""The last version of each journal that this process has found."""
+NOTHING = Record([], 0, 0)
 
-
-def version(rundir: RunDir) -> tuple[int, int]:
-    """Changes whenever the journal does, and is cheap to find. It stays through an outage."""
-    with contextlib.suppress(OSError):
-        if epochs := _epochs(rundir):
-            with _path(rundir, epochs[-1]).open("rb") as file:  # NFS renews the size on opening
-                _seen[rundir] = epochs[-1], os.fstat(file.fileno()).st_size
-    return _seen.get(rundir, (0, 0))
+_seen: WeakSet[RunDir] = WeakSet()
 
 
 def read(rundir: RunDir) -> Record:
     """A journal that was there before is waited for, and never taken for an empty one."""
     if rundir in _seen and (problem := sit_out(rundir, _why_unreadable)):
         raise OutageError(rundir, problem)
-    epochs = _epochs(rundir)
-    if epochs:
-        clock.set_by(rundir.control)
-        _seen.setdefault(rundir, (0, 0))
-    entries: list[tuple[int, Event]] = []
+    return read_on(rundir, NOTHING) or NOTHING
+
+
+def read_on(rundir: RunDir, reached: Record) -> Record | None:
+    """With only the entries since `reached`, and none while the file system is away.
+
+    None if what was read no longer stands, as when its writer had been deposed.
+    """
+    try:
+        parts = _parts_after(rundir, reached)
+    except OSError:
+        if not reached.epoch:
+            raise
+        parts = []
+    if parts is None:
+        return None
+    if not parts:
+        return replace(reached, entries=[], bytes_read=0)
+    _seen.add(rundir)
+    clock.set_by(rundir.control)
+    entries = [
+        (epoch, event)
+        for epoch, _, content in parts
+        for line in content.split(b"\n")[:-1]
+        if (event := event_in(line))
+    ]
+    epoch, start, content = parts[-1]
+    mark = (reached.mark if start else "") + content[-_MARK_BYTES:].decode("latin-1")
+    size = sum(len(content) for *_, content in parts)
+    return Record(entries, epoch, start + len(content), mark[-_MARK_BYTES:], size)
+
+
+def _parts_after(rundir: RunDir, reached: Record) -> list[tuple[int, int, bytes]] | None:
+    """For each file, the oldest first: its epoch, where its new lines start, and those lines."""
+    if (epochs := _epochs(rundir)) and reached.epoch and reached.epoch not in epochs:
+        return None
+    parts: list[tuple[int, int, bytes]] = []
     seal = None
-    length = 0
-    for epoch in reversed(epochs):
-        path = _path(rundir, epoch)
-        content = path.read_bytes()[:seal]
-        if epoch == epochs[-1]:
-            length = content.rfind(b"\n") + 1
-        header, *lines = [_parse(line) for line in content.split(b"\n")[:-1]] or [{}]
-        if header.get("format", FORMAT) > FORMAT:
-            raise NewerFormatError(path, header["format"], FORMAT)
+    for epoch in reversed([epoch for epoch in epochs if epoch >= reached.epoch]):
+        with _path(rundir, epoch).open("rb") as file:
+            header = {k: v for k, v in values_in(file.readline()).items() if type(v) is int}
+            if header.get("format", FORMAT) > FORMAT:
+                raise NewerFormatError(file.name, header["format"], FORMAT)
+            start = reached.length if epoch == reached.epoch else 0
+            overlap = reached.mark.encode("latin-1") if start else b""
+            file.seek(start - len(overlap))
+            if (start and seal is not None and seal < start) or file.read(len(overlap)) != overlap:
+                return None
+            content = file.read()[: None if seal is None else seal - start]
+        parts.insert(0, (epoch, start, content[: content.rfind(b"\n") + 1]))
         seal = header.get("previous_length")
-        entries[:0] = [(epoch, event) for line in lines if (event := _event(line))]
-    return Record(entries, epochs[-1] if epochs else 0, length)
+    return parts
 
 
 class Journal:
@@ -95,7 +119,7 @@ class Journal:
     def claim(cls, rundir: RunDir, seen: Record, *first: Event) -> "Journal":
         """Take the run over as `seen` shows it. Raises DeposedError if someone else was quicker."""
         header = json.dumps({"format": FORMAT, "previous_length": seen.length}).encode() + b"\n"
-        content = header + b"".join(map(_line, first))
+        content = header + b"".join(map(line_of, first))
         path = _path(rundir, seen.epoch + 1)
         aside = path.with_name(f".{secrets.token_hex(6)}.tmp")
         try:
@@ -113,7 +137,7 @@ class Journal:
 
     def append(self, event: Event) -> None:
         """Lines that a full or absent disk refuses are kept, and go out with the next flush."""
-        self._unwritten += _line(event)
+        self._unwritten += line_of(event)
         self.flush()
 
     def flush(self) -> bool:
@@ -156,29 +180,10 @@ def _why_unreadable(rundir: RunDir) -> str | None:
 
 
 def _epochs(rundir: RunDir) -> list[int]:
-    return sorted(int(path.stem) for path in rundir.journal.glob("*.jsonl") if path.stem.isdigit())
+    return sorted(
+        int(path.stem) for path in rundir.journal.glob("*.jsonl") if path.stem.isdecimal()
+    )
 
 
 def _path(rundir: RunDir, epoch: int) -> Path:
     return rundir.journal / f"{epoch:06d}.jsonl"
-
-
-def _line(event: Event) -> bytes:
-    return json.dumps({"event": type(event).__name__, **vars(event)}).encode() + b"\n"
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(line)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-def _event(values: dict[str, Any]) -> Event | None:
-    """None for a damaged line, and for an event that only a later release knows."""
-    try:
-        kind = _EVENT_TYPES[values["event"]]
-        return kind(**known_fields(kind, values))
-    except (KeyError, TypeError):
-        return None

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Set
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -212,4 +213,4 @@ class Agent:
             if is_over and self._job.id in history.batch_jobs:
                 time.sleep(_RELEASE_SECONDS)  # if the batch script lives, it ends us first
                 with contextlib.suppress(SlurmError):
-                    commands.with_patience(lambda: commands.cancel(os.environ["SLURM_JOB_ID"]))
+                    commands.with_patience(partial(commands.cancel, self._job.id))

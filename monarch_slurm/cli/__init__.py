@@ -10,6 +10,7 @@ from typing import Any
 from monarch_slurm.cli import (
     campaign,
     checkpoints,
+    completion,
     data,
     doctor,
     inspecting,
@@ -17,6 +18,7 @@ from monarch_slurm.cli import (
     replicas,
     resuming,
     starting,
+    viewing,
     visiting,
 )
 from monarch_slurm.cli.parsing import Commands
@@ -29,10 +31,12 @@ _MODULES = (
     planning,
     doctor,
     inspecting,
+    viewing,
     visiting,
     replicas,
     checkpoints,
     data,
+    completion,
 )
 
 

@@ -4,7 +4,6 @@ import os
 import sys
 from argparse import Namespace
 
-from monarch_slurm.cli import completion, viewing
 from monarch_slurm.cli.parsing import Commands
 
 
@@ -19,8 +18,6 @@ def register(commands: Commands) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("-f", "--follow", action="store_true", help="print what is added, until the run ends")
     add("--error", action="store_true", help="the first error, without its echoes")
-    viewing.register(commands)
-    completion.register(commands)
 
 
 def status(arguments: Namespace) -> int:

@@ -152,14 +152,10 @@ def _end(directory: str, *, saves: bool) -> None:
 def _say_what_next(curves: Path, state: str) -> None:
     import shutil
 
-    beside_python = Path(sys.executable).with_name("tensorboard")
-    use_full_path = beside_python.exists() and not shutil.which("tensorboard")
-    command = [
-        str(beside_python) if use_full_path else "tensorboard",
-        "--logdir",
-        str(curves),
-    ]
+    program = "monarch-slurm"
+    if not shutil.which(program) and (beside := Path(sys.executable).with_name(program)).exists():
+        program = str(beside)
     if state == "stopped":
         print("The same command resumes the run.")
     if any(curves.glob("*")):
-        print(f"To see the curves: {shlex.join(command)}")
+        print(f"To see the curves: {shlex.join([program, 'tensorboard', str(curves.parent)])}")

@@ -31,6 +31,7 @@ from monarch_slurm.controller.conditions import quick_checks, record_conditions
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.drill import Drill
 from monarch_slurm.controller.leases import Leases
+from monarch_slurm.controller.profiling import Profiling
 from monarch_slurm.controller.recorder import Recorder
 from monarch_slurm.controller.restore import newest_verified
 from monarch_slurm.controller.setting import Setting
@@ -251,6 +252,7 @@ class Generation:
             checkpoint_at,
             self._tell,
             self._setting.known,
+            Profiling(self._setting.rundir, self._number, trainers),
         )
         leases.ceiling = self._drill.ceiling_after(position.step)
         return leases

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, cast
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.store import serve_store
@@ -34,7 +34,7 @@ class GuestGeneration(Generation):
         super().__init__(*details)
         self._exited: set[int] = set()
         self._is_leading = False
-        self._started_at = time.time()
+        self._started_at = clock.now()
         self._last_sign: tuple[object, float] = (None, self.began)
 
     def excuses(self, failure: MeshFailure) -> bool:

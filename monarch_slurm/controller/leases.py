@@ -16,6 +16,7 @@ from monarch_slurm.actor import Future, PortReceiver
 from monarch_slurm.actor.sending import call_folded
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.controller.profiling import Profiling
 from monarch_slurm.controller.recorder import Recorder, SaveOutcome
 from monarch_slurm.controller.setting import Knowledge
 from monarch_slurm.controller.snapshots import Pace
@@ -50,7 +51,9 @@ class Leases:
         checkpoint_at: Callable[[int], Checkpoint],
         tell: Callable[[events.Event], None],
         known: Knowledge,
+        profiling: Profiling,
     ) -> None:
+        self.profiling = profiling
         self.pace: Pace | None = None
         self.ceiling: int | None = None
         """No step beyond it is granted."""
@@ -127,6 +130,8 @@ class Leases:
     def advance(self, *, draining: bool) -> events.Event | None:
         """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
         steps = self._last_step
+        is_ending = draining or self.is_pausing
+        self.profiling.advance(self.position.step, 0 if is_ending else steps - self._granted)
         if not draining:
             self.grant_ahead()
         every_seconds = self._recipe.checkpoint.every_seconds
@@ -219,7 +224,7 @@ class Leases:
                     report.position.training_seconds - self.position.training_seconds
                 )
                 self._tell(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
-            else:
+            elif not self.profiling.is_on:
                 self.longest_pause = max(self.longest_pause, now - self.heard_at)
             for step, changes in self._recipe.phases_between(
                 self.position.step, report.position.step

@@ -1,10 +1,9 @@
 """Answers the loss of a controller: for its successor, or to end a job that will have none."""
 
 import contextlib
-import time
 from collections.abc import Set
 
-from monarch_slurm import events, policy
+from monarch_slurm import clock, events, policy
 from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.errors import SlurmError
@@ -74,7 +73,7 @@ def record_controller_loss(
             training_seconds=progress.training_seconds,
             detail=detail,
             host=host,
-            unnoticed=max(time.time() - max(progress.time, history.last_time), 0),
+            unnoticed=max(clock.now() - max(progress.time, history.last_time), 0),
             needs_new_job=needs_new_job,
         )
     )

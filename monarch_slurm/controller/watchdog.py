@@ -88,6 +88,8 @@ class Watchdog:
             limit = chosen or max(least, _FACTOR * pause)
         if leases and leases.is_validating:
             limit += 3 * (leases.longest_validation or UNMEASURED_SECONDS)
+        if leases and leases.profiling.is_on:
+            limit += UNMEASURED_SECONDS
         if leases and leases.save_age:
             limit += self._save_allowance()
         return silence, limit

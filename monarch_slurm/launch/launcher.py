@@ -13,13 +13,15 @@ from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import returning
+from monarch_slurm.launch.after import wait_for_others
 from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.batch_file import record_batch_file
 from monarch_slurm.launch.freezing import note_other_packages
 from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import check_launch, rundir_of
+from monarch_slurm.launch.site import check_site
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report import liveness
+from monarch_slurm.report import aftermath, liveness
 from monarch_slurm.report.follower import Follower
 from monarch_slurm.report.history import History, State
 from monarch_slurm.rundir import RunDir
@@ -91,7 +93,9 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
             f"SLURM_JOB_ID is set, but: {error}. Unset it to train on this machine."
         ) from None
     setup_lines(recipe.slurm.setup)
+    check_site(recipe)
     srun_options(recipe.slurm, rundir, job.nodes)
+    wait_for_others(recipe)
     launch = check_launch(recipe, job.nodes, job.id)
     epoch = launch.claim().epoch
     if batch:
@@ -102,6 +106,7 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
 def run_here(recipe: Recipe) -> State:
     if Job.surrounding():
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
+    wait_for_others(recipe)
     launch = check_launch(recipe, recipe.cluster.all_nodes)
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
 
@@ -183,7 +188,8 @@ class Launcher:
         journal = Journal.claim(rundir, history.record, started)
         if request := pending_request(rundir, self._launch_epoch):
             is_stop = isinstance(request, events.StopRequested)
-            journal.append(events.Finished(state="stopped" if is_stop else "cancelled"))
+            journal.append(ending := events.Finished(state="stopped" if is_stop else "cancelled"))
+            aftermath.announce(rundir, ending, stay=job is not None)
             return
         if job:
             agents = Agents.on_slurm(
@@ -203,12 +209,17 @@ class Launcher:
     def _watch(self, agents: Agents, job_epoch: int) -> None:
         """Until the agents are gone, or have outstayed the job's ending."""
         deadline = float("inf")
-        while None in agents.returncodes and time.monotonic() < deadline:
+        while None in agents.returncodes and self._has_time(deadline):
             if number := self._signals.take():
                 self._answer(number, job_epoch)
             if self._follower.update().job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
             time.sleep(_POLL_SECONDS)
+
+    def _has_time(self, deadline: float) -> bool:
+        """A hook that is still at work gets its time on top."""
+        late = time.monotonic() - deadline
+        return late < 0 or late < aftermath.seconds_needed(self._rundir)
 
     def _answer(self, number: int, job_epoch: int) -> None:
         if self._batch and number != signal.SIGINT:

@@ -17,11 +17,13 @@ from monarch_slurm.launch.inputs import gather, install
 from monarch_slurm.launch.origin import Origin, current_origin
 from monarch_slurm.launch.rewinding import finish_rewinds
 from monarch_slurm.launch.vacancy import in_use, vacant_history
+from monarch_slurm.node.cores import check_cpu_masks
 from monarch_slurm.planning.choice import with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report import liveness
+from monarch_slurm.report import aftermath, liveness, registry
 from monarch_slurm.report.history import History
+from monarch_slurm.rocm import presets
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe, pin
 
@@ -52,13 +54,15 @@ class Launch:
             try:
                 self._furnish(claimed.epoch)
             except (InputError, OSError) as error:
-                claimed.append(events.Finished(state="failed", error=str(error)))
+                claimed.append(ending := events.Finished(state="failed", error=str(error)))
+                aftermath.announce(self.rundir, ending)
                 raise
         except DeposedError:
             raise in_use(self.rundir, "another run that started at the same moment") from None
         except OSError as error:
             raise _unwritable(self.rundir, error) from None
         journal.reserve_space(self.rundir)
+        registry.remember(self.rundir)
         return claimed
 
     def _furnish(self, epoch: int) -> None:
@@ -84,6 +88,8 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     """Raises InputError for what would fail later. Creates nothing in the run directory."""
     rundir = rundir_of(recipe)
     _check_nodes(recipe, nodes)
+    check_cpu_masks(recipe)
+    presets.check_presets(recipe)
     _check_writable(rundir)
     history = vacant_history(rundir, own_job_id)
     branch = Branch.wanted_by(recipe, rundir, history)
@@ -108,7 +114,7 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
         branch.check(stored)
         notes += branch.notes(stored)
     freeze = plan_freeze(recipe, rundir, current_origin() or Origin())
-    for note in (*notes, *freeze.notes):
+    for note in (*notes, *freeze.notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
     return Launch(rundir, stored, history, scratch, freeze, branch)
 

@@ -19,12 +19,13 @@ def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
     history = History.read(rundir)
     _require_saving(rundir, history)
     epoch, seen = history.launch_epoch, len(history.record.entries)
-    reached, version, looked_at = rundir.read_progress().step, None, time.monotonic()
+    reached, looked_at = rundir.read_progress().step, time.monotonic()
     rundir.request("save", epoch)
     try:
         while True:
             is_due = time.monotonic() - looked_at > _STATUS_SECONDS
-            if version == (version := journal.version(rundir)) and not is_due:
+            added = journal.read_on(rundir, history.record)
+            if added and not (added.entries or is_due):
                 time.sleep(_POLL_SECONDS)
                 continue
             history, looked_at = History.read(rundir), time.monotonic()

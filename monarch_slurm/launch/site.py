@@ -5,7 +5,6 @@ import sys
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe, SlurmSection
-from monarch_slurm.rocm.presets import check_presets
 from monarch_slurm.slurm import container
 from monarch_slurm.slurm.script import setup_lines
 
@@ -14,9 +13,8 @@ _ISOLATING = {"--net", "-n"}
 
 
 def check_site(recipe: Recipe) -> None:
-    """Raises InputError. A local run ignores the `slurm` keys, and needs only `check_presets`."""
+    """Raises InputError. A local run ignores the `slurm` keys."""
     slurm = recipe.slurm
-    check_presets(recipe)
     setup_lines(slurm.node_setup, "slurm.node_setup")
     if not slurm.container:
         return

@@ -13,6 +13,8 @@ from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import Launch
 from monarch_slurm.launch.sequel import check_sequel
+from monarch_slurm.launch.site import check_site, launcher_python
+from monarch_slurm.node.versions import cpu_only_torch_problem
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath, waiting
@@ -56,15 +58,16 @@ def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
 def check_for_slurm(recipe: Recipe) -> Launch:
     extra = {name.lstrip("-"): str(value) for name, value in recipe.slurm.extra.items()}
     asked = extra.get("nodes", "")
+    check_site(recipe)
     launch = check_sequel(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
+    if problem := cpu_only_torch_problem(recipe):
+        print(f"warning: {problem}", file=sys.stderr)
     return launch
 
 
 def launcher_command(recipe: Recipe) -> list[str]:
-    """With a container, `slurm.python` is the image's, and the launcher runs outside it."""
-    python = None if recipe.slurm.container else recipe.slurm.python
-    return [python or sys.executable, "-u", "-m", "monarch_slurm.launch"]
+    return [launcher_python(recipe.slurm), "-u", "-m", "monarch_slurm.launch"]
 
 
 def enqueue(

@@ -1,11 +1,13 @@
 """What the controller asks of each agent about its node. These functions run in the agent."""
 
 import re
+from dataclasses import asdict
 from functools import cache
 from typing import Any, TypeAlias
 
 from monarch_slurm.actor import runtime
 from monarch_slurm.node.checkup import quick_check
+from monarch_slurm.node.seats import seats_given
 from monarch_slurm.node.sensors import NodeReading, read_sensors
 from monarch_slurm.node.versions import versions_here
 from monarch_slurm.recipe.schema import Recipe
@@ -39,6 +41,7 @@ def describe() -> Description:
     """The versions, seats and tuning variables of this node's workers."""
     return {
         "versions": versions_here(_recipe),
+        "seats": [*map(asdict, seats_given())],
         "environment": {
             name: value
             for name, value in sorted(_worker_environment().items())

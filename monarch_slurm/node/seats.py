@@ -24,6 +24,7 @@ from monarch_slurm.rocm.visibility import masked, without_double_masks
 from monarch_slurm.slurm.job import Job
 
 _plans: dict[str, list[Seat]] = {}
+_given: list[Seat] = []
 _planning = threading.Lock()  # all of a node's workers ask at once
 
 
@@ -44,7 +45,14 @@ def seats_here(
     with _planning:
         if key not in _plans:
             _plans[key] = _plan(recipe, count, layout, gpus)
+        _given[:] = _plans[key]
         return list(_plans[key])
+
+
+def seats_given() -> list[Seat]:
+    """In an agent: those that its workers last asked for."""
+    with _planning:
+        return list(_given)
 
 
 def take_seat(recipe: Recipe, count: int, layout: Layout | None, gpus: int, slot: int) -> Seat:

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypedDict
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.report import aftermath, waiting
@@ -51,7 +50,7 @@ def _start_ticks(pid: int) -> float | None:
 
 def silence(rundir: RunDir, history: History) -> float:
     """Seconds since the run's last sign of life."""
-    return max(time.time() - max(history.last_time, rundir.read_progress().time), 0)
+    return max(clock.now() - max(history.last_time, rundir.read_progress().time), 0)
 
 
 def owner_is_alive(rundir: RunDir, history: History) -> bool:

@@ -1,9 +1,9 @@
 """A run's status, from its files and, only when they have gone quiet, from Slurm."""
 
 import contextlib
-import time
 from dataclasses import dataclass
 
+from monarch_slurm import clock
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Finished
@@ -110,7 +110,7 @@ def read_status(
     if not history.finished and _is_silent(rundir, history, silence):
         state = "silent"
     # A sign of life from the future, by a clock that is ahead, shows nothing.
-    is_quiet = silence > _QUIET_SECONDS or progress.time > time.time() + _QUIET_SECONDS
+    is_quiet = silence > _QUIET_SECONDS or progress.time > clock.now() + _QUIET_SECONDS
     is_queued = history.batch and history.job_epoch is None
     is_in_doubt = is_queued or (history.job_id and is_quiet)
     if may_ask_slurm and is_in_doubt and not history.finished:
@@ -143,7 +143,7 @@ def read_status(
         for pid in pids
     ]
     controller = history.controller if is_up else None
-    end = history.last_time if history.finished else time.time()
+    end = history.last_time if history.finished else clock.now()
     elapsed = history.earlier_seconds + (end - history.launch.time if history.launch else 0)
     return Status(
         name=history.launch.name if history.launch else rundir.path.name,

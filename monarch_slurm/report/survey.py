@@ -1,10 +1,9 @@
 """A run's whole past, for its report: who worked when, what went wrong, and what that cost."""
 
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from monarch_slurm import events
+from monarch_slurm import clock, events
 from monarch_slurm.events import Event
 from monarch_slurm.report.accounts import Ledger
 from monarch_slurm.report.history import History
@@ -67,7 +66,7 @@ class Survey:
         status = read_status(rundir)
         history = History.read(rundir)
         past = [event for _, event in history.record.entries]
-        ended = max(history.last_time if status.finished else time.time(), history.last_time)
+        ended = max(history.last_time if status.finished else clock.now(), history.last_time)
         began = past[0].time if past else ended
         jobs = _jobs(past, rundir.read_progress(), ended)
         return cls(status, history, began, ended, _spells(past, ended), _faults(past), jobs)

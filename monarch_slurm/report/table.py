@@ -5,6 +5,7 @@ import textwrap
 import time
 from collections.abc import Iterable
 
+from monarch_slurm import clock
 from monarch_slurm.report.health import Health, NodeHealth
 from monarch_slurm.report.status import Status, Waiting
 from monarch_slurm.report.wording import describe_recovery, describe_straggler, duration, moment
@@ -76,7 +77,7 @@ def _waiting(waiting: Waiting) -> str:
 
 
 def summarize_health(health: Health) -> str:
-    age = time.time() - health.time
+    age = clock.now() - health.time
     when = f", as read {duration(age)} ago" if age > _OLD_SECONDS else ""
     return f"{len(health.nodes)} node(s){when}: {describe_health(_overall(health))}"
 

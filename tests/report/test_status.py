@@ -38,10 +38,10 @@ def digested(tmp_path):
 
 def test_status_parses_only_what_the_journal_has_gained(digested, monkeypatch):
     digested.fail(answer=None)
-    parsed, parse = [], journal._event
-    monkeypatch.setattr(journal, "_event", lambda values: parsed.append(values) or parse(values))
+    parsed, parse = [], journal.event_in
+    monkeypatch.setattr(journal, "event_in", lambda line: parsed.append(line) or parse(line))
     read_status(digested.rundir, may_ask_slurm=False)
-    assert [values["event"] for values in parsed] == ["Failed"]
+    assert [type(parse(line)) for line in parsed] == [events.Failed]
     digested.tell(events.Requeued)
     digested.start_job()
     with digested.file.open("a") as file:

@@ -133,6 +133,17 @@ def test_damage_to_a_journal_costs_only_the_lines_that_it_touches(folder, conten
 
 
 @quickly
+@given(st.data(), JSON)
+def test_a_journal_with_any_value_in_any_field_can_be_read(folder, data, value):
+    lines = [json.loads(line) for line in JOURNAL.splitlines()]
+    line = data.draw(st.sampled_from(lines))
+    line[data.draw(st.sampled_from(sorted(line)))] = value
+    content = "".join(f"{json.dumps(each)}\n" for each in lines).encode()
+    with contextlib.suppress(NewerFormatError):
+        assert len(History.read(journal_of(folder, content)).record.entries) >= len(lines) - 2
+
+
+@quickly
 @given(st.data())
 def test_a_damaged_manifest_is_never_taken_for_another(folder, data):
     position = Position(step=7, samples=90, loss=1.5, mixture_starts=((3, 20),))

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from monarch_slurm import InputError, Run, events, journal
+from monarch_slurm.event_lines import EVENT_TYPES
 from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.report.liveness import this_process
 from monarch_slurm.rundir import RunDir
@@ -85,4 +86,4 @@ def test_a_journal_of_format_1_is_read_whole(rundir):
     written = [json.loads(line) for line in frozen.splitlines()[1:]]
     assert all(old.items() <= new.items() for old, new in zip(written, read, strict=True))
     abstract = {"Event", "ProcessEvent"}
-    assert {line["event"] for line in written} == journal._EVENT_TYPES.keys() - abstract
+    assert {line["event"] for line in written} == EVENT_TYPES.keys() - abstract

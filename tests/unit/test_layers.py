@@ -16,7 +16,18 @@ LAYERS = [
     "roster",
 ]
 LAYERS += ["report", "slurm", "checkpoint", "spmd", "rdma", "planning", "stored", "data", "hub"]
-LAYERS += ["rocm", "recipe", "actor", "journal", "outage", "rundir", "events", "clock", "errors"]
+LAYERS += [
+    "rocm",
+    "recipe",
+    "actor",
+    "journal",
+    "event_lines",
+    "outage",
+    "rundir",
+    "events",
+    "clock",
+    "errors",
+]
 
 
 def imports():

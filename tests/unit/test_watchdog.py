@@ -9,7 +9,13 @@ from monarch_slurm.controller.watchdog import Watchdog
 
 def limit(*, step=5, reads_checkpoint=False, regroup_seconds=None, **measured):
     """Of a generation that began at step 0, after starts of 2 s and saves of 100 s."""
-    calm = {"longest_pause": 0.5, "first_step_seconds": 0.5, "is_validating": False, "save_age": 0}
+    calm = {
+        "profiling": SimpleNamespace(is_on=False),
+        "longest_pause": 0.5,
+        "first_step_seconds": 0.5,
+        "is_validating": False,
+        "save_age": 0,
+    }
     leases = SimpleNamespace(
         position=SimpleNamespace(step=step),
         first_step=0,
