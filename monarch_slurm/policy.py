@@ -259,6 +259,9 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
         run = replace(run, restarts=0, requeues=0, saved_anew=False)
     roster = before
     if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
+        is_again = failure.step <= run.highest_step and failure.node in roster.strikes
+        if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
+            roster = replace(roster, ailing=roster.ailing | {failure.node})
         roster = roster.struck(failure.node)
     highest = max(run.highest_step, failure.step)
     run = replace(run, highest_step=highest, last_error=error or run.last_error, roster=roster)

@@ -13,9 +13,7 @@ def worker_environment(
     inherited: Mapping[str, str], recipe: Recipe, interface: str, *, rocm: bool
 ) -> Mapping[str, str]:
     # Left alone, gloo offers whatever the hostname resolves to, loopback included.
-    defaults = {"GLOO_SOCKET_IFNAME": interface}
-    if recipe.cluster.interface or interface == "lo":
-        defaults["NCCL_SOCKET_IFNAME"] = interface
+    defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     if recipe.has_replicas_apart:  # torch would end a healthy worker whose peer has died
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     defaults |= preset_variables(recipe, inherited)

@@ -182,7 +182,7 @@ def take_stock(generation: int) -> Inventory:
         _generation = max(_generation, generation)
         _asked.clear()
         pieces = [held.piece for held in _buffers.values() if held.piece]
-        room = _free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
+        room = free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
     ranks = {
         key: Consecutive(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
         for key in {piece.key for piece in pieces}
@@ -204,7 +204,7 @@ def empty() -> None:
             _buffers.popitem()[1].close()
 
 
-def _free_bytes() -> int:
+def free_bytes() -> int:
     """Within the machine, the job's cgroups and Slurm's own limit. Page cache counts as free."""
     rooms = [psutil.virtual_memory().available]
     if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE") or 0):

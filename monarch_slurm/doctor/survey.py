@@ -40,7 +40,7 @@ class GpuFacts:
 
 
 def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
-    from monarch_slurm.checkpoint.vault import _free_bytes
+    from monarch_slurm.checkpoint.vault import free_bytes
 
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     problems = (directory_problem(RunDir(directory)) for directory in directories)
@@ -51,7 +51,7 @@ def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
         granted_gpus=int(os.environ.get("SLURM_GPUS_ON_NODE") or 0),
         kfd_problem=kfd_problem(),
         directory_problem=next(filter(None, problems), None),
-        free_memory=_free_bytes(),
+        free_memory=free_bytes(),
         locked_memory=None if locked == resource.RLIM_INFINITY else locked,
         balances_numa=_read(Path("/proc/sys/kernel/numa_balancing")) not in (None, "0"),
         kernel_arguments=_read(Path("/proc/cmdline")),

@@ -113,7 +113,7 @@ class Branch:
             return
         if ours.is_diloco != theirs.is_diloco:
             yield "parallel.strategy cannot change to or from diloco"
-        elif ours.run.task and ours.slurm.python is None:
+        elif ours.run.task and ours.slurm.has_our_python:
             from monarch_slurm.train.task_loading import misfit_of_task
 
             yield from filter(None, [misfit_of_task(ours, self.path)])

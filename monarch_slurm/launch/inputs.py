@@ -25,8 +25,8 @@ def gather(
     """What it writes under `scratch` is for `install`. A run that resumes needs no network."""
     run = recipe.run
     for key, entry in run.own_code.items():
-        check_entry(key, entry, same_python=recipe.slurm.python is None)
-    if run.task and recipe.slurm.python is None:
+        check_entry(key, entry, same_python=recipe.slurm.has_our_python)
+    if run.task and recipe.slurm.has_our_python:
         _try_task(recipe)
     if run.task or run.has_guest:
         return StoredRecipe(recipe, Corpus())

@@ -61,7 +61,7 @@ def _awaited_parent(recipe: Recipe) -> RunDir | None:
         return None
     named = os.path.realpath(recipe.run.start_from)
     for other in map(RunDir, recipe.run.after):
-        if named in map(os.path.realpath, (other.path, other.checkpoints)):
+        if named in [os.path.realpath(path) for path in (other.path, other.checkpoints)]:
             return other
     return None
 

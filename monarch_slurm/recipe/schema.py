@@ -290,6 +290,11 @@ class SlurmSection:
     python: str | None = None
     """The interpreter on the compute nodes. By default, the one that starts the run."""
 
+    @property
+    def has_our_python(self) -> bool:
+        """Whether the workers can import just what the submitting process can."""
+        return not (self.python or self.container or self.node_setup)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecoverySection:

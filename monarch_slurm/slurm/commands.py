@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.recipe.timelimit import parse_time_limit
+from monarch_slurm.errors import SlurmError
 from monarch_slurm.slurm import between
 from monarch_slurm.slurm.signals import slurm_signals_blocked
 
@@ -34,9 +33,6 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-_FIELDS = (
-    "State Reason RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime EndTime StartTime"
-)
 
 
 @dataclass(frozen=True)
@@ -96,48 +92,6 @@ def with_patience(attempt: Callable[[], T]) -> T:
             if not _PASSING.search(str(error)) or time.monotonic() > deadline:
                 raise
         time.sleep(_RETRY_SECONDS)
-
-
-def query(job_id: str) -> JobInfo | None:
-    """None means that slurmctld answered, and does not know the job."""
-    layout = ",".join(f"{name}:|" for name in _FIELDS.split())
-    # SQUEUE_PARTITION and its kin would filter the job out.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    env["SLURM_TIME_FORMAT"] = "%s"
-    try:
-        output = call(["squeue", "-h", "--states=all", f"--jobs={job_id}", "-O", layout], env=env)
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return None
-        raise
-    try:
-        values = output.splitlines()[0].split("|")[:-1]
-        state, reason, restarts, batch, exit_code, left, limit, preempted, end, start = values
-        seconds_left = _seconds(left, limit)
-        if preempted.isdigit() and end.isdigit():  # TimeLeft takes no note of a grace time
-            seconds_left = max(int(end) - int(time.time()), 0)
-        return JobInfo(
-            state=state,
-            reason=reason,
-            restarts=int(restarts),
-            batch=batch != "0",
-            # A script that dies of scancel's signal has a status too, but Slurm gives no reason.
-            script_failed=exit_code not in ("0", "0:0") and reason != "None",
-            seconds_left=seconds_left,
-            time_limit=_seconds(limit, limit),
-            preempted=preempted.isdigit(),
-            preempted_without_grace=preempted.isdigit() and preempted == end,
-            start_time=int(start) if start.isdigit() else None,
-        )
-    except (IndexError, ValueError):
-        raise SlurmError(f"Cannot read squeue's answer about job {job_id}: {output!r}") from None
-
-
-def _seconds(text: str, limit: str) -> int | None:
-    try:
-        return parse_time_limit(text) or (None if text == limit else 0)
-    except InputError:
-        return 0 if text == "INVALID" else None  # squeue's word for a negative time
 
 
 def cluster_name() -> str | None:

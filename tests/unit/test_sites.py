@@ -182,7 +182,7 @@ between.ask({address!r}, ["true"], "", None, 60)
 def test_a_go_between_that_is_gone_is_a_slurm_error(monkeypatch):
     monkeypatch.setenv(between.ADDRESS, between.new_address())
     with pytest.raises(SlurmError, match="gave no answer"):
-        commands.query("1")
+        commands.cluster_name()
 
 
 def test_the_agent_dies_with_its_go_between():

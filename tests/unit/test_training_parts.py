@@ -96,6 +96,7 @@ def test_devices_are_masked_once_and_the_recipe_has_the_last_word():
         "ROCR_VISIBLE_DEVICES": "2,3",
         "HIP_VISIBLE_DEVICES": "1",
         "GLOO_SOCKET_IFNAME": "mine",
+        "NCCL_SOCKET_IFNAME": "eth0",
         "B": "2",
     }
     assert masks.items() <= worker_environment(inherited, recipe, "eth0", rocm=False).items()
