@@ -69,7 +69,8 @@ def checkpoint_rewind(arguments: Namespace) -> None:
     print(f"The run is back at step {arguments.step}.")
     if abandoned:
         steps = ", ".join(str(checkpoint.step) for checkpoint in abandoned)
-        print(f"Set aside: step {steps}. You may delete {rundir.checkpoints}/*.abandoned.")
+        folder = shlex.quote(str(rundir.checkpoints))  # it is likely to be pasted after `rm -r`
+        print(f"Set aside: step {steps}. You may delete {folder}/*.abandoned")
     print(f"Go on with: monarch-slurm resume {shlex.quote(str(rundir))}")
 
 

@@ -21,7 +21,7 @@ def resume(arguments: Namespace) -> int:
     from monarch_slurm.launch import resuming
     from monarch_slurm.launch.handle import Run, wait_for_end
     from monarch_slurm.launch.launcher import exit_status
-    from monarch_slurm.report import aftermath
+    from monarch_slurm.report import aftermath, liveness
     from monarch_slurm.report.follower import Follower
     from monarch_slurm.report.history import History
     from monarch_slurm.rundir import RunDir
@@ -32,6 +32,8 @@ def resume(arguments: Namespace) -> int:
         return exit_status(state)
     history = History.read(rundir)
     print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)
+    for other in liveness.review_wait(rundir):
+        print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
     if not arguments.wait:
         print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
         return 0

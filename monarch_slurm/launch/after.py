@@ -1,9 +1,12 @@
 """The checks on `run.after`, and the wait of a run that has no job to hold."""
 
+import contextlib
 import os
 import time
 
+from monarch_slurm import events
 from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.launch.origin import LaunchRecord, launch_folder
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import waiting
@@ -19,9 +22,12 @@ _ASK_SECONDS = 30
 def unfinished_others(recipe: Recipe) -> list[RunDir]:
     """Those of `run.after` that have yet to complete. Raises InputError if one never could."""
     rundir, others = rundir_of(recipe), []
+    behind = _waits_behind(rundir) if recipe.run.after else set()
     for other in map(RunDir, dict.fromkeys(recipe.run.after)):
         if _is_same(other, rundir):
             raise InputError(f"run.after: {other} is this run, which cannot wait for itself.")
+        if str(other) in behind:
+            continue  # the other may have been extended or rewound since
         if not other.journal.is_dir():
             if History.read(rundir).generations:
                 continue  # it has done its waiting, and the other may be cleared away
@@ -38,6 +44,24 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
             _refuse_cycle(rundir, other)
             others.append(other)
     return others
+
+
+def _waits_behind(rundir: RunDir) -> set[str]:
+    """What `run.after` named in the launches that have started since the run last completed."""
+    started, launch_epoch = set[int](), 0
+    for epoch, event in History.read(rundir).record.entries:
+        match event:
+            case events.Launched():
+                launch_epoch = epoch
+            case events.JobStarted():
+                started.add(launch_epoch)
+            case events.Finished(state="completed"):
+                started.clear()
+    named: set[str] = set()
+    for epoch in started:
+        with contextlib.suppress(InputError):
+            named.update(LaunchRecord.read(launch_folder(rundir, epoch)).recipe.run.after)
+    return named
 
 
 def check_held(others: list[RunDir]) -> None:

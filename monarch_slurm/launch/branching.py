@@ -35,6 +35,11 @@ class Branch:
             return None
         if held and StoredRecipe.read(rundir).recipe.run.start_from == named:
             return None
+        if kept := [checkpoint for checkpoint in held if checkpoint.is_milestone]:
+            raise InputError(
+                f"run.start_from: another start would replace the milestone {kept[0].path}. Choose "
+                "another run.dir, or release it with `monarch-slurm checkpoint keep --undo`."
+            )
         path = _checkpoint_at(Path(named))
         parent = RunDir(path.parent.parent)
         if parent.path == rundir.path.resolve():

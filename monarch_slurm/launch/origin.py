@@ -82,8 +82,11 @@ class LaunchRecord:
     @classmethod
     def latest(cls, rundir: RunDir) -> "LaunchRecord | None":
         """None for a run that only an earlier release has started."""
-        if (folder := latest_folder(rundir)) is None:
-            return None
+        folder = latest_folder(rundir)
+        return cls.read(folder) if folder else None
+
+    @classmethod
+    def read(cls, folder: Path) -> "LaunchRecord":
         try:
             content = known_fields(cls, read_json(folder / _NAME))
             content["recipe"] = from_dict(content["recipe"])

@@ -110,6 +110,7 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes))
     _check_workers(stored.recipe, training_nodes)
     notes = [] if recipe.run.has_guest else list(_notes(stored.recipe, saved_step))
+    notes += _dropped_phases(earlier.recipe, recipe, saved_step) if earlier else ()
     if branch:
         branch.check(stored)
         notes += branch.notes(stored)
@@ -133,6 +134,13 @@ def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
         yield "optimizer.warmup_steps is not below train.steps, so the rate never decays."
     if not (recipe.checkpoint.every_steps or recipe.checkpoint.every_seconds):
         yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
+
+
+def _dropped_phases(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str]:
+    """One that `resume` added is not in the recipe file, and so is easily lost."""
+    for step, phase in before.phases.items():
+        if step > saved_step and step not in recipe.phases:
+            yield f"the last launch's phase of step {step} ({phase.describe()}) is dropped."
 
 
 def _check_nodes(recipe: Recipe, nodes: int) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.launch.moving import repointed
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History, Recovery
@@ -92,8 +93,12 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
 
 def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     schedule = recipe.optimizer.schedule_steps or recipe.train.steps
+    home = str(rundir_of(recipe))
     return replace(
         recipe,
+        # Or the task would write over what the real run has written.
+        task=repointed(recipe.task, home, str(directory)),
+        env=repointed(recipe.env, home, str(directory)),
         run=replace(
             recipe.run,
             dir=str(directory),

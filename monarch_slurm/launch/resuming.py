@@ -2,21 +2,22 @@
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from monarch_slurm import events
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.batch_file import queue_again, with_changes
 from monarch_slurm.launch.freezing import entry_of
+from monarch_slurm.launch.moving import repointed
 from monarch_slurm.launch.origin import LaunchRecord, Origin, launching_from
 from monarch_slurm.launch.returning import has_come_back
 from monarch_slurm.launch.submit import submit
+from monarch_slurm.launch.vacancy import vacant_history
 from monarch_slurm.recipe.frozen import FrozenCode
 from monarch_slurm.recipe.keys import from_dict
 from monarch_slurm.recipe.loading import load_recipe
@@ -28,6 +29,8 @@ from monarch_slurm.stored import StoredRecipe
 
 Way: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 
+_IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
+
 
 def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State | None:
     """How the run ended, or None if it has been queued. It may adopt the run's frozen code."""
@@ -35,6 +38,8 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     arguments = [str(rundir), *overrides]
     if job and has_come_back(job, history):  # `resume` is the line of a batch script
         return launcher.go_on(rundir, job, arguments)
+    if job is None:  # the launch checks this too, with advice that is not for `resume`
+        vacant_history(rundir, advice=_IN_USE)
     record = LaunchRecord.latest(rundir) or _record_of_earlier_release(rundir)
     way, nodes = last_way(history, rundir)
     if record.batch_file:  # to the journal, one that `resume` has queued looks submitted
@@ -98,16 +103,7 @@ def _record_of_earlier_release(rundir: RunDir) -> LaunchRecord:
 
 def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
     """Paths into the run directory, as from `${run.dir}`, follow it."""
-    old = re.compile(rf"(?<![\w./-]){re.escape(recipe.run.dir or str(rundir))}(?=[/\"',]|$)")
-
-    def follow(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {follow(name): follow(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [follow(item) for item in value]
-        return old.sub(lambda _: str(rundir), value) if isinstance(value, str) else value
-
-    moved = from_dict(follow(asdict(recipe)))
+    moved = from_dict(repointed(asdict(recipe), recipe.run.dir or str(rundir), str(rundir)))
     code = (moved if with_code else recipe).run  # the copy knows its files by their old paths
     run = replace(
         moved.run, dir=str(rundir), task=code.task, script=code.script, program=code.program

@@ -112,10 +112,10 @@ def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:
 def _site_settings() -> list[Setting]:
     """Those of the user's site file, which lie beneath every recipe file's."""
     if (named := os.environ.get(SITE_VARIABLE)) is not None:
-        return read_file(Path(named).expanduser()) if named else []
+        return read_file(Path(named).expanduser(), may_be_empty=True) if named else []
     home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
     usual = Path(home, "monarch-slurm/site.yaml").expanduser()
-    return read_file(usual) if os.path.exists(usual) else []
+    return read_file(usual, may_be_empty=True) if os.path.exists(usual) else []
 
 
 def _entry(text: str | None) -> str | None:

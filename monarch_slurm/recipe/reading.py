@@ -36,9 +36,9 @@ class Setting:
         return ".".join(self.path)
 
 
-def read_file(path: Path) -> list[Setting]:
+def read_file(path: Path, *, may_be_empty: bool = False) -> list[Setting]:
     """The file's settings after those of its bases; later ones win."""
-    return list(_read_file(path, (), []))
+    return list(_read_file(path, (), [], may_be_empty=may_be_empty))
 
 
 def read_override(text: str) -> list[Setting]:
@@ -60,7 +60,9 @@ def read_override(text: str) -> list[Setting]:
     return list(_Source(place, numbered=False).settings(name, node))
 
 
-def _read_file(path: Path, heirs: tuple[Path, ...], seen: list[Path]) -> Iterator[Setting]:
+def _read_file(
+    path: Path, heirs: tuple[Path, ...], seen: list[Path], *, may_be_empty: bool = False
+) -> Iterator[Setting]:
     if (real := Path(os.path.realpath(path))) in heirs:
         raise InputError(f"{path} inherits from itself. Remove the `base:` that leads back to it.")
     seen.append(path)
@@ -69,6 +71,8 @@ def _read_file(path: Path, heirs: tuple[Path, ...], seen: list[Path]) -> Iterato
             f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit."
         )
     root = compose(decode(_content(path, heirs), str(path)), str(path), numbered=True)
+    if root is None and may_be_empty:
+        return
     if not isinstance(root, yaml.MappingNode):
         raise InputError(
             f"{path} is not a recipe: it must hold sections such as `model:` and `data:`. "

@@ -48,7 +48,7 @@ def start(
         "STEP": progress.step,
         "LOSS": progress.loss,
         "CAUSE": None if ending else history.recoveries[-1].cause,
-        "ERROR": error[:_ERROR_CHARACTERS].replace("\0", ""),
+        "ERROR": _abridged(error).replace("\0", ""),
     }
     env = {
         name: text for name, text in commands.outside_any_job().items() if name not in _OF_THIS_JOB
@@ -65,6 +65,13 @@ def start(
             env=env,
             start_new_session=True,
         )
+
+
+def _abridged(error: str) -> str:
+    """A traceback names its exception last."""
+    gap = "\n...\n"
+    part = (_ERROR_CHARACTERS - len(gap)) // 2
+    return error if len(error) <= _ERROR_CHARACTERS else error[:part] + gap + error[-part:]
 
 
 def _working_directory(rundir: RunDir) -> Path:

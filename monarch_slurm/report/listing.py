@@ -131,7 +131,7 @@ def table(entries: Sequence[Entry]) -> str:
 def _cells(entry: Entry) -> list[str]:
     waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in entry.waiting_for)
     note = f"{entry.requeues} requeue(s)" if entry.requeues else ""
-    if error := (entry.error or "").partition("\n")[0]:
+    if error := _gist(entry.error or ""):
         note = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
     has_more = entry.state != "completed" and entry.seconds_left is not None
     cells = [
@@ -145,6 +145,16 @@ def _cells(entry: Entry) -> list[str]:
         f"waits for {waits}" if waits else note,
     ]
     return [printable(cell).replace("\n", " ").replace("\r", " ") for cell in cells]
+
+
+def _gist(error: str) -> str:
+    """The exception, if there is a traceback; and the cause, rather than that retries ran out."""
+    lines = error.splitlines()
+    if frames := [number for number, line in enumerate(lines) if line.startswith('  File "')]:
+        lines = [line for line in lines[frames[-1] :] if line[:1].strip()] or lines
+    elif error.startswith("Gave up after"):
+        lines = lines[1:] or lines
+    return lines[0] if lines else ""
 
 
 def _shortened(path: str) -> str:

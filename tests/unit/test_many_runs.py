@@ -13,6 +13,7 @@ from monarch_slurm.cli import main
 from monarch_slurm.controller.authority import Authority
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import after
+from monarch_slurm.launch.origin import LaunchRecord, launch_folder
 from monarch_slurm.launch.submit import launcher_command
 from monarch_slurm.policy import Requeue
 from monarch_slurm.recipe import RunSection, SlurmSection
@@ -130,6 +131,38 @@ def test_waits_that_could_never_end_are_refused(tmp_path):
     ):
         with pytest.raises(InputError, match=complaint):
             after.unfinished_others(waiter(first, other))
+
+
+def test_a_run_that_has_started_does_not_wait_again_until_it_has_completed(tmp_path):
+    extended, new = launched(tmp_path / "extended"), launched(tmp_path / "new")
+    rundir = launched(tmp_path / "run")
+    (folder := launch_folder(rundir, 1)).mkdir(parents=True)
+    LaunchRecord(recipe=waiter(rundir, extended), directory="/").write(folder)
+
+    def awaited():
+        return [other.path for other in after.unfinished_others(waiter(rundir, extended, new))]
+
+    assert awaited() == [extended.path, new.path]
+    started = events.JobStarted(
+        nodes=1, job_id=None, cluster=None, restart_count=0, batch=False, **liveness.this_process()
+    )
+    Journal.claim(rundir, journal.read(rundir), started)
+    assert awaited() == [new.path]
+    end(rundir, "completed")
+    assert awaited() == [extended.path, new.path]
+
+
+@pytest.mark.parametrize(
+    ("detail", "note"),
+    [
+        ("Node a was lost.", "Node a was lost."),
+        ('Rank 0 raised.\n  File "t.py", line 1\n    f()\nKeyError: 7\nIn step 1.', "KeyError: 7"),
+    ],
+)
+def test_the_list_names_the_cause_of_a_failure(tmp_path, capsys, detail, note):
+    end(launched(tmp_path / "run"), "failed", f"Gave up after 3 restart(s).\n{detail}")
+    assert main(["list", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith(f"  {note}\n")
 
 
 @pytest.mark.parametrize("state", ["completed", "cancelled"])
