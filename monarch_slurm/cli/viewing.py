@@ -14,7 +14,7 @@ def register(commands: Commands) -> None:
 
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html: the curves, the faults, where the time went, and what to change."""
-    from monarch_slurm.report.page import render
+    from monarch_slurm.report.page.document import render
     from monarch_slurm.rundir import RunDir, replace_file
 
     rundir = RunDir.existing(arguments.dir)

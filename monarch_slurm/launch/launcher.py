@@ -16,7 +16,7 @@ from monarch_slurm.launch import returning
 from monarch_slurm.launch.after import wait_for_others
 from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.batch_file import record_batch_file
-from monarch_slurm.launch.freezing import note_other_packages
+from monarch_slurm.launch.code.freezing import note_other_packages
 from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.site import check_site

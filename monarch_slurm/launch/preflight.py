@@ -12,7 +12,7 @@ from monarch_slurm.checkpoint.catalog import Rewind, list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.launch.branching import Branch
-from monarch_slurm.launch.freezing import Freeze, plan_freeze
+from monarch_slurm.launch.code.freezing import Freeze, plan_freeze
 from monarch_slurm.launch.inputs import gather, install
 from monarch_slurm.launch.origin import Origin, current_origin
 from monarch_slurm.launch.rewinding import finish_rewinds

@@ -12,7 +12,7 @@ from monarch_slurm import events
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.batch_file import queue_again, with_changes
-from monarch_slurm.launch.freezing import entry_of
+from monarch_slurm.launch.code.freezing import entry_of
 from monarch_slurm.launch.moving import repointed
 from monarch_slurm.launch.origin import LaunchRecord, Origin, launching_from
 from monarch_slurm.launch.returning import has_come_back

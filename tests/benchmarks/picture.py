@@ -9,9 +9,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.report import drawing
-from monarch_slurm.report.series import read_series, thin
-from monarch_slurm.report.survey import Survey
+from monarch_slurm.report.page import drawing
+from monarch_slurm.report.page.series import read_series, thin
+from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.rundir import RunDir
 from tests.slurm.conftest import Cluster
 from tests.support.runs import REPOSITORY, TINY, Experiment, wait_until

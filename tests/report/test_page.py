@@ -9,9 +9,9 @@ import pytest
 
 from monarch_slurm import events
 from monarch_slurm.controller.curves import Curves
-from monarch_slurm.report.advice import advise
-from monarch_slurm.report.series import read_series, thin
-from monarch_slurm.report.survey import Survey
+from monarch_slurm.report.page.advice import advise
+from monarch_slurm.report.page.series import read_series, thin
+from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.rundir import RunDir
 from tests.support.campaigns import Campaign, long_campaign
 

@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 
 from monarch_slurm import InputError, events, load_recipe
-from monarch_slurm.launch import freezing, packages, sources
+from monarch_slurm.launch.code import freezing, packages, sources
 from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder, launching_from
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.frozen import FrozenCode

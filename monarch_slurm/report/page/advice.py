@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from monarch_slurm import events
-from monarch_slurm.report.survey import Survey
+from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.report.wording import duration
 
 _WORTH_SAYING = 0.01

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from html import escape
 
 from monarch_slurm.report.logs import printable
-from monarch_slurm.report.series import Stretch
-from monarch_slurm.report.survey import Fault, Survey
+from monarch_slurm.report.page.series import Stretch
+from monarch_slurm.report.page.survey import Fault, Survey
 from monarch_slurm.report.wording import duration, moment
 
 STYLE = """

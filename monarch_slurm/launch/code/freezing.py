@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.launch import git, packages
+from monarch_slurm.launch.code import git, packages
+from monarch_slurm.launch.code.sources import Sources
 from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder, launch_folder
-from monarch_slurm.launch.sources import Sources
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.frozen import FrozenCode, pointer_of
 from monarch_slurm.recipe.schema import Recipe

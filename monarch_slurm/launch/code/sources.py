@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from monarch_slurm.launch.git import WorkTree
+from monarch_slurm.launch.code.git import WorkTree
 from monarch_slurm.recipe.entry import Entry
 
 MAX_FILE_BYTES = 2**20
@@ -22,7 +22,7 @@ MAX_NAMES = 50_000
 MAX_NAMES_IN_FOLDER = 5000
 SEARCH_SECONDS = 5
 
-_OUR_PACKAGE = Path(__file__).resolve().parent.parent
+_OUR_PACKAGE = Path(__file__).resolve().parents[2]
 _INSTALLED = {"site-packages", "dist-packages"}
 _NO_CODE = {"__pycache__", "node_modules", *_INSTALLED}
 # A virtual environment, a conda environment, a run directory.

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterable, Sequence
 
-from monarch_slurm.report import drawing
-from monarch_slurm.report.advice import advise
-from monarch_slurm.report.drawing import Scale, text
-from monarch_slurm.report.series import Series, read_series, thin
-from monarch_slurm.report.survey import Survey
+from monarch_slurm.report.page import drawing
+from monarch_slurm.report.page.advice import advise
+from monarch_slurm.report.page.drawing import Scale, text
+from monarch_slurm.report.page.series import Series, read_series, thin
+from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.report.table import status_rows
 from monarch_slurm.report.wording import duration
 from monarch_slurm.rundir import RunDir

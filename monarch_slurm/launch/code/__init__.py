@@ -1,0 +1,1 @@
+"""Freezes the code of a launch: the files, their git commit, and the packages."""
