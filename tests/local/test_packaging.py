@@ -1,20 +1,25 @@
 import subprocess
 import sys
 import venv
+from functools import partial
 
 import pytest
 
 from tests.support.runs import REPOSITORY
 
-pytestmark = pytest.mark.slow
+# tests/slurm/test_quickstart.py trains from the wheel too.
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
-def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
-    def call(*command):
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
+def call_in(folder, *command):
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
+
+def install_wheel(tmp_path):
+    """Builds it, and returns the `bin` of a new environment that has it."""
+    call = partial(call_in, tmp_path)
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, REPOSITORY)
     environment = tmp_path / "environment"
     venv.create(environment)
@@ -37,8 +42,12 @@ def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
         python, "-c", "import monarch_slurm; print(monarch_slurm.__file__)"
     )
     assert (packages / "monarch_slurm/py.typed").exists()
+    return environment / "bin"
 
-    command = environment / "bin/monarch-slurm"
+
+def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
+    call = partial(call_in, tmp_path)
+    command = install_wheel(tmp_path) / "monarch-slurm"
     call(command, "init")
     for name in ("recipes/tiny.yaml", "sbatch/train.sbatch", "sbatch/mi300x.sbatch"):
         assert (tmp_path / name).read_bytes() == (REPOSITORY / name).read_bytes()
