@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.device import parameter_count, peak_tensors
-from monarch_slurm.recipe.layout import Layout, requested_gpus
+from monarch_slurm.recipe.layout import Layout, requested_gpus, savers_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.gpus import Gpu
 
@@ -44,8 +44,9 @@ def device_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
 
 def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
     procs = procs_per_node(recipe, gpu)
-    # Replicas share out the saving of one copy of the weights and both moments.
-    state = procs * 12 * parameter_count(recipe.model) // layout.workers
+    # The first few replicas share out the saving of one copy of the weights and both moments.
+    savers = layout.per_replica * savers_of(recipe, layout.replicate)
+    state = min(procs, savers) * 12 * parameter_count(recipe.model) // savers
     has_buddy = layout.workers > procs
     parts = {
         "processes": procs * PROCESS_BYTES,

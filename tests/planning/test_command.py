@@ -49,7 +49,8 @@ def test_a_misfit_exits_1_with_the_table_and_the_changes(run):
     [
         ("", 2),
         ("recovery.snapshots=false", 1),
-        ("cluster.nodes=8", 4 / 8),
+        ("cluster.nodes=2", 4 / 2),
+        ("cluster.nodes=8", 4),  # eight replicas of one worker save, all on the first node
     ],
 )
 def test_a_node_holds_two_slots_of_its_own_state_and_two_of_its_buddys(run, overrides, copies):
