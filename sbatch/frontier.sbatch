@@ -6,6 +6,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=56
+#SBATCH --threads-per-core=1
 #SBATCH --gpus-per-node=8
 #SBATCH --constraint=nvme
 #SBATCH --network=disable_rdzv_get

@@ -24,4 +24,5 @@ slurm:
     constraint: nvme
     network: disable_rdzv_get
     cpus-per-task: 56
+    threads-per-core: 1  # the site's default; said here, it also tells us how to count the CPUs
     mem: null  # a job has whole nodes anyway
