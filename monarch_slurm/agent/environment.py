@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.presets import preset_variables
-from monarch_slurm.rocm.visibility import without_double_masks
+from monarch_slurm.rocm.visibility import worker_variables
 from monarch_slurm.slurm.between import ADDRESS
 from monarch_slurm.slurm.entry import PACKAGE_HOME
 
@@ -17,7 +17,7 @@ def worker_environment(
     if recipe.has_replicas_apart:  # torch would end a healthy worker whose peer has died
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     defaults |= preset_variables(recipe, inherited)
-    merged = defaults | without_double_masks(inherited, rocm=rocm) | recipe.env
+    merged = worker_variables({**defaults, **inherited}, recipe.env, rocm=rocm)
     if ADDRESS in inherited and "PYTHONPATH" in recipe.env:  # the image may lack our package
         merged["PYTHONPATH"] = ":".join(filter(None, [PACKAGE_HOME, recipe.env["PYTHONPATH"]]))
-    return {name: value for name, value in merged.items() if value is not None}
+    return merged

@@ -51,15 +51,18 @@ def _show_topology(arguments: Namespace) -> int:
     import os
     from pathlib import Path
 
+    from monarch_slurm.errors import InputError
     from monarch_slurm.rocm import describing
     from monarch_slurm.rocm.topology import read_kfd, read_machine
+    from monarch_slurm.rocm.visibility import worker_variables
 
     environment, sysfs = dict(os.environ), "/sys"
     if arguments.recipe:
         recipe = _recipe(arguments)
-        merged, sysfs = environment | recipe.env, recipe.cluster.sysfs
-        environment = {name: value for name, value in merged.items() if value is not None}
+        environment, sysfs = worker_variables(environment, recipe.env), recipe.cluster.sysfs
     if arguments.sysfs is None:
+        if not os.path.isdir(sysfs):
+            raise InputError(f"cluster.sysfs: {sysfs} is not a folder. Give /sys, or a copy of it.")
         machine = read_machine(Path(sysfs))
     else:
         machine = read_kfd(Path(arguments.sysfs).expanduser())
@@ -88,10 +91,10 @@ def _recipe(arguments: Namespace) -> "Recipe":
 
 def _with_known_model(recipe: "Recipe") -> "Recipe | None":
     """None for the user's own code, and where the model's size cannot be found out."""
-    from monarch_slurm.cli.planning import _with_whole_model
     from monarch_slurm.errors import MonarchSlurmError
+    from monarch_slurm.planning.sizing import with_whole_model
 
     try:
-        return None if recipe.run.own_code else _with_whole_model(recipe)
+        return None if recipe.run.own_code else with_whole_model(recipe)
     except MonarchSlurmError:
         return None

@@ -12,6 +12,8 @@ from monarch_slurm.doctor.storage import check_storage
 from monarch_slurm.doctor.visit import visit
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.preflight import rundir_of
+from monarch_slurm.launch.site import check_site
+from monarch_slurm.node.cores import check_cpu_masks
 from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, cpu_only_torch_problem, torch_build
 from monarch_slurm.planning.choice import named_gpu, why_not_planned
 from monarch_slurm.planning.search import best_plan
@@ -19,7 +21,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rocm import presets
 from monarch_slurm.slurm.job import Job
-from monarch_slurm.slurm.script import batch_script, sbatch_options
+from monarch_slurm.slurm.script import batch_script, sbatch_options, setup_lines
 from monarch_slurm.slurm.submission import Submission
 
 
@@ -40,7 +42,7 @@ def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Find
         has_slurm = False
         findings.append(_without_slurm(recipe, error))
     if has_slurm and not (submits or job):
-        findings += _check_python(recipe)
+        findings += [*check_job_keys(recipe), *_check_python(recipe)]
         findings.append(ok("nodes", "not checked from a login node. `doctor --submit` does that"))
     elif can_start:
         findings += visit(recipe, _needs(recipe, sized), submits=submits)
@@ -75,6 +77,15 @@ def _without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
         fix = "To check the partition, run this on a login node."
         return warning("slurm", f"it does not answer: {first_line}", fix)
     return ok("slurm", "none answers here, so this machine is checked as one node")
+
+
+def check_job_keys(recipe: Recipe) -> Iterator[Finding]:
+    """What `submit` would refuse. Where the nodes are visited, the visit's own start does that."""
+    for check in (check_cpu_masks, check_site, lambda recipe: setup_lines(recipe.slurm.setup)):
+        try:
+            check(recipe)
+        except InputError as error:
+            yield broken("recipe", str(error), "Change that key; no job starts with it.")
 
 
 def _check_python(recipe: Recipe) -> Iterator[Finding]:

@@ -21,7 +21,11 @@ _DRIVER_RELEASES = {
     (6, 14): (7, 0),
     (6, 16): (7, 1),
 }
-"""The ROCm release with which each series of AMD's packaged amdgpu module first came."""
+"""The ROCm release with which each series of AMD's packaged amdgpu module first came.
+
+From the versions of the amdgpu-dkms packages: 6.10.5.60304 is module 6.10.5 of ROCm 6.3.4. Those
+of ROCm 7 end in the driver's own release instead: 30.10 came with 7.0, and 30.20 with 7.1.
+"""
 
 
 def judge_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Iterator[Finding]:

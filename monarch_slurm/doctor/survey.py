@@ -63,11 +63,10 @@ def survey_gpus() -> GpuFacts:
     """For a process that may be lost: starting the runtime can abort or freeze it."""
     import torch
 
+    from monarch_slurm.node.counting import usable_gpus
+
     masks = " ".join(f"{n}={v}" for n, v in os.environ.items() if n.endswith("_VISIBLE_DEVICES"))
-    if not torch.cuda.is_available():
-        return GpuFacts(masks=masks)
-    torch.cuda.init()
-    devices = [*map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))]
+    devices = [*map(torch.cuda.get_device_properties, range(usable_gpus()))]
     targets = [device.gcnArchName.partition(":")[0] for device in devices if torch.version.hip]
     names = tuple(device.name for device in devices)
     return GpuFacts(names, tuple(targets), tuple(torch.cuda.get_arch_list()), masks)

@@ -22,7 +22,8 @@ R = TypeVar("R")
 
 START_SECONDS = 180
 """Importing torch from a cold file system can take minutes."""
-_WORK_SECONDS = 60
+_WORK_SECONDS = {"cpu": 60, "cuda": 180}
+"""A GPU's first multiply or collective also loads its kernels, from that same file system."""
 _SECONDS_A_NODE = 0.5
 
 
@@ -90,7 +91,7 @@ class Ward:
             for node, index in devices
             if node not in failed
         }
-        answers = collect(asked, _WORK_SECONDS)
+        answers = collect(asked, _WORK_SECONDS[self.kind])
         results = {}
         for device in devices:
             answer = failed.get(device[0]) or answers[device]
@@ -103,7 +104,7 @@ class Ward:
     def all_reduce(self, groups: Sequence[Group]) -> list[float]:
         """Each group's bus bandwidth in bytes a second, or 0 if it failed."""
         failed = self.start([node for group in groups for node in group])
-        seconds = _WORK_SECONDS + _SECONDS_A_NODE * max(map(len, groups))
+        seconds = _WORK_SECONDS[self.kind] + _SECONDS_A_NODE * max(map(len, groups))
         ready = [group for group in groups if not failed.keys() & set(group)]
         answers = collect({group: self._reduce(group, seconds) for group in ready}, seconds)
         unstarted = Trouble("its workers did not start")

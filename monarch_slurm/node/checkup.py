@@ -1,7 +1,6 @@
 """The quick check of a node before it trains: only for faults that make the node useless."""
 
 import contextlib
-import errno
 import json
 import os
 import re
@@ -13,8 +12,9 @@ from pathlib import Path
 
 from monarch_slurm.actor.lifeline import describe_exit
 from monarch_slurm.node.versions import torch_build
+from monarch_slurm.outage import why_unusable
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rocm.visibility import without_double_masks
+from monarch_slurm.rocm.visibility import worker_variables
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
 
@@ -35,12 +35,8 @@ def quick_check(recipe: Recipe, environment: Mapping[str, str] | None = None) ->
 def directory_problem(rundir: RunDir) -> str | None:
     if not os.path.isdir(rundir.journal):
         return f"it does not see the run directory {rundir}"
-    try:
-        with tempfile.TemporaryFile(dir=rundir.control, buffering=0) as probe:
-            probe.write(b"probe")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # another node would do no better
-            return f"it cannot write to the run directory {rundir}: {error.strerror}"
+    if reason := why_unusable(rundir):
+        return f"it cannot write to the run directory {rundir}: {reason}"
     return None
 
 
@@ -61,8 +57,7 @@ def _gpu_problem(recipe: Recipe, environment: Mapping[str, str] | None) -> str |
     if build.hip and (problem := kfd_problem()):
         return problem if is_required else None
     if environment is None:
-        merged = without_double_masks(os.environ, rocm=bool(build.hip)) | recipe.env
-        environment = {name: value for name, value in merged.items() if value is not None}
+        environment = worker_variables(os.environ, recipe.env, rocm=bool(build.hip))
     return multiply_on_gpus(environment, (recipe.cluster.procs_per_node or 1) * is_required)
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from monarch_slurm.actor.lifeline import die_with_parent
+from monarch_slurm.node.counting import usable_gpus
 
 _EXACT_DEPTH = 256
 """bf16 holds every whole number up to this, so no order of summing rounds anything."""
@@ -52,12 +53,13 @@ def best_flops(device: torch.device, seconds: float) -> float:
 
 
 def _try_every_gpu() -> list[str | None]:
-    if not torch.cuda.is_available():
+    torch.set_num_threads(1)  # or each device's thread would start one more for every core
+    devices = [torch.device("cuda", index) for index in range(usable_gpus())]
+    if not devices:
         return []
-    torch.cuda.init()  # before it, the count comes from torch's own reading of the masks
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    first = wrong_answer(devices[0])  # alone, so that no threads race to load the BLAS libraries
     with ThreadPoolExecutor(len(devices)) as threads:  # most of the time is each device's start
-        return list(threads.map(wrong_answer, devices))
+        return [first, *threads.map(wrong_answer, devices[1:])]
 
 
 if __name__ == "__main__":

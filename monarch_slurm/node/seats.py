@@ -20,7 +20,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.machine import Device, Machine
 from monarch_slurm.rocm.sysfs import MalformedError
 from monarch_slurm.rocm.topology import read_machine
-from monarch_slurm.rocm.visibility import masked, without_double_masks
+from monarch_slurm.rocm.visibility import masked, worker_variables
 from monarch_slurm.slurm.job import Job
 
 _plans: dict[str, list[Seat]] = {}
@@ -31,7 +31,8 @@ _planning = threading.Lock()  # all of a node's workers ask at once
 def granted_here(recipe: Recipe) -> list[Device]:
     """The GPUs that this node's workers see, in torch's order. Empty if the tree is malformed."""
     machine, _ = _machine_at(recipe.cluster.sysfs)
-    return [machine.gpus[index] for index in masked(machine, _worker_variables(recipe))]
+    variables = worker_variables(os.environ, recipe.env)
+    return [machine.gpus[index] for index in masked(machine, variables)]
 
 
 def seats_here(
@@ -56,7 +57,7 @@ def seats_given() -> list[Seat]:
 
 
 def take_seat(recipe: Recipe, count: int, layout: Layout | None, gpus: int, slot: int) -> Seat:
-    """In a worker: asks its agent, binds itself, and says so in its log."""
+    """In a worker: asks its agent, prints any warning, and binds itself."""
     agent = (runtime.current().host, RELAY_PROC)
     try:
         seat = run_in([agent], seats_here, recipe, count, layout, gpus).get()[0][slot]
@@ -71,7 +72,7 @@ def take_seat(recipe: Recipe, count: int, layout: Layout | None, gpus: int, slot
 
 
 def _plan(recipe: Recipe, count: int, layout: Layout | None, gpus: int | None) -> list[Seat]:
-    cluster, variables = recipe.cluster, _worker_variables(recipe)
+    cluster, variables = recipe.cluster, worker_variables(os.environ, recipe.env)
     machine, problem = _machine_at(cluster.sysfs)
     devices = granted_here(recipe)
     on_gpus = cluster.device != "cpu" and bool(devices if gpus is None else gpus)
@@ -125,8 +126,3 @@ def _machine_at(sysfs: str) -> tuple[Machine, str | None]:
         return read_machine(Path(sysfs)), None
     except MalformedError as error:
         return Machine(), str(error)
-
-
-def _worker_variables(recipe: Recipe) -> dict[str, str]:
-    merged = without_double_masks(os.environ, rocm=True) | recipe.env
-    return {name: value for name, value in merged.items() if value is not None}

@@ -12,6 +12,7 @@ from monarch_slurm.rocm.visibility import granted_indices
 
 _MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _UNKNOWN = "unknown"
+_NO_GPUS = "No AMD GPU is to be seen. On a cluster, run this under srun, in a job that has some."
 
 
 def as_json(machine: Machine, environment: Mapping[str, str]) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def as_text(machine: Machine, environment: Mapping[str, str]) -> str:
         }
         for gpu, entry in zip(machine.gpus, facts["gpus"], strict=True)
     ]
-    lines += _table(rows) if rows else []
+    lines += _table(rows) if rows else [_NO_GPUS]
     for number, hive in enumerate(facts["hives"]):
         lines.append(f"Hive {number} ({hive['id']}): GPUs {format_cpus(hive['gpus'])}")
     for node in facts["numa_nodes"]:

@@ -23,6 +23,14 @@ def without_double_masks(environment: Mapping[str, str], *, rocm: bool) -> dict[
     }
 
 
+def worker_variables(
+    inherited: Mapping[str, str], settings: Mapping[str, str | None], *, rocm: bool = True
+) -> dict[str, str]:
+    """With a recipe's `env` laid over what is inherited. There None unsets a variable."""
+    merged = {**without_double_masks(inherited, rocm=rocm), **settings}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
 def granted(machine: Machine, environment: Mapping[str, str]) -> list[Device]:
     """What torch will see, in the order of its indices."""
     return [machine.gpus[index] for index in granted_indices(machine, environment)]

@@ -6,6 +6,7 @@ import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
 from monarch_slurm.errors import InputError
+from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
 from monarch_slurm.rocm.gpus import peak_flops
 from monarch_slurm.train.reports import GpuNotFreedError
@@ -18,7 +19,7 @@ class GpuCounter(Actor):
 
     @endpoint
     def count(self) -> int:
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return usable_gpus()
 
 
 def count_gpus(hosts: HostMesh, name: str) -> list[int]:

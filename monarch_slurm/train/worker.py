@@ -13,10 +13,11 @@ import torch.distributed as dist
 from monarch_slurm.actor import Actor, current_rank
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.node.binding import prefer_memory
+from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.node.seats import take_seat
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, replica_label
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.compiled import limit_recompiling, load_compiled
 from monarch_slurm.train.devices import free_gpu_bytes
@@ -30,6 +31,7 @@ from monarch_slurm.train.task_loading import load_task
 # The controller finds hangs. Collectives only need a limit that does not get there first.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
 _RECENT_REPORTS = 12
+_RANKS_WITH_HEADERS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,15 @@ class Assignment:
     free_gpu_bytes: int | None
 
 
+def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
+    """A header would make a log for every rank. In one that exists, it ends the earlier lines."""
+    if assignment.first_rank + rank < _RANKS_WITH_HEADERS:
+        return True
+    replica = assignment.first_rank // assignment.layout.workers
+    label = replica_label(replica) if recipe.has_replicas_apart else "rank"
+    return os.path.exists(RunDir(recipe.run.dir or "").rank_log(rank, label))
+
+
 class Worker:
     def __init__(self, stored: StoredRecipe, assignment: Assignment, rank: int) -> None:
         self.turn = threading.Lock()
@@ -57,8 +68,11 @@ class Worker:
         self.recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
         self.spoiled_by: str | None = None
         recipe, layout = stored.recipe, assignment.layout
-        print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
+        if has_header := wants_header(recipe, assignment, rank):
+            print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
         self._sit_down(recipe, assignment, rank)
+        if has_header:
+            print(f"--- {self._seat}, {self._threads} thread(s)")
         device = self._device
         self.adopt_thread()
         self.free_gpu_bytes = free_gpu_bytes(device, assignment.free_gpu_bytes)
@@ -78,14 +92,13 @@ class Worker:
         # torch's reading of the variable depends on the cores that it sees, so it comes first.
         by_variable = torch.get_num_threads() if os.environ.get("OMP_NUM_THREADS") else None
         on_gpu, count = assignment.device_type == "cuda", assignment.workers_per_machine
-        gpus = torch.cuda.device_count() if on_gpu else 0
+        gpus = usable_gpus() if on_gpu else 0
         slot = (assignment.first_rank + rank) % count
         self._seat = seat = take_seat(recipe, count, assignment.layout, gpus, slot)
         self._device = torch.device("cpu")
         if on_gpu:
             self._device = torch.device("cuda", slot if seat.device is None else seat.device)
         self._threads = recipe.cluster.threads_per_proc or by_variable or seat.threads
-        print(f"--- {seat}, {self._threads} thread(s)")
 
     def adopt_thread(self) -> None:
         """Each actor has a thread of its own, and these settings are a thread's."""

@@ -7,6 +7,7 @@ import pytest
 
 from monarch_slurm import load_recipe
 from monarch_slurm.cli import main
+from monarch_slurm.doctor.examination import check_job_keys
 from monarch_slurm.doctor.program import Needs
 from monarch_slurm.doctor.visit import own_recipe
 from monarch_slurm.node import checkup
@@ -126,3 +127,20 @@ def test_the_topology_command_reads_a_tree_and_refuses_another_folder(tmp_path, 
     assert main(["doctor", "--topology", "--sysfs", str(tmp_path)]) == 2
     assert "not a KFD topology directory" in capsys.readouterr().err
     assert main(["doctor", "--sysfs", str(kfd)]) == 2
+    assert main(["doctor", "--topology", f"cluster.sysfs={tmp_path}/mistyped"]) == 2
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "cluster.cpu_masks=[zz]",
+        "slurm.setup=[if x]",
+        "slurm.node_setup=[if x]",
+        "slurm.container=/no.sif",
+    ],
+)
+def test_a_login_node_names_a_key_with_which_no_job_starts(setting):
+    assert list(check_job_keys(load_recipe(TINY, []))) == []
+    (finding,) = check_job_keys(load_recipe(TINY, [setting]))
+    assert finding.level == "broken"
+    assert setting.partition("=")[0] in finding.text
