@@ -14,7 +14,7 @@ from monarch_slurm.agent.keeper import run_node_setup
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.launch.site import check_site
 from monarch_slurm.launch.starter import write_starter_files
-from monarch_slurm.rocm.presets import describe
+from monarch_slurm.rocm.presets import check_presets, describe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import between, commands, container
 from monarch_slurm.slurm.entry import PACKAGE_HOME, inner_environment
@@ -73,7 +73,8 @@ def test_presets_give_nothing_that_is_unsafe_where_the_job_runs():
 )
 def test_a_bad_site_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        check_site(recipe(*overrides))
+        check_presets(loaded := recipe(*overrides))
+        check_site(loaded)
 
 
 def test_caches_are_private_last_through_jobs_and_give_way_to_the_user(tmp_path):
