@@ -109,30 +109,37 @@ class Hub:
     def _admit(self, host: int, name: str) -> None:
         node = (host - 1) % self._nodes
         if node in self.hosts:
-            self._lose(node, "it lost touch with the controller")
+            self._lose([node], "it lost touch with the controller")
         self.names[node], self.hosts[node] = name, host
         self.news.append(NodeNews(node, name, None))
 
     def _beat(self) -> None:
         while True:
             with self._lock:
-                for node, host in list(self.hosts.items()):
+                for host in self.hosts.values():
                     self._missed_beats[host] += 1
-                    if self._missed_beats[host] * self._beat_seconds > self._timeout:
-                        self._lose(node, f"it sent no heartbeat for {self._timeout:g} s")
-                    elif time.monotonic() < self.beat_until:
-                        self._link.send(host, messages.Heartbeat(self._runtime.host_name))
+                most = self._timeout / self._beat_seconds
+                silent = [n for n, host in self.hosts.items() if self._missed_beats[host] > most]
+                if silent:
+                    self._lose(silent, f"it sent no heartbeat for {self._timeout:g} s")
+                hosts = [*self.hosts.values()] if time.monotonic() < self.beat_until else []
+            beat = messages.Heartbeat(self._runtime.host_name)
+            for host in hosts:
+                self._link.send(host, beat)
             time.sleep(self._beat_seconds)
 
-    def _lose(self, node: int, reason: str) -> None:
-        host = self.hosts.pop(node)
-        del self._missed_beats[host]
-        self.news.append(NodeNews(node, self.names[node], reason))
-        news = messages.HostLost(host, self.names[node], reason)
-        for other in self.hosts.values():
-            self._link.send(other, news)
-        self.relay.lose_host(news)
-        self._link.blobs.forget_host(host)
+    def _lose(self, nodes: list[int], reason: str) -> None:
+        """All at once, as a switch takes many with it, and each other host must hear of each."""
+        losses = [messages.HostLost(self.hosts.pop(n), self.names[n], reason) for n in nodes]
+        self.news.extend(NodeNews(node, self.names[node], reason) for node in nodes)
+        with self._link.batch():
+            for other in self.hosts.values():
+                for loss in losses:
+                    self._link.send(other, loss)
+        for loss in losses:
+            del self._missed_beats[loss.lost]
+            self.relay.lose_host(loss)
+            self._link.blobs.forget_host(loss.lost)
 
 
 class Spoke:

@@ -4,15 +4,15 @@ Each has its own two connections to the store, signs its messages and sends hear
 stages and writes nothing, and its snapshots' copies to the next node are only their messages.
 """
 
+import contextlib
 import heapq
 import pickle
+import selectors
 import threading
 import time
-from datetime import timedelta
 from functools import cache
 
 import torch
-from torch.distributed import DistError, TCPStore
 
 from monarch_slurm.actor import MeshFailure, messages
 from monarch_slurm.actor.messages import LOST, PING, RELAY_PROC, SERVICE, VALUE
@@ -27,6 +27,7 @@ from monarch_slurm.node.sensors import NodeReading
 from monarch_slurm.recipe.layout import MAX_SAVERS, Layout
 from monarch_slurm.train import folds
 from monarch_slurm.train.reports import OwnTimes, StepMetrics, StepsDone
+from tests.benchmarks.store_client import QueueClient
 
 STEP_SECONDS = 1.0
 SNAPSHOT_SECONDS = 0.1
@@ -53,8 +54,17 @@ class Fleet:
         self.reports = None
         self._due, self._free_at = [], 0.0
         self.agents = [LightAgent(self, node + 1) for node in range(nodes)]
-        for work in (self._beat, self._train):
+        for work in (self._listen, self._beat, self._train):
             threading.Thread(target=work, daemon=True).start()
+
+    def _listen(self):
+        selector = selectors.DefaultSelector()
+        for agent in self.agents:
+            selector.register(agent.client.incoming, selectors.EVENT_READ, agent)
+        with contextlib.suppress(ConnectionError):
+            while True:
+                for key, _ in selector.select():
+                    key.data.read()
 
     def _beat(self):
         pause, slices = beat_seconds(self.nodes, 10), 20
@@ -91,24 +101,18 @@ class LightAgent:
         self.fleet, self.host, self.name = fleet, host, f"node{host}"
         invitation = fleet.invitation
         self._signer = Signer(bytes.fromhex(invitation.key), host)
+        self._inbox_of = cache(self._signer.inbox)
         self._sending = threading.Lock()
-        self._out, self._in = (
-            TCPStore(invitation.address, invitation.port, timeout=timedelta(days=1))
-            for _ in range(2)
-        )
+        self.client = QueueClient((invitation.address, invitation.port), self._signer.inbox(host))
         self._first_rank = (host - 1) * fleet.per_node
         self._granted, self._watch = 0, None
         self.send(0, messages.Heartbeat(self.name))
-        threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, host, message):
         body = pickle.dumps([(messages.encode(message)[0], None, [])])
-        with self._sending:
-            try:
-                for frame in self._signer.seal(host, body):
-                    self._out.queue_push(self._signer.inbox(host), frame)
-            except DistError:
-                pass
+        with self._sending, contextlib.suppress(OSError):
+            for frame in self._signer.seal(host, body):
+                self.client.push(self._inbox_of(host), frame)
 
     def deliver(self, address, answers):
         self.send(address[0], messages.Deliver(*address, answers))
@@ -118,15 +122,11 @@ class LightAgent:
         death = MeshFailure("", (rank,), self.name, "process 1 was killed", exit_status=-9)
         self.deliver(self._watch, [(rank, LOST, pickle.dumps(death))])
 
-    def _listen(self):
-        inbox = self._signer.inbox(self.host)
-        try:
-            while True:
-                sender, body = self._signer.open(self._in.queue_pop(inbox))
-                for letter, _, _ in pickle.loads(body):
-                    self._handle(sender, messages.decode(letter, None))
-        except DistError:
-            pass
+    def read(self):
+        if frame := self.client.read():
+            sender, body = self._signer.open(frame)
+            for letter, _, _ in pickle.loads(body):
+                self._handle(sender, messages.decode(letter, None))
 
     def _handle(self, sender, message):
         kind = type(message)
@@ -160,7 +160,7 @@ class LightAgent:
         buddy = (self._first_rank - per_node) % self.fleet.layout.workers
         spans = [[start, start + per_node] for start in (self._first_rank, buddy)]
         firsts = [first] if first and 0 in (self._first_rank, buddy) else []
-        return pickle.dumps(vault.Inventory({first.key: spans} if first else {}, firsts, 2**40))
+        return pickle.dumps(vault.Inventory({first.key: spans} if first else {}, firsts, 2**60))
 
     def on_snapshot(self, _):
         if self.host == 1:

@@ -50,6 +50,7 @@ def measure(folder, nodes, per_node, seconds, faults):
     try:
         fleet = Fleet(wait_until(lambda: look_up(rundir, epoch)), nodes, per_node)
         wait_until(lambda: fleet.step > 2 and fleet.snapshot)
+        print("Training.", file=sys.stderr)
         recoveries = [recover(fleet, fault * 37 % nodes) for fault in range(faults)]
         before, began = sum(controller.cpu_times()[:2]), time.monotonic()
         time.sleep(seconds)
@@ -94,13 +95,12 @@ def main():
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--faults", type=int, default=9)
     options = parser.parse_args()
-    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     isolate()
     if len(options.nodes) == 1:
         with tempfile.TemporaryDirectory() as folder:
             details = (options.per_node, options.seconds, options.faults)
             print(json.dumps(measure(folder, options.nodes[0], *details)), flush=True)
-        os._exit(0)  # the agents' threads wait inside the store's client
+        return
     results = []
     for nodes in options.nodes:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--nodes", str(nodes)]
