@@ -49,6 +49,11 @@ benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.saving
 	$(BIN)/python -m tests.benchmarks.million_calls
 	$(BIN)/python -m tests.benchmarks.recovery --only ours goodput large
+	$(BIN)/python -m tests.benchmarks.scale
+	$(BIN)/python -m tests.benchmarks.month
+	$(BIN)/python -m tests.benchmarks.commands
+	$(BIN)/python -m tests.benchmarks.telemetry
+	$(BIN)/python -m tests.benchmarks.quick_check
 
 benchmark-gpu: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput --gpu

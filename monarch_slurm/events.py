@@ -77,8 +77,8 @@ class ControllerStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SwitchesFound(Event):
-    paths: list[str]
-    """For each node of the job, the switches above it from the top, joined by dots."""
+    paths: list[list[str]]
+    """For each node of the job, the switches above it from the top."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -151,7 +151,7 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             restart = Restart(_rung(event, run.roster.members, after.members))
             return replace(run, roster=after, has_retried_save=True), restart
         case events.Drained() if run.phase == "growing":
-            return _after_saving_to_move(run, limits)
+            return _after_saving_to_move(run, event, limits)
         case events.Failed() | events.Drained() if run.phase == "requeuing":
             return run, Requeue()  # whoever decided this did not live to do it
         case events.Failed() | events.Drained() if run.phase == "vacating":
@@ -185,10 +185,14 @@ def _after_straggler(run: Standing, node: int) -> Decision:
     return replace(run, roster=roster, phase="growing"), Drain()
 
 
-def _after_saving_to_move(run: Standing, limits: Limits) -> Decision:
+def _after_saving_to_move(run: Standing, drained: events.Drained, limits: Limits) -> Decision:
     before, after = len(run.roster.members), run.roster.reseated()
     if len(after.members) < before and not _is_enough(after, limits):
-        return _after_interruption(replace(run, interruption="a node ailed"), limits)
+        if not drained.problem and limits.max_requeues:
+            return _after_interruption(replace(run, interruption="a node ailed"), limits)
+        # Leaving would lose the state, or end the run, and the node may yet hold out.
+        roster = replace(run.roster, ailing=frozenset()).reseated()
+        return replace(run, phase="training", roster=roster), Restart()
     rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
     restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
     return replace(run, phase="training", roster=after), restart
@@ -261,7 +265,8 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
         is_again = failure.step <= run.highest_step and failure.node in roster.strikes
         if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
-            roster = replace(roster, ailing=roster.ailing | {failure.node})
+            without = replace(roster, ailing=roster.ailing | {failure.node})
+            roster = without if _is_enough(without.reseated(), limits) else roster
         roster = roster.struck(failure.node)
     highest = max(run.highest_step, failure.step)
     run = replace(run, highest_step=highest, last_error=error or run.last_error, roster=roster)

@@ -23,9 +23,9 @@ class Roster:
     def struck(self, node: int, times: int = 1) -> "Roster":
         return replace(self, strikes=(*self.strikes, *[node] * times)[-100:])
 
-    def ordered_by(self, paths: list[str]) -> "Roster":
+    def ordered_by(self, paths: list[list[str]]) -> "Roster":
         """Nodes under one switch get neighbouring ranks. Node 0 stays first."""
-        switches = tuple(tuple(path.split(".")) for path in paths)
+        switches = tuple(map(tuple, paths))
         lowest: dict[tuple[str, ...], int] = {}
         places = [
             [lowest.setdefault(path[: depth + 1], node) for depth in range(len(path))]

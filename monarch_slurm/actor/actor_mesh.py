@@ -1,7 +1,7 @@
 """Actors, and the meshes through which they are called."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -65,6 +65,9 @@ class Troupe(Sequence[ProcId]):
 
     def __getitem__(self, rank: Any) -> Any:
         return self.procs._member(rank)
+
+    def __iter__(self) -> Iterator[ProcId]:
+        return iter(self.procs._members)
 
     def __len__(self) -> int:
         return len(self.procs)

@@ -1,8 +1,9 @@
 """Meshes of processes, and the spawning and respawning of actors in them."""
 
+import itertools
 import logging
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from monarch_slurm.actor import messages, runtime
@@ -33,6 +34,9 @@ class ProcGrid(Sequence[ProcId]):
     def __getitem__(self, rank: Any) -> Any:
         position, local_rank = divmod(rank, self._per_host)
         return self._hosts[position], f"{self.name}/{local_rank}"
+
+    def __iter__(self) -> Iterator[ProcId]:
+        return itertools.product(self._hosts, [f"{self.name}/{n}" for n in range(self._per_host)])
 
     def __len__(self) -> int:
         return len(self._hosts) * self._per_host

@@ -57,7 +57,7 @@ class _Proc:
 
 
 class Relay:
-    """Never unpickles a user's value, and never waits for a proc."""
+    """Never unpickles a user's value, and never waits for a proc. Folds are of our own."""
 
     def __init__(self, here: Runtime, settings: ProcSettings) -> None:
         self.to_other_host: Callable[[int, Message], None] = lambda host, message: None

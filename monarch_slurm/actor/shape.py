@@ -109,6 +109,8 @@ class Mesh(Generic[T]):
 
     @property
     def _members(self) -> list[T]:
+        if len(self) == len(self._whole) and self._window == (0, _row_major(self.extent.sizes)):
+            return list(self._whole)
         return [self._whole[index] for index in self._indices]
 
     def _member(self, rank: int) -> T:

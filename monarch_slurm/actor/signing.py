@@ -21,11 +21,14 @@ class Signer:
         self._host = host
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
+        self._inboxes: dict[int, str] = {}
         self._parts: dict[int, list[bytes]] = {}
 
     def inbox(self, host: int) -> str:
         """The name of a host's queue. The store lists no queues, so a stranger cannot find it."""
-        return hmac.digest(self._key, b"inbox %d" % host, "sha256").hex()[:32]
+        if host not in self._inboxes:
+            self._inboxes[host] = hmac.digest(self._key, b"inbox %d" % host, "sha256").hex()[:32]
+        return self._inboxes[host]
 
     def seal(self, recipient: int, body: bytes) -> Iterator[bytes]:
         for start in range(0, len(body), MAX_FRAME_BYTES):

@@ -14,11 +14,12 @@ from torch.distributed import DistError, TCPStore
 from monarch_slurm.actor import runtime
 from monarch_slurm.actor.bulk import BlobExchange
 from monarch_slurm.actor.doorway import Invitation
-from monarch_slurm.actor.messages import Message, decode, encode
+from monarch_slurm.actor.messages import Heartbeat, Message, decode, encode
 from monarch_slurm.actor.signing import Signer
 
 _FOREVER = timedelta(days=20)
 _CONNECTING = timedelta(seconds=60)
+_FEW_PEERS = 16
 
 _Letter: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
 """A message, and where and with which tickets to fetch its blobs."""
@@ -73,7 +74,7 @@ class StoreLink:
             tickets = [self.blobs.offer(host, blob) for blob in blobs]
             letter = (body, self.blobs.place if blobs else None, tickets)
             with self._holding:
-                if self._open_batches:
+                if self._open_batches and not isinstance(message, Heartbeat):
                     self._held.setdefault(host, []).append(letter)
                 else:
                     self._outbox.put((host, [letter]))
@@ -113,13 +114,21 @@ class StoreLink:
                 store.queue_push(self._signer.inbox(host), frame)
 
     def _receive_all(self, store: TCPStore) -> None:
-        inbox = self._signer.inbox(self._host)
-        while True:
-            if opened := self._signer.open(store.queue_pop(inbox)):
+        for frame in self._frames(store):
+            if opened := self._signer.open(frame):
                 if (letters := pickle.loads(opened[1])) is None:
                     return
                 for letter in letters:
                     self._unwrap(opened[0], *letter)
+
+    def _frames(self, store: TCPStore) -> Iterator[bytes]:
+        inbox = self._signer.inbox(self._host)
+        while True:
+            yield store.queue_pop(inbox)
+            # Waiting takes a round trip of its own, which frames that have piled up do not need.
+            while len(self.peers) > _FEW_PEERS and (piled_up := store.queue_len(inbox)):
+                for _ in range(piled_up):
+                    yield store.queue_pop(inbox, block=False)
 
     def _unwrap(self, sender: int, body: bytes, place: tuple[str, int], tickets: list[int]) -> None:
         self._receive(

@@ -21,16 +21,17 @@ from monarch_slurm.agent.election import Electorate, Poll, Stance
 from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.agent.head import start_controller
 from monarch_slurm.controller import interfaces, rendezvous
-from monarch_slurm.controller.authority import standing_of
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.node import chores
+from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir, replace_file
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
 from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.train import folds  # noqa: F401 - the relay must never wait for this import
 
 _RENDEZVOUS_SECONDS = 600
 _LEADERLESS_SECONDS = 60
@@ -72,7 +73,8 @@ class Agent:
         self._release_job()
 
     def _serve_from(self, first: Invitation) -> None:
-        owner = History.read(self._rundir).owner
+        self._digest = Digest.read(self._rundir)
+        owner = self._digest.history.owner
         if not isinstance(owner, events.JobStarted) or not self._reaches(first):
             return
         chores.begin(self._recipe)
@@ -141,12 +143,12 @@ class Agent:
     def _find_controller(self, lost: Invitation) -> Invitation | None:
         """The same one again, a successor, or None when the job has its ending."""
         began = time.monotonic()
-        while (history := History.read(self._rundir)).job_epoch == self._job_epoch:
+        while (history := self._history()).job_epoch == self._job_epoch:
             if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
                 self._end_controller()
                 return found
             # Those further down ask only the few before them, until these turn out to be gone.
-            given_up = standing_of(history, self._recipe).roster.lost
+            given_up = set(history.lost_nodes)
             poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
             if not poll.stances:
                 poll = self._electorate.poll(self._nodes)
@@ -162,8 +164,13 @@ class Agent:
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
                 self._rescue()  # no majority is left to decide
             pause = 0.2 if time.monotonic() - began < 5 else 1
-            time.sleep(max(pause, min(self._node / 200, 3)))  # all read the journal each time
+            time.sleep(max(pause, min(self._node / 200, 3)))  # they all ask the file server
         return None
+
+    def _history(self) -> History:
+        """Without its entries. A long run's journal is too large for every node to read whole."""
+        self._digest.advance(self._rundir)
+        return self._digest.history
 
     def _end_controller(self) -> None:
         """It may be frozen."""

@@ -1,6 +1,7 @@
 """Stages one rank's shard in the background, and from there writes it or keeps it as a snapshot."""
 
 import itertools
+import pickle
 import threading
 import time
 from collections.abc import Mapping
@@ -16,8 +17,11 @@ from monarch_slurm.checkpoint.shards import Shard, write_shard
 from monarch_slurm.checkpoint.snapshots import Keeper
 from monarch_slurm.checkpoint.staging import Stage, StatePath, checksum
 
-SaveAnswer: TypeAlias = tuple[Shard, Position] | str | None
-"""What a rank wrote, what kept it from writing, or None if it need not."""
+SaveAnswer: TypeAlias = bytes | str | None
+"""A rank's Shard and Position, what kept it from writing, or None if it need not write.
+
+The first are pickled, or its agent would have to import half of torch to pass them on.
+"""
 
 
 @dataclass(frozen=True)
@@ -118,4 +122,4 @@ class Saver:
 def answer_for(position: Position, written: Future[Shard | str | None]) -> SaveAnswer:
     """A rank's answer to the order to save."""
     outcome = repr(error) if (error := written.exception()) else written.result()
-    return (outcome, position) if isinstance(outcome, Shard) else outcome
+    return pickle.dumps((outcome, position)) if isinstance(outcome, Shard) else outcome

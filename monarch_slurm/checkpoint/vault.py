@@ -111,6 +111,7 @@ class _Buffer:
 _lock = threading.Lock()
 _buffers: dict[tuple[int, int], _Buffer] = {}
 _generation = 0
+_asking = threading.Lock()
 _asked: dict[tuple[int, Key], Future[list[dict[int, Holding]]]] = {}
 
 
@@ -159,10 +160,9 @@ def _keep_copy(piece: Piece, index: bytes, original: RDMABuffer) -> None:
 
 def holding_of(host: int, key: Key, rank: int) -> Holding:
     """For a worker of this node. The node asks each other node once."""
-    with _lock:
-        if (host, key) not in _asked:
-            _asked[host, key] = run_in([(host, RELAY_PROC)], _holdings, key)
-        answer = _asked[host, key]
+    with _asking:  # not `_lock`, for which the relay may be waiting
+        answer = _asked.get((host, key)) or run_in([(host, RELAY_PROC)], _holdings, key)
+        _asked[host, key] = answer
     return answer.get()[0][rank]
 
 

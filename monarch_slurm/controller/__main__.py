@@ -78,7 +78,7 @@ def _find_switches(authority: Authority, nodes: int) -> None:
     if nodes > 2 and "." in os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", ""):
         with contextlib.suppress(SlurmError):
             paths = switch_paths(os.environ["SLURM_JOB_NODELIST"])
-            if len(paths) == nodes and len(set(paths)) > 1:
+            if len(paths) == nodes and any(path != paths[0] for path in paths):
                 authority.record(events.SwitchesFound(paths=paths))
 
 

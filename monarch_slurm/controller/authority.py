@@ -9,6 +9,7 @@ from monarch_slurm import events, policy
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import Journal
+from monarch_slurm.outage import sit_out
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
@@ -23,6 +24,7 @@ class Authority:
         """Claims the journal's next epoch, or raises DeposedError."""
         self.journal = Journal.claim(rundir, history.record)
         self.standing = standing_of(history, recipe)
+        self.has_lost_first_node = history.has_lost_first_node
         self._rundir = rundir
         self._launch_epoch = history.launch_epoch
         self._batch_job = job if history.batch else None
@@ -31,6 +33,8 @@ class Authority:
 
     def record(self, event: Event) -> policy.Action | None:
         self.journal.append(event)
+        if isinstance(event, events.NodeLost):
+            self.has_lost_first_node |= event.node == 0 and not event.for_good
         self.standing, action = policy.decide(self.standing, event, self._limits)
         return action
 
@@ -43,6 +47,8 @@ class Authority:
             self._announce(ending)
 
     def _announce(self, event: events.Finished | events.Requeued) -> None:
+        if not self.journal.flush() and not sit_out(self._rundir):
+            self.journal.flush()
         aftermath.announce(self._rundir, event, stay=self._is_in_job)
 
     def _requeue(self) -> policy.Action | None:
@@ -65,8 +71,7 @@ class Authority:
     def _come_back(self, job: Job) -> Event:
         def attempt() -> Event:
             self.journal.require_current()
-            is_headless = History.read(self._rundir).has_lost_first_node
-            return job.come_back(self._rundir, has_lost_first_node=is_headless)
+            return job.come_back(self._rundir, has_lost_first_node=self.has_lost_first_node)
 
         try:
             return with_patience(attempt)

@@ -3,7 +3,7 @@
 import signal
 
 from monarch_slurm import events
-from monarch_slurm.controller.authority import pending_request
+from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.deadline import REQUEUE_SECONDS, JobClock, save_margin
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.setting import Setting
@@ -17,9 +17,15 @@ class Endings:
     """Each is told once."""
 
     def __init__(
-        self, setting: Setting, history: History, job: Job | None, signals: NotedSignals
+        self,
+        setting: Setting,
+        authority: Authority,
+        history: History,
+        job: Job | None,
+        signals: NotedSignals,
     ) -> None:
         self._setting = setting
+        self._authority = authority
         self._history = history
         self._job = job
         self._clock = JobClock(job) if job else None
@@ -47,7 +53,7 @@ class Endings:
         info = self._clock.refresh() if self._clock else None
         ending = None
         if self._job and info:
-            is_headless = History.read(self._setting.rundir).has_lost_first_node
+            is_headless = self._authority.has_lost_first_node
             ending = self._job.ending(info, has_lost_first_node=is_headless)
         return self._interruption(ending or events.Interrupted(cause="signal"))
 

@@ -1,14 +1,13 @@
 """One start of the workers, driven on a thread of its own. It is a client of the actor API."""
 
 import contextlib
-import os
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from monarch_slurm import events
 from monarch_slurm.actor import (
@@ -24,10 +23,11 @@ from monarch_slurm.actor import (
     runtime,
 )
 from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.future import in_background
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.controller.conditions import quick_checks, record_conditions
+from monarch_slurm.controller.conditions import record_conditions
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.drill import Drill
 from monarch_slurm.controller.leases import Leases
@@ -35,11 +35,11 @@ from monarch_slurm.controller.profiling import Profiling
 from monarch_slurm.controller.recorder import Recorder
 from monarch_slurm.controller.restore import newest_verified
 from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.vetting import UnfitError, require_sound, settle_device
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.roster import Roster
-from monarch_slurm.train.devices import choose_device, count_gpus
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
 
@@ -157,7 +157,7 @@ class Generation:
     def record_conditions(self) -> None:
         """In the background, as nothing waits for it."""
         nodes = [*dict.fromkeys(self.members)]
-        self._recorder.write(partial(record_conditions, self._setting, self._number, nodes))
+        in_background(partial(record_conditions, self._setting, self._number, nodes))
 
     def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
         """Those to wait for."""
@@ -192,6 +192,8 @@ class Generation:
             ending = self._work()
         except (SupervisionError, AbandonedError):
             return  # a failure reaches the controller by its hook
+        except UnfitError as unfit:
+            ending = unfit.failure
         except ActorError as error:
             ending = exception_failure(error, self)
         except MonarchSlurmError as error:
@@ -257,37 +259,10 @@ class Generation:
         leases.ceiling = self._drill.ceiling_after(position.step)
         return leases
 
-    def _require_sound(self, hosts: HostMesh) -> None:
-        checks = quick_checks(self._setting, hosts._members)
-        for node, check in zip(dict.fromkeys(self.members), checks, strict=False):
-            while not check._wait(0.1):
-                self._require_wanted()
-            if problem := check.get():
-                self._refuse(node, "failed_check", f"failed the quick check: {problem}")
-
-    def _refuse(self, node: int, cause: events.FailureCause, finding: str) -> NoReturn:
-        host = self._setting.hub.names[node]
-        detail = f"{host} {finding.rstrip('.')}."
-        self._tell(events.Failed(cause=cause, step=0, detail=detail, host=host, node=node))
-        raise AbandonedError
-
     def _choose_device(self) -> tuple[str, int]:
         setting, hosts = self._setting, self._hosts()
-        self._require_sound(hosts)
-        cluster, gpus = setting.stored.recipe.cluster, setting.known.gpus
-        if cluster.device != "cpu" and not gpus.keys() >= set(self.members):
-            gpus |= zip(self.members, count_gpus(hosts, self.name), strict=True)
-        sharing = 1 if setting.on_slurm else self.roster.wanted  # then they are one machine
-        counts = {node: gpus.get(node, 0) // sharing for node in self.members}
-        if setting.known.device is None:
-            by_name = {setting.hub.names[node]: count for node, count in counts.items()}
-            job_has_gpus = setting.on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
-            setting.known.device = choose_device(cluster, by_name, job_has_gpus=job_has_gpus)
-        device, per_node = setting.known.device
-        for node, count in counts.items():
-            if device == "cuda" and count < per_node:  # a spare must not change the layout
-                self._refuse(node, "gpu_missing", f"has {count} GPU(s), and {per_node} are needed")
-        return device, per_node
+        require_sound(setting, self.members, hosts, self._require_wanted)
+        return settle_device(setting, self.members, hosts, self.roster.wanted, self.name)
 
     @staticmethod
     def _by_host(values: ValueMesh[T]) -> list[list[T]]:

@@ -3,13 +3,13 @@
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
 
 from monarch_slurm import clock, events
 from monarch_slurm.actor import Future
 from monarch_slurm.actor.calls import run_on_hosts
-from monarch_slurm.controller.authority import Authority
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.node import chores
@@ -17,6 +17,8 @@ from monarch_slurm.node.sensors import NodeReading
 from monarch_slurm.rundir import write_json
 
 _ANSWER_SECONDS = 2
+_MISSES = 10
+"""A host that has no reading so many times in a row has no GPUs."""
 _CURVES: dict[str, tuple[str, Callable[[list[float]], float]]] = {
     "utilization": ("utilization", fmean),
     "memory_activity": ("memory_activity", fmean),
@@ -30,41 +32,46 @@ _CURVES: dict[str, tuple[str, Callable[[list[float]], float]]] = {
 
 
 class Health:
-    def __init__(self, setting: Setting, authority: Authority) -> None:
+    def __init__(self, setting: Setting) -> None:
         self._setting = setting
-        self._authority = authority
         self._period = setting.stored.recipe.cluster.telemetry_seconds
         self._asked: dict[int, Future[NodeReading | None]] = {}
         self._asked_at = -math.inf
-        self._without_gpus: set[int] = set()
+        self._misses: Counter[int] = Counter()
+        self._is_collecting = False
         self._ailing: dict[int, str] = {}
+        self._told: set[int] = set()
 
     def next_event(self, generation: Generation) -> events.NodeAiling | None:
         if self._period is None:
             return None
         hub, age = self._setting.hub, time.monotonic() - self._asked_at
-        if not self._asked and age > self._period and generation.is_working:
-            hosts = {*hub.hosts.copy().values()} - self._without_gpus
-            self._asked, self._asked_at = run_on_hosts(hosts, chores.sensors), time.monotonic()
-        elif self._asked and (
+        if not self._is_collecting and age > self._period and generation.is_working:
+            hosts = {host for host in hub.hosts.copy().values() if self._misses[host] < _MISSES}
+            hosts -= self._asked.keys()
+            self._asked |= run_on_hosts(hosts, chores.sensors)
+            self._asked_at, self._is_collecting = time.monotonic(), True
+        elif self._is_collecting and (
             age > _ANSWER_SECONDS or all(answer._is_ready() for answer in self._asked.values())
         ):
+            self._is_collecting = False
             self._publish(self._take_readings(), generation)
-        for node in self._ailing.keys() - self._authority.standing.roster.ailing:
+        for node in self._ailing.keys() - self._told:
+            self._told.add(node)
             return events.NodeAiling(node=node, host=hub.names[node], reason=self._ailing[node])
         return None
 
     def _take_readings(self) -> dict[int, NodeReading]:
-        """By node."""
-        asked, self._asked, readings = self._asked, {}, {}
+        """By node. A late answer counts in the next round: a failing GPU is often slow to read."""
+        readings = {}
         for node, host in self._setting.hub.hosts.copy().items():
-            if (answer := asked.get(host)) and answer._is_ready() and not answer.exception():
-                if (reading := answer.get()) is None:
-                    self._without_gpus.add(host)
-                    continue
-                readings[node] = reading
-                if reading.ailing:
-                    self._ailing[node] = reading.ailing
+            if (answer := self._asked.get(host)) and answer._is_ready():
+                del self._asked[host]
+                reading = None if answer.exception() else answer.get()
+                self._misses[host] = 0 if reading else self._misses[host] + 1
+                if reading:
+                    readings[node] = reading
+                    self._ailing |= {node: reading.ailing} if reading.ailing else {}
         return readings
 
     def _publish(self, readings: dict[int, NodeReading], generation: Generation) -> None:

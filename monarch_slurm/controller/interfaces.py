@@ -51,6 +51,9 @@ class Trial:
         for doorway in self._doorways:
             doorway.close()
         self._path.unlink(missing_ok=True)
+        if self._doorways and not any(self._reached.values()):
+            named = _route_by_name()
+            return max(self._reached, key=lambda address: address == named)
         return max(self._reached, key=lambda address: len(self._reached[address]))
 
     def _is_decided(self) -> bool:

@@ -34,7 +34,6 @@ _POLL_SECONDS = 0.02
 class _Save:
     checkpoint: Checkpoint
     written: Future[list[list[Any]]]
-    is_requested: bool = False
     ordered_at: float = field(default_factory=time.monotonic)
     began: float | None = None
     committed: futures.Future[SaveOutcome] | None = None
@@ -204,7 +203,8 @@ class Leases:
                 self.pace.note_save()
             checkpoint = self._checkpoint_at(self._granted)
             written = call_folded(self._trainers.save, folds.given, checkpoint.partial)
-            self._saves.append(_Save(checkpoint, written, self._known.owes_save))
+            self._saves.append(_Save(checkpoint, written))
+            self._known.owes_save = False
 
     def _take_reports(self, timeout: float) -> None:
         while True:
@@ -253,7 +253,6 @@ class Leases:
             )
         if save.committed.done():
             self._saves.popleft()
-            self._known.owes_save &= not save.is_requested
             outcome = save.committed.result()
             self._save_problem = (
                 outcome.reason if isinstance(outcome, events.CheckpointFailed) else None

@@ -1,6 +1,7 @@
 """A generation's writing, in order and off the controller's other threads: curves and commits."""
 
 import math
+import pickle
 import shutil
 import sys
 import time
@@ -11,7 +12,6 @@ from dataclasses import replace
 from monarch_slurm import clock, events
 from monarch_slurm.checkpoint import catalog, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
-from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.curves import Curves
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.errors import OutageError
@@ -82,13 +82,10 @@ class Recorder:
     def log(self, report: StepsDone | Validated) -> None:
         self._thread.submit(self._at_best, lambda: self._log(report))
 
-    def write(self, work: Callable[[], None]) -> None:
-        self._thread.submit(self._at_best, work)
-
     def commit(
         self,
         checkpoint: Checkpoint,
-        replies: list[tuple[shards.Shard, Position] | str],
+        replies: list[bytes | str],
         ordered_at: float,
         began: float,
     ) -> Future[SaveOutcome]:
@@ -135,11 +132,11 @@ class Recorder:
     def _commit(
         self,
         checkpoint: Checkpoint,
-        replies: list[tuple[shards.Shard, Position] | str],
+        replies: list[bytes | str],
         ordered_at: float,
         began: float,
     ) -> SaveOutcome:
-        written = [reply for reply in replies if not isinstance(reply, str)]
+        written = [pickle.loads(reply) for reply in replies if not isinstance(reply, str)]
         try:
             if len(written) < len(replies):
                 raise OSError(next(reply for reply in replies if isinstance(reply, str)))
@@ -151,9 +148,10 @@ class Recorder:
         except OSError as error:
             is_passing = self._met_outage(ordered_at)
             shutil.rmtree(checkpoint.partial, ignore_errors=True)
-            return events.CheckpointFailed(
-                step=checkpoint.step, reason=str(error), is_passing=is_passing
-            )
+            if not (is_passing and checkpoint.path.is_dir()):  # else it began after the rename
+                return events.CheckpointFailed(
+                    step=checkpoint.step, reason=str(error), is_passing=is_passing
+                )
         self._has_lost_patience = False
         rules = self._recipe.checkpoint
         self._at_best(lambda: catalog.prune(self._rundir, rules.keep, keep_every=rules.keep_every))

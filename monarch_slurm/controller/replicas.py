@@ -8,6 +8,7 @@ from monarch_slurm import events
 from monarch_slurm.actor import Future
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.store import serve_store
+from monarch_slurm.checkpoint.vault import Inventory
 from monarch_slurm.controller.crew import Crew, Replica
 from monarch_slurm.controller.leases import Leases
 from monarch_slurm.controller.training import Start, TrainingGeneration
@@ -86,8 +87,9 @@ class ReplicaGeneration(TrainingGeneration):
             [latest] = run_in([procs[numbers.index(max(numbers))]], ballots.last_vote).get()
         run_in(procs, ballots.settle, self._number, latest)
 
-    def _await_workers(self) -> list[Row]:
-        return [row_of(dict(enumerate(row))) for row in self._by_host(self._introductions.get())]
+    def _await_workers(self) -> tuple[list[Row], dict[int, Inventory]]:
+        rows = self._by_host(self._introductions.get())
+        return [row_of(dict(enumerate(row))) for row in rows], {}
 
     def _find_state(self, trainers: Trainer) -> Start:
         if self.regroup_seconds is None:

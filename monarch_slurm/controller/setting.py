@@ -35,8 +35,8 @@ class Knowledge:
     """The least that a worker of the first generation found."""
     checks: dict[int, Future[str | None]] = field(default_factory=dict)
     """By host, what the quick check has against it."""
-    descriptions: dict[int, Future[Description]] = field(default_factory=dict)
-    """By host."""
+    descriptions: dict[int, dict[int, Future[Description]]] = field(default_factory=dict)
+    """By the number of nodes that train, and by host."""
     owes_save: bool = False
     """Whether a person has asked for one."""
     crew: Crew | None = None

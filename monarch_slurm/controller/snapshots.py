@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 from monarch_slurm import events
 from monarch_slurm.actor import Future, SupervisionError
@@ -21,22 +20,18 @@ _FAILURES_TOLD = 3  # the first may be the echo of a lost node
 class Stock:
     """What the agents hold. A host that is lost meanwhile counts as holding nothing."""
 
-    def __init__(self, generation: int) -> None:
-        self._generation = generation
-        self._asked: dict[int, Future[vault.Inventory]] = {}
-
-    def ask(self, hosts: Iterable[int]) -> None:
-        """The workers of earlier generations must have ended."""
-        new = [host for host in hosts if host not in self._asked]
-        self._asked |= run_on_hosts(new, vault.take_stock, self._generation)
-
-    @cached_property
-    def _stock(self) -> dict[int, vault.Inventory]:
-        return {
+    def __init__(
+        self, hosts: Iterable[int], generation: int, known: dict[int, vault.Inventory]
+    ) -> None:
+        """Those that are not `known` are asked."""
+        asked = run_on_hosts({*hosts} - known.keys(), vault.take_stock, generation)
+        answers = {
             host: answer.get()
-            for host, answer in sorted(self._asked.items())
+            for host, answer in asked.items()
             if not isinstance(answer.exception(), SupervisionError)
         }
+        self._generation = generation
+        self._stock = dict(sorted((known | answers).items()))
 
     def newest(self) -> vault.Snapshot | None:
         return newest_whole(self._stock)

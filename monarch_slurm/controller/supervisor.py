@@ -50,13 +50,13 @@ class Supervisor:
         self._rundir = setting.rundir
         self._recovery = setting.stored.recipe.recovery
         self._authority = authority
-        self._endings = Endings(setting, history, job, signals)
+        self._endings = Endings(setting, authority, history, job, signals)
         self._is_recovering = history.has_restarted_in_job
         assert history.job_epoch is not None
         self._attendance = Attendance(
             setting, authority, job, history.job_epoch, is_first=not self._is_recovering
         )
-        self._health = Health(setting, authority)
+        self._health = Health(setting)
         self._progress = self._rundir.read_progress()
         self._number = history.generations
         self._checked_at = time.monotonic()
@@ -80,16 +80,8 @@ class Supervisor:
                 self._restart(action)
             elif isinstance(action, policy.Requeue | policy.Finish):
                 self._end_generation(patience=1)
-                self._conclude(action)
+                self._authority.conclude(action)
                 return
-
-    def _conclude(self, action: policy.Action) -> None:
-        journal = self._authority.journal
-        if not journal.flush():
-            sit_out(self._rundir)
-        self._authority.conclude(action)
-        if not journal.flush() and not sit_out(self._rundir):
-            journal.flush()
 
     def _restart(self, action: policy.Restart) -> None:
         known = self._setting.known

@@ -17,6 +17,7 @@ from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan
+from monarch_slurm.checkpoint.vault import Inventory
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.leases import Leases
 from monarch_slurm.controller.snapshots import Pace, Stock
@@ -62,7 +63,6 @@ class TrainingGeneration(Generation):
             )
         known.is_corpus_checked = True
         device, procs_per_node = self._choose_device()
-        self._stock = Stock(self._number)
         if (layout := self._assemble(device, procs_per_node)) is None:
             detail = f"The mesh does not fit the {len(self.members)} node(s) that are left."
             return events.Failed(cause="node_lost", step=0, detail=detail, needs_new_job=True)
@@ -87,11 +87,11 @@ class TrainingGeneration(Generation):
         if layout:
             self.members = self.members[: layout.workers // procs_per_node]
             hosts, assignment = self._hosts(), self._assignment(layout, device, procs_per_node)
-            with (hub := self._setting.hub).batch():
-                self._stock.ask(hub.hosts.copy().values())
+            self._host_numbers, fold = hosts._members, partial(folds.row_and_stock, self._number)
+            with self._setting.hub.batch():
                 self._spawn(hosts, {"gpus": procs_per_node})
                 trainers = self._spawn_trainers([assignment], None)
-                self._introduced = call_folded(trainers.introduce, folds.row_of)
+                self._introduced = call_folded(trainers.introduce, fold)
         return layout
 
     def _assignment(self, layout: Layout, device: str, procs_per_node: int) -> Assignment:
@@ -124,19 +124,21 @@ class TrainingGeneration(Generation):
             )
         return self._trainers
 
-    def _await_workers(self) -> list[folds.Row]:
-        """One row for each of `members`."""
-        return self._introduced.get()
+    def _await_workers(self) -> tuple[list[folds.Row], dict[int, Inventory]]:
+        """One row for each of `members`, and by host the snapshots that are known to be there."""
+        rows, held = zip(*self._introduced.get(), strict=True)
+        return [*rows], dict(zip(self._host_numbers, held, strict=True))
 
     def _begin(self, device: str, layout: Layout) -> Leases:
         trainers, hub, known = self._trainers, self._setting.hub, self._setting.known
         assert trainers
         self._await_a_buddy()
-        rows = self._await_workers()
+        rows, held = self._await_workers()
         self._require_wanted()
-        self._stock.ask(hub.hosts.copy().values())
-        newest = self._stock.newest()
-        is_useful = newest and newest.first.position.step >= self._saved_step()
+        self._stock = Stock(hub.hosts.copy().values(), self._number, held)
+        newest, saved = self._stock.newest(), list_checkpoints(self._setting.rundir)
+        saved_step = saved[-1].step if saved else 0
+        is_useful = newest and newest.first.position.step >= saved_step
         self._snapshot = newest if is_useful else None
         known.free_gpu_bytes = known.free_gpu_bytes or min(row.free_gpu_bytes for row in rows)
         plan = self._plan_snapshots([row.staged_bytes for row in rows])
@@ -150,6 +152,8 @@ class TrainingGeneration(Generation):
                 self._stock.empty()
             trainers.prepare_to_save.broadcast(plan)
             leases = self._first_leases(trainers, start, plan)
+            saved_step = start.position.step if start.source == "disk" else saved_step
+            leases.catch_up_from(saved_step, lacks_validation=start.lacks_validation)
             restored = None if start.source == "peer" else trainers.initialized
             if not self.draining:
                 leases.grant_ahead()
@@ -176,10 +180,6 @@ class TrainingGeneration(Generation):
         leases.heard_at = time.monotonic()
         return leases
 
-    def _saved_step(self) -> int:
-        saved = list_checkpoints(self._setting.rundir)
-        return saved[-1].step if saved else 0
-
     def _find_state(self, trainers: Trainer) -> Start:
         """Orders the restore, from the newer of memory and disk."""
         if snapshot := self._snapshot:
@@ -193,7 +193,6 @@ class TrainingGeneration(Generation):
     def _first_leases(self, trainers: Trainer, start: Start, plan: SnapshotPlan | None) -> Leases:
         recipe, known = self._setting.stored.recipe, self._setting.known
         leases = self._lease(recipe, trainers, self._reports, start.position, start.recent)
-        leases.catch_up_from(self._saved_step(), lacks_validation=start.lacks_validation)
         if plan:
             has_buddies = len(plan.hosts) > 1
             order = partial(call_folded, trainers.snapshot, folds.worst_cost)

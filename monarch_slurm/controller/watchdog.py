@@ -20,6 +20,7 @@ UNMEASURED_SECONDS = 600
 LEAST_SECONDS = 30
 _FACTOR = 10
 _LOOK_SECONDS = 1
+_HOSTS_A_SECOND = 256
 _ANSWER_SECONDS = 3
 
 Counts = Mapping[tuple[str, tuple[int, ...]], int]
@@ -107,8 +108,9 @@ class Watchdog:
             self._stopped = {rank for rank, proc in enumerate(procs) if proc in stopped}
             return sorted(before & self._stopped)
         pause = generation.leases.longest_pause if generation.leases else 0
-        is_due = now - self._looked_at > max(_LOOK_SECONDS, min(silence / 10, 10))
-        if silence < max(2 * pause, _LOOK_SECONDS):
+        period = max(_LOOK_SECONDS, len(generation.members) / _HOSTS_A_SECOND)
+        is_due = now - self._looked_at > max(period, min(silence / 10, 10))
+        if silence < max(2 * pause, period):
             self._stopped = set()
         elif is_due and not self._looking and generation.procs:
             relays = [(host, RELAY_PROC) for host in runtime.current().hosts]

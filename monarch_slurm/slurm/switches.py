@@ -10,12 +10,12 @@ _PART = r"[^,\[\]]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\
 _NAME = re.compile(rf"(?:{_PART})+")
 
 
-def switch_paths(node_list: str) -> list[str]:
-    """For each node, the switches above it from the top, as in `core.leaf3`."""
+def switch_paths(node_list: str) -> list[list[str]]:
+    """For each node, the switches above it from the top."""
     return paths_in(commands.call(["scontrol", "show", "topology"]), commands.node_names(node_list))
 
 
-def paths_in(topology: str, nodes: list[str]) -> list[str]:
+def paths_in(topology: str, nodes: list[str]) -> list[list[str]]:
     switches = []
     for line in topology.splitlines():
         fields = dict(re.findall(r"(\w+)=(\S+)", line))
@@ -26,7 +26,7 @@ def paths_in(topology: str, nodes: list[str]) -> list[str]:
     for _, name, below in sorted(switches, key=lambda switch: -switch[0]):
         for node in paths.keys() & expand_hosts(below):
             paths[node].append(name)
-    return [".".join(paths[node]) for node in nodes]
+    return [paths[node] for node in nodes]
 
 
 def expand_hosts(text: str) -> list[str]:

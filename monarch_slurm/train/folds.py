@@ -6,6 +6,7 @@ Each function gets the answers by rank. This module imports no torch.
 import statistics
 from typing import NamedTuple, TypeVar
 
+from monarch_slurm.checkpoint import vault
 from monarch_slurm.train.reports import Introduction, OwnTimes
 
 T = TypeVar("T")
@@ -35,6 +36,11 @@ def row_of(workers: dict[int, Introduction]) -> Row:
         sum(worker.staged_bytes for worker in workers.values()),
         min(worker.free_gpu_bytes for worker in workers.values()),
     )
+
+
+def row_and_stock(generation: int, workers: dict[int, Introduction]) -> tuple[Row, vault.Inventory]:
+    """The stock is taken now, when the workers' own memory is no longer free."""
+    return row_of(workers), vault.take_stock(generation)
 
 
 def timing_of(times: dict[int, OwnTimes | None]) -> Timing | None:

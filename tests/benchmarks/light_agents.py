@@ -10,7 +10,6 @@ import pickle
 import selectors
 import threading
 import time
-from functools import cache
 
 import torch
 
@@ -101,7 +100,6 @@ class LightAgent:
         self.fleet, self.host, self.name = fleet, host, f"node{host}"
         invitation = fleet.invitation
         self._signer = Signer(bytes.fromhex(invitation.key), host)
-        self._inbox_of = cache(self._signer.inbox)
         self._sending = threading.Lock()
         self.client = QueueClient((invitation.address, invitation.port), self._signer.inbox(host))
         self._first_rank = (host - 1) * fleet.per_node
@@ -112,7 +110,7 @@ class LightAgent:
         body = pickle.dumps([(messages.encode(message)[0], None, [])])
         with self._sending, contextlib.suppress(OSError):
             for frame in self._signer.seal(host, body):
-                self.client.push(self._inbox_of(host), frame)
+                self.client.push(self._signer.inbox(host), frame)
 
     def deliver(self, address, answers):
         self.send(address[0], messages.Deliver(*address, answers))
@@ -153,14 +151,12 @@ class LightAgent:
             self.fleet.grant(self._granted)
 
     def on_introduce(self, _):
-        return _row(self.fleet.per_node)
-
-    def on_take_stock(self, _):
         first, per_node = self.fleet.snapshot, self.fleet.per_node
         buddy = (self._first_rank - per_node) % self.fleet.layout.workers
         spans = [[start, start + per_node] for start in (self._first_rank, buddy)]
         firsts = [first] if first and 0 in (self._first_rank, buddy) else []
-        return pickle.dumps(vault.Inventory({first.key: spans} if first else {}, firsts, 2**60))
+        held = vault.Inventory({first.key: spans} if first else {}, firsts, 2**60)
+        return pickle.dumps((folds.Row([*range(40000, 40000 + per_node)], 2**30, 0), held))
 
     def on_snapshot(self, _):
         if self.host == 1:
@@ -179,7 +175,9 @@ class LightAgent:
         [directory], _ = unpack(cast.payload)
         directory.mkdir(exist_ok=True)
         position = Position(step=self._granted)
-        return pickle.dumps([(self._shard(rank), position) for _, rank in cast.targets])
+        return pickle.dumps(
+            [pickle.dumps((self._shard(rank), position)) for _, rank in cast.targets]
+        )
 
     def _shard(self, rank):
         rows, place = self.fleet.per_node, rank - self._first_rank
@@ -200,8 +198,3 @@ class LightAgent:
 
     def on_describe(self, _):
         return _DESCRIPTION
-
-
-@cache
-def _row(per_node):
-    return pack(folds.Row([*range(40000, 40000 + per_node)], 2**30, 0))

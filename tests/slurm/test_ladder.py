@@ -52,10 +52,9 @@ def test_workers_and_controllers_are_killed_and_frozen(job, undisturbed):
     ("rank", "fault"),
     [
         (2, "kill"),
-        (0, "kill"),
+        pytest.param(0, "kill", marks=pytest.mark.long),
         pytest.param(2, "cut", marks=pytest.mark.long),
-        # It fails now and then, by the limit that docs/recovery.md states under Takeover.
-        pytest.param(0, "cut", marks=pytest.mark.long),
+        (0, "cut"),
     ],
 )
 def test_a_spare_replaces_a_lost_node_or_head(job, undisturbed, rank, fault):

@@ -1,0 +1,64 @@
+"""Makes sure that a generation's nodes are fit to train, and settles on which device."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from monarch_slurm import events
+from monarch_slurm.actor import HostMesh
+from monarch_slurm.actor.calls import run_on_hosts
+from monarch_slurm.controller.setting import Setting
+from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.node import chores
+from monarch_slurm.train.devices import choose_device, count_gpus
+
+
+class UnfitError(Exception):
+    """Another node may take this one's place."""
+
+    def __init__(self, cause: events.FailureCause, node: int, host: str, finding: str) -> None:
+        detail = f"{host} {finding.rstrip('.')}."
+        self.failure = events.Failed(cause=cause, step=0, detail=detail, host=host, node=node)
+
+
+def require_sound(
+    setting: Setting, nodes: Sequence[int], hosts: HostMesh, meanwhile: Callable[[], None]
+) -> None:
+    """Spares are checked along with `nodes`, so that no recovery has to wait for that."""
+    hub, checks, members = setting.hub, setting.known.checks, hosts._members
+    checks |= run_on_hosts({*members, *hub.hosts.copy().values()} - checks.keys(), chores.check)
+    problems = {}
+    for node, host in zip(nodes, members, strict=True):
+        while not checks[host]._wait(0.1):
+            meanwhile()
+        if problem := checks[host].get():
+            problems[node] = problem
+    for node, problem in problems.items():
+        if not setting.on_slurm or len(problems) == len(nodes) > 1:
+            raise MonarchSlurmError(
+                f"Every node failed the quick check, so the cause is hardly in one of them. On "
+                f"{hub.names[node]}, {problem.rstrip('.')}. `monarch-slurm doctor` can say more."
+            )
+        raise UnfitError(
+            "failed_check", node, hub.names[node], f"failed the quick check: {problem}"
+        )
+
+
+def settle_device(
+    setting: Setting, nodes: Sequence[int], hosts: HostMesh, wanted: int, name: str
+) -> tuple[str, int]:
+    """Its type, and the workers a node. `wanted` is the number of nodes in a whole run."""
+    cluster, known, names = setting.stored.recipe.cluster, setting.known, setting.hub.names
+    if cluster.device != "cpu" and not known.gpus.keys() >= set(nodes):
+        known.gpus |= zip(nodes, count_gpus(hosts, name), strict=True)
+    sharing = 1 if setting.on_slurm else wanted  # then they are one machine
+    counts = {node: known.gpus.get(node, 0) // sharing for node in nodes}
+    if known.device is None:
+        by_name = {names[node]: count for node, count in counts.items()}
+        job_has_gpus = setting.on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+        known.device = choose_device(cluster, by_name, job_has_gpus=job_has_gpus)
+    device, per_node = known.device
+    for node, count in counts.items():
+        if device == "cuda" and count < per_node:  # a spare must not change the layout
+            finding = f"has {count} GPU(s), and {per_node} are needed"
+            raise UnfitError("gpu_missing", node, names[node], finding)
+    return device, per_node
