@@ -9,6 +9,7 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch.branching import Branch
 from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
+from monarch_slurm.recipe.frozen import adopt_code_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
@@ -48,6 +49,7 @@ def take_start(rundir: RunDir, history: History) -> None:
                     f"train.steps is {recipe.train.steps}, but run.start_from has already "
                     f"reached step {branch.step}. Raise it."
                 )
+            adopt_code_of(str(rundir))  # the check imports a task
             branch.check(stored)
             branch.install(rundir)
     except (InputError, OSError) as error:

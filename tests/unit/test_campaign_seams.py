@@ -1,5 +1,8 @@
 """Where two of the features for long campaigns meet, on synthetic checkpoints."""
 
+import subprocess
+import sys
+
 import pytest
 
 from monarch_slurm import InputError, events, load_recipe
@@ -7,9 +10,24 @@ from monarch_slurm.checkpoint import catalog
 from monarch_slurm.cli import main
 from monarch_slurm.launch import rehearsal
 from monarch_slurm.launch.preflight import rundir_of
+from monarch_slurm.launch.sequel import check_sequel
 from tests.support.runs import SMALL
 from tests.unit.test_going_back import check, commit, start
 from tests.unit.test_many_runs import end, hook_log, launched
+
+TASK = """
+from monarch_slurm import Task
+class Own(Task):
+    def model(self):
+        print("as submitted")
+        raise RuntimeError("so that no shapes are read from a synthetic checkpoint")
+    def dataset(self): ...
+    def loss(self, model, batch): ...
+"""
+TAKE_START = """
+from monarch_slurm.launch.sequel import History, RunDir, take_start
+take_start(RunDir("sequel"), History.read(RunDir("sequel")))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +87,26 @@ def test_a_site_file_may_have_every_line_commented_out(tmp_path, monkeypatch):
     (site := tmp_path / "site.yaml").write_text("# slurm: {account: old}\n")
     monkeypatch.setenv("MONARCH_SLURM_SITE", str(site))
     assert load_recipe(SMALL) == without
+
+
+def test_a_single_run_does_not_take_the_folder_of_a_sweep(tmp_path):
+    stopped("sweep/lr-1")
+    (tmp_path / "sweep/slurm").mkdir()
+    with pytest.raises(InputError, match="holds a sweep"):
+        check("sweep")
+
+
+@pytest.mark.slow
+def test_a_job_tries_the_awaited_checkpoint_on_its_frozen_task(tmp_path):
+    (task := tmp_path / "frozen_task.py").write_text(TASK)
+    own = [f"run.task={task}:Own", "data.files=[]"]
+    parent, journal = start("parent", None, *own)
+    waits = ["run.dir=sequel", "run.after=parent", "run.start_from=parent"]
+    launch = check_sequel(load_recipe(SMALL, [*own, *waits]), 1)
+    launch.claim()
+    journal.append(commit(parent, 10))
+    task.write_text(TASK.replace("as submitted", "as edited"))
+    command = [sys.executable, "-c", TAKE_START]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "as submitted\n", done.stderr
+    assert catalog.checkpoint_of(launch.rundir, None).step == 10
