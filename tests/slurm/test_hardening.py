@@ -7,23 +7,11 @@ import time
 
 import pytest
 
+from tests.slurm.programs import waiting_program
 from tests.slurm.test_ladder import answers
 from tests.support.runs import REPOSITORY, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
-
-PROGRAM = """
-import os, pathlib, time
-here = pathlib.Path({folder!r})
-(here / f"began-{{os.environ.get('SLURM_RESTART_COUNT', 0)}}").touch()
-while not (here / "released").exists():
-    time.sleep(0.05)
-"""
-
-
-def waiting_program(job):
-    (program := job.folder / "program.py").write_text(PROGRAM.format(folder=str(job.folder)))
-    return f"run.program={program}"
 
 
 def test_a_run_submitted_inside_a_job_requeues_through_a_minute_without_slurmctld(job):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.slurm.programs import waiting_program
 from tests.support.runs import wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
@@ -96,3 +97,21 @@ def test_a_run_shrinks_without_a_spare_and_grows_when_the_node_returns(job, undi
     assert job.losses() == pytest.approx(undisturbed.losses(), abs=1e-4)
     assert_never_left_memory(job)
     job.assert_nothing_left()
+
+
+def test_a_lost_head_whose_batch_script_then_dies_does_not_end_the_run(job):
+    """As when Slurm cleans up a first node that was cut off, and has returned."""
+    spare = ["cluster.nodes=1", "cluster.spare_nodes=1", "recovery.max_restarts=1"]
+    first = job.submit(waiting_program(job), *spare, "recovery.heartbeat_timeout=8")
+    job.wait_for("TrainingResumed")
+    wait_until(lambda: len([*job.dir.glob("control/agents/*.json")]) == 2)
+    head, script = job.status()["controller"], job.events("JobStarted")[0]
+    agent = job.cluster("on", head["host"], "ps", "-o", "ppid=", "-p", head["pid"])
+    job.cluster("on", head["host"], "kill", "-STOP", agent, head["pid"])
+    job.wait_for("GenerationStarted", generation=2)
+    job.cluster.kill(script)
+    wait_until(lambda: job.events("Requeued") or job.events("Finished"))
+    job.release()
+    status = job.finish()
+    assert (status["state"], status["error"]) == ("completed", None)
+    assert status["job_id"] != first
