@@ -15,10 +15,10 @@ from pathlib import Path
 from weakref import WeakSet
 
 from monarch_slurm import clock
-from monarch_slurm.errors import MonarchSlurmError, NewerFormatError, OutageError
+from monarch_slurm.errors import MonarchSlurmError, NewerFormatError
 from monarch_slurm.event_lines import event_in, line_of, values_in
 from monarch_slurm.events import Event
-from monarch_slurm.outage import sit_out
+from monarch_slurm.outage import await_presence
 from monarch_slurm.rundir import RunDir, is_listed
 
 FORMAT = 1
@@ -50,8 +50,8 @@ _seen: WeakSet[RunDir] = WeakSet()
 
 def read(rundir: RunDir) -> Record:
     """A journal that was there before is waited for, and never taken for an empty one."""
-    if rundir in _seen and (problem := sit_out(rundir, _why_unreadable)):
-        raise OutageError(rundir, problem)
+    if rundir in _seen:
+        await_presence(rundir)
     return read_on(rundir, NOTHING) or NOTHING
 
 
@@ -169,14 +169,6 @@ def _write_at(rundir: RunDir, path: Path, offset: int, content: bytes) -> None:
             raise
         rundir.reserve.unlink()
         _write_at(rundir, path, offset, content)
-
-
-def _why_unreadable(rundir: RunDir) -> str | None:
-    try:
-        os.listdir(rundir.journal)
-    except OSError as error:
-        return error.strerror
-    return None
 
 
 def _epochs(rundir: RunDir) -> list[int]:

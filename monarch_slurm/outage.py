@@ -1,11 +1,13 @@
 """Sits out a shared file system that is absent or read-only for a while."""
 
 import errno
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 
+from monarch_slurm.errors import OutageError
 from monarch_slurm.rundir import RunDir
 
 PATIENCE_SECONDS = 120
@@ -31,3 +33,16 @@ def sit_out(rundir: RunDir, trouble: Callable[[RunDir], str | None] = why_unusab
         time.sleep(0.5)
         problem = trouble(rundir)
     return problem
+
+
+def why_absent(rundir: RunDir) -> str | None:
+    try:
+        os.listdir(rundir.journal)
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def await_presence(rundir: RunDir) -> None:
+    if problem := sit_out(rundir, why_absent):
+        raise OutageError(rundir, problem)

@@ -59,6 +59,10 @@ class RunDir:
     def existing(cls, path: str | os.PathLike[str]) -> "RunDir":
         rundir = cls(path)
         if not rundir.journal.is_dir():
+            if any(rundir.path.glob("*/journal")):
+                raise InputError(
+                    f"{rundir} is a folder of runs. Name one that `monarch-slurm list` shows."
+                )
             raise InputError(
                 f"{rundir} is not a run directory: it has no journal. "
                 "Give the recipe's run.dir. A job queued with sbatch makes it only when it starts."

@@ -150,6 +150,7 @@ def _join_group(
     _keep_gloo_on_loopback()
     here, device = runtime.current(), None
     if backend != "gloo" and torch.cuda.is_available():
+        torch.cuda.init()  # until then, torch's count overlooks stacked masks
         local_rank = int(here.proc.rpartition("/")[2] or 0)
         if 1 < (count := torch.cuda.device_count()) <= local_rank:
             raise ValueError(

@@ -21,6 +21,7 @@ from monarch_slurm.actor.lifeline import describe_exit, die_with_parent
 from monarch_slurm.agent.caches import chosen_folder, private_folder
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import InputError
+from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
@@ -104,7 +105,7 @@ class Keeper:
 
     def _serve_pyxis(self, between: GoBetween) -> int:
         while not between.has_agent.wait(5):
-            if History.read(self._rundir).job_epoch != self._job_epoch:
+            if Digest.read(self._rundir).history.job_epoch != self._job_epoch:
                 return 1
         between.has_lost_agent.wait()
         return 0

@@ -48,7 +48,7 @@ class Checkpoint:
     @property
     def is_milestone(self) -> bool:
         try:
-            return self.is_marked and bool(read_json(self.path / _MARK)["kept"])
+            return _MARK in os.listdir(self.path) and bool(read_json(self.path / _MARK)["kept"])
         except (OSError, ValueError, KeyError):
             return True  # in doubt, nothing is deleted
 

@@ -54,13 +54,10 @@ def run(arguments: Namespace) -> int:
 
 def submit(arguments: Namespace) -> int:
     """Queue a run on Slurm, and return. An existing run.dir is resumed."""
+    from monarch_slurm.cli.following import follow_queued
     from monarch_slurm.launch import submit as submitting
-    from monarch_slurm.launch.handle import wait_for_end
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.recipe.loading import load_recipe
-    from monarch_slurm.report import liveness
-    from monarch_slurm.report.follower import Follower
-    from monarch_slurm.report.history import History
     from monarch_slurm.rundir import RunDir
 
     if arguments.dry_run:
@@ -68,21 +65,9 @@ def submit(arguments: Namespace) -> int:
         submitting.awaited_by(recipe)
         print(submitting.prepare(recipe)[2], end="")
         return 0
-    queued = submitting.submit(arguments.recipe, arguments.overrides)
-    rundir = RunDir(queued.dir)
-    print(f"Submitted job {queued.job_id}. Run directory: {rundir}", flush=True)
-    for other in liveness.review_wait(rundir):
-        print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
-    if not arguments.wait:
-        print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
+    rundir = RunDir(submitting.submit(arguments.recipe, arguments.overrides).dir)
+    if (state := follow_queued(rundir, wait=arguments.wait)) is None:
         return 0
-    follower = Follower(rundir, History.read(rundir).launch_epoch + 1)
-    try:
-        state = wait_for_end(rundir, None, follower.update).state
-    except KeyboardInterrupt:
-        print("\nSaving and stopping. Another Ctrl-C leaves it to finish that alone.", flush=True)
-        queued.stop()
-        state = wait_for_end(rundir, None, follower.update).state
     if state in ("completed", "stopped"):
         _say_what_next(rundir.tensorboard, state)
     return exit_status(state)

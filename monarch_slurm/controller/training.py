@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal
 
 from monarch_slurm import events
-from monarch_slurm.actor import Channel
+from monarch_slurm.actor import Channel, Future
 from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.actor.sending import call_folded
 from monarch_slurm.actor.store import serve_store
@@ -197,7 +197,10 @@ class TrainingGeneration(Generation):
             has_buddies = len(plan.hosts) > 1
             order = partial(call_folded, trainers.snapshot, folds.worst_cost)
             leases.pace = Pace(order, known.seconds_between_faults, has_buddies, self._tell)
-        ask = partial(call_folded, trainers.own_times, folds.timing_of)
+
+        def ask(suspect_seconds: float) -> Future[list[folds.Timing | None]]:
+            return call_folded(trainers.own_times, partial(folds.timing_of, suspect_seconds))
+
         self._stragglers = Stragglers(ask, recipe.recovery.straggler_ratio, len(self.members))
         return leases
 

@@ -19,8 +19,8 @@ from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
 
 KFD = Path("/dev/kfd")
-GPU_SECONDS = 120
-"""The longest that `quick_check` waits for the GPUs."""
+GPU_SECONDS = 300
+"""The longest that `quick_check` waits for the GPUs, and for torch from a busy file server."""
 
 
 def quick_check(recipe: Recipe, environment: Mapping[str, str] | None = None) -> str | None:
@@ -58,12 +58,10 @@ def _gpu_problem(recipe: Recipe, environment: Mapping[str, str] | None) -> str |
         return problem if is_required else None
     if environment is None:
         environment = worker_variables(os.environ, recipe.env, rocm=bool(build.hip))
-    return multiply_on_gpus(environment, (recipe.cluster.procs_per_node or 1) * is_required)
+    return multiply_on_gpus(environment)
 
 
-def multiply_on_gpus(
-    environment: Mapping[str, str], needed: int, seconds: float = GPU_SECONDS
-) -> str | None:
+def multiply_on_gpus(environment: Mapping[str, str], seconds: float = GPU_SECONDS) -> str | None:
     """In a process of its own, since a bad GPU aborts or freezes whoever uses it."""
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
@@ -83,15 +81,14 @@ def multiply_on_gpus(
         output.seek(0)
         text = output.read().decode(errors="replace")
     if found := re.search(r"^verdicts: (.*)", text, re.MULTILINE):
-        return judge_gpus(json.loads(found[1]), needed)
+        return judge_gpus(json.loads(found[1]))
     if -process.returncode in SLURM_SIGNALS:  # the job is ending, which says nothing of the node
         return None
     last_words = " ".join(text.strip().splitlines()[-3:])[-500:]
     return f"a matrix multiply on its GPUs {describe_exit(process.returncode)}: {last_words}"
 
 
-def judge_gpus(verdicts: list[str | None], needed: int) -> str | None:
-    if len(verdicts) < needed:
-        return f"torch finds {len(verdicts)} GPU(s) on it, and the run needs {needed}"
+def judge_gpus(verdicts: list[str | None]) -> str | None:
+    """Their number is for the controller to judge, which can tell bad input from a bad node."""
     faults = [f"GPU {index}: {fault}" for index, fault in enumerate(verdicts) if fault]
     return "; ".join(faults) or None

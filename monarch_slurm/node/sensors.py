@@ -20,18 +20,12 @@ from monarch_slurm.rocm.telemetry import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeReading:
-    """Of the GPUs granted on one node. Partitions of a package count once. None is unknown."""
+class NodeReading(Gauges):
+    """Of the GPUs granted on one node. Partitions of a package count once. None is unknown.
 
-    utilization: float | None = None
-    """The mean, in percent."""
-    memory_activity: float | None = None
-    """The mean, in percent. It tells of bandwidth, not of fullness."""
-    memory_used_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    power_watts: float | None = None
-    temperature_celsius: float | None = None
-    """The highest."""
+    Percentages are means, the temperature is the highest, and the rest are sums.
+    """
+
     correctable_errors: int | None = None
     uncorrectable_errors: int | None = None
     """Without those of XGMI. Like all counts it is the driver's, and may predate the job."""

@@ -169,6 +169,7 @@ class History:
                 self._cause = self._cause or self._cause_of_drain(event.rung)
                 self._begin_recovery(event.rung)
             case events.Requeued():
+                self._cause = self._cause or ("gpu_errors" if self._ailing else "")
                 self._begin_recovery("requeue")
                 self._leave_job("requeued")
             case events.Finished():
@@ -182,7 +183,7 @@ class History:
         self.skipped_steps = [skipped for skipped in self.skipped_steps if skipped <= step]
 
     def _cause_of_drain(self, rung: events.Rung) -> str:
-        if rung != "spare":
+        if rung == "grow" or not (self._ailing or rung == "spare"):
             return "node_returned"
         slow, ailing = self._straggler, self._ailing
         return "gpu_errors" if ailing and not (slow and slow.time > ailing.time) else "straggler"

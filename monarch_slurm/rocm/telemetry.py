@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"[0-9]{1,20}")
 class Gauges:
     utilization: float | None = None
     memory_activity: float | None = None
+    """Of the bandwidth, not of the room."""
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     power_watts: float | None = None

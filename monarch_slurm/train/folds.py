@@ -27,7 +27,7 @@ class Timing(NamedTuple):
     usual: OwnTimes
     usual_by_sample: float
     slowest: dict[int, OwnTimes]
-    """By rank: the slowest by the step, and by the sample."""
+    """By rank: the slowest, and all whose time is suspect."""
 
 
 def row_of(workers: dict[int, Introduction]) -> Row:
@@ -43,15 +43,14 @@ def row_and_stock(generation: int, workers: dict[int, Introduction]) -> tuple[Ro
     return row_of(workers), vault.take_stock(generation)
 
 
-def timing_of(times: dict[int, OwnTimes | None]) -> Timing | None:
+def timing_of(suspect_seconds: float, times: dict[int, OwnTimes | None]) -> Timing | None:
     if not (known := {rank: own for rank, own in times.items() if own}):
         return None
     by_step = sorted(known, key=lambda rank: known[rank].total)
-    by_sample = {rank: own.total / own.samples for rank, own in known.items()}
-    slowest = {by_step[-1], max(known, key=by_sample.__getitem__)}
+    slowest = {by_step[-1], *(rank for rank in known if known[rank].total > suspect_seconds)}
     return Timing(
         known[by_step[(len(known) - 1) // 2]],
-        statistics.median_low(by_sample.values()),
+        statistics.median_low(own.total / own.samples for own in known.values()),
         {rank: known[rank] for rank in slowest},
     )
 

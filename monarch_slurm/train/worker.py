@@ -15,6 +15,7 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.node.binding import prefer_memory
 from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.node.seats import take_seat
+from monarch_slurm.outage import await_presence
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, replica_label
@@ -84,6 +85,7 @@ class Worker:
         groups = join_groups(own_store, layout, rank, device, _COLLECTIVE_TIMEOUT)
         if recipe.train.compile:
             load_compiled(RunDir(recipe.run.dir or "").compiled)
+        await_presence(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code
         with in_step(1):  # so that a bug in a task is tried only twice
             task = load_task(recipe) if recipe.run.task else LanguageModel.of(stored, device)
             self.learner = build_learner(recipe, task, groups, assignment.shares)

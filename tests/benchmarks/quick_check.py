@@ -43,9 +43,7 @@ def main():
         checks = {
             "import torch": import_torch,
             "quick check, on CPUs": lambda: quick_check(recipe),
-            "with the GPUs' process": lambda: (
-                quick_check(recipe) or multiply_on_gpus(os.environ, 0)
-            ),
+            "with the GPUs' process": lambda: quick_check(recipe) or multiply_on_gpus(os.environ),
         }
         import_torch()  # as the agent has, which fills the page cache
         rounds = [[*map(timed, checks.values())] for _ in range(arguments.rounds)]

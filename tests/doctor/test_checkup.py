@@ -27,10 +27,9 @@ def test_a_node_must_see_the_run_directory(tmp_path):
 
 
 def test_a_node_needs_its_gpus_and_right_answers_from_all(tmp_path):
-    assert checkup.judge_gpus([None, None], 2) is None
-    assert checkup.judge_gpus([], 0) is None
-    assert "finds 1 GPU(s)" in checkup.judge_gpus([None], 2)
-    assert checkup.judge_gpus([None, "wrong"], 1) == "GPU 1: wrong"
+    assert checkup.judge_gpus([None, None]) is None
+    assert checkup.judge_gpus([]) is None
+    assert checkup.judge_gpus([None, "wrong"]) == "GPU 1: wrong"
     assert "it has no" in checkup.kfd_problem(tmp_path / "kfd")
 
 
@@ -43,7 +42,7 @@ def test_a_node_needs_its_gpus_and_right_answers_from_all(tmp_path):
 )
 def test_a_gpu_process_that_dies_or_hangs_makes_the_node_unfit(tmp_path, fault, seconds, expected):
     (tmp_path / "sitecustomize.py").write_text(f"import os, time\n{fault}\n")
-    assert expected in checkup.multiply_on_gpus({"PYTHONPATH": str(tmp_path)}, 1, seconds)
+    assert expected in checkup.multiply_on_gpus({"PYTHONPATH": str(tmp_path)}, seconds)
 
 
 @pytest.mark.slow
@@ -61,9 +60,8 @@ def test_the_multiply_tells_one_wrong_value(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "cpu", flawed)
     assert wrong_answer(torch.device("cpu")).startswith("1 of 262144 values")
-    assert "finds 0 GPU(s)" in checkup.multiply_on_gpus(
-        os.environ | {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}, 1
-    )
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
+    assert checkup.multiply_on_gpus(hidden) is None
 
 
 def python_with_torch(folder, hip):

@@ -10,7 +10,7 @@ def test_a_run_trains_saves_and_reports(experiment):
     result = experiment.run("train.steps=42", "train.log_every=4")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "step 42/42" in result.stdout
-    assert f"--logdir {experiment.dir / 'tensorboard'}" in result.stdout
+    assert f"monarch-slurm tensorboard {experiment.dir}" in result.stdout
     status = experiment.status()
     assert (status["state"], status["step"], status["error"]) == ("completed", 42, None)
     assert status["loss"] == pytest.approx(experiment.losses()[-1])

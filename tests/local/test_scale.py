@@ -27,9 +27,9 @@ def test_more_replicas_than_share_a_copy_restore_from_memory_and_write_one_copy(
         "memory",
     ]
     assert len([*experiment.checkpoint().glob("*.distcp")]) == MAX_SAVERS
-    weights, losses = train_plainly(experiment.dir)[:2]
+    model, losses = train_plainly(experiment.dir)[:2]
     assert experiment.losses() == pytest.approx(losses, abs=1e-4)
-    assert experiment.saved_state()["model"].keys() == weights.keys()
+    assert experiment.saved_state()["model"].keys() == model.state_dict().keys()
 
 
 @pytest.mark.long

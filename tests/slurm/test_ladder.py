@@ -109,7 +109,11 @@ def test_a_lost_head_whose_batch_script_then_dies_does_not_end_the_run(job):
     agent = job.cluster("on", head["host"], "ps", "-o", "ppid=", "-p", head["pid"])
     job.cluster("on", head["host"], "kill", "-STOP", agent, head["pid"])
     job.wait_for("GenerationStarted", generation=2)
-    job.cluster.kill(script)
+    # Slurm kills all at once. srun must have no time to take the other nodes' agents with it.
+    processes = [srun := job.cluster("on", head["host"], "pgrep", "-P", script["pid"])]
+    processes += job.cluster("on", head["host"], "pgrep", "-P", srun).split()
+    for number in ("-STOP", "-KILL"):
+        job.cluster("on", head["host"], "kill", number, *processes, script["pid"])
     wait_until(lambda: job.events("Requeued") or job.events("Finished"))
     job.release()
     status = job.finish()

@@ -36,7 +36,7 @@ class World:
         members, wanted = self.run.roster.members, self.nodes - self.limits.spare_nodes
         assert len(set(members)) == len(members) and not self.down & set(members)
         assert min(self.limits.min_nodes or wanted, wanted) <= len(members)
-        assert len(members) == min(wanted, self.nodes - len(self.down))
+        assert len(members) == min(wanted, self.nodes - len(self.down | self.run.roster.ailing))
         self.live, self.draining, self.step = 1, self.run.phase == "vacating", self.saved
 
     def tell(self, event):
@@ -65,7 +65,7 @@ class World:
         self.tell(events.NodeLost(node=node, host="h", reason=""))
 
     def suffer(self, chance):
-        match chance.choice(["fail", "fail", "lose", "return", "preempt", "drained"]):
+        match chance.choice(["fail", "fail", "lose", "return", "preempt", "drained", "ail"]):
             case "fail":
                 self.fail(chance.choice(CAUSES), chance.choice(self.run.roster.members))
             case "lose":
@@ -75,6 +75,8 @@ class World:
                     self.fail("node_lost")
             case "return" if self.down:
                 self.tell(events.NodeReturned(node=self.down.pop(), host="h"))
+            case "ail":
+                self.tell(events.NodeAiling(node=chance.randrange(self.nodes), host="h", reason=""))
             case "preempt":
                 self.tell(events.Interrupted(cause="preemption"))
             case "drained" if self.draining:

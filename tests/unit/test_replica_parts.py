@@ -77,7 +77,7 @@ def named(looks):
         for look in looks
     ]
     hosts = [
-        [timing_of(dict([*enumerate(look)][at : at + 2])) for at in range(0, len(look), 2)]
+        [timing_of(1.5, dict([*enumerate(look)][at : at + 2])) for at in range(0, len(look), 2)]
         for look in times
     ]
     return [found.rank for look in hosts if (found := watch.judge(slowness_of(look)))]
