@@ -110,6 +110,10 @@ class Relay:
         with self._lock:
             return {name: proc.child for name, proc in self._procs.items() if proc.child}
 
+    def has_procs_ending(self) -> bool:
+        with self._lock:
+            return any(proc.stopping for proc in self._procs.values())
+
     def set_streaming(self, procs: set[str], streaming: bool, window: float | None) -> None:
         self.output.window = window or WINDOW_SECONDS
         for name, child in self.children().items():

@@ -14,10 +14,11 @@ from typing import NamedTuple, TypeAlias
 
 import psutil
 
-from monarch_slurm.actor import Future
+from monarch_slurm.actor import Future, runtime
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.actor.messages import RELAY_PROC
+from monarch_slurm.checkpoint.convoy import Convoys
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.rdma import RDMABuffer
 from monarch_slurm.recipe.layout import Layout
@@ -111,6 +112,7 @@ class _Buffer:
 _lock = threading.Lock()
 _buffers: dict[tuple[int, int], _Buffer] = {}
 _generation = 0
+_to_buddy: Convoys[Holding] = Convoys()
 _asking = threading.Lock()
 _asked: dict[tuple[int, Key], Future[list[dict[int, Holding]]]] = {}
 
@@ -149,13 +151,21 @@ def seal(piece: Piece, index: bytes, buddy: int | None) -> None:
     buffer = _buffers[piece.label.slot, piece.label.rank]
     _seal(buffer, piece, index)
     if buddy is not None:
-        run_in([(buddy, RELAY_PROC)], _keep_copy, piece, index, buffer.handle()).get()
+        relay = runtime.current().relay
+        _to_buddy.join(
+            piece.key,
+            Holding(piece, buffer.path, buffer.handle(), index),
+            expected=len(relay.children()) if relay else 1,
+            send=lambda originals: run_in([(buddy, RELAY_PROC)], _keep_copies, originals).get(),
+        )
 
 
-def _keep_copy(piece: Piece, index: bytes, original: RDMABuffer) -> None:
-    buffer = _claim(piece.label)
-    original.read_into(buffer.memory).get()
-    _seal(buffer, piece, index)
+def _keep_copies(originals: list[Holding]) -> None:
+    buffers = [_claim(original.piece.label) for original in originals]
+    copying = [o.handle.read_into(b.memory) for o, b in zip(originals, buffers, strict=True)]
+    for original, buffer, copied in zip(originals, buffers, copying, strict=True):
+        copied.get()
+        _seal(buffer, original.piece, original.index)
 
 
 def holding_of(host: int, key: Key, rank: int) -> Holding:

@@ -159,6 +159,9 @@ class Generation:
         nodes = [*dict.fromkeys(self.members)]
         in_background(partial(record_conditions, self._setting, self._number, nodes))
 
+    def leave_workers_to_successor(self) -> None:
+        """Where the next generation can kill them as it starts its own, and save a round trip."""
+
     def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
         """Those to wait for."""
         return [self.procs.kill()] if self.procs else []

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from monarch_slurm import clock
-from monarch_slurm.actor import Future
+from monarch_slurm.actor import Future, ProcMesh
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.controller.crew import Crew
 from monarch_slurm.journal import Journal
@@ -39,6 +39,8 @@ class Knowledge:
     """By the number of nodes that train, and by host."""
     owes_save: bool = False
     """Whether a person has asked for one."""
+    leftovers: list[ProcMesh] = field(default_factory=list)
+    """Workers of earlier generations that have yet to be killed."""
     crew: Crew | None = None
     is_corpus_checked: bool = False
     is_without_snapshots: bool = False

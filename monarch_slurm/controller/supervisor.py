@@ -19,6 +19,7 @@ from monarch_slurm.controller.setting import Setting
 from monarch_slurm.controller.training import TrainingGeneration
 from monarch_slurm.controller.watchdog import Watchdog
 from monarch_slurm.events import Event
+from monarch_slurm.node.vacating import EXIT_SECONDS
 from monarch_slurm.outage import sit_out
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import Progress
@@ -26,7 +27,6 @@ from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import NotedSignals
 
 _TICK_SECONDS = 0.2
-_EXIT_SECONDS = 60
 _STUCK_SECONDS = 900
 """If this loop stands still for so long, the agents replace the controller."""
 _DRAINING = ("stopping", "vacating", "growing")
@@ -85,7 +85,8 @@ class Supervisor:
 
     def _restart(self, action: policy.Restart) -> None:
         known = self._setting.known
-        for node in self._end_generation(_EXIT_SECONDS, keeps_replicas=action.keeps_replicas):
+        self._generation.leave_workers_to_successor()
+        for node in self._end_generation(EXIT_SECONDS, keeps_replicas=action.keeps_replicas):
             self._condemn(node, "its workers did not exit when they were killed")
         if not action.keeps_replicas:
             sit_out(self._rundir)  # else the new workers would fail too, and use up the restarts

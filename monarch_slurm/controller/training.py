@@ -52,6 +52,7 @@ class TrainingGeneration(Generation):
     replicas: Sequence[int] = ()
     """Their numbers in rank order, where they live apart."""
     _trainers: Trainer | None = None
+    _has_successor = False
     _layout: Layout
 
     def _work(self) -> Event:
@@ -89,10 +90,25 @@ class TrainingGeneration(Generation):
             hosts, assignment = self._hosts(), self._assignment(layout, device, procs_per_node)
             self._host_numbers, fold = hosts._members, partial(folds.row_and_stock, self._number)
             with self._setting.hub.batch():
+                with self._spawning:
+                    self._require_wanted()
+                    self._kill_leftovers()  # each new worker waits for its own node's to be gone
                 self._spawn(hosts, {"gpus": procs_per_node})
                 trainers = self._spawn_trainers([assignment], None)
                 self._introduced = call_folded(trainers.introduce, fold)
         return layout
+
+    def leave_workers_to_successor(self) -> None:
+        self._has_successor = True
+
+    def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
+        self._setting.known.leftovers += [self.procs] if self.procs else []
+        return [] if self._has_successor else self._kill_leftovers()
+
+    def _kill_leftovers(self) -> list[Future[None]]:
+        known = self._setting.known
+        leftovers, known.leftovers = known.leftovers, []
+        return [procs.kill() for procs in leftovers]
 
     def _assignment(self, layout: Layout, device: str, procs_per_node: int) -> Assignment:
         # A new store each time, so that no rank can read a stale address.

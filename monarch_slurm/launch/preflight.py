@@ -42,13 +42,13 @@ class Launch:
 
     def claim(self) -> Journal:
         recipe = self.stored.recipe
-        launched = events.Launched(
-            name=recipe.run.name,
-            steps=0 if recipe.run.has_guest else recipe.train.steps,
-            **liveness.this_process(),
-        )
         try:
-            self.rundir.create()
+            self.rundir.create()  # first, as it sets the clock
+            launched = events.Launched(
+                name=recipe.run.name,
+                steps=0 if recipe.run.has_guest else recipe.train.steps,
+                **liveness.this_process(),
+            )
             rewound = [events.Rewound(step=cut.step) for cut in Rewind.unfinished(self.rundir)]
             claimed = Journal.claim(self.rundir, self.history.record, *rewound, launched)
             try:

@@ -15,6 +15,7 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.node.binding import prefer_memory
 from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.node.seats import take_seat
+from monarch_slurm.node.vacating import are_predecessors_gone
 from monarch_slurm.outage import await_presence
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import Recipe
@@ -26,7 +27,7 @@ from monarch_slurm.train.language import LanguageModel
 from monarch_slurm.train.learner import build_learner
 from monarch_slurm.train.mesh import join_groups
 from monarch_slurm.train.quorum import Quorum
-from monarch_slurm.train.reports import StepsDone, Validated, in_step
+from monarch_slurm.train.reports import GpuNotFreedError, StepsDone, Validated, in_step
 from monarch_slurm.train.task_loading import load_task
 
 # The controller finds hangs. Collectives only need a limit that does not get there first.
@@ -69,6 +70,8 @@ class Worker:
         self.recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
         self.spoiled_by: str | None = None
         recipe, layout = stored.recipe, assignment.layout
+        if not are_predecessors_gone():
+            raise GpuNotFreedError("The node's last workers did not exit when they were killed.")
         if has_header := wants_header(recipe, assignment, rank):
             print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
         self._sit_down(recipe, assignment, rank)

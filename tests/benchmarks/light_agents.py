@@ -163,9 +163,8 @@ class LightAgent:
             position, label = Position(step=self._granted), vault.Label(1, 0, 0, 1)
             self.fleet.snapshot = vault.Piece(label, self.fleet.layout, position, pickle.dumps([]))
         buddy, reply = self.host % self.fleet.nodes + 1, (self.host, RELAY_PROC, 0)
-        for _ in range(self.fleet.per_node):
-            call = (SERVICE, "_keep_copy", False, bytes(600), ([], []), reply)
-            self.send(buddy, messages.Cast(buddy, [(RELAY_PROC, 0)], True, None, *call))
+        call = (SERVICE, "_keep_copies", False, bytes(600 * self.fleet.per_node), ([], []), reply)
+        self.send(buddy, messages.Cast(buddy, [(RELAY_PROC, 0)], True, None, *call))
         return pack(SNAPSHOT_SECONDS)
 
     def on_save(self, cast):

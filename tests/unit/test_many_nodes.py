@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from monarch_slurm import events
 from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.checkpoint import vault
+from monarch_slurm.checkpoint.convoy import Convoys
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshots import source_ranks
 from monarch_slurm.controller.snapshots import newest_whole
@@ -141,3 +143,13 @@ def test_each_rank_restores_every_part_once_from_a_few_replicas(before, after, d
     replicas = {source // 2 for source in source_ranks(saved, layout, rank, savers)}
     assert max(replicas) < before
     assert sorted(replica % savers for replica in replicas) == [*range(savers)]
+
+
+def test_a_nodes_workers_share_a_message_and_none_waits_for_ever_for_the_others():
+    convoys, sent = Convoys(), []
+    with ThreadPoolExecutor(8) as threads:
+        [*threads.map(lambda rank: convoys.join("a", rank, 8, sent.append), range(8))]
+    assert sorted(rank for ranks in sent for rank in ranks) == [*range(8)]
+    assert len(sent) < 8
+    with pytest.raises(ZeroDivisionError):
+        convoys.join("a", 0, 8, lambda _: 1 / 0)
