@@ -34,6 +34,8 @@ def terminal(command, folder):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = {**os.environ, "PATH": path, "TERM": "xterm", "HOME": str(folder), "COLUMNS": "200"}
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    # A suite that runs in the background ignores Ctrl-C, and would pass that on.
+    command = ["env", "--default-signal=INT", *command]
     process = subprocess.Popen(["setsid", "--ctty", *command], env=env, cwd=folder, **streams)
 
     def converse(keys, answer):

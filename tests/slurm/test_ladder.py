@@ -75,8 +75,13 @@ def test_a_spare_replaces_a_lost_node_or_head(job, undisturbed, rank, fault):
             )
         )
     job.go_on(45)
-    assert answers(job.finish()) == [answer]
-    assert_never_left_memory(job)
+    status = job.finish()
+    if (rank, fault) == (0, "cut") and status["requeues"]:  # Slurm has cleaned up the batch script
+        assert answers(status) == [answer, ("signal", "requeue")]
+        assert [event["source"] for event in job.events("GenerationStarted")][1] == "memory"
+    else:
+        assert answers(status) == [answer]
+        assert_never_left_memory(job)
     job.assert_same_result_as(undisturbed)
 
 
