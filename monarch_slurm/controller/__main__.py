@@ -4,6 +4,7 @@ For a takeover there follow the journal's epoch, the address to listen on, and t
 """
 
 import contextlib
+import gc
 import os
 import socket
 import sys
@@ -24,6 +25,9 @@ from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 from monarch_slurm.slurm.switches import switch_paths
 from monarch_slurm.stored import StoredRecipe
+
+# One message to each of a thousand nodes would set off many collections at the default of 700.
+_GC_THRESHOLD = 20_000
 
 
 def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedSignals) -> None:
@@ -65,6 +69,7 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
         from monarch_slurm.controller.setting import Knowledge, Setting
         from monarch_slurm.controller.supervisor import Supervisor
 
+    gc.set_threshold(_GC_THRESHOLD)
     history = History.read(rundir)
     setting = Setting(
         rundir, stored, hub, authority.journal, job is not None, Knowledge.of(history)

@@ -1,6 +1,7 @@
 """The controller's loop: it notices what happens, asks the policy, and does what it says."""
 
 import contextlib
+import gc
 import time
 from dataclasses import replace
 from queue import Empty, SimpleQueue
@@ -150,6 +151,7 @@ class Supervisor:
             generation.record_conditions()
         if isinstance(event, events.TrainingResumed):
             generation.note_first_step()  # it reads the recovery's length from the journal
+            gc.collect()  # the last generation's stores close with it, and nothing waits for us now
         return action
 
     def _note_failure(self, failure: MeshFailure) -> None:

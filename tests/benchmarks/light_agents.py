@@ -10,6 +10,7 @@ import pickle
 import selectors
 import threading
 import time
+from collections import deque
 
 import torch
 
@@ -51,6 +52,7 @@ class Fleet:
         self.released = {}
         """By host, when its generation was first granted steps."""
         self.reports = None
+        self.after_step = deque()
         self._due, self._free_at = [], 0.0
         self.agents = [LightAgent(self, node + 1) for node in range(nodes)]
         for work in (self._listen, self._beat, self._train):
@@ -82,7 +84,8 @@ class Fleet:
 
     def restart(self, reports):
         self.reports, self._due, self._free_at = reports, [], 0.0
-        self.granted = self.snapshot.position.step if self.snapshot else 0
+        self.after_step = deque()
+        self.step = self.granted = self.snapshot.position.step if self.snapshot else 0
 
     def _train(self):
         while True:
@@ -93,6 +96,9 @@ class Fleet:
                 done = [StepMetrics(step, STEP_SECONDS, {"train/loss": 1.0}) for step in steps]
                 report = StepsDone(Position(step=self.step, training_seconds=self.step), done)
                 self.agents[0].deliver(port, [(0, VALUE, pack(report))])
+            while (waiting := self.after_step) and waiting[0][0] <= self.step:
+                _, agent, cast = waiting.popleft()
+                agent.answer(cast)
 
 
 class LightAgent:
@@ -137,12 +143,17 @@ class LightAgent:
                 self.fleet.restart(unpack(message.arguments)[0][-1]._address)
         elif kind is messages.Cast and sender:  # the node before, with a snapshot's copy
             self.deliver(message.reply, [(0, VALUE, _NOTHING)])
+        elif kind is messages.Cast and message.method in ("snapshot", "save"):
+            self.fleet.after_step.append((self._granted, self, message))  # as in a mailbox
         elif kind is messages.Cast:
-            answer = getattr(self, f"on_{message.method}", lambda _: _NOTHING)(message)
-            if message.reply:
-                is_one = message.fold or (message.actor == SERVICE and message.method != PING)
-                targets = message.targets[:1] if is_one else message.targets
-                self.deliver(message.reply, [(rank, VALUE, answer) for _, rank in targets])
+            self.answer(message)
+
+    def answer(self, cast):
+        answer = getattr(self, f"on_{cast.method}", lambda _: _NOTHING)(cast)
+        if cast.reply:
+            is_one = cast.fold or (cast.actor == SERVICE and cast.method != PING)
+            targets = cast.targets[:1] if is_one else cast.targets
+            self.deliver(cast.reply, [(rank, VALUE, answer) for _, rank in targets])
 
     def on_train(self, cast):
         self.fleet.released.setdefault(self.host, time.monotonic())
@@ -160,7 +171,7 @@ class LightAgent:
 
     def on_snapshot(self, _):
         if self.host == 1:
-            position, label = Position(step=self._granted), vault.Label(1, 0, 0, 1)
+            position, label = Position(step=self.fleet.step), vault.Label(1, 0, 0, 1)
             self.fleet.snapshot = vault.Piece(label, self.fleet.layout, position, pickle.dumps([]))
         buddy, reply = self.host % self.fleet.nodes + 1, (self.host, RELAY_PROC, 0)
         call = (SERVICE, "_keep_copies", False, bytes(600 * self.fleet.per_node), ([], []), reply)
@@ -173,7 +184,7 @@ class LightAgent:
             return pack([])
         [directory], _ = unpack(cast.payload)
         directory.mkdir(exist_ok=True)
-        position = Position(step=self._granted)
+        position = Position(step=self.fleet.step)
         return pickle.dumps(
             [pickle.dumps((self._shard(rank), position)) for _, rank in cast.targets]
         )
