@@ -51,6 +51,7 @@ def test_an_exception_comes_back_and_the_actor_lives_on(procs):
     assert list(actors.run.call(lambda self: self.notes).get(30).values()) == [[0]] * 4
 
 
+@pytest.mark.slow
 def test_a_death_ends_the_wait_at_once_and_reaches_the_owner(procs, faults):
     actors = procs.spawn("notebook", Notebook, 0)
     pid = actors.run.call(lambda _: os.getpid()).get(30).get(3)

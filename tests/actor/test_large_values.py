@@ -53,6 +53,7 @@ def test_a_value_is_a_copy_that_no_later_message_or_other_receiver_disturbs(proc
         ]
 
 
+@pytest.mark.slow
 def test_shared_memory_is_given_back(procs):
     actors = procs.spawn("notebook", Notebook)
     pids = [os.getpid(), *actors.run.call(lambda _: os.getpid()).get(30).values()]
