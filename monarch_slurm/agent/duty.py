@@ -75,8 +75,9 @@ class Agent:
     def _serve_from(self, first: Invitation) -> None:
         self._digest = Digest.read(self._rundir)
         owner = self._digest.history.owner
-        if not isinstance(owner, events.JobStarted) or not self._reaches(first):
+        if not isinstance(owner, events.JobStarted):
             return
+        self._report_if_out_of_reach(first)
         chores.begin(self._recipe)
         self._nodes = range(owner.nodes)
         self._address = interfaces.address_towards(first.address)
@@ -96,8 +97,8 @@ class Agent:
             self._spoke = None
             invitation = self._find_controller(invitation)
 
-    def _reaches(self, head: Invitation) -> bool:
-        """If not, it leaves word of that, or the controller would wait for minutes."""
+    def _report_if_out_of_reach(self, head: Invitation) -> None:
+        """Or the controller would wait for minutes. The agent stays, as the head may be lost."""
         try:
             socket.create_connection((head.address, head.port), _REACH_SECONDS).close()
         except ConnectionRefusedError:
@@ -107,8 +108,6 @@ class Agent:
             excuse.parent.mkdir(exist_ok=True)
             advice = "Set cluster.interface to a network that all nodes share"
             replace_file(excuse, f"it cannot reach {head.address} ({error}). {advice}".encode())
-            return False
-        return True
 
     def _proc_settings(self, interface: str) -> ProcSettings:
         recipe, mode = self._recipe, self._recipe.recovery.warm_start

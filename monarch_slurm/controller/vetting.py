@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from monarch_slurm import events
 from monarch_slurm.actor import HostMesh
 from monarch_slurm.actor.calls import run_on_hosts
+from monarch_slurm.actor.shape import Extent
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.node import chores
@@ -48,8 +49,11 @@ def settle_device(
 ) -> tuple[str, int]:
     """Its type, and the workers a node. `wanted` is the number of nodes in a whole run."""
     cluster, known, names = setting.stored.recipe.cluster, setting.known, setting.hub.names
-    if cluster.device != "cpu" and not known.gpus.keys() >= set(nodes):
-        known.gpus |= zip(nodes, count_gpus(hosts, name), strict=True)
+    # On new nodes only: on the others, the last generation's workers may still fill the GPUs.
+    new = {n: host for n, host in zip(nodes, hosts._members, strict=True) if n not in known.gpus}
+    if cluster.device != "cpu" and new:
+        mesh = HostMesh(Extent(["hosts"], [len(new)]), [*new.values()])
+        known.gpus |= zip(new, count_gpus(mesh, name), strict=True)
     sharing = 1 if setting.on_slurm else wanted  # then they are one machine
     counts = {node: known.gpus.get(node, 0) // sharing for node in nodes}
     if known.device is None:

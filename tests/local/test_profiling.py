@@ -27,6 +27,15 @@ for step in Loop(model=model).steps(10**6):
     model(torch.ones(4)).sum().backward()
     time.sleep(0.05)
 """
+# Until its loop begins, only output shows that a script lives, and its imports may outlast 5 s.
+TICKING = """
+import threading, time
+def tick():
+    while "step" not in globals():
+        print("starting", flush=True)
+        time.sleep(0.5)
+threading.Thread(target=tick, daemon=True).start()
+"""
 SLOW_EXPORT = """
 export = torch.profiler.profile.export_chrome_trace
 torch.profiler.profile.export_chrome_trace = lambda *args: (time.sleep(9), export(*args))
@@ -122,7 +131,7 @@ def test_a_trace_that_fails_leaves_the_steps_alone(rundir, capsys, trouble):
 @pytest.mark.slow
 def test_a_script_is_traced_and_a_slow_export_is_no_hang(experiment):
     (script := experiment.folder / "script.py").write_text(
-        SCRIPT.replace("model = ", f"{SLOW_EXPORT}model = ")
+        TICKING + SCRIPT.replace("model = ", f"{SLOW_EXPORT}model = ")
     )
     experiment.recipe = experiment.folder / "script.yaml"
     experiment.recipe.write_text(f"run: {{script: '{script}'}}\ncluster: {{device: cpu}}")
