@@ -168,7 +168,8 @@ def test_a_module_is_frozen_with_its_package(project):
     rundir = launch("run.script=app.go")
     write(project, {"app/b.py": "print(2)", "app/go.py": "print(3)"})
     assert output_of("app.go", rundir) == "1\n"
-    assert output_of("app.go", RunDir("never-frozen")) == "3\n"
+    (never_frozen := RunDir("never-frozen")).create()
+    assert output_of("app.go", never_frozen) == "3\n"
 
 
 @pytest.mark.slow
