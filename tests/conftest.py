@@ -29,7 +29,11 @@ def experiment(tmp_path):
 
 
 def pytest_collection_modifyitems(items):
-    # The longest first, so that parallel workers finish together.
+    # The longest first, so that parallel workers finish together. Two wait out whole minutes.
     items.sort(
-        key=lambda item: (not item.get_closest_marker("slurm"), not item.get_closest_marker("slow"))
+        key=lambda item: (
+            not item.get_closest_marker("slurm"),
+            "minute" not in item.name,
+            not item.get_closest_marker("slow"),
+        )
     )

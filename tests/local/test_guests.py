@@ -27,7 +27,7 @@ def write_guest(experiment, key, code, suffix=""):
     )
 
 
-@pytest.mark.parametrize("name", ["hello", "rl"])
+@pytest.mark.parametrize("name", ["hello", pytest.param("rl", marks=pytest.mark.long)])
 def test_the_example_programs(experiment, name):
     result = example(experiment, name).run()
     assert result.returncode == 0, result.stdout + result.stderr

@@ -107,6 +107,7 @@ def test_a_tasks_state_and_metrics_survive_a_rejoin_amid_frequent_saves(experime
     assert [step for step, _ in experiment.curve("train/worst")] == list(range(1, steps + 1))
 
 
+@pytest.mark.long
 def test_a_task_with_batch_norm_rehearses_under_diloco(experiment):
     settings = ["parallel.strategy=diloco", "parallel.sync_every=4", "cluster.nodes=2"]
     settings += ["cluster.procs_per_node=1", "cluster.spare_nodes=1", "task.width=4"]

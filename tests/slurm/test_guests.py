@@ -10,7 +10,8 @@ from tests.support.runs import wait_until
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("name", ["hello", pytest.param("rl", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["hello", "rl"])
 def test_the_example_programs(job, name):
     example(job, name).submit()
     assert job.finish()["state"] == "completed"
@@ -32,6 +33,7 @@ def test_a_script_is_requeued_after_its_node_is_lost(job):
     check_example(job, "ddp")
 
 
+@pytest.mark.long
 def test_a_loop_saves_when_it_is_signalled_and_loses_no_step(job):
     example(job, "ddp_loop").plant(hold_optimizer_at=3)
     job_id = job.submit()

@@ -52,7 +52,7 @@ def test_workers_and_controllers_are_killed_and_frozen(job, undisturbed):
 @pytest.mark.parametrize(
     ("rank", "fault"),
     [
-        (2, "kill"),
+        pytest.param(2, "kill", marks=pytest.mark.long),
         pytest.param(0, "kill", marks=pytest.mark.long),
         pytest.param(2, "cut", marks=pytest.mark.long),
         (0, "cut"),

@@ -76,6 +76,7 @@ def test_a_head_that_is_cut_off_and_comes_back_damages_nothing(job, undisturbed)
     job.assert_same_result_as(undisturbed)
 
 
+@pytest.mark.long
 def test_the_only_node_unplugged(job):
     job.plant(hold_at=25)
     job.submit("cluster.nodes=1", "cluster.procs_per_node=1")
@@ -92,6 +93,7 @@ def preempt(job):
     )
 
 
+@pytest.mark.long
 def test_preemption_saves_first(job, undisturbed):
     job.plant(hold_at=5)
     job_id = job.sbatch(overrides=["checkpoint.every_steps=null", "recovery.max_requeues=0"])

@@ -62,6 +62,7 @@ def train_plainly(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_awkward_task_matches_a_plain_loop_across_two_layouts(experiment):
     experiment.overrides += [f"run.task={AWKWARD}:Awkward", "task.momentum=0.8", "train.steps=14"]
     experiment.overrides += ["optimizer.schedule_steps=14", "train.global_batch=7"]
