@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from monarch_slurm import clock, events
+from monarch_slurm import events
 from monarch_slurm.actor.child import ProcSettings
 from monarch_slurm.actor.doorway import Invitation
 from monarch_slurm.actor.network import Spoke
@@ -24,6 +24,7 @@ from monarch_slurm.controller import interfaces, rendezvous
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.node import chores
+from monarch_slurm.report import liveness
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir, replace_file
@@ -151,7 +152,7 @@ class Agent:
             poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
             if not poll.stances:
                 poll = self._electorate.poll(self._nodes)
-            silence = clock.now() - max(self._rundir.read_progress().time, history.last_time)
+            silence = liveness.silence(self._rundir, history)
             if "hearing" in poll.stances.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
