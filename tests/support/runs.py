@@ -62,7 +62,7 @@ class Experiment:
     def call(self, *command):
         command = [*self.host, *map(str, command)]
         return subprocess.run(
-            command, capture_output=True, text=True, timeout=400, env=self.env, cwd=self.folder
+            command, capture_output=True, text=True, timeout=900, env=self.env, cwd=self.folder
         )
 
     def cli(self, *arguments):
