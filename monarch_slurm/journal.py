@@ -6,7 +6,6 @@ ignored.
 """
 
 import contextlib
-import errno
 import json
 import os
 import secrets
@@ -19,7 +18,7 @@ from monarch_slurm.errors import MonarchSlurmError, NewerFormatError
 from monarch_slurm.event_lines import event_in, line_of, values_in
 from monarch_slurm.events import Event
 from monarch_slurm.outage import await_presence
-from monarch_slurm.rundir import RunDir, is_listed
+from monarch_slurm.rundir import RunDir, is_listed, is_out_of_room
 
 FORMAT = 1
 RESERVE_BYTES = 256 * 1024
@@ -165,7 +164,7 @@ def _write_at(rundir: RunDir, path: Path, offset: int, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not rundir.reserve.exists():
+        if not is_out_of_room(error) or not rundir.reserve.exists():
             raise
         rundir.reserve.unlink()
         _write_at(rundir, path, offset, content)

@@ -1,14 +1,12 @@
 """Sits out a shared file system that is absent or read-only for a while."""
 
-import errno
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 
 from monarch_slurm.errors import OutageError
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, is_out_of_room, try_writing
 
 PATIENCE_SECONDS = 120
 
@@ -16,10 +14,9 @@ PATIENCE_SECONDS = 120
 def why_unusable(rundir: RunDir) -> str | None:
     """A full disk is no outage: it does not pass by itself."""
     try:
-        with tempfile.TemporaryFile(dir=rundir.control, buffering=0) as probe:
-            probe.write(b"probe")
+        try_writing(rundir.control)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_out_of_room(error):
             return error.strerror
     return None
 

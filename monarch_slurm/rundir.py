@@ -1,9 +1,11 @@
 """The layout of a run directory, and the small files in it that are replaced whole."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
+import tempfile
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -59,7 +61,7 @@ class RunDir:
     def existing(cls, path: str | os.PathLike[str]) -> "RunDir":
         rundir = cls(path)
         if not rundir.journal.is_dir():
-            if any(rundir.path.glob("*/journal")):
+            if rundir.holds_runs():
                 raise InputError(
                     f"{rundir} is a folder of runs. Name one that `monarch-slurm list` shows."
                 )
@@ -68,6 +70,10 @@ class RunDir:
                 "Give the recipe's run.dir. A job queued with sbatch makes it only when it starts."
             )
         return rundir
+
+    def holds_runs(self) -> bool:
+        """Whether this is a folder of runs, such as a sweep's, and no run itself."""
+        return not self.journal.is_dir() and any(self.path.glob("*/journal"))
 
     def create(self) -> None:
         for folder in (self.journal, self.checkpoints, self.tensorboard, self.logs, self.control):
@@ -135,6 +141,20 @@ def is_listed(path: Path) -> bool:
         return path.name in os.listdir(path.parent)
     except OSError:
         return False
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def try_writing(folder: Path) -> None:
+    """Raises OSError if no file can be written there. Leaves nothing behind."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"probe")
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def known_fields(cls: type[Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.rundir import Progress, RunDir, is_listed, read_json, sync_directory, write_json
+from monarch_slurm.rundir import RunDir, is_listed, read_json, sync_directory, write_json
 
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 _PARTIAL = ".partial"
@@ -133,14 +133,7 @@ def verify(path: Path) -> None:
 
 def show_progress_at(rundir: RunDir, position: Position) -> None:
     """For a run that is not training. The time stays, as that is its last sign of life."""
-    progress = Progress(
-        time=rundir.read_progress().time,
-        step=position.step,
-        loss=position.loss,
-        validation_loss=position.validation_loss,
-        training_seconds=position.training_seconds,
-    )
-    rundir.write_progress(progress)
+    rundir.write_progress(position.as_progress(rundir.read_progress().time))
 
 
 def prune(rundir: RunDir, keep: int, keep_every: int | None = None) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from monarch_slurm.errors import CheckpointError, NewerFormatError
-from monarch_slurm.rundir import known_fields, replace_file
+from monarch_slurm.rundir import Progress, known_fields, replace_file
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -31,6 +31,15 @@ class Position:
     training_seconds: float = 0.0
     mixture_starts: tuple[tuple[int, int], ...] = ()
     """The step and the first sample of each change of mixture so far."""
+
+    def as_progress(self, time: float) -> Progress:
+        return Progress(
+            time=time,
+            step=self.step,
+            loss=self.loss,
+            validation_loss=self.validation_loss,
+            training_seconds=self.training_seconds,
+        )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.shards import Shard, write_shard
-from monarch_slurm.checkpoint.snapshots import Keeper
+from monarch_slurm.checkpoint.snapshots import Slots
 from monarch_slurm.checkpoint.staging import Stage, StatePath, checksum
 
 SaveAnswer: TypeAlias = bytes | str | None
@@ -40,7 +40,7 @@ class Saver:
         stage: Stage,
         rank: int,
         device: torch.device,
-        keeper: Keeper | None = None,
+        slots: Slots | None = None,
         *,
         writes: bool = True,
     ) -> None:
@@ -48,9 +48,9 @@ class Saver:
         self._rank = rank
         self._writes = writes
         """If not, another replica writes the same, and a save is only a snapshot here."""
-        self._keeper = keeper
+        self._slots = slots
         self._next_buffer = (
-            keeper.next_buffer if keeper else itertools.repeat(stage.own_buffer()).__next__
+            slots.next_buffer if slots else itertools.repeat(stage.own_buffer()).__next__
         )
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._writer = ThreadPoolExecutor(1, "checkpoint writer")
@@ -62,7 +62,7 @@ class Saver:
 
         def write() -> Shard | str | None:
             copies = self._copy(copied, staging)[0]
-            sealing = self._keeper.seal(staging.position, staging.reports) if self._keeper else None
+            sealing = self._slots.seal(staging.position, staging.reports) if self._slots else None
             try:
                 if self._writes:
                     return write_shard(self.stage.chunks, copies, directory, self._rank)
@@ -80,11 +80,11 @@ class Saver:
         """Ready when the buddy has it too, with the seconds that it took from training."""
 
         def keep() -> float:
-            assert self._keeper
+            assert self._slots
             seconds = self._copy(copied, staging)[1]
-            self._keeper.seal(staging.position, staging.reports).get()
+            self._slots.seal(staging.position, staging.reports).get()
             # On CPU, sending and receiving compete with training for the cores.
-            return seconds * (3 if self._keeper.has_buddy and not self._stream else 1)
+            return seconds * (3 if self._slots.has_buddy and not self._stream else 1)
 
         copied = self._begin()
         return self._writer.submit(keep)

@@ -29,7 +29,7 @@ class SnapshotPlan:
     """Each copies its snapshots to the next."""
 
 
-class Keeper:
+class Slots:
     """Gets a rank's staging buffers from its agent."""
 
     def __init__(self, plan: SnapshotPlan, rank: int, layout: Layout, stage: Stage) -> None:

@@ -22,9 +22,8 @@ from monarch_slurm.actor import (
     ValueMesh,
     runtime,
 )
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.future import in_background
-from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.conditions import record_conditions
@@ -176,15 +175,14 @@ class Generation:
         killed = self._kill(keeps_replicas=keeps_replicas)
         if not all(end._wait(max(deadline - time.monotonic(), 0)) for end in killed):
             hosts = self._setting.hub.hosts.copy()
-            asked = {
-                node: run_in([(host, RELAY_PROC)], _count_procs) for node, host in hosts.items()
-            }
+            asked = run_on_hosts(hosts.values(), _count_procs)
             deadline = time.monotonic() + 1
-            for node, count in asked.items():
+            for node, host in hosts.items():
+                count = asked[host]
                 is_known = (
                     count._wait(max(deadline - time.monotonic(), 0)) and not count.exception()
                 )
-                stuck += [node] if is_known and count.get()[0] else []
+                stuck += [node] if is_known and count.get() else []
         self._thread.join(_STOP_SECONDS)
         self._recorder.close()
         return stuck

@@ -23,7 +23,6 @@ from monarch_slurm.events import Event
 from monarch_slurm.node.vacating import EXIT_SECONDS
 from monarch_slurm.outage import sit_out
 from monarch_slurm.report.history import History
-from monarch_slurm.rundir import Progress
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import NotedSignals
 
@@ -242,17 +241,10 @@ class Supervisor:
 
     def _publish_progress(self) -> None:
         leases = self._generation.leases
-        source = leases.position if leases else self._progress
-        known = self._progress
-        now = clock.now()
-        changed = (source.step, source.validation_loss) != (known.step, known.validation_loss)
+        known, now = self._progress, clock.now()
+        latest = leases.position.as_progress(now) if leases else replace(known, time=now)
+        changed = (latest.step, latest.validation_loss) != (known.step, known.validation_loss)
         if changed or not 0 <= now - known.time < 0.75:
-            self._progress = Progress(
-                time=now,
-                step=source.step,
-                loss=source.loss,
-                validation_loss=source.validation_loss,
-                training_seconds=source.training_seconds,
-            )
+            self._progress = latest
             with contextlib.suppress(OSError):
                 self._rundir.write_progress(self._progress)

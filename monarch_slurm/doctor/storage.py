@@ -1,27 +1,19 @@
 """Judges whether the run directory can be written, and has room for the checkpoints."""
 
-import os
 import shutil
-import tempfile
-from pathlib import Path
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.doctor.findings import Finding, broken, gib, ok, warning
 from monarch_slurm.planning.device import parameter_count
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rundir import RunDir
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
 
 
 def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
     """`sized` is the recipe with its whole model, if that is known."""
     nearest = nearest_existing(rundir.path)
     try:
-        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
-            probe.write(b"probe")
+        try_writing(nearest)
         free = shutil.disk_usage(nearest).free
     except OSError as error:
         text = f"cannot write to {rundir}: {error.strerror}"

@@ -13,7 +13,6 @@ from pathlib import Path
 from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, ok
 from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
 from monarch_slurm.doctor.program import Needs, findings_file
-from monarch_slurm.doctor.storage import nearest_existing
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.handle import Run
@@ -23,7 +22,7 @@ from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
 from monarch_slurm.recipe.timelimit import parse_time_limit
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
-from monarch_slurm.rundir import RunDir, read_json
+from monarch_slurm.rundir import RunDir, nearest_existing, read_json
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.successor import IS_SUCCESSOR

@@ -1,6 +1,5 @@
 """Everything that is checked before a run starts or queues, and the claim on its directory."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath, liveness, registry
 from monarch_slurm.report.history import History
 from monarch_slurm.rocm import presets
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
 from monarch_slurm.stored import StoredRecipe, pin
 
 
@@ -172,10 +171,8 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
 
 
 def _check_writable(rundir: RunDir) -> None:
-    nearest = next(path for path in (rundir.path, *rundir.path.parents) if os.path.lexists(path))
     try:
-        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
-            probe.write(b"probe")
+        try_writing(nearest_existing(rundir.path))
     except OSError as error:
         raise _unwritable(rundir, error) from None
 

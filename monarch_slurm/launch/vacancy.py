@@ -14,7 +14,7 @@ def vacant_history(rundir: RunDir, own_job_id: str | None = None, advice: str = 
     taken = [path for path in (rundir.recipe, rundir.progress, rundir.inputs) if path.exists()]
     if taken and not rundir.journal.is_dir():
         raise InputError(f"run.dir: {taken[0]} would be overwritten. Choose another run.dir.")
-    if not rundir.journal.is_dir() and rundir.slurm.is_dir() and any(rundir.path.glob("*/journal")):
+    if rundir.slurm.is_dir() and rundir.holds_runs():
         raise InputError(
             f"run.dir: {rundir} holds a sweep. Use `sweep`, or choose another run.dir."
         )

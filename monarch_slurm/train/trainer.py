@@ -130,9 +130,9 @@ class Trainer(Actor):
     @endpoint
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
         layout = self._learner.team.layout
-        keeper = snapshots.Keeper(plan, self._rank, layout, self._stage) if plan else None
+        slots = snapshots.Slots(plan, self._rank, layout, self._stage) if plan else None
         writes = self._learner.team.replica < savers_of(self._recipe, layout.replicate)
-        self._saver = Saver(self._stage, self._rank, self._learner.device, keeper, writes=writes)
+        self._saver = Saver(self._stage, self._rank, self._learner.device, slots, writes=writes)
 
     @endpoint
     def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
