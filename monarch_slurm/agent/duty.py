@@ -79,9 +79,12 @@ class Agent:
         if not isinstance(owner, events.JobStarted):
             return
         self._report_if_out_of_reach(first)
+        try:
+            self._address = interfaces.address_towards(first.address)
+        except OSError:  # no route, which has just been reported
+            return
         chores.begin(self._recipe)
         self._nodes = range(owner.nodes)
-        self._address = interfaces.address_towards(first.address)
         self._electorate = Electorate(
             self._rundir, self._job_epoch, self._node, self._address, self._stance
         )
@@ -106,9 +109,12 @@ class Agent:
             pass  # the controller has died, which an election mends
         except OSError as error:
             excuse = self._rundir.agent_excuse(self._job_epoch, self._node)
-            excuse.parent.mkdir(exist_ok=True)
             advice = "Set cluster.interface to a network that all nodes share"
-            replace_file(excuse, f"it cannot reach {head.address} ({error}). {advice}".encode())
+            reason = f"it cannot reach {head.address} ({error}). {advice}"
+            print(f"This node may not join: {reason}.", flush=True)
+            with contextlib.suppress(OSError):  # the controller then quotes our log, but later
+                excuse.parent.mkdir(exist_ok=True)
+                replace_file(excuse, reason.encode())
 
     def _proc_settings(self, interface: str) -> ProcSettings:
         recipe, mode = self._recipe, self._recipe.recovery.warm_start

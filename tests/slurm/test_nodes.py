@@ -78,3 +78,17 @@ def test_work_leaves_a_node_that_fails_its_check_and_one_whose_errors_rise(
     assert [seat["pci"] for seat in alike["seats"]] == ["0000:10:00.0", "0000:11:00.0"]
     assert job.curve("gpu/uncorrectable_errors")[0][1] == 12
     job.assert_same_result_as(undisturbed)
+
+
+def test_a_node_with_no_route_to_the_head_is_named_with_the_fix(job):
+    job.cluster("on", "node1", "ip", "link", "add", "island", "up", "type", "bridge")
+    job.cluster("on", "node1", "ip", "addr", "add", "192.0.2.1/24", "dev", "island")
+    job.submit(
+        "slurm.extra.nodelist=node1,node2", "cluster.interface=island", "recovery.max_requeues=0"
+    )
+    status = job.finish()
+    assert status["state"] == "failed"
+    assert "node2" in status["error"]
+    assert "Set cluster.interface to a network that all nodes share" in status["error"]
+    assert "Traceback" not in (job.dir / "logs/agent-1.log").read_text()
+    job.assert_nothing_left()
