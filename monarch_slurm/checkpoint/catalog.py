@@ -131,6 +131,11 @@ def verify(path: Path) -> None:
                 raise CheckpointError(damage)
 
 
+def is_checkpoint(path: Path) -> bool:
+    """By its name, which a run's directory may resemble, as in a sweep over `task.step`."""
+    return path.is_dir() and path.name.startswith("step-") and not RunDir(path).journal.is_dir()
+
+
 def show_progress_at(rundir: RunDir, position: Position) -> None:
     """For a run that is not training. The time stays, as that is its last sign of life."""
     rundir.write_progress(position.as_progress(rundir.read_progress().time))

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from monarch_slurm.checkpoint.catalog import checkpoint_of, list_checkpoints
+from monarch_slurm.checkpoint.catalog import checkpoint_of, is_checkpoint, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
 from monarch_slurm.cli.parsing import Commands
 from monarch_slurm.errors import CheckpointError
@@ -77,7 +77,7 @@ def checkpoint_rewind(arguments: Namespace) -> None:
 def checkpoint_verify(arguments: Namespace) -> int:
     """Check every file of a run's checkpoints, or of one checkpoint. Exits 1 on damage."""
     given = Path(arguments.dir).absolute()
-    if given.is_dir() and (given.name.startswith("step-") or (given / "manifest.json").exists()):
+    if is_checkpoint(given) or (given / "manifest.json").exists():
         paths = [given]
     else:
         given = given.parent if given == RunDir(given.parent).checkpoints else given

@@ -24,8 +24,9 @@ def resume(arguments: Namespace) -> int:
     from monarch_slurm.rundir import RunDir
 
     rundir = RunDir.existing(arguments.dir)
-    if state := resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code):
+    try:
+        state = resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code)
+    finally:
         aftermath.wait_for_hooks()  # the end of a job would kill them
-        return exit_status(state)
-    state = follow_queued(rundir, wait=arguments.wait)
+    state = state or follow_queued(rundir, wait=arguments.wait)
     return exit_status(state) if state else 0

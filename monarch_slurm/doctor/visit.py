@@ -57,7 +57,7 @@ def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
 def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Recipe:
     """With the user's resources, set-up, container and environment, and nothing of their run."""
     slurm, spares = recipe.slurm, min(nodes - 1, _MOST_SPARES)
-    extra = {name.lstrip("-").replace("_", "-"): value for name, value in slurm.extra.items()}
+    extra = slurm.extra_options
     asked = extra.pop("time", None) or slurm.time
     seconds = min(parse_time_limit(str(asked or 0)) or 60 * _JOB_MINUTES, 60 * _JOB_MINUTES)
     for name in ("requeue", "dependency", "begin", "time-min", "signal"):

@@ -1,1 +1,1 @@
-"""The ways to start a run, and the handle on one."""
+"""The ways to start a run, and to steer one from outside."""

@@ -1,17 +1,15 @@
 """What a submitted job runs: `python -m monarch_slurm.launch DIR`."""
 
 import sys
-import time
 
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.launch.launcher import continue_in_job, exit_status
+from monarch_slurm.launch.returning import once_queued
 from monarch_slurm.launch.sequel import take_start
 from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
-
-_RECORD_SECONDS = 90
 
 
 def main(directory: str) -> int:
@@ -20,14 +18,7 @@ def main(directory: str) -> int:
         raise MonarchSlurmError(
             f"No job here sees {rundir}. Put run.dir on storage that all nodes share."
         )
-    # A job can start before its submitter has written down its id.
-    deadline = time.monotonic() + _RECORD_SECONDS
-    while (
-        (history := History.read(rundir)).job_id is None
-        and not history.finished
-        and time.monotonic() < deadline
-    ):
-        time.sleep(0.2)
+    history = once_queued(rundir)
     if history.job_id == job.id and history.awaits_first_start:
         take_start(rundir, history)
         history = History.read(rundir)

@@ -13,7 +13,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import container
 from monarch_slurm.slurm.between import new_address
-from monarch_slurm.slurm.step import after_setup, srun_options
+from monarch_slurm.slurm.step import after_setup, check_allocation, srun_options
 from monarch_slurm.stored import StoredRecipe
 
 
@@ -22,6 +22,7 @@ def steps(
 ) -> tuple[list[str], list[str]]:
     """The agents' srun, and another if the keepers need one: Pyxis leaves no process outside."""
     slurm, agent = recipe.slurm, agent_arguments(rundir, job_epoch)
+    check_allocation()
     srun = ["srun", *srun_options(slurm, rundir, nodes)]
     keeper = [sys.executable, "-u", "-m", "monarch_slurm.agent.keeper", str(rundir), str(job_epoch)]
     if container.uses_pyxis(slurm):

@@ -61,7 +61,7 @@ class Sweep:
     def options(self) -> dict[str, str | bool]:
         folder = rundir_of(self.recipe)
         options = sbatch_options(self.recipe, folder)
-        if "output" not in {name.lstrip("-") for name in self.recipe.slurm.extra}:
+        if "output" not in self.recipe.slurm.extra_options:
             options["output"] = filename_pattern(folder.slurm, "job-%A_%a.log")
         return options
 
@@ -114,16 +114,17 @@ def plan_sweep(
             f"run.dir: {recipe.run.dir} holds a single run. Give the sweep a run.dir of its own."
         )
     left_alone = _left_alone(members)
-    due, others = [], []
+    due = []
+    others: dict[str, RunDir] = {}  # an array is held as one, so for what any member awaits
     for member in members:
         if member.recipe.run.dir not in left_alone:
             try:
-                others = awaited_by(member.recipe)
+                others |= {str(other): other for other in awaited_by(member.recipe)}
                 with launching_from(origin_of(source, member.overrides)):
                     due.append((member, check_for_slurm(member.recipe)))
             except InputError as error:
                 raise InputError(f"{rundir_of(member.recipe).path.name}: {error}") from None
-    return Sweep(recipe, members, left_alone, due, others, max_running)
+    return Sweep(recipe, members, left_alone, due, [*others.values()], max_running)
 
 
 def _left_alone(members: list[Member]) -> dict[str, str]:

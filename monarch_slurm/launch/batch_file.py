@@ -8,7 +8,6 @@ from dataclasses import replace
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.origin import BatchFile, LaunchRecord, launch_folder
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.launch.returning import RUN_OF_JOB
 from monarch_slurm.launch.submit import awaited_by, enqueue
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
@@ -17,6 +16,7 @@ from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.script import filename_pattern
 from monarch_slurm.slurm.successor import (
     IS_SUCCESSOR,
+    RUN_OF_JOB,
     SCRIPT_ARGUMENTS,
     carried_options,
     write_script,
@@ -29,8 +29,6 @@ def record_batch_file(job: Job, rundir: RunDir, epoch: int) -> None:
     """In the job that has just launched the run."""
     try:
         options = carried_options(job.id, job.nodes, rundir)
-        if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
-            options.append(f"--array={task}")
         write_script(job.id, script := rundir.slurm / f"{job.id}_script.sh")
         kept = BatchFile(script.name, options, json.loads(os.environ[SCRIPT_ARGUMENTS]))
         if record := LaunchRecord.latest(rundir):
@@ -52,9 +50,8 @@ def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir
                 options.pop("gres", None)
     if recipe.cluster.all_nodes != before.cluster.all_nodes:
         options["nodes"] = recipe.cluster.all_nodes
-    for name, value in recipe.slurm.extra.items():
-        if name not in before.slurm.extra or before.slurm.extra[name] != value:
-            options[name.lstrip("-").replace("_", "-")] = value
+    had = before.slurm.extra_options.items()
+    options.update(item for item in recipe.slurm.extra_options.items() if item not in had)
     options |= {"output": filename_pattern(rundir.logs, "job-%j.log"), "open-mode": "append"}
     words = [
         f"--{name}" if value is True else f"--{name}={value}"
@@ -70,17 +67,16 @@ def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir) -> None:
         raise InputError(f"{script} is gone. Restore it, or start the run with sbatch.")
     others = awaited_by(recipe)
     launch = check_launch(recipe, kept.nodes or recipe.cluster.all_nodes)
-    words = [*kept.options, *(["--hold"] if others else []), str(script), *kept.arguments]
-    env = commands.outside_any_job() | {IS_SUCCESSOR: "1", RUN_OF_JOB: str(rundir)}
+    options = [*kept.options, *(["--hold"] if others else [])]
+    variables = dict.fromkeys((IS_SUCCESSOR, RUN_OF_JOB), str(rundir))
 
     def queue() -> list[str]:
         try:
-            answer = commands.call(["sbatch", "--parsable", *words], env=env)
+            return [commands.sbatch(options, [str(script), *kept.arguments], variables)]
         except SlurmError as error:
             raise InputError(
                 f"Slurm refused the job:\n{error}\n"
                 "Resume with other options, such as slurm.partition=NAME or slurm.time=2:00:00."
             ) from None
-        return [answer.strip().splitlines()[-1].partition(";")[0]]
 
     enqueue([launch], others, queue)

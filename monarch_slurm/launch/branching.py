@@ -134,7 +134,7 @@ class Branch:
 
 def _checkpoint_at(named: Path) -> Path:
     path = named.resolve()
-    if path.is_dir() and path.name.startswith("step-") and not RunDir(path).journal.is_dir():
+    if catalog.is_checkpoint(path):
         return path
     rundir = RunDir(path.parent if path == RunDir(path.parent).checkpoints else path)
     if checkpoints := catalog.list_checkpoints(rundir):

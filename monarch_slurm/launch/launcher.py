@@ -28,8 +28,8 @@ from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
-from monarch_slurm.slurm.step import srun_options
-from monarch_slurm.slurm.successor import IS_SUCCESSOR, SCRIPT_ARGUMENTS, script_arguments
+from monarch_slurm.slurm.step import check_allocation, srun_options
+from monarch_slurm.slurm.successor import SCRIPT_ARGUMENTS, script_arguments
 from monarch_slurm.stored import StoredRecipe
 
 _POLL_SECONDS = 0.1
@@ -65,7 +65,8 @@ def go_on(rundir: RunDir, job: Job, arguments: Sequence[str]) -> State:
 def _as_line_of_script(rundir: RunDir, job: Job, arguments: Sequence[str]) -> Iterator[None]:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
-    os.environ[SCRIPT_ARGUMENTS] = json.dumps(script_arguments() or list(arguments))
+    given = script_arguments()
+    os.environ[SCRIPT_ARGUMENTS] = json.dumps(list(arguments) if given is None else given)
     returning.leave_hint(job, arguments, rundir)
     try:
         yield
@@ -79,7 +80,9 @@ def _run_in_job(recipe: Recipe, job: Job, arguments: Sequence[str]) -> State:
     if state := run_if_come_back(arguments):
         return state
     rundir = rundir_of(recipe)
-    if returning.has_come_back(job, History.read(rundir)) or os.environ.get(IS_SUCCESSOR):
+    if returning.has_come_back(job, History.read(rundir)) or returning.may_only_continue(
+        job, rundir
+    ):
         return go_on(rundir, job, arguments)
     with _as_line_of_script(rundir, job, arguments):
         return _launch_in_job(recipe, rundir, job)
@@ -94,6 +97,7 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
         ) from None
     setup_lines(recipe.slurm.setup)
     check_site(recipe)
+    check_allocation()
     srun_options(recipe.slurm, rundir, job.nodes)
     wait_for_others(recipe)
     launch = check_launch(recipe, job.nodes, job.id)
@@ -164,13 +168,17 @@ class Launcher:
     def run(self) -> State:
         """Outside a batch job, a requeue is a fresh start of the agents."""
         print(f"Run directory: {self._rundir}", flush=True)
-        while True:
-            self._run_agents()
-            history = self._follower.update()
-            if history.launch_epoch != self._launch_epoch:
-                raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
-            if self._batch or history.state != "requeued":
-                return history.state
+        try:
+            while True:
+                self._run_agents()
+                history = self._follower.update()
+                if history.launch_epoch != self._launch_epoch:
+                    raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
+                if self._batch or history.state != "requeued":
+                    return history.state
+        finally:
+            if not self._job:  # the end of a job must not cut short the wait for a hook
+                self._signals.restore()
 
     def _run_agents(self) -> None:
         rundir, job = self._rundir, self._job

@@ -19,7 +19,7 @@ from monarch_slurm.launch.returning import has_come_back
 from monarch_slurm.launch.submit import submit
 from monarch_slurm.launch.vacancy import vacant_history
 from monarch_slurm.recipe.frozen import FrozenCode
-from monarch_slurm.recipe.keys import from_dict
+from monarch_slurm.recipe.keys import KEYS, from_dict
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.history import History, State
@@ -29,6 +29,7 @@ from monarch_slurm.stored import StoredRecipe
 
 Way: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 
+_NAME_OR_PATH = ("slurm.container", "slurm.python", "data.tokenizer", "model.init_from")
 _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 
 
@@ -49,7 +50,9 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     if way == "sbatch":  # the job's own size, whatever the recipe said
         training_nodes = max(nodes - before.cluster.spare_nodes, 1)
         before = replace(before, cluster=replace(before.cluster, nodes=training_nodes))
-    recipe = load_recipe(before, overrides)  # here, where the user's relative paths start
+    recipe = _anchored(
+        load_recipe(before, overrides), before
+    )  # here, where the user's relative paths start
     _check(before, recipe, frozen)
     if frozen and recipe.run.freeze:
         frozen.adopt()  # for the checks, which import a task
@@ -111,6 +114,18 @@ def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
     return replace(moved, run=run)
 
 
+def _anchored(recipe: Recipe, before: Recipe) -> Recipe:
+    """Keys that take a name or a path stay relative in a recipe, but we are about to leave here."""
+    for key in (KEYS[name] for name in _NAME_OR_PATH):
+        value = key.of(recipe)
+        is_command = key.name == "slurm.python" and "/" not in str(value)
+        if value and value != key.of(before) and not is_command and os.path.exists(value):
+            section, name = key.name.split(".")
+            changed = replace(getattr(recipe, section), **{name: os.path.abspath(value)})
+            recipe = replace(recipe, **{section: changed})
+    return recipe
+
+
 def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
     if recipe.run.dir != before.run.dir:
         raise InputError(
@@ -124,7 +139,8 @@ def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
 
 def _check_without_script(history: History, recipe: Recipe) -> None:
     had_gpus = history.last_generation and history.last_generation.device != "cpu"
-    asks = recipe.slurm.gpus_per_node or {"gres", "gpus"} & recipe.slurm.extra.keys()
+    slurm = recipe.slurm
+    asks = slurm.gpus_per_node or {"gres", "gpus", "gpus-per-node"} & slurm.extra_options.keys()
     problem = "the run came from an sbatch file, of which it has no copy"
     if had_gpus and not asks:
         raise InputError(

@@ -10,9 +10,8 @@ from pathlib import Path
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir, read_json, write_json
 from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.successor import IS_SUCCESSOR, RUN_OF_JOB
 
-RUN_OF_JOB = "MONARCH_SLURM_RUN_OF_JOB"
-"""Names the run directory to a successor, and to a job that `resume` queued."""
 _RECORD_SECONDS = 90
 
 
@@ -21,10 +20,18 @@ def has_come_back(job: Job, history: History) -> bool:
     return is_successor or job.restart_count > history.restart_counts.get(job.id, job.restart_count)
 
 
+def may_only_continue(job: Job, rundir: RunDir) -> bool:
+    """Of a successor. Once it has served its run, its script may go on to start others."""
+    if not (named := os.environ.get(IS_SUCCESSOR)):
+        return False
+    served = History.read(RunDir(named))
+    return named == str(rundir) or not (served.state == "completed" or job.id in served.batch_jobs)
+
+
 def run_to_continue(job: Job, arguments: Sequence[str]) -> RunDir | None:
     """A hint counts only if the journal that it leads to expects this job."""
     if named := os.environ.get(RUN_OF_JOB):
-        history = _once_queued(rundir := RunDir(named))
+        history = once_queued(rundir := RunDir(named))
         if history.job_id == job.id and has_come_back(job, history) and not history.finished:
             return rundir
     with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError):
@@ -53,7 +60,7 @@ def _hint(job: Job, arguments: Sequence[str]) -> Path:
     return state / "monarch-slurm/jobs" / f"{job.id}-{digest}.json"
 
 
-def _once_queued(rundir: RunDir) -> History:
+def once_queued(rundir: RunDir) -> History:
     """A job can start before its submitter has written down its id."""
     deadline = time.monotonic() + _RECORD_SECONDS
     while True:

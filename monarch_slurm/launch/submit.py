@@ -56,8 +56,7 @@ def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
 
 
 def check_for_slurm(recipe: Recipe) -> Launch:
-    extra = {name.lstrip("-"): str(value) for name, value in recipe.slurm.extra.items()}
-    asked = extra.get("nodes", "")
+    asked = str(recipe.slurm.extra_options.get("nodes"))
     check_site(recipe)
     launch = check_sequel(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)

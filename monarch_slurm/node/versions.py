@@ -95,9 +95,7 @@ def cpu_only_torch_problem(recipe: Recipe) -> str | None:
 
 
 def asks_for_gpus(recipe: Recipe) -> bool:
-    extra = {
-        name.lstrip("-").replace("_", "-"): value for name, value in recipe.slurm.extra.items()
-    }
+    extra = recipe.slurm.extra_options
     by_option = any(name.startswith("gpus") and value for name, value in extra.items())
     by_gres = "gpu" in str(extra.get("gres"))
     return recipe.cluster.device == "gpu" or bool(requested_gpus(recipe)) or by_option or by_gres

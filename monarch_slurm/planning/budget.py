@@ -59,8 +59,7 @@ def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
 
 def _requested_memory(recipe: Recipe) -> int | None:
     """None where the job takes a node's whole memory, or leaves the amount to the site."""
-    extra = recipe.slurm.extra
-    given = extra.get("mem", extra.get("--mem"))
+    given = recipe.slurm.extra_options.get("mem")
     if given is None:
         return None
     if not (match := re.fullmatch(r"(\d+)(?:([KMGT])B?)?", str(given).upper())):

@@ -78,7 +78,7 @@ def _kinds(recipe: Recipe, plan: Plan) -> Iterator[list[Change]]:
     yield [{"cluster.min_nodes": None}]
     yield [{"recovery.snapshots": False}]
     if plan.host.capacity:
-        extra = {name: value for name, value in recipe.slurm.extra.items() if name != "--mem"}
+        extra = recipe.slurm.extra_options
         yield [{"slurm.extra": extra | {"mem": f"{-(-plan.host.total // GIB)}G"}}]
 
 

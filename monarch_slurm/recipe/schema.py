@@ -291,6 +291,11 @@ class SlurmSection:
     """The interpreter on the compute nodes. By default, the one that starts the run."""
 
     @property
+    def extra_options(self) -> dict[str, Any]:
+        """`extra`, with each name as sbatch spells it, less the dashes in front."""
+        return {name.lstrip("-").replace("_", "-"): value for name, value in self.extra.items()}
+
+    @property
     def has_our_python(self) -> bool:
         """Whether the workers can import just what the submitting process can."""
         return not (self.python or self.container or self.node_setup)

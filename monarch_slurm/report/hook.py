@@ -12,16 +12,13 @@ from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir, read_json
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.signals import slurm_signals_blocked
+from monarch_slurm.slurm.successor import IS_SUCCESSOR, RUN_OF_JOB, SCRIPT_ARGUMENTS
 
 LIMIT_SECONDS = 60
 
 _ERROR_CHARACTERS = 4000
 # A job that the hook submits would take these for its own.
-_OF_THIS_JOB = (
-    "MONARCH_SLURM_IS_SUCCESSOR",
-    "MONARCH_SLURM_RUN_OF_JOB",
-    "MONARCH_SLURM_SCRIPT_ARGUMENTS",
-)
+_OF_THIS_JOB = (IS_SUCCESSOR, RUN_OF_JOB, SCRIPT_ARGUMENTS)
 
 
 def command_of(rundir: RunDir) -> str | None:

@@ -99,6 +99,16 @@ def cluster_name() -> str | None:
     return match[1] if match else None
 
 
+def sbatch(options: Sequence[str], script: Sequence[str], variables: Mapping[str, str]) -> str:
+    """Queues one job, or one member of an array, and returns the id that it will call itself by."""
+    answer = call(
+        ["sbatch", "--parsable", *options, *script], env=outside_any_job() | {**variables}
+    )
+    job_id = answer.strip().splitlines()[-1].partition(";")[0]
+    indices = [word.partition("=")[2] for word in options if word.startswith("--array=")]
+    return "_".join([job_id, *indices[-1:]])
+
+
 def cancel(job_id: str, *, only_if_pending: bool = False) -> None:
     try:
         call(["scancel", *(["--state=PENDING"] if only_if_pending else []), job_id])

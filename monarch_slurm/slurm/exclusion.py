@@ -8,7 +8,7 @@ from monarch_slurm.slurm import commands
 def choose_excluded(
     bad: Sequence[str], already: Sequence[str], partition: Sequence[str], needed: int
 ) -> list[str]:
-    """The user's own, and the most recent of ours that leave the job enough nodes."""
+    """The user's own, and our most recent ones, up to half of what the partition can spare."""
     theirs = [node for node in already if node not in bad]
     usable = set(partition) - set(theirs)
     ours = [node for node in dict.fromkeys(reversed(bad)) if node in usable]

@@ -36,13 +36,15 @@ def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
         "output": filename_pattern(rundir.logs, "job-%j.log"),
         "open-mode": "append",
     }
-    extra = {name.lstrip("-").replace("_", "-"): value for name, value in slurm.extra.items()}
+    extra = slurm.extra_options
     for theirs, ours in (("no-requeue", "requeue"), ("cpus-per-gpu", "cpus-per-task")):
         if extra.get(theirs):
             del options[ours]
     options |= extra
     if options.get("array") or options.get("wrap"):
         raise InputError("slurm.extra cannot hold array or wrap: a run is one job of one script.")
+    if taken := [name for name in ("parsable", "quiet", "wait") if options.get(name)]:
+        raise InputError(f"slurm.extra.{taken[0]} would hide or delay the job's id. Remove it.")
     return {
         name: True if value is True else str(value)
         for name, value in options.items()

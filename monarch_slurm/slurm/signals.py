@@ -22,9 +22,14 @@ def slurm_signals_blocked() -> Iterator[None]:
 class NotedSignals:
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         self._noted: deque[int] = deque()
-        for number in numbers:
+        self._former = {number: signal.getsignal(number) for number in numbers}
+        for number in self._former:
             signal.signal(number, lambda received, _: self._noted.append(received))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
     def take(self) -> int | None:
         return self._noted.popleft() if self._noted else None
+
+    def restore(self) -> None:
+        for number, handler in self._former.items():
+            signal.signal(number, handler)

@@ -11,17 +11,23 @@ from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.script import filename_pattern, setup_lines
 
 
-def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
-    cpus = re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
-    tasks = int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
-    if tasks > 1 and "SLURM_GPUS_PER_TASK" in os.environ:
+def check_allocation() -> None:
+    if _tasks_per_node() > 1 and "SLURM_GPUS_PER_TASK" in os.environ:
         raise InputError(
             "With --gpus-per-task, the one agent of a node would see only one task's GPUs. "
             "Ask for --ntasks-per-node=1 and --gpus-per-node."
         )
+
+
+def _tasks_per_node() -> int:
+    return int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
+
+
+def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
+    cpus = re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
     is_threading_limited = {"SLURM_THREADS_PER_CORE", "SLURM_HINT"} & os.environ.keys()
     if is_threading_limited and "SLURM_CPUS_PER_TASK" in os.environ:  # the count has all threads
-        cpus.append(str(tasks * int(os.environ["SLURM_CPUS_PER_TASK"])))
+        cpus.append(str(_tasks_per_node() * int(os.environ["SLURM_CPUS_PER_TASK"])))
     options = {
         "nodes": nodes,
         "ntasks": nodes,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.rundir import RunDir
@@ -59,6 +59,11 @@ class Submission(submitit.SlurmExecutor):
             return self._submit_command(self._script).job_id
         except FailedJobError as error:
             raise _refusal(error) from None
+        except FailedSubmissionError:
+            raise SlurmError(
+                "sbatch did not print `Submitted batch job N`, so the job's id is unknown. If "
+                "squeue shows the job, cancel it; then start the run from an sbatch file."
+            ) from None
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         return command

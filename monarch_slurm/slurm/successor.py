@@ -15,7 +15,13 @@ SCRIPT_ARGUMENTS = "MONARCH_SLURM_SCRIPT_ARGUMENTS"
 """The variable in which the batch script's arguments reach whoever submits a successor."""
 
 IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
-"""Keeps a successor from starting anew if sbatch's answer, and so its id, was lost."""
+"""Keeps a successor from starting anew if sbatch's answer, and so its id, was lost.
+
+It holds the run directory, or `1` in a job that 0.2.0 queued.
+"""
+
+RUN_OF_JOB = "MONARCH_SLURM_RUN_OF_JOB"
+"""Names the run directory to a successor of the user's script, and to a job from `resume`."""
 
 # What may have been given on sbatch's command line, and so is missing from the script.
 _CARRIED_FIELDS = {
@@ -43,11 +49,7 @@ def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
     options = [*carried_options(job_id, nodes, rundir), f"--dependency=afterany:{job_id}"]
     write_script(job_id, script)
     arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
-    output = commands.call(
-        ["sbatch", "--parsable", *options, str(script), *arguments],
-        env=commands.outside_any_job() | {IS_SUCCESSOR: "1"},
-    )
-    return output.strip().splitlines()[-1].partition(";")[0]
+    return commands.sbatch(options, [str(script), *arguments], {IS_SUCCESSOR: str(rundir)})
 
 
 def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
@@ -58,6 +60,8 @@ def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
     if not options["gpus-per-node"]:
         options["gres"] = re.sub("gres[:/]", "", fields.get("TresPerNode", ""))
     options["nodes"] = str(nodes)  # Slurm's own count leaves out those that were lost
+    if os.environ.get(RUN_OF_JOB) == str(rundir):  # a sweep's script takes the index as an argument
+        options["array"] = job_id.partition("_")[2]
     options["output"] = filename_pattern(rundir.logs, "job-%j.log")
     words = [f"--{option}={value}" for option, value in options.items() if value]
     words += ["--exclusive"] if fields.get("OverSubscribe") == "NO" else []
@@ -70,11 +74,11 @@ def write_script(job_id: str, path: Path) -> None:
     commands.call(["scontrol", "write", "batch_script", job_id, str(path)])
 
 
-def script_arguments() -> list[str]:
+def script_arguments() -> list[str] | None:
     """Those of the batch script above this process, unless it has replaced itself with `exec`."""
     for parent in psutil.Process().parents():
         words = parent.cmdline()
         for position, word in enumerate(words[:3]):
             if word.endswith("/slurm_script"):
                 return words[position + 1 :]
-    return []
+    return None
