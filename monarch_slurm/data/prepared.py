@@ -18,7 +18,7 @@ REPLY = 1 << 31
 
 
 @dataclass(frozen=True)
-class Position:
+class Bookmark:
     """How far the input has been read."""
 
     files: int = 0
@@ -36,7 +36,7 @@ class Manifest:
     """Its fingerprint."""
     dtype: str
     shard_tokens: int
-    position: Position = field(default_factory=Position)
+    position: Bookmark = field(default_factory=Bookmark)
     tokens: int = 0
     documents: int = 0
     tokens_crc: int = 0
@@ -48,7 +48,7 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         try:
             values = known_fields(cls, read_json(folder / MANIFEST))
-            return cls(**{**values, "position": Position(**values["position"])})
+            return cls(**{**values, "position": Bookmark(**values["position"])})
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{folder / MANIFEST} is damaged: {error}. Prepare the data again in a new folder."

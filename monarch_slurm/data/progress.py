@@ -26,7 +26,7 @@ def progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
             bar.update(done_bytes - bar.n)
         elif time.monotonic() >= due:
             due = time.monotonic() + _LINE_SECONDS
-            share = 100 * done_bytes // total_bytes
+            share = 100 * done_bytes // max(total_bytes, 1)
             print(f"{share}% of the input read, {tokens:,} tokens", file=sys.stderr, flush=True)
 
     try:

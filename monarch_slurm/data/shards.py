@@ -7,7 +7,7 @@ from pathlib import Path
 
 from monarch_slurm.data.arrays import overlaps
 from monarch_slurm.data.encoding import Encoded
-from monarch_slurm.data.prepared import DOCUMENTS, Manifest, Position
+from monarch_slurm.data.prepared import DOCUMENTS, Bookmark, Manifest
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import sync_directory
 
@@ -30,7 +30,7 @@ class ShardWriter:
                     raise InputError(f"{file.name} has lost data. Remove {self._folder}.")
                 file.truncate(size)
 
-    def append(self, encoded: Encoded, position: Position) -> None:
+    def append(self, encoded: Encoded, position: Bookmark) -> None:
         before, tokens = self.manifest, encoded.tokens
         end, size = before.tokens + len(tokens), before.shard_tokens
         for number, start, stop in overlaps(range(0, end + size, size), before.tokens, end):

@@ -1,6 +1,7 @@
 """The sources that a recipe names, over all its phases, and their shares in each mixture."""
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,7 +55,14 @@ def _first_sources(recipe: Recipe, key: str) -> list[Wanted]:
     shares = _shares(key, data.mixture)
     with blaming(key):
         mixed = [Wanted(key, name, expand([name]), share) for name, share in shares.items()]
-        return mixed or [Wanted(key, None, expand(data.files), 1)]
+        sources = mixed or [Wanted(key, None, expand(data.files), 1)]
+    seen: list[Wanted] = []
+    for source in sources:
+        try:
+            _place(source, seen)
+        except InputError as overlap:  # only a warning, as runs that began so must resume
+            print(f"warning: {key}: {overlap}", file=sys.stderr)
+    return sources
 
 
 def _shares(key: str, mixture: dict[str, float | None]) -> dict[str, int]:

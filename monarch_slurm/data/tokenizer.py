@@ -7,8 +7,6 @@ from monarch_slurm.data.prepared import TOKENIZER
 from monarch_slurm.data.vocabulary import BYTES, ByteTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
 
-__all__ = ["Tokenizer", "load_tokenizer"]
-
 
 def load_tokenizer(corpus: Corpus, home: Path) -> Tokenizer:
     if not corpus.has_tokenizer:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken, gib, ok, warning
 from monarch_slurm.doctor.survey import HostFacts
 from monarch_slurm.rocm.gpus import products_in
-from monarch_slurm.rocm.presets import PRESETS
+from monarch_slurm.rocm.presets import PRESETS, contradict, preset_names
 
 SHARE_DIRECTORY = "Put run.dir on storage that every node, and any container, mounts for writing."
 
@@ -57,9 +57,12 @@ def suggest_presets(
     chosen: Collection[str], gpu_names: Collection[str], fabrics: Collection[str | None]
 ) -> Iterator[Finding]:
     """`fabrics` is empty for a job of one node."""
-    words = " ".join(chosen).lower().replace(",", " ").split()
+    words = preset_names(chosen)
     covered = {*words, *(PRESETS[word].fabric for word in words if word in PRESETS)}
     found = {*products_in(" ".join(gpu_names)), *filter(None, fabrics)}
     if fitting := sorted((found & PRESETS.keys()) - covered):
-        setting = f"cluster.presets=[{','.join([*words, *fitting])}]"
+        kept: list[str] = []
+        for name in filter(PRESETS.__contains__, [*words, *fitting]):  # the hardware's win
+            kept = [*(k for k in kept if not contradict(PRESETS[k], PRESETS[name])), name]
+        setting = f"cluster.presets=[{','.join(kept)}]"
         yield ok("presets", f"this hardware has presets. Compare the figures with {setting}")

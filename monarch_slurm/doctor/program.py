@@ -68,6 +68,7 @@ class Examination:
             self._note(speeds.check_within_nodes(ward, nodes))
         if len(nodes := self._sound_nodes()) > 1:
             self._note(speeds.check_between_nodes(ward, nodes))
+        self._note(speeds.check_sums(ward, self._sound_nodes()))
         if gpus:
             self._note(self._judge_rccl(facts, gpus, ward, has_peers=len(nodes) > 1))
         ward.dismiss(list(self._hosts))

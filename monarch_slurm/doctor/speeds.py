@@ -23,15 +23,19 @@ _NETWORK = "Check cluster.interface and cluster.presets; the workers' logs have 
 def check_devices(ward: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
     what = "GPU" if ward.kind == "cuda" else "worker"
     results = ward.multiply([(node, index) for node in nodes for index in range(ward.per_node)])
-    for (node, index), result in results.items():
-        if result.problem:
-            yield broken("multiply", f"{what} {index}: {result.problem}", EXCLUDE, node)
+    problems = {device: result.problem for device, result in results.items() if result.problem}
+
+    def measure_again(devices: Sequence[tuple[str, int]]) -> dict[tuple[str, int], float]:
+        again = ward.multiply(devices)
+        problems.update((device, one.problem) for device, one in again.items() if one.problem)
+        return {device: result.flops for device, result in again.items()}
+
     speeds = {device: result.flops for device, result in results.items() if not result.problem}
-    slow = slow_ones(
-        speeds,
-        lambda devices: {device: result.flops for device, result in ward.multiply(devices).items()},
-        _MULTIPLY_SHARE[ward.kind],
-    )
+    slow = slow_ones(speeds, measure_again, _MULTIPLY_SHARE[ward.kind])
+    for (node, index), problem in problems.items():
+        yield broken("multiply", f"{what} {index}: {problem}", EXCLUDE, node)
+        speeds.pop((node, index), None)
+        slow.pop((node, index), None)
     for (node, index), lag in slow.items():
         text = f"{what} {index} is slow: {_flops(lag.speed)}, and others {_flops(lag.usual)}"
         yield broken("multiply", text, f"It may be hot, or in use. {EXCLUDE}", node)
@@ -82,6 +86,15 @@ def check_between_nodes(ward: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
     yield ok("all-reduce", f"{_rate(usual)} between two nodes{hint}")
     if len(sound := tuple(node for node in nodes if node not in slow)) > 2:
         yield _check_all_together(ward, sound, usual * share / 2)
+
+
+def check_sums(ward: Ward, sound: Sequence[str]) -> Iterator[Finding]:
+    """Wrong sums that no node has been blamed for, as they did not recur."""
+    for group in dict.fromkeys(ward.wrong_sums):
+        if set(group) <= set(sound):
+            text = f"a sum on {','.join(group)} was wrong, though a later one may have been right"
+            fix = "A GPU or a link may corrupt data. Run doctor there again, and tell the site."
+            yield broken("all-reduce", text, fix, *(group if len(group) == 1 else ()))
 
 
 def _check_all_together(ward: Ward, nodes: Group, least: float) -> Finding:

@@ -33,6 +33,7 @@ def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
     text = f"{gib(free)} free, for {count} checkpoints of {gib(size)}"
     if free >= size * max(count - present, 1):
         return ok("storage", f"{text}. Quotas are not seen")
-    level = warning if every and free >= size * (recipe.checkpoint.keep + 1) else broken
+    fits_but_for_milestones = free >= size * max(recipe.checkpoint.keep + 1 - present, 1)
+    level = warning if fits_but_for_milestones else broken
     fix = "Free some, choose another run.dir, lower checkpoint.keep or raise checkpoint.keep_every."
     return level("storage", f"only {text}", fix)

@@ -36,8 +36,12 @@ def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
     home, job = rundir_of(recipe).path, Job.surrounding()
     nodes = recipe.cluster.all_nodes if submits else job.nodes if job else 1
     existing = nearest_existing(home.parent)
-    home.parent.mkdir(parents=True, exist_ok=True)
-    rundir = RunDir(tempfile.mkdtemp(prefix=f"{home.name}-doctor-", dir=home.parent))
+    try:
+        home.parent.mkdir(parents=True, exist_ok=True)
+        rundir = RunDir(tempfile.mkdtemp(prefix=f"{home.name}-doctor-", dir=home.parent))
+    except OSError as error:
+        text = f"the checks need a folder beside run.dir, in {home.parent}: {error.strerror}"
+        return [broken("job", text, "Give doctor a run.dir inside a folder of your own.")]
     findings: list[Finding] = []
     try:
         own = own_recipe(recipe, rundir, needs, nodes)
@@ -60,7 +64,7 @@ def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Reci
     extra = slurm.extra_options
     asked = extra.pop("time", None) or slurm.time
     seconds = min(parse_time_limit(str(asked or 0)) or 60 * _JOB_MINUTES, 60 * _JOB_MINUTES)
-    for name in ("requeue", "dependency", "begin", "time-min", "signal"):
+    for name in ("requeue", "dependency", "begin", "time-min", "signal", "output", "error"):
         extra.pop(name, None)
     return Recipe(
         run=RunSection(

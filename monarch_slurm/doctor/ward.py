@@ -58,6 +58,8 @@ class Ward:
         self.per_node = per_node
         self.troubles: dict[Group, str] = {}
         """Why a group's latest failed all-reduce failed."""
+        self.wrong_sums: list[Group] = []
+        """Unlike a delay or a hang, these are not cleared by a second try."""
         self.transports: dict[str, set[str]] = {}
         self._hosts = hosts
         self._rundir = rundir
@@ -126,6 +128,7 @@ class Ward:
 
     def _bandwidth(self, group: Group, answer: list[exercises.Reduced] | Trouble) -> float:
         if not isinstance(answer, Trouble) and not all(rank.is_right for rank in answer):
+            self.wrong_sums.append(group)
             answer = Trouble("the sum was wrong")
         if isinstance(answer, Trouble):
             self.troubles[group] = answer.reason

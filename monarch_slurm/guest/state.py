@@ -114,6 +114,11 @@ class ScriptState:
         """Built from what was saved: a fresh optimizer has none, nor has an unused parameter."""
         parameters = _parameters(self._optimizers[key])
         numbers = {self._names[parameter]: number for number, parameter in enumerate(parameters)}
+        if lost := sorted({path[2] for path in (*saved, *plain) if path[0] == key} - {*numbers}):
+            raise ValueError(
+                f"The checkpoint's {key} has state for {lost}, which it no longer optimizes. "
+                "Change that back, or start anew in another run.dir."
+            )
         tensors = {}
         for path, stored in saved.items():
             if path[0] == key:

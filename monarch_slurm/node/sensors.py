@@ -107,7 +107,7 @@ def read_sensors(recipe: Recipe) -> NodeReading | None:
                 _sensors[sysfs] = _find_sensors(recipe)
             if sensors := _sensors[sysfs]:
                 _latest[sysfs] = sensors.read()
-        except Exception:  # a malformed topology, which placement and `doctor` report
+        except Exception:  # a driver's odd file must cost a reading, and never the agent
             return None
         finally:
             _reading.release()

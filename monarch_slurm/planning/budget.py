@@ -46,7 +46,9 @@ def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
     procs = procs_per_node(recipe, gpu)
     # The first few replicas share out the saving of one copy of the weights and both moments.
     savers = layout.per_replica * savers_of(recipe, layout.replicate)
-    state = min(procs, savers) * 12 * parameter_count(recipe.model) // savers
+    # Under DiLoCo each replica has its own, and they share out the outer weights and momentum.
+    parameter_bytes = 12 * layout.replicate + 8 if recipe.is_diloco else 12
+    state = min(procs, savers) * parameter_bytes * parameter_count(recipe.model) // savers
     has_buddy = layout.workers > procs
     parts = {
         "processes": procs * PROCESS_BYTES,

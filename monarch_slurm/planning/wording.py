@@ -12,7 +12,7 @@ from monarch_slurm.recipe.schema import Recipe
 _MEANINGS = {
     "weights": "fp32",
     "gradients": "fp32",
-    "optimizer": "AdamW's two moments",
+    "optimizer": "AdamW's two moments, and any outer state of DiLoCo",
     "copies": "gathered or cast weights, and unreduced gradients",
     "activations": "with the loss",
     "reserve": "an allowance for the allocator, RCCL and the runtime",

@@ -1,1 +1,4 @@
-"""Reading a run. Nothing here imports torch."""
+"""Reading a run, and what follows its ending: hooks, and runs that wait for it.
+
+Nothing here imports torch.
+"""

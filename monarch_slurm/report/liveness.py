@@ -81,13 +81,17 @@ def review_wait(rundir: RunDir, ask: AskSlurm = ask_slurm) -> list[Awaited]:
             with contextlib.suppress(SlurmError):
                 if (info := ask(history)) is None or info.ended:
                     record_job_end(other, history, info)
-        is_left = not (history.finished or history.batch or owner_is_alive(other, history))
-        states[str(other)] = "silent" if is_left else waiting.state_of(other)
+        states[str(other)] = "silent" if is_abandoned(other, history) else waiting.state_of(other)
     if states:
         aftermath.settle(rundir)
     if not states or History.read(rundir).finished:
         return []
     return [Awaited(other, state) for other, state in states.items() if state != "completed"]
+
+
+def is_abandoned(rundir: RunDir, history: History) -> bool:
+    """Unfinished, with neither a batch job nor a living process to end it."""
+    return not (history.finished or history.batch or owner_is_alive(rundir, history))
 
 
 def record_job_end(
@@ -114,7 +118,10 @@ def record_job_end(
             f"Job {history.job_id} {how} before the run did. Mend the cause, then start it again."
         )
         ending = events.Finished(state="failed", error=error + tail(rundir.job_log(history.job_id)))
-    with contextlib.suppress(OSError, DeposedError):  # a reader need not be able to write
-        Journal.claim(rundir, history.record, ending)
+    with contextlib.suppress(OSError):  # a reader need not be able to write
+        try:
+            Journal.claim(rundir, history.record, ending)
+        except DeposedError:
+            return None
         aftermath.announce(rundir, ending)
     return ending

@@ -55,8 +55,6 @@ def statuses(rundir: RunDir, pause: float) -> Iterator[Status]:
         yield (status := read_status(rundir, ask_slurm=ask_slurm))
         if status.finished:
             return
-        if status.state == "silent":
-            history = Digest.read(rundir).history
-            if not (history.finished or history.batch or liveness.owner_is_alive(rundir, history)):
-                return
+        if status.state == "silent" and liveness.is_abandoned(rundir, Digest.read(rundir).history):
+            return
         time.sleep(_FIRST_WAIT_SECONDS if status.waiting_for else pause)  # that reads other runs

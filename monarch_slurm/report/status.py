@@ -99,7 +99,10 @@ def read_status(
     may_ask_slurm: bool = True,
     ask_slurm: liveness.AskSlurm = liveness.ask_slurm,
 ) -> Status:
-    """The history that `ask_slurm` gets has no entries in its record."""
+    """It also records an ending that nobody lived to write, and sets off what follows from it.
+
+    The history that `ask_slurm` gets has no entries in its record.
+    """
     digest, waiting_for = Digest.read(rundir), []
     if may_ask_slurm and awaited(rundir, digest.history):
         waiting_for = liveness.review_wait(rundir, ask_slurm)

@@ -37,7 +37,15 @@ GPUS = {
     )
 }
 
-PRODUCTS = {0x740F: "mi210", 0x7408: "mi250x", 0x74A1: "mi300x", 0x74A2: "mi308x"}
+PRODUCTS = {
+    0x740F: "mi210",
+    0x7408: "mi250x",
+    0x74A1: "mi300x",
+    0x74A2: "mi308x",
+    0x74A5: "mi325x",
+    0x75A0: "mi350x",
+    0x75A3: "mi355x",
+}
 """By PCI device id."""
 
 

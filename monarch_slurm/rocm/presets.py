@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from monarch_slurm.errors import InputError
@@ -89,7 +89,7 @@ class _Offer:
 
 def check_presets(recipe: Recipe) -> None:
     """Raises InputError for a name that is unknown, or two that contradict each other."""
-    names = _names(recipe)
+    names = preset_names(recipe.cluster.presets)
     for position, name in enumerate(names):
         if name not in PRESETS:
             close = difflib.get_close_matches(name, PRESETS, n=1)
@@ -97,7 +97,7 @@ def check_presets(recipe: Recipe) -> None:
             raise InputError(f"cluster.presets: {name!r} is not one of {', '.join(PRESETS)}.{hint}")
         for other in names[:position]:
             one, two = PRESETS[other], PRESETS[name]
-            if one.kind == two.kind or len({one.fabric, two.fabric} - {None}) > 1:
+            if contradict(one, two):
                 what = one.kind if one.kind == two.kind else "fabric"
                 raise InputError(
                     f"cluster.presets: {other} and {name} are for different {what}s. Keep one."
@@ -122,15 +122,20 @@ def describe(recipe: Recipe, nodes: int | None = None) -> list[str]:
     ]
 
 
-def _names(recipe: Recipe) -> list[str]:
-    words = " ".join(recipe.cluster.presets).lower().replace(",", " ").split()
-    return list(dict.fromkeys(words))
+def preset_names(given: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(" ".join(given).lower().replace(",", " ").split()))
+
+
+def contradict(one: Preset, two: Preset) -> bool:
+    return one.kind == two.kind or len({one.fabric, two.fabric} - {None}) > 1
 
 
 def _offers(recipe: Recipe, inherited: Mapping[str, str], nodes: int) -> list[_Offer]:
     check_presets(recipe)
     offers = {}
-    for name in sorted(_names(recipe), key=lambda name: PRESETS[name].kind == "site"):
+    for name in sorted(
+        preset_names(recipe.cluster.presets), key=lambda name: PRESETS[name].kind == "site"
+    ):
         for value in PRESETS[name].values:
             reason = _overruled(value, recipe, inherited)
             if PRESETS[name].fabric and nodes == 1:  # one node may be given no access to the fabric

@@ -31,13 +31,8 @@ def worker_variables(
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def granted(machine: Machine, environment: Mapping[str, str]) -> list[Device]:
-    """What torch will see, in the order of its indices."""
-    return [machine.gpus[index] for index in granted_indices(machine, environment)]
-
-
 def granted_indices(machine: Machine, environment: Mapping[str, str]) -> list[int]:
-    """The same, as places in `machine.gpus`."""
+    """What torch will see, in the order of its indices, as places in `machine.gpus`."""
     return masked(machine, without_double_masks(environment, rocm=True))
 
 

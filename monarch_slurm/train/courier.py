@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 _TIMEOUT = timedelta(hours=1)
-"""Longer than any wait that the controller allows."""
+"""The longest that replicas wait for each other, whatever `recovery.hang_timeout` allows."""
 
 
 class Courier:

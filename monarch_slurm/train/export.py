@@ -38,13 +38,14 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
         raise InputError(f"{out} exists, and would be overwritten. Name a new folder.")
     if damage := find_damage(checkpoint, Manifest.read(checkpoint).files):
         raise CheckpointError(f"{checkpoint}: {damage}. Export another with --step.")
+    out = out.resolve()  # a link may lead to another file system, where the draft must be too
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as aside:
         (folder := Path(aside, "model")).mkdir()
         _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else their_name)
         if not stored.recipe.run.task:
             _describe(rundir, stored, folder, dtype)
-        folder.replace(out.resolve())
+        folder.replace(out)
 
 
 def _write_weights(

@@ -1,17 +1,15 @@
 """Samples by number, and the randomness for them. Neither depends on what came before."""
 
-import hashlib
-import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy
 import torch
 from torch.utils._pytree import tree_map
 
 from monarch_slurm.data.shuffle import shuffled
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train.seeding import seed_randomness
 
 
 class Feed(Protocol):
@@ -73,20 +71,6 @@ def _length(method: str, dataset: Any) -> int:
     if not len(dataset):
         raise InputError(f"run.task: {method}() has no samples.")
     return len(dataset)
-
-
-def seed_of(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "little")
-
-
-def seed_randomness(*parts: object) -> None:
-    """Python's, NumPy's and torch's global generators."""
-    seed = seed_of(*parts)
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
 
 
 def split_batch(

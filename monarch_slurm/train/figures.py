@@ -23,7 +23,7 @@ def weighted(result: object, samples: int, device: torch.device) -> Figures:
         name: _number(name, value, device) for name, value in {"weight": samples, **named}.items()
     }
     weight = means.pop("weight").detach() * bool(samples)
-    # A mean over nothing may well be NaN.
+    # A mean over nothing may well be NaN. This guards the figure; its gradient is for the task.
     return {name: mean.where(weight != 0, 0) * weight for name, mean in means.items()} | {
         "weight": weight
     }

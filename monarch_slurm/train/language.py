@@ -20,7 +20,8 @@ from torch.distributed.tensor.parallel import (
 )
 
 from monarch_slurm.data.samples import Batch, Samples
-from monarch_slurm.data.tokenizer import Tokenizer, load_tokenizer
+from monarch_slurm.data.tokenizer import load_tokenizer
+from monarch_slurm.data.vocabulary import Tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 from monarch_slurm.rundir import RunDir

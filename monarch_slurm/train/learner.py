@@ -14,12 +14,13 @@ from torch.distributed.fsdp import FSDPModule
 from monarch_slurm.recipe.course import batch_size_at
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.devices import uses_bf16
-from monarch_slurm.train.feed import Feed, seed_randomness, split_batch, to_device
+from monarch_slurm.train.feed import Feed, split_batch, to_device
 from monarch_slurm.train.figures import Figures, add_to, agree_on, no_figures, nonzero, weighted
 from monarch_slurm.train.gradients import Gradients, sum_with
 from monarch_slurm.train.mesh import Groups
 from monarch_slurm.train.parallel import build_model, reshard
 from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.state import State
 from monarch_slurm.train.stopwatch import Stopwatch
 from monarch_slurm.train.task import Task
@@ -53,6 +54,7 @@ class Learner:
 
     def initialize(self) -> None:
         # Ranks that hold the same part draw the same numbers, and others draw others.
+        # On GPUs DTensor sees to that, by offsets from one shared seed.
         part = self.team.place * (self.device.type == "cpu")
         seed_randomness(self.recipe.run.seed, "weights", part)
         with torch.no_grad():

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from monarch_slurm.checkpoint.staging import locate
 from monarch_slurm.recipe.schema import ModelSection
-from monarch_slurm.train.feed import seed_of
 from monarch_slurm.train.loss import as_split_logits, summed_loss
+from monarch_slurm.train.seeding import seed_of
 
 _INIT_STD = 0.02
 _INIT_ROWS = 64

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.train.feed import seed_randomness
 from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.task import Task
 
 _aten = torch.ops.aten

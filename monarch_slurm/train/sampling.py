@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from monarch_slurm.data.samples import Samples
-from monarch_slurm.data.tokenizer import Tokenizer
+from monarch_slurm.data.vocabulary import Tokenizer
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.feed import seed_of
+from monarch_slurm.train.seeding import seed_of
 
 _TEMPERATURE = 0.7
 _PROMPT_TOKENS = 16

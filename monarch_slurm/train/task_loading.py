@@ -1,5 +1,6 @@
 """Imports the class that `run.task` names, and gives it the recipe's options."""
 
+import contextlib
 import difflib
 import inspect
 import re
@@ -87,16 +88,19 @@ def _option(task: type[Task], name: str, text: str) -> Any:
         if not key.startswith("_")
         and isinstance(value := getattr(task, key), (*_KINDS, type(None)))
     }
-    kinds = dict.fromkeys(inspect.signature(task).parameters, str) | kinds
+    parameters = inspect.signature(task).parameters
+    defaults = {key: type(parameter.default) for key, parameter in parameters.items()}
+    kinds = {key: kind if kind in _KINDS else str for key, kind in defaults.items()} | kinds
     if name not in kinds:
         nearest = difflib.get_close_matches(name, kinds, n=1)
         known = f"Did you mean task.{nearest[0]}?" if nearest else f"It has: {', '.join(kinds)}."
         fix = known if kinds else "Give the class an attribute of that name."
         raise InputError(f"task.{name}: {task.__name__} has no such option. {fix}")
-    annotated = (vars(base).get("__annotations__", {}).get(name) for base in task.__mro__)
+    annotated = [vars(base).get("__annotations__", {}).get(name) for base in task.__mro__]
+    annotated += [parameters[name].annotation] if name in parameters else []
     words = re.findall(r"\w+", str(next(filter(None, annotated), "")))  # as of `float | None`
-    kind = next((kind for kind in _KINDS if kind.__name__ in words), kinds[name])
-    try:
-        return _TRUTHS[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        raise InputError(f"task.{name} must be {_KINDS[kind]}, not {text!r}.") from None
+    allowed = [kind for kind in _KINDS if kind.__name__ in words] or [kinds[name]]
+    for kind in allowed:
+        with contextlib.suppress(KeyError, ValueError):
+            return _TRUTHS[text.lower()] if kind is bool else kind(text)
+    raise InputError(f"task.{name} must be {_KINDS[allowed[-1]]}, not {text!r}.")

@@ -12,8 +12,10 @@ from monarch_slurm.data import gathering
 from monarch_slurm.data.corpus import Corpus, find_corpus, has_changed
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.sources import wanted_sources
 from monarch_slurm.data.tokenizer import load_tokenizer
 from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.schema import DataSection, Recipe
 from tests.data.making import json_lines, recipe_of, save_tokenizer, texts, write, write_megatron
 
 RECORDS = json_lines(texts(40))
@@ -148,3 +150,11 @@ tokenizer.load_tokenizer(found, home).save(home)
 """
     files = [write(tmp_path / "a.txt", RECORDS), write(tmp_path / "a.jsonl", RECORDS)]
     subprocess.run([sys.executable, "-c", program, str(tmp_path), *files], check=True)
+
+
+def test_sources_that_overlap_are_warned_of(tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name)
+    mixture = {f"{tmp_path}/*.txt": 1, f"{tmp_path}/a.txt": 1}
+    wanted_sources(Recipe(data=DataSection(mixture=mixture)), "data.mixture")
+    assert "held-out text be trained on" in capsys.readouterr().err

@@ -246,3 +246,11 @@ def test_a_named_field_means_records_and_an_archive_is_no_text(tmp_path, capsys)
         archive.add(part)
     assert main(["data", "prepare", archive.name, f"--out={tmp_path}/b", "--tokenizer=bytes"]) == 2
     assert "is a tar archive" in capsys.readouterr().err
+
+
+def test_files_that_are_all_empty_are_refused(tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").touch()
+    files = [str(path) for path in tmp_path.iterdir()]
+    assert main(["data", "prepare", *files, f"--out={tmp_path}/out", "--tokenizer=bytes"]) == 2
+    assert "no text" in capsys.readouterr().err

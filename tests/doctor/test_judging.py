@@ -1,6 +1,7 @@
 """The facts and logs here are synthetic."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +12,7 @@ from monarch_slurm.doctor.exercises import Multiplied
 from monarch_slurm.doctor.storage import judge_room
 from monarch_slurm.doctor.survey import GpuFacts, HostFacts, find_fabric
 from monarch_slurm.doctor.transport import judge_transports, transports_in
-from monarch_slurm.doctor.ward import Trouble
+from monarch_slurm.doctor.ward import Trouble, Ward
 from monarch_slurm.node.versions import TorchBuild
 from monarch_slurm.rundir import RunDir, read_json
 from monarch_slurm.stored import StoredRecipe
@@ -147,7 +148,7 @@ class SimulatedWard:
     kind, per_node = "cuda", 2
 
     def __init__(self, rate):
-        self.rate, self.troubles = rate, {}
+        self.rate, self.troubles, self.wrong_sums = rate, {}, []
 
     def all_reduce(self, groups):
         self.troubles |= {group: "it hung" for group in groups if not self.rate(group)}
@@ -260,3 +261,32 @@ def test_the_report_says_each_thing_once_and_ends_with_the_worst():
         "",
         "1 broken, 0 warning(s). Bad nodes: n0,n1,n2,n3,n4,n5,n6,n7,n8,n9",
     ]
+
+
+def test_a_resumed_run_that_lacks_room_only_for_milestones_gets_a_warning():
+    settings = ["checkpoint.keep=3", "checkpoint.keep_every=100", "model.vocab_size=128256"]
+    recipe = load_recipe(REPOSITORY / "recipes/llama3_8b.yaml", settings)
+    assert judge_room(recipe, 2 * 12 * 8_030_261_248, 3).level == "warning"
+
+
+def test_suggested_presets_replace_those_that_they_contradict():
+    (hint,) = hosts.suggest_presets(["mi250x", "infiniband"], MI300X.names, ["roce"])
+    assert "cluster.presets=[mi300x,roce]" in hint.text
+
+
+def test_a_wrong_multiply_counts_even_if_it_was_only_to_confirm_a_delay():
+    ward = SimulatedWard(None)
+    odd = iter([Multiplied(None, 1e12), Multiplied("3 values are wrong")])
+    fast = Multiplied(None, 6e14)
+    ward.multiply = lambda devices: {d: next(odd, fast) if d == ("b", 0) else fast for d in devices}
+    wrong, sound = speeds.check_devices(ward, list("abc"))
+    assert (wrong.nodes, wrong.text) == (("b",), "GPU 0: 3 values are wrong")
+    assert "at 600.0 TFLOP/s to" in sound.text
+
+
+def test_a_wrong_sum_counts_even_if_it_does_not_recur(tmp_path):
+    ward = Ward({}, "cpu", 1, RunDir(tmp_path))
+    for group in (("a",), ("b", "c"), ("c", "blamed")):
+        assert ward._bandwidth(group, [SimpleNamespace(is_right=False)]) == 0
+    found = faults(speeds.check_sums(ward, list("abc")))
+    assert found == [("broken", "all-reduce", "a"), ("broken", "all-reduce")]

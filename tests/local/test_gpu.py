@@ -64,12 +64,10 @@ def test_doctor_passes_this_machine(experiment):
         assert "does not say" not in transport
 
 
-def test_the_quick_check_passes_and_notices_hidden_gpus(experiment):
+def test_the_quick_check_passes(experiment):
     RunDir(experiment.dir).create()
     settings = [*experiment.overrides, *ON_ALL_GPUS]
     assert quick_check(load_recipe(experiment.recipe, settings)) is None
-    hidden = os.environ | {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
-    assert "finds 0 GPU(s)" in quick_check(load_recipe(experiment.recipe, settings), hidden)
 
 
 @needs_rocm

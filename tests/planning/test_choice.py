@@ -1,9 +1,11 @@
 import pytest
 
 from monarch_slurm.errors import InputError
+from monarch_slurm.planning.budget import host_budget
 from monarch_slurm.planning.choice import with_planned_layout
 from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout, requested_gpus
 from monarch_slurm.recipe.schema import ParallelSection
+from monarch_slurm.rocm.gpus import GPUS
 from tests.planning.llama3 import load
 
 SMALL = "model.layers=2"
@@ -136,3 +138,9 @@ def test_slurms_gpu_type_names_the_gpu():
 
 def test_an_unknown_gpu_is_refused_with_the_known_ones():
     assert "mi250x, mi300a" in refusal("llama3_8b", "cluster.gpu=h100")
+
+
+def test_every_diloco_replica_stages_a_state_of_its_own():
+    recipe = load("llama3_8b", "parallel.strategy=diloco model.vocab_size=128256")
+    budget = host_budget(recipe, GPUS["mi300x"], Layout(replicate=16, shard=8, tensor=1))
+    assert budget.parts["staging"] == (12 + 8 / 16) * 8_030_261_248

@@ -6,8 +6,9 @@ import torch
 
 from monarch_slurm import InputError, load_recipe
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.train.feed import DatasetFeed, seed_randomness
+from monarch_slurm.train.feed import DatasetFeed
 from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.task_loading import load_task
 from tests.support.runs import REPOSITORY, SMALL, Experiment
 
@@ -118,3 +119,16 @@ def test_a_dataclass_is_built_with_its_options():
     assert (task.hidden, task.size) == (8, 9)
     with pytest.raises(InputError, match=r"needs task\.width"):
         load_task(load_recipe(SMALL, settings))
+
+
+def test_parameters_of_init_are_options_with_types(tmp_path):
+    (tmp_path / "typed.py").write_text(
+        "from monarch_slurm import Task\n"
+        "class Typed(Task):\n"
+        "    model = dataset = loss = print\n"
+        "    def __init__(self, width: int, augment=True, scale: int | float = 1):\n"
+        "        self.seen = width, augment, scale\n"
+    )
+    options = ["task.width=128", "task.augment=false", "task.scale=0.5"]
+    task = load_task(load_recipe(SMALL, [f"run.task={tmp_path}/typed.py:Typed", *options]))
+    assert task.seen == (128, False, 0.5)

@@ -140,12 +140,14 @@ def _nodes_to_report(survey: Survey) -> Advice | None:
         f"{host}: {', '.join(f'{sign} ({count})' for sign, count in signs[host].most_common())}"
         for host in worst
     ]
-    repeated = [host for host in worst if signs[host].total() > 1] if survey.status.job_id else []
+    # A node that never joined may be known only as "node number 3".
+    named = [host for host in worst if " " not in host] if survey.status.job_id else []
+    repeated = [host for host in named if signs[host].total() > 1]
     return Advice(
         f"Report {len(signs)} node(s) to the administrators",
         "These showed signs of trouble of their own."
-        + " Until they are mended, keep jobs off those that did so more than once."
-        * bool(repeated),
+        + " Until they are mended, keep jobs off those that did so more than once,"
+        " and any that you exclude already." * bool(repeated),
         f"slurm.extra.exclude={','.join(repeated)}" if repeated else None,
         items,
     )
