@@ -65,8 +65,10 @@ class RunDir:
                 raise InputError(
                     f"{rundir} is a folder of runs. Name one that `monarch-slurm list` shows."
                 )
+            exists = os.path.exists(rundir.path)
+            problem = "it has no journal" if exists else "it does not exist"
             raise InputError(
-                f"{rundir} is not a run directory: it has no journal. "
+                f"{rundir} is not a run directory: {problem}. "
                 "Give the recipe's run.dir. A job queued with sbatch makes it only when it starts."
             )
         return rundir

@@ -26,7 +26,7 @@ def sweep(arguments: Namespace) -> None:
     planned = plan_sweep(arguments.recipe, *split_words(arguments.overrides), arguments.max_running)
     for directory, state in planned.left_alone.items():
         told = sys.stderr if arguments.dry_run else sys.stdout
-        print(f"Left alone, as it is {state}: {directory}", file=told)
+        print(f"Left alone with its earlier settings, as it is {state}: {directory}", file=told)
     if arguments.dry_run:
         if planned.due:
             print(f"{planned.script}# For: sbatch {' '.join(planned.flags)}")

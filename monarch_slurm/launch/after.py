@@ -31,6 +31,8 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
         if not other.journal.is_dir():
             if History.read(rundir).generations:
                 continue  # it has done its waiting, and the other may be cleared away
+            if other.holds_runs():
+                raise InputError(f"run.after: {other} is a folder of runs. List its runs instead.")
             raise InputError(
                 f"run.after: {other} is not a run directory. Check the path, or submit that first."
             )

@@ -11,7 +11,7 @@ from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest
 from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.recipe.keys import KEYS
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
@@ -83,6 +83,13 @@ class Branch:
             lasts = phase.global_batch or phase.mixture
             if lasts and step <= position.step and step not in stored.recipe.phases:
                 yield f"that run had a phase from step {step} on, which this recipe lacks."
+        for step, phase in stored.recipe.phases.items():
+            theirs = self.parent.recipe.phases.get(step, Phase())
+            if step <= position.step and phase.skip_samples not in (None, theirs.skip_samples):
+                yield (
+                    f"the samples of phases.{step}.skip_samples will never be skipped: the first "
+                    f"step to train is {position.step + 1}."
+                )
 
     def install(self, rundir: RunDir) -> None:
         # The time that the other run spent is no part of this one's goodput.
@@ -122,14 +129,18 @@ class Branch:
             from monarch_slurm.train.task_loading import misfit_of_task
 
             yield from filter(None, [misfit_of_task(ours, self.path)])
-        if ours.run.own_code:
-            return
-        for key in (KEYS[f"model.{name}"] for name in _SHAPE_KEYS.split()):
-            if key.of(ours) != key.of(theirs):
-                yield f"{key.name} is {key.of(theirs)} there and {key.of(ours)} here"
-        tokenizers = {stored.corpus.tokenizer, self.parent.corpus.tokenizer} - {None}
-        if len(tokenizers) > 1:
-            yield "data.tokenizer is another"
+        yield from model_misfits(stored, self.parent)
+
+
+def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:
+    """Between two runs of the built-in model."""
+    if ours.recipe.run.own_code or theirs.recipe.run.own_code:
+        return
+    for key in (KEYS[f"model.{name}"] for name in _SHAPE_KEYS.split()):
+        if (here := key.of(ours.recipe)) != (there := key.of(theirs.recipe)):
+            yield f"{key.name} is {there} there and {here} here"
+    if len({ours.corpus.tokenizer, theirs.corpus.tokenizer} - {None}) > 1:
+        yield "data.tokenizer is another"
 
 
 def _checkpoint_at(named: Path) -> Path:

@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.launch.branching import Branch
 from monarch_slurm.launch.code.freezing import Freeze, plan_freeze
 from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.launch.notes import notes_on
 from monarch_slurm.launch.origin import Origin, current_origin
 from monarch_slurm.launch.rewinding import finish_rewinds
 from monarch_slurm.launch.vacancy import in_use, vacant_history
@@ -108,8 +108,7 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     training_nodes = nodes - recipe.cluster.spare_nodes
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes))
     _check_workers(stored.recipe, training_nodes)
-    notes = [] if recipe.run.has_guest else list(_notes(stored.recipe, saved_step))
-    notes += _dropped_phases(earlier.recipe, recipe, saved_step) if earlier else ()
+    notes = [*notes_on(stored.recipe, earlier.recipe if earlier else None, saved_step)]
     if branch:
         branch.check(stored)
         notes += branch.notes(stored)
@@ -117,29 +116,6 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     for note in (*notes, *freeze.notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
     return Launch(rundir, stored, history, scratch, freeze, branch)
-
-
-def _notes(recipe: Recipe, saved_step: int) -> Iterator[str]:
-    """What is allowed, but is seldom meant."""
-    steps, length = recipe.train.steps, recipe.optimizer.schedule_steps or 0
-    if saved_step == steps:
-        yield f"the run has already reached step {steps}. Raise train.steps to train on."
-    elif length < steps:
-        yield (
-            f"the learning rate's schedule ends at step {length}. To stretch it, set "
-            f"optimizer.schedule_steps={steps}."
-        )
-    elif recipe.optimizer.warmup_steps >= length:
-        yield "optimizer.warmup_steps is not below train.steps, so the rate never decays."
-    if not (recipe.checkpoint.every_steps or recipe.checkpoint.every_seconds):
-        yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
-
-
-def _dropped_phases(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str]:
-    """One that `resume` added is not in the recipe file, and so is easily lost."""
-    for step, phase in before.phases.items():
-        if step > saved_step and step not in recipe.phases:
-            yield f"the last launch's phase of step {step} ({phase.describe()}) is dropped."
 
 
 def _check_nodes(recipe: Recipe, nodes: int) -> None:

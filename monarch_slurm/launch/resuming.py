@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from monarch_slurm import events
+from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.batch_file import queue_again, with_changes
@@ -42,6 +43,9 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     if job is None:  # the launch checks this too, with advice that is not for `resume`
         vacant_history(rundir, advice=_IN_USE)
     record = LaunchRecord.latest(rundir) or _record_of_earlier_release(rundir)
+    if not overrides and _is_complete(history, record.recipe, rundir):
+        print("Nothing to do: the run is completed. Raise train.steps to train on.")
+        return "completed"
     way, nodes = last_way(history, rundir)
     if record.batch_file:  # to the journal, one that `resume` has queued looks submitted
         way, nodes = "sbatch", record.batch_file.nodes or nodes
@@ -92,6 +96,12 @@ def last_way(history: History, rundir: RunDir) -> tuple[Way, int]:
                 way = "sbatch" if event.batch else "allocation" if event.job_id else "local"
             nodes, is_new = event.nodes, False
     return way, nodes
+
+
+def _is_complete(history: History, recipe: Recipe, rundir: RunDir) -> bool:
+    """The user's own script or program may well have more to do."""
+    is_saved = recipe.train.steps in [checkpoint.step for checkpoint in list_checkpoints(rundir)]
+    return history.state == "completed" and is_saved and not recipe.run.has_guest
 
 
 def _record_of_earlier_release(rundir: RunDir) -> LaunchRecord:

@@ -1,13 +1,14 @@
 """A run that starts from one that it also waits for: its job takes the checkpoint, not `submit`."""
 
 import os
+import sys
 from dataclasses import replace
 
 from monarch_slurm import events
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import Journal
-from monarch_slurm.launch.branching import Branch
+from monarch_slurm.launch.branching import Branch, model_misfits
 from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
 from monarch_slurm.recipe.frozen import adopt_code_of
 from monarch_slurm.recipe.schema import Recipe
@@ -30,6 +31,7 @@ def check_sequel(recipe: Recipe, nodes: int) -> Launch:
             )
         return launch
     launch = check_launch(_starting_from(recipe, None), nodes)
+    _warn_of_misfits(launch.stored, parent)
     stored = _starting_from(launch.stored.recipe, recipe.run.start_from)
     return replace(
         launch,
@@ -56,6 +58,24 @@ def take_start(rundir: RunDir, history: History) -> None:
         ending = events.Finished(state="failed", error=str(error))
         Journal.claim(rundir, history.record, ending)
         aftermath.announce(rundir, ending, stay=True)
+
+
+def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
+    """No refusal, as the other run may yet be started anew with another recipe."""
+    try:
+        theirs = StoredRecipe.read(parent)
+    except InputError:
+        return
+    misfits = [*model_misfits(ours, theirs)]
+    steps, their_steps = ours.recipe.train.steps, theirs.recipe.train.steps
+    if steps < their_steps and not ours.recipe.run.has_guest:
+        misfits.append(f"train.steps is {steps}, and counts that run's {their_steps} too")
+    if misfits:
+        print(
+            f"warning: as {parent} is now, this run will fail when it starts: "
+            f"{'; '.join(misfits)}. Cancel it, and make the recipe agree with that run's.",
+            file=sys.stderr,
+        )
 
 
 def _awaited_parent(recipe: Recipe) -> RunDir | None:

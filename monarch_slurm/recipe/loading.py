@@ -212,7 +212,9 @@ def _refusal(setting: Setting, error: OmegaConfBaseException) -> InputError:
         wanted = _KIND_NAMES.get(key.kind, "a list of text")
         given = "empty" if setting.value is None else repr(setting.value)
         wanted += " or auto" if key.auto else ""
-        return InputError(f"{setting.place}: {name} must be {wanted}, not {given}.")
+        is_several = key.kind in (int, float) and "," in given
+        hint = " To try several values, use `monarch-slurm sweep`." if is_several else ""
+        return InputError(f"{setting.place}: {name} must be {wanted}, not {given}.{hint}")
     if isinstance(error, ValidationError) and setting.path[-2:-1] == ("mixture",):
         return InputError(f"{setting.place}: {name} must be a number, not {setting.value!r}.")
     problem = str(error).splitlines()[0].rstrip(".")

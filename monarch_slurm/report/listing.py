@@ -11,7 +11,7 @@ from monarch_slurm.report import liveness, waiting
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import printable
-from monarch_slurm.report.status import read_status
+from monarch_slurm.report.status import Waiting, read_status
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import JobInfo
 from monarch_slurm.slurm.queue import Queue
@@ -36,6 +36,7 @@ class Entry:
     goodput: float = 0.0
     job_id: str | None = None
     requeues: int = 0
+    waiting: Waiting | None = None
     waiting_for: list[liveness.Awaited] = field(default_factory=list)
     error: str | None = None
 
@@ -112,6 +113,7 @@ def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
             goodput=status.goodput,
             job_id=status.job_id,
             requeues=status.requeues,
+            waiting=status.waiting,
             waiting_for=status.waiting_for,
             error=status.error,
         )
@@ -131,6 +133,8 @@ def table(entries: Sequence[Entry]) -> str:
 def _cells(entry: Entry) -> list[str]:
     waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in entry.waiting_for)
     note = f"{entry.requeues} requeue(s)" if entry.requeues else ""
+    if entry.waiting and entry.waiting.reason:
+        note = ", ".join(filter(None, [f"Slurm's reason is {entry.waiting.reason}", note]))
     if error := _gist(entry.error or ""):
         note = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
     has_more = entry.state != "completed" and entry.seconds_left is not None

@@ -92,7 +92,7 @@ def setup_lines(setup: Sequence[str], key: str = "slurm.setup") -> list[str]:
     for line in "\n".join(setup).split("\n"):
         unfinished.append(line)
         command = "\n".join(unfinished)
-        problem = _syntax_problem(command)
+        problem = syntax_problem(command)
         if not problem:
             label = shlex.quote(unfinished[0])
             lines += [command, f"(exit $?) || setup_failed $? {label}"]
@@ -102,7 +102,7 @@ def setup_lines(setup: Sequence[str], key: str = "slurm.setup") -> list[str]:
     return [*lines, "trap - ERR", ""]
 
 
-def _syntax_problem(command: str) -> str:
+def syntax_problem(command: str) -> str:
     if command.endswith("\\"):
         return "the last line ends in a backslash"
     result = subprocess.run(["bash", "-n"], input=command, capture_output=True, text=True)

@@ -163,3 +163,37 @@ def test_a_failure_that_recurs_stops_the_run_with_its_traceback(job):
     assert "ValueError: a planted bug" in status["error"]
     assert job.cluster.job_state(job_id) == "FAILED"
     job.assert_nothing_left()
+
+
+TWO_RUNS = """#!/bin/bash
+#SBATCH --array=3-4
+set -e
+[ $SLURM_ARRAY_TASK_ID = 4 ] || exit 0
+echo $# >> arguments.txt
+monarch-slurm run recipe.yaml run.dir=run run.args=first
+monarch-slurm run recipe.yaml run.dir=next
+"""
+WAITS_ONCE = """
+import os, sys, time
+if "first" in sys.argv and not os.path.exists("seen"):
+    open("seen", "w").close()
+    time.sleep(600)
+"""
+
+
+def test_a_member_of_the_users_own_array_has_a_successor_that_starts_its_next_run(job):
+    (job.folder / "program.py").write_text(WAITS_ONCE)
+    (job.folder / "recipe.yaml").write_text("run: {program: program.py}")
+    (job.folder / "two.sbatch").write_text(TWO_RUNS)
+    array = job.call("sbatch", "--parsable", "--no-requeue", "two.sbatch").stdout.strip()
+    wait_until((job.folder / "seen").exists)
+    job.cluster("run", "scancel", "--signal=USR2", f"{array}_4")
+    assert job.wait_for("JobQueued")["job_id"] == f"{int(array) + 2}_4"
+    wait_until(lambda: not job.cluster.queue())
+    assert job.status()["state"] == "completed"
+    assert "completed" in job.cli("status", "next").stdout
+    assert (job.folder / "arguments.txt").read_text() == "0\n0\n"
+
+    assert job.cli("resume", job.dir, "run.args=again").returncode == 0
+    wait_until(lambda: not job.cluster.queue())
+    assert (job.status()["state"], len(job.events("Completed"))) == ("completed", 2)

@@ -8,9 +8,11 @@ import pytest
 from monarch_slurm import InputError, events, load_recipe
 from monarch_slurm.checkpoint import catalog
 from monarch_slurm.cli import main
-from monarch_slurm.launch import rehearsal
+from monarch_slurm.launch import launcher, rehearsal
+from monarch_slurm.launch.array import plan_sweep
 from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.sequel import check_sequel
+from monarch_slurm.report.history import History
 from tests.support.runs import SMALL
 from tests.unit.test_going_back import check, commit, start
 from tests.unit.test_many_runs import end, hook_log, launched
@@ -110,3 +112,87 @@ def test_a_job_tries_the_awaited_checkpoint_on_its_frozen_task(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout == "as submitted\n", done.stderr
     assert catalog.checkpoint_of(launch.rundir, None).step == 10
+
+
+@pytest.mark.parametrize(
+    ("override", "note"),
+    [
+        ("run.name=same", "optimizer.lr was 0.0005 and is now 0.003"),
+        ("run.name=same", "checkpoint.keep_every was 10 and is now null"),
+        ("run.start_from=other", "run.start_from is ignored"),
+        ("phases.999.skip_samples=1", "the phase of step 999 lies beyond train.steps"),
+        ('run.hook=echo "hi', "run.hook is not valid shell"),
+    ],
+)
+def test_a_launch_says_what_was_probably_not_meant(override, note, capsys):
+    stopped("run", "optimizer.lr=5e-4", "checkpoint.keep_every=10")
+    assert note not in capsys.readouterr().err
+    check("run", "optimizer.lr=3e-3", override)
+    assert note in capsys.readouterr().err
+
+
+def test_a_new_run_is_told_of_a_skip_that_lies_before_its_start(capsys):
+    stopped("one")
+    check("branch", "run.start_from=one", "phases.11.skip_samples=8")
+    assert "never be skipped" not in capsys.readouterr().err
+    check("branch", "run.start_from=one", "phases.10.skip_samples=8")
+    assert "never be skipped" in capsys.readouterr().err
+
+
+def test_a_run_that_will_not_fit_the_awaited_one_is_warned_at_once(capsys):
+    start("parent")
+    waits = ["run.dir=sequel", "run.after=parent", "run.start_from=parent", "data.files=a.txt"]
+    check_sequel(load_recipe(SMALL, waits), 1)
+    assert "will fail" not in capsys.readouterr().err
+    check_sequel(load_recipe(SMALL, [*waits, "model.layers=7", "train.steps=5"]), 1)
+    warning = capsys.readouterr().err
+    assert "and 7 here" in warning and "train.steps is 5" in warning and "will fail" in warning
+
+
+def test_resume_leaves_a_completed_run_alone(capsys):
+    rundir, journal = start("run", None, "train.steps=10")
+    journal.append(commit(rundir, 10))
+    journal.append(events.Finished(state="completed"))
+    assert main(["resume", "run"]) == 0
+    assert "Nothing to do" in capsys.readouterr().out
+    assert History.read(rundir).record.epoch == journal.epoch
+
+
+def test_a_container_named_to_resume_is_looked_for_where_the_user_is(tmp_path, monkeypatch):
+    stopped("run")
+    (image := tmp_path / "images/new.sif").parent.mkdir()
+    image.touch()
+    monkeypatch.chdir(image.parent)
+    started = []
+    monkeypatch.setattr(launcher, "run", lambda recipe, _: started.append(recipe) or "stopped")
+    assert main(["resume", "../run", "slurm.container=new.sif"]) == 0
+    assert started[0].slurm.container == str(image)
+
+
+def test_a_run_that_is_named_like_a_checkpoint_verifies():
+    stopped("step-1")
+    assert main(["checkpoint", "verify", "step-1"]) == 0
+
+
+def test_a_sweep_is_held_if_any_member_has_to_wait():
+    parent, journal = start("parent")
+    journal.append(events.Finished(state="stopped"))
+    stopped("sweep/seed-2", "run.after=parent", "run.seed=2")
+    overrides = ["run.dir=sweep", "run.after=parent", "data.files=a.txt"]
+    planned = plan_sweep(SMALL, {"run.seed": [1, 2]}, overrides, None)
+    assert [other.path for other in planned.others] == [parent.path]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["status", "nowhere"], "it does not exist"),
+        (["submit", SMALL, "--dry-run", "run.after=sweep"], "is a folder of runs"),
+        (["submit", SMALL, "--dry-run", "optimizer.lr=1,2"], "`monarch-slurm sweep`"),
+        (["submit", SMALL, "--dry-run", "slurm.extra.parsable=true"], "the job's id"),
+    ],
+)
+def test_a_usual_slip_is_named(words, complaint, capsys):
+    stopped("sweep/lr-1")
+    assert main([*map(str, words)]) == 2
+    assert complaint in capsys.readouterr().err

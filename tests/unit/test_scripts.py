@@ -89,3 +89,10 @@ def test_init_leaves_existing_files_alone(tmp_path, capsys):
     assert main(["init", str(tmp_path)]) == 0
     assert (tmp_path / "recipes/tiny.yaml").read_text() == "mine"
     assert (tmp_path / "sbatch/train.sbatch").exists()
+
+
+def test_the_tasks_of_a_surrounding_job_do_not_concern_a_new_one(directives, monkeypatch):
+    usual = directives()
+    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "8")
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    assert directives() == usual
