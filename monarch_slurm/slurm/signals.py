@@ -32,4 +32,4 @@ class NotedSignals:
 
     def restore(self) -> None:
         for number, handler in self._former.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)  # None if Python did not set it
