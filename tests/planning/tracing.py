@@ -69,7 +69,10 @@ def traced_peak(recipe, layout):
             _outside_the_trace(ShardingPropagator, "_propagate_tensor_meta_non_cached"),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
-            learner = build_learner(recipe, LanguageModel(recipe, Zeros(recipe)), groups)
+            # Fake weights leave the meta device by a swap, which refuses one with a weak reference.
+            # The fake mode keeps those unless an earlier trace has left the shape in its cache.
+            with patch("weakref.getweakrefs", return_value=[]):
+                learner = build_learner(recipe, LanguageModel(recipe, Zeros(recipe)), groups)
             tracker = TotalTracker()
             tracker.track_external(*learner.state.tensors().values())
             with tracker:
