@@ -54,9 +54,8 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     if way == "sbatch":  # the job's own size, whatever the recipe said
         training_nodes = max(nodes - before.cluster.spare_nodes, 1)
         before = replace(before, cluster=replace(before.cluster, nodes=training_nodes))
-    recipe = _anchored(
-        load_recipe(before, overrides), before
-    )  # here, where the user's relative paths start
+    # Here, where the user's relative paths start.
+    recipe = _anchored(load_recipe(before, overrides), before)
     _check(before, recipe, frozen)
     if frozen and recipe.run.freeze:
         frozen.adopt()  # for the checks, which import a task
@@ -100,8 +99,9 @@ def last_way(history: History, rundir: RunDir) -> tuple[Way, int]:
 
 def _is_complete(history: History, recipe: Recipe, rundir: RunDir) -> bool:
     """The user's own script or program may well have more to do."""
-    is_saved = recipe.train.steps in [checkpoint.step for checkpoint in list_checkpoints(rundir)]
-    return history.state == "completed" and is_saved and not recipe.run.has_guest
+    if history.state != "completed" or recipe.run.has_guest:
+        return False
+    return any(checkpoint.step == recipe.train.steps for checkpoint in list_checkpoints(rundir))
 
 
 def _record_of_earlier_release(rundir: RunDir) -> LaunchRecord:

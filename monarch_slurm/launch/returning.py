@@ -24,8 +24,10 @@ def may_only_continue(job: Job, rundir: RunDir) -> bool:
     """Of a successor. Once it has served its run, its script may go on to start others."""
     if not (named := os.environ.get(IS_SUCCESSOR)):
         return False
+    if named == str(rundir):
+        return True
     served = History.read(RunDir(named))
-    return named == str(rundir) or not (served.state == "completed" or job.id in served.batch_jobs)
+    return not (served.state == "completed" or job.id in served.batch_jobs)
 
 
 def run_to_continue(job: Job, arguments: Sequence[str]) -> RunDir | None:
