@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from monarch_slurm import compat
 from monarch_slurm.actor import (
     Actor,
     ActorMesh,
@@ -146,7 +147,7 @@ def _join_group(
 
     if dist.is_initialized():
         dist.destroy_process_group()
-    dist.distributed_c10d._world.group_count = 0  # a failed attempt leaves it raised
+    compat.reset_process_group_names()
     _keep_gloo_on_loopback()
     here, device = runtime.current(), None
     if backend != "gloo" and torch.cuda.is_available():

@@ -16,6 +16,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from monarch_slurm.actor.memfd import memfd_create
+
 Spans: TypeAlias = tuple[tuple[int, int], ...]
 """The offset and length of the pickle, and then of each buffer that it refers to."""
 
@@ -129,7 +131,7 @@ class _Pool:
                 if size <= segment.size <= 2 * size and segment.is_free():
                     self._segments.remove(segment)
                     return segment
-        segment = _Segment(os.memfd_create("payload"), size)
+        segment = _Segment(memfd_create("payload"), size)
         os.ftruncate(segment.descriptor, size)
         return segment
 

@@ -23,6 +23,7 @@ from monarch_slurm.actor.doorway import (
     receive_into,
     send_all,
 )
+from monarch_slurm.actor.memfd import memfd_create
 
 _TICKET = struct.Struct("<Q")
 _SILENCE_SECONDS = 60
@@ -47,7 +48,7 @@ class BlobExchange:
         return ticket
 
     def fetch(self, host: int, place: tuple[str, int], ticket: int, spans: Spans) -> Blob:
-        descriptor = os.memfd_create("payload")
+        descriptor = memfd_create("payload")
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         blob = Blob(reopen(descriptor), spans)
         filling = (descriptor, host, place, ticket, spans)

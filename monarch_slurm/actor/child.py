@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from monarch_slurm.actor.lifeline import Lifeline
+from monarch_slurm.actor.memfd import memfd_create
 from monarch_slurm.actor.output import Folder, Tap
 from monarch_slurm.actor.pipe import Pipe
 
@@ -95,7 +96,7 @@ class Child:
             ours, theirs = socket.socketpair()
             given.enter_context(theirs)
             self.pipe = Pipe(kept.enter_context(ours))
-            self.stack_file = os.memfd_create("stacks")
+            self.stack_file = memfd_create("stacks")
             kept.callback(os.close, self.stack_file)
             lifeline = Lifeline()
             given.callback(os.close, lifeline.far_end)

@@ -12,9 +12,10 @@ from typing import IO, Any, cast
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
 from monarch_slurm.checkpoint.staging import Chunk, StatePath, locate
@@ -82,7 +83,7 @@ def describe(checkpoint: Checkpoint, shards: list[Shard], position: Position) ->
 def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
     tensors: dict[str, Any] = {}
     paths: dict[str, StatePath] = {}
-    storage: dict[metadata.MetadataIndex, _StorageInfo] = {}
+    storage: dict[metadata.MetadataIndex, Any] = {}
     for shard in shards:
         for chunk, start, length in shard.chunks:
             key = ".".join(chunk.path)
@@ -94,7 +95,7 @@ def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
                 paths[key] = chunk.path
             parts = tensors[key].chunks
             place = metadata.MetadataIndex(key, chunk.offsets, len(parts))
-            storage[place] = _StorageInfo(shard.file.name, start, length)
+            storage[place] = compat.checkpoint_storage_entry(shard.file.name, start, length)
             parts.append(
                 metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.shape))
             )

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+from monarch_slurm import compat
 
 StatePath: TypeAlias = tuple[str, ...]
 """The keys that lead to a tensor in the nested state dict."""
@@ -65,7 +66,7 @@ class Stage:
         """Return when the copy is whole. On a GPU it runs on `stream`, beside training."""
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             if views:
-                torch._foreach_copy_(views, self._live)  # one call, so the GIL changes hands once
+                compat.foreach_copy_(views, self._live)  # one call, so the GIL changes hands once
 
 
 def _local_chunks(
@@ -87,15 +88,18 @@ def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     # torch's own answer is wrong for uneven rows that are split for a tensor group and for FSDP.
     offsets, shape, mesh = [0] * tensor.dim(), list(tensor.shape), tensor.device_mesh
     splits = zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True)
-    for placement, parts, index in sorted(splits, key=lambda s: isinstance(s[0], _StridedShard)):
-        if isinstance(placement, Shard | _StridedShard):
-            length = shape[placement.dim]
+    for placement, parts, index in sorted(splits, key=lambda s: compat.is_strided_shard(s[0])):
+        if (dimension := compat.shard_dimension(placement)) is not None:
+            length = shape[dimension]
             first, end = (min(place * -(-length // parts), length) for place in (index, index + 1))
-            offsets[placement.dim] += first
-            shape[placement.dim] = end - first
-    local = tensor._local_tensor.detach()
+            offsets[dimension] += first
+            shape[dimension] = end - first
+    local = compat.local_tensor(tensor).detach()
     if local.numel() and list(local.shape) != shape:
-        raise ValueError(f"A shard of shape {list(local.shape)} does not fit {tensor._spec}.")
+        raise ValueError(
+            f"A shard of shape {list(local.shape)} does not fit a tensor of shape "
+            f"{list(tensor.shape)} that is placed as {tensor.placements} on {mesh}."
+        )
     return local, tuple(offsets)
 
 

@@ -17,6 +17,7 @@ import psutil
 from monarch_slurm.actor import Future, runtime
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.consecutive import Consecutive
+from monarch_slurm.actor.memfd import memfd_create
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint.convoy import Convoys
 from monarch_slurm.checkpoint.manifest import Position
@@ -92,7 +93,7 @@ class _Buffer:
         self.label = label
         self.piece: Piece | None = None
         self.index = b""
-        self._descriptor = os.memfd_create("snapshot")
+        self._descriptor = memfd_create("snapshot")
         os.ftruncate(self._descriptor, label.size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         self.memory = memoryview(mmap.mmap(self._descriptor, label.size))

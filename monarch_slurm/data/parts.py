@@ -57,4 +57,4 @@ class Source:
 
 class _TextBytes(FileArray):
     def document_starts(self, start: int, end: int) -> Array:
-        return np.zeros(start == 0, np.int64)
+        return np.zeros(int(start == 0), np.int64)

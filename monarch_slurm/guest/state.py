@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.staging import StatePath, is_saved_by, locate
 from monarch_slurm.errors import NewerFormatError
@@ -142,9 +143,7 @@ class ScriptState:
             (key, _WRAPPERS.sub("", name)): buffer
             for key, module in self._modules.items()
             for name, buffer in module.named_buffers()
-            if not isinstance(buffer, DTensor)
-            and name.rpartition(".")[2]
-            not in module.get_submodule(name.rpartition(".")[0])._non_persistent_buffers_set
+            if not isinstance(buffer, DTensor) and compat.is_persistent_buffer(module, name)
         }
 
     def _check_weights(self) -> None:

@@ -1,16 +1,20 @@
 """Makes a checked Recipe from a file or an object, and overrides. OmegaConf types and resolves."""
 
+import dataclasses
+import functools
 import os
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import Any, get_args, get_origin
 
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException, ValidationError
 
+from monarch_slurm import compat
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.checks import check_recipe
 from monarch_slurm.recipe.entry import Entry
@@ -164,10 +168,27 @@ def _escape(value: Any) -> Any:
     return value
 
 
+@functools.cache
+def _unfrozen(kind: Any) -> Any:
+    """The type with mutable copies of its dataclasses. OmegaConf 2.3 merges into no frozen one."""
+    if get_origin(kind) is dict:
+        return GenericAlias(dict, tuple(map(_unfrozen, get_args(kind))))
+    if not hasattr(kind, "__dataclass_fields__"):
+        return kind
+    members = []
+    for member in dataclasses.fields(kind):
+        copy, changed = _unfrozen(member.type), dataclasses.field()
+        if dataclasses.is_dataclass(copy):
+            changed.default_factory = copy
+        else:
+            changed.default, changed.default_factory = member.default, member.default_factory
+        members.append((member.name, copy, changed))
+    return dataclasses.make_dataclass(kind.__name__, members, kw_only=True)
+
+
 def _resolve(settings: list[Setting]) -> Recipe:
-    if not OmegaConf.has_resolver("python_stdlib"):
-        OmegaConf.register_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"))
-    config = OmegaConf.structured(Recipe)
+    compat.register_omegaconf_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"))
+    config = OmegaConf.structured(_unfrozen(Recipe))
     references = 0
     for setting in settings:
         value = setting.value

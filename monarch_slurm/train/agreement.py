@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath, checksum
-from monarch_slurm.train.gradients import local_part
 from monarch_slurm.train.reports import CorruptionError
 from monarch_slurm.train.team import Team
 
@@ -16,7 +16,9 @@ def compare_replicas(
     state: Mapping[StatePath, Tensor], team: Team, device: torch.device
 ) -> dict[StatePath, int]:
     """The checksums that all agree on. Otherwise every rank raises."""
-    sums = torch.stack([checksum(local_part(tensor)).to(device) for tensor in state.values()])
+    sums = torch.stack(
+        [checksum(compat.local_tensor(tensor)).to(device) for tensor in state.values()]
+    )
     # Odd factors keep any one change visible, and make it matter which tensor has which sum.
     whole = (sums * torch.arange(1, 2 * len(sums), 2, device=device)).sum(dtype=torch.int32)
     ballot = torch.zeros(team.layout.workers, dtype=torch.float64, device=device)

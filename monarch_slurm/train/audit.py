@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import bytes_of, locate
 
 
@@ -23,7 +23,7 @@ class Audit:
 
     def note_read(self, numbers: Sequence[int], batch: object) -> None:
         checksum = 0
-        for leaf in tree_leaves(batch):
+        for leaf in compat.tree_leaves(batch):
             if isinstance(leaf, torch.Tensor):
                 checksum = zlib.crc32(_bytes_of(leaf), checksum)
         self._read.append((list(numbers), checksum))

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
 from monarch_slurm.train.team import Team
 
@@ -40,14 +41,14 @@ class Buffers:
     def agree(self) -> None:
         """Within the default process group."""
         if self.agreed:
-            torch._foreach_copy_(list(self.agreed.values()), self._current())
+            compat.foreach_copy_(list(self.agreed.values()), self._current())
             dist.broadcast(self._flat, 0)
             self.adopt()
 
     @torch.no_grad()
     def adopt(self) -> None:
         if self.agreed:
-            torch._foreach_copy_(self._current(), list(self.agreed.values()))
+            compat.foreach_copy_(self._current(), list(self.agreed.values()))
 
     @torch.no_grad()
     def take_first_replicas(self, team: Team) -> None:
@@ -55,9 +56,9 @@ class Buffers:
         if self.agreed and team.is_apart:
             views = self._views_of(flat := torch.zeros_like(self._flat))
             if team.replica == team.working[0]:
-                torch._foreach_copy_(views, self._current())
+                compat.foreach_copy_(views, self._current())
             team.add_up(flat)
-            torch._foreach_copy_(self._current(), views)
+            compat.foreach_copy_(self._current(), views)
 
 
 def buffers_of(
@@ -66,8 +67,6 @@ def buffers_of(
     """Those of its state dict, and perhaps the others, which are mostly constants and caches."""
     for name, _ in model.named_buffers(remove_duplicate=False):
         owner, _, leaf = name.rpartition(".")
-        is_persistent = (
-            leaf not in (module := model.get_submodule(owner))._non_persistent_buffers_set
-        )
+        module, is_persistent = model.get_submodule(owner), compat.is_persistent_buffer(model, name)
         if is_persistent or all_of_them:
             yield ("model" if is_persistent else "buffers", name), partial(getattr, module, leaf)

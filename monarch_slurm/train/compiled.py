@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from monarch_slurm import compat
 from monarch_slurm.rundir import replace_file
 
 _MOST_SHAPES = 64
@@ -12,8 +13,7 @@ _MOST_SHAPES = 64
 
 def limit_recompiling() -> None:
     """For this thread. Past the limit torch would run eagerly, so rounding would follow history."""
-    torch._dynamo.config.recompile_limit = _MOST_SHAPES
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    compat.fail_after_recompiles(_MOST_SHAPES)
 
 
 def load_compiled(path: Path) -> None:

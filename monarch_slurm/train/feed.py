@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_map
 
+from monarch_slurm import compat
 from monarch_slurm.data.shuffle import shuffled
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
@@ -95,4 +95,4 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return leaf.to(device) if hasattr(leaf, "to") else leaf
         return (leaf.pin_memory() if leaf.is_cpu else leaf).to(device, non_blocking=True)
 
-    return batch if device.type == "cpu" else tree_map(move, batch)
+    return batch if device.type == "cpu" else compat.tree_map(move, batch)

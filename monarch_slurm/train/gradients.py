@@ -10,13 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from monarch_slurm import compat
 from monarch_slurm.train.mesh import Groups
 
 _BUCKET_BYTES = 64 * 1024 * 1024
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 class Gradients:
@@ -32,7 +29,7 @@ class Gradients:
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradients.append(local_part(parameter.grad))
+            gradients.append(compat.local_tensor(parameter.grad))
         if self._shards:  # FSDP has summed all but the scalars, which it cannot shard
             scalars = [gradient for gradient in gradients if gradient.dim() == 0]
             sum_with(partial(dist.all_reduce, group=self._shards), scalars)
@@ -73,7 +70,7 @@ def sum_with(add_up: Callable[[Tensor], object], gradients: list[Tensor]) -> Non
         flat = torch.cat([gradient.flatten() for gradient in bucket])
         add_up(flat)
         parts = flat.split([gradient.numel() for gradient in bucket])
-        torch._foreach_copy_(
+        compat.foreach_copy_(
             bucket, [part.view_as(old) for part, old in zip(parts, bucket, strict=True)]
         )
 

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from monarch_slurm.train.gradients import local_part
+from monarch_slurm import compat
 from monarch_slurm.train.learner import Learner
 from monarch_slurm.train.quorum import Quorum
 from monarch_slurm.train.team import QuorumLostError
@@ -17,7 +17,8 @@ def hand_over(learner: Learner, joining: list[int]) -> None:
         donor = team.working[-turn % len(team.working)]
         if team.replica == donor:
             team.donate(
-                [local_part(tensor) for tensor in learner.state.tensors().values()], replica
+                [compat.local_tensor(tensor) for tensor in learner.state.tensors().values()],
+                replica,
             )
         elif team.replica == replica:
             _receive(learner, team, donor)
@@ -26,7 +27,9 @@ def hand_over(learner: Learner, joining: list[int]) -> None:
 def _receive(learner: Learner, team: Quorum, donor: int) -> None:
     failures = torch.zeros(1, device=learner.device)
     try:
-        learner.state.restore(lambda state: team.receive(map(local_part, state.values()), donor))
+        learner.state.restore(
+            lambda state: team.receive(map(compat.local_tensor, state.values()), donor)
+        )
     except QuorumLostError:
         failures += 1
     dist.all_reduce(failures)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim.adamw import adamw
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import OptimizerSection
-from monarch_slurm.train.gradients import local_part
 
 _KEYS = ("exp_avg", "exp_avg_sq", "step")
 _GROUP = "param_group "
@@ -50,7 +50,7 @@ class AdamW:
         config = self._config
         for is_matrix in (True, False):
             rows = [
-                map(local_part, (p, p.grad, *(self._state[name][key] for key in _KEYS)))
+                map(compat.local_tensor, (p, p.grad, *(self._state[name][key] for key in _KEYS)))
                 for name, p in self._parameters.items()
                 if p.grad is not None and (p.dim() > 1) == is_matrix
             ]
@@ -139,8 +139,10 @@ class TaskOptimizer:
                 group.clear()
                 group.update(first)
             self._is_placeholder = False
-        gradients = [local_part(p.grad) for p in self._parameters.values() if p.grad is not None]
-        torch._foreach_div_(gradients, divisor)
+        gradients = [
+            compat.local_tensor(p.grad) for p in self._parameters.values() if p.grad is not None
+        ]
+        compat.foreach_div_(gradients, divisor)
         self._update(lr)
 
     def _update(self, lr: float) -> None:

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.buffers import Buffers
-from monarch_slurm.train.gradients import local_part, sum_with
+from monarch_slurm.train.gradients import sum_with
 from monarch_slurm.train.team import Team
 
 
@@ -27,13 +28,13 @@ class OuterOptimizer:
         }
         """The same in all replicas. Its `model` is the one that they last agreed on."""
         self._own, self._starts, self._momenta = (
-            [local_part(tensor) for tensor in tensors.values()]
+            [compat.local_tensor(tensor) for tensor in tensors.values()]
             for tensors in (trained, starts, momenta)
         )
 
     @torch.no_grad()
     def initialize(self) -> None:
-        torch._foreach_copy_(self._starts, self._own)
+        compat.foreach_copy_(self._starts, self._own)
         self._keep_buffers()
 
     def note_step(self, step: int) -> None:
@@ -45,16 +46,16 @@ class OuterOptimizer:
         """If it is owed. Nothing changes before the vote."""
         if not self.is_owed:
             return
-        config, moves = self._recipe.optimizer, list(torch._foreach_sub(self._starts, self._own))
-        torch._foreach_mul_(moves, (team.replica in team.working) / len(team.working))
+        config, moves = self._recipe.optimizer, compat.foreach_sub(self._starts, self._own)
+        compat.foreach_mul_(moves, (team.replica in team.working) / len(team.working))
         sum_with(team.add_up, moves)
         self._buffers.take_first_replicas(team)
         team.vote(torch.zeros(1, device=self._own[0].device))
-        torch._foreach_mul_(self._momenta, config.outer_momentum)
-        torch._foreach_add_(self._momenta, moves)
-        torch._foreach_add_(moves, self._momenta, alpha=config.outer_momentum)
-        torch._foreach_sub_(self._starts, moves, alpha=config.outer_lr)
-        torch._foreach_copy_(self._own, self._starts)
+        compat.foreach_mul_(self._momenta, config.outer_momentum)
+        compat.foreach_add_(self._momenta, moves)
+        compat.foreach_add_(moves, self._momenta, alpha=config.outer_momentum)
+        compat.foreach_add_(self._starts, moves, alpha=-config.outer_lr)
+        compat.foreach_copy_(self._own, self._starts)
         self._buffers.agree()
         self._keep_buffers()
         self.is_owed = False

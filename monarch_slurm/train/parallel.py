@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from monarch_slurm import compat
 from monarch_slurm.errors import InputError
 from monarch_slurm.train.mesh import Groups
 from monarch_slurm.train.seeding import seed_randomness
@@ -22,10 +23,7 @@ _COSTLY_OPERATIONS = [
     _aten.mm.default,
     _aten.addmm.default,
     _aten.convolution.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
+    *compat.attention_operators(),
 ]
 
 
@@ -104,7 +102,7 @@ def _shard(
         # The loss is already divided by the size of the global batch, so gradients are summed.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        module.set_reduce_scatter_unused_params(True, recurse=False)  # ranks may use other ones
+        compat.reduce_unused_parameters(module)
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -115,7 +113,9 @@ def _allocated(model: nn.Module, device: torch.device) -> nn.Module:
     """As `to_empty`, but what the task has already set, such as a constant buffer, is kept."""
     named = list(model.named_parameters(remove_duplicate=False))
     first_names = {id(weight): name for name, weight in reversed(named)}
-    model._apply(lambda t: torch.zeros_like(t, device=device) if t.is_meta else t.to(device))
+    compat.convert_tensors(
+        model, lambda t: torch.zeros_like(t, device=device) if t.is_meta else t.to(device)
+    )
     for name, weight in named:
         if (first := first_names[id(weight)]) != name:  # leaving the meta device unties them
             owner, _, leaf = name.rpartition(".")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from monarch_slurm import compat
 from monarch_slurm.report.traces import NO_TRACE, ProfileRequest
 from monarch_slurm.rundir import RunDir
 
@@ -72,7 +73,7 @@ class Tracer:
             self.abandon(" ".join(str(error).split()) or type(error).__name__)
 
     def _start(self) -> None:
-        if torch.autograd._profiler_enabled():
+        if compat.is_profiler_running():
             raise RuntimeError("the worker's own profiler is running")
         profiler = torch.profiler.profile()
         profiler.start()

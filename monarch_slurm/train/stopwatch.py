@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from monarch_slurm import compat
 from monarch_slurm.train.readings import Moment, now, seconds_between
 from monarch_slurm.train.reports import OwnTimes
 
-_WAITING_METHODS = ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
 _KEPT_STEPS = 100
 
 
@@ -30,9 +30,7 @@ class Stopwatch:
         self._queue_times: int | None = None
         for module in model.modules():
             if isinstance(module, FSDPModule):
-                for group in module._get_fsdp_state()._fsdp_param_groups:
-                    for name in _WAITING_METHODS:
-                        setattr(group, name, self._uncounted(getattr(group, name)))
+                compat.wrap_fsdp_collectives(module, self._uncounted)
 
     def restart(self) -> None:
         """On the thread that will train."""

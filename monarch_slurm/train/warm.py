@@ -1,12 +1,11 @@
 """What a worker does before it has a rank. It touches no GPU, and starts no thread."""
 
-import importlib
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+from monarch_slurm import compat
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 from monarch_slurm.train import trainer  # noqa: F401 - all that a worker imports
@@ -18,14 +17,12 @@ from monarch_slurm.train.parallel import build_model
 
 def warm_up() -> None:
     """torch imports much only on first use. With a GPU build, autograd would open the device."""
-    importlib.import_module("torch._dynamo")
+    compat.import_compiler()
     if torch.version.hip or torch.version.cuda:
         return
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    compat.init_fake_process_group(world_size=2)
     recipe = Recipe(model=ModelSection(dim=8, layers=1, heads=2, seq_len=4))
     groups = form_groups(Layout(1, 2), 0, torch.device("cpu"), timedelta())
     model = build_model(LanguageModel(recipe, samples=None), groups, None)  # type: ignore[arg-type]
@@ -33,7 +30,7 @@ def warm_up() -> None:
     model(tokens, targets=tokens).backward()
     optimizer.step(1, torch.ones(()))
     dist.destroy_process_group()
-    _clear_sharding_prop_cache()  # it refers to the group
+    compat.clear_sharding_caches()
     torch.set_num_threads(threads)
 
 

@@ -11,12 +11,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from monarch_slurm import load_recipe
+from monarch_slurm import compat, load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.gradients import local_part
 from monarch_slurm.train.language import LanguageModel
 from monarch_slurm.train.mesh import join_groups
 from monarch_slurm.train.parallel import build_model
@@ -45,7 +44,7 @@ class Rank(Actor):
         before = resident("VmRSS")
         task.initialize(model := build_model(task, groups, None))
         peak = resident("VmHWM") - before + (torch.cuda.max_memory_allocated() if on_gpu else 0)
-        return peak, sum(local_part(weight).nbytes for weight in model.parameters())
+        return peak, sum(compat.local_tensor(weight).nbytes for weight in model.parameters())
 
 
 def main():

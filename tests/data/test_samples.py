@@ -58,6 +58,15 @@ def test_documents_change_where_a_new_one_starts_in_prepared_data(tmp_path, toke
     assert (np.diff(documents) == (tokens[:, 1:-1] == 0)).all()
 
 
+def test_each_plain_text_file_is_one_document(tmp_path):
+    for letter in "abc":
+        write(tmp_path / f"{letter}.txt", letter * 50)
+    settings = {"seq_len": 16, "mask_documents": True, "validation_fraction": 0}
+    tokens, _, documents = samples_of(tmp_path, tmp_path / "*.txt", **settings).training(range(30))
+    assert documents.any()
+    assert (np.diff(documents) == (np.diff(tokens[:, :-1]) != 0)).all()
+
+
 @pytest.mark.parametrize(("dtype", "name"), [("<u2", ""), ("<i4", ".idx"), ("<u2", ".*")])
 def test_megatrons_documents_may_span_sequences_or_be_empty(tmp_path, dtype, name):
     documents = [[[n, n], [n] * (n % 3)] if n % 7 else [] for n in range(300, 344)]

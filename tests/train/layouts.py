@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+from monarch_slurm import compat
 from monarch_slurm.actor.importing import lasting_objects
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
@@ -106,7 +106,7 @@ def serve(rank, folder, cases):
                 )
             dist.barrier()
             dist.destroy_process_group()
-            _clear_sharding_prop_cache()
+            compat.clear_sharding_caches()
     if rank == 0:
         (folder / "found.json").write_text(json.dumps(found))
 

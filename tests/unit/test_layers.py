@@ -27,6 +27,7 @@ LAYERS += [
     "events",
     "clock",
     "errors",
+    "compat",
 ]
 
 

@@ -19,10 +19,10 @@ import time
 
 import torch
 
+from monarch_slurm import compat
 from monarch_slurm.actor import current_actor_name
 from monarch_slurm.train import quorum
 from monarch_slurm.train.ballots import BALLOTS
-from monarch_slurm.train.gradients import local_part
 from monarch_slurm.train.learner import Learner
 
 
@@ -53,7 +53,7 @@ def plant(folder, plan):
     def step(self, number, *args):
         team = self.team
         if [team.rank, number] == plan.get("flip_at") and once("flipped"):
-            local_part(self.model.norm.weight).detach().view(torch.int32)[0] ^= 1 << 20
+            compat.local_tensor(self.model.norm.weight).detach().view(torch.int32)[0] ^= 1 << 20
         if number == plan.get("all_raise_at") and once(f"raised-{team.rank}"):
             raise OSError("a passing error")
         rank, part = plan.get("slow", {}).get(str(generation()), (None, None))
@@ -66,7 +66,8 @@ def plant(folder, plan):
             cut_vote_short(team, rank)
         if team.is_apart and not self.state.outer:
             weights = b"".join(
-                local_part(p).detach().cpu().numpy().tobytes() for p in self.model.parameters()
+                compat.local_tensor(p).detach().cpu().numpy().tobytes()
+                for p in self.model.parameters()
             )
             note(number, "weights", [team.place, hashlib.sha256(weights).hexdigest()])
             self.note_read = lambda numbers, _: note(number, "samples", list(numbers))

@@ -1,0 +1,226 @@
+"""Every name of torch that is private, and every name that differs among supported releases.
+
+No other module uses such a name, so a new release of torch can break only this file. Where
+releases differ, a function asks what this torch has, never what its version is, and gives the
+same behaviour on all of them. torch is imported inside the functions, so that importing this
+module costs nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.tensor import Placement
+
+
+def register_omegaconf_resolver(name: str, resolver: Callable[[], str]) -> None:
+    """OmegaConf 2.3 and 2.4 each deprecate the method that the other recommends."""
+    from omegaconf import OmegaConf
+
+    is_current = "replace" in inspect.signature(OmegaConf.register_resolver).parameters
+    register = OmegaConf.register_resolver if is_current else OmegaConf.register_new_resolver
+    register(name, resolver, replace=True)
+
+
+# Operations on lists of tensors. Each is one call into torch, and few kernels on a GPU.
+
+
+def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    import torch
+
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def foreach_add_(targets: Sequence[Tensor], others: Sequence[Tensor], alpha: float = 1) -> None:
+    import torch
+
+    torch._foreach_add_(list(targets), list(others), alpha=alpha)
+
+
+def foreach_sub(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    import torch
+
+    return list(torch._foreach_sub(list(tensors), list(others)))
+
+
+def foreach_mul_(targets: Sequence[Tensor], factor: float) -> None:
+    import torch
+
+    torch._foreach_mul_(list(targets), factor)
+
+
+def foreach_div_(targets: Sequence[Tensor], divisor: Tensor) -> None:
+    import torch
+
+    torch._foreach_div_(list(targets), divisor)
+
+
+# Nested batches and modules.
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of nested lists, tuples and dicts, with the function applied to each leaf."""
+    from torch.utils import _pytree
+
+    return _pytree.tree_map(function, tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    from torch.utils import _pytree
+
+    return _pytree.tree_leaves(tree)
+
+
+def is_persistent_buffer(model: nn.Module, name: str) -> bool:
+    """Whether the buffer with this dotted name belongs to the model's state dict."""
+    owner, _, leaf = name.rpartition(".")
+    return leaf not in model.get_submodule(owner)._non_persistent_buffers_set
+
+
+def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer as `Module.to` does, so that FSDP notices the change."""
+    model._apply(convert)
+
+
+# DTensor and FSDP.
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself. `to_local` is much slower."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_strided_shard(placement: Placement) -> bool:
+    """Whether FSDP made this split inside the parts of a tensor-parallel split."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return isinstance(placement, _StridedShard)
+
+
+def shard_dimension(placement: Placement) -> int | None:
+    """The dimension of the tensor that the placement splits, or None if it splits none."""
+    is_split = placement.is_shard() or is_strided_shard(placement)
+    return int(getattr(placement, "dim")) if is_split else None  # noqa: B009
+
+
+def clear_sharding_caches() -> None:
+    """DTensor's caches refer to process groups, so clear them when the groups are destroyed."""
+    from torch.distributed.tensor import debug
+
+    debug._clear_python_sharding_prop_cache()
+    debug._clear_fast_path_sharding_prop_cache()
+
+
+def wrap_fsdp_collectives(
+    module: FSDPModule, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> None:
+    """Wrap each method in which FSDP may wait for other ranks on behalf of this module."""
+    for group in _fsdp_param_groups(module):
+        for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+            setattr(group, name, wrap(getattr(group, name)))
+
+
+def reduce_unused_parameters(module: FSDPModule) -> None:
+    """Make a parameter that got no gradient on this rank count as a gradient of zeros.
+
+    Otherwise ranks that used different parameters would reduce-scatter buffers that do not match.
+    """
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in _fsdp_param_groups(module):
+        _fill_missing_gradients_before_reducing(group)
+
+
+def _fill_missing_gradients_before_reducing(group: Any) -> None:
+    import torch
+
+    post_backward = group.post_backward
+
+    def fill_and_reduce(*unused: Any) -> None:
+        for held in group.fsdp_params if group.reduce_grads else ():
+            weight = getattr(held, "_unsharded_param", None)
+            if weight is None or not weight.requires_grad:
+                continue
+            if weight.grad is None and held.unsharded_accumulated_grad is None:
+                weight.grad = torch.zeros_like(weight)
+        post_backward(*unused)
+
+    group.post_backward = fill_and_reduce
+
+
+def _fsdp_param_groups(module: FSDPModule) -> Iterator[Any]:
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        yield from state._fsdp_param_groups
+    elif state._fsdp_param_group:
+        yield state._fsdp_param_group
+
+
+# Recomputation, compiling and profiling.
+
+
+def attention_operators() -> list[Any]:
+    """The operators that `scaled_dot_product_attention` chooses its fused kernel from."""
+    import torch
+
+    aten = torch.ops.aten
+    return [
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_cudnn_attention.default,
+    ]
+
+
+def import_compiler() -> None:
+    """Import what torch would import at the first use of an optimizer or of `torch.compile`."""
+    importlib.import_module("torch._dynamo")
+
+
+def fail_after_recompiles(limit: int) -> None:
+    """On this thread, raise when a function has been compiled that often, and not run eagerly."""
+    from torch._dynamo import config
+
+    config.recompile_limit = limit
+    config.fail_on_recompile_limit_hit = True
+
+
+def is_profiler_running() -> bool:
+    import torch
+
+    return bool(torch.autograd._profiler_enabled())
+
+
+# Checkpoints.
+
+
+def checkpoint_storage_entry(file_name: str, offset: int, length: int) -> Any:
+    """The entry of torch.distributed.checkpoint's metadata that says where a chunk is stored."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file_name, offset, length)
+
+
+# Process groups.
+
+
+def init_fake_process_group(world_size: int) -> None:
+    """Make this process rank 0 of a default group whose collectives do nothing."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+
+
+def reset_process_group_names() -> None:
+    """Name the next group as a new process would. A failed rendezvous uses up a name."""
+    from torch.distributed import distributed_c10d
+
+    distributed_c10d._world.group_count = 0

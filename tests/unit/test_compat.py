@@ -1,0 +1,200 @@
+"""Each function of `compat`. CI runs this file on the oldest and the newest supported torch too."""
+
+import ast
+import inspect
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from monarch_slurm import compat
+from tests.support.runs import REPOSITORY
+
+PRIVATE_IN_STANDARD_LIBRARY = {
+    "_actions",
+    "_asdict",
+    "_exit",
+    "_fields",
+    "_getframe",
+    "_current_frames",
+    "_option_string_actions",
+    "_replace",
+    "_run_module_as_main",
+}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def foreign_private_names(trees):
+    """Private attributes that none of these modules defines, and private imports from torch."""
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    own = set(PRIVATE_IN_STANDARD_LIBRARY)
+    for _, node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            own.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            own.add(node.attr if ast.unparse(node.value) == "self" else "")
+    for path, node in nodes:
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            if node.attr not in own or ast.unparse(node).startswith(("torch.", "dist.")):
+                yield path, node.attr
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                if parts[0] == "torch" and any(map(is_private, parts)):
+                    yield path, ".".join(parts)
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    paths = set((REPOSITORY / "monarch_slurm").rglob("*.py")) - {
+        REPOSITORY / "monarch_slurm/compat.py"
+    }
+    assert [*foreign_private_names({path: ast.parse(path.read_text()) for path in paths})] == []
+    planted = "from torch.utils._pytree import tree_map\ntensor._local_tensor"
+    assert len([*foreign_private_names({"planted": ast.parse(planted)})]) == 2
+
+
+def test_every_function_is_tested_here():
+    functions = inspect.getmembers(compat, inspect.isfunction)
+    public = {name for name, f in functions if f.__module__ == compat.__name__ and name[0] != "_"}
+    here = Path(__file__).read_text() + (REPOSITORY / "tests/unit/unused_parameters.py").read_text()
+    assert public - set(re.findall(r"compat\.(\w+)", here)) == set()
+
+
+@pytest.fixture
+def four_ranks():
+    compat.init_fake_process_group(world_size=4)
+    yield init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tensor"))
+    dist.destroy_process_group()
+    compat.clear_sharding_caches()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_resolver_is_registered_without_a_warning_and_can_be_replaced():
+    for answer in ("first", "second"):
+        compat.register_omegaconf_resolver("compat_test", lambda answer=answer: answer)
+        assert OmegaConf.create({"key": "${compat_test:}"}).key == answer
+
+
+def test_operations_on_lists():
+    tensors, others = [torch.zeros(2), torch.zeros(1)], [torch.tensor([1.0, 2]), torch.ones(1)]
+    compat.foreach_copy_(tensors, others)
+    compat.foreach_add_(tensors, others, alpha=2)
+    compat.foreach_mul_(tensors, 4)
+    compat.foreach_div_(tensors, torch.tensor(2.0))
+    assert [t.tolist() for t in compat.foreach_sub(tensors, others)] == [[5, 10], [5]]
+
+
+def test_nested_batches():
+    doubled = compat.tree_map(lambda leaf: 2 * leaf, {"a": [1, (2,)], "b": 3})
+    assert doubled == {"a": [2, (4,)], "b": 6}
+    assert compat.tree_leaves(doubled) == [2, 4, 6]
+
+
+def test_buffers_are_told_apart_and_converted():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    model[0].register_buffer("cache", torch.ones(1), persistent=False)
+    persistent = [n for n, _ in model.named_buffers() if compat.is_persistent_buffer(model, n)]
+    assert persistent == list(model.state_dict())[2:]
+    compat.convert_tensors(model, torch.Tensor.double)
+    assert {t.dtype for t in (*model.parameters(), *model.buffers())} == {torch.float64}
+
+
+def test_the_placements_of_fsdp_over_tensor_parallelism(four_ranks):
+    layer = parallelize_module(nn.Linear(4, 8), four_ranks["tensor"], ColwiseParallel())
+    fully_shard(layer, mesh=four_ranks["shard"])
+    placements = [*layer.weight.placements, Shard(1), Replicate()]
+    assert [*map(compat.is_strided_shard, placements)] == [True, False, False, False]
+    assert [*map(compat.shard_dimension, placements)] == [0, 0, 1, None]
+    local = compat.local_tensor(layer.weight)
+    assert (type(local), local.shape) == (torch.Tensor, (2, 4))
+    assert compat.local_tensor(local) is local
+
+
+def test_clearing_the_caches_forgets_the_mesh_of_an_earlier_operation(four_ranks):
+    def mesh_of_a_result(mesh):
+        return DTensor.from_local(torch.ones(2), mesh, [Shard(0), Replicate()]).sin().device_mesh
+
+    equal = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tensor"))
+    assert mesh_of_a_result(four_ranks) is four_ranks
+    compat.clear_sharding_caches()
+    assert mesh_of_a_result(equal) is equal
+
+
+def test_fsdp_calls_each_wrapped_method(four_ranks):
+    called = set()
+
+    def noting(method):
+        return lambda *args, **kwargs: (called.add(method.__name__), method(*args, **kwargs))[1]
+
+    layer = fully_shard(nn.Linear(4, 4), mesh=four_ranks["shard"])
+    compat.wrap_fsdp_collectives(layer, noting)
+    layer(torch.ones(1, 4)).sum().backward()
+    assert called == {"unshard", "wait_for_unshard", "post_backward", "finalize_backward"}
+
+
+@pytest.mark.slow
+def test_ranks_that_use_different_parameters_get_the_gradients_of_one_process(tmp_path):
+    command = [sys.executable, "-m", "tests.unit.unused_parameters", tmp_path]
+    subprocess.run(command, cwd=REPOSITORY, check=True, timeout=300)
+    sharded, plain = json.loads((tmp_path / "gradients.json").read_text())
+    assert sharded == plain == {"first": [1] * 4, "second": [2] * 4, "frozen": None}
+
+
+def test_attention_runs_one_of_the_listed_operators():
+    ran = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            ran.append(operator)
+            return operator(*args, **kwargs or {})
+
+    heads = torch.ones(1, 2, 4, 8)
+    with Noting():
+        nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    assert len(set(ran) & set(compat.attention_operators())) == 1
+
+
+@pytest.mark.slow
+def test_too_many_recompiles_raise():
+    compat.import_compiler()
+    limits = {"recompile_limit": 8, "fail_on_recompile_limit_hit": False}
+    with sys.modules["torch._dynamo"].config.patch(limits):
+        compat.fail_after_recompiles(1)
+        double = torch.compile(lambda x: 2 * x, dynamic=False, backend="eager")
+        assert double(torch.ones(1)) == 2
+        with pytest.raises(Exception, match="recompile_limit"):
+            double(torch.ones(2))
+
+
+def test_a_running_profiler_is_noticed():
+    with torch.profiler.profile():
+        assert compat.is_profiler_running()
+    assert not compat.is_profiler_running()
+
+
+def test_a_storage_entry_has_the_fields_that_torchs_reader_uses():
+    entry = compat.checkpoint_storage_entry("__0_0.distcp", 64, 7)
+    assert (entry.relative_path, entry.offset, entry.length) == ("__0_0.distcp", 64, 7)
+
+
+def test_group_names_start_again(four_ranks):
+    assert dist.get_pg_count() > 0
+    compat.reset_process_group_names()
+    assert dist.get_pg_count() == 0
