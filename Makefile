@@ -1,11 +1,13 @@
 # PYTHON is the interpreter that the virtual environment is made from.
-# TORCH=rocm, cpu or pypi chooses the wheel, when PYTHON has no torch of its own.
+# TORCH=rocm, cpu or pypi chooses the wheel, when PYTHON has no torch of its own, and ROCM
+# the ROCm release of that wheel.
 PYTHON ?= python3
 TORCH ?= $(if $(wildcard /dev/kfd),rocm,pypi)
+TORCH_VERSION ?= 2.13.0
+ROCM ?= 7.2
 VENV ?= .venv
 
-TORCH_VERSION := 2.13.0
-INDEX_rocm := --index-url https://download.pytorch.org/whl/rocm7.2
+INDEX_rocm := --index-url https://download.pytorch.org/whl/rocm$(ROCM)
 INDEX_cpu := --index-url https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -14,12 +16,12 @@ READY := $(VENV)/.ready-$(TORCH)
 FIND_TORCH := import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 OTHER_REQUIREMENTS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-  print(*(r for r in project["dependencies"] + sum(project["optional-dependencies"].values(), []) if not r.startswith("torch==")), sep="\n")
+  print(*(r for r in project["dependencies"] + sum(project["optional-dependencies"].values(), []) if not r.startswith("torch>=")), sep="\n")
 REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using torch", version); \
-  version.startswith("$(TORCH_VERSION)") or print("Only torch $(TORCH_VERSION) is tested; run `make test`."); \
+  version >= "2.10.0a0" or sys.exit("torch 2.10 or later is needed. Remove $(VENV), and name a Python with a newer torch, or with none, in PYTHON."); \
   "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")
 
-.PHONY: quickstart setup test test-all test-quick lint benchmark benchmark-gpu
+.PHONY: quickstart setup test test-all test-quick test-gpu lint benchmark benchmark-gpu
 
 quickstart: $(READY)
 	@$(BIN)/monarch-slurm run recipes/tiny.yaml cluster.device=cpu
@@ -36,6 +38,12 @@ test-all: $(READY)
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+# It installs nothing, so that it runs without a network. It takes the virtual environment if
+# there is one, unless PYTHON is given.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+test-gpu:
+	@$(GPU_PYTHON) -m tests.gpu_report $(if $(MINUTES),--minutes $(MINUTES))
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -63,7 +71,7 @@ benchmark-gpu: $(READY)
 # The others go in first, or pip would count the site's copies and leave out their commands.
 $(READY): pyproject.toml
 	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and "Python 3.11 is needed. Name one with PYTHON=python3.11.")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one, as in PYTHON=python3.12.")'
 	@echo "Setting up $(VENV) ..."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt

@@ -33,28 +33,32 @@ OURS = {"ours-ddp": "parallel.strategy=ddp", "ours-fsdp": "parallel.strategy=fsd
 
 
 def ours(experiment, setting):
-    """By the clock of the controller, so that all its work and all waiting for it is counted."""
     result = experiment.run(setting)
     assert result.returncode == 0, result.stdout + result.stderr
+    return steps_per_second(experiment), experiment.losses()[-1]
+
+
+def steps_per_second(experiment):
+    """By the clock of the controller, so that all its work and all waiting for it is counted."""
     points = experiment.points("train/loss")
     # Steps are reported in batches; the last of a batch has just been done.
     pairs = itertools.pairwise(points[WARM_UP_STEPS - 1 :])
     first, last = next(a for a, b in pairs if b.wall_time - a.wall_time > 0.05), points[-1]
-    return (last.step - first.step) / (last.wall_time - first.wall_time), experiment.losses()[-1]
+    return (last.step - first.step) / (last.wall_time - first.wall_time)
 
 
-def theirs(python, experiment, peer):
-    workers = len(experiment.events("GenerationStarted")[0]["pids"][0])
+def theirs(python, directory, workers, peer):
     command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", "tests.benchmarks.peer_training", str(experiment.dir), peer]
+    command += ["-m", "tests.benchmarks.peer_training", str(directory), peer]
     path = {"PATH": f"{Path(python).parent}:{os.environ['PATH']}"}  # DeepSpeed builds with ninja
-    command = [*ISOLATED * (os.geteuid() == 0), *command]
+    can_isolate = not subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode
+    command = [*ISOLATED * can_isolate, *command]
     done = subprocess.run(
         command, cwd=REPOSITORY, env=os.environ | path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return json.loads((experiment.dir / f"{peer}.json").read_text())
+    return json.loads((directory / f"{peer}.json").read_text())
 
 
 def main():
@@ -79,7 +83,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             runs = {name: Experiment(Path(folder, name), *settings, recipe=TINY) for name in OURS}
             found = {name: ours(runs[name], setting) for name, setting in OURS.items()}
-            found |= {peer: theirs(arguments.python, runs["ours-ddp"], peer) for peer in peers}
+            ddp = runs["ours-ddp"]
+            workers = len(ddp.events("GenerationStarted")[0]["pids"][0])
+            found |= {peer: theirs(arguments.python, ddp.dir, workers, peer) for peer in peers}
         for name, (rate, loss) in found.items():
             assert abs(loss - found["ours-ddp"][1]) < 0.05, (
                 f"{name} trained something else: {found}"

@@ -27,10 +27,12 @@ PRIVATE_IN_STANDARD_LIBRARY = {
     "_asdict",
     "_exit",
     "_fields",
+    "_get_running_loop",
     "_getframe",
     "_current_frames",
     "_option_string_actions",
     "_replace",
+    "_run_exitfuncs",
     "_run_module_as_main",
 }
 

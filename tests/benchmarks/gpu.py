@@ -1,0 +1,163 @@
+"""Throughput, recovery time and the stall of a snapshot, on all GPUs of this machine.
+
+python -m tests.benchmarks.gpu training|snapshot
+
+`make test-gpu` runs both. Each figure is printed once it is known, so a later failure keeps it.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import sys
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from monarch_slurm import load_recipe
+from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
+from monarch_slurm.actor.store import serve_store
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.saver import Saver, Staging
+from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.language import LanguageModel
+from monarch_slurm.train.learner import build_learner
+from monarch_slurm.train.llama import Llama
+from monarch_slurm.train.mesh import join_groups
+from tests.benchmarks.recovery import kill_a_worker
+from tests.benchmarks.throughput import steps_per_second, theirs
+from tests.support.runs import TINY, Experiment, wait_until
+
+STEPS = 35
+COMMON = f"cluster.device=gpu parallel.strategy=fsdp train.steps={STEPS} optimizer.lr=3e-4"
+COMMON += (
+    f" optimizer.schedule_steps={STEPS} checkpoint.every_steps=null cluster.threads_per_proc=1"
+)
+COMMON += " data.validation_fraction=0"
+LLAMA = "model.heads=32 model.kv_heads=8 model.seq_len=2048 model.vocab_size=32768"
+GIB_FOR_A_BILLION = 44
+
+
+def settings_for_these_gpus():
+    """A billion parameters. Small GPUs get a fifth of that, and simulated ones the tiny recipe."""
+    gpus, gib = torch.cuda.device_count(), torch.cuda.get_device_properties(0).total_memory / 2**30
+    if os.environ.get("SIMULATED_GPUS"):
+        model = ""
+    elif gib < GIB_FOR_A_BILLION:
+        model = f"{LLAMA} model.dim=1024 model.layers=12"
+    else:
+        model = f"{LLAMA} model.dim=2048 model.layers=20"
+    return f"{COMMON} {model} cluster.procs_per_node={gpus} train.global_batch={4 * gpus}".split()
+
+
+def training(folder, settings):
+    """Ours trains until it is cancelled, so that no checkpoint has to be written."""
+    recipe = load_recipe(TINY, [*settings, f"run.dir={folder / 'peer'}"])
+    with torch.device("meta"):
+        model = Llama(check_launch(recipe, 1).stored.recipe.model)
+    tokens = recipe.train.global_batch * recipe.model.seq_len
+    parameters = sum(weight.numel() for weight in model.parameters())
+    print(f"Model: a Llama of {parameters / 1e6:,.1f}M parameters, {tokens:,} tokens a step")
+
+    experiment = Experiment(folder / "ours", *settings, "train.steps=1000000", recipe=TINY)
+    process = experiment.start()
+
+    def reached_step():
+        assert process.poll() is None, experiment.output.read_text()
+        return RunDir(experiment.dir).read_progress().step
+
+    try:
+        wait_until(lambda: experiment.events("TrainingResumed") or process.poll() is not None)
+        wait_until(lambda: reached_step() > STEPS and len(experiment.losses()) > STEPS)
+        ours, loss = steps_per_second(experiment), experiment.losses()[STEPS - 1]
+        print(f"monarch-slurm: {ours * tokens:,.0f} tokens/s")
+        killed_at, seconds = reached_step(), kill_a_worker(experiment)
+        resumed = experiment.events("GenerationStarted")[-1]
+        print(
+            f"Recovery: {seconds:.1f} s from killing a worker at step {killed_at} to the end of "
+            f"the next step, which followed step {resumed['step']} from {resumed['source']}"
+        )
+    finally:
+        experiment.cli("cancel", experiment.dir)
+        experiment.close()
+        process.wait()
+
+    check_launch(recipe, 1).claim()
+    plain, plain_loss = theirs(
+        sys.executable, folder / "peer", recipe.cluster.procs_per_node, "fsdp2"
+    )
+    print(
+        f"Plain FSDP2 loop under torchrun: {plain * tokens:,.0f} tokens/s; "
+        f"ours is {ours / plain:.3f} of it"
+    )
+    print(f"Loss at step {STEPS}: ours {loss:.3f}, the plain loop's {plain_loss:.3f}")
+    assert abs(loss - plain_loss) < 0.1, "the two have not trained the same"
+
+
+class Rank(Actor):
+    def __init__(self, stored, port):
+        rank, workers = current_rank().rank, stored.recipe.cluster.procs_per_node
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+        store = dist.TCPStore("127.0.0.1", port)
+        groups = join_groups(store, Layout(1, workers), rank, device, timedelta(minutes=5))
+        self.learner = build_learner(stored.recipe, LanguageModel.of(stored, device), groups)
+        self.learner.initialize()
+        self.stage = Stage(self.learner.state.tensors())
+        self.saver = Saver(self.stage, rank, device, writes=False)
+        self.steps = itertools.count(1)
+
+    @endpoint
+    def state_bytes(self):
+        return self.stage.size
+
+    @endpoint
+    def timed_step(self, *, takes_snapshot):
+        batch = range(self.learner.recipe.train.global_batch)
+        dist.barrier()
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        copying = self.saver.save(Path(), Staging(Position())) if takes_snapshot else None
+        self.learner.step(next(self.steps), batch, self.saver.wait_for_copy)
+        torch.cuda.synchronize()
+        if copying:
+            copying.result()
+        return time.perf_counter() - began
+
+
+def snapshot(folder, settings):
+    """How much longer a step is when the state is copied to host memory beside it."""
+    recipe = load_recipe(TINY, [*settings, f"run.dir={folder / 'run'}"])
+    store, procs = serve_store("127.0.0.1"), {"gpus": recipe.cluster.procs_per_node}
+    stored = check_launch(recipe, 1).stored
+    ranks = this_host().spawn_procs(procs).spawn("rank", Rank, stored, store.port)
+    rounds = [
+        [max(ranks.timed_step.call(takes_snapshot=takes).get().values()) for takes in (False, True)]
+        for _ in range(6)
+    ]
+    plain, with_copy = map(statistics.median, zip(*rounds[1:], strict=True))
+    gib = max(ranks.state_bytes.call().get().values()) / 2**30
+    print(
+        f"Snapshot of {gib:.2f} GiB a GPU: it stalls training for {with_copy - plain:.3f} s, "
+        f"which is {with_copy / plain - 1:.2f} of a step of {plain:.3f} s"
+    )
+
+
+def main():
+    parts = {"training": training, "snapshot": snapshot}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    part = parts[parser.parse_args().part]
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as folder:
+        part(Path(folder), settings_for_these_gpus())
+
+
+if __name__ == "__main__":
+    main()
