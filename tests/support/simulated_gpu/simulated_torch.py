@@ -1,0 +1,281 @@
+"""Imports the real torch, and supplies the Python side of a GPU build: `torch.cuda` and NCCL.
+
+This runs in every simulated process, from the cache folder, so it imports nothing of the project's.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib.machinery
+import os
+import sys
+import time
+import types
+from pathlib import Path
+
+MEMORY_BYTES = 64 * 2**30
+
+# It must be loaded before torch is, because torch looks for a device's hooks only once.
+library = ctypes.CDLL(str(Path(__file__).with_name("device.so")))
+
+
+def load(real_folder):
+    """Runs the real package's code in the module `torch`, which is being imported."""
+    global torch, dist
+    torch = sys.modules["torch"]
+    torch.__path__[:] = [real_folder]
+    torch.__file__ = f"{real_folder}/__init__.py"
+    importlib.machinery.SourceFileLoader("torch", torch.__file__).exec_module(torch)
+    dist = importlib.import_module("torch.distributed")
+    _simulate_cuda_module()
+    _simulate_memory()
+    _simulate_attention()
+    _simulate_nccl_backend()
+    _simulate_nccl_class()
+
+
+def synchronization_count():
+    """How often the threads of this process have waited for a device to finish all its work."""
+    return library.synchronization_count()
+
+
+class Event:
+    """It is never ready until it has been waited for, as on a device that is kept busy."""
+
+    def __init__(self, enable_timing=False, **_):
+        self._recorded_at, self._is_ready = None, True
+
+    def record(self, stream=None):
+        self._recorded_at, self._is_ready = time.perf_counter(), False
+
+    def query(self):
+        return self._is_ready
+
+    def synchronize(self):
+        self._is_ready = True
+
+    def wait(self, stream=None):
+        pass
+
+    def elapsed_time(self, end):
+        return 1000 * (end._recorded_at - self._recorded_at)
+
+
+class Stream(contextlib.nullcontext):
+    """Every operator has finished when its call returns, so there is nothing to put in order."""
+
+    def __init__(self, device=None, priority=0):
+        super().__init__(self)
+
+    def wait_stream(self, stream):
+        pass
+
+    def wait_event(self, event):
+        pass
+
+    def synchronize(self):
+        library.count_synchronization()
+
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record()
+        return event
+
+
+def _device_count():
+    return int(os.environ["SIMULATED_GPUS"])
+
+
+def _set_device(device):
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    if index is not None and index >= _device_count():
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    if index is not None and index >= 0:
+        library.set_device(index)
+
+
+class DeviceContext:
+    def __init__(self, device):
+        self._device = device
+
+    def __enter__(self):
+        self._previous = library.get_device()
+        _set_device(self._device)
+
+    def __exit__(self, *_):
+        library.set_device(self._previous)
+
+
+def _simulate_cuda_module():
+    random_state = (ctypes.c_uint64 * 2).in_dll(library, "random_state")
+    default_stream = Stream()
+    properties = types.SimpleNamespace(
+        name="Simulated GPU",
+        gcnArchName="simulated",
+        major=9,
+        minor=4,
+        multi_processor_count=304,
+        total_memory=MEMORY_BYTES,
+    )
+
+    def manual_seed(seed):
+        random_state[:] = [seed, 0]
+
+    def set_rng_state(state, device=None):
+        ctypes.memmove(random_state, bytes(state.tolist()), ctypes.sizeof(random_state))
+
+    def returning(value):
+        return lambda *_, **__: value
+
+    manual_seed(int.from_bytes(os.urandom(8)))  # A generator that nobody seeds must not repeat.
+    torch.version.cuda = "simulated"
+    vars(torch.cuda).update(
+        _initialized=True,
+        _lazy_init=returning(None),
+        init=returning(None),
+        is_available=returning(True),
+        is_initialized=returning(True),
+        is_bf16_supported=returning(True),
+        device_count=_device_count,
+        device=DeviceContext,
+        set_device=_set_device,
+        current_device=lambda: library.get_device(),
+        get_device_properties=returning(properties),
+        get_device_capability=returning((properties.major, properties.minor)),
+        get_arch_list=returning([properties.gcnArchName]),
+        Event=Event,
+        Stream=Stream,
+        stream=lambda stream: contextlib.nullcontext(),
+        set_stream=returning(None),
+        current_stream=returning(default_stream),
+        is_current_stream_capturing=returning(False),
+        synchronize=lambda device=None: default_stream.synchronize(),
+        manual_seed=manual_seed,
+        manual_seed_all=manual_seed,
+        get_rng_state=lambda device=None: torch.tensor([*bytes(random_state)], dtype=torch.uint8),
+        set_rng_state=set_rng_state,
+        # Memory is not accounted for.
+        mem_get_info=returning((MEMORY_BYTES, MEMORY_BYTES)),
+        max_memory_reserved=returning(2**20),
+        max_memory_allocated=returning(2**20),
+        reset_peak_memory_stats=returning(None),
+        empty_cache=returning(None),
+    )
+
+
+def _simulate_memory():
+    def resize(storage, size):
+        """FSDP frees and regains its parameters' memory in this way. The content is not kept."""
+        if storage.device.type != "cuda":
+            return resize_on_host(storage, size)
+        memory = torch.empty(size, dtype=torch.uint8, device=storage.device)
+        storage._swap_data_ptr_(memory.untyped_storage())
+        return storage
+
+    resize_on_host, torch.UntypedStorage.resize_ = torch.UntypedStorage.resize_, resize
+    torch.Tensor.pin_memory = lambda tensor: tensor.clone()
+
+
+def _simulate_attention():
+    """A CPU build cannot choose an attention kernel for `cuda`, so the plain formula is used."""
+
+    def attention(query, key, value, attn_mask=None, *args, **kwargs):
+        if not query.is_cuda:
+            return on_host(query, key, value, attn_mask, *args, **kwargs)
+        if torch.is_autocast_enabled("cuda"):
+            dtype = torch.get_autocast_dtype("cuda")
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if not query.dtype == key.dtype == value.dtype:
+            raise RuntimeError("Expected query, key, and value to have the same dtype")
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            # The formula adds its mask to the scores.
+            attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+        formula = torch.ops.aten._scaled_dot_product_attention_math
+        with torch.autocast("cuda", enabled=False):
+            return formula(query, key, value, attn_mask, *args, **kwargs)[0]
+
+    on_host = torch.nn.functional.scaled_dot_product_attention
+    torch.nn.functional.scaled_dot_product_attention = attention
+
+
+def _require_current_device(arguments):
+    """NCCL takes only tensors on a GPU, and each rank must keep to its own."""
+    for argument in arguments:
+        if isinstance(argument, list):
+            _require_current_device(argument)
+        elif isinstance(argument, torch.Tensor):
+            current = torch.device("cuda", library.get_device())
+            if argument.device != current:
+                raise RuntimeError(f"NCCL on {current} got a tensor on {argument.device}")
+
+
+def _simulate_nccl_backend():
+    """A process group that asks for NCCL gets gloo, and refuses the tensors that NCCL would."""
+    c10d = dist.distributed_c10d
+    backends = {}  # What was asked for, by the group's name. None stands for the default group.
+
+    def is_nccl(group):
+        return backends.get(group.group_name, backends.get(None)) == "nccl"
+
+    def init_process_group(backend=None, *args, **kwargs):
+        backends.clear()
+        backends[None] = backend
+        return real_init(_without_nccl(backend), *args, **kwargs)
+
+    def new_group(ranks=None, timeout=None, backend=None, *args, **kwargs):
+        group = real_new_group(ranks, timeout, backend and _without_nccl(backend), *args, **kwargs)
+        if backend and isinstance(group, dist.ProcessGroup):
+            backends[group.group_name] = backend
+        return group
+
+    def device_for_objects(group=None):
+        return "cuda" if is_nccl(group or dist.group.WORLD) else "cpu"
+
+    def checked(collective):
+        def call(group, *args, **kwargs):
+            if is_nccl(group):
+                _require_current_device(args)
+            return collective(group, *args, **kwargs)
+
+        return call
+
+    real_init, dist.init_process_group = dist.init_process_group, init_process_group
+    real_new_group, dist.new_group = dist.new_group, new_group
+    c10d._get_object_coll_device = device_for_objects
+    for name in dir(dist.ProcessGroup):
+        if name.lstrip("_").startswith(_COLLECTIVES):
+            setattr(dist.ProcessGroup, name, checked(getattr(dist.ProcessGroup, name)))
+    # `split_group` copies the backend's options, which only NCCL's allow.
+    dist.ProcessGroupGloo._Options.__deepcopy__ = lambda options, _: options
+
+
+_COLLECTIVES = ("all", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+
+
+def _without_nccl(backend):
+    return "gloo" if backend is None or "nccl" in backend else backend
+
+
+def _simulate_nccl_class():
+    class ProcessGroupNCCL:
+        """For code that makes a communicator directly. Aborting it interrupts nothing."""
+
+        Options = types.SimpleNamespace
+
+        def __init__(self, store, rank, size, options):
+            self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+
+        def abort(self):
+            pass
+
+        def __getattr__(self, name):
+            method = getattr(self._gloo, name)
+            return functools.partial(_on_host, method) if name.startswith(_COLLECTIVES) else method
+
+    dist.ProcessGroupNCCL = ProcessGroupNCCL
+
+
+def _on_host(collective, *args):
+    _require_current_device(args)
+    alias = torch.ops.simulated_gpu.host_alias
+    return collective(*torch.utils._pytree.tree_map_only(torch.Tensor, alias, args))
