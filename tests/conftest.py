@@ -19,6 +19,16 @@ _state = tempfile.TemporaryDirectory(prefix="state-")
 os.environ["XDG_STATE_HOME"] = _state.name
 
 
+@pytest.fixture(autouse=True)
+def gpus(request):
+    """For a test marked `gpu`, the devices that its child processes have. See docs/testing.md."""
+    if marker := request.node.get_closest_marker("gpu"):
+        from tests.support.gpus import provide_gpus
+
+        return provide_gpus(request.getfixturevalue("monkeypatch"), **marker.kwargs)
+    return None
+
+
 @pytest.fixture
 def experiment(tmp_path):
     from tests.support.runs import Experiment

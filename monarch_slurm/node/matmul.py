@@ -12,6 +12,8 @@ from monarch_slurm.node.counting import usable_gpus
 
 _EXACT_DEPTH = 256
 """bf16 holds every whole number up to this, so no order of summing rounds anything."""
+_TIMED_SIZE_ON_GPU = 8192
+"""Large enough for a GPU to reach its peak rate."""
 
 
 def wrong_answer(device: torch.device, size: int = 512) -> str | None:
@@ -38,7 +40,7 @@ def training_dtype(device: torch.device) -> torch.dtype:
 def best_flops(device: torch.device, seconds: float) -> float:
     """Of the fastest multiply in so much time: other work can slow one, but never speed it up."""
     is_gpu = device.type == "cuda"
-    size, repeats = (8192, 4) if is_gpu else (256, 1)
+    size, repeats = (_TIMED_SIZE_ON_GPU, 4) if is_gpu else (256, 1)
     left, right = torch.randn(2, size, size, device=device, dtype=training_dtype(device))
     times: list[float] = []
     deadline = time.perf_counter() + seconds

@@ -17,9 +17,22 @@ def read_run(directory):
     return stored.recipe, Samples(stored.recipe, stored.corpus, RunDir(directory).inputs)
 
 
-def mean_loss(model, tokens):
+def mean_loss(model, tokens, documents=None):
     tokens = torch.as_tensor(tokens)
-    return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+    inputs = tokens[:, :-1]
+    logits = model(inputs) if documents is None else logits_of_documents(model, inputs, documents)
+    return functional.cross_entropy(logits.flatten(0, -2), tokens[:, 1:].flatten())
+
+
+def logits_of_documents(model, inputs, documents):
+    """Each document gets a row of its own, padded at its end, so that no mask is needed."""
+    lengths = [
+        length
+        for row in torch.as_tensor(documents)
+        for length in row.unique_consecutive(return_counts=True)[1].tolist()
+    ]
+    rows = torch.nn.utils.rnn.pad_sequence(inputs.flatten().split(lengths), batch_first=True)
+    return model(rows)[torch.arange(rows.shape[1]) < torch.tensor(lengths)[:, None]]
 
 
 def plain_adamw(model, config, **options):
@@ -32,8 +45,8 @@ def plain_adamw(model, config, **options):
     )
 
 
-def plain_step(model, optimizer, config, step, tokens):
-    loss = mean_loss(model, tokens)
+def plain_step(model, optimizer, config, step, tokens, documents=None):
+    loss = mean_loss(model, tokens, documents)
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
     for group in optimizer.param_groups:
@@ -51,17 +64,12 @@ def train_plainly(directory, steps=None):
     model.initialize(recipe.run.seed)
     optimizer = plain_adamw(model, recipe.optimizer)
     batch = recipe.train.global_batch
-    results = [
-        plain_step(
-            model,
-            optimizer,
-            recipe.optimizer,
-            step + 1,
-            samples.training(range(step * batch, (step + 1) * batch)).tokens,
-        )
-        for step in range(steps or recipe.train.steps)
-    ]
-    validation = mean_loss(model, samples.validation(range(samples.validation_count)).tokens).item()
+    results = []
+    for step in range(steps or recipe.train.steps):
+        tokens, _, documents = samples.training(range(step * batch, (step + 1) * batch))
+        results.append(plain_step(model, optimizer, recipe.optimizer, step + 1, tokens, documents))
+    tokens, _, documents = samples.validation(range(samples.validation_count))
+    validation = mean_loss(model, tokens, documents).item()
     return model, [loss for loss, _ in results], [norm.item() for _, norm in results], validation
 
 

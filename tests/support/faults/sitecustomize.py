@@ -11,6 +11,7 @@ FAULTS names a folder with a `plan.json`. Each key of the plan is optional:
     raise_at: [R, N]    rank R raises before step N, every time
     nan_at: N           step N has a NaN loss, every time
     step_seconds: S     each step takes S seconds longer, in the job's first two runs
+    item_at: N          step N calls `.item()`, and all steps count their host synchronisations
 
 replica_faults.py has more.
 """
@@ -50,6 +51,10 @@ def plant(folder):
     from monarch_slurm.train.learner import Learner
 
     replica_faults.plant(folder, plan)
+    if "item_at" in plan:
+        import synchronizations
+
+        synchronizations.plant(folder, plan["item_at"])
     real_step, real_save = Learner.step, torch.save
 
     def step(self, number, *args):

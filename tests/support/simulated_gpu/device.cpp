@@ -17,7 +17,7 @@ using namespace c10;
 using at::Tensor;
 
 static thread_local DeviceIndex current_index = 0;  // It is per thread on a GPU too.
-static std::atomic<long> synchronizations{0};
+static std::atomic<long> synchronizations{0}, operators{0};
 
 static DeviceIndex device_count() { return atoi(getenv("SIMULATED_GPUS")); }
 
@@ -27,6 +27,7 @@ uint64_t random_state[2];  // A seed and an offset, like the state of a GPU's ge
 int get_device() { return current_index; }
 void set_device(int index) { current_index = index; }
 long synchronization_count() { return synchronizations; }
+long operator_count() { return operators; }
 void count_synchronization() { synchronizations++; }
 }
 
@@ -183,6 +184,7 @@ static void run_on_host(const OperatorHandle& op, Stack* stack) {
   const bool waits_for_indices = is_indexing && (has_host_tensor || has_mask);
   if (SYNCHRONIZING.count(name) || is_blocking_copy || waits_for_indices) synchronizations++;
 
+  operators++;
   if (op.hasTag(at::Tag::nondeterministic_seeded)) {
     run_with_device_generator(op, stack);
   } else {

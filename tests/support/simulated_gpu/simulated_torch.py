@@ -30,6 +30,8 @@ def load(real_folder):
     _simulate_cuda_module()
     _simulate_memory()
     _simulate_attention()
+    # Inductor would write Triton kernels, which need a real GPU. The graphs are still traced.
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
     _simulate_nccl_backend()
     _simulate_nccl_class()
 
@@ -43,15 +45,19 @@ class Event:
     """It is never ready until it has been waited for, as on a device that is kept busy."""
 
     def __init__(self, enable_timing=False, **_):
-        self._recorded_at, self._is_ready = None, True
+        self._recorded_at, self._is_ready, self._operators_before = None, True, None
 
     def record(self, stream=None):
         self._recorded_at, self._is_ready = time.perf_counter(), False
+        self._operators_before = library.operator_count()
 
     def query(self):
         return self._is_ready
 
     def synchronize(self):
+        """With later work queued behind the event, the device stays busy, so that is not counted."""
+        if not self._is_ready and self._operators_before == library.operator_count():
+            library.count_synchronization()
         self._is_ready = True
 
     def wait(self, stream=None):
@@ -213,14 +219,22 @@ def _simulate_nccl_backend():
     """A process group that asks for NCCL gets gloo, and refuses the tensors that NCCL would."""
     c10d = dist.distributed_c10d
     backends = {}  # What was asked for, by the group's name. None stands for the default group.
+    bound_device = None
 
     def is_nccl(group):
         return backends.get(group.group_name, backends.get(None)) == "nccl"
 
-    def init_process_group(backend=None, *args, **kwargs):
+    def init_process_group(backend=None, *args, device_id=None, **kwargs):
+        nonlocal bound_device
         backends.clear()
-        backends[None] = backend
+        backends[None], bound_device = backend, device_id
         return real_init(_without_nccl(backend), *args, **kwargs)
+
+    def split_group(*, split_ranks, timeout=None):
+        """gloo's own splitting can hang or connect the wrong ranks, so new groups are made."""
+        if bound_device is None:
+            raise RuntimeError("No device associated with the default pg, not safe to split")
+        return dist.new_subgroups_by_enumeration(split_ranks, timeout)[0]
 
     def new_group(ranks=None, timeout=None, backend=None, *args, **kwargs):
         group = real_new_group(ranks, timeout, backend and _without_nccl(backend), *args, **kwargs)
@@ -241,12 +255,11 @@ def _simulate_nccl_backend():
 
     real_init, dist.init_process_group = dist.init_process_group, init_process_group
     real_new_group, dist.new_group = dist.new_group, new_group
+    dist.split_group = split_group
     c10d._get_object_coll_device = device_for_objects
     for name in dir(dist.ProcessGroup):
         if name.lstrip("_").startswith(_COLLECTIVES):
             setattr(dist.ProcessGroup, name, checked(getattr(dist.ProcessGroup, name)))
-    # `split_group` copies the backend's options, which only NCCL's allow.
-    dist.ProcessGroupGloo._Options.__deepcopy__ = lambda options, _: options
 
 
 _COLLECTIVES = ("all", "broadcast", "gather", "recv", "reduce", "scatter", "send")
