@@ -7,7 +7,6 @@ python -m tests.benchmarks.gpu training|snapshot
 
 import argparse
 import itertools
-import os
 import statistics
 import sys
 import tempfile
@@ -34,6 +33,7 @@ from monarch_slurm.train.mesh import join_groups
 from tests.benchmarks.recovery import kill_a_worker
 from tests.benchmarks.throughput import steps_per_second, theirs
 from tests.support.runs import TINY, Experiment, wait_until
+from tests.support.simulated_gpu import simulated_count
 
 STEPS = 35
 COMMON = f"cluster.device=gpu parallel.strategy=fsdp train.steps={STEPS} optimizer.lr=3e-4"
@@ -48,7 +48,7 @@ GIB_FOR_A_BILLION = 44
 def settings_for_these_gpus():
     """A billion parameters. Small GPUs get a fifth of that, and simulated ones the tiny recipe."""
     gpus, gib = torch.cuda.device_count(), torch.cuda.get_device_properties(0).total_memory / 2**30
-    if os.environ.get("SIMULATED_GPUS"):
+    if simulated_count():
         model = ""
     elif gib < GIB_FOR_A_BILLION:
         model = f"{LLAMA} model.dim=1024 model.layers=12"
@@ -120,7 +120,7 @@ class Rank(Actor):
     @endpoint
     def timed_step(self, *, takes_snapshot):
         batch = range(self.learner.recipe.train.global_batch)
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1, device=self.learner.device))  # so that all start together
         torch.cuda.synchronize()
         began = time.perf_counter()
         copying = self.saver.save(Path(), Staging(Position())) if takes_snapshot else None

@@ -38,6 +38,9 @@ def prepare(directory):
 
 def set_up(directory, **options):
     recipe, samples, device, model = prepare(directory)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     mesh = init_device_mesh(device.type, (int(os.environ["WORLD_SIZE"]),))
     precision = MixedPrecisionPolicy(
         torch.bfloat16 if uses_bf16(recipe, device) else None, torch.float32

@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -57,7 +58,8 @@ def theirs(python, directory, workers, peer):
     done = subprocess.run(
         command, cwd=REPOSITORY, env=os.environ | path, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    # What follows is torchrun's own traceback, which would push the worker's out of a report.
+    assert done.returncode == 0, re.split(r"\n[EW]\d{4} .*elastic/multiprocessing", done.stderr)[0]
     return json.loads((directory / f"{peer}.json").read_text())
 
 
