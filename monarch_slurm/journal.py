@@ -125,7 +125,9 @@ class Journal:
             _write_at(rundir, aside, 0, content)
             os.link(aside, path)  # exclusive, also on NFS, and the file appears with its content
         except FileExistsError:
-            raise DeposedError(f"Another process has just taken over {rundir}.") from None
+            # If NFS lost the server's reply and sent the request again, the link is our own.
+            if not path.samefile(aside):
+                raise DeposedError(f"Another process has just taken over {rundir}.") from None
         finally:
             aside.unlink(missing_ok=True)
         return cls(rundir, seen.epoch + 1, len(content))

@@ -87,3 +87,15 @@ def test_a_journal_of_format_1_is_read_whole(rundir):
     assert all(old.items() <= new.items() for old, new in zip(written, read, strict=True))
     abstract = {"Event", "ProcessEvent"}
     assert {line["event"] for line in written} == EVENT_TYPES.keys() - abstract
+
+
+def test_a_claim_stands_if_nfs_reports_its_own_link_as_existing(rundir, monkeypatch):
+    link = journal.os.link
+
+    def link_twice(source, target):  # as a client does that has missed the server's reply
+        link(source, target)
+        link(source, target)
+
+    monkeypatch.setattr(journal.os, "link", link_twice)
+    claim(rundir, STOP).append(CANCEL)
+    assert journal.read(rundir).entries == [(1, STOP), (1, CANCEL)]
