@@ -31,7 +31,7 @@ optimizer:
 cluster:
   nodes: 1
   device: gpu
-  gpu: mi300x  # the layout is planned for this GPU
+  gpu: mi300x  # the layout is planned for this GPU: the model is sharded over a node's eight
 
 slurm:
   time: 12:00:00

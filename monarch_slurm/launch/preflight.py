@@ -12,12 +12,13 @@ from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.launch.branching import Branch
 from monarch_slurm.launch.code.freezing import Freeze, plan_freeze
 from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.launch.kept_layout import kept_layout
 from monarch_slurm.launch.notes import notes_on
 from monarch_slurm.launch.origin import Origin, current_origin
 from monarch_slurm.launch.rewinding import finish_rewinds
 from monarch_slurm.launch.vacancy import in_use, vacant_history
 from monarch_slurm.node.cores import check_cpu_masks
-from monarch_slurm.planning.choice import with_planned_layout
+from monarch_slurm.planning.choice import layout_notes, with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath, liveness, registry
@@ -106,9 +107,11 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     found = gather(recipe, rundir, earlier, Path(scratch.name))
     stored = pin(found, earlier, [checkpoint.step for checkpoint in checkpoints])
     training_nodes = nodes - recipe.cluster.spare_nodes
-    stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes))
+    kept = earlier and kept_layout(recipe, training_nodes, earlier.recipe, rundir, history)
+    stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes, kept))
     _check_workers(stored.recipe, training_nodes)
     notes = [*notes_on(stored.recipe, earlier.recipe if earlier else None, saved_step)]
+    notes += layout_notes(stored.recipe, training_nodes)
     if branch:
         branch.check(stored)
         notes += branch.notes(stored)

@@ -1,21 +1,40 @@
 """Whether a recipe can be planned, for which GPU, and the layout that it then starts with."""
 
+import contextlib
+from dataclasses import replace
+
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.remedies import explain_misfit
 from monarch_slurm.planning.search import best_plan
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.planning.wording import DEADLOCK_NOTE
+from monarch_slurm.recipe.schema import ParallelSection, Recipe
 from monarch_slurm.rocm.gpus import GPUS, Gpu, products_in
 
 
-def with_planned_layout(recipe: Recipe, nodes: int) -> Recipe:
-    """Fill in what is `auto` under `parallel`. Raises InputError if no layout fits."""
+def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None = None) -> Recipe:
+    """Fill in what is `auto` under `parallel`. Raises InputError if no layout fits.
+
+    `kept` is the plan that the run has trained with so far. It is used if it still fits.
+    """
     gpu = named_gpu(recipe)
     if gpu is None or why_not_planned(recipe):
         return recipe
+    if kept:
+        with contextlib.suppress(InputError):
+            if (plan := best_plan(replace(recipe, parallel=kept), gpu, nodes)).fits:
+                return plan.recipe
     plan = best_plan(recipe, gpu, nodes)
     if not plan.fits:
         raise InputError(explain_misfit(recipe, plan))
     return plan.recipe
+
+
+def layout_notes(planned: Recipe, nodes: int) -> list[str]:
+    """What a launch should say about the result of `with_planned_layout`."""
+    gpu = named_gpu(planned)
+    if gpu is None or why_not_planned(planned):
+        return []
+    return [DEADLOCK_NOTE] if best_plan(planned, gpu, nodes).may_deadlock else []
 
 
 def named_gpu(recipe: Recipe) -> Gpu | None:

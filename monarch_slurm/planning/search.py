@@ -32,9 +32,14 @@ class Plan:
     def fits(self) -> bool:
         return not (self.device.excess or self.host_excess)
 
+    @property
+    def may_deadlock(self) -> bool:
+        """FSDP with tensor parallelism is reported to deadlock on gfx90a (ROCm/rccl#2191)."""
+        return self.gpu.gfx == "gfx90a" and self.layout.shard > 1 and self.layout.tensor > 1
+
 
 def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
-    """The least sharding that fits, or else the layout that comes nearest."""
+    """The preferred layout among those that fit, or else the one that comes nearest."""
     procs = procs_per_node(recipe, gpu)
     hive = procs if procs <= gpu.per_hive else math.gcd(procs, gpu.per_hive)
     plans = []
@@ -43,7 +48,9 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
             layout = plan_layout(filled, nodes, procs)
         except InputError:
             continue
-        plans.append(_assess(filled, gpu, nodes, layout))
+        plan = _assess(filled, gpu, nodes, layout)
+        if recipe.parallel.tensor or not plan.may_deadlock:
+            plans.append(plan)
     if not plans:  # the recipe's own sizes are at fault, and this says how
         plans.append(_assess(recipe, gpu, nodes, plan_layout(recipe, nodes, procs)))
     wants_whole_nodes = recipe.parallel.strategy in ("hsdp", "diloco")
@@ -53,11 +60,14 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
         is_in_hive = hive % size == 0
         return (
             plan.device.excess + plan.host_excess,
+            plan.may_deadlock,
             plan.tightest == plan.layout,  # it cannot shrink
             wants_whole_nodes and size % procs != 0,
             not is_in_hive,
             # A shard group's collectives run beside the computing, and a tensor group's stall it.
             tensor if is_in_hive else 0,
+            # Two GPUs of a full mesh share one link, while each of eight can use seven.
+            gpu.is_full_mesh and is_in_hive and plan.layout.shard > 1 and size < hive,
             size,
             tensor,
         )

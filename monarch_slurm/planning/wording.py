@@ -9,6 +9,11 @@ from monarch_slurm.planning.remedies import explain_misfit, remedies
 from monarch_slurm.planning.search import Plan
 from monarch_slurm.recipe.schema import Recipe
 
+DEADLOCK_NOTE = (
+    "this layout combines sharding with tensor parallelism, which is reported to deadlock on "
+    "MI210 and MI250X (ROCm/rccl#2191). If the run hangs, set parallel.tensor=1."
+)
+
 _MEANINGS = {
     "weights": "fp32",
     "gradients": "fp32",
@@ -48,6 +53,8 @@ def as_text(recipe: Recipe, plan: Plan) -> str:
         *_table(f"Each node's host memory{shrunk}", plan.host),
         "",
     ]
+    if plan.may_deadlock:
+        lines.append(f"note: {DEADLOCK_NOTE}")
     if plan.host.excess and not plan.host_excess:
         lines.append(
             "slurm.extra.mem leaves no room for snapshots, so restarts will read the disk."

@@ -23,6 +23,11 @@ class Gpu:
     def memory_bytes(self) -> int:
         return self.memory_gib * 2**30
 
+    @property
+    def is_full_mesh(self) -> bool:
+        """Whether each pair in a hive has one link, so that only the whole hive uses them all."""
+        return self.gfx in ("gfx942", "gfx950")
+
 
 GPUS = {
     gpu.name: gpu

@@ -20,8 +20,8 @@ def sizes(shard, tensor):
 
 
 CASES = [
-    ("llama3_8b", ""),
-    ("llama3_8b_16_nodes", ""),
+    ("llama3_8b", sizes(2, 1)),
+    ("llama3_8b_16_nodes", sizes(2, 1)),
     ("llama3_70b", ""),
     ("llama3_8b", sizes(1, 1)),
     ("llama3_8b", f"{sizes(1, 1)} {FULL} train.global_batch=8"),

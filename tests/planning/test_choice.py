@@ -2,7 +2,7 @@ import pytest
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.budget import host_budget
-from monarch_slurm.planning.choice import with_planned_layout
+from monarch_slurm.planning.choice import layout_notes, with_planned_layout
 from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout, requested_gpus
 from monarch_slurm.recipe.schema import ParallelSection
 from monarch_slurm.rocm.gpus import GPUS
@@ -45,7 +45,7 @@ def test_a_single_replica_is_fsdp_with_its_size_left_open():
 def test_a_group_inside_a_hive_beats_a_smaller_one_across_nodes():
     wide = "cluster.nodes=3 model.layers=56"
     assert layout_of("llama3_8b", f"{wide} parallel.shard=3").per_replica == 3
-    assert layout_of("llama3_8b", wide) == Layout(6, 4, 1)
+    assert layout_of("llama3_8b", wide) == Layout(3, 8, 1)
 
 
 def test_a_tensor_group_stays_inside_a_hive_and_divides_the_heads():
@@ -76,7 +76,7 @@ def test_sizes_that_contradict_the_cluster_are_refused_as_such():
 
 def test_a_run_that_may_shrink_gets_a_layout_that_can():
     halves = "cluster.gpu=mi250x cluster.nodes=8 model.layers=40"
-    assert layout_of("llama3_70b", halves).replicate == 4
+    assert layout_of("llama3_70b", halves).replicate == 2
     shrinking = planned("llama3_70b", f"{halves} cluster.min_nodes=7")
     assert plan_shrunk_layout(shrinking, 8, 7, 8).workers == 56
 
@@ -144,3 +144,27 @@ def test_every_diloco_replica_stages_a_state_of_its_own():
     recipe = load("llama3_8b", "parallel.strategy=diloco model.vocab_size=128256")
     budget = host_budget(recipe, GPUS["mi300x"], Layout(replicate=16, shard=8, tensor=1))
     assert budget.parts["staging"] == (12 + 8 / 16) * 8_030_261_248
+
+
+@pytest.mark.parametrize("gpu", ["mi210", "mi250x"])
+@pytest.mark.parametrize("name", ["llama3_8b_16_nodes", "llama3_70b"])
+def test_gfx90a_does_not_combine_sharding_with_tensor_parallelism_unasked(name, gpu):
+    overrides = f"cluster.gpu={gpu} train.activation_checkpointing=full"
+    layout = layout_of(name, overrides)
+    assert 1 in (layout.shard, layout.tensor)
+    assert layout_notes(planned(name, overrides), 16) == []
+
+
+def test_that_combination_is_given_on_request_with_a_note():
+    asked = "cluster.gpu=mi250x parallel.tensor=2"
+    assert layout_of("llama3_70b", asked) == Layout(4, 16, 2)
+    [note] = layout_notes(planned("llama3_70b", asked), 16)
+    assert "deadlock" in note and "parallel.tensor=1" in note
+    assert layout_notes(planned("llama3_70b", "parallel.tensor=2"), 16) == []
+
+
+def test_a_full_mesh_shards_over_the_whole_hive_and_mi250x_over_the_fewest_gpus():
+    assert layout_of("llama3_8b") == Layout(1, 8, 1)
+    assert layout_of("llama3_8b_16_nodes") == Layout(16, 8, 1)
+    smaller = "cluster.gpu=mi250x train.activation_checkpointing=full"
+    assert layout_of("llama3_8b_16_nodes", smaller) == Layout(32, 4, 1)

@@ -1,0 +1,30 @@
+"""Decides whether a run that resumes keeps the layout that was planned for it.
+
+Another layout changes the rounding, and another release of the planner may prefer another.
+"""
+
+from monarch_slurm import events
+from monarch_slurm.launch.origin import LaunchRecord
+from monarch_slurm.recipe.layout import requested_gpus
+from monarch_slurm.recipe.schema import ParallelSection, Recipe
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+
+
+def kept_layout(
+    recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, history: History
+) -> ParallelSection | None:
+    """The stored `parallel` section, unless the user has changed it or the number of workers.
+
+    `nodes` are those that train, and `earlier` is the stored recipe of the last launch.
+    """
+    record = LaunchRecord.latest(rundir)
+    jobs = [event for _, event in history.record.entries if isinstance(event, events.JobStarted)]
+    if record is None or not jobs or record.recipe.parallel != recipe.parallel:
+        return None
+    before = (jobs[-1].nodes - earlier.cluster.spare_nodes, _workers_per_node(earlier))
+    return earlier.parallel if before == (nodes, _workers_per_node(recipe)) else None
+
+
+def _workers_per_node(recipe: Recipe) -> int:
+    return recipe.cluster.procs_per_node or requested_gpus(recipe)
