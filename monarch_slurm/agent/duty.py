@@ -31,6 +31,7 @@ from monarch_slurm.rundir import RunDir, replace_file
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
+from monarch_slurm.slurm.stagger import stagger_seconds
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train import folds  # noqa: F401 - the relay must never wait for this import
 
@@ -136,6 +137,7 @@ class Agent:
 
     def _await_controller(self, former: Invitation | None = None) -> Invitation | None:
         deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+        deadline += 0 if former else stagger_seconds(self._node, range(self._node))
         pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
         has_tried = self._node == 0 or former is not None
         while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
@@ -167,6 +169,7 @@ class Agent:
                 if found:
                     return found
             patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
+            patience += stagger_seconds(self._node, poll.stances)
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
                 self._rescue()  # no majority is left to decide
             pause = 0.2 if time.monotonic() - began < 5 else 1

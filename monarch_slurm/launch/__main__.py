@@ -3,6 +3,7 @@
 import sys
 
 from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
 from monarch_slurm.launch.launcher import continue_in_job, exit_status
 from monarch_slurm.launch.returning import once_queued
 from monarch_slurm.launch.sequel import take_start
@@ -22,7 +23,8 @@ def main(directory: str) -> int:
     if history.job_id == job.id and history.awaits_first_start:
         take_start(rundir, history)
         history = History.read(rundir)
-    return exit_status(continue_in_job(rundir, job, history, set_up=False))
+    with no_requeue_after_the_run(rundir, job):
+        return exit_status(continue_in_job(rundir, job, history, set_up=False))
 
 
 if __name__ == "__main__":

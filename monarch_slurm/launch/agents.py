@@ -13,7 +13,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import container
 from monarch_slurm.slurm.between import new_address
-from monarch_slurm.slurm.step import after_setup, check_allocation, srun_options
+from monarch_slurm.slurm.step import after_setup, check_allocation, srun_environment, srun_options
 from monarch_slurm.stored import StoredRecipe
 
 
@@ -73,6 +73,7 @@ class Agents:
         srun, beside = steps(rundir, job_epoch, nodes, recipe)
         process = subprocess.Popen(
             after_setup(recipe.slurm.setup if set_up else [], srun, beside=beside),
+            env=srun_environment(),
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),

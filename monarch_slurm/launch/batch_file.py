@@ -23,6 +23,8 @@ from monarch_slurm.slurm.successor import (
 )
 
 _SLURM_KEYS = ("partition", "account", "qos", "time", "gpus_per_node")
+# sbatch takes only one option of each group.
+_ALTERNATIVES = (("cpus-per-task", "cpus-per-gpu"), ("mem", "mem-per-cpu", "mem-per-gpu"))
 
 
 def record_batch_file(job: Job, rundir: RunDir, epoch: int) -> None:
@@ -47,11 +49,19 @@ def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir
         if (value := getattr(recipe.slurm, key)) != getattr(before.slurm, key):
             options[key.replace("_", "-")] = value
             if key == "gpus_per_node":
-                options.pop("gres", None)
+                options |= dict.fromkeys(("gres", "gpus", "gpus-per-task"))
     if recipe.cluster.all_nodes != before.cluster.all_nodes:
         options["nodes"] = recipe.cluster.all_nodes
+        if options.get("gpus"):  # it counts those of the whole job
+            kind, colon, count = str(options["gpus"]).rpartition(":")
+            scaled = int(count) * recipe.cluster.all_nodes // before.cluster.all_nodes
+            options["gpus"] = f"{kind}{colon}{scaled}"
     had = before.slurm.extra_options.items()
-    options.update(item for item in recipe.slurm.extra_options.items() if item not in had)
+    changed = dict(item for item in recipe.slurm.extra_options.items() if item not in had)
+    for alternatives in _ALTERNATIVES:
+        if any(map(changed.get, alternatives)):
+            options |= dict.fromkeys(alternatives)
+    options |= changed
     options |= {"output": filename_pattern(rundir.logs, "job-%j.log"), "open-mode": "append"}
     words = [
         f"--{name}" if value is True else f"--{name}={value}"

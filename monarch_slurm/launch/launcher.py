@@ -17,6 +17,7 @@ from monarch_slurm.launch.after import wait_for_others
 from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.batch_file import record_batch_file
 from monarch_slurm.launch.code.freezing import note_other_packages
+from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
 from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.site import check_site
@@ -69,7 +70,8 @@ def _as_line_of_script(rundir: RunDir, job: Job, arguments: Sequence[str]) -> It
     os.environ[SCRIPT_ARGUMENTS] = json.dumps(list(arguments) if given is None else given)
     returning.leave_hint(job, arguments, rundir)
     try:
-        yield
+        with no_requeue_after_the_run(rundir, job):
+            yield
     finally:
         history = History.read(rundir)
         if history.finished or history.job_id != job.id:

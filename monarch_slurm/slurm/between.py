@@ -21,7 +21,7 @@ from monarch_slurm.errors import SlurmError
 ADDRESS = "MONARCH_SLURM_GO_BETWEEN"
 """The variable that names the socket. Only processes inside a container have it."""
 
-COMMANDS = ("sbatch", "scancel", "scontrol", "sinfo", "squeue")
+COMMANDS = ("sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue")
 
 _CREDENTIALS = struct.Struct("iII")
 

@@ -48,6 +48,8 @@ class JobInfo:
     preempted_without_grace: bool
     start_time: int | None = None
     """In Unix time. For a pending job, it is Slurm's estimate."""
+    preempt_time: int | None = None
+    """In Unix time, when the job's grace time began."""
 
     @property
     def ended(self) -> bool:
@@ -126,6 +128,10 @@ def requeue(job_id: str) -> bool:
             return False
         raise
     return True
+
+
+def set_requeue(job_id: str, *, allowed: bool) -> None:
+    call(["scontrol", "update", f"JobId={job_id}", f"Requeue={int(allowed)}"])
 
 
 def describe(job_id: str) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """The Slurm job that this process runs in: why it is ending, and how to get another."""
 
+import contextlib
 import os
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 
 from monarch_slurm import events
 from monarch_slurm.errors import SlurmError
@@ -9,6 +11,7 @@ from monarch_slurm.events import Event
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.commands import JobInfo
+from monarch_slurm.slurm.grace import grace_seconds
 from monarch_slurm.slurm.queue import Queue
 from monarch_slurm.slurm.successor import submit_successor
 
@@ -37,6 +40,11 @@ class Job:
         info = Queue([self.id]).info(self.id)
         if info is None:
             raise SlurmError(f"Slurm does not know job {self.id}")
+        if info.running and info.preempt_time and info.seconds_left is None:
+            with contextlib.suppress(SlurmError):  # the caller must still learn of the preemption
+                if grace := grace_seconds(self.id):
+                    left = max(info.preempt_time + grace - int(time.time()), 0)
+                    return replace(info, seconds_left=left)
         return info
 
     def is_reachable(self) -> bool:

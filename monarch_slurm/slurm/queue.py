@@ -106,6 +106,7 @@ def _row(line: str) -> _Row:
         preempted=preempted.isdigit(),
         preempted_without_grace=preempted.isdigit() and preempted == end,
         start_time=int(start) if start.isdigit() else None,
+        preempt_time=int(preempted) if preempted.isdigit() else None,
     )
     return _Row(name, plain_id, cluster, info)
 

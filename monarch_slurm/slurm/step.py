@@ -12,28 +12,51 @@ from monarch_slurm.slurm.script import filename_pattern, setup_lines
 
 
 def check_allocation() -> None:
-    if _tasks_per_node() > 1 and "SLURM_GPUS_PER_TASK" in os.environ:
+    """Refuses a job that has divided a node's GPUs among several tasks."""
+    fix = "Ask for --ntasks-per-node=1 and --gpus-per-node."
+    has_gpus_per_task = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get(
+        "SLURM_TRES_PER_TASK", ""
+    )
+    if has_gpus_per_task and max(_tasks_per_node()) > 1:
         raise InputError(
-            "With --gpus-per-task, the one agent of a node would see only one task's GPUs. "
-            "Ask for --ntasks-per-node=1 and --gpus-per-node."
+            f"With --gpus-per-task, the one agent of a node would see only one task's GPUs. {fix}"
         )
+    if "SLURM_NTASKS_PER_GPU" in os.environ:
+        raise InputError(f"With --ntasks-per-gpu, srun cannot start one agent on each node. {fix}")
 
 
-def _tasks_per_node() -> int:
-    return int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
+def _tasks_per_node() -> list[int]:
+    """The numbers of tasks that the job asked for. They may differ from node to node."""
+    if "SLURM_NTASKS_PER_NODE" in os.environ:
+        return _counts("SLURM_NTASKS_PER_NODE")
+    # If no number was asked for, SLURM_TASKS_PER_NODE says how many tasks would fit.
+    return _counts("SLURM_TASKS_PER_NODE") if "SLURM_NTASKS" in os.environ else [1]
+
+
+def _counts(variable: str) -> list[int]:
+    """Reads Slurm's notation for a count on each node, in which `8(x2),4` gives 8 and 4."""
+    return [*map(int, re.findall(r"(?:^|,)([0-9]+)", os.environ.get(variable) or "1"))]
+
+
+def srun_environment() -> dict[str, str]:
+    """From Slurm 24.11 on, a site's OOMKillStep would kill all agents for one worker's OOM.
+
+    Older releases refuse the option --oom-kill-step, and ignore its variable.
+    """
+    return {**os.environ, "SLURM_OOM_KILL_STEP": "0"}
 
 
 def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
-    cpus = re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
+    cpus = _counts("SLURM_JOB_CPUS_PER_NODE")
     is_threading_limited = {"SLURM_THREADS_PER_CORE", "SLURM_HINT"} & os.environ.keys()
     if is_threading_limited and "SLURM_CPUS_PER_TASK" in os.environ:  # the count has all threads
-        cpus.append(str(_tasks_per_node() * int(os.environ["SLURM_CPUS_PER_TASK"])))
+        cpus.append(min(_tasks_per_node()) * int(os.environ["SLURM_CPUS_PER_TASK"]))
     options = {
         "nodes": nodes,
         "ntasks": nodes,
         "ntasks-per-node": 1,
         # Slurm 22.05 and 23.02 would give each task one CPU.
-        "cpus-per-task": min(map(int, cpus)),
+        "cpus-per-task": min(cpus),
         "cpu-bind": "none",
         # The controller decides what a lost task means, whatever the site's defaults are.
         "kill-on-bad-exit": 0,

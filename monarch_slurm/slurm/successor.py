@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -35,9 +36,17 @@ _CARRIED_FIELDS = {
     "Reservation": "reservation",
     "ExcNodeList": "exclude",
     "WorkDir": "chdir",
+    "Network": "network",
 }
+# sbatch sets the variables for GPUs only on request. The matching fields of scontrol, such as
+# CpusPerTres, also show a partition's defaults, which may contradict the script's own options.
 _CARRIED_VARIABLES = {
+    "SLURM_GPUS": "gpus",
     "SLURM_GPUS_PER_NODE": "gpus-per-node",
+    "SLURM_GPUS_PER_TASK": "gpus-per-task",
+    "SLURM_CPUS_PER_GPU": "cpus-per-gpu",
+    "SLURM_THREADS_PER_CORE": "threads-per-core",
+    "SLURM_MEM_PER_GPU": "mem-per-gpu",
     "SLURM_MEM_PER_NODE": "mem",
     "SLURM_MEM_PER_CPU": "mem-per-cpu",
 }
@@ -59,14 +68,29 @@ def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
     options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
     if not options["gpus-per-node"]:
         options["gres"] = re.sub("gres[:/]", "", fields.get("TresPerNode", ""))
+    if options["gpus-per-task"]:  # it needs a count of tasks, and `check_allocation` allows one
+        options["ntasks-per-node"] = "1"
+    if options["cpus-per-gpu"] or ("CpusPerTres" in fields and options["cpus-per-task"] == "1"):
+        options["cpus-per-task"] = None  # from Slurm 23.11 on, sbatch refuses the two together
+    if options["mem-per-gpu"]:
+        options["mem"] = options["mem-per-cpu"] = None
     options["nodes"] = str(nodes)  # Slurm's own count leaves out those that were lost
     if os.environ.get(RUN_OF_JOB) == str(rundir):  # a sweep's script takes the index as an argument
         options["array"] = job_id.partition("_")[2]
     options["output"] = filename_pattern(rundir.logs, "job-%j.log")
     words = [f"--{option}={value}" for option, value in options.items() if value]
-    words += ["--exclusive"] if fields.get("OverSubscribe") == "NO" else []
+    words += _exclusive_option(fields)
     words += ["--no-requeue"] if fields.get("Requeue") == "0" else []
     return [*words, "--no-kill"]
+
+
+def _exclusive_option(fields: Mapping[str, str]) -> list[str]:
+    """Slurm 26.05 added the field Exclusive, and prints OverSubscribe=NO for shared jobs too."""
+    before_26_05 = "NODE" if fields.get("OverSubscribe") == "NO" else fields.get("OverSubscribe")
+    kind = fields.get("Exclusive", before_26_05)
+    if kind in ("USER", "MCS", "TOPO"):
+        return [f"--exclusive={kind.lower()}"]
+    return ["--exclusive"] if kind == "NODE" else []
 
 
 def write_script(job_id: str, path: Path) -> None:
