@@ -53,7 +53,7 @@ def multiply(kind: str) -> Multiplied:
 
 
 def all_reduce(kind: str) -> Reduced:
-    """Over the default group, which it then ends."""
+    """Over the default group and then over a second one. It ends both."""
     import torch
     import torch.distributed as dist
 
@@ -69,8 +69,11 @@ def all_reduce(kind: str) -> Reduced:
         values[0].item()
         seconds.append(time.perf_counter() - began)
         is_right &= bool((values == expected).all())
-    dist.all_reduce(values[:1])  # so that no rank leaves while another is being timed
-    values[0].item()
+    # Training uses several groups at once, and some fabrics hang only in the second.
+    # This also keeps any rank from leaving while another is being timed.
+    values.fill_(1)
+    dist.all_reduce(values, group=dist.new_group())
+    is_right &= bool((values == ranks).all())
     dist.destroy_process_group()
     log = Path(os.environ["NCCL_DEBUG_FILE"])
     text = log.read_text(errors="replace") if log.exists() else ""

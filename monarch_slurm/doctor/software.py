@@ -10,6 +10,7 @@ from monarch_slurm.node.versions import INSTALL_ROCM_TORCH
 
 _MUST_AGREE = ("python", "torch", "rocm", "hip", "rccl", "monarch-slurm")
 _RELEASES = ((5, 6), (5, 7), (6, 0), (6, 1), (6, 2), (6, 3), (6, 4), (7, 0), (7, 1), (7, 2))
+"""Later releases (7.14, 7.15, 10.0) are not numbered consecutively, so each counts as the next."""
 _DRIVER_RELEASES = {
     (6, 1): (5, 6),
     (6, 2): (5, 7),
@@ -55,18 +56,22 @@ def judge_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Iterator
 def judge_driver(node: str, rocm: str | None, driver: str | None) -> Iterator[Finding]:
     """AMD tests a driver with the two releases either side of it, and since 6.4 with a year's."""
     build, partner = _series(rocm), _DRIVER_RELEASES.get(_series(driver))
-    if build not in _RELEASES or partner is None:
-        text = f"amdgpu {driver or 'unknown'} with ROCm {rocm}: only the multiply tests this pair"
-        yield ok("driver", text, node)
+    unknown = f"amdgpu {driver or 'unknown'} with ROCm {rocm}: only the multiply tests this pair"
+    is_later = build > _RELEASES[-1]
+    if partner is None or not (build in _RELEASES or is_later):
+        yield ok("driver", unknown, node)
         return
-    distance = abs(_RELEASES.index(build) - _RELEASES.index(partner))
+    position = len(_RELEASES) if is_later else _RELEASES.index(build)
+    distance = abs(position - _RELEASES.index(partner))
     if distance <= (2 if max(build, partner) < (6, 4) else 3):
-        yield ok("driver", f"amdgpu {driver} suits torch's ROCm {rocm}", node)
+        suits = f"amdgpu {driver} suits torch's ROCm {rocm}"
+        yield ok("driver", unknown if is_later else suits, node)
         return
+    at_least = "at least " if is_later else ""
     release = ".".join(map(str, partner))
     yield warning(
         "driver",
-        f"torch is built for ROCm {rocm}, {distance} releases from the driver "
+        f"torch is built for ROCm {rocm}, {at_least}{distance} releases from the driver "
         f"(amdgpu {driver}, of ROCm {release})",
         f"If the GPUs fault or hang, use a torch built for a ROCm nearer to {release}.",
         node,
