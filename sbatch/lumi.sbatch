@@ -1,6 +1,7 @@
 #!/bin/bash
 # Usage: sbatch --account=project_... sbatch/lumi.sbatch RECIPE [key=value ...]
-# Whole LUMI-G nodes. RECIPE inherits from recipes/sites/lumi.yaml, which loads the modules.
+# Whole LUMI-G nodes. RECIPE inherits from recipes/sites/lumi.yaml, which loads the modules
+# and names the LUMI AI Factory's image. Training uses the Python and torch of that image.
 #SBATCH --job-name=train
 #SBATCH --partition=standard-g
 #SBATCH --nodes=2
@@ -15,7 +16,8 @@
 #SBATCH --open-mode=append
 set -e
 
-# Activate the environment that holds monarch-slurm. With slurm.container it needs no torch.
+# Activate the environment that holds monarch-slurm. It needs no torch; see docs/sites.md.
+# module load cray-python
 # source .venv/bin/activate
 
 exec monarch-slurm run "$@" cluster.device=gpu

@@ -6,7 +6,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.presets import preset_variables
 from monarch_slurm.rocm.visibility import worker_variables
 from monarch_slurm.slurm.between import ADDRESS
-from monarch_slurm.slurm.entry import PACKAGE_HOME
+from monarch_slurm.slurm.entry import worker_python_path
 
 
 def worker_environment(
@@ -19,5 +19,7 @@ def worker_environment(
     defaults |= preset_variables(recipe, inherited)
     merged = worker_variables({**defaults, **inherited}, recipe.env, rocm=rocm)
     if ADDRESS in inherited and "PYTHONPATH" in recipe.env:  # the image may lack our package
-        merged["PYTHONPATH"] = ":".join(filter(None, [PACKAGE_HOME, recipe.env["PYTHONPATH"]]))
+        merged["PYTHONPATH"] = worker_python_path(
+            inherited.get("PYTHONPATH", ""), recipe.env["PYTHONPATH"]
+        )
     return merged

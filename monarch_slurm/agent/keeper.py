@@ -161,7 +161,8 @@ def _go_between(address: str, environment: Mapping[str, str]) -> GoBetween:
     job = {name: value for name, value in os.environ.items() if _OF_THE_JOB.fullmatch(name)}
     pairs = {name: (os.getenv(name), environment.get(name)) for name in {*os.environ, *environment}}
     exported = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-    return GoBetween(address, commands.call, {"job": job, "exported": exported})
+    welcome = {"job": job, "exported": exported, "python_path": environment.get("PYTHONPATH")}
+    return GoBetween(address, commands.call, welcome)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ _AMD_TRAINING = "ROCm/ROCm, docs/how-to/rocm-for-ai/training"
 _HPE = "HewlettPackard/shs-ccl-docs, rccl/rccl_tuning_guide.md"
 _OLCF = "olcf/olcf-user-docs, software/analytics/pytorch_frontier.rst"
 _LUMI = "Lumi-supercomputer/lumi-userguide, docs/software/packages/pytorch.md"
+_LUMI_AI = "Lumi-supercomputer/LUMI-AI-Guide#118"
 _NCCL = "NCCL's user guide, Environment Variables"
 
 
@@ -57,6 +58,8 @@ PRESETS = {
         (
             Value("GPU_MAX_HW_QUEUES", "2", _AMD_TUNING),
             Value("TORCH_NCCL_HIGH_PRIORITY", "1", _AMD_TUNING),
+            # Without it RCCL refuses to start if the GPU's firmware is old or cannot be read.
+            Value("HSA_NO_SCRATCH_RECLAIM", "1", "ROCm/rccl#1867"),
         ),
     ),
     "infiniband": Preset("fabric", (_FORCED_RDMA,), "infiniband"),
@@ -64,7 +67,15 @@ PRESETS = {
         "fabric", (_FORCED_RDMA, Value("NCCL_IB_GID_INDEX", "3", _AMD_TRAINING)), "roce"
     ),
     "slingshot": Preset("fabric", _SLINGSHOT, "slingshot"),
-    "lumi": Preset("site", (Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _LUMI),), "slingshot"),
+    "lumi": Preset(
+        "site",
+        (
+            Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _LUMI),
+            # libfabric's default monitor, memhooks, can deadlock with RCCL.
+            Value("FI_MR_CACHE_MONITOR", "userfaultfd", _LUMI_AI),
+        ),
+        "slingshot",
+    ),
     "frontier": Preset(
         "site",
         (
@@ -72,6 +83,7 @@ PRESETS = {
             Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _OLCF),
             Value("NCCL_NET_GDR_LEVEL", "PHB", _OLCF),
             Value("NCCL_NET", "OFI", _OLCF),
+            Value("FI_MR_CACHE_MONITOR", "kdreg2", _OLCF),
             Value("FI_CXI_RDZV_THRESHOLD", "0", _OLCF, "disable_rdzv_get"),
         ),
         "slingshot",

@@ -10,7 +10,8 @@ from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.schema import Recipe, SlurmSection
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.entry import PACKAGE_HOME
+from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME
+from monarch_slurm.slurm.fallbacks import fallback_mounts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Apptainer's --rocm would also lay the host's libraries over the image's own ROCm.
@@ -123,7 +124,8 @@ def link_targets(folder: str | None) -> list[str]:
 
 def _mounts(paths: Sequence[str]) -> list[str]:
     own = f"{_PACKAGE}:{PACKAGE_HOME}/{_PACKAGE.name}"
-    return [*(f"{path}:{path}" for path in paths if os.path.exists(path)), own]
+    same = [f"{path}:{path}" for path in paths if os.path.exists(path)]
+    return [*same, *fallback_mounts(FALLBACK_HOME), own]
 
 
 def _image(slurm: SlurmSection) -> str:

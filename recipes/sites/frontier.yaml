@@ -1,7 +1,8 @@
 # Frontier: whole nodes of four MI250X, which show as eight GPUs. From docs.olcf.ornl.gov.
 # Inherit it last, so that it wins over a recipe for other hardware:
 #   base: [llama3_8b.yaml, sites/frontier.yaml]
-# Put your account (such as ABC123) in your site file; docs/sites.md shows how.
+# Put your account (such as ABC123) in your site file. docs/sites.md has the commands that
+# install what OLCF's PyTorch guide names: conda-forge's Python 3.12, and torch 2.10.0 for ROCm 7.1.
 cluster:
   device: gpu
   gpu: mi250x
@@ -15,10 +16,12 @@ slurm:
   time: 02:00:00  # the most below 92 nodes
   gpus_per_node: 8
   setup:
-    - module load PrgEnv-gnu
-    - module load rocm/7.1.1  # match your torch's ROCm
+    - module load PrgEnv-gnu/8.7.0
+    - module load cpe/26.03
+    - module load rocm/7.1.1  # it must match your torch's ROCm
     - module load craype-accel-amd-gfx90a
     - module load rccl-net-plugin  # without it RCCL uses TCP
+    - export LD_LIBRARY_PATH=$CRAY_LD_LIBRARY_PATH:$LD_LIBRARY_PATH  # the libraries of cpe/26.03
   srun_args: [--network=disable_rdzv_get]
   extra:
     constraint: nvme

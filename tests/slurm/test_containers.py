@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from monarch_slurm.slurm.entry import FALLBACK_HOME
 from tests.support.runs import wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
@@ -112,6 +113,51 @@ def test_a_job_in_a_container_is_preempted_and_resumes(job, image, undisturbed):
         0,
     )
     job.assert_same_result_as(undisturbed)
+
+
+VERSIONS = """
+import json
+from monarch_slurm.actor import Actor, all_hosts, endpoint
+
+class Witness(Actor):
+    @endpoint
+    def look(self):
+        names = "omegaconf yaml psutil tqdm cloudpickle torch upgraded mine".split()
+        return {name: __import__(name).__file__ for name in names}
+
+seen = all_hosts().spawn_procs().spawn("witness", Witness).look.call().get()
+with open("files.json", "w") as file:
+    json.dump(next(iter(seen.values())), file)
+"""
+
+
+def test_an_image_that_lacks_packages_and_sets_pythonpath_with_a_venv_on_top(job, image):
+    """As on LUMI, the image's packages are found only through its PYTHONPATH."""
+    packages, venv, mine = (job.folder / name for name in ("packages", "venv", "mine"))
+    packages.mkdir()
+    lacking = ("omegaconf", "antlr4", "yaml", "pyyaml", "psutil", "tqdm", "monarch_slurm")
+    for path in Path(torch.__file__).parents[1].iterdir():
+        if not path.name.lower().startswith(lacking):
+            (packages / path.name).symlink_to(path)
+    (packages / "omegaconf.py").write_text("__version__ = '2.1.2'")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    [in_venv] = venv.glob("lib/*/site-packages")
+    mine.mkdir()
+    for path in (packages / "upgraded.py", in_venv / "upgraded.py", mine / "mine.py"):
+        path.touch()
+    (job.folder / "program.py").write_text(VERSIONS)
+    container, arguments, _ = image
+    arguments = [*json.loads(arguments.partition("=")[2]), f"--env=PYTHONPATH={packages}"]
+    keys = [container, f"slurm.container_args={json.dumps(arguments)}", f"env.PYTHONPATH={mine}"]
+    job.submit(
+        *keys, f"slurm.python={venv}/bin/python", "run.program=program.py", "cluster.nodes=1"
+    )
+    status = job.finish()
+    assert status["state"] == "completed", status["error"]
+    files = json.loads((job.folder / "files.json").read_text())
+    homes = dict.fromkeys(("omegaconf", "yaml", "psutil", "tqdm"), FALLBACK_HOME)
+    homes |= {"cloudpickle": packages, "torch": packages, "upgraded": in_venv, "mine": mine}
+    assert {name for name, home in homes.items() if not files[name].startswith(f"{home}/")} == set()
 
 
 @pytest.mark.long

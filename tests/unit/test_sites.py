@@ -17,7 +17,7 @@ from monarch_slurm.launch.starter import write_starter_files
 from monarch_slurm.rocm.presets import check_presets, describe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import between, commands, container
-from monarch_slurm.slurm.entry import PACKAGE_HOME, inner_environment
+from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME, inner_environment
 from monarch_slurm.slurm.mounting import root_offset
 from monarch_slurm.slurm.script import sbatch_options
 from tests.support.runs import REPOSITORY, SMALL
@@ -57,6 +57,19 @@ def test_presets_give_nothing_that_is_unsafe_where_the_job_runs():
     alone = variables("cluster.presets=[mi300x, roce]", nodes=1)
     assert "GPU_MAX_HW_QUEUES" in alone
     assert "NCCL_NET" not in alone
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "value"),
+    [
+        ("slingshot", "FI_MR_CACHE_MONITOR", "userfaultfd"),
+        ("lumi", "FI_MR_CACHE_MONITOR", "userfaultfd"),
+        ("frontier", "FI_MR_CACHE_MONITOR", "kdreg2"),
+        ("mi300x", "HSA_NO_SCRATCH_RECLAIM", "1"),
+    ],
+)
+def test_a_preset_alone_has_what_rccl_needs_to_start_and_not_to_hang(preset, name, value):
+    assert variables(f"cluster.presets={preset}")[name] == value
 
 
 @pytest.mark.parametrize(
@@ -107,7 +120,9 @@ def test_a_site_recipe_agrees_with_its_sbatch_file_over_the_users_site_file(
     monkeypatch.delenv("MONARCH_SLURM_SITE")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (path := tmp_path / "recipes/mine.yaml").write_text(f"base: [mi300x.yaml, sites/{site}.yaml]")
-    check_site(loaded := load_recipe(path))
+    loaded = load_recipe(path)
+    assert (site == "lumi") == str(loaded.slurm.container).startswith("/appl/local/laifs/")
+    check_site(load_recipe(loaded, ["slurm.container=docker://elsewhere"]))
     options = sbatch_options(loaded, RunDir("run"))
     assert options["account"] == "mine"
     lines = (tmp_path / f"sbatch/{site}.sbatch").read_text().splitlines()
@@ -136,6 +151,9 @@ def test_the_image_keeps_its_search_paths_and_our_package_stays_on_them():
     }
     inside = variables("env.PYTHONPATH=/mine", **{between.ADDRESS: "any"})
     assert inside["PYTHONPATH"] == f"{PACKAGE_HOME}:/mine"
+    agents = {between.ADDRESS: "any", "PYTHONPATH": f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/torch"}
+    inside = variables("env.PYTHONPATH=/mine", **agents)
+    assert inside["PYTHONPATH"] == f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/mine:/torch"
 
 
 def test_the_runs_folders_are_bound_once_each_and_join_the_users_mounts(tmp_path, monkeypatch):
