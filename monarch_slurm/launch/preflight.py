@@ -107,7 +107,7 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     found = gather(recipe, rundir, earlier, Path(scratch.name))
     stored = pin(found, earlier, [checkpoint.step for checkpoint in checkpoints])
     training_nodes = nodes - recipe.cluster.spare_nodes
-    kept = earlier and kept_layout(recipe, training_nodes, earlier.recipe, rundir, history)
+    kept = kept_layout(recipe, training_nodes, earlier.recipe, rundir, history) if earlier else None
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes, kept))
     _check_workers(stored.recipe, training_nodes)
     notes = [*notes_on(stored.recipe, earlier.recipe if earlier else None, saved_step)]
