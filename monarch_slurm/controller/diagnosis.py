@@ -1,6 +1,7 @@
 """Picks the first failure out of the many that it sets off, and says what kind it is."""
 
 import re
+import signal
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.logs import last_lines, tail
-from monarch_slurm.rocm.faults import Fault, recognise
+from monarch_slurm.rocm.faults import RUNTIME_ERROR, Fault, recognise
 from monarch_slurm.train.reports import (
     CorruptionError,
     GpuNotFreedError,
@@ -21,31 +22,42 @@ if TYPE_CHECKING:
 
 _ABORT_LINES = 100
 """Native stacks can follow an abort's message, and fill the part of the log that we show."""
-_MOST_LOGS_READ = 64
 
 _LOST_PEER = re.compile(
-    r"by peer|Broken pipe|gloo/transport|ncclRemoteError|DistNetworkError|has left the loop"
+    r"by peer|Broken pipe|gloo/transport|DistNetworkError|has left the loop|IncompleteVoteError"
     r"|SupervisionError|buffer's process on|buffer on .* was silent"
 )
-_OUT_OF_MEMORY = re.compile(
-    r"OutOfMemoryError|^MemoryError|HSA_STATUS_ERROR_OUT_OF_RESOURCES|can't allocate memory", re.M
-)
-_GPU_FAULT = re.compile(
-    r"Memory access fault by GPU|HW Exception by GPU|Memory critical error by agent"
-    r"|HSA_STATUS_ERROR_|\b(HIP|CUDA) error|uncorrectable ECC"
+_OUT_OF_HOST_MEMORY = re.compile(
+    r"MemoryError(:|$)|can't allocate memory|\[Errno 12\]|std::bad_alloc", re.M
 )
 
 
-def is_echo(failure: MeshFailure) -> bool:
-    """Whether the rank only noticed that another had gone."""
-    return failure.host_lost or bool(failure.error and _LOST_PEER.search(failure.error.traceback))
+def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
+    """True if the rank failed only because another rank, or its own host, had gone."""
+    if failure.host_lost:
+        return True
+    # torch ends a victim with an exception or with SIGABRT. Any other signal has its own cause.
+    status = failure.exit_status or 0
+    if status < 0 and status != -signal.SIGABRT:
+        return False
+    return _tells_of_lost_peer(_last_words(failure, generation))
+
+
+def _tells_of_lost_peer(text: str) -> bool:
+    """True if it does, and shows no fault of the rank's own."""
+    if fault := recognise(text):
+        return fault.kind == "victim"
+    return bool(_LOST_PEER.search(text)) and not _OUT_OF_HOST_MEMORY.search(text)
 
 
 def classify(text: str, otherwise: events.FailureCause) -> events.FailureCause:
     """By a traceback, or by the end of a dead worker's log."""
-    if _OUT_OF_MEMORY.search(text):
+    kind = fault.kind if (fault := recognise(text)) else None
+    if kind == "out_of_memory":
         return "out_of_memory"
-    return "gpu_fault" if _GPU_FAULT.search(text) else otherwise
+    if kind in ("hardware", "software") or re.search(RUNTIME_ERROR, text):
+        return "gpu_fault"
+    return "out_of_memory" if _OUT_OF_HOST_MEMORY.search(text) else otherwise
 
 
 def node_failure(loss: events.NodeLost, generation: "Generation", silence: float) -> events.Failed:
@@ -64,38 +76,48 @@ def first_cause(
     failures: Sequence[MeshFailure], generation: "Generation"
 ) -> events.Failed | events.Aborted:
     """`failures` are in order of arrival."""
-    suspects = [failure for failure in failures if not is_echo(failure)] or failures[:1]
-    failure = next(
-        (f for f in suspects[:_MOST_LOGS_READ] if not _is_victim(_last_words(f, generation))),
-        suspects[0],
-    )
+    culprit = next((f for f in failures if not is_victim(f, generation)), None)
+    failure = culprit or failures[0]
     if failure.error:
         return exception_failure(failure.error, generation)
     rank, host, label = failure.ranks[0], failure.host, generation.label
     log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
     log = re.sub(r"(?s)\n  .*(?=\n  --- rank )", "", log)  # less its predecessors' lines
     words = _last_words(failure, generation)
+    fault = recognise(words)
+    if culprit and fault and fault.kind == "victim":
+        fault = None  # it had outlived that error
+    is_node_at_fault = (culprit or failure.host_lost) and not (fault and fault.kind == "setting")
     return events.Failed(
         cause=classify(words, "worker_died"),
         step=generation.step,
         detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}"
-        + _explanation(recognise(words)),
+        + _explanation(fault),
         rank=rank,
         host=host,
-        node=None if _is_victim(words) else generation.place_of(rank)[0],  # which earns no strike
+        node=generation.place_of(rank)[0] if is_node_at_fault else None,  # None earns no strike
     )
 
 
 def _last_words(failure: MeshFailure, generation: "Generation") -> str:
     if failure.error:
-        return failure.error.traceback
+        return _error_text(failure.error, generation)
     count = _ABORT_LINES if "SIGABRT" in failure.reason else 12
-    lines = last_lines(generation.log_of(failure.ranks[0]), count)
-    return "\n".join([failure.reason, "\n".join(["", *lines]).rpartition("\n--- rank ")[2]])
+    return f"{failure.reason}\n{_end_of_log(generation, failure.ranks[0], count)}"
 
 
-def _is_victim(words: str) -> bool:
-    return (fault := recognise(words)) is not None and fault.kind == "victim"
+def _error_text(error: ActorError, generation: "Generation") -> str:
+    """The traceback. RCCL often prints the reason for its error, and leaves it out of that."""
+    text = error.traceback
+    if "NCCL error" in text and not recognise(text):
+        return f"{text}\n{_end_of_log(generation, error.rank, _ABORT_LINES)}"
+    return text
+
+
+def _end_of_log(generation: "Generation", rank: int, count: int) -> str:
+    """Without the lines of the rank's earlier processes."""
+    lines = last_lines(generation.log_of(rank), count)
+    return "\n".join(["", *lines]).rpartition("\n--- rank ")[2]
 
 
 def _explanation(fault: Fault | None) -> str:
@@ -114,20 +136,21 @@ def exception_failure(
         return events.Aborted(error=str(exception))
     if isinstance(exception, CorruptionError):
         return _corruption(exception.args[0], generation)
-    cause = classify(error.traceback, "exception")
+    text = _error_text(error, generation)
+    cause = classify(text, "exception")
     detail = f"{_who(generation.label, rank)} on {host} raised an exception.\n"
     detail += error.traceback.rstrip()
     if isinstance(exception, NonFiniteLossError):
         cause, detail = "non_finite_loss", f"Non-finite loss. {exception}"
     elif isinstance(exception, GpuNotFreedError):
         cause = "gpu_not_freed"
-    elif fault := recognise(error.traceback):
+    elif fault := recognise(text):
         detail += _explanation(fault)
     elif cause == "out_of_memory":
         detail += "\nLower the micro-batch (train.micro_batch), then resume."
     step = step_of(error.traceback)
     # A fault of the hardware or of a peer says nothing about the step.
-    is_repeatable = step and cause != "gpu_fault" and not _LOST_PEER.search(error.traceback)
+    is_repeatable = step and cause != "gpu_fault" and not _tells_of_lost_peer(text)
     return events.Failed(
         cause=cause,
         step=step - 1 if step else generation.step,

@@ -216,7 +216,7 @@ class Supervisor:
         elif failures:
             # A rank that lost a peer may be heard up to a heartbeat timeout before the loss itself.
             is_early = time.monotonic() - current[0][0] < self._recovery.heartbeat_timeout + 2
-            if is_early and all(map(diagnosis.is_echo, failures)):
+            if is_early and all(diagnosis.is_victim(failure, generation) for failure in failures):
                 return None
             failed = diagnosis.first_cause(failures, generation)
         else:

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Kind: TypeAlias = Literal["hardware", "software", "out_of_memory", "mask", "gfx_target", "victim"]
+Kind: TypeAlias = Literal[
+    "hardware", "software", "out_of_memory", "mask", "gfx_target", "setting", "victim"
+]
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,10 @@ class Fault:
 
 
 _FIND_KERNEL = "To find the kernel, run with env.AMD_SERIALIZE_KERNEL=3."
+_FIND_CULPRIT = "Look in the other ranks' logs for one that lacks this message."
 _LESS_MEMORY = "Lower the micro-batch (train.micro_batch), then resume."
+RUNTIME_ERROR = r"\b(HIP|CUDA) error"
+"""ROCm builds of torch print either word, depending on their release."""
 
 # One fault sets off others, so causes stand before their usual consequences.
 _FAULTS = (
@@ -47,7 +52,7 @@ _FAULTS = (
     Fault(
         "software",
         r"HSA_STATUS_ERROR_(MEMORY_APERTURE_VIOLATION|ILLEGAL_INSTRUCTION|EXCEPTION|MEMORY_FAULT)"
-        r"|HIP error: an illegal memory access",
+        rf"|{RUNTIME_ERROR}: an illegal memory access",
         "This is usually a software fault: a kernel crashed, as on an index out of range.",
         _FIND_KERNEL,
     ),
@@ -59,13 +64,27 @@ _FAULTS = (
     ),
     Fault(
         "out_of_memory",
-        r"OutOfMemoryError|HIP (error: )?out of memory",
+        r"OutOfMemoryError|(HIP|CUDA) (error: )?out of memory|(hip|cuda)ErrorOutOfMemory"
+        r"|_STATUS_ALLOC_FAILED|miopenStatusAllocFailed|Triton Error.{0,60}out of memory",
         "The GPU ran out of memory.",
         _LESS_MEMORY,
     ),
     Fault(
+        "out_of_memory",
+        r"Failed to CUDA (calloc|malloc)|(Cuda|HIP) failure.{0,20}out of memory",
+        "RCCL could not allocate its buffers, because the GPU is out of memory.",
+        _LESS_MEMORY,
+    ),
+    Fault(
+        "setting",
+        r"HSA_NO_SCRATCH_RECLAIM=1 must be set",
+        "RCCL refuses to start, because the GPU's firmware is old or its version cannot be read.",
+        "Run with env.HSA_NO_SCRATCH_RECLAIM=1, which costs some GPU memory.",
+    ),
+    Fault(
         "gfx_target",
-        r"HIP error: (no kernel image is available|invalid device function)|hipErrorNoBinaryForGpu",
+        rf"{RUNTIME_ERROR}: (no kernel image is available|invalid device function)"
+        r"|hipErrorNoBinaryForGpu",
         "This build of torch, or of an extension, has no code for the GPU's gfx target.",
         "Install one that has. `monarch-slurm doctor` compares torch's targets with the GPUs.",
     ),
@@ -77,17 +96,31 @@ _FAULTS = (
     ),
     Fault(
         "mask",
-        r"HIP_VISIBLE_DEVICES contains more devices than|HIP error: invalid device ordinal"
-        r"|No HIP GPUs are available",
+        rf"HIP_VISIBLE_DEVICES contains more devices than|{RUNTIME_ERROR}: invalid device ordinal"
+        r"|No (HIP|CUDA) GPUs are available",
         "A device mask hides GPUs that the worker needs.",
         "Keep Slurm's ROCR_VISIBLE_DEVICES, and unset HIP_VISIBLE_DEVICES and "
         "CUDA_VISIBLE_DEVICES: they index into what it leaves.",
     ),
     Fault(
+        "software",
+        rf"{RUNTIME_ERROR}|HSA_STATUS_ERROR_",
+        "The GPU runtime reported an error, which may come from an earlier kernel.",
+        f"{_FIND_KERNEL} Suspect the GPU if it happens on one node only.",
+    ),
+    Fault(
         "victim",
-        r"Watchdog caught collective operation timeout",
+        r"Watchdog caught collective operation timeout|due to collective timeout or exception",
         "This rank is probably a victim: it waited in a collective for one that was late or dead.",
-        "Look in the other ranks' logs for one that lacks this message.",
+        _FIND_CULPRIT,
+    ),
+    Fault(
+        "victim",
+        r"ncclRemoteError|remote process exited or there was a network error"
+        r"|Connection closed by remote peer|NCCL communicator was aborted",
+        "This rank is probably a victim: RCCL lost its connection to another rank, because that "
+        "rank ended or the network failed.",
+        _FIND_CULPRIT,
     ),
 )
 
