@@ -8,14 +8,22 @@ from monarch_slurm.rocm.visibility import worker_variables
 from monarch_slurm.slurm.between import ADDRESS
 from monarch_slurm.slurm.entry import PACKAGE_HOME
 
+_SURVIVE_PEERS = {
+    # After an RCCL error, torch's watchdog thread would end the process.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # Whatever that says, its monitor thread would end it 8 minutes later, in mid-training.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+
 
 def worker_environment(
     inherited: Mapping[str, str], recipe: Recipe, interface: str, *, rocm: bool
 ) -> Mapping[str, str]:
     # Left alone, gloo offers whatever the hostname resolves to, loopback included.
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    if recipe.has_replicas_apart:  # torch would end a healthy worker whose peer has died
-        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    if recipe.has_replicas_apart:
+        defaults |= _SURVIVE_PEERS
     defaults |= preset_variables(recipe, inherited)
     merged = worker_variables({**defaults, **inherited}, recipe.env, rocm=rocm)
     if ADDRESS in inherited and "PYTHONPATH" in recipe.env:  # the image may lack our package

@@ -1,16 +1,18 @@
 """The replicas that live apart, each with processes of its own. They outlast a generation."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
+
+from torch.distributed import TCPStore
 
 from monarch_slurm import events
 from monarch_slurm.actor import Future, HostMesh, ProcMesh
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.shape import Extent
 from monarch_slurm.actor.store import serve_store
+from monarch_slurm.controller.diagnosis import classify
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.stored import StoredRecipe
@@ -27,6 +29,9 @@ class Replica:
     hosts: list[int]
     procs: ProcMesh
     assignment: Assignment
+    store: TCPStore
+    """For these processes alone. After an RCCL error torch sets a key in the store, outside any
+    prefix, that tells every process which uses the store to dump its state and abort."""
     started_at: float = field(default_factory=time.monotonic)
     recruit: Recruit | None = None
     """Until it is admitted, if it was started while the others trained."""
@@ -45,8 +50,6 @@ class Crew:
         self._hub, self._layout, self._assignment = hub, layout, assignment
         self.per_host = min(layout.per_replica, procs_per_node)
         self._on_a_node = procs_per_node // self.per_host
-        self._store = serve_store(hub.invitation.address)
-        self._incarnations = itertools.count()
         self._false_starts: Counter[int] = Counter()
         self._not_before: dict[int, float] = {}
 
@@ -94,15 +97,15 @@ class Crew:
 
     def _start(self, number: int, nodes: list[int], hosts: list[int]) -> Replica:
         mesh = HostMesh(Extent(["hosts"], [len(hosts)]), hosts)
+        store = serve_store(address := self._hub.invitation.address)
         assignment = replace(
             self._assignment,
             layout=replace(self._layout, replicate=1),
             first_rank=number * self._layout.per_replica,
-            store=(self._hub.invitation.address, self._store.port),
-            store_prefix=f"incarnation{next(self._incarnations)}",
+            store=(address, store.port),
         )
         procs = mesh.spawn_procs({"gpus": self.per_host}, name=replica_label(number))
-        return Replica(number, nodes, hosts, procs, assignment)
+        return Replica(number, nodes, hosts, procs, assignment, store)
 
     def recruit(self, replica: Replica, stored: StoredRecipe, free_gpu_bytes: int | None) -> None:
         assignment = replace(replica.assignment, free_gpu_bytes=free_gpu_bytes)
@@ -132,7 +135,10 @@ class Crew:
                 self.note_failure(replica)
                 self.dismiss(replica)
                 node = replica.nodes[getattr(problem, "rank", 0) // self.per_host]
-                yield events.ReplicaNotStarted(replica=number, reason=str(problem), node=node)
+                lacks_memory = classify(str(problem), "exception") == "out_of_memory"
+                yield events.ReplicaNotStarted(
+                    replica=number, reason=str(problem), node=None if lacks_memory else node
+                )
 
     def note_failure(self, replica: Replica) -> None:
         """If it never made a step, it waits twice as long as before for its next try."""

@@ -48,7 +48,6 @@ class Assignment:
     device_type: str
     workers_per_machine: int
     store: tuple[str, int]
-    store_prefix: str = ""
     free_gpu_bytes: int | None
 
 
@@ -84,8 +83,7 @@ class Worker:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         store = dist.TCPStore(*assignment.store, timeout=_COLLECTIVE_TIMEOUT)
-        own_store = dist.PrefixStore(assignment.store_prefix, store)
-        groups = join_groups(own_store, layout, rank, device, _COLLECTIVE_TIMEOUT)
+        groups = join_groups(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
         if recipe.train.compile:
             load_compiled(RunDir(recipe.run.dir or "").compiled)
         await_presence(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code

@@ -1,19 +1,25 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import TCPStore
 
 from monarch_slurm import InputError, events, load_recipe
+from monarch_slurm.actor import ActorError, HostMesh
+from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, Staging
 from monarch_slurm.checkpoint.staging import Stage, checksum
+from monarch_slurm.controller.crew import Crew
 from monarch_slurm.controller.stragglers import LOOKS_IN_A_ROW, Stragglers, slowness_of
 from monarch_slurm.policy import Drain, Finish, Limits, Restart, Standing, decide
 from monarch_slurm.recipe.layout import Layout, plan_layout
 from monarch_slurm.train.folds import timing_of
 from monarch_slurm.train.reports import OwnTimes
+from monarch_slurm.train.worker import Assignment
 from tests.support.runs import TINY
 
 GO_ON = Restart("replica", keeps_replicas=True)
@@ -131,3 +137,52 @@ def test_replicas_are_nodes_or_else_workers():
 def test_layouts_whose_replicas_could_not_go_on_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         plan_layout(load_recipe(TINY, ["recovery.scope=replica", settings]), 3, 2)
+
+
+@pytest.mark.parametrize("mode", ["recovery.scope=replica", "parallel.strategy=diloco"])
+def test_torch_may_not_end_a_worker_that_has_outlived_a_peer(mode):
+    names = ["ASYNC_ERROR_HANDLING", "DUMP_ON_TIMEOUT", "ENABLE_MONITORING"]
+
+    def values(*overrides, **inherited):
+        given = worker_environment(inherited, load_recipe(TINY, overrides), "lo", rocm=True)
+        return [given.get(f"TORCH_NCCL_{name}") for name in names]
+
+    assert values(mode) == ["0", "0", "0"]
+    assert values(mode, TORCH_NCCL_DUMP_ON_TIMEOUT="1") == ["0", "1", "0"]
+    assert values() == [None, None, None]
+
+
+@pytest.fixture
+def crew(monkeypatch):
+    """Of two replicas of one worker each, whose processes are never started."""
+    monkeypatch.setattr(HostMesh, "__init__", lambda *_: None)
+    monkeypatch.setattr(HostMesh, "spawn_procs", lambda *_, name: SimpleNamespace(kill=list))
+    hub = SimpleNamespace(invitation=SimpleNamespace(address="127.0.0.1"), hosts={0: 1, 1: 2})
+    assignment = Assignment(
+        layout=Layout(2, 1),
+        shares=2,
+        device_type="cpu",
+        workers_per_machine=1,
+        store=("", 0),
+        free_gpu_bytes=None,
+    )
+    return Crew(hub, Layout(2, 1), 1, assignment)
+
+
+def test_torchs_dump_signal_reaches_neither_another_replica_nor_a_later_one(crew):
+    """torch writes the signal to the TCP store itself, below every prefix."""
+    first, other = crew.fill_vacancies([0, 1], set())
+    crew.members = {1: other}
+    [later] = crew.fill_vacancies([0, 1], set())
+    stores = [TCPStore(*replica.assignment.store) for replica in (first, other, later)]
+    stores[0].set("exception_dump", "0")
+    assert [store.check(["exception_dump"]) for store in stores] == [True, False, False]
+
+
+@pytest.mark.parametrize(("text", "node"), [("CUDA error: out of memory", None), ("no GPU", 1)])
+def test_a_replica_that_runs_out_of_memory_as_it_starts_blames_no_node(crew, text, node):
+    _, replica = crew.fill_vacancies([0, 1], set())
+    error = ActorError(RuntimeError(text))
+    replica.started = SimpleNamespace(_is_ready=lambda: True, exception=lambda: error)
+    crew.recruits = {1: replica}
+    assert [event.node for event in crew.dismiss_failed_recruits()] == [node]
