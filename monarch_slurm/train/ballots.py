@@ -3,6 +3,10 @@
 A rank that has completed a vote knows that all ranks had entered it. So the controller halts every
 survivor, asks each for its last vote, and tells all the latest. The functions run on threads of
 their own, while the step waits.
+
+An aborted RCCL kernel runs on with whatever its buffers hold, and its peers' collectives then
+complete with wrong sums. So no rank aborts before `settle`, by which time all have been halted and
+accept no more results.
 """
 
 import threading
@@ -46,3 +50,9 @@ def settle(generation: int, latest: Vote | None) -> None:
         if generation == BALLOTS.halted_below:  # else a later generation has asked anew
             BALLOTS.last, BALLOTS.settled_below = latest or BALLOTS.last, generation
             BALLOTS.changed.notify_all()
+
+
+def wait_until_settled(generation: int) -> None:
+    """Returns when every surviving rank of this generation is known to be halted."""
+    with BALLOTS.changed:
+        BALLOTS.changed.wait_for(lambda: BALLOTS.settled_below > generation)

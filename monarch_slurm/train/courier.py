@@ -65,8 +65,12 @@ class Courier:
         self._last = self._thread.submit(carry_out)
         return self._last
 
+    @property
+    def is_idle(self) -> bool:
+        return self._last is None or self._last.done()
+
     def abandon(self) -> None:
-        """Returns at once."""
+        """Returns at once. On RCCL, work in flight may then give other ranks garbage."""
         if self._is_abandoned:
             return
         self._is_abandoned, self._last = True, None

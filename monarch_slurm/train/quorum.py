@@ -1,5 +1,6 @@
 """A team of replicas that live apart. Any wait for the others ends when the controller says so."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from monarch_slurm.checkpoint.staging import bytes_of
 from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber
+from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber, wait_until_settled
 from monarch_slurm.train.courier import Courier
 from monarch_slurm.train.gradients import buckets
-from monarch_slurm.train.team import QuorumLostError, Team
+from monarch_slurm.train.team import IncompleteVoteError, QuorumLostError, Team
 
 _VERDICT_SECONDS = 60
 """On top of the heartbeat timeout. If the controller has seen no failure by then, this is one."""
+_DISTINCT_COUNTS = 251
+"""Small enough that the counts of 65,536 ranks add up exactly in float32."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,11 @@ class Quorum(Team):
         return {("votes", ranks): self._votes, ("sums", peers): self._sums}
 
     def close(self) -> None:
-        self._courier.abandon()
+        """Returns at once. Work that is still in flight is aborted once all ranks are halted."""
+        if self._courier.is_idle:
+            self._courier.abandon()
+        else:
+            threading.Thread(target=self._abort_when_settled, daemon=True).start()
 
     def add_up(self, flat: Tensor) -> None:
         self._sums += 1
@@ -62,19 +69,27 @@ class Quorum(Team):
 
     def vote(self, flat: Tensor) -> Tensor:
         self._votes += 1
-        number, sums = (self._muster.generation, self._votes), []
+        number, sums, ranks = (self._muster.generation, self._votes), [], self.layout.workers
+        # Each rank adds a count beside every value, since a collective may be cut short in parts.
+        # The count differs from vote to vote, so that the remains of an earlier one cannot pass.
+        count = 1 + self._votes % _DISTINCT_COUNTS
+        values = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        ballot = torch.stack([values, torch.full_like(values, count)], dim=1)
 
-        def count() -> None:
-            self._courier.groups[self._all].allreduce([flat]).wait()
-            sums.extend(flat.tolist())
+        def add_and_check() -> None:
+            self._courier.groups[self._all].allreduce([ballot]).wait()
+            pairs = ballot.tolist()
+            if any(counted != count * ranks for _, counted in pairs):
+                raise IncompleteVoteError(f"A vote has ended, but not all {ranks} ranks are in it.")
+            sums.extend(total for total, _ in pairs)
 
         try:
-            self._perform(count)
+            self._perform(add_and_check)
             with BALLOTS.changed:
                 if self._is_halted():
                     raise QuorumLostError
                 BALLOTS.last = Vote(number, sums)
-            return flat
+            return ballot[:, 0].to(flat.dtype)
         except QuorumLostError:
             return flat.new_tensor(self._verdict_on(number))
 
@@ -122,12 +137,16 @@ class Quorum(Team):
         self._stall += (time.perf_counter() - began) * self._is_joining
 
     def _give_up(self) -> NoReturn:
-        self._courier.abandon()
+        self._abort_when_settled()
         raise QuorumLostError
+
+    def _abort_when_settled(self) -> None:
+        wait_until_settled(self._muster.generation)
+        self._courier.abandon()
 
     def _verdict_on(self, number: VoteNumber) -> list[float]:
         with BALLOTS.changed:
-            BALLOTS.changed.wait_for(lambda: BALLOTS.settled_below > self._muster.generation)
+            wait_until_settled(self._muster.generation)
             if BALLOTS.last.number != number:
                 self._give_up()
             return BALLOTS.last.sums

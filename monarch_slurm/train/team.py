@@ -11,6 +11,10 @@ class QuorumLostError(Exception):
     """The generation has ended. No replica that lives on has got past the point where it arose."""
 
 
+class IncompleteVoteError(RuntimeError):
+    """A vote's all-reduce ended without an error, but its sums are not those of all ranks."""
+
+
 class Team:
     """Here all are in one process group, and stand or fall together. See also Quorum."""
 
