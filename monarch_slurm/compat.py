@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import json
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -224,3 +226,46 @@ def reset_process_group_names() -> None:
     from torch.distributed import distributed_c10d
 
     distributed_c10d._world.group_count = 0
+
+
+def process_group_ranks() -> dict[Any, list[int]]:
+    """Each process group that this process is in, with its members' ranks in the default group."""
+    from torch.distributed import distributed_c10d
+
+    groups = distributed_c10d._world.pg_group_ranks.copy()
+    # An integer stands for a group that this process is not in.
+    return {group: list(ranks) for group, ranks in groups.items() if not isinstance(group, int)}
+
+
+def operations_launched(group: Any) -> int:
+    """The collectives that the host has called in the group. gloo counts `send` and `recv` too."""
+    return int(group._get_sequence_number_for_group())
+
+
+def nccl_process_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """An RCCL group that stands apart from the default group."""
+    import torch.distributed as dist
+
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def flight_recorder_entries() -> list[dict[str, Any]]:
+    """The latest collectives of this process, oldest first for each backend, without stacks."""
+    dumps = _flight_recorder_dumps("_json").values()
+    return [entry for dump in dumps for entry in json.loads(dump).get("entries", [])]
+
+
+def flight_recorder_pickles() -> dict[str, bytes]:
+    """By backend, the dump with stacks that torch itself would write after a timeout."""
+    return _flight_recorder_dumps("")
+
+
+def _flight_recorder_dumps(suffix: str) -> dict[str, bytes]:
+    """RCCL has a recorder of its own, which only GPU builds have. gloo fills the generic one."""
+    import torch
+
+    c10d = torch._C._distributed_c10d
+    names = {"nccl": f"_dump_nccl_trace{suffix}", "gloo": f"_dump_fr_trace{suffix}"}
+    return {key: getattr(c10d, name)() for key, name in names.items() if hasattr(c10d, name)}

@@ -15,6 +15,12 @@ _SURVIVE_PEERS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
 }
+_FLIGHT_RECORDER = {
+    # Each key has a variable's name and its older one. torch 2.10 records nothing of gloo unasked.
+    ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): "2000",
+    # One more GPU event for each collective. Only that tells a stuck GPU from those waiting for it.
+    ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"): "1",
+}
 
 
 def worker_environment(
@@ -22,6 +28,9 @@ def worker_environment(
 ) -> Mapping[str, str]:
     # Left alone, gloo offers whatever the hostname resolves to, loopback included.
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    for (name, older_name), value in _FLIGHT_RECORDER.items():
+        if older_name not in inherited and older_name not in recipe.env:
+            defaults[name] = value
     if recipe.has_replicas_apart:
         defaults |= _SURVIVE_PEERS
     defaults |= preset_variables(recipe, inherited)

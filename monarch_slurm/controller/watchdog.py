@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import sys
 import time
-from collections.abc import Mapping
 
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, Future, SupervisionError, desk, runtime
@@ -13,7 +11,9 @@ from monarch_slurm.actor.messages import RELAY_PROC, ProcId
 from monarch_slurm.actor.output import tag
 from monarch_slurm.actor.stacks import collect_stacks, describe_stacks, stopped_procs
 from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.hangs import Culprits, find_culprits, tabulate
 from monarch_slurm.controller.setting import Setting
+from monarch_slurm.train.flight_recorder import RankProgress, read_progress, write_dumps
 
 UNMEASURED_SECONDS = 600
 """For what has not been timed yet: a job's first start, first step, validation or save."""
@@ -22,9 +22,7 @@ _FACTOR = 10
 _LOOK_SECONDS = 1
 _HOSTS_A_SECOND = 256
 _ANSWER_SECONDS = 3
-
-Counts = Mapping[tuple[str, tuple[int, ...]], int]
-"""For each process group, by name and ranks, the collectives that a rank has entered."""
+_DUMP_SECONDS = 10
 
 
 class Watchdog:
@@ -43,7 +41,9 @@ class Watchdog:
         silence, limit = self._silence_and_limit()
         if frozen := self._frozen_ranks(silence):
             self._keep_stacks()
-            return self._verdict(silence, frozen, "is frozen: the kernel shows it as stopped")
+            return self._verdict(
+                silence, Culprits(frozen, "is frozen: the kernel shows it as stopped")
+            )
         saving = generation.leases.save_age if generation.leases else 0
         if min(saving, now - self._paused_at) > max(UNMEASURED_SECONDS, self._save_allowance()):
             detail = f"A save has taken {saving:.0f} s. All stacks: {self._keep_stacks()}"
@@ -53,16 +53,20 @@ class Watchdog:
             *generation.members
         }:
             return None
-        stacks = self._keep_stacks()
+        stacks, progress = self._keep_stacks(), self._read_progress()
+        kept = f"Flight recorder: {self._keep_flight_recorder(progress)} All stacks: {stacks}"
         if self._regroup_limit():  # no rank is named, so that all restart
-            detail = f"The replicas have not regrouped in {silence:.0f} s. All stacks: {stacks}"
+            detail = f"The replicas have not regrouped in {silence:.0f} s. {kept}"
             return events.Failed(
                 cause="hang", step=generation.step, detail=detail, unnoticed=silence
             )
-        advice = f"If that is normal, raise recovery.hang_timeout. All stacks: {stacks}"
-        if ranks := self._culprits():
-            return self._verdict(silence, ranks, f"has kept the others waiting. {advice}")
-        detail = f"The whole job has stalled for {silence:.0f} s; no rank is behind. {advice}"
+        advice = "If such a pause is normal, raise recovery.hang_timeout."
+        if culprits := find_culprits(progress, lambda rank: generation.place_of(rank)[0]):
+            if culprits.is_program_error:
+                advice = "All ranks must call the same collectives in the same order."
+            return self._verdict(silence, culprits, f" {advice} {kept}")
+        detail = f"The whole job has stalled for {silence:.0f} s, and no rank stands out. "
+        detail += f"{advice} {kept}"
         return events.Failed(cause="hang", step=generation.step, detail=detail, unnoticed=silence)
 
     def _regroup_limit(self) -> float | None:
@@ -123,57 +127,43 @@ class Watchdog:
             path.write_text(describe_stacks(collect_stacks(runtime.current().hosts)))
         return f"logs/{path.name}"
 
-    def _culprits(self) -> list[int]:
+    def _read_progress(self) -> dict[int, RankProgress | None]:
+        """None for a rank that does not answer in time. One that has died is left out."""
         procs = self._generation.procs
-        asked = [run_in([proc], _collectives_entered) for proc in procs._members] if procs else []
+        asked = [run_in([proc], read_progress) for proc in procs._members] if procs else []
         deadline = time.monotonic() + _ANSWER_SECONDS
-        counts: dict[int, Counts | None] = {}
+        progress: dict[int, RankProgress | None] = {}
         for rank, answer in enumerate(asked):
             with contextlib.suppress(SupervisionError, ActorError):
                 is_ready = answer._wait(max(deadline - time.monotonic(), 0))
-                counts[rank] = answer.get()[0] if is_ready else None
-        return ranks_behind(counts)
+                progress[rank] = answer.get()[0] if is_ready else None
+        return progress
 
-    def _verdict(self, silence: float, ranks: list[int], finding: str) -> events.Failed:
-        node, host = self._generation.place_of(ranks[0])
-        others = f" (so has {tag('rank', ranks[1:])})" if ranks[1:] else ""
+    def _keep_flight_recorder(self, progress: dict[int, RankProgress | None]) -> str:
+        """Apart from the reading, so that a slow file system makes no rank seem to be silent."""
+        folder = self._setting.rundir.logs / f"flight-recorder-{self._generation.name}"
+        with contextlib.suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            (folder / "collectives.tsv").write_text(tabulate(progress))
+        procs = self._generation.procs._members if self._generation.procs else []
+        answering = [rank for rank, found in progress.items() if found]
+        writing = [run_in([procs[rank]], write_dumps, folder, rank) for rank in answering]
+        deadline = time.monotonic() + _DUMP_SECONDS
+        for written in writing:
+            written._wait(max(deadline - time.monotonic(), 0))
+        return f"logs/{folder.name}/"
+
+    def _verdict(self, silence: float, culprits: Culprits, advice: str = "") -> events.Failed:
+        first, *rest = culprits.ranks
+        node, host = self._generation.place_of(first)
+        others = f" (as well as {tag('rank', rest)})" if rest else ""
         return events.Failed(
             cause="hang",
             step=self._generation.step,
-            detail=f"No progress for {silence:.0f} s. Rank {ranks[0]} on {host}{others} {finding}.",
-            rank=ranks[0],
+            detail=f"No progress for {silence:.0f} s. "
+            f"Rank {first} on {host}{others} {culprits.finding}.{advice}",
+            rank=first,
             host=host,
-            node=node,
+            node=None if culprits.is_program_error else node,  # None earns no strike
             unnoticed=silence,
         )
-
-
-def _collectives_entered() -> Counts:
-    """By the sequence numbers that torch's flight recorder also uses."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    groups = dict(c10d._world.pg_group_ranks) if c10d else {}
-    worker = sys.modules.get("monarch_slurm.train.worker")
-    quorum = worker.current_quorum() if worker else None
-    first = quorum.rank - quorum.place if quorum else 0
-    across = quorum.entered() if quorum else {}
-    return across | {
-        (
-            group.group_name,
-            tuple(first + rank for rank in ranks),
-        ): group._get_sequence_number_for_group()
-        for group, ranks in groups.items()
-        if not isinstance(group, int)  # torch's mark for a group that this rank is not in
-    }
-
-
-def ranks_behind(counts: Mapping[int, Counts | None]) -> list[int]:
-    """The ranks that others wait for, and that wait for nobody. None stands for no answer."""
-    if silent := [rank for rank, known in counts.items() if known is None]:
-        return silent if len(silent) < len(counts) else []
-    behind, waiting = set(), set()
-    for group in {group for known in counts.values() for group in known or ()}:
-        entered = {rank: (counts.get(rank) or {}).get(group, -1) for rank in group[1]}
-        if (least := min(entered.values())) < max(entered.values()):
-            behind |= {rank for rank, count in entered.items() if count == least}
-            waiting |= {rank for rank, count in entered.items() if count > least}
-    return sorted(behind - waiting or behind)

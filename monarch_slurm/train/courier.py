@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monarch_slurm import compat
+
 _TIMEOUT = timedelta(hours=1)
 """The longest that replicas wait for each other, whatever `recovery.hang_timeout` allows."""
 
@@ -35,9 +37,7 @@ class Courier:
             for name, (rank, size) in seats.items():
                 own = dist.PrefixStore(name, store)
                 if self._stream:
-                    options = dist.ProcessGroupNCCL.Options()
-                    options._timeout = _TIMEOUT
-                    self.groups[name] = dist.ProcessGroupNCCL(own, rank, size, options)
+                    self.groups[name] = compat.nccl_process_group(own, rank, size, _TIMEOUT)
                 else:
                     self.groups[name] = dist.ProcessGroupGloo(own, rank, size, _TIMEOUT)
 
@@ -57,8 +57,8 @@ class Courier:
                 work()
                 return
             torch.cuda.set_device(self._device)
+            given.synchronize()  # on the host, so that a stuck GPU shows as work that never starts
             with torch.cuda.stream(self._stream):
-                self._stream.wait_event(given)
                 work()
                 self._stream.synchronize()
 

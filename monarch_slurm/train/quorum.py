@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from monarch_slurm.checkpoint.staging import bytes_of
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber, wait_until_settled
 from monarch_slurm.train.courier import Courier
+from monarch_slurm.train.flight_recorder import Group, GroupProgress
 from monarch_slurm.train.gradients import buckets
 from monarch_slurm.train.team import IncompleteVoteError, QuorumLostError, Team
 
@@ -33,13 +34,20 @@ class Muster:
     heartbeat_timeout: float
 
 
+@dataclass
+class _Counts:
+    enqueued: int = 0
+    started: int = 0
+    completed: int = 0
+
+
 class Quorum(Team):
     is_apart = True
 
     def __init__(self, muster: Muster, rank: int, device: torch.device) -> None:
         super().__init__(muster.layout, rank)
         self._muster, self._device = muster, device
-        self._sums, self._votes, self._stall = 0, 0, 0.0
+        self._sums, self._votes, self._stall = _Counts(), _Counts(), 0.0
         self._is_joining = True
         self._peers = self._all = "all"
         seats = {self._all: (rank, self.layout.workers)}
@@ -49,11 +57,14 @@ class Quorum(Team):
         self._courier = Courier(device)
         self._courier.connect(muster.store, seats)
 
-    def entered(self) -> dict[tuple[str, tuple[int, ...]], int]:
-        """Collectives by their kind and ranks, which shows who keeps the others waiting."""
+    def progress(self) -> dict[Group, GroupProgress]:
+        """Of the collectives between replicas, whose groups the flight recorder cannot name."""
         ranks = (*range(self.layout.workers),)
         peers = ranks[self.place :: self.layout.per_replica]
-        return {("votes", ranks): self._votes, ("sums", peers): self._sums}
+        return {
+            Group("the replicas' votes", ranks): GroupProgress(*astuple(self._votes)),
+            Group("the replicas' sums", peers): GroupProgress(*astuple(self._sums)),
+        }
 
     def close(self) -> None:
         """Returns at once. Work that is still in flight is aborted once all ranks are halted."""
@@ -63,28 +74,26 @@ class Quorum(Team):
             threading.Thread(target=self._abort_when_settled, daemon=True).start()
 
     def add_up(self, flat: Tensor) -> None:
-        self._sums += 1
         if self.layout.replicate > 1:
-            self._perform(lambda: self._courier.groups[self._peers].allreduce([flat]).wait())
+            self._all_reduce(self._sums, self._peers, flat)
 
     def vote(self, flat: Tensor) -> Tensor:
-        self._votes += 1
-        number, sums, ranks = (self._muster.generation, self._votes), [], self.layout.workers
+        turn, ranks = self._votes.enqueued + 1, self.layout.workers
+        number, sums = (self._muster.generation, turn), []
         # Each rank adds a count beside every value, since a collective may be cut short in parts.
         # The count differs from vote to vote, so that the remains of an earlier one cannot pass.
-        count = 1 + self._votes % _DISTINCT_COUNTS
+        count = 1 + turn % _DISTINCT_COUNTS
         values = flat.to(torch.promote_types(flat.dtype, torch.float32))
         ballot = torch.stack([values, torch.full_like(values, count)], dim=1)
 
-        def add_and_check() -> None:
-            self._courier.groups[self._all].allreduce([ballot]).wait()
+        def check() -> None:
             pairs = ballot.tolist()
             if any(counted != count * ranks for _, counted in pairs):
                 raise IncompleteVoteError(f"A vote has ended, but not all {ranks} ranks are in it.")
             sums.extend(total for total, _ in pairs)
 
         try:
-            self._perform(add_and_check)
+            self._all_reduce(self._votes, self._all, ballot, check)
             with BALLOTS.changed:
                 if self._is_halted():
                     raise QuorumLostError
@@ -118,6 +127,18 @@ class Quorum(Team):
 
     def _is_halted(self) -> bool:
         return BALLOTS.halted_below > self._muster.generation
+
+    def _all_reduce(
+        self, counts: _Counts, group: str, flat: Tensor, check: Callable[[], None] = lambda: None
+    ) -> None:
+        def work() -> None:
+            counts.started += 1
+            self._courier.groups[group].allreduce([flat]).wait()
+            check()
+
+        counts.enqueued += 1
+        self._perform(work)
+        counts.completed += 1
 
     def _perform(self, work: Callable[[], object]) -> None:
         """`work` may go on after a halt, so it must write only to tensors that are then dropped."""

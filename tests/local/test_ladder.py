@@ -1,11 +1,12 @@
 import os
+import pickle
 import signal
 
 import psutil
 import pytest
 import torch
 
-from tests.support.runs import SMALL, wait_until
+from tests.support.runs import REPOSITORY, SMALL, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,25 @@ def test_the_stuck_rank_is_named_and_not_those_that_wait_for_it(experiment):
     assert sum(spent.values()) == pytest.approx(ended - began, abs=0.01)
     assert spent["detection"] >= 8
     assert experiment.curve("recovery/seconds")[0][1] == pytest.approx(recovery["seconds"])
+
+
+def test_the_rank_that_skips_a_collective_is_named_and_the_dumps_are_kept(experiment):
+    """Of two ranks, each waits for the other, so only their earlier steps can tell."""
+    settings = [f"run.task={REPOSITORY}/tests/train/skipping.py:Skipping", "train.steps=6"]
+    settings += ["train.global_batch=2", "data.validation_fraction=0", "parallel.strategy=ddp"]
+    settings += ["cluster.procs_per_node=2", "recovery.hang_timeout=6"]
+    assert experiment.run(*settings).returncode == 0
+    [failure] = experiment.events("Failed")
+    assert (failure["cause"], failure["rank"], failure.get("node")) == ("hang", 1, None)
+    assert "has skipped collective 4 of gloo group 1 (all_reduce of 1 " in failure["detail"]
+    kept = "logs/flight-recorder-generation1/"
+    assert kept in failure["detail"]
+    rows = (experiment.dir / kept / "collectives.tsv").read_text().splitlines()
+    assert "1\tgloo group 1\t3\t3\t3\t-" in rows
+    waiting = pickle.loads((experiment.dir / kept / "gloo_trace_rank_0").read_bytes())["entries"][
+        -1
+    ]
+    assert not waiting["retired"] and "loss" in [frame["name"] for frame in waiting["frames"]]
 
 
 def test_workers_started_ahead_restart_from_disk_where_snapshots_do_not_fit(experiment):

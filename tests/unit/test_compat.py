@@ -3,9 +3,11 @@
 import ast
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -200,3 +202,66 @@ def test_group_names_start_again(four_ranks):
     assert dist.get_pg_count() > 0
     compat.reset_process_group_names()
     assert dist.get_pg_count() == 0
+
+
+def test_the_groups_of_this_rank_are_listed_with_their_members(four_ranks):
+    dist.new_group([1, 2])
+    members = compat.process_group_ranks()
+    assert members[dist.group.WORLD] == [0, 1, 2, 3]
+    assert members[four_ranks["shard"].get_group()] == [0, 2]
+    assert all(0 in ranks for ranks in members.values())
+
+
+def test_an_rccl_group_gets_its_timeout(monkeypatch):
+    """A CPU build has no RCCL. gloo's options stand in, as both inherit the field."""
+
+    def group(*arguments):
+        return arguments
+
+    group.Options = dist.ProcessGroupGloo._Options
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", group, raising=False)
+    *seat, options = compat.nccl_process_group("store", 1, 2, timedelta(seconds=7))
+    assert (seat, options._timeout) == (["store", 1, 2], timedelta(seconds=7))
+
+
+TWO_COLLECTIVES = """
+import json, pickle, torch, torch.distributed as dist
+from monarch_slurm import compat
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.zeros(2, 3))
+dist.barrier()
+frames = pickle.loads(compat.flight_recorder_pickles()["gloo"])["entries"][0]["frames"]
+launched = compat.operations_launched(dist.group.WORLD)
+print(json.dumps([launched, compat.flight_recorder_entries(), frames]))
+dist.destroy_process_group()
+"""
+
+
+def test_collectives_are_counted_and_recorded():
+    """In a new process, since torch reads the recorder's size only once."""
+    env = {**os.environ, "TORCH_FR_BUFFER_SIZE": "10", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", TWO_COLLECTIVES]
+    printed = subprocess.check_output(command, cwd=REPOSITORY, env=env, text=True, timeout=300)
+    launched, entries, frames = json.loads(printed.splitlines()[-1])
+    assert (launched, [entry["collective_seq_id"] for entry in entries]) == (2, [1, 2])
+    expected = {
+        "process_group": ["0", "default_pg"],
+        "profiling_name": "gloo:all_reduce",
+        "input_sizes": [[2, 3]],
+        "is_p2p": False,
+        "record_id": 0,
+        "retired": True,
+        "state": "scheduled",
+        "time_discovered_started_ns": 0,
+    }
+    assert {name: entries[0][name] for name in expected} == expected
+    assert "all_reduce" in [frame["name"] for frame in frames]
+
+
+def test_rccls_recorder_is_read_where_torch_has_one(monkeypatch):
+    c10d = torch._C._distributed_c10d
+    monkeypatch.setattr(c10d, "_dump_nccl_trace_json", lambda: b'{"entries": [7]}', raising=False)
+    monkeypatch.setattr(c10d, "_dump_nccl_trace", lambda: b"pickled", raising=False)
+    assert compat.flight_recorder_entries()[0] == 7
+    assert compat.flight_recorder_pickles()["nccl"] == b"pickled"

@@ -6,11 +6,12 @@ from monarch_slurm import events, load_recipe
 from monarch_slurm.agent.election import Poll
 from monarch_slurm.checkpoint.vault import cgroup_rooms
 from monarch_slurm.controller.diagnosis import classify
-from monarch_slurm.controller.watchdog import ranks_behind
+from monarch_slurm.controller.hangs import find_culprits
 from monarch_slurm.launch.rehearsal import compare_audits
 from monarch_slurm.policy import Drain, Finish, Limits, Requeue, Restart, Standing, decide
 from monarch_slurm.recipe.layout import Layout, plan_shrunk_layout
 from monarch_slurm.slurm.exclusion import choose_excluded
+from monarch_slurm.train.flight_recorder import Group, GroupProgress, RankProgress
 from tests.support.runs import TINY
 
 CAUSES = ["worker_died", "hang", "exception", "out_of_memory", "gpu_fault", "controller_lost"]
@@ -144,6 +145,15 @@ def test_shrinking_drops_whole_replicas():
         1, 4
     )
     assert plan_shrunk_layout(load_recipe(TINY, [*hsdp, "cluster.min_nodes=3"]), 4, 3, 2) is None
+
+
+def ranks_behind(counts):
+    """By the hosts' counts alone, as when the flight recorder is off."""
+    progress = {
+        rank: own and RankProgress({Group(*group): GroupProgress(n, n) for group, n in own.items()})
+        for rank, own in counts.items()
+    }
+    return found.ranks if (found := find_culprits(progress, lambda rank: rank)) else []
 
 
 def test_the_rank_that_waits_for_nobody_is_the_one_behind():

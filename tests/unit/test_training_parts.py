@@ -97,6 +97,8 @@ def test_devices_are_masked_once_and_the_recipe_has_the_last_word():
         "HIP_VISIBLE_DEVICES": "1",
         "GLOO_SOCKET_IFNAME": "mine",
         "NCCL_SOCKET_IFNAME": "eth0",
+        "TORCH_FR_BUFFER_SIZE": "2000",
+        "TORCH_NCCL_ENABLE_TIMING": "1",
         "B": "2",
     }
     assert masks.items() <= worker_environment(inherited, recipe, "eth0", rocm=False).items()

@@ -127,3 +127,24 @@ def test_closing_with_nothing_in_flight_frees_the_groups_at_once(rank):
     rank.team.vote(torch.ones(1))
     rank.team.close()
     assert rank.aborts == [0]
+
+
+def test_a_vote_counts_as_started_only_once_the_courier_has_got_to_it(rank):
+    """The courier waits for the device, so this is how a stuck GPU shows between replicas."""
+
+    def counts():
+        votes = next(own for group, own in rank.team.progress().items() if "votes" in group.name)
+        return votes.enqueued, votes.started, votes.completed
+
+    device_is_ready = threading.Event()
+    rank.group.may_complete.clear()
+    rank.team._courier.submit(lambda: device_is_ready.wait(60))
+    voting = rank.step.submit(rank.team.vote, torch.ones(1))
+    wait_until(lambda: is_waiting(rank.record))
+    assert counts() == (1, 0, 0)
+    device_is_ready.set()
+    rank.group.entered.wait()
+    assert counts() == (1, 1, 0)
+    rank.group.may_complete.set()
+    voting.result()
+    assert counts() == (1, 1, 1)
