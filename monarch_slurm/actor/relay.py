@@ -3,6 +3,7 @@
 import os
 import pickle
 import select
+import signal
 import socket
 import threading
 import time
@@ -27,6 +28,7 @@ from monarch_slurm.actor.messages import (
     Message,
     Routed,
 )
+from monarch_slurm.actor.oom_killer import oom_kills
 from monarch_slurm.actor.output import WINDOW_SECONDS, Folder, print_lines, tag
 from monarch_slurm.actor.ownership import STOP_SECONDS
 from monarch_slurm.actor.runtime import Runtime
@@ -54,6 +56,7 @@ class _Proc:
     spawned_on: set[int] = field(default_factory=set)
     stopping: bool = False
     last_words: str = ""
+    earlier_oom_kills: int = field(default_factory=oom_kills)
 
 
 class Relay:
@@ -309,6 +312,8 @@ class Relay:
             death = None
             if not proc.stopping:
                 reason = f"process {child.process.pid} {describe_exit(returncode)}"
+                if returncode == -signal.SIGKILL and oom_kills() > proc.earlier_oom_kills:
+                    reason += " from the kernel's OOM killer"
                 reason += f". {proc.last_words}" if proc.last_words else ""
                 death = self._deaths[proc.name] = MeshFailure(
                     "", (child.rank,), self._here.host_name, reason, exit_status=returncode

@@ -12,7 +12,7 @@ from monarch_slurm.actor import Future, HostMesh, ProcMesh
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.shape import Extent
 from monarch_slurm.actor.store import serve_store
-from monarch_slurm.controller.diagnosis import classify
+from monarch_slurm.controller.diagnosis import classify, tells_of_lost_peer
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.stored import StoredRecipe
@@ -135,9 +135,11 @@ class Crew:
                 self.note_failure(replica)
                 self.dismiss(replica)
                 node = replica.nodes[getattr(problem, "rank", 0) // self.per_host]
-                lacks_memory = classify(str(problem), "exception") == "out_of_memory"
+                reason = str(problem)
+                is_innocent = classify(reason, "exception") == "out_of_memory"
+                is_innocent |= tells_of_lost_peer(reason)
                 yield events.ReplicaNotStarted(
-                    replica=number, reason=str(problem), node=None if lacks_memory else node
+                    replica=number, reason=reason, node=None if is_innocent else node
                 )
 
     def note_failure(self, replica: Replica) -> None:

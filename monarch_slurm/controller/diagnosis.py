@@ -40,11 +40,11 @@ def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
     status = failure.exit_status or 0
     if status < 0 and status != -signal.SIGABRT:
         return False
-    return _tells_of_lost_peer(_last_words(failure, generation))
+    return tells_of_lost_peer(_last_words(failure, generation))
 
 
-def _tells_of_lost_peer(text: str) -> bool:
-    """True if it does, and shows no fault of the rank's own."""
+def tells_of_lost_peer(text: str) -> bool:
+    """True if a traceback or log says that a peer has gone, and shows no fault of its own."""
     if fault := recognise(text):
         return fault.kind == "victim"
     return bool(_LOST_PEER.search(text)) and not _OUT_OF_HOST_MEMORY.search(text)
@@ -88,11 +88,15 @@ def first_cause(
     if culprit and fault and fault.kind == "victim":
         fault = None  # it had outlived that error
     is_node_at_fault = (culprit or failure.host_lost) and not (fault and fault.kind == "setting")
+    cause, explanation = classify(words, "worker_died"), _explanation(fault)
+    if "OOM killer" in failure.reason:
+        cause = "out_of_memory"
+        explanation = "\nThe job ran out of host memory. Ask Slurm for more (--mem), then resume."
     return events.Failed(
-        cause=classify(words, "worker_died"),
+        cause=cause,
         step=generation.step,
         detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}"
-        + _explanation(fault),
+        + explanation,
         rank=rank,
         host=host,
         node=generation.place_of(rank)[0] if is_node_at_fault else None,  # None earns no strike
@@ -150,7 +154,7 @@ def exception_failure(
         detail += "\nLower the micro-batch (train.micro_batch), then resume."
     step = step_of(error.traceback)
     # A fault of the hardware or of a peer says nothing about the step.
-    is_repeatable = step and cause != "gpu_fault" and not _tells_of_lost_peer(text)
+    is_repeatable = step and cause != "gpu_fault" and not tells_of_lost_peer(text)
     return events.Failed(
         cause=cause,
         step=step - 1 if step else generation.step,

@@ -79,7 +79,8 @@ class Quorum(Team):
 
     def vote(self, flat: Tensor) -> Tensor:
         turn, ranks = self._votes.enqueued + 1, self.layout.workers
-        number, sums = (self._muster.generation, turn), []
+        number = (self._muster.generation, turn)
+        sums: list[float] = []
         # Each rank adds a count beside every value, since a collective may be cut short in parts.
         # The count differs from vote to vote, so that the remains of an earlier one cannot pass.
         count = 1 + turn % _DISTINCT_COUNTS

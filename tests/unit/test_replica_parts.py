@@ -179,8 +179,11 @@ def test_torchs_dump_signal_reaches_neither_another_replica_nor_a_later_one(crew
     assert [store.check(["exception_dump"]) for store in stores] == [True, False, False]
 
 
-@pytest.mark.parametrize(("text", "node"), [("CUDA error: out of memory", None), ("no GPU", 1)])
-def test_a_replica_that_runs_out_of_memory_as_it_starts_blames_no_node(crew, text, node):
+@pytest.mark.parametrize(
+    ("text", "node"),
+    [("CUDA error: out of memory", None), ("ncclRemoteError", None), ("no GPU", 1)],
+)
+def test_a_replica_that_lacks_memory_or_a_peer_as_it_starts_blames_no_node(crew, text, node):
     _, replica = crew.fill_vacancies([0, 1], set())
     error = ActorError(RuntimeError(text))
     replica.started = SimpleNamespace(_is_ready=lambda: True, exception=lambda: error)
