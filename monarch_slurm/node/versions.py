@@ -12,6 +12,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.layout import requested_gpus
 from monarch_slurm.recipe.schema import Recipe
 
@@ -19,6 +20,9 @@ INSTALL_ROCM_TORCH = (
     "Install a ROCm build of torch (`make setup TORCH=rocm`), or point slurm.python or "
     "slurm.container at one."
 )
+OLDEST_TORCH = (2, 10)
+"""The lower bound in pyproject.toml."""
+
 _FIND_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 _PYTHON_SECONDS = 5
 
@@ -59,6 +63,17 @@ def torch_build(python: str | None = None) -> TorchBuild | None:
     if "__version__" not in values:
         return None
     return TorchBuild(values["__version__"], *map(values.get, ("hip", "rocm", "cuda", "xpu")))
+
+
+def require_supported_torch() -> None:
+    """pip sees to this, but a module or an image may bring a torch of its own."""
+    build = torch_build()
+    if build and tuple(map(int, re.findall(r"\d+", build.version)[:2])) < OLDEST_TORCH:
+        raise InputError(
+            f"{sys.executable} has torch {build.version}, and torch "
+            f"{'.'.join(map(str, OLDEST_TORCH))} or later is needed. Use another environment, "
+            "or name one in slurm.python or slurm.container."
+        )
 
 
 def versions_here(recipe: Recipe) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Makes a checked Recipe from a file or an object, and overrides. OmegaConf types and resolves."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -177,12 +178,10 @@ def _unfrozen(kind: Any) -> Any:
         return kind
     members = []
     for member in dataclasses.fields(kind):
-        copy, changed = _unfrozen(member.type), dataclasses.field()
-        if dataclasses.is_dataclass(copy):
-            changed.default_factory = copy
-        else:
-            changed.default, changed.default_factory = member.default, member.default_factory
-        members.append((member.name, copy, changed))
+        own_kind, own_field = _unfrozen(member.type), copy.copy(member)
+        if hasattr(own_kind, "__dataclass_fields__"):
+            own_field.default, own_field.default_factory = dataclasses.MISSING, own_kind
+        members.append((member.name, own_kind, own_field))
     return dataclasses.make_dataclass(kind.__name__, members, kw_only=True)
 
 

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from monarch_slurm import compat
 from tests.support.runs import REPOSITORY
 
-PRIVATE_IN_STANDARD_LIBRARY = {
+PRIVATE_OUTSIDE_TORCH = {
     "_actions",
     "_asdict",
     "_exit",
@@ -36,6 +36,7 @@ PRIVATE_IN_STANDARD_LIBRARY = {
     "_replace",
     "_run_exitfuncs",
     "_run_module_as_main",
+    "_submit_command",  # submitit's
 }
 
 
@@ -46,7 +47,7 @@ def is_private(name):
 def foreign_private_names(trees):
     """Private attributes that none of these modules defines, and private imports from torch."""
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
-    own = set(PRIVATE_IN_STANDARD_LIBRARY)
+    own = set(PRIVATE_OUTSIDE_TORCH)
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             own.add(node.name)
