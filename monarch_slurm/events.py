@@ -24,6 +24,7 @@ FailureCause: TypeAlias = Literal[
     "controller_lost",
     "job_lost",
 ]
+Process: TypeAlias = Literal["agent", "controller", "template"]
 Rung: TypeAlias = Literal["restart", "spare", "shrink", "grow", "takeover", "replica", "regroup"]
 InterruptionCause: TypeAlias = Literal["time_limit", "preemption", "signal", "requeued_by_slurm"]
 
@@ -167,6 +168,28 @@ class Failed(Event):
     replica: int | None = None
     healthy_replicas: int = 0
     """Those that live apart, hold the state, and could train on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crashed(Event):
+    """One of our own processes raised an exception. If workers are lost by it, `Failed` follows."""
+
+    process: Process
+    host: str
+    node: int | None
+    """None for the controller."""
+    signature: str
+    """The type of the exception and the place where it was raised."""
+    traceback: str
+    """Empty if another process has just died of the same exception, and its event has it."""
+    at_start: bool = False
+    """Whether the node's agent had not yet joined a controller."""
+    report: str = ""
+    """The name of the file that this was read from, so that it is recorded only once."""
+
+    @property
+    def detail(self) -> str:
+        return f"The {self.process} on {self.host} crashed.\n{self.traceback}"
 
 
 @dataclass(frozen=True, kw_only=True)

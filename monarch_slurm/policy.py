@@ -60,6 +60,14 @@ Action: TypeAlias = Restart | Drain | Requeue | Finish
 
 
 @dataclass(frozen=True)
+class KnownCrash:
+    signature: str
+    attempt: int
+    process: str
+    node: int | None
+
+
+@dataclass(frozen=True)
 class Standing:
     phase: Literal["training", "growing", "vacating", "stopping", "requeuing", "finished"] = (
         "training"
@@ -77,6 +85,13 @@ class Standing:
     last_skips: tuple[int, ...] = ()
     has_retried_save: bool = False
     interruption: str = ""
+    attempt: int = 0
+    """Counts the starts of a job and the restarts inside one."""
+    first_attempt_of_job: int = 0
+    crashes: tuple[KnownCrash, ...] = ()
+    """Of our own processes, since the run last saved progress."""
+    fatal_error: str | None = None
+    """Set once a crash has come twice, in case the controller does not live to end the run."""
 
 
 Decision: TypeAlias = tuple[Standing, Action | None]
@@ -103,6 +118,8 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
                 run,
                 phase="training",
                 has_retried_save=False,
+                attempt=run.attempt + 1,
+                first_attempt_of_job=run.attempt + 1,
                 roster=Roster(nodes, wanted, (*range(wanted),)),
             ), None
         case events.SwitchesFound(paths=paths) if len(paths) == run.roster.nodes:
@@ -117,6 +134,12 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, Finish("completed")
         case events.Aborted(error=error):
             return run, Finish("failed", error)
+        case events.Restarted(rung=rung) if rung != "regroup":
+            return replace(run, attempt=run.attempt + 1), None
+        case events.Crashed():
+            return _after_crash(run, event)
+        case events.Failed() | events.Drained() if run.fatal_error:
+            return run, Finish("failed", run.fatal_error)
         case events.NodeLost() | events.NodeReturned():
             return _after_node_news(run, event, limits)
         case events.StragglerFound() if run.phase == "training":
@@ -128,11 +151,12 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.CheckpointSkipped():
             return replace(run, highest_saved=0), None
         case events.Progressed():
-            return replace(run, saved_anew=True), None
+            return replace(run, saved_anew=True, crashes=()), None
         case events.GenerationStarted(source="disk", step=step) | events.LoopStarted(step=step):
             return replace(run, highest_saved=max(run.highest_saved, step)), None
         case events.CheckpointCommitted(step=step) if step > run.highest_saved:
-            return replace(run, highest_saved=step, saved_anew=True, failed_saves=0), None
+            run = replace(run, highest_saved=step, saved_anew=True, failed_saves=0, crashes=())
+            return run, None
         case events.CheckpointFailed(is_passing=False):
             return _after_failed_save(run, event)
         case events.StopRequested() if run.phase == "requeuing":
@@ -163,6 +187,39 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.Drained():
             return run, Finish("stopped")
     return run, None
+
+
+def is_part_of_known_crash(run: Standing, crash: events.Crashed) -> bool:
+    """Whether other processes died of the same exception in this attempt, which counts as once."""
+    is_known = any(known.signature == crash.signature for known in run.crashes)
+    return is_known and (run.fatal_error is not None or not _is_second_time(run, crash))
+
+
+def _as_known(run: Standing, crash: events.Crashed) -> KnownCrash:
+    # A node that is slow to start may crash after the run has restarted without the others.
+    attempt = run.first_attempt_of_job if crash.at_start else run.attempt
+    return KnownCrash(crash.signature, attempt, crash.process, crash.node)
+
+
+def _is_second_time(run: Standing, crash: events.Crashed) -> bool:
+    """Whether the exception came in an earlier attempt, or in the process that this replaced."""
+    new = _as_known(run, crash)
+    return any(
+        known.signature == new.signature
+        and (known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node))
+        for known in run.crashes
+    )
+
+
+def _after_crash(run: Standing, crash: events.Crashed) -> Decision:
+    """A first crash calls for nothing: the loss of the process is answered like any other."""
+    if not run.fatal_error and _is_second_time(run, crash):
+        error = "The same exception came twice, so the run is not restarted or requeued."
+        if crash.process == "template":
+            error += " With recovery.warm_start=off, workers start without a template."
+        run = replace(run, fatal_error=f"{error}\n{crash.detail}")
+    run = replace(run, crashes=(*run.crashes, _as_known(run, crash)))
+    return run, Finish("failed", run.fatal_error) if run.fatal_error else None
 
 
 def _is_leaving(run: Standing) -> bool:

@@ -101,6 +101,10 @@ class RunDir:
         """Why the agent cannot join."""
         return self.control / "agents" / f"{epoch}-{node}.excuse"
 
+    def crash_reports(self, epoch: int) -> Path:
+        """The folder in which the processes of a job leave the exceptions that they died of."""
+        return self.control / f"crashes-{epoch}"
+
     def agent_card(self, epoch: int, node: int) -> Path:
         return self.control / "agents" / f"{epoch}-{node}.json"
 

@@ -109,7 +109,9 @@ class Doorway:
                 self._strangers.release()
                 threading.Event().wait(0.1)
             else:
-                threading.Thread(target=self._admit, args=(connection,), daemon=True).start()
+                threading.Thread(
+                    target=self._admit, args=(connection,), name="connection", daemon=True
+                ).start()
 
     def _admit(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):

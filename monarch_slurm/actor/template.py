@@ -83,7 +83,8 @@ def main(descriptor: int, module_name: str) -> None:
         module = importlib.import_module(module_name)
         module.warm_up()
     if problem := _why_forking_is_unsafe(module.probe):
-        sys.exit(f"Workers will not be forked: {problem}.")
+        print(f"Workers will not be forked: {problem}.", file=sys.stderr)
+        sys.exit(os.EX_UNAVAILABLE)  # 1 would mean an uncaught exception
     ends = _serve(socket.socket(fileno=descriptor))
     for stream, given in ((1, ends.stdout), (2, ends.stderr)):
         os.dup2(given, stream)

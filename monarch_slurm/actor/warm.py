@@ -7,14 +7,18 @@ import signal
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from monarch_slurm.actor.child import Child, Descriptors, ProcSettings
 from monarch_slurm.actor.lifeline import process_state
+from monarch_slurm.actor.messages import Line
 from monarch_slurm.actor.output import Folder, print_lines
 from monarch_slurm.actor.template import NUMBER
 
 _READY_SECONDS = 600
 _FORK_SECONDS = 10
+_REPORT_SECONDS = 5
+_KEPT_LINES = 400
 _REFILL_SECONDS = 2  # so that importing does not slow the recovery that emptied the pool
 
 
@@ -22,8 +26,37 @@ def _has_ended(pid: int) -> bool:
     return process_state(pid) in (None, "Z")
 
 
+class _Watcher(threading.Thread):
+    """Prints a template's output, and passes on its stderr if it dies of an exception."""
+
+    def __init__(self, template: Child, report_crash: Callable[[str], bool]) -> None:
+        super().__init__(name="template", daemon=True)
+        self.template = template
+        self.saw_crash = False
+        self._report_crash = report_crash
+        self._errors: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._output = Folder(self._print)
+        template.assign("template", 0, None, self._output)
+        self.start()
+
+    def _print(self, lines: list[Line]) -> None:
+        self._errors.extend(text for _, stream, text, _ in lines if stream == 2)
+        print_lines(lines)
+
+    def run(self) -> None:
+        status = self.template.wait()
+        self._output.flush()
+        self.saw_crash = status == 1 and self._report_crash("\n".join(self._errors))
+
+    def dispose(self) -> None:
+        """A template that is exiting gets a moment, since a kill would hide its exit status."""
+        self.join(_REPORT_SECONDS)
+        _dispose(self.template)
+
+
 class _Fork:
-    def __init__(self, template: Child, ends: Descriptors) -> None:
+    def __init__(self, watcher: _Watcher, ends: Descriptors) -> None:
+        template, self._watcher = watcher.template, watcher
         reading, writing = os.pipe()
         self._news = open(reading, "rb", buffering=0)  # noqa: SIM115 - `wait` closes it
         try:
@@ -33,7 +66,6 @@ class _Fork:
         if (pid := self._read(_FORK_SECONDS)) is None:
             raise TimeoutError("the template gave no answer")
         self.pid = pid
-        self._template = template
 
     def _read(self, seconds: float) -> int | None:
         poll = select.poll()
@@ -53,32 +85,39 @@ class _Fork:
             try:
                 while (status := self._read(_FORK_SECONDS / 5)) is None:
                     if _has_ended(self.pid):  # and the template is frozen
-                        self._template.send_signal(signal.SIGCONT)
+                        self._watcher.template.send_signal(signal.SIGCONT)
             except ConnectionError:  # nobody else could tell us of its end
                 self.send_signal(signal.SIGKILL, to_group=True)
+                self._watcher.join(_REPORT_SECONDS)  # so that the cause is known before the effect
                 return -signal.SIGKILL
         return status
 
 
 class Template:
-    """One that is lost is started again in the background."""
+    """One that is lost is started again in the background.
 
-    def __init__(self, settings: ProcSettings, module: str) -> None:
+    `report_crash` gets the stderr of one that exits with status 1, and says if that was a crash.
+    """
+
+    def __init__(
+        self, settings: ProcSettings, module: str, report_crash: Callable[[str], bool]
+    ) -> None:
         self._settings = settings
         self._module = module
-        self._ready: Child | None = None
+        self._report_crash = report_crash
+        self._ready: _Watcher | None = None
 
-    def start(self) -> bool:
-        """Waits until it is warm. False if forking is not safe."""
+    def start(self, *, may_retry: bool = True) -> bool:
+        """Waits until it is warm. False if forking is not safe, or if it crashes twice."""
         child = Child.fresh(self._settings, self._module, module="monarch_slurm.actor.template")
-        child.assign("template", 0, None, Folder(print_lines))
+        watcher = _Watcher(child, self._report_crash)
         child.pipe.connection.settimeout(_READY_SECONDS)
         with contextlib.suppress(OSError):
             if child.pipe.connection.recv(1):
-                self._ready = child
+                self._ready = watcher
                 return True
-        _dispose(child)
-        return False
+        watcher.dispose()
+        return watcher.saw_crash and may_retry and self.start(may_retry=False)
 
     def take(self) -> Child | None:
         if template := self._ready:
@@ -89,9 +128,10 @@ class Template:
                 threading.Thread(target=self._replace, args=(template,), daemon=True).start()
         return None
 
-    def _replace(self, lost: Child) -> None:
-        _dispose(lost)
-        self.start()
+    def _replace(self, lost: _Watcher) -> None:
+        lost.dispose()
+        with contextlib.suppress(OSError):  # workers then start cold
+            self.start()
 
 
 class Standby:

@@ -7,18 +7,20 @@ import os
 import sys
 import threading
 import time
-import traceback
 
-from monarch_slurm.actor.importing import lasting_objects
-from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.agent.head import start_controller
+from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.between import ADDRESS
 from monarch_slurm.slurm.entry import LACKS_PACKAGES, missing_packages
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 
 
-def serve(rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals) -> None:
+def serve(
+    rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals, reporter: CrashReporter
+) -> None:
+    from monarch_slurm.actor.importing import lasting_objects
+
     if ADDRESS in os.environ and (missing := missing_packages()):
         print(
             f"{sys.executable} in the image lacks {', '.join(missing)}. Install monarch-slurm's "
@@ -37,7 +39,7 @@ def serve(rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals) -> N
         from monarch_slurm.stored import StoredRecipe
 
     inherited |= cache_variables(StoredRecipe.read(rundir).recipe, inherited)
-    Agent(rundir, job_epoch, node, controller, inherited).serve()
+    Agent(rundir, job_epoch, node, controller, inherited, reporter).serve()
 
 
 def _pass_on(signals: NotedSignals, rundir: RunDir, job_epoch: int) -> None:
@@ -47,16 +49,17 @@ def _pass_on(signals: NotedSignals, rundir: RunDir, job_epoch: int) -> None:
     rundir.request("vacate", job_epoch)
 
 
+def main(directory: str, job_epoch: str, *local: str) -> None:
+    signals, rundir, parent = NotedSignals(SLURM_SIGNALS), RunDir(directory), os.getppid()
+    node = int(local[0] if local else os.environ["SLURM_PROCID"])
+    (reporter := CrashReporter(rundir, int(job_epoch), "agent", node)).install()
+    # Imported only now, like those in `serve`, so that a failure to import is reported too.
+    from monarch_slurm.actor.lifeline import die_with_parent
+
+    die_with_parent(int(local[1]) if local else parent)
+    serve(rundir, int(job_epoch), node, signals, reporter)
+
+
 if __name__ == "__main__":
-    noted = NotedSignals(SLURM_SIGNALS)
-    directory, epoch, *local = sys.argv[1:]
-    die_with_parent(int(local[1]) if local else os.getppid())
-    status = 1
-    try:
-        number = int(local[0] if local else os.environ["SLURM_PROCID"])
-        serve(RunDir(directory), int(epoch), number, noted)
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)  # threads that wait inside the store would abort a normal exit
+    main(*sys.argv[1:])
+    os._exit(0)  # threads that wait inside the store would abort a normal exit

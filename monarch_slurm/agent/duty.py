@@ -25,6 +25,7 @@ from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.node import chores
 from monarch_slurm.report import liveness
+from monarch_slurm.report.crashes import CrashReporter, has_head_crashed
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir, replace_file
@@ -50,12 +51,14 @@ class Agent:
         node: int,
         controller: subprocess.Popen[bytes] | None,
         inherited: dict[str, str],
+        reporter: CrashReporter,
     ) -> None:
         self._rundir = rundir
         self._job_epoch = job_epoch
         self._node = node
         self._controller = controller
         self._inherited = inherited
+        self._reporter = reporter
         self._recipe = StoredRecipe.read(rundir).recipe
         self._job = Job.surrounding()
         self._spoke: Spoke | None = None
@@ -64,10 +67,10 @@ class Agent:
 
     def serve(self) -> None:
         invitation = self._await_controller()
-        if invitation is None:
-            self._rescue()
-        else:
+        if invitation:
             self._serve_from(invitation)
+        elif self._node or not has_head_crashed(self._rundir, self._job_epoch):
+            self._rescue()  # after a crash, the launcher starts the agents again in this job
         if self._controller:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._controller.wait(5)
@@ -93,6 +96,7 @@ class Agent:
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         joins: Counter[Invitation] = Counter()
         invitation: Invitation | None = first
+        self._reporter.is_starting = False
         while invitation:
             seat = self._node + owner.nodes * joins[invitation]
             joins[invitation] += 1
@@ -125,7 +129,8 @@ class Agent:
         settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
         if recipe.run.has_guest or mode == "off":  # a script may set variables before its imports
             return settings
-        if mode == "auto" and (template := Template(settings, _WARM_MODULE)).start():
+        report = partial(self._reporter.report, process="template")
+        if mode == "auto" and (template := Template(settings, _WARM_MODULE, report)).start():
             return replace(settings, warm_source=template.take)
         count = recipe.cluster.procs_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE") or 1)
         return replace(settings, warm_source=Standby(settings, _WARM_MODULE, count).take)

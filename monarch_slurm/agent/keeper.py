@@ -21,6 +21,7 @@ from monarch_slurm.actor.lifeline import describe_exit, die_with_parent
 from monarch_slurm.agent.caches import chosen_folder, private_folder
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import InputError
+from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
@@ -169,4 +170,6 @@ if __name__ == "__main__":
     noted = NotedSignals(SLURM_SIGNALS)
     die_with_parent(os.getppid())
     directory, epoch, *given = sys.argv[1:]
+    number = int(os.environ.get("SLURM_PROCID", 0))
+    CrashReporter(RunDir(directory), int(epoch), "agent", number).install()
     sys.exit(Keeper(RunDir(directory), int(epoch), noted).keep(given[0] if given else None))

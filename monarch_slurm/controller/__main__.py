@@ -3,111 +3,30 @@
 For a takeover there follow the journal's epoch, the address to listen on, and the nodes alive.
 """
 
-import contextlib
-import gc
 import os
-import socket
 import sys
-import traceback
 
-from monarch_slurm import events, policy
-from monarch_slurm.actor.importing import lasting_objects
-from monarch_slurm.actor.lifeline import die_with_parent
-from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.authority import Authority
-from monarch_slurm.controller.interfaces import Trial, console_address
-from monarch_slurm.controller.rescue import record_controller_loss
-from monarch_slurm.errors import MonarchSlurmError, SlurmError
 from monarch_slurm.journal import DeposedError
-from monarch_slurm.report.history import History
+from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
-from monarch_slurm.slurm.switches import switch_paths
-from monarch_slurm.stored import StoredRecipe
-
-# One message to each of a thousand nodes would set off many collections at the default of 700.
-_GC_THRESHOLD = 20_000
 
 
-def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedSignals) -> None:
-    history = History.read(rundir)
-    if history.job_epoch != job_epoch or (takeover and history.record.epoch != int(takeover[0])):
-        return
-    assert isinstance(history.owner, events.JobStarted)
-    nodes = history.owner.nodes
-    stored, job = StoredRecipe.read(rundir), Job.surrounding()
-    recipe = stored.recipe
-    authority = Authority(rundir, history, recipe, job)
-    absent = set(range(nodes)) - {*map(int, takeover[2:])}
-    if takeover and not _succeed(authority, rundir, history, absent):
-        return
-    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    authority.record(events.ControllerStarted(host=host, pid=os.getpid()))
-    if not takeover:
-        try:
-            trial = Trial(rundir, job_epoch, recipe.cluster.interface, nodes if job else 1)
-        except MonarchSlurmError as error:
-            authority.conclude(authority.record(events.Aborted(error=str(error))))
-            return
-        _find_switches(authority, nodes)
+def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None:
+    signals, rundir = NotedSignals(SLURM_SIGNALS), RunDir(directory)
+    CrashReporter(rundir, int(job_epoch), "controller").install()
+    # Imported only now, so that a failure to import is reported too.
+    from monarch_slurm.actor.lifeline import die_with_parent
 
-    # These import torch, which takes seconds. The agents can join before the rest is imported.
-    with lasting_objects():
-        from monarch_slurm.actor.console import open_console
-        from monarch_slurm.actor.network import Hub
-        from monarch_slurm.controller.output import keep_output
+    die_with_parent(int(agent_pid))
+    from monarch_slurm.controller.startup import control
 
-    address = takeover[1] if takeover else trial.choose()
-    hub = Hub(address, host, nodes, recipe.recovery.heartbeat_timeout)
-    keep_output(hub, rundir)
-    console = open_console(console_address(address) if job else address)
-    authority.journal.require_current()
-    rendezvous.publish(rundir, job_epoch, hub.invitation, console)
-
-    with lasting_objects():
-        from monarch_slurm.controller.setting import Knowledge, Setting
-        from monarch_slurm.controller.supervisor import Supervisor
-
-    gc.set_threshold(_GC_THRESHOLD)
-    history = History.read(rundir)
-    setting = Setting(
-        rundir, stored, hub, authority.journal, job is not None, Knowledge.of(history)
-    )
-    Supervisor(setting, authority, history, job, signals).run()
-    rundir.rendezvous(job_epoch).unlink(missing_ok=True)
-    hub.close()
-
-
-def _find_switches(authority: Authority, nodes: int) -> None:
-    if nodes > 2 and "." in os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", ""):
-        with contextlib.suppress(SlurmError):
-            paths = switch_paths(os.environ["SLURM_JOB_NODELIST"])
-            if len(paths) == nodes and any(path != paths[0] for path in paths):
-                authority.record(events.SwitchesFound(paths=paths))
-
-
-def _succeed(authority: Authority, rundir: RunDir, history: History, absent: set[int]) -> bool:
-    """Whether the run goes on in this allocation."""
-    action = record_controller_loss(authority, rundir, history, absent, needs_new_job=False)
-    if isinstance(action, policy.Restart):
-        authority.record(events.Restarted(rung=action.rung))
-    else:
-        authority.conclude(action)
-    return isinstance(action, policy.Restart)
+    try:
+        control(rundir, int(job_epoch), [*takeover], signals)
+    except DeposedError as deposed:
+        print(deposed)
 
 
 if __name__ == "__main__":
-    noted = NotedSignals(SLURM_SIGNALS)
-    die_with_parent(int(sys.argv[3]))
-    status = 1
-    try:
-        control(RunDir(sys.argv[1]), int(sys.argv[2]), sys.argv[4:], noted)
-        status = 0
-    except DeposedError as deposed:
-        print(deposed)
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)  # threads that wait inside the store would abort a normal exit
+    main(*sys.argv[1:])
+    os._exit(0)  # threads that wait inside the store would abort a normal exit

@@ -43,9 +43,15 @@ class Attendance:
             news = hub.news.popleft()
             if news.loss:
                 self._require_majority()
-                return events.NodeLost(node=news.node, host=news.name, reason=news.loss)
+                loss = events.NodeLost(node=news.node, host=news.name, reason=news.loss)
+                return self._authority.explain(loss)
             if news.node in lost:
                 return events.NodeReturned(node=news.node, host=news.name)
+        # Until one agent has joined, all may be about to crash, and no node is to blame.
+        for crash in self._authority.crashes if hub.names else ():
+            node = crash.node if crash.process == "agent" else None
+            if node is not None and node not in hub.names and node not in lost:
+                return self._authority.explain(events.NodeLost(node=node, host="", reason=""))
         if time.monotonic() - self._began > self._patience:
             for node in hub.never_joined() - lost:
                 log = tail(self._setting.rundir.agent_log(node))

@@ -4,6 +4,7 @@ That is the controller while it lives. A survivor takes its place only to end th
 """
 
 import contextlib
+from dataclasses import replace
 
 from monarch_slurm import events, policy
 from monarch_slurm.errors import SlurmError
@@ -12,6 +13,7 @@ from monarch_slurm.journal import Journal
 from monarch_slurm.outage import sit_out
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath
+from monarch_slurm.report.crashes import read_reports
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import with_patience
@@ -25,6 +27,9 @@ class Authority:
         self.journal = Journal.claim(rundir, history.record)
         self.standing = standing_of(history, recipe)
         self.has_lost_first_node = history.has_lost_first_node
+        self.crashes = [*history.job_crashes]
+        """Those recorded in this job."""
+        self._job_epoch = history.job_epoch
         self._rundir = rundir
         self._launch_epoch = history.launch_epoch
         self._batch_job = job if history.batch else None
@@ -32,19 +37,39 @@ class Authority:
         self._limits = _limits(recipe)
 
     def record(self, event: Event) -> policy.Action | None:
+        if isinstance(event, events.Crashed):
+            if policy.is_part_of_known_crash(self.standing, event):
+                event = replace(event, traceback="")
+            self.crashes.append(event)
         self.journal.append(event)
         if isinstance(event, events.NodeLost):
             self.has_lost_first_node |= event.node == 0 and not event.for_good
         self.standing, action = policy.decide(self.standing, event, self._limits)
         return action
 
+    def unrecorded_crashes(self) -> list[events.Crashed]:
+        return read_reports(self._rundir, self._job_epoch, {crash.report for crash in self.crashes})
+
+    def record_crashes(self) -> policy.Action | None:
+        """Copies the new crash reports into the journal. Returns a Finish if one is a repeat."""
+        actions = [self.record(crash) for crash in self.unrecorded_crashes()]
+        return actions[-1] if actions else None
+
+    def explain(self, loss: events.NodeLost) -> events.NodeLost:
+        """The loss, with the crash of the node's agent as its reason if there was one."""
+        for crash in self.crashes:
+            if (crash.process, crash.node) == ("agent", loss.node):
+                return replace(loss, host=crash.host, reason=f"its agent died of {crash.signature}")
+        return loss
+
     def conclude(self, action: policy.Action | None) -> None:
         """Carry out a Requeue or a Finish. The workers must be gone."""
+        ending = self.record_crashes()
         if isinstance(action, policy.Requeue):
-            action = self._requeue()
+            action = ending or self._requeue()
         if isinstance(action, policy.Finish):
-            self.record(ending := events.Finished(state=action.state, error=action.error))
-            self._announce(ending)
+            self.record(finished := events.Finished(state=action.state, error=action.error))
+            self._announce(finished)
 
     def _announce(self, event: events.Finished | events.Requeued) -> None:
         if not self.journal.flush() and not sit_out(self._rundir):

@@ -38,6 +38,7 @@ from monarch_slurm.controller.vetting import UnfitError, require_sound, settle_d
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report.crashes import crash_in
 from monarch_slurm.roster import Roster
 from monarch_slurm.train.reports import StepsDone, Validated
 from monarch_slurm.train.trainer import Trainer
@@ -201,6 +202,9 @@ class Generation:
             ending = events.Aborted(error=str(error))
         except Exception:
             detail = f"The controller raised an exception.\n{traceback.format_exc()}"
+            if crash := crash_in(traceback.format_exc(), "controller"):
+                self._tell(crash)
+                detail = f"The controller on {crash.host} raised {crash.signature}."
             ending = events.Failed(cause="exception", step=self.step, detail=detail)
         self._tell(ending)
 

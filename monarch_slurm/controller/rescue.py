@@ -25,8 +25,13 @@ def rescue(
     job: Job | None,
     cause: Event | None = None,
     absent: Set[int] = frozenset(),
-) -> None:
-    """End or requeue the job, unless it has its ending or someone else takes it on meanwhile."""
+    *,
+    can_restart: bool = False,
+) -> bool:
+    """End or requeue the job, unless it has its ending or someone else takes it on meanwhile.
+
+    A caller that `can_restart` the agents in this job gets True if it is to do that instead.
+    """
     seen = History.read(rundir)
 
     def ask_slurm() -> Event | None:
@@ -39,29 +44,44 @@ def rescue(
         ending = with_patience(ask_slurm)
         history = History.read(rundir)
         if history.job_epoch != job_epoch or history.record.epoch != seen.record.epoch:
-            return
+            return False
         authority = Authority(rundir, history, recipe, job)
         action = authority.record(ending) if ending else None
         if cause:
             action = authority.record(cause)
         elif ending is None or isinstance(ending, events.Interrupted):
-            action = record_controller_loss(authority, rundir, history, absent, needs_new_job=True)
+            stays = (
+                can_restart and authority.standing.phase == "training" and not history.lost_nodes
+            )
+            action = record_controller_loss(
+                authority, rundir, history, absent, needs_new_job=not stays
+            )
+        if isinstance(action, policy.Restart):
+            authority.record(events.Restarted(rung=action.rung))
+            return True
         authority.conclude(action)
+    return False
 
 
 def record_controller_loss(
     authority: Authority, rundir: RunDir, history: History, absent: Set[int], *, needs_new_job: bool
 ) -> policy.Action | None:
-    for node in sorted(absent - authority.standing.roster.lost):
-        name = history.node_names.get(node, f"node number {node}")
-        authority.record(events.NodeLost(node=node, host=name, reason="it gave no answer"))
     run = StoredRecipe.read(rundir).recipe.run
     unled = history.generation if run.has_guest and not history.steps else None
     if unled and has_written_since(unled.time, rundir, run.args):
         authority.record(events.Progressed())
+    authority.record_crashes()
+    for node in sorted(absent - authority.standing.roster.lost):
+        name = history.node_names.get(node, f"node number {node}")
+        loss = events.NodeLost(node=node, host=name, reason="it gave no answer")
+        authority.record(authority.explain(loss))
     host = history.controller.host if history.controller else None
-    if host:
+    if crash := _crash_behind_loss(authority, history):
+        host, detail = crash.host, f"The {crash.process} on {crash.host} died of {crash.signature}."
+    elif host:
         detail = f"The controller on {host} was lost.{tail(rundir.controller_log)}"
+        if not history.has_restarted_in_job:  # so it is the first, which dies with agent 0
+            detail += tail(rundir.agent_log(0))
     else:
         logs = tail(rundir.agent_log(0)) + tail(rundir.controller_log)
         detail = f"The controller did not start.{logs}"
@@ -77,3 +97,13 @@ def record_controller_loss(
             needs_new_job=needs_new_job,
         )
     )
+
+
+def _crash_behind_loss(authority: Authority, history: History) -> events.Crashed | None:
+    """That of the controller itself, or of the agent that it died with."""
+    last = history.controller
+    for crash in authority.crashes[history.answered_crashes :]:
+        is_on_head = crash.host == last.host if last else crash.node == 0
+        if crash.process == "controller" or (crash.process == "agent" and is_on_head):
+            return crash
+    return None

@@ -181,12 +181,22 @@ class Supervisor:
         return (
             endings.request()
             or endings.signal(generation)
+            or self._crash()
             or self._attendance.next_event()
             or self._failure()
             or endings.deadline(generation, is_leaving=is_leaving)
             or self._watchdog.check()
             or self._health.next_event(generation)
         )
+
+    def _crash(self) -> Event | None:
+        """Records all new crash reports but the last, which it returns for the loop to answer."""
+        crashes = self._authority.unrecorded_crashes()
+        if crashes and self._generation.has_saved_by_itself():
+            self._record(events.Progressed())
+        for crash in crashes[:-1]:
+            self._record(crash)
+        return crashes[-1] if crashes else None
 
     def _take_save_request(self) -> None:
         known = self._setting.known

@@ -6,8 +6,10 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from monarch_slurm import events
+from monarch_slurm.controller import rendezvous
 from monarch_slurm.controller.authority import Authority, pending_request
 from monarch_slurm.controller.rescue import rescue
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
@@ -22,9 +24,10 @@ from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.site import check_site
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report import aftermath, liveness
+from monarch_slurm.report import aftermath, crashes, liveness
 from monarch_slurm.report.follower import Follower
 from monarch_slurm.report.history import History, State
+from monarch_slurm.report.logs import GrowingLog
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
@@ -140,6 +143,7 @@ def _account_for_lost_job(rundir: RunDir, history: History, recipe: Recipe, job:
     lost = events.Failed(
         cause="job_lost", step=rundir.read_progress().step, detail=detail, needs_new_job=True
     )
+    authority.record_crashes()
     authority.conclude(authority.record(lost))
 
 
@@ -172,21 +176,22 @@ class Launcher:
         print(f"Run directory: {self._rundir}", flush=True)
         try:
             while True:
-                self._run_agents()
+                must_restart = self._run_agents()
                 history = self._follower.update()
                 if history.launch_epoch != self._launch_epoch:
                     raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
-                if self._batch or history.state != "requeued":
+                if not must_restart and (self._batch or history.state != "requeued"):
                     return history.state
         finally:
             if not self._job:  # the end of a job must not cut short the wait for a hook
                 self._signals.restore()
 
-    def _run_agents(self) -> None:
+    def _run_agents(self) -> bool:
+        """Returns True if they crashed, and are to be started again in this job."""
         rundir, job = self._rundir, self._job
         history = History.read(rundir)
         if history.finished or history.launch_epoch != self._launch_epoch:
-            return
+            return False
         started = events.JobStarted(
             nodes=self._nodes,
             job_id=job.id if job else None,
@@ -200,7 +205,8 @@ class Launcher:
             is_stop = isinstance(request, events.StopRequested)
             journal.append(ending := events.Finished(state="stopped" if is_stop else "cancelled"))
             aftermath.announce(rundir, ending, stay=job is not None)
-            return
+            return False
+        head_log = GrowingLog(rundir.agent_log(0))
         if job:
             agents = Agents.on_slurm(
                 rundir, journal.epoch, job.nodes, self._recipe, set_up=self._set_up
@@ -210,21 +216,47 @@ class Launcher:
         try:
             self._watch(agents, journal.epoch)
             setup_failed = agents.returncodes == [SETUP_FAILED]
+            if agents.returncodes[0] == 1 and self._follower.update().job_epoch == journal.epoch:
+                self._report_crash_from(head_log, journal.epoch)
+            must_leave = rundir.requested("vacate", journal.epoch)  # ending the agents asks for it
         finally:
             agents.end()
-        if self._follower.update().job_epoch == journal.epoch:
-            cause = events.Aborted(error="A line of slurm.setup failed; see the job's output.")
-            rescue(rundir, journal.epoch, self._recipe, job, cause if setup_failed else None)
+        if self._follower.update().job_epoch != journal.epoch:
+            return False
+        error = "A line of slurm.setup failed; see the job's output."
+        cause = events.Aborted(error=error) if setup_failed else None
+        can_restart = not must_leave and crashes.has_head_crashed(rundir, journal.epoch)
+        return rescue(rundir, journal.epoch, self._recipe, job, cause, can_restart=can_restart)
+
+    def _report_crash_from(self, head_log: GrowingLog, job_epoch: int) -> None:
+        """For an agent that could not write its report, or died before it could import our code."""
+        reported = {(c.process, c.node) for c in crashes.read_reports(self._rundir, job_epoch)}
+        crash = crashes.crash_in(head_log.new_lines(), "agent", 0)
+        if crash and ("agent", 0) not in reported:
+            if self._job and not self._batch:  # this process may be on a login node
+                crash = replace(crash, host="the first node")
+            crashes.write_report(self._rundir, job_epoch, crash)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
-        """Until the agents are gone, or have outstayed the job's ending."""
+        """Until the agents are gone, have outstayed the job's ending, or wait in vain."""
         deadline = float("inf")
         while None in agents.returncodes and self._has_time(deadline):
             if number := self._signals.take():
                 self._answer(number, job_epoch)
-            if self._follower.update().job_epoch != job_epoch:
+            if (history := self._follower.update()).job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+            elif not history.generation and self._will_have_no_controller(job_epoch):
+                return
             time.sleep(_POLL_SECONDS)
+
+    def _will_have_no_controller(self, job_epoch: int) -> bool:
+        """Agents elect a new controller only after they have found the first."""
+        rundir = self._rundir
+        if rendezvous.look_up(rundir, job_epoch) or not crashes.has_head_crashed(rundir, job_epoch):
+            return False
+        # The address is also removed at the job's ending, which the journal then has.
+        is_open = self._follower.update().job_epoch == job_epoch
+        return is_open and not rendezvous.look_up(rundir, job_epoch)
 
     def _has_time(self, deadline: float) -> bool:
         """A hook that is still at work gets its time on top."""

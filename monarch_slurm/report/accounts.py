@@ -48,6 +48,8 @@ class Ledger:
             case events.Rewound():
                 self._is_rewound = True
                 return
+            case events.Crashed():  # it is recorded some time after it happened
+                return
             case _ if self.heading is None:
                 return
             case events.CheckpointCommitted():

@@ -1,7 +1,7 @@
 """The `logs` command's views: the ends of the logs, a live stream, and the first error."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from monarch_slurm import events
@@ -11,6 +11,7 @@ from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import GrowingLog, last_lines, rotated
 from monarch_slurm.report.polling import statuses
+from monarch_slurm.report.status import unrecorded_crashes
 from monarch_slurm.report.wording import moment, narrate
 from monarch_slurm.rundir import RunDir
 
@@ -69,8 +70,18 @@ class Selection:
         """Of the latest launch that had one. The controller has told causes from their echoes."""
         errors: list[tuple[Event, str]] = []
         is_new_launch = False
-        for _, event in self.history.record.entries:
+        recorded = [event for _, event in self.history.record.entries]
+        tracebacks: dict[str, str] = {}
+        for event in (*recorded, *unrecorded_crashes(self.rundir, self.history)):
             is_new_launch |= isinstance(event, events.Launched)
+            if isinstance(event, events.Crashed):
+                if event.traceback:
+                    tracebacks[event.signature] = event.traceback
+                elif self.host:  # the traceback is in the event of another host
+                    event = replace(event, traceback=tracebacks.get(event.signature, ""))
+            elif errors and isinstance(event, events.Failed):
+                if any(signature in event.detail for signature in tracebacks):
+                    continue  # it only follows from that crash
             if (text := _error_text(event)) and self._concerns(event):
                 errors, is_new_launch = [] if is_new_launch else errors, False
                 errors.append((event, text))
@@ -90,6 +101,12 @@ class Selection:
             what = "The run failed" if isinstance(last, events.Finished) else "The latest"
             rest = last_text.replace(text, "").strip() or "With that error."
             yield f"\n{what}, at {moment(last.time)}:\n{rest}\n"
+        # A crash is a fault in our own code, so it is shown whatever came before and after it.
+        crashes = {e.signature: e for e, _ in errors if isinstance(e, events.Crashed)}
+        shown = first.signature if isinstance(first, events.Crashed) else None
+        for crash in crashes.values():
+            if crash.signature != shown and crash.traceback not in last_text:
+                yield f"\nAlso, at {moment(crash.time)}:\n{crash.detail}\n"
 
     def _concerns(self, event: Event) -> bool:
         if self.rank is not None:
@@ -188,6 +205,8 @@ def _error_text(event: Event) -> str | None:
     match event:
         case events.Failed(detail=text) | events.Aborted(error=text):
             return text
+        case events.Crashed() if event.traceback:
+            return event.detail
         case events.CheckpointFailed():
             return f"Could not save step {event.step}: {event.reason}"
         case events.ReplicaNotStarted():

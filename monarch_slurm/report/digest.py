@@ -16,7 +16,7 @@ from monarch_slurm.event_lines import EVENT_TYPES
 from monarch_slurm.events import Event
 from monarch_slurm.report import accounts, history
 from monarch_slurm.report.accounts import Ledger
-from monarch_slurm.report.history import History, Recovery
+from monarch_slurm.report.history import Crash, History, Recovery
 from monarch_slurm.rundir import FORMAT, RunDir, replace_file
 
 FILE_NAME = "digest.json"
@@ -65,7 +65,7 @@ class Digest:
 
 _CLASSES: dict[str, Any] = {
     **EVENT_TYPES,
-    **{kind.__name__: kind for kind in (Digest, History, Ledger, Recovery, journal.Record)},
+    **{kind.__name__: kind for kind in (Crash, Digest, History, Ledger, Recovery, journal.Record)},
     "dict": lambda items: dict(items),
     "set": lambda items: set(items),
     "tuple": lambda items: tuple(items),

@@ -24,6 +24,17 @@ class Recovery:
     steps_lost: int | None = None
 
 
+@dataclass(frozen=True)
+class Crash:
+    """One exception in our own processes, with all the hosts on which it came at that time."""
+
+    process: str
+    hosts: list[str]
+    time: float
+    signature: str
+    traceback: str
+
+
 @dataclass
 class History:
     record: journal.Record
@@ -44,6 +55,8 @@ class History:
     """Whether `job_id` was queued and has yet to start."""
     job_epoch: int | None = None
     """The epoch that started the agents, for as long as they should be alive."""
+    last_job_epoch: int | None = None
+    """The same, but kept after the job has ended, until the next launch."""
     controller: events.ControllerStarted | None = None
     generation: events.GenerationStarted | None = None
     generations: int = 0
@@ -65,6 +78,12 @@ class History:
     lost_nodes: dict[int, str] = field(default_factory=dict)
     stragglers: list[events.StragglerFound] = field(default_factory=list)
     """Since the launch."""
+    crashes: list[Crash] = field(default_factory=list)
+    """Since the launch."""
+    job_crashes: list[events.Crashed] = field(default_factory=list)
+    """Of the latest job, one for each process."""
+    answered_crashes: int = 0
+    """How many of `job_crashes` came before the job's latest restart."""
     last_generation: events.GenerationStarted | None = None
     """Even if it has ended."""
     rewound_to: int | None = None
@@ -110,6 +129,7 @@ class History:
                 self.launch, self.owner, self.launch_epoch = event, event, epoch
                 self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
                 self.steps, self.bad_hosts, self.stragglers = event.steps, [], []
+                self.crashes, self.last_job_epoch = [], None
                 self._unresolved.clear()
                 self._leave_job("pending")
             case events.JobQueued():
@@ -121,6 +141,7 @@ class History:
                 self.state = "recovering" if self._unresolved else "pending"
                 self.generations += 1
                 self.last_saved_at, self.node_names = event.time, {}
+                self.last_job_epoch, self.job_crashes, self.answered_crashes = epoch, [], 0
                 self.has_restarted_in_job = self.has_lost_first_node = False
                 if event.job_id and event.batch:
                     self.batch_jobs.add(event.job_id)
@@ -144,6 +165,8 @@ class History:
             case events.StragglerFound():
                 self.stragglers.append(event)
                 self._straggler = event
+            case events.Crashed():
+                self.note_crash(event)
             case events.BatchSkipped():
                 self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
@@ -167,6 +190,7 @@ class History:
                 self.generations += 1
                 self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
                 self._cause = self._cause or self._cause_of_drain(event.rung)
+                self.answered_crashes = len(self.job_crashes)
                 self._begin_recovery(event.rung)
             case events.Requeued():
                 self._cause = self._cause or ("gpu_errors" if self._ailing else "")
@@ -175,7 +199,19 @@ class History:
             case events.Finished():
                 self.error = event.error
                 self._leave_job(event.state)
-        self.last_time = event.time
+        if not isinstance(event, events.Crashed):  # it is recorded some time after it happened
+            self.last_time = event.time
+
+    def note_crash(self, event: events.Crashed) -> None:
+        self.job_crashes.append(event)
+        same = [crash for crash in self.crashes if crash.signature == event.signature]
+        if event.traceback or not same:
+            hosts = [event.host]
+            self.crashes.append(
+                Crash(event.process, hosts, event.time, event.signature, event.traceback)
+            )
+        elif event.host not in same[-1].hosts:
+            same[-1].hosts.append(event.host)
 
     def _rewind(self, step: int) -> None:
         self.rewound_to = step

@@ -1,17 +1,18 @@
 """A run's status, from its files and, only when they have gone quiet, from Slurm."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from monarch_slurm import clock
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.events import Finished
+from monarch_slurm.events import Crashed, Finished
 from monarch_slurm.report import liveness
 from monarch_slurm.report.accounts import Account
+from monarch_slurm.report.crashes import read_reports
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.health import Health, read_health
-from monarch_slurm.report.history import FINAL_STATES, History, Recovery, State
+from monarch_slurm.report.history import FINAL_STATES, Crash, History, Recovery, State
 from monarch_slurm.report.waiting import awaited
 from monarch_slurm.rundir import Progress, RunDir
 from monarch_slurm.slurm.commands import JobInfo
@@ -82,6 +83,7 @@ class Status:
     lost_nodes: list[str]
     health: Health | None
     stragglers: list[Straggler]
+    crashes: list[Crash]
     recoveries: list[Recovery]
     checkpoints: list[SavedStep]
 
@@ -136,6 +138,8 @@ def read_status(
     else:
         shown = progress
 
+    for crash in unrecorded_crashes(rundir, history):
+        history.note_crash(crash)
     is_up = state in ("pending", "running", "recovering")
     generation = history.generation if is_up else None
     places = [
@@ -173,9 +177,22 @@ def read_status(
         lost_nodes=list(history.lost_nodes.values()),
         health=read_health(rundir),
         stragglers=[Straggler(s.rank, s.host, s.step, s.part, s.ratio) for s in history.stragglers],
+        crashes=history.crashes,
         recoveries=history.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )
+
+
+def unrecorded_crashes(rundir: RunDir, history: History) -> list[Crashed]:
+    """The reports of the latest job that nobody has yet copied into the journal, or lived to."""
+    recorded = {crash.report for crash in history.job_crashes}
+    crashes = read_reports(rundir, history.last_job_epoch, recorded)
+    shown = {crash.signature for crash in history.job_crashes[history.answered_crashes :]}
+    for index, crash in enumerate(crashes):
+        if crash.signature in shown:
+            crashes[index] = replace(crash, traceback="")
+        shown.add(crash.signature)
+    return crashes
 
 
 def _is_silent(rundir: RunDir, history: History, silence: float) -> bool:

@@ -8,7 +8,13 @@ from collections.abc import Iterable
 from monarch_slurm import clock
 from monarch_slurm.report.health import Health, NodeHealth
 from monarch_slurm.report.status import Status, Waiting
-from monarch_slurm.report.wording import describe_recovery, describe_straggler, duration, moment
+from monarch_slurm.report.wording import (
+    describe_crash,
+    describe_recovery,
+    describe_straggler,
+    duration,
+    moment,
+)
 
 _LISTED = 5
 _NODES_LISTED = 3
@@ -57,6 +63,7 @@ def status_rows(status: Status) -> dict[str, str]:
         "requeues": str(status.requeues),
         "recoveries": "\n".join(_last_few([*map(describe_recovery, status.recoveries)])),
         "checkpoints": ", ".join(_last_few([f"step {saved.step}" for saved in status.checkpoints])),
+        "crashes": _crashes(status),
         "error": status.error,
     }
     return {name: str(value) for name, value in rows.items() if value}
@@ -64,6 +71,14 @@ def status_rows(status: Status) -> dict[str, str]:
 
 def _last_few(items: list[str]) -> list[str]:
     return [f"({len(items) - _LISTED} more)", *items[-_LISTED:]] if len(items) > _LISTED else items
+
+
+def _crashes(status: Status) -> str:
+    """A line for each, and the latest traceback unless the error shows it."""
+    lines = _last_few([*map(describe_crash, status.crashes)])
+    if status.crashes and status.crashes[-1].traceback not in (status.error or ""):
+        lines.append(status.crashes[-1].traceback)
+    return "\n".join(lines)
 
 
 def _waiting(waiting: Waiting) -> str:

@@ -20,7 +20,7 @@ from monarch_slurm.report.table import (
     status_table,
     summarize_health,
 )
-from monarch_slurm.report.wording import narrate, progress_bar
+from monarch_slurm.report.wording import describe_crash, narrate, progress_bar
 from monarch_slurm.rundir import RunDir
 
 _REDRAW_SECONDS = 1
@@ -106,6 +106,8 @@ def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> l
     if status.recoveries:
         latest = rows["recoveries"].splitlines()[-1]
         rows["recoveries"] = f"{len(status.recoveries)}; the last: {latest}"
+    if status.crashes:
+        rows["crashes"] = f"{len(status.crashes)}; the last: {describe_crash(status.crashes[-1])}"
     if status.health:  # the nodes have lines of their own below
         rows["GPUs"] = summarize_health(status.health)
     for name in _SHED_IN_ORDER:

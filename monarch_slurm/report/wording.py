@@ -4,9 +4,10 @@ import time
 
 from monarch_slurm import events
 from monarch_slurm.events import Event
-from monarch_slurm.report.history import Recovery
+from monarch_slurm.report.history import Crash, Recovery
 from monarch_slurm.report.status import Straggler
 
+_HOSTS_NAMED = 3
 _RUNGS = {
     "replica": "The healthy replicas train on.",
     "regroup": None,
@@ -66,6 +67,8 @@ def _describe(event: Event) -> str | None:
             return f"Skipped {event.path}: {event.reason}."
         case events.Failed():
             return f"Failure{f' after step {event.step}' * bool(event.step)}: {event.detail}"
+        case events.Crashed() if event.traceback:
+            return event.detail
         case events.Interrupted():
             return f"The job is ending ({event.cause.replace('_', ' ')})."
         case events.StopRequested():
@@ -114,6 +117,14 @@ def describe_straggler(slow: Straggler | events.StragglerFound) -> str:
     part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
     who = f"rank {slow.rank} on {slow.host}"
     return f"{who} took {slow.ratio:.1f} times the usual time by step {slow.step}, mostly in {part}"
+
+
+def describe_crash(crash: Crash) -> str:
+    """One line, which the traceback may follow."""
+    where = ", ".join(crash.hosts[:_HOSTS_NAMED])
+    if (more := len(crash.hosts) - _HOSTS_NAMED) > 0:
+        where += f" and {more} more"
+    return f"the {crash.process} on {where}, at {moment(crash.time)}: {crash.signature}"
 
 
 def describe_recovery(recovery: Recovery) -> str:

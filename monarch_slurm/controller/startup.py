@@ -1,0 +1,90 @@
+"""Starts a controller: it claims the journal, opens the store, and runs the supervisor."""
+
+import contextlib
+import gc
+import os
+import socket
+
+from monarch_slurm import events, policy
+from monarch_slurm.actor.importing import lasting_objects
+from monarch_slurm.controller import rendezvous
+from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.interfaces import Trial, console_address
+from monarch_slurm.controller.rescue import record_controller_loss
+from monarch_slurm.errors import MonarchSlurmError, SlurmError
+from monarch_slurm.report.history import History
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.signals import NotedSignals
+from monarch_slurm.slurm.switches import switch_paths
+from monarch_slurm.stored import StoredRecipe
+
+# One message to each of a thousand nodes would set off many collections at the default of 700.
+_GC_THRESHOLD = 20_000
+
+
+def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedSignals) -> None:
+    history = History.read(rundir)
+    if history.job_epoch != job_epoch or (takeover and history.record.epoch != int(takeover[0])):
+        return
+    assert isinstance(history.owner, events.JobStarted)
+    nodes = history.owner.nodes
+    stored, job = StoredRecipe.read(rundir), Job.surrounding()
+    recipe = stored.recipe
+    authority = Authority(rundir, history, recipe, job)
+    absent = set(range(nodes)) - {*map(int, takeover[2:])}
+    if takeover and not _succeed(authority, rundir, history, absent):
+        return
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    authority.record(events.ControllerStarted(host=host, pid=os.getpid()))
+    if not takeover:
+        try:
+            trial = Trial(rundir, job_epoch, recipe.cluster.interface, nodes if job else 1)
+        except MonarchSlurmError as error:
+            authority.conclude(authority.record(events.Aborted(error=str(error))))
+            return
+        _find_switches(authority, nodes)
+
+    # These import torch, which takes seconds. The agents can join before the rest is imported.
+    with lasting_objects():
+        from monarch_slurm.actor.console import open_console
+        from monarch_slurm.actor.network import Hub
+        from monarch_slurm.controller.output import keep_output
+
+    address = takeover[1] if takeover else trial.choose()
+    hub = Hub(address, host, nodes, recipe.recovery.heartbeat_timeout)
+    keep_output(hub, rundir)
+    console = open_console(console_address(address) if job else address)
+    authority.journal.require_current()
+    rendezvous.publish(rundir, job_epoch, hub.invitation, console)
+
+    with lasting_objects():
+        from monarch_slurm.controller.setting import Knowledge, Setting
+        from monarch_slurm.controller.supervisor import Supervisor
+
+    gc.set_threshold(_GC_THRESHOLD)
+    history = History.read(rundir)
+    setting = Setting(
+        rundir, stored, hub, authority.journal, job is not None, Knowledge.of(history)
+    )
+    Supervisor(setting, authority, history, job, signals).run()
+    rundir.rendezvous(job_epoch).unlink(missing_ok=True)
+    hub.close()
+
+
+def _find_switches(authority: Authority, nodes: int) -> None:
+    if nodes > 2 and "." in os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", ""):
+        with contextlib.suppress(SlurmError):
+            paths = switch_paths(os.environ["SLURM_JOB_NODELIST"])
+            if len(paths) == nodes and any(path != paths[0] for path in paths):
+                authority.record(events.SwitchesFound(paths=paths))
+
+
+def _succeed(authority: Authority, rundir: RunDir, history: History, absent: set[int]) -> bool:
+    """Whether the run goes on in this allocation."""
+    action = record_controller_loss(authority, rundir, history, absent, needs_new_job=False)
+    if isinstance(action, policy.Restart):
+        authority.record(events.Restarted(rung=action.rung))
+    else:
+        authority.conclude(action)
+    return isinstance(action, policy.Restart)

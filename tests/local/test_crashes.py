@@ -1,0 +1,124 @@
+"""Exceptions are planted in real agents, controllers and templates."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.runs import Experiment, wait_until
+
+pytestmark = pytest.mark.slow
+
+ONE_WORKER = "cluster.procs_per_node=1"
+TWO_NODES = [ONE_WORKER, "cluster.nodes=2", "recovery.heartbeat_timeout=5"]
+PLANTED = "ZeroDivisionError: planted in process"
+
+
+def assert_explained(experiment, output, process):
+    """The terminal, `status` and `logs --error` all show the host and the traceback."""
+    host = experiment.events("JobStarted")[0]["host"]
+    crash = experiment.status()["crashes"][0]
+    assert (crash["process"], crash["hosts"]) == (process, [host])
+    status = experiment.cli("status", experiment.dir).stdout
+    error = experiment.cli("logs", experiment.dir, "--error").stdout
+    for shown in (output, status, error, crash["traceback"]):
+        assert "Traceback (most recent call last)" in shown and PLANTED in shown, shown
+    for shown in (output, status, error):
+        assert f"{process} on {host}" in shown, shown
+
+
+@pytest.mark.parametrize(
+    ("process", "module", "plan"),
+    [
+        pytest.param("agent", "agent.caches", {}, id="agents at import"),
+        pytest.param(
+            "controller",
+            "controller.supervisor",
+            {"function": "Supervisor._check"},
+            id="controller and its successor",
+        ),
+        pytest.param("actor.template", "train.warm", {}, id="template"),
+        *[
+            pytest.param(*case, id=name, marks=pytest.mark.long)
+            for name, *case in [
+                ("agents before they can report", "agent", "report.crashes", {}),
+                ("head agent alone", "agent", "agent.caches", {"node": 0}),
+                ("agents at start-up", "agent", "actor.child", {"function": "Child.__init__"}),
+                ("agent's thread", "agent", "actor.relay", {"function": "Relay._start_procs"}),
+                ("controller at import", "controller", "controller.startup", {}),
+                ("controller's thread", "controller", "actor.network", {"function": "Hub._admit"}),
+                (
+                    "generation's thread",
+                    "controller",
+                    "controller.generation",
+                    {"function": "Generation._choose_device"},
+                ),
+            ]
+        ],
+    ],
+)
+def test_the_same_crash_twice_ends_the_run_without_a_requeue(experiment, process, module, plan):
+    experiment.plant_crash(process, module, **plan)
+    result = experiment.run(*(TWO_NODES if process == "agent" else [ONE_WORKER]))
+    assert result.returncode == 1, result.stdout + result.stderr
+    status = experiment.status()
+    assert (status["state"], status["requeues"], len(status["crashes"])) == ("failed", 0, 2)
+    assert "same exception came twice" in status["error"] and PLANTED in status["error"]
+    assert "was lost" not in result.stdout
+    assert_explained(experiment, result.stdout, process.rpartition(".")[2])
+    experiment.assert_nothing_left()
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    made = Experiment(tmp_path_factory.mktemp("undisturbed"), *TWO_NODES)
+    assert made.run().returncode == 0
+    return made
+
+
+@pytest.mark.parametrize(
+    ("process", "module", "plan", "answer"),
+    [
+        ("controller", "controller.supervisor", {"function": "Supervisor._check"}, "takeover"),
+        pytest.param(
+            "agent",
+            "actor.store",
+            {"function": "StoreLink._unwrap", "node": 1},
+            "spare",
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["controller", "agent's thread"],
+)
+def test_one_crash_in_training_is_shown_and_changes_nothing(
+    experiment, undisturbed, process, module, plan, answer
+):
+    experiment.plant(hold_at=25)
+    experiment.plant_crash(process, module, when="now", once=True, **plan)
+    run = experiment.start(*TWO_NODES, f"cluster.spare_nodes={int(answer == 'spare')}")
+    experiment.wait_until_held(20)
+    (experiment.folder / "now").touch()
+    experiment.wait_for("Restarted")
+    assert experiment.status()["state"] in ("recovering", "running")
+    wait_until(lambda: PLANTED in experiment.output.read_text())
+    assert_explained(experiment, experiment.output.read_text(), process)
+    experiment.release()
+    assert run.wait(200) == 0, experiment.output.read_text()
+    assert [recovery["action"] for recovery in experiment.status()["recoveries"]] == [answer]
+    experiment.assert_same_result_as(undisturbed)
+
+
+@pytest.mark.long
+def test_a_template_that_crashes_in_training_is_named_before_its_workers(experiment, undisturbed):
+    experiment.plant(hold_at=25)
+    experiment.plant_crash("actor.template", "actor.template", on_signal=True)
+    run = experiment.start(*TWO_NODES)
+    worker = experiment.wait_until_held(20)["workers"][1]
+    os.kill(psutil.Process(worker["pid"]).ppid(), signal.SIGPWR)
+    experiment.wait_for("Restarted")
+    experiment.release()
+    assert run.wait(200) == 0, experiment.output.read_text()
+    error = experiment.cli("logs", experiment.dir, "--error").stdout
+    assert error.splitlines()[1].startswith("The template on") and PLANTED in error
+    experiment.assert_same_result_as(undisturbed)
