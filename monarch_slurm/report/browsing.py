@@ -1,6 +1,6 @@
 """The `logs` command's views: the ends of the logs, a live stream, and the first error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -79,9 +79,8 @@ class Selection:
                     tracebacks[event.signature] = event.traceback
                 elif self.host:  # the traceback is in the event of another host
                     event = replace(event, traceback=tracebacks.get(event.signature, ""))
-            elif errors and isinstance(event, events.Failed):
-                if any(signature in event.detail for signature in tracebacks):
-                    continue  # it only follows from that crash
+            elif errors and _follows_from_crash(event, tracebacks):
+                continue
             if (text := _error_text(event)) and self._concerns(event):
                 errors, is_new_launch = [] if is_new_launch else errors, False
                 errors.append((event, text))
@@ -199,6 +198,10 @@ def _known_host(history: History, given: str) -> str:
             return found[0]
     named = ", ".join([*hosts][:_HOSTS_NAMED] + ["..."] * (len(hosts) > _HOSTS_NAMED))
     raise InputError(f"The run has not worked on {given}. Its hosts: {named or 'none yet'}.")
+
+
+def _follows_from_crash(event: Event, signatures: Iterable[str]) -> bool:
+    return isinstance(event, events.Failed) and any(known in event.detail for known in signatures)
 
 
 def _error_text(event: Event) -> str | None:

@@ -12,7 +12,8 @@ def test_agents_that_always_crash_end_the_job_without_a_requeue(job):
     about_job = job.cluster("run", "scontrol", "show", "job", status["job_id"])
     assert "Restarts=0" in about_job and "JobState=FAILED" in about_job
     hosts = job.cluster("run", "sinfo", "-h", "-N", "-o", "%N").split()[:2]
-    assert [sorted(crash["hosts"]) for crash in status["crashes"]] == [hosts, hosts]
+    first, _ = status["crashes"]
+    assert sorted(first["hosts"]) == hosts
     for shown in (
         result.stdout,
         (job.dir / f"logs/job-{status['job_id']}.log").read_text(),

@@ -199,9 +199,11 @@ def test_a_crash_is_shown_among_other_errors_and_not_after_a_relaunch(tmp_path, 
     campaign.start_job(job_id=None)
     campaign.fail(detail="The first.")
     campaign.tell(events.Crashed, **{k: v for k, v in vars(crash(1)).items() if k != "time"})
+    campaign.fail("node_lost", detail=f"Its agent died of {crash(1).signature}.")
     campaign.fail(detail="The last.")
     campaign.finish()
     assert main(["logs", str(campaign.rundir), "--error"]) == 0
-    assert crash(1).detail in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert crash(1).detail in shown and "2 more followed" in shown
     campaign.tell(events.Launched, name="again", steps=1, host="h", pid=1, process_started=0)
     assert History.read(campaign.rundir).crashes == []
