@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.runs import Experiment, wait_until
+from tests.support.runs import REPOSITORY, Experiment, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +113,8 @@ def test_one_crash_in_training_is_shown_and_changes_nothing(
 def test_a_template_that_crashes_in_training_is_named_before_its_workers(experiment, undisturbed):
     experiment.plant(hold_at=25)
     experiment.plant_crash("actor.template", "actor.template", on_signal=True)
-    run = experiment.start(*TWO_NODES)
+    support = REPOSITORY / "tests/support"
+    run = experiment.start(*TWO_NODES, f"env.PYTHONPATH={support}/crashing:{support}/faults")
     worker = experiment.wait_until_held(20)["workers"][1]
     os.kill(psutil.Process(worker["pid"]).ppid(), signal.SIGPWR)
     experiment.wait_for("Restarted")

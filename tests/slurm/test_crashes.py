@@ -11,7 +11,7 @@ def test_agents_that_always_crash_end_the_job_without_a_requeue(job):
     assert (status["state"], status["requeues"]) == ("failed", 0)
     about_job = job.cluster("run", "scontrol", "show", "job", status["job_id"])
     assert "Restarts=0" in about_job and "JobState=FAILED" in about_job
-    hosts = job.cluster("run", "sinfo", "-h", "-N", "-o", "%N").split()[:2]
+    hosts = ["node1", "node2"]
     first, _ = status["crashes"]
     assert sorted(first["hosts"]) == hosts
     for shown in (

@@ -15,6 +15,7 @@ import functools
 import importlib.machinery
 import json
 import os
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -56,6 +57,8 @@ def plant(folder, plan):
         sys.meta_path.insert(0, Finder)
 
 
+if "FAULTS" in os.environ:  # Python imports only the first sitecustomize on its path
+    runpy.run_path(str(Path(__file__).parents[1] / "faults/sitecustomize.py"))
 if "CRASHES" in os.environ:
     _folder = Path(os.environ["CRASHES"])
     _plan = json.loads((_folder / "crash.json").read_text())
