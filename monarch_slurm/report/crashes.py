@@ -28,6 +28,8 @@ from monarch_slurm.rundir import RunDir, is_listed, replace_file
 
 _HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?:    .*\n|  \[.*\n)*', re.M)
+_RANK_PREFIX = re.compile(r"^(\[rank\d+\]: )+", re.M)
+"""torch adds this to a traceback once there has been a process group, as in a warm template."""
 _PACKAGE = "/monarch_slurm/"
 _MAX_CHARACTERS = 16_000
 _FILE_SYSTEM_ERRORS = (errno.EIO, errno.ESTALE, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
@@ -44,7 +46,7 @@ def crash_in(output: str, process: Process, node: int | None = None) -> Crashed 
 
     None if there is no traceback, or if its exception has a cause outside the process.
     """
-    text = printable(output).rstrip() + "\n"
+    text = _RANK_PREFIX.sub("", printable(output)).rstrip() + "\n"
     frames = [*_FRAME.finditer(text)]
     if _HEADER not in text or not frames:
         return None

@@ -124,6 +124,12 @@ def test_what_follows_from_a_loss_elsewhere_is_no_crash():
     assert crash_in(mishandled, "agent").signature.startswith("KeyError at")
 
 
+def test_a_traceback_is_found_behind_the_prefix_that_torch_gives_it():
+    plain = traceback_of(KeyError())
+    prefixed = "".join(f"[rank0]: {line}" for line in plain.splitlines(keepends=True))
+    assert crash_in(prefixed, "template").traceback == plain.rstrip()
+
+
 def test_a_huge_or_hostile_message_is_cut_and_cleaned():
     text = crash(error=ValueError("\x1b[2J\udcff" + "x" * 10**6 + " the end")).traceback
     assert len(text.encode()) < 20_000 and "\x1b" not in text
