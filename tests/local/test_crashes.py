@@ -123,3 +123,16 @@ def test_a_template_that_crashes_in_training_is_named_before_its_workers(experim
     error = experiment.cli("logs", experiment.dir, "--error").stdout
     assert error.splitlines()[1].startswith("The template on") and PLANTED in error
     experiment.assert_same_result_as(undisturbed)
+
+
+@pytest.mark.long
+def test_a_node_whose_agent_crashes_at_import_is_not_waited_for(experiment):
+    """The first time, the node may be at fault, so the run asks for others as after any loss."""
+    experiment.plant_crash("agent", "agent.caches", node=1)
+    result = experiment.run(*TWO_NODES)
+    status = experiment.status()
+    assert (result.returncode, status["state"]) == (1, "failed")
+    assert [(r["cause"], r["action"]) for r in status["recoveries"]] == [("node_lost", "requeue")]
+    assert "its agent died of ZeroDivisionError" in result.stdout
+    assert "same exception came twice" in status["error"]
+    assert_explained(experiment, result.stdout, "agent")
