@@ -119,6 +119,20 @@ def clear_sharding_caches() -> None:
     debug._clear_fast_path_sharding_prop_cache()
 
 
+def tell_embedding_masks_apart() -> None:
+    """Let an embedding that is split by rows run on a second thread, or on a second mesh.
+
+    In torch 2.10 the placements that carry its mask compare equal, so a cache hands out one
+    that belongs to another call. Later releases also compare the masks, and so do we.
+    """
+    from torch.distributed.tensor import placement_types
+
+    kind = vars(placement_types).get("_MaskPartial") or vars(placement_types)["MaskPartial"]
+    if kind() == kind():
+        is_equal = kind.__eq__
+        kind.__eq__ = lambda a, b: a is b or (is_equal(a, b) and a.mask_buffer is b.mask_buffer)
+
+
 def wrap_fsdp_collectives(
     module: FSDPModule, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
 ) -> None:

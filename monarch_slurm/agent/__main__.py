@@ -20,6 +20,7 @@ def serve(
     rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals, reporter: CrashReporter
 ) -> None:
     from monarch_slurm.actor.importing import lasting_objects
+    from monarch_slurm.node.versions import require_supported_torch
 
     if ADDRESS in os.environ and (missing := missing_packages()):
         print(
@@ -27,6 +28,7 @@ def serve(
             "dependencies there, or name a virtual environment that has them in slurm.python."
         )
         os._exit(LACKS_PACKAGES)
+    require_supported_torch()
     controller = start_controller(rundir, job_epoch) if node == 0 else None
     threading.Thread(target=_pass_on, args=(signals, rundir, job_epoch), daemon=True).start()
     inherited = dict(os.environ)

@@ -23,6 +23,7 @@ from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
 from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.site import check_site
+from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath, crashes, liveness
 from monarch_slurm.report.follower import Follower
@@ -115,6 +116,7 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
 def run_here(recipe: Recipe) -> State:
     if Job.surrounding():
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
+    require_supported_torch()
     wait_for_others(recipe)
     launch = check_launch(recipe, recipe.cluster.all_nodes)
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()

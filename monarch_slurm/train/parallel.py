@@ -39,6 +39,7 @@ def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) ->
         raise InputError("run.task: the model is on the meta device, so define initialize(model).")
     _turn_off_obstacles(model, train.activation_checkpointing)
     if tensor_group := groups.along("tensor"):
+        compat.tell_embedding_masks_apart()
         task._split_layers(model, tensor_group)
     blocks = list(dict.fromkeys(task.blocks(model)))
     for block in blocks or [model]:

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_slurm import compat
@@ -140,6 +141,17 @@ def test_clearing_the_caches_forgets_the_mesh_of_an_earlier_operation(four_ranks
     assert mesh_of_a_result(four_ranks) is four_ranks
     compat.clear_sharding_caches()
     assert mesh_of_a_result(equal) is equal
+
+
+def test_a_split_embedding_runs_on_a_second_thread(four_ranks):
+    """A healthy replica trains on, on a new actor's thread, after another replica has failed."""
+    compat.tell_embedding_masks_apart()
+    style = RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))
+    embedding = parallelize_module(nn.Embedding(9, 4), four_ranks["tensor"], style)
+    tokens = torch.tensor([[0, 1, 7, 8]])
+    assert embedding(tokens).shape == (1, 2, 4)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(embedding, tokens).result().shape == (1, 2, 4)
 
 
 def test_fsdp_calls_each_wrapped_method(four_ranks):
