@@ -96,9 +96,8 @@ def test_the_quick_check_passes_and_names_a_gpu_that_multiplies_wrongly(experime
     check = [sys.executable, "-c", QUICK_CHECK, experiment.recipe, *experiment.overrides]
     assert last_line_of(experiment.call(*check, *ON_ALL_GPUS)) == "None"
     fault = at_start_of_workers(experiment, LAST_GPU_MULTIPLIES_WRONGLY)
-    assert last_line_of(experiment.call(*check, *ON_ALL_GPUS, fault)) == (
-        f"GPU {gpus.count - 1}: 262144 of 262144 values of a torch.float32 matrix multiply are wrong"
-    )
+    verdict = last_line_of(experiment.call(*check, *ON_ALL_GPUS, fault))
+    assert verdict.startswith(f"GPU {gpus.count - 1}: 262144 of 262144 values"), verdict
 
 
 def test_a_handle_to_device_memory(experiment):

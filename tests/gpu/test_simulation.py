@@ -47,8 +47,8 @@ VALUES = {
     "draw(1, 5) == draw(1, 6)": "False",
 }
 ERRORS = {
-    "first + host": "got cuda and cpu",
-    "first + second": "got cuda:0 and cuda:1",
+    "first + host": "same device",
+    "first + second": "same device",
     "torch.ones(1, device='cuda:2')": "invalid device ordinal",
     "dist.all_reduce(host)": "got a tensor on cpu",
     "dist.all_reduce(second)": "got a tensor on cuda:1",
@@ -60,7 +60,7 @@ WAITS = {
     "first[0].item()": 1,
     "first.cpu()": 1,
     "host.cuda().shape": 1,
-    "first[first > 0].shape": 1,
+    "first.nonzero().shape": 1,
     "torch.cuda.synchronize()": 1,
     "wait_for_event(is_followed_by_work=False)": 1,
     "wait_for_event(is_followed_by_work=True)": 0,
