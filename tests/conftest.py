@@ -25,7 +25,10 @@ def gpus(request):
     if marker := request.node.get_closest_marker("gpu"):
         from tests.support.gpus import provide_gpus
 
-        return provide_gpus(request.getfixturevalue("monkeypatch"), **marker.kwargs)
+        given = provide_gpus(request.getfixturevalue("monkeypatch"), **marker.kwargs)
+        if given.are_simulated:
+            request.node.user_properties.append(("simulated_gpus", given.count))
+        return given
     return None
 
 
@@ -36,6 +39,13 @@ def experiment(tmp_path):
     made = Experiment(tmp_path)
     yield made
     made.close()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Someone whose torch cannot use their GPUs must not take these passes for the hardware's."""
+    passed = terminalreporter.stats.get("passed", [])
+    if count := sum("simulated_gpus" in dict(report.user_properties) for report in passed):
+        terminalreporter.write_line(f"{count} test(s) passed on simulated GPUs, not on hardware.")
 
 
 def pytest_collection_modifyitems(items):

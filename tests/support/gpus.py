@@ -43,7 +43,8 @@ def simulation_variables(count):
     try:
         return simulated_gpu.variables(count)
     except simulated_gpu.UnavailableError as error:
-        (pytest.fail if os.environ.get("REQUIRE_SIMULATED_GPU") else pytest.skip)(str(error))
+        give_up = pytest.fail if os.environ.get("REQUIRE_SIMULATED_GPU") else pytest.skip
+        give_up(f"GPUs cannot be simulated here: {error}")
 
 
 def device_properties(environment=None):
