@@ -131,7 +131,7 @@ static const std::set<std::string> SYNCHRONIZING = {
     "aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::masked_select",
     "aten::_unique2", "aten::unique_consecutive", "aten::unique_dim", "aten::bincount"};
 
-// These take indices from the host, which a GPU copies over while the host waits.
+// These accept tensors on the host, but wait to copy them over. They also wait to count a mask.
 static const std::set<std::string> INDEXING = {
     "aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"};
 
@@ -158,7 +158,7 @@ static void run_on_host(const OperatorHandle& op, Stack* stack) {
     if (!tensor.is_cuda()) {
       TORCH_CHECK(is_copy || is_indexing || tensor.dim() == 0,
                   "Expected all tensors to be on the same device, but ", name, " got cuda and cpu");
-      has_host_tensor |= is_copy || tensor.dim() > 0;
+      has_host_tensor = true;
       return tensor;
     }
     if (!device) device = tensor.device();
@@ -181,7 +181,9 @@ static void run_on_host(const OperatorHandle& op, Stack* stack) {
   }
 
   const bool is_blocking_copy = is_copy && has_host_tensor && !stack->back().toBool();
-  const bool waits_for_indices = is_indexing && (has_host_tensor || has_mask);
+  // torch turns `tensor[mask] = number` into `masked_fill_`, which does not wait.
+  const bool is_masked_fill = has_mask && has_host_tensor && aliases.size() == 2;
+  const bool waits_for_indices = is_indexing && (has_host_tensor || has_mask) && !is_masked_fill;
   if (SYNCHRONIZING.count(name) || is_blocking_copy || waits_for_indices) synchronizations++;
 
   operators++;

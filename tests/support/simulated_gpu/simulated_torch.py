@@ -55,7 +55,7 @@ class Event:
         return self._is_ready
 
     def synchronize(self):
-        """With later work queued behind the event, the device stays busy, so that is not counted."""
+        """This is not counted if later work is queued, because the device then stays busy."""
         if not self._is_ready and self._operators_before == library.operator_count():
             library.count_synchronization()
         self._is_ready = True
