@@ -16,7 +16,7 @@ TOLERANCES = {"fp32": 1e-3, "bf16": 0.05}
 PLANTED_STEP = 8
 
 
-def train_and_check(experiment, gpus, precision, *settings, steps=12):
+def train_and_check(experiment, gpus, precision, *settings, steps=12, tolerance=None):
     """Returns the event that started the workers."""
     experiment.plant(item_at=PLANTED_STEP)
     # Copying the state to the host synchronises too, on a thread and a stream of its own.
@@ -36,7 +36,7 @@ def train_and_check(experiment, gpus, precision, *settings, steps=12):
     (started,) = experiment.events("GenerationStarted")
     assert started["device"] == "cuda"
     expected = train_plainly(experiment.dir)[1]
-    assert experiment.losses() == pytest.approx(expected, abs=TOLERANCES[precision])
+    assert experiment.losses() == pytest.approx(expected, abs=tolerance or TOLERANCES[precision])
     assert experiment.texts("samples/0")
     # The first step sets things up, and its figures are read at once.
     steady = {step: int(step == PLANTED_STEP) for step in range(2, steps)}
@@ -92,10 +92,11 @@ def test_compiled_blocks_with_recomputation(experiment, gpus):
 
 
 def test_masked_documents_are_read_as_if_alone(experiment, gpus):
-    """Only an earlier document tells which letter follows a dash, so a leak lowers the loss."""
+    """Only an earlier document tells which letter follows a dash, so a leak changes the loss."""
     letters = random.Random(0).choices("abcdefgh", k=100)
     texts = [text for letter in letters for text in [letter, "-"] * 40]
     path = experiment.folder / "documents.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    settings = [f"data.files={path}", "data.mask_documents=true", "optimizer.lr=1e-2"]
-    train_and_check(experiment, gpus, "bf16", *settings, steps=40)
+    settings = [f"data.files={path}", "data.mask_documents=true", "optimizer.schedule_steps=40"]
+    # On a CPU, bf16 moves these losses by up to 0.004, and leaving out the mask by 0.08.
+    train_and_check(experiment, gpus, "bf16", *settings, steps=30, tolerance=0.025)
