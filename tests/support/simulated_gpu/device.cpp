@@ -97,6 +97,13 @@ static Storage relabel(const Storage& owner, Device device) {
                  GetCPUAllocator(), /*resizable=*/true);
 }
 
+// Gives a storage new memory. The content is not kept.
+extern "C" void reallocate(StorageImpl* storage, size_t bytes) {
+  Storage memory(Storage::use_byte_size_t(), bytes, GetCPUAllocator());
+  storage->set_data_ptr_noswap(borrow(memory, storage->device()));
+  storage->set_nbytes(bytes);
+}
+
 static void copy_layout(const Tensor& from, const Tensor& to) {
   to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
                                                   from.storage_offset());

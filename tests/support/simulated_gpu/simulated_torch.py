@@ -171,11 +171,10 @@ def _simulate_cuda_module():
 
 def _simulate_memory():
     def resize(storage, size):
-        """FSDP frees and regains its parameters' memory in this way. The content is not kept."""
+        """FSDP frees and regains its parameters' memory in this way."""
         if storage.device.type != "cuda":
             return resize_on_host(storage, size)
-        memory = torch.empty(size, dtype=torch.uint8, device=storage.device)
-        storage._swap_data_ptr_(memory.untyped_storage())
+        library.reallocate(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
         return storage
 
     resize_on_host, torch.UntypedStorage.resize_ = torch.UntypedStorage.resize_, resize
