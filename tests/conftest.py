@@ -1,11 +1,14 @@
+import importlib.util
 import os
 import tempfile
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 # The suite may itself run in a job, which `run` would adopt.
