@@ -177,7 +177,7 @@ def _unfrozen(kind: Any) -> Any:
     if not hasattr(kind, "__dataclass_fields__"):
         return kind
     members = []
-    for member in dataclasses.fields(kind):
+    for member in kind.__dataclass_fields__.values():
         own_kind, own_field = _unfrozen(member.type), copy.copy(member)
         if hasattr(own_kind, "__dataclass_fields__"):
             own_field.default, own_field.default_factory = dataclasses.MISSING, own_kind
