@@ -12,6 +12,7 @@ import importlib
 import inspect
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -109,6 +110,13 @@ def shard_dimension(placement: Placement) -> int | None:
     """The dimension of the tensor that the placement splits, or None if it splits none."""
     is_split = placement.is_shard() or is_strided_shard(placement)
     return int(getattr(placement, "dim")) if is_split else None  # noqa: B009
+
+
+def implicit_replication() -> AbstractContextManager[None]:
+    """Inside it, a plain tensor in an operation on DTensors counts as the same on all ranks."""
+    from torch.distributed.tensor import experimental
+
+    return experimental.implicit_replication()
 
 
 def clear_sharding_caches() -> None:
@@ -215,6 +223,13 @@ def is_profiler_running() -> bool:
 
 
 # Checkpoints.
+
+
+def checkpoint_version() -> str:
+    """The version that torch.distributed.checkpoint writes into its metadata."""
+    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
+
+    return CURRENT_DCP_VERSION
 
 
 def checkpoint_storage_entry(file_name: str, offset: int, length: int) -> Any:

@@ -204,10 +204,12 @@ def _as_known(run: Standing, crash: events.Crashed) -> KnownCrash:
 def _is_second_time(run: Standing, crash: events.Crashed) -> bool:
     """Whether the exception came in an earlier attempt, or in the process that this replaced."""
     new = _as_known(run, crash)
+    same = [known for known in run.crashes if known.signature == new.signature]
+    if new.process == "template" and len({c.node for c in (*same, new)}) < run.roster.nodes:
+        return False  # the fault lies with some nodes, whose workers then start without a template
     return any(
-        known.signature == new.signature
-        and (known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node))
-        for known in run.crashes
+        known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node)
+        for known in same
     )
 
 

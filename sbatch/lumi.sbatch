@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: sbatch --account=project_... sbatch/lumi.sbatch RECIPE [key=value ...]
-# Whole LUMI-G nodes. RECIPE inherits from recipes/sites/lumi.yaml, which loads the modules
-# and names the LUMI AI Factory's image. Training uses the Python and torch of that image.
+# Whole LUMI-G nodes. RECIPE inherits from recipes/sites/lumi_ai_factory.yaml, which loads
+# the modules and names the LUMI AI Factory's image, or from lumi.yaml for an image of your own.
 #SBATCH --job-name=train
 #SBATCH --partition=standard-g
 #SBATCH --nodes=2

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import tempfile
 
 import pytest
@@ -33,6 +34,19 @@ def gpus(request):
             request.node.user_properties.append(("simulated_gpus", given.count))
         return given
     return None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seconds-per-test", type=int, help="fail a test that takes longer")
+
+
+@pytest.fixture(autouse=True)
+def time_limit(request):
+    if seconds := request.config.getoption("--seconds-per-test"):
+        signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"It took more than {seconds} s."))
+        signal.alarm(seconds)
+    yield
+    signal.alarm(0)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -25,7 +26,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-SUITE = "tests/gpu"
+SUITE = [f"tests/gpu/test_{topic}.py" for topic in ("training", "recovery", "machine")]
+"""The most important come first, in case the time runs out."""
 NEEDED = ["numpy", "omegaconf", "tensorboard", "cloudpickle", "psutil", "yaml", "tqdm", "submitit"]
 SECONDS_TO_END = 10
 """What a part gets to clean up, once it has been interrupted."""
@@ -116,13 +118,16 @@ def describe_machine():
 def run_suite(seconds):
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        selection = [SUITE, "-m", "gpu and not slurm", "-p", "no:cacheprovider"]
-        ran = run_python(["-m", "pytest", *selection, f"--junitxml={results}"], seconds)
-        lines = summarize(results.read_bytes()) if results.exists() else []
-    return Outcome(lines, ran.problem)
+        options = ["-v", "-p", "no:cacheprovider", f"--junitxml={results}"]
+        options.append(f"--seconds-per-test={max(round(0.4 * seconds), 1)}")
+        ran = run_python(["-m", "pytest", *SUITE, *options], seconds)
+        collected = re.search(r"collected (\d+) item", "\n".join(ran.lines))
+        if not (collected and results.exists()):
+            return Outcome(last_lines("\n".join(ran.lines)), ran.problem)
+        return Outcome(summarize(results.read_bytes(), int(collected[1])), ran.problem)
 
 
-def summarize(junit_xml):
+def summarize(junit_xml, collected):
     """A line for each test, with the end of the message of each failure, and then the counts."""
     lines, counts = [], Counter()
     for case in ElementTree.fromstring(junit_xml).iterfind(".//testcase[@name]"):
@@ -136,7 +141,9 @@ def summarize(junit_xml):
         else:
             counts["passed"] += 1
             lines.append(f"passed  {name} ({seconds:.0f} s)")
-    return [*lines, ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped"))]
+    counts["not finished"] = collected - counts.total()
+    kinds = ("passed", "failed", "skipped", "not finished")
+    return [*lines, ", ".join(f"{counts[kind]} {kind}" for kind in kinds)]
 
 
 def run_benchmark(part):

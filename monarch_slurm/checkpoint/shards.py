@@ -12,7 +12,6 @@ from typing import IO, Any, cast
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from monarch_slurm import compat
@@ -100,7 +99,7 @@ def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
                 metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.shape))
             )
     return metadata.Metadata(
-        tensors, planner_data=paths, storage_data=storage, version=CURRENT_DCP_VERSION
+        tensors, planner_data=paths, storage_data=storage, version=compat.checkpoint_version()
     )
 
 

@@ -23,7 +23,7 @@ class Culprits:
 
 
 @dataclass(frozen=True)
-class _Split:
+class _PartlyEntered:
     """A group in which some ranks wait in a collective that the others have not started."""
 
     group: Group
@@ -50,14 +50,14 @@ def find_culprits(
     }
     splits = [split for group, members in groups.items() for split in _splits(group, members)]
     return (
-        _waiting_for_nobody(splits, known)
+        _outside_any_collective(splits, known)
         or _skipping(splits, groups)
         or _in_stuck_collective(groups, splits, {rank: node_of(rank) for rank in known})
         or _outnumbered(splits)
     )
 
 
-def _splits(group: Group, members: _Members) -> list[_Split]:
+def _splits(group: Group, members: _Members) -> list[_PartlyEntered]:
     """One for each collective at the front of the group that ranks wait in without the rest."""
     least = min(own.started for own in members.values())
     waits: dict[tuple[int, str | None], set[int]] = defaultdict(set)
@@ -71,11 +71,13 @@ def _splits(group: Group, members: _Members) -> list[_Split]:
         for (other_number, other), ranks in waits.items():
             absent |= ranks if other_number == number and other != collective else set()
         if absent:
-            splits.append(_Split(group, waiting, absent, number, collective))
+            splits.append(_PartlyEntered(group, waiting, absent, number, collective))
     return splits
 
 
-def _waiting_for_nobody(splits: list[_Split], known: Mapping[int, RankProgress]) -> Culprits | None:
+def _outside_any_collective(
+    splits: list[_PartlyEntered], known: Mapping[int, RankProgress]
+) -> Culprits | None:
     """Ranks that others wait for, and that are themselves in no collective."""
     busy = {rank for split in splits for rank in split.waiting} | {
         rank
@@ -91,7 +93,7 @@ def _waiting_for_nobody(splits: list[_Split], known: Mapping[int, RankProgress])
     return Culprits(ranks, finding)
 
 
-def _skipping(splits: list[_Split], groups: Mapping[Group, _Members]) -> Culprits | None:
+def _skipping(splits: list[_PartlyEntered], groups: Mapping[Group, _Members]) -> Culprits | None:
     """Ranks that used to call the collective that others wait in, and now went on without it."""
     found = [
         (rank, split)
@@ -108,7 +110,7 @@ def _skipping(splits: list[_Split], groups: Mapping[Group, _Members]) -> Culprit
 
 
 def _in_stuck_collective(
-    groups: Mapping[Group, _Members], splits: list[_Split], nodes: Mapping[int, int]
+    groups: Mapping[Group, _Members], splits: list[_PartlyEntered], nodes: Mapping[int, int]
 ) -> Culprits | None:
     """Ranks in a collective that its whole group has started, if they are all on one node."""
     explained = {(split.group, rank) for split in splits for rank in split.waiting}
@@ -126,7 +128,7 @@ def _in_stuck_collective(
     return Culprits(sorted(stuck), finding)
 
 
-def _outnumbered(splits: list[_Split]) -> Culprits | None:
+def _outnumbered(splits: list[_PartlyEntered]) -> Culprits | None:
     """If the ranks wait for each other in just two collectives, those that are in the minority.
 
     The smaller group decides, because the larger one also has ranks that took no part.

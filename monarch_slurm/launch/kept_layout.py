@@ -19,11 +19,20 @@ def kept_layout(
     `nodes` are those that train, and `earlier` is the stored recipe of the last launch.
     """
     record = LaunchRecord.latest(rundir)
-    jobs = [event for _, event in history.record.entries if isinstance(event, events.JobStarted)]
-    if record is None or not jobs or record.recipe.parallel != recipe.parallel:
+    if record is None or record.recipe.parallel != recipe.parallel:
         return None
-    before = (jobs[-1].nodes - earlier.cluster.spare_nodes, _workers_per_node(earlier))
+    before = (_nodes_of(earlier, history) - earlier.cluster.spare_nodes, _workers_per_node(earlier))
     return earlier.parallel if before == (nodes, _workers_per_node(recipe)) else None
+
+
+def _nodes_of(last_launch: Recipe, history: History) -> int:
+    """Those of its job, or those that it asked for if it ended in the queue."""
+    for _, event in reversed(history.record.entries):
+        if isinstance(event, events.JobStarted):
+            return event.nodes
+        if isinstance(event, events.Launched):
+            break
+    return last_launch.cluster.all_nodes
 
 
 def _workers_per_node(recipe: Recipe) -> int:

@@ -14,7 +14,7 @@ from monarch_slurm.launch.origin import launching_from, origin_of
 from monarch_slurm.launch.preflight import Launch
 from monarch_slurm.launch.sequel import check_sequel
 from monarch_slurm.launch.site import check_site, launcher_python
-from monarch_slurm.node.versions import cpu_only_torch_problem
+from monarch_slurm.node.versions import cpu_only_torch_problem, require_supported_torch
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath, waiting
@@ -58,6 +58,8 @@ def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
 def check_for_slurm(recipe: Recipe) -> Launch:
     asked = str(recipe.slurm.extra_options.get("nodes"))
     check_site(recipe)
+    if not (recipe.slurm.container or recipe.slurm.setup or recipe.slurm.node_setup):
+        require_supported_torch(recipe.slurm.python)  # otherwise only the agents can tell
     launch = check_sequel(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
     if problem := cpu_only_torch_problem(recipe):

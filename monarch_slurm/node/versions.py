@@ -65,12 +65,12 @@ def torch_build(python: str | None = None) -> TorchBuild | None:
     return TorchBuild(values["__version__"], *map(values.get, ("hip", "rocm", "cuda", "xpu")))
 
 
-def require_supported_torch() -> None:
+def require_supported_torch(python: str | None = None) -> None:
     """pip sees to this, but a module or an image may bring a torch of its own."""
-    build = torch_build()
+    build = torch_build(python)
     if build and tuple(map(int, re.findall(r"\d+", build.version)[:2])) < OLDEST_TORCH:
         raise InputError(
-            f"{sys.executable} has torch {build.version}, and torch "
+            f"{python or sys.executable} has torch {build.version}, and torch "
             f"{'.'.join(map(str, OLDEST_TORCH))} or later is needed. Use another environment, "
             "or name one in slurm.python or slurm.container."
         )

@@ -32,7 +32,7 @@ _RANK_PREFIX = re.compile(r"^(\[rank\d+\]: )+", re.M)
 """torch adds this to a traceback once there has been a process group, as in a warm template."""
 _PACKAGE = "/monarch_slurm/"
 _MAX_CHARACTERS = 16_000
-_FILE_SYSTEM_ERRORS = (errno.EIO, errno.ESTALE, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+_FILE_SYSTEM_ERRORS = (errno.EIO, errno.ESTALE)
 _OUTSIDE_CAUSE = re.compile(
     r"^[\w.]*(BrokenPipe|Connection\w*|DistNetwork|DistStore|Deposed|Outage|Slurm(?<!MonarchSlurm))"
     rf"Error\b|\[Errno ({'|'.join(map(str, _FILE_SYSTEM_ERRORS))})\]",

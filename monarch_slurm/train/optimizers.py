@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim.adamw import adamw
 
 from monarch_slurm import compat
@@ -148,7 +147,7 @@ class TaskOptimizer:
     def _update(self, lr: float) -> None:
         for group, scale in zip(self._optimizer.param_groups, self._scales, strict=True):
             group["lr"] = lr * scale
-        with implicit_replication():  # scalar parameters are no DTensors
+        with compat.implicit_replication():  # scalar parameters are no DTensors
             self._optimizer.step()
 
 

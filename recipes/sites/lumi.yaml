@@ -1,7 +1,8 @@
 # LUMI-G: whole nodes of four MI250X, which show as eight GPUs. From docs.lumi-supercomputer.eu.
 # Inherit it last, so that it wins over a recipe for other hardware:
 #   base: [llama3_8b.yaml, sites/lumi.yaml]
-# Put your account (project_...) in your site file. docs/sites.md has the set-up commands.
+# Put your account (project_...) and your image in your site file; docs/sites.md shows how.
+# lumi_ai_factory.yaml is this recipe with the image that LUMI recommends.
 cluster:
   device: gpu
   gpu: mi250x
@@ -16,9 +17,6 @@ slurm:
   setup:
     - module use /appl/local/laifs/modules
     - module load lumi-aif-singularity-bindings  # lets an image see the project's file systems
-  # The LUMI AI Factory's image of October 2026: Python 3.12, torch 2.11 and ROCm 7.2.
-  # To use another, set slurm.container in your own recipe, as this file wins over your site file.
-  container: /appl/local/laifs/containers/lumi-multitorch-u24r72f21m50t211-20261028_090706/lumi-multitorch-full-u24r72f21m50t211-20261028_090706.sif
   container_runtime: singularity
   extra:
     exclusive: true

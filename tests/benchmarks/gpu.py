@@ -98,7 +98,8 @@ def training(folder, settings):
         f"ours is {ours / plain:.3f} of it"
     )
     print(f"Loss at step {STEPS}: ours {loss:.3f}, the plain loop's {plain_loss:.3f}")
-    assert abs(loss - plain_loss) < 0.1, "the two have not trained the same"
+    # Both compute in bf16, but on one GPU ours casts by autocast, so they round differently.
+    assert abs(loss / plain_loss - 1) < 0.1, "the two have not trained the same"
 
 
 class Rank(Actor):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.hub.config import config_of
 from monarch_slurm.hub.weights import their_name
 from monarch_slurm.train.devices import uses_bf16
@@ -155,6 +156,7 @@ PEERS = {
 
 
 def main(directory, peer):
+    die_with_parent(os.getppid())  # torchrun starts each worker in a session of its own
     noted = []
     PEERS[peer](directory, lambda loss: noted.append((time.perf_counter(), loss)))
     rate = (len(noted) - WARM_UP_STEPS) / (noted[-1][0] - noted[WARM_UP_STEPS - 1][0])

@@ -10,7 +10,7 @@ import torch
 
 from monarch_slurm.rundir import RunDir
 from tests.support.gpus import ON_ALL_GPUS, device_properties
-from tests.support.runs import wait_until
+from tests.support.runs import wait_until, workers_import_from
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -63,7 +63,7 @@ def at_start_of_workers(experiment, code):
     """The setting that makes each worker's interpreter run this code first."""
     (folder := experiment.folder / "startup").mkdir()
     (folder / "sitecustomize.py").write_text(code)
-    return f"env.PYTHONPATH={folder}"
+    return workers_import_from(folder)
 
 
 def last_line_of(result):

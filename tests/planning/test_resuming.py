@@ -20,7 +20,7 @@ KEPT = REPOSITORY / "tests/formats"
 def resumed(tmp_path, monkeypatch):
     """Launches 16 nodes in a layout that 0.2.0 chose, and returns the layout of the next launch."""
 
-    def resumed(gpu, shard, tensor, *overrides):
+    def resumed(gpu, shard, tensor, *overrides, cancelled=None):
         keys = [f"run.dir={tmp_path}/run", f"cluster.gpu={gpu}"]
         keys += [f"data.files={REPOSITORY}/docs/*.md"]
         keys += ["data.validation_fraction=0.2"]
@@ -35,6 +35,10 @@ def resumed(tmp_path, monkeypatch):
         (rundir.checkpoints / "step-00000007-gen-1").symlink_to(
             KEPT / "0.2.0/checkpoints/step-00000007-gen-1"
         )
+        if cancelled:  # a launch in between, which never left the queue
+            between = load_recipe(recipe, [cancelled])
+            queued = preflight.check_launch(between, between.cluster.nodes).claim()
+            queued.append(events.Finished(state="cancelled"))
         again = load_recipe(LaunchRecord.latest(rundir).recipe, overrides)  # as `resume` does
         nodes = again.cluster.nodes
         return plan_layout(preflight.check_launch(again, nodes).stored.recipe, nodes, 8)
@@ -45,6 +49,11 @@ def resumed(tmp_path, monkeypatch):
 @pytest.mark.parametrize("overrides", [[], ["train.steps=30000", "slurm.time=60"]])
 def test_a_run_on_mi300x_stays_sharded_over_two_gpus(resumed, overrides):
     assert resumed("mi300x", 2, 1, *overrides) == Layout(64, 2, 1)
+
+
+def test_the_layout_of_a_launch_that_was_cancelled_in_the_queue_is_kept_only_for_its_size(resumed):
+    layout = resumed("mi250x", 8, 1, "cluster.nodes=16", cancelled="cluster.nodes=1")
+    assert layout == Layout(32, 1, 4)  # as planned for 16 nodes, and not for one
 
 
 def test_a_run_on_mi250x_keeps_its_tensor_groups_and_is_told_of_the_risk(resumed, capsys):

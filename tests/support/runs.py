@@ -39,6 +39,11 @@ def cli(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
+def workers_import_from(folder):
+    """The override that puts a folder first in the workers' PYTHONPATH, and keeps the rest."""
+    return "env.PYTHONPATH=" + ":".join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 class Experiment:
     """One run directory, the faults planted in its workers, and the processes that serve it."""
 
@@ -56,7 +61,7 @@ class Experiment:
     def plant(self, **plan):
         (self.folder / "plan.json").write_text(json.dumps(plan))
         faults = REPOSITORY / "tests/support/faults"
-        self.overrides += [f"env.PYTHONPATH={faults}", f"env.FAULTS={self.folder}"]
+        self.overrides += [workers_import_from(faults), f"env.FAULTS={self.folder}"]
         self.overrides += ["recovery.hang_timeout=300"]  # a test may hold a step for long
 
     def plant_crash(self, process, module, **plan):

@@ -133,6 +133,12 @@ def test_the_placements_of_fsdp_over_tensor_parallelism(four_ranks):
     assert compat.local_tensor(local) is local
 
 
+def test_a_plain_tensor_can_join_a_dtensor(four_ranks):
+    whole = DTensor.from_local(torch.ones(2), four_ranks, [Replicate(), Replicate()])
+    with compat.implicit_replication():
+        assert (whole + torch.ones(2)).to_local().tolist() == [2, 2]
+
+
 def test_clearing_the_caches_forgets_the_mesh_of_an_earlier_operation(four_ranks):
     def mesh_of_a_result(mesh):
         return DTensor.from_local(torch.ones(2), mesh, [Shard(0), Replicate()]).sin().device_mesh
@@ -209,6 +215,10 @@ def test_a_running_profiler_is_noticed():
 def test_a_storage_entry_has_the_fields_that_torchs_reader_uses():
     entry = compat.checkpoint_storage_entry("__0_0.distcp", 64, 7)
     assert (entry.relative_path, entry.offset, entry.length) == ("__0_0.distcp", 64, 7)
+
+
+def test_every_supported_torch_writes_the_same_version_of_metadata():
+    assert compat.checkpoint_version() == "1.0.0"
 
 
 def test_group_names_start_again(four_ranks):

@@ -56,7 +56,7 @@ def last_action(*history):
         [crash(1), RESTARTED, crash(2)],
         [crash(1, at_start=True), STARTED, crash(2, at_start=True)],
         [crash(None, "controller"), crash(None, "controller")],
-        [crash(1, "template"), crash(1, "template")],
+        [crash(node, "template") for node in (0, 1, 2, 3, 1)],
         [crash(0), STARTED, crash(0, error=ValueError()), STARTED, crash(0)],
         [crash(0), events.Interrupted(cause="preemption"), RESTARTED, crash(1)],
     ],
@@ -77,8 +77,17 @@ def test_the_same_exception_twice_fails_the_run_with_its_traceback(history):
         [crash(0), STARTED, SAVED, crash(0)],
         [crash(0), STARTED, events.Progressed(), crash(0)],
         [crash(0), events.Finished(state="failed"), LAUNCHED, STARTED, crash(0)],
+        [crash(1, "template"), crash(1, "template"), RESTARTED, crash(1, "template")],
     ],
-    ids=["many at once", "a slow starter", "another type", "a save", "a script's save", "relaunch"],
+    ids=[
+        "many at once",
+        "a slow starter",
+        "another type",
+        "a save",
+        "a script's save",
+        "relaunch",
+        "one node's template",
+    ],
 )
 def test_what_is_not_twice(history):
     assert last_action(*history) is None
@@ -120,6 +129,7 @@ def test_what_follows_from_a_loss_elsewhere_is_no_crash():
     ]
     assert [error for error in errors if crash_in(traceback_of(error), "agent")] == []
     assert crash_in("Workers will not be forked.", "template") is None
+    assert crash_in(traceback_of(OSError(errno.ENOSPC, "a node's own disk is full")), "agent")
     mishandled = traceback_of(errors[1]) + "\nDuring handling:\n\n" + traceback_of(KeyError())
     assert crash_in(mishandled, "agent").signature.startswith("KeyError at")
 

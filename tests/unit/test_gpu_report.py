@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests import gpu_report
 from tests.gpu_report import Outcome, run_python, write_report
@@ -38,24 +39,35 @@ def test_it_carries_on_after_a_crash_and_a_hang_and_keeps_what_they_printed(tmp_
     wait_until(has_ended, timeout=20)
 
 
+@pytest.mark.slow
 def test_the_suites_results_are_listed_with_their_reasons(tmp_path, monkeypatch):
     (tmp_path / "test_some.py").write_text(
-        "import pytest\n"
-        "pytestmark = pytest.mark.gpu\n"
+        "import pytest, time\n"
+        "def test_hung(): time.sleep(600)\n"
         "def test_bad(): raise RuntimeError('no kernel image')\n"
         "def test_good(): pass\n"
         "def test_other(): pytest.skip('needs two GPUs')\n"
+        "def test_cut_off(): raise KeyboardInterrupt\n"
+        "def test_never_begun(): pass\n"
     )
-    monkeypatch.setattr(gpu_report, "SUITE", str(tmp_path))
-    outcome = gpu_report.run_suite(120)
+    suite = [str(tmp_path), "-p", "tests.conftest"]
+    monkeypatch.setattr(gpu_report, "SUITE", suite)
+    outcome = gpu_report.run_suite(60)
     assert outcome.problem
     assert [line.partition(" (")[0] for line in outcome.lines] == [
+        "FAILED  test_hung",
+        "    Failed: It took more than 24 s.",
         "FAILED  test_bad",
         "    RuntimeError: no kernel image",
         "passed  test_good",
         "skipped test_other: needs two GPUs",
-        "1 passed, 1 failed, 1 skipped",
+        "1 passed, 2 failed, 1 skipped, 2 not finished",
     ]
+
+
+def test_the_report_runs_every_file_of_gpu_tests():
+    files = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("tests/gpu/test_*.py")}
+    assert files - {"tests/gpu/test_simulation.py"} == set(gpu_report.SUITE)
 
 
 def test_a_python_without_the_dependencies_gets_a_report_that_names_them(tmp_path):

@@ -110,7 +110,7 @@ def test_a_shared_or_noexec_folder_is_no_place_for_caches():
     assert [is_local(path, mounts) for path in paths] == [True, False, False, True, True]
 
 
-@pytest.mark.parametrize("site", ["lumi", "frontier", "mi300x"])
+@pytest.mark.parametrize("site", ["lumi", "lumi_ai_factory", "frontier", "mi300x"])
 def test_a_site_recipe_agrees_with_its_sbatch_file_over_the_users_site_file(
     site, tmp_path, monkeypatch
 ):
@@ -121,11 +121,13 @@ def test_a_site_recipe_agrees_with_its_sbatch_file_over_the_users_site_file(
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (path := tmp_path / "recipes/mine.yaml").write_text(f"base: [mi300x.yaml, sites/{site}.yaml]")
     loaded = load_recipe(path)
-    assert (site == "lumi") == str(loaded.slurm.container).startswith("/appl/local/laifs/")
+    assert (site == "lumi_ai_factory") == str(loaded.slurm.container).startswith(
+        "/appl/local/laifs/"
+    )
     check_site(load_recipe(loaded, ["slurm.container=docker://elsewhere"]))
     options = sbatch_options(loaded, RunDir("run"))
     assert options["account"] == "mine"
-    lines = (tmp_path / f"sbatch/{site}.sbatch").read_text().splitlines()
+    lines = (tmp_path / f"sbatch/{site.partition('_')[0]}.sbatch").read_text().splitlines()
     asked = dict(line[10:].partition("=")[::2] for line in lines if line.startswith("#SBATCH --"))
     del asked["job-name"]
     assert {name: value or True for name, value in asked.items()}.items() <= options.items()
