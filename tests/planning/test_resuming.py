@@ -52,8 +52,8 @@ def test_a_run_on_mi300x_stays_sharded_over_two_gpus(resumed, overrides):
 
 
 def test_the_layout_of_a_launch_that_was_cancelled_in_the_queue_is_kept_only_for_its_size(resumed):
-    layout = resumed("mi250x", 8, 1, "cluster.nodes=16", cancelled="cluster.nodes=1")
-    assert layout == Layout(32, 1, 4)  # as planned for 16 nodes, and not for one
+    layout = resumed("mi300x", 8, 1, "cluster.nodes=16", cancelled="cluster.nodes=1")
+    assert layout == Layout(16, 8, 1)  # the plan for one node would shard over all 128 GPUs
 
 
 def test_a_run_on_mi250x_keeps_its_tensor_groups_and_is_told_of_the_risk(resumed, capsys):
