@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from monarch_slurm.data.arrays import Array
+from monarch_slurm.data.chunks import lacking
 from monarch_slurm.data.prepared import REPLY
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -78,6 +79,18 @@ class ChatEncoder:
             raise ValueError(f"the chat template refuses it ({error})") from None
         text.encode()  # half of a surrogate pair raises here, and not inside the tokenizer
         return text
+
+
+def encode_record(encoder: ChatEncoder, record: dict[str, Any], field: str | None) -> list[Array]:
+    """Returns the samples of a JSON object or a Parquet row, and none for an empty record.
+
+    `field` is the user's `--field`. A malformed record raises InputError or ValueError, whose
+    message the caller prefixes with the file and the line.
+    """
+    field = field or "messages"
+    if field not in record:
+        raise ValueError(lacking(field, record))
+    return [encoder.encode(record[field])] if record[field] else []
 
 
 def _require_conversation(messages: Any) -> None:

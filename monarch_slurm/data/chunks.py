@@ -41,7 +41,7 @@ _TAR = (b"ustar\x0000", b"ustar  \0")
 class Records:
     path: str
     unit: str
-    """`line` for unparsed JSON, or `row` for the values of a Parquet column."""
+    """`line` for unparsed JSON, or `row` for the dicts of a Parquet file."""
     first: int
     items: list[Any]
 
@@ -108,10 +108,11 @@ class Reader:
         try:
             # Without these options a whole row group is read at once, and it may be the whole file.
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            if self.field not in (columns := table.schema_arrow.names):
-                raise InputError(f"{path}: {lacking(self.field, columns)}")
-            for rows in table.iter_batches(_PARQUET_ROWS, columns=[self.field], use_threads=False):
-                yield from rows.column(0).to_pylist()
+            columns = None if self.kind == "chat" else [self.field]
+            if columns and self.field not in (present := table.schema_arrow.names):
+                raise InputError(f"{path}: {lacking(self.field, present)}")
+            for rows in table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
+                yield from rows.to_pylist()
         except arrow.ArrowException as error:
             raise _damaged(path, error) from None
 

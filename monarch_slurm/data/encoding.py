@@ -1,13 +1,13 @@
 """Turns a chunk of input into tokens. This is the work that is spread over processes."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from monarch_slurm.data.arrays import Array
-from monarch_slurm.data.chat import ChatEncoder
+from monarch_slurm.data.chat import ChatEncoder, encode_record
 from monarch_slurm.data.chunks import Chunk, Passage, Records, lacking, seam
 from monarch_slurm.data.vocabulary import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, kind: str, field: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, kind: str, field: str | None) -> None:
         self._tokenizer = tokenizer
         self._field = field
         self._chat = ChatEncoder(tokenizer) if kind == "chat" else None
@@ -33,24 +33,24 @@ class Encoder:
     def encode(self, chunk: Chunk) -> Encoded:
         if isinstance(chunk, Passage):
             return Encoded(self._passage(chunk), np.zeros(int(chunk.opens), np.int64))
-        documents = list(self._each(chunk, self._chat.encode if self._chat else self._document))
+        documents = list(self._documents(chunk))
         lengths = np.array([len(tokens) for tokens in documents], np.int64)
         tokens = np.concatenate([np.zeros(0, self.dtype), *documents])
         return Encoded(tokens, (lengths.cumsum() - lengths)[lengths > 0])
 
-    def _each(self, records: Records, encode: Callable[[Any], Array]) -> Iterator[Array]:
+    def _documents(self, records: Records) -> Iterator[Array]:
         for number, item in enumerate(records.items, records.first):
             try:
                 if records.unit == "row":
-                    yield encode(item)
+                    yield from self._record(item)
                 elif line := item.lstrip("\ufeff").strip():  # joined files have marks within
-                    yield encode(self._value_in(line))
-            except ValueError as error:
+                    yield from self._record(self._parsed(line))
+            except (ValueError, InputError) as error:
                 raise InputError(
                     f"{records.path}, {records.unit} {number}: {_explained(error)}"
                 ) from None
 
-    def _value_in(self, line: str) -> Any:
+    def _parsed(self, line: str) -> dict[str, Any]:
         try:
             record = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
@@ -58,16 +58,21 @@ class Encoder:
             raise ValueError(f"it is not JSON ({reason}). Each line must be one object") from None
         if not isinstance(record, dict):
             raise ValueError("it is not a JSON object. Each line must be one object")
-        if self._field not in record:
-            is_chat = "messages" in record and not self._chat
-            hint = " For conversations, choose the format chat." * is_chat
-            raise ValueError(lacking(self._field, record) + hint)
-        return record[self._field]
+        return record
 
-    def _document(self, text: Any) -> Array:
+    def _record(self, record: dict[str, Any]) -> list[Array]:
+        if self._chat:
+            return encode_record(self._chat, record, self._field)
+        field = self._field or "text"
+        if field not in record:
+            hint = " For conversations, choose the format chat." * ("messages" in record)
+            raise ValueError(lacking(field, record) + hint)
+        return [self._document(field, record[field])]
+
+    def _document(self, field: str, text: Any) -> Array:
         if not isinstance(text, str):
             found = "null" if text is None else f"of type {type(text).__name__}"
-            raise ValueError(f"`{self._field}` is {found}, and must be text")
+            raise ValueError(f"`{field}` is {found}, and must be text")
         content = text.encode()  # half of a surrogate pair raises here, and not in the tokenizer
         if not text:
             return np.zeros(0, self.dtype)
@@ -107,7 +112,7 @@ def _ids(tokenizer: HubTokenizer, text: str) -> list[int]:
     return ids
 
 
-def _explained(error: ValueError) -> str:
+def _explained(error: Exception) -> str:
     if isinstance(error, UnicodeError):
         return "it is not valid UTF-8 text. Convert the file, or remove the record."
     return str(error) if str(error).endswith(".") else f"{error}. Correct or remove the record."

@@ -105,7 +105,7 @@ def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, 
         bool(field) or kind == "chat",
     )
     reader = Reader(kind, field or _FIELDS[kind], is_verbatim, has_only_records)
-    encoder = Encoder(tokenizer, kind, reader.field)
+    encoder = Encoder(tokenizer, kind, field)
     identity = tokenizer.fingerprint(kind)
     blank = Manifest(kind=kind, tokenizer=identity, dtype=encoder.dtype, shard_tokens=SHARD_TOKENS)
     return reader, encoder, blank
