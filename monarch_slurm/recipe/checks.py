@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.course import batch_sizes
 from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, Key
 from monarch_slurm.recipe.layout import uneven_parts
 from monarch_slurm.recipe.schema import Recipe
@@ -18,15 +19,19 @@ _COMPARISONS = {
     "at most": operator.le,
     "below": operator.lt,
 }
+MAX_INTEGER = 2**64
+MAX_PARAMETERS = 10**13
+MAX_TOKENS_PER_STEP = 2**36
+MAX_GPUS_PER_NODE = 256
 
 
 def check_recipe(recipe: Recipe) -> None:
     for key in KEYS.values():
         _check_value(key, key.of(recipe))
+    _check_phases(recipe)
     if not (recipe.model.init_from or recipe.run.task):
         _check_shapes(recipe)
     _check_code(recipe)
-    _check_phases(recipe)
     _check_folders(recipe)
     if not recipe.run.name.strip():
         raise InputError("run.name is empty. Give the run a name, or leave the key out.")
@@ -35,6 +40,8 @@ def check_recipe(recipe: Recipe) -> None:
     gpus = recipe.slurm.gpus_per_node
     if gpus is not None and not re.fullmatch(r"([\w.-]+:)?[0-9]+", gpus):
         raise InputError(f"slurm.gpus_per_node is {gpus!r}. Write a count or type:count, as in 8.")
+    if gpus is not None and float(gpus.rpartition(":")[2]) > MAX_GPUS_PER_NODE:
+        raise InputError(f"slurm.gpus_per_node must be at most {MAX_GPUS_PER_NODE}, not {gpus}.")
     for name, value in recipe.slurm.extra.items():
         if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]+", name):
             raise InputError(f"slurm.extra.{name}: use sbatch's long option name, such as mem.")
@@ -57,6 +64,8 @@ def _check_value(key: Key, value: Any) -> None:
     if not all(_COMPARISONS[word](value, bound) for word, bound in key.limits.items()):
         wanted = " and ".join(f"{word} {bound}" for word, bound in key.limits.items())
         raise InputError(f"{key.name} must be {wanted}, not {value}.")
+    if isinstance(value, int) and value > MAX_INTEGER:
+        raise InputError(f"{key.name} must be at most {MAX_INTEGER}, not {value}.")
 
 
 def _check_code(recipe: Recipe) -> None:
@@ -132,3 +141,21 @@ def _check_shapes(recipe: Recipe) -> None:
         raise InputError(
             f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads})."
         )
+    _check_totals(recipe)
+
+
+def _check_totals(recipe: Recipe) -> None:
+    """Sizes that are each within their limits can still multiply to something absurd."""
+    model = recipe.model
+    block = model.dim * (2 * sum(model.attention_widths) + 3 * model.ffn_width)
+    if (parameters := model.layers * block + model.vocabulary * model.dim) > MAX_PARAMETERS:
+        raise InputError(
+            f"The model would have {parameters:.1e} parameters, and the limit is "
+            f"{MAX_PARAMETERS:.0e}. Lower model.layers, model.dim, model.head_dim or model.ffn_dim."
+        )
+    for name, size in batch_sizes(recipe).items():
+        if size * model.seq_len > MAX_TOKENS_PER_STEP:
+            raise InputError(
+                f"A step would have {size * model.seq_len:,} tokens, and the limit is "
+                f"{MAX_TOKENS_PER_STEP:,}. Lower {name}, which counts samples, or model.seq_len."
+            )

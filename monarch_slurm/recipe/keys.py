@@ -1,7 +1,7 @@
 """The schema as a flat table of dotted keys, and the way between that and a Recipe."""
 
 import difflib
-from dataclasses import Field, dataclass, fields, is_dataclass
+from dataclasses import Field, dataclass, fields, is_dataclass, replace
 from functools import reduce
 from typing import Any, get_args, get_origin
 
@@ -49,8 +49,13 @@ KEYS = {
     f"{section}.{item.name}": Key(f"{section}.{item.name}", item)
     for section, cls in SECTIONS.items()
     for item in fields(cls)
-} | {item.name: Key(item.name, item) for item in fields(Recipe) if item.name not in SECTIONS}
+} | {
+    item.name: Key(item.name, item)
+    for item in fields(Recipe)
+    if item.name not in (*SECTIONS, "unset_keys")
+}
 PHASE_KEYS = {item.name: Key(item.name, item) for item in fields(Phase)}
+_TRACKED_KEYS = [key for name, key in KEYS.items() if name.startswith(("model.", "optimizer."))]
 
 
 def key_at(path: tuple[str, ...]) -> Key | None:
@@ -58,6 +63,22 @@ def key_at(path: tuple[str, ...]) -> Key | None:
     if path[0] == "phases" and len(path) == 3 and path[2] in PHASE_KEYS:
         return Key(".".join(path), PHASE_KEYS[path[2]].field)
     return KEYS.get(".".join(path))
+
+
+def unset_keys(recipe: Recipe) -> dict[str, Any]:
+    """The `model` and `optimizer` keys that the user has not set, with their values."""
+    known = recipe.unset_keys
+    if known is None:
+        known = {key.name: key.field.default for key in _TRACKED_KEYS}
+    values = {key.name: key.of(recipe) for key in _TRACKED_KEYS}
+    return {name: value for name, value in values.items() if (name, value) in known.items()}
+
+
+def set_by_user(recipe: Recipe, section: str) -> dict[str, Any]:
+    """The fields of `model` or `optimizer` that the user has set, even to their default value."""
+    unset = unset_keys(recipe)
+    values = vars(getattr(recipe, section))
+    return {name: value for name, value in values.items() if f"{section}.{name}" not in unset}
 
 
 def from_dict(values: dict[str, Any]) -> Recipe:
@@ -68,7 +89,11 @@ def from_dict(values: dict[str, Any]) -> Recipe:
         int(step): Phase(**known_fields(Phase, changes))
         for step, changes in values.get("phases", {}).items()
     }
-    return Recipe(**sections, env=values.get("env", {}), task=values.get("task", {}), phases=phases)
+    env, task = values.get("env", {}), values.get("task", {})
+    recipe = Recipe(**sections, env=env, task=task, phases=phases)
+    # A run of 0.2.0 or earlier has no such record. It trained as if none of these keys were set.
+    everything = {key.name: key.of(recipe) for key in _TRACKED_KEYS}
+    return replace(recipe, unset_keys=values.get("unset_keys", everything))
 
 
 def describe_unknown(name: str) -> str:

@@ -19,7 +19,7 @@ from monarch_slurm import compat
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.checks import check_recipe
 from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.recipe.keys import KEYS, from_dict, key_at
+from monarch_slurm.recipe.keys import KEYS, from_dict, key_at, unset_keys
 from monarch_slurm.recipe.reading import Setting, read_file, read_override
 from monarch_slurm.recipe.schema import Phase, Recipe
 
@@ -43,17 +43,18 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides as a list: [{overrides!r}].")
     if isinstance(source, Recipe):
-        settings = list(_settings_of(source))
+        settings, unset = list(_settings_of(source)), unset_keys(source)
     else:
         path = Path(source).expanduser()
         named = Setting(("run", "name"), _escape(path.stem), str(path))
         settings = [*_site_settings(), named, *read_file(path)]
-    for override in overrides:
-        settings += read_override(override)
+        unset = _without(unset_keys(Recipe()), settings)
+    changes = [setting for override in overrides for setting in read_override(override)]
+    settings += changes
     latest = _latest(settings)
     if latest.get(_DIR) is None or not latest[_DIR].value:  # so that ${run.dir} has a value
         latest[_DIR] = Setting(_DIR, "runs/${run.name}", "the default")
-    recipe = _resolve(list(latest.values()))
+    recipe = replace(_resolve(list(latest.values())), unset_keys=_without(unset, changes))
     phases = {
         step: replace(phase, mixture=_mixture(phase.mixture))
         for step, phase in sorted(recipe.phases.items())
@@ -78,6 +79,11 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
         ),
         data=replace(data, files=[*map(_absolute, data.files)], mixture=_mixture(data.mixture)),
     )
+
+
+def _without(keys: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:
+    names = {setting.name for setting in settings}
+    return {name: value for name, value in keys.items() if name not in names}
 
 
 def _acts(phase: Phase) -> bool:

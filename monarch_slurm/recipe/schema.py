@@ -64,22 +64,22 @@ class ModelSection:
     name: str = setting("llama", choices=("llama",))
     """The architecture."""
     init_from: str | None = None
-    """A Hugging Face name or folder. It gives the weights, and every `model` key but `seq_len`."""
-    dim: int = setting(512, least=2)
+    """A Hugging Face name or folder. It gives the weights, and the `model` keys left unset."""
+    dim: int = setting(512, least=2, most=2**17)
     """Width of the residual stream."""
-    layers: int = setting(8, least=1)
+    layers: int = setting(8, least=1, most=2**12)
     """Number of transformer blocks."""
-    heads: int = setting(8, least=1)
+    heads: int = setting(8, least=1, most=2**12)
     """Query heads."""
-    head_dim: int | None = setting(None, least=2, auto=True)
+    head_dim: int | None = setting(None, least=2, most=2**16, auto=True)
     """Width of a head, an even number. `auto` is `dim / heads`."""
-    kv_heads: int | None = setting(None, least=1, auto=True)
+    kv_heads: int | None = setting(None, least=1, most=2**12, auto=True)
     """Key and value heads, a divisor of `heads`. `auto` is one for each query head."""
-    ffn_dim: int | None = setting(None, least=1, auto=True)
+    ffn_dim: int | None = setting(None, least=1, most=2**20, auto=True)
     """Width of the SwiGLU layer. `auto` is 8/3 of `dim`, rounded up to a multiple of 64."""
-    seq_len: int = setting(512, least=1)
+    seq_len: int = setting(512, least=1, most=2**26)
     """Tokens in a sample."""
-    vocab_size: int | None = setting(None, least=2, auto=True)
+    vocab_size: int | None = setting(None, least=2, most=2**24, auto=True)
     """Rows of the embedding. `auto` is the tokenizer's size."""
     tie_embeddings: bool = False
     """Use the embedding as the output layer too."""
@@ -87,7 +87,7 @@ class ModelSection:
     """Base of the rotary position embedding."""
     rope_factor: float = setting(1.0, least=1)
     """Llama 3's scaling: long waves are stretched by this factor. 1 turns it off."""
-    rope_original_len: int = setting(8192, least=1)
+    rope_original_len: int = setting(8192, least=1, most=2**26)
     """The context length from which that scaling starts."""
     rope_low_freq_factor: float = setting(1.0, above=0)
     """Waves that fit fewer times than this into `rope_original_len` are stretched fully."""
@@ -139,9 +139,9 @@ class DataSection:
 class TrainSection:
     steps: int = setting(1000, least=1)
     """Optimizer steps in the whole run."""
-    global_batch: int = setting(32, least=1)
+    global_batch: int = setting(32, least=1, most=2**24)
     """Samples a step, over all workers. It need not divide evenly among them."""
-    micro_batch: int | None = setting(None, least=1, auto=True)
+    micro_batch: int | None = setting(None, least=1, most=2**24, auto=True)
     """The most samples in one forward pass. `auto` is a worker's whole share."""
     eval_every: int | None = setting(500, least=1)
     """Steps between validations. The last step is always validated."""
@@ -197,11 +197,11 @@ class OptimizerSection:
 class ParallelSection:
     strategy: str = setting("auto", choices=("auto", "ddp", "fsdp", "hsdp", "diloco"))
     """How replicas and shards are used. `auto` is `plan`'s choice, or else `fsdp`."""
-    replicate: int | None = setting(None, least=1, auto=True)
+    replicate: int | None = setting(None, least=1, most=2**22, auto=True)
     """Number of replicas. `replicate x shard x tensor` is the number of workers."""
-    shard: int | None = setting(None, least=1, auto=True)
+    shard: int | None = setting(None, least=1, most=2**22, auto=True)
     """Workers that share one replica. With `hsdp` or `diloco`, `auto` is one node's workers."""
-    tensor: int | None = setting(None, least=1, auto=True)
+    tensor: int | None = setting(None, least=1, most=2**12, auto=True)
     """Workers that split each layer, the sequence and the loss. `auto` is `plan`'s choice, or 1."""
     zero_stage: int = setting(3, least=2, most=3)
     """With 2, whole weights stay in memory through a step. With 3, one block's at a time."""
@@ -235,7 +235,7 @@ class ClusterSection:
     """`auto` uses GPUs where torch finds them, and requires them where the job asked for them."""
     gpu: str | None = setting(None, auto=True)
     """The GPU to plan for, such as `mi300x`, or `none`. `auto` is `slurm.gpus_per_node`'s type."""
-    threads_per_proc: int | None = setting(None, least=1, auto=True)
+    threads_per_proc: int | None = setting(None, least=1, most=2**12, auto=True)
     """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
     interface: str | None = setting(None, auto=True)
     """The network interface between nodes. `auto` is the fastest on which they all meet."""
@@ -331,7 +331,7 @@ class RecoverySection:
 class Phase:
     """What changes at a step. What it leaves out stays as it was."""
 
-    global_batch: int | None = setting(None, least=1)
+    global_batch: int | None = setting(None, least=1, most=2**24)
     """Samples a step, from this step on."""
     mixture: dict[str, float | None] = field(default_factory=dict)
     """All the sources to train on from this step on, and their weights."""
@@ -366,6 +366,10 @@ class Recipe:
     """Values for the attributes of the `run.task` class. `null` leaves the class's own."""
     phases: dict[int, Phase] = field(default_factory=dict)
     """By their first step: a new `global_batch` or `mixture`, or `skip_samples`."""
+    unset_keys: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Not a key, but `load_recipe`'s record of the `model` and `optimizer` keys that the user left
+    alone, with their values. With None, those that have their default value count as left alone.
+    """
 
     def phases_between(self, after_step: int, up_to_step: int) -> list[tuple[int, str]]:
         """The step of each phase that begins in this span, and its changes in words."""

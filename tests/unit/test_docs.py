@@ -33,7 +33,8 @@ def row(key):
         if len(key.choices) > 1
         else ""
     )
-    return f"| `{key.name}` | `{shown}` | {meaning(key.name)}{choices} |\n"
+    most = f" At most {key.limits['at most']:,}." if key.limits.get("at most", 0) > 3 else ""
+    return f"| `{key.name}` | `{shown}` | {meaning(key.name)}{choices}{most} |\n"
 
 
 def page():
