@@ -117,7 +117,7 @@ class LoopStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Progressed(Event):
-    """The user's code, whose steps we do not see, has written files in this generation."""
+    """Releases up to 0.2.0 wrote this when a script had written files. It has no effect."""
 
 
 @dataclass(frozen=True, kw_only=True)

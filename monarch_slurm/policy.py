@@ -28,6 +28,8 @@ class Limits:
     has_snapshots: bool = False
     min_replicas: int | None = None
     """Set if healthy replicas train on through a failure."""
+    max_interruptions: int | None = None
+    """Set for a script or a program. It applies until a `Loop` shows the run's progress."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,9 @@ class Standing:
     last_skips: tuple[int, ...] = ()
     has_retried_save: bool = False
     interruption: str = ""
+    has_loop: bool = False
+    interruptions: int = 0
+    """The jobs that were taken away from code whose progress cannot be seen."""
     attempt: int = 0
     """Counts the starts of a job and the restarts inside one."""
     first_attempt_of_job: int = 0
@@ -150,9 +155,9 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, Restart("regroup", keeps_replicas=True)
         case events.CheckpointSkipped():
             return replace(run, highest_saved=0), None
-        case events.Progressed():
-            return replace(run, saved_anew=True, crashes=()), None
-        case events.GenerationStarted(source="disk", step=step) | events.LoopStarted(step=step):
+        case events.LoopStarted(step=step):
+            return replace(run, highest_saved=max(run.highest_saved, step), has_loop=True), None
+        case events.GenerationStarted(source="disk", step=step):
             return replace(run, highest_saved=max(run.highest_saved, step)), None
         case events.CheckpointCommitted(step=step) if step > run.highest_saved:
             run = replace(run, highest_saved=step, saved_anew=True, failed_saves=0, crashes=())
@@ -183,6 +188,10 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.Drained() if run.phase == "training":
             return run, None
         case events.Failed(detail=problem) | events.Drained(problem=str(problem)):
+            if _has_unknown_progress(run, limits):
+                return run, Finish(
+                    "stopped", f"Its last save, if any, may be unfinished. {problem}"
+                )
             return run, Finish("stopped", f"There was no last save. {problem}")
         case events.Drained():
             return run, Finish("stopped")
@@ -307,9 +316,8 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
     if error and error == run.last_error:
         if failure.cause != "non_finite_loss":
-            return run, Finish(
-                "failed", f"The same error came twice at one step.\n{failure.detail}"
-            )
+            where = "" if _has_unknown_progress(run, limits) else " at one step"
+            return run, Finish("failed", f"The same error came twice{where}.\n{failure.detail}")
         is_hopeless = (
             run.last_skips[:1] == (failure.step + 1 - MAX_SKIPS_IN_A_ROW,)
             and len(run.last_skips) == MAX_SKIPS_IN_A_ROW
@@ -339,11 +347,10 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
         return replace(run, restarts=run.restarts + 1, roster=after), restart
     if run.requeues < limits.max_requeues:
         return replace(run, phase="requeuing", requeues=run.requeues + 1), Requeue()
-    return run, Finish(
-        "failed",
-        f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s) without getting "
-        f"past step {run.highest_step}.\n{failure.detail}",
-    )
+    tries = f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s)"
+    if not _has_unknown_progress(run, limits):
+        tries += f" without getting past step {run.highest_step}"
+    return run, Finish("failed", f"{tries}.\n{failure.detail}")
 
 
 def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
@@ -354,7 +361,22 @@ def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...
     return "restart" if after == before else "spare"
 
 
+def _has_unknown_progress(run: Standing, limits: Limits) -> bool:
+    return limits.max_interruptions is not None and not run.has_loop
+
+
 def _after_interruption(run: Standing, limits: Limits) -> Decision:
+    if _has_unknown_progress(run, limits):
+        if run.interruptions == limits.max_interruptions:
+            return run, Finish(
+                "failed",
+                f"Gave up after {run.interruptions + 1} job(s) ended early ({run.interruption}), "
+                "since the progress of code without a Loop cannot be seen. If it does go on from "
+                "its own checkpoints, resume the run, and raise recovery.max_interruptions.",
+            )
+        # The code has lasted until its job ended, so its earlier failures are forgiven.
+        run = replace(run, restarts=0, requeues=0, last_error=None, crashes=())
+        return replace(run, phase="requeuing", interruptions=run.interruptions + 1), Requeue()
     if run.saved_anew:
         return replace(run, phase="requeuing", restarts=0, requeues=0, saved_anew=False), Requeue()
     if run.requeues < limits.max_requeues:

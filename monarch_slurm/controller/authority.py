@@ -117,6 +117,7 @@ def _limits(recipe: Recipe) -> policy.Limits:
         recovery.skip_non_finite,
         recipe.has_snapshots,
         recipe.least_replicas,
+        max_interruptions=recovery.max_interruptions if recipe.run.has_guest else None,
     )
 
 

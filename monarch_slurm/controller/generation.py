@@ -105,10 +105,6 @@ class Generation:
         """Whether the end of one of its workers was as it should be."""
         return False
 
-    def has_saved_by_itself(self) -> bool:
-        """Of code that keeps its own checkpoints."""
-        return False
-
     def unled_silence(self) -> float | None:
         """While the workers run code that reports no steps: the seconds since a sign of life."""
         return None

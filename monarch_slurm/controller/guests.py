@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, cast
 
-from monarch_slurm import clock, events
+from monarch_slurm import events
 from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.controller.generation import Generation
-from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.events import Event
 from monarch_slurm.guest.orders import Entered, Left, OrderTaker
 from monarch_slurm.guest.runner import Runner, pass_on_sigterm
@@ -34,7 +33,6 @@ class GuestGeneration(Generation):
         super().__init__(*details)
         self._exited: set[int] = set()
         self._is_leading = False
-        self._started_at = clock.now()
         self._last_sign: tuple[object, float] = (None, self.began)
 
     def excuses(self, failure: MeshFailure) -> bool:
@@ -83,12 +81,10 @@ class GuestGeneration(Generation):
             self._require_wanted()
             if ending := meanwhile() or (self._drain() if self.draining else None):
                 return ending
-        self._note_files()
         return events.Completed()
 
     def _drain(self) -> Event:
         assert self.procs
-        self._note_files()
         asked = [
             run_in([proc], pass_on_sigterm, self.was_signalled) for proc in self.procs._members
         ]
@@ -101,18 +97,7 @@ class GuestGeneration(Generation):
         while handlers - self._exited and time.monotonic() < deadline:
             self._require_wanted()
             time.sleep(_POLL_SECONDS)
-        self._note_files()
         return events.Drained(step=self.step)
-
-    def has_saved_by_itself(self) -> bool:
-        setting = self._setting
-        return self.leases is None and has_written_since(
-            self._started_at, setting.rundir, setting.stored.recipe.run.args
-        )
-
-    def _note_files(self) -> None:
-        if self.has_saved_by_itself():
-            self._tell(events.Progressed())
 
 
 def _size(path: os.PathLike[str]) -> int:

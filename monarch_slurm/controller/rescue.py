@@ -5,7 +5,6 @@ from collections.abc import Set
 
 from monarch_slurm import clock, events, policy
 from monarch_slurm.controller.authority import Authority
-from monarch_slurm.controller.written import has_written_since
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import DeposedError
@@ -15,7 +14,6 @@ from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import with_patience
 from monarch_slurm.slurm.job import Job
-from monarch_slurm.stored import StoredRecipe
 
 
 def rescue(
@@ -66,10 +64,6 @@ def rescue(
 def record_controller_loss(
     authority: Authority, rundir: RunDir, history: History, absent: Set[int], *, needs_new_job: bool
 ) -> policy.Action | None:
-    run = StoredRecipe.read(rundir).recipe.run
-    unled = history.generation if run.has_guest and not history.steps else None
-    if unled and has_written_since(unled.time, rundir, run.args):
-        authority.record(events.Progressed())
     authority.record_crashes()
     for node in sorted(absent - authority.standing.roster.lost):
         name = history.node_names.get(node, f"node number {node}")

@@ -125,7 +125,7 @@ class Supervisor:
         self._setting.hub.relay.output.flush()
         while not self._inbox.empty():
             event = self._inbox.get()
-            if isinstance(event, events.CheckpointCommitted | events.Progressed):
+            if isinstance(event, events.CheckpointCommitted):
                 self._record(event)
         return stuck
 
@@ -192,8 +192,6 @@ class Supervisor:
     def _crash(self) -> Event | None:
         """Records all new crash reports but the last, which it returns for the loop to answer."""
         crashes = self._authority.unrecorded_crashes()
-        if crashes and self._generation.has_saved_by_itself():
-            self._record(events.Progressed())
         for crash in crashes[:-1]:
             self._record(crash)
         return crashes[-1] if crashes else None
@@ -231,10 +229,6 @@ class Supervisor:
             failed = diagnosis.first_cause(failures, generation)
         else:
             return None
-        # An error of the code's own may follow each save, and so prove nothing.
-        is_external = lost or any((failure.exit_status or 0) < 0 for failure in failures)
-        if is_external and generation.has_saved_by_itself():
-            self._record(events.Progressed())
         return failed
 
     def _lost_member(self) -> events.NodeLost | None:

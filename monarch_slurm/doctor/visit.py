@@ -89,7 +89,10 @@ def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Reci
             extra=extra | {"no-requeue": True, "no-kill": True},
         ),
         recovery=RecoverySection(
-            max_restarts=0, max_requeues=0, heartbeat_timeout=recipe.recovery.heartbeat_timeout
+            max_restarts=0,
+            max_requeues=0,
+            max_interruptions=0,
+            heartbeat_timeout=recipe.recovery.heartbeat_timeout,
         ),
         env=recipe.env,
     )

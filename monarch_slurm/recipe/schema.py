@@ -311,6 +311,8 @@ class RecoverySection:
     """Restarts inside the allocation, in a row without progress. 0 means always requeue."""
     max_requeues: int = setting(3, least=0)
     """Requeues in a row without progress, after which the run fails."""
+    max_interruptions: int = setting(30, least=0)
+    """Requeues after a time limit or preemption, for your own code without a `Loop`."""
     hang_timeout: float | None = setting(None, above=0, auto=True)
     """Seconds without a step that count as a hang. `auto` follows from the measured times."""
     heartbeat_timeout: float = setting(10.0, least=2)

@@ -163,7 +163,6 @@ def test_a_victim_earns_no_strike_and_the_rank_that_failed_later_is_named(genera
 
 
 def test_the_controller_waits_for_the_culprit_when_it_hears_of_a_victim_first(generation):
-    generation.has_saved_by_itself = lambda: False
     heard = [(time.monotonic(), aborted(generation, 0, WATCHDOG + REMOTE))]
     supervisor = SimpleNamespace(
         _generation=generation,
