@@ -1,20 +1,23 @@
 """Actors, and the meshes through which they are called."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from monarch_slurm.actor.calls import ping_all
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.marks import read_methods
 from monarch_slurm.actor.messages import ProcId
-from monarch_slurm.actor.ownership import ActorCharge, current_owner
+from monarch_slurm.actor.ownership import STOP_SECONDS, ActorCharge, current_owner
 from monarch_slurm.actor.sending import Endpoint, NotAnEndpoint, Route
 from monarch_slurm.actor.shape import Extent, Index, Mesh
 
 LOGGER = "monarch_slurm.actors"
 _MAX_ROUTES = 4096
+
+A = TypeVar("A")
 
 
 class Actor:
@@ -48,7 +51,9 @@ class Actor:
         def split(self, /, **plan: Sequence[str] | int) -> Self: ...
         def rename(self, /, **names: str) -> Self: ...
         def flatten(self, name: str) -> Self: ...
-        def stop(self, reason: str = "stopped by client") -> Future[None]: ...
+        def stop(
+            self, reason: str = "stopped by client", *, timeout: float | None = STOP_SECONDS
+        ) -> Future[None]: ...
 
 
 class Troupe(Sequence[ProcId]):
@@ -73,7 +78,7 @@ class Troupe(Sequence[ProcId]):
         return len(self.procs)
 
 
-class ActorMesh(Mesh[ProcId]):
+class ActorMesh(Mesh[ProcId], Generic[A]):
     """One actor in each proc of a mesh. Its attributes are the actors' endpoints."""
 
     _whole: Troupe
@@ -113,10 +118,18 @@ class ActorMesh(Mesh[ProcId]):
         """Ready when every actor is built, and has handled what was sent to it before."""
         return ping_all(self._route.targets, self._whole.name, None)
 
-    def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """The actors finish their messages, stop what they own, and clean up."""
+    def stop(
+        self, reason: str = "stopped by client", *, timeout: float | None = STOP_SECONDS
+    ) -> Future[None]:
+        """The actors finish their messages, stop what they own, and clean up.
+
+        An actor that finishes no message for `timeout` seconds is interrupted, and its other
+        messages are dropped. With None, it may take as long as it needs.
+        """
+        if timeout is not None and not 0 <= timeout < math.inf:
+            raise ValueError(f"timeout must be None, or finite and not negative, not {timeout}.")
         if self._charge is None:
             raise NotImplementedError(
                 "A slice or a reference cannot be stopped. Stop the mesh that `spawn` returned."
             )
-        return self._charge.stop()
+        return self._charge.stop(None if timeout is None else float(timeout))

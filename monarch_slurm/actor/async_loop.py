@@ -54,10 +54,12 @@ class _AsyncLoop:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        instance.is_winding_up = True
         if instance.charges:
             await in_background(instance.stop_charges)
         with instance.cleaning_up() as cleanup:
             await _finished(cleanup())
+        instance.is_winding_up = False  # closing the event loop waits for its tasks and threads
 
     def _is_handling_mail(self) -> bool:
         return asyncio._get_running_loop() is not None and asyncio.current_task() is self._mail
@@ -78,16 +80,17 @@ class _AsyncLoop:
         self._arrived.set()
         while self._instance.failures:
             self._start(self._supervise(self._instance.failures.popleft()))
-        if self._instance.failure:
+        if not self._instance.takes_messages:
             self._mail.cancel()
 
     async def _work_through_mailbox(self) -> None:
         instance = self._instance
-        while instance.failure is None:
+        while instance.takes_messages:
             if instance.mailbox.empty():
                 self._arrived.clear()
                 await self._arrived.wait()
             elif message := instance.mailbox.get():
+                instance.messages_taken += 1
                 if message.method == STOP:
                     return
                 marked = getattr(type(instance.actor), message.method, None)

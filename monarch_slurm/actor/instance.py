@@ -5,6 +5,7 @@ import inspect
 import pickle
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.channel import ReplyPort
 from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
+from monarch_slurm.actor.interrupting import StopInterrupt, try_to_interrupt
 from monarch_slurm.actor.marks import is_async
 from monarch_slurm.actor.messages import ERROR, MARKER, PING, STOP, VALUE, Construct, Invoke
 from monarch_slurm.actor.ownership import Owner, scope
@@ -23,6 +25,12 @@ if TYPE_CHECKING:
     from monarch_slurm.actor.proc_mesh import ProcMesh
 
 CLEANUP_SECONDS = 3
+_UNWIND_SECONDS = 2
+"""How long the code of an interrupted actor has for its `finally` blocks."""
+_REPORT_SECONDS = 0.25
+
+_loading_class = threading.Lock()
+"""Loading a class imports modules, and many libraries break if two threads do that at once."""
 
 
 class ProcessExit(BaseException):
@@ -44,6 +52,12 @@ class Instance(Owner):
         self.holds_mailbox: Callable[[], bool] = lambda: False
         self.after_exception: Callable[[BaseException], None] | None = None
         self.done = threading.Event()
+        self.messages_taken = 0
+        self.is_interrupted = False
+        """Whether it took too long to stop, so that its remaining messages are dropped."""
+        self.is_winding_up = False
+        """Whether it is stopping its meshes or cleaning up, which have their own time limits."""
+        self._thread: int | None = None
         self._construction: Construct | None = construction
         self._class: type | None = None
         self._cause: Exception | None = None
@@ -56,8 +70,50 @@ class Instance(Owner):
         if self.wake:
             self.wake()
 
-    def stop(self) -> None:
+    def stop(self, timeout: float | None = None) -> None:
+        """Stop after the queued messages, or as soon as one of them has taken `timeout` seconds."""
         self.post(Invoke(self.rank, self.name, STOP, False, b"", ([], []), None))
+        if timeout is not None:
+            threading.Thread(target=self._enforce_stop, args=(timeout,), daemon=True).start()
+
+    @property
+    def takes_messages(self) -> bool:
+        return self.failure is None and not self.is_interrupted
+
+    def _enforce_stop(self, timeout: float) -> None:
+        if self._wait_while_progressing(timeout) or self.is_interrupted:
+            return
+        print(
+            f"{self.name} was asked to stop, and has finished no message in {timeout:g} s. It is "
+            "interrupted, and its other messages are dropped. stop(timeout=None) would wait.",
+            file=sys.stderr,
+        )
+        self.is_interrupted = True
+        self.post(None)  # an async actor cancels what it awaits
+        if self.wake and self._wait_while_progressing(_UNWIND_SECONDS):
+            return
+        threading.Thread(target=self._interrupt_thread, daemon=True).start()
+        if not self._wait_while_progressing(_UNWIND_SECONDS):
+            # It is blocked in native code, and gets the exception if that ever returns.
+            self.stop_charges()
+            self._end(None)
+            self.done.set()
+
+    def _wait_while_progressing(self, timeout: float) -> bool:
+        """Returns True when the actor has ended, or False after `timeout` with no progress."""
+        here = self._runtime
+        taken, deadline = self.messages_taken, time.monotonic() + timeout
+        while not self.done.wait(_REPORT_SECONDS):
+            here.send(messages.StillStopping(here.host, here.proc, self.name))
+            if self.messages_taken != taken or self.is_winding_up:
+                taken, deadline = self.messages_taken, time.monotonic() + timeout
+            elif time.monotonic() >= deadline:
+                return False
+        return True
+
+    def _interrupt_thread(self) -> None:
+        while (thread := self._thread) and not self.is_winding_up and not try_to_interrupt(thread):
+            time.sleep(0.01)
 
     def supervise(self, failure: MeshFailure) -> None:
         if hasattr(self._class, "__supervise__"):
@@ -88,6 +144,8 @@ class Instance(Owner):
     def fail_by(self, exception: BaseException, method: str) -> None:
         if isinstance(exception, ProcessExit):
             raise exception
+        if self.is_interrupted and not isinstance(exception, Exception):
+            return  # we cancelled or interrupted it, which is no failure
         self._cause = self._cause or (exception if isinstance(exception, Exception) else None)
         error = self._wrap(exception, method)
         self.fail(str(error), error)
@@ -109,11 +167,14 @@ class Instance(Owner):
         """Build the actor, and handle its messages until it stops or fails."""
         assert self._construction
         construction, self._construction = self._construction, None
-        self._runtime.residents.bootstrapped.wait()
         scope.set((self, self.rank, (self.procs.extent.labels, self.procs.extent.sizes)))
         try:
+            if self.is_interrupted:  # while it waited for the bootstrap
+                raise StopInterrupt
+            self._thread = threading.get_ident()
             self._follow_prelude()
-            self._class = unpack(construction.cls)
+            with _loading_class:
+                self._class = unpack(construction.cls)
             assert self._class
             build = partial(self._build, construction.arguments)
             if is_async(self._class):
@@ -122,9 +183,13 @@ class Instance(Owner):
                 serve_async(self, build)
             else:
                 self._serve_sync(build)
+        except StopInterrupt:
+            self._thread = None
+            self.stop_charges()
         except BaseException as exception:
             self.fail_by(exception, "__init__")
         finally:
+            self._thread = None
             scope.set(None)
             self.actor = None
         self._end(None)
@@ -144,8 +209,9 @@ class Instance(Owner):
         thread = threading.get_ident()
         self.holds_mailbox = lambda: threading.get_ident() == thread
         build()
-        while self.failure is None:
+        while self.takes_messages:
             message = self.mailbox.get()
+            self.messages_taken += 1
             while self.failures and self.failure is None:
                 self._supervise_sync(self.failures.popleft())
             if message is None or self.failure:
@@ -157,9 +223,11 @@ class Instance(Owner):
             except BaseException as exception:
                 self.raised(message, exception)
             del message  # it may hold shared memory
+        self.is_winding_up = True
         self.stop_charges()
         with self.cleaning_up() as cleanup:
             cleanup()
+        self.is_winding_up = False
 
     def _supervise_sync(self, failure: MeshFailure) -> None:
         try:

@@ -19,7 +19,7 @@ SERVICE = ""
 """Stands for an actor's name, in a call to the process itself."""
 
 # Methods that every actor has. PING answers when the mailbox reaches it, and MARKER when the
-# actor has room for more, too. STOP never answers.
+# actor has room for more, too. STOP never answers, and its payload is the actor's timeout.
 PING, MARKER, STOP = "<ping>", "<marker>", "<stop>"
 
 # The kinds of answer.
@@ -132,6 +132,14 @@ class ActorEnded(NamedTuple):
     """A MeshFailure, or None after a clean stop."""
 
 
+class StillStopping(NamedTuple):
+    """Shows that the process of an actor that was asked to stop is not frozen."""
+
+    host: int
+    proc: str
+    actor: str
+
+
 class LastWords(NamedTuple):
     """Why a proc is about to exit."""
 
@@ -187,6 +195,7 @@ Routed: TypeAlias = (
     | Reply
     | Deliver
     | ActorEnded
+    | StillStopping
     | LastWords
     | OwnerGone
     | Output

@@ -13,10 +13,13 @@ from monarch_slurm.actor.calls import Targets, expect_end, signal_all, targets_o
 from monarch_slurm.actor.failure import MeshFailure, SupervisionError
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.messages import LOST, SERVICE, STOP, Address, Answer, ProcId, Shape
-from monarch_slurm.actor.payload import unpack
+from monarch_slurm.actor.payload import Payload, pack, unpack
 
 STOP_SECONDS = 10
-"""How long procs have to finish their messages, before they are killed."""
+"""How long procs have to finish their messages, before they are killed.
+
+An actor that is stopped without its proc has this long for each message, before it is interrupted.
+"""
 
 
 class Owner:
@@ -104,10 +107,10 @@ class Charge:
     def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
         return ranks
 
-    def _stop(self, actor: str) -> Future[None]:
+    def _stop(self, actor: str, payload: Payload = b"") -> Future[None]:
         if self._stopping is None:
             reply, self._stopping = expect_end(self.targets, self.retire)
-            signal_all(self.targets, actor, STOP, reply)
+            signal_all(self.targets, actor, STOP, reply, payload)
         return self._stopping
 
     def restart(self, procs: set[ProcId]) -> set[ProcId]:
@@ -148,8 +151,8 @@ class ActorCharge(Charge):
     def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(rank for rank in ranks if rank not in self.stopped)
 
-    def stop(self) -> Future[None]:
-        return self._stop(self.name)
+    def stop(self, timeout: float | None = STOP_SECONDS) -> Future[None]:
+        return self._stop(self.name, pack(timeout))
 
 
 class ProcCharge(Charge):

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.failure import format_exception
 from monarch_slurm.actor.forks import restore_sigterm_in_forks
+from monarch_slurm.actor.importing import import_packages_before_their_modules
 from monarch_slurm.actor.instance import ProcessExit
 from monarch_slurm.actor.lifeline import allow_many_descriptors, ignore_signal
 from monarch_slurm.actor.messages import Message
@@ -48,6 +49,8 @@ def main(descriptor: int, stack_file: int) -> None:
     heritage = welcome.heritage
     sys.path[:] = dict.fromkeys([*pickle.loads(heritage.search_path), *sys.path])
     os.environ.setdefault("PYTHONBREAKPOINT", "monarch_slurm.actor.debugger.set_trace")
+    if "torch" not in sys.modules:  # a warm proc has its large imports behind it
+        import_packages_before_their_modules()
 
     here = runtime.Runtime(
         welcome.host, welcome.host_name, welcome.proc, welcome.address, welcome.key

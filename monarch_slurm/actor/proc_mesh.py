@@ -89,7 +89,7 @@ class ProcMesh(Mesh[ProcId]):
                     )
                 )
 
-        mesh = ActorMesh(self.extent, Troupe(actor, methods, self))
+        mesh: ActorMesh[A] = ActorMesh(self.extent, Troupe(actor, methods, self))
         mesh._charge = ActorCharge(self._name, actor, self._members, start)
         mesh._charge.begin()
         return cast(A, mesh)

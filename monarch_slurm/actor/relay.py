@@ -31,10 +31,13 @@ from monarch_slurm.actor.messages import (
 from monarch_slurm.actor.oom_killer import oom_kills
 from monarch_slurm.actor.output import WINDOW_SECONDS, Folder, print_lines, tag
 from monarch_slurm.actor.ownership import STOP_SECONDS
+from monarch_slurm.actor.payload import pack, unpack
 from monarch_slurm.actor.runtime import Runtime
 
 _SPAWNS = (messages.StartProcs, messages.SpawnActors)
 _AT_ONCE = int(socket.MSG_DONTWAIT)
+_SILENCE_SECONDS = 5
+"""How long past its time limit a stop waits for a process that is frozen or cannot be killed."""
 
 
 @dataclass
@@ -44,6 +47,9 @@ class _Tenant:
     rank: int
     watch: Address
     failure: MeshFailure | None = None
+    stop_timer: threading.Timer | None = None
+    """Answers a request to stop, if the actor's process cannot."""
+    last_heard: float = 0.0
 
 
 @dataclass
@@ -84,6 +90,7 @@ class Relay:
             messages.KillProcs: self._kill_procs,
             messages.SpawnActors: self._spawn_actors,
             messages.ActorEnded: self._actor_ended,
+            messages.StillStopping: self._note_still_stopping,
             messages.LastWords: self._note_last_words,
             messages.OwnerGone: lambda message: self._stop_orphans(message.owner),
             messages.Output: self._fold,
@@ -153,7 +160,9 @@ class Relay:
             if proc and (not tenant.failure if tenant else actor == SERVICE):
                 proc.send(messages.Invoke(rank, *call))
                 if cast.method == STOP and actor == SERVICE:
-                    self._kill_later(proc)
+                    self._kill_later(proc, cast.reply, rank)
+                elif cast.method == STOP and (timeout := unpack(cast.payload)) is not None:
+                    self._watch_stop(proc, actor, timeout + _SILENCE_SECONDS)
                 continue
             if cast.reply:
                 failure = tenant.failure if tenant else self._deaths.get(name)
@@ -186,13 +195,55 @@ class Relay:
 
     def _actor_ended(self, news: messages.ActorEnded) -> None:
         proc = self._procs[news.proc]
-        tenant = proc.tenants[news.actor]
+        if (tenant := proc.tenants.get(news.actor)) is None:
+            return  # it was counted as stopped while its process was frozen
+        if tenant.stop_timer:
+            tenant.stop_timer.cancel()
         tenant.failure = news.failure
         if news.failure is None:
             del proc.tenants[news.actor]
         if news.failure or not _retires_with(proc, tenant):
             self._tell(tenant.watch, tenant.rank, news.failure)
         self._gathers.refuse_all(news.proc, news.actor, self._explain(news.actor, news.failure))
+
+    def _note_still_stopping(self, news: messages.StillStopping) -> None:
+        if tenant := self._procs[news.proc].tenants.get(news.actor):
+            tenant.last_heard = time.monotonic()
+
+    def _watch_stop(self, proc: _Proc, actor: str, patience: float) -> None:
+        """Counts the actor as stopped once its process has been silent for `patience` seconds.
+
+        The process is not killed, because it may hold other actors, and may yet come back.
+        """
+        tenant, child = proc.tenants[actor], proc.child
+        if child is None:  # the actor is in this process
+            return
+
+        def check() -> None:
+            if self._procs.get(proc.name) is not proc or proc.tenants.get(actor) is not tenant:
+                return
+            if (left := tenant.last_heard + patience - time.monotonic()) > 0:
+                tenant.stop_timer = self._later(left, check)
+            elif tenant.failure is None:
+                words = (
+                    f"{actor} counts as stopped: its process has not answered for {patience:g} s. "
+                    "It is suspended, or native code holds the GIL."
+                )
+                self.output.add((child.label, 2, words, [child.rank]))
+                proc.send(_request_to_stop(actor, timeout=0))
+                self._actor_ended(messages.ActorEnded(self._here.host, proc.name, actor, None))
+
+        tenant.stop_timer = self._later(patience, check)
+
+    def _later(self, seconds: float, work: Callable[[], None]) -> threading.Timer:
+        def locked() -> None:
+            with self._lock:
+                work()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), locked)
+        timer.daemon = True
+        timer.start()
+        return timer
 
     def _note_last_words(self, message: messages.LastWords) -> None:
         self._procs[message.proc].last_words = message.reason
@@ -204,7 +255,7 @@ class Relay:
                 self._kill(proc)
             for actor, tenant in list(proc.tenants.items()):
                 if tenant.watch[: len(owner)] == owner:
-                    proc.send(messages.Invoke(0, actor, STOP, False, b"", ([], []), None))
+                    proc.send(_request_to_stop(actor, STOP_SECONDS))
 
     def _start_procs(self, request: messages.StartProcs) -> None:
         here = self._here
@@ -254,7 +305,7 @@ class Relay:
             proc.stopping = True
             proc.child.kill()
 
-    def _kill_later(self, proc: _Proc) -> None:
+    def _kill_later(self, proc: _Proc, reply: Address | None, rank: int) -> None:
         assert proc.child
         proc.stopping = True
         child = proc.child
@@ -264,10 +315,15 @@ class Relay:
                 words = f"did not stop in {STOP_SECONDS} s, and is killed"
                 self.output.add((child.label, 2, words, [child.rank]))
                 child.kill()
+                self._later(_SILENCE_SECONDS, give_up)
 
-        timer = threading.Timer(STOP_SECONDS, kill)
-        timer.daemon = True
-        timer.start()
+        def give_up() -> None:
+            if self._procs.get(proc.name) is proc and reply:
+                words = "has outlived SIGKILL, so it is stuck in the kernel; it counts as stopped"
+                self.output.add((child.label, 2, words, [child.rank]))
+                self._gathers.add(reply, (rank, VALUE, b""))
+
+        self._later(STOP_SECONDS, kill)
 
     def _listen(self) -> None:
         while True:
@@ -326,6 +382,10 @@ class Relay:
             self._gathers.refuse_all(proc.name, None, self._explain(None, death))
             for host in proc.spawned_on:
                 self.handle(messages.OwnerGone(host, (self._here.host, proc.name)))
+
+
+def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:
+    return messages.Invoke(0, actor, STOP, False, pack(timeout), ([], []), None)
 
 
 def _retires_with(proc: _Proc, tenant: _Tenant) -> bool:
