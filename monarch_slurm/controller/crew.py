@@ -123,7 +123,7 @@ class Crew:
     def admit_recruits(self) -> None:
         for replica in self.ready_recruits():
             assert replica.recruit
-            replica.recruit.stop()
+            replica.recruit.stop(timeout=None)
             self.members[replica.number] = self.recruits.pop(replica.number)
 
     def dismiss_failed_recruits(self) -> Iterator[events.ReplicaNotStarted]:

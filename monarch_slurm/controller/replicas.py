@@ -196,5 +196,7 @@ class ReplicaGeneration(TrainingGeneration):
     def abandon(self, patience: float, *, keeps_replicas: bool = False) -> list[int]:
         stuck = super().abandon(patience, keeps_replicas=keeps_replicas)
         if keeps_replicas and self._trainers:
-            self._trainers.stop()  # only now, so that every rank has had the same orders before
+            # Only now, so that every rank has had the same orders before. There is no timeout,
+            # because an interrupted step would damage the state that the next Trainer takes over.
+            self._trainers.stop(timeout=None)
         return stuck
