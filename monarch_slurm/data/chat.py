@@ -1,116 +1,153 @@
-"""Renders a conversation with a tokenizer's chat template, and finds the replies in it."""
+"""Turns conversations into samples, in which the tokens of the replies are marked for the loss."""
 
-import json
-import os
-import re
-from datetime import datetime
-from typing import Any, NoReturn
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from monarch_slurm.data.arrays import Array
-from monarch_slurm.data.chunks import lacking
+from monarch_slurm.data.chat_template import ANSWER, EXAMPLE, EXAMPLE_CALL, ChatTemplate, said
+from monarch_slurm.data.conversations import REASONING_KEYS, Conversation, read_conversation
+from monarch_slurm.data.dropping import dropped_fields
 from monarch_slurm.data.prepared import REPLY
+from monarch_slurm.data.replies import locate_reply
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import require
 
-# Some templates print today's date, which would change the data from one launch to the next.
-_TODAY = datetime(2024, 7, 26)
-_GENERATION_MARK = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+@dataclass
+class _Sample:
+    conversation: Conversation
+    text: str
+    spans: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By its index, where each reply that counts in this sample lies in the text."""
+    restored: int | None = None
+    """The index of the reply whose reasoning was put back after the template removed it."""
 
 
 class ChatEncoder:
-    """Jinja is set up as transformers does it, whose import would cost each worker seconds."""
-
     def __init__(self, tokenizer: Tokenizer) -> None:
-        if not isinstance(tokenizer, HubTokenizer) or not tokenizer.chat_template:
+        if not isinstance(tokenizer, HubTokenizer) or not tokenizer.chat_templates:
             raise InputError(
                 "the chat format needs a tokenizer with a chat template, and this one has none. "
-                "Name the tokenizer of an instruction-tuned model."
+                "Name the tokenizer of an instruction-tuned model, or give a template with "
+                "data.chat_template (--chat-template for `data prepare`)."
             )
-        self._tokenizer = tokenizer
-        jinja = require("jinja2.sandbox", "The chat format").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = _to_json
-        jinja.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)
-        source = _GENERATION_MARK.sub(
-            lambda mark: mark[1] + ("endif" if mark[2] else "if true") + mark[3],
-            tokenizer.chat_template,
-        )
-        try:
-            self._template = jinja.from_string(source)
-        except require("jinja2", "The chat format").TemplateError as error:
-            raise InputError(f"the chat template is broken: {error}. Correct it.") from None
+        self._template = ChatTemplate(tokenizer.for_transformers(), tokenizer.special_tokens)
+        self._engine = self._template.tokenizer.backend_tokenizer
 
-    def encode(self, messages: Any) -> Array:
-        """Raises ValueError for a conversation that cannot be trained on."""
-        _require_conversation(messages)
-        text = self._render(messages)
-        encoding = self._tokenizer.engine.encode(text, add_special_tokens=False)
-        tokens, ends = np.array(encoding.ids, np.uint32), np.array(encoding.offsets)[:, 1]
-        for turn, message in enumerate(messages):
-            if message["role"] == "assistant":
-                start, end = self._reply(messages[: turn + 1], text)
-                tokens[(start < ends) & (ends <= end)] |= REPLY
-        return tokens
+    def encode(self, record: dict[str, Any], key: str | None) -> list[Array]:
+        conversation, template = read_conversation(record, key), self._template
+        if conversation is None:
+            return []
+        template.check(conversation)
+        if template.marks_replies(conversation):
+            replies = sum(message["role"] == "assistant" for message in conversation.messages)
+            if replies == len(conversation.trained) and not dropped_fields(template, conversation):
+                ids, _, counted = self._marked(conversation)
+                return [_flagged(ids, counted)]
+        return [self._tokens(sample) for sample in self._samples(conversation)]
 
-    def _reply(self, messages: list[dict[str, Any]], text: str) -> tuple[int, int]:
-        """From where the model would start to write, to the end of its end-of-turn token."""
-        prompt, answered = self._render(messages[:-1], prompting=True), self._render(messages)
-        if not text.startswith(answered):  # some templates close the last turn in their own way
-            answered = os.path.commonprefix([answered, text])  # noqa: RUF071
-        reply, content = answered[len(prompt) :].rstrip(), messages[-1].get("content") or ""
-        if not answered.startswith(prompt) or not reply or content.strip() not in reply:
-            raise ValueError(
-                f"the chat template rewrites earlier turns, so the reply in message {len(messages)}"
-                " cannot be located. Use a template that only appends"
-            )
-        return len(prompt), len(prompt) + len(reply)
+    def _samples(self, conversation: Conversation) -> list[_Sample]:
+        """As few as show each reply, and what comes before it, as they were when it was written.
 
-    def _render(self, messages: list[dict[str, Any]], prompting: bool = False) -> str:
-        values = {**self._tokenizer.special_tokens, "tools": None, "documents": None}
-        try:
-            text: str = self._template.render(
-                values, messages=messages, add_generation_prompt=prompting
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"the chat template refuses it ({error})") from None
-        text.encode()  # half of a surrogate pair raises here, and not inside the tokenizer
-        return text
+        Earlier turns come first, so a sample that is trained on never holds a held-out reply.
+        """
+        style = self._template.style(conversation)
+        samples = [_Sample(conversation, self._template.render(conversation))]
+        for index in reversed(conversation.trained):
+            reply = locate_reply(self._template, conversation, index)
+            if not (span := reply.span_in(samples[-1].text, style.end, style.earlier_end)):
+                restored = index if reply.restores_reasoning else None
+                samples.append(_Sample(conversation.first(index + 1), reply.text, {}, restored))
+            samples[-1].spans[index] = span or (reply.start, reply.stop)
+        return [sample for sample in reversed(samples) if sample.spans]
+
+    def _tokens(self, sample: _Sample) -> Array:
+        template, conversation = self._template, sample.conversation
+        for dropped in dropped_fields(template, conversation):
+            is_restored = dropped.is_inline and dropped.reasoning_of == sample.restored
+            if dropped.reasoning_of in (None, *sample.spans) and not is_restored:
+                raise ValueError(
+                    f"the chat template drops {dropped.name}. Remove that from the record, or "
+                    "give a template that renders it with data.chat_template (--chat-template "
+                    "for `data prepare`)."
+                )
+        spans = list(sample.spans.values())
+        if template.marks_replies(conversation) and sample.text == template.render(conversation):
+            ids, offsets, marked = self._marked(conversation)
+            # Marks often take in the line break after an end token.
+            spans = [(a, len(sample.text) - len(sample.text[b:].lstrip())) for a, b in spans]
+            return _flagged(ids, marked & _within(offsets, spans))
+        encoding = self._engine.encode(sample.text, add_special_tokens=False)
+        return _flagged(encoding.ids, _within(np.array(encoding.offsets), spans))
+
+    def _marked(self, conversation: Conversation) -> tuple[list[int], Array, Array]:
+        """The ids, offsets and mask by `{% generation %}`, with any end token that it omits."""
+        text, style = self._template.render(conversation), self._template.style(conversation)
+        result = self._template.tokenize_with_mask(conversation)
+        offsets, mask = np.array(result.encodings[0].offsets), np.array(result["assistant_masks"])
+        omitted = [
+            (stop, stop + len(end))
+            for stop in offsets[np.diff(mask, append=0) < 0, 1]
+            if not text[:stop].rstrip().endswith((style.end, style.earlier_end))
+            for end in (style.end, style.earlier_end)
+            if text.startswith(end, stop)
+        ]
+        return result["input_ids"], offsets, mask.astype(bool) | _within(offsets, omitted)
 
 
 def encode_record(encoder: ChatEncoder, record: dict[str, Any], field: str | None) -> list[Array]:
     """Returns the samples of a JSON object or a Parquet row, and none for an empty record.
 
-    `field` is the user's `--field`. A malformed record raises InputError or ValueError, whose
-    message the caller prefixes with the file and the line.
+    `field` is the user's `--field`. A malformed record raises ValueError, whose message the caller
+    prefixes with the file and the line.
     """
-    field = field or "messages"
-    if field not in record:
-        raise ValueError(lacking(field, record))
-    return [encoder.encode(record[field])] if record[field] else []
+    return encoder.encode(record, field)
 
 
-def _require_conversation(messages: Any) -> None:
-    if not isinstance(messages, list):
-        raise ValueError("a conversation is a list of messages, each with a `role` and `content`")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise ValueError(f"message {number} has no `role`")
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise ValueError(f"message {number} has no text as its `content`")
-    roles = [message["role"] for message in messages]
-    if "assistant" not in roles:
-        raise ValueError("no message has the role `assistant`, so there is no reply to learn")
-    if roles[0] == "assistant":
-        raise ValueError("it opens with a reply, which no prompt comes before")
+def end_of_turn_ids(tokenizer: Any) -> list[int]:
+    """The special tokens with which training ends replies, and at which generation should stop.
+
+    `tokenizer` is one of transformers'. The list is empty if it has no chat template, or if its
+    template ends replies with ordinary text.
+    """
+    if not tokenizer.chat_template:
+        return []
+    template, written = ChatTemplate(tokenizer), []
+    examples = [
+        said("assistant", ANSWER),
+        said("assistant", ANSWER, **dict.fromkeys(REASONING_KEYS, "Hmm.")),
+        EXAMPLE_CALL,
+        {**EXAMPLE_CALL, "tool_calls": EXAMPLE_CALL["tool_calls"] * 2},
+    ]
+    for example in examples:
+        with contextlib.suppress(ValueError):  # not every template takes every kind of reply
+            reply = locate_reply(template, EXAMPLE.first(1, example), 1)
+            written.append(reply.text[reply.start : reply.stop])
+    if not written:
+        return []
+    written.append(template.style(EXAMPLE).earlier_end)
+    replies = [ids for text in written if (ids := tokenizer.encode(text, add_special_tokens=False))]
+    # gpt-oss ends past replies and its reasoning with one token, which must not stop it.
+    inner = {token for ids in replies[:-1] for token in ids[:-1]}
+    ends = [ids[-1] for ids in replies if ids is replies[0] or ids[-1] not in inner]
+    special = {*tokenizer.get_added_vocab().values()}
+    return [token for token in dict.fromkeys(ends) if token in special]
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _within(offsets: Array, spans: list[tuple[int, int]]) -> Array:
+    """True for each token that overlaps one of the spans, as in transformers' own mask."""
+    inside = np.zeros(len(offsets), bool)
+    for start, stop in spans:
+        inside |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+    return inside
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+def _flagged(ids: list[int], counted: Array) -> Array:
+    if not counted[1:].any():
+        raise ValueError("the chat template renders no token of its replies")
+    tokens = np.array(ids, np.uint32)
+    tokens[counted] |= REPLY
+    return tokens

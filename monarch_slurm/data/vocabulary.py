@@ -1,5 +1,6 @@
 """The two kinds of tokenizer, bytes and Hugging Face's, and how one is found by name."""
 
+import codecs
 import hashlib
 import json
 import tempfile
@@ -18,7 +19,8 @@ _MODEL = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL = "special_tokens_map.json"
 _TEMPLATE = "chat_template.jinja"
-_KEPT = (_MODEL, _CONFIG, _SPECIAL, _TEMPLATE)
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_KEPT = (_MODEL, _CONFIG, _SPECIAL, _TEMPLATE, _TOOL_TEMPLATE)
 _CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -64,10 +66,8 @@ class HubTokenizer:
         probe = self.engine.encode("a")
         self.opening: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         """What the tokenizer puts before a text: BOS, or nothing."""
-        template = files.get(_TEMPLATE, b"").decode() or config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.chat_template: str | None = template
+        self.chat_templates = _chat_templates(files)
+        """By name. transformers uses `tool_use` for conversations with tools, else `default`."""
 
     def encode(self, text: str) -> list[int]:
         return [*self.opening, *self.engine.encode(text, add_special_tokens=False).ids]
@@ -78,11 +78,31 @@ class HubTokenizer:
 
     def fingerprint(self, kind: str) -> str:
         """Of all that decides the tokens of `text` or of `chat`."""
-        chat = [self.chat_template, self.bos_id] if kind == "chat" else []
+        chat = [self.chat_templates.get("default"), self.bos_id] if kind == "chat" else []
         return _digest([self._rules, self.opening, self.eos_id, *chat])
 
     def save(self, folder: Path) -> None:
         _write(folder, self._files)
+
+    def with_chat_templates(self, templates: dict[str, str]) -> "HubTokenizer":
+        """A copy whose files have these templates in place of its own."""
+        config = json.loads(self._files.get(_CONFIG, b"{}"))
+        config.pop("chat_template", None)
+        files = {name: content for name, content in self._files.items() if name != _TOOL_TEMPLATE}
+        files[_CONFIG] = json.dumps(config, indent=1).encode()
+        for name, file in (("default", _TEMPLATE), ("tool_use", _TOOL_TEMPLATE)):
+            if name in templates:
+                files[file] = templates[name].encode()
+        return HubTokenizer(files)
+
+    def for_transformers(self) -> Any:
+        """The same tokenizer as an object of transformers, whose import takes a second or more."""
+        transformers = require("transformers", "The chat format")
+        # transformers would give a new id to a special token that the vocabulary lacks.
+        known = {k: v for k, v in self.special_tokens.items() if self._id_of(k) is not None}
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=self.engine, chat_template=self.chat_templates, **known
+        )
 
     @cached_property
     def _rules(self) -> str:
@@ -102,8 +122,62 @@ class HubTokenizer:
 Tokenizer: TypeAlias = ByteTokenizer | HubTokenizer
 
 
-def find_tokenizer(key: str, source: str) -> Tokenizer:
-    """`source` is `bytes`, a hub name or a folder. Errors name the recipe key or option `key`."""
+def find_tokenizer(key: str, source: str, chat_template: str | None = None) -> Tokenizer:
+    """`source` is `bytes`, a hub name or a folder. Errors name the recipe key or option `key`.
+
+    `chat_template` is the value of `data.chat_template`, which replaces the tokenizer's own.
+    """
+    tokenizer = _find(key, source)
+    if not chat_template:
+        return tokenizer
+    key = "--chat-template" if key.startswith("--") else "data.chat_template"
+    if isinstance(tokenizer, ByteTokenizer):
+        raise InputError(f"{key} needs a Hugging Face tokenizer, and this one is bytes. Name one.")
+    return tokenizer.with_chat_templates(_find_chat_templates(key, chat_template))
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _find_chat_templates(key: str, source: str) -> dict[str, str]:
+    """`source` is a template's text, a file with one, or a tokenizer whose templates to take."""
+    if is_jinja(source):
+        return {"default": source}
+    path = Path(source).expanduser()
+    try:
+        if path.suffix.lower() == ".json":
+            templates = _chat_templates({_CONFIG: path.read_bytes()})
+        elif path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
+            content = path.read_bytes()
+            is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = content.decode("utf-16" if is_wide else "utf-8-sig")
+            templates = {"default": text.replace("\r\n", "\n")}
+        else:
+            names = (_CONFIG, _TEMPLATE, _TOOL_TEMPLATE)
+            templates = _chat_templates(_read(fetch(key, source, names), names))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{key}: cannot read {source}: {error}. Name a Jinja file.") from None
+    if not is_jinja(templates.get("default", "")):
+        raise InputError(
+            f"{key}: {source} holds no chat template. Name a Jinja file, or the tokenizer of an "
+            "instruction-tuned model."
+        )
+    return templates
+
+
+def _chat_templates(files: dict[str, bytes]) -> dict[str, str]:
+    """As in transformers, template files take the place of the entry in the config."""
+    entry = json.loads(files.get(_CONFIG, b"{}")).get("chat_template")
+    if files.get(_TEMPLATE):
+        named = {"default": _TEMPLATE, "tool_use": _TOOL_TEMPLATE}
+        return {name: files[file].decode() for name, file in named.items() if file in files}
+    if isinstance(entry, list):
+        return {each["name"]: each["template"] for each in entry}
+    return entry if isinstance(entry, dict) else {"default": entry} if entry else {}
+
+
+def _find(key: str, source: str) -> Tokenizer:
     if source == BYTES:
         return ByteTokenizer()
     others = ("config.json", "merges.txt", "added_tokens.json")
@@ -130,7 +204,7 @@ def find_tokenizer(key: str, source: str) -> Tokenizer:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    files = {name: (folder / name).read_bytes() for name in _KEPT if (folder / name).exists()}
+    files = _read(folder, _KEPT)
     # An exported byte-level model goes on with bytes.
     if files[_MODEL] == json.dumps(_byte_model()).encode():
         return ByteTokenizer()
@@ -167,7 +241,11 @@ def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def _read(folder: Path, names: Sequence[str]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
 def _write(folder: Path, files: dict[str, bytes]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         replace_file(folder / name, content)

@@ -49,7 +49,7 @@ def test_an_epoch_has_each_conversation_once_and_from_its_start(tmp_path, tokeni
     ("conversation", "message"),
     [
         ("hello", "line 1: a conversation is a list"),
-        ([{"from": "human", "value": "a"}], "line 1: message 1 has no `role`"),
+        ([{"content": "a"}], "line 1: message 1 has no `role`"),
         (turns("a", None), "line 1: message 2 has no text"),
         (turns("a"), "line 1: no message has the role `assistant`"),
         (turns("a", "b")[1:], "line 1: it opens with a reply"),
@@ -66,7 +66,7 @@ def test_a_conversation_that_teaches_nothing_is_refused(tmp_path, tokenizer, con
     ("template", "message"),
     [
         ("{{ raise_exception('Roles must alternate') }}", "line 1: .*Roles must alternate"),
-        ("{{ messages | length }}" + TEMPLATE, "line 1: the chat template rewrites earlier turns"),
+        (TEMPLATE.replace("m.content", "m.text"), "line 1: the chat template drops replies"),
         ("{% for", "the chat template is broken"),
     ],
 )

@@ -1,0 +1,237 @@
+"""Renders conversations with transformers' `apply_chat_template`.
+
+Templates differ in the form of input that they take, and in how they end a reply. Both are found
+out by rendering a few short example conversations.
+"""
+
+import contextlib
+import inspect
+import itertools
+import json
+import os
+import re
+import string
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from monarch_slurm.data.conversations import ROLES, Conversation, Message
+from monarch_slurm.errors import InputError
+from monarch_slurm.hub.fetching import require
+
+# Some templates print today's date, which would change the data from one launch to the next.
+_TODAY = datetime(2024, 7, 26)
+_DATE_CODES = [f"%{flag}{c}" for flag in ("", "-") for c in string.ascii_letters if c not in "nst"]
+_FIXED_DATE = "{%% macro strftime_now(format) %%}{{ format%s }}{%% endmacro %%}\n" % "".join(  # noqa: UP031
+    f" | replace('{code}', '{_TODAY.strftime(code)}')" for code in _DATE_CODES
+)
+_GENERATION_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_TAG = re.compile(r"<[^<>\s]+>")
+
+ANSWER = "\u01c2answer"
+_QUESTION, _SEQUEL, _FUNCTION = "\u01c2question", "\u01c2sequel", "example_function"
+_CALL = {
+    "id": "call12345",
+    "type": "function",
+    "function": {"name": _FUNCTION, "arguments": {"number": 1}},
+}
+_RESULT = {"role": "tool", "content": [_SEQUEL], "tool_call_id": "call12345", "name": _FUNCTION}
+_PARAMETERS = {"type": "object", "properties": {"number": {"type": "integer", "description": "N"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "example_tool", "description": "A tool", "parameters": _PARAMETERS},
+}
+
+
+def said(role: str, *texts: str, **more: Any) -> Message:
+    return {"role": role, "content": list(texts), **more}
+
+
+EXAMPLE = Conversation([said("user", _QUESTION), said("assistant", ANSWER)])
+EXAMPLE_CALL = said("assistant", tool_calls=[_CALL])
+
+
+@dataclass(frozen=True)
+class Style:
+    """The form of input that one template takes, and how it ends a reply."""
+
+    needs_parts: bool = False
+    """Whether content must be a list of parts, as for many models that also take images."""
+    takes_parts: bool = False
+    """Whether the template joins several parts by itself."""
+    needs_null_content: bool = False
+    """Whether it renders tool calls only for a message without content."""
+    needs_json_arguments: bool = False
+    end: str = ""
+    """What follows the text of the last reply, through its end token."""
+    trailer: str = ""
+    """What follows that, and is no part of the reply."""
+    earlier_end: str = ""
+    """What takes the place of `end` when more messages follow."""
+    lacks_end: bool = False
+    """True if a reply ends only with the token that opens the next message, as GLM's do."""
+    end_of_call: str = ""
+    """For such a template, what takes the place of `end` after a tool call."""
+
+
+class ChatTemplate:
+    """Methods raise ValueError for a conversation that the template cannot render."""
+
+    def __init__(self, tokenizer: Any, special_tokens: dict[str, str] | None = None) -> None:
+        """`tokenizer` is one of transformers', and has a chat template."""
+        self.tokenizer = tokenizer
+        self._special_tokens = special_tokens or {}
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._styles: dict[str, Style] = {}
+        jinja = require("jinja2", "The chat format")
+        try:
+            with contextlib.suppress(ValueError):
+                tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except jinja.TemplateSyntaxError as error:
+            raise InputError(f"the chat template is broken: {error}. Correct it.") from None
+        except ImportError as error:
+            raise InputError(str(error)) from None
+        except Exception:  # the template compiled, and each record gets its own error
+            pass
+
+    def source(self, conversation: Conversation) -> str:
+        """A tokenizer may have a second template for conversations with tools."""
+        source: str = self.tokenizer.get_chat_template(None, conversation.tools)
+        return _FIXED_DATE + source if "strftime_now" in source else source
+
+    def marks_replies(self, conversation: Conversation) -> bool:
+        return bool(_GENERATION_MARK.search(self.source(conversation)))
+
+    def check(self, conversation: Conversation) -> None:
+        """Refuses what a template would render without complaint, and wrongly."""
+        for number, message in enumerate(conversation.messages, 1):
+            role = message["role"]
+            pattern = f"['\"]{re.escape(role)}['\"]"
+            if role not in ROLES and not re.search(pattern, self.source(conversation)):
+                raise ValueError(
+                    f"message {number} has the role `{role}`, which the chat template does not "
+                    "know. Use system, user, assistant or tool"
+                )
+        if clash := self._reserved & conversation.variables.keys():
+            raise ValueError(f"`chat_template_kwargs` cannot set `{min(clash)}`")
+
+    def render(self, conversation: Conversation, *, prompting: bool = False) -> str:
+        return self._render(conversation, self.style(conversation), prompting)
+
+    def tokenize_with_mask(self, conversation: Conversation) -> Any:
+        """Returns transformers' encoding, with the `assistant_masks` of the template's marks."""
+        options = {"return_dict": True, "return_assistant_tokens_mask": True}
+        return self._apply(conversation, self.style(conversation), **options)
+
+    def style(self, conversation: Conversation) -> Style:
+        has_tools, has_system = (
+            bool(conversation.tools),
+            conversation.messages[0]["role"] == "system",
+        )
+        key = json.dumps([has_tools, has_system, conversation.variables])
+        if key not in self._styles:
+            example = Conversation(
+                [said("system", "Be brief.")] * has_system + EXAMPLE.messages,
+                tools=[_TOOL] if has_tools else None,
+                variables=conversation.variables,
+            )
+            self._styles[key] = self._with_ends(example, self._input_style(example))
+        return self._styles[key]
+
+    def _input_style(self, example: Conversation) -> Style:
+        def shows(conversation: Conversation, style: Style, *texts: str) -> bool:
+            rendered = self._attempt(conversation, style)
+            return all(text in rendered for text in texts) and "'type': 'text'" not in rendered
+
+        style, parted = Style(), Style(needs_parts=True)
+        if not shows(example, style, _QUESTION, ANSWER) and shows(example, parted, ANSWER):
+            style = parted
+        doubled = example.first(-2, said("user", "a", _QUESTION), said("assistant", "a", ANSWER))
+        if shows(doubled, joining := replace(style, takes_parts=True), _QUESTION, ANSWER):
+            style = joining
+        for is_null, is_json in itertools.product((False, True), repeat=2):
+            calling = replace(style, needs_null_content=is_null, needs_json_arguments=is_json)
+            if shows(example.first(-1, EXAMPLE_CALL), calling, _FUNCTION):
+                return calling
+        return style
+
+    def _with_ends(self, example: Conversation, style: Style) -> Style:
+        _, found, last = self._render(example, style).rpartition(ANSWER)
+        if not found:
+            raise ValueError("the chat template drops replies. Set data.chat_template to another.")
+        longer = example.first(99, said("user", _SEQUEL), said("assistant", "a"))
+        between = self._attempt(longer, style).partition(ANSWER)[2].partition(_SEQUEL)[0]
+        if not last.strip():
+            if not (end := self._opening_token(between)):
+                return replace(style, end=last, earlier_end=last)
+            called = self._attempt(example.first(-1, EXAMPLE_CALL), style).removesuffix(last)
+            answered = self._attempt(example.first(-1, EXAMPLE_CALL, _RESULT), style)
+            end_of_call = self._opening_token(answered.removeprefix(called)) or end
+            ends = {"end": end, "earlier_end": end, "end_of_call": end_of_call}
+            return replace(style, trailer=last, lacks_end=True, **ends)  # type: ignore[arg-type]
+        end = earlier_end = last.rstrip()
+        if between and not between.startswith(end):
+            shared = os.path.commonprefix([last, between]).rstrip()  # noqa: RUF071
+            end = self._through_token(last) or shared or end
+            earlier_end = self._through_token(between) or end
+        return replace(style, end=end, earlier_end=earlier_end, trailer=last[len(end) :])
+
+    def _token_spans(self, text: str) -> list[tuple[int, int]]:
+        """Where the text has special tokens, or tags such as `<|end|>` that are spelled out."""
+        added = [token for token in self.tokenizer.get_added_vocab() if token.strip()]
+        spans = [(at, at + len(token)) for token in added if (at := text.find(token)) >= 0]
+        return sorted([*spans, *(match.span() for match in _TAG.finditer(text))])
+
+    def _through_token(self, text: str) -> str:
+        return next((text[:end] for _, end in self._token_spans(text)), "")
+
+    def _opening_token(self, text: str) -> str:
+        spans = self._token_spans(text)
+        return text[: spans[0][1]] if spans and not text[: spans[0][0]].strip() else ""
+
+    def _attempt(self, conversation: Conversation, style: Style) -> str:
+        try:
+            return self._render(conversation, style)
+        except ValueError:
+            return ""
+
+    def _render(self, conversation: Conversation, style: Style, prompting: bool = False) -> str:
+        text: str = self._apply(
+            conversation, style, tokenize=False, add_generation_prompt=prompting
+        )
+        text.encode()  # half of a surrogate pair raises here, and not inside the tokenizer
+        return text
+
+    def _apply(self, conversation: Conversation, style: Style, **options: Any) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(
+                [_in_style(message, style) for message in conversation.messages],
+                tools=conversation.tools,
+                documents=conversation.documents,
+                chat_template=self.source(conversation),
+                **{**self._special_tokens, **conversation.variables, **options},
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"the chat template refuses it ({error})") from None
+
+
+def _in_style(message: Message, style: Style) -> Message:
+    texts = message["content"]
+    if len(texts) > 1 and style.takes_parts and message["role"] in ("user", "assistant"):
+        content: Any = [{"type": "text", "text": text} for text in texts]
+    elif style.needs_parts:
+        content = [{"type": "text", "text": "".join(texts)}]
+    else:
+        content = "".join(texts)
+    message = {**message, "content": content}
+    if calls := message.get("tool_calls"):
+        if style.needs_null_content and not any(texts):
+            message["content"] = None
+        if style.needs_json_arguments:
+            message["tool_calls"] = [_with_json_arguments(call) for call in calls]
+    return message
+
+
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}

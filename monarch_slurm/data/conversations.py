@@ -1,0 +1,266 @@
+"""Reads a record, in any of the usual layouts, as a conversation in transformers' layout."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_ALIASES = {
+    "system": ("developer",),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "bot", "model", "ai", "bard", "bing"),
+    "tool": ("function", "observation", "ipython", "function_response", "tool_response"),
+}
+ROLES = {name: role for role, aliases in _ALIASES.items() for name in (role, *aliases)}
+_CALLING_ROLES = ("function_call", "tool_call")
+_MESSAGE_LISTS = ("messages", "conversations", "conversation")
+_LAYOUT_KEYS = (*_MESSAGE_LISTS, "instruction", "output", "prompt", "completion")
+_WEIGHT_KEYS = ("weight", "train", "loss")
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    """A message's `content` is a list of texts here, one for each part."""
+    trained: tuple[int, ...] = ()
+    """The indexes of the replies that count in the loss."""
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    """Further variables for the template, such as `enable_thinking`."""
+
+    def first(self, count: int, *more: Message) -> "Conversation":
+        """The same conversation with only its first `count` messages, and then `more`."""
+        return replace(self, messages=[*self.messages[:count], *more])
+
+
+def read_conversation(record: dict[str, Any], key: str | None) -> Conversation | None:
+    """Returns None if the record has nothing to learn, and raises ValueError if it is malformed.
+
+    `key` names the list of messages, for a record that keeps it under an unusual name.
+    """
+    if not record:
+        return None
+    if not any(name in record for name in ([key] if key else _LAYOUT_KEYS)):
+        raise ValueError(_no_layout(record, key))
+    record = without_nulls(record) if _is_padded(record) else _present(record)
+    entries = _entries(record, key)
+    if not entries:
+        return None
+    _refuse_media(record, "it")
+    messages = [_message(entry, number) for number, entry in enumerate(entries, 1)]
+    weights = [_weight(entry, number) for number, entry in enumerate(entries, 1)]
+    if system := record.get("system") or record.get("system_prompt"):
+        opening = _message({"role": "system", "content": system}, 0)
+        if opening != messages[0]:
+            messages, weights = [opening, *messages], [False, *weights]
+    if not any(map(_says_something, messages)):
+        return None
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies:
+        raise ValueError("no message has the role `assistant`, so there is no reply to learn")
+    trained = tuple(index for index in replies if weights[index])
+    if not any(_says_something(messages[index]) for index in trained):
+        return None
+    if trained[0] == 0:
+        raise ValueError("it opens with a reply, which no prompt comes before")
+    variables = _parsed(record.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
+    if not isinstance(variables, dict):
+        raise ValueError("`chat_template_kwargs` must be an object")
+    documents = _objects(record.get("documents"), "`documents`")
+    return Conversation(messages, trained, _tools(record) or None, documents or None, variables)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each nested object the keys of all others in its column, and sets them null."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
+
+
+def _is_padded(record: dict[str, Any]) -> bool:
+    """True if the record went through Arrow, which leaves null tool calls even in a prompt."""
+    lists = [value for value in record.values() if isinstance(value, list)]
+    return any(
+        isinstance(entry, dict) and entry.get("role") == "user" and "tool_calls" in entry
+        for entries in lists
+        for entry in entries
+    )
+
+
+def _present(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _no_layout(record: dict[str, Any], key: str | None) -> str:
+    wanted = "`messages`, `conversations`, `instruction` and `output`, or `prompt` and `completion`"
+    return (
+        f"it has no {f'`{key}`' if key else wanted}, but has {', '.join(list(record)[:12])}. "
+        "Name the list of messages with `data prepare --field`."
+    )
+
+
+def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
+    """The record's messages as it spells them."""
+    if key := key or next((name for name in _MESSAGE_LISTS if record.get(name)), None):
+        return _listed(record.get(key) or [])
+    if record.get("instruction") or record.get("output"):
+        return _alpaca(record)
+    if record.get("prompt") or record.get("completion"):
+        prompt, completion = _required(record, "prompt"), _required(record, "completion")
+        # As in TRL, a reply within the prompt is only context.
+        context = [
+            entry | {"weight": 0} if isinstance(entry, dict) else entry
+            for entry in _turns(prompt, "user")
+        ]
+        return [*context, *_turns(completion, "assistant")]
+    return []
+
+
+def _alpaca(record: dict[str, Any]) -> list[Message]:
+    asked = [record.get(key, "") for key in ("instruction", "input", "context")]
+    answer = _required(record, "response" if "response" in record else "output")
+    history = record.get("history") or []
+    if not all(isinstance(text, str) for text in asked):
+        raise ValueError("`instruction` and `input` must be text")
+    if not isinstance(history, list) or any(
+        not isinstance(pair, list) or len(pair) != 2 for pair in history
+    ):
+        raise ValueError("`history` must be a list of pairs, each a prompt and its reply")
+    question = "\n\n".join(text for text in asked if text.strip())
+    if not question:
+        raise ValueError("it has no `instruction`")
+    return [
+        {"role": role, "content": text}
+        for pair in (*history, (question, record.get("output", answer)))
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _required(record: dict[str, Any], key: str) -> Any:
+    if key not in record:
+        raise ValueError(f"it has no `{key}`")
+    return record[key]
+
+
+def _turns(value: Any, role: str) -> list[Any]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else _listed(value)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _parsed(value, "the list of messages")
+    if not isinstance(value, list):
+        raise ValueError("a conversation is a list of messages, each with a `role` and `content`")
+    return value
+
+
+def _message(entry: Any, number: int) -> Message:
+    """Keys that mean nothing here are kept, because the template may know them."""
+    name = f"message {number}" if number else "`system`"
+    message = _present(entry) if isinstance(entry, dict) else {}
+    role = message.pop("role", message.pop("from", None))
+    if not isinstance(role, str):
+        raise ValueError(f"{name} has no `role`")
+    _refuse_media(message, name)
+    role, content = role.strip().lower(), message.pop("content", message.pop("value", None))
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role in _CALLING_ROLES:
+        role, content, calls = "assistant", None, content
+    if calls := _objects(calls, f"the tool calls of {name}"):
+        message["tool_calls"] = [_tool_call(call, name) for call in calls]
+    texts, thoughts = _parts(content, name)
+    if reasoning := next(filter(None, [*map(message.get, REASONING_KEYS), "".join(thoughts)]), ""):
+        if not isinstance(reasoning, str):
+            raise ValueError(f"the reasoning of {name} must be text")
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
+    else:
+        message = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    kept = {key: value for key, value in message.items() if key not in _WEIGHT_KEYS}
+    message = {"role": ROLES.get(role, role), "content": texts, **kept}
+    if content is None and not _says_something(message):
+        raise ValueError(f"{name} has no text as its `content`")
+    return message
+
+
+def _parts(content: Any, name: str) -> tuple[list[str], list[str]]:
+    """The texts of a message's content, and those of its parts that hold reasoning."""
+    texts: list[str] = []
+    thoughts: list[str] = []
+    for part in content if isinstance(content, list) else [] if content is None else [content]:
+        kind = (part.get("type") or "text") if isinstance(part, dict) else "text"
+        if kind != "thinking" and kind not in _TEXT_PARTS:
+            raise ValueError(f"{name} has a part of type `{kind}`, and only text can be trained on")
+        text = part.get("thinking") or part.get("text") if isinstance(part, dict) else part
+        if not isinstance(text, str):
+            raise ValueError(f"{name} has no text as its `content`")
+        (thoughts if kind == "thinking" else texts).append(text)
+    return texts, thoughts
+
+
+def _refuse_media(values: dict[str, Any], name: str) -> None:
+    if key := next((key for key in _MEDIA_KEYS if values.get(key)), None):
+        raise ValueError(f"{name} has `{key}`, and only text can be trained on")
+
+
+def _says_something(message: Message) -> bool:
+    others = ("tool_calls", "function_calls", *REASONING_KEYS)
+    return bool("".join(message["content"]).strip()) or any(map(message.get, others))
+
+
+def _weight(entry: Message, number: int) -> bool:
+    key = next((key for key in _WEIGHT_KEYS if entry.get(key) is not None), None)
+    if key and entry[key] not in (0, 1):
+        raise ValueError(f"the `{key}` of message {number} is {entry[key]!r}, and must be 0 or 1")
+    return not key or bool(entry[key])
+
+
+def _tool_call(call: dict[str, Any], name: str) -> dict[str, Any]:
+    call = _present(call)
+    if "function" not in call:
+        outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+        call = {**outer, "function": call}
+    function = call["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"a tool call of {name} has no `name`")
+    function = _present(function)
+    given = function.pop("arguments", None) or function.pop("parameters", None) or {}
+    # OpenAI's records spell the arguments as JSON text, and templates expect an object.
+    arguments = _parsed(given, f"the `arguments` of a tool call of {name}")
+    if not isinstance(arguments, dict):
+        raise ValueError(f"the `arguments` of a tool call of {name} must be an object")
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+
+
+def _tools(record: dict[str, Any]) -> list[dict[str, Any]]:
+    tools = _objects(record.get("tools"), "`tools`")
+    functions = _objects(record.get("functions"), "`functions`")
+    if "conversations" in record:  # ShareGPT lists bare functions under `tools`
+        tools, functions = [], [*tools, *functions]
+    return tools + [
+        each if "function" in each else {"type": "function", "function": each} for each in functions
+    ]
+
+
+def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+    """A list of objects, where the list or each object may be spelled as JSON text."""
+    value = _parsed(value or [], name) or []
+    objects = [_parsed(item, name) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, dict) for item in objects):
+        raise ValueError(f"{name} must be a list of objects")
+    return objects
+
+
+def _parsed(value: Any, name: str) -> Any:
+    try:
+        if isinstance(value, str):
+            return json.loads(value, strict=False)
+        json.dumps(value)  # Parquet can hold dates and bytes, which a template cannot spell
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} cannot be read as JSON ({error})") from None
+    return value
