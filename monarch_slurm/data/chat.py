@@ -42,7 +42,7 @@ class ChatEncoder:
         if conversation is None:
             return []
         template.check(conversation)
-        if template.marks_replies(conversation):
+        if template.style(conversation).marks_replies:
             replies = sum(message["role"] == "assistant" for message in conversation.messages)
             if replies == len(conversation.trained) and not dropped_fields(template, conversation):
                 ids, _, counted = self._marked(conversation)
@@ -75,7 +75,8 @@ class ChatEncoder:
                     "for `data prepare`)."
                 )
         spans = list(sample.spans.values())
-        if template.marks_replies(conversation) and sample.text == template.render(conversation):
+        is_marked = template.style(conversation).marks_replies
+        if is_marked and sample.text == template.render(conversation):
             ids, offsets, marked = self._marked(conversation)
             # Marks often take in the line break after an end token.
             spans = [(a, len(sample.text) - len(sample.text[b:].lstrip())) for a, b in spans]

@@ -26,6 +26,7 @@ _FIXED_DATE = "{%% macro strftime_now(format) %%}{{ format%s }}{%% endmacro %%}\
     f" | replace('{code}', '{_TODAY.strftime(code)}')" for code in _DATE_CODES
 )
 _GENERATION_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_WITH_MASK = {"return_dict": True, "return_assistant_tokens_mask": True}
 _TAG = re.compile(r"<[^<>\s]+>")
 
 ANSWER = "\u01c2answer"
@@ -62,6 +63,8 @@ class Style:
     needs_null_content: bool = False
     """Whether it renders tool calls only for a message without content."""
     needs_json_arguments: bool = False
+    marks_replies: bool = False
+    """Whether it has `{% generation %}` marks around replies, and not around prompts."""
     end: str = ""
     """What follows the text of the last reply, through its end token."""
     trailer: str = ""
@@ -99,9 +102,6 @@ class ChatTemplate:
         source: str = self.tokenizer.get_chat_template(None, conversation.tools)
         return _FIXED_DATE + source if "strftime_now" in source else source
 
-    def marks_replies(self, conversation: Conversation) -> bool:
-        return bool(_GENERATION_MARK.search(self.source(conversation)))
-
     def check(self, conversation: Conversation) -> None:
         """Refuses what a template would render without complaint, and wrongly."""
         for number, message in enumerate(conversation.messages, 1):
@@ -120,8 +120,7 @@ class ChatTemplate:
 
     def tokenize_with_mask(self, conversation: Conversation) -> Any:
         """Returns transformers' encoding, with the `assistant_masks` of the template's marks."""
-        options = {"return_dict": True, "return_assistant_tokens_mask": True}
-        return self._apply(conversation, self.style(conversation), **options)
+        return self._apply(conversation, self.style(conversation), **_WITH_MASK)
 
     def style(self, conversation: Conversation) -> Style:
         has_tools, has_system = (
@@ -135,8 +134,17 @@ class ChatTemplate:
                 tools=[_TOOL] if has_tools else None,
                 variables=conversation.variables,
             )
-            self._styles[key] = self._with_ends(example, self._input_style(example))
+            style = self._with_ends(example, self._input_style(example))
+            self._styles[key] = replace(style, marks_replies=self._marks_replies(example, style))
         return self._styles[key]
+
+    def _marks_replies(self, example: Conversation, style: Style) -> bool:
+        if not _GENERATION_MARK.search(self.source(example)):
+            return False
+        result = self._apply(example, style, **_WITH_MASK)
+        question = self._render(example, style).find(_QUESTION)
+        marked = itertools.compress(result.encodings[0].offsets, result["assistant_masks"])
+        return next((start for start, _ in marked), -1) >= question + len(_QUESTION)
 
     def _input_style(self, example: Conversation) -> Style:
         def shows(conversation: Conversation, style: Style, *texts: str) -> bool:
