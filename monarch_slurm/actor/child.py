@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from monarch_slurm.actor.leftovers import Leftovers
 from monarch_slurm.actor.lifeline import Lifeline
 from monarch_slurm.actor.memfd import memfd_create
 from monarch_slurm.actor.output import Folder, Tap
@@ -86,12 +87,13 @@ class FreshProcess:
 
 
 class Child:
-    """Its process group ends with it, and with this process."""
+    """Its descendants and its shared memory end with it, and it ends with this process."""
 
     label: str
     rank: int
 
     def __init__(self, start: Callable[[Descriptors], Process]) -> None:
+        self._leftovers = Leftovers()
         with contextlib.ExitStack() as given, contextlib.ExitStack() as kept:
             ours, theirs = socket.socketpair()
             given.enter_context(theirs)
@@ -110,6 +112,7 @@ class Child:
                 Descriptors(theirs.fileno(), self.stack_file, lifeline.far_end, *outlets)
             )
             lifeline.tie(self.process.pid)
+            self._leftovers.track(self.process.pid)
             self.close = kept.pop_all().close
         self.taps: list[Tap] = []
 
@@ -133,8 +136,9 @@ class Child:
         self.process.send_signal(signal.SIGKILL, to_group=True)
 
     def wait(self) -> int:
-        """Until the process has ended, and its last output is in its log."""
+        """Until the process and what it left are gone, and its last output is in its log."""
         returncode = self.process.wait()
+        self._leftovers.remove()
         for tap in self.taps:
             tap.join(_DRAIN_SECONDS)
         return returncode
