@@ -21,6 +21,7 @@ from monarch_slurm.actor.failure import format_exception
 from monarch_slurm.actor.forks import restore_sigterm_in_forks
 from monarch_slurm.actor.importing import import_packages_before_their_modules
 from monarch_slurm.actor.instance import ProcessExit
+from monarch_slurm.actor.leftovers import report_to_reaper
 from monarch_slurm.actor.lifeline import allow_many_descriptors, ignore_signal
 from monarch_slurm.actor.messages import Message
 from monarch_slurm.actor.payload import Payload, unpack
@@ -46,6 +47,7 @@ def main(descriptor: int, stack_file: int) -> None:
         restore_sigterm_in_forks()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, welcome.ignored_signals)
+    report_to_reaper()
     heritage = welcome.heritage
     sys.path[:] = dict.fromkeys([*pickle.loads(heritage.search_path), *sys.path])
     os.environ.setdefault("PYTHONBREAKPOINT", "monarch_slurm.actor.debugger.set_trace")

@@ -125,8 +125,10 @@ def spawn():
 
 
 def kill(run, faults):
-    os.kill(run(os.getpid), signal.SIGKILL)
-    assert "SIGKILL" in faults.get(timeout=30).reason
+    """Returns when the proc's owner has been told."""
+    os.kill(pid := run(os.getpid), signal.SIGKILL)
+    while f"process {pid} was killed" not in faults.get(timeout=30).reason:
+        pass
 
 
 @pytest.mark.slow
