@@ -18,6 +18,7 @@ from monarch_slurm.errors import MonarchSlurmError, NewerFormatError
 from monarch_slurm.event_lines import event_in, line_of, values_in
 from monarch_slurm.events import Event
 from monarch_slurm.outage import await_presence
+from monarch_slurm.redaction import Redactor
 from monarch_slurm.rundir import RunDir, is_listed, is_out_of_room
 
 FORMAT = 1
@@ -108,17 +109,19 @@ def _parts_after(rundir: RunDir, reached: Record) -> list[tuple[int, int, bytes]
 class Journal:
     """The writing end of one epoch."""
 
-    def __init__(self, rundir: RunDir, epoch: int, length: int) -> None:
+    def __init__(self, rundir: RunDir, epoch: int, length: int, redactor: Redactor) -> None:
         self.epoch = epoch
         self._rundir = rundir
         self._length = length
+        self._redactor = redactor
         self._unwritten = b""
 
     @classmethod
     def claim(cls, rundir: RunDir, seen: Record, *first: Event) -> "Journal":
         """Take the run over as `seen` shows it. Raises DeposedError if someone else was quicker."""
         header = json.dumps({"format": FORMAT, "previous_length": seen.length}).encode() + b"\n"
-        content = header + b"".join(map(line_of, first))
+        redactor = Redactor.of_run(rundir)
+        content = header + b"".join(line_of(redactor.redact_event(event)) for event in first)
         path = _path(rundir, seen.epoch + 1)
         aside = path.with_name(f".{secrets.token_hex(6)}.tmp")
         try:
@@ -130,7 +133,7 @@ class Journal:
                 raise DeposedError(f"Another process has just taken over {rundir}.") from None
         finally:
             aside.unlink(missing_ok=True)
-        return cls(rundir, seen.epoch + 1, len(content))
+        return cls(rundir, seen.epoch + 1, len(content), redactor)
 
     def require_current(self) -> None:
         if is_listed(_path(self._rundir, self.epoch + 1)):
@@ -138,7 +141,7 @@ class Journal:
 
     def append(self, event: Event) -> None:
         """Lines that a full or absent disk refuses are kept, and go out with the next flush."""
-        self._unwritten += line_of(event)
+        self._unwritten += line_of(self._redactor.redact_event(event))
         self.flush()
 
     def flush(self) -> bool:

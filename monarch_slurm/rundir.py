@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import secrets
+import stat
 import tempfile
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -81,6 +82,11 @@ class RunDir:
         for folder in (self.journal, self.checkpoints, self.tensorboard, self.logs, self.control):
             folder.mkdir(parents=True, exist_ok=True)
         clock.set_by(self.control)
+
+    def create_slurm_folder(self) -> None:
+        """It is private, because batch scripts hold `slurm.setup` and the user's own lines."""
+        self.slurm.mkdir(mode=0o700, exist_ok=True)
+        make_private(self.slurm)
 
     def rank_log(self, rank: int, label: str = "rank") -> Path:
         return self.logs / f"{label}-{rank}.log"
@@ -198,6 +204,12 @@ def replace_file(
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def make_private(path: Path) -> None:
+    """Takes all access to a file or a folder away from the owner's group and from others."""
+    with contextlib.suppress(OSError):  # some file systems have no permissions to change
+        path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
 
 
 def sync_directory(path: Path) -> None:

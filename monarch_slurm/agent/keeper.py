@@ -31,7 +31,7 @@ from monarch_slurm.slurm.between import GoBetween, new_address
 from monarch_slurm.slurm.entry import LACKS_PACKAGES
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.mounting import with_own_mount
-from monarch_slurm.slurm.script import setup_lines
+from monarch_slurm.slurm.script import bash_running, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals, slurm_signals_blocked
 from monarch_slurm.slurm.successor import IS_SUCCESSOR
 from monarch_slurm.stored import StoredRecipe
@@ -62,7 +62,8 @@ def run_node_setup(lines: Sequence[str]) -> dict[str, str]:
         # A file and not a pipe, which a process left in the background would hold open.
         last = f"command -p env -0 >&{kept.fileno()}"
         script = "\n".join([*setup_lines(lines, "slurm.node_setup"), last])
-        status = subprocess.call(["bash", "-c", script], env=os.environ, pass_fds=[kept.fileno()])
+        command, variables = bash_running(script)
+        status = subprocess.call(command, env=os.environ | variables, pass_fds=[kept.fileno()])
         kept.seek(0)
         pairs = [os.fsdecode(pair).partition("=") for pair in kept.read().split(b"\0")[:-1]]
     if status or not pairs:

@@ -31,4 +31,5 @@ def record_conditions(setting: Setting, generation: int, nodes: Sequence[int]) -
     with contextlib.suppress(OSError):
         setting.rundir.generations.mkdir(exist_ok=True)
         path = setting.rundir.generations / f"{generation}.json"
-        write_json(path, {"nodes": [*kinds.values()]}, durable=False)
+        # It is private, because `env` and `slurm.setup` set some of the variables in it.
+        write_json(path, {"nodes": [*kinds.values()]}, durable=False, private=True)

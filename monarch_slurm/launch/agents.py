@@ -71,9 +71,10 @@ class Agents:
         cls, rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe, *, set_up: bool
     ) -> "Agents":
         srun, beside = steps(rundir, job_epoch, nodes, recipe)
+        command, variables = after_setup(recipe.slurm.setup if set_up else [], srun, beside=beside)
         process = subprocess.Popen(
-            after_setup(recipe.slurm.setup if set_up else [], srun, beside=beside),
-            env=srun_environment(),
+            command,
+            env=srun_environment() | variables,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),

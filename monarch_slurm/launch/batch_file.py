@@ -31,7 +31,7 @@ def record_batch_file(job: Job, rundir: RunDir, epoch: int) -> None:
     """In the job that has just launched the run."""
     try:
         options = carried_options(job.id, job.nodes, rundir)
-        write_script(job.id, script := rundir.slurm / f"{job.id}_script.sh")
+        script = write_script(job.id, rundir, f"{job.id}_script.sh")
         kept = BatchFile(script.name, options, json.loads(os.environ[SCRIPT_ARGUMENTS]))
         if record := LaunchRecord.latest(rundir):
             replace(record, batch_file=kept).write(launch_folder(rundir, epoch))

@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from monarch_slurm.errors import InputError
@@ -16,6 +16,7 @@ from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.reading import read_override
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.redaction import possible_secrets, private_texts
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.script import sbatch_options
 
@@ -32,7 +33,7 @@ _PART = re.compile(r"""(?:(?<=[,\[{:\s])|^)(?:"[^"]*"|'[^']*')|\\,|.""", re.S)
 class Member:
     recipe: Recipe
     values: dict[str, Any]
-    """Of the keys that vary."""
+    """Of the keys that vary. A value that may hold a secret is replaced by its hash."""
     overrides: list[str]
     """All that make it of the sweep's recipe."""
 
@@ -87,7 +88,10 @@ def members_of(
         plain = load_recipe(source, [*overrides, *choice])
         _require_one_job(whole := whole or plain, plain, choice)
         values = {key: _value_of(plain, word) for key, word in zip(grid, choice, strict=True)}
-        if (label := _label(values)) in members:
+        label_with_secrets, values = _label(values), _without_secrets(values, plain)
+        # Release 0.2.0 put secrets into the names, and its members must not start from nothing.
+        has_that_name = (rundir_of(plain).path / label_with_secrets / "journal").is_dir()
+        if (label := label_with_secrets if has_that_name else _label(values)) in members:
             raise InputError(f"{' '.join(choice)} comes up twice. Give each value once.")
         # Loaded again, so that `${run.dir}` in another key is the member's own.
         place = [f"run.dir={plain.run.dir}/{label}", f"run.name={plain.run.name}-{label}"]
@@ -127,6 +131,19 @@ def _value_of(recipe: Recipe, override: str) -> Any:
     settings = read_override(override)
     is_single = len(settings) == 1 and ".".join(settings[0].path) == key
     return settings[0].value if is_single and isinstance(settings[0].value, str) else text
+
+
+def _without_secrets(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Others can read a member's name, and its values in TensorBoard."""
+    texts = private_texts(asdict(recipe))
+    private = [name for name, text in texts.items() if any(possible_secrets(text))]
+
+    def shown(key: str, value: Any) -> Any:
+        if any(name == key or name.startswith((f"{key}.", f"{key}[")) for name in private):
+            return hashlib.sha256(os.fsencode(_text(value))).hexdigest()[:10]
+        return value
+
+    return {key: shown(key, value) for key, value in values.items()}
 
 
 def _label(values: dict[str, Any]) -> str:

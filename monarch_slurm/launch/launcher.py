@@ -6,7 +6,8 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.controller import rendezvous
@@ -25,11 +26,12 @@ from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.site import check_site
 from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.redaction import private_texts
 from monarch_slurm.report import aftermath, crashes, liveness
 from monarch_slurm.report.follower import Follower
 from monarch_slurm.report.history import History, State
 from monarch_slurm.report.logs import GrowingLog
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, make_private
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
@@ -101,6 +103,8 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
         raise InputError(
             f"SLURM_JOB_ID is set, but: {error}. Unset it to train on this machine."
         ) from None
+    if batch:
+        _hide_job_output(recipe)
     setup_lines(recipe.slurm.setup)
     check_site(recipe)
     check_allocation()
@@ -128,6 +132,7 @@ def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool)
         print(f"Nothing to do: {rundir} has been started anew since job {job.id} was queued.")
         return "cancelled"
     recipe = StoredRecipe.read(rundir).recipe
+    _hide_job_output(recipe)
     if history.job_epoch is not None:
         _account_for_lost_job(rundir, history, recipe, job)
         history = History.read(rundir)
@@ -136,6 +141,14 @@ def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool)
         return history.state
     note_other_packages(rundir)
     return Launcher(rundir, recipe, job, history.launch_epoch, batch=True, set_up=set_up).run()
+
+
+def _hide_job_output(recipe: Recipe) -> None:
+    """A batch job's output repeats the logs, so it is as private as they are, wherever it lies."""
+    if private_texts(asdict(recipe)):
+        for stream in (Path("/proc/self/fd/1"), Path("/proc/self/fd/2")):
+            if os.path.isfile(stream):
+                make_private(stream)
 
 
 def _account_for_lost_job(rundir: RunDir, history: History, recipe: Recipe, job: Job) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from monarch_slurm import events, journal
@@ -21,10 +21,11 @@ from monarch_slurm.node.cores import check_cpu_masks
 from monarch_slurm.planning.choice import layout_notes, with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.redaction import private_texts
 from monarch_slurm.report import aftermath, liveness, registry
 from monarch_slurm.report.history import History
 from monarch_slurm.rocm import presets
-from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
+from monarch_slurm.rundir import RunDir, make_private, nearest_existing, try_writing
 from monarch_slurm.stored import StoredRecipe, pin
 
 
@@ -67,6 +68,9 @@ class Launch:
 
     def _furnish(self, epoch: int) -> None:
         rundir = self.rundir
+        make_private(rundir.slurm)  # an earlier launch may have left it open
+        if private_texts(asdict(self.stored.recipe)):
+            make_private(rundir.logs)  # programs print their arguments and variables
         finish_rewinds(rundir)
         held = list_checkpoints(rundir)
         if self.branch and held:  # first, or a crash would leave the old one under the new key

@@ -1,5 +1,6 @@
 """The `logs` command's views: the ends of the logs, a live stream, and the first error."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +34,11 @@ class Selection:
 
     @classmethod
     def of(cls, rundir: RunDir, rank: int | None, host: str | None) -> "Selection":
+        if rundir.logs.is_dir() and not os.access(rundir.logs, os.R_OK | os.X_OK):
+            raise InputError(
+                f"{rundir.logs} is private to the run's owner, as logs may quote its arguments and "
+                "variables. `monarch-slurm status` shows the run's error."
+            )
         history = History.read(rundir)
         return cls(rundir, history, rank, None if host is None else _known_host(history, host))
 

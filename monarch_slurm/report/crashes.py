@@ -74,7 +74,7 @@ def write_report(rundir: RunDir, job_epoch: int, crash: Crashed) -> None:
     name = f"{secrets.token_hex(6)}.json"
     with contextlib.suppress(OSError):
         (folder := rundir.crash_reports(job_epoch)).mkdir(exist_ok=True)
-        replace_file(folder / name, line_of(replace(crash, report=name)))
+        replace_file(folder / name, line_of(replace(crash, report=name)), private=True)
 
 
 def read_reports(

@@ -15,6 +15,10 @@ SETUP_FAILED = 78
 """The exit status of a script whose set-up failed."""
 
 _CPUS_PER_GPU = 4
+_SCRIPT = "MONARCH_SLURM_SHELL_SCRIPT"
+_HIDE_OUTPUT = """\
+# bash quotes a set-up line that fails, and the line may hold a secret.
+find -L /proc/$$/fd/[12] -maxdepth 0 -type f -exec chmod go= {} +"""
 
 
 def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
@@ -54,7 +58,16 @@ def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
 
 def batch_script(options: dict[str, str | bool], setup: Sequence[str], command: str) -> str:
     directives = [_directive(name, value) for name, value in options.items()]
-    return "\n".join(["#!/bin/bash", *directives, "", *setup_lines(setup), f"exec {command}", ""])
+    body = [*([_HIDE_OUTPUT] if setup else []), *setup_lines(setup), f"exec {command}"]
+    return "\n".join(["#!/bin/bash", *directives, "", *body, ""])
+
+
+def bash_running(script: str) -> tuple[list[str], dict[str, str]]:
+    """A command that runs the script, and the variables to add to its environment.
+
+    The script is not on the command line, which `ps` shows to every user of the node.
+    """
+    return ["bash", "-c", f'eval "${_SCRIPT}"'], {_SCRIPT: f"unset {_SCRIPT}\n{script}"}
 
 
 def filename_pattern(folder: Path, name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import SlurmSection
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.script import filename_pattern, setup_lines
+from monarch_slurm.slurm.script import bash_running, filename_pattern, setup_lines
 
 
 def check_allocation() -> None:
@@ -83,7 +83,10 @@ def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
 
 def after_setup(
     setup: Sequence[str], command: Sequence[str], *, beside: Sequence[str] = ()
-) -> list[str]:
-    """`command`, in a shell that has run the set-up lines. `beside` runs in its background."""
+) -> tuple[list[str], dict[str, str]]:
+    """`command`, in a shell that has run the set-up lines, and the variables that the shell needs.
+
+    `beside` runs in its background.
+    """
     lines = [*setup_lines(setup), *([f"{shlex.join(beside)} &"] if beside else [])]
-    return ["bash", "-c", "\n".join([*lines, f"exec {shlex.join(command)}"])]
+    return bash_running("\n".join([*lines, f"exec {shlex.join(command)}"]))

@@ -10,7 +10,7 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, make_private
 from monarch_slurm.slurm import commands
 
 
@@ -33,6 +33,7 @@ class Submission(submitit.SlurmExecutor):
         if re.search("%[jtAa]", str(rundir)):
             raise InputError("submitit cannot use a path with %j, %t, %A or %a. Change run.dir.")
         super().__init__(rundir.slurm)
+        self._rundir = rundir
         self._script = script
         self._flags = flags
         # A variable such as SBATCH_PARTITION would beat the script's own directive.
@@ -54,7 +55,7 @@ class Submission(submitit.SlurmExecutor):
 
     def queue(self) -> str:
         """Returns the job's id. The script is kept in the run directory."""
-        self.folder.mkdir(exist_ok=True)
+        self._rundir.create_slurm_folder()
         try:
             return self._submit_command(self._script).job_id
         except FailedJobError as error:
@@ -69,6 +70,7 @@ class Submission(submitit.SlurmExecutor):
         return command
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        make_private(submission_file_path)
         unset = [f"--unset={name}" for name in os.environ if name not in self._environment]
         return ["env", *unset, "sbatch", *self._flags, str(submission_file_path)]
 

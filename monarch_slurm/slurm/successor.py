@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, make_private
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.script import filename_pattern
 
@@ -54,9 +54,8 @@ _CARRIED_VARIABLES = {
 
 def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
     """Returns the id of a job that waits for this one's end."""
-    script = rundir.slurm / f"{job_id}_successor.sh"
     options = [*carried_options(job_id, nodes, rundir), f"--dependency=afterany:{job_id}"]
-    write_script(job_id, script)
+    script = write_script(job_id, rundir, f"{job_id}_successor.sh")
     arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
     return commands.sbatch(options, [str(script), *arguments], {IS_SUCCESSOR: str(rundir)})
 
@@ -93,9 +92,11 @@ def _exclusive_option(fields: Mapping[str, str]) -> list[str]:
     return ["--exclusive"] if kind == "NODE" else []
 
 
-def write_script(job_id: str, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    commands.call(["scontrol", "write", "batch_script", job_id, str(path)])
+def write_script(job_id: str, rundir: RunDir, name: str) -> Path:
+    rundir.create_slurm_folder()
+    commands.call(["scontrol", "write", "batch_script", job_id, str(path := rundir.slurm / name)])
+    make_private(path)
+    return path
 
 
 def script_arguments() -> list[str] | None:

@@ -66,13 +66,13 @@ def preempt_on(job, role):
 
 def test_a_sweep_of_four_with_a_crash_and_a_preemption(job):
     # The last member has the array's own job id, so whatever it does to "its" job could hit all.
-    roles = "run.args=first,crash,second,preempted"
+    roles = "run.args=first,crash,second,evicted"
     start(job, "sweep", *TRIVIAL, roles, "slurm.extra.exclusive=true", f"run.hook=sleep 1; {HOOK}")
-    both = f"run.after=[{job.dir}/args-first,{job.dir}/args-preempted]"
+    both = f"run.after=[{job.dir}/args-first,{job.dir}/args-evicted]"
     start(job, "submit", *TRIVIAL, f"run.dir={job.folder}/next", both, NOT_YET)
     wait_until(lambda: len(list(job.folder.glob("*.node"))) == 3)
-    preempt_on(job, "preempted")
-    wait_until(lambda: any("preempted" in line for line in heard(job)))
+    preempt_on(job, "evicted")
+    wait_until(lambda: any("evicted" in line for line in heard(job)))
     waiter = listed(job)["next"]
     assert waiter["waiting_for"][0]["state"] == "running"
     assert reasons(job)[waiter["job_id"]] == "JobHeldUser"
@@ -85,15 +85,15 @@ def test_a_sweep_of_four_with_a_crash_and_a_preemption(job):
         "args-first": ("completed", 0, f"{array}_0"),
         "args-crash": ("failed", 1, f"{array}_1"),
         "args-second": ("completed", 0, f"{array}_2"),
-        "args-preempted": ("completed", 1, f"{array}_3"),
+        "args-evicted": ("completed", 1, f"{array}_3"),
         "next": ("pending", 0, waiter["job_id"]),
     }
     assert "planted" in runs["args-crash"]["error"]
     assert heard(job) == sorted(
         [f"{name} {run['state']}" for name, run in runs.items() if name != "next"]
-        + ["args-crash requeued", "args-preempted requeued"]
+        + ["args-crash requeued", "args-evicted requeued"]
     )
-    assert "Requeued." in (job.dir / f"args-preempted/logs/job-{array}_3.log").read_text()
+    assert "Requeued." in (job.dir / f"args-evicted/logs/job-{array}_3.log").read_text()
     again = start(job, "sweep", *TRIVIAL, roles, NOT_YET)
     assert [line[-10:] for line in again.splitlines() if "Submitted" in line] == ["args-crash"]
 

@@ -236,5 +236,6 @@ def test_a_line_that_fails_on_one_node_ends_the_job_and_names_the_node(job):
     status = job.finish()
     assert (status["state"], status["requeues"]) == ("failed", 0)
     assert "On node3, slurm.node_setup failed" in status["error"]
-    assert "status 1 from: test $SLURMD_NODENAME" in status["error"]
+    assert "status 1 from: <slurm.node_setup[0]>" in status["error"]
+    assert "status 1 from: test $SLURMD_NODENAME" in (job.dir / "logs/agent-1.log").read_text()
     job.assert_nothing_left()

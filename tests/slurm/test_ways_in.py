@@ -76,12 +76,15 @@ def test_run_adopts_an_interactive_allocation(job):
     assert job.events("GenerationStarted")[0]["hosts"] == ["node1", "node2"]
 
 
-@pytest.mark.parametrize("line", ["false", "cd /absent && echo unreachable"])
-def test_a_failing_setup_line_ends_the_job(job, line):
-    job.submit(f"slurm.setup=['{line}', 'touch went-on']")
+@pytest.mark.parametrize(
+    ("line", "shown"), [("false", "false"), ("cd /absent && echo unreachable", "<slurm.setup[0]>")]
+)
+def test_a_failing_setup_line_ends_the_job(job, line, shown):
+    job_id = job.submit(f"slurm.setup=['{line}', 'touch went-on']")
     status = job.finish()
     assert (status["state"], status["requeues"]) == ("failed", 0)
-    assert f"slurm.setup: status 1 from: {line}" in status["error"]
+    assert f"slurm.setup: status 1 from: {shown}" in status["error"]
+    assert f"slurm.setup: status 1 from: {line}" in (job.dir / f"logs/job-{job_id}.log").read_text()
     assert not (job.folder / "went-on").exists()
 
 

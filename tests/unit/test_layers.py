@@ -21,6 +21,7 @@ LAYERS += [
     "recipe",
     "actor",
     "journal",
+    "redaction",
     "event_lines",
     "outage",
     "rundir",

@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -74,7 +75,8 @@ def test_srun_options_can_be_added_and_removed(monkeypatch):
     ],
 )
 def test_setup_lines_run_unchanged_and_a_failing_one_stops_the_rest(lines, output):
-    result = subprocess.run(after_setup(lines, ["echo", "end"]), capture_output=True, text=True)
+    command, variables = after_setup(lines, ["echo", "end"])
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert (result.stdout, result.returncode == 0) == (output, bool(output))
 
 
