@@ -72,6 +72,7 @@ def pin(
         optimizer=replace(optimizer, schedule_steps=optimizer.schedule_steps or began_with),
     )
     if earlier:
+        earlier = replace(earlier, corpus=earlier.corpus.comparable_to(corpus))
         changes = [
             f"{name} was {KEYS[name].of(earlier.recipe)} and is now {KEYS[name].of(recipe)}"
             for name in _FIXED_KEYS

@@ -11,13 +11,14 @@ def register(commands: Commands) -> None:
         .add("prepare", prepare)
         .add_argument
     )
-    add("inputs", nargs="+", metavar="INPUT", help="text, JSON Lines or Parquet files, or globs")
+    add("inputs", nargs="+", metavar="INPUT", help="text, JSON or Parquet files, or globs")
     add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
     add(
         "--tokenizer", required=True, metavar="NAME", help="a Hugging Face name or folder, or bytes"
     )
     add("--format", choices=("text", "chat"), default="text", help="what a record holds")
     add("--field", metavar="NAME", help="the key or column to read; by default text, or messages")
+    add("--skip-bad", action="store_true", help="skip and count malformed records")
     add("--workers", type=int, metavar="N", help="processes; by default one for each core")
 
 
@@ -32,8 +33,11 @@ def prepare(arguments: argparse.Namespace) -> None:
         kind=arguments.format,
         field=arguments.field,
         workers=arguments.workers,
+        skip_bad=arguments.skip_bad,
     )
     is_chat = manifest.kind == "chat"
     noun = ("conversation" if is_chat else "document") + "s" * (manifest.documents != 1)
     print(f"{arguments.out} holds {manifest.tokens:,} tokens in {manifest.documents:,} {noun}.")
+    if manifest.skipped:
+        print(f"Skipped {manifest.skipped}.")
     print(f"Train on it with data.files={arguments.out}" + " data.format=chat" * is_chat)

@@ -6,28 +6,88 @@ raises an error with a name in it, where a map would kill the worker with SIGBUS
 
 import bisect
 import os
+import struct
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from io import FileIO
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from monarch_slurm.data.checksums import BLOCK_BYTES
+from monarch_slurm.errors import InputError
+
 Array: TypeAlias = NDArray[Any]
-Opener: TypeAlias = Callable[[str], FileIO]
 
 _OPEN_FILES = 256
+_CACHED_BLOCKS = 256
+
+
+class Expected(NamedTuple):
+    """A file's size, and where its checksums are stored."""
+
+    size: int
+    table: str
+    offset: int
+
+
+class Opener:
+    """Reads files, checks those in `expected`, and keeps only the most recently used ones open."""
+
+    def __init__(self) -> None:
+        self.expected: dict[str, Expected] = {}
+        self._open = lru_cache(_OPEN_FILES)(FileIO)
+        # A binary search returns to the same blocks.
+        self._block = lru_cache(_CACHED_BLOCKS)(partial(_checked_block, self._open))
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        if not (expected := self.expected.get(path)):
+            return _read(self._open(path), offset, size)
+        if offset + size > expected.size:
+            raise changed(path)
+        first, skipped = divmod(offset, BLOCK_BYTES)
+        numbers = range(first, (offset + size - 1) // BLOCK_BYTES + 1)
+        return b"".join(self._block(path, expected, n) for n in numbers)[skipped : skipped + size]
+
+
+def _checked_block(
+    open_file: Callable[[str], FileIO], path: str, expected: Expected, number: int
+) -> bytes:
+    start = number * BLOCK_BYTES
+    block = _read(open_file(path), start, min(BLOCK_BYTES, expected.size - start))
+    crcs = _read(open_file(expected.table), expected.offset + 4 * number, 8)
+    crc_before, crc_after = struct.unpack("=II", crcs)
+    if zlib.crc32(block, crc_before) != crc_after:
+        raise changed(path)
+    return block
+
+
+def _read(file: FileIO, offset: int, size: int) -> bytes:
+    content = b""
+    while len(content) < size:
+        more = os.pread(file.fileno(), size - len(content), offset + len(content))
+        if not more:
+            raise OSError(f"{file.name} has shrunk since the run began")
+        content += more
+    return content
 
 
 def recent_files() -> Opener:
-    """Opens files, and keeps only the most recently used of them open."""
-    return lru_cache(_OPEN_FILES)(FileIO)
+    return Opener()
+
+
+def changed(path: str) -> InputError:
+    return InputError(
+        f"{path} has changed since the run began. Nothing was trained on the new content. "
+        "Change it back and resume, or start a new run with another run.dir."
+    )
 
 
 class FileArray:
     def __init__(self, opener: Opener, path: str, dtype: str, length: int, offset: int = 0) -> None:
-        self._open = opener
+        self._opener = opener
         self._path = path
         self._dtype = np.dtype(dtype)
         self._length = length
@@ -41,15 +101,7 @@ class FileArray:
 
     def read(self, start: int, end: int) -> Array:
         width = self._dtype.itemsize
-        wanted, offset = (end - start) * width, self._offset + start * width
-        content = b""
-        while len(content) < wanted:
-            more = os.pread(
-                self._open(self._path).fileno(), wanted - len(content), offset + len(content)
-            )
-            if not more:
-                raise OSError(f"{self._path} has shrunk since the run began")
-            content += more
+        content = self._opener.read(self._path, self._offset + start * width, (end - start) * width)
         return np.frombuffer(content, self._dtype)
 
     def places_of(self, least: int, below: int) -> tuple[int, int]:

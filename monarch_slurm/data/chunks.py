@@ -1,24 +1,20 @@
 """Reads an input file as chunks of bounded size. Where it cuts depends on the content alone."""
 
-import codecs
-import contextlib
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
-from monarch_slurm.data.paths import is_json_lines, packing_of
-from monarch_slurm.data.unpacking import COMPRESSIONS, unpacked
+from monarch_slurm.data.formats import Container, Format, encoding_of, format_of
+from monarch_slurm.data.json_array import json_elements
+from monarch_slurm.data.parquet import parquet_rows
+from monarch_slurm.data.unpacking import DAMAGE, damaged, unpacked
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import require
 
 # A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
 CHUNK_CHARACTERS = 2**18
 LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
-_PARQUET_ROWS = 32
 
 # No tokenizer in use joins across a single space between words, or across a lone line break.
 _SEAMS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))
@@ -33,17 +29,20 @@ class Passage(NamedTuple):
     closes: bool
 
 
-_DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
-_TAR = (b"ustar\x0000", b"ustar  \0")
+class Oversized(NamedTuple):
+    """Stands for a record that is too long to be read."""
+
+    limit: int
 
 
 @dataclass(frozen=True)
 class Records:
     path: str
     unit: str
-    """`line` for unparsed JSON, or `row` for the dicts of a Parquet file."""
+    """`line` for JSON Lines, `record` for a JSON array, and `row` for Parquet."""
     first: int
     items: list[Any]
+    """Unparsed JSON, or for Parquet a whole row of chat or the value of the text column."""
 
 
 Chunk: TypeAlias = Passage | Records
@@ -56,46 +55,38 @@ class Reader:
     verbatim: bool
     """Text files are passed on byte for byte, as Latin-1."""
     has_only_records: bool = False
-    """Whether a file is JSON Lines whatever its name."""
+    """Whether a file holds records whatever its name and content."""
 
-    def require_readable(self, path: str) -> None:
-        packing = packing_of(path)
-        if packing not in (None, "Parquet", *COMPRESSIONS):
-            raise InputError(
-                f"{path} is in the {packing} format. Give text, JSON Lines or Parquet files."
-            )
-        with open(path, "rb") as file, contextlib.suppress(*_DAMAGE):  # that is told of later
-            is_tar = packing != "Parquet" and unpacked(file, packing).read(265)[257:] in _TAR
-            if is_tar:
-                raise InputError(f"{path} is a tar archive. Unpack it, and give the files in it.")
+    def format_of(self, path: str) -> Format:
+        return format_of(path, self.has_only_records)
 
     def chunks(self, path: str, file: BinaryIO) -> Iterator[Chunk]:
-        packing = packing_of(path)
+        container, compression = self.format_of(path)
+        longest = LONGEST_RECORD[self.kind]
         try:
-            if packing == "Parquet":
+            stream = unpacked(file, compression)
+            if container is Container.PARQUET:
                 yield from self._records(path, "row", self._rows(path, file))
-            elif is_json_lines(path) or self.has_only_records:
-                text, longest = _decoded(unpacked(file, packing)), LONGEST_RECORD[self.kind]
-                yield from self._records(path, "line", iter(lambda: text.readline(longest + 1), ""))
+            elif container is Container.JSON_LINES:
+                text = _decoded(stream)
+                yield from self._records(path, "line", _lines(text, longest))
+            elif container is Container.JSON:
+                text = _decoded(stream)
+                yield from self._records(path, "record", json_elements(path, text, longest))
             elif self.verbatim:
-                text = io.TextIOWrapper(unpacked(file, packing), "latin-1", newline="")
+                text = io.TextIOWrapper(stream, "latin-1", newline="")
                 yield from _passages(text)
             else:
-                text = _decoded(unpacked(file, packing))
+                text = _decoded(stream)
                 yield from _checked(path, _passages(text))
-        except _DAMAGE as error:
-            raise _damaged(path, error) from None
+        except DAMAGE as error:
+            raise damaged(path, error) from None
 
     def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:
         batch, size, first, longest = [], 0, 1, LONGEST_RECORD[self.kind]
         for number, item in enumerate(items, 1):
             length = len(str(item))
-            if length > longest:
-                raise InputError(
-                    f"{path}, {unit} {number}: the record is longer than {longest:,} characters. "
-                    f"Split it, and keep to one record a {unit}."
-                )
-            batch.append(item)
+            batch.append(item if length <= longest else Oversized(longest))
             size += length + 1
             if size >= CHUNK_CHARACTERS:
                 yield Records(path, unit, first, batch)
@@ -104,17 +95,13 @@ class Reader:
             yield Records(path, unit, first, batch)
 
     def _rows(self, path: str, file: BinaryIO) -> Iterator[Any]:
-        arrow, parquet = (require(name, path) for name in ("pyarrow", "pyarrow.parquet"))
-        try:
-            # Without these options a whole row group is read at once, and it may be the whole file.
-            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            columns = None if self.kind == "chat" else [self.field]
-            if columns and self.field not in (present := table.schema_arrow.names):
-                raise InputError(f"{path}: {lacking(self.field, present)}")
-            for rows in table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
-                yield from rows.to_pylist()
-        except arrow.ArrowException as error:
-            raise _damaged(path, error) from None
+        if self.kind == "chat":
+            yield from parquet_rows(path, file, None)
+            return
+        for row in parquet_rows(path, file, self.field):
+            if self.field not in row:
+                raise InputError(f"{path}: {lacking(self.field, row)}")
+            yield row[self.field]
 
 
 def lacking(field: str, present: Iterable[str]) -> str:
@@ -130,8 +117,15 @@ def seam(text: str, start: int, end: int) -> int:
 
 def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
     """Without its byte order mark, with plain line feeds, and with bad bytes kept for a report."""
-    is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "surrogateescape")
+    return io.TextIOWrapper(stream, encoding_of(stream.peek(2)), "surrogateescape")
+
+
+def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:
+    """Of a line that is too long, this yields one character too many and drops the rest."""
+    while line := stream.readline(longest + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = stream.readline(longest + 1)
 
 
 def _passages(stream: io.TextIOWrapper) -> Iterator[Passage]:
@@ -155,8 +149,3 @@ def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
             )
         line += passage.text.count("\n")
         yield passage
-
-
-def _damaged(path: str, error: Exception) -> InputError:
-    reason = str(error).partition("\n")[0].rstrip(".")
-    return InputError(f"{path} is damaged or truncated: {reason}. Fetch or copy it again.")

@@ -1,7 +1,9 @@
 """Finds a recipe's data on the login node, and recognises it again later."""
 
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from monarch_slurm.data.gathering import Gatherer, own_tokenizer
 from monarch_slurm.data.parts import Part, Source
 from monarch_slurm.data.paths import blaming
 from monarch_slurm.data.prepared import TOKENIZER
-from monarch_slurm.data.sources import wanted_sources
+from monarch_slurm.data.sources import has_repeats, wanted_sources
+from monarch_slurm.data.verifying import any_changed, stored_checksums, with_checksums
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
@@ -42,6 +45,35 @@ class Corpus:
     vocab_size: int | None = None
     mixtures: list[Mixture] = field(default_factory=list)
     """Those of the phases, in order. The corpus's own fingerprint leaves them out."""
+    allows_repeats: bool = False
+    """True if release 0.2.0 began the run, and a file may count twice in it."""
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for source in self.sources for part in source.parts]
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [self.fingerprint, *(mixture.fingerprint for mixture in self.mixtures)]
+
+    @property
+    def has_checksums(self) -> bool:
+        """False if release 0.2.0 stored it. Its fingerprints then cover only excerpts."""
+        return all(part.files for part in self.parts)
+
+    def comparable_to(self, found: "Corpus") -> "Corpus":
+        """Returns it with fingerprints that equal those of `found` where the data is the same."""
+        if self.has_checksums:
+            return self
+        with blaming("data"):
+            by_excerpts = _fingerprints(found, partial(Part.excerpts, home=Path()))
+        renamed = dict(zip(by_excerpts, found.fingerprints, strict=True))
+        return self.with_fingerprints([renamed.get(each, each) for each in self.fingerprints])
+
+    def with_fingerprints(self, fingerprints: list[str]) -> "Corpus":
+        pairs = zip(self.mixtures, fingerprints[1:], strict=True)
+        mixtures = [replace(mixture, fingerprint=each) for mixture, each in pairs]
+        return replace(self, fingerprint=fingerprints[0], mixtures=mixtures)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -50,17 +82,27 @@ class Corpus:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Corpus":
         sources = [
-            Source(source["name"], source["share"], [Part(**part) for part in source["parts"]])
+            Source(source["name"], source["share"], [*map(Part.from_dict, source["parts"])])
             for source in values.get("sources", [])
         ]
         mixtures = [Mixture(**mixture) for mixture in values.get("mixtures", [])]
+        values = {"allows_repeats": True, **values}
         return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
 
 
-def find_corpus(recipe: Recipe, scratch: Path, tokenizer: str | None) -> Corpus:
-    """Checks the data. What it writes under `scratch` belongs in the run directory."""
-    key = "data.mixture" if recipe.data.mixture else "data.files"
-    wanted, later = wanted_sources(recipe, key)
+def find_corpus(
+    recipe: Recipe,
+    scratch: Path,
+    tokenizer: str | None,
+    earlier: Corpus | None = None,
+    home: Path = Path(),
+) -> Corpus:
+    """Checks the data. What it writes under `scratch` belongs in the run directory.
+
+    `earlier` is the corpus of a run that resumes, and `home` holds the files written for it.
+    """
+    key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
+    wanted, later = wanted_sources(recipe, key, earlier.allows_repeats)
     files = [path for source in wanted for path in source.paths]
     with blaming(key):  # a source that a phase adds must not change the tokenizer
         first_files = [path for source in wanted if source.share for path in source.paths]
@@ -68,30 +110,37 @@ def find_corpus(recipe: Recipe, scratch: Path, tokenizer: str | None) -> Corpus:
     chosen = find_tokenizer("data.tokenizer", tokenizer) if tokenizer else None
     vocabulary = _vocabulary(recipe, chosen)
     identity = chosen.fingerprint(recipe.data.format) if chosen else None
-    gatherer, sources = Gatherer(recipe.data.format, chosen, scratch), []
+    folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
+    texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
+    gatherer = Gatherer(recipe.data.format, chosen, scratch, folders, texts)
+    sources, known = [], stored_checksums(earlier.parts, home)
     with blaming(key):
         gatherer.require_small(files)
     for source in wanted:
         with blaming(source.key):
-            sources.append(Source(source.name, source.share, gatherer.parts(source.paths)))
-    with blaming(key):
-        fingerprint, *others = _fingerprints(sources, [*later.values()], identity, scratch)
+            parts = with_checksums(gatherer.parts(source.paths), scratch, known)
+        sources.append(Source(source.name, source.share, parts))
     for found in sources:
         _try_samples(recipe, found, vocabulary, scratch)
     if isinstance(chosen, HubTokenizer):
         chosen.save(scratch / TOKENIZER)
-    mixtures = [Mixture(*each) for each in zip(later, later.values(), others, strict=True)]
-    return Corpus(files, sources, fingerprint, identity, chosen.size if chosen else None, mixtures)
+    corpus = Corpus(
+        files,
+        sources,
+        tokenizer=identity,
+        vocab_size=chosen.size if chosen else None,
+        mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
+        allows_repeats=earlier.allows_repeats and has_repeats(wanted),
+    )
+    return corpus.with_fingerprints(_fingerprints(corpus, _digests))
 
 
 def has_changed(corpus: Corpus, home: Path) -> bool:
     """Whether the stored tokens are no longer those that were found. Unreadable ones raise."""
-    if not corpus.sources:
-        return False
-    later = [mixture.shares for mixture in corpus.mixtures]
     with blaming("data"):
-        found = _fingerprints(corpus.sources, later, corpus.tokenizer, home)
-    return found != [corpus.fingerprint, *(mixture.fingerprint for mixture in corpus.mixtures)]
+        if corpus.has_checksums:
+            return any_changed(corpus.parts, home)
+        return _fingerprints(corpus, partial(Part.excerpts, home=home)) != corpus.fingerprints
 
 
 def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
@@ -111,20 +160,23 @@ def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
     return rows or tokenizer.size
 
 
-def _fingerprints(
-    sources: list[Source], later: list[list[int]], tokenizer: str | None, home: Path
-) -> list[str]:
+def _digests(part: Part) -> list[bytes]:
+    return [file.digest.encode() for file in part.files]
+
+
+def _fingerprints(corpus: Corpus, describe: Callable[[Part], Iterable[bytes]]) -> list[str]:
     """Of the first mixture, and of each later one. None depends on those that follow it."""
     digests = []
-    for source in sources:
+    for source in corpus.sources:
         digest = hashlib.sha256()
         for part in source.parts:
-            for excerpt in part.excerpts(home):
-                digest.update(excerpt)
+            for piece in describe(part):
+                digest.update(piece)
         digests.append(digest.hexdigest())
-    first = [source.share for source in sources if source.share]
-    contents = (list(zip(shares, digests, strict=False)) for shares in (first, *later))
-    return [hashlib.sha256(repr((each, tokenizer)).encode()).hexdigest() for each in contents]
+    first = [source.share for source in corpus.sources if source.share]
+    mixtures = [first, *(mixture.shares for mixture in corpus.mixtures)]
+    contents = ((list(zip(shares, digests, strict=False)), corpus.tokenizer) for shares in mixtures)
+    return [hashlib.sha256(repr(content).encode()).hexdigest() for content in contents]
 
 
 def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:

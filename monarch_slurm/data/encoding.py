@@ -1,14 +1,14 @@
 """Turns a chunk of input into tokens. This is the work that is spread over processes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from monarch_slurm.data.arrays import Array
 from monarch_slurm.data.chat import ChatEncoder, encode_record
-from monarch_slurm.data.chunks import Chunk, Passage, Records, lacking, seam
+from monarch_slurm.data.chunks import Chunk, Oversized, Passage, Records, lacking, seam
 from monarch_slurm.data.vocabulary import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 
@@ -20,6 +20,9 @@ class Encoded(NamedTuple):
     tokens: Array
     starts: Array
     """Of the documents that begin in it."""
+    empty_records: int = 0
+    problems: Sequence[str] = ()
+    """For each malformed record, which was left out, its place and what is wrong with it."""
 
 
 class Encoder:
@@ -33,49 +36,58 @@ class Encoder:
     def encode(self, chunk: Chunk) -> Encoded:
         if isinstance(chunk, Passage):
             return Encoded(self._passage(chunk), np.zeros(int(chunk.opens), np.int64))
-        documents = list(self._documents(chunk))
+        return self._records(chunk)
+
+    def _records(self, records: Records) -> Encoded:
+        documents: list[Array] = []
+        empty, problems = 0, []
+        for number, item in enumerate(records.items, records.first):
+            if records.unit != "row" and isinstance(item, str):
+                item = item.lstrip("\ufeff").strip()  # joined files have marks within
+                if not item:
+                    continue
+            try:
+                found = self._record(self._parsed(item, records.unit))
+            except (ValueError, InputError) as error:
+                problems.append(f"{records.path}, {records.unit} {number}: {_explained(error)}")
+            else:
+                documents += found
+                empty += not found
         lengths = np.array([len(tokens) for tokens in documents], np.int64)
         tokens = np.concatenate([np.zeros(0, self.dtype), *documents])
-        return Encoded(tokens, (lengths.cumsum() - lengths)[lengths > 0])
+        return Encoded(tokens, (lengths.cumsum() - lengths)[lengths > 0], empty, problems)
 
-    def _documents(self, records: Records) -> Iterator[Array]:
-        for number, item in enumerate(records.items, records.first):
-            try:
-                if records.unit == "row":
-                    yield from self._record(item)
-                elif line := item.lstrip("\ufeff").strip():  # joined files have marks within
-                    yield from self._record(self._parsed(line))
-            except (ValueError, InputError) as error:
-                raise InputError(
-                    f"{records.path}, {records.unit} {number}: {_explained(error)}"
-                ) from None
-
-    def _parsed(self, line: str) -> dict[str, Any]:
+    def _parsed(self, item: Any, unit: str) -> Any:
+        if isinstance(item, Oversized):
+            raise ValueError(f"the record is longer than {item.limit:,} characters. Split it.")
+        if unit == "row":
+            return item if self._chat else {self._field or "text": item}
         try:
-            record = json.loads(line, strict=False)
+            return json.loads(item, strict=False)
         except (ValueError, RecursionError) as error:
             reason = str(error).replace("line 1 ", "").partition(" (char")[0]
             raise ValueError(f"it is not JSON ({reason}). Each line must be one object") from None
-        if not isinstance(record, dict):
-            raise ValueError("it is not a JSON object. Each line must be one object")
-        return record
 
-    def _record(self, record: dict[str, Any]) -> list[Array]:
+    def _record(self, record: Any) -> list[Array]:
+        """Returns the record's documents, and none for an empty one."""
+        if not isinstance(record, dict | None):
+            raise ValueError("it is not a JSON object, as each record must be")
+        if record is None or all(value is None for value in record.values()):
+            return []
         if self._chat:
             return encode_record(self._chat, record, self._field)
         field = self._field or "text"
         if field not in record:
-            hint = " For conversations, choose the format chat." * ("messages" in record)
+            is_chat = not {"messages", "conversations", "instruction", "prompt"}.isdisjoint(record)
+            hint = " For conversations, choose the format chat." * is_chat
             raise ValueError(lacking(field, record) + hint)
-        return [self._document(field, record[field])]
+        text = record[field]
+        if not isinstance(text, str | None):
+            raise ValueError(f"`{field}` is of type {type(text).__name__}, and must be text")
+        return [self._document(text)] if text else []
 
-    def _document(self, field: str, text: Any) -> Array:
-        if not isinstance(text, str):
-            found = "null" if text is None else f"of type {type(text).__name__}"
-            raise ValueError(f"`{field}` is {found}, and must be text")
+    def _document(self, text: str) -> Array:
         content = text.encode()  # half of a surrogate pair raises here, and not in the tokenizer
-        if not text:
-            return np.zeros(0, self.dtype)
         if isinstance(self._tokenizer, ByteTokenizer):
             return np.frombuffer(content + b"\n", self.dtype)
         return self._passage(Passage(text, opens=True, closes=True))

@@ -2,15 +2,21 @@
 
 import itertools
 import os
+import shutil
+import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
 from monarch_slurm.data.arrays import recent_files
-from monarch_slurm.data.megatron import MegatronTokens, index_of
+from monarch_slurm.data.formats import Container, binary_format_of, format_of
+from monarch_slurm.data.megatron import MegatronTokens, index_of, tokens_of
+from monarch_slurm.data.parquet import parquet_bytes
 from monarch_slurm.data.parts import Part
-from monarch_slurm.data.paths import is_json_lines, matches, packing_of, require_files
+from monarch_slurm.data.paths import file_identity, matches, require_files
 from monarch_slurm.data.prepared import TOKENIZER, Manifest, finished_manifest, is_prepared
-from monarch_slurm.data.preparing import prepare_small
+from monarch_slurm.data.preparing import prepare_small, prepared_before
+from monarch_slurm.data.unpacking import COMPRESSIONS
 from monarch_slurm.data.vocabulary import BYTES, ByteTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 
@@ -21,15 +27,25 @@ _PREPARE = "`monarch-slurm data prepare FILE... --out DIR --tokenizer NAME`"
 
 
 def expand(patterns: list[str]) -> list[str]:
-    """Files, prepared folders and Megatron indexes, each once."""
+    """Files, prepared folders and Megatron indexes, each name once."""
     paths = []
     for pattern in patterns:
         found = _usable(pattern) or _usable(f"{pattern}.idx")
         require_files(pattern, found)
-        if folder := next(filter(is_prepared, sorted({*map(os.path.dirname, found)})), None):
+        real = [os.path.realpath(path) for path in found if os.path.islink(path)]
+        if folder := next(filter(is_prepared, sorted({*map(os.path.dirname, found + real)})), None):
             raise InputError(f"{pattern} is inside prepared data. Name its folder, {folder}.")
         paths += [path if os.path.isdir(path) else index_of(path) or path for path in found]
     return list(dict.fromkeys(paths))
+
+
+def data_identity(path: str) -> Hashable:
+    """Equal for two results of `expand` whose tokens are in the same file."""
+    if os.path.isdir(path):
+        tokens = os.path.join(path, Manifest.read(Path(path)).shard_name(0))
+    else:
+        tokens = tokens_of(path) if index_of(path) else path
+    return file_identity(tokens) if os.path.exists(tokens) else path
 
 
 def own_tokenizer(paths: list[str]) -> str | None:
@@ -45,9 +61,13 @@ class Gatherer:
     kind: str
     tokenizer: Tokenizer | None
     scratch: Path
+    earlier_folders: list[Path]
+    """What the run's last launch tokenized. A resumed run keeps these if their inputs are equal."""
+    earlier_texts: set[tuple[str, int]]
+    """The name and size of each file that the run has read in place. It goes on reading them so."""
 
     def require_small(self, paths: list[str]) -> None:
-        size = sum(os.path.getsize(path) for path in paths if self._needs_tokenizing(path))
+        size = sum(_raw_bytes(path) for path in paths if self._needs_tokenizing(path))
         if size > SMALL_BYTES:
             raise InputError(
                 f"{size / 2**20:.0f} MiB are not yet tokenized, and a launch takes on at most "
@@ -64,12 +84,14 @@ class Gatherer:
     def _needs_tokenizing(self, path: str) -> bool:
         if os.path.isdir(path) or index_of(path):
             return False
-        if packing := packing_of(path):
+        is_bytes = isinstance(self.tokenizer, ByteTokenizer) and self.kind == "text"
+        if is_bytes and (os.path.basename(path), os.path.getsize(path)) in self.earlier_texts:
+            return False
+        if (compression := binary_format_of(path)) in COMPRESSIONS:
             raise InputError(
-                f"{path} is a {packing} file. Unpack it, or run {_PREPARE} and name DIR here."
+                f"{path} is a {compression} file. Unpack it, or run {_PREPARE} and name DIR here."
             )
-        is_bytes = isinstance(self.tokenizer, ByteTokenizer)
-        return not is_bytes or is_json_lines(path) or self.kind == "chat"
+        return not is_bytes or format_of(path).container is not Container.TEXT
 
     def _tokenized(self, paths: list[str]) -> Part:
         if self.tokenizer is None:
@@ -77,7 +99,16 @@ class Gatherer:
                 f"{paths[0]} needs the tokenizer that made the Megatron files beside it. "
                 "Set data.tokenizer."
             )
-        folder, manifest = prepare_small(paths, self.scratch / "tokens", self.tokenizer, self.kind)
+        parent = self.scratch / "tokens"
+        if kept := prepared_before(paths, self.earlier_folders, self.tokenizer, self.kind):
+            folder, manifest = parent / kept.name, Manifest.read(kept)
+            if not folder.exists():
+                shutil.copytree(kept, folder)
+        else:
+            folder, manifest = prepare_small(paths, parent, self.tokenizer, self.kind)
+            if manifest.skipped:
+                others = " and the files after it" * (len(paths) > 1)
+                print(f"note: skipped {manifest.skipped} in {paths[0]}{others}.", file=sys.stderr)
         return self._prepared(str(folder.relative_to(self.scratch)), manifest)
 
     def _in_place(self, path: str) -> Part:
@@ -100,9 +131,12 @@ class Gatherer:
                 f"{path} was prepared with another tokenizer than this run's. "
                 "Prepare it again with the run's, or set data.tokenizer to its own."
             )
-        return Part(
-            "prepared", path, manifest.documents if self.kind == "chat" else manifest.tokens
-        )
+        length = manifest.documents if self.kind == "chat" else manifest.tokens
+        return Part("prepared", path, length, manifest.content.decode())
+
+
+def _raw_bytes(path: str) -> int:
+    return parquet_bytes(path) if binary_format_of(path) == "Parquet" else os.path.getsize(path)
 
 
 def _usable(pattern: str) -> list[str]:

@@ -27,7 +27,7 @@ def tokens_of(index: str) -> str:
 
 class MegatronTokens:
     def __init__(self, opener: Opener, index: str) -> None:
-        dtype, sequences, documents = _read_header(index)
+        dtype, sequences, documents = _read_header(opener, index)
         self._width = np.dtype(dtype).itemsize
         lengths = FileArray(opener, index, "<i4", sequences, _HEADER.size)
         self._offsets = FileArray(opener, index, "<i8", sequences, _HEADER.size + 4 * sequences)
@@ -49,14 +49,13 @@ class MegatronTokens:
         return self._offsets.read(first, last).take(sequences - first) // self._width
 
 
-def _read_header(index: str) -> tuple[str, int, int]:
+def _read_header(opener: Opener, index: str) -> tuple[str, int, int]:
     if not os.path.exists(index):
         raise InputError(
             f"{tokens_of(index)} has no {os.path.basename(index)} beside it. "
             "Megatron's data needs both files. If this is text, rename it."
         )
-    with open(index, "rb") as file:
-        header = file.read(_HEADER.size)
+    header = opener.read(index, 0, min(_HEADER.size, os.path.getsize(index)))
     magic, version, code, sequences, documents = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC or version != 1:
         raise InputError(

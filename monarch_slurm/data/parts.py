@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array, FileArray, Opener
+from monarch_slurm.data.arrays import Array, Expected, FileArray, Opener, changed
 from monarch_slurm.data.megatron import MegatronTokens, tokens_of
 from monarch_slurm.data.paths import excerpts
 from monarch_slurm.data.prepared import PreparedTokens, finished_manifest
@@ -21,6 +21,18 @@ class Tokens(Protocol):
 
 
 @dataclass(frozen=True)
+class CheckedFile:
+    """One of a part's files, as the launch found it."""
+
+    path: str
+    size: int
+    digest: str
+    offset: int
+    """Where its checksums start in the part's table."""
+    stamp: str = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Part:
     kind: str
     """`bytes` for a text file read in place, `prepared` or `megatron`."""
@@ -28,18 +40,36 @@ class Part:
     """Absolute, or relative to the run directory."""
     length: int
     """In conversations for chat data, and else in tokens."""
+    content: str = ""
+    """For a prepared folder, the counts and checksums in its manifest."""
+    table: str = ""
+    """The file with the checksums of `files`, relative to the run directory."""
+    files: list[CheckedFile] = field(default_factory=list)
+    """Release 0.2.0 stored none."""
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Part":
+        return cls(**{**values, "files": [CheckedFile(**each) for each in values.get("files", [])]})
 
     def open(self, opener: Opener, home: Path) -> Tokens:
-        path = os.path.join(home, self.path)
+        """Whatever is read from the result is checked against the launch's checksums."""
+        path, table = os.path.join(home, self.path), os.path.join(home, self.table)
+        for file in self.files:
+            opener.expected[os.path.join(home, file.path)] = Expected(file.size, table, file.offset)
         if self.kind == "bytes":
             return _TextBytes(opener, path, "u1", self.length)
-        return (PreparedTokens if self.kind == "prepared" else MegatronTokens)(opener, path)
+        if self.kind == "megatron":
+            return MegatronTokens(opener, path)
+        tokens = PreparedTokens(opener, path)
+        if self.content and self.content != tokens.manifest.content.decode():
+            raise changed(path)
+        return tokens
 
     def excerpts(self, home: Path) -> Iterator[bytes]:
-        """What its content is recognised by."""
+        """What release 0.2.0 recognised its content by."""
         path = os.path.join(home, self.path)
         if self.kind == "prepared":
-            yield finished_manifest(Path(path)).content
+            yield self.content.encode() or finished_manifest(Path(path)).content
             return
         yield from excerpts(path)
         if self.kind == "megatron":

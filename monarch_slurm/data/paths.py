@@ -1,27 +1,14 @@
-"""Finds the files that a pattern names, tells their kinds apart, and recognises them again."""
+"""Finds the files that a pattern names, and tells when two paths lead to one file."""
 
 import contextlib
 import glob
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from monarch_slurm.errors import InputError
 
-# A file beyond 16 MiB is recognised by its size and by this many blocks, spread evenly over it.
 _BLOCKS = 64
 _BLOCK_BYTES = 256 * 1024
-
-_MAGIC = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-    "xz": rb"\xfd7zXZ\0",
-    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
-    "Parquet": rb"PAR1\x15",
-    "zip": rb"PK\x03\x04",
-    "Arrow": rb"ARROW1\0|\xff\xff\xff\xff",
-}
-_JSON_LINES = re.compile(r"\.(jsonl|ndjson|json)(\.(gz|gzip|zst|zstd|xz|bz2))?$", re.IGNORECASE)
 
 
 def matches(pattern: str) -> list[str]:
@@ -45,19 +32,28 @@ def require_files(pattern: str, found: list[str]) -> None:
         raise InputError(f"{pattern} is empty. Fill it, or take it off the list.")
 
 
-def packing_of(path: str) -> str | None:
-    """The name of the file's binary format, or None for what may be text."""
-    with open(path, "rb") as file:
-        head = file.read(16)
-    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+def file_identity(path: str) -> Hashable:
+    """Equal for all paths to one file, whether through symbolic or hard links."""
+    status = os.stat(path)
+    # A file system that mounts a bucket may have no inode numbers.
+    inode = status.st_ino or os.path.realpath(path)
+    return status.st_dev, inode, status.st_size, status.st_mtime_ns
 
 
-def is_json_lines(path: str) -> bool:
-    return bool(_JSON_LINES.search(path))
+def each_once(
+    paths: Iterable[str], identity: Callable[[str], Hashable] = file_identity
+) -> list[str]:
+    """A file keeps the place of its own name, so that a new link to it leaves the order alone."""
+    paths = list(dict.fromkeys(paths))
+    chosen: dict[Hashable, str] = {}
+    for path in sorted(paths, key=os.path.islink):
+        chosen.setdefault(identity(path), path)
+    kept = set(chosen.values())
+    return [path for path in paths if path in kept]
 
 
 def excerpts(path: str) -> Iterator[bytes]:
-    """What a file is recognised by, in a time that does not grow with it."""
+    """What release 0.2.0 recognised a file by: its size, and 16 MiB spread evenly over it."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         yield size.to_bytes(8, "little")

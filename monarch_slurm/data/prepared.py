@@ -1,12 +1,14 @@
 """The layout of a prepared folder, and how its tokens are read."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from monarch_slurm.data.arrays import Array, FileArray, Opener, overlaps
+from monarch_slurm.data.checksums import Checksums, joined_crc
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import known_fields, read_json, write_json
 
@@ -43,6 +45,11 @@ class Manifest:
     """CRC-32 of the shards, joined."""
     documents_crc: int = 0
     finished: bool = False
+    empty_records: int = 0
+    bad_records: int = 0
+    """Those that `--skip-bad` left out."""
+    checks_whole_inputs: bool = False
+    """False in a folder of release 0.2.0, whose `position` covers only excerpts of large files."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -61,6 +68,14 @@ class Manifest:
     def content(self) -> bytes:
         """Tells one content from another, whatever files it came from."""
         return repr((self.tokens, self.documents, self.tokens_crc, self.documents_crc)).encode()
+
+    @property
+    def skipped(self) -> str:
+        """Says how many records were left out, or nothing if none were."""
+        counts = {"empty": self.empty_records, "malformed": self.bad_records}
+        return " and ".join(
+            f"{n:,} {kind} record{'s' * (n > 1)}" for kind, n in counts.items() if n
+        )
 
     @property
     def shard_bounds(self) -> list[int]:
@@ -96,13 +111,23 @@ def finished_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def require_intact(folder: str | Path, manifest: Manifest, files: Sequence[Checksums]) -> None:
+    """`files` has the checksums of the manifest's files, in the order of `file_sizes`."""
+    *shards, documents = files
+    if (joined_crc(shards), documents.crc) != (manifest.tokens_crc, manifest.documents_crc):
+        raise InputError(
+            f"{folder} has changed since it was prepared: its files do not match the checksums in "
+            f"{MANIFEST}. Copy it again, or prepare the data again in a new folder."
+        )
+
+
 class PreparedTokens:
     def __init__(self, opener: Opener, folder: str) -> None:
         self._open = opener
         self._folder = folder
-        self._manifest = Manifest.read(Path(folder))
-        self._bounds = self._manifest.shard_bounds
-        self._starts = FileArray(opener, f"{folder}/{DOCUMENTS}", "<u8", self._manifest.documents)
+        self.manifest = Manifest.read(Path(folder))
+        self._bounds = self.manifest.shard_bounds
+        self._starts = FileArray(opener, f"{folder}/{DOCUMENTS}", "<u8", self.manifest.documents)
 
     def read(self, start: int, end: int) -> Array:
         pieces = overlaps(self._bounds, start, end)
@@ -113,9 +138,9 @@ class PreparedTokens:
 
     def document(self, number: int, most: int) -> Array:
         start, is_last = self._starts[number], number + 1 == len(self._starts)
-        end = self._manifest.tokens if is_last else self._starts[number + 1]
+        end = self.manifest.tokens if is_last else self._starts[number + 1]
         return self.read(start, min(end, start + most))
 
     def _shard(self, number: int) -> FileArray:
-        path = f"{self._folder}/{self._manifest.shard_name(number)}"
-        return FileArray(self._open, path, self._manifest.dtype, self._manifest.shard_tokens)
+        path = f"{self._folder}/{self.manifest.shard_name(number)}"
+        return FileArray(self._open, path, self.manifest.dtype, self.manifest.shard_tokens)

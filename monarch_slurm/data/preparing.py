@@ -6,17 +6,25 @@ import fcntl
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from monarch_slurm.data.checksums import checksums_of
 from monarch_slurm.data.chunks import Reader
-from monarch_slurm.data.encoding import Encoder
-from monarch_slurm.data.feed import Fed, feed
-from monarch_slurm.data.paths import blaming, matches, require_files
+from monarch_slurm.data.encoding import Encoded, Encoder
+from monarch_slurm.data.feed import Fed, feed, was_made_from
+from monarch_slurm.data.paths import blaming, each_once, matches, require_files
 from monarch_slurm.data.pool import encoding_in_pool
-from monarch_slurm.data.prepared import TOKENIZER, Manifest, finished_manifest, is_prepared
+from monarch_slurm.data.prepared import (
+    TOKENIZER,
+    Manifest,
+    finished_manifest,
+    is_prepared,
+    require_intact,
+)
 from monarch_slurm.data.progress import progress
 from monarch_slurm.data.shards import ShardWriter
 from monarch_slurm.data.vocabulary import ByteTokenizer, Tokenizer, find_tokenizer
@@ -26,6 +34,7 @@ SHARD_TOKENS = 2**30
 COMMIT_SECONDS = 2.0
 
 _FIELDS = {"text": "text", "chat": "messages"}
+_PROBLEMS_SHOWN = 10
 _LOCK = ".prepare.lock"
 
 
@@ -37,6 +46,7 @@ def prepare_folder(
     kind: str = "text",
     field: str | None = None,
     workers: int | None = None,
+    skip_bad: bool = False,
 ) -> Manifest:
     """Starts or resumes. The folder's bytes depend neither on `workers` nor on interruptions."""
     if workers is not None and workers < 1:
@@ -48,19 +58,23 @@ def prepare_folder(
     reader, encoder, blank = _tools(tokenizer, kind, field)
     with blaming("INPUT"):
         for path in paths:
-            reader.require_readable(path)
+            reader.format_of(path)
     with _claimed(folder):
         manifest = _begin(folder, blank, tokenizer)
-        chunks = feed(paths, reader, manifest.position)
+        chunks = feed(paths, reader, manifest)
         if manifest.finished:
             if any(chunks):
                 raise InputError(f"{folder} is finished, from fewer files. Choose another --out.")
-            return finished_manifest(folder)
-        writer = ShardWriter(folder, manifest)
-        writer.rewind()
-        total_bytes = sum(map(os.path.getsize, paths))
-        _fill(writer, chunks, encoder, workers or len(os.sched_getaffinity(0)), total_bytes)
-        return _finish(writer, paths)
+        else:
+            writer = ShardWriter(folder, manifest)
+            writer.rewind()
+            _fill(writer, chunks, encoder, workers, sum(map(os.path.getsize, paths)), skip_bad)
+            _finish(writer, paths)
+        # Reading the folder back also caches its checksums, which spares the first launch that.
+        manifest = finished_manifest(folder)
+        files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
+        require_intact(folder, manifest, files)
+        return manifest
 
 
 def prepare_small(
@@ -73,8 +87,10 @@ def prepare_small(
         draft = Path(aside, "draft")
         draft.mkdir()
         writer = ShardWriter(draft, blank)
-        for fed in feed(paths, reader, blank.position):
-            writer.append(encoder.encode(fed.chunk), fed.position)
+        for fed in feed(paths, reader, blank):
+            encoded = encoder.encode(fed.chunk)
+            _refuse_bad_records(encoded)
+            writer.append(encoded, fed.position)
         manifest = _finish(writer, paths)
         folder = parent / hashlib.sha256(manifest.content).hexdigest()[:16]
         if not folder.exists():
@@ -82,21 +98,37 @@ def prepare_small(
     return folder, manifest
 
 
+def prepared_before(
+    paths: list[str], folders: Iterable[Path], tokenizer: Tokenizer, kind: str
+) -> Path | None:
+    """The one of `folders` that `prepare_small` made from these inputs, if it is intact."""
+    for folder in folders:
+        with contextlib.suppress(InputError, OSError):
+            manifest = finished_manifest(folder)
+            is_alike = (manifest.kind, manifest.tokenizer) == (kind, tokenizer.fingerprint(kind))
+            if is_alike and was_made_from(manifest, paths, _FIELDS[kind]):
+                files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
+                require_intact(folder, manifest, files)
+                return folder
+    return None
+
+
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
 def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
-    paths = []
+    paths, inside_out = [], f"{os.path.realpath(out)}/"
     for pattern in map(_absolute, patterns):
-        found = [p for p in matches(pattern) if os.path.isfile(p) and not p.startswith(f"{out}/")]
+        found = [p for p in matches(pattern) if os.path.isfile(p)]
+        found = [p for p in found if not os.path.realpath(p).startswith(inside_out)]
         if not found and pattern.startswith(f"{out}/"):
             raise InputError(f"{pattern} is inside --out. Give --out a folder of its own.")
         # A shell expands a glob into names, and one empty file among them is no mistake.
         if not found or len(patterns) == 1:
             require_files(pattern, found)
         paths += found
-    return list(dict.fromkeys(paths))
+    return each_once(paths)
 
 
 def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, Encoder, Manifest]:
@@ -107,7 +139,13 @@ def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, 
     reader = Reader(kind, field or _FIELDS[kind], is_verbatim, has_only_records)
     encoder = Encoder(tokenizer, kind, field)
     identity = tokenizer.fingerprint(kind)
-    blank = Manifest(kind=kind, tokenizer=identity, dtype=encoder.dtype, shard_tokens=SHARD_TOKENS)
+    blank = Manifest(
+        kind=kind,
+        tokenizer=identity,
+        dtype=encoder.dtype,
+        shard_tokens=SHARD_TOKENS,
+        checks_whole_inputs=True,
+    )
     return reader, encoder, blank
 
 
@@ -136,7 +174,9 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 def _begin(folder: Path, blank: Manifest, tokenizer: Tokenizer) -> Manifest:
     manifest = Manifest.read(folder) if is_prepared(folder) else blank
-    if not manifest.tokens:
+    # Release 0.2.0 read conversations in another way, and one folder must not hold both kinds.
+    is_outdated = manifest.kind == blank.kind == "chat" and not manifest.checks_whole_inputs
+    if not manifest.tokens or (is_outdated and not manifest.finished):
         shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
         tokenizer.save(folder / TOKENIZER)
         blank.write(folder)
@@ -150,11 +190,22 @@ def _begin(folder: Path, blank: Manifest, tokenizer: Tokenizer) -> Manifest:
 
 
 def _fill(
-    writer: ShardWriter, chunks: Iterable[Fed], encoder: Encoder, workers: int, total_bytes: int
+    writer: ShardWriter,
+    chunks: Iterable[Fed],
+    encoder: Encoder,
+    workers: int | None,
+    total_bytes: int,
+    skip_bad: bool,
 ) -> None:
-    due = 0.0
+    workers, due = workers or len(os.sched_getaffinity(0)), 0.0
     with encoding_in_pool(chunks, encoder, workers) as results, progress(total_bytes) as show:
         for fed, encoded in results:
+            if not skip_bad:
+                _refuse_bad_records(encoded)
+            for problem in encoded.problems[
+                : max(_PROBLEMS_SHOWN - writer.manifest.bad_records, 0)
+            ]:
+                print(f"skipped {problem}", file=sys.stderr)
             writer.append(encoded, fed.position)
             if time.monotonic() >= due:
                 writer.commit()
@@ -162,9 +213,15 @@ def _fill(
             show(fed.input_bytes, writer.manifest.tokens)
 
 
+def _refuse_bad_records(encoded: Encoded) -> None:
+    if encoded.problems:
+        raise InputError(f"{encoded.problems[0]} `data prepare --skip-bad` skips such records.")
+
+
 def _finish(writer: ShardWriter, paths: list[str]) -> Manifest:
     if not writer.manifest.tokens:
         others = " and the files after it hold" if paths[1:] else " holds"
-        raise InputError(f"{paths[0]}{others} no text. Check the input.")
+        only = f", only {skipped}" if (skipped := writer.manifest.skipped) else ""
+        raise InputError(f"{paths[0]}{others} no text{only}. Check the input.")
     writer.commit(finished=True)
     return writer.manifest

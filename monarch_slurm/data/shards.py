@@ -45,6 +45,8 @@ class ShardWriter:
             documents=before.documents + len(encoded.starts),
             tokens_crc=zlib.crc32(encoded.tokens.tobytes(), before.tokens_crc),
             documents_crc=zlib.crc32(starts, before.documents_crc),
+            empty_records=before.empty_records + encoded.empty_records,
+            bad_records=before.bad_records + len(encoded.problems),
         )
 
     def commit(self, *, finished: bool = False) -> None:

@@ -1,12 +1,12 @@
 """The sources that a recipe names, over all its phases, and their shares in each mixture."""
 
-import os
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from monarch_slurm.data.gathering import expand
-from monarch_slurm.data.paths import blaming
+from monarch_slurm.data.gathering import data_identity, expand
+from monarch_slurm.data.paths import blaming, each_once
 from monarch_slurm.data.shuffle import whole_shares
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
@@ -26,13 +26,18 @@ class Wanted:
         return f"{self.key}: {self.pattern}" if self.pattern else self.key
 
     @cached_property
-    def real_paths(self) -> list[str]:
-        return [os.path.realpath(path) for path in self.paths]
+    def identities(self) -> list[Hashable]:
+        return [data_identity(path) for path in self.paths]
 
 
-def wanted_sources(recipe: Recipe, key: str) -> tuple[list[Wanted], dict[int, list[int]]]:
-    """In order of appearance; and by its step, each later mixture's shares of those so far."""
-    sources, later = _first_sources(recipe, key), {}
+def wanted_sources(
+    recipe: Recipe, key: str, allows_repeats: bool = False
+) -> tuple[list[Wanted], dict[int, list[int]]]:
+    """In order of appearance; and by its step, each later mixture's shares of those so far.
+
+    `allows_repeats` is for a run that release 0.2.0 began, whose samples must stay as they were.
+    """
+    sources, later = _first_sources(recipe, key, allows_repeats), {}
     for step, phase in sorted(recipe.phases.items()):
         if not phase.mixture:
             continue
@@ -40,13 +45,23 @@ def wanted_sources(recipe: Recipe, key: str) -> tuple[list[Wanted], dict[int, li
         shares: dict[int, int] = {}
         for pattern, share in _shares(key, phase.mixture).items():
             with blaming(key):
-                index = _place(Wanted(key, pattern, expand([pattern]), 0), sources)
+                index = _place(Wanted(key, pattern, _paths([pattern], allows_repeats), 0), sources)
             shares[index] = shares.get(index, 0) + share
         later[step] = [shares.get(index, 0) for index in range(len(sources))]
     return sources, later
 
 
-def _first_sources(recipe: Recipe, key: str) -> list[Wanted]:
+def has_repeats(sources: list[Wanted]) -> bool:
+    identities = [identity for source in sources for identity in source.identities]
+    return len(set(identities)) < len(identities)
+
+
+def _paths(patterns: list[str], allows_repeats: bool) -> list[str]:
+    paths = expand(patterns)
+    return paths if allows_repeats else each_once(paths, data_identity)
+
+
+def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[Wanted]:
     data = recipe.data
     if not (data.mixture or data.files):
         raise InputError("data.files is empty. List the text files to train on, or globs of them.")
@@ -54,14 +69,19 @@ def _first_sources(recipe: Recipe, key: str) -> list[Wanted]:
         raise InputError("data.files and data.mixture are both set. Keep one: data.files=[].")
     shares = _shares(key, data.mixture)
     with blaming(key):
-        mixed = [Wanted(key, name, expand([name]), share) for name, share in shares.items()]
-        sources = mixed or [Wanted(key, None, expand(data.files), 1)]
-    seen: list[Wanted] = []
-    for source in sources:
-        try:
-            _place(source, seen)
-        except InputError as overlap:  # only a warning, as runs that began so must resume
-            print(f"warning: {key}: {overlap}", file=sys.stderr)
+        sources = [
+            Wanted(key, name, _paths([name], allows_repeats), share)
+            for name, share in shares.items()
+        ] or [Wanted(key, None, _paths(data.files, allows_repeats), 1)]
+        if not allows_repeats:
+            for index, source in enumerate(sources):
+                _refuse_overlap(source, sources[:index], "Give each file to one source only.")
+        elif has_repeats(sources):
+            print(
+                f"warning: {key} reaches a file twice, so held-out text may be trained on. "
+                "The run goes on as it began.",
+                file=sys.stderr,
+            )
     return sources
 
 
@@ -79,15 +99,20 @@ def _shares(key: str, mixture: dict[str, float | None]) -> dict[str, int]:
 
 def _place(new: Wanted, sources: list[Wanted]) -> int:
     """Its index among the sources, to which it is added unless one has the same files."""
-    same = [index for index, source in enumerate(sources) if source.real_paths == new.real_paths]
+    same = [index for index, source in enumerate(sources) if source.identities == new.identities]
     if same:
         return next((index for index in same if sources[index].pattern == new.pattern), same[0])
-    for source in sources:
-        if shared := {*source.real_paths} & {*new.real_paths}:
-            raise InputError(
-                f"{new.pattern} shares {min(shared)} with {source.name}, but is not the same "
-                "source, so samples would repeat and held-out text be trained on. Name exactly "
-                "that source's files, in its order, or none of them."
-            )
+    fix = "A phase names exactly that source's files, in its order, or none of them."
+    _refuse_overlap(new, sources, fix)
     sources.append(new)
     return len(sources) - 1
+
+
+def _refuse_overlap(new: Wanted, sources: list[Wanted], fix: str) -> None:
+    paths = dict(zip(new.identities, new.paths, strict=True))
+    for source in sources:
+        if shared := [paths[identity] for identity in source.identities if identity in paths]:
+            raise InputError(
+                f"{new.pattern} shares {shared[0]} with {source.name}, so samples would repeat "
+                f"and held-out text be trained on. {fix}"
+            )

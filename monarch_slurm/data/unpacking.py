@@ -4,8 +4,10 @@ import bz2
 import gzip
 import io
 import lzma
+import zlib
 from typing import Any, BinaryIO, cast
 
+from monarch_slurm.errors import InputError
 from monarch_slurm.hub.fetching import require
 
 # zstd has no limit on what one call returns, but this much input makes at most 32 MiB.
@@ -13,6 +15,8 @@ _ZSTD_INPUT_BYTES = 1024
 _ZSTD_WINDOW_BYTES = 2**31  # `zstd --long=31`, as in the largest public dumps
 
 COMPRESSIONS = ("gzip", "bzip2", "xz", "zstd")
+DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
+"""What reading a damaged file may raise."""
 
 
 def unpacked(file: BinaryIO, packing: str | None) -> io.BufferedReader:
@@ -20,6 +24,11 @@ def unpacked(file: BinaryIO, packing: str | None) -> io.BufferedReader:
         return io.BufferedReader(_Zstd(file))
     openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
     return cast(io.BufferedReader, openers[packing](file) if packing else file)
+
+
+def damaged(path: str, error: Exception) -> InputError:
+    reason = str(error).partition("\n")[0].rstrip(".")
+    return InputError(f"{path} is damaged or truncated: {reason}. Fetch or copy it again.")
 
 
 class _Zstd(io.RawIOBase):

@@ -72,7 +72,8 @@ class Branch:
     def notes(self, stored: StoredRecipe) -> Iterator[str]:
         position = self.manifest.position
         yield f"the run goes on after step {position.step}, from {self.path}."
-        is_other = stored.corpus.fingerprint != self.parent.corpus.fingerprint
+        parent_corpus = self.parent.corpus.comparable_to(stored.corpus)
+        is_other = stored.corpus.fingerprint != parent_corpus.fingerprint
         if is_other or stored.recipe.run.seed != self.parent.recipe.run.seed:
             yield (
                 "the data or the seed is not that run's. "

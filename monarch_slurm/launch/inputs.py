@@ -48,7 +48,8 @@ def gather(
     was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.init_from)
     if tokenizer and tokenizer == was and (rundir.inputs / TOKENIZER).is_dir():
         tokenizer = str(rundir.inputs / TOKENIZER)
-    corpus = find_corpus(recipe, scratch, tokenizer)
+    before = earlier.corpus if earlier else None
+    corpus = find_corpus(recipe, scratch, tokenizer, before, rundir.inputs)
     model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)
     check_model(recipe := replace(recipe, model=model))
     return StoredRecipe(recipe, corpus, str(weights) if weights else None)

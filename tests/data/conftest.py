@@ -1,6 +1,6 @@
 import pytest
 
-from monarch_slurm.data import chunks, encoding, preparing
+from monarch_slurm.data import checksums, chunks, encoding, json_array, preparing
 from tests.data.making import save_tokenizer
 
 
@@ -15,3 +15,11 @@ def small_units(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 1000)
     monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 300)
     monkeypatch.setattr(preparing, "SHARD_TOKENS", 700)
+    monkeypatch.setattr(json_array, "_READ_CHARACTERS", 7)
+
+
+@pytest.fixture(autouse=True)
+def checksum_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "checksum-cache"
+    monkeypatch.setattr(checksums, "cache_folder", lambda: folder)
+    return folder

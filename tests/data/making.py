@@ -1,5 +1,6 @@
 """Small inputs for the data tests."""
 
+import io
 import json
 import random
 import struct
@@ -27,6 +28,15 @@ def json_lines(values, field="text"):
     return "".join(json.dumps({field: v}, ensure_ascii=False) + "\n" for v in values).encode(
         errors="backslashreplace"
     )
+
+
+def parquet_of(records, schema=None):
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    table = pyarrow.Table.from_pylist(records)
+    pyarrow.parquet.write_table(table.cast(schema) if schema else table, file, row_group_size=25)
+    return file.getvalue()
 
 
 def turns(*contents):
@@ -93,6 +103,20 @@ def recipe_of(*files, seq_len=8, vocab_size=None, seed=0, eval_samples=None, **d
 def samples_of(home, *files, tokenizer=None, **settings):
     recipe = recipe_of(*files, **settings)
     return Samples(recipe, find_corpus(recipe, home, tokenizer), home)
+
+
+def as_released(corpus, fingerprint):
+    """The corpus as release 0.2.0 stored it in `recipe.json`, with the fingerprint it computed."""
+    sources = [
+        {
+            "name": source.name,
+            "share": source.share,
+            "parts": [{"kind": p.kind, "path": p.path, "length": p.length} for p in source.parts],
+        }
+        for source in corpus.sources
+    ]
+    vocabulary = {"tokenizer": corpus.tokenizer, "vocab_size": corpus.vocab_size}
+    return {"files": corpus.files, "sources": sources, "fingerprint": fingerprint, **vocabulary}
 
 
 def stored_tokens(folder):

@@ -12,14 +12,21 @@ from monarch_slurm.data import gathering
 from monarch_slurm.data.corpus import Corpus, find_corpus, has_changed
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.samples import Samples
-from monarch_slurm.data.sources import wanted_sources
 from monarch_slurm.data.tokenizer import load_tokenizer
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.schema import DataSection, Recipe
-from tests.data.making import json_lines, recipe_of, save_tokenizer, texts, write, write_megatron
+from tests.data.making import (
+    as_released,
+    json_lines,
+    recipe_of,
+    save_tokenizer,
+    texts,
+    write,
+    write_megatron,
+)
 
 RECORDS = json_lines(texts(40))
-FINGERPRINT = "7886632c10a5781e8e20ba4db538f3d3ca342993dd08d1d0b77c205caeda52c2"
+FINGERPRINT = "5e0e25ce8c661ef5fd95eac80bb88a55dd4bcf754f6884ebbc5a4270c2e74bc1"
+RELEASED_FINGERPRINT = "7886632c10a5781e8e20ba4db538f3d3ca342993dd08d1d0b77c205caeda52c2"
 
 
 def through_json(corpus):
@@ -73,6 +80,11 @@ def test_a_change_after_submission_is_noticed(tmp_path):
 def test_the_fingerprint_that_runs_have_stored_stays_the_same(tmp_path):
     corpus = find_corpus(recipe_of(write(tmp_path / "a", "a" * 99)), tmp_path, None)
     assert corpus.fingerprint == FINGERPRINT
+    released = Corpus.from_dict(as_released(corpus, RELEASED_FINGERPRINT))
+    assert released.comparable_to(corpus).fingerprint == FINGERPRINT
+    assert not has_changed(released, tmp_path)
+    write(tmp_path / "a", "b" * 99)
+    assert has_changed(released, tmp_path)
     assert through_json(Corpus()) == Corpus()
 
 
@@ -148,13 +160,5 @@ found = corpus.find_corpus(recipe, home, None)
 samples.Samples(recipe, found, home).training([0])
 tokenizer.load_tokenizer(found, home).save(home)
 """
-    files = [write(tmp_path / "a.txt", RECORDS), write(tmp_path / "a.jsonl", RECORDS)]
+    files = [write(tmp_path / "a.txt", " ".join(texts(40))), write(tmp_path / "a.jsonl", RECORDS)]
     subprocess.run([sys.executable, "-c", program, str(tmp_path), *files], check=True)
-
-
-def test_sources_that_overlap_are_warned_of(tmp_path, capsys):
-    for name in "ab":
-        (tmp_path / f"{name}.txt").write_text(name)
-    mixture = {f"{tmp_path}/*.txt": 1, f"{tmp_path}/a.txt": 1}
-    wanted_sources(Recipe(data=DataSection(mixture=mixture)), "data.mixture")
-    assert "held-out text be trained on" in capsys.readouterr().err

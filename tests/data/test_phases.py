@@ -17,7 +17,7 @@ from monarch_slurm.recipe.course import batch_at, mixture_starts
 from monarch_slurm.recipe.layout import Layout, plan_layout
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe, pin
-from tests.data.making import write
+from tests.data.making import as_released, write
 
 EARLIER_FINGERPRINT = "55908276d56a81ace4eb83c77346da36cdd6fa04e09438b4f28cd93528578928"
 RECIPE = """
@@ -169,11 +169,14 @@ def test_a_run_from_before_phases_keeps_its_fingerprint_and_can_gain_them(tmp_pa
     rundir = RunDir(tmp_path)
     stored_with("phases=null").write(rundir)
     content = json.loads(rundir.recipe.read_text())
-    del content["recipe"]["phases"], content["corpus"]["mixtures"]
+    del content["recipe"]["phases"]
+    content["corpus"] = as_released(stored_with("phases=null").corpus, EARLIER_FINGERPRINT)
     rundir.recipe.write_text(json.dumps(content))
     earlier = StoredRecipe.read(rundir)
-    assert earlier.corpus.fingerprint == EARLIER_FINGERPRINT
     assert pin(stored_with(), earlier, [10]) == stored_with()
+    write(tmp_path / "b", bytes(80))
+    with pytest.raises(InputError, match="content, has changed"):
+        pin(stored_with(), earlier, [10])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import bz2
 import gzip
-import io
 import json
 import lzma
 import subprocess
@@ -14,31 +13,32 @@ import zstandard
 
 from monarch_slurm.cli import main
 from monarch_slurm.data import chunks, preparing
+from monarch_slurm.data.prepared import Manifest
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.vocabulary import find_tokenizer
 from monarch_slurm.errors import InputError, NewerFormatError
 from tests.data.making import (
     json_lines,
+    parquet_of,
     samples_of,
     save_tokenizer,
     stored_files,
     stored_tokens,
     texts,
+    turns,
     write,
 )
 from tests.support.runs import wait_until
 
 TEXTS = texts(60)
 CLEAN = json_lines(TEXTS)
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+INDENTED = json.dumps(RECORDS, indent=2)
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
 
 
 def parquet(values):
-    import pyarrow.parquet
-
-    file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table({"text": values}), file, row_group_size=25)
-    return file.getvalue()
+    return parquet_of([{"id": number, "text": text} for number, text in enumerate(values)])
 
 
 def expected_tokens(tokenizer, documents):
@@ -62,6 +62,18 @@ FORMS = {
     "joined.ndjson": lambda: CLEAN.replace(b"\n", b"\n\xef\xbb\xbf") + json_lines([""]),
     "packed-in-secret.json": lambda: gzip.compress(CLEAN),
     "table": lambda: parquet(TEXTS),
+    "table.jsonl": lambda: parquet(TEXTS),
+    "array.json": lambda: json.dumps(RECORDS),
+    "windows.json": lambda: ("\r\n" + INDENTED.replace("\n", "\r\n")).encode("utf-16"),
+    "array.json.gz": lambda: gzip.compress(INDENTED.encode()),
+    "two-arrays.json": lambda: json.dumps(RECORDS[:7]) + "\n[]\n" + json.dumps(RECORDS[7:]),
+    "indented.jsonl": lambda: "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "lines.txt": lambda: CLEAN,
+    "null-first.txt": lambda: b"null\n" + CLEAN,
+    "array.txt": lambda: INDENTED,
+    "part-00000.gz": lambda: gzip.compress(CLEAN),
+    "unpacked-by-a-browser.jsonl.gz": lambda: CLEAN,
+    "lines.parquet": lambda: CLEAN,
     **{
         f"two-streams.jsonl.{suffix}": lambda pack=pack: pack(CLEAN[:999]) + pack(CLEAN[999:])
         for suffix, pack in PACKERS.items()
@@ -102,18 +114,24 @@ def test_bytes_are_kept_as_they_are(tmp_path):
 
 BAD = {
     "not JSON": ("a.jsonl", lambda: CLEAN + b'\n{"text": "x\n', "a.jsonl, line 62: it is not JSON"),
-    "array": ("a.json", lambda: b'[{"text": "x"}]', "line 1: it is not a JSON object"),
+    "strings": ("a.txt", lambda: b'["x", "y"]', "record 1: it is not a JSON object"),
+    "repr": ("a.txt", lambda: b"{'text': 'x'}", "line 1: it is not JSON"),
+    "cut array": ("a.json", lambda: INDENTED[:-2], "a.json, line 241: it is not JSON"),
+    "no comma": ("a.json", lambda: '[{"text": "x"}\n{"text": "y"}]', "line 2: it is not JSON"),
+    "long element": ("a.json", lambda: '[\n{"text": "' + "x" * 9000, "line 2: it is not JSON"),
+    "element": ("a.json", lambda: json.dumps([*RECORDS, {"text": 1}]), "record 61: `text` is of"),
+    "column": ("a.parquet", lambda: parquet_of([{"body": "x"}]), "has no `text`, but has body"),
+    "only nulls": ("a.parquet", lambda: parquet([None] * 2), "no text, only 2 empty records"),
     "field": (
         "a.jsonl",
         lambda: CLEAN + b'{"body": ""}',
         "line 61: it has no `text`, but has body",
     ),
-    "null": ("a.jsonl", lambda: CLEAN + b'{"text": null}', "line 61: `text` is null"),
     "latin": ("a.jsonl", lambda: CLEAN + b'{"text": "\xe9"}', "line 61: it is not valid UTF-8"),
     "surrogate": ("a.jsonl", lambda: b'{"text": "\\ud800"}', "line 1: it is not valid UTF-8"),
     "long": ("a.jsonl", lambda: CLEAN + json_lines(["x" * 5000]), "line 61: the record is longer"),
     "latin text": ("a.txt", lambda: b"some text\n" * 500 + b"\xe9", "a.txt, line 501: byte 0xe9"),
-    "row": ("a.parquet", lambda: parquet([*TEXTS, None]), "a.parquet, row 61: `text` is null"),
+    "row": ("a.parquet", lambda: parquet([7]), "a.parquet, row 1: `text` is of type int"),
     "cut table": ("a.parquet", lambda: parquet(TEXTS)[:-9], "a.parquet is damaged or truncated"),
     "zip": ("a.zip", lambda: b"PK\x03\x04", "zip format"),
     "blank": ("a.jsonl", lambda: b"\n\n", "holds no text"),
@@ -132,6 +150,58 @@ def test_bad_input_is_refused_with_its_place(tmp_path, tokenizer, capsys, monkey
     options = ["--out", str(tmp_path / "out"), "--tokenizer", tokenizer, "--workers", "1"]
     assert main(["data", "prepare", write(tmp_path / name, content()), *options]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+def test_empty_and_null_records_are_skipped_and_counted(tmp_path, capsys, name):
+    records = [{"text": text} for text in ("one", "", None, "two")]
+    content = {
+        "a.jsonl": lambda: "\n\n".join(map(json.dumps, [*records, None, {}])),
+        "a.json": lambda: json.dumps([*records, None, {}]),
+        "a.parquet": lambda: parquet_of([*records, {}, {}]),
+    }
+    path = write(tmp_path / name, content[name]())
+    assert main(["data", "prepare", path, f"--out={tmp_path}/out", "--tokenizer=bytes"]) == 0
+    assert bytes(stored_tokens(tmp_path / "out")) == b"one\ntwo\n"
+    assert "Skipped 4 empty records." in capsys.readouterr().out
+    tokens = samples_of(tmp_path, path, seq_len=7, validation_fraction=0).training([0]).tokens
+    assert sorted(tokens[0]) == sorted(b"one\ntwo\n")
+    assert "skipped 4 empty records" in capsys.readouterr().err
+
+
+def test_skip_bad_goes_on_from_a_refusal_and_counts_what_it_skips(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(chunks.LONGEST_RECORD, "text", 4000)
+    monkeypatch.setattr(preparing, "COMMIT_SECONDS", 0)
+    bad = [b'{"text": "x', b"7", b'{"body": "x"}', b'{"text": "\xe9"}', json_lines(["x" * 9000])]
+    path = write(tmp_path / "a.jsonl", CLEAN + b"\n".join(bad) + json_lines(["", "end"]) + b"?")
+    command = ["data", "prepare", path, f"--out={tmp_path}/out", "--tokenizer=bytes", "--workers=1"]
+    assert main(command) == 2
+    assert "--skip-bad" in capsys.readouterr().err
+    assert main([*command, "--skip-bad"]) == 0
+    assert bytes(stored_tokens(tmp_path / "out")).decode() == "\n".join([*TEXTS, "end", ""])
+    shown = capsys.readouterr()
+    assert "Skipped 1 empty record and 6 malformed records." in shown.out
+    assert all(f"a.jsonl, line {n}: " in shown.err for n in (61, 62, 63, 64, 65, 68))
+
+
+def test_conversations_give_the_same_tokens_in_every_container(tmp_path, tokenizer):
+    import pyarrow
+
+    records = [{"messages": turns("speak", text)} for text in TEXTS[:30]]
+    as_text = [{"messages": [*map(json.dumps, record["messages"])]} for record in records]
+    forms = {
+        "a.jsonl": "\n".join(map(json.dumps, [*records, {"messages": None}])),
+        "a.json": json.dumps([None, *records], indent=1),
+        "a.parquet": parquet_of([*records, {}]),
+        "json-type.parquet": parquet_of(
+            [*as_text, {}], pyarrow.schema({"messages": pyarrow.list_(pyarrow.json_())})
+        ),
+    }
+    outs = [
+        prepare(tmp_path, *form, tokenizer, f"{form[0]}.out", kind="chat") for form in forms.items()
+    ]
+    assert all(stored_tokens(out) == stored_tokens(outs[0]) for out in outs)
+    assert {(m.documents, m.empty_records) for m in map(Manifest.read, outs)} == {(30, 1)}
 
 
 @pytest.fixture

@@ -1,0 +1,161 @@
+"""Tells what an input file holds from its content and its name, and refuses what is not data."""
+
+import codecs
+import csv
+import enum
+import io
+import os
+import re
+from typing import NamedTuple
+
+from monarch_slurm.data.unpacking import COMPRESSIONS, DAMAGE, damaged, unpacked
+from monarch_slurm.errors import InputError
+
+_HEAD_BYTES = 2**16
+
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "xz": rb"\xfd7zXZ\0",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "Parquet": rb"PAR1\x15",
+    "zip": rb"PK\x03\x04",
+    "Arrow": rb"ARROW1\0|\xff\xff\xff\xff",
+    "7z": rb"7z\xbc\xaf\x27\x1c",
+    "RAR": rb"Rar!\x1a\x07",
+    "LZ4": rb"\x04\x22\x4d\x18",
+    "PDF": rb"%PDF-\d\.\d",
+    "NumPy": rb"\x93NUMPY",
+    "pickle": rb"\x80[\x04\x05]\x95|\x80[\x02\x03][\]}]q",
+    "HDF5": rb"\x89HDF\r\n",
+    "SQLite": rb"SQLite format 3\0",
+    "Avro": rb"Obj\x01",
+    "Microsoft Office": rb"\xd0\xcf\x11\xe0",
+}
+_TAR = (b"ustar\x0000", b"ustar  \0")
+_LFS_POINTER = re.compile(r"version https://git-lfs\.github\.com/spec/v1\s+oid ")
+_WEB_PAGE = re.compile(r"(<\?xml[^>]*>\s*)?<(!doctype\s+html|html[\s>]|Error>)", re.IGNORECASE)
+
+_COMPRESSED_SUFFIX = r"\.(gz|gzip|zst|zstd|xz|bz2)"
+_BINARY_NAME = re.compile(
+    rf"({_COMPRESSED_SUFFIX}|\.(parquet|pq|arrow|feather|zip|tar|tgz|7z|rar|lz4|npy|npz|pkl|h5"
+    r"|safetensors|tfrecord|mds|pdf|xlsx?|docx?|epub))$",
+    re.IGNORECASE,
+)
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+_MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".xml")
+
+# An object with its first key, perhaps in an array; or an array of strings.
+_JSON_RECORD = re.compile(r"""(\[\s*)*\{\s*("[^"\n]*"|'[^'\n]*')\s*:|\[\s*"(\\.|[^"\\\n])*"\s*,""")
+_JSON_DOCUMENT = re.compile(r"\[|\{[ \t]*\r?\n")
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.:/()#-]*( [\w.:/()#-]+){0,2})?")
+_TEXT_COLUMNS = {"text", "content", "prompt", "instruction", "messages", "conversations"}
+_TITLE_ROWS = 3
+
+
+class Container(enum.Enum):
+    TEXT = "text"
+    JSON_LINES = "JSON Lines"
+    JSON = "JSON"
+    """An array of records, or indented objects one after another."""
+    PARQUET = "Parquet"
+
+
+class Format(NamedTuple):
+    container: Container
+    compression: str | None = None
+
+
+def format_of(path: str, has_only_records: bool = False) -> Format:
+    """Raises InputError for a file that is neither prose nor records that can be read."""
+    with open(path, "rb") as file:
+        packing = _binary_format(file.peek(16))
+        if packing == "Parquet":
+            return Format(Container.PARQUET)
+        compression = packing if packing in COMPRESSIONS else None
+        try:
+            head = unpacked(file, compression).read(_HEAD_BYTES)
+        except DAMAGE as error:
+            raise damaged(path, error) from None
+    _refuse_binary(path, head, compression)
+    text = head.decode(encoding_of(head), "replace").lstrip().lstrip("\ufeff")
+    suffix = os.path.splitext(re.sub(f"{_COMPRESSED_SUFFIX}$", "", path.lower()))[1]
+    _refuse_failed_download(path, text, suffix)
+    if not _holds_json(text):
+        _refuse_table(path, text, suffix, is_whole=len(head) < _HEAD_BYTES)
+        if not compression and (named := _BINARY_NAME.search(path)):
+            raise InputError(
+                f"{path} is named as a {named[0]} file, but "
+                f"{f'starts with {text[:40]!r}' if head else 'is empty'}. "
+                "Fetch it again. If it is plain text, rename it."
+            )
+        if not (has_only_records or suffix in _JSON_SUFFIXES):
+            return Format(Container.TEXT, compression)
+    container = Container.JSON if _JSON_DOCUMENT.match(text) else Container.JSON_LINES
+    return Format(container, compression)
+
+
+def binary_format_of(path: str) -> str | None:
+    """The name of the file's compression or binary format, or None for what may be text."""
+    with open(path, "rb") as file:
+        return _binary_format(file.read(16))
+
+
+def encoding_of(head: bytes) -> str:
+    return "utf-16" if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def _binary_format(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def _refuse_binary(path: str, head: bytes, compression: str | None) -> None:
+    if head[257:265] in _TAR:
+        raise InputError(f"{path} is a tar archive. Unpack it, and give the files in it.")
+    found = _binary_format(head)
+    if found in ("Parquet", *COMPRESSIONS):
+        raise InputError(f"{path} is a {found} file inside a {compression} file. Unpack it first.")
+    if found:
+        raise InputError(f"{path} is in the {found} format. Give text, JSON or Parquet files.")
+
+
+def _refuse_failed_download(path: str, text: str, suffix: str) -> None:
+    if _LFS_POINTER.match(text):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if _WEB_PAGE.match(text) and suffix not in _MARKUP_SUFFIXES:
+        raise InputError(
+            f"{path} is a web page, such as a failed download leaves. Fetch it again. "
+            "To train on the markup, name the file .html."
+        )
+
+
+def _holds_json(text: str) -> bool:
+    """True if the text starts with a record, or if most of its lines do."""
+    if _JSON_RECORD.match(text):
+        return True
+    lines = [line for line in text.split("\n") if line.strip()]
+    return 2 * sum(bool(_JSON_RECORD.match(line)) for line in lines) > len(lines)
+
+
+def _refuse_table(path: str, text: str, suffix: str, is_whole: bool) -> None:
+    if suffix in (".csv", ".tsv") or any(_is_table(text, each, is_whole) for each in ",;\t|"):
+        raise InputError(
+            f"{path} is a table (CSV or TSV), whose header and other columns are not text to train "
+            "on. Save it as JSON Lines or Parquet, as `pandas.read_csv(FILE).to_parquet(NEW)` does."
+        )
+
+
+def _is_table(text: str, delimiter: str, is_whole: bool) -> bool:
+    """True if an early row names columns, and all the rows after it have as many cells."""
+    reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=delimiter)
+    rows = [row for row in reader if any(row)]
+    rows = rows if is_whole else rows[:-1]
+    for index, header in enumerate(rows[: _TITLE_ROWS + 1]):
+        body = rows[index + 1 :]
+        if len(header) < 2 or not header[-1] or not all(map(_COLUMN_NAME.fullmatch, header)):
+            continue
+        is_familiar = not _TEXT_COLUMNS.isdisjoint(map(str.lower, header))
+        has_enough_rows = len(body) >= (int(is_whole) if is_familiar else 3) and header not in body
+        if has_enough_rows and all(len(row) == len(header) for row in body):
+            return True
+    return False

@@ -1,0 +1,216 @@
+"""Data that changes is never trained on, and data that does not is read only once."""
+
+import os
+import random
+import shutil
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from monarch_slurm.data import checksums, preparing
+from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data.checksums import BLOCK_BYTES, checksums_of, joined_crc
+from monarch_slurm.data.corpus import Corpus, find_corpus, has_changed
+from monarch_slurm.data.paths import excerpts
+from monarch_slurm.data.prepared import Bookmark, Manifest
+from monarch_slurm.data.preparing import prepare_folder
+from monarch_slurm.data.samples import Samples
+from monarch_slurm.errors import InputError
+from tests.data.making import (
+    as_released,
+    json_lines,
+    recipe_of,
+    stored_tokens,
+    texts,
+    write,
+    write_megatron,
+)
+
+TEXT = bytes(random.Random(0).choices(b"abcdefgh ", k=2 * BLOCK_BYTES + 99))
+FILES = {
+    "a.txt": "a.txt",
+    "m.bin": "m",
+    "m.idx": "m",
+    "out/tokens-00001.u8": "out",
+    "out/documents.u64": "out",
+}
+
+
+@pytest.fixture(autouse=True)
+def large_units(small_units, monkeypatch):
+    monkeypatch.setattr(preparing, "SHARD_TOKENS", BLOCK_BYTES + 7)
+    monkeypatch.setattr(checksums, "_SETTLING_SECONDS", -1)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The names of the files that are read in full."""
+    names, read = [], checksums._read
+    monkeypatch.setattr(
+        checksums, "_read", lambda p, *rest: names.append(Path(p).name) or read(p, *rest)
+    )
+    return names
+
+
+def make(folder, name):
+    folder.mkdir()
+    text = write(folder / "a.txt", TEXT)
+    write_megatron(folder / "m", [[list(TEXT[:999])], [list(TEXT[999:])]])
+    if name == "out":
+        prepare_folder([text], str(folder / "out"), "bytes", workers=1)
+    return recipe_in(folder, name)
+
+
+def recipe_in(folder, name):
+    settings = {"validation_fraction": 0, "mask_documents": True, "seq_len": 999}
+    return recipe_of(folder / name, **settings)
+
+
+def flip_a_bit(path, offset=-8, in_place=True):
+    """Keeps the file's size and modification time."""
+    status, content = os.stat(path), bytearray(path.read_bytes())
+    content[offset] ^= 1
+    if not in_place:
+        path.unlink()
+    while True:
+        path.write_bytes(content)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        if os.stat(path).st_ctime_ns != status.st_ctime_ns:
+            return
+
+
+def epoch(samples):
+    return samples.training(range(3 * len(TEXT) // 999)).tokens.tolist()
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("file", FILES)
+def test_one_changed_bit_is_refused_by_a_worker_a_job_and_a_launch(tmp_path, file, in_place):
+    recipe, home = make(tmp_path / "data", FILES[file]), tmp_path / "home"
+    corpus = find_corpus(recipe, home, "bytes")
+    samples = Samples(recipe, corpus, home)
+    flip_a_bit(tmp_path / "data" / file, in_place=in_place)
+    with pytest.raises(InputError, match=f"{file} has changed since the run began"):
+        epoch(samples)
+    assert has_changed(corpus, home)
+    if FILES[file] == "out":
+        with pytest.raises(InputError, match="has changed since it was prepared"):
+            find_corpus(recipe, home, "bytes", corpus, home)
+    else:
+        assert find_corpus(recipe, home, "bytes", corpus, home).fingerprint != corpus.fingerprint
+
+
+def test_a_worker_with_the_file_open_notices_an_edit(tmp_path):
+    recipe = recipe_of(write(tmp_path / "a", TEXT))
+    corpus = find_corpus(recipe, tmp_path, None)
+    tokens = corpus.parts[0].open(recent_files(), tmp_path)
+    assert tokens.read(BLOCK_BYTES - 9, BLOCK_BYTES + 9).tobytes() == TEXT[BLOCK_BYTES - 9 :][:18]
+    flip_a_bit(tmp_path / "a")
+    with pytest.raises(InputError, match="has changed"):
+        tokens.read(len(TEXT) - 9, len(TEXT))
+
+
+def test_a_folder_that_is_prepared_again_under_a_job_is_refused(tmp_path):
+    recipe = make(tmp_path / "data", "out")
+    samples = Samples(recipe, find_corpus(recipe, tmp_path, None), tmp_path)
+    shutil.rmtree(out := tmp_path / "data/out")
+    prepare_folder([write(tmp_path / "b", TEXT[:999])], str(out), "bytes", workers=1)
+    with pytest.raises(InputError, match="out has changed"):
+        epoch(samples)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "m", "out"])
+def test_unchanged_data_is_read_once_and_may_be_copied_or_touched(tmp_path, name, reads):
+    recipe, home = make(tmp_path / "data", name), tmp_path / "home"
+    corpus = find_corpus(recipe, home, "bytes")
+    expected = epoch(Samples(recipe, corpus, home))
+    assert reads
+    reads.clear()
+    assert find_corpus(recipe, tmp_path / "scratch", "bytes", corpus, home) == corpus
+    assert not has_changed(corpus, home) and not reads
+
+    shutil.copytree(tmp_path / "data", tmp_path / "copy", copy_function=shutil.copyfile)
+    shutil.rmtree(tmp_path / "data")
+    moved = find_corpus(recipe_in(tmp_path / "copy", name), home, "bytes", corpus, home)
+    assert moved.fingerprint == corpus.fingerprint
+    for path in (tmp_path / "copy").rglob("*"):
+        path.touch()
+    assert not has_changed(moved, home)
+    assert epoch(Samples(recipe, moved, home)) == expected
+
+
+def test_runs_share_a_cache_that_is_bounded_and_may_be_damaged(tmp_path, reads, monkeypatch):
+    monkeypatch.setattr(checksums, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(checksums, "_CACHED_FILE_BYTES", BLOCK_BYTES)
+    path = write(tmp_path / "a", TEXT)
+    first = checksums_of([path])
+    assert checksums_of([path]) == first and reads == ["a"]
+    (entry,) = (tmp_path / "cache").iterdir()
+    flip_a_bit(entry)
+    assert checksums_of([path]) == first
+    flip_a_bit(tmp_path / "a")
+    assert checksums_of([path])[0].digest != first[0].digest
+    monkeypatch.setattr(checksums, "_CACHE_BYTES", 2 * entry.stat().st_size + 20)
+    checksums_of([write(tmp_path / name, TEXT) for name in "bcd"])
+    assert len(os.listdir(tmp_path / "cache")) == 2
+
+
+def test_the_times_of_a_file_that_was_just_written_are_not_trusted(tmp_path, reads, monkeypatch):
+    monkeypatch.setattr(checksums, "_SETTLING_SECONDS", 3600)
+    path = write(tmp_path / "a", TEXT)
+    checksums_of([path], {path: checksums_of([path])[0]})
+    assert reads == ["a", "a"]
+
+
+def test_an_edit_between_the_excerpts_of_a_large_file_is_noticed(tmp_path):
+    recipe = recipe_of(path := write(tmp_path / "a", TEXT * 160))
+    corpus, before = find_corpus(recipe, tmp_path, None), list(excerpts(path))
+    flip_a_bit(tmp_path / "a", 300_000)
+    assert list(excerpts(path)) == before
+    assert find_corpus(recipe, tmp_path, None, corpus, tmp_path).fingerprint != corpus.fingerprint
+
+
+def test_checksums_join_as_zlib_would_have_computed_them(tmp_path):
+    pieces = [TEXT[:1], b"", TEXT, TEXT[:BLOCK_BYTES]]
+    files = checksums_of([write(tmp_path / str(n), piece) for n, piece in enumerate(pieces)])
+    assert joined_crc(files) == zlib.crc32(b"".join(pieces))
+
+
+def as_released_folder(folder, source, **changes):
+    """Release 0.2.0 recognised an input file by its excerpts."""
+    manifest = Manifest.read(folder)
+    field = b"text" if manifest.kind == "text" else b"messages"
+    position = Bookmark(1, 0, zlib.crc32(field + b"".join(excerpts(source))))
+    replace(manifest, position=position, checks_whole_inputs=False, **changes).write(folder)
+
+
+def test_a_released_run_keeps_the_records_that_it_read_as_prose(tmp_path, tokenizer):
+    prose = " ".join(texts(40))
+    for name, home in (("bytes", tmp_path / "1"), (tokenizer, tmp_path / "2")):
+        recipe = recipe_of(path := write(tmp_path / "a.txt", prose))
+        began = find_corpus(recipe, home, name)
+        write(tmp_path / "a.txt", json_lines(texts(9)).ljust(len(prose.encode())))
+        if name != "bytes":
+            as_released_folder(home / began.parts[0].path, path)
+        released = Corpus.from_dict(as_released(began, ""))
+        resumed = find_corpus(recipe, tmp_path / "scratch", name, released, home)
+        assert resumed.parts[0].path == began.parts[0].path
+        assert find_corpus(recipe, tmp_path / "new", name).parts[0].path != began.parts[0].path
+
+
+def test_a_resumed_run_notices_an_edit_of_what_it_tokenized(tmp_path):
+    recipe, home = recipe_of(write(tmp_path / "a.jsonl", json_lines(["a" * 99]))), tmp_path / "home"
+    corpus = find_corpus(recipe, home, None)
+    flip_a_bit(tmp_path / "a.jsonl")
+    found = find_corpus(recipe, tmp_path / "scratch", None, corpus, home)
+    assert found.fingerprint != corpus.fingerprint
+
+
+def test_an_unfinished_folder_of_the_release_resumes(tmp_path):
+    paths = [write(tmp_path / name, name * 99) for name in "ab"]
+    prepare_folder(paths[:1], str(tmp_path / "out"), "bytes", workers=1)
+    as_released_folder(tmp_path / "out", paths[0], finished=False)
+    prepare_folder(paths, str(tmp_path / "out"), "bytes", workers=1)
+    assert bytes(stored_tokens(tmp_path / "out")) == b"a" * 99 + b"b" * 99

@@ -1,0 +1,65 @@
+"""A file counts once, so that the text it holds out is not trained on."""
+
+import os
+import shutil
+
+import pytest
+
+from monarch_slurm.data.corpus import Corpus, find_corpus
+from monarch_slurm.data.preparing import prepare_folder
+from monarch_slurm.errors import InputError
+from tests.data.making import as_released, recipe_of, stored_tokens, write, write_megatron
+
+TEXT = "".join(f"N{number:03d}." for number in range(100))
+
+
+@pytest.fixture
+def data(tmp_path):
+    folder = tmp_path / "data"
+    (folder / "sub").mkdir(parents=True)
+    write(folder / "m.txt", TEXT.lower())
+    write(folder / "shard.txt", TEXT)
+    os.symlink("shard.txt", folder / "latest.txt")
+    os.link(folder / "shard.txt", folder / "twin.txt")
+    os.symlink(folder, tmp_path / "alias")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "patterns", ["*.txt", "m.txt s*.txt *d.txt sub/../shard.txt ../alias/*.txt"]
+)
+def test_a_file_counts_once_and_links_leave_the_order_alone(tmp_path, data, patterns):
+    paths = [f"{data}/{pattern}" for pattern in patterns.split()]
+    corpus = find_corpus(recipe_of(*paths), tmp_path, None)
+    assert [part.path for part in corpus.parts] == [f"{data}/m.txt", f"{data}/shard.txt"]
+    prepare_folder(paths, str(tmp_path / "out"), "bytes", workers=1)
+    assert bytes(stored_tokens(tmp_path / "out")).decode() == TEXT.lower() + TEXT
+
+
+def test_linked_folders_and_megatron_files_count_once(tmp_path, data):
+    prepare_folder([f"{data}/shard.txt"], str(data / "p1"), "bytes", workers=1)
+    os.symlink("p1", data / "p2")
+    shutil.copytree(data / "p1", data / "p3", copy_function=os.link)
+    write_megatron(data / "g1", [[[1] * 99]])
+    shutil.copy(data / "g1.idx", data / "g2.idx")
+    os.symlink("g1.bin", data / "g2.bin")
+    corpus = find_corpus(recipe_of(data / "p?", data / "g?.*"), tmp_path, None)
+    assert [part.path for part in corpus.parts] == [f"{data}/p1", f"{data}/g1.idx"]
+
+
+@pytest.mark.parametrize("other", ["*.txt", "latest.txt", "twin.txt", "../alias/shard.txt"])
+def test_sources_that_overlap_are_refused(tmp_path, data, other):
+    recipe = recipe_of(mixture={f"{data}/shard.txt": 1, f"{data}/{other}": 1})
+    with pytest.raises(InputError, match=r"shares .*held-out text be trained on"):
+        find_corpus(recipe, tmp_path, None)
+
+
+def test_a_released_run_goes_on_with_its_repeats_and_only_if_it_had_some(tmp_path, data, capsys):
+    clean = recipe_of(data / "shard.txt")
+    released = Corpus.from_dict(as_released(find_corpus(clean, tmp_path, None), ""))
+    assert not find_corpus(clean, tmp_path, None, released, tmp_path).allows_repeats
+    recipe, corpus = recipe_of(mixture={f"{data}/*.txt": 1, f"{data}/m.txt": 1}), released
+    for _ in range(2):
+        corpus = find_corpus(recipe, tmp_path, None, corpus, tmp_path)
+        assert [len(source.parts) for source in corpus.sources] == [4, 1]
+        assert "held-out text may be trained on" in capsys.readouterr().err
