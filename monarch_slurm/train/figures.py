@@ -60,7 +60,7 @@ def agree_on(team: Team, sums: Figures, **terms: Tensor) -> Figures:
         flat = torch.nn.functional.pad(flat, (0, _BALLOT_SIZE - len(flat)))
     totals = dict(zip([*terms, *names], team.vote(flat), strict=False))
     weight = nonzero(totals["weight"])
-    return totals | {name: totals[name] / weight for name in names} | {"weight": weight}
+    return totals | {name: totals[name] / weight for name in names[1:]}
 
 
 def nonzero(weight: Tensor) -> Tensor:

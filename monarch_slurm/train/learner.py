@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,6 +51,8 @@ class Learner:
     note_read: Callable[[Sequence[int], Any], None] | None = None
     unfinished: Work | None = None
     """What the gradients hold, while they could still go into another sum."""
+    last_weight: Tensor = field(init=False)
+    """What the last step's means are over. If it is 0, the step has no loss and no metrics."""
 
     def initialize(self) -> None:
         # Ranks that hold the same part draw the same numbers, and others draw others.
@@ -121,7 +123,9 @@ class Learner:
             with self.autocast():
                 texts = self.task._texts(self.model, self.device)
         means = agree_on(self.team, sums)
-        return {name: mean.item() for name, mean in means.items() if name != "weight"}, texts
+        if not means.pop("weight").item():  # a mean over nothing is not 0
+            return {}, texts
+        return {name: mean.item() for name, mean in means.items()}, texts
 
     def _accumulate(self, step: int, batch: range) -> Work:
         work, done = self.unfinished or Work(no_figures(self.device), []), self.team.done
@@ -185,9 +189,9 @@ class Learner:
             means = agree_on(team, sums, grad_norm=norm / workers)
         else:
             means = agree_on(team, sums, grad_norm=square / layout.replicate)
-            divisor = means["weight"] / size
+            divisor = nonzero(means["weight"]) / size
             norm = means["grad_norm"] = means["grad_norm"].sqrt() / divisor
-        del means["weight"]
+        self.last_weight = means.pop("weight")
         return means, norm, divisor
 
     @contextlib.contextmanager

@@ -18,6 +18,7 @@ from monarch_slurm.train.reports import STALL, NonFiniteLossError, StepMetrics, 
 from monarch_slurm.train.schedule import learning_rate
 
 _MEMORY = "performance/memory_gib"
+_WEIGHT = "weight"
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Stepper:
 
         figures = self._learner.step(step, batch, timed_wait)
         named = {f"train/{name}": figure for name, figure in figures.items()}
+        named[_WEIGHT] = self._learner.last_weight
         if ends_grant:
             named[_MEMORY] = _peak_gib(device)
         try:
@@ -120,13 +122,17 @@ class Stepper:
             self._unread.clear()
             with in_step(step):
                 raise NonFiniteLossError(step, loss, norm)
+        if scalars.pop(_WEIGHT):
+            self.position = replace(self.position, loss=loss)
+        else:  # nothing in the batch counted, and a mean over nothing is not 0
+            scalars = {tag: v for tag, v in scalars.items() if not tag.startswith("train/")}
         began, waited_from, waited_to = unread.moments
         seconds = seconds_between(began, unread.reading.taken_at)
         self._learner.stopwatch.read_step()
         scalars |= {STALL: unread.stall} if unread.stall else {}
         waited = unread.stall + seconds_between(waited_from, waited_to)
         trained = self.position.training_seconds + max(seconds - waited, 0)
-        self.position = replace(self.position, loss=loss, training_seconds=trained)
+        self.position = replace(self.position, training_seconds=trained)
         rates = self._learner.task._throughput(
             len(unread.batch) / seconds, self._learner.team.layout.workers
         )

@@ -238,7 +238,7 @@ class Trainer(Actor):
         with in_step(position.step):
             means, texts = self._learner.validate()
         total = position.training_seconds + time.perf_counter() - began
-        position = replace(position, validation_loss=means["loss"], training_seconds=total)
+        position = replace(position, validation_loss=means.get("loss"), training_seconds=total)
         self._stepper.position = position
         self._report(Validated(position, {f"validation/{n}": v for n, v in means.items()}, texts))
 
