@@ -168,6 +168,8 @@ class Failed(Event):
     replica: int | None = None
     healthy_replicas: int = 0
     """Those that live apart, hold the state, and could train on."""
+    waited: float = 0.0
+    """For a hang that may only be a slow step or save: the seconds that it was given."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -322,6 +324,15 @@ class Aborted(Event):
     """Something is wrong that no restart would cure."""
 
     error: str
+    host: str | None = None
+    """Set if only this node has shown the error, so that a job without it may succeed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeExcluded(Event):
+    """A failure seems to stay with this node, and Slurm can give the run a job without it."""
+
+    host: str
 
 
 @dataclass(frozen=True, kw_only=True)

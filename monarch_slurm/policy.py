@@ -51,11 +51,17 @@ class Drain:
 class Requeue:
     """Give up the allocation and ask for another."""
 
+    suspect: str | None = None
+    """A host to leave out of it, if Slurm has other nodes for the job."""
+
 
 @dataclass(frozen=True)
 class Finish:
     state: FinalState
     error: str | None = None
+    suspect: str | None = None
+    """The only host that has shown the error. If Slurm has other nodes for the job, whoever holds
+    the journal records `NodeExcluded` instead of ending the run."""
 
 
 Action: TypeAlias = Restart | Drain | Requeue | Finish
@@ -67,6 +73,7 @@ class KnownCrash:
     attempt: int
     process: str
     node: int | None
+    host: str
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,12 @@ class Standing:
     failed_saves: int = 0
     last_error: tuple[int, str] | None = None
     """The step and signature of the last failure that had one."""
+    last_error_host: str | None = None
+    """None if that failure came on several nodes."""
+    failed_hosts: frozenset[str] = frozenset()
+    """The hosts that have had a failure of their own since the run last made progress."""
+    has_moved: bool = False
+    """Whether the run has left such a host since it last made progress."""
     last_skips: tuple[int, ...] = ()
     has_retried_save: bool = False
     interruption: str = ""
@@ -137,14 +150,18 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
             return run, Finish("cancelled")
         case events.Completed():
             return run, Finish("completed")
-        case events.Aborted(error=error):
-            return run, Finish("failed", error)
+        case events.Aborted(error=error, host=host):
+            return run, _give_up(run, error, host, limits)
+        case events.NodeExcluded():
+            requeues = run.requeues + (run.phase != "requeuing")
+            run = replace(run, phase="requeuing", requeues=requeues)
+            return replace(run, has_moved=True, fatal_error=None), Requeue()
         case events.Restarted(rung=rung) if rung != "regroup":
             return replace(run, attempt=run.attempt + 1), None
         case events.Crashed():
-            return _after_crash(run, event)
+            return _after_crash(run, event, limits)
         case events.Failed() | events.Drained() if run.fatal_error:
-            return run, Finish("failed", run.fatal_error)
+            return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
         case events.NodeLost() | events.NodeReturned():
             return _after_node_news(run, event, limits)
         case events.StragglerFound() if run.phase == "training":
@@ -207,7 +224,7 @@ def is_part_of_known_crash(run: Standing, crash: events.Crashed) -> bool:
 def _as_known(run: Standing, crash: events.Crashed) -> KnownCrash:
     # A node that is slow to start may crash after the run has restarted without the others.
     attempt = run.first_attempt_of_job if crash.at_start else run.attempt
-    return KnownCrash(crash.signature, attempt, crash.process, crash.node)
+    return KnownCrash(crash.signature, attempt, crash.process, crash.node, crash.host)
 
 
 def _is_second_time(run: Standing, crash: events.Crashed) -> bool:
@@ -222,15 +239,35 @@ def _is_second_time(run: Standing, crash: events.Crashed) -> bool:
     )
 
 
-def _after_crash(run: Standing, crash: events.Crashed) -> Decision:
+def _after_crash(run: Standing, crash: events.Crashed, limits: Limits) -> Decision:
     """A first crash calls for nothing: the loss of the process is answered like any other."""
     if not run.fatal_error and _is_second_time(run, crash):
-        error = "The same exception came twice, so the run is not restarted or requeued."
+        error = "The same exception came twice, so the run is not restarted again."
         if crash.process == "template":
             error += " With recovery.warm_start=off, workers start without a template."
         run = replace(run, fatal_error=f"{error}\n{crash.detail}")
     run = replace(run, crashes=(*run.crashes, _as_known(run, crash)))
-    return run, Finish("failed", run.fatal_error) if run.fatal_error else None
+    if run.fatal_error:
+        return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
+    return run, None
+
+
+def _only_crashed_host(run: Standing) -> str | None:
+    hosts = {crash.host for crash in run.crashes}
+    return hosts.pop() if len(hosts) == 1 else None
+
+
+def _give_up(run: Standing, error: str, suspect: str | None, limits: Limits) -> Finish:
+    """A run moves once before it fails. An error that follows it is not the node's."""
+    is_ending = run.phase in ("stopping", "vacating")
+    may_move = limits.max_requeues and not (run.has_moved or is_ending)
+    return Finish("failed", error, suspect if may_move else None)
+
+
+def _with_new_budgets(run: Standing) -> Standing:
+    return replace(
+        run, restarts=0, requeues=0, saved_anew=False, failed_hosts=frozenset(), has_moved=False
+    )
 
 
 def _is_leaving(run: Standing) -> bool:
@@ -314,10 +351,15 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     before, skip_step = run.roster, None
     is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
-    if error and error == run.last_error:
+    host = None if failure.node is None or failure.cause == "node_lost" else failure.host
+    is_repeat = error is not None and error == run.last_error
+    suspect = None if is_repeat and host != run.last_error_host else host
+    # An exit status or a signal says less than an exception, so such a death gets all restarts.
+    if is_repeat and failure.cause != "worker_died":
         if failure.cause != "non_finite_loss":
             where = "" if _has_unknown_progress(run, limits) else " at one step"
-            return run, Finish("failed", f"The same error came twice{where}.\n{failure.detail}")
+            verdict = f"The same error came twice{where}.\n{failure.detail}"
+            return _last_resort(run, failure, verdict, suspect, limits)
         is_hopeless = (
             run.last_skips[:1] == (failure.step + 1 - MAX_SKIPS_IN_A_ROW,)
             and len(run.last_skips) == MAX_SKIPS_IN_A_ROW
@@ -327,7 +369,13 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
         skip_step = failure.step + 1
         run = replace(run, last_skips=(*run.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
     if failure.step > run.highest_step or run.saved_anew:
-        run = replace(run, restarts=0, requeues=0, saved_anew=False)
+        run = _with_new_budgets(run)
+    has_failed_before = host in run.failed_hosts
+    run = replace(
+        run,
+        failed_hosts=run.failed_hosts | {host} if host else run.failed_hosts,
+        last_error_host=host if error else run.last_error_host,
+    )
     roster = before
     if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
         is_again = failure.step <= run.highest_step and failure.node in roster.strikes
@@ -344,13 +392,38 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
     can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
     if can_stay and (skip_step or run.restarts < limits.max_restarts):
         restart = Restart(_rung(failure, before.members, after.members), skip_step)
-        return replace(run, restarts=run.restarts + 1, roster=after), restart
-    if run.requeues < limits.max_requeues:
-        return replace(run, phase="requeuing", requeues=run.requeues + 1), Requeue()
+        has_moved = run.has_moved or bool(host and failure.node not in after.members)
+        return replace(run, restarts=run.restarts + 1, roster=after, has_moved=has_moved), restart
+    is_hopeless = is_repeat and can_stay  # the same nodes would only die in the same way
+    if run.requeues < limits.max_requeues and not is_hopeless:
+        if has_failed_before and (moved := _move_within_job(run, failure, limits)):
+            return moved
+        run = replace(run, phase="requeuing", requeues=run.requeues + 1)
+        is_suspect = has_failed_before or run.requeues == limits.max_requeues
+        return run, Requeue(host if is_suspect else None)
     tries = f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s)"
     if not _has_unknown_progress(run, limits):
         tries += f" without getting past step {run.highest_step}"
-    return run, Finish("failed", f"{tries}.\n{failure.detail}")
+    return _last_resort(run, failure, f"{tries}.\n{failure.detail}", suspect, limits)
+
+
+def _last_resort(
+    run: Standing, failure: events.Failed, error: str, suspect: str | None, limits: Limits
+) -> Decision:
+    """Tries other nodes if only the `suspect` host has shown the failure, and else gives up."""
+    moved = _move_within_job(run, failure, limits) if suspect else None
+    return moved or (run, _give_up(run, error, suspect, limits))
+
+
+def _move_within_job(run: Standing, failure: events.Failed, limits: Limits) -> Decision | None:
+    """One restart beyond the budget, without the failing node. None if that is not possible."""
+    if run.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
+        return None
+    after = replace(run.roster, ailing=run.roster.ailing | {failure.node}).reseated()
+    if not _is_enough(after, limits):
+        return None
+    restart = Restart(_rung(failure, run.roster.members, after.members))
+    return replace(run, restarts=run.restarts + 1, roster=after, has_moved=True), restart
 
 
 def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
@@ -375,10 +448,10 @@ def _after_interruption(run: Standing, limits: Limits) -> Decision:
                 "its own checkpoints, resume the run, and raise recovery.max_interruptions.",
             )
         # The code has lasted until its job ended, so its earlier failures are forgiven.
-        run = replace(run, restarts=0, requeues=0, last_error=None, crashes=())
+        run = replace(_with_new_budgets(run), last_error=None, crashes=())
         return replace(run, phase="requeuing", interruptions=run.interruptions + 1), Requeue()
     if run.saved_anew:
-        return replace(run, phase="requeuing", restarts=0, requeues=0, saved_anew=False), Requeue()
+        return replace(_with_new_budgets(run), phase="requeuing"), Requeue()
     if run.requeues < limits.max_requeues:
         return replace(run, phase="requeuing", requeues=run.requeues + 1), Requeue()
     return run, Finish(

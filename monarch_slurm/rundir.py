@@ -107,6 +107,10 @@ class RunDir:
         """Why the agent cannot join."""
         return self.control / "agents" / f"{epoch}-{node}.excuse"
 
+    def setup_failures(self, epoch: int) -> Path:
+        """The folder in which each node of a job that could not be set up leaves its name."""
+        return self.control / f"setup-failures-{epoch}"
+
     def crash_reports(self, epoch: int) -> Path:
         """The folder in which the processes of a job leave the exceptions that they died of."""
         return self.control / f"crashes-{epoch}"

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,7 @@ _OF_THE_JOB = re.compile(
     r"(MONARCH_)?SLURMD?_.*|(SQUEUE|SRUN|PMIX?)_.*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 _OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
+_PEER_SECONDS = 10
 
 
 def agent_arguments(rundir: RunDir, job_epoch: int) -> list[str]:
@@ -149,14 +151,29 @@ class Keeper:
         return status
 
     def _end_job(self, problem: str) -> None:
-        """A requeue would only meet the same."""
+        """A requeue would only meet the same, unless the fault is this node's alone."""
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         log = self._rundir.agent_log(int(os.environ.get("SLURM_PROCID", 0)))
-        cause = events.Aborted(error=f"On {node}, {problem}{tail(log)}")
+        cause = events.Aborted(
+            error=f"On {node}, {problem}{tail(log)}",
+            host=node if self._is_only_failure(node) else None,
+        )
         for _ in range(5):  # the controller may claim the journal at the same moment
             rescue(self._rundir, self._job_epoch, self._stored.recipe, Job.surrounding(), cause)
             if History.read(self._rundir).job_epoch != self._job_epoch:
                 return
+
+    def _is_only_failure(self, node: str) -> bool:
+        """Gives the job's other nodes a moment to fail too."""
+        job, folder = Job.surrounding(), self._rundir.setup_failures(self._job_epoch)
+        deadline = time.monotonic() + (_PEER_SECONDS if job and job.nodes > 1 else 0)
+        with contextlib.suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            (folder / node).touch()
+            while len(os.listdir(folder)) == 1 and time.monotonic() < deadline:
+                time.sleep(0.2)
+            return len(os.listdir(folder)) == 1
+        return True
 
 
 def _go_between(address: str, environment: Mapping[str, str]) -> GoBetween:

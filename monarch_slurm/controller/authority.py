@@ -5,6 +5,7 @@ That is the controller while it lives. A survivor takes its place only to end th
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 
 from monarch_slurm import events, policy
 from monarch_slurm.errors import SlurmError
@@ -17,7 +18,7 @@ from monarch_slurm.report.crashes import read_reports
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import with_patience
-from monarch_slurm.slurm.exclusion import exclude
+from monarch_slurm.slurm.exclusion import exclude, plan_exclusion
 from monarch_slurm.slurm.job import Job
 
 
@@ -47,6 +48,11 @@ class Authority:
         self.standing, action = policy.decide(self.standing, event, self._limits)
         return action
 
+    def would_give_up(self, failure: events.Failed) -> bool:
+        """Whether the policy would answer this failure by failing the run. Nothing is recorded."""
+        _, action = policy.decide(self.standing, failure, self._limits)
+        return isinstance(action, policy.Finish) and action.state == "failed"
+
     def unrecorded_crashes(self) -> list[events.Crashed]:
         return read_reports(self._rundir, self._job_epoch, {crash.report for crash in self.crashes})
 
@@ -65,8 +71,14 @@ class Authority:
     def conclude(self, action: policy.Action | None) -> None:
         """Carry out a Requeue or a Finish. The workers must be gone."""
         ending = self.record_crashes()
+        suspect = action.suspect if isinstance(action, policy.Requeue | policy.Finish) else None
+        if isinstance(ending, policy.Finish) and (suspect or isinstance(action, policy.Requeue)):
+            action, suspect = ending, ending.suspect
+        excluded = self._exclusion_with(suspect) if suspect else None
+        if suspect and excluded:
+            action = self.record(events.NodeExcluded(host=suspect))
         if isinstance(action, policy.Requeue):
-            action = ending or self._requeue()
+            action = self._requeue(excluded)
         if isinstance(action, policy.Finish):
             self.record(finished := events.Finished(state=action.state, error=action.error))
             self._announce(finished)
@@ -76,7 +88,16 @@ class Authority:
             self.journal.flush()
         aftermath.announce(self._rundir, event, stay=self._is_in_job)
 
-    def _requeue(self) -> policy.Action | None:
+    def _exclusion_with(self, host: str) -> list[str] | None:
+        """The nodes to keep the next job off, if this host can be one of them."""
+        if self._batch_job:
+            bad = [*History.read(self._rundir).bad_hosts, host]
+            with contextlib.suppress(SlurmError):
+                nodes = with_patience(partial(plan_exclusion, self._batch_job, self._rundir, bad))
+                return nodes if host in nodes else None
+        return None
+
+    def _requeue(self, excluded: list[str] | None) -> policy.Action | None:
         if request := pending_request(self._rundir, self._launch_epoch):
             return self.record(request)
         # Outside a batch job, the process that started the agents starts them again.
@@ -88,7 +109,7 @@ class Authority:
         if self._batch_job and not action and (bad := History.read(self._rundir).bad_hosts):
             job_id = outcome.job_id if isinstance(outcome, events.JobQueued) else self._batch_job.id
             with contextlib.suppress(SlurmError):
-                exclude(job_id, bad, self.standing.roster.nodes)
+                exclude(job_id, excluded or plan_exclusion(self._batch_job, self._rundir, bad))
         if requeued:
             self._announce(requeued)
         return action

@@ -1,8 +1,10 @@
 """Picks the first failure out of the many that it sets off, and says what kind it is."""
 
+import errno
 import re
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from monarch_slurm import events
@@ -30,6 +32,10 @@ _LOST_PEER = re.compile(
 _OUT_OF_HOST_MEMORY = re.compile(
     r"MemoryError(:|$)|can't allocate memory|\[Errno 12\]|std::bad_alloc", re.M
 )
+_FILE_SYSTEM_ERROR = re.compile(rf"\[Errno ({errno.EIO}|{errno.ESTALE})\]")
+_COMMUNICATION_ERROR = re.compile(r"\bDist\w+Error\b")
+_SIGNALS_OF_BUGS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+_PLACE = re.compile(r'File "(?:.*/)?(.*)", line (\d+)')
 
 
 def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
@@ -79,7 +85,11 @@ def first_cause(
     culprit = next((f for f in failures if not is_victim(f, generation)), None)
     failure = culprit or failures[0]
     if failure.error:
-        return exception_failure(failure.error, generation)
+        failed = exception_failure(failure.error, generation)
+        is_shared = _is_raised_elsewhere(failure.error, failures)
+        if isinstance(failed, events.Failed) and failed.signature and is_shared:
+            return replace(failed, node=None)
+        return failed
     rank, host, label = failure.ranks[0], failure.host, generation.label
     log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
     log = re.sub(r"(?s)\n  .*(?=\n  --- rank )", "", log)  # less its predecessors' lines
@@ -89,8 +99,13 @@ def first_cause(
         fault = None  # it had outlived that error
     is_node_at_fault = (culprit or failure.host_lost) and not (fault and fault.kind == "setting")
     cause, explanation = classify(words, "worker_died"), _explanation(fault)
+    status, signature = failure.exit_status or 0, None
+    if culprit and cause == "worker_died" and (status > 0 or -status in _SIGNALS_OF_BUGS):
+        signature = f"exit status {status}"
+        peers = [f for f in failures if f.host != host and f.exit_status == status]
+        is_node_at_fault = is_node_at_fault and all(is_victim(f, generation) for f in peers)
     if "OOM killer" in failure.reason:
-        cause = "out_of_memory"
+        cause, signature = "out_of_memory", "OOM killer"
         explanation = "\nThe job ran out of host memory. Ask Slurm for more (--mem), then resume."
     return events.Failed(
         cause=cause,
@@ -100,7 +115,19 @@ def first_cause(
         rank=rank,
         host=host,
         node=generation.place_of(rank)[0] if is_node_at_fault else None,  # None earns no strike
+        signature=signature,
     )
+
+
+def _is_raised_elsewhere(error: ActorError, failures: Sequence[MeshFailure]) -> bool:
+    """Whether another host has raised the same exception, which is then no node's fault."""
+    others = [other.error for other in failures if other.error and other.error.host != error.host]
+    return _type_and_place(error) in map(_type_and_place, others)
+
+
+def _type_and_place(error: ActorError) -> str:
+    places = [f" at {file}:{line}" for file, line in _PLACE.findall(error.traceback)]
+    return "".join([type(error.exception).__name__, *places[-1:]])
 
 
 def _last_words(failure: MeshFailure, generation: "Generation") -> str:
@@ -153,16 +180,24 @@ def exception_failure(
     elif cause == "out_of_memory":
         detail += "\nLower the micro-batch (train.micro_batch), then resume."
     step = step_of(error.traceback)
-    # A fault of the hardware or of a peer says nothing about the step.
-    is_repeatable = step and cause != "gpu_fault" and not tells_of_lost_peer(text)
+    signature: str | None = type(exception).__name__ if step else _type_and_place(error)
+    is_innocent = cause == "non_finite_loss" or (cause == "exception" and tells_of_lost_peer(text))
+    # A fault of the hardware, a peer, the network or the file system says nothing about the code.
+    if (
+        cause in ("gpu_fault", "gpu_not_freed")
+        or tells_of_lost_peer(text)
+        or _FILE_SYSTEM_ERROR.search(text)
+        or (not step and _COMMUNICATION_ERROR.search(text))
+    ):
+        signature = None
     return events.Failed(
         cause=cause,
         step=step - 1 if step else generation.step,
         detail=detail,
         rank=rank,
         host=host,
-        node=generation.place_of(rank)[0],
-        signature=type(exception).__name__ if is_repeatable else None,
+        node=None if is_innocent else generation.place_of(rank)[0],
+        signature=signature,
     )
 
 

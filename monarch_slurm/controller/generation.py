@@ -34,7 +34,7 @@ from monarch_slurm.controller.profiling import Profiling
 from monarch_slurm.controller.recorder import Recorder
 from monarch_slurm.controller.restore import newest_verified
 from monarch_slurm.controller.setting import Setting
-from monarch_slurm.controller.vetting import UnfitError, require_sound, settle_device
+from monarch_slurm.controller.vetting import NodeError, UnfitError, require_sound, settle_device
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.schema import Recipe
@@ -192,6 +192,8 @@ class Generation:
             return  # a failure reaches the controller by its hook
         except UnfitError as unfit:
             ending = unfit.failure
+        except NodeError as error:
+            ending = error.ending
         except ActorError as error:
             ending = exception_failure(error, self)
         except MonarchSlurmError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Set
+from dataclasses import replace
 
 from monarch_slurm import clock, events, policy
 from monarch_slurm.controller.authority import Authority
@@ -40,6 +41,7 @@ def rescue(
 
     with contextlib.suppress(DeposedError, SlurmError):
         ending = with_patience(ask_slurm)
+        rebooted = _rebooted_nodes(job, seen) if job and not (cause or ending) else {}
         history = History.read(rundir)
         if history.job_epoch != job_epoch or history.record.epoch != seen.record.epoch:
             return False
@@ -47,6 +49,8 @@ def rescue(
         action = authority.record(ending) if ending else None
         if cause:
             action = authority.record(cause)
+        elif rebooted:
+            action = _record_reboot(authority, rundir, history, rebooted)
         elif ending is None or isinstance(ending, events.Interrupted):
             stays = (
                 can_restart and authority.standing.phase == "training" and not history.lost_nodes
@@ -59,6 +63,38 @@ def rescue(
             return True
         authority.conclude(action)
     return False
+
+
+def _rebooted_nodes(job: Job, history: History) -> dict[int, str]:
+    """When a node comes back without its agent, srun ends the agents on all the others."""
+    if history.owner and history.job_epoch is not None:
+        with contextlib.suppress(SlurmError):  # the job must get its ending all the same
+            return job.rebooted_nodes(history.owner.time)
+    return {}
+
+
+def _record_reboot(
+    authority: Authority, rundir: RunDir, history: History, rebooted: dict[int, str]
+) -> policy.Action | None:
+    authority.record_crashes()
+    for node in sorted(rebooted.keys() - authority.standing.roster.lost):
+        authority.record(events.NodeLost(node=node, host=rebooted[node], reason="it rebooted"))
+    node, host = min(rebooted.items())
+    detail = f"Node {host} rebooted, and srun then ended the agents on all nodes."
+    lost = events.Failed(
+        cause="node_lost", step=0, detail=detail, host=host, node=node, needs_new_job=True
+    )
+    return authority.record(_at_last_progress(lost, rundir, history))
+
+
+def _at_last_progress(failure: events.Failed, rundir: RunDir, history: History) -> events.Failed:
+    progress = rundir.read_progress()
+    return replace(
+        failure,
+        step=progress.step,
+        training_seconds=progress.training_seconds,
+        unnoticed=max(clock.now() - max(progress.time, history.last_time), 0),
+    )
 
 
 def record_controller_loss(
@@ -79,18 +115,10 @@ def record_controller_loss(
     else:
         logs = tail(rundir.agent_log(0)) + tail(rundir.controller_log)
         detail = f"The controller did not start.{logs}"
-    progress = rundir.read_progress()
-    return authority.record(
-        events.Failed(
-            cause="controller_lost",
-            step=progress.step,
-            training_seconds=progress.training_seconds,
-            detail=detail,
-            host=host,
-            unnoticed=max(clock.now() - max(progress.time, history.last_time), 0),
-            needs_new_job=needs_new_job,
-        )
+    lost = events.Failed(
+        cause="controller_lost", step=0, detail=detail, host=host, needs_new_job=needs_new_job
     )
+    return authority.record(_at_last_progress(lost, rundir, history))
 
 
 def _crash_behind_loss(authority: Authority, history: History) -> events.Crashed | None:

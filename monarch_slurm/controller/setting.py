@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from monarch_slurm import clock
+from monarch_slurm import clock, events
 from monarch_slurm.actor import Future, ProcMesh
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.controller.crew import Crew
@@ -25,6 +25,8 @@ class Knowledge:
     save_seconds: list[float]
     skipped_steps: set[int]
     saved_at: float
+    last_hang: events.Failed | None = None
+    """The latest that may only have been a slow step or save."""
     start_seconds: dict[int, float] = field(default_factory=dict)
     """Up to the first step, by the number of nodes."""
     gpus: dict[int, int] = field(default_factory=dict)
@@ -54,6 +56,7 @@ class Knowledge:
             faults=len(history.recoveries),
             save_seconds=list(history.save_seconds),
             skipped_steps=set(history.skipped_steps),
+            last_hang=history.last_hang,
             saved_at=time.monotonic() - max(clock.now() - history.last_saved_at, 0),
         )
 

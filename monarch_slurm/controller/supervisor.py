@@ -29,6 +29,8 @@ from monarch_slurm.slurm.signals import NotedSignals
 _TICK_SECONDS = 0.2
 _STUCK_SECONDS = 900
 """If this loop stands still for so long, the agents replace the controller."""
+_PEER_SECONDS = 3
+"""How long other nodes have to show an error too, before it is put down to one node."""
 _DRAINING = ("stopping", "vacating", "growing")
 _UNFIT = {
     "gpu_not_freed": "its GPU memory was not freed",
@@ -116,8 +118,12 @@ class Supervisor:
         self._generation = kind(self._number, self._setting, roster, self._inbox.put)
         self._generation.draining = self._authority.standing.phase in _DRAINING
         self._generation.follows_failure = follows_failure
-        self._watchdog = Watchdog(self._setting, self._generation)
+        self._watchdog = Watchdog(self._setting, self._generation, self._would_hang_end_run)
         self._generation.start()
+
+    def _would_hang_end_run(self) -> bool:
+        step = self._generation.step or self._progress.step
+        return self._authority.would_give_up(events.Failed(cause="hang", step=step, detail=""))
 
     def _end_generation(self, patience: float, *, keeps_replicas: bool = False) -> list[int]:
         """Returns the nodes on which workers live on."""
@@ -140,6 +146,7 @@ class Supervisor:
                 event = replace(event, training_seconds=self._progress.training_seconds)
         if isinstance(event, events.Failed):
             event = generation.assess(replace(event, step=event.step or self._progress.step))
+            known.last_hang = event if event.waited else known.last_hang
             if event.cause in _UNFIT and event.node is not None and event.host:
                 self._condemn(event.node, _UNFIT[event.cause])
         action = self._authority.record(event)
@@ -227,9 +234,18 @@ class Supervisor:
             if is_early and all(diagnosis.is_victim(failure, generation) for failure in failures):
                 return None
             failed = diagnosis.first_cause(failures, generation)
+            if time.monotonic() - current[0][0] < _PEER_SECONDS and self._needs_peers(failed):
+                return None
         else:
             return None
         return failed
+
+    def _needs_peers(self, failed: Event) -> bool:
+        """Whether an error has come again on one node, and the others may be about to raise it."""
+        if not (isinstance(failed, events.Failed) and failed.signature and failed.node is not None):
+            return False
+        error = (failed.step or self._progress.step, failed.signature)
+        return error == self._authority.standing.last_error and len({*self._generation.members}) > 1
 
     def _lost_member(self) -> events.NodeLost | None:
         """Since this generation began, or just after its members were chosen."""

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 
+import torch
+
 from monarch_slurm import events
 from monarch_slurm.actor import HostMesh
 from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.shape import Extent
 from monarch_slurm.controller.setting import Setting
-from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.node import chores
 from monarch_slurm.train.devices import choose_device, count_gpus
 
@@ -19,6 +21,13 @@ class UnfitError(Exception):
     def __init__(self, cause: events.FailureCause, node: int, host: str, finding: str) -> None:
         detail = f"{host} {finding.rstrip('.')}."
         self.failure = events.Failed(cause=cause, step=0, detail=detail, host=host, node=node)
+
+
+class NodeError(Exception):
+    """Ends the run, unless a job without this node can be had."""
+
+    def __init__(self, host: str, error: str) -> None:
+        self.ending = events.Aborted(error=error, host=host)
 
 
 def require_sound(
@@ -59,7 +68,20 @@ def settle_device(
     if known.device is None:
         by_name = {names[node]: count for node, count in counts.items()}
         job_has_gpus = setting.on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
-        known.device = choose_device(cluster, by_name, job_has_gpus=job_has_gpus)
+        # The nodes that have their GPUs decide, so that one without is replaced like a spare.
+        needed = cluster.procs_per_node or 1
+        equipped = {host: count for host, count in by_name.items() if count >= needed}
+        is_slurms_gpu_job = job_has_gpus and (torch.version.hip or torch.version.cuda)
+        try:
+            known.device = choose_device(
+                cluster,
+                equipped if equipped and setting.on_slurm else by_name,
+                job_has_gpus=job_has_gpus,
+            )
+        except InputError as error:
+            if is_slurms_gpu_job and [*counts.values()] == [0]:
+                raise NodeError(names[nodes[0]], str(error)) from None
+            raise
     device, per_node = known.device
     for node, count in counts.items():
         if device == "cuda" and count < per_node:  # a spare must not change the layout

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
+from dataclasses import replace
 
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, Future, SupervisionError, desk, runtime
@@ -18,6 +20,11 @@ from monarch_slurm.train.flight_recorder import RankProgress, read_progress, wri
 UNMEASURED_SECONDS = 600
 """For what has not been timed yet: a job's first start, first step, validation or save."""
 LEAST_SECONDS = 30
+LONGEST_SECONDS = 3600
+"""How far the limit grows while a supposed hang recurs."""
+_GROWTH = 4
+_PASSING_SECONDS = 60
+"""How long a grown limit stays after the step of the last hang, which is not known exactly."""
 _FACTOR = 10
 _LOOK_SECONDS = 1
 _HOSTS_A_SECOND = 256
@@ -26,9 +33,13 @@ _DUMP_SECONDS = 10
 
 
 class Watchdog:
-    def __init__(self, setting: Setting, generation: Generation) -> None:
+    def __init__(
+        self, setting: Setting, generation: Generation, would_hang_end_run: Callable[[], bool]
+    ) -> None:
         self._setting = setting
         self._generation = generation
+        self._would_hang_end_run = would_hang_end_run
+        self._passed_last_hang_at = math.inf
         self._paused_at = -math.inf
         self._looked_at = time.monotonic()
         self._looking: Future[list[list[ProcId]]] | None = None
@@ -45,14 +56,44 @@ class Watchdog:
                 silence, Culprits(frozen, "is frozen: the kernel shows it as stopped")
             )
         saving = generation.leases.save_age if generation.leases else 0
-        if min(saving, now - self._paused_at) > max(UNMEASURED_SECONDS, self._save_allowance()):
+        save_limit = self._grown(max(UNMEASURED_SECONDS, self._save_allowance()))
+        if self._is_overdue(saving, save_limit):
             detail = f"A save has taken {saving:.0f} s. All stacks: {self._keep_stacks()}"
-            return events.Failed(cause="hang", step=generation.step, detail=detail)
+            return events.Failed(cause="hang", step=generation.step, detail=detail, waited=saving)
+        if self._is_near_last_hang():
+            limit = self._grown(limit)
         # If a node has fallen silent, its loss will be the better diagnosis.
-        if min(silence, now - self._paused_at) < limit or self._setting.hub.overdue() & {
+        if not self._is_overdue(silence, limit) or self._setting.hub.overdue() & {
             *generation.members
         }:
             return None
+        hang = replace(self._diagnose(silence), waited=silence)
+        # After so long a wait, one more try with a longer limit is enough.
+        return replace(hang, signature="hang") if silence >= LONGEST_SECONDS / 2 else hang
+
+    def _is_overdue(self, seconds: float, limit: float) -> bool:
+        """A limit that was only estimated never ends the run: its last try gets the longest."""
+        seconds = min(seconds, time.monotonic() - self._paused_at)
+        if seconds < limit:
+            return False
+        is_chosen = self._setting.stored.recipe.recovery.hang_timeout is not None
+        return is_chosen or seconds >= LONGEST_SECONDS or not self._would_hang_end_run()
+
+    def _grown(self, limit: float) -> float:
+        """The limit for work that was once taken for a hang, and may only be slow."""
+        if hang := self._setting.known.last_hang:
+            return max(limit, min(_GROWTH * hang.waited, max(LONGEST_SECONDS, _GROWTH * limit)))
+        return limit
+
+    def _is_near_last_hang(self) -> bool:
+        hang, leases = self._setting.known.last_hang, self._generation.leases
+        if not (hang and leases and leases.position.step > hang.step):
+            return True
+        self._passed_last_hang_at = min(self._passed_last_hang_at, leases.heard_at)
+        return leases.heard_at - self._passed_last_hang_at < _PASSING_SECONDS
+
+    def _diagnose(self, silence: float) -> events.Failed:
+        generation = self._generation
         stacks, progress = self._keep_stacks(), self._read_progress()
         kept = f"Flight recorder: {self._keep_flight_recorder(progress)} All stacks: {stacks}"
         if self._regroup_limit():  # no rank is named, so that all restart
@@ -165,5 +206,6 @@ class Watchdog:
             rank=first,
             host=host,
             node=None if culprits.is_program_error else node,  # None earns no strike
+            signature="mismatched collectives" if culprits.is_program_error else None,
             unnoticed=silence,
         )

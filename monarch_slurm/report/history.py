@@ -70,7 +70,9 @@ class History:
     """Or when the job began, if that is later."""
     node_names: dict[int, str] = field(default_factory=dict)
     bad_hosts: list[str] = field(default_factory=list)
-    """Those lost since the launch, the latest last."""
+    """Those that were lost or left since the launch, the latest last."""
+    last_hang: events.Failed | None = None
+    """The latest since the launch that may only have been a slow step or save."""
     batch_jobs: set[str] = field(default_factory=set)
     has_restarted_in_job: bool = False
     has_lost_first_node: bool = False
@@ -90,6 +92,7 @@ class History:
     """The step that a person went back to, until training goes on from there."""
     _straggler: events.StragglerFound | None = None
     _ailing: events.NodeAiling | None = None
+    _excluded: str | None = None
     _cause: str = ""
     _interruption: str = ""
     _trouble: events.Failed | events.Drained | None = None
@@ -129,7 +132,7 @@ class History:
                 self.launch, self.owner, self.launch_epoch = event, event, epoch
                 self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
                 self.steps, self.bad_hosts, self.stragglers = event.steps, [], []
-                self.crashes, self.last_job_epoch = [], None
+                self.crashes, self.last_job_epoch, self.last_hang = [], None, None
                 self._unresolved.clear()
                 self._leave_job("pending")
             case events.JobQueued():
@@ -162,6 +165,9 @@ class History:
             case events.NodeAiling():
                 self._ailing = event
                 self.bad_hosts.append(event.host)
+            case events.NodeExcluded():
+                self._cause, self._excluded = self._cause or "node_error", event.host
+                self.bad_hosts.append(event.host)
             case events.StragglerFound():
                 self.stragglers.append(event)
                 self._straggler = event
@@ -191,6 +197,9 @@ class History:
                 self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
                 self._cause = self._cause or self._cause_of_drain(event.rung)
                 self.answered_crashes = len(self.job_crashes)
+                left = self._trouble if event.rung in ("spare", "shrink") else None
+                if isinstance(left, events.Failed) and left.host and left.node is not None:
+                    self.bad_hosts.append(left.host)
                 self._begin_recovery(event.rung)
             case events.Requeued():
                 self._cause = self._cause or ("gpu_errors" if self._ailing else "")
@@ -227,7 +236,7 @@ class History:
     def _leave_job(self, state: State) -> None:
         self.state = state
         self.job_epoch = self.controller = self.generation = self._trouble = self._ailing = None
-        self._cause = self._interruption = ""
+        self._cause, self._interruption, self._excluded = "", "", None
         self.awaits_first_start, self.lost_nodes = False, {}
 
     def _note_trouble(self, event: events.Failed | events.Drained) -> None:
@@ -236,6 +245,7 @@ class History:
         if isinstance(event, events.Failed):
             self.state, self.generation, self.last_failure = "recovering", None, event
             self._cause = self._cause or event.cause
+            self.last_hang = event if event.waited else self.last_hang
             if event.host and event.cause in ("gpu_fault", "failed_check"):
                 self.bad_hosts.append(event.host)
 
@@ -243,7 +253,7 @@ class History:
         trouble = self._trouble
         slow = self._straggler if self._cause == "straggler" else None
         culprit = trouble if isinstance(trouble, events.Failed) else slow
-        rank, host = (culprit.rank, culprit.host) if culprit else (None, None)
+        rank, host = (culprit.rank, culprit.host) if culprit else (None, self._excluded)
         if self._cause == "gpu_errors" and self._ailing:
             host, self._ailing = self._ailing.host, None
         if trouble:

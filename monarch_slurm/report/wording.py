@@ -90,6 +90,10 @@ def _describe(event: Event) -> str | None:
             return f"Went back to step {event.step}. The later checkpoints are abandoned."
         case events.NodeLost():
             return f"Lost node {event.node} ({event.host}): {event.reason}."
+        case events.Aborted(host=str()):
+            return f"Failure: {event.error}"
+        case events.NodeExcluded():
+            return f"The failure may lie with {event.host}, so the next job leaves it out."
         case events.NodeReturned():
             return f"Node {event.node} ({event.host}) is back."
         case events.BatchSkipped():

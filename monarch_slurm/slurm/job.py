@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from dataclasses import dataclass, replace
 
@@ -54,6 +55,16 @@ class Job:
         except SlurmError:
             return False
         return True
+
+    def rebooted_nodes(self, since: float) -> dict[int, str]:
+        """The nodes that have booted after both the job's start and `since`, by their numbers."""
+        since = max(since, self.info().start_time or 0)
+        nodes = os.environ["SLURM_JOB_NODELIST"]
+        in_unix_time = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+        shown = commands.call(["scontrol", "-o", "show", "node", nodes], env=in_unix_time)
+        booted = dict(re.findall(r"^NodeName=(\S+) .*\bBootTime=(\d+)\b", shown, re.M))
+        names = enumerate(commands.node_names(nodes))
+        return {node: name for node, name in names if int(booted.get(name, 0)) > since}
 
     def ending(self, info: JobInfo, *, has_lost_first_node: bool) -> Event | None:
         """What Slurm is doing to the job, if anything. The signals are the same in every case."""

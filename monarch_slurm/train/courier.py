@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from monarch_slurm import compat
 
-_TIMEOUT = timedelta(hours=1)
+_TIMEOUT = timedelta(days=1)
 """The longest that replicas wait for each other, whatever `recovery.hang_timeout` allows."""
 
 

@@ -168,6 +168,7 @@ def test_the_controller_waits_for_the_culprit_when_it_hears_of_a_victim_first(ge
         _generation=generation,
         _failures=heard,
         _lost_member=lambda: None,
+        _needs_peers=lambda failed: False,
         _recovery=SimpleNamespace(heartbeat_timeout=600),
     )
     assert Supervisor._failure(supervisor) is None

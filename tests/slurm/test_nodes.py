@@ -2,10 +2,14 @@
 
 import json
 import os
+import shlex
+import subprocess
+import sys
 
 import pytest
 
 from tests.rocm.trees import small_node
+from tests.slurm.programs import waiting_program
 from tests.slurm.test_ladder import IN_PLACE, answers
 from tests.support.runs import wait_until
 
@@ -92,3 +96,82 @@ def test_a_node_with_no_route_to_the_head_is_named_with_the_fix(job):
     assert "Set cluster.interface to a network that all nodes share" in status["error"]
     assert "Traceback" not in (job.dir / "logs/agent-1.log").read_text()
     job.assert_nothing_left()
+
+
+RAISES_ON = """
+import socket, sys
+if socket.gethostname() in sys.argv:
+    raise OSError("the local disk is broken")
+"""
+ONE_NODE = ["cluster.nodes=1", "recovery.max_restarts=3", "cluster.quick_check=false"]
+
+
+def raising_on(job, *hosts):
+    (job.folder / "program.py").write_text(RAISES_ON)
+    return ["run.program=program.py", f"run.args=[{','.join(hosts)}]"]
+
+
+def test_an_error_that_stays_with_a_node_moves_the_run(job):
+    job.submit(*raising_on(job, "node1"), *ONE_NODE)
+    status = job.finish()
+    assert status["state"] == "completed"
+    assert answers(status) == [("exception", "restart"), ("exception", "requeue")]
+    assert job.events("GenerationStarted")[-1]["hosts"] != ["node1"]
+
+
+@pytest.mark.long
+def test_an_error_that_follows_the_run_ends_it_after_one_requeue(job):
+    job.submit(*raising_on(job, *NODES), *ONE_NODE)
+    status = job.finish()
+    assert (status["state"], status["requeues"]) == ("failed", 1)
+    assert "the local disk is broken" in status["error"]
+
+
+PLAN = """
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.slurm.exclusion import plan_exclusion
+from monarch_slurm.slurm.job import Job
+print(plan_exclusion(Job.surrounding(), RunDir("."), ["node1"]))
+"""
+
+
+def test_a_node_is_excluded_only_if_the_job_could_still_start(job):
+    def plan(*options):
+        output = job.folder / "plan.txt"
+        wrap = shlex.join([sys.executable, "-c", PLAN])
+        queued = job.call("sbatch", "--parsable", "-o", output, *options, "--wrap", wrap)
+        assert queued.returncode == 0, queued.stderr
+        wait_until(lambda: not job.cluster.queue())
+        return output.read_text().strip()
+
+    def update(nodes, *settings):
+        job.cluster("run", "scontrol", "update", f"NodeName={nodes}", *settings)
+
+    update("node1", "AvailableFeatures=rare", "ActiveFeatures=rare")
+    assert plan() == "['node1']"
+    assert plan("--nodelist=node1") == plan("--constraint=rare") == plan("--nodes=4") == "[]"
+    update("node[2-4]", "State=drain", "Reason=test")
+    assert plan() == "[]"
+
+
+@pytest.mark.long
+def test_a_set_up_that_fails_on_one_node_moves_the_run(job):
+    picky = "slurm.node_setup=test $SLURMD_NODENAME != node2"
+    job.submit(*raising_on(job), picky, "cluster.quick_check=false")
+    status = job.finish()
+    assert (status["state"], answers(status)) == ("completed", [("node_error", "requeue")])
+    assert status["recoveries"][0]["host"] == "node2"
+
+
+@pytest.mark.long
+def test_a_rebooted_node_is_named_and_not_the_head(job):
+    job.submit(waiting_program(job), "recovery.max_restarts=1", "recovery.heartbeat_timeout=60")
+    job.wait_for("GenerationStarted")
+    job.cluster("kill", "node2")
+    subprocess.run([*job.cluster.tool, "boot", "node2"], check=True, timeout=120)
+    failure = job.wait_for("Failed")
+    assert (failure["cause"], failure["host"]) == ("node_lost", "node2")
+    assert "node2 rebooted" in failure["detail"]
+    job.release()
+    status = job.finish()
+    assert (status["state"], answers(status)) == ("completed", [("node_lost", "requeue")])
