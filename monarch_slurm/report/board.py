@@ -3,6 +3,7 @@
 import getpass
 import logging
 import os
+import secrets
 import shlex
 import socket
 from pathlib import Path
@@ -14,8 +15,12 @@ from monarch_slurm.rundir import RunDir
 _LOOPBACK = "127.0.0.1"
 
 
-def serve(directory: str, port: int) -> int:
-    """In a thread of this process. Returns the port; 0 asks for a free one."""
+def serve(directory: str, port: int) -> str:
+    """Starts TensorBoard in a thread, and returns its address. Port 0 asks for a free one.
+
+    Every user of a login node can reach its loopback, and TensorBoard has no password, so the
+    address has a random path. TensorBoard's separate data server would answer anyone, and is off.
+    """
     logdir = _logdir(RunDir(directory))
     if not 0 <= port < 2**16:
         raise InputError(f"--port must be from 1 to 65535, not {port}.")
@@ -24,21 +29,29 @@ def serve(directory: str, port: int) -> int:
     for chatty in ("tensorboard", "werkzeug"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
     board = program.TensorBoard(default.get_plugins())
-    board.configure(["tensorboard"], logdir=str(logdir), host=_LOOPBACK, port=port)
+    board.configure(
+        ["tensorboard"],
+        logdir=str(logdir),
+        host=_LOOPBACK,
+        port=port,
+        path_prefix=f"/{secrets.token_urlsafe(16)}",
+        load_fast="false",
+    )
     try:
-        return int(urlsplit(board.launch()).port or port)
+        return str(board.launch())
     except program.TensorBoardServerException as error:
         raise InputError(f"{error.msg}. Leave out --port to get a free one.") from None
 
 
-def directions(port: int) -> str:
+def directions(address: str) -> str:
+    port = urlsplit(address).port
     try:
         login = f"{getpass.getuser()}@{socket.gethostname()}"
     except KeyError:  # a container that does not know the user's name
         login = socket.gethostname()
     tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{_LOOPBACK}:{port}", login])
     return (
-        f"TensorBoard is at http://{_LOOPBACK}:{port}/ until Ctrl-C.\n"
+        f"TensorBoard is at {address} until Ctrl-C.\n"
         f"From another machine, run this there first:\n  {tunnel}"
     )
 

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -107,7 +108,7 @@ def test_a_watch_gives_the_terminal_back(campaign, tmp_path):
 
 
 @pytest.mark.slow
-def test_tensorboard_serves_a_folder_of_runs_on_loopback_only(tmp_path, say):
+def test_tensorboard_serves_a_folder_of_runs_to_its_own_user_only(tmp_path, say):
     assert "neither a run" in say("tensorboard", tmp_path, exits=2)
     for name in ("a", "b ü"):
         curves = Curves(Campaign(tmp_path / name).rundir.tensorboard, 1, 0)
@@ -118,9 +119,13 @@ def test_tensorboard_serves_a_folder_of_runs_on_loopback_only(tmp_path, say):
         port = re.search(r"ssh -N -L (\d+):127.0.0.1:\1 ", said)[1]
         get = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         runs = {"a/tensorboard", "b ü/tensorboard"}
-        wait_until(lambda: {*json.load(get(f"http://127.0.0.1:{port}/data/runs"))} == runs, 60)
+        address = re.search(rf"http://127.0.0.1:{port}/\S*", said)[0]
+        wait_until(lambda: {*json.load(get(f"{address}data/runs"))} == runs, 60)
+        for path in ("", "data/runs"):  # all that another user of the machine can guess
+            with pytest.raises(urllib.error.HTTPError, match="404"):
+                get(f"http://127.0.0.1:{port}/{path}")
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
         sockets = [found for member in family for found in member.net_connections()]
-        assert {found.laddr.ip for found in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        assert {tuple(found.laddr) for found in sockets} == {("127.0.0.1", int(port))}
         converse("\x03", "")
         assert process.wait(60) == 128 + signal.SIGINT
