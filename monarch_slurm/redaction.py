@@ -17,7 +17,8 @@ _MESSAGE_FIELDS = ("detail", "error", "problem", "reason", "traceback")
 _SEPARATORS = re.compile(r"""[\s"'`=,:;@&|<>(){}\[\]]+""")
 # The names of variables and options are no secrets, and errors are hard to read without them.
 _NAMES = re.compile(r"(?<!\S)-*[A-Za-z_][\w.-]*=(?=[^=\s])|\$\{?\w+|(?<!\S)--[a-z_-]+(?!\S)")
-_FRACTION = re.compile(r"-?\d*(\.\d+|(\.\d+)?e-?\d{1,2})")
+_NUMBERS = re.compile(r"-?\d*(\.\d+|(\.\d+)?e-?\d{1,2})|\d{1,3}(,\d{1,3})+")
+"""A fraction, such as a learning rate, or a list of small numbers, such as GPUs."""
 
 
 def private_texts(recipe: Mapping[str, Any]) -> dict[str, str]:
@@ -38,7 +39,7 @@ def possible_secrets(text: str) -> Iterator[str]:
     words = _SEPARATORS.split(_NAMES.sub(" ", text))
     for part in map(str.strip, (text, *text.splitlines(), *words)):
         is_long = len(part) >= (8 if part.isalpha() else 6)
-        if is_long and not _FRACTION.fullmatch(part) and not _NAMES.fullmatch(part):
+        if is_long and not _NUMBERS.fullmatch(part) and not _NAMES.fullmatch(part):
             yield part
 
 

@@ -71,6 +71,7 @@ class Launch:
         make_private(rundir.slurm)  # an earlier launch may have left it open
         if private_texts(asdict(self.stored.recipe)):
             make_private(rundir.logs)  # programs print their arguments and variables
+            make_private(rundir.generations)
         finish_rewinds(rundir)
         held = list_checkpoints(rundir)
         if self.branch and held:  # first, or a crash would leave the old one under the new key

@@ -16,7 +16,12 @@ from tests.support.privacy import MARK
 from tests.support.runs import SMALL
 
 RECIPE = {
-    "env": {"HF_TOKEN": "hf_a1b2c3d4e5f6", "URL": "https://me:pw12345@db", "N": "8", "OFF": None},
+    "env": {
+        "HF_TOKEN": "hf_a1b2c3d4e5f6",
+        "URL": "https://me:pw12345@db",
+        "N": "0,1,2,3",
+        "OFF": None,
+    },
     "run": {"args": ["--password=hunter2", "--learning-rate", "0.00003", "100000", "/runs/mine"]},
     "slurm": {"setup": ["module load rocm", "export WANDB_API_KEY='YWJjZGVm==' && false"]},
 }
@@ -31,7 +36,7 @@ RECIPE = {
         ("Namespace(password='hunter2')", "Namespace(password='<run.args[0]>')"),
         ("from: export WANDB_API_KEY='YWJjZGVm==' && false", "from: <slurm.setup[1]>"),
         ("WANDB_API_KEY is YWJjZGVm==", "WANDB_API_KEY is <slurm.setup[1]>=="),
-        ("line 8, in <module>: --learning-rate 0.00003 at 1000000, in /runs/mine", None),
+        ("GPUs 0,1,2,3, in <module>: --learning-rate 0.00003 at 1000000, in /runs/mine", None),
     ],
 )
 def test_a_message_names_the_key_of_each_secret_and_keeps_the_rest(message, redacted):
