@@ -18,6 +18,9 @@ def register(commands: Commands) -> None:
     )
     add("--format", choices=("text", "chat"), default="text", help="what a record holds")
     add("--field", metavar="NAME", help="the key or column to read; by default text, or messages")
+    add(
+        "--chat-template", metavar="FILE", help="a Jinja file, or a tokenizer whose template to use"
+    )
     add("--skip-bad", action="store_true", help="skip and count malformed records")
     add("--workers", type=int, metavar="N", help="processes; by default one for each core")
 
@@ -32,6 +35,7 @@ def prepare(arguments: argparse.Namespace) -> None:
         arguments.tokenizer,
         kind=arguments.format,
         field=arguments.field,
+        chat_template=arguments.chat_template,
         workers=arguments.workers,
         skip_bad=arguments.skip_bad,
     )

@@ -48,7 +48,7 @@ def read_conversation(record: dict[str, Any], key: str | None) -> Conversation |
         return None
     if not any(name in record for name in ([key] if key else _LAYOUT_KEYS)):
         raise ValueError(_no_layout(record, key))
-    record = without_nulls(record) if _is_padded(record) else _present(record)
+    record = _without_nulls(record) if _is_padded(record) else _present(record)
     entries = _entries(record, key)
     if not entries:
         return None
@@ -76,18 +76,20 @@ def read_conversation(record: dict[str, Any], key: str | None) -> Conversation |
     return Conversation(messages, trained, _tools(record) or None, documents or None, variables)
 
 
-def without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Arrow gives each nested object the keys of all others in its column, and sets them null."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(without_nulls, value)] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _is_padded(record: dict[str, Any]) -> bool:
     """True if the record went through Arrow, which leaves null tool calls even in a prompt."""
     lists = [value for value in record.values() if isinstance(value, list)]
     return any(
-        isinstance(entry, dict) and entry.get("role") == "user" and "tool_calls" in entry
+        isinstance(entry, dict)
+        and entry.get("role") == "user"
+        and entry.get("tool_calls", 0) is None
         for entries in lists
         for entry in entries
     )

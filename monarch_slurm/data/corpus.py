@@ -14,6 +14,7 @@ from monarch_slurm.data.parts import Part, Source
 from monarch_slurm.data.paths import blaming
 from monarch_slurm.data.prepared import TOKENIZER
 from monarch_slurm.data.sources import has_repeats, wanted_sources
+from monarch_slurm.data.truncation import with_truncations
 from monarch_slurm.data.verifying import any_changed, stored_checksums, with_checksums
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
@@ -81,10 +82,7 @@ class Corpus:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Corpus":
-        sources = [
-            Source(source["name"], source["share"], [*map(Part.from_dict, source["parts"])])
-            for source in values.get("sources", [])
-        ]
+        sources = [*map(Source.from_dict, values.get("sources", []))]
         mixtures = [Mixture(**mixture) for mixture in values.get("mixtures", [])]
         values = {"allows_repeats": True, **values}
         return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
@@ -107,7 +105,10 @@ def find_corpus(
     with blaming(key):  # a source that a phase adds must not change the tokenizer
         first_files = [path for source in wanted if source.share for path in source.paths]
         tokenizer = tokenizer or own_tokenizer(first_files)
-    chosen = find_tokenizer("data.tokenizer", tokenizer) if tokenizer else None
+    template = recipe.data.chat_template
+    if template and not tokenizer:
+        raise InputError("data.chat_template needs a tokenizer. Set data.tokenizer.")
+    chosen = find_tokenizer("data.tokenizer", tokenizer, template) if tokenizer else None
     vocabulary = _vocabulary(recipe, chosen)
     identity = chosen.fingerprint(recipe.data.format) if chosen else None
     folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
@@ -120,6 +121,8 @@ def find_corpus(
         with blaming(source.key):
             parts = with_checksums(gatherer.parts(source.paths), scratch, known)
         sources.append(Source(source.name, source.share, parts))
+    if recipe.data.format == "chat":
+        sources = with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
     for found in sources:
         _try_samples(recipe, found, vocabulary, scratch)
     if isinstance(chosen, HubTokenizer):
@@ -183,12 +186,5 @@ def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) ->
     """Too little data, or data of another vocabulary, shows here and not after the queue."""
     cutter = cutter_for(recipe, source, vocabulary, recent_files(), home)
     rows = Rows(1, recipe)
-    has_reply = False
     for number in range(min(_TRIED_SAMPLES, cutter.per_epoch)):
         cutter.training(rows, 0, number, "trial")
-        has_reply |= rows.marks is not None and bool(rows.marks.any())
-    if recipe.data.format == "chat" and not has_reply:
-        raise InputError(
-            f"{source.name}: in the conversations tried, no reply starts within model.seq_len "
-            f"({recipe.model.seq_len}) tokens, so there is nothing to learn. Raise model.seq_len."
-        )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array, Opener, overlaps
+from monarch_slurm.data.arrays import Array, FileArray, Opener, overlaps
 from monarch_slurm.data.parts import Source
 from monarch_slurm.data.prepared import REPLY, PreparedTokens
 from monarch_slurm.data.shuffle import hashed, shuffled
@@ -36,6 +36,7 @@ class Cutter:
         self._source = source
         self._vocabulary = vocabulary
         self._home = home
+        self._opener = opener
         self._seq_len = recipe.model.seq_len
         self._bounds = [0, *itertools.accumulate(part.length for part in source.parts)]
         self._part = cache(lambda index: source.parts[index].open(opener, home))
@@ -105,15 +106,24 @@ class TextCutter(Cutter):
 
 
 class ChatCutter(Cutter):
-    """A sample is one conversation from its start, so that no reply is seen without its prompt."""
+    """A sample is one conversation from its start, so that no reply is seen without its prompt.
+
+    A conversation is no sample if `model.seq_len` cuts off all its replies.
+    """
 
     def _divide(self, fraction: float, total: int) -> None:
+        self._kept_before: FileArray | tuple[()] = ()
+        if truncation := self._source.truncation:
+            path = os.path.join(self._home, truncation.path)
+            self._kept_before = FileArray(self._opener, path, "<u8", truncation.left_out)
+        total -= len(self._kept_before)
         self.held_out_samples = max(int(total * fraction), 1) if fraction else 0
         self.per_epoch = total - self.held_out_samples
         if self.per_epoch < 1:
             raise InputError(
-                f"{self._source.name} holds one conversation, which after validation is too few "
-                "for one sample. Add data, or set data.validation_fraction=0."
+                f"{self._source.name} holds one conversation with a reply within model.seq_len, "
+                "which after validation is too few for one sample. Add data, or set "
+                "data.validation_fraction=0."
             )
 
     def _training(self, rows: Rows, row: int, piece: int, key: str) -> None:
@@ -122,7 +132,8 @@ class ChatCutter(Cutter):
     def validation(self, rows: Rows, row: int, piece: int) -> None:
         self._copy(rows, row, self.per_epoch + piece)
 
-    def _copy(self, rows: Rows, row: int, conversation: int) -> None:
+    def _copy(self, rows: Rows, row: int, sample: int) -> None:
+        conversation = sample + bisect.bisect_right(self._kept_before, sample)
         index = bisect.bisect_right(self._bounds, conversation) - 1
         part = self._part(index)
         assert isinstance(part, PreparedTokens) and rows.marks is not None

@@ -127,9 +127,11 @@ class Gatherer:
                 f"Set data.format={manifest.kind}, or prepare it with --format {self.kind}."
             )
         if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
+            hint = f" If only the chat template differs, set data.chat_template={path}/{TOKENIZER}."
             raise InputError(
                 f"{path} was prepared with another tokenizer than this run's. "
                 "Prepare it again with the run's, or set data.tokenizer to its own."
+                + (hint if self.kind == "chat" else "")
             )
         length = manifest.documents if self.kind == "chat" else manifest.tokens
         return Part("prepared", path, length, manifest.content.decode())

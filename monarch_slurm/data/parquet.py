@@ -21,9 +21,9 @@ def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict
         for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
             rows = batch.to_pylist(maps_as_pydicts="strict")
             for field in batch.schema:
-                if "arrow.json" in str(field.type):
+                if "arrow.json" in str(field.type) or "struct<" in str(field.type):
                     for row in rows:
-                        row[field.name] = _with_json_parsed(row[field.name], field.type)
+                        row[field.name] = _as_in_json(row[field.name], field.type)
             yield from rows
     except (arrow.ArrowException, UnicodeError) as error:
         raise damaged(path, error) from None
@@ -41,16 +41,17 @@ def parquet_bytes(path: str) -> int:
     return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
 
 
-def _with_json_parsed(value: Any, kind: Any) -> Any:
-    """Arrow gives the values of its JSON type as text, at any depth."""
+def _as_in_json(value: Any, kind: Any) -> Any:
+    """Parses the values of Arrow's JSON type, and drops the nulls with which it pads structs."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return json.loads(value)
     if isinstance(value, list):
-        return [_with_json_parsed(each, kind.value_type) for each in value]
+        return [_as_in_json(each, kind.value_type) for each in value]
     if isinstance(value, dict):
         is_map = hasattr(kind, "item_type")
         return {
-            key: _with_json_parsed(each, kind.item_type if is_map else kind.field(key).type)
+            key: _as_in_json(each, kind.item_type if is_map else kind.field(key).type)
             for key, each in value.items()
+            if is_map or each is not None
         }
     return value

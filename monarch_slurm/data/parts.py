@@ -77,12 +77,34 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Truncation:
+    """What `model.seq_len` cuts off from the conversations of a source."""
+
+    path: str
+    """A file in the run directory. For each conversation that is left out, in order, it holds how
+    many of those before it are kept."""
+    crc: int
+    left_out: int
+    """How many conversations lose all their replies."""
+    shortened: int
+    """How many others lose a part of their replies."""
+
+
+@dataclass(frozen=True)
 class Source:
     name: str
     """As the recipe has it, for messages."""
     share: int
     """In the first mixture. 0 for a source that a phase adds."""
     parts: list[Part]
+    truncation: Truncation | None = None
+    """None for text, and for a chat source that release 0.2.0 began to train on."""
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Source":
+        truncation = Truncation(**found) if (found := values.get("truncation")) else None
+        parts = [*map(Part.from_dict, values["parts"])]
+        return cls(values["name"], values["share"], parts, truncation)
 
 
 class _TextBytes(FileArray):

@@ -1,7 +1,7 @@
 """The layout of a prepared folder, and how its tokens are read."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,8 @@ DOCUMENTS = "documents.u64"
 TOKENIZER = "tokenizer"
 REPLY = 1 << 31
 """Set in the tokens of a conversation that count in the loss."""
+
+_STARTS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,16 @@ class PreparedTokens:
         start, is_last = self._starts[number], number + 1 == len(self._starts)
         end = self.manifest.tokens if is_last else self._starts[number + 1]
         return self.read(start, min(end, start + most))
+
+    def documents_longer_than(self, length: int) -> Iterator[tuple[int, int]]:
+        """The number and the length of each."""
+        count = len(self._starts)
+        for first in range(0, count, _STARTS_AT_ONCE):
+            last = min(first + _STARTS_AT_ONCE, count)
+            end = self._starts[last] if last < count else self.manifest.tokens
+            lengths = np.diff(self._starts.read(first, last).astype(np.int64), append=end)
+            for place in np.flatnonzero(lengths > length):
+                yield first + int(place), int(lengths[place])
 
     def _shard(self, number: int) -> FileArray:
         path = f"{self._folder}/{self.manifest.shard_name(number)}"

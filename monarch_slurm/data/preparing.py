@@ -45,6 +45,7 @@ def prepare_folder(
     *,
     kind: str = "text",
     field: str | None = None,
+    chat_template: str | None = None,
     workers: int | None = None,
     skip_bad: bool = False,
 ) -> Manifest:
@@ -54,7 +55,7 @@ def prepare_folder(
     folder = Path(_absolute(out))
     with blaming("INPUT"):
         paths = _input_files(patterns, folder)
-    tokenizer = find_tokenizer("--tokenizer", tokenizer_name)
+    tokenizer = find_tokenizer("--tokenizer", tokenizer_name, chat_template)
     reader, encoder, blank = _tools(tokenizer, kind, field)
     with blaming("INPUT"):
         for path in paths:
@@ -182,7 +183,9 @@ def _begin(folder: Path, blank: Manifest, tokenizer: Tokenizer) -> Manifest:
         blank.write(folder)
         return blank
     if (manifest.kind, manifest.tokenizer) != (blank.kind, blank.tokenizer):
-        other = "another tokenizer" if manifest.kind == blank.kind else f"--format {manifest.kind}"
+        other = "another tokenizer" + " or chat template" * (blank.kind == "chat")
+        if manifest.kind != blank.kind:
+            other = f"--format {manifest.kind}"
         raise InputError(
             f"{folder} was begun with {other}. Give the same, remove it, or choose another --out."
         )

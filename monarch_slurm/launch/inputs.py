@@ -46,10 +46,12 @@ def gather(
 
     tokenizer = recipe.data.tokenizer or source
     was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.init_from)
-    if tokenizer and tokenizer == was and (rundir.inputs / TOKENIZER).is_dir():
-        tokenizer = str(rundir.inputs / TOKENIZER)
+    data, own_copy = recipe.data, rundir.inputs / TOKENIZER
+    if earlier and data.chat_template == earlier.recipe.data.chat_template and own_copy.is_dir():
+        tokenizer = str(own_copy) if tokenizer and tokenizer == was else tokenizer
+        data = replace(data, chat_template=data.chat_template and str(own_copy))
     before = earlier.corpus if earlier else None
-    corpus = find_corpus(recipe, scratch, tokenizer, before, rundir.inputs)
+    corpus = find_corpus(replace(recipe, data=data), scratch, tokenizer, before, rundir.inputs)
     model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)
     check_model(recipe := replace(recipe, model=model))
     return StoredRecipe(recipe, corpus, str(weights) if weights else None)

@@ -30,7 +30,13 @@ from monarch_slurm.stored import StoredRecipe
 
 Way: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 
-_NAME_OR_PATH = ("slurm.container", "slurm.python", "data.tokenizer", "model.init_from")
+_NAME_OR_PATH = (
+    "slurm.container",
+    "slurm.python",
+    "data.tokenizer",
+    "data.chat_template",
+    "model.init_from",
+)
 _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 
 

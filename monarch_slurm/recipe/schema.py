@@ -129,6 +129,8 @@ class DataSection:
     """A Hugging Face name or folder, or `bytes`. `auto` is the model's, the data's, or `bytes`."""
     format: str = setting("text", choices=("text", "chat"))
     """With `chat`, each record is a conversation, and only the replies count in the loss."""
+    chat_template: str | None = None
+    """Replaces the tokenizer's chat template: a Jinja file, Jinja text, or another tokenizer."""
     mask_documents: bool = False
     """Keep attention from crossing the boundaries of the documents that share a sample."""
     validation_fraction: float = setting(0.01, least=0, below=1)
