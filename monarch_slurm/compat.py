@@ -162,6 +162,25 @@ def reduce_unused_parameters(module: FSDPModule) -> None:
         _fill_missing_gradients_before_reducing(group)
 
 
+def watch_fsdp_gradients(module: FSDPModule, note: Callable[[Tensor], None]) -> None:
+    """Call `note` with each sharded parameter that gets a gradient in a pass of this rank.
+
+    Call this after `reduce_unused_parameters`, whose zeros are then not taken for gradients.
+    """
+    for group in _fsdp_param_groups(module):
+
+        def note_and_reduce(
+            *unused: Any, group: Any = group, post_backward: Any = group.post_backward
+        ) -> None:
+            for held in group.fsdp_params:
+                weight = getattr(held, "_unsharded_param", None)
+                if weight is not None and weight.grad is not None:
+                    note(held.sharded_param)
+            post_backward(*unused)
+
+        group.post_backward = note_and_reduce
+
+
 def _fill_missing_gradients_before_reducing(group: Any) -> None:
     import torch
 

@@ -152,7 +152,7 @@ class TrainSection:
     log_every: int = setting(1, least=1)
     """Steps between points in TensorBoard. The last step is always logged."""
     precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
-    """Of the forward and backward passes; `auto` is bf16 on GPUs. State is always fp32."""
+    """Of the passes; `auto` is bf16 on GPUs and for a 16-bit model. State is always fp32."""
     deterministic: bool = False
     """Use only deterministic GPU kernels. CPU runs are deterministic without it."""
     activation_checkpointing: str = setting("none", choices=("none", "selective", "full"))

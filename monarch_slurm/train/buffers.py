@@ -3,8 +3,9 @@
 As under DDP, rank 0's is everyone's after each step, so that one saved copy restores all exactly.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -59,6 +60,44 @@ class Buffers:
                 compat.foreach_copy_(views, self._current())
             team.add_up(flat)
             compat.foreach_copy_(self._current(), views)
+
+
+class RecomputedBuffers:
+    """Keeps activation checkpointing from updating buffers, such as batch norm's, a second time.
+
+    During the backward pass the blocks hold copies from before the forward pass. So they compute
+    what they did the first time, and what they write is thrown away.
+    """
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        modules = dict.fromkeys(module for block in blocks for module in block.modules())
+        self._places = [
+            (module, name)
+            for module in modules
+            for name, _ in module.named_buffers(recurse=False)
+            if compat.is_persistent_buffer(module, name)  # the others are constants and caches
+        ]
+        self._before: list[Tensor] = []
+
+    def before_forward(self) -> None:
+        if torch.is_grad_enabled():
+            self._before = [getattr(module, name).clone() for module, name in self._places]
+
+    @contextlib.contextmanager
+    def during_backward(self) -> Iterator[None]:
+        live = [getattr(module, name) for module, name in self._places]
+        # One that the forward pass has resized is a cache, whose new size the module may rely on.
+        pairs = zip(self._before, live, strict=True)
+        self._put([was if was.shape == now.shape else now.clone() for was, now in pairs])
+        try:
+            yield
+        finally:
+            self._put(live)
+            self._before = []
+
+    def _put(self, tensors: list[Tensor]) -> None:
+        for (module, name), tensor in zip(self._places, tensors, strict=True):
+            setattr(module, name, tensor)
 
 
 def buffers_of(

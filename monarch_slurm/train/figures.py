@@ -1,6 +1,6 @@
 """A step's loss and metrics: from a task's answer, over the micro-batches, and over all ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from monarch_slurm.errors import InputError
 from monarch_slurm.train.team import Team
 
-_BALLOT_SIZE = 64
+_BALLOT_SIZE = 63
 
 Figures = dict[str, Tensor]
 """By name, on the device."""
@@ -53,14 +53,21 @@ def agree_on(team: Team, sums: Figures, **terms: Tensor) -> Figures:
     """In one vote: the global means, and the sums of the weight and of `terms`."""
     names = ["weight", "loss", *sorted(sums.keys() - {"weight", "loss"})]
     own = torch.stack([sums[name] for name in names]) / team.layout.tensor
-    flat = torch.cat([*(term[None] for term in terms.values()), own])
     if team.is_apart:  # a replica that is joining does not know the metrics
-        if len(flat) > _BALLOT_SIZE:
+        if len(own) > _BALLOT_SIZE:
             raise InputError("run.task: with replicas apart, loss() may give up to 60 metrics.")
-        flat = torch.nn.functional.pad(flat, (0, _BALLOT_SIZE - len(flat)))
-    totals = dict(zip([*terms, *names], team.vote(flat), strict=False))
+        own = torch.nn.functional.pad(own, (0, _BALLOT_SIZE - len(own)))
+    *summed, figures = sum_together(team.vote, [*terms.values(), own])
+    totals = dict(zip([*terms, *names], [*summed, *figures[: len(names)]], strict=True))
     weight = nonzero(totals["weight"])
     return totals | {name: totals[name] / weight for name in names[1:]}
+
+
+def sum_together(add_up: Callable[[Tensor], Tensor], terms: Sequence[Tensor]) -> list[Tensor]:
+    """The sum of each term over ranks, in one collective."""
+    flat = add_up(torch.cat([term.flatten() for term in terms]))
+    parts = flat.split([term.numel() for term in terms])
+    return [part.view_as(term) for part, term in zip(parts, terms, strict=True)]
 
 
 def nonzero(weight: Tensor) -> Tensor:

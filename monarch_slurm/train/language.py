@@ -74,6 +74,7 @@ class LanguageModel(Task):
     peak_flops: float | None = None
 
     _casts_parameters = True
+    _uses_all_parameters = True
 
     @classmethod
     def of(cls, stored: StoredRecipe, device: torch.device) -> "LanguageModel":

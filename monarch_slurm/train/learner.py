@@ -13,11 +13,22 @@ from torch.distributed.fsdp import FSDPModule
 
 from monarch_slurm.recipe.course import batch_size_at
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train.buffers import RecomputedBuffers
 from monarch_slurm.train.devices import uses_bf16
 from monarch_slurm.train.feed import Feed, split_batch, to_device
-from monarch_slurm.train.figures import Figures, add_to, agree_on, no_figures, nonzero, weighted
+from monarch_slurm.train.figures import (
+    Figures,
+    add_to,
+    agree_on,
+    no_figures,
+    nonzero,
+    sum_together,
+    weighted,
+)
 from monarch_slurm.train.gradients import Gradients, sum_with
+from monarch_slurm.train.master_weights import has_16_bit_weights, upcast_to_fp32
 from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.optimizers import TaskOptimizer
 from monarch_slurm.train.parallel import build_model, reshard
 from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.seeding import seed_randomness
@@ -25,6 +36,7 @@ from monarch_slurm.train.state import State
 from monarch_slurm.train.stopwatch import Stopwatch
 from monarch_slurm.train.task import Task
 from monarch_slurm.train.team import Team
+from monarch_slurm.train.unused import UnusedParameters, UnusedParametersOnHost
 
 
 class Work(NamedTuple):
@@ -43,6 +55,8 @@ class Learner:
     model: nn.Module
     state: State
     gradients: Gradients
+    unused: UnusedParameters | None
+    recomputed_buffers: RecomputedBuffers
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
     team: Team
     shares: int
@@ -82,16 +96,19 @@ class Learner:
             state.buffers.take_first_replicas(team)
         # Ahead of a collective, after which each rank knows that all have staged the last state.
         before_update()
-        means, norm, divisor = self._vote_on_step(work.sums, gradients, len(batch))
+        flags = self.unused.terms() if self.unused else {}
+        means, norm, divisor = self._vote_on_step(work.sums, gradients, len(batch), flags)
+        counts = {name: means.pop(name) for name in flags}
+        unused = self.unused.find(counts) if self.unused else {}
         self.unfinished = None
         if limit := self.recipe.optimizer.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
         if is_working or not state.outer:
-            state.optimizer.step(learning_rate(self.recipe.optimizer, step), divisor)
+            state.optimizer.step(learning_rate(self.recipe.optimizer, step), divisor, unused)
         with torch.no_grad():
             self.task.after_step(self.model, step)
-        self.model.zero_grad()
+        self._zero_grad()
         state.buffers.agree()
         self.stopwatch.end_step()
         return means
@@ -109,8 +126,13 @@ class Learner:
             self.gradients.unsum_scalars()
         else:
             self.unfinished = None
-            self.model.zero_grad()
+            self._zero_grad()
             self.state.buffers.adopt()
+
+    def _zero_grad(self) -> None:
+        self.model.zero_grad()
+        if self.unused:
+            self.unused.clear()
 
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and what the model writes."""
@@ -135,7 +157,10 @@ class Learner:
         self.stopwatch.begin_step()
         for numbers, terms in self._passes(step, left, self.feed.training, self.team.working):
             self.stopwatch.turn_to("backward")
-            (terms["loss"] / len(batch)).backward()
+            if self.unused:
+                self.unused.is_padding = not numbers
+            with self.recomputed_buffers.during_backward():
+                (terms["loss"] / len(batch)).backward()
             self.stopwatch.turn_to(None)
             add_to(work.sums, terms)
             work.numbers.extend(numbers)
@@ -165,6 +190,7 @@ class Learner:
             if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
                 self.model.set_reshard_after_backward(index == len(passes) - 1)
             self.stopwatch.turn_to("forward")
+            self.recomputed_buffers.before_forward()
             with self.autocast():
                 result = self.task.loss(self.model, inputs)
             yield numbers, weighted(result, len(numbers), self.device)
@@ -178,17 +204,22 @@ class Learner:
         self.unfinished = None  # the gradients are no longer this replica's alone
 
     def _vote_on_step(
-        self, sums: Figures, gradients: list[Tensor], size: int
+        self, sums: Figures, gradients: list[Tensor], size: int, flags: Figures
     ) -> tuple[Figures, Tensor, Tensor]:
-        """The figures to report, and the norm and divisor of this replica's gradients."""
+        """The figures to report, and the norm and divisor of this replica's gradients.
+
+        Among the figures are the sums of `flags` over the ranks that share those gradients.
+        """
         square, team, layout = self.gradients.own_square(gradients), self.team, self.team.layout
         if self.state.outer:
-            dist.all_reduce(own := torch.stack([sums["weight"] / layout.tensor, square]))
-            divisor = nonzero(own[0]) / size
-            norm, workers = own[1].sqrt() / divisor, len(team.working) * layout.per_replica
+            own = [sums["weight"] / layout.tensor, square, *flags.values()]
+            weight, square, *counts = sum_together(_sum_in_replica, own)
+            divisor = nonzero(weight) / size
+            norm, workers = square.sqrt() / divisor, len(team.working) * layout.per_replica
             means = agree_on(team, sums, grad_norm=norm / workers)
+            means |= zip(flags, counts, strict=True)
         else:
-            means = agree_on(team, sums, grad_norm=square / layout.replicate)
+            means = agree_on(team, sums, grad_norm=square / layout.replicate, **flags)
             divisor = nonzero(means["weight"]) / size
             norm = means["grad_norm"] = means["grad_norm"].sqrt() / divisor
         self.last_weight = means.pop("weight")
@@ -206,6 +237,11 @@ class Learner:
             module.training = was_training
 
 
+def _sum_in_replica(flat: Tensor) -> Tensor:
+    dist.all_reduce(flat)
+    return flat
+
+
 def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -> Learner:
     """Then initialize or restore it. Give the `shares` of a batch if `groups` lacks some."""
     device, is_bf16 = groups.device, uses_bf16(recipe, groups.device)
@@ -213,14 +249,27 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -
     seed_randomness(recipe.run.seed, "data")
     feed = task._feed()
     model = build_model(task, groups, torch.bfloat16 if fsdp_casts else None)
+    # The task of a 16-bit model may feed it 16-bit inputs, which fp32 weights take under autocast.
+    is_bf16 |= recipe.train.precision == "auto" and has_16_bit_weights(model)
+    upcast_to_fp32(model, has_autocast=is_bf16)
+    state = State(task, feed, model, device)
+    # Replicas that live apart read each vote on the host anyway, and a CPU has no queue to stall.
+    would_stall = device.type == "cuda" and not recipe.has_replicas_apart
+    is_on_host = would_stall and isinstance(state.optimizer, TaskOptimizer)
+    find_unused = UnusedParametersOnHost if is_on_host else UnusedParameters
+    is_recomputed = recipe.train.activation_checkpointing != "none"
     return Learner(
         recipe=recipe,
         task=task,
         feed=feed,
         device=device,
         model=model,
-        state=State(task, feed, model, device),
+        state=state,
         gradients=Gradients(model, groups),
+        unused=None if task._uses_all_parameters else find_unused(model, device),
+        recomputed_buffers=RecomputedBuffers(
+            (list(task.blocks(model)) or [model]) if is_recomputed else []
+        ),
         autocast=partial(
             torch.autocast, device.type, torch.bfloat16, enabled=is_bf16 and not fsdp_casts
         ),

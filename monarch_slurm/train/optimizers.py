@@ -1,5 +1,7 @@
 """The recipe's AdamW, and a task's own optimizer, behind the same methods."""
 
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,9 +12,13 @@ from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import OptimizerSection
+from monarch_slurm.train.optimizer_keys import apply_optimizer_keys
+from monarch_slurm.train.task import Task
 
 _KEYS = ("exp_avg", "exp_avg_sq", "step")
 _GROUP = "param_group "
+NEVER_UPDATED = ("parameters", "never_updated")
+"""In a task's optimizer's state: a flag for each parameter, in the order of their names."""
 
 
 class AdamW:
@@ -44,22 +50,25 @@ class AdamW:
         """The tensors of `state` have been filled from a checkpoint."""
 
     @torch.no_grad()
-    def step(self, lr: float, divisor: Tensor) -> None:
-        """Divides the gradients, and uses them. Only matrices decay."""
+    def step(self, lr: float, divisor: Tensor, unused: Mapping[str, Tensor]) -> None:
+        """Divides the gradients, and uses them. Only matrices decay.
+
+        A parameter is left alone if its entry in `unused` is 1. The kernel reads that entry, in
+        the way that it skips a step after an overflow, so the host need not wait for it.
+        """
         config = self._config
-        for is_matrix in (True, False):
-            rows = [
-                map(compat.local_tensor, (p, p.grad, *(self._state[name][key] for key in _KEYS)))
-                for name, p in self._parameters.items()
-                if p.grad is not None and (p.dim() > 1) == is_matrix
-            ]
-            if not rows:
-                continue
+        calls: dict[tuple[bool, str], list[Any]] = {}
+        for name, p in self._parameters.items():
+            if p.grad is not None:
+                row = map(compat.local_tensor, (p, p.grad, *(self._state[name][k] for k in _KEYS)))
+                calls.setdefault((p.dim() > 1, name if name in unused else ""), []).append(row)
+        for (is_matrix, name), rows in calls.items():
             weights, gradients, firsts, seconds, steps = map(list, zip(*rows, strict=True))
             adamw(
                 weights, gradients, firsts, seconds, [], steps,
                 fused=True,
                 grad_scale=divisor,
+                found_inf=unused.get(name),
                 amsgrad=False,
                 maximize=False,
                 beta1=config.beta1,
@@ -71,11 +80,15 @@ class AdamW:
 
 
 class TaskOptimizer:
-    """torch's optimizers make their state in their first step, and a restore needs it before."""
+    """torch's optimizers make a parameter's state in its first update; a restore needs it before.
+
+    So an update at a rate of 0 makes placeholders, each of which is dropped just before its
+    parameter's first real update.
+    """
 
     replaces_tensors = True
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, peak_lr: float) -> None:
+    def __init__(self, task: Task, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         if not hasattr(optimizer, "param_groups"):
             raise InputError(
                 f"run.task: optimizer() gave a {type(optimizer).__name__}. Return one optimizer; "
@@ -83,20 +96,21 @@ class TaskOptimizer:
             )
         self._optimizer = optimizer
         self._parameters = dict(model.named_parameters())
-        self._scales = [group["lr"] / peak_lr for group in optimizer.param_groups]
+        self._from_recipe = apply_optimizer_keys(task, model, optimizer)
+        self._scales = [group["lr"] / task.recipe.optimizer.lr for group in optimizer.param_groups]
         own = {id(parameter) for parameter in self._parameters.values()}
         if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
             raise InputError("run.task: optimizer(model) must take its parameters from that model.")
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        groups = [
-            {key: _copied(value) for key, value in group.items()}
-            for group in optimizer.param_groups
-        ]
+        self._first_groups = [_copied(group) for group in optimizer.param_groups]
+        self._never_updated = {
+            name: _copied(optimizer.state.get(weight, {}))
+            for name, weight in self._parameters.items()
+        }
+        """By name, the state that the constructor made, as Adagrad's does. Mostly it is empty."""
         self._update(lr=0)
-        self._first_groups = groups
         model.zero_grad()
-        self._is_placeholder = True
 
     def rate(self, lr: float) -> float:
         """Of the first group."""
@@ -121,28 +135,47 @@ class TaskOptimizer:
                         f"run.task: the optimizer keeps a {type(value).__name__} as {key!r}, and "
                         "only tensors and numbers can be saved. Choose another optimizer."
                     )
-        return tensors
+        flags = [name in self._never_updated for name in sorted(self._parameters)]
+        return tensors | {NEVER_UPDATED: torch.tensor(flags, dtype=torch.uint8)}
 
     def adopt(self, loaded: dict[StatePath, Tensor]) -> None:
-        self._is_placeholder, holders = False, self._holders()
+        flags = zip(sorted(self._parameters), loaded[NEVER_UPDATED].tolist(), strict=True)
+        self._never_updated = {n: self._never_updated.get(n, {}) for n, flag in flags if flag}
+        holders = self._holders()
         for (name, key), tensor in loaded.items():
+            is_recipes = name.startswith(_GROUP) and key in self._from_recipe
+            if is_recipes or (name, key) == NEVER_UPDATED:
+                continue
             if not isinstance(was := holders[name][key], Tensor):
                 value = float(tensor)
                 holders[name][key] = type(was)(value) if value.is_integer() else value
 
     @torch.no_grad()
-    def step(self, lr: float, divisor: Tensor) -> None:
-        if self._is_placeholder:
-            self._optimizer.state.clear()
-            for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
-                group.clear()
-                group.update(first)
-            self._is_placeholder = False
+    def step(self, lr: float, divisor: Tensor, unused: Mapping[str, Tensor]) -> None:
+        """A parameter is left alone if its entry in `unused` is 1."""
+        flags = torch.stack([*unused.values()]).tolist() if unused else []
+        for name in itertools.compress(unused, flags):
+            self._parameters[name].grad = None
+        self._drop_placeholders()
         gradients = [
             compat.local_tensor(p.grad) for p in self._parameters.values() if p.grad is not None
         ]
         compat.foreach_div_(gradients, divisor)
         self._update(lr)
+
+    def _drop_placeholders(self) -> None:
+        state = self._optimizer.state
+        if len(self._never_updated) == len(self._parameters):  # the first step
+            for key in [key for key in state if not isinstance(key, Tensor)]:
+                del state[key]
+            for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
+                group.clear()
+                group.update(first)
+        for name in list(self._never_updated):
+            if (weight := self._parameters[name]).grad is not None:
+                state.pop(weight, None)
+                if first := self._never_updated.pop(name):
+                    state[weight] = first
 
     def _update(self, lr: float) -> None:
         for group, scale in zip(self._optimizer.param_groups, self._scales, strict=True):
@@ -151,5 +184,5 @@ class TaskOptimizer:
             self._optimizer.step()
 
 
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: v.clone() if isinstance(v, Tensor) else v for key, v in values.items()}

@@ -15,7 +15,7 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.layout import savers_of
 from monarch_slurm.train.buffers import Buffers, buffers_of
 from monarch_slurm.train.feed import DatasetFeed, Feed
-from monarch_slurm.train.optimizers import AdamW, TaskOptimizer
+from monarch_slurm.train.optimizers import NEVER_UPDATED, AdamW, TaskOptimizer
 from monarch_slurm.train.outer import OuterOptimizer
 from monarch_slurm.train.task import Task
 from monarch_slurm.train.team import Team
@@ -32,11 +32,7 @@ class State:
     def __init__(self, task: Task, feed: Feed, model: nn.Module, device: torch.device) -> None:
         recipe, own, self.model = task.recipe, task.optimizer(model), model
         self._recipe = recipe
-        self.optimizer = (
-            TaskOptimizer(model, own, recipe.optimizer.lr)
-            if own
-            else AdamW(model, recipe.optimizer)
-        )
+        self.optimizer = TaskOptimizer(task, model, own) if own else AdamW(model, recipe.optimizer)
         extras = {("task", name): tensor for name, tensor in task.state(model).items()}
         if not all(isinstance(tensor, Tensor) for tensor in extras.values()):
             raise InputError(
@@ -108,9 +104,17 @@ class State:
         replica %= len(inner) or 1
         others = tuple(f"{_INNER}.{number}." for number in inner - {replica})
         wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
-        if problem := shards.find_mismatch(self.tensors(replica), wanted):
+
+        def in_checkpoint(state: Tensors) -> Tensors:
+            """0.2.0 updated every parameter in every step, and so saved no flags."""
+            for path in [p for p in state if p[-2:] == NEVER_UPDATED and ".".join(p) not in saved]:
+                state[path].zero_()
+                state = {other: tensor for other, tensor in state.items() if other != path}
+            return state
+
+        if problem := shards.find_mismatch(in_checkpoint(self.tensors(replica)), wanted):
             raise InputError(
                 f"{checkpoint.name} does not fit the model and optimizer: {problem}. "
                 "Change them back, or start a new run with another run.dir."
             )
-        self.restore(partial(shards.load, directory=checkpoint), replica)
+        self.restore(lambda state: shards.load(in_checkpoint(state), checkpoint), replica)

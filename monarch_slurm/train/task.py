@@ -51,7 +51,11 @@ class Task:
         """Called when a run starts afresh, after sharding: parameters may be DTensors."""
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        """With None, the recipe's AdamW. The recipe's schedule scales each group's own rate."""
+        """With None, the recipe's AdamW. The recipe's schedule scales each group's own rate.
+
+        It is called once more for each of `lr`, `weight_decay`, `eps`, `beta1` and `beta2` that
+        the recipe sets, to see whether it uses that key. If not, the key replaces its value.
+        """
         return None
 
     def state(self, model: nn.Module) -> Mapping[str, Tensor]:
@@ -65,6 +69,8 @@ class Task:
 
     _casts_parameters = False
     """Whether the model runs on bf16 copies of its weights, with no need of autocast."""
+    _uses_all_parameters = False
+    """Whether every pass gives every parameter a gradient, so that no rank needs to check."""
 
     def _feed(self) -> Feed:
         return DatasetFeed(self.recipe, self.dataset(), self.validation_dataset(), self.collate)

@@ -28,7 +28,7 @@ def warm_up() -> None:
     model = build_model(LanguageModel(recipe, samples=None), groups, None)  # type: ignore[arg-type]
     optimizer, tokens = AdamW(model, recipe.optimizer), torch.zeros(1, 4, dtype=torch.long)
     model(tokens, targets=tokens).backward()
-    optimizer.step(1, torch.ones(()))
+    optimizer.step(1, torch.ones(()), {})
     dist.destroy_process_group()
     compat.clear_sharding_caches()
     torch.set_num_threads(threads)

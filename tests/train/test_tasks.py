@@ -50,11 +50,8 @@ def train_plainly(recipe):
             task.loss(model, feed.training(range((step - 1) * size, step * size)))["loss"]
         )
         losses[-1].backward()
-        for weight in optimizer.param_groups[0]["params"]:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        rate = learning_rate(recipe.optimizer, step) / recipe.optimizer.lr
-        optimizer.param_groups[0]["lr"] = 0.02 * rate
+        optimizer.param_groups[0]["lr"] = learning_rate(recipe.optimizer, step)
         optimizer.step()
         optimizer.zero_grad()
         with torch.no_grad():
@@ -67,12 +64,13 @@ def train_plainly(recipe):
 def test_an_awkward_task_matches_a_plain_loop_across_two_layouts(experiment):
     experiment.overrides += [f"run.task={AWKWARD}:Awkward", "task.momentum=0.8", "train.steps=14"]
     experiment.overrides += ["optimizer.schedule_steps=14", "train.global_batch=7"]
+    experiment.overrides += ["optimizer.lr=0.025"]  # in place of the optimizer's own
     first = ["cluster.procs_per_node=4", "parallel.shard=2", "train.micro_batch=1", "train.steps=7"]
     assert (result := experiment.run(*first)).returncode == 0, result.stdout + result.stderr
     assert (result := experiment.run()).returncode == 0, result.stdout + result.stderr
     losses, weights, state = train_plainly(load_recipe(SMALL, experiment.overrides))
     assert experiment.losses() == pytest.approx(losses, rel=1e-4)
-    assert max(rate for _, rate in experiment.curve("train/learning_rate")) == pytest.approx(0.02)
+    assert max(rate for _, rate in experiment.curve("train/learning_rate")) == pytest.approx(0.025)
     saved = experiment.saved_state()
     torch.testing.assert_close(saved["task"], state, atol=1e-4, rtol=0)
     weights["passes"] += 7  # two micro-batches a step, at first

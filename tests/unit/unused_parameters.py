@@ -41,7 +41,10 @@ def serve(rank, folder):
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
     compat.reduce_unused_parameters(sharded)
+    noted = []
+    compat.watch_fsdp_gradients(sharded, noted.append)
     sharded(rank).backward()
+    assert [*map(id, noted)] == [id(sharded.second if rank else sharded.first)]
     (plain(0) + plain(1)).backward()
     found = [gradients(sharded, lambda part: part.full_tensor()), gradients(plain, torch.clone)]
     if rank == 0:
