@@ -98,11 +98,29 @@ class HubTokenizer:
     def for_transformers(self) -> Any:
         """The same tokenizer as an object of transformers, whose import takes a second or more."""
         transformers = require("transformers", "The chat format")
+        if self._is_sentencepiece_llama:
+            with tempfile.TemporaryDirectory() as folder:
+                self.save(Path(folder))
+                loaded = transformers.LlamaTokenizer.from_pretrained(folder)
+            loaded.backend_tokenizer.no_truncation()
+            loaded.backend_tokenizer.no_padding()
+            return loaded
         # transformers would give a new id to a special token that the vocabulary lacks.
         known = {k: v for k, v in self.special_tokens.items() if self._id_of(k) is not None}
         return transformers.PreTrainedTokenizerFast(
             tokenizer_object=self.engine, chat_template=self.chat_templates, **known
         )
+
+    @property
+    def _is_sentencepiece_llama(self) -> bool:
+        """True for tokenizers such as Llama 2's and Mistral's.
+
+        Their class in transformers overrules tokenizer.json on whether a space follows a special
+        token. A conversation is full of special tokens, so it must be tokenized by that class.
+        """
+        name = json.loads(self._files.get(_CONFIG, b"{}")).get("tokenizer_class")
+        has_byte_fallback = getattr(self.engine.model, "byte_fallback", False)
+        return has_byte_fallback and name in ("LlamaTokenizer", "LlamaTokenizerFast")
 
     @cached_property
     def _rules(self) -> str:
