@@ -18,7 +18,7 @@ ROLES = {name: role for role, aliases in _ALIASES.items() for name in (role, *al
 _CALLING_ROLES = ("function_call", "tool_call")
 _MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _LAYOUT_KEYS = (*_MESSAGE_LISTS, "instruction", "output", "prompt", "completion")
-_WEIGHT_KEYS = ("weight", "train", "loss")
+_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -84,15 +84,25 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _is_padded(record: dict[str, Any]) -> bool:
-    """True if the record went through Arrow, which leaves null tool calls even in a prompt."""
+    """True if the record went through Arrow, as JSON Lines that `datasets` wrote have.
+
+    Arrow leaves nulls where no author would: as a prompt's tool calls, or as a tool's parameter.
+    """
     lists = [value for value in record.values() if isinstance(value, list)]
-    return any(
-        isinstance(entry, dict)
-        and entry.get("role") == "user"
-        and entry.get("tool_calls", 0) is None
-        for entries in lists
-        for entry in entries
-    )
+    entries = [entry for entries in lists for entry in entries if isinstance(entry, dict)]
+    return any(_has_null_calls(entry) or _has_null_parameter(entry) for entry in entries)
+
+
+def _has_null_calls(entry: dict[str, Any]) -> bool:
+    role = str(entry.get("role") or entry.get("from")).strip().lower()
+    return ROLES.get(role) == "user" and entry.get("tool_calls", 0) is None
+
+
+def _has_null_parameter(tool: dict[str, Any]) -> bool:
+    schema: Any = tool.get("function", tool)
+    for key in ("parameters", "properties"):
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return isinstance(schema, dict) and None in schema.values()
 
 
 def _present(values: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +119,8 @@ def _no_layout(record: dict[str, Any], key: str | None) -> str:
 
 def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
     """The record's messages as it spells them."""
+    if record.get("label") is False and "completion" in record:
+        raise ValueError("its `label` is false, which marks a completion that must not be learned")
     if key := key or next((name for name in _MESSAGE_LISTS if record.get(name)), None):
         return _listed(record.get(key) or [])
     if record.get("instruction") or record.get("output"):
