@@ -11,15 +11,18 @@ from __future__ import annotations
 import importlib
 import inspect
 import json
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed.fsdp import FSDPModule
     from torch.distributed.tensor import Placement
+    from torch.nn.parallel import DistributedDataParallel
 
 
 def register_omegaconf_resolver(name: str, resolver: Callable[[], str]) -> None:
@@ -204,6 +207,83 @@ def _fsdp_param_groups(module: FSDPModule) -> Iterator[Any]:
         yield from state._fsdp_param_groups
     elif state._fsdp_param_group:
         yield state._fsdp_param_group
+
+
+# DistributedDataParallel.
+
+
+def ddp_rebucketed_parameters(ddp: DistributedDataParallel) -> dict[nn.Parameter, bool]:
+    """The parameters whose buckets DDP rebuilds, each with whether its gradient is sparse."""
+    keeps_buckets = ddp.find_unused_parameters and not ddp.static_graph
+    if keeps_buckets or ddp._use_python_reducer or ddp._delay_all_reduce_all_params:
+        return {}
+    return dict(zip(*ddp._build_params_for_reducer(), strict=True))
+
+
+def ddp_forward_without_module(ddp: DistributedDataParallel, output: Tensor) -> Tensor:
+    """Do all that DDP does in a forward pass, as if its module had returned this output."""
+    ddp._pre_forward(output)
+    return cast("Tensor", ddp._post_forward(output))
+
+
+# torchdata's StatefulDataLoader.
+
+
+def loader_iterator(loader: Any) -> Any:
+    """The iterator whose position the loader would save, or None."""
+    return loader._iterator
+
+
+def drop_loader_iterator(loader: Any) -> None:
+    loader._iterator, loader._initial_iter_for_state_dict = None, False
+
+
+def wrap_loader_epoch_starts(
+    loader: Any, around: Callable[[bool], AbstractContextManager[None]]
+) -> None:
+    """Start each epoch inside `around(True)`, or `around(False)` if it reuses its workers."""
+    make_iterator = loader._get_iterator
+
+    def reset(original: Any, *arguments: Any) -> None:
+        with around(False):
+            original()(*arguments)
+
+    def make_wrapped_iterator() -> Any:
+        with around(True):
+            iterator = make_iterator()
+        if loader.persistent_workers:
+            # An iterator in a reference cycle would be slow to stop its workers.
+            iterator._reset = partial(reset, weakref.WeakMethod(iterator._reset))
+        return iterator
+
+    loader._get_iterator = make_wrapped_iterator
+
+
+def extend_loader_worker_state(get: Callable[[], bytes], put: Callable[[bytes], None]) -> None:
+    """In a `worker_init_fn`: save `get()` with the worker's state, and `put` it back on a resume.
+
+    Nothing is added for an iterable dataset without state, which is resumed by reading it again.
+    """
+    worker: Any = importlib.import_module("torchdata.stateful_dataloader.worker")
+    make_state, load_state = worker._make_state_dict, worker.try_to_deserialize
+    key, loaded = "monarch_slurm", []
+
+    def load_extended(target: Any, state: Any) -> Any:
+        if isinstance(state, dict) and key in state:
+            loaded.append(state[key])
+            state = state["dataset"]
+        return target if state is None else load_state(target, state)
+
+    def make_extended(*arguments: Any) -> Any:
+        if loaded:  # this is the first call, right after the dataset's iterator was restored
+            put(loaded.pop())
+        state = make_state(*arguments)
+        dataset, fetcher = state[worker._DATASET_STATE], state[worker._FETCHER_STATE]
+        if not fetcher or dataset is not None or fetcher[worker._DATASET_ITER_STATE] is not None:
+            state[worker._DATASET_STATE] = {"dataset": dataset, key: get()}
+        return state
+
+    worker._make_state_dict, worker.try_to_deserialize = make_extended, load_extended
 
 
 # Recomputation, compiling and profiling.

@@ -1,28 +1,32 @@
 """Turns the objects that a script registers into tensors for a checkpoint, and back."""
 
 import io
-import random
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.staging import StatePath, is_saved_by, locate
 from monarch_slurm.errors import NewerFormatError
+from monarch_slurm.guest.ddp_buckets import BucketOrder
+from monarch_slurm.guest.random_state import RandomState, get_random_state, set_random_state
+from monarch_slurm.guest.stateful_loader import ExactLoader, is_stateful_loader
 
 Tensors = dict[StatePath, torch.Tensor]
 
-FORMAT = 1
+FORMAT = 2
 _PER_RANK = "per_rank"
+_GRADIENTS = "accumulated gradients"
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -48,6 +52,28 @@ class ScriptState:
         for key, optimizer in self._optimizers.items():
             if any(parameter not in self._names for parameter in _parameters(optimizer)):
                 raise ValueError(f"{key} trains parameters of a module that is not registered.")
+        self._bucket_orders: dict[str, BucketOrder] = {}
+        self._stepped: set[torch.optim.Optimizer] = set()
+        """The optimizers that have taken a step in the loop's current step."""
+        self._restored_random: RandomState | None = None
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        """Record what an exact resume needs and state dicts leave out. Enter before restoring."""
+        self._bucket_orders = BucketOrder.of_all_wrappers(self._names)
+        for key, value in self._others.items():
+            if is_stateful_loader(value):
+                self._others[key] = ExactLoader(key, value)
+        with register_optimizer_step_post_hook(lambda stepped, *_: self._stepped.add(stepped)):
+            yield
+
+    def begin_step(self) -> None:
+        self._stepped.clear()
+        # Since the restore, the script may have drawn numbers, as `iter` of a DataLoader does.
+        if self._restored_random:
+            with self.on_own_device():
+                set_random_state(self._restored_random)
+            self._restored_random = None
 
     def on_own_device(self) -> AbstractContextManager[Any]:
         """Many scripts move their model to a GPU without making it the current one."""
@@ -64,6 +90,7 @@ class ScriptState:
             for parameter, state in optimizer.state.items():
                 values |= {(key, "state", self._names[parameter], k): v for k, v in state.items()}
         tensors = {path: v for path, v in values.items() if torch.is_tensor(v) and v.numel()}
+        gradients = self._accumulated_gradients(rank)
         own = {
             "format": FORMAT,
             "workers": workers,
@@ -71,11 +98,17 @@ class ScriptState:
             "buffers": {path: buffer.cpu() for path, buffer in self._buffers().items()},
             "groups": {key: o.state_dict()["param_groups"] for key, o in self._optimizers.items()},
             "others": {key: value.state_dict() for key, value in self._others.items()},
-            "random": _random_state(),
+            "random": get_random_state(),
+            "buckets": {key: order.state_dict() for key, order in self._bucket_orders.items()},
+            "sparse_gradients": {path[2]: g.cpu() for path, g in gradients.items() if g.is_sparse},
         }
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         share = {path: tensor for path, tensor in tensors.items() if is_saved_by(rank, tensor)}
+        for path, gradient in gradients.items():
+            is_own = not isinstance(gradient, DTensor) or is_saved_by(rank, gradient)
+            if is_own and not gradient.is_sparse:
+                share[path] = gradient
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
     def restore(self, directory: Path, rank: int, workers: int) -> None:
@@ -94,6 +127,9 @@ class ScriptState:
         then = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
         if missing := sorted({*self._optimizers, *self._others} - then):
             raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")
+        for key, order in self._bucket_orders.items():
+            if key in own.get("buckets", {}):
+                order.load_state_dict(own["buckets"][key])
         for key, module in self._modules.items():
             state = get_model_state_dict(module)
             plain = {path[1]: value for path, value in own["values"].items() if path[0] == key}
@@ -104,10 +140,42 @@ class ScriptState:
         for key, optimizer in self._optimizers.items():
             state = self._optimizer_state(key, saved, own["values"], directory)
             optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
+        self._restore_gradients(int(own_path[1]), saved, own.get("sparse_gradients", {}), directory)
         for key, value in self._others.items():
-            value.load_state_dict(own["others"][key])
+            is_bare = own["format"] == 1 and isinstance(value, ExactLoader)
+            value.load_state_dict(
+                {"position": own["others"][key]} if is_bare else own["others"][key]
+            )
         if is_same_size:
-            _set_random_state(*own["random"])
+            set_random_state(own["random"])
+            self._restored_random = own["random"]
+
+    def _accumulated_gradients(self, rank: int) -> Tensors:
+        """Those that wait for an optimizer step, in a script whose steps are micro-batches."""
+        used = {parameter for stepped in self._stepped for parameter in _parameters(stepped)}
+        return {
+            self._gradient_path(parameter, rank): parameter.grad
+            for optimizer in self._optimizers.values()
+            for parameter in _parameters(optimizer)
+            if parameter not in used and parameter.grad is not None and parameter.numel()
+        }
+
+    def _gradient_path(self, parameter: torch.nn.Parameter, rank: int) -> StatePath:
+        """Under DDP's `no_sync`, each rank has gradients of its own."""
+        owner = "sharded" if isinstance(parameter, DTensor) else str(rank)
+        return _GRADIENTS, owner, self._names[parameter]
+
+    def _restore_gradients(
+        self, rank: int, saved: dict[StatePath, Any], sparse: dict[str, Any], directory: Path
+    ) -> None:
+        gradients = {}
+        for parameter, name in self._names.items():
+            if (path := self._gradient_path(parameter, rank)) in saved:
+                parameter.grad = gradients[path] = torch.empty_like(parameter)
+            elif name in sparse:
+                parameter.grad = sparse[name].to(parameter.device)
+        if gradients:
+            shards.load(gradients, directory)
 
     def _optimizer_state(
         self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], directory: Path
@@ -188,16 +256,3 @@ def _from_tensor(tensor: torch.Tensor) -> Any:
     content = tensor.numpy().tobytes()
     file = io.BytesIO(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return torch.load(file, map_location="cpu", weights_only=False)
-
-
-def _random_state() -> tuple[Any, ...]:
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return random.getstate(), numpy.random.get_state(), torch.get_rng_state(), on_gpu
-
-
-def _set_random_state(python: Any, of_numpy: Any, on_cpu: Any, on_gpu: Any) -> None:
-    random.setstate(python)
-    numpy.random.set_state(of_numpy)
-    torch.set_rng_state(on_cpu)
-    if on_gpu is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(on_gpu)

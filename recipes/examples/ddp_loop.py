@@ -19,8 +19,7 @@ dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu
 
 torch.manual_seed(dist.get_rank())  # checkpoints keep each rank's random state
 network = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 1)).to(device)
-# This option also keeps the order of DDP's sums fixed, which makes a resumed run exact.
-model = nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
+model = nn.parallel.DistributedDataParallel(network)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 

@@ -1,6 +1,7 @@
 """Each function of `compat`. CI runs this file on the oldest and the newest supported torch too."""
 
 import ast
+import contextlib
 import inspect
 import json
 import os
@@ -20,6 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_slurm import compat
@@ -288,3 +290,52 @@ def test_rccls_recorder_is_read_where_torch_has_one(monkeypatch):
     monkeypatch.setattr(c10d, "_dump_nccl_trace", lambda: b"pickled", raising=False)
     assert compat.flight_recorder_entries()[0] == 7
     assert compat.flight_recorder_pickles()["nccl"] == b"pickled"
+
+
+def test_ddp_reduces_gradients_after_a_forward_pass_without_its_module(four_ranks):
+    module, reduced = nn.Linear(2, 2), []
+    ddp = DistributedDataParallel(module, init_sync=False)
+    assert compat.ddp_rebucketed_parameters(ddp) == {module.weight: False, module.bias: False}
+    fixed = DistributedDataParallel(nn.Linear(2, 2), init_sync=False, find_unused_parameters=True)
+    assert compat.ddp_rebucketed_parameters(fixed) == {}
+
+    def note_bucket(_, bucket):
+        reduced.append(bucket.buffer().tolist())
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    ddp.register_comm_hook(None, note_bucket)
+    compat.ddp_forward_without_module(ddp, module.weight.sum() + module.bias.sum()).backward()
+    assert reduced == [[1.0] * 6]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_loader_shows_its_epochs_and_keeps_more_state_for_its_workers():
+    torchdata = pytest.importorskip("torchdata.stateful_dataloader")
+    in_worker, starts = [], []
+
+    def make_loader(saved):
+        return torchdata.StatefulDataLoader(
+            range(2),
+            num_workers=1,
+            persistent_workers=True,
+            multiprocessing_context="fork",
+            collate_fn=lambda batch: batch + in_worker,
+            worker_init_fn=lambda _: compat.extend_loader_worker_state(
+                lambda: saved, in_worker.append
+            ),
+        )
+
+    first, second = make_loader(b"first"), make_loader(b"second")
+    assert compat.loader_iterator(first) is None
+    assert next(iter(first)) == [0]
+    second.load_state_dict(first.state_dict())
+    compat.wrap_loader_epoch_starts(second, lambda new: contextlib.nullcontext(starts.append(new)))
+    assert [*second, *second] == [[1, b"first"], [0, b"first"], [1, b"first"]]
+    assert starts == [True, False]
+    for loader in (first, second):
+        assert compat.loader_iterator(loader) is not None
+        compat.drop_loader_iterator(loader)
+        assert compat.loader_iterator(loader) is None

@@ -1,0 +1,139 @@
+"""What a `Loop` saves of a script is enough to go on exactly as plain torch would."""
+
+import itertools
+import os
+import random
+import subprocess
+import sys
+
+import numpy
+import pytest
+import torch
+from torch.utils.data import IterableDataset, WeightedRandomSampler
+
+from monarch_slurm import compat
+from monarch_slurm.guest.state import ScriptState
+from tests.support.runs import REPOSITORY
+from tests.support.script_state import save
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:.*will create"),
+]
+
+STEPS = 11
+
+
+def test_ddp_resumes_bit_for_bit(tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.train.resumed_scripts", tmp_path],
+        cwd=REPOSITORY,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture
+def torchdata():
+    return pytest.importorskip("torchdata.stateful_dataloader")
+
+
+def augment(batch):
+    return batch, random.random(), numpy.random.rand(), torch.rand(()).item()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(7))
+
+
+class ResumableStream(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 7:
+            self.position += 1
+            yield self.position
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def weighted():
+    return WeightedRandomSampler(range(1, 11), 10)
+
+
+LOADERS = {
+    "no workers": lambda: {"shuffle": True, "num_workers": 0},
+    "workers": lambda: {"shuffle": True},
+    "persistent workers": lambda: {"sampler": weighted(), "persistent_workers": True},
+    "a generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "torch's sampler": lambda: {"sampler": weighted(), "num_workers": 0},
+    "rare snapshots": lambda: {"sampler": weighted(), "snapshot_every_n_steps": 2},
+    "a stream": lambda: {"dataset": Stream()},
+    "a resumable stream": lambda: {"dataset": ResumableStream()},
+}
+
+
+def make_loader(torchdata, kind):
+    torch.manual_seed(0)
+    random.seed(0)
+    numpy.random.seed(0)
+    usual = {"dataset": range(10), "batch_size": 3, "num_workers": 2, "collate_fn": augment}
+    return torchdata.StatefulDataLoader(**usual | LOADERS[kind]())
+
+
+def epochs_of(loader):
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_stateful_loader_resumes_with_the_same_batches_and_random_numbers(
+    torchdata, kind, tmp_path
+):
+    batches = epochs_of(make_loader(torchdata, kind))
+    plain = [augment(next(batches)) for _ in range(STEPS)]
+    resumed = []
+    for start, stop in itertools.pairwise([0, 4, 7, STEPS]):  # most epochs have four batches
+        loader, unused = (make_loader(torchdata, kind) for _ in range(2))
+        state = ScriptState({"loader": loader, "unused": unused})
+        with state.tracking():
+            if start:
+                state.restore(tmp_path / str(start), 0, 1)
+            batches = epochs_of(loader)
+            for _ in range(start, stop):
+                state.begin_step()
+                resumed.append(augment(next(batches)))
+            save(state, tmp_path / str(stop))
+        compat.drop_loader_iterator(loader)  # so that its workers end without the collector
+    assert resumed == plain
+
+
+def test_an_iterator_that_a_restore_cannot_reach_is_refused(torchdata):
+    loader = make_loader(torchdata, "no workers")
+    batches = iter(loader)
+    with (
+        pytest.raises(ValueError, match="An iterator over data exists already"),
+        ScriptState({"data": loader}).tracking(),
+    ):
+        next(batches)
+    next(iter(loader))  # a look at one batch leaves no iterator in the script's hands
+    with ScriptState({"data": loader}).tracking():
+        assert len([*loader]) == 4
+
+
+def test_numbers_drawn_between_the_restore_and_the_first_step_change_nothing(tmp_path):
+    state = ScriptState({"model": torch.nn.Linear(1, 1)})
+    save(state, tmp_path / "saved")
+    expected = augment(None)
+    state.restore(tmp_path / "saved", 0, 1)
+    iter(torch.utils.data.DataLoader(range(3)))
+    state.begin_step()
+    assert augment(None) == expected
