@@ -22,6 +22,6 @@ def follow_queued(rundir: RunDir, *, wait: bool) -> State | None:
     try:
         return wait_for_end(rundir, None, follower.update).state
     except KeyboardInterrupt:
-        print("\nSaving and stopping. Another Ctrl-C leaves it to finish that alone.", flush=True)
+        print("\nStopping. Another Ctrl-C leaves it to finish that alone.", flush=True)
         Run(rundir.path).stop()
         return wait_for_end(rundir, None, follower.update).state

@@ -7,7 +7,8 @@ from monarch_slurm.events import Event
 from monarch_slurm.rundir import Progress
 
 _QUIET_SECONDS = 2
-_HEADINGS = ("queue", "startup", "working", "detection", "recovery")
+_HEADINGS = ("queue", "startup", "working", "user_code", "detection", "recovery")
+_WORK = ("working", "user_code")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Account:
     detection: float
     recovery: float
     redone: float
+    user_code: float
+    """In a program, or a script without a `Loop`. We cannot tell what that time went on."""
 
 
 @dataclass
@@ -37,8 +40,8 @@ class Ledger:
     _last_time: float = 0.0
     _saved_step: int = 0
     _is_rewound: bool = False
-    _last_spell: tuple[float, float] | None = None
-    """Of a run that ended while it worked: from when to when."""
+    _last_spell: tuple[str, float, float] | None = None
+    """Of a run that ended while it worked: the heading, and from when to when."""
 
     def apply(self, event: Event) -> None:
         match event:
@@ -65,7 +68,7 @@ class Ledger:
                 self._turn_to("working", event.time)
             case events.GenerationStarted():
                 self._prelude = self.heading
-                self._turn_to("working", event.time)
+                self._turn_to("user_code", event.time)
             case events.Failed() | events.Drained():
                 self._reached = max(self._reached, event.training_seconds)
                 if isinstance(event, events.Failed):
@@ -77,7 +80,7 @@ class Ledger:
                 self._turn_to("recovery", event.time - event.stalled)
                 self._turn_to("working", event.time)
             case events.Finished():
-                self._last_spell = (self.since, event.time) if self.heading == "working" else None
+                self._last_spell = self._spell_until(event.time)
                 self._turn_to(None, event.time)
         self._last_time = event.time
 
@@ -85,11 +88,14 @@ class Ledger:
         """A copy with all time up to `now` booked. Work that fell silent counts as detection."""
         ledger = replace(self, spent=dict(self.spent))
         ledger._turn_to(None, now)
-        for spell in (self._last_spell, (self.since, now) if self.heading == "working" else None):
-            if spell and spell[0] < progress.time < spell[1] - _QUIET_SECONDS:
-                ledger.spent["working"] -= spell[1] - progress.time
-                ledger.spent["detection"] += spell[1] - progress.time
+        for heading, start, end in filter(None, (self._last_spell, self._spell_until(now))):
+            if start < progress.time < end - _QUIET_SECONDS:
+                ledger.spent[heading] -= end - progress.time
+                ledger.spent["detection"] += end - progress.time
         return ledger
+
+    def _spell_until(self, end: float) -> tuple[str, float, float] | None:
+        return (self.heading, self.since, end) if self.heading in _WORK else None
 
     def account(self, progress: Progress, now: float) -> Account:
         spent = self.closed(progress, now).spent

@@ -14,7 +14,10 @@ FINAL_STATES = get_args(FinalState)
 
 @dataclass(frozen=True)
 class Recovery:
-    """`seconds` and `steps_lost` are None until training has resumed."""
+    """`seconds` and `steps_lost` are None until training is seen to resume.
+
+    For a program, or a script without a `Loop`, that is never.
+    """
 
     cause: str
     action: str
@@ -63,6 +66,8 @@ class History:
     recoveries: list[Recovery] = field(default_factory=list)
     save_seconds: list[float] = field(default_factory=list)
     last_failure: events.Failed | None = None
+    open_failure: str | None = None
+    """The text of the latest failure, until the run is seen to have got over it."""
     earlier_seconds: float = 0.0
     """How long the launches before the latest lasted."""
     skipped_steps: list[int] = field(default_factory=list)
@@ -93,6 +98,7 @@ class History:
     _straggler: events.StragglerFound | None = None
     _ailing: events.NodeAiling | None = None
     _excluded: str | None = None
+    _sees_steps: bool = False
     _cause: str = ""
     _interruption: str = ""
     _trouble: events.Failed | events.Drained | None = None
@@ -134,6 +140,7 @@ class History:
                 self.steps, self.bad_hosts, self.stragglers = event.steps, [], []
                 self.crashes, self.last_job_epoch, self.last_hang = [], None, None
                 self._unresolved.clear()
+                self.open_failure = None
                 self._leave_job("pending")
             case events.JobQueued():
                 self.job_id, self.cluster, self.batch = event.job_id, event.cluster, True
@@ -154,6 +161,7 @@ class History:
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
+                self._sees_steps = event.guest is None
                 self.last_generation, self._straggler, self.rewound_to = event, None, None
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
             case events.NodeReturned():
@@ -177,6 +185,7 @@ class History:
                 self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
                 self.generation, self.steps = replace(self.generation, step=event.step), event.steps
+                self._sees_steps = True
             case events.TrainingResumed():
                 self._resolve_recoveries(event.time)
             case events.CheckpointCommitted():
@@ -189,6 +198,7 @@ class History:
             case events.Failed() | events.Drained():
                 if isinstance(event, events.Drained) and self.generation:
                     self._resolve_recoveries(event.time)
+                    self.open_failure = None
                 self._note_trouble(event)
             case events.Restarted(rung="regroup"):
                 self.generations += 1
@@ -244,7 +254,7 @@ class History:
         self._trouble = self._trouble or event
         if isinstance(event, events.Failed):
             self.state, self.generation, self.last_failure = "recovering", None, event
-            self._cause = self._cause or event.cause
+            self._cause, self.open_failure = self._cause or event.cause, event.detail
             self.last_hang = event if event.waited else self.last_hang
             if event.host and event.cause in ("gpu_fault", "failed_check"):
                 self.bad_hosts.append(event.host)
@@ -263,6 +273,9 @@ class History:
         self._cause, self._trouble = "", None
 
     def _resolve_recoveries(self, time: float) -> None:
+        if not self._sees_steps:
+            return
+        self.open_failure = None
         resumed_from = self.generation.step if self.generation else 0
         for index, trouble in self._unresolved:
             unnoticed = trouble.unnoticed if isinstance(trouble, events.Failed) else 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from monarch_slurm.errors import InputError
 from monarch_slurm.report import liveness, waiting
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import FINAL_STATES, History
 from monarch_slurm.report.logs import printable
 from monarch_slurm.report.status import Waiting, read_status
 from monarch_slurm.rundir import RunDir
@@ -33,7 +33,7 @@ class Entry:
     loss: float | None = None
     validation_loss: float | None = None
     seconds_left: float | None = None
-    goodput: float = 0.0
+    goodput: float | None = None
     job_id: str | None = None
     requeues: int = 0
     waiting: Waiting | None = None
@@ -136,7 +136,9 @@ def _cells(entry: Entry) -> list[str]:
     if entry.waiting and entry.waiting.reason:
         note = ", ".join(filter(None, [f"Slurm's reason is {entry.waiting.reason}", note]))
     if error := _gist(entry.error or ""):
-        note = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
+        error = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
+        is_over = entry.state in (*FINAL_STATES, "unreadable")
+        note = error if is_over else ", ".join(filter(None, [note, f"last failure: {error}"]))
     has_more = entry.state != "completed" and entry.seconds_left is not None
     cells = [
         _shortened(entry.dir),
@@ -144,7 +146,7 @@ def _cells(entry: Entry) -> list[str]:
         f"{entry.step}/{entry.steps}" if entry.steps else "-",
         "-" if entry.loss is None else f"{entry.loss:.4f}",
         _duration(entry.seconds_left or 0) if has_more else "-",
-        f"{entry.goodput:.0%}" if entry.step else "-",
+        f"{entry.goodput:.0%}" if entry.step and entry.goodput is not None else "-",
         entry.job_id or "-",
         f"waits for {waits}" if waits else note,
     ]

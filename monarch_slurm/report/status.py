@@ -72,7 +72,7 @@ class Status:
     job_id: str | None
     waiting: Waiting | None
     waiting_for: list[liveness.Awaited]
-    goodput: float
+    goodput: float | None
     seconds: Account
     error: str | None
     silent_seconds: float | None
@@ -152,6 +152,7 @@ def read_status(
     controller = history.controller if is_up else None
     end = history.last_time if history.finished else clock.now()
     elapsed = history.earlier_seconds + (end - history.launch.time if history.launch else 0)
+    goodput = round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0
     return Status(
         name=history.launch.name if history.launch else rundir.path.name,
         state=state,
@@ -163,9 +164,9 @@ def read_status(
         job_id=history.job_id,
         waiting=waiting,
         waiting_for=waiting_for,
-        goodput=round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0,
+        goodput=goodput if history.steps else None,
         seconds=digest.ledger.account(progress, end),
-        error=error,
+        error=error if state in FINAL_STATES else history.open_failure,
         silent_seconds=round(silence, 1) if state == "silent" else None,
         requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),
         controller=Controller(controller.host, controller.pid) if controller else None,

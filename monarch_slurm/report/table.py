@@ -47,9 +47,9 @@ def status_rows(status: Status) -> dict[str, str]:
         "time left": status.seconds_left and f"about {duration(status.seconds_left)} of training",
         "loss": status.loss is not None and f"{status.loss:.4f}",
         "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
-        "goodput": status.steps and f"{status.goodput:.0%}",
+        "goodput": status.goodput is not None and f"{status.goodput:.0%}",
         "time": ", ".join(
-            f"{name} {duration(spent)}"
+            f"{name.replace('_', ' ')} {duration(spent)}"
             for name, spent in vars(status.seconds).items()
             if spent >= 1
         ),
@@ -64,7 +64,7 @@ def status_rows(status: Status) -> dict[str, str]:
         "recoveries": "\n".join(_last_few([*map(describe_recovery, status.recoveries)])),
         "checkpoints": ", ".join(_last_few([f"step {saved.step}" for saved in status.checkpoints])),
         "crashes": _crashes(status),
-        "error": status.error,
+        "error" if status.finished else "last failure": status.error,
     }
     return {name: str(value) for name, value in rows.items() if value}
 

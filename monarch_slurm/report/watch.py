@@ -27,7 +27,16 @@ _REDRAW_SECONDS = 1
 _PLAIN_SECONDS = 10
 _RECENT_EVENTS = 100
 _LEAST_EVENTS = 4
-_SHED_IN_ORDER = ("controller", "requeues", "checkpoints", "stragglers", "time", "job", "GPUs")
+_SHED_IN_ORDER = (
+    "last failure",
+    "controller",
+    "requeues",
+    "checkpoints",
+    "stragglers",
+    "time",
+    "job",
+    "GPUs",
+)
 
 
 def watch(rundir: RunDir, *, is_terminal: bool) -> Status:

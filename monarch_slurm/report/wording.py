@@ -72,7 +72,7 @@ def _describe(event: Event) -> str | None:
         case events.Interrupted():
             return f"The job is ending ({event.cause.replace('_', ' ')})."
         case events.StopRequested():
-            return "Saving, then stopping."
+            return "Stopping."
         case events.Restarted():
             return _RUNGS[event.rung]
         case events.Paused():

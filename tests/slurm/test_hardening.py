@@ -45,7 +45,7 @@ def test_clocks_that_disagree_by_hours_change_no_figure(job):
     began = time.monotonic()
     spare = ["cluster.nodes=1", "cluster.spare_nodes=2", "recovery.max_restarts=1"]
     job.submit(waiting_program(job), *spare)
-    job.wait_for("TrainingResumed")
+    job.wait_for("GenerationStarted")
     status = job.status()
     assert (status["state"], status["controller"]["host"]) == ("running", "node1")
     job.cluster("kill", "node1")
@@ -53,5 +53,5 @@ def test_clocks_that_disagree_by_hours_change_no_figure(job):
     job.release()
     status = job.finish()
     assert (status["state"], answers(status)) == ("completed", [("controller_lost", "takeover")])
-    assert 0 < status["recoveries"][0]["seconds"] < sum(status["seconds"].values())
+    assert 0 < status["seconds"]["recovery"] < sum(status["seconds"].values())
     assert sum(status["seconds"].values()) < time.monotonic() - began

@@ -108,7 +108,7 @@ def test_a_lost_head_whose_batch_script_then_dies_does_not_end_the_run(job):
     """As when Slurm cleans up a first node that was cut off, and has returned."""
     spare = ["cluster.nodes=1", "cluster.spare_nodes=1", "recovery.max_restarts=1"]
     first = job.submit(waiting_program(job), *spare, "recovery.heartbeat_timeout=8")
-    job.wait_for("TrainingResumed")
+    job.wait_for("GenerationStarted")
     wait_until(lambda: len([*job.dir.glob("control/agents/*.json")]) == 2)
     head, script = job.status()["controller"], job.events("JobStarted")[0]
     agent = job.cluster("on", head["host"], "ps", "-o", "ppid=", "-p", head["pid"])

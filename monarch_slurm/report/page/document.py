@@ -27,6 +27,7 @@ _HEADINGS = {
     "training": "Training",
     "saving": "Saving and other waits",
     "redone": "Work redone",
+    "user_code": "Your own code",
     "startup": "Starting",
     "detection": "Noticing faults",
     "recovery": "Recovering",
@@ -48,7 +49,8 @@ figure > svg { display: block; width: 100%; overflow: visible; }
 th, td { text-align: left; padding: .25rem .6rem .25rem 0; border-bottom: 1px solid var(--rule); }
 th { font-weight: 400; font-size: .85rem; } .number { text-align: right; white-space: nowrap; }
 td:has(.bar) { width: 25%; } .bar { height: .7rem; background: var(--second); }
-.bar.training { background: var(--work); } summary { cursor: pointer; margin: .4rem 0; }
+.bar.training, .bar.user_code { background: var(--work); }
+summary { cursor: pointer; margin: .4rem 0; }
 """
 
 
@@ -94,6 +96,8 @@ def _summary(survey: Survey) -> str:
     items = [f"<div><dt>{k}</dt><dd>{text(v)}</dd></div>" for k, v in figures.items() if v]
     waiting = _note(f"{rows['waiting']}.") if status.waiting else ""
     error = f"<pre>{text(status.error)}</pre>" if status.error else ""
+    if error and not status.finished:
+        error = _note("The last failure:") + error
     return f"<dl>{''.join(items)}</dl>{waiting}{error}"
 
 

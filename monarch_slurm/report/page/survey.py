@@ -95,6 +95,8 @@ class Survey:
         parts = {"training": account.training, "saving": account.saving, "redone": account.redone}
         scale = spent["working"] / (sum(parts.values()) or 1)
         hours = {name: seconds * scale for name, seconds in parts.items()}
+        if spent["user_code"]:  # without a Loop, training cannot be told from the rest
+            hours = (hours if spent["working"] else {}) | {"user_code": spent["user_code"]}
         return hours | {name: spent[name] for name in ("startup", "detection", "recovery", "idle")}
 
 
