@@ -8,6 +8,11 @@ import traceback
 
 from monarch_slurm.actor.lifeline import ignore_signal
 
+_LOADER_MODULES = {
+    "torch.utils.data.dataloader",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+}
+
 
 def restore_sigterm_in_forks() -> None:
     os.register_at_fork(after_in_child=_after_fork)
@@ -20,7 +25,9 @@ def _after_fork() -> None:
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
     }
     # A scheduler signals every process. A loader's death would end its rank before the last save.
-    if "torch.utils.data.dataloader" in modules:
+    if modules & _LOADER_MODULES:
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # the script's handlers may exit
+            signal.signal(number, ignore_signal)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_heed_only, args=(os.getppid(),), daemon=True).start()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
+from monarch_slurm.guest.orders import STEPS_DONE
 from monarch_slurm.report.logs import last_lines, tail
 from monarch_slurm.rocm.faults import RUNTIME_ERROR, Fault, recognise
 from monarch_slurm.train.reports import (
@@ -192,7 +193,7 @@ def exception_failure(
         signature = None
     return events.Failed(
         cause=cause,
-        step=step - 1 if step else generation.step,
+        step=step - 1 if step else getattr(exception, STEPS_DONE, generation.step),
         detail=detail,
         rank=rank,
         host=host,

@@ -1,7 +1,9 @@
 """Generations that run the user's own code: a torchrun script, or a controller program."""
 
 import contextlib
+import gc
 import os
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,9 +14,11 @@ from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, Su
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.leases import Leases
 from monarch_slurm.events import Event
-from monarch_slurm.guest.orders import Entered, Left, OrderTaker
+from monarch_slurm.guest.orders import Delivered, Entered, Left, News, OrderTaker, Signalled
 from monarch_slurm.guest.runner import Runner, pass_on_sigterm
+from monarch_slurm.guest.signals import TERMINATED
 from monarch_slurm.node.cores import parse_cpu_masks
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.train.trainer import Trainer
@@ -22,6 +26,8 @@ from monarch_slurm.train.trainer import Trainer
 HANDLER_SECONDS = 120
 """How long code with a SIGTERM handler has to save and exit, if the job lasts."""
 _POLL_SECONDS = 0.05
+_SIGNAL_SPREAD_SECONDS = 2
+"""How much later than a worker the controller may hear that Slurm has signalled the job."""
 
 
 class GuestGeneration(Generation):
@@ -32,13 +38,24 @@ class GuestGeneration(Generation):
     def __init__(self, *details: Any) -> None:
         super().__init__(*details)
         self._exited: set[int] = set()
-        self._is_leading = False
+        self._terminated: list[int] = []
+        self._is_leading = self._has_made_last_save = False
         self._last_sign: tuple[object, float] = (None, self.began)
 
     def excuses(self, failure: MeshFailure) -> bool:
-        if failure.exit_status == 0:
+        status = failure.exit_status
+        if status == TERMINATED:
+            self._terminated += failure.ranks
+        # A handler may end its process in any way, while those of other ranks are still saving.
+        is_by_handler = status is not None and (status > 0 or status == -signal.SIGTERM)
+        is_excused = (
+            status in (0, TERMINATED)
+            or self._has_made_last_save
+            or (is_by_handler and self.draining and not self._is_leading)
+        )
+        if is_excused:
             self._exited.update(failure.ranks)
-        return failure.exit_status == 0
+        return is_excused
 
     def unled_silence(self) -> float | None:
         if self._is_leading or not self.is_working:
@@ -71,19 +88,43 @@ class GuestGeneration(Generation):
                 guest=guest,
             )
         )
-        if not self._saved_before:  # else its loop will say where it resumes
-            self._tell(events.TrainingResumed())
+        gc.collect()  # the last generation's store closes with it
         self.is_working = True
 
     def _await_exits(self, meanwhile: Callable[[], Event | None]) -> Event:
         assert self.procs
-        while len(self._exited) < len(self.procs):
+        while True:
             self._require_wanted()
-            if ending := meanwhile() or (self._drain() if self.draining else None):
+            have_all_exited = len(self._exited) == len(self.procs)
+            if self._terminated and not self.draining and not self._hears_of_ending():
+                return self._cut_short(self._terminated[0], "exited after SIGTERM")
+            if have_all_exited:
+                return events.Completed()
+            if ending := meanwhile() or (self._drain(meanwhile) if self.draining else None):
                 return ending
-        return events.Completed()
 
-    def _drain(self) -> Event:
+    def _hears_of_ending(self) -> bool:
+        """Wait a moment to learn whether a signal that ended a rank has ended the job."""
+        deadline = time.monotonic() + _SIGNAL_SPREAD_SECONDS
+        while not self.draining and time.monotonic() < deadline:
+            self._require_wanted()
+            time.sleep(_POLL_SECONDS)
+        return self.draining
+
+    def _cut_short(self, rank: int, what_happened: str) -> events.Failed:
+        node, host = self.place_of(rank)
+        who = f"Rank {rank}" if self.label == "rank" else f"The {self.label}"
+        return events.Failed(
+            cause="worker_died",
+            step=self.step,
+            detail=f"{who} on {host} {what_happened}, so its work is not known to be done.",
+            rank=rank,
+            host=host,
+            node=node,
+            unnoticed=_SIGNAL_SPREAD_SECONDS,
+        )
+
+    def _drain(self, meanwhile: Callable[[], Event | None]) -> Event:
         assert self.procs
         asked = [
             run_in([proc], pass_on_sigterm, self.was_signalled) for proc in self.procs._members
@@ -96,7 +137,8 @@ class GuestGeneration(Generation):
                     handlers.add(rank)
         while handlers - self._exited and time.monotonic() < deadline:
             self._require_wanted()
-            time.sleep(_POLL_SECONDS)
+            if ending := meanwhile():  # the script may only now have reached its loop
+                return ending
         return events.Drained(step=self.step)
 
 
@@ -131,7 +173,7 @@ class ScriptGeneration(GuestGeneration):
         procs = self._spawn(self._hosts(), {"gpus": procs_per_node})
         runners = self._runners(procs, *self._torchrun_variables(procs_per_node))
         report_port, reports = Channel[Any].open()
-        news_port, news = Channel[Entered | Left].open()
+        news_port, news = Channel[News].open()
         takers = procs.spawn(self.name, OrderTaker, report_port, news_port)
         self._seat(runners, device, procs_per_node)
         takers.initialized.get()
@@ -188,13 +230,45 @@ class ScriptGeneration(GuestGeneration):
                 training_seconds=position.training_seconds,
             )
         )
-        while not (ending := leases.advance(draining=self.draining)):
+        return self._drive(leases, steps, takers, news)
+
+    def _drive(
+        self, leases: Leases, steps: int, takers: OrderTaker, news: PortReceiver[Any]
+    ) -> Event:
+        """Grant steps until the loop is over. A signal to a rank halts it for a save."""
+        signalled: dict[int, Signalled] = {}
+        is_halting, ending = False, None
+        while not ending:
             self._require_wanted()
-            if left := _take(news, 0):
-                leases.end_at(left.step)
-            elif self._exited and not leases.is_saving:
-                return events.Completed()
+            ending = leases.advance(draining=self.draining or is_halting)
+            while item := _take(news, 0):
+                if isinstance(item, Left):
+                    leases.end_at(item.step)
+                elif isinstance(item, Signalled):
+                    signalled[item.rank], is_halting = item, True
+            if isinstance(ending, events.Drained) and not self.draining:
+                takers.deliver_signals.broadcast()
+                is_halting, ending = False, None
+            elif not ending and self._exited and not leases.is_saving:
+                ending = events.Completed()
+        if isinstance(ending, events.Drained) and signalled:
+            self._run_handlers(takers, news, {*signalled})
+        elif isinstance(ending, events.Completed) and signalled and self.step < steps:
+            if self._hears_of_ending():
+                return events.Drained(step=self.step)
+            first = signalled[min(signalled)]
+            return self._cut_short(first.rank, f"left its loop of {steps} steps after {first.name}")
         return ending
+
+    def _run_handlers(self, takers: OrderTaker, news: PortReceiver[Any], ranks: set[int]) -> None:
+        """After the last save, give these ranks the signals that their loops deferred."""
+        self._has_made_last_save = True
+        takers.deliver_signals.broadcast()
+        deadline = time.monotonic() + HANDLER_SECONDS
+        while ranks - self._exited and time.monotonic() < deadline:
+            self._require_wanted()
+            if isinstance(item := _take(news, _POLL_SECONDS), Delivered):
+                ranks.discard(item.rank)
 
     def _torchrun_variables(self, procs_per_node: int) -> tuple[dict[str, str], dict[str, str]]:
         """Those that it sets, and those that it sets unless the user has."""

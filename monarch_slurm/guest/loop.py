@@ -1,6 +1,7 @@
 """The opt-in that gives a script checkpoints, a save before the time limit, and TensorBoard."""
 
 import math
+import signal
 import sys
 import time
 import warnings
@@ -15,7 +16,19 @@ import torch
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
 from monarch_slurm.checkpoint.staging import Stage
-from monarch_slurm.guest.orders import Entered, Left, OrderTaker, Restore, Save, Trace, Train
+from monarch_slurm.guest.orders import (
+    Delivered,
+    DeliverSignals,
+    Entered,
+    Left,
+    OrderTaker,
+    Restore,
+    Save,
+    Signalled,
+    Trace,
+    Train,
+)
+from monarch_slurm.guest.signals import DeferredSignals, take_handled_sigterm
 from monarch_slurm.guest.state import ScriptState
 from monarch_slurm.train.profiling import Tracer
 from monarch_slurm.train.reports import StepMetrics, StepsDone
@@ -35,6 +48,7 @@ class Loop:
     def __init__(self, **objects: Any) -> None:
         self._state = ScriptState(objects)
         self._position = Position()
+        self._signals = DeferredSignals()
         self._logged: dict[str, SupportsFloat] = {}
         self._done: list[tuple[int, float, dict[str, SupportsFloat]]] = []
         self._saver: Saver | None = None
@@ -52,7 +66,8 @@ class Loop:
     def steps(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but it restores the latest checkpoint and goes on from there.
 
-        Saves happen between steps. Every rank must call it, once, with the same count.
+        The registered objects are restored by the time that it returns. Saves happen between
+        steps. Every rank must call it, once, with the same count.
         """
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"The number of steps must be a whole number above 0, not {count!r}.")
@@ -63,52 +78,87 @@ class Loop:
                 stacklevel=2,
             )
             return iter(range(count))
-        return self._follow(taker, count)
+        steps = self._follow(taker, count)
+        next(steps)
+        return steps
 
     def _follow(self, taker: OrderTaker, count: int) -> Iterator[int]:
-        if taker.rank == 0:
-            taker.news.send(Entered(count))
+        """Its first item is no step: it only says that the state is restored."""
         tracer = Tracer(taker.rank)
         try:
-            while True:
-                match taker.orders.get():
-                    case Restore(directory, position):
-                        self._position = position
-                        if directory:
-                            with self._state.on_own_device():
-                                self._state.restore(directory, taker.rank, taker.workers)
-                    case Train(last_step):
-                        yield from self._train(last_step, tracer)
-                        self._report(taker)
-                    case Save() as order:
-                        self._save(order, taker)
-                    case Trace(reply, rundir, request):
-                        tracer.order(rundir, request, reply.send)
-                    case _ if self._position.step < count:
-                        raise RuntimeError("Another rank has left the loop before this one.")
-                    case _:
-                        return
+            with self._state.tracking():
+                self._signals.wrap_handlers()
+                if taker.rank == 0:
+                    taker.news.send(Entered(count))
+                yield from self._obey(taker, count, tracer)
         except GeneratorExit:
-            self._report(taker)
             if taker.rank == 0 and (step := self._position.step) < count:
-                print(
-                    f"Left the loop in step {step + 1} of {count}, with no last save.",
-                    file=sys.stderr,
-                )
-            taker.news.send(Left(self._position.step))
-            futures.wait(self._writing)
+                words = f"Left the loop in step {step + 1} of {count}, which is not saved."
+                print(words, file=sys.stderr)
+            self._leave(taker)
             raise
         finally:
+            self._signals.unwrap_handlers()
             tracer.abandon("the loop ended first.")
+        self._signals.deliver()
+        take_handled_sigterm()  # none of them has cut the loop short
+
+    def _obey(self, taker: OrderTaker, count: int, tracer: Tracer) -> Iterator[int]:
+        while True:
+            order = taker.orders.get()
+            self._report_signals(taker)
+            match order:
+                case Restore(directory, position):
+                    self._position, OrderTaker.steps_done = position, position.step
+                    if directory:
+                        with self._state.on_own_device():
+                            self._state.restore(directory, taker.rank, taker.workers)
+                    yield -1
+                case Train(last_step):
+                    yield from self._train(last_step, tracer)
+                    self._report(taker)
+                case Save():
+                    self._save(order, taker)
+                case Trace(reply, rundir, request):
+                    tracer.order(rundir, request, reply.send)
+                case DeliverSignals():
+                    self._deliver_signals(taker)
+                case _ if self._position.step < count:
+                    raise RuntimeError("Another rank has left the loop before this one.")
+                case _:
+                    self._state.begin_step()  # for the code that follows the loop
+                    return
+
+    def _deliver_signals(self, taker: OrderTaker) -> None:
+        try:
+            self._signals.deliver()
+        except BaseException:
+            self._leave(taker)
+            raise
+        taker.news.send(Delivered(taker.rank))
+
+    def _leave(self, taker: OrderTaker) -> None:
+        self._report_signals(taker)
+        self._report(taker)
+        taker.news.send(Left(self._position.step))
+        futures.wait(self._writing)
+
+    def _report_signals(self, taker: OrderTaker) -> None:
+        while self._signals.received:
+            name = signal.Signals(self._signals.received.pop()).name
+            taker.news.send(Signalled(taker.rank, name))
 
     def _train(self, last_step: int, tracer: Tracer) -> Iterator[int]:
         while (step := self._position.step) < last_step:
+            self._signals.wrap_handlers()
+            self._state.begin_step()
             with tracer.step(step + 1):
                 began, self._logged = time.perf_counter(), {}
                 yield step
                 seconds = time.perf_counter() - began
             total = self._position.training_seconds + seconds
             self._position = replace(self._position, step=step + 1, training_seconds=total)
+            OrderTaker.steps_done = step + 1
             self._done.append((step + 1, seconds, self._logged))
 
     def _report(self, taker: OrderTaker) -> None:

@@ -11,6 +11,9 @@ from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.reports import StepsDone
 
+STEPS_DONE = "monarch_slurm_steps_done"
+"""The attribute of a script's exception that tells the controller how far its `Loop` had come."""
+
 
 @dataclass(frozen=True)
 class Restore:
@@ -37,6 +40,11 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class DeliverSignals:
+    """The state is saved, so the script's handlers may have the signals that were deferred."""
+
+
+@dataclass(frozen=True)
 class Release:
     """The loop is over."""
 
@@ -53,17 +61,38 @@ class Left:
     step: int
 
 
+@dataclass(frozen=True)
+class Signalled:
+    """A signal has come that the script has a handler for."""
+
+    rank: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """The script's handlers have returned."""
+
+    rank: int
+
+
+Order = Restore | Train | Save | Trace | DeliverSignals | Release
+News = Entered | Left | Signalled | Delivered
+
+
 class OrderTaker(Actor):
     """Has the endpoints of the built-in Trainer, so that the controller drives both alike."""
 
     here: "OrderTaker | None" = None
+    steps_done: int | None = None
+    """By the `Loop` of this process, if it has one."""
 
-    def __init__(self, reports: Port[StepsDone], news: Port[Entered | Left]) -> None:
+    def __init__(self, reports: Port[StepsDone], news: Port[News]) -> None:
         self.reports = reports
         self.news = news
         self.rank = current_rank().rank
         self.workers = current_rank().extent.nelements
-        self.orders: SimpleQueue[Restore | Train | Save | Trace | Release] = SimpleQueue()
+        self.orders: SimpleQueue[Order] = SimpleQueue()
         OrderTaker.here = self
 
     @endpoint
@@ -85,6 +114,10 @@ class OrderTaker(Actor):
     @endpoint(explicit_response_port=True)
     def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
         self.orders.put(Trace(reply, rundir, request))
+
+    @endpoint
+    def deliver_signals(self) -> None:
+        self.orders.put(DeliverSignals())
 
     @endpoint
     def release(self) -> None:

@@ -11,7 +11,9 @@ from monarch_slurm.actor.failure import format_exception
 from monarch_slurm.actor.instance import ProcessExit
 from monarch_slurm.actor.lifeline import ignore_signal
 from monarch_slurm.actor.root import as_main_program
+from monarch_slurm.guest.orders import STEPS_DONE, OrderTaker
 from monarch_slurm.guest.running import run_entry
+from monarch_slurm.guest.signals import TERMINATED, take_handled_sigterm, watch_for_sigterm
 from monarch_slurm.node.seats import take_seat
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.schema import Recipe
@@ -65,16 +67,24 @@ class Runner(Actor):
 @contextlib.contextmanager
 def _ending_the_process() -> Iterator[None]:
     pid = os.getpid()
+    watch_for_sigterm()
     try:
         yield
     except SystemExit as leaving:
-        raise ProcessExit(leaving.code) from None
+        raise ProcessExit(leaving.code or _status_of_clean_exit()) from None
     except BaseException as exception:
         print(format_exception(exception), end="", file=sys.stderr)
         if os.getpid() != pid:  # in a fork, whose failure is not the rank's
             raise ProcessExit(1) from None
+        if OrderTaker.steps_done is not None:
+            vars(exception)[STEPS_DONE] = OrderTaker.steps_done
         raise
-    raise ProcessExit(0)
+    raise ProcessExit(_status_of_clean_exit())
+
+
+def _status_of_clean_exit() -> int:
+    """Many SIGTERM handlers exit with 0, which would pass for the end of the work."""
+    return TERMINATED if take_handled_sigterm() else 0
 
 
 def pass_on_sigterm(has_had_it: bool) -> bool:

@@ -262,3 +262,110 @@ def test_forks_can_be_terminated_but_loader_workers_ignore_a_strangers_sigterm(e
     )
     result = experiment.run("cluster.nodes=1", "cluster.procs_per_node=1")
     assert (result.returncode, "left 49" in result.stdout) == (0, True), result.stdout
+
+
+ONE_WORKER = ("cluster.nodes=1", "cluster.procs_per_node=1")
+
+
+@pytest.mark.parametrize(
+    "handler", ["sys.exit(0)", pytest.param("asked.append(1)", marks=pytest.mark.long)]
+)
+def test_a_loop_that_a_signal_ends_is_saved_and_restarted(experiment, handler):
+    write_guest(
+        experiment,
+        "script",
+        f"""
+        import os, signal, sys, time, torch
+        from monarch_slurm import Loop
+
+        class Samples:
+            given = 0
+            def state_dict(self): return dict(given=self.given)
+            def load_state_dict(self, state): self.given = state["given"]
+            def __iter__(self): return iter(range(self.given, 100))
+
+        asked, samples = [], Samples()
+        signal.signal(signal.SIGTERM, lambda *_: {handler})
+        for step, sample in zip(Loop(samples=samples).steps(60), samples):
+            if asked:
+                break
+            if step == 5:
+                os.kill(os.getpid(), signal.SIGTERM)
+            samples.given += 1
+            print(sample, file=open("seen", "a"), flush=True)
+            time.sleep(0.05)
+        """,
+    )
+    result = experiment.run(*ONE_WORKER)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (experiment.folder / "seen").read_text().split() == [*map(str, range(60))]
+    [failure], status = experiment.events("Failed"), experiment.status()
+    assert "left its loop of 60 steps after SIGTERM" in failure["detail"]
+    assert (status["step"], status["recoveries"][0]["steps_lost"]) == (60, 0)
+
+
+@pytest.mark.long
+def test_a_loop_ends_when_it_raises_the_same_error_twice_at_one_step(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import os, torch
+        from monarch_slurm import Loop
+        steps = Loop(model=torch.nn.Linear(1, 1)).steps(1000)
+        for step in steps:
+            assert step != (500 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else 501)
+        """,
+    )
+    assert experiment.run(*ONE_WORKER, "recovery.max_requeues=3").returncode == 1
+    assert [failure["step"] for failure in experiment.events("Failed")] == [500, 501, 501]
+    assert "The same error came twice at one step" in experiment.status()["error"]
+
+
+def test_a_script_that_writes_a_file_and_is_cut_short_spends_its_budget(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import os, signal, sys
+        open(os.environ["MONARCH_SLURM_RUN_DIR"] + "/state.pt", "w").close()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        os.kill(os.getpid(), signal.SIGKILL if is_first else signal.SIGTERM)
+        """,
+    )
+    assert experiment.run(*ONE_WORKER).returncode == 1
+    status = experiment.status()
+    assert "Gave up after 1 restart(s) and 0 requeue(s).\n" in status["error"]
+    assert "exited after SIGTERM" in status["error"]
+    assert [(r["seconds"], r["steps_lost"]) for r in status["recoveries"]] == [(None, None)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "failures", "verdict"),
+    [
+        ("raise KeyError('lr')", 2, "The same error came twice.\n"),
+        pytest.param("sys.exit('lr')", 4, "3 restart(s) and 0 requeue(s).", marks=pytest.mark.long),
+    ],
+)
+def test_a_repeated_error_ends_a_script_in_one_job_and_status_shows_it_meanwhile(
+    experiment, ending, failures, verdict
+):
+    write_guest(
+        experiment,
+        "script",
+        f"""
+        import os, sys, time
+        while os.environ["TORCHELASTIC_RESTART_COUNT"] != "0" and not os.path.exists("released"):
+            time.sleep(0.05)
+        {ending}
+        """,
+    )
+    process = experiment.start(*ONE_WORKER, "recovery.max_restarts=3", "recovery.max_requeues=3")
+    experiment.wait_for("GenerationStarted", generation=2)
+    status = experiment.status()
+    assert (status["state"], "lr" in status["error"]) == ("running", True)
+    experiment.release()
+    assert process.wait(120) == 1
+    assert verdict in experiment.output.read_text()
+    assert (len(experiment.events("Failed")), experiment.events("Requeued")) == (failures, [])

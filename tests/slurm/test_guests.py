@@ -76,3 +76,32 @@ print("length", len(far.echo.call_one(bytes(9_000_000)).get()))
     assert job.call("sh", "-c", typing).returncode == 0
     assert job.finish()["requeues"] == 1
     assert "length 9000001" in output.read_text()
+
+
+@pytest.mark.long
+def test_a_loop_is_saved_before_its_own_handler_gets_slurms_sigterm(job):
+    pytest.importorskip("torchdata")
+    (job.folder / "script.py").write_text(
+        """
+import os, pathlib, signal, sys, time
+from torchdata.stateful_dataloader import StatefulDataLoader
+from monarch_slurm import Loop
+
+def leave(*_):
+    pathlib.Path("handled").touch()
+    sys.exit(1)
+
+signal.signal(signal.SIGTERM, leave)
+loader = StatefulDataLoader(range(5000), batch_size=None, num_workers=1)
+for step, sample in zip(Loop(loader=loader).steps(5000), loader):
+    print(sample, file=open("seen", "a"), flush=True)
+    time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 0.2)
+"""
+    )
+    job_id = job.submit("run.script=script.py", "cluster.nodes=1", "cluster.procs_per_node=1")
+    job.wait_for("TrainingResumed")
+    job.cluster("run", "scancel", "--signal=TERM", job_id)
+    status = job.finish()
+    assert (status["state"], status["requeues"], job.events("Failed")) == ("completed", 1, [])
+    assert (job.folder / "handled").exists()
+    assert (job.folder / "seen").read_text().split() == [*map(str, range(5000))]
