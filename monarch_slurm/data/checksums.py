@@ -26,7 +26,7 @@ BLOCK_BYTES = 2**16
 
 _THREADS = 8
 _CACHED_FILE_BYTES = 16 * 2**20
-_CACHE_BYTES = 256 * 2**20
+_CACHE_BYTES = 2**30
 _ANNOUNCED_BYTES = 2**30
 # Some file systems keep times in whole seconds, so a second write may leave them as they are.
 _SETTLING_SECONDS = 2.0
@@ -80,6 +80,11 @@ def checksums_of(paths: Sequence[str], known: Mapping[str, Checksums] = {}) -> l
     if any(size >= _CACHED_FILE_BYTES for size in unread.values()):
         _trim_cache()
     return [found[path] for path in paths]
+
+
+def digest_of(path: str) -> str:
+    """For a loop over many files: unlike `checksums_of`, it does not go through the whole cache."""
+    return (_cached(path, os.stat(path)) or _read(path, threading.Event())).digest
 
 
 def joined_crc(files: Iterable[Checksums]) -> int:

@@ -15,6 +15,8 @@ from monarch_slurm.errors import InputError
 # A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
 CHUNK_CHARACTERS = 2**18
 LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
+FIELDS = {"text": "text", "chat": "messages"}
+"""The key that each kind of record is read from by default."""
 
 # No tokenizer in use joins across a single space between words, or across a lone line break.
 _SEAMS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))

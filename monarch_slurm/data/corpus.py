@@ -1,6 +1,7 @@
 """Finds a recipe's data on the login node, and recognises it again later."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,10 +11,11 @@ from typing import Any
 from monarch_slurm.data.arrays import recent_files
 from monarch_slurm.data.cutting import Rows, cutter_for
 from monarch_slurm.data.gathering import Gatherer, own_tokenizer
+from monarch_slurm.data.overlap import find_overlap, has_copies, without_copies
 from monarch_slurm.data.parts import Part, Source
 from monarch_slurm.data.paths import blaming
 from monarch_slurm.data.prepared import TOKENIZER
-from monarch_slurm.data.sources import has_repeats, wanted_sources
+from monarch_slurm.data.sources import Wanted, has_repeats, wanted_sources
 from monarch_slurm.data.truncation import with_truncations
 from monarch_slurm.data.verifying import any_changed, stored_checksums, with_checksums
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer, find_tokenizer
@@ -121,6 +123,9 @@ def find_corpus(
         with blaming(source.key):
             parts = with_checksums(gatherer.parts(source.paths), scratch, known)
         sources.append(Source(source.name, source.share, parts))
+    allows_repeats = earlier.allows_repeats and _warn_of_repeats(key, wanted, sources, scratch)
+    if not allows_repeats:
+        sources = _without_repeats(sources, scratch)
     if recipe.data.format == "chat":
         sources = with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
     for found in sources:
@@ -133,7 +138,7 @@ def find_corpus(
         tokenizer=identity,
         vocab_size=chosen.size if chosen else None,
         mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
-        allows_repeats=earlier.allows_repeats and has_repeats(wanted),
+        allows_repeats=allows_repeats,
     )
     return corpus.with_fingerprints(_fingerprints(corpus, _digests))
 
@@ -144,6 +149,28 @@ def has_changed(corpus: Corpus, home: Path) -> bool:
         if corpus.has_checksums:
             return any_changed(corpus.parts, home)
         return _fingerprints(corpus, partial(Part.excerpts, home=home)) != corpus.fingerprints
+
+
+def _warn_of_repeats(key: str, wanted: list[Wanted], sources: list[Source], home: Path) -> bool:
+    """Returns whether a run that release 0.2.0 began reaches some data twice."""
+    if not (has_repeats(wanted) or any(map(has_copies, sources)) or find_overlap(sources, home)):
+        return False
+    print(
+        f"warning: {key} reaches some data twice, so held-out text may be trained on. "
+        "The run goes on as it began.",
+        file=sys.stderr,
+    )
+    return True
+
+
+def _without_repeats(sources: list[Source], home: Path) -> list[Source]:
+    sources = [*map(without_copies, sources)]
+    if overlap := find_overlap(sources, home):
+        raise InputError(
+            f"{overlap}: they are copies, or were prepared from the same files. Samples would "
+            "repeat and held-out text be trained on. Give each file to only one of them."
+        )
+    return sources
 
 
 def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:

@@ -1,6 +1,7 @@
 """Turns a chunk of input into tokens. This is the work that is spread over processes."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from monarch_slurm.errors import InputError
 
 # A tokenizer holds about a hundred bytes for each character, and slows down on long texts.
 _PIECE_CHARACTERS = 2**14
+_LONGEST_PIECE = 2**18
 
 
 class Encoded(NamedTuple):
@@ -82,6 +84,8 @@ class Encoder:
             hint = " For conversations, choose the format chat." * is_chat
             raise ValueError(lacking(field, record) + hint)
         text = record[field]
+        if isinstance(text, float) and math.isnan(text):  # how pandas writes a missing value
+            return []
         if not isinstance(text, str | None):
             raise ValueError(f"`{field}` is of type {type(text).__name__}, and must be text")
         return [self._document(text)] if text else []
@@ -98,8 +102,7 @@ class Encoder:
             return np.frombuffer(text.encode("latin-1"), self.dtype)
         pieces, start = [], 0
         while start < len(text):
-            end = start + _PIECE_CHARACTERS
-            end = seam(text, start, end) if end < len(text) else len(text)
+            end = _end_of_piece(text, start)
             if passage.opens and not start:
                 ids = tokenizer.opening + _ids(tokenizer, text[:end])
             else:
@@ -109,6 +112,17 @@ class Encoder:
             pieces.append(np.array(ids, self.dtype))
             start = end
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _end_of_piece(text: str, start: int) -> int:
+    """A piece grows until it can end where a cut changes no token, or until it is too long."""
+    length = _PIECE_CHARACTERS
+    while start + length < len(text):
+        end = seam(text, start, start + length)
+        if end < start + length or length >= _LONGEST_PIECE:
+            return end
+        length *= 2
+    return len(text)
 
 
 def _continued(tokenizer: HubTokenizer, text: str) -> list[int]:

@@ -1,14 +1,16 @@
 """The chunks of all input files in order, from where an earlier preparation stopped."""
 
+import hashlib
 import os
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from monarch_slurm.data.checksums import checksums_of
-from monarch_slurm.data.chunks import Chunk, Passage, Reader, Records
+from monarch_slurm.data.checksums import digest_of
+from monarch_slurm.data.chunks import FIELDS, Chunk, Passage, Reader, Records
+from monarch_slurm.data.copies import SeenFiles
 from monarch_slurm.data.paths import excerpts, file_identity
-from monarch_slurm.data.prepared import Bookmark, Manifest
+from monarch_slurm.data.prepared import Bookmark, Manifest, input_line
 from monarch_slurm.errors import InputError
 
 
@@ -18,14 +20,23 @@ class Fed(NamedTuple):
     """Where a preparation stands once the chunk is written."""
     input_bytes: int
     """How much of all the files has been read by then."""
+    input_line: bytes = b""
+    """After a file's last chunk, its line in the folder's list of inputs."""
+    is_copy: bool = False
+    """True if a file was left out because an earlier one has the same content."""
 
 
 def feed(paths: list[str], reader: Reader, manifest: Manifest) -> Iterator[Fed]:
     """Raises InputError before it yields anything, if what `manifest` covers has changed."""
     done = manifest.position
     crc, bytes_before, is_skipping = zlib.crc32(reader.field.encode()), 0, done != Bookmark()
+    seen = SeenFiles()
     for number, path in enumerate(paths):
-        for fed in _feed_file(path, reader, Bookmark(number, 0, crc), manifest):
+        is_copy = (
+            manifest.checks_whole_inputs and number >= done.files and seen.has_content_of(path)
+        )
+        seen.add(path)
+        for fed in _feed_file(path, reader, Bookmark(number, 0, crc), manifest, is_copy):
             place = fed.position
             if not is_skipping:
                 yield fed._replace(input_bytes=bytes_before + fed.input_bytes)
@@ -42,32 +53,39 @@ def was_made_from(manifest: Manifest, paths: list[str], field: str) -> bool:
     """True if a finished folder was prepared from files with the content that these have now."""
     crc = zlib.crc32(field.encode())
     for path in paths:
-        crc = _with_file(crc, path, manifest)
+        crc, _ = _with_file(crc, path, manifest)
     return manifest.position == Bookmark(len(paths), 0, crc)
 
 
-def _feed_file(path: str, reader: Reader, start: Bookmark, manifest: Manifest) -> Iterator[Fed]:
+def _feed_file(
+    path: str, reader: Reader, start: Bookmark, manifest: Manifest, is_copy: bool
+) -> Iterator[Fed]:
     """A file under way is recognised by its chunks so far: what follows them may be corrected."""
     crc, is_done = start.crc, start.files < manifest.position.files
     version = file_identity(path)
     with open(path, "rb") as file:
-        for count, chunk in enumerate(() if is_done else reader.chunks(path, file), 1):
+        for count, chunk in enumerate(() if is_done or is_copy else reader.chunks(path, file), 1):
             content = chunk if isinstance(chunk, Passage) else chunk.items
             crc = zlib.crc32("".join(map(str, content)).encode(errors="surrogatepass"), crc)
             yield Fed(chunk, Bookmark(start.files, count, crc), file.tell())
-    crc = _with_file(start.crc, path, manifest)
+    crc, digest = _with_file(start.crc, path, manifest)
     if file_identity(path) != version:
         raise InputError(f"{path} changed while it was read. Wait until it is written in full.")
-    nothing = Records(path, "line", 0, [])
-    yield Fed(nothing, Bookmark(start.files + 1, 0, crc), os.path.getsize(path))
+    if digest and reader.field not in FIELDS.values():  # another column is other data
+        digest = hashlib.sha256(f"{digest} {reader.field}".encode()).hexdigest()[: len(digest)]
+    nothing, size = Records(path, "line", 0, []), os.path.getsize(path)
+    line = input_line(digest, size) if digest else b""
+    yield Fed(nothing, Bookmark(start.files + 1, 0, crc), size, line, is_copy)
 
 
-def _with_file(crc: int, path: str, manifest: Manifest) -> int:
+def _with_file(crc: int, path: str, manifest: Manifest) -> tuple[int, str | None]:
+    """Returns the checksum of the input so far and, if the file was read in full, its digest."""
     if manifest.checks_whole_inputs:
-        return zlib.crc32(checksums_of([path])[0].digest.encode(), crc)
+        digest = digest_of(path)
+        return zlib.crc32(digest.encode(), crc), digest
     for excerpt in excerpts(path):
         crc = zlib.crc32(excerpt, crc)
-    return crc
+    return crc, None
 
 
 def _changed() -> InputError:

@@ -4,8 +4,10 @@ import codecs
 import csv
 import enum
 import io
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from monarch_slurm.data.unpacking import COMPRESSIONS, DAMAGE, damaged, unpacked
@@ -30,11 +32,17 @@ _MAGIC = {
     "HDF5": rb"\x89HDF\r\n",
     "SQLite": rb"SQLite format 3\0",
     "Avro": rb"Obj\x01",
+    "PNG": rb"\x89PNG\r\n",
+    "JPEG": rb"\xff\xd8\xff",
+    "Megatron index": rb"MMIDIDX\0",
     "Microsoft Office": rb"\xd0\xcf\x11\xe0",
 }
 _TAR = (b"ustar\x0000", b"ustar  \0")
 _LFS_POINTER = re.compile(r"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _WEB_PAGE = re.compile(r"(<\?xml[^>]*>\s*)?<(!doctype\s+html|html[\s>]|Error>)", re.IGNORECASE)
+_NOT_FOUND = re.compile(
+    r"(40[134]:? )?(entry )?(not found|forbidden|unauthorized)\s*", re.IGNORECASE
+)
 
 _COMPRESSED_SUFFIX = r"\.(gz|gzip|zst|zstd|xz|bz2)"
 _BINARY_NAME = re.compile(
@@ -47,10 +55,13 @@ _MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".xml")
 
 # An object with its first key, perhaps in an array; or an array of strings.
 _JSON_RECORD = re.compile(r"""(\[\s*)*\{\s*("[^"\n]*"|'[^'\n]*')\s*:|\[\s*"(\\.|[^"\\\n])*"\s*,""")
+_JSON_LINE = re.compile(r"\{.*\}\s*$")
 _JSON_DOCUMENT = re.compile(r"\[|\{[ \t]*\r?\n")
+_ANNOTATED_JSON = re.compile(r"""(//|#|```).*\s+\[\s*\{\s*"[^"\n]*"\s*:""")
 _COLUMN_NAME = re.compile(r"([^\W\d][\w.:/()#-]*( [\w.:/()#-]+){0,2})?")
 _TEXT_COLUMNS = {"text", "content", "prompt", "instruction", "messages", "conversations"}
 _TITLE_ROWS = 3
+_REGULAR_SHARE = 0.8
 
 
 class Container(enum.Enum):
@@ -91,8 +102,8 @@ def format_of(path: str, has_only_records: bool = False) -> Format:
             )
         if not (has_only_records or suffix in _JSON_SUFFIXES):
             return Format(Container.TEXT, compression)
-    container = Container.JSON if _JSON_DOCUMENT.match(text) else Container.JSON_LINES
-    return Format(container, compression)
+    is_document = _JSON_DOCUMENT.match(text) and not _is_mostly(_JSON_LINE, text)
+    return Format(Container.JSON if is_document else Container.JSON_LINES, compression)
 
 
 def binary_format_of(path: str) -> str | None:
@@ -112,6 +123,10 @@ def _binary_format(head: bytes) -> str | None:
 def _refuse_binary(path: str, head: bytes, compression: str | None) -> None:
     if head[257:265] in _TAR:
         raise InputError(f"{path} is a tar archive. Unpack it, and give the files in it.")
+    if head and not head.strip(b"\0"):
+        raise InputError(
+            f"{path} starts with only zero bytes, as an unfinished copy does. Fetch it again."
+        )
     found = _binary_format(head)
     if found in ("Parquet", *COMPRESSIONS):
         raise InputError(f"{path} is a {found} file inside a {compression} file. Unpack it first.")
@@ -122,6 +137,8 @@ def _refuse_binary(path: str, head: bytes, compression: str | None) -> None:
 def _refuse_failed_download(path: str, text: str, suffix: str) -> None:
     if _LFS_POINTER.match(text):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if _NOT_FOUND.fullmatch(text):
+        raise InputError(f"{path} holds only a server's answer, {text.strip()!r}. Fetch it again.")
     if _WEB_PAGE.match(text) and suffix not in _MARKUP_SUFFIXES:
         raise InputError(
             f"{path} is a web page, such as a failed download leaves. Fetch it again. "
@@ -131,10 +148,15 @@ def _refuse_failed_download(path: str, text: str, suffix: str) -> None:
 
 def _holds_json(text: str) -> bool:
     """True if the text starts with a record, or if most of its lines do."""
-    if _JSON_RECORD.match(text):
+    if _JSON_RECORD.match(text) or _ANNOTATED_JSON.match(text):
         return True
+    return _is_mostly(_JSON_RECORD, text)
+
+
+def _is_mostly(pattern: re.Pattern[str], text: str) -> bool:
+    """True if more than half of the lines that are not blank start with the pattern."""
     lines = [line for line in text.split("\n") if line.strip()]
-    return 2 * sum(bool(_JSON_RECORD.match(line)) for line in lines) > len(lines)
+    return 2 * sum(bool(pattern.match(line)) for line in lines) > len(lines)
 
 
 def _refuse_table(path: str, text: str, suffix: str, is_whole: bool) -> None:
@@ -146,16 +168,24 @@ def _refuse_table(path: str, text: str, suffix: str, is_whole: bool) -> None:
 
 
 def _is_table(text: str, delimiter: str, is_whole: bool) -> bool:
-    """True if an early row names columns, and all the rows after it have as many cells."""
-    reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=delimiter)
-    rows = [row for row in reader if any(row)]
-    rows = rows if is_whole else rows[:-1]
-    for index, header in enumerate(rows[: _TITLE_ROWS + 1]):
-        body = rows[index + 1 :]
-        if len(header) < 2 or not header[-1] or not all(map(_COLUMN_NAME.fullmatch, header)):
+    """True if an early row names columns, and the rows after it have as many cells."""
+    for index, header in enumerate(itertools.islice(_rows(text, delimiter), _TITLE_ROWS + 1)):
+        is_familiar = not _TEXT_COLUMNS.isdisjoint(name.strip().lower() for name in header)
+        # Prose also has spaces after its commas, and lines that end in one.
+        names = [name.strip() for name in header] if is_familiar else header
+        if len(names) < 2 or not all(map(_COLUMN_NAME.fullmatch, names)):
             continue
-        is_familiar = not _TEXT_COLUMNS.isdisjoint(map(str.lower, header))
+        if not (names[-1] or (is_familiar and names[0])):  # Markdown's tables are prose
+            continue
+        body = list(_rows(text, delimiter))[index + 1 : None if is_whole else -1]
         has_enough_rows = len(body) >= (int(is_whole) if is_familiar else 3) and header not in body
-        if has_enough_rows and all(len(row) == len(header) for row in body):
+        regular = sum(len(row) == len(header) for row in body)
+        if has_enough_rows and regular >= len(body) * (_REGULAR_SHARE if is_familiar else 1):
             return True
     return False
+
+
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    lines = io.StringIO(text.replace("\0", ""), newline="")
+    quoted = csv.reader(lines, delimiter=delimiter, skipinitialspace=f'{delimiter} "' in text)
+    return (row for row in quoted if any(map(str.strip, row)))

@@ -14,6 +14,8 @@ from monarch_slurm.rundir import known_fields, read_json, write_json
 
 MANIFEST = "prepared.json"
 DOCUMENTS = "documents.u64"
+INPUTS = "inputs.txt"
+INPUT_LINE_BYTES = 50
 TOKENIZER = "tokenizer"
 REPLY = 1 << 31
 """Set in the tokens of a conversation that count in the loss."""
@@ -50,8 +52,11 @@ class Manifest:
     empty_records: int = 0
     bad_records: int = 0
     """Those that `--skip-bad` left out."""
+    copied_files: int = 0
+    """Input files that were left out because an earlier one has the same content."""
     checks_whole_inputs: bool = False
-    """False in a folder of release 0.2.0, whose `position` covers only excerpts of large files."""
+    """False in a folder of release 0.2.0, whose `position` covers only excerpts of large files.
+    Such a folder has no list of its inputs, and may hold a file twice."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -73,11 +78,13 @@ class Manifest:
 
     @property
     def skipped(self) -> str:
-        """Says how many records were left out, or nothing if none were."""
-        counts = {"empty": self.empty_records, "malformed": self.bad_records}
-        return " and ".join(
-            f"{n:,} {kind} record{'s' * (n > 1)}" for kind, n in counts.items() if n
-        )
+        """Says how many records and files were left out, or nothing if none were."""
+        counts = {
+            "empty record": self.empty_records,
+            "malformed record": self.bad_records,
+            "duplicate file": self.copied_files,
+        }
+        return " and ".join(f"{n:,} {what}{'s' * (n > 1)}" for what, n in counts.items() if n)
 
     @property
     def shard_bounds(self) -> list[int]:
@@ -91,6 +98,22 @@ class Manifest:
 
     def shard_name(self, number: int) -> str:
         return f"tokens-{number:05d}.u{8 * np.dtype(self.dtype).itemsize}"
+
+
+def input_line(digest: str, size: int) -> bytes:
+    """All lines are equally long, so the manifest's count of files says how many of them count."""
+    return f"{digest} {size:16}\n".encode()
+
+
+def read_inputs(folder: Path) -> dict[str, int]:
+    """By digest, the size of each file that the folder was prepared from, if it lists them."""
+    try:
+        lines = (folder / INPUTS).read_text().splitlines()
+        return {digest: int(size) for digest, size in map(str.split, lines)}
+    except FileNotFoundError:
+        return {}
+    except ValueError:
+        raise InputError(f"{folder / INPUTS} is damaged. Copy it again.") from None
 
 
 def is_prepared(path: str | Path) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from monarch_slurm.data.checksums import checksums_of
-from monarch_slurm.data.chunks import Reader
+from monarch_slurm.data.chunks import FIELDS, Reader
 from monarch_slurm.data.encoding import Encoded, Encoder
 from monarch_slurm.data.feed import Fed, feed, was_made_from
 from monarch_slurm.data.paths import blaming, each_once, matches, require_files
@@ -33,7 +33,6 @@ from monarch_slurm.errors import InputError
 SHARD_TOKENS = 2**30
 COMMIT_SECONDS = 2.0
 
-_FIELDS = {"text": "text", "chat": "messages"}
 _PROBLEMS_SHOWN = 10
 _LOCK = ".prepare.lock"
 
@@ -62,6 +61,8 @@ def prepare_folder(
             reader.format_of(path)
     with _claimed(folder):
         manifest = _begin(folder, blank, tokenizer)
+        if manifest.checks_whole_inputs:  # a folder of release 0.2.0 goes on as it began
+            paths = each_once(paths)
         chunks = feed(paths, reader, manifest)
         if manifest.finished:
             if any(chunks):
@@ -91,7 +92,7 @@ def prepare_small(
         for fed in feed(paths, reader, blank):
             encoded = encoder.encode(fed.chunk)
             _refuse_bad_records(encoded)
-            writer.append(encoded, fed.position)
+            writer.append(encoded, fed)
         manifest = _finish(writer, paths)
         folder = parent / hashlib.sha256(manifest.content).hexdigest()[:16]
         if not folder.exists():
@@ -107,7 +108,7 @@ def prepared_before(
         with contextlib.suppress(InputError, OSError):
             manifest = finished_manifest(folder)
             is_alike = (manifest.kind, manifest.tokenizer) == (kind, tokenizer.fingerprint(kind))
-            if is_alike and was_made_from(manifest, paths, _FIELDS[kind]):
+            if is_alike and was_made_from(manifest, paths, FIELDS[kind]):
                 files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
                 require_intact(folder, manifest, files)
                 return folder
@@ -129,7 +130,7 @@ def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
         if not found or len(patterns) == 1:
             require_files(pattern, found)
         paths += found
-    return each_once(paths)
+    return list(dict.fromkeys(paths))
 
 
 def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, Encoder, Manifest]:
@@ -137,7 +138,7 @@ def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, 
         isinstance(tokenizer, ByteTokenizer),
         bool(field) or kind == "chat",
     )
-    reader = Reader(kind, field or _FIELDS[kind], is_verbatim, has_only_records)
+    reader = Reader(kind, field or FIELDS[kind], is_verbatim, has_only_records)
     encoder = Encoder(tokenizer, kind, field)
     identity = tokenizer.fingerprint(kind)
     blank = Manifest(
@@ -209,7 +210,7 @@ def _fill(
                 : max(_PROBLEMS_SHOWN - writer.manifest.bad_records, 0)
             ]:
                 print(f"skipped {problem}", file=sys.stderr)
-            writer.append(encoded, fed.position)
+            writer.append(encoded, fed)
             if time.monotonic() >= due:
                 writer.commit()
                 due = time.monotonic() + COMMIT_SECONDS

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from monarch_slurm.data.arrays import overlaps
 from monarch_slurm.data.encoding import Encoded
-from monarch_slurm.data.prepared import DOCUMENTS, Bookmark, Manifest
+from monarch_slurm.data.feed import Fed
+from monarch_slurm.data.prepared import DOCUMENTS, INPUT_LINE_BYTES, INPUTS, Manifest
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import sync_directory
 
@@ -21,6 +22,8 @@ class ShardWriter:
     def rewind(self) -> None:
         """Drops what was written after the manifest was."""
         sizes = self.manifest.file_sizes()
+        if self.manifest.checks_whole_inputs:
+            sizes[INPUTS] = INPUT_LINE_BYTES * self.manifest.position.files
         for path in [*self._folder.glob("tokens-*"), *self._folder.glob(".*.tmp")]:
             if path.name not in sizes:
                 path.unlink()
@@ -30,7 +33,7 @@ class ShardWriter:
                     raise InputError(f"{file.name} has lost data. Remove {self._folder}.")
                 file.truncate(size)
 
-    def append(self, encoded: Encoded, position: Bookmark) -> None:
+    def append(self, encoded: Encoded, fed: Fed) -> None:
         before, tokens = self.manifest, encoded.tokens
         end, size = before.tokens + len(tokens), before.shard_tokens
         for number, start, stop in overlaps(range(0, end + size, size), before.tokens, end):
@@ -38,15 +41,17 @@ class ShardWriter:
             tokens = tokens[stop - start :]
         starts = (encoded.starts + before.tokens).astype("<u8").tobytes()
         self._append(DOCUMENTS, starts)
+        self._append(INPUTS, fed.input_line)
         self.manifest = replace(
             before,
-            position=position,
+            position=fed.position,
             tokens=end,
             documents=before.documents + len(encoded.starts),
             tokens_crc=zlib.crc32(encoded.tokens.tobytes(), before.tokens_crc),
             documents_crc=zlib.crc32(starts, before.documents_crc),
             empty_records=before.empty_records + encoded.empty_records,
             bad_records=before.bad_records + len(encoded.problems),
+            copied_files=before.copied_files + fed.is_copy,
         )
 
     def commit(self, *, finished: bool = False) -> None:

@@ -1,6 +1,5 @@
 """The sources that a recipe names, over all its phases, and their shares in each mixture."""
 
-import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +27,10 @@ class Wanted:
     @cached_property
     def identities(self) -> list[Hashable]:
         return [data_identity(path) for path in self.paths]
+
+    @cached_property
+    def by_identity(self) -> dict[Hashable, str]:
+        return dict(zip(self.identities, self.paths, strict=True))
 
 
 def wanted_sources(
@@ -76,12 +79,6 @@ def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[Wante
         if not allows_repeats:
             for index, source in enumerate(sources):
                 _refuse_overlap(source, sources[:index], "Give each file to one source only.")
-        elif has_repeats(sources):
-            print(
-                f"warning: {key} reaches a file twice, so held-out text may be trained on. "
-                "The run goes on as it began.",
-                file=sys.stderr,
-            )
     return sources
 
 
@@ -109,10 +106,12 @@ def _place(new: Wanted, sources: list[Wanted]) -> int:
 
 
 def _refuse_overlap(new: Wanted, sources: list[Wanted], fix: str) -> None:
-    paths = dict(zip(new.identities, new.paths, strict=True))
     for source in sources:
-        if shared := [paths[identity] for identity in source.identities if identity in paths]:
+        if not source.by_identity.keys().isdisjoint(new.by_identity.keys()):
+            shared = next(
+                path for key, path in new.by_identity.items() if key in source.by_identity
+            )
             raise InputError(
-                f"{new.pattern} shares {shared[0]} with {source.name}, so samples would repeat "
+                f"{new.pattern} shares {shared} with {source.name}, so samples would repeat "
                 f"and held-out text be trained on. {fix}"
             )

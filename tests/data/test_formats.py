@@ -31,6 +31,12 @@ REFUSED = {
     "wide.txt": (TABLE.replace(",", "\t").encode("utf-16"), "is a table"),
     "unfamiliar": ("port|Tide height\n" + "Brest|7.5\n" * 9000, "is a table"),
     "long-cell": ("id,text\n1," + "tide " * 20000, "is a table"),
+    "spaces.txt": ('id, text\n1, "High tide, at noon"\n \n2, Low tide\n', "is a table"),
+    "trailing.txt": ("id,text,\n1,High tide,\n2,Low tide,\n", "is a table"),
+    "ragged.txt": ("id,text\n" + "1,High tide\n" * 9 + "2,Low, at noon\n", "is a table"),
+    "gone.txt": ("404: Not Found", "server's answer"),
+    "allocated.txt": (bytes(999), "zero bytes"),
+    "cover.txt": (b"\x89PNG\r\n\x1a\n" + PROSE.encode(), "PNG format"),
     "paper.txt": (b"%PDF-1.7\n" + PROSE.encode(), "PDF format"),
     "tokens": (b"\x93NUMPY\x01\x00" + bytes(200), "NumPy format"),
 }
@@ -61,6 +67,8 @@ def test_compression_hides_nothing(tmp_path, content, message):
     [
         PROSE,
         "Hello, world\nGoodbye, moon\nWell, then\nSo, long\n",
+        "Text, and how to read it\n" + PROSE.replace(",", ""),
+        '# Usage\n\nSend this:\n[{"text": "tide"}]\n' + PROSE,
         "la,la\n" * 9,
         "[1] A footnote.\n[2] Another.\n",
         "[Enter the king]\n" + PROSE,
@@ -73,6 +81,12 @@ def test_compression_hides_nothing(tmp_path, content, message):
 )
 def test_prose_that_resembles_records_stays_prose(tmp_path, text):
     assert format_of(write(tmp_path / "a.txt", text)).container is Container.TEXT
+
+
+def test_an_array_behind_a_comment_is_no_prose(tmp_path):
+    path = write(tmp_path / "a.txt", "// exported\n" + json.dumps([{"text": "tide"}], indent=1))
+    with pytest.raises(InputError, match="line 1: it is not JSON"):
+        find_corpus(recipe_of(path), tmp_path, "bytes")
 
 
 def test_markup_under_its_own_name_is_text(tmp_path):

@@ -174,7 +174,7 @@ def test_a_run_from_before_phases_keeps_its_fingerprint_and_can_gain_them(tmp_pa
     rundir.recipe.write_text(json.dumps(content))
     earlier = StoredRecipe.read(rundir)
     assert pin(stored_with(), earlier, [10]) == stored_with()
-    write(tmp_path / "b", bytes(80))
+    write(tmp_path / "b", b"b" * 80)
     with pytest.raises(InputError, match="content, has changed"):
         pin(stored_with(), earlier, [10])
 

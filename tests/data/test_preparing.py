@@ -99,6 +99,12 @@ def test_cutting_a_long_text_changes_no_token(tmp_path, text, spaces_first):
     assert [stored_tokens(out)] == expected_tokens(tokenizer, [text])
 
 
+def test_a_record_with_long_stretches_between_words_keeps_its_tokens(tmp_path, tokenizer):
+    text = " ".join(["日本" * 400, "king", "queen", "naïve" * 300])
+    out = prepare(tmp_path, "a.jsonl", json_lines([text]), tokenizer)
+    assert [stored_tokens(out)] == expected_tokens(tokenizer, [text])
+
+
 @pytest.mark.parametrize("length", [999, 1000, 1001, 2000, 2001])
 def test_a_text_with_nowhere_to_cut_loses_nothing(tmp_path, tokenizer, length):
     out = prepare(tmp_path, "a.txt", "日" * length, tokenizer)
@@ -156,7 +162,7 @@ def test_bad_input_is_refused_with_its_place(tmp_path, tokenizer, capsys, monkey
 def test_empty_and_null_records_are_skipped_and_counted(tmp_path, capsys, name):
     records = [{"text": text} for text in ("one", "", None, "two")]
     content = {
-        "a.jsonl": lambda: "\n\n".join(map(json.dumps, [*records, None, {}])),
+        "a.jsonl": lambda: "\n\n".join(map(json.dumps, [*records, None, {"text": float("nan")}])),
         "a.json": lambda: json.dumps([*records, None, {}]),
         "a.parquet": lambda: parquet_of([*records, {}, {}]),
     }
@@ -184,6 +190,11 @@ def test_skip_bad_goes_on_from_a_refusal_and_counts_what_it_skips(tmp_path, caps
     assert all(f"a.jsonl, line {n}: " in shown.err for n in (61, 62, 63, 64, 65, 68))
 
 
+def test_skip_bad_skips_a_first_line_that_opens_like_an_array(tmp_path):
+    out = prepare(tmp_path, "a.jsonl", b"[INFO] dumping\n" + CLEAN, "bytes", skip_bad=True)
+    assert bytes(stored_tokens(out)).decode() == "\n".join([*TEXTS, ""])
+
+
 def test_conversations_give_the_same_tokens_in_every_container(tmp_path, tokenizer):
     import pyarrow
 
@@ -208,7 +219,8 @@ def test_conversations_give_the_same_tokens_in_every_container(tmp_path, tokeniz
 def stopped(tmp_path, tokenizer, monkeypatch):
     """Stopped by a bad record at the end of the second file."""
     monkeypatch.setattr(preparing, "COMMIT_SECONDS", 0)
-    paths = [write(tmp_path / "a.jsonl", CLEAN), write(tmp_path / "b.jsonl", CLEAN + b"?")]
+    first = CLEAN + json_lines(["end"])
+    paths = [write(tmp_path / "a.jsonl", first), write(tmp_path / "b.jsonl", CLEAN + b"?")]
     with pytest.raises(InputError, match="line 61"):
         prepare_folder(paths, str(tmp_path / "out"), tokenizer, workers=1)
     write(tmp_path / "b.jsonl", CLEAN)

@@ -94,7 +94,7 @@ def test_a_file_that_shrinks_is_named(tmp_path):
 
 def test_few_of_many_files_are_open(tmp_path):
     for number in range(500):
-        write(tmp_path / f"{number}.txt", "sixteen letters.")
+        write(tmp_path / f"{number}.txt", f"{number:16}")
     samples, before = samples_of(tmp_path, tmp_path / "*.txt"), psutil.Process().num_fds()
     samples.training(range(1000))
     assert psutil.Process().num_fds() - before <= 256
