@@ -234,6 +234,15 @@ def loader_iterator(loader: Any) -> Any:
     return loader._iterator
 
 
+def loader_has_given_batch(loader: Any) -> bool:
+    return loader._iterator is not None and loader._iterator._num_yielded > 0
+
+
+def loader_state_is_exhausted(state: dict[str, Any]) -> bool:
+    """True if the iterator had raised StopIteration, so that a resume starts the next epoch."""
+    return bool(state["_iterator_finished"])
+
+
 def drop_loader_iterator(loader: Any) -> None:
     loader._iterator, loader._initial_iter_for_state_dict = None, False
 

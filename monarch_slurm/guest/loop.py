@@ -72,11 +72,14 @@ class Loop:
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"The number of steps must be a whole number above 0, not {count!r}.")
         taker, OrderTaker.here = OrderTaker.here, None
-        if taker is None:
-            warnings.warn(
-                "This loop saves nothing: only the first loop of a run's `run.script` does.",
-                stacklevel=2,
+        if taker is None and OrderTaker.steps_done is not None:
+            raise RuntimeError(
+                "steps() was called a second time, and a run saves only one loop. Count the "
+                "steps of all epochs or stages in one call, or use range() for those that "
+                "need no checkpoint."
             )
+        if taker is None:
+            warnings.warn("This loop saves nothing: it is not in a `run.script`.", stacklevel=2)
             return iter(range(count))
         steps = self._follow(taker, count)
         next(steps)

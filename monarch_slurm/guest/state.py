@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,11 @@ class ScriptState:
             raise TypeError("Name what to save, as in Loop(model=model, optimizer=optimizer).")
         for key, value in objects.items():
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-                raise TypeError(f"{key} cannot be saved: it needs state_dict and load_state_dict.")
+                is_loader = isinstance(value, torch.utils.data.DataLoader)
+                raise TypeError(
+                    f"{key} cannot be saved: it needs state_dict and load_state_dict."
+                    + " Use torchdata's StatefulDataLoader." * is_loader
+                )
         self._modules = {k: v for k, v in objects.items() if isinstance(v, torch.nn.Module)}
         self._optimizers = {k: v for k, v in objects.items() if _is_plain_optimizer(v)}
         self._others = {
@@ -56,6 +60,7 @@ class ScriptState:
         self._stepped: set[torch.optim.Optimizer] = set()
         """The optimizers that have taken a step in the loop's current step."""
         self._restored_random: RandomState | None = None
+        self._is_at_first_step = True
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
@@ -69,6 +74,11 @@ class ScriptState:
 
     def begin_step(self) -> None:
         self._stepped.clear()
+        if self._is_at_first_step:
+            self._is_at_first_step = False
+            for value in self._others.values():
+                if isinstance(value, ExactLoader):
+                    value.require_unread()
         # Since the restore, the script may have drawn numbers, as `iter` of a DataLoader does.
         if self._restored_random:
             with self.on_own_device():
@@ -118,15 +128,17 @@ class ScriptState:
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
         }
         is_same_size = sum(path[0] == _PER_RANK for path in saved) == workers
-        own_path = (_PER_RANK, str(rank if is_same_size else 0))
-        own_tensor = torch.empty(saved[own_path].size, dtype=torch.uint8)
-        shards.load({own_path: own_tensor}, directory)
-        own = _from_tensor(own_tensor)
+        saved_rank = rank if is_same_size else 0
+        own = _load_rank_state(saved_rank, saved, directory)
         if own["format"] > FORMAT:
             raise NewerFormatError(directory, own["format"], FORMAT)
         then = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
         if missing := sorted({*self._optimizers, *self._others} - then):
             raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")
+        if not is_same_size:
+            last = _load_rank_state(own["workers"] - 1, saved, directory)
+            self._require_resizable(own, last, workers)
+        self._is_at_first_step = False
         for key, order in self._bucket_orders.items():
             if key in own.get("buckets", {}):
                 order.load_state_dict(own["buckets"][key])
@@ -140,7 +152,7 @@ class ScriptState:
         for key, optimizer in self._optimizers.items():
             state = self._optimizer_state(key, saved, own["values"], directory)
             optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
-        self._restore_gradients(int(own_path[1]), saved, own.get("sparse_gradients", {}), directory)
+        self._restore_gradients(saved_rank, saved, own.get("sparse_gradients", {}), directory)
         for key, value in self._others.items():
             is_bare = own["format"] == 1 and isinstance(value, ExactLoader)
             value.load_state_dict(
@@ -149,6 +161,23 @@ class ScriptState:
         if is_same_size:
             set_random_state(own["random"])
             self._restored_random = own["random"]
+
+    def _require_resizable(self, first: dict[str, Any], last: dict[str, Any], workers: int) -> None:
+        """A position in one rank's share of the data means nothing once the shares have changed."""
+        for key, value in self._others.items():
+            state = first["others"][key]
+            if isinstance(value, ExactLoader):
+                is_per_rank = bool(state)
+            else:
+                is_per_rank = isinstance(value, Iterable) and not torch.equal(
+                    _as_tensor(state), _as_tensor(last["others"][key])
+                )
+            if is_per_rank:
+                raise ValueError(
+                    f"The checkpoint has the positions of {first['workers']} worker(s) in {key}, "
+                    f"and {workers} would repeat or skip samples. Resume with {first['workers']}, "
+                    f"or take {key} out of Loop(...) to read its data from the beginning."
+                )
 
     def _accumulated_gradients(self, rank: int) -> Tensors:
         """Those that wait for an optimizer step, in a script whose steps are micro-batches."""
@@ -241,6 +270,13 @@ def _is_plain_optimizer(value: object) -> bool:
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _load_rank_state(rank: int, saved: dict[StatePath, Any], directory: Path) -> Any:
+    path = (_PER_RANK, str(rank))
+    tensor = torch.empty(saved[path].size, dtype=torch.uint8)
+    shards.load({path: tensor}, directory)
+    return _from_tensor(tensor)
 
 
 def _as_tensor(value: object) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Adds the random state to what torchdata's StatefulDataLoader saves, so that it resumes exactly.
 
 By itself it keeps its position, but its workers start their random numbers again, a sampler from
-torch shuffles anew, and making the iterator draws from the script's generators.
+torch shuffles anew, a DistributedSampler forgets its epoch, and making the iterator draws from the
+script's generators.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from monarch_slurm import compat
 from monarch_slurm.guest.random_state import RandomState, get_random_state, set_random_state
@@ -27,10 +29,14 @@ def is_stateful_loader(value: object) -> bool:
 class ExactLoader:
     def __init__(self, key: str, loader: Any) -> None:
         _require_no_iterator(key, loader)
-        self._loader = loader
+        self._key, self._loader = key, loader
+        samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        self._sampler = next((s for s in samplers if isinstance(s, DistributedSampler)), None)
+        self._sampler_epoch: int | None = None
+        """What `set_epoch` had been given when this epoch began."""
         self._generators = [
             generator
-            for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+            for owner in (loader, *samplers)
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator)
         ]
         self._epoch_start: tuple[RandomState, list[torch.Tensor], bool] | None = None
@@ -46,6 +52,7 @@ class ExactLoader:
         return {
             "position": self._loader.state_dict(),
             "epoch_start": self._epoch_start,
+            "sampler_epoch": self._sampler_epoch,
             "generators": [generator.get_state() for generator in self._generators],
         }
 
@@ -54,10 +61,22 @@ class ExactLoader:
         if state:
             self._loader.load_state_dict(state["position"])
 
+    def require_unread(self) -> None:
+        """A batch that is taken ahead of its step would be saved as if it had been trained on."""
+        if compat.loader_has_given_batch(self._loader):
+            raise ValueError(
+                f"A batch was taken from {self._key} before its step began, so a restart would "
+                f"skip one. Take it in the loop, or write `zip(loop.steps(...), {self._key})` in "
+                "that order."
+            )
+
     @contextlib.contextmanager
     def _starting_epoch(self, has_new_workers: bool) -> Iterator[None]:
         """A resumed epoch repeats the draws of its real start, and leaves no trace of them."""
         resumed, self._unused_state = self._unused_state, {}
+        if self._sampler is not None:
+            _resume_epoch(self._sampler, resumed)
+            self._sampler_epoch = self._sampler.epoch
         before = get_random_state()
         if not resumed.get("epoch_start"):
             self._epoch_start = before, [g.get_state() for g in self._generators], has_new_workers
@@ -78,6 +97,17 @@ class ExactLoader:
         set_random_state(of_process)
         for generator, state in zip(self._generators, generators, strict=False):
             generator.set_state(state)
+
+
+def _resume_epoch(sampler: DistributedSampler[Any], resumed: dict[str, Any]) -> None:
+    """A script that counts its epochs from 0 again after a restart goes on from the saved one."""
+    epoch = resumed.get("sampler_epoch")
+    if epoch is None or compat.loader_state_is_exhausted(resumed["position"]):
+        return
+    set_epoch, behind = sampler.set_epoch, max(epoch - sampler.epoch, 0)
+    set_epoch(epoch)
+    if behind:
+        vars(sampler)["set_epoch"] = lambda epoch: set_epoch(epoch + behind)
 
 
 def _require_no_iterator(key: str, loader: Any) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -56,6 +57,23 @@ def train(steps, directory=None, *, accumulate=1, is_sparse=False, **options):
     return network.state_dict()
 
 
+class Samples(list):
+    def state_dict(self):
+        return {"next": torch.tensor(self)}
+
+    def load_state_dict(self, state):
+        self[:] = state["next"].tolist()
+
+
+def check_resizing(directory):
+    """A position that all ranks share fits any number of workers, and a rank's own does not."""
+    save(ScriptState({"shared": Samples([7]), "own": Samples([dist.get_rank()])}), directory)
+    ScriptState({"shared": (shared := Samples())}).restore(directory, 1, 2)
+    assert shared == [7]
+    with pytest.raises(ValueError, match="positions of 3 worker"):
+        ScriptState({"own": Samples()}).restore(directory, 1, 2)
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
     cases = {
@@ -71,6 +89,7 @@ def main(rank, folder):
         for steps in (range(1), range(1, 3), range(3, 6), range(6, STEPS)):
             resumed = train(steps, folder / name, **options)
         assert all(torch.equal(resumed[key], plain[key]) for key in plain), name
+    check_resizing(folder / "resized")
     dist.destroy_process_group()
 
 

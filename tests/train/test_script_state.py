@@ -9,9 +9,10 @@ import sys
 import numpy
 import pytest
 import torch
-from torch.utils.data import IterableDataset, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
 
-from monarch_slurm import compat
+from monarch_slurm import Loop, compat
+from monarch_slurm.guest.orders import OrderTaker
 from monarch_slurm.guest.state import ScriptState
 from tests.support.runs import REPOSITORY
 from tests.support.script_state import save
@@ -137,3 +138,69 @@ def test_numbers_drawn_between_the_restore_and_the_first_step_change_nothing(tmp
     iter(torch.utils.data.DataLoader(range(3)))
     state.begin_step()
     assert augment(None) == expected
+
+
+def counting_epochs(loader, steps):
+    def batches():
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    return (batch for _, batch in zip(steps, batches(), strict=False))
+
+
+def deriving_epochs(loader, steps):
+    batches = iter(())
+    for step in steps:
+        while (batch := next(batches, None)) is None:
+            loader.sampler.set_epoch(step // len(loader))
+            batches = iter(loader)
+        yield batch
+
+
+def an_epoch_a_step(loader, steps):
+    for step in steps:
+        loader.sampler.set_epoch(step)
+        yield [*loader]
+
+
+@pytest.mark.parametrize("script", [counting_epochs, deriving_epochs, an_epoch_a_step])
+def test_a_distributed_sampler_goes_on_in_its_epoch(torchdata, script, tmp_path):
+    def new_loader():
+        sampler = DistributedSampler(range(12), num_replicas=2, rank=1)
+        return torchdata.StatefulDataLoader(range(12), 2, sampler=sampler, collate_fn=list)
+
+    resumed = []
+    for start, stop in itertools.pairwise([0, 4, 9, 14]):  # an epoch has three batches
+        state = ScriptState({"loader": (loader := new_loader())})
+        with state.tracking():
+            if start:
+                state.restore(tmp_path / str(start), 0, 1)
+            resumed += script(loader, range(start, stop))
+            save(state, tmp_path / str(stop))
+    assert resumed == [*script(new_loader(), range(14))]
+
+
+def test_a_batch_that_is_taken_before_its_step_is_refused(torchdata):
+    state = ScriptState({"data": (loader := make_loader(torchdata, "no workers"))})
+    with state.tracking(), pytest.raises(ValueError, match="taken from data before its step"):
+        for _ in zip(loader, range(3), strict=False):
+            state.begin_step()
+
+
+def test_a_loaders_position_is_refused_at_another_number_of_workers(torchdata, tmp_path):
+    state = ScriptState({"data": (loader := make_loader(torchdata, "no workers"))})
+    with state.tracking():
+        next(iter(loader))
+        save(state, tmp_path / "saved")
+        with pytest.raises(ValueError, match=r"positions of 1 worker.* in data, and 2 would"):
+            state.restore(tmp_path / "saved", 0, 2)
+
+
+def test_a_second_loop_in_a_run_is_refused(monkeypatch):
+    loop = Loop(model=torch.nn.Linear(1, 1))
+    with pytest.warns(UserWarning, match="saves nothing"):
+        assert [*loop.steps(2)] == [0, 1]
+    monkeypatch.setattr(OrderTaker, "steps_done", 2)
+    with pytest.raises(RuntimeError, match="called a second time"):
+        loop.steps(2)

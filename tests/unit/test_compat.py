@@ -330,11 +330,16 @@ def test_a_stateful_loader_shows_its_epochs_and_keeps_more_state_for_its_workers
 
     first, second = make_loader(b"first"), make_loader(b"second")
     assert compat.loader_iterator(first) is None
-    assert next(iter(first)) == [0]
+    batches = iter(first)
+    assert not compat.loader_has_given_batch(first)
+    assert next(batches) == [0]
+    assert compat.loader_has_given_batch(first)
+    assert not compat.loader_state_is_exhausted(first.state_dict())
     second.load_state_dict(first.state_dict())
     compat.wrap_loader_epoch_starts(second, lambda new: contextlib.nullcontext(starts.append(new)))
     assert [*second, *second] == [[1, b"first"], [0, b"first"], [1, b"first"]]
     assert starts == [True, False]
+    assert compat.loader_state_is_exhausted(second.state_dict())
     for loader in (first, second):
         assert compat.loader_iterator(loader) is not None
         compat.drop_loader_iterator(loader)
