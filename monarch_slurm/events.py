@@ -281,6 +281,13 @@ class SnapshotsFailing(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TensorBoardFailing(Event):
+    """Its event file cannot be written. Training goes on."""
+
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class FaultInjected(Event):
     """In a rehearsal."""
 

@@ -19,7 +19,7 @@ from monarch_slurm.event_lines import event_in, line_of, values_in
 from monarch_slurm.events import Event
 from monarch_slurm.outage import await_presence
 from monarch_slurm.redaction import Redactor
-from monarch_slurm.rundir import RunDir, is_listed, is_out_of_room
+from monarch_slurm.rundir import RunDir, is_listed
 
 FORMAT = 1
 RESERVE_BYTES = 256 * 1024
@@ -156,23 +156,21 @@ class Journal:
 
 
 def reserve_space(rundir: RunDir) -> None:
-    """Set aside room in which the journal can say why a run ended on a full disk."""
+    """Set aside room, so that a run on a full disk can still recover, stop and say why it ended."""
     with contextlib.suppress(OSError):
-        rundir.reserve.write_bytes(os.urandom(RESERVE_BYTES))
+        if not rundir.reserve.exists() or rundir.reserve.stat().st_size < RESERVE_BYTES:
+            rundir.reserve.write_bytes(os.urandom(RESERVE_BYTES))
 
 
 def _write_at(rundir: RunDir, path: Path, offset: int, content: bytes) -> None:
-    try:
+    def write() -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(offset)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-    except OSError as error:
-        if not is_out_of_room(error) or not rundir.reserve.exists():
-            raise
-        rundir.reserve.unlink()
-        _write_at(rundir, path, offset, content)
+
+    rundir.write_with_reserve(write)
 
 
 def _epochs(rundir: RunDir) -> list[int]:

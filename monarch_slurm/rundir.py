@@ -7,6 +7,7 @@ import os
 import secrets
 import stat
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -79,9 +80,34 @@ class RunDir:
         return not self.journal.is_dir() and any(self.path.glob("*/journal"))
 
     def create(self) -> None:
-        for folder in (self.journal, self.checkpoints, self.tensorboard, self.logs, self.control):
+        for folder in (self.journal, self.checkpoints, self.control):
             folder.mkdir(parents=True, exist_ok=True)
+        for folder in (self.logs, self.tensorboard):
+            with contextlib.suppress(OSError):  # a run can train without them
+                folder.mkdir(exist_ok=True)
         clock.set_by(self.control)
+
+    def write_with_reserve(self, write: Callable[[], object]) -> None:
+        """Calls `write`. If the disk is full, deletes the reserve file and calls it once more."""
+        try:
+            write()
+        except OSError as error:
+            if not is_out_of_room(error):
+                raise
+            self.reserve.unlink(missing_ok=True)
+            write()
+
+    def advice_on(self, error: OSError) -> str:
+        """What to do about a write that failed.
+
+        Another run.dir starts from step 0, so it is advised only where no run exists yet. It
+        would not help with a full or failing disk at all.
+        """
+        if is_out_of_room(error):
+            return "Free some space on that file system, or raise your quota, and try again."
+        if os.path.isdir(self.journal) or error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN):
+            return "Mend its permissions or the file system, and try again."
+        return "Choose another run.dir."
 
     def create_slurm_folder(self) -> None:
         """It is private, because batch scripts hold `slurm.setup` and the user's own lines."""
@@ -120,7 +146,7 @@ class RunDir:
 
     def request(self, kind: Request, epoch: int) -> None:
         """Leave word for the controller. The epoch keeps it from reaching a later one."""
-        (self.control / f"{kind}-{epoch}").touch()
+        self.write_with_reserve((self.control / f"{kind}-{epoch}").touch)
 
     def requested(self, kind: Request, epoch: int) -> bool:
         return is_listed(self.control / f"{kind}-{epoch}")

@@ -10,6 +10,7 @@ import time
 
 from monarch_slurm.agent.head import start_controller
 from monarch_slurm.report.crashes import CrashReporter
+from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.between import ADDRESS
 from monarch_slurm.slurm.entry import LACKS_PACKAGES, missing_packages
@@ -63,5 +64,6 @@ def main(directory: str, job_epoch: str, *local: str) -> None:
 
 
 if __name__ == "__main__":
+    ignore_output_errors()
     main(*sys.argv[1:])
     os._exit(0)  # threads that wait inside the store would abort a normal exit

@@ -26,6 +26,7 @@ from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
+from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands, container
 from monarch_slurm.slurm.between import GoBetween, new_address
@@ -185,6 +186,7 @@ def _go_between(address: str, environment: Mapping[str, str]) -> GoBetween:
 
 
 if __name__ == "__main__":
+    ignore_output_errors()
     noted = NotedSignals(SLURM_SIGNALS)
     die_with_parent(os.getppid())
     directory, epoch, *given = sys.argv[1:]

@@ -21,8 +21,10 @@ def resume(arguments: Namespace) -> int:
     from monarch_slurm.launch import resuming
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.report import aftermath
+    from monarch_slurm.report.streams import ignore_output_errors
     from monarch_slurm.rundir import RunDir
 
+    ignore_output_errors()
     rundir = RunDir.existing(arguments.dir)
     try:
         state = resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code)

@@ -38,7 +38,9 @@ def run(arguments: Namespace) -> int:
     from monarch_slurm.launch.preflight import rundir_of
     from monarch_slurm.recipe.loading import load_recipe
     from monarch_slurm.report import aftermath
+    from monarch_slurm.report.streams import ignore_output_errors
 
+    ignore_output_errors()
     words = [arguments.recipe, *arguments.overrides]
     try:
         if state := launcher.run_if_come_back(words):

@@ -8,6 +8,7 @@ import sys
 
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.report.crashes import CrashReporter
+from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
 
@@ -28,5 +29,6 @@ def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None
 
 
 if __name__ == "__main__":
+    ignore_output_errors()
     main(*sys.argv[1:])
     os._exit(0)  # threads that wait inside the store would abort a normal exit

@@ -34,29 +34,43 @@ class Curves:
         first_step = self.logged_step + 1
         self._file = (
             directory / f"events.out.tfevents.{generation:010d}.from-step-{first_step}"
-        ).open("wb")
-        self._records = RecordWriter(self._file)
-        self._write(file_version="brain.Event:2")
-        # For a TensorBoard that is running, and has already read the steps that were dropped.
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        ).open("wb", buffering=0)
+        try:
+            self._write(file_version="brain.Event:2")
+            # For a TensorBoard that is running, and has already read the steps that were dropped.
+            self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        except OSError:
+            self.close()
+            raise
 
     def add(
-        self, step: int, scalars: dict[str, float], texts: dict[str, str] | None = None
+        self,
+        step: int,
+        scalars: dict[str, float],
+        texts: dict[str, str] | None = None,
+        wall_time: float | None = None,
     ) -> None:
+        """If this raises OSError, nothing has been added, and the call can be repeated."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         values += [_text(tag, text) for tag, text in (texts or {}).items()]
-        self._write(step=step, summary=Summary(value=values))
-        self._file.flush()
+        self._write(wall_time, step=step, summary=Summary(value=values))
 
     def sync(self) -> None:
-        self._file.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, **fields: object) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+    def _write(self, wall_time: float | None = None, **fields: object) -> None:
+        event = Event(wall_time=wall_time or time.time(), **fields)
+        RecordWriter(buffer := io.BytesIO()).write(event.SerializeToString())
+        start, rest = self._file.tell(), buffer.getvalue()
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:  # a part of a record would hide all later ones from TensorBoard
+            self._file.truncate(self._file.seek(start))
+            raise
 
 
 def write_hyperparameters(directory: Path, values: Mapping[str, object]) -> None:

@@ -89,7 +89,7 @@ class Generation:
         self._drill = Drill(setting, tell)
         self._reports_port: Port[Any] | None = None
         self._tell = tell
-        self._recorder = Recorder(setting)
+        self._recorder = Recorder(setting, tell)
         self._abandoned = False
         self._spawning = threading.Lock()
         self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)

@@ -37,7 +37,8 @@ class Trial:
             key = secrets.token_bytes(32)
             self._doorways = [Doorway(at, key, partial(self._note, at)) for at in self._reached]
             offer = {"places": [doorway.place for doorway in self._doorways], "key": key.hex()}
-            write_json(self._path, offer, durable=False, private=True)
+            write = partial(write_json, self._path, offer, durable=False, private=True)
+            rundir.write_with_reserve(write)
 
     def _note(self, address: str, connection: socket.socket) -> None:
         self._reached[address].add(int.from_bytes(receive(connection, 4)))

@@ -1,35 +1,55 @@
 """A generation's writing, in order and off the controller's other threads: curves and commits."""
 
+import contextlib
 import math
 import pickle
 import shutil
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from monarch_slurm import clock, events
+from monarch_slurm import clock, events, journal
 from monarch_slurm.checkpoint import catalog, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.controller.curves import Curves
 from monarch_slurm.controller.setting import Setting
-from monarch_slurm.errors import OutageError
 from monarch_slurm.outage import sit_out, why_unusable
 from monarch_slurm.report.history import History
 from monarch_slurm.train.reports import StepsDone, Validated
 
 SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
 
+_MAX_UNWRITTEN_POINTS = 100_000
+_RETRY_SECONDS = 10
+
+
+class _Point(NamedTuple):
+    step: int
+    scalars: dict[str, float]
+    texts: dict[str, str] | None
+    wall_time: float
+
 
 class Recorder:
-    def __init__(self, setting: Setting) -> None:
+    """Points that TensorBoard's folder refuses are kept, and written once it takes them again."""
+
+    def __init__(self, setting: Setting, tell: Callable[[events.Event], None]) -> None:
+        self._tell = tell
         self._rundir = setting.rundir
         self._recipe = setting.stored.recipe
         self._journal = setting.journal
         self._origin = setting.known.origin
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._curves: Curves | None = None
+        self._open_curves: Callable[[], None] | None = None
+        """Set from `begin` until the generation's event file is open."""
+        self._unwritten: deque[_Point] = deque(maxlen=_MAX_UNWRITTEN_POINTS)
+        self._retry_at = -math.inf
         self._last_step = self._logged_step = 0
         self._warned = self._has_lost_patience = False
         self._outage_ended = -math.inf
@@ -46,41 +66,48 @@ class Recorder:
 
         def open_curves() -> None:
             self._journal.require_current()
-            catalog.remove_unfinished(self._rundir, generation - 1)
             self._curves = curves = Curves(self._rundir.tensorboard, generation, resumed_step)
+            self._open_curves = None
+            later = [*self._unwritten]
+            self._unwritten.clear()
             for report in recent:
                 if isinstance(report, StepsDone):
                     missing = [done for done in report.steps if done.step > curves.logged_step]
-                    self._log(replace(report, steps=missing))
+                    self._add_report(replace(report, steps=missing))
                 elif report.position.step > max(curves.validated_step, curves.logged_step - 1):
-                    self._log(report)
+                    self._add_report(report)
+            self._unwritten += later
 
-        self._thread.submit(self._at_best, open_curves)
+        def prepare() -> None:
+            self._journal.require_current()
+            self._open_curves = open_curves
+            with contextlib.suppress(OSError):
+                catalog.remove_unfinished(self._rundir, generation - 1)
+
+        self._thread.submit(self._log, prepare)
 
     def log_recovery(self, step: int) -> None:
         def log() -> None:
             recoveries = History.read(self._rundir).recoveries
-            if self._curves and recoveries and (last := recoveries[-1]).seconds is not None:
+            if recoveries and (last := recoveries[-1]).seconds is not None:
                 scalars = {
                     "seconds": last.seconds,
                     "steps_lost": last.steps_lost or 0,
                     "count": len(recoveries),
                 }
-                self._curves.add(
-                    step, {f"recovery/{name}": value for name, value in scalars.items()}
-                )
+                self._add(step, {f"recovery/{name}": value for name, value in scalars.items()})
 
-        self._thread.submit(self._at_best, log)
+        self._thread.submit(self._log, log)
 
     def log_latest(self, scalars: dict[str, float], texts: dict[str, str] | None = None) -> None:
         def log() -> None:
-            if self._curves and self._logged_step:
-                self._curves.add(self._logged_step, scalars, texts)
+            if self._logged_step:
+                self._add(self._logged_step, scalars, texts)
 
-        self._thread.submit(self._at_best, log)
+        self._thread.submit(self._log, log)
 
     def log(self, report: StepsDone | Validated) -> None:
-        self._thread.submit(self._at_best, lambda: self._log(report))
+        self._thread.submit(self._log, partial(self._add_report, report))
 
     def commit(
         self,
@@ -93,25 +120,51 @@ class Recorder:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._log(self._write_points)
         if self._curves:
-            self._at_best(self._curves.close)
+            with contextlib.suppress(OSError):
+                self._curves.close()
 
-    def _at_best(self, work: Callable[[], None]) -> None:
-        """A curve is not worth a run."""
+    def _log(self, work: Callable[[], None]) -> None:
+        """Does some work for TensorBoard, and writes the points that are waiting. Never raises."""
         try:
             work()
-        except (OSError, OutageError) as error:
+            if time.monotonic() >= self._retry_at:
+                self._write_points()
+        except journal.DeposedError:
+            pass  # the supervisor notices this too, and ends the process
+        except Exception as error:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
             if not self._warned:
                 self._warned = True
-                print(f"Cannot write to the run directory: {error}", file=sys.stderr)
+                self._tell(events.TensorBoardFailing(reason=f"{type(error).__name__}: {error}"))
 
-    def _log(self, report: StepsDone | Validated) -> None:
-        if self._curves is None:
-            return
-        self._logged_step = report.position.step
+    def _write_points(self) -> None:
+        if self._open_curves:
+            self._open_curves()
+        while self._curves and self._unwritten:
+            point = self._unwritten.popleft()
+            try:
+                self._curves.add(*point)
+            except OSError:  # after any other error, the point itself is at fault
+                self._unwritten.appendleft(point)
+                raise
+
+    def _sync_points(self) -> None:
+        self._write_points()
+        if self._curves:
+            self._curves.sync()
+
+    def _add(
+        self, step: int, scalars: dict[str, float], texts: dict[str, str] | None = None
+    ) -> None:
+        self._unwritten.append(_Point(step, scalars, texts, time.time()))
+
+    def _add_report(self, report: StepsDone | Validated) -> None:
+        self._logged_step = max(self._logged_step, report.position.step)
         if isinstance(report, Validated):
             texts = {f"samples/{number}": text for number, text in enumerate(report.texts)}
-            self._curves.add(report.position.step, report.scalars, texts)
+            self._add(report.position.step, report.scalars, texts)
             return
         goodput = min(report.position.training_seconds / max(clock.now() - self._origin, 1e-9), 1)
         for done in report.steps:
@@ -127,7 +180,7 @@ class Recorder:
                 if is_due or tag.startswith(("validation/", "recovery/"))
             }
             if kept:
-                self._curves.add(done.step, kept)
+                self._add(done.step, kept)
 
     def _commit(
         self,
@@ -140,8 +193,7 @@ class Recorder:
         try:
             if len(written) < len(replies):
                 raise OSError(next(reply for reply in replies if isinstance(reply, str)))
-            if self._curves:  # steps up to a checkpoint are never trained, or logged, again
-                self._at_best(self._curves.sync)
+            self._log(self._sync_points)  # steps up to a checkpoint are never logged again
             shards.describe(checkpoint, [shard for shard, _ in written], position=written[0][1])
             self._journal.require_current()
             checkpoint.publish()
@@ -154,7 +206,11 @@ class Recorder:
                 )
         self._has_lost_patience = False
         rules = self._recipe.checkpoint
-        self._at_best(lambda: catalog.prune(self._rundir, rules.keep, keep_every=rules.keep_every))
+        try:
+            catalog.prune(self._rundir, rules.keep, keep_every=rules.keep_every)
+        except OSError as error:
+            print(f"Cannot remove an old checkpoint: {error}", file=sys.stderr)
+        journal.reserve_space(self._rundir)  # a full disk may have used up the last reserve
         seconds, path = round(time.monotonic() - began, 3), checkpoint.relative_path
         return events.CheckpointCommitted(step=checkpoint.step, path=path, seconds=seconds)
 

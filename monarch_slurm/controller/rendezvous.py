@@ -12,7 +12,8 @@ def publish(rundir: RunDir, job_epoch: int, invitation: Invitation, console: Inv
         if stale != rundir.rendezvous(job_epoch) and not stale.name.startswith(f"{job_epoch}-"):
             stale.unlink(missing_ok=True)
     content = {"store": asdict(invitation), "console": asdict(console)}
-    write_json(rundir.rendezvous(job_epoch), content, private=True)
+    path = rundir.rendezvous(job_epoch)
+    rundir.write_with_reserve(lambda: write_json(path, content, private=True))
 
 
 def look_up(rundir: RunDir, job_epoch: int, what: str = "store") -> Invitation | None:

@@ -17,7 +17,7 @@ def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
         free = shutil.disk_usage(nearest).free
     except OSError as error:
         text = f"cannot write to {rundir}: {error.strerror}"
-        return broken("run.dir", text, "Choose another run.dir, on storage that all nodes share.")
+        return broken("run.dir", text, rundir.advice_on(error))
     if sized is None:
         return ok("storage", f"{gib(free)} free at {nearest}; the checkpoints' size is not known")
     return judge_room(sized, free, len(list_checkpoints(rundir)))
@@ -35,5 +35,5 @@ def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
         return ok("storage", f"{text}. Quotas are not seen")
     fits_but_for_milestones = free >= size * max(recipe.checkpoint.keep + 1 - present, 1)
     level = warning if fits_but_for_milestones else broken
-    fix = "Free some, choose another run.dir, lower checkpoint.keep or raise checkpoint.keep_every."
+    fix = "Free some space, lower checkpoint.keep or raise checkpoint.keep_every."
     return level("storage", f"only {text}", fix)

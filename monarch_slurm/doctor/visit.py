@@ -22,7 +22,7 @@ from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
 from monarch_slurm.recipe.timelimit import parse_time_limit
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
-from monarch_slurm.rundir import RunDir, nearest_existing, read_json
+from monarch_slurm.rundir import RunDir, is_out_of_room, nearest_existing, read_json
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.successor import IS_SUCCESSOR
@@ -41,6 +41,8 @@ def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
         rundir = RunDir(tempfile.mkdtemp(prefix=f"{home.name}-doctor-", dir=home.parent))
     except OSError as error:
         text = f"the checks need a folder beside run.dir, in {home.parent}: {error.strerror}"
+        if is_out_of_room(error):
+            return [broken("job", text, RunDir(home).advice_on(error))]
         return [broken("job", text, "Give doctor a run.dir inside a folder of your own.")]
     findings: list[Finding] = []
     try:

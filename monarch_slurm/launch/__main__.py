@@ -9,6 +9,7 @@ from monarch_slurm.launch.returning import once_queued
 from monarch_slurm.launch.sequel import take_start
 from monarch_slurm.report import aftermath
 from monarch_slurm.report.history import History
+from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import Job
 
@@ -28,6 +29,7 @@ def main(directory: str) -> int:
 
 
 if __name__ == "__main__":
+    ignore_output_errors()
     try:
         sys.exit(main(sys.argv[1]))
     except MonarchSlurmError as error:

@@ -10,6 +10,7 @@ from functools import partial
 from monarch_slurm.actor.lifeline import die_with_parent
 from monarch_slurm.agent.keeper import agent_arguments, bound_paths
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.report.streams import open_log
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import container
 from monarch_slurm.slurm.between import new_address
@@ -54,7 +55,7 @@ class Agents:
                 str(index),
                 str(os.getpid()),
             ]
-            with rundir.agent_log(index).open("ab") as log:
+            with open_log(rundir.agent_log(index)) as log:
                 processes.append(
                     subprocess.Popen(
                         command,

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -92,7 +93,14 @@ class Sweep:
 
         def queue_claimed() -> list[str]:
             for member, launch in self.due:
-                write_hyperparameters(launch.rundir.tensorboard, member.values)
+                try:
+                    write_hyperparameters(launch.rundir.tensorboard, member.values)
+                except OSError as error:
+                    print(
+                        f"note: TensorBoard will not show the values of {launch.rundir}, because "
+                        f"its folder cannot be written: {error.strerror}.",
+                        file=sys.stderr,
+                    )
             array = submission.queue()
             return [f"{array}_{index}" for index in range(len(self.due))]
 

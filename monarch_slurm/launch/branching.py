@@ -13,7 +13,7 @@ from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, is_out_of_room
 from monarch_slurm.stored import StoredRecipe
 
 _BORROWED = 0
@@ -105,6 +105,8 @@ class Branch:
                 _link_or_copy(self.path / file.name, gathered / file.name)
         except OSError as error:
             shutil.rmtree(gathered, ignore_errors=True)
+            if is_out_of_room(error):
+                raise
             raise InputError(
                 f"run.start_from: cannot take {self.path}: {error.strerror}. "
                 "If its run has just pruned it, start again."

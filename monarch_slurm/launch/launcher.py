@@ -22,7 +22,7 @@ from monarch_slurm.launch.batch_file import record_batch_file
 from monarch_slurm.launch.code.freezing import note_other_packages
 from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
 from monarch_slurm.launch.origin import launching_from, origin_of
-from monarch_slurm.launch.preflight import check_launch, rundir_of
+from monarch_slurm.launch.preflight import check_launch, check_slurm_can_log, rundir_of
 from monarch_slurm.launch.site import check_site
 from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
@@ -111,6 +111,7 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
     srun_options(recipe.slurm, rundir, job.nodes)
     wait_for_others(recipe)
     launch = check_launch(recipe, job.nodes, job.id)
+    check_slurm_can_log(rundir)
     epoch = launch.claim().epoch
     if batch:
         record_batch_file(job, rundir, epoch)

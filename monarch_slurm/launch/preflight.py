@@ -1,5 +1,6 @@
 """Everything that is checked before a run starts or queues, and the claim on its directory."""
 
+import os
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, replace
@@ -25,7 +26,7 @@ from monarch_slurm.redaction import private_texts
 from monarch_slurm.report import aftermath, liveness, registry
 from monarch_slurm.report.history import History
 from monarch_slurm.rocm import presets
-from monarch_slurm.rundir import RunDir, make_private, nearest_existing, try_writing
+from monarch_slurm.rundir import RunDir, is_out_of_room, make_private, nearest_existing, try_writing
 from monarch_slurm.stored import StoredRecipe, pin
 
 
@@ -55,7 +56,8 @@ class Launch:
             try:
                 self._furnish(claimed.epoch)
             except (InputError, OSError) as error:
-                claimed.append(ending := events.Finished(state="failed", error=str(error)))
+                refusal = _unwritable(self.rundir, error) if isinstance(error, OSError) else error
+                claimed.append(ending := events.Finished(state="failed", error=str(refusal)))
                 aftermath.announce(self.rundir, ending)
                 raise
         except DeposedError:
@@ -155,13 +157,24 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
 
 
 def _check_writable(rundir: RunDir) -> None:
+    """`checkpoints` is tried too, because it may be a link to another file system."""
+    for folder in (rundir.path, *filter(os.path.lexists, [rundir.checkpoints])):
+        try:
+            try_writing(nearest_existing(folder))
+        except OSError as error:
+            raise _unwritable(rundir, error, folder) from None
+
+
+def check_slurm_can_log(rundir: RunDir) -> None:
+    """Slurm starts no job or task whose output file it cannot open, and cannot say why."""
     try:
-        try_writing(nearest_existing(rundir.path))
+        try_writing(nearest_existing(rundir.logs))
     except OSError as error:
-        raise _unwritable(rundir, error) from None
+        raise _unwritable(rundir, error, rundir.logs) from None
 
 
-def _unwritable(rundir: RunDir, error: OSError) -> InputError:
+def _unwritable(rundir: RunDir, error: OSError, folder: Path | None = None) -> InputError:
+    place = folder or (rundir if is_out_of_room(error) else error.filename) or rundir
     return InputError(
-        f"run.dir: cannot write to {rundir}: {error.strerror}. Choose another run.dir."
+        f"run.dir: cannot write to {place}: {error.strerror}. {rundir.advice_on(error)}"
     )

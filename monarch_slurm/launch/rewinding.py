@@ -1,6 +1,7 @@
 """Takes a run that is not active back to an earlier checkpoint."""
 
 import contextlib
+import sys
 
 from monarch_slurm import events
 from monarch_slurm.checkpoint import catalog
@@ -41,7 +42,14 @@ def finish_rewinds(rundir: RunDir) -> None:
         from monarch_slurm.controller.curves import Curves
 
         decision.set_aside()
-        Curves(rundir.tensorboard, decision.generation, decision.step).close()
+        try:
+            Curves(rundir.tensorboard, decision.generation, decision.step).close()
+        except OSError as error:
+            print(
+                f"note: TensorBoard may show the steps after {decision.step} until the run "
+                f"resumes, because {rundir.tensorboard} cannot be written: {error.strerror}.",
+                file=sys.stderr,
+            )
         for found in catalog.list_checkpoints(rundir)[-1:]:
             with contextlib.suppress(CheckpointError):
                 catalog.show_progress_at(rundir, Manifest.read(found.path).position)

@@ -11,7 +11,7 @@ from monarch_slurm.journal import Journal
 from monarch_slurm.launch import after
 from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.origin import launching_from, origin_of
-from monarch_slurm.launch.preflight import Launch
+from monarch_slurm.launch.preflight import Launch, check_slurm_can_log
 from monarch_slurm.launch.sequel import check_sequel
 from monarch_slurm.launch.site import check_site, launcher_python
 from monarch_slurm.node.versions import cpu_only_torch_problem, require_supported_torch
@@ -75,6 +75,8 @@ def enqueue(
     launches: Sequence[Launch], others: Sequence[RunDir], queue: Callable[[], list[str]]
 ) -> None:
     """Claim the directories, then queue, and write each one's job id into its journal."""
+    for launch in launches:
+        check_slurm_can_log(launch.rundir)
     cluster = commands.cluster_name()
     claimed: list[tuple[RunDir, Journal]] = []
     try:

@@ -102,6 +102,8 @@ def _describe(event: Event) -> str | None:
             return f"No memory snapshots, so recoveries go back to a checkpoint: {event.reason}."
         case events.SnapshotsFailing():
             return f"Snapshots, or their copies to other nodes, keep failing: {event.reason}"
+        case events.TensorBoardFailing():
+            return f"Training goes on, but TensorBoard's files cannot be written: {event.reason}"
         case events.FaultInjected():
             return f"Injecting a fault after step {event.step}: {event.fault}."
         case events.Requeued():

@@ -1,12 +1,12 @@
 import os
 import shutil
 import signal
-import subprocess
 
 import psutil
 import pytest
 import torch
 
+from tests.support.disks import fill, mounted_tmpfs
 from tests.support.runs import flip_a_byte, wait_until
 
 pytestmark = pytest.mark.slow
@@ -120,22 +120,15 @@ def test_a_run_whose_checkpoints_are_all_damaged_or_gone_never_starts_from_zero(
 
 @pytest.fixture
 def small_disk(experiment):
-    experiment.dir.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", experiment.dir]
-    ).returncode:
-        pytest.skip("mounting a small disk needs root")
-    yield
-    subprocess.run(["umount", "--lazy", experiment.dir], check=True)
+    with mounted_tmpfs(experiment.dir):
+        yield
 
 
 def test_a_full_disk_costs_no_earlier_checkpoint(experiment, small_disk):
     experiment.plant(hold_at=15)
     process = experiment.start(ONE_WORKER, "checkpoint.keep=1")
     experiment.wait_until_held(10)
-    filler = experiment.dir / "filler"
-    with pytest.raises(OSError, match="No space"):
-        filler.write_bytes(bytes(4 * 2**20))
+    filler = fill(experiment.dir)
     experiment.release()
     assert process.wait(100) == 1
     status = experiment.status()
@@ -144,6 +137,38 @@ def test_a_full_disk_costs_no_earlier_checkpoint(experiment, small_disk):
     assert experiment.checkpoint().name.startswith("step-00000010")
     assert experiment.cli("checkpoint", "verify", experiment.dir).returncode == 0
 
+    fill(experiment.dir)
+    refused = experiment.cli("resume", experiment.dir)
+    assert refused.returncode == 2
+    assert "Free some space" in refused.stderr
+    assert "another run.dir" not in refused.stderr + status["error"]
+
     filler.unlink()
     assert experiment.run(ONE_WORKER).returncode == 0
     assert [step for step, _ in experiment.curve()] == list(range(1, 61))
+
+
+def test_a_run_trains_and_recovers_with_its_logs_curves_and_output_on_a_full_disk(experiment):
+    with mounted_tmpfs(experiment.folder / "disk") as disk:
+        experiment.dir.mkdir()
+        (disk / "logs").mkdir()
+        (experiment.dir / "logs").symlink_to(disk / "logs")
+        (experiment.dir / "tensorboard").symlink_to(disk / "absent")
+        (disk / "logs/controller.log").mkdir()  # so it cannot even be opened
+        experiment.output = disk / "output.txt"
+        fill(disk)
+        experiment.plant(hold_at=15)
+        process = experiment.start(ONE_WORKER)
+        [worker] = experiment.wait_until_held(10)["workers"]
+        os.kill(worker["pid"], signal.SIGKILL)
+        experiment.wait_for("Restarted")
+        experiment.release()
+        assert process.wait(100) == 0
+        status = experiment.status()
+        assert (status["state"], status["step"], status["crashes"]) == ("completed", 60, [])
+        assert [recovery["cause"] for recovery in status["recoveries"]] == ["worker_died"]
+        assert not experiment.events("CheckpointFailed")
+        assert (
+            "TensorBoard's files cannot be written" in experiment.cli("logs", experiment.dir).stdout
+        )
+        assert experiment.cli("report", experiment.dir).returncode == 0
