@@ -69,6 +69,7 @@ benchmark-gpu: $(READY)
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
 # The others go in first, or pip would count the site's copies and leave out their commands.
+# Only tests use torchdata. It requires torch, so it cannot be among those.
 $(READY): pyproject.toml
 	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one, as in PYTHON=python3.12.")'
@@ -80,6 +81,6 @@ $(READY): pyproject.toml
 	elif found=$$($(PYTHON) -c '$(FIND_TORCH)' 2>/dev/null); then \
 	  echo "$$found" >"$$($(BIN)/python -c '$(SITE_PACKAGES)')/site-torch.pth"; \
 	else $(PIP) torch==$(TORCH_VERSION) $(INDEX_$(TORCH)); fi
-	@$(PIP) --no-deps --editable .
+	@$(PIP) --no-deps --editable . torchdata
 	@$(BIN)/python -c '$(REPORT_TORCH)'
 	@touch $@

@@ -1,5 +1,9 @@
-"""Writes a script's state as a checkpoint, without a run."""
+"""For tests of a script's state: writes it as a checkpoint without a run, and finds torchdata."""
 
+import importlib
+import os
+
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -8,6 +12,11 @@ from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, Staging
 from monarch_slurm.checkpoint.staging import Stage
+
+
+def import_stateful_dataloader():
+    load = importlib.import_module if os.environ.get("REQUIRE_TORCHDATA") else pytest.importorskip
+    return load("torchdata.stateful_dataloader")
 
 
 def save(state, directory):

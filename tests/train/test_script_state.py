@@ -15,7 +15,7 @@ from monarch_slurm import Loop, compat
 from monarch_slurm.guest.orders import OrderTaker
 from monarch_slurm.guest.state import ScriptState
 from tests.support.runs import REPOSITORY
-from tests.support.script_state import save
+from tests.support.script_state import import_stateful_dataloader, save
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,7 +39,7 @@ def test_ddp_resumes_bit_for_bit(tmp_path):
 
 @pytest.fixture
 def torchdata():
-    return pytest.importorskip("torchdata.stateful_dataloader")
+    return import_stateful_dataloader()
 
 
 def augment(batch):
