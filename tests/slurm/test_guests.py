@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.examples import check_example, example
 from tests.support.runs import wait_until
+from tests.support.script_state import import_stateful_dataloader
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
@@ -80,7 +81,7 @@ print("length", len(far.echo.call_one(bytes(9_000_000)).get()))
 
 @pytest.mark.long
 def test_a_loop_is_saved_before_its_own_handler_gets_slurms_sigterm(job):
-    pytest.importorskip("torchdata")
+    import_stateful_dataloader()
     (job.folder / "script.py").write_text(
         """
 import os, pathlib, signal, sys, time

@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_slurm import compat
 from tests.support.runs import REPOSITORY
+from tests.support.script_state import import_stateful_dataloader
 
 PRIVATE_OUTSIDE_TORCH = {
     "_actions",
@@ -313,7 +314,7 @@ def test_ddp_reduces_gradients_after_a_forward_pass_without_its_module(four_rank
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*set_vital")
 def test_a_stateful_loader_shows_its_epochs_and_keeps_more_state_for_its_workers():
-    torchdata = pytest.importorskip("torchdata.stateful_dataloader")
+    torchdata = import_stateful_dataloader()
     in_worker, starts = [], []
 
     def make_loader(saved):
