@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from monarch_slurm.errors import InputError
@@ -26,6 +26,7 @@ MAX_MEMBERS = 1000
 _NAME_CHARACTERS = 120
 _VALUE_CHARACTERS = 32
 _SHARED_KEYS = ("run", "run.dir", "run.name", "run.after")
+_TRAINER_KEY = re.compile(r"(model|data|optimizer|parallel|train(?!\.log_every))\b|run\.seed")
 _PART = re.compile(r"""(?:(?<=[,\[{:\s])|^)(?:"[^"]*"|'[^']*')|\\,|.""", re.S)
 
 
@@ -99,7 +100,28 @@ def members_of(
         words = [*overrides, *choice, *own]
         members[label] = Member(load_recipe(source, words), values, words)
     assert whole
+    if whole.run.has_guest:
+        _require_effects(whole, source, overrides, axes)
     return whole, list(members.values())
+
+
+def _require_effects(
+    first: Recipe,
+    source: str | os.PathLike[str] | Recipe,
+    overrides: Sequence[str],
+    axes: list[list[str]],
+) -> None:
+    """A script or a program sees a key of the trainer only if its arguments or `env` quote it."""
+    for axis in axes:
+        key = axis[0].partition("=")[0]
+        if len(axis) > 1 and _TRAINER_KEY.match(key):
+            choice = [words[1] if words is axis else words[0] for words in axes]
+            other = load_recipe(source, [*overrides, *choice])
+            if (replace(other.run, seed=first.run.seed), other.env) == (first.run, first.env):
+                raise InputError(
+                    f"{key} has no effect on your own code, so the members would be copies. "
+                    f"Pass it on, by putting ${{{key}}} into run.args or env."
+                )
 
 
 def _axis(key: str, values: Iterable[object]) -> list[str]:

@@ -86,6 +86,15 @@ def test_bad_sweeps_are_refused(words, complaint):
         members(*words)
 
 
+@pytest.mark.parametrize("key", ["optimizer.lr", "run.seed"])
+def test_a_sweep_of_a_script_varies_only_what_reaches_the_script(key):
+    words = ["run.script=this", f"{key}=1,2", "env.SIZE=small,large"]
+    with pytest.raises(InputError, match=f"{key} has no effect on your own code"):
+        members(*words)
+    found = members(*words, f"run.args=--value=${{{key}}}")
+    assert len({(*member.recipe.run.args, member.recipe.env["SIZE"]) for member in found}) == 4
+
+
 def test_a_member_never_goes_by_the_id_of_its_array(monkeypatch):
     for name, value in {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "0"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
