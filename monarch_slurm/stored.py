@@ -83,7 +83,8 @@ def pin(
         if recipe.is_diloco != earlier.recipe.is_diloco:
             changes.append("parallel.strategy cannot change to or from diloco")
         if corpus.tokenizer != earlier.corpus.tokenizer:
-            changes.append("data.tokenizer is another")
+            template = " or its chat template" * (recipe.data.format == "chat")
+            changes.append(f"data.tokenizer{template} is another")
         elif corpus.fingerprint != earlier.corpus.fingerprint:
             what = "data.mixture, or its files' content," if recipe.data.mixture else None
             changes.append(f"{what or 'the content of data.files'} has changed")

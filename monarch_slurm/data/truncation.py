@@ -78,10 +78,12 @@ def _report(source: Source, truncation: Truncation, seq_len: int) -> None:
             f"{source.name}: no reply starts within model.seq_len ({seq_len}) tokens, so there is "
             "nothing to learn. Raise model.seq_len."
         )
-    if truncation.left_out or truncation.shortened:
+    effects = {
+        "cuts off all replies of {:,}, which are left out": truncation.left_out,
+        "cuts off a part of the replies of {:,}": truncation.shortened,
+    }
+    if found := ", and ".join(text.format(count) for text, count in effects.items() if count):
         print(
-            f"note: {source.name}: of {total:,} conversations, {truncation.left_out:,} are left "
-            f"out because model.seq_len ({seq_len}) cuts off all their replies, and "
-            f"{truncation.shortened:,} more lose a part of their replies.",
+            f"note: {source.name} has {total:,} conversations. model.seq_len ({seq_len}) {found}.",
             file=sys.stderr,
         )

@@ -143,7 +143,9 @@ def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:
         if (here := key.of(ours.recipe)) != (there := key.of(theirs.recipe)):
             yield f"{key.name} is {there} there and {here} here"
     if len({ours.corpus.tokenizer, theirs.corpus.tokenizer} - {None}) > 1:
-        yield "data.tokenizer is another"
+        formats = {ours.recipe.data.format, theirs.recipe.data.format}
+        others = ", its chat template or data.format" * ("chat" in formats)
+        yield f"data.tokenizer{others} is another"
 
 
 def _checkpoint_at(named: Path) -> Path:

@@ -1,6 +1,7 @@
 """Each kind of chat template gives transformers' ids, and only replies count in the loss."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -8,8 +9,11 @@ from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.prepared import REPLY
 from monarch_slurm.data.vocabulary import find_tokenizer
 from monarch_slurm.errors import InputError
+from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.stored import pin
 from tests.data import templates
-from tests.data.making import TEMPLATE, save_tokenizer, turns, write
+from tests.data.making import TEMPLATE, json_lines, recipe_of, save_tokenizer, turns, write
 from tests.data.templates import Trial, call, tool
 from tests.data.test_chat import chat_samples, learned
 
@@ -180,3 +184,25 @@ def test_a_chat_template_that_is_missing_or_is_none_is_refused(tmp_path, tokeniz
         chat_samples(tmp_path, tokenizer, [TALK], chat_template=str(tmp_path / "lost.jinja"))
     with pytest.raises(InputError, match="holds no chat template"):
         chat_samples(tmp_path, tokenizer, [TALK], chat_template=write(tmp_path / "a.txt", "Hello"))
+
+
+def test_a_run_resumes_with_its_own_copy_of_the_template_and_refuses_another(tmp_path, tokenizer):
+    talks = write(tmp_path / "talks.jsonl", json_lines([TALK] * 2, "messages"))
+    template = write(tmp_path / "own.jinja", templates.PLAIN)
+    recipe = recipe_of(
+        talks, seq_len=64, format="chat", tokenizer=tokenizer, chat_template=template
+    )
+    rundir = RunDir(tmp_path / "run")
+
+    def launch(name, recipe, earlier):
+        (scratch := tmp_path / name).mkdir()
+        stored = pin(gather(recipe, rundir, earlier, scratch), earlier)
+        install(scratch, rundir, is_fresh=not earlier)
+        return stored
+
+    first = launch("first", recipe, None)
+    (tmp_path / "own.jinja").unlink()
+    assert launch("second", recipe, first) == first
+    other = replace(recipe, data=replace(recipe.data, chat_template=templates.OWN_LAST_END))
+    with pytest.raises(InputError, match="its chat template is another"):
+        launch("third", other, first)

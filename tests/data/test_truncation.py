@@ -40,7 +40,8 @@ def test_conversations_without_a_reply_in_reach_are_left_out_and_counted(
     (home := tmp_path / "first").mkdir()
     corpus = stored(find_corpus(recipe, home, tokenizer))
     note = capsys.readouterr().err
-    assert "of 17 conversations, 10 are left out" in note and "1 more lose" in note
+    assert "has 17 conversations. model.seq_len (40) cuts off all replies of 10, which" in note
+    assert "a part of the replies of 1." in note
 
     samples, replies = Samples(recipe, corpus, home), [f"{n}</s>" for n in kept]
     assert sorted(learned(tokenizer, samples.training(range(5)))) == sorted(replies[:5])
