@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from monarch_slurm.recipe.redirect.children import without_frozen_code
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.presets import preset_variables
 from monarch_slurm.rocm.visibility import worker_variables
@@ -26,6 +27,7 @@ _FLIGHT_RECORDER = {
 def worker_environment(
     inherited: Mapping[str, str], recipe: Recipe, interface: str, *, rocm: bool
 ) -> Mapping[str, str]:
+    inherited = without_frozen_code(inherited)  # of another run, whose script started this one
     # Left alone, gloo offers whatever the hostname resolves to, loopback included.
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     for (name, older_name), value in _FLIGHT_RECORDER.items():

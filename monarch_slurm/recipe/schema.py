@@ -39,7 +39,9 @@ class RunSection:
     args: list[str] = field(default_factory=list)
     """The arguments of the script or program. One line of text is split as a shell would."""
     freeze: bool = True
-    """Copy your code into the run directory, and run that copy in every job."""
+    """Copy your code and configuration into the run directory, and use that copy in every job."""
+    live_files: list[str] = field(default_factory=list)
+    """Files, folders or patterns that are never frozen, such as a file that your script polls."""
     start_from: str | None = None
     """A checkpoint, or a run directory for its newest, from which a new run goes on."""
     after: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What a launch leaves under `code`: its record, the recipe file, and the user's code."""
+"""What a launch leaves under `code`: its record, the recipe file, and the user's files."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.launch.code import git, packages
+from monarch_slurm.launch.code import configs, git, packages
 from monarch_slurm.launch.code.sources import Sources
 from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder, launch_folder
 from monarch_slurm.recipe.entry import Entry
@@ -26,6 +26,8 @@ class Freeze:
     papers: dict[str, bytes] = field(default_factory=dict)
     """By name: the recipe as it was written, and git's diff."""
     notes: list[str] = field(default_factory=list)
+    base: FrozenCode | None = None
+    """The copy to which `sources` only adds, if the run keeps its code."""
 
     def write(self, rundir: RunDir, epoch: int) -> None:
         record, folder = self.record, launch_folder(rundir, epoch)
@@ -36,7 +38,13 @@ class Freeze:
             _write(folder / name, content, 0o600)
         if self.sources and (entry := entry_of(record.recipe)):
             record = replace(record, copy=f"{folder.name}/files")
-            _copy(self.sources, entry, FrozenCode(folder / "files"))
+            code = FrozenCode(folder / "files")
+            if self.base:
+                shutil.copytree(self.base.folder, code.folder, symlinks=True)
+                for path in _wanted_live(code, record.recipe):
+                    code.release(path)
+            _copy(self.sources, None if self.base else entry, code)
+            write_json(code.index, {"names": code.list_names()}, private=True)
         record.write(folder)
         write_json(pointer_of(rundir), {"copy": record.copy})
 
@@ -45,6 +53,7 @@ def entry_of(recipe: Recipe) -> Entry | None:
     return next(map(Entry.parse, recipe.run.own_code.values()), None)
 
 
+@FrozenCode.paused()  # this process may have adopted a copy, and must see the live files
 def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
     """Reads the user's files, and writes nothing."""
     file = Path(origin.recipe_file).expanduser().absolute() if origin.recipe_file else None
@@ -80,9 +89,17 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
             git_root=earlier.git_root,
             git_commit=earlier.git_commit,
         )
+        # New arguments may name configuration that the copy lacks.
+        named = [path for path in configs.named_files(recipe) if not frozen.copy_of(str(path))]
+        added = Sources(recipe)
+        added.take_named(named, but={*configs.named_files(earlier.recipe), *_originals(frozen)})
+        notes += _omissions(added)
+        if added.files or _wanted_live(frozen, recipe):
+            return Freeze(record, added, papers, notes, base=frozen)
         return Freeze(record, None, papers, notes)
 
-    sources = Sources(entry)
+    sources = Sources(recipe)
+    sources.gather(entry, record.recipe_file or (earlier.recipe_file if earlier else None))
     record = replace(record, left_out=sources.left_out)
     notes += _omissions(sources)
     if tree := sources.tree:
@@ -94,7 +111,7 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
             notes.append(f"git's diff is not recorded: it failed, or took more than {limits}.")
     if frozen and (changes := _changes(frozen, sources.files)):
         notes.append(f"the code has changed since the last launch, and is taken anew: {changes}.")
-    elif frozen and earlier and entry_of(earlier.recipe) == entry:
+    elif frozen and earlier and entry_of(earlier.recipe) == entry and _fits(frozen, sources):
         record = replace(record, copy=str(frozen.folder.relative_to(rundir.code)))
         return Freeze(record, None, papers, notes)
     return Freeze(record, sources if sources.files else None, papers, notes)
@@ -121,10 +138,20 @@ def _omissions(sources: Sources) -> Iterator[str]:
         yield f"not frozen, and so read as it is when a job starts: {packages.some_of(named)}."
 
 
+def _originals(frozen: FrozenCode) -> dict[Path, Path]:
+    """Returns each copy by the real path of its original."""
+    held = filter(Path.is_file, frozen.folder.rglob("*"))
+    return {Path(frozen.original_of(copy)): copy for copy in held}
+
+
+def _wanted_live(frozen: FrozenCode, recipe: Recipe) -> list[str]:
+    held = _originals(frozen) if recipe.run.live_files else {}
+    return [str(path) for path in held if configs.is_wanted_live(path, recipe)]
+
+
 def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
     """Names the files that differ from their copies, and those of `read` that have none."""
-    held = filter(Path.is_file, frozen.folder.rglob("*"))
-    copies = {Path(frozen.original_of(copy)): copy for copy in held}
+    copies = _originals(frozen)
     copies |= {path: copy for path in read if (copy := frozen.copy_of(str(path)))}
     changed = []
     for path in sorted({*copies, *read}):
@@ -137,19 +164,31 @@ def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
     return packages.some_of(changed)
 
 
-def _copy(sources: Sources, entry: Entry, code: FrozenCode) -> None:
+def _fits(frozen: FrozenCode, sources: Sources) -> bool:
+    """Whether the copy has just these files, and its links still lead where the live ones do."""
+    copies = {real: frozen.copy_of(str(link)) for link, real in sources.links.items()}
+    leads_there = (copy and frozen.original_of(copy) == str(real) for real, copy in copies.items())
+    return all(leads_there) and _originals(frozen).keys() == sources.files.keys()
+
+
+def _copy(sources: Sources, entry: Entry | None, code: FrozenCode) -> None:
     for path, (content, mode) in sources.files.items():
         _write(code.place_of(str(path)), content, mode)
-    if entry.is_file and not (named := code.place_of(entry.source)).exists():
+    if entry and entry.is_file and not (named := code.place_of(entry.source)).exists():
         # It was named by way of a link, which may lead elsewhere later.
         real = code.place_of(str(next(iter(sources.files))))
         if not (os.path.islink(entry.source) or named.parent.exists()):
             named, real = named.parent, real.parent
         named.parent.mkdir(parents=True, exist_ok=True)
         named.symlink_to(os.path.relpath(real, named.parent))
+    for link, target in sources.links.items():
+        if not os.path.lexists(named := code.place_of(str(link))):
+            named.parent.mkdir(parents=True, exist_ok=True)
+            real = code.place_of(str(target)).resolve()
+            named.symlink_to(os.path.relpath(real, named.parent.resolve()))
 
 
 def _write(path: Path, content: bytes, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
-    path.chmod(mode & 0o777 | 0o400)
+    path.chmod(mode & 0o700 | 0o400)

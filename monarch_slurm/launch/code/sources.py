@@ -1,4 +1,4 @@
-"""Finds the Python files that make up the user's code: first what it imports, then the rest."""
+"""Finds the files to freeze: what the code imports, its other Python files, its configuration."""
 
 import ast
 import contextlib
@@ -9,11 +9,13 @@ import stat
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from monarch_slurm.launch.code import configs
 from monarch_slurm.launch.code.git import WorkTree
 from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.schema import Recipe
 
 MAX_FILE_BYTES = 2**20
 MAX_BYTES = 32 * 2**20
@@ -32,14 +34,64 @@ _SIGNS_OF_NO_CODE = ({"pyvenv.cfg"}, {"conda-meta"}, {"journal", "recipe.json"})
 class Sources:
     """The content is read once, so that what is compared is what is copied."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self.files: dict[Path, tuple[bytes, int]] = {}
         """By real path: the content and the mode."""
+        self.links: dict[Path, Path] = {}
+        """The real paths of the configuration files that were reached by way of a link."""
         self.left_out: dict[str, str] = {}
         """By path, the reason."""
         self.tree: WorkTree | None = None
         self._bytes = 0
         self._ignored: set[Path] = set()
+        self._configs: list[Path] = []
+
+    def gather(self, entry: Entry, recipe_file: str | None) -> None:
+        """The recipe file is left out, because no job reads it again."""
+        self._take_code(entry)
+        self.take_named(configs.named_files(self._recipe))
+        for path in sorted(self._configs, key=lambda path: path.suffix == ".json"):
+            if not (recipe_file and os.path.realpath(path) == os.path.realpath(recipe_file)):
+                self._take_config(path, is_named=False)
+
+    def take_named(self, paths: Iterable[Path], *, but: Collection[Path] = ()) -> None:
+        """Takes these configuration files, and those that they include."""
+        waiting, tried = deque(paths), set(but)
+        while waiting:
+            if (path := waiting.popleft()) not in tried:
+                tried.add(path)
+                if content := self._take_config(path, is_named=True):
+                    waiting += configs.mentioned_files(path, content)
+
+    def _take_config(self, path: Path, *, is_named: bool) -> bytes | None:
+        """Returns its content. What is large, binary or empty is data, and is left unmentioned."""
+        real, recipe = Path(os.path.realpath(path)), self._recipe
+        if real not in self.files:
+            try:
+                size = real.stat().st_size
+                if not real.is_file() or not 0 < size <= MAX_FILE_BYTES:
+                    return None
+            except OSError:
+                return None
+            if configs.is_written_by_the_system(real, recipe):
+                return None
+            if configs.is_wanted_live(path, recipe):
+                return None
+            if configs.is_secret(path):
+                self.left_out[str(path)] = "named like a secret"
+                return None
+            if not self._take(real, is_named=is_named):
+                return None
+            if b"\0" in self.files[real][0]:
+                del self.files[real]
+                self._bytes -= size
+                return None
+        if real != path:
+            self.links[path] = real
+        return self.files[real][0]
+
+    def _take_code(self, entry: Entry) -> None:
         home, starts = _locate(entry)
         if home is None:
             return
@@ -57,14 +109,16 @@ class Sources:
         else:
             self._search(list(dict.fromkeys([home, root])))
 
-    def _take(self, path: Path, *, is_entry: bool = False) -> bool:
+    def _take(self, path: Path, *, is_entry: bool = False, is_named: bool = False) -> bool:
         if path in self.files or path.is_relative_to(_OUR_PACKAGE):
+            return False
+        if not is_entry and configs.is_wanted_live(path, self._recipe):
             return False
         try:
             found = path.stat()
             if not stat.S_ISREG(found.st_mode):
                 return False
-            if not is_entry and (reason := self._objection(path, found.st_size)):
+            if not is_entry and (reason := self._objection(path, found.st_size, is_named)):
                 self.left_out[str(path)] = reason
                 return False
             self.files[path] = path.read_bytes(), stat.S_IMODE(found.st_mode)
@@ -72,14 +126,16 @@ class Sources:
             self.left_out[str(path)] = error.strerror or "unreadable"
             return False
         self._bytes += found.st_size
+        self.left_out.pop(str(path), None)
         return True
 
-    def _objection(self, path: Path, size: int) -> str | None:
-        if not self._ignored.isdisjoint([path, *path.parents]):
+    def _objection(self, path: Path, size: int, is_named: bool) -> str | None:
+        if not is_named and not self._ignored.isdisjoint([path, *path.parents]):
             return "ignored by git"
         if size > MAX_FILE_BYTES:
             return f"over {MAX_FILE_BYTES // 2**20} MiB"
-        if len(self.files) >= MAX_FILES or self._bytes + size > MAX_BYTES:
+        room = 2 if is_named else 1  # so that a large project does not crowd these out
+        if len(self.files) >= room * MAX_FILES or self._bytes + size > room * MAX_BYTES:
             return f"past {MAX_FILES} files or {MAX_BYTES // 2**20} MiB"
         return None
 
@@ -112,6 +168,7 @@ class Sources:
             is_run = _SIGNS_OF_NO_CODE[-1] <= present
             if len(items) == MAX_NAMES_IN_FOLDER and any(n.endswith(".py") for n in present):
                 self.left_out[str(folder)] = f"all past its first {MAX_NAMES_IN_FOLDER} names"
+            self._configs += configs.configs_among(folder, present)
             for item in items:
                 path = folder / item.name
                 if item.name.startswith(".") or item.name in _NO_CODE or path == _OUR_PACKAGE:

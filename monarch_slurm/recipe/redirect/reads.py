@@ -1,0 +1,106 @@
+"""Has `open` and `os.stat` show the frozen copy of a file that someone has edited since.
+
+A file that still equals its copy is opened as usual, and so is every file opened for writing.
+"""
+
+import builtins
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from monarch_slurm.recipe.redirect.copies import Copies
+from monarch_slurm.recipe.redirect.replacing import replace_function, replace_method
+from monarch_slurm.recipe.redirect.writes import (
+    path_of,
+    read_while_edited,
+    was_changed_by_a_command,
+    was_changed_by_a_run,
+)
+
+_READ_MODES = ("r", "rb", "rt", "br", "tr")
+_opened: set[str] = set()
+"""The real paths of the frozen files that this process has opened for reading."""
+
+
+def redirect_reads() -> None:
+    replace_function(io, "open", _open)
+    builtins.open = io.open
+    replace_method(SourceFileLoader, "get_data", _get_data)  # for `pkgutil.get_data`
+    for name in ("stat", "lstat"):
+        original = getattr(os, name)
+        replace_function(os, name, _stat)
+        # shutil looks for the function in these sets.
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            functions.update([getattr(os, name)] if original in functions else [])
+
+
+def _copy_if_edited(file: object, *, is_opening: bool) -> Path | None:
+    code, path = Copies.in_force(), path_of(file)
+    if not (code and path and code.may_hold(path)):
+        return None
+    with Copies.paused():
+        if not (copy := code.copy_of_file(path)):
+            return None
+        real = os.path.realpath(path)
+        is_first_read = real not in _opened
+        if is_opening:
+            _opened.add(real)
+        if not _differs(path, copy):
+            return None
+        is_generated = is_first_read and was_changed_by_a_command(real)
+        if is_generated or was_changed_by_a_run(real, copy):
+            code.release(path)
+            return None
+    if is_opening and real not in read_while_edited:
+        read_while_edited.add(real)
+        if sys.stderr and not path.endswith(".py"):
+            print(
+                f"note: {path} has changed since the launch, and the run reads its frozen copy. "
+                "`resume --new-code` takes the change, and run.live_files keeps a file live.",
+                file=sys.stderr,
+            )
+    return copy
+
+
+def _differs(path: str, copy: Path) -> bool:
+    # The live file is read first, because a rank that writes to it deletes the copy beforehand.
+    try:
+        with open(path, "rb") as file:
+            live = file.read(copy.stat().st_size + 1)
+    except OSError:
+        live = None
+    try:
+        return live != copy.read_bytes()
+    except OSError:
+        return False
+
+
+def _open(original: Callable[..., Any], file: Any, mode: Any = "r", *rest: Any, **more: Any) -> Any:
+    is_plain_read = mode in _READ_MODES and len(rest) <= 5 and not more.get("opener")
+    if is_plain_read and (copy := _copy_if_edited(file, is_opening=True)):
+        # With an opener, the file object keeps the name that was asked for.
+        options = more | {"opener": lambda _, flags: os.open(copy, flags)}
+        with contextlib.suppress(FileNotFoundError):
+            return original(file, mode, *rest, **options)
+    return original(file, mode, *rest, **more)
+
+
+def _get_data(original: Callable[..., bytes], loader: SourceFileLoader, path: str) -> bytes:
+    # Python would store the bytecode of a copied module as that of the live one.
+    copy = None if str(path).endswith(".py") else _copy_if_edited(path, is_opening=True)
+    return original(loader, str(copy) if copy else path)
+
+
+def _stat(original: Callable[..., os.stat_result], path: Any, **options: Any) -> os.stat_result:
+    """A frozen file exists, and has the size that `open` will find, whatever became of it."""
+    if options.get("dir_fd") is None and (copy := _copy_if_edited(path, is_opening=False)):
+        with Copies.paused(), contextlib.suppress(FileNotFoundError):
+            is_link = os.path.islink(path)
+            if not is_link or (original.__name__ == "stat" and options.get("follow_symlinks", 1)):
+                return os.stat(copy)
+    return original(path, **options)
