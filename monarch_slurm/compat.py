@@ -340,6 +340,18 @@ def checkpoint_version() -> str:
     return CURRENT_DCP_VERSION
 
 
+def checkpoint_metadata_globals() -> set[tuple[str, str]]:
+    """The modules and names, besides dtypes, in the pickle of a checkpoint's metadata."""
+    records = "Metadata MetadataIndex TensorStorageMetadata ChunkStorageMetadata TensorProperties"
+    return {
+        *(("torch.distributed.checkpoint.metadata", name) for name in records.split()),
+        ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
+        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+        ("torch.serialization", "_get_layout"),
+        ("torch", "Size"),
+    }
+
+
 def checkpoint_storage_entry(file_name: str, offset: int, length: int) -> Any:
     """The entry of torch.distributed.checkpoint's metadata that says where a chunk is stored."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

@@ -71,7 +71,10 @@ class Manifest:
             position = Position(**known_fields(Position, content["position"]))
             starts = tuple((step, first) for step, first in position.mixture_starts)
             position = replace(position, mixture_starts=starts)
-            return cls(position, [FileRecord(**record) for record in content["files"]])
+            files = [FileRecord(**record) for record in content["files"]]
+            if outside := [file.name for file in files if "/" in file.name]:
+                raise CheckpointError(f"{NAME} names {outside[0]}, which is outside its folder")
+            return cls(position, files)
         except OSError as error:
             raise CheckpointError(f"{NAME} cannot be read: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

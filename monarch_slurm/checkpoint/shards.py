@@ -17,10 +17,9 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
+from monarch_slurm.checkpoint.metadata import METADATA_FILE, SafeReader, read_metadata
 from monarch_slurm.checkpoint.staging import Chunk, StatePath, locate
 from monarch_slurm.rundir import replace_file
-
-_METADATA = ".metadata"
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,8 @@ def write_shard(
 def describe(checkpoint: Checkpoint, shards: list[Shard], position: Position) -> None:
     """Write the metadata and the manifest beside the shards of an unfinished checkpoint."""
     index = pickle.dumps(_merge(shards))
-    replace_file(checkpoint.partial / _METADATA, index)
-    index_record = FileRecord(_METADATA, len(index), hashlib.sha256(index).hexdigest())
+    replace_file(checkpoint.partial / METADATA_FILE, index)
+    index_record = FileRecord(METADATA_FILE, len(index), hashlib.sha256(index).hexdigest())
     Manifest(position, [*(shard.file for shard in shards), index_record]).write(checkpoint.partial)
 
 
@@ -104,7 +103,7 @@ def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
 
 
 def saved_shapes(directory: Path) -> dict[str, list[int]]:
-    index = dcp.FileSystemReader(directory).read_metadata().state_dict_metadata
+    index = read_metadata(directory).state_dict_metadata
     return {key: list(getattr(entry, "size", ())) for key, entry in index.items()}
 
 
@@ -145,6 +144,6 @@ class _PartsPlanner(dcp.DefaultLoadPlanner):
 
 def load(state: Mapping[StatePath, torch.Tensor], directory: Path) -> None:
     """Fill this rank's part of each tensor in place, whatever layout wrote the checkpoint."""
-    reader = dcp.FileSystemReader(directory)
+    reader = SafeReader(directory)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
         dcp.load({}, storage_reader=reader, planner=_PartsPlanner(state), no_dist=True)

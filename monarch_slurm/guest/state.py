@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint.metadata import read_metadata
 from monarch_slurm.checkpoint.staging import StatePath, is_saved_by, locate
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.guest.ddp_buckets import BucketOrder
@@ -123,7 +123,7 @@ class ScriptState:
 
     def restore(self, directory: Path, rank: int, workers: int) -> None:
         """With another number of workers, all take rank 0's part, but keep their random state."""
-        metadata = FileSystemReader(directory).read_metadata()
+        metadata = read_metadata(directory)
         saved: dict[StatePath, Any] = {
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
         }

@@ -1,9 +1,12 @@
+import os
+import pickle
 import struct
 import threading
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.distributed.checkpoint import CheckpointException
 
 from monarch_slurm.checkpoint import catalog, manifest, saver, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
@@ -105,3 +108,39 @@ def test_event_files_hold_each_step_once_even_for_a_reader_that_purges_nothing(t
         if event.HasField("summary")
     ]
     assert points == list(enumerate([0] * 10 + [3] * 5 + [4] * 15, start=1))
+
+
+class MakesFolder:
+    """Its pickle makes a folder when it is loaded."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("read", [shards.saved_shapes, lambda path: shards.load({}, path)])
+def test_metadata_that_holds_code_is_refused_without_running_it(rundir, read):
+    directory, made = commit(rundir, 1), rundir.path / "made"
+    (directory / ".metadata").write_bytes(pickle.dumps(MakesFolder(made)))
+    with pytest.raises(CheckpointError, match="mkdir, which could run code"):
+        read(directory)
+    assert not made.exists()
+
+
+def test_a_shard_that_holds_code_is_refused_without_running_it(rundir):
+    stage = Stage(state := {("model", "w"): torch.ones(3)})
+    checkpoint, made = Checkpoint.at(rundir, 1, generation=1), rundir.path / "made"
+    shard = shards.write_shard(stage.chunks, [MakesFolder(made)], checkpoint.partial, 0)
+    shards.describe(checkpoint, [shard], Position())
+    with pytest.raises(CheckpointException, match="Weights only load failed"):
+        shards.load(state, checkpoint.partial)
+    assert not made.exists()
+
+
+def test_a_manifest_may_not_name_a_file_outside_its_folder(rundir):
+    directory = commit(rundir, 1)
+    Manifest(Position(), [manifest.FileRecord("../../recipe.json", 0, "")]).write(directory)
+    with pytest.raises(CheckpointError, match="outside its folder"):
+        Manifest.read(directory)

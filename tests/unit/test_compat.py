@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib
 import inspect
 import json
 import os
@@ -181,6 +182,11 @@ def test_ranks_that_use_different_parameters_get_the_gradients_of_one_process(tm
     subprocess.run(command, cwd=REPOSITORY, check=True, timeout=300)
     sharded, plain = json.loads((tmp_path / "gradients.json").read_text())
     assert sharded == plain == {"first": [1] * 4, "second": [2] * 4, "frozen": None}
+
+
+def test_the_listed_globals_of_checkpoint_metadata_exist():
+    for module, name in compat.checkpoint_metadata_globals():
+        assert callable(getattr(importlib.import_module(module), name))
 
 
 def test_attention_runs_one_of_the_listed_operators():
