@@ -1,6 +1,9 @@
 """The `checkpoint` commands."""
 
+import contextlib
+import signal
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from monarch_slurm.checkpoint.catalog import checkpoint_of, is_checkpoint, list_checkpoints
@@ -103,5 +106,28 @@ def checkpoint_export(arguments: Namespace) -> None:
     checkpoint = checkpoint_of(rundir, arguments.step)
     from monarch_slurm.train.export import export
 
-    export(rundir, checkpoint.path, Path(arguments.out).absolute(), arguments.dtype)
+    with _cleaning_up_on_signals():
+        export(rundir, checkpoint.path, Path(arguments.out).absolute(), arguments.dtype)
     print(f"Wrote step {checkpoint.step} to {arguments.out}.")
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """A signal that would end the process unwinds the block first. Later signals are ignored."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise KeyboardInterrupt
+
+    ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+    heeded = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, unwind) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if received:  # torch may have wrapped the interrupt in an error of its own
+            raise SystemExit(128 + received[0])

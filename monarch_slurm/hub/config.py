@@ -7,6 +7,7 @@ from typing import Any
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.fetching import fetch
+from monarch_slurm.recipe.keys import set_by_user, unset_keys
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 
 CONFIG_FILES = ("config.json", "generation_config.json")
@@ -29,6 +30,14 @@ _SCALING_KEYS = {
     "rope_high_freq_factor": "high_freq_factor",
 }
 _ONLY_VALUES = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
+_OFF_VALUES = {
+    "attention_dropout": 0,
+    "partial_rotary_factor": 1,
+    "is_causal": True,
+    "transformers_weights": None,
+}
+"""Features that a config may leave out, set to null, or turn off with these values."""
+_SHAPE_KEYS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim", "vocab_size")
 _THEIR_DEFAULTS = {
     "num_key_value_heads": None,
     "head_dim": None,
@@ -39,19 +48,46 @@ _THEIR_DEFAULTS = {
 }
 
 
-def with_imported_model(recipe: Recipe, folder: Path | None = None) -> Recipe:
-    """With the architecture of `model.init_from`, whose config is fetched unless in `folder`."""
+def with_imported_model(recipe: Recipe, resumed: ModelSection | None = None) -> Recipe:
+    """With the architecture of `model.init_from`, changed by the `model` keys that the user set.
+
+    A run that resumes gives the model that it has, and then nothing is fetched.
+    """
     source = recipe.model.init_from
     if not source:
         return recipe
-    config = read_object((folder or fetch("model.init_from", source, CONFIG_FILES)) / "config.json")
+    theirs = resumed or _published_model(source)
+    given = {k: v for k, v in set_by_user(recipe, "model").items() if v is not None}
+    own = vars(theirs) | {"kv_heads": theirs.kv_heads or theirs.heads}
+    if theirs.heads > 0:  # `check_model` refuses the rest
+        own["head_dim"] = theirs.head_width
+    fixed = [*_SHAPE_KEYS, *["tie_embeddings"] * (not theirs.tie_embeddings)]
+    if misfits := [name for name in fixed if given.get(name, own[name]) != own[name]]:
+        listed = "; ".join(f"model.{n} is {given[n]}, but it has {own[n]}" for n in misfits)
+        raise InputError(
+            f"model.init_from: the weights of {source} do not fit the recipe: {listed}. Take "
+            "those keys out of the recipe and its bases, or give them the model's values."
+        )
+    given |= {"init_from": source, "seq_len": recipe.model.seq_len}
+    return with_derived_model(recipe, replace(theirs, **given))
+
+
+def with_derived_model(recipe: Recipe, model: ModelSection) -> Recipe:
+    """The keys that the user had left unset still count as unset."""
+    unset = unset_keys(recipe)
+    values = {f"model.{name}": value for name, value in vars(model).items()}
+    unset |= {name: value for name, value in values.items() if name in unset}
+    return replace(recipe, model=model, unset_keys=unset)
+
+
+def _published_model(source: str) -> ModelSection:
+    config = read_object(fetch("model.init_from", source, CONFIG_FILES) / "config.json")
     try:
         keys = _architecture(_THEIR_DEFAULTS | config, source)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"lacks {error}" if isinstance(error, KeyError) else f"has a bad value: {error}"
         raise InputError(f"model.init_from: the config.json of {source} {problem}.") from None
-    model = ModelSection(init_from=source, seq_len=recipe.model.seq_len, **keys)
-    return replace(recipe, model=model)
+    return ModelSection(**keys)
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -79,6 +115,10 @@ def _architecture(config: dict[str, Any], source: str) -> dict[str, Any]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = rope.get("rope_type") or rope.get("type") or "default"
     unsupported = [f"{k}={config[k]}" for k, v in _ONLY_VALUES.items() if config.get(k, v) != v]
+    fields = config | rope
+    unsupported += [
+        f"{k}={fields[k]}" for k, off in _OFF_VALUES.items() if fields.get(k) not in (None, off)
+    ]
     unsupported += [f"{scaling} RoPE scaling"] * (scaling not in ("default", "llama3"))
     unsupported += ["quantized weights"] * bool(config["quantization_config"])
     if unsupported:
@@ -89,6 +129,10 @@ def _architecture(config: dict[str, Any], source: str) -> dict[str, Any]:
     keys = {ours: config[theirs] for ours, theirs in _KEYS.items()}
     keys["rope_theta"] = rope.get("rope_theta", config["rope_theta"])
     if scaling == "llama3":
+        # As in transformers 5, this length may also stand among the config's own fields.
+        length = "original_max_position_embeddings"
+        longest = config.get("max_position_embeddings", 2048)
+        rope = rope | {length: config.get(length, rope.get(length, longest))}
         keys |= {ours: rope[theirs] for ours, theirs in _SCALING_KEYS.items()}
     for name, value in keys.items():
         if not isinstance(value, int | float) and not (value is None and "head" in name):

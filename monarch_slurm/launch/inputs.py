@@ -11,7 +11,7 @@ from monarch_slurm.data.prepared import TOKENIZER
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.config import CONFIG_FILES, with_imported_model
 from monarch_slurm.hub.fetching import fetch
-from monarch_slurm.hub.weights import WEIGHT_FILES, locate_weights
+from monarch_slurm.hub.weights import WEIGHT_FILES, with_checked_weights
 from monarch_slurm.recipe.checks import check_model
 from monarch_slurm.recipe.entry import check_entry
 from monarch_slurm.recipe.schema import Recipe
@@ -33,12 +33,12 @@ def gather(
 
     source, weights = recipe.model.init_from, None
     if source and earlier and source == earlier.recipe.model.init_from:
-        recipe = with_imported_model(recipe, rundir.imported_config)
+        recipe = with_imported_model(recipe, earlier.recipe.model)
     elif source:
         recipe = with_imported_model(recipe)  # before the large download, which it may spare
         check_model(recipe)
         weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
-        locate_weights(weights, recipe.model)
+        recipe = with_checked_weights(recipe, weights)
         (copies := scratch / rundir.imported_config.name).mkdir()
         for name in CONFIG_FILES:
             if (weights / name).exists():

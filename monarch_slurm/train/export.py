@@ -1,6 +1,7 @@
 """Writes a checkpoint's weights as a Hugging Face folder, a few tensors at a time."""
 
-import json
+import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
@@ -8,17 +9,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
+from monarch_slurm.checkpoint.metadata import read_metadata
+from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.tokenizer import load_tokenizer
+from monarch_slurm.data.vocabulary import HubTokenizer
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.hub.config import CONFIG_FILES, config_of, read_object
+from monarch_slurm.hub.export_configs import (
+    make_tokenizer_portable,
+    set_token_ids,
+    write_configs,
+    write_json,
+)
 from monarch_slurm.hub.fetching import require
 from monarch_slurm.hub.weights import INDEX_FILE, SINGLE_FILE, their_name
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, nearest_existing
 from monarch_slurm.stored import StoredRecipe
 
 FILE_BYTES = 2 * 2**30
@@ -39,12 +47,29 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
     if damage := find_damage(checkpoint, Manifest.read(checkpoint).files):
         raise CheckpointError(f"{checkpoint}: {damage}. Export another with --step.")
     out = out.resolve()  # a link may lead to another file system, where the draft must be too
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as aside:
-        (folder := Path(aside, "model")).mkdir()
-        _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else their_name)
+    with _draft_of(out) as folder:
         if not stored.recipe.run.task:
             _describe(rundir, stored, folder, dtype)
+        _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else their_name)
+
+
+@contextlib.contextmanager
+def _draft_of(out: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `out` if the block ends well, and is removed otherwise.
+
+    A draft of the same `out` that SIGKILL or a crash has left is removed first.
+    """
+    home = nearest_existing(out.parent)
+    prefix = f".export-{hashlib.sha256(os.fsencode(out)).hexdigest()[:16]}-"
+    earlier = list(home.glob(f"{prefix}*"))
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as aside:
+        for draft in earlier:
+            # Moved first, so that an export that is still writing it fails and publishes no part.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(draft.rename(Path(aside, draft.name)))
+        (folder := Path(aside, "model")).mkdir()
+        yield folder
+        out.parent.mkdir(parents=True, exist_ok=True)
         folder.replace(out)
 
 
@@ -64,21 +89,24 @@ def _write_weights(
             for key, saved in wanted.items()
         }
         shards.load(dict(state.items()), checkpoint)
-        save_file(
-            {rename(key): t for (_, key), t in state.items()}, folder / name, {"format": "pt"}
-        )
+        try:
+            save_file(
+                {rename(key): t for (_, key), t in state.items()}, folder / name, {"format": "pt"}
+            )
+        except require("safetensors", "checkpoint export").SafetensorError as error:
+            raise OSError(f"Cannot write {name}: {error}") from None
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
         places |= dict.fromkeys(map(rename, wanted), name)
         total += sum(tensor.nbytes for tensor in state.values())
         del state
     if files[1:]:
-        _write(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
 
 
 def _files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
     wanted: dict[str, TensorStorageMetadata] = {}
     size = 0
-    index = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    index = read_metadata(checkpoint).state_dict_metadata
     for key, saved in sorted(index.items()):
         if key.startswith("model.") and isinstance(saved, TensorStorageMetadata):
             own = saved.size.numel() * saved.properties.dtype.itemsize
@@ -92,25 +120,18 @@ def _files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
 
 def _describe(rundir: RunDir, stored: StoredRecipe, folder: Path, dtype: torch.dtype) -> None:
     model = stored.recipe.model
-    tokenizer = (
-        load_tokenizer(stored.corpus, rundir.inputs) if stored.corpus.has_tokenizer else None
-    )
-    if tokenizer:
-        tokenizer.save(folder)
-    if model.init_from:
-        for name in CONFIG_FILES:
-            if (rundir.imported_config / name).exists():
-                shutil.copyfile(rundir.imported_config / name, folder / name)
-        config = read_object(folder / "config.json")
-        longest = max(config.get("max_position_embeddings", 0), model.seq_len)
-        config["max_position_embeddings"] = longest
-    else:
-        config = config_of(model)
-        config["bos_token_id"] = tokenizer.bos_id if tokenizer else None
-        config["eos_token_id"] = tokenizer.eos_id if tokenizer else None
-    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-    _write(folder / "config.json", config)
-
-
-def _write(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    imported = rundir.imported_config if model.init_from else None
+    write_configs(folder, model, str(dtype).removeprefix("torch."), imported)
+    if not stored.corpus.has_tokenizer:
+        return
+    (tokenizer := load_tokenizer(stored.corpus, rundir.inputs)).save(folder)
+    make_tokenizer_portable(folder)
+    if not isinstance(tokenizer, HubTokenizer):
+        set_token_ids(folder, [], None, [])
+        return
+    is_chat = stored.recipe.data.format == "chat"
+    ends = end_of_turn_ids(tokenizer.for_transformers()) if is_chat else []
+    ends += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    added = tokenizer.engine.get_added_tokens_decoder()
+    special = [number for number, token in added.items() if token.special]
+    set_token_ids(folder, ends, tokenizer.bos_id, special)

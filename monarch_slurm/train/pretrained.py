@@ -6,7 +6,7 @@ import torch
 
 from monarch_slurm.checkpoint.staging import locate
 from monarch_slurm.hub.fetching import require
-from monarch_slurm.hub.weights import locate_weights, their_name
+from monarch_slurm.hub.weights import locate_weights
 from monarch_slurm.train.llama import Llama
 
 _BLOCK_VALUES = 2**22
@@ -15,7 +15,7 @@ _BLOCK_VALUES = 2**22
 @torch.no_grad()
 def load_pretrained(model: Llama, folder: Path) -> None:
     safetensors = require("safetensors", "model.init_from")
-    files = locate_weights(folder, model.config)
+    located = locate_weights(folder, model.config)
     for name, parameter in model.named_parameters():
         local, offsets = locate(parameter)
         columns = [slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True)][1:]
@@ -23,6 +23,6 @@ def load_pretrained(model: Llama, folder: Path) -> None:
         for first in range(0, len(local) if local.numel() else 0, rows):
             part, start = local[first : first + rows], offsets[0] + first
             # The file is mapped, and what was read counts as ours until it is closed.
-            with safetensors.safe_open(files[name], "pt") as file:
-                saved = file.get_slice(their_name(name))
+            with safetensors.safe_open(located[name].path, "pt") as file:
+                saved = file.get_slice(located[name].name)
                 part.copy_(saved[(slice(start, start + len(part)), *columns)])

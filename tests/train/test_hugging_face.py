@@ -9,10 +9,9 @@ from monarch_slurm import InputError, load_recipe
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.train import export
-from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.pretrained import load_pretrained
 from tests.support.reference import read_run
-from tests.support.runs import REPOSITORY, SMALL, Experiment
+from tests.support.runs import REPOSITORY, Experiment
+from tests.train.published import FINE_TUNE, imported, launch_of, theirs
 
 transformers = pytest.importorskip("transformers")
 
@@ -32,21 +31,6 @@ CONFIG = {
     "rope_theta": 500.0,
     "rope_scaling": SCALING | {"original_max_position_embeddings": 32},
 }
-
-
-def launch_of(tmp_path, source, *settings):
-    settings = [f"run.dir={tmp_path}/run", f"model.init_from={source}", *settings]
-    return check_launch(load_recipe(SMALL, settings), 1)
-
-
-def imported(stored):
-    model = Llama(stored.recipe.model)
-    load_pretrained(model, RunDir(stored.weights).path)
-    return model
-
-
-def theirs(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 @torch.no_grad()
@@ -80,6 +64,8 @@ def test_a_sharded_folder_with_llama_3_scaling_gives_their_logits(tmp_path, publ
         ({"attention_bias": True}, "has attention_bias=True"),
         ({"rope_scaling": {"type": "yarn"}}, "has yarn RoPE scaling"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"attention_dropout": 0.1}, "has attention_dropout=0.1"),
+        ({"partial_rotary_factor": 0.5}, "has partial_rotary_factor=0.5"),
         ({"hidden_size": "32"}, "bad value"),
         ({"num_attention_heads": 0}, "model.heads must be at least 1"),
         ({}, "has no model.safetensors"),
@@ -121,11 +107,11 @@ def test_an_export_can_be_imported_in_parts_and_resumed_without_its_source(tmp_p
     assert (refused.returncode, "would be overwritten" in refused.stderr) == (2, True)
 
     settings = [f"model.init_from={out}", "data.tokenizer=bytes"]
-    second = Experiment(tmp_path / "second", *settings, "parallel.tensor=2")
+    second = Experiment(tmp_path / "second", *settings, "parallel.tensor=2", recipe=FINE_TUNE)
     assert second.run("cluster.procs_per_node=4", "train.steps=1").returncode == 0
     assert second.curve("validation/loss")[0] == (0, pytest.approx(reported, abs=1e-5))
     out.rename(tmp_path / "gone")
-    resumed = check_launch(load_recipe(SMALL, second.overrides), 1).stored
+    resumed = check_launch(load_recipe(FINE_TUNE, second.overrides), 1).stored
     assert (resumed.recipe.model.dim, resumed.weights) == (48, None)
 
 
