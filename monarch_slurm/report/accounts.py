@@ -23,7 +23,7 @@ class Account:
     recovery: float
     redone: float
     user_code: float
-    """In a program, or a script without a `Loop`. We cannot tell what that time went on."""
+    """In a program, or outside a script's `Loop`. We cannot tell what that time went on."""
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Ledger:
     _redone: float = 0.0
     _last_time: float = 0.0
     _saved_step: int = 0
+    _loop_steps: int | None = None
+    """The length of a script's `Loop`. After its last save, the script does work of its own."""
     _is_rewound: bool = False
     _last_spell: tuple[str, float, float] | None = None
     """Of a run that ended while it worked: the heading, and from when to when."""
@@ -57,6 +59,8 @@ class Ledger:
                 return
             case events.CheckpointCommitted():
                 self._saved_step = event.step
+                if event.step == self._loop_steps and self.heading == "working":
+                    self._turn_to("user_code", event.time)
             case events.Requeued():
                 self._turn_to("queue", event.time)
             case events.JobStarted():
@@ -65,7 +69,9 @@ class Ledger:
                 self._count_redone(event)
                 if isinstance(event, events.LoopStarted) and self._prelude:
                     self.heading = self._prelude  # the script has only now finished starting
-                self._turn_to("working", event.time)
+                self._loop_steps = event.steps if isinstance(event, events.LoopStarted) else None
+                is_over = event.step == self._loop_steps
+                self._turn_to("user_code" if is_over else "working", event.time)
             case events.GenerationStarted():
                 self._prelude = self.heading
                 self._turn_to("user_code", event.time)

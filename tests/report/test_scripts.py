@@ -40,3 +40,11 @@ def test_a_loops_recovery_lasts_until_its_first_new_step(restarted):
     status = read_status(restarted.rundir)
     assert [(r.seconds, r.steps_lost) for r in status.recoveries] == [(52, 5)]
     assert status.error is None
+
+
+def test_the_time_after_a_loop_is_not_counted_as_saving(restarted):
+    restarted.tell(events.LoopStarted, 40, step=0, steps=100, checkpoint=None)
+    restarted.train(100, save_every=100, stall=3)
+    restarted.tell(events.Completed, 1)
+    spent = read_status(restarted.finish()).seconds
+    assert (spent.training, spent.saving, spent.user_code) == (100, 3, 100 + 1)
