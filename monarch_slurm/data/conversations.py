@@ -237,7 +237,7 @@ def _weight(entry: Message, number: int) -> bool:
 def _tool_call(call: dict[str, Any], name: str) -> dict[str, Any]:
     call = _present(call)
     if "function" not in call:
-        outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+        outer: dict[str, Any] = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {**outer, "function": call}
     function = call["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
