@@ -18,6 +18,7 @@ FailureCause: TypeAlias = Literal[
     "gpu_not_freed",
     "gpu_missing",
     "failed_check",
+    "failed_read",
     "worker_died",
     "hang",
     "node_lost",

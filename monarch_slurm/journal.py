@@ -117,10 +117,15 @@ class Journal:
         self._unwritten = b""
 
     @classmethod
-    def claim(cls, rundir: RunDir, seen: Record, *first: Event) -> "Journal":
-        """Take the run over as `seen` shows it. Raises DeposedError if someone else was quicker."""
+    def claim(
+        cls, rundir: RunDir, seen: Record, *first: Event, redactor: Redactor | None = None
+    ) -> "Journal":
+        """Take the run over as `seen` shows it. Raises DeposedError if someone else was quicker.
+
+        A launch gives its own `redactor`, because its recipe is not stored yet.
+        """
         header = json.dumps({"format": FORMAT, "previous_length": seen.length}).encode() + b"\n"
-        redactor = Redactor.of_run(rundir)
+        redactor = redactor or Redactor.of_run(rundir)
         content = header + b"".join(line_of(redactor.redact_event(event)) for event in first)
         path = _path(rundir, seen.epoch + 1)
         aside = path.with_name(f".{secrets.token_hex(6)}.tmp")

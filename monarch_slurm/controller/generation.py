@@ -25,7 +25,7 @@ from monarch_slurm.actor import (
 from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.future import in_background
 from monarch_slurm.checkpoint.catalog import Checkpoint
-from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
 from monarch_slurm.controller.conditions import record_conditions
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.drill import Drill
@@ -233,10 +233,32 @@ class Generation:
         """From the newest sound checkpoint, whose path in the run directory is returned too."""
         self.reads_checkpoint = self._saved_before
         checkpoint, position = newest_verified(
-            self._setting.rundir, trainers, saved_before=self._saved_before, tell=self._tell
+            self._setting.rundir,
+            trainers,
+            saved_before=self._saved_before,
+            tell=self._tell,
+            confirm=self._confirm_damage,
         )
         trainers.restore.broadcast(checkpoint.path if checkpoint else None, position)
         return position, checkpoint.relative_path if checkpoint else None
+
+    def _confirm_damage(
+        self, rank: int, checkpoint: Checkpoint, files: list[FileRecord], damage: str
+    ) -> None:
+        """Raises UnfitError if another node finds the files sound.
+
+        One node's bad mount or memory must not send the run back to an older checkpoint.
+        """
+        node, name = self.place_of(rank)
+        others = [host for other, host in self._setting.hub.hosts.copy().items() if other != node]
+        if not (files and others):
+            return
+        [answer] = run_on_hosts(others[:1], find_damage, checkpoint.path, files).values()
+        while not answer._wait(0.1):
+            self._require_wanted()
+        if not answer.exception() and answer.get() is None:
+            finding = f"misread {checkpoint.relative_path}, which another node can read: {damage}"
+            raise UnfitError("failed_read", node, name, finding)
 
     def _lease(
         self,

@@ -4,22 +4,34 @@ from collections.abc import Callable
 
 from monarch_slurm import events
 from monarch_slurm.checkpoint.catalog import Checkpoint, list_checkpoints
-from monarch_slurm.checkpoint.manifest import Manifest, Position
+from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
 from monarch_slurm.errors import CheckpointError
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.trainer import Trainer
 
 
 def newest_verified(
-    rundir: RunDir, trainers: Trainer, *, saved_before: bool, tell: Callable[[events.Event], None]
+    rundir: RunDir,
+    trainers: Trainer,
+    *,
+    saved_before: bool,
+    tell: Callable[[events.Event], None],
+    confirm: Callable[[int, Checkpoint, list[FileRecord], str], None],
 ) -> tuple[Checkpoint | None, Position]:
-    """The workers share the verifying. None only for a run that has never saved."""
+    """The workers share the verifying. None only for a run that has never saved.
+
+    `confirm` is given a rank, and the file that it found damaged with its finding. It raises if
+    the fault lies with that rank's node and not with the checkpoint.
+    """
     skipped: dict[Checkpoint, str] = {}
     for checkpoint in reversed(list_checkpoints(rundir)):
         try:
             manifest = Manifest.read(checkpoint.path)
-            for damage in trainers.verify.call(checkpoint.path, manifest.files).get().values():
+            findings = trainers.verify.call(checkpoint.path, manifest.files).get().values()
+            for rank, damage in enumerate(findings):
                 if damage:
+                    named = [file for file in manifest.files if damage.startswith(f"{file.name} ")]
+                    confirm(rank, checkpoint, named, damage)
                     raise CheckpointError(damage)
         except CheckpointError as error:
             skipped[checkpoint] = str(error)

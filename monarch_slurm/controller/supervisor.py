@@ -36,6 +36,7 @@ _UNFIT = {
     "gpu_not_freed": "its GPU memory was not freed",
     "gpu_missing": "it lacks GPUs",
     "failed_check": "it failed the quick check",
+    "failed_read": "it misread a checkpoint",
 }
 
 

@@ -22,7 +22,7 @@ from monarch_slurm.node.cores import check_cpu_masks
 from monarch_slurm.planning.choice import layout_notes, with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.redaction import private_texts
+from monarch_slurm.redaction import Redactor, private_texts
 from monarch_slurm.report import aftermath, liveness, registry
 from monarch_slurm.report.history import History
 from monarch_slurm.rocm import presets
@@ -52,7 +52,10 @@ class Launch:
                 **liveness.this_process(),
             )
             rewound = [events.Rewound(step=cut.step) for cut in Rewind.unfinished(self.rundir)]
-            claimed = Journal.claim(self.rundir, self.history.record, *rewound, launched)
+            redactor = Redactor(private_texts(asdict(recipe)), public=str(self.rundir))
+            claimed = Journal.claim(
+                self.rundir, self.history.record, *rewound, launched, redactor=redactor
+            )
             try:
                 self._furnish(claimed.epoch)
             except (InputError, OSError) as error:

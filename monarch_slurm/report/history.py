@@ -256,7 +256,7 @@ class History:
             self.state, self.generation, self.last_failure = "recovering", None, event
             self._cause, self.open_failure = self._cause or event.cause, event.detail
             self.last_hang = event if event.waited else self.last_hang
-            if event.host and event.cause in ("gpu_fault", "failed_check"):
+            if event.host and event.cause in ("gpu_fault", "failed_check", "failed_read"):
                 self.bad_hosts.append(event.host)
 
     def _begin_recovery(self, action: str) -> None:

@@ -212,3 +212,14 @@ def test_members_train_side_by_side(job):
         ({"optimizer.lr": rate}, pytest.approx(listed(job)[f"lr-{rate}"]["loss"]))
         for rate in (0.001, 0.003)
     ]
+
+
+def test_a_sweep_is_queued_although_a_members_tensorboard_folder_cannot_be_written(job):
+    (job.dir / "seed-1").mkdir(parents=True)
+    (job.dir / "seed-1/tensorboard").symlink_to(job.folder / "unmounted")
+    words = ["run.seed=1,2", "slurm.extra.begin=now+1hour"]
+    queued = job.cli("sweep", job.recipe, *job.overrides, *words)
+    assert queued.returncode == 0, queued.stderr
+    assert "TensorBoard will not show the values of" in queued.stderr
+    runs = json.loads(job.cli("list", job.dir, "--json").stdout)["runs"]
+    assert [run["state"] for run in runs] == ["pending", "pending"]

@@ -84,6 +84,24 @@ def test_work_leaves_a_node_that_fails_its_check_and_one_whose_errors_rise(
     job.assert_same_result_as(undisturbed)
 
 
+@pytest.mark.long
+def test_a_node_that_misreads_a_checkpoint_costs_the_run_no_checkpoint(job):
+    keys = [*IN_PLACE, "cluster.procs_per_node=1", "cluster.spare_nodes=1"]
+    keys.append("recovery.heartbeat_timeout=60")
+    job.submit(*keys, "train.steps=20")
+    assert job.finish()["state"] == "completed"
+    for shard in job.checkpoint().glob("*.distcp"):
+        job.cluster("on", "node2", "mount", "--bind", "/dev/null", shard)
+    job.submit(*keys, "train.steps=21", "slurm.extra.nodelist=node[1-3]")
+    wait_until(lambda: len(job.events("Finished")) == 2, timeout=400)
+    status = job.finish()
+    assert (status["state"], answers(status)) == ("completed", [("failed_read", "spare")])
+    assert status["recoveries"][0]["host"] == "node2"
+    last = job.events("GenerationStarted")[-1]
+    assert (last["step"], last["hosts"]) == (20, ["node1", "node3"])
+    assert not job.events("CheckpointSkipped")
+
+
 def test_a_node_with_no_route_to_the_head_is_named_with_the_fix(job):
     job.cluster("on", "node1", "ip", "link", "add", "island", "up", "type", "bridge")
     job.cluster("on", "node1", "ip", "addr", "add", "192.0.2.1/24", "dev", "island")

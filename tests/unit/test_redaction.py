@@ -7,6 +7,8 @@ import pytest
 from monarch_slurm import events
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch.grid import members_of, split_words
+from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.redaction import Redactor, private_texts
 from monarch_slurm.report.history import History
 from monarch_slurm.rundir import RunDir, write_json
@@ -89,3 +91,12 @@ def test_a_batch_script_closes_its_output_before_a_set_up_line_can_fail(tmp_path
         subprocess.run(["bash", script], stdout=subprocess.PIPE, stderr=file)
     assert MARK in output.read_text()
     assert output.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_first_launch_that_slurm_refuses_leaves_no_secret(tmp_path):
+    (tmp_path / "train.py").write_text("")
+    (recipe := tmp_path / "recipe.yaml").write_text(f"run: {{script: {tmp_path}/train.py}}")
+    keys = [f"run.dir={tmp_path}/run", "slurm.setup=export KEY=hush4711"]
+    claimed = check_launch(load_recipe(recipe, keys), 1).claim()
+    claimed.append(events.Finished(state="failed", error="sbatch: bad line: KEY=hush4711"))
+    assert History.read(RunDir(tmp_path / "run")).error == "sbatch: bad line: KEY=<slurm.setup[0]>"

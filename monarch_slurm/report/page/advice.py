@@ -20,6 +20,7 @@ _HARDWARE = {
     "gpu_missing": "GPU missing",
     "gpu_not_freed": "GPU memory not freed",
     "failed_check": "failed the quick check",
+    "failed_read": "misread a checkpoint",
     "corruption": "corrupt state",
     "straggler": "slow",
 }
