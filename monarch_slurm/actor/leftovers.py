@@ -1,6 +1,6 @@
 """Has a proc's detached children and shared memory end with it, by way of the host's reaper."""
 
-import _posixshmem
+import _posixshmem  # type: ignore[import-not-found]
 import array
 import contextlib
 import itertools
@@ -111,7 +111,7 @@ _shm_open = _posixshmem.shm_open
 
 
 def _open_and_report(tag: int, path: str, flags: int, mode: int = 0o777) -> int:
-    descriptor = _shm_open(path, flags, mode)
+    descriptor: int = _shm_open(path, flags, mode)
     if flags & os.O_CREAT and flags & os.O_EXCL:
         _tell("file", tag, os.fstat(descriptor).st_ino, path.lstrip("/"))
     return descriptor

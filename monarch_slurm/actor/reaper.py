@@ -174,7 +174,7 @@ class Segments:
         self._last_new: set[Segment] = set()
 
     def update(self) -> None:
-        present = {*_sysv_segments(), *_shared_files()}
+        present: set[Segment] = {*_sysv_segments(), *_shared_files()}
         new = present - self._present
         # Each gets a second look, since the report of its creator's pid may still be on its way.
         for segment in new | (self._last_new & present):
@@ -208,7 +208,7 @@ class Segments:
                 del self._new[name]
         if not due:
             return
-        mappers = {}
+        mappers: dict[int, int] = {}
         for pid, tag in self._processes.scan().items():
             mappers |= {inode: tag for inode in _mapped_inodes(pid) if inode in due}
         self._read_events()  # the counts must cover the time at which we looked

@@ -57,6 +57,7 @@ def test_a_script_gets_what_torchrun_gives(experiment):
     ours, theirs = (
         json.loads((experiment.folder / f"{n}1").read_text()) for n in ("ours", "theirs")
     )
+    ours["PYTHONPATH"] = ours["PYTHONPATH"].partition(":")[2]  # the first entry is for frozen code
     assert theirs.keys() <= ours.keys()
     differing = {name for name in theirs if ours[name] != theirs[name]}
     assert {n.removeprefix("TORCHELASTIC_") for n in differing} <= {
