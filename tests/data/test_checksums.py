@@ -22,6 +22,7 @@ from tests.data.making import (
     as_released,
     json_lines,
     recipe_of,
+    stored_files,
     stored_tokens,
     texts,
     write,
@@ -155,6 +156,24 @@ def test_runs_share_a_cache_that_is_bounded_and_may_be_damaged(tmp_path, reads, 
     monkeypatch.setattr(checksums, "_CACHE_BYTES", 2 * entry.stat().st_size + 20)
     checksums_of([write(tmp_path / name, TEXT) for name in "bcd"])
     assert len(os.listdir(tmp_path / "cache")) == 2
+
+
+def test_nothing_is_written_beside_the_data_and_the_cache_may_be_unusable(tmp_path, monkeypatch):
+    recipe, home = make(tmp_path / "data", "out"), tmp_path / "home"
+    before = stored_files(tmp_path / "data")
+    monkeypatch.setattr(checksums, "cache_folder", lambda: tmp_path / "data/a.txt/cache")
+    monkeypatch.setattr(checksums, "_CACHED_FILE_BYTES", 1)
+    assert not has_changed(find_corpus(recipe, home, None), home)
+    assert stored_files(tmp_path / "data") == before
+
+
+def test_preparing_many_large_files_goes_through_the_cache_once(tmp_path, monkeypatch):
+    trims = []
+    monkeypatch.setattr(checksums, "_CACHED_FILE_BYTES", 1)
+    monkeypatch.setattr(checksums, "_trim_cache", lambda: trims.append(1))
+    paths = [write(tmp_path / name, name * 99) for name in "abc"]
+    prepare_folder(paths, str(tmp_path / "out"), "bytes", workers=1)
+    assert len(trims) == 1
 
 
 def test_the_times_of_a_file_that_was_just_written_are_not_trusted(tmp_path, reads, monkeypatch):
