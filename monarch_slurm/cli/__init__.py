@@ -57,6 +57,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MonarchSlurmError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        fix = "Run it with a Python that has torch, such as the one in your container."
+        print(
+            f"error: This command needs torch, which {sys.executable} lacks. {fix}", file=sys.stderr
+        )
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status

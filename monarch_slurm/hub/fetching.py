@@ -17,9 +17,10 @@ def require(module: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
+        library = module.partition(".")[0]
         raise InputError(
-            f"{purpose} needs the {module.partition('.')[0]} library. "
-            "Install it with `pip install 'monarch-slurm[hf]'`, or `make setup` in a checkout."
+            f"{purpose} needs the {library} library. Install it with `pip install {library}`, "
+            "or the whole extra with `pip install 'monarch-slurm[hf]'`."
         ) from None
 
 

@@ -232,8 +232,9 @@ class Launcher:
         try:
             self._watch(agents, journal.epoch)
             setup_failed = agents.returncodes == [SETUP_FAILED]
-            if agents.returncodes[0] == 1 and self._follower.update().job_epoch == journal.epoch:
-                self._report_crash_from(head_log, journal.epoch)
+            status = agents.returncodes[0]
+            if status and self._follower.update().job_epoch == journal.epoch:
+                self._report_crash_from(head_log, status, journal.epoch)
             must_leave = rundir.requested("vacate", journal.epoch)  # ending the agents asks for it
         finally:
             agents.end()
@@ -244,10 +245,14 @@ class Launcher:
         can_restart = not must_leave and crashes.has_head_crashed(rundir, journal.epoch)
         return rescue(rundir, journal.epoch, self._recipe, job, cause, can_restart=can_restart)
 
-    def _report_crash_from(self, head_log: GrowingLog, job_epoch: int) -> None:
+    def _report_crash_from(self, head_log: GrowingLog, status: int, job_epoch: int) -> None:
         """For an agent that could not write its report, or died before it could import our code."""
         reported = {(c.process, c.node) for c in crashes.read_reports(self._rundir, job_epoch)}
-        crash = crashes.crash_in(head_log.new_lines(), "agent", 0)
+        output = head_log.new_lines()
+        crash = crashes.crash_in(output, "agent", 0) if status == 1 else None
+        # Later, a signal such as SIGABRT may be only the result of another process's death.
+        if not crash and not self._follower.update().controller:
+            crash = crashes.fatal_signal_in(output, "agent", 0)
         if crash and ("agent", 0) not in reported:
             if self._job and not self._batch:  # this process may be on a login node
                 crash = replace(crash, host="the first node")

@@ -7,6 +7,7 @@ crash, so it uses only the standard library and our lowest layers.
 
 import contextlib
 import errno
+import faulthandler
 import os
 import re
 import secrets
@@ -30,6 +31,11 @@ _HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?:    .*\n|  \[.*\n)*', re.M)
 _RANK_PREFIX = re.compile(r"^(\[rank\d+\]: )+", re.M)
 """torch adds this to a traceback once there has been a process group, as in a warm template."""
+_FATAL_SIGNAL = re.compile(
+    r"^Fatal Python error: (?P<cause>.+)\n(?s:.*?)^Current thread .*\n(?P<frames>(?:  File .*\n)+)",
+    re.M,
+)
+"""What faulthandler prints when a signal such as SIGILL or SIGSEGV ends a process."""
 _PACKAGE = "/monarch_slurm/"
 _MAX_CHARACTERS = 16_000
 _FILE_SYSTEM_ERRORS = (errno.EIO, errno.ESTALE)
@@ -57,14 +63,27 @@ def crash_in(output: str, process: Process, node: int | None = None) -> Crashed 
     ours = [frame for frame in frames if _PACKAGE in frame[1]]
     places = dict.fromkeys(f"{Path(f[1]).name}:{f[2]}" for f in (*ours[-1:], frames[-1]))
     kind = re.split(r"[:\n]", exception)[0]
-    text = text[text.index(_HEADER) :].rstrip()
+    return _crash(process, node, f"{kind} at {', '.join(places)}", text[text.index(_HEADER) :])
+
+
+def fatal_signal_in(output: str, process: Process, node: int | None = None) -> Crashed | None:
+    """The crash of a process on this host whose output shows that a signal killed it."""
+    if not (found := _FATAL_SIGNAL.search(printable(output) + "\n")):
+        return None
+    frames = [line for line in found["frames"].splitlines() if '"<frozen ' not in line]
+    text = "\n".join([_HEADER.rstrip(), *reversed(frames), f"Fatal signal: {found['cause']}"])
+    return _crash(process, node, found["cause"], text)
+
+
+def _crash(process: Process, node: int | None, signature: str, text: str) -> Crashed:
+    text = text.rstrip()
     if len(text) > _MAX_CHARACTERS:
         text = f"{text[: _MAX_CHARACTERS // 2]}\n[...]\n{text[-_MAX_CHARACTERS // 2 :]}"
     return Crashed(
         process=process,
         host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
         node=node,
-        signature=f"{kind} at {', '.join(places)}",
+        signature=signature,
         traceback=text,
     )
 
@@ -115,6 +134,7 @@ class CrashReporter:
 
     def install(self) -> None:
         """From now on, an uncaught exception in any of our threads ends the process."""
+        faulthandler.enable(file=2)  # so that a fatal signal leaves a stack in the log
         sys.excepthook = lambda kind, error, frames: self._exit(error)
         threading.excepthook = self._after_thread
 

@@ -136,3 +136,24 @@ def test_a_node_whose_agent_crashes_at_import_is_not_waited_for(experiment):
     assert "its agent died of ZeroDivisionError" in result.stdout
     assert "same exception came twice" in status["error"]
     assert_explained(experiment, result.stdout, "agent")
+
+
+def test_an_agent_that_a_signal_kills_at_import_is_explained_too(experiment, tmp_path):
+    """A torch that was built for another CPU dies like this."""
+    (package := tmp_path / "site/torch").mkdir(parents=True)
+    (package / "__init__.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGILL)\n")
+    experiment.env["PYTHONPATH"] = str(package.parent)
+    result = experiment.run(ONE_WORKER)
+    status = experiment.status()
+    assert (status["state"], status["requeues"], len(status["crashes"])) == ("failed", 0, 2)
+    error = experiment.cli("logs", experiment.dir, "--error").stdout
+    for shown in (result.stdout, status["error"], error):
+        assert f"agent on {status['crashes'][0]['hosts'][0]}" in shown, shown
+        assert "Illegal instruction" in shown and str(package / "__init__.py") in shown, shown
+
+
+def test_a_command_that_needs_torch_says_so_where_there_is_none(undisturbed, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    monkeypatch.setitem(undisturbed.env, "PYTHONPATH", str(tmp_path))
+    result = undisturbed.cli("checkpoint", "export", undisturbed.dir, tmp_path / "model")
+    assert result.returncode == 2 and "This command needs torch" in result.stderr, result.stderr
