@@ -1,6 +1,7 @@
 """The step on one rank: its loss, its memory, and how little it waits for the device."""
 
 import copy
+import tempfile
 from datetime import timedelta
 
 import pytest
@@ -47,7 +48,9 @@ def learner_for(tmp_path, monkeypatch):
     groups = join_groups(dist.HashStore(), Layout(1, 1), 0, CPU, timedelta(minutes=1))
 
     def build(*settings, is_fresh=True):
-        launch = check_launch(load_recipe(SMALL, [f"run.dir={tmp_path}/run", *settings]), 1)
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        launch = check_launch(load_recipe(SMALL, [f"run.dir={folder}/run", *settings]), 1)
+        launch.claim()  # writes the checksums of the data
         recipe = launch.stored.recipe
         task = load_task(recipe) if recipe.run.task else LanguageModel.of(launch.stored, CPU)
         learner = build_learner(recipe, task, groups)
