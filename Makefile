@@ -46,9 +46,9 @@ test-gpu:
 	@$(GPU_PYTHON) -m tests.gpu_report $(if $(MINUTES),--minutes $(MINUTES))
 
 lint: $(READY)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
 
 benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput
@@ -68,19 +68,19 @@ benchmark-gpu: $(READY)
 	$(BIN)/python -m tests.benchmarks.loading --gpu
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
-# The others go in first, or pip would count the site's copies and leave out their commands.
-# Only tests use torchdata. It requires torch, so it cannot be among those.
+# So does torchdata, which only tests use. If PYTHON has torch, its packages are linked in before
+# the others are installed, so that pip keeps their versions.
 $(READY): pyproject.toml
 	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one, as in PYTHON=python3.12.")'
 	@echo "Setting up $(VENV) ..."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
-	@$(PIP) -r $(VENV)/requirements.txt
 	@if $(BIN)/python -c '$(FIND_TORCH)' >/dev/null 2>&1; then :; \
 	elif found=$$($(PYTHON) -c '$(FIND_TORCH)' 2>/dev/null); then \
 	  echo "$$found" >"$$($(BIN)/python -c '$(SITE_PACKAGES)')/site-torch.pth"; \
 	else $(PIP) torch==$(TORCH_VERSION) $(INDEX_$(TORCH)); fi
+	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
+	@$(PIP) -r $(VENV)/requirements.txt
 	@$(PIP) --no-deps --editable . torchdata
 	@$(BIN)/python -c '$(REPORT_TORCH)'
 	@touch $@

@@ -100,9 +100,10 @@ def describe_machine():
     git = ["sh", "-c", "git describe --always --dirty"]
     if commit := subprocess.run(git, cwd=REPOSITORY, capture_output=True, text=True).stdout:
         lines.append(f"Commit {commit.strip()}")
-    if missing := [name for name in ["torch", *NEEDED] if not importlib.util.find_spec(name)]:
+    wanted = ["torch", *NEEDED, "pytest"]
+    if missing := [name for name in wanted if not importlib.util.find_spec(name)]:
         lacks = f"Python {platform.python_version()} lacks {', '.join(missing)}"
-        return Outcome(lines, f"{lacks}. Run `make setup` where there is a network."), 0
+        return Outcome(lines, f"{lacks}. Install them, or name another Python in PYTHON."), 0
     asked = run_python(["-c", ASK_TORCH], 120)
     if asked.problem:
         return Outcome(lines, f"torch could not be asked for its GPUs: {asked.problem}"), 0
@@ -112,7 +113,8 @@ def describe_machine():
     lines += [f"{count} x {gpu}" for gpu, count in Counter(gpus).items()]
     if os.environ.get("SIMULATED_GPUS"):
         lines.append("THE GPUS ARE SIMULATED on the CPU. Nothing below describes any hardware.")
-    return Outcome(lines, None if gpus else "torch sees no GPU."), len(gpus)
+    no_gpu = "torch sees no GPU. Run this on a compute node, with a ROCm or CUDA build of torch."
+    return Outcome(lines, None if gpus else no_gpu), len(gpus)
 
 
 def run_suite(seconds):
@@ -190,6 +192,10 @@ def main():
     parser.add_argument("--out", type=Path, default="gpu-report.txt")
     parser.add_argument("--minutes", type=float, help="the limit: 8 on one GPU, and 30 on several")
     arguments = parser.parse_args()
+    if arguments.minutes is not None and not 0 < arguments.minutes < float("inf"):
+        parser.error("the number of minutes must be above 0")
+    if arguments.out.is_file():
+        arguments.out.replace(f"{arguments.out}.old")
     has_passed = write_report(arguments.out, arguments.minutes)
     print(f"The report is in {arguments.out}.")
     sys.exit(0 if has_passed else 1)

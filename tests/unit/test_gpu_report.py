@@ -74,3 +74,11 @@ def test_a_python_without_the_dependencies_gets_a_report_that_names_them(tmp_pat
     command = [sys.executable, "-S", "-m", "tests.gpu_report", "--out", tmp_path / "report.txt"]
     assert subprocess.run(command, cwd=REPOSITORY, capture_output=True).returncode == 1
     assert "lacks torch, numpy, omegaconf" in (tmp_path / "report.txt").read_text()
+
+
+def test_an_earlier_report_survives_a_failed_attempt_and_a_bad_limit(tmp_path):
+    (report := tmp_path / "report.txt").write_text("earlier")
+    command = [sys.executable, "-S", "-m", "tests.gpu_report", "--out", report, "--minutes"]
+    assert subprocess.run([*command, "0"], cwd=REPOSITORY, capture_output=True).returncode == 2
+    assert subprocess.run([*command, "1"], cwd=REPOSITORY, capture_output=True).returncode == 1
+    assert (tmp_path / "report.txt.old").read_text() == "earlier"
