@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from monarch_slurm import events, load_recipe
+from monarch_slurm.launch.origin import Origin, launching_from
+from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.frozen import FrozenCode
 from tests.unit.test_frozen_code import copied, git, launch, output_of, project, write  # noqa: F401
 
@@ -42,6 +45,16 @@ def test_a_resume_keeps_the_configuration_and_adds_what_new_arguments_name(proje
     code = FrozenCode.of(rundir)
     assert [code.copy_of(name).read_text() for name in ("a.yaml", "b.yaml")] == ["1", "2"]
     assert code.copy_of("bin/c.yaml") is None
+
+
+def test_no_resume_takes_the_recipe_file_for_changed_code(project, capsys):
+    git("init", "-q")
+    launch()
+    for keeps_code in (True, False):
+        with launching_from(Origin(keeps_code=keeps_code)):
+            checked = check_launch(load_recipe("recipe.yaml"), 1)
+        checked.claim().append(events.Finished(state="stopped"))
+    assert "recipe.yaml" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -99,7 +99,7 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
         return Freeze(record, None, papers, notes)
 
     sources = Sources(recipe)
-    sources.gather(entry, record.recipe_file or (earlier.recipe_file if earlier else None))
+    sources.gather(entry, record.recipe_file or _last_recipe_file(rundir))
     record = replace(record, left_out=sources.left_out)
     notes += _omissions(sources)
     if tree := sources.tree:
@@ -130,6 +130,15 @@ def note_other_packages(rundir: RunDir) -> None:
             recorded = read_json(path)["packages"]
         if changes := packages.describe_changes(recorded):
             print(f"note: {changes}", file=sys.stderr, flush=True)
+
+
+def _last_recipe_file(rundir: RunDir) -> str | None:
+    """`resume` has no recipe file, so this goes back to the last launch that had one."""
+    for folder in sorted(rundir.code.glob("launch-*"), reverse=True):
+        with contextlib.suppress(InputError):
+            if recipe_file := LaunchRecord.read(folder).recipe_file:
+                return recipe_file
+    return None
 
 
 def _omissions(sources: Sources) -> Iterator[str]:
