@@ -1,0 +1,46 @@
+"""A script's `Loop` restores its DDP model, buckets and random state on GPUs."""
+
+import pytest
+
+from tests.support.gpus import ON_ALL_GPUS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+SCRIPT = """
+import os, time, torch, torch.distributed as dist
+from pathlib import Path
+from unittest import mock
+from monarch_slurm import Loop
+
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+dist.init_process_group("nccl", device_id=device)
+
+def train(is_plain):
+    torch.manual_seed(dist.get_rank())
+    layers = torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(device))
+    model.logger = mock.Mock()  # DDP has no timer for a simulated device
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    for step in range(6) if is_plain else Loop(model=model, optimizer=optimizer).steps(6):
+        while step == 5 and not is_plain and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            if any(Path(os.environ["MONARCH_SLURM_RUN_DIR"]).glob("checkpoints/step-*-gen-1")):
+                os.kill(os.getpid(), 9)
+            time.sleep(0.05)
+        model(torch.randn(3, 4, device=device)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: value.cpu() for name, value in model.state_dict().items()}
+
+torch.testing.assert_close(train(False), train(True), rtol=0, atol=0)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.gpu(simulate=2)
+def test_a_ddp_loop_that_is_killed_ends_as_plain_torch_does(experiment, gpus):
+    (experiment.folder / "script.py").write_text(SCRIPT)
+    result = experiment.run(*ON_ALL_GPUS, "run.script=script.py", "checkpoint.every_steps=3")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [started["step"] for started in experiment.events("LoopStarted")] == [0, 3]
