@@ -40,7 +40,8 @@ def _derived_from(
 ) -> set[str]:
     """The settings that the task computes from this key: those that another value changes."""
     section, other = task.recipe.optimizer, copy.copy(task)
-    section = replace(section, **{key: getattr(section, key) / 2 or 0.5})
+    change: dict[str, Any] = {key: getattr(section, key) / 2 or 0.5}
+    section = replace(section, **change)
     vars(other)["recipe"] = replace(task.recipe, optimizer=section)
     before, after = _numbers(optimizer), _numbers(other.optimizer(model))
     return {name for (number, name), value in before.items() if after.get((number, name)) != value}

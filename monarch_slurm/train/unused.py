@@ -33,7 +33,7 @@ class UnusedParameters:
         self._no, self._yes = torch.zeros((), device=device), torch.ones((), device=device)
         for parameter in named.values():
             if parameter.requires_grad and not isinstance(parameter, DTensor):
-                parameter.register_post_accumulate_grad_hook(self._note)  # type: ignore[no-untyped-call]
+                parameter.register_post_accumulate_grad_hook(self._note)
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 compat.watch_fsdp_gradients(module, self._note)

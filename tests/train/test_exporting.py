@@ -114,12 +114,14 @@ def test_transformers_4_55_reads_the_same_model_and_tokenizer(tmp_path):
 @pytest.mark.parametrize("named", ["LlamaTokenizerFast", "TokenizersBackend"])
 def test_the_exported_tokenizer_gives_the_ids_of_training(tmp_path, named):
     config = {"tokenizer_class": named, "add_bos_token": False, "add_eos_token": True}
-    tokenizer = save_tokenizer(tmp_path / "tokenizer", **config)
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", spaces_first=True, **config)
     data = write(tmp_path / "text.jsonl", json_lines([text := "the king shall speak"] * 200))
     settings = [f"data.tokenizer={tokenizer}", f"data.files={data}"]
     out = exported(launch := launch_of(tmp_path, publish(tmp_path / "model"), *settings))
     trained = load_tokenizer(launch.stored.corpus, launch.rundir.inputs).encode(text)
     assert transformers.AutoTokenizer.from_pretrained(out)(text).input_ids == trained
+    written = json.loads((out / "tokenizer_config.json").read_text())
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"  # which transformers 4 knows too
 
 
 HELD_EXPORT = """
