@@ -11,6 +11,7 @@ from typing import TypeAlias, TypedDict
 from monarch_slurm import clock, events
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.journal import DeposedError, Journal
+from monarch_slurm.redaction import Redactor
 from monarch_slurm.report import aftermath, waiting
 from monarch_slurm.report.history import History
 from monarch_slurm.report.logs import tail
@@ -117,7 +118,9 @@ def record_job_end(
         error = (
             f"Job {history.job_id} {how} before the run did. Mend the cause, then start it again."
         )
-        ending = events.Finished(state="failed", error=error + tail(rundir.job_log(history.job_id)))
+        # The caller shows this ending, so it must be as redacted as the journal's copy.
+        log = Redactor.of_run(rundir).redact(tail(rundir.job_log(history.job_id)))
+        ending = events.Finished(state="failed", error=error + log)
     with contextlib.suppress(OSError):  # a reader need not be able to write
         try:
             Journal.claim(rundir, history.record, ending)
