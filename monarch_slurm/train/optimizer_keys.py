@@ -1,6 +1,7 @@
-"""Applies the `optimizer` keys that the user has set to a task's own optimizer, or refuses them."""
+"""Refuses an `optimizer` key that the user has set and a task's own optimizer does not follow."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ _SETTINGS = {
 """By recipe key, the setting of a parameter group that it stands for."""
 
 
-def apply_optimizer_keys(
+def check_optimizer_keys(
     task: Task, model: nn.Module, optimizer: torch.optim.Optimizer
 ) -> set[str]:
     """Returns the names of the groups' settings that the recipe decides."""
@@ -30,7 +31,7 @@ def apply_optimizer_keys(
     decided: set[str] = set()
     for key, value in given.items():
         if not derived[key]:
-            _apply(key, value, optimizer)
+            _require_value(key, value, optimizer)
         decided |= derived[key] or {_SETTINGS[key]}
     return decided
 
@@ -56,25 +57,20 @@ def _numbers(optimizer: torch.optim.Optimizer | None) -> dict[tuple[int, str], A
     }
 
 
-def _apply(key: str, value: float, optimizer: torch.optim.Optimizer) -> None:
-    name, kind = _SETTINGS[key], type(optimizer).__name__
+def _require_value(key: str, value: float, optimizer: torch.optim.Optimizer) -> None:
+    """Overwriting the task's value would be wrong if the task had scaled it, or was given it."""
+    kind = type(optimizer).__name__
     fix = f"Use self.recipe.optimizer.{key} in optimizer(), or take the key out of the recipe."
-    held = [(g, own) for g in optimizer.param_groups if (own := _value_in(g, key)) is not None]
-    if not held:
+    values = {own for g in optimizer.param_groups if (own := _value_in(g, key)) is not None}
+    if not values:
         raise InputError(f"optimizer.{key} is set, but the task's {kind} has no such number. {fix}")
-    if key in ("lr", "weight_decay"):  # a group at 0, such as the biases, is meant to be exempt
-        held = [(group, own) for group, own in held if own] or held
-    if len(values := sorted({own for _, own in held})) > 1:
+    # A group at 0, such as the biases with weight decay, is meant to be exempt.
+    values = values - {0} or values
+    if not all(math.isclose(own, value, rel_tol=1e-6) for own in values):
         raise InputError(
-            f"optimizer.{key} is set, but the groups of the task's {kind} have several values of "
-            f"their own: {', '.join(map(str, values))}. {fix}"
+            f"optimizer.{key} is set to {value}, but the task's optimizer() does not read it, and "
+            f"gives its {kind} {', '.join(map(str, sorted(values)))}. {fix}"
         )
-    for group, _ in held:
-        if name == "betas":
-            place = int(key == "beta2")
-            group[name] = (*group[name][:place], value, *group[name][place + 1 :])
-        else:
-            group[name] = value
 
 
 def _value_in(group: dict[str, Any], key: str) -> float | None:

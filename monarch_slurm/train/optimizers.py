@@ -12,7 +12,7 @@ from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import OptimizerSection
-from monarch_slurm.train.optimizer_keys import apply_optimizer_keys
+from monarch_slurm.train.optimizer_keys import check_optimizer_keys
 from monarch_slurm.train.task import Task
 
 _KEYS = ("exp_avg", "exp_avg_sq", "step")
@@ -96,7 +96,7 @@ class TaskOptimizer:
             )
         self._optimizer = optimizer
         self._parameters = dict(model.named_parameters())
-        self._from_recipe = apply_optimizer_keys(task, model, optimizer)
+        self._from_recipe = check_optimizer_keys(task, model, optimizer)
         self._scales = [group["lr"] / task.recipe.optimizer.lr for group in optimizer.param_groups]
         own = {id(parameter) for parameter in self._parameters.values()}
         if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):

@@ -54,7 +54,8 @@ class Awkward(Task):
 
     def optimizer(self, model):
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        return torch.optim.NAdam(trained, lr=0.02, betas=(self.momentum, 0.9), foreach=True)
+        rate = self.recipe.optimizer.lr
+        return torch.optim.NAdam(trained, lr=rate, betas=(self.momentum, 0.9), foreach=True)
 
     def state(self, model):
         self.average = torch.zeros_like(model.layers[1].linear.weight)
@@ -91,7 +92,7 @@ class OnMeta(Awkward):
         return {"loss": loss, "weight": (labels >= 0).sum()}
 
     def optimizer(self, model):
-        return Counting(model.parameters(), lr=1)
+        return Counting(model.parameters(), lr=self.recipe.optimizer.lr)
 
     def state(self, model):
         return {}

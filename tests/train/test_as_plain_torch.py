@@ -167,9 +167,9 @@ def adamw(weights, lr=0.02, second_lr=None, weight_decay=0.01, **more):
     ("make", "settings", "expected"),
     [
         (lambda w, _: adamw(w), "", {}),
-        (lambda w, _: adamw(w), "optimizer.lr=3e-4", {"lr": 3e-4}),  # which is also the default
+        (lambda w, _: adamw(w, 0.02), "optimizer.lr=0.02", {"lr": 0.02}),
         (
-            lambda w, _: adamw(w),
+            lambda w, c: adamw(w, weight_decay=c.weight_decay, betas=(0.9, c.beta2), eps=c.eps),
             "optimizer.weight_decay=0.5 optimizer.beta2=0.5 optimizer.eps=0.01",
             {"weight_decay": 0.5, "betas": (0.9, 0.5), "eps": 0.01},
         ),
@@ -199,7 +199,9 @@ def test_optimizer_keys_reach_a_tasks_own_optimizer(learner_for, make, settings,
     ("make", "setting", "message"),
     [
         (lambda w, _: torch.optim.SGD(w), "optimizer.beta1=0.5", "SGD has no such number"),
-        (lambda w, _: adamw(w, 0.1, 0.2), "optimizer.lr=0.1", "of their own: 0.1, 0.2"),
+        (lambda w, _: adamw(w, 0.1, 0.2), "optimizer.lr=0.1", "gives its AdamW 0.1, 0.2"),
+        # The task may have scaled the rate elsewhere. The key's value is also its default.
+        (lambda w, _: adamw(w, 8 * 3e-4), "optimizer.lr=3e-4", "gives its AdamW 0.0024"),
     ],
 )
 def test_optimizer_keys_that_cannot_apply_are_refused(learner_for, make, setting, message):
@@ -208,7 +210,7 @@ def test_optimizer_keys_that_cannot_apply_are_refused(learner_for, make, setting
 
 
 def test_an_optimizer_key_wins_over_the_checkpoints_value(learner_for, tmp_path):
-    task = Normed(lambda weights, _: adamw(weights))
+    task = Normed(lambda weights, config: adamw(weights, weight_decay=config.weight_decay))
     train(first := learner_for(task), [1])
     second = learner_for(task, "optimizer.weight_decay=0.5")
     second.state.load(saved(first, tmp_path))

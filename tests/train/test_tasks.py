@@ -64,7 +64,7 @@ def train_plainly(recipe):
 def test_an_awkward_task_matches_a_plain_loop_across_two_layouts(experiment):
     experiment.overrides += [f"run.task={AWKWARD}:Awkward", "task.momentum=0.8", "train.steps=14"]
     experiment.overrides += ["optimizer.schedule_steps=14", "train.global_batch=7"]
-    experiment.overrides += ["optimizer.lr=0.025"]  # in place of the optimizer's own
+    experiment.overrides += ["optimizer.lr=0.025"]
     first = ["cluster.procs_per_node=4", "parallel.shard=2", "train.micro_batch=1", "train.steps=7"]
     assert (result := experiment.run(*first)).returncode == 0, result.stdout + result.stderr
     assert (result := experiment.run()).returncode == 0, result.stdout + result.stderr
