@@ -4,6 +4,7 @@ It trains a small Llama on the bytes of Python's argparse.py, and downloads noth
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -13,6 +14,9 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--output", type=Path, required=True)
 parser.add_argument("--steps", type=int, default=60)
 args = parser.parse_args()
+if not torch.cuda.is_available():
+    # accelerate would choose "cpu:0", onto which transformers 5.10 cannot load a checkpoint.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
 text = torch.tensor(list(Path(argparse.__file__).read_bytes()))
 samples = [{"input_ids": row, "labels": row} for row in text.unfold(0, 64, 64)]
