@@ -119,8 +119,7 @@ def _no_layout(record: dict[str, Any], key: str | None) -> str:
 
 def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
     """The record's messages as it spells them."""
-    if record.get("label") is False and "completion" in record:
-        raise ValueError("its `label` is false, which marks a completion that must not be learned")
+    _refuse_bad_example(record)
     if key := key or next((name for name in _MESSAGE_LISTS if record.get(name)), None):
         return _listed(record.get(key) or [])
     if record.get("instruction") or record.get("output"):
@@ -132,13 +131,43 @@ def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
             entry | {"weight": 0} if isinstance(entry, dict) else entry
             for entry in _turns(prompt, "user")
         ]
-        return [*context, *_turns(completion, "assistant")]
+        is_text = isinstance(completion, str)
+        return [*context, *([_reply(record, completion)] if is_text else _listed(completion))]
     return []
+
+
+def _refuse_bad_example(record: dict[str, Any]) -> None:
+    """Preference data for KTO marks the replies that a model must not give."""
+    for key in ("label", "kto_tag"):
+        value = record.get(key)
+        # Beside a list of messages, a `label` of 0 is more often the number of a class.
+        is_zero = value in (0, "0") and (key == "kto_tag" or "completion" in record)
+        if is_zero or str(value).strip().lower() == "false":
+            raise ValueError(f"its `{key}` is false, which marks a reply that must not be learned")
+
+
+def _reply(record: dict[str, Any], text: Any) -> Message:
+    """The message for a reply that the record gives as text, with any reasoning beside it."""
+    reply, reasoning = {"role": "assistant", "content": text}, _agreed(record, REASONING_KEYS)
+    thoughts = str(text).rpartition("</think>")[0]
+    is_in_text = isinstance(reasoning, str) and reasoning.strip() in thoughts
+    return reply if is_in_text else reply | {REASONING_KEYS[0]: reasoning}
+
+
+def _agreed(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """The value of a field that has several names, or "" if it is blank under all of them."""
+    given = [key for key in keys if str(record.get(key, "")).strip()]
+    for key in given[1:]:
+        if str(record[key]).strip() != str(record[given[0]]).strip():
+            raise ValueError(
+                f"its `{given[0]}` and `{key}` differ. Remove the one that must not be learned"
+            )
+    return record[given[0]] if given else ""
 
 
 def _alpaca(record: dict[str, Any]) -> list[Message]:
     asked = [record.get(key, "") for key in ("instruction", "input", "context")]
-    answer = _required(record, "response" if "response" in record else "output")
+    _required(record, "response" if "response" in record else "output")
     history = record.get("history") or []
     if not all(isinstance(text, str) for text in asked):
         raise ValueError("`instruction` and `input` must be text")
@@ -149,11 +178,13 @@ def _alpaca(record: dict[str, Any]) -> list[Message]:
     question = "\n\n".join(text for text in asked if text.strip())
     if not question:
         raise ValueError("it has no `instruction`")
-    return [
+    earlier = [
         {"role": role, "content": text}
-        for pair in (*history, (question, record.get("output", answer)))
+        for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
+    reply = _reply(record, _agreed(record, ("output", "response")))
+    return [*earlier, {"role": "user", "content": question}, reply]
 
 
 def _required(record: dict[str, Any], key: str) -> Any:

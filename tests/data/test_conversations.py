@@ -128,6 +128,28 @@ def test_a_reply_within_the_prompt_of_a_completion_is_only_context(trial):
 
 
 @pytest.mark.parametrize(
+    ("record", "reply"),
+    [
+        ({"instruction": "a", "output": "b", "reasoning": "c"}, {"reasoning_content": "c"}),
+        ({"prompt": "a", "completion": "b", "thinking": "c"}, {"reasoning_content": "c"}),
+        ({"instruction": "a", "output": "b", "reasoning": ""}, {}),
+        ({"instruction": "a", "output": "b", "response": "b\n"}, {}),
+        ({"instruction": "a", "output": "", "response": "b"}, {}),
+        ({"prompt": "a", "completion": "b", "label": True}, {}),
+        ({"messages": turns("a", "b"), "label": 0}, {}),
+        (
+            {"instruction": "a", "output": "<think>c</think>b", "reasoning": "c"},
+            {"content": "<think>c</think>b"},
+        ),
+    ],
+)
+def test_a_record_is_read_as_the_messages_that_it_stands_for(record, reply):
+    ask, answer = turns("a", "b")
+    expected = read_conversation({"messages": [ask, answer | reply]}, None)
+    assert expected and read_conversation(record, None) == expected
+
+
+@pytest.mark.parametrize(
     "record",
     [
         {},
@@ -146,6 +168,13 @@ def test_a_record_with_nothing_to_learn_is_empty(record):
         ({"question": "a"}, "but has question. Name the list of messages"),
         ({"prompt": "a", "chosen": "b"}, "it has no `completion`"),
         ({"prompt": "a", "completion": "b", "label": False}, "its `label` is false"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "its `label` is false"),
+        ({"messages": MESSAGES, "label": False}, "its `label` is false"),
+        ({"messages": MESSAGES, "label": "False"}, "its `label` is false"),
+        ({"instruction": "a", "output": "b", "kto_tag": False}, "its `kto_tag` is false"),
+        ({"instruction": "a", "output": "b", "response": "c"}, "`output` and `response` differ"),
+        ({"instruction": "a", "output": "b", "thinking": "c", "reasoning": "d"}, "` differ"),
+        ({"instruction": "a", "output": "b", "reasoning": "c"}, "drops the reasoning of message 2"),
         ({"messages": [ASK, ANSWER | {"weight": 0.5}]}, "is 0.5, and must be 0 or 1"),
         ({"messages": [ASK | {"content": [{"type": "image"}]}, ANSWER]}, "a part of type `image`"),
         ({"messages": MESSAGES, "images": ["a.png"]}, "only text can be trained on"),
