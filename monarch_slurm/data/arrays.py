@@ -6,7 +6,6 @@ raises an error with a name in it, where a map would kill the worker with SIGBUS
 
 import bisect
 import os
-import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -57,9 +56,8 @@ def _checked_block(
 ) -> bytes:
     start = number * BLOCK_BYTES
     block = _read(open_file(path), start, min(BLOCK_BYTES, expected.size - start))
-    crcs = _read(open_file(expected.table), expected.offset + 4 * number, 8)
-    crc_before, crc_after = struct.unpack("=II", crcs)
-    if zlib.crc32(block, crc_before) != crc_after:
+    crc = _read(open_file(expected.table), expected.offset + 4 * number, 4)
+    if zlib.crc32(block) != int.from_bytes(crc, "little"):
         raise changed(path)
     return block
 
@@ -72,10 +70,6 @@ def _read(file: FileIO, offset: int, size: int) -> bytes:
             raise OSError(f"{file.name} has shrunk since the run began")
         content += more
     return content
-
-
-def recent_files() -> Opener:
-    return Opener()
 
 
 def changed(path: str) -> InputError:
@@ -107,7 +101,12 @@ class FileArray:
     def places_of(self, least: int, below: int) -> tuple[int, int]:
         """In a sorted array, where the values from `least` up to `below` start and end."""
         start = bisect.bisect_left(self, least)
-        return start, bisect.bisect_left(self, below, start)
+        # The end is usually in the same block, so it is approached in doubling steps. Equal values,
+        # as empty documents have, mean that `below - least` is no bound on the distance.
+        span = 1
+        while start + span < len(self) and self[start + span] < below:
+            span *= 2
+        return start, bisect.bisect_left(self, below, start, min(start + span, len(self)))
 
 
 def overlaps(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 from monarch_slurm.data.arrays import Array
-from monarch_slurm.data.chat_template import ANSWER, EXAMPLE, EXAMPLE_CALL, ChatTemplate, said
+from monarch_slurm.data.chat_template import (
+    ANSWER,
+    EXAMPLE,
+    EXAMPLE_CALL,
+    ChatTemplate,
+    make_message,
+)
 from monarch_slurm.data.conversations import REASONING_KEYS, Conversation, read_conversation
-from monarch_slurm.data.dropping import dropped_fields
+from monarch_slurm.data.dropped_fields import dropped_fields
 from monarch_slurm.data.prepared import REPLY
 from monarch_slurm.data.replies import locate_reply
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer
@@ -38,6 +44,11 @@ class ChatEncoder:
         self._engine = self._template.tokenizer.backend_tokenizer
 
     def encode(self, record: dict[str, Any], key: str | None) -> list[Array]:
+        """Returns the samples of a JSON object or a Parquet row, and none for an empty record.
+
+        `key` is the user's `--field`. A malformed record raises ValueError, whose message the
+        caller prefixes with the file and the line.
+        """
         conversation, template = read_conversation(record, key), self._template
         if conversation is None:
             return []
@@ -99,15 +110,6 @@ class ChatEncoder:
         return result["input_ids"], offsets, mask.astype(bool) | _within(offsets, omitted)
 
 
-def encode_record(encoder: ChatEncoder, record: dict[str, Any], field: str | None) -> list[Array]:
-    """Returns the samples of a JSON object or a Parquet row, and none for an empty record.
-
-    `field` is the user's `--field`. A malformed record raises ValueError, whose message the caller
-    prefixes with the file and the line.
-    """
-    return encoder.encode(record, field)
-
-
 def end_of_turn_ids(tokenizer: Any) -> list[int]:
     """The special tokens with which training ends replies, and at which generation should stop.
 
@@ -118,8 +120,8 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
         return []
     template, written = ChatTemplate(tokenizer), []
     examples = [
-        said("assistant", ANSWER),
-        said("assistant", ANSWER, **dict.fromkeys(REASONING_KEYS, "Hmm.")),
+        make_message("assistant", ANSWER),
+        make_message("assistant", ANSWER, **dict.fromkeys(REASONING_KEYS, "Hmm.")),
         EXAMPLE_CALL,
         {**EXAMPLE_CALL, "tool_calls": EXAMPLE_CALL["tool_calls"] * 2},
     ]

@@ -44,12 +44,12 @@ _TOOL = {
 }
 
 
-def said(role: str, *texts: str, **more: Any) -> Message:
+def make_message(role: str, *texts: str, **more: Any) -> Message:
     return {"role": role, "content": list(texts), **more}
 
 
-EXAMPLE = Conversation([said("user", _QUESTION), said("assistant", ANSWER)])
-EXAMPLE_CALL = said("assistant", tool_calls=[_CALL])
+EXAMPLE = Conversation([make_message("user", _QUESTION), make_message("assistant", ANSWER)])
+EXAMPLE_CALL = make_message("assistant", tool_calls=[_CALL])
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class ChatTemplate:
         key = json.dumps([has_tools, has_system, conversation.variables])
         if key not in self._styles:
             example = Conversation(
-                [said("system", "Be brief.")] * has_system + EXAMPLE.messages,
+                [make_message("system", "Be brief.")] * has_system + EXAMPLE.messages,
                 tools=[_TOOL] if has_tools else None,
                 variables=conversation.variables,
             )
@@ -154,7 +154,9 @@ class ChatTemplate:
         style, parted = Style(), Style(needs_parts=True)
         if not shows(example, style, _QUESTION, ANSWER) and shows(example, parted, ANSWER):
             style = parted
-        doubled = example.first(-2, said("user", "a", _QUESTION), said("assistant", "a", ANSWER))
+        doubled = example.first(
+            -2, make_message("user", "a", _QUESTION), make_message("assistant", "a", ANSWER)
+        )
         if shows(doubled, joining := replace(style, takes_parts=True), _QUESTION, ANSWER):
             style = joining
         for is_null, is_json in itertools.product((False, True), repeat=2):
@@ -167,7 +169,7 @@ class ChatTemplate:
         _, found, last = self._render(example, style).rpartition(ANSWER)
         if not found:
             raise ValueError("the chat template drops replies. Set data.chat_template to another.")
-        longer = example.first(99, said("user", _SEQUEL), said("assistant", "a"))
+        longer = example.first(99, make_message("user", _SEQUEL), make_message("assistant", "a"))
         between = self._attempt(longer, style).partition(ANSWER)[2].partition(_SEQUEL)[0]
         if not last.strip():
             if not (end := self._opening_token(between)):

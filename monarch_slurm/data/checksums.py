@@ -8,23 +8,35 @@ user's home. Those times only save the reading: what a worker reads is always ch
 import contextlib
 import hashlib
 import os
+import struct
 import sys
 import threading
 import time
 import zlib
-from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
-from monarch_slurm.errors import InputError
+from monarch_slurm.data.crc_combine import crc32_combine, crc32_combiner
+from monarch_slurm.errors import InputError, NewerFormatError
 from monarch_slurm.rundir import replace_file
 
 BLOCK_BYTES = 2**16
-"""Run directories depend on this."""
+"""How many bytes each checksum covers. Run directories store tables of these checksums, and runs
+and prepared folders recognise their data by digests of the tables. With another block size, their
+data would seem to have changed, so that would need a new TABLE_FORMAT."""
+TABLE_FORMAT = 1
+_TABLE_NAME = b"block-crc32"
+TABLE_HEADER = b"%s %d\n" % (_TABLE_NAME, TABLE_FORMAT)
+"""The first line of each file that holds tables."""
 
 _THREADS = 8
+_RANGE_BYTES = 4096 * BLOCK_BYTES
+"""One thread reads this much of a file, while others read the ranges that follow."""
+_SAVE_EVERY_SECONDS = 60.0
 _CACHED_FILE_BYTES = 16 * 2**20
 _CACHE_BYTES = 2**30
 _ANNOUNCED_BYTES = 2**30
@@ -38,7 +50,7 @@ class Checksums:
     stamp: str
     """What `stamp_of` said of the file, or nothing if a later write might not change that."""
     table: bytes
-    """The CRC-32 of the file up to each multiple of BLOCK_BYTES from 0, and up to its end."""
+    """The CRC-32 of each block and then that of the whole file, as little-endian 32-bit numbers."""
 
     @property
     def crc(self) -> int:
@@ -53,6 +65,14 @@ def table_bytes(size: int) -> int:
     return 4 * (1 + -(-size // BLOCK_BYTES))
 
 
+def require_known_format(path: Path) -> None:
+    """Refuses a file of tables that a later release wrote."""
+    with open(path, "rb") as file:
+        name, _, version = file.readline(64).strip().partition(b" ")
+    if name == _TABLE_NAME and version.isdigit() and int(version) > TABLE_FORMAT:
+        raise NewerFormatError(path, int(version), TABLE_FORMAT)
+
+
 def stamp_of(status: os.stat_result) -> str:
     """Changes with each write, even if the writer restores the modification time."""
     return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -65,68 +85,102 @@ def checksums_of(paths: Sequence[str], known: Mapping[str, Checksums] = {}) -> l
         status = os.stat(path)
         if path in known and known[path].stamp == stamp_of(status):
             found[path] = known[path]
-        elif cached := _cached(path, status):
+        elif (cached := _cached(path, status)).size == status.st_size > 0:
             found[path] = cached
         else:
-            unread[path] = status.st_size
+            unread[path] = status.st_size - cached.size
     if (size := sum(unread.values())) >= _ANNOUNCED_BYTES:
         print(f"note: reading {size / 2**30:,.0f} GiB of data for its checksums.", file=sys.stderr)
-    stop = threading.Event()
-    with ThreadPoolExecutor(_THREADS) as pool:
-        try:
-            found.update(zip(unread, pool.map(lambda p: _read(p, stop), unread), strict=True))
-        finally:
-            stop.set()  # or Ctrl-C would wait for whole files
-    if any(size >= _CACHED_FILE_BYTES for size in unread.values()):
+    found.update(zip(unread, _read_files([*unread]), strict=True))
+    if any(found[path].size >= _CACHED_FILE_BYTES for path in unread):
         _trim_cache()
     return [found[path] for path in paths]
 
 
 def digest_of(path: str) -> str:
     """For a loop over many files: unlike `checksums_of`, it does not go through the whole cache."""
-    return (_cached(path, os.stat(path)) or _read(path, threading.Event())).digest
+    return _read_files([path])[0].digest
 
 
 def joined_crc(files: Iterable[Checksums]) -> int:
-    """The CRC-32 of the files in a row. Python's zlib has `crc32_combine` only from 3.15."""
-    crc = 0
-    for file in files:
-        power, count = 1 << 23, file.size  # x to the 8th, which shifts by one byte
-        while count:
-            crc = _multiply(crc, power) if count & 1 else crc
-            power, count = _multiply(power, power), count >> 1
-        crc ^= file.crc
-    return crc
+    """The CRC-32 of the files in a row."""
+    return reduce(lambda crc, file: crc32_combine(crc, file.crc, file.size), files, 0)
 
 
-def _multiply(left: int, right: int) -> int:
-    """Multiplies modulo CRC-32's polynomial, in its bit order: the top bit is the constant term."""
-    product = 0
-    for bit in reversed(range(32)):
-        product ^= right if left >> bit & 1 else 0
-        right = (right >> 1) ^ (0xEDB88320 if right & 1 else 0)
-    return product
+class _File(NamedTuple):
+    """A file as it was before any of its ranges was read."""
+
+    path: str
+    status: os.stat_result
+    stamp: str
+    cached: Checksums
+
+    @property
+    def unread_offsets(self) -> range:
+        return range(self.cached.size, self.status.st_size, _RANGE_BYTES)
 
 
-def _read(path: str, stop: threading.Event) -> Checksums:
-    crcs, size = array("I", [0]), 0
+def _read_files(paths: list[str]) -> list[Checksums]:
+    """Reads what the cache lacks of each file. The threads share the ranges of all the files."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            files = [*pool.map(_examine, paths)]
+            ranges = (
+                (file.path, file.status, stop, at) for file in files for at in file.unread_offsets
+            )
+            results = pool.map(lambda arguments: _read(*arguments), ranges)
+            return [_join_ranges(file, results) for file in files]
+        finally:
+            stop.set()  # or Ctrl-C would wait for whole ranges
+            pool.shutdown(cancel_futures=True)
+
+
+def _examine(path: str) -> _File:
+    with open(path, "rb") as file:  # on NFS, only opening a file makes its status current
+        status = os.fstat(file.fileno())
+    is_settled = time.time() - status.st_ctime >= _SETTLING_SECONDS
+    return _File(path, status, stamp_of(status) if is_settled else "", _cached(path, status))
+
+
+def _read(path: str, before: os.stat_result, stop: threading.Event, offset: int) -> Checksums:
+    """Returns the checksums of the range at `offset`, as if it were a file of its own."""
+    wanted = min(_RANGE_BYTES, before.st_size - offset)
+    crcs, crc, size = [], 0, 0
     with open(path, "rb", buffering=16 * BLOCK_BYTES) as file:
-        before = os.fstat(file.fileno())
-        is_settled = time.time() - before.st_ctime >= _SETTLING_SECONDS
-        while block := file.read(BLOCK_BYTES):
+        file.seek(offset)
+        while size < wanted and (block := file.read(BLOCK_BYTES)):
             if stop.is_set():
                 raise InterruptedError
-            crcs.append(zlib.crc32(block, crcs[-1]))
+            crcs.append(zlib.crc32(block))
+            if len(block) == BLOCK_BYTES:
+                crc = crc32_combiner(BLOCK_BYTES)(crc, crcs[-1])
+            else:
+                crc = zlib.crc32(block, crc)
             size += len(block)
         after = os.fstat(file.fileno())
-    if (size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+    if size != wanted or _version(after) != _version(before):
         raise InputError(f"{path} changed while it was read. Wait until it is written in full.")
-    checksums = Checksums(size, stamp_of(before) if is_settled else "", crcs.tobytes())
-    if is_settled and size >= _CACHED_FILE_BYTES:
-        with contextlib.suppress(OSError):  # a full or read-only home only costs another reading
-            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            header = f"{checksums.stamp}\n{checksums.digest}\n".encode()
-            replace_file(_cache_entry(path), header + checksums.table, durable=False)
+    return Checksums(size, "", struct.pack(f"<{len(crcs) + 1}I", *crcs, crc))
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:
+    """Takes the file's ranges from `results`, and caches what it has, even before the last one."""
+    size, crc, blocks = file.cached.size, file.cached.crc, bytearray(file.cached.table[:-4])
+    checksums, saved_at = replace(file.cached, stamp=file.stamp), time.monotonic()
+    for _ in file.unread_offsets:
+        piece = next(results)
+        size, crc = size + piece.size, crc32_combine(crc, piece.crc, piece.size)
+        blocks += piece.table[:-4]
+        if size == file.status.st_size or time.monotonic() - saved_at >= _SAVE_EVERY_SECONDS:
+            checksums = Checksums(size, file.stamp, bytes(blocks) + crc.to_bytes(4, "little"))
+            if file.stamp and file.status.st_size >= _CACHED_FILE_BYTES:
+                _save(file.path, checksums)
+            saved_at = time.monotonic()
     return checksums
 
 
@@ -139,15 +193,27 @@ def _cache_entry(path: str) -> Path:
     return cache_folder() / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
 
 
-def _cached(path: str, status: os.stat_result) -> Checksums | None:
-    if status.st_size < _CACHED_FILE_BYTES:
-        return None
-    try:
-        stamp, digest, table = _cache_entry(path).read_bytes().split(b"\n", 2)
-    except (OSError, ValueError):
-        return None
-    cached = Checksums(status.st_size, stamp_of(status), table)
-    return cached if (stamp, digest) == (cached.stamp.encode(), cached.digest.encode()) else None
+def _save(path: str, checksums: Checksums) -> None:
+    with contextlib.suppress(OSError):  # a full or read-only home only costs another reading
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        header = f"{checksums.stamp}\n{checksums.size}\n{checksums.digest}\n".encode()
+        replace_file(_cache_entry(path), TABLE_HEADER + header + checksums.table, durable=False)
+
+
+def _cached(path: str, status: os.stat_result) -> Checksums:
+    """The checksums of the file's first bytes, as far as the cache has them: none, some or all."""
+    if status.st_size >= _CACHED_FILE_BYTES:
+        with contextlib.suppress(OSError, ValueError):
+            header, stamp, size, digest, table = _cache_entry(path).read_bytes().split(b"\n", 4)
+            cached = Checksums(int(size), stamp.decode(), table)
+            is_current = header + b"\n" == TABLE_HEADER and cached.stamp == stamp_of(status)
+            if (
+                is_current
+                and 0 < cached.size <= status.st_size
+                and cached.digest == digest.decode()
+            ):
+                return cached
+    return Checksums(0, "", bytes(4))
 
 
 def _trim_cache() -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data.arrays import Opener
 from monarch_slurm.data.cutting import Rows, cutter_for
 from monarch_slurm.data.gathering import Gatherer, own_tokenizer
 from monarch_slurm.data.overlap import find_overlap, has_copies, without_copies
@@ -211,7 +211,7 @@ def _fingerprints(corpus: Corpus, describe: Callable[[Part], Iterable[bytes]]) -
 
 def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
     """Too little data, or data of another vocabulary, shows here and not after the queue."""
-    cutter = cutter_for(recipe, source, vocabulary, recent_files(), home)
+    cutter = cutter_for(recipe, source, vocabulary, Opener(), home)
     rows = Rows(1, recipe)
     for number in range(min(_TRIED_SAMPLES, cutter.per_epoch)):
         cutter.training(rows, 0, number, "trial")

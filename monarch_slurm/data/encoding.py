@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from monarch_slurm.data.arrays import Array
-from monarch_slurm.data.chat import ChatEncoder, encode_record
+from monarch_slurm.data.chat import ChatEncoder
 from monarch_slurm.data.chunks import Chunk, Oversized, Passage, Records, lacking, seam
 from monarch_slurm.data.vocabulary import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -77,7 +77,7 @@ class Encoder:
         if record is None or all(value is None for value in record.values()):
             return []
         if self._chat:
-            return encode_record(self._chat, record, self._field)
+            return self._chat.encode(record, self._field)
         field = self._field or "text"
         if field not in record:
             is_chat = not {"messages", "conversations", "instruction", "prompt"}.isdisjoint(record)

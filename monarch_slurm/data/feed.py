@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from monarch_slurm.data.checksums import digest_of
 from monarch_slurm.data.chunks import FIELDS, Chunk, Passage, Reader, Records
-from monarch_slurm.data.copies import SeenFiles
+from monarch_slurm.data.duplicate_inputs import SeenFiles
 from monarch_slurm.data.paths import excerpts, file_identity
 from monarch_slurm.data.prepared import Bookmark, Manifest, input_line
 from monarch_slurm.errors import InputError

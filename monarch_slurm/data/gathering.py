@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data.arrays import Opener
 from monarch_slurm.data.formats import Container, binary_format_of, format_of
 from monarch_slurm.data.megatron import MegatronTokens, index_of, tokens_of
 from monarch_slurm.data.parquet import parquet_bytes
@@ -118,7 +118,7 @@ class Gatherer:
             return Part("bytes", path, os.path.getsize(path))
         if self.kind == "chat":
             raise InputError(f"{path} marks no replies. Set data.format=text.")
-        return Part("megatron", path, MegatronTokens(recent_files(), path).count)
+        return Part("megatron", path, MegatronTokens(Opener(), path).count)
 
     def _prepared(self, path: str, manifest: Manifest) -> Part:
         if manifest.kind != self.kind:

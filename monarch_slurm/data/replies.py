@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from monarch_slurm.data.chat_template import ANSWER, ChatTemplate, said
+from monarch_slurm.data.chat_template import ANSWER, ChatTemplate, make_message
 from monarch_slurm.data.conversations import Conversation
 
 THINK, END_THINK = "<think>", "</think>"
@@ -65,7 +65,7 @@ def _start_despite_prompt(
         return unfinished.start() if unfinished else start
 
     # The reply changes how earlier messages are rendered, so compare it with another reply.
-    other = template.render(conversation.first(index, said("assistant", ANSWER)))
+    other = template.render(conversation.first(index, make_message("assistant", ANSWER)))
     start, end = _shared_length(text, other), template.style(conversation).earlier_end
     if ANSWER not in other[start:] or (end and end in other[start:].partition(ANSWER)[0]):
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data.arrays import Opener
 from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.cutting import Rows, cutter_for
 from monarch_slurm.data.dealing import Dealer
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 class Samples:
     def __init__(self, recipe: Recipe, corpus: Corpus, home: Path) -> None:
         self._recipe = recipe
-        vocabulary, opener = recipe.model.vocab_size or corpus.vocab_size or 0, recent_files()
+        vocabulary, opener = recipe.model.vocab_size or corpus.vocab_size or 0, Opener()
         self._cutters = [
             cutter_for(recipe, source, vocabulary, opener, home) for source in corpus.sources
         ]

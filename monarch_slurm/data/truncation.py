@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data.arrays import Opener
 from monarch_slurm.data.parts import Source, Truncation
 from monarch_slurm.data.prepared import REPLY, PreparedTokens
 from monarch_slurm.errors import InputError
@@ -49,7 +49,7 @@ def _is_intact(truncation: Truncation, home: Path) -> bool:
 
 def _search(source: Source, seq_len: int, scratch: Path, path: str) -> Truncation:
     """Reads the index of each part, and the tokens of only those conversations that are long."""
-    opener, first, shortened = recent_files(), 0, 0
+    opener, first, shortened = Opener(), 0, 0
     left_out: list[int] = []
     for part in source.parts:
         tokens = part.open(opener, scratch)

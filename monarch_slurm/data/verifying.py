@@ -3,12 +3,19 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from monarch_slurm.data.checksums import Checksums, checksums_of, stamp_of, table_bytes
+from monarch_slurm.data.checksums import (
+    TABLE_HEADER,
+    Checksums,
+    checksums_of,
+    require_known_format,
+    stamp_of,
+    table_bytes,
+)
 from monarch_slurm.data.megatron import tokens_of
 from monarch_slurm.data.parts import CheckedFile, Part
 from monarch_slurm.data.prepared import Manifest, require_intact
@@ -23,7 +30,7 @@ def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksu
     paths = [_files_of(part, scratch) for part in parts]
     absolute = {path: os.path.join(scratch, path) for group in paths for path in group}
     found = dict(zip(absolute, checksums_of([*absolute.values()], known), strict=True))
-    files, offset = {}, 0
+    files, offset = {}, len(TABLE_HEADER)
     for path, checksums in found.items():
         stamp = checksums.stamp if os.path.isabs(path) else ""
         files[path] = CheckedFile(path, checksums.size, checksums.digest, offset, stamp)
@@ -31,8 +38,8 @@ def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksu
     for part, group in zip(parts, paths, strict=True):
         if part.kind == "prepared":
             require_intact(part.path, Manifest.read(scratch / part.path), [found[p] for p in group])
-    content = b"".join(checksums.table for checksums in found.values())
-    table = f"{_TABLES}/{hashlib.sha256(content).hexdigest()[:16]}.u32"
+    content = TABLE_HEADER + b"".join(checksums.table for checksums in found.values())
+    table = f"{_TABLES}/{hashlib.sha256(content).hexdigest()[:16]}.crc"
     (scratch / _TABLES).mkdir(parents=True, exist_ok=True)
     (scratch / table).write_bytes(content)
     return [
@@ -41,8 +48,9 @@ def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksu
     ]
 
 
-def stored_checksums(parts: Iterable[Part], home: Path) -> dict[str, Checksums]:
+def stored_checksums(parts: Sequence[Part], home: Path) -> dict[str, Checksums]:
     """By path, the checksums of an earlier launch. Those that are lost or damaged are left out."""
+    _require_known_formats(parts, home)
     found, read_table = {}, cache(Path.read_bytes)
     for part in parts:
         with contextlib.suppress(OSError):
@@ -54,8 +62,9 @@ def stored_checksums(parts: Iterable[Part], home: Path) -> dict[str, Checksums]:
     return found
 
 
-def any_changed(parts: Iterable[Part], home: Path) -> bool:
+def any_changed(parts: Sequence[Part], home: Path) -> bool:
     """Compares all sizes, and the content of files that may have been written since the launch."""
+    _require_known_formats(parts, home)
     suspects, room = {}, _REREAD_BYTES
     for file in (file for part in parts for file in part.files):
         status = os.stat(path := os.path.join(home, file.path))
@@ -64,6 +73,12 @@ def any_changed(parts: Iterable[Part], home: Path) -> bool:
         if stamp_of(status) != file.stamp and file.size <= room:
             suspects[path], room = file.digest, room - file.size
     return [checksums.digest for checksums in checksums_of([*suspects])] != [*suspects.values()]
+
+
+def _require_known_formats(parts: Sequence[Part], home: Path) -> None:
+    for table in {part.table for part in parts if part.table}:
+        with contextlib.suppress(OSError):  # a launch writes a lost table again
+            require_known_format(home / table)
 
 
 def _files_of(part: Part, home: Path) -> list[str]:

@@ -1,23 +1,31 @@
 """Data that changes is never trained on, and data that does not is read only once."""
 
+import bisect
+import itertools
 import os
 import random
 import shutil
+import signal
+import struct
+import subprocess
+import sys
+import threading
 import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from monarch_slurm.data import checksums, preparing
-from monarch_slurm.data.arrays import recent_files
+from monarch_slurm.data import arrays, checksums, preparing
+from monarch_slurm.data.arrays import FileArray, Opener
 from monarch_slurm.data.checksums import BLOCK_BYTES, checksums_of, joined_crc
 from monarch_slurm.data.corpus import Corpus, find_corpus, has_changed
 from monarch_slurm.data.paths import excerpts
 from monarch_slurm.data.prepared import Bookmark, Manifest
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.samples import Samples
-from monarch_slurm.errors import InputError
+from monarch_slurm.errors import InputError, NewerFormatError
 from tests.data.making import (
     as_released,
     json_lines,
@@ -47,7 +55,7 @@ def large_units(small_units, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The names of the files that are read in full."""
+    """The names of the files that are read in full. Each is shorter than one range."""
     names, read = [], checksums._read
     monkeypatch.setattr(
         checksums, "_read", lambda p, *rest: names.append(Path(p).name) or read(p, *rest)
@@ -106,7 +114,7 @@ def test_one_changed_bit_is_refused_by_a_worker_a_job_and_a_launch(tmp_path, fil
 def test_a_worker_with_the_file_open_notices_an_edit(tmp_path):
     recipe = recipe_of(write(tmp_path / "a", TEXT))
     corpus = find_corpus(recipe, tmp_path, None)
-    tokens = corpus.parts[0].open(recent_files(), tmp_path)
+    tokens = corpus.parts[0].open(Opener(), tmp_path)
     assert tokens.read(BLOCK_BYTES - 9, BLOCK_BYTES + 9).tobytes() == TEXT[BLOCK_BYTES - 9 :][:18]
     flip_a_bit(tmp_path / "a")
     with pytest.raises(InputError, match="has changed"):
@@ -195,6 +203,116 @@ def test_checksums_join_as_zlib_would_have_computed_them(tmp_path):
     pieces = [TEXT[:1], b"", TEXT, TEXT[:BLOCK_BYTES]]
     files = checksums_of([write(tmp_path / str(n), piece) for n, piece in enumerate(pieces)])
     assert joined_crc(files) == zlib.crc32(b"".join(pieces))
+
+
+def expected_table(content):
+    blocks = [content[at : at + BLOCK_BYTES] for at in range(0, len(content), BLOCK_BYTES)]
+    return b"".join(struct.pack("<I", zlib.crc32(piece)) for piece in (*blocks, content))
+
+
+@pytest.mark.parametrize("size", [1, BLOCK_BYTES, 4 * BLOCK_BYTES, 5 * BLOCK_BYTES + 1])
+def test_the_stored_table_is_as_documented(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(checksums, "_RANGE_BYTES", 2 * BLOCK_BYTES)
+    content = (TEXT * 3)[:size]
+    recipe = recipe_of(write(tmp_path / "a", TEXT), write(tmp_path / "b", content))
+    table = tmp_path / find_corpus(recipe, tmp_path, None).parts[0].table
+    assert table.read_bytes() == b"block-crc32 1\n" + expected_table(TEXT) + expected_table(content)
+
+
+def test_a_table_of_a_newer_format_is_refused_by_a_launch_and_a_job(tmp_path):
+    recipe = recipe_of(write(tmp_path / "a", TEXT))
+    corpus = find_corpus(recipe, tmp_path, None)
+    table = tmp_path / corpus.parts[0].table
+    table.write_bytes(table.read_bytes().replace(b" 1\n", b" 2\n", 1))
+    with pytest.raises(NewerFormatError):
+        find_corpus(recipe, tmp_path / "scratch", None, corpus, tmp_path)
+    with pytest.raises(NewerFormatError):
+        has_changed(corpus, tmp_path)
+
+
+def before_each_range(monkeypatch, action):
+    """Makes each block a range of its own, and calls `action` with its offset before it is read."""
+    read = checksums._read
+    monkeypatch.setattr(checksums, "_RANGE_BYTES", BLOCK_BYTES)
+
+    def reading(path, *rest):
+        action(rest[-1])
+        return read(path, *rest)
+
+    monkeypatch.setattr(checksums, "_read", reading)
+
+
+def test_the_ranges_of_one_file_are_read_at_the_same_time(tmp_path, monkeypatch):
+    all_three = threading.Barrier(3, timeout=10)
+    before_each_range(monkeypatch, lambda _: all_three.wait())
+    assert checksums_of([write(tmp_path / "a", TEXT)])[0].table == expected_table(TEXT)
+
+
+def test_a_file_that_is_replaced_between_two_ranges_is_refused(tmp_path, monkeypatch):
+    path, other = write(tmp_path / "a", TEXT), write(tmp_path / "b", TEXT[::-1])
+    os.utime(other, ns=(0, os.stat(path).st_mtime_ns))
+    monkeypatch.setattr(checksums, "_THREADS", 1)
+    before_each_range(monkeypatch, lambda at: at == BLOCK_BYTES and os.replace(other, path))
+    with pytest.raises(InputError, match="changed while it was read"):
+        checksums_of([path])
+
+
+KILLED_AFTER_TWO_RANGES = """
+import os, signal, sys
+from monarch_slurm.data import checksums as c
+
+c._RANGE_BYTES = c._CACHED_FILE_BYTES = c.BLOCK_BYTES
+c._SETTLING_SECONDS = c._SAVE_EVERY_SECONDS = -1
+saves, save = [], c.replace_file
+
+def saving(*args, **options):
+    saves.append(save(*args, **options))
+    if len(saves) == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+c.replace_file = saving
+c.checksums_of(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_killed_reading_goes_on_unless_the_file_was_written(tmp_path, monkeypatch, is_edited):
+    path, offsets = write(tmp_path / "a", TEXT), []
+    command = [sys.executable, "-c", KILLED_AFTER_TWO_RANGES, path]
+    killed = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
+    assert killed.returncode == -signal.SIGKILL
+    if is_edited:
+        flip_a_bit(tmp_path / "a", 0)
+    monkeypatch.setattr(checksums, "cache_folder", lambda: tmp_path / "monarch-slurm/checksums")
+    monkeypatch.setattr(checksums, "_CACHED_FILE_BYTES", BLOCK_BYTES)
+    before_each_range(monkeypatch, offsets.append)
+    assert checksums_of([path])[0].table == expected_table(Path(path).read_bytes())
+    assert sorted(at // BLOCK_BYTES for at in offsets) == ([0, 1, 2] if is_edited else [2])
+
+
+def test_a_search_finds_what_numpy_finds_among_empty_documents(tmp_path):
+    starts = np.repeat([0, 1, 5, 6, 20, 21], [3, 1, 100, 1, 2, 17]).astype("<u8")
+    stored = FileArray(Opener(), write(tmp_path / "a", starts.tobytes()), "<u8", len(starts))
+    for bounds in itertools.combinations_with_replacement(range(24), 2):
+        assert stored.places_of(*bounds) == tuple(np.searchsorted(starts, bounds))
+
+
+def test_the_end_of_a_sample_is_searched_for_near_its_start(monkeypatch):
+    """Among a billion documents of 1,000 tokens, whose blocks are made up as they are read."""
+    blocks, per_block = set(), BLOCK_BYTES // 8
+
+    def block(open_file, path, expected, number):
+        blocks.add(number)
+        return (1000 * np.arange(number * per_block, (number + 1) * per_block)).tobytes()
+
+    monkeypatch.setattr(arrays, "_checked_block", block)
+    opener = Opener()
+    opener.expected["starts"] = arrays.Expected(8 * 10**9, "table", 0)
+    starts, start = FileArray(opener, "starts", "<i8", 10**9), 123_456_789_500
+    bisect.bisect_left(starts, start)
+    blocks.clear()
+    assert starts.places_of(start, start + 4096) == (123_456_790, 123_456_794)
+    assert not blocks
 
 
 def as_released_folder(folder, source, **changes):
