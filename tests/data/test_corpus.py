@@ -25,7 +25,7 @@ from tests.data.making import (
 )
 
 RECORDS = json_lines(texts(40))
-FINGERPRINT = "5e0e25ce8c661ef5fd95eac80bb88a55dd4bcf754f6884ebbc5a4270c2e74bc1"
+FINGERPRINT = "5bd05b6f8dc690629f060dba29abf12cb3a89c87ee7e8befb8790601702b4e8a"
 RELEASED_FINGERPRINT = "7886632c10a5781e8e20ba4db538f3d3ca342993dd08d1d0b77c205caeda52c2"
 
 
