@@ -4,6 +4,7 @@ import _posixshmem  # type: ignore[import-not-found]
 import array
 import contextlib
 import itertools
+import multiprocessing
 import os
 import resource
 import select
@@ -12,7 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from monarch_slurm.actor import reaper
@@ -97,14 +98,28 @@ class Leftovers:
 
 
 def report_to_reaper() -> None:
-    """In a proc: reports its forks and its `SharedMemory` as they are made.
+    """Has this process, and its `multiprocessing` children, report the `SharedMemory` they create.
 
-    The reaper would find most of them by itself, but not those of the last moment before a kill.
+    They also report their pids, which torch's files and System V segments are traced to.
     """
     tag = tag_of(os.getpid()) or 0
     if tag >= _LEAST_TAG:
         os.register_at_fork(after_in_child=lambda: _tell("process", tag, os.getpid()))
         _posixshmem.shm_open = partial(_open_and_report, tag)
+        _tell("process", tag, os.getpid())
+        # multiprocessing pickles this dictionary for each child that it does not fork.
+        config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        config["monarch_slurm_reaper"] = _ReportWhenUnpickled()
+
+
+class _ReportWhenUnpickled:
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
+        return _report_in_child, ()
+
+
+def _report_in_child() -> _ReportWhenUnpickled:
+    report_to_reaper()
+    return _ReportWhenUnpickled()
 
 
 _shm_open = _posixshmem.shm_open

@@ -19,7 +19,6 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,8 +34,7 @@ _WATCH_SECONDS = 60
 _RETRY_SECONDS = 2
 # These names are random and never pass between jobs, so to map such a file is to own it.
 _PRIVATE_PREFIXES = ("nccl-", "rccl-", "sem.mp-")
-_MODIFY, _CLOSE, _OPEN, _MOVE, _CREATE, _DELETE, _OVERFLOW = 2, 24, 32, 192, 256, 512, 0x4000
-_EVENT = struct.Struct("iIII")
+_IN_CREATE = 0x100
 _CREDENTIALS = struct.Struct("iII")
 _libc = ctypes.CDLL(None)
 
@@ -145,18 +143,10 @@ def _sysv_segments() -> dict[SysVSegment, int]:
 
 @dataclass
 class _NewFile:
-    """A file in /dev/shm whose creator is not known yet."""
+    """A file with a private prefix, whose owner is looked for at growing intervals."""
 
     created: float
     next_look: float = 0.0
-    opens: int = 0
-    closes: int = 0
-    has_size: bool = False
-
-    @property
-    def is_held_by_creator_alone(self) -> bool:
-        """If so, the process that maps it has created it. A mapping keeps a file open."""
-        return self.has_size and (self.opens, self.closes) == (1, 0)
 
 
 class Segments:
@@ -165,15 +155,16 @@ class Segments:
     def __init__(self, processes: Processes) -> None:
         self.owners: dict[Segment, int] = {}
         self._processes = processes
-        self._new: dict[str, _NewFile] = {}
+        self._new: dict[SharedFile, _NewFile] = {}
         self.events: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        """The inotify descriptor, or -1 if the user has too many."""
-        mask = _MODIFY | _CLOSE | _OPEN | _MOVE | _CREATE | _DELETE
-        _libc.inotify_add_watch(self.events, _SHM.encode(), mask)
+        """Becomes readable when a file is created. It is -1 if the user has too many of these."""
+        _libc.inotify_add_watch(self.events, _SHM.encode(), _IN_CREATE)
         self._present: set[Segment] = {*_sysv_segments(), *_shared_files()}
         self._last_new: set[Segment] = set()
 
     def update(self) -> None:
+        with contextlib.suppress(OSError):
+            os.read(self.events, 2**21)  # inotify merges events, so they only serve to wake us
         present: set[Segment] = {*_sysv_segments(), *_shared_files()}
         new = present - self._present
         # Each gets a second look, since the report of its creator's pid may still be on its way.
@@ -183,7 +174,9 @@ class Segments:
         for gone in self._present - present:
             self.owners.pop(gone, None)
         self._present, self._last_new = present, new
-        self._read_events()
+        for segment in new:
+            if isinstance(segment, SharedFile) and segment.name.startswith(_PRIVATE_PREFIXES):
+                self._new[segment] = _NewFile(time.monotonic())
         self._find_mappers()
 
     def look_again(self) -> None:
@@ -197,52 +190,16 @@ class Segments:
 
     def _find_mappers(self) -> None:
         now, due = time.monotonic(), {}
-        for file in self._present - self.owners.keys():
-            if not isinstance(file, SharedFile):
-                continue
-            if (new := self._new.get(file.name)) and new.next_look <= now:
+        for file, new in list(self._new.items()):
+            is_settled = file in self.owners or file not in self._present
+            if is_settled or now - new.created > _WATCH_SECONDS:
+                del self._new[file]
+            elif new.next_look <= now:
                 new.next_look = now + (now - new.created)
-                due[file.inode] = file, new
-        for name, new in list(self._new.items()):
-            if now - new.created > _WATCH_SECONDS:
-                del self._new[name]
-        if not due:
-            return
-        mappers: dict[int, int] = {}
-        for pid, tag in self._processes.scan().items():
-            mappers |= {inode: tag for inode in _mapped_inodes(pid) if inode in due}
-        self._read_events()  # the counts must cover the time at which we looked
-        for inode, tag in mappers.items():
-            file, new = due[inode]
-            is_private = file.name.startswith(_PRIVATE_PREFIXES)
-            if self._new.get(file.name) is new and (is_private or new.is_held_by_creator_alone):
-                self.owners[file] = tag
-
-    def _read_events(self) -> None:
-        for mask, name in self._queued_events():
-            if mask & _OVERFLOW:
-                self._new.clear()
-            elif mask & _CREATE and not name.startswith("torch_"):
-                self._new[name] = _NewFile(time.monotonic())
-            elif mask & (_DELETE | _MOVE):
-                self._new.pop(name, None)
-            elif new := self._new.get(name):
-                new.opens += bool(mask & _OPEN)
-                new.closes += bool(mask & _CLOSE)
-                new.has_size |= bool(mask & _MODIFY)
-                if not name.startswith(_PRIVATE_PREFIXES) and (new.closes or new.opens > 1):
-                    del self._new[name]
-
-    def _queued_events(self) -> Iterator[tuple[int, str]]:
-        try:
-            data = os.read(self.events, 2**21)  # more than the kernel's queue holds by default
-        except OSError:
-            return
-        end = 0
-        while end < len(data):
-            _, mask, _, length = _EVENT.unpack_from(data, end)
-            end += _EVENT.size + length
-            yield mask, os.fsdecode(data[end - length : end].rstrip(b"\0"))
+                due[file.inode] = file
+        if due:
+            for pid, tag in self._processes.scan().items():
+                self.owners |= {due[inode]: tag for inode in _mapped_inodes(pid) if inode in due}
 
 
 def _shared_files() -> list[SharedFile]:

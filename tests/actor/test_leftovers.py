@@ -3,19 +3,21 @@
 import contextlib
 import ctypes
 import mmap
+import multiprocessing
 import os
 import secrets
 import signal
 import subprocess
 import sys
 import tempfile
+from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import psutil
 import pytest
 
-from monarch_slurm.actor import Actor, endpoint, this_host
+from monarch_slurm.actor import Actor, endpoint, reaper, this_host
 from tests.support.runs import REPOSITORY, wait_until
 
 SHM = Path("/dev/shm")
@@ -52,6 +54,13 @@ def create_segments_in_a_fork_and_die(name, record):
         os._exit(0)
     os.waitpid(pid, 0)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def create_a_segment_in_a_spawned_child(name):
+    context = multiprocessing.get_context("spawn")
+    (child := context.Process(target=SharedMemory, args=(name, True, 4096))).start()
+    child.join()
+    resource_tracker.unregister(f"/{name}", "shared_memory")  # it is often killed before it acts
 
 
 def map_file(path):
@@ -158,6 +167,14 @@ def test_segments_of_the_last_moment_are_removed_too(spawn, name, litter, tmp_pa
 
 
 @pytest.mark.slow
+def test_the_segment_of_a_child_that_was_not_forked_is_removed(spawn, faults, name):
+    (victim := spawn())(create_a_segment_in_a_spawned_child, name)
+    assert (SHM / name).exists()
+    kill(victim, faults)
+    assert not (SHM / name).exists()
+
+
+@pytest.mark.slow
 def test_a_librarys_segments_go_and_those_that_the_proc_only_uses_stay(spawn, faults, name, litter):
     victim, other = spawn(), spawn()
     victim(os.getpid)
@@ -167,7 +184,7 @@ def test_a_librarys_segments_go_and_those_that_the_proc_only_uses_stay(spawn, fa
     victim((staged := SHM / f"{name}-data").write_text, "a plain file is no segment")
     litter(segment=(segment := libc.shmget(0, 4096, 0o600)))
     victim(libc_call, "shmat", segment, None, 0)
-    made = [victim(create_as_rccl_does, prefix) for prefix in (f"nccl-{name}", f"{name}-mine")]
+    made = [victim(create_as_rccl_does, prefix) for prefix in (f"nccl-{name}", f"rccl-{name}")]
     litter(segment=victim(create_segments, f"{name}-lent"))
     map_file(lent := SHM / f"{name}-lent")
     kill(other, faults)  # by which time the reaper has seen all of the above
@@ -180,6 +197,33 @@ def test_a_librarys_segments_go_and_those_that_the_proc_only_uses_stay(spawn, fa
     held.pop().close()
     kill(spawn(), faults)
     assert not lent.exists()
+
+
+@pytest.mark.parametrize("creator", ["worker", "stranger"])
+def test_to_map_a_file_is_no_evidence_that_it_is_a_leftover(name, creator):
+    """It may be the worker's result, or another job's file that the worker opened at once."""
+    program = f"""if True:
+        import mmap, resource, sys
+        resource.setrlimit({reaper.RLIMIT_LOCKS}, ({(tag := 2**61 + secrets.randbits(48))}, -1))
+        maps = []
+        for path in sys.stdin:
+            file = open(path.strip(), "a+b")
+            file.truncate(4096)
+            maps.append(mmap.mmap(file.fileno(), 0))
+            print(flush=True)
+        """
+    segments = reaper.Segments(reaper.Processes(tag))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, segments.events)
+        worker = stack.enter_context(subprocess.Popen([sys.executable, "-Sc", program], **pipes))
+        if creator == "stranger":
+            stack.enter_context(open(SHM / name, "xb"))
+        for path in (SHM / name, SHM / f"nccl-{name}"):
+            print(path, file=worker.stdin, flush=True)
+            worker.stdout.readline()
+        segments.update()
+    assert [segment.name for segment in segments.owners] == [f"nccl-{name}"]
 
 
 def libc_call(function, *arguments):
