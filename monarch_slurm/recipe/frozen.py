@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.redirect.adopting import adopt
 from monarch_slurm.recipe.redirect.children import with_frozen_code
-from monarch_slurm.recipe.redirect.copies import Copies
+from monarch_slurm.recipe.redirect.frozen_files import FrozenFiles
+from monarch_slurm.recipe.redirect.install import adopt
 from monarch_slurm.rundir import RunDir, read_json
 
 
-class FrozenCode(Copies):
+class FrozenCode(FrozenFiles):
     @classmethod
     def of(cls, rundir: RunDir) -> "FrozenCode | None":
         """That of the latest launch. None if it froze nothing."""
@@ -34,7 +34,7 @@ class FrozenCode(Copies):
         """And for the actors and the Python processes that it starts."""
         adopt(self)
         os.environ.update(with_frozen_code(os.environ, self))
-        if (entry := _Bequest(self.folder / "adopted")) not in sys.path:
+        if (entry := _FrozenCodePathEntry(self.folder / "adopted")) not in sys.path:
             sys.path.append(entry)
 
 
@@ -55,13 +55,16 @@ def _lost(rundir: RunDir, problem: str) -> InputError:
     )
 
 
-class _Bequest(str):
-    """An entry of `sys.path`, which is pickled for an actor's proc before that imports anything."""
+class _FrozenCodePathEntry(str):
+    """An entry of `sys.path` that puts the frozen copy in force in the process that unpickles it.
+
+    `sys.path` is pickled for an actor's proc before that imports anything.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (str(self),)
+        return _adopt_when_unpickled, (str(self),)
 
 
-def _inherit(entry: str) -> _Bequest:
+def _adopt_when_unpickled(entry: str) -> _FrozenCodePathEntry:
     FrozenCode(Path(entry).parent).adopt_with_children()
-    return _Bequest(entry)
+    return _FrozenCodePathEntry(entry)

@@ -51,7 +51,8 @@ def test_a_restart_has_the_launchs_files_its_own_output_and_none_of_its_leftover
     write_version("old")
     experiment.recipe = experiment.folder / "recipe.yaml"
     experiment.recipe.write_text(
-        "run: {script: code/train.py, args: -c settings.yaml, live_files: [code/control.yaml]}\n"
+        "run: {script: code/train.py, args: -c settings.yaml code/starts.json,\n"
+        "      live_files: [code/control.yaml]}\n"
         "cluster: {nodes: 1, procs_per_node: 1, device: cpu}"
     )
     launcher = experiment.start()

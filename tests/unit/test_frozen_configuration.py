@@ -1,6 +1,9 @@
 """Configuration files and a child `python` are frozen, and what a run writes is not."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -8,7 +11,15 @@ from monarch_slurm import events, load_recipe
 from monarch_slurm.launch.origin import Origin, launching_from
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.frozen import FrozenCode
-from tests.unit.test_frozen_code import copied, git, launch, output_of, project, write  # noqa: F401
+from tests.unit.test_frozen_code import (  # noqa: F401
+    RUNNER,
+    copied,
+    git,
+    launch,
+    output_of,
+    project,
+    write,
+)
 
 # ruff: noqa: F811
 
@@ -29,11 +40,16 @@ def test_configuration_is_copied_and_data_and_secrets_are_not(project, capsys):
     write(project, wanted | {".gitignore": "mine/", "mine/other.yaml": "a: 1", "text.txt": "hi"})
     write(project, {"model/config.json": "{}", "model/w.safetensors": "", "credentials.json": "{}"})
     write(project, {"large.json": " " * 2**21, "control.yaml": "a: 1", "wandb/config.yaml": "a: 1"})
+    write(project, {"out/done.json": "{}", "state.json": "{}", "bin/helper.py": "'state.json'"})
+    write(project, untracked := {"ds_config.json": "{}", "configs/big.json": "{}"})
     git("init", "-q")
+    git("add", "ds.json", "model", "credentials.json", "large.json")
     arguments = "run.args=--from=mine/named.yaml @flags.txt --config settings --data text.txt"
     rundir = launch(arguments, "run.live_files=[control.*]")
-    assert copied(rundir, project) == {"bin/main.py", "bin/helper.py", *wanted}
-    assert "credentials.json (named like a secret)" in capsys.readouterr().err
+    assert copied(rundir, project) == {"bin/main.py", "bin/helper.py", *wanted, *untracked}
+    notes = capsys.readouterr().err
+    assert "credentials.json (named like a secret)" in notes
+    assert "state.json (JSON that git does not track)" in notes and "done.json" not in notes
 
 
 def test_a_resume_keeps_the_configuration_and_adds_what_new_arguments_name(project, capsys):
@@ -45,6 +61,12 @@ def test_a_resume_keeps_the_configuration_and_adds_what_new_arguments_name(proje
     code = FrozenCode.of(rundir)
     assert [code.copy_of(name).read_text() for name in ("a.yaml", "b.yaml")] == ["1", "2"]
     assert code.copy_of("bin/c.yaml") is None
+
+
+def test_new_code_drops_the_markers_of_earlier_changes_even_if_the_files_are_the_same(project):
+    FrozenCode.of(rundir := launch()).markers.mkdir()
+    launch()
+    assert not FrozenCode.of(rundir).markers.exists()
 
 
 def test_no_resume_takes_the_recipe_file_for_changed_code(project, capsys):
@@ -86,7 +108,7 @@ def test_every_way_of_reading_gives_the_launchs_configuration(project):
     write(project, {"bin/main.py": main, "bin/a.yaml": "a: 1", "bin/b.ini": "[s]\na = 1"})
     write(project, {"bin/gone.json": "1", "one.yaml": "1", "two.yaml": "2"})
     (link := project / "current.yaml").symlink_to("one.yaml")
-    rundir = launch("run.args=current.yaml")
+    rundir = launch("run.args=current.yaml bin/gone.json")
     write(project, {"bin/a.yaml": "a: 222", "bin/b.ini": "[s]\na = 2", "bin/helper.py": "x = 2"})
     (project / "bin/gone.json").unlink()
     link.unlink()
@@ -146,30 +168,98 @@ WRITERS = """
         "rename.json": by_rename,
         "folder/n.json": by_folder,
         "python.json": by_python,
-        "shell.json": lambda name, text: os.system(f"printf {text} > {name}"),
-        "sed.yaml": lambda name, text: subprocess.run(["sed", "-i", f"s/.*/{text}/", name]),
     }
     for name, writer in WRITERS.items():
         writer(name, str(int(open(name).read()) + 1))
-    subprocess.run(["sh", "generate.sh"])
-    os.system("rm -r old")
-    texts = [open(name).read() for name in [*WRITERS, "generated.json"]]
-    print(*texts, os.path.exists("old/a.json"))
+    print(*[open(name).read() for name in WRITERS])
     """
 
 
 @pytest.mark.slow
 def test_what_a_script_writes_is_read_back_and_outlasts_a_restart(project):
-    names = ["open", "update", "descriptor", "rename", "folder/n", "python", "shell", "generated"]
-    files = {f"{name}.json": "0" for name in [*names, "old/a"]} | {"sed.yaml": "0"}
-    write(
-        project / "bin", files | {"main.py": WRITERS, "generate.sh": "cp open.json generated.json"}
-    )
+    names = ["open", "update", "descriptor", "rename", "folder/n", "python"]
+    files = {f"{name}.json": "0" for name in names}
+    write(project / "bin", files | {"main.py": WRITERS})
+    git("init", "-q")
+    git("add", ".")
     rundir = launch()
     assert copied(rundir, project / "bin") >= files.keys()
-    assert run(project, rundir) == "1 " * 9 + "False\n"
-    write(project, {"bin/old/b.txt": ""})
-    assert run(project, rundir) == "2 " * 9 + "False\n"
+    assert run(project, rundir) == "1 1 1 1 1 1\n"
+    assert run(project, rundir) == "2 2 2 2 2 2\n"
+
+
+@pytest.mark.slow
+def test_a_script_sees_what_its_commands_do_to_its_state_and_output(project):
+    main = """
+        import os, subprocess
+        before = open("bin/state.json").read()
+        subprocess.run(["bash", "up.sh"], check=True)
+        os.system("rm -f bin/out/*.json")
+        print(before, open("bin/state.json").read(), os.path.exists("bin/out/done.json"))
+        """
+    write(project, {"bin/main.py": main, "bin/state.json": "1", "bin/out/done.json": "1"})
+    write(project, {"up.sh": "printf 2 > bin/state.json"})
+    assert run(project, launch()) == "1 2 False\n"
+
+
+@pytest.mark.slow
+def test_a_change_while_the_script_awaited_a_command_is_refused_until_the_user_decides(project):
+    main = """
+        import os, subprocess
+        if not os.path.exists("ran"):
+            subprocess.run(["sh", "-c", "touch ran bin/same.yaml; printf 2 > bin/a.yaml"])
+            os.system("rm bin/b.*")
+            subprocess.run("printf 2 > bin/c.yaml; false", shell=True)
+        for name in ("a", "b", "c", "same"):
+            try:
+                print(os.path.exists(path := f"bin/{name}.yaml") and open(path).read())
+            except RuntimeError as error:
+                print(error)
+        """
+    files = {f"bin/{name}.yaml": "1" for name in ("a", "b", "c", "same")}
+    write(project, files | {"bin/main.py": main})
+    a, b, c, same = printed(project, rundir := launch())
+    for error, name, command in ((a, "a", "touch ran"), (b, "b", "rm bin/b.*"), (c, "c", "false")):
+        assert f"bin/{name}.yaml" in error and command in error and "run.live_files" in error
+    assert same == "1"
+    write(project, {"bin/same.yaml": "edited later"})
+    # A wrapper that crashed must not keep its restart from reading the launch's configuration.
+    assert printed(project, rundir) == [a, b, "1", "1"]
+    launch("run.live_files=[bin/a.yaml]", keeps_code=True)
+    a, b, *_ = printed(project, rundir)
+    assert a == "2" and "run.live_files" in b
+    os.unlink(b.partition(" delete ")[2].removesuffix(" if it exists, and resume."))
+    assert printed(project, rundir) == ["2", "1", "1", "1"]
+
+
+@pytest.mark.slow
+def test_an_edit_beside_a_background_command_or_a_child_python_stays_out_of_the_run(project):
+    main = """
+        import os, subprocess, sys, time
+        def have_edited(name):
+            print(name, flush=True)
+            input()
+        running = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        stopped = subprocess.Popen(["sh", "-c", "trap 'exit 0' TERM; echo; while :; do :; done"],
+                                   stdout=subprocess.PIPE)
+        stopped.stdout.readline()
+        have_edited("a")
+        stopped.terminate()
+        assert stopped.wait() == 0
+        subprocess.run([sys.executable, "-Sc", "print('b', flush=True); input()"])
+        monotonic, time.monotonic = time.monotonic, lambda: monotonic() + 3600
+        running.communicate()
+        print(open("bin/a.yaml").read(), open("bin/b.yaml").read())
+        """
+    write(project, {"bin/main.py": main, "bin/a.yaml": "1", "bin/b.yaml": "1"})
+    env = os.environ | {"MONARCH_SLURM_RUN_DIR": str(launch())}
+    command = [sys.executable, "-P", "-c", RUNNER, f"{project}/bin/main.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, **pipes) as script:
+        for _ in range(2):
+            write(project, {f"bin/{script.stdout.readline().strip()}.yaml": "2"})
+            print(file=script.stdin, flush=True)
+        assert script.stdout.read() == "1 1\n"
 
 
 ADD_RESULT = """
@@ -190,7 +280,7 @@ def test_runs_that_add_to_one_file_lose_nothing(project):
 @pytest.mark.slow
 def test_a_write_that_would_undo_someone_elses_is_refused_and_a_restart_keeps_both(project):
     write(project, {"bin/main.py": ADD_RESULT, "bin/results.json": "[]"})
-    rundir = launch("run.dir=a")
+    rundir = launch("run.dir=a", "run.args=bin/results.json")
     write(project, {"bin/results.json": '["by hand"]'})
     assert "its write would undo that change" in run(project, rundir)
     assert run(project, rundir) == ""

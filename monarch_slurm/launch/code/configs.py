@@ -7,11 +7,12 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from monarch_slurm.recipe.redirect.copies import CONFIG_SUFFIXES, CONFIG_SUFFIXES_WITH_JSON
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.digest import FILE_NAME as DIGEST
 from monarch_slurm.rundir import RunDir
 
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+CONFIG_SUFFIXES_WITH_JSON = (*CONFIG_SUFFIXES, ".json", ".json5", ".jsonc")
 MAX_JSON_FILES_IN_FOLDER = 100
 MAX_FOLDERS = 200
 """How many folders are searched below a folder of configuration that the arguments name."""
@@ -21,6 +22,8 @@ _DATA |= {".pth", ".safetensors", ".tar"}
 _TOKENIZERS = {"tokenizer.json", "vocab.json"}
 """The tokenizers library reads and writes these without Python's `open`."""
 _CONFIG_OPTION = re.compile(r"(?i)conf|cfg|flagfile")
+_CONFIG_NAME = re.compile(r"(?i)config|settings|params|(?<![a-z])(conf|cfg)s?(?![a-z])")
+_JSON_NAME = re.compile(rb"(?i)(?<![\w.-])[\w.-]+\.json[5c]?\b")
 _TRACKERS = {"lightning_logs", "mlruns", "wandb"}
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _SECRET = re.compile(r"(?i)(?<![a-z])(secrets?|credentials?|password|token)(?![a-z])|\.(pem|key)$")
@@ -39,6 +42,18 @@ def configs_among(folder: Path, names: Collection[str]) -> list[Path]:
     wanted = CONFIG_SUFFIXES if is_data else CONFIG_SUFFIXES_WITH_JSON
     found = [name for name in sorted(names) if _suffix(name) in wanted and name[0] != "."]
     return [folder / name for name in found if name not in _TOKENIZERS]
+
+
+def may_be_output(path: Path, root: Path) -> bool:
+    """True for JSON, the usual format of state and results, unless it is named like settings."""
+    is_json = _suffix(path.name) not in CONFIG_SUFFIXES
+    return is_json and not _CONFIG_NAME.search(os.path.relpath(path, root))
+
+
+def json_names_in(content: bytes) -> set[str]:
+    """Returns the base names of the JSON files that some code or configuration mentions."""
+    has_any = b".json" in content.lower()
+    return set(map(os.fsdecode, _JSON_NAME.findall(content))) if has_any else set()
 
 
 def named_files(recipe: Recipe) -> Iterator[Path]:

@@ -41,10 +41,12 @@ class Freeze:
             code = FrozenCode(folder / "files")
             if self.base:
                 shutil.copytree(self.base.folder, code.folder, symlinks=True)
+                if self.base.markers.is_dir():
+                    shutil.copytree(self.base.markers, code.markers)
                 for path in _wanted_live(code, record.recipe):
                     code.release(path)
             _copy(self.sources, None if self.base else entry, code)
-            write_json(code.index, {"names": code.list_names()}, private=True)
+            write_json(code.index, {"paths": code.list_paths()}, private=True)
         record.write(folder)
         write_json(pointer_of(rundir), {"copy": record.copy})
 
@@ -175,6 +177,8 @@ def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
 
 def _fits(frozen: FrozenCode, sources: Sources) -> bool:
     """Whether the copy has just these files, and its links still lead where the live ones do."""
+    if frozen.markers.exists():  # they are about earlier changes, and must not outlast new code
+        return False
     copies = {real: frozen.copy_of(str(link)) for link, real in sources.links.items()}
     leads_there = (copy and frozen.original_of(copy) == str(real) for real, copy in copies.items())
     return all(leads_there) and _originals(frozen).keys() == sources.files.keys()

@@ -39,6 +39,10 @@ class WorkTree:
             return None
         return {self.root / os.fsdecode(name) for name in names.split(b"\0") if name}
 
+    def tracked_json(self) -> set[Path]:
+        names = _ask(self.root, "ls-files", "-z", "--recurse-submodules", "--", ":(icase)*.json*")
+        return {self.root / os.fsdecode(name) for name in (names or b"").split(b"\0") if name}
+
 
 def _ask(folder: Path, *arguments: str) -> bytes | None:
     # A git hook's variables would name another repository.

@@ -46,14 +46,30 @@ class Sources:
         self._bytes = 0
         self._ignored: set[Path] = set()
         self._configs: list[Path] = []
+        self._root = Path.cwd()
 
     def gather(self, entry: Entry, recipe_file: str | None) -> None:
         """The recipe file is left out, because no job reads it again."""
         self._take_code(entry)
         self.take_named(configs.named_files(self._recipe))
+        tracked = self.tree.tracked_json() if self.tree else set()
+        untracked = []
         for path in sorted(self._configs, key=lambda path: path.suffix == ".json"):
-            if not (recipe_file and os.path.realpath(path) == os.path.realpath(recipe_file)):
+            if recipe_file and os.path.realpath(path) == os.path.realpath(recipe_file):
+                continue
+            if path in tracked or not configs.may_be_output(path, self._root):
                 self._take_config(path, is_named=False)
+            elif Path(os.path.realpath(path)) not in self.files:
+                untracked.append(path)
+        self._note_untracked(untracked)
+
+    def _note_untracked(self, paths: list[Path]) -> None:
+        """Names those that the code mentions, since they may be configuration after all."""
+        contents = [content for content, _ in self.files.values()] if paths else []
+        mentioned = {name for content in contents for name in configs.json_names_in(content)}
+        for path in paths:
+            if path.name in mentioned and not configs.is_wanted_live(path, self._recipe):
+                self.left_out[str(path)] = "JSON that git does not track"
 
     def take_named(self, paths: Iterable[Path], *, but: Collection[Path] = ()) -> None:
         """Takes these configuration files, and those that they include."""
@@ -96,7 +112,7 @@ class Sources:
         if home is None:
             return
         self.tree = WorkTree.around(starts[0] if starts else home)
-        root = self.tree.root if self.tree else home
+        root = self._root = self.tree.root if self.tree else home
         ignored = self.tree.ignored() if self.tree else set()
         self._ignored = ignored or set()
         for start in starts:

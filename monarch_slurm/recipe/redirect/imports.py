@@ -14,8 +14,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from monarch_slurm.recipe.redirect.copies import Copies
-from monarch_slurm.recipe.redirect.replacing import replace_function, replace_method
+from monarch_slurm.recipe.redirect.frozen_files import FrozenFiles
+from monarch_slurm.recipe.redirect.monkeypatch import replace_function, replace_method
 
 _RUN_SCRIPT = "exec(__loader__.prepare(globals()))"
 _USUAL_LOADERS = (
@@ -34,7 +34,7 @@ def redirect_imports() -> None:
 
 def redirect_script(script: str) -> None:
     """Call this at start-up. The interpreter asks the path hooks about a script before it runs."""
-    code = Copies.in_force()
+    code = FrozenFiles.in_force()
     if not (code and (copy := code.copy_of_file(script))):
         return
 
@@ -72,21 +72,21 @@ def _read_source(path: str, copy: Path) -> bytes:
 
 
 def _get_code(original: Callable[..., Any], loader: SourceFileLoader, fullname: str) -> Any:
-    code, path = Copies.in_force(), os.fspath(loader.path)
+    code, path = FrozenFiles.in_force(), os.fspath(loader.path)
     if code and (copy := code.copy_of_file(path)):
         return loader.source_to_code(_read_source(path, copy), path)
     return original(loader, fullname)
 
 
 def _open_code(original: Callable[[str], Any], path: str) -> Any:
-    code = Copies.in_force()
+    code = FrozenFiles.in_force()
     if code and (copy := code.copy_of_file(path)):
         return io.BytesIO(_read_source(path, copy))
     return original(path)
 
 
 def _finder_for(path: str) -> Any:
-    code = Copies.in_force()
+    code = FrozenFiles.in_force()
     if code and (copy := code.copy_of(path)) and copy.is_dir():
         return _FolderFinder(path, copy)
     raise ImportError(path)

@@ -13,18 +13,12 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from monarch_slurm.recipe.redirect.copies import Copies
-from monarch_slurm.recipe.redirect.replacing import replace_function, replace_method
-from monarch_slurm.recipe.redirect.writes import (
-    path_of,
-    read_while_edited,
-    was_changed_by_a_command,
-    was_changed_by_a_run,
-)
+from monarch_slurm.recipe.redirect.commands import refuse_if_changed_during_a_command
+from monarch_slurm.recipe.redirect.frozen_files import FrozenFiles, differs
+from monarch_slurm.recipe.redirect.monkeypatch import replace_function, replace_method
+from monarch_slurm.recipe.redirect.writes import path_of, read_while_edited
 
 _READ_MODES = ("r", "rb", "rt", "br", "tr")
-_opened: set[str] = set()
-"""The real paths of the frozen files that this process has opened for reading."""
 
 
 def redirect_reads() -> None:
@@ -40,22 +34,14 @@ def redirect_reads() -> None:
 
 
 def _copy_if_edited(file: object, *, is_opening: bool) -> Path | None:
-    code, path = Copies.in_force(), path_of(file)
+    code, path = FrozenFiles.in_force(), path_of(file)
     if not (code and path and code.may_hold(path)):
         return None
-    with Copies.paused():
-        if not (copy := code.copy_of_file(path)):
+    with FrozenFiles.paused():
+        if not ((copy := code.copy_of_file(path)) and differs(path, copy)):
             return None
+        refuse_if_changed_during_a_command(code, copy)
         real = os.path.realpath(path)
-        is_first_read = real not in _opened
-        if is_opening:
-            _opened.add(real)
-        if not _differs(path, copy):
-            return None
-        is_generated = is_first_read and was_changed_by_a_command(real)
-        if is_generated or was_changed_by_a_run(real, copy):
-            code.release(path)
-            return None
     if is_opening and real not in read_while_edited:
         read_while_edited.add(real)
         if sys.stderr and not path.endswith(".py"):
@@ -65,19 +51,6 @@ def _copy_if_edited(file: object, *, is_opening: bool) -> Path | None:
                 file=sys.stderr,
             )
     return copy
-
-
-def _differs(path: str, copy: Path) -> bool:
-    # The live file is read first, because a rank that writes to it deletes the copy beforehand.
-    try:
-        with open(path, "rb") as file:
-            live = file.read(copy.stat().st_size + 1)
-    except OSError:
-        live = None
-    try:
-        return live != copy.read_bytes()
-    except OSError:
-        return False
 
 
 def _open(original: Callable[..., Any], file: Any, mode: Any = "r", *rest: Any, **more: Any) -> Any:
@@ -99,7 +72,7 @@ def _get_data(original: Callable[..., bytes], loader: SourceFileLoader, path: st
 def _stat(original: Callable[..., os.stat_result], path: Any, **options: Any) -> os.stat_result:
     """A frozen file exists, and has the size that `open` will find, whatever became of it."""
     if options.get("dir_fd") is None and (copy := _copy_if_edited(path, is_opening=False)):
-        with Copies.paused(), contextlib.suppress(FileNotFoundError):
+        with FrozenFiles.paused(), contextlib.suppress(FileNotFoundError):
             is_link = os.path.islink(path)
             if not is_link or (original.__name__ == "stat" and options.get("follow_symlinks", 1)):
                 return os.stat(copy)

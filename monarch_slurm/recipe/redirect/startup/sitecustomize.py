@@ -11,6 +11,16 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "monarch_slurm.recipe.redirect."
+_MODULES = (
+    "frozen_files",
+    "monkeypatch",
+    "writes",
+    "commands",
+    "reads",
+    "imports",
+    "children",
+    "install",
+)
 
 
 def _adopt(folder: str) -> None:
@@ -18,13 +28,13 @@ def _adopt(folder: str) -> None:
 
     # By path and in order, because to import them would import all of monarch_slurm.
     modules = {}
-    for name in ("copies", "replacing", "writes", "reads", "imports", "children", "adopting"):
+    for name in _MODULES:
         path = os.path.join(os.path.dirname(_HERE), name + ".py")
         spec = importlib.util.spec_from_file_location(_PACKAGE + name, path)
         assert spec and spec.loader
         modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(modules[name])
-    modules["adopting"].adopt(modules["copies"].Copies(pathlib.Path(folder)))
+    modules["install"].adopt(modules["frozen_files"].FrozenFiles(pathlib.Path(folder)))
     modules["imports"].redirect_script(sys.argv[0])
 
 

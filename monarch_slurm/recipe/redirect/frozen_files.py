@@ -7,24 +7,25 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
-CONFIG_SUFFIXES_WITH_JSON = (*CONFIG_SUFFIXES, ".json", ".json5", ".jsonc")
 
-
-class Copies:
-    adopted: "Copies | None" = None
+class FrozenFiles:
+    adopted: "FrozenFiles | None" = None
     _paused = threading.local()
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         """Holds each file under its whole original path."""
         self.index = folder.with_name("files.json")
+        self.markers = folder.with_name("changed-during-commands")
+        """Holds a marker for each file that changed while the script waited for a command."""
+        self.configuration: list[str] = []
+        """The original paths of the copied files that are not Python."""
         self._names: frozenset[str] = frozenset()
         """The base names of the copied files. Any other file is known to have no copy."""
 
     @classmethod
-    def in_force(cls) -> "Copies | None":
-        return None if getattr(cls._paused, "is_set", False) else Copies.adopted
+    def in_force(cls) -> "FrozenFiles | None":
+        return None if getattr(cls._paused, "is_set", False) else FrozenFiles.adopted
 
     @classmethod
     @contextlib.contextmanager
@@ -38,13 +39,17 @@ class Copies:
 
     def put_in_force(self) -> None:
         try:
-            self._names = frozenset(json.loads(self.index.read_bytes())["names"])
+            paths = json.loads(self.index.read_bytes())["paths"]
         except (OSError, ValueError, KeyError):  # the index only saves every rank this search
-            self._names = frozenset(self.list_names())
-        Copies.adopted = self
+            paths = self.list_paths()
+        self._names = frozenset(map(os.path.basename, paths))
+        self.configuration = [path for path in paths if not path.endswith(".py")]
+        FrozenFiles.adopted = self
 
-    def list_names(self) -> list[str]:
-        return sorted({name for _, _, files in os.walk(self.folder) for name in files})
+    def list_paths(self) -> list[str]:
+        """Returns the original paths of the copied files."""
+        copies = (Path(folder, name) for folder, _, names in os.walk(self.folder) for name in names)
+        return sorted(str("/" / copy.relative_to(self.folder)) for copy in copies)
 
     def may_hold(self, path: str) -> bool:
         """Does no I/O, so it can be asked about every file that a process touches."""
@@ -77,3 +82,17 @@ class Copies:
                 for copy in list(found.rglob("*")) if found.is_dir() else [found]:
                     if copy.is_file():
                         copy.resolve().unlink(missing_ok=True)
+
+
+@FrozenFiles.paused()
+def differs(path: str, copy: Path) -> bool:
+    # The live file is read first, because a rank that writes to it deletes the copy beforehand.
+    try:
+        with open(path, "rb") as file:
+            live = file.read(copy.stat().st_size + 1)
+    except OSError:
+        live = None
+    try:
+        return live != copy.read_bytes()
+    except OSError:
+        return False
