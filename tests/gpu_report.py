@@ -26,7 +26,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-SUITE = [f"tests/gpu/test_{topic}.py" for topic in ("training", "recovery", "machine")]
+TOPICS = ("training", "recovery", "machine", "tasks", "scripts")
+SUITE = [f"tests/gpu/test_{topic}.py" for topic in TOPICS]
 """The most important come first, in case the time runs out."""
 NEEDED = ["numpy", "omegaconf", "tensorboard", "cloudpickle", "psutil", "yaml", "tqdm", "submitit"]
 SECONDS_TO_END = 10

@@ -22,7 +22,7 @@ def install_wheel(tmp_path):
     call = partial(call_in, tmp_path)
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, REPOSITORY)
     environment = tmp_path / "environment"
-    venv.create(environment)
+    venv.create(environment, symlinks=True)  # a copy of conda's Python cannot find its libraries
     python = environment / "bin/python"
     call(
         sys.executable,
