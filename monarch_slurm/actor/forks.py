@@ -21,15 +21,26 @@ def restore_sigterm_in_forks() -> None:
 def _after_fork() -> None:
     if signal.getsignal(signal.SIGTERM) is ignore_signal:  # or `terminate()` would do nothing
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    modules = {
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
-    }
-    # A scheduler signals every process. A loader's death would end its rank before the last save.
-    if modules & _LOADER_MODULES:
-        for number in (signal.SIGUSR1, signal.SIGUSR2):  # the script's handlers may exit
-            signal.signal(number, ignore_signal)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_heed_only, args=(os.getppid(),), daemon=True).start()
+    if is_called_by_loader():
+        protect_loader_worker(os.getppid())
+
+
+def is_called_by_loader() -> bool:
+    return any(
+        frame.f_globals.get("__name__") in _LOADER_MODULES
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def protect_loader_worker(parent: int) -> None:
+    """Make this process ignore a scheduler's signals, but for a SIGTERM from `parent`.
+
+    A scheduler signals every process. A worker's death would end its rank before the last save.
+    """
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # the script's handlers may exit
+        signal.signal(number, ignore_signal)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=_heed_only, args=(parent,), daemon=True).start()
 
 
 def _heed_only(parent: int) -> None:

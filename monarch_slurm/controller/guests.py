@@ -28,6 +28,9 @@ HANDLER_SECONDS = 120
 _POLL_SECONDS = 0.05
 _SIGNAL_SPREAD_SECONDS = 2
 """How much later than a worker the controller may hear that Slurm has signalled the job."""
+_USER_SIGNALS = ("SIGUSR1", "SIGUSR2")
+_STEPS_TO_REACT = 100
+"""A script that trains on for more steps after a user signal did not take it as a call to stop."""
 
 
 class GuestGeneration(Generation):
@@ -236,7 +239,8 @@ class ScriptGeneration(GuestGeneration):
         self, leases: Leases, steps: int, takers: OrderTaker, news: PortReceiver[Any]
     ) -> Event:
         """Grant steps until the loop is over. A signal to a rank halts it for a save."""
-        signalled: dict[int, Signalled] = {}
+        signalled: set[Signalled] = set()
+        delivered_at = 0
         is_halting, ending = False, None
         while not ending:
             self._require_wanted()
@@ -245,18 +249,21 @@ class ScriptGeneration(GuestGeneration):
                 if isinstance(item, Left):
                     leases.end_at(item.step)
                 elif isinstance(item, Signalled):
-                    signalled[item.rank], is_halting = item, True
+                    signalled.add(item)
+                    is_halting = True
+            if not is_halting and self.step > delivered_at + _STEPS_TO_REACT:
+                signalled = {noted for noted in signalled if noted.name not in _USER_SIGNALS}
             if isinstance(ending, events.Drained) and not self.draining:
                 takers.deliver_signals.broadcast()
-                is_halting, ending = False, None
+                is_halting, ending, delivered_at = False, None, self.step
             elif not ending and self._exited and not leases.is_saving:
                 ending = events.Completed()
         if isinstance(ending, events.Drained) and signalled:
-            self._run_handlers(takers, news, {*signalled})
+            self._run_handlers(takers, news, {noted.rank for noted in signalled})
         elif isinstance(ending, events.Completed) and signalled and self.step < steps:
             if self._hears_of_ending():
                 return events.Drained(step=self.step)
-            first = signalled[min(signalled)]
+            first = min(signalled, key=lambda noted: (noted.rank, noted.name))
             return self._cut_short(first.rank, f"left its loop of {steps} steps after {first.name}")
         return ending
 

@@ -83,7 +83,7 @@ class Loop:
             return iter(range(count))
         steps = self._follow(taker, count)
         next(steps)
-        return steps
+        return _Steps(steps)
 
     def _follow(self, taker: OrderTaker, count: int) -> Iterator[int]:
         """Its first item is no step: it only says that the state is restored."""
@@ -96,8 +96,12 @@ class Loop:
                 yield from self._obey(taker, count, tracer)
         except GeneratorExit:
             if taker.rank == 0 and (step := self._position.step) < count:
-                words = f"Left the loop in step {step + 1} of {count}, which is not saved."
-                print(words, file=sys.stderr)
+                print(
+                    f"Left the loop in step {step + 1} of {count}. No checkpoint is made here, "
+                    "because the step may be half done. If the data has run out, give steps() "
+                    "the number of batches, so that the last step is saved.",
+                    file=sys.stderr,
+                )
             self._leave(taker)
             raise
         finally:
@@ -190,3 +194,34 @@ class Loop:
         writing.add_done_callback(lambda written: order.reply.send(outcome(written)))
         self._writing = [writing]
         self._saver.wait_for_copy()  # any line of the script may change the state
+
+
+class _Steps:
+    """Lets a `for` statement close the steps, even if the script also holds them in a variable.
+
+    Python closes a generator only when the last reference to it goes. So each `for` gets a
+    generator of its own, and `yield from` passes its closing on.
+    """
+
+    def __init__(self, steps: Iterator[int]) -> None:
+        self._steps = steps
+        self._was_left = False
+
+    def __next__(self) -> int:
+        self._require_not_left()
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[int]:
+        self._require_not_left()
+        try:
+            yield from self._steps
+        except GeneratorExit:
+            self._was_left = True
+            raise
+
+    def _require_not_left(self) -> None:
+        if self._was_left:
+            raise RuntimeError(
+                "The loop was left early, and cannot be entered again. To take its steps in "
+                "several `for` statements, write `steps = iter(loop.steps(...))`."
+            )

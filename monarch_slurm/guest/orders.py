@@ -56,7 +56,7 @@ class Entered:
 
 @dataclass(frozen=True)
 class Left:
-    """By `break`, `return` or an exception, after this step."""
+    """The script has left its loop by `break`, `return` or an exception, after this step."""
 
     step: int
 
@@ -85,7 +85,7 @@ class OrderTaker(Actor):
 
     here: "OrderTaker | None" = None
     steps_done: int | None = None
-    """By the `Loop` of this process, if it has one."""
+    """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
 
     def __init__(self, reports: Port[StepsDone], news: Port[News]) -> None:
         self.reports = reports

@@ -14,6 +14,7 @@ from monarch_slurm.actor.root import as_main_program
 from monarch_slurm.guest.orders import STEPS_DONE, OrderTaker
 from monarch_slurm.guest.running import run_entry
 from monarch_slurm.guest.signals import TERMINATED, take_handled_sigterm, watch_for_sigterm
+from monarch_slurm.guest.spawned_workers import protect_spawned_workers
 from monarch_slurm.node.seats import take_seat
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.schema import Recipe
@@ -68,6 +69,7 @@ class Runner(Actor):
 def _ending_the_process() -> Iterator[None]:
     pid = os.getpid()
     watch_for_sigterm()
+    protect_spawned_workers()
     try:
         yield
     except SystemExit as leaving:

@@ -31,6 +31,7 @@ def run_entry(entry: Entry, args: Sequence[str], *function_arguments: object) ->
     entry.extend_import_path()
     # Not runpy.run_path, whose `__main__` is gone before exit hooks and other threads are done.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__mp_main__"] = main  # its name in what a spawned child sends back
     vars(main)["__builtins__"] = builtins
     if entry.is_file:
         main.__file__ = entry.source

@@ -1,6 +1,5 @@
 """Keeps a script's own signal handlers from ending it unsaved or unnoticed. It imports no torch."""
 
-import contextlib
 import inspect
 import os
 import signal
@@ -16,31 +15,46 @@ from monarch_slurm.slurm.signals import SLURM_SIGNALS
 TERMINATED = 128 + signal.SIGTERM
 """The exit status of code that ended after its own handler had taken a SIGTERM."""
 
-_sigterm_pipe: int | None = None
+_handled_in: set[int] = set()
+"""Holds this process's id after a handled SIGTERM. A fork has another id, and so starts afresh."""
 
 
 def watch_for_sigterm() -> None:
-    """Have Python note each signal in a pipe, whichever handler the code installs later."""
-    global _sigterm_pipe
-    _sigterm_pipe, writing_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writing_end, warn_on_full_buffer=False)
-    # A pool terminates its forked workers in the normal course of things.
-    os.register_at_fork(after_in_child=_stop_watching)
+    """From now on, note each call of a SIGTERM handler that the code installs.
 
+    The code may remove its handler before it exits, and asyncio takes over the wakeup descriptor,
+    so the only sure way is to wrap the handler. The code never sees the wrapper.
+    """
+    plain_signal, plain_getsignal = signal.signal, signal.getsignal
 
-def _stop_watching() -> None:
-    global _sigterm_pipe
-    _sigterm_pipe = None
-    signal.set_wakeup_fd(-1)
+    def unwrapped(handler: Any) -> Any:
+        return handler.handler if isinstance(handler, _NotingHandler) else handler
+
+    def set_handler(signalnum: int, handler: Any) -> Any:
+        if signalnum == signal.SIGTERM and callable(handler) and handler is not ignore_signal:
+            handler = _NotingHandler(handler)
+        return unwrapped(plain_signal(signalnum, handler))
+
+    def get_handler(signalnum: int) -> Any:
+        return unwrapped(plain_getsignal(signalnum))
+
+    signal.signal, signal.getsignal = set_handler, get_handler
 
 
 def take_handled_sigterm() -> bool:
-    """True if the code has a SIGTERM handler, and that signal has come since the last call."""
-    numbers = b""
-    with contextlib.suppress(BlockingIOError):
-        while _sigterm_pipe is not None and (more := os.read(_sigterm_pipe, 65536)):
-            numbers += more
-    return signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is not ignore_signal
+    """True if a SIGTERM has reached a handler of the code since the last call."""
+    was_handled = os.getpid() in _handled_in
+    _handled_in.clear()
+    return was_handled
+
+
+@dataclass(frozen=True)
+class _NotingHandler:
+    handler: Callable[[int, FrameType | None], object]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        _handled_in.add(os.getpid())
+        self.handler(number, frame)
 
 
 @dataclass(frozen=True)

@@ -268,6 +268,42 @@ def test_forks_can_be_terminated_but_loader_workers_ignore_a_strangers_sigterm(e
 ONE_WORKER = ("cluster.nodes=1", "cluster.procs_per_node=1")
 
 
+@pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=pytest.mark.long)])
+def test_loader_workers_that_are_not_forked_outlive_a_signal_to_every_process(experiment, method):
+    write_guest(
+        experiment,
+        "script",
+        f"""
+        import multiprocessing, os, signal, subprocess, time
+
+        class Batch:
+            def __init__(self, samples):
+                self.parent = os.getppid()  # the rank, or the fork server
+
+        if __name__ == "__main__":
+            import torch
+            multiprocessing.set_start_method("{method}")
+            other = multiprocessing.Process(target=time.sleep, args=[60], daemon=True)
+            other.start()
+            batches = iter(torch.utils.data.DataLoader(range(50), num_workers=1, collate_fn=Batch))
+            [worker], parent = batches._workers, next(batches).parent
+            for name in ("TERM", "USR1", "USR2"):
+                subprocess.run(f"kill -{{name}} {{worker.pid}} {{parent}}", shell=True, check=True)
+            print("taken", len([next(batches) for _ in range(40)]))
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises if a worker ends
+            for process in (other, worker):
+                process.terminate()
+                process.join(30)
+            print("ended with", other.exitcode, worker.exitcode)
+        """,
+    )
+    result = experiment.run(*ONE_WORKER, "recovery.max_restarts=0")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "taken 40" in result.stdout
+    assert "ended with -15 0" in result.stdout
+    experiment.assert_nothing_left()
+
+
 @pytest.mark.parametrize(
     "handler", ["sys.exit(0)", pytest.param("asked.append(1)", marks=pytest.mark.long)]
 )
@@ -303,6 +339,72 @@ def test_a_loop_that_a_signal_ends_is_saved_and_restarted(experiment, handler):
     [failure], status = experiment.events("Failed"), experiment.status()
     assert "left its loop of 60 steps after SIGTERM" in failure["detail"]
     assert (status["step"], status["recoveries"][0]["steps_lost"]) == (60, 0)
+
+
+def test_a_break_leaves_a_loop_whose_steps_are_in_a_variable(experiment):
+    write_guest(
+        experiment,
+        "script",
+        """
+        import os, signal, torch
+        from monarch_slurm import Loop
+        handled = []
+        signal.signal(signal.SIGUSR1, lambda *_: handled.append(True))
+        steps = Loop(model=torch.nn.Linear(1, 1)).steps(1000)
+        seen = [next(steps)]
+        for step in steps:
+            seen.append(step)
+            if step == 3:
+                break
+        os.kill(os.getpid(), signal.SIGUSR1)
+        print("after the loop", seen, handled)
+        try:
+            for step in steps:
+                pass
+        except RuntimeError as refusal:
+            print(refusal)
+        """,
+    )
+    result = experiment.run(*ONE_WORKER)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "after the loop [0, 1, 2, 3] [True]" in result.stdout
+    assert "cannot be entered again" in result.stdout
+    assert experiment.status()["step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "further_steps", "failures"),
+    [
+        ("SIGUSR1", 150, 0),
+        pytest.param("SIGUSR1", 50, 1, marks=pytest.mark.long),
+        pytest.param("SIGHUP", 150, 1, marks=pytest.mark.long),
+    ],
+)
+def test_an_early_stop_long_after_a_user_signal_completes(
+    experiment, name, further_steps, failures
+):
+    write_guest(
+        experiment,
+        "script",
+        f"""
+        import os, signal, time, torch
+        from monarch_slurm import Loop
+        handled = []
+        signal.signal(signal.{name}, lambda *_: handled.append(step))
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        for step in Loop(model=torch.nn.Linear(1, 1)).steps(5000):
+            if step == 10 and is_first:
+                os.kill(os.getpid(), signal.{name})
+            if not is_first or (handled and step == handled[0] + {further_steps}):
+                break
+            time.sleep(0.01)
+        """,
+    )
+    result = experiment.run(*ONE_WORKER)
+    assert result.returncode == 0, result.stdout + result.stderr
+    details = [failure["detail"] for failure in experiment.events("Failed")]
+    assert [f"after {name}" in detail for detail in details] == [True] * failures
+    assert 10 < experiment.status()["step"] < 5000
 
 
 @pytest.mark.long
