@@ -64,8 +64,10 @@ def read_conversation(record: dict[str, Any], key: str | None) -> Conversation |
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         raise ValueError("no message has the role `assistant`, so there is no reply to learn")
-    trained = tuple(index for index in replies if weights[index])
-    if not any(_says_something(messages[index]) for index in trained):
+    trained = tuple(
+        index for index in replies if weights[index] and _says_something(messages[index])
+    )
+    if not trained or record.get("weight") == 0:
         return None
     if trained[0] == 0:
         raise ValueError("it opens with a reply, which no prompt comes before")
@@ -121,11 +123,17 @@ def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
     """The record's messages as it spells them."""
     _refuse_bad_example(record)
     if key := key or next((name for name in _MESSAGE_LISTS if record.get(name)), None):
-        return _listed(record.get(key) or [])
+        entries = _listed(record.get(key) or [])
+        _refuse_lost_instruction(record, key, entries)
+        return entries
     if record.get("instruction") or record.get("output"):
         return _alpaca(record)
     if record.get("prompt") or record.get("completion"):
         prompt, completion = _required(record, "prompt"), _required(record, "completion")
+        if str(extra := record.get("input", "")).strip():
+            if not (isinstance(prompt, str) and isinstance(extra, str)):
+                raise ValueError("it has an `input` beside `prompt`, so both must be text")
+            prompt = prompt if extra.strip() in prompt else f"{prompt}\n\n{extra}"
         # As in TRL, a reply within the prompt is only context.
         context = [
             entry | {"weight": 0} if isinstance(entry, dict) else entry
@@ -134,6 +142,18 @@ def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
         is_text = isinstance(completion, str)
         return [*context, *([_reply(record, completion)] if is_text else _listed(completion))]
     return []
+
+
+def _refuse_lost_instruction(record: dict[str, Any], key: str, entries: list[Any]) -> None:
+    """Many datasets repeat the first prompt as `instruction`. Any other text would be lost."""
+    instruction = record.get("instruction")
+    if entries and isinstance(instruction, str) and instruction.strip():
+        messages = [_message(entry, number) for number, entry in enumerate(entries, 1)]
+        texts = [str(record.get("system", "")), *("".join(each["content"]) for each in messages)]
+        if not any(instruction.strip() in text for text in texts):
+            raise ValueError(
+                f"its `instruction` is in none of its `{key}`. Move it to a message, or remove it"
+            )
 
 
 def _refuse_bad_example(record: dict[str, Any]) -> None:
@@ -244,6 +264,8 @@ def _parts(content: Any, name: str) -> tuple[list[str], list[str]]:
         text = part.get("thinking") or part.get("text") if isinstance(part, dict) else part
         if not isinstance(text, str):
             raise ValueError(f"{name} has no text as its `content`")
+        if isinstance(part, dict) and any(part.get(key) == 0 for key in _WEIGHT_KEYS):
+            raise ValueError(f"a part of {name} has a weight of 0, which only a message can have")
         (thoughts if kind == "thinking" else texts).append(text)
     return texts, thoughts
 
@@ -262,7 +284,8 @@ def _weight(entry: Message, number: int) -> bool:
     key = next((key for key in _WEIGHT_KEYS if entry.get(key) is not None), None)
     if key and entry[key] not in (0, 1):
         raise ValueError(f"the `{key}` of message {number} is {entry[key]!r}, and must be 0 or 1")
-    return not key or bool(entry[key])
+    is_masked = entry.get("masked") is True  # as torchtune spells it
+    return not is_masked and (not key or bool(entry[key]))
 
 
 def _tool_call(call: dict[str, Any], name: str) -> dict[str, Any]:

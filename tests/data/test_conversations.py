@@ -120,6 +120,25 @@ def test_openais_and_sharegpts_tool_calls_give_the_same_tokens(trial):
     assert trial.ids(record) == [expected]
 
 
+@pytest.mark.parametrize("first", [{"content": " "}, {"content": "bad", "masked": True}])
+def test_a_blank_or_masked_reply_is_only_context(first):
+    ask, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    assert read_conversation({"messages": [ask, reply | first, ask, reply]}, None).trained == (3,)
+
+
+def test_what_stands_beside_the_messages_is_used_or_refused():
+    ask, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    joined = read_conversation({"prompt": "q", "input": "more", "completion": "a"}, None)
+    assert joined.messages[0]["content"] == ["q\n\nmore"]
+    assert read_conversation({"messages": [ask, reply], "weight": 0}, None) is None
+    assert read_conversation({"messages": [ask, reply], "instruction": "q"}, None).trained == (1,)
+    with pytest.raises(ValueError, match="`instruction` is in none"):
+        read_conversation({"messages": [ask, reply], "instruction": "Be brief."}, None)
+    in_parts = reply | {"content": [{"type": "text", "text": "bad", "weight": 0}]}
+    with pytest.raises(ValueError, match="a part of message 2 has a weight"):
+        read_conversation({"messages": [ask, in_parts]}, None)
+
+
 def test_a_reply_within_the_prompt_of_a_completion_is_only_context(trial):
     talk = turns("a", "b", "c", "d")
     (sample,) = trial.samples({"prompt": talk[:3], "completion": talk[3:]})
