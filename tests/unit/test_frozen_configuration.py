@@ -36,7 +36,8 @@ def printed(project, rundir):
 def test_configuration_is_copied_and_data_and_secrets_are_not(project, capsys):
     wanted = {"conf/model/big.YAML": "a: 1", "ds.json": "{}", "pyproject.toml": "a = 1"}
     wanted |= {"mine/named.yaml": "base: ../mine/base.yaml", "mine/base.yaml": "a: 1"}
-    wanted |= {"flags.txt": "--lr=1", "settings": "a 1"}
+    wanted |= {"flags.txt": "--lr=1", "settings": "a 1", "token_classification.yaml": "a: 1"}
+    write(project, {"hf_token.yaml": "a: 1"})
     write(project, wanted | {".gitignore": "mine/", "mine/other.yaml": "a: 1", "text.txt": "hi"})
     write(project, {"model/config.json": "{}", "model/w.safetensors": "", "credentials.json": "{}"})
     write(project, {"large.json": " " * 2**21, "control.yaml": "a: 1", "wandb/config.yaml": "a: 1"})
@@ -230,6 +231,21 @@ def test_a_change_while_the_script_awaited_a_command_is_refused_until_the_user_d
     assert a == "2" and "run.live_files" in b
     os.unlink(b.partition(" delete ")[2].removesuffix(" if it exists, and resume."))
     assert printed(project, rundir) == ["2", "1", "1", "1"]
+
+
+@pytest.mark.slow
+def test_what_a_command_has_just_written_is_not_hidden_by_the_copy(project):
+    main = """
+        import subprocess
+        child = subprocess.Popen("printf 2 > bin/a.yaml; echo", shell=True, stdout=subprocess.PIPE)
+        child.stdout.readline()
+        try:
+            print(open("bin/a.yaml").read())
+        except RuntimeError as error:
+            print(error)
+        """
+    write(project, {"bin/main.py": main, "bin/a.yaml": "1"})
+    assert "it is not known which version to read" in run(project, launch())
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.digest import FILE_NAME as DIGEST
 from monarch_slurm.rundir import RunDir
 
-CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".args", ".jsonnet")
 CONFIG_SUFFIXES_WITH_JSON = (*CONFIG_SUFFIXES, ".json", ".json5", ".jsonc")
 MAX_JSON_FILES_IN_FOLDER = 100
 MAX_FOLDERS = 200
@@ -26,7 +26,10 @@ _CONFIG_NAME = re.compile(r"(?i)config|settings|params|(?<![a-z])(conf|cfg)s?(?!
 _JSON_NAME = re.compile(rb"(?i)(?<![\w.-])[\w.-]+\.json[5c]?\b")
 _TRACKERS = {"lightning_logs", "mlruns", "wandb"}
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
-_SECRET = re.compile(r"(?i)(?<![a-z])(secrets?|credentials?|password|token)(?![a-z])|\.(pem|key)$")
+# `token` counts only at the end of a name, as `token_classification.yaml` is no secret.
+_SECRET = re.compile(
+    r"(?i)(?<![a-z])((secrets?|credentials?|password)(?![a-z])|token(\.|$))|\.(pem|key)$"
+)
 _PATH = re.compile(rb"(?<![\w./~+-])[\w./~+-]+\.[A-Za-z]\w*")
 
 

@@ -40,7 +40,7 @@ def refuse_if_changed_during_a_command(code: FrozenFiles, copy: Path) -> None:
     try:
         command = marker.read_text()
     except OSError:
-        if not (command := _changed_here.get(marker, "")):
+        if not (command := _changed_here.get(marker) or _running_command_that_saw_change(path)):
             return
     raise RuntimeError(
         f"{path} is frozen, and it changed while the script ran {command}, so it is not known "
@@ -48,6 +48,14 @@ def refuse_if_changed_during_a_command(code: FrozenFiles, copy: Path) -> None:
         f"edited it, `resume --new-code` takes the edit; to keep the frozen copy, delete {marker} "
         "if it exists, and resume."
     )
+
+
+def _running_command_that_saw_change(path: str) -> str:
+    """A script may read a command's output before it waits for the command."""
+    for watch in [*_watches.values()]:
+        if watch and not watch.is_background and watch.has_seen_change(path):
+            return ascii(watch.command)
+    return ""
 
 
 def _marker_of(code: FrozenFiles, real: str) -> Path:
@@ -58,9 +66,9 @@ class _Watch:
     """The state of the frozen configuration files at the start of a command."""
 
     def __init__(self, code: FrozenFiles, command: Any) -> None:
-        self._code, self._command = code, command
+        self._code, self.command = code, command
         self._before = {path: _state_of(path) for path in code.configuration}
-        self.started = time.monotonic()
+        self._started = time.monotonic()
 
     @classmethod
     def begin(cls, arguments: Any) -> "_Watch | None":
@@ -71,12 +79,19 @@ class _Watch:
             return cls(code, arguments)
         return None
 
+    @property
+    def is_background(self) -> bool:
+        return time.monotonic() - self._started >= BACKGROUND_SECONDS
+
+    def has_seen_change(self, path: str) -> bool:
+        return path in self._before and _state_of(path) != self._before[path]
+
     def mark_changes(self, status: int) -> None:
-        for path, before in self._before.items():
-            copy = self._code.copy_of_file(path) if _state_of(path) != before else None
+        for path in self._before:
+            copy = self._code.copy_of_file(path) if self.has_seen_change(path) else None
             if copy and differs(path, copy):
                 marker = _marker_of(self._code, self._code.original_of(copy))
-                _changed_here[marker] = command = ascii(self._command)
+                _changed_here[marker] = command = ascii(self.command)
                 if status == 0:  # a command that crashed must not make the restart fail as well
                     with contextlib.suppress(OSError):
                         marker.parent.mkdir(exist_ok=True)
@@ -102,7 +117,7 @@ def _start(original: Callable[..., None], child: Any, args: Any, *rest: Any, **m
 
 def _wait(original: Callable[..., Any], child: Any, *rest: Any, **more: Any) -> Any:
     watch = _watches.get(child)
-    is_awaited = watch and time.monotonic() - watch.started < BACKGROUND_SECONDS
+    is_awaited = watch and not watch.is_background
     result = original(child, *rest, **more)
     if is_awaited and child.returncode is not None and (watch := _watches.pop(child, None)):
         watch.mark_changes(child.returncode)
