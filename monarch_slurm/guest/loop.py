@@ -98,8 +98,8 @@ class Loop:
             if taker.rank == 0 and (step := self._position.step) < count:
                 print(
                     f"Left the loop in step {step + 1} of {count}. No checkpoint is made here, "
-                    "because the step may be half done. If the data has run out, give steps() "
-                    "the number of batches, so that the last step is saved.",
+                    "because the step may be half done. If no error follows and the data has run "
+                    "out, give steps() the number of batches, so that the last step is saved.",
                     file=sys.stderr,
                 )
             self._leave(taker)

@@ -25,6 +25,8 @@ class Recovery:
     host: str | None
     seconds: float | None = None
     steps_lost: int | None = None
+    may_have_lost_more: bool = False
+    """True for a `Loop` whose process was lost, since it reports its steps only now and then."""
 
 
 @dataclass(frozen=True)
@@ -269,7 +271,11 @@ class History:
         if trouble:
             self._unresolved.append((len(self.recoveries), trouble))
         cause = (action == "requeue" and self._interruption) or self._cause
-        self.recoveries.append(Recovery(cause, action, rank, host))
+        is_script = bool(self.last_generation and self.last_generation.guest)
+        is_unreported = isinstance(trouble, events.Failed) and trouble.cause != "exception"
+        self.recoveries.append(
+            Recovery(cause, action, rank, host, may_have_lost_more=is_script and is_unreported)
+        )
         self._cause, self._trouble = "", None
 
     def _resolve_recoveries(self, time: float) -> None:

@@ -138,5 +138,11 @@ def describe_recovery(recovery: Recovery) -> str:
     text += f", rank {recovery.rank}" if recovery.rank is not None else ""
     text += f", {recovery.host}" if recovery.host else ""
     if recovery.seconds is not None:
-        text += f": {recovery.seconds:.1f} s, {recovery.steps_lost} step(s) lost"
+        text += f": {recovery.seconds:.1f} s, {describe_steps_lost(recovery)} step(s) lost"
     return text
+
+
+def describe_steps_lost(recovery: Recovery) -> str:
+    if recovery.steps_lost is None:
+        return ""
+    return f"{recovery.steps_lost:,}" + " or more" * recovery.may_have_lost_more

@@ -39,6 +39,7 @@ def test_a_loops_recovery_lasts_until_its_first_new_step(restarted):
     restarted.tell(events.TrainingResumed, 2)
     status = read_status(restarted.rundir)
     assert [(r.seconds, r.steps_lost) for r in status.recoveries] == [(52, 5)]
+    assert "5 or more step(s) lost" in status_rows(status)["recoveries"]
     assert status.error is None
 
 

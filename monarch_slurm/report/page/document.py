@@ -9,7 +9,7 @@ from monarch_slurm.report.page.drawing import Scale, text
 from monarch_slurm.report.page.series import Series, read_series, thin
 from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.report.table import status_rows
-from monarch_slurm.report.wording import duration
+from monarch_slurm.report.wording import describe_steps_lost, duration
 from monarch_slurm.rundir import RunDir
 
 _POINTS = 500
@@ -176,7 +176,7 @@ def _recoveries(survey: Survey) -> str:
             text(recovery.host or ""),
             text(recovery.action),
             "" if recovery.seconds is None else duration(recovery.seconds),
-            "" if recovery.steps_lost is None else f"{recovery.steps_lost:,}",
+            describe_steps_lost(recovery),
         ]
         for recovery in recoveries[::-1][:_RECOVERIES_LISTED]
     ]
