@@ -33,4 +33,6 @@ for _ in loop.steps(args.steps):
     schedule.step()
     loop.log(loss=loss, learning_rate=schedule.get_last_lr()[0])
 
+if dist.get_rank() == 0:
+    print(f"trained for {args.steps} steps")
 dist.destroy_process_group()

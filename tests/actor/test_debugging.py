@@ -87,7 +87,9 @@ def test_a_breakpoint_is_attached_to_from_another_terminal(tmp_path):
                 "attach pausing 1\nanswer = 7\ndetach\ncast pausing ranks(0,2:) p answer\nquit\n"
             )
             shown = cli("debug", program.pid, input=typed).stdout
-            assert "-> return answer" in shown
+            # Python 3.13 stops at the call of breakpoint(), and earlier ones on the next line.
+            line = "breakpoint()" if sys.version_info >= (3, 13) else "return answer"
+            assert f"-> {line}" in shown
             assert "[pausing 0] 40\n[pausing 2] 42\n" in shown
             cli("debug", program.pid, input="attach pausing 0\nn\nn\ncontinue\n")
             assert program.communicate(timeout=60)[0] == "result [40, 7, 42]\n"

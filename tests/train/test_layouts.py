@@ -16,6 +16,8 @@ pytestmark = pytest.mark.slow
 COMMON = "train.steps=4 train.global_batch=9 train.eval_samples=5 train.sample_tokens=3"
 COMMON += " model.heads=8 model.kv_heads=4 model.vocab_size=259 model.ffn_dim=44 optimizer.lr=1e-2"
 COMMON += " optimizer.warmup_steps=2 model.layers=1"
+# Adam magnifies the rounding error of a gradient near eps, and the text differs between Pythons.
+COMMON += " optimizer.eps=1e-6"
 TIED = "model.tie_embeddings=true model.head_dim=6"
 CASES = {
     "alone": ((1, 1, 1), "", ""),
