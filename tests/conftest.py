@@ -36,6 +36,14 @@ def gpus(request):
     return None
 
 
+@pytest.fixture(autouse=True)
+def no_frozen_code_in_this_process(monkeypatch):
+    """Loading a run's task would put its frozen code in force for all later tests' children."""
+    from monarch_slurm.recipe.frozen import FrozenCode
+
+    monkeypatch.setattr(FrozenCode, "adopt_with_children", lambda _: None)
+
+
 def pytest_addoption(parser):
     parser.addoption("--seconds-per-test", type=int, help="fail a test that takes longer")
 
