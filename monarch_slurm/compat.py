@@ -316,6 +316,17 @@ def import_compiler() -> None:
     importlib.import_module("torch._dynamo")
 
 
+def cache_recomputed_graphs() -> None:
+    """Let Inductor cache a graph that recomputes a random operator, such as attention.
+
+    torch 2.13 marks these operators as cacheable, and 2.10 would compile again at each restart.
+    """
+    from torch._prims import rng_prims
+
+    for name in ("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"):
+        getattr(rng_prims, name)._cacheable = True
+
+
 def fail_after_recompiles(limit: int) -> None:
     """On this thread, raise when a function has been compiled that often, and not run eagerly."""
     from torch._dynamo import config

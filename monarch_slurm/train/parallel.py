@@ -41,6 +41,8 @@ def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) ->
     if tensor_group := groups.along("tensor"):
         compat.tell_embedding_masks_apart()
         task._split_layers(model, tensor_group)
+    if train.compile:
+        compat.cache_recomputed_graphs()
     blocks = list(dict.fromkeys(task.blocks(model)))
     for block in blocks or [model]:
         if train.compile or train.activation_checkpointing != "none":

@@ -8,11 +8,12 @@ from unittest.mock import patch
 import numpy
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import _disable_current_modes
 
 from monarch_slurm.data.samples import Batch
 from monarch_slurm.planning.choice import named_gpu
@@ -84,4 +85,5 @@ def traced_peak(recipe, layout):
 
 
 def _outside_the_trace(owner, name):
-    return patch.object(owner, name, unset_fake_temporarily()(getattr(owner, name)))
+    """Without the fake mode, and without the tracker, which in torch 2.10 would count it."""
+    return patch.object(owner, name, _disable_current_modes()(getattr(owner, name)))

@@ -351,3 +351,10 @@ def test_a_stateful_loader_shows_its_epochs_and_keeps_more_state_for_its_workers
         assert compat.loader_iterator(loader) is not None
         compat.drop_loader_iterator(loader)
         assert compat.loader_iterator(loader) is None
+
+
+def test_the_operators_that_replay_randomness_are_cacheable():
+    from torch._prims import rng_prims
+
+    compat.cache_recomputed_graphs()
+    assert rng_prims.run_and_save_rng_state.cacheable() and rng_prims.run_with_rng_state.cacheable()
