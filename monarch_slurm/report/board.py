@@ -1,36 +1,18 @@
 """Starts TensorBoard for a run, or for a folder of runs."""
 
 import getpass
-import importlib.metadata
 import logging
 import os
-import pkgutil
 import secrets
 import shlex
 import socket
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import RunDir
 
 _LOOPBACK = "127.0.0.1"
-_PLUGINS = (
-    "core.core_plugin:CorePluginLoader",
-    "metrics.metrics_plugin:MetricsPlugin",
-    "scalar.scalars_plugin:ScalarsPlugin",
-    "custom_scalar.custom_scalars_plugin:CustomScalarsPlugin",
-    "image.images_plugin:ImagesPlugin",
-    "audio.audio_plugin:AudioPlugin",
-    "graph.graphs_plugin:GraphsPlugin",
-    "distribution.distributions_plugin:DistributionsPlugin",
-    "histogram.histograms_plugin:HistogramsPlugin",
-    "text.text_plugin:TextPlugin",
-    "pr_curve.pr_curves_plugin:PrCurvesPlugin",
-    "hparams.hparams_plugin:HParamsPlugin",
-    "mesh.mesh_plugin:MeshPlugin",
-)
 
 
 def serve(directory: str, port: int) -> str:
@@ -42,11 +24,17 @@ def serve(directory: str, port: int) -> str:
     logdir = _logdir(RunDir(directory))
     if not 0 <= port < 2**16:
         raise InputError(f"--port must be from 1 to 65535, not {port}.")
-    from tensorboard import program
+    try:
+        from tensorboard import default, program
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"TensorBoard cannot start: {error}. Its release 2.20 does not work with a recent "
+            "setuptools. Run `pip install --upgrade tensorboard`."
+        ) from None
 
     for chatty in ("tensorboard", "werkzeug"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
-    board = program.TensorBoard(_plugins())
+    board = program.TensorBoard(default.get_plugins())
     board.configure(
         ["tensorboard"],
         logdir=str(logdir),
@@ -59,13 +47,6 @@ def serve(directory: str, port: int) -> str:
         return str(board.launch())
     except program.TensorBoardServerException as error:
         raise InputError(f"{error.msg}. Leave out --port to get a free one.") from None
-
-
-def _plugins() -> list[Any]:
-    """TensorBoard 2.20's own list needs `pkg_resources`, which setuptools no longer has."""
-    built_in = [pkgutil.resolve_name(f"tensorboard.plugins.{name}") for name in _PLUGINS]
-    installed = importlib.metadata.entry_points(group="tensorboard_plugins")
-    return [*built_in, *(entry.load() for entry in installed)]
 
 
 def directions(address: str) -> str:

@@ -38,6 +38,7 @@ PRIVATE_OUTSIDE_TORCH = {
     "_getframe",
     "_current_frames",
     "_option_string_actions",
+    "_Popen",  # multiprocessing's
     "_replace",
     "_run_exitfuncs",
     "_run_module_as_main",
