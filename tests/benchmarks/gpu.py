@@ -136,8 +136,8 @@ def snapshot(folder, settings):
     """How much longer a step is when the state is copied to host memory beside it."""
     recipe = load_recipe(TINY, [*settings, f"run.dir={folder / 'run'}"])
     store, procs = serve_store("127.0.0.1"), {"gpus": recipe.cluster.procs_per_node}
-    stored = check_launch(recipe, 1).stored
-    ranks = this_host().spawn_procs(procs).spawn("rank", Rank, stored, store.port)
+    (launch := check_launch(recipe, 1)).claim()
+    ranks = this_host().spawn_procs(procs).spawn("rank", Rank, launch.stored, store.port)
     rounds = [
         [max(ranks.timed_step.call(takes_snapshot=takes).get().values()) for takes in (False, True)]
         for _ in range(6)

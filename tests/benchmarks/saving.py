@@ -39,11 +39,9 @@ WORKERS = 2
 
 
 class Rank(Actor):
-    def __init__(self, port):
+    def __init__(self, stored, port):
         rank, device = current_rank().rank, torch.device("cpu")
         torch.set_num_threads(1)
-        recipe = load_recipe(TINY, MODEL)
-        stored = check_launch(recipe, 1).stored
         store = dist.TCPStore("127.0.0.1", port)
         groups = join_groups(store, Layout(1, WORKERS), rank, device, timedelta(minutes=5))
         self.learner = build_learner(stored.recipe, LanguageModel.of(stored, device), groups)
@@ -92,8 +90,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dir", default=".", help="a folder on the file system to measure")
     arguments = parser.parse_args()
-    store = serve_store("127.0.0.1")
-    ranks = this_host().spawn_procs({"gpus": WORKERS}).spawn("rank", Rank, store.port)
+    run = tempfile.TemporaryDirectory()
+    (launch := check_launch(load_recipe(TINY, [*MODEL, f"run.dir={run.name}"]), 1)).claim()
+    store, procs = serve_store("127.0.0.1"), this_host().spawn_procs({"gpus": WORKERS})
+    ranks = procs.spawn("rank", Rank, launch.stored, store.port)
     print(f"{ranks.parameters.call().get().get(0) / 1e6:.0f}M parameters on {WORKERS} workers")
 
     def slowest(method, saving=True):
