@@ -88,10 +88,11 @@ def test_a_breakpoint_is_attached_to_from_another_terminal(tmp_path):
             )
             shown = cli("debug", program.pid, input=typed).stdout
             # Python 3.13 stops at the call of breakpoint(), and earlier ones on the next line.
-            line = "breakpoint()" if sys.version_info >= (3, 13) else "return answer"
+            is_at_call = sys.version_info >= (3, 13)
+            line, steps_out = ("breakpoint()", 3) if is_at_call else ("return answer", 2)
             assert f"-> {line}" in shown
             assert "[pausing 0] 40\n[pausing 2] 42\n" in shown
-            cli("debug", program.pid, input="attach pausing 0\nn\nn\ncontinue\n")
+            cli("debug", program.pid, input="attach pausing 0\n" + "n\n" * steps_out + "continue\n")
             assert program.communicate(timeout=60)[0] == "result [40, 7, 42]\n"
         finally:
             program.kill()
