@@ -124,10 +124,12 @@ def run_suite(seconds):
         options = ["-v", "-p", "no:cacheprovider", f"--junitxml={results}"]
         options.append(f"--seconds-per-test={max(round(0.4 * seconds), 1)}")
         ran = run_python(["-m", "pytest", *SUITE, *options], seconds)
-        collected = re.search(r"collected (\d+) item", "\n".join(ran.lines))
-        if not (collected and results.exists()):
-            return Outcome(last_lines("\n".join(ran.lines)), ran.problem)
-        return Outcome(summarize(results.read_bytes(), int(collected[1])), ran.problem)
+        printed = "\n".join(ran.lines)
+        # PYTEST_ADDOPTS may select some of the tests.
+        counts = re.search(r"collected (\d+) item(?:.* (\d+) selected)?", printed)
+        if not (counts and results.exists()):
+            return Outcome(last_lines(printed), ran.problem)
+        return Outcome(summarize(results.read_bytes(), int(counts[2] or counts[1])), ran.problem)
 
 
 def summarize(junit_xml, collected):

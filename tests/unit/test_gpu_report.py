@@ -65,6 +65,14 @@ def test_the_suites_results_are_listed_with_their_reasons(tmp_path, monkeypatch)
     ]
 
 
+@pytest.mark.slow
+def test_tests_that_were_not_selected_do_not_count_as_unfinished(tmp_path, monkeypatch):
+    (tmp_path / "test_some.py").write_text("def test_chosen(): pass\ndef test_other(): pass\n")
+    monkeypatch.setattr(gpu_report, "SUITE", [str(tmp_path), "-p", "tests.conftest"])
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-k test_chosen")
+    assert gpu_report.run_suite(60).lines[-1] == "1 passed, 0 failed, 0 skipped, 0 not finished"
+
+
 def test_the_report_runs_every_file_of_gpu_tests():
     files = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("tests/gpu/test_*.py")}
     assert files - {"tests/gpu/test_simulation.py"} == set(gpu_report.SUITE)
