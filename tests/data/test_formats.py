@@ -56,6 +56,7 @@ def test_what_is_not_text_is_refused_before_anything_is_written(tmp_path, name):
 @pytest.mark.parametrize(
     ("content", "message"),
     [(gzip.compress(PROSE.encode()), "gzip file inside a gzip"), (TABLE.encode(), "is a table")],
+    ids=["gzip", "table"],  # gzip stores the time, and all pytest workers must make the same ids
 )
 def test_compression_hides_nothing(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
