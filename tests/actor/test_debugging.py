@@ -3,6 +3,7 @@ import pty
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,6 +54,7 @@ def test_output_is_tagged_and_folded(tmp_path):
     assert result.stderr.startswith("[rank 1] [actor=talkers")
 
 
+@pytest.mark.slow
 def test_stacks_are_grouped_and_show_even_a_rank_that_holds_the_gil(tmp_path):
     code = """
         import ctypes, signal

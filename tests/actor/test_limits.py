@@ -17,6 +17,7 @@ from tests.support.runs import wait_until
 @pytest.mark.parametrize(
     ("value", "room"), [(1, 9 * 8192), (bytes(100_000), 9 * 16)], ids=["small", "large"]
 )
+@pytest.mark.slow
 def test_a_sender_waits_for_a_busy_actor_and_loses_nothing(value, room):
     procs = this_host().spawn_procs()
     actor = procs.spawn("busy", Notebook)
@@ -39,6 +40,7 @@ def test_a_sender_waits_for_a_busy_actor_and_loses_nothing(value, room):
     procs.stop().get(30)
 
 
+@pytest.mark.slow
 def test_a_channel_that_nobody_reads_ends_in_an_error():
     def flood(_):
         pressure.PATIENCE_SECONDS = 0.5
@@ -192,6 +194,7 @@ def test_a_blob_that_is_passed_on_before_it_has_arrived_is_whole():
         unpack(third.fetch(2, second.place, 99, blob.spans))
 
 
+@pytest.mark.slow
 def test_unfinished_concurrent_calls_hold_their_sender_back(monkeypatch):
     monkeypatch.setattr(pressure, "PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr(pressure, "MESSAGES_A_MARKER", 64)

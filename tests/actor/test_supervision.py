@@ -84,6 +84,7 @@ def test_an_async_owner_hears_while_its_endpoint_awaits(faults):
     ],
 )
 @pytest.mark.parametrize("cls", [Notebook, AsyncNotebook])
+@pytest.mark.slow
 def test_the_lost_part_of_a_mesh_is_respawned(procs, faults, cls, fault, words):
     actors = procs.spawn("notebook", cls)
     actors.run.call(lambda self: self.notes.append("old")).get(30)
@@ -198,6 +199,7 @@ def test_nothing_outlives_a_killed_program(tmp_path):
     wait_until(lambda: all(map(is_gone, pids)), 30)
 
 
+@pytest.mark.slow
 def test_one_respawn_mends_ranks_that_die_together(procs, faults):
     actors = procs.spawn("notebook", Notebook)
     for _ in range(3):

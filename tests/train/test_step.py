@@ -98,6 +98,7 @@ def test_the_loss_is_the_mean_over_the_counted_tokens_of_the_whole_batch(learner
     torch.testing.assert_close(figures, {"loss": loss, "grad_norm": norm})
 
 
+@pytest.mark.slow
 def test_recomputation_repeats_all_matrix_products_or_none(learner_for):
     counts = {}
     for mode in ("none", "selective", "full"):

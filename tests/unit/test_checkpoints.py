@@ -53,6 +53,7 @@ def test_training_may_go_on_once_the_copy_is_made(rundir, monkeypatch):
     assert [tensor.tolist() for tensor in state.values()] == [[0, 1, 2, 3, 4], [1, 1, 1]]
 
 
+@pytest.mark.slow
 def test_a_flip_of_any_byte_is_noticed(rundir):
     directory = commit(rundir, 1)
     original = Manifest.read(directory)

@@ -72,6 +72,7 @@ def foreign_private_names(trees):
                     yield path, ".".join(parts)
 
 
+@pytest.mark.slow
 def test_no_other_module_uses_a_private_name_of_torch():
     paths = set((REPOSITORY / "monarch_slurm").rglob("*.py")) - {
         REPOSITORY / "monarch_slurm/compat.py"
@@ -271,6 +272,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_collectives_are_counted_and_recorded():
     """In a new process, since torch reads the recorder's size only once."""
     env = {**os.environ, "TORCH_FR_BUFFER_SIZE": "10", "GLOO_SOCKET_IFNAME": "lo"}

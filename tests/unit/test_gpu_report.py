@@ -17,6 +17,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_it_carries_on_after_a_crash_and_a_hang_and_keeps_what_they_printed(tmp_path):
     parts = [
         ("Crash", lambda _: run_python(["-c", "print('12 tokens/s'); 1 / 0"], 60), 1),

@@ -85,6 +85,7 @@ class World:
 
 
 @pytest.mark.parametrize("batch", range(4))
+@pytest.mark.slow
 def test_thousands_of_fault_sequences(batch):
     for seed in range(1000 * batch, 1000 * batch + 1000):
         chance = random.Random(seed)

@@ -18,6 +18,7 @@ def test_a_sites_own_build_is_accepted(version, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["run", "submit"])
+@pytest.mark.slow
 def test_an_older_torch_is_refused_before_a_directory_is_made(experiment, tmp_path, command):
     (package := tmp_path / "site/torch").mkdir(parents=True)
     (package / "__init__.py").touch()

@@ -121,6 +121,7 @@ def test_the_grace_time_of_a_job_without_a_time_limit_has_an_end(monkeypatch, pl
     assert Job("7", None, 0, 2).info().seconds_left == left
 
 
+@pytest.mark.slow
 def test_agents_without_a_majority_stay_within_slurms_rate_limit(monkeypatch):
     """Here the lowest survivor never ends the job, so each of the others gets its turn."""
     survivors = range(600, 700)

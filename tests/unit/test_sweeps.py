@@ -87,6 +87,7 @@ def test_bad_sweeps_are_refused(words, complaint):
 
 
 @pytest.mark.parametrize("key", ["optimizer.lr", "run.seed"])
+@pytest.mark.slow
 def test_a_sweep_of_a_script_varies_only_what_reaches_the_script(key):
     words = ["run.script=this", f"{key}=1,2", "env.SIZE=small,large"]
     with pytest.raises(InputError, match=f"{key} has no effect on your own code"):
