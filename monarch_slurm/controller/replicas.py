@@ -95,17 +95,11 @@ class ReplicaGeneration(TrainingGeneration):
         if self.regroup_seconds is None:
             return super()._find_state(trainers)
         size, workers = self._layout.per_replica, self._introductions.get().values()
-        replicas = [workers[first : first + size] for first in range(0, len(workers), size)]
-        firsts = [ranks[0].holdings for ranks in replicas]
-        done = {
-            index: {number for rank in ranks for number in rank.unfinished or ()}
-            for index, ranks in enumerate(replicas)
-            if all(rank.unfinished is not None for rank in ranks)
-        }
+        firsts = [worker.holdings for worker in workers[::size]]
         holdings = next(filter(None, firsts))
         joining = [index for index, held in enumerate(firsts) if held is None]
         assert all(held.position.step == holdings.position.step for held in filter(None, firsts))
-        trainers.go_on.broadcast(holdings, joining, done)
+        trainers.go_on.broadcast(holdings, joining)
         if joining:  # copying and compiling take a time that nobody has measured
             self.regroup_seconds += UNMEASURED_SECONDS
             self.has_unknown_pauses = self._setting.stored.recipe.train.compile

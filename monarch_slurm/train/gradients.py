@@ -35,12 +35,6 @@ class Gradients:
             sum_with(partial(dist.all_reduce, group=self._shards), scalars)
         return gradients
 
-    def unsum_scalars(self) -> None:
-        """So that `of_replica` can follow again, after more passes."""
-        for parameter in self._parameters if self._shards and self._shards.rank() else ():
-            if parameter.dim() == 0:
-                parameter.grad = None
-
     def own_square(self, gradients: list[Tensor]) -> Tensor:
         """This rank's term of the squared norm, which its replica's ranks add up to."""
         by_copies = defaultdict(list)
@@ -62,9 +56,8 @@ def _parts(parameter: Tensor) -> int:
 
 def sum_with(add_up: Callable[[Tensor], object], gradients: list[Tensor]) -> None:
     """In place, and in a fixed order. torch's DDP changes it after a step, so resumes inexactly."""
-    for number, bucket in enumerate(buckets(gradients)):
-        # The first is always copied: a sum that is left there has then changed no gradient.
-        if number and len(bucket) == 1 and bucket[0].is_contiguous():
+    for bucket in buckets(gradients):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
             add_up(bucket[0].view(-1))
             continue
         flat = torch.cat([gradient.flatten() for gradient in bucket])

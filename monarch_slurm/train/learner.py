@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,13 +39,6 @@ from monarch_slurm.train.team import Team
 from monarch_slurm.train.unused import UnusedParameters, UnusedParametersOnHost
 
 
-class Work(NamedTuple):
-    """A rank's passes so far in a step."""
-
-    sums: Figures
-    numbers: list[int]
-
-
 @dataclass
 class Learner:
     recipe: Recipe
@@ -63,8 +56,6 @@ class Learner:
     """Of a batch, when all replicas work."""
     stopwatch: Stopwatch
     note_read: Callable[[Sequence[int], Any], None] | None = None
-    unfinished: Work | None = None
-    """What the gradients hold, while they could still go into another sum."""
     last_weight: Tensor = field(init=False)
     """What the last step's means are over. If it is 0, the step has no loss and no metrics."""
 
@@ -89,18 +80,17 @@ class Learner:
         """
         team, state = self.team, self.state
         is_working = team.replica in team.working
-        work = self._accumulate(step, batch)
-        gradients, self.unfinished = self.gradients.of_replica(), work if is_working else None
+        sums = self._accumulate(step, batch)
+        gradients = self.gradients.of_replica()
         if team.layout.replicate > 1 and not state.outer:
-            sum_with(self._add_up, gradients)
+            sum_with(team.add_up, gradients)
             state.buffers.take_first_replicas(team)
         # Ahead of a collective, after which each rank knows that all have staged the last state.
         before_update()
         flags = self.unused.terms() if self.unused else {}
-        means, norm, divisor = self._vote_on_step(work.sums, gradients, len(batch), flags)
+        means, norm, divisor = self._vote_on_step(sums, gradients, len(batch), flags)
         counts = {name: means.pop(name) for name in flags}
         unused = self.unused.find(counts) if self.unused else {}
-        self.unfinished = None
         if limit := self.recipe.optimizer.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
@@ -118,16 +108,12 @@ class Learner:
         if outer := self.state.outer:
             outer.note_step(step)
             outer.synchronize(self.team)
-        self.team.working, self.team.done = list(range(self.team.layout.replicate)), frozenset()
+        self.team.working = list(range(self.team.layout.replicate))
 
-    def take_up_work(self, *, keeps_it: bool) -> None:
-        """Of a step that was not voted on."""
-        if keeps_it:
-            self.gradients.unsum_scalars()
-        else:
-            self.unfinished = None
-            self._zero_grad()
-            self.state.buffers.adopt()
+    def discard_step(self) -> None:
+        """Undo the passes of a step that was interrupted before its update."""
+        self._zero_grad()
+        self.state.buffers.adopt()
 
     def _zero_grad(self) -> None:
         self.model.zero_grad()
@@ -149,22 +135,18 @@ class Learner:
             return {}, texts
         return {name: mean.item() for name, mean in means.items()}, texts
 
-    def _accumulate(self, step: int, batch: range) -> Work:
-        work, done = self.unfinished or Work(no_figures(self.device), []), self.team.done
-        if work.numbers and self.note_read:
-            self.note_read(work.numbers, None)
-        left = [number for number in batch if number not in done] if done else batch
+    def _accumulate(self, step: int, batch: range) -> Figures:
+        sums = no_figures(self.device)
         self.stopwatch.begin_step()
-        for numbers, terms in self._passes(step, left, self.feed.training, self.team.working):
+        for numbers, terms in self._passes(step, batch, self.feed.training, self.team.working):
             self.stopwatch.turn_to("backward")
             if self.unused:
                 self.unused.is_padding = not numbers
             with self.recomputed_buffers.during_backward():
                 (terms["loss"] / len(batch)).backward()
             self.stopwatch.turn_to(None)
-            add_to(work.sums, terms)
-            work.numbers.extend(numbers)
-        return work
+            add_to(sums, terms)
+        return sums
 
     def _passes(
         self,
@@ -198,10 +180,6 @@ class Learner:
     def _micro_batch(self, step: int) -> int:
         """It stays when a replica is away. Validation, as step 0, has the same in every phase."""
         return self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
-
-    def _add_up(self, flat: Tensor) -> None:
-        self.team.add_up(flat)
-        self.unfinished = None  # the gradients are no longer this replica's alone
 
     def _vote_on_step(
         self, sums: Figures, gradients: list[Tensor], size: int, flags: Figures

@@ -60,8 +60,6 @@ class Introduction:
     free_gpu_bytes: int
     holdings: Holdings | None
     """From a replica's first rank."""
-    unfinished: list[int] | None
-    """The samples of the next step that its gradients already hold."""
 
 
 @contextlib.contextmanager

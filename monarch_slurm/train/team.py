@@ -27,8 +27,6 @@ class Team:
         self.replica, self.place = divmod(rank, layout.per_replica)
         self.working = list(range(layout.replicate))
         """The replicas that have samples in this step. One that is just joining has none."""
-        self.done: frozenset[int] = frozenset()
-        """The samples of this step that the replicas have been through in an earlier generation."""
         self._across = across
 
     def add_up(self, flat: Tensor) -> None:

@@ -124,8 +124,7 @@ class Trainer(Actor):
         worker, outer, holdings = self._worker, self._learner.state.outer, None
         if worker.position and self._learner.team.place == 0:
             holdings = Holdings(worker.position, [*worker.recent], bool(outer and outer.is_owed))
-        numbers = work.numbers if (work := self._learner.unfinished) else None
-        return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings, numbers)
+        return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
 
     @endpoint
     def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
@@ -163,14 +162,10 @@ class Trainer(Actor):
 
     @endpoint
     @_while_in_quorum
-    def go_on(self, holdings: Holdings, joining: list[int], done: dict[int, set[int]]) -> None:
-        """From the state that all replicas but those `joining` hold. These get a copy.
-
-        `done` has the replicas that keep their passes of an unfinished step, and their samples.
-        """
+    def go_on(self, holdings: Holdings, joining: list[int]) -> None:
+        """From the state that all replicas but those `joining` hold. These get a copy."""
         learner = self._learner
-        learner.team.done = frozenset().union(*done.values())
-        learner.take_up_work(keeps_it=learner.team.replica in done)
+        learner.discard_step()
         if outer := learner.state.outer:
             outer.is_owed = holdings.owes_sync
         learner.team.working = [n for n in learner.team.working if n not in joining]
