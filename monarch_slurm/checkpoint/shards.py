@@ -19,6 +19,7 @@ from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
 from monarch_slurm.checkpoint.metadata import METADATA_FILE, SafeReader, read_metadata
 from monarch_slurm.checkpoint.staging import Chunk, StatePath, locate
+from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.rundir import replace_file
 
 
@@ -60,6 +61,7 @@ def write_shard(
     with (directory / name).open("wb") as file:
         writer = _HashingWriter(file)
         for chunk, tensor in zip(chunks, copies, strict=True):
+            reach(FaultPoint.SHARD_TENSOR_WRITE, directory / name)
             start = writer.length
             torch.save(tensor, cast(IO[bytes], writer))
             if writer.error:

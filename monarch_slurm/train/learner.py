@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.recipe.course import batch_size_at
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.buffers import RecomputedBuffers
@@ -78,6 +79,7 @@ class Learner:
 
         The state must not be saved unless the `loss` and `grad_norm` returned are finite.
         """
+        reach(FaultPoint.STEP_START, self, step)
         team, state = self.team, self.state
         is_working = team.replica in team.working
         sums = self._accumulate(step, batch)
@@ -101,6 +103,7 @@ class Learner:
         self._zero_grad()
         state.buffers.agree()
         self.stopwatch.end_step()
+        reach(FaultPoint.STEP_END, self, step, means)
         return means
 
     def end_step(self, step: int) -> None:
@@ -164,7 +167,10 @@ class Learner:
         for index, numbers in enumerate(passes):
             # FSDP needs every rank in every pass, so an idle one runs a sample of weight zero.
             run = numbers or batch[:1]
-            inputs = self.stopwatch.time_reading(partial(read, run), len(run))
+            with self.stopwatch.reading(len(run)):
+                if step:
+                    reach(FaultPoint.MICRO_BATCH_READ, numbers)
+                inputs = read(run)
             if self.note_read and step:
                 self.note_read(numbers, inputs)
             inputs = to_device(inputs, self.device)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.recipe.layout import Layout
 
 
@@ -27,6 +28,7 @@ class Groups:
 def join_groups(
     store: dist.Store, layout: Layout, rank: int, device: torch.device, timeout: timedelta
 ) -> Groups:
+    reach(FaultPoint.PROCESS_GROUP_INIT)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",  # torch's name for RCCL is nccl

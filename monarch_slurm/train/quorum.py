@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from monarch_slurm.checkpoint.staging import bytes_of
+from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber, wait_until_settled
 from monarch_slurm.train.courier import Courier
@@ -92,6 +93,7 @@ class Quorum(Team):
             if any(counted != count * ranks for _, counted in pairs):
                 raise IncompleteVoteError(f"A vote has ended, but not all {ranks} ranks are in it.")
             sums.extend(total for total, _ in pairs)
+            reach(FaultPoint.VOTE_RECEIVED, self)
 
         try:
             self._all_reduce(self._votes, self._all, ballot, check)
@@ -99,6 +101,7 @@ class Quorum(Team):
                 if self._is_halted():
                     raise QuorumLostError
                 BALLOTS.last = Vote(number, sums)
+            reach(FaultPoint.VOTE_RECORDED, self)
             return ballot[:, 0].to(flat.dtype)
         except QuorumLostError:
             return flat.new_tensor(self._verdict_on(number))
@@ -109,22 +112,29 @@ class Quorum(Team):
 
     def donate(self, tensors: list[Tensor], replica: int) -> None:
         """In the background. They cannot change meanwhile, since the receiver has yet to vote."""
+        parts = self._transfer_buckets(tensors)
 
         def send() -> None:
-            for bucket in buckets(tensors):
+            for bucket in parts:
                 flat = torch.cat([bytes_of(tensor).to(self._device) for tensor in bucket])
                 self._courier.groups[self._peers].send([flat], replica, 0).wait()
+                reach(FaultPoint.STATE_BUCKET_SENT, self)
 
         self._courier.submit(send)
 
     @torch.no_grad()
     def receive(self, tensors: Iterable[Tensor], replica: int) -> None:
-        for bucket in buckets(tensors):
+        for bucket in self._transfer_buckets(tensors):
             sizes = [tensor.nbytes for tensor in bucket]
             flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
             self._perform(lambda: self._courier.groups[self._peers].recv([flat], replica, 0).wait())  # noqa: B023
             for tensor, part in zip(bucket, flat.split(sizes), strict=True):
                 tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def _transfer_buckets(self, tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+        parts = list(buckets(tensors))
+        reach(FaultPoint.STATE_TRANSFER_START, self, parts)
+        return parts
 
     def _is_halted(self) -> bool:
         return BALLOTS.halted_below > self._muster.generation
@@ -134,6 +144,8 @@ class Quorum(Team):
     ) -> None:
         def work() -> None:
             counts.started += 1
+            if counts is self._sums:
+                reach(FaultPoint.REPLICA_ALL_REDUCE, self, self._courier.groups[group], flat)
             self._courier.groups[group].allreduce([flat]).wait()
             check()
 
@@ -159,6 +171,7 @@ class Quorum(Team):
         self._stall += (time.perf_counter() - began) * self._is_joining
 
     def _give_up(self) -> NoReturn:
+        reach(FaultPoint.COLLECTIVE_LEAVE, BALLOTS.changed)
         self._abort_when_settled()
         raise QuorumLostError
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,12 +46,13 @@ class Stopwatch:
     def begin_step(self) -> None:
         self._marks, self._data_seconds, self._samples = [], 0.0, 0
 
-    def time_reading(self, read: Callable[[], Any], samples: int) -> Any:
+    @contextlib.contextmanager
+    def reading(self, samples: int) -> Iterator[None]:
         """By the host's clock: a device that is still busy would hide the time."""
-        began, batch = self._host_clock(), read()
+        began = self._host_clock()
+        yield
         self._data_seconds += self._host_clock() - began
         self._samples += samples
-        return batch
 
     def turn_to(self, part: str | None) -> None:
         self._part = part

@@ -3,17 +3,12 @@
 import os
 import time
 
-from monarch_slurm.train.learner import Learner
-
-real_step = Learner.step
+from monarch_slurm.fault_points import FaultPoint, plant
 
 
-def step(self, *args):
-    shares = len(self.team.working)
-    figures = real_step(self, *args)
+def note_step(engine, step, metrics):
     with open(os.environ["STEPS"], "a") as log:
-        print(os.getpid(), time.time(), 2 // shares, file=log)
-    return figures
+        print(os.getpid(), time.time(), 2 // len(engine.team.working), file=log)
 
 
-Learner.step = step
+plant(FaultPoint.STEP_END, note_step)

@@ -21,9 +21,7 @@ import torch
 
 from monarch_slurm import compat
 from monarch_slurm.actor import current_actor_name
-from monarch_slurm.train import quorum
-from monarch_slurm.train.ballots import BALLOTS
-from monarch_slurm.train.learner import Learner
+from monarch_slurm.fault_points import FaultPoint, plant
 
 
 def generation():
@@ -34,12 +32,11 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def plant(folder, plan):
-    real_step, real_donate, real_give_up = (
-        Learner.step,
-        quorum.Quorum.donate,
-        quorum.Quorum._give_up,
-    )
+def plant_replica_faults(folder, plan):
+    noted_step, is_data_slow = None, False
+    # A fault is armed on the step's thread, for the communicator of one generation, and may
+    # then strike on that communicator's own thread.
+    armed = {}
 
     def once(name):
         is_first = not (folder / name).exists()
@@ -50,80 +47,75 @@ def plant(folder, plan):
         with (folder / "steps").open("a") as log:
             log.write(json.dumps([generation(), *entry]) + "\n")
 
-    def step(self, number, *args):
-        team = self.team
-        if [team.rank, number] == plan.get("flip_at") and once("flipped"):
-            compat.local_tensor(self.model.norm.weight).detach().view(torch.int32)[0] ^= 1 << 20
-        if number == plan.get("all_raise_at") and once(f"raised-{team.rank}"):
+    def start_step(engine, step):
+        nonlocal noted_step, is_data_slow
+        team, model = engine.team, engine.model
+        if [team.rank, step] == plan.get("flip_at") and once("flipped"):
+            compat.local_tensor(model.norm.weight).detach().view(torch.int32)[0] ^= 1 << 20
+        if step == plan.get("all_raise_at") and once(f"raised-{team.rank}"):
             raise OSError("a passing error")
         rank, part = plan.get("slow", {}).get(str(generation()), (None, None))
         if rank == team.rank and once(f"slowed-{part}"):
-            slow_down(self, part)
-        if [team.rank, number] == plan.get("die_in_sum") and once("died-in-sum"):
-            team.add_up = lambda flat: die_in_sum(team, flat)
-        rank, due = plan.get("die_in_vote", (None, None))
-        if due == generation() and len(team.working) == team.layout.replicate:
-            cut_vote_short(team, rank)
-        if team.is_apart and not self.state.outer:
+            if part == "data":
+                is_data_slow = True
+            else:
+                model.layers[0].mlp.register_full_backward_hook(lambda *_: time.sleep(0.1))
+        if [team.rank, step] == plan.get("die_in_sum") and once("died-in-sum"):
+            armed["die_in_sum"] = team
+        victim, due = plan.get("die_in_vote", (None, None))
+        is_due = due == generation() and len(team.working) == team.layout.replicate
+        if is_due and team.rank in (0, victim):
+            armed["die_in_vote" if team.rank else "miss_vote"] = team
+        if engine.recipe.has_replicas_apart and not engine.recipe.is_diloco:
             weights = b"".join(
-                compat.local_tensor(p).detach().cpu().numpy().tobytes()
-                for p in self.model.parameters()
+                compat.local_tensor(p).detach().cpu().numpy().tobytes() for p in model.parameters()
             )
-            note(number, "weights", [team.place, hashlib.sha256(weights).hexdigest()])
-            self.note_read = lambda numbers, _: note(number, "samples", list(numbers))
-        return real_step(self, number, *args)
+            note(step, "weights", [team.place, hashlib.sha256(weights).hexdigest()])
+            noted_step = step
 
-    def donate(self, tensors, replica):
-        if generation() != plan.get("die_donating") or self.place:
-            return real_donate(self, tensors, replica)
+    def read_samples(numbers):
+        if is_data_slow:
+            time.sleep(0.1)
+        if noted_step:
+            note(noted_step, "samples", list(numbers))
 
-        def first_bucket_only(tensors):
-            yield next(real_buckets(tensors))
+    def die_in_sum(team, group, flat):
+        """Its peers are in the sum by then, and have had a moment of its data."""
+        if armed.get("die_in_sum") is team:
+            time.sleep(0.5)
+            group.allreduce([flat])
             die()
 
-        quorum.buckets = first_bucket_only
-        real_donate(self, tensors, replica)
+    def miss_vote(team):
+        if armed.get("miss_vote") is team:
+            time.sleep(1000)
 
-    def give_up(self):
+    def die_in_vote(team):
+        if armed.get("die_in_vote") is team:
+            time.sleep(1)  # for the others to get ahead of rank 0
+            die()
+
+    def split_transfer(team, buckets):
+        """A small model's state fits one bucket, which would leave no middle to die in."""
+        if "die_donating" in plan:
+            tensors = [tensor for bucket in buckets for tensor in bucket]
+            buckets[:] = tensors[:5], tensors[5:]
+        if generation() == plan.get("die_donating") and team.place == 0:
+            armed["die_donating"] = team
+
+    def die_donating(team):
+        if armed.get("die_donating") is team:
+            die()
+
+    def stay_in_collective(condition):
         if generation() == plan.get("stuck_leaving"):
-            BALLOTS.changed.wait_for(lambda: False)
-        real_give_up(self)
+            condition.wait_for(lambda: False)
 
-    def real_buckets(tensors):
-        tensors = list(tensors)
-        yield from (tensors[:5], tensors[5:])
-
-    if "die_donating" in plan:
-        quorum.buckets = real_buckets
-    Learner.step, quorum.Quorum.donate, quorum.Quorum._give_up = step, donate, give_up
-
-
-def slow_down(learner, part):
-    if part == "data":
-        read = learner.feed.training
-        learner.feed.training = lambda numbers: time.sleep(0.1) or read(numbers)
-    else:
-        learner.model.layers[0].mlp.register_full_backward_hook(lambda *_: time.sleep(0.1))
-
-
-def die_in_sum(team, flat):
-    """Its peers are in the sum by then, and have had a moment of its data."""
-    time.sleep(0.5)
-    team._courier.groups[team._peers].allreduce([flat])
-    die()
-
-
-def cut_vote_short(team, victim):
-    submit = team._courier.submit
-
-    def unheard(flat):
-        team._courier.submit = lambda work: submit(lambda: (work(), time.sleep(1000)))
-        return quorum.Quorum.vote(team, flat)
-
-    def last_words(flat):
-        quorum.Quorum.vote(team, flat)
-        time.sleep(1)  # for the others to get ahead of rank 0
-        die()
-
-    if team.rank in (0, victim):
-        team.vote = last_words if team.rank else unheard
+    plant(FaultPoint.STEP_START, start_step)
+    plant(FaultPoint.MICRO_BATCH_READ, read_samples)
+    plant(FaultPoint.REPLICA_ALL_REDUCE, die_in_sum)
+    plant(FaultPoint.VOTE_RECEIVED, miss_vote)
+    plant(FaultPoint.VOTE_RECORDED, die_in_vote)
+    plant(FaultPoint.STATE_TRANSFER_START, split_transfer)
+    plant(FaultPoint.STATE_BUCKET_SENT, die_donating)
+    plant(FaultPoint.COLLECTIVE_LEAVE, stay_in_collective)

@@ -24,7 +24,7 @@ import time
 from pathlib import Path
 
 
-def plant(folder):
+def plant_faults(folder):
     import torch
 
     plan = json.loads((folder / "plan.json").read_text())
@@ -46,54 +46,48 @@ def plant(folder):
         return
 
     import replica_faults
+    import synchronizations
 
     from monarch_slurm.actor import current_actor_name
-    from monarch_slurm.train.learner import Learner
+    from monarch_slurm.fault_points import FaultPoint, plant
 
-    replica_faults.plant(folder, plan)
-    if "item_at" in plan:
-        import synchronizations
-
-        synchronizations.plant(folder, plan["item_at"])
-    real_step, real_save = Learner.step, torch.save
-
-    def step(self, number, *args):
+    def start_step(engine, number):
+        rank = engine.team.rank
         if number == plan.get("hold_at"):
             hold()
         if number in plan.get("pause_at", ()):
             (folder / f"paused-{number}").touch()
             while not (folder / f"go-{number}").exists():
                 time.sleep(0.02)
-        if [self.team.rank, number] == plan.get("stuck_at") and not (folder / "stuck").exists():
+        if [rank, number] == plan.get("stuck_at") and not (folder / "stuck").exists():
             (folder / "stuck").touch()
             time.sleep(1000)
-        if [self.team.rank, number] == plan.get("raise_at"):
+        if [rank, number] == plan.get("raise_at"):
             raise ValueError("a planted bug")
-        if number == plan.get("nan_at") and self.team.rank == 0:
-            self.model.norm.register_forward_hook(lambda _, __, output: output * float("nan"))
+        if number == plan.get("nan_at") and rank == 0:
+            engine.model.norm.register_forward_hook(lambda _, __, output: output * float("nan"))
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
             time.sleep(plan.get("step_seconds", 0))
-        return real_step(self, number, *args)
 
-    def save(tensor, writer):
+    def write_tensor(path):
         nonlocal tensors_saved
-        if "hold_in_save" in plan and f"step-{plan['hold_in_save']:08d}" in writer._file.name:
+        if "hold_in_save" in plan and f"step-{plan['hold_in_save']:08d}" in str(path):
             tensors_saved += 1
             if tensors_saved == 10:
                 hold()
-        real_save(tensor, writer)
 
-    def join(*args, **kwargs):
-        if args[0] != "fake" and current_actor_name().startswith(
-            f"generation{plan.get('pause_start')}-"
-        ):
+    def pause_start():
+        if current_actor_name().startswith(f"generation{plan.get('pause_start')}-"):
             (folder / f"starting-{socket.gethostname()}-{os.getpid()}").touch()
             time.sleep(1000)
-        return real_join(*args, **kwargs)
 
-    real_join = torch.distributed.init_process_group
-    Learner.step, torch.save, torch.distributed.init_process_group = step, save, join
+    plant(FaultPoint.STEP_START, start_step)
+    plant(FaultPoint.SHARD_TENSOR_WRITE, write_tensor)
+    plant(FaultPoint.PROCESS_GROUP_INIT, pause_start)
+    if "item_at" in plan:
+        synchronizations.count_synchronizations(folder, plan["item_at"])
+    replica_faults.plant_replica_faults(folder, plan)
 
 
 if "FAULTS" in os.environ:
-    plant(Path(os.environ["FAULTS"]))
+    plant_faults(Path(os.environ["FAULTS"]))

@@ -9,26 +9,27 @@ import warnings
 
 import torch
 
-from monarch_slurm.train.learner import Learner
+from monarch_slurm.fault_points import FaultPoint, plant
 
 
-def plant(folder, item_at):
+def count_synchronizations(folder, item_at):
     """One `.item()` is planted, to show that the counting works."""
-    real_step, read_count, counted = Learner.step, None, 0
+    read_count, counted = None, 0
 
-    def step(self, number, *args):
+    def start_step(engine, step):
         nonlocal read_count, counted
         if read_count:
-            with (folder / f"synchronizations-{self.team.rank}").open("a") as log:
-                log.write(json.dumps([number - 1, read_count() - counted]) + "\n")
+            with (folder / f"synchronizations-{engine.team.rank}").open("a") as log:
+                log.write(json.dumps([step - 1, read_count() - counted]) + "\n")
         read_count = read_count or start_counting()
         counted = read_count()
-        figures = real_step(self, number, *args)
-        if number == item_at:
-            figures["loss"].item()
-        return figures
 
-    Learner.step = step
+    def end_step(engine, step, metrics):
+        if step == item_at:
+            metrics["loss"].item()
+
+    plant(FaultPoint.STEP_START, start_step)
+    plant(FaultPoint.STEP_END, end_step)
 
 
 def start_counting():
