@@ -1,7 +1,5 @@
 """Decides whether a run trains on GPUs, with how many workers a node, and what they can do."""
 
-import time
-
 import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
@@ -9,9 +7,6 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
 from monarch_slurm.rocm.gpus import peak_flops
-from monarch_slurm.train.reports import GpuNotFreedError
-
-_FREEING_SECONDS = 30
 
 
 class GpuCounter(Actor):
@@ -57,18 +52,6 @@ def choose_device(
             "GPU(s) for it, and each worker needs its own. Lower it, or set it to auto."
         )
     return "cuda", cluster.procs_per_node or fewest
-
-
-def free_gpu_bytes(device: torch.device, expected: int | None) -> int:
-    """The driver frees a killed process's memory some time after its end."""
-    if device.type != "cuda":
-        return 0
-    deadline = time.monotonic() + _FREEING_SECONDS
-    while (free := torch.cuda.mem_get_info(device)[0]) < 0.9 * (expected or 0):
-        if time.monotonic() > deadline:
-            raise GpuNotFreedError(f"{device} has {free:,} bytes free, and had {expected:,}.")
-        time.sleep(0.1)
-    return int(free)
 
 
 def uses_bf16(recipe: Recipe, device: torch.device) -> bool:

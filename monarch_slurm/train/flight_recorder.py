@@ -7,7 +7,7 @@ The controller calls these functions in every worker after a hang, on a thread o
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -50,12 +50,22 @@ class RankProgress:
     is_in_send_or_recv: bool = False
 
 
+_replica: tuple[int, Callable[[], dict[Group, GroupProgress]]] = (0, dict)
+
+
+def register_replica(first_rank: int, progress: Callable[[], dict[Group, GroupProgress]]) -> None:
+    """Say where this process's default group lies in the generation, if replicas live apart.
+
+    `progress` describes the collectives between replicas, which the flight recorder cannot name.
+    """
+    global _replica
+    _replica = (first_rank, progress)
+
+
 def read_progress() -> RankProgress:
     if "torch.distributed.distributed_c10d" not in sys.modules:
         return RankProgress({})
-    worker = sys.modules.get("monarch_slurm.train.worker")
-    quorum = worker.current_quorum() if worker else None
-    first_rank = quorum.rank - quorum.place if quorum else 0
+    first_rank, progress_between_replicas = _replica
     entries, groups, launched, nccl_groups = compat.flight_recorder_entries(), {}, {}, set()
     for group, ranks in compat.process_group_ranks().items():
         groups[group.group_name] = tuple(first_rank + rank for rank in ranks)
@@ -71,7 +81,7 @@ def read_progress() -> RankProgress:
             for name, count in launched.items()
         }
     return RankProgress(
-        progress | (quorum.progress() if quorum else {}),
+        progress | progress_between_replicas(),
         is_in_send_or_recv=any(e["is_p2p"] and e["state"] == "started" for e in entries),
     )
 

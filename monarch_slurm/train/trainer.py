@@ -25,6 +25,7 @@ from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.agreement import compare_replicas
 from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.compiled import keep_compiled
+from monarch_slurm.train.flight_recorder import register_replica
 from monarch_slurm.train.handover import hand_over
 from monarch_slurm.train.profiling import Tracer
 from monarch_slurm.train.quorum import Muster, Quorum
@@ -85,7 +86,8 @@ class Trainer(Actor):
         worker.adopt_thread()
         self._learner = learner = worker.learner
         if orders.muster:
-            learner.team = Quorum(orders.muster, rank, learner.device)
+            learner.team = quorum = Quorum(orders.muster, rank, learner.device)
+            register_replica(rank - quorum.place, quorum.progress)
         learner.stopwatch.restart()
         self._audit = None
         if orders.is_audited:

@@ -22,16 +22,15 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, replica_label
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.compiled import limit_recompiling, load_compiled
-from monarch_slurm.train.devices import free_gpu_bytes
 from monarch_slurm.train.language import LanguageModel
 from monarch_slurm.train.learner import build_learner
 from monarch_slurm.train.mesh import join_groups
-from monarch_slurm.train.quorum import Quorum
 from monarch_slurm.train.reports import GpuNotFreedError, StepsDone, Validated, in_step
 from monarch_slurm.train.task_loading import load_task
 
 # The controller finds hangs. Collectives only need a limit that does not get there first.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
+_FREEING_SECONDS = 30
 _RECENT_REPORTS = 12
 _RANKS_WITH_HEADERS = 64
 
@@ -60,6 +59,18 @@ def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
     return os.path.exists(RunDir(recipe.run.dir or "").rank_log(rank, label))
 
 
+def _free_gpu_bytes(device: torch.device, expected: int | None) -> int:
+    """The driver frees a killed process's memory some time after its end."""
+    if device.type != "cuda":
+        return 0
+    deadline = time.monotonic() + _FREEING_SECONDS
+    while (free := torch.cuda.mem_get_info(device)[0]) < 0.9 * (expected or 0):
+        if time.monotonic() > deadline:
+            raise GpuNotFreedError(f"{device} has {free:,} bytes free, and had {expected:,}.")
+        time.sleep(0.1)
+    return int(free)
+
+
 class Worker:
     def __init__(self, stored: StoredRecipe, assignment: Assignment, rank: int) -> None:
         self.turn = threading.Lock()
@@ -78,7 +89,7 @@ class Worker:
             print(f"--- {self._seat}, {self._threads} thread(s)")
         device = self._device
         self.adopt_thread()
-        self.free_gpu_bytes = free_gpu_bytes(device, assignment.free_gpu_bytes)
+        self.free_gpu_bytes = _free_gpu_bytes(device, assignment.free_gpu_bytes)
         if recipe.train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -123,11 +134,6 @@ def resident(stored: StoredRecipe, assignment: Assignment) -> Worker:
         rank = current_rank().rank % assignment.layout.workers
         _resident = _resident or Worker(stored, assignment, rank)
         return _resident
-
-
-def current_quorum() -> Quorum | None:
-    team = _resident.learner.team if _resident else None
-    return team if isinstance(team, Quorum) else None
 
 
 class Recruit(Actor):
