@@ -12,7 +12,11 @@ MAX_SAVERS = 8
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through a tensor group first, then through the shards, then the replicas."""
+    """The size of each axis of parallelism, and all arithmetic on ranks.
+
+    Ranks count through a tensor-parallel group first, then through the shards, and then through
+    the replicas. A replica is a set of ranks that together hold one whole copy of the model.
+    """
 
     replicate: int
     shard: int
@@ -20,16 +24,39 @@ class Layout:
 
     @property
     def workers(self) -> int:
+        """The world size."""
         return self.replicate * self.per_replica
 
     @property
     def per_replica(self) -> int:
+        """The number of ranks in one replica."""
         return self.shard * self.tensor
 
     @property
     def data_parallel(self) -> int:
-        """The number of shares of a batch. A tensor group works on one share together."""
+        """The number of shares of a batch. A tensor-parallel group works on one share together."""
         return self.replicate * self.shard
+
+    def replica_of(self, rank: int) -> int:
+        return rank // self.per_replica
+
+    def rank_in_replica(self, rank: int) -> int:
+        return rank % self.per_replica
+
+    def shard_of(self, rank: int) -> int:
+        """The rank's index along the shard axis."""
+        return self.rank_in_replica(rank) // self.tensor
+
+    def tensor_leader(self, rank: int) -> int:
+        """The first rank of this rank's tensor-parallel group."""
+        return rank - rank % self.tensor
+
+    def ranks_of(self, replica: int) -> range:
+        return range(replica * self.per_replica, (replica + 1) * self.per_replica)
+
+    def peers_of(self, rank: int) -> range:
+        """By replica, the rank that holds the same part of the model as this one."""
+        return range(self.rank_in_replica(rank), self.workers, self.per_replica)
 
 
 def savers_of(recipe: Recipe, replicas: int) -> int:
