@@ -31,6 +31,13 @@ class Passage(NamedTuple):
     closes: bool
 
 
+class RawBytes(NamedTuple):
+    """A stretch of a text file for the `bytes` tokenizer, which never decodes it."""
+
+    content: bytes
+    opens: bool
+
+
 class Oversized(NamedTuple):
     """Stands for a record that is too long to be read."""
 
@@ -47,7 +54,7 @@ class Records:
     """Unparsed JSON, or for Parquet a whole row of chat or the value of the text column."""
 
 
-Chunk: TypeAlias = Passage | Records
+Chunk: TypeAlias = Passage | RawBytes | Records
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Reader:
     kind: str
     field: str
     verbatim: bool
-    """Text files are passed on byte for byte, as Latin-1."""
+    """Whether text files are passed on byte for byte."""
     has_only_records: bool = False
     """Whether a file holds records whatever its name and content."""
 
@@ -76,8 +83,8 @@ class Reader:
                 text = _decoded(stream)
                 yield from self._records(path, "record", json_elements(path, text, longest))
             elif self.verbatim:
-                text = io.TextIOWrapper(stream, "latin-1", newline="")
-                yield from _passages(text)
+                for number, block in enumerate(iter(lambda: stream.read(CHUNK_CHARACTERS), b"")):
+                    yield RawBytes(block, opens=number == 0)
             else:
                 text = _decoded(stream)
                 yield from _checked(path, _passages(text))
@@ -119,7 +126,7 @@ def seam(text: str, start: int, end: int) -> int:
 
 def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
     """Without its byte order mark, with plain line feeds, and with bad bytes kept for a report."""
-    return io.TextIOWrapper(stream, encoding_of(stream.peek(2)), "surrogateescape")
+    return io.TextIOWrapper(stream, encoding_of(stream.peek(3)), "surrogateescape")
 
 
 def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from monarch_slurm.data.arrays import Array
 from monarch_slurm.data.chat import ChatEncoder
-from monarch_slurm.data.chunks import Chunk, Oversized, Passage, Records, lacking, seam
+from monarch_slurm.data.chunks import Chunk, Oversized, Passage, RawBytes, Records, lacking, seam
 from monarch_slurm.data.vocabulary import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 
@@ -36,9 +36,12 @@ class Encoder:
         self.dtype = "<u4" if self._chat else narrowest
 
     def encode(self, chunk: Chunk) -> Encoded:
-        if isinstance(chunk, Passage):
-            return Encoded(self._passage(chunk), np.zeros(int(chunk.opens), np.int64))
-        return self._records(chunk)
+        if isinstance(chunk, Records):
+            return self._records(chunk)
+        starts = np.zeros(int(chunk.opens), np.int64)
+        if isinstance(chunk, RawBytes):
+            return Encoded(np.frombuffer(chunk.content, self.dtype), starts)
+        return Encoded(self._passage(chunk), starts)
 
     def _records(self, records: Records) -> Encoded:
         documents: list[Array] = []
@@ -98,8 +101,7 @@ class Encoder:
 
     def _passage(self, passage: Passage) -> Array:
         tokenizer, text = self._tokenizer, passage.text
-        if isinstance(tokenizer, ByteTokenizer):
-            return np.frombuffer(text.encode("latin-1"), self.dtype)
+        assert isinstance(tokenizer, HubTokenizer)
         pieces, start = [], 0
         while start < len(text):
             end = _end_of_piece(text, start)

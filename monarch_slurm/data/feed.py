@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from monarch_slurm.data.checksums import digest_of
-from monarch_slurm.data.chunks import FIELDS, Chunk, Passage, Reader, Records
+from monarch_slurm.data.chunks import FIELDS, Chunk, Passage, RawBytes, Reader, Records
 from monarch_slurm.data.duplicate_inputs import SeenFiles
 from monarch_slurm.data.paths import excerpts, file_identity
 from monarch_slurm.data.prepared import Bookmark, Manifest, input_line
@@ -65,8 +65,7 @@ def _feed_file(
     version = file_identity(path)
     with open(path, "rb") as file:
         for count, chunk in enumerate(() if is_done or is_copy else reader.chunks(path, file), 1):
-            content = chunk if isinstance(chunk, Passage) else chunk.items
-            crc = zlib.crc32("".join(map(str, content)).encode(errors="surrogatepass"), crc)
+            crc = zlib.crc32(_checksummed_content(chunk), crc)
             yield Fed(chunk, Bookmark(start.files, count, crc), file.tell())
     crc, digest = _with_file(start.crc, path, manifest)
     if file_identity(path) != version:
@@ -76,6 +75,13 @@ def _feed_file(
     nothing, size = Records(path, "line", 0, []), os.path.getsize(path)
     line = input_line(digest, size) if digest else b""
     yield Fed(nothing, Bookmark(start.files + 1, 0, crc), size, line, is_copy)
+
+
+def _checksummed_content(chunk: Chunk) -> bytes:
+    if isinstance(chunk, RawBytes):
+        return chunk.content
+    items = chunk if isinstance(chunk, Passage) else chunk.items
+    return "".join(map(str, items)).encode(errors="surrogatepass")  # Records may hold bad bytes.
 
 
 def _with_file(crc: int, path: str, manifest: Manifest) -> tuple[int, str | None]:

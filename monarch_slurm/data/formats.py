@@ -1,10 +1,10 @@
 """Tells what an input file holds from its content and its name, and refuses what is not data."""
 
-import codecs
 import csv
 import enum
 import io
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -113,7 +113,9 @@ def binary_format_of(path: str) -> str | None:
 
 
 def encoding_of(head: bytes) -> str:
-    return "utf-16" if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    """The codec of a file that starts with `head`: UTF-8, or what its byte order mark says."""
+    # Given a fourth byte, json would also guess from zeros, and take binary files for UTF-16.
+    return json.detect_encoding(head[:3])
 
 
 def _binary_format(head: bytes) -> str | None:

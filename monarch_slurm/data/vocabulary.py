@@ -1,6 +1,5 @@
 """The two kinds of tokenizer, bytes and Hugging Face's, and how one is found by name."""
 
-import codecs
 import hashlib
 import json
 import tempfile
@@ -9,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from monarch_slurm.data.formats import encoding_of
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.fetching import fetch, require
 from monarch_slurm.rundir import replace_file
@@ -168,9 +168,7 @@ def _find_chat_templates(key: str, source: str) -> dict[str, str]:
             templates = _chat_templates({_CONFIG: path.read_bytes()})
         elif path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
             content = path.read_bytes()
-            is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = content.decode("utf-16" if is_wide else "utf-8-sig")
-            templates = {"default": text.replace("\r\n", "\n")}
+            templates = {"default": content.decode(encoding_of(content)).replace("\r\n", "\n")}
         else:
             names = (_CONFIG, _TEMPLATE, _TOOL_TEMPLATE)
             templates = _chat_templates(_read(fetch(key, source, names), names))

@@ -17,7 +17,7 @@ import yaml
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, SECTIONS, Key, describe_unknown, key_at
-from monarch_slurm.recipe.syntax import MAX_BYTES, compose, decode, invisible
+from monarch_slurm.recipe.syntax import MAX_BYTES, compose, invisible
 
 MAX_FILES = 32
 
@@ -70,7 +70,7 @@ def _read_file(
         raise InputError(
             f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit."
         )
-    root = compose(decode(_content(path, heirs), str(path)), str(path), numbered=True)
+    root = compose(_content(path, heirs), str(path), numbered=True)
     if root is None and may_be_empty:
         return
     if not isinstance(root, yaml.MappingNode):
