@@ -17,7 +17,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from monarch_slurm import compat
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.checks import check_recipe
+from monarch_slurm.recipe.checks import RecipeValueError, check_recipe
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.keys import KEYS, from_dict, key_at, unset_keys
 from monarch_slurm.recipe.reading import Setting, read_file, read_override
@@ -62,7 +62,7 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
     recipe = replace(recipe, phases={step: p for step, p in phases.items() if _acts(p)})
     try:
         check_recipe(recipe)
-    except InputError as error:
+    except RecipeValueError as error:
         raise _placed(error, settings) from None
     run, data = recipe.run, recipe.data
     directory = _absolute(run.dir or os.path.join("runs", run.name))
@@ -106,10 +106,11 @@ def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
     return latest
 
 
-def _placed(error: InputError, settings: list[Setting]) -> InputError:
-    """With the place of the last setting among the keys that the message names."""
+def _placed(error: RecipeValueError, settings: list[Setting]) -> InputError:
+    """Prefixes the error with the place of the last setting of any key that it blames."""
+    blamed = tuple(f"{key}." for key in error.keys)
     for setting in reversed(settings):
-        if re.search(rf"(?<![\w.]){re.escape(setting.name)}(?![\w-])", str(error)):
+        if f"{setting.name}.".startswith(blamed):
             return InputError(f"{setting.place}: {error}")
     return error
 
