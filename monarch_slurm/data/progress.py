@@ -4,33 +4,40 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
 
-from tqdm import tqdm
-
-_LINE_SECONDS = 30.0
+_LOG_EVERY_SECONDS = 30.0
+_REDRAW_EVERY_SECONDS = 0.1
 
 
 @contextlib.contextmanager
 def progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with the input bytes and the tokens done so far."""
-    bar: tqdm[NoReturn] | None = None
-    due = 0.0
+    """Yields a function to call with the number of input bytes and of tokens done so far."""
+    from rich import console
+    from rich import progress as rich
+
+    is_terminal, due = sys.stderr.isatty(), 0.0
+    columns = [rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn()]
+    bar = rich.Progress(
+        *columns,
+        rich.TimeRemainingColumn(),
+        "{task.description}",
+        console=console.Console(stderr=True, soft_wrap=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("", total=total_bytes)
 
     def show(done_bytes: int, tokens: int) -> None:
-        nonlocal bar, due
-        if sys.stderr.isatty():
-            if bar is None:  # what an earlier run did must not count towards the rate
-                bar = tqdm(total=total_bytes, initial=done_bytes, unit="B", unit_scale=True)
-            bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
-            bar.update(done_bytes - bar.n)
-        elif time.monotonic() >= due:
-            due = time.monotonic() + _LINE_SECONDS
+        nonlocal due
+        bar.update(task, completed=done_bytes, description=f"{tokens:,} tokens")
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + (_REDRAW_EVERY_SECONDS if is_terminal else _LOG_EVERY_SECONDS)
+        if is_terminal:
+            bar.refresh()
+        else:
             share = 100 * done_bytes // max(total_bytes, 1)
             print(f"{share}% of the input read, {tokens:,} tokens", file=sys.stderr, flush=True)
 
-    try:
+    with bar if is_terminal else contextlib.nullcontext():
         yield show
-    finally:
-        if bar is not None:
-            bar.close()
