@@ -6,7 +6,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.data.corpus import Corpus, find_corpus
+from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.prepared import TOKENIZER
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.config import CONFIG_FILES, with_imported_model

@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from monarch_slurm.data.corpus import find_corpus
+from monarch_slurm.data.building import find_corpus
 from monarch_slurm.data.samples import Samples
 from monarch_slurm.recipe.schema import DataSection, ModelSection, Recipe, RunSection, TrainSection
 

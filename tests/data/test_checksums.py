@@ -19,8 +19,9 @@ import pytest
 
 from monarch_slurm.data import arrays, checksums, preparing
 from monarch_slurm.data.arrays import FileArray, Opener
+from monarch_slurm.data.building import find_corpus
 from monarch_slurm.data.checksums import BLOCK_BYTES, checksums_of, joined_crc
-from monarch_slurm.data.corpus import Corpus, find_corpus, has_changed
+from monarch_slurm.data.corpus import Corpus, has_changed
 from monarch_slurm.data.paths import excerpts
 from monarch_slurm.data.prepared import Bookmark, Manifest
 from monarch_slurm.data.preparing import prepare_folder

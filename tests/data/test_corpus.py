@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from monarch_slurm.data import gathering
-from monarch_slurm.data.corpus import Corpus, find_corpus, has_changed
+from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.corpus import Corpus, has_changed
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.samples import Samples
 from monarch_slurm.data.tokenizer import load_tokenizer

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from monarch_slurm.data.corpus import find_corpus
+from monarch_slurm.data.building import find_corpus
 from monarch_slurm.data.formats import Container, format_of
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.errors import InputError

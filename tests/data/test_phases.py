@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import InputError, Recipe, load_recipe
-from monarch_slurm.data.corpus import find_corpus, has_changed
+from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.corpus import has_changed
 from monarch_slurm.data.dealing import Dealer
 from monarch_slurm.data.samples import Samples
 from monarch_slurm.planning.device import micro_batch_of, peak_tensors

@@ -124,7 +124,7 @@ def sparse_prepared(folder, tokens):
 @pytest.mark.parametrize("make", [sparse_megatron, sparse_prepared])
 def test_a_trillion_tokens_start_at_once(tmp_path, make, monkeypatch):
     """Apart from the one reading for checksums, which test_checksums.py shows is not repeated."""
-    monkeypatch.setattr("monarch_slurm.data.corpus.with_checksums", lambda parts, *_: parts)
+    monkeypatch.setattr("monarch_slurm.data.building.with_checksums", lambda parts, *_: parts)
     path, start = make(tmp_path, 10**12), time.process_time()
     samples = samples_of(tmp_path, path, vocab_size=256, seq_len=64, mask_documents=True)
     assert samples.training([0, 10**10]).documents.shape == (2, 64)

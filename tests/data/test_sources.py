@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from monarch_slurm.data.corpus import Corpus, find_corpus
+from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.errors import InputError
 from tests.data.making import (

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from monarch_slurm.data import prepared
-from monarch_slurm.data.corpus import Corpus, find_corpus
+from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.samples import Samples
 from monarch_slurm.data.vocabulary import find_tokenizer
