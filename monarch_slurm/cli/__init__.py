@@ -7,37 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from monarch_slurm.cli import (
-    campaign,
-    checkpoints,
-    completion,
-    data,
-    doctor,
-    inspecting,
-    planning,
-    replicas,
-    resuming,
-    starting,
-    viewing,
-    visiting,
-)
+from monarch_slurm.cli import checkpoint, completion, control, data, doctor, inspect, launch, plan
 from monarch_slurm.cli.parsing import Commands
 from monarch_slurm.errors import InputError, MonarchSlurmError
 
-_MODULES = (
-    starting,
-    resuming,
-    campaign,
-    planning,
-    doctor,
-    inspecting,
-    viewing,
-    visiting,
-    replicas,
-    checkpoints,
-    data,
-    completion,
-)
+_MODULES = (launch, plan, doctor, inspect, control, checkpoint, data, completion)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

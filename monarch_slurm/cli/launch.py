@@ -1,11 +1,16 @@
-"""The commands that start and end runs. Each imports what it needs, to keep the others quick."""
+"""The commands that start runs: `init`, `run`, `submit`, `rehearse`, `resume` and `sweep`."""
 
 import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from monarch_slurm.cli.parsing import Commands
+from monarch_slurm.cli.parsing import Commands, add_overrides
+
+if TYPE_CHECKING:
+    from monarch_slurm.report.history import State
+    from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
@@ -19,8 +24,15 @@ def register(commands: Commands) -> None:
     commands.on_recipe("rehearse", rehearse).add_argument(
         "--submit", action="store_true", help="on Slurm, and not on this machine"
     )
-    commands.on_run("stop", stop)
-    commands.on_run("cancel", cancel)
+    parser = commands.on_run("resume", resume)
+    add_overrides(parser)
+    parser.add_argument("--wait", action="store_true", help="follow a queued run until it ends")
+    parser.add_argument(
+        "--new-code", action="store_true", help="take your code as it is now, not the frozen copy"
+    )
+    sweeping = commands.on_recipe("sweep", sweep)
+    sweeping.add_argument("--max-running", type=int, metavar="N", help="members at a time")
+    sweeping.add_argument("--dry-run", action="store_true", help="check, and print the script")
 
 
 def init(arguments: Namespace) -> None:
@@ -56,7 +68,6 @@ def run(arguments: Namespace) -> int:
 
 def submit(arguments: Namespace) -> int:
     """Queue a run on Slurm, and return. An existing run.dir is resumed."""
-    from monarch_slurm.cli.following import follow_queued
     from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.recipe.loading import load_recipe
@@ -107,33 +118,66 @@ def rehearse(arguments: Namespace) -> int:
     return 0 if verdict.passed else 1
 
 
-def stop(arguments: Namespace) -> None:
-    """Have a run save and exit, and wait until it has."""
-    _end(arguments.dir, saves=True)
+def resume(arguments: Namespace) -> int:
+    """Start a run again from its directory, the way that it was last started."""
 
-
-def cancel(arguments: Namespace) -> None:
-    """End a run at once, without saving."""
-    _end(arguments.dir, saves=False)
-
-
-def _end(directory: str, *, saves: bool) -> None:
-    from monarch_slurm.launch.handle import Run
-    from monarch_slurm.report.history import History
+    from monarch_slurm.launch import resuming
+    from monarch_slurm.launch.launcher import exit_status
+    from monarch_slurm.report import aftermath
+    from monarch_slurm.report.streams import ignore_output_errors
     from monarch_slurm.rundir import RunDir
 
-    handle = Run(directory)
-    if History.read(RunDir(handle.dir)).finished:
-        print(
-            "Nothing was running. A job queued with sbatch is unknown until it starts: use scancel."
-        )
-    (handle.stop if saves else handle.cancel)()
-    status = handle.wait()
-    saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
-    where = f" at step {status.step}. Latest checkpoint: {saved}" if status.steps else ""
-    print(f"The run is {status.state}{where}.")
-    if status.error:
-        print(status.error)
+    ignore_output_errors()
+    rundir = RunDir.existing(arguments.dir)
+    try:
+        state = resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code)
+    finally:
+        aftermath.wait_for_hooks()  # the end of a job would kill them
+    state = state or follow_queued(rundir, wait=arguments.wait)
+    return exit_status(state) if state else 0
+
+
+def sweep(arguments: Namespace) -> None:
+    """Queue a run for each combination of values, given as key=a,b,c, in one job array."""
+    from monarch_slurm.launch.array import plan_sweep
+    from monarch_slurm.launch.grid import split_words
+    from monarch_slurm.launch.handle import Run
+
+    planned = plan_sweep(arguments.recipe, *split_words(arguments.overrides), arguments.max_running)
+    for directory, state in planned.left_alone.items():
+        told = sys.stderr if arguments.dry_run else sys.stdout
+        print(f"Left alone with its earlier settings, as it is {state}: {directory}", file=told)
+    if arguments.dry_run:
+        if planned.due:
+            print(f"{planned.script}# For: sbatch {' '.join(planned.flags)}")
+        return
+    planned.queue()
+    for _, launch in planned.due:
+        print(f"Submitted job {Run(launch.rundir.path).job_id}. Run directory: {launch.rundir}")
+    print(f"Check on them with: monarch-slurm list {shlex.quote(str(planned.recipe.run.dir))}")
+
+
+def follow_queued(rundir: "RunDir", *, wait: bool) -> "State | None":
+    """With `wait`, returns how the run has ended."""
+    from monarch_slurm.launch.handle import Run, wait_for_end
+    from monarch_slurm.report import liveness
+    from monarch_slurm.report.follower import Follower
+    from monarch_slurm.report.history import History
+
+    history = History.read(rundir)
+    print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)
+    for other in liveness.review_wait(rundir):
+        print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
+    if not wait:
+        print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
+        return None
+    follower = Follower(rundir, history.launch_epoch + 1)
+    try:
+        return wait_for_end(rundir, None, follower.update).state
+    except KeyboardInterrupt:
+        print("\nStopping. Another Ctrl-C leaves it to finish that alone.", flush=True)
+        Run(rundir.path).stop()
+        return wait_for_end(rundir, None, follower.update).state
 
 
 def _say_what_next(curves: Path, state: str) -> None:

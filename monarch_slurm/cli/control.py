@@ -1,0 +1,155 @@
+"""The commands for a live run: `stop`, `cancel`, `stacks`, `debug`, `profile` and `replica`."""
+
+import os
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING, Literal
+
+from monarch_slurm.cli.parsing import Commands
+from monarch_slurm.errors import InputError
+
+if TYPE_CHECKING:
+    from monarch_slurm.rundir import RunDir
+
+
+def register(commands: Commands) -> None:
+    commands.on_run("stop", stop)
+    commands.on_run("cancel", cancel)
+    for name, command in (("stacks", stacks), ("debug", debug)):
+        commands.add(name, command).add_argument(
+            "target", metavar="DIR|PID", help="a run directory, or the pid of a plain program"
+        )
+    parser = commands.on_run("profile", profile)
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="1 to 100; 3 by default")
+    parser.add_argument(
+        "--ranks", nargs="+", default=["0"], help="such as 0,8-11 or all; rank 0 by default"
+    )
+    moves = commands.group("replica", "Take a replica out of a run, or bring it back.")
+    for name, command in (("leave", leave), ("join", join)):
+        moves.on_run(name, command).add_argument(
+            "number", type=int, metavar="N", help="as in `status --json`"
+        )
+
+
+def stop(arguments: Namespace) -> None:
+    """Have a run save and exit, and wait until it has."""
+    _end(arguments.dir, saves=True)
+
+
+def cancel(arguments: Namespace) -> None:
+    """End a run at once, without saving."""
+    _end(arguments.dir, saves=False)
+
+
+def _end(directory: str, *, saves: bool) -> None:
+    from monarch_slurm.launch.handle import Run
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
+
+    handle = Run(directory)
+    if History.read(RunDir(handle.dir)).finished:
+        print(
+            "Nothing was running. A job queued with sbatch is unknown until it starts: use scancel."
+        )
+    (handle.stop if saves else handle.cancel)()
+    status = handle.wait()
+    saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
+    where = f" at step {status.step}. Latest checkpoint: {saved}" if status.steps else ""
+    print(f"The run is {status.state}{where}.")
+    if status.error:
+        print(status.error)
+
+
+def stacks(arguments: Namespace) -> None:
+    """Print every worker's Python stack, grouped by where they stand."""
+    _visit(arguments.target, "stacks")
+
+
+def debug(arguments: Namespace) -> None:
+    """Attach to the workers that wait at a breakpoint()."""
+    _visit(arguments.target, "debug")
+
+
+def _visit(target: str, purpose: Literal["debug", "stacks"]) -> None:
+    from monarch_slurm.actor.console import visit
+    from monarch_slurm.controller.rendezvous import look_up
+    from monarch_slurm.errors import MonarchSlurmError
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
+
+    if target.isdecimal() and not os.path.isdir(target):
+        try:
+            visit(int(target), purpose)
+        except ConnectionRefusedError:
+            raise InputError(
+                f"Process {target} on this machine is not a program with actors. "
+                "For a run, give its directory."
+            ) from None
+        return
+    rundir = RunDir.existing(target)
+    history = History.read(rundir)
+    console = look_up(rundir, history.job_epoch, "console") if history.job_epoch else None
+    if console is None:
+        raise InputError(f"The run has no workers now: it is {history.state}.")
+    try:
+        visit(console, purpose)
+    except (ConnectionError, TimeoutError) as error:
+        host = history.controller.host if history.controller else "its head node"
+        raise MonarchSlurmError(
+            f"Cannot reach the controller at {console.address}: {error}. Try from {host}."
+        ) from None
+
+
+def profile(arguments: Namespace) -> None:
+    """Take torch profiler traces of a running job's next steps."""
+    from monarch_slurm.errors import MonarchSlurmError
+    from monarch_slurm.launch.profiling import take_profile
+    from monarch_slurm.rundir import RunDir
+
+    taken = take_profile(RunDir.existing(arguments.dir), arguments.steps, arguments.ranks)
+    if taken.traces:
+        print(*taken.traces, sep="\n", flush=True)
+        print("Open a trace at https://ui.perfetto.dev or in chrome://tracing.", file=sys.stderr)
+    if taken.problems:
+        raise MonarchSlurmError("\n".join(taken.problems))
+
+
+def leave(arguments: Namespace) -> None:
+    """End a replica's workers. The others take over its share of each batch."""
+    rundir, epoch, known, least = _look_up(arguments)
+    if len(known - rundir.replicas_away(epoch) - {arguments.number}) < least:
+        raise InputError(f"That would leave fewer than recovery.min_replicas ({least}) replicas.")
+    rundir.leave_request(arguments.number, epoch).touch()
+    print(f"Replica {arguments.number} leaves within a few steps, or after the save under way.")
+
+
+def join(arguments: Namespace) -> None:
+    """Start a replica that has left. It copies its state from the others."""
+    rundir, epoch, _, _ = _look_up(arguments)
+    if arguments.number not in rundir.replicas_away(epoch):
+        raise InputError(f"Replica {arguments.number} was not asked to leave.")
+    rundir.leave_request(arguments.number, epoch).unlink(missing_ok=True)
+    print(f"Replica {arguments.number} starts as soon as it has nodes.")
+
+
+def _look_up(arguments: Namespace) -> tuple["RunDir", int, set[int], int]:
+    """The run, its launch's epoch, its replicas, and the fewest that it needs."""
+    from monarch_slurm import events
+    from monarch_slurm.report.history import History
+    from monarch_slurm.rundir import RunDir
+    from monarch_slurm.stored import StoredRecipe
+
+    history = History.read(rundir := RunDir.existing(arguments.dir))
+    if (least := StoredRecipe.read(rundir).recipe.least_replicas) is None:
+        raise InputError("Replicas can leave and join only with recovery.scope=replica.")
+    known = {
+        number
+        for epoch, event in history.record.entries
+        if epoch > history.launch_epoch and isinstance(event, events.GenerationStarted)
+        for number in event.replicas
+    }
+    if history.finished or not known:
+        raise InputError(f"The run has no replicas now: it is {history.state}.")
+    if arguments.number not in known:
+        raise InputError(f"There is no replica {arguments.number}. They are 0 to {max(known)}.")
+    return rundir, history.launch_epoch, known, least

@@ -1,0 +1,106 @@
+"""The commands that look at runs: `status`, `logs`, `list`, `report` and `tensorboard`."""
+
+import os
+import sys
+from argparse import Namespace
+
+from monarch_slurm.cli.parsing import Commands, add_json_flag
+
+
+def register(commands: Commands) -> None:
+    add = commands.on_run("status", status).add_mutually_exclusive_group().add_argument
+    add("--json", action="store_true", help="as one JSON object")
+    add("--watch", action="store_true", help="keep showing it, until the run ends")
+    parser = commands.on_run("logs", logs)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--rank", type=int, metavar="N", help="only this rank: its whole log")
+    add("--host", metavar="NAME", help="only this host: its agent, ranks and events")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("-f", "--follow", action="store_true", help="print what is added, until the run ends")
+    add("--error", action="store_true", help="the first error, without its echoes")
+    listing = commands.add("list", list_runs)
+    listing.add_argument("dirs", nargs="*", metavar="DIR", help="a folder in which to find runs")
+    add_json_flag(listing)
+    commands.on_run("report", report)
+    parser = commands.add("tensorboard", tensorboard)
+    parser.add_argument("dir", metavar="DIR", help="a run directory, or a folder of them")
+    parser.add_argument("--port", type=int, default=0, metavar="N", help="by default a free one")
+
+
+def status(arguments: Namespace) -> int:
+    """Show where a run stands."""
+    import json
+
+    from monarch_slurm.report.status import read_status
+    from monarch_slurm.rundir import RunDir
+
+    rundir = RunDir.existing(arguments.dir)
+    if arguments.watch:
+        from monarch_slurm.report.watch import watch
+
+        is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        return 0 if watch(rundir, is_terminal=is_terminal).state in ("completed", "stopped") else 1
+    if arguments.json:
+        print(json.dumps(read_status(rundir), indent=2, default=vars))
+    else:
+        from monarch_slurm.report.logs import printable
+        from monarch_slurm.report.table import status_table
+
+        print(printable(status_table(read_status(rundir))))
+    return 0
+
+
+def logs(arguments: Namespace) -> None:
+    """Show the ends of a run's logs, and then its story."""
+    from monarch_slurm.report.browsing import Selection
+    from monarch_slurm.report.logs import printable
+    from monarch_slurm.rundir import RunDir
+
+    chosen = Selection.of(RunDir.existing(arguments.dir), arguments.rank, arguments.host)
+    view = chosen.first_error if arguments.error else chosen.ends
+    for text in chosen.follow() if arguments.follow else view():
+        print(printable(text), end="", flush=arguments.follow)
+
+
+def list_runs(arguments: Namespace) -> None:
+    """Show your runs, or those found in the given folders."""
+    import json
+    from dataclasses import asdict
+
+    from monarch_slurm.report import listing, registry
+
+    found = listing.find_runs(arguments.dirs) if arguments.dirs else registry.remembered()
+    entries = listing.read_entries(found)
+    if arguments.json:
+        print(json.dumps({"runs": [*map(asdict, entries)]}, indent=2))
+    elif entries:
+        print(listing.table(entries))
+    elif arguments.dirs:
+        print(f"No runs there, down to {listing.MAX_DEPTH} folders deep.")
+    else:
+        print("No runs are on record. `monarch-slurm list DIR` finds those in a folder.")
+
+
+def report(arguments: Namespace) -> None:
+    """Write DIR/report.html: the curves, the faults, where the time went, and what to change."""
+    from monarch_slurm.report.page.document import render
+    from monarch_slurm.rundir import RunDir, replace_file
+
+    rundir = RunDir.existing(arguments.dir)
+    page = render(rundir).encode()
+    try:
+        replace_file(rundir.report, page, durable=False)
+    except OSError as error:
+        raise OSError(f"Cannot write {rundir.report}: {error.strerror}.") from None
+    print(f"Wrote {rundir.report}")
+
+
+def tensorboard(arguments: Namespace) -> None:
+    """Serve the curves on this machine's loopback, and print the SSH tunnel that reaches them."""
+    import signal
+
+    from monarch_slurm.report.board import directions, serve
+
+    print(directions(serve(arguments.dir, arguments.port)), flush=True)
+    while True:
+        signal.pause()
