@@ -1,4 +1,7 @@
-"""The `monarch-slurm` command."""
+"""The `monarch-slurm` command: its parser, and how errors become messages and exit statuses.
+
+Each command imports what it needs when it runs, so that `--help` and `status` start quickly.
+"""
 
 import argparse
 import os
@@ -15,7 +18,10 @@ _MODULES = (launch, plan, doctor, inspect, control, checkpoint, data, completion
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     parser = _parser()
+    if "_ARGCOMPLETE" in os.environ:
+        completion.answer_tab(parser)
     # Overrides may stand on either side of a flag, which argparse cannot express.
     arguments, rest = parser.parse_known_args(argv)
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
@@ -53,6 +59,7 @@ class _Version(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands."""
     parser = argparse.ArgumentParser(
         prog="monarch-slurm",
         description="Fault-tolerant PyTorch training on Slurm.",

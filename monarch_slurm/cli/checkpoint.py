@@ -14,6 +14,7 @@ from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     actions = commands.group("checkpoint", "List, save, keep, go back to or export checkpoints.")
     actions.on_run("list", checkpoint_list)
     actions.on_run("verify", checkpoint_verify)

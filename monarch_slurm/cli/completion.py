@@ -1,112 +1,65 @@
-"""Shell completion. At each Tab the shell asks us, and we ask the parser, so it is never stale."""
+"""The `completion` command. argcomplete answers each Tab from the parser, so it is never stale."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 
 from monarch_slurm.cli.parsing import Commands
 
-_SCRIPTS = {
-    "bash": r"""_monarch_slurm() {
-  local line=${COMP_LINE:0:COMP_POINT}
-  mapfile -t COMPREPLY < <("${1/#\~/$HOME}" completion bash --line="$line" 2>/dev/null)
-  if [[ ${line##* } == *=* && $COMP_WORDBREAKS == *=* ]]; then
-    COMPREPLY=("${COMPREPLY[@]#*=}")  # to bash, the word begins after the sign
-  elif [[ ${COMPREPLY[0]} == *[=.] ]]; then
-    compopt -o nospace
-  fi
-}
-complete -o default -F _monarch_slurm monarch-slurm
-""",
-    "zsh": r"""_monarch_slurm() {
-  local line="${words[1,CURRENT-1]} $PREFIX"
-  local -a found=(${(f)"$(${~words[1]} completion zsh --line="$line" 2>/dev/null)"})
-  if (( $#found )); then
-    compadd -S '' -- ${(M)found:#*[=.]}
-    compadd -- ${found:#*[=.]}
-  else
-    compset -P '*='
-    _files
-  fi
-}
-(( $+functions[compdef] )) || { autoload -Uz compinit && compinit }
-compdef _monarch_slurm monarch-slurm
-""",
-}
+# argcomplete registers itself with zsh's completion system, which a plain ~/.zshrc does not load.
+_LOAD_ZSH_COMPLETION = "(( $+functions[compdef] )) || { autoload -Uz compinit && compinit }"
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add("completion", completion)
-    parser.add_argument("shell", choices=tuple(_SCRIPTS))
-    parser.add_argument("--line", help=SUPPRESS)
+    """Add this module's commands to the parser."""
+    commands.add("completion", completion).add_argument("shell", choices=("bash", "zsh"))
 
 
 def completion(arguments: Namespace) -> None:
     """Print the script that completes commands, flags and recipe keys in a shell."""
-    from monarch_slurm.cli import _parser
+    from argcomplete.shell_integration import shellcode
 
-    if arguments.line is None:
-        print(_SCRIPTS[arguments.shell], end="")
-    else:
-        for candidate in candidates(_parser(), arguments.line):
-            print(candidate)
+    if arguments.shell == "zsh":
+        print(_LOAD_ZSH_COMPLETION)
+    print(shellcode(["monarch-slurm"], shell=arguments.shell))
 
 
-def candidates(parser: ArgumentParser, line: str) -> list[str]:
-    """For the last word of `line`. With none, the shell offers file names."""
-    *before, word = _words(line)[1:] or [""]
-    given = 0
-    option: Action | None = None  # one that awaits its value
-    for earlier in before:
-        expected = _positional(parser, given)
-        if option:
-            option = None
-        elif earlier.startswith("-"):
-            named = parser._option_string_actions.get(earlier)
-            option = named if named and named.nargs != 0 else None
-        elif expected and isinstance(expected.choices, dict):
-            if earlier not in expected.choices:
-                return []
-            parser, given = expected.choices[earlier], 0
-        else:
-            given += 1
-    action = option or _positional(parser, given)
-    if not option and (word.startswith("-") or not action):
-        options = parser._option_string_actions
-        offered = [name for name in options if name[1] == "-" and options[name].help != SUPPRESS]
-    elif action and (action.dest == "overrides" or "=" in str(action.metavar)):
-        offered = _overrides(word)
-    else:
-        offered = [*map(str, action.choices or ())] if action else []
-    return sorted({candidate for candidate in offered if candidate.startswith(word)})
+def answer_tab(parser: ArgumentParser) -> None:
+    """Give the shell the completions that it has asked for through the environment, and exit."""
+    from argcomplete.completers import BaseCompleter, FilesCompleter
+    from argcomplete.finders import CompletionFinder
+
+    class Completer(BaseCompleter):
+        def __call__(self, *, prefix: str, action: Action, **_: object) -> list[str]:
+            is_override = action.dest == "overrides"
+            return _complete_override(prefix) if is_override else FilesCompleter()(prefix)
+
+    class Finder(CompletionFinder):
+        def collect_completions(
+            self, parsers: list[ArgumentParser], arguments: Namespace, prefix: str
+        ) -> list[str]:
+            found = super().collect_completions(parsers, arguments, prefix)
+            # argparse expects no more overrides after a flag, but `main` accepts them.
+            if not found and parsers[-1].get_default("overrides") is not None:
+                return [word for word in _complete_override(prefix) if word.startswith(prefix)]
+            return found
+
+    Finder()(parser, always_complete_options=False, default_completer=Completer())
 
 
-def _words(line: str) -> list[str]:
-    """The last is empty after a space."""
-    import shlex
+def _complete_override(prefix: str) -> list[str]:
+    """Offer the recipe's sections, then their keys, and then a key's values."""
+    from argcomplete.completers import FilesCompleter
 
-    for closing in ("", "'", '"'):
-        try:
-            words = shlex.split(f"{line}.{closing}")
-        except ValueError:
-            continue
-        return [*words[:-1], words[-1][:-1]]
-    return []
-
-
-def _positional(parser: ArgumentParser, index: int) -> Action | None:
-    for place, action in enumerate(a for a in parser._actions if not a.option_strings):
-        if place == index or action.nargs in ("*", "+"):
-            return action
-    return None
-
-
-def _overrides(word: str) -> list[str]:
-    """Sections, then their keys, then a key's values."""
     from monarch_slurm.recipe.keys import KEYS
 
-    name, sign, _ = word.partition("=")
-    if sign:
+    name, equals, value = prefix.partition("=")
+    if equals:
         key = KEYS.get(name)
-        values = [*key.choices, *["true", "false"] * (key.kind is bool)] if key else []
-        return [f"{name}={value}" for value in values]
-    keys = [name + ("." if key.kind is dict else "=") for name, key in KEYS.items()]
-    return keys if "." in word else ["".join(key.partition(".")[:2]) for key in keys]
+        choices = key and (("true", "false") if key.kind is bool else key.choices)
+        return [f"{name}={choice}" for choice in choices or FilesCompleter()(value)]
+    matches = [name for name in KEYS if name.startswith(prefix)]
+    sections = {name.partition(".")[0] for name in matches}
+    if len(sections) > 1:
+        return sorted(f"{section}." for section in sections)
+    # A mapping takes entries after a dot. Offering both forms keeps the shell from adding a space.
+    mappings = [f"{name}." for name in matches if KEYS[name].kind is dict]
+    return [f"{name}=" for name in matches] + mappings

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     commands.on_run("stop", stop)
     commands.on_run("cancel", cancel)
     for name, command in (("stacks", stacks), ("debug", debug)):

@@ -6,6 +6,7 @@ from monarch_slurm.cli.parsing import Commands
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     add = (
         commands.group("data", "Prepare a corpus for training.")
         .add("prepare", prepare)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     parser = commands.add("doctor", doctor)
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file")
     add_overrides(parser)

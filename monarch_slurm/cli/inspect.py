@@ -8,6 +8,7 @@ from monarch_slurm.cli.parsing import Commands, add_json_flag
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     add = commands.on_run("status", status).add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="as one JSON object")
     add("--watch", action="store_true", help="keep showing it, until the run ends")

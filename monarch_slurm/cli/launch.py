@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     commands.add("init", init).add_argument(
         "dir", nargs="?", default=".", metavar="DIR", help="where to write them"
     )

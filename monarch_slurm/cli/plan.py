@@ -7,6 +7,7 @@ from monarch_slurm.errors import InputError
 
 
 def register(commands: Commands) -> None:
+    """Add this module's commands to the parser."""
     add_json_flag(commands.on_recipe("plan", plan))
 
 

@@ -21,7 +21,8 @@ R = TypeVar("R")
 
 _LAUNCH_SECONDS = 20
 """srun opens each node's log as it starts the task, long before we can ask."""
-_LAST_WORDS = re.compile(r"^[\w.]+Error: |No module named|execve\(\)|slurm\.node_setup: status")
+_LAST_WORDS = re.compile(r"^[\w.]+Error: |No module named|execve\(\)")
+"""What Python or srun prints last when an agent cannot start."""
 
 
 def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int, R], list[Finding]]:
@@ -62,7 +63,9 @@ def _excuse_of(node: int, rundir: RunDir) -> str | None:
 def _is_beyond_hope(node: int, rundir: RunDir) -> bool:
     log = rundir.agent_log(node)
     has_died = any(map(_LAST_WORDS.search, last_lines(log, 1)))
-    return has_died or not is_listed(log) or bool(_excuse_of(node, rundir))
+    failures = rundir.setup_failures(History.read(rundir).job_epoch or 0)
+    setup_failed = is_listed(failures) and is_listed(failures / _name_of(node))
+    return has_died or setup_failed or not is_listed(log) or bool(_excuse_of(node, rundir))
 
 
 def _name_of(node: int) -> str:

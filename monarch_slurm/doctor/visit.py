@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from monarch_slurm import events
+from monarch_slurm.doctor import program
 from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, ok
 from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
 from monarch_slurm.doctor.program import Needs, findings_file
@@ -72,7 +73,7 @@ def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Reci
         run=RunSection(
             name=f"{recipe.run.name}-doctor",
             dir=str(rundir),
-            program="monarch_slurm.doctor.program:main",
+            program=f"{program.__name__}:{program.main.__name__}",
             args=[json.dumps(asdict(needs))],
             freeze=False,
         ),
@@ -132,14 +133,16 @@ def _unfinished(rundir: RunDir, error: str) -> Finding:
     history = History.read(rundir)
     failure, job_id = history.last_failure, history.job_id
     nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
-    nodes += re.findall(r"^On (\S+), slurm\.node_setup", error)
+    aborts = [event for _, event in history.record.entries if isinstance(event, events.Aborted)]
+    nodes += [abort.host for abort in aborts if abort.host]
     fix = "Training would end in the same way. Mend that, and check again."
     if history.batch and job_id and not rundir.job_log(job_id).exists():
         with contextlib.suppress(SlurmError, KeyError):
             nodes.append(commands.describe(job_id)["BatchHost"])
             error, fix = f"its first node wrote no log. {error}", SHARE_DIRECTORY
-    elif job_id and not history.controller and "The end of" not in error:
-        error += tail(rundir.job_log(job_id), 6) + tail(rundir.agent_log(0), 6)
+    elif job_id and not history.controller:
+        logs = (rundir.job_log(job_id), rundir.agent_log(0))
+        error += "".join(tail(log, 6) for log in logs if log.name not in error)
     return broken("job", f"the checks did not finish: {error}", fix, *dict.fromkeys(nodes))
 
 

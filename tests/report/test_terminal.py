@@ -1,6 +1,7 @@
 """What needs a real terminal, shell or server."""
 
 import contextlib
+import io
 import json
 import os
 import pty
@@ -14,13 +15,14 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from functools import partialmethod
 from pathlib import Path
 
+import argcomplete
 import psutil
 import pytest
 
-from monarch_slurm.cli import _parser
-from monarch_slurm.cli.completion import candidates
+from monarch_slurm.cli import main
 from monarch_slurm.controller.curves import Curves
 from tests.support.campaigns import Campaign
 from tests.support.runs import wait_until
@@ -61,18 +63,33 @@ def terminal(command, folder):
     [
         ("checkpoint ex", ["export"]),
         ("status 'my run' --w", ["--watch"]),
-        ("status ", []),
+        ("status ", ["only.yaml"]),
         ("checkpoint export run out --dtype ", ["bf16", "fp32"]),
-        ("run ", []),
-        ("submit --wait a.yaml tr", ["train."]),
+        ("run ", ["only.yaml"]),
+        ("submit --wait a.yaml r", ["recovery.", "run."]),
+        ("submit a.yaml --wait train.global", ["train.global_batch="]),
         ("run a.yaml run.seed=1 train.global", ["train.global_batch="]),
-        ("run a.yaml slurm.ex", ["slurm.extra."]),
+        ("run a.yaml slurm.ex", ["slurm.extra.", "slurm.extra="]),
         ("run a.yaml train.compile=", ["train.compile=false", "train.compile=true"]),
-        ("nonsense ", []),
+        ("run a.yaml data.files=o", ["data.files=only.yaml"]),
+        ("nonsense", []),
     ],
 )
-def test_completion_follows_the_parser_and_the_schema(line, expected):
-    assert candidates(_parser(), f"monarch-slurm {line}") == expected
+def test_completion_follows_the_parser_and_the_schema(line, expected, tmp_path, monkeypatch):
+    (tmp_path / "only.yaml").touch()
+    monkeypatch.chdir(tmp_path)
+    line, answer = f"monarch-slurm {line}", io.StringIO()
+    asked = {"COMP_LINE": line, "COMP_POINT": str(len(line))}
+    for name, value in (asked | {"_ARGCOMPLETE": "1", "_ARGCOMPLETE_SUPPRESS_SPACE": "1"}).items():
+        monkeypatch.setenv(name, value)
+    # argcomplete would write to descriptors 8 and 9, which are pytest's here, and end the process.
+    finder = argcomplete.CompletionFinder
+    contained = partialmethod(finder.__call__, exit_method=sys.exit, output_stream=answer)
+    monkeypatch.setattr(finder, "__call__", contained)
+    monkeypatch.setattr(finder, "_init_debug_stream", lambda _: None)
+    with pytest.raises(SystemExit):
+        main([])
+    assert sorted(filter(None, answer.getvalue().split("\v"))) == expected
 
 
 @pytest.mark.slow
