@@ -18,6 +18,9 @@ from monarch_slurm.actor.memfd import memfd_create
 from monarch_slurm.actor.output import Folder, Tap
 from monarch_slurm.actor.pipe import Pipe
 
+STACK_SIGNAL = signal.SIGURG
+"""faulthandler answers it without the GIL. A process that is still starting ignores it."""
+
 _DRAIN_SECONDS = 0.5
 
 

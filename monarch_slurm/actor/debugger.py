@@ -3,7 +3,6 @@
 import bdb
 import dis
 import io
-import os
 import pdb
 import sys
 from types import FrameType
@@ -12,12 +11,12 @@ from typing import IO, Any, cast
 from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.desk import Pause, next_command, resumed
-from monarch_slurm.actor.instance import Instance
+from monarch_slurm.actor.failure import PACKAGE_FOLDER
+from monarch_slurm.actor.instance import USER_CODE_CALLERS, Instance
 from monarch_slurm.actor.messages import MAIN_HOST, RELAY_PROC
 from monarch_slurm.actor.ownership import current_owner
 
 _DESK = [(MAIN_HOST, RELAY_PROC)]
-_CALLERS = ("_serve_sync", "_finished", "_build")
 
 
 class _Terminal(io.StringIO):
@@ -48,7 +47,7 @@ class _Terminal(io.StringIO):
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(os.path.dirname(__file__))
+    return frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
 
 
 class _RemotePdb(pdb.Pdb):
@@ -71,7 +70,7 @@ class _RemotePdb(pdb.Pdb):
         trace = super().dispatch_return(frame, arg)
         is_awaiting = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "YIELD_VALUE"
         caller = frame.f_back
-        is_endpoint = caller and _is_ours(caller) and caller.f_code.co_name in _CALLERS
+        is_endpoint = caller and caller.f_code in USER_CODE_CALLERS
         if is_endpoint and not is_awaiting and not _is_ours(frame):
             self.set_continue()  # what follows is not the user's code
         return trace

@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-_OUR_FOLDER = os.path.dirname(__file__)
+PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+"""Frames under this folder are hidden from tracebacks, stack dumps and the debugger."""
 
 
 class ActorError(Exception):
@@ -72,7 +73,7 @@ def format_exception(exception: BaseException) -> str:
 
 
 def _is_machinery(frame: FrameType) -> bool:
-    is_ours = frame.f_code.co_filename.startswith((_OUR_FOLDER, "<frozen runpy>"))
+    is_ours = frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen runpy>"))
     return (
         is_ours
         or frame.f_globals.get("__name__") == "contextlib"
@@ -97,6 +98,8 @@ class MeshFailure:
     host_lost: bool = False
     exit_status: int | None = None
     """If the process ended: its status, or minus the signal that killed it."""
+    oom_killed: bool = False
+    """Whether it was the kernel's out-of-memory killer that ended the process."""
     mesh: None = None
 
     def report(self) -> str:

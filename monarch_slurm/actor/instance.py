@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.channel import ReplyPort
@@ -31,6 +32,18 @@ _REPORT_SECONDS = 0.25
 
 _loading_class = threading.Lock()
 """Loading a class imports modules, and many libraries break if two threads do that at once."""
+
+
+USER_CODE_CALLERS: set[CodeType] = set()
+"""The functions that call an actor's own methods. The debugger stops stepping when one resumes."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def calls_user_code(function: F) -> F:
+    """Adds a function to `USER_CODE_CALLERS`."""
+    USER_CODE_CALLERS.add(function.__code__)
+    return function
 
 
 class ProcessExit(BaseException):
@@ -195,6 +208,7 @@ class Instance(Owner):
         self._end(None)
         self.done.set()
 
+    @calls_user_code
     def _build(self, arguments: Payload) -> None:
         assert self._class
         args, kwargs = unpack(arguments)
@@ -205,6 +219,7 @@ class Instance(Owner):
         if self._prelude:
             self._prelude()
 
+    @calls_user_code
     def _serve_sync(self, build: Callable[[], None]) -> None:
         thread = threading.get_ident()
         self.holds_mailbox = lambda: threading.get_ident() == thread

@@ -3,14 +3,6 @@
 import ctypes
 import sys
 import traceback
-from pathlib import Path
-
-# An exception in these would harm the process's other actors: it would leave a module half
-# imported, or a message half sent.
-_UNINTERRUPTIBLE = (
-    "<frozen importlib",
-    *(str(Path(__file__).with_name(name)) for name in ("pipe.py", "relay.py")),
-)
 
 
 class StopInterrupt(BaseException):
@@ -25,7 +17,10 @@ def try_to_interrupt(thread: int) -> bool:
     if (innermost := sys._current_frames().get(thread)) is None:
         return True
     for frame, _ in traceback.walk_stack(innermost):
-        if frame.f_code.co_filename.startswith(_UNINTERRUPTIBLE):
+        # An exception here would harm the process's other actors: it would leave a module half
+        # imported, or a message half sent.
+        is_importing = frame.f_code.co_filename.startswith("<frozen importlib")
+        if is_importing or "__uninterruptible__" in frame.f_globals:
             return False
     ctypes.pythonapi.PyThreadState_SetAsyncExc(
         ctypes.c_ulong(thread), ctypes.py_object(StopInterrupt)

@@ -10,6 +10,8 @@ from collections import deque
 from monarch_slurm.actor.blob import Blob, Spans
 from monarch_slurm.actor.messages import Message, decode, encode
 
+__uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
+
 _LENGTH = struct.Struct("<Q")
 _DESCRIPTOR = struct.Struct("i")
 _EMPTY_FRAME = _LENGTH.pack(0)  # each blob's descriptor travels on one, ahead of its message

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Iterator
 
 from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor.child import STACK_SIGNAL
 from monarch_slurm.actor.failure import format_exception
 from monarch_slurm.actor.forks import restore_sigterm_in_forks
 from monarch_slurm.actor.importing import import_packages_before_their_modules
@@ -28,7 +29,6 @@ from monarch_slurm.actor.payload import Payload, unpack
 from monarch_slurm.actor.pipe import Pipe
 from monarch_slurm.actor.residents import Residents
 from monarch_slurm.actor.root import exit_now
-from monarch_slurm.actor.stacks import STACK_SIGNAL
 
 
 def main(descriptor: int, stack_file: int) -> None:

@@ -32,7 +32,9 @@ from monarch_slurm.actor.oom_killer import oom_kills
 from monarch_slurm.actor.output import WINDOW_SECONDS, Folder, print_lines, tag
 from monarch_slurm.actor.ownership import STOP_SECONDS
 from monarch_slurm.actor.payload import pack, unpack
-from monarch_slurm.actor.runtime import Runtime
+from monarch_slurm.actor.runtime import Runtime, current
+
+__uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
 
 _SPAWNS = (messages.StartProcs, messages.SpawnActors)
 _AT_ONCE = int(socket.MSG_DONTWAIT)
@@ -368,11 +370,17 @@ class Relay:
             death = None
             if not proc.stopping:
                 reason = f"process {child.process.pid} {describe_exit(returncode)}"
-                if returncode == -signal.SIGKILL and oom_kills() > proc.earlier_oom_kills:
+                is_oom = returncode == -signal.SIGKILL and oom_kills() > proc.earlier_oom_kills
+                if is_oom:
                     reason += " from the kernel's OOM killer"
                 reason += f". {proc.last_words}" if proc.last_words else ""
                 death = self._deaths[proc.name] = MeshFailure(
-                    "", (child.rank,), self._here.host_name, reason, exit_status=returncode
+                    "",
+                    (child.rank,),
+                    self._here.host_name,
+                    reason,
+                    exit_status=returncode,
+                    oom_killed=is_oom,
                 )
                 self._tell(proc.watch, child.rank, death)
             # Owners hear first, so that a caller who then respawns finds the loss recorded.
@@ -382,6 +390,13 @@ class Relay:
             self._gathers.refuse_all(proc.name, None, self._explain(None, death))
             for host in proc.spawned_on:
                 self.handle(messages.OwnerGone(host, (self._here.host, proc.name)))
+
+
+def current_relay() -> Relay:
+    """Returns the relay that runs in this process. Raises RuntimeError in a proc."""
+    if (relay := current().relay) is None:
+        raise RuntimeError("This process is a proc. Use run_on_host to reach its relay.")
+    return relay
 
 
 def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:

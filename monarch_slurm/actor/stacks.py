@@ -4,27 +4,24 @@ import contextlib
 import linecache
 import os
 import re
-import signal
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.child import Child
+from monarch_slurm.actor.child import STACK_SIGNAL, Child
+from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.lifeline import process_state
 from monarch_slurm.actor.messages import RELAY_PROC, ProcId
 from monarch_slurm.actor.output import tag
-
-STACK_SIGNAL = signal.SIGURG
-"""faulthandler answers it without the GIL. A process that is still starting ignores it."""
 
 _ANSWER_SECONDS = 1
 _HOST_SECONDS = 10
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _MACHINERY = re.compile(
-    re.escape(os.path.dirname(__file__))
-    + r"/|<frozen runpy>|.*/(bdb|pdb|cmd|threading|selectors|socket|queue)\.py$"
+    re.escape(PACKAGE_FOLDER)
+    + r"|<frozen runpy>|.*/(bdb|pdb|cmd|threading|selectors|socket|queue)\.py$"
     + r"|.*/(asyncio/\w+|futures/thread)\.py$"
 )
 

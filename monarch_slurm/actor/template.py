@@ -9,15 +9,14 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 from collections.abc import Callable
 
 from monarch_slurm.actor import proc
 from monarch_slurm.actor.child import Descriptors
 from monarch_slurm.actor.importing import lasting_objects
+from monarch_slurm.actor.warm import NUMBER
 
-NUMBER = struct.Struct("i")
 _PROBE_SECONDS = 120
 _DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/nvidia", "/dev/infiniband/")
 

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,8 +14,8 @@ from monarch_slurm.actor.child import Child, Descriptors, ProcSettings
 from monarch_slurm.actor.lifeline import process_state
 from monarch_slurm.actor.messages import Line
 from monarch_slurm.actor.output import Folder, print_lines
-from monarch_slurm.actor.template import NUMBER
 
+NUMBER = struct.Struct("i")
 _READY_SECONDS = 600
 _FORK_SECONDS = 10
 _REPORT_SECONDS = 5
