@@ -148,3 +148,16 @@ def run_in(procs: Iterable[ProcId], function: Callable[..., R], *args: Any) -> F
     reply, future = expect_all(targets, lambda answers: [*map(open_answer, answers)])
     signal_all(targets, SERVICE, function.__name__, reply, payload)
     return future
+
+
+def run_on_proc(proc: ProcId, function: Callable[..., R], *args: Any) -> Future[R]:
+    """Calls a function in one process, on a new thread."""
+    targets, payload = targets_of([(0, proc)]), pack((function, args))
+    reply, future = expect_all(targets, lambda answers: open_answer(answers[0]))
+    signal_all(targets, SERVICE, function.__name__, reply, payload)
+    return future
+
+
+def run_on_host(host: int, function: Callable[..., R], *args: Any) -> Future[R]:
+    """Calls a function in one host's relay, on a new thread."""
+    return run_on_proc((host, RELAY_PROC), function, *args)

@@ -33,6 +33,9 @@ class Pause:
     host: str
     where: str
 
+    def __str__(self) -> str:
+        return describe(self)
+
 
 @dataclass
 class _Session:
@@ -51,6 +54,12 @@ def announce_on_stderr(pause: Pause) -> None:
 
 
 announce: Callable[[Pause], None] = announce_on_stderr
+
+
+def set_pause_handler(handler: Callable[[Pause], None]) -> None:
+    """Sets the function that tells the user when an actor has stopped at a breakpoint."""
+    global announce
+    announce = handler
 
 
 def describe(pause: Pause) -> str:

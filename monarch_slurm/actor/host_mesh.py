@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from monarch_slurm.actor import messages, runtime
@@ -19,6 +19,16 @@ from monarch_slurm.actor.shape import Extent, Mesh
 
 
 class HostMesh(Mesh[int]):
+    @classmethod
+    def from_ids(cls, host_ids: Sequence[int]) -> Self:
+        """Returns a mesh of these hosts, along the dimension `hosts`."""
+        return cls(Extent(["hosts"], [len(host_ids)]), host_ids)
+
+    @property
+    def host_ids(self) -> list[int]:
+        """The hosts' ids, in rank order."""
+        return self._members
+
     @property
     def initialized(self) -> Future[bool]:
         targets = targets_of(enumerate((host, RELAY_PROC) for host in self._members))

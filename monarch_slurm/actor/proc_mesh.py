@@ -46,6 +46,15 @@ class ProcMesh(Mesh[ProcId]):
     _charge: ProcCharge | None = None
 
     @property
+    def proc_ids(self) -> list[ProcId]:
+        """The procs' ids, in rank order."""
+        return self._members
+
+    def proc_id(self, rank: int) -> ProcId:
+        """Returns the id of one proc, without listing them all."""
+        return self._member(rank)
+
+    @property
     def _name(self) -> str:
         """Of the spawn that made the procs."""
         return self._member(0)[1].rpartition("/")[0]

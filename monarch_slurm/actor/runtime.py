@@ -48,6 +48,11 @@ class Runtime:
         # A respawned proc has its predecessor's name, and must not get its late answers.
         self._ports = itertools.count(secrets.randbits(56))
 
+    @property
+    def local_rank(self) -> int:
+        """This proc's index among those of its mesh on this host. It is 0 in a relay."""
+        return int(self.proc.rpartition("/")[2] or 0)
+
     def unique_name(self, name: str) -> str:
         return f"{name}-{self._token}-{next(self._names)}"
 
