@@ -9,6 +9,7 @@ from monarch_slurm.actor.failure import (
     ActorError,
     MeshFailure,
     SupervisionError,
+    tag_exception,
     unhandled_fault_hook,
 )
 from monarch_slurm.actor.future import Future
@@ -51,6 +52,7 @@ __all__ = [
     "respawn",
     "send",
     "shutdown_context",
+    "tag_exception",
     "this_host",
     "this_proc",
     "unhandled_fault_hook",

@@ -13,6 +13,7 @@ import cloudpickle
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 """Frames under this folder are hidden from tracebacks, stack dumps and the debugger."""
+_TAGS = "_monarch_slurm_tags"
 
 
 class ActorError(Exception):
@@ -34,6 +35,8 @@ class ActorError(Exception):
             self._pickled = b""
         self.message = message
         self.traceback = format_exception(exception)
+        self.tags = _collect_tags(exception)
+        """What `tag_exception` attached to the exception, or to those that led to it."""
         self.rank = rank
         self.host = host
 
@@ -52,6 +55,22 @@ class ActorError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.traceback.rstrip()}"
+
+
+def tag_exception(exception: BaseException, /, **tags: int | str) -> None:
+    """Attaches values that reach `ActorError.tags` even if the exception cannot be pickled."""
+    vars(exception).setdefault(_TAGS, {}).update(tags)
+
+
+def _collect_tags(exception: BaseException | None) -> dict[str, int | str]:
+    """Merges the tags along a chain of exceptions. The outermost has the last word."""
+    tags: dict[str, int | str] = {}
+    seen = set()
+    while exception is not None and id(exception) not in seen:
+        seen.add(id(exception))
+        tags = vars(exception).get(_TAGS, {}) | tags
+        exception = exception.__cause__ or exception.__context__
+    return tags
 
 
 def _blank_error(message: str) -> ActorError:
