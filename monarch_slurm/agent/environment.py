@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from monarch_slurm.recipe.redirect.children import without_frozen_code
+from monarch_slurm.frozen_code.hooks import without_frozen_code
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.presets import preset_variables
 from monarch_slurm.rocm.visibility import worker_variables

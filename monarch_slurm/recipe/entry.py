@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 from monarch_slurm.errors import InputError
+from monarch_slurm.frozen_code.import_hooks import FrozenLoader
 from monarch_slurm.recipe.frozen import FrozenCode
-from monarch_slurm.recipe.redirect.imports import FrozenLoader
 
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.redirect.children import with_frozen_code
-from monarch_slurm.recipe.redirect.frozen_files import FrozenFiles
-from monarch_slurm.recipe.redirect.install import adopt
+from monarch_slurm.frozen_code.files import FrozenFiles
+from monarch_slurm.frozen_code.hooks import adopt, with_frozen_code
 from monarch_slurm.rundir import RunDir, read_json
 
 

@@ -14,8 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from monarch_slurm.recipe.redirect.frozen_files import FrozenFiles
-from monarch_slurm.recipe.redirect.monkeypatch import replace_function, replace_method
+from monarch_slurm.frozen_code.files import FrozenFiles, replace_function, replace_method
 
 _RUN_SCRIPT = "exec(__loader__.prepare(globals()))"
 _USUAL_LOADERS = (

@@ -10,17 +10,8 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_PACKAGE = "monarch_slurm.recipe.redirect."
-_MODULES = (
-    "frozen_files",
-    "monkeypatch",
-    "writes",
-    "commands",
-    "reads",
-    "imports",
-    "children",
-    "install",
-)
+_PACKAGE = "monarch_slurm.frozen_code."
+_MODULES = ("files", "import_hooks", "hooks")
 
 
 def _adopt(folder: str) -> None:
@@ -34,8 +25,8 @@ def _adopt(folder: str) -> None:
         assert spec and spec.loader
         modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(modules[name])
-    modules["install"].adopt(modules["frozen_files"].FrozenFiles(pathlib.Path(folder)))
-    modules["imports"].redirect_script(sys.argv[0])
+    modules["hooks"].adopt(modules["files"].FrozenFiles(pathlib.Path(folder)))
+    modules["import_hooks"].redirect_script(sys.argv[0])
 
 
 def _run_next_sitecustomize() -> None:
