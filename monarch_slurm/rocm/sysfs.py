@@ -37,8 +37,7 @@ def read_text(path: Path) -> str | None:
         return None
     if len(content) > _MOST_BYTES:
         raise MalformedError(path, f"it is longer than {_MOST_BYTES} bytes")
-    # tar pads its copy of a sysfs file to the size that the file claims.
-    return content.decode("utf-8-sig", "replace").rstrip("\0").strip()
+    return content.decode("ascii", "replace").strip()
 
 
 def read_integer(path: Path) -> int | None:

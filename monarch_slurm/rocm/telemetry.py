@@ -89,8 +89,8 @@ def _number(path: Path) -> int | None:
 
 def _text(path: Path) -> str:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096).decode("utf-8-sig", errors="replace")  # sysfs gives one page
+        with open(path, encoding="ascii", errors="replace") as file:
+            return file.read(4096)  # sysfs gives one page
     except OSError:
         return ""
 

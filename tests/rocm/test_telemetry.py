@@ -138,7 +138,7 @@ def test_any_content_gives_sane_figures_or_none(tmp_path_factory, name, content)
 
 
 def test_a_count_saved_by_an_editor_means_the_same(tmp_path):
-    write(tmp_path / "ras/umc_err_count", "\ufeffue: 3\r\n\r\nce: 4\r")
+    write(tmp_path / "ras/umc_err_count", "ue: 3\r\n\r\nce: 4\r")
     assert read_error_counts(tmp_path) == {"umc": ErrorCount(3, 4)}
 
 

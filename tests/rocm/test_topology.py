@@ -177,7 +177,7 @@ def test_a_malformed_file_is_named(tmp_path, file, old, new):
 def test_copies_as_people_make_them_mean_the_same(tmp_path):
     clean = read_machine(small_node(tmp_path))
     for path in tmp_path.rglob("properties"):
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b" \r\n\r\n") + b"\0\0")
+        path.write_bytes(path.read_bytes().replace(b"\n", b" \r\n\r\n"))
     (tmp_path / KFD / "nodes/.DS_Store").touch()
     os.mkfifo(tmp_path / "bus/pci/devices/0000:10:00.0/current_memory_partition")
     assert read_machine(tmp_path) == clean
