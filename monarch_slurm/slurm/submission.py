@@ -14,6 +14,17 @@ from monarch_slurm.rundir import RunDir, make_private
 from monarch_slurm.slurm import commands
 
 
+class JobRefusedError(InputError):
+    """sbatch refused a job. `reason` quotes Slurm, and `fix` says what to change."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason}\n{self.fix}"
+
+
 class Submission(submitit.SlurmExecutor):
     """Submits a finished script, and no pickled function.
 
@@ -75,13 +86,13 @@ class Submission(submitit.SlurmExecutor):
         return ["env", *unset, "sbatch", *self._flags, str(submission_file_path)]
 
 
-def _refusal(error: Exception) -> InputError:
+def _refusal(error: Exception) -> JobRefusedError:
     if "job array" in str(error):
-        return InputError(
-            f"Slurm refused the sweep:\n{error}\n"
-            "Keep its size within the MaxArraySize that `scontrol show config` gives."
+        return JobRefusedError(
+            f"Slurm refused the sweep:\n{error}",
+            "Keep its size within the MaxArraySize that `scontrol show config` gives.",
         )
-    return InputError(
-        f"Slurm refused the job:\n{error}\n"
-        "Check the slurm and cluster keys; `submit --dry-run` prints the script."
+    return JobRefusedError(
+        f"Slurm refused the job:\n{error}",
+        "Check the slurm and cluster keys; `submit --dry-run` prints the script.",
     )
