@@ -1,13 +1,21 @@
-"""The plan for one node: each worker's GPU, cores and threads. It reads and changes nothing."""
+"""The plan for one node: each worker's GPU, cores and threads."""
 
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
-from monarch_slurm.node.cores import Cpus, physical_cores, share_cores
+from monarch_slurm.node.cores import Cpus, parse_cpu_masks, physical_cores, share_cores
 from monarch_slurm.node.ordering import order_devices
 from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.machine import Device, Machine
-from monarch_slurm.rocm.sysfs import format_cpus
+from monarch_slurm.rocm.sysfs import MalformedError, format_cpus
+from monarch_slurm.rocm.topology import read_machine
+from monarch_slurm.rocm.visibility import masked, worker_variables
+from monarch_slurm.slurm.job import Job
 
 _CORES_FOR_A_GPU = 4
 """For the step, RCCL's proxy, the loader and the saver. With fewer, far cores are worth having."""
@@ -104,3 +112,67 @@ def _choose_cores(
     if is_short and len(cpus) >= (threads or 1) * len(gpus):  # enough, once siblings part
         return share_cores(machine, gpus, cpus, threads or 1)
     return shares
+
+
+def granted_here(recipe: Recipe) -> list[Device]:
+    """The GPUs that this node's workers see, in torch's order. Empty if the tree is malformed."""
+    machine, _ = _machine_at(recipe.cluster.sysfs)
+    variables = worker_variables(os.environ, recipe.env)
+    return [machine.gpus[index] for index in masked(machine, variables)]
+
+
+def plan_seats(recipe: Recipe, count: int, layout: Layout | None, gpus: int | None) -> list[Seat]:
+    cluster, variables = recipe.cluster, worker_variables(os.environ, recipe.env)
+    machine, problem = _machine_at(cluster.sysfs)
+    devices = granted_here(recipe)
+    on_gpus = cluster.device != "cpu" and bool(devices if gpus is None else gpus)
+    if on_gpus and machine.gpus and gpus not in (None, len(devices)):
+        problem = (
+            f"torch finds {gpus} GPU(s), but {cluster.sysfs} and the masks give {len(devices)}."
+        )
+        devices = []
+    are_known = bool(devices)
+    if not devices and (on_gpus or not machine.gpus):
+        devices = [Device()] * (gpus or _count_by_masks(variables))
+    masks, allowed = parse_cpu_masks(cluster.cpu_masks, count), os.sched_getaffinity(0)
+    wants_binding = bool(masks or Job.surrounding() or (on_gpus and are_known))
+    seats = place(
+        machine,
+        devices,
+        count,
+        layout if are_known else None,
+        allowed,
+        threads=cluster.threads_per_proc or _threads(variables, len(allowed), count, on_gpus),
+        masks=masks,
+        on_gpus=on_gpus,
+        binds=cluster.bind == "on" or (cluster.bind == "auto" and wants_binding),
+    )
+    if not problem:
+        return seats
+    problem += " GPUs are used in their plain order, and cores are chosen without regard to them."
+    return [replace(seat, warning=f"{problem} {seat.warning or ''}".strip()) for seat in seats]
+
+
+def _threads(variables: Mapping[str, str], cpus: int, count: int, on_gpus: bool) -> int | None:
+    """On CPUs the number decides the rounding, so it must not depend on the binding."""
+    if asked := re.match(r"\s*([1-9][0-9]{0,5})", variables.get("OMP_NUM_THREADS", "")):
+        return int(asked[1])
+    cpus = min(cpus, int(variables.get("SLURM_CPUS_PER_TASK", cpus)))
+    return None if on_gpus else max(cpus // count, 1)
+
+
+def _count_by_masks(variables: Mapping[str, str]) -> int:
+    """Without a tree, all that is known of the GPUs is how many the masks name."""
+    named = {token.strip() for token in variables.get("ROCR_VISIBLE_DEVICES", "").split(",")}
+    later = {name: mask for name, mask in variables.items() if name != "ROCR_VISIBLE_DEVICES"}
+    count = sum(bool(re.fullmatch(r"(?i)[0-9]+|GPU-[0-9a-f]+", token)) for token in named)
+    return len(masked(Machine(gpus=(Device(),) * count), later))
+
+
+@cache
+def _machine_at(sysfs: str) -> tuple[Machine, str | None]:
+    """With what kept it from being read."""
+    try:
+        return read_machine(Path(sysfs)), None
+    except MalformedError as error:
+        return Machine(), str(error)

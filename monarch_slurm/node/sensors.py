@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from monarch_slurm.node.seats import granted_here
+from monarch_slurm.node.placing import granted_here
 from monarch_slurm.recipe import Recipe
 from monarch_slurm.rocm.smi import Smi, open_smi
 from monarch_slurm.rocm.telemetry import (

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.node.cores import check_cpu_masks
-from monarch_slurm.node.placing import place
-from monarch_slurm.node.seats import granted_here, seats_here
+from monarch_slurm.node.placing import granted_here, place
+from monarch_slurm.node.seats import seats_here
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
