@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 
-from monarch_slurm.agent.head import start_controller
 from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
@@ -21,6 +20,7 @@ def serve(
     rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals, reporter: CrashReporter
 ) -> None:
     from monarch_slurm.actor.importing import lasting_objects
+    from monarch_slurm.agent.head import start_controller
     from monarch_slurm.node.versions import require_supported_torch
 
     if ADDRESS in os.environ and (missing := missing_packages()):

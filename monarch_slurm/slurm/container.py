@@ -10,7 +10,7 @@ from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.recipe.entry import Entry
 from monarch_slurm.recipe.schema import Recipe, SlurmSection
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME
+from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME, enter
 from monarch_slurm.slurm.fallbacks import fallback_mounts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -18,7 +18,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _DEVICES = ("/dev/kfd", "/dev/dri", "/dev/infiniband")
 _ENTER = (
     f"import sys; sys.path.insert(0, {PACKAGE_HOME!r}); "
-    "from monarch_slurm.slurm.entry import enter; enter(*sys.argv[1:])"
+    f"from {enter.__module__} import {enter.__name__} as main; main(*sys.argv[1:])"
 )
 # To bind one of these would hide the image's own.
 _SYSTEM = {"/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/usr", "/usr/local", "/var"}

@@ -26,10 +26,7 @@ LACKS_PACKAGES = 69
 FALLBACK_HOME = f"{PACKAGE_HOME}/.fallback"
 """In a container, the folder under which the launcher's copies of our dependencies are bound."""
 
-_START_AGENT = (
-    "import sys; from monarch_slurm.slurm.entry import start_agent; start_agent(*sys.argv[1:])"
-)
-_NEEDED = ("torch", "numpy", "cloudpickle", "omegaconf", "psutil", "tensorboard", "tqdm", "yaml")
+_NEEDED = ("torch", "numpy", "cloudpickle", "omegaconf", "psutil", "tensorboard", "yaml")
 
 
 def enter(address: str, python: str, *agent: str) -> None:
@@ -39,7 +36,8 @@ def enter(address: str, python: str, *agent: str) -> None:
     of_host = _split(welcome["python_path"])
     of_image = [part for part in _split(os.getenv("PYTHONPATH")) if part not in of_host]
     default_python = shutil.which("python3") or ""
-    arguments = [python, "-c", _START_AGENT, _joined(*of_image), default_python, *agent]
+    code = f"import sys; from {__name__} import {start_agent.__name__} as main; main(*sys.argv[1:])"
+    arguments = [python, "-c", code, _joined(*of_image), default_python, *agent]
     os.execvpe(python, arguments, environment)
 
 

@@ -6,12 +6,24 @@ import signal
 import psutil
 import pytest
 
+from monarch_slurm.actor.child import Child
+from monarch_slurm.actor.network import Hub
+from monarch_slurm.actor.relay import Relay
+from monarch_slurm.actor.store import StoreLink
+from monarch_slurm.agent.caches import cache_variables
+from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.startup import control
+from monarch_slurm.controller.supervisor import Supervisor
+from monarch_slurm.report.crashes import CrashReporter
+from monarch_slurm.train.warm import warm_up
+from tests.support.crashes import plant_crash
 from tests.support.runs import REPOSITORY, Experiment, wait_until
 
 pytestmark = pytest.mark.slow
 
 ONE_WORKER = "cluster.procs_per_node=1"
 TWO_NODES = [ONE_WORKER, "cluster.nodes=2", "recovery.heartbeat_timeout=5"]
+AT_IMPORT = {"at_import": True}
 PLANTED = "ZeroDivisionError: planted in process"
 
 
@@ -29,44 +41,34 @@ def assert_explained(experiment, output, process):
 
 
 @pytest.mark.parametrize(
-    ("process", "module", "plan"),
+    ("process", "target", "plan"),
     [
-        pytest.param("agent", "agent.caches", {}, id="agents at import"),
-        pytest.param(
-            "controller",
-            "controller.supervisor",
-            {"function": "Supervisor._check"},
-            id="controller and its successor",
-        ),
-        pytest.param("actor.template", "train.warm", {}, id="template"),
+        pytest.param("agent", cache_variables, AT_IMPORT, id="agents at import"),
+        pytest.param("controller", Supervisor._check, {}, id="controller and its successor"),
+        pytest.param("template", warm_up, AT_IMPORT, id="template"),
         *[
             pytest.param(*case, id=name, marks=pytest.mark.long)
             for name, *case in [
-                ("agents before they can report", "agent", "report.crashes", {}),
-                ("head agent alone", "agent", "agent.caches", {"node": 0}),
-                ("agents at start-up", "agent", "actor.child", {"function": "Child.__init__"}),
-                ("agent's thread", "agent", "actor.relay", {"function": "Relay._start_procs"}),
-                ("controller at import", "controller", "controller.startup", {}),
-                ("controller's thread", "controller", "actor.network", {"function": "Hub._admit"}),
-                (
-                    "generation's thread",
-                    "controller",
-                    "controller.generation",
-                    {"function": "Generation._choose_device"},
-                ),
+                ("agents before they can report", "agent", CrashReporter, AT_IMPORT),
+                ("head agent alone", "agent", cache_variables, AT_IMPORT | {"node": 0}),
+                ("agents at start-up", "agent", Child.__init__, {}),
+                ("agent's thread", "agent", Relay._start_procs, {}),
+                ("controller at import", "controller", control, AT_IMPORT),
+                ("controller's thread", "controller", Hub._admit, {}),
+                ("generation's thread", "controller", Generation._choose_device, {}),
             ]
         ],
     ],
 )
-def test_the_same_crash_twice_ends_the_run_without_a_requeue(experiment, process, module, plan):
-    experiment.plant_crash(process, module, **plan)
+def test_the_same_crash_twice_ends_the_run_without_a_requeue(experiment, process, target, plan):
+    plant_crash(experiment, process, target, **plan)
     result = experiment.run(*(TWO_NODES if process == "agent" else [ONE_WORKER]))
     assert result.returncode == 1, result.stdout + result.stderr
     status = experiment.status()
     assert (status["state"], status["requeues"], len(status["crashes"])) == ("failed", 0, 2)
     assert "same exception came twice" in status["error"] and PLANTED in status["error"]
     assert "was lost" not in result.stdout
-    assert_explained(experiment, result.stdout, process.rpartition(".")[2])
+    assert_explained(experiment, result.stdout, process)
     experiment.assert_nothing_left()
 
 
@@ -78,24 +80,18 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("process", "module", "plan", "answer"),
+    ("process", "target", "plan", "answer"),
     [
-        ("controller", "controller.supervisor", {"function": "Supervisor._check"}, "takeover"),
-        pytest.param(
-            "agent",
-            "actor.store",
-            {"function": "StoreLink._unwrap", "node": 1},
-            "spare",
-            marks=pytest.mark.long,
-        ),
+        ("controller", Supervisor._check, {}, "takeover"),
+        pytest.param("agent", StoreLink._unwrap, {"node": 1}, "spare", marks=pytest.mark.long),
     ],
     ids=["controller", "agent's thread"],
 )
 def test_one_crash_in_training_is_shown_and_changes_nothing(
-    experiment, undisturbed, process, module, plan, answer
+    experiment, undisturbed, process, target, plan, answer
 ):
     experiment.plant(hold_at=25)
-    experiment.plant_crash(process, module, when="now", once=True, **plan)
+    plant_crash(experiment, process, target, when="now", once=True, **plan)
     run = experiment.start(*TWO_NODES, f"cluster.spare_nodes={int(answer == 'spare')}")
     experiment.wait_until_held(20)
     (experiment.folder / "now").touch()
@@ -112,7 +108,7 @@ def test_one_crash_in_training_is_shown_and_changes_nothing(
 @pytest.mark.long
 def test_a_template_that_crashes_in_training_is_named_before_its_workers(experiment, undisturbed):
     experiment.plant(hold_at=25)
-    experiment.plant_crash("actor.template", "actor.template", on_signal=True)
+    plant_crash(experiment, "template", on_signal=True)
     support = REPOSITORY / "tests/support"
     run = experiment.start(*TWO_NODES, f"env.PYTHONPATH={support}/crashing:{support}/faults")
     worker = experiment.wait_until_held(20)["workers"][1]
@@ -128,7 +124,7 @@ def test_a_template_that_crashes_in_training_is_named_before_its_workers(experim
 @pytest.mark.long
 def test_a_node_whose_agent_crashes_at_import_is_not_waited_for(experiment):
     """The first time, the node may be at fault, so the run asks for others as after any loss."""
-    experiment.plant_crash("agent", "agent.caches", node=1)
+    plant_crash(experiment, "agent", cache_variables, at_import=True, node=1)
     result = experiment.run(*TWO_NODES)
     status = experiment.status()
     assert (result.returncode, status["state"]) == (1, "failed")

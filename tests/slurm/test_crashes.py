@@ -1,10 +1,13 @@
 import pytest
 
+from monarch_slurm.actor.child import Child
+from tests.support.crashes import plant_crash
+
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
 def test_agents_that_always_crash_end_the_job_without_a_requeue(job):
-    job.plant_crash("agent", "actor.child", function="Child.__init__")
+    plant_crash(job, "agent", Child.__init__)
     result = job.cli("submit", job.recipe, *job.overrides, "recovery.max_restarts=3", "--wait")
     assert result.returncode == 1, result.stdout + result.stderr
     status = job.finish()

@@ -24,7 +24,7 @@ MAX_NAMES = 50_000
 MAX_NAMES_IN_FOLDER = 5000
 SEARCH_SECONDS = 5
 
-_OUR_PACKAGE = Path(__file__).resolve().parents[2]
+_OUR_PACKAGE = Path(__file__).resolve().parents[__name__.count(".") - 1]
 _INSTALLED = {"site-packages", "dist-packages"}
 _NO_CODE = {"__pycache__", "node_modules", *_INSTALLED}
 # A virtual environment, a conda environment, a run directory.

@@ -1,4 +1,4 @@
-"""Plants an exception in an agent, a controller or a template. `Experiment.plant_crash` uses it.
+"""Plants an exception in an agent, a controller or a template. `plant_crash` uses it.
 
 CRASHES names a folder with a `crash.json`, which has these keys:
 
