@@ -5,14 +5,11 @@ from dataclasses import fields
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from monarch_slurm import events
-from monarch_slurm.events import Event
+from monarch_slurm.events import Event, ProcessEvent
 from monarch_slurm.rundir import known_fields
 
-EVENT_TYPES = {
-    name: value
-    for name, value in vars(events).items()
-    if isinstance(value, type) and issubclass(value, Event)
+EVENT_TYPES: dict[str, type[Event]] = {
+    kind.__name__: kind for kind in (*Event.__subclasses__(), *ProcessEvent.__subclasses__())
 }
 
 

@@ -38,7 +38,7 @@ class Record:
     """Each event with the epoch that wrote it."""
     epoch: int
     length: int
-    mark: str = ""
+    mark: bytes = b""
     """Its last bytes, by which a later reading knows it to be the same journal."""
     bytes_read: int = field(default=0, compare=False)
 
@@ -79,7 +79,7 @@ def read_on(rundir: RunDir, reached: Record) -> Record | None:
         if (event := event_in(line))
     ]
     epoch, start, content = parts[-1]
-    mark = (reached.mark if start else "") + content[-_MARK_BYTES:].decode("latin-1")
+    mark = (reached.mark if start else b"") + content[-_MARK_BYTES:]
     size = sum(len(content) for *_, content in parts)
     return Record(entries, epoch, start + len(content), mark[-_MARK_BYTES:], size)
 
@@ -96,7 +96,7 @@ def _parts_after(rundir: RunDir, reached: Record) -> list[tuple[int, int, bytes]
             if header.get("format", FORMAT) > FORMAT:
                 raise NewerFormatError(file.name, header["format"], FORMAT)
             start = reached.length if epoch == reached.epoch else 0
-            overlap = reached.mark.encode("latin-1") if start else b""
+            overlap = reached.mark if start else b""
             file.seek(start - len(overlap))
             if (start and seal is not None and seal < start) or file.read(len(overlap)) != overlap:
                 return None

@@ -1,7 +1,7 @@
 """The copy of the recipe in the run directory, which every job of a launch trains from."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from monarch_slurm.data.corpus import Corpus
@@ -18,7 +18,7 @@ _FIXED_KEYS = [
     "data.mask_documents",
     "data.validation_fraction",
 ]
-_DERIVED_KEYS = ("model.ffn_dim ", "model.head_dim ")
+_DERIVED_KEYS = ("model.ffn_dim", "model.head_dim")
 
 
 @dataclass(frozen=True)
@@ -73,37 +73,45 @@ def pin(
     )
     if earlier:
         earlier = replace(earlier, corpus=earlier.corpus.comparable_to(corpus))
-        changes = [
-            f"{name} was {KEYS[name].of(earlier.recipe)} and is now {KEYS[name].of(recipe)}"
-            for name in _FIXED_KEYS
-            if KEYS[name].of(earlier.recipe) != KEYS[name].of(recipe)
-        ]
-        if any(change.startswith(("model.dim ", "model.heads ")) for change in changes):
-            changes = [change for change in changes if not change.startswith(_DERIVED_KEYS)]
-        if recipe.is_diloco != earlier.recipe.is_diloco:
-            changes.append("parallel.strategy cannot change to or from diloco")
-        if corpus.tokenizer != earlier.corpus.tokenizer:
-            template = " or its chat template" * (recipe.data.format == "chat")
-            changes.append(f"data.tokenizer{template} is another")
-        elif corpus.fingerprint != earlier.corpus.fingerprint:
-            what = "data.mixture, or its files' content," if recipe.data.mixture else None
-            changes.append(f"{what or 'the content of data.files'} has changed")
-        if changes:
+        if changes := _forbidden_changes(earlier, replace(found, recipe=recipe)):
             raise InputError(
-                f"Cannot resume {recipe.run.dir}: {'; '.join(changes)}. Change that back, or start "
-                f"a new run with another run.dir.{_phase_hint(changes, saved_steps)}"
+                f"Cannot resume {recipe.run.dir}: {'; '.join(changes.values())}. Change that back, "
+                f"or start a new run with another run.dir.{_phase_hint(changes, saved_steps)}"
             )
         _check_past_phases(found, earlier, saved_steps)
     return replace(found, recipe=recipe)
 
 
-def _phase_hint(changes: list[str], saved_steps: Sequence[int]) -> str:
+def _forbidden_changes(earlier: StoredRecipe, found: StoredRecipe) -> dict[str, str]:
+    """Describe each change that a resumed run cannot make, under the key that it concerns."""
+    before, recipe = earlier.recipe, found.recipe
+    changes = {
+        name: f"{name} was {KEYS[name].of(before)} and is now {KEYS[name].of(recipe)}"
+        for name in _FIXED_KEYS
+        if KEYS[name].of(before) != KEYS[name].of(recipe)
+    }
+    if "model.dim" in changes or "model.heads" in changes:
+        changes = {name: text for name, text in changes.items() if name not in _DERIVED_KEYS}
+    if recipe.is_diloco != before.is_diloco:
+        changes["parallel.strategy"] = "parallel.strategy cannot change to or from diloco"
+    if found.corpus.tokenizer != earlier.corpus.tokenizer:
+        template = " or its chat template" if recipe.data.format == "chat" else ""
+        changes["data.tokenizer"] = f"data.tokenizer{template} is another"
+    elif found.corpus.fingerprint != earlier.corpus.fingerprint:
+        if recipe.data.mixture:
+            changes["data.mixture"] = "data.mixture, or its files' content, has changed"
+        else:
+            changes["data.files"] = "the content of data.files has changed"
+    return changes
+
+
+def _phase_hint(changed_keys: Container[str], saved_steps: Sequence[int]) -> str:
     step = max(saved_steps) + 1 if saved_steps else "STEP"
     ways = {
         "train.global_batch": f"phases.{step}.global_batch=N",
         "data.mixture": f"phases.{step}.mixture.PATH=WEIGHT",
     }
-    found = [way for key, way in ways.items() if any(c.startswith(key) for c in changes)]
+    found = [way for key, way in ways.items() if key in changed_keys]
     return f" To change course from a step on, add a phase: {' '.join(found)}" if found else ""
 
 

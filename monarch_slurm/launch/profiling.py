@@ -12,8 +12,8 @@ from monarch_slurm import events
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.history import History
 from monarch_slurm.report.liveness import owner_is_alive
-from monarch_slurm.report.logs import GrowingLog
-from monarch_slurm.report.traces import NO_TRACE, ProfileRequest, ProfileSlot
+from monarch_slurm.report.logs import printable
+from monarch_slurm.report.traces import ProfileRequest, ProfileSlot
 from monarch_slurm.rundir import RunDir, is_listed
 
 MOST_STEPS = 100
@@ -103,7 +103,6 @@ class _Wait:
         self._rundir = rundir
         self._generation = generation
         self._logs = logs
-        self._growing = {rank: GrowingLog(path) for rank, path in logs.items()}
         self._reasons: dict[int, str] = {}
 
     def for_traces(self, slot: ProfileSlot) -> Profile:
@@ -126,9 +125,10 @@ class _Wait:
         return Profile(traces, problems)
 
     def _awaited(self) -> list[int]:
-        for rank, log in self._growing.items():
-            if found := re.search(f"{NO_TRACE}(.*)", log.new_lines()):
-                self._reasons[rank] = found[1]
+        for rank in self._logs:
+            if is_listed(failure := self.request.failure_of(rank, self._rundir)):
+                self._reasons[rank] = printable(failure.read_text("utf-8"))
+                failure.unlink()
         return [
             rank
             for rank in self._logs.keys() - self._reasons.keys()
@@ -147,6 +147,6 @@ class _Wait:
         if time.monotonic() - began > _TAKING_SECONDS and slot.is_waiting():
             return (
                 f"the request was not taken in {_TAKING_SECONDS} s. The run has no steps left, "
-                "is not in its loop, or was started by a release that cannot profile."
+                "or is not in its loop."
             )
         return None

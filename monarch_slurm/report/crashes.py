@@ -20,9 +20,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from monarch_slurm import clock
-from monarch_slurm.errors import MonarchSlurmError, OutageError
+from monarch_slurm.errors import MonarchSlurmError, OutageError, SlurmError
 from monarch_slurm.event_lines import event_in, line_of
 from monarch_slurm.events import Crashed, Process
+from monarch_slurm.journal import DeposedError
 from monarch_slurm.outage import why_unusable
 from monarch_slurm.report.logs import printable
 from monarch_slurm.rundir import RunDir, is_listed, replace_file
@@ -38,10 +39,10 @@ _FATAL_SIGNAL = re.compile(
 """What faulthandler prints when a signal such as SIGILL or SIGSEGV ends a process."""
 _PACKAGE = "/monarch_slurm/"
 _MAX_CHARACTERS = 16_000
-_FILE_SYSTEM_ERRORS = (errno.EIO, errno.ESTALE)
+_OUTSIDE_ERRORS = "|".join(kind.__name__ for kind in (DeposedError, OutageError, SlurmError))
 _OUTSIDE_CAUSE = re.compile(
-    r"^[\w.]*(BrokenPipe|Connection\w*|DistNetwork|DistStore|Deposed|Outage|Slurm(?<!MonarchSlurm))"
-    rf"Error\b|\[Errno ({'|'.join(map(str, _FILE_SYSTEM_ERRORS))})\]",
+    rf"^[\w.]*((BrokenPipe|Connection\w*|DistNetwork|DistStore)Error|\b({_OUTSIDE_ERRORS}))\b"
+    rf"|\[Errno ({errno.EIO}|{errno.ESTALE})\]",
     re.M,
 )
 """Exceptions that only show that another process, Slurm or the file system has gone away."""

@@ -6,24 +6,20 @@ only a cache: one that is absent, damaged or out of step with the journal is mad
 
 import contextlib
 import json
-import zlib
 from dataclasses import dataclass, field, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from monarch_slurm import events, journal
+from monarch_slurm import journal
 from monarch_slurm.event_lines import EVENT_TYPES
 from monarch_slurm.events import Event
-from monarch_slurm.report import accounts, history
 from monarch_slurm.report.accounts import Ledger
 from monarch_slurm.report.history import Crash, History, Recovery
 from monarch_slurm.rundir import FORMAT, RunDir, replace_file
 
 FILE_NAME = "digest.json"
 _KEEP_AFTER_BYTES = 8 * 1024
-_FOLDING_CODE = (__file__, accounts.__file__, events.__file__, history.__file__, journal.__file__)
-_CODE_VERSION = zlib.crc32(b"".join(Path(source).read_bytes() for source in _FOLDING_CODE))
-"""Changes with the code that folds, so that no one has to remember to raise a number."""
+CACHE_VERSION = 1
+"""Raise this whenever the fields or the rules of the fold change, to retire old caches."""
 
 
 @dataclass
@@ -37,7 +33,7 @@ class Digest:
     def read(cls, rundir: RunDir) -> "Digest":
         try:
             kept = json.loads((rundir.path / FILE_NAME).read_bytes(), object_hook=_decode)
-            is_usable = kept["code"] == _CODE_VERSION and isinstance(kept["digest"], cls)
+            is_usable = kept["code"] == CACHE_VERSION and isinstance(kept["digest"], cls)
         except (OSError, ValueError, KeyError, TypeError):
             is_usable = False
         digest: Digest = kept["digest"] if is_usable else cls()
@@ -57,7 +53,7 @@ class Digest:
         self.unkept_bytes += record.bytes_read
         if self.unkept_bytes > _KEEP_AFTER_BYTES:
             self.unkept_bytes = 0
-            kept = {"format": FORMAT, "code": _CODE_VERSION, "digest": _encode(self)}
+            kept = {"format": FORMAT, "code": CACHE_VERSION, "digest": _encode(self)}
             with contextlib.suppress(OSError):  # a reader need not be able to write
                 replace_file(rundir.path / FILE_NAME, json.dumps(kept).encode(), durable=False)
         return [entry for entry in record.entries if not is_anew or entry[0] > reached.epoch]
@@ -66,6 +62,7 @@ class Digest:
 _CLASSES: dict[str, Any] = {
     **EVENT_TYPES,
     **{kind.__name__: kind for kind in (Crash, Digest, History, Ledger, Recovery, journal.Record)},
+    "bytes": lambda items: bytes(items),
     "dict": lambda items: dict(items),
     "set": lambda items: set(items),
     "tuple": lambda items: tuple(items),
@@ -76,7 +73,7 @@ def _encode(value: Any) -> Any:
     """As JSON, which unlike a pickle is safe to read from someone else's run."""
     if is_dataclass(value):
         return {"is": type(value).__name__} | {k: _encode(v) for k, v in vars(value).items()}
-    if isinstance(value, dict | set | tuple):
+    if isinstance(value, bytes | dict | set | tuple):
         items = [[*item] for item in value.items()] if isinstance(value, dict) else [*value]
         return {"is": type(value).__name__, "items": _encode(items)}
     return [*map(_encode, value)] if isinstance(value, list) else value

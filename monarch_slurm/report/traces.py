@@ -6,7 +6,7 @@ from pathlib import Path
 from monarch_slurm.rundir import RunDir, is_listed, known_fields, read_json, write_json
 
 NO_TRACE = "No trace was written: "
-"""Begins the line in which a rank's log gives the reason."""
+"""Begins the line in which a rank's log gives the reason, for people to read."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class ProfileRequest:
 
     def trace_of(self, rank: int, rundir: RunDir) -> Path:
         return rundir.profiles / self.folder / f"rank-{rank}.pt.trace.json"
+
+    def failure_of(self, rank: int, rundir: RunDir) -> Path:
+        """The file in which a rank that writes no trace leaves the reason, as UTF-8 text."""
+        return rundir.profiles / self.folder / f".rank-{rank}.failure"
 
 
 class ProfileSlot:

@@ -160,7 +160,8 @@ def test_a_run_that_has_started_does_not_wait_again_until_it_has_completed(tmp_p
     ],
 )
 def test_the_list_names_the_cause_of_a_failure(tmp_path, capsys, detail, note):
-    end(launched(tmp_path / "run"), "failed", f"Gave up after 3 restart(s).\n{detail}")
+    failed = events.Failed(cause="exception", step=0, detail=detail)
+    end(launched(tmp_path / "run", failed), "failed", f"Gave up after 3 restart(s).\n{detail}")
     assert main(["list", str(tmp_path)]) == 0
     assert capsys.readouterr().out.endswith(f"  {note}\n")
 
