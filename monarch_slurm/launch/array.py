@@ -10,7 +10,7 @@ from monarch_slurm.controller.curves import write_hyperparameters
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.grid import Member, members_of
 from monarch_slurm.launch.handle import Run
-from monarch_slurm.launch.origin import launching_from, origin_of
+from monarch_slurm.launch.origin import origin_of
 from monarch_slurm.launch.preflight import Launch, rundir_of
 from monarch_slurm.launch.submit import awaited_by, check_for_slurm, enqueue, launcher_command
 from monarch_slurm.recipe.schema import Recipe
@@ -128,8 +128,8 @@ def plan_sweep(
         if member.recipe.run.dir not in left_alone:
             try:
                 others |= {str(other): other for other in awaited_by(member.recipe)}
-                with launching_from(origin_of(source, member.overrides)):
-                    due.append((member, check_for_slurm(member.recipe)))
+                origin = origin_of(source, member.overrides)
+                due.append((member, check_for_slurm(member.recipe, origin)))
             except InputError as error:
                 raise InputError(f"{rundir_of(member.recipe).path.name}: {error}") from None
     return Sweep(recipe, members, left_alone, due, [*others.values()], max_running)

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.launch.origin import BatchFile, LaunchRecord, launch_folder
+from monarch_slurm.launch.origin import BatchFile, LaunchRecord, Origin, launch_folder
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.launch.submit import awaited_by, enqueue
 from monarch_slurm.recipe.schema import Recipe
@@ -71,12 +71,12 @@ def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir
     return replace(kept, options=words)
 
 
-def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir) -> None:
+def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir, origin: Origin) -> None:
     """The script's `run` line finds the run waiting for its job, and trains what is stored."""
     if not (script := rundir.slurm / kept.script).is_file():
         raise InputError(f"{script} is gone. Restore it, or start the run with sbatch.")
     others = awaited_by(recipe)
-    launch = check_launch(recipe, kept.nodes or recipe.cluster.all_nodes)
+    launch = check_launch(recipe, kept.nodes or recipe.cluster.all_nodes, origin=origin)
     options = [*kept.options, *(["--hold"] if others else [])]
     variables = dict.fromkeys((IS_SUCCESSOR, RUN_OF_JOB), str(rundir))
 

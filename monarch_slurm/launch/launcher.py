@@ -21,7 +21,7 @@ from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.batch_file import record_batch_file
 from monarch_slurm.launch.code.freezing import note_other_packages
 from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
-from monarch_slurm.launch.origin import launching_from, origin_of
+from monarch_slurm.launch.origin import Origin, origin_of
 from monarch_slurm.launch.preflight import check_launch, check_slurm_can_log, rundir_of
 from monarch_slurm.launch.site import check_site
 from monarch_slurm.node.versions import require_supported_torch
@@ -48,11 +48,11 @@ def exit_status(state: State) -> int:
     return {"completed": 0, "stopped": 0, "requeued": os.EX_TEMPFAIL}.get(state, 1)
 
 
-def run(recipe: Recipe, arguments: Sequence[str]) -> State:
+def run(recipe: Recipe, arguments: Sequence[str], origin: Origin | None = None) -> State:
     """Train here, or on the surrounding allocation. `arguments` are those of the `run` command."""
-    with launching_from(origin_of(arguments[0] if arguments else recipe, arguments[1:])):
-        job = Job.surrounding()
-        return _run_in_job(recipe, job, arguments) if job else run_here(recipe)
+    origin = origin or origin_of(arguments[0] if arguments else recipe, arguments[1:])
+    job = Job.surrounding()
+    return _run_in_job(recipe, job, arguments, origin) if job else run_here(recipe, origin)
 
 
 def run_if_come_back(arguments: Sequence[str]) -> State | None:
@@ -84,7 +84,7 @@ def _as_line_of_script(rundir: RunDir, job: Job, arguments: Sequence[str]) -> It
             returning.remove_hint(job, arguments)
 
 
-def _run_in_job(recipe: Recipe, job: Job, arguments: Sequence[str]) -> State:
+def _run_in_job(recipe: Recipe, job: Job, arguments: Sequence[str], origin: Origin) -> State:
     if state := run_if_come_back(arguments):
         return state
     rundir = rundir_of(recipe)
@@ -93,10 +93,10 @@ def _run_in_job(recipe: Recipe, job: Job, arguments: Sequence[str]) -> State:
     ):
         return go_on(rundir, job, arguments)
     with _as_line_of_script(rundir, job, arguments):
-        return _launch_in_job(recipe, rundir, job)
+        return _launch_in_job(recipe, rundir, job, origin)
 
 
-def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
+def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job, origin: Origin) -> State:
     try:
         batch = job.info().batch and "SLURM_STEP_ID" not in os.environ
     except SlurmError as error:
@@ -110,7 +110,7 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
     check_allocation()
     srun_options(recipe.slurm, rundir, job.nodes)
     wait_for_others(recipe)
-    launch = check_launch(recipe, job.nodes, job.id)
+    launch = check_launch(recipe, job.nodes, job.id, origin=origin)
     check_slurm_can_log(rundir)
     epoch = launch.claim().epoch
     if batch:
@@ -118,12 +118,12 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job) -> State:
     return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
 
 
-def run_here(recipe: Recipe) -> State:
+def run_here(recipe: Recipe, origin: Origin | None = None) -> State:
     if Job.surrounding():
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
     require_supported_torch()
     wait_for_others(recipe)
-    launch = check_launch(recipe, recipe.cluster.all_nodes)
+    launch = check_launch(recipe, recipe.cluster.all_nodes, origin=origin)
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
 
 

@@ -1,9 +1,7 @@
 """How a launch was asked for, and the record of that from which `resume` repeats it."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -39,27 +37,9 @@ class Origin:
     batch_file: BatchFile | None = None
 
 
-_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
-
-
-@contextlib.contextmanager
-def launching_from(origin: Origin) -> Iterator[None]:
-    """Holds for the launches that are checked inside, by whichever way they start."""
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
-
-
 def origin_of(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str]) -> Origin:
-    """For what `load_recipe` was given, unless a caller further out has said more."""
-    file = None if isinstance(source, Recipe) else source
-    return _origin.get() or Origin(recipe_file=file, overrides=overrides)
-
-
-def current_origin() -> Origin | None:
-    return _origin.get()
+    """The origin of a launch whose recipe came from `load_recipe(source, overrides)`."""
+    return Origin(recipe_file=None if isinstance(source, Recipe) else source, overrides=overrides)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +61,7 @@ class LaunchRecord:
 
     @classmethod
     def latest(cls, rundir: RunDir) -> "LaunchRecord | None":
-        """None for a run that only an earlier release has started."""
+        """The record of the last launch, or None if the directory holds none."""
         folder = latest_folder(rundir)
         return cls.read(folder) if folder else None
 

@@ -15,7 +15,7 @@ from monarch_slurm.launch.code.freezing import Freeze, plan_freeze
 from monarch_slurm.launch.inputs import gather, install
 from monarch_slurm.launch.kept_layout import kept_layout
 from monarch_slurm.launch.notes import notes_on
-from monarch_slurm.launch.origin import Origin, current_origin
+from monarch_slurm.launch.origin import Origin
 from monarch_slurm.launch.rewinding import finish_rewinds
 from monarch_slurm.launch.vacancy import in_use, vacant_history
 from monarch_slurm.node.cores import check_cpu_masks
@@ -94,7 +94,9 @@ def rundir_of(recipe: Recipe) -> RunDir:
     return RunDir(recipe.run.dir)
 
 
-def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> Launch:
+def check_launch(
+    recipe: Recipe, nodes: int, own_job_id: str | None = None, *, origin: Origin | None = None
+) -> Launch:
     """Raises InputError for what would fail later. Creates nothing in the run directory."""
     rundir = rundir_of(recipe)
     _check_nodes(recipe, nodes)
@@ -125,7 +127,7 @@ def check_launch(recipe: Recipe, nodes: int, own_job_id: str | None = None) -> L
     if branch:
         branch.check(stored)
         notes += branch.notes(stored)
-    freeze = plan_freeze(recipe, rundir, current_origin() or Origin())
+    freeze = plan_freeze(recipe, rundir, origin or Origin())
     for note in (*notes, *freeze.notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
     return Launch(rundir, stored, history, scratch, freeze, branch)

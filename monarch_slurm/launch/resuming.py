@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Literal, TypeAlias
 
 from monarch_slurm import events
@@ -15,9 +14,9 @@ from monarch_slurm.launch import launcher
 from monarch_slurm.launch.batch_file import queue_again, with_changes
 from monarch_slurm.launch.code.freezing import entry_of
 from monarch_slurm.launch.moving import repointed
-from monarch_slurm.launch.origin import LaunchRecord, Origin, launching_from
+from monarch_slurm.launch.origin import LaunchRecord, Origin
 from monarch_slurm.launch.returning import has_come_back
-from monarch_slurm.launch.submit import submit
+from monarch_slurm.launch.submit import submit_recipe
 from monarch_slurm.launch.vacancy import vacant_history
 from monarch_slurm.recipe.frozen import FrozenCode
 from monarch_slurm.recipe.keys import KEYS, from_dict
@@ -48,7 +47,7 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         return launcher.go_on(rundir, job, arguments)
     if job is None:  # the launch checks this too, with advice that is not for `resume`
         vacant_history(rundir, advice=_IN_USE)
-    record = LaunchRecord.latest(rundir) or _record_of_earlier_release(rundir)
+    record = LaunchRecord.latest(rundir) or _record_from_stored_recipe(rundir)
     if not overrides and _is_complete(history, record.recipe, rundir):
         print("Nothing to do: the run is completed. Raise train.steps to train on.")
         return "completed"
@@ -69,7 +68,7 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         _note("the run has no frozen code, so the live code is taken.")
     kept = record.batch_file and with_changes(record.batch_file, before, recipe, rundir)
     origin = Origin(overrides=overrides, keeps_code=frozen is not None, batch_file=kept)
-    with contextlib.chdir(_working_directory(record)), launching_from(origin):
+    with contextlib.chdir(_working_directory(record)):
         os.environ["PWD"] = os.getcwd()
         if way == "allocation" and job is None:
             raise InputError(
@@ -77,13 +76,13 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
                 "and resume there; or start it from its recipe with `submit` or `run`."
             )
         if way in ("local", "allocation"):
-            return launcher.run(recipe, arguments)
+            return launcher.run(recipe, arguments, origin)
         if kept:
-            queue_again(kept, recipe, rundir)
+            queue_again(kept, recipe, rundir, origin)
             return None
         if way == "sbatch":
             _check_without_script(history, recipe)
-        submit(recipe)
+        submit_recipe(load_recipe(recipe), origin)
     return None
 
 
@@ -110,11 +109,9 @@ def _is_complete(history: History, recipe: Recipe, rundir: RunDir) -> bool:
     return any(checkpoint.step == recipe.train.steps for checkpoint in list_checkpoints(rundir))
 
 
-def _record_of_earlier_release(rundir: RunDir) -> LaunchRecord:
-    """That kept no working directory, but the default run.dir gives it away."""
-    recipe = StoredRecipe.read(rundir).recipe
-    home = Path(recipe.run.dir or rundir.path).parent
-    directory = str(home.parent) if home.name == "runs" else os.getcwd()
+def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:
+    """For a directory without a `code` folder, which says nothing of its working directory."""
+    recipe, directory = StoredRecipe.read(rundir).recipe, os.getcwd()
     if recipe.run.own_code:
         _note(f"the run did not record its working directory. It will be {directory}.")
     return LaunchRecord(recipe=recipe, directory=directory)

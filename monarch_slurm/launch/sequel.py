@@ -9,6 +9,7 @@ from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch.branching import Branch, model_misfits
+from monarch_slurm.launch.origin import Origin
 from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
 from monarch_slurm.recipe.frozen import adopt_code_of
 from monarch_slurm.recipe.schema import Recipe
@@ -18,19 +19,19 @@ from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 
 
-def check_sequel(recipe: Recipe, nodes: int) -> Launch:
+def check_sequel(recipe: Recipe, nodes: int, origin: Origin | None = None) -> Launch:
     """As `check_launch`, but a checkpoint that has yet to be saved is left for `take_start`."""
     parent = _awaited_parent(recipe)
     if parent is None or History.read(parent).state == "completed":
-        return check_launch(recipe, nodes)
+        return check_launch(recipe, nodes, origin=origin)
     if list_checkpoints(rundir_of(recipe)):
-        if (launch := check_launch(recipe, nodes)).branch:
+        if (launch := check_launch(recipe, nodes, origin=origin)).branch:
             raise InputError(
                 f"run.start_from: {launch.rundir} already holds another run's checkpoint. "
                 "Choose another run.dir."
             )
         return launch
-    launch = check_launch(_starting_from(recipe, None), nodes)
+    launch = check_launch(_starting_from(recipe, None), nodes, origin=origin)
     _warn_of_misfits(launch.stored, parent)
     stored = _starting_from(launch.stored.recipe, recipe.run.start_from)
     return replace(

@@ -10,7 +10,7 @@ from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import after
 from monarch_slurm.launch.handle import Run
-from monarch_slurm.launch.origin import launching_from, origin_of
+from monarch_slurm.launch.origin import Origin, origin_of
 from monarch_slurm.launch.preflight import Launch, check_slurm_can_log
 from monarch_slurm.launch.sequel import check_sequel
 from monarch_slurm.launch.site import check_site, launcher_python
@@ -30,10 +30,13 @@ def submit(recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (
 
     An existing run directory is resumed. Raises InputError, with nothing queued, on bad input.
     """
-    loaded = load_recipe(recipe, overrides)
-    others = awaited_by(loaded)
-    with launching_from(origin_of(recipe, overrides)):
-        launch, options, script = prepare(loaded)
+    return submit_recipe(load_recipe(recipe, overrides), origin_of(recipe, overrides))
+
+
+def submit_recipe(recipe: Recipe, origin: Origin) -> Run:
+    """As `submit`, for a recipe that is already loaded."""
+    others = awaited_by(recipe)
+    launch, options, script = prepare(recipe, origin)
     submission = Submission(launch.rundir, script, options, ["--hold"] if others else [])
     submission.check()
     enqueue([launch], others, lambda: [submission.queue()])
@@ -47,20 +50,23 @@ def awaited_by(recipe: Recipe) -> list[RunDir]:
     return others
 
 
-def prepare(recipe: Recipe) -> tuple[Launch, dict[str, str | bool], str]:
+def prepare(
+    recipe: Recipe, origin: Origin | None = None
+) -> tuple[Launch, dict[str, str | bool], str]:
     """The checked launch, its sbatch options and its script. Nothing is written or queued."""
-    launch = check_for_slurm(recipe)
+    launch = check_for_slurm(recipe, origin)
     options = sbatch_options(recipe, launch.rundir)
     command = shlex.join([*launcher_command(recipe), str(launch.rundir)])
     return launch, options, batch_script(options, recipe.slurm.setup, command)
 
 
-def check_for_slurm(recipe: Recipe) -> Launch:
+def check_for_slurm(recipe: Recipe, origin: Origin | None) -> Launch:
     asked = str(recipe.slurm.extra_options.get("nodes"))
     check_site(recipe)
     if not (recipe.slurm.container or recipe.slurm.setup or recipe.slurm.node_setup):
         require_supported_torch(recipe.slurm.python)  # otherwise only the agents can tell
-    launch = check_sequel(recipe, int(asked) if asked.isdecimal() else recipe.cluster.all_nodes)
+    nodes = int(asked) if asked.isdecimal() else recipe.cluster.all_nodes
+    launch = check_sequel(recipe, nodes, origin)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
     if problem := cpu_only_torch_problem(recipe):
         print(f"warning: {problem}", file=sys.stderr)

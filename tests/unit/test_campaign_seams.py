@@ -164,7 +164,7 @@ def test_a_container_named_to_resume_is_looked_for_where_the_user_is(tmp_path, m
     image.touch()
     monkeypatch.chdir(image.parent)
     started = []
-    monkeypatch.setattr(launcher, "run", lambda recipe, _: started.append(recipe) or "stopped")
+    monkeypatch.setattr(launcher, "run", lambda recipe, *_: started.append(recipe) or "stopped")
     assert main(["resume", "../run", "slurm.container=new.sif"]) == 0
     assert started[0].slurm.container == str(image)
 

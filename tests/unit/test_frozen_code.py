@@ -8,7 +8,7 @@ import pytest
 
 from monarch_slurm import InputError, events, load_recipe
 from monarch_slurm.launch.code import freezing, packages, sources
-from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder, launching_from
+from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.frozen import FrozenCode
 from monarch_slurm.rundir import RunDir
@@ -43,8 +43,7 @@ def git(*arguments):
 
 def launch(*overrides, keeps_code=False):
     origin = Origin(recipe_file="recipe.yaml", overrides=overrides, keeps_code=keeps_code)
-    with launching_from(origin):
-        checked = check_launch(load_recipe("recipe.yaml", overrides), 1)
+    checked = check_launch(load_recipe("recipe.yaml", overrides), 1, origin=origin)
     checked.claim().append(events.Finished(state="stopped"))
     return checked.rundir
 
