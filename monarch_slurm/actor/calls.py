@@ -126,7 +126,7 @@ def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
 def run_on_hosts(
     hosts: Iterable[int], function: Callable[..., R], *args: Any
 ) -> dict[int, Future[R]]:
-    """As `run_in`, in each host's relay. One that is lost or slow holds up no other's answer."""
+    """Calls a function in each host's relay. A lost or slow host holds up no other's answer."""
     payload, futures = pack((function, args)), {}
     for host in hosts:
         targets = {host: [(RELAY_PROC, 0)]}

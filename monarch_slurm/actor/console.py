@@ -27,7 +27,7 @@ def open_console(address: str) -> Invitation:
 
 def open_local_console() -> None:
     """For a plain program: its own user finds it by its pid, and no port is opened."""
-    desk.announce = _announce_in_plain_program
+    desk.set_pause_handler(_announce_in_plain_program)
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(_local_name(os.getpid()))

@@ -1,4 +1,4 @@
-"""The main program of a proc: `python -m monarch_slurm.actor.proc CONNECTION STACKS [MODULE]`.
+"""A proc's program: `python -m monarch_slurm.actor.proc CONNECTION STACKS [MODULE]`.
 
 With a module, it has that warm up while it waits to be needed.
 """
