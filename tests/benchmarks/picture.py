@@ -9,8 +9,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.report.page import drawing
-from monarch_slurm.report.page.series import read_series, thin
+from monarch_slurm.report.page.document import TEMPLATES
+from monarch_slurm.report.page.drawing import Curve, Lanes, Plot, Scale, downsample
+from monarch_slurm.report.page.series import read_series
 from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.rundir import RunDir
 from tests.slurm.conftest import Cluster
@@ -48,32 +49,34 @@ def train_and_kill(folder):
 
 
 def draw(rundir):
-    survey = Survey.of(rundir)
-    survey = replace(survey, began=survey.spells[0].generation.time)
+    analysis = Survey.of(rundir)
+    analysis = replace(analysis, began=analysis.spans[0].generation.time)
     loss = read_series(rundir.tensorboard, ["train/loss"])["train/loss"]
-    across = drawing.Scale(survey.began, survey.ended)
+    across = Scale(analysis.began, analysis.ended)
     points = list(zip(loss.times, loss.values, strict=True))
-    starts = [spell.generation.time for spell in survey.spells]
+    starts = [span.generation.time for span in analysis.spans]
     lines = []
-    for start, end in zip(starts, [*starts[1:], survey.ended], strict=True):
+    for start, end in zip(starts, [*starts[1:], analysis.ended], strict=True):
         times, values = zip(*(point for point in points if start <= point[0] < end), strict=True)
-        lines.append(("first", thin(times, values, 40)))
-    parts = [*drawing.curves(lines, across, CHART)]
+        lines.append(Curve("loss", "first", downsample(times, values, 40)))
+    charts = TEMPLATES.get_template("charts.svg.jinja").module
+    parts = [charts.curves(Plot(lines, across, CHART))]
     parts.append('<text x="-8" y="-10" text-anchor="end">loss</text>')
-    for fault, recovery in zip(survey.faults, survey.status.recoveries, strict=True):
+    for fault, recovery in zip(analysis.faults, analysis.status.recoveries, strict=True):
         x, answer = across.percent(fault.time), f"{recovery.action}: {recovery.seconds:.1f} s"
         parts += [
             f'<line x1="{x}" x2="{x}" y1="-6" y2="{CHART + 10}" class="kill"/>',
             f'<text x="{x}" y="-26" text-anchor="middle" class="what">{KILLS[fault.cause]}</text>',
             f'<text x="{x}" y="-11" text-anchor="middle">{answer}</text>',
         ]
-    lanes, height = drawing.timeline(survey)
-    parts.append(f'<g transform="translate(0 {CHART + 10})">{lanes}</g>')
-    height += TOP + CHART + 18
+    lanes = Lanes(analysis)
+    timeline = charts.timeline(analysis, lanes)
+    parts.append(f'<g transform="translate(0 {CHART + 10})">{timeline}</g>')
+    height = TOP + CHART + 18 + lanes.height + charts.axis_height
     style = ".kill { stroke: var(--fault); stroke-dasharray: 3 3 } svg .what { fill: var(--fault) }"
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}">'
-        f"<style>{drawing.STYLE}{style}</style>"
+        f"<style>{TEMPLATES.get_template('charts.css').render()}{style}</style>"
         '<rect width="100%" height="100%" rx="6" style="fill: var(--paper)"/>'
         f'<svg x="{LEFT}" y="{TOP}" width="{WIDTH - LEFT - 20}" overflow="visible">'
         f"{''.join(parts)}</svg></svg>\n"

@@ -10,7 +10,8 @@ import pytest
 from monarch_slurm import events
 from monarch_slurm.controller.curves import Curves
 from monarch_slurm.report.page.advice import advise
-from monarch_slurm.report.page.series import read_series, thin
+from monarch_slurm.report.page.drawing import downsample
+from monarch_slurm.report.page.series import read_series
 from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.rundir import RunDir
 from tests.support.campaigns import Campaign, long_campaign
@@ -91,7 +92,7 @@ def test_curves_are_read_as_written_and_keep_their_spikes(tmp_path):
         file.write(b"\x40" + bytes(11) + b"torn")
     loss = read_series(tmp_path, ["train/loss"])["train/loss"]
     assert [*loss.steps] == [step for step in range(1, 101) if step != 34]
-    assert [stretch.most for stretch in thin(loss.steps, loss.values, 4)] == [1, 9, 1, 1]
+    assert [bucket.high for bucket in downsample(loss.steps, loss.values, 4)] == [1, 9, 1, 1]
 
 
 def test_runs_with_little_to_show_have_a_report(tmp_path, say):
@@ -102,7 +103,7 @@ def test_runs_with_little_to_show_have_a_report(tmp_path, say):
     for rundir, words in (
         (empty, "No workers have started"),
         (queued.rundir, "The run has used none"),
-        (script.rundir, "Nothing in this run&#x27;s figures"),
+        (script.rundir, "Nothing in this run&#39;s figures"),
     ):
         assert str(rundir.report) in say("report", rundir)
         assert words in rundir.report.read_text()
@@ -153,3 +154,12 @@ def test_the_page_in_a_browser(tmp_path, say, scheme):
         assert len(seen["curves"]) == 2 and min(seen["curves"]) > 0.6
         ink, paper = seen["colors"]
         assert (paper - ink if scheme == "light" else ink - paper) > 200
+
+
+def test_names_and_errors_stay_text_in_the_page(tmp_path, say):
+    campaign = started(tmp_path, name=MARKUP)
+    campaign.tell(events.NodeAiling, node=1, host=MARKUP, reason=MARKUP)
+    say("report", campaign.finish("failed", f"{{{{ 6 * 7 }}}}\x1b[2J{MARKUP}"))
+    page = campaign.rundir.report.read_text()
+    assert "<b id=theirs>" not in page
+    assert f"<pre>{{{{ 6 * 7 }}}}{MARKUP}</pre>" in html.unescape(page)

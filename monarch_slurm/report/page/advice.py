@@ -124,7 +124,7 @@ def _nodes_to_report(survey: Survey) -> Advice | None:
     """Deaths and hangs may be the code's, and count only where one node has most of them."""
     signs: dict[str, Counter[str]] = defaultdict(Counter)
     strikes = Counter(fault.host for fault in survey.faults if fault.cause in _PERHAPS_HARDWARE)
-    hosts = {host for spell in survey.spells for host in spell.generation.hosts}
+    hosts = {host for span in survey.spans for host in span.generation.hosts}
     for fault in survey.faults:
         count = strikes[fault.host]
         stands_out = len(hosts) > 1 and count >= _LEAST_STRIKES and count > strikes.total() * 2 / 3

@@ -4,7 +4,7 @@ import bisect
 import math
 import struct
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,6 @@ from tensorboard.compat.proto.event_pb2 import Event
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 _LONGEST_RECORD_BYTES = 2**28
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Neighbouring points as one. Their extremes are kept, so that no spike is lost."""
-
-    at: float
-    mean: float
-    least: float
-    most: float
 
 
 @dataclass
@@ -46,16 +36,6 @@ class Series:
             self.steps.append(step)
             self.times.append(time)
             self.values.append(value)
-
-
-def thin(places: Sequence[float], values: Sequence[float], most: int) -> list[Stretch]:
-    size = max(math.ceil(len(values) / most), 1)
-    stretches = []
-    for start in range(0, len(values), size):
-        part = values[start : start + size]
-        middle = (places[start] + places[start + len(part) - 1]) / 2
-        stretches.append(Stretch(middle, sum(part) / len(part), min(part), max(part)))
-    return stretches
 
 
 def read_series(directory: Path, tags: Iterable[str]) -> dict[str, Series]:

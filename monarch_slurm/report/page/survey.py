@@ -57,7 +57,7 @@ class Survey:
     history: History
     began: float
     ended: float
-    spells: list[Spell]
+    spans: list[Spell]
     faults: list[Fault]
     jobs: list[Job]
 
