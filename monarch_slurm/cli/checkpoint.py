@@ -35,15 +35,21 @@ def register(commands: Commands) -> None:
 
 def checkpoint_list(arguments: Namespace) -> None:
     """List the checkpoints, oldest first."""
+    from rich.table import Column
+
+    from monarch_slurm.report.wording import format_table
+
     checkpoints = list_checkpoints(RunDir.existing(arguments.dir))
-    print(f"{'step':>10}  {'MiB':>10}  path" if checkpoints else "The run has no checkpoint.")
+    rows = []
     for checkpoint in checkpoints:
         try:
             size = f"{sum(file.bytes for file in Manifest.read(checkpoint.path).files) / 2**20:.1f}"
         except CheckpointError:
             size = "damaged"
         mark = "  (milestone)" if checkpoint.is_milestone else ""
-        print(f"{checkpoint.step:>10}  {size:>10}  {checkpoint.path}{mark}")
+        rows.append([str(checkpoint.step), size, f"{checkpoint.path}{mark}"])
+    columns = [Column("step", justify="right"), Column("MiB", justify="right"), Column("path")]
+    print(format_table(columns, rows) if rows else "The run has no checkpoint.")
 
 
 def checkpoint_save(arguments: Namespace) -> None:

@@ -1,7 +1,5 @@
 """The commands that look at runs: `status`, `logs`, `list`, `report` and `tensorboard`."""
 
-import os
-import sys
 from argparse import Namespace
 
 from monarch_slurm.cli.parsing import Commands, add_json_flag
@@ -39,8 +37,7 @@ def status(arguments: Namespace) -> int:
     if arguments.watch:
         from monarch_slurm.report.watch import watch
 
-        is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-        return 0 if watch(rundir, is_terminal=is_terminal).state in ("completed", "stopped") else 1
+        return 0 if watch(rundir).state in ("completed", "stopped") else 1
     if arguments.json:
         print(json.dumps(read_status(rundir), indent=2, default=vars))
     else:

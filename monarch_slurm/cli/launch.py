@@ -89,12 +89,15 @@ def submit(arguments: Namespace) -> int:
 
 def rehearse(arguments: Namespace) -> int:
     """Run a short version of a job with and without faults. Exits 1 unless they agree."""
+    from rich.table import Column
+
     from monarch_slurm.launch import launcher, rehearsal
     from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.handle import wait_for_end
     from monarch_slurm.recipe.loading import load_recipe
     from monarch_slurm.recipe.schema import Recipe
     from monarch_slurm.report.follower import Follower
+    from monarch_slurm.report.wording import format_table
     from monarch_slurm.rundir import RunDir
 
     def on_slurm(recipe: Recipe) -> None:
@@ -107,14 +110,14 @@ def rehearse(arguments: Namespace) -> int:
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     verdict = rehearsal.rehearse(recipe, on_slurm if arguments.submit else launcher.run_here)
-    print(f"\n{'fault':<20}{'answer':<10}{'seconds to recover':>20}{'steps lost':>12}")
+    rows = []
     for fault, recovery in verdict.recoveries:
         seconds = "never" if recovery.seconds is None else f"{recovery.seconds:.1f}"
-        print(f"{fault:<20}{recovery.action:<10}{seconds:>20}{recovery.steps_lost or 0:>12}")
-    print(
-        *(f"{'ok    ' if passed else 'FAILED'}  {what}" for what, passed in verdict.checks),
-        sep="\n",
-    )
+        rows.append([fault, recovery.action, seconds, str(recovery.steps_lost or 0)])
+    numbers = [Column(name, justify="right") for name in ("seconds to recover", "steps lost")]
+    print("\n" + format_table([Column("fault", min_width=18), "answer", *numbers], rows))
+    for check, passed in verdict.checks:
+        print(f"{'ok    ' if passed else 'FAILED'}  {check}")
     print(f"The runs are in {verdict.folder}, which you may delete.")
     return 0 if verdict.passed else 1
 

@@ -12,6 +12,7 @@ from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import FINAL_STATES, History
 from monarch_slurm.report.logs import printable
 from monarch_slurm.report.status import Waiting, read_status
+from monarch_slurm.report.wording import format_table
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import JobInfo
 from monarch_slurm.slurm.queue import Queue
@@ -124,10 +125,9 @@ def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
 
 
 def table(entries: Sequence[Entry]) -> str:
+    """Format the runs as the table that `list` prints."""
     header = ["RUN", "STATE", "STEP", "LOSS", "LEFT", "GOODPUT", "JOB", "NOTE"]
-    rows = [header, *map(_cells, entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return format_table(header, map(_cells, entries))
 
 
 def _cells(entry: Entry) -> list[str]:
@@ -135,7 +135,7 @@ def _cells(entry: Entry) -> list[str]:
     note = f"{entry.requeues} requeue(s)" if entry.requeues else ""
     if entry.waiting and entry.waiting.reason:
         note = ", ".join(filter(None, [f"Slurm's reason is {entry.waiting.reason}", note]))
-    if error := _gist(entry.error or ""):
+    if error := _cause(entry):
         error = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
         is_over = entry.state in (*FINAL_STATES, "unreadable")
         note = error if is_over else ", ".join(filter(None, [note, f"last failure: {error}"]))
@@ -153,13 +153,17 @@ def _cells(entry: Entry) -> list[str]:
     return [printable(cell).replace("\n", " ").replace("\r", " ") for cell in cells]
 
 
-def _gist(error: str) -> str:
-    """The exception, if there is a traceback; and the cause, rather than that retries ran out."""
+def _cause(entry: Entry) -> str:
+    """Return one line on why a run failed: the exception, if its error has a traceback."""
+    error = entry.error or ""
+    if entry.state == "failed":
+        # The error may open by saying that the retries ran out. The failure behind it says more.
+        failure = _history(RunDir(entry.dir)).last_failure
+        if failure and failure.detail and failure.detail in error:
+            error = failure.detail
     lines = error.splitlines()
     if frames := [number for number, line in enumerate(lines) if line.startswith('  File "')]:
         lines = [line for line in lines[frames[-1] :] if line[:1].strip()] or lines
-    elif error.startswith("Gave up after"):
-        lines = lines[1:] or lines
     return lines[0] if lines else ""
 
 

@@ -1,13 +1,10 @@
 """`status --watch`: the status, the nodes and the latest events, redrawn until the run ends."""
 
-import contextlib
-import shutil
 import signal
 import sys
 import time
-import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.logs import printable
@@ -20,14 +17,14 @@ from monarch_slurm.report.table import (
     status_table,
     summarize_health,
 )
-from monarch_slurm.report.wording import describe_crash, narrate, progress_bar
+from monarch_slurm.report.wording import describe_crash, is_terminal, narrate, progress_bar
 from monarch_slurm.rundir import RunDir
 
 _REDRAW_SECONDS = 1
 _PLAIN_SECONDS = 10
 _RECENT_EVENTS = 100
-_LEAST_EVENTS = 4
-_SHED_IN_ORDER = (
+_MIN_EVENT_LINES = 4
+_ROWS_TO_DROP = (
     "last failure",
     "controller",
     "requeues",
@@ -37,75 +34,75 @@ _SHED_IN_ORDER = (
     "job",
     "GPUs",
 )
+"""The rows that `--watch` leaves out, in this order, when the screen is too small."""
 
 
-def watch(rundir: RunDir, *, is_terminal: bool) -> Status:
-    """Returns the last status, which it leaves on the screen as a plain table."""
-    status = _watch_on_screen(rundir) if is_terminal else _watch_in_lines(rundir)
+def watch(rundir: RunDir) -> Status:
+    """Show a run until it ends. Print its last status as a plain table, and return that status."""
+    status = _watch_on_screen(rundir) if is_terminal() else _watch_in_lines(rundir)
     print(printable(status_table(status)))
     return status
 
 
-def _news(digest: Digest, rundir: RunDir) -> list[str]:
+def _new_event_lines(digest: Digest, rundir: RunDir) -> list[str]:
     return [line for _, event in digest.advance(rundir) if (line := narrate(event))]
 
 
 def _watch_in_lines(rundir: RunDir) -> Status:
+    """For a pipe or a file, print each event and change of state, and sometimes the progress."""
     digest, shown, shown_at = Digest.read(rundir), None, 0.0
     for status in statuses(rundir, _REDRAW_SECONDS):
-        lines = _news(digest, rundir)
-        standing = (status.state, status.waiting, status.waiting_for)
+        lines = _new_event_lines(digest, rundir)
+        situation = (status.state, status.waiting, status.waiting_for)
         is_due = status.state == "running" and time.monotonic() - shown_at > _PLAIN_SECONDS
-        if (standing != shown or is_due) and not status.finished:
+        if (situation != shown or is_due) and not status.finished:
             rows = status_rows(status)
             names = ("step", "loss", "time left", "waiting", "waits for")
             figures = [f"{name}: {rows[name]}" for name in names if name in rows]
             lines.append(", ".join([rows["state"], *figures]))
-            shown, shown_at = standing, time.monotonic()
+            shown, shown_at = situation, time.monotonic()
         for line in lines:
             print(printable(line), flush=True)
     return status
 
 
 def _watch_on_screen(rundir: RunDir) -> Status:
-    digest, recent = Digest(), deque[str](maxlen=_RECENT_EVENTS)
-    with _whole_screen():
-        for status in statuses(rundir, _REDRAW_SECONDS):
-            recent += _news(digest, rundir)
-            lines = frame(status, [*recent], *shutil.get_terminal_size())
-            sys.stdout.write("\x1b[H" + "\x1b[K\n".join(lines) + "\x1b[J")
-            sys.stdout.flush()
-    return status
+    """Redraw on the alternate screen. The terminal is restored on SIGTERM and on Ctrl-Z."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
 
-
-@contextlib.contextmanager
-def _whole_screen() -> Iterator[None]:
-    """The alternate screen, with no cursor. The terminal is given back on SIGTERM and Ctrl-Z."""
-
-    def switch(is_on: bool) -> None:
-        with contextlib.suppress(OSError), open(sys.stdout.fileno(), "w", closefd=False) as screen:
-            screen.write("\x1b[?1049h\x1b[?25l" if is_on else "\x1b[?25h\x1b[?1049l")
+    live = Live(console=Console(), screen=True, auto_refresh=False)
 
     def suspend(*_: object) -> None:
-        switch(False)
+        live.stop()
         signal.raise_signal(signal.SIGSTOP)
-        switch(True)
+        live.start(refresh=True)
 
     earlier = {
         signal.SIGTERM: signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
         signal.SIGTSTP: signal.signal(signal.SIGTSTP, suspend),
     }
+    digest, recent = Digest(), deque[str](maxlen=_RECENT_EVENTS)
     try:
-        switch(True)
-        yield
+        with live:
+            for status in statuses(rundir, _REDRAW_SECONDS):
+                recent += _new_event_lines(digest, rundir)
+                lines = frame(status, [*recent], *live.console.size)
+                # During a redraw, rich would hold back what `suspend` writes.
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+                live.update(Text("\n".join(lines)), refresh=True)
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     finally:
-        switch(False)
         for number, handler in earlier.items():
             signal.signal(number, handler)
+    return status
 
 
 def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> list[str]:
-    """At most `height` lines, each narrower than `columns`."""
+    """Lay out one screen of `--watch`: at most `height` lines, each narrower than `columns`."""
+    from rich.cells import set_cell_size
+
     rows = status_rows(status)
     head = [f"{status.name}: {rows.pop('state')}"]
     if step := rows.pop("step", None):
@@ -119,19 +116,20 @@ def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> l
         rows["crashes"] = f"{len(status.crashes)}; the last: {describe_crash(status.crashes[-1])}"
     if status.health:  # the nodes have lines of their own below
         rows["GPUs"] = summarize_health(status.health)
-    for name in _SHED_IN_ORDER:
-        if len(head) + len(format_rows(rows).splitlines()) + _LEAST_EVENTS + 4 > height:
+    for name in _ROWS_TO_DROP:
+        if len(head) + len(format_rows(rows).splitlines()) + _MIN_EVENT_LINES + 4 > height:
             rows.pop(name, None)
     lines = [*head, "", *format_rows(rows).splitlines()]
     room = height - len(lines)
-    lines += _nodes(status, min(room - _LEAST_EVENTS - 2, room // 2))
+    lines += _node_lines(status, min(room - _MIN_EVENT_LINES - 2, room // 2))
     if recent and (room := height - len(lines) - 1) > 0:
-        lines += ["", *(told.splitlines()[0] for told in recent[-room:])]
-    return [_clipped(printable(line), columns - 1) for line in lines[:height]]
+        lines += ["", *(event.splitlines()[0] for event in recent[-room:])]
+    lines = [printable(line).replace("\t", " ").replace("\r", " ") for line in lines[:height]]
+    return [set_cell_size(line, columns - 1).rstrip() for line in lines]
 
 
-def _nodes(status: Status, room: int) -> list[str]:
-    """Lost nodes first, then those whose GPUs most need a look."""
+def _node_lines(status: Status, room: int) -> list[str]:
+    """List the nodes in up to `room` lines: lost ones first, then by their GPUs' health."""
     workers = Counter(worker.host for worker in status.workers)
     health = status.health.nodes if status.health and workers else {}
     ordered = status.health.by_concern() if status.health and workers else []
@@ -148,13 +146,6 @@ def _nodes(status: Status, room: int) -> list[str]:
         elif host in health:
             role += f", {describe_health(health[host])}"
         lines.append(host.ljust(width) + role)
-    return lines + [f"({len(hosts) - len(shown)} more nodes)"] * (shown != hosts)
-
-
-def _clipped(line: str, columns: int) -> str:
-    line, used = line.replace("\t", " ").replace("\r", " "), 0
-    for index, letter in enumerate(line):
-        used += 2 if unicodedata.east_asian_width(letter) in "WF" else 1
-        if used > columns:
-            return line[:index]
-    return line
+    if shown != hosts:
+        lines.append(f"({len(hosts) - len(shown)} more nodes)")
+    return lines

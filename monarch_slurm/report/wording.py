@@ -1,14 +1,22 @@
-"""Events, times and recoveries as text for people."""
+"""Formats events, times, recoveries and tables as text for people."""
 
+import os
+import sys
 import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from monarch_slurm import events
 from monarch_slurm.events import Event
 from monarch_slurm.report.history import Crash, Recovery
 from monarch_slurm.report.status import Straggler
 
+if TYPE_CHECKING:
+    from rich.table import Column
+
 _HOSTS_NAMED = 3
-_RUNGS = {
+_UNLIMITED_WIDTH = 10**6
+_RESTART_MESSAGES = {
     "replica": "The healthy replicas train on.",
     "regroup": None,
     "restart": "Restarting the workers.",
@@ -19,17 +27,37 @@ _RUNGS = {
 }
 
 
+def is_terminal() -> bool:
+    """True if stdout can be redrawn. Other output stays plain, so that it can be searched."""
+    return sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
+def format_table(columns: "Sequence[str | Column]", rows: Iterable[Sequence[str]]) -> str:
+    """Align rows under their headings, as plain text. No cell is wrapped, cut or read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    lines = Console(width=_UNLIMITED_WIDTH, height=1).render_lines(table, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+
+
 def narrate(event: Event) -> str | None:
-    """A line for the run's story, with the time of day. None for an event not worth one."""
+    """Return an event as a line with its time of day, or None if it is not worth showing."""
     text = _describe(event)
     return text and f"{moment(event.time)}  {text}"
 
 
 def moment(unix_time: float) -> str:
+    """Format a time as the local date and time of day, without the year."""
     return time.strftime("%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time in a unit that suits it, such as `2.5 h`."""
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
@@ -37,7 +65,9 @@ def duration(seconds: float) -> str:
 
 
 def progress_bar(step: int, steps: int, width: int) -> str:
-    return f"[{'#' * (width * min(step, steps) // steps):-<{max(width, 0)}}]"
+    """Return a bar in ASCII, with `width` characters between its brackets."""
+    filled = "#" * (width * min(step, steps) // steps)
+    return f"[{filled.ljust(width, '-')}]"
 
 
 def _describe(event: Event) -> str | None:
@@ -52,13 +82,13 @@ def _describe(event: Event) -> str | None:
         case events.GenerationStarted(guest="script"):
             return f"The script runs on {event.replicate} worker(s)."
         case events.LoopStarted():
-            return f"Its loop of {event.steps} steps goes from {_source(event)}."
+            return f"Its loop of {event.steps} steps goes from {_starting_point(event)}."
         case events.GenerationStarted():
             kind = "CPU" if event.device == "cpu" else "GPU"
             mesh = f"replicate {event.replicate} x shard {event.shard}"
             mesh += f" x tensor {event.tensor}" if event.tensor > 1 else ""
             count = sum(map(len, event.pids))
-            return f"{count} {kind} worker(s), {mesh}, train from {_source(event)}."
+            return f"{count} {kind} worker(s), {mesh}, train from {_starting_point(event)}."
         case events.CheckpointCommitted():
             return f"Saved step {event.step} in {event.seconds:.1f} s."
         case events.CheckpointFailed():
@@ -66,7 +96,8 @@ def _describe(event: Event) -> str | None:
         case events.CheckpointSkipped():
             return f"Skipped {event.path}: {event.reason}."
         case events.Failed():
-            return f"Failure{f' after step {event.step}' * bool(event.step)}: {event.detail}"
+            when = f" after step {event.step}" if event.step else ""
+            return f"Failure{when}: {event.detail}"
         case events.Crashed() if event.traceback:
             return event.detail
         case events.Interrupted():
@@ -74,7 +105,7 @@ def _describe(event: Event) -> str | None:
         case events.StopRequested():
             return "Stopping."
         case events.Restarted():
-            return _RUNGS[event.rung]
+            return _RESTART_MESSAGES[event.rung]
         case events.Paused():
             moves = [f"Replica {number} joins." for number in event.joining]
             return " ".join(moves + [f"Replica {number} leaves." for number in event.leaving])
@@ -113,20 +144,21 @@ def _describe(event: Event) -> str | None:
     return None
 
 
-def _source(event: events.GenerationStarted | events.LoopStarted) -> str:
+def _starting_point(event: events.GenerationStarted | events.LoopStarted) -> str:
     if isinstance(event, events.GenerationStarted) and event.source != "disk":
-        return f"step {event.step}" + " (in memory)" * (event.source == "memory")
+        return f"step {event.step}" + (" (in memory)" if event.source == "memory" else "")
     return f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
 
 
 def describe_straggler(slow: Straggler | events.StragglerFound) -> str:
+    """Say which rank was slow, by how much, and in which part of the step."""
     part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
     who = f"rank {slow.rank} on {slow.host}"
     return f"{who} took {slow.ratio:.1f} times the usual time by step {slow.step}, mostly in {part}"
 
 
 def describe_crash(crash: Crash) -> str:
-    """One line, which the traceback may follow."""
+    """Say in one line which of our processes crashed, where and when."""
     where = ", ".join(crash.hosts[:_HOSTS_NAMED])
     if (more := len(crash.hosts) - _HOSTS_NAMED) > 0:
         where += f" and {more} more"
@@ -134,6 +166,7 @@ def describe_crash(crash: Crash) -> str:
 
 
 def describe_recovery(recovery: Recovery) -> str:
+    """Say in one line what went wrong, how the run answered, and what that cost."""
     text = f"{recovery.action} after {recovery.cause.replace('_', ' ')}"
     text += f", rank {recovery.rank}" if recovery.rank is not None else ""
     text += f", {recovery.host}" if recovery.host else ""
@@ -143,6 +176,7 @@ def describe_recovery(recovery: Recovery) -> str:
 
 
 def describe_steps_lost(recovery: Recovery) -> str:
+    """Return the number of steps that a recovery lost, or nothing if it is not yet known."""
     if recovery.steps_lost is None:
         return ""
-    return f"{recovery.steps_lost:,}" + " or more" * recovery.may_have_lost_more
+    return f"{recovery.steps_lost:,}" + (" or more" if recovery.may_have_lost_more else "")

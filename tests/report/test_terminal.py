@@ -117,6 +117,11 @@ def test_a_watch_gives_the_terminal_back(campaign, tmp_path):
         assert process.wait(60) == 128 + signal.SIGINT
     with terminal(watch, tmp_path) as (converse, process):
         converse("", "demo: running")
+        process.send_signal(signal.SIGTSTP)
+        converse("", leaving)
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        process.send_signal(signal.SIGCONT)
+        converse("", "\x1b[?1049h")
         campaign.fail(detail="It broke.")
         converse("", "It broke.")
         campaign.finish()
