@@ -22,7 +22,7 @@ from monarch_slurm.report.history import History
 from monarch_slurm.rocm import presets
 from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.script import batch_script, sbatch_options, setup_lines
-from monarch_slurm.slurm.submission import Submission
+from monarch_slurm.slurm.submission import JobRefusedError, Submission
 
 
 def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
@@ -65,10 +65,10 @@ def _check_slurm(recipe: Recipe, job: Job | None) -> Iterator[Finding]:
     if job is None and is_healthy(findings):
         try:
             Submission(rundir, batch_script(options, [], "true"), options).check()
+        except JobRefusedError as error:
+            yield broken("sbatch", error.reason, error.fix)
         except InputError as error:
-            reason = str(error).partition("\nCheck the slurm")[0]
-            fix = "Check the slurm and cluster keys; `submit --dry-run` prints the script."
-            yield broken("sbatch", reason, fix)
+            yield broken("sbatch", str(error), "Change that; no job can be submitted as it is.")
 
 
 def _without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
