@@ -1,6 +1,7 @@
 """The `checkpoint` commands."""
 
 import contextlib
+import shlex
 import signal
 from argparse import Namespace
 from collections.abc import Iterator
@@ -57,7 +58,8 @@ def checkpoint_save(arguments: Namespace) -> None:
     from monarch_slurm.launch.saving import save_now
 
     saved = save_now(RunDir.existing(arguments.dir), keep=arguments.keep)
-    print(f"Saved step {saved.step}{' as a milestone' * arguments.keep}: {saved.path}")
+    kept = " as a milestone" if arguments.keep else ""
+    print(f"Saved step {saved.step}{kept}: {saved.path}")
 
 
 def checkpoint_keep(arguments: Namespace) -> None:
@@ -70,8 +72,6 @@ def checkpoint_keep(arguments: Namespace) -> None:
 
 def checkpoint_rewind(arguments: Namespace) -> None:
     """Go back to an earlier checkpoint. The later ones are set aside, and never resumed."""
-    import shlex
-
     from monarch_slurm.launch.rewinding import rewind
 
     rundir = RunDir.existing(arguments.dir)
@@ -95,7 +95,7 @@ def checkpoint_verify(arguments: Namespace) -> int:
     if not paths:
         print("The run has no checkpoint.")
         return 1
-    sound = True
+    all_intact = True
     for path in paths:
         try:
             damage = find_damage(path, Manifest.read(path).files)
@@ -103,8 +103,8 @@ def checkpoint_verify(arguments: Namespace) -> int:
             damage = str(error)
         if path.exists():  # else a run that is training has just pruned it
             print(f"DAMAGED  {path}: {damage}" if damage else f"ok       {path}", flush=True)
-            sound = sound and not damage
-    return 0 if sound else 1
+            all_intact = all_intact and not damage
+    return 0 if all_intact else 1
 
 
 def checkpoint_export(arguments: Namespace) -> None:
@@ -120,7 +120,7 @@ def checkpoint_export(arguments: Namespace) -> None:
 
 @contextlib.contextmanager
 def _cleaning_up_on_signals() -> Iterator[None]:
-    """A signal that would end the process unwinds the block first. Later signals are ignored."""
+    """Turn a signal that would end the process into an exception, and ignore any later ones."""
     received: list[int] = []
 
     def unwind(number: int, _: object) -> None:
@@ -129,8 +129,8 @@ def _cleaning_up_on_signals() -> Iterator[None]:
             raise KeyboardInterrupt
 
     ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
-    heeded = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, unwind) for number in heeded}
+    handled = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, unwind) for number in handled}
     try:
         yield
     finally:

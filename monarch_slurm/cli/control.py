@@ -3,13 +3,11 @@
 import os
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from monarch_slurm.cli.parsing import Commands
-from monarch_slurm.errors import InputError
-
-if TYPE_CHECKING:
-    from monarch_slurm.rundir import RunDir
+from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
@@ -25,9 +23,9 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--ranks", nargs="+", default=["0"], help="such as 0,8-11 or all; rank 0 by default"
     )
-    moves = commands.group("replica", "Take a replica out of a run, or bring it back.")
+    actions = commands.group("replica", "Take a replica out of a run, or bring it back.")
     for name, command in (("leave", leave), ("join", join)):
-        moves.on_run(name, command).add_argument(
+        actions.on_run(name, command).add_argument(
             "number", type=int, metavar="N", help="as in `status --json`"
         )
 
@@ -45,7 +43,6 @@ def cancel(arguments: Namespace) -> None:
 def _end(directory: str, *, saves: bool) -> None:
     from monarch_slurm.launch.handle import Run
     from monarch_slurm.report.history import History
-    from monarch_slurm.rundir import RunDir
 
     handle = Run(directory)
     if History.read(RunDir(handle.dir)).finished:
@@ -63,20 +60,18 @@ def _end(directory: str, *, saves: bool) -> None:
 
 def stacks(arguments: Namespace) -> None:
     """Print every worker's Python stack, grouped by where they stand."""
-    _visit(arguments.target, "stacks")
+    _attach(arguments.target, "stacks")
 
 
 def debug(arguments: Namespace) -> None:
     """Attach to the workers that wait at a breakpoint()."""
-    _visit(arguments.target, "debug")
+    _attach(arguments.target, "debug")
 
 
-def _visit(target: str, purpose: Literal["debug", "stacks"]) -> None:
+def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
     from monarch_slurm.actor.console import visit
     from monarch_slurm.controller.rendezvous import look_up
-    from monarch_slurm.errors import MonarchSlurmError
     from monarch_slurm.report.history import History
-    from monarch_slurm.rundir import RunDir
 
     if target.isdecimal() and not os.path.isdir(target):
         try:
@@ -103,9 +98,7 @@ def _visit(target: str, purpose: Literal["debug", "stacks"]) -> None:
 
 def profile(arguments: Namespace) -> None:
     """Take torch profiler traces of a running job's next steps."""
-    from monarch_slurm.errors import MonarchSlurmError
     from monarch_slurm.launch.profiling import take_profile
-    from monarch_slurm.rundir import RunDir
 
     taken = take_profile(RunDir.existing(arguments.dir), arguments.steps, arguments.ranks)
     if taken.traces:
@@ -117,7 +110,7 @@ def profile(arguments: Namespace) -> None:
 
 def leave(arguments: Namespace) -> None:
     """End a replica's workers. The others take over its share of each batch."""
-    rundir, epoch, known, least = _look_up(arguments)
+    rundir, epoch, known, least = _find_replica(arguments)
     if len(known - rundir.replicas_away(epoch) - {arguments.number}) < least:
         raise InputError(f"That would leave fewer than recovery.min_replicas ({least}) replicas.")
     rundir.leave_request(arguments.number, epoch).touch()
@@ -126,18 +119,17 @@ def leave(arguments: Namespace) -> None:
 
 def join(arguments: Namespace) -> None:
     """Start a replica that has left. It copies its state from the others."""
-    rundir, epoch, _, _ = _look_up(arguments)
+    rundir, epoch, _, _ = _find_replica(arguments)
     if arguments.number not in rundir.replicas_away(epoch):
         raise InputError(f"Replica {arguments.number} was not asked to leave.")
     rundir.leave_request(arguments.number, epoch).unlink(missing_ok=True)
     print(f"Replica {arguments.number} starts as soon as it has nodes.")
 
 
-def _look_up(arguments: Namespace) -> tuple["RunDir", int, set[int], int]:
-    """The run, its launch's epoch, its replicas, and the fewest that it needs."""
+def _find_replica(arguments: Namespace) -> tuple[RunDir, int, set[int], int]:
+    """Return the run, its launch's epoch, its replicas, and the fewest replicas that it needs."""
     from monarch_slurm import events
     from monarch_slurm.report.history import History
-    from monarch_slurm.rundir import RunDir
     from monarch_slurm.stored import StoredRecipe
 
     history = History.read(rundir := RunDir.existing(arguments.dir))

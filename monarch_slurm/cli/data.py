@@ -7,11 +7,8 @@ from monarch_slurm.cli.parsing import Commands
 
 def register(commands: Commands) -> None:
     """Add this module's commands to the parser."""
-    add = (
-        commands.group("data", "Prepare a corpus for training.")
-        .add("prepare", prepare)
-        .add_argument
-    )
+    actions = commands.group("data", "Prepare a corpus for training.")
+    add = actions.add("prepare", prepare).add_argument
     add("inputs", nargs="+", metavar="INPUT", help="text, JSON or Parquet files, or globs")
     add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
     add(
@@ -41,8 +38,8 @@ def prepare(arguments: argparse.Namespace) -> None:
         skip_bad=arguments.skip_bad,
     )
     is_chat = manifest.kind == "chat"
-    noun = ("conversation" if is_chat else "document") + "s" * (manifest.documents != 1)
+    noun = ("conversation" if is_chat else "document") + ("" if manifest.documents == 1 else "s")
     print(f"{arguments.out} holds {manifest.tokens:,} tokens in {manifest.documents:,} {noun}.")
     if manifest.skipped:
         print(f"Skipped {manifest.skipped}.")
-    print(f"Train on it with data.files={arguments.out}" + " data.format=chat" * is_chat)
+    print(f"Train on it with data.files={arguments.out}" + (" data.format=chat" if is_chat else ""))

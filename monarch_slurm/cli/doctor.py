@@ -1,9 +1,13 @@
 """The `doctor` command."""
 
+import json
+import os
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monarch_slurm.cli.parsing import Commands, add_json_flag, add_overrides
+from monarch_slurm.errors import InputError, MonarchSlurmError
 
 if TYPE_CHECKING:
     from monarch_slurm.recipe.schema import Recipe
@@ -25,10 +29,7 @@ def register(commands: Commands) -> None:
 
 def doctor(arguments: Namespace) -> int:
     """Check a cluster, an allocation or this machine. Exits 1 if something is broken."""
-    import json
     import shutil
-
-    from monarch_slurm.errors import InputError
 
     if arguments.topology:
         return _show_topology(arguments)
@@ -48,11 +49,7 @@ def doctor(arguments: Namespace) -> int:
 
 
 def _show_topology(arguments: Namespace) -> int:
-    import json
-    import os
-    from pathlib import Path
 
-    from monarch_slurm.errors import InputError
     from monarch_slurm.rocm import describing
     from monarch_slurm.rocm.topology import read_kfd, read_machine
     from monarch_slurm.rocm.visibility import worker_variables
@@ -75,10 +72,8 @@ def _show_topology(arguments: Namespace) -> int:
 
 
 def _recipe(arguments: Namespace) -> "Recipe":
-    """Without a file: the defaults, the site file and the overrides."""
-    import os
+    """Load the recipe. Without a file it is the defaults, the site file and the overrides."""
     import tempfile
-    from pathlib import Path
 
     from monarch_slurm.recipe.loading import load_recipe
 
@@ -86,13 +81,13 @@ def _recipe(arguments: Namespace) -> "Recipe":
     if path is not None and ("=" not in path or os.path.exists(path)):
         return load_recipe(path, overrides)
     with tempfile.TemporaryDirectory(prefix="monarch-slurm-") as folder:
-        (blank := Path(folder, "blank.yaml")).write_text("run: {name: run}\n")
+        blank = Path(folder, "blank.yaml")
+        blank.write_text("run: {name: run}\n")
         return load_recipe(blank, [path, *overrides] if path else overrides)
 
 
 def _with_known_model(recipe: "Recipe") -> "Recipe | None":
-    """None for the user's own code, and where the model's size cannot be found out."""
-    from monarch_slurm.errors import MonarchSlurmError
+    """Fill in the model's sizes. Returns None for the user's own code, or if they are unknown."""
     from monarch_slurm.planning.sizing import with_whole_model
 
     try:

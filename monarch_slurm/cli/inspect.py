@@ -1,8 +1,10 @@
 """The commands that look at runs: `status`, `logs`, `list`, `report` and `tensorboard`."""
 
+import json
 from argparse import Namespace
 
 from monarch_slurm.cli.parsing import Commands, add_json_flag
+from monarch_slurm.rundir import RunDir, replace_file
 
 
 def register(commands: Commands) -> None:
@@ -28,10 +30,8 @@ def register(commands: Commands) -> None:
 
 def status(arguments: Namespace) -> int:
     """Show where a run stands."""
-    import json
 
     from monarch_slurm.report.status import read_status
-    from monarch_slurm.rundir import RunDir
 
     rundir = RunDir.existing(arguments.dir)
     if arguments.watch:
@@ -49,10 +49,9 @@ def status(arguments: Namespace) -> int:
 
 
 def logs(arguments: Namespace) -> None:
-    """Show the ends of a run's logs, and then its story."""
+    """Show the ends of a run's logs, and then its events."""
     from monarch_slurm.report.browsing import Selection
     from monarch_slurm.report.logs import printable
-    from monarch_slurm.rundir import RunDir
 
     chosen = Selection.of(RunDir.existing(arguments.dir), arguments.rank, arguments.host)
     view = chosen.first_error if arguments.error else chosen.ends
@@ -62,7 +61,6 @@ def logs(arguments: Namespace) -> None:
 
 def list_runs(arguments: Namespace) -> None:
     """Show your runs, or those found in the given folders."""
-    import json
     from dataclasses import asdict
 
     from monarch_slurm.report import listing, registry
@@ -82,7 +80,6 @@ def list_runs(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html: the curves, the faults, where the time went, and what to change."""
     from monarch_slurm.report.page.document import render
-    from monarch_slurm.rundir import RunDir, replace_file
 
     rundir = RunDir.existing(arguments.dir)
     page = render(rundir).encode()

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monarch_slurm.cli.parsing import Commands, add_overrides
+from monarch_slurm.rundir import RunDir
 
 if TYPE_CHECKING:
     from monarch_slurm.report.history import State
-    from monarch_slurm.rundir import RunDir
 
 
 def register(commands: Commands) -> None:
@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> int:
     finally:
         aftermath.wait_for_hooks()  # the end of a job would kill them
     if state in ("completed", "stopped"):
-        _say_what_next(rundir_of(recipe).tensorboard, state)
+        _print_next_steps(rundir_of(recipe).tensorboard, state)
     return launcher.exit_status(state)
 
 
@@ -72,7 +72,6 @@ def submit(arguments: Namespace) -> int:
     from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.recipe.loading import load_recipe
-    from monarch_slurm.rundir import RunDir
 
     if arguments.dry_run:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -80,10 +79,10 @@ def submit(arguments: Namespace) -> int:
         print(submitting.prepare(recipe)[2], end="")
         return 0
     rundir = RunDir(submitting.submit(arguments.recipe, arguments.overrides).dir)
-    if (state := follow_queued(rundir, wait=arguments.wait)) is None:
+    if (state := _follow_queued(rundir, wait=arguments.wait)) is None:
         return 0
     if state in ("completed", "stopped"):
-        _say_what_next(rundir.tensorboard, state)
+        _print_next_steps(rundir.tensorboard, state)
     return exit_status(state)
 
 
@@ -98,7 +97,6 @@ def rehearse(arguments: Namespace) -> int:
     from monarch_slurm.recipe.schema import Recipe
     from monarch_slurm.report.follower import Follower
     from monarch_slurm.report.wording import format_table
-    from monarch_slurm.rundir import RunDir
 
     def on_slurm(recipe: Recipe) -> None:
         queued = submitting.submit(recipe)
@@ -124,12 +122,10 @@ def rehearse(arguments: Namespace) -> int:
 
 def resume(arguments: Namespace) -> int:
     """Start a run again from its directory, the way that it was last started."""
-
     from monarch_slurm.launch import resuming
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.report import aftermath
     from monarch_slurm.report.streams import ignore_output_errors
-    from monarch_slurm.rundir import RunDir
 
     ignore_output_errors()
     rundir = RunDir.existing(arguments.dir)
@@ -137,7 +133,7 @@ def resume(arguments: Namespace) -> int:
         state = resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code)
     finally:
         aftermath.wait_for_hooks()  # the end of a job would kill them
-    state = state or follow_queued(rundir, wait=arguments.wait)
+    state = state or _follow_queued(rundir, wait=arguments.wait)
     return exit_status(state) if state else 0
 
 
@@ -149,8 +145,8 @@ def sweep(arguments: Namespace) -> None:
 
     planned = plan_sweep(arguments.recipe, *split_words(arguments.overrides), arguments.max_running)
     for directory, state in planned.left_alone.items():
-        told = sys.stderr if arguments.dry_run else sys.stdout
-        print(f"Left alone with its earlier settings, as it is {state}: {directory}", file=told)
+        stream = sys.stderr if arguments.dry_run else sys.stdout
+        print(f"Left alone with its earlier settings, as it is {state}: {directory}", file=stream)
     if arguments.dry_run:
         if planned.due:
             print(f"{planned.script}# For: sbatch {' '.join(planned.flags)}")
@@ -161,8 +157,8 @@ def sweep(arguments: Namespace) -> None:
     print(f"Check on them with: monarch-slurm list {shlex.quote(str(planned.recipe.run.dir))}")
 
 
-def follow_queued(rundir: "RunDir", *, wait: bool) -> "State | None":
-    """With `wait`, returns how the run has ended."""
+def _follow_queued(rundir: RunDir, *, wait: bool) -> "State | None":
+    """Announce a queued job. With `wait`, follow the run and return the state that it ends in."""
     from monarch_slurm.launch.handle import Run, wait_for_end
     from monarch_slurm.report import liveness
     from monarch_slurm.report.follower import Follower
@@ -184,7 +180,7 @@ def follow_queued(rundir: "RunDir", *, wait: bool) -> "State | None":
         return wait_for_end(rundir, None, follower.update).state
 
 
-def _say_what_next(curves: Path, state: str) -> None:
+def _print_next_steps(event_folder: Path, state: str) -> None:
     import shutil
 
     program = "monarch-slurm"
@@ -192,5 +188,7 @@ def _say_what_next(curves: Path, state: str) -> None:
         program = str(beside)
     if state == "stopped":
         print("The same command resumes the run.")
-    if any(curves.glob("*")):
-        print(f"To see the curves: {shlex.join([program, 'tensorboard', str(curves.parent)])}")
+    if any(event_folder.glob("*")):
+        print(
+            f"To see the curves: {shlex.join([program, 'tensorboard', str(event_folder.parent)])}"
+        )

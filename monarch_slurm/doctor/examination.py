@@ -26,7 +26,7 @@ from monarch_slurm.slurm.submission import JobRefusedError, Submission
 
 
 def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
-    """`sized` is the recipe with its whole model, if that is known."""
+    """Run all checks. `sized` is the recipe with its model's sizes filled in, if they are known."""
     job = Job.surrounding()
     findings = [
         ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
@@ -34,8 +34,9 @@ def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Find
     findings.append(storage := check_storage(rundir_of(recipe), sized))
     can_start, has_slurm = storage.check != "run.dir", True
     try:
-        findings += (of_slurm := list(_check_slurm(recipe, None if submits else job)))
-        can_start &= not submits or all(finding.check != "sbatch" for finding in of_slurm)
+        findings += _check_slurm(recipe, None if submits else job)
+        if submits and any(finding.check == "sbatch" for finding in findings):
+            can_start = False
     except SlurmError as error:
         if submits:
             raise InputError(f"--submit needs Slurm: {error}. Run it on a login node.") from None
@@ -50,7 +51,7 @@ def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Find
 
 
 def _check_slurm(recipe: Recipe, job: Job | None) -> Iterator[Finding]:
-    """In a job, its own request has been granted, and only the partition's policy is left."""
+    """Check the job's request. Inside a job it has been granted, so only the policies count."""
     rundir = rundir_of(recipe)
     options = sbatch_options(recipe, rundir)
     asked = dict(options)
@@ -80,7 +81,7 @@ def _without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
 
 
 def check_job_keys(recipe: Recipe) -> Iterator[Finding]:
-    """What `submit` would refuse. Where the nodes are visited, the visit's own start does that."""
+    """Report the keys that `submit` would refuse. A check on the nodes finds them as it starts."""
     for check in (check_cpu_masks, check_site, lambda recipe: setup_lines(recipe.slurm.setup)):
         try:
             check(recipe)

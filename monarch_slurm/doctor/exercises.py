@@ -19,6 +19,8 @@ _REDUCTIONS = 6
 
 @dataclass(frozen=True)
 class Multiplied:
+    """The speed of a device's matrix multiply, or what was wrong with it."""
+
     problem: str | None
     flops: float = 0.0
     peak_flops: float | None = None
@@ -26,13 +28,15 @@ class Multiplied:
 
 @dataclass(frozen=True)
 class Reduced:
+    """One rank's timings of the all-reduces, and the transports that RCCL chose."""
+
     seconds: list[float]
     is_right: bool
     transports: set[str]
 
 
 def prepare(kind: str, logs: Path) -> None:
-    """RCCL reads its variables once, so this comes before any group."""
+    """Set a worker up. RCCL reads its variables once, so this must precede any process group."""
     here = runtime.current()
     log = logs / f"rccl-{here.host_name}-{os.getpid()}.log"
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=str(log))
@@ -43,6 +47,7 @@ def prepare(kind: str, logs: Path) -> None:
 
 
 def multiply(kind: str) -> Multiplied:
+    """Check and time a matrix multiply on this worker's device."""
     from monarch_slurm.node.matmul import best_flops, wrong_answer
     from monarch_slurm.train.devices import device_peak_flops
 
@@ -53,7 +58,7 @@ def multiply(kind: str) -> Multiplied:
 
 
 def all_reduce(kind: str) -> Reduced:
-    """Over the default group and then over a second one. It ends both."""
+    """Time all-reduces over the default group, try a second group, and destroy both."""
     import torch
     import torch.distributed as dist
 
@@ -86,5 +91,5 @@ def _own_device(kind: str) -> "torch.device":
     if kind == "cpu":
         return torch.device("cpu")
     device = torch.device(kind, int(runtime.current().proc.rpartition("/")[2]))
-    torch.cuda.set_device(device)  # it is per thread, and each call has a new one
+    torch.cuda.set_device(device)  # The device is set per thread, and each call has a new thread.
     return device

@@ -1,4 +1,4 @@
-"""What the doctor has found, and how that is shown."""
+"""The doctor's findings, and how they are printed as text or JSON."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 Level: TypeAlias = Literal["ok", "warning", "broken"]
 
+EXCLUDE = "Leave it out with slurm.extra.exclude, and tell the site."
+
 _LABELS = {"ok": "ok", "warning": "WARNING", "broken": "BROKEN"}
 _NAMED_NODES = 8
 _INDENT = " " * 21
@@ -14,32 +16,38 @@ _INDENT = " " * 21
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with a fix unless it passed."""
+
     level: Level
     check: str
     text: str
     fix: str | None = None
     nodes: tuple[str, ...] = ()
-    """Those that it is about. None are named if it is about the job, or all its nodes."""
+    """The nodes concerned. It is empty for a finding about the job or about all its nodes."""
 
 
 def ok(check: str, text: str, *nodes: str) -> Finding:
+    """Return the finding of a check that passed."""
     return Finding("ok", check, text, None, nodes)
 
 
 def warning(check: str, text: str, fix: str, *nodes: str) -> Finding:
+    """Return the finding of a problem that does not prevent training."""
     return Finding("warning", check, text, fix, nodes)
 
 
 def broken(check: str, text: str, fix: str, *nodes: str) -> Finding:
+    """Return the finding of a problem that prevents training."""
     return Finding("broken", check, text, fix, nodes)
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes in GiB or MiB."""
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """What holds for several nodes is said once. The worst come last, next to the prompt."""
+    """Join findings that differ only in their nodes, and put the worst last, by the prompt."""
     nodes: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         nodes.setdefault(replace(finding, nodes=()), {}).update(dict.fromkeys(finding.nodes))
@@ -48,14 +56,17 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def is_healthy(findings: Iterable[Finding]) -> bool:
+    """True if nothing is broken."""
     return all(finding.level != "broken" for finding in findings)
 
 
 def bad_nodes(findings: Iterable[Finding]) -> list[str]:
+    """Return the nodes on which something is broken."""
     return sorted({node for item in findings if item.level == "broken" for node in item.nodes})
 
 
 def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
+    """Return what `doctor --json` prints."""
     return {
         "ok": is_healthy(findings),
         "bad_nodes": bad_nodes(findings),
@@ -64,10 +75,12 @@ def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
 
 
 def from_json(content: dict[str, Any]) -> list[Finding]:
+    """Read the findings back from the result of `as_json`."""
     return [Finding(**item | {"nodes": tuple(item["nodes"])}) for item in content["findings"]]
 
 
 def as_text(findings: Sequence[Finding], width: int = 100) -> str:
+    """Return what `doctor` prints."""
     lines = []
     for finding in findings:
         if finding.level != "ok":
@@ -82,7 +95,7 @@ def as_text(findings: Sequence[Finding], width: int = 100) -> str:
 
 
 def _wrapped(text: str, label: str, width: int) -> list[str]:
-    """Paths and options stay whole, so that they can be copied."""
+    """Wrap text without breaking paths or options, so that they can be copied."""
     return textwrap.wrap(
         text,
         width,
@@ -106,6 +119,3 @@ def _summary(findings: Sequence[Finding]) -> str:
     nodes = bad_nodes(findings)
     named = f" Bad nodes: {','.join(nodes)}" if nodes else ""
     return f"{levels.count('broken')} broken, {warnings}.{named}"
-
-
-EXCLUDE = "Leave it out with slurm.extra.exclude, and tell the site."

@@ -11,6 +11,7 @@ SHARE_DIRECTORY = "Put run.dir on storage that every node, and any container, mo
 
 
 def judge_directory(host: HostFacts) -> Finding:
+    """Check that a node can write to the run directory."""
     if host.directory_problem:
         fix = f"{SHARE_DIRECTORY} If only this node lacks it: {EXCLUDE}"
         return broken("run.dir", host.directory_problem, fix, host.name)
@@ -18,7 +19,10 @@ def judge_directory(host: HostFacts) -> Finding:
 
 
 def judge_memory(hosts: Sequence[HostFacts], needed: int, for_snapshots: int) -> Iterator[Finding]:
-    """The sizes are the plan's, or 0 without one. They hold allowances, so a lack only warns."""
+    """Compare free host memory with the plan's sizes, which are 0 without a plan.
+
+    Those sizes include allowances, so a shortage is only a warning.
+    """
     free = {host.name: host.free_memory for host in hosts if host.free_memory is not None}
     fix = "Raise slurm.extra.mem; 0 asks for all of a node's memory."
     short = [name for name, room in free.items() if room < needed]
@@ -36,7 +40,7 @@ def judge_memory(hosts: Sequence[HostFacts], needed: int, for_snapshots: int) ->
 
 
 def judge_kernel(host: HostFacts) -> Iterator[Finding]:
-    """Of a node with AMD GPUs."""
+    """Check the kernel's settings on a node with AMD GPUs."""
     if host.fabric and host.locked_memory is not None:
         yield warning(
             "memory",
@@ -56,13 +60,13 @@ def judge_kernel(host: HostFacts) -> Iterator[Finding]:
 def suggest_presets(
     chosen: Collection[str], gpu_names: Collection[str], fabrics: Collection[str | None]
 ) -> Iterator[Finding]:
-    """`fabrics` is empty for a job of one node."""
+    """Suggest the presets that suit the hardware. `fabrics` is empty for a job of one node."""
     words = preset_names(chosen)
     covered = {*words, *(PRESETS[word].fabric for word in words if word in PRESETS)}
     found = {*products_in(" ".join(gpu_names)), *filter(None, fabrics)}
     if fitting := sorted((found & PRESETS.keys()) - covered):
         kept: list[str] = []
-        for name in filter(PRESETS.__contains__, [*words, *fitting]):  # the hardware's win
+        for name in filter(PRESETS.__contains__, [*words, *fitting]):  # The last one wins.
             kept = [*(k for k in kept if not contradict(PRESETS[k], PRESETS[name])), name]
         setting = f"cluster.presets=[{','.join(kept)}]"
         yield ok("presets", f"this hardware has presets. Compare the figures with {setting}")

@@ -11,19 +11,21 @@ from typing import TypeAlias, TypeVar
 K = TypeVar("K", bound=Hashable)
 Group: TypeAlias = tuple[str, ...]
 MeasureGroups: TypeAlias = Callable[[Sequence[Group]], Sequence[float]]
-"""Of groups of nodes that do not overlap, all at once."""
+"""Measures the speeds of several disjoint groups of nodes at the same time."""
 
 _RETRIES = 2
 
 
 @dataclass(frozen=True)
 class Shortfall:
+    """A speed that is too low, and the usual speed that it was compared with."""
+
     speed: float
     usual: float
 
 
 def usual_speed(speeds: Iterable[float]) -> float:
-    """The upper quartile: among few, one bad node is in most of the pairs."""
+    """Return the upper quartile, since among a few nodes a bad one is in most of the pairs."""
     ordered = sorted(speed for speed in speeds if speed)
     return ordered[3 * len(ordered) // 4] if ordered else 0.0
 
@@ -31,7 +33,7 @@ def usual_speed(speeds: Iterable[float]) -> float:
 def slow_ones(
     speeds: Mapping[K, float], measure: Callable[[list[K]], Mapping[K, float]], share: float
 ) -> dict[K, Shortfall]:
-    """Those that stay below `share` of the usual speed."""
+    """Return the keys that stay below `share` of the usual speed when they are measured again."""
     usual = usual_speed(speeds.values())
     best = {key: speed for key, speed in speeds.items() if speed < share * usual}
     control = next((key for key, speed in speeds.items() if speed == usual), None)
@@ -46,8 +48,9 @@ def slow_ones(
 
 
 def neighbour_speeds(nodes: Sequence[str], measure: MeasureGroups) -> dict[Group, float]:
-    """Of each node with the next, round a ring. That takes three rounds at most, at any size."""
-    ring = [*zip(nodes, [*nodes[1:], nodes[0]], strict=True)][: len(nodes) - (len(nodes) == 2)]
+    """Measure each node with the next in a ring, in at most three rounds for any number."""
+    ring = [*zip(nodes, [*nodes[1:], nodes[0]], strict=True)]
+    ring = ring[:1] if len(nodes) == 2 else ring
     last = ring[len(ring) - len(ring) % 2 :]
     even = ring[: len(ring) - len(last)]
     speeds: dict[Group, float] = {}
@@ -59,7 +62,7 @@ def neighbour_speeds(nodes: Sequence[str], measure: MeasureGroups) -> dict[Group
 def slow_nodes(
     pairs: Mapping[Group, float], measure: MeasureGroups, share: float
 ) -> dict[str, Shortfall]:
-    """Those that are slow with their neighbours, and then with each node of a good pair too."""
+    """Return the nodes that are slow with their neighbours and with both nodes of a good pair."""
     usual = usual_speed(pairs.values())
     if not usual:
         return {}

@@ -12,17 +12,19 @@ from monarch_slurm.slurm import commands
 
 Fields: TypeAlias = Mapping[str, str]
 Options: TypeAlias = Mapping[str, str | bool]
-"""sbatch's."""
+"""The options that sbatch is given."""
 
 _USUAL_SAVE_SECONDS = 60
 
 
 def read_config() -> dict[str, str]:
+    """Return Slurm's configuration, from `scontrol show config`."""
     text = commands.call(["scontrol", "show", "config"])
     return dict(re.findall(r"^(\w+) *= *(\S*)", text, re.MULTILINE))
 
 
 def read_partitions() -> list[dict[str, str]]:
+    """Return the fields of every partition, hidden ones included."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SCONTROL_")}
     text = commands.call(["scontrol", "--all", "--oneliner", "show", "partition"], env=env)
     lines = [line for line in text.splitlines() if line.startswith("PartitionName=")]
@@ -32,6 +34,7 @@ def read_partitions() -> list[dict[str, str]]:
 def judge_request(
     options: Options, partitions: list[dict[str, str]], config: Fields, save_seconds: float | None
 ) -> Iterator[Finding]:
+    """Check sbatch options against each partition's limits, grace time and requeue policy."""
     by_name = {partition["PartitionName"]: partition for partition in partitions}
     default = [name for name, fields in by_name.items() if fields.get("Default") == "YES"]
     names = str(options["partition"]).split(",") if "partition" in options else default
@@ -108,7 +111,7 @@ def _judge_requeues(options: Options, config: Fields) -> Finding:
 def _seconds(text: str) -> int | None:
     try:
         return parse_time_limit(text)
-    except InputError:  # NONE
+    except InputError:  # Slurm prints NONE for a limit that is not set.
         return None
 
 

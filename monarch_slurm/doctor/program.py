@@ -25,7 +25,7 @@ from monarch_slurm.stored import StoredRecipe
 
 @dataclass(frozen=True)
 class Needs:
-    """Those of the user's recipe, which the doctor's own no longer shows."""
+    """What the user's recipe needs of the nodes. The doctor's own recipe does not show it."""
 
     device: str
     existing_run: str | None
@@ -34,16 +34,20 @@ class Needs:
 
 
 def findings_file(rundir: RunDir) -> Path:
+    """Return the file in which the program leaves its findings."""
     return rundir.path / "findings.json"
 
 
 def main(_: actor.HostMesh) -> None:
-    actor.unhandled_fault_hook = lambda failure: None  # each call hears of its own failure
+    """Run the checks. The doctor's recipe names this function as its `run.program`."""
+    actor.unhandled_fault_hook = lambda failure: None  # Each call handles its own failure.
     rundir = RunDir(os.environ["MONARCH_SLURM_RUN_DIR"])
     Examination(rundir, Needs(**json.loads(sys.argv[1]))).run()
 
 
 class Examination:
+    """Runs the checks on a job's nodes in order, leaving out nodes once they are found broken."""
+
     def __init__(self, rundir: RunDir, needs: Needs) -> None:
         self._rundir = rundir
         self._needs = needs
@@ -52,29 +56,29 @@ class Examination:
         self._hosts: dict[str, int] = {}
 
     def run(self) -> None:
-        facts = self._survey()
-        self._note(software.judge_versions({host.name: host.versions for host in facts}))
-        self._note(map(hosts.judge_directory, facts))
-        self._note(hosts.judge_memory(facts, self._needs.host_bytes, self._needs.snapshot_bytes))
+        facts = self._gather_host_facts()
+        self._record(software.judge_versions({host.name: host.versions for host in facts}))
+        self._record(map(hosts.judge_directory, facts))
+        self._record(hosts.judge_memory(facts, self._needs.host_bytes, self._needs.snapshot_bytes))
         gpus = self._find_gpus(facts)
         per_node = self._recipe.cluster.procs_per_node or max(
             [1, *(len(found.names) for found in gpus.values())]
         )
-        ward = Ward(self._hosts, "cuda" if gpus else "cpu", per_node, self._rundir)
+        workers = Ward(self._hosts, "cuda" if gpus else "cpu", per_node, self._rundir)
         if nodes := self._sound_nodes():
             print(f"Timing {len(nodes)} node(s).", flush=True)
-            self._note(speeds.check_devices(ward, nodes))
+            self._record(speeds.check_devices(workers, nodes))
         if (nodes := self._sound_nodes()) and per_node > 1:
-            self._note(speeds.check_within_nodes(ward, nodes))
+            self._record(speeds.check_within_nodes(workers, nodes))
         if len(nodes := self._sound_nodes()) > 1:
-            self._note(speeds.check_between_nodes(ward, nodes))
-        self._note(speeds.check_sums(ward, self._sound_nodes()))
+            self._record(speeds.check_between_nodes(workers, nodes))
+        self._record(speeds.check_sums(workers, self._sound_nodes()))
         if gpus:
-            self._note(self._judge_rccl(facts, gpus, ward, has_peers=len(nodes) > 1))
-        ward.dismiss(list(self._hosts))
+            self._record(self._judge_rccl(facts, gpus, workers, has_peers=len(nodes) > 1))
+        workers.stop(list(self._hosts))
 
-    def _note(self, findings: Iterable[Finding]) -> None:
-        """At once, since the job may end at any time."""
+    def _record(self, findings: Iterable[Finding]) -> None:
+        """Add findings and write them out at once, since the job may end at any time."""
         self._findings += findings
         write_json(findings_file(self._rundir), as_json(self._findings))
 
@@ -82,38 +86,38 @@ class Examination:
         bad = set(bad_nodes(self._findings))
         return [node for node in self._hosts if node not in bad]
 
-    def _survey(self) -> list[HostFacts]:
+    def _gather_host_facts(self) -> list[HostFacts]:
         nodes = range(int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
         directories = [str(self._rundir), *filter(None, [self._needs.existing_run])]
-        # A node is the host of the next number, and a message waits for it to join.
+        # Node N is host N + 1. A message to a host waits until that host has joined.
         asked = run_on_hosts([node + 1 for node in nodes], survey_host, self._recipe, directories)
         answers, absences = call_roll({node: asked[node + 1] for node in nodes}, self._rundir)
-        self._note(absences)
+        self._record(absences)
         self._hosts = {host.name: node + 1 for node, host in answers.items()}
         return list(answers.values())
 
     def _find_gpus(self, facts: Sequence[HostFacts]) -> dict[str, GpuFacts]:
-        """By node. There are none if the checks are to run on the CPUs."""
+        """Return each node's GPUs, or nothing if the checks are to run on the CPUs."""
         if self._needs.device == "cpu":
             return {}
         is_required = self._needs.device == "gpu" or any(host.granted_gpus for host in facts)
-        lacks = {host.name: list(software.judge_access(host)) for host in facts}
-        able = [host for host in facts if is_healthy(lacks[host.name])]
-        answers = self._ask_torch([host.name for host in able])
+        problems = {host.name: list(software.judge_access(host)) for host in facts}
+        usable = [host for host in facts if is_healthy(problems[host.name])]
+        answers = self._ask_torch([host.name for host in usable])
         gpus = {node: found for node, found in answers.items() if isinstance(found, GpuFacts)}
         for node, answer in answers.items():
             if isinstance(answer, Trouble):
                 text = f"starting the GPU runtime failed: {answer.reason}"
-                self._note([broken("gpus", text, f"If other nodes are sound: {EXCLUDE}", node)])
+                self._record([broken("gpus", text, f"If other nodes are sound: {EXCLUDE}", node)])
         if not is_required and not any(found.names for found in gpus.values()):
-            self._note(software.judge_idle_gpus(facts))
+            self._record(software.judge_idle_gpus(facts))
             return {}
-        self._note(finding for found in lacks.values() for finding in found)
-        self._note(software.judge_gpus(gpus, self._recipe.cluster.procs_per_node))
-        for host in able:
+        self._record(finding for found in problems.values() for finding in found)
+        self._record(software.judge_gpus(gpus, self._recipe.cluster.procs_per_node))
+        for host in usable:
             if rocm := host.versions["rocm"]:
-                self._note(software.judge_driver(host.name, rocm, host.versions["amdgpu"]))
-                self._note(hosts.judge_kernel(host))
+                self._record(software.judge_driver(host.name, rocm, host.versions["amdgpu"]))
+                self._record(hosts.judge_kernel(host))
         for node in self._hosts.keys() - gpus.keys() if gpus else ():
             del self._hosts[node]
         return gpus
@@ -130,11 +134,16 @@ class Examination:
         }
 
     def _judge_rccl(
-        self, facts: Sequence[HostFacts], gpus: dict[str, GpuFacts], ward: Ward, *, has_peers: bool
+        self,
+        facts: Sequence[HostFacts],
+        gpus: dict[str, GpuFacts],
+        workers: Ward,
+        *,
+        has_peers: bool,
     ) -> Iterator[Finding]:
         for host in facts:
-            if (ways := ward.transports.get(host.name)) is not None:
-                yield from judge_transports(host.name, ways, host.fabric, has_peers=has_peers)
+            if (transports := workers.transports.get(host.name)) is not None:
+                yield from judge_transports(host.name, transports, host.fabric, has_peers=has_peers)
         names = {name for found in gpus.values() for name in found.names}
         fabrics = {host.fabric for host in facts if has_peers}
         yield from hosts.suggest_presets(self._recipe.cluster.presets, names, fabrics)

@@ -21,17 +21,17 @@ R = TypeVar("R")
 
 _LAUNCH_SECONDS = 20
 """srun opens each node's log as it starts the task, long before we can ask."""
-_LAST_WORDS = re.compile(r"^[\w.]+Error: |No module named|execve\(\)")
+_STARTUP_ERROR = re.compile(r"^[\w.]+Error: |No module named|execve\(\)")
 """What Python or srun prints last when an agent cannot start."""
 
 
 def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int, R], list[Finding]]:
-    """The answers, by the nodes' numbers, and the findings about those that gave none."""
+    """Wait for the nodes' answers. Return them by node number, with findings on silent nodes."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < START_SECONDS:
         silent = [node for node, future in asked.items() if not future._is_ready()]
         is_late = waited > _LAUNCH_SECONDS
-        if not silent or (is_late and all(_is_beyond_hope(node, rundir) for node in silent)):
+        if not silent or (is_late and all(_will_never_answer(node, rundir) for node in silent)):
             break
         time.sleep(min(0.05 + waited / 20, 2))
     answers, findings = {}, []
@@ -40,14 +40,14 @@ def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int,
             answers[node] = answer
             continue
         reason = answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
-        findings.append(broken("node", *_explain(node, reason, rundir), _name_of(node)))
+        findings.append(broken("node", *_explain(node, reason, rundir), _node_name(node)))
     return answers, findings
 
 
 def _explain(node: int, reason: str, rundir: RunDir) -> tuple[str, str]:
-    """The text and the fix."""
-    if excuse := _excuse_of(node, rundir):
-        return excuse, f"If the other nodes reach it: {EXCLUDE}"
+    """Return the text and the fix of the finding about a node that did not answer."""
+    if error := _join_error(node, rundir):
+        return error, f"If the other nodes reach it: {EXCLUDE}"
     if is_listed(log := rundir.agent_log(node)):
         fix = f"Check that it has slurm.python, and reaches the first node. Else: {EXCLUDE}"
         return f"{reason}{tail(log, 6)}", fix
@@ -55,20 +55,20 @@ def _explain(node: int, reason: str, rundir: RunDir) -> tuple[str, str]:
     return text, f"{SHARE_DIRECTORY} If the other nodes are sound: {EXCLUDE}"
 
 
-def _excuse_of(node: int, rundir: RunDir) -> str | None:
+def _join_error(node: int, rundir: RunDir) -> str | None:
     path = rundir.agent_excuse(History.read(rundir).job_epoch or 0, node)
     return path.read_text() if is_listed(path) else None
 
 
-def _is_beyond_hope(node: int, rundir: RunDir) -> bool:
+def _will_never_answer(node: int, rundir: RunDir) -> bool:
     log = rundir.agent_log(node)
-    has_died = any(map(_LAST_WORDS.search, last_lines(log, 1)))
+    has_died = any(map(_STARTUP_ERROR.search, last_lines(log, 1)))
     failures = rundir.setup_failures(History.read(rundir).job_epoch or 0)
-    setup_failed = is_listed(failures) and is_listed(failures / _name_of(node))
-    return has_died or setup_failed or not is_listed(log) or bool(_excuse_of(node, rundir))
+    setup_failed = is_listed(failures) and is_listed(failures / _node_name(node))
+    return has_died or setup_failed or not is_listed(log) or bool(_join_error(node, rundir))
 
 
-def _name_of(node: int) -> str:
+def _node_name(node: int) -> str:
     with contextlib.suppress(KeyError, IndexError, SlurmError):
         return commands.node_names(os.environ["SLURM_JOB_NODELIST"])[node]
     return f"node number {node}"

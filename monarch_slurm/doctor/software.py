@@ -30,7 +30,7 @@ of ROCm 7 end in the driver's own release instead: 30.10 came with 7.0, and 30.2
 
 
 def judge_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Iterator[Finding]:
-    """`versions` is by node. Those that differ from the most are named."""
+    """Name the nodes whose versions differ from the majority's. `versions` is keyed by node."""
     common = {}
     for part in next(iter(versions.values()), ()):
         found = {node: known.get(part) for node, known in versions.items()}
@@ -54,7 +54,10 @@ def judge_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Iterator
 
 
 def judge_driver(node: str, rocm: str | None, driver: str | None) -> Iterator[Finding]:
-    """AMD tests a driver with the two releases either side of it, and since 6.4 with a year's."""
+    """Check the driver against torch's ROCm release.
+
+    AMD tests a driver with the two releases on either side of it, and since 6.4 with a year's.
+    """
     build, partner = _series(rocm), _DRIVER_RELEASES.get(_series(driver))
     unknown = f"amdgpu {driver or 'unknown'} with ROCm {rocm}: only the multiply tests this pair"
     is_later = build > _RELEASES[-1]
@@ -84,7 +87,7 @@ def _series(version: str | None) -> tuple[int, int]:
 
 
 def judge_access(host: HostFacts) -> Iterator[Finding]:
-    """Of a node whose GPUs the run needs."""
+    """Check that torch can reach the GPUs of a node, for a run that needs them."""
     if host.build is None or host.build.is_cpu_only:
         text = f"the run needs GPUs, and torch {host.versions['torch']} is a CPU-only build"
         yield broken("torch", text, f"{INSTALL_ROCM_TORCH} Or set cluster.device=cpu.")
@@ -100,7 +103,7 @@ def judge_access(host: HostFacts) -> Iterator[Finding]:
 
 
 def judge_idle_gpus(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
-    """Where the run asks for no GPUs, and torch finds none."""
+    """Warn of AMD GPUs that would stay idle, if the run asks for none and torch finds none."""
     if idle := [host.name for host in hosts if not host.kfd_problem]:
         text = "it has the driver for AMD GPUs, but torch finds none, so the run would use CPUs"
         fix = f"Ask for them with slurm.gpus_per_node. If that is done: {INSTALL_ROCM_TORCH}"
@@ -110,7 +113,7 @@ def judge_idle_gpus(hosts: Sequence[HostFacts]) -> Iterator[Finding]:
 
 
 def judge_gpus(gpus: Mapping[str, GpuFacts], procs_per_node: int | None) -> Iterator[Finding]:
-    """`gpus` is by node."""
+    """Check the number and the models of each node's GPUs. `gpus` is keyed by node."""
     expected = procs_per_node or max([1, *(len(facts.names) for facts in gpus.values())])
     usual = Counter(name for facts in gpus.values() for name in facts.names).most_common(1)
     for node, facts in gpus.items():
@@ -133,6 +136,7 @@ def judge_gpus(gpus: Mapping[str, GpuFacts], procs_per_node: int | None) -> Iter
 
 
 def judge_targets(node: str, targets: Sequence[str], built_for: Sequence[str]) -> Iterator[Finding]:
+    """Check that torch was built for the gfx targets of a node's GPUs."""
     built = [name.partition(":")[0] for name in built_for]
     for target in sorted(set(targets)):
         if target in built:

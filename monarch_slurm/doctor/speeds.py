@@ -20,18 +20,21 @@ _SHARE_OF_PEAK = 0.2
 _NETWORK = "Check cluster.interface and cluster.presets; the workers' logs have the details."
 
 
-def check_devices(ward: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
-    what = "GPU" if ward.kind == "cuda" else "worker"
-    results = ward.multiply([(node, index) for node in nodes for index in range(ward.per_node)])
+def check_devices(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+    """Name the devices whose matrix multiply is wrong or slow."""
+    what = "GPU" if workers.kind == "cuda" else "worker"
+    results = workers.multiply(
+        [(node, index) for node in nodes for index in range(workers.per_node)]
+    )
     problems = {device: result.problem for device, result in results.items() if result.problem}
 
     def measure_again(devices: Sequence[tuple[str, int]]) -> dict[tuple[str, int], float]:
-        again = ward.multiply(devices)
+        again = workers.multiply(devices)
         problems.update((device, one.problem) for device, one in again.items() if one.problem)
         return {device: result.flops for device, result in again.items()}
 
     speeds = {device: result.flops for device, result in results.items() if not result.problem}
-    slow = slow_ones(speeds, measure_again, _MULTIPLY_SHARE[ward.kind])
+    slow = slow_ones(speeds, measure_again, _MULTIPLY_SHARE[workers.kind])
     for (node, index), problem in problems.items():
         yield broken("multiply", f"{what} {index}: {problem}", EXCLUDE, node)
         speeds.pop((node, index), None)
@@ -51,59 +54,62 @@ def check_devices(ward: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
         yield warning("multiply", text, "Look for other users, a power cap or an old ROCm.")
 
 
-def check_within_nodes(ward: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+def check_within_nodes(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+    """Name the nodes in which an all-reduce among their own devices fails or is slow."""
+
     def measure(some: Sequence[str]) -> dict[str, float]:
-        return dict(zip(some, ward.all_reduce([(node,) for node in some]), strict=True))
+        return dict(zip(some, workers.all_reduce([(node,) for node in some]), strict=True))
 
     speeds = measure(nodes)
     if not any(speeds.values()):
-        text = f"it fails within each node: {ward.troubles[nodes[0],]}"
+        text = f"it fails within each node: {workers.failures[nodes[0],]}"
         yield broken("all-reduce", text, _NETWORK, *nodes)
         return
-    slow = slow_ones(speeds, measure, _LINK_SHARE[ward.kind])
+    slow = slow_ones(speeds, measure, _LINK_SHARE[workers.kind])
     for node, lag in slow.items():
         text = f"it is slow within the node: {_rate(lag.speed)}, and in others {_rate(lag.usual)}"
-        failure = f"it fails within the node: {ward.troubles.get((node,))}"
+        failure = f"it fails within the node: {workers.failures.get((node,))}"
         yield broken("all-reduce", text if lag.speed else failure, EXCLUDE, node)
     yield ok("all-reduce", f"{_rate(usual_speed(speeds.values()))} within a node")
 
 
-def check_between_nodes(ward: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
-    share = _LINK_SHARE[ward.kind]
-    pairs = neighbour_speeds(nodes, ward.all_reduce)
+def check_between_nodes(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+    """Name the nodes whose network fails or is slow, and then try the others all together."""
+    share = _LINK_SHARE[workers.kind]
+    pairs = neighbour_speeds(nodes, workers.all_reduce)
     if not (usual := usual_speed(pairs.values())):
-        text = f"it fails between any two nodes: {ward.troubles[next(iter(pairs))]}"
+        text = f"it fails between any two nodes: {workers.failures[next(iter(pairs))]}"
         yield broken("all-reduce", text, _NETWORK)
         return
-    slow = slow_nodes(pairs, ward.all_reduce, share)
+    slow = slow_nodes(pairs, workers.all_reduce, share)
     for node, lag in slow.items():
         text = f"its network is slow: {_rate(lag.speed)}, and that of others {_rate(lag.usual)}"
         if not lag.speed:
-            reason = [reason for group, reason in ward.troubles.items() if node in group][-1]
+            reason = [reason for group, reason in workers.failures.items() if node in group][-1]
             text = f"it fails with other nodes: {reason}"
         yield broken("all-reduce", text, EXCLUDE, node)
     hint = ". Naming a slow node takes three or more" if len(nodes) == 2 else ""
     yield ok("all-reduce", f"{_rate(usual)} between two nodes{hint}")
     if len(sound := tuple(node for node in nodes if node not in slow)) > 2:
-        yield _check_all_together(ward, sound, usual * share / 2)
+        yield _check_all_together(workers, sound, usual * share / 2)
 
 
-def check_sums(ward: Ward, sound: Sequence[str]) -> Iterator[Finding]:
-    """Wrong sums that no node has been blamed for, as they did not recur."""
-    for group in dict.fromkeys(ward.wrong_sums):
+def check_sums(workers: Ward, sound: Sequence[str]) -> Iterator[Finding]:
+    """Report wrong sums that did not recur, and for which no node has been blamed."""
+    for group in dict.fromkeys(workers.wrong_sums):
         if set(group) <= set(sound):
             text = f"a sum on {','.join(group)} was wrong, though a later one may have been right"
             fix = "A GPU or a link may corrupt data. Run doctor there again, and tell the site."
             yield broken("all-reduce", text, fix, *(group if len(group) == 1 else ()))
 
 
-def _check_all_together(ward: Ward, nodes: Group, least: float) -> Finding:
+def _check_all_together(workers: Ward, nodes: Group, least: float) -> Finding:
     """Pairs of neighbours can be sound where a switch between two groups is not."""
     speeds: dict[Group, float] = {}
 
     def is_bad(group: Group) -> bool:
         for _ in range(2):
-            speeds[group] = max(speeds.get(group, 0), *ward.all_reduce([group]))
+            speeds[group] = max(speeds.get(group, 0), *workers.all_reduce([group]))
             if speeds[group] >= least:
                 return False
         return True
@@ -113,7 +119,7 @@ def _check_all_together(ward: Ward, nodes: Group, least: float) -> Finding:
     group = bisect(nodes, is_bad)
     among = f"among {','.join(group)}, though not in pairs or halves of them"
     if not speeds[group]:
-        return broken("all-reduce", f"it fails {among}: {ward.troubles[group]}", _NETWORK)
+        return broken("all-reduce", f"it fails {among}: {workers.failures[group]}", _NETWORK)
     fix = "A switch between them may be busy or faulty. Try slurm.extra.switches=1."
     return warning("all-reduce", f"it falls to {_rate(speeds[group])} {among}", fix)
 

@@ -10,7 +10,7 @@ from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
 
 
 def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
-    """`sized` is the recipe with its whole model, if that is known."""
+    """Check that the run directory can be written, and has room if the model's size is known."""
     nearest = nearest_existing(rundir.path)
     try:
         try_writing(nearest)
@@ -24,11 +24,11 @@ def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
 
 
 def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
-    """Checkpoints that are `present` have their room already."""
+    """Compare the free bytes with what the checkpoints need, beyond the `present` ones."""
     # In fp32: the weights and AdamW's moments, and with DiLoCo the outer weights and momentum.
-    size = 4 * (3 + 2 * recipe.is_diloco) * parameter_count(recipe.model)
+    size = 4 * (5 if recipe.is_diloco else 3) * parameter_count(recipe.model)
     every = recipe.checkpoint.keep_every
-    # An old one goes only when the new one is whole.
+    # An old checkpoint is deleted only after the new one is complete.
     count = recipe.checkpoint.keep + 1 + (recipe.train.steps // every if every else 0)
     text = f"{gib(free)} free, for {count} checkpoints of {gib(size)}"
     if free >= size * max(count - present, 1):

@@ -15,16 +15,18 @@ from monarch_slurm.rundir import RunDir
 
 @dataclass(frozen=True, kw_only=True)
 class HostFacts:
+    """What can be read on a node without starting its GPUs."""
+
     name: str
     versions: dict[str, str | None]
     build: TorchBuild | None = None
     granted_gpus: int = 0
-    """By Slurm's count."""
+    """How many GPUs Slurm has given the job on this node."""
     kfd_problem: str | None = None
     directory_problem: str | None = None
     free_memory: int | None = None
     locked_memory: int | None = None
-    """The limit on it. None is unlimited."""
+    """The limit on locked memory in bytes, or None if there is none."""
     balances_numa: bool = False
     kernel_arguments: str | None = None
     fabric: str | None = None
@@ -32,6 +34,8 @@ class HostFacts:
 
 @dataclass(frozen=True)
 class GpuFacts:
+    """What torch reports of a node's GPUs."""
+
     names: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     """Each GPU's gfx target. There are none on other makers' GPUs."""
@@ -40,6 +44,7 @@ class GpuFacts:
 
 
 def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
+    """Read this node's facts. It runs in the node's agent."""
     from monarch_slurm.checkpoint.vault import free_bytes
 
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -60,7 +65,7 @@ def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
 
 
 def survey_gpus() -> GpuFacts:
-    """For a process that may be lost: starting the runtime can abort or freeze it."""
+    """Ask torch about this node's GPUs. It needs its own process, which may abort or freeze."""
     import torch
 
     from monarch_slurm.node.counting import usable_gpus
@@ -73,7 +78,7 @@ def survey_gpus() -> GpuFacts:
 
 
 def find_fabric(sysfs: Path) -> str | None:
-    """The fast network that this node has a live card for, by its preset's name."""
+    """Return the preset's name for the fast network that this node has an active card for."""
     if any(sysfs.glob("class/cxi/*")):
         return "slingshot"
     layers = {

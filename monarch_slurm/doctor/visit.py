@@ -29,11 +29,11 @@ from monarch_slurm.slurm.job import Job
 from monarch_slurm.slurm.successor import IS_SUCCESSOR
 
 _JOB_MINUTES = 20
-_MOST_SPARES = 1024
+_MAX_SPARES = 1024
 
 
 def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
-    """In a job of its own, or else in the surrounding one, or on this machine as one node."""
+    """Check the nodes of a new job if `submits`, else those of this job, else this machine."""
     home, job = rundir_of(recipe).path, Job.surrounding()
     nodes = recipe.cluster.all_nodes if submits else job.nodes if job else 1
     existing = nearest_existing(home.parent)
@@ -62,8 +62,8 @@ def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
 
 
 def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Recipe:
-    """With the user's resources, set-up, container and environment, and nothing of their run."""
-    slurm, spares = recipe.slurm, min(nodes - 1, _MOST_SPARES)
+    """Return the doctor's recipe: the user's resources and environment, but not their run."""
+    slurm, spares = recipe.slurm, min(nodes - 1, _MAX_SPARES)
     extra = slurm.extra_options
     asked = extra.pop("time", None) or slurm.time
     seconds = min(parse_time_limit(str(asked or 0)) or 60 * _JOB_MINUTES, 60 * _JOB_MINUTES)
@@ -102,7 +102,7 @@ def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Reci
 
 
 def _run(recipe: Recipe) -> None:
-    os.environ.pop(IS_SUCCESSOR, None)  # that is about the run which the job's script trains
+    os.environ.pop(IS_SUCCESSOR, None)  # It refers to the run that the job's script trains.
     if launcher.run(recipe, []) in ("stopped", "cancelled"):
         raise KeyboardInterrupt
 
@@ -130,6 +130,7 @@ def _read_findings(rundir: RunDir) -> list[Finding]:
 
 
 def _unfinished(rundir: RunDir, error: str) -> Finding:
+    """Explain why the checks did not finish, and name the nodes that are to blame."""
     history = History.read(rundir)
     failure, job_id = history.last_failure, history.job_id
     nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
@@ -147,7 +148,7 @@ def _unfinished(rundir: RunDir, error: str) -> Finding:
 
 
 def _remove(folder: Path, *, up_to: Path) -> None:
-    """With the parents that were made for it, if nobody else has used them."""
+    """Delete a folder, and the parents that were made for it unless others have used them."""
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
         while (folder := folder.parent) != up_to:

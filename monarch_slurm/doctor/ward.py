@@ -29,10 +29,13 @@ _SECONDS_A_NODE = 0.5
 
 @dataclass(frozen=True)
 class Trouble:
+    """Stands in for the answer of a call that raised or timed out."""
+
     reason: str
 
 
 def collect(futures: Mapping[K, Future[R]], seconds: float) -> dict[K, R | Trouble]:
+    """Wait up to `seconds` in all for the futures, and return each one's answer or failure."""
     deadline = time.monotonic() + seconds
     answers: dict[K, R | Trouble] = {}
     for key, future in futures.items():
@@ -51,22 +54,22 @@ def host_mesh(host: int) -> HostMesh:
 
 
 class Ward:
-    """One worker for each device. Those of a failed exercise are replaced before the next."""
+    """One worker for each device of the job. The workers of a failed probe are replaced."""
 
     def __init__(self, hosts: Mapping[str, int], kind: str, per_node: int, rundir: RunDir) -> None:
         self.kind = kind
         self.per_node = per_node
-        self.troubles: dict[Group, str] = {}
+        self.failures: dict[Group, str] = {}
         """Why a group's latest failed all-reduce failed."""
         self.wrong_sums: list[Group] = []
-        """Unlike a delay or a hang, these are not cleared by a second try."""
+        """The groups that gave a wrong sum. Unlike a delay, a second try does not clear it."""
         self.transports: dict[str, set[str]] = {}
         self._hosts = hosts
         self._rundir = rundir
         self._procs: dict[str, ProcMesh] = {}
 
     def start(self, nodes: Sequence[str]) -> dict[str, Trouble]:
-        """Where there are no workers. Returns the nodes on which that failed."""
+        """Start workers on the nodes that have none. Returns the nodes on which that failed."""
         starting = {}
         for node in set(nodes) - self._procs.keys():
             self._procs[node] = host_mesh(self._hosts[node]).spawn_procs(
@@ -75,10 +78,10 @@ class Ward:
             starting[node] = self._call(node, exercises.prepare, self.kind, self._rundir.logs)
         answers = collect(starting, START_SECONDS)
         failed = {node: answer for node, answer in answers.items() if isinstance(answer, Trouble)}
-        self.dismiss(list(failed))
+        self.stop(list(failed))
         return failed
 
-    def dismiss(self, nodes: Sequence[str]) -> None:
+    def stop(self, nodes: Sequence[str]) -> None:
         for node in nodes:
             with contextlib.suppress(KeyError):
                 self._procs.pop(node).kill()
@@ -86,7 +89,7 @@ class Ward:
     def multiply(
         self, devices: Sequence[tuple[str, int]]
     ) -> dict[tuple[str, int], exercises.Multiplied]:
-        """A device is a node and a number."""
+        """Run the matrix multiply on each device, given as its node and its number there."""
         failed = self.start([node for node, _ in devices])
         asked = {
             (node, index): run_in([self._procs[node]._member(index)], exercises.multiply, self.kind)
@@ -98,13 +101,13 @@ class Ward:
         for device in devices:
             answer = failed.get(device[0]) or answers[device]
             if isinstance(answer, Trouble):
-                self.dismiss([device[0]])
+                self.stop([device[0]])
                 answer = [exercises.Multiplied(f"its worker failed: {answer.reason}")]
             results[device] = answer[0]
         return results
 
     def all_reduce(self, groups: Sequence[Group]) -> list[float]:
-        """Each group's bus bandwidth in bytes a second, or 0 if it failed."""
+        """Return each group's bus bandwidth in bytes a second, or 0 if its all-reduce failed."""
         failed = self.start([node for group in groups for node in group])
         seconds = _WORK_SECONDS[self.kind] + _SECONDS_A_NODE * max(map(len, groups))
         ready = [group for group in groups if not failed.keys() & set(group)]
@@ -131,8 +134,8 @@ class Ward:
             self.wrong_sums.append(group)
             answer = Trouble("the sum was wrong")
         if isinstance(answer, Trouble):
-            self.troubles[group] = answer.reason
-            self.dismiss(group)
+            self.failures[group] = answer.reason
+            self.stop(group)
             return 0.0
         for rank, reduced in enumerate(answer):
             self.transports.setdefault(group[rank // self.per_node], set()).update(

@@ -1,1 +1,1 @@
-"""What a recipe needs of a GPU's memory and a node's, and the layout that fits. No torch."""
+"""Estimates a recipe's memory, and chooses a parallel layout that fits. It imports no torch."""

@@ -10,7 +10,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.gpus import Gpu
 
 GIB = 2**30
-# Allowances, which no trace shows.
+# These allow for memory that a trace of the tensors does not show.
 ALLOCATOR_SHARE = 0.1
 RUNTIME_BYTES = 4 * GIB
 PROCESS_BYTES = 4 * GIB
@@ -18,6 +18,8 @@ PROCESS_BYTES = 4 * GIB
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory needed on one GPU or node, in bytes by purpose, and its capacity if known."""
+
     parts: dict[str, int]
     capacity: int | None
 
@@ -31,10 +33,12 @@ class Budget:
 
 
 def procs_per_node(recipe: Recipe, gpu: Gpu) -> int:
+    """Return how many workers a node will run: as the recipe says, or else one for each GPU."""
     return recipe.cluster.procs_per_node or requested_gpus(recipe) or gpu.per_node
 
 
 def device_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
+    """Estimate the peak memory of each GPU."""
     parts = asdict(peak_tensors(recipe, layout))
     parts["reserve"] = int(ALLOCATOR_SHARE * sum(parts.values())) + RUNTIME_BYTES
     if gpu.shares_host_memory:
@@ -43,6 +47,7 @@ def device_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
 
 
 def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
+    """Estimate each node's host memory, for its processes, checkpoint staging and snapshots."""
     procs = procs_per_node(recipe, gpu)
     # The first few replicas share out the saving of one copy of the weights and both moments.
     savers = layout.per_replica * savers_of(recipe, layout.replicate)
@@ -53,14 +58,14 @@ def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
     parts = {
         "processes": procs * PROCESS_BYTES,
         "staging": state,
-        # A save is staged in one of a node's two slots. It holds two of its buddy's as well.
-        "snapshots": (1 + 2 * has_buddy) * state if recipe.has_snapshots else 0,
+        # A node has two snapshot slots, of which staging uses one, and two more for its buddy's.
+        "snapshots": (3 if has_buddy else 1) * state if recipe.has_snapshots else 0,
     }
     return Budget(parts, _requested_memory(recipe))
 
 
 def _requested_memory(recipe: Recipe) -> int | None:
-    """None where the job takes a node's whole memory, or leaves the amount to the site."""
+    """Return `slurm.extra.mem` in bytes, or None if it is unset or asks for the whole node."""
     given = recipe.slurm.extra_options.get("mem")
     if given is None:
         return None

@@ -30,7 +30,7 @@ def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None
 
 
 def layout_notes(planned: Recipe, nodes: int) -> list[str]:
-    """What a launch should say about the result of `with_planned_layout`."""
+    """Return the warnings that a launch should print about the planned layout."""
     gpu = named_gpu(planned)
     if gpu is None or why_not_planned(planned):
         return []
@@ -38,6 +38,7 @@ def layout_notes(planned: Recipe, nodes: int) -> list[str]:
 
 
 def named_gpu(recipe: Recipe) -> Gpu | None:
+    """Return the GPU model that `cluster.gpu` or `slurm.gpus_per_node` names, if any."""
     if recipe.cluster.gpu is None:
         known = products_in(recipe.slurm.gpus_per_node or "") & GPUS.keys()
         return GPUS[known.pop()] if len(known) == 1 else None
@@ -51,6 +52,7 @@ def named_gpu(recipe: Recipe) -> Gpu | None:
 
 
 def why_not_planned(recipe: Recipe) -> str | None:
+    """Return the reason why a recipe cannot be planned, or None if it can."""
     if recipe.run.task or recipe.run.has_guest:
         return "Only the built-in language model can be planned, and this recipe runs its own code."
     if recipe.cluster.device == "cpu":

@@ -11,7 +11,7 @@ _FP32 = 4
 
 @dataclass(frozen=True)
 class Tensors:
-    """In bytes."""
+    """The bytes that each kind of tensor takes on one GPU."""
 
     weights: int
     gradients: int
@@ -26,21 +26,26 @@ class Tensors:
 
 
 def parameter_count(model: ModelSection) -> int:
+    """Return the number of parameters of the built-in Llama."""
     return model.layers * _block_parameters(model) + _root_parameters(model)
 
 
 def micro_batch_of(recipe: Recipe, layout: Layout) -> int:
-    """The largest of any phase."""
+    """Return the largest micro-batch that any phase of the run uses."""
     return max(_micro_batch(steady, layout) for steady in _with_each_batch(recipe))
 
 
 def peak_tensors(recipe: Recipe, layout: Layout) -> Tensors:
-    """Of the fullest phase. A smaller batch can have the larger passes."""
+    """Estimate the tensors on one GPU at the peak of a step, in the phase that needs the most.
+
+    Every phase is tried, because a smaller global batch can have larger micro-batches.
+    """
     peaks = (_peak_of_step(steady, layout) for steady in _with_each_batch(recipe))
     return max(peaks, key=lambda tensors: tensors.total)
 
 
 def _with_each_batch(recipe: Recipe) -> list[Recipe]:
+    """Return a recipe without phases for each global batch size that the run uses."""
     return [
         replace(recipe, train=replace(recipe.train, global_batch=size), phases={})
         for size in sorted({*batch_sizes(recipe).values()})
@@ -48,7 +53,7 @@ def _with_each_batch(recipe: Recipe) -> list[Recipe]:
 
 
 def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
-    """The fullest of the moments at which a step can peak."""
+    """Return the largest of the four moments at which a step's memory can peak."""
     model, tensor = recipe.model, layout.tensor
     width = _FP32 if recipe.train.precision == "fp32" else 2
     own = _FP32 * parameter_count(model) // layout.per_replica
@@ -61,7 +66,7 @@ def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
     # The copies that the forward pass leaves, those that outlast the backward pass, and those
     # that come on top in the loss, in a block's backward pass and in the embedding's.
     if layout.per_replica == 1:
-        cast = width * (width != _FP32)  # by autocast
+        cast = 0 if width == _FP32 else width  # autocast copies the weights
         held, lasting, in_use = cast * block * model.layers, 0, 0
         in_loss, in_block = (
             (cast + _FP32) * head,
@@ -75,11 +80,12 @@ def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
         lasting = held if is_kept and is_accumulating else 0
         in_loss, in_block = _FP32 * head, width * (head + block) + _FP32 * block
         # Each rank of a tensor group makes the whole embedding's gradient, and then cuts it.
-        uncut = width * head * tensor * (tensor > 1)
+        uncut = width * head * tensor if tensor > 1 else 0
         gathered = 0 if lasting else width * root
         in_embedding = width * root + max(_FP32 * root, gathered + uncut + _FP32 * block)
 
-    optimizer = (2 + 2 * recipe.is_diloco) * own  # the outer weights, and their momentum
+    # AdamW has two moments. DiLoCo adds the outer weights and their momentum.
+    optimizer = (4 if recipe.is_diloco else 2) * own
 
     def moment(gradients: int, copies: int, live: int) -> Tensors:
         return Tensors(own, own if is_accumulating else gradients, optimizer, copies, live)
@@ -88,7 +94,7 @@ def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
     chunk = min(model.loss_chunk_tokens, _micro_batch(recipe, layout) * model.seq_len)
     logits = _FP32 * chunk * model.vocabulary // tensor
     # The logits, their softmax and the gradient of each; or the output layer's gradient.
-    loss = activations.in_loss + max((4 + (tensor > 1)) * logits, logits // 2 + width * head)
+    loss = activations.in_loss + max((5 if tensor > 1 else 4) * logits, logits // 2 + width * head)
     one_block = activations.mask + activations.kept + activations.in_block
     moments = (
         moment(0, held + in_loss, all_kept + loss),
@@ -101,12 +107,12 @@ def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
 
 @dataclass(frozen=True)
 class _Activations:
-    """In bytes, for one micro-batch."""
+    """The bytes of activations for one micro-batch."""
 
     kept: int
-    """By each block, for its backward pass."""
+    """What each block keeps for its backward pass."""
     in_block: int
-    """On top of that, during one block's backward pass."""
+    """What one block needs in addition, during its backward pass."""
     in_loss: int
     mask: int
 
@@ -137,7 +143,7 @@ def _activations(recipe: Recipe, layout: Layout, width: int) -> _Activations:
         kept=kept,
         in_block=recomputed + 2 * ffn + 2 * residual,
         in_loss=norm + 2 * whole + (residual if is_autocast or layout.tensor > 1 else 0),
-        mask=tokens * model.seq_len * width * recipe.data.mask_documents,
+        mask=tokens * model.seq_len * width if recipe.data.mask_documents else 0,
     )
 
 
@@ -160,5 +166,5 @@ def _block_parameters(model: ModelSection) -> int:
 
 
 def _root_parameters(model: ModelSection) -> int:
-    """The embedding, the last norm and the output layer."""
-    return model.dim * (model.vocabulary * (2 - model.tie_embeddings) + 1)
+    """Count the parameters outside the blocks: the embedding, last norm and output layer."""
+    return model.dim * (model.vocabulary * (1 if model.tie_embeddings else 2) + 1)

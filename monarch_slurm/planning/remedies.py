@@ -13,18 +13,18 @@ from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.schema import Recipe
 
 Change: TypeAlias = dict[str, Any]
-"""New values, by key."""
+"""New values for a recipe, by dotted key."""
 
-_MOST_NODES = 1024
+_MAX_NODES = 1024
 
 
 def explain_misfit(recipe: Recipe, plan: Plan) -> str:
-    """`recipe` is as the user wrote it."""
+    """Say how much memory is missing, and what would fix that. `recipe` is as the user wrote it."""
     if plan.device.excess:
         excess, place = plan.device.excess, f"each {plan.gpu.name} has ({plan.gpu.memory_gib} GiB)"
     else:
         excess, place = plan.host_excess, "slurm.extra.mem asks for on each node"
-    shrunk = " once the run has shrunk to cluster.min_nodes" * (plan.tightest != plan.layout)
+    shrunk = "" if plan.tightest == plan.layout else " once the run has shrunk to cluster.min_nodes"
     found = remedies(recipe, plan)
     advice = (
         "Each of these lines makes it fit:" if found else "Make the model or its context smaller."
@@ -40,7 +40,10 @@ def explain_misfit(recipe: Recipe, plan: Plan) -> str:
 
 
 def remedies(recipe: Recipe, plan: Plan) -> list[str]:
-    """As overrides: the mildest of each kind that is enough alone, or else a combination."""
+    """Return lines of overrides, each of which makes the recipe fit.
+
+    There is the mildest change of each kind that is enough by itself, or else one combination.
+    """
     recipe = _changed(recipe, {"cluster.nodes": plan.nodes})
 
     def fits(change: Change) -> bool:
@@ -49,16 +52,18 @@ def remedies(recipe: Recipe, plan: Plan) -> list[str]:
             return best_plan(changed, plan.gpu, changed.cluster.nodes).fits
         return False
 
-    def first(changes: Iterable[Change]) -> list[Change]:
+    def first_that_fits(changes: Iterable[Change]) -> list[Change]:
         return next(([change] for change in changes if fits(change)), [])
 
-    kinds = [kind for kind in _kinds(recipe, plan) if kind]
-    doubled = (plan.nodes << times for times in range(1, _MOST_NODES.bit_length()))
-    more_nodes = [{"cluster.nodes": nodes} for nodes in doubled if nodes <= _MOST_NODES]
-    utmost = {key: value for kind in kinds for key, value in kind[-1].items()}
-    found = [change for kind in kinds for change in first(kind)]
-    found = (found or first(utmost | nodes for nodes in [{}, *more_nodes])) + first(more_nodes)
-    for change in found:  # down to the keys that are needed
+    kinds = [kind for kind in _kinds_of_change(recipe, plan) if kind]
+    doubled = (plan.nodes << times for times in range(1, _MAX_NODES.bit_length()))
+    more_nodes = [{"cluster.nodes": nodes} for nodes in doubled if nodes <= _MAX_NODES]
+    strongest = {key: value for kind in kinds for key, value in kind[-1].items()}
+    found = [change for kind in kinds for change in first_that_fits(kind)]
+    found = (
+        found or first_that_fits(strongest | nodes for nodes in [{}, *more_nodes])
+    ) + first_that_fits(more_nodes)
+    for change in found:  # Drop the keys that a change fits without.
         for key in reversed(list(change)):
             if fits({other: value for other, value in change.items() if other != key}):
                 del change[key]
@@ -66,8 +71,8 @@ def remedies(recipe: Recipe, plan: Plan) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _kinds(recipe: Recipe, plan: Plan) -> Iterator[list[Change]]:
-    """Each from its mildest to its strongest."""
+def _kinds_of_change(recipe: Recipe, plan: Plan) -> Iterator[list[Change]]:
+    """Yield each kind of change that saves memory, as a list from mildest to strongest."""
     micro_batch = micro_batch_of(recipe, plan.tightest)
     yield [{"train.micro_batch": 2**n} for n in reversed(range((micro_batch - 1).bit_length()))]
     yield [{"train.activation_checkpointing": mode} for mode in ("selective", "full")]

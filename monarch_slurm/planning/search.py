@@ -1,4 +1,4 @@
-"""The layouts that a recipe leaves open, in order of preference, and the first that fits."""
+"""Searches the parallel layouts that a recipe leaves open for the best one that fits in memory."""
 
 import math
 from collections.abc import Iterator
@@ -13,19 +13,21 @@ from monarch_slurm.rocm.gpus import Gpu
 
 @dataclass(frozen=True)
 class Plan:
+    """A parallel layout on a number of nodes, with the memory that it needs."""
+
     recipe: Recipe
-    """With its `parallel` section filled in."""
+    """The recipe with its `parallel` section filled in."""
     gpu: Gpu
     nodes: int
     layout: Layout
     tightest: Layout
-    """On the fewest nodes that the run may shrink to. The budgets are for this one."""
+    """The layout on the fewest nodes that the run may shrink to. The budgets are for this one."""
     device: Budget
     host: Budget
 
     @property
     def host_excess(self) -> int:
-        """Snapshots are left out, since a run goes on without them where they lack room."""
+        """The host memory that is missing. Snapshots do not count, as a run can do without them."""
         return max(self.host.excess - self.host.parts["snapshots"], 0)
 
     @property
@@ -39,8 +41,9 @@ class Plan:
 
 
 def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
-    """The preferred layout among those that fit, or else the one that comes nearest."""
+    """Return the preferred layout among those that fit, or else the one that comes nearest."""
     procs = procs_per_node(recipe, gpu)
+    # A hive is a group of GPUs that XGMI links directly.
     hive = procs if procs <= gpu.per_hive else math.gcd(procs, gpu.per_hive)
     plans = []
     for filled in _candidates(recipe, nodes * procs, hive):
@@ -51,7 +54,7 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
         plan = _assess(filled, gpu, nodes, layout)
         if recipe.parallel.tensor or not plan.may_deadlock:
             plans.append(plan)
-    if not plans:  # the recipe's own sizes are at fault, and this says how
+    if not plans:  # The recipe's own sizes are at fault, so let `plan_layout` raise its error.
         plans.append(_assess(recipe, gpu, nodes, plan_layout(recipe, nodes, procs)))
     wants_whole_nodes = recipe.parallel.strategy in ("hsdp", "diloco")
 
@@ -76,7 +79,7 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
 
 
 def _candidates(recipe: Recipe, workers: int, hive: int) -> Iterator[Recipe]:
-    """Some contradict the recipe's own sizes, which `plan_layout` is left to find."""
+    """Yield the recipe with each choice of sizes. `plan_layout` refuses the impossible ones."""
     parallel = recipe.parallel
     tensors = [size for size in _divisors(hive) if not uneven_parts(recipe, size)]
     for tensor in [parallel.tensor] if parallel.tensor else tensors:

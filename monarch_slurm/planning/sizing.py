@@ -11,7 +11,10 @@ from monarch_slurm.recipe.schema import Recipe
 
 
 def with_whole_model(recipe: Recipe) -> Recipe:
-    """Raises InputError if nothing gives the vocabulary's size."""
+    """Fill in the model's sizes that the recipe leaves to an imported model or to the tokenizer.
+
+    Raises InputError if nothing gives the vocabulary's size.
+    """
     recipe = with_imported_model(recipe)
     if recipe.model.vocab_size:
         return recipe

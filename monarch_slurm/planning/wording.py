@@ -29,6 +29,7 @@ _MEANINGS = {
 
 
 def as_json(recipe: Recipe, plan: Plan) -> dict[str, Any]:
+    """Return what `plan --json` prints. `recipe` is as the user wrote it."""
     return {
         "fits": plan.fits,
         "gpu": plan.gpu.name,
@@ -41,6 +42,7 @@ def as_json(recipe: Recipe, plan: Plan) -> dict[str, Any]:
 
 
 def as_text(recipe: Recipe, plan: Plan) -> str:
+    """Return what `plan` prints. `recipe` is as the user wrote it."""
     layout, procs = plan.layout, plan.layout.workers // plan.nodes
     fewest = plan.tightest.workers // procs
     shrunk = f", shrunk to {fewest} node(s)" if fewest < plan.nodes else ""

@@ -32,8 +32,8 @@ def serve(directory: str, port: int) -> str:
             "setuptools. Run `pip install --upgrade tensorboard`."
         ) from None
 
-    for chatty in ("tensorboard", "werkzeug"):
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for name in ("tensorboard", "werkzeug"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     board = program.TensorBoard(default.get_plugins())
     board.configure(
         ["tensorboard"],
@@ -50,6 +50,7 @@ def serve(directory: str, port: int) -> str:
 
 
 def directions(address: str) -> str:
+    """Say where TensorBoard is, and which SSH tunnel reaches it."""
     port = urlsplit(address).port
     try:
         login = f"{getpass.getuser()}@{socket.gethostname()}"

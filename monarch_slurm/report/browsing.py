@@ -25,7 +25,7 @@ _CHUNK_CHARACTERS = 64 * 1024
 
 @dataclass(frozen=True)
 class Selection:
-    """The whole run, or one rank or host of it. Each view yields text, with its line ends."""
+    """The logs and events of a run, or of one rank or host. Each view yields lines of text."""
 
     rundir: RunDir
     history: History
@@ -34,6 +34,7 @@ class Selection:
 
     @classmethod
     def of(cls, rundir: RunDir, rank: int | None, host: str | None) -> "Selection":
+        """Select logs. Raises InputError if they are private, or if the host is unknown."""
         if rundir.logs.is_dir() and not os.access(rundir.logs, os.R_OK | os.X_OK):
             raise InputError(
                 f"{rundir.logs} is private to the run's owner, as logs may quote its arguments and "
@@ -43,16 +44,16 @@ class Selection:
         return cls(rundir, history, rank, None if host is None else _known_host(history, host))
 
     def ends(self) -> Iterator[str]:
-        """Of one rank, the whole log."""
+        """Yield the ends of the logs and then the events. For one rank, yield its whole log."""
         if self.rank is not None:
-            yield from self._whole(self._logs()[0])
+            yield from self._whole_log(self._logs()[0])
             return
         yield from self._tails(self._logs())
         yield "==> journal <==\n"
-        yield from self._story(self.history.record.entries)
+        yield from self._event_lines(self.history.record.entries)
 
     def follow(self) -> Iterator[str]:
-        """The ends, and then whatever is added, until the run ends."""
+        """Yield the ends of the logs, and then whatever is added, until the run ends."""
         rundir = self.rundir
         is_whole_run = self.rank is None and self.host is None
         paths = [rundir.controller_log, rundir.output_log] if is_whole_run else self._logs()
@@ -61,7 +62,7 @@ class Selection:
         if self.rank is None:
             yield from self._tails(paths)
             yield "==> journal <==\n"
-            yield from [*self._story(digest.advance(rundir))][-_TAIL_LINES:]
+            yield from [*self._event_lines(digest.advance(rundir))][-_TAIL_LINES:]
         else:
             yield from (f"{line}\n" for line in last_lines(paths[0], _TAIL_LINES))
         for _ in statuses(rundir, _FOLLOW_SECONDS):
@@ -70,26 +71,14 @@ class Selection:
                 for line in log.new_lines().splitlines(keepends=True):
                     yield line if is_tagged else f"[{path.stem}] {line}"
             if self.rank is None:
-                yield from self._story(digest.advance(rundir))
+                yield from self._event_lines(digest.advance(rundir))
 
     def first_error(self) -> Iterator[str]:
-        """Of the latest launch that had one. The controller has told causes from their echoes."""
-        errors: list[tuple[Event, str]] = []
-        is_new_launch = False
-        recorded = [event for _, event in self.history.record.entries]
-        tracebacks: dict[str, str] = {}
-        for event in (*recorded, *unrecorded_crashes(self.rundir, self.history)):
-            is_new_launch |= isinstance(event, events.Launched)
-            if isinstance(event, events.Crashed):
-                if event.traceback:
-                    tracebacks[event.signature] = event.traceback
-                elif self.host:  # the traceback is in the event of another host
-                    event = replace(event, traceback=tracebacks.get(event.signature, ""))
-            elif errors and _follows_from_crash(event, tracebacks):
-                continue
-            if (text := _error_text(event)) and self._concerns(event):
-                errors, is_new_launch = [] if is_new_launch else errors, False
-                errors.append((event, text))
+        """Yield the first error of the latest launch that had one, and then what followed it.
+
+        The failures that it set off on other ranks are absent: the controller does not record them.
+        """
+        errors = self._errors()
         if not errors:
             whose = f"Rank {self.rank}" if self.rank is not None else self.host or "The run"
             yield f"{whose} has had no error.\n"
@@ -113,22 +102,43 @@ class Selection:
             if crash.signature != shown and crash.traceback not in last_text:
                 yield f"\nAlso, at {moment(crash.time)}:\n{crash.detail}\n"
 
+    def _errors(self) -> list[tuple[Event, str]]:
+        """Return the errors of the latest launch that had any, each with its text."""
+        errors: list[tuple[Event, str]] = []
+        is_new_launch = False
+        recorded = [event for _, event in self.history.record.entries]
+        tracebacks: dict[str, str] = {}
+        for event in (*recorded, *unrecorded_crashes(self.rundir, self.history)):
+            is_new_launch |= isinstance(event, events.Launched)
+            if isinstance(event, events.Crashed):
+                if event.traceback:
+                    tracebacks[event.signature] = event.traceback
+                elif self.host:  # the traceback is in the event of another host
+                    event = replace(event, traceback=tracebacks.get(event.signature, ""))
+            elif errors and _follows_from_crash(event, tracebacks):
+                continue
+            if (text := _error_text(event)) and self._concerns(event):
+                if is_new_launch:
+                    errors, is_new_launch = [], False
+                errors.append((event, text))
+        return errors
+
     def _concerns(self, event: Event) -> bool:
         if self.rank is not None:
             return getattr(event, "rank", None) == self.rank
         return self.host is None or self.host in _hosts_of(event)
 
-    def _story(self, entries: list[tuple[int, Event]]) -> Iterator[str]:
+    def _event_lines(self, entries: list[tuple[int, Event]]) -> Iterator[str]:
         for _, event in entries:
-            if self._concerns(event) and (told := narrate(event)):
-                yield f"{told}\n"
+            if self._concerns(event) and (line := narrate(event)):
+                yield f"{line}\n"
 
     def _tails(self, paths: list[Path]) -> Iterator[str]:
         for path in paths:
             if lines := last_lines(path, _TAIL_LINES):
                 yield "\n".join([f"==> logs/{path.name} <==", *lines, "", ""])
 
-    def _whole(self, path: Path) -> Iterator[str]:
+    def _whole_log(self, path: Path) -> Iterator[str]:
         if not (parts := [part for part in (rotated(path), path) if part.exists()]):
             raise InputError(f"Rank {self.rank} has written no log in {self.rundir.logs}.")
         for part in parts:
@@ -137,8 +147,8 @@ class Selection:
                     yield chunk + log.readline(_CHUNK_CHARACTERS)
 
     def _rank_log(self, rank: int) -> Path:
-        apart = dict(enumerate(self.history.rank_logs(self.rundir)))
-        return apart.get(rank) or self.rundir.rank_log(rank)
+        replica_logs = dict(enumerate(self.history.rank_logs(self.rundir)))
+        return replica_logs.get(rank) or self.rundir.rank_log(rank)
 
     def _logs(self) -> list[Path]:
         rundir, history = self.rundir, self.history
@@ -161,11 +171,11 @@ class Selection:
         if history.launch and not history.launch.steps:
             paths.append(rundir.output_log)
         if history.job_id and not history.recoveries and not history.generations:
-            paths.append(rundir.job_log(history.job_id))  # later it only repeats the story
+            paths.append(rundir.job_log(history.job_id))  # Later it only repeats the events.
         return paths
 
     def _host_logs(self) -> list[Path]:
-        """Its agent's, and those of the ranks that it held last."""
+        """Return the logs of the host's agent, and of the ranks that it ran last."""
         rundir, paths = self.rundir, list[Path]()
         for _, event in self.history.record.entries:
             if self.host not in _hosts_of(event):
@@ -175,10 +185,10 @@ class Selection:
                 paths = [rundir.agent_log(node) for node, host in nodes if host == self.host]
                 places = zip(event.hosts, event.pids, strict=True)
                 hosts = [host for host, pids in places for _ in pids]
-                apart = History(self.history.record, last_generation=event).rank_logs(rundir)
+                replica_logs = History(self.history.record, last_generation=event).rank_logs(rundir)
                 label = "program" if event.guest == "program" else "rank"
                 paths += [
-                    apart[rank] if apart else rundir.rank_log(rank, label)
+                    replica_logs[rank] if replica_logs else rundir.rank_log(rank, label)
                     for rank, host in enumerate(hosts)
                     if host == self.host
                 ]
@@ -197,12 +207,12 @@ def _hosts_of(event: Event) -> list[str]:
 
 
 def _known_host(history: History, given: str) -> str:
-    """In any letter case, and with or without its domain."""
+    """Find the run's host that `given` names, in any letter case, with or without its domain."""
     hosts = dict.fromkeys(host for _, event in history.record.entries for host in _hosts_of(event))
     for simplify in (str, str.lower, lambda name: name.lower().partition(".")[0]):
         if len(found := [host for host in hosts if simplify(host) == simplify(given)]) == 1:
             return found[0]
-    named = ", ".join([*hosts][:_HOSTS_NAMED] + ["..."] * (len(hosts) > _HOSTS_NAMED))
+    named = ", ".join([*hosts][:_HOSTS_NAMED]) + (", ..." if len(hosts) > _HOSTS_NAMED else "")
     raise InputError(f"The run has not worked on {given}. Its hosts: {named or 'none yet'}.")
 
 

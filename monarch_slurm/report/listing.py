@@ -1,4 +1,4 @@
-"""Many runs at a glance: finds them, reads them with one query of Slurm's, and words the table."""
+"""Finds many runs, summarizes them with a single query to Slurm, and formats them for `list`."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _NOTE_CHARACTERS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """The fields are those of `list --json`; docs/campaigns.md describes them."""
+    """One run in `list`. Its fields are those of `list --json`, which the manual describes."""
 
     dir: str
     name: str
@@ -43,6 +43,7 @@ class Entry:
 
 
 def find_runs(folders: Sequence[str]) -> list[RunDir]:
+    """Search the folders for run directories, down to MAX_DEPTH levels."""
     seen: set[str] = set()
 
     def under(folder: Path, depth: int) -> Iterator[RunDir]:
@@ -74,11 +75,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
-    """In the order of their latest launch."""
+    """Summarize the runs, in the order of their latest launch. A damaged one is `unreadable`."""
     launched: dict[RunDir, float] = {}
     job_ids = []
     for rundir in rundirs:
-        with contextlib.suppress(Exception):  # `_entry` meets it again
+        with contextlib.suppress(Exception):  # `_summarize` meets it again and reports it.
             history = _history(rundir)
             launched[rundir] = history.launch.time if history.launch else 0
             for each in (history, *map(_history, waiting.awaited(rundir, history))):
@@ -89,20 +90,20 @@ def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
         assert history.job_id
         return queue.info(history.job_id, history.cluster)
 
-    return [_entry(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
+    return [_summarize(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
 
 
 def _history(rundir: RunDir) -> History:
     return Digest.read(rundir).history
 
 
-def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
+def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
     try:
         os.listdir(rundir.journal)
         if _history(rundir).launch is None:
             raise ValueError("its journal tells of no launch")
         status = read_status(rundir, ask_slurm=ask_slurm)
-        entry = Entry(
+        run = Entry(
             dir=str(rundir),
             name=status.name,
             state=status.state,
@@ -118,47 +119,47 @@ def _entry(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
             waiting_for=status.waiting_for,
             error=status.error,
         )
-        _cells(entry)  # a file may hold a value of the wrong type
+        _cells(run)  # a file may hold a value of the wrong type
     except Exception as error:  # no damage to one run may hide the others
         return Entry(dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error))
-    return entry
+    return run
 
 
-def table(entries: Sequence[Entry]) -> str:
+def table(runs: Sequence[Entry]) -> str:
     """Format the runs as the table that `list` prints."""
     header = ["RUN", "STATE", "STEP", "LOSS", "LEFT", "GOODPUT", "JOB", "NOTE"]
-    return format_table(header, map(_cells, entries))
+    return format_table(header, map(_cells, runs))
 
 
-def _cells(entry: Entry) -> list[str]:
-    waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in entry.waiting_for)
-    note = f"{entry.requeues} requeue(s)" if entry.requeues else ""
-    if entry.waiting and entry.waiting.reason:
-        note = ", ".join(filter(None, [f"Slurm's reason is {entry.waiting.reason}", note]))
-    if error := _cause(entry):
+def _cells(run: Entry) -> list[str]:
+    waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in run.waiting_for)
+    note = f"{run.requeues} requeue(s)" if run.requeues else ""
+    if run.waiting and run.waiting.reason:
+        note = ", ".join(filter(None, [f"Slurm's reason is {run.waiting.reason}", note]))
+    if error := _cause(run):
         error = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
-        is_over = entry.state in (*FINAL_STATES, "unreadable")
+        is_over = run.state in (*FINAL_STATES, "unreadable")
         note = error if is_over else ", ".join(filter(None, [note, f"last failure: {error}"]))
-    has_more = entry.state != "completed" and entry.seconds_left is not None
+    has_more = run.state != "completed" and run.seconds_left is not None
     cells = [
-        _shortened(entry.dir),
-        entry.state,
-        f"{entry.step}/{entry.steps}" if entry.steps else "-",
-        "-" if entry.loss is None else f"{entry.loss:.4f}",
-        _duration(entry.seconds_left or 0) if has_more else "-",
-        f"{entry.goodput:.0%}" if entry.step and entry.goodput is not None else "-",
-        entry.job_id or "-",
+        _shortened(run.dir),
+        run.state,
+        f"{run.step}/{run.steps}" if run.steps else "-",
+        "-" if run.loss is None else f"{run.loss:.4f}",
+        _short_duration(run.seconds_left or 0) if has_more else "-",
+        f"{run.goodput:.0%}" if run.step and run.goodput is not None else "-",
+        run.job_id or "-",
         f"waits for {waits}" if waits else note,
     ]
     return [printable(cell).replace("\n", " ").replace("\r", " ") for cell in cells]
 
 
-def _cause(entry: Entry) -> str:
+def _cause(run: Entry) -> str:
     """Return one line on why a run failed: the exception, if its error has a traceback."""
-    error = entry.error or ""
-    if entry.state == "failed":
+    error = run.error or ""
+    if run.state == "failed":
         # The error may open by saying that the retries ran out. The failure behind it says more.
-        failure = _history(RunDir(entry.dir)).last_failure
+        failure = _history(RunDir(run.dir)).last_failure
         if failure and failure.detail and failure.detail in error:
             error = failure.detail
     lines = error.splitlines()
@@ -168,13 +169,13 @@ def _cause(entry: Entry) -> str:
 
 
 def _shortened(path: str) -> str:
-    """As it could be typed from here."""
+    """Return a path relative to the working directory, if it lies inside it."""
     with contextlib.suppress(ValueError, OSError):
         path = str(Path(path).relative_to(Path.cwd()))
     return os.fsencode(path).decode(errors="replace")
 
 
-def _duration(seconds: float) -> str:
+def _short_duration(seconds: float) -> str:
     minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86400)
     if days:
         return f"{days}d{hours % 24:02d}h"

@@ -22,10 +22,12 @@ _OLD_SECONDS = 60
 
 
 def status_table(status: Status) -> str:
+    """Return what `status` prints."""
     return format_rows(status_rows(status))
 
 
 def format_rows(rows: dict[str, str]) -> str:
+    """Align names and their values. This uses no rich, whose import would slow `status` down."""
     width = len("validation loss") + 2
     return "\n".join(
         name.ljust(width) + textwrap.indent(value, " " * width).lstrip()
@@ -34,7 +36,7 @@ def format_rows(rows: dict[str, str]) -> str:
 
 
 def status_rows(status: Status) -> dict[str, str]:
-    """Those that have something to say."""
+    """Return the table's values by name, without those that are empty."""
     hosts = list(dict.fromkeys(worker.host for worker in status.workers))
     state = str(status.state)
     if status.silent_seconds is not None:
@@ -74,7 +76,7 @@ def _last_few(items: list[str]) -> list[str]:
 
 
 def _crashes(status: Status) -> str:
-    """A line for each, and the latest traceback unless the error shows it."""
+    """Return a line for each crash, and the latest traceback unless the error shows it."""
     lines = _last_few([*map(describe_crash, status.crashes)])
     if status.crashes and status.crashes[-1].traceback not in (status.error or ""):
         lines.append(status.crashes[-1].traceback)
@@ -92,13 +94,14 @@ def _waiting(waiting: Waiting) -> str:
 
 
 def summarize_health(health: Health) -> str:
+    """Describe the GPUs of all nodes in one line, with the readings' age if they are old."""
     age = clock.now() - health.time
     when = f", as read {duration(age)} ago" if age > _OLD_SECONDS else ""
     return f"{len(health.nodes)} node(s){when}: {describe_health(_overall(health))}"
 
 
 def _health(health: Health) -> str:
-    """All nodes in one line, and then the few that most need a look."""
+    """Describe all nodes in one line, and then the few that most need attention."""
     hosts = health.by_concern() if len(health.nodes) > 1 else []
     if len(hosts) > _NODES_LISTED:
         busy = {h: n.utilization for h, n in health.nodes.items() if n.utilization is not None}
@@ -123,6 +126,7 @@ def _overall(health: Health) -> NodeHealth:
 
 
 def describe_health(node: NodeHealth) -> str:
+    """Describe the readings of a node's GPUs in one line."""
     used, total, watts = node.memory_used_bytes, node.memory_total_bytes, node.power_watts
     errors = " and ".join(f"{count:.0f} {kind}" for kind, count in node.errors.items())
     parts = [

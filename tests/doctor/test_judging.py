@@ -146,14 +146,14 @@ def test_tcp_does_not_matter_on_one_node_and_an_empty_log_is_no_success():
     assert faults(judge_transports("a", set(), None, has_peers=True))
 
 
-class SimulatedWard:
+class SimulatedWorkers:
     kind, per_node = "cuda", 2
 
     def __init__(self, rate):
-        self.rate, self.troubles, self.wrong_sums = rate, {}, []
+        self.rate, self.failures, self.wrong_sums = rate, {}, []
 
     def all_reduce(self, groups):
-        self.troubles |= {group: "it hung" for group in groups if not self.rate(group)}
+        self.failures |= {group: "it hung" for group in groups if not self.rate(group)}
         return [*map(self.rate, groups)]
 
     def multiply(self, devices):
@@ -163,20 +163,20 @@ class SimulatedWard:
 
 def test_measurements_become_findings_about_nodes():
     nodes = list("abcdefgh")
-    ward = SimulatedWard(lambda group: 0 if "d" in group else 1e9 if "g" in group else 4e10)
-    wrong, slow, _ = speeds.check_devices(ward, nodes)
+    workers = SimulatedWorkers(lambda group: 0 if "d" in group else 1e9 if "g" in group else 4e10)
+    wrong, slow, _ = speeds.check_devices(workers, nodes)
     assert (wrong.nodes, wrong.text) == (("b",), "GPU 1: 3 values are wrong")
     assert (slow.nodes, slow.text[:13]) == (("c",), "GPU 0 is slow")
     for check in (speeds.check_within_nodes, speeds.check_between_nodes):
-        dead, slow, *sound = check(ward, nodes)
+        dead, slow, *sound = check(workers, nodes)
         assert (dead.nodes, slow.nodes, faults(sound)) == (("d",), ("g",), [])
         assert "it hung" in dead.text
         assert "1.0 GB/s" in slow.text
 
 
 def test_a_fault_that_no_pair_shows_is_narrowed_down():
-    ward = SimulatedWard(lambda group: 0 if {"a", "c"} <= set(group) else 4e10)
-    *_, last = speeds.check_between_nodes(ward, list("abcdefgh"))
+    workers = SimulatedWorkers(lambda group: 0 if {"a", "c"} <= set(group) else 4e10)
+    *_, last = speeds.check_between_nodes(workers, list("abcdefgh"))
     assert last.level == "broken"
     assert "among a,b,c,d," in last.text
 
@@ -186,23 +186,23 @@ def test_an_examination_of_gpu_nodes_goes_on_without_the_bad_ones(tmp_path, monk
     host = replace(HOST, versions=versions, granted_gpus=8, fabric="infiniband")
     facts = [replace(host, name=name) for name in "abcdefg"]
     facts[3] = replace(facts[3], kfd_problem="it has no /dev/kfd")
-    ward = SimulatedWard(lambda group: 4e10)
-    ward.transports = {"a": {"P2P", "NET/IB"}, "f": {"P2P", "NET/Socket"}}
-    ward.dismiss = lambda nodes: None
+    workers = SimulatedWorkers(lambda group: 4e10)
+    workers.transports = {"a": {"P2P", "NET/IB"}, "f": {"P2P", "NET/Socket"}}
+    workers.stop = lambda nodes: None
 
     class Simulated(program.Examination):
-        def _survey(self):
+        def _gather_host_facts(self):
             self._hosts = {host.name: number for number, host in enumerate(facts)}
             return facts
 
         def _ask_torch(self, nodes):
             return dict.fromkeys(nodes, MI300X) | {"e": Trouble("it was killed by SIGABRT")}
 
-    def make_ward(hosts, kind, per_node, rundir):
+    def make_workers(hosts, kind, per_node, rundir):
         assert (kind, per_node) == ("cuda", 8)
-        return ward
+        return workers
 
-    monkeypatch.setattr(program, "Ward", make_ward)
+    monkeypatch.setattr(program, "Ward", make_workers)
     rundir = RunDir(tmp_path)
     StoredRecipe(load_recipe(TINY, ["cluster.procs_per_node=auto"]), Corpus()).write(rundir)
     Simulated(rundir, program.Needs("auto", None, 0, 0)).run()
@@ -277,18 +277,20 @@ def test_suggested_presets_replace_those_that_they_contradict():
 
 
 def test_a_wrong_multiply_counts_even_if_it_was_only_to_confirm_a_delay():
-    ward = SimulatedWard(None)
+    workers = SimulatedWorkers(None)
     odd = iter([Multiplied(None, 1e12), Multiplied("3 values are wrong")])
     fast = Multiplied(None, 6e14)
-    ward.multiply = lambda devices: {d: next(odd, fast) if d == ("b", 0) else fast for d in devices}
-    wrong, sound = speeds.check_devices(ward, list("abc"))
+    workers.multiply = lambda devices: {
+        d: next(odd, fast) if d == ("b", 0) else fast for d in devices
+    }
+    wrong, sound = speeds.check_devices(workers, list("abc"))
     assert (wrong.nodes, wrong.text) == (("b",), "GPU 0: 3 values are wrong")
     assert "at 600.0 TFLOP/s to" in sound.text
 
 
 def test_a_wrong_sum_counts_even_if_it_does_not_recur(tmp_path):
-    ward = Ward({}, "cpu", 1, RunDir(tmp_path))
+    workers = Ward({}, "cpu", 1, RunDir(tmp_path))
     for group in (("a",), ("b", "c"), ("c", "blamed")):
-        assert ward._bandwidth(group, [SimpleNamespace(is_right=False)]) == 0
-    found = faults(speeds.check_sums(ward, list("abc")))
+        assert workers._bandwidth(group, [SimpleNamespace(is_right=False)]) == 0
+    found = faults(speeds.check_sums(workers, list("abc")))
     assert found == [("broken", "all-reduce", "a"), ("broken", "all-reduce")]

@@ -9,9 +9,9 @@ from monarch_slurm import events
 from monarch_slurm.report.page.survey import Survey
 from monarch_slurm.report.wording import duration
 
-_WORTH_SAYING = 0.01
-"""Of the time that the run held its nodes."""
-_LEAST_FAULTS = 2
+_MIN_GAIN = 0.01
+"""The least gain worth advice, as a share of the time that the run held its nodes."""
+_MIN_FAULTS = 2
 _LONG_RUN_SECONDS = 24 * 3600
 _HARDWARE = {
     "node_lost": "lost",
@@ -25,26 +25,29 @@ _HARDWARE = {
     "straggler": "slow",
 }
 _PERHAPS_HARDWARE = {"worker_died": "a worker died", "hang": "hung"}
-_LEAST_STRIKES = 3
+_MIN_FAILURES_OF_NODE = 3
 
 
 @dataclass(frozen=True)
 class Advice:
+    """One recommendation, with the overrides that carry it out."""
+
     title: str
     reason: str
     override: str | None = None
     items: list[str] = field(default_factory=list)
 
 
-def advise(survey: Survey) -> list[Advice]:
+def advise(analysis: Survey) -> list[Advice]:
+    """Return the changes that the run's own figures call for."""
     rules = (_checkpoint_interval, _more_spares, _fewer_spares, _nodes_to_report)
-    return [advice for rule in rules if (advice := rule(survey))]
+    return [advice for rule in rules if (advice := rule(analysis))]
 
 
-def _returns_to_disk(survey: Survey) -> int:
-    """Only these undo the work since a checkpoint. A snapshot in memory spares the others."""
+def _returns_to_disk(analysis: Survey) -> int:
+    """Count the recoveries that went back to a checkpoint, and not to a snapshot in memory."""
     count, has_failed = 0, False
-    for _, event in survey.history.record.entries:
+    for _, event in analysis.history.record.entries:
         match event:
             case events.Failed() | events.Launched():
                 has_failed = isinstance(event, events.Failed)
@@ -54,43 +57,43 @@ def _returns_to_disk(survey: Survey) -> int:
     return count
 
 
-def _checkpoint_interval(survey: Survey) -> Advice | None:
-    """Young's optimum weighs the cost of a save against the work that a fault undoes."""
-    account, saves = survey.status.seconds, survey.history.save_seconds
-    working = account.training + account.saving + account.redone
+def _checkpoint_interval(analysis: Survey) -> Advice | None:
+    """Advise Young's interval, which weighs a save's cost against the work that a fault undoes."""
+    spent, saves = analysis.status.seconds, analysis.history.save_seconds
+    working = spent.training + spent.saving + spent.redone
     if len(saves) < 2 or not working:
         return None
     length = statistics.median(saves)
     # Training goes on while a save is written, and `saving` has other waits in it too.
-    cost = min(account.saving / len(saves), length)
-    interval, returns = working / len(saves), _returns_to_disk(survey)
+    cost = min(spent.saving / len(saves), length)
+    interval, returns = working / len(saves), _returns_to_disk(analysis)
     # With too few faults for a rate, suppose one more than was seen, and only ever save less.
-    between = working / (returns if returns >= _LEAST_FAULTS else returns + 1)
+    between = working / (returns if returns >= _MIN_FAULTS else returns + 1)
     best = float(f"{max(math.sqrt(2 * cost * between), 2 * length, 1):.2g}")
     gain = (cost / interval + interval / 2 / between) - (cost / best + best / 2 / between)
-    is_founded = best > interval or (returns >= _LEAST_FAULTS and account.redone > 0)
-    if gain < _WORTH_SAYING or 0.5 < best / interval < 2 or not is_founded:
+    is_founded = best > interval or (returns >= _MIN_FAULTS and spent.redone > 0)
+    if gain < _MIN_GAIN or 0.5 < best / interval < 2 or not is_founded:
         return None
     return Advice(
         f"Save {'less' if best > interval else 'more'} often: every {duration(best)}",
         f"The run saved every {duration(interval)}, and a save held up training for at most "
         f"{cost:.2g} s. {returns} recoveries in {duration(working)} went back to a checkpoint, and "
-        f"{duration(account.redone)} of work was redone. By Young's formula the change would "
-        f"gain about {min(gain, (account.saving + account.redone) / working):.0%} of the time.",
+        f"{duration(spent.redone)} of work was redone. By Young's formula the change would "
+        f"gain about {min(gain, (spent.saving + spent.redone) / working):.0%} of the time.",
         f"checkpoint.every_seconds={best:.0f} checkpoint.every_steps=null",
     )
 
 
-def _more_spares(survey: Survey) -> Advice | None:
-    """One more spare pays if it costs fewer node-hours than the requeues that it would avoid."""
+def _more_spares(analysis: Survey) -> Advice | None:
+    """Advise one more spare if it costs fewer node-hours than the requeues that it would avoid."""
     waits = [
         recovery.seconds
-        for recovery in survey.history.recoveries
+        for recovery in analysis.history.recoveries
         if recovery.action == "requeue" and recovery.cause in _HARDWARE and recovery.seconds
     ]
-    if not waits or not survey.jobs:
+    if not waits or not analysis.jobs:
         return None
-    job, held = survey.jobs[-1], survey.allocated_seconds
+    job, held = analysis.jobs[-1], analysis.allocated_seconds
     lost = sum(waits) * (job.nodes - job.spares)
     if lost <= held:
         return None
@@ -103,35 +106,37 @@ def _more_spares(survey: Survey) -> Advice | None:
     )
 
 
-def _fewer_spares(survey: Survey) -> Advice | None:
-    if not survey.jobs or survey.allocated_seconds < _LONG_RUN_SECONDS:
+def _fewer_spares(analysis: Survey) -> Advice | None:
+    if not analysis.jobs or analysis.allocated_seconds < _LONG_RUN_SECONDS:
         return None
-    job = survey.jobs[-1]
-    most_used = max(len(each.used) - (each.nodes - each.spares) for each in survey.jobs)
+    job = analysis.jobs[-1]
+    most_used = max(len(each.used) - (each.nodes - each.spares) for each in analysis.jobs)
     keep = max(most_used, 0) + 1
-    if (job.spares - keep) / job.nodes < _WORTH_SAYING:
+    if (job.spares - keep) / job.nodes < _MIN_GAIN:
         return None
-    cost = (job.spares - keep) * survey.allocated_seconds / 3600
+    cost = (job.spares - keep) * analysis.allocated_seconds / 3600
     return Advice(
         "Hold fewer spare nodes",
-        f"In {duration(survey.allocated_seconds)}, no job called on more than {keep - 1} of its "
+        f"In {duration(analysis.allocated_seconds)}, no job called on more than {keep - 1} of its "
         f"{job.spares} spares. Holding {keep} would have saved {cost:,.0f} node-hours.",
         f"cluster.spare_nodes={keep}",
     )
 
 
-def _nodes_to_report(survey: Survey) -> Advice | None:
-    """Deaths and hangs may be the code's, and count only where one node has most of them."""
+def _nodes_to_report(analysis: Survey) -> Advice | None:
+    """Name faulty nodes. Deaths and hangs may be bugs, so they count only if one node has most."""
     signs: dict[str, Counter[str]] = defaultdict(Counter)
-    strikes = Counter(fault.host for fault in survey.faults if fault.cause in _PERHAPS_HARDWARE)
-    hosts = {host for span in survey.spans for host in span.generation.hosts}
-    for fault in survey.faults:
-        count = strikes[fault.host]
-        stands_out = len(hosts) > 1 and count >= _LEAST_STRIKES and count > strikes.total() * 2 / 3
+    failures = Counter(fault.host for fault in analysis.faults if fault.cause in _PERHAPS_HARDWARE)
+    hosts = {host for span in analysis.spans for host in span.generation.hosts}
+    for fault in analysis.faults:
+        count = failures[fault.host]
+        stands_out = (
+            len(hosts) > 1 and count >= _MIN_FAILURES_OF_NODE and count > failures.total() * 2 / 3
+        )
         meanings = _HARDWARE | _PERHAPS_HARDWARE if stands_out else _HARDWARE
         if fault.host and fault.cause in meanings:
             signs[fault.host][meanings[fault.cause]] += 1
-    for host, node in (survey.status.health.nodes if survey.status.health else {}).items():
+    for host, node in (analysis.status.health.nodes if analysis.status.health else {}).items():
         if node.uncorrectable_errors:
             signs[host]["uncorrectable GPU errors"] = int(node.uncorrectable_errors)
     if not signs:
@@ -142,13 +147,17 @@ def _nodes_to_report(survey: Survey) -> Advice | None:
         for host in worst
     ]
     # A node that never joined may be known only as "node number 3".
-    named = [host for host in worst if " " not in host] if survey.status.job_id else []
+    named = [host for host in worst if " " not in host] if analysis.status.job_id else []
     repeated = [host for host in named if signs[host].total() > 1]
+    reason = "These showed signs of trouble of their own."
+    if repeated:
+        reason += (
+            " Until they are mended, keep jobs off those that did so more than once,"
+            " and any that you exclude already."
+        )
     return Advice(
         f"Report {len(signs)} node(s) to the administrators",
-        "These showed signs of trouble of their own."
-        + " Until they are mended, keep jobs off those that did so more than once,"
-        " and any that you exclude already." * bool(repeated),
+        reason,
         f"slurm.extra.exclude={','.join(repeated)}" if repeated else None,
         items,
     )
