@@ -48,6 +48,16 @@ class SparingQuestions:
         return known.content
 
 
+def reconcile(rundir: RunDir, *, ask_slurm: liveness.AskSlurm = liveness.ask_slurm) -> Status:
+    """Record what has happened to a run while no process of it was alive, and return its status."""
+    return read_status(rundir, ask_slurm=ask_slurm)
+
+
+def reconcile_wait(rundir: RunDir) -> list[liveness.Awaited]:
+    """Release or fail a held run if that is due, and return the runs that it still waits for."""
+    return liveness.review_wait(rundir)
+
+
 def statuses(rundir: RunDir, pause: float) -> Iterator[Status]:
     """Up to the run's last, or to one that shows a local run's process to be gone."""
     ask_slurm = SparingQuestions()
