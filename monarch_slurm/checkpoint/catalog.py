@@ -128,7 +128,7 @@ def verify(path: Path) -> None:
     with ThreadPoolExecutor(8) as pool:
         for damage in pool.map(lambda file: find_damage(path, [file]), Manifest.read(path).files):
             if damage:
-                raise CheckpointError(damage)
+                raise CheckpointError(str(damage))
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent import futures
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,14 +13,14 @@ _WAIT_SECONDS = 0.5
 class Convoys(Generic[T]):
     def __init__(self) -> None:
         self._arrival = threading.Condition()
-        self._forming: dict[Hashable, tuple[list[T], Future[object]]] = {}
+        self._forming: dict[Hashable, tuple[list[T], futures.Future[object]]] = {}
 
     def join(
         self, key: Hashable, item: T, expected: int, send: Callable[[list[T]], object]
     ) -> None:
         """Returns when `send` has. The first to come waits a moment for the others with its key."""
         with self._arrival:
-            items, sent = self._forming.setdefault(key, ([], Future()))
+            items, sent = self._forming.setdefault(key, ([], futures.Future()))
             items.append(item)
             self._arrival.notify_all()
             if is_first := len(items) == 1:

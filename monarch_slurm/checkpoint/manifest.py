@@ -50,6 +50,17 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class Damage:
+    """A file that is not as the manifest records it. As text, it names the file and the problem."""
+
+    file: FileRecord
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.file.name} {self.problem}"
+
+
+@dataclass(frozen=True)
 class Manifest:
     position: Position
     files: list[FileRecord]
@@ -81,17 +92,17 @@ class Manifest:
             raise CheckpointError(f"{NAME} is damaged") from None
 
 
-def find_damage(directory: Path, records: Iterable[FileRecord]) -> str | None:
-    """What is wrong with the first of these files that is not as recorded."""
+def find_damage(directory: Path, records: Iterable[FileRecord]) -> Damage | None:
+    """Check the size and checksum of each file, and return the first damage found."""
     for record in records:
         path = directory / record.name
         try:
             if (size := _insistently(path.stat).st_size) != record.bytes:
-                return f"{record.name} has {size} bytes instead of {record.bytes}"
+                return Damage(record, f"has {size} bytes instead of {record.bytes}")
             if _insistently(partial(_checksum, path)) != record.sha256:
-                return f"{record.name} does not match its checksum"
+                return Damage(record, "does not match its checksum")
         except OSError as error:
-            return f"{record.name} cannot be read: {error.strerror}"
+            return Damage(record, f"cannot be read: {error.strerror}")
     return None
 
 

@@ -41,12 +41,26 @@ def read_metadata(directory: Path) -> Metadata:
     return content
 
 
-class SafeReader(dcp.FileSystemReader):
-    """For `dcp.load`. torch's own reader runs the pickle, but loads tensors with `weights_only`."""
+class Reader(dcp.StorageReader):
+    """Storage that `load` can read a state from: a checkpoint on disk, or a memory snapshot."""
+
+    name: str
+    full_name: str
+    """What messages call it, without and with its place."""
+    metadata: Metadata
+    """It is read by the constructor, since `dcp.load` would hide the reason for a failure."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.metadata
+
+
+class CheckpointReader(Reader, dcp.FileSystemReader):
+    """Reads a checkpoint's folder, and runs no code from it.
+
+    torch's own reader would run the metadata's pickle. It loads tensors with `weights_only`.
+    """
 
     def __init__(self, directory: Path) -> None:
         super().__init__(directory)
-        self._metadata = read_metadata(directory)  # here, since `dcp.load` would hide an error
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self._metadata
+        self.name, self.full_name = directory.name, str(directory)
+        self.metadata = read_metadata(directory)

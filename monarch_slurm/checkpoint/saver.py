@@ -1,14 +1,12 @@
 """Stages one rank's shard in the background, and from there writes it or keeps it as a snapshot."""
 
 import itertools
-import pickle
 import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 
@@ -16,12 +14,6 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.shards import Shard, write_shard
 from monarch_slurm.checkpoint.snapshots import Slots
 from monarch_slurm.checkpoint.staging import Stage, StatePath, checksum
-
-SaveAnswer: TypeAlias = bytes | str | None
-"""A rank's Shard and Position, what kept it from writing, or None if it need not write.
-
-The first are pickled, or its agent would have to import half of torch to pass them on.
-"""
 
 
 @dataclass(frozen=True)
@@ -57,10 +49,10 @@ class Saver:
         self._copied = threading.Event()
         self._copied.set()
 
-    def save(self, directory: Path, staging: Staging) -> Future[Shard | str | None]:
-        """The shard, or what kept it from being written. The copy waits for the previous one's."""
+    def save(self, directory: Path, staging: Staging) -> Future[Shard | None]:
+        """Copy the state and write it. The copy waits until the previous request has ended."""
 
-        def write() -> Shard | str | None:
+        def write() -> Shard | None:
             copies = self._copy(copied, staging)[0]
             sealing = self._slots.seal(staging.position, staging.reports) if self._slots else None
             try:
@@ -68,7 +60,7 @@ class Saver:
                     return write_shard(self.stage.chunks, copies, directory, self._rank)
                 return None
             except OSError as error:
-                return f"rank {self._rank}: {error}"
+                raise OSError(f"rank {self._rank}: {error}") from error
             finally:
                 if sealing:
                     sealing.exception()  # a lost buddy is reported by others
@@ -117,9 +109,3 @@ class Saver:
                 name = ".".join(chunk.path)
                 raise OSError(f"rank {self._rank}: {name} was corrupted as it was being copied")
         return copies, seconds + (0 if self._stream else time.thread_time() - began)
-
-
-def answer_for(position: Position, written: Future[Shard | str | None]) -> SaveAnswer:
-    """A rank's answer to the order to save."""
-    outcome = repr(error) if (error := written.exception()) else written.result()
-    return pickle.dumps((outcome, position)) if isinstance(outcome, Shard) else outcome

@@ -1,6 +1,7 @@
 """Writes and reads torch.distributed.checkpoint's format without any collective."""
 
 import hashlib
+import math
 import os
 import pickle
 import warnings
@@ -17,7 +18,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
-from monarch_slurm.checkpoint.metadata import METADATA_FILE, SafeReader, read_metadata
+from monarch_slurm.checkpoint.metadata import METADATA_FILE, CheckpointReader, Reader
 from monarch_slurm.checkpoint.staging import Chunk, StatePath, locate
 from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.rundir import replace_file
@@ -74,38 +75,46 @@ def write_shard(
 
 def describe(checkpoint: Checkpoint, shards: list[Shard], position: Position) -> None:
     """Write the metadata and the manifest beside the shards of an unfinished checkpoint."""
-    index = pickle.dumps(_merge(shards))
+    index = pickle.dumps(
+        build_metadata(
+            (chunk, compat.checkpoint_storage_entry(shard.file.name, start, length))
+            for shard in shards
+            for chunk, start, length in shard.chunks
+        )
+    )
     replace_file(checkpoint.partial / METADATA_FILE, index)
     index_record = FileRecord(METADATA_FILE, len(index), hashlib.sha256(index).hexdigest())
     Manifest(position, [*(shard.file for shard in shards), index_record]).write(checkpoint.partial)
 
 
-def _merge(shards: Iterable[Shard]) -> metadata.Metadata:
+def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> metadata.Metadata:
+    """Describe saved chunks in torch's terms. Each comes with where its reader will find it."""
     tensors: dict[str, Any] = {}
     paths: dict[str, StatePath] = {}
-    storage: dict[metadata.MetadataIndex, Any] = {}
-    for shard in shards:
-        for chunk, start, length in shard.chunks:
-            key = ".".join(chunk.path)
-            if key not in tensors:
-                properties = metadata.TensorProperties(dtype=chunk.dtype)
-                tensors[key] = metadata.TensorStorageMetadata(
-                    properties, torch.Size(chunk.full_shape), []
-                )
-                paths[key] = chunk.path
-            parts = tensors[key].chunks
-            place = metadata.MetadataIndex(key, chunk.offsets, len(parts))
-            storage[place] = compat.checkpoint_storage_entry(shard.file.name, start, length)
-            parts.append(
-                metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.shape))
-            )
+    by_index: dict[metadata.MetadataIndex, object] = {}
+    for chunk, location in locations:
+        key = ".".join(chunk.path)
+        if key not in tensors:
+            properties = metadata.TensorProperties(dtype=chunk.dtype)
+            shape = torch.Size(chunk.full_shape)
+            tensors[key] = metadata.TensorStorageMetadata(properties, shape, [])
+            paths[key] = chunk.path
+        parts, offsets = tensors[key].chunks, torch.Size(chunk.offsets)
+        by_index[metadata.MetadataIndex(key, offsets, len(parts))] = location
+        parts.append(metadata.ChunkStorageMetadata(offsets, torch.Size(chunk.shape)))
     return metadata.Metadata(
-        tensors, planner_data=paths, storage_data=storage, version=compat.checkpoint_version()
+        tensors, planner_data=paths, storage_data=by_index, version=compat.checkpoint_version()
     )
 
 
-def saved_shapes(directory: Path) -> dict[str, list[int]]:
-    index = read_metadata(directory).state_dict_metadata
+def as_reader(source: Path | Reader) -> Reader:
+    """A path stands for the checkpoint in that folder."""
+    return CheckpointReader(source) if isinstance(source, Path) else source
+
+
+def saved_shapes(source: Path | Reader) -> dict[str, list[int]]:
+    """The full shape of each saved tensor, by its dotted key."""
+    index = as_reader(source).metadata.state_dict_metadata
     return {key: list(getattr(entry, "size", ())) for key, entry in index.items()}
 
 
@@ -120,32 +129,49 @@ def find_mismatch(
     return None
 
 
-class _PartsPlanner(dcp.DefaultLoadPlanner):
-    """Reads the part of each tensor that `locate` names."""
+class _LocalShardPlanner(dcp.DefaultLoadPlanner):
+    """Plans the reads that fill this rank's shard of each tensor, without asking other ranks."""
 
     def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
         super().__init__()
         self._tensors = {".".join(path): tensor for path, tensor in state.items() if tensor.numel()}
+        self._locals: dict[str, torch.Tensor] = {}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata
-        reads = []
+        plan = []
         for key, tensor in self._tensors.items():
             saved = self.metadata.state_dict_metadata.get(key)
             if not isinstance(saved, metadata.TensorStorageMetadata) or saved.size != tensor.shape:
                 raise ValueError(f"The checkpoint has no {key} of shape {list(tensor.shape)}.")
             local, offsets = locate(tensor)
-            if local.numel():
-                chunk = metadata.ChunkStorageMetadata(torch.Size(offsets), local.shape)
-                reads += create_read_items_for_chunk_list(key, saved, [chunk])
-        return dcp.LoadPlan(reads)
+            if not local.numel():
+                continue
+            chunk = metadata.ChunkStorageMetadata(torch.Size(offsets), local.shape)
+            reads = create_read_items_for_chunk_list(key, saved, [chunk])
+            missing = local.numel() - sum(math.prod(read.lengths) for read in reads)
+            if missing > 0:  # torch would leave those values as they are
+                raise ValueError(f"The saved {key} lacks {missing} of this rank's values.")
+            self._locals[key] = local
+            plan += reads
+        return dcp.LoadPlan(plan)
 
     def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
-        return locate(self._tensors[index.fqn])[0]
+        return self._locals[index.fqn]
 
 
-def load(state: Mapping[StatePath, torch.Tensor], directory: Path) -> None:
-    """Fill this rank's part of each tensor in place, whatever layout wrote the checkpoint."""
-    reader = SafeReader(directory)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
-        dcp.load({}, storage_reader=reader, planner=_PartsPlanner(state), no_dist=True)
+def load(state: Mapping[StatePath, torch.Tensor], source: Path | Reader) -> None:
+    """Fill this rank's shard of each tensor in place, whatever layout saved it.
+
+    Every restore, from disk or from memory, comes through here. It calls no collective.
+    """
+    reader, planner = as_reader(source), _LocalShardPlanner(state)
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
+            dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
+    except dcp.CheckpointException as wrapper:
+        # The wrapper is no Exception, and would hide that a disk or another node has failed.
+        [(error, _)] = wrapper.failures.values()
+        if isinstance(error, OSError):
+            raise error from None
+        raise

@@ -2,19 +2,23 @@
 
 import math
 import mmap
-import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 from monarch_slurm.actor import Future, runtime
 from monarch_slurm.actor.calls import run_in
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint import vault
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.staging import Chunk, Stage, StatePath, locate
+from monarch_slurm.checkpoint.metadata import Reader
+from monarch_slurm.checkpoint.shards import build_metadata
+from monarch_slurm.checkpoint.staging import Chunk, Stage
 from monarch_slurm.recipe.layout import Layout
 
 _GAP_BYTES = 1024 * 1024
@@ -32,7 +36,9 @@ class SnapshotPlan:
 class Slots:
     """Gets a rank's staging buffers from its agent."""
 
-    def __init__(self, plan: SnapshotPlan, rank: int, layout: Layout, stage: Stage) -> None:
+    def __init__(
+        self, plan: SnapshotPlan, rank: int, layout: Layout, savers: int, stage: Stage
+    ) -> None:
         host = runtime.current().host
         buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
         self._buddy = None if buddy == host else buddy
@@ -40,14 +46,14 @@ class Slots:
         self._agent = [(host, RELAY_PROC)]
         self._labels = [vault.Label(plan.generation, slot, rank, stage.size) for slot in (0, 1)]
         self._slot = 1 - plan.first_slot
-        self._layout = layout
+        self._layout, self._savers = layout, savers
         self._stage = stage
         self._index = b""
         self._buffers: dict[int, mmap.mmap] = {}
 
     def next_buffer(self) -> mmap.mmap:
         self._slot = slot = 1 - self._slot
-        [path] = run_in(self._agent, vault.open_slot, self._labels[slot]).get()
+        [path] = run_in(self._agent, vault.STORE.open_slot, self._labels[slot]).get()
         if slot not in self._buffers:
             with open(path, "r+b") as file:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -57,97 +63,123 @@ class Slots:
     def seal(self, position: Position, reports: bytes) -> Future[list[None]]:
         stage = self._stage
         self._index = self._index or pickle.dumps([*zip(stage.chunks, stage.starts, strict=True)])
-        piece = vault.Piece(self._labels[self._slot], self._layout, position, reports)
-        return run_in(self._agent, vault.seal, piece, self._index, self._buddy)
+        piece = vault.Piece(self._labels[self._slot], self._layout, position, reports, self._savers)
+        return run_in(self._agent, vault.STORE.seal, piece, self._index, self._buddy)
 
 
-def load(
-    state: Mapping[StatePath, torch.Tensor],
-    snapshot: vault.Snapshot,
-    layout: Layout,
-    rank: int,
-    savers: int,
-) -> None:
-    """Fill this rank's tensors, at any layout. Each run of `savers` replicas has a whole copy."""
-    live = {path: locate(tensor) for path, tensor in state.items()}
-    missing = sum(local.numel() for local, _ in live.values())
-    host, key = runtime.current().host, snapshot.first.key
-    asked = []
-    for source in source_ranks(snapshot.first.layout, layout, rank, savers):
-        holder = host if host in (holders := snapshot.holders_of(source)) else holders[0]
-        asked.append((holder, run_in([(host, RELAY_PROC)], vault.holding_of, holder, key, source)))
-    for holder, answer in asked:
-        [holding] = answer.get()
-        wanted = [
-            (chunk, start)
-            for chunk, start in pickle.loads(holding.index)
-            if chunk.path in live and _overlap(chunk, *live[chunk.path]) is not None
-        ]
-        for chunk, saved in _read(holding, wanted, is_here=holder == host):
-            local, offsets = live[chunk.path]
-            ours, theirs = _overlap(chunk, local, offsets) or ((), ())
-            missing -= local[ours].copy_(saved[theirs]).numel()
-    if missing:
-        raise RuntimeError(f"The snapshot lacks {missing} of this rank's values.")
+class _Location(NamedTuple):
+    """Where a chunk lies in a snapshot: in which rank's buffer, and from which byte on."""
+
+    rank: int
+    start: int
+    chunk: Chunk
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.chunk.shape) * self.chunk.dtype.itemsize
+
+
+class SnapshotReader(Reader):
+    """Reads a memory snapshot from the agents that hold it, for one rank of any layout.
+
+    Its metadata lists only the chunks of `source_ranks`, so that planning does not get slower as
+    the job grows. Buffers on this node are mapped, and others are fetched over the network.
+    """
+
+    name = full_name = "The memory snapshot"
+
+    def __init__(self, snapshot: vault.Snapshot, layout: Layout, rank: int) -> None:
+        host, first = runtime.current().host, snapshot.first
+        self._ranks_here: set[int] = set()
+        asked = {}
+        for source in source_ranks(first.layout, layout, rank, first.savers):
+            holders = snapshot.holders_of(source)
+            if host in holders:
+                self._ranks_here.add(source)
+            holder = host if host in holders else holders[0]
+            asked[source] = run_in(
+                [(host, RELAY_PROC)], vault.STORE.find_shard, holder, first.key, source
+            )
+        self._handles = {source: answer.get()[0] for source, answer in asked.items()}
+        self.metadata = build_metadata(
+            (chunk, _Location(source, start, chunk))
+            for source, handle in self._handles.items()
+            for chunk, start in pickle.loads(handle.index)
+        )
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
+        reads: dict[_Location, list[dcp.ReadItem]] = defaultdict(list)
+        for item in plan.items:
+            reads[self.metadata.storage_data[item.storage_index]].append(item)
+        for batch in _batches(sorted(reads)):
+            memory = self._fetch(batch[0].rank, batch[0].start, batch[-1].end)
+            for location in batch:
+                shape, offset = location.chunk.shape, location.start - batch[0].start
+                saved = torch.frombuffer(
+                    memory, dtype=location.chunk.dtype, count=math.prod(shape), offset=offset
+                ).view(shape)
+                for item in reads[location]:
+                    spans = zip(item.storage_offsets, item.lengths, strict=True)
+                    part = saved[tuple(slice(at, at + length) for at, length in spans)]
+                    planner.commit_tensor(item, planner.resolve_tensor(item).copy_(part))
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _fetch(self, rank: int, start: int, end: int) -> memoryview:
+        shard = self._handles[rank]
+        if rank in self._ranks_here:
+            with open(shard.path, "rb") as file:
+                return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE))[start:end]
+        memory = memoryview(bytearray(end - start))
+        shard.handle._part(start, end - start).read_into(memory).get()
+        return memory
+
+    # torch requires the rest, but this reader is ready once made, and plans with no other rank.
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reset(self, checkpoint_id: object = None) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
+        return False
 
 
 def source_ranks(saved: Layout, layout: Layout, rank: int, savers: int) -> list[int]:
-    """Those whose pieces may hold some of this rank's state, from the copy nearest to it."""
+    """The ranks of the `saved` layout whose buffers may hold some of this rank's state.
+
+    Each run of `savers` replicas holds one whole copy, and the copy nearest to the rank is used.
+    """
     places: Sequence[int] = range(saved.per_replica)
     if (saved.shard, saved.tensor) == (layout.shard, layout.tensor):
-        # What a replica or a tensor group holds in common is with its first rank.
-        place = rank % layout.per_replica
-        places = sorted({0, place - place % layout.tensor, place})
-    first = rank // layout.per_replica % saved.replicate // savers * savers
+        # What a replica or a tensor-parallel group holds in common is saved by its first rank.
+        place = layout.rank_in_replica(rank)
+        places = sorted({0, layout.tensor_leader(place), place})
+    first = layout.replica_of(rank) % saved.replicate // savers * savers
     replicas = [n if n < saved.replicate else n - savers for n in range(first, first + savers)]
-    return [replica * saved.per_replica + place for replica in replicas for place in places]
+    return [saved.ranks_of(replica)[place] for replica in replicas for place in places]
 
 
-def _overlap(
-    chunk: Chunk, local: torch.Tensor, offsets: tuple[int, ...]
-) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    ours, theirs = [], []
-    for at, size, saved_at, saved_size in zip(
-        offsets, local.shape, chunk.offsets, chunk.shape, strict=True
-    ):
-        first, end = max(at, saved_at), min(at + size, saved_at + saved_size)
-        if first >= end:
-            return None
-        ours.append(slice(first - at, end - at))
-        theirs.append(slice(first - saved_at, end - saved_at))
-    return tuple(ours), tuple(theirs)
-
-
-def _read(
-    holding: vault.Holding, wanted: list[tuple[Chunk, int]], *, is_here: bool
-) -> Iterator[tuple[Chunk, torch.Tensor]]:
-    for batch in _batches(wanted):
-        first, end = batch[0][1], _end(*batch[-1])
-        if is_here:
-            descriptor = os.open(holding.path, os.O_RDONLY)
-            memory = memoryview(mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE))[first:end]
-            os.close(descriptor)
-        else:
-            memory = memoryview(bytearray(end - first))
-            holding.handle._part(first, end - first).read_into(memory).get()
-        for chunk, start in batch:
-            flat = torch.frombuffer(
-                memory, dtype=chunk.dtype, count=math.prod(chunk.shape), offset=start - first
-            )
-            yield chunk, flat.view(chunk.shape)
-
-
-def _end(chunk: Chunk, start: int) -> int:
-    return start + math.prod(chunk.shape) * chunk.dtype.itemsize
-
-
-def _batches(wanted: list[tuple[Chunk, int]]) -> Iterator[list[tuple[Chunk, int]]]:
-    """Chunks that lie close together are fetched together."""
-    batch: list[tuple[Chunk, int]] = []
-    for chunk, start in wanted:
-        if batch and (start - _end(*batch[-1]) > _GAP_BYTES or start - batch[0][1] > _FETCH_BYTES):
+def _batches(locations: list[_Location]) -> Iterator[list[_Location]]:
+    """Group the sorted chunks that lie close together in one buffer, to fetch them together."""
+    batch: list[_Location] = []
+    for location in locations:
+        if batch and (
+            location.rank != batch[0].rank
+            or location.start - batch[-1].end > _GAP_BYTES
+            or location.start - batch[0].start > _FETCH_BYTES
+        ):
             yield batch
             batch = []
-        batch.append((chunk, start))
+        batch.append(location)
     if batch:
         yield batch

@@ -14,6 +14,7 @@ from monarch_slurm import compat
 
 StatePath: TypeAlias = tuple[str, ...]
 """The keys that lead to a tensor in the nested state dict."""
+Tensors: TypeAlias = dict[StatePath, torch.Tensor]
 
 _ALIGNMENT = 64
 
@@ -33,6 +34,7 @@ class Stage:
     """Knows the live tensors, which must keep their storage, and copies them on request."""
 
     def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
+        self._state = state
         self.chunks, self._live = _local_chunks(state)
         padded = [-(-live.nbytes // _ALIGNMENT) * _ALIGNMENT for live in self._live]
         self.starts = [0, *itertools.accumulate(padded)]
@@ -57,9 +59,11 @@ class Stage:
 
     def follow(self, state: Mapping[StatePath, torch.Tensor]) -> bool:
         """Copy these tensors from now on, if they fit."""
+        if state is self._state:
+            return True
         chunks, live = _local_chunks(state)
         if fits := chunks == self.chunks:
-            self._live = live
+            self._state, self._live = state, live
         return fits
 
     def copy_to(self, views: list[torch.Tensor], stream: torch.cuda.Stream | None) -> None:

@@ -8,7 +8,7 @@ import contextlib
 import mmap
 import os
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -46,6 +46,8 @@ class Piece:
     position: Position
     reports: bytes
     """Rank 0's latest, pickled, which the controller may not have lived to log."""
+    savers: int = 1
+    """The number of replicas that share out one copy of the state."""
 
     @property
     def key(self) -> Key:
@@ -110,116 +112,127 @@ class _Buffer:
         os.close(self._descriptor)
 
 
-_lock = threading.Lock()
-_buffers: dict[tuple[int, int], _Buffer] = {}
-_generation = 0
-_to_buddy: Convoys[Holding] = Convoys()
-_asking = threading.Lock()
-_asked: dict[tuple[int, Key], Future[list[dict[int, Holding]]]] = {}
+class SnapshotStore:
+    """The snapshot buffers of one node. Workers and the controller call its methods in the agent.
 
+    Each process has one, `STORE`. It is pickled as that name, so a method that is sent to an agent,
+    such as `STORE.keep_only`, runs on the agent's own store.
+    """
 
-def _claim(label: Label) -> _Buffer:
-    with _lock:
-        if label.generation < _generation:
-            raise RuntimeError("That generation has ended.")
-        key = (label.slot, label.rank)
-        buffer = _buffers.get(key)
-        # Unless this is the first use of an inherited buffer, the slot's older ones have no heirs.
-        if not (
-            buffer and buffer.label == replace(label, generation=buffer.label.generation) != label
-        ):
-            for other, held in list(_buffers.items()):
-                if other[0] == label.slot and held.label.generation < label.generation:
-                    _buffers.pop(other).close()
-        buffer = _buffers[key] = _buffers.get(key) or _Buffer(label)
-        buffer.label, buffer.piece = label, None
-        return buffer
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._buffers: dict[tuple[int, int], _Buffer] = {}
+        """By slot and rank."""
+        self._generation = 0
+        self._to_buddy: Convoys[Holding] = Convoys()
+        self._asking = threading.Lock()
+        self._asked: dict[tuple[int, Key], Future[list[dict[int, Holding]]]] = {}
 
+    def __reduce__(self) -> str:
+        return "STORE"
 
-def _seal(buffer: _Buffer, piece: Piece, index: bytes) -> None:
-    with _lock:
-        if buffer.label == piece.label and piece.label.generation >= _generation:
-            buffer.piece, buffer.index = piece, index
+    def open_slot(self, label: Label) -> str:
+        """Give up what the buffer held, and return the path by which a worker can map it."""
+        return self._claim(label).path
 
+    def seal(self, piece: Piece, index: bytes, buddy: int | None) -> None:
+        """Record that a worker has filled its buffer, and wait until the buddy has a copy."""
+        buffer = self._buffers[piece.label.slot, piece.label.rank]
+        self._seal(buffer, piece, index)
+        if buddy is not None:
+            relay = runtime.current().relay
+            self._to_buddy.join(
+                piece.key,
+                Holding(piece, buffer.path, buffer.handle(), index),
+                expected=len(relay.children()) if relay else 1,
+                send=lambda shards: run_in([(buddy, RELAY_PROC)], self._keep_copies, shards).get(),
+            )
 
-def open_slot(label: Label) -> str:
-    """What the buffer held is given up. Returns the path by which to map it."""
-    return _claim(label).path
+    def find_shard(self, host: int, key: Key, rank: int) -> Holding:
+        """Get a handle to a rank's buffer on `host`. This node asks each other node only once."""
+        with self._asking:  # not `_lock`, for which the relay may be waiting
+            answer = self._asked.get((host, key)) or run_in(
+                [(host, RELAY_PROC)], self._handles, key
+            )
+            self._asked[host, key] = answer
+        return answer.get()[0][rank]
 
-
-def seal(piece: Piece, index: bytes, buddy: int | None) -> None:
-    """The buffer is whole. Returns when the buddy has its copy."""
-    buffer = _buffers[piece.label.slot, piece.label.rank]
-    _seal(buffer, piece, index)
-    if buddy is not None:
-        relay = runtime.current().relay
-        _to_buddy.join(
-            piece.key,
-            Holding(piece, buffer.path, buffer.handle(), index),
-            expected=len(relay.children()) if relay else 1,
-            send=lambda originals: run_in([(buddy, RELAY_PROC)], _keep_copies, originals).get(),
-        )
-
-
-def _keep_copies(originals: list[Holding]) -> None:
-    buffers = [_claim(original.piece.label) for original in originals]
-    copying = [o.handle.read_into(b.memory) for o, b in zip(originals, buffers, strict=True)]
-    for original, buffer, copied in zip(originals, buffers, copying, strict=True):
-        copied.get()
-        _seal(buffer, original.piece, original.index)
-
-
-def holding_of(host: int, key: Key, rank: int) -> Holding:
-    """For a worker of this node. The node asks each other node once."""
-    with _asking:  # not `_lock`, for which the relay may be waiting
-        answer = _asked.get((host, key)) or run_in([(host, RELAY_PROC)], _holdings, key)
-        _asked[host, key] = answer
-    return answer.get()[0][rank]
-
-
-def _holdings(key: Key) -> dict[int, Holding]:
-    with _lock:
-        return {
-            held.label.rank: Holding(held.piece, held.path, held.handle(), held.index)
-            for held in _buffers.values()
-            if held.piece and held.piece.key == key
+    def take_inventory(self, generation: int) -> Inventory:
+        """List what is held. From now on, older generations cannot change it."""
+        with self._lock:
+            self._generation = max(self._generation, generation)
+            self._asked.clear()
+            pieces = [held.piece for held in self._buffers.values() if held.piece]
+            held_bytes = sum(buffer.label.size for buffer in self._buffers.values())
+            room = free_bytes(held_bytes) + held_bytes
+        ranks = {
+            key: Consecutive(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
+            for key in {piece.key for piece in pieces}
         }
+        return Inventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
+
+    def keep_only(self, kept: Key | None, generation: int) -> None:
+        """Forget all earlier generations' snapshots but `kept`, as their steps will be redone."""
+        with self._lock:
+            for held in self._buffers.values():
+                if held.piece and held.piece.key != kept and held.label.generation < generation:
+                    held.piece = None
+
+    def clear(self) -> None:
+        """Free every buffer."""
+        with self._lock:
+            while self._buffers:
+                self._buffers.popitem()[1].close()
+
+    def _claim(self, label: Label) -> _Buffer:
+        with self._lock:
+            if label.generation < self._generation:
+                raise RuntimeError("That generation has ended.")
+            key = (label.slot, label.rank)
+            was = self._buffers[key].label if key in self._buffers else label
+            # A rank takes over the buffer of its predecessor if the size is the same. Otherwise,
+            # or by its next use of the slot, no rank will want the older generations' buffers.
+            if was.generation == label.generation or was.size != label.size:
+                for other, held in list(self._buffers.items()):
+                    if held.label.slot == label.slot and held.label.generation < label.generation:
+                        self._buffers.pop(other).close()
+            buffer = self._buffers[key] = self._buffers.get(key) or _Buffer(label)
+            buffer.label, buffer.piece = label, None
+            return buffer
+
+    def _seal(self, buffer: _Buffer, piece: Piece, index: bytes) -> None:
+        with self._lock:
+            if buffer.label == piece.label and piece.label.generation >= self._generation:
+                buffer.piece, buffer.index = piece, index
+
+    def _keep_copies(self, originals: list[Holding]) -> None:
+        """Copy the buffers of the node whose buddy this one is."""
+        pairs = [(original, self._claim(original.piece.label)) for original in originals]
+        copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
+        for (original, buffer), copied in zip(pairs, copying, strict=True):
+            copied.get()
+            self._seal(buffer, original.piece, original.index)
+
+    def _handles(self, key: Key) -> dict[int, Holding]:
+        with self._lock:
+            return {
+                held.label.rank: Holding(held.piece, held.path, held.handle(), held.index)
+                for held in self._buffers.values()
+                if held.piece and held.piece.key == key
+            }
 
 
-def take_stock(generation: int) -> Inventory:
-    """Older generations can no longer change what is held."""
-    global _generation
-    with _lock:
-        _generation = max(_generation, generation)
-        _asked.clear()
-        pieces = [held.piece for held in _buffers.values() if held.piece]
-        room = free_bytes() + sum(buffer.label.size for buffer in _buffers.values())
-    ranks = {
-        key: Consecutive(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
-        for key in {piece.key for piece in pieces}
-    }
-    return Inventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
+STORE = SnapshotStore()
 
 
-def keep_only(kept: Key | None, generation: int) -> None:
-    """Forget all snapshots from before `generation` but one: the others are of a future undone."""
-    with _lock:
-        for buffer in _buffers.values():
-            if buffer.piece and buffer.piece.key != kept and buffer.label.generation < generation:
-                buffer.piece = None
+def free_bytes(held_bytes: int = 0) -> int:
+    """The free memory within the machine, the job's cgroups and Slurm's own limit.
 
-
-def empty() -> None:
-    with _lock:
-        while _buffers:
-            _buffers.popitem()[1].close()
-
-
-def free_bytes() -> int:
-    """Within the machine, the job's cgroups and Slurm's own limit. Page cache counts as free."""
+    Page cache counts as free. `held_bytes` are known to be taken of Slurm's limit.
+    """
     rooms = [psutil.virtual_memory().available]
     if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE") or 0):
-        rooms.append(megabytes * 2**20 - sum(b.label.size for b in _buffers.values()))
+        rooms.append(megabytes * 2**20 - held_bytes)
     with contextlib.suppress(OSError):
         rooms += cgroup_rooms(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
     return min(rooms)

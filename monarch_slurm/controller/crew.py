@@ -16,7 +16,8 @@ from monarch_slurm.controller.diagnosis import classify, tells_of_lost_peer
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.stored import StoredRecipe
-from monarch_slurm.train.worker import Assignment, Recruit
+from monarch_slurm.train.reports import Assignment
+from monarch_slurm.train.worker import Recruit
 
 _START_SECONDS = 600
 _LONGEST_PAUSE_SECONDS = 300

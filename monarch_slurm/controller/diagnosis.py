@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
-from monarch_slurm.guest.orders import STEPS_DONE
 from monarch_slurm.report.logs import last_lines, tail
 from monarch_slurm.rocm.faults import RUNTIME_ERROR, Fault, recognise
 from monarch_slurm.train.reports import (
+    PEER_LEFT_LOOP,
+    RANK_LOG_HEADER,
     CorruptionError,
     GpuNotFreedError,
     NonFiniteLossError,
-    step_of,
 )
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _ABORT_LINES = 100
 """Native stacks can follow an abort's message, and fill the part of the log that we show."""
 
 _LOST_PEER = re.compile(
-    r"by peer|Broken pipe|gloo/transport|DistNetworkError|has left the loop|IncompleteVoteError"
+    rf"by peer|Broken pipe|gloo/transport|DistNetworkError|{re.escape(PEER_LEFT_LOOP)}"
     r"|SupervisionError|buffer's process on|buffer on .* was silent"
 )
 _OUT_OF_HOST_MEMORY = re.compile(
@@ -41,7 +41,7 @@ _PLACE = re.compile(r'File "(?:.*/)?(.*)", line (\d+)')
 
 def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
     """True if the rank failed only because another rank, or its own host, had gone."""
-    if failure.host_lost:
+    if failure.host_lost or (failure.error and "lost_peer" in failure.error.tags):
         return True
     # torch ends a victim with an exception or with SIGABRT. Any other signal has its own cause.
     status = failure.exit_status or 0
@@ -93,7 +93,7 @@ def first_cause(
         return failed
     rank, host, label = failure.ranks[0], failure.host, generation.label
     log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
-    log = re.sub(r"(?s)\n  .*(?=\n  --- rank )", "", log)  # less its predecessors' lines
+    log = re.sub(rf"(?s)\n  .*(?=\n  {RANK_LOG_HEADER})", "", log)  # less its predecessors' lines
     words = _last_words(failure, generation)
     fault = recognise(words)
     if culprit and fault and fault.kind == "victim":
@@ -105,7 +105,7 @@ def first_cause(
         signature = f"exit status {status}"
         peers = [f for f in failures if f.host != host and f.exit_status == status]
         is_node_at_fault = is_node_at_fault and all(is_victim(f, generation) for f in peers)
-    if "OOM killer" in failure.reason:
+    if failure.oom_killed:
         cause, signature = "out_of_memory", "OOM killer"
         explanation = "\nThe job ran out of host memory. Ask Slurm for more (--mem), then resume."
     return events.Failed(
@@ -134,7 +134,7 @@ def _type_and_place(error: ActorError) -> str:
 def _last_words(failure: MeshFailure, generation: "Generation") -> str:
     if failure.error:
         return _error_text(failure.error, generation)
-    count = _ABORT_LINES if "SIGABRT" in failure.reason else 12
+    count = _ABORT_LINES if failure.exit_status == -signal.SIGABRT else 12
     return f"{failure.reason}\n{_end_of_log(generation, failure.ranks[0], count)}"
 
 
@@ -149,7 +149,7 @@ def _error_text(error: ActorError, generation: "Generation") -> str:
 def _end_of_log(generation: "Generation", rank: int, count: int) -> str:
     """Without the lines of the rank's earlier processes."""
     lines = last_lines(generation.log_of(rank), count)
-    return "\n".join(["", *lines]).rpartition("\n--- rank ")[2]
+    return "\n".join(["", *lines]).rpartition(f"\n{RANK_LOG_HEADER}")[2]
 
 
 def _explanation(fault: Fault | None) -> str:
@@ -180,20 +180,21 @@ def exception_failure(
         detail += _explanation(fault)
     elif cause == "out_of_memory":
         detail += "\nLower the micro-batch (train.micro_batch), then resume."
-    step = step_of(error.traceback)
+    step = int(error.tags.get("step", 0))
+    has_lost_peer = "lost_peer" in error.tags or tells_of_lost_peer(text)
     signature: str | None = type(exception).__name__ if step else _type_and_place(error)
-    is_innocent = cause == "non_finite_loss" or (cause == "exception" and tells_of_lost_peer(text))
+    is_innocent = cause == "non_finite_loss" or (cause == "exception" and has_lost_peer)
     # A fault of the hardware, a peer, the network or the file system says nothing about the code.
     if (
         cause in ("gpu_fault", "gpu_not_freed")
-        or tells_of_lost_peer(text)
+        or has_lost_peer
         or _FILE_SYSTEM_ERROR.search(text)
         or (not step and _COMMUNICATION_ERROR.search(text))
     ):
         signature = None
     return events.Failed(
         cause=cause,
-        step=step - 1 if step else getattr(exception, STEPS_DONE, generation.step),
+        step=step - 1 if step else int(error.tags.get("steps_done", generation.step)),
         detail=detail,
         rank=rank,
         host=host,

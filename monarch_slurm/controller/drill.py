@@ -79,4 +79,4 @@ class Drill:
             byte = os.pread(file.fileno(), 1, middle := shard.stat().st_size // 2)
             os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), middle)
         agents = [(host, RELAY_PROC) for host in self._setting.hub.hosts.values()]
-        run_in(agents, vault.keep_only, None, sys.maxsize).get()
+        run_in(agents, vault.STORE.keep_only, None, sys.maxsize).get()

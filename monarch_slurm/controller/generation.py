@@ -25,7 +25,7 @@ from monarch_slurm.actor import (
 from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.future import in_background
 from monarch_slurm.checkpoint.catalog import Checkpoint
-from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
+from monarch_slurm.checkpoint.manifest import Damage, Position, find_damage
 from monarch_slurm.controller.conditions import record_conditions
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.drill import Drill
@@ -40,8 +40,7 @@ from monarch_slurm.events import Event
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.crashes import crash_in
 from monarch_slurm.roster import Roster
-from monarch_slurm.train.reports import StepsDone, Validated
-from monarch_slurm.train.trainer import Trainer
+from monarch_slurm.train.reports import StepsDone, Validated, WorkerActor
 
 T = TypeVar("T")
 
@@ -229,7 +228,7 @@ class Generation:
             self.procs = hosts.spawn_procs(per_host, name=self.label)
         return self.procs
 
-    def _restore_from_disk(self, trainers: Trainer) -> tuple[Position, str | None]:
+    def _restore_from_disk(self, trainers: WorkerActor) -> tuple[Position, str | None]:
         """From the newest sound checkpoint, whose path in the run directory is returned too."""
         self.reads_checkpoint = self._saved_before
         checkpoint, position = newest_verified(
@@ -242,18 +241,16 @@ class Generation:
         trainers.restore.broadcast(checkpoint.path if checkpoint else None, position)
         return position, checkpoint.relative_path if checkpoint else None
 
-    def _confirm_damage(
-        self, rank: int, checkpoint: Checkpoint, files: list[FileRecord], damage: str
-    ) -> None:
+    def _confirm_damage(self, rank: int, checkpoint: Checkpoint, damage: Damage) -> None:
         """Raises UnfitError if another node finds the files sound.
 
         One node's bad mount or memory must not send the run back to an older checkpoint.
         """
         node, name = self.place_of(rank)
         others = [host for other, host in self._setting.hub.hosts.copy().items() if other != node]
-        if not (files and others):
+        if not others:
             return
-        [answer] = run_on_hosts(others[:1], find_damage, checkpoint.path, files).values()
+        [answer] = run_on_hosts(others[:1], find_damage, checkpoint.path, [damage.file]).values()
         while not answer._wait(0.1):
             self._require_wanted()
         if not answer.exception() and answer.get() is None:
@@ -263,7 +260,7 @@ class Generation:
     def _lease(
         self,
         recipe: Recipe,
-        trainers: Trainer,
+        trainers: WorkerActor,
         reports: PortReceiver[StepsDone | Validated | None],
         position: Position,
         recent: Sequence[StepsDone | Validated] = (),

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from monarch_slurm import events
 from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
@@ -16,12 +16,12 @@ from monarch_slurm.actor.store import serve_store
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.leases import Leases
 from monarch_slurm.events import Event
-from monarch_slurm.guest.orders import Delivered, Entered, Left, News, OrderTaker, Signalled
+from monarch_slurm.guest.orders import OrderTaker
 from monarch_slurm.guest.runner import Runner, pass_on_sigterm
 from monarch_slurm.guest.signals import TERMINATED
 from monarch_slurm.node.cores import parse_cpu_masks
 from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.train.trainer import Trainer
+from monarch_slurm.train.reports import Delivered, Entered, Left, News, Signalled
 
 HANDLER_SECONDS = 120
 """How long code with a SIGTERM handler has to save and exit, if the job lasts."""
@@ -221,8 +221,8 @@ class ScriptGeneration(GuestGeneration):
             train=replace(recipe.train, steps=steps, eval_every=None),
             data=replace(recipe.data, validation_fraction=0),
         )
-        position, checkpoint = self._restore_from_disk(cast(Trainer, takers))
-        leases = self._lease(recipe, cast(Trainer, takers), reports, position)
+        position, checkpoint = self._restore_from_disk(takers)
+        leases = self._lease(recipe, takers, reports, position)
         leases.catch_up_from(position.step)
         self.leases = leases
         self._tell(

@@ -22,8 +22,7 @@ from monarch_slurm.controller.setting import Knowledge
 from monarch_slurm.controller.snapshots import Pace
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train import folds
-from monarch_slurm.train.reports import STALL, StepsDone, Validated
-from monarch_slurm.train.trainer import Trainer
+from monarch_slurm.train.reports import STALL, StepsDone, Validated, WorkerActor
 
 _GRANT_SECONDS = 0.4
 _GRANTS_A_SECOND = 1000  # to all hosts together
@@ -43,7 +42,7 @@ class Leases:
     def __init__(
         self,
         recipe: Recipe,
-        trainers: Trainer,
+        trainers: WorkerActor,
         reports: PortReceiver[StepsDone | Validated | None],
         recorder: Recorder,
         position: Position,
@@ -115,7 +114,7 @@ class Leases:
         patience = 2 * self._save_seconds()
         if self._is_writing_little() or time.monotonic() - self._pause_wanted_at > patience:
             self.is_pausing = True
-            self._trainers.settle.broadcast()
+            self._trainers.flush.broadcast()
 
     def end_at(self, step: int) -> None:
         """The workers have left their loop. Only the saves up to there will be finished."""

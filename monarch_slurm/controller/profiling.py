@@ -3,21 +3,18 @@
 import contextlib
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from monarch_slurm.actor import Future, ValueMesh
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.report.traces import ProfileSlot
 from monarch_slurm.rundir import RunDir
-
-if TYPE_CHECKING:
-    from monarch_slurm.train.trainer import Trainer
+from monarch_slurm.train.reports import WorkerActor
 
 _LOOK_SECONDS = 1
 
 
 class Profiling:
-    def __init__(self, rundir: RunDir, generation: int, trainers: "Trainer") -> None:
+    def __init__(self, rundir: RunDir, generation: int, trainers: WorkerActor) -> None:
         self.is_on = False
         """Until a step after the traces are written. Pauses meanwhile say nothing of the run."""
         self._rundir = rundir

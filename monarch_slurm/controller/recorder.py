@@ -20,7 +20,7 @@ from monarch_slurm.controller.curves import Curves
 from monarch_slurm.controller.setting import Setting
 from monarch_slurm.outage import sit_out, why_unusable
 from monarch_slurm.report.history import History
-from monarch_slurm.train.reports import StepsDone, Validated
+from monarch_slurm.train.reports import SaveFailed, ShardWritten, StepsDone, Validated
 
 SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
 
@@ -112,7 +112,7 @@ class Recorder:
     def commit(
         self,
         checkpoint: Checkpoint,
-        replies: list[bytes | str],
+        replies: list[ShardWritten | SaveFailed],
         ordered_at: float,
         began: float,
     ) -> Future[SaveOutcome]:
@@ -185,16 +185,18 @@ class Recorder:
     def _commit(
         self,
         checkpoint: Checkpoint,
-        replies: list[bytes | str],
+        replies: list[ShardWritten | SaveFailed],
         ordered_at: float,
         began: float,
     ) -> SaveOutcome:
-        written = [pickle.loads(reply) for reply in replies if not isinstance(reply, str)]
+        written = [reply for reply in replies if isinstance(reply, ShardWritten)]
         try:
             if len(written) < len(replies):
-                raise OSError(next(reply for reply in replies if isinstance(reply, str)))
+                raise OSError(next(r.reason for r in replies if isinstance(r, SaveFailed)))
             self._log(self._sync_points)  # steps up to a checkpoint are never logged again
-            shards.describe(checkpoint, [shard for shard, _ in written], position=written[0][1])
+            shards.describe(
+                checkpoint, [pickle.loads(w.shard) for w in written], written[0].position
+            )
             self._journal.require_current()
             checkpoint.publish()
         except OSError as error:

@@ -18,8 +18,7 @@ from monarch_slurm.recipe.layout import Layout, plan_layout
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.train import ballots
 from monarch_slurm.train.folds import Row, row_of
-from monarch_slurm.train.quorum import Muster
-from monarch_slurm.train.reports import Validated
+from monarch_slurm.train.reports import Muster, Validated
 from monarch_slurm.train.trainer import Trainer
 
 _REGROUP_SECONDS = 60
@@ -99,7 +98,7 @@ class ReplicaGeneration(TrainingGeneration):
         holdings = next(filter(None, firsts))
         joining = [index for index, held in enumerate(firsts) if held is None]
         assert all(held.position.step == holdings.position.step for held in filter(None, firsts))
-        trainers.go_on.broadcast(holdings, joining)
+        trainers.resume_from_peers.broadcast(holdings, joining)
         if joining:  # copying and compiling take a time that nobody has measured
             self.regroup_seconds += UNMEASURED_SECONDS
             self.has_unknown_pauses = self._setting.stored.recipe.train.compile

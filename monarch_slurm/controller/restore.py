@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 from monarch_slurm import events
 from monarch_slurm.checkpoint.catalog import Checkpoint, list_checkpoints
-from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
+from monarch_slurm.checkpoint.manifest import Damage, Manifest, Position
 from monarch_slurm.errors import CheckpointError
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.trainer import Trainer
+from monarch_slurm.train.reports import WorkerActor
 
 
 def newest_verified(
     rundir: RunDir,
-    trainers: Trainer,
+    trainers: WorkerActor,
     *,
     saved_before: bool,
     tell: Callable[[events.Event], None],
-    confirm: Callable[[int, Checkpoint, list[FileRecord], str], None],
+    confirm: Callable[[int, Checkpoint, Damage], None],
 ) -> tuple[Checkpoint | None, Position]:
     """The workers share the verifying. None only for a run that has never saved.
 
@@ -30,9 +30,8 @@ def newest_verified(
             findings = trainers.verify.call(checkpoint.path, manifest.files).get().values()
             for rank, damage in enumerate(findings):
                 if damage:
-                    named = [file for file in manifest.files if damage.startswith(f"{file.name} ")]
-                    confirm(rank, checkpoint, named, damage)
-                    raise CheckpointError(damage)
+                    confirm(rank, checkpoint, damage)
+                    raise CheckpointError(str(damage))
         except CheckpointError as error:
             skipped[checkpoint] = str(error)
             tell(events.CheckpointSkipped(path=checkpoint.relative_path, reason=str(error)))

@@ -10,6 +10,7 @@ from monarch_slurm.actor import Future, SupervisionError
 from monarch_slurm.actor.calls import run_on_hosts, tell_hosts
 from monarch_slurm.actor.consecutive import Consecutive
 from monarch_slurm.checkpoint import vault
+from monarch_slurm.train.reports import SaveFailed, SnapshotKept, SnapshotResult
 
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
@@ -24,7 +25,7 @@ class Stock:
         self, hosts: Iterable[int], generation: int, known: dict[int, vault.Inventory]
     ) -> None:
         """Those that are not `known` are asked."""
-        asked = run_on_hosts({*hosts} - known.keys(), vault.take_stock, generation)
+        asked = run_on_hosts({*hosts} - known.keys(), vault.STORE.take_inventory, generation)
         answers = {
             host: answer.get()
             for host, answer in asked.items()
@@ -37,10 +38,12 @@ class Stock:
         return newest_whole(self._stock)
 
     def keep_only(self, snapshot: vault.Snapshot | None) -> None:
-        tell_hosts(self._stock, vault.keep_only, snapshot and snapshot.first.key, self._generation)
+        tell_hosts(
+            self._stock, vault.STORE.keep_only, snapshot and snapshot.first.key, self._generation
+        )
 
     def empty(self) -> None:
-        for answer in run_on_hosts(self._stock, vault.empty).values():
+        for answer in run_on_hosts(self._stock, vault.STORE.clear).values():
             answer.exception()
 
     def shortfall(self, hosts: list[int], sizes: list[int], sharing: int) -> str | None:
@@ -84,7 +87,7 @@ class Pace:
 
     def __init__(
         self,
-        order: Callable[[], Future[list[float | str]]],
+        order: Callable[[], Future[list[SnapshotResult]]],
         seconds_between_faults: Callable[[], float],
         has_buddies: bool,
         tell: Callable[[events.Event], None],
@@ -95,7 +98,7 @@ class Pace:
         self._seconds_between_faults = seconds_between_faults
         # A rank's own copy is whole before the next step's collective; a buddy's may not be.
         self._most_pending = 1 if has_buddies else 3
-        self._pending: deque[Future[list[float | str]]] = deque()
+        self._pending: deque[Future[list[SnapshotResult]]] = deque()
         self._costs: deque[float] = deque(maxlen=5)
         self._ordered_at = -math.inf
 
@@ -107,12 +110,12 @@ class Pace:
         """`slack` is the time until the next chance."""
         while self._pending and self._pending[0]._is_ready():
             answers = self._pending.popleft().get()
-            if problem := next((answer for answer in answers if isinstance(answer, str)), None):
+            if failed := next((a for a in answers if isinstance(a, SaveFailed)), None):
                 self._failures += 1
                 if self._failures == _FAILURES_TOLD:
-                    self._tell(events.SnapshotsFailing(reason=problem.rpartition("\n")[2]))
+                    self._tell(events.SnapshotsFailing(reason=failed.reason.rpartition("\n")[2]))
             else:
-                self._costs.append(max(map(float, answers)))
+                self._costs.append(max(a.seconds for a in answers if isinstance(a, SnapshotKept)))
         if len(self._pending) >= (self._most_pending if self._costs else 1):
             return
         wait = interval(min(self._costs, default=0), self._seconds_between_faults())

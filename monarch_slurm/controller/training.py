@@ -27,10 +27,8 @@ from monarch_slurm.events import Event
 from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
 from monarch_slurm.report.wording import narrate
 from monarch_slurm.train import folds
-from monarch_slurm.train.quorum import Muster
-from monarch_slurm.train.reports import StepsDone, Validated
-from monarch_slurm.train.trainer import Orders, Trainer
-from monarch_slurm.train.worker import Assignment
+from monarch_slurm.train.reports import Assignment, Muster, Orders, StepsDone, Validated
+from monarch_slurm.train.trainer import Trainer
 
 _SPARE_SECONDS = 15
 
@@ -199,7 +197,7 @@ class TrainingGeneration(Generation):
     def _find_state(self, trainers: Trainer) -> Start:
         """Orders the restore, from the newer of memory and disk."""
         if snapshot := self._snapshot:
-            trainers.restore_snapshot.broadcast(snapshot)
+            trainers.restore.broadcast(snapshot, snapshot.first.position)
             first = snapshot.first
             return Start(first.position, "memory", recent=pickle.loads(first.reports))
         position, checkpoint = self._restore_from_disk(trainers)

@@ -6,32 +6,35 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from concurrent import futures
 from dataclasses import replace
-from functools import partial
 from typing import Any, SupportsFloat
 
 import torch
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, Staging, answer_for
-from monarch_slurm.checkpoint.staging import Stage
 from monarch_slurm.guest.orders import (
-    Delivered,
     DeliverSignals,
-    Entered,
-    Left,
     OrderTaker,
+    Release,
     Restore,
     Save,
-    Signalled,
     Trace,
     Train,
 )
 from monarch_slurm.guest.signals import DeferredSignals, take_handled_sigterm
 from monarch_slurm.guest.state import ScriptState
+from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.train.profiling import Tracer
-from monarch_slurm.train.reports import StepMetrics, StepsDone
+from monarch_slurm.train.reports import (
+    PEER_LEFT_LOOP,
+    Delivered,
+    Entered,
+    Left,
+    Signalled,
+    StepMetrics,
+    StepsDone,
+)
+from monarch_slurm.train.worker_state import WorkerState
 
 
 class Loop:
@@ -46,13 +49,10 @@ class Loop:
     """
 
     def __init__(self, **objects: Any) -> None:
-        self._state = ScriptState(objects)
-        self._position = Position()
-        self._signals = DeferredSignals()
+        taker = OrderTaker.here
+        rank, workers = (taker.rank, taker.workers) if taker else (0, 1)
+        self._state = ScriptState(objects, rank, workers)
         self._logged: dict[str, SupportsFloat] = {}
-        self._done: list[tuple[int, float, dict[str, SupportsFloat]]] = []
-        self._saver: Saver | None = None
-        self._writing: list[futures.Future[Any]] = []
 
     def log(
         self, scalars: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat
@@ -81,96 +81,115 @@ class Loop:
         if taker is None:
             warnings.warn("This loop saves nothing: it is not in a `run.script`.", stacklevel=2)
             return iter(range(count))
-        steps = self._follow(taker, count)
+        steps = _LoopDriver(taker, self._state, self._logged, count).run()
         next(steps)
         return _Steps(steps)
 
-    def _follow(self, taker: OrderTaker, count: int) -> Iterator[int]:
-        """Its first item is no step: it only says that the state is restored."""
-        tracer = Tracer(taker.rank)
+
+class _LoopDriver:
+    """Carries out the controller's calls on the script's thread, between the script's steps."""
+
+    def __init__(
+        self, actor: OrderTaker, state: ScriptState, logged: dict[str, SupportsFloat], count: int
+    ) -> None:
+        self._actor = actor
+        self._script_state = state
+        self._logged = logged
+        """`Loop.log` fills it during a step."""
+        self._count = count
+        self._worker = WorkerState(state, Layout(1, actor.workers), actor.rank, actor.reports)
+        self._position = Position()
+        self._signals = DeferredSignals()
+        self._tracer = Tracer(actor.rank)
+        self._unreported: list[tuple[int, float, dict[str, SupportsFloat]]] = []
+
+    def run(self) -> Iterator[int]:
+        """Yield -1 once the state is restored, and then the number of each step."""
         try:
-            with self._state.tracking():
+            with self._script_state.tracking():
                 self._signals.wrap_handlers()
-                if taker.rank == 0:
-                    taker.news.send(Entered(count))
-                yield from self._obey(taker, count, tracer)
+                if self._actor.rank == 0:
+                    self._actor.news.send(Entered(self._count))
+                yield from self._serve()
         except GeneratorExit:
-            if taker.rank == 0 and (step := self._position.step) < count:
+            step = self._position.step
+            if self._actor.rank == 0 and step < self._count:
                 print(
-                    f"Left the loop in step {step + 1} of {count}. No checkpoint is made here, "
-                    "because the step may be half done. If no error follows and the data has run "
-                    "out, give steps() the number of batches, so that the last step is saved.",
+                    f"Left the loop in step {step + 1} of {self._count}. No checkpoint is made "
+                    "here, because the step may be half done. If no error follows and the data has "
+                    "run out, give steps() the number of batches, so that the last step is saved.",
                     file=sys.stderr,
                 )
-            self._leave(taker)
+            self._leave()
             raise
         finally:
             self._signals.unwrap_handlers()
-            tracer.abandon("the loop ended first.")
+            self._tracer.abandon("the loop ended first.")
         self._signals.deliver()
-        take_handled_sigterm()  # none of them has cut the loop short
+        take_handled_sigterm()  # forget it, since it did not cut the loop short
 
-    def _obey(self, taker: OrderTaker, count: int, tracer: Tracer) -> Iterator[int]:
+    def _serve(self) -> Iterator[int]:
         while True:
-            order = taker.orders.get()
-            self._report_signals(taker)
+            order = self._actor.orders.get()
+            self._report_signals()
             match order:
-                case Restore(directory, position):
+                case Restore(source, position):
                     self._position, OrderTaker.steps_done = position, position.step
-                    if directory:
-                        with self._state.on_own_device():
-                            self._state.restore(directory, taker.rank, taker.workers)
+                    if source:
+                        self._worker.restore(source)
                     yield -1
                 case Train(last_step):
-                    yield from self._train(last_step, tracer)
-                    self._report(taker)
-                case Save():
-                    self._save(order, taker)
+                    yield from self._train(last_step)
+                    self._report_steps()
+                case Save(reply, directory):
+                    self._worker.save(reply, directory, self._position, checksums={})
+                    self._worker.wait_for_copy()  # any line of the script may change the state
                 case Trace(reply, rundir, request):
-                    tracer.order(rundir, request, reply.send)
+                    self._tracer.order(rundir, request, reply.send)
                 case DeliverSignals():
-                    self._deliver_signals(taker)
-                case _ if self._position.step < count:
-                    raise RuntimeError("Another rank has left the loop before this one.")
-                case _:
-                    self._state.begin_step()  # for the code that follows the loop
-                    return
+                    self._deliver_signals()
+                case Release():
+                    break
+        if self._position.step < self._count:
+            raise RuntimeError(PEER_LEFT_LOOP)
+        self._script_state.begin_step()  # for the code that follows the loop
 
-    def _deliver_signals(self, taker: OrderTaker) -> None:
-        try:
-            self._signals.deliver()
-        except BaseException:
-            self._leave(taker)
-            raise
-        taker.news.send(Delivered(taker.rank))
-
-    def _leave(self, taker: OrderTaker) -> None:
-        self._report_signals(taker)
-        self._report(taker)
-        taker.news.send(Left(self._position.step))
-        futures.wait(self._writing)
-
-    def _report_signals(self, taker: OrderTaker) -> None:
-        while self._signals.received:
-            name = signal.Signals(self._signals.received.pop()).name
-            taker.news.send(Signalled(taker.rank, name))
-
-    def _train(self, last_step: int, tracer: Tracer) -> Iterator[int]:
-        while (step := self._position.step) < last_step:
+    def _train(self, last_step: int) -> Iterator[int]:
+        for step in range(self._position.step, last_step):
             self._signals.wrap_handlers()
-            self._state.begin_step()
-            with tracer.step(step + 1):
-                began, self._logged = time.perf_counter(), {}
+            self._script_state.begin_step()
+            self._logged.clear()
+            with self._tracer.step(step + 1):
+                began = time.perf_counter()
                 yield step
                 seconds = time.perf_counter() - began
             total = self._position.training_seconds + seconds
             self._position = replace(self._position, step=step + 1, training_seconds=total)
             OrderTaker.steps_done = step + 1
-            self._done.append((step + 1, seconds, self._logged))
+            self._unreported.append((step + 1, seconds, self._logged.copy()))
 
-    def _report(self, taker: OrderTaker) -> None:
-        done, self._done = self._done, []
-        if taker.rank != 0 or not done:
+    def _deliver_signals(self) -> None:
+        try:
+            self._signals.deliver()
+        except BaseException:
+            self._leave()
+            raise
+        self._actor.news.send(Delivered(self._actor.rank))
+
+    def _leave(self) -> None:
+        self._report_signals()
+        self._report_steps()
+        self._actor.news.send(Left(self._position.step))
+        self._worker.wait_for_write()
+
+    def _report_signals(self) -> None:
+        while self._signals.received:
+            name = signal.Signals(self._signals.received.pop()).name
+            self._actor.news.send(Signalled(self._actor.rank, name))
+
+    def _report_steps(self) -> None:
+        done, self._unreported = self._unreported, []
+        if self._actor.rank != 0 or not done:  # other ranks need not wait for their logged tensors
             return
         steps = [
             StepMetrics(step, seconds, {tag: float(value) for tag, value in logged.items()})
@@ -182,18 +201,7 @@ class Loop:
             loss=latest.get("train/loss", self._position.loss),
             validation_loss=latest.get("validation/loss", self._position.validation_loss),
         )
-        taker.reports.send(StepsDone(self._position, steps))
-
-    def _save(self, order: Save, taker: OrderTaker) -> None:
-        with self._state.on_own_device():
-            state = self._state.capture(taker.rank, taker.workers)
-        if not (self._saver and self._saver.stage.follow(state)):
-            self._saver = Saver(Stage(state), taker.rank, torch.device("cpu"))
-        writing = self._saver.save(order.directory, Staging(self._position))
-        outcome = partial(answer_for, self._position)
-        writing.add_done_callback(lambda written: order.reply.send(outcome(written)))
-        self._writing = [writing]
-        self._saver.wait_for_copy()  # any line of the script may change the state
+        self._worker.report(StepsDone(self._position, steps))
 
 
 class _Steps:

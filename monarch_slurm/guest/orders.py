@@ -1,114 +1,87 @@
-"""The way to a script's `Loop`: an actor that queues orders for the script's own thread."""
+"""The actor behind a script's `Loop`. It queues the controller's calls for the script's thread.
+
+It is spawned before the script starts, so this module must not import torch.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
-from monarch_slurm.actor import Actor, Port, current_rank, endpoint
-from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
+from monarch_slurm.actor import Port, current_rank, endpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.vault import Snapshot
 from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.reports import StepsDone
-
-STEPS_DONE = "monarch_slurm_steps_done"
-"""The attribute of a script's exception that tells the controller how far its `Loop` had come."""
+from monarch_slurm.train.reports import News, Report, SaveResult, WorkerActor
 
 
 @dataclass(frozen=True)
 class Restore:
-    directory: Path | None
+    """A queued call of `restore`."""
+
+    source: Path | Snapshot | None
     position: Position
 
 
 @dataclass(frozen=True)
 class Train:
+    """A queued call of `train`."""
+
     last_step: int
 
 
 @dataclass(frozen=True)
 class Save:
-    reply: Port[Any]
+    """A queued call of `save`."""
+
+    reply: Port[SaveResult]
     directory: Path
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A queued call of `profile`."""
+
     reply: Port[None]
     rundir: RunDir
     request: ProfileRequest
 
 
-@dataclass(frozen=True)
 class DeliverSignals:
-    """The state is saved, so the script's handlers may have the signals that were deferred."""
+    """A queued call of `deliver_signals`."""
 
 
-@dataclass(frozen=True)
 class Release:
-    """The loop is over."""
+    """A queued call of `release`."""
 
 
-@dataclass(frozen=True)
-class Entered:
-    steps: int
-
-
-@dataclass(frozen=True)
-class Left:
-    """The script has left its loop by `break`, `return` or an exception, after this step."""
-
-    step: int
-
-
-@dataclass(frozen=True)
-class Signalled:
-    """A signal has come that the script has a handler for."""
-
-    rank: int
-    name: str
-
-
-@dataclass(frozen=True)
-class Delivered:
-    """The script's handlers have returned."""
-
-    rank: int
-
-
-Order = Restore | Train | Save | Trace | DeliverSignals | Release
-News = Entered | Left | Signalled | Delivered
-
-
-class OrderTaker(Actor):
-    """Has the endpoints of the built-in Trainer, so that the controller drives both alike."""
+class OrderTaker(WorkerActor):
+    """Takes the controller's calls for the `Loop` in this process, which carries them out."""
 
     here: "OrderTaker | None" = None
+    """This process's actor, until a `Loop` takes it."""
     steps_done: int | None = None
     """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
 
-    def __init__(self, reports: Port[StepsDone], news: Port[News]) -> None:
+    def __init__(self, reports: Port[Report | None], news: Port[News]) -> None:
         self.reports = reports
         self.news = news
         self.rank = current_rank().rank
         self.workers = current_rank().extent.nelements
-        self.orders: SimpleQueue[Order] = SimpleQueue()
+        self.orders: SimpleQueue[Restore | Train | Save | Trace | DeliverSignals | Release]
+        self.orders = SimpleQueue()
         OrderTaker.here = self
 
     @endpoint
-    def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
-        return find_damage(directory, records[self.rank :: self.workers])
-
-    @endpoint
-    def restore(self, directory: Path | None, position: Position) -> None:
-        self.orders.put(Restore(directory, position))
+    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
+        self.orders.put(Restore(source, position))
 
     @endpoint
     def train(self, last_step: int) -> None:
         self.orders.put(Train(last_step))
 
     @endpoint(explicit_response_port=True)
-    def save(self, reply: Port[Any], directory: Path) -> None:
+    def save(self, reply: Port[SaveResult], directory: Path) -> None:
         self.orders.put(Save(reply, directory))
 
     @endpoint(explicit_response_port=True)
@@ -117,8 +90,10 @@ class OrderTaker(Actor):
 
     @endpoint
     def deliver_signals(self) -> None:
+        """The state is saved, so let the script's handlers have the signals that were deferred."""
         self.orders.put(DeliverSignals())
 
     @endpoint
     def release(self) -> None:
+        """End the loop, so that the script goes on with the code that follows it."""
         self.orders.put(Release())

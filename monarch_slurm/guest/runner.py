@@ -6,12 +6,12 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint
+from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint, tag_exception
 from monarch_slurm.actor.failure import format_exception
 from monarch_slurm.actor.instance import ProcessExit
 from monarch_slurm.actor.lifeline import ignore_signal
 from monarch_slurm.actor.root import as_main_program
-from monarch_slurm.guest.orders import STEPS_DONE, OrderTaker
+from monarch_slurm.guest.orders import OrderTaker
 from monarch_slurm.guest.running import run_entry
 from monarch_slurm.guest.signals import TERMINATED, take_handled_sigterm, watch_for_sigterm
 from monarch_slurm.guest.spawned_workers import protect_spawned_workers
@@ -79,7 +79,7 @@ def _ending_the_process() -> Iterator[None]:
         if os.getpid() != pid:  # in a fork, whose failure is not the rank's
             raise ProcessExit(1) from None
         if OrderTaker.steps_done is not None:
-            vars(exception)[STEPS_DONE] = OrderTaker.steps_done
+            tag_exception(exception, steps_done=OrderTaker.steps_done)
         raise
     raise ProcessExit(_status_of_clean_exit())
 

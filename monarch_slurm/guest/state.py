@@ -4,7 +4,6 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,14 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint import shards
-from monarch_slurm.checkpoint.metadata import read_metadata
-from monarch_slurm.checkpoint.staging import StatePath, is_saved_by, locate
+from monarch_slurm.checkpoint.metadata import Reader
+from monarch_slurm.checkpoint.staging import StatePath, Tensors, is_saved_by, locate
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.guest.ddp_buckets import BucketOrder
 from monarch_slurm.guest.random_state import RandomState, get_random_state, set_random_state
 from monarch_slurm.guest.stateful_loader import ExactLoader, is_stateful_loader
-
-Tensors = dict[StatePath, torch.Tensor]
 
 FORMAT = 2
 _PER_RANK = "per_rank"
@@ -33,7 +30,7 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_mo
 class ScriptState:
     """Modules and optimizers reshard. All else is pickled for each rank, with its random state."""
 
-    def __init__(self, objects: dict[str, Any]) -> None:
+    def __init__(self, objects: dict[str, Any], rank: int = 0, workers: int = 1) -> None:
         if not objects or _PER_RANK in objects:
             raise TypeError("Name what to save, as in Loop(model=model, optimizer=optimizer).")
         for key, value in objects.items():
@@ -43,6 +40,7 @@ class ScriptState:
                     f"{key} cannot be saved: it needs state_dict and load_state_dict."
                     + " Use torchdata's StatefulDataLoader." * is_loader
                 )
+        self._rank, self._workers = rank, workers
         self._modules = {k: v for k, v in objects.items() if isinstance(v, torch.nn.Module)}
         self._optimizers = {k: v for k, v in objects.items() if _is_plain_optimizer(v)}
         self._others = {
@@ -81,17 +79,26 @@ class ScriptState:
                     value.require_unread()
         # Since the restore, the script may have drawn numbers, as `iter` of a DataLoader does.
         if self._restored_random:
-            with self.on_own_device():
+            with self._on_own_device():
                 set_random_state(self._restored_random)
             self._restored_random = None
 
-    def on_own_device(self) -> AbstractContextManager[Any]:
+    def _on_own_device(self) -> AbstractContextManager[Any]:
         """Many scripts move their model to a GPU without making it the current one."""
         device = next((parameter.device for parameter in self._names if parameter.is_cuda), None)
         return torch.cuda.device(device) if device else nullcontext()
 
-    def capture(self, rank: int, workers: int) -> Tensors:
-        """This rank's share. The tensors are the live ones."""
+    def capture(self) -> Tensors:
+        """Return the live tensors that this rank is to save."""
+        with self._on_own_device():
+            return self._capture(self._rank, self._workers)
+
+    def restore(self, reader: Reader) -> None:
+        """With another number of workers, all take rank 0's part, but keep their random state."""
+        with self._on_own_device():
+            self._restore(reader, self._rank, self._workers)
+
+    def _capture(self, rank: int, workers: int) -> Tensors:
         self._check_weights()
         values: dict[StatePath, Any] = {}
         for key, module in self._modules.items():
@@ -121,22 +128,21 @@ class ScriptState:
                 share[path] = gradient
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
-    def restore(self, directory: Path, rank: int, workers: int) -> None:
-        """With another number of workers, all take rank 0's part, but keep their random state."""
-        metadata = read_metadata(directory)
+    def _restore(self, reader: Reader, rank: int, workers: int) -> None:
+        metadata = reader.metadata
         saved: dict[StatePath, Any] = {
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
         }
         is_same_size = sum(path[0] == _PER_RANK for path in saved) == workers
         saved_rank = rank if is_same_size else 0
-        own = _load_rank_state(saved_rank, saved, directory)
+        own = _load_rank_state(saved_rank, saved, reader)
         if own["format"] > FORMAT:
-            raise NewerFormatError(directory, own["format"], FORMAT)
+            raise NewerFormatError(reader.full_name, own["format"], FORMAT)
         then = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
         if missing := sorted({*self._optimizers, *self._others} - then):
             raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")
         if not is_same_size:
-            last = _load_rank_state(own["workers"] - 1, saved, directory)
+            last = _load_rank_state(own["workers"] - 1, saved, reader)
             self._require_resizable(own, last, workers)
         self._is_at_first_step = False
         for key, order in self._bucket_orders.items():
@@ -145,14 +151,14 @@ class ScriptState:
         for key, module in self._modules.items():
             state = get_model_state_dict(module)
             plain = {path[1]: value for path, value in own["values"].items() if path[0] == key}
-            shards.load({(key, n): t for n, t in state.items() if n not in plain}, directory)  # type: ignore[misc]
+            shards.load({(key, n): t for n, t in state.items() if n not in plain}, reader)  # type: ignore[misc]
             set_model_state_dict(module, state | plain)
         for path, buffer in self._buffers().items():
             buffer.copy_(own["buffers"][path])
         for key, optimizer in self._optimizers.items():
-            state = self._optimizer_state(key, saved, own["values"], directory)
+            state = self._optimizer_state(key, saved, own["values"], reader)
             optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
-        self._restore_gradients(saved_rank, saved, own.get("sparse_gradients", {}), directory)
+        self._restore_gradients(saved_rank, saved, own.get("sparse_gradients", {}), reader)
         for key, value in self._others.items():
             is_bare = own["format"] == 1 and isinstance(value, ExactLoader)
             value.load_state_dict(
@@ -195,7 +201,7 @@ class ScriptState:
         return _GRADIENTS, owner, self._names[parameter]
 
     def _restore_gradients(
-        self, rank: int, saved: dict[StatePath, Any], sparse: dict[str, Any], directory: Path
+        self, rank: int, saved: dict[StatePath, Any], sparse: dict[str, Any], reader: Reader
     ) -> None:
         gradients = {}
         for parameter, name in self._names.items():
@@ -204,10 +210,10 @@ class ScriptState:
             elif name in sparse:
                 parameter.grad = sparse[name].to(parameter.device)
         if gradients:
-            shards.load(gradients, directory)
+            shards.load(gradients, reader)
 
     def _optimizer_state(
-        self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], directory: Path
+        self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], reader: Reader
     ) -> dict[Any, Any]:
         """Built from what was saved: a fresh optimizer has none, nor has an unused parameter."""
         parameters = _parameters(self._optimizers[key])
@@ -227,7 +233,7 @@ class ScriptState:
                     if fits
                     else torch.empty(stored.size, dtype=dtype)
                 )
-        shards.load(tensors, directory)
+        shards.load(tensors, reader)
         state: dict[int, dict[str, Any]] = {}
         for path, value in (tensors | plain).items():
             if path[0] == key:
@@ -272,10 +278,10 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _load_rank_state(rank: int, saved: dict[StatePath, Any], directory: Path) -> Any:
+def _load_rank_state(rank: int, saved: dict[StatePath, Any], reader: Reader) -> Any:
     path = (_PER_RANK, str(rank))
     tensor = torch.empty(saved[path].size, dtype=torch.uint8)
-    shards.load({path: tensor}, directory)
+    shards.load({path: tensor}, reader)
     return _from_tensor(tensor)
 
 

@@ -7,7 +7,13 @@ import statistics
 from typing import NamedTuple, TypeVar
 
 from monarch_slurm.checkpoint import vault
-from monarch_slurm.train.reports import Introduction, OwnTimes
+from monarch_slurm.train.reports import (
+    Introduction,
+    OwnTimes,
+    SaveFailed,
+    SnapshotKept,
+    SnapshotResult,
+)
 
 T = TypeVar("T")
 
@@ -40,7 +46,7 @@ def row_of(workers: dict[int, Introduction]) -> Row:
 
 def row_and_stock(generation: int, workers: dict[int, Introduction]) -> tuple[Row, vault.Inventory]:
     """The stock is taken now, when the workers' own memory is no longer free."""
-    return row_of(workers), vault.take_stock(generation)
+    return row_of(workers), vault.STORE.take_inventory(generation)
 
 
 def timing_of(suspect_seconds: float, times: dict[int, OwnTimes | None]) -> Timing | None:
@@ -55,10 +61,14 @@ def timing_of(suspect_seconds: float, times: dict[int, OwnTimes | None]) -> Timi
     )
 
 
-def worst_cost(answers: dict[int, float | str]) -> float | str:
-    """Of a snapshot. Text is a problem."""
-    problems = [answer for answer in answers.values() if isinstance(answer, str)]
-    return problems[0] if problems else max(map(float, answers.values()))
+def worst_cost(results: dict[int, SnapshotResult]) -> SnapshotResult:
+    """The first failure among a host's parts of a snapshot, or else the costliest part."""
+    seconds = 0.0
+    for result in results.values():
+        if isinstance(result, SaveFailed):
+            return result
+        seconds = max(seconds, result.seconds)
+    return SnapshotKept(seconds)
 
 
 def given(answers: dict[int, T | None]) -> list[T]:

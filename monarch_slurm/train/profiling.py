@@ -11,7 +11,7 @@ import torch
 
 from monarch_slurm import compat
 from monarch_slurm.report.traces import NO_TRACE, ProfileRequest
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, replace_file
 
 
 class Tracer:
@@ -19,7 +19,7 @@ class Tracer:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._path = Path()
+        self._path = self._failure_path = Path()
         self._steps_left = 0
         self._answer: Callable[[None], None] | None = None
         self._profiler: torch.profiler.profile | None = None
@@ -30,6 +30,7 @@ class Tracer:
         """`answer` is called once this rank's part is over, whatever came of it."""
         if self._rank in request.ranks:
             self._path = request.trace_of(self._rank, rundir)
+            self._failure_path = request.failure_of(self._rank, rundir)
             self._steps_left, self._answer = request.steps, answer
         else:
             answer(None)
@@ -63,6 +64,8 @@ class Tracer:
             self._stop()
         with contextlib.suppress(OSError):
             print(f"{NO_TRACE}{reason}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            replace_file(self._failure_path, reason.encode(errors="replace"), durable=False)
         self._reply()
 
     def _attempt(self, action: Callable[[], None]) -> None:

@@ -10,29 +10,20 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from monarch_slurm.actor import tag_exception
 from monarch_slurm.checkpoint.staging import bytes_of
 from monarch_slurm.fault_points import FaultPoint, reach
-from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber, wait_until_settled
 from monarch_slurm.train.courier import Courier
 from monarch_slurm.train.flight_recorder import Group, GroupProgress
 from monarch_slurm.train.gradients import buckets
+from monarch_slurm.train.reports import Muster
 from monarch_slurm.train.team import IncompleteVoteError, QuorumLostError, Team
 
 _VERDICT_SECONDS = 60
 """On top of the heartbeat timeout. If the controller has seen no failure by then, this is one."""
 _DISTINCT_COUNTS = 251
 """Small enough that the counts of 65,536 ranks add up exactly in float32."""
-
-
-@dataclass(frozen=True)
-class Muster:
-    """What the ranks of a generation need in order to find each other."""
-
-    generation: int
-    layout: Layout
-    store: tuple[str, int]
-    heartbeat_timeout: float
 
 
 @dataclass
@@ -91,7 +82,11 @@ class Quorum(Team):
         def check() -> None:
             pairs = ballot.tolist()
             if any(counted != count * ranks for _, counted in pairs):
-                raise IncompleteVoteError(f"A vote has ended, but not all {ranks} ranks are in it.")
+                error = IncompleteVoteError(
+                    f"A vote has ended, but not all {ranks} ranks are in it."
+                )
+                tag_exception(error, lost_peer=True)
+                raise error
             sums.extend(total for total, _ in pairs)
             reach(FaultPoint.VOTE_RECEIVED, self)
 

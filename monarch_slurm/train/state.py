@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm.checkpoint import shards
-from monarch_slurm.checkpoint.staging import StatePath, is_saved_by
+from monarch_slurm.checkpoint.metadata import Reader
+from monarch_slurm.checkpoint.staging import Tensors, is_saved_by
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.layout import savers_of
 from monarch_slurm.train.buffers import Buffers, buffers_of
@@ -24,8 +25,6 @@ _INNER = "replicas"
 """Under DiLoCo, the key of each replica's own state."""
 _EPOCH = ("data", "samples_per_epoch")
 _OPTIMIZER = ("optimizer", "state")
-
-Tensors = dict[StatePath, Tensor]
 
 
 class State:
@@ -98,8 +97,10 @@ class State:
                 "which would change their order. Change that back, or choose another run.dir."
             )
 
-    def load(self, checkpoint: Path, replica: int = 0) -> None:
-        saved = shards.saved_shapes(checkpoint)
+    def load(self, source: Path | Reader, replica: int = 0) -> None:
+        """Restore from a checkpoint or a memory snapshot, whatever layout saved it."""
+        reader = shards.as_reader(source)
+        saved = shards.saved_shapes(reader)
         inner = {int(key.split(".")[1]) for key in saved if key.startswith(f"{_INNER}.")}
         replica %= len(inner) or 1
         others = tuple(f"{_INNER}.{number}." for number in inner - {replica})
@@ -114,7 +115,7 @@ class State:
 
         if problem := shards.find_mismatch(in_checkpoint(self.tensors(replica)), wanted):
             raise InputError(
-                f"{checkpoint.name} does not fit the model and optimizer: {problem}. "
+                f"{reader.name} does not fit the model and optimizer: {problem}. "
                 "Change them back, or start a new run with another run.dir."
             )
-        self.restore(lambda state: shards.load(in_checkpoint(state), checkpoint), replica)
+        self.restore(lambda state: shards.load(in_checkpoint(state), reader), replica)

@@ -1,21 +1,20 @@
 """The actor that trains in each worker. It does what it is told, in the order it is told."""
 
 import os
-import pickle
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial, wraps
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
 import torch
 
-from monarch_slurm.actor import Actor, Port, current_rank, endpoint
-from monarch_slurm.checkpoint import snapshots
-from monarch_slurm.checkpoint.manifest import FileRecord, Position, find_damage
-from monarch_slurm.checkpoint.saver import SaveAnswer, Saver, Staging, answer_for
-from monarch_slurm.checkpoint.staging import Stage, StatePath
+from monarch_slurm.actor import Port, current_rank, endpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.metadata import Reader
+from monarch_slurm.checkpoint.snapshots import SnapshotPlan
+from monarch_slurm.checkpoint.staging import Stage, StatePath, Tensors
 from monarch_slurm.checkpoint.vault import Snapshot
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.layout import savers_of
@@ -27,32 +26,28 @@ from monarch_slurm.train.audit import Audit
 from monarch_slurm.train.compiled import keep_compiled
 from monarch_slurm.train.flight_recorder import register_replica
 from monarch_slurm.train.handover import hand_over
+from monarch_slurm.train.learner import Learner
 from monarch_slurm.train.profiling import Tracer
-from monarch_slurm.train.quorum import Muster, Quorum
+from monarch_slurm.train.quorum import Quorum
 from monarch_slurm.train.reports import (
     Holdings,
     Introduction,
+    Orders,
     OwnTimes,
-    StepsDone,
+    Report,
+    SaveResult,
+    SnapshotResult,
     Validated,
+    WorkerActor,
     in_step,
 )
 from monarch_slurm.train.stepper import Stepper
 from monarch_slurm.train.team import QuorumLostError
 from monarch_slurm.train.traced import TracedStepper
-from monarch_slurm.train.worker import Assignment, resident
+from monarch_slurm.train.worker import resident
+from monarch_slurm.train.worker_state import WorkerState
 
 P = ParamSpec("P")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Orders:
-    generation: int
-    assignments: list[Assignment]
-    """One for all, or one for each replica."""
-    muster: Muster | None
-    skipped_steps: frozenset[int]
-    is_audited: bool
 
 
 def _while_in_quorum(
@@ -71,11 +66,33 @@ def _while_in_quorum(
     return guarded
 
 
-class Trainer(Actor):
-    def __init__(
-        self, stored: StoredRecipe, orders: Orders, reports: Port[StepsDone | Validated | None]
-    ) -> None:
-        self._recipe, self._orders, self._reports = stored.recipe, orders, reports
+class _TrainerStateful:
+    """The engine's state, as one rank of one generation saves and restores it."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._state, self._team = learner.state, learner.team
+        self._tensors = self._state.to_save(self._team)
+        self.stage = Stage(self._tensors)
+
+    def capture(self) -> Tensors:
+        if self._state.optimizer.replaces_tensors:
+            self._tensors = self._state.to_save(self._team)
+            if not self.stage.follow(self._tensors):
+                raise InputError(
+                    "run.task: the optimizer's state has changed in shape since its first step, so "
+                    "it cannot be saved. Choose an optimizer whose state is fixed."
+                )
+        return self._tensors
+
+    def restore(self, reader: Reader) -> None:
+        self._state.load(reader, self._team.replica)
+
+
+class Trainer(WorkerActor):
+    """The built-in trainer in one worker, for one generation."""
+
+    def __init__(self, stored: StoredRecipe, orders: Orders, reports: Port[Report | None]) -> None:
+        self._recipe, self._orders = stored.recipe, orders
         self._rundir = RunDir(self._recipe.run.dir or "")
         self._rank = rank = current_rank().rank
         assignment = orders.assignments[rank // orders.assignments[0].layout.workers]
@@ -97,11 +114,10 @@ class Trainer(Actor):
         self._stepper: Stepper | None = None
         self._tracer = Tracer(rank)
         self._was_traced = False
-        self._saver: Saver | None = None
-        self._stage = Stage(learner.state.to_save(learner.team))
+        stateful = _TrainerStateful(learner)
+        self._stage = stateful.stage
+        self._state = WorkerState(stateful, learner.team.layout, rank, reports)
         self._has_lost_quorum = False
-        self._reporter = 0
-        """A rank that is not joining, and so knows the task's metrics."""
         self._keeps_compiled = self._recipe.train.compile and rank == 0
 
     def __cleanup__(self, error: Exception | None) -> None:
@@ -111,13 +127,13 @@ class Trainer(Actor):
         try:
             if self._stepper and not error:
                 worker.position = self._stepper.finish()
+                worker.recent = [*self._state.recent]
         except Exception as late:
             error = late
         worker.spoiled_by = repr(error) if error else None
         if isinstance(self._learner.team, Quorum):
             self._learner.team.close()
-        if self._saver:
-            self._saver.close()
+        self._state.close()
         vars(self).clear()  # the staging buffers are too large to wait for the garbage collector
         worker.turn.release()
 
@@ -125,78 +141,61 @@ class Trainer(Actor):
     def introduce(self) -> Introduction:
         worker, outer, holdings = self._worker, self._learner.state.outer, None
         if worker.position and self._learner.team.place == 0:
-            holdings = Holdings(worker.position, [*worker.recent], bool(outer and outer.is_owed))
+            holdings = Holdings(worker.position, worker.recent, bool(outer and outer.is_owed))
         return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
 
     @endpoint
-    def prepare_to_save(self, plan: snapshots.SnapshotPlan | None) -> None:
-        layout = self._learner.team.layout
-        slots = snapshots.Slots(plan, self._rank, layout, self._stage) if plan else None
-        writes = self._learner.team.replica < savers_of(self._recipe, layout.replicate)
-        self._saver = Saver(self._stage, self._rank, self._learner.device, slots, writes=writes)
+    def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
+        """Allocate the staging buffers. Without a plan, this generation keeps no snapshots."""
+        savers = savers_of(self._recipe, self._learner.team.layout.replicate)
+        self._state.prepare_to_save(self._stage, self._learner.device, savers, plan)
 
     @endpoint
-    def verify(self, directory: Path, records: list[FileRecord]) -> str | None:
-        """Check this rank's share of the files."""
-        return find_damage(directory, records[self._rank :: self._learner.team.layout.workers])
-
-    @endpoint
-    def restore(self, directory: Path | None, position: Position) -> None:
-        if directory is None:
+    @_while_in_quorum
+    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
+        if source:
+            self._state.restore(source)
+        else:
             with in_step(1):
                 self._learner.initialize()
-        else:
-            self._learner.state.load(directory, self._learner.team.replica)
-        self._begin_at(position, [])
+        self._begin_at(position)
+        if position.step:
+            self._note_state("restored", position)
+        if isinstance(source, Snapshot):
+            # No rank may stage a new state while another still reads the old.
+            self._learner.team.vote(torch.zeros(1, device=self._learner.device)).item()
 
     @endpoint
     @_while_in_quorum
-    def restore_snapshot(self, snapshot: Snapshot) -> None:
-        team, first = self._learner.team, snapshot.first
-        savers = savers_of(self._recipe, first.layout.replicate)
-        fill = partial(
-            snapshots.load, snapshot=snapshot, layout=team.layout, rank=self._rank, savers=savers
-        )
-        self._learner.state.restore(fill, team.replica % first.layout.replicate)
-        self._begin_at(first.position, pickle.loads(first.reports))
-        # No rank may stage a new state while another still reads the old.
-        team.vote(torch.zeros(1, device=self._learner.device)).item()
-
-    @endpoint
-    @_while_in_quorum
-    def go_on(self, holdings: Holdings, joining: list[int]) -> None:
+    def resume_from_peers(self, holdings: Holdings, joining: list[int]) -> None:
         """From the state that all replicas but those `joining` hold. These get a copy."""
         learner = self._learner
         learner.discard_step()
         if outer := learner.state.outer:
             outer.is_owed = holdings.owes_sync
         learner.team.working = [n for n in learner.team.working if n not in joining]
-        self._reporter = learner.team.working[0] * learner.team.layout.per_replica
+        # A replica that is joining does not know the task's metrics, so another reports them.
+        self._state.reporting_rank = learner.team.layout.ranks_of(learner.team.working[0])[0]
         if joining:
             self._compare()  # or a corrupt state would be copied, and then outvote the sound one
         hand_over(learner, joining)
-        self._begin_at(holdings.position, holdings.recent, is_restored=False)
+        self._state.recent.extend(holdings.recent)
+        self._begin_at(holdings.position)
         if outer:
             outer.synchronize(learner.team)
 
-    def _begin_at(
-        self, position: Position, recent: list[StepsDone | Validated], *, is_restored: bool = True
-    ) -> None:
-        self._worker.recent.clear()
-        self._worker.recent.extend(recent)
+    def _begin_at(self, position: Position) -> None:
         skipped = self._orders.skipped_steps
         self._stepper = TracedStepper(
-            self._tracer, self._learner, position, skipped, self._audit, self._report
+            self._tracer, self._learner, position, skipped, self._audit, self._state.report
         )
-        if position.step and is_restored:
-            self._note_state("restored", position)
 
     @endpoint
     @_while_in_quorum
     def train(self, last_step: int) -> None:
-        assert self._stepper and self._saver
+        assert self._stepper
         before, every = self._stepper.steps_begun, self._recipe.recovery.compare_every
-        self._stepper.train(last_step, self._saver.wait_for_copy)
+        self._stepper.train(last_step, self._state.wait_for_copy)
         if self._keeps_compiled:
             keep_compiled(self._rundir.compiled)
             self._keeps_compiled = False
@@ -206,8 +205,7 @@ class Trainer(Actor):
 
     @endpoint
     @_while_in_quorum
-    def settle(self) -> None:
-        """Report all steps, as no more are coming."""
+    def flush(self) -> None:
         self._settle()
 
     def _settle(self) -> Position:
@@ -223,7 +221,6 @@ class Trainer(Actor):
 
     @endpoint(explicit_response_port=True)
     def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
-        """Trace the next steps. Replies once the trace is written, or given up."""
         self._tracer.order(rundir, request, reply.send)
         self._was_traced |= self._tracer.is_tracing
 
@@ -237,47 +234,25 @@ class Trainer(Actor):
         total = position.training_seconds + time.perf_counter() - began
         position = replace(position, validation_loss=means.get("loss"), training_seconds=total)
         self._stepper.position = position
-        self._report(Validated(position, {f"validation/{n}": v for n, v in means.items()}, texts))
-
-    def _report(self, report: StepsDone | Validated) -> None:
-        self._worker.recent.append(report)
-        if self._rank == self._reporter:
-            self._reports.send(report)
-
-    @endpoint(explicit_response_port=True)
-    @_while_in_quorum
-    def save(self, reply: Port[SaveAnswer], directory: Path) -> None:
-        """Replies from the background, with the shard or with what went wrong."""
-        assert self._saver
-        outcome = partial(answer_for, (staging := self._prepare_staging()).position)
-        writing = self._saver.save(directory, staging)
-        writing.add_done_callback(lambda written: reply.send(outcome(written)))
-
-    @endpoint(explicit_response_port=True)
-    @_while_in_quorum
-    def snapshot(self, reply: Port[float | str]) -> None:
-        """Replies from the background, with what it cost or with what went wrong."""
-        assert self._saver
-        self._settle()
-        began = time.thread_time()
-        keeping = self._saver.snapshot(self._prepare_staging())
-        cost = time.thread_time() - began
-        keeping.add_done_callback(
-            lambda kept: reply.send(str(kept.exception() or "") or cost + kept.result())
+        self._state.report(
+            Validated(position, {f"validation/{n}": v for n, v in means.items()}, texts)
         )
 
-    def _prepare_staging(self) -> Staging:
-        position, learner = self._settle(), self._learner
-        if learner.state.optimizer.replaces_tensors and not self._stage.follow(
-            learner.state.to_save(learner.team)
-        ):
-            raise InputError(
-                "run.task: the optimizer's state has changed in shape since its first step, so it "
-                "cannot be saved. Choose an optimizer whose state is fixed."
-            )
+    @endpoint(explicit_response_port=True)
+    @_while_in_quorum
+    def save(self, reply: Port[SaveResult], directory: Path) -> None:
+        position = self._settle()
         self._note_state("staged", position)
-        recent = pickle.dumps([*self._worker.recent] if self._rank == 0 else [])
-        return Staging(position, recent, self._compare())
+        self._state.save(reply, directory, position, self._compare())
+
+    @endpoint(explicit_response_port=True)
+    @_while_in_quorum
+    def snapshot(self, reply: Port[SnapshotResult]) -> None:
+        """Keep the state in memory while training goes on, and reply once the buddy has it too."""
+        position = self._settle()
+        began = time.thread_time()
+        self._note_state("staged", position)
+        self._state.snapshot(reply, position, self._compare(), began)
 
     def _compare(self) -> dict[StatePath, int]:
         learner = self._learner

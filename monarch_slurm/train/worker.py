@@ -3,8 +3,6 @@
 import os
 import threading
 import time
-from collections import deque
-from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -17,7 +15,6 @@ from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.node.seats import take_seat
 from monarch_slurm.node.vacating import are_predecessors_gone
 from monarch_slurm.outage import await_presence
-from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, replica_label
 from monarch_slurm.stored import StoredRecipe
@@ -25,29 +22,19 @@ from monarch_slurm.train.compiled import limit_recompiling, load_compiled
 from monarch_slurm.train.language import LanguageModel
 from monarch_slurm.train.learner import build_learner
 from monarch_slurm.train.mesh import join_groups
-from monarch_slurm.train.reports import GpuNotFreedError, StepsDone, Validated, in_step
+from monarch_slurm.train.reports import (
+    RANK_LOG_HEADER,
+    Assignment,
+    GpuNotFreedError,
+    Report,
+    in_step,
+)
 from monarch_slurm.train.task_loading import load_task
 
 # The controller finds hangs. Collectives only need a limit that does not get there first.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
 _FREEING_SECONDS = 30
-_RECENT_REPORTS = 12
 _RANKS_WITH_HEADERS = 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class Assignment:
-    """For the ranks of one default process group: all, or those of one replica."""
-
-    layout: Layout
-    first_rank: int = 0
-    """Theirs in a whole run, from which their devices follow."""
-    shares: int
-    """Of a batch, in a whole run."""
-    device_type: str
-    workers_per_machine: int
-    store: tuple[str, int]
-    free_gpu_bytes: int | None
 
 
 def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
@@ -77,13 +64,13 @@ class Worker:
         """Held by the generation that it works for."""
         self.position: Position | None = None
         """None while it holds no state."""
-        self.recent: deque[StepsDone | Validated] = deque(maxlen=_RECENT_REPORTS)
+        self.recent: list[Report] = []
         self.spoiled_by: str | None = None
         recipe, layout = stored.recipe, assignment.layout
         if not are_predecessors_gone():
             raise GpuNotFreedError("The node's last workers did not exit when they were killed.")
         if has_header := wants_header(recipe, assignment, rank):
-            print(f"--- rank {rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
+            print(f"{RANK_LOG_HEADER}{rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
         self._sit_down(recipe, assignment, rank)
         if has_header:
             print(f"--- {self._seat}, {self._threads} thread(s)")

@@ -26,7 +26,7 @@ from monarch_slurm.checkpoint.staging import Chunk
 from monarch_slurm.node.sensors import NodeReading
 from monarch_slurm.recipe.layout import MAX_SAVERS, Layout
 from monarch_slurm.train import folds
-from monarch_slurm.train.reports import OwnTimes, StepMetrics, StepsDone
+from monarch_slurm.train.reports import OwnTimes, ShardWritten, SnapshotKept, StepMetrics, StepsDone
 from tests.benchmarks.store_client import QueueClient
 
 STEP_SECONDS = 1.0
@@ -176,7 +176,7 @@ class LightAgent:
         buddy, reply = self.host % self.fleet.nodes + 1, (self.host, RELAY_PROC, 0)
         call = (SERVICE, "_keep_copies", False, bytes(600 * self.fleet.per_node), ([], []), reply)
         self.send(buddy, messages.Cast(buddy, [(RELAY_PROC, 0)], True, None, *call))
-        return pack(SNAPSHOT_SECONDS)
+        return pickle.dumps(SnapshotKept(SNAPSHOT_SECONDS))
 
     def on_save(self, cast):
         self.on_snapshot(cast)
@@ -186,7 +186,7 @@ class LightAgent:
         directory.mkdir(exist_ok=True)
         position = Position(step=self.fleet.step)
         return pickle.dumps(
-            [pickle.dumps((self._shard(rank), position)) for _, rank in cast.targets]
+            [ShardWritten(pickle.dumps(self._shard(rank)), position) for _, rank in cast.targets]
         )
 
     def _shard(self, rank):

@@ -23,7 +23,7 @@ def save(state, directory):
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     directory.parent.mkdir(exist_ok=True)
     checkpoint = Checkpoint(0, 0, directory)
-    saver = Saver(Stage(state.capture(rank, workers)), rank, torch.device("cpu"))
+    saver = Saver(Stage(state.capture()), rank, torch.device("cpu"))
     written = [saver.save(checkpoint.partial, Staging(Position())).result()] * workers
     saver.close()
     if workers > 1:

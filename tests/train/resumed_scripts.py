@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from monarch_slurm.checkpoint.metadata import CheckpointReader
 from monarch_slurm.guest.state import ScriptState
 from tests.support.script_state import save
 
@@ -40,10 +41,10 @@ def train(steps, directory=None, *, accumulate=1, is_sparse=False, **options):
     network = Network(is_sparse)
     model = DistributedDataParallel(network, bucket_cap_mb=0.01, **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0 if is_sparse else 0.9)
-    state = ScriptState({"model": network, "optimizer": optimizer})
+    state = ScriptState({"model": network, "optimizer": optimizer}, dist.get_rank(), 3)
     with state.tracking() if directory else contextlib.nullcontext():
         if steps.start:
-            state.restore(directory / str(steps.start), dist.get_rank(), 3)
+            state.restore(CheckpointReader(directory / str(steps.start)))
         for step in steps:
             state.begin_step()
             is_due = (step + 1) % accumulate == 0
@@ -67,11 +68,12 @@ class Samples(list):
 
 def check_resizing(directory):
     """A position that all ranks share fits any number of workers, and a rank's own does not."""
-    save(ScriptState({"shared": Samples([7]), "own": Samples([dist.get_rank()])}), directory)
-    ScriptState({"shared": (shared := Samples())}).restore(directory, 1, 2)
+    rank = dist.get_rank()
+    save(ScriptState({"shared": Samples([7]), "own": Samples([rank])}, rank, 3), directory)
+    ScriptState({"shared": (shared := Samples())}, 1, 2).restore(CheckpointReader(directory))
     assert shared == [7]
     with pytest.raises(ValueError, match="positions of 3 worker"):
-        ScriptState({"own": Samples()}).restore(directory, 1, 2)
+        ScriptState({"own": Samples()}, 1, 2).restore(CheckpointReader(directory))
 
 
 def main(rank, folder):

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from monarch_slurm import Loop, compat
+from monarch_slurm.checkpoint.metadata import CheckpointReader
 from monarch_slurm.guest.orders import OrderTaker
 from monarch_slurm.guest.state import ScriptState
 from tests.support.runs import REPOSITORY
@@ -107,7 +108,7 @@ def test_a_stateful_loader_resumes_with_the_same_batches_and_random_numbers(
         state = ScriptState({"loader": loader, "unused": unused})
         with state.tracking():
             if start:
-                state.restore(tmp_path / str(start), 0, 1)
+                state.restore(CheckpointReader(tmp_path / str(start)))
             batches = epochs_of(loader)
             for _ in range(start, stop):
                 state.begin_step()
@@ -134,7 +135,7 @@ def test_numbers_drawn_between_the_restore_and_the_first_step_change_nothing(tmp
     state = ScriptState({"model": torch.nn.Linear(1, 1)})
     save(state, tmp_path / "saved")
     expected = augment(None)
-    state.restore(tmp_path / "saved", 0, 1)
+    state.restore(CheckpointReader(tmp_path / "saved"))
     iter(torch.utils.data.DataLoader(range(3)))
     state.begin_step()
     assert augment(None) == expected
@@ -175,7 +176,7 @@ def test_a_distributed_sampler_goes_on_in_its_epoch(torchdata, script, tmp_path)
         state = ScriptState({"loader": (loader := new_loader())})
         with state.tracking():
             if start:
-                state.restore(tmp_path / str(start), 0, 1)
+                state.restore(CheckpointReader(tmp_path / str(start)))
             resumed += script(loader, range(start, stop))
             save(state, tmp_path / str(stop))
     assert resumed == [*script(new_loader(), range(14))]
@@ -193,8 +194,12 @@ def test_a_loaders_position_is_refused_at_another_number_of_workers(torchdata, t
     with state.tracking():
         next(iter(loader))
         save(state, tmp_path / "saved")
-        with pytest.raises(ValueError, match=r"positions of 1 worker.* in data, and 2 would"):
-            state.restore(tmp_path / "saved", 0, 2)
+    resized = ScriptState({"data": make_loader(torchdata, "no workers")}, 0, 2)
+    with (
+        resized.tracking(),
+        pytest.raises(ValueError, match=r"positions of 1 worker.* in data, and 2 would"),
+    ):
+        resized.restore(CheckpointReader(tmp_path / "saved"))
 
 
 def test_a_second_loop_in_a_run_is_refused(monkeypatch):

@@ -18,8 +18,7 @@ from monarch_slurm.controller.stragglers import LOOKS_IN_A_ROW, Stragglers, slow
 from monarch_slurm.policy import Drain, Finish, Limits, Restart, Standing, decide
 from monarch_slurm.recipe.layout import Layout, plan_layout
 from monarch_slurm.train.folds import timing_of
-from monarch_slurm.train.reports import OwnTimes
-from monarch_slurm.train.worker import Assignment
+from monarch_slurm.train.reports import Assignment, OwnTimes
 from tests.support.runs import TINY
 
 GO_ON = Restart("replica", keeps_replicas=True)

@@ -14,7 +14,8 @@ import torch
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.train import ballots, quorum
 from monarch_slurm.train.courier import Courier
-from monarch_slurm.train.quorum import Muster, Quorum
+from monarch_slurm.train.quorum import Quorum
+from monarch_slurm.train.reports import Muster
 from monarch_slurm.train.team import QuorumLostError
 from tests.support.runs import wait_until
 

@@ -6,7 +6,8 @@ from monarch_slurm import load_recipe
 from monarch_slurm.node.counting import usable_gpus
 from monarch_slurm.recipe.layout import Layout
 from monarch_slurm.rundir import RunDir, replica_label
-from monarch_slurm.train.worker import Assignment, wants_header
+from monarch_slurm.train.reports import Assignment
+from monarch_slurm.train.worker import wants_header
 from tests.support.runs import TINY
 
 
