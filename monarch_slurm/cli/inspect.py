@@ -31,7 +31,7 @@ def register(commands: Commands) -> None:
 def status(arguments: Namespace) -> int:
     """Show where a run stands."""
 
-    from monarch_slurm.report.status import read_status
+    from monarch_slurm.report.polling import reconcile
 
     rundir = RunDir.existing(arguments.dir)
     if arguments.watch:
@@ -39,12 +39,12 @@ def status(arguments: Namespace) -> int:
 
         return 0 if watch(rundir).state in ("completed", "stopped") else 1
     if arguments.json:
-        print(json.dumps(read_status(rundir), indent=2, default=vars))
+        print(json.dumps(reconcile(rundir), indent=2, default=vars))
     else:
         from monarch_slurm.report.logs import printable
         from monarch_slurm.report.table import status_table
 
-        print(printable(status_table(read_status(rundir))))
+        print(printable(status_table(reconcile(rundir))))
     return 0
 
 
@@ -80,9 +80,10 @@ def list_runs(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html: the curves, the faults, where the time went, and what to change."""
     from monarch_slurm.report.page.document import render
+    from monarch_slurm.report.polling import reconcile
 
     rundir = RunDir.existing(arguments.dir)
-    page = render(rundir).encode()
+    page = render(rundir, reconcile(rundir)).encode()
     try:
         replace_file(rundir.report, page, durable=False)
     except OSError as error:

@@ -160,13 +160,13 @@ def sweep(arguments: Namespace) -> None:
 def _follow_queued(rundir: RunDir, *, wait: bool) -> "State | None":
     """Announce a queued job. With `wait`, follow the run and return the state that it ends in."""
     from monarch_slurm.launch.handle import Run, wait_for_end
-    from monarch_slurm.report import liveness
     from monarch_slurm.report.follower import Follower
     from monarch_slurm.report.history import History
+    from monarch_slurm.report.polling import reconcile_wait
 
     history = History.read(rundir)
     print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)
-    for other in liveness.review_wait(rundir):
+    for other in reconcile_wait(rundir):
         print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
     if not wait:
         print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")

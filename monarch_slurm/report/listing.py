@@ -11,7 +11,8 @@ from monarch_slurm.report import liveness, waiting
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.history import FINAL_STATES, History
 from monarch_slurm.report.logs import printable
-from monarch_slurm.report.status import Waiting, read_status
+from monarch_slurm.report.polling import reconcile
+from monarch_slurm.report.status import Waiting
 from monarch_slurm.report.wording import format_table
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import JobInfo
@@ -75,7 +76,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
-    """Summarize the runs, in the order of their latest launch. A damaged one is `unreadable`."""
+    """Reconcile and summarize the runs, in order of launch. A damaged one is `unreadable`."""
     launched: dict[RunDir, float] = {}
     job_ids = []
     for rundir in rundirs:
@@ -102,7 +103,7 @@ def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
         os.listdir(rundir.journal)
         if _history(rundir).launch is None:
             raise ValueError("its journal tells of no launch")
-        status = read_status(rundir, ask_slurm=ask_slurm)
+        status = reconcile(rundir, ask_slurm=ask_slurm)
         run = Entry(
             dir=str(rundir),
             name=status.name,

@@ -10,6 +10,7 @@ from monarch_slurm.report.page.advice import advise
 from monarch_slurm.report.page.drawing import Curve, Lanes, Plot, Scale, compact, downsample
 from monarch_slurm.report.page.series import Series, read_series
 from monarch_slurm.report.page.survey import Survey
+from monarch_slurm.report.status import Status
 from monarch_slurm.report.table import status_rows
 from monarch_slurm.report.wording import describe_steps_lost, duration, moment
 from monarch_slurm.rundir import RunDir
@@ -50,15 +51,15 @@ TEMPLATES.filters.update(
 )
 
 
-def render(rundir: RunDir) -> str:
+def render(rundir: RunDir, status: Status) -> str:
     """Return the HTML of a run's report."""
-    analysis = Survey.of(rundir)
+    analysis = Survey.of(rundir, status)
     series = read_series(rundir.tensorboard, [*_LOSSES, *_RATES])
     if (step := analysis.history.rewound_to) is not None:
         for each in series.values():
             each.drop_from(step + 1)
     rate = next((tag for tag in _RATES if series[tag].steps), None)
-    status, rows = analysis.status, status_rows(analysis.status)
+    rows = status_rows(status)
     figures = {
         "state": rows["state"],
         "step": status.steps and f"{status.step:,} of {status.steps:,}",

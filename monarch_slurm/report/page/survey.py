@@ -62,8 +62,8 @@ class Survey:
     jobs: list[Job]
 
     @classmethod
-    def of(cls, rundir: RunDir) -> "Survey":
-        status = read_status(rundir)
+    def of(cls, rundir: RunDir, status: Status | None = None) -> "Survey":
+        status = status or read_status(rundir)
         history = History.read(rundir)
         past = [event for _, event in history.record.entries]
         ended = max(history.last_time if status.finished else clock.now(), history.last_time)
