@@ -15,7 +15,7 @@ def now() -> float:
     return time.time() + (_offset or 0)
 
 
-def set_by(folder: Path) -> None:
+def sync_with(folder: Path) -> None:
     """From the date of a new file there. The first folder that can be written to decides."""
     global _offset
     if _offset is None:

@@ -13,11 +13,11 @@ EVENT_TYPES: dict[str, type[Event]] = {
 }
 
 
-def line_of(event: Event) -> bytes:
+def encode_event(event: Event) -> bytes:
     return json.dumps({"event": type(event).__name__, **vars(event)}).encode() + b"\n"
 
 
-def values_in(line: bytes) -> dict[str, Any]:
+def parse_json_line(line: bytes) -> dict[str, Any]:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
@@ -25,9 +25,9 @@ def values_in(line: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def event_in(line: bytes) -> Event | None:
+def decode_event(line: bytes) -> Event | None:
     try:
-        kind = EVENT_TYPES[(values := values_in(line))["event"]]
+        kind = EVENT_TYPES[(values := parse_json_line(line))["event"]]
         event = kind(**known_fields(kind, values))
     except (KeyError, TypeError):
         return None

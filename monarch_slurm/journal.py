@@ -15,11 +15,11 @@ from weakref import WeakSet
 
 from monarch_slurm import clock
 from monarch_slurm.errors import MonarchSlurmError, NewerFormatError
-from monarch_slurm.event_lines import event_in, line_of, values_in
+from monarch_slurm.event_lines import decode_event, encode_event, parse_json_line
 from monarch_slurm.events import Event
-from monarch_slurm.outage import await_presence
+from monarch_slurm.outage import wait_until_present
 from monarch_slurm.redaction import Redactor
-from monarch_slurm.rundir import RunDir, is_listed
+from monarch_slurm.rundir import RunDir, exists_uncached
 
 FORMAT = 1
 RESERVE_BYTES = 256 * 1024
@@ -51,11 +51,11 @@ _seen: WeakSet[RunDir] = WeakSet()
 def read(rundir: RunDir) -> Record:
     """A journal that was there before is waited for, and never taken for an empty one."""
     if rundir in _seen:
-        await_presence(rundir)
-    return read_on(rundir, NOTHING) or NOTHING
+        wait_until_present(rundir)
+    return read_since(rundir, NOTHING) or NOTHING
 
 
-def read_on(rundir: RunDir, reached: Record) -> Record | None:
+def read_since(rundir: RunDir, reached: Record) -> Record | None:
     """With only the entries since `reached`, and none while the file system is away.
 
     None if what was read no longer stands, as when its writer had been deposed.
@@ -71,12 +71,12 @@ def read_on(rundir: RunDir, reached: Record) -> Record | None:
     if not parts:
         return replace(reached, entries=[], bytes_read=0)
     _seen.add(rundir)
-    clock.set_by(rundir.control)
+    clock.sync_with(rundir.control)
     entries = [
         (epoch, event)
         for epoch, _, content in parts
         for line in content.split(b"\n")[:-1]
-        if (event := event_in(line))
+        if (event := decode_event(line))
     ]
     epoch, start, content = parts[-1]
     mark = (reached.mark if start else b"") + content[-_MARK_BYTES:]
@@ -92,7 +92,7 @@ def _parts_after(rundir: RunDir, reached: Record) -> list[tuple[int, int, bytes]
     seal = None
     for epoch in reversed([epoch for epoch in epochs if epoch >= reached.epoch]):
         with _path(rundir, epoch).open("rb") as file:
-            header = {k: v for k, v in values_in(file.readline()).items() if type(v) is int}
+            header = {k: v for k, v in parse_json_line(file.readline()).items() if type(v) is int}
             if header.get("format", FORMAT) > FORMAT:
                 raise NewerFormatError(file.name, header["format"], FORMAT)
             start = reached.length if epoch == reached.epoch else 0
@@ -126,7 +126,7 @@ class Journal:
         """
         header = json.dumps({"format": FORMAT, "previous_length": seen.length}).encode() + b"\n"
         redactor = redactor or Redactor.of_run(rundir)
-        content = header + b"".join(line_of(redactor.redact_event(event)) for event in first)
+        content = header + b"".join(encode_event(redactor.redact_event(event)) for event in first)
         path = _path(rundir, seen.epoch + 1)
         aside = path.with_name(f".{secrets.token_hex(6)}.tmp")
         try:
@@ -141,12 +141,12 @@ class Journal:
         return cls(rundir, seen.epoch + 1, len(content), redactor)
 
     def require_current(self) -> None:
-        if is_listed(_path(self._rundir, self.epoch + 1)):
+        if exists_uncached(_path(self._rundir, self.epoch + 1)):
             raise DeposedError(f"Another process has taken over {self._rundir}.")
 
     def append(self, event: Event) -> None:
         """Lines that a full or absent disk refuses are kept, and go out with the next flush."""
-        self._unwritten += line_of(self._redactor.redact_event(event))
+        self._unwritten += encode_event(self._redactor.redact_event(event))
         self.flush()
 
     def flush(self) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from monarch_slurm.errors import OutageError
-from monarch_slurm.rundir import RunDir, is_out_of_room, try_writing
+from monarch_slurm.rundir import RunDir, is_disk_full, try_writing
 
 PATIENCE_SECONDS = 120
 
@@ -16,12 +16,14 @@ def why_unusable(rundir: RunDir) -> str | None:
     try:
         try_writing(rundir.control)
     except OSError as error:
-        if not is_out_of_room(error):
+        if not is_disk_full(error):
             return error.strerror
     return None
 
 
-def sit_out(rundir: RunDir, trouble: Callable[[RunDir], str | None] = why_unusable) -> str | None:
+def wait_for_filesystem(
+    rundir: RunDir, trouble: Callable[[RunDir], str | None] = why_unusable
+) -> str | None:
     """Waits until there is no `trouble`. Returns what is left of it when patience runs out."""
     if problem := trouble(rundir):
         print(f"Waiting up to {PATIENCE_SECONDS} s for {rundir}: {problem}.", file=sys.stderr)
@@ -40,6 +42,6 @@ def why_absent(rundir: RunDir) -> str | None:
     return None
 
 
-def await_presence(rundir: RunDir) -> None:
-    if problem := sit_out(rundir, why_absent):
+def wait_until_present(rundir: RunDir) -> None:
+    if problem := wait_for_filesystem(rundir, why_absent):
         raise OutageError(rundir, problem)

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from monarch_slurm import events
 from monarch_slurm.events import Event, FinalState, Rung
-from monarch_slurm.roster import STRIKES, Roster
+from monarch_slurm.roster import STRIKES, NodePool
 
 MAX_FAILED_SAVES = 3
 MAX_SKIPS_IN_A_ROW = 5
@@ -77,11 +77,11 @@ class KnownCrash:
 
 
 @dataclass(frozen=True)
-class Standing:
+class PolicyState:
     phase: Literal["training", "growing", "vacating", "stopping", "requeuing", "finished"] = (
         "training"
     )
-    roster: Roster = field(default_factory=Roster)
+    node_pool: NodePool = field(default_factory=NodePool)
     highest_step: int = 0
     highest_saved: int = 0
     saved_anew: bool = False
@@ -112,18 +112,18 @@ class Standing:
     """Set once a crash has come twice, in case the controller does not live to end the run."""
 
 
-Decision: TypeAlias = tuple[Standing, Action | None]
+Decision: TypeAlias = tuple[PolicyState, Action | None]
 
 
 def is_majority(reached: int, voters: int, breaks_tie: Callable[[], bool]) -> bool:
     return 2 * reached > voters or (2 * reached == voters and breaks_tie())
 
 
-def decide(run: Standing, event: Event, limits: Limits) -> Decision:
+def decide(run: PolicyState, event: Event, limits: Limits) -> Decision:
     is_training = run.phase in ("training", "growing")
     match event:
         case events.Launched():
-            return Standing(highest_saved=run.highest_saved), None
+            return PolicyState(highest_saved=run.highest_saved), None
         case events.Rewound(step=step):
             return replace(run, highest_saved=step), None
         case _ if run.phase == "finished":
@@ -138,13 +138,15 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
                 has_retried_save=False,
                 attempt=run.attempt + 1,
                 first_attempt_of_job=run.attempt + 1,
-                roster=Roster(nodes, wanted, (*range(wanted),)),
+                node_pool=NodePool(nodes, wanted, (*range(wanted),)),
             ), None
-        case events.SwitchesFound(paths=paths) if len(paths) == run.roster.nodes:
-            return replace(run, roster=run.roster.ordered_by(paths)), None
+        case events.SwitchesFound(paths=paths) if len(paths) == run.node_pool.nodes:
+            return replace(run, node_pool=run.node_pool.ordered_by(paths)), None
         case events.NodeAiling(node=node):
-            run = replace(run, roster=replace(run.roster, ailing=run.roster.ailing | {node}))
-            must_move = run.phase == "training" and node in run.roster.members
+            run = replace(
+                run, node_pool=replace(run.node_pool, ailing=run.node_pool.ailing | {node})
+            )
+            must_move = run.phase == "training" and node in run.node_pool.members
             return (replace(run, phase="growing"), Drain()) if must_move else (run, None)
         case events.CancelRequested():
             return run, Finish("cancelled")
@@ -167,7 +169,9 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.StragglerFound() if run.phase == "training":
             return _after_straggler(run, event.node)
         case events.ReplicaNotStarted(node=int(node)):
-            return replace(run, roster=run.roster.struck(node).reseated()), None
+            return replace(
+                run, node_pool=run.node_pool.with_strikes(node).with_replacements()
+            ), None
         case events.Paused():
             return run, Restart("regroup", keeps_replicas=True)
         case events.CheckpointSkipped():
@@ -190,12 +194,12 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
         case events.Failed() if is_training:
             return _after_failure(replace(run, phase="training"), event, limits)
         case events.Failed() if _is_leaving(run) and _replicas_go_on(event, limits):
-            run = replace(run, roster=run.roster.reseated(), has_retried_save=True)
+            run = replace(run, node_pool=run.node_pool.with_replacements(), has_retried_save=True)
             return run, Restart("replica", keeps_replicas=True)
         case events.Failed() if _can_save_yet(run, event, limits):
-            after = run.roster.reseated()
-            restart = Restart(_rung(event, run.roster.members, after.members))
-            return replace(run, roster=after, has_retried_save=True), restart
+            after = run.node_pool.with_replacements()
+            restart = Restart(_rung(event, run.node_pool.members, after.members))
+            return replace(run, node_pool=after, has_retried_save=True), restart
         case events.Drained() if run.phase == "growing":
             return _after_saving_to_move(run, event, limits)
         case events.Failed() | events.Drained() if run.phase == "requeuing":
@@ -215,23 +219,23 @@ def decide(run: Standing, event: Event, limits: Limits) -> Decision:
     return run, None
 
 
-def is_part_of_known_crash(run: Standing, crash: events.Crashed) -> bool:
+def is_part_of_known_crash(run: PolicyState, crash: events.Crashed) -> bool:
     """Whether other processes died of the same exception in this attempt, which counts as once."""
     is_known = any(known.signature == crash.signature for known in run.crashes)
     return is_known and (run.fatal_error is not None or not _is_second_time(run, crash))
 
 
-def _as_known(run: Standing, crash: events.Crashed) -> KnownCrash:
+def _as_known(run: PolicyState, crash: events.Crashed) -> KnownCrash:
     # A node that is slow to start may crash after the run has restarted without the others.
     attempt = run.first_attempt_of_job if crash.at_start else run.attempt
     return KnownCrash(crash.signature, attempt, crash.process, crash.node, crash.host)
 
 
-def _is_second_time(run: Standing, crash: events.Crashed) -> bool:
+def _is_second_time(run: PolicyState, crash: events.Crashed) -> bool:
     """Whether the exception came in an earlier attempt, or in the process that this replaced."""
     new = _as_known(run, crash)
     same = [known for known in run.crashes if known.signature == new.signature]
-    if new.process == "template" and len({c.node for c in (*same, new)}) < run.roster.nodes:
+    if new.process == "template" and len({c.node for c in (*same, new)}) < run.node_pool.nodes:
         return False  # the fault lies with some nodes, whose workers then start without a template
     return any(
         known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node)
@@ -239,7 +243,7 @@ def _is_second_time(run: Standing, crash: events.Crashed) -> bool:
     )
 
 
-def _after_crash(run: Standing, crash: events.Crashed, limits: Limits) -> Decision:
+def _after_crash(run: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
     """A first crash calls for nothing: the loss of the process is answered like any other."""
     if not run.fatal_error and _is_second_time(run, crash):
         error = "The same exception came twice, so the run is not restarted again."
@@ -252,25 +256,25 @@ def _after_crash(run: Standing, crash: events.Crashed, limits: Limits) -> Decisi
     return run, None
 
 
-def _only_crashed_host(run: Standing) -> str | None:
+def _only_crashed_host(run: PolicyState) -> str | None:
     hosts = {crash.host for crash in run.crashes}
     return hosts.pop() if len(hosts) == 1 else None
 
 
-def _give_up(run: Standing, error: str, suspect: str | None, limits: Limits) -> Finish:
+def _give_up(run: PolicyState, error: str, suspect: str | None, limits: Limits) -> Finish:
     """A run moves once before it fails. An error that follows it is not the node's."""
     is_ending = run.phase in ("stopping", "vacating")
     may_move = limits.max_requeues and not (run.has_moved or is_ending)
     return Finish("failed", error, suspect if may_move else None)
 
 
-def _with_new_budgets(run: Standing) -> Standing:
+def _with_new_budgets(run: PolicyState) -> PolicyState:
     return replace(
         run, restarts=0, requeues=0, saved_anew=False, failed_hosts=frozenset(), has_moved=False
     )
 
 
-def _is_leaving(run: Standing) -> bool:
+def _is_leaving(run: PolicyState) -> bool:
     """And has a try left at its last save."""
     return run.phase in ("stopping", "vacating") and not run.has_retried_save
 
@@ -282,61 +286,63 @@ def _replicas_go_on(failure: events.Failed, limits: Limits) -> bool:
     )
 
 
-def _after_straggler(run: Standing, node: int) -> Decision:
+def _after_straggler(run: PolicyState, node: int) -> Decision:
     """By strikes: the node is still a last resort, and slowness that moves along stays there."""
-    roster = run.roster.struck(node, STRIKES)
-    if node in roster.reseated().members:
+    node_pool = run.node_pool.with_strikes(node, STRIKES)
+    if node in node_pool.with_replacements().members:
         return run, None
-    return replace(run, roster=roster, phase="growing"), Drain()
+    return replace(run, node_pool=node_pool, phase="growing"), Drain()
 
 
-def _after_saving_to_move(run: Standing, drained: events.Drained, limits: Limits) -> Decision:
-    before, after = len(run.roster.members), run.roster.reseated()
+def _after_saving_to_move(run: PolicyState, drained: events.Drained, limits: Limits) -> Decision:
+    before, after = len(run.node_pool.members), run.node_pool.with_replacements()
     if len(after.members) < before and not _is_enough(after, limits):
         if not drained.problem and limits.max_requeues:
             return _after_interruption(replace(run, interruption="a node ailed"), limits)
         # Leaving would lose the state, or end the run, and the node may yet hold out.
-        roster = replace(run.roster, ailing=frozenset()).reseated()
-        return replace(run, phase="training", roster=roster), Restart()
+        node_pool = replace(run.node_pool, ailing=frozenset()).with_replacements()
+        return replace(run, phase="training", node_pool=node_pool), Restart()
     rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
     restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
-    return replace(run, phase="training", roster=after), restart
+    return replace(run, phase="training", node_pool=after), restart
 
 
-def _is_enough(roster: Roster, limits: Limits) -> bool:
-    least_nodes = limits.min_nodes or (1 if limits.min_replicas else roster.wanted)
-    return len(roster.members) >= min(least_nodes, roster.wanted)
+def _is_enough(node_pool: NodePool, limits: Limits) -> bool:
+    least_nodes = limits.min_nodes or (1 if limits.min_replicas else node_pool.wanted)
+    return len(node_pool.members) >= min(least_nodes, node_pool.wanted)
 
 
 def _resizing(before: int, after: int) -> Rung:
     return "shrink" if after < before else "grow"
 
 
-def _can_save_yet(run: Standing, failure: events.Failed, limits: Limits) -> bool:
+def _can_save_yet(run: PolicyState, failure: events.Failed, limits: Limits) -> bool:
     """A failure has come between a run and its last save, which a snapshot can still give."""
-    is_whole = len(run.roster.reseated().members) >= len(run.roster.members)
+    is_whole = len(run.node_pool.with_replacements().members) >= len(run.node_pool.members)
     return _is_leaving(run) and is_whole and limits.has_snapshots and not failure.needs_new_job
 
 
 def _after_node_news(
-    run: Standing, news: events.NodeLost | events.NodeReturned, limits: Limits
+    run: PolicyState, news: events.NodeLost | events.NodeReturned, limits: Limits
 ) -> Decision:
     """If the node trains, its loss comes as a failure too."""
-    roster = run.roster
+    node_pool = run.node_pool
     if isinstance(news, events.NodeLost):
-        unfit = roster.unfit | ({news.node} if news.for_good else set())
+        unfit = node_pool.unfit | ({news.node} if news.for_good else set())
         return replace(
-            run, roster=replace(roster, lost=roster.lost | {news.node}, unfit=unfit)
+            run, node_pool=replace(node_pool, lost=node_pool.lost | {news.node}, unfit=unfit)
         ), None
-    roster = replace(roster, lost=roster.lost - {news.node})
-    if run.phase == "training" and len(roster.reseated().members) > len(roster.members):
+    node_pool = replace(node_pool, lost=node_pool.lost - {news.node})
+    if run.phase == "training" and len(node_pool.with_replacements().members) > len(
+        node_pool.members
+    ):
         if limits.min_replicas:  # a replica starts there while the others train
-            return replace(run, roster=roster.reseated()), None
-        return replace(run, roster=roster, phase="growing"), Drain()
-    return replace(run, roster=roster), None
+            return replace(run, node_pool=node_pool.with_replacements()), None
+        return replace(run, node_pool=node_pool, phase="growing"), Drain()
+    return replace(run, node_pool=node_pool), None
 
 
-def _after_failed_save(run: Standing, event: events.CheckpointFailed) -> Decision:
+def _after_failed_save(run: PolicyState, event: events.CheckpointFailed) -> Decision:
     run = replace(run, failed_saves=run.failed_saves + 1)
     if run.failed_saves < MAX_FAILED_SAVES:
         return run, None
@@ -347,8 +353,8 @@ def _after_failed_save(run: Standing, event: events.CheckpointFailed) -> Decisio
     )
 
 
-def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Decision:
-    before, skip_step = run.roster, None
+def _after_failure(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
+    before, skip_step = run.node_pool, None
     is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
     host = None if failure.node is None or failure.cause == "node_lost" else failure.host
@@ -376,24 +382,28 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
         failed_hosts=run.failed_hosts | {host} if host else run.failed_hosts,
         last_error_host=host if error else run.last_error_host,
     )
-    roster = before
+    node_pool = before
     if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
-        is_again = failure.step <= run.highest_step and failure.node in roster.strikes
+        is_again = failure.step <= run.highest_step and failure.node in node_pool.strikes
         if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
-            without = replace(roster, ailing=roster.ailing | {failure.node})
-            roster = without if _is_enough(without.reseated(), limits) else roster
-        roster = roster.struck(failure.node)
+            without = replace(node_pool, ailing=node_pool.ailing | {failure.node})
+            node_pool = without if _is_enough(without.with_replacements(), limits) else node_pool
+        node_pool = node_pool.with_strikes(failure.node)
     highest = max(run.highest_step, failure.step)
-    run = replace(run, highest_step=highest, last_error=error or run.last_error, roster=roster)
-    after = roster.reseated()
+    run = replace(
+        run, highest_step=highest, last_error=error or run.last_error, node_pool=node_pool
+    )
+    after = node_pool.with_replacements()
     # This needs no budget: without a step in between, the healthy replicas only get fewer.
     if _replicas_go_on(failure, limits) and not is_too_small:
-        return replace(run, roster=after), Restart("replica", keeps_replicas=True)
+        return replace(run, node_pool=after), Restart("replica", keeps_replicas=True)
     can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
     if can_stay and (skip_step or run.restarts < limits.max_restarts):
         restart = Restart(_rung(failure, before.members, after.members), skip_step)
         has_moved = run.has_moved or bool(host and failure.node not in after.members)
-        return replace(run, restarts=run.restarts + 1, roster=after, has_moved=has_moved), restart
+        return replace(
+            run, restarts=run.restarts + 1, node_pool=after, has_moved=has_moved
+        ), restart
     is_hopeless = is_repeat and can_stay  # the same nodes would only die in the same way
     if run.requeues < limits.max_requeues and not is_hopeless:
         if has_failed_before and (moved := _move_within_job(run, failure, limits)):
@@ -408,22 +418,22 @@ def _after_failure(run: Standing, failure: events.Failed, limits: Limits) -> Dec
 
 
 def _last_resort(
-    run: Standing, failure: events.Failed, error: str, suspect: str | None, limits: Limits
+    run: PolicyState, failure: events.Failed, error: str, suspect: str | None, limits: Limits
 ) -> Decision:
     """Tries other nodes if only the `suspect` host has shown the failure, and else gives up."""
     moved = _move_within_job(run, failure, limits) if suspect else None
     return moved or (run, _give_up(run, error, suspect, limits))
 
 
-def _move_within_job(run: Standing, failure: events.Failed, limits: Limits) -> Decision | None:
+def _move_within_job(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision | None:
     """One restart beyond the budget, without the failing node. None if that is not possible."""
     if run.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
         return None
-    after = replace(run.roster, ailing=run.roster.ailing | {failure.node}).reseated()
+    after = replace(run.node_pool, ailing=run.node_pool.ailing | {failure.node}).with_replacements()
     if not _is_enough(after, limits):
         return None
-    restart = Restart(_rung(failure, run.roster.members, after.members))
-    return replace(run, restarts=run.restarts + 1, roster=after, has_moved=True), restart
+    restart = Restart(_rung(failure, run.node_pool.members, after.members))
+    return replace(run, restarts=run.restarts + 1, node_pool=after, has_moved=True), restart
 
 
 def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
@@ -434,11 +444,11 @@ def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...
     return "restart" if after == before else "spare"
 
 
-def _has_unknown_progress(run: Standing, limits: Limits) -> bool:
+def _has_unknown_progress(run: PolicyState, limits: Limits) -> bool:
     return limits.max_interruptions is not None and not run.has_loop
 
 
-def _after_interruption(run: Standing, limits: Limits) -> Decision:
+def _after_interruption(run: PolicyState, limits: Limits) -> Decision:
     if _has_unknown_progress(run, limits):
         if run.interruptions == limits.max_interruptions:
             return run, Finish(

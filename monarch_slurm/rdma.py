@@ -17,8 +17,14 @@ from typing import Any, Literal, Self
 
 from monarch_slurm.actor import Future, runtime
 from monarch_slurm.actor.blob import memory_at
-from monarch_slurm.actor.doorway import Doorway, connect, receive, receive_into, send_all
-from monarch_slurm.actor.future import in_background
+from monarch_slurm.actor.doorway import (
+    AuthenticatedServer,
+    connect,
+    receive_exactly,
+    receive_into,
+    send_all,
+)
+from monarch_slurm.actor.future import run_in_background
 
 __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_ibverbs_available"]
 
@@ -76,30 +82,35 @@ class _Regions:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._doorway: Doorway | None = None
+        self._doorway: AuthenticatedServer | None = None
         self._key = b""
         # Not from 1, or a dead process's handle could reach another's memory on a reused port.
         self._numbers = itertools.count(secrets.randbits(62))
         self.exposed: dict[int, _Memory] = {}
 
     def expose(self, memory: _Memory) -> tuple[tuple[str, int], int]:
-        here = runtime.current()
+        here = runtime.current_runtime()
         with self._lock:
             if self._doorway is None or self._key != here.key:  # a new controller has a new key
                 if self._doorway:
                     self._doorway.close()
                 self.exposed.clear()
-                self._doorway, self._key = Doorway(here.address, here.key, self._serve), here.key
+                self._doorway, self._key = (
+                    AuthenticatedServer(here.address, here.key, self._serve),
+                    here.key,
+                )
             number = next(self._numbers)
             self.exposed[number] = memory
             return self._doorway.place, number
 
     def has(self, number: int) -> bool:
-        return number in self.exposed and self._key == runtime.current().key
+        return number in self.exposed and self._key == runtime.current_runtime().key
 
     def _serve(self, connection: socket.socket) -> None:
         connection.settimeout(60)
-        operation, number, offset, size = _REQUEST.unpack(receive(connection, _REQUEST.size))
+        operation, number, offset, size = _REQUEST.unpack(
+            receive_exactly(connection, _REQUEST.size)
+        )
         memory = self.exposed.pop(number, None) if operation == _DROP else self.exposed.get(number)
         connection.sendall(_YES if memory or operation == _DROP else _NO)
         if memory and operation == _READ:
@@ -122,7 +133,7 @@ class RDMABuffer:
         memory = _Memory(data)
         self._size, self._is_writable = memory.size, memory.is_writable
         self._offset = 0
-        self._host = runtime.current().host_name
+        self._host = runtime.current_runtime().host_name
         self._place, self._number = _regions.expose(memory)
 
     def _part(self, offset: int, size: int) -> Self:
@@ -148,20 +159,20 @@ class RDMABuffer:
         return RDMAAction().write_remote(self, src).submit(timeout=timeout)
 
     def drop(self) -> Future[None]:
-        return in_background(partial(self._transfer, _DROP, None, 60))
+        return run_in_background(partial(self._transfer, _DROP, None, 60))
 
     def _transfer(self, operation: int, memory: _Memory | None, timeout: float) -> None:
         try:
-            with connect(self._place, runtime.current().key, timeout) as connection:
+            with connect(self._place, runtime.current_runtime().key, timeout) as connection:
                 size = memory.size if memory and operation == _WRITE else self._size
                 connection.sendall(_REQUEST.pack(operation, self._number, self._offset, size))
-                if receive(connection, 1) != _YES:
+                if receive_exactly(connection, 1) != _YES:
                     raise RuntimeError("The buffer has been dropped.")
                 if memory and operation == _READ:
                     memory.receive(connection, self._size)
                 elif memory:
                     memory.send(connection, 0, size)
-                    receive(connection, 1)
+                    receive_exactly(connection, 1)
         except TimeoutError:
             raise TimeoutError(f"The buffer on {self._host} was silent for {timeout} s.") from None
         except OSError as error:
@@ -201,4 +212,4 @@ class RDMAAction:
             for transfer in transfers:
                 transfer(timeout)
 
-        return in_background(run)
+        return run_in_background(run)

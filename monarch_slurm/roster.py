@@ -7,7 +7,7 @@ STRIKES = 3
 
 
 @dataclass(frozen=True)
-class Roster:
+class NodePool:
     nodes: int = 1
     wanted: int = 1
     members: tuple[int, ...] = (0,)
@@ -20,10 +20,10 @@ class Roster:
     switches: tuple[tuple[str, ...], ...] = ()
     """For each node, those above it from the top. Empty if they are not known."""
 
-    def struck(self, node: int, times: int = 1) -> "Roster":
+    def with_strikes(self, node: int, times: int = 1) -> "NodePool":
         return replace(self, strikes=(*self.strikes, *[node] * times)[-100:])
 
-    def ordered_by(self, paths: list[list[str]]) -> "Roster":
+    def ordered_by(self, paths: list[list[str]]) -> "NodePool":
         """Nodes under one switch get neighbouring ranks. Node 0 stays first."""
         switches = tuple(map(tuple, paths))
         lowest: dict[tuple[str, ...], int] = {}
@@ -34,7 +34,7 @@ class Roster:
         order = sorted(range(self.nodes), key=places.__getitem__)
         return replace(self, switches=switches, members=tuple(order[: self.wanted]))
 
-    def reseated(self) -> "Roster":
+    def with_replacements(self) -> "NodePool":
         """A spare takes the very place of the node that it replaces, so no other rank moves."""
         out, strikes = self.lost | self.unfit | self.ailing, self.strikes.count
         spares = set(range(self.nodes)) - out - set(self.members)

@@ -85,14 +85,14 @@ class RunDir:
         for folder in (self.logs, self.tensorboard):
             with contextlib.suppress(OSError):  # a run can train without them
                 folder.mkdir(exist_ok=True)
-        clock.set_by(self.control)
+        clock.sync_with(self.control)
 
     def write_with_reserve(self, write: Callable[[], object]) -> None:
         """Calls `write`. If the disk is full, deletes the reserve file and calls it once more."""
         try:
             write()
         except OSError as error:
-            if not is_out_of_room(error):
+            if not is_disk_full(error):
                 raise
             self.reserve.unlink(missing_ok=True)
             write()
@@ -103,7 +103,7 @@ class RunDir:
         Another run.dir starts from step 0, so it is advised only where no run exists yet. It
         would not help with a full or failing disk at all.
         """
-        if is_out_of_room(error):
+        if is_disk_full(error):
             return "Free some space on that file system, or raise your quota, and try again."
         if os.path.isdir(self.journal) or error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN):
             return "Mend its permissions or the file system, and try again."
@@ -126,10 +126,10 @@ class RunDir:
     def rendezvous(self, epoch: int) -> Path:
         return self.control / f"rendezvous-{epoch}.json"
 
-    def network_trial(self, epoch: int) -> Path:
+    def interface_probe(self, epoch: int) -> Path:
         return self.control / f"networks-{epoch}.json"
 
-    def agent_excuse(self, epoch: int, node: int) -> Path:
+    def agent_join_error(self, epoch: int, node: int) -> Path:
         """Why the agent cannot join."""
         return self.control / "agents" / f"{epoch}-{node}.excuse"
 
@@ -141,7 +141,7 @@ class RunDir:
         """The folder in which the processes of a job leave the exceptions that they died of."""
         return self.control / f"crashes-{epoch}"
 
-    def agent_card(self, epoch: int, node: int) -> Path:
+    def agent_address(self, epoch: int, node: int) -> Path:
         return self.control / "agents" / f"{epoch}-{node}.json"
 
     def request(self, kind: Request, epoch: int) -> None:
@@ -149,7 +149,7 @@ class RunDir:
         self.write_with_reserve((self.control / f"{kind}-{epoch}").touch)
 
     def requested(self, kind: Request, epoch: int) -> bool:
-        return is_listed(self.control / f"{kind}-{epoch}")
+        return exists_uncached(self.control / f"{kind}-{epoch}")
 
     def withdraw(self, kind: Request, epoch: int) -> None:
         (self.control / f"{kind}-{epoch}").unlink(missing_ok=True)
@@ -177,7 +177,7 @@ def replica_label(number: int) -> str:
     return f"replica{number}"
 
 
-def is_listed(path: Path) -> bool:
+def exists_uncached(path: Path) -> bool:
     """Whether another host has created `path`. NFS caches a failed look-up; a listing renews it."""
     try:
         return path.name in os.listdir(path.parent)
@@ -195,7 +195,7 @@ def try_writing(folder: Path) -> None:
         probe.write(b"probe")
 
 
-def is_out_of_room(error: OSError) -> bool:
+def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 

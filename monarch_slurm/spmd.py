@@ -19,8 +19,8 @@ from monarch_slurm.actor import (
     endpoint,
     runtime,
 )
-from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.future import in_background
+from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.future import run_in_background
 from monarch_slurm.actor.shape import Mesh
 
 __all__ = [
@@ -60,17 +60,17 @@ def _as_mesh(mesh: object) -> Mesh[Any]:
 
 
 def _own_rank(mesh: Mesh[Any]) -> int:
-    here = runtime.current()
+    here = runtime.current_runtime()
     return mesh._members.index((here.host, here.proc))
 
 
 def _keep_gloo_on_loopback() -> None:
-    if runtime.current().address == runtime.LOOPBACK:
+    if runtime.current_runtime().address == runtime.LOOPBACK:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def _free_port() -> tuple[str, int]:
-    with socket.create_server((runtime.current().address, 0)) as probe:
+    with socket.create_server((runtime.current_runtime().address, 0)) as probe:
         address, port = probe.getsockname()
     return address, port
 
@@ -90,10 +90,12 @@ def _setting_up(proc_mesh: ProcMesh, address: str | None, port: int | None) -> F
         raise ValueError("Give both master_addr and master_port, or neither.")
 
     def set_up() -> None:
-        master = (address, port) if address else run_in([mesh._member(0)], _free_port).get()[0]
-        run_in(mesh._members, _set_own_environment, mesh, *master).get()
+        master = (
+            (address, port) if address else run_on_procs([mesh._member(0)], _free_port).get()[0]
+        )
+        run_on_procs(mesh._members, _set_own_environment, mesh, *master).get()
 
-    return in_background(set_up)
+    return run_in_background(set_up)
 
 
 def setup_torch_elastic_env(
@@ -125,16 +127,16 @@ def init_process_group(
     members = _as_mesh(mesh)
 
     def set_up() -> None:
-        address, port = run_in([members._member(0)], _serve_store, timeout).get()[0]
-        run_in(members._members, _join_group, members, address, port, backend, timeout).get()
+        address, port = run_on_procs([members._member(0)], _serve_store, timeout).get()[0]
+        run_on_procs(members._members, _join_group, members, address, port, backend, timeout).get()
 
-    return in_background(set_up)
+    return run_in_background(set_up)
 
 
 def _serve_store(timeout: timedelta) -> tuple[str, int]:
     from monarch_slurm.actor.store import serve_store
 
-    address = runtime.current().address
+    address = runtime.current_runtime().address
     _stores[:] = [serve_store(address, timeout)]
     return address, _stores[0].port
 
@@ -149,7 +151,7 @@ def _join_group(
         dist.destroy_process_group()
     compat.reset_process_group_names()
     _keep_gloo_on_loopback()
-    here, device = runtime.current(), None
+    here, device = runtime.current_runtime(), None
     if backend != "gloo" and torch.cuda.is_available():
         torch.cuda.init()  # until then, torch's count overlooks stacked masks
         local_rank = int(here.proc.rpartition("/")[2] or 0)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.keys import KEYS, from_dict
+from monarch_slurm.recipe.keys import KEYS, recipe_from_dict
 from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.rundir import RunDir, read_json, write_json
 
@@ -33,7 +33,7 @@ class StoredRecipe:
         try:
             content = read_json(rundir.recipe)
             corpus = Corpus.from_dict(content["corpus"])
-            return cls(from_dict(content["recipe"]), corpus, content["weights"])
+            return cls(recipe_from_dict(content["recipe"]), corpus, content["weights"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"Cannot read {rundir.recipe}, the record of what this run trains: {error}. "
@@ -44,7 +44,7 @@ class StoredRecipe:
         write_json(rundir.recipe, asdict(self), private=True)  # `env` may hold a secret
 
 
-def pin(
+def resolve_and_check_resume(
     found: StoredRecipe, earlier: StoredRecipe | None, saved_steps: Sequence[int] = ()
 ) -> StoredRecipe:
     """Fix the derived values that must not drift, and refuse what `earlier` cannot continue as.
@@ -57,7 +57,7 @@ def pin(
             f"Cannot resume {recipe.run.dir} with {_kind(recipe)}: its checkpoints are those of "
             f"{kind}. Start a new run with another run.dir."
         )
-    if recipe.run.has_guest:
+    if recipe.run.runs_user_code:
         return found
     model, optimizer = recipe.model, recipe.optimizer
     began_with = earlier.recipe.optimizer.schedule_steps if earlier else recipe.train.steps

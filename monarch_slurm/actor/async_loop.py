@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from monarch_slurm.actor.failure import MeshFailure
-from monarch_slurm.actor.future import cannot_await, in_background
+from monarch_slurm.actor.future import cannot_await, run_in_background
 from monarch_slurm.actor.instance import Instance, calls_user_code
 from monarch_slurm.actor.messages import MARKER, STOP, Invoke
 
@@ -57,7 +57,7 @@ class _AsyncLoop:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         instance.is_winding_up = True
         if instance.charges:
-            await in_background(instance.stop_charges)
+            await run_in_background(instance.stop_charges)
         with instance.cleaning_up() as cleanup:
             await _finished(cleanup())
         instance.is_winding_up = False  # closing the event loop waits for its tasks and threads

@@ -16,10 +16,10 @@ import threading
 
 from monarch_slurm.actor.blob import Blob, Spans, reopen
 from monarch_slurm.actor.doorway import (
-    Doorway,
+    AuthenticatedServer,
     connect,
     count_dropped,
-    receive,
+    receive_exactly,
     receive_into,
     send_all,
 )
@@ -35,7 +35,7 @@ class BlobExchange:
         self._tickets = itertools.count(1)
         self._offered: dict[int, tuple[int, Blob]] = {}
         self._fetching: dict[socket.socket, int] = {}
-        self._doorway = Doorway(address, key, self._hand_over)
+        self._doorway = AuthenticatedServer(address, key, self._hand_over)
         self.place = self._doorway.place
 
     def close(self) -> None:
@@ -72,7 +72,7 @@ class BlobExchange:
 
     def _hand_over(self, connection: socket.socket) -> None:
         connection.settimeout(_SILENCE_SECONDS)
-        request = receive(connection, _TICKET.size)
+        request = receive_exactly(connection, _TICKET.size)
         if offer := self._offered.pop(_TICKET.unpack(request)[0], None):
             blob = offer[1]
             blob.await_content()
@@ -93,7 +93,7 @@ class BlobExchange:
                 connection.sendall(request)
                 receive_into(connection, content)
                 expected = self._signature(request, content[: spans[0][1]])
-                if not hmac.compare_digest(receive(connection, len(expected)), expected):
+                if not hmac.compare_digest(receive_exactly(connection, len(expected)), expected):
                     count_dropped("bad signature")
                     raise ConnectionError
         except OSError:

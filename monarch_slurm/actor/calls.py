@@ -45,7 +45,7 @@ class Pending:
     """Hands on each rank's answer once. `take` returns whether it wants no more."""
 
     def __init__(self, targets: Targets, take: Callable[[list[Answer], bool], bool]) -> None:
-        self._runtime = runtime.current()
+        self._runtime = runtime.current_runtime()
         self.address = self._runtime.new_address()
         self._targets = targets
         self._take = take
@@ -109,7 +109,7 @@ def signal_all(
     targets: Targets, actor: str, method: str, reply: Address | None, payload: Payload = b""
 ) -> None:
     """Send a message that no endpoint handles."""
-    send = runtime.current().send
+    send = runtime.current_runtime().send
     for host, on_host in targets.items():
         send(
             messages.Cast(host, on_host, True, None, actor, method, False, payload, ([], []), reply)
@@ -135,13 +135,15 @@ def run_on_hosts(
     return futures
 
 
-def tell_hosts(hosts: Iterable[int], function: Callable[..., object], *args: Any) -> None:
+def broadcast_to_hosts(hosts: Iterable[int], function: Callable[..., object], *args: Any) -> None:
     """As `run_on_hosts`, with no answer."""
     targets = {host: [(RELAY_PROC, 0)] for host in hosts}
     signal_all(targets, SERVICE, function.__name__, None, pack((function, args)))
 
 
-def run_in(procs: Iterable[ProcId], function: Callable[..., R], *args: Any) -> Future[list[R]]:
+def run_on_procs(
+    procs: Iterable[ProcId], function: Callable[..., R], *args: Any
+) -> Future[list[R]]:
     """Call a function in each process, on a new thread, whatever its actors are doing."""
     targets = targets_of(enumerate(procs))
     payload = pack((function, args))

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from monarch_slurm.actor import messages, runtime
-from monarch_slurm.actor.calls import open_answer, run_in
+from monarch_slurm.actor.calls import open_answer, run_on_procs
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.messages import ERROR, VALUE, Address, Answer
 from monarch_slurm.actor.payload import Payload, pack, unsendable
@@ -51,10 +51,10 @@ class Port(Generic[R]):
 
     def _post(self, kind: int, payload: Payload) -> None:
         host, proc, port = self._address
-        here = runtime.current()
+        here = runtime.current_runtime()
         if (host, proc) != (here.host, here.proc):  # else the sender may be the one to read
             self._throttle = self._throttle or Throttle(
-                "a channel", partial(run_in, [(host, proc)], _wait_until_read, port)
+                "a channel", partial(run_on_procs, [(host, proc)], _wait_until_read, port)
             )
             self._throttle.admit(payload)
         here.send(messages.Deliver(host, proc, port, [(0, kind, payload)]))
@@ -74,7 +74,7 @@ class ReplyPort(Port[R]):
 
     def _post(self, kind: int, payload: Payload) -> None:
         if self._reply:
-            runtime.current().send(
+            runtime.current_runtime().send(
                 messages.Reply(self._host, self._reply, (self._rank, kind, payload))
             )
 
@@ -103,7 +103,7 @@ class _Inbox:
 
 
 def _wait_until_read(port: int) -> None:
-    receivers = runtime.current().receivers
+    receivers = runtime.current_runtime().receivers
     inbox = receivers.get(port)
     if isinstance(inbox, _Inbox):
         goal, pause = inbox.delivered, 0.001
@@ -156,7 +156,7 @@ class PortReceiver(Generic[R]):
         self._once = once
         self._is_spent = False
         self._open = open_
-        here = runtime.current()
+        here = runtime.current_runtime()
         here.listen(address, self._inbox)
         weakref.finalize(self, here.receivers.pop, address[2], None)
 
@@ -171,11 +171,11 @@ class PortReceiver(Generic[R]):
 class Channel(Generic[R]):
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
-        address = runtime.current().new_address()
+        address = runtime.current_runtime().new_address()
         return Port(address, once), PortReceiver(address, once, open_answer)
 
     @staticmethod
     def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
         """For `send`: each reply comes with the rank that gave it."""
-        address = runtime.current().new_address()
+        address = runtime.current_runtime().new_address()
         return Port(address, once), PortReceiver(address, once, lambda a: (a[0], open_answer(a)))

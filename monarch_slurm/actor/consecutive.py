@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 
-class Consecutive(Sequence[int]):
+class IntRanges(Sequence[int]):
     """Each host gets the list of all hosts, whose plain form would make that quadratic."""
 
     def __init__(self, numbers: Iterable[int] = ()) -> None:

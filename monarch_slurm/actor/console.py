@@ -11,7 +11,7 @@ import threading
 from typing import Literal
 
 from monarch_slurm.actor import desk, runtime
-from monarch_slurm.actor.doorway import Doorway, Invitation, connect, count_dropped
+from monarch_slurm.actor.doorway import AuthenticatedServer, ConnectionInfo, connect, count_dropped
 from monarch_slurm.actor.root import is_interactive
 from monarch_slurm.actor.stacks import collect_stacks, describe_stacks
 
@@ -20,9 +20,9 @@ _CONNECT_SECONDS = 10
 _at_terminal = threading.Lock()
 
 
-def open_console(address: str) -> Invitation:
+def open_console(address: str) -> ConnectionInfo:
     key = secrets.token_bytes(32)
-    return Invitation(*Doorway(address, key, _serve).place, key.hex())
+    return ConnectionInfo(*AuthenticatedServer(address, key, _serve).place, key.hex())
 
 
 def open_local_console() -> None:
@@ -71,14 +71,14 @@ def _serve(connection: socket.socket) -> None:
         if lines.readline() == "debug\n":
             desk.converse(ask)
         else:
-            ask(describe_stacks(collect_stacks(runtime.current().hosts)), "")
+            ask(describe_stacks(collect_stacks(runtime.current_runtime().hosts)), "")
         connection.sendall(b"null\n")
         lines.readline()  # the visitor closes first
 
 
-def visit(program: Invitation | int, purpose: Literal["debug", "stacks"]) -> None:
+def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
     """Converse on this terminal with a run's console, or with the plain program of a pid."""
-    if isinstance(program, Invitation):
+    if isinstance(program, ConnectionInfo):
         place = (program.address, program.port)
         connection = connect(place, bytes.fromhex(program.key), _CONNECT_SECONDS)
     else:
@@ -124,7 +124,7 @@ def _announce_in_plain_program(pause: desk.Pause) -> None:
 
 def _debug_if_paused() -> None:
     with _at_terminal:
-        if desk.anyone_paused():
+        if desk.any_actor_paused():
             desk.converse(_ask_here)
 
 

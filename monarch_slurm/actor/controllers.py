@@ -38,7 +38,7 @@ def get_or_spawn_controller(
     name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
 ) -> Future[A]:
     """The program's one actor of this name, in the main process. The first caller builds it."""
-    targets = targets_of([(0, runtime.current().main)])
+    targets = targets_of([(0, runtime.current_runtime().main)])
     payload = pack((_controller, (name, Class, args, kwargs)))
     reply, future = expect_all(targets, lambda answers: open_answer(answers[0]))
     signal_all(targets, SERVICE, "get_or_spawn_controller", reply, payload)
@@ -46,7 +46,7 @@ def get_or_spawn_controller(
 
 
 def _controller(name: str, cls: type[Actor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    root = runtime.current().residents.root
+    root = runtime.current_runtime().residents.root
     with _lock:
         if name not in _controllers:
             shield = _Shield()

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import IO, Any, cast
 
 from monarch_slurm.actor import runtime
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.desk import Pause, next_command, resumed
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.instance import USER_CODE_CALLERS, Instance
@@ -25,7 +25,7 @@ class _Terminal(io.StringIO):
     def __init__(self) -> None:
         super().__init__()
         self.where = ""
-        here, owner = runtime.current(), current_owner()
+        here, owner = runtime.current_runtime(), current_owner()
         self._id = here.unique_name("pause")
         self._who = (owner.name.rsplit("-", 2)[0], getattr(owner, "rank", 0), here.host_name)
 
@@ -36,14 +36,14 @@ class _Terminal(io.StringIO):
         return text
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
-        here = runtime.current()
+        here = runtime.current_runtime()
         pause = Pause(self._id, (here.host, here.proc), *self._who, self.where)
-        asking = run_in(_DESK, next_command, pause, self.take())
+        asking = run_on_procs(_DESK, next_command, pause, self.take())
         asking._wait(None)
         return asking.get()[0] + "\n"
 
     def leave(self) -> None:
-        run_in(_DESK, resumed, self._id, self.take())._wait(None)
+        run_on_procs(_DESK, resumed, self._id, self.take())._wait(None)
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.messages import ProcId
 
 _QUIET_SECONDS = 2
@@ -66,7 +66,7 @@ def describe(pause: Pause) -> str:
     return f"{pause.actor} {pause.rank} on {pause.host} at {pause.where}"
 
 
-def anyone_paused() -> bool:
+def any_actor_paused() -> bool:
     return bool(_sessions)
 
 
@@ -90,7 +90,9 @@ def resumed(pause_id: str, text: str) -> None:
 
 def paused() -> list[_Session]:
     """Less those whose process has ended."""
-    for session, probe in [(s, run_in([s.pause.proc], bool)) for s in list(_sessions.values())]:
+    for session, probe in [
+        (s, run_on_procs([s.pause.proc], bool)) for s in list(_sessions.values())
+    ]:
         with contextlib.suppress(TimeoutError):
             if probe.exception(_QUIET_SECONDS):
                 resumed(session.pause.id, "The process has ended.\n")

@@ -21,7 +21,7 @@ _dropped: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
-class Invitation:
+class ConnectionInfo:
     """Where to connect. Whoever has the key can run code on every host."""
 
     address: str
@@ -54,7 +54,7 @@ def receive_into(connection: socket.socket, memory: memoryview) -> None:
         memory = memory[count:]
 
 
-def receive(connection: socket.socket, length: int) -> bytes:
+def receive_exactly(connection: socket.socket, length: int) -> bytes:
     buffer = bytearray(length)
     receive_into(connection, memoryview(buffer))
     return bytes(buffer)
@@ -72,9 +72,9 @@ def connect(server: tuple[str, int], key: bytes, timeout: float) -> socket.socke
         # A reset on closing, or many short connections would use up the ports.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         ours = secrets.token_bytes(_NONCE_BYTES)
-        nonces = receive(connection, _NONCE_BYTES) + ours
+        nonces = receive_exactly(connection, _NONCE_BYTES) + ours
         connection.sendall(ours + _proof(key, b"client", nonces, server))
-        proof = receive(connection, _PROOF_BYTES)
+        proof = receive_exactly(connection, _PROOF_BYTES)
         if not hmac.compare_digest(proof, _proof(key, b"server", nonces, server)):
             count_dropped("failed authentication")
             raise ConnectionError(f"What listens on {server[0]}:{server[1]} is not of this run.")
@@ -84,7 +84,7 @@ def connect(server: tuple[str, int], key: bytes, timeout: float) -> socket.socke
     return connection
 
 
-class Doorway:
+class AuthenticatedServer:
     """Listens on a free port of one interface, and serves each connection on a thread."""
 
     def __init__(self, address: str, key: bytes, serve: Callable[[socket.socket], None]) -> None:
@@ -128,8 +128,8 @@ class Doorway:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             nonces = secrets.token_bytes(_NONCE_BYTES)
             connection.sendall(nonces)
-            nonces += receive(connection, _NONCE_BYTES)
-            proof = receive(connection, _PROOF_BYTES)
+            nonces += receive_exactly(connection, _NONCE_BYTES)
+            proof = receive_exactly(connection, _PROOF_BYTES)
             if not hmac.compare_digest(proof, _proof(self._key, b"client", nonces, self.place)):
                 return False
             connection.sendall(_proof(self._key, b"server", nonces, self.place))

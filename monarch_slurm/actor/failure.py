@@ -34,7 +34,7 @@ class ActorError(Exception):
         except Exception:
             self._pickled = b""
         self.message = message
-        self.traceback = format_exception(exception)
+        self.traceback = format_user_traceback(exception)
         self.tags = _collect_tags(exception)
         """What `tag_exception` attached to the exception, or to those that led to it."""
         self.rank = rank
@@ -83,7 +83,7 @@ def as_actor_error(exception: BaseException, callee: str, rank: int, host: str) 
     )
 
 
-def format_exception(exception: BaseException) -> str:
+def format_user_traceback(exception: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = exception.__traceback__
     while frames and _is_machinery(frames.tb_frame):

@@ -122,7 +122,7 @@ class Future(Generic[R]):
         return asyncio.get_running_loop().create_task(self._awaited())
 
 
-def in_background(work: Callable[[], R]) -> Future[R]:
+def run_in_background(work: Callable[[], R]) -> Future[R]:
     """Run `work` on a thread of its own."""
     future: Future[R] = Future(_ours=True)
 

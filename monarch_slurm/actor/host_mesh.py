@@ -9,8 +9,8 @@ from typing import Self
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.calls import Targets, ping_all, targets_of
-from monarch_slurm.actor.consecutive import Consecutive
-from monarch_slurm.actor.future import Future, in_background
+from monarch_slurm.actor.consecutive import IntRanges
+from monarch_slurm.actor.future import Future, run_in_background
 from monarch_slurm.actor.messages import RELAY_PROC, SERVICE, Address
 from monarch_slurm.actor.ownership import ProcCharge, current_owner
 from monarch_slurm.actor.payload import pack, unsendable
@@ -63,7 +63,7 @@ class HostMesh(Mesh[int]):
             packed = pack(bootstrap) if bootstrap else None
         except Exception as error:
             raise unsendable("bootstrap", error) from error
-        here = runtime.current()
+        here = runtime.current_runtime()
         search_path = [os.path.abspath(f) if type(f) is str else f for f in sys.path]
         heritage = messages.Heritage(pickle.dumps(search_path), here.main, here.hosts, packed)
         label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # it names a log file
@@ -72,7 +72,7 @@ class HostMesh(Mesh[int]):
             for host, on_host in targets.items():
                 here.send(messages.StartProcs(host, on_host, watch, label, heritage))
 
-        hosts = Consecutive(self._members)
+        hosts = IntRanges(self._members)
         grid = ProcGrid(here.unique_name(name or "procs"), hosts, local.nelements)
         mesh = ProcMesh(extent, grid)
         mesh._charge = ProcCharge(grid.name, mesh._members, start)
@@ -92,7 +92,7 @@ class HostMesh(Mesh[int]):
             for future in stopping:
                 future.get()
 
-        return in_background(wait)
+        return run_in_background(wait)
 
     shutdown = stop
 
@@ -105,10 +105,10 @@ class HostMesh(Mesh[int]):
 
 def this_host() -> HostMesh:
     """The calling machine, as a mesh with no dimensions."""
-    return HostMesh(Extent([], []), [runtime.current().host])
+    return HostMesh(Extent([], []), [runtime.current_runtime().host])
 
 
 def all_hosts() -> HostMesh:
     """The nodes of the run, along the dimension `hosts`. In a plain script, this machine alone."""
-    hosts = runtime.current().hosts
+    hosts = runtime.current_runtime().hosts
     return HostMesh(Extent(["hosts"], [len(hosts)]), hosts)

@@ -39,7 +39,7 @@ def start_plain_program() -> None:
 def _finish(relay: Relay, pid: int) -> None:
     if os.getpid() != pid:  # a fork, such as a data loader's
         return
-    root = runtime.current().residents.root
+    root = runtime.current_runtime().residents.root
     try:
         fatal = root.finish(in_a_hurry=hasattr(sys, "last_value"))
     finally:

@@ -9,7 +9,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def lasting_objects() -> Iterator[None]:
+def gc_frozen() -> Iterator[None]:
     """Keeps the garbage collector off what is made inside, then and later.
 
     It would scan torch's objects many times as they are imported, and copy their pages in a fork.

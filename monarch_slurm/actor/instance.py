@@ -76,7 +76,7 @@ class Instance(Owner):
         self._cause: Exception | None = None
         self._prelude: Callable[[], None] | None = None
         self._ending = threading.Lock()
-        self._runtime = runtime.current()
+        self._runtime = runtime.current_runtime()
 
     def post(self, message: Invoke | None) -> None:
         self.mailbox.put(message)

@@ -35,7 +35,7 @@ Target: TypeAlias = tuple[str, int]
 """A proc, and its rank in the mesh that is addressed."""
 Shape: TypeAlias = tuple[list[str], list[int]]
 """The labels and sizes of the mesh that is addressed."""
-Line: TypeAlias = tuple[str, int, str, list[int]]
+OutputLine: TypeAlias = tuple[str, int, str, list[int]]
 """The label of a proc mesh, 1 or 2 for stdout or stderr, the text, and the ranks that wrote it."""
 
 
@@ -157,7 +157,7 @@ class OwnerGone(NamedTuple):
 
 class Output(NamedTuple):
     host: int
-    lines: list[Line]
+    lines: list[OutputLine]
 
 
 class HostLost(NamedTuple):

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.child import ProcSettings
-from monarch_slurm.actor.consecutive import Consecutive
-from monarch_slurm.actor.doorway import Invitation
+from monarch_slurm.actor.consecutive import IntRanges
+from monarch_slurm.actor.doorway import ConnectionInfo
 from monarch_slurm.actor.host_mesh import HostMesh, all_hosts
 from monarch_slurm.actor.hosting import become_host
 from monarch_slurm.actor.messages import MAIN_HOST, Message
@@ -46,14 +46,14 @@ class Hub:
         key = secrets.token_bytes(32)
         self.relay = become_host(MAIN_HOST, host_name, address, key, ProcSettings())
         self.store = serve_store(address)
-        self.invitation = Invitation(address, self.store.port, key.hex())
+        self.connection_info = ConnectionInfo(address, self.store.port, key.hex())
         self.news: deque[NodeNews] = deque()
         self.names: dict[int, str] = {}
         self.hosts: dict[int, int] = {}
         """For each node that is present, the host that it is."""
         self.beat_until = math.inf
         """By the monotonic clock. Its owner can make the heartbeat depend on its own."""
-        self._runtime = runtime.current()
+        self._runtime = runtime.current_runtime()
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
         self._timeout = heartbeat_timeout
@@ -61,7 +61,7 @@ class Hub:
         self._lock = threading.Lock()
         self._missed_beats: dict[int, int] = {}
         self._departed: set[int] = set()
-        self._link = StoreLink(self.invitation, self._receive)
+        self._link = StoreLink(self.connection_info, self._receive)
         self.batch = self._link.batch
         self.relay.to_other_host = self._link.send
         self._link.start()
@@ -82,7 +82,7 @@ class Hub:
 
     def use(self, nodes: Iterable[int]) -> HostMesh:
         """Make these the program's `all_hosts()`. Raises KeyError if one is not present."""
-        self._runtime.hosts = Consecutive(self.hosts[node] for node in nodes)
+        self._runtime.hosts = IntRanges(self.hosts[node] for node in nodes)
         return all_hosts()
 
     def close(self, timeout: float = 3) -> None:
@@ -146,11 +146,18 @@ class Spoke:
     """Makes this process a node's relay. `seat` is its number, plus all nodes a rejoining."""
 
     def __init__(
-        self, invitation: Invitation, seat: int, name: str, address: str, settings: ProcSettings
+        self,
+        connection_info: ConnectionInfo,
+        seat: int,
+        name: str,
+        address: str,
+        settings: ProcSettings,
     ) -> None:
-        self._relay = become_host(seat + 1, name, address, bytes.fromhex(invitation.key), settings)
-        self._runtime = runtime.current()
-        self._link = StoreLink(invitation, self._receive)
+        self._relay = become_host(
+            seat + 1, name, address, bytes.fromhex(connection_info.key), settings
+        )
+        self._runtime = runtime.current_runtime()
+        self._link = StoreLink(connection_info, self._receive)
         self._relay.to_other_host = self._link.send
         self._dismissed = threading.Event()
         self._missed_beats = 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from monarch_slurm.actor.logfile import CappedLog
-from monarch_slurm.actor.messages import Line
+from monarch_slurm.actor.messages import OutputLine
 from monarch_slurm.actor.shape import describe_ranks
 
 WINDOW_SECONDS = 0.1
@@ -21,17 +21,17 @@ _MAX_CHARACTERS = 256 * 1024
 _MAX_LINE_BYTES = 16 * 1024
 
 
-def tag(label: str, ranks: Iterable[int]) -> str:
+def format_ranks(label: str, ranks: Iterable[int]) -> str:
     which = describe_ranks(ranks)
     return f"{'ranks' if label == 'rank' and not which.isdigit() else label} {which}"
 
 
-def format_line(line: Line) -> str:
+def format_line(line: OutputLine) -> str:
     label, _, text, ranks = line
-    return f"[{tag(label, ranks).strip()}] {text}\n"
+    return f"[{format_ranks(label, ranks).strip()}] {text}\n"
 
 
-def print_lines(lines: list[Line]) -> None:
+def print_lines(lines: list[OutputLine]) -> None:
     with contextlib.suppress(OSError, ValueError):
         for line in lines:
             (sys.stdout if line[1] == 1 else sys.stderr).write(format_line(line))
@@ -42,17 +42,17 @@ def print_lines(lines: list[Line]) -> None:
 class Folder:
     """Collects lines for a moment, and merges those that ranks share. No rank's order changes."""
 
-    def __init__(self, emit: Callable[[list[Line]], None]) -> None:
+    def __init__(self, emit: Callable[[list[OutputLine]], None]) -> None:
         self.emit = emit
         self.window = WINDOW_SECONDS
         self._lock = threading.Lock()
         self._emitting = threading.Lock()
-        self._lines: list[Line] = []
+        self._lines: list[OutputLine] = []
         self._positions: dict[tuple[str, int, str], list[int]] = {}
         self._latest: dict[tuple[str, int, int], int] = {}
         self._left_out = self._size = 0
 
-    def add(self, line: Line, *, may_wait: bool = False) -> None:
+    def add(self, line: OutputLine, *, may_wait: bool = False) -> None:
         label, stream, text, ranks = line
         if may_wait and len(self._lines) >= MAX_LINES // 2:
             self.flush()

@@ -60,7 +60,7 @@ scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default
 
 def current_owner() -> Owner:
     here = scope.get()
-    return here[0] if here else runtime.current().residents.root
+    return here[0] if here else runtime.current_runtime().residents.root
 
 
 class Charge:
@@ -76,7 +76,7 @@ class Charge:
         self.lost: set[int] = set()
         self._start = start
         self._stopping: Future[None] | None = None
-        self._runtime = runtime.current()
+        self._runtime = runtime.current_runtime()
         self.address = self._runtime.new_address()
 
     def begin(self) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.child import STACK_SIGNAL
-from monarch_slurm.actor.failure import format_exception
+from monarch_slurm.actor.failure import format_user_traceback
 from monarch_slurm.actor.forks import restore_sigterm_in_forks
 from monarch_slurm.actor.importing import import_packages_before_their_modules
 from monarch_slurm.actor.instance import ProcessExit
@@ -77,7 +77,7 @@ def main(descriptor: int, stack_file: int) -> None:
         if heritage.bootstrap:
             _bootstrap(heritage.bootstrap)
     except BaseException as exception:
-        reason = f"Its bootstrap raised an exception.\n{format_exception(exception).rstrip()}"
+        reason = f"Its bootstrap raised an exception.\n{format_user_traceback(exception).rstrip()}"
         here.send(messages.LastWords(here.host, here.proc, reason))
         sys.exit(1)
     here.residents.bootstrapped.set()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from monarch_slurm.actor import messages, runtime
 from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorMesh, Troupe
-from monarch_slurm.actor.calls import Targets, ping_all, run_in, targets_of
-from monarch_slurm.actor.future import Future, in_background
+from monarch_slurm.actor.calls import Targets, ping_all, run_on_procs, targets_of
+from monarch_slurm.actor.future import Future, run_in_background
 from monarch_slurm.actor.marks import Method, describe_methods, is_async, read_methods
 from monarch_slurm.actor.messages import RELAY_PROC, SERVICE, Address, ProcId
 from monarch_slurm.actor.ownership import ActorCharge, ProcCharge, find_charge
@@ -87,7 +87,7 @@ class ProcMesh(Mesh[ProcId]):
                 f"The class {Class.__name__}, with the globals it uses,", error
             ) from error
         arguments = pack_arguments(Class.__name__, args, kwargs)
-        here = runtime.current()
+        here = runtime.current_runtime()
         actor, procs = here.unique_name(name), pickle.dumps(self)
 
         def start(targets: Targets, watch: Address) -> None:
@@ -139,8 +139,8 @@ class ProcMesh(Mesh[ProcId]):
             raise ValueError("aggregate_window_sec needs stream_to_client=True.")
         procs = self._members
         relays = {(host, RELAY_PROC) for host, _ in procs}
-        await run_in(relays, _set_streaming, procs, stream_to_client, aggregate_window_sec)
-        await run_in(procs, _set_level, level)
+        await run_on_procs(relays, _set_streaming, procs, stream_to_client, aggregate_window_sec)
+        await run_on_procs(procs, _set_level, level)
 
 
 def _checked_methods(cls: type) -> bytes:
@@ -153,21 +153,21 @@ def _checked_methods(cls: type) -> bytes:
 
 
 def _set_streaming(procs: list[ProcId], streaming: bool, window: float | None) -> None:
-    here = runtime.current()
+    here = runtime.current_runtime()
     assert here.relay
     here.relay.set_streaming({name for host, name in procs if host == here.host}, streaming, window)
 
 
 def _set_level(level: int) -> None:
     logging.getLogger(LOGGER).setLevel(level)
-    for instance in list(runtime.current().residents.instances.values()):
+    for instance in list(runtime.current_runtime().residents.instances.values()):
         if logger := vars(instance.actor or Actor()).get("logger"):
             logger.setLevel(level)
 
 
 def this_proc() -> ProcMesh:
     """The calling process, as a mesh with no dimensions."""
-    here = runtime.current()
+    here = runtime.current_runtime()
     return ProcMesh(Extent([], []), [(here.host, here.proc)])
 
 
@@ -201,4 +201,4 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
                 raise error
 
     restart()
-    return in_background(await_all)
+    return run_in_background(await_all)

@@ -29,10 +29,10 @@ from monarch_slurm.actor.messages import (
     Routed,
 )
 from monarch_slurm.actor.oom_killer import oom_kills
-from monarch_slurm.actor.output import WINDOW_SECONDS, Folder, print_lines, tag
+from monarch_slurm.actor.output import WINDOW_SECONDS, Folder, format_ranks, print_lines
 from monarch_slurm.actor.ownership import STOP_SECONDS
 from monarch_slurm.actor.payload import pack, unpack
-from monarch_slurm.actor.runtime import Runtime, current
+from monarch_slurm.actor.runtime import Runtime, current_runtime
 
 __uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
 
@@ -177,7 +177,9 @@ class Relay:
     def _explain(self, actor: str | None, failure: MeshFailure | None) -> str:
         if failure is None:
             return f"{actor or 'The process'} on {self._here.host_name} was stopped."
-        who = tag("rank", failure.ranks) + (f" of {failure.mesh_name}" if failure.mesh_name else "")
+        who = format_ranks("rank", failure.ranks) + (
+            f" of {failure.mesh_name}" if failure.mesh_name else ""
+        )
         return f"The call cannot be answered by {who} on {failure.host}: {failure.reason}"
 
     def _tell(self, watch: Address, rank: int, failure: MeshFailure | None) -> None:
@@ -394,7 +396,7 @@ class Relay:
 
 def current_relay() -> Relay:
     """Returns the relay that runs in this process. Raises RuntimeError in a proc."""
-    if (relay := current().relay) is None:
+    if (relay := current_runtime().relay) is None:
         raise RuntimeError("This process is a proc. Use run_on_host to reach its relay.")
     return relay
 

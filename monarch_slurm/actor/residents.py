@@ -64,7 +64,7 @@ class Residents:
         del self._unfinished[instance]
 
     def _run_service(self, message: Invoke) -> None:
-        here = runtime.current()
+        here = runtime.current_runtime()
         is_own_call = message.reply and message.reply[:2] == (here.host, here.proc)
         if not is_own_call:  # the bootstrap may be waiting for its own
             self.bootstrapped.wait()

@@ -12,7 +12,7 @@ from queue import Queue
 
 from monarch_slurm.actor import runtime
 from monarch_slurm.actor.failure import MeshFailure
-from monarch_slurm.actor.future import Future, in_background
+from monarch_slurm.actor.future import Future, run_in_background
 from monarch_slurm.actor.messages import LastWords
 from monarch_slurm.actor.ownership import STOP_SECONDS, Owner, scope
 
@@ -50,7 +50,7 @@ class Root(Owner):
             self._failures.task_done()
 
     def _give_up(self, failure: MeshFailure, raised: BaseException) -> None:
-        if relay := runtime.current().relay:
+        if relay := runtime.current_runtime().relay:
             relay.output.flush()
         if not isinstance(raised, SystemExit):
             sys.excepthook(type(raised), raised, raised.__traceback__)
@@ -73,16 +73,16 @@ class Root(Owner):
     def finish(self, *, in_a_hurry: bool) -> MeshFailure | None:
         """Stop all that the program owns. Returns the failure that it did not handle."""
         self._is_finishing = True
-        in_background(self._failures.join)._wait(STOP_SECONDS)
+        run_in_background(self._failures.join)._wait(STOP_SECONDS)
         self.stop_charges(_HURRIED_STOP_SECONDS if in_a_hurry or self.fatal else STOP_SECONDS)
-        in_background(self._failures.join)._wait(STOP_SECONDS)
+        run_in_background(self._failures.join)._wait(STOP_SECONDS)
         return self.fatal
 
 
 @contextlib.contextmanager
 def as_main_program() -> Iterator[None]:
     """For an actor on a proc's main thread: the code inside is the top of a tree of its own."""
-    here = runtime.current()
+    here = runtime.current_runtime()
     here.main = (here.host, here.proc)
     outer, is_done = scope.set(None), False
     try:
@@ -106,4 +106,4 @@ def exit_now(status: int) -> None:
 
 def shutdown_context() -> Future[None]:
     """Stop all that the main program has spawned. It happens by itself at exit."""
-    return in_background(runtime.current().residents.root.stop_charges)
+    return run_in_background(runtime.current_runtime().residents.root.stop_charges)

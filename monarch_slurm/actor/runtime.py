@@ -83,7 +83,7 @@ _current: Runtime | None = None
 _creation = threading.Lock()
 
 
-def current() -> Runtime:
+def current_runtime() -> Runtime:
     """This process's runtime. In a plain program, the first use makes it a host of its own."""
     if _current is None:
         with _creation:

@@ -34,7 +34,7 @@ class Route:
     """The way from this process to one slice of an actor mesh."""
 
     def __init__(self, actor: str, extent: Extent, procs: list[ProcId]) -> None:
-        self.runtime = runtime.current()
+        self.runtime = runtime.current_runtime()
         self.actor = actor
         self.extent = extent
         self.procs = procs
@@ -165,7 +165,7 @@ class Endpoint(Generic[P, R]):
             route.runtime.send(messages.Cast(host, on_host, gathered, fold, *call))
 
 
-def call_folded(
+def call_reduced(
     endpoint: Endpoint[..., Any], fold: Callable[[dict[int, Any]], T], *args: Any
 ) -> Future[list[T]]:
     """As `call`, with one answer for each host: `fold` of its actors' replies by rank."""
@@ -225,7 +225,7 @@ def send(
             _, kind, reply = answers[0]
             port._post(kind if kind == VALUE else messages.ERROR, reply)
         else:
-            runtime.current().send(messages.Deliver(*port._address, answers))
+            runtime.current_runtime().send(messages.Deliver(*port._address, answers))
         return False
 
     endpoint._send(targets, payload, Pending(targets, forward).address, gathered=False)

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monarch_slurm.actor import runtime
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.child import STACK_SIGNAL, Child
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.lifeline import process_state
 from monarch_slurm.actor.messages import RELAY_PROC, ProcId
-from monarch_slurm.actor.output import tag
+from monarch_slurm.actor.output import format_ranks
 
 _ANSWER_SECONDS = 1
 _HOST_SECONDS = 10
@@ -36,7 +36,7 @@ class Stack:
 
 def collect_stacks(hosts: Iterable[int]) -> list[Stack]:
     """Of the hosts that answer in time."""
-    asked = [run_in([(host, RELAY_PROC)], _stacks_of_host) for host in hosts]
+    asked = [run_on_procs([(host, RELAY_PROC)], _stacks_of_host) for host in hosts]
     deadline = time.monotonic() + _HOST_SECONDS
     stacks = []
     for future in asked:
@@ -54,12 +54,14 @@ def describe_stacks(stacks: list[Stack]) -> str:
     for (label, text), members in sorted(groups.items(), key=lambda group: -len(group[1])):
         hosts = list(dict.fromkeys(member.host for member in members))
         where = ", ".join(hosts) if len(hosts) <= 4 else f"{len(hosts)} hosts"
-        blocks.append(f"{tag(label, {member.rank for member in members})} on {where}:\n{text}")
+        blocks.append(
+            f"{format_ranks(label, {member.rank for member in members})} on {where}:\n{text}"
+        )
     return "\n".join(blocks) or "No worker is running.\n"
 
 
 def _stacks_of_host() -> list[Stack]:
-    here = runtime.current()
+    here = runtime.current_runtime()
     assert here.relay
     children = list(here.relay.children().values())
     for child in children:
@@ -93,7 +95,7 @@ def _silence(child: Child) -> str:
 
 def stopped_procs() -> list[ProcId]:
     """Called in a relay."""
-    here = runtime.current()
+    here = runtime.current_runtime()
     assert here.relay
     children = here.relay.children().items()
     return [(here.host, name) for name, c in children if process_state(c.process.pid) == "T"]

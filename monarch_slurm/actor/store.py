@@ -13,7 +13,7 @@ from torch.distributed import DistError, TCPStore
 
 from monarch_slurm.actor import runtime
 from monarch_slurm.actor.bulk import BlobExchange
-from monarch_slurm.actor.doorway import Invitation
+from monarch_slurm.actor.doorway import ConnectionInfo
 from monarch_slurm.actor.messages import Heartbeat, Message, decode, encode
 from monarch_slurm.actor.signing import Signer
 
@@ -42,11 +42,13 @@ def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
 class StoreLink:
     """Only its own threads touch the store, since a frozen store blocks its clients for ever."""
 
-    def __init__(self, invitation: Invitation, receive: Callable[[int, Message], None]) -> None:
-        here = runtime.current()
+    def __init__(
+        self, connection_info: ConnectionInfo, receive: Callable[[int, Message], None]
+    ) -> None:
+        here = runtime.current_runtime()
         self.broken = threading.Event()
         self.blobs = BlobExchange(here.address, here.key)
-        self._place = invitation.address, invitation.port
+        self._place = connection_info.address, connection_info.port
         self._signer = Signer(here.key, here.host)
         self._host = here.host
         self._lost_hosts = here.lost_hosts

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from monarch_slurm.actor import proc
 from monarch_slurm.actor.child import Descriptors
-from monarch_slurm.actor.importing import lasting_objects
+from monarch_slurm.actor.importing import gc_frozen
 from monarch_slurm.actor.warm import NUMBER
 
 _PROBE_SECONDS = 120
@@ -78,7 +78,7 @@ def _report_exits(outlets: dict[int, int]) -> None:
 
 
 def main(descriptor: int, module_name: str) -> None:
-    with lasting_objects():
+    with gc_frozen():
         module = importlib.import_module(module_name)
         module.warm_up()
     if problem := _why_forking_is_unsafe(module.probe):

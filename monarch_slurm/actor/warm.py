@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from monarch_slurm.actor.child import Child, Descriptors, ProcSettings
 from monarch_slurm.actor.lifeline import process_state
-from monarch_slurm.actor.messages import Line
+from monarch_slurm.actor.messages import OutputLine
 from monarch_slurm.actor.output import Folder, print_lines
 
 NUMBER = struct.Struct("i")
@@ -40,7 +40,7 @@ class _Watcher(threading.Thread):
         template.assign("template", 0, None, self._output)
         self.start()
 
-    def _print(self, lines: list[Line]) -> None:
+    def _print(self, lines: list[OutputLine]) -> None:
         self._errors.extend(text for _, stream, text, _ in lines if stream == 2)
         print_lines(lines)
 
@@ -94,7 +94,7 @@ class _Fork:
         return status
 
 
-class Template:
+class ForkServer:
     """One that is lost is started again in the background.
 
     `report_crash` gets the stderr of one that exits with status 1, and says if that was a crash.
@@ -135,7 +135,7 @@ class Template:
             self.start()
 
 
-class Standby:
+class StandbyPool:
     """Keeps as many procs waiting as were ever needed at once."""
 
     def __init__(self, settings: ProcSettings, module: str, count: int) -> None:

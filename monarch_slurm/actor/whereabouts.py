@@ -19,7 +19,7 @@ class ActorInstance:
         self.rank = Point(owner.rank if isinstance(owner, Instance) else 0, self.proc_mesh.extent)
         """Its fixed place in the mesh that was spawned."""
         self.name = owner.name
-        self.actor_id = f"{owner.name}[{self.rank.rank}]@{runtime.current().host_name}"
+        self.actor_id = f"{owner.name}[{self.rank.rank}]@{runtime.current_runtime().host_name}"
 
     def _instance(self) -> Instance:
         if not isinstance(self._owner, Instance):

@@ -11,19 +11,19 @@ import time
 from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.between import ADDRESS
+from monarch_slurm.slurm.between import PROXY_VARIABLE
 from monarch_slurm.slurm.entry import LACKS_PACKAGES, missing_packages
-from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
 def serve(
-    rundir: RunDir, job_epoch: int, node: int, signals: NotedSignals, reporter: CrashReporter
+    rundir: RunDir, job_epoch: int, node: int, signals: SignalRecorder, reporter: CrashReporter
 ) -> None:
-    from monarch_slurm.actor.importing import lasting_objects
+    from monarch_slurm.actor.importing import gc_frozen
     from monarch_slurm.agent.head import start_controller
     from monarch_slurm.node.versions import require_supported_torch
 
-    if ADDRESS in os.environ and (missing := missing_packages()):
+    if PROXY_VARIABLE in os.environ and (missing := missing_packages()):
         print(
             f"{sys.executable} in the image lacks {', '.join(missing)}. Install monarch-slurm's "
             "dependencies there, or name a virtual environment that has them in slurm.python."
@@ -36,7 +36,7 @@ def serve(
     # torch would print a native stack trace whenever the controller closes its store.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Imported here, because torch takes seconds that the controller can use for the same.
-    with lasting_objects():
+    with gc_frozen():
         from monarch_slurm.agent.caches import cache_variables
         from monarch_slurm.agent.duty import Agent
         from monarch_slurm.stored import StoredRecipe
@@ -45,7 +45,7 @@ def serve(
     Agent(rundir, job_epoch, node, controller, inherited, reporter).serve()
 
 
-def _pass_on(signals: NotedSignals, rundir: RunDir, job_epoch: int) -> None:
+def _pass_on(signals: SignalRecorder, rundir: RunDir, job_epoch: int) -> None:
     """A signal may have come to this node alone, or before the controller existed."""
     while not signals.take():
         time.sleep(0.2)
@@ -53,7 +53,7 @@ def _pass_on(signals: NotedSignals, rundir: RunDir, job_epoch: int) -> None:
 
 
 def main(directory: str, job_epoch: str, *local: str) -> None:
-    signals, rundir, parent = NotedSignals(SLURM_SIGNALS), RunDir(directory), os.getppid()
+    signals, rundir, parent = SignalRecorder(SLURM_SIGNALS), RunDir(directory), os.getppid()
     node = int(local[0] if local else os.environ["SLURM_PROCID"])
     (reporter := CrashReporter(rundir, int(job_epoch), "agent", node)).install()
     # Imported only now, like those in `serve`, so that a failure to import is reported too.

@@ -14,23 +14,23 @@ import torch
 
 from monarch_slurm import events
 from monarch_slurm.actor.child import ProcSettings
-from monarch_slurm.actor.doorway import Invitation
+from monarch_slurm.actor.doorway import ConnectionInfo
 from monarch_slurm.actor.network import Spoke
-from monarch_slurm.actor.warm import Standby, Template
-from monarch_slurm.agent.election import Electorate, Poll, Stance
+from monarch_slurm.actor.warm import ForkServer, StandbyPool
+from monarch_slurm.agent.election import AgentState, PeerPoller, Poll
 from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.agent.head import start_controller
 from monarch_slurm.controller import interfaces, rendezvous
-from monarch_slurm.controller.rescue import rescue
+from monarch_slurm.controller.rescue import finish_orphaned_job
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.node import chores
 from monarch_slurm.report import liveness
 from monarch_slurm.report.crashes import CrashReporter, has_head_crashed
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir, replace_file
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
 from monarch_slurm.slurm.stagger import stagger_seconds
 from monarch_slurm.stored import StoredRecipe
@@ -60,15 +60,15 @@ class Agent:
         self._inherited = inherited
         self._reporter = reporter
         self._recipe = StoredRecipe.read(rundir).recipe
-        self._job = Job.surrounding()
+        self._job = SlurmJob.from_environment()
         self._spoke: Spoke | None = None
         self._is_starting = False
         self._wrote_ending = False
 
     def serve(self) -> None:
-        invitation = self._await_controller()
-        if invitation:
-            self._serve_from(invitation)
+        connection_info = self._await_controller()
+        if connection_info:
+            self._serve_from(connection_info)
         elif self._node or not has_head_crashed(self._rundir, self._job_epoch):
             self._rescue()  # after a crash, the launcher starts the agents again in this job
         if self._controller:
@@ -77,7 +77,7 @@ class Agent:
             self._controller.kill()
         self._release_job()
 
-    def _serve_from(self, first: Invitation) -> None:
+    def _serve_from(self, first: ConnectionInfo) -> None:
         self._digest = Digest.read(self._rundir)
         owner = self._digest.history.owner
         if not isinstance(owner, events.JobStarted):
@@ -89,31 +89,31 @@ class Agent:
             return
         chores.begin(self._recipe)
         self._nodes = range(owner.nodes)
-        self._electorate = Electorate(
+        self._electorate = PeerPoller(
             self._rundir, self._job_epoch, self._node, self._address, self._stance
         )
         settings = self._proc_settings(interfaces.interface_towards(first.address))
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        joins: Counter[Invitation] = Counter()
-        invitation: Invitation | None = first
+        joins: Counter[ConnectionInfo] = Counter()
+        connection_info: ConnectionInfo | None = first
         self._reporter.is_starting = False
-        while invitation:
-            seat = self._node + owner.nodes * joins[invitation]
-            joins[invitation] += 1
-            self._spoke = Spoke(invitation, seat, name, self._address, settings)
+        while connection_info:
+            seat = self._node + owner.nodes * joins[connection_info]
+            joins[connection_info] += 1
+            self._spoke = Spoke(connection_info, seat, name, self._address, settings)
             if self._spoke.serve(self._recipe.recovery.heartbeat_timeout, owner.nodes):
                 return
             self._spoke = None
-            invitation = self._find_controller(invitation)
+            connection_info = self._find_controller(connection_info)
 
-    def _report_if_out_of_reach(self, head: Invitation) -> None:
+    def _report_if_out_of_reach(self, head: ConnectionInfo) -> None:
         """Or the controller would wait for minutes. The agent stays, as the head may be lost."""
         try:
             socket.create_connection((head.address, head.port), _REACH_SECONDS).close()
         except ConnectionRefusedError:
             pass  # the controller has died, which an election mends
         except OSError as error:
-            excuse = self._rundir.agent_excuse(self._job_epoch, self._node)
+            excuse = self._rundir.agent_join_error(self._job_epoch, self._node)
             advice = "Set cluster.interface to a network that all nodes share"
             reason = f"it cannot reach {head.address} ({error}). {advice}"
             print(f"This node may not join: {reason}.", flush=True)
@@ -127,33 +127,37 @@ class Agent:
             self._inherited, recipe, interface, rocm=bool(torch.version.hip)
         )
         settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
-        if recipe.run.has_guest or mode == "off":  # a script may set variables before its imports
+        if (
+            recipe.run.runs_user_code or mode == "off"
+        ):  # a script may set variables before its imports
             return settings
         report = partial(self._reporter.report, process="template")
-        if mode == "auto" and (template := Template(settings, _WARM_MODULE, report)).start():
+        if mode == "auto" and (template := ForkServer(settings, _WARM_MODULE, report)).start():
             return replace(settings, warm_source=template.take)
         count = recipe.cluster.procs_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE") or 1)
-        return replace(settings, warm_source=Standby(settings, _WARM_MODULE, count).take)
+        return replace(settings, warm_source=StandbyPool(settings, _WARM_MODULE, count).take)
 
-    def _stance(self) -> Stance:
+    def _stance(self) -> AgentState:
         if (spoke := self._spoke) and spoke.hears_hub:
             return "hearing"
         return "starting" if self._is_starting else "waiting"
 
-    def _await_controller(self, former: Invitation | None = None) -> Invitation | None:
+    def _await_controller(self, former: ConnectionInfo | None = None) -> ConnectionInfo | None:
         deadline = time.monotonic() + _RENDEZVOUS_SECONDS
         deadline += 0 if former else stagger_seconds(self._node, range(self._node))
         pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
         has_tried = self._node == 0 or former is not None
         while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
-            has_tried = has_tried or interfaces.take_part(self._rundir, self._job_epoch, self._node)
+            has_tried = has_tried or interfaces.answer_interface_probe(
+                self._rundir, self._job_epoch, self._node
+            )
             has_failed = self._controller and self._controller.poll() is not None
             if has_failed or time.monotonic() > deadline:
                 return None
             time.sleep(pause)
         return found
 
-    def _find_controller(self, lost: Invitation) -> Invitation | None:
+    def _find_controller(self, lost: ConnectionInfo) -> ConnectionInfo | None:
         """The same one again, a successor, or None when the job has its ending."""
         began = time.monotonic()
         while (history := self._history()).job_epoch == self._job_epoch:
@@ -165,7 +169,7 @@ class Agent:
             poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
             if not poll.stances:
                 poll = self._electorate.poll(self._nodes)
-            silence = liveness.silence(self._rundir, history)
+            silence = liveness.seconds_silent(self._rundir, history)
             if "hearing" in poll.stances.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
@@ -181,7 +185,7 @@ class Agent:
             time.sleep(max(pause, min(self._node / 200, 3)))  # they all ask the file server
         return None
 
-    def _history(self) -> History:
+    def _history(self) -> RunState:
         """Without its entries. A long run's journal is too large for every node to read whole."""
         self._digest.advance(self._rundir)
         return self._digest.history
@@ -202,8 +206,8 @@ class Agent:
         return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
 
     def _take_over(
-        self, history: History, lost: Invitation, reached: list[int]
-    ) -> Invitation | None:
+        self, history: RunState, lost: ConnectionInfo, reached: list[int]
+    ) -> ConnectionInfo | None:
         self._end_controller()
         if self._recipe.recovery.max_restarts:
             self._is_starting = True
@@ -224,14 +228,14 @@ class Agent:
 
     def _rescue(self, absent: Set[int] = frozenset()) -> None:
         self._wrote_ending = True
-        rescue(self._rundir, self._job_epoch, self._recipe, self._job, absent=absent)
+        finish_orphaned_job(self._rundir, self._job_epoch, self._recipe, self._job, absent=absent)
 
     def _release_job(self) -> None:
         """Slurm leaves a job running for ever once its first node is lost."""
         if self._job and self._node != 0 and (self._controller or self._wrote_ending):
-            history = History.read(self._rundir)
+            history = RunState.read(self._rundir)
             is_over = history.finished or history.job_id != self._job.id
             if is_over and self._job.id in history.batch_jobs:
                 time.sleep(_RELEASE_SECONDS)  # if the batch script lives, it ends us first
                 with contextlib.suppress(SlurmError):
-                    commands.with_patience(partial(commands.cancel, self._job.id))
+                    commands.retry_while_unreachable(partial(commands.cancel, self._job.id))

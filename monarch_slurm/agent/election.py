@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
 
-from monarch_slurm.actor.doorway import Doorway, Invitation, connect
+from monarch_slurm.actor.doorway import AuthenticatedServer, ConnectionInfo, connect
 from monarch_slurm.policy import is_majority
 from monarch_slurm.rundir import RunDir, known_fields, read_json, write_json
 
-Stance: TypeAlias = Literal["hearing", "starting", "waiting"]
+AgentState: TypeAlias = Literal["hearing", "starting", "waiting"]
 """It hears the controller, has just started one, or has none."""
 
 _ANSWER_SECONDS = 2
@@ -29,9 +29,14 @@ class Poll:
         return is_majority(len(self.stances), len(voters | self.stances.keys()), breaks_tie)
 
 
-class Electorate:
+class PeerPoller:
     def __init__(
-        self, rundir: RunDir, job_epoch: int, node: int, address: str, stance: Callable[[], Stance]
+        self,
+        rundir: RunDir,
+        job_epoch: int,
+        node: int,
+        address: str,
+        stance: Callable[[], AgentState],
     ) -> None:
         self._rundir = rundir
         self._job_epoch = job_epoch
@@ -41,9 +46,9 @@ class Electorate:
             connection.sendall(stance().encode())
             connection.recv(1)
 
-        ours = Invitation(*Doorway(address, key, answer).place, key.hex())
+        ours = ConnectionInfo(*AuthenticatedServer(address, key, answer).place, key.hex())
         with contextlib.suppress(OSError):  # the node must join, so that the quick check names it
-            (card := rundir.agent_card(job_epoch, node)).parent.mkdir(exist_ok=True)
+            (card := rundir.agent_address(job_epoch, node)).parent.mkdir(exist_ok=True)
             write_json(card, asdict(ours), durable=False, private=True)
 
     def poll(self, nodes: Sequence[int]) -> Poll:
@@ -53,8 +58,8 @@ class Electorate:
 
     def _ask(self, node: int) -> str:
         try:
-            card = read_json(self._rundir.agent_card(self._job_epoch, node))
-            agent = Invitation(**known_fields(Invitation, card))
+            card = read_json(self._rundir.agent_address(self._job_epoch, node))
+            agent = ConnectionInfo(**known_fields(ConnectionInfo, card))
             place, key = (agent.address, agent.port), bytes.fromhex(agent.key)
             with connect(place, key, _ANSWER_SECONDS) as connection:
                 return connection.recv(16).decode()

@@ -6,7 +6,7 @@ from monarch_slurm.frozen_code.hooks import without_frozen_code
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.presets import preset_variables
 from monarch_slurm.rocm.visibility import worker_variables
-from monarch_slurm.slurm.between import ADDRESS
+from monarch_slurm.slurm.between import PROXY_VARIABLE
 from monarch_slurm.slurm.entry import worker_python_path
 
 _SURVIVE_PEERS = {
@@ -33,11 +33,11 @@ def worker_environment(
     for (name, older_name), value in _FLIGHT_RECORDER.items():
         if older_name not in inherited and older_name not in recipe.env:
             defaults[name] = value
-    if recipe.has_replicas_apart:
+    if recipe.has_separate_replicas:
         defaults |= _SURVIVE_PEERS
     defaults |= preset_variables(recipe, inherited)
     merged = worker_variables({**defaults, **inherited}, recipe.env, rocm=rocm)
-    if ADDRESS in inherited and "PYTHONPATH" in recipe.env:  # the image may lack our package
+    if PROXY_VARIABLE in inherited and "PYTHONPATH" in recipe.env:  # the image may lack our package
         merged["PYTHONPATH"] = worker_python_path(
             inherited.get("PYTHONPATH", ""), recipe.env["PYTHONPATH"]
         )

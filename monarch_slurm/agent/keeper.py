@@ -20,21 +20,21 @@ from pathlib import Path
 from monarch_slurm import events
 from monarch_slurm.actor.lifeline import describe_exit, die_with_parent
 from monarch_slurm.agent.caches import chosen_folder, private_folder
-from monarch_slurm.controller.rescue import rescue
+from monarch_slurm.controller.rescue import finish_orphaned_job
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.logs import tail
 from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands, container
-from monarch_slurm.slurm.between import GoBetween, new_address
+from monarch_slurm.slurm.between import SlurmProxy, new_proxy_address
 from monarch_slurm.slurm.entry import LACKS_PACKAGES
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.mounting import with_own_mount
 from monarch_slurm.slurm.script import bash_running, setup_lines
-from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals, slurm_signals_blocked
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder, slurm_signals_blocked
 from monarch_slurm.slurm.successor import IS_SUCCESSOR
 from monarch_slurm.stored import StoredRecipe
 
@@ -75,8 +75,8 @@ def run_node_setup(lines: Sequence[str]) -> dict[str, str]:
     return {name: value for name, _, value in pairs if name not in _OF_THE_SHELL} | ours
 
 
-class Keeper:
-    def __init__(self, rundir: RunDir, job_epoch: int, signals: NotedSignals) -> None:
+class NodeSetup:
+    def __init__(self, rundir: RunDir, job_epoch: int, signals: SignalRecorder) -> None:
         self._rundir = rundir
         self._job_epoch = job_epoch
         self._signals = signals
@@ -108,7 +108,7 @@ class Keeper:
             self._rundir.request("vacate", self._job_epoch)
         return is_signalled
 
-    def _serve_pyxis(self, between: GoBetween) -> int:
+    def _serve_pyxis(self, between: SlurmProxy) -> int:
         while not between.has_agent.wait(5):
             if Digest.read(self._rundir).history.job_epoch != self._job_epoch:
                 return 1
@@ -118,13 +118,13 @@ class Keeper:
     def _run_container(self, environment: dict[str, str]) -> int:
         paths = bound_paths(self._stored, environment)
         runtime = container.apptainer_command(self._slurm, paths, environment)
-        address = new_address()
+        address = new_proxy_address()
         between = _go_between(address, environment)
 
         def run(command: list[str]) -> int:
             with slurm_signals_blocked():
                 process = subprocess.Popen(
-                    [*command, *container.entering(self._slurm, address, self._agent)],
+                    [*command, *container.entry_command(self._slurm, address, self._agent)],
                     env=environment,
                     preexec_fn=partial(die_with_parent, os.getpid()),
                 )
@@ -141,7 +141,7 @@ class Keeper:
         if mounting and not between.has_agent.is_set():
             print("Leaving the image to the runtime. A signal may now end it before the save.")
             status = run(runtime)
-        job = Job.surrounding()
+        job = SlurmJob.from_environment()
         # In a later job the image has worked before, so the fault is this node's.
         is_first_job = job and not job.restart_count and IS_SUCCESSOR not in os.environ
         if is_first_job and (status == LACKS_PACKAGES or not between.has_agent.is_set()):
@@ -160,13 +160,19 @@ class Keeper:
             host=node if self._is_only_failure(node) else None,
         )
         for _ in range(5):  # the controller may claim the journal at the same moment
-            rescue(self._rundir, self._job_epoch, self._stored.recipe, Job.surrounding(), cause)
-            if History.read(self._rundir).job_epoch != self._job_epoch:
+            finish_orphaned_job(
+                self._rundir,
+                self._job_epoch,
+                self._stored.recipe,
+                SlurmJob.from_environment(),
+                cause,
+            )
+            if RunState.read(self._rundir).job_epoch != self._job_epoch:
                 return
 
     def _is_only_failure(self, node: str) -> bool:
         """Gives the job's other nodes a moment to fail too."""
-        job, folder = Job.surrounding(), self._rundir.setup_failures(self._job_epoch)
+        job, folder = SlurmJob.from_environment(), self._rundir.setup_failures(self._job_epoch)
         deadline = time.monotonic() + (_PEER_SECONDS if job and job.nodes > 1 else 0)
         with contextlib.suppress(OSError):
             folder.mkdir(exist_ok=True)
@@ -177,19 +183,19 @@ class Keeper:
         return True
 
 
-def _go_between(address: str, environment: Mapping[str, str]) -> GoBetween:
+def _go_between(address: str, environment: Mapping[str, str]) -> SlurmProxy:
     job = {name: value for name, value in os.environ.items() if _OF_THE_JOB.fullmatch(name)}
     pairs = {name: (os.getenv(name), environment.get(name)) for name in {*os.environ, *environment}}
     exported = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
     welcome = {"job": job, "exported": exported, "python_path": environment.get("PYTHONPATH")}
-    return GoBetween(address, commands.call, welcome)
+    return SlurmProxy(address, commands.call, welcome)
 
 
 if __name__ == "__main__":
     ignore_output_errors()
-    noted = NotedSignals(SLURM_SIGNALS)
+    noted = SignalRecorder(SLURM_SIGNALS)
     die_with_parent(os.getppid())
     directory, epoch, *given = sys.argv[1:]
     number = int(os.environ.get("SLURM_PROCID", 0))
     CrashReporter(RunDir(directory), int(epoch), "agent", number).install()
-    sys.exit(Keeper(RunDir(directory), int(epoch), noted).keep(given[0] if given else None))
+    sys.exit(NodeSetup(RunDir(directory), int(epoch), noted).keep(given[0] if given else None))

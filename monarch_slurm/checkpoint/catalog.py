@@ -10,7 +10,7 @@ from pathlib import Path
 
 from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.rundir import RunDir, is_listed, read_json, sync_directory, write_json
+from monarch_slurm.rundir import RunDir, exists_uncached, read_json, sync_directory, write_json
 
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 _PARTIAL = ".partial"
@@ -43,7 +43,7 @@ class Checkpoint:
     @property
     def is_marked(self) -> bool:
         """Whether it has been made a milestone, or been released from being one."""
-        return is_listed(self.path / _MARK)
+        return exists_uncached(self.path / _MARK)
 
     @property
     def is_milestone(self) -> bool:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 _WAIT_SECONDS = 0.5
 
 
-class Convoys(Generic[T]):
+class Batcher(Generic[T]):
     def __init__(self) -> None:
         self._arrival = threading.Condition()
         self._forming: dict[Hashable, tuple[list[T], futures.Future[object]]] = {}

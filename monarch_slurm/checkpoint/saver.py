@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.shards import Shard, write_shard
-from monarch_slurm.checkpoint.snapshots import Slots
-from monarch_slurm.checkpoint.staging import Stage, StatePath, checksum
+from monarch_slurm.checkpoint.shards import ShardFile, write_shard
+from monarch_slurm.checkpoint.snapshots import SnapshotSlots
+from monarch_slurm.checkpoint.staging import Stager, StatePath, checksum
 
 
 @dataclass(frozen=True)
-class Staging:
+class SaveRequest:
     position: Position
     reports: bytes = b""
     checksums: Mapping[StatePath, int] = field(default_factory=dict)
@@ -29,10 +29,10 @@ class Saver:
 
     def __init__(
         self,
-        stage: Stage,
+        stage: Stager,
         rank: int,
         device: torch.device,
-        slots: Slots | None = None,
+        slots: SnapshotSlots | None = None,
         *,
         writes: bool = True,
     ) -> None:
@@ -49,10 +49,10 @@ class Saver:
         self._copied = threading.Event()
         self._copied.set()
 
-    def save(self, directory: Path, staging: Staging) -> Future[Shard | None]:
+    def save(self, directory: Path, staging: SaveRequest) -> Future[ShardFile | None]:
         """Copy the state and write it. The copy waits until the previous request has ended."""
 
-        def write() -> Shard | None:
+        def write() -> ShardFile | None:
             copies = self._copy(copied, staging)[0]
             sealing = self._slots.seal(staging.position, staging.reports) if self._slots else None
             try:
@@ -68,7 +68,7 @@ class Saver:
         copied = self._begin()
         return self._writer.submit(write)
 
-    def snapshot(self, staging: Staging) -> Future[float]:
+    def snapshot(self, staging: SaveRequest) -> Future[float]:
         """Ready when the buddy has it too, with the seconds that it took from training."""
 
         def keep() -> float:
@@ -95,7 +95,9 @@ class Saver:
         self._copied = threading.Event()
         return self._copied
 
-    def _copy(self, copied: threading.Event, staging: Staging) -> tuple[list[torch.Tensor], float]:
+    def _copy(
+        self, copied: threading.Event, staging: SaveRequest
+    ) -> tuple[list[torch.Tensor], float]:
         try:
             copies = self.stage.views_of(self._next_buffer())
             clock = time.perf_counter if self._stream else time.thread_time

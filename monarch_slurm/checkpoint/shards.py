@@ -19,13 +19,13 @@ from monarch_slurm import compat
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
 from monarch_slurm.checkpoint.metadata import METADATA_FILE, CheckpointReader, Reader
-from monarch_slurm.checkpoint.staging import Chunk, StatePath, locate
+from monarch_slurm.checkpoint.staging import Chunk, StatePath, local_shard
 from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.rundir import replace_file
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardFile:
     """A rank's file, and the offset and length of each chunk in it."""
 
     file: FileRecord
@@ -55,7 +55,7 @@ class _HashingWriter:
 
 def write_shard(
     chunks: list[Chunk], copies: list[torch.Tensor], directory: Path, rank: int
-) -> Shard:
+) -> ShardFile:
     name = f"__{rank}_0.distcp"
     directory.mkdir(exist_ok=True)
     placed = []
@@ -70,10 +70,10 @@ def write_shard(
             placed.append((chunk, start, writer.length - start))
         file.flush()
         os.fsync(file.fileno())
-    return Shard(FileRecord(name, writer.length, writer.digest.hexdigest()), placed)
+    return ShardFile(FileRecord(name, writer.length, writer.digest.hexdigest()), placed)
 
 
-def describe(checkpoint: Checkpoint, shards: list[Shard], position: Position) -> None:
+def write_metadata(checkpoint: Checkpoint, shards: list[ShardFile], position: Position) -> None:
     """Write the metadata and the manifest beside the shards of an unfinished checkpoint."""
     index = pickle.dumps(
         build_metadata(
@@ -144,7 +144,7 @@ class _LocalShardPlanner(dcp.DefaultLoadPlanner):
             saved = self.metadata.state_dict_metadata.get(key)
             if not isinstance(saved, metadata.TensorStorageMetadata) or saved.size != tensor.shape:
                 raise ValueError(f"The checkpoint has no {key} of shape {list(tensor.shape)}.")
-            local, offsets = locate(tensor)
+            local, offsets = local_shard(tensor)
             if not local.numel():
                 continue
             chunk = metadata.ChunkStorageMetadata(torch.Size(offsets), local.shape)

@@ -12,14 +12,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from monarch_slurm.actor import Future, runtime
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint import vault
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.metadata import Reader
 from monarch_slurm.checkpoint.shards import build_metadata
-from monarch_slurm.checkpoint.staging import Chunk, Stage
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.checkpoint.staging import Chunk, Stager
+from monarch_slurm.recipe.layout import ParallelDims
 
 _GAP_BYTES = 1024 * 1024
 _FETCH_BYTES = 256 * 1024 * 1024
@@ -33,18 +33,18 @@ class SnapshotPlan:
     """Each copies its snapshots to the next."""
 
 
-class Slots:
+class SnapshotSlots:
     """Gets a rank's staging buffers from its agent."""
 
     def __init__(
-        self, plan: SnapshotPlan, rank: int, layout: Layout, savers: int, stage: Stage
+        self, plan: SnapshotPlan, rank: int, layout: ParallelDims, savers: int, stage: Stager
     ) -> None:
-        host = runtime.current().host
+        host = runtime.current_runtime().host
         buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
         self._buddy = None if buddy == host else buddy
         self.has_buddy = buddy != host
         self._agent = [(host, RELAY_PROC)]
-        self._labels = [vault.Label(plan.generation, slot, rank, stage.size) for slot in (0, 1)]
+        self._labels = [vault.SlotId(plan.generation, slot, rank, stage.size) for slot in (0, 1)]
         self._slot = 1 - plan.first_slot
         self._layout, self._savers = layout, savers
         self._stage = stage
@@ -53,7 +53,7 @@ class Slots:
 
     def next_buffer(self) -> mmap.mmap:
         self._slot = slot = 1 - self._slot
-        [path] = run_in(self._agent, vault.STORE.open_slot, self._labels[slot]).get()
+        [path] = run_on_procs(self._agent, vault.STORE.open_slot, self._labels[slot]).get()
         if slot not in self._buffers:
             with open(path, "r+b") as file:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -63,8 +63,10 @@ class Slots:
     def seal(self, position: Position, reports: bytes) -> Future[list[None]]:
         stage = self._stage
         self._index = self._index or pickle.dumps([*zip(stage.chunks, stage.starts, strict=True)])
-        piece = vault.Piece(self._labels[self._slot], self._layout, position, reports, self._savers)
-        return run_in(self._agent, vault.STORE.seal, piece, self._index, self._buddy)
+        piece = vault.ShardSnapshot(
+            self._labels[self._slot], self._layout, position, reports, self._savers
+        )
+        return run_on_procs(self._agent, vault.STORE.seal, piece, self._index, self._buddy)
 
 
 class _Location(NamedTuple):
@@ -88,8 +90,8 @@ class SnapshotReader(Reader):
 
     name = full_name = "The memory snapshot"
 
-    def __init__(self, snapshot: vault.Snapshot, layout: Layout, rank: int) -> None:
-        host, first = runtime.current().host, snapshot.first
+    def __init__(self, snapshot: vault.Snapshot, layout: ParallelDims, rank: int) -> None:
+        host, first = runtime.current_runtime().host, snapshot.first
         self._ranks_here: set[int] = set()
         asked = {}
         for source in source_ranks(first.layout, layout, rank, first.savers):
@@ -97,7 +99,7 @@ class SnapshotReader(Reader):
             if host in holders:
                 self._ranks_here.add(source)
             holder = host if host in holders else holders[0]
-            asked[source] = run_in(
+            asked[source] = run_on_procs(
                 [(host, RELAY_PROC)], vault.STORE.find_shard, holder, first.key, source
             )
         self._handles = {source: answer.get()[0] for source, answer in asked.items()}
@@ -154,7 +156,7 @@ class SnapshotReader(Reader):
         return False
 
 
-def source_ranks(saved: Layout, layout: Layout, rank: int, savers: int) -> list[int]:
+def source_ranks(saved: ParallelDims, layout: ParallelDims, rank: int, savers: int) -> list[int]:
     """The ranks of the `saved` layout whose buffers may hold some of this rank's state.
 
     Each run of `savers` replicas holds one whole copy, and the copy nearest to the rank is used.

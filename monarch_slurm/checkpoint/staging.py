@@ -30,7 +30,7 @@ class Chunk:
     shape: tuple[int, ...]
 
 
-class Stage:
+class Stager:
     """Knows the live tensors, which must keep their storage, and copies them on request."""
 
     def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
@@ -78,14 +78,14 @@ def _local_chunks(
 ) -> tuple[list[Chunk], list[torch.Tensor]]:
     chunks, live = [], []
     for path, tensor in state.items():
-        local, offsets = locate(tensor)
+        local, offsets = local_shard(tensor)
         if local.numel():
             chunks.append(Chunk(path, local.dtype, (*tensor.shape,), offsets, (*local.shape,)))
             live.append(local)
     return chunks, live
 
 
-def locate(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """This rank's part of a tensor, and where in the whole it starts."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), (0,) * tensor.dim()

@@ -15,20 +15,20 @@ from typing import NamedTuple, TypeAlias
 import psutil
 
 from monarch_slurm.actor import Future, runtime
-from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.consecutive import Consecutive
+from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.consecutive import IntRanges
 from monarch_slurm.actor.memfd import memfd_create
 from monarch_slurm.actor.messages import RELAY_PROC
-from monarch_slurm.checkpoint.convoy import Convoys
+from monarch_slurm.checkpoint.convoy import Batcher
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.rdma import RDMABuffer
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 
-Key: TypeAlias = tuple[int, int, int]
+SnapshotKey: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Label:
+class SlotId:
     """Which buffer of which generation."""
 
     generation: int
@@ -38,11 +38,11 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ShardSnapshot:
     """One rank's whole part of a snapshot."""
 
-    label: Label
-    layout: Layout
+    label: SlotId
+    layout: ParallelDims
     position: Position
     reports: bytes
     """Rank 0's latest, pickled, which the controller may not have lived to log."""
@@ -50,14 +50,14 @@ class Piece:
     """The number of replicas that share out one copy of the state."""
 
     @property
-    def key(self) -> Key:
+    def key(self) -> SnapshotKey:
         """The same for all pieces of a snapshot, and greater for a newer one."""
         return self.position.step, self.label.generation, self.label.slot
 
 
 @dataclass(frozen=True)
-class Holding:
-    piece: Piece
+class ShardHandle:
+    piece: ShardSnapshot
     path: str
     """By which processes of its own host open it."""
     handle: RDMABuffer
@@ -65,12 +65,12 @@ class Holding:
     """Where its tensors lie, pickled."""
 
 
-class Inventory(NamedTuple):
+class HostInventory(NamedTuple):
     """Of one node. It is plain and small, as the controller reads one for each."""
 
-    ranks: dict[Key, list[list[int]]]
+    ranks: dict[SnapshotKey, list[list[int]]]
     """For each snapshot, the spans of ranks whose pieces are here."""
-    firsts: list[Piece]
+    firsts: list[ShardSnapshot]
     """Rank 0's."""
     room: int
     """The bytes that snapshots could have."""
@@ -80,10 +80,10 @@ class Inventory(NamedTuple):
 class Snapshot:
     """One that is whole, and where its pieces are."""
 
-    first: Piece
+    first: ShardSnapshot
     block: int
     """So many ranks in a row have the same holders."""
-    holders: list[Consecutive]
+    holders: list[IntRanges]
     """For each copy, by block."""
 
     def holders_of(self, rank: int) -> list[int]:
@@ -91,9 +91,9 @@ class Snapshot:
 
 
 class _Buffer:
-    def __init__(self, label: Label) -> None:
+    def __init__(self, label: SlotId) -> None:
         self.label = label
-        self.piece: Piece | None = None
+        self.piece: ShardSnapshot | None = None
         self.index = b""
         self._descriptor = memfd_create("snapshot")
         os.ftruncate(self._descriptor, label.size)
@@ -124,40 +124,42 @@ class SnapshotStore:
         self._buffers: dict[tuple[int, int], _Buffer] = {}
         """By slot and rank."""
         self._generation = 0
-        self._to_buddy: Convoys[Holding] = Convoys()
+        self._to_buddy: Batcher[ShardHandle] = Batcher()
         self._asking = threading.Lock()
-        self._asked: dict[tuple[int, Key], Future[list[dict[int, Holding]]]] = {}
+        self._asked: dict[tuple[int, SnapshotKey], Future[list[dict[int, ShardHandle]]]] = {}
 
     def __reduce__(self) -> str:
         return "STORE"
 
-    def open_slot(self, label: Label) -> str:
+    def open_slot(self, label: SlotId) -> str:
         """Give up what the buffer held, and return the path by which a worker can map it."""
         return self._claim(label).path
 
-    def seal(self, piece: Piece, index: bytes, buddy: int | None) -> None:
+    def seal(self, piece: ShardSnapshot, index: bytes, buddy: int | None) -> None:
         """Record that a worker has filled its buffer, and wait until the buddy has a copy."""
         buffer = self._buffers[piece.label.slot, piece.label.rank]
         self._seal(buffer, piece, index)
         if buddy is not None:
-            relay = runtime.current().relay
+            relay = runtime.current_runtime().relay
             self._to_buddy.join(
                 piece.key,
-                Holding(piece, buffer.path, buffer.handle(), index),
+                ShardHandle(piece, buffer.path, buffer.handle(), index),
                 expected=len(relay.children()) if relay else 1,
-                send=lambda shards: run_in([(buddy, RELAY_PROC)], self._keep_copies, shards).get(),
+                send=lambda shards: run_on_procs(
+                    [(buddy, RELAY_PROC)], self._keep_copies, shards
+                ).get(),
             )
 
-    def find_shard(self, host: int, key: Key, rank: int) -> Holding:
+    def find_shard(self, host: int, key: SnapshotKey, rank: int) -> ShardHandle:
         """Get a handle to a rank's buffer on `host`. This node asks each other node only once."""
         with self._asking:  # not `_lock`, for which the relay may be waiting
-            answer = self._asked.get((host, key)) or run_in(
+            answer = self._asked.get((host, key)) or run_on_procs(
                 [(host, RELAY_PROC)], self._handles, key
             )
             self._asked[host, key] = answer
         return answer.get()[0][rank]
 
-    def take_inventory(self, generation: int) -> Inventory:
+    def take_inventory(self, generation: int) -> HostInventory:
         """List what is held. From now on, older generations cannot change it."""
         with self._lock:
             self._generation = max(self._generation, generation)
@@ -166,12 +168,12 @@ class SnapshotStore:
             held_bytes = sum(buffer.label.size for buffer in self._buffers.values())
             room = free_bytes(held_bytes) + held_bytes
         ranks = {
-            key: Consecutive(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
+            key: IntRanges(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
             for key in {piece.key for piece in pieces}
         }
-        return Inventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
+        return HostInventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
 
-    def keep_only(self, kept: Key | None, generation: int) -> None:
+    def keep_only(self, kept: SnapshotKey | None, generation: int) -> None:
         """Forget all earlier generations' snapshots but `kept`, as their steps will be redone."""
         with self._lock:
             for held in self._buffers.values():
@@ -184,7 +186,7 @@ class SnapshotStore:
             while self._buffers:
                 self._buffers.popitem()[1].close()
 
-    def _claim(self, label: Label) -> _Buffer:
+    def _claim(self, label: SlotId) -> _Buffer:
         with self._lock:
             if label.generation < self._generation:
                 raise RuntimeError("That generation has ended.")
@@ -200,12 +202,12 @@ class SnapshotStore:
             buffer.label, buffer.piece = label, None
             return buffer
 
-    def _seal(self, buffer: _Buffer, piece: Piece, index: bytes) -> None:
+    def _seal(self, buffer: _Buffer, piece: ShardSnapshot, index: bytes) -> None:
         with self._lock:
             if buffer.label == piece.label and piece.label.generation >= self._generation:
                 buffer.piece, buffer.index = piece, index
 
-    def _keep_copies(self, originals: list[Holding]) -> None:
+    def _keep_copies(self, originals: list[ShardHandle]) -> None:
         """Copy the buffers of the node whose buddy this one is."""
         pairs = [(original, self._claim(original.piece.label)) for original in originals]
         copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
@@ -213,10 +215,10 @@ class SnapshotStore:
             copied.get()
             self._seal(buffer, original.piece, original.index)
 
-    def _handles(self, key: Key) -> dict[int, Holding]:
+    def _handles(self, key: SnapshotKey) -> dict[int, ShardHandle]:
         with self._lock:
             return {
-                held.label.rank: Holding(held.piece, held.path, held.handle(), held.index)
+                held.label.rank: ShardHandle(held.piece, held.path, held.handle(), held.index)
                 for held in self._buffers.values()
                 if held.piece and held.piece.key == key
             }

@@ -19,7 +19,7 @@ _MODULES = (launch, plan, doctor, inspect, control, checkpoint, data, completion
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    parser = _parser()
+    parser = build_parser()
     if "_ARGCOMPLETE" in os.environ:
         completion.answer_tab(parser)
     # Overrides may stand on either side of a flag, which argparse cannot express.
@@ -58,7 +58,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     """Return the parser of all commands."""
     parser = argparse.ArgumentParser(
         prog="monarch-slurm",

@@ -42,10 +42,10 @@ def cancel(arguments: Namespace) -> None:
 
 def _end(directory: str, *, saves: bool) -> None:
     from monarch_slurm.launch.handle import Run
-    from monarch_slurm.report.history import History
+    from monarch_slurm.report.history import RunState
 
     handle = Run(directory)
-    if History.read(RunDir(handle.dir)).finished:
+    if RunState.read(RunDir(handle.dir)).finished:
         print(
             "Nothing was running. A job queued with sbatch is unknown until it starts: use scancel."
         )
@@ -69,13 +69,13 @@ def debug(arguments: Namespace) -> None:
 
 
 def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
-    from monarch_slurm.actor.console import visit
+    from monarch_slurm.actor.console import attach_console
     from monarch_slurm.controller.rendezvous import look_up
-    from monarch_slurm.report.history import History
+    from monarch_slurm.report.history import RunState
 
     if target.isdecimal() and not os.path.isdir(target):
         try:
-            visit(int(target), purpose)
+            attach_console(int(target), purpose)
         except ConnectionRefusedError:
             raise InputError(
                 f"Process {target} on this machine is not a program with actors. "
@@ -83,12 +83,12 @@ def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
             ) from None
         return
     rundir = RunDir.existing(target)
-    history = History.read(rundir)
+    history = RunState.read(rundir)
     console = look_up(rundir, history.job_epoch, "console") if history.job_epoch else None
     if console is None:
         raise InputError(f"The run has no workers now: it is {history.state}.")
     try:
-        visit(console, purpose)
+        attach_console(console, purpose)
     except (ConnectionError, TimeoutError) as error:
         host = history.controller.host if history.controller else "its head node"
         raise MonarchSlurmError(
@@ -129,11 +129,11 @@ def join(arguments: Namespace) -> None:
 def _find_replica(arguments: Namespace) -> tuple[RunDir, int, set[int], int]:
     """Return the run, its launch's epoch, its replicas, and the fewest replicas that it needs."""
     from monarch_slurm import events
-    from monarch_slurm.report.history import History
+    from monarch_slurm.report.history import RunState
     from monarch_slurm.stored import StoredRecipe
 
-    history = History.read(rundir := RunDir.existing(arguments.dir))
-    if (least := StoredRecipe.read(rundir).recipe.least_replicas) is None:
+    history = RunState.read(rundir := RunDir.existing(arguments.dir))
+    if (least := StoredRecipe.read(rundir).recipe.min_live_replicas) is None:
         raise InputError("Replicas can leave and join only with recovery.scope=replica.")
     known = {
         number

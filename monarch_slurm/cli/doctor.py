@@ -88,9 +88,9 @@ def _recipe(arguments: Namespace) -> "Recipe":
 
 def _with_known_model(recipe: "Recipe") -> "Recipe | None":
     """Fill in the model's sizes. Returns None for the user's own code, or if they are unknown."""
-    from monarch_slurm.planning.sizing import with_whole_model
+    from monarch_slurm.planning.sizing import with_model_sizes
 
     try:
-        return None if recipe.run.own_code else with_whole_model(recipe)
+        return None if recipe.run.own_code else with_model_sizes(recipe)
     except MonarchSlurmError:
         return None

@@ -50,10 +50,10 @@ def status(arguments: Namespace) -> int:
 
 def logs(arguments: Namespace) -> None:
     """Show the ends of a run's logs, and then its events."""
-    from monarch_slurm.report.browsing import Selection
+    from monarch_slurm.report.browsing import LogView
     from monarch_slurm.report.logs import printable
 
-    chosen = Selection.of(RunDir.existing(arguments.dir), arguments.rank, arguments.host)
+    chosen = LogView.of(RunDir.existing(arguments.dir), arguments.rank, arguments.host)
     view = chosen.first_error if arguments.error else chosen.ends
     for text in chosen.follow() if arguments.follow else view():
         print(printable(text), end="", flush=arguments.follow)
@@ -65,8 +65,8 @@ def list_runs(arguments: Namespace) -> None:
 
     from monarch_slurm.report import listing, registry
 
-    found = listing.find_runs(arguments.dirs) if arguments.dirs else registry.remembered()
-    entries = listing.read_entries(found)
+    found = listing.find_runs(arguments.dirs) if arguments.dirs else registry.registered_runs()
+    entries = listing.summarize_runs(found)
     if arguments.json:
         print(json.dumps({"runs": [*map(asdict, entries)]}, indent=2))
     elif entries:

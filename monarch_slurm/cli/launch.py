@@ -10,7 +10,7 @@ from monarch_slurm.cli.parsing import Commands, add_overrides
 from monarch_slurm.rundir import RunDir
 
 if TYPE_CHECKING:
-    from monarch_slurm.report.history import State
+    from monarch_slurm.report.history import StateName
 
 
 def register(commands: Commands) -> None:
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
     ignore_output_errors()
     words = [arguments.recipe, *arguments.overrides]
     try:
-        if state := launcher.run_if_come_back(words):
+        if state := launcher.continue_if_requeued(words):
             return launcher.exit_status(state)
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         state = launcher.run(recipe, words)
@@ -76,7 +76,7 @@ def submit(arguments: Namespace) -> int:
     if arguments.dry_run:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         submitting.awaited_by(recipe)
-        print(submitting.prepare(recipe)[2], end="")
+        print(submitting.prepare_submission(recipe)[2], end="")
         return 0
     rundir = RunDir(submitting.submit(arguments.recipe, arguments.overrides).dir)
     if (state := _follow_queued(rundir, wait=arguments.wait)) is None:
@@ -95,13 +95,13 @@ def rehearse(arguments: Namespace) -> int:
     from monarch_slurm.launch.handle import wait_for_end
     from monarch_slurm.recipe.loading import load_recipe
     from monarch_slurm.recipe.schema import Recipe
-    from monarch_slurm.report.follower import Follower
+    from monarch_slurm.report.follower import ProgressPrinter
     from monarch_slurm.report.wording import format_table
 
     def on_slurm(recipe: Recipe) -> None:
         queued = submitting.submit(recipe)
         try:
-            wait_for_end(RunDir(queued.dir), None, Follower(RunDir(queued.dir), 0).update)
+            wait_for_end(RunDir(queued.dir), None, ProgressPrinter(RunDir(queued.dir), 0).update)
         except KeyboardInterrupt:
             queued.cancel()
             raise
@@ -157,21 +157,21 @@ def sweep(arguments: Namespace) -> None:
     print(f"Check on them with: monarch-slurm list {shlex.quote(str(planned.recipe.run.dir))}")
 
 
-def _follow_queued(rundir: RunDir, *, wait: bool) -> "State | None":
+def _follow_queued(rundir: RunDir, *, wait: bool) -> "StateName | None":
     """Announce a queued job. With `wait`, follow the run and return the state that it ends in."""
     from monarch_slurm.launch.handle import Run, wait_for_end
-    from monarch_slurm.report.follower import Follower
-    from monarch_slurm.report.history import History
+    from monarch_slurm.report.follower import ProgressPrinter
+    from monarch_slurm.report.history import RunState
     from monarch_slurm.report.polling import reconcile_wait
 
-    history = History.read(rundir)
+    history = RunState.read(rundir)
     print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)
     for other in reconcile_wait(rundir):
         print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
     if not wait:
         print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
         return None
-    follower = Follower(rundir, history.launch_epoch + 1)
+    follower = ProgressPrinter(rundir, history.launch_epoch + 1)
     try:
         return wait_for_end(rundir, None, follower.update).state
     except KeyboardInterrupt:

@@ -17,17 +17,19 @@ def plan(arguments: Namespace) -> int:
 
     from monarch_slurm.planning.choice import named_gpu, why_not_planned
     from monarch_slurm.planning.search import best_plan
-    from monarch_slurm.planning.sizing import with_whole_model
+    from monarch_slurm.planning.sizing import with_model_sizes
     from monarch_slurm.planning.wording import as_json, as_text
     from monarch_slurm.recipe.loading import load_recipe
-    from monarch_slurm.rocm.gpus import GPUS
+    from monarch_slurm.rocm.gpus import GPU_SPECS
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if reason := why_not_planned(recipe):
         raise InputError(reason)
     if not (gpu := named_gpu(recipe)):
-        raise InputError(f"Name the GPU to plan for with cluster.gpu=, one of: {', '.join(GPUS)}.")
-    recipe = with_whole_model(recipe)
+        raise InputError(
+            f"Name the GPU to plan for with cluster.gpu=, one of: {', '.join(GPU_SPECS)}."
+        )
+    recipe = with_model_sizes(recipe)
     chosen = best_plan(recipe, gpu, recipe.cluster.nodes)
     if arguments.json:
         print(json.dumps(as_json(recipe, chosen)))

@@ -10,11 +10,11 @@ from monarch_slurm.journal import DeposedError
 from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
 def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None:
-    signals, rundir = NotedSignals(SLURM_SIGNALS), RunDir(directory)
+    signals, rundir = SignalRecorder(SLURM_SIGNALS), RunDir(directory)
     CrashReporter(rundir, int(job_epoch), "controller").install()
     # Imported only now, so that a failure to import is reported too.
     from monarch_slurm.actor.lifeline import die_with_parent

@@ -5,8 +5,8 @@ import os
 import time
 
 from monarch_slurm import events
-from monarch_slurm.controller.authority import Authority
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.authority import JournalOwner
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.controller.watchdog import UNMEASURED_SECONDS
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
@@ -14,17 +14,17 @@ from monarch_slurm.journal import DeposedError
 from monarch_slurm.policy import is_majority
 from monarch_slurm.report.logs import tail
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 
 _LOOK_SECONDS = 2
 
 
-class Attendance:
+class MembershipMonitor:
     def __init__(
         self,
-        setting: Setting,
-        authority: Authority,
-        job: Job | None,
+        setting: ControllerContext,
+        authority: JournalOwner,
+        job: SlurmJob | None,
         job_epoch: int,
         *,
         is_first: bool,
@@ -38,7 +38,7 @@ class Attendance:
         self._job_epoch = job_epoch
 
     def next_event(self) -> Event | None:
-        hub, lost = self._setting.hub, self._authority.standing.roster.lost
+        hub, lost = self._setting.hub, self._authority.standing.node_pool.lost
         while hub.news:
             news = hub.news.popleft()
             if news.loss:
@@ -57,17 +57,21 @@ class Attendance:
                 log = tail(self._setting.rundir.agent_log(node))
                 reason = f"its agent did not join in {self._patience:g} s.{log}"
                 return events.NodeLost(node=node, host=self._name_of(node), reason=reason)
-        return self._excused() if len(hub.names) < self._authority.standing.roster.nodes else None
+        return (
+            self._excused() if len(hub.names) < self._authority.standing.node_pool.nodes else None
+        )
 
     def _excused(self) -> events.NodeLost | None:
         """A node whose agent has said why it will not join."""
         if time.monotonic() - self._looked_at < _LOOK_SECONDS:
             return None
-        setting, lost = self._setting, self._authority.standing.roster.lost
+        setting, lost = self._setting, self._authority.standing.node_pool.lost
         with contextlib.suppress(OSError):
-            written = set(os.listdir(setting.rundir.agent_excuse(self._job_epoch, 0).parent))
+            written = set(os.listdir(setting.rundir.agent_join_error(self._job_epoch, 0).parent))
             for node in setting.hub.never_joined() - lost:
-                if (excuse := setting.rundir.agent_excuse(self._job_epoch, node)).name in written:
+                if (
+                    excuse := setting.rundir.agent_join_error(self._job_epoch, node)
+                ).name in written:
                     host = self._name_of(node)
                     return events.NodeLost(node=node, host=host, reason=excuse.read_text())
         self._looked_at = time.monotonic()
@@ -80,12 +84,15 @@ class Attendance:
 
     def _not_known_gone(self) -> set[int]:
         """Those that have yet to join count as present."""
-        hub, lost = self._setting.hub, self._authority.standing.roster.lost
+        hub, lost = self._setting.hub, self._authority.standing.node_pool.lost
         return {*hub.hosts.copy(), *(hub.never_joined() - lost)}
 
     def _require_majority(self) -> None:
-        hub, roster = self._setting.hub, self._authority.standing.roster
-        heard, voters = len(self._not_known_gone() - hub.overdue()), roster.nodes - len(roster.lost)
+        hub, node_pool = self._setting.hub, self._authority.standing.node_pool
+        heard, voters = (
+            len(self._not_known_gone() - hub.overdue()),
+            node_pool.nodes - len(node_pool.lost),
+        )
         if self._job and not is_majority(heard, voters, self._job.is_reachable):
             raise DeposedError("This controller no longer reaches most nodes, and stands down.")
         self._authority.journal.require_current()

@@ -11,19 +11,21 @@ from monarch_slurm import events, policy
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import Journal
-from monarch_slurm.outage import sit_out
+from monarch_slurm.outage import wait_for_filesystem
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath
-from monarch_slurm.report.crashes import read_reports
-from monarch_slurm.report.history import History
+from monarch_slurm.report.crashes import read_crash_reports
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.commands import with_patience
-from monarch_slurm.slurm.exclusion import exclude, plan_exclusion
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.commands import retry_while_unreachable
+from monarch_slurm.slurm.exclusion import plan_exclusion, set_excluded_nodes
+from monarch_slurm.slurm.job import SlurmJob
 
 
-class Authority:
-    def __init__(self, rundir: RunDir, history: History, recipe: Recipe, job: Job | None) -> None:
+class JournalOwner:
+    def __init__(
+        self, rundir: RunDir, history: RunState, recipe: Recipe, job: SlurmJob | None
+    ) -> None:
         """Claims the journal's next epoch, or raises DeposedError."""
         self.journal = Journal.claim(rundir, history.record)
         self.standing = standing_of(history, recipe)
@@ -54,7 +56,9 @@ class Authority:
         return isinstance(action, policy.Finish) and action.state == "failed"
 
     def unrecorded_crashes(self) -> list[events.Crashed]:
-        return read_reports(self._rundir, self._job_epoch, {crash.report for crash in self.crashes})
+        return read_crash_reports(
+            self._rundir, self._job_epoch, {crash.report for crash in self.crashes}
+        )
 
     def record_crashes(self) -> policy.Action | None:
         """Copies the new crash reports into the journal. Returns a Finish if one is a repeat."""
@@ -68,7 +72,7 @@ class Authority:
                 return replace(loss, host=crash.host, reason=f"its agent died of {crash.signature}")
         return loss
 
-    def conclude(self, action: policy.Action | None) -> None:
+    def finish_or_requeue(self, action: policy.Action | None) -> None:
         """Carry out a Requeue or a Finish. The workers must be gone."""
         ending = self.record_crashes()
         suspect = action.suspect if isinstance(action, policy.Requeue | policy.Finish) else None
@@ -84,16 +88,18 @@ class Authority:
             self._announce(finished)
 
     def _announce(self, event: events.Finished | events.Requeued) -> None:
-        if not self.journal.flush() and not sit_out(self._rundir):
+        if not self.journal.flush() and not wait_for_filesystem(self._rundir):
             self.journal.flush()
         aftermath.announce(self._rundir, event, stay=self._is_in_job)
 
     def _exclusion_with(self, host: str) -> list[str] | None:
         """The nodes to keep the next job off, if this host can be one of them."""
         if self._batch_job:
-            bad = [*History.read(self._rundir).bad_hosts, host]
+            bad = [*RunState.read(self._rundir).bad_hosts, host]
             with contextlib.suppress(SlurmError):
-                nodes = with_patience(partial(plan_exclusion, self._batch_job, self._rundir, bad))
+                nodes = retry_while_unreachable(
+                    partial(plan_exclusion, self._batch_job, self._rundir, bad)
+                )
                 return nodes if host in nodes else None
         return None
 
@@ -106,21 +112,25 @@ class Authority:
         if isinstance(outcome, events.JobQueued):
             self.record(requeued := events.Requeued())
         action = self.record(outcome)
-        if self._batch_job and not action and (bad := History.read(self._rundir).bad_hosts):
+        if self._batch_job and not action and (bad := RunState.read(self._rundir).bad_hosts):
             job_id = outcome.job_id if isinstance(outcome, events.JobQueued) else self._batch_job.id
             with contextlib.suppress(SlurmError):
-                exclude(job_id, excluded or plan_exclusion(self._batch_job, self._rundir, bad))
+                set_excluded_nodes(
+                    job_id, excluded or plan_exclusion(self._batch_job, self._rundir, bad)
+                )
         if requeued:
             self._announce(requeued)
         return action
 
-    def _come_back(self, job: Job) -> Event:
+    def _come_back(self, job: SlurmJob) -> Event:
         def attempt() -> Event:
             self.journal.require_current()
-            return job.come_back(self._rundir, has_lost_first_node=self.has_lost_first_node)
+            return job.requeue_or_resubmit(
+                self._rundir, has_lost_first_node=self.has_lost_first_node
+            )
 
         try:
-            return with_patience(attempt)
+            return retry_while_unreachable(attempt)
         except SlurmError as error:
             return events.Aborted(
                 error=f"Job {job.id} could neither be requeued nor submit a successor: "
@@ -137,13 +147,13 @@ def _limits(recipe: Recipe) -> policy.Limits:
         cluster.min_nodes,
         recovery.skip_non_finite,
         recipe.has_snapshots,
-        recipe.least_replicas,
-        max_interruptions=recovery.max_interruptions if recipe.run.has_guest else None,
+        recipe.min_live_replicas,
+        max_interruptions=recovery.max_interruptions if recipe.run.runs_user_code else None,
     )
 
 
-def standing_of(history: History, recipe: Recipe) -> policy.Standing:
-    standing, limits = policy.Standing(), _limits(recipe)
+def standing_of(history: RunState, recipe: Recipe) -> policy.PolicyState:
+    standing, limits = policy.PolicyState(), _limits(recipe)
     for _, event in history.record.entries:
         standing, _ = policy.decide(standing, event, limits)
     return standing

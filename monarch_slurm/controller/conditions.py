@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from monarch_slurm.actor.calls import run_on_hosts
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.node import chores
 from monarch_slurm.rundir import write_json
 
 _ANSWER_SECONDS = 60
 
 
-def record_conditions(setting: Setting, generation: int, nodes: Sequence[int]) -> None:
+def record_conditions(setting: ControllerContext, generation: int, nodes: Sequence[int]) -> None:
     """Writes `generations/N.json`, in which nodes that are set up alike share an entry."""
     hub, answers = setting.hub, setting.known.descriptions.setdefault(len(nodes), {})
     present = hub.hosts.copy()

@@ -13,11 +13,11 @@ from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.shape import Extent
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.controller.diagnosis import classify, tells_of_lost_peer
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.reports import Assignment
-from monarch_slurm.train.worker import Recruit
+from monarch_slurm.train.worker import JoiningWorker
 
 _START_SECONDS = 600
 _LONGEST_PAUSE_SECONDS = 300
@@ -34,16 +34,16 @@ class Replica:
     """For these processes alone. After an RCCL error torch sets a key in the store, outside any
     prefix, that tells every process which uses the store to dump its state and abort."""
     started_at: float = field(default_factory=time.monotonic)
-    recruit: Recruit | None = None
+    recruit: JoiningWorker | None = None
     """Until it is admitted, if it was started while the others trained."""
     started: Future[None] | None = None
     has_state: bool = False
     has_failed: bool = False
 
 
-class Crew:
+class ReplicaPool:
     def __init__(
-        self, hub: Hub, layout: Layout, procs_per_node: int, assignment: Assignment
+        self, hub: Hub, layout: ParallelDims, procs_per_node: int, assignment: Assignment
     ) -> None:
         self.members: dict[int, Replica] = {}
         self.recruits: dict[int, Replica] = {}
@@ -98,7 +98,7 @@ class Crew:
 
     def _start(self, number: int, nodes: list[int], hosts: list[int]) -> Replica:
         mesh = HostMesh(Extent(["hosts"], [len(hosts)]), hosts)
-        store = serve_store(address := self._hub.invitation.address)
+        store = serve_store(address := self._hub.connection_info.address)
         assignment = replace(
             self._assignment,
             layout=replace(self._layout, replicate=1),
@@ -110,7 +110,7 @@ class Crew:
 
     def recruit(self, replica: Replica, stored: StoredRecipe, free_gpu_bytes: int | None) -> None:
         assignment = replace(replica.assignment, free_gpu_bytes=free_gpu_bytes)
-        replica.recruit = replica.procs.spawn("recruit", Recruit, stored, assignment)
+        replica.recruit = replica.procs.spawn("recruit", JoiningWorker, stored, assignment)
         replica.started = replica.recruit.initialized
         self.recruits[replica.number] = replica
 

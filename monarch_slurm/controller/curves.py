@@ -26,7 +26,7 @@ _LENGTH = struct.Struct("<Q")
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
 
-class Curves:
+class EventWriter:
     def __init__(self, directory: Path, generation: int, resumed_step: int) -> None:
         directory.mkdir(exist_ok=True)
         self.logged_step, self.validated_step = _keep_up_to(directory, resumed_step)

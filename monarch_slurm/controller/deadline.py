@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.slurm.commands import JobInfo
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 
 REQUEUE_SECONDS = 3
 """Kept free at the very end, since only a job that still runs can requeue itself."""
@@ -24,7 +24,7 @@ def save_margin(save_seconds: Sequence[float], longest_pause: float, time_limit:
 class JobClock:
     """The job's remaining time. Slurm is asked rarely, as its one daemon serves everyone."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: SlurmJob) -> None:
         self._job = job
         self._asked_at = -math.inf
         self._end = math.inf

@@ -11,7 +11,7 @@ from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.logs import last_lines, tail
-from monarch_slurm.rocm.faults import RUNTIME_ERROR, Fault, recognise
+from monarch_slurm.rocm.faults import RUNTIME_ERROR, GpuFault, match_gpu_fault
 from monarch_slurm.train.reports import (
     PEER_LEFT_LOOP,
     RANK_LOG_HEADER,
@@ -52,14 +52,14 @@ def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
 
 def tells_of_lost_peer(text: str) -> bool:
     """True if a traceback or log says that a peer has gone, and shows no fault of its own."""
-    if fault := recognise(text):
+    if fault := match_gpu_fault(text):
         return fault.kind == "victim"
     return bool(_LOST_PEER.search(text)) and not _OUT_OF_HOST_MEMORY.search(text)
 
 
 def classify(text: str, otherwise: events.FailureCause) -> events.FailureCause:
     """By a traceback, or by the end of a dead worker's log."""
-    kind = fault.kind if (fault := recognise(text)) else None
+    kind = fault.kind if (fault := match_gpu_fault(text)) else None
     if kind == "out_of_memory":
         return "out_of_memory"
     if kind in ("hardware", "software") or re.search(RUNTIME_ERROR, text):
@@ -95,7 +95,7 @@ def first_cause(
     log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
     log = re.sub(rf"(?s)\n  .*(?=\n  {RANK_LOG_HEADER})", "", log)  # less its predecessors' lines
     words = _last_words(failure, generation)
-    fault = recognise(words)
+    fault = match_gpu_fault(words)
     if culprit and fault and fault.kind == "victim":
         fault = None  # it had outlived that error
     is_node_at_fault = (culprit or failure.host_lost) and not (fault and fault.kind == "setting")
@@ -141,7 +141,7 @@ def _last_words(failure: MeshFailure, generation: "Generation") -> str:
 def _error_text(error: ActorError, generation: "Generation") -> str:
     """The traceback. RCCL often prints the reason for its error, and leaves it out of that."""
     text = error.traceback
-    if "NCCL error" in text and not recognise(text):
+    if "NCCL error" in text and not match_gpu_fault(text):
         return f"{text}\n{_end_of_log(generation, error.rank, _ABORT_LINES)}"
     return text
 
@@ -152,7 +152,7 @@ def _end_of_log(generation: "Generation", rank: int, count: int) -> str:
     return "\n".join(["", *lines]).rpartition(f"\n{RANK_LOG_HEADER}")[2]
 
 
-def _explanation(fault: Fault | None) -> str:
+def _explanation(fault: GpuFault | None) -> str:
     return f"\n{fault.meaning} {fault.fix}" if fault else ""
 
 
@@ -176,7 +176,7 @@ def exception_failure(
         cause, detail = "non_finite_loss", f"Non-finite loss. {exception}"
     elif isinstance(exception, GpuNotFreedError):
         cause = "gpu_not_freed"
-    elif fault := recognise(text):
+    elif fault := match_gpu_fault(text):
         detail += _explanation(fault)
     elif cause == "out_of_memory":
         detail += "\nLower the micro-batch (train.micro_batch), then resume."

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from monarch_slurm import events
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.messages import RELAY_PROC
 from monarch_slurm.checkpoint import vault
 from monarch_slurm.checkpoint.catalog import list_checkpoints
-from monarch_slurm.controller.setting import Setting
-from monarch_slurm.report.history import History
+from monarch_slurm.controller.setting import ControllerContext
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import read_json
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ def _signal_self(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-class Drill:
+class FaultInjector:
     """A generation suffers at most one fault, and trains no further than its step."""
 
-    def __init__(self, setting: Setting, tell: Callable[[events.Event], None]) -> None:
+    def __init__(self, setting: ControllerContext, tell: Callable[[events.Event], None]) -> None:
         self._setting = setting
         self._tell = tell
         self.is_rehearsal = setting.rundir.rehearsal.exists()
@@ -45,7 +45,7 @@ class Drill:
         return self._step
 
     def _injected(self) -> int:
-        entries = History.read(self._setting.rundir).record.entries
+        entries = RunState.read(self._setting.rundir).record.entries
         return sum(isinstance(event, events.FaultInjected) for _, event in entries)
 
     def inject_if_due(self, generation: "Generation") -> None:
@@ -66,11 +66,13 @@ class Drill:
         host, proc = generation.procs._members[-1]
         if fault == "corrupt checkpoint":
             self._corrupt_newest_checkpoint()
-            run_in(generation.procs._members, _signal_self, signal.SIGKILL)  # no replica is left
+            run_on_procs(
+                generation.procs._members, _signal_self, signal.SIGKILL
+            )  # no replica is left
         if fault == "controller":
             _signal_self(signal.SIGKILL)
         number = signal.SIGSTOP if fault == "hang" else signal.SIGKILL
-        run_in([(host, RELAY_PROC if fault == "node" else proc)], _signal_self, number)
+        run_on_procs([(host, RELAY_PROC if fault == "node" else proc)], _signal_self, number)
 
     def _corrupt_newest_checkpoint(self) -> None:
         """The snapshots go too, or the disk would not be read."""
@@ -79,4 +81,4 @@ class Drill:
             byte = os.pread(file.fileno(), 1, middle := shard.stat().st_size // 2)
             os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), middle)
         agents = [(host, RELAY_PROC) for host in self._setting.hub.hosts.values()]
-        run_in(agents, vault.STORE.keep_only, None, sys.maxsize).get()
+        run_on_procs(agents, vault.STORE.keep_only, None, sys.maxsize).get()

@@ -3,26 +3,26 @@
 import signal
 
 from monarch_slurm import events
-from monarch_slurm.controller.authority import Authority, pending_request
+from monarch_slurm.controller.authority import JournalOwner, pending_request
 from monarch_slurm.controller.deadline import REQUEUE_SECONDS, JobClock, save_margin
 from monarch_slurm.controller.generation import Generation
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.events import Event
-from monarch_slurm.report.history import History
-from monarch_slurm.slurm.job import Job
-from monarch_slurm.slurm.signals import NotedSignals
+from monarch_slurm.report.history import RunState
+from monarch_slurm.slurm.job import SlurmJob
+from monarch_slurm.slurm.signals import SignalRecorder
 
 
-class Endings:
+class TerminationMonitor:
     """Each is told once."""
 
     def __init__(
         self,
-        setting: Setting,
-        authority: Authority,
-        history: History,
-        job: Job | None,
-        signals: NotedSignals,
+        setting: ControllerContext,
+        authority: JournalOwner,
+        history: RunState,
+        job: SlurmJob | None,
+        signals: SignalRecorder,
     ) -> None:
         self._setting = setting
         self._authority = authority

@@ -23,23 +23,23 @@ from monarch_slurm.actor import (
     runtime,
 )
 from monarch_slurm.actor.calls import run_on_hosts
-from monarch_slurm.actor.future import in_background
+from monarch_slurm.actor.future import run_in_background
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Damage, Position, find_damage
 from monarch_slurm.controller.conditions import record_conditions
 from monarch_slurm.controller.diagnosis import exception_failure
-from monarch_slurm.controller.drill import Drill
-from monarch_slurm.controller.leases import Leases
+from monarch_slurm.controller.drill import FaultInjector
+from monarch_slurm.controller.leases import StepScheduler
 from monarch_slurm.controller.profiling import Profiling
-from monarch_slurm.controller.recorder import Recorder
+from monarch_slurm.controller.recorder import MetricsLog
 from monarch_slurm.controller.restore import newest_verified
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.controller.vetting import NodeError, UnfitError, require_sound, settle_device
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.crashes import crash_in
-from monarch_slurm.roster import Roster
+from monarch_slurm.report.crashes import parse_crash
+from monarch_slurm.roster import NodePool
 from monarch_slurm.train.reports import StepsDone, Validated, WorkerActor
 
 T = TypeVar("T")
@@ -62,11 +62,15 @@ class Generation:
     """Whether an InputError in a worker is our own, which no restart would cure."""
 
     def __init__(
-        self, number: int, setting: Setting, roster: Roster, tell: Callable[[Event], None]
+        self,
+        number: int,
+        setting: ControllerContext,
+        node_pool: NodePool,
+        tell: Callable[[Event], None],
     ) -> None:
         self.name = f"generation{number}"
         self.began = time.monotonic()
-        self.leases: Leases | None = None
+        self.leases: StepScheduler | None = None
         self.is_working = False
         """Whether the workers have started, and may have something to save."""
         self.reads_checkpoint = False
@@ -75,20 +79,20 @@ class Generation:
         """Whether Slurm has sent SIGTERM to the workers too."""
         self._number = number
         self._setting = setting
-        self.members = list(roster.members)
+        self.members = list(node_pool.members)
         """Its nodes, in rank order."""
         self.procs: ProcMesh | None = None
-        self.roster = roster
+        self.node_pool = node_pool
         self.follows_failure = True
         """Whether its first step ends a recovery, if there has been one."""
         self.regroup_seconds: float | None = None
         """Where workers come from the last generation: the time allowed up to their first step."""
         self._placed_at: float | None = None
         self._saved_before = bool(setting.known.save_seconds)
-        self._drill = Drill(setting, tell)
+        self._drill = FaultInjector(setting, tell)
         self._reports_port: Port[Any] | None = None
         self._tell = tell
-        self._recorder = Recorder(setting, tell)
+        self._recorder = MetricsLog(setting, tell)
         self._abandoned = False
         self._spawning = threading.Lock()
         self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
@@ -152,7 +156,7 @@ class Generation:
     def record_conditions(self) -> None:
         """In the background, as nothing waits for it."""
         nodes = [*dict.fromkeys(self.members)]
-        in_background(partial(record_conditions, self._setting, self._number, nodes))
+        run_in_background(partial(record_conditions, self._setting, self._number, nodes))
 
     def leave_workers_to_successor(self) -> None:
         """Where the next generation can kill them as it starts its own, and save a round trip."""
@@ -199,7 +203,7 @@ class Generation:
             ending = events.Aborted(error=str(error))
         except Exception:
             detail = f"The controller raised an exception.\n{traceback.format_exc()}"
-            if crash := crash_in(traceback.format_exc(), "controller"):
+            if crash := parse_crash(traceback.format_exc(), "controller"):
                 self._tell(crash)
                 detail = f"The controller on {crash.host} raised {crash.signature}."
             ending = events.Failed(cause="exception", step=self.step, detail=detail)
@@ -264,10 +268,10 @@ class Generation:
         reports: PortReceiver[StepsDone | Validated | None],
         position: Position,
         recent: Sequence[StepsDone | Validated] = (),
-    ) -> Leases:
+    ) -> StepScheduler:
         self._recorder.begin(self._number, position.step, recipe.train.steps, recent)
         checkpoint_at = partial(Checkpoint.at, self._setting.rundir, generation=self._number)
-        leases = Leases(
+        leases = StepScheduler(
             recipe,
             trainers,
             reports,
@@ -284,7 +288,7 @@ class Generation:
     def _choose_device(self) -> tuple[str, int]:
         setting, hosts = self._setting, self._hosts()
         require_sound(setting, self.members, hosts, self._require_wanted)
-        return settle_device(setting, self.members, hosts, self.roster.wanted, self.name)
+        return settle_device(setting, self.members, hosts, self.node_pool.wanted, self.name)
 
     @staticmethod
     def _by_host(values: ValueMesh[T]) -> list[list[T]]:
@@ -292,5 +296,5 @@ class Generation:
 
 
 def _count_procs() -> int:
-    relay = runtime.current().relay
+    relay = runtime.current_runtime().relay
     return len(relay.children()) if relay else 0

@@ -11,17 +11,23 @@ from typing import Any, Literal
 
 from monarch_slurm import events
 from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.controller.generation import Generation
-from monarch_slurm.controller.leases import Leases
+from monarch_slurm.controller.leases import StepScheduler
 from monarch_slurm.events import Event
-from monarch_slurm.guest.orders import OrderTaker
-from monarch_slurm.guest.runner import Runner, pass_on_sigterm
+from monarch_slurm.guest.orders import LoopActor
+from monarch_slurm.guest.runner import UserCodeRunner, pass_on_sigterm
 from monarch_slurm.guest.signals import TERMINATED
 from monarch_slurm.node.cores import parse_cpu_masks
-from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.train.reports import Delivered, Entered, Left, News, Signalled
+from monarch_slurm.recipe.entry import EntryPoint
+from monarch_slurm.train.reports import (
+    LoopEntered,
+    LoopEvent,
+    LoopLeft,
+    SignalReceived,
+    SignalsDelivered,
+)
 
 HANDLER_SECONDS = 120
 """How long code with a SIGTERM handler has to save and exit, if the job lasts."""
@@ -33,7 +39,7 @@ _STEPS_TO_REACT = 100
 """A script that trains on for more steps after a user signal did not take it as a call to stop."""
 
 
-class GuestGeneration(Generation):
+class UserGeneration(Generation):
     """It is complete when every process has exited with status 0."""
 
     has_unknown_pauses = True
@@ -71,11 +77,13 @@ class GuestGeneration(Generation):
 
     def _runners(
         self, procs: ProcMesh, variables: dict[str, str], defaults: dict[str, str]
-    ) -> Runner:
+    ) -> UserCodeRunner:
         directory = {"MONARCH_SLURM_RUN_DIR": str(self._setting.rundir)}
-        return procs.spawn(self.name, Runner, directory | variables, defaults)
+        return procs.spawn(self.name, UserCodeRunner, directory | variables, defaults)
 
-    def _announce(self, runners: Runner, guest: Literal["script", "program"], device: str) -> None:
+    def _announce(
+        self, runners: UserCodeRunner, guest: Literal["script", "program"], device: str
+    ) -> None:
         pids = self._by_host(runners.pid.call().get())
         self._tell(
             events.GenerationStarted(
@@ -130,7 +138,8 @@ class GuestGeneration(Generation):
     def _drain(self, meanwhile: Callable[[], Event | None]) -> Event:
         assert self.procs
         asked = [
-            run_in([proc], pass_on_sigterm, self.was_signalled) for proc in self.procs._members
+            run_on_procs([proc], pass_on_sigterm, self.was_signalled)
+            for proc in self.procs._members
         ]
         deadline = time.monotonic() + HANDLER_SECONDS
         handlers = set()
@@ -152,7 +161,7 @@ def _size(path: os.PathLike[str]) -> int:
         return 0
 
 
-class ProgramGeneration(GuestGeneration):
+class ProgramGeneration(UserGeneration):
     label = "program"
 
     def outlives(self, node: int) -> bool:
@@ -164,11 +173,11 @@ class ProgramGeneration(GuestGeneration):
         device, _ = self._choose_device()
         runners = self._runners(self._spawn(self._hosts().slice(hosts=slice(1)), {}), {}, {})
         self._announce(runners, "program", device)
-        runners.run_program.broadcast(Entry.parse(run.program), run.args)
+        runners.run_program.broadcast(EntryPoint.parse(run.program), run.args)
         return self._await_exits(lambda: time.sleep(_POLL_SECONDS))
 
 
-class ScriptGeneration(GuestGeneration):
+class ScriptGeneration(UserGeneration):
     def _work(self) -> Event:
         recipe, hub = self._setting.stored.recipe, self._setting.hub
         assert recipe.run.script
@@ -176,19 +185,19 @@ class ScriptGeneration(GuestGeneration):
         procs = self._spawn(self._hosts(), {"gpus": procs_per_node})
         runners = self._runners(procs, *self._torchrun_variables(procs_per_node))
         report_port, reports = Channel[Any].open()
-        news_port, news = Channel[News].open()
-        takers = procs.spawn(self.name, OrderTaker, report_port, news_port)
+        news_port, news = Channel[LoopEvent].open()
+        takers = procs.spawn(self.name, LoopActor, report_port, news_port)
         self._seat(runners, device, procs_per_node)
         takers.initialized.get()
-        store = serve_store(hub.invitation.address)  # as torchrun's agent does
+        store = serve_store(hub.connection_info.address)  # as torchrun's agent does
         self._announce(runners, "script", device)
-        entry = Entry.parse(recipe.run.script)
+        entry = EntryPoint.parse(recipe.run.script)
         shares_gpus = device == "cuda" and not self._setting.on_slurm and len(self.members) > 1
-        place = (hub.invitation.address, store.port)
+        place = (hub.connection_info.address, store.port)
         runners.run_script.broadcast(entry, recipe.run.args, *place, shares_gpus)
 
         def lead_if_asked() -> Event | None:
-            if not isinstance(entered := _take(news, _POLL_SECONDS), Entered):
+            if not isinstance(entered := _take(news, _POLL_SECONDS), LoopEntered):
                 return None
             self.began, self._is_leading = time.monotonic(), True  # restoring has its own time
             try:
@@ -204,16 +213,16 @@ class ScriptGeneration(GuestGeneration):
 
         return self._await_exits(lead_if_asked)
 
-    def _seat(self, runners: Runner, device: str, procs_per_node: int) -> None:
+    def _seat(self, runners: UserCodeRunner, device: str, procs_per_node: int) -> None:
         setting = self._setting
         count = procs_per_node if setting.on_slurm else len(runners)
         # Raised in a runner, a refusal would pass for the script's own failure, and be retried.
         parse_cpu_masks(setting.stored.recipe.cluster.cpu_masks, count)
         gpus = [setting.known.gpus[node] if device == "cuda" else 0 for node in self.members]
-        runners.sit_down.call(setting.stored.recipe, count, gpus).get()
+        runners.bind_cpus.call(setting.stored.recipe, count, gpus).get()
 
     def _lead(
-        self, steps: int, takers: OrderTaker, reports: PortReceiver[Any], news: PortReceiver[Any]
+        self, steps: int, takers: LoopActor, reports: PortReceiver[Any], news: PortReceiver[Any]
     ) -> Event:
         recipe = self._setting.stored.recipe
         recipe = replace(
@@ -236,19 +245,19 @@ class ScriptGeneration(GuestGeneration):
         return self._drive(leases, steps, takers, news)
 
     def _drive(
-        self, leases: Leases, steps: int, takers: OrderTaker, news: PortReceiver[Any]
+        self, leases: StepScheduler, steps: int, takers: LoopActor, news: PortReceiver[Any]
     ) -> Event:
         """Grant steps until the loop is over. A signal to a rank halts it for a save."""
-        signalled: set[Signalled] = set()
+        signalled: set[SignalReceived] = set()
         delivered_at = 0
         is_halting, ending = False, None
         while not ending:
             self._require_wanted()
             ending = leases.advance(draining=self.draining or is_halting)
             while item := _take(news, 0):
-                if isinstance(item, Left):
+                if isinstance(item, LoopLeft):
                     leases.end_at(item.step)
-                elif isinstance(item, Signalled):
+                elif isinstance(item, SignalReceived):
                     signalled.add(item)
                     is_halting = True
             if not is_halting and self.step > delivered_at + _STEPS_TO_REACT:
@@ -267,14 +276,14 @@ class ScriptGeneration(GuestGeneration):
             return self._cut_short(first.rank, f"left its loop of {steps} steps after {first.name}")
         return ending
 
-    def _run_handlers(self, takers: OrderTaker, news: PortReceiver[Any], ranks: set[int]) -> None:
+    def _run_handlers(self, takers: LoopActor, news: PortReceiver[Any], ranks: set[int]) -> None:
         """After the last save, give these ranks the signals that their loops deferred."""
         self._has_made_last_save = True
         takers.deliver_signals.broadcast()
         deadline = time.monotonic() + HANDLER_SECONDS
         while ranks - self._exited and time.monotonic() < deadline:
             self._require_wanted()
-            if isinstance(item := _take(news, _POLL_SECONDS), Delivered):
+            if isinstance(item := _take(news, _POLL_SECONDS), SignalsDelivered):
                 ranks.discard(item.rank)
 
     def _torchrun_variables(self, procs_per_node: int) -> tuple[dict[str, str], dict[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from monarch_slurm.train.flight_recorder import Group, GroupProgress, RankProgress
+from monarch_slurm.train.flight_recorder import GroupId, GroupProgress, RankProgress
 
 _Members: TypeAlias = Mapping[int, GroupProgress]
 """The progress of each rank in one group."""
@@ -26,7 +26,7 @@ class Culprits:
 class _PartlyEntered:
     """A group in which some ranks wait in a collective that the others have not started."""
 
-    group: Group
+    group: GroupId
     waiting: set[int]
     absent: set[int]
     number: int
@@ -57,7 +57,7 @@ def find_culprits(
     )
 
 
-def _splits(group: Group, members: _Members) -> list[_PartlyEntered]:
+def _splits(group: GroupId, members: _Members) -> list[_PartlyEntered]:
     """One for each collective at the front of the group that ranks wait in without the rest."""
     least = min(own.started for own in members.values())
     waits: dict[tuple[int, str | None], set[int]] = defaultdict(set)
@@ -93,7 +93,7 @@ def _outside_any_collective(
     return Culprits(ranks, finding)
 
 
-def _skipping(splits: list[_PartlyEntered], groups: Mapping[Group, _Members]) -> Culprits | None:
+def _skipping(splits: list[_PartlyEntered], groups: Mapping[GroupId, _Members]) -> Culprits | None:
     """Ranks that used to call the collective that others wait in, and now went on without it."""
     found = [
         (rank, split)
@@ -110,7 +110,7 @@ def _skipping(splits: list[_PartlyEntered], groups: Mapping[Group, _Members]) ->
 
 
 def _in_stuck_collective(
-    groups: Mapping[Group, _Members], splits: list[_PartlyEntered], nodes: Mapping[int, int]
+    groups: Mapping[GroupId, _Members], splits: list[_PartlyEntered], nodes: Mapping[int, int]
 ) -> Culprits | None:
     """Ranks in a collective that its whole group has started, if they are all on one node."""
     explained = {(split.group, rank) for split in splits for rank in split.waiting}

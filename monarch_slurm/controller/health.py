@@ -11,7 +11,7 @@ from monarch_slurm import clock, events
 from monarch_slurm.actor import Future
 from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.controller.generation import Generation
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.node import chores
 from monarch_slurm.node.sensors import NodeReading
 from monarch_slurm.rundir import write_json
@@ -31,8 +31,8 @@ _CURVES: dict[str, tuple[str, Callable[[list[float]], float]]] = {
 }
 
 
-class Health:
-    def __init__(self, setting: Setting) -> None:
+class GpuHealthMonitor:
+    def __init__(self, setting: ControllerContext) -> None:
         self._setting = setting
         self._period = setting.stored.recipe.cluster.telemetry_seconds
         self._asked: dict[int, Future[NodeReading | None]] = {}

@@ -10,10 +10,10 @@ from functools import partial
 
 import psutil
 
-from monarch_slurm.actor.doorway import Doorway, connect, receive
+from monarch_slurm.actor.doorway import AuthenticatedServer, connect, receive_exactly
 from monarch_slurm.actor.runtime import LOOPBACK
 from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.rundir import RunDir, is_listed, read_json, write_json
+from monarch_slurm.rundir import RunDir, exists_uncached, read_json, write_json
 from monarch_slurm.slurm import commands
 
 _TRY_SECONDS = 3
@@ -22,12 +22,12 @@ _FIRST_ANSWER_SECONDS = 120
 _FABRICS = ("hsn", "ib")  # their drivers often report no speed
 
 
-class Trial:
+class InterfaceProbe:
     """Begins at once, and `choose` waits for the outcome. One candidate needs no trial."""
 
     def __init__(self, rundir: RunDir, job_epoch: int, interface: str | None, nodes: int) -> None:
         self._others = nodes - 1
-        self._path = rundir.network_trial(job_epoch)
+        self._path = rundir.interface_probe(job_epoch)
         self._reached: dict[str, set[int]] = {
             address: set() for address in (_candidates(interface) if nodes > 1 else [LOOPBACK])
         }
@@ -35,13 +35,15 @@ class Trial:
         self._doorways = []
         if len(self._reached) > 1:
             key = secrets.token_bytes(32)
-            self._doorways = [Doorway(at, key, partial(self._note, at)) for at in self._reached]
+            self._doorways = [
+                AuthenticatedServer(at, key, partial(self._note, at)) for at in self._reached
+            ]
             offer = {"places": [doorway.place for doorway in self._doorways], "key": key.hex()}
             write = partial(write_json, self._path, offer, durable=False, private=True)
             rundir.write_with_reserve(write)
 
     def _note(self, address: str, connection: socket.socket) -> None:
-        self._reached[address].add(int.from_bytes(receive(connection, 4)))
+        self._reached[address].add(int.from_bytes(receive_exactly(connection, 4)))
         self._news_at = time.monotonic()
         connection.sendall(b"y")
 
@@ -65,9 +67,9 @@ class Trial:
         return len(best) == self._others or silence > (patience if heard else _FIRST_ANSWER_SECONDS)
 
 
-def take_part(rundir: RunDir, job_epoch: int, node: int) -> bool:
+def answer_interface_probe(rundir: RunDir, job_epoch: int, node: int) -> bool:
     """For an agent. False if no trial is under way."""
-    if not is_listed(path := rundir.network_trial(job_epoch)):
+    if not exists_uncached(path := rundir.interface_probe(job_epoch)):
         return False
     try:
         offer = read_json(path)

@@ -13,13 +13,13 @@ from typing import Any
 
 from monarch_slurm import events
 from monarch_slurm.actor import Future, PortReceiver
-from monarch_slurm.actor.sending import call_folded
+from monarch_slurm.actor.sending import call_reduced
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.profiling import Profiling
-from monarch_slurm.controller.recorder import Recorder, SaveOutcome
+from monarch_slurm.controller.recorder import MetricsLog, SaveOutcome
 from monarch_slurm.controller.setting import Knowledge
-from monarch_slurm.controller.snapshots import Pace
+from monarch_slurm.controller.snapshots import SnapshotScheduler
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train import folds
 from monarch_slurm.train.reports import STALL, StepsDone, Validated, WorkerActor
@@ -38,13 +38,13 @@ class _Save:
     committed: futures.Future[SaveOutcome] | None = None
 
 
-class Leases:
+class StepScheduler:
     def __init__(
         self,
         recipe: Recipe,
         trainers: WorkerActor,
         reports: PortReceiver[StepsDone | Validated | None],
-        recorder: Recorder,
+        recorder: MetricsLog,
         position: Position,
         checkpoint_at: Callable[[int], Checkpoint],
         tell: Callable[[events.Event], None],
@@ -52,7 +52,7 @@ class Leases:
         profiling: Profiling,
     ) -> None:
         self.profiling = profiling
-        self.pace: Pace | None = None
+        self.pace: SnapshotScheduler | None = None
         self.ceiling: int | None = None
         """No step beyond it is granted."""
         # On a GPU, a grant is reported only once the next is under way.
@@ -201,7 +201,7 @@ class Leases:
             if self.pace:
                 self.pace.note_save()
             checkpoint = self._checkpoint_at(self._granted)
-            written = call_folded(self._trainers.save, folds.given, checkpoint.partial)
+            written = call_reduced(self._trainers.save, folds.without_none, checkpoint.partial)
             self._saves.append(_Save(checkpoint, written))
             self._known.owes_save = False
 

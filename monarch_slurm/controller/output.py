@@ -5,14 +5,14 @@ import shlex
 
 from monarch_slurm.actor import desk
 from monarch_slurm.actor.logfile import CappedLog
-from monarch_slurm.actor.messages import Line
+from monarch_slurm.actor.messages import OutputLine
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.output import format_line
 from monarch_slurm.rundir import RunDir
 
 
 def keep_output(hub: Hub, rundir: RunDir) -> None:
-    def write(lines: list[Line]) -> None:
+    def write(lines: list[OutputLine]) -> None:
         with contextlib.closing(CappedLog(rundir.output_log)) as log:
             log.write("".join(map(format_line, lines)).encode(errors="replace"))
 

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from monarch_slurm import clock, events, journal
 from monarch_slurm.checkpoint import catalog, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
-from monarch_slurm.controller.curves import Curves
-from monarch_slurm.controller.setting import Setting
-from monarch_slurm.outage import sit_out, why_unusable
-from monarch_slurm.report.history import History
+from monarch_slurm.controller.curves import EventWriter
+from monarch_slurm.controller.setting import ControllerContext
+from monarch_slurm.outage import wait_for_filesystem, why_unusable
+from monarch_slurm.report.history import RunState
 from monarch_slurm.train.reports import SaveFailed, ShardWritten, StepsDone, Validated
 
 SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
@@ -35,17 +35,17 @@ class _Point(NamedTuple):
     wall_time: float
 
 
-class Recorder:
+class MetricsLog:
     """Points that TensorBoard's folder refuses are kept, and written once it takes them again."""
 
-    def __init__(self, setting: Setting, tell: Callable[[events.Event], None]) -> None:
+    def __init__(self, setting: ControllerContext, tell: Callable[[events.Event], None]) -> None:
         self._tell = tell
         self._rundir = setting.rundir
         self._recipe = setting.stored.recipe
         self._journal = setting.journal
         self._origin = setting.known.origin
         self._thread = ThreadPoolExecutor(1, "recorder")
-        self._curves: Curves | None = None
+        self._curves: EventWriter | None = None
         self._open_curves: Callable[[], None] | None = None
         """Set from `begin` until the generation's event file is open."""
         self._unwritten: deque[_Point] = deque(maxlen=_MAX_UNWRITTEN_POINTS)
@@ -66,7 +66,7 @@ class Recorder:
 
         def open_curves() -> None:
             self._journal.require_current()
-            self._curves = curves = Curves(self._rundir.tensorboard, generation, resumed_step)
+            self._curves = curves = EventWriter(self._rundir.tensorboard, generation, resumed_step)
             self._open_curves = None
             later = [*self._unwritten]
             self._unwritten.clear()
@@ -88,7 +88,7 @@ class Recorder:
 
     def log_recovery(self, step: int) -> None:
         def log() -> None:
-            recoveries = History.read(self._rundir).recoveries
+            recoveries = RunState.read(self._rundir).recoveries
             if recoveries and (last := recoveries[-1]).seconds is not None:
                 scalars = {
                     "seconds": last.seconds,
@@ -194,7 +194,7 @@ class Recorder:
             if len(written) < len(replies):
                 raise OSError(next(r.reason for r in replies if isinstance(r, SaveFailed)))
             self._log(self._sync_points)  # steps up to a checkpoint are never logged again
-            shards.describe(
+            shards.write_metadata(
                 checkpoint, [pickle.loads(w.shard) for w in written], written[0].position
             )
             self._journal.require_current()
@@ -219,6 +219,6 @@ class Recorder:
     def _met_outage(self, ordered_at: float) -> bool:
         """Waits for its end, if one is under way."""
         if not self._has_lost_patience and why_unusable(self._rundir):
-            self._has_lost_patience = bool(sit_out(self._rundir))
+            self._has_lost_patience = bool(wait_for_filesystem(self._rundir))
             self._outage_ended = time.monotonic()
         return ordered_at < self._outage_ended and not self._has_lost_patience

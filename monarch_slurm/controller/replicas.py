@@ -6,38 +6,38 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.actor import Future
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.store import serve_store
-from monarch_slurm.checkpoint.vault import Inventory
-from monarch_slurm.controller.crew import Crew, Replica
-from monarch_slurm.controller.leases import Leases
-from monarch_slurm.controller.training import Start, TrainingGeneration
+from monarch_slurm.checkpoint.vault import HostInventory
+from monarch_slurm.controller.crew import Replica, ReplicaPool
+from monarch_slurm.controller.leases import StepScheduler
+from monarch_slurm.controller.training import Start, TrainerGeneration
 from monarch_slurm.controller.watchdog import UNMEASURED_SECONDS
 from monarch_slurm.events import Event
-from monarch_slurm.recipe.layout import Layout, plan_layout
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout
 from monarch_slurm.rundir import replica_label
 from monarch_slurm.train import ballots
-from monarch_slurm.train.folds import Row, row_of
-from monarch_slurm.train.reports import Muster, Validated
+from monarch_slurm.train.folds import HostWorkers, summarize_workers
+from monarch_slurm.train.reports import ReplicaRendezvous, Validated
 from monarch_slurm.train.trainer import Trainer
 
 _REGROUP_SECONDS = 60
 _REQUEST_SECONDS = 0.5
 
 
-class ReplicaGeneration(TrainingGeneration):
-    _crew: Crew | None = None
+class ReplicaGeneration(TrainerGeneration):
+    _crew: ReplicaPool | None = None
     _replicas: tuple[Replica, ...] = ()
     _away: frozenset[int] = frozenset()
     _away_at = 0.0
 
-    def _assemble(self, device: str, procs_per_node: int) -> Layout | None:
+    def _assemble(self, device: str, procs_per_node: int) -> ParallelDims | None:
         setting, recipe = self._setting, self._setting.stored.recipe
-        whole = plan_layout(recipe, self.roster.wanted, procs_per_node)
+        whole = plan_layout(recipe, self.node_pool.wanted, procs_per_node)
         self._read_requests(whole.replicate)
         with self._spawning:
             self._require_wanted()
-            crew = self._crew = self._inherit() or Crew(
+            crew = self._crew = self._inherit() or ReplicaPool(
                 setting.hub, whole, procs_per_node, self._assignment(whole, device, procs_per_node)
             )
             setting.known.crew = crew
@@ -55,23 +55,23 @@ class ReplicaGeneration(TrainingGeneration):
             self._replicas, self.procs = (*crew.in_order(),), crew.as_mesh()
             self.members = [node for replica in self._replicas for node in replica.nodes]
             self.replicas = [replica.number for replica in self._replicas]
-        self._store = serve_store(address := setting.hub.invitation.address)
-        muster = Muster(
+        self._store = serve_store(address := setting.hub.connection_info.address)
+        muster = ReplicaRendezvous(
             self._number, layout, (address, self._store.port), recipe.recovery.heartbeat_timeout
         )
         trainers = self._spawn_trainers([replica.assignment for replica in self._replicas], muster)
         if is_alive:
             self._settle_last_vote()
-        self._introductions = trainers.introduce.call()
+        self._introductions = trainers.worker_info.call()
         return layout
 
     @property
     def _least_replicas(self) -> int:
-        return self._setting.stored.recipe.least_replicas or 1
+        return self._setting.stored.recipe.min_live_replicas or 1
 
-    def _inherit(self) -> Crew | None:
+    def _inherit(self) -> ReplicaPool | None:
         if crew := self._setting.known.crew:
-            crew.keep_only(self.roster.members, self._away)
+            crew.keep_only(self.node_pool.members, self._away)
             if sum(replica.has_state for replica in crew.members.values()) >= self._least_replicas:
                 return crew
             crew.dismiss_all()
@@ -80,15 +80,15 @@ class ReplicaGeneration(TrainingGeneration):
     def _settle_last_vote(self) -> None:
         assert self.procs
         procs = self.procs._members
-        numbers = run_in(procs, ballots.halt, self._number).get()
+        numbers = run_on_procs(procs, ballots.halt_votes, self._number).get()
         latest = None
         if min(numbers) != max(numbers):
-            [latest] = run_in([procs[numbers.index(max(numbers))]], ballots.last_vote).get()
-        run_in(procs, ballots.settle, self._number, latest)
+            [latest] = run_on_procs([procs[numbers.index(max(numbers))]], ballots.last_vote).get()
+        run_on_procs(procs, ballots.settle_votes, self._number, latest)
 
-    def _await_workers(self) -> tuple[list[Row], dict[int, Inventory]]:
+    def _await_workers(self) -> tuple[list[HostWorkers], dict[int, HostInventory]]:
         rows = self._by_host(self._introductions.get())
-        return [row_of(dict(enumerate(row))) for row in rows], {}
+        return [summarize_workers(dict(enumerate(row))) for row in rows], {}
 
     def _find_state(self, trainers: Trainer) -> Start:
         if self.regroup_seconds is None:
@@ -115,13 +115,13 @@ class ReplicaGeneration(TrainingGeneration):
         for replica in self._replicas:
             replica.has_state = True
 
-    def _advance(self, leases: Leases) -> Event | None:
+    def _advance(self, leases: StepScheduler) -> Event | None:
         crew, recipe = self._crew, self._setting.stored.recipe
         assert crew
         crew.longest_pause = max(
             leases.longest_pause, leases.first_step_seconds, crew.longest_pause
         )
-        if recipe.least_replicas and not self.draining and not leases.is_pausing:
+        if recipe.min_live_replicas and not self.draining and not leases.is_pausing:
             self._read_requests(self._whole.replicate)
             self._recruit(crew, leases)
             # A replica that has only just joined counts from its first step on.
@@ -134,18 +134,18 @@ class ReplicaGeneration(TrainingGeneration):
             return replace(ending, joining=joining, leaving=self._leavers())
         return ending
 
-    def _recruit(self, crew: Crew, leases: Leases) -> None:
+    def _recruit(self, crew: ReplicaPool, leases: StepScheduler) -> None:
         setting = self._setting
         with self._spawning:
             self._require_wanted()
             for false_start in crew.dismiss_failed_recruits():
                 self._tell(false_start)
-            for replica in crew.fill_vacancies(self.roster.members, self._away):
+            for replica in crew.fill_vacancies(self.node_pool.members, self._away):
                 crew.recruit(replica, setting.stored, setting.known.free_gpu_bytes)
         leases.is_brief = bool(crew.recruits)
 
     def _read_requests(self, replicas: int) -> None:
-        least, now = self._setting.stored.recipe.least_replicas, time.monotonic()
+        least, now = self._setting.stored.recipe.min_live_replicas, time.monotonic()
         if least and now - self._away_at > _REQUEST_SECONDS:
             asked = self._setting.rundir.replicas_away(self._setting.known.launch_epoch)
             known = sorted(asked & {*range(replicas)})
@@ -160,7 +160,7 @@ class ReplicaGeneration(TrainingGeneration):
         return not (self._crew and self._crew.recruits) and all(r.has_state for r in self._replicas)
 
     def uses(self, node: int) -> bool:
-        return node in self.members or node in self.roster.members
+        return node in self.members or node in self.node_pool.members
 
     def log_of(self, rank: int) -> Path:
         label = replica_label(self.replica_of(rank))
@@ -181,7 +181,7 @@ class ReplicaGeneration(TrainingGeneration):
     def _kill(self, *, keeps_replicas: bool) -> list[Future[None]]:
         crew = self._setting.known.crew
         if crew and keeps_replicas:
-            crew.keep_only([*self.members, *self.roster.members], frozenset())
+            crew.keep_only([*self.members, *self.node_pool.members], frozenset())
             return []
         self._setting.known.crew = None
         return crew.dismiss_all() if crew else []

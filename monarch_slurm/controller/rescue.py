@@ -5,23 +5,23 @@ from collections.abc import Set
 from dataclasses import replace
 
 from monarch_slurm import clock, events, policy
-from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.authority import JournalOwner
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Event
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.commands import with_patience
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.commands import retry_while_unreachable
+from monarch_slurm.slurm.job import SlurmJob
 
 
-def rescue(
+def finish_orphaned_job(
     rundir: RunDir,
     job_epoch: int,
     recipe: Recipe,
-    job: Job | None,
+    job: SlurmJob | None,
     cause: Event | None = None,
     absent: Set[int] = frozenset(),
     *,
@@ -31,21 +31,21 @@ def rescue(
 
     A caller that `can_restart` the agents in this job gets True if it is to do that instead.
     """
-    seen = History.read(rundir)
+    seen = RunState.read(rundir)
 
     def ask_slurm() -> Event | None:
-        is_open = cause is None and History.read(rundir).record.epoch == seen.record.epoch
+        is_open = cause is None and RunState.read(rundir).record.epoch == seen.record.epoch
         if not (job and is_open and seen.job_epoch == job_epoch):
             return None
         return job.ending(job.info(), has_lost_first_node=seen.has_lost_first_node or 0 in absent)
 
     with contextlib.suppress(DeposedError, SlurmError):
-        ending = with_patience(ask_slurm)
+        ending = retry_while_unreachable(ask_slurm)
         rebooted = _rebooted_nodes(job, seen) if job and not (cause or ending) else {}
-        history = History.read(rundir)
+        history = RunState.read(rundir)
         if history.job_epoch != job_epoch or history.record.epoch != seen.record.epoch:
             return False
-        authority = Authority(rundir, history, recipe, job)
+        authority = JournalOwner(rundir, history, recipe, job)
         action = authority.record(ending) if ending else None
         if cause:
             action = authority.record(cause)
@@ -61,11 +61,11 @@ def rescue(
         if isinstance(action, policy.Restart):
             authority.record(events.Restarted(rung=action.rung))
             return True
-        authority.conclude(action)
+        authority.finish_or_requeue(action)
     return False
 
 
-def _rebooted_nodes(job: Job, history: History) -> dict[int, str]:
+def _rebooted_nodes(job: SlurmJob, history: RunState) -> dict[int, str]:
     """When a node comes back without its agent, srun ends the agents on all the others."""
     if history.owner and history.job_epoch is not None:
         with contextlib.suppress(SlurmError):  # the job must get its ending all the same
@@ -74,10 +74,10 @@ def _rebooted_nodes(job: Job, history: History) -> dict[int, str]:
 
 
 def _record_reboot(
-    authority: Authority, rundir: RunDir, history: History, rebooted: dict[int, str]
+    authority: JournalOwner, rundir: RunDir, history: RunState, rebooted: dict[int, str]
 ) -> policy.Action | None:
     authority.record_crashes()
-    for node in sorted(rebooted.keys() - authority.standing.roster.lost):
+    for node in sorted(rebooted.keys() - authority.standing.node_pool.lost):
         authority.record(events.NodeLost(node=node, host=rebooted[node], reason="it rebooted"))
     node, host = min(rebooted.items())
     detail = f"Node {host} rebooted, and srun then ended the agents on all nodes."
@@ -87,7 +87,7 @@ def _record_reboot(
     return authority.record(_at_last_progress(lost, rundir, history))
 
 
-def _at_last_progress(failure: events.Failed, rundir: RunDir, history: History) -> events.Failed:
+def _at_last_progress(failure: events.Failed, rundir: RunDir, history: RunState) -> events.Failed:
     progress = rundir.read_progress()
     return replace(
         failure,
@@ -98,10 +98,15 @@ def _at_last_progress(failure: events.Failed, rundir: RunDir, history: History) 
 
 
 def record_controller_loss(
-    authority: Authority, rundir: RunDir, history: History, absent: Set[int], *, needs_new_job: bool
+    authority: JournalOwner,
+    rundir: RunDir,
+    history: RunState,
+    absent: Set[int],
+    *,
+    needs_new_job: bool,
 ) -> policy.Action | None:
     authority.record_crashes()
-    for node in sorted(absent - authority.standing.roster.lost):
+    for node in sorted(absent - authority.standing.node_pool.lost):
         name = history.node_names.get(node, f"node number {node}")
         loss = events.NodeLost(node=node, host=name, reason="it gave no answer")
         authority.record(authority.explain(loss))
@@ -121,7 +126,7 @@ def record_controller_loss(
     return authority.record(_at_last_progress(lost, rundir, history))
 
 
-def _crash_behind_loss(authority: Authority, history: History) -> events.Crashed | None:
+def _crash_behind_loss(authority: JournalOwner, history: RunState) -> events.Crashed | None:
     """That of the controller itself, or of the agent that it died with."""
     last = history.controller
     for crash in authority.crashes[history.answered_crashes :]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from monarch_slurm import clock, events
 from monarch_slurm.actor import Future, ProcMesh
 from monarch_slurm.actor.network import Hub
-from monarch_slurm.controller.crew import Crew
+from monarch_slurm.controller.crew import ReplicaPool
 from monarch_slurm.journal import Journal
-from monarch_slurm.node.chores import Description
-from monarch_slurm.report.history import History
+from monarch_slurm.node.chores import NodeDescription
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 
@@ -37,18 +37,18 @@ class Knowledge:
     """The least that a worker of the first generation found."""
     checks: dict[int, Future[str | None]] = field(default_factory=dict)
     """By host, what the quick check has against it."""
-    descriptions: dict[int, dict[int, Future[Description]]] = field(default_factory=dict)
+    descriptions: dict[int, dict[int, Future[NodeDescription]]] = field(default_factory=dict)
     """By the number of nodes that train, and by host."""
     owes_save: bool = False
     """Whether a person has asked for one."""
     leftovers: list[ProcMesh] = field(default_factory=list)
     """Workers of earlier generations that have yet to be killed."""
-    crew: Crew | None = None
+    crew: ReplicaPool | None = None
     is_corpus_checked: bool = False
     is_without_snapshots: bool = False
 
     @classmethod
-    def of(cls, history: History) -> "Knowledge":
+    def of(cls, history: RunState) -> "Knowledge":
         assert history.launch
         return cls(
             origin=history.launch.time - history.earlier_seconds,
@@ -65,7 +65,7 @@ class Knowledge:
 
 
 @dataclass(frozen=True)
-class Setting:
+class ControllerContext:
     rundir: RunDir
     stored: StoredRecipe
     hub: Hub

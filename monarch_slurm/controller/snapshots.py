@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 
 from monarch_slurm import events
 from monarch_slurm.actor import Future, SupervisionError
-from monarch_slurm.actor.calls import run_on_hosts, tell_hosts
-from monarch_slurm.actor.consecutive import Consecutive
+from monarch_slurm.actor.calls import broadcast_to_hosts, run_on_hosts
+from monarch_slurm.actor.consecutive import IntRanges
 from monarch_slurm.checkpoint import vault
 from monarch_slurm.train.reports import SaveFailed, SnapshotKept, SnapshotResult
 
@@ -18,11 +18,11 @@ _USABLE_MEMORY = 0.8
 _FAILURES_TOLD = 3  # the first may be the echo of a lost node
 
 
-class Stock:
+class SnapshotInventory:
     """What the agents hold. A host that is lost meanwhile counts as holding nothing."""
 
     def __init__(
-        self, hosts: Iterable[int], generation: int, known: dict[int, vault.Inventory]
+        self, hosts: Iterable[int], generation: int, known: dict[int, vault.HostInventory]
     ) -> None:
         """Those that are not `known` are asked."""
         asked = run_on_hosts({*hosts} - known.keys(), vault.STORE.take_inventory, generation)
@@ -38,7 +38,7 @@ class Stock:
         return newest_whole(self._stock)
 
     def keep_only(self, snapshot: vault.Snapshot | None) -> None:
-        tell_hosts(
+        broadcast_to_hosts(
             self._stock, vault.STORE.keep_only, snapshot and snapshot.first.key, self._generation
         )
 
@@ -61,7 +61,7 @@ class Stock:
         return None
 
 
-def newest_whole(stock: dict[int, vault.Inventory]) -> vault.Snapshot | None:
+def newest_whole(stock: dict[int, vault.HostInventory]) -> vault.Snapshot | None:
     """The newest step that is whole on every rank or its buddy."""
     firsts = {first.key: first for held in stock.values() for first in held.firsts}
     for key, first in sorted(firsts.items(), reverse=True):
@@ -72,7 +72,7 @@ def newest_whole(stock: dict[int, vault.Inventory]) -> vault.Snapshot | None:
             for hosts in holders[start // block : end // block]:
                 hosts.append(host)
         if all(holders):
-            copies = [Consecutive(hosts[copy] for hosts in holders) for copy in (0, -1)]
+            copies = [IntRanges(hosts[copy] for hosts in holders) for copy in (0, -1)]
             return vault.Snapshot(first, block, copies)
     return None
 
@@ -82,7 +82,7 @@ def interval(cost: float, seconds_between_faults: float) -> float:
     return max(math.sqrt(2 * cost * seconds_between_faults), cost / OVERHEAD)
 
 
-class Pace:
+class SnapshotScheduler:
     """Orders a snapshot when one is due, and the last is safe to be the only one."""
 
     def __init__(

@@ -6,16 +6,16 @@ import os
 import socket
 
 from monarch_slurm import events, policy
-from monarch_slurm.actor.importing import lasting_objects
+from monarch_slurm.actor.importing import gc_frozen
 from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.authority import Authority
-from monarch_slurm.controller.interfaces import Trial, console_address
+from monarch_slurm.controller.authority import JournalOwner
+from monarch_slurm.controller.interfaces import InterfaceProbe, console_address
 from monarch_slurm.controller.rescue import record_controller_loss
 from monarch_slurm.errors import MonarchSlurmError, SlurmError
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import Job
-from monarch_slurm.slurm.signals import NotedSignals
+from monarch_slurm.slurm.job import SlurmJob
+from monarch_slurm.slurm.signals import SignalRecorder
 from monarch_slurm.slurm.switches import switch_paths
 from monarch_slurm.stored import StoredRecipe
 
@@ -23,15 +23,15 @@ from monarch_slurm.stored import StoredRecipe
 _GC_THRESHOLD = 20_000
 
 
-def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedSignals) -> None:
-    history = History.read(rundir)
+def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: SignalRecorder) -> None:
+    history = RunState.read(rundir)
     if history.job_epoch != job_epoch or (takeover and history.record.epoch != int(takeover[0])):
         return
     assert isinstance(history.owner, events.JobStarted)
     nodes = history.owner.nodes
-    stored, job = StoredRecipe.read(rundir), Job.surrounding()
+    stored, job = StoredRecipe.read(rundir), SlurmJob.from_environment()
     recipe = stored.recipe
-    authority = Authority(rundir, history, recipe, job)
+    authority = JournalOwner(rundir, history, recipe, job)
     absent = set(range(nodes)) - {*map(int, takeover[2:])}
     if takeover and not _succeed(authority, rundir, history, absent):
         return
@@ -39,14 +39,14 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
     authority.record(events.ControllerStarted(host=host, pid=os.getpid()))
     if not takeover:
         try:
-            trial = Trial(rundir, job_epoch, recipe.cluster.interface, nodes if job else 1)
+            trial = InterfaceProbe(rundir, job_epoch, recipe.cluster.interface, nodes if job else 1)
         except MonarchSlurmError as error:
-            authority.conclude(authority.record(events.Aborted(error=str(error))))
+            authority.finish_or_requeue(authority.record(events.Aborted(error=str(error))))
             return
         _find_switches(authority, nodes)
 
     # These import torch, which takes seconds. The agents can join before the rest is imported.
-    with lasting_objects():
+    with gc_frozen():
         from monarch_slurm.actor.console import open_console
         from monarch_slurm.actor.network import Hub
         from monarch_slurm.controller.output import keep_output
@@ -56,23 +56,23 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: NotedS
     keep_output(hub, rundir)
     console = open_console(console_address(address) if job else address)
     authority.journal.require_current()
-    rendezvous.publish(rundir, job_epoch, hub.invitation, console)
+    rendezvous.publish(rundir, job_epoch, hub.connection_info, console)
 
-    with lasting_objects():
-        from monarch_slurm.controller.setting import Knowledge, Setting
-        from monarch_slurm.controller.supervisor import Supervisor
+    with gc_frozen():
+        from monarch_slurm.controller.setting import ControllerContext, Knowledge
+        from monarch_slurm.controller.supervisor import Controller
 
     gc.set_threshold(_GC_THRESHOLD)
-    history = History.read(rundir)
-    setting = Setting(
+    history = RunState.read(rundir)
+    setting = ControllerContext(
         rundir, stored, hub, authority.journal, job is not None, Knowledge.of(history)
     )
-    Supervisor(setting, authority, history, job, signals).run()
+    Controller(setting, authority, history, job, signals).run()
     rundir.rendezvous(job_epoch).unlink(missing_ok=True)
     hub.close()
 
 
-def _find_switches(authority: Authority, nodes: int) -> None:
+def _find_switches(authority: JournalOwner, nodes: int) -> None:
     if nodes > 2 and "." in os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", ""):
         with contextlib.suppress(SlurmError):
             paths = switch_paths(os.environ["SLURM_JOB_NODELIST"])
@@ -80,11 +80,11 @@ def _find_switches(authority: Authority, nodes: int) -> None:
                 authority.record(events.SwitchesFound(paths=paths))
 
 
-def _succeed(authority: Authority, rundir: RunDir, history: History, absent: set[int]) -> bool:
+def _succeed(authority: JournalOwner, rundir: RunDir, history: RunState, absent: set[int]) -> bool:
     """Whether the run goes on in this allocation."""
     action = record_controller_loss(authority, rundir, history, absent, needs_new_job=False)
     if isinstance(action, policy.Restart):
         authority.record(events.Restarted(rung=action.rung))
     else:
-        authority.conclude(action)
+        authority.finish_or_requeue(action)
     return isinstance(action, policy.Restart)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from monarch_slurm.actor import Future
-from monarch_slurm.train.folds import Timing
-from monarch_slurm.train.reports import OwnTimes
+from monarch_slurm.train.folds import HostTimes
+from monarch_slurm.train.reports import RankTimes
 
 LOOKS_IN_A_ROW = 5
 _LOOK_SECONDS = 2
@@ -28,7 +28,7 @@ class Slowness:
     """In which most of that arises."""
 
 
-def slowness_of(timings: Sequence[Timing | None]) -> list[Slowness]:
+def slowness_of(timings: Sequence[HostTimes | None]) -> list[Slowness]:
     """Shares differ, so a rank is only as slow as it is both by the step and by the sample."""
     if not (known := [timing for timing in timings if timing]):
         return []
@@ -42,21 +42,21 @@ def slowness_of(timings: Sequence[Timing | None]) -> list[Slowness]:
     return sorted(found, key=lambda slowness: -slowness.ratio)
 
 
-def _usual(timings: Sequence[Timing]) -> OwnTimes:
+def _usual(timings: Sequence[HostTimes]) -> RankTimes:
     """The median of the hosts' medians."""
     medians = sorted((timing.usual for timing in timings), key=lambda own: own.total)
     return medians[(len(medians) - 1) // 2]
 
 
-class Stragglers:
+class StragglerMonitor:
     def __init__(
         self,
-        ask: Callable[[float], Future[list[Timing | None]]],
+        ask: Callable[[float], Future[list[HostTimes | None]]],
         limit: float | None,
         hosts: int = 1,
     ) -> None:
         self._ask, self._limit = ask, limit
-        self._asked: Future[list[Timing | None]] | None = None
+        self._asked: Future[list[HostTimes | None]] | None = None
         self._asked_at = time.monotonic()
         self._period = max(_LOOK_SECONDS, hosts / _HOSTS_A_SECOND)
         self._suspect_seconds = math.inf

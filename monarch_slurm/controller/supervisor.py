@@ -9,22 +9,22 @@ from queue import Empty, SimpleQueue
 from monarch_slurm import actor, clock, events, policy
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.controller import diagnosis
-from monarch_slurm.controller.attendance import Attendance
-from monarch_slurm.controller.authority import Authority
-from monarch_slurm.controller.endings import Endings
+from monarch_slurm.controller.attendance import MembershipMonitor
+from monarch_slurm.controller.authority import JournalOwner
+from monarch_slurm.controller.endings import TerminationMonitor
 from monarch_slurm.controller.generation import Generation
-from monarch_slurm.controller.guests import GuestGeneration, ProgramGeneration, ScriptGeneration
-from monarch_slurm.controller.health import Health
+from monarch_slurm.controller.guests import ProgramGeneration, ScriptGeneration, UserGeneration
+from monarch_slurm.controller.health import GpuHealthMonitor
 from monarch_slurm.controller.replicas import ReplicaGeneration
-from monarch_slurm.controller.setting import Setting
-from monarch_slurm.controller.training import TrainingGeneration
-from monarch_slurm.controller.watchdog import Watchdog
+from monarch_slurm.controller.setting import ControllerContext
+from monarch_slurm.controller.training import TrainerGeneration
+from monarch_slurm.controller.watchdog import HangMonitor
 from monarch_slurm.events import Event
 from monarch_slurm.node.vacating import EXIT_SECONDS
-from monarch_slurm.outage import sit_out
-from monarch_slurm.report.history import History
-from monarch_slurm.slurm.job import Job
-from monarch_slurm.slurm.signals import NotedSignals
+from monarch_slurm.outage import wait_for_filesystem
+from monarch_slurm.report.history import RunState
+from monarch_slurm.slurm.job import SlurmJob
+from monarch_slurm.slurm.signals import SignalRecorder
 
 _TICK_SECONDS = 0.2
 _STUCK_SECONDS = 900
@@ -40,26 +40,26 @@ _UNFIT = {
 }
 
 
-class Supervisor:
+class Controller:
     def __init__(
         self,
-        setting: Setting,
-        authority: Authority,
-        history: History,
-        job: Job | None,
-        signals: NotedSignals,
+        setting: ControllerContext,
+        authority: JournalOwner,
+        history: RunState,
+        job: SlurmJob | None,
+        signals: SignalRecorder,
     ) -> None:
         self._setting = setting
         self._rundir = setting.rundir
         self._recovery = setting.stored.recipe.recovery
         self._authority = authority
-        self._endings = Endings(setting, authority, history, job, signals)
+        self._endings = TerminationMonitor(setting, authority, history, job, signals)
         self._is_recovering = history.has_restarted_in_job
         assert history.job_epoch is not None
-        self._attendance = Attendance(
+        self._attendance = MembershipMonitor(
             setting, authority, job, history.job_epoch, is_first=not self._is_recovering
         )
-        self._health = Health(setting)
+        self._health = GpuHealthMonitor(setting)
         self._progress = self._rundir.read_progress()
         self._number = history.generations
         self._checked_at = time.monotonic()
@@ -83,7 +83,7 @@ class Supervisor:
                 self._restart(action)
             elif isinstance(action, policy.Requeue | policy.Finish):
                 self._end_generation(patience=1)
-                self._authority.conclude(action)
+                self._authority.finish_or_requeue(action)
                 return
 
     def _restart(self, action: policy.Restart) -> None:
@@ -92,7 +92,9 @@ class Supervisor:
         for node in self._end_generation(EXIT_SECONDS, keeps_replicas=action.keeps_replicas):
             self._condemn(node, "its workers did not exit when they were killed")
         if not action.keeps_replicas:
-            sit_out(self._rundir)  # else the new workers would fail too, and use up the restarts
+            wait_for_filesystem(
+                self._rundir
+            )  # else the new workers would fail too, and use up the restarts
         if action.skip_step:
             self._record(events.BatchSkipped(step=action.skip_step))
             known.skipped_steps.add(action.skip_step)
@@ -113,13 +115,13 @@ class Supervisor:
         self._losses: list[events.NodeLost] = []
         recipe = self._setting.stored.recipe
         guest = ScriptGeneration if recipe.run.script else ProgramGeneration
-        trainer = ReplicaGeneration if recipe.has_replicas_apart else TrainingGeneration
-        kind = guest if recipe.run.has_guest else trainer
-        roster = self._authority.standing.roster
-        self._generation = kind(self._number, self._setting, roster, self._inbox.put)
+        trainer = ReplicaGeneration if recipe.has_separate_replicas else TrainerGeneration
+        kind = guest if recipe.run.runs_user_code else trainer
+        node_pool = self._authority.standing.node_pool
+        self._generation = kind(self._number, self._setting, node_pool, self._inbox.put)
         self._generation.draining = self._authority.standing.phase in _DRAINING
         self._generation.follows_failure = follows_failure
-        self._watchdog = Watchdog(self._setting, self._generation, self._would_hang_end_run)
+        self._watchdog = HangMonitor(self._setting, self._generation, self._would_hang_end_run)
         self._generation.start()
 
     def _would_hang_end_run(self) -> bool:
@@ -152,8 +154,8 @@ class Supervisor:
                 self._condemn(event.node, _UNFIT[event.cause])
         action = self._authority.record(event)
         has_reseated = isinstance(event, events.NodeReturned | events.ReplicaNotStarted)
-        if has_reseated and self._setting.stored.recipe.least_replicas:
-            generation.roster = self._authority.standing.roster
+        if has_reseated and self._setting.stored.recipe.min_live_replicas:
+            generation.node_pool = self._authority.standing.node_pool
         if isinstance(event, events.GenerationStarted):
             generation.record_conditions()
         if isinstance(event, events.TrainingResumed):
@@ -213,7 +215,7 @@ class Supervisor:
 
     def _doubt(self, completed: events.Completed) -> Event:
         """The user's code may exit with status 0 because Slurm has signalled it too."""
-        if not isinstance(self._generation, GuestGeneration):
+        if not isinstance(self._generation, UserGeneration):
             return completed
         if self._generation.draining:
             return events.Drained(step=self._generation.step)
@@ -250,10 +252,10 @@ class Supervisor:
 
     def _lost_member(self) -> events.NodeLost | None:
         """Since this generation began, or just after its members were chosen."""
-        roster, names = self._authority.standing.roster, self._setting.hub.names
+        node_pool, names = self._authority.standing.node_pool, self._setting.hub.names
         earlier = [
             events.NodeLost(node=node, host=names.get(node, "?"), reason="it had just been lost")
-            for node in roster.lost | roster.unfit
+            for node in node_pool.lost | node_pool.unfit
         ]
         return next(
             (loss for loss in (*self._losses, *earlier) if self._generation.uses(loss.node)),

@@ -11,23 +11,29 @@ from typing import Literal
 
 from monarch_slurm import events
 from monarch_slurm.actor import Channel, Future
-from monarch_slurm.actor.consecutive import Consecutive
-from monarch_slurm.actor.sending import call_folded
+from monarch_slurm.actor.consecutive import IntRanges
+from monarch_slurm.actor.sending import call_reduced
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan
-from monarch_slurm.checkpoint.vault import Inventory
+from monarch_slurm.checkpoint.vault import HostInventory
 from monarch_slurm.controller.generation import Generation
-from monarch_slurm.controller.leases import Leases
-from monarch_slurm.controller.snapshots import Pace, Stock
-from monarch_slurm.controller.stragglers import Stragglers
-from monarch_slurm.data.corpus import has_changed
+from monarch_slurm.controller.leases import StepScheduler
+from monarch_slurm.controller.snapshots import SnapshotInventory, SnapshotScheduler
+from monarch_slurm.controller.stragglers import StragglerMonitor
+from monarch_slurm.data.corpus import corpus_has_changed
 from monarch_slurm.events import Event
-from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout
-from monarch_slurm.report.wording import narrate
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout, plan_shrunk_layout
+from monarch_slurm.report.wording import format_event
 from monarch_slurm.train import folds
-from monarch_slurm.train.reports import Assignment, Muster, Orders, StepsDone, Validated
+from monarch_slurm.train.reports import (
+    Assignment,
+    GenerationConfig,
+    ReplicaRendezvous,
+    StepsDone,
+    Validated,
+)
 from monarch_slurm.train.trainer import Trainer
 
 _SPARE_SECONDS = 15
@@ -45,17 +51,19 @@ class Start:
     lacks_validation: bool = False
 
 
-class TrainingGeneration(Generation):
+class TrainerGeneration(Generation):
     refuses_bad_input = True
     replicas: Sequence[int] = ()
     """Their numbers in rank order, where they live apart."""
     _trainers: Trainer | None = None
     _has_successor = False
-    _layout: Layout
+    _layout: ParallelDims
 
     def _work(self) -> Event:
         stored, known = self._setting.stored, self._setting.known
-        if not known.is_corpus_checked and has_changed(stored.corpus, self._setting.rundir.inputs):
+        if not known.is_corpus_checked and corpus_has_changed(
+            stored.corpus, self._setting.rundir.inputs
+        ):
             return events.Aborted(
                 error="The content of data.files has changed since the run began. "
                 "Change it back, then resume."
@@ -76,24 +84,27 @@ class TrainingGeneration(Generation):
         index = rank // self._layout.per_replica
         return self.replicas[index] if self.replicas else index
 
-    def _assemble(self, device: str, procs_per_node: int) -> Layout | None:
+    def _assemble(self, device: str, procs_per_node: int) -> ParallelDims | None:
         """Starts the trainers, unless no layout fits the nodes."""
-        recipe, wanted = self._setting.stored.recipe, self.roster.wanted
+        recipe, wanted = self._setting.stored.recipe, self.node_pool.wanted
         if len(self.members) == wanted:
-            layout: Layout | None = plan_layout(recipe, wanted, procs_per_node)
+            layout: ParallelDims | None = plan_layout(recipe, wanted, procs_per_node)
         else:
             layout = plan_shrunk_layout(recipe, wanted, len(self.members), procs_per_node)
         if layout:
             self.members = self.members[: layout.workers // procs_per_node]
             hosts, assignment = self._hosts(), self._assignment(layout, device, procs_per_node)
-            self._host_numbers, fold = hosts._members, partial(folds.row_and_stock, self._number)
+            self._host_numbers, fold = (
+                hosts._members,
+                partial(folds.summarize_with_inventory, self._number),
+            )
             with self._setting.hub.batch():
                 with self._spawning:
                     self._require_wanted()
                     self._kill_leftovers()  # each new worker waits for its own node's to be gone
                 self._spawn(hosts, {"gpus": procs_per_node})
                 trainers = self._spawn_trainers([assignment], None)
-                self._introduced = call_folded(trainers.introduce, fold)
+                self._introduced = call_reduced(trainers.worker_info, fold)
         return layout
 
     def leave_workers_to_successor(self) -> None:
@@ -108,9 +119,9 @@ class TrainingGeneration(Generation):
         leftovers, known.leftovers = known.leftovers, []
         return [procs.kill() for procs in leftovers]
 
-    def _assignment(self, layout: Layout, device: str, procs_per_node: int) -> Assignment:
+    def _assignment(self, layout: ParallelDims, device: str, procs_per_node: int) -> Assignment:
         # A new store each time, so that no rank can read a stale address.
-        self._rendezvous = serve_store(address := self._setting.hub.invitation.address)
+        self._rendezvous = serve_store(address := self._setting.hub.connection_info.address)
         return Assignment(
             layout=layout,
             shares=layout.data_parallel,
@@ -120,8 +131,10 @@ class TrainingGeneration(Generation):
             free_gpu_bytes=self._setting.known.free_gpu_bytes,
         )
 
-    def _spawn_trainers(self, assignments: list[Assignment], muster: Muster | None) -> Trainer:
-        orders = Orders(
+    def _spawn_trainers(
+        self, assignments: list[Assignment], muster: ReplicaRendezvous | None
+    ) -> Trainer:
+        orders = GenerationConfig(
             generation=self._number,
             assignments=assignments,
             muster=muster,
@@ -138,18 +151,18 @@ class TrainingGeneration(Generation):
             )
         return self._trainers
 
-    def _await_workers(self) -> tuple[list[folds.Row], dict[int, Inventory]]:
+    def _await_workers(self) -> tuple[list[folds.HostWorkers], dict[int, HostInventory]]:
         """One row for each of `members`, and by host the snapshots that are known to be there."""
         rows, held = zip(*self._introduced.get(), strict=True)
         return [*rows], dict(zip(self._host_numbers, held, strict=True))
 
-    def _begin(self, device: str, layout: Layout) -> Leases:
+    def _begin(self, device: str, layout: ParallelDims) -> StepScheduler:
         trainers, hub, known = self._trainers, self._setting.hub, self._setting.known
         assert trainers
         self._await_a_buddy()
         rows, held = self._await_workers()
         self._require_wanted()
-        self._stock = Stock(hub.hosts.copy().values(), self._number, held)
+        self._stock = SnapshotInventory(hub.hosts.copy().values(), self._number, held)
         newest, saved = self._stock.newest(), list_checkpoints(self._setting.rundir)
         saved_step = saved[-1].step if saved else 0
         is_useful = newest and newest.first.position.step >= saved_step
@@ -204,21 +217,27 @@ class TrainingGeneration(Generation):
         is_imported = bool(self._setting.stored.recipe.model.init_from) and not position.step
         return Start(position, "disk", checkpoint, lacks_validation=is_imported)  # as a baseline
 
-    def _first_leases(self, trainers: Trainer, start: Start, plan: SnapshotPlan | None) -> Leases:
+    def _first_leases(
+        self, trainers: Trainer, start: Start, plan: SnapshotPlan | None
+    ) -> StepScheduler:
         recipe, known = self._setting.stored.recipe, self._setting.known
         leases = self._lease(recipe, trainers, self._reports, start.position, start.recent)
         if plan:
             has_buddies = len(plan.hosts) > 1
-            order = partial(call_folded, trainers.snapshot, folds.worst_cost)
-            leases.pace = Pace(order, known.seconds_between_faults, has_buddies, self._tell)
+            order = partial(call_reduced, trainers.snapshot, folds.worst_snapshot)
+            leases.pace = SnapshotScheduler(
+                order, known.seconds_between_faults, has_buddies, self._tell
+            )
 
-        def ask(suspect_seconds: float) -> Future[list[folds.Timing | None]]:
-            return call_folded(trainers.own_times, partial(folds.timing_of, suspect_seconds))
+        def ask(suspect_seconds: float) -> Future[list[folds.HostTimes | None]]:
+            return call_reduced(
+                trainers.rank_times, partial(folds.summarize_times, suspect_seconds)
+            )
 
-        self._stragglers = Stragglers(ask, recipe.recovery.straggler_ratio, len(self.members))
+        self._stragglers = StragglerMonitor(ask, recipe.recovery.straggler_ratio, len(self.members))
         return leases
 
-    def _advance(self, leases: Leases) -> Event | None:
+    def _advance(self, leases: StepScheduler) -> Event | None:
         if ranks := self._stragglers.look():
             scalars = {"slowest_rank": float(ranks[0].rank), "slowest_rank_ratio": ranks[0].ratio}
             self._recorder.log_latest({f"performance/{n}": value for n, value in scalars.items()})
@@ -232,7 +251,7 @@ class TrainingGeneration(Generation):
                     part=slow.part,
                     ratio=round(slow.ratio, 2),
                 )
-                self._recorder.log_latest({}, {"stragglers": narrate(found) or ""})
+                self._recorder.log_latest({}, {"stragglers": format_event(found) or ""})
                 self._tell(found)
         return leases.advance(draining=self.draining)
 
@@ -240,7 +259,7 @@ class TrainingGeneration(Generation):
         """For a moment, if the only one could be a spare that is still starting."""
         hub, deadline = self._setting.hub, time.monotonic() + _SPARE_SECONDS
         while len({*self.members}) == len(hub.hosts) == 1 and time.monotonic() < deadline:
-            if not hub.never_joined() - self.roster.lost:
+            if not hub.never_joined() - self.node_pool.lost:
                 return
             self._require_wanted()
             time.sleep(0.05)
@@ -269,5 +288,5 @@ class TrainingGeneration(Generation):
             known.is_without_snapshots = True
             return None
         return SnapshotPlan(
-            self._number, 1 - kept.first.label.slot if kept else 0, Consecutive(sizes)
+            self._number, 1 - kept.first.label.slot if kept else 0, IntRanges(sizes)
         )

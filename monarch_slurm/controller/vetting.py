@@ -9,7 +9,7 @@ from monarch_slurm import events
 from monarch_slurm.actor import HostMesh
 from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.shape import Extent
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.node import chores
 from monarch_slurm.train.devices import choose_device, count_gpus
@@ -31,7 +31,7 @@ class NodeError(Exception):
 
 
 def require_sound(
-    setting: Setting, nodes: Sequence[int], hosts: HostMesh, meanwhile: Callable[[], None]
+    setting: ControllerContext, nodes: Sequence[int], hosts: HostMesh, meanwhile: Callable[[], None]
 ) -> None:
     """Spares are checked along with `nodes`, so that no recovery has to wait for that."""
     hub, checks, members = setting.hub, setting.known.checks, hosts._members
@@ -54,7 +54,7 @@ def require_sound(
 
 
 def settle_device(
-    setting: Setting, nodes: Sequence[int], hosts: HostMesh, wanted: int, name: str
+    setting: ControllerContext, nodes: Sequence[int], hosts: HostMesh, wanted: int, name: str
 ) -> tuple[str, int]:
     """Its type, and the workers a node. `wanted` is the number of nodes in a whole run."""
     cluster, known, names = setting.stored.recipe.cluster, setting.known, setting.hub.names

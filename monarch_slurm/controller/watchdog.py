@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from monarch_slurm import events
 from monarch_slurm.actor import ActorError, Future, SupervisionError, desk, runtime
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.messages import RELAY_PROC, ProcId
-from monarch_slurm.actor.output import tag
+from monarch_slurm.actor.output import format_ranks
 from monarch_slurm.actor.stacks import collect_stacks, describe_stacks, stopped_procs
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.hangs import Culprits, find_culprits, tabulate
-from monarch_slurm.controller.setting import Setting
+from monarch_slurm.controller.setting import ControllerContext
 from monarch_slurm.train.flight_recorder import RankProgress, read_progress, write_dumps
 
 UNMEASURED_SECONDS = 600
@@ -32,9 +32,12 @@ _ANSWER_SECONDS = 3
 _DUMP_SECONDS = 10
 
 
-class Watchdog:
+class HangMonitor:
     def __init__(
-        self, setting: Setting, generation: Generation, would_hang_end_run: Callable[[], bool]
+        self,
+        setting: ControllerContext,
+        generation: Generation,
+        would_hang_end_run: Callable[[], bool],
     ) -> None:
         self._setting = setting
         self._generation = generation
@@ -47,7 +50,7 @@ class Watchdog:
 
     def check(self) -> events.Failed | None:
         generation, now = self._generation, time.monotonic()
-        if desk.anyone_paused():
+        if desk.any_actor_paused():
             self._paused_at = now
         silence, limit = self._silence_and_limit()
         if frozen := self._frozen_ranks(silence):
@@ -158,20 +161,20 @@ class Watchdog:
         if silence < max(2 * pause, period):
             self._stopped = set()
         elif is_due and not self._looking and generation.procs:
-            relays = [(host, RELAY_PROC) for host in runtime.current().hosts]
-            self._looking, self._looked_at = run_in(relays, stopped_procs), now
+            relays = [(host, RELAY_PROC) for host in runtime.current_runtime().hosts]
+            self._looking, self._looked_at = run_on_procs(relays, stopped_procs), now
         return []
 
     def _keep_stacks(self) -> str:
         path = self._setting.rundir.logs / f"stacks-{self._generation.name}.txt"
         with contextlib.suppress(OSError):
-            path.write_text(describe_stacks(collect_stacks(runtime.current().hosts)))
+            path.write_text(describe_stacks(collect_stacks(runtime.current_runtime().hosts)))
         return f"logs/{path.name}"
 
     def _read_progress(self) -> dict[int, RankProgress | None]:
         """None for a rank that does not answer in time. One that has died is left out."""
         procs = self._generation.procs
-        asked = [run_in([proc], read_progress) for proc in procs._members] if procs else []
+        asked = [run_on_procs([proc], read_progress) for proc in procs._members] if procs else []
         deadline = time.monotonic() + _ANSWER_SECONDS
         progress: dict[int, RankProgress | None] = {}
         for rank, answer in enumerate(asked):
@@ -188,7 +191,7 @@ class Watchdog:
             (folder / "collectives.tsv").write_text(tabulate(progress))
         procs = self._generation.procs._members if self._generation.procs else []
         answering = [rank for rank, found in progress.items() if found]
-        writing = [run_in([procs[rank]], write_dumps, folder, rank) for rank in answering]
+        writing = [run_on_procs([procs[rank]], write_dumps, folder, rank) for rank in answering]
         deadline = time.monotonic() + _DUMP_SECONDS
         for written in writing:
             written._wait(max(deadline - time.monotonic(), 0))
@@ -197,7 +200,7 @@ class Watchdog:
     def _verdict(self, silence: float, culprits: Culprits, advice: str = "") -> events.Failed:
         first, *rest = culprits.ranks
         node, host = self._generation.place_of(first)
-        others = f" (as well as {tag('rank', rest)})" if rest else ""
+        others = f" (as well as {format_ranks('rank', rest)})" if rest else ""
         return events.Failed(
             cause="hang",
             step=self._generation.step,

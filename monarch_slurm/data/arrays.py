@@ -24,7 +24,7 @@ _OPEN_FILES = 256
 _CACHED_BLOCKS = 256
 
 
-class Expected(NamedTuple):
+class ChecksumLocation(NamedTuple):
     """A file's size, and where its checksums are stored."""
 
     size: int
@@ -32,11 +32,11 @@ class Expected(NamedTuple):
     offset: int
 
 
-class Opener:
+class CheckedReader:
     """Reads files, checks those in `expected`, and keeps only the most recently used ones open."""
 
     def __init__(self) -> None:
-        self.expected: dict[str, Expected] = {}
+        self.expected: dict[str, ChecksumLocation] = {}
         self._open = lru_cache(_OPEN_FILES)(FileIO)
         # A binary search returns to the same blocks.
         self._block = lru_cache(_CACHED_BLOCKS)(partial(_checked_block, self._open))
@@ -45,20 +45,20 @@ class Opener:
         if not (expected := self.expected.get(path)):
             return _read(self._open(path), offset, size)
         if offset + size > expected.size:
-            raise changed(path)
+            raise changed_error(path)
         first, skipped = divmod(offset, BLOCK_BYTES)
         numbers = range(first, (offset + size - 1) // BLOCK_BYTES + 1)
         return b"".join(self._block(path, expected, n) for n in numbers)[skipped : skipped + size]
 
 
 def _checked_block(
-    open_file: Callable[[str], FileIO], path: str, expected: Expected, number: int
+    open_file: Callable[[str], FileIO], path: str, expected: ChecksumLocation, number: int
 ) -> bytes:
     start = number * BLOCK_BYTES
     block = _read(open_file(path), start, min(BLOCK_BYTES, expected.size - start))
     crc = _read(open_file(expected.table), expected.offset + 4 * number, 4)
     if zlib.crc32(block) != int.from_bytes(crc, "little"):
-        raise changed(path)
+        raise changed_error(path)
     return block
 
 
@@ -72,7 +72,7 @@ def _read(file: FileIO, offset: int, size: int) -> bytes:
     return content
 
 
-def changed(path: str) -> InputError:
+def changed_error(path: str) -> InputError:
     return InputError(
         f"{path} has changed since the run began. Nothing was trained on the new content. "
         "Change it back and resume, or start a new run with another run.dir."
@@ -80,7 +80,9 @@ def changed(path: str) -> InputError:
 
 
 class FileArray:
-    def __init__(self, opener: Opener, path: str, dtype: str, length: int, offset: int = 0) -> None:
+    def __init__(
+        self, opener: CheckedReader, path: str, dtype: str, length: int, offset: int = 0
+    ) -> None:
         self._opener = opener
         self._path = path
         self._dtype = np.dtype(dtype)
@@ -109,7 +111,7 @@ class FileArray:
         return start, bisect.bisect_left(self, below, start, min(start + span, len(self)))
 
 
-def overlaps(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
+def split_range(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
     """The index, start and end of each piece that a stretch covers, of those joined at `bounds`."""
     while start < end:
         index = bisect.bisect_right(bounds, start) - 1

@@ -3,15 +3,15 @@
 import sys
 from pathlib import Path
 
-from monarch_slurm.data.arrays import Opener
+from monarch_slurm.data.arrays import CheckedReader
 from monarch_slurm.data.corpus import Corpus, Mixture, fingerprints_of
-from monarch_slurm.data.cutting import Rows, cutter_for
-from monarch_slurm.data.gathering import Gatherer, own_tokenizer
+from monarch_slurm.data.cutting import BatchBuffer, source_dataset
+from monarch_slurm.data.gathering import PartBuilder, default_tokenizer
 from monarch_slurm.data.overlap import find_overlap, has_copies, without_copies
 from monarch_slurm.data.parts import Part, Source
-from monarch_slurm.data.paths import blaming
-from monarch_slurm.data.prepared import TOKENIZER
-from monarch_slurm.data.sources import Wanted, has_repeats, wanted_sources
+from monarch_slurm.data.paths import error_context
+from monarch_slurm.data.prepared import TOKENIZER_DIR
+from monarch_slurm.data.sources import SourceFiles, has_repeats, resolve_sources
 from monarch_slurm.data.truncation import with_truncations
 from monarch_slurm.data.verifying import stored_checksums, with_checksums
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer, find_tokenizer
@@ -21,7 +21,7 @@ from monarch_slurm.recipe.schema import Recipe
 _TRIED_SAMPLES = 64
 
 
-def find_corpus(
+def build_corpus(
     recipe: Recipe,
     scratch: Path,
     tokenizer: str | None,
@@ -33,11 +33,11 @@ def find_corpus(
     `earlier` is the corpus of a run that resumes, and `home` holds the files written for it.
     """
     key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
-    wanted, later = wanted_sources(recipe, key, earlier.allows_repeats)
+    wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
     files = [path for source in wanted for path in source.paths]
-    with blaming(key):  # a source that a phase adds must not change the tokenizer
+    with error_context(key):  # a source that a phase adds must not change the tokenizer
         first_files = [path for source in wanted if source.share for path in source.paths]
-        tokenizer = tokenizer or own_tokenizer(first_files)
+        tokenizer = tokenizer or default_tokenizer(first_files)
     template = recipe.data.chat_template
     if template and not tokenizer:
         raise InputError("data.chat_template needs a tokenizer. Set data.tokenizer.")
@@ -46,12 +46,12 @@ def find_corpus(
     identity = chosen.fingerprint(recipe.data.format) if chosen else None
     folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
     texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
-    gatherer = Gatherer(recipe.data.format, chosen, scratch, folders, texts)
+    gatherer = PartBuilder(recipe.data.format, chosen, scratch, folders, texts)
     sources, known = [], stored_checksums(earlier.parts, home)
-    with blaming(key):
+    with error_context(key):
         gatherer.require_small(files)
     for source in wanted:
-        with blaming(source.key):
+        with error_context(source.key):
             parts = with_checksums(gatherer.parts(source.paths), scratch, known)
         sources.append(Source(source.name, source.share, parts))
     allows_repeats = earlier.allows_repeats and _warn_of_repeats(key, wanted, sources, scratch)
@@ -62,7 +62,7 @@ def find_corpus(
     for found in sources:
         _try_samples(recipe, found, vocabulary, scratch)
     if isinstance(chosen, HubTokenizer):
-        chosen.save(scratch / TOKENIZER)
+        chosen.save(scratch / TOKENIZER_DIR)
     corpus = Corpus(
         files,
         sources,
@@ -74,7 +74,9 @@ def find_corpus(
     return corpus.with_fingerprints(fingerprints_of(corpus, _digests))
 
 
-def _warn_of_repeats(key: str, wanted: list[Wanted], sources: list[Source], home: Path) -> bool:
+def _warn_of_repeats(
+    key: str, wanted: list[SourceFiles], sources: list[Source], home: Path
+) -> bool:
     """Returns whether a run that release 0.2.0 began reaches some data twice."""
     if not (has_repeats(wanted) or any(map(has_copies, sources)) or find_overlap(sources, home)):
         return False
@@ -119,7 +121,7 @@ def _digests(part: Part) -> list[bytes]:
 
 def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
     """Too little data, or data of another vocabulary, shows here and not after the queue."""
-    cutter = cutter_for(recipe, source, vocabulary, Opener(), home)
-    rows = Rows(1, recipe)
+    cutter = source_dataset(recipe, source, vocabulary, CheckedReader(), home)
+    rows = BatchBuffer(1, recipe)
     for number in range(min(_TRIED_SAMPLES, cutter.per_epoch)):
         cutter.training(rows, 0, number, "trial")

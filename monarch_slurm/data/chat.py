@@ -16,7 +16,7 @@ from monarch_slurm.data.chat_template import (
 )
 from monarch_slurm.data.conversations import REASONING_KEYS, Conversation, read_conversation
 from monarch_slurm.data.dropped_fields import dropped_fields
-from monarch_slurm.data.prepared import REPLY
+from monarch_slurm.data.prepared import REPLY_BIT
 from monarch_slurm.data.replies import locate_reply
 from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -152,5 +152,5 @@ def _flagged(ids: list[int], counted: Array) -> Array:
     if not counted[1:].any():
         raise ValueError("the chat template renders no token of its replies")
     tokens = np.array(ids, np.uint32)
-    tokens[counted] |= REPLY
+    tokens[counted] |= REPLY_BIT
     return tokens

@@ -17,7 +17,7 @@ from typing import Any
 
 from monarch_slurm.data.conversations import ROLES, Conversation, Message
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import require
+from monarch_slurm.hub.fetching import import_optional
 
 # Some templates print today's date, which would change the data from one launch to the next.
 _TODAY = datetime(2024, 7, 26)
@@ -30,13 +30,13 @@ _WITH_MASK = {"return_dict": True, "return_assistant_tokens_mask": True}
 _TAG = re.compile(r"<[^<>\s]+>")
 
 ANSWER = "\u01c2answer"
-_QUESTION, _SEQUEL, _FUNCTION = "\u01c2question", "\u01c2sequel", "example_function"
+_QUESTION, _FOLLOW_UP, _FUNCTION = "\u01c2question", "\u01c2sequel", "example_function"
 _CALL = {
     "id": "call12345",
     "type": "function",
     "function": {"name": _FUNCTION, "arguments": {"number": 1}},
 }
-_RESULT = {"role": "tool", "content": [_SEQUEL], "tool_call_id": "call12345", "name": _FUNCTION}
+_RESULT = {"role": "tool", "content": [_FOLLOW_UP], "tool_call_id": "call12345", "name": _FUNCTION}
 _PARAMETERS = {"type": "object", "properties": {"number": {"type": "integer", "description": "N"}}}
 _TOOL = {
     "type": "function",
@@ -53,7 +53,7 @@ EXAMPLE_CALL = make_message("assistant", tool_calls=[_CALL])
 
 
 @dataclass(frozen=True)
-class Style:
+class TemplateStyle:
     """The form of input that one template takes, and how it ends a reply."""
 
     needs_parts: bool = False
@@ -85,8 +85,8 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self._special_tokens = special_tokens or {}
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        self._styles: dict[str, Style] = {}
-        jinja = require("jinja2", "The chat format")
+        self._styles: dict[str, TemplateStyle] = {}
+        jinja = import_optional("jinja2", "The chat format")
         try:
             with contextlib.suppress(ValueError):
                 tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
@@ -122,7 +122,7 @@ class ChatTemplate:
         """Returns transformers' encoding, with the `assistant_masks` of the template's marks."""
         return self._apply(conversation, self.style(conversation), **_WITH_MASK)
 
-    def style(self, conversation: Conversation) -> Style:
+    def style(self, conversation: Conversation) -> TemplateStyle:
         has_tools, has_system = (
             bool(conversation.tools),
             conversation.messages[0]["role"] == "system",
@@ -138,7 +138,7 @@ class ChatTemplate:
             self._styles[key] = replace(style, marks_replies=self._marks_replies(example, style))
         return self._styles[key]
 
-    def _marks_replies(self, example: Conversation, style: Style) -> bool:
+    def _marks_replies(self, example: Conversation, style: TemplateStyle) -> bool:
         if not _GENERATION_MARK.search(self.source(example)):
             return False
         result = self._apply(example, style, **_WITH_MASK)
@@ -146,12 +146,12 @@ class ChatTemplate:
         marked = itertools.compress(result.encodings[0].offsets, result["assistant_masks"])
         return next((start for start, _ in marked), -1) >= question + len(_QUESTION)
 
-    def _input_style(self, example: Conversation) -> Style:
-        def shows(conversation: Conversation, style: Style, *texts: str) -> bool:
+    def _input_style(self, example: Conversation) -> TemplateStyle:
+        def shows(conversation: Conversation, style: TemplateStyle, *texts: str) -> bool:
             rendered = self._attempt(conversation, style)
             return all(text in rendered for text in texts) and "'type': 'text'" not in rendered
 
-        style, parted = Style(), Style(needs_parts=True)
+        style, parted = TemplateStyle(), TemplateStyle(needs_parts=True)
         if not shows(example, style, _QUESTION, ANSWER) and shows(example, parted, ANSWER):
             style = parted
         doubled = example.first(
@@ -165,12 +165,12 @@ class ChatTemplate:
                 return calling
         return style
 
-    def _with_ends(self, example: Conversation, style: Style) -> Style:
+    def _with_ends(self, example: Conversation, style: TemplateStyle) -> TemplateStyle:
         _, found, last = self._render(example, style).rpartition(ANSWER)
         if not found:
             raise ValueError("the chat template drops replies. Set data.chat_template to another.")
-        longer = example.first(99, make_message("user", _SEQUEL), make_message("assistant", "a"))
-        between = self._attempt(longer, style).partition(ANSWER)[2].partition(_SEQUEL)[0]
+        longer = example.first(99, make_message("user", _FOLLOW_UP), make_message("assistant", "a"))
+        between = self._attempt(longer, style).partition(ANSWER)[2].partition(_FOLLOW_UP)[0]
         if not last.strip():
             if not (end := self._opening_token(between)):
                 return replace(style, end=last, earlier_end=last)
@@ -199,20 +199,22 @@ class ChatTemplate:
         spans = self._token_spans(text)
         return text[: spans[0][1]] if spans and not text[: spans[0][0]].strip() else ""
 
-    def _attempt(self, conversation: Conversation, style: Style) -> str:
+    def _attempt(self, conversation: Conversation, style: TemplateStyle) -> str:
         try:
             return self._render(conversation, style)
         except ValueError:
             return ""
 
-    def _render(self, conversation: Conversation, style: Style, prompting: bool = False) -> str:
+    def _render(
+        self, conversation: Conversation, style: TemplateStyle, prompting: bool = False
+    ) -> str:
         text: str = self._apply(
             conversation, style, tokenize=False, add_generation_prompt=prompting
         )
         text.encode()  # half of a surrogate pair raises here, and not inside the tokenizer
         return text
 
-    def _apply(self, conversation: Conversation, style: Style, **options: Any) -> Any:
+    def _apply(self, conversation: Conversation, style: TemplateStyle, **options: Any) -> Any:
         try:
             return self.tokenizer.apply_chat_template(
                 [_in_style(message, style) for message in conversation.messages],
@@ -225,7 +227,7 @@ class ChatTemplate:
             raise ValueError(f"the chat template refuses it ({error})") from None
 
 
-def _in_style(message: Message, style: Style) -> Message:
+def _in_style(message: Message, style: TemplateStyle) -> Message:
     texts = message["content"]
     if len(texts) > 1 and style.takes_parts and message["role"] in ("user", "assistant"):
         content: Any = [{"type": "text", "text": text} for text in texts]

@@ -9,13 +9,13 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 from monarch_slurm.data.formats import Container, Format, encoding_of, format_of
 from monarch_slurm.data.json_array import json_elements
 from monarch_slurm.data.parquet import parquet_rows
-from monarch_slurm.data.unpacking import DAMAGE, damaged, unpacked
+from monarch_slurm.data.unpacking import READ_ERRORS, damaged_error, open_decompressed
 from monarch_slurm.errors import InputError
 
 # A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
 CHUNK_CHARACTERS = 2**18
 LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
-FIELDS = {"text": "text", "chat": "messages"}
+DEFAULT_FIELDS = {"text": "text", "chat": "messages"}
 """The key that each kind of record is read from by default."""
 
 # No tokenizer in use joins across a single space between words, or across a lone line break.
@@ -58,7 +58,7 @@ Chunk: TypeAlias = Passage | RawBytes | Records
 
 
 @dataclass(frozen=True)
-class Reader:
+class ChunkReader:
     kind: str
     field: str
     verbatim: bool
@@ -73,7 +73,7 @@ class Reader:
         container, compression = self.format_of(path)
         longest = LONGEST_RECORD[self.kind]
         try:
-            stream = unpacked(file, compression)
+            stream = open_decompressed(file, compression)
             if container is Container.PARQUET:
                 yield from self._records(path, "row", self._rows(path, file))
             elif container is Container.JSON_LINES:
@@ -88,8 +88,8 @@ class Reader:
             else:
                 text = _decoded(stream)
                 yield from _checked(path, _passages(text))
-        except DAMAGE as error:
-            raise damaged(path, error) from None
+        except READ_ERRORS as error:
+            raise damaged_error(path, error) from None
 
     def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:
         batch, size, first, longest = [], 0, 1, LONGEST_RECORD[self.kind]
@@ -109,16 +109,16 @@ class Reader:
             return
         for row in parquet_rows(path, file, self.field):
             if self.field not in row:
-                raise InputError(f"{path}: {lacking(self.field, row)}")
+                raise InputError(f"{path}: {describe_missing_field(self.field, row)}")
             yield row[self.field]
 
 
-def lacking(field: str, present: Iterable[str]) -> str:
+def describe_missing_field(field: str, present: Iterable[str]) -> str:
     names = ", ".join(list(present)[:12]) or "nothing"
     return f"it has no `{field}`, but has {names}. Name one with `data prepare --field`."
 
 
-def seam(text: str, start: int, end: int) -> int:
+def safe_cut(text: str, start: int, end: int) -> int:
     """A late place before `end` at which a cut changes no token; failing that, `end`."""
     found = (pattern.match(text, (start + end) // 2, end) for pattern in _SEAMS)
     return next((match.end() for match in found if match), end)
@@ -142,7 +142,7 @@ def _passages(stream: io.TextIOWrapper) -> Iterator[Passage]:
     while text:
         text += stream.read(CHUNK_CHARACTERS + 1 - len(text))
         closes = len(text) <= CHUNK_CHARACTERS
-        end = len(text) if closes else seam(text, 0, CHUNK_CHARACTERS)
+        end = len(text) if closes else safe_cut(text, 0, CHUNK_CHARACTERS)
         yield Passage(text[:end], opens, closes)
         text, opens = text[end:], False
 

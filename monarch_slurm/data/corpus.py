@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monarch_slurm.data.parts import Part, Source
-from monarch_slurm.data.paths import blaming
+from monarch_slurm.data.paths import error_context
 from monarch_slurm.data.verifying import any_changed
 from monarch_slurm.rundir import known_fields
 
@@ -55,7 +55,7 @@ class Corpus:
         """Returns it with fingerprints that equal those of `found` where the data is the same."""
         if self.has_checksums:
             return self
-        with blaming("data"):
+        with error_context("data"):
             by_excerpts = fingerprints_of(found, partial(Part.excerpts, home=Path()))
         renamed = dict(zip(by_excerpts, found.fingerprints, strict=True))
         return self.with_fingerprints([renamed.get(each, each) for each in self.fingerprints])
@@ -77,9 +77,9 @@ class Corpus:
         return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
 
 
-def has_changed(corpus: Corpus, home: Path) -> bool:
+def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
     """Whether the stored tokens are no longer those that were found. Unreadable ones raise."""
-    with blaming("data"):
+    with error_context("data"):
         if corpus.has_checksums:
             return any_changed(corpus.parts, home)
         return fingerprints_of(corpus, partial(Part.excerpts, home=home)) != corpus.fingerprints

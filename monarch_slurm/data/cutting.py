@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array, FileArray, Opener, overlaps
+from monarch_slurm.data.arrays import Array, CheckedReader, FileArray, split_range
 from monarch_slurm.data.parts import Source
-from monarch_slurm.data.prepared import REPLY, PreparedTokens
-from monarch_slurm.data.shuffle import hashed, shuffled
+from monarch_slurm.data.prepared import REPLY_BIT, PreparedTokens
+from monarch_slurm.data.shuffle import shuffled_index, stable_hash
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 
 
-class Rows:
+class BatchBuffer:
     """Samples in the making. `marks` are a chat's replies, or where a text's documents start."""
 
     def __init__(self, count: int, recipe: Recipe) -> None:
@@ -26,12 +26,12 @@ class Rows:
         self.marks = np.zeros(shape, bool) if is_marked else None
 
 
-class Cutter:
+class SourceDataset:
     per_epoch: int
     held_out_samples: int
 
     def __init__(
-        self, recipe: Recipe, source: Source, vocabulary: int, opener: Opener, home: Path
+        self, recipe: Recipe, source: Source, vocabulary: int, opener: CheckedReader, home: Path
     ) -> None:
         self._source = source
         self._vocabulary = vocabulary
@@ -42,15 +42,15 @@ class Cutter:
         self._part = cache(lambda index: source.parts[index].open(opener, home))
         self._divide(recipe.data.validation_fraction, self._bounds[-1])
 
-    def training(self, rows: Rows, row: int, number: int, seed: str) -> None:
+    def training(self, rows: BatchBuffer, row: int, number: int, seed: str) -> None:
         epoch, place = divmod(number, self.per_epoch)
         key = f"{seed}/{epoch}"
-        self._training(rows, row, shuffled(place, self.per_epoch, key), key)
+        self._training(rows, row, shuffled_index(place, self.per_epoch, key), key)
 
-    def validation(self, rows: Rows, row: int, piece: int) -> None:
+    def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
         raise NotImplementedError
 
-    def _training(self, rows: Rows, row: int, piece: int, key: str) -> None:
+    def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
         raise NotImplementedError
 
     def _divide(self, fraction: float, total: int) -> None:
@@ -70,7 +70,7 @@ class Cutter:
         return tokens
 
 
-class TextCutter(Cutter):
+class TextDataset(SourceDataset):
     """Each epoch cuts the text, seen as a ring, at new places and visits the pieces anew."""
 
     def _divide(self, fraction: float, total: int) -> None:
@@ -85,19 +85,19 @@ class TextCutter(Cutter):
                 "model.seq_len or data.validation_fraction."
             )
 
-    def _training(self, rows: Rows, row: int, piece: int, key: str) -> None:
-        start = (hashed(key) + piece * self._seq_len) % self._ring
+    def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
+        start = (stable_hash(key) + piece * self._seq_len) % self._ring
         end = start + self._seq_len + 1
         self._copy(rows, row, 0, start, min(end, self._ring))
         if end > self._ring:
             self._copy(rows, row, self._ring - start, 0, end - self._ring)
 
-    def validation(self, rows: Rows, row: int, piece: int) -> None:
+    def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
         start = self._ring + piece * self._seq_len
         self._copy(rows, row, 0, start, start + self._seq_len + 1)
 
-    def _copy(self, rows: Rows, row: int, column: int, start: int, end: int) -> None:
-        for index, first, last in overlaps(self._bounds, start, end):
+    def _copy(self, rows: BatchBuffer, row: int, column: int, start: int, end: int) -> None:
+        for index, first, last in split_range(self._bounds, start, end):
             part, shift = self._part(index), column - first
             rows.tokens[row, column : last + shift] = self._known(part.read(first, last), index)
             if rows.marks is not None:
@@ -105,7 +105,7 @@ class TextCutter(Cutter):
             column = last + shift
 
 
-class ChatCutter(Cutter):
+class ChatDataset(SourceDataset):
     """A sample is one conversation from its start, so that no reply is seen without its prompt.
 
     A conversation is no sample if `model.seq_len` cuts off all its replies.
@@ -126,24 +126,24 @@ class ChatCutter(Cutter):
                 "data.validation_fraction=0."
             )
 
-    def _training(self, rows: Rows, row: int, piece: int, key: str) -> None:
+    def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
         self._copy(rows, row, piece)
 
-    def validation(self, rows: Rows, row: int, piece: int) -> None:
+    def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
         self._copy(rows, row, self.per_epoch + piece)
 
-    def _copy(self, rows: Rows, row: int, sample: int) -> None:
+    def _copy(self, rows: BatchBuffer, row: int, sample: int) -> None:
         conversation = sample + bisect.bisect_right(self._kept_before, sample)
         index = bisect.bisect_right(self._bounds, conversation) - 1
         part = self._part(index)
         assert isinstance(part, PreparedTokens) and rows.marks is not None
         tokens = part.document(conversation - self._bounds[index], self._seq_len + 1)
-        rows.tokens[row, : len(tokens)] = self._known(tokens % REPLY, index)
-        rows.marks[row, : len(tokens)] = tokens >= REPLY
+        rows.tokens[row, : len(tokens)] = self._known(tokens % REPLY_BIT, index)
+        rows.marks[row, : len(tokens)] = tokens >= REPLY_BIT
 
 
-def cutter_for(
-    recipe: Recipe, source: Source, vocabulary: int, opener: Opener, home: Path
-) -> Cutter:
-    kind = ChatCutter if recipe.data.format == "chat" else TextCutter
+def source_dataset(
+    recipe: Recipe, source: Source, vocabulary: int, opener: CheckedReader, home: Path
+) -> SourceDataset:
+    kind = ChatDataset if recipe.data.format == "chat" else TextDataset
     return kind(recipe, source, vocabulary, opener, home)

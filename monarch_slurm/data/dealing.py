@@ -3,10 +3,10 @@
 import bisect
 from collections.abc import Sequence
 
-from monarch_slurm.data.shuffle import dealt, turns_of_each
+from monarch_slurm.data.shuffle import interleave, samples_per_source
 
 
-class Dealer:
+class MixtureSampler:
     """Each source counts its own turns, so it goes on from where it stood, also after a pause."""
 
     def __init__(self, mixtures: Sequence[tuple[int, Sequence[int]]]) -> None:
@@ -19,12 +19,14 @@ class Dealer:
             in_use = [shares[source] for source in sources]
             self._mixtures.append((sources, in_use, dict(turns)))
             if end is not None:
-                for source, taken in zip(sources, turns_of_each(end - start, in_use), strict=True):
+                for source, taken in zip(
+                    sources, samples_per_source(end - start, in_use), strict=True
+                ):
                     turns[source] = turns.get(source, 0) + taken
 
     def deal(self, number: int) -> tuple[int, int]:
         """The source of sample `number`, and how many turns it has had before."""
         index = bisect.bisect_right(self._starts, number) - 1
         sources, shares, earlier = self._mixtures[index]
-        place, turn = dealt(number - self._starts[index], shares)
+        place, turn = interleave(number - self._starts[index], shares)
         return sources[place], earlier.get(sources[place], 0) + turn

@@ -16,7 +16,7 @@ from monarch_slurm.data.replies import END_THINK, THINK
 _LABEL = re.compile(r"qzx(\d+)xzq", re.IGNORECASE)
 
 
-class Field(NamedTuple):
+class RecordField(NamedTuple):
     name: str
     reasoning_of: int | None = None
     """The index of the reply whose reasoning this is. Templates may drop that from past turns."""
@@ -24,7 +24,7 @@ class Field(NamedTuple):
     """Whether that reasoning stands in the content, before `</think>`."""
 
 
-def dropped_fields(template: ChatTemplate, conversation: Conversation) -> list[Field]:
+def dropped_fields(template: ChatTemplate, conversation: Conversation) -> list[RecordField]:
     labels = _Labels()
     labelled = replace(
         conversation,
@@ -40,13 +40,13 @@ class _Labels:
     """Makes labelled copies, and lists the fields in the order of their labels' numbers."""
 
     def __init__(self) -> None:
-        self.fields: list[Field] = []
+        self.fields: list[RecordField] = []
 
     def message(self, index: int, message: Message) -> Message:
         name, calls = f"message {index + 1} ({message['role']})", message.get("tool_calls")
-        reasoning = Field(f"the reasoning of {name}", index)
+        reasoning = RecordField(f"the reasoning of {name}", index)
         # Text that comes with a tool call is reasoning to some templates, such as gpt-oss's.
-        content = Field(f"the content of {name}", index if calls else None)
+        content = RecordField(f"the content of {name}", index if calls else None)
         texts = []
         for text in message["content"]:
             *thoughts, rest = text.split(END_THINK) if message["role"] == "assistant" else [text]
@@ -58,32 +58,32 @@ class _Labels:
         if calls:
             labelled["tool_calls"] = [self._call(call, name) for call in calls]
         if isinstance(spelled := message.get("function_calls"), str):
-            labelled["function_calls"] = self._text(spelled, Field(f"a tool call of {name}"))
+            labelled["function_calls"] = self._text(spelled, RecordField(f"a tool call of {name}"))
         return labelled
 
     def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         if isinstance(tool.get("function"), dict):
             return {**tool, "function": self.tool(tool["function"])}
-        return self._entry(tool, "name", Field("`tools`"))
+        return self._entry(tool, "name", RecordField("`tools`"))
 
     def document(self, document: dict[str, Any]) -> dict[str, Any]:
         key = "text" if "text" in document else next(reversed(document), "")
-        return self._entry(document, key, Field("`documents`"))
+        return self._entry(document, key, RecordField("`documents`"))
 
     def _call(self, call: dict[str, Any], name: str) -> dict[str, Any]:
-        function = self._entry(call["function"], "name", Field(f"a tool call of {name}"))
+        function = self._entry(call["function"], "name", RecordField(f"a tool call of {name}"))
         if arguments := function["arguments"]:
-            label = self._label(Field(f"the arguments of a tool call of {name}"))
+            label = self._label(RecordField(f"the arguments of a tool call of {name}"))
             function["arguments"] = {**arguments, label: label}
         return {**call, "function": function}
 
-    def _entry(self, values: dict[str, Any], key: str, field: Field) -> dict[str, Any]:
+    def _entry(self, values: dict[str, Any], key: str, field: RecordField) -> dict[str, Any]:
         text = values.get(key)
         return {**values, key: self._text(text, field)} if isinstance(text, str) else values
 
-    def _text(self, text: str, field: Field) -> str:
+    def _text(self, text: str, field: RecordField) -> str:
         return text + self._label(field) if text.replace(THINK, "").strip() else text
 
-    def _label(self, field: Field) -> str:
+    def _label(self, field: RecordField) -> str:
         self.fields.append(field)
         return f"qzx{len(self.fields) - 1}xzq"

@@ -3,7 +3,7 @@
 import hashlib
 
 from monarch_slurm.data.formats import binary_format_of
-from monarch_slurm.data.unpacking import COMPRESSIONS, DAMAGE, damaged, unpacked
+from monarch_slurm.data.unpacking import COMPRESSIONS, READ_ERRORS, damaged_error, open_decompressed
 
 _HEAD_BYTES = 2**16
 
@@ -32,9 +32,9 @@ def _hash(path: str, *, whole: bool) -> bytes:
     packing = binary_format_of(path)
     with open(path, "rb") as file:
         try:
-            stream = unpacked(file, packing if packing in COMPRESSIONS else None)
+            stream = open_decompressed(file, packing if packing in COMPRESSIONS else None)
             if whole:
                 return hashlib.file_digest(stream, "sha256").digest()
             return hashlib.sha256(stream.read(_HEAD_BYTES)).digest()
-        except DAMAGE as error:
-            raise damaged(path, error) from None
+        except READ_ERRORS as error:
+            raise damaged_error(path, error) from None

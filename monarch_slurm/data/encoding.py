@@ -9,7 +9,15 @@ import numpy as np
 
 from monarch_slurm.data.arrays import Array
 from monarch_slurm.data.chat import ChatEncoder
-from monarch_slurm.data.chunks import Chunk, Oversized, Passage, RawBytes, Records, lacking, seam
+from monarch_slurm.data.chunks import (
+    Chunk,
+    Oversized,
+    Passage,
+    RawBytes,
+    Records,
+    describe_missing_field,
+    safe_cut,
+)
 from monarch_slurm.data.vocabulary import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 
@@ -18,7 +26,7 @@ _PIECE_CHARACTERS = 2**14
 _LONGEST_PIECE = 2**18
 
 
-class Encoded(NamedTuple):
+class TokenizedChunk(NamedTuple):
     tokens: Array
     starts: Array
     """Of the documents that begin in it."""
@@ -27,7 +35,7 @@ class Encoded(NamedTuple):
     """For each malformed record, which was left out, its place and what is wrong with it."""
 
 
-class Encoder:
+class ChunkTokenizer:
     def __init__(self, tokenizer: Tokenizer, kind: str, field: str | None) -> None:
         self._tokenizer = tokenizer
         self._field = field
@@ -35,15 +43,15 @@ class Encoder:
         narrowest = "u1" if tokenizer.size <= 2**8 else "<u2" if tokenizer.size <= 2**16 else "<u4"
         self.dtype = "<u4" if self._chat else narrowest
 
-    def encode(self, chunk: Chunk) -> Encoded:
+    def encode(self, chunk: Chunk) -> TokenizedChunk:
         if isinstance(chunk, Records):
             return self._records(chunk)
         starts = np.zeros(int(chunk.opens), np.int64)
         if isinstance(chunk, RawBytes):
-            return Encoded(np.frombuffer(chunk.content, self.dtype), starts)
-        return Encoded(self._passage(chunk), starts)
+            return TokenizedChunk(np.frombuffer(chunk.content, self.dtype), starts)
+        return TokenizedChunk(self._passage(chunk), starts)
 
-    def _records(self, records: Records) -> Encoded:
+    def _records(self, records: Records) -> TokenizedChunk:
         documents: list[Array] = []
         empty, problems = 0, []
         for number, item in enumerate(records.items, records.first):
@@ -60,7 +68,7 @@ class Encoder:
                 empty += not found
         lengths = np.array([len(tokens) for tokens in documents], np.int64)
         tokens = np.concatenate([np.zeros(0, self.dtype), *documents])
-        return Encoded(tokens, (lengths.cumsum() - lengths)[lengths > 0], empty, problems)
+        return TokenizedChunk(tokens, (lengths.cumsum() - lengths)[lengths > 0], empty, problems)
 
     def _parsed(self, item: Any, unit: str) -> Any:
         if isinstance(item, Oversized):
@@ -85,7 +93,7 @@ class Encoder:
         if field not in record:
             is_chat = not {"messages", "conversations", "instruction", "prompt"}.isdisjoint(record)
             hint = " For conversations, choose the format chat." * is_chat
-            raise ValueError(lacking(field, record) + hint)
+            raise ValueError(describe_missing_field(field, record) + hint)
         text = record[field]
         if isinstance(text, float) and math.isnan(text):  # how pandas writes a missing value
             return []
@@ -120,7 +128,7 @@ def _end_of_piece(text: str, start: int) -> int:
     """A piece grows until it can end where a cut changes no token, or until it is too long."""
     length = _PIECE_CHARACTERS
     while start + length < len(text):
-        end = seam(text, start, start + length)
+        end = safe_cut(text, start, start + length)
         if end < start + length or length >= _LONGEST_PIECE:
             return end
         length *= 2

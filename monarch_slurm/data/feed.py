@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from monarch_slurm.data.checksums import digest_of
-from monarch_slurm.data.chunks import FIELDS, Chunk, Passage, RawBytes, Reader, Records
+from monarch_slurm.data.chunks import DEFAULT_FIELDS, Chunk, ChunkReader, Passage, RawBytes, Records
 from monarch_slurm.data.duplicate_inputs import SeenFiles
 from monarch_slurm.data.paths import excerpts, file_identity
-from monarch_slurm.data.prepared import Bookmark, Manifest, input_line
+from monarch_slurm.data.prepared import InputPosition, PreparedManifest, input_line
 from monarch_slurm.errors import InputError
 
 
-class Fed(NamedTuple):
+class InputChunk(NamedTuple):
     chunk: Chunk
-    position: Bookmark
+    position: InputPosition
     """Where a preparation stands once the chunk is written."""
     input_bytes: int
     """How much of all the files has been read by then."""
@@ -26,17 +26,19 @@ class Fed(NamedTuple):
     """True if a file was left out because an earlier one has the same content."""
 
 
-def feed(paths: list[str], reader: Reader, manifest: Manifest) -> Iterator[Fed]:
+def read_chunks(
+    paths: list[str], reader: ChunkReader, manifest: PreparedManifest
+) -> Iterator[InputChunk]:
     """Raises InputError before it yields anything, if what `manifest` covers has changed."""
     done = manifest.position
-    crc, bytes_before, is_skipping = zlib.crc32(reader.field.encode()), 0, done != Bookmark()
+    crc, bytes_before, is_skipping = zlib.crc32(reader.field.encode()), 0, done != InputPosition()
     seen = SeenFiles()
     for number, path in enumerate(paths):
         is_copy = (
             manifest.checks_whole_inputs and number >= done.files and seen.has_content_of(path)
         )
         seen.add(path)
-        for fed in _feed_file(path, reader, Bookmark(number, 0, crc), manifest, is_copy):
+        for fed in _feed_file(path, reader, InputPosition(number, 0, crc), manifest, is_copy):
             place = fed.position
             if not is_skipping:
                 yield fed._replace(input_bytes=bytes_before + fed.input_bytes)
@@ -49,32 +51,32 @@ def feed(paths: list[str], reader: Reader, manifest: Manifest) -> Iterator[Fed]:
         raise _changed()
 
 
-def was_made_from(manifest: Manifest, paths: list[str], field: str) -> bool:
+def was_made_from(manifest: PreparedManifest, paths: list[str], field: str) -> bool:
     """True if a finished folder was prepared from files with the content that these have now."""
     crc = zlib.crc32(field.encode())
     for path in paths:
         crc, _ = _with_file(crc, path, manifest)
-    return manifest.position == Bookmark(len(paths), 0, crc)
+    return manifest.position == InputPosition(len(paths), 0, crc)
 
 
 def _feed_file(
-    path: str, reader: Reader, start: Bookmark, manifest: Manifest, is_copy: bool
-) -> Iterator[Fed]:
+    path: str, reader: ChunkReader, start: InputPosition, manifest: PreparedManifest, is_copy: bool
+) -> Iterator[InputChunk]:
     """A file under way is recognised by its chunks so far: what follows them may be corrected."""
     crc, is_done = start.crc, start.files < manifest.position.files
     version = file_identity(path)
     with open(path, "rb") as file:
         for count, chunk in enumerate(() if is_done or is_copy else reader.chunks(path, file), 1):
             crc = zlib.crc32(_checksummed_content(chunk), crc)
-            yield Fed(chunk, Bookmark(start.files, count, crc), file.tell())
+            yield InputChunk(chunk, InputPosition(start.files, count, crc), file.tell())
     crc, digest = _with_file(start.crc, path, manifest)
     if file_identity(path) != version:
         raise InputError(f"{path} changed while it was read. Wait until it is written in full.")
-    if digest and reader.field not in FIELDS.values():  # another column is other data
+    if digest and reader.field not in DEFAULT_FIELDS.values():  # another column is other data
         digest = hashlib.sha256(f"{digest} {reader.field}".encode()).hexdigest()[: len(digest)]
     nothing, size = Records(path, "line", 0, []), os.path.getsize(path)
     line = input_line(digest, size) if digest else b""
-    yield Fed(nothing, Bookmark(start.files + 1, 0, crc), size, line, is_copy)
+    yield InputChunk(nothing, InputPosition(start.files + 1, 0, crc), size, line, is_copy)
 
 
 def _checksummed_content(chunk: Chunk) -> bytes:
@@ -84,7 +86,7 @@ def _checksummed_content(chunk: Chunk) -> bytes:
     return "".join(map(str, items)).encode(errors="surrogatepass")  # Records may hold bad bytes.
 
 
-def _with_file(crc: int, path: str, manifest: Manifest) -> tuple[int, str | None]:
+def _with_file(crc: int, path: str, manifest: PreparedManifest) -> tuple[int, str | None]:
     """Returns the checksum of the input so far and, if the file was read in full, its digest."""
     if manifest.checks_whole_inputs:
         digest = digest_of(path)

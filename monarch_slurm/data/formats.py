@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from monarch_slurm.data.unpacking import COMPRESSIONS, DAMAGE, damaged, unpacked
+from monarch_slurm.data.unpacking import COMPRESSIONS, READ_ERRORS, damaged_error, open_decompressed
 from monarch_slurm.errors import InputError
 
 _HEAD_BYTES = 2**16
@@ -85,9 +85,9 @@ def format_of(path: str, has_only_records: bool = False) -> Format:
             return Format(Container.PARQUET)
         compression = packing if packing in COMPRESSIONS else None
         try:
-            head = unpacked(file, compression).read(_HEAD_BYTES)
-        except DAMAGE as error:
-            raise damaged(path, error) from None
+            head = open_decompressed(file, compression).read(_HEAD_BYTES)
+        except READ_ERRORS as error:
+            raise damaged_error(path, error) from None
     _refuse_binary(path, head, compression)
     text = head.decode(encoding_of(head), "replace").lstrip().lstrip("\ufeff")
     suffix = os.path.splitext(re.sub(f"{_COMPRESSED_SUFFIX}$", "", path.lower()))[1]

@@ -8,13 +8,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from monarch_slurm.data.arrays import Opener
+from monarch_slurm.data.arrays import CheckedReader
 from monarch_slurm.data.formats import Container, binary_format_of, format_of
-from monarch_slurm.data.megatron import MegatronTokens, index_of, tokens_of
+from monarch_slurm.data.megatron import MegatronTokens, megatron_bin_path, megatron_index_path
 from monarch_slurm.data.parquet import parquet_bytes
 from monarch_slurm.data.parts import Part
-from monarch_slurm.data.paths import file_identity, matches, require_files
-from monarch_slurm.data.prepared import TOKENIZER, Manifest, finished_manifest, is_prepared
+from monarch_slurm.data.paths import file_identity, glob_paths, require_files
+from monarch_slurm.data.prepared import (
+    TOKENIZER_DIR,
+    PreparedManifest,
+    finished_manifest,
+    is_prepared,
+)
 from monarch_slurm.data.preparing import prepare_small, prepared_before
 from monarch_slurm.data.unpacking import COMPRESSIONS
 from monarch_slurm.data.vocabulary import BYTES, ByteTokenizer, Tokenizer
@@ -26,7 +31,7 @@ SMALL_BYTES = 64 * 2**20
 _PREPARE = "`monarch-slurm data prepare FILE... --out DIR --tokenizer NAME`"
 
 
-def expand(patterns: list[str]) -> list[str]:
+def expand_patterns(patterns: list[str]) -> list[str]:
     """Files, prepared folders and Megatron indexes, each name once."""
     paths = []
     for pattern in patterns:
@@ -35,29 +40,31 @@ def expand(patterns: list[str]) -> list[str]:
         real = [os.path.realpath(path) for path in found if os.path.islink(path)]
         if folder := next(filter(is_prepared, sorted({*map(os.path.dirname, found + real)})), None):
             raise InputError(f"{pattern} is inside prepared data. Name its folder, {folder}.")
-        paths += [path if os.path.isdir(path) else index_of(path) or path for path in found]
+        paths += [
+            path if os.path.isdir(path) else megatron_index_path(path) or path for path in found
+        ]
     return list(dict.fromkeys(paths))
 
 
 def data_identity(path: str) -> Hashable:
-    """Equal for two results of `expand` whose tokens are in the same file."""
+    """Equal for two results of `expand_patterns` whose tokens are in the same file."""
     if os.path.isdir(path):
-        tokens = os.path.join(path, Manifest.read(Path(path)).shard_name(0))
+        tokens = os.path.join(path, PreparedManifest.read(Path(path)).shard_name(0))
     else:
-        tokens = tokens_of(path) if index_of(path) else path
+        tokens = megatron_bin_path(path) if megatron_index_path(path) else path
     return file_identity(tokens) if os.path.exists(tokens) else path
 
 
-def own_tokenizer(paths: list[str]) -> str | None:
+def default_tokenizer(paths: list[str]) -> str | None:
     """The tokenizer of a recipe that names none."""
     if folder := next(filter(os.path.isdir, paths), None):
         is_bytes = finished_manifest(Path(folder)).tokenizer == BYTES
-        return BYTES if is_bytes else os.path.join(folder, TOKENIZER)
-    return None if any(map(index_of, paths)) else BYTES
+        return BYTES if is_bytes else os.path.join(folder, TOKENIZER_DIR)
+    return None if any(map(megatron_index_path, paths)) else BYTES
 
 
 @dataclass(frozen=True)
-class Gatherer:
+class PartBuilder:
     kind: str
     tokenizer: Tokenizer | None
     scratch: Path
@@ -82,7 +89,7 @@ class Gatherer:
         return parts
 
     def _needs_tokenizing(self, path: str) -> bool:
-        if os.path.isdir(path) or index_of(path):
+        if os.path.isdir(path) or megatron_index_path(path):
             return False
         is_bytes = isinstance(self.tokenizer, ByteTokenizer) and self.kind == "text"
         if is_bytes and (os.path.basename(path), os.path.getsize(path)) in self.earlier_texts:
@@ -101,7 +108,7 @@ class Gatherer:
             )
         parent = self.scratch / "tokens"
         if kept := prepared_before(paths, self.earlier_folders, self.tokenizer, self.kind):
-            folder, manifest = parent / kept.name, Manifest.read(kept)
+            folder, manifest = parent / kept.name, PreparedManifest.read(kept)
             if not folder.exists():
                 shutil.copytree(kept, folder)
         else:
@@ -114,20 +121,20 @@ class Gatherer:
     def _in_place(self, path: str) -> Part:
         if os.path.isdir(path):
             return self._prepared(path, finished_manifest(Path(path)))
-        if not index_of(path):
+        if not megatron_index_path(path):
             return Part("bytes", path, os.path.getsize(path))
         if self.kind == "chat":
             raise InputError(f"{path} marks no replies. Set data.format=text.")
-        return Part("megatron", path, MegatronTokens(Opener(), path).count)
+        return Part("megatron", path, MegatronTokens(CheckedReader(), path).count)
 
-    def _prepared(self, path: str, manifest: Manifest) -> Part:
+    def _prepared(self, path: str, manifest: PreparedManifest) -> Part:
         if manifest.kind != self.kind:
             raise InputError(
                 f"{path} was prepared as {manifest.kind}, and data.format is {self.kind}. "
                 f"Set data.format={manifest.kind}, or prepare it with --format {self.kind}."
             )
         if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
-            hint = f" If only the chat template differs, set data.chat_template={path}/{TOKENIZER}."
+            hint = f" If only the chat template differs, set data.chat_template={path}/{TOKENIZER_DIR}."
             raise InputError(
                 f"{path} was prepared with another tokenizer than this run's. "
                 "Prepare it again with the run's, or set data.tokenizer to its own."
@@ -142,4 +149,4 @@ def _raw_bytes(path: str) -> int:
 
 
 def _usable(pattern: str) -> list[str]:
-    return [path for path in matches(pattern) if os.path.isfile(path) or is_prepared(path)]
+    return [path for path in glob_paths(pattern) if os.path.isfile(path) or is_prepared(path)]

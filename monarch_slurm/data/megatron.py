@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array, FileArray, Opener
+from monarch_slurm.data.arrays import Array, CheckedReader, FileArray
 from monarch_slurm.errors import InputError
 
 # Then come int32 lengths and int64 byte offsets, one for each sequence, and then each document's
@@ -15,18 +15,18 @@ _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def index_of(path: str) -> str | None:
+def megatron_index_path(path: str) -> str | None:
     """The `.idx` of the pair that `path` belongs to, if it is named like a part of one."""
     prefix, suffix = os.path.splitext(path)
     return f"{prefix}.idx" if suffix in (".idx", ".bin") else None
 
 
-def tokens_of(index: str) -> str:
+def megatron_bin_path(index: str) -> str:
     return index.removesuffix(".idx") + ".bin"
 
 
 class MegatronTokens:
-    def __init__(self, opener: Opener, index: str) -> None:
+    def __init__(self, opener: CheckedReader, index: str) -> None:
         dtype, sequences, documents = _read_header(opener, index)
         self._width = np.dtype(dtype).itemsize
         lengths = FileArray(opener, index, "<i4", sequences, _HEADER.size)
@@ -34,7 +34,7 @@ class MegatronTokens:
         self._firsts = FileArray(opener, index, "<i8", documents, _HEADER.size + 12 * sequences)
         last = sequences - 1
         self.count = self._offsets[last] // self._width + lengths[last] if sequences else 0
-        path = tokens_of(index)
+        path = megatron_bin_path(index)
         size, expected = os.path.getsize(path), self.count * self._width
         if size != expected:
             raise InputError(
@@ -49,10 +49,10 @@ class MegatronTokens:
         return self._offsets.read(first, last).take(sequences - first) // self._width
 
 
-def _read_header(opener: Opener, index: str) -> tuple[str, int, int]:
+def _read_header(opener: CheckedReader, index: str) -> tuple[str, int, int]:
     if not os.path.exists(index):
         raise InputError(
-            f"{tokens_of(index)} has no {os.path.basename(index)} beside it. "
+            f"{megatron_bin_path(index)} has no {os.path.basename(index)} beside it. "
             "Megatron's data needs both files. If this is text, rename it."
         )
     header = opener.read(index, 0, min(_HEADER.size, os.path.getsize(index)))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monarch_slurm.data.parts import Part, Source
-from monarch_slurm.data.prepared import DOCUMENTS, read_inputs
+from monarch_slurm.data.prepared import DOCUMENTS_FILE, read_inputs
 
 # Unrelated collections often share a few small files, such as a licence.
 _TOLERATED_BYTES = 2**20
@@ -66,7 +66,7 @@ def _contents(part: Part, home: Path) -> dict[str, int]:
 
 def _is_index(part: Part, path: str) -> bool:
     """Different data has equal indexes if its documents are equally long."""
-    return part.kind != "bytes" and path.endswith((".idx", DOCUMENTS))
+    return part.kind != "bytes" and path.endswith((".idx", DOCUMENTS_FILE))
 
 
 def _name(source: Source, part: Part) -> str:

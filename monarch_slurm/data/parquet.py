@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from monarch_slurm.data.unpacking import damaged
+from monarch_slurm.data.unpacking import damaged_error
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import require
+from monarch_slurm.hub.fetching import import_optional
 
 _BATCH_ROWS = 32
 
 
 def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict[str, Any]]:
     """Yields whole rows or, if the file has that `column`, rows with nothing else."""
-    arrow, parquet = (require(name, path) for name in ("pyarrow", "pyarrow.parquet"))
+    arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
     try:
         # Without these options a whole row group is read at once, and it may be the whole file.
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
@@ -26,18 +26,18 @@ def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict
                         row[field.name] = _as_in_json(row[field.name], field.type)
             yield from rows
     except (arrow.ArrowException, UnicodeError) as error:
-        raise damaged(path, error) from None
+        raise damaged_error(path, error) from None
     except (ValueError, KeyError) as error:
         raise InputError(f"{path} has a column that cannot be read ({error}). Drop it.") from None
 
 
 def parquet_bytes(path: str) -> int:
     """The size of the file's data without its compression."""
-    arrow, parquet = (require(name, path) for name in ("pyarrow", "pyarrow.parquet"))
+    arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
     try:
         metadata = parquet.read_metadata(path)
     except arrow.ArrowException as error:
-        raise damaged(path, error) from None
+        raise damaged_error(path, error) from None
     return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
 
 

@@ -8,8 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array, Expected, FileArray, Opener, changed
-from monarch_slurm.data.megatron import MegatronTokens, tokens_of
+from monarch_slurm.data.arrays import (
+    Array,
+    CheckedReader,
+    ChecksumLocation,
+    FileArray,
+    changed_error,
+)
+from monarch_slurm.data.megatron import MegatronTokens, megatron_bin_path
 from monarch_slurm.data.paths import excerpts
 from monarch_slurm.data.prepared import PreparedTokens, finished_manifest
 
@@ -51,18 +57,20 @@ class Part:
     def from_dict(cls, values: dict[str, Any]) -> "Part":
         return cls(**{**values, "files": [CheckedFile(**each) for each in values.get("files", [])]})
 
-    def open(self, opener: Opener, home: Path) -> Tokens:
+    def open(self, opener: CheckedReader, home: Path) -> Tokens:
         """Whatever is read from the result is checked against the launch's checksums."""
         path, table = os.path.join(home, self.path), os.path.join(home, self.table)
         for file in self.files:
-            opener.expected[os.path.join(home, file.path)] = Expected(file.size, table, file.offset)
+            opener.expected[os.path.join(home, file.path)] = ChecksumLocation(
+                file.size, table, file.offset
+            )
         if self.kind == "bytes":
             return _TextBytes(opener, path, "u1", self.length)
         if self.kind == "megatron":
             return MegatronTokens(opener, path)
         tokens = PreparedTokens(opener, path)
         if self.content and self.content != tokens.manifest.content.decode():
-            raise changed(path)
+            raise changed_error(path)
         return tokens
 
     def excerpts(self, home: Path) -> Iterator[bytes]:
@@ -73,7 +81,7 @@ class Part:
             return
         yield from excerpts(path)
         if self.kind == "megatron":
-            yield from excerpts(tokens_of(path))
+            yield from excerpts(megatron_bin_path(path))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _BLOCKS = 64
 _BLOCK_BYTES = 256 * 1024
 
 
-def matches(pattern: str) -> list[str]:
+def glob_paths(pattern: str) -> list[str]:
     """The files and folders that an absolute path or glob names, sorted."""
     # The folders that exist are names, even where they hold a character such as `[`.
     folder = pattern
@@ -40,7 +40,7 @@ def file_identity(path: str) -> Hashable:
     return status.st_dev, inode, status.st_size, status.st_mtime_ns
 
 
-def each_once(
+def unique_files(
     paths: Iterable[str], identity: Callable[[str], Hashable] = file_identity
 ) -> list[str]:
     """A file keeps the place of its own name, so that a new link to it leaves the order alone."""
@@ -62,7 +62,7 @@ def excerpts(path: str) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def blaming(key: str) -> Iterator[None]:
+def error_context(key: str) -> Iterator[None]:
     """Refusals, and files that cannot be used, are reported under this key or option."""
     try:
         yield

@@ -11,22 +11,24 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from monarch_slurm.data.chunks import Chunk
-from monarch_slurm.data.encoding import Encoded, Encoder
-from monarch_slurm.data.feed import Fed
+from monarch_slurm.data.encoding import ChunkTokenizer, TokenizedChunk
+from monarch_slurm.data.feed import InputChunk
 from monarch_slurm.errors import MonarchSlurmError
 
 _AHEAD = 4
 """Chunks under way for each worker. This bounds the memory."""
 
-_encoder: Encoder
+_encoder: ChunkTokenizer
 
 
 @contextlib.contextmanager
-def encoding_in_pool(
-    feed: Iterable[Fed], encoder: Encoder, workers: int
-) -> Iterator[Iterator[tuple[Fed, Encoded]]]:
+def tokenize_in_pool(
+    feed: Iterable[InputChunk], encoder: ChunkTokenizer, workers: int
+) -> Iterator[Iterator[tuple[InputChunk, TokenizedChunk]]]:
     # Forked workers start at once, and share the pages of the loaded tokenizer.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _enlist, (encoder,))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _init_worker, (encoder,)
+    )
     try:
         pool.submit(int).result()  # forks them all, before reading Parquet starts threads
         yield _in_order(pool, feed, workers * _AHEAD)
@@ -40,11 +42,11 @@ def encoding_in_pool(
 
 
 def _in_order(
-    pool: ProcessPoolExecutor, feed: Iterable[Fed], most: int
-) -> Iterator[tuple[Fed, Encoded]]:
-    waiting: deque[tuple[Fed, Future[Encoded]]] = deque()
+    pool: ProcessPoolExecutor, feed: Iterable[InputChunk], most: int
+) -> Iterator[tuple[InputChunk, TokenizedChunk]]:
+    waiting: deque[tuple[InputChunk, Future[TokenizedChunk]]] = deque()
 
-    def oldest() -> tuple[Fed, Encoded]:
+    def oldest() -> tuple[InputChunk, TokenizedChunk]:
         fed, future = waiting.popleft()
         return fed, future.result()
 
@@ -56,7 +58,7 @@ def _in_order(
         yield oldest()
 
 
-def _enlist(encoder: Encoder) -> None:
+def _init_worker(encoder: ChunkTokenizer) -> None:
     global _encoder
     _encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -71,5 +73,5 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _encode(chunk: Chunk) -> Encoded:
+def _encode(chunk: Chunk) -> TokenizedChunk:
     return _encoder.encode(chunk)

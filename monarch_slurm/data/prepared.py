@@ -7,24 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array, FileArray, Opener, overlaps
+from monarch_slurm.data.arrays import Array, CheckedReader, FileArray, split_range
 from monarch_slurm.data.checksums import Checksums, joined_crc
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import known_fields, read_json, write_json
 
-MANIFEST = "prepared.json"
-DOCUMENTS = "documents.u64"
-INPUTS = "inputs.txt"
+MANIFEST_FILE = "prepared.json"
+DOCUMENTS_FILE = "documents.u64"
+INPUTS_FILE = "inputs.txt"
 INPUT_LINE_BYTES = 50
-TOKENIZER = "tokenizer"
-REPLY = 1 << 31
+TOKENIZER_DIR = "tokenizer"
+REPLY_BIT = 1 << 31
 """Set in the tokens of a conversation that count in the loss."""
 
 _STARTS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class InputPosition:
     """How far the input has been read."""
 
     files: int = 0
@@ -35,14 +35,14 @@ class Bookmark:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest:
+class PreparedManifest:
     kind: str
     """`text` or `chat`."""
     tokenizer: str
     """Its fingerprint."""
     dtype: str
     shard_tokens: int
-    position: Bookmark = field(default_factory=Bookmark)
+    position: InputPosition = field(default_factory=InputPosition)
     tokens: int = 0
     documents: int = 0
     tokens_crc: int = 0
@@ -59,17 +59,17 @@ class Manifest:
     Such a folder has no list of its inputs, and may hold a file twice."""
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Path) -> "PreparedManifest":
         try:
-            values = known_fields(cls, read_json(folder / MANIFEST))
-            return cls(**{**values, "position": Bookmark(**values["position"])})
+            values = known_fields(cls, read_json(folder / MANIFEST_FILE))
+            return cls(**{**values, "position": InputPosition(**values["position"])})
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
-                f"{folder / MANIFEST} is damaged: {error}. Prepare the data again in a new folder."
+                f"{folder / MANIFEST_FILE} is damaged: {error}. Prepare the data again in a new folder."
             ) from None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, asdict(self))
+        write_json(folder / MANIFEST_FILE, asdict(self))
 
     @property
     def content(self) -> bytes:
@@ -94,7 +94,7 @@ class Manifest:
         width, bounds = np.dtype(self.dtype).itemsize, self.shard_bounds
         shards = range(len(bounds) - 1)
         sizes = {self.shard_name(n): (bounds[n + 1] - bounds[n]) * width for n in shards}
-        return {**sizes, DOCUMENTS: 8 * self.documents}
+        return {**sizes, DOCUMENTS_FILE: 8 * self.documents}
 
     def shard_name(self, number: int) -> str:
         return f"tokens-{number:05d}.u{8 * np.dtype(self.dtype).itemsize}"
@@ -108,21 +108,21 @@ def input_line(digest: str, size: int) -> bytes:
 def read_inputs(folder: Path) -> dict[str, int]:
     """By digest, the size of each file that the folder was prepared from, if it lists them."""
     try:
-        lines = (folder / INPUTS).read_text().splitlines()
+        lines = (folder / INPUTS_FILE).read_text().splitlines()
         return {digest: int(size) for digest, size in map(str.split, lines)}
     except FileNotFoundError:
         return {}
     except ValueError:
-        raise InputError(f"{folder / INPUTS} is damaged. Copy it again.") from None
+        raise InputError(f"{folder / INPUTS_FILE} is damaged. Copy it again.") from None
 
 
 def is_prepared(path: str | Path) -> bool:
-    return os.path.isfile(os.path.join(path, MANIFEST))
+    return os.path.isfile(os.path.join(path, MANIFEST_FILE))
 
 
-def finished_manifest(folder: Path) -> Manifest:
+def finished_manifest(folder: Path) -> PreparedManifest:
     """The manifest of a folder that is fit to train on."""
-    manifest = Manifest.read(folder)
+    manifest = PreparedManifest.read(folder)
     if not manifest.finished:
         raise InputError(
             f"{folder} is unfinished. Run the same `monarch-slurm data prepare` again to finish it."
@@ -136,26 +136,30 @@ def finished_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def require_intact(folder: str | Path, manifest: Manifest, files: Sequence[Checksums]) -> None:
+def require_intact(
+    folder: str | Path, manifest: PreparedManifest, files: Sequence[Checksums]
+) -> None:
     """`files` has the checksums of the manifest's files, in the order of `file_sizes`."""
     *shards, documents = files
     if (joined_crc(shards), documents.crc) != (manifest.tokens_crc, manifest.documents_crc):
         raise InputError(
             f"{folder} has changed since it was prepared: its files do not match the checksums in "
-            f"{MANIFEST}. Copy it again, or prepare the data again in a new folder."
+            f"{MANIFEST_FILE}. Copy it again, or prepare the data again in a new folder."
         )
 
 
 class PreparedTokens:
-    def __init__(self, opener: Opener, folder: str) -> None:
+    def __init__(self, opener: CheckedReader, folder: str) -> None:
         self._open = opener
         self._folder = folder
-        self.manifest = Manifest.read(Path(folder))
+        self.manifest = PreparedManifest.read(Path(folder))
         self._bounds = self.manifest.shard_bounds
-        self._starts = FileArray(opener, f"{folder}/{DOCUMENTS}", "<u8", self.manifest.documents)
+        self._starts = FileArray(
+            opener, f"{folder}/{DOCUMENTS_FILE}", "<u8", self.manifest.documents
+        )
 
     def read(self, start: int, end: int) -> Array:
-        pieces = overlaps(self._bounds, start, end)
+        pieces = split_range(self._bounds, start, end)
         return np.concatenate([self._shard(number).read(*span) for number, *span in pieces])
 
     def document_starts(self, start: int, end: int) -> Array:

@@ -13,19 +13,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from monarch_slurm.data.checksums import checksums_of
-from monarch_slurm.data.chunks import FIELDS, Reader
-from monarch_slurm.data.encoding import Encoded, Encoder
-from monarch_slurm.data.feed import Fed, feed, was_made_from
-from monarch_slurm.data.paths import blaming, each_once, matches, require_files
-from monarch_slurm.data.pool import encoding_in_pool
+from monarch_slurm.data.chunks import DEFAULT_FIELDS, ChunkReader
+from monarch_slurm.data.encoding import ChunkTokenizer, TokenizedChunk
+from monarch_slurm.data.feed import InputChunk, read_chunks, was_made_from
+from monarch_slurm.data.paths import error_context, glob_paths, require_files, unique_files
+from monarch_slurm.data.pool import tokenize_in_pool
 from monarch_slurm.data.prepared import (
-    TOKENIZER,
-    Manifest,
+    TOKENIZER_DIR,
+    PreparedManifest,
     finished_manifest,
     is_prepared,
     require_intact,
 )
-from monarch_slurm.data.progress import progress
+from monarch_slurm.data.progress import show_progress
 from monarch_slurm.data.shards import ShardWriter
 from monarch_slurm.data.vocabulary import ByteTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
@@ -47,23 +47,23 @@ def prepare_folder(
     chat_template: str | None = None,
     workers: int | None = None,
     skip_bad: bool = False,
-) -> Manifest:
+) -> PreparedManifest:
     """Starts or resumes. The folder's bytes depend neither on `workers` nor on interruptions."""
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, and is {workers}.")
     folder = Path(_absolute(out))
-    with blaming("INPUT"):
+    with error_context("INPUT"):
         paths = _input_files(patterns, folder)
     tokenizer = find_tokenizer("--tokenizer", tokenizer_name, chat_template)
     reader, encoder, blank = _tools(tokenizer, kind, field)
-    with blaming("INPUT"):
+    with error_context("INPUT"):
         for path in paths:
             reader.format_of(path)
     with _claimed(folder):
         manifest = _begin(folder, blank, tokenizer)
         if manifest.checks_whole_inputs:  # a folder of release 0.2.0 goes on as it began
-            paths = each_once(paths)
-        chunks = feed(paths, reader, manifest)
+            paths = unique_files(paths)
+        chunks = read_chunks(paths, reader, manifest)
         if manifest.finished:
             if any(chunks):
                 raise InputError(f"{folder} is finished, from fewer files. Choose another --out.")
@@ -81,7 +81,7 @@ def prepare_folder(
 
 def prepare_small(
     paths: list[str], parent: Path, tokenizer: Tokenizer, kind: str
-) -> tuple[Path, Manifest]:
+) -> tuple[Path, PreparedManifest]:
     """In this process, which may have threads, and into a folder named by its content."""
     reader, encoder, blank = _tools(tokenizer, kind, None)
     parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +89,7 @@ def prepare_small(
         draft = Path(aside, "draft")
         draft.mkdir()
         writer = ShardWriter(draft, blank)
-        for fed in feed(paths, reader, blank):
+        for fed in read_chunks(paths, reader, blank):
             encoded = encoder.encode(fed.chunk)
             _refuse_bad_records(encoded)
             writer.append(encoded, fed)
@@ -108,7 +108,7 @@ def prepared_before(
         with contextlib.suppress(InputError, OSError):
             manifest = finished_manifest(folder)
             is_alike = (manifest.kind, manifest.tokenizer) == (kind, tokenizer.fingerprint(kind))
-            if is_alike and was_made_from(manifest, paths, FIELDS[kind]):
+            if is_alike and was_made_from(manifest, paths, DEFAULT_FIELDS[kind]):
                 files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
                 require_intact(folder, manifest, files)
                 return folder
@@ -122,7 +122,7 @@ def _absolute(path: str) -> str:
 def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
     paths, inside_out = [], f"{os.path.realpath(out)}/"
     for pattern in map(_absolute, patterns):
-        found = [p for p in matches(pattern) if os.path.isfile(p)]
+        found = [p for p in glob_paths(pattern) if os.path.isfile(p)]
         found = [p for p in found if not os.path.realpath(p).startswith(inside_out)]
         if not found and pattern.startswith(f"{out}/"):
             raise InputError(f"{pattern} is inside --out. Give --out a folder of its own.")
@@ -133,15 +133,17 @@ def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, Encoder, Manifest]:
+def _tools(
+    tokenizer: Tokenizer, kind: str, field: str | None
+) -> tuple[ChunkReader, ChunkTokenizer, PreparedManifest]:
     is_verbatim, has_only_records = (
         isinstance(tokenizer, ByteTokenizer),
         bool(field) or kind == "chat",
     )
-    reader = Reader(kind, field or FIELDS[kind], is_verbatim, has_only_records)
-    encoder = Encoder(tokenizer, kind, field)
+    reader = ChunkReader(kind, field or DEFAULT_FIELDS[kind], is_verbatim, has_only_records)
+    encoder = ChunkTokenizer(tokenizer, kind, field)
     identity = tokenizer.fingerprint(kind)
-    blank = Manifest(
+    blank = PreparedManifest(
         kind=kind,
         tokenizer=identity,
         dtype=encoder.dtype,
@@ -154,7 +156,7 @@ def _tools(tokenizer: Tokenizer, kind: str, field: str | None) -> tuple[Reader, 
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
     """A POSIX lock holds across NFS, ends with its process, and is not inherited by workers."""
-    with blaming("--out"):
+    with error_context("--out"):
         folder.mkdir(parents=True, exist_ok=True)
         # The lock file comes first, so a folder that has it and no manifest is a stillborn one.
         if os.listdir(folder) and not (is_prepared(folder) or (folder / _LOCK).exists()):
@@ -174,13 +176,13 @@ def _claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def _begin(folder: Path, blank: Manifest, tokenizer: Tokenizer) -> Manifest:
-    manifest = Manifest.read(folder) if is_prepared(folder) else blank
+def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> PreparedManifest:
+    manifest = PreparedManifest.read(folder) if is_prepared(folder) else blank
     # Release 0.2.0 read conversations in another way, and one folder must not hold both kinds.
     is_outdated = manifest.kind == blank.kind == "chat" and not manifest.checks_whole_inputs
     if not manifest.tokens or (is_outdated and not manifest.finished):
-        shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
-        tokenizer.save(folder / TOKENIZER)
+        shutil.rmtree(folder / TOKENIZER_DIR, ignore_errors=True)
+        tokenizer.save(folder / TOKENIZER_DIR)
         blank.write(folder)
         return blank
     if (manifest.kind, manifest.tokenizer) != (blank.kind, blank.tokenizer):
@@ -195,14 +197,14 @@ def _begin(folder: Path, blank: Manifest, tokenizer: Tokenizer) -> Manifest:
 
 def _fill(
     writer: ShardWriter,
-    chunks: Iterable[Fed],
-    encoder: Encoder,
+    chunks: Iterable[InputChunk],
+    encoder: ChunkTokenizer,
     workers: int | None,
     total_bytes: int,
     skip_bad: bool,
 ) -> None:
     workers, due = workers or len(os.sched_getaffinity(0)), 0.0
-    with encoding_in_pool(chunks, encoder, workers) as results, progress(total_bytes) as show:
+    with tokenize_in_pool(chunks, encoder, workers) as results, show_progress(total_bytes) as show:
         for fed, encoded in results:
             if not skip_bad:
                 _refuse_bad_records(encoded)
@@ -217,12 +219,12 @@ def _fill(
             show(fed.input_bytes, writer.manifest.tokens)
 
 
-def _refuse_bad_records(encoded: Encoded) -> None:
+def _refuse_bad_records(encoded: TokenizedChunk) -> None:
     if encoded.problems:
         raise InputError(f"{encoded.problems[0]} `data prepare --skip-bad` skips such records.")
 
 
-def _finish(writer: ShardWriter, paths: list[str]) -> Manifest:
+def _finish(writer: ShardWriter, paths: list[str]) -> PreparedManifest:
     if not writer.manifest.tokens:
         others = " and the files after it hold" if paths[1:] else " holds"
         only = f", only {skipped}" if (skipped := writer.manifest.skipped) else ""

@@ -10,7 +10,7 @@ _REDRAW_EVERY_SECONDS = 0.1
 
 
 @contextlib.contextmanager
-def progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
+def show_progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
     """Yields a function to call with the number of input bytes and of tokens done so far."""
     from rich import console
     from rich import progress as rich

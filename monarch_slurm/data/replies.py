@@ -12,7 +12,7 @@ THINK, END_THINK = "<think>", "</think>"
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
-class Reply(NamedTuple):
+class RenderedReply(NamedTuple):
     text: str
     """The conversation with this reply as its last message."""
     start: int
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
         return next(((self.start, len(form)) for form in forms if longer.startswith(form)), None)
 
 
-def locate_reply(template: ChatTemplate, conversation: Conversation, index: int) -> Reply:
+def locate_reply(template: ChatTemplate, conversation: Conversation, index: int) -> RenderedReply:
     style, message = template.style(conversation), conversation.messages[index]
     prompt = template.render(conversation.first(index), prompting=True)
     text = template.render(conversation.first(index + 1))
@@ -45,12 +45,12 @@ def locate_reply(template: ChatTemplate, conversation: Conversation, index: int)
             content = content.lstrip().removeprefix(THINK)
             content = content.lstrip("\n") if prompt.endswith("\n") else content
         text = prompt + content + style.end
-        return Reply(text, len(prompt), len(text), restores_reasoning=True)
+        return RenderedReply(text, len(prompt), len(text), restores_reasoning=True)
 
     written = text.removesuffix(style.trailer)
     if style.lacks_end:
         text = written = written + (style.end_of_call if message.get("tool_calls") else style.end)
-    return Reply(text, start, len(written.rstrip() if style.end.strip() else written))
+    return RenderedReply(text, start, len(written.rstrip() if style.end.strip() else written))
 
 
 def _start_despite_prompt(

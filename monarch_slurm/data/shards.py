@@ -5,16 +5,21 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.data.arrays import overlaps
-from monarch_slurm.data.encoding import Encoded
-from monarch_slurm.data.feed import Fed
-from monarch_slurm.data.prepared import DOCUMENTS, INPUT_LINE_BYTES, INPUTS, Manifest
+from monarch_slurm.data.arrays import split_range
+from monarch_slurm.data.encoding import TokenizedChunk
+from monarch_slurm.data.feed import InputChunk
+from monarch_slurm.data.prepared import (
+    DOCUMENTS_FILE,
+    INPUT_LINE_BYTES,
+    INPUTS_FILE,
+    PreparedManifest,
+)
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import sync_directory
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: PreparedManifest) -> None:
         self._folder = folder
         self.manifest = manifest
         self._unsynced: set[Path] = set()
@@ -23,7 +28,7 @@ class ShardWriter:
         """Drops what was written after the manifest was."""
         sizes = self.manifest.file_sizes()
         if self.manifest.checks_whole_inputs:
-            sizes[INPUTS] = INPUT_LINE_BYTES * self.manifest.position.files
+            sizes[INPUTS_FILE] = INPUT_LINE_BYTES * self.manifest.position.files
         for path in [*self._folder.glob("tokens-*"), *self._folder.glob(".*.tmp")]:
             if path.name not in sizes:
                 path.unlink()
@@ -33,15 +38,15 @@ class ShardWriter:
                     raise InputError(f"{file.name} has lost data. Remove {self._folder}.")
                 file.truncate(size)
 
-    def append(self, encoded: Encoded, fed: Fed) -> None:
+    def append(self, encoded: TokenizedChunk, fed: InputChunk) -> None:
         before, tokens = self.manifest, encoded.tokens
         end, size = before.tokens + len(tokens), before.shard_tokens
-        for number, start, stop in overlaps(range(0, end + size, size), before.tokens, end):
+        for number, start, stop in split_range(range(0, end + size, size), before.tokens, end):
             self._append(before.shard_name(number), tokens[: stop - start].tobytes())
             tokens = tokens[stop - start :]
         starts = (encoded.starts + before.tokens).astype("<u8").tobytes()
-        self._append(DOCUMENTS, starts)
-        self._append(INPUTS, fed.input_line)
+        self._append(DOCUMENTS_FILE, starts)
+        self._append(INPUTS_FILE, fed.input_line)
         self.manifest = replace(
             before,
             position=fed.position,

@@ -8,20 +8,20 @@ from fractions import Fraction
 _ROUNDS = 6
 
 
-def shuffled(index: int, count: int, key: str) -> int:
+def shuffled_index(index: int, count: int, key: str) -> int:
     """Where a permutation of `range(count)` sends `index`. A Feistel network needs no table."""
     bits = max((count - 1).bit_length() + 1, 2) // 2
     mask = (1 << bits) - 1
     while True:
         left, right = index >> bits, index & mask
         for turn in range(_ROUNDS):
-            left, right = right, left ^ (hashed(f"{key}/{turn}/{right}") & mask)
+            left, right = right, left ^ (stable_hash(f"{key}/{turn}/{right}") & mask)
         index = left << bits | right
         if index < count:
             return index
 
 
-def hashed(text: str) -> int:
+def stable_hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
@@ -34,7 +34,7 @@ def whole_shares(weights: Sequence[float]) -> list[int]:
     return [share // divisor for share in shares]
 
 
-def dealt(number: int, shares: Sequence[int]) -> tuple[int, int]:
+def interleave(number: int, shares: Sequence[int]) -> tuple[int, int]:
     """The source that gets turn `number`, and how many turns it has had before."""
     first, end = 0, len(shares)
     while end - first > 1:
@@ -48,13 +48,13 @@ def dealt(number: int, shares: Sequence[int]) -> tuple[int, int]:
     return first, number
 
 
-def turns_of_each(count: int, shares: Sequence[int]) -> list[int]:
+def samples_per_source(count: int, shares: Sequence[int]) -> list[int]:
     """How many of the first `count` turns each source is dealt."""
     if len(shares) == 1:
         return [count]
     left, right = shares[: len(shares) // 2], shares[len(shares) // 2 :]
     taken = _first_half(count, left, right)
-    return turns_of_each(taken, left) + turns_of_each(count - taken, right)
+    return samples_per_source(taken, left) + samples_per_source(count - taken, right)
 
 
 def _first_half(count: int, left: Sequence[int], right: Sequence[int]) -> int:

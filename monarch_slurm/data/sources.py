@@ -4,15 +4,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from monarch_slurm.data.gathering import data_identity, expand
-from monarch_slurm.data.paths import blaming, each_once
+from monarch_slurm.data.gathering import data_identity, expand_patterns
+from monarch_slurm.data.paths import error_context, unique_files
 from monarch_slurm.data.shuffle import whole_shares
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
-class Wanted:
+class SourceFiles:
     key: str
     """The recipe key that names it first."""
     pattern: str | None
@@ -33,9 +33,9 @@ class Wanted:
         return dict(zip(self.identities, self.paths, strict=True))
 
 
-def wanted_sources(
+def resolve_sources(
     recipe: Recipe, key: str, allows_repeats: bool = False
-) -> tuple[list[Wanted], dict[int, list[int]]]:
+) -> tuple[list[SourceFiles], dict[int, list[int]]]:
     """In order of appearance; and by its step, each later mixture's shares of those so far.
 
     `allows_repeats` is for a run that release 0.2.0 began, whose samples must stay as they were.
@@ -47,35 +47,37 @@ def wanted_sources(
         key = f"phases.{step}.mixture"
         shares: dict[int, int] = {}
         for pattern, share in _shares(key, phase.mixture).items():
-            with blaming(key):
-                index = _place(Wanted(key, pattern, _paths([pattern], allows_repeats), 0), sources)
+            with error_context(key):
+                index = _place(
+                    SourceFiles(key, pattern, _paths([pattern], allows_repeats), 0), sources
+                )
             shares[index] = shares.get(index, 0) + share
         later[step] = [shares.get(index, 0) for index in range(len(sources))]
     return sources, later
 
 
-def has_repeats(sources: list[Wanted]) -> bool:
+def has_repeats(sources: list[SourceFiles]) -> bool:
     identities = [identity for source in sources for identity in source.identities]
     return len(set(identities)) < len(identities)
 
 
 def _paths(patterns: list[str], allows_repeats: bool) -> list[str]:
-    paths = expand(patterns)
-    return paths if allows_repeats else each_once(paths, data_identity)
+    paths = expand_patterns(patterns)
+    return paths if allows_repeats else unique_files(paths, data_identity)
 
 
-def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[Wanted]:
+def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[SourceFiles]:
     data = recipe.data
     if not (data.mixture or data.files):
         raise InputError("data.files is empty. List the text files to train on, or globs of them.")
     if data.mixture and data.files:
         raise InputError("data.files and data.mixture are both set. Keep one: data.files=[].")
     shares = _shares(key, data.mixture)
-    with blaming(key):
+    with error_context(key):
         sources = [
-            Wanted(key, name, _paths([name], allows_repeats), share)
+            SourceFiles(key, name, _paths([name], allows_repeats), share)
             for name, share in shares.items()
-        ] or [Wanted(key, None, _paths(data.files, allows_repeats), 1)]
+        ] or [SourceFiles(key, None, _paths(data.files, allows_repeats), 1)]
         if not allows_repeats:
             for index, source in enumerate(sources):
                 _refuse_overlap(source, sources[:index], "Give each file to one source only.")
@@ -94,7 +96,7 @@ def _shares(key: str, mixture: dict[str, float | None]) -> dict[str, int]:
     return dict(zip(mixture, whole_shares(weights), strict=True))
 
 
-def _place(new: Wanted, sources: list[Wanted]) -> int:
+def _place(new: SourceFiles, sources: list[SourceFiles]) -> int:
     """Its index among the sources, to which it is added unless one has the same files."""
     same = [index for index, source in enumerate(sources) if source.identities == new.identities]
     if same:
@@ -105,7 +107,7 @@ def _place(new: Wanted, sources: list[Wanted]) -> int:
     return len(sources) - 1
 
 
-def _refuse_overlap(new: Wanted, sources: list[Wanted], fix: str) -> None:
+def _refuse_overlap(new: SourceFiles, sources: list[SourceFiles], fix: str) -> None:
     for source in sources:
         if not source.by_identity.keys().isdisjoint(new.by_identity.keys()):
             shared = next(

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Opener
+from monarch_slurm.data.arrays import CheckedReader
 from monarch_slurm.data.parts import Source, Truncation
-from monarch_slurm.data.prepared import REPLY, PreparedTokens
+from monarch_slurm.data.prepared import REPLY_BIT, PreparedTokens
 from monarch_slurm.errors import InputError
 
 _FOLDER = "truncated"
@@ -49,13 +49,13 @@ def _is_intact(truncation: Truncation, home: Path) -> bool:
 
 def _search(source: Source, seq_len: int, scratch: Path, path: str) -> Truncation:
     """Reads the index of each part, and the tokens of only those conversations that are long."""
-    opener, first, shortened = Opener(), 0, 0
+    opener, first, shortened = CheckedReader(), 0, 0
     left_out: list[int] = []
     for part in source.parts:
         tokens = part.open(opener, scratch)
         assert isinstance(tokens, PreparedTokens)
         for number, length in tokens.documents_longer_than(seq_len + 1):
-            counted = tokens.document(number, length) >= REPLY
+            counted = tokens.document(number, length) >= REPLY_BIT
             if not counted[1 : seq_len + 1].any():
                 left_out.append(first + number)
             else:

@@ -8,25 +8,25 @@ import zlib
 from typing import Any, BinaryIO, cast
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import require
+from monarch_slurm.hub.fetching import import_optional
 
 # zstd has no limit on what one call returns, but this much input makes at most 32 MiB.
 _ZSTD_INPUT_BYTES = 1024
 _ZSTD_WINDOW_BYTES = 2**31  # `zstd --long=31`, as in the largest public dumps
 
 COMPRESSIONS = ("gzip", "bzip2", "xz", "zstd")
-DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
+READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
 """What reading a damaged file may raise."""
 
 
-def unpacked(file: BinaryIO, packing: str | None) -> io.BufferedReader:
+def open_decompressed(file: BinaryIO, packing: str | None) -> io.BufferedReader:
     if packing == "zstd":
         return io.BufferedReader(_Zstd(file))
     openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
     return cast(io.BufferedReader, openers[packing](file) if packing else file)
 
 
-def damaged(path: str, error: Exception) -> InputError:
+def damaged_error(path: str, error: Exception) -> InputError:
     reason = str(error).partition("\n")[0].rstrip(".")
     return InputError(f"{path} is damaged or truncated: {reason}. Fetch or copy it again.")
 
@@ -36,7 +36,7 @@ class _Zstd(io.RawIOBase):
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._library = require("zstandard", "A zstd file")
+        self._library = import_optional("zstandard", "A zstd file")
         self._frames = self._library.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
         self._frame = self._frames.decompressobj()
         self._ready = memoryview(b"")

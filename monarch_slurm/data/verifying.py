@@ -16,9 +16,9 @@ from monarch_slurm.data.checksums import (
     stamp_of,
     table_bytes,
 )
-from monarch_slurm.data.megatron import tokens_of
+from monarch_slurm.data.megatron import megatron_bin_path
 from monarch_slurm.data.parts import CheckedFile, Part
-from monarch_slurm.data.prepared import Manifest, require_intact
+from monarch_slurm.data.prepared import PreparedManifest, require_intact
 
 _TABLES = "checksums"
 _REREAD_BYTES = 256 * 2**20
@@ -37,7 +37,9 @@ def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksu
         offset += len(checksums.table)
     for part, group in zip(parts, paths, strict=True):
         if part.kind == "prepared":
-            require_intact(part.path, Manifest.read(scratch / part.path), [found[p] for p in group])
+            require_intact(
+                part.path, PreparedManifest.read(scratch / part.path), [found[p] for p in group]
+            )
     content = TABLE_HEADER + b"".join(checksums.table for checksums in found.values())
     table = f"{_TABLES}/{hashlib.sha256(content).hexdigest()[:16]}.crc"
     (scratch / _TABLES).mkdir(parents=True, exist_ok=True)
@@ -83,5 +85,7 @@ def _require_known_formats(parts: Sequence[Part], home: Path) -> None:
 
 def _files_of(part: Part, home: Path) -> list[str]:
     if part.kind == "prepared":
-        return [f"{part.path}/{name}" for name in Manifest.read(home / part.path).file_sizes()]
-    return [part.path, tokens_of(part.path)] if part.kind == "megatron" else [part.path]
+        return [
+            f"{part.path}/{name}" for name in PreparedManifest.read(home / part.path).file_sizes()
+        ]
+    return [part.path, megatron_bin_path(part.path)] if part.kind == "megatron" else [part.path]

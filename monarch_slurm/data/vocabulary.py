@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from monarch_slurm.data.formats import encoding_of
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import fetch, require
+from monarch_slurm.hub.fetching import fetch, import_optional
 from monarch_slurm.rundir import replace_file
 
 BYTES = "bytes"
@@ -50,7 +50,7 @@ class HubTokenizer:
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self._files = files
-        library = require("tokenizers", "A Hugging Face tokenizer")
+        library = import_optional("tokenizers", "A Hugging Face tokenizer")
         self.engine = library.Tokenizer.from_str(files[_MODEL].decode())
         self.engine.no_truncation()
         self.engine.no_padding()
@@ -97,7 +97,7 @@ class HubTokenizer:
 
     def for_transformers(self) -> Any:
         """The same tokenizer as an object of transformers, whose import takes a second or more."""
-        transformers = require("transformers", "The chat format")
+        transformers = import_optional("transformers", "The chat format")
         if self._is_sentencepiece_llama:
             with tempfile.TemporaryDirectory() as folder:
                 self.save(Path(folder))
@@ -232,7 +232,7 @@ def _lacks_eos(tokenizer: Tokenizer) -> bool:
 
 
 def _convert(folder: Path) -> Tokenizer:
-    transformers = require("transformers", f"Converting the tokenizer in {folder}")
+    transformers = import_optional("transformers", f"Converting the tokenizer in {folder}")
     with tempfile.TemporaryDirectory() as converted:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         loaded.save_pretrained(converted)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from monarch_slurm.doctor import partition
 from monarch_slurm.doctor.findings import Finding, broken, is_healthy, merged, ok, warning
-from monarch_slurm.doctor.program import Needs
+from monarch_slurm.doctor.program import Requirements
 from monarch_slurm.doctor.storage import check_storage
-from monarch_slurm.doctor.visit import visit
+from monarch_slurm.doctor.visit import check_nodes
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.site import check_site
@@ -18,16 +18,16 @@ from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, cpu_only_torch_probl
 from monarch_slurm.planning.choice import named_gpu, why_not_planned
 from monarch_slurm.planning.search import best_plan
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rocm import presets
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.script import batch_script, sbatch_options, setup_lines
 from monarch_slurm.slurm.submission import JobRefusedError, Submission
 
 
 def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
     """Run all checks. `sized` is the recipe with its model's sizes filled in, if they are known."""
-    job = Job.surrounding()
+    job = SlurmJob.from_environment()
     findings = [
         ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
     ]
@@ -46,11 +46,11 @@ def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Find
         findings += [*check_job_keys(recipe), *_check_python(recipe)]
         findings.append(ok("nodes", "not checked from a login node. `doctor --submit` does that"))
     elif can_start:
-        findings += visit(recipe, _needs(recipe, sized), submits=submits)
+        findings += check_nodes(recipe, _needs(recipe, sized), submits=submits)
     return merged(findings)
 
 
-def _check_slurm(recipe: Recipe, job: Job | None) -> Iterator[Finding]:
+def _check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
     """Check the job's request. Inside a job it has been granted, so only the policies count."""
     rundir = rundir_of(recipe)
     options = sbatch_options(recipe, rundir)
@@ -59,7 +59,7 @@ def _check_slurm(recipe: Recipe, job: Job | None) -> Iterator[Finding]:
         asked = {"nodes": str(job.nodes), "requeue": options.get("requeue", False)}
     if name := os.environ.get("SLURM_JOB_PARTITION" if job else "SBATCH_PARTITION"):
         asked.setdefault("partition", name)
-    saves = History.read(rundir).save_seconds[-5:]
+    saves = RunState.read(rundir).save_seconds[-5:]
     config, partitions = partition.read_config(), partition.read_partitions()
     findings = list(partition.judge_request(asked, partitions, config, max(saves, default=None)))
     yield from findings
@@ -74,7 +74,7 @@ def _check_slurm(recipe: Recipe, job: Job | None) -> Iterator[Finding]:
 
 def _without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
     first_line = str(error).partition("\n")[0]
-    if recipe.slurm.partition or recipe.slurm.account or Job.surrounding():
+    if recipe.slurm.partition or recipe.slurm.account or SlurmJob.from_environment():
         fix = "To check the partition, run this on a login node."
         return warning("slurm", f"it does not answer: {first_line}", fix)
     return ok("slurm", "none answers here, so this machine is checked as one node")
@@ -103,11 +103,11 @@ def _check_python(recipe: Recipe) -> Iterator[Finding]:
         yield warning("torch", text, "Check slurm.python. `doctor --submit` tries it on the nodes.")
 
 
-def _needs(recipe: Recipe, sized: Recipe | None) -> Needs:
+def _needs(recipe: Recipe, sized: Recipe | None) -> Requirements:
     rundir = rundir_of(recipe)
     # A container is given only the directory of its own run.
     is_in_reach = rundir.journal.is_dir() and rundir.control.is_dir() and not recipe.slurm.container
-    needs = Needs(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
+    needs = Requirements(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
     with contextlib.suppress(InputError):  # `plan` explains those
         if sized and not why_not_planned(sized) and (gpu := named_gpu(sized)):
             host = best_plan(sized, gpu, sized.cluster.nodes).host

@@ -18,7 +18,7 @@ _REDUCTIONS = 6
 
 
 @dataclass(frozen=True)
-class Multiplied:
+class MatmulResult:
     """The speed of a device's matrix multiply, or what was wrong with it."""
 
     problem: str | None
@@ -27,7 +27,7 @@ class Multiplied:
 
 
 @dataclass(frozen=True)
-class Reduced:
+class AllReduceResult:
     """One rank's timings of the all-reduces, and the transports that RCCL chose."""
 
     seconds: list[float]
@@ -37,7 +37,7 @@ class Reduced:
 
 def prepare(kind: str, logs: Path) -> None:
     """Set a worker up. RCCL reads its variables once, so this must precede any process group."""
-    here = runtime.current()
+    here = runtime.current_runtime()
     log = logs / f"rccl-{here.host_name}-{os.getpid()}.log"
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=str(log))
     import torch
@@ -46,18 +46,20 @@ def prepare(kind: str, logs: Path) -> None:
         torch.set_num_threads(1)  # nodes are compared core to core
 
 
-def multiply(kind: str) -> Multiplied:
+def multiply(kind: str) -> MatmulResult:
     """Check and time a matrix multiply on this worker's device."""
-    from monarch_slurm.node.matmul import best_flops, wrong_answer
+    from monarch_slurm.node.matmul import check_matmul, measure_flops
     from monarch_slurm.train.devices import device_peak_flops
 
     device = _own_device(kind)
-    if problem := wrong_answer(device):
-        return Multiplied(problem)
-    return Multiplied(None, best_flops(device, _MULTIPLY_SECONDS[kind]), device_peak_flops(device))
+    if problem := check_matmul(device):
+        return MatmulResult(problem)
+    return MatmulResult(
+        None, measure_flops(device, _MULTIPLY_SECONDS[kind]), device_peak_flops(device)
+    )
 
 
-def all_reduce(kind: str) -> Reduced:
+def all_reduce(kind: str) -> AllReduceResult:
     """Time all-reduces over the default group, try a second group, and destroy both."""
     import torch
     import torch.distributed as dist
@@ -82,7 +84,7 @@ def all_reduce(kind: str) -> Reduced:
     dist.destroy_process_group()
     log = Path(os.environ["NCCL_DEBUG_FILE"])
     text = log.read_text(errors="replace") if log.exists() else ""
-    return Reduced(seconds, is_right, transports_in(text))
+    return AllReduceResult(seconds, is_right, transports_in(text))
 
 
 def _own_device(kind: str) -> "torch.device":
@@ -90,6 +92,6 @@ def _own_device(kind: str) -> "torch.device":
 
     if kind == "cpu":
         return torch.device("cpu")
-    device = torch.device(kind, int(runtime.current().proc.rpartition("/")[2]))
+    device = torch.device(kind, int(runtime.current_runtime().proc.rpartition("/")[2]))
     torch.cuda.set_device(device)  # The device is set per thread, and each call has a new thread.
     return device

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken, gib, ok, warning
 from monarch_slurm.doctor.survey import HostFacts
 from monarch_slurm.rocm.gpus import products_in
-from monarch_slurm.rocm.presets import PRESETS, contradict, preset_names
+from monarch_slurm.rocm.presets import PRESETS, preset_names, presets_conflict
 
 SHARE_DIRECTORY = "Put run.dir on storage that every node, and any container, mounts for writing."
 
@@ -67,6 +67,6 @@ def suggest_presets(
     if fitting := sorted((found & PRESETS.keys()) - covered):
         kept: list[str] = []
         for name in filter(PRESETS.__contains__, [*words, *fitting]):  # The last one wins.
-            kept = [*(k for k in kept if not contradict(PRESETS[k], PRESETS[name])), name]
+            kept = [*(k for k in kept if not presets_conflict(PRESETS[k], PRESETS[name])), name]
         setting = f"cluster.presets=[{','.join(kept)}]"
         yield ok("presets", f"this hardware has presets. Compare the figures with {setting}")

@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monarch_slurm import actor
-from monarch_slurm.actor.calls import run_in, run_on_hosts
+from monarch_slurm.actor.calls import run_on_hosts, run_on_procs
 from monarch_slurm.doctor import hosts, software, speeds
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
-from monarch_slurm.doctor.roll_call import call_roll
+from monarch_slurm.doctor.roll_call import wait_for_nodes
 from monarch_slurm.doctor.survey import GpuFacts, HostFacts, survey_gpus, survey_host
 from monarch_slurm.doctor.transport import judge_transports
-from monarch_slurm.doctor.ward import START_SECONDS, Trouble, Ward, collect, host_mesh
+from monarch_slurm.doctor.ward import START_SECONDS, FailedCall, ProbeWorkers, collect, host_mesh
 from monarch_slurm.rundir import RunDir, write_json
 from monarch_slurm.stored import StoredRecipe
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     """What the user's recipe needs of the nodes. The doctor's own recipe does not show it."""
 
     device: str
@@ -42,13 +42,13 @@ def main(_: actor.HostMesh) -> None:
     """Run the checks. The doctor's recipe names this function as its `run.program`."""
     actor.unhandled_fault_hook = lambda failure: None  # Each call handles its own failure.
     rundir = RunDir(os.environ["MONARCH_SLURM_RUN_DIR"])
-    Examination(rundir, Needs(**json.loads(sys.argv[1]))).run()
+    NodeChecks(rundir, Requirements(**json.loads(sys.argv[1]))).run()
 
 
-class Examination:
+class NodeChecks:
     """Runs the checks on a job's nodes in order, leaving out nodes once they are found broken."""
 
-    def __init__(self, rundir: RunDir, needs: Needs) -> None:
+    def __init__(self, rundir: RunDir, needs: Requirements) -> None:
         self._rundir = rundir
         self._needs = needs
         self._recipe = StoredRecipe.read(rundir).recipe
@@ -64,7 +64,7 @@ class Examination:
         per_node = self._recipe.cluster.procs_per_node or max(
             [1, *(len(found.names) for found in gpus.values())]
         )
-        workers = Ward(self._hosts, "cuda" if gpus else "cpu", per_node, self._rundir)
+        workers = ProbeWorkers(self._hosts, "cuda" if gpus else "cpu", per_node, self._rundir)
         if nodes := self._sound_nodes():
             print(f"Timing {len(nodes)} node(s).", flush=True)
             self._record(speeds.check_devices(workers, nodes))
@@ -91,7 +91,7 @@ class Examination:
         directories = [str(self._rundir), *filter(None, [self._needs.existing_run])]
         # Node N is host N + 1. A message to a host waits until that host has joined.
         asked = run_on_hosts([node + 1 for node in nodes], survey_host, self._recipe, directories)
-        answers, absences = call_roll({node: asked[node + 1] for node in nodes}, self._rundir)
+        answers, absences = wait_for_nodes({node: asked[node + 1] for node in nodes}, self._rundir)
         self._record(absences)
         self._hosts = {host.name: node + 1 for node, host in answers.items()}
         return list(answers.values())
@@ -106,7 +106,7 @@ class Examination:
         answers = self._ask_torch([host.name for host in usable])
         gpus = {node: found for node, found in answers.items() if isinstance(found, GpuFacts)}
         for node, answer in answers.items():
-            if isinstance(answer, Trouble):
+            if isinstance(answer, FailedCall):
                 text = f"starting the GPU runtime failed: {answer.reason}"
                 self._record([broken("gpus", text, f"If other nodes are sound: {EXCLUDE}", node)])
         if not is_required and not any(found.names for found in gpus.values()):
@@ -122,14 +122,14 @@ class Examination:
             del self._hosts[node]
         return gpus
 
-    def _ask_torch(self, nodes: Sequence[str]) -> dict[str, GpuFacts | Trouble]:
+    def _ask_torch(self, nodes: Sequence[str]) -> dict[str, GpuFacts | FailedCall]:
         procs = {node: host_mesh(self._hosts[node]).spawn_procs(name=node) for node in nodes}
-        asked = {node: run_in(mesh._members, survey_gpus) for node, mesh in procs.items()}
+        asked = {node: run_on_procs(mesh._members, survey_gpus) for node, mesh in procs.items()}
         answers = collect(asked, START_SECONDS)
         for mesh in procs.values():
             mesh.kill()
         return {
-            node: answer if isinstance(answer, Trouble) else answer[0]
+            node: answer if isinstance(answer, FailedCall) else answer[0]
             for node, answer in answers.items()
         }
 
@@ -137,7 +137,7 @@ class Examination:
         self,
         facts: Sequence[HostFacts],
         gpus: dict[str, GpuFacts],
-        workers: Ward,
+        workers: ProbeWorkers,
         *,
         has_peers: bool,
     ) -> Iterator[Finding]:

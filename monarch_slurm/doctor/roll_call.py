@@ -10,11 +10,11 @@ from typing import TypeVar
 from monarch_slurm.actor import Future
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken
 from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
-from monarch_slurm.doctor.ward import START_SECONDS, Trouble, collect
+from monarch_slurm.doctor.ward import START_SECONDS, FailedCall, collect
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.logs import last_lines, tail
-from monarch_slurm.rundir import RunDir, is_listed
+from monarch_slurm.rundir import RunDir, exists_uncached
 from monarch_slurm.slurm import commands
 
 R = TypeVar("R")
@@ -25,7 +25,9 @@ _STARTUP_ERROR = re.compile(r"^[\w.]+Error: |No module named|execve\(\)")
 """What Python or srun prints last when an agent cannot start."""
 
 
-def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int, R], list[Finding]]:
+def wait_for_nodes(
+    asked: Mapping[int, Future[R]], rundir: RunDir
+) -> tuple[dict[int, R], list[Finding]]:
     """Wait for the nodes' answers. Return them by node number, with findings on silent nodes."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < START_SECONDS:
@@ -36,7 +38,7 @@ def call_roll(asked: Mapping[int, Future[R]], rundir: RunDir) -> tuple[dict[int,
         time.sleep(min(0.05 + waited / 20, 2))
     answers, findings = {}, []
     for node, answer in collect(asked, 0).items():
-        if not isinstance(answer, Trouble):
+        if not isinstance(answer, FailedCall):
             answers[node] = answer
             continue
         reason = answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
@@ -48,7 +50,7 @@ def _explain(node: int, reason: str, rundir: RunDir) -> tuple[str, str]:
     """Return the text and the fix of the finding about a node that did not answer."""
     if error := _join_error(node, rundir):
         return error, f"If the other nodes reach it: {EXCLUDE}"
-    if is_listed(log := rundir.agent_log(node)):
+    if exists_uncached(log := rundir.agent_log(node)):
         fix = f"Check that it has slurm.python, and reaches the first node. Else: {EXCLUDE}"
         return f"{reason}{tail(log, 6)}", fix
     text = "it wrote no log: srun cannot start a task there, or it cannot write to run.dir"
@@ -56,16 +58,16 @@ def _explain(node: int, reason: str, rundir: RunDir) -> tuple[str, str]:
 
 
 def _join_error(node: int, rundir: RunDir) -> str | None:
-    path = rundir.agent_excuse(History.read(rundir).job_epoch or 0, node)
-    return path.read_text() if is_listed(path) else None
+    path = rundir.agent_join_error(RunState.read(rundir).job_epoch or 0, node)
+    return path.read_text() if exists_uncached(path) else None
 
 
 def _will_never_answer(node: int, rundir: RunDir) -> bool:
     log = rundir.agent_log(node)
     has_died = any(map(_STARTUP_ERROR.search, last_lines(log, 1)))
-    failures = rundir.setup_failures(History.read(rundir).job_epoch or 0)
-    setup_failed = is_listed(failures) and is_listed(failures / _node_name(node))
-    return has_died or setup_failed or not is_listed(log) or bool(_join_error(node, rundir))
+    failures = rundir.setup_failures(RunState.read(rundir).job_epoch or 0)
+    setup_failed = exists_uncached(failures) and exists_uncached(failures / _node_name(node))
+    return has_died or setup_failed or not exists_uncached(log) or bool(_join_error(node, rundir))
 
 
 def _node_name(node: int) -> str:

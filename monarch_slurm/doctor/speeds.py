@@ -11,7 +11,7 @@ from monarch_slurm.doctor.outliers import (
     slow_ones,
     usual_speed,
 )
-from monarch_slurm.doctor.ward import Ward
+from monarch_slurm.doctor.ward import ProbeWorkers
 
 # The shares of the usual speed below which something is slow. CPUs are often shared.
 _MULTIPLY_SHARE = {"cuda": 0.7, "cpu": 0.3}
@@ -20,7 +20,7 @@ _SHARE_OF_PEAK = 0.2
 _NETWORK = "Check cluster.interface and cluster.presets; the workers' logs have the details."
 
 
-def check_devices(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+def check_devices(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
     """Name the devices whose matrix multiply is wrong or slow."""
     what = "GPU" if workers.kind == "cuda" else "worker"
     results = workers.multiply(
@@ -54,7 +54,7 @@ def check_devices(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
         yield warning("multiply", text, "Look for other users, a power cap or an old ROCm.")
 
 
-def check_within_nodes(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+def check_within_nodes(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
     """Name the nodes in which an all-reduce among their own devices fails or is slow."""
 
     def measure(some: Sequence[str]) -> dict[str, float]:
@@ -73,7 +73,7 @@ def check_within_nodes(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]
     yield ok("all-reduce", f"{_rate(usual_speed(speeds.values()))} within a node")
 
 
-def check_between_nodes(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding]:
+def check_between_nodes(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
     """Name the nodes whose network fails or is slow, and then try the others all together."""
     share = _LINK_SHARE[workers.kind]
     pairs = neighbour_speeds(nodes, workers.all_reduce)
@@ -94,7 +94,7 @@ def check_between_nodes(workers: Ward, nodes: Sequence[str]) -> Iterator[Finding
         yield _check_all_together(workers, sound, usual * share / 2)
 
 
-def check_sums(workers: Ward, sound: Sequence[str]) -> Iterator[Finding]:
+def check_sums(workers: ProbeWorkers, sound: Sequence[str]) -> Iterator[Finding]:
     """Report wrong sums that did not recur, and for which no node has been blamed."""
     for group in dict.fromkeys(workers.wrong_sums):
         if set(group) <= set(sound):
@@ -103,7 +103,7 @@ def check_sums(workers: Ward, sound: Sequence[str]) -> Iterator[Finding]:
             yield broken("all-reduce", text, fix, *(group if len(group) == 1 else ()))
 
 
-def _check_all_together(workers: Ward, nodes: Group, least: float) -> Finding:
+def _check_all_together(workers: ProbeWorkers, nodes: Group, least: float) -> Finding:
     """Pairs of neighbours can be sound where a switch between two groups is not."""
     speeds: dict[Group, float] = {}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from monarch_slurm.actor import runtime
 from monarch_slurm.node.checkup import directory_problem, kfd_problem
-from monarch_slurm.node.versions import TorchBuild, torch_build, versions_here
+from monarch_slurm.node.versions import TorchBuild, read_versions, torch_build
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
 
@@ -50,8 +50,8 @@ def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     problems = (directory_problem(RunDir(directory)) for directory in directories)
     return HostFacts(
-        name=runtime.current().host_name,
-        versions=versions_here(recipe),
+        name=runtime.current_runtime().host_name,
+        versions=read_versions(recipe),
         build=torch_build(),
         granted_gpus=int(os.environ.get("SLURM_GPUS_ON_NODE") or 0),
         kfd_problem=kfd_problem(),
@@ -68,10 +68,10 @@ def survey_gpus() -> GpuFacts:
     """Ask torch about this node's GPUs. It needs its own process, which may abort or freeze."""
     import torch
 
-    from monarch_slurm.node.counting import usable_gpus
+    from monarch_slurm.node.counting import usable_gpu_count
 
     masks = " ".join(f"{n}={v}" for n, v in os.environ.items() if n.endswith("_VISIBLE_DEVICES"))
-    devices = [*map(torch.cuda.get_device_properties, range(usable_gpus()))]
+    devices = [*map(torch.cuda.get_device_properties, range(usable_gpu_count()))]
     targets = [device.gcnArchName.partition(":")[0] for device in devices if torch.version.hip]
     names = tuple(device.name for device in devices)
     return GpuFacts(names, tuple(targets), tuple(torch.cuda.get_arch_list()), masks)

@@ -13,7 +13,7 @@ from monarch_slurm import events
 from monarch_slurm.doctor import program
 from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, ok
 from monarch_slurm.doctor.hosts import SHARE_DIRECTORY
-from monarch_slurm.doctor.program import Needs, findings_file
+from monarch_slurm.doctor.program import Requirements, findings_file
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.handle import Run
@@ -21,20 +21,20 @@ from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.submit import submit
 from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
 from monarch_slurm.recipe.timelimit import parse_time_limit
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.logs import tail
-from monarch_slurm.rundir import RunDir, is_out_of_room, nearest_existing, read_json
+from monarch_slurm.rundir import RunDir, is_disk_full, nearest_existing, read_json
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.successor import IS_SUCCESSOR
 
 _JOB_MINUTES = 20
 _MAX_SPARES = 1024
 
 
-def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
+def check_nodes(recipe: Recipe, needs: Requirements, *, submits: bool) -> list[Finding]:
     """Check the nodes of a new job if `submits`, else those of this job, else this machine."""
-    home, job = rundir_of(recipe).path, Job.surrounding()
+    home, job = rundir_of(recipe).path, SlurmJob.from_environment()
     nodes = recipe.cluster.all_nodes if submits else job.nodes if job else 1
     existing = nearest_existing(home.parent)
     try:
@@ -42,12 +42,12 @@ def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
         rundir = RunDir(tempfile.mkdtemp(prefix=f"{home.name}-doctor-", dir=home.parent))
     except OSError as error:
         text = f"the checks need a folder beside run.dir, in {home.parent}: {error.strerror}"
-        if is_out_of_room(error):
+        if is_disk_full(error):
             return [broken("job", text, RunDir(home).advice_on(error))]
         return [broken("job", text, "Give doctor a run.dir inside a folder of your own.")]
     findings: list[Finding] = []
     try:
-        own = own_recipe(recipe, rundir, needs, nodes)
+        own = doctor_recipe(recipe, rundir, needs, nodes)
         with contextlib.redirect_stdout(sys.stderr):
             _submit_and_wait(own) if submits else _run(own)
         findings = _read_findings(rundir)
@@ -61,7 +61,7 @@ def visit(recipe: Recipe, needs: Needs, *, submits: bool) -> list[Finding]:
     return [*findings, ok("logs", f"kept in {rundir.logs}; you may delete the folder above it")]
 
 
-def own_recipe(recipe: Recipe, rundir: RunDir, needs: Needs, nodes: int) -> Recipe:
+def doctor_recipe(recipe: Recipe, rundir: RunDir, needs: Requirements, nodes: int) -> Recipe:
     """Return the doctor's recipe: the user's resources and environment, but not their run."""
     slurm, spares = recipe.slurm, min(nodes - 1, _MAX_SPARES)
     extra = slurm.extra_options
@@ -131,7 +131,7 @@ def _read_findings(rundir: RunDir) -> list[Finding]:
 
 def _unfinished(rundir: RunDir, error: str) -> Finding:
     """Explain why the checks did not finish, and name the nodes that are to blame."""
-    history = History.read(rundir)
+    history = RunState.read(rundir)
     failure, job_id = history.last_failure, history.job_id
     nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
     aborts = [event for _, event in history.record.entries if isinstance(event, events.Aborted)]
@@ -139,7 +139,7 @@ def _unfinished(rundir: RunDir, error: str) -> Finding:
     fix = "Training would end in the same way. Mend that, and check again."
     if history.batch and job_id and not rundir.job_log(job_id).exists():
         with contextlib.suppress(SlurmError, KeyError):
-            nodes.append(commands.describe(job_id)["BatchHost"])
+            nodes.append(commands.show_job(job_id)["BatchHost"])
             error, fix = f"its first node wrote no log. {error}", SHARE_DIRECTORY
     elif job_id and not history.controller:
         logs = (rundir.job_log(job_id), rundir.agent_log(0))

@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from monarch_slurm.actor import ActorError, Future, HostMesh, ProcMesh
-from monarch_slurm.actor.calls import run_in
-from monarch_slurm.actor.future import in_background
+from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.future import run_in_background
 from monarch_slurm.actor.shape import Extent
 from monarch_slurm.doctor import exercises
 from monarch_slurm.doctor.outliers import Group
@@ -28,24 +28,24 @@ _SECONDS_A_NODE = 0.5
 
 
 @dataclass(frozen=True)
-class Trouble:
+class FailedCall:
     """Stands in for the answer of a call that raised or timed out."""
 
     reason: str
 
 
-def collect(futures: Mapping[K, Future[R]], seconds: float) -> dict[K, R | Trouble]:
+def collect(futures: Mapping[K, Future[R]], seconds: float) -> dict[K, R | FailedCall]:
     """Wait up to `seconds` in all for the futures, and return each one's answer or failure."""
     deadline = time.monotonic() + seconds
-    answers: dict[K, R | Trouble] = {}
+    answers: dict[K, R | FailedCall] = {}
     for key, future in futures.items():
         try:
             answers[key] = future.get(max(deadline - time.monotonic(), 0))
         except TimeoutError:
-            answers[key] = Trouble(f"no answer came in {seconds:g} s")
+            answers[key] = FailedCall(f"no answer came in {seconds:g} s")
         except Exception as error:
             cause = error.exception if isinstance(error, ActorError) else error
-            answers[key] = Trouble(printable(" ".join(str(cause).split()))[:500] or repr(cause))
+            answers[key] = FailedCall(printable(" ".join(str(cause).split()))[:500] or repr(cause))
     return answers
 
 
@@ -53,7 +53,7 @@ def host_mesh(host: int) -> HostMesh:
     return HostMesh(Extent([], []), [host])
 
 
-class Ward:
+class ProbeWorkers:
     """One worker for each device of the job. The workers of a failed probe are replaced."""
 
     def __init__(self, hosts: Mapping[str, int], kind: str, per_node: int, rundir: RunDir) -> None:
@@ -68,7 +68,7 @@ class Ward:
         self._rundir = rundir
         self._procs: dict[str, ProcMesh] = {}
 
-    def start(self, nodes: Sequence[str]) -> dict[str, Trouble]:
+    def start(self, nodes: Sequence[str]) -> dict[str, FailedCall]:
         """Start workers on the nodes that have none. Returns the nodes on which that failed."""
         starting = {}
         for node in set(nodes) - self._procs.keys():
@@ -77,7 +77,9 @@ class Ward:
             )
             starting[node] = self._call(node, exercises.prepare, self.kind, self._rundir.logs)
         answers = collect(starting, START_SECONDS)
-        failed = {node: answer for node, answer in answers.items() if isinstance(answer, Trouble)}
+        failed = {
+            node: answer for node, answer in answers.items() if isinstance(answer, FailedCall)
+        }
         self.stop(list(failed))
         return failed
 
@@ -88,11 +90,13 @@ class Ward:
 
     def multiply(
         self, devices: Sequence[tuple[str, int]]
-    ) -> dict[tuple[str, int], exercises.Multiplied]:
+    ) -> dict[tuple[str, int], exercises.MatmulResult]:
         """Run the matrix multiply on each device, given as its node and its number there."""
         failed = self.start([node for node, _ in devices])
         asked = {
-            (node, index): run_in([self._procs[node]._member(index)], exercises.multiply, self.kind)
+            (node, index): run_on_procs(
+                [self._procs[node]._member(index)], exercises.multiply, self.kind
+            )
             for node, index in devices
             if node not in failed
         }
@@ -100,9 +104,9 @@ class Ward:
         results = {}
         for device in devices:
             answer = failed.get(device[0]) or answers[device]
-            if isinstance(answer, Trouble):
+            if isinstance(answer, FailedCall):
                 self.stop([device[0]])
-                answer = [exercises.Multiplied(f"its worker failed: {answer.reason}")]
+                answer = [exercises.MatmulResult(f"its worker failed: {answer.reason}")]
             results[device] = answer[0]
         return results
 
@@ -112,28 +116,30 @@ class Ward:
         seconds = _WORK_SECONDS[self.kind] + _SECONDS_A_NODE * max(map(len, groups))
         ready = [group for group in groups if not failed.keys() & set(group)]
         answers = collect({group: self._reduce(group, seconds) for group in ready}, seconds)
-        unstarted = Trouble("its workers did not start")
+        unstarted = FailedCall("its workers did not start")
         return [self._bandwidth(group, answers.get(group, unstarted)) for group in groups]
 
     def _call(self, node: str, function: Callable[..., R], *arguments: Any) -> Future[list[R]]:
-        return run_in(self._procs[node]._members, function, *arguments)
+        return run_on_procs(self._procs[node]._members, function, *arguments)
 
-    def _reduce(self, group: Group, seconds: float) -> Future[list[exercises.Reduced]]:
+    def _reduce(self, group: Group, seconds: float) -> Future[list[exercises.AllReduceResult]]:
         members = [proc for node in group for proc in self._procs[node]._members]
         mesh = ProcMesh(Extent(["ranks"], [len(members)]), members)
         backend = "gloo" if self.kind == "cpu" else "nccl"
 
-        def work() -> list[exercises.Reduced]:
+        def work() -> list[exercises.AllReduceResult]:
             init_process_group(mesh, backend, timedelta(seconds=2 * seconds)).get()
-            return run_in(members, exercises.all_reduce, self.kind).get()
+            return run_on_procs(members, exercises.all_reduce, self.kind).get()
 
-        return in_background(work)
+        return run_in_background(work)
 
-    def _bandwidth(self, group: Group, answer: list[exercises.Reduced] | Trouble) -> float:
-        if not isinstance(answer, Trouble) and not all(rank.is_right for rank in answer):
+    def _bandwidth(
+        self, group: Group, answer: list[exercises.AllReduceResult] | FailedCall
+    ) -> float:
+        if not isinstance(answer, FailedCall) and not all(rank.is_right for rank in answer):
             self.wrong_sums.append(group)
-            answer = Trouble("the sum was wrong")
-        if isinstance(answer, Trouble):
+            answer = FailedCall("the sum was wrong")
+        if isinstance(answer, FailedCall):
             self.failures[group] = answer.reason
             self.stop(group)
             return 0.0

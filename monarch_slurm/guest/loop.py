@@ -14,7 +14,7 @@ import torch
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.guest.orders import (
     DeliverSignals,
-    OrderTaker,
+    LoopActor,
     Release,
     Restore,
     Save,
@@ -23,14 +23,14 @@ from monarch_slurm.guest.orders import (
 )
 from monarch_slurm.guest.signals import DeferredSignals, take_handled_sigterm
 from monarch_slurm.guest.state import ScriptState
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.train.profiling import Tracer
 from monarch_slurm.train.reports import (
     PEER_LEFT_LOOP,
-    Delivered,
-    Entered,
-    Left,
-    Signalled,
+    LoopEntered,
+    LoopLeft,
+    SignalReceived,
+    SignalsDelivered,
     StepMetrics,
     StepsDone,
 )
@@ -49,7 +49,7 @@ class Loop:
     """
 
     def __init__(self, **objects: Any) -> None:
-        taker = OrderTaker.here
+        taker = LoopActor.here
         rank, workers = (taker.rank, taker.workers) if taker else (0, 1)
         self._state = ScriptState(objects, rank, workers)
         self._logged: dict[str, SupportsFloat] = {}
@@ -71,8 +71,8 @@ class Loop:
         """
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"The number of steps must be a whole number above 0, not {count!r}.")
-        taker, OrderTaker.here = OrderTaker.here, None
-        if taker is None and OrderTaker.steps_done is not None:
+        taker, LoopActor.here = LoopActor.here, None
+        if taker is None and LoopActor.steps_done is not None:
             raise RuntimeError(
                 "steps() was called a second time, and a run saves only one loop. Count the "
                 "steps of all epochs or stages in one call, or use range() for those that "
@@ -90,14 +90,14 @@ class _LoopDriver:
     """Carries out the controller's calls on the script's thread, between the script's steps."""
 
     def __init__(
-        self, actor: OrderTaker, state: ScriptState, logged: dict[str, SupportsFloat], count: int
+        self, actor: LoopActor, state: ScriptState, logged: dict[str, SupportsFloat], count: int
     ) -> None:
         self._actor = actor
         self._script_state = state
         self._logged = logged
         """`Loop.log` fills it during a step."""
         self._count = count
-        self._worker = WorkerState(state, Layout(1, actor.workers), actor.rank, actor.reports)
+        self._worker = WorkerState(state, ParallelDims(1, actor.workers), actor.rank, actor.reports)
         self._position = Position()
         self._signals = DeferredSignals()
         self._tracer = Tracer(actor.rank)
@@ -109,7 +109,7 @@ class _LoopDriver:
             with self._script_state.tracking():
                 self._signals.wrap_handlers()
                 if self._actor.rank == 0:
-                    self._actor.news.send(Entered(self._count))
+                    self._actor.news.send(LoopEntered(self._count))
                 yield from self._serve()
         except GeneratorExit:
             step = self._position.step
@@ -134,7 +134,7 @@ class _LoopDriver:
             self._report_signals()
             match order:
                 case Restore(source, position):
-                    self._position, OrderTaker.steps_done = position, position.step
+                    self._position, LoopActor.steps_done = position, position.step
                     if source:
                         self._worker.restore(source)
                     yield -1
@@ -165,7 +165,7 @@ class _LoopDriver:
                 seconds = time.perf_counter() - began
             total = self._position.training_seconds + seconds
             self._position = replace(self._position, step=step + 1, training_seconds=total)
-            OrderTaker.steps_done = step + 1
+            LoopActor.steps_done = step + 1
             self._unreported.append((step + 1, seconds, self._logged.copy()))
 
     def _deliver_signals(self) -> None:
@@ -174,18 +174,18 @@ class _LoopDriver:
         except BaseException:
             self._leave()
             raise
-        self._actor.news.send(Delivered(self._actor.rank))
+        self._actor.news.send(SignalsDelivered(self._actor.rank))
 
     def _leave(self) -> None:
         self._report_signals()
         self._report_steps()
-        self._actor.news.send(Left(self._position.step))
+        self._actor.news.send(LoopLeft(self._position.step))
         self._worker.wait_for_write()
 
     def _report_signals(self) -> None:
         while self._signals.received:
             name = signal.Signals(self._signals.received.pop()).name
-            self._actor.news.send(Signalled(self._actor.rank, name))
+            self._actor.news.send(SignalReceived(self._actor.rank, name))
 
     def _report_steps(self) -> None:
         done, self._unreported = self._unreported, []

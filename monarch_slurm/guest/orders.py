@@ -12,7 +12,7 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.vault import Snapshot
 from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.reports import News, Report, SaveResult, WorkerActor
+from monarch_slurm.train.reports import LoopEvent, Report, SaveResult, WorkerActor
 
 
 @dataclass(frozen=True)
@@ -55,22 +55,22 @@ class Release:
     """A queued call of `release`."""
 
 
-class OrderTaker(WorkerActor):
+class LoopActor(WorkerActor):
     """Takes the controller's calls for the `Loop` in this process, which carries them out."""
 
-    here: "OrderTaker | None" = None
+    here: "LoopActor | None" = None
     """This process's actor, until a `Loop` takes it."""
     steps_done: int | None = None
     """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
 
-    def __init__(self, reports: Port[Report | None], news: Port[News]) -> None:
+    def __init__(self, reports: Port[Report | None], news: Port[LoopEvent]) -> None:
         self.reports = reports
         self.news = news
         self.rank = current_rank().rank
         self.workers = current_rank().extent.nelements
         self.orders: SimpleQueue[Restore | Train | Save | Trace | DeliverSignals | Release]
         self.orders = SimpleQueue()
-        OrderTaker.here = self
+        LoopActor.here = self
 
     @endpoint
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:

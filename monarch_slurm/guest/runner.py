@@ -7,23 +7,23 @@ import sys
 from collections.abc import Iterator
 
 from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint, tag_exception
-from monarch_slurm.actor.failure import format_exception
+from monarch_slurm.actor.failure import format_user_traceback
 from monarch_slurm.actor.instance import ProcessExit
 from monarch_slurm.actor.lifeline import ignore_signal
 from monarch_slurm.actor.root import as_main_program
-from monarch_slurm.guest.orders import OrderTaker
+from monarch_slurm.guest.orders import LoopActor
 from monarch_slurm.guest.running import run_entry
 from monarch_slurm.guest.signals import TERMINATED, take_handled_sigterm, watch_for_sigterm
 from monarch_slurm.guest.spawned_workers import protect_spawned_workers
-from monarch_slurm.node.seats import take_seat
-from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.node.seats import place_worker
+from monarch_slurm.recipe.entry import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.spmd import rank_environment
 
 __tracebackhide__ = True
 
 
-class Runner(Actor):
+class UserCodeRunner(Actor):
     """The process ends when the code does, with the status that `python` would give."""
 
     def __init__(self, variables: dict[str, str], defaults: dict[str, str]) -> None:
@@ -34,15 +34,15 @@ class Runner(Actor):
         return os.getpid()
 
     @endpoint
-    def sit_down(self, recipe: Recipe, workers_per_machine: int, gpus: list[int]) -> None:
+    def bind_cpus(self, recipe: Recipe, workers_per_machine: int, gpus: list[int]) -> None:
         """`gpus` has each host's count. A script takes its GPU by LOCAL_RANK, so no layout."""
         point = current_rank()
         slot = point.rank % workers_per_machine
-        take_seat(recipe, workers_per_machine, None, gpus[point["hosts"]], slot)
+        place_worker(recipe, workers_per_machine, None, gpus[point["hosts"]], slot)
 
     @endpoint
     def run_script(
-        self, entry: Entry, args: list[str], address: str, port: int, shares_gpus: bool
+        self, entry: EntryPoint, args: list[str], address: str, port: int, shares_gpus: bool
     ) -> None:
         """With `shares_gpus`, the nodes are one machine, and each must see only its part."""
         point = current_rank()
@@ -60,7 +60,7 @@ class Runner(Actor):
             run_entry(entry, args)
 
     @endpoint
-    def run_program(self, entry: Entry, args: list[str]) -> None:
+    def run_program(self, entry: EntryPoint, args: list[str]) -> None:
         with _ending_the_process(), as_main_program():
             run_entry(entry, args, all_hosts())
 
@@ -75,11 +75,11 @@ def _ending_the_process() -> Iterator[None]:
     except SystemExit as leaving:
         raise ProcessExit(leaving.code or _status_of_clean_exit()) from None
     except BaseException as exception:
-        print(format_exception(exception), end="", file=sys.stderr)
+        print(format_user_traceback(exception), end="", file=sys.stderr)
         if os.getpid() != pid:  # in a fork, whose failure is not the rank's
             raise ProcessExit(1) from None
-        if OrderTaker.steps_done is not None:
-            tag_exception(exception, steps_done=OrderTaker.steps_done)
+        if LoopActor.steps_done is not None:
+            tag_exception(exception, steps_done=LoopActor.steps_done)
         raise
     raise ProcessExit(_status_of_clean_exit())
 

@@ -8,18 +8,18 @@ import sys
 import types
 from collections.abc import Sequence
 
-from monarch_slurm.outage import await_presence
-from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.recipe.frozen import adopt_code_of
+from monarch_slurm.outage import wait_until_present
+from monarch_slurm.recipe.entry import EntryPoint
+from monarch_slurm.recipe.frozen import adopt_frozen_code
 from monarch_slurm.rundir import RunDir
 
 __tracebackhide__ = True
 
 
-def run_entry(entry: Entry, args: Sequence[str], *function_arguments: object) -> None:
+def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: object) -> None:
     if directory := os.environ.get("MONARCH_SLURM_RUN_DIR"):
-        await_presence(RunDir(directory))  # an absent one would seem to have no frozen code
-        adopt_code_of(directory)
+        wait_until_present(RunDir(directory))  # an absent one would seem to have no frozen code
+        adopt_frozen_code(directory)
     sys.argv = [entry.source, *args]
     if entry.function:
         module = entry.import_source()

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from monarch_slurm import compat
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.metadata import Reader
-from monarch_slurm.checkpoint.staging import StatePath, Tensors, is_saved_by, locate
+from monarch_slurm.checkpoint.staging import StatePath, Tensors, is_saved_by, local_shard
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.guest.ddp_buckets import BucketOrder
 from monarch_slurm.guest.random_state import RandomState, get_random_state, set_random_state
@@ -250,7 +250,7 @@ class ScriptState:
         }
 
     def _check_weights(self) -> None:
-        sums = [locate(p)[0].sum(dtype=torch.float32) for p in self._names]
+        sums = [local_shard(p)[0].sum(dtype=torch.float32) for p in self._names]
         if not all(map(torch.isfinite, sums)):
             raise FloatingPointError("The weights are not finite, and are not saved.")
         if dist.is_initialized() and dist.get_world_size() > 1:

@@ -140,7 +140,7 @@ def _architecture(config: dict[str, Any], source: str) -> dict[str, Any]:
     return keys
 
 
-def config_of(model: ModelSection) -> dict[str, Any]:
+def hf_config(model: ModelSection) -> dict[str, Any]:
     """In the older spelling of RoPE's keys, which transformers 4 and 5 both read."""
     config = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()} | _ONLY_VALUES
     scaling = {theirs: getattr(model, ours) for ours, theirs in _SCALING_KEYS.items()}

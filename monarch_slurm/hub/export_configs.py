@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from monarch_slurm.hub.config import config_of, read_object
+from monarch_slurm.hub.config import hf_config, read_object
 from monarch_slurm.recipe.schema import ModelSection
 
 # transformers 5 prefers the first two to `rope_theta` and `rope_scaling`, and transformers 4
@@ -23,7 +23,7 @@ def write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path 
         config = {"max_position_embeddings": 2048} | read_object(imported / "config.json")
         if (imported / "generation_config.json").exists():
             generation = read_object(imported / "generation_config.json")
-    ours = config_of(model) | {"dtype": dtype, "torch_dtype": dtype}
+    ours = hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
     length = "max_position_embeddings"
     ours[length] = max(ours[length], config.get(length, 0))
     config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS} | ours

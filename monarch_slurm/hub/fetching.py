@@ -12,7 +12,7 @@ from monarch_slurm.errors import InputError
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 
-def require(module: str, purpose: str) -> ModuleType:
+def import_optional(module: str, purpose: str) -> ModuleType:
     """A library of the `hf` extra."""
     try:
         return importlib.import_module(module)
@@ -36,7 +36,7 @@ def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
         if not folder.is_dir():
             raise InputError(f"{key}: {folder} is not a folder. Name a folder, or a hub name.")
         return folder
-    hub = require("huggingface_hub", f"{key}={source}")
+    hub = import_optional("huggingface_hub", f"{key}={source}")
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

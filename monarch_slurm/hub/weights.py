@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.config import read_object, with_derived_model
-from monarch_slurm.hub.fetching import require
+from monarch_slurm.hub.fetching import import_optional
 from monarch_slurm.recipe.keys import set_by_user
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 
@@ -22,11 +22,11 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _BLOCK_BYTES = 2**24
 
 
-def their_name(ours: str) -> str:
+def hf_key(ours: str) -> str:
     return ours if ours.startswith("lm_head.") else f"model.{ours}"
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor in a safetensors file."""
 
     path: Path
@@ -60,7 +60,7 @@ def with_checked_weights(recipe: Recipe, folder: Path) -> Recipe:
     return recipe
 
 
-def locate_weights(folder: Path, model: ModelSection) -> dict[str, Saved]:
+def locate_weights(folder: Path, model: ModelSection) -> dict[str, SavedTensor]:
     """Where each of our parameters is saved. Reads only the headers."""
     found = _saved_tensors(folder)
     either = found.get(_EMBEDDING) or found.get(_HEAD)
@@ -68,7 +68,7 @@ def locate_weights(folder: Path, model: ModelSection) -> dict[str, Saved]:
         found = {_EMBEDDING: either, _HEAD: either} | found
     located = {}
     for ours, shape in _shapes(model).items():
-        saved = found.pop(name := their_name(ours), None)
+        saved = found.pop(name := hf_key(ours), None)
         if not saved or saved.shape != shape or saved.dtype not in _FLOATS:
             has = f"has it as {saved.dtype} {list(saved.shape)}" if saved else "lacks it"
             raise InputError(
@@ -88,9 +88,9 @@ def locate_weights(folder: Path, model: ModelSection) -> dict[str, Saved]:
     return located
 
 
-def _saved_tensors(folder: Path) -> dict[str, Saved]:
-    safetensors = require("safetensors", "model.init_from")
-    found: dict[str, Saved] = {}
+def _saved_tensors(folder: Path) -> dict[str, SavedTensor]:
+    safetensors = import_optional("safetensors", "model.init_from")
+    found: dict[str, SavedTensor] = {}
     for path in _files(folder):
         try:
             with safetensors.safe_open(path, "np") as file:
@@ -101,7 +101,7 @@ def _saved_tensors(folder: Path) -> dict[str, Saved]:
                             "Check that the files belong together."
                         )
                     part = file.get_slice(name)
-                    found[name] = Saved(path, name, tuple(part.get_shape()), part.get_dtype())
+                    found[name] = SavedTensor(path, name, tuple(part.get_shape()), part.get_dtype())
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(
                 f"model.init_from: cannot read {path}: {error}. Download it again."
@@ -109,7 +109,7 @@ def _saved_tensors(folder: Path) -> dict[str, Saved]:
     return found
 
 
-def _digest(saved: Saved) -> bytes:
+def _digest(saved: SavedTensor) -> bytes:
     """Of the tensor's bytes. Without torch, safetensors cannot read bf16."""
     digest = hashlib.sha256()
     with saved.path.open("rb") as file:

@@ -5,25 +5,25 @@ import sys
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
 from monarch_slurm.launch.launcher import continue_in_job, exit_status
-from monarch_slurm.launch.returning import once_queued
-from monarch_slurm.launch.sequel import take_start
+from monarch_slurm.launch.returning import wait_until_queued
+from monarch_slurm.launch.sequel import install_awaited_checkpoint
 from monarch_slurm.report import aftermath
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 
 
 def main(directory: str) -> int:
-    rundir, job = RunDir(directory), Job.surrounding()
+    rundir, job = RunDir(directory), SlurmJob.from_environment()
     if job is None or not rundir.journal.is_dir():
         raise MonarchSlurmError(
             f"No job here sees {rundir}. Put run.dir on storage that all nodes share."
         )
-    history = once_queued(rundir)
+    history = wait_until_queued(rundir)
     if history.job_id == job.id and history.awaits_first_start:
-        take_start(rundir, history)
-        history = History.read(rundir)
+        install_awaited_checkpoint(rundir, history)
+        history = RunState.read(rundir)
     with no_requeue_after_the_run(rundir, job):
         return exit_status(continue_in_job(rundir, job, history, set_up=False))
 

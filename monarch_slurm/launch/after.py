@@ -10,10 +10,10 @@ from monarch_slurm.launch.origin import LaunchRecord, launch_folder
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import waiting
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.status import read_status
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 
 _POLL_SECONDS = 0.5
 _ASK_SECONDS = 30
@@ -29,7 +29,7 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
         if str(other) in behind:
             continue  # the other may have been extended or rewound since
         if not other.journal.is_dir():
-            if History.read(rundir).generations:
+            if RunState.read(rundir).generations:
                 continue  # it has done its waiting, and the other may be cleared away
             if other.holds_runs():
                 raise InputError(f"run.after: {other} is a folder of runs. List its runs instead.")
@@ -51,7 +51,7 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
 def _waits_behind(rundir: RunDir) -> set[str]:
     """What `run.after` named in the launches that have started since the run last completed."""
     started, launch_epoch = set[int](), 0
-    for epoch, event in History.read(rundir).record.entries:
+    for epoch, event in RunState.read(rundir).record.entries:
         match event:
             case events.Launched():
                 launch_epoch = epoch
@@ -79,7 +79,7 @@ def check_held(others: list[RunDir]) -> None:
 def wait_for_others(recipe: Recipe) -> None:
     """Returns when every run of `run.after` has completed. The directory is not yet claimed."""
     others = unfinished_others(recipe)
-    if others and Job.surrounding():
+    if others and SlurmJob.from_environment():
         raise InputError(
             f"run.after: {others[0]} has not completed, and waiting here would hold the job's "
             "nodes. Use `monarch-slurm submit`, which waits in the queue."
@@ -110,7 +110,7 @@ def wait_for_others(recipe: Recipe) -> None:
 def _refuse_cycle(rundir: RunDir, first: RunDir) -> None:
     chains, seen = [[first]], set()
     for chain in chains:
-        for other in waiting.awaited(chain[-1], History.read(chain[-1])):
+        for other in waiting.awaited_runs(chain[-1], RunState.read(chain[-1])):
             if _is_same(other, rundir):
                 circle = " waits for ".join(map(str, [rundir, *chain, rundir]))
                 raise InputError(f"run.after: none could ever start if {circle}. Drop one wait.")

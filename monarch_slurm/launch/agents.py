@@ -13,7 +13,7 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.streams import open_log
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import container
-from monarch_slurm.slurm.between import new_address
+from monarch_slurm.slurm.between import new_proxy_address
 from monarch_slurm.slurm.step import after_setup, check_allocation, srun_environment, srun_options
 from monarch_slurm.stored import StoredRecipe
 
@@ -27,9 +27,9 @@ def steps(
     srun = ["srun", *srun_options(slurm, rundir, nodes)]
     keeper = [sys.executable, "-u", "-m", "monarch_slurm.agent.keeper", str(rundir), str(job_epoch)]
     if container.uses_pyxis(slurm):
-        address = new_address()
+        address = new_proxy_address()
         options = container.pyxis_options(slurm, bound_paths(StoredRecipe.read(rundir), os.environ))
-        inside = [*options, *container.entering(slurm, address, agent)]
+        inside = [*options, *container.entry_command(slurm, address, agent)]
         return [*srun, "--overlap", *inside], [*srun, "--overlap", *keeper, address]
     if slurm.container or slurm.node_setup:
         return [*srun, *keeper], []

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from monarch_slurm.controller.curves import write_hyperparameters
 from monarch_slurm.errors import InputError
-from monarch_slurm.launch.grid import Member, members_of
+from monarch_slurm.launch.grid import SweepMember, sweep_members
 from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.origin import origin_of
 from monarch_slurm.launch.preflight import Launch, rundir_of
 from monarch_slurm.launch.submit import awaited_by, check_for_slurm, enqueue, launcher_command
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.listing import read_entries
+from monarch_slurm.report.listing import summarize_runs
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.script import batch_script, filename_pattern, sbatch_options
 from monarch_slurm.slurm.submission import Submission
@@ -45,10 +45,10 @@ class Sweep:
     """One whose members have all passed the checks."""
 
     recipe: Recipe
-    members: list[Member]
+    members: list[SweepMember]
     left_alone: dict[str, str]
     """By directory, the state of those that are not to be queued."""
-    due: list[tuple[Member, Launch]]
+    due: list[tuple[SweepMember, Launch]]
     others: list[RunDir]
     max_running: int | None
 
@@ -116,7 +116,7 @@ def plan_sweep(
     """Nothing is written or queued."""
     if max_running is not None and (not isinstance(max_running, int) or max_running < 1):
         raise InputError(f"At least 1 member must run at a time, not {max_running!r}.")
-    recipe, members = members_of(source, grid, overrides)
+    recipe, members = sweep_members(source, grid, overrides)
     if rundir_of(recipe).journal.is_dir():
         raise InputError(
             f"run.dir: {recipe.run.dir} holds a single run. Give the sweep a run.dir of its own."
@@ -135,13 +135,13 @@ def plan_sweep(
     return Sweep(recipe, members, left_alone, due, [*others.values()], max_running)
 
 
-def _left_alone(members: list[Member]) -> dict[str, str]:
+def _left_alone(members: list[SweepMember]) -> dict[str, str]:
     recipes = {member.recipe.run.dir: member.recipe for member in members}
     existing = [rundir for rundir in map(rundir_of, recipes.values()) if rundir.journal.is_dir()]
     states = {}
-    for entry in read_entries(existing):
+    for entry in summarize_runs(existing):
         recipe = recipes[entry.dir]
-        is_extended = not recipe.run.has_guest and recipe.train.steps > entry.steps
+        is_extended = not recipe.run.runs_user_code and recipe.train.steps > entry.steps
         is_at_work = entry.state in _AT_WORK or (entry.state == "silent" and entry.job_id)
         if is_at_work or (entry.state == "completed" and not is_extended):
             states[entry.dir] = entry.state

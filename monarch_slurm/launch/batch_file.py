@@ -6,20 +6,20 @@ import sys
 from dataclasses import replace
 
 from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.launch.origin import BatchFile, LaunchRecord, Origin, launch_folder
+from monarch_slurm.launch.origin import BatchFile, LaunchOrigin, LaunchRecord, launch_folder
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.launch.submit import awaited_by, enqueue
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.script import filename_pattern
 from monarch_slurm.slurm.successor import (
     IS_SUCCESSOR,
-    RUN_OF_JOB,
+    JOB_RUN_DIR,
     SCRIPT_ARGUMENTS,
     carried_options,
-    write_script,
+    save_batch_script,
 )
 
 _SLURM_KEYS = ("partition", "account", "qos", "time", "gpus_per_node")
@@ -27,11 +27,11 @@ _SLURM_KEYS = ("partition", "account", "qos", "time", "gpus_per_node")
 _ALTERNATIVES = (("cpus-per-task", "cpus-per-gpu"), ("mem", "mem-per-cpu", "mem-per-gpu"))
 
 
-def record_batch_file(job: Job, rundir: RunDir, epoch: int) -> None:
+def record_batch_file(job: SlurmJob, rundir: RunDir, epoch: int) -> None:
     """In the job that has just launched the run."""
     try:
         options = carried_options(job.id, job.nodes, rundir)
-        script = write_script(job.id, rundir, f"{job.id}_script.sh")
+        script = save_batch_script(job.id, rundir, f"{job.id}_script.sh")
         kept = BatchFile(script.name, options, json.loads(os.environ[SCRIPT_ARGUMENTS]))
         if record := LaunchRecord.latest(rundir):
             replace(record, batch_file=kept).write(launch_folder(rundir, epoch))
@@ -71,14 +71,14 @@ def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir
     return replace(kept, options=words)
 
 
-def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir, origin: Origin) -> None:
+def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> None:
     """The script's `run` line finds the run waiting for its job, and trains what is stored."""
     if not (script := rundir.slurm / kept.script).is_file():
         raise InputError(f"{script} is gone. Restore it, or start the run with sbatch.")
     others = awaited_by(recipe)
     launch = check_launch(recipe, kept.nodes or recipe.cluster.all_nodes, origin=origin)
     options = [*kept.options, *(["--hold"] if others else [])]
-    variables = dict.fromkeys((IS_SUCCESSOR, RUN_OF_JOB), str(rundir))
+    variables = dict.fromkeys((IS_SUCCESSOR, JOB_RUN_DIR), str(rundir))
 
     def queue() -> list[str]:
         try:

@@ -12,8 +12,8 @@ from monarch_slurm.checkpoint.manifest import Manifest
 from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.schema import Phase, Recipe
-from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir, is_out_of_room
+from monarch_slurm.report.history import RunState
+from monarch_slurm.rundir import RunDir, is_disk_full
 from monarch_slurm.stored import StoredRecipe
 
 _BORROWED = 0
@@ -22,13 +22,15 @@ _SHAPE_KEYS = "name dim layers heads head_dim kv_heads ffn_dim vocab_size tie_em
 
 
 @dataclass(frozen=True)
-class Branch:
+class StartCheckpoint:
     path: Path
     manifest: Manifest
     parent: StoredRecipe
 
     @classmethod
-    def wanted_by(cls, recipe: Recipe, rundir: RunDir, history: History) -> "Branch | None":
+    def wanted_by(
+        cls, recipe: Recipe, rundir: RunDir, history: RunState
+    ) -> "StartCheckpoint | None":
         """None once the run has saved, or already holds what the key names."""
         named, held = recipe.run.start_from, catalog.list_checkpoints(rundir)
         if not named or history.save_seconds or any(c.generation != _BORROWED for c in held):
@@ -105,7 +107,7 @@ class Branch:
                 _link_or_copy(self.path / file.name, gathered / file.name)
         except OSError as error:
             shutil.rmtree(gathered, ignore_errors=True)
-            if is_out_of_room(error):
+            if is_disk_full(error):
                 raise
             raise InputError(
                 f"run.start_from: cannot take {self.path}: {error.strerror}. "
@@ -128,7 +130,7 @@ class Branch:
             return
         if ours.is_diloco != theirs.is_diloco:
             yield "parallel.strategy cannot change to or from diloco"
-        elif ours.run.task and ours.slurm.has_our_python:
+        elif ours.run.task and ours.slurm.shares_our_python:
             from monarch_slurm.train.task_loading import misfit_of_task
 
             yield from filter(None, [misfit_of_task(ours, self.path)])

@@ -31,7 +31,7 @@ _PART = re.compile(r"""(?:(?<=[,\[{:\s])|^)(?:"[^"]*"|'[^']*')|\\,|.""", re.S)
 
 
 @dataclass(frozen=True)
-class Member:
+class SweepMember:
     recipe: Recipe
     values: dict[str, Any]
     """Of the keys that vary. A value that may hold a secret is replaced by its hash."""
@@ -70,11 +70,11 @@ def split_values(text: str) -> list[str]:
     return values
 
 
-def members_of(
+def sweep_members(
     source: str | os.PathLike[str] | Recipe,
     grid: Mapping[str, Iterable[object]],
     overrides: Sequence[str],
-) -> tuple[Recipe, list[Member]]:
+) -> tuple[Recipe, list[SweepMember]]:
     """A recipe with the sweep's own name and directory, and the members."""
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides as a list: [{overrides!r}].")
@@ -84,7 +84,7 @@ def members_of(
     if (count := math.prod(map(len, axes))) > MAX_MEMBERS:
         raise InputError(f"That makes {count} runs, and a sweep has at most {MAX_MEMBERS}.")
     whole: Recipe | None = None
-    members: dict[str, Member] = {}
+    members: dict[str, SweepMember] = {}
     for choice in itertools.product(*axes):
         plain = load_recipe(source, [*overrides, *choice])
         _require_one_job(whole := whole or plain, plain, choice)
@@ -98,9 +98,9 @@ def members_of(
         place = [f"run.dir={plain.run.dir}/{label}", f"run.name={plain.run.name}-{label}"]
         own = [word.replace("${", r"\${") for word in place]
         words = [*overrides, *choice, *own]
-        members[label] = Member(load_recipe(source, words), values, words)
+        members[label] = SweepMember(load_recipe(source, words), values, words)
     assert whole
-    if whole.run.has_guest:
+    if whole.run.runs_user_code:
         _require_effects(whole, source, overrides, axes)
     return whole, list(members.values())
 

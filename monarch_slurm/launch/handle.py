@@ -12,7 +12,7 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import FinalState
 from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.report import aftermath, liveness
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.status import Status, read_status
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
@@ -36,7 +36,7 @@ class Run:
     @property
     def job_id(self) -> str | None:
         """Of the latest job, or None for a local run."""
-        return History.read(self._rundir).job_id
+        return RunState.read(self._rundir).job_id
 
     def status(self) -> Status:
         return read_status(self._rundir)
@@ -50,11 +50,11 @@ class Run:
 
     def stop(self) -> None:
         """Ask the run to save and exit. This returns at once; `wait` returns when it has."""
-        history = History.read(self._rundir)
+        history = RunState.read(self._rundir)
         if history.finished:
             return
         self._rundir.request("stop", history.launch_epoch)
-        history = History.read(self._rundir)  # it may have been requeued before it saw that
+        history = RunState.read(self._rundir)  # it may have been requeued before it saw that
         self._end_if_idle(history, "stopped")
         if history.batch and history.job_id:
             with contextlib.suppress(SlurmError):  # a job that starts finds the request, and exits
@@ -63,11 +63,11 @@ class Run:
 
     def cancel(self) -> None:
         """End the run now, without saving. It is never requeued; its checkpoints stay."""
-        history = History.read(self._rundir)
+        history = RunState.read(self._rundir)
         if history.finished:
             return
         self._rundir.request("cancel", history.launch_epoch)
-        history = History.read(self._rundir)
+        history = RunState.read(self._rundir)
         self._end_if_idle(history, "cancelled")
         if history.batch and history.job_id:
             with contextlib.suppress(SlurmError):
@@ -76,15 +76,15 @@ class Run:
         try:
             self.wait(_CANCEL_SECONDS)
         except TimeoutError:
-            self._record("cancelled", History.read(self._rundir))
+            self._record("cancelled", RunState.read(self._rundir))
 
-    def _end_if_idle(self, history: History, state: FinalState) -> None:
+    def _end_if_idle(self, history: RunState, state: FinalState) -> None:
         """With no process to hear the request, it is for us to write the ending."""
         is_queued = history.batch and history.job_epoch is None
         if is_queued or not (history.batch or liveness.owner_is_alive(self._rundir, history)):
             self._record(state, history)
 
-    def _record(self, state: FinalState, history: History) -> None:
+    def _record(self, state: FinalState, history: RunState) -> None:
         if not history.finished:
             with contextlib.suppress(DeposedError):
                 Journal.claim(self._rundir, history.record, ending := events.Finished(state=state))
@@ -104,7 +104,7 @@ def wait_for_end(
         if status.finished:
             return status
         if status.state == "silent":
-            history = History.read(rundir)
+            history = RunState.read(rundir)
             if not (history.finished or history.batch or liveness.owner_is_alive(rundir, history)):
                 return status
         if now - began >= (math.inf if timeout is None else timeout):

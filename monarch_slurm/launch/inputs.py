@@ -6,30 +6,30 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.data.prepared import TOKENIZER
+from monarch_slurm.data.prepared import TOKENIZER_DIR
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.config import CONFIG_FILES, with_imported_model
 from monarch_slurm.hub.fetching import fetch
 from monarch_slurm.hub.weights import WEIGHT_FILES, with_checked_weights
 from monarch_slurm.recipe.checks import check_model
-from monarch_slurm.recipe.entry import check_entry
+from monarch_slurm.recipe.entry import check_entry_point
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, replace_file
 from monarch_slurm.stored import StoredRecipe
 
 
-def gather(
+def gather_inputs(
     recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None, scratch: Path
 ) -> StoredRecipe:
-    """What it writes under `scratch` is for `install`. A run that resumes needs no network."""
+    """What it writes under `scratch` is for `install_inputs`. A run that resumes needs no network."""
     run = recipe.run
     for key, entry in run.own_code.items():
-        check_entry(key, entry, same_python=recipe.slurm.has_our_python)
-    if run.task and recipe.slurm.has_our_python:
+        check_entry_point(key, entry, same_python=recipe.slurm.shares_our_python)
+    if run.task and recipe.slurm.shares_our_python:
         _try_task(recipe)
-    if run.task or run.has_guest:
+    if run.task or run.runs_user_code:
         return StoredRecipe(recipe, Corpus())
 
     source, weights = recipe.model.init_from, None
@@ -47,18 +47,18 @@ def gather(
 
     tokenizer = recipe.data.tokenizer or source
     was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.init_from)
-    data, own_copy = recipe.data, rundir.inputs / TOKENIZER
+    data, own_copy = recipe.data, rundir.inputs / TOKENIZER_DIR
     if earlier and data.chat_template == earlier.recipe.data.chat_template and own_copy.is_dir():
         tokenizer = str(own_copy) if tokenizer and tokenizer == was else tokenizer
         data = replace(data, chat_template=data.chat_template and str(own_copy))
     before = earlier.corpus if earlier else None
-    corpus = find_corpus(replace(recipe, data=data), scratch, tokenizer, before, rundir.inputs)
+    corpus = build_corpus(replace(recipe, data=data), scratch, tokenizer, before, rundir.inputs)
     model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)
     check_model(recipe := replace(recipe, model=model))
     return StoredRecipe(recipe, corpus, str(weights) if weights else None)
 
 
-def install(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
+def install_inputs(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
     if is_fresh:
         shutil.rmtree(rundir.inputs, ignore_errors=True)
     for folder, _, names in os.walk(scratch):

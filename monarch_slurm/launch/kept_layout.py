@@ -7,12 +7,12 @@ from monarch_slurm import events
 from monarch_slurm.launch.origin import LaunchRecord
 from monarch_slurm.recipe.layout import requested_gpus
 from monarch_slurm.recipe.schema import ParallelSection, Recipe
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
 
 
 def kept_layout(
-    recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, history: History
+    recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, history: RunState
 ) -> ParallelSection | None:
     """The stored `parallel` section, unless the user has changed it or the number of workers.
 
@@ -25,7 +25,7 @@ def kept_layout(
     return earlier.parallel if before == (nodes, _workers_per_node(recipe)) else None
 
 
-def _nodes_of(last_launch: Recipe, history: History) -> int:
+def _nodes_of(last_launch: Recipe, history: RunState) -> int:
     """Those of its job, or those that it asked for if it ended in the queue."""
     for _, event in reversed(history.record.entries):
         if isinstance(event, events.JobStarted):

@@ -11,30 +11,30 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.authority import Authority, pending_request
-from monarch_slurm.controller.rescue import rescue
+from monarch_slurm.controller.authority import JournalOwner, pending_request
+from monarch_slurm.controller.rescue import finish_orphaned_job
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import returning
 from monarch_slurm.launch.after import wait_for_others
 from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.batch_file import record_batch_file
-from monarch_slurm.launch.code.freezing import note_other_packages
+from monarch_slurm.launch.code.freezing import report_package_changes
 from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
-from monarch_slurm.launch.origin import Origin, origin_of
+from monarch_slurm.launch.origin import LaunchOrigin, origin_of
 from monarch_slurm.launch.preflight import check_launch, check_slurm_can_log, rundir_of
 from monarch_slurm.launch.site import check_site
 from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.redaction import private_texts
 from monarch_slurm.report import aftermath, crashes, liveness
-from monarch_slurm.report.follower import Follower
-from monarch_slurm.report.history import History, State
+from monarch_slurm.report.follower import ProgressPrinter
+from monarch_slurm.report.history import RunState, StateName
 from monarch_slurm.report.logs import GrowingLog
 from monarch_slurm.rundir import RunDir, make_private
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
-from monarch_slurm.slurm.signals import SLURM_SIGNALS, NotedSignals
+from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 from monarch_slurm.slurm.step import check_allocation, srun_options
 from monarch_slurm.slurm.successor import SCRIPT_ARGUMENTS, script_arguments
 from monarch_slurm.stored import StoredRecipe
@@ -43,33 +43,33 @@ _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5
 
 
-def exit_status(state: State) -> int:
+def exit_status(state: StateName) -> int:
     # A requeued job must not look finished to the lines after it in a batch script.
     return {"completed": 0, "stopped": 0, "requeued": os.EX_TEMPFAIL}.get(state, 1)
 
 
-def run(recipe: Recipe, arguments: Sequence[str], origin: Origin | None = None) -> State:
+def run(recipe: Recipe, arguments: Sequence[str], origin: LaunchOrigin | None = None) -> StateName:
     """Train here, or on the surrounding allocation. `arguments` are those of the `run` command."""
     origin = origin or origin_of(arguments[0] if arguments else recipe, arguments[1:])
-    job = Job.surrounding()
+    job = SlurmJob.from_environment()
     return _run_in_job(recipe, job, arguments, origin) if job else run_here(recipe, origin)
 
 
-def run_if_come_back(arguments: Sequence[str]) -> State | None:
+def continue_if_requeued(arguments: Sequence[str]) -> StateName | None:
     """In a job that a run is waiting for, `run` need not read its recipe file. Else None."""
-    job = Job.surrounding()
+    job = SlurmJob.from_environment()
     rundir = job and returning.run_to_continue(job, arguments)
-    return go_on(rundir, job, arguments) if job and rundir else None
+    return continue_from_script(rundir, job, arguments) if job and rundir else None
 
 
-def go_on(rundir: RunDir, job: Job, arguments: Sequence[str]) -> State:
+def continue_from_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) -> StateName:
     """With the stored recipe, from a line of the user's batch script."""
     with _as_line_of_script(rundir, job, arguments):
-        return continue_in_job(rundir, job, History.read(rundir), set_up=True)
+        return continue_in_job(rundir, job, RunState.read(rundir), set_up=True)
 
 
 @contextlib.contextmanager
-def _as_line_of_script(rundir: RunDir, job: Job, arguments: Sequence[str]) -> Iterator[None]:
+def _as_line_of_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) -> Iterator[None]:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
     given = script_arguments()
@@ -79,24 +79,28 @@ def _as_line_of_script(rundir: RunDir, job: Job, arguments: Sequence[str]) -> It
         with no_requeue_after_the_run(rundir, job):
             yield
     finally:
-        history = History.read(rundir)
+        history = RunState.read(rundir)
         if history.finished or history.job_id != job.id:
             returning.remove_hint(job, arguments)
 
 
-def _run_in_job(recipe: Recipe, job: Job, arguments: Sequence[str], origin: Origin) -> State:
-    if state := run_if_come_back(arguments):
+def _run_in_job(
+    recipe: Recipe, job: SlurmJob, arguments: Sequence[str], origin: LaunchOrigin
+) -> StateName:
+    if state := continue_if_requeued(arguments):
         return state
     rundir = rundir_of(recipe)
-    if returning.has_come_back(job, History.read(rundir)) or returning.may_only_continue(
+    if returning.is_requeued_job(job, RunState.read(rundir)) or returning.may_only_continue(
         job, rundir
     ):
-        return go_on(rundir, job, arguments)
+        return continue_from_script(rundir, job, arguments)
     with _as_line_of_script(rundir, job, arguments):
         return _launch_in_job(recipe, rundir, job, origin)
 
 
-def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job, origin: Origin) -> State:
+def _launch_in_job(
+    recipe: Recipe, rundir: RunDir, job: SlurmJob, origin: LaunchOrigin
+) -> StateName:
     try:
         batch = job.info().batch and "SLURM_STEP_ID" not in os.environ
     except SlurmError as error:
@@ -118,8 +122,8 @@ def _launch_in_job(recipe: Recipe, rundir: RunDir, job: Job, origin: Origin) -> 
     return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
 
 
-def run_here(recipe: Recipe, origin: Origin | None = None) -> State:
-    if Job.surrounding():
+def run_here(recipe: Recipe, origin: LaunchOrigin | None = None) -> StateName:
+    if SlurmJob.from_environment():
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
     require_supported_torch()
     wait_for_others(recipe)
@@ -127,7 +131,7 @@ def run_here(recipe: Recipe, origin: Origin | None = None) -> State:
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
 
 
-def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool) -> State:
+def continue_in_job(rundir: RunDir, job: SlurmJob, history: RunState, *, set_up: bool) -> StateName:
     """Go on with the stored recipe, in a job that the journal knows of."""
     if history.job_id != job.id:
         print(f"Nothing to do: {rundir} has been started anew since job {job.id} was queued.")
@@ -136,11 +140,11 @@ def continue_in_job(rundir: RunDir, job: Job, history: History, *, set_up: bool)
     _hide_job_output(recipe)
     if history.job_epoch is not None:
         _account_for_lost_job(rundir, history, recipe, job)
-        history = History.read(rundir)
+        history = RunState.read(rundir)
     if history.finished:
         print(f"Nothing to do: the run is {history.state}. {history.error or ''}")
         return history.state
-    note_other_packages(rundir)
+    report_package_changes(rundir)
     return Launcher(rundir, recipe, job, history.launch_epoch, batch=True, set_up=set_up).run()
 
 
@@ -152,15 +156,15 @@ def _hide_job_output(recipe: Recipe) -> None:
                 make_private(stream)
 
 
-def _account_for_lost_job(rundir: RunDir, history: History, recipe: Recipe, job: Job) -> None:
+def _account_for_lost_job(rundir: RunDir, history: RunState, recipe: Recipe, job: SlurmJob) -> None:
     """Slurm requeued the job, and no process of it lived to say so. It still counts."""
-    authority = Authority(rundir, history, recipe, job=None)
+    authority = JournalOwner(rundir, history, recipe, job=None)
     detail = f"Job {job.id} ended without warning, and Slurm requeued it."
     lost = events.Failed(
         cause="job_lost", step=rundir.read_progress().step, detail=detail, needs_new_job=True
     )
     authority.record_crashes()
-    authority.conclude(authority.record(lost))
+    authority.finish_or_requeue(authority.record(lost))
 
 
 class Launcher:
@@ -170,7 +174,7 @@ class Launcher:
         self,
         rundir: RunDir,
         recipe: Recipe,
-        job: Job | None,
+        job: SlurmJob | None,
         launch_epoch: int,
         *,
         batch: bool = False,
@@ -184,10 +188,10 @@ class Launcher:
         self._set_up = set_up
         self._nodes = job.nodes if job else recipe.cluster.all_nodes
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        self._signals = NotedSignals([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
-        self._follower = Follower(rundir, History.read(rundir).record.epoch + 1)
+        self._signals = SignalRecorder([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
+        self._follower = ProgressPrinter(rundir, RunState.read(rundir).record.epoch + 1)
 
-    def run(self) -> State:
+    def run(self) -> StateName:
         """Outside a batch job, a requeue is a fresh start of the agents."""
         print(f"Run directory: {self._rundir}", flush=True)
         try:
@@ -205,7 +209,7 @@ class Launcher:
     def _run_agents(self) -> bool:
         """Returns True if they crashed, and are to be started again in this job."""
         rundir, job = self._rundir, self._job
-        history = History.read(rundir)
+        history = RunState.read(rundir)
         if history.finished or history.launch_epoch != self._launch_epoch:
             return False
         started = events.JobStarted(
@@ -243,20 +247,24 @@ class Launcher:
         error = "A line of slurm.setup failed; see the job's output."
         cause = events.Aborted(error=error) if setup_failed else None
         can_restart = not must_leave and crashes.has_head_crashed(rundir, journal.epoch)
-        return rescue(rundir, journal.epoch, self._recipe, job, cause, can_restart=can_restart)
+        return finish_orphaned_job(
+            rundir, journal.epoch, self._recipe, job, cause, can_restart=can_restart
+        )
 
     def _report_crash_from(self, head_log: GrowingLog, status: int, job_epoch: int) -> None:
         """For an agent that could not write its report, or died before it could import our code."""
-        reported = {(c.process, c.node) for c in crashes.read_reports(self._rundir, job_epoch)}
+        reported = {
+            (c.process, c.node) for c in crashes.read_crash_reports(self._rundir, job_epoch)
+        }
         output = head_log.new_lines()
-        crash = crashes.crash_in(output, "agent", 0) if status == 1 else None
+        crash = crashes.parse_crash(output, "agent", 0) if status == 1 else None
         # Later, a signal such as SIGABRT may be only the result of another process's death.
         if not crash and not self._follower.update().controller:
-            crash = crashes.fatal_signal_in(output, "agent", 0)
+            crash = crashes.parse_fatal_signal(output, "agent", 0)
         if crash and ("agent", 0) not in reported:
             if self._job and not self._batch:  # this process may be on a login node
                 crash = replace(crash, host="the first node")
-            crashes.write_report(self._rundir, job_epoch, crash)
+            crashes.write_crash_report(self._rundir, job_epoch, crash)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
         """Until the agents are gone, have outstayed the job's ending, or wait in vain."""

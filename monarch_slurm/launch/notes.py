@@ -11,7 +11,7 @@ _EASILY_LOST = [*(name for name in KEYS if name.startswith("optimizer.")), "chec
 
 def notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterator[str]:
     """`before` is the recipe of the last launch, if that left checkpoints."""
-    if not recipe.run.has_guest:
+    if not recipe.run.runs_user_code:
         yield from _on_schedules(recipe, saved_step)
     if before:
         yield from _on_changes(before, recipe, saved_step)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.keys import from_dict
+from monarch_slurm.recipe.keys import recipe_from_dict
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, known_fields, read_json, write_json
 
@@ -29,7 +29,7 @@ class BatchFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class LaunchOrigin:
     recipe_file: str | os.PathLike[str] | None = None
     overrides: Sequence[str] = ()
     keeps_code: bool = False
@@ -37,9 +37,11 @@ class Origin:
     batch_file: BatchFile | None = None
 
 
-def origin_of(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str]) -> Origin:
+def origin_of(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str]) -> LaunchOrigin:
     """The origin of a launch whose recipe came from `load_recipe(source, overrides)`."""
-    return Origin(recipe_file=None if isinstance(source, Recipe) else source, overrides=overrides)
+    return LaunchOrigin(
+        recipe_file=None if isinstance(source, Recipe) else source, overrides=overrides
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +71,7 @@ class LaunchRecord:
     def read(cls, folder: Path) -> "LaunchRecord":
         try:
             content = known_fields(cls, read_json(folder / _NAME))
-            content["recipe"] = from_dict(content["recipe"])
+            content["recipe"] = recipe_from_dict(content["recipe"])
             if batch_file := content.get("batch_file"):
                 content["batch_file"] = BatchFile(**known_fields(BatchFile, batch_file))
             return cls(**content)

@@ -10,24 +10,24 @@ from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import Rewind, list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.launch.branching import Branch
-from monarch_slurm.launch.code.freezing import Freeze, plan_freeze
-from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.launch.branching import StartCheckpoint
+from monarch_slurm.launch.code.freezing import FreezePlan, plan_freeze
+from monarch_slurm.launch.inputs import gather_inputs, install_inputs
 from monarch_slurm.launch.kept_layout import kept_layout
 from monarch_slurm.launch.notes import notes_on
-from monarch_slurm.launch.origin import Origin
+from monarch_slurm.launch.origin import LaunchOrigin
 from monarch_slurm.launch.rewinding import finish_rewinds
-from monarch_slurm.launch.vacancy import in_use, vacant_history
+from monarch_slurm.launch.vacancy import in_use_error, require_inactive
 from monarch_slurm.node.cores import check_cpu_masks
 from monarch_slurm.planning.choice import layout_notes, with_planned_layout
 from monarch_slurm.recipe.layout import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.redaction import Redactor, private_texts
 from monarch_slurm.report import aftermath, liveness, registry
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rocm import presets
-from monarch_slurm.rundir import RunDir, is_out_of_room, make_private, nearest_existing, try_writing
-from monarch_slurm.stored import StoredRecipe, pin
+from monarch_slurm.rundir import RunDir, is_disk_full, make_private, nearest_existing, try_writing
+from monarch_slurm.stored import StoredRecipe, resolve_and_check_resume
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Launch:
 
     rundir: RunDir
     stored: StoredRecipe
-    history: History
+    history: RunState
     scratch: tempfile.TemporaryDirectory[str]
     """Holds the files that belong in the run directory's `inputs`."""
-    freeze: Freeze
-    branch: Branch | None
+    freeze: FreezePlan
+    branch: StartCheckpoint | None
 
     def claim(self) -> Journal:
         recipe = self.stored.recipe
@@ -48,7 +48,7 @@ class Launch:
             self.rundir.create()  # first, as it sets the clock
             launched = events.Launched(
                 name=recipe.run.name,
-                steps=0 if recipe.run.has_guest else recipe.train.steps,
+                steps=0 if recipe.run.runs_user_code else recipe.train.steps,
                 **liveness.this_process(),
             )
             rewound = [events.Rewound(step=cut.step) for cut in Rewind.unfinished(self.rundir)]
@@ -64,11 +64,11 @@ class Launch:
                 aftermath.announce(self.rundir, ending)
                 raise
         except DeposedError:
-            raise in_use(self.rundir, "another run that started at the same moment") from None
+            raise in_use_error(self.rundir, "another run that started at the same moment") from None
         except OSError as error:
             raise _unwritable(self.rundir, error) from None
         journal.reserve_space(self.rundir)
-        registry.remember(self.rundir)
+        registry.register_run(self.rundir)
         return claimed
 
     def _furnish(self, epoch: int) -> None:
@@ -81,7 +81,7 @@ class Launch:
         held = list_checkpoints(rundir)
         if self.branch and held:  # first, or a crash would leave the old one under the new key
             self.branch.install(rundir)
-        install(Path(self.scratch.name), rundir, is_fresh=bool(self.branch) or not held)
+        install_inputs(Path(self.scratch.name), rundir, is_fresh=bool(self.branch) or not held)
         self.scratch.cleanup()
         self.freeze.write(rundir, epoch)
         self.stored.write(rundir)
@@ -95,7 +95,7 @@ def rundir_of(recipe: Recipe) -> RunDir:
 
 
 def check_launch(
-    recipe: Recipe, nodes: int, own_job_id: str | None = None, *, origin: Origin | None = None
+    recipe: Recipe, nodes: int, own_job_id: str | None = None, *, origin: LaunchOrigin | None = None
 ) -> Launch:
     """Raises InputError for what would fail later. Creates nothing in the run directory."""
     rundir = rundir_of(recipe)
@@ -103,12 +103,12 @@ def check_launch(
     check_cpu_masks(recipe)
     presets.check_presets(recipe)
     _check_writable(rundir)
-    history = vacant_history(rundir, own_job_id)
-    branch = Branch.wanted_by(recipe, rundir, history)
+    history = require_inactive(rundir, own_job_id)
+    branch = StartCheckpoint.wanted_by(recipe, rundir, history)
     checkpoints = [] if branch else list_checkpoints(rundir)
     earlier = StoredRecipe.read(rundir) if checkpoints else None
     saved_step = branch.step if branch else checkpoints[-1].step if checkpoints else 0
-    if not recipe.run.has_guest and saved_step > recipe.train.steps:
+    if not recipe.run.runs_user_code and saved_step > recipe.train.steps:
         holder = "run.start_from" if branch else rundir
         fix = "Raise it." if branch else "Raise it, or start a new run with another run.dir."
         raise InputError(
@@ -116,8 +116,10 @@ def check_launch(
             f"{saved_step}. {fix}"
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
-    found = gather(recipe, rundir, earlier, Path(scratch.name))
-    stored = pin(found, earlier, [checkpoint.step for checkpoint in checkpoints])
+    found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
+    stored = resolve_and_check_resume(
+        found, earlier, [checkpoint.step for checkpoint in checkpoints]
+    )
     training_nodes = nodes - recipe.cluster.spare_nodes
     kept = kept_layout(recipe, training_nodes, earlier.recipe, rundir, history) if earlier else None
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes, kept))
@@ -127,7 +129,7 @@ def check_launch(
     if branch:
         branch.check(stored)
         notes += branch.notes(stored)
-    freeze = plan_freeze(recipe, rundir, origin or Origin())
+    freeze = plan_freeze(recipe, rundir, origin or LaunchOrigin())
     for note in (*notes, *freeze.notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
     return Launch(rundir, stored, history, scratch, freeze, branch)
@@ -157,7 +159,7 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
         )
     # Otherwise only the nodes can tell the number of workers, and the controller checks it.
     procs = cluster.procs_per_node or gpus or int(cluster.device == "cpu")
-    if procs and not recipe.run.has_guest:
+    if procs and not recipe.run.runs_user_code:
         plan_layout(recipe, nodes, procs)
 
 
@@ -179,7 +181,7 @@ def check_slurm_can_log(rundir: RunDir) -> None:
 
 
 def _unwritable(rundir: RunDir, error: OSError, folder: Path | None = None) -> InputError:
-    place = folder or (rundir if is_out_of_room(error) else error.filename) or rundir
+    place = folder or (rundir if is_disk_full(error) else error.filename) or rundir
     return InputError(
         f"run.dir: cannot write to {place}: {error.strerror}. {rundir.advice_on(error)}"
     )

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.errors import InputError
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.liveness import owner_is_alive
 from monarch_slurm.report.logs import printable
 from monarch_slurm.report.traces import ProfileRequest, ProfileSlot
-from monarch_slurm.rundir import RunDir, is_listed
+from monarch_slurm.rundir import RunDir, exists_uncached
 
 MOST_STEPS = 100
 """A trace is kept in the worker's memory until it is complete."""
@@ -33,7 +33,7 @@ class Profile:
 def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profile:
     if not 1 <= steps <= MOST_STEPS:
         raise InputError(f"--steps must be from 1 to {MOST_STEPS}, not {steps}.")
-    history = History.read(rundir)
+    history = RunState.read(rundir)
     generation = _training_generation(rundir, history)
     ranks = parse_ranks(rank_words, sum(map(len, generation.pids)))
     slot = ProfileSlot(rundir, generation.generation)
@@ -69,7 +69,7 @@ def parse_ranks(words: Sequence[str], workers: int) -> list[int]:
     return sorted(ranks)
 
 
-def _training_generation(rundir: RunDir, history: History) -> events.GenerationStarted:
+def _training_generation(rundir: RunDir, history: RunState) -> events.GenerationStarted:
     generation = history.generation
     if generation is None or not owner_is_alive(rundir, history):
         state = "silent" if generation else history.state
@@ -117,7 +117,7 @@ class _Wait:
             slot.close()
         traces, problems = [], []
         for rank, log in self._logs.items():
-            if is_listed(trace := self.request.trace_of(rank, self._rundir)):
+            if exists_uncached(trace := self.request.trace_of(rank, self._rundir)):
                 traces.append(trace)
             else:
                 reason = self._reasons.get(rank) or ending or f"see {log}"
@@ -126,18 +126,18 @@ class _Wait:
 
     def _awaited(self) -> list[int]:
         for rank in self._logs:
-            if is_listed(failure := self.request.failure_of(rank, self._rundir)):
+            if exists_uncached(failure := self.request.failure_of(rank, self._rundir)):
                 self._reasons[rank] = printable(failure.read_text("utf-8"))
                 failure.unlink()
         return [
             rank
             for rank in self._logs.keys() - self._reasons.keys()
-            if not is_listed(self.request.trace_of(rank, self._rundir))
+            if not exists_uncached(self.request.trace_of(rank, self._rundir))
         ]
 
     def _ending(self, slot: ProfileSlot, began: float) -> str | None:
         """Why no more traces will come."""
-        history = History.read(self._rundir)
+        history = RunState.read(self._rundir)
         if history.finished:
             return f"the run ended first, as {history.state}."
         if not history.generation or history.generation.generation != self._generation:

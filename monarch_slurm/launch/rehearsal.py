@@ -10,10 +10,10 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.errors import InputError, MonarchSlurmError
-from monarch_slurm.launch.moving import repointed
+from monarch_slurm.launch.moving import replace_path_prefix
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.history import History, Recovery
+from monarch_slurm.report.history import Recovery, RunState
 from monarch_slurm.rundir import RunDir, write_json
 
 STEPS = 40
@@ -24,7 +24,7 @@ FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "cor
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RehearsalResult:
     folder: Path
     recoveries: list[tuple[str, Recovery]]
     checks: list[tuple[str, bool]]
@@ -34,9 +34,9 @@ class Verdict:
         return all(passed for _, passed in self.checks)
 
 
-def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
+def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResult:
     """`train` returns when the run has ended. The runs are kept beside the recipe's run.dir."""
-    if recipe.run.has_guest:
+    if recipe.run.runs_user_code:
         raise InputError("rehearse needs the built-in trainer, whose state and samples it knows.")
     home = rundir_of(recipe).path
     check_launch(_shortened(recipe, Path(f"{home}-rehearsal")), recipe.cluster.all_nodes)
@@ -48,27 +48,29 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
         rundir.control.mkdir(parents=True)
         write_json(rundir.rehearsal, {"faults": faults})
         train(_shortened(recipe, rundir.path))
-        if History.read(rundir).state in ("stopped", "cancelled"):
+        if RunState.read(rundir).state in ("stopped", "cancelled"):
             raise MonarchSlurmError(f"The rehearsal was interrupted. You may delete {folder}.")
         return rundir
 
     calm = perform("undisturbed", [])
-    if History.read(calm).state != "completed":
-        return Verdict(folder, [], [("the undisturbed run completes", False)])
+    if RunState.read(calm).state != "completed":
+        return RehearsalResult(folder, [], [("the undisturbed run completes", False)])
     disturbed = perform("disturbed", FAULTS)
-    history = History.read(disturbed)
+    history = RunState.read(disturbed)
     recoveries = list(_recoveries(history).items())
     checks = [
         (
             "the run completes after every fault",
             history.state == "completed" and len(recoveries) == len(FAULTS),
         ),
-        *compare_audits(_audit(calm), _audit(disturbed), is_regrouped=bool(recipe.least_replicas)),
+        *compare_audits(
+            _audit(calm), _audit(disturbed), is_regrouped=bool(recipe.min_live_replicas)
+        ),
     ]
     devices = {
         e.device for _, e in history.record.entries if isinstance(e, events.GenerationStarted)
     }
-    if recipe.least_replicas:
+    if recipe.min_live_replicas:
         gap = _loss_gap(calm, disturbed)
         allowed = _DILOCO_GAP if recipe.is_diloco else _ROUNDING_GAP
         checks.append(
@@ -88,7 +90,7 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> Verdict:
         gap = _loss_gap(calm, disturbed)
         words = f"the losses differ by {gap:.2g}, and two undisturbed runs by {natural:.2g}"
         checks.append((words, gap <= 2 * natural))  # the two are draws of the same noise
-    return Verdict(folder, recoveries, checks)
+    return RehearsalResult(folder, recoveries, checks)
 
 
 def _shortened(recipe: Recipe, directory: Path) -> Recipe:
@@ -97,8 +99,8 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     return replace(
         recipe,
         # Or the task would write over what the real run has written.
-        task=repointed(recipe.task, home, str(directory)),
-        env=repointed(recipe.env, home, str(directory)),
+        task=replace_path_prefix(recipe.task, home, str(directory)),
+        env=replace_path_prefix(recipe.env, home, str(directory)),
         run=replace(
             recipe.run,
             dir=str(directory),
@@ -114,7 +116,7 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     )
 
 
-def _recoveries(history: History) -> dict[str, Recovery]:
+def _recoveries(history: RunState) -> dict[str, Recovery]:
     """By fault, the last that it took."""
     found: dict[str, Recovery] = {}
     fault, recoveries = None, iter(history.recoveries)

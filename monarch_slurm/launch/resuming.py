@@ -12,19 +12,19 @@ from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.batch_file import queue_again, with_changes
-from monarch_slurm.launch.code.freezing import entry_of
-from monarch_slurm.launch.moving import repointed
-from monarch_slurm.launch.origin import LaunchRecord, Origin
-from monarch_slurm.launch.returning import has_come_back
+from monarch_slurm.launch.code.freezing import entry_point_of
+from monarch_slurm.launch.moving import replace_path_prefix
+from monarch_slurm.launch.origin import LaunchOrigin, LaunchRecord
+from monarch_slurm.launch.returning import is_requeued_job
 from monarch_slurm.launch.submit import submit_recipe
-from monarch_slurm.launch.vacancy import vacant_history
+from monarch_slurm.launch.vacancy import require_inactive
 from monarch_slurm.recipe.frozen import FrozenCode
-from monarch_slurm.recipe.keys import KEYS, from_dict
+from monarch_slurm.recipe.keys import KEYS, recipe_from_dict
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.history import History, State
+from monarch_slurm.report.history import RunState, StateName
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.stored import StoredRecipe
 
 Way: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
@@ -39,14 +39,14 @@ _NAME_OR_PATH = (
 _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 
 
-def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State | None:
+def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> StateName | None:
     """How the run ended, or None if it has been queued. It may adopt the run's frozen code."""
-    history, job = History.read(rundir), Job.surrounding()
+    history, job = RunState.read(rundir), SlurmJob.from_environment()
     arguments = [str(rundir), *overrides]
-    if job and has_come_back(job, history):  # `resume` is the line of a batch script
-        return launcher.go_on(rundir, job, arguments)
+    if job and is_requeued_job(job, history):  # `resume` is the line of a batch script
+        return launcher.continue_from_script(rundir, job, arguments)
     if job is None:  # the launch checks this too, with advice that is not for `resume`
-        vacant_history(rundir, advice=_IN_USE)
+        require_inactive(rundir, advice=_IN_USE)
     record = LaunchRecord.latest(rundir) or _record_from_stored_recipe(rundir)
     if not overrides and _is_complete(history, record.recipe, rundir):
         print("Nothing to do: the run is completed. Raise train.steps to train on.")
@@ -67,7 +67,7 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     elif recipe.run.own_code and not new_code:
         _note("the run has no frozen code, so the live code is taken.")
     kept = record.batch_file and with_changes(record.batch_file, before, recipe, rundir)
-    origin = Origin(overrides=overrides, keeps_code=frozen is not None, batch_file=kept)
+    origin = LaunchOrigin(overrides=overrides, keeps_code=frozen is not None, batch_file=kept)
     with contextlib.chdir(_working_directory(record)):
         os.environ["PWD"] = os.getcwd()
         if way == "allocation" and job is None:
@@ -86,7 +86,7 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     return None
 
 
-def last_way(history: History, rundir: RunDir) -> tuple[Way, int]:
+def last_way(history: RunState, rundir: RunDir) -> tuple[Way, int]:
     """And the nodes of the last job. From the journal, which every release has written."""
     way: Way = "submit" if rundir.slurm.is_dir() else "local"
     nodes, is_new = 1, False
@@ -102,9 +102,9 @@ def last_way(history: History, rundir: RunDir) -> tuple[Way, int]:
     return way, nodes
 
 
-def _is_complete(history: History, recipe: Recipe, rundir: RunDir) -> bool:
+def _is_complete(history: RunState, recipe: Recipe, rundir: RunDir) -> bool:
     """The user's own script or program may well have more to do."""
-    if history.state != "completed" or recipe.run.has_guest:
+    if history.state != "completed" or recipe.run.runs_user_code:
         return False
     return any(checkpoint.step == recipe.train.steps for checkpoint in list_checkpoints(rundir))
 
@@ -119,7 +119,9 @@ def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:
 
 def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
     """Paths into the run directory, as from `${run.dir}`, follow it."""
-    moved = from_dict(repointed(asdict(recipe), recipe.run.dir or str(rundir), str(rundir)))
+    moved = recipe_from_dict(
+        replace_path_prefix(asdict(recipe), recipe.run.dir or str(rundir), str(rundir))
+    )
     code = (moved if with_code else recipe).run  # the copy knows its files by their old paths
     run = replace(
         moved.run, dir=str(rundir), task=code.task, script=code.script, program=code.program
@@ -145,12 +147,12 @@ def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
             "resume cannot change run.dir. Move the directory and resume it there, or start a "
             "new run with run.start_from."
         )
-    old, new = entry_of(before), entry_of(recipe)
+    old, new = entry_point_of(before), entry_point_of(recipe)
     if frozen and recipe.run.freeze and old and new and old.source != new.source:
         raise InputError(f"The run's frozen code is {old.source}. For {new}, add --new-code.")
 
 
-def _check_without_script(history: History, recipe: Recipe) -> None:
+def _check_without_script(history: RunState, recipe: Recipe) -> None:
     had_gpus = history.last_generation and history.last_generation.device != "cpu"
     slurm = recipe.slurm
     asks = slurm.gpus_per_node or {"gres", "gpus", "gpus-per-node"} & slurm.extra_options.keys()

@@ -9,13 +9,13 @@ from monarch_slurm.checkpoint.catalog import Checkpoint, Rewind
 from monarch_slurm.checkpoint.manifest import Manifest
 from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.launch.vacancy import vacant_history
+from monarch_slurm.launch.vacancy import require_inactive
 from monarch_slurm.rundir import RunDir
 
 
 def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
     """Returns the checkpoints that it abandons."""
-    history = vacant_history(rundir, advice="End that with `monarch-slurm stop` first.")
+    history = require_inactive(rundir, advice="End that with `monarch-slurm stop` first.")
     target = catalog.checkpoint_of(rundir, step)
     try:
         catalog.verify(target.path)
@@ -39,11 +39,11 @@ def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
 def finish_rewinds(rundir: RunDir) -> None:
     """Also for the next launch, if the command was killed half way."""
     for decision in Rewind.unfinished(rundir):
-        from monarch_slurm.controller.curves import Curves
+        from monarch_slurm.controller.curves import EventWriter
 
         decision.set_aside()
         try:
-            Curves(rundir.tensorboard, decision.generation, decision.step).close()
+            EventWriter(rundir.tensorboard, decision.generation, decision.step).close()
         except OSError as error:
             print(
                 f"note: TensorBoard may show the steps after {decision.step} until the run "

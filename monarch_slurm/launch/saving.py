@@ -6,7 +6,7 @@ import time
 from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import Checkpoint, list_checkpoints
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.status import read_status
 from monarch_slurm.rundir import RunDir
 
@@ -16,7 +16,7 @@ _STATUS_SECONDS = 5
 
 def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
     """Returns a checkpoint that is committed after the call, and has the steps done before it."""
-    history = History.read(rundir)
+    history = RunState.read(rundir)
     _require_saving(rundir, history)
     epoch, seen = history.launch_epoch, len(history.record.entries)
     reached, looked_at = rundir.read_progress().step, time.monotonic()
@@ -24,11 +24,11 @@ def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
     try:
         while True:
             is_due = time.monotonic() - looked_at > _STATUS_SECONDS
-            added = journal.read_on(rundir, history.record)
+            added = journal.read_since(rundir, history.record)
             if added and not (added.entries or is_due):
                 time.sleep(_POLL_SECONDS)
                 continue
-            history, looked_at = History.read(rundir), time.monotonic()
+            history, looked_at = RunState.read(rundir), time.monotonic()
             news, seen = history.record.entries[seen:], len(history.record.entries)
             for _, event in news:
                 match event:
@@ -48,7 +48,7 @@ def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
         rundir.withdraw("save", epoch)
 
 
-def _require_saving(rundir: RunDir, history: History) -> None:
+def _require_saving(rundir: RunDir, history: RunState) -> None:
     status = read_status(rundir)
     if status.state not in ("running", "recovering"):
         latest = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"

@@ -8,21 +8,21 @@ from monarch_slurm import events
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
 from monarch_slurm.journal import Journal
-from monarch_slurm.launch.branching import Branch, model_misfits
-from monarch_slurm.launch.origin import Origin
+from monarch_slurm.launch.branching import StartCheckpoint, model_misfits
+from monarch_slurm.launch.origin import LaunchOrigin
 from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
-from monarch_slurm.recipe.frozen import adopt_code_of
+from monarch_slurm.recipe.frozen import adopt_frozen_code
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report import aftermath
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 
 
-def check_sequel(recipe: Recipe, nodes: int, origin: Origin | None = None) -> Launch:
-    """As `check_launch`, but a checkpoint that has yet to be saved is left for `take_start`."""
+def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None = None) -> Launch:
+    """As `check_launch`, but a checkpoint that has yet to be saved is left for `install_awaited_checkpoint`."""
     parent = _awaited_parent(recipe)
-    if parent is None or History.read(parent).state == "completed":
+    if parent is None or RunState.read(parent).state == "completed":
         return check_launch(recipe, nodes, origin=origin)
     if list_checkpoints(rundir_of(recipe)):
         if (launch := check_launch(recipe, nodes, origin=origin)).branch:
@@ -41,18 +41,20 @@ def check_sequel(recipe: Recipe, nodes: int, origin: Origin | None = None) -> La
     )
 
 
-def take_start(rundir: RunDir, history: History) -> None:
+def install_awaited_checkpoint(rundir: RunDir, history: RunState) -> None:
     """In the run's job, before it trains. A checkpoint that does not fit ends the run."""
     stored = StoredRecipe.read(rundir)
     recipe = stored.recipe
     try:
-        if _awaited_parent(recipe) and (branch := Branch.wanted_by(recipe, rundir, history)):
-            if not recipe.run.has_guest and branch.step > recipe.train.steps:
+        if _awaited_parent(recipe) and (
+            branch := StartCheckpoint.wanted_by(recipe, rundir, history)
+        ):
+            if not recipe.run.runs_user_code and branch.step > recipe.train.steps:
                 raise InputError(
                     f"train.steps is {recipe.train.steps}, but run.start_from has already "
                     f"reached step {branch.step}. Raise it."
                 )
-            adopt_code_of(str(rundir))  # the check imports a task
+            adopt_frozen_code(str(rundir))  # the check imports a task
             branch.check(stored)
             branch.install(rundir)
     except (InputError, OSError) as error:
@@ -69,7 +71,7 @@ def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
         return
     misfits = [*model_misfits(ours, theirs)]
     steps, their_steps = ours.recipe.train.steps, theirs.recipe.train.steps
-    if steps < their_steps and not ours.recipe.run.has_guest:
+    if steps < their_steps and not ours.recipe.run.runs_user_code:
         misfits.append(f"train.steps is {steps}, and counts that run's {their_steps} too")
     if misfits:
         print(

@@ -10,9 +10,9 @@ from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import after
 from monarch_slurm.launch.handle import Run
-from monarch_slurm.launch.origin import Origin, origin_of
+from monarch_slurm.launch.origin import LaunchOrigin, origin_of
 from monarch_slurm.launch.preflight import Launch, check_slurm_can_log
-from monarch_slurm.launch.sequel import check_sequel
+from monarch_slurm.launch.sequel import check_queued_launch
 from monarch_slurm.launch.site import check_site, launcher_python
 from monarch_slurm.node.versions import cpu_only_torch_problem, require_supported_torch
 from monarch_slurm.recipe.loading import load_recipe
@@ -33,10 +33,10 @@ def submit(recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (
     return submit_recipe(load_recipe(recipe, overrides), origin_of(recipe, overrides))
 
 
-def submit_recipe(recipe: Recipe, origin: Origin) -> Run:
+def submit_recipe(recipe: Recipe, origin: LaunchOrigin) -> Run:
     """As `submit`, for a recipe that is already loaded."""
     others = awaited_by(recipe)
-    launch, options, script = prepare(recipe, origin)
+    launch, options, script = prepare_submission(recipe, origin)
     submission = Submission(launch.rundir, script, options, ["--hold"] if others else [])
     submission.check()
     enqueue([launch], others, lambda: [submission.queue()])
@@ -50,8 +50,8 @@ def awaited_by(recipe: Recipe) -> list[RunDir]:
     return others
 
 
-def prepare(
-    recipe: Recipe, origin: Origin | None = None
+def prepare_submission(
+    recipe: Recipe, origin: LaunchOrigin | None = None
 ) -> tuple[Launch, dict[str, str | bool], str]:
     """The checked launch, its sbatch options and its script. Nothing is written or queued."""
     launch = check_for_slurm(recipe, origin)
@@ -60,13 +60,13 @@ def prepare(
     return launch, options, batch_script(options, recipe.slurm.setup, command)
 
 
-def check_for_slurm(recipe: Recipe, origin: Origin | None) -> Launch:
+def check_for_slurm(recipe: Recipe, origin: LaunchOrigin | None) -> Launch:
     asked = str(recipe.slurm.extra_options.get("nodes"))
     check_site(recipe)
     if not (recipe.slurm.container or recipe.slurm.setup or recipe.slurm.node_setup):
         require_supported_torch(recipe.slurm.python)  # otherwise only the agents can tell
     nodes = int(asked) if asked.isdecimal() else recipe.cluster.all_nodes
-    launch = check_sequel(recipe, nodes, origin)
+    launch = check_queued_launch(recipe, nodes, origin)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
     if problem := cpu_only_torch_problem(recipe):
         print(f"warning: {problem}", file=sys.stderr)
@@ -89,7 +89,7 @@ def enqueue(
         for launch in launches:
             claimed.append((launch.rundir, journal := launch.claim()))
             if others:
-                waiting.begin(launch.rundir, journal.epoch, others)
+                waiting.register_waiter(launch.rundir, journal.epoch, others)
         job_ids = queue()
     except (MonarchSlurmError, OSError) as error:
         for rundir, journal in claimed:

@@ -2,15 +2,17 @@
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.report import liveness
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.status import read_status
 from monarch_slurm.rundir import RunDir
 
 _ADVICE = "End that with `monarch-slurm stop`, or choose another run.dir."
 
 
-def vacant_history(rundir: RunDir, own_job_id: str | None = None, advice: str = _ADVICE) -> History:
-    history = History.read(rundir)
+def require_inactive(
+    rundir: RunDir, own_job_id: str | None = None, advice: str = _ADVICE
+) -> RunState:
+    history = RunState.read(rundir)
     taken = [path for path in (rundir.recipe, rundir.progress, rundir.inputs) if path.exists()]
     if taken and not rundir.journal.is_dir():
         raise InputError(f"run.dir: {taken[0]} would be overwritten. Choose another run.dir.")
@@ -23,12 +25,12 @@ def vacant_history(rundir: RunDir, own_job_id: str | None = None, advice: str = 
     if history.batch and history.job_id != own_job_id:
         status = read_status(rundir)
         if not status.finished:
-            raise in_use(rundir, f"job {history.job_id}, which is {status.state}", advice)
-        return History.read(rundir)
+            raise in_use_error(rundir, f"job {history.job_id}, which is {status.state}", advice)
+        return RunState.read(rundir)
     if liveness.owner_is_alive(rundir, history):
-        raise in_use(rundir, f"process {history.owner.pid} on {history.owner.host}", advice)
+        raise in_use_error(rundir, f"process {history.owner.pid} on {history.owner.host}", advice)
     return history
 
 
-def in_use(rundir: RunDir, user: str, advice: str = _ADVICE) -> InputError:
+def in_use_error(rundir: RunDir, user: str, advice: str = _ADVICE) -> InputError:
     return InputError(f"{rundir} is in use by {user}. {advice}")

@@ -6,7 +6,7 @@ import os
 import platform
 from pathlib import Path
 
-from monarch_slurm.node.placing import Seat
+from monarch_slurm.node.placing import Placement
 from monarch_slurm.rocm.sysfs import format_cpus, numbered
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # libc has no wrapper
@@ -14,7 +14,7 @@ _MPOL_PREFERRED = 1
 _MOST_NUMA_NODES = 1024
 
 
-def bind(seat: Seat) -> None:
+def bind(seat: Placement) -> None:
     """Every thread, since affinity is a thread's. Later threads and children inherit it."""
     if not seat.cores:
         return
@@ -32,7 +32,7 @@ def bind(seat: Seat) -> None:
     prefer_memory(seat)
 
 
-def prefer_memory(seat: Seat) -> None:
+def prefer_memory(seat: Placement) -> None:
     """For this thread and those it starts. A full node spills over, and a refusal does no harm."""
     call, node = _SET_MEMPOLICY.get(platform.machine()), seat.numa_node
     if not (call and seat.prefers_memory and node is not None and node < _MOST_NUMA_NODES):

@@ -9,10 +9,10 @@ from monarch_slurm.actor import runtime
 from monarch_slurm.node.checkup import quick_check
 from monarch_slurm.node.seats import seats_given
 from monarch_slurm.node.sensors import NodeReading, read_sensors
-from monarch_slurm.node.versions import versions_here
+from monarch_slurm.node.versions import read_versions
 from monarch_slurm.recipe.schema import Recipe
 
-Description: TypeAlias = dict[str, Any]
+NodeDescription: TypeAlias = dict[str, Any]
 
 _TUNING = re.compile(
     r"([NR]CCL|GLOO|HSA|HIP|ROCR|ROCM|CUDA|GPU|FI|UCX|OMP|MKL|MIOPEN|TRITON|(PY)?TORCH\w*)_\w+"
@@ -37,10 +37,10 @@ def sensors() -> NodeReading | None:
     return read_sensors(_recipe)
 
 
-def describe() -> Description:
+def describe() -> NodeDescription:
     """The versions, seats and tuning variables of this node's workers."""
     return {
-        "versions": versions_here(_recipe),
+        "versions": read_versions(_recipe),
         "seats": [*map(asdict, seats_given())],
         "environment": {
             name: value
@@ -51,6 +51,6 @@ def describe() -> Description:
 
 
 def _worker_environment() -> dict[str, str]:
-    relay = runtime.current().relay
+    relay = runtime.current_runtime().relay
     assert relay and relay.settings.environment is not None
     return dict(relay.settings.environment)

@@ -3,7 +3,7 @@
 import torch
 
 
-def usable_gpus() -> int:
+def usable_gpu_count() -> int:
     """Starts the GPU runtime, so the caller must not fork afterwards.
 
     Before that, torch counts by amdsmi and its own reading of the masks, which ignores

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from monarch_slurm.actor.lifeline import die_with_parent
-from monarch_slurm.node.counting import usable_gpus
+from monarch_slurm.node.counting import usable_gpu_count
 
 _EXACT_DEPTH = 256
 """bf16 holds every whole number up to this, so no order of summing rounds anything."""
@@ -16,7 +16,7 @@ _TIMED_SIZE_ON_GPU = 8192
 """Large enough for a GPU to reach its peak rate."""
 
 
-def wrong_answer(device: torch.device, size: int = 512) -> str | None:
+def check_matmul(device: torch.device, size: int = 512) -> str | None:
     """What is wrong with the device's product, if anything."""
     generator = torch.Generator().manual_seed(0)
     left = torch.randint(-1, 2, (size, _EXACT_DEPTH), generator=generator)
@@ -37,7 +37,7 @@ def training_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
-def best_flops(device: torch.device, seconds: float) -> float:
+def measure_flops(device: torch.device, seconds: float) -> float:
     """Of the fastest multiply in so much time: other work can slow one, but never speed it up."""
     is_gpu = device.type == "cuda"
     size, repeats = (_TIMED_SIZE_ON_GPU, 4) if is_gpu else (256, 1)
@@ -56,12 +56,12 @@ def best_flops(device: torch.device, seconds: float) -> float:
 
 def _try_every_gpu() -> list[str | None]:
     torch.set_num_threads(1)  # or each device's thread would start one more for every core
-    devices = [torch.device("cuda", index) for index in range(usable_gpus())]
+    devices = [torch.device("cuda", index) for index in range(usable_gpu_count())]
     if not devices:
         return []
-    first = wrong_answer(devices[0])  # alone, so that no threads race to load the BLAS libraries
+    first = check_matmul(devices[0])  # alone, so that no threads race to load the BLAS libraries
     with ThreadPoolExecutor(len(devices)) as threads:  # most of the time is each device's start
-        return [first, *threads.map(wrong_answer, devices[1:])]
+        return [first, *threads.map(check_matmul, devices[1:])]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from monarch_slurm.node.hives import Group, choose_hives
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.rocm.machine import Device
 
 # In MB/s, for where KFD gives none. Only how they compare matters.
@@ -13,7 +13,7 @@ _INSIDE_A_PACKAGE, _DIRECT, _IN_A_HIVE, _ON_A_NUMA_NODE = 800_000, 50_000, 1000,
 _DIRECT_WEIGHT = 15
 
 
-def local_groups(count: int, layout: Layout) -> tuple[list[Group], list[Group]]:
+def local_groups(count: int, layout: ParallelDims) -> tuple[list[Group], list[Group]]:
     """The slots that share a tensor group, and a shard group, on whichever node of the run.
 
     The number of replicas plays no part, nor that of shards beyond one node.
@@ -28,7 +28,7 @@ def local_groups(count: int, layout: Layout) -> tuple[list[Group], list[Group]]:
     return tensors if width > 1 else [], shards if block > width else []
 
 
-def order_devices(devices: Sequence[Device], count: int, layout: Layout) -> list[int]:
+def order_devices(devices: Sequence[Device], count: int, layout: ParallelDims) -> list[int]:
     """An index for each of `count` slots. They stay in their order unless another is better."""
     plain = list(range(count))
     tensors, shards = local_groups(count, layout)

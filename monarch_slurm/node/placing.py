@@ -9,20 +9,20 @@ from pathlib import Path
 
 from monarch_slurm.node.cores import Cpus, parse_cpu_masks, physical_cores, share_cores
 from monarch_slurm.node.ordering import order_devices
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.machine import Device, Machine
 from monarch_slurm.rocm.sysfs import MalformedError, format_cpus
 from monarch_slurm.rocm.topology import read_machine
 from monarch_slurm.rocm.visibility import masked, worker_variables
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 
 _CORES_FOR_A_GPU = 4
 """For the step, RCCL's proxy, the loader and the saver. With fewer, far cores are worth having."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class Placement:
     """One worker's place on its node. None stands for unknown."""
 
     device: int | None = None
@@ -53,14 +53,14 @@ def place(
     machine: Machine,
     devices: Sequence[Device],
     count: int,
-    layout: Layout | None,
+    layout: ParallelDims | None,
     allowed: Set[int],
     *,
     threads: int | None = None,
     masks: Sequence[Cpus] = (),
     on_gpus: bool = True,
     binds: bool = True,
-) -> list[Seat]:
+) -> list[Placement]:
     """A seat for each of `count` local ranks, among the granted `devices` and the `allowed` CPUs.
 
     The devices keep their order without a layout, and with `masks`, since a site writes those
@@ -84,7 +84,7 @@ def place(
     fewest = min(sum(not {*share}.isdisjoint(core) for core in cores) for share in shares)
     threads = threads or max(min(fewest, len(cores) // count), 1)
     return [
-        Seat(
+        Placement(
             device=order[slot] if gpu else None,
             pci=gpu.pci if gpu else None,
             cores=share if binds else (),
@@ -114,17 +114,19 @@ def _choose_cores(
     return shares
 
 
-def granted_here(recipe: Recipe) -> list[Device]:
+def visible_gpus(recipe: Recipe) -> list[Device]:
     """The GPUs that this node's workers see, in torch's order. Empty if the tree is malformed."""
     machine, _ = _machine_at(recipe.cluster.sysfs)
     variables = worker_variables(os.environ, recipe.env)
     return [machine.gpus[index] for index in masked(machine, variables)]
 
 
-def plan_seats(recipe: Recipe, count: int, layout: Layout | None, gpus: int | None) -> list[Seat]:
+def plan_placements(
+    recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int | None
+) -> list[Placement]:
     cluster, variables = recipe.cluster, worker_variables(os.environ, recipe.env)
     machine, problem = _machine_at(cluster.sysfs)
-    devices = granted_here(recipe)
+    devices = visible_gpus(recipe)
     on_gpus = cluster.device != "cpu" and bool(devices if gpus is None else gpus)
     if on_gpus and machine.gpus and gpus not in (None, len(devices)):
         problem = (
@@ -135,7 +137,7 @@ def plan_seats(recipe: Recipe, count: int, layout: Layout | None, gpus: int | No
     if not devices and (on_gpus or not machine.gpus):
         devices = [Device()] * (gpus or _count_by_masks(variables))
     masks, allowed = parse_cpu_masks(cluster.cpu_masks, count), os.sched_getaffinity(0)
-    wants_binding = bool(masks or Job.surrounding() or (on_gpus and are_known))
+    wants_binding = bool(masks or SlurmJob.from_environment() or (on_gpus and are_known))
     seats = place(
         machine,
         devices,

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from monarch_slurm.node.placing import granted_here
+from monarch_slurm.node.placing import visible_gpus
 from monarch_slurm.recipe import Recipe
 from monarch_slurm.rocm.smi import Smi, open_smi
 from monarch_slurm.rocm.telemetry import (
@@ -115,7 +115,7 @@ def read_sensors(recipe: Recipe) -> NodeReading | None:
 
 
 def _find_sensors(recipe: Recipe) -> Sensors | None:
-    addresses = [device.pci for device in granted_here(recipe) if device.pci]
+    addresses = [device.pci for device in visible_gpus(recipe) if device.pci]
     if not addresses:
         return None
     sysfs = Path(recipe.cluster.sysfs)

@@ -3,7 +3,7 @@
 import time
 
 from monarch_slurm.actor import runtime
-from monarch_slurm.actor.calls import run_in
+from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.messages import RELAY_PROC
 
 EXIT_SECONDS = 60
@@ -11,11 +11,11 @@ EXIT_SECONDS = 60
 
 def are_predecessors_gone() -> bool:
     """In a worker. False if one has outlived SIGKILL for too long."""
-    return run_in([(runtime.current().host, RELAY_PROC)], _await_ends).get()[0]
+    return run_on_procs([(runtime.current_runtime().host, RELAY_PROC)], _await_ends).get()[0]
 
 
 def _await_ends() -> bool:
-    relay, deadline = runtime.current().relay, time.monotonic() + EXIT_SECONDS
+    relay, deadline = runtime.current_runtime().relay, time.monotonic() + EXIT_SECONDS
     while relay and relay.has_procs_ending():
         if time.monotonic() > deadline:
             return False

@@ -76,7 +76,7 @@ def require_supported_torch(python: str | None = None) -> None:
         )
 
 
-def versions_here(recipe: Recipe) -> dict[str, str | None]:
+def read_versions(recipe: Recipe) -> dict[str, str | None]:
     """None stands for absent or unknown. RCCL is known only to a process that has loaded torch."""
     build = torch_build()
     return {

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.device import parameter_count, peak_tensors
-from monarch_slurm.recipe.layout import Layout, requested_gpus, savers_of
+from monarch_slurm.recipe.layout import ParallelDims, requested_gpus, saving_replicas
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rocm.gpus import Gpu
+from monarch_slurm.rocm.gpus import GpuSpec
 
 GIB = 2**30
 # These allow for memory that a trace of the tensors does not show.
@@ -17,7 +17,7 @@ PROCESS_BYTES = 4 * GIB
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """The memory needed on one GPU or node, in bytes by purpose, and its capacity if known."""
 
     parts: dict[str, int]
@@ -32,25 +32,25 @@ class Budget:
         return 0 if self.capacity is None else max(self.total - self.capacity, 0)
 
 
-def procs_per_node(recipe: Recipe, gpu: Gpu) -> int:
+def procs_per_node(recipe: Recipe, gpu: GpuSpec) -> int:
     """Return how many workers a node will run: as the recipe says, or else one for each GPU."""
     return recipe.cluster.procs_per_node or requested_gpus(recipe) or gpu.per_node
 
 
-def device_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
+def device_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryBudget:
     """Estimate the peak memory of each GPU."""
     parts = asdict(peak_tensors(recipe, layout))
     parts["reserve"] = int(ALLOCATOR_SHARE * sum(parts.values())) + RUNTIME_BYTES
     if gpu.shares_host_memory:
         parts["host"] = host_budget(recipe, gpu, layout).total // procs_per_node(recipe, gpu)
-    return Budget(parts, gpu.memory_bytes)
+    return MemoryBudget(parts, gpu.memory_bytes)
 
 
-def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
+def host_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryBudget:
     """Estimate each node's host memory, for its processes, checkpoint staging and snapshots."""
     procs = procs_per_node(recipe, gpu)
     # The first few replicas share out the saving of one copy of the weights and both moments.
-    savers = layout.per_replica * savers_of(recipe, layout.replicate)
+    savers = layout.per_replica * saving_replicas(recipe, layout.replicate)
     # Under DiLoCo each replica has its own, and they share out the outer weights and momentum.
     parameter_bytes = 12 * layout.replicate + 8 if recipe.is_diloco else 12
     state = min(procs, savers) * parameter_bytes * parameter_count(recipe.model) // savers
@@ -61,7 +61,7 @@ def host_budget(recipe: Recipe, gpu: Gpu, layout: Layout) -> Budget:
         # A node has two snapshot slots, of which staging uses one, and two more for its buddy's.
         "snapshots": (3 if has_buddy else 1) * state if recipe.has_snapshots else 0,
     }
-    return Budget(parts, _requested_memory(recipe))
+    return MemoryBudget(parts, _requested_memory(recipe))
 
 
 def _requested_memory(recipe: Recipe) -> int | None:

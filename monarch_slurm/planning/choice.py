@@ -8,7 +8,7 @@ from monarch_slurm.planning.remedies import explain_misfit
 from monarch_slurm.planning.search import best_plan
 from monarch_slurm.planning.wording import DEADLOCK_NOTE
 from monarch_slurm.recipe.schema import ParallelSection, Recipe
-from monarch_slurm.rocm.gpus import GPUS, Gpu, products_in
+from monarch_slurm.rocm.gpus import GPU_SPECS, GpuSpec, products_in
 
 
 def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None = None) -> Recipe:
@@ -37,23 +37,23 @@ def layout_notes(planned: Recipe, nodes: int) -> list[str]:
     return [DEADLOCK_NOTE] if best_plan(planned, gpu, nodes).may_deadlock else []
 
 
-def named_gpu(recipe: Recipe) -> Gpu | None:
+def named_gpu(recipe: Recipe) -> GpuSpec | None:
     """Return the GPU model that `cluster.gpu` or `slurm.gpus_per_node` names, if any."""
     if recipe.cluster.gpu is None:
-        known = products_in(recipe.slurm.gpus_per_node or "") & GPUS.keys()
-        return GPUS[known.pop()] if len(known) == 1 else None
+        known = products_in(recipe.slurm.gpus_per_node or "") & GPU_SPECS.keys()
+        return GPU_SPECS[known.pop()] if len(known) == 1 else None
     name = recipe.cluster.gpu.lower()
-    if name != "none" and name not in GPUS:
+    if name != "none" and name not in GPU_SPECS:
         raise InputError(
-            f"cluster.gpu is {recipe.cluster.gpu!r}. Choose one of: {', '.join(GPUS)}, "
+            f"cluster.gpu is {recipe.cluster.gpu!r}. Choose one of: {', '.join(GPU_SPECS)}, "
             "or none to start without a plan."
         )
-    return GPUS.get(name)
+    return GPU_SPECS.get(name)
 
 
 def why_not_planned(recipe: Recipe) -> str | None:
     """Return the reason why a recipe cannot be planned, or None if it can."""
-    if recipe.run.task or recipe.run.has_guest:
+    if recipe.run.task or recipe.run.runs_user_code:
         return "Only the built-in language model can be planned, and this recipe runs its own code."
     if recipe.cluster.device == "cpu":
         return "cluster.device is cpu, and a plan is for GPUs. Add cluster.device=gpu."

@@ -3,14 +3,14 @@
 from dataclasses import astuple, dataclass, replace
 
 from monarch_slurm.recipe.course import batch_sizes
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 
 _FP32 = 4
 
 
 @dataclass(frozen=True)
-class Tensors:
+class TensorBytes:
     """The bytes that each kind of tensor takes on one GPU."""
 
     weights: int
@@ -30,12 +30,12 @@ def parameter_count(model: ModelSection) -> int:
     return model.layers * _block_parameters(model) + _root_parameters(model)
 
 
-def micro_batch_of(recipe: Recipe, layout: Layout) -> int:
+def micro_batch_of(recipe: Recipe, layout: ParallelDims) -> int:
     """Return the largest micro-batch that any phase of the run uses."""
     return max(_micro_batch(steady, layout) for steady in _with_each_batch(recipe))
 
 
-def peak_tensors(recipe: Recipe, layout: Layout) -> Tensors:
+def peak_tensors(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     """Estimate the tensors on one GPU at the peak of a step, in the phase that needs the most.
 
     Every phase is tried, because a smaller global batch can have larger micro-batches.
@@ -52,7 +52,7 @@ def _with_each_batch(recipe: Recipe) -> list[Recipe]:
     ]
 
 
-def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
+def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     """Return the largest of the four moments at which a step's memory can peak."""
     model, tensor = recipe.model, layout.tensor
     width = _FP32 if recipe.train.precision == "fp32" else 2
@@ -87,8 +87,8 @@ def _peak_of_step(recipe: Recipe, layout: Layout) -> Tensors:
     # AdamW has two moments. DiLoCo adds the outer weights and their momentum.
     optimizer = (4 if recipe.is_diloco else 2) * own
 
-    def moment(gradients: int, copies: int, live: int) -> Tensors:
-        return Tensors(own, own if is_accumulating else gradients, optimizer, copies, live)
+    def moment(gradients: int, copies: int, live: int) -> TensorBytes:
+        return TensorBytes(own, own if is_accumulating else gradients, optimizer, copies, live)
 
     all_kept = activations.mask + model.layers * activations.kept
     chunk = min(model.loss_chunk_tokens, _micro_batch(recipe, layout) * model.seq_len)
@@ -117,7 +117,7 @@ class _Activations:
     mask: int
 
 
-def _activations(recipe: Recipe, layout: Layout, width: int) -> _Activations:
+def _activations(recipe: Recipe, layout: ParallelDims, width: int) -> _Activations:
     model, samples = recipe.model, _micro_batch(recipe, layout)
     tokens = samples * model.seq_len
     is_autocast = layout.per_replica == 1 and width != _FP32
@@ -147,16 +147,16 @@ def _activations(recipe: Recipe, layout: Layout, width: int) -> _Activations:
     )
 
 
-def _micro_batch(recipe: Recipe, layout: Layout) -> int:
+def _micro_batch(recipe: Recipe, layout: ParallelDims) -> int:
     """A worker's share is cut into equal passes, which may be smaller than the recipe's limit."""
     return -(-_share(recipe, layout) // _passes(recipe, layout))
 
 
-def _share(recipe: Recipe, layout: Layout) -> int:
+def _share(recipe: Recipe, layout: ParallelDims) -> int:
     return -(-recipe.train.global_batch // layout.data_parallel)
 
 
-def _passes(recipe: Recipe, layout: Layout) -> int:
+def _passes(recipe: Recipe, layout: ParallelDims) -> int:
     share = _share(recipe, layout)
     return -(-share // (recipe.train.micro_batch or share))
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.budget import GIB
 from monarch_slurm.planning.device import micro_batch_of
-from monarch_slurm.planning.search import Plan, best_plan
+from monarch_slurm.planning.search import LayoutPlan, best_plan
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.schema import Recipe
 
@@ -18,7 +18,7 @@ Change: TypeAlias = dict[str, Any]
 _MAX_NODES = 1024
 
 
-def explain_misfit(recipe: Recipe, plan: Plan) -> str:
+def explain_misfit(recipe: Recipe, plan: LayoutPlan) -> str:
     """Say how much memory is missing, and what would fix that. `recipe` is as the user wrote it."""
     if plan.device.excess:
         excess, place = plan.device.excess, f"each {plan.gpu.name} has ({plan.gpu.memory_gib} GiB)"
@@ -39,7 +39,7 @@ def explain_misfit(recipe: Recipe, plan: Plan) -> str:
     )
 
 
-def remedies(recipe: Recipe, plan: Plan) -> list[str]:
+def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
     """Return lines of overrides, each of which makes the recipe fit.
 
     There is the mildest change of each kind that is enough by itself, or else one combination.
@@ -71,7 +71,7 @@ def remedies(recipe: Recipe, plan: Plan) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _kinds_of_change(recipe: Recipe, plan: Plan) -> Iterator[list[Change]]:
+def _kinds_of_change(recipe: Recipe, plan: LayoutPlan) -> Iterator[list[Change]]:
     """Yield each kind of change that saves memory, as a list from mildest to strongest."""
     micro_batch = micro_batch_of(recipe, plan.tightest)
     yield [{"train.micro_batch": 2**n} for n in reversed(range((micro_batch - 1).bit_length()))]

@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.planning.budget import Budget, device_budget, host_budget, procs_per_node
-from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout, uneven_parts
+from monarch_slurm.planning.budget import MemoryBudget, device_budget, host_budget, procs_per_node
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout, plan_shrunk_layout, uneven_parts
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rocm.gpus import Gpu
+from monarch_slurm.rocm.gpus import GpuSpec
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayoutPlan:
     """A parallel layout on a number of nodes, with the memory that it needs."""
 
     recipe: Recipe
     """The recipe with its `parallel` section filled in."""
-    gpu: Gpu
+    gpu: GpuSpec
     nodes: int
-    layout: Layout
-    tightest: Layout
+    layout: ParallelDims
+    tightest: ParallelDims
     """The layout on the fewest nodes that the run may shrink to. The budgets are for this one."""
-    device: Budget
-    host: Budget
+    device: MemoryBudget
+    host: MemoryBudget
 
     @property
     def host_excess(self) -> int:
@@ -40,7 +40,7 @@ class Plan:
         return self.gpu.gfx == "gfx90a" and self.layout.shard > 1 and self.layout.tensor > 1
 
 
-def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
+def best_plan(recipe: Recipe, gpu: GpuSpec, nodes: int) -> LayoutPlan:
     """Return the preferred layout among those that fit, or else the one that comes nearest."""
     procs = procs_per_node(recipe, gpu)
     # A hive is a group of GPUs that XGMI links directly.
@@ -58,7 +58,7 @@ def best_plan(recipe: Recipe, gpu: Gpu, nodes: int) -> Plan:
         plans.append(_assess(recipe, gpu, nodes, plan_layout(recipe, nodes, procs)))
     wants_whole_nodes = recipe.parallel.strategy in ("hsdp", "diloco")
 
-    def preference(plan: Plan) -> tuple[int, ...]:
+    def preference(plan: LayoutPlan) -> tuple[int, ...]:
         size, tensor = plan.layout.per_replica, plan.layout.tensor
         is_in_hive = hive % size == 0
         return (
@@ -98,10 +98,10 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def _assess(recipe: Recipe, gpu: Gpu, nodes: int, layout: Layout) -> Plan:
+def _assess(recipe: Recipe, gpu: GpuSpec, nodes: int, layout: ParallelDims) -> LayoutPlan:
     procs = layout.workers // nodes
     tightest = layout
     while fewer := plan_shrunk_layout(recipe, nodes, tightest.workers // procs - 1, procs):
         tightest = fewer
     device, host = device_budget(recipe, gpu, tightest), host_budget(recipe, gpu, tightest)
-    return Plan(recipe, gpu, nodes, layout, tightest, device, host)
+    return LayoutPlan(recipe, gpu, nodes, layout, tightest, device, host)

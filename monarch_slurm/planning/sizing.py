@@ -3,14 +3,14 @@
 import contextlib
 from dataclasses import replace
 
-from monarch_slurm.data.gathering import expand, own_tokenizer
+from monarch_slurm.data.gathering import default_tokenizer, expand_patterns
 from monarch_slurm.data.vocabulary import find_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.hub.config import with_imported_model
 from monarch_slurm.recipe.schema import Recipe
 
 
-def with_whole_model(recipe: Recipe) -> Recipe:
+def with_model_sizes(recipe: Recipe) -> Recipe:
     """Fill in the model's sizes that the recipe leaves to an imported model or to the tokenizer.
 
     Raises InputError if nothing gives the vocabulary's size.
@@ -20,7 +20,9 @@ def with_whole_model(recipe: Recipe) -> Recipe:
         return recipe
     tokenizer = recipe.data.tokenizer
     with contextlib.suppress(InputError):  # the data need not be here yet
-        tokenizer = tokenizer or own_tokenizer(expand([*recipe.data.files, *recipe.data.mixture]))
+        tokenizer = tokenizer or default_tokenizer(
+            expand_patterns([*recipe.data.files, *recipe.data.mixture])
+        )
     if tokenizer is None:
         raise InputError(
             "The vocabulary's size is unknown: the data is missing, or names no tokenizer. "

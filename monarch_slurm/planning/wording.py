@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from monarch_slurm.planning.budget import GIB, Budget
+from monarch_slurm.planning.budget import GIB, MemoryBudget
 from monarch_slurm.planning.device import micro_batch_of, parameter_count
 from monarch_slurm.planning.remedies import explain_misfit, remedies
-from monarch_slurm.planning.search import Plan
+from monarch_slurm.planning.search import LayoutPlan
 from monarch_slurm.recipe.schema import Recipe
 
 DEADLOCK_NOTE = (
@@ -28,7 +28,7 @@ _MEANINGS = {
 }
 
 
-def as_json(recipe: Recipe, plan: Plan) -> dict[str, Any]:
+def as_json(recipe: Recipe, plan: LayoutPlan) -> dict[str, Any]:
     """Return what `plan --json` prints. `recipe` is as the user wrote it."""
     return {
         "fits": plan.fits,
@@ -41,7 +41,7 @@ def as_json(recipe: Recipe, plan: Plan) -> dict[str, Any]:
     }
 
 
-def as_text(recipe: Recipe, plan: Plan) -> str:
+def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
     """Return what `plan` prints. `recipe` is as the user wrote it."""
     layout, procs = plan.layout, plan.layout.workers // plan.nodes
     fewest = plan.tightest.workers // procs
@@ -64,7 +64,7 @@ def as_text(recipe: Recipe, plan: Plan) -> str:
     return "\n".join([*lines, "It fits." if plan.fits else explain_misfit(recipe, plan)])
 
 
-def _table(title: str, budget: Budget) -> list[str]:
+def _table(title: str, budget: MemoryBudget) -> list[str]:
     rows = [(name, size, _MEANINGS[name]) for name, size in budget.parts.items()]
     limit = f"of {budget.capacity / GIB:.1f}" if budget.capacity else ""
     rows.append(("total", budget.total, limit))

@@ -108,16 +108,16 @@ def _check_code(recipe: Recipe) -> None:
         raise _invalid(
             chosen[0], f"and {chosen[1]} are both set. Set one of them to null.", *chosen
         )
-    if run.args and not run.has_guest:
+    if run.args and not run.runs_user_code:
         hint = " A task's options are set as task.NAME." if run.task else ""
         problem = f"is for a run.script or a run.program, and neither is set.{hint}"
         raise _invalid("run.args", problem, "run.script", "run.program")
     if recipe.task and not run.task:
         key = f"task.{next(iter(recipe.task))}"
         raise _invalid(key, "is for a run.task, and none is set.", "run.task")
-    if recipe.cluster.min_nodes and run.has_guest:
+    if recipe.cluster.min_nodes and run.runs_user_code:
         raise _invalid("cluster.min_nodes", _TRAINER_ONLY)
-    if recovery.scope == "replica" and run.has_guest:
+    if recovery.scope == "replica" and run.runs_user_code:
         raise RecipeValueError(f"recovery.scope=replica {_TRAINER_ONLY}", "recovery.scope")
     if recovery.scope == "replica" and not recovery.max_restarts:
         message = "recovery.scope=replica needs recovery.max_restarts above 0. Raise that."
@@ -131,7 +131,7 @@ def _check_phases(recipe: Recipe) -> None:
     for step, phase in recipe.phases.items():
         for name, key in PHASE_KEYS.items():
             _check_value(Key(f"phases.{step}.{name}", key.field), getattr(phase, name))
-        if recipe.run.has_guest:
+        if recipe.run.runs_user_code:
             raise _invalid(
                 f"phases.{step}",
                 "is for the built-in trainer: a run.script or a run.program chooses its own "

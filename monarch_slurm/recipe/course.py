@@ -20,7 +20,7 @@ def batch_size_at(recipe: Recipe, step: int) -> int:
     return (latest and latest.global_batch) or recipe.train.global_batch
 
 
-def batch_at(recipe: Recipe, step: int, samples_before: int) -> range:
+def sample_numbers_at(recipe: Recipe, step: int, samples_before: int) -> range:
     """The numbers of the step's samples, if the earlier steps have used up so many."""
     phase = recipe.phases.get(step)
     first = samples_before + ((phase and phase.skip_samples) or 0)

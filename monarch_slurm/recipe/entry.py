@@ -17,13 +17,13 @@ _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     source: str
     """The path of a file, or the name of a module."""
     function: str | None
 
     @classmethod
-    def parse(cls, text: str) -> "Entry":
+    def parse(cls, text: str) -> "EntryPoint":
         source, _, function = text.rpartition(":")
         return cls(source, function) if source and function.isidentifier() else cls(text, None)
 
@@ -67,9 +67,9 @@ class Entry:
         return f"{self.source}:{self.function}" if self.function else self.source
 
 
-def check_entry(key: str, text: str, *, same_python: bool) -> None:
+def check_entry_point(key: str, text: str, *, same_python: bool) -> None:
     """Runs none of the code. A compute node's other Python may know modules that this one lacks."""
-    entry = Entry.parse(text)
+    entry = EntryPoint.parse(text)
     if entry.function and key == "run.script":
         raise InputError(f"run.script runs a whole file or module. Leave out :{entry.function}.")
     if not entry.function and key == "run.task":

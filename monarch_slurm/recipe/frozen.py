@@ -41,7 +41,7 @@ def pointer_of(rundir: RunDir) -> Path:
     return rundir.code / "current.json"
 
 
-def adopt_code_of(directory: str | None) -> None:
+def adopt_frozen_code(directory: str | None) -> None:
     """In a worker."""
     if directory and (code := FrozenCode.of(RunDir(directory))):
         code.adopt_with_children()

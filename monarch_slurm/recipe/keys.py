@@ -81,7 +81,7 @@ def set_by_user(recipe: Recipe, section: str) -> dict[str, Any]:
     return {name: value for name, value in values.items() if f"{section}.{name}" not in unset}
 
 
-def from_dict(values: dict[str, Any]) -> Recipe:
+def recipe_from_dict(values: dict[str, Any]) -> Recipe:
     sections = {
         name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()
     }

@@ -11,7 +11,7 @@ MAX_SAVERS = 8
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """The size of each axis of parallelism, and all arithmetic on ranks.
 
     Ranks count through a tensor-parallel group first, then through the shards, and then through
@@ -59,7 +59,7 @@ class Layout:
         return range(self.rank_in_replica(rank), self.workers, self.per_replica)
 
 
-def savers_of(recipe: Recipe, replicas: int) -> int:
+def saving_replicas(recipe: Recipe, replicas: int) -> int:
     """The replicas that share out one copy of the state. With DiLoCo each has state of its own."""
     return replicas if recipe.is_diloco else min(replicas, MAX_SAVERS)
 
@@ -74,10 +74,12 @@ def strategy_of(recipe: Recipe) -> str:
     parallel = recipe.parallel
     if parallel.strategy not in ("auto", "diloco"):
         return parallel.strategy
-    return "hsdp" if parallel.replicate or parallel.shard or recipe.has_replicas_apart else "fsdp"
+    return (
+        "hsdp" if parallel.replicate or parallel.shard or recipe.has_separate_replicas else "fsdp"
+    )
 
 
-def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
+def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> ParallelDims:
     parallel, strategy = recipe.parallel, strategy_of(recipe)
     workers, tensor = nodes * procs_per_node, parallel.tensor or 1
     have = f"{workers} worker(s) (cluster.nodes {nodes} x cluster.procs_per_node {procs_per_node})"
@@ -87,14 +89,14 @@ def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
     if tensor > 1:
         have = f"{shares} group(s) of parallel.tensor ({tensor}) in {have}"
     if strategy == "hsdp":
-        is_only_node = nodes == 1 and recipe.has_replicas_apart
+        is_only_node = nodes == 1 and recipe.has_separate_replicas
         on_a_node = 1 if is_only_node else max(procs_per_node // tensor, 1)
         shard = parallel.shard or (
             shares // parallel.replicate if parallel.replicate else on_a_node
         )
     else:
         shard = 1 if strategy == "ddp" else shares
-    layout = Layout(shares // max(shard, 1), shard, tensor)
+    layout = ParallelDims(shares // max(shard, 1), shard, tensor)
     if (
         layout.workers != workers
         or parallel.shard not in (None, layout.shard)
@@ -116,12 +118,12 @@ def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> Layout:
                 f"{key} ({size}) is smaller than the {have}, and each needs a sample. "
                 "Raise it, or use fewer workers."
             )
-    if recipe.has_replicas_apart:
+    if recipe.has_separate_replicas:
         _check_replicas(recipe, layout, procs_per_node)
     return layout
 
 
-def _check_replicas(recipe: Recipe, layout: Layout, procs_per_node: int) -> None:
+def _check_replicas(recipe: Recipe, layout: ParallelDims, procs_per_node: int) -> None:
     mode = "parallel.strategy=diloco" if recipe.is_diloco else "recovery.scope=replica"
     if layout.replicate < 2:
         raise InputError(
@@ -141,15 +143,15 @@ def _check_replicas(recipe: Recipe, layout: Layout, procs_per_node: int) -> None
 
 def plan_shrunk_layout(
     recipe: Recipe, wanted: int, left: int, procs_per_node: int
-) -> Layout | None:
+) -> ParallelDims | None:
     """On as many of the nodes that are left as make whole replicas. FSDP shards over any number."""
     full = plan_layout(recipe, wanted, procs_per_node)
     for nodes in range(left, (recipe.cluster.min_nodes or wanted) - 1, -1):
         workers = nodes * procs_per_node
         if strategy_of(recipe) == "fsdp" and workers % full.tensor == 0:
-            return Layout(1, workers // full.tensor, full.tensor)
+            return ParallelDims(1, workers // full.tensor, full.tensor)
         if workers % full.per_replica == 0:
-            return Layout(workers // full.per_replica, full.shard, full.tensor)
+            return ParallelDims(workers // full.per_replica, full.shard, full.tensor)
     return None
 
 

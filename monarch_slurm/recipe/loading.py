@@ -18,8 +18,8 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from monarch_slurm import compat
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.checks import RecipeValueError, check_recipe
-from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.recipe.keys import KEYS, from_dict, key_at, unset_keys
+from monarch_slurm.recipe.entry import EntryPoint
+from monarch_slurm.recipe.keys import KEYS, key_at, recipe_from_dict, unset_keys
 from monarch_slurm.recipe.reading import Setting, read_file, read_override
 from monarch_slurm.recipe.schema import Phase, Recipe
 
@@ -131,7 +131,7 @@ def _site_settings() -> list[Setting]:
 
 
 def _entry(text: str | None) -> str | None:
-    if not text or not (entry := Entry.parse(text)).is_file:
+    if not text or not (entry := EntryPoint.parse(text)).is_file:
         return text or None
     return str(replace(entry, source=_absolute(entry.source)))
 
@@ -219,7 +219,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
         name = re.sub(r"^phases\[([0-9]+)\]", r"phases.\1", str(error.full_key)).partition("[")[0]
         culprit = next((s for s in settings if s.name == name), None)
         raise _refusal(culprit or Setting((name,), None, "the recipe"), error) from None
-    return from_dict(values)
+    return recipe_from_dict(values)
 
 
 def _check_resolvable(setting: Setting) -> None:

@@ -56,7 +56,7 @@ class RunSection:
         return {key: entry for key, entry in named.items() if entry}
 
     @property
-    def has_guest(self) -> bool:
+    def runs_user_code(self) -> bool:
         """Whether the user's own code runs in place of the built-in trainer."""
         return bool(self.script or self.program)
 
@@ -300,7 +300,7 @@ class SlurmSection:
         return {name.lstrip("-").replace("_", "-"): value for name, value in self.extra.items()}
 
     @property
-    def has_our_python(self) -> bool:
+    def shares_our_python(self) -> bool:
         """Whether the workers can import just what the submitting process can."""
         return not (self.python or self.container or self.node_setup)
 
@@ -384,21 +384,21 @@ class Recipe:
 
     @property
     def is_diloco(self) -> bool:
-        return self.parallel.strategy == "diloco" and not self.run.has_guest
+        return self.parallel.strategy == "diloco" and not self.run.runs_user_code
 
     @property
-    def least_replicas(self) -> int | None:
+    def min_live_replicas(self) -> int | None:
         """The fewest that train on through a failure. None if all workers restart."""
         recovery = self.recovery
         is_chosen = recovery.scope == "replica" or (recovery.scope == "auto" and self.is_diloco)
         return recovery.min_replicas if is_chosen and recovery.max_restarts else None
 
     @property
-    def has_replicas_apart(self) -> bool:
+    def has_separate_replicas(self) -> bool:
         """Whether each has its own processes and default process group."""
-        return self.is_diloco or self.least_replicas is not None
+        return self.is_diloco or self.min_live_replicas is not None
 
     @property
     def has_snapshots(self) -> bool:
         recovery = self.recovery
-        return recovery.snapshots and recovery.max_restarts > 0 and not self.run.has_guest
+        return recovery.snapshots and recovery.max_restarts > 0 and not self.run.runs_user_code

@@ -12,7 +12,7 @@ _WORK = ("working", "user_code")
 
 
 @dataclass(frozen=True)
-class Account:
+class TimeBreakdown:
     """In seconds. Time between a run's end and its next launch is not counted."""
 
     queue: float
@@ -27,7 +27,7 @@ class Account:
 
 
 @dataclass
-class Ledger:
+class TimeLedger:
     """A fold over the journal. `working` is split up at the end, by the run's progress."""
 
     spent: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_HEADINGS, 0.0))
@@ -90,7 +90,7 @@ class Ledger:
                 self._turn_to(None, event.time)
         self._last_time = event.time
 
-    def closed(self, progress: Progress, now: float) -> "Ledger":
+    def closed(self, progress: Progress, now: float) -> "TimeLedger":
         """A copy with all time up to `now` booked. Work that fell silent counts as detection."""
         ledger = replace(self, spent=dict(self.spent))
         ledger._turn_to(None, now)
@@ -103,13 +103,13 @@ class Ledger:
     def _spell_until(self, end: float) -> tuple[str, float, float] | None:
         return (self.heading, self.since, end) if self.heading in _WORK else None
 
-    def account(self, progress: Progress, now: float) -> Account:
+    def account(self, progress: Progress, now: float) -> TimeBreakdown:
         spent = self.closed(progress, now).spent
         working = spent.pop("working")
         training = min(progress.training_seconds or working, working)
         redone = min(self._redone, working - training)
         spent |= {"training": training, "redone": redone, "saving": working - training - redone}
-        return Account(**{name: round(value, 3) for name, value in spent.items()})
+        return TimeBreakdown(**{name: round(value, 3) for name, value in spent.items()})
 
     def _turn_to(self, following: str | None, at: float) -> None:
         at = max(at, self.since)  # the clocks of two hosts may differ

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.report import hook, waiting
-from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir, is_listed
-from monarch_slurm.slurm.commands import with_patience
+from monarch_slurm.report.history import RunState
+from monarch_slurm.rundir import RunDir, exists_uncached
+from monarch_slurm.slurm.commands import retry_while_unreachable
 
 LIMIT_SECONDS = hook.LIMIT_SECONDS + 5
 
@@ -35,7 +35,7 @@ def announce(
         for waiter in waiting.waiters(run) if isinstance(ending, events.Finished) else ():
             with _harmless(f"{waiter} still waits, until its status is next read"):
                 settle = partial(waiting.settle, waiter)
-                if failure := with_patience(settle) if stay else settle():
+                if failure := retry_while_unreachable(settle) if stay else settle():
                     ended.append((waiter, failure))
     if stay:
         wait_for_hooks()
@@ -59,13 +59,13 @@ def wait_for_hooks() -> None:
 
 def seconds_needed(rundir: RunDir) -> float:
     """How much longer a job that has its ending may have to live."""
-    return LIMIT_SECONDS if is_listed(_sign(rundir)) else 0
+    return LIMIT_SECONDS if exists_uncached(_sign(rundir)) else 0
 
 
 def _fire(rundir: RunDir, event: events.Finished | events.Requeued) -> None:
     if not (command := hook.command_of(rundir)):
         return
-    history = History.read(rundir)
+    history = RunState.read(rundir)
     if not any(entry == event and entry.time == event.time for _, entry in history.record.entries):
         return  # its writer was deposed, and another's ending stands
     which = "end" if isinstance(event, events.Finished) else len(history.recoveries)

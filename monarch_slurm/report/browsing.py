@@ -9,11 +9,11 @@ from monarch_slurm import events
 from monarch_slurm.errors import InputError
 from monarch_slurm.events import Event
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
-from monarch_slurm.report.logs import GrowingLog, last_lines, rotated
-from monarch_slurm.report.polling import statuses
+from monarch_slurm.report.history import RunState
+from monarch_slurm.report.logs import GrowingLog, last_lines, rotated_path
+from monarch_slurm.report.polling import poll_status
 from monarch_slurm.report.status import unrecorded_crashes
-from monarch_slurm.report.wording import moment, narrate
+from monarch_slurm.report.wording import format_event, format_time
 from monarch_slurm.rundir import RunDir
 
 _TAIL_LINES = 20
@@ -24,23 +24,23 @@ _CHUNK_CHARACTERS = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Selection:
+class LogView:
     """The logs and events of a run, or of one rank or host. Each view yields lines of text."""
 
     rundir: RunDir
-    history: History
+    history: RunState
     rank: int | None = None
     host: str | None = None
 
     @classmethod
-    def of(cls, rundir: RunDir, rank: int | None, host: str | None) -> "Selection":
+    def of(cls, rundir: RunDir, rank: int | None, host: str | None) -> "LogView":
         """Select logs. Raises InputError if they are private, or if the host is unknown."""
         if rundir.logs.is_dir() and not os.access(rundir.logs, os.R_OK | os.X_OK):
             raise InputError(
                 f"{rundir.logs} is private to the run's owner, as logs may quote its arguments and "
                 "variables. `monarch-slurm status` shows the run's error."
             )
-        history = History.read(rundir)
+        history = RunState.read(rundir)
         return cls(rundir, history, rank, None if host is None else _known_host(history, host))
 
     def ends(self) -> Iterator[str]:
@@ -65,7 +65,7 @@ class Selection:
             yield from [*self._event_lines(digest.advance(rundir))][-_TAIL_LINES:]
         else:
             yield from (f"{line}\n" for line in last_lines(paths[0], _TAIL_LINES))
-        for _ in statuses(rundir, _FOLLOW_SECONDS):
+        for _ in poll_status(rundir, _FOLLOW_SECONDS):
             for path, log in logs.items():
                 is_tagged = self.rank is not None or path == rundir.output_log
                 for line in log.new_lines().splitlines(keepends=True):
@@ -85,7 +85,7 @@ class Selection:
             return
         (first, text), (last, last_text) = errors[0], errors[-1]
         step = f", after step {first.step}" if isinstance(first, events.Failed) else ""
-        yield f"The first error, at {moment(first.time)}{step}:\n{text}\n"
+        yield f"The first error, at {format_time(first.time)}{step}:\n{text}\n"
         if isinstance(first, events.Failed) and first.rank is not None:
             for path in filter(Path.exists, [self._rank_log(first.rank)]):
                 yield f"Its log is {path}\n"
@@ -94,13 +94,13 @@ class Selection:
         if last is not first and (isinstance(last, events.Finished) or last_text != text):
             what = "The run failed" if isinstance(last, events.Finished) else "The latest"
             rest = last_text.replace(text, "").strip() or "With that error."
-            yield f"\n{what}, at {moment(last.time)}:\n{rest}\n"
+            yield f"\n{what}, at {format_time(last.time)}:\n{rest}\n"
         # A crash is a fault in our own code, so it is shown whatever came before and after it.
         crashes = {e.signature: e for e, _ in errors if isinstance(e, events.Crashed)}
         shown = first.signature if isinstance(first, events.Crashed) else None
         for crash in crashes.values():
             if crash.signature != shown and crash.traceback not in last_text:
-                yield f"\nAlso, at {moment(crash.time)}:\n{crash.detail}\n"
+                yield f"\nAlso, at {format_time(crash.time)}:\n{crash.detail}\n"
 
     def _errors(self) -> list[tuple[Event, str]]:
         """Return the errors of the latest launch that had any, each with its text."""
@@ -130,7 +130,7 @@ class Selection:
 
     def _event_lines(self, entries: list[tuple[int, Event]]) -> Iterator[str]:
         for _, event in entries:
-            if self._concerns(event) and (line := narrate(event)):
+            if self._concerns(event) and (line := format_event(event)):
                 yield f"{line}\n"
 
     def _tails(self, paths: list[Path]) -> Iterator[str]:
@@ -139,7 +139,7 @@ class Selection:
                 yield "\n".join([f"==> logs/{path.name} <==", *lines, "", ""])
 
     def _whole_log(self, path: Path) -> Iterator[str]:
-        if not (parts := [part for part in (rotated(path), path) if part.exists()]):
+        if not (parts := [part for part in (rotated_path(path), path) if part.exists()]):
             raise InputError(f"Rank {self.rank} has written no log in {self.rundir.logs}.")
         for part in parts:
             with part.open(errors="replace") as log:
@@ -185,7 +185,9 @@ class Selection:
                 paths = [rundir.agent_log(node) for node, host in nodes if host == self.host]
                 places = zip(event.hosts, event.pids, strict=True)
                 hosts = [host for host, pids in places for _ in pids]
-                replica_logs = History(self.history.record, last_generation=event).rank_logs(rundir)
+                replica_logs = RunState(self.history.record, last_generation=event).rank_logs(
+                    rundir
+                )
                 label = "program" if event.guest == "program" else "rank"
                 paths += [
                     replica_logs[rank] if replica_logs else rundir.rank_log(rank, label)
@@ -206,7 +208,7 @@ def _hosts_of(event: Event) -> list[str]:
     return [host] if host else []
 
 
-def _known_host(history: History, given: str) -> str:
+def _known_host(history: RunState, given: str) -> str:
     """Find the run's host that `given` names, in any letter case, with or without its domain."""
     hosts = dict.fromkeys(host for _, event in history.record.entries for host in _hosts_of(event))
     for simplify in (str, str.lower, lambda name: name.lower().partition(".")[0]):

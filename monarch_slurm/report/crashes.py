@@ -21,12 +21,12 @@ from pathlib import Path
 
 from monarch_slurm import clock
 from monarch_slurm.errors import MonarchSlurmError, OutageError, SlurmError
-from monarch_slurm.event_lines import event_in, line_of
+from monarch_slurm.event_lines import decode_event, encode_event
 from monarch_slurm.events import Crashed, Process
 from monarch_slurm.journal import DeposedError
 from monarch_slurm.outage import why_unusable
 from monarch_slurm.report.logs import printable
-from monarch_slurm.rundir import RunDir, is_listed, replace_file
+from monarch_slurm.rundir import RunDir, exists_uncached, replace_file
 
 _HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?:    .*\n|  \[.*\n)*', re.M)
@@ -48,7 +48,7 @@ _OUTSIDE_CAUSE = re.compile(
 """Exceptions that only show that another process, Slurm or the file system has gone away."""
 
 
-def crash_in(output: str, process: Process, node: int | None = None) -> Crashed | None:
+def parse_crash(output: str, process: Process, node: int | None = None) -> Crashed | None:
     """The crash that ends the output of a process on this host.
 
     None if there is no traceback, or if its exception has a cause outside the process.
@@ -67,7 +67,7 @@ def crash_in(output: str, process: Process, node: int | None = None) -> Crashed 
     return _crash(process, node, f"{kind} at {', '.join(places)}", text[text.index(_HEADER) :])
 
 
-def fatal_signal_in(output: str, process: Process, node: int | None = None) -> Crashed | None:
+def parse_fatal_signal(output: str, process: Process, node: int | None = None) -> Crashed | None:
     """The crash of a process on this host whose output shows that a signal killed it."""
     if not (found := _FATAL_SIGNAL.search(printable(output) + "\n")):
         return None
@@ -89,24 +89,24 @@ def _crash(process: Process, node: int | None, signature: str, text: str) -> Cra
     )
 
 
-def write_report(rundir: RunDir, job_epoch: int, crash: Crashed) -> None:
+def write_crash_report(rundir: RunDir, job_epoch: int, crash: Crashed) -> None:
     """If the file cannot be written, the traceback is still in the log of the process."""
     name = f"{secrets.token_hex(6)}.json"
     with contextlib.suppress(OSError):
         (folder := rundir.crash_reports(job_epoch)).mkdir(exist_ok=True)
-        replace_file(folder / name, line_of(replace(crash, report=name)), private=True)
+        replace_file(folder / name, encode_event(replace(crash, report=name)), private=True)
 
 
-def read_reports(
+def read_crash_reports(
     rundir: RunDir, job_epoch: int | None, known: Container[str] = ()
 ) -> list[Crashed]:
     """The crashes of a job, oldest first, without those whose reports are named in `known`."""
     found = []
-    if job_epoch is not None and is_listed(folder := rundir.crash_reports(job_epoch)):
+    if job_epoch is not None and exists_uncached(folder := rundir.crash_reports(job_epoch)):
         with contextlib.suppress(OSError):  # the next look finds the rest
             for name in os.listdir(folder):
                 if name.endswith(".json") and name not in known:
-                    found.append(event_in((folder / name).read_bytes()))
+                    found.append(decode_event((folder / name).read_bytes()))
     crashes = [event for event in found if isinstance(event, Crashed)]
     return sorted(crashes, key=lambda crash: crash.time)
 
@@ -115,7 +115,7 @@ def has_head_crashed(rundir: RunDir, job_epoch: int) -> bool:
     """Whether a controller of this job, or the agent that starts the first one, has crashed."""
     return any(
         crash.process == "controller" or (crash.process, crash.node) == ("agent", 0)
-        for crash in read_reports(rundir, job_epoch)
+        for crash in read_crash_reports(rundir, job_epoch)
     )
 
 
@@ -141,17 +141,17 @@ class CrashReporter:
 
     def report(self, output: str, process: Process) -> bool:
         """Returns whether the output of the process that has ended shows a crash."""
-        if crash := crash_in(output, process, self._node):
-            clock.set_by(self._rundir.control)
+        if crash := parse_crash(output, process, self._node):
+            clock.sync_with(self._rundir.control)
             crash = replace(crash, time=clock.now(), at_start=self.is_starting)
-            write_report(self._rundir, self._job_epoch, crash)
+            write_crash_report(self._rundir, self._job_epoch, crash)
         return crash is not None
 
     def _after_thread(self, ended: threading.ExceptHookArgs) -> None:
         """The process lives on without a library's thread, or one that served one connection."""
         text = self._describe(error := ended.exc_value or ended.exc_type())
         is_needed = _PACKAGE in text and not (ended.thread and ended.thread.name == "connection")
-        if is_needed and isinstance(error, Exception) and crash_in(text, self._process):
+        if is_needed and isinstance(error, Exception) and parse_crash(text, self._process):
             self._exit(error)
         threading.__excepthook__(ended)
 

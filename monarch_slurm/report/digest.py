@@ -12,11 +12,11 @@ from typing import Any
 from monarch_slurm import journal
 from monarch_slurm.event_lines import EVENT_TYPES
 from monarch_slurm.events import Event
-from monarch_slurm.report.accounts import Ledger
-from monarch_slurm.report.history import Crash, History, Recovery
+from monarch_slurm.report.accounts import TimeLedger
+from monarch_slurm.report.history import Crash, Recovery, RunState
 from monarch_slurm.rundir import FORMAT, RunDir, replace_file
 
-FILE_NAME = "digest.json"
+CACHE_FILE = "digest.json"
 _KEEP_AFTER_BYTES = 8 * 1024
 CACHE_VERSION = 1
 """Raise this whenever the fields or the rules of the fold change, to retire old caches."""
@@ -24,15 +24,15 @@ CACHE_VERSION = 1
 
 @dataclass
 class Digest:
-    history: History = field(default_factory=lambda: History(journal.NOTHING))
+    history: RunState = field(default_factory=lambda: RunState(journal.NOTHING))
     """Its record has the epoch and the length that were reached, but no entries."""
-    ledger: Ledger = field(default_factory=Ledger)
+    ledger: TimeLedger = field(default_factory=TimeLedger)
     unkept_bytes: int = 0
 
     @classmethod
     def read(cls, rundir: RunDir) -> "Digest":
         try:
-            kept = json.loads((rundir.path / FILE_NAME).read_bytes(), object_hook=_decode)
+            kept = json.loads((rundir.path / CACHE_FILE).read_bytes(), object_hook=_decode)
             is_usable = kept["code"] == CACHE_VERSION and isinstance(kept["digest"], cls)
         except (OSError, ValueError, KeyError, TypeError):
             is_usable = False
@@ -43,7 +43,7 @@ class Digest:
     def advance(self, rundir: RunDir) -> list[tuple[int, Event]]:
         """Fold in what the journal has gained, and return it."""
         reached = self.history.record
-        if is_anew := (record := journal.read_on(rundir, reached)) is None:
+        if is_anew := (record := journal.read_since(rundir, reached)) is None:
             vars(self).update(vars(Digest()))
         record = record or journal.read(rundir)
         for epoch, event in record.entries:
@@ -55,13 +55,16 @@ class Digest:
             self.unkept_bytes = 0
             kept = {"format": FORMAT, "code": CACHE_VERSION, "digest": _encode(self)}
             with contextlib.suppress(OSError):  # a reader need not be able to write
-                replace_file(rundir.path / FILE_NAME, json.dumps(kept).encode(), durable=False)
+                replace_file(rundir.path / CACHE_FILE, json.dumps(kept).encode(), durable=False)
         return [entry for entry in record.entries if not is_anew or entry[0] > reached.epoch]
 
 
 _CLASSES: dict[str, Any] = {
     **EVENT_TYPES,
-    **{kind.__name__: kind for kind in (Crash, Digest, History, Ledger, Recovery, journal.Record)},
+    **{
+        kind.__name__: kind
+        for kind in (Crash, Digest, RunState, TimeLedger, Recovery, journal.Record)
+    },
     "bytes": lambda items: bytes(items),
     "dict": lambda items: dict(items),
     "set": lambda items: set(items),

@@ -5,9 +5,9 @@ import time
 
 from monarch_slurm import events
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.logs import GrowingLog
-from monarch_slurm.report.wording import is_terminal, narrate, progress_bar
+from monarch_slurm.report.wording import format_event, is_terminal, progress_bar
 from monarch_slurm.rundir import RunDir
 
 _PLAIN_BAR_SECONDS = 5
@@ -53,7 +53,7 @@ class _TerminalBar:
         self._progress.stop()
 
 
-class Follower:
+class ProgressPrinter:
     """Prints the events from `first_epoch` on, and the progress as a bar or as plain lines."""
 
     def __init__(self, rundir: RunDir, first_epoch: int) -> None:
@@ -68,7 +68,7 @@ class Follower:
         self._shown_at = 0.0
         self._began = time.monotonic()
 
-    def update(self) -> History:
+    def update(self) -> RunState:
         """Print what is new, and return the run's state, which the next update changes.
 
         That state does not keep the journal's entries.
@@ -90,7 +90,7 @@ class Follower:
         for event in unprinted:
             if isinstance(event, events.Finished | events.Restarted | events.Requeued):
                 self._show_output()
-            if line := narrate(event):
+            if line := format_event(event):
                 self._write(f"{line}\n")
         self._show_output()
         if history.state == "running":

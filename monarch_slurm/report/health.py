@@ -32,7 +32,7 @@ class NodeHealth:
 
 
 @dataclass(frozen=True)
-class Health:
+class GpuHealth:
     time: float
     nodes: dict[str, NodeHealth]
 
@@ -47,7 +47,7 @@ class Health:
         return sorted(self.nodes, key=concern)
 
 
-def read_health(rundir: RunDir) -> Health | None:
+def read_health(rundir: RunDir) -> GpuHealth | None:
     names = [item.name for item in fields(NodeHealth)]
     try:
         content = read_json(rundir.health)
@@ -55,7 +55,7 @@ def read_health(rundir: RunDir) -> Health | None:
             host: NodeHealth(*(_number(values.get(name)) for name in names))
             for host, values in content["nodes"].items()
         }
-        return Health(float(content["time"]), nodes) if nodes else None
+        return GpuHealth(float(content["time"]), nodes) if nodes else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 

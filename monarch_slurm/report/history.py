@@ -8,7 +8,9 @@ from monarch_slurm import events, journal
 from monarch_slurm.events import Event, FinalState
 from monarch_slurm.rundir import RunDir, replica_label
 
-State: TypeAlias = Literal["pending", "running", "recovering", "requeued", "silent"] | FinalState
+StateName: TypeAlias = (
+    Literal["pending", "running", "recovering", "requeued", "silent"] | FinalState
+)
 FINAL_STATES = get_args(FinalState)
 
 
@@ -41,9 +43,9 @@ class Crash:
 
 
 @dataclass
-class History:
+class RunState:
     record: journal.Record
-    state: State = "pending"
+    state: StateName = "pending"
     error: str | None = None
     last_time: float = 0.0
     launch: events.Launched | None = None
@@ -107,7 +109,7 @@ class History:
     _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
 
     @classmethod
-    def read(cls, rundir: RunDir) -> "History":
+    def read(cls, rundir: RunDir) -> "RunState":
         history = cls(journal.read(rundir))
         for epoch, event in history.record.entries:
             history.apply(epoch, event)
@@ -245,7 +247,7 @@ class History:
         slow, ailing = self._straggler, self._ailing
         return "gpu_errors" if ailing and not (slow and slow.time > ailing.time) else "straggler"
 
-    def _leave_job(self, state: State) -> None:
+    def _leave_job(self, state: StateName) -> None:
         self.state = state
         self.job_epoch = self.controller = self.generation = self._trouble = self._ailing = None
         self._cause, self._interruption, self._excluded = "", "", None

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from monarch_slurm import events
 from monarch_slurm.report import hook_keeper
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir, read_json
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.signals import slurm_signals_blocked
-from monarch_slurm.slurm.successor import IS_SUCCESSOR, RUN_OF_JOB, SCRIPT_ARGUMENTS
+from monarch_slurm.slurm.successor import IS_SUCCESSOR, JOB_RUN_DIR, SCRIPT_ARGUMENTS
 
 LIMIT_SECONDS = 60
 
 _ERROR_CHARACTERS = 4000
 # A job that the hook submits would take these for its own.
-_OF_THIS_JOB = (IS_SUCCESSOR, RUN_OF_JOB, SCRIPT_ARGUMENTS)
+_OF_THIS_JOB = (IS_SUCCESSOR, JOB_RUN_DIR, SCRIPT_ARGUMENTS)
 
 
 def command_of(rundir: RunDir) -> str | None:
@@ -32,7 +32,7 @@ def command_of(rundir: RunDir) -> str | None:
 
 
 def start(
-    rundir: RunDir, history: History, event: events.Finished | events.Requeued, command: str
+    rundir: RunDir, history: RunState, event: events.Finished | events.Requeued, command: str
 ) -> subprocess.Popen[bytes]:
     ending = event if isinstance(event, events.Finished) else None
     error = (ending and ending.error) or ""
@@ -48,7 +48,9 @@ def start(
         "ERROR": _abridged(error).replace("\0", ""),
     }
     env = {
-        name: text for name, text in commands.outside_any_job().items() if name not in _OF_THIS_JOB
+        name: text
+        for name, text in commands.environment_without_job().items()
+        if name not in _OF_THIS_JOB
     }
     env |= {f"MONARCH_SLURM_{name}": "" if v is None else str(v) for name, v in details.items()}
     env[hook_keeper.COMMAND] = command  # it may hold a token, which `ps` would show

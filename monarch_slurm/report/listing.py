@@ -9,14 +9,14 @@ from pathlib import Path
 from monarch_slurm.errors import InputError
 from monarch_slurm.report import liveness, waiting
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import FINAL_STATES, History
+from monarch_slurm.report.history import FINAL_STATES, RunState
 from monarch_slurm.report.logs import printable
 from monarch_slurm.report.polling import reconcile
-from monarch_slurm.report.status import Waiting
+from monarch_slurm.report.status import QueueWait
 from monarch_slurm.report.wording import format_table
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import JobInfo
-from monarch_slurm.slurm.queue import Queue
+from monarch_slurm.slurm.queue import QueueSnapshot
 
 MAX_DEPTH = 6
 
@@ -24,7 +24,7 @@ _NOTE_CHARACTERS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class RunSummary:
     """One run in `list`. Its fields are those of `list --json`, which the manual describes."""
 
     dir: str
@@ -38,8 +38,8 @@ class Entry:
     goodput: float | None = None
     job_id: str | None = None
     requeues: int = 0
-    waiting: Waiting | None = None
-    waiting_for: list[liveness.Awaited] = field(default_factory=list)
+    waiting: QueueWait | None = None
+    waiting_for: list[liveness.AwaitedRun] = field(default_factory=list)
     error: str | None = None
 
 
@@ -75,7 +75,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return not entry.name.startswith(".") and os.path.isdir(entry)
 
 
-def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
+def summarize_runs(rundirs: Sequence[RunDir]) -> list[RunSummary]:
     """Reconcile and summarize the runs, in order of launch. A damaged one is `unreadable`."""
     launched: dict[RunDir, float] = {}
     job_ids = []
@@ -83,28 +83,28 @@ def read_entries(rundirs: Sequence[RunDir]) -> list[Entry]:
         with contextlib.suppress(Exception):  # `_summarize` meets it again and reports it.
             history = _history(rundir)
             launched[rundir] = history.launch.time if history.launch else 0
-            for each in (history, *map(_history, waiting.awaited(rundir, history))):
+            for each in (history, *map(_history, waiting.awaited_runs(rundir, history))):
                 job_ids += [each.job_id] if each.job_id and not each.finished else []
-    queue = Queue(job_ids)
+    queue = QueueSnapshot(job_ids)
 
-    def ask_slurm(history: History) -> JobInfo | None:
+    def ask_slurm(history: RunState) -> JobInfo | None:
         assert history.job_id
         return queue.info(history.job_id, history.cluster)
 
     return [_summarize(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
 
 
-def _history(rundir: RunDir) -> History:
+def _history(rundir: RunDir) -> RunState:
     return Digest.read(rundir).history
 
 
-def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
+def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> RunSummary:
     try:
         os.listdir(rundir.journal)
         if _history(rundir).launch is None:
             raise ValueError("its journal tells of no launch")
         status = reconcile(rundir, ask_slurm=ask_slurm)
-        run = Entry(
+        run = RunSummary(
             dir=str(rundir),
             name=status.name,
             state=status.state,
@@ -122,17 +122,19 @@ def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> Entry:
         )
         _cells(run)  # a file may hold a value of the wrong type
     except Exception as error:  # no damage to one run may hide the others
-        return Entry(dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error))
+        return RunSummary(
+            dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error)
+        )
     return run
 
 
-def table(runs: Sequence[Entry]) -> str:
+def table(runs: Sequence[RunSummary]) -> str:
     """Format the runs as the table that `list` prints."""
     header = ["RUN", "STATE", "STEP", "LOSS", "LEFT", "GOODPUT", "JOB", "NOTE"]
     return format_table(header, map(_cells, runs))
 
 
-def _cells(run: Entry) -> list[str]:
+def _cells(run: RunSummary) -> list[str]:
     waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in run.waiting_for)
     note = f"{run.requeues} requeue(s)" if run.requeues else ""
     if run.waiting and run.waiting.reason:
@@ -155,7 +157,7 @@ def _cells(run: Entry) -> list[str]:
     return [printable(cell).replace("\n", " ").replace("\r", " ") for cell in cells]
 
 
-def _cause(run: Entry) -> str:
+def _cause(run: RunSummary) -> str:
     """Return one line on why a run failed: the exception, if its error has a traceback."""
     error = run.error or ""
     if run.state == "failed":

@@ -13,19 +13,19 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.journal import DeposedError, Journal
 from monarch_slurm.redaction import Redactor
 from monarch_slurm.report import aftermath, waiting
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.logs import tail
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import JobInfo
-from monarch_slurm.slurm.queue import Queue
+from monarch_slurm.slurm.queue import QueueSnapshot
 
 SILENT_AFTER_SECONDS = 30
 
-AskSlurm: TypeAlias = Callable[[History], JobInfo | None]
+AskSlurm: TypeAlias = Callable[[RunState], JobInfo | None]
 
 
 @dataclass(frozen=True)
-class Awaited:
+class AwaitedRun:
     dir: str
     state: str
 
@@ -49,35 +49,37 @@ def _start_ticks(pid: int) -> float | None:
     return None if state == b"Z" else float(fields[18])
 
 
-def silence(rundir: RunDir, history: History) -> float:
+def seconds_silent(rundir: RunDir, history: RunState) -> float:
     """Seconds since the run's last sign of life."""
     return max(clock.now() - max(history.last_time, rundir.read_progress().time), 0)
 
 
-def owner_is_alive(rundir: RunDir, history: History) -> bool:
+def owner_is_alive(rundir: RunDir, history: RunState) -> bool:
     """Of the process that last took the run on. On another host, only silence tells."""
     owner = history.owner
     if owner is None:
         return False
     if owner.host == socket.gethostname() and _start_ticks(owner.pid) != owner.process_started:
         return False
-    return owner.host == socket.gethostname() or silence(rundir, history) < SILENT_AFTER_SECONDS
+    return (
+        owner.host == socket.gethostname() or seconds_silent(rundir, history) < SILENT_AFTER_SECONDS
+    )
 
 
-def ask_slurm(history: History) -> JobInfo | None:
+def ask_slurm(history: RunState) -> JobInfo | None:
     """None means that Slurm does not know the job. Another cluster's answer is no answer."""
     assert history.job_id
-    return Queue([history.job_id]).info(history.job_id, history.cluster)
+    return QueueSnapshot([history.job_id]).info(history.job_id, history.cluster)
 
 
-def review_wait(rundir: RunDir, ask: AskSlurm = ask_slurm) -> list[Awaited]:
+def review_wait(rundir: RunDir, ask: AskSlurm = ask_slurm) -> list[AwaitedRun]:
     """The runs that this one still waits for.
 
     It also makes up for an ending of theirs that nobody lived to write, or to pass on.
     """
     states = {}
-    for other in waiting.awaited(rundir, History.read(rundir)):
-        history = History.read(other)
+    for other in waiting.awaited_runs(rundir, RunState.read(rundir)):
+        history = RunState.read(other)
         if history.batch and not history.finished:
             with contextlib.suppress(SlurmError):
                 if (info := ask(history)) is None or info.ended:
@@ -85,24 +87,24 @@ def review_wait(rundir: RunDir, ask: AskSlurm = ask_slurm) -> list[Awaited]:
         states[str(other)] = "silent" if is_abandoned(other, history) else waiting.state_of(other)
     if states:
         aftermath.settle(rundir)
-    if not states or History.read(rundir).finished:
+    if not states or RunState.read(rundir).finished:
         return []
-    return [Awaited(other, state) for other, state in states.items() if state != "completed"]
+    return [AwaitedRun(other, state) for other, state in states.items() if state != "completed"]
 
 
-def is_abandoned(rundir: RunDir, history: History) -> bool:
+def is_abandoned(rundir: RunDir, history: RunState) -> bool:
     """Unfinished, with neither a batch job nor a living process to end it."""
     return not (history.finished or history.batch or owner_is_alive(rundir, history))
 
 
 def record_job_end(
-    rundir: RunDir, history: History, info: JobInfo | None
+    rundir: RunDir, history: RunState, info: JobInfo | None
 ) -> events.Finished | None:
     """The ending of a run whose job is over. It is written down, as Slurm soon forgets a job.
 
     None if the journal has moved on meanwhile, and knows better.
     """
-    if History.read(rundir).record != history.record:
+    if RunState.read(rundir).record != history.record:
         return None
     assert history.job_id
     if rundir.requested("cancel", history.launch_epoch):

@@ -10,7 +10,7 @@ _TAIL_BYTES = 16 * 1024
 _BACKLOG_BYTES = 4 * 1024 * 1024
 
 
-def rotated(path: Path) -> Path:
+def rotated_path(path: Path) -> Path:
     """Where a log goes when it has grown too long."""
     return path.with_name(f"{path.name}.1")
 
@@ -39,7 +39,7 @@ class GrowingLog:
         return printable(added.decode(errors="replace"))
 
     def _rest_of_rotated(self) -> bytes:
-        with contextlib.suppress(OSError), rotated(self._path).open("rb") as file:
+        with contextlib.suppress(OSError), rotated_path(self._path).open("rb") as file:
             is_same = os.fstat(file.fileno()).st_ino == self._inode
             return _read_from(file, self._offset if is_same else 0)[0]
         return b""
@@ -54,7 +54,7 @@ def _read_from(file: BinaryIO, offset: int) -> tuple[bytes, int]:
 
 def last_lines(path: Path, count: int) -> list[str]:
     end = b""
-    for part in (path, rotated(path)):
+    for part in (path, rotated_path(path)):
         with contextlib.suppress(OSError), part.open("rb") as file:
             room = _TAIL_BYTES - len(end)
             file.seek(max(os.fstat(file.fileno()).st_size - room, 0))

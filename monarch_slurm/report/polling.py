@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.report import liveness
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.status import Status, read_status
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.commands import JobInfo
@@ -22,7 +22,7 @@ class _Answer:
     expiry: float
 
 
-class SparingQuestions:
+class CachedSlurmQuery:
     """Stands in for `ask_slurm`, and repeats the last answer for longer and longer."""
 
     def __init__(
@@ -33,7 +33,7 @@ class SparingQuestions:
         self._ask, self._clock = ask, clock
         self._known: dict[object, _Answer] = {}
 
-    def __call__(self, history: History) -> JobInfo | None:
+    def __call__(self, history: RunState) -> JobInfo | None:
         subject = (history.job_id, history.job_epoch)
         known = self._known.get(subject)
         if known is None or self._clock() >= known.expiry:
@@ -53,14 +53,14 @@ def reconcile(rundir: RunDir, *, ask_slurm: liveness.AskSlurm = liveness.ask_slu
     return read_status(rundir, ask_slurm=ask_slurm)
 
 
-def reconcile_wait(rundir: RunDir) -> list[liveness.Awaited]:
+def reconcile_wait(rundir: RunDir) -> list[liveness.AwaitedRun]:
     """Release or fail a held run if that is due, and return the runs that it still waits for."""
     return liveness.review_wait(rundir)
 
 
-def statuses(rundir: RunDir, pause: float) -> Iterator[Status]:
+def poll_status(rundir: RunDir, pause: float) -> Iterator[Status]:
     """Up to the run's last, or to one that shows a local run's process to be gone."""
-    ask_slurm = SparingQuestions()
+    ask_slurm = CachedSlurmQuery()
     while True:
         yield (status := read_status(rundir, ask_slurm=ask_slurm))
         if status.finished:

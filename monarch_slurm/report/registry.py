@@ -9,7 +9,7 @@ from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.rundir import RunDir, read_json, write_json
 
 
-def remember(rundir: RunDir) -> None:
+def register_run(rundir: RunDir) -> None:
     """A home that is full, read-only or absent only keeps the run out of `list`."""
     name = hashlib.sha256(os.fsencode(os.path.realpath(rundir.path))).hexdigest()[:32]
     with contextlib.suppress(OSError):
@@ -17,7 +17,7 @@ def remember(rundir: RunDir) -> None:
         write_json(_folder() / f"{name}.json", {"dir": str(rundir)}, durable=False)
 
 
-def remembered() -> list[RunDir]:
+def registered_runs() -> list[RunDir]:
     """Less those that were deleted. Their entries stay, as a file system may only be away."""
     found = []
     for entry in sorted(_folder().glob("*.json")):

@@ -8,12 +8,12 @@ from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.events import Crashed, Finished
 from monarch_slurm.report import liveness
-from monarch_slurm.report.accounts import Account
-from monarch_slurm.report.crashes import read_reports
+from monarch_slurm.report.accounts import TimeBreakdown
+from monarch_slurm.report.crashes import read_crash_reports
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.health import Health, read_health
-from monarch_slurm.report.history import FINAL_STATES, Crash, History, Recovery, State
-from monarch_slurm.report.waiting import awaited
+from monarch_slurm.report.health import GpuHealth, read_health
+from monarch_slurm.report.history import FINAL_STATES, Crash, Recovery, RunState, StateName
+from monarch_slurm.report.waiting import awaited_runs
 from monarch_slurm.rundir import Progress, RunDir
 from monarch_slurm.slurm.commands import JobInfo
 
@@ -22,13 +22,13 @@ _STEPS_FOR_A_PACE = 10
 
 
 @dataclass(frozen=True)
-class Controller:
+class ControllerStatus:
     host: str
     pid: int
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerStatus:
     rank: int
     host: str
     pid: int
@@ -51,7 +51,7 @@ class SavedStep:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class QueueWait:
     """What Slurm says of a pending job. `start_time` is its estimate, in Unix time."""
 
     reason: str | None
@@ -63,25 +63,25 @@ class Status:
     """The fields are those of `status --json`; docs/runs.md describes them."""
 
     name: str
-    state: State
+    state: StateName
     step: int
     steps: int
     seconds_left: float | None
     loss: float | None
     validation_loss: float | None
     job_id: str | None
-    waiting: Waiting | None
-    waiting_for: list[liveness.Awaited]
+    waiting: QueueWait | None
+    waiting_for: list[liveness.AwaitedRun]
     goodput: float | None
-    seconds: Account
+    seconds: TimeBreakdown
     error: str | None
     silent_seconds: float | None
     requeues: int
-    controller: Controller | None
+    controller: ControllerStatus | None
     world_size: int
-    workers: list[Worker]
+    workers: list[WorkerStatus]
     lost_nodes: list[str]
-    health: Health | None
+    health: GpuHealth | None
     stragglers: list[Straggler]
     crashes: list[Crash]
     recoveries: list[Recovery]
@@ -106,12 +106,12 @@ def read_status(
     The history that `ask_slurm` gets has no entries in its record.
     """
     digest, waiting_for = Digest.read(rundir), []
-    if may_ask_slurm and awaited(rundir, digest.history):
+    if may_ask_slurm and awaited_runs(rundir, digest.history):
         waiting_for = liveness.review_wait(rundir, ask_slurm)
         digest.advance(rundir)  # that may have ended the run
     history, progress = digest.history, rundir.read_progress()
     state, error, waiting = history.state, history.error, None
-    silence = liveness.silence(rundir, history)
+    silence = liveness.seconds_silent(rundir, history)
     if not history.finished and _is_silent(rundir, history, silence):
         state = "silent"
     # A sign of life from the future, by a clock that is ahead, shows nothing.
@@ -129,7 +129,7 @@ def read_status(
                 state, error = ending.state, ending.error
             elif info.state == "PENDING":
                 state = "requeued" if history.job_epoch is not None else state
-                waiting = Waiting(None if info.reason == "None" else info.reason, info.start_time)
+                waiting = QueueWait(None if info.reason == "None" else info.reason, info.start_time)
             elif history.job_epoch is not None and _has_lost_its_agents(history, info):
                 state = "silent"
     if history.rewound_to is not None and progress.step > history.rewound_to:
@@ -169,10 +169,10 @@ def read_status(
         error=error if state in FINAL_STATES else history.open_failure,
         silent_seconds=round(silence, 1) if state == "silent" else None,
         requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),
-        controller=Controller(controller.host, controller.pid) if controller else None,
+        controller=ControllerStatus(controller.host, controller.pid) if controller else None,
         world_size=len(places),
         workers=[
-            Worker(rank, host, pid, history.replica_of(rank))
+            WorkerStatus(rank, host, pid, history.replica_of(rank))
             for rank, (host, pid) in enumerate(places)
         ],
         lost_nodes=list(history.lost_nodes.values()),
@@ -184,10 +184,10 @@ def read_status(
     )
 
 
-def unrecorded_crashes(rundir: RunDir, history: History) -> list[Crashed]:
+def unrecorded_crashes(rundir: RunDir, history: RunState) -> list[Crashed]:
     """The reports of the latest job that nobody has yet copied into the journal, or lived to."""
     recorded = {crash.report for crash in history.job_crashes}
-    crashes = read_reports(rundir, history.last_job_epoch, recorded)
+    crashes = read_crash_reports(rundir, history.last_job_epoch, recorded)
     shown = {crash.signature for crash in history.job_crashes[history.answered_crashes :]}
     for index, crash in enumerate(crashes):
         if crash.signature in shown:
@@ -196,27 +196,27 @@ def unrecorded_crashes(rundir: RunDir, history: History) -> list[Crashed]:
     return crashes
 
 
-def _is_silent(rundir: RunDir, history: History, silence: float) -> bool:
+def _is_silent(rundir: RunDir, history: RunState, silence: float) -> bool:
     is_long = silence > liveness.SILENT_AFTER_SECONDS
     if history.batch:
         return is_long and history.job_epoch is not None
     return is_long or not liveness.owner_is_alive(rundir, history)
 
 
-def _has_lost_its_agents(history: History, info: JobInfo) -> bool:
+def _has_lost_its_agents(history: RunState, info: JobInfo) -> bool:
     """Slurm is taking the job down, or has already started it again."""
     started_at = history.restart_counts.get(history.job_id or "", info.restarts)
     return info.state == "COMPLETING" or info.restarts > started_at
 
 
-def _record_job_end(rundir: RunDir, seen: History, info: JobInfo | None) -> Finished | None:
-    whole = History.read(rundir)
+def _record_job_end(rundir: RunDir, seen: RunState, info: JobInfo | None) -> Finished | None:
+    whole = RunState.read(rundir)
     if (whole.record.epoch, whole.record.length) != (seen.record.epoch, seen.record.length):
         return None
     return liveness.record_job_end(rundir, whole, info)
 
 
-def _seconds_left(progress: Progress, history: History) -> float | None:
+def _seconds_left(progress: Progress, history: RunState) -> float | None:
     """Of training alone, at the pace of this generation once that is known."""
     steps, seconds = progress.step, progress.training_seconds
     start = history.generation

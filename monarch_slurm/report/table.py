@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterable
 
 from monarch_slurm import clock
-from monarch_slurm.report.health import Health, NodeHealth
-from monarch_slurm.report.status import Status, Waiting
+from monarch_slurm.report.health import GpuHealth, NodeHealth
+from monarch_slurm.report.status import QueueWait, Status
 from monarch_slurm.report.wording import (
     describe_crash,
     describe_recovery,
     describe_straggler,
-    duration,
-    moment,
+    format_duration,
+    format_time,
 )
 
 _LISTED = 5
@@ -46,12 +46,13 @@ def status_rows(status: Status) -> dict[str, str]:
         "waiting": status.waiting and _waiting(status.waiting),
         "waits for": "\n".join(_last_few([f"{o.dir} ({o.state})" for o in status.waiting_for])),
         "step": status.steps and f"{status.step} of {status.steps}",
-        "time left": status.seconds_left and f"about {duration(status.seconds_left)} of training",
+        "time left": status.seconds_left
+        and f"about {format_duration(status.seconds_left)} of training",
         "loss": status.loss is not None and f"{status.loss:.4f}",
         "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
         "goodput": status.goodput is not None and f"{status.goodput:.0%}",
         "time": ", ".join(
-            f"{name.replace('_', ' ')} {duration(spent)}"
+            f"{name.replace('_', ' ')} {format_duration(spent)}"
             for name, spent in vars(status.seconds).items()
             if spent >= 1
         ),
@@ -83,24 +84,24 @@ def _crashes(status: Status) -> str:
     return "\n".join(lines)
 
 
-def _waiting(waiting: Waiting) -> str:
+def _waiting(waiting: QueueWait) -> str:
     reason = f"Slurm's reason is {waiting.reason}" if waiting.reason else "Slurm gives no reason"
     if waiting.start_time is None:
         return f"{reason}; no start estimate yet"
     left = waiting.start_time - time.time()
-    return f"{reason}; expected {moment(waiting.start_time)}" + (
-        f", in {duration(left)}" if left >= 1 else ""
+    return f"{reason}; expected {format_time(waiting.start_time)}" + (
+        f", in {format_duration(left)}" if left >= 1 else ""
     )
 
 
-def summarize_health(health: Health) -> str:
+def summarize_health(health: GpuHealth) -> str:
     """Describe the GPUs of all nodes in one line, with the readings' age if they are old."""
     age = clock.now() - health.time
-    when = f", as read {duration(age)} ago" if age > _OLD_SECONDS else ""
+    when = f", as read {format_duration(age)} ago" if age > _OLD_SECONDS else ""
     return f"{len(health.nodes)} node(s){when}: {describe_health(_overall(health))}"
 
 
-def _health(health: Health) -> str:
+def _health(health: GpuHealth) -> str:
     """Describe all nodes in one line, and then the few that most need attention."""
     hosts = health.by_concern() if len(health.nodes) > 1 else []
     if len(hosts) > _NODES_LISTED:
@@ -113,7 +114,7 @@ def _health(health: Health) -> str:
     return "\n".join([summarize_health(health), *lines])
 
 
-def _overall(health: Health) -> NodeHealth:
+def _overall(health: GpuHealth) -> NodeHealth:
     def combine(name: str, values: Iterable[float | None]) -> float | None:
         if not (known := [value for value in values if value is not None]):
             return None

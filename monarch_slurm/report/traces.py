@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from monarch_slurm.rundir import RunDir, is_listed, known_fields, read_json, write_json
+from monarch_slurm.rundir import RunDir, exists_uncached, known_fields, read_json, write_json
 
 NO_TRACE = "No trace was written: "
 """Begins the line in which a rank's log gives the reason, for people to read."""
@@ -35,11 +35,11 @@ class ProfileSlot:
         write_json(self._asked, asdict(request))
 
     def is_waiting(self) -> bool:
-        return is_listed(self._asked)
+        return exists_uncached(self._asked)
 
     def is_open(self) -> bool:
         """Whether a request waits or is being served. The order of looking follows its way."""
-        return self.is_waiting() or is_listed(self._taken)
+        return self.is_waiting() or exists_uncached(self._taken)
 
     def withdraw(self) -> None:
         self._asked.unlink(missing_ok=True)

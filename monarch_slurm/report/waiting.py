@@ -14,13 +14,13 @@ from pathlib import Path
 from monarch_slurm import events
 from monarch_slurm.errors import MonarchSlurmError, SlurmError
 from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.report.history import History
-from monarch_slurm.rundir import RunDir, is_listed, read_json, write_json
+from monarch_slurm.report.history import RunState
+from monarch_slurm.rundir import RunDir, exists_uncached, read_json, write_json
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.queue import Queue, release
+from monarch_slurm.slurm.queue import QueueSnapshot, release_job
 
 
-def begin(rundir: RunDir, launch_epoch: int, others: Sequence[RunDir]) -> None:
+def register_waiter(rundir: RunDir, launch_epoch: int, others: Sequence[RunDir]) -> None:
     write_json(_record(rundir, launch_epoch), {"after": [*map(str, others)]})
     name = hashlib.sha256(os.fsencode(rundir.path)).hexdigest()[:16]
     for other in others:
@@ -28,7 +28,7 @@ def begin(rundir: RunDir, launch_epoch: int, others: Sequence[RunDir]) -> None:
         write_json(_addresses(other) / f"{name}.json", {"dir": str(rundir)})
 
 
-def awaited(rundir: RunDir, history: History) -> list[RunDir]:
+def awaited_runs(rundir: RunDir, history: RunState) -> list[RunDir]:
     """The runs for which this one's job is held. Some may have completed by now."""
     if history.state != "pending" or history.job_epoch is not None:
         return []
@@ -52,19 +52,19 @@ def settle(rundir: RunDir) -> events.Finished | None:
 
     Anyone may call this at any time. SlurmError leaves things as they were, for the next call.
     """
-    history = History.read(rundir)
-    others = awaited(rundir, history)
+    history = RunState.read(rundir)
+    others = awaited_runs(rundir, history)
     if not (others and history.job_id) or rundir.path.stat().st_uid != os.geteuid():
         return None
     states = {other: state_of(other) for other in others}
     lost = [other for other, state in states.items() if state in ("failed", "cancelled", "deleted")]
     if not lost and set(states.values()) != {"completed"}:
         return None
-    info = Queue([history.job_id]).info(history.job_id, history.cluster)
+    info = QueueSnapshot([history.job_id]).info(history.job_id, history.cluster)
     if info is None or info.ended:
         return None  # someone has cancelled it, which is an ending of its own
     if not lost:
-        release(history.job_id)
+        release_job(history.job_id)
         _record(rundir, history.launch_epoch).unlink(missing_ok=True)
         return None
     ending = events.Finished(
@@ -83,9 +83,9 @@ def settle(rundir: RunDir) -> events.Finished | None:
 
 def state_of(other: RunDir) -> str:
     """By its journal. A folder that is gone with its parent may only be out of reach."""
-    if not other.path.exists() and other.path.parent.is_dir() and not is_listed(other.path):
+    if not other.path.exists() and other.path.parent.is_dir() and not exists_uncached(other.path):
         return "deleted"
-    return History.read(other).state
+    return RunState.read(other).state
 
 
 def what_became_of(state: str) -> str:

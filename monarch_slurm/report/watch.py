@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from monarch_slurm.report.digest import Digest
 from monarch_slurm.report.logs import printable
-from monarch_slurm.report.polling import statuses
+from monarch_slurm.report.polling import poll_status
 from monarch_slurm.report.status import Status
 from monarch_slurm.report.table import (
     describe_health,
@@ -17,7 +17,7 @@ from monarch_slurm.report.table import (
     status_table,
     summarize_health,
 )
-from monarch_slurm.report.wording import describe_crash, is_terminal, narrate, progress_bar
+from monarch_slurm.report.wording import describe_crash, format_event, is_terminal, progress_bar
 from monarch_slurm.rundir import RunDir
 
 _REDRAW_SECONDS = 1
@@ -45,13 +45,13 @@ def watch(rundir: RunDir) -> Status:
 
 
 def _new_event_lines(digest: Digest, rundir: RunDir) -> list[str]:
-    return [line for _, event in digest.advance(rundir) if (line := narrate(event))]
+    return [line for _, event in digest.advance(rundir) if (line := format_event(event))]
 
 
 def _watch_in_lines(rundir: RunDir) -> Status:
     """For a pipe or a file, print each event and change of state, and sometimes the progress."""
     digest, shown, shown_at = Digest.read(rundir), None, 0.0
-    for status in statuses(rundir, _REDRAW_SECONDS):
+    for status in poll_status(rundir, _REDRAW_SECONDS):
         lines = _new_event_lines(digest, rundir)
         situation = (status.state, status.waiting, status.waiting_for)
         is_due = status.state == "running" and time.monotonic() - shown_at > _PLAIN_SECONDS
@@ -86,7 +86,7 @@ def _watch_on_screen(rundir: RunDir) -> Status:
     digest, recent = Digest(), deque[str](maxlen=_RECENT_EVENTS)
     try:
         with live:
-            for status in statuses(rundir, _REDRAW_SECONDS):
+            for status in poll_status(rundir, _REDRAW_SECONDS):
                 recent += _new_event_lines(digest, rundir)
                 lines = frame(status, [*recent], *live.console.size)
                 # During a redraw, rich would hold back what `suspend` writes.

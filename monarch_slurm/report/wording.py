@@ -45,18 +45,18 @@ def format_table(columns: "Sequence[str | Column]", rows: Iterable[Sequence[str]
     return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
-def narrate(event: Event) -> str | None:
+def format_event(event: Event) -> str | None:
     """Return an event as a line with its time of day, or None if it is not worth showing."""
     text = _describe(event)
-    return text and f"{moment(event.time)}  {text}"
+    return text and f"{format_time(event.time)}  {text}"
 
 
-def moment(unix_time: float) -> str:
+def format_time(unix_time: float) -> str:
     """Format a time as the local date and time of day, without the year."""
     return time.strftime("%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a length of time in a unit that suits it, such as `2.5 h`."""
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
@@ -162,7 +162,7 @@ def describe_crash(crash: Crash) -> str:
     where = ", ".join(crash.hosts[:_HOSTS_NAMED])
     if (more := len(crash.hosts) - _HOSTS_NAMED) > 0:
         where += f" and {more} more"
-    return f"the {crash.process} on {where}, at {moment(crash.time)}: {crash.signature}"
+    return f"the {crash.process} on {where}, at {format_time(crash.time)}: {crash.signature}"
 
 
 def describe_recovery(recovery: Recovery) -> str:

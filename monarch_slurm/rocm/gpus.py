@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpec:
     name: str
     gfx: str
     compute_units: int
@@ -29,16 +29,16 @@ class Gpu:
         return self.gfx in ("gfx942", "gfx950")
 
 
-GPUS = {
+GPU_SPECS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("mi210", "gfx90a", 104, 1, 64, 181.0, per_hive=4),
-        Gpu("mi250x", "gfx90a", 110, 1, 64, 191.5),
-        Gpu("mi300a", "gfx942", 228, 6, 128, 980.6, 4, 4, shares_host_memory=True),
-        Gpu("mi300x", "gfx942", 304, 8, 192, 1307.4),
-        Gpu("mi325x", "gfx942", 304, 8, 256, 1307.4),
-        Gpu("mi350x", "gfx950", 256, 8, 288, 2309.6),
-        Gpu("mi355x", "gfx950", 256, 8, 288, 2500.0),
+        GpuSpec("mi210", "gfx90a", 104, 1, 64, 181.0, per_hive=4),
+        GpuSpec("mi250x", "gfx90a", 110, 1, 64, 191.5),
+        GpuSpec("mi300a", "gfx942", 228, 6, 128, 980.6, 4, 4, shares_host_memory=True),
+        GpuSpec("mi300x", "gfx942", 304, 8, 192, 1307.4),
+        GpuSpec("mi325x", "gfx942", 304, 8, 256, 1307.4),
+        GpuSpec("mi350x", "gfx950", 256, 8, 288, 2309.6),
+        GpuSpec("mi355x", "gfx950", 256, 8, 288, 2500.0),
     )
 }
 
@@ -64,7 +64,7 @@ def peak_flops(name: str, gfx: str, compute_units: int, memory_bytes: int) -> fl
     named = products_in(name)
     peaks = [
         1e12 * gpu.bf16_teraflops * compute_units / gpu.compute_units
-        for gpu in GPUS.values()
+        for gpu in GPU_SPECS.values()
         if (gpu.name in named or not named)
         and gpu.gfx == gfx.partition(":")[0]
         and 0 < compute_units <= gpu.compute_units

@@ -109,7 +109,7 @@ def check_presets(recipe: Recipe) -> None:
             raise InputError(f"cluster.presets: {name!r} is not one of {', '.join(PRESETS)}.{hint}")
         for other in names[:position]:
             one, two = PRESETS[other], PRESETS[name]
-            if contradict(one, two):
+            if presets_conflict(one, two):
                 what = one.kind if one.kind == two.kind else "fabric"
                 raise InputError(
                     f"cluster.presets: {other} and {name} are for different {what}s. Keep one."
@@ -138,7 +138,7 @@ def preset_names(given: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(" ".join(given).lower().replace(",", " ").split()))
 
 
-def contradict(one: Preset, two: Preset) -> bool:
+def presets_conflict(one: Preset, two: Preset) -> bool:
     return one.kind == two.kind or len({one.fabric, two.fabric} - {None}) > 1
 
 

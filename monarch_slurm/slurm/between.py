@@ -18,7 +18,7 @@ from typing import Any
 
 from monarch_slurm.errors import SlurmError
 
-ADDRESS = "MONARCH_SLURM_GO_BETWEEN"
+PROXY_VARIABLE = "MONARCH_SLURM_GO_BETWEEN"
 """The variable that names the socket. Only processes inside a container have it."""
 
 COMMANDS = ("sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue")
@@ -26,11 +26,11 @@ COMMANDS = ("sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue")
 _CREDENTIALS = struct.Struct("iII")
 
 
-def new_address() -> str:
+def new_proxy_address() -> str:
     return f"monarch-slurm-{secrets.token_hex(16)}"
 
 
-class GoBetween:
+class SlurmProxy:
     """Serves on threads of its own, for as long as this process lives."""
 
     def __init__(

@@ -62,7 +62,7 @@ class JobInfo:
 
 @slurm_signals_blocked()  # or the end of the job would kill the command that asks about it
 def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
-    if (address := os.environ.get(between.ADDRESS)) and arguments[0] in between.COMMANDS:
+    if (address := os.environ.get(between.PROXY_VARIABLE)) and arguments[0] in between.COMMANDS:
         return between.ask(address, arguments, stdin, env, _TIMEOUT_SECONDS + 10)
     try:
         result = subprocess.run(
@@ -84,7 +84,7 @@ def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | 
     return result.stdout
 
 
-def with_patience(attempt: Callable[[], T]) -> T:
+def retry_while_unreachable(attempt: Callable[[], T]) -> T:
     """Try again for as long as slurmctld may only be out of reach, up to ten minutes."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -104,7 +104,7 @@ def cluster_name() -> str | None:
 def sbatch(options: Sequence[str], script: Sequence[str], variables: Mapping[str, str]) -> str:
     """Queues one job, or one member of an array, and returns the id that it will call itself by."""
     answer = call(
-        ["sbatch", "--parsable", *options, *script], env=outside_any_job() | {**variables}
+        ["sbatch", "--parsable", *options, *script], env=environment_without_job() | {**variables}
     )
     job_id = answer.strip().splitlines()[-1].partition(";")[0]
     indices = [word.partition("=")[2] for word in options if word.startswith("--array=")]
@@ -134,7 +134,7 @@ def set_requeue(job_id: str, *, allowed: bool) -> None:
     call(["scontrol", "update", f"JobId={job_id}", f"Requeue={int(allowed)}"])
 
 
-def describe(job_id: str) -> dict[str, str]:
+def show_job(job_id: str) -> dict[str, str]:
     """The fields of `scontrol show job`, less those that are not set."""
     output = call(["scontrol", "show", "job", job_id])
     fields = dict(reversed(re.findall(r"(?<!\S)([\w/]+)=(\S*)", output)))
@@ -142,12 +142,12 @@ def describe(job_id: str) -> dict[str, str]:
     return {name: value for name, value in fields.items() if value not in ("", "(null)", "N/A")}
 
 
-def outside_any_job() -> dict[str, str]:
+def environment_without_job() -> dict[str, str]:
     """The environment, less what a surrounding job would leak into a new one."""
     in_job = "SLURM_JOB_ID" in os.environ
     leaks = re.compile(
         r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_DEBUG|PMIX?_).*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
-        f"|{between.ADDRESS}"
+        f"|{between.PROXY_VARIABLE}"
     )
     return {
         name: value for name, value in os.environ.items() if not (in_job and leaks.fullmatch(name))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.entry import EntryPoint
 from monarch_slurm.recipe.schema import Recipe, SlurmSection
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME, enter
@@ -45,7 +45,7 @@ def uses_pyxis(slurm: SlurmSection) -> bool:
         return False
 
 
-def entering(slurm: SlurmSection, address: str, agent: Sequence[str]) -> list[str]:
+def entry_command(slurm: SlurmSection, address: str, agent: Sequence[str]) -> list[str]:
     """What the runtime runs. `agent` are the interpreter's arguments."""
     python = slurm.python or "python3"
     return [python, "-c", _ENTER, address, python, *agent]
@@ -107,7 +107,7 @@ def _inputs(recipe: Recipe) -> Iterator[str | None]:
         fixed = re.split(r"[*?\[]", pattern)[0]
         yield fixed if fixed == pattern and os.path.isdir(fixed) else os.path.dirname(fixed)
         yield os.path.dirname(os.path.realpath(pattern)) if os.path.isfile(pattern) else None
-    for entry in map(Entry.parse, run.own_code.values()):
+    for entry in map(EntryPoint.parse, run.own_code.values()):
         yield os.path.dirname(entry.source) if entry.is_file else None
     yield from (run.start_from, recipe.model.init_from, data.tokenizer, data.chat_template)
     yield from (recipe.env.get("PYTHONPATH") or "").split(":")

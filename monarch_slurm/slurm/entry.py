@@ -31,7 +31,7 @@ _NEEDED = ("torch", "numpy", "cloudpickle", "omegaconf", "psutil", "tensorboard"
 
 def enter(address: str, python: str, *agent: str) -> None:
     welcome = _await_go_between(address)
-    environment = inner_environment(os.environ, welcome) | {between.ADDRESS: address}
+    environment = inner_environment(os.environ, welcome) | {between.PROXY_VARIABLE: address}
     # Without --cleanenv, the runtime may have passed on the user's PYTHONPATH from the host.
     of_host = _split(welcome["python_path"])
     of_image = [part for part in _split(os.getenv("PYTHONPATH")) if part not in of_host]

@@ -7,7 +7,7 @@ from monarch_slurm.slurm import commands
 
 def grace_seconds(job_id: str) -> int | None:
     """The GraceTime of the job's QOS or of its partition, whichever the cluster preempts by."""
-    job = commands.describe(job_id)
+    job = commands.show_job(job_id)
     config = commands.call(["scontrol", "show", "config"])
     if "QOS" in job and re.search(r"^PreemptType\s*=\s*preempt/qos", config, re.M):
         shown = commands.call(["sacctmgr", "-nP", "show", "qos", job["QOS"], "format=GraceTime"])

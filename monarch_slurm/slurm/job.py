@@ -13,19 +13,19 @@ from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.commands import JobInfo
 from monarch_slurm.slurm.grace import grace_seconds
-from monarch_slurm.slurm.queue import Queue
+from monarch_slurm.slurm.queue import QueueSnapshot
 from monarch_slurm.slurm.successor import submit_successor
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     id: str
     cluster: str | None
     restart_count: int
     nodes: int
 
     @classmethod
-    def surrounding(cls) -> "Job | None":
+    def from_environment(cls) -> "SlurmJob | None":
         if "SLURM_JOB_ID" not in os.environ:
             return None
         array, index = map(os.environ.get, ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
@@ -38,7 +38,7 @@ class Job:
         )
 
     def info(self) -> JobInfo:
-        info = Queue([self.id]).info(self.id)
+        info = QueueSnapshot([self.id]).info(self.id)
         if info is None:
             raise SlurmError(f"Slurm does not know job {self.id}")
         if info.running and info.preempt_time and info.seconds_left is None:
@@ -83,7 +83,7 @@ class Job:
             return events.Aborted(error=f"The batch script of job {self.id} was killed, or failed.")
         return events.CancelRequested()
 
-    def come_back(self, rundir: RunDir, *, has_lost_first_node: bool) -> Event:
+    def requeue_or_resubmit(self, rundir: RunDir, *, has_lost_first_node: bool) -> Event:
         """Requeued if this job runs again, JobQueued if a successor does, or else why neither."""
         commands.requeue(self.id)
         info = self.info()

@@ -28,7 +28,7 @@ class _Row:
     info: JobInfo
 
 
-class Queue:
+class QueueSnapshot:
     """Answers for all of `job_ids` from one call of squeue, which the first question makes."""
 
     def __init__(self, job_ids: Iterable[str]) -> None:
@@ -62,7 +62,7 @@ class Queue:
         return named.pop() if len(named) == 1 else commands.cluster_name()
 
 
-def release(job_id: str) -> None:
+def release_job(job_id: str) -> None:
     commands.call(["scontrol", "release", job_id])
 
 

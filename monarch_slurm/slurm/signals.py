@@ -19,7 +19,7 @@ def slurm_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class NotedSignals:
+class SignalRecorder:
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         self._noted: deque[int] = deque()
         self._former = {number: signal.getsignal(number) for number in numbers}

@@ -51,7 +51,9 @@ class Submission(submitit.SlurmExecutor):
         names = {"time": "TIMELIMIT", "requeue": "NO_REQUEUE"}
         beaten = {f"SBATCH_{names.get(name, name).upper().replace('-', '_')}" for name in options}
         self._environment = {
-            name: value for name, value in commands.outside_any_job().items() if name not in beaten
+            name: value
+            for name, value in commands.environment_without_job().items()
+            if name not in beaten
         }
 
     def check(self) -> None:

@@ -21,7 +21,7 @@ IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
 It holds the run directory, or `1` in a job that 0.2.0 queued.
 """
 
-RUN_OF_JOB = "MONARCH_SLURM_RUN_OF_JOB"
+JOB_RUN_DIR = "MONARCH_SLURM_RUN_OF_JOB"
 """Names the run directory to a successor of the user's script, and to a job from `resume`."""
 
 # What may have been given on sbatch's command line, and so is missing from the script.
@@ -55,14 +55,14 @@ _CARRIED_VARIABLES = {
 def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
     """Returns the id of a job that waits for this one's end."""
     options = [*carried_options(job_id, nodes, rundir), f"--dependency=afterany:{job_id}"]
-    script = write_script(job_id, rundir, f"{job_id}_successor.sh")
+    script = save_batch_script(job_id, rundir, f"{job_id}_successor.sh")
     arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
     return commands.sbatch(options, [str(script), *arguments], {IS_SUCCESSOR: str(rundir)})
 
 
 def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
     """For sbatch, to ask for what the surrounding job has."""
-    fields = commands.describe(job_id)
+    fields = commands.show_job(job_id)
     options = {option: fields.get(name) for name, option in _CARRIED_FIELDS.items()}
     options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
     if not options["gpus-per-node"]:
@@ -74,7 +74,9 @@ def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
     if options["mem-per-gpu"]:
         options["mem"] = options["mem-per-cpu"] = None
     options["nodes"] = str(nodes)  # Slurm's own count leaves out those that were lost
-    if os.environ.get(RUN_OF_JOB) == str(rundir):  # a sweep's script takes the index as an argument
+    if os.environ.get(JOB_RUN_DIR) == str(
+        rundir
+    ):  # a sweep's script takes the index as an argument
         options["array"] = job_id.partition("_")[2]
     options["output"] = filename_pattern(rundir.logs, "job-%j.log")
     words = [f"--{option}={value}" for option, value in options.items() if value]
@@ -92,7 +94,7 @@ def _exclusive_option(fields: Mapping[str, str]) -> list[str]:
     return ["--exclusive"] if kind == "NODE" else []
 
 
-def write_script(job_id: str, rundir: RunDir, name: str) -> Path:
+def save_batch_script(job_id: str, rundir: RunDir, name: str) -> Path:
     rundir.create_slurm_folder()
     commands.call(["scontrol", "write", "batch_script", job_id, str(path := rundir.slurm / name)])
     make_private(path)

@@ -9,11 +9,11 @@ from torch import Tensor
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath, checksum
 from monarch_slurm.train.reports import CorruptionError
-from monarch_slurm.train.team import Team
+from monarch_slurm.train.team import Communicator
 
 
 def compare_replicas(
-    state: Mapping[StatePath, Tensor], team: Team, device: torch.device
+    state: Mapping[StatePath, Tensor], team: Communicator, device: torch.device
 ) -> dict[StatePath, int]:
     """The checksums that all agree on. Otherwise every rank raises."""
     sums = torch.stack(

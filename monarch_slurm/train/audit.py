@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from monarch_slurm import compat
-from monarch_slurm.checkpoint.staging import bytes_of, locate
+from monarch_slurm.checkpoint.staging import bytes_of, local_shard
 
 
 class Audit:
@@ -42,4 +42,4 @@ class Audit:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return bytes_of(locate(tensor)[0]).cpu().numpy().data
+    return bytes_of(local_shard(tensor)[0]).cpu().numpy().data

@@ -5,7 +5,7 @@ survivor, asks each for its last vote, and tells all the latest. The functions r
 their own, while the step waits.
 
 An aborted RCCL kernel runs on with whatever its buffers hold, and its peers' collectives then
-complete with wrong sums. So no rank aborts before `settle`, by which time all have been halted and
+complete with wrong sums. So no rank aborts before `settle_votes`, by which time all have been halted and
 accept no more results.
 """
 
@@ -21,7 +21,7 @@ class Vote(NamedTuple):
     sums: list[float]
 
 
-class Ballots:
+class VoteLog:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.last = Vote((0, 0), [])
@@ -29,30 +29,30 @@ class Ballots:
         """Generations."""
 
 
-BALLOTS = Ballots()
+VOTE_LOG = VoteLog()
 
 
-def halt(generation: int) -> VoteNumber:
+def halt_votes(generation: int) -> VoteNumber:
     """From now on, earlier generations complete no vote by themselves."""
-    with BALLOTS.changed:
-        BALLOTS.halted_below = max(BALLOTS.halted_below, generation)
-        BALLOTS.changed.notify_all()
-        return BALLOTS.last.number
+    with VOTE_LOG.changed:
+        VOTE_LOG.halted_below = max(VOTE_LOG.halted_below, generation)
+        VOTE_LOG.changed.notify_all()
+        return VOTE_LOG.last.number
 
 
 def last_vote() -> Vote:
-    return BALLOTS.last
+    return VOTE_LOG.last
 
 
-def settle(generation: int, latest: Vote | None) -> None:
+def settle_votes(generation: int, latest: Vote | None) -> None:
     """None if all survivors had the same last vote."""
-    with BALLOTS.changed:
-        if generation == BALLOTS.halted_below:  # else a later generation has asked anew
-            BALLOTS.last, BALLOTS.settled_below = latest or BALLOTS.last, generation
-            BALLOTS.changed.notify_all()
+    with VOTE_LOG.changed:
+        if generation == VOTE_LOG.halted_below:  # else a later generation has asked anew
+            VOTE_LOG.last, VOTE_LOG.settled_below = latest or VOTE_LOG.last, generation
+            VOTE_LOG.changed.notify_all()
 
 
 def wait_until_settled(generation: int) -> None:
     """Returns when every surviving rank of this generation is known to be halted."""
-    with BALLOTS.changed:
-        BALLOTS.changed.wait_for(lambda: BALLOTS.settled_below > generation)
+    with VOTE_LOG.changed:
+        VOTE_LOG.changed.wait_for(lambda: VOTE_LOG.settled_below > generation)

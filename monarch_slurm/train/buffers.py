@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
-from monarch_slurm.train.team import Team
+from monarch_slurm.train.team import Communicator
 
 _ALIGNMENT = 16
 
 
-class Buffers:
+class SyncedBuffers:
     def __init__(
         self, live: Mapping[StatePath, Callable[[], Tensor]], device: torch.device
     ) -> None:
@@ -52,7 +52,7 @@ class Buffers:
             compat.foreach_copy_(self._current(), list(self.agreed.values()))
 
     @torch.no_grad()
-    def take_first_replicas(self, team: Team) -> None:
+    def take_first_replicas(self, team: Communicator) -> None:
         """Where `agree` does not reach across replicas. `adopt` undoes it."""
         if self.agreed and team.is_apart:
             views = self._views_of(flat := torch.zeros_like(self._flat))

@@ -16,7 +16,7 @@ def limit_recompiling() -> None:
     compat.fail_after_recompiles(_MOST_SHAPES)
 
 
-def load_compiled(path: Path) -> None:
+def load_compile_cache(path: Path) -> None:
     """Entries are found by a hash of code, shapes and versions, so stale ones are harmless."""
     try:
         torch.compiler.load_cache_artifacts(path.read_bytes())
@@ -26,7 +26,7 @@ def load_compiled(path: Path) -> None:
         print(f"Compiling anew, as {path} cannot be used: {error!r}")
 
 
-def keep_compiled(path: Path) -> None:
+def save_compile_cache(path: Path) -> None:
     if made := torch.compiler.save_cache_artifacts():
         with contextlib.suppress(OSError):
             replace_file(path, made[0], durable=False)

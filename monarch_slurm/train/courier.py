@@ -20,7 +20,7 @@ _TIMEOUT = timedelta(days=1)
 """The longest that replicas wait for each other, whatever `recovery.hang_timeout` allows."""
 
 
-class Courier:
+class AbortableGroups:
     def __init__(self, device: torch.device) -> None:
         self.groups: dict[str, Any] = {}
         self._device = device

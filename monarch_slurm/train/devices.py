@@ -4,7 +4,7 @@ import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
 from monarch_slurm.errors import InputError
-from monarch_slurm.node.counting import usable_gpus
+from monarch_slurm.node.counting import usable_gpu_count
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
 from monarch_slurm.rocm.gpus import peak_flops
 
@@ -14,7 +14,7 @@ class GpuCounter(Actor):
 
     @endpoint
     def count(self) -> int:
-        return usable_gpus()
+        return usable_gpu_count()
 
 
 def count_gpus(hosts: HostMesh, name: str) -> list[int]:

@@ -24,8 +24,8 @@ from monarch_slurm.hub.export_configs import (
     write_configs,
     write_json,
 )
-from monarch_slurm.hub.fetching import require
-from monarch_slurm.hub.weights import INDEX_FILE, SINGLE_FILE, their_name
+from monarch_slurm.hub.fetching import import_optional
+from monarch_slurm.hub.weights import INDEX_FILE, SINGLE_FILE, hf_key
 from monarch_slurm.rundir import RunDir, nearest_existing
 from monarch_slurm.stored import StoredRecipe
 
@@ -37,7 +37,7 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
     """`out` appears whole or not at all."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     stored = StoredRecipe.read(rundir)
-    if stored.recipe.run.has_guest:
+    if stored.recipe.run.runs_user_code:
         raise InputError(
             f"{rundir} ran your own script, whose model is unknown here. Its checkpoints load "
             "with torch.distributed.checkpoint."
@@ -50,7 +50,7 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
     with _draft_of(out) as folder:
         if not stored.recipe.run.task:
             _describe(rundir, stored, folder, dtype)
-        _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else their_name)
+        _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else hf_key)
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def _draft_of(out: Path) -> Iterator[Path]:
 def _write_weights(
     checkpoint: Path, folder: Path, dtype: torch.dtype, rename: Callable[[str], str]
 ) -> None:
-    save_file = require("safetensors.torch", "checkpoint export").save_file
+    save_file = import_optional("safetensors.torch", "checkpoint export").save_file
     files, total = list(_files(checkpoint)), 0
     places: dict[str, str] = {}
     for number, wanted in enumerate(files, start=1):
@@ -93,7 +93,7 @@ def _write_weights(
             save_file(
                 {rename(key): t for (_, key), t in state.items()}, folder / name, {"format": "pt"}
             )
-        except require("safetensors", "checkpoint export").SafetensorError as error:
+        except import_optional("safetensors", "checkpoint export").SafetensorError as error:
             raise OSError(f"Cannot write {name}: {error}") from None
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
         places |= dict.fromkeys(map(rename, wanted), name)

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 import torch
 
 from monarch_slurm import compat
-from monarch_slurm.data.shuffle import shuffled
+from monarch_slurm.data.shuffle import shuffled_index
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.seeding import seed_randomness
 
 
-class Feed(Protocol):
+class BatchLoader(Protocol):
     validation_count: int
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
@@ -24,7 +24,7 @@ class Feed(Protocol):
     def validation(self, numbers: Sequence[int]) -> Any: ...
 
 
-class DatasetFeed:
+class DatasetLoader:
     """Each epoch visits every sample of a map-style dataset once, in an order of its own."""
 
     def __init__(
@@ -50,7 +50,9 @@ class DatasetFeed:
         for number in numbers:
             epoch, place = divmod(number, self.per_epoch)
             seed_randomness(self._seed, "sample", number)  # for augmentation
-            samples.append(self._dataset[shuffled(place, self.per_epoch, f"{self._seed}/{epoch}")])
+            samples.append(
+                self._dataset[shuffled_index(place, self.per_epoch, f"{self._seed}/{epoch}")]
+            )
         return self._collate(samples)
 
     def validation(self, numbers: Sequence[int]) -> Any:

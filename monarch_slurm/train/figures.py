@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.train.team import Team
+from monarch_slurm.train.team import Communicator
 
 _BALLOT_SIZE = 63
 
-Figures = dict[str, Tensor]
+Metrics = dict[str, Tensor]
 """By name, on the device."""
 
 
-def weighted(result: object, samples: int, device: torch.device) -> Figures:
+def weighted(result: object, samples: int, device: torch.device) -> Metrics:
     """A micro-batch's `weight`, and its means times that. With no samples, it is only padding."""
     named = result if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(named.get("loss"), Tensor):
@@ -40,16 +40,16 @@ def _number(name: str, value: object, device: torch.device) -> Tensor:
     return value.reshape(()).to(device, torch.float32)
 
 
-def no_figures(device: torch.device) -> Figures:
+def no_figures(device: torch.device) -> Metrics:
     return dict.fromkeys(("weight", "loss"), torch.zeros((), device=device))
 
 
-def add_to(sums: Figures, terms: Figures) -> None:
+def add_to(sums: Metrics, terms: Metrics) -> None:
     for name, term in terms.items():
         sums[name] = sums[name] + term.detach() if name in sums else term.detach()
 
 
-def agree_on(team: Team, sums: Figures, **terms: Tensor) -> Figures:
+def agree_on(team: Communicator, sums: Metrics, **terms: Tensor) -> Metrics:
     """In one vote: the global means, and the sums of the weight and of `terms`."""
     names = ["weight", "loss", *sorted(sums.keys() - {"weight", "loss"})]
     own = torch.stack([sums[name] for name in names]) / team.layout.tensor

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from monarch_slurm import compat
 
-Entry: TypeAlias = Mapping[str, Any]
+FlightRecord: TypeAlias = Mapping[str, Any]
 """One operation, as the flight recorder describes it."""
 
 _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "broadcast", "_all_gather_base", "_reduce_scatter_base")
 
 
-class Group(NamedTuple):
+class GroupId(NamedTuple):
     name: str
     ranks: tuple[int, ...]
     """As the generation counts them."""
@@ -46,14 +46,14 @@ class GroupProgress:
 
 @dataclass(frozen=True)
 class RankProgress:
-    groups: Mapping[Group, GroupProgress]
+    groups: Mapping[GroupId, GroupProgress]
     is_in_send_or_recv: bool = False
 
 
-_replica: tuple[int, Callable[[], dict[Group, GroupProgress]]] = (0, dict)
+_replica: tuple[int, Callable[[], dict[GroupId, GroupProgress]]] = (0, dict)
 
 
-def register_replica(first_rank: int, progress: Callable[[], dict[Group, GroupProgress]]) -> None:
+def register_replica(first_rank: int, progress: Callable[[], dict[GroupId, GroupProgress]]) -> None:
     """Say where this process's default group lies in the generation, if replicas live apart.
 
     `progress` describes the collectives between replicas, which the flight recorder cannot name.
@@ -77,7 +77,7 @@ def read_progress() -> RankProgress:
         progress |= _still_connecting(entries, {n: groups[n] for n in nccl_groups if launched[n]})
     else:
         progress = {
-            Group(f"group {name}", groups[name]): GroupProgress(count, count)
+            GroupId(f"group {name}", groups[name]): GroupProgress(count, count)
             for name, count in launched.items()
         }
     return RankProgress(
@@ -94,16 +94,16 @@ def write_dumps(folder: Path, rank: int) -> None:
 
 
 def progress_in(
-    entries: Sequence[Entry], ranks_by_name: Mapping[str, tuple[int, ...]]
-) -> dict[Group, GroupProgress]:
+    entries: Sequence[FlightRecord], ranks_by_name: Mapping[str, tuple[int, ...]]
+) -> dict[GroupId, GroupProgress]:
     """For each of the named groups that has a collective among the entries."""
     calls = [
-        (Group(f"{_backend(entry)} group {name}", ranks_by_name[name]), entry)
+        (GroupId(f"{_backend(entry)} group {name}", ranks_by_name[name]), entry)
         for entry in entries
         if (name := entry["process_group"][0]) in ranks_by_name and not entry["is_p2p"]
     ]
-    enqueued: dict[Group, int] = {}
-    completed: dict[Group, int] = {}
+    enqueued: dict[GroupId, int] = {}
+    completed: dict[GroupId, int] = {}
     for group, entry in calls:
         enqueued[group] = number = entry["collective_seq_id"]
         completed.setdefault(group, number - 1)
@@ -122,8 +122,8 @@ def progress_in(
 
 
 def _started(
-    pending: Sequence[tuple[Group, Entry]], entries: Sequence[Entry]
-) -> list[tuple[Group, Entry]]:
+    pending: Sequence[tuple[GroupId, FlightRecord]], entries: Sequence[FlightRecord]
+) -> list[tuple[GroupId, FlightRecord]]:
     """gloo starts a collective when it is called, and RCCL when the GPU gets to it."""
     on_cpu = [call for call in pending if _backend(call[1]) == "gloo"]
     on_gpu = [call for call in pending if _backend(call[1]) != "gloo"]
@@ -134,11 +134,11 @@ def _started(
 
 
 def _left_out(
-    calls: Sequence[tuple[Group, Entry]], completed: Mapping[Group, int]
-) -> dict[Group, set[str]]:
+    calls: Sequence[tuple[GroupId, FlightRecord]], completed: Mapping[GroupId, int]
+) -> dict[GroupId, set[str]]:
     """Steps repeat their collectives, so a familiar one with a new predecessor shows a gap."""
-    predecessors: dict[tuple[Group, str], set[tuple[Group, str]]] = defaultdict(set)
-    left_out: dict[Group, set[str]] = defaultdict(set)
+    predecessors: dict[tuple[GroupId, str], set[tuple[GroupId, str]]] = defaultdict(set)
+    left_out: dict[GroupId, set[str]] = defaultdict(set)
     previous = None
     for group, entry in calls:
         call = group, _describe(entry)
@@ -153,21 +153,23 @@ def _left_out(
 
 
 def _still_connecting(
-    entries: Sequence[Entry], used: Mapping[str, tuple[int, ...]]
-) -> dict[Group, GroupProgress]:
+    entries: Sequence[FlightRecord], used: Mapping[str, tuple[int, ...]]
+) -> dict[GroupId, GroupProgress]:
     """An RCCL group's first collective may wait for all ranks to connect before it is recorded."""
     oldest = {_backend(entry): entry["record_id"] for entry in reversed(entries)}
     if any(oldest.values()):  # the first entries have been overwritten
         return {}
     unrecorded = used.keys() - {entry["process_group"][0] for entry in entries}
-    return {Group(f"nccl group {name}", used[name]): GroupProgress(1, 1, 0) for name in unrecorded}
+    return {
+        GroupId(f"nccl group {name}", used[name]): GroupProgress(1, 1, 0) for name in unrecorded
+    }
 
 
-def _backend(entry: Entry) -> str:
+def _backend(entry: FlightRecord) -> str:
     return str(entry["profiling_name"]).partition(":")[0]
 
 
-def _describe(entry: Entry) -> str:
+def _describe(entry: FlightRecord) -> str:
     """The same on all ranks that call the same collective."""
     operation = str(entry["profiling_name"]).partition(":")[2]
     if operation not in _SAME_SIZE_ON_ALL_RANKS:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm import compat
-from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.mesh import WorkerMesh
 
 _BUCKET_BYTES = 64 * 1024 * 1024
 
 
 class Gradients:
-    def __init__(self, model: nn.Module, groups: Groups) -> None:
+    def __init__(self, model: nn.Module, groups: WorkerMesh) -> None:
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._copies = [groups.layout.per_replica // _parts(p) for p in self._parameters]
         shards = groups.along("shard")

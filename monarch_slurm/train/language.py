@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from monarch_slurm.data.samples import Batch, Samples
+from monarch_slurm.data.samples import TokenBatch, TokenDataset
 from monarch_slurm.data.tokenizer import load_tokenizer
 from monarch_slurm.data.vocabulary import Tokenizer
 from monarch_slurm.errors import InputError
@@ -27,7 +27,7 @@ from monarch_slurm.recipe.schema import ModelSection, Recipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.devices import device_peak_flops, uses_bf16
-from monarch_slurm.train.feed import Feed
+from monarch_slurm.train.feed import BatchLoader
 from monarch_slurm.train.llama import Llama
 from monarch_slurm.train.loss import IGNORED
 from monarch_slurm.train.pretrained import load_pretrained
@@ -35,8 +35,8 @@ from monarch_slurm.train.sampling import generate_texts
 from monarch_slurm.train.task import Task
 
 
-class TokenFeed:
-    def __init__(self, samples: Samples) -> None:
+class TokenLoader:
+    def __init__(self, samples: TokenDataset) -> None:
         self._samples = samples
         self.validation_count = samples.validation_count
 
@@ -50,7 +50,7 @@ class TokenFeed:
         return _as_tensors(self._samples.validation(numbers))
 
 
-def _as_tensors(batch: Batch) -> dict[str, Any]:
+def _as_tensors(batch: TokenBatch) -> dict[str, Any]:
     tokens = torch.from_numpy(batch.tokens)
     targets, count = tokens[:, 1:], batch.tokens[:, 1:].size
     if batch.counted is not None:
@@ -65,9 +65,9 @@ def _as_tensors(batch: Batch) -> dict[str, Any]:
 
 
 @dataclass
-class LanguageModel(Task):
+class CausalLMTask(Task):
     recipe: Recipe
-    samples: Samples
+    samples: TokenDataset
     weights: Path | None = None
     """The folder of `model.init_from`."""
     tokenizer: Callable[[], Tokenizer] | None = None
@@ -77,12 +77,12 @@ class LanguageModel(Task):
     _uses_all_parameters = True
 
     @classmethod
-    def of(cls, stored: StoredRecipe, device: torch.device) -> "LanguageModel":
+    def of(cls, stored: StoredRecipe, device: torch.device) -> "CausalLMTask":
         recipe, corpus = stored.recipe, stored.corpus
         home = RunDir(recipe.run.dir or "").inputs
         return cls(
             recipe,
-            Samples(recipe, corpus, home),
+            TokenDataset(recipe, corpus, home),
             Path(stored.weights) if stored.weights else None,
             cache(partial(load_tokenizer, corpus, home)) if corpus.has_tokenizer else None,
             device_peak_flops(device) if uses_bf16(recipe, device) else None,
@@ -106,8 +106,8 @@ class LanguageModel(Task):
         count = batch["count"]
         return {"loss": total / max(count, 1), "weight": count / self.recipe.model.seq_len}
 
-    def _feed(self) -> Feed:
-        return TokenFeed(self.samples)
+    def _feed(self) -> BatchLoader:
+        return TokenLoader(self.samples)
 
     def _split_layers(self, model: nn.Module, mesh: DeviceMesh) -> None:
         """Between the layers, each rank holds a part of the sequence."""

@@ -16,9 +16,9 @@ from monarch_slurm.recipe.course import batch_size_at
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.buffers import RecomputedBuffers
 from monarch_slurm.train.devices import uses_bf16
-from monarch_slurm.train.feed import Feed, split_batch, to_device
+from monarch_slurm.train.feed import BatchLoader, split_batch, to_device
 from monarch_slurm.train.figures import (
-    Figures,
+    Metrics,
     add_to,
     agree_on,
     no_figures,
@@ -28,34 +28,34 @@ from monarch_slurm.train.figures import (
 )
 from monarch_slurm.train.gradients import Gradients, sum_with
 from monarch_slurm.train.master_weights import has_16_bit_weights, upcast_to_fp32
-from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.mesh import WorkerMesh
 from monarch_slurm.train.optimizers import TaskOptimizer
 from monarch_slurm.train.parallel import build_model, reshard
 from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.seeding import seed_randomness
-from monarch_slurm.train.state import State
-from monarch_slurm.train.stopwatch import Stopwatch
+from monarch_slurm.train.state import TrainState
+from monarch_slurm.train.stopwatch import StepTimer
 from monarch_slurm.train.task import Task
-from monarch_slurm.train.team import Team
+from monarch_slurm.train.team import Communicator
 from monarch_slurm.train.unused import UnusedParameters, UnusedParametersOnHost
 
 
 @dataclass
-class Learner:
+class TrainEngine:
     recipe: Recipe
     task: Task
-    feed: Feed
+    feed: BatchLoader
     device: torch.device
     model: nn.Module
-    state: State
+    state: TrainState
     gradients: Gradients
     unused: UnusedParameters | None
     recomputed_buffers: RecomputedBuffers
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
-    team: Team
+    team: Communicator
     shares: int
     """Of a batch, when all replicas work."""
-    stopwatch: Stopwatch
+    stopwatch: StepTimer
     note_read: Callable[[Sequence[int], Any], None] | None = None
     last_weight: Tensor = field(init=False)
     """What the last step's means are over. If it is 0, the step has no loss and no metrics."""
@@ -74,7 +74,7 @@ class Learner:
         if self.state.outer:
             self.state.outer.initialize()
 
-    def step(self, step: int, batch: range, before_update: Callable[[], None]) -> Figures:
+    def step(self, step: int, batch: range, before_update: Callable[[], None]) -> Metrics:
         """Train on the samples numbered `batch`, without waiting for the device.
 
         The state must not be saved unless the `loss` and `grad_norm` returned are finite.
@@ -129,7 +129,7 @@ class Learner:
         batch, replicas = range(self.feed.validation_count), range(self.team.layout.replicate)
         with self._evaluating():
             for _, terms in self._passes(0, batch, self.feed.validation, replicas):
-                self.stopwatch.turn_to(None)
+                self.stopwatch.start_part(None)
                 add_to(sums, terms)
             with self.autocast():
                 texts = self.task._texts(self.model, self.device)
@@ -138,16 +138,16 @@ class Learner:
             return {}, texts
         return {name: mean.item() for name, mean in means.items()}, texts
 
-    def _accumulate(self, step: int, batch: range) -> Figures:
+    def _accumulate(self, step: int, batch: range) -> Metrics:
         sums = no_figures(self.device)
         self.stopwatch.begin_step()
         for numbers, terms in self._passes(step, batch, self.feed.training, self.team.working):
-            self.stopwatch.turn_to("backward")
+            self.stopwatch.start_part("backward")
             if self.unused:
                 self.unused.is_padding = not numbers
             with self.recomputed_buffers.during_backward():
                 (terms["loss"] / len(batch)).backward()
-            self.stopwatch.turn_to(None)
+            self.stopwatch.start_part(None)
             add_to(sums, terms)
         return sums
 
@@ -157,7 +157,7 @@ class Learner:
         batch: Sequence[int],
         read: Callable[[Sequence[int]], Any],
         replicas: Sequence[int],
-    ) -> Iterator[tuple[Sequence[int], Figures]]:
+    ) -> Iterator[tuple[Sequence[int], Metrics]]:
         """This rank's micro-batches, if these replicas share the batch: samples and figures."""
         team, shard = self.team, self.team.layout.shard
         if team.replica not in replicas or not batch:
@@ -177,7 +177,7 @@ class Learner:
             seed_randomness(self.recipe.run.seed, step, run[0])
             if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
                 self.model.set_reshard_after_backward(index == len(passes) - 1)
-            self.stopwatch.turn_to("forward")
+            self.stopwatch.start_part("forward")
             self.recomputed_buffers.before_forward()
             with self.autocast():
                 result = self.task.loss(self.model, inputs)
@@ -188,8 +188,8 @@ class Learner:
         return self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
 
     def _vote_on_step(
-        self, sums: Figures, gradients: list[Tensor], size: int, flags: Figures
-    ) -> tuple[Figures, Tensor, Tensor]:
+        self, sums: Metrics, gradients: list[Tensor], size: int, flags: Metrics
+    ) -> tuple[Metrics, Tensor, Tensor]:
         """The figures to report, and the norm and divisor of this replica's gradients.
 
         Among the figures are the sums of `flags` over the ranks that share those gradients.
@@ -226,7 +226,7 @@ def _sum_in_replica(flat: Tensor) -> Tensor:
     return flat
 
 
-def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -> Learner:
+def build_engine(recipe: Recipe, task: Task, groups: WorkerMesh, shares: int = 0) -> TrainEngine:
     """Then initialize or restore it. Give the `shares` of a batch if `groups` lacks some."""
     device, is_bf16 = groups.device, uses_bf16(recipe, groups.device)
     fsdp_casts = is_bf16 and task._casts_parameters and groups.layout.per_replica > 1
@@ -236,13 +236,13 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -
     # The task of a 16-bit model may feed it 16-bit inputs, which fp32 weights take under autocast.
     is_bf16 |= recipe.train.precision == "auto" and has_16_bit_weights(model)
     upcast_to_fp32(model, has_autocast=is_bf16)
-    state = State(task, feed, model, device)
+    state = TrainState(task, feed, model, device)
     # Replicas that live apart read each vote on the host anyway, and a CPU has no queue to stall.
-    would_stall = device.type == "cuda" and not recipe.has_replicas_apart
+    would_stall = device.type == "cuda" and not recipe.has_separate_replicas
     is_on_host = would_stall and isinstance(state.optimizer, TaskOptimizer)
     find_unused = UnusedParametersOnHost if is_on_host else UnusedParameters
     is_recomputed = recipe.train.activation_checkpointing != "none"
-    return Learner(
+    return TrainEngine(
         recipe=recipe,
         task=task,
         feed=feed,
@@ -257,7 +257,7 @@ def build_learner(recipe: Recipe, task: Task, groups: Groups, shares: int = 0) -
         autocast=partial(
             torch.autocast, device.type, torch.bfloat16, enabled=is_bf16 and not fsdp_casts
         ),
-        team=Team(groups.layout, groups.rank, groups.along("replicate")),
+        team=Communicator(groups.layout, groups.rank, groups.along("replicate")),
         shares=shares or groups.layout.data_parallel,
-        stopwatch=Stopwatch(model, device),
+        stopwatch=StepTimer(model, device),
     )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from monarch_slurm.checkpoint.staging import locate
+from monarch_slurm.checkpoint.staging import local_shard
 from monarch_slurm.recipe.schema import ModelSection
 from monarch_slurm.train.loss import as_split_logits, summed_loss
 from monarch_slurm.train.seeding import seed_of
@@ -125,7 +125,7 @@ class Llama(nn.Module):
     def initialize(self, seed: int) -> None:
         """Give the same weights under any sharding, with each rank drawing only its own rows."""
         for name, parameter in self.named_parameters():
-            local, offsets = locate(parameter)
+            local, offsets = local_shard(parameter)
             if parameter.dim() == 1:
                 local.fill_(1)
             elif local.numel():

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from monarch_slurm.fault_points import FaultPoint, reach
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 
 
 @dataclass(frozen=True)
-class Groups:
-    layout: Layout
+class WorkerMesh:
+    layout: ParallelDims
     rank: int
     device: torch.device
     mesh: DeviceMesh | None
@@ -25,9 +25,9 @@ class Groups:
         return mesh[name] if mesh and name in (mesh.mesh_dim_names or ()) else None
 
 
-def join_groups(
-    store: dist.Store, layout: Layout, rank: int, device: torch.device, timeout: timedelta
-) -> Groups:
+def init_mesh(
+    store: dist.Store, layout: ParallelDims, rank: int, device: torch.device, timeout: timedelta
+) -> WorkerMesh:
     reach(FaultPoint.PROCESS_GROUP_INIT)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
@@ -38,7 +38,7 @@ def join_groups(
         timeout=timeout,
         device_id=device if on_gpu else None,
     )
-    groups = form_groups(layout, rank, device, timeout)
+    groups = build_mesh(layout, rank, device, timeout)
     # First collectives are known to hang on RCCL, and now is when we watch for it.
     own = groups.mesh.get_all_groups() if groups.mesh else []
     for group in dict.fromkeys([dist.group.WORLD, *own]):
@@ -46,7 +46,9 @@ def join_groups(
     return groups
 
 
-def form_groups(layout: Layout, rank: int, device: torch.device, timeout: timedelta) -> Groups:
+def build_mesh(
+    layout: ParallelDims, rank: int, device: torch.device, timeout: timedelta
+) -> WorkerMesh:
     """By hand, as `init_device_mesh` would ignore the timeout."""
     sizes = {"replicate": layout.replicate, "shard": layout.shard, "tensor": layout.tensor}
     # FSDP is always laid over a tensor group: it casts the weights and sums the norms' gradients.
@@ -54,7 +56,7 @@ def form_groups(layout: Layout, rank: int, device: torch.device, timeout: timede
         n: size for n, size in sizes.items() if size > 1 or (n == "shard" and layout.tensor > 1)
     }
     if not used:
-        return Groups(layout, rank, device, None)
+        return WorkerMesh(layout, rank, device, None)
     grid = torch.arange(layout.workers).view(*used.values())
 
     def own_group(partition: list[list[int]]) -> Any:
@@ -69,4 +71,4 @@ def form_groups(layout: Layout, rank: int, device: torch.device, timeout: timede
         for dimension, size in enumerate(used.values())
     ]
     mesh = DeviceMesh.from_group(own, device.type, grid, mesh_dim_names=tuple(used))
-    return Groups(layout, rank, device, mesh)
+    return WorkerMesh(layout, rank, device, mesh)

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.buffers import Buffers
+from monarch_slurm.train.buffers import SyncedBuffers
 from monarch_slurm.train.gradients import sum_with
-from monarch_slurm.train.team import Team
+from monarch_slurm.train.team import Communicator
 
 
 class OuterOptimizer:
-    def __init__(self, recipe: Recipe, model: nn.Module, buffers: Buffers) -> None:
-        self.is_owed = False
+    def __init__(self, recipe: Recipe, model: nn.Module, buffers: SyncedBuffers) -> None:
+        self.sync_pending = False
         """Whether the last step's synchronisation is still to be done."""
         self._recipe, self._buffers = recipe, buffers
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -39,12 +39,12 @@ class OuterOptimizer:
 
     def note_step(self, step: int) -> None:
         is_last = step == self._recipe.train.steps
-        self.is_owed = is_last or step % self._recipe.parallel.sync_every == 0
+        self.sync_pending = is_last or step % self._recipe.parallel.sync_every == 0
 
     @torch.no_grad()
-    def synchronize(self, team: Team) -> None:
+    def synchronize(self, team: Communicator) -> None:
         """If it is owed. Nothing changes before the vote."""
-        if not self.is_owed:
+        if not self.sync_pending:
             return
         config, moves = self._recipe.optimizer, compat.foreach_sub(self._starts, self._own)
         compat.foreach_mul_(moves, (team.replica in team.working) / len(team.working))
@@ -58,7 +58,7 @@ class OuterOptimizer:
         compat.foreach_copy_(self._own, self._starts)
         self._buffers.agree()
         self._keep_buffers()
-        self.is_owed = False
+        self.sync_pending = False
 
     def _keep_buffers(self) -> None:
         for path, kept in self._agreed.items():

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from monarch_slurm import compat
 from monarch_slurm.errors import InputError
-from monarch_slurm.train.mesh import Groups
+from monarch_slurm.train.mesh import WorkerMesh
 from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.task import Task
 
@@ -27,7 +27,7 @@ _COSTLY_OPERATIONS = [
 ]
 
 
-def build_model(task: Task, groups: Groups, weight_dtype: torch.dtype | None) -> nn.Module:
+def build_model(task: Task, groups: WorkerMesh, weight_dtype: torch.dtype | None) -> nn.Module:
     """On its device. With sharding, the passes use copies of the weights in `weight_dtype`."""
     train = task.recipe.train
     seed_randomness(task.recipe.run.seed, "model")  # so that every rank builds the same

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from monarch_slurm.checkpoint.staging import locate
-from monarch_slurm.hub.fetching import require
+from monarch_slurm.checkpoint.staging import local_shard
+from monarch_slurm.hub.fetching import import_optional
 from monarch_slurm.hub.weights import locate_weights
 from monarch_slurm.train.llama import Llama
 
@@ -14,10 +14,10 @@ _BLOCK_VALUES = 2**22
 
 @torch.no_grad()
 def load_pretrained(model: Llama, folder: Path) -> None:
-    safetensors = require("safetensors", "model.init_from")
+    safetensors = import_optional("safetensors", "model.init_from")
     located = locate_weights(folder, model.config)
     for name, parameter in model.named_parameters():
-        local, offsets = locate(parameter)
+        local, offsets = local_shard(parameter)
         columns = [slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True)][1:]
         rows = max(_BLOCK_VALUES * len(parameter) // parameter.numel(), 1)
         for first in range(0, len(local) if local.numel() else 0, rows):

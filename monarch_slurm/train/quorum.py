@@ -13,12 +13,12 @@ from torch import Tensor
 from monarch_slurm.actor import tag_exception
 from monarch_slurm.checkpoint.staging import bytes_of
 from monarch_slurm.fault_points import FaultPoint, reach
-from monarch_slurm.train.ballots import BALLOTS, Vote, VoteNumber, wait_until_settled
-from monarch_slurm.train.courier import Courier
-from monarch_slurm.train.flight_recorder import Group, GroupProgress
+from monarch_slurm.train.ballots import VOTE_LOG, Vote, VoteNumber, wait_until_settled
+from monarch_slurm.train.courier import AbortableGroups
+from monarch_slurm.train.flight_recorder import GroupId, GroupProgress
 from monarch_slurm.train.gradients import buckets
-from monarch_slurm.train.reports import Muster
-from monarch_slurm.train.team import IncompleteVoteError, QuorumLostError, Team
+from monarch_slurm.train.reports import ReplicaRendezvous
+from monarch_slurm.train.team import Communicator, IncompleteVoteError, PeerFailedError
 
 _VERDICT_SECONDS = 60
 """On top of the heartbeat timeout. If the controller has seen no failure by then, this is one."""
@@ -33,10 +33,10 @@ class _Counts:
     completed: int = 0
 
 
-class Quorum(Team):
+class AbortableCommunicator(Communicator):
     is_apart = True
 
-    def __init__(self, muster: Muster, rank: int, device: torch.device) -> None:
+    def __init__(self, muster: ReplicaRendezvous, rank: int, device: torch.device) -> None:
         super().__init__(muster.layout, rank)
         self._muster, self._device = muster, device
         self._sums, self._votes, self._stall = _Counts(), _Counts(), 0.0
@@ -46,16 +46,16 @@ class Quorum(Team):
         if self.layout.per_replica > 1:
             self._peers = f"place{self.place}"
             seats[self._peers] = (self.replica, self.layout.replicate)
-        self._courier = Courier(device)
+        self._courier = AbortableGroups(device)
         self._courier.connect(muster.store, seats)
 
-    def progress(self) -> dict[Group, GroupProgress]:
+    def progress(self) -> dict[GroupId, GroupProgress]:
         """Of the collectives between replicas, whose groups the flight recorder cannot name."""
         ranks = (*range(self.layout.workers),)
         peers = ranks[self.place :: self.layout.per_replica]
         return {
-            Group("the replicas' votes", ranks): GroupProgress(*astuple(self._votes)),
-            Group("the replicas' sums", peers): GroupProgress(*astuple(self._sums)),
+            GroupId("the replicas' votes", ranks): GroupProgress(*astuple(self._votes)),
+            GroupId("the replicas' sums", peers): GroupProgress(*astuple(self._sums)),
         }
 
     def close(self) -> None:
@@ -92,13 +92,13 @@ class Quorum(Team):
 
         try:
             self._all_reduce(self._votes, self._all, ballot, check)
-            with BALLOTS.changed:
+            with VOTE_LOG.changed:
                 if self._is_halted():
-                    raise QuorumLostError
-                BALLOTS.last = Vote(number, sums)
+                    raise PeerFailedError
+                VOTE_LOG.last = Vote(number, sums)
             reach(FaultPoint.VOTE_RECORDED, self)
             return ballot[:, 0].to(flat.dtype)
-        except QuorumLostError:
+        except PeerFailedError:
             return flat.new_tensor(self._verdict_on(number))
 
     def take_stall(self) -> float:
@@ -132,7 +132,7 @@ class Quorum(Team):
         return parts
 
     def _is_halted(self) -> bool:
-        return BALLOTS.halted_below > self._muster.generation
+        return VOTE_LOG.halted_below > self._muster.generation
 
     def _all_reduce(
         self, counts: _Counts, group: str, flat: Tensor, check: Callable[[], None] = lambda: None
@@ -151,37 +151,37 @@ class Quorum(Team):
     def _perform(self, work: Callable[[], object]) -> None:
         """`work` may go on after a halt, so it must write only to tensors that are then dropped."""
         began = time.perf_counter()
-        with BALLOTS.changed:
+        with VOTE_LOG.changed:
             if self._is_halted():
                 self._give_up()
             (done := self._courier.submit(work)).add_done_callback(_wake)
-            BALLOTS.changed.wait_for(lambda: done.done() or self._is_halted())
+            VOTE_LOG.changed.wait_for(lambda: done.done() or self._is_halted())
             if self._is_halted():
                 self._give_up()
             if error := done.exception():
                 patience = self._muster.heartbeat_timeout + _VERDICT_SECONDS
-                if BALLOTS.changed.wait_for(self._is_halted, patience):
+                if VOTE_LOG.changed.wait_for(self._is_halted, patience):
                     self._give_up()
                 raise error
         self._stall += (time.perf_counter() - began) * self._is_joining
 
     def _give_up(self) -> NoReturn:
-        reach(FaultPoint.COLLECTIVE_LEAVE, BALLOTS.changed)
+        reach(FaultPoint.COLLECTIVE_LEAVE, VOTE_LOG.changed)
         self._abort_when_settled()
-        raise QuorumLostError
+        raise PeerFailedError
 
     def _abort_when_settled(self) -> None:
         wait_until_settled(self._muster.generation)
         self._courier.abandon()
 
     def _verdict_on(self, number: VoteNumber) -> list[float]:
-        with BALLOTS.changed:
+        with VOTE_LOG.changed:
             wait_until_settled(self._muster.generation)
-            if BALLOTS.last.number != number:
+            if VOTE_LOG.last.number != number:
                 self._give_up()
-            return BALLOTS.last.sums
+            return VOTE_LOG.last.sums
 
 
 def _wake(_: Future[None]) -> None:
-    with BALLOTS.changed:
-        BALLOTS.changed.notify_all()
+    with VOTE_LOG.changed:
+        VOTE_LOG.changed.notify_all()

@@ -27,7 +27,7 @@ def seconds_between(first: Moment, second: Moment) -> float:
     return float(first.elapsed_time(second)) / 1000
 
 
-class Reading:
+class AsyncMetrics:
     def __init__(self, figures: Mapping[str, Tensor], device: torch.device) -> None:
         self._names = list(figures)
         self._values = torch.stack(list(figures.values())).to("cpu", non_blocking=True)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint, tag_exception
 from monarch_slurm.checkpoint.manifest import Damage, FileRecord, Position, find_damage
 from monarch_slurm.checkpoint.vault import Snapshot
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
 
@@ -90,7 +90,7 @@ SnapshotResult: TypeAlias = SnapshotKept | SaveFailed
 
 
 @dataclass(frozen=True)
-class OwnTimes:
+class RankTimes:
     """The seconds that one rank spent in each part of a step, without its waits for other ranks."""
 
     seconds: dict[str, float]
@@ -102,7 +102,7 @@ class OwnTimes:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ReplicaState:
     """Where a replica stands that has trained in an earlier generation."""
 
     position: Position
@@ -113,13 +113,13 @@ class Holdings:
 
 
 @dataclass(frozen=True)
-class Introduction:
+class WorkerInfo:
     """What the controller needs to know of a trainer before it chooses the state to restore."""
 
     pid: int
     staged_bytes: int
     free_gpu_bytes: int
-    holdings: Holdings | None
+    holdings: ReplicaState | None
     """Only the first rank of a replica that holds state gives it."""
 
 
@@ -173,7 +173,7 @@ class WorkerActor(Actor):
 class Assignment:
     """The set-up of one default process group, which has all workers or those of one replica."""
 
-    layout: Layout
+    layout: ParallelDims
     first_rank: int = 0
     """The rank of its first worker when no replica is missing. The devices follow from it."""
     shares: int
@@ -186,23 +186,23 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Muster:
+class ReplicaRendezvous:
     """How replicas with separate default process groups find each other in one generation."""
 
     generation: int
-    layout: Layout
+    layout: ParallelDims
     store: tuple[str, int]
     heartbeat_timeout: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Orders:
+class GenerationConfig:
     """The settings of one generation of trainers."""
 
     generation: int
     assignments: list[Assignment]
     """One for all workers, or one for each replica."""
-    muster: Muster | None
+    muster: ReplicaRendezvous | None
     skipped_steps: frozenset[int]
     is_audited: bool
 
@@ -211,21 +211,21 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Entered:
+class LoopEntered:
     """The script has called `Loop.steps` with this count."""
 
     steps: int
 
 
 @dataclass(frozen=True)
-class Left:
+class LoopLeft:
     """The script has left its loop by `break`, `return` or an exception, after this step."""
 
     step: int
 
 
 @dataclass(frozen=True)
-class Signalled:
+class SignalReceived:
     """A rank has received a signal that could end the script."""
 
     rank: int
@@ -233,13 +233,13 @@ class Signalled:
 
 
 @dataclass(frozen=True)
-class Delivered:
+class SignalsDelivered:
     """A rank's handlers for the deferred signals have returned."""
 
     rank: int
 
 
-News: TypeAlias = Entered | Left | Signalled | Delivered
+LoopEvent: TypeAlias = LoopEntered | LoopLeft | SignalReceived | SignalsDelivered
 
 
 # Errors that the controller tells apart.

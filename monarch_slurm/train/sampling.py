@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.data.vocabulary import Tokenizer
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.seeding import seed_of
@@ -13,7 +13,11 @@ _PROMPT_TOKENS = 16
 
 
 def generate_texts(
-    recipe: Recipe, model: nn.Module, tokenizer: Tokenizer, samples: Samples, device: torch.device
+    recipe: Recipe,
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    samples: TokenDataset,
+    device: torch.device,
 ) -> list[str]:
     prompts = [tokens for text in recipe.train.prompts if (tokens := tokenizer.encode(text))]
     texts = []

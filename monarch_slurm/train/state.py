@@ -13,13 +13,13 @@ from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.metadata import Reader
 from monarch_slurm.checkpoint.staging import Tensors, is_saved_by
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.layout import savers_of
-from monarch_slurm.train.buffers import Buffers, buffers_of
-from monarch_slurm.train.feed import DatasetFeed, Feed
+from monarch_slurm.recipe.layout import saving_replicas
+from monarch_slurm.train.buffers import SyncedBuffers, buffers_of
+from monarch_slurm.train.feed import BatchLoader, DatasetLoader
 from monarch_slurm.train.optimizers import NEVER_UPDATED, AdamW, TaskOptimizer
 from monarch_slurm.train.outer import OuterOptimizer
 from monarch_slurm.train.task import Task
-from monarch_slurm.train.team import Team
+from monarch_slurm.train.team import Communicator
 
 _INNER = "replicas"
 """Under DiLoCo, the key of each replica's own state."""
@@ -27,8 +27,10 @@ _EPOCH = ("data", "samples_per_epoch")
 _OPTIMIZER = ("optimizer", "state")
 
 
-class State:
-    def __init__(self, task: Task, feed: Feed, model: nn.Module, device: torch.device) -> None:
+class TrainState:
+    def __init__(
+        self, task: Task, feed: BatchLoader, model: nn.Module, device: torch.device
+    ) -> None:
         recipe, own, self.model = task.recipe, task.optimizer(model), model
         self._recipe = recipe
         self.optimizer = TaskOptimizer(task, model, own) if own else AdamW(model, recipe.optimizer)
@@ -43,9 +45,9 @@ class State:
         }
         # What `initialize` has set can only come back from a checkpoint.
         buffers = buffers_of(model, all_of_them=type(task).initialize is not Task.initialize)
-        self.buffers = Buffers(dict(buffers) | whole, device)
+        self.buffers = SyncedBuffers(dict(buffers) | whole, device)
         self.outer = OuterOptimizer(recipe, model, self.buffers) if recipe.is_diloco else None
-        self._per_epoch = feed.per_epoch if isinstance(feed, DatasetFeed) else None
+        self._per_epoch = feed.per_epoch if isinstance(feed, DatasetLoader) else None
         if self._per_epoch:
             self._more[_EPOCH] = torch.tensor(self._per_epoch)
 
@@ -69,9 +71,9 @@ class State:
             | self._more
         )
 
-    def to_save(self, team: Team) -> Tensors:
+    def to_save(self, team: Communicator) -> Tensors:
         """Replicas share out the saving of one copy of what they have in common."""
-        savers = savers_of(self._recipe, team.layout.replicate)
+        savers = saving_replicas(self._recipe, team.layout.replicate)
         own, loads = [], [(0, number) for number in range(savers)]
         for path, tensor in sorted(
             self.tensors(team.replica).items(), key=lambda item: -item[1].numel()

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.recipe.course import batch_at, mixture_starts
+from monarch_slurm.recipe.course import mixture_starts, sample_numbers_at
 from monarch_slurm.train.audit import Audit
-from monarch_slurm.train.learner import Learner
-from monarch_slurm.train.readings import Moment, Reading, now, seconds_between
+from monarch_slurm.train.learner import TrainEngine
+from monarch_slurm.train.readings import AsyncMetrics, Moment, now, seconds_between
 from monarch_slurm.train.reports import STALL, NonFiniteLossError, StepMetrics, StepsDone, in_step
 from monarch_slurm.train.schedule import learning_rate
 
@@ -23,7 +23,7 @@ _WEIGHT = "weight"
 
 @dataclass(frozen=True)
 class _Unread:
-    reading: Reading
+    reading: AsyncMetrics
     moments: list[Moment]
     """The step's start, and the two ends of its wait for a copy of the state."""
     stall: float
@@ -31,10 +31,10 @@ class _Unread:
     ends_grant: bool
 
 
-class Stepper:
+class StepLoop:
     def __init__(
         self,
-        learner: Learner,
+        learner: TrainEngine,
         position: Position,
         skipped_steps: Set[int],
         audit: Audit | None,
@@ -95,7 +95,7 @@ class Stepper:
 
     def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> None:
         used = self._unread[-1].batch.stop if self._unread else self.position.samples
-        device, batch = self._learner.device, batch_at(self._recipe, step, used)
+        device, batch = self._learner.device, sample_numbers_at(self._recipe, step, used)
         moments = [now(device)]
 
         def timed_wait() -> None:
@@ -112,7 +112,9 @@ class Stepper:
             self._learner.end_step(step)
         finally:  # the step has been applied, whatever becomes of a synchronisation
             stall = self._learner.team.take_stall()
-            self._unread.append(_Unread(Reading(named, device), moments, stall, batch, ends_grant))
+            self._unread.append(
+                _Unread(AsyncMetrics(named, device), moments, stall, batch, ends_grant)
+            )
 
     def _read(self) -> None:
         unread, step = self._unread.popleft(), self.position.step + 1
@@ -145,7 +147,7 @@ class Stepper:
 
     def _advance(self, metrics: StepMetrics, ends_grant: bool) -> None:
         step, before = metrics.step, self.position
-        batch, starts = batch_at(self._recipe, step, before.samples), before.mixture_starts
+        batch, starts = sample_numbers_at(self._recipe, step, before.samples), before.mixture_starts
         if (phase := self._recipe.phases.get(step)) and phase.mixture:
             starts = (*starts, (step, before.samples))
         self.position = replace(before, step=step, samples=batch.stop, mixture_starts=starts)

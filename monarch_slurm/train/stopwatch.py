@@ -14,19 +14,19 @@ from torch.distributed.fsdp import FSDPModule
 
 from monarch_slurm import compat
 from monarch_slurm.train.readings import Moment, now, seconds_between
-from monarch_slurm.train.reports import OwnTimes
+from monarch_slurm.train.reports import RankTimes
 
 _KEPT_STEPS = 100
 
 
-class Stopwatch:
+class StepTimer:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
         self._part: str | None = None
         self._marks: list[tuple[str | None, Moment]] = []
         self._data_seconds, self._samples = 0.0, 0
         self._unread: deque[tuple[list[tuple[str | None, Moment]], float, int]] = deque()
-        self._steps: deque[OwnTimes] = deque(maxlen=_KEPT_STEPS)
+        self._steps: deque[RankTimes] = deque(maxlen=_KEPT_STEPS)
         self._queue_times: int | None = None
         for module in model.modules():
             if isinstance(module, FSDPModule):
@@ -54,7 +54,7 @@ class Stopwatch:
         self._data_seconds += self._host_clock() - began
         self._samples += samples
 
-    def turn_to(self, part: str | None) -> None:
+    def start_part(self, part: str | None) -> None:
         self._part = part
         self._marks.append(
             (part, self._host_clock() if self._device.type == "cpu" else now(self._device))
@@ -72,9 +72,9 @@ class Stopwatch:
             if part:
                 seconds[part] += seconds_between(began, ended)
         if samples:
-            self._steps.append(OwnTimes(seconds, samples))
+            self._steps.append(RankTimes(seconds, samples))
 
-    def take_typical(self) -> OwnTimes | None:
+    def take_typical(self) -> RankTimes | None:
         """The median step since the last call."""
         steps = sorted(self._steps, key=lambda step: step.total)
         self._steps.clear()
@@ -84,9 +84,9 @@ class Stopwatch:
         def call(*args: Any, **kwargs: Any) -> Any:
             if (part := self._part) is None:
                 return method(*args, **kwargs)
-            self.turn_to(None)
+            self.start_part(None)
             result = method(*args, **kwargs)
-            self.turn_to(part)
+            self.start_part(part)
             return result
 
         return call

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import default_collate
 
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.feed import DatasetFeed, Feed
+from monarch_slurm.train.feed import BatchLoader, DatasetLoader
 
 
 class Task:
@@ -72,8 +72,8 @@ class Task:
     _uses_all_parameters = False
     """Whether every pass gives every parameter a gradient, so that no rank needs to check."""
 
-    def _feed(self) -> Feed:
-        return DatasetFeed(self.recipe, self.dataset(), self.validation_dataset(), self.collate)
+    def _feed(self) -> BatchLoader:
+        return DatasetLoader(self.recipe, self.dataset(), self.validation_dataset(), self.collate)
 
     def _split_layers(self, model: nn.Module, mesh: DeviceMesh) -> None:
         raise NotImplementedError

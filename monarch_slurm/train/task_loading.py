@@ -12,8 +12,8 @@ import torch
 
 from monarch_slurm.checkpoint.shards import saved_shapes
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.entry import Entry
-from monarch_slurm.recipe.frozen import adopt_code_of
+from monarch_slurm.recipe.entry import EntryPoint
+from monarch_slurm.recipe.frozen import adopt_frozen_code
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.task import Task
 
@@ -24,7 +24,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
     """The class, and the values of its options."""
-    entry = Entry.parse(recipe.run.task or "")
+    entry = EntryPoint.parse(recipe.run.task or "")
     found = getattr(entry.import_source(), entry.function or "", None)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"run.task: {entry} is not a subclass of monarch_slurm.Task.")
@@ -41,7 +41,7 @@ def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
 
 def load_task(recipe: Recipe) -> Task:
     """In a worker, from the run's frozen code."""
-    adopt_code_of(recipe.run.dir)
+    adopt_frozen_code(recipe.run.dir)
     return _make_task(recipe)
 
 

@@ -4,10 +4,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 
 
-class QuorumLostError(Exception):
+class PeerFailedError(Exception):
     """The generation has ended. No replica that lives on has got past the point where it arose."""
 
 
@@ -15,13 +15,13 @@ class IncompleteVoteError(RuntimeError):
     """A vote's all-reduce ended without an error, but its sums are not those of all ranks."""
 
 
-class Team:
+class Communicator:
     """Here all are in one process group, and stand or fall together. See also Quorum."""
 
     is_apart = False
     """Whether each replica has a default process group of its own."""
 
-    def __init__(self, layout: Layout, rank: int, across: DeviceMesh | None = None) -> None:
+    def __init__(self, layout: ParallelDims, rank: int, across: DeviceMesh | None = None) -> None:
         self.layout, self.rank = layout, rank
         """Of the replicas that are present."""
         self.replica, self.place = divmod(rank, layout.per_replica)

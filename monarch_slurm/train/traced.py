@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_slurm.train.profiling import Tracer
-from monarch_slurm.train.stepper import Stepper
+from monarch_slurm.train.stepper import StepLoop
 
 
-class TracedStepper(Stepper):
+class TracedStepLoop(StepLoop):
     """A trace is written after the step's clock has stopped, so that is not training time."""
 
     def __init__(self, tracer: Tracer, *details: Any) -> None:

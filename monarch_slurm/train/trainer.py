@@ -14,37 +14,37 @@ from monarch_slurm.actor import Port, current_rank, endpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.metadata import Reader
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan
-from monarch_slurm.checkpoint.staging import Stage, StatePath, Tensors
+from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
 from monarch_slurm.checkpoint.vault import Snapshot
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.layout import savers_of
+from monarch_slurm.recipe.layout import saving_replicas
 from monarch_slurm.report.traces import ProfileRequest
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.agreement import compare_replicas
 from monarch_slurm.train.audit import Audit
-from monarch_slurm.train.compiled import keep_compiled
+from monarch_slurm.train.compiled import save_compile_cache
 from monarch_slurm.train.flight_recorder import register_replica
-from monarch_slurm.train.handover import hand_over
-from monarch_slurm.train.learner import Learner
+from monarch_slurm.train.handover import copy_state_to_joiners
+from monarch_slurm.train.learner import TrainEngine
 from monarch_slurm.train.profiling import Tracer
-from monarch_slurm.train.quorum import Quorum
+from monarch_slurm.train.quorum import AbortableCommunicator
 from monarch_slurm.train.reports import (
-    Holdings,
-    Introduction,
-    Orders,
-    OwnTimes,
+    GenerationConfig,
+    RankTimes,
+    ReplicaState,
     Report,
     SaveResult,
     SnapshotResult,
     Validated,
     WorkerActor,
+    WorkerInfo,
     in_step,
 )
-from monarch_slurm.train.stepper import Stepper
-from monarch_slurm.train.team import QuorumLostError
-from monarch_slurm.train.traced import TracedStepper
-from monarch_slurm.train.worker import resident
+from monarch_slurm.train.stepper import StepLoop
+from monarch_slurm.train.team import PeerFailedError
+from monarch_slurm.train.traced import TracedStepLoop
+from monarch_slurm.train.worker import get_worker_process
 from monarch_slurm.train.worker_state import WorkerState
 
 P = ParamSpec("P")
@@ -60,7 +60,7 @@ def _while_in_quorum(
         if not self._has_lost_quorum:
             try:
                 method(self, *args, **kwargs)
-            except QuorumLostError:
+            except PeerFailedError:
                 self._has_lost_quorum = True
 
     return guarded
@@ -69,10 +69,10 @@ def _while_in_quorum(
 class _TrainerStateful:
     """The engine's state, as one rank of one generation saves and restores it."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: TrainEngine) -> None:
         self._state, self._team = learner.state, learner.team
         self._tensors = self._state.to_save(self._team)
-        self.stage = Stage(self._tensors)
+        self.stage = Stager(self._tensors)
 
     def capture(self) -> Tensors:
         if self._state.optimizer.replaces_tensors:
@@ -91,19 +91,21 @@ class _TrainerStateful:
 class Trainer(WorkerActor):
     """The built-in trainer in one worker, for one generation."""
 
-    def __init__(self, stored: StoredRecipe, orders: Orders, reports: Port[Report | None]) -> None:
+    def __init__(
+        self, stored: StoredRecipe, orders: GenerationConfig, reports: Port[Report | None]
+    ) -> None:
         self._recipe, self._orders = stored.recipe, orders
         self._rundir = RunDir(self._recipe.run.dir or "")
         self._rank = rank = current_rank().rank
         assignment = orders.assignments[rank // orders.assignments[0].layout.workers]
-        self._worker = worker = resident(stored, assignment)
+        self._worker = worker = get_worker_process(stored, assignment)
         worker.turn.acquire()
         if worker.spoiled_by:  # its state, and its replica's collectives, are not to be trusted
             raise RuntimeError(f"It had failed at the same time as another: {worker.spoiled_by}")
         worker.adopt_thread()
         self._learner = learner = worker.learner
         if orders.muster:
-            learner.team = quorum = Quorum(orders.muster, rank, learner.device)
+            learner.team = quorum = AbortableCommunicator(orders.muster, rank, learner.device)
             register_replica(rank - quorum.place, quorum.progress)
         learner.stopwatch.restart()
         self._audit = None
@@ -111,7 +113,7 @@ class Trainer(WorkerActor):
             self._audit = Audit(self._rundir.rank_log(rank, "audit"), orders.generation)
             if rank % learner.team.layout.tensor == 0:
                 learner.note_read = self._audit.note_read
-        self._stepper: Stepper | None = None
+        self._stepper: StepLoop | None = None
         self._tracer = Tracer(rank)
         self._was_traced = False
         stateful = _TrainerStateful(learner)
@@ -131,23 +133,25 @@ class Trainer(WorkerActor):
         except Exception as late:
             error = late
         worker.spoiled_by = repr(error) if error else None
-        if isinstance(self._learner.team, Quorum):
+        if isinstance(self._learner.team, AbortableCommunicator):
             self._learner.team.close()
         self._state.close()
         vars(self).clear()  # the staging buffers are too large to wait for the garbage collector
         worker.turn.release()
 
     @endpoint
-    def introduce(self) -> Introduction:
+    def worker_info(self) -> WorkerInfo:
         worker, outer, holdings = self._worker, self._learner.state.outer, None
         if worker.position and self._learner.team.place == 0:
-            holdings = Holdings(worker.position, worker.recent, bool(outer and outer.is_owed))
-        return Introduction(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
+            holdings = ReplicaState(
+                worker.position, worker.recent, bool(outer and outer.sync_pending)
+            )
+        return WorkerInfo(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
 
     @endpoint
     def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
         """Allocate the staging buffers. Without a plan, this generation keeps no snapshots."""
-        savers = savers_of(self._recipe, self._learner.team.layout.replicate)
+        savers = saving_replicas(self._recipe, self._learner.team.layout.replicate)
         self._state.prepare_to_save(self._stage, self._learner.device, savers, plan)
 
     @endpoint
@@ -167,18 +171,18 @@ class Trainer(WorkerActor):
 
     @endpoint
     @_while_in_quorum
-    def resume_from_peers(self, holdings: Holdings, joining: list[int]) -> None:
+    def resume_from_peers(self, holdings: ReplicaState, joining: list[int]) -> None:
         """From the state that all replicas but those `joining` hold. These get a copy."""
         learner = self._learner
         learner.discard_step()
         if outer := learner.state.outer:
-            outer.is_owed = holdings.owes_sync
+            outer.sync_pending = holdings.owes_sync
         learner.team.working = [n for n in learner.team.working if n not in joining]
         # A replica that is joining does not know the task's metrics, so another reports them.
         self._state.reporting_rank = learner.team.layout.ranks_of(learner.team.working[0])[0]
         if joining:
             self._compare()  # or a corrupt state would be copied, and then outvote the sound one
-        hand_over(learner, joining)
+        copy_state_to_joiners(learner, joining)
         self._state.recent.extend(holdings.recent)
         self._begin_at(holdings.position)
         if outer:
@@ -186,7 +190,7 @@ class Trainer(WorkerActor):
 
     def _begin_at(self, position: Position) -> None:
         skipped = self._orders.skipped_steps
-        self._stepper = TracedStepper(
+        self._stepper = TracedStepLoop(
             self._tracer, self._learner, position, skipped, self._audit, self._state.report
         )
 
@@ -197,7 +201,7 @@ class Trainer(WorkerActor):
         before, every = self._stepper.steps_begun, self._recipe.recovery.compare_every
         self._stepper.train(last_step, self._state.wait_for_copy)
         if self._keeps_compiled:
-            keep_compiled(self._rundir.compiled)
+            save_compile_cache(self._rundir.compiled)
             self._keeps_compiled = False
         if every and last_step // every > before // every:
             self._settle()
@@ -213,7 +217,7 @@ class Trainer(WorkerActor):
         return self._stepper.settle()
 
     @endpoint
-    def own_times(self) -> OwnTimes | None:
+    def rank_times(self) -> RankTimes | None:
         """None if it was traced since the last call, which slows a rank."""
         typical = self._learner.stopwatch.take_typical()
         was_traced, self._was_traced = self._was_traced, self._tracer.is_tracing

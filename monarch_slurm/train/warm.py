@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 
 from monarch_slurm import compat
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.recipe.schema import ModelSection, Recipe
 from monarch_slurm.train import trainer  # noqa: F401 - all that a worker imports
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.mesh import form_groups
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.mesh import build_mesh
 from monarch_slurm.train.optimizers import AdamW
 from monarch_slurm.train.parallel import build_model
 
@@ -24,8 +24,8 @@ def warm_up() -> None:
     torch.set_num_threads(1)
     compat.init_fake_process_group(world_size=2)
     recipe = Recipe(model=ModelSection(dim=8, layers=1, heads=2, seq_len=4))
-    groups = form_groups(Layout(1, 2), 0, torch.device("cpu"), timedelta())
-    model = build_model(LanguageModel(recipe, samples=None), groups, None)  # type: ignore[arg-type]
+    groups = build_mesh(ParallelDims(1, 2), 0, torch.device("cpu"), timedelta())
+    model = build_model(CausalLMTask(recipe, samples=None), groups, None)  # type: ignore[arg-type]
     optimizer, tokens = AdamW(model, recipe.optimizer), torch.zeros(1, 4, dtype=torch.long)
     model(tokens, targets=tokens).backward()
     optimizer.step(1, torch.ones(()), {})

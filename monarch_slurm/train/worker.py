@@ -11,17 +11,17 @@ import torch.distributed as dist
 from monarch_slurm.actor import Actor, current_rank
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.node.binding import prefer_memory
-from monarch_slurm.node.counting import usable_gpus
-from monarch_slurm.node.seats import take_seat
+from monarch_slurm.node.counting import usable_gpu_count
+from monarch_slurm.node.seats import place_worker
 from monarch_slurm.node.vacating import are_predecessors_gone
-from monarch_slurm.outage import await_presence
+from monarch_slurm.outage import wait_until_present
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, replica_label
 from monarch_slurm.stored import StoredRecipe
-from monarch_slurm.train.compiled import limit_recompiling, load_compiled
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.compiled import limit_recompiling, load_compile_cache
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.learner import build_engine
+from monarch_slurm.train.mesh import init_mesh
 from monarch_slurm.train.reports import (
     RANK_LOG_HEADER,
     Assignment,
@@ -42,7 +42,7 @@ def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
     if assignment.first_rank + rank < _RANKS_WITH_HEADERS:
         return True
     replica = assignment.first_rank // assignment.layout.workers
-    label = replica_label(replica) if recipe.has_replicas_apart else "rank"
+    label = replica_label(replica) if recipe.has_separate_replicas else "rank"
     return os.path.exists(RunDir(recipe.run.dir or "").rank_log(rank, label))
 
 
@@ -58,7 +58,7 @@ def _free_gpu_bytes(device: torch.device, expected: int | None) -> int:
     return int(free)
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, stored: StoredRecipe, assignment: Assignment, rank: int) -> None:
         self.turn = threading.Lock()
         """Held by the generation that it works for."""
@@ -81,21 +81,21 @@ class Worker:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         store = dist.TCPStore(*assignment.store, timeout=_COLLECTIVE_TIMEOUT)
-        groups = join_groups(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
+        groups = init_mesh(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
         if recipe.train.compile:
-            load_compiled(RunDir(recipe.run.dir or "").compiled)
-        await_presence(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code
+            load_compile_cache(RunDir(recipe.run.dir or "").compiled)
+        wait_until_present(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code
         with in_step(1):  # so that a bug in a task is tried only twice
-            task = load_task(recipe) if recipe.run.task else LanguageModel.of(stored, device)
-            self.learner = build_learner(recipe, task, groups, assignment.shares)
+            task = load_task(recipe) if recipe.run.task else CausalLMTask.of(stored, device)
+            self.learner = build_engine(recipe, task, groups, assignment.shares)
 
     def _sit_down(self, recipe: Recipe, assignment: Assignment, rank: int) -> None:
         # torch's reading of the variable depends on the cores that it sees, so it comes first.
         by_variable = torch.get_num_threads() if os.environ.get("OMP_NUM_THREADS") else None
         on_gpu, count = assignment.device_type == "cuda", assignment.workers_per_machine
-        gpus = usable_gpus() if on_gpu else 0
+        gpus = usable_gpu_count() if on_gpu else 0
         slot = (assignment.first_rank + rank) % count
-        self._seat = seat = take_seat(recipe, count, assignment.layout, gpus, slot)
+        self._seat = seat = place_worker(recipe, count, assignment.layout, gpus, slot)
         self._device = torch.device("cpu")
         if on_gpu:
             self._device = torch.device("cuda", slot if seat.device is None else seat.device)
@@ -110,21 +110,21 @@ class Worker:
             torch.cuda.set_device(self._device)
 
 
-_resident: Worker | None = None
+_resident: WorkerProcess | None = None
 _building = threading.Lock()
 
 
-def resident(stored: StoredRecipe, assignment: Assignment) -> Worker:
+def get_worker_process(stored: StoredRecipe, assignment: Assignment) -> WorkerProcess:
     """This process's, made by the first actor that asks."""
     global _resident
     with _building:
         rank = current_rank().rank % assignment.layout.workers
-        _resident = _resident or Worker(stored, assignment, rank)
+        _resident = _resident or WorkerProcess(stored, assignment, rank)
         return _resident
 
 
-class Recruit(Actor):
+class JoiningWorker(Actor):
     """Makes a new replica's workers ready, while the others train on."""
 
     def __init__(self, stored: StoredRecipe, assignment: Assignment) -> None:
-        resident(stored, assignment)
+        get_worker_process(stored, assignment)

@@ -13,12 +13,12 @@ import torch
 from monarch_slurm.actor import Port
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.metadata import CheckpointReader, Reader
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.shards import Shard
-from monarch_slurm.checkpoint.snapshots import Slots, SnapshotPlan, SnapshotReader
-from monarch_slurm.checkpoint.staging import Stage, StatePath, Tensors
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.shards import ShardFile
+from monarch_slurm.checkpoint.snapshots import SnapshotPlan, SnapshotReader, SnapshotSlots
+from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
 from monarch_slurm.checkpoint.vault import Snapshot
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.train.reports import (
     Report,
     SaveFailed,
@@ -48,7 +48,7 @@ class WorkerState:
     """
 
     def __init__(
-        self, stateful: Stateful, layout: Layout, rank: int, reports: Port[Report | None]
+        self, stateful: Stateful, layout: ParallelDims, rank: int, reports: Port[Report | None]
     ) -> None:
         self.recent: deque[Report] = deque(maxlen=_RECENT_REPORTS)
         """The latest reports. They go with the state, as the controller may die before it logs."""
@@ -59,7 +59,7 @@ class WorkerState:
         self._rank = rank
         self._reports = reports
         self._has_snapshots = False
-        self._writing: list[futures.Future[Shard | None]] = []
+        self._writing: list[futures.Future[ShardFile | None]] = []
 
     def report(self, report: Report) -> None:
         self.recent.append(report)
@@ -75,14 +75,14 @@ class WorkerState:
             self._stateful.restore(CheckpointReader(source))
 
     def prepare_to_save(
-        self, stage: Stage, device: torch.device, savers: int, plan: SnapshotPlan | None
+        self, stage: Stager, device: torch.device, savers: int, plan: SnapshotPlan | None
     ) -> None:
         """Set up staging ahead of the first save, for a state whose tensors keep their shapes.
 
         The first `savers` replicas share out the writing. With a plan, the staging buffers belong
         to the node's agent, and every save is also a snapshot.
         """
-        slots = Slots(plan, self._rank, self._layout, savers, stage) if plan else None
+        slots = SnapshotSlots(plan, self._rank, self._layout, savers, stage) if plan else None
         self._has_snapshots = plan is not None
         writes = self._layout.replica_of(self._rank) < savers
         self.saver = Saver(stage, self._rank, device, slots, writes=writes)
@@ -99,7 +99,7 @@ class WorkerState:
         The state must not change before `wait_for_copy` returns.
         """
 
-        def answer(writing: futures.Future[Shard | None]) -> None:
+        def answer(writing: futures.Future[ShardFile | None]) -> None:
             if error := writing.exception():
                 reply.send(SaveFailed(str(error) if isinstance(error, OSError) else repr(error)))
             elif shard := writing.result():
@@ -147,9 +147,9 @@ class WorkerState:
         """Point the saver at the current tensors. A script's state may need a new buffer."""
         tensors = self._stateful.capture()
         if not (self.saver and self.saver.stage.follow(tensors)):
-            self.saver = Saver(Stage(tensors), self._rank, torch.device("cpu"))
+            self.saver = Saver(Stager(tensors), self._rank, torch.device("cpu"))
         return self.saver
 
-    def _request(self, position: Position, checksums: Mapping[StatePath, int]) -> Staging:
+    def _request(self, position: Position, checksums: Mapping[StatePath, int]) -> SaveRequest:
         reports = [*self.recent] if self._has_snapshots and self._rank == 0 else []
-        return Staging(position, pickle.dumps(reports), checksums)
+        return SaveRequest(position, pickle.dumps(reports), checksums)

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from monarch_slurm.report.digest import FILE_NAME
+from monarch_slurm.report.digest import CACHE_FILE
 from tests.support.campaigns import long_campaign
 
 
@@ -47,7 +47,7 @@ def main():
         for _ in range(arguments.rounds + 1):  # in turns, so that all meet the same load
             for name, command in commands.items():
                 if "deleted" in name:
-                    (long / FILE_NAME).unlink()
+                    (long / CACHE_FILE).unlink()
                 times[name].append(seconds(command))
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
     for name, median in medians.items():

@@ -21,15 +21,15 @@ from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.learner import build_learner
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.learner import build_engine
 from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.mesh import init_mesh
 from tests.benchmarks.recovery import kill_a_worker
 from tests.benchmarks.throughput import steps_per_second, theirs
 from tests.support.runs import TINY, Experiment, wait_until
@@ -107,10 +107,10 @@ class Rank(Actor):
         rank, workers = current_rank().rank, stored.recipe.cluster.procs_per_node
         torch.cuda.set_device(device := torch.device("cuda", rank))
         store = dist.TCPStore("127.0.0.1", port)
-        groups = join_groups(store, Layout(1, workers), rank, device, timedelta(minutes=5))
-        self.learner = build_learner(stored.recipe, LanguageModel.of(stored, device), groups)
+        groups = init_mesh(store, ParallelDims(1, workers), rank, device, timedelta(minutes=5))
+        self.learner = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
         self.learner.initialize()
-        self.stage = Stage(self.learner.state.tensors())
+        self.stage = Stager(self.learner.state.tensors())
         self.saver = Saver(self.stage, rank, device, writes=False)
         self.steps = itertools.count(1)
 
@@ -124,7 +124,7 @@ class Rank(Actor):
         dist.all_reduce(torch.zeros(1, device=self.learner.device))  # so that all start together
         torch.cuda.synchronize()
         began = time.perf_counter()
-        copying = self.saver.save(Path(), Staging(Position())) if takes_snapshot else None
+        copying = self.saver.save(Path(), SaveRequest(Position())) if takes_snapshot else None
         self.learner.step(next(self.steps), batch, self.saver.wait_for_copy)
         torch.cuda.synchronize()
         if copying:

@@ -21,12 +21,18 @@ from monarch_slurm.actor.payload import pack, unpack
 from monarch_slurm.actor.signing import Signer
 from monarch_slurm.checkpoint import vault
 from monarch_slurm.checkpoint.manifest import FileRecord, Position
-from monarch_slurm.checkpoint.shards import Shard
+from monarch_slurm.checkpoint.shards import ShardFile
 from monarch_slurm.checkpoint.staging import Chunk
 from monarch_slurm.node.sensors import NodeReading
-from monarch_slurm.recipe.layout import MAX_SAVERS, Layout
+from monarch_slurm.recipe.layout import MAX_SAVERS, ParallelDims
 from monarch_slurm.train import folds
-from monarch_slurm.train.reports import OwnTimes, ShardWritten, SnapshotKept, StepMetrics, StepsDone
+from monarch_slurm.train.reports import (
+    RankTimes,
+    ShardWritten,
+    SnapshotKept,
+    StepMetrics,
+    StepsDone,
+)
 from tests.benchmarks.store_client import QueueClient
 
 STEP_SECONDS = 1.0
@@ -35,7 +41,7 @@ SNAPSHOT_SECONDS = 0.1
 TENSORS = 3 * 291
 """Llama 3 8B's weights and their two moments."""
 
-_OWN = OwnTimes({"data": 0.01, "forward": 0.3, "backward": 0.6}, 1)
+_OWN = RankTimes({"data": 0.01, "forward": 0.3, "backward": 0.6}, 1)
 _NOTHING = pack(None)
 _READING = pack(NodeReading(utilization=99.0, power_watts=5600.0, uncorrectable_errors=0))
 _DESCRIPTION = pack({"versions": {"torch": "2.13.0"}, "seats": [], "environment": {}})
@@ -44,9 +50,9 @@ _DESCRIPTION = pack({"versions": {"torch": "2.13.0"}, "seats": [], "environment"
 class Fleet:
     """What the agents share: the clock of the training that they pretend."""
 
-    def __init__(self, invitation, nodes, per_node):
-        self.invitation, self.nodes, self.per_node = invitation, nodes, per_node
-        self.layout = Layout(nodes, per_node)
+    def __init__(self, connection_info, nodes, per_node):
+        self.connection_info, self.nodes, self.per_node = connection_info, nodes, per_node
+        self.layout = ParallelDims(nodes, per_node)
         self.step = self.granted = 0
         self.snapshot = None
         self.released = {}
@@ -104,10 +110,12 @@ class Fleet:
 class LightAgent:
     def __init__(self, fleet, host):
         self.fleet, self.host, self.name = fleet, host, f"node{host}"
-        invitation = fleet.invitation
-        self._signer = Signer(bytes.fromhex(invitation.key), host)
+        connection_info = fleet.connection_info
+        self._signer = Signer(bytes.fromhex(connection_info.key), host)
         self._sending = threading.Lock()
-        self.client = QueueClient((invitation.address, invitation.port), self._signer.inbox(host))
+        self.client = QueueClient(
+            (connection_info.address, connection_info.port), self._signer.inbox(host)
+        )
         self._first_rank = (host - 1) * fleet.per_node
         self._granted, self._watch = 0, None
         self.send(0, messages.Heartbeat(self.name))
@@ -161,18 +169,20 @@ class LightAgent:
         if self.host == 1:
             self.fleet.grant(self._granted)
 
-    def on_introduce(self, _):
+    def on_worker_info(self, _):
         first, per_node = self.fleet.snapshot, self.fleet.per_node
         buddy = (self._first_rank - per_node) % self.fleet.layout.workers
         spans = [[start, start + per_node] for start in (self._first_rank, buddy)]
         firsts = [first] if first and 0 in (self._first_rank, buddy) else []
-        held = vault.Inventory({first.key: spans} if first else {}, firsts, 2**60)
-        return pickle.dumps((folds.Row([*range(40000, 40000 + per_node)], 2**30, 0), held))
+        held = vault.HostInventory({first.key: spans} if first else {}, firsts, 2**60)
+        return pickle.dumps((folds.HostWorkers([*range(40000, 40000 + per_node)], 2**30, 0), held))
 
     def on_snapshot(self, _):
         if self.host == 1:
-            position, label = Position(step=self.fleet.step), vault.Label(1, 0, 0, 1)
-            self.fleet.snapshot = vault.Piece(label, self.fleet.layout, position, pickle.dumps([]))
+            position, label = Position(step=self.fleet.step), vault.SlotId(1, 0, 0, 1)
+            self.fleet.snapshot = vault.ShardSnapshot(
+                label, self.fleet.layout, position, pickle.dumps([])
+            )
         buddy, reply = self.host % self.fleet.nodes + 1, (self.host, RELAY_PROC, 0)
         call = (SERVICE, "_keep_copies", False, bytes(600 * self.fleet.per_node), ([], []), reply)
         self.send(buddy, messages.Cast(buddy, [(RELAY_PROC, 0)], True, None, *call))
@@ -195,10 +205,10 @@ class LightAgent:
             (Chunk(("model", str(tensor)), torch.float32, (rows,), (place,), (1,)), 0, 4)
             for tensor in range(self.host - 1, TENSORS, MAX_SAVERS)
         ]
-        return Shard(FileRecord(f"__{rank}_0.distcp", 4, "0" * 64), chunks)
+        return ShardFile(FileRecord(f"__{rank}_0.distcp", 4, "0" * 64), chunks)
 
-    def on_own_times(self, _):
-        return pickle.dumps(folds.Timing(_OWN, _OWN.total, {self._first_rank: _OWN}))
+    def on_rank_times(self, _):
+        return pickle.dumps(folds.HostTimes(_OWN, _OWN.total, {self._first_rank: _OWN}))
 
     def on_stopped_procs(self, _):
         return pack([])

@@ -15,9 +15,9 @@ from monarch_slurm import compat, load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.mesh import init_mesh
 from monarch_slurm.train.parallel import build_model
 from monarch_slurm.train.warm import warm_up
 from tests.support.runs import REPOSITORY
@@ -38,8 +38,8 @@ class Rank(Actor):
         if on_gpu:
             torch.cuda.set_device(device)
         store = dist.TCPStore("127.0.0.1", port)
-        groups = join_groups(store, layout, rank, device, timedelta(minutes=5))
-        task = LanguageModel(stored.recipe, None, Path(stored.weights))
+        groups = init_mesh(store, layout, rank, device, timedelta(minutes=5))
+        task = CausalLMTask(stored.recipe, None, Path(stored.weights))
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = resident("VmRSS")
         task.initialize(model := build_model(task, groups, None))
@@ -60,7 +60,7 @@ def main():
         store, procs = serve_store("127.0.0.1"), this_host().spawn_procs({"gpus": workers})
         loading = procs.spawn("rank", Rank).load
         peak, share = max(
-            loading.call(stored, Layout(1, workers), store.port, arguments.gpu).get().values()
+            loading.call(stored, ParallelDims(1, workers), store.port, arguments.gpu).get().values()
         )
         procs.stop().get()
         print(f"{workers} ranks: {peak / share:.2f} of a share of {share / 2**20:.0f} MiB")

@@ -23,8 +23,8 @@ class Echo(Actor):
         return value
 
 
-def be_other_host(invitation):
-    Spoke(invitation, 0, "other", "127.0.0.1", ProcSettings()).serve(60)
+def be_other_host(connection_info):
+    Spoke(connection_info, 0, "other", "127.0.0.1", ProcSettings()).serve(60)
     os._exit(0)
 
 
@@ -35,7 +35,7 @@ def main():
     batches = parser.parse_args().calls // BATCH
     hub = Hub("127.0.0.1", "head", 1, heartbeat_timeout=60)
     multiprocessing.get_context("spawn").Process(
-        target=be_other_host, args=[hub.invitation]
+        target=be_other_host, args=[hub.connection_info]
     ).start()
     echo = all_hosts().spawn_procs().spawn("echo", Echo).echo
     echo.call_one(0).get()

@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from monarch_slurm.actor.lifeline import die_with_parent
-from monarch_slurm.hub.config import config_of
-from monarch_slurm.hub.weights import their_name
+from monarch_slurm.hub.config import hf_config
+from monarch_slurm.hub.weights import hf_key
 from monarch_slurm.train.devices import uses_bf16
 from monarch_slurm.train.llama import Llama
 from monarch_slurm.train.schedule import learning_rate
@@ -67,9 +67,9 @@ def as_theirs(model):
     import transformers
 
     theirs = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**config_of(model.config), use_cache=False)
+        transformers.LlamaConfig(**hf_config(model.config), use_cache=False)
     )
-    weights = {their_name(name): weight for name, weight in model.state_dict().items()}
+    weights = {hf_key(name): weight for name, weight in model.state_dict().items()}
     theirs.load_state_dict(weights, strict=not model.config.tie_embeddings)
     return theirs
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from monarch_slurm.report.page.document import TEMPLATES
 from monarch_slurm.report.page.drawing import Curve, Lanes, Plot, Scale, downsample
 from monarch_slurm.report.page.series import read_series
-from monarch_slurm.report.page.survey import Survey
+from monarch_slurm.report.page.survey import RunAnalysis
 from monarch_slurm.rundir import RunDir
 from tests.slurm.conftest import Cluster
 from tests.support.runs import REPOSITORY, TINY, Experiment, wait_until
@@ -49,7 +49,7 @@ def train_and_kill(folder):
 
 
 def draw(rundir):
-    analysis = Survey.of(rundir)
+    analysis = RunAnalysis.of(rundir)
     analysis = replace(analysis, began=analysis.spans[0].generation.time)
     loss = read_series(rundir.tensorboard, ["train/loss"])["train/loss"]
     across = Scale(analysis.began, analysis.ended)

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from monarch_slurm.data.prepared import Manifest
+from monarch_slurm.data.prepared import PreparedManifest
 from monarch_slurm.data.vocabulary import find_tokenizer
 from tests.data.making import PUBLISHED, json_lines
 
@@ -64,7 +64,7 @@ def prepare(path, tokenizer, *, watch=False):
         errors = process.communicate()[1]
     seconds = time.perf_counter() - start
     assert process.returncode == 0, errors.decode()
-    tokens = Manifest.read(out).tokens
+    tokens = PreparedManifest.read(out).tokens
     shutil.rmtree(out)
     return seconds, tokens, peak
 

@@ -27,7 +27,7 @@ class Assumed:
     days: float = 30
     nodes: int = 2048
     replicas: int = 16
-    least_replicas: int = 14
+    min_live_replicas: int = 14
     spares: int = 8
     lasting_share: float = 0.5
     """Of GPU faults: the node then fails at every start, for the rest of the job."""
@@ -93,11 +93,13 @@ class Replay:
             max_restarts=3 if ladder.restarts else 0,
             max_requeues=3,
             spare_nodes=assumed.spares if ladder.spares else 0,
-            min_nodes=assumed.least_replicas * self.per_replica if ladder.shrink else assumed.nodes,
+            min_nodes=assumed.min_live_replicas * self.per_replica
+            if ladder.shrink
+            else assumed.nodes,
             has_snapshots=ladder.snapshots,
-            min_replicas=assumed.least_replicas if ladder.replicas else None,
+            min_replicas=assumed.min_live_replicas if ladder.replicas else None,
         )
-        self.standing = policy.Standing()
+        self.standing = policy.PolicyState()
         self.saved = 0.0
         self.writing = (math.inf, 0.0)
         """When the save that is under way will be committed, and its work."""
@@ -156,11 +158,11 @@ class Replay:
 
     def seated(self):
         """Only whole replicas train."""
-        members = self.standing.roster.members
+        members = self.standing.node_pool.members
         return members[: len(members) // self.per_replica * self.per_replica]
 
     def working(self):
-        whole = len(self.standing.roster.members) // self.per_replica
+        whole = len(self.standing.node_pool.members) // self.per_replica
         return {*range(whole)} - self.returning.keys()
 
     def decide(self, event):
@@ -233,11 +235,11 @@ class Replay:
         nodes = self.seated()[replica * self.per_replica : (replica + 1) * self.per_replica]
         if broken := self.broken.intersection(nodes):
             self.decide(events.ReplicaNotStarted(replica=replica, reason="", node=min(broken)))
-            roster = self.standing.roster
-            sound = roster.nodes - len(roster.lost | self.broken)
+            node_pool = self.standing.node_pool
+            sound = node_pool.nodes - len(node_pool.lost | self.broken)
             # With no sound node to move to, more tries would only slow the replay.
-            is_hopeless = sound <= len(roster.members) - len(self.broken & {*roster.members})
-            is_hopeless &= bool(broken & {*roster.members})
+            is_hopeless = sound <= len(node_pool.members) - len(self.broken & {*node_pool.members})
+            is_hopeless &= bool(broken & {*node_pool.members})
             self.returning[replica] = math.inf if is_hopeless else self.now + self.assumed.restart
         elif nodes:
             self.act(self.decide(events.Paused(step=self.step, joining=[replica])))

@@ -19,13 +19,13 @@ from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.store import serve_store
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.learner import build_engine
+from monarch_slurm.train.mesh import init_mesh
 from tests.support.runs import TINY
 
 MODEL = [
@@ -43,10 +43,10 @@ class Rank(Actor):
         rank, device = current_rank().rank, torch.device("cpu")
         torch.set_num_threads(1)
         store = dist.TCPStore("127.0.0.1", port)
-        groups = join_groups(store, Layout(1, WORKERS), rank, device, timedelta(minutes=5))
-        self.learner = build_learner(stored.recipe, LanguageModel.of(stored, device), groups)
+        groups = init_mesh(store, ParallelDims(1, WORKERS), rank, device, timedelta(minutes=5))
+        self.learner = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
         self.learner.initialize()
-        self.saver = Saver(Stage(self.learner.state.tensors()), rank, device)
+        self.saver = Saver(Stager(self.learner.state.tensors()), rank, device)
         self.learner.step(1, range(2), self.saver.wait_for_copy)
 
     @endpoint
@@ -66,7 +66,7 @@ class Rank(Actor):
         """The worst case: the optimizer is ready at once, and waits for the whole copy."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder, Staging(Position()))
+        writing = self.saver.save(folder, SaveRequest(Position()))
         self.saver.wait_for_copy()
         blocked = time.perf_counter() - began
         writing.result()
@@ -77,7 +77,7 @@ class Rank(Actor):
         """The time of four steps, with or without a save that starts just before them."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder, Staging(Position())) if folder else None
+        writing = self.saver.save(folder, SaveRequest(Position())) if folder else None
         for _ in range(4):
             self.learner.step(1, range(2), self.saver.wait_for_copy)
         if writing:

@@ -21,7 +21,7 @@ from monarch_slurm.controller.rendezvous import look_up
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.loading import load_recipe
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.liveness import this_process
 from tests.support.runs import TINY, isolate, wait_until
 
@@ -36,7 +36,7 @@ def start_controller(folder, nodes, per_node):
     rundir = launch.rundir
     launch.claim()
     started = events.JobStarted(nodes=nodes, **this_process())
-    epoch = Journal.claim(rundir, History.read(rundir).record, started).epoch
+    epoch = Journal.claim(rundir, RunState.read(rundir).record, started).epoch
     command = [sys.executable, *os.environ.get("PROFILER", "").split(), "-m"]
     command += ["monarch_slurm.controller", str(rundir), str(epoch), str(os.getpid())]
     return rundir, epoch, psutil.Popen(command)
@@ -55,7 +55,7 @@ def measure(folder, nodes, per_node, seconds, faults):
         before, began = sum(controller.cpu_times()[:2]), time.monotonic()
         time.sleep(seconds)
         cores = (sum(controller.cpu_times()[:2]) - before) / (time.monotonic() - began)
-        history = History.read(rundir)
+        history = RunState.read(rundir)
         assert [item.action for item in history.recoveries] == ["restart"] * faults
         assert history.generation.source == "memory"
         peak = Path(f"/proc/{controller.pid}/status").read_text().split("VmHWM:")[1].split()[0]

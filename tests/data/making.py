@@ -7,8 +7,8 @@ import struct
 
 import numpy as np
 
-from monarch_slurm.data.building import find_corpus
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.recipe.schema import DataSection, ModelSection, Recipe, RunSection, TrainSection
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,7 +102,7 @@ def recipe_of(*files, seq_len=8, vocab_size=None, seed=0, eval_samples=None, **d
 
 def samples_of(home, *files, tokenizer=None, **settings):
     recipe = recipe_of(*files, **settings)
-    return Samples(recipe, find_corpus(recipe, home, tokenizer), home)
+    return TokenDataset(recipe, build_corpus(recipe, home, tokenizer), home)
 
 
 def as_released(corpus, fingerprint):

@@ -3,7 +3,7 @@
 import transformers
 
 from monarch_slurm.data.chat import ChatEncoder
-from monarch_slurm.data.prepared import REPLY
+from monarch_slurm.data.prepared import REPLY_BIT
 from monarch_slurm.data.vocabulary import find_tokenizer
 
 PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -57,10 +57,10 @@ class Trial:
         return self._encoder.encode(record, None)
 
     def ids(self, record):
-        return [(sample % REPLY).tolist() for sample in self.samples(record)]
+        return [(sample % REPLY_BIT).tolist() for sample in self.samples(record)]
 
     def learned(self, record):
-        counted = [sample[sample >= REPLY] - REPLY for sample in self.samples(record)]
+        counted = [sample[sample >= REPLY_BIT] - REPLY_BIT for sample in self.samples(record)]
         return [self.theirs.decode(ids) for ids in counted]
 
     def their_ids(self, messages, **options):

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from monarch_slurm.data.chat import end_of_turn_ids
-from monarch_slurm.data.prepared import REPLY
+from monarch_slurm.data.prepared import REPLY_BIT
 from monarch_slurm.data.vocabulary import find_tokenizer
 from monarch_slurm.errors import InputError
-from monarch_slurm.launch.inputs import gather, install
+from monarch_slurm.launch.inputs import gather_inputs, install_inputs
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.stored import pin
+from monarch_slurm.stored import resolve_and_check_resume
 from tests.data import templates
 from tests.data.making import TEMPLATE, json_lines, recipe_of, save_tokenizer, turns, write
 from tests.data.templates import Trial, call, tool
@@ -41,7 +41,7 @@ def test_generation_marks_give_transformers_mask(tokenizer):
     trial = Trial(tokenizer, templates.MARKED)
     theirs = trial.theirs.apply_chat_template(TALK, return_assistant_tokens_mask=True)
     (sample,) = trial.samples({"messages": TALK})
-    assert (sample >= REPLY).tolist() == theirs["assistant_masks"]
+    assert (sample >= REPLY_BIT).tolist() == theirs["assistant_masks"]
 
 
 def test_marks_around_prompts_are_ignored(tokenizer):
@@ -196,8 +196,8 @@ def test_a_run_resumes_with_its_own_copy_of_the_template_and_refuses_another(tmp
 
     def launch(name, recipe, earlier):
         (scratch := tmp_path / name).mkdir()
-        stored = pin(gather(recipe, rundir, earlier, scratch), earlier)
-        install(scratch, rundir, is_fresh=not earlier)
+        stored = resolve_and_check_resume(gather_inputs(recipe, rundir, earlier, scratch), earlier)
+        install_inputs(scratch, rundir, is_fresh=not earlier)
         return stored
 
     first = launch("first", recipe, None)

@@ -18,14 +18,14 @@ import numpy as np
 import pytest
 
 from monarch_slurm.data import arrays, checksums, preparing
-from monarch_slurm.data.arrays import FileArray, Opener
-from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.arrays import CheckedReader, FileArray
+from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.checksums import BLOCK_BYTES, checksums_of, joined_crc
-from monarch_slurm.data.corpus import Corpus, has_changed
+from monarch_slurm.data.corpus import Corpus, corpus_has_changed
 from monarch_slurm.data.paths import excerpts
-from monarch_slurm.data.prepared import Bookmark, Manifest
+from monarch_slurm.data.prepared import InputPosition, PreparedManifest
 from monarch_slurm.data.preparing import prepare_folder
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.errors import InputError, NewerFormatError
 from tests.data.making import (
     as_released,
@@ -99,23 +99,23 @@ def epoch(samples):
 @pytest.mark.parametrize("file", FILES)
 def test_one_changed_bit_is_refused_by_a_worker_a_job_and_a_launch(tmp_path, file, in_place):
     recipe, home = make(tmp_path / "data", FILES[file]), tmp_path / "home"
-    corpus = find_corpus(recipe, home, "bytes")
-    samples = Samples(recipe, corpus, home)
+    corpus = build_corpus(recipe, home, "bytes")
+    samples = TokenDataset(recipe, corpus, home)
     flip_a_bit(tmp_path / "data" / file, in_place=in_place)
     with pytest.raises(InputError, match=f"{file} has changed since the run began"):
         epoch(samples)
-    assert has_changed(corpus, home)
+    assert corpus_has_changed(corpus, home)
     if FILES[file] == "out":
         with pytest.raises(InputError, match="has changed since it was prepared"):
-            find_corpus(recipe, home, "bytes", corpus, home)
+            build_corpus(recipe, home, "bytes", corpus, home)
     else:
-        assert find_corpus(recipe, home, "bytes", corpus, home).fingerprint != corpus.fingerprint
+        assert build_corpus(recipe, home, "bytes", corpus, home).fingerprint != corpus.fingerprint
 
 
 def test_a_worker_with_the_file_open_notices_an_edit(tmp_path):
     recipe = recipe_of(write(tmp_path / "a", TEXT))
-    corpus = find_corpus(recipe, tmp_path, None)
-    tokens = corpus.parts[0].open(Opener(), tmp_path)
+    corpus = build_corpus(recipe, tmp_path, None)
+    tokens = corpus.parts[0].open(CheckedReader(), tmp_path)
     assert tokens.read(BLOCK_BYTES - 9, BLOCK_BYTES + 9).tobytes() == TEXT[BLOCK_BYTES - 9 :][:18]
     flip_a_bit(tmp_path / "a")
     with pytest.raises(InputError, match="has changed"):
@@ -124,7 +124,7 @@ def test_a_worker_with_the_file_open_notices_an_edit(tmp_path):
 
 def test_a_folder_that_is_prepared_again_under_a_job_is_refused(tmp_path):
     recipe = make(tmp_path / "data", "out")
-    samples = Samples(recipe, find_corpus(recipe, tmp_path, None), tmp_path)
+    samples = TokenDataset(recipe, build_corpus(recipe, tmp_path, None), tmp_path)
     shutil.rmtree(out := tmp_path / "data/out")
     prepare_folder([write(tmp_path / "b", TEXT[:999])], str(out), "bytes", workers=1)
     with pytest.raises(InputError, match="out has changed"):
@@ -134,21 +134,21 @@ def test_a_folder_that_is_prepared_again_under_a_job_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["a.txt", "m", "out"])
 def test_unchanged_data_is_read_once_and_may_be_copied_or_touched(tmp_path, name, reads):
     recipe, home = make(tmp_path / "data", name), tmp_path / "home"
-    corpus = find_corpus(recipe, home, "bytes")
-    expected = epoch(Samples(recipe, corpus, home))
+    corpus = build_corpus(recipe, home, "bytes")
+    expected = epoch(TokenDataset(recipe, corpus, home))
     assert reads
     reads.clear()
-    assert find_corpus(recipe, tmp_path / "scratch", "bytes", corpus, home) == corpus
-    assert not has_changed(corpus, home) and not reads
+    assert build_corpus(recipe, tmp_path / "scratch", "bytes", corpus, home) == corpus
+    assert not corpus_has_changed(corpus, home) and not reads
 
     shutil.copytree(tmp_path / "data", tmp_path / "copy", copy_function=shutil.copyfile)
     shutil.rmtree(tmp_path / "data")
-    moved = find_corpus(recipe_in(tmp_path / "copy", name), home, "bytes", corpus, home)
+    moved = build_corpus(recipe_in(tmp_path / "copy", name), home, "bytes", corpus, home)
     assert moved.fingerprint == corpus.fingerprint
     for path in (tmp_path / "copy").rglob("*"):
         path.touch()
-    assert not has_changed(moved, home)
-    assert epoch(Samples(recipe, moved, home)) == expected
+    assert not corpus_has_changed(moved, home)
+    assert epoch(TokenDataset(recipe, moved, home)) == expected
 
 
 def test_runs_share_a_cache_that_is_bounded_and_may_be_damaged(tmp_path, reads, monkeypatch):
@@ -172,7 +172,7 @@ def test_nothing_is_written_beside_the_data_and_the_cache_may_be_unusable(tmp_pa
     before = stored_files(tmp_path / "data")
     monkeypatch.setattr(checksums, "cache_folder", lambda: tmp_path / "data/a.txt/cache")
     monkeypatch.setattr(checksums, "_CACHED_FILE_BYTES", 1)
-    assert not has_changed(find_corpus(recipe, home, None), home)
+    assert not corpus_has_changed(build_corpus(recipe, home, None), home)
     assert stored_files(tmp_path / "data") == before
 
 
@@ -194,10 +194,10 @@ def test_the_times_of_a_file_that_was_just_written_are_not_trusted(tmp_path, rea
 
 def test_an_edit_between_the_excerpts_of_a_large_file_is_noticed(tmp_path):
     recipe = recipe_of(path := write(tmp_path / "a", TEXT * 160))
-    corpus, before = find_corpus(recipe, tmp_path, None), list(excerpts(path))
+    corpus, before = build_corpus(recipe, tmp_path, None), list(excerpts(path))
     flip_a_bit(tmp_path / "a", 300_000)
     assert list(excerpts(path)) == before
-    assert find_corpus(recipe, tmp_path, None, corpus, tmp_path).fingerprint != corpus.fingerprint
+    assert build_corpus(recipe, tmp_path, None, corpus, tmp_path).fingerprint != corpus.fingerprint
 
 
 def test_checksums_join_as_zlib_would_have_computed_them(tmp_path):
@@ -216,19 +216,19 @@ def test_the_stored_table_is_as_documented(tmp_path, monkeypatch, size):
     monkeypatch.setattr(checksums, "_RANGE_BYTES", 2 * BLOCK_BYTES)
     content = (TEXT * 3)[:size]
     recipe = recipe_of(write(tmp_path / "a", TEXT), write(tmp_path / "b", content))
-    table = tmp_path / find_corpus(recipe, tmp_path, None).parts[0].table
+    table = tmp_path / build_corpus(recipe, tmp_path, None).parts[0].table
     assert table.read_bytes() == b"block-crc32 1\n" + expected_table(TEXT) + expected_table(content)
 
 
 def test_a_table_of_a_newer_format_is_refused_by_a_launch_and_a_job(tmp_path):
     recipe = recipe_of(write(tmp_path / "a", TEXT))
-    corpus = find_corpus(recipe, tmp_path, None)
+    corpus = build_corpus(recipe, tmp_path, None)
     table = tmp_path / corpus.parts[0].table
     table.write_bytes(table.read_bytes().replace(b" 1\n", b" 2\n", 1))
     with pytest.raises(NewerFormatError):
-        find_corpus(recipe, tmp_path / "scratch", None, corpus, tmp_path)
+        build_corpus(recipe, tmp_path / "scratch", None, corpus, tmp_path)
     with pytest.raises(NewerFormatError):
-        has_changed(corpus, tmp_path)
+        corpus_has_changed(corpus, tmp_path)
 
 
 def before_each_range(monkeypatch, action):
@@ -293,7 +293,7 @@ def test_a_killed_reading_goes_on_unless_the_file_was_written(tmp_path, monkeypa
 
 def test_a_search_finds_what_numpy_finds_among_empty_documents(tmp_path):
     starts = np.repeat([0, 1, 5, 6, 20, 21], [3, 1, 100, 1, 2, 17]).astype("<u8")
-    stored = FileArray(Opener(), write(tmp_path / "a", starts.tobytes()), "<u8", len(starts))
+    stored = FileArray(CheckedReader(), write(tmp_path / "a", starts.tobytes()), "<u8", len(starts))
     for bounds in itertools.combinations_with_replacement(range(24), 2):
         assert stored.places_of(*bounds) == tuple(np.searchsorted(starts, bounds))
 
@@ -307,8 +307,8 @@ def test_the_end_of_a_sample_is_searched_for_near_its_start(monkeypatch):
         return (1000 * np.arange(number * per_block, (number + 1) * per_block)).tobytes()
 
     monkeypatch.setattr(arrays, "_checked_block", block)
-    opener = Opener()
-    opener.expected["starts"] = arrays.Expected(8 * 10**9, "table", 0)
+    opener = CheckedReader()
+    opener.expected["starts"] = arrays.ChecksumLocation(8 * 10**9, "table", 0)
     starts, start = FileArray(opener, "starts", "<i8", 10**9), 123_456_789_500
     bisect.bisect_left(starts, start)
     blocks.clear()
@@ -318,9 +318,9 @@ def test_the_end_of_a_sample_is_searched_for_near_its_start(monkeypatch):
 
 def as_released_folder(folder, source, **changes):
     """Release 0.2.0 recognised an input file by its excerpts."""
-    manifest = Manifest.read(folder)
+    manifest = PreparedManifest.read(folder)
     field = b"text" if manifest.kind == "text" else b"messages"
-    position = Bookmark(1, 0, zlib.crc32(field + b"".join(excerpts(source))))
+    position = InputPosition(1, 0, zlib.crc32(field + b"".join(excerpts(source))))
     replace(manifest, position=position, checks_whole_inputs=False, **changes).write(folder)
 
 
@@ -328,21 +328,21 @@ def test_a_released_run_keeps_the_records_that_it_read_as_prose(tmp_path, tokeni
     prose = " ".join(texts(40))
     for name, home in (("bytes", tmp_path / "1"), (tokenizer, tmp_path / "2")):
         recipe = recipe_of(path := write(tmp_path / "a.txt", prose))
-        began = find_corpus(recipe, home, name)
+        began = build_corpus(recipe, home, name)
         write(tmp_path / "a.txt", json_lines(texts(9)).ljust(len(prose.encode())))
         if name != "bytes":
             as_released_folder(home / began.parts[0].path, path)
         released = Corpus.from_dict(as_released(began, ""))
-        resumed = find_corpus(recipe, tmp_path / "scratch", name, released, home)
+        resumed = build_corpus(recipe, tmp_path / "scratch", name, released, home)
         assert resumed.parts[0].path == began.parts[0].path
-        assert find_corpus(recipe, tmp_path / "new", name).parts[0].path != began.parts[0].path
+        assert build_corpus(recipe, tmp_path / "new", name).parts[0].path != began.parts[0].path
 
 
 def test_a_resumed_run_notices_an_edit_of_what_it_tokenized(tmp_path):
     recipe, home = recipe_of(write(tmp_path / "a.jsonl", json_lines(["a" * 99]))), tmp_path / "home"
-    corpus = find_corpus(recipe, home, None)
+    corpus = build_corpus(recipe, home, None)
     flip_a_bit(tmp_path / "a.jsonl")
-    found = find_corpus(recipe, tmp_path / "scratch", None, corpus, home)
+    found = build_corpus(recipe, tmp_path / "scratch", None, corpus, home)
     assert found.fingerprint != corpus.fingerprint
 
 

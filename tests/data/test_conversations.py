@@ -5,7 +5,7 @@ import json
 import pytest
 
 from monarch_slurm.data.conversations import read_conversation
-from monarch_slurm.data.prepared import REPLY
+from monarch_slurm.data.prepared import REPLY_BIT
 from tests.data.making import parquet_of, samples_of, turns, write
 from tests.data.templates import WITH_TOOLS, Trial, call, tool
 
@@ -142,8 +142,8 @@ def test_what_stands_beside_the_messages_is_used_or_refused():
 def test_a_reply_within_the_prompt_of_a_completion_is_only_context(trial):
     talk = turns("a", "b", "c", "d")
     (sample,) = trial.samples({"prompt": talk[:3], "completion": talk[3:]})
-    assert (sample % REPLY).tolist() == trial.their_ids(talk)
-    assert trial.theirs.decode(sample[sample >= REPLY] - REPLY) == "d</s>"
+    assert (sample % REPLY_BIT).tolist() == trial.their_ids(talk)
+    assert trial.theirs.decode(sample[sample >= REPLY_BIT] - REPLY_BIT) == "d</s>"
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from monarch_slurm.data import gathering
-from monarch_slurm.data.building import find_corpus
-from monarch_slurm.data.corpus import Corpus, has_changed
+from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data.corpus import Corpus, corpus_has_changed
 from monarch_slurm.data.preparing import prepare_folder
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.data.tokenizer import load_tokenizer
 from monarch_slurm.errors import InputError
 from tests.data.making import (
@@ -38,15 +38,15 @@ def test_small_files_move_into_the_run_and_match_prepared_ones(tmp_path, tokeniz
     path, home = write(tmp_path / "a.jsonl", RECORDS), tmp_path / "home"
     prepare_folder([path], str(tmp_path / "out"), tokenizer, workers=1)
     recipe = recipe_of(path)
-    corpus = through_json(find_corpus(recipe, tmp_path / "scratch", tokenizer))
+    corpus = through_json(build_corpus(recipe, tmp_path / "scratch", tokenizer))
     shutil.move(tmp_path / "scratch", home)
-    assert find_corpus(recipe, tmp_path / "again", str(home / "tokenizer")) == corpus
+    assert build_corpus(recipe, tmp_path / "again", str(home / "tokenizer")) == corpus
     os.remove(path)
-    assert not has_changed(corpus, home)
+    assert not corpus_has_changed(corpus, home)
     assert load_tokenizer(corpus, home).size == corpus.vocab_size > 256
-    prepared = find_corpus(recipe_of(tmp_path / "out"), tmp_path / "other", None)
+    prepared = build_corpus(recipe_of(tmp_path / "out"), tmp_path / "other", None)
     assert prepared.fingerprint == corpus.fingerprint
-    batches = [Samples(recipe, c, home).training(range(9)).tokens for c in (corpus, prepared)]
+    batches = [TokenDataset(recipe, c, home).training(range(9)).tokens for c in (corpus, prepared)]
     assert (batches[0] == batches[1]).all()
 
 
@@ -55,7 +55,7 @@ def test_the_fingerprint_is_of_content_order_proportions_and_tokenizer(tmp_path,
     b, megatron = write(tmp_path / "b", "b" * 99), write_megatron(tmp_path / "m", [[[1] * 99]])
 
     def of(*files, tokenizer=None, **data):
-        return find_corpus(recipe_of(*files, **data), tmp_path / "scratch", tokenizer).fingerprint
+        return build_corpus(recipe_of(*files, **data), tmp_path / "scratch", tokenizer).fingerprint
 
     assert of(a, b) == of(moved, b)
     assert of(mixture={a: 1, b: 3}) == of(mixture={moved: 0.25, b: 0.75})
@@ -70,22 +70,22 @@ def test_the_fingerprint_is_of_content_order_proportions_and_tokenizer(tmp_path,
 
 def test_a_change_after_submission_is_noticed(tmp_path):
     path, prefix = write(tmp_path / "a", "a" * 99), write_megatron(tmp_path / "m", [[[1] * 99]])
-    corpora = [find_corpus(recipe_of(p, vocab_size=256), tmp_path, None) for p in (path, prefix)]
+    corpora = [build_corpus(recipe_of(p, vocab_size=256), tmp_path, None) for p in (path, prefix)]
     assert [corpus.has_tokenizer for corpus in corpora] == [True, False]
-    assert not any(has_changed(corpus, tmp_path) for corpus in [*corpora, Corpus()])
+    assert not any(corpus_has_changed(corpus, tmp_path) for corpus in [*corpora, Corpus()])
     write(tmp_path / "a", "b" * 99)
     write_megatron(tmp_path / "m", [[[2] * 99]])
-    assert all(has_changed(corpus, tmp_path) for corpus in corpora)
+    assert all(corpus_has_changed(corpus, tmp_path) for corpus in corpora)
 
 
 def test_the_fingerprint_that_runs_have_stored_stays_the_same(tmp_path):
-    corpus = find_corpus(recipe_of(write(tmp_path / "a", "a" * 99)), tmp_path, None)
+    corpus = build_corpus(recipe_of(write(tmp_path / "a", "a" * 99)), tmp_path, None)
     assert corpus.fingerprint == FINGERPRINT
     released = Corpus.from_dict(as_released(corpus, RELEASED_FINGERPRINT))
     assert released.comparable_to(corpus).fingerprint == FINGERPRINT
-    assert not has_changed(released, tmp_path)
+    assert not corpus_has_changed(released, tmp_path)
     write(tmp_path / "a", "b" * 99)
-    assert has_changed(released, tmp_path)
+    assert corpus_has_changed(released, tmp_path)
     assert through_json(Corpus()) == Corpus()
 
 
@@ -146,7 +146,7 @@ def test_what_would_fail_later_is_refused(
     recipe = recipe_of(*(shelf / name for name in files.split()), **settings)
     tokenizer = name if name in (None, "bytes") else str(shelf / name)
     with pytest.raises(InputError, match=message):
-        find_corpus(recipe, tmp_path, tokenizer)
+        build_corpus(recipe, tmp_path, tokenizer)
 
 
 def test_bytes_need_neither_torch_nor_the_hf_extra(tmp_path):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.formats import Container, format_of
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.errors import InputError
@@ -50,7 +50,7 @@ def test_what_is_not_text_is_refused_before_anything_is_written(tmp_path, name):
         prepare_folder(paths, str(tmp_path / "out"), "bytes")
     assert not (tmp_path / "out").exists()
     with pytest.raises(InputError, match=f"{name} .*{message}"):
-        find_corpus(recipe_of(*paths), tmp_path, "bytes")
+        build_corpus(recipe_of(*paths), tmp_path, "bytes")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_prose_that_resembles_records_stays_prose(tmp_path, text):
 def test_an_array_behind_a_comment_is_no_prose(tmp_path):
     path = write(tmp_path / "a.txt", "// exported\n" + json.dumps([{"text": "tide"}], indent=1))
     with pytest.raises(InputError, match="line 1: it is not JSON"):
-        find_corpus(recipe_of(path), tmp_path, "bytes")
+        build_corpus(recipe_of(path), tmp_path, "bytes")
 
 
 def test_markup_under_its_own_name_is_text(tmp_path):
@@ -98,6 +98,6 @@ def test_a_launch_reads_records_as_records_under_any_name(tmp_path):
     records = [{"text": text} for text in texts(9)]
     forms = [json_lines(texts(9)), json.dumps(records, indent=1), parquet_of(records)]
     for content in forms:
-        (part,) = find_corpus(recipe_of(write(tmp_path / "a.txt", content)), tmp_path, None).parts
+        (part,) = build_corpus(recipe_of(write(tmp_path / "a.txt", content)), tmp_path, None).parts
         stored = bytes(stored_tokens(tmp_path / part.path))
         assert stored.decode() == "".join(f"{text}\n" for text in texts(9))

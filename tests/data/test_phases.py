@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import InputError, Recipe, load_recipe
-from monarch_slurm.data.building import find_corpus
-from monarch_slurm.data.corpus import has_changed
-from monarch_slurm.data.dealing import Dealer
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data.corpus import corpus_has_changed
+from monarch_slurm.data.dealing import MixtureSampler
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.planning.device import micro_batch_of, peak_tensors
 from monarch_slurm.recipe import Phase, TrainSection
-from monarch_slurm.recipe.course import batch_at, mixture_starts
-from monarch_slurm.recipe.layout import Layout, plan_layout
+from monarch_slurm.recipe.course import mixture_starts, sample_numbers_at
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.stored import StoredRecipe, pin
+from monarch_slurm.stored import StoredRecipe, resolve_and_check_resume
 from tests.data.making import as_released, write
 
 EARLIER_FINGERPRINT = "55908276d56a81ace4eb83c77346da36cdd6fa04e09438b4f28cd93528578928"
@@ -42,12 +42,14 @@ def files(tmp_path, monkeypatch):
 
 def stored_with(*overrides):
     recipe = load_recipe("recipe.yaml", overrides)
-    return pin(StoredRecipe(recipe, find_corpus(recipe, RunDir(".").path, None)), None)
+    return resolve_and_check_resume(
+        StoredRecipe(recipe, build_corpus(recipe, RunDir(".").path, None)), None
+    )
 
 
 def samples_with(*overrides):
     stored = stored_with(*overrides)
-    return Samples(stored.recipe, stored.corpus, RunDir(".").path)
+    return TokenDataset(stored.recipe, stored.corpus, RunDir(".").path)
 
 
 def test_phases_merge_through_bases_overrides_objects_and_the_stored_recipe(tmp_path):
@@ -101,7 +103,7 @@ def test_a_bad_phase_is_refused(overrides, message):
 def test_the_layout_and_the_plan_hold_for_every_phase():
     with pytest.raises(InputError, match=r"phases\.90\.global_batch \(3\) is smaller than the 4"):
         plan_layout(load_recipe("recipe.yaml", ["phases.90.global_batch=3"]), 2, 2)
-    one = Layout(1, 1)
+    one = ParallelDims(1, 1)
     phased, steady = (
         load_recipe("recipe.yaml", overrides)
         for overrides in ([], ["phases=null", "train.global_batch=8"])
@@ -124,7 +126,7 @@ def test_a_mixture_starts_where_walking_the_steps_arrives(phases, resumed_at, he
     recipe = Recipe(train=TrainSection(global_batch=3), phases=phases)
     used = [head_start]
     for step in range(1, 13):
-        used.append(batch_at(recipe, step, used[-1]).stop)
+        used.append(sample_numbers_at(recipe, step, used[-1]).stop)
     walked = {step: used[step - 1] for step, phase in phases.items() if phase.mixture}
     assert mixture_starts(recipe, resumed_at, used[resumed_at]) == walked
 
@@ -135,7 +137,9 @@ SHARES = st.lists(st.integers(0, 5), min_size=1, max_size=5).filter(any)
 @given(st.lists(st.tuples(st.integers(0, 30), SHARES), min_size=1, max_size=5))
 def test_no_turn_of_a_source_is_repeated_or_lost(spans):
     starts = [sum(length for length, _ in spans[:index]) for index in range(len(spans))]
-    dealer = Dealer([(start, shares) for start, (_, shares) in zip(starts, spans, strict=True)])
+    dealer = MixtureSampler(
+        [(start, shares) for start, (_, shares) in zip(starts, spans, strict=True)]
+    )
     turns = defaultdict(list)
     for start, (length, shares) in zip(starts, spans, strict=True):
         for source, turn in map(dealer.deal, range(start, start + length)):
@@ -174,10 +178,10 @@ def test_a_run_from_before_phases_keeps_its_fingerprint_and_can_gain_them(tmp_pa
     content["corpus"] = as_released(stored_with("phases=null").corpus, EARLIER_FINGERPRINT)
     rundir.recipe.write_text(json.dumps(content))
     earlier = StoredRecipe.read(rundir)
-    assert pin(stored_with(), earlier, [10]) == stored_with()
+    assert resolve_and_check_resume(stored_with(), earlier, [10]) == stored_with()
     write(tmp_path / "b", b"b" * 80)
     with pytest.raises(InputError, match="content, has changed"):
-        pin(stored_with(), earlier, [10])
+        resolve_and_check_resume(stored_with(), earlier, [10])
 
 
 @pytest.mark.parametrize(
@@ -193,7 +197,7 @@ def test_a_run_from_before_phases_keeps_its_fingerprint_and_can_gain_them(tmp_pa
 )
 def test_the_steps_up_to_the_newest_checkpoint_cannot_change(override, message):
     with pytest.raises(InputError) as refusal:
-        pin(stored_with(override), stored_with(), [20, 30])
+        resolve_and_check_resume(stored_with(override), stored_with(), [20, 30])
     assert message in str(refusal.value)
 
 
@@ -203,10 +207,10 @@ def test_later_phases_may_change_and_a_phases_data_may_move_but_not_change(tmp_p
     moved = ["phases.21.mixture.c=null", "phases.21.mixture.moved=0.5"]
     for overrides in (["phases.31=null"], ["phases.31.mixture.b=1"], moved):
         found = stored_with(*overrides)
-        assert pin(found, earlier, [20, 30]) == found
-    assert not has_changed(earlier.corpus, tmp_path)
+        assert resolve_and_check_resume(found, earlier, [20, 30]) == found
+    assert not corpus_has_changed(earlier.corpus, tmp_path)
     write(tmp_path / "c", "other text" * 8)
-    assert has_changed(earlier.corpus, tmp_path)
+    assert corpus_has_changed(earlier.corpus, tmp_path)
     with pytest.raises(InputError, match="step 21 has other data now"):
-        pin(stored_with(), earlier, [20, 30])
-    assert pin(stored_with(), earlier, [20]).corpus != earlier.corpus
+        resolve_and_check_resume(stored_with(), earlier, [20, 30])
+    assert resolve_and_check_resume(stored_with(), earlier, [20]).corpus != earlier.corpus

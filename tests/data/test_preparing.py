@@ -13,7 +13,7 @@ import zstandard
 
 from monarch_slurm.cli import main
 from monarch_slurm.data import chunks, preparing
-from monarch_slurm.data.prepared import Manifest
+from monarch_slurm.data.prepared import PreparedManifest
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.vocabulary import find_tokenizer
 from monarch_slurm.errors import InputError, NewerFormatError
@@ -212,7 +212,7 @@ def test_conversations_give_the_same_tokens_in_every_container(tmp_path, tokeniz
         prepare(tmp_path, *form, tokenizer, f"{form[0]}.out", kind="chat") for form in forms.items()
     ]
     assert all(stored_tokens(out) == stored_tokens(outs[0]) for out in outs)
-    assert {(m.documents, m.empty_records) for m in map(Manifest.read, outs)} == {(30, 1)}
+    assert {(m.documents, m.empty_records) for m in map(PreparedManifest.read, outs)} == {(30, 1)}
 
 
 @pytest.fixture

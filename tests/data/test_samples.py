@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from monarch_slurm.data.prepared import Manifest
+from monarch_slurm.data.prepared import PreparedManifest
 from monarch_slurm.data.preparing import prepare_folder
 from monarch_slurm.data.vocabulary import ByteTokenizer
 from monarch_slurm.errors import InputError
@@ -113,7 +113,7 @@ def sparse_megatron(folder, tokens):
 
 def sparse_prepared(folder, tokens):
     layout = {"kind": "text", "tokenizer": "bytes", "dtype": "u1", "shard_tokens": 2**30}
-    manifest = Manifest(**layout, tokens=tokens, documents=tokens // 1000, finished=True)
+    manifest = PreparedManifest(**layout, tokens=tokens, documents=tokens // 1000, finished=True)
     for name, size in manifest.file_sizes().items():
         sparse(folder / name, size)
     manifest.write(folder)

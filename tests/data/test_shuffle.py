@@ -1,13 +1,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monarch_slurm.data.shuffle import dealt, shuffled, turns_of_each, whole_shares
+from monarch_slurm.data.shuffle import interleave, samples_per_source, shuffled_index, whole_shares
 
 
 @settings(max_examples=25)
 @given(st.integers(1, 100), st.integers().map(str))
 def test_a_shuffle_is_a_permutation(count, key):
-    assert sorted(shuffled(index, count, key) for index in range(count)) == list(range(count))
+    assert sorted(shuffled_index(index, count, key) for index in range(count)) == list(range(count))
 
 
 @settings(max_examples=40)
@@ -15,12 +15,12 @@ def test_a_shuffle_is_a_permutation(count, key):
 def test_sources_take_turns_in_exact_proportion_and_never_drift(shares):
     had, total = [0] * len(shares), sum(shares)
     for number in range(2 * total):
-        assert had == turns_of_each(number, shares)
+        assert had == samples_per_source(number, shares)
         assert all(abs(n - number * s / total) < 2 for n, s in zip(had, shares, strict=True))
-        source, turn = dealt(number, shares)
+        source, turn = interleave(number, shares)
         assert turn == had[source]
         had[source] += 1
-    assert turns_of_each(10**15 * total, shares) == [10**15 * share for share in shares]
+    assert samples_per_source(10**15 * total, shares) == [10**15 * share for share in shares]
 
 
 def test_weights_mean_what_was_written():

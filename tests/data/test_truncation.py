@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from monarch_slurm.data import prepared
-from monarch_slurm.data.building import find_corpus
+from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.preparing import prepare_folder
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.data.vocabulary import find_tokenizer
 from monarch_slurm.errors import InputError
 from tests.data.making import json_lines, recipe_of, turns, write
@@ -39,18 +39,18 @@ def test_conversations_without_a_reply_in_reach_are_left_out_and_counted(
         folders.append(tmp_path / name)
     recipe = recipe_of(*folders, seq_len=40, format="chat", validation_fraction=0.3)
     (home := tmp_path / "first").mkdir()
-    corpus = stored(find_corpus(recipe, home, tokenizer))
+    corpus = stored(build_corpus(recipe, home, tokenizer))
     note = capsys.readouterr().err
     assert "has 17 conversations. model.seq_len (40) cuts off all replies of 10, which" in note
     assert "a part of the replies of 1." in note
 
-    samples, replies = Samples(recipe, corpus, home), [f"{n}</s>" for n in kept]
+    samples, replies = TokenDataset(recipe, corpus, home), [f"{n}</s>" for n in kept]
     assert sorted(learned(tokenizer, samples.training(range(5)))) == sorted(replies[:5])
     assert learned(tokenizer, samples.validation(range(samples.validation_count))) == replies[5:]
 
     monkeypatch.delattr(prepared.PreparedTokens, "documents_longer_than")  # no second search
     (again := tmp_path / "second").mkdir()
-    resumed = Samples(recipe, find_corpus(recipe, again, tokenizer, corpus, home), again)
+    resumed = TokenDataset(recipe, build_corpus(recipe, again, tokenizer, corpus, home), again)
     assert (resumed.training(range(15)).tokens == samples.training(range(15)).tokens).all()
 
 
@@ -72,10 +72,10 @@ def test_a_released_run_keeps_its_samples_at_every_launch(tmp_path):
     home = released / "inputs"
     for launch in ("second", "third"):
         (scratch := tmp_path / launch).mkdir()
-        found = find_corpus(recipe, scratch, str(home / "tokenizer"), corpus, home)
+        found = build_corpus(recipe, scratch, str(home / "tokenizer"), corpus, home)
         assert corpus.comparable_to(found).fingerprint == found.fingerprint
         corpus, home = stored(found), scratch
-        samples = Samples(recipe, corpus, home)
+        samples = TokenDataset(recipe, corpus, home)
         validation = samples.validation(range(samples.validation_count))
         for name, batch in (("training", samples.training(range(20))), ("validation", validation)):
             drawn = {"tokens": batch.tokens.tolist(), "counted": batch.counted.tolist()}
@@ -86,5 +86,7 @@ def test_a_new_run_takes_a_released_folder_and_leaves_out_what_is_cut(tmp_path):
     (folder,) = (RELEASED / "inputs/tokens").iterdir()
     recipe = recipe_of(folder, seq_len=40, format="chat", validation_fraction=0)
     tokenizer = str(RELEASED / "inputs/tokenizer")
-    batch = Samples(recipe, find_corpus(recipe, tmp_path, tokenizer), tmp_path).training(range(8))
+    batch = TokenDataset(recipe, build_corpus(recipe, tmp_path, tokenizer), tmp_path).training(
+        range(8)
+    )
     assert set(learned(tokenizer, batch)) == {f"{n}</s>" for n in range(12) if n % 3}

@@ -8,10 +8,10 @@ import pytest
 from monarch_slurm import load_recipe
 from monarch_slurm.cli import main
 from monarch_slurm.doctor.examination import check_job_keys
-from monarch_slurm.doctor.program import Needs
-from monarch_slurm.doctor.visit import own_recipe
+from monarch_slurm.doctor.program import Requirements
+from monarch_slurm.doctor.visit import doctor_recipe
 from monarch_slurm.node import checkup
-from monarch_slurm.node.versions import cpu_only_torch_problem, torch_build, versions_here
+from monarch_slurm.node.versions import cpu_only_torch_problem, read_versions, torch_build
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.script import sbatch_options
 from tests.rocm.trees import small_node
@@ -49,9 +49,9 @@ def test_a_gpu_process_that_dies_or_hangs_makes_the_node_unfit(tmp_path, fault, 
 def test_the_multiply_tells_one_wrong_value(monkeypatch):
     import torch
 
-    from monarch_slurm.node.matmul import wrong_answer
+    from monarch_slurm.node.matmul import check_matmul
 
-    assert wrong_answer(torch.device("cpu")) is None
+    assert check_matmul(torch.device("cpu")) is None
     sound = torch.Tensor.cpu
 
     def flawed(tensor):
@@ -59,7 +59,7 @@ def test_the_multiply_tells_one_wrong_value(monkeypatch):
         return sound(tensor)
 
     monkeypatch.setattr(torch.Tensor, "cpu", flawed)
-    assert wrong_answer(torch.device("cpu")).startswith("1 of 262144 values")
+    assert check_matmul(torch.device("cpu")).startswith("1 of 262144 values")
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
     assert checkup.multiply_on_gpus(hidden) is None
 
@@ -94,24 +94,24 @@ def test_only_a_gpu_request_with_a_cpu_only_torch_is_flagged(tmp_path):
 
 def test_the_driver_is_read_from_sysfs(tmp_path):
     recipe = load_recipe(TINY, [f"cluster.sysfs={tmp_path}"])
-    assert versions_here(recipe)["amdgpu"] is None
+    assert read_versions(recipe)["amdgpu"] is None
     (tmp_path / "module/amdgpu").mkdir(parents=True)
-    assert versions_here(recipe)["amdgpu"] == "in-kernel"
+    assert read_versions(recipe)["amdgpu"] == "in-kernel"
     (tmp_path / "module/amdgpu/version").write_text("6.12.12\n")
-    assert versions_here(recipe)["amdgpu"] == "6.12.12"
+    assert read_versions(recipe)["amdgpu"] == "6.12.12"
 
 
 def test_the_short_job_has_the_resources_and_none_of_the_run(tmp_path):
     settings = ["cluster.nodes=3", "cluster.spare_nodes=1", "slurm.gpus_per_node=8", "env.A=b"]
     recipe = load_recipe(TINY, [*settings, "slurm.extra.time=2-0", "run.hook=mail me"])
     rundir = RunDir(tmp_path)
-    own = load_recipe(own_recipe(recipe, rundir, Needs("auto", None, 0, 0), 4))
+    own = load_recipe(doctor_recipe(recipe, rundir, Requirements("auto", None, 0, 0), 4))
     theirs, ours = sbatch_options(recipe, rundir), sbatch_options(own, rundir)
     differing = {name for name in theirs | ours if theirs.get(name) != ours.get(name)}
     assert differing == {"job-name", "time", "requeue", "no-requeue"}
     assert (ours["time"], own.env, own.run.hook) == ("20:00", {"A": "b"}, None)
     brief = replace(recipe, slurm=replace(recipe.slurm, time="5", extra={}))
-    assert own_recipe(brief, rundir, Needs("auto", None, 0, 0), 4).slurm.time == "5:00"
+    assert doctor_recipe(brief, rundir, Requirements("auto", None, 0, 0), 4).slurm.time == "5:00"
 
 
 def test_the_topology_command_reads_a_tree_and_refuses_another_folder(tmp_path, capsys):

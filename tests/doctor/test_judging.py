@@ -8,11 +8,11 @@ import pytest
 from monarch_slurm import load_recipe
 from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.doctor import findings, hosts, partition, program, software, speeds
-from monarch_slurm.doctor.exercises import Multiplied
+from monarch_slurm.doctor.exercises import MatmulResult
 from monarch_slurm.doctor.storage import judge_room
 from monarch_slurm.doctor.survey import GpuFacts, HostFacts, find_fabric
 from monarch_slurm.doctor.transport import judge_transports, transports_in
-from monarch_slurm.doctor.ward import Trouble, Ward
+from monarch_slurm.doctor.ward import FailedCall, ProbeWorkers
 from monarch_slurm.node.versions import TorchBuild
 from monarch_slurm.rundir import RunDir, read_json
 from monarch_slurm.stored import StoredRecipe
@@ -157,8 +157,8 @@ class SimulatedWorkers:
         return [*map(self.rate, groups)]
 
     def multiply(self, devices):
-        odd = {("b", 1): Multiplied("3 values are wrong"), ("c", 0): Multiplied(None, 2e14)}
-        return {device: odd.get(device, Multiplied(None, 6e14)) for device in devices}
+        odd = {("b", 1): MatmulResult("3 values are wrong"), ("c", 0): MatmulResult(None, 2e14)}
+        return {device: odd.get(device, MatmulResult(None, 6e14)) for device in devices}
 
 
 def test_measurements_become_findings_about_nodes():
@@ -190,22 +190,22 @@ def test_an_examination_of_gpu_nodes_goes_on_without_the_bad_ones(tmp_path, monk
     workers.transports = {"a": {"P2P", "NET/IB"}, "f": {"P2P", "NET/Socket"}}
     workers.stop = lambda nodes: None
 
-    class Simulated(program.Examination):
+    class Simulated(program.NodeChecks):
         def _gather_host_facts(self):
             self._hosts = {host.name: number for number, host in enumerate(facts)}
             return facts
 
         def _ask_torch(self, nodes):
-            return dict.fromkeys(nodes, MI300X) | {"e": Trouble("it was killed by SIGABRT")}
+            return dict.fromkeys(nodes, MI300X) | {"e": FailedCall("it was killed by SIGABRT")}
 
     def make_workers(hosts, kind, per_node, rundir):
         assert (kind, per_node) == ("cuda", 8)
         return workers
 
-    monkeypatch.setattr(program, "Ward", make_workers)
+    monkeypatch.setattr(program, "ProbeWorkers", make_workers)
     rundir = RunDir(tmp_path)
     StoredRecipe(load_recipe(TINY, ["cluster.procs_per_node=auto"]), Corpus()).write(rundir)
-    Simulated(rundir, program.Needs("auto", None, 0, 0)).run()
+    Simulated(rundir, program.Requirements("auto", None, 0, 0)).run()
     found = findings.from_json(read_json(program.findings_file(rundir)))
     assert sorted((node, check) for _, check, node in faults(found)) == [
         ("b", "multiply"),
@@ -278,8 +278,8 @@ def test_suggested_presets_replace_those_that_they_contradict():
 
 def test_a_wrong_multiply_counts_even_if_it_was_only_to_confirm_a_delay():
     workers = SimulatedWorkers(None)
-    odd = iter([Multiplied(None, 1e12), Multiplied("3 values are wrong")])
-    fast = Multiplied(None, 6e14)
+    odd = iter([MatmulResult(None, 1e12), MatmulResult("3 values are wrong")])
+    fast = MatmulResult(None, 6e14)
     workers.multiply = lambda devices: {
         d: next(odd, fast) if d == ("b", 0) else fast for d in devices
     }
@@ -289,7 +289,7 @@ def test_a_wrong_multiply_counts_even_if_it_was_only_to_confirm_a_delay():
 
 
 def test_a_wrong_sum_counts_even_if_it_does_not_recur(tmp_path):
-    workers = Ward({}, "cpu", 1, RunDir(tmp_path))
+    workers = ProbeWorkers({}, "cpu", 1, RunDir(tmp_path))
     for group in (("a",), ("b", "c"), ("c", "blamed")):
         assert workers._bandwidth(group, [SimpleNamespace(is_right=False)]) == 0
     found = faults(speeds.check_sums(workers, list("abc")))

@@ -13,7 +13,7 @@ from monarch_slurm.actor.store import StoreLink
 from monarch_slurm.agent.caches import cache_variables
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.startup import control
-from monarch_slurm.controller.supervisor import Supervisor
+from monarch_slurm.controller.supervisor import Controller
 from monarch_slurm.report.crashes import CrashReporter
 from monarch_slurm.train.warm import warm_up
 from tests.support.crashes import plant_crash
@@ -44,7 +44,7 @@ def assert_explained(experiment, output, process):
     ("process", "target", "plan"),
     [
         pytest.param("agent", cache_variables, AT_IMPORT, id="agents at import"),
-        pytest.param("controller", Supervisor._check, {}, id="controller and its successor"),
+        pytest.param("controller", Controller._check, {}, id="controller and its successor"),
         pytest.param("template", warm_up, AT_IMPORT, id="template"),
         *[
             pytest.param(*case, id=name, marks=pytest.mark.long)
@@ -82,7 +82,7 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("process", "target", "plan", "answer"),
     [
-        ("controller", Supervisor._check, {}, "takeover"),
+        ("controller", Controller._check, {}, "takeover"),
         pytest.param("agent", StoreLink._unwrap, {"node": 1}, "spare", marks=pytest.mark.long),
     ],
     ids=["controller", "agent's thread"],

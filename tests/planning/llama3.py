@@ -1,7 +1,7 @@
 from dataclasses import asdict
 from functools import cache
 
-from monarch_slurm.recipe.keys import KEYS, from_dict
+from monarch_slurm.recipe.keys import KEYS, recipe_from_dict
 from monarch_slurm.recipe.loading import load_recipe
 from tests.support.runs import REPOSITORY
 
@@ -30,4 +30,4 @@ def load(name, overrides=""):
             values[section][leaf] = None
         else:
             values[section][leaf] = text == "true" if key.kind is bool else key.kind(text)
-    return from_dict(values)
+    return recipe_from_dict(values)

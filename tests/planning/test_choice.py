@@ -3,9 +3,14 @@ import pytest
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.budget import host_budget
 from monarch_slurm.planning.choice import layout_notes, with_planned_layout
-from monarch_slurm.recipe.layout import Layout, plan_layout, plan_shrunk_layout, requested_gpus
+from monarch_slurm.recipe.layout import (
+    ParallelDims,
+    plan_layout,
+    plan_shrunk_layout,
+    requested_gpus,
+)
 from monarch_slurm.recipe.schema import ParallelSection
-from monarch_slurm.rocm.gpus import GPUS
+from monarch_slurm.rocm.gpus import GPU_SPECS
 from tests.planning.llama3 import load
 
 SMALL = "model.layers=2"
@@ -45,12 +50,12 @@ def test_a_single_replica_is_fsdp_with_its_size_left_open():
 def test_a_group_inside_a_hive_beats_a_smaller_one_across_nodes():
     wide = "cluster.nodes=3 model.layers=56"
     assert layout_of("llama3_8b", f"{wide} parallel.shard=3").per_replica == 3
-    assert layout_of("llama3_8b", wide) == Layout(3, 8, 1)
+    assert layout_of("llama3_8b", wide) == ParallelDims(3, 8, 1)
 
 
 def test_a_tensor_group_stays_inside_a_hive_and_divides_the_heads():
     one_sample = f"{SMALL} train.global_batch=1"
-    assert layout_of("llama3_8b", one_sample) == Layout(1, 1, 8)
+    assert layout_of("llama3_8b", one_sample) == ParallelDims(1, 1, 8)
     for narrower in ("cluster.gpu=mi210", "model.kv_heads=4"):
         assert "train.global_batch" in refusal("llama3_8b", f"{one_sample} {narrower}")
 
@@ -58,12 +63,12 @@ def test_a_tensor_group_stays_inside_a_hive_and_divides_the_heads():
 @pytest.mark.parametrize(
     ("given", "layout"),
     [
-        ("parallel.strategy=fsdp", Layout(1, 128, 1)),
-        ("parallel.strategy=hsdp", Layout(16, 8, 1)),
-        ("parallel.replicate=4", Layout(4, 32, 1)),
-        ("parallel.shard=16", Layout(8, 16, 1)),
-        ("parallel.tensor=4", Layout(32, 1, 4)),
-        ("parallel.strategy=ddp", Layout(64, 1, 2)),
+        ("parallel.strategy=fsdp", ParallelDims(1, 128, 1)),
+        ("parallel.strategy=hsdp", ParallelDims(16, 8, 1)),
+        ("parallel.replicate=4", ParallelDims(4, 32, 1)),
+        ("parallel.shard=16", ParallelDims(8, 16, 1)),
+        ("parallel.tensor=4", ParallelDims(32, 1, 4)),
+        ("parallel.strategy=ddp", ParallelDims(64, 1, 2)),
     ],
 )
 def test_what_the_recipe_sets_is_kept(given, layout):
@@ -142,7 +147,7 @@ def test_an_unknown_gpu_is_refused_with_the_known_ones():
 
 def test_every_diloco_replica_stages_a_state_of_its_own():
     recipe = load("llama3_8b", "parallel.strategy=diloco model.vocab_size=128256")
-    budget = host_budget(recipe, GPUS["mi300x"], Layout(replicate=16, shard=8, tensor=1))
+    budget = host_budget(recipe, GPU_SPECS["mi300x"], ParallelDims(replicate=16, shard=8, tensor=1))
     assert budget.parts["staging"] == (12 + 8 / 16) * 8_030_261_248
 
 
@@ -157,14 +162,14 @@ def test_gfx90a_does_not_combine_sharding_with_tensor_parallelism_unasked(name, 
 
 def test_that_combination_is_given_on_request_with_a_note():
     asked = "cluster.gpu=mi250x parallel.tensor=2"
-    assert layout_of("llama3_70b", asked) == Layout(4, 16, 2)
+    assert layout_of("llama3_70b", asked) == ParallelDims(4, 16, 2)
     [note] = layout_notes(planned("llama3_70b", asked), 16)
     assert "deadlock" in note and "parallel.tensor=1" in note
     assert layout_notes(planned("llama3_70b", "parallel.tensor=2"), 16) == []
 
 
 def test_a_full_mesh_shards_over_the_whole_hive_and_mi250x_over_the_fewest_gpus():
-    assert layout_of("llama3_8b") == Layout(1, 8, 1)
-    assert layout_of("llama3_8b_16_nodes") == Layout(16, 8, 1)
+    assert layout_of("llama3_8b") == ParallelDims(1, 8, 1)
+    assert layout_of("llama3_8b_16_nodes") == ParallelDims(16, 8, 1)
     smaller = "cluster.gpu=mi250x train.activation_checkpointing=full"
-    assert layout_of("llama3_8b_16_nodes", smaller) == Layout(32, 4, 1)
+    assert layout_of("llama3_8b_16_nodes", smaller) == ParallelDims(32, 4, 1)

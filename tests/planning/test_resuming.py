@@ -7,7 +7,7 @@ import pytest
 from monarch_slurm import events, load_recipe
 from monarch_slurm.launch import preflight
 from monarch_slurm.launch.origin import LaunchRecord
-from monarch_slurm.recipe.layout import Layout, plan_layout
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout
 from monarch_slurm.recipe.schema import ParallelSection
 from monarch_slurm.rundir import RunDir
 from tests.planning.llama3 import path_of
@@ -48,25 +48,25 @@ def resumed(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("overrides", [[], ["train.steps=30000", "slurm.time=60"]])
 def test_a_run_on_mi300x_stays_sharded_over_two_gpus(resumed, overrides):
-    assert resumed("mi300x", 2, 1, *overrides) == Layout(64, 2, 1)
+    assert resumed("mi300x", 2, 1, *overrides) == ParallelDims(64, 2, 1)
 
 
 def test_the_layout_of_a_launch_that_was_cancelled_in_the_queue_is_kept_only_for_its_size(resumed):
     layout = resumed("mi300x", 8, 1, "cluster.nodes=16", cancelled="cluster.nodes=1")
-    assert layout == Layout(16, 8, 1)  # the plan for one node would shard over all 128 GPUs
+    assert layout == ParallelDims(16, 8, 1)  # the plan for one node would shard over all 128 GPUs
 
 
 def test_a_run_on_mi250x_keeps_its_tensor_groups_and_is_told_of_the_risk(resumed, capsys):
-    assert resumed("mi250x", 4, 2) == Layout(16, 4, 2)
+    assert resumed("mi250x", 4, 2) == ParallelDims(16, 4, 2)
     assert "reported to deadlock" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("change", "layout"),
     [
-        ("cluster.nodes=8", Layout(8, 8, 1)),
-        ("parallel.shard=4", Layout(32, 4, 1)),
-        ("train.micro_batch=2", Layout(16, 8, 1)),  # the old layout no longer fits
+        ("cluster.nodes=8", ParallelDims(8, 8, 1)),
+        ("parallel.shard=4", ParallelDims(32, 4, 1)),
+        ("train.micro_batch=2", ParallelDims(16, 8, 1)),  # the old layout no longer fits
     ],
 )
 def test_a_run_is_planned_anew_after_a_change_that_calls_for_it(resumed, change, layout):

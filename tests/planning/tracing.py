@@ -15,13 +15,13 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 
-from monarch_slurm.data.samples import Batch
+from monarch_slurm.data.samples import TokenBatch
 from monarch_slurm.planning.choice import named_gpu
 from monarch_slurm.planning.device import micro_batch_of, peak_tensors
 from monarch_slurm.planning.search import best_plan
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import form_groups
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.learner import build_engine
+from monarch_slurm.train.mesh import build_mesh
 
 CPU = torch.device("cpu")
 
@@ -34,7 +34,9 @@ class Zeros:
 
     def training(self, numbers):
         tokens = numpy.zeros((len(numbers), self._length + 1), numpy.int64)
-        return Batch(tokens, None, tokens[:, 1:].astype(numpy.int32) if self._is_masked else None)
+        return TokenBatch(
+            tokens, None, tokens[:, 1:].astype(numpy.int32) if self._is_masked else None
+        )
 
 
 class TotalTracker(MemTracker):
@@ -63,7 +65,7 @@ def traced_peak(recipe, layout):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.workers)
     gc.disable()  # so that what only the collector frees counts, and counts every time
     try:
-        groups = form_groups(layout, 0, CPU, timedelta(minutes=1))
+        groups = build_mesh(layout, 0, CPU, timedelta(minutes=1))
         with (
             _outside_the_trace(DeviceMesh, "_concatenate"),  # needs real tensors of ranks
             # DTensor finds shapes with whole tensors that a real run never allocates.
@@ -73,7 +75,7 @@ def traced_peak(recipe, layout):
             # Fake weights leave the meta device by a swap, which refuses one with a weak reference.
             # The fake mode keeps those unless an earlier trace has left the shape in its cache.
             with patch("weakref.getweakrefs", return_value=[]):
-                learner = build_learner(recipe, LanguageModel(recipe, Zeros(recipe)), groups)
+                learner = build_engine(recipe, CausalLMTask(recipe, Zeros(recipe)), groups)
             tracker = TotalTracker()
             tracker.track_external(*learner.state.tensors().values())
             with tracker:

@@ -1,8 +1,8 @@
 import tracemalloc
 
 from monarch_slurm import events
-from monarch_slurm.report.browsing import Selection
-from monarch_slurm.report.logs import GrowingLog, rotated
+from monarch_slurm.report.browsing import LogView
+from monarch_slurm.report.logs import GrowingLog, rotated_path
 
 
 def append(path, text):
@@ -14,12 +14,12 @@ def test_a_followed_log_loses_no_line_to_a_rotation(campaign, say):
     append(log := campaign.rundir.rank_log(3), "one\n")
     campaign.now += 10**7
     campaign.train(1)
-    stream = Selection.of(campaign.rundir, 3, None).follow()
+    stream = LogView.of(campaign.rundir, 3, None).follow()
     assert next(stream) == "one\n"
     append(log, "two\nthr")
     assert next(stream) == "two\n"
     append(log, "ee\n")
-    log.rename(rotated(log))
+    log.rename(rotated_path(log))
     append(log, "\x1b[2Jfour, in a file that is longer than the first\n")
     campaign.finish()
     assert [*stream] == ["three\n", "four, in a file that is longer than the first\n"]

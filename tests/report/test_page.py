@@ -8,11 +8,11 @@ import subprocess
 import pytest
 
 from monarch_slurm import events
-from monarch_slurm.controller.curves import Curves
+from monarch_slurm.controller.curves import EventWriter
 from monarch_slurm.report.page.advice import advise
 from monarch_slurm.report.page.drawing import downsample
 from monarch_slurm.report.page.series import read_series
-from monarch_slurm.report.page.survey import Survey
+from monarch_slurm.report.page.survey import RunAnalysis
 from monarch_slurm.rundir import RunDir
 from tests.support.campaigns import Campaign, long_campaign
 
@@ -20,7 +20,7 @@ MARKUP = "</title></pre></svg><b id=theirs>&amp;"
 
 
 def overrides(campaign):
-    return [advice.override for advice in advise(Survey.of(campaign.finish()))]
+    return [advice.override for advice in advise(RunAnalysis.of(campaign.finish()))]
 
 
 def started(path, **options):
@@ -33,7 +33,7 @@ def test_the_gpu_hours_are_those_of_the_nodes_that_were_held(tmp_path):
     campaign.train(3600, save_every=1000, stall=12)
     campaign.fail("node_lost", answer="spare", source="disk")
     campaign.train(600)
-    survey = Survey.of(campaign.finish())
+    survey = RunAnalysis.of(campaign.finish())
     seconds = {"training": 3600, "saving": 36, "redone": 600, "detection": 0, "recovery": 10}
     expected = {name: 24 * spent / 3600 for name, spent in seconds.items()}
     expected |= {"startup": 32 * 30 / 3600, "idle": 8 * sum(seconds.values()) / 3600}
@@ -78,13 +78,13 @@ def test_only_nodes_with_troubles_of_their_own_are_reported(tmp_path):
     for cause, seat in [*[("exception", 0)] * 5, ("hang", 1), ("gpu_fault", 2), ("node_lost", 2)]:
         campaign.fail(cause, seat)
     campaign.tell(events.NodeAiling, node=3, host="n3", reason="errors")
-    [advice] = advise(Survey.of(campaign.finish()))
+    [advice] = advise(RunAnalysis.of(campaign.finish()))
     assert advice.items == ["n2: GPU fault (1), lost (1)", "n3: GPU errors (1)"]
     assert advice.override == "slurm.extra.exclude=n2"
 
 
 def test_curves_are_read_as_written_and_keep_their_spikes(tmp_path):
-    curves = Curves(tmp_path, 1, 0)
+    curves = EventWriter(tmp_path, 1, 0)
     for step in [*range(1, 80), *range(50, 101)]:
         curves.add(step, {"train/loss": {33: 9.0, 34: float("nan")}.get(step, 1.0), "other": 5})
     curves.close()

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from monarch_slurm.report.follower import Follower
+from monarch_slurm.report.follower import ProgressPrinter
 
 DETAIL = "[bold]It[/bold] [/] :smile:\tbroke" + " badly" * 40
 
@@ -13,7 +13,7 @@ def test_events_are_printed_as_they_are_beside_the_progress(
 ):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
-    printer = Follower(campaign.rundir, 0)
+    printer = ProgressPrinter(campaign.rundir, 0)
     campaign.train(10)
     printer.update()
     campaign.fail(detail=DETAIL)

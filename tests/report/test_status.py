@@ -9,9 +9,9 @@ from monarch_slurm import events, journal
 from monarch_slurm.errors import NewerFormatError, SlurmError
 from monarch_slurm.report import digest, waiting
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History, Recovery
-from monarch_slurm.report.polling import SparingQuestions
-from monarch_slurm.report.status import Waiting, read_status
+from monarch_slurm.report.history import Recovery, RunState
+from monarch_slurm.report.polling import CachedSlurmQuery
+from monarch_slurm.report.status import QueueWait, read_status
 from monarch_slurm.report.table import status_table
 from monarch_slurm.report.watch import frame
 from monarch_slurm.rundir import Progress
@@ -22,7 +22,7 @@ RUNNING = JobInfo("RUNNING", "None", 0, True, False, None, None, False, False)
 
 
 def assert_digest_is_true(rundir):
-    whole = History.read(rundir)
+    whole = RunState.read(rundir)
     assert Digest.read(rundir).history == replace(whole, record=replace(whole.record, entries=[]))
     kept = Digest.read(rundir).ledger
     (afresh := Digest()).advance(rundir)
@@ -38,8 +38,8 @@ def digested(tmp_path):
 
 def test_status_parses_only_what_the_journal_has_gained(digested, monkeypatch):
     digested.fail(answer=None)
-    parsed, parse = [], journal.event_in
-    monkeypatch.setattr(journal, "event_in", lambda line: parsed.append(line) or parse(line))
+    parsed, parse = [], journal.decode_event
+    monkeypatch.setattr(journal, "decode_event", lambda line: parsed.append(line) or parse(line))
     read_status(digested.rundir, may_ask_slurm=False)
     assert [type(parse(line)) for line in parsed] == [events.Failed]
     digested.tell(events.Requeued)
@@ -63,10 +63,10 @@ def test_the_lines_of_a_deposed_writer_leave_the_digest(digested):
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"is": "os"}', "another run", "unwritable"])
 def test_a_bad_digest_changes_nothing(digested, tmp_path, damage):
-    path = digested.rundir.path / digest.FILE_NAME
+    path = digested.rundir.path / digest.CACHE_FILE
     if damage == "another run":
         Digest.read((other := long_campaign(tmp_path / "other", 19_000, nodes=4)).rundir)
-        shutil.copy(other.rundir.path / digest.FILE_NAME, path)
+        shutil.copy(other.rundir.path / digest.CACHE_FILE, path)
     elif damage == "unwritable":
         path.unlink()
         path.mkdir()
@@ -89,7 +89,7 @@ def test_an_ailing_node_that_a_spare_replaces_is_named(campaign, say):
     campaign.tell(events.Restarted, rung="spare")
     campaign.start_workers("memory")
     campaign.tell(events.PhaseBegan, step=51, changes="a batch of 64")
-    history = History.read(campaign.rundir)
+    history = RunState.read(campaign.rundir)
     assert history.recoveries == [Recovery("gpu_errors", "spare", None, "n1", 10, 0)]
     assert history.bad_hosts == ["n1"]
     story = say("logs", campaign.rundir)
@@ -128,7 +128,7 @@ def test_a_run_is_running_only_while_its_job_is(tmp_path, answer, clock_ahead, s
     campaign.rundir.write_progress(Progress(time=time.time() + clock_ahead))
     status = read_status(campaign.rundir, ask_slurm=lambda _: answer)
     assert status.state == state
-    assert status.waiting == (Waiting("Priority", 5) if state == "requeued" else None)
+    assert status.waiting == (QueueWait("Priority", 5) if state == "requeued" else None)
 
 
 def test_a_run_in_an_allocation_that_has_ended_is_silent(campaign):
@@ -141,20 +141,20 @@ def test_a_run_in_an_allocation_that_has_ended_is_silent(campaign):
 
 def test_a_run_that_waits_names_the_other(campaign, tmp_path):
     (waiter := Campaign(tmp_path / "waiter")).tell(events.JobQueued, job_id="8", cluster=None)
-    waiting.begin(waiter.rundir, 1, [campaign.rundir])
+    waiting.register_waiter(waiter.rundir, 1, [campaign.rundir])
     held = replace(RUNNING, state="PENDING", reason="JobHeldUser")
     table = status_table(read_status(waiter.rundir, ask_slurm=lambda _: held))
     assert f"{campaign.rundir} (running)" in table and "JobHeldUser; no start estimate" in table
 
 
 def test_a_watch_asks_slurm_less_and_less_but_at_once_after_a_change(campaign):
-    asked, history = [], History.read(campaign.rundir)
+    asked, history = [], RunState.read(campaign.rundir)
 
     def ask(_):
         asked.append(now)
         raise SlurmError("slurmctld is down")
 
-    sparing = SparingQuestions(ask, lambda: now)
+    sparing = CachedSlurmQuery(ask, lambda: now)
     for now in range(100):
         with pytest.raises(SlurmError):
             sparing(history if now < 99 else replace(history, job_epoch=None))

@@ -23,7 +23,7 @@ import psutil
 import pytest
 
 from monarch_slurm.cli import main
-from monarch_slurm.controller.curves import Curves
+from monarch_slurm.controller.curves import EventWriter
 from tests.support.campaigns import Campaign
 from tests.support.runs import wait_until
 
@@ -133,7 +133,7 @@ def test_a_watch_gives_the_terminal_back(campaign, tmp_path):
 def test_tensorboard_serves_a_folder_of_runs_to_its_own_user_only(tmp_path, say):
     assert "neither a run" in say("tensorboard", tmp_path, exits=2)
     for name in ("a", "b ü"):
-        curves = Curves(Campaign(tmp_path / name).rundir.tensorboard, 1, 0)
+        curves = EventWriter(Campaign(tmp_path / name).rundir.tensorboard, 1, 0)
         curves.add(1, {"train/loss": 2.0})
         curves.close()
     with terminal([*OURS, "tensorboard", str(tmp_path)], tmp_path) as (converse, process):

@@ -9,9 +9,9 @@ from monarch_slurm import events
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.failure import as_actor_error
 from monarch_slurm.controller.diagnosis import first_cause, is_victim
-from monarch_slurm.controller.supervisor import Supervisor
-from monarch_slurm.policy import Limits, Standing, decide
-from monarch_slurm.rocm.faults import recognise
+from monarch_slurm.controller.supervisor import Controller
+from monarch_slurm.policy import Limits, PolicyState, decide
+from monarch_slurm.rocm.faults import match_gpu_fault
 
 ACCESS = "Memory access fault by GPU node-4 (Agent handle: 0x55d0) on address 0x7f00. Reason: "
 RESET = "HW Exception by GPU node-2 (Agent handle: 0x55d0) reason :"
@@ -93,7 +93,7 @@ KINDS = {
 
 @pytest.mark.parametrize(("text", "kind"), KINDS.items())
 def test_each_message_has_its_meaning(text, kind):
-    assert getattr(recognise(text), "kind", None) == kind
+    assert getattr(match_gpu_fault(text), "kind", None) == kind
 
 
 @pytest.fixture
@@ -139,10 +139,10 @@ def raised(rank, text):
 
 
 def strikes_after(failed):
-    run, limits = Standing(), Limits(3, 0)
+    run, limits = PolicyState(), Limits(3, 0)
     for event in (events.JobStarted(host="h", pid=1, process_started=0, nodes=2), failed):
         run, _ = decide(run, event, limits)
-    return [*run.roster.strikes]
+    return [*run.node_pool.strikes]
 
 
 @pytest.mark.parametrize("text", OUT_OF_GPU_MEMORY + OUT_OF_HOST_MEMORY)
@@ -171,9 +171,9 @@ def test_the_controller_waits_for_the_culprit_when_it_hears_of_a_victim_first(ge
         _needs_peers=lambda failed: False,
         _recovery=SimpleNamespace(heartbeat_timeout=600),
     )
-    assert Supervisor._failure(supervisor) is None
+    assert Controller._failure(supervisor) is None
     heard.append((time.monotonic(), aborted(generation, 1, f"{RESET}GPU Hang")))
-    assert Supervisor._failure(supervisor).rank == 1
+    assert Controller._failure(supervisor).rank == 1
 
 
 def test_a_rank_with_a_fault_of_its_own_is_no_victim_whatever_else_it_printed(generation):

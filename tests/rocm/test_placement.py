@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.node.cores import check_cpu_masks
-from monarch_slurm.node.placing import granted_here, place
-from monarch_slurm.node.seats import seats_here
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.node.placing import place, visible_gpus
+from monarch_slurm.node.seats import placements_here
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
 from monarch_slurm.rocm.machine import Device, Machine
@@ -47,7 +47,8 @@ def order(seats):
 
 
 @pytest.mark.parametrize(
-    "layout", [None, Layout(8, 1), Layout(1, 64), Layout(2, 2, 2), Layout(1, 2, 4)]
+    "layout",
+    [None, ParallelDims(8, 1), ParallelDims(1, 64), ParallelDims(2, 2, 2), ParallelDims(1, 2, 4)],
 )
 @pytest.mark.parametrize("mask", [range(8), [7, 2, 1, 4, 6, 0, 3, 5]])
 def test_mi250x_gets_the_published_map(lumi, layout, mask):
@@ -65,16 +66,22 @@ def test_groups_get_the_fastest_links_and_a_good_order_is_left_alone(lumi, tmp_p
         seats = place(lumi, [lumi.gpus[index] for index in mask], count, layout, UNRESERVED)
         return [mask[index] for index in order(seats)]
 
-    for layout in (Layout(1, 8), Layout(1, 4, 2), Layout(4, 2), Layout(2, 4), Layout(1, 4, 8)):
+    for layout in (
+        ParallelDims(1, 8),
+        ParallelDims(1, 4, 2),
+        ParallelDims(4, 2),
+        ParallelDims(2, 4),
+        ParallelDims(1, 4, 8),
+    ):
         assert placed(range(8), 8, layout) == [*range(8)]
         dies = placed([0, 2, 4, 6, 1, 3, 5, 7], 8, layout)
         if 2 in (layout.tensor, layout.shard):
             assert [die // 2 for die in dies[::2]] == [die // 2 for die in dies[1::2]]
-    assert placed([1, 3, 4, 5], 2, Layout(1, 2)) == [4, 5]
+    assert placed([1, 3, 4, 5], 2, ParallelDims(1, 2)) == [4, 5]
 
     parts = [FakeGpu(bus, partition=part) for part in range(4) for bus in (1, 2)]
     machine = read_machine(build_tree(tmp_path, parts))
-    seats = place(machine, machine.gpus, 8, Layout(2, 1, 4), {0})
+    seats = place(machine, machine.gpus, 8, ParallelDims(2, 1, 4), {0})
     assert [seat.pci[6] for seat in seats] == [*"11112222"]
 
 
@@ -96,7 +103,7 @@ def whole_groups(hives, layout):
 @st.composite
 def nodes(draw):
     sizes = [(r, s, t) for r in (1, 2, 3) for s in (1, 2, 3, 4) for t in (1, 2, 3, 4)]
-    layout = Layout(*draw(st.sampled_from([z for z in sizes if 3 < z[0] * z[1] * z[2] <= 8])))
+    layout = ParallelDims(*draw(st.sampled_from([z for z in sizes if 3 < z[0] * z[1] * z[2] <= 8])))
     hive = st.sampled_from([1, 2, 3, None])
     return layout, draw(st.lists(hive, min_size=layout.workers, max_size=8))
 
@@ -115,7 +122,10 @@ def test_each_device_is_used_once_and_no_group_is_split_needlessly(node):
 
 def test_shrinking_or_living_apart_moves_no_worker():
     devices = [Device(node=index, hive=1 + index % 2) for index in range(8)]
-    for layouts in ([Layout(1, 16, 2), Layout(1, 12, 2)], [Layout(6, 4), Layout(1, 4)]):
+    for layouts in (
+        [ParallelDims(1, 16, 2), ParallelDims(1, 12, 2)],
+        [ParallelDims(6, 4), ParallelDims(1, 4)],
+    ):
         before, after = (place(Machine(), devices, 8, layout, {0}) for layout in layouts)
         assert before == after
         assert order(before) != [*range(8)]
@@ -152,19 +162,19 @@ def test_far_cores_are_used_only_for_want_of_near_ones(lumi):
 
 def test_a_cpu_run_keeps_its_threads_and_is_bound_only_under_slurm(here, tmp_path, monkeypatch):
     mi250x_node(tmp_path)
-    free = seats_here(here(device="cpu"), 2, Layout(1, 2))
+    free = placements_here(here(device="cpu"), 2, ParallelDims(1, 2))
     assert [(seat.device, seat.cores, seat.threads) for seat in free] == [(0, (), 64), (1, (), 64)]
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "100")
-    bound = seats_here(here(), 2, Layout(1, 2), 0)
+    bound = placements_here(here(), 2, ParallelDims(1, 2), 0)
     assert [(len(s.cores), s.threads, s.prefers_memory) for s in bound] == [(64, 50, False)] * 2
-    [free] = seats_here(here({"OMP_NUM_THREADS": "3"}, bind="off"), 1, None)
+    [free] = placements_here(here({"OMP_NUM_THREADS": "3"}, bind="off"), 1, None)
     assert (free.cores, free.threads, free.prefers_memory) == ((), 3, False)
 
 
 def test_without_a_tree_the_mask_gives_the_devices_and_cores_are_split_evenly(here):
-    seats = seats_here(
-        here({"ROCR_VISIBLE_DEVICES": "4,5"}, device="cpu", bind="on"), 4, Layout(1, 4)
+    seats = placements_here(
+        here({"ROCR_VISIBLE_DEVICES": "4,5"}, device="cpu", bind="on"), 4, ParallelDims(1, 4)
     )
     assert order(seats) == [0, 1, None, None]
     assert [seat.cores for seat in seats] == [(*range(at, at + 32),) for at in (0, 32, 64, 96)]
@@ -172,31 +182,33 @@ def test_without_a_tree_the_mask_gives_the_devices_and_cores_are_split_evenly(he
 
 def test_the_tree_is_read_once_and_given_up_if_torch_disagrees(here, tmp_path):
     mi250x_node(tmp_path)
-    recipe, layout = here({"ROCR_VISIBLE_DEVICES": "0,2,1,3"}), Layout(2, 2)
-    assert [gpu.pci[5:7] for gpu in granted_here(recipe)] == ["c1", "c9", "c6", "ce"]
+    recipe, layout = here({"ROCR_VISIBLE_DEVICES": "0,2,1,3"}), ParallelDims(2, 2)
+    assert [gpu.pci[5:7] for gpu in visible_gpus(recipe)] == ["c1", "c9", "c6", "ce"]
     write(tmp_path / KFD / "nodes/4/properties", "garbage")
-    seats = seats_here(recipe, 4, layout, 4)
+    seats = placements_here(recipe, 4, layout, 4)
     assert order(seats) == [0, 2, 1, 3]
     assert (seats[0].warning, seats[0].numa_node, seats[0].prefers_memory) == (None, 3, True)
-    seats = seats_here(recipe, 4, layout, 8)
+    seats = placements_here(recipe, 4, layout, 8)
     assert [(seat.device, seat.pci) for seat in seats] == [(index, None) for index in range(4)]
     assert "torch finds 8 GPU(s)" in seats[0].warning
 
 
 def test_a_malformed_tree_leaves_the_plain_order(here, tmp_path):
     write(small_node(tmp_path) / KFD / "nodes/1/properties", "garbage")
-    seats = seats_here(here(), 2, Layout(1, 2), 2)
-    assert (order(seats), granted_here(here())) == ([0, 1], [])
+    seats = placements_here(here(), 2, ParallelDims(1, 2), 2)
+    assert (order(seats), visible_gpus(here())) == ([0, 1], [])
     assert "nodes/1/properties is malformed" in seats[1].warning
 
 
 def test_a_sites_masks_replace_our_choice_within_the_cpuset(here, tmp_path):
     mi250x_node(tmp_path)
     masks = ["0xFE", " 120-135, 3"]
-    seats = seats_here(here({"ROCR_VISIBLE_DEVICES": "0,2,1"}, cpu_masks=masks), 2, Layout(1, 2))
+    seats = placements_here(
+        here({"ROCR_VISIBLE_DEVICES": "0,2,1"}, cpu_masks=masks), 2, ParallelDims(1, 2)
+    )
     assert [seat.cores for seat in seats] == [(*range(1, 8),), (3, *range(120, 128))]
     assert (order(seats), seats[1].threads) == ([0, 1], 7)
-    [seat] = seats_here(here(cpu_masks=["200"]), 1, None)
+    [seat] = placements_here(here(cpu_masks=["200"]), 1, None)
     assert 48 in seat.cores
     assert "cpu_masks is not used" in seat.warning
 

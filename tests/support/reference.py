@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.nn import functional
 
-from monarch_slurm.data.samples import Samples
+from monarch_slurm.data.samples import TokenDataset
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.llama import Llama
@@ -14,7 +14,7 @@ from monarch_slurm.train.schedule import learning_rate
 
 def read_run(directory):
     stored = StoredRecipe.read(RunDir(directory))
-    return stored.recipe, Samples(stored.recipe, stored.corpus, RunDir(directory).inputs)
+    return stored.recipe, TokenDataset(stored.recipe, stored.corpus, RunDir(directory).inputs)
 
 
 def mean_loss(model, tokens, documents=None):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.staging import Stager
 
 
 def import_stateful_dataloader():
@@ -23,13 +23,13 @@ def save(state, directory):
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     directory.parent.mkdir(exist_ok=True)
     checkpoint = Checkpoint(0, 0, directory)
-    saver = Saver(Stage(state.capture()), rank, torch.device("cpu"))
-    written = [saver.save(checkpoint.partial, Staging(Position())).result()] * workers
+    saver = Saver(Stager(state.capture()), rank, torch.device("cpu"))
+    written = [saver.save(checkpoint.partial, SaveRequest(Position())).result()] * workers
     saver.close()
     if workers > 1:
         dist.all_gather_object(written, written[0])
     if rank == 0:
-        shards.describe(checkpoint, written, position=Position())
+        shards.write_metadata(checkpoint, written, position=Position())
         checkpoint.publish()
     if workers > 1:
         dist.barrier()

@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from monarch_slurm import Task, compat, load_recipe
 from monarch_slurm.recipe import Recipe
-from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.train.learner import build_engine
+from monarch_slurm.train.mesh import init_mesh
 from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.task_loading import load_task
@@ -105,19 +105,19 @@ def train_plainly(recipe):
 
 
 CASES = {
-    "replicas": (Layout(2, 1), "train.micro_batch=1"),
-    "shards": (Layout(1, 2), "train.micro_batch=1 train.activation_checkpointing=full"),
-    "replicas x shards": (Layout(2, 2), "parallel.zero_stage=2"),
+    "replicas": (ParallelDims(2, 1), "train.micro_batch=1"),
+    "shards": (ParallelDims(1, 2), "train.micro_batch=1 train.activation_checkpointing=full"),
+    "replicas x shards": (ParallelDims(2, 2), "parallel.zero_stage=2"),
     # One replica and this outer optimizer make DiLoCo the same as plain training.
     "diloco": (
-        Layout(1, 2),
+        ParallelDims(1, 2),
         "parallel.strategy=diloco optimizer.outer_lr=1 optimizer.outer_momentum=0",
     ),
 }
 
 
 def trained(recipe, groups):
-    learner = build_learner(recipe, load_task(recipe), groups)
+    learner = build_engine(recipe, load_task(recipe), groups)
     learner.initialize()
     for step in range(1, recipe.train.steps + 1):
         learner.step(step, range(3 * step - 3, 3 * step), lambda: None)
@@ -131,7 +131,7 @@ def serve(rank, folder):
         if rank >= layout.workers:
             continue
         store = dist.FileStore(str(folder / name), layout.workers)
-        groups = join_groups(store, layout, rank, torch.device("cpu"), timedelta(minutes=10))
+        groups = init_mesh(store, layout, rank, torch.device("cpu"), timedelta(minutes=10))
         for own in ("none", "sgd"):
             recipe = load_recipe(Recipe(), [*SETTINGS, *more.split(), f"task.own={own}"])
             torch.testing.assert_close(trained(recipe, groups), train_plainly(recipe)[0])

@@ -18,17 +18,17 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from monarch_slurm import compat
-from monarch_slurm.actor.importing import lasting_objects
+from monarch_slurm.actor.importing import gc_frozen
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.staging import Stage, locate
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.checkpoint.staging import Stager, local_shard
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
-from monarch_slurm.train.language import LanguageModel
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.language import CausalLMTask
+from monarch_slurm.train.learner import build_engine
+from monarch_slurm.train.mesh import init_mesh
 from monarch_slurm.train.warm import warm_up
 
 RANKS, SAVED_STEP = 8, 2
@@ -42,20 +42,22 @@ def train(learner, steps):
 
 
 def save(learner, checkpoint):
-    stage = Stage(learner.state.to_save(learner.team))
+    stage = Stager(learner.state.to_save(learner.team))
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
     written = [None] * dist.get_world_size()
     own = shards.write_shard(stage.chunks, copies, checkpoint.partial, dist.get_rank())
     dist.all_gather_object(written, own)
     if dist.get_rank() == 0:
-        shards.describe(checkpoint, written, Position())
+        shards.write_metadata(checkpoint, written, Position())
         checkpoint.publish()
         dcp_to_torch_save(checkpoint.path, checkpoint.path / "whole.pt")
     dist.barrier()
 
 
 def parts(learner):
-    return {path: locate(tensor)[0].clone() for path, tensor in learner.state.tensors().items()}
+    return {
+        path: local_shard(tensor)[0].clone() for path, tensor in learner.state.tensors().items()
+    }
 
 
 def on_all_ranks(is_true):
@@ -68,7 +70,7 @@ def holds(learner, checkpoint):
     learner.state.load(checkpoint.path)
     saved, is_equal = torch.load(checkpoint.path / "whole.pt"), True
     for path, tensor in learner.state.tensors().items():
-        local, offsets = locate(tensor)
+        local, offsets = local_shard(tensor)
         place = tuple(slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
         is_equal &= local.equal(reduce(getitem, path, saved)[place]) or not local.numel()
     return on_all_ranks(is_equal)
@@ -79,14 +81,14 @@ def serve(rank, folder, cases):
     checkpoints = {name: Checkpoint.at(RunDir(folder / name), SAVED_STEP, 0) for name in cases}
     for turn in ("train", "load"):
         for name, case in cases.items():
-            layout = Layout(*case["layout"])
+            layout = ParallelDims(*case["layout"])
             if rank >= layout.workers:
                 continue
             store = dist.FileStore(str(folder / name / turn), layout.workers)
             store.set_timeout(timedelta(minutes=10))
-            groups = join_groups(store, layout, rank, CPU, timedelta(minutes=10))
+            groups = init_mesh(store, layout, rank, CPU, timedelta(minutes=10))
             stored = StoredRecipe.read(RunDir(folder / name))
-            learner = build_learner(stored.recipe, LanguageModel.of(stored, CPU), groups)
+            learner = build_engine(stored.recipe, CausalLMTask.of(stored, CPU), groups)
             later, own = range(SAVED_STEP + 1, stored.recipe.train.steps + 1), found[name]
             if turn == "train":
                 learner.initialize()
@@ -114,7 +116,7 @@ def serve(rank, folder, cases):
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    with lasting_objects():
+    with gc_frozen():
         warm_up()
     home = Path(sys.argv[1])
     arguments = (home, json.loads((home / "cases.json").read_text()))

@@ -10,8 +10,8 @@ from monarch_slurm import load_recipe
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.staging import Stage
-from monarch_slurm.launch.inputs import install
+from monarch_slurm.checkpoint.staging import Stager
+from monarch_slurm.launch.inputs import install_inputs
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.train.export import export
 from monarch_slurm.train.llama import Llama
@@ -55,14 +55,14 @@ def theirs(folder):
 def saved_run(launch):
     """Makes the run directory, with the imported weights as its checkpoint. Returns that."""
     launch.rundir.create()
-    install(Path(launch.scratch.name), launch.rundir, is_fresh=True)
+    install_inputs(Path(launch.scratch.name), launch.rundir, is_fresh=True)
     launch.stored.write(launch.rundir)
     checkpoint = Checkpoint.at(launch.rundir, 1, 1)
     weights = imported(launch.stored).named_parameters(remove_duplicate=False)
-    stage = Stage({("model", name): weight.detach() for name, weight in weights})
+    stage = Stager({("model", name): weight.detach() for name, weight in weights})
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
     shard = shards.write_shard(stage.chunks, copies, checkpoint.partial, 0)
-    shards.describe(checkpoint, [shard], Position(step=1))
+    shards.write_metadata(checkpoint, [shard], Position(step=1))
     checkpoint.publish()
     return checkpoint.path
 

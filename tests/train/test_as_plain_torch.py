@@ -14,12 +14,12 @@ from monarch_slurm import InputError, Task, load_recipe
 from monarch_slurm.checkpoint import shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.staging import Stage
+from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.recipe import Recipe
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.learner import build_learner
-from monarch_slurm.train.mesh import join_groups
+from monarch_slurm.train.learner import build_engine
+from monarch_slurm.train.mesh import init_mesh
 from monarch_slurm.train.optimizers import NEVER_UPDATED
 from tests.support.runs import REPOSITORY
 from tests.train import experts
@@ -30,11 +30,13 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def learner_for(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    groups = join_groups(dist.HashStore(), Layout(1, 1), 0, torch.device("cpu"), timedelta(hours=1))
+    groups = init_mesh(
+        dist.HashStore(), ParallelDims(1, 1), 0, torch.device("cpu"), timedelta(hours=1)
+    )
 
     def build(task, *settings):
         task.recipe = load_recipe(Recipe(), ["optimizer.schedule_steps=12", *settings])
-        learner = build_learner(task.recipe, task, groups)
+        learner = build_engine(task.recipe, task, groups)
         learner.initialize()
         return learner
 
@@ -51,10 +53,10 @@ def train(learner, steps):
 def saved(learner, folder, leave_out=None):
     (rundir := RunDir(folder)).create()
     checkpoint = Checkpoint.at(rundir, 1, 1)
-    stage = Stage({p: t for p, t in learner.state.tensors().items() if p[-2:] != leave_out})
+    stage = Stager({p: t for p, t in learner.state.tensors().items() if p[-2:] != leave_out})
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
     shard = shards.write_shard(stage.chunks, copies, checkpoint.partial, 0)
-    shards.describe(checkpoint, [shard], Position())
+    shards.write_metadata(checkpoint, [shard], Position())
     return checkpoint.partial
 
 

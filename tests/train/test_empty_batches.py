@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.train.stepper import Stepper
+from monarch_slurm.train.stepper import StepLoop
 from tests.train.test_step import learner_for  # noqa: F401
 
 
@@ -21,7 +21,7 @@ def test_a_batch_without_counted_tokens_reports_no_loss(learner_for):  # noqa: F
     learner, reports = learner_for("train.global_batch=2", "train.sample_tokens=0"), []
     samples = learner.task.samples
     samples.training = counting_nothing(samples.training, lambda numbers: numbers[0] >= 2)
-    stepper = Stepper(learner, Position(), set(), None, reports.append)
+    stepper = StepLoop(learner, Position(), set(), None, reports.append)
     stepper.train(2, lambda: None)
     position = stepper.finish()
 

@@ -3,8 +3,8 @@
 import pytest
 
 from monarch_slurm.checkpoint.manifest import Manifest, Position
-from monarch_slurm.train.readings import Reading
-from monarch_slurm.train.stepper import Stepper
+from monarch_slurm.train.readings import AsyncMetrics
+from monarch_slurm.train.stepper import StepLoop
 from tests.support.runs import REPOSITORY
 from tests.train.test_step import learner_for  # noqa: F401 - a fixture
 
@@ -19,7 +19,7 @@ def trained(learner, position, last_step, skipped=frozenset()):
     """The numbers and the content of each pass, each step's figures, and the end."""
     passes, reports = [], []
     learner.note_read = lambda numbers, batch: passes.append((numbers, batch))
-    stepper = Stepper(learner, position, skipped, None, reports.append)
+    stepper = StepLoop(learner, position, skipped, None, reports.append)
     stepper.train(last_step, lambda: None)
     end = stepper.finish()
     return passes, [step for report in reports for step in report.steps], end
@@ -27,7 +27,7 @@ def trained(learner, position, last_step, skipped=frozenset()):
 
 @pytest.mark.parametrize("kind", [MIXTURE, TASK], ids=["language", "task"])
 def test_steps_follow_the_phases_while_unread_or_skipped(learner_for, monkeypatch, kind):  # noqa: F811
-    monkeypatch.setattr(Reading, "is_ready", lambda _: False)
+    monkeypatch.setattr(AsyncMetrics, "is_ready", lambda _: False)
     learner = learner_for(*PHASES, kind)
     passes, steps, end = trained(learner, Position(), 5)
     batches = [range(2), range(2, 4), range(4, 9), range(109, 114), range(114, 119)]

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandom
 
 from monarch_slurm import Loop, compat
 from monarch_slurm.checkpoint.metadata import CheckpointReader
-from monarch_slurm.guest.orders import OrderTaker
+from monarch_slurm.guest.orders import LoopActor
 from monarch_slurm.guest.state import ScriptState
 from tests.support.runs import REPOSITORY
 from tests.support.script_state import import_stateful_dataloader, save
@@ -206,6 +206,6 @@ def test_a_second_loop_in_a_run_is_refused(monkeypatch):
     loop = Loop(model=torch.nn.Linear(1, 1))
     with pytest.warns(UserWarning, match="saves nothing"):
         assert [*loop.steps(2)] == [0, 1]
-    monkeypatch.setattr(OrderTaker, "steps_done", 2)
+    monkeypatch.setattr(LoopActor, "steps_done", 2)
     with pytest.raises(RuntimeError, match="called a second time"):
         loop.steps(2)

@@ -15,15 +15,15 @@ from monarch_slurm import load_recipe
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe import ModelSection
-from monarch_slurm.recipe.layout import Layout
-from monarch_slurm.train.language import LanguageModel, flops_per_token
-from monarch_slurm.train.learner import build_learner
+from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.train.language import CausalLMTask, flops_per_token
+from monarch_slurm.train.learner import build_engine
 from monarch_slurm.train.llama import Llama
 from monarch_slurm.train.loss import IGNORED, summed_loss
-from monarch_slurm.train.mesh import join_groups
-from monarch_slurm.train.readings import Reading
+from monarch_slurm.train.mesh import init_mesh
+from monarch_slurm.train.readings import AsyncMetrics
 from monarch_slurm.train.reports import NonFiniteLossError
-from monarch_slurm.train.stepper import Stepper
+from monarch_slurm.train.stepper import StepLoop
 from monarch_slurm.train.task_loading import load_task
 from tests.support.reference import train_plainly
 from tests.support.runs import REPOSITORY, SMALL, Experiment
@@ -45,15 +45,15 @@ class Operations(TorchDispatchMode):
 @pytest.fixture
 def learner_for(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    groups = join_groups(dist.HashStore(), Layout(1, 1), 0, CPU, timedelta(minutes=1))
+    groups = init_mesh(dist.HashStore(), ParallelDims(1, 1), 0, CPU, timedelta(minutes=1))
 
     def build(*settings, is_fresh=True):
         folder = tempfile.mkdtemp(dir=tmp_path)
         launch = check_launch(load_recipe(SMALL, [f"run.dir={folder}/run", *settings]), 1)
         launch.claim()  # writes the checksums of the data
         recipe = launch.stored.recipe
-        task = load_task(recipe) if recipe.run.task else LanguageModel.of(launch.stored, CPU)
-        learner = build_learner(recipe, task, groups)
+        task = load_task(recipe) if recipe.run.task else CausalLMTask.of(launch.stored, CPU)
+        learner = build_engine(recipe, task, groups)
         if is_fresh:
             learner.initialize()
         return learner
@@ -130,11 +130,11 @@ def test_a_task_built_on_meta_with_a_counting_optimizer_resumes_exactly(learner_
 
 def test_a_slow_device_is_read_once_a_step_and_a_step_late(learner_for, monkeypatch):
     learner, story, reports = learner_for(), [], []
-    step, read = learner.step, Reading.read
+    step, read = learner.step, AsyncMetrics.read
     learner.step = lambda number, *rest: story.append(number) or step(number, *rest)
-    monkeypatch.setattr(Reading, "is_ready", lambda _: False)
-    monkeypatch.setattr(Reading, "read", lambda self: story.append("read") or read(self))
-    stepper = Stepper(learner, Position(), {6}, None, reports.append)
+    monkeypatch.setattr(AsyncMetrics, "is_ready", lambda _: False)
+    monkeypatch.setattr(AsyncMetrics, "read", lambda self: story.append("read") or read(self))
+    stepper = StepLoop(learner, Position(), {6}, None, reports.append)
     with Operations() as operations:
         for last in (1, 3, 4, 7):
             stepper.train(last, lambda: None)
@@ -156,7 +156,7 @@ def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():
     with plain_attention, FlopCounterMode(display=False) as counter:
         Llama(config)(tokens).sum().backward()
     assert counter.get_total_flops() == 16 * flops_per_token(config)
-    task = LanguageModel(load_recipe(SMALL), None)
+    task = CausalLMTask(load_recipe(SMALL), None)
     assert "mfu" not in task._throughput(1, 2)
     task.peak_flops = 16 * flops_per_token(task.recipe.model)
     assert task._throughput(1, 2)["mfu"] == 0.5

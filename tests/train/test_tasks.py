@@ -6,7 +6,7 @@ import torch
 
 from monarch_slurm import InputError, load_recipe
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.train.feed import DatasetFeed
+from monarch_slurm.train.feed import DatasetLoader
 from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.task_loading import load_task
@@ -103,12 +103,12 @@ def test_mistakes_are_refused_before_the_start(tmp_path, settings, message):
 
 def test_an_epoch_visits_each_sample_once_and_none_that_is_held_out():
     recipe = load_recipe(SMALL, ["data.validation_fraction=0.2"])
-    feed = DatasetFeed(recipe, range(25), None, list)
+    feed = DatasetLoader(recipe, range(25), None, list)
     first, second = feed.training(range(20)), feed.training(range(20, 40))
     assert sorted(first) == sorted(second) == list(range(20)) and first != second
     assert feed.validation(range(feed.validation_count)) == list(range(20, 25))
     with pytest.raises(InputError, match="not a loader or a stream"):
-        DatasetFeed(recipe, iter(range(9)), None, list)
+        DatasetLoader(recipe, iter(range(9)), None, list)
 
 
 def test_a_dataclass_is_built_with_its_options():

@@ -11,8 +11,8 @@ from monarch_slurm import events, journal
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.failure import as_actor_error
 from monarch_slurm.controller.diagnosis import first_cause
-from monarch_slurm.policy import Finish, Limits, Requeue, Restart, Standing, decide
-from monarch_slurm.report.history import History
+from monarch_slurm.policy import Finish, Limits, PolicyState, Requeue, Restart, decide
+from monarch_slurm.report.history import RunState
 
 ERRORS = {
     "killed": events.Failed(cause="worker_died", step=0, detail=""),
@@ -29,13 +29,13 @@ def play(error, bad, limits, partition="abc"):
 
     Returns the final state, and the number of trips through the queue.
     """
-    run, excluded, trips, size = Standing(), [], 0, 1 + limits.spare_nodes
+    run, excluded, trips, size = PolicyState(), [], 0, 1 + limits.spare_nodes
     while trips < 20:
         hosts = [host for host in partition if host not in excluded][:size]
         started = events.JobStarted(host="h", pid=1, process_started=0, nodes=size)
         run, action = decide(run, started, limits)
         while action is None or isinstance(action, Restart):
-            [node] = run.roster.members
+            [node] = run.node_pool.members
             if hosts[node] not in bad:
                 return "completed", trips
             run, action = decide(run, replace(error, node=node, host=hosts[node]), limits)
@@ -75,7 +75,7 @@ def test_under_any_budget_one_bad_node_ends_no_run_and_every_run_ends(
 
 
 def last_action(*history):
-    run, action = Standing(), None
+    run, action = PolicyState(), None
     for event in history:
         run, action = decide(run, event, Limits(3, 3))
     return action
@@ -100,7 +100,7 @@ def test_a_crash_or_a_failed_set_up_on_one_node_moves_the_run_once():
 
 
 def test_a_node_that_was_left_for_a_spare_stays_out_of_the_next_job():
-    history = History(journal.NOTHING)
+    history = RunState(journal.NOTHING)
     for host, rung in (("a", "restart"), ("b", "spare")):
         history.apply(1, replace(ERRORS["killed"], node=0, host=host))
         history.apply(1, events.Restarted(rung=rung))

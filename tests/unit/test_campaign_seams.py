@@ -11,8 +11,8 @@ from monarch_slurm.cli import main
 from monarch_slurm.launch import launcher, rehearsal
 from monarch_slurm.launch.array import plan_sweep
 from monarch_slurm.launch.preflight import rundir_of
-from monarch_slurm.launch.sequel import check_sequel
-from monarch_slurm.report.history import History
+from monarch_slurm.launch.sequel import check_queued_launch
+from monarch_slurm.report.history import RunState
 from tests.support.runs import SMALL
 from tests.unit.test_going_back import check, commit, start
 from tests.unit.test_many_runs import end, hook_log, launched
@@ -104,7 +104,7 @@ def test_a_job_tries_the_awaited_checkpoint_on_its_frozen_task(tmp_path):
     own = [f"run.task={task}:Own", "data.files=[]"]
     parent, journal = start("parent", None, *own)
     waits = ["run.dir=sequel", "run.after=parent", "run.start_from=parent"]
-    launch = check_sequel(load_recipe(SMALL, [*own, *waits]), 1)
+    launch = check_queued_launch(load_recipe(SMALL, [*own, *waits]), 1)
     launch.claim()
     journal.append(commit(parent, 10))
     task.write_text(TASK.replace("as submitted", "as edited"))
@@ -142,9 +142,9 @@ def test_a_new_run_is_told_of_a_skip_that_lies_before_its_start(capsys):
 def test_a_run_that_will_not_fit_the_awaited_one_is_warned_at_once(capsys):
     start("parent")
     waits = ["run.dir=sequel", "run.after=parent", "run.start_from=parent", "data.files=a.txt"]
-    check_sequel(load_recipe(SMALL, waits), 1)
+    check_queued_launch(load_recipe(SMALL, waits), 1)
     assert "will fail" not in capsys.readouterr().err
-    check_sequel(load_recipe(SMALL, [*waits, "model.layers=7", "train.steps=5"]), 1)
+    check_queued_launch(load_recipe(SMALL, [*waits, "model.layers=7", "train.steps=5"]), 1)
     warning = capsys.readouterr().err
     assert "and 7 here" in warning and "train.steps is 5" in warning and "will fail" in warning
 
@@ -155,7 +155,7 @@ def test_resume_leaves_a_completed_run_alone(capsys):
     journal.append(events.Finished(state="completed"))
     assert main(["resume", "run"]) == 0
     assert "Nothing to do" in capsys.readouterr().out
-    assert History.read(rundir).record.epoch == journal.epoch
+    assert RunState.read(rundir).record.epoch == journal.epoch
 
 
 def test_a_container_named_to_resume_is_looked_for_where_the_user_is(tmp_path, monkeypatch):

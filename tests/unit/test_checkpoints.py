@@ -11,9 +11,9 @@ from torch.distributed.checkpoint import CheckpointException
 from monarch_slurm.checkpoint import catalog, manifest, saver, shards
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.staging import Stage
-from monarch_slurm.controller.curves import Curves
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.staging import Stager
+from monarch_slurm.controller.curves import EventWriter
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.rundir import RunDir
 
@@ -27,10 +27,10 @@ def rundir(tmp_path):
 
 def commit(rundir, step, writing=None):
     checkpoint = Checkpoint.at(rundir, step, generation=1)
-    writing = writing or Saver(Stage({("model", "w"): torch.ones(3)}), 0, torch.device("cpu")).save(
-        checkpoint.partial, Staging(Position())
-    )
-    shards.describe(checkpoint, [writing.result()], Position(step=step))
+    writing = writing or Saver(
+        Stager({("model", "w"): torch.ones(3)}), 0, torch.device("cpu")
+    ).save(checkpoint.partial, SaveRequest(Position()))
+    shards.write_metadata(checkpoint, [writing.result()], Position(step=step))
     checkpoint.publish()
     return checkpoint.path
 
@@ -42,8 +42,8 @@ def test_training_may_go_on_once_the_copy_is_made(rundir, monkeypatch):
         saver, "write_shard", lambda *args: may_write.wait() and shards.write_shard(*args)
     )
     state = {("model", "w"): torch.arange(5.0), ("model", "b"): torch.ones(3, dtype=torch.bfloat16)}
-    own = Saver(Stage(state), 0, torch.device("cpu"))
-    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, Staging(Position()))
+    own = Saver(Stager(state), 0, torch.device("cpu"))
+    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, SaveRequest(Position()))
     own.wait_for_copy()
     for tensor in state.values():
         tensor.zero_()
@@ -97,7 +97,7 @@ def test_a_damaged_checkpoint_does_not_push_good_ones_out(rundir):
 
 def test_event_files_hold_each_step_once_even_for_a_reader_that_purges_nothing(tmp_path):
     for generation, (resumed, last) in enumerate([(0, 25), (20, 28), (20, 22), (10, 15), (15, 30)]):
-        curves = Curves(tmp_path, generation, resumed)
+        curves = EventWriter(tmp_path, generation, resumed)
         for step in range(resumed + 1, last + 1):
             curves.add(step, {"generation": generation})
         curves._file.write(struct.pack("<Q", 99) + b"torn")
@@ -131,10 +131,10 @@ def test_metadata_that_holds_code_is_refused_without_running_it(rundir, read):
 
 
 def test_a_shard_that_holds_code_is_refused_without_running_it(rundir):
-    stage = Stage(state := {("model", "w"): torch.ones(3)})
+    stage = Stager(state := {("model", "w"): torch.ones(3)})
     checkpoint, made = Checkpoint.at(rundir, 1, generation=1), rundir.path / "made"
     shard = shards.write_shard(stage.chunks, [MakesFolder(made)], checkpoint.partial, 0)
-    shards.describe(checkpoint, [shard], Position())
+    shards.write_metadata(checkpoint, [shard], Position())
     with pytest.raises(CheckpointException, match="Weights only load failed"):
         shards.load(state, checkpoint.partial)
     assert not made.exists()

@@ -12,14 +12,14 @@ import pytest
 
 from monarch_slurm import events, load_recipe
 from monarch_slurm.cli import main
-from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.authority import JournalOwner
 from monarch_slurm.errors import InputError, OutageError, SlurmError
 from monarch_slurm.journal import DeposedError
-from monarch_slurm.policy import Finish, Limits, Standing, decide
-from monarch_slurm.report.crashes import crash_in, read_reports, write_report
+from monarch_slurm.policy import Finish, Limits, PolicyState, decide
+from monarch_slurm.report.crashes import parse_crash, read_crash_reports, write_crash_report
 from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import History
-from monarch_slurm.report.wording import narrate
+from monarch_slurm.report.history import RunState
+from monarch_slurm.report.wording import format_event
 from monarch_slurm.rundir import RunDir
 from tests.support.campaigns import Campaign
 from tests.support.runs import TINY
@@ -38,12 +38,12 @@ def traceback_of(error):
 
 
 def crash(node=0, process="agent", error=None, **fields):
-    found = crash_in(traceback_of(error or KeyError(f"on node {node}")), process, node)
+    found = parse_crash(traceback_of(error or KeyError(f"on node {node}")), process, node)
     return replace(found, host=f"n{node or 0}", **fields)
 
 
 def last_action(*history):
-    run, action = Standing(), None
+    run, action = PolicyState(), None
     for event in (LAUNCHED, STARTED, *history):
         run, action = decide(run, event, Limits(max_restarts=3, max_requeues=3))
     return action
@@ -105,7 +105,7 @@ def test_the_same_means_the_type_and_the_place_and_not_the_message():
             f'  File "{home}/monarch_slurm/agent/duty.py", line {ours}, in serve\n    bind()\n'
             f'  File "{home}/socket.py", line {theirs}, in bind\n    fail()\n    ^^^^^^\n{error}\n'
         )
-        return crash_in(text, "agent").signature
+        return parse_crash(text, "agent").signature
 
     assert signature() == "OSError at duty.py:7, socket.py:30"
     assert signature(error="OSError: port 5002\non n2", home="/b") == signature()
@@ -125,17 +125,17 @@ def test_what_follows_from_a_loss_elsewhere_is_no_crash():
         OSError(errno.ESTALE, "stale"),
         InputError(f"Cannot read recipe.json: {OSError(errno.EIO, 'I/O')}."),
     ]
-    assert [error for error in errors if crash_in(traceback_of(error), "agent")] == []
-    assert crash_in("Workers will not be forked.", "template") is None
-    assert crash_in(traceback_of(OSError(errno.ENOSPC, "a node's own disk is full")), "agent")
+    assert [error for error in errors if parse_crash(traceback_of(error), "agent")] == []
+    assert parse_crash("Workers will not be forked.", "template") is None
+    assert parse_crash(traceback_of(OSError(errno.ENOSPC, "a node's own disk is full")), "agent")
     mishandled = traceback_of(errors[1]) + "\nDuring handling:\n\n" + traceback_of(KeyError())
-    assert crash_in(mishandled, "agent").signature.startswith("KeyError at")
+    assert parse_crash(mishandled, "agent").signature.startswith("KeyError at")
 
 
 def test_a_traceback_is_found_behind_the_prefix_that_torch_gives_it():
     plain = traceback_of(KeyError())
     prefixed = "".join(f"[rank0]: {line}" for line in plain.splitlines(keepends=True))
-    assert crash_in(prefixed, "template").traceback == plain.rstrip()
+    assert parse_crash(prefixed, "template").traceback == plain.rstrip()
 
 
 def test_a_huge_or_hostile_message_is_cut_and_cleaned():
@@ -172,9 +172,9 @@ def test_which_exceptions_end_a_process_and_leave_a_report(tmp_path, code, statu
     command = [sys.executable, "-c", PROGRAM + code, str(rundir)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == status and "Traceback" in result.stderr
-    assert [found.signature.split()[0] for found in read_reports(rundir, 1)] == reported
+    assert [found.signature.split()[0] for found in read_crash_reports(rundir, 1)] == reported
     if status:  # the launcher reads the log, where there is no report
-        assert bool(crash_in(result.stderr, "agent")) == bool(reported)
+        assert bool(parse_crash(result.stderr, "agent")) == bool(reported)
 
 
 def test_a_hundred_agents_are_one_crash_before_and_after_it_is_recorded(tmp_path, capsys):
@@ -193,18 +193,18 @@ def test_a_hundred_agents_are_one_crash_before_and_after_it_is_recorded(tmp_path
 
     campaign = Campaign(tmp_path / "run", nodes=100, ago=100)
     campaign.start_job(job_id=None)
-    rundir, job_epoch = campaign.rundir, History.read(campaign.rundir).job_epoch
+    rundir, job_epoch = campaign.rundir, RunState.read(campaign.rundir).job_epoch
     for node in range(100):
-        write_report(rundir, job_epoch, crash(node))
+        write_crash_report(rundir, job_epoch, crash(node))
     (rundir.crash_reports(job_epoch) / "damaged.json").write_bytes(os.urandom(100))
     check()
     for _ in range(2):  # a successor does not record them again
-        authority = Authority(rundir, History.read(rundir), load_recipe(TINY), None)
+        authority = JournalOwner(rundir, RunState.read(rundir), load_recipe(TINY), None)
         assert authority.record_crashes() is None
-    recorded = [e for _, e in History.read(rundir).record.entries if isinstance(e, events.Crashed)]
-    assert (len(recorded), len([*filter(narrate, recorded)])) == (100, 1)
+    recorded = [e for _, e in RunState.read(rundir).record.entries if isinstance(e, events.Crashed)]
+    assert (len(recorded), len([*filter(format_event, recorded)])) == (100, 1)
     check()
-    assert Digest.read(rundir).history.crashes == History.read(rundir).crashes
+    assert Digest.read(rundir).history.crashes == RunState.read(rundir).crashes
     assert "The agent on n57 crashed.\nTraceback" in say("logs", rundir, "--error", "--host", "n57")
 
 
@@ -220,4 +220,4 @@ def test_a_crash_is_shown_among_other_errors_and_not_after_a_relaunch(tmp_path, 
     shown = capsys.readouterr().out
     assert crash(1).detail in shown and "2 more followed" in shown
     campaign.tell(events.Launched, name="again", steps=1, host="h", pid=1, process_started=0)
-    assert History.read(campaign.rundir).crashes == []
+    assert RunState.read(campaign.rundir).crashes == []

@@ -8,7 +8,7 @@ import pytest
 
 from monarch_slurm import InputError, events, load_recipe
 from monarch_slurm.launch.code import freezing, packages, sources
-from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder
+from monarch_slurm.launch.origin import LaunchOrigin, LaunchRecord, latest_folder
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.frozen import FrozenCode
 from monarch_slurm.rundir import RunDir
@@ -42,7 +42,7 @@ def git(*arguments):
 
 
 def launch(*overrides, keeps_code=False):
-    origin = Origin(recipe_file="recipe.yaml", overrides=overrides, keeps_code=keeps_code)
+    origin = LaunchOrigin(recipe_file="recipe.yaml", overrides=overrides, keeps_code=keeps_code)
     checked = check_launch(load_recipe("recipe.yaml", overrides), 1, origin=origin)
     checked.claim().append(events.Finished(state="stopped"))
     return checked.rundir
@@ -122,12 +122,12 @@ def test_a_lost_copy_is_an_error_that_new_code_mends(project):
 def test_a_job_says_if_the_packages_have_changed(project, monkeypatch, capsys):
     (metadata := project / "site/some_lib-1.0.dist-info").mkdir(parents=True)
     monkeypatch.syspath_prepend(metadata.parent)
-    freezing.note_other_packages(rundir := launch())
+    freezing.report_package_changes(rundir := launch())
     assert capsys.readouterr().err == ""
     metadata.rename(metadata.with_name("some_lib-2.0.dist-info"))
-    freezing.note_other_packages(rundir)
+    freezing.report_package_changes(rundir)
     assert "some-lib was 1.0 and is 2.0" in capsys.readouterr().err
-    assert "gone-lib was 1 and is gone" in packages.describe_changes({"gone-lib": "1"})
+    assert "gone-lib was 1 and is gone" in packages.describe_package_changes({"gone-lib": "1"})
 
 
 @pytest.mark.slow

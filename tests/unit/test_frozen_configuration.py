@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from monarch_slurm import events, load_recipe
-from monarch_slurm.launch.origin import Origin
+from monarch_slurm.launch.origin import LaunchOrigin
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.frozen import FrozenCode
 from tests.unit.test_frozen_code import (  # noqa: F401
@@ -74,7 +74,9 @@ def test_no_resume_takes_the_recipe_file_for_changed_code(project, capsys):
     git("init", "-q")
     launch()
     for keeps_code in (True, False):
-        checked = check_launch(load_recipe("recipe.yaml"), 1, origin=Origin(keeps_code=keeps_code))
+        checked = check_launch(
+            load_recipe("recipe.yaml"), 1, origin=LaunchOrigin(keeps_code=keeps_code)
+        )
         checked.claim().append(events.Finished(state="stopped"))
     assert "recipe.yaml" not in capsys.readouterr().err
 

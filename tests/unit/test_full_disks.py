@@ -14,12 +14,12 @@ from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import Checkpoint, Rewind, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.recorder import Recorder
+from monarch_slurm.controller.recorder import MetricsLog
 from monarch_slurm.doctor.storage import check_storage, judge_room
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.preflight import check_launch, check_slurm_can_log
 from monarch_slurm.launch.rewinding import finish_rewinds
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.stored import StoredRecipe
 from monarch_slurm.train.reports import StepMetrics, StepsDone
@@ -54,7 +54,7 @@ def test_a_launch_that_meets_a_full_disk_at_any_point_asks_for_room(disk, is_res
             break
         except InputError as error:
             refusals += 1
-            for text in filter(None, [str(error), History.read(rundir).error]):
+            for text in filter(None, [str(error), RunState.read(rundir).error]):
                 assert "No space left on device. Free some space" in text
                 assert "another" not in text
         finally:
@@ -96,11 +96,11 @@ def test_doctor_asks_for_room(disk):
 
 
 def test_a_run_on_a_full_disk_can_be_stopped_and_taken_over(disk):
-    from monarch_slurm.actor.doorway import Invitation
+    from monarch_slurm.actor.doorway import ConnectionInfo
 
     rundir = launch(disk / "run")
     fill(disk)
-    rendezvous.publish(rundir, 2, place := Invitation("127.0.0.1", 1, "00"), place)
+    rendezvous.publish(rundir, 2, place := ConnectionInfo("127.0.0.1", 1, "00"), place)
     assert rendezvous.look_up(rundir, 2) == place
     journal.reserve_space(rundir)
     use_up_inodes(disk)
@@ -134,7 +134,7 @@ def test_points_that_a_full_disk_refused_are_written_later(disk, tmp_path, steps
         journal=journal.Journal.claim(rundir, journal.read(rundir)),
         known=SimpleNamespace(origin=time.time()),
     )
-    recorder = Recorder(setting, told.append)
+    recorder = MetricsLog(setting, told.append)
 
     def log(steps):
         for step in steps:

@@ -21,7 +21,7 @@ from monarch_slurm.checkpoint.manifest import NAME, FileRecord, Manifest, Positi
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.timelimit import parse_time_limit
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir
 from tests.support.runs import TINY
 
@@ -129,7 +129,7 @@ def test_a_journal_cut_anywhere_keeps_its_whole_lines(folder, length):
 def test_damage_to_a_journal_costs_only_the_lines_that_it_touches(folder, content):
     intact = {*content.split(b"\n")[1:-1]} & {*JOURNAL.split(b"\n")[1:-1]}
     with contextlib.suppress(NewerFormatError):
-        assert len(History.read(journal_of(folder, content)).record.entries) >= len(intact)
+        assert len(RunState.read(journal_of(folder, content)).record.entries) >= len(intact)
 
 
 @quickly
@@ -140,7 +140,7 @@ def test_a_journal_with_any_value_in_any_field_can_be_read(folder, data, value):
     line[data.draw(st.sampled_from(sorted(line)))] = value
     content = "".join(f"{json.dumps(each)}\n" for each in lines).encode()
     with contextlib.suppress(NewerFormatError):
-        assert len(History.read(journal_of(folder, content)).record.entries) >= len(lines) - 2
+        assert len(RunState.read(journal_of(folder, content)).record.entries) >= len(lines) - 2
 
 
 @quickly

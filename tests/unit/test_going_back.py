@@ -16,7 +16,7 @@ from monarch_slurm.launch.batch_file import with_changes
 from monarch_slurm.launch.origin import BatchFile
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.report import liveness
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import Progress, RunDir
 from tests.support.runs import SMALL, flip_a_byte, wait_until
 
@@ -91,7 +91,7 @@ def test_a_rewind_abandons_what_is_later_milestones_too(rundir):
     assert steps(rundir) == [10]
     assert len([*rundir.checkpoints.glob("*.abandoned")]) == 2
     assert (rundir.read_progress().step, rundir.read_progress().loss) == (10, 0.1)
-    assert History.read(rundir).record.entries[-1][1] == events.Rewound(step=10)
+    assert RunState.read(rundir).record.entries[-1][1] == events.Rewound(step=10)
     commit(rundir, 20, generation=2)
     assert steps(rundir) == [10, 20]
 
@@ -102,7 +102,7 @@ def test_a_rewind_that_is_cut_short_holds_and_the_next_launch_finishes_it(rundir
     check("first", "train.steps=15").claim()
     assert sorted(path.suffix for path in rundir.checkpoints.iterdir()) == ["", *[".abandoned"] * 2]
     assert rundir.read_progress().step == 10
-    assert History.read(rundir).record.entries[-2][1] == events.Rewound(step=10)
+    assert RunState.read(rundir).record.entries[-2][1] == events.Rewound(step=10)
 
 
 def test_a_rewind_needs_a_sound_target_and_a_run_at_rest(rundir, capsys):
@@ -194,7 +194,7 @@ def test_the_journal_tells_how_a_run_was_last_started(history, way):
     }
     for word in history.split():
         journal.append(known[word])
-    assert resuming.last_way(History.read(launch.rundir), launch.rundir)[0] == way
+    assert resuming.last_way(RunState.read(launch.rundir), launch.rundir)[0] == way
 
 
 def test_changed_slurm_keys_win_over_the_options_of_the_sbatch_file():

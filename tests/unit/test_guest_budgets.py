@@ -1,7 +1,7 @@
 """The recovery budgets of scripts and programs, whose progress only a `Loop` can show."""
 
 from monarch_slurm import events
-from monarch_slurm.policy import Finish, Limits, Requeue, Restart, Standing, decide
+from monarch_slurm.policy import Finish, Limits, PolicyState, Requeue, Restart, decide
 
 STARTED = events.JobStarted(host="h", pid=1, process_started=0, nodes=1)
 TIME_LIMIT = [events.Interrupted(cause="time_limit"), events.Drained(step=0)]
@@ -11,7 +11,7 @@ RAISED = events.Failed(cause="exception", step=0, detail="KeyError", signature="
 
 def outcomes(history):
     """The restarts and requeues, and the error that the run ends with."""
-    run, taken = Standing(), []
+    run, taken = PolicyState(), []
     limits = Limits(max_restarts=1, max_requeues=1, max_interruptions=20)
     for event in [STARTED, *history]:
         run, action = decide(run, event, limits)

@@ -8,10 +8,10 @@ from monarch_slurm.checkpoint.vault import cgroup_rooms
 from monarch_slurm.controller.diagnosis import classify
 from monarch_slurm.controller.hangs import find_culprits
 from monarch_slurm.launch.rehearsal import compare_audits
-from monarch_slurm.policy import Drain, Finish, Limits, Requeue, Restart, Standing, decide
-from monarch_slurm.recipe.layout import Layout, plan_shrunk_layout
+from monarch_slurm.policy import Drain, Finish, Limits, PolicyState, Requeue, Restart, decide
+from monarch_slurm.recipe.layout import ParallelDims, plan_shrunk_layout
 from monarch_slurm.slurm.exclusion import choose_excluded
-from monarch_slurm.train.flight_recorder import Group, GroupProgress, RankProgress
+from monarch_slurm.train.flight_recorder import GroupId, GroupProgress, RankProgress
 from tests.support.runs import TINY
 
 CAUSES = ["worker_died", "hang", "exception", "out_of_memory", "gpu_fault", "controller_lost"]
@@ -21,7 +21,7 @@ class World:
     """Plays the controller and the cluster around the policy, and checks each of its answers."""
 
     def __init__(self, limits, nodes):
-        self.limits, self.nodes, self.run = limits, nodes, Standing()
+        self.limits, self.nodes, self.run = limits, nodes, PolicyState()
         self.step = self.saved = self.live = self.recoveries = 0
         self.ending = None
         self.start_job()
@@ -34,10 +34,10 @@ class World:
     def start_generation(self):
         assert self.live == 0
         assert self.ending is None
-        members, wanted = self.run.roster.members, self.nodes - self.limits.spare_nodes
+        members, wanted = self.run.node_pool.members, self.nodes - self.limits.spare_nodes
         assert len(set(members)) == len(members) and not self.down & set(members)
         assert min(self.limits.min_nodes or wanted, wanted) <= len(members)
-        assert len(members) == min(wanted, self.nodes - len(self.down | self.run.roster.ailing))
+        assert len(members) == min(wanted, self.nodes - len(self.down | self.run.node_pool.ailing))
         self.live, self.draining, self.step = 1, self.run.phase == "vacating", self.saved
 
     def tell(self, event):
@@ -68,11 +68,11 @@ class World:
     def suffer(self, chance):
         match chance.choice(["fail", "fail", "lose", "return", "preempt", "drained", "ail"]):
             case "fail":
-                self.fail(chance.choice(CAUSES), chance.choice(self.run.roster.members))
+                self.fail(chance.choice(CAUSES), chance.choice(self.run.node_pool.members))
             case "lose":
                 for node in chance.sample(range(self.nodes), chance.choice([1, 1, 2])):
                     self.lose(node)
-                if self.down & set(self.run.roster.members):
+                if self.down & set(self.run.node_pool.members):
                     self.fail("node_lost")
             case "return" if self.down:
                 self.tell(events.NodeReturned(node=self.down.pop(), host="h"))
@@ -117,8 +117,8 @@ def test_a_spare_takes_the_seat_of_a_node_that_keeps_dying_and_then_restarts_go_
     seats = []
     for step in range(1, 6):
         world.step = step
-        world.fail("worker_died", node=world.run.roster.members[0])
-        seats.append(world.run.roster.members)
+        world.fail("worker_died", node=world.run.node_pool.members[0])
+        seats.append(world.run.node_pool.members)
     assert seats == [(0, 1), (0, 1), (2, 1), (2, 1), (2, 1)]
 
 
@@ -126,9 +126,9 @@ def test_a_shrunk_run_that_does_not_fit_is_requeued():
     world = World(Limits(9, 1, min_nodes=1), 2)
     world.lose(1)
     world.fail("node_lost")
-    assert world.run.roster.members == (0,)
+    assert world.run.node_pool.members == (0,)
     world.fail("out_of_memory", signature="OutOfMemoryError")
-    assert (world.run.requeues, world.run.roster.members) == (1, (0, 1))
+    assert (world.run.requeues, world.run.node_pool.members) == (1, (0, 1))
 
 
 def test_skipping_ends_when_every_batch_is_bad():
@@ -142,16 +142,17 @@ def test_skipping_ends_when_every_batch_is_bad():
 
 def test_shrinking_drops_whole_replicas():
     hsdp = ["parallel.strategy=hsdp", "parallel.shard=4", "parallel.replicate=2"]
-    assert plan_shrunk_layout(load_recipe(TINY, [*hsdp, "cluster.min_nodes=1"]), 4, 3, 2) == Layout(
-        1, 4
-    )
+    assert plan_shrunk_layout(
+        load_recipe(TINY, [*hsdp, "cluster.min_nodes=1"]), 4, 3, 2
+    ) == ParallelDims(1, 4)
     assert plan_shrunk_layout(load_recipe(TINY, [*hsdp, "cluster.min_nodes=3"]), 4, 3, 2) is None
 
 
 def ranks_behind(counts):
     """By the hosts' counts alone, as when the flight recorder is off."""
     progress = {
-        rank: own and RankProgress({Group(*group): GroupProgress(n, n) for group, n in own.items()})
+        rank: own
+        and RankProgress({GroupId(*group): GroupProgress(n, n) for group, n in own.items()})
         for rank, own in counts.items()
     }
     return found.ranks if (found := find_culprits(progress, lambda rank: rank)) else []

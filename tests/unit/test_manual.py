@@ -12,7 +12,7 @@ from monarch_slurm.recipe.keys import KEYS, SECTIONS
 from tests.support.manual import PAGES, blocks, inline_code, prose
 from tests.support.runs import REPOSITORY, TINY
 
-PARSER = cli._parser()
+PARSER = cli.build_parser()
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import events
-from monarch_slurm.actor.consecutive import Consecutive
+from monarch_slurm.actor.consecutive import IntRanges
 from monarch_slurm.checkpoint import vault
-from monarch_slurm.checkpoint.convoy import Convoys
+from monarch_slurm.checkpoint.convoy import Batcher
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshots import source_ranks
 from monarch_slurm.controller.snapshots import newest_whole
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.policy import Drain, Limits, Requeue, Restart, Standing, decide
-from monarch_slurm.recipe.layout import MAX_SAVERS, Layout
-from monarch_slurm.roster import Roster
+from monarch_slurm.policy import Drain, Limits, PolicyState, Requeue, Restart, decide
+from monarch_slurm.recipe.layout import MAX_SAVERS, ParallelDims
+from monarch_slurm.roster import NodePool
 from monarch_slurm.slurm.switches import expand_hosts, paths_in
 
 AILING = events.NodeAiling(node=1, host="h", reason="")
@@ -30,11 +30,11 @@ FAULT = events.Failed(cause="gpu_fault", step=0, detail="", node=1)
 def play(*history, requeues=3, **limits):
     limits, taken = Limits(3, requeues, **limits), []
     started = events.JobStarted(host="h", pid=1, process_started=0, nodes=2 + limits.spare_nodes)
-    run = Standing()
+    run = PolicyState()
     for event in (started, *history):
         run, action = decide(run, event, limits)
         taken += [action] if action else []
-    return taken, run.roster.members
+    return taken, run.node_pool.members
 
 
 def test_work_leaves_an_ailing_node_after_a_save_by_the_lowest_rung_there_is():
@@ -70,9 +70,12 @@ SwitchName=b Level=0 LinkSpeed=1 Nodes=n[2,4-5,9]
 SwitchName=top Level=1 LinkSpeed=1 Nodes=n[1-9] Switches=a,b"""
     paths = paths_in(topology, [f"n{number}" for number in range(1, 7)])
     assert paths[:2] == [["top", "a"], ["top", "b"]]
-    assert Roster(6, 4).ordered_by(paths).members == (0, 2, 5, 1)
-    roster = Roster(6, 2).ordered_by(paths)
-    assert Roster(**vars(roster) | {"lost": frozenset({2})}).reseated().members == (0, 5)
+    assert NodePool(6, 4).ordered_by(paths).members == (0, 2, 5, 1)
+    node_pool = NodePool(6, 2).ordered_by(paths)
+    assert NodePool(**vars(node_pool) | {"lost": frozenset({2})}).with_replacements().members == (
+        0,
+        5,
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,17 +103,18 @@ def test_any_text_is_a_host_list_or_is_refused(text):
 
 @given(st.lists(st.integers(0, 9)))
 def test_consecutive_numbers_survive_a_message(numbers):
-    assert [*pickle.loads(pickle.dumps(Consecutive(numbers)))] == numbers
+    assert [*pickle.loads(pickle.dumps(IntRanges(numbers)))] == numbers
 
 
 def stock_of(nodes, steps):
     """Each node holds its own 8 ranks and those of the node before."""
-    layout = Layout(nodes, 8)
+    layout = ParallelDims(nodes, 8)
     firsts = [
-        vault.Piece(vault.Label(1, s % 2, 0, 1), layout, Position(step=s), b"") for s in steps
+        vault.ShardSnapshot(vault.SlotId(1, s % 2, 0, 1), layout, Position(step=s), b"")
+        for s in steps
     ]
     return {
-        node + 1: vault.Inventory(
+        node + 1: vault.HostInventory(
             {
                 first.key: [[8 * n, 8 * n + 8] for n in (node, (node - 1) % nodes)]
                 for first in firsts
@@ -138,7 +142,7 @@ def test_a_snapshot_is_whole_without_one_node_and_small_among_a_thousand():
 
 @given(st.integers(1, 40), st.integers(1, 40), st.data())
 def test_each_rank_restores_every_part_once_from_a_few_replicas(before, after, data):
-    saved, layout, savers = Layout(before, 2), Layout(after, 2), min(before, MAX_SAVERS)
+    saved, layout, savers = ParallelDims(before, 2), ParallelDims(after, 2), min(before, MAX_SAVERS)
     rank = data.draw(st.integers(0, layout.workers - 1))
     replicas = {source // 2 for source in source_ranks(saved, layout, rank, savers)}
     assert max(replicas) < before
@@ -146,7 +150,7 @@ def test_each_rank_restores_every_part_once_from_a_few_replicas(before, after, d
 
 
 def test_a_nodes_workers_share_a_message_and_none_waits_for_ever_for_the_others():
-    convoys, sent = Convoys(), []
+    convoys, sent = Batcher(), []
     with ThreadPoolExecutor(8) as threads:
         [*threads.map(lambda rank: convoys.join("a", rank, 8, sent.append), range(8))]
     assert sorted(rank for ranks in sent for rank in ranks) == [*range(8)]

@@ -10,7 +10,7 @@ import pytest
 
 from monarch_slurm import InputError, MonarchSlurmError, Recipe, Run, events, journal
 from monarch_slurm.cli import main
-from monarch_slurm.controller.authority import Authority
+from monarch_slurm.controller.authority import JournalOwner
 from monarch_slurm.journal import Journal
 from monarch_slurm.launch import after
 from monarch_slurm.launch.origin import LaunchRecord, launch_folder
@@ -18,7 +18,7 @@ from monarch_slurm.launch.submit import launcher_command
 from monarch_slurm.policy import Requeue
 from monarch_slurm.recipe import RunSection, SlurmSection
 from monarch_slurm.report import aftermath, hook, liveness, registry, waiting
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import Progress, RunDir, write_json
 from tests.support.runs import wait_until
 
@@ -52,7 +52,7 @@ def test_the_list_has_a_line_for_each_run_however_damaged(tmp_path, capsys, monk
     (newer.journal / "000002.jsonl").write_text('{"format": 99}\n')
     write_json(odd.progress, {"loss": "high"})
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(registry.remember, [good, newer, odd, gone] * 2))
+        list(pool.map(registry.register_run, [good, newer, odd, gone] * 2))
     shutil.rmtree(gone.path)
     (tmp_path / "deep/loop").symlink_to(tmp_path)
 
@@ -72,15 +72,15 @@ def test_the_list_has_a_line_for_each_run_however_damaged(tmp_path, capsys, monk
 def test_a_home_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
-    registry.remember(launched(tmp_path / "run"))
-    assert registry.remembered() == []
+    registry.register_run(launched(tmp_path / "run"))
+    assert registry.registered_runs() == []
 
 
 def test_the_hook_fires_once_for_each_requeue_and_ending(tmp_path):
     command = 'echo "heard $MONARCH_SLURM_EVENT $MONARCH_SLURM_ERROR"; exit 3'
     rundir = launched(tmp_path / "run", command=command)
     for _ in range(2):
-        Authority(rundir, History.read(rundir), Recipe(), None).conclude(Requeue())
+        JournalOwner(rundir, RunState.read(rundir), Recipe(), None).finish_or_requeue(Requeue())
         aftermath.wait_for_hooks()
     aftermath.announce(rundir, events.Finished(state="completed"))  # not in the journal
     aftermath.announce(rundir, end(rundir, "failed", "'$(touch owned)'\0"))
@@ -108,7 +108,7 @@ def test_the_hook_outlives_sigterm_but_not_its_time_limit(tmp_path, monkeypatch)
 def test_only_the_owner_runs_the_hook(tmp_path, monkeypatch):
     rundir = launched(tmp_path / "run", events.JobQueued(job_id="1", cluster=None), command="true")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert liveness.record_job_end(rundir, History.read(rundir), None).state == "failed"
+    assert liveness.record_job_end(rundir, RunState.read(rundir), None).state == "failed"
     assert not (rundir.logs / "hook.log").exists()
 
 
@@ -119,8 +119,8 @@ def waiter(path, *others):
 def test_waits_that_could_never_end_are_refused(tmp_path):
     first = launched(tmp_path / "first", events.Finished(state="stopped"))
     second, third = launched(tmp_path / "second"), launched(tmp_path / "third")
-    waiting.begin(second, 1, [first])
-    waiting.begin(third, 1, [second])
+    waiting.register_waiter(second, 1, [first])
+    waiting.register_waiter(third, 1, [second])
     (tmp_path / "alias").symlink_to(first.path)
     failed = launched(tmp_path / "failed", events.Finished(state="failed"))
     for other, complaint in (

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import events
-from monarch_slurm.policy import Drain, Finish, Limits, Requeue, Restart, Standing, decide
+from monarch_slurm.policy import Drain, Finish, Limits, PolicyState, Requeue, Restart, decide
 
 STARTED = events.JobStarted(host="h", pid=1, process_started=0, nodes=1)
 LAUNCHED = events.Launched(host="h", pid=1, process_started=0, name="n", steps=100)
@@ -19,7 +19,7 @@ def saved(step):
 
 def actions(history, max_restarts=1, max_requeues=1):
     """Plays the controller: each Requeue starts a job, and a Finish is written down."""
-    run, limits, taken = Standing(), Limits(max_restarts, max_requeues), []
+    run, limits, taken = PolicyState(), Limits(max_restarts, max_requeues), []
     for event in history:
         run, action = decide(run, event, limits)
         if isinstance(action, Requeue):

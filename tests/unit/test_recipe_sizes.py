@@ -7,7 +7,7 @@ import pytest
 
 from monarch_slurm import InputError, load_recipe
 from monarch_slurm.recipe import OptimizerSection, Recipe
-from monarch_slurm.recipe.keys import KEYS, from_dict, set_by_user
+from monarch_slurm.recipe.keys import KEYS, recipe_from_dict, set_by_user
 
 SIZES = [name for name, key in KEYS.items() if name.startswith("model.") and key.kind is int]
 SIZES += ["train.global_batch", "train.micro_batch", "phases.5.global_batch", "slurm.gpus_per_node"]
@@ -36,7 +36,7 @@ def test_absurd_totals_are_refused(settings, message):
 def test_a_key_counts_as_set_even_at_its_default_and_after_storing(tmp_path):
     (path := tmp_path / "recipe.yaml").write_text("optimizer: {lr: 3e-4}\n")
     stored = json.loads(json.dumps(asdict(load_recipe(path, ["optimizer.beta1=0.9"]))))
-    resumed = load_recipe(from_dict(stored), ["optimizer.eps=1e-8"])
+    resumed = load_recipe(recipe_from_dict(stored), ["optimizer.eps=1e-8"])
     assert set_by_user(resumed, "optimizer") == {"lr": 3e-4, "beta1": 0.9, "eps": 1e-8}
     assert set_by_user(resumed, "model") == {}
     changed = replace(resumed, model=replace(resumed.model, rope_theta=5.0))
@@ -47,4 +47,4 @@ def test_keys_of_an_object_are_set_but_those_that_an_earlier_release_stored_are_
     recipe = load_recipe(Recipe(optimizer=OptimizerSection(lr=0.5)))
     assert set_by_user(recipe, "optimizer") == {"lr": 0.5}
     del (stored := asdict(recipe))["unset_keys"]
-    assert set_by_user(load_recipe(from_dict(stored)), "optimizer") == {}
+    assert set_by_user(load_recipe(recipe_from_dict(stored)), "optimizer") == {}

@@ -7,7 +7,7 @@ from monarch_slurm import InputError, Recipe, load_recipe
 from monarch_slurm.cli import main
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe import DataSection, SlurmSection
-from monarch_slurm.recipe.layout import Layout, plan_layout
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout
 from monarch_slurm.recipe.timelimit import parse_time_limit
 from tests.support.runs import REPOSITORY, SMALL, TINY
 
@@ -201,11 +201,11 @@ def test_bad_input_is_refused_before_anything_is_created(
 @pytest.mark.parametrize(
     ("overrides", "layout"),
     [
-        ("strategy=ddp", Layout(8, 1)),
-        ("strategy=fsdp", Layout(1, 8)),
-        ("strategy=hsdp", Layout(2, 4)),
-        ("strategy=hsdp replicate=4", Layout(4, 2)),
-        ("strategy=hsdp shard=8", Layout(1, 8)),
+        ("strategy=ddp", ParallelDims(8, 1)),
+        ("strategy=fsdp", ParallelDims(1, 8)),
+        ("strategy=hsdp", ParallelDims(2, 4)),
+        ("strategy=hsdp replicate=4", ParallelDims(4, 2)),
+        ("strategy=hsdp shard=8", ParallelDims(1, 8)),
     ],
 )
 def test_layouts(overrides, layout):

@@ -6,11 +6,11 @@ import pytest
 
 from monarch_slurm import events
 from monarch_slurm.journal import Journal
-from monarch_slurm.launch.grid import members_of, split_words
+from monarch_slurm.launch.grid import split_words, sweep_members
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.recipe.loading import load_recipe
 from monarch_slurm.redaction import Redactor, private_texts
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 from monarch_slurm.rundir import RunDir, write_json
 from monarch_slurm.slurm.script import batch_script
 from monarch_slurm.slurm.step import after_setup
@@ -50,9 +50,9 @@ def test_the_journal_holds_no_secret_of_the_stored_recipe(tmp_path):
     rundir = RunDir(tmp_path)
     rundir.create()
     write_json(rundir.recipe, {"recipe": RECIPE})
-    journal = Journal.claim(rundir, History.read(rundir).record, events.Aborted(error="a hunter2"))
+    journal = Journal.claim(rundir, RunState.read(rundir).record, events.Aborted(error="a hunter2"))
     journal.append(events.Failed(cause="exception", step=1, detail="b hunter2"))
-    first, second = (event for _, event in History.read(rundir).record.entries)
+    first, second = (event for _, event in RunState.read(rundir).record.entries)
     assert (first.error, second.detail) == ("a <run.args[0]>", "b <run.args[0]>")
 
 
@@ -63,7 +63,7 @@ def test_a_sweep_shows_no_secret_in_its_members_names_or_values(tmp_path, axis):
         (tmp_path / "script.py").touch()
         words.append(f"run.script={tmp_path}/script.py")
     (recipe := tmp_path / "recipe.yaml").write_text("run: {name: sweep}")
-    members = members_of(recipe, *split_words(words))[1]
+    members = sweep_members(recipe, *split_words(words))[1]
     assert len({member.recipe.run.dir for member in members}) == 4
     for member in members:
         assert MARK not in f"{member.recipe.run.dir} {member.recipe.run.name} {member.values}"
@@ -73,7 +73,7 @@ def test_a_sweep_shows_no_secret_in_its_members_names_or_values(tmp_path, axis):
 
 def test_a_member_that_has_its_value_in_its_name_is_still_found(tmp_path):
     (tmp_path / f"KEY-{MARK}a/journal").mkdir(parents=True)
-    members = members_of(SMALL, *split_words([f"run.dir={tmp_path}", f"env.KEY={MARK}a,b"]))[1]
+    members = sweep_members(SMALL, *split_words([f"run.dir={tmp_path}", f"env.KEY={MARK}a,b"]))[1]
     assert [Path(member.recipe.run.dir).name for member in members] == [f"KEY-{MARK}a", "KEY-b"]
 
 
@@ -99,4 +99,4 @@ def test_a_first_launch_that_slurm_refuses_leaves_no_secret(tmp_path):
     keys = [f"run.dir={tmp_path}/run", "slurm.setup=export KEY=hush4711"]
     claimed = check_launch(load_recipe(recipe, keys), 1).claim()
     claimed.append(events.Finished(state="failed", error="sbatch: bad line: KEY=hush4711"))
-    assert History.read(RunDir(tmp_path / "run")).error == "sbatch: bad line: KEY=<slurm.setup[0]>"
+    assert RunState.read(RunDir(tmp_path / "run")).error == "sbatch: bad line: KEY=<slurm.setup[0]>"

@@ -11,21 +11,21 @@ from monarch_slurm import InputError, events, load_recipe
 from monarch_slurm.actor import ActorError, HostMesh
 from monarch_slurm.agent.environment import worker_environment
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.staging import Stage, checksum
-from monarch_slurm.controller.crew import Crew
-from monarch_slurm.controller.stragglers import LOOKS_IN_A_ROW, Stragglers, slowness_of
-from monarch_slurm.policy import Drain, Finish, Limits, Restart, Standing, decide
-from monarch_slurm.recipe.layout import Layout, plan_layout
-from monarch_slurm.train.folds import timing_of
-from monarch_slurm.train.reports import Assignment, OwnTimes
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.staging import Stager, checksum
+from monarch_slurm.controller.crew import ReplicaPool
+from monarch_slurm.controller.stragglers import LOOKS_IN_A_ROW, StragglerMonitor, slowness_of
+from monarch_slurm.policy import Drain, Finish, Limits, PolicyState, Restart, decide
+from monarch_slurm.recipe.layout import ParallelDims, plan_layout
+from monarch_slurm.train.folds import summarize_times
+from monarch_slurm.train.reports import Assignment, RankTimes
 from tests.support.runs import TINY
 
 GO_ON = Restart("replica", keeps_replicas=True)
 
 
 def play(*history, spares=0, min_replicas=2):
-    run, taken = Standing(), []
+    run, taken = PolicyState(), []
     limits = Limits(3, 0, spare_nodes=spares, min_replicas=min_replicas, has_snapshots=True)
     for event in (
         events.JobStarted(host="h", pid=1, process_started=0, nodes=3 + spares),
@@ -33,7 +33,7 @@ def play(*history, spares=0, min_replicas=2):
     ):
         run, action = decide(run, event, limits)
         taken += [action] if action else []
-    return taken, run.roster.members
+    return taken, run.node_pool.members
 
 
 def failed(healthy, cause="worker_died"):
@@ -76,13 +76,16 @@ def test_a_straggler_is_replaced_only_by_a_spare_and_not_back_and_forth():
 
 
 def named(looks):
-    watch = Stragglers(None, 1.5)
+    watch = StragglerMonitor(None, 1.5)
     times = [
-        [OwnTimes({"data": 0, "forward": seconds, "backward": 0}, n) for seconds, n in look]
+        [RankTimes({"data": 0, "forward": seconds, "backward": 0}, n) for seconds, n in look]
         for look in looks
     ]
     hosts = [
-        [timing_of(1.5, dict([*enumerate(look)][at : at + 2])) for at in range(0, len(look), 2)]
+        [
+            summarize_times(1.5, dict([*enumerate(look)][at : at + 2]))
+            for at in range(0, len(look), 2)
+        ]
         for look in times
     ]
     return [found.rank for look in hosts if (found := watch.judge(slowness_of(look)))]
@@ -112,16 +115,19 @@ def test_any_flipped_bit_changes_a_checksum(dtype, place):
 
 def test_a_flip_after_the_comparison_is_not_written(tmp_path):
     state = {("model", "w"): (weights := torch.ones(9))}
-    agreed = Staging(Position(), checksums={("model", "w"): int(checksum(weights))})
+    agreed = SaveRequest(Position(), checksums={("model", "w"): int(checksum(weights))})
     weights.view(torch.int32)[4] ^= 1
-    writing = Saver(Stage(state), 0, torch.device("cpu")).save(tmp_path, agreed)
+    writing = Saver(Stager(state), 0, torch.device("cpu")).save(tmp_path, agreed)
     assert "model.w was corrupted" in str(writing.exception())
     assert not list(tmp_path.iterdir())
 
 
 def test_replicas_are_nodes_or_else_workers():
     diloco = load_recipe(TINY, ["parallel.strategy=diloco"])
-    assert (plan_layout(diloco, 3, 4), plan_layout(diloco, 1, 4)) == (Layout(3, 4), Layout(4, 1))
+    assert (plan_layout(diloco, 3, 4), plan_layout(diloco, 1, 4)) == (
+        ParallelDims(3, 4),
+        ParallelDims(4, 1),
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,16 +162,16 @@ def crew(monkeypatch):
     """Of two replicas of one worker each, whose processes are never started."""
     monkeypatch.setattr(HostMesh, "__init__", lambda *_: None)
     monkeypatch.setattr(HostMesh, "spawn_procs", lambda *_, name: SimpleNamespace(kill=list))
-    hub = SimpleNamespace(invitation=SimpleNamespace(address="127.0.0.1"), hosts={0: 1, 1: 2})
+    hub = SimpleNamespace(connection_info=SimpleNamespace(address="127.0.0.1"), hosts={0: 1, 1: 2})
     assignment = Assignment(
-        layout=Layout(2, 1),
+        layout=ParallelDims(2, 1),
         shares=2,
         device_type="cpu",
         workers_per_machine=1,
         store=("", 0),
         free_gpu_bytes=None,
     )
-    return Crew(hub, Layout(2, 1), 1, assignment)
+    return ReplicaPool(hub, ParallelDims(2, 1), 1, assignment)
 
 
 def test_torchs_dump_signal_reaches_neither_another_replica_nor_a_later_one(crew):

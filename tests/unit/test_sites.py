@@ -151,9 +151,12 @@ def test_the_image_keeps_its_search_paths_and_our_package_stays_on_them():
         "SLURM_STEP_ID": "1",
         "PYTHONPATH": PACKAGE_HOME,
     }
-    inside = variables("env.PYTHONPATH=/mine", **{between.ADDRESS: "any"})
+    inside = variables("env.PYTHONPATH=/mine", **{between.PROXY_VARIABLE: "any"})
     assert inside["PYTHONPATH"] == f"{PACKAGE_HOME}:/mine"
-    agents = {between.ADDRESS: "any", "PYTHONPATH": f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/torch"}
+    agents = {
+        between.PROXY_VARIABLE: "any",
+        "PYTHONPATH": f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/torch",
+    }
     inside = variables("env.PYTHONPATH=/mine", **agents)
     assert inside["PYTHONPATH"] == f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/mine:/torch"
 
@@ -185,7 +188,7 @@ def test_the_go_between_runs_only_slurms_commands_and_in_the_hosts_environment()
             raise SlurmError("Invalid job id")
         return f"{arguments} {stdin} {env['ADDED']} {'HOME' in env} {'OF_THE_IMAGE' in env}"
 
-    between.GoBetween(address := between.new_address(), call, {})
+    between.SlurmProxy(address := between.new_proxy_address(), call, {})
     inside = f"""
 import os
 from monarch_slurm.slurm import between, commands
@@ -194,20 +197,20 @@ print(commands.call(["sbatch", "a b"], stdin="script", env=env | {{"ADDED": "1"}
 commands.cancel("5")
 between.ask({address!r}, ["true"], "", None, 60)
 """
-    env = os.environ | {between.ADDRESS: address, "OF_THE_IMAGE": "1"}
+    env = os.environ | {between.PROXY_VARIABLE: address, "OF_THE_IMAGE": "1"}
     result = subprocess.run([sys.executable, "-c", inside], env=env, capture_output=True, text=True)
     assert result.stdout == "['sbatch', 'a b'] script 1 False False\n"
     assert "true is not one of" in result.stderr
 
 
 def test_a_go_between_that_is_gone_is_a_slurm_error(monkeypatch):
-    monkeypatch.setenv(between.ADDRESS, between.new_address())
+    monkeypatch.setenv(between.PROXY_VARIABLE, between.new_proxy_address())
     with pytest.raises(SlurmError, match="gave no answer"):
         commands.cluster_name()
 
 
 def test_the_agent_dies_with_its_go_between():
-    address = between.new_address()
+    address = between.new_proxy_address()
 
     def started(statement):
         code = f"from monarch_slurm.slurm.between import *; {statement}; print(); input()"

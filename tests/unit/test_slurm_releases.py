@@ -12,7 +12,7 @@ from monarch_slurm.launch.batch_file import with_changes
 from monarch_slurm.launch.origin import BatchFile
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.step import check_allocation, srun_options
 from monarch_slurm.slurm.successor import carried_options
 from tests.support.runs import SMALL
@@ -118,7 +118,7 @@ def test_the_grace_time_of_a_job_without_a_time_limit_has_an_end(monkeypatch, pl
 
     monkeypatch.setattr(commands, "call", call)
     monkeypatch.setattr(time, "time", lambda: 1000)
-    assert Job("7", None, 0, 2).info().seconds_left == left
+    assert SlurmJob("7", None, 0, 2).info().seconds_left == left
 
 
 @pytest.mark.slow

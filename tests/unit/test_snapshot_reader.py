@@ -8,13 +8,13 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from monarch_slurm.actor import runtime
-from monarch_slurm.actor.consecutive import Consecutive
+from monarch_slurm.actor.consecutive import IntRanges
 from monarch_slurm.checkpoint import shards, vault
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, Staging
-from monarch_slurm.checkpoint.snapshots import Slots, SnapshotPlan, SnapshotReader
-from monarch_slurm.checkpoint.staging import Stage
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.snapshots import SnapshotPlan, SnapshotReader, SnapshotSlots
+from monarch_slurm.checkpoint.staging import Stager
+from monarch_slurm.recipe.layout import ParallelDims
 
 PATH = ("model", "w")
 WEIGHTS = torch.arange(12.0).view(4, 3)
@@ -25,14 +25,16 @@ def take_snapshot():
     """Gives a function that snapshots WEIGHTS, of which each rank holds the rows of one slice."""
 
     def take(*slices):
-        host, layout = runtime.current().host, Layout(1, len(slices))
+        host, layout = runtime.current_runtime().host, ParallelDims(1, len(slices))
         for rank, rows in enumerate(slices):
-            stage = Stage({PATH: WEIGHTS[rows]})
+            stage = Stager({PATH: WEIGHTS[rows]})
             stage.chunks = [replace(stage.chunks[0], full_shape=(4, 3), offsets=(rows.start, 0))]
-            slots = Slots(SnapshotPlan(1, 0, [host]), rank, layout, 1, stage)
-            Saver(stage, rank, torch.device("cpu"), slots).snapshot(Staging(Position())).result()
+            slots = SnapshotSlots(SnapshotPlan(1, 0, [host]), rank, layout, 1, stage)
+            Saver(stage, rank, torch.device("cpu"), slots).snapshot(
+                SaveRequest(Position())
+            ).result()
         [first] = vault.STORE.take_inventory(1).firsts
-        return vault.Snapshot(first, layout.workers, [Consecutive([host])])
+        return vault.Snapshot(first, layout.workers, [IntRanges([host])])
 
     yield take
     vault.STORE.clear()
@@ -40,12 +42,12 @@ def take_snapshot():
 
 def test_a_snapshot_is_restored_at_another_layout(take_snapshot):
     snapshot, restored = take_snapshot(slice(0, 3), slice(3, 4)), torch.zeros(4, 3)
-    shards.load({PATH: restored}, SnapshotReader(snapshot, Layout(1, 1), 0))
+    shards.load({PATH: restored}, SnapshotReader(snapshot, ParallelDims(1, 1), 0))
     assert torch.equal(restored, WEIGHTS)
 
 
 def test_a_snapshot_with_a_gap_is_refused(take_snapshot):
-    reader = SnapshotReader(take_snapshot(slice(0, 2), slice(3, 4)), Layout(1, 1), 0)
+    reader = SnapshotReader(take_snapshot(slice(0, 2), slice(3, 4)), ParallelDims(1, 1), 0)
     with pytest.raises(CheckpointException, match=r"model\.w lacks 3 of"):
         shards.load({PATH: torch.zeros(4, 3)}, reader)
 

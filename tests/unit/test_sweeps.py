@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import InputError
-from monarch_slurm.launch.grid import members_of, split_values, split_words
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.launch.grid import split_values, split_words, sweep_members
+from monarch_slurm.slurm.job import SlurmJob
 from tests.support.runs import SMALL
 
 
@@ -35,7 +35,7 @@ def hyperparameter_view(logdir):
 
 
 def members(*words):
-    return members_of(SMALL, *split_words(["run.dir=/sweep", *words]))[1]
+    return sweep_members(SMALL, *split_words(["run.dir=/sweep", *words]))[1]
 
 
 def test_the_members_are_the_product_and_have_readable_places():
@@ -48,7 +48,9 @@ def test_the_members_are_the_product_and_have_readable_places():
     ]
     assert found[1].recipe.run.dir == "/sweep/lr-0.001_seed-2"
     assert found[1].recipe.env == {"OUT": "/sweep/lr-0.001_seed-2/out"}
-    from_python = members_of(SMALL, {"run.seed": [2], "optimizer.lr": [0.001]}, ["run.dir=/sweep"])
+    from_python = sweep_members(
+        SMALL, {"run.seed": [2], "optimizer.lr": [0.001]}, ["run.dir=/sweep"]
+    )
     assert from_python[1][0].recipe.run == found[1].recipe.run
 
 
@@ -99,18 +101,18 @@ def test_a_sweep_of_a_script_varies_only_what_reaches_the_script(key):
 def test_a_member_never_goes_by_the_id_of_its_array(monkeypatch):
     for name, value in {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "0"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    assert Job.surrounding().id == "7_0"
+    assert SlurmJob.from_environment().id == "7_0"
 
 
 def test_the_hparams_view_has_the_members_even_after_a_restart(tmp_path):
-    from monarch_slurm.controller.curves import Curves, write_hyperparameters
+    from monarch_slurm.controller.curves import EventWriter, write_hyperparameters
 
     values = [{"optimizer.lr": rate, "train.compile": False, "env.X": "é"} for rate in (1, 2)]
     for index, own in enumerate(values):
         (folder := tmp_path / str(index)).mkdir()
         write_hyperparameters(folder, own)
         for generation, loss in ((1, 9.0), (2, 4.0 + index)):
-            curves = Curves(folder, generation, 0)
+            curves = EventWriter(folder, generation, 0)
             curves.add(1, {"train/loss": loss})
             curves.close()
     assert hyperparameter_view(tmp_path) == [

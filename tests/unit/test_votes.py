@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.train import ballots, quorum
-from monarch_slurm.train.courier import Courier
-from monarch_slurm.train.quorum import Quorum
-from monarch_slurm.train.reports import Muster
-from monarch_slurm.train.team import QuorumLostError
+from monarch_slurm.train.courier import AbortableGroups
+from monarch_slurm.train.quorum import AbortableCommunicator
+from monarch_slurm.train.reports import ReplicaRendezvous
+from monarch_slurm.train.team import PeerFailedError
 from tests.support.runs import wait_until
 
 RANKS = 3
@@ -40,17 +40,19 @@ class Group:
 @pytest.fixture
 def rank(monkeypatch):
     """Rank 0 in generation 1. It notes how far the votes were settled whenever it aborts."""
-    record, group, aborts = ballots.Ballots(), Group(), []
-    monkeypatch.setattr(ballots, "BALLOTS", record)
-    monkeypatch.setattr(quorum, "BALLOTS", record)
-    monkeypatch.setattr(Courier, "connect", lambda self, *_: self.groups.update(all=group))
-    monkeypatch.setattr(Courier, "abandon", lambda _: aborts.append(record.settled_below))
-    team = Quorum(Muster(1, Layout(RANKS, 1), ("", 0), 0), 0, torch.device("cpu"))
+    record, group, aborts = ballots.VoteLog(), Group(), []
+    monkeypatch.setattr(ballots, "VOTE_LOG", record)
+    monkeypatch.setattr(quorum, "VOTE_LOG", record)
+    monkeypatch.setattr(AbortableGroups, "connect", lambda self, *_: self.groups.update(all=group))
+    monkeypatch.setattr(AbortableGroups, "abandon", lambda _: aborts.append(record.settled_below))
+    team = AbortableCommunicator(
+        ReplicaRendezvous(1, ParallelDims(RANKS, 1), ("", 0), 0), 0, torch.device("cpu")
+    )
     with ThreadPoolExecutor(1) as step:
         yield SimpleNamespace(team=team, group=group, record=record, aborts=aborts, step=step)
         group.may_complete.set()
-        ballots.halt(9)
-        ballots.settle(9, None)
+        ballots.halt_votes(9)
+        ballots.settle_votes(9, None)
 
 
 def is_waiting(record):
@@ -78,9 +80,9 @@ def test_a_vote_that_completes_with_garbage_is_neither_applied_nor_passed_on(ran
     wait_until(
         lambda: voting.done() or (rank.team._courier._last.done() and is_waiting(rank.record))
     )
-    assert ballots.halt(2) == (1, 1)
-    ballots.settle(2, None)
-    with pytest.raises(QuorumLostError):
+    assert ballots.halt_votes(2) == (1, 1)
+    ballots.settle_votes(2, None)
+    with pytest.raises(PeerFailedError):
         voting.result()
 
 
@@ -88,8 +90,8 @@ def test_garbage_gives_way_to_the_vote_that_another_rank_completed(rank):
     rank.group.from_peers = lambda own: own
     voting = rank.step.submit(rank.team.vote, torch.ones(1))
     wait_until(lambda: voting.done() or (rank.group.entered.is_set() and is_waiting(rank.record)))
-    ballots.halt(2)
-    ballots.settle(2, ballots.Vote((1, 1), [3.0]))
+    ballots.halt_votes(2)
+    ballots.settle_votes(2, ballots.Vote((1, 1), [3.0]))
     assert voting.result().tolist() == [3]
 
 
@@ -105,10 +107,10 @@ def test_a_halted_rank_aborts_only_once_all_ranks_are_halted(rank, collective):
     rank.group.may_complete.clear()
     waiting = rank.step.submit(getattr(rank.team, collective), torch.ones(1))
     rank.group.entered.wait()
-    ballots.halt(2)
+    ballots.halt_votes(2)
     wait_until(lambda: rank.aborts or is_waiting(rank.record))
-    ballots.settle(2, None)
-    with pytest.raises(QuorumLostError):
+    ballots.settle_votes(2, None)
+    with pytest.raises(PeerFailedError):
         waiting.result()
     assert set(rank.aborts) == {2}
 
@@ -118,9 +120,9 @@ def test_closing_does_not_abort_a_copy_that_a_joining_rank_may_still_accept(rank
     rank.group.send = lambda tensors, *_: SimpleNamespace(wait=rank.group.may_complete.wait)
     rank.team.donate([torch.ones(1)], 1)
     rank.team.close()
-    ballots.halt(2)
+    ballots.halt_votes(2)
     assert rank.aborts == []
-    ballots.settle(2, None)
+    ballots.settle_votes(2, None)
     assert wait_until(lambda: rank.aborts) == [2]
 
 

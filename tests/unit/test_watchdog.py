@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from monarch_slurm import Recipe, events, journal
-from monarch_slurm.controller.watchdog import Watchdog
+from monarch_slurm.controller.watchdog import HangMonitor
 from monarch_slurm.recipe.schema import RecoverySection
-from monarch_slurm.report.history import History
+from monarch_slurm.report.history import RunState
 
 
 def limit(*, step=5, reads_checkpoint=False, regroup_seconds=None, **measured):
@@ -35,7 +35,7 @@ def limit(*, step=5, reads_checkpoint=False, regroup_seconds=None, **measured):
     )
     known = SimpleNamespace(start_seconds={1: 2}, save_seconds=[100])
     setting = SimpleNamespace(known=known, stored=SimpleNamespace(recipe=Recipe()))
-    return Watchdog(setting, generation, lambda: False)._silence_and_limit()[1]
+    return HangMonitor(setting, generation, lambda: False)._silence_and_limit()[1]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_deadlines_follow_what_was_measured(situation, seconds):
     assert limit(**situation) == seconds
 
 
-class Stalled(Watchdog):
+class Stalled(HangMonitor):
     """Watches a generation of quick steps that has reached step 5. It has no workers to ask."""
 
     def __init__(self, last_hang=None, hang_timeout=None, is_last_try=False):
@@ -102,7 +102,7 @@ class Stalled(Watchdog):
     ("hang_timeout", "limits"), [(None, [30, 120, 480, 1920, 3600, 3600]), (5, [5, 20, 80])]
 )
 def test_the_limit_grows_while_a_hang_recurs_across_requeues(hang_timeout, limits):
-    history = History(journal.NOTHING)
+    history = RunState(journal.NOTHING)
     for seconds in limits:
         watchdog = Stalled(history.last_hang, hang_timeout)
         assert watchdog.after_silence(0.9 * seconds) is None

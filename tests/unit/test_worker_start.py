@@ -3,8 +3,8 @@
 import torch
 
 from monarch_slurm import load_recipe
-from monarch_slurm.node.counting import usable_gpus
-from monarch_slurm.recipe.layout import Layout
+from monarch_slurm.node.counting import usable_gpu_count
+from monarch_slurm.recipe.layout import ParallelDims
 from monarch_slurm.rundir import RunDir, replica_label
 from monarch_slurm.train.reports import Assignment
 from monarch_slurm.train.worker import wants_header
@@ -27,8 +27,10 @@ def test_a_late_rank_has_a_header_only_in_a_log_that_exists(tmp_path):
     (rundir := RunDir(tmp_path)).create()
     rundir.rank_log(100).touch()
     rundir.rank_log(3, replica_label(9)).touch()
-    assert [heads(rank, Layout(16, 8)) for rank in (63, 64, 100)] == [True, False, True]
-    apart = [heads(3, Layout(1, 8), 8 * number, "recovery.scope=replica") for number in (7, 8, 9)]
+    assert [heads(rank, ParallelDims(16, 8)) for rank in (63, 64, 100)] == [True, False, True]
+    apart = [
+        heads(3, ParallelDims(1, 8), 8 * number, "recovery.scope=replica") for number in (7, 8, 9)
+    ]
     assert apart == [True, False, True]
 
 
@@ -38,4 +40,4 @@ def test_gpus_are_counted_by_the_runtime_and_not_by_torchs_reading_of_the_masks(
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "init", lambda: counts.append(2))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: counts[-1])
-    assert usable_gpus() == 2
+    assert usable_gpu_count() == 2

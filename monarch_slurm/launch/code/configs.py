@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.digest import FILE_NAME as DIGEST
+from monarch_slurm.report.digest import CACHE_FILE as DIGEST
 from monarch_slurm.rundir import RunDir
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".args", ".jsonnet")

@@ -10,18 +10,18 @@ from pathlib import Path
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.code import configs, git, packages
-from monarch_slurm.launch.code.sources import Sources
-from monarch_slurm.launch.origin import LaunchRecord, Origin, latest_folder, launch_folder
-from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.launch.code.sources import SourceFiles
+from monarch_slurm.launch.origin import LaunchOrigin, LaunchRecord, latest_folder, launch_folder
+from monarch_slurm.recipe.entry import EntryPoint
 from monarch_slurm.recipe.frozen import FrozenCode, pointer_of
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir, read_json, write_json
 
 
 @dataclass(frozen=True)
-class Freeze:
+class FreezePlan:
     record: LaunchRecord
-    sources: Sources | None = None
+    sources: SourceFiles | None = None
     """Set if a new copy is to be made."""
     papers: dict[str, bytes] = field(default_factory=dict)
     """By name: the recipe as it was written, and git's diff."""
@@ -36,7 +36,7 @@ class Freeze:
         folder.mkdir(mode=0o700)  # the user's own folders may have been what hid a secret
         for name, content in self.papers.items():
             _write(folder / name, content, 0o600)
-        if self.sources and (entry := entry_of(record.recipe)):
+        if self.sources and (entry := entry_point_of(record.recipe)):
             record = replace(record, copy=f"{folder.name}/files")
             code = FrozenCode(folder / "files")
             if self.base:
@@ -51,12 +51,12 @@ class Freeze:
         write_json(pointer_of(rundir), {"copy": record.copy})
 
 
-def entry_of(recipe: Recipe) -> Entry | None:
-    return next(map(Entry.parse, recipe.run.own_code.values()), None)
+def entry_point_of(recipe: Recipe) -> EntryPoint | None:
+    return next(map(EntryPoint.parse, recipe.run.own_code.values()), None)
 
 
 @FrozenCode.paused()  # this process may have adopted a copy, and must see the live files
-def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
+def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezePlan:
     """Reads the user's files, and writes nothing."""
     file = Path(origin.recipe_file).expanduser().absolute() if origin.recipe_file else None
     record = LaunchRecord(
@@ -66,7 +66,7 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
         overrides=list(origin.overrides),
         batch_file=origin.batch_file,
         python=sys.executable,
-        packages=packages.installed(),
+        packages=packages.installed_packages(),
     )
     papers = {"recipe.yaml": file.read_bytes()} if file and file.is_file() else {}
     earlier = frozen = None
@@ -74,9 +74,9 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
         earlier, frozen = LaunchRecord.latest(rundir), FrozenCode.of(rundir)
     notes: list[str] = []
     if earlier and earlier.python == sys.executable:
-        notes += filter(None, [packages.describe_changes(earlier.packages)])
-    if not (recipe.run.freeze and (entry := entry_of(recipe))):
-        return Freeze(record, None, papers, notes)
+        notes += filter(None, [packages.describe_package_changes(earlier.packages)])
+    if not (recipe.run.freeze and (entry := entry_point_of(recipe))):
+        return FreezePlan(record, None, papers, notes)
 
     if origin.keeps_code and earlier and frozen:
         if changes := _changes(frozen, {}):
@@ -93,14 +93,14 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
         )
         # New arguments may name configuration that the copy lacks.
         named = [path for path in configs.named_files(recipe) if not frozen.copy_of(str(path))]
-        added = Sources(recipe)
+        added = SourceFiles(recipe)
         added.take_named(named, but={*configs.named_files(earlier.recipe), *_originals(frozen)})
         notes += _omissions(added)
         if added.files or _wanted_live(frozen, recipe):
-            return Freeze(record, added, papers, notes, base=frozen)
-        return Freeze(record, None, papers, notes)
+            return FreezePlan(record, added, papers, notes, base=frozen)
+        return FreezePlan(record, None, papers, notes)
 
-    sources = Sources(recipe)
+    sources = SourceFiles(recipe)
     sources.gather(entry, record.recipe_file or _last_recipe_file(rundir))
     record = replace(record, left_out=sources.left_out)
     notes += _omissions(sources)
@@ -109,17 +109,17 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: Origin) -> Freeze:
         if (diff := tree.diff()) is not None:
             papers["changes.diff"] = diff
         elif record.git_commit:
-            limits = f"{git.MAX_DIFF_BYTES // 2**20} MiB or {git.SECONDS} s"
+            limits = f"{git.MAX_DIFF_BYTES // 2**20} MiB or {git.GIT_SECONDS} s"
             notes.append(f"git's diff is not recorded: it failed, or took more than {limits}.")
     if frozen and (changes := _changes(frozen, sources.files)):
         notes.append(f"the code has changed since the last launch, and is taken anew: {changes}.")
-    elif frozen and earlier and entry_of(earlier.recipe) == entry and _fits(frozen, sources):
+    elif frozen and earlier and entry_point_of(earlier.recipe) == entry and _fits(frozen, sources):
         record = replace(record, copy=str(frozen.folder.relative_to(rundir.code)))
-        return Freeze(record, None, papers, notes)
-    return Freeze(record, sources if sources.files else None, papers, notes)
+        return FreezePlan(record, None, papers, notes)
+    return FreezePlan(record, sources if sources.files else None, papers, notes)
 
 
-def note_other_packages(rundir: RunDir) -> None:
+def report_package_changes(rundir: RunDir) -> None:
     """In a job. If it has another Python than the launch had, the first job's packages count."""
     with contextlib.suppress(InputError, OSError, ValueError, KeyError):  # it is only a note
         record, folder = LaunchRecord.latest(rundir), latest_folder(rundir)
@@ -128,9 +128,11 @@ def note_other_packages(rundir: RunDir) -> None:
         recorded = record.packages
         if record.python != sys.executable:
             if not (path := folder / "job-packages.json").exists():
-                write_json(path, {"python": sys.executable, "packages": packages.installed()})
+                write_json(
+                    path, {"python": sys.executable, "packages": packages.installed_packages()}
+                )
             recorded = read_json(path)["packages"]
-        if changes := packages.describe_changes(recorded):
+        if changes := packages.describe_package_changes(recorded):
             print(f"note: {changes}", file=sys.stderr, flush=True)
 
 
@@ -143,7 +145,7 @@ def _last_recipe_file(rundir: RunDir) -> str | None:
     return None
 
 
-def _omissions(sources: Sources) -> Iterator[str]:
+def _omissions(sources: SourceFiles) -> Iterator[str]:
     named = [f"{os.path.relpath(path)} ({reason})" for path, reason in sources.left_out.items()]
     if named:
         yield f"not frozen, and so read as it is when a job starts: {packages.some_of(named)}."
@@ -175,7 +177,7 @@ def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
     return packages.some_of(changed)
 
 
-def _fits(frozen: FrozenCode, sources: Sources) -> bool:
+def _fits(frozen: FrozenCode, sources: SourceFiles) -> bool:
     """Whether the copy has just these files, and its links still lead where the live ones do."""
     if frozen.markers.exists():  # they are about earlier changes, and must not outlast new code
         return False
@@ -184,7 +186,7 @@ def _fits(frozen: FrozenCode, sources: Sources) -> bool:
     return all(leads_there) and _originals(frozen).keys() == sources.files.keys()
 
 
-def _copy(sources: Sources, entry: Entry | None, code: FrozenCode) -> None:
+def _copy(sources: SourceFiles, entry: EntryPoint | None, code: FrozenCode) -> None:
     for path, (content, mode) in sources.files.items():
         _write(code.place_of(str(path)), content, mode)
     if entry and entry.is_file and not (named := code.place_of(entry.source)).exists():

@@ -10,7 +10,7 @@ _METADATA = re.compile(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info")
 _NAMED = 8
 
 
-def installed() -> dict[str, str]:
+def installed_packages() -> dict[str, str]:
     """From the names of folders: to open every package's metadata is slow on a shared disk."""
     versions = {"python": platform.python_version()}
     for folder in sys.path:
@@ -20,9 +20,9 @@ def installed() -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def describe_changes(recorded: dict[str, str]) -> str | None:
+def describe_package_changes(recorded: dict[str, str]) -> str | None:
     """A package that has only been added is no change."""
-    now = installed()
+    now = installed_packages()
     changes = [
         f"{name} was {version} and is {now.get(name, 'gone')}"
         for name, version in recorded.items()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from monarch_slurm.launch.code import configs
 from monarch_slurm.launch.code.git import WorkTree
-from monarch_slurm.recipe.entry import Entry
+from monarch_slurm.recipe.entry import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
 
 MAX_FILE_BYTES = 2**20
@@ -31,7 +31,7 @@ _NO_CODE = {"__pycache__", "node_modules", *_INSTALLED}
 _SIGNS_OF_NO_CODE = ({"pyvenv.cfg"}, {"conda-meta"}, {"journal", "recipe.json"})
 
 
-class Sources:
+class SourceFiles:
     """The content is read once, so that what is compared is what is copied."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -48,7 +48,7 @@ class Sources:
         self._configs: list[Path] = []
         self._root = Path.cwd()
 
-    def gather(self, entry: Entry, recipe_file: str | None) -> None:
+    def gather(self, entry: EntryPoint, recipe_file: str | None) -> None:
         """The recipe file is left out, because no job reads it again."""
         self._take_code(entry)
         self.take_named(configs.named_files(self._recipe))
@@ -107,7 +107,7 @@ class Sources:
             self.links[path] = real
         return self.files[real][0]
 
-    def _take_code(self, entry: Entry) -> None:
+    def _take_code(self, entry: EntryPoint) -> None:
         home, starts = _locate(entry)
         if home is None:
             return
@@ -198,7 +198,7 @@ class Sources:
                         waiting.append(path)
 
 
-def _locate(entry: Entry) -> tuple[Path | None, list[Path]]:
+def _locate(entry: EntryPoint) -> tuple[Path | None, list[Path]]:
     """The folder that the code imports from, and its first files. An installed module has none."""
     if entry.is_file:
         path = Path(entry.source).resolve()

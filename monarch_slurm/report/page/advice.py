@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from monarch_slurm import events
-from monarch_slurm.report.page.survey import Survey
-from monarch_slurm.report.wording import duration
+from monarch_slurm.report.page.survey import RunAnalysis
+from monarch_slurm.report.wording import format_duration
 
 _MIN_GAIN = 0.01
 """The least gain worth advice, as a share of the time that the run held its nodes."""
@@ -38,13 +38,13 @@ class Advice:
     items: list[str] = field(default_factory=list)
 
 
-def advise(analysis: Survey) -> list[Advice]:
+def advise(analysis: RunAnalysis) -> list[Advice]:
     """Return the changes that the run's own figures call for."""
     rules = (_checkpoint_interval, _more_spares, _fewer_spares, _nodes_to_report)
     return [advice for rule in rules if (advice := rule(analysis))]
 
 
-def _returns_to_disk(analysis: Survey) -> int:
+def _returns_to_disk(analysis: RunAnalysis) -> int:
     """Count the recoveries that went back to a checkpoint, and not to a snapshot in memory."""
     count, has_failed = 0, False
     for _, event in analysis.history.record.entries:
@@ -57,7 +57,7 @@ def _returns_to_disk(analysis: Survey) -> int:
     return count
 
 
-def _checkpoint_interval(analysis: Survey) -> Advice | None:
+def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
     """Advise Young's interval, which weighs a save's cost against the work that a fault undoes."""
     spent, saves = analysis.status.seconds, analysis.history.save_seconds
     working = spent.training + spent.saving + spent.redone
@@ -75,16 +75,16 @@ def _checkpoint_interval(analysis: Survey) -> Advice | None:
     if gain < _MIN_GAIN or 0.5 < best / interval < 2 or not is_founded:
         return None
     return Advice(
-        f"Save {'less' if best > interval else 'more'} often: every {duration(best)}",
-        f"The run saved every {duration(interval)}, and a save held up training for at most "
-        f"{cost:.2g} s. {returns} recoveries in {duration(working)} went back to a checkpoint, and "
-        f"{duration(spent.redone)} of work was redone. By Young's formula the change would "
+        f"Save {'less' if best > interval else 'more'} often: every {format_duration(best)}",
+        f"The run saved every {format_duration(interval)}, and a save held up training for at most "
+        f"{cost:.2g} s. {returns} recoveries in {format_duration(working)} went back to a checkpoint, and "
+        f"{format_duration(spent.redone)} of work was redone. By Young's formula the change would "
         f"gain about {min(gain, (spent.saving + spent.redone) / working):.0%} of the time.",
         f"checkpoint.every_seconds={best:.0f} checkpoint.every_steps=null",
     )
 
 
-def _more_spares(analysis: Survey) -> Advice | None:
+def _more_spares(analysis: RunAnalysis) -> Advice | None:
     """Advise one more spare if it costs fewer node-hours than the requeues that it would avoid."""
     waits = [
         recovery.seconds
@@ -100,13 +100,13 @@ def _more_spares(analysis: Survey) -> Advice | None:
     return Advice(
         "Add a spare node",
         f"{len(waits)} fault(s) of a node ended in a requeue. That held up training for "
-        f"{duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. One more spare would have cost "
+        f"{format_duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. One more spare would have cost "
         f"{held / 3600:,.1f} node-hours.",
         f"cluster.spare_nodes={job.spares + 1}",
     )
 
 
-def _fewer_spares(analysis: Survey) -> Advice | None:
+def _fewer_spares(analysis: RunAnalysis) -> Advice | None:
     if not analysis.jobs or analysis.allocated_seconds < _LONG_RUN_SECONDS:
         return None
     job = analysis.jobs[-1]
@@ -117,13 +117,13 @@ def _fewer_spares(analysis: Survey) -> Advice | None:
     cost = (job.spares - keep) * analysis.allocated_seconds / 3600
     return Advice(
         "Hold fewer spare nodes",
-        f"In {duration(analysis.allocated_seconds)}, no job called on more than {keep - 1} of its "
+        f"In {format_duration(analysis.allocated_seconds)}, no job called on more than {keep - 1} of its "
         f"{job.spares} spares. Holding {keep} would have saved {cost:,.0f} node-hours.",
         f"cluster.spare_nodes={keep}",
     )
 
 
-def _nodes_to_report(analysis: Survey) -> Advice | None:
+def _nodes_to_report(analysis: RunAnalysis) -> Advice | None:
     """Name faulty nodes. Deaths and hangs may be bugs, so they count only if one node has most."""
     signs: dict[str, Counter[str]] = defaultdict(Counter)
     failures = Counter(fault.host for fault in analysis.faults if fault.cause in _PERHAPS_HARDWARE)

@@ -8,11 +8,11 @@ from markupsafe import Markup
 from monarch_slurm.report.logs import printable
 from monarch_slurm.report.page.advice import advise
 from monarch_slurm.report.page.drawing import Curve, Lanes, Plot, Scale, compact, downsample
-from monarch_slurm.report.page.series import Series, read_series
-from monarch_slurm.report.page.survey import Survey
+from monarch_slurm.report.page.series import ScalarSeries, read_series
+from monarch_slurm.report.page.survey import RunAnalysis
 from monarch_slurm.report.status import Status
 from monarch_slurm.report.table import status_rows
-from monarch_slurm.report.wording import describe_steps_lost, duration, moment
+from monarch_slurm.report.wording import describe_steps_lost, format_duration, format_time
 from monarch_slurm.rundir import RunDir
 
 _MAX_POINTS = 500
@@ -44,16 +44,16 @@ TEMPLATES = Environment(
 )
 TEMPLATES.filters.update(
     compact=compact,
-    duration=duration,
+    duration=format_duration,
     format_as=format,
     steps_lost=describe_steps_lost,
-    time=moment,
+    time=format_time,
 )
 
 
 def render(rundir: RunDir, status: Status) -> str:
     """Return the HTML of a run's report."""
-    analysis = Survey.of(rundir, status)
+    analysis = RunAnalysis.of(rundir, status)
     series = read_series(rundir.tensorboard, [*_LOSSES, *_RATES])
     if (step := analysis.history.rewound_to) is not None:
         for each in series.values():
@@ -64,7 +64,7 @@ def render(rundir: RunDir, status: Status) -> str:
         "state": rows["state"],
         "step": status.steps and f"{status.step:,} of {status.steps:,}",
         **{name: rows.get(name) for name in ("loss", "validation loss", "goodput")},
-        "training left": status.seconds_left and duration(status.seconds_left),
+        "training left": status.seconds_left and format_duration(status.seconds_left),
         "recoveries": str(len(status.recoveries)),
         "job": status.job_id,
     }
@@ -82,7 +82,7 @@ def render(rundir: RunDir, status: Status) -> str:
     )
 
 
-def _plot(by_label: dict[str, Series]) -> Plot | None:
+def _plot(by_label: dict[str, ScalarSeries]) -> Plot | None:
     """Lay out one or two series by step. Returns None if they have no points."""
     lines = [
         Curve(label, css_class, downsample(series.steps, series.values, _MAX_POINTS))

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from monarch_slurm.report.page.survey import Survey
+from monarch_slurm.report.page.survey import RunAnalysis
 
 _LANE_HEIGHT = 20
 _MAX_LANES = 16
@@ -117,7 +117,7 @@ class Lanes:
     None, which also takes the faults that have no host.
     """
 
-    def __init__(self, analysis: Survey) -> None:
+    def __init__(self, analysis: RunAnalysis) -> None:
         self.x = Scale(analysis.began, analysis.ended)
         faults = Counter(fault.host for fault in analysis.faults if fault.host)
         hosts = {*faults, *(host for span in analysis.spans for host in span.generation.hosts)}

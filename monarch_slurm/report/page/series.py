@@ -13,12 +13,12 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 _HEADER = struct.Struct("<QI")
-_FOOTER_BYTES = 4
+_CRC_BYTES = 4
 _LONGEST_RECORD_BYTES = 2**28
 
 
 @dataclass
-class Series:
+class ScalarSeries:
     """In the order of the steps, each once. Values that are not finite are left out."""
 
     steps: "array[int]" = field(default_factory=lambda: array("q"))
@@ -38,17 +38,17 @@ class Series:
             self.values.append(value)
 
 
-def read_series(directory: Path, tags: Iterable[str]) -> dict[str, Series]:
-    found = {tag: Series() for tag in tags}
+def read_series(directory: Path, tags: Iterable[str]) -> dict[str, ScalarSeries]:
+    found = {tag: ScalarSeries() for tag in tags}
     for path in filter(Path.is_file, sorted(directory.glob("*tfevents*"))):
-        for event in _events(path):
+        for event in _events_in_file(path):
             for value in event.summary.value:
                 if (series := found.get(value.tag)) is not None:
                     series.add(event.step, event.wall_time, value.simple_value)
     return found
 
 
-def _events(path: Path) -> Iterator[Any]:
+def _events_in_file(path: Path) -> Iterator[Any]:
     """Up to the end, or to where the file is torn. A running job may remove it."""
     try:
         with path.open("rb") as file:
@@ -56,7 +56,7 @@ def _events(path: Path) -> Iterator[Any]:
                 length = _HEADER.unpack(header)[0]
                 if not 0 < length < _LONGEST_RECORD_BYTES:
                     return
-                if len(record := file.read(length + _FOOTER_BYTES)) < length + _FOOTER_BYTES:
+                if len(record := file.read(length + _CRC_BYTES)) < length + _CRC_BYTES:
                     return
                 yield Event.FromString(record[:length])
     except (OSError, DecodeError):

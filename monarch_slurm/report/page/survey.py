@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from monarch_slurm import clock, events
 from monarch_slurm.events import Event
-from monarch_slurm.report.accounts import Ledger
-from monarch_slurm.report.history import History
+from monarch_slurm.report.accounts import TimeLedger
+from monarch_slurm.report.history import RunState
 from monarch_slurm.report.status import Status, read_status
 from monarch_slurm.rundir import Progress, RunDir
 
@@ -24,7 +24,7 @@ _ENDS_OF_WORK = (
 
 
 @dataclass
-class Spell:
+class GenerationSpan:
     """The time for which a generation worked."""
 
     generation: events.GenerationStarted
@@ -32,7 +32,7 @@ class Spell:
 
 
 @dataclass(frozen=True)
-class Fault:
+class Incident:
     time: float
     host: str | None
     cause: str
@@ -41,7 +41,7 @@ class Fault:
 
 
 @dataclass
-class Job:
+class JobUsage:
     nodes: int
     workers_per_node: int = 0
     """0 until its first generation."""
@@ -52,19 +52,19 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Survey:
+class RunAnalysis:
     status: Status
-    history: History
+    history: RunState
     began: float
     ended: float
-    spans: list[Spell]
-    faults: list[Fault]
-    jobs: list[Job]
+    spans: list[GenerationSpan]
+    faults: list[Incident]
+    jobs: list[JobUsage]
 
     @classmethod
-    def of(cls, rundir: RunDir, status: Status | None = None) -> "Survey":
+    def of(cls, rundir: RunDir, status: Status | None = None) -> "RunAnalysis":
         status = status or read_status(rundir)
-        history = History.read(rundir)
+        history = RunState.read(rundir)
         past = [event for _, event in history.record.entries]
         ended = max(history.last_time if status.finished else clock.now(), history.last_time)
         began = past[0].time if past else ended
@@ -100,8 +100,8 @@ class Survey:
         return hours | {name: spent[name] for name in ("startup", "detection", "recovery", "idle")}
 
 
-def _spells(past: list[Event], now: float) -> list[Spell]:
-    spells: list[Spell] = []
+def _spells(past: list[Event], now: float) -> list[GenerationSpan]:
+    spells: list[GenerationSpan] = []
     is_open = False
     for event in past:
         if is_open and isinstance(event, _ENDS_OF_WORK):
@@ -109,22 +109,24 @@ def _spells(past: list[Event], now: float) -> list[Spell]:
             spells[-1].end = max(event.time - unnoticed, spells[-1].generation.time)
             is_open = False
         if isinstance(event, events.GenerationStarted):
-            spells.append(Spell(event, now))
+            spells.append(GenerationSpan(event, now))
             is_open = True
     return spells
 
 
-def _faults(past: list[Event]) -> list[Fault]:
+def _faults(past: list[Event]) -> list[Incident]:
     """A node's loss and the failure that it brings are one fault."""
-    faults: list[Fault] = []
+    faults: list[Incident] = []
     lost: dict[str | None, int] = {}
     for event in past:
         match event:
             case events.NodeLost():
                 lost[event.host] = len(faults)
-                faults.append(Fault(event.time, event.host, "node_lost", event.reason))
+                faults.append(Incident(event.time, event.host, "node_lost", event.reason))
             case events.Failed():
-                fault = Fault(event.time - event.unnoticed, event.host, event.cause, event.detail)
+                fault = Incident(
+                    event.time - event.unnoticed, event.host, event.cause, event.detail
+                )
                 if event.host in lost:
                     faults[lost.pop(event.host)] = fault
                 else:
@@ -132,17 +134,17 @@ def _faults(past: list[Event]) -> list[Fault]:
             case events.GenerationStarted() | events.JobStarted():
                 lost.clear()
             case events.NodeAiling():
-                faults.append(Fault(event.time, event.host, "gpu_errors", event.reason))
+                faults.append(Incident(event.time, event.host, "gpu_errors", event.reason))
             case events.StragglerFound():
                 slowness = f"rank {event.rank} took {event.ratio:.1f} times the usual time"
-                faults.append(Fault(event.time, event.host, "straggler", slowness))
+                faults.append(Incident(event.time, event.host, "straggler", slowness))
     return faults
 
 
-def _jobs(past: list[Event], progress: Progress, now: float) -> list[Job]:
+def _jobs(past: list[Event], progress: Progress, now: float) -> list[JobUsage]:
     """Each stretch that the ledger books is charged to the nodes that the run held then."""
-    jobs: list[Job] = []
-    ledger, booked, working_nodes = Ledger(), Ledger().spent, 0
+    jobs: list[JobUsage] = []
+    ledger, booked, working_nodes = TimeLedger(), TimeLedger().spent, 0
 
     def charge(spent: dict[str, float]) -> None:
         for heading, total in spent.items():
@@ -156,7 +158,7 @@ def _jobs(past: list[Event], progress: Progress, now: float) -> list[Job]:
         ledger.apply(event)
         charge(ledger.spent)
         if isinstance(event, events.JobStarted):
-            jobs.append(Job(working_nodes := event.nodes))
+            jobs.append(JobUsage(working_nodes := event.nodes))
         elif isinstance(event, events.GenerationStarted) and jobs and event.guest != "program":
             job, nodes = jobs[-1], set(event.nodes or range(len(event.hosts)))
             working_nodes = min(len(nodes), job.nodes)

@@ -66,7 +66,7 @@ def plant_replica_faults(folder, plan):
         is_due = due == generation() and len(team.working) == team.layout.replicate
         if is_due and team.rank in (0, victim):
             armed["die_in_vote" if team.rank else "miss_vote"] = team
-        if engine.recipe.has_replicas_apart and not engine.recipe.is_diloco:
+        if engine.recipe.has_separate_replicas and not engine.recipe.is_diloco:
             weights = b"".join(
                 compat.local_tensor(p).detach().cpu().numpy().tobytes() for p in model.parameters()
             )
