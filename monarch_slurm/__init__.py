@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from monarch_slurm.errors import InputError, MonarchSlurmError
-    from monarch_slurm.guest.loop import Loop
-    from monarch_slurm.launch.array import sweep
     from monarch_slurm.launch.handle import Run
     from monarch_slurm.launch.submit import submit
-    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.launch.sweep import sweep
+    from monarch_slurm.recipe.load import load_recipe
     from monarch_slurm.recipe.schema import Recipe
-    from monarch_slurm.report.status import Status
+    from monarch_slurm.run.status import Status
     from monarch_slurm.train.task import Task
+    from monarch_slurm.worker.loop import Loop
 
 __all__ = [
     "InputError",

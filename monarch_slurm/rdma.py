@@ -16,15 +16,15 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from monarch_slurm.actor import Future, runtime
-from monarch_slurm.actor.blob import memory_at
-from monarch_slurm.actor.doorway import (
+from monarch_slurm.actor.future import run_in_background
+from monarch_slurm.actor.transport.serialization import memory_at
+from monarch_slurm.actor.transport.tcp import (
     AuthenticatedServer,
     connect,
     receive_exactly,
     receive_into,
     send_all,
 )
-from monarch_slurm.actor.future import run_in_background
 
 __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_ibverbs_available"]
 

@@ -134,7 +134,7 @@ def init_process_group(
 
 
 def _serve_store(timeout: timedelta) -> tuple[str, int]:
-    from monarch_slurm.actor.store import serve_store
+    from monarch_slurm.actor.transport.store import serve_store
 
     address = runtime.current_runtime().address
     _stores[:] = [serve_store(address, timeout)]

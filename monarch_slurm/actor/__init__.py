@@ -1,10 +1,22 @@
 """Actors on meshes of processes, with the names and meanings of PyTorch Monarch's."""
 
+from monarch_slurm.actor.actor_context import (
+    context,
+    current_actor_name,
+    current_rank,
+    current_size,
+)
 from monarch_slurm.actor.actor_mesh import Actor, ActorMesh
 from monarch_slurm.actor.channel import Channel, Port, PortReceiver
-from monarch_slurm.actor.console import debug
-from monarch_slurm.actor.controllers import get_or_spawn_controller
-from monarch_slurm.actor.doorway import dropped_messages
+from monarch_slurm.actor.debugging.console import debug
+from monarch_slurm.actor.endpoints import (
+    Accumulator,
+    Endpoint,
+    as_endpoint,
+    concurrent_endpoint,
+    endpoint,
+    send,
+)
 from monarch_slurm.actor.failure import (
     ActorError,
     MeshFailure,
@@ -13,13 +25,18 @@ from monarch_slurm.actor.failure import (
     unhandled_fault_hook,
 )
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.host_mesh import HostMesh, all_hosts, this_host
-from monarch_slurm.actor.marks import concurrent_endpoint, endpoint
-from monarch_slurm.actor.proc_mesh import ProcMesh, respawn, this_proc
-from monarch_slurm.actor.root import shutdown_context
-from monarch_slurm.actor.sending import Accumulator, Endpoint, as_endpoint, send
+from monarch_slurm.actor.proc_mesh import (
+    HostMesh,
+    ProcMesh,
+    all_hosts,
+    get_or_spawn_controller,
+    respawn,
+    this_host,
+    this_proc,
+)
 from monarch_slurm.actor.shape import Extent, Point, ValueMesh
-from monarch_slurm.actor.whereabouts import context, current_actor_name, current_rank, current_size
+from monarch_slurm.actor.supervision import shutdown_context
+from monarch_slurm.actor.transport.tcp import dropped_messages
 
 __all__ = [
     "Accumulator",

@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from monarch_slurm.actor.calls import ping_all
+from monarch_slurm.actor.endpoints import Endpoint, NotAnEndpoint, Route, read_methods
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.marks import read_methods
-from monarch_slurm.actor.messages import ProcId
-from monarch_slurm.actor.ownership import STOP_SECONDS, ActorCharge, current_owner
-from monarch_slurm.actor.sending import Endpoint, NotAnEndpoint, Route
 from monarch_slurm.actor.shape import Extent, Index, Mesh
+from monarch_slurm.actor.supervision import STOP_SECONDS, ActorCharge, current_owner
+from monarch_slurm.actor.transport.messages import ProcId
 
 LOGGER = "monarch_slurm.actors"
 _MAX_ROUTES = 4096

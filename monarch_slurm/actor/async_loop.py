@@ -9,7 +9,7 @@ from typing import Any
 from monarch_slurm.actor.failure import MeshFailure
 from monarch_slurm.actor.future import cannot_await, run_in_background
 from monarch_slurm.actor.instance import Instance, calls_user_code
-from monarch_slurm.actor.messages import MARKER, STOP, Invoke
+from monarch_slurm.actor.transport.messages import MARKER, STOP, Invoke
 
 MAX_TASKS = 128
 """With more, the actor still takes its messages, but they count as queued for their senders."""

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
-from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor import runtime
 from monarch_slurm.actor.failure import SupervisionError
 from monarch_slurm.actor.future import Future
-from monarch_slurm.actor.messages import (
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import (
     LOST,
     PING,
     RELAY_PROC,
@@ -18,7 +19,7 @@ from monarch_slurm.actor.messages import (
     ProcId,
     Target,
 )
-from monarch_slurm.actor.payload import Payload, pack, unpack
+from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 
 R = TypeVar("R")
 

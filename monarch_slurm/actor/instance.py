@@ -1,11 +1,16 @@
-"""One live actor: its mailbox, its failure or stop, and the loop of a sync actor."""
+"""Raises an exception in another thread, to end an actor that ignores a request to stop.
+
+One live actor: its mailbox, its failure or stop, and the loop of a sync actor.
+"""
 
 import contextlib
+import ctypes
 import inspect
 import pickle
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,14 +18,46 @@ from queue import SimpleQueue
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from monarch_slurm.actor import messages, runtime
+from monarch_slurm.actor import runtime
 from monarch_slurm.actor.channel import ReplyPort
+from monarch_slurm.actor.endpoints import is_async
 from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
-from monarch_slurm.actor.interrupting import StopInterrupt, try_to_interrupt
-from monarch_slurm.actor.marks import is_async
-from monarch_slurm.actor.messages import ERROR, MARKER, PING, STOP, VALUE, Construct, Invoke
-from monarch_slurm.actor.ownership import Owner, scope
-from monarch_slurm.actor.payload import Payload, pack, unpack, unsendable
+from monarch_slurm.actor.supervision import Owner, scope
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import (
+    ERROR,
+    MARKER,
+    PING,
+    STOP,
+    VALUE,
+    Construct,
+    Invoke,
+)
+from monarch_slurm.actor.transport.serialization import Payload, pack, unpack, unsendable
+
+
+class StopInterrupt(BaseException):
+    """The actor was asked to stop, and did not finish its current message in time."""
+
+
+def try_to_interrupt(thread: int) -> bool:
+    """Raises StopInterrupt in the thread when it next runs Python code.
+
+    Returns False, and does nothing, if the thread is at a place where that is not safe.
+    """
+    if (innermost := sys._current_frames().get(thread)) is None:
+        return True
+    for frame, _ in traceback.walk_stack(innermost):
+        # An exception here would harm the process's other actors: it would leave a module half
+        # imported, or a message half sent.
+        is_importing = frame.f_code.co_filename.startswith("<frozen importlib")
+        if is_importing or "__uninterruptible__" in frame.f_globals:
+            return False
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread), ctypes.py_object(StopInterrupt)
+    )
+    return True
+
 
 if TYPE_CHECKING:
     from monarch_slurm.actor.proc_mesh import ProcMesh

@@ -11,14 +11,15 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from monarch_slurm.actor import messages, runtime
-from monarch_slurm.actor.child import ProcSettings
-from monarch_slurm.actor.consecutive import IntRanges
-from monarch_slurm.actor.doorway import ConnectionInfo
-from monarch_slurm.actor.host_mesh import HostMesh, all_hosts
-from monarch_slurm.actor.hosting import become_host
-from monarch_slurm.actor.messages import MAIN_HOST, Message
-from monarch_slurm.actor.store import StoreLink, serve_store
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.host.process import ProcSettings
+from monarch_slurm.actor.plain_program import become_host
+from monarch_slurm.actor.proc_mesh import HostMesh, all_hosts
+from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import MAIN_HOST, Message
+from monarch_slurm.actor.transport.store import StoreLink, serve_store
+from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 # Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.
 _BEAT_SECONDS = 0.5

@@ -7,12 +7,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from monarch_slurm.actor import messages
-from monarch_slurm.actor.messages import Address, Answer, HostLost, Message, ProcId, Routed
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import (
+    Address,
+    Answer,
+    HostLost,
+    Message,
+    ProcId,
+    Routed,
+)
 
 if TYPE_CHECKING:
-    from monarch_slurm.actor.relay import Relay
-    from monarch_slurm.actor.residents import Residents
+    from monarch_slurm.actor.host.relay import Relay
+    from monarch_slurm.actor.local_actors import Residents
 
 LOOPBACK = "127.0.0.1"
 
@@ -88,7 +95,7 @@ def current_runtime() -> Runtime:
     if _current is None:
         with _creation:
             if _current is None:
-                from monarch_slurm.actor.hosting import start_plain_program
+                from monarch_slurm.actor.plain_program import start_plain_program
 
                 start_plain_program()
     assert _current is not None

@@ -1,7 +1,11 @@
-"""Named dimensions: extents, points in them, and the slicing and reshaping that meshes share."""
+"""Named dimensions: extents, points in them, and the slicing and reshaping that meshes share.
+
+A list of numbers that stays small in a message, as long as most follow one another.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -236,3 +240,32 @@ def describe_ranks(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank, rank])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+class IntRanges(Sequence[int]):
+    """Each host gets the list of all hosts, whose plain form would make that quadratic."""
+
+    def __init__(self, numbers: Iterable[int] = ()) -> None:
+        self.spans: list[list[int]] = []
+        """The first of each, and the one after its last."""
+        for number in numbers:
+            if self.spans and self.spans[-1][1] == number:
+                self.spans[-1][1] += 1
+            else:
+                self.spans.append([number, number + 1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"spans": self.spans}
+
+    @cached_property
+    def _numbers(self) -> list[int]:
+        return [number for span in self.spans for number in range(*span)]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._numbers[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)

@@ -8,19 +8,19 @@ import sys
 import threading
 import time
 
-from monarch_slurm.report.crashes import CrashReporter
-from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.between import PROXY_VARIABLE
-from monarch_slurm.slurm.entry import LACKS_PACKAGES, missing_packages
+from monarch_slurm.rundir.crashes import CrashReporter
+from monarch_slurm.rundir.logs import ignore_output_errors
+from monarch_slurm.slurm.command_proxy import PROXY_VARIABLE
+from monarch_slurm.slurm.container_main import LACKS_PACKAGES, missing_packages
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
 def serve(
     rundir: RunDir, job_epoch: int, node: int, signals: SignalRecorder, reporter: CrashReporter
 ) -> None:
-    from monarch_slurm.actor.importing import gc_frozen
-    from monarch_slurm.agent.head import start_controller
+    from monarch_slurm.actor.host.warm_start import gc_frozen
+    from monarch_slurm.agent.takeover import start_controller
     from monarch_slurm.node.versions import require_supported_torch
 
     if PROXY_VARIABLE in os.environ and (missing := missing_packages()):
@@ -37,9 +37,9 @@ def serve(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Imported here, because torch takes seconds that the controller can use for the same.
     with gc_frozen():
-        from monarch_slurm.agent.caches import cache_variables
-        from monarch_slurm.agent.duty import Agent
-        from monarch_slurm.stored import StoredRecipe
+        from monarch_slurm.agent.agent import Agent
+        from monarch_slurm.agent.worker_env import cache_variables
+        from monarch_slurm.run.stored_recipe import StoredRecipe
 
     inherited |= cache_variables(StoredRecipe.read(rundir).recipe, inherited)
     Agent(rundir, job_epoch, node, controller, inherited, reporter).serve()
@@ -57,7 +57,7 @@ def main(directory: str, job_epoch: str, *local: str) -> None:
     node = int(local[0] if local else os.environ["SLURM_PROCID"])
     (reporter := CrashReporter(rundir, int(job_epoch), "agent", node)).install()
     # Imported only now, like those in `serve`, so that a failure to import is reported too.
-    from monarch_slurm.actor.lifeline import die_with_parent
+    from monarch_slurm.actor.host.linux import die_with_parent
 
     die_with_parent(int(local[1]) if local else parent)
     serve(rundir, int(job_epoch), node, signals, reporter)

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.shards import ShardFile, write_shard
 from monarch_slurm.checkpoint.snapshots import SnapshotSlots
 from monarch_slurm.checkpoint.staging import Stager, StatePath, checksum
+from monarch_slurm.checkpoint.storage import ShardFile, write_shard
 
 
 @dataclass(frozen=True)

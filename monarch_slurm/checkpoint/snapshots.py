@@ -13,13 +13,12 @@ import torch.distributed.checkpoint as dcp
 
 from monarch_slurm.actor import Future, runtime
 from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.messages import RELAY_PROC
-from monarch_slurm.checkpoint import vault
+from monarch_slurm.actor.transport.messages import RELAY_PROC
+from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.metadata import Reader
-from monarch_slurm.checkpoint.shards import build_metadata
 from monarch_slurm.checkpoint.staging import Chunk, Stager
-from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.checkpoint.storage import Reader, build_metadata
+from monarch_slurm.recipe.parallel_dims import ParallelDims
 
 _GAP_BYTES = 1024 * 1024
 _FETCH_BYTES = 256 * 1024 * 1024
@@ -44,7 +43,9 @@ class SnapshotSlots:
         self._buddy = None if buddy == host else buddy
         self.has_buddy = buddy != host
         self._agent = [(host, RELAY_PROC)]
-        self._labels = [vault.SlotId(plan.generation, slot, rank, stage.size) for slot in (0, 1)]
+        self._labels = [
+            snapshot_store.SlotId(plan.generation, slot, rank, stage.size) for slot in (0, 1)
+        ]
         self._slot = 1 - plan.first_slot
         self._layout, self._savers = layout, savers
         self._stage = stage
@@ -53,7 +54,7 @@ class SnapshotSlots:
 
     def next_buffer(self) -> mmap.mmap:
         self._slot = slot = 1 - self._slot
-        [path] = run_on_procs(self._agent, vault.STORE.open_slot, self._labels[slot]).get()
+        [path] = run_on_procs(self._agent, snapshot_store.STORE.open_slot, self._labels[slot]).get()
         if slot not in self._buffers:
             with open(path, "r+b") as file:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -63,10 +64,10 @@ class SnapshotSlots:
     def seal(self, position: Position, reports: bytes) -> Future[list[None]]:
         stage = self._stage
         self._index = self._index or pickle.dumps([*zip(stage.chunks, stage.starts, strict=True)])
-        piece = vault.ShardSnapshot(
+        piece = snapshot_store.ShardSnapshot(
             self._labels[self._slot], self._layout, position, reports, self._savers
         )
-        return run_on_procs(self._agent, vault.STORE.seal, piece, self._index, self._buddy)
+        return run_on_procs(self._agent, snapshot_store.STORE.seal, piece, self._index, self._buddy)
 
 
 class _Location(NamedTuple):
@@ -90,7 +91,7 @@ class SnapshotReader(Reader):
 
     name = full_name = "The memory snapshot"
 
-    def __init__(self, snapshot: vault.Snapshot, layout: ParallelDims, rank: int) -> None:
+    def __init__(self, snapshot: snapshot_store.Snapshot, layout: ParallelDims, rank: int) -> None:
         host, first = runtime.current_runtime().host, snapshot.first
         self._ranks_here: set[int] = set()
         asked = {}
@@ -100,7 +101,7 @@ class SnapshotReader(Reader):
                 self._ranks_here.add(source)
             holder = host if host in holders else holders[0]
             asked[source] = run_on_procs(
-                [(host, RELAY_PROC)], vault.STORE.find_shard, holder, first.key, source
+                [(host, RELAY_PROC)], snapshot_store.STORE.find_shard, holder, first.key, source
             )
         self._handles = {source: answer.get()[0] for source, answer in asked.items()}
         self.metadata = build_metadata(

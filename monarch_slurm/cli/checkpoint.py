@@ -38,7 +38,7 @@ def checkpoint_list(arguments: Namespace) -> None:
     """List the checkpoints, oldest first."""
     from rich.table import Column
 
-    from monarch_slurm.report.wording import format_table
+    from monarch_slurm.report.format import format_table
 
     checkpoints = list_checkpoints(RunDir.existing(arguments.dir))
     rows = []
@@ -55,7 +55,7 @@ def checkpoint_list(arguments: Namespace) -> None:
 
 def checkpoint_save(arguments: Namespace) -> None:
     """Have a run save at its next step and train on, and wait for the checkpoint."""
-    from monarch_slurm.launch.saving import save_now
+    from monarch_slurm.launch.checkpoints import save_now
 
     saved = save_now(RunDir.existing(arguments.dir), keep=arguments.keep)
     kept = " as a milestone" if arguments.keep else ""
@@ -72,7 +72,7 @@ def checkpoint_keep(arguments: Namespace) -> None:
 
 def checkpoint_rewind(arguments: Namespace) -> None:
     """Go back to an earlier checkpoint. The later ones are set aside, and never resumed."""
-    from monarch_slurm.launch.rewinding import rewind
+    from monarch_slurm.launch.checkpoints import rewind
 
     rundir = RunDir.existing(arguments.dir)
     abandoned = rewind(rundir, arguments.step)
@@ -111,7 +111,7 @@ def checkpoint_export(arguments: Namespace) -> None:
     """Write a checkpoint's weights and tokenizer as a folder that transformers loads."""
     rundir = RunDir.existing(arguments.dir)
     checkpoint = checkpoint_of(rundir, arguments.step)
-    from monarch_slurm.train.export import export
+    from monarch_slurm.models.hf_export import export
 
     with _cleaning_up_on_signals():
         export(rundir, checkpoint.path, Path(arguments.out).absolute(), arguments.dtype)

@@ -42,7 +42,7 @@ def cancel(arguments: Namespace) -> None:
 
 def _end(directory: str, *, saves: bool) -> None:
     from monarch_slurm.launch.handle import Run
-    from monarch_slurm.report.history import RunState
+    from monarch_slurm.run.state import RunState
 
     handle = Run(directory)
     if RunState.read(RunDir(handle.dir)).finished:
@@ -69,9 +69,9 @@ def debug(arguments: Namespace) -> None:
 
 
 def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
-    from monarch_slurm.actor.console import attach_console
-    from monarch_slurm.controller.rendezvous import look_up
-    from monarch_slurm.report.history import RunState
+    from monarch_slurm.actor.debugging.console import attach_console
+    from monarch_slurm.run.rendezvous import look_up
+    from monarch_slurm.run.state import RunState
 
     if target.isdecimal() and not os.path.isdir(target):
         try:
@@ -98,7 +98,7 @@ def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
 
 def profile(arguments: Namespace) -> None:
     """Take torch profiler traces of a running job's next steps."""
-    from monarch_slurm.launch.profiling import take_profile
+    from monarch_slurm.launch.profile import take_profile
 
     taken = take_profile(RunDir.existing(arguments.dir), arguments.steps, arguments.ranks)
     if taken.traces:
@@ -128,9 +128,9 @@ def join(arguments: Namespace) -> None:
 
 def _find_replica(arguments: Namespace) -> tuple[RunDir, int, set[int], int]:
     """Return the run, its launch's epoch, its replicas, and the fewest replicas that it needs."""
-    from monarch_slurm import events
-    from monarch_slurm.report.history import RunState
-    from monarch_slurm.stored import StoredRecipe
+    from monarch_slurm.run.state import RunState
+    from monarch_slurm.run.stored_recipe import StoredRecipe
+    from monarch_slurm.rundir import events
 
     history = RunState.read(rundir := RunDir.existing(arguments.dir))
     if (least := StoredRecipe.read(rundir).recipe.min_live_replicas) is None:

@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
 
 def prepare(arguments: argparse.Namespace) -> None:
     """Tokenize files into a folder to train on. Run it again to resume."""
-    from monarch_slurm.data.preparing import prepare_folder
+    from monarch_slurm.data.prepare import prepare_folder
 
     manifest = prepare_folder(
         arguments.inputs,

@@ -37,7 +37,7 @@ def doctor(arguments: Namespace) -> int:
         raise InputError("--sysfs is for --topology. Add that, or set cluster.sysfs.")
 
     from monarch_slurm.doctor import findings
-    from monarch_slurm.doctor.examination import examine
+    from monarch_slurm.doctor.login_checks import examine
 
     recipe = _recipe(arguments)
     found = examine(recipe, _with_known_model(recipe), submits=arguments.submit)
@@ -50,7 +50,7 @@ def doctor(arguments: Namespace) -> int:
 
 def _show_topology(arguments: Namespace) -> int:
 
-    from monarch_slurm.rocm import describing
+    from monarch_slurm.rocm import describe
     from monarch_slurm.rocm.topology import read_kfd, read_machine
     from monarch_slurm.rocm.visibility import worker_variables
 
@@ -65,9 +65,9 @@ def _show_topology(arguments: Namespace) -> int:
     else:
         machine = read_kfd(Path(arguments.sysfs).expanduser())
     if arguments.json:
-        print(json.dumps(describing.as_json(machine, environment)))
+        print(json.dumps(describe.as_json(machine, environment)))
     else:
-        print(describing.as_text(machine, environment))
+        print(describe.as_text(machine, environment))
     return 0
 
 
@@ -75,7 +75,7 @@ def _recipe(arguments: Namespace) -> "Recipe":
     """Load the recipe. Without a file it is the defaults, the site file and the overrides."""
     import tempfile
 
-    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.recipe.load import load_recipe
 
     path, overrides = arguments.recipe, arguments.overrides
     if path is not None and ("=" not in path or os.path.exists(path)):
@@ -88,7 +88,7 @@ def _recipe(arguments: Namespace) -> "Recipe":
 
 def _with_known_model(recipe: "Recipe") -> "Recipe | None":
     """Fill in the model's sizes. Returns None for the user's own code, or if they are unknown."""
-    from monarch_slurm.planning.sizing import with_model_sizes
+    from monarch_slurm.planning.planner import with_model_sizes
 
     try:
         return None if recipe.run.own_code else with_model_sizes(recipe)

@@ -31,18 +31,18 @@ def register(commands: Commands) -> None:
 def status(arguments: Namespace) -> int:
     """Show where a run stands."""
 
-    from monarch_slurm.report.polling import reconcile
+    from monarch_slurm.run.reconcile import reconcile
 
     rundir = RunDir.existing(arguments.dir)
     if arguments.watch:
-        from monarch_slurm.report.watch import watch
+        from monarch_slurm.report.status_view import watch
 
         return 0 if watch(rundir).state in ("completed", "stopped") else 1
     if arguments.json:
         print(json.dumps(reconcile(rundir), indent=2, default=vars))
     else:
-        from monarch_slurm.report.logs import printable
-        from monarch_slurm.report.table import status_table
+        from monarch_slurm.report.status_view import status_table
+        from monarch_slurm.rundir.logs import printable
 
         print(printable(status_table(reconcile(rundir))))
     return 0
@@ -50,8 +50,8 @@ def status(arguments: Namespace) -> int:
 
 def logs(arguments: Namespace) -> None:
     """Show the ends of a run's logs, and then its events."""
-    from monarch_slurm.report.browsing import LogView
-    from monarch_slurm.report.logs import printable
+    from monarch_slurm.report.log_view import LogView
+    from monarch_slurm.rundir.logs import printable
 
     chosen = LogView.of(RunDir.existing(arguments.dir), arguments.rank, arguments.host)
     view = chosen.first_error if arguments.error else chosen.ends
@@ -63,24 +63,25 @@ def list_runs(arguments: Namespace) -> None:
     """Show your runs, or those found in the given folders."""
     from dataclasses import asdict
 
-    from monarch_slurm.report import listing, registry
+    from monarch_slurm.report import run_list
+    from monarch_slurm.rundir import registry
 
-    found = listing.find_runs(arguments.dirs) if arguments.dirs else registry.registered_runs()
-    entries = listing.summarize_runs(found)
+    found = run_list.find_runs(arguments.dirs) if arguments.dirs else registry.registered_runs()
+    entries = run_list.summarize_runs(found)
     if arguments.json:
         print(json.dumps({"runs": [*map(asdict, entries)]}, indent=2))
     elif entries:
-        print(listing.table(entries))
+        print(run_list.table(entries))
     elif arguments.dirs:
-        print(f"No runs there, down to {listing.MAX_DEPTH} folders deep.")
+        print(f"No runs there, down to {run_list.MAX_DEPTH} folders deep.")
     else:
         print("No runs are on record. `monarch-slurm list DIR` finds those in a folder.")
 
 
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html: the curves, the faults, where the time went, and what to change."""
-    from monarch_slurm.report.page.document import render
-    from monarch_slurm.report.polling import reconcile
+    from monarch_slurm.report.html_report import render
+    from monarch_slurm.run.reconcile import reconcile
 
     rundir = RunDir.existing(arguments.dir)
     page = render(rundir, reconcile(rundir)).encode()
@@ -95,7 +96,7 @@ def tensorboard(arguments: Namespace) -> None:
     """Serve the curves on this machine's loopback, and print the SSH tunnel that reaches them."""
     import signal
 
-    from monarch_slurm.report.board import directions, serve
+    from monarch_slurm.report.tensorboard_server import directions, serve
 
     print(directions(serve(arguments.dir, arguments.port)), flush=True)
     while True:

@@ -10,7 +10,7 @@ from monarch_slurm.cli.parsing import Commands, add_overrides
 from monarch_slurm.rundir import RunDir
 
 if TYPE_CHECKING:
-    from monarch_slurm.report.history import StateName
+    from monarch_slurm.run.state import StateName
 
 
 def register(commands: Commands) -> None:
@@ -38,7 +38,7 @@ def register(commands: Commands) -> None:
 
 def init(arguments: Namespace) -> None:
     """Write the starter recipes and sbatch files."""
-    from monarch_slurm.launch.starter import write_starter_files
+    from monarch_slurm.launch.init import write_starter_files
 
     for path, written in write_starter_files(Path(arguments.dir)):
         print(f"wrote {path}" if written else f"kept  {path}, which exists")
@@ -49,9 +49,9 @@ def run(arguments: Namespace) -> int:
     """Train here, or on the surrounding Slurm allocation. An existing run.dir is resumed."""
     from monarch_slurm.launch import launcher
     from monarch_slurm.launch.preflight import rundir_of
-    from monarch_slurm.recipe.loading import load_recipe
-    from monarch_slurm.report import aftermath
-    from monarch_slurm.report.streams import ignore_output_errors
+    from monarch_slurm.recipe.load import load_recipe
+    from monarch_slurm.run import finish
+    from monarch_slurm.rundir.logs import ignore_output_errors
 
     ignore_output_errors()
     words = [arguments.recipe, *arguments.overrides]
@@ -61,7 +61,7 @@ def run(arguments: Namespace) -> int:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         state = launcher.run(recipe, words)
     finally:
-        aftermath.wait_for_hooks()  # the end of a job would kill them
+        finish.wait_for_hooks()  # the end of a job would kill them
     if state in ("completed", "stopped"):
         _print_next_steps(rundir_of(recipe).tensorboard, state)
     return launcher.exit_status(state)
@@ -71,7 +71,7 @@ def submit(arguments: Namespace) -> int:
     """Queue a run on Slurm, and return. An existing run.dir is resumed."""
     from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.launcher import exit_status
-    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.recipe.load import load_recipe
 
     if arguments.dry_run:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -90,13 +90,14 @@ def rehearse(arguments: Namespace) -> int:
     """Run a short version of a job with and without faults. Exits 1 unless they agree."""
     from rich.table import Column
 
-    from monarch_slurm.launch import launcher, rehearsal
+    from monarch_slurm.launch import launcher
+    from monarch_slurm.launch import rehearse as rehearsal
     from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.handle import wait_for_end
-    from monarch_slurm.recipe.loading import load_recipe
+    from monarch_slurm.recipe.load import load_recipe
     from monarch_slurm.recipe.schema import Recipe
-    from monarch_slurm.report.follower import ProgressPrinter
-    from monarch_slurm.report.wording import format_table
+    from monarch_slurm.report.format import format_table
+    from monarch_slurm.report.progress import ProgressPrinter
 
     def on_slurm(recipe: Recipe) -> None:
         queued = submitting.submit(recipe)
@@ -122,26 +123,25 @@ def rehearse(arguments: Namespace) -> int:
 
 def resume(arguments: Namespace) -> int:
     """Start a run again from its directory, the way that it was last started."""
-    from monarch_slurm.launch import resuming
+    from monarch_slurm.launch import resume as resuming
     from monarch_slurm.launch.launcher import exit_status
-    from monarch_slurm.report import aftermath
-    from monarch_slurm.report.streams import ignore_output_errors
+    from monarch_slurm.run import finish
+    from monarch_slurm.rundir.logs import ignore_output_errors
 
     ignore_output_errors()
     rundir = RunDir.existing(arguments.dir)
     try:
         state = resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code)
     finally:
-        aftermath.wait_for_hooks()  # the end of a job would kill them
+        finish.wait_for_hooks()  # the end of a job would kill them
     state = state or _follow_queued(rundir, wait=arguments.wait)
     return exit_status(state) if state else 0
 
 
 def sweep(arguments: Namespace) -> None:
     """Queue a run for each combination of values, given as key=a,b,c, in one job array."""
-    from monarch_slurm.launch.array import plan_sweep
-    from monarch_slurm.launch.grid import split_words
     from monarch_slurm.launch.handle import Run
+    from monarch_slurm.launch.sweep import plan_sweep, split_words
 
     planned = plan_sweep(arguments.recipe, *split_words(arguments.overrides), arguments.max_running)
     for directory, state in planned.left_alone.items():
@@ -160,9 +160,9 @@ def sweep(arguments: Namespace) -> None:
 def _follow_queued(rundir: RunDir, *, wait: bool) -> "StateName | None":
     """Announce a queued job. With `wait`, follow the run and return the state that it ends in."""
     from monarch_slurm.launch.handle import Run, wait_for_end
-    from monarch_slurm.report.follower import ProgressPrinter
-    from monarch_slurm.report.history import RunState
-    from monarch_slurm.report.polling import reconcile_wait
+    from monarch_slurm.report.progress import ProgressPrinter
+    from monarch_slurm.run.reconcile import reconcile_wait
+    from monarch_slurm.run.state import RunState
 
     history = RunState.read(rundir)
     print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)

@@ -15,12 +15,11 @@ def plan(arguments: Namespace) -> int:
     """Estimate a recipe's memory and choose its layout, with no GPU. Exits 1 unless it fits."""
     import json
 
-    from monarch_slurm.planning.choice import named_gpu, why_not_planned
+    from monarch_slurm.planning.explain import as_json, as_text
+    from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
     from monarch_slurm.planning.search import best_plan
-    from monarch_slurm.planning.sizing import with_model_sizes
-    from monarch_slurm.planning.wording import as_json, as_text
-    from monarch_slurm.recipe.loading import load_recipe
-    from monarch_slurm.rocm.gpus import GPU_SPECS
+    from monarch_slurm.recipe.load import load_recipe
+    from monarch_slurm.rocm.specs import GPU_SPECS
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if reason := why_not_planned(recipe):

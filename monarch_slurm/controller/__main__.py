@@ -6,10 +6,10 @@ For a takeover there follow the journal's epoch, the address to listen on, and t
 import os
 import sys
 
-from monarch_slurm.journal import DeposedError
-from monarch_slurm.report.crashes import CrashReporter
-from monarch_slurm.report.streams import ignore_output_errors
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.crashes import CrashReporter
+from monarch_slurm.rundir.journal import DeposedError
+from monarch_slurm.rundir.logs import ignore_output_errors
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
@@ -17,7 +17,7 @@ def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None
     signals, rundir = SignalRecorder(SLURM_SIGNALS), RunDir(directory)
     CrashReporter(rundir, int(job_epoch), "controller").install()
     # Imported only now, so that a failure to import is reported too.
-    from monarch_slurm.actor.lifeline import die_with_parent
+    from monarch_slurm.actor.host.linux import die_with_parent
 
     die_with_parent(int(agent_pid))
     from monarch_slurm.controller.startup import control

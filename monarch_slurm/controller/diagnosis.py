@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from monarch_slurm import events
 from monarch_slurm.actor import ActorError, MeshFailure
 from monarch_slurm.errors import InputError
-from monarch_slurm.report.logs import last_lines, tail
 from monarch_slurm.rocm.faults import RUNTIME_ERROR, GpuFault, match_gpu_fault
-from monarch_slurm.train.reports import (
+from monarch_slurm.rundir import events
+from monarch_slurm.rundir.logs import last_lines, tail
+from monarch_slurm.worker.protocol import (
     PEER_LEFT_LOOP,
     RANK_LOG_HEADER,
     CorruptionError,

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from monarch_slurm import events
 from monarch_slurm.actor import (
     ActorError,
     Future,
@@ -26,21 +25,27 @@ from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.future import run_in_background
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Damage, Position, find_damage
-from monarch_slurm.controller.conditions import record_conditions
+from monarch_slurm.controller.checkpointing import newest_verified
+from monarch_slurm.controller.context import ControllerContext
 from monarch_slurm.controller.diagnosis import exception_failure
-from monarch_slurm.controller.drill import FaultInjector
-from monarch_slurm.controller.leases import StepScheduler
+from monarch_slurm.controller.fault_injection import FaultInjector
+from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.controller.node_checks import (
+    NodeError,
+    UnfitError,
+    record_conditions,
+    require_sound,
+    settle_device,
+)
 from monarch_slurm.controller.profiling import Profiling
-from monarch_slurm.controller.recorder import MetricsLog
-from monarch_slurm.controller.restore import newest_verified
-from monarch_slurm.controller.setting import ControllerContext
-from monarch_slurm.controller.vetting import NodeError, UnfitError, require_sound, settle_device
+from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.errors import MonarchSlurmError
-from monarch_slurm.events import Event
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.crashes import parse_crash
-from monarch_slurm.roster import NodePool
-from monarch_slurm.train.reports import StepsDone, Validated, WorkerActor
+from monarch_slurm.recovery.node_pool import NodePool
+from monarch_slurm.rundir import events
+from monarch_slurm.rundir.crashes import parse_crash
+from monarch_slurm.rundir.events import Event
+from monarch_slurm.worker.protocol import StepsDone, Validated, WorkerActor
 
 T = TypeVar("T")
 

@@ -3,11 +3,10 @@
 import contextlib
 import shlex
 
-from monarch_slurm.actor import desk
-from monarch_slurm.actor.logfile import CappedLog
-from monarch_slurm.actor.messages import OutputLine
+from monarch_slurm.actor.debugging import console
+from monarch_slurm.actor.host.output import CappedLog, format_line
 from monarch_slurm.actor.network import Hub
-from monarch_slurm.actor.output import format_line
+from monarch_slurm.actor.transport.messages import OutputLine
 from monarch_slurm.rundir import RunDir
 
 
@@ -16,10 +15,10 @@ def keep_output(hub: Hub, rundir: RunDir) -> None:
         with contextlib.closing(CappedLog(rundir.output_log)) as log:
             log.write("".join(map(format_line, lines)).encode(errors="replace"))
 
-    def announce(pause: desk.Pause) -> None:
+    def announce(pause: console.Pause) -> None:
         command = f"monarch-slurm debug {shlex.quote(str(rundir))}"
-        text = f"{desk.describe(pause)} is paused. Attach with: {command}"
+        text = f"{console.describe(pause)} is paused. Attach with: {command}"
         hub.relay.output.add(("breakpoint", 2, text, []))
 
     hub.relay.output.emit = write
-    desk.announce = announce
+    console.announce = announce

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from monarch_slurm.actor import Future, ValueMesh
 from monarch_slurm.errors import NewerFormatError
-from monarch_slurm.report.traces import ProfileSlot
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.reports import WorkerActor
+from monarch_slurm.rundir.profiles import ProfileSlot
+from monarch_slurm.worker.protocol import WorkerActor
 
 _LOOK_SECONDS = 1
 

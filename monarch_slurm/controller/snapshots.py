@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from monarch_slurm import events
 from monarch_slurm.actor import Future, SupervisionError
 from monarch_slurm.actor.calls import broadcast_to_hosts, run_on_hosts
-from monarch_slurm.actor.consecutive import IntRanges
-from monarch_slurm.checkpoint import vault
-from monarch_slurm.train.reports import SaveFailed, SnapshotKept, SnapshotResult
+from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.checkpoint import snapshot_store
+from monarch_slurm.rundir import events
+from monarch_slurm.worker.protocol import SaveFailed, SnapshotKept, SnapshotResult
 
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
@@ -22,10 +22,12 @@ class SnapshotInventory:
     """What the agents hold. A host that is lost meanwhile counts as holding nothing."""
 
     def __init__(
-        self, hosts: Iterable[int], generation: int, known: dict[int, vault.HostInventory]
+        self, hosts: Iterable[int], generation: int, known: dict[int, snapshot_store.HostInventory]
     ) -> None:
         """Those that are not `known` are asked."""
-        asked = run_on_hosts({*hosts} - known.keys(), vault.STORE.take_inventory, generation)
+        asked = run_on_hosts(
+            {*hosts} - known.keys(), snapshot_store.STORE.take_inventory, generation
+        )
         answers = {
             host: answer.get()
             for host, answer in asked.items()
@@ -34,16 +36,19 @@ class SnapshotInventory:
         self._generation = generation
         self._stock = dict(sorted((known | answers).items()))
 
-    def newest(self) -> vault.Snapshot | None:
+    def newest(self) -> snapshot_store.Snapshot | None:
         return newest_whole(self._stock)
 
-    def keep_only(self, snapshot: vault.Snapshot | None) -> None:
+    def keep_only(self, snapshot: snapshot_store.Snapshot | None) -> None:
         broadcast_to_hosts(
-            self._stock, vault.STORE.keep_only, snapshot and snapshot.first.key, self._generation
+            self._stock,
+            snapshot_store.STORE.keep_only,
+            snapshot and snapshot.first.key,
+            self._generation,
         )
 
     def empty(self) -> None:
-        for answer in run_on_hosts(self._stock, vault.STORE.clear).values():
+        for answer in run_on_hosts(self._stock, snapshot_store.STORE.clear).values():
             answer.exception()
 
     def shortfall(self, hosts: list[int], sizes: list[int], sharing: int) -> str | None:
@@ -61,7 +66,7 @@ class SnapshotInventory:
         return None
 
 
-def newest_whole(stock: dict[int, vault.HostInventory]) -> vault.Snapshot | None:
+def newest_whole(stock: dict[int, snapshot_store.HostInventory]) -> snapshot_store.Snapshot | None:
     """The newest step that is whole on every rank or its buddy."""
     firsts = {first.key: first for held in stock.values() for first in held.firsts}
     for key, first in sorted(firsts.items(), reverse=True):
@@ -73,7 +78,7 @@ def newest_whole(stock: dict[int, vault.HostInventory]) -> vault.Snapshot | None
                 hosts.append(host)
         if all(holders):
             copies = [IntRanges(hosts[copy] for hosts in holders) for copy in (0, -1)]
-            return vault.Snapshot(first, block, copies)
+            return snapshot_store.Snapshot(first, block, copies)
     return None
 
 

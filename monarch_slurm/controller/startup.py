@@ -5,19 +5,18 @@ import gc
 import os
 import socket
 
-from monarch_slurm import events, policy
-from monarch_slurm.actor.importing import gc_frozen
-from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.authority import JournalOwner
-from monarch_slurm.controller.interfaces import InterfaceProbe, console_address
-from monarch_slurm.controller.rescue import record_controller_loss
+from monarch_slurm.actor.host.warm_start import gc_frozen
 from monarch_slurm.errors import MonarchSlurmError, SlurmError
-from monarch_slurm.report.history import RunState
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.recovery import policy
+from monarch_slurm.recovery.journal_owner import JournalOwner, record_controller_loss
+from monarch_slurm.run import rendezvous
+from monarch_slurm.run.rendezvous import InterfaceProbe, console_address
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.slurm.commands import switch_paths
 from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.signals import SignalRecorder
-from monarch_slurm.slurm.switches import switch_paths
-from monarch_slurm.stored import StoredRecipe
 
 # One message to each of a thousand nodes would set off many collections at the default of 700.
 _GC_THRESHOLD = 20_000
@@ -47,7 +46,7 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: Signal
 
     # These import torch, which takes seconds. The agents can join before the rest is imported.
     with gc_frozen():
-        from monarch_slurm.actor.console import open_console
+        from monarch_slurm.actor.debugging.console import open_console
         from monarch_slurm.actor.network import Hub
         from monarch_slurm.controller.output import keep_output
 
@@ -59,8 +58,8 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: Signal
     rendezvous.publish(rundir, job_epoch, hub.connection_info, console)
 
     with gc_frozen():
-        from monarch_slurm.controller.setting import ControllerContext, Knowledge
-        from monarch_slurm.controller.supervisor import Controller
+        from monarch_slurm.controller.context import ControllerContext, Knowledge
+        from monarch_slurm.controller.controller import Controller
 
     gc.set_threshold(_GC_THRESHOLD)
     history = RunState.read(rundir)

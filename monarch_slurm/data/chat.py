@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from monarch_slurm.data.arrays import Array
 from monarch_slurm.data.chat_template import (
     ANSWER,
     EXAMPLE,
     EXAMPLE_CALL,
     ChatTemplate,
+    dropped_fields,
+    locate_reply,
     make_message,
 )
 from monarch_slurm.data.conversations import REASONING_KEYS, Conversation, read_conversation
-from monarch_slurm.data.dropped_fields import dropped_fields
-from monarch_slurm.data.prepared import REPLY_BIT
-from monarch_slurm.data.replies import locate_reply
-from monarch_slurm.data.vocabulary import HubTokenizer, Tokenizer
+from monarch_slurm.data.token_files import REPLY_BIT, Array
+from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 
 

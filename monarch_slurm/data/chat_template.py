@@ -2,6 +2,14 @@
 
 Templates differ in the form of input that they take, and in how they end a reply. Both are found
 out by rendering a few short example conversations.
+
+Locates a reply in the text that a chat template makes of a conversation.
+
+Finds the fields of a conversation that a chat template leaves out.
+
+Searching the rendered text for a field would mislead, because templates escape and trim what they
+print, and the same words may stand elsewhere. So each field gets a unique label, the labelled
+conversation is rendered, and the labels are searched for.
 """
 
 import contextlib
@@ -13,11 +21,11 @@ import re
 import string
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from monarch_slurm.data.conversations import ROLES, Conversation, Message
+from monarch_slurm.data.conversations import REASONING_KEYS, ROLES, Conversation, Message
+from monarch_slurm.data.hub import import_optional
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.fetching import import_optional
 
 # Some templates print today's date, which would change the data from one launch to the next.
 _TODAY = datetime(2024, 7, 26)
@@ -247,3 +255,153 @@ def _in_style(message: Message, style: TemplateStyle) -> Message:
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+THINK, END_THINK = "<think>", "</think>"
+
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
+
+
+class RenderedReply(NamedTuple):
+    text: str
+    """The conversation with this reply as its last message."""
+    start: int
+    """Where the model starts to write."""
+    stop: int
+    """Where its end token ends."""
+    restores_reasoning: bool = False
+    """True if `text` has reasoning that the template itself removes from every reply."""
+
+    def span_in(self, longer: str, end: str, earlier_end: str) -> tuple[int, int] | None:
+        """Its place in a longer conversation, if the template left it and its prompt unchanged."""
+        own = self.text[: self.stop]
+        forms = [own, own.removesuffix(end) + earlier_end] if own.endswith(end) else [own]
+        return next(((self.start, len(form)) for form in forms if longer.startswith(form)), None)
+
+
+def locate_reply(template: ChatTemplate, conversation: Conversation, index: int) -> RenderedReply:
+    style, message = template.style(conversation), conversation.messages[index]
+    prompt = template.render(conversation.first(index), prompting=True)
+    text = template.render(conversation.first(index + 1))
+    start = len(prompt)
+    if not text.startswith(prompt):
+        start = _start_despite_prompt(template, conversation, index, prompt, text)
+
+    content = "".join(message["content"])
+    loses_reasoning = END_THINK in content and END_THINK not in text[start:]
+    if loses_reasoning and not message.get("tool_calls") and END_THINK not in prompt[-20:]:
+        # DeepSeek-R1's template is made for prompts. This is what the model writes after one.
+        if prompt.rstrip().endswith(THINK):
+            content = content.lstrip().removeprefix(THINK)
+            content = content.lstrip("\n") if prompt.endswith("\n") else content
+        text = prompt + content + style.end
+        return RenderedReply(text, len(prompt), len(text), restores_reasoning=True)
+
+    written = text.removesuffix(style.trailer)
+    if style.lacks_end:
+        text = written = written + (style.end_of_call if message.get("tool_calls") else style.end)
+    return RenderedReply(text, start, len(written.rstrip() if style.end.strip() else written))
+
+
+def _start_despite_prompt(
+    template: ChatTemplate, conversation: Conversation, index: int, prompt: str, text: str
+) -> int:
+    """Where a reply starts in a `text` that does not begin with the reply's own `prompt`."""
+    history = _shared_length(prompt, template.render(conversation.first(index)))
+    start = _shared_length(prompt, text)
+    if start >= history:
+        # The prompt opens a block, such as one for reasoning, that this reply does not have.
+        unfinished = _UNFINISHED_TAG.search(text, history, start)
+        return unfinished.start() if unfinished else start
+
+    # The reply changes how earlier messages are rendered, so compare it with another reply.
+    other = template.render(conversation.first(index, make_message("assistant", ANSWER)))
+    start, end = _shared_length(text, other), template.style(conversation).earlier_end
+    if ANSWER not in other[start:] or (end and end in other[start:].partition(ANSWER)[0]):
+        raise ValueError(
+            f"the chat template rewrites the messages before message {index + 1} in a way that "
+            "hides where the reply starts. Set data.chat_template to another template."
+        )
+    header = prompt[history:]
+    _, found, opening = text[:start].rpartition(header) if header else ("", "", "")
+    return start - len(opening) if found and end not in opening else start
+
+
+def _shared_length(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
+
+
+_LABEL = re.compile(r"qzx(\d+)xzq", re.IGNORECASE)
+
+
+class RecordField(NamedTuple):
+    name: str
+    reasoning_of: int | None = None
+    """The index of the reply whose reasoning this is. Templates may drop that from past turns."""
+    is_inline: bool = False
+    """Whether that reasoning stands in the content, before `</think>`."""
+
+
+def dropped_fields(template: ChatTemplate, conversation: Conversation) -> list[RecordField]:
+    labels = _Labels()
+    labelled = replace(
+        conversation,
+        messages=[labels.message(*each) for each in enumerate(conversation.messages)],
+        tools=conversation.tools and [*map(labels.tool, conversation.tools)],
+        documents=conversation.documents and [*map(labels.document, conversation.documents)],
+    )
+    shown = {int(number) for number in _LABEL.findall(template.render(labelled))}
+    return [field for number, field in enumerate(labels.fields) if number not in shown]
+
+
+class _Labels:
+    """Makes labelled copies, and lists the fields in the order of their labels' numbers."""
+
+    def __init__(self) -> None:
+        self.fields: list[RecordField] = []
+
+    def message(self, index: int, message: Message) -> Message:
+        name, calls = f"message {index + 1} ({message['role']})", message.get("tool_calls")
+        reasoning = RecordField(f"the reasoning of {name}", index)
+        # Text that comes with a tool call is reasoning to some templates, such as gpt-oss's.
+        content = RecordField(f"the content of {name}", index if calls else None)
+        texts = []
+        for text in message["content"]:
+            *thoughts, rest = text.split(END_THINK) if message["role"] == "assistant" else [text]
+            thoughts = [self._text(each, reasoning._replace(is_inline=True)) for each in thoughts]
+            texts.append(END_THINK.join([*thoughts, self._text(rest, content)]))
+        labelled = {**message, "content": texts}
+        if thought := message.get(REASONING_KEYS[0]):
+            labelled |= dict.fromkeys(REASONING_KEYS, self._text(thought, reasoning))
+        if calls:
+            labelled["tool_calls"] = [self._call(call, name) for call in calls]
+        if isinstance(spelled := message.get("function_calls"), str):
+            labelled["function_calls"] = self._text(spelled, RecordField(f"a tool call of {name}"))
+        return labelled
+
+    def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(tool.get("function"), dict):
+            return {**tool, "function": self.tool(tool["function"])}
+        return self._entry(tool, "name", RecordField("`tools`"))
+
+    def document(self, document: dict[str, Any]) -> dict[str, Any]:
+        key = "text" if "text" in document else next(reversed(document), "")
+        return self._entry(document, key, RecordField("`documents`"))
+
+    def _call(self, call: dict[str, Any], name: str) -> dict[str, Any]:
+        function = self._entry(call["function"], "name", RecordField(f"a tool call of {name}"))
+        if arguments := function["arguments"]:
+            label = self._label(RecordField(f"the arguments of a tool call of {name}"))
+            function["arguments"] = {**arguments, label: label}
+        return {**call, "function": function}
+
+    def _entry(self, values: dict[str, Any], key: str, field: RecordField) -> dict[str, Any]:
+        text = values.get(key)
+        return {**values, key: self._text(text, field)} if isinstance(text, str) else values
+
+    def _text(self, text: str, field: RecordField) -> str:
+        return text + self._label(field) if text.replace(THINK, "").strip() else text
+
+    def _label(self, field: RecordField) -> str:
+        self.fields.append(field)
+        return f"qzx{len(self.fields) - 1}xzq"

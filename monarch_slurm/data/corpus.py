@@ -1,16 +1,215 @@
-"""Finds a recipe's data on the login node, and recognises it again later."""
+"""The three kinds of stored tokens, behind one description and one way to read them.
 
+Records the checksums of a run's data at its launch, and looks for changes when a job starts.
+
+Finds a recipe's data on the login node, and recognises it again later.
+"""
+
+import contextlib
 import hashlib
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from monarch_slurm.data.parts import Part, Source
-from monarch_slurm.data.paths import error_context
-from monarch_slurm.data.verifying import any_changed
+import numpy as np
+
+from monarch_slurm.data.checksums import (
+    TABLE_HEADER,
+    Checksums,
+    checksums_of,
+    require_known_format,
+    stamp_of,
+    table_bytes,
+)
+from monarch_slurm.data.paths import error_context, excerpts
+from monarch_slurm.data.token_files import (
+    Array,
+    CheckedReader,
+    ChecksumLocation,
+    FileArray,
+    MegatronTokens,
+    PreparedManifest,
+    PreparedTokens,
+    changed_error,
+    finished_manifest,
+    megatron_bin_path,
+    require_intact,
+)
 from monarch_slurm.rundir import known_fields
+
+
+class Tokens(Protocol):
+    def read(self, start: int, end: int) -> Array: ...
+
+    def document_starts(self, start: int, end: int) -> Array: ...
+
+
+@dataclass(frozen=True)
+class CheckedFile:
+    """One of a part's files, as the launch found it."""
+
+    path: str
+    size: int
+    digest: str
+    offset: int
+    """Where its checksums start in the part's table."""
+    stamp: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: str
+    """`bytes` for a text file read in place, `prepared` or `megatron`."""
+    path: str
+    """Absolute, or relative to the run directory."""
+    length: int
+    """In conversations for chat data, and else in tokens."""
+    content: str = ""
+    """For a prepared folder, the counts and checksums in its manifest."""
+    table: str = ""
+    """The file with the checksums of `files`, relative to the run directory."""
+    files: list[CheckedFile] = field(default_factory=list)
+    """Release 0.2.0 stored none."""
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Part":
+        return cls(**{**values, "files": [CheckedFile(**each) for each in values.get("files", [])]})
+
+    def open(self, opener: CheckedReader, home: Path) -> Tokens:
+        """Whatever is read from the result is checked against the launch's checksums."""
+        path, table = os.path.join(home, self.path), os.path.join(home, self.table)
+        for file in self.files:
+            opener.expected[os.path.join(home, file.path)] = ChecksumLocation(
+                file.size, table, file.offset
+            )
+        if self.kind == "bytes":
+            return _TextBytes(opener, path, "u1", self.length)
+        if self.kind == "megatron":
+            return MegatronTokens(opener, path)
+        tokens = PreparedTokens(opener, path)
+        if self.content and self.content != tokens.manifest.content.decode():
+            raise changed_error(path)
+        return tokens
+
+    def excerpts(self, home: Path) -> Iterator[bytes]:
+        """What release 0.2.0 recognised its content by."""
+        path = os.path.join(home, self.path)
+        if self.kind == "prepared":
+            yield self.content.encode() or finished_manifest(Path(path)).content
+            return
+        yield from excerpts(path)
+        if self.kind == "megatron":
+            yield from excerpts(megatron_bin_path(path))
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """What `model.seq_len` cuts off from the conversations of a source."""
+
+    path: str
+    """A file in the run directory. For each conversation that is left out, in order, it holds how
+    many of those before it are kept."""
+    crc: int
+    left_out: int
+    """How many conversations lose all their replies."""
+    shortened: int
+    """How many others lose a part of their replies."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """As the recipe has it, for messages."""
+    share: int
+    """In the first mixture. 0 for a source that a phase adds."""
+    parts: list[Part]
+    truncation: Truncation | None = None
+    """None for text, and for a chat source that release 0.2.0 began to train on."""
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Source":
+        truncation = Truncation(**found) if (found := values.get("truncation")) else None
+        parts = [*map(Part.from_dict, values["parts"])]
+        return cls(values["name"], values["share"], parts, truncation)
+
+
+class _TextBytes(FileArray):
+    def document_starts(self, start: int, end: int) -> Array:
+        return np.zeros(int(start == 0), np.int64)
+
+
+_TABLES = "checksums"
+_REREAD_BYTES = 256 * 2**20
+"""The most that a job reads while its nodes wait. Workers check the rest as they read it."""
+
+
+def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksums]) -> list[Part]:
+    """Returns the parts with their `files`, and writes one table for all of them to `scratch`."""
+    paths = [_files_of(part, scratch) for part in parts]
+    absolute = {path: os.path.join(scratch, path) for group in paths for path in group}
+    found = dict(zip(absolute, checksums_of([*absolute.values()], known), strict=True))
+    files, offset = {}, len(TABLE_HEADER)
+    for path, checksums in found.items():
+        stamp = checksums.stamp if os.path.isabs(path) else ""
+        files[path] = CheckedFile(path, checksums.size, checksums.digest, offset, stamp)
+        offset += len(checksums.table)
+    for part, group in zip(parts, paths, strict=True):
+        if part.kind == "prepared":
+            require_intact(
+                part.path, PreparedManifest.read(scratch / part.path), [found[p] for p in group]
+            )
+    content = TABLE_HEADER + b"".join(checksums.table for checksums in found.values())
+    table = f"{_TABLES}/{hashlib.sha256(content).hexdigest()[:16]}.crc"
+    (scratch / _TABLES).mkdir(parents=True, exist_ok=True)
+    (scratch / table).write_bytes(content)
+    return [
+        replace(part, table=table, files=[files[path] for path in group])
+        for part, group in zip(parts, paths, strict=True)
+    ]
+
+
+def stored_checksums(parts: Sequence[Part], home: Path) -> dict[str, Checksums]:
+    """By path, the checksums of an earlier launch. Those that are lost or damaged are left out."""
+    _require_known_formats(parts, home)
+    found, read_table = {}, cache(Path.read_bytes)
+    for part in parts:
+        with contextlib.suppress(OSError):
+            for file in part.files:
+                end = file.offset + table_bytes(file.size)
+                table = read_table(home / part.table)[file.offset : end]
+                if (checksums := Checksums(file.size, file.stamp, table)).digest == file.digest:
+                    found[file.path] = checksums
+    return found
+
+
+def any_changed(parts: Sequence[Part], home: Path) -> bool:
+    """Compares all sizes, and the content of files that may have been written since the launch."""
+    _require_known_formats(parts, home)
+    suspects, room = {}, _REREAD_BYTES
+    for file in (file for part in parts for file in part.files):
+        status = os.stat(path := os.path.join(home, file.path))
+        if status.st_size != file.size:
+            return True
+        if stamp_of(status) != file.stamp and file.size <= room:
+            suspects[path], room = file.digest, room - file.size
+    return [checksums.digest for checksums in checksums_of([*suspects])] != [*suspects.values()]
+
+
+def _require_known_formats(parts: Sequence[Part], home: Path) -> None:
+    for table in {part.table for part in parts if part.table}:
+        with contextlib.suppress(OSError):  # a launch writes a lost table again
+            require_known_format(home / table)
+
+
+def _files_of(part: Part, home: Path) -> list[str]:
+    if part.kind == "prepared":
+        return [
+            f"{part.path}/{name}" for name in PreparedManifest.read(home / part.path).file_sizes()
+        ]
+    return [part.path, megatron_bin_path(part.path)] if part.kind == "megatron" else [part.path]
 
 
 @dataclass(frozen=True)

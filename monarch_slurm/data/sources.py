@@ -1,14 +1,168 @@
-"""The sources that a recipe names, over all its phases, and their shares in each mixture."""
+"""Turns the paths of a recipe into parts: read in place, or tokenized here if they are small.
 
+The sources that a recipe names, over all its phases, and their shares in each mixture.
+"""
+
+import itertools
+import os
+import shutil
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from monarch_slurm.data.gathering import data_identity, expand_patterns
-from monarch_slurm.data.paths import error_context, unique_files
-from monarch_slurm.data.shuffle import whole_shares
+from monarch_slurm.data.corpus import Part
+from monarch_slurm.data.formats import COMPRESSIONS, Container, binary_format_of, format_of
+from monarch_slurm.data.paths import (
+    error_context,
+    file_identity,
+    glob_paths,
+    require_files,
+    unique_files,
+)
+from monarch_slurm.data.prepare import prepare_small, prepared_before
+from monarch_slurm.data.readers import parquet_bytes
+from monarch_slurm.data.sampler import whole_shares
+from monarch_slurm.data.token_files import (
+    TOKENIZER_DIR,
+    CheckedReader,
+    MegatronTokens,
+    PreparedManifest,
+    finished_manifest,
+    is_prepared,
+    megatron_bin_path,
+    megatron_index_path,
+)
+from monarch_slurm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
+
+SMALL_BYTES = 64 * 2**20
+"""The most that is tokenized at launch, over all files."""
+
+_PREPARE = "`monarch-slurm data prepare FILE... --out DIR --tokenizer NAME`"
+
+
+def expand_patterns(patterns: list[str]) -> list[str]:
+    """Files, prepared folders and Megatron indexes, each name once."""
+    paths = []
+    for pattern in patterns:
+        found = _usable(pattern) or _usable(f"{pattern}.idx")
+        require_files(pattern, found)
+        real = [os.path.realpath(path) for path in found if os.path.islink(path)]
+        if folder := next(filter(is_prepared, sorted({*map(os.path.dirname, found + real)})), None):
+            raise InputError(f"{pattern} is inside prepared data. Name its folder, {folder}.")
+        paths += [
+            path if os.path.isdir(path) else megatron_index_path(path) or path for path in found
+        ]
+    return list(dict.fromkeys(paths))
+
+
+def data_identity(path: str) -> Hashable:
+    """Equal for two results of `expand_patterns` whose tokens are in the same file."""
+    if os.path.isdir(path):
+        tokens = os.path.join(path, PreparedManifest.read(Path(path)).shard_name(0))
+    else:
+        tokens = megatron_bin_path(path) if megatron_index_path(path) else path
+    return file_identity(tokens) if os.path.exists(tokens) else path
+
+
+def default_tokenizer(paths: list[str]) -> str | None:
+    """The tokenizer of a recipe that names none."""
+    if folder := next(filter(os.path.isdir, paths), None):
+        is_bytes = finished_manifest(Path(folder)).tokenizer == BYTES
+        return BYTES if is_bytes else os.path.join(folder, TOKENIZER_DIR)
+    return None if any(map(megatron_index_path, paths)) else BYTES
+
+
+@dataclass(frozen=True)
+class PartBuilder:
+    kind: str
+    tokenizer: Tokenizer | None
+    scratch: Path
+    earlier_folders: list[Path]
+    """What the run's last launch tokenized. A resumed run keeps these if their inputs are equal."""
+    earlier_texts: set[tuple[str, int]]
+    """The name and size of each file that the run has read in place. It goes on reading them so."""
+
+    def require_small(self, paths: list[str]) -> None:
+        size = sum(_raw_bytes(path) for path in paths if self._needs_tokenizing(path))
+        if size > SMALL_BYTES:
+            raise InputError(
+                f"{size / 2**20:.0f} MiB are not yet tokenized, and a launch takes on at most "
+                f"{SMALL_BYTES // 2**20} MiB. Run {_PREPARE}, and name DIR here."
+            )
+
+    def parts(self, paths: list[str]) -> list[Part]:
+        parts: list[Part] = []
+        for is_raw, group in itertools.groupby(paths, self._needs_tokenizing):
+            alike = list(group)
+            parts += [self._tokenized(alike)] if is_raw else map(self._in_place, alike)
+        return parts
+
+    def _needs_tokenizing(self, path: str) -> bool:
+        if os.path.isdir(path) or megatron_index_path(path):
+            return False
+        is_bytes = isinstance(self.tokenizer, ByteTokenizer) and self.kind == "text"
+        if is_bytes and (os.path.basename(path), os.path.getsize(path)) in self.earlier_texts:
+            return False
+        if (compression := binary_format_of(path)) in COMPRESSIONS:
+            raise InputError(
+                f"{path} is a {compression} file. Unpack it, or run {_PREPARE} and name DIR here."
+            )
+        return not is_bytes or format_of(path).container is not Container.TEXT
+
+    def _tokenized(self, paths: list[str]) -> Part:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{paths[0]} needs the tokenizer that made the Megatron files beside it. "
+                "Set data.tokenizer."
+            )
+        parent = self.scratch / "tokens"
+        if kept := prepared_before(paths, self.earlier_folders, self.tokenizer, self.kind):
+            folder, manifest = parent / kept.name, PreparedManifest.read(kept)
+            if not folder.exists():
+                shutil.copytree(kept, folder)
+        else:
+            folder, manifest = prepare_small(paths, parent, self.tokenizer, self.kind)
+            if manifest.skipped:
+                others = " and the files after it" * (len(paths) > 1)
+                print(f"note: skipped {manifest.skipped} in {paths[0]}{others}.", file=sys.stderr)
+        return self._prepared(str(folder.relative_to(self.scratch)), manifest)
+
+    def _in_place(self, path: str) -> Part:
+        if os.path.isdir(path):
+            return self._prepared(path, finished_manifest(Path(path)))
+        if not megatron_index_path(path):
+            return Part("bytes", path, os.path.getsize(path))
+        if self.kind == "chat":
+            raise InputError(f"{path} marks no replies. Set data.format=text.")
+        return Part("megatron", path, MegatronTokens(CheckedReader(), path).count)
+
+    def _prepared(self, path: str, manifest: PreparedManifest) -> Part:
+        if manifest.kind != self.kind:
+            raise InputError(
+                f"{path} was prepared as {manifest.kind}, and data.format is {self.kind}. "
+                f"Set data.format={manifest.kind}, or prepare it with --format {self.kind}."
+            )
+        if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
+            hint = f" If only the chat template differs, set data.chat_template={path}/{TOKENIZER_DIR}."
+            raise InputError(
+                f"{path} was prepared with another tokenizer than this run's. "
+                "Prepare it again with the run's, or set data.tokenizer to its own."
+                + (hint if self.kind == "chat" else "")
+            )
+        length = manifest.documents if self.kind == "chat" else manifest.tokens
+        return Part("prepared", path, length, manifest.content.decode())
+
+
+def _raw_bytes(path: str) -> int:
+    return parquet_bytes(path) if binary_format_of(path) == "Parquet" else os.path.getsize(path)
+
+
+def _usable(pattern: str) -> list[str]:
+    return [path for path in glob_paths(pattern) if os.path.isfile(path) or is_prepared(path)]
 
 
 @dataclass(frozen=True)

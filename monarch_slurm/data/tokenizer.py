@@ -1,11 +1,275 @@
-"""A run's own tokenizer, for prompts, generated text and exports."""
+"""The two kinds of tokenizer, bytes and Hugging Face's, and how one is found by name.
 
+A run's own tokenizer, for prompts, generated text and exports.
+"""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.data.prepared import TOKENIZER_DIR
-from monarch_slurm.data.vocabulary import BYTES, ByteTokenizer, Tokenizer, find_tokenizer
+from monarch_slurm.data.formats import encoding_of
+from monarch_slurm.data.hub import fetch, import_optional
+from monarch_slurm.data.token_files import TOKENIZER_DIR
 from monarch_slurm.errors import InputError
+from monarch_slurm.rundir import replace_file
+
+BYTES = "bytes"
+
+_MODEL = "tokenizer.json"
+_CONFIG = "tokenizer_config.json"
+_SPECIAL = "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_KEPT = (_MODEL, _CONFIG, _SPECIAL, _TEMPLATE, _TOOL_TEMPLATE)
+_CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt")
+
+
+class ByteTokenizer:
+    size = 256
+    eos_id: int | None = None
+    bos_id: int | None = None
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode(errors="replace"))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # 0xFF is in no UTF-8, so an unknown id shows as a replacement character.
+        return bytes(id if 0 <= id < 256 else 0xFF for id in ids).decode(errors="replace")
+
+    def fingerprint(self, kind: str) -> str:
+        return BYTES
+
+    def save(self, folder: Path) -> None:
+        config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files = {_MODEL: _byte_model(), _CONFIG: config}
+        _write(folder, {name: json.dumps(content).encode() for name, content in files.items()})
+
+
+class HubTokenizer:
+    """Holds its files as they came, so that every copy of it has the same fingerprint."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self._files = files
+        library = import_optional("tokenizers", "A Hugging Face tokenizer")
+        self.engine = library.Tokenizer.from_str(files[_MODEL].decode())
+        self.engine.no_truncation()
+        self.engine.no_padding()
+        self.size: int = max(self.engine.get_vocab().values()) + 1
+        config = json.loads(files.get(_CONFIG, b"{}"))
+        named = {**json.loads(files.get(_SPECIAL, b"{}")), **{k: v for k, v in config.items() if v}}
+        self.special_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in named.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self.eos_id, self.bos_id = self._id_of("eos_token"), self._id_of("bos_token")
+        probe = self.engine.encode("a")
+        self.opening: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        """What the tokenizer puts before a text: BOS, or nothing."""
+        self.chat_templates = _chat_templates(files)
+        """By name. transformers uses `tool_use` for conversations with tools, else `default`."""
+
+    def encode(self, text: str) -> list[int]:
+        return [*self.opening, *self.engine.encode(text, add_special_tokens=False).ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        known = [int(id) for id in ids if 0 <= id < self.size]
+        return str(self.engine.decode(known, skip_special_tokens=False))
+
+    def fingerprint(self, kind: str) -> str:
+        """Of all that decides the tokens of `text` or of `chat`."""
+        chat = [self.chat_templates.get("default"), self.bos_id] if kind == "chat" else []
+        return _digest([self._rules, self.opening, self.eos_id, *chat])
+
+    def save(self, folder: Path) -> None:
+        _write(folder, self._files)
+
+    def with_chat_templates(self, templates: dict[str, str]) -> "HubTokenizer":
+        """A copy whose files have these templates in place of its own."""
+        config = json.loads(self._files.get(_CONFIG, b"{}"))
+        config.pop("chat_template", None)
+        files = {name: content for name, content in self._files.items() if name != _TOOL_TEMPLATE}
+        files[_CONFIG] = json.dumps(config, indent=1).encode()
+        for name, file in (("default", _TEMPLATE), ("tool_use", _TOOL_TEMPLATE)):
+            if name in templates:
+                files[file] = templates[name].encode()
+        return HubTokenizer(files)
+
+    def for_transformers(self) -> Any:
+        """The same tokenizer as an object of transformers, whose import takes a second or more."""
+        transformers = import_optional("transformers", "The chat format")
+        if self._is_sentencepiece_llama:
+            with tempfile.TemporaryDirectory() as folder:
+                self.save(Path(folder))
+                loaded = transformers.LlamaTokenizer.from_pretrained(folder)
+            loaded.backend_tokenizer.no_truncation()
+            loaded.backend_tokenizer.no_padding()
+            return loaded
+        # transformers would give a new id to a special token that the vocabulary lacks.
+        known = {k: v for k, v in self.special_tokens.items() if self._id_of(k) is not None}
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=self.engine, chat_template=self.chat_templates, **known
+        )
+
+    @property
+    def _is_sentencepiece_llama(self) -> bool:
+        """True for tokenizers such as Llama 2's and Mistral's.
+
+        Their class in transformers overrules tokenizer.json on whether a space follows a special
+        token. A conversation is full of special tokens, so it must be tokenized by that class.
+        """
+        name = json.loads(self._files.get(_CONFIG, b"{}")).get("tokenizer_class")
+        has_byte_fallback = getattr(self.engine.model, "byte_fallback", False)
+        return has_byte_fallback and name in ("LlamaTokenizer", "LlamaTokenizerFast")
+
+    @cached_property
+    def _rules(self) -> str:
+        content = json.loads(self._files[_MODEL])
+        model = content["model"]
+        # Releases of the library write a merge as one string or as a pair.
+        merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", [])]
+        added = sorted((token["id"], token["content"]) for token in content["added_tokens"])
+        splitting = [content.get("normalizer"), content.get("pre_tokenizer")]
+        return _digest([model["vocab"], merges, added, splitting])
+
+    def _id_of(self, name: str) -> int | None:
+        token = self.special_tokens.get(name)
+        return self.engine.token_to_id(token) if token else None
+
+
+Tokenizer: TypeAlias = ByteTokenizer | HubTokenizer
+
+
+def find_tokenizer(key: str, source: str, chat_template: str | None = None) -> Tokenizer:
+    """`source` is `bytes`, a hub name or a folder. Errors name the recipe key or option `key`.
+
+    `chat_template` is the value of `data.chat_template`, which replaces the tokenizer's own.
+    """
+    tokenizer = _find(key, source)
+    if not chat_template:
+        return tokenizer
+    key = "--chat-template" if key.startswith("--") else "data.chat_template"
+    if isinstance(tokenizer, ByteTokenizer):
+        raise InputError(f"{key} needs a Hugging Face tokenizer, and this one is bytes. Name one.")
+    return tokenizer.with_chat_templates(_find_chat_templates(key, chat_template))
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _find_chat_templates(key: str, source: str) -> dict[str, str]:
+    """`source` is a template's text, a file with one, or a tokenizer whose templates to take."""
+    if is_jinja(source):
+        return {"default": source}
+    path = Path(source).expanduser()
+    try:
+        if path.suffix.lower() == ".json":
+            templates = _chat_templates({_CONFIG: path.read_bytes()})
+        elif path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
+            content = path.read_bytes()
+            templates = {"default": content.decode(encoding_of(content)).replace("\r\n", "\n")}
+        else:
+            names = (_CONFIG, _TEMPLATE, _TOOL_TEMPLATE)
+            templates = _chat_templates(_read(fetch(key, source, names), names))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{key}: cannot read {source}: {error}. Name a Jinja file.") from None
+    if not is_jinja(templates.get("default", "")):
+        raise InputError(
+            f"{key}: {source} holds no chat template. Name a Jinja file, or the tokenizer of an "
+            "instruction-tuned model."
+        )
+    return templates
+
+
+def _chat_templates(files: dict[str, bytes]) -> dict[str, str]:
+    """As in transformers, template files take the place of the entry in the config."""
+    entry = json.loads(files.get(_CONFIG, b"{}")).get("chat_template")
+    if files.get(_TEMPLATE):
+        named = {"default": _TEMPLATE, "tool_use": _TOOL_TEMPLATE}
+        return {name: files[file].decode() for name, file in named.items() if file in files}
+    if isinstance(entry, list):
+        return {each["name"]: each["template"] for each in entry}
+    return entry if isinstance(entry, dict) else {"default": entry} if entry else {}
+
+
+def _find(key: str, source: str) -> Tokenizer:
+    if source == BYTES:
+        return ByteTokenizer()
+    others = ("config.json", "merges.txt", "added_tokens.json")
+    folder = fetch(key, source, (*_KEPT, *_CONVERTIBLE, *others))
+    if not any((folder / name).exists() for name in (_MODEL, *_CONVERTIBLE)):
+        raise InputError(f"{key}: {source} has no {_MODEL}. Name a tokenizer with {key}.")
+    try:
+        tokenizer = read_tokenizer(folder) if (folder / _MODEL).exists() else _convert(folder)
+        if _lacks_eos(tokenizer) and (folder / "config.json").exists():
+            tokenizer = _convert(folder)  # older ones leave EOS to their class in transformers
+    except InputError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{key}: the tokenizer of {source} cannot be loaded: {reason}. "
+            "Fetch it again, or name another."
+        ) from None
+    if _lacks_eos(tokenizer):
+        raise InputError(
+            f"{key}: {source} has no token to end a document with. Set eos_token in its {_CONFIG}."
+        )
+    return tokenizer
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    files = _read(folder, _KEPT)
+    # An exported byte-level model goes on with bytes.
+    if files[_MODEL] == json.dumps(_byte_model()).encode():
+        return ByteTokenizer()
+    return HubTokenizer(files)
+
+
+def _lacks_eos(tokenizer: Tokenizer) -> bool:
+    return isinstance(tokenizer, HubTokenizer) and tokenizer.eos_id is None
+
+
+def _convert(folder: Path) -> Tokenizer:
+    transformers = import_optional("transformers", f"Converting the tokenizer in {folder}")
+    with tempfile.TemporaryDirectory() as converted:
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded.save_pretrained(converted)
+        return read_tokenizer(Path(converted))
+
+
+def _byte_model() -> dict[str, Any]:
+    # The byte-level alphabet: a printable byte stands for itself, and the rest follow from 256 on.
+    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {**level, "use_regex": False},
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _read(folder: Path, names: Sequence[str]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / name, content)
 
 
 def load_tokenizer(corpus: Corpus, home: Path) -> Tokenizer:

@@ -1,26 +1,100 @@
-"""The controller program that examines a job's nodes, and leaves its findings in the run directory.
+"""Waits for a job's nodes to answer, and names those that do not.
+
+The controller program that examines a job's nodes, and leaves its findings in the run directory.
 
 All nodes but the first are the run's spares. So the program starts without them, and no fault of
 theirs can end it.
 """
 
+import contextlib
 import json
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from monarch_slurm import actor
+from monarch_slurm.actor import Future
 from monarch_slurm.actor.calls import run_on_hosts, run_on_procs
-from monarch_slurm.doctor import hosts, software, speeds
+from monarch_slurm.doctor import benchmarks, host_checks
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
-from monarch_slurm.doctor.roll_call import wait_for_nodes
-from monarch_slurm.doctor.survey import GpuFacts, HostFacts, survey_gpus, survey_host
-from monarch_slurm.doctor.transport import judge_transports
-from monarch_slurm.doctor.ward import START_SECONDS, FailedCall, ProbeWorkers, collect, host_mesh
-from monarch_slurm.rundir import RunDir, write_json
-from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.doctor.host_checks import (
+    SHARE_DIRECTORY,
+    GpuFacts,
+    HostFacts,
+    judge_transports,
+    survey_gpus,
+    survey_host,
+)
+from monarch_slurm.doctor.probes import START_SECONDS, FailedCall, ProbeWorkers, collect, host_mesh
+from monarch_slurm.errors import SlurmError
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, exists_uncached, write_json
+from monarch_slurm.rundir.logs import last_lines, tail
+from monarch_slurm.slurm import commands
+
+R = TypeVar("R")
+
+_LAUNCH_SECONDS = 20
+"""srun opens each node's log as it starts the task, long before we can ask."""
+_STARTUP_ERROR = re.compile(r"^[\w.]+Error: |No module named|execve\(\)")
+"""What Python or srun prints last when an agent cannot start."""
+
+
+def wait_for_nodes(
+    asked: Mapping[int, Future[R]], rundir: RunDir
+) -> tuple[dict[int, R], list[Finding]]:
+    """Wait for the nodes' answers. Return them by node number, with findings on silent nodes."""
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < START_SECONDS:
+        silent = [node for node, future in asked.items() if not future._is_ready()]
+        is_late = waited > _LAUNCH_SECONDS
+        if not silent or (is_late and all(_will_never_answer(node, rundir) for node in silent)):
+            break
+        time.sleep(min(0.05 + waited / 20, 2))
+    answers, findings = {}, []
+    for node, answer in collect(asked, 0).items():
+        if not isinstance(answer, FailedCall):
+            answers[node] = answer
+            continue
+        reason = answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
+        findings.append(broken("node", *_explain(node, reason, rundir), _node_name(node)))
+    return answers, findings
+
+
+def _explain(node: int, reason: str, rundir: RunDir) -> tuple[str, str]:
+    """Return the text and the fix of the finding about a node that did not answer."""
+    if error := _join_error(node, rundir):
+        return error, f"If the other nodes reach it: {EXCLUDE}"
+    if exists_uncached(log := rundir.agent_log(node)):
+        fix = f"Check that it has slurm.python, and reaches the first node. Else: {EXCLUDE}"
+        return f"{reason}{tail(log, 6)}", fix
+    text = "it wrote no log: srun cannot start a task there, or it cannot write to run.dir"
+    return text, f"{SHARE_DIRECTORY} If the other nodes are sound: {EXCLUDE}"
+
+
+def _join_error(node: int, rundir: RunDir) -> str | None:
+    path = rundir.agent_join_error(RunState.read(rundir).job_epoch or 0, node)
+    return path.read_text() if exists_uncached(path) else None
+
+
+def _will_never_answer(node: int, rundir: RunDir) -> bool:
+    log = rundir.agent_log(node)
+    has_died = any(map(_STARTUP_ERROR.search, last_lines(log, 1)))
+    failures = rundir.setup_failures(RunState.read(rundir).job_epoch or 0)
+    setup_failed = exists_uncached(failures) and exists_uncached(failures / _node_name(node))
+    return has_died or setup_failed or not exists_uncached(log) or bool(_join_error(node, rundir))
+
+
+def _node_name(node: int) -> str:
+    with contextlib.suppress(KeyError, IndexError, SlurmError):
+        return commands.node_names(os.environ["SLURM_JOB_NODELIST"])[node]
+    return f"node number {node}"
 
 
 @dataclass(frozen=True)
@@ -57,9 +131,11 @@ class NodeChecks:
 
     def run(self) -> None:
         facts = self._gather_host_facts()
-        self._record(software.judge_versions({host.name: host.versions for host in facts}))
-        self._record(map(hosts.judge_directory, facts))
-        self._record(hosts.judge_memory(facts, self._needs.host_bytes, self._needs.snapshot_bytes))
+        self._record(host_checks.judge_versions({host.name: host.versions for host in facts}))
+        self._record(map(host_checks.judge_directory, facts))
+        self._record(
+            host_checks.judge_memory(facts, self._needs.host_bytes, self._needs.snapshot_bytes)
+        )
         gpus = self._find_gpus(facts)
         per_node = self._recipe.cluster.procs_per_node or max(
             [1, *(len(found.names) for found in gpus.values())]
@@ -67,12 +143,12 @@ class NodeChecks:
         workers = ProbeWorkers(self._hosts, "cuda" if gpus else "cpu", per_node, self._rundir)
         if nodes := self._sound_nodes():
             print(f"Timing {len(nodes)} node(s).", flush=True)
-            self._record(speeds.check_devices(workers, nodes))
+            self._record(benchmarks.check_devices(workers, nodes))
         if (nodes := self._sound_nodes()) and per_node > 1:
-            self._record(speeds.check_within_nodes(workers, nodes))
+            self._record(benchmarks.check_within_nodes(workers, nodes))
         if len(nodes := self._sound_nodes()) > 1:
-            self._record(speeds.check_between_nodes(workers, nodes))
-        self._record(speeds.check_sums(workers, self._sound_nodes()))
+            self._record(benchmarks.check_between_nodes(workers, nodes))
+        self._record(benchmarks.check_sums(workers, self._sound_nodes()))
         if gpus:
             self._record(self._judge_rccl(facts, gpus, workers, has_peers=len(nodes) > 1))
         workers.stop(list(self._hosts))
@@ -101,7 +177,7 @@ class NodeChecks:
         if self._needs.device == "cpu":
             return {}
         is_required = self._needs.device == "gpu" or any(host.granted_gpus for host in facts)
-        problems = {host.name: list(software.judge_access(host)) for host in facts}
+        problems = {host.name: list(host_checks.judge_access(host)) for host in facts}
         usable = [host for host in facts if is_healthy(problems[host.name])]
         answers = self._ask_torch([host.name for host in usable])
         gpus = {node: found for node, found in answers.items() if isinstance(found, GpuFacts)}
@@ -110,14 +186,14 @@ class NodeChecks:
                 text = f"starting the GPU runtime failed: {answer.reason}"
                 self._record([broken("gpus", text, f"If other nodes are sound: {EXCLUDE}", node)])
         if not is_required and not any(found.names for found in gpus.values()):
-            self._record(software.judge_idle_gpus(facts))
+            self._record(host_checks.judge_idle_gpus(facts))
             return {}
         self._record(finding for found in problems.values() for finding in found)
-        self._record(software.judge_gpus(gpus, self._recipe.cluster.procs_per_node))
+        self._record(host_checks.judge_gpus(gpus, self._recipe.cluster.procs_per_node))
         for host in usable:
             if rocm := host.versions["rocm"]:
-                self._record(software.judge_driver(host.name, rocm, host.versions["amdgpu"]))
-                self._record(hosts.judge_kernel(host))
+                self._record(host_checks.judge_driver(host.name, rocm, host.versions["amdgpu"]))
+                self._record(host_checks.judge_kernel(host))
         for node in self._hosts.keys() - gpus.keys() if gpus else ():
             del self._hosts[node]
         return gpus
@@ -146,4 +222,4 @@ class NodeChecks:
                 yield from judge_transports(host.name, transports, host.fabric, has_peers=has_peers)
         names = {name for found in gpus.values() for name in found.names}
         fabrics = {host.fabric for host in facts if has_peers}
-        yield from hosts.suggest_presets(self._recipe.cluster.presets, names, fabrics)
+        yield from host_checks.suggest_presets(self._recipe.cluster.presets, names, fabrics)

@@ -3,14 +3,13 @@
 import sys
 
 from monarch_slurm.errors import MonarchSlurmError
-from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
-from monarch_slurm.launch.launcher import continue_in_job, exit_status
-from monarch_slurm.launch.returning import wait_until_queued
-from monarch_slurm.launch.sequel import install_awaited_checkpoint
-from monarch_slurm.report import aftermath
-from monarch_slurm.report.history import RunState
-from monarch_slurm.report.streams import ignore_output_errors
+from monarch_slurm.launch.launcher import continue_in_job, exit_status, no_requeue_after_the_run
+from monarch_slurm.launch.run_after import install_awaited_checkpoint
+from monarch_slurm.launch.sbatch_file import wait_until_queued
+from monarch_slurm.run import finish
+from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.logs import ignore_output_errors
 from monarch_slurm.slurm.job import SlurmJob
 
 
@@ -35,4 +34,4 @@ if __name__ == "__main__":
     except MonarchSlurmError as error:
         sys.exit(f"error: {error}")
     finally:
-        aftermath.wait_for_hooks()
+        finish.wait_for_hooks()

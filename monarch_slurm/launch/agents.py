@@ -7,15 +7,15 @@ import subprocess
 import sys
 from functools import partial
 
-from monarch_slurm.actor.lifeline import die_with_parent
-from monarch_slurm.agent.keeper import agent_arguments, bound_paths
+from monarch_slurm.actor.host.linux import die_with_parent
+from monarch_slurm.agent.node_setup import agent_arguments, bound_paths
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report.streams import open_log
+from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.logs import open_log
 from monarch_slurm.slurm import container
-from monarch_slurm.slurm.between import new_proxy_address
-from monarch_slurm.slurm.step import after_setup, check_allocation, srun_environment, srun_options
-from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.slurm.command_proxy import new_proxy_address
+from monarch_slurm.slurm.srun import after_setup, check_allocation, srun_environment, srun_options
 
 
 def steps(
@@ -25,7 +25,14 @@ def steps(
     slurm, agent = recipe.slurm, agent_arguments(rundir, job_epoch)
     check_allocation()
     srun = ["srun", *srun_options(slurm, rundir, nodes)]
-    keeper = [sys.executable, "-u", "-m", "monarch_slurm.agent.keeper", str(rundir), str(job_epoch)]
+    keeper = [
+        sys.executable,
+        "-u",
+        "-m",
+        "monarch_slurm.agent.node_setup",
+        str(rundir),
+        str(job_epoch),
+    ]
     if container.uses_pyxis(slurm):
         address = new_proxy_address()
         options = container.pyxis_options(slurm, bound_paths(StoredRecipe.read(rundir), os.environ))

@@ -7,14 +7,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from monarch_slurm import events
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.events import FinalState
-from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.report import aftermath, liveness
-from monarch_slurm.report.history import RunState
-from monarch_slurm.report.status import Status, read_status
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.run import finish, liveness
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.status import Status, read_status
+from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.rundir.events import FinalState
+from monarch_slurm.rundir.journal import DeposedError, Journal
 from monarch_slurm.slurm import commands
 
 _POLL_SECONDS = 0.2
@@ -88,7 +87,7 @@ class Run:
         if not history.finished:
             with contextlib.suppress(DeposedError):
                 Journal.claim(self._rundir, history.record, ending := events.Finished(state=state))
-                aftermath.announce(self._rundir, ending)
+                finish.announce(self._rundir, ending)
 
 
 def wait_for_end(

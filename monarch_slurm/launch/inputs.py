@@ -6,18 +6,22 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.data.prepared import TOKENIZER_DIR
+from monarch_slurm.data.corpus_builder import build_corpus
+from monarch_slurm.data.hub import fetch
+from monarch_slurm.data.token_files import TOKENIZER_DIR
 from monarch_slurm.errors import InputError
-from monarch_slurm.hub.config import CONFIG_FILES, with_imported_model
-from monarch_slurm.hub.fetching import fetch
-from monarch_slurm.hub.weights import WEIGHT_FILES, with_checked_weights
-from monarch_slurm.recipe.checks import check_model
-from monarch_slurm.recipe.entry import check_entry_point
+from monarch_slurm.models.hf_import import (
+    CONFIG_FILES,
+    WEIGHT_FILES,
+    with_checked_weights,
+    with_imported_model,
+)
+from monarch_slurm.recipe.entry_point import check_entry_point
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.validate import check_model
+from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, replace_file
-from monarch_slurm.stored import StoredRecipe
 
 
 def gather_inputs(
@@ -69,7 +73,7 @@ def install_inputs(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
 
 
 def _try_task(recipe: Recipe) -> None:
-    from monarch_slurm.train.task_loading import find_task
+    from monarch_slurm.train.task import find_task
 
     try:
         find_task(recipe)

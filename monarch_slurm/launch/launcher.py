@@ -1,4 +1,10 @@
-"""The one path into training: `run` on a laptop, `run` in an allocation, and a submitted job."""
+"""Keeps Slurm from queueing a job once more after its run has ended.
+
+From 24.05 on, Slurm marks a job when its grace time begins, and keeps the mark through our own
+`scontrol requeue`. Whenever that job later exits, Slurm takes it for preempted and requeues it.
+
+The one path into training: `run` on a laptop, `run` in an allocation, and a submitted job.
+"""
 
 import contextlib
 import json
@@ -9,35 +15,57 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from monarch_slurm import events
-from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.authority import JournalOwner, pending_request
-from monarch_slurm.controller.rescue import finish_orphaned_job
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
-from monarch_slurm.journal import Journal
-from monarch_slurm.launch import returning
-from monarch_slurm.launch.after import wait_for_others
+from monarch_slurm.launch import sbatch_file
 from monarch_slurm.launch.agents import Agents
-from monarch_slurm.launch.batch_file import record_batch_file
-from monarch_slurm.launch.code.freezing import report_package_changes
-from monarch_slurm.launch.last_requeue import no_requeue_after_the_run
-from monarch_slurm.launch.origin import LaunchOrigin, origin_of
-from monarch_slurm.launch.preflight import check_launch, check_slurm_can_log, rundir_of
-from monarch_slurm.launch.site import check_site
+from monarch_slurm.launch.freeze import report_package_changes
+from monarch_slurm.launch.preflight import check_launch, check_site, check_slurm_can_log, rundir_of
+from monarch_slurm.launch.record import LaunchOrigin, origin_of
+from monarch_slurm.launch.run_after import wait_for_others
+from monarch_slurm.launch.sbatch_file import record_batch_file
 from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.redaction import private_texts
-from monarch_slurm.report import aftermath, crashes, liveness
-from monarch_slurm.report.follower import ProgressPrinter
-from monarch_slurm.report.history import RunState, StateName
-from monarch_slurm.report.logs import GrowingLog
-from monarch_slurm.rundir import RunDir, make_private
-from monarch_slurm.slurm.job import SlurmJob
-from monarch_slurm.slurm.script import SETUP_FAILED, setup_lines
+from monarch_slurm.recovery.journal_owner import JournalOwner, finish_orphaned_job, pending_request
+from monarch_slurm.report.progress import ProgressPrinter
+from monarch_slurm.run import finish, liveness, rendezvous
+from monarch_slurm.run.state import RunState, StateName
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, crashes, events, make_private
+from monarch_slurm.rundir.journal import Journal
+from monarch_slurm.rundir.logs import GrowingLog
+from monarch_slurm.rundir.redaction import private_texts
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS, SlurmJob, script_arguments
+from monarch_slurm.slurm.sbatch import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
-from monarch_slurm.slurm.step import check_allocation, srun_options
-from monarch_slurm.slurm.successor import SCRIPT_ARGUMENTS, script_arguments
-from monarch_slurm.stored import StoredRecipe
+from monarch_slurm.slurm.srun import check_allocation, srun_options
+
+
+@contextlib.contextmanager
+def no_requeue_after_the_run(rundir: RunDir, job: SlurmJob) -> Iterator[None]:
+    """A batch script may start several runs in turn, so each one allows requeues again."""
+    was_forbidden = False
+    with contextlib.suppress(SlurmError):  # the run can still go on in a successor
+        if job.restart_count and commands.show_job(job.id).get("Requeue") == "0":
+            was_forbidden = True
+            commands.set_requeue(job.id, allowed=True)
+    try:
+        yield
+    finally:
+        if job.restart_count:
+            history = RunState.read(rundir)
+            goes_on = history.job_id == job.id and not history.finished
+            if not goes_on and (was_forbidden or _was_preempted(history)):
+                with contextlib.suppress(SlurmError):  # an extra job only finds nothing to do
+                    commands.set_requeue(job.id, allowed=False)
+
+
+def _was_preempted(history: RunState) -> bool:
+    return any(
+        isinstance(event, events.Interrupted) and event.cause == "preemption"
+        for _, event in history.record.entries
+    )
+
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5
@@ -58,7 +86,7 @@ def run(recipe: Recipe, arguments: Sequence[str], origin: LaunchOrigin | None = 
 def continue_if_requeued(arguments: Sequence[str]) -> StateName | None:
     """In a job that a run is waiting for, `run` need not read its recipe file. Else None."""
     job = SlurmJob.from_environment()
-    rundir = job and returning.run_to_continue(job, arguments)
+    rundir = job and sbatch_file.run_to_continue(job, arguments)
     return continue_from_script(rundir, job, arguments) if job and rundir else None
 
 
@@ -74,14 +102,14 @@ def _as_line_of_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) 
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
     given = script_arguments()
     os.environ[SCRIPT_ARGUMENTS] = json.dumps(list(arguments) if given is None else given)
-    returning.leave_hint(job, arguments, rundir)
+    sbatch_file.leave_hint(job, arguments, rundir)
     try:
         with no_requeue_after_the_run(rundir, job):
             yield
     finally:
         history = RunState.read(rundir)
         if history.finished or history.job_id != job.id:
-            returning.remove_hint(job, arguments)
+            sbatch_file.remove_hint(job, arguments)
 
 
 def _run_in_job(
@@ -90,7 +118,7 @@ def _run_in_job(
     if state := continue_if_requeued(arguments):
         return state
     rundir = rundir_of(recipe)
-    if returning.is_requeued_job(job, RunState.read(rundir)) or returning.may_only_continue(
+    if sbatch_file.is_requeued_job(job, RunState.read(rundir)) or sbatch_file.may_only_continue(
         job, rundir
     ):
         return continue_from_script(rundir, job, arguments)
@@ -224,7 +252,7 @@ class Launcher:
         if request := pending_request(rundir, self._launch_epoch):
             is_stop = isinstance(request, events.StopRequested)
             journal.append(ending := events.Finished(state="stopped" if is_stop else "cancelled"))
-            aftermath.announce(rundir, ending, stay=job is not None)
+            finish.announce(rundir, ending, stay=job is not None)
             return False
         head_log = GrowingLog(rundir.agent_log(0))
         if job:
@@ -290,7 +318,7 @@ class Launcher:
     def _has_time(self, deadline: float) -> bool:
         """A hook that is still at work gets its time on top."""
         late = time.monotonic() - deadline
-        return late < 0 or late < aftermath.seconds_needed(self._rundir)
+        return late < 0 or late < finish.seconds_needed(self._rundir)
 
     def _answer(self, number: int, job_epoch: int) -> None:
         if self._batch and number != signal.SIGINT:

@@ -1,33 +1,152 @@
-"""Everything that is checked before a run starts or queues, and the claim on its directory."""
+"""Checks the keys that describe a site, before a job waits in the queue.
+
+What a launch allows, but says aloud, as it is seldom meant.
+
+Decides whether a run that resumes keeps the layout that was planned for it.
+
+Another layout changes the rounding, and another release of the planner may prefer another.
+
+Everything that is checked before a run starts or queues, and the claim on its directory.
+"""
 
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import Rewind, list_checkpoints
 from monarch_slurm.errors import InputError
-from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.launch.branching import StartCheckpoint
-from monarch_slurm.launch.code.freezing import FreezePlan, plan_freeze
+from monarch_slurm.launch.checkpoints import finish_rewinds
+from monarch_slurm.launch.freeze import FreezePlan, plan_freeze
 from monarch_slurm.launch.inputs import gather_inputs, install_inputs
-from monarch_slurm.launch.kept_layout import kept_layout
-from monarch_slurm.launch.notes import notes_on
-from monarch_slurm.launch.origin import LaunchOrigin
-from monarch_slurm.launch.rewinding import finish_rewinds
-from monarch_slurm.launch.vacancy import in_use_error, require_inactive
-from monarch_slurm.node.cores import check_cpu_masks
-from monarch_slurm.planning.choice import layout_notes, with_planned_layout
-from monarch_slurm.recipe.layout import plan_layout, requested_gpus
-from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.redaction import Redactor, private_texts
-from monarch_slurm.report import aftermath, liveness, registry
-from monarch_slurm.report.history import RunState
+from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord
+from monarch_slurm.launch.start_from import StartCheckpoint
+from monarch_slurm.node.cpu_cores import check_cpu_masks
+from monarch_slurm.planning.planner import layout_notes, with_planned_layout
+from monarch_slurm.recipe.keys import KEYS
+from monarch_slurm.recipe.parallel_dims import plan_layout, requested_gpus
+from monarch_slurm.recipe.schema import ParallelSection, Recipe, SlurmSection
 from monarch_slurm.rocm import presets
-from monarch_slurm.rundir import RunDir, is_disk_full, make_private, nearest_existing, try_writing
-from monarch_slurm.stored import StoredRecipe, resolve_and_check_resume
+from monarch_slurm.run import finish, liveness
+from monarch_slurm.run.reconcile import in_use_error, require_inactive
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.stored_recipe import StoredRecipe, resolve_and_check_resume
+from monarch_slurm.rundir import (
+    RunDir,
+    events,
+    is_disk_full,
+    journal,
+    make_private,
+    nearest_existing,
+    registry,
+    try_writing,
+)
+from monarch_slurm.rundir.journal import DeposedError, Journal
+from monarch_slurm.rundir.redaction import Redactor, private_texts
+from monarch_slurm.slurm import container
+from monarch_slurm.slurm.sbatch import setup_lines, syntax_problem
+
+# Agents and workers find each other, and the go-between, on the node's own network.
+_ISOLATING = {"--net", "-n"}
+
+
+def check_site(recipe: Recipe) -> None:
+    """Raises InputError. A local run ignores the `slurm` keys."""
+    slurm = recipe.slurm
+    setup_lines(slurm.node_setup, "slurm.node_setup")
+    if not slurm.container:
+        return
+    if isolating := _ISOLATING & {*slurm.container_args}:
+        raise InputError(
+            f"slurm.container_args: {isolating.pop()} would cut the nodes off from each other. "
+            "Remove it."
+        )
+    image = container.image_file(slurm)
+    may_be_staged = slurm.node_setup or (image and image.name in "\n".join(slurm.setup))
+    if image and not may_be_staged and not os.access(image, os.R_OK):
+        raise InputError(
+            f"slurm.container: {image} does not exist, or cannot be read. Check the path, or "
+            "write an image in a registry as docker://NAME."
+        )
+    container.needed_paths(recipe)
+
+
+def launcher_python(slurm: SlurmSection) -> str:
+    """`slurm.python` may exist only in the image, or only once a node is set up."""
+    return sys.executable if slurm.container or slurm.node_setup else slurm.python or sys.executable
+
+
+_EASILY_LOST = [*(name for name in KEYS if name.startswith("optimizer.")), "checkpoint.keep_every"]
+
+
+def notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterator[str]:
+    """`before` is the recipe of the last launch, if that left checkpoints."""
+    if not recipe.run.runs_user_code:
+        yield from _on_schedules(recipe, saved_step)
+    if before:
+        yield from _on_changes(before, recipe, saved_step)
+    if recipe.run.hook and (problem := syntax_problem(recipe.run.hook)):
+        yield f"run.hook is not valid shell, so it will fail: {problem}"
+
+
+def _on_schedules(recipe: Recipe, saved_step: int) -> Iterator[str]:
+    steps, length = recipe.train.steps, recipe.optimizer.schedule_steps or 0
+    if saved_step == steps:
+        yield f"the run has already reached step {steps}. Raise train.steps to train on."
+    elif length < steps:
+        yield (
+            f"the learning rate's schedule ends at step {length}. To stretch it, set "
+            f"optimizer.schedule_steps={steps}."
+        )
+    elif recipe.optimizer.warmup_steps >= length:
+        yield "optimizer.warmup_steps is not below train.steps, so the rate never decays."
+    if late := [step for step in recipe.phases if step > steps]:
+        yield f"the phase of step {late[0]} lies beyond train.steps."
+    if not (recipe.checkpoint.every_steps or recipe.checkpoint.every_seconds):
+        yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
+
+
+def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str]:
+    """What was given to `resume` is not in the recipe file, and so is easily lost."""
+    for name in _EASILY_LOST:
+        was, now = ("null" if (v := KEYS[name].of(r)) is None else v for r in (before, recipe))
+        if was != now:
+            yield f"{name} was {was} and is now {now}."
+    if recipe.run.start_from not in (None, before.run.start_from):
+        yield "run.start_from is ignored, as the run has checkpoints of its own."
+    for step, phase in before.phases.items():
+        if step > saved_step and step not in recipe.phases:
+            yield f"the last launch's phase of step {step} ({phase.describe()}) is dropped."
+
+
+def kept_layout(
+    recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, history: RunState
+) -> ParallelSection | None:
+    """The stored `parallel` section, unless the user has changed it or the number of workers.
+
+    `nodes` are those that train, and `earlier` is the stored recipe of the last launch.
+    """
+    record = LaunchRecord.latest(rundir)
+    if record is None or record.recipe.parallel != recipe.parallel:
+        return None
+    before = (_nodes_of(earlier, history) - earlier.cluster.spare_nodes, _workers_per_node(earlier))
+    return earlier.parallel if before == (nodes, _workers_per_node(recipe)) else None
+
+
+def _nodes_of(last_launch: Recipe, history: RunState) -> int:
+    """Those of its job, or those that it asked for if it ended in the queue."""
+    for _, event in reversed(history.record.entries):
+        if isinstance(event, events.JobStarted):
+            return event.nodes
+        if isinstance(event, events.Launched):
+            break
+    return last_launch.cluster.all_nodes
+
+
+def _workers_per_node(recipe: Recipe) -> int:
+    return recipe.cluster.procs_per_node or requested_gpus(recipe)
 
 
 @dataclass(frozen=True)
@@ -61,7 +180,7 @@ class Launch:
             except (InputError, OSError) as error:
                 refusal = _unwritable(self.rundir, error) if isinstance(error, OSError) else error
                 claimed.append(ending := events.Finished(state="failed", error=str(refusal)))
-                aftermath.announce(self.rundir, ending)
+                finish.announce(self.rundir, ending)
                 raise
         except DeposedError:
             raise in_use_error(self.rundir, "another run that started at the same moment") from None

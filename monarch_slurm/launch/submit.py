@@ -5,23 +5,21 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from monarch_slurm import events
 from monarch_slurm.errors import MonarchSlurmError
-from monarch_slurm.journal import Journal
-from monarch_slurm.launch import after
+from monarch_slurm.launch import run_after
 from monarch_slurm.launch.handle import Run
-from monarch_slurm.launch.origin import LaunchOrigin, origin_of
-from monarch_slurm.launch.preflight import Launch, check_slurm_can_log
-from monarch_slurm.launch.sequel import check_queued_launch
-from monarch_slurm.launch.site import check_site, launcher_python
+from monarch_slurm.launch.preflight import Launch, check_site, check_slurm_can_log, launcher_python
+from monarch_slurm.launch.record import LaunchOrigin, origin_of
+from monarch_slurm.launch.run_after import check_queued_launch
 from monarch_slurm.node.versions import cpu_only_torch_problem, require_supported_torch
-from monarch_slurm.recipe.loading import load_recipe
+from monarch_slurm.recipe.load import load_recipe
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.report import aftermath, waiting
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.run import finish, waiting
+from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.rundir.journal import Journal
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.script import batch_script, sbatch_options
-from monarch_slurm.slurm.step import srun_options
+from monarch_slurm.slurm.sbatch import batch_script, sbatch_options
+from monarch_slurm.slurm.srun import srun_options
 from monarch_slurm.slurm.submission import Submission
 
 
@@ -45,8 +43,8 @@ def submit_recipe(recipe: Recipe, origin: LaunchOrigin) -> Run:
 
 def awaited_by(recipe: Recipe) -> list[RunDir]:
     """The runs for which the job is to be held."""
-    others = after.unfinished_others(recipe)
-    after.check_held(others)
+    others = run_after.unfinished_others(recipe)
+    run_after.check_held(others)
     return others
 
 
@@ -94,9 +92,9 @@ def enqueue(
     except (MonarchSlurmError, OSError) as error:
         for rundir, journal in claimed:
             journal.append(ending := events.Finished(state="failed", error=str(error)))
-            aftermath.announce(rundir, ending)
+            finish.announce(rundir, ending)
         raise
     for (_, journal), job_id in zip(claimed, job_ids, strict=True):
         journal.append(events.JobQueued(job_id=job_id, cluster=cluster))
     for rundir, _ in claimed if others else ():
-        aftermath.settle(rundir)  # the others may have ended meanwhile
+        finish.settle(rundir)  # the others may have ended meanwhile

@@ -7,13 +7,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from monarch_slurm.node.placing import visible_gpus
+from monarch_slurm.node.placement import visible_gpus
 from monarch_slurm.recipe import Recipe
-from monarch_slurm.rocm.smi import Smi, open_smi
 from monarch_slurm.rocm.telemetry import (
     XGMI_BLOCK,
     ErrorCount,
     Gauges,
+    Smi,
+    open_smi,
     read_error_counts,
     read_gauges,
 )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.layout import requested_gpus
+from monarch_slurm.recipe.parallel_dims import requested_gpus
 from monarch_slurm.recipe.schema import Recipe
 
 INSTALL_ROCM_TORCH = (

@@ -5,10 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.planning.budget import MemoryBudget, device_budget, host_budget, procs_per_node
-from monarch_slurm.recipe.layout import ParallelDims, plan_layout, plan_shrunk_layout, uneven_parts
+from monarch_slurm.planning.memory_model import (
+    MemoryBudget,
+    device_budget,
+    host_budget,
+    procs_per_node,
+)
+from monarch_slurm.recipe.parallel_dims import (
+    ParallelDims,
+    plan_layout,
+    plan_shrunk_layout,
+    uneven_parts,
+)
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.rocm.gpus import GpuSpec
+from monarch_slurm.rocm.specs import GpuSpec
 
 
 @dataclass(frozen=True)

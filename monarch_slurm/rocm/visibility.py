@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from monarch_slurm.rocm.machine import Device, Machine
+from monarch_slurm.rocm.topology import Device, Machine
 
 _LATER_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 

@@ -1,15 +1,26 @@
-"""Slurm's commands, each with a timeout and a checked exit status. Nothing here needs sacct."""
+"""Slurm's commands, each with a timeout and a checked exit status. Nothing here needs sacct.
+
+Slurm's queue: what it says of any number of jobs at once, and the release of a held one.
+
+A member of a job array goes by `ARRAY_INDEX`. Its plain id may be that of the whole array.
+
+The length of a preempted job's grace time. Slurm prints no end for it without a time limit.
+
+Where a job's nodes hang in the network, if Slurm knows.
+"""
 
 import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
-from monarch_slurm.errors import SlurmError
-from monarch_slurm.slurm import between
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.recipe.time_limit import parse_time_limit
+from monarch_slurm.slurm import command_proxy
 from monarch_slurm.slurm.signals import slurm_signals_blocked
 
 T = TypeVar("T")
@@ -62,8 +73,10 @@ class JobInfo:
 
 @slurm_signals_blocked()  # or the end of the job would kill the command that asks about it
 def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
-    if (address := os.environ.get(between.PROXY_VARIABLE)) and arguments[0] in between.COMMANDS:
-        return between.ask(address, arguments, stdin, env, _TIMEOUT_SECONDS + 10)
+    if (address := os.environ.get(command_proxy.PROXY_VARIABLE)) and arguments[
+        0
+    ] in command_proxy.COMMANDS:
+        return command_proxy.ask(address, arguments, stdin, env, _TIMEOUT_SECONDS + 10)
     try:
         result = subprocess.run(
             arguments,
@@ -147,7 +160,7 @@ def environment_without_job() -> dict[str, str]:
     in_job = "SLURM_JOB_ID" in os.environ
     leaks = re.compile(
         r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_DEBUG|PMIX?_).*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
-        f"|{between.PROXY_VARIABLE}"
+        f"|{command_proxy.PROXY_VARIABLE}"
     )
     return {
         name: value for name, value in os.environ.items() if not (in_job and leaks.fullmatch(name))
@@ -162,3 +175,174 @@ def node_address(node: str) -> str:
     """A name or address that resolves, which a node's name in Slurm need not."""
     match = re.search(r"NodeAddr=(\S+)", call(["scontrol", "show", "node", node]))
     return match[1] if match else node
+
+
+_FIELDS = (
+    "JobArrayID JobID Cluster State RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime "
+    "EndTime StartTime Reason"
+)
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    plain_id: str
+    cluster: str
+    info: JobInfo
+
+
+class QueueSnapshot:
+    """Answers for all of `job_ids` from one call of squeue, which the first question makes."""
+
+    def __init__(self, job_ids: Iterable[str]) -> None:
+        self._job_ids = set(job_ids)
+
+    def info(self, job_id: str, cluster: str | None = None) -> JobInfo | None:
+        """None means that the job's own cluster answered, and does not know it."""
+        if job_id not in self._job_ids:
+            raise SlurmError(f"Job {job_id} was queued after squeue was asked")
+        if isinstance(rows := self._rows, SlurmError):
+            raise rows
+        if cluster is not None and cluster != self._cluster:
+            raise SlurmError(f"Job {job_id} belongs to another cluster, {cluster}")
+        if "_" not in job_id:
+            return next((row.info for row in rows if row.plain_id == job_id), None)
+        named = {row.name: row.info for row in rows}
+        # Members that were cancelled together before they started share the array's own row.
+        return named.get(job_id) or named.get(_array_of(job_id))
+
+    @cached_property
+    def _rows(self) -> list[_Row] | SlurmError:
+        try:
+            return _ask({*map(_array_of, self._job_ids)})
+        except SlurmError as error:
+            return error  # kept, or every job would wait in turn for a slurmctld that is down
+
+    @cached_property
+    def _cluster(self) -> str | None:
+        assert isinstance(self._rows, list)
+        named = {row.cluster for row in self._rows}
+        return named.pop() if len(named) == 1 else cluster_name()
+
+
+def release_job(job_id: str) -> None:
+    call(["scontrol", "release", job_id])
+
+
+def _array_of(job_id: str) -> str:
+    return job_id.partition("_")[0]
+
+
+def _ask(job_ids: Iterable[str]) -> list[_Row]:
+    layout = ",".join(f"{name}:|" for name in _FIELDS.split())
+    jobs = f"--jobs={','.join(sorted(job_ids))}"
+    # SQUEUE_PARTITION and its kin would filter jobs out.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    try:
+        output = call(["squeue", "-h", "-r", "--states=all", jobs, "-O", layout], env=env)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+    try:
+        return [_row(line) for line in output.splitlines() if line.strip()]
+    except ValueError:
+        raise SlurmError(f"Cannot read squeue's answer to {jobs}: {output!r}") from None
+
+
+def _row(line: str) -> _Row:
+    name, plain_id, cluster, *rest = line.removesuffix("|").split("|", len(_FIELDS.split()) - 1)
+    state, restarts, batch, exit_code, left, limit, preempted, end, start, reason = rest
+    seconds_left = _seconds(left, limit)
+    if preempted.isdigit() and end.isdigit():  # TimeLeft takes no note of a grace time
+        seconds_left = max(int(end) - int(time.time()), 0)
+    info = JobInfo(
+        state=state,
+        reason=reason,
+        restarts=int(restarts),
+        batch=batch != "0",
+        # A script that dies of scancel's signal has a status too, but Slurm gives no reason.
+        script_failed=exit_code not in ("0", "0:0") and reason != "None",
+        seconds_left=seconds_left,
+        time_limit=_seconds(limit, limit),
+        preempted=preempted.isdigit(),
+        preempted_without_grace=preempted.isdigit() and preempted == end,
+        start_time=int(start) if start.isdigit() else None,
+        preempt_time=int(preempted) if preempted.isdigit() else None,
+    )
+    return _Row(name, plain_id, cluster, info)
+
+
+def _seconds(text: str, limit: str) -> int | None:
+    try:
+        return parse_time_limit(text) or (None if text == limit else 0)
+    except InputError:
+        return 0 if text == "INVALID" else None  # squeue's word for a negative time
+
+
+def grace_seconds(job_id: str) -> int | None:
+    """The GraceTime of the job's QOS or of its partition, whichever the cluster preempts by."""
+    job = show_job(job_id)
+    config = call(["scontrol", "show", "config"])
+    if "QOS" in job and re.search(r"^PreemptType\s*=\s*preempt/qos", config, re.M):
+        shown = call(["sacctmgr", "-nP", "show", "qos", job["QOS"], "format=GraceTime"])
+        match = re.fullmatch(r"(\d+):(\d+):(\d+)", shown.strip())
+        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3]) if match else None
+    shown = call(["scontrol", "show", "partition", job["Partition"]])
+    match = re.search(r"\bGraceTime=(\d+)", shown)
+    return int(match[1]) if match else None
+
+
+MAX_HOSTS = 200_000
+_PART = r"[^,\[\]]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\]"
+_NAME = re.compile(rf"(?:{_PART})+")
+
+
+def switch_paths(node_list: str) -> list[list[str]]:
+    """For each node, the switches above it from the top."""
+    return paths_in(call(["scontrol", "show", "topology"]), node_names(node_list))
+
+
+def paths_in(topology: str, nodes: list[str]) -> list[list[str]]:
+    switches = []
+    for line in topology.splitlines():
+        fields = dict(re.findall(r"(\w+)=(\S+)", line))
+        if (name := fields.get("SwitchName") or fields.get("BlockName")) and "Nodes" in fields:
+            level = fields.get("Level", "")
+            switches.append((int(level) if level.isdecimal() else 0, name, fields["Nodes"]))
+    paths: dict[str, list[str]] = {node: [] for node in nodes}
+    for _, name, below in sorted(switches, key=lambda switch: -switch[0]):
+        for node in paths.keys() & expand_hosts(below):
+            paths[node].append(name)
+    return [paths[node] for node in nodes]
+
+
+def expand_hosts(text: str) -> list[str]:
+    """As `scontrol show hostnames`, which would have to be started for each switch."""
+    names = _NAME.findall(text)
+    if ",".join(names) != text:
+        raise SlurmError(f"Cannot read the host list {text[:80]!r}")
+    hosts: list[str] = []
+    for name in names:
+        stems = [""]
+        for position, part in enumerate(re.split(r"[\[\]]", name)):
+            endings = _numbers(part) if position % 2 else [part]
+            _require_few(len(hosts) + len(stems) * len(endings))
+            stems = [stem + ending for stem in stems for ending in endings]
+        hosts += stems
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for first, _, last in (span.partition("-") for span in ranges.split(",")):
+        span = range(int(first), int(last or first) + 1)
+        _require_few(len(numbers) + len(span))
+        numbers += [str(number).zfill(len(first)) for number in span]
+    return numbers
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_HOSTS:
+        raise SlurmError(f"A host list may name at most {MAX_HOSTS:,} hosts")

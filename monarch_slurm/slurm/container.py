@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from monarch_slurm.errors import InputError, SlurmError
-from monarch_slurm.recipe.entry import EntryPoint
+from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe, SlurmSection
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME, enter
-from monarch_slurm.slurm.fallbacks import fallback_mounts
+from monarch_slurm.slurm.container_main import FALLBACK_HOME, PACKAGE_HOME, enter, fallback_mounts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Apptainer's --rocm would also lay the host's libraries over the image's own ROCm.

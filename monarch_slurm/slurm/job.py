@@ -1,20 +1,125 @@
-"""The Slurm job that this process runs in: why it is ending, and how to get another."""
+"""Submits the surrounding job's batch script anew, with the resources that the job has.
+
+The Slurm job that this process runs in: why it is ending, and how to get another.
+
+Keeps a requeued job off the nodes that have failed it.
+"""
 
 import contextlib
+import json
 import os
 import re
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from monarch_slurm import events
+import psutil
+
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.events import Event
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, events, make_private
+from monarch_slurm.rundir.events import Event
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.commands import JobInfo
-from monarch_slurm.slurm.grace import grace_seconds
-from monarch_slurm.slurm.queue import QueueSnapshot
-from monarch_slurm.slurm.successor import submit_successor
+from monarch_slurm.slurm.commands import JobInfo, QueueSnapshot, grace_seconds
+from monarch_slurm.slurm.sbatch import filename_pattern
+
+SCRIPT_ARGUMENTS = "MONARCH_SLURM_SCRIPT_ARGUMENTS"
+"""The variable in which the batch script's arguments reach whoever submits a successor."""
+
+IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
+"""Keeps a successor from starting anew if sbatch's answer, and so its id, was lost.
+
+It holds the run directory, or `1` in a job that 0.2.0 queued.
+"""
+
+JOB_RUN_DIR = "MONARCH_SLURM_RUN_OF_JOB"
+"""Names the run directory to a successor of the user's script, and to a job from `resume`."""
+
+# What may have been given on sbatch's command line, and so is missing from the script.
+_CARRIED_FIELDS = {
+    "JobName": "job-name",
+    "Partition": "partition",
+    "Account": "account",
+    "QOS": "qos",
+    "TimeLimit": "time",
+    "CPUs/Task": "cpus-per-task",
+    "Features": "constraint",
+    "Reservation": "reservation",
+    "ExcNodeList": "exclude",
+    "WorkDir": "chdir",
+    "Network": "network",
+}
+# sbatch sets the variables for GPUs only on request. The matching fields of scontrol, such as
+# CpusPerTres, also show a partition's defaults, which may contradict the script's own options.
+_CARRIED_VARIABLES = {
+    "SLURM_GPUS": "gpus",
+    "SLURM_GPUS_PER_NODE": "gpus-per-node",
+    "SLURM_GPUS_PER_TASK": "gpus-per-task",
+    "SLURM_CPUS_PER_GPU": "cpus-per-gpu",
+    "SLURM_THREADS_PER_CORE": "threads-per-core",
+    "SLURM_MEM_PER_GPU": "mem-per-gpu",
+    "SLURM_MEM_PER_NODE": "mem",
+    "SLURM_MEM_PER_CPU": "mem-per-cpu",
+}
+
+
+def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
+    """Returns the id of a job that waits for this one's end."""
+    options = [*carried_options(job_id, nodes, rundir), f"--dependency=afterany:{job_id}"]
+    script = save_batch_script(job_id, rundir, f"{job_id}_successor.sh")
+    arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
+    return commands.sbatch(options, [str(script), *arguments], {IS_SUCCESSOR: str(rundir)})
+
+
+def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
+    """For sbatch, to ask for what the surrounding job has."""
+    fields = commands.show_job(job_id)
+    options = {option: fields.get(name) for name, option in _CARRIED_FIELDS.items()}
+    options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
+    if not options["gpus-per-node"]:
+        options["gres"] = re.sub("gres[:/]", "", fields.get("TresPerNode", ""))
+    if options["gpus-per-task"]:  # it needs a count of tasks, and `check_allocation` allows one
+        options["ntasks-per-node"] = "1"
+    if options["cpus-per-gpu"] or ("CpusPerTres" in fields and options["cpus-per-task"] == "1"):
+        options["cpus-per-task"] = None  # from Slurm 23.11 on, sbatch refuses the two together
+    if options["mem-per-gpu"]:
+        options["mem"] = options["mem-per-cpu"] = None
+    options["nodes"] = str(nodes)  # Slurm's own count leaves out those that were lost
+    if os.environ.get(JOB_RUN_DIR) == str(
+        rundir
+    ):  # a sweep's script takes the index as an argument
+        options["array"] = job_id.partition("_")[2]
+    options["output"] = filename_pattern(rundir.logs, "job-%j.log")
+    words = [f"--{option}={value}" for option, value in options.items() if value]
+    words += _exclusive_option(fields)
+    words += ["--no-requeue"] if fields.get("Requeue") == "0" else []
+    return [*words, "--no-kill"]
+
+
+def _exclusive_option(fields: Mapping[str, str]) -> list[str]:
+    """Slurm 26.05 added the field Exclusive, and prints OverSubscribe=NO for shared jobs too."""
+    before_26_05 = "NODE" if fields.get("OverSubscribe") == "NO" else fields.get("OverSubscribe")
+    kind = fields.get("Exclusive", before_26_05)
+    if kind in ("USER", "MCS", "TOPO"):
+        return [f"--exclusive={kind.lower()}"]
+    return ["--exclusive"] if kind == "NODE" else []
+
+
+def save_batch_script(job_id: str, rundir: RunDir, name: str) -> Path:
+    rundir.create_slurm_folder()
+    commands.call(["scontrol", "write", "batch_script", job_id, str(path := rundir.slurm / name)])
+    make_private(path)
+    return path
+
+
+def script_arguments() -> list[str] | None:
+    """Those of the batch script above this process, unless it has replaced itself with `exec`."""
+    for parent in psutil.Process().parents():
+        words = parent.cmdline()
+        for position, word in enumerate(words[:3]):
+            if word.endswith("/slurm_script"):
+                return words[position + 1 :]
+    return None
 
 
 @dataclass(frozen=True)
@@ -95,3 +200,47 @@ class SlurmJob:
         return events.JobQueued(
             job_id=submit_successor(self.id, self.nodes, rundir), cluster=self.cluster
         )
+
+
+def choose_excluded(
+    bad: Sequence[str], already: Sequence[str], partition: Sequence[str], needed: int
+) -> list[str]:
+    """The user's own, and our most recent ones, up to half of what the partition can spare."""
+    theirs = [node for node in already if node not in bad]
+    usable = set(partition) - set(theirs)
+    ours = [node for node in dict.fromkeys(reversed(bad)) if node in usable]
+    return [*theirs, *ours[: max(len(usable) - needed, 0) // 2 or int(len(usable) > needed)]]
+
+
+def plan_exclusion(job: SlurmJob, rundir: RunDir, bad: Sequence[str]) -> list[str]:
+    """The job's new ExcNodeList. It has only as many of the `bad` hosts as the job can do without.
+
+    Slurm accepts a list that leaves too few nodes, and the job would then be pending for ever.
+    """
+    fields = commands.show_job(job.id)
+    already, required = (
+        commands.node_names(fields[name]) if name in fields else []
+        for name in ("ExcNodeList", "ReqNodeList")
+    )
+    listing = ["sinfo", "-h", "-N", "-o", "%N", f"--partition={fields['Partition']}"]
+    optional = [node for node in bad if node not in required]
+    chosen = choose_excluded(optional, already, commands.call(listing).split(), job.nodes)
+    options = carried_options(job.id, job.nodes, rundir)
+    while chosen and chosen[-1] in bad and not _could_start(options, chosen):
+        chosen.pop()
+    return chosen
+
+
+def _could_start(options: Sequence[str], excluded: Sequence[str]) -> bool:
+    """Slurm's own answer, which covers constraints, reservations and nodes that are down."""
+    trial = ["sbatch", "--test-only", *options, f"--exclude={','.join(excluded)}", "--wrap=true"]
+    try:
+        commands.call(trial, env=commands.environment_without_job())
+    except SlurmError as error:  # any other refusal, as by a site's filter, is not about nodes
+        return "node configuration is not available" not in str(error)
+    return True
+
+
+def set_excluded_nodes(job_id: str, nodes: Sequence[str]) -> None:
+    """For a pending job. Holding it meanwhile is not safe: we may be killed before the release."""
+    commands.call(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(nodes)}"])

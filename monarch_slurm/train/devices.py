@@ -4,9 +4,9 @@ import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
 from monarch_slurm.errors import InputError
-from monarch_slurm.node.counting import usable_gpu_count
+from monarch_slurm.node.gpu_probe import usable_gpu_count
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
-from monarch_slurm.rocm.gpus import peak_flops
+from monarch_slurm.rocm.specs import peak_flops
 
 
 class GpuCounter(Actor):

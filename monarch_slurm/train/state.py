@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from monarch_slurm.checkpoint import shards
-from monarch_slurm.checkpoint.metadata import Reader
+from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.staging import Tensors, is_saved_by
+from monarch_slurm.checkpoint.storage import Reader
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.layout import saving_replicas
-from monarch_slurm.train.buffers import SyncedBuffers, buffers_of
-from monarch_slurm.train.feed import BatchLoader, DatasetLoader
-from monarch_slurm.train.optimizers import NEVER_UPDATED, AdamW, TaskOptimizer
-from monarch_slurm.train.outer import OuterOptimizer
+from monarch_slurm.parallel.buffers import SyncedBuffers, buffers_of
+from monarch_slurm.parallel.diloco import OuterOptimizer
+from monarch_slurm.parallel.grad_sync import Communicator
+from monarch_slurm.recipe.parallel_dims import saving_replicas
+from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader
+from monarch_slurm.train.optimizer import NEVER_UPDATED, AdamW, TaskOptimizer
 from monarch_slurm.train.task import Task
-from monarch_slurm.train.team import Communicator
 
 _INNER = "replicas"
 """Under DiLoCo, the key of each replica's own state."""
@@ -101,8 +101,8 @@ class TrainState:
 
     def load(self, source: Path | Reader, replica: int = 0) -> None:
         """Restore from a checkpoint or a memory snapshot, whatever layout saved it."""
-        reader = shards.as_reader(source)
-        saved = shards.saved_shapes(reader)
+        reader = storage.as_reader(source)
+        saved = storage.saved_shapes(reader)
         inner = {int(key.split(".")[1]) for key in saved if key.startswith(f"{_INNER}.")}
         replica %= len(inner) or 1
         others = tuple(f"{_INNER}.{number}." for number in inner - {replica})
@@ -115,9 +115,9 @@ class TrainState:
                 state = {other: tensor for other, tensor in state.items() if other != path}
             return state
 
-        if problem := shards.find_mismatch(in_checkpoint(self.tensors(replica)), wanted):
+        if problem := storage.find_mismatch(in_checkpoint(self.tensors(replica)), wanted):
             raise InputError(
                 f"{reader.name} does not fit the model and optimizer: {problem}. "
                 "Change them back, or start a new run with another run.dir."
             )
-        self.restore(lambda state: shards.load(in_checkpoint(state), reader), replica)
+        self.restore(lambda state: storage.load(in_checkpoint(state), reader), replica)

@@ -1,6 +1,15 @@
-"""What is trained: the class that `run.task` names, and that the built-in language model is."""
+"""What is trained: the class that `run.task` names, and that the built-in language model is.
 
+Imports the class that `run.task` names, and gives it the recipe's options.
+"""
+
+import contextlib
+import difflib
+import inspect
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +17,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import default_collate
 
+from monarch_slurm.checkpoint.storage import saved_shapes
+from monarch_slurm.errors import InputError
+from monarch_slurm.frozen_code.adopt import adopt_frozen_code
+from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.feed import BatchLoader, DatasetLoader
+from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader
 
 
 class Task:
@@ -93,3 +106,92 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from _layers(child)
+
+
+_OPTIONAL_METHODS = ("optimizer", "initialize", "validation_dataset", "after_step")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
+    """The class, and the values of its options."""
+    entry = EntryPoint.parse(recipe.run.task or "")
+    found = getattr(entry.import_source(), entry.function or "", None)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise InputError(f"run.task: {entry} is not a subclass of monarch_slurm.Task.")
+    for name in ("model", "dataset", "loss"):
+        if getattr(found, name) is getattr(Task, name):
+            raise InputError(f"run.task: {entry} lacks the method {name}. Define it.")
+    for name in (name for base in found.__mro__ for name in vars(base) if name not in dir(Task)):
+        if meant := difflib.get_close_matches(name, _OPTIONAL_METHODS, n=1, cutoff=0.88):
+            print(f"note: {entry} has {name}. Only {meant[0]} is called.", file=sys.stderr)
+    return found, {
+        name: _option(found, name, text) for name, text in recipe.task.items() if text is not None
+    }
+
+
+def load_task(recipe: Recipe) -> Task:
+    """In a worker, from the run's frozen code."""
+    adopt_frozen_code(recipe.run.dir)
+    return _make_task(recipe)
+
+
+def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
+    """How the task's parameters differ from those saved, as far as a login node can tell."""
+    try:
+        task = _make_task(recipe)
+        with torch.device("meta"):
+            named = task.model().named_parameters(remove_duplicate=False)
+            shapes = {f"model.{name}": list(weight.shape) for name, weight in named}
+    except Exception:  # it may need its data or a GPU; the workers compare again
+        return None
+    saved = saved_shapes(checkpoint)
+    if recipe.is_diloco:
+        saved = {key.removeprefix("replicas.0."): shape for key, shape in saved.items()}
+    for key, shape in shapes.items():
+        if 0 not in shape and saved.get(key) != shape:
+            return f"{key} is {saved.get(key, 'absent')} there and {shape} here"
+    prefix = "optimizer.state."  # tells a parameter from a buffer
+    trained = {k.removeprefix(prefix).rpartition(".")[0] for k in saved if k.startswith(prefix)}
+    for key in saved.keys() - shapes.keys():
+        if key.startswith("model.") and key.removeprefix("model.") in trained:
+            return f"{key} is absent here"
+    return None
+
+
+def _make_task(recipe: Recipe) -> Task:
+    found, options = find_task(recipe)
+    parameters = inspect.signature(found).parameters  # a dataclass takes its own
+    for name, parameter in parameters.items():
+        is_needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        if is_needed and name not in options:
+            raise InputError(f"run.task: {found.__name__} needs task.{name}. Set it.")
+    # On a subclass, so that its __init__ sees them.
+    configured = type(found.__name__, (found,), {"recipe": recipe, **options})
+    task: Task = configured(**{name: options[name] for name in options.keys() & parameters})
+    return task
+
+
+def _option(task: type[Task], name: str, text: str) -> Any:
+    kinds = {
+        key: type(value) if value is not None else str
+        for key in dir(task)
+        if not key.startswith("_")
+        and isinstance(value := getattr(task, key), (*_KINDS, type(None)))
+    }
+    parameters = inspect.signature(task).parameters
+    defaults = {key: type(parameter.default) for key, parameter in parameters.items()}
+    kinds = {key: kind if kind in _KINDS else str for key, kind in defaults.items()} | kinds
+    if name not in kinds:
+        nearest = difflib.get_close_matches(name, kinds, n=1)
+        known = f"Did you mean task.{nearest[0]}?" if nearest else f"It has: {', '.join(kinds)}."
+        fix = known if kinds else "Give the class an attribute of that name."
+        raise InputError(f"task.{name}: {task.__name__} has no such option. {fix}")
+    annotated = [vars(base).get("__annotations__", {}).get(name) for base in task.__mro__]
+    annotated += [parameters[name].annotation] if name in parameters else []
+    words = re.findall(r"\w+", str(next(filter(None, annotated), "")))  # as of `float | None`
+    allowed = [kind for kind in _KINDS if kind.__name__ in words] or [kinds[name]]
+    for kind in allowed:
+        with contextlib.suppress(KeyError, ValueError):
+            return _TRUTHS[text.lower()] if kind is bool else kind(text)
+    raise InputError(f"task.{name} must be {_KINDS[allowed[-1]]}, not {text!r}.")

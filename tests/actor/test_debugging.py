@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm.actor.output import Folder
+from monarch_slurm.actor.host.output import Folder
 from tests.actor.cast import run_program, start_program
 from tests.support.runs import cli, wait_until
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from monarch_slurm.actor import current_rank, respawn, this_host
-from monarch_slurm.actor.payload import pack, unpack
+from monarch_slurm.actor.transport.serialization import pack, unpack
 from monarch_slurm.rdma import RDMAAction, RDMABuffer
 from monarch_slurm.spmd import SPMDActor, init_process_group, setup_torch_elastic_env
 from tests.actor.cast import Notebook

@@ -17,7 +17,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from monarch_slurm.actor import Actor, endpoint, reaper, this_host
+from monarch_slurm.actor import Actor, endpoint, this_host
+from monarch_slurm.actor.host import reaper
 from tests.support.runs import REPOSITORY, wait_until
 
 SHM = Path("/dev/shm")

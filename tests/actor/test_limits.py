@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from monarch_slurm.actor import ActorError, Channel, pressure, this_host, this_proc
-from monarch_slurm.actor.bulk import BlobExchange
-from monarch_slurm.actor.payload import pack, unpack
+from monarch_slurm.actor import ActorError, Channel, channel, this_host, this_proc
+from monarch_slurm.actor.transport.serialization import pack, unpack
+from monarch_slurm.actor.transport.tcp import BlobExchange
 from tests.actor.cast import AsyncNotebook, Notebook, run_program
 from tests.support.runs import wait_until
 
@@ -43,7 +43,7 @@ def test_a_sender_waits_for_a_busy_actor_and_loses_nothing(value, room):
 @pytest.mark.slow
 def test_a_channel_that_nobody_reads_ends_in_an_error():
     def flood(_):
-        pressure.PATIENCE_SECONDS = 0.5
+        channel.PATIENCE_SECONDS = 0.5
         for _ in range(1000):
             port.send(bytes(100_000))
 
@@ -61,7 +61,7 @@ from monarch_slurm.actor.network import Hub
 hub = Hub("127.0.0.1", "hub", 2, heartbeat_timeout=float(os.environ.get("PATIENCE", 100)))
 SPOKE = '''
 import os, pickle, sys
-from monarch_slurm.actor.child import ProcSettings
+from monarch_slurm.actor.host.process import ProcSettings
 from monarch_slurm.actor.network import Spoke
 invitation, rank = pickle.load(sys.stdin.buffer)
 Spoke(invitation, rank, f"node{rank}", "127.0.0.1", ProcSettings()).serve(100)
@@ -91,7 +91,7 @@ def test_strangers_are_dropped_and_counted_and_nothing_of_theirs_is_unpickled(tm
         tmp_path,
         f"""
         from torch.distributed import TCPStore
-        from monarch_slurm.actor.signing import Signer
+        from monarch_slurm.actor.transport.store import Signer
 
         class Trap:
             def __reduce__(self):
@@ -196,8 +196,8 @@ def test_a_blob_that_is_passed_on_before_it_has_arrived_is_whole():
 
 @pytest.mark.slow
 def test_unfinished_concurrent_calls_hold_their_sender_back(monkeypatch):
-    monkeypatch.setattr(pressure, "PATIENCE_SECONDS", 0.5)
-    monkeypatch.setattr(pressure, "MESSAGES_A_MARKER", 64)
+    monkeypatch.setattr(channel, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(channel, "MESSAGES_A_MARKER", 64)
     actor = this_proc().spawn("slow", AsyncNotebook)
     with pytest.raises(TimeoutError, match="has been full"):
         for _ in range(2000):

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from monarch_slurm.actor.memfd import memfd_create
+from monarch_slurm.actor.transport.serialization import memfd_create
 from tests.support.runs import REPOSITORY
 
 

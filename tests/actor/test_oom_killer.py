@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from monarch_slurm.actor import Actor, endpoint, oom_killer, this_host
+from monarch_slurm.actor import Actor, endpoint, this_host
+from monarch_slurm.actor.host import linux
 from monarch_slurm.controller.diagnosis import first_cause
 
 CGROUPS = {
@@ -39,8 +40,8 @@ def test_a_kill_is_for_lack_of_memory_if_the_cgroup_counted_it(
     (counts := tmp_path / name).parent.mkdir(parents=True)
     counts.write_text(content.format(2))
     (tmp_path / "membership").write_text(membership)
-    monkeypatch.setattr(oom_killer, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(oom_killer, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(linux, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(linux, "MEMBERSHIP", tmp_path / "membership")
 
     procs = this_host().spawn_procs({"gpus": 1})
     pid = procs.spawn("idle", Idle).pid.call_one().get(60)

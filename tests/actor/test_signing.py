@@ -2,7 +2,7 @@ import os
 from collections import Counter
 
 from monarch_slurm.actor import dropped_messages
-from monarch_slurm.actor.signing import MAX_FRAME_BYTES, Signer
+from monarch_slurm.actor.transport.store import MAX_FRAME_BYTES, Signer
 
 KEY = b"k" * 32
 

@@ -18,11 +18,11 @@ from monarch_slurm.actor import (
     concurrent_endpoint,
     context,
     endpoint,
-    relay,
     this_host,
     this_proc,
 )
-from monarch_slurm.actor.child import Child
+from monarch_slurm.actor.host import relay
+from monarch_slurm.actor.host.process import Child
 from tests.actor.cast import Notebook
 from tests.support.runs import wait_until
 

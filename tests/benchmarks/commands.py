@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from monarch_slurm.report.digest import CACHE_FILE
+from monarch_slurm.run.state import CACHE_FILE
 from tests.support.campaigns import long_campaign
 
 

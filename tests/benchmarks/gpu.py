@@ -19,17 +19,17 @@ import torch.distributed as dist
 
 from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
-from monarch_slurm.actor.store import serve_store
+from monarch_slurm.actor.transport.store import serve_store
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
 from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.models.llama import Llama
+from monarch_slurm.parallel.mesh import init_mesh
+from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.language import CausalLMTask
-from monarch_slurm.train.learner import build_engine
-from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.mesh import init_mesh
+from monarch_slurm.train.step import build_engine
 from tests.benchmarks.recovery import kill_a_worker
 from tests.benchmarks.throughput import steps_per_second, theirs
 from tests.support.runs import TINY, Experiment, wait_until

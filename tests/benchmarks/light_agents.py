@@ -14,19 +14,20 @@ from collections import deque
 
 import torch
 
-from monarch_slurm.actor import MeshFailure, messages
-from monarch_slurm.actor.messages import LOST, PING, RELAY_PROC, SERVICE, VALUE
+from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.network import beat_seconds
-from monarch_slurm.actor.payload import pack, unpack
-from monarch_slurm.actor.signing import Signer
-from monarch_slurm.checkpoint import vault
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import LOST, PING, RELAY_PROC, SERVICE, VALUE
+from monarch_slurm.actor.transport.serialization import pack, unpack
+from monarch_slurm.actor.transport.store import Signer
+from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.manifest import FileRecord, Position
-from monarch_slurm.checkpoint.shards import ShardFile
 from monarch_slurm.checkpoint.staging import Chunk
+from monarch_slurm.checkpoint.storage import ShardFile
 from monarch_slurm.node.sensors import NodeReading
-from monarch_slurm.recipe.layout import MAX_SAVERS, ParallelDims
-from monarch_slurm.train import folds
-from monarch_slurm.train.reports import (
+from monarch_slurm.recipe.parallel_dims import MAX_SAVERS, ParallelDims
+from monarch_slurm.worker import agent_side
+from monarch_slurm.worker.protocol import (
     RankTimes,
     ShardWritten,
     SnapshotKept,
@@ -174,13 +175,15 @@ class LightAgent:
         buddy = (self._first_rank - per_node) % self.fleet.layout.workers
         spans = [[start, start + per_node] for start in (self._first_rank, buddy)]
         firsts = [first] if first and 0 in (self._first_rank, buddy) else []
-        held = vault.HostInventory({first.key: spans} if first else {}, firsts, 2**60)
-        return pickle.dumps((folds.HostWorkers([*range(40000, 40000 + per_node)], 2**30, 0), held))
+        held = snapshot_store.HostInventory({first.key: spans} if first else {}, firsts, 2**60)
+        return pickle.dumps(
+            (agent_side.HostWorkers([*range(40000, 40000 + per_node)], 2**30, 0), held)
+        )
 
     def on_snapshot(self, _):
         if self.host == 1:
-            position, label = Position(step=self.fleet.step), vault.SlotId(1, 0, 0, 1)
-            self.fleet.snapshot = vault.ShardSnapshot(
+            position, label = Position(step=self.fleet.step), snapshot_store.SlotId(1, 0, 0, 1)
+            self.fleet.snapshot = snapshot_store.ShardSnapshot(
                 label, self.fleet.layout, position, pickle.dumps([])
             )
         buddy, reply = self.host % self.fleet.nodes + 1, (self.host, RELAY_PROC, 0)
@@ -208,7 +211,7 @@ class LightAgent:
         return ShardFile(FileRecord(f"__{rank}_0.distcp", 4, "0" * 64), chunks)
 
     def on_rank_times(self, _):
-        return pickle.dumps(folds.HostTimes(_OWN, _OWN.total, {self._first_rank: _OWN}))
+        return pickle.dumps(agent_side.HostTimes(_OWN, _OWN.total, {self._first_rank: _OWN}))
 
     def on_stopped_procs(self, _):
         return pack([])

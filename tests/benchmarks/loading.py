@@ -13,13 +13,13 @@ import torch.distributed as dist
 
 from monarch_slurm import compat, load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
-from monarch_slurm.actor.store import serve_store
+from monarch_slurm.actor.transport.store import serve_store
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.layout import ParallelDims
-from monarch_slurm.train.language import CausalLMTask
-from monarch_slurm.train.mesh import init_mesh
-from monarch_slurm.train.parallel import build_model
-from monarch_slurm.train.warm import warm_up
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.parallel.mesh import init_mesh
+from monarch_slurm.parallel.parallelize import build_model
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.worker.warm_start import warm_up
 from tests.support.runs import REPOSITORY
 
 

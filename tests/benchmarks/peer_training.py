@@ -15,12 +15,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from monarch_slurm.actor.lifeline import die_with_parent
-from monarch_slurm.hub.config import hf_config
-from monarch_slurm.hub.weights import hf_key
+from monarch_slurm.actor.host.linux import die_with_parent
+from monarch_slurm.models.hf_import import hf_config, hf_key
+from monarch_slurm.models.llama import Llama
 from monarch_slurm.train.devices import uses_bf16
-from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.train.optimizer import learning_rate
 from tests.support.reference import plain_adamw, plain_step, read_run
 
 WARM_UP_STEPS = 10

@@ -9,12 +9,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.report.page.document import TEMPLATES
-from monarch_slurm.report.page.drawing import Curve, Lanes, Plot, Scale, downsample
-from monarch_slurm.report.page.series import read_series
-from monarch_slurm.report.page.survey import RunAnalysis
+from monarch_slurm.report.analysis import RunAnalysis
+from monarch_slurm.report.charts import Curve, Lanes, Plot, Scale, downsample
+from monarch_slurm.report.html_report import TEMPLATES
 from monarch_slurm.rundir import RunDir
-from tests.slurm.conftest import Cluster
+from monarch_slurm.rundir.tfevents import read_series
+from tests.e2e.slurm.conftest import Cluster
 from tests.support.runs import REPOSITORY, TINY, Experiment, wait_until
 
 STEPS = 600

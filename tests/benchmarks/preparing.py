@@ -21,9 +21,9 @@ from pathlib import Path
 
 import psutil
 
-from monarch_slurm.data.prepared import PreparedManifest
-from monarch_slurm.data.vocabulary import find_tokenizer
-from tests.data.making import PUBLISHED, json_lines
+from monarch_slurm.data.token_files import PreparedManifest
+from monarch_slurm.data.tokenizer import find_tokenizer
+from tests.data.inputs import PUBLISHED, json_lines
 
 DOCUMENT_CHARACTERS = 4000
 BATCH = 1000

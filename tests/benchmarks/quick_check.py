@@ -14,7 +14,7 @@ import tempfile
 import time
 
 from monarch_slurm import load_recipe
-from monarch_slurm.node.checkup import multiply_on_gpus, quick_check
+from monarch_slurm.node.health_check import multiply_on_gpus, quick_check
 from monarch_slurm.rundir import RunDir
 from tests.support.runs import TINY
 

@@ -5,8 +5,9 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from monarch_slurm import events, policy
 from monarch_slurm.controller.snapshots import interval
+from monarch_slurm.recovery import policy
+from monarch_slurm.rundir import events
 
 DAY = 86400
 # Table 5 of "The Llama 3 Herd of Models": 54 days on 2,048 nodes, by how each would show here.

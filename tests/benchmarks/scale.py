@@ -15,14 +15,14 @@ from pathlib import Path
 
 import psutil
 
-from monarch_slurm import events
-from monarch_slurm.actor.lifeline import allow_many_descriptors
-from monarch_slurm.controller.rendezvous import look_up
-from monarch_slurm.journal import Journal
+from monarch_slurm.actor.host.linux import allow_many_descriptors
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.loading import load_recipe
-from monarch_slurm.report.history import RunState
-from monarch_slurm.report.liveness import this_process
+from monarch_slurm.recipe.load import load_recipe
+from monarch_slurm.run.liveness import this_process
+from monarch_slurm.run.rendezvous import look_up
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import events
+from monarch_slurm.rundir.journal import Journal
 from tests.support.runs import TINY, isolate, wait_until
 
 

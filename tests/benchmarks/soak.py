@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tests.slurm.conftest import Cluster, SlurmExperiment
+from tests.e2e.slurm.conftest import Cluster, SlurmExperiment
 from tests.support.runs import flip_a_byte, wait_until
 
 SETTINGS = ["recovery.max_restarts=9", "recovery.max_requeues=9", "cluster.spare_nodes=1"]

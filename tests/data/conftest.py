@@ -1,7 +1,7 @@
 import pytest
 
-from monarch_slurm.data import checksums, chunks, encoding, json_array, preparing
-from tests.data.making import save_tokenizer
+from monarch_slurm.data import checksums, prepare, readers, tokenize
+from tests.data.inputs import save_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -12,10 +12,10 @@ def tokenizer(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
     """A few kilobytes then cross every kind of boundary."""
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 1000)
-    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 300)
-    monkeypatch.setattr(preparing, "SHARD_TOKENS", 700)
-    monkeypatch.setattr(json_array, "_READ_CHARACTERS", 7)
+    monkeypatch.setattr(readers, "CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenize, "_PIECE_CHARACTERS", 300)
+    monkeypatch.setattr(prepare, "SHARD_TOKENS", 700)
+    monkeypatch.setattr(readers, "_READ_CHARACTERS", 7)
 
 
 @pytest.fixture(autouse=True)

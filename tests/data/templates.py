@@ -3,8 +3,8 @@
 import transformers
 
 from monarch_slurm.data.chat import ChatEncoder
-from monarch_slurm.data.prepared import REPLY_BIT
-from monarch_slurm.data.vocabulary import find_tokenizer
+from monarch_slurm.data.token_files import REPLY_BIT
+from monarch_slurm.data.tokenizer import find_tokenizer
 
 PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
 THINKING_PROMPT = "{% if add_generation_prompt %}[assistant]<think>\n{% endif %}"

@@ -1,8 +1,8 @@
 import pytest
 
-from monarch_slurm.data.vocabulary import find_tokenizer
+from monarch_slurm.data.tokenizer import find_tokenizer
 from monarch_slurm.errors import InputError
-from tests.data.making import TEMPLATE, json_lines, samples_of, save_tokenizer, turns, write
+from tests.data.inputs import TEMPLATE, json_lines, samples_of, save_tokenizer, turns, write
 
 
 def chat_samples(tmp_path, tokenizer, conversations, seq_len=200, **settings):

@@ -17,17 +17,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from monarch_slurm.data import arrays, checksums, preparing
-from monarch_slurm.data.arrays import CheckedReader, FileArray
-from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data import checksums, prepare, token_files
 from monarch_slurm.data.checksums import BLOCK_BYTES, checksums_of, joined_crc
 from monarch_slurm.data.corpus import Corpus, corpus_has_changed
+from monarch_slurm.data.corpus_builder import build_corpus
+from monarch_slurm.data.dataset import TokenDataset
 from monarch_slurm.data.paths import excerpts
-from monarch_slurm.data.prepared import InputPosition, PreparedManifest
-from monarch_slurm.data.preparing import prepare_folder
-from monarch_slurm.data.samples import TokenDataset
+from monarch_slurm.data.prepare import prepare_folder
+from monarch_slurm.data.token_files import CheckedReader, FileArray, InputPosition, PreparedManifest
 from monarch_slurm.errors import InputError, NewerFormatError
-from tests.data.making import (
+from tests.data.inputs import (
     as_released,
     json_lines,
     recipe_of,
@@ -50,7 +49,7 @@ FILES = {
 
 @pytest.fixture(autouse=True)
 def large_units(small_units, monkeypatch):
-    monkeypatch.setattr(preparing, "SHARD_TOKENS", BLOCK_BYTES + 7)
+    monkeypatch.setattr(prepare, "SHARD_TOKENS", BLOCK_BYTES + 7)
     monkeypatch.setattr(checksums, "_SETTLING_SECONDS", -1)
 
 
@@ -306,9 +305,9 @@ def test_the_end_of_a_sample_is_searched_for_near_its_start(monkeypatch):
         blocks.add(number)
         return (1000 * np.arange(number * per_block, (number + 1) * per_block)).tobytes()
 
-    monkeypatch.setattr(arrays, "_checked_block", block)
+    monkeypatch.setattr(token_files, "_checked_block", block)
     opener = CheckedReader()
-    opener.expected["starts"] = arrays.ChecksumLocation(8 * 10**9, "table", 0)
+    opener.expected["starts"] = token_files.ChecksumLocation(8 * 10**9, "table", 0)
     starts, start = FileArray(opener, "starts", "<i8", 10**9), 123_456_789_500
     bisect.bisect_left(starts, start)
     blocks.clear()

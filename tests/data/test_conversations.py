@@ -5,8 +5,8 @@ import json
 import pytest
 
 from monarch_slurm.data.conversations import read_conversation
-from monarch_slurm.data.prepared import REPLY_BIT
-from tests.data.making import parquet_of, samples_of, turns, write
+from monarch_slurm.data.token_files import REPLY_BIT
+from tests.data.inputs import parquet_of, samples_of, turns, write
 from tests.data.templates import WITH_TOOLS, Trial, call, tool
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from monarch_slurm.data import gathering
-from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data import sources
 from monarch_slurm.data.corpus import Corpus, corpus_has_changed
-from monarch_slurm.data.preparing import prepare_folder
-from monarch_slurm.data.samples import TokenDataset
+from monarch_slurm.data.corpus_builder import build_corpus
+from monarch_slurm.data.dataset import TokenDataset
+from monarch_slurm.data.prepare import prepare_folder
 from monarch_slurm.data.tokenizer import load_tokenizer
 from monarch_slurm.errors import InputError
-from tests.data.making import (
+from tests.data.inputs import (
     as_released,
     json_lines,
     recipe_of,
@@ -142,7 +142,7 @@ def shelf(tmp_path_factory, tokenizer):
 def test_what_would_fail_later_is_refused(
     tmp_path, shelf, monkeypatch, files, name, settings, message
 ):
-    monkeypatch.setattr(gathering, "SMALL_BYTES", 15000)
+    monkeypatch.setattr(sources, "SMALL_BYTES", 15000)
     recipe = recipe_of(*(shelf / name for name in files.split()), **settings)
     tokenizer = name if name in (None, "bytes") else str(shelf / name)
     with pytest.raises(InputError, match=message):

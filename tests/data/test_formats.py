@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data.corpus_builder import build_corpus
 from monarch_slurm.data.formats import Container, format_of
-from monarch_slurm.data.preparing import prepare_folder
+from monarch_slurm.data.prepare import prepare_folder
 from monarch_slurm.errors import InputError
-from tests.data.making import json_lines, parquet_of, recipe_of, stored_tokens, texts, write
+from tests.data.inputs import json_lines, parquet_of, recipe_of, stored_tokens, texts, write
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
 PAGE = "<!DOCTYPE html>\n<html><body>403 Forbidden</body></html>\n"

@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import InputError, Recipe, load_recipe
-from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.corpus import corpus_has_changed
-from monarch_slurm.data.dealing import MixtureSampler
-from monarch_slurm.data.samples import TokenDataset
-from monarch_slurm.planning.device import micro_batch_of, peak_tensors
+from monarch_slurm.data.corpus_builder import build_corpus
+from monarch_slurm.data.dataset import TokenDataset
+from monarch_slurm.data.sampler import MixtureSampler
+from monarch_slurm.planning.memory_model import micro_batch_of, peak_tensors
 from monarch_slurm.recipe import Phase, TrainSection
-from monarch_slurm.recipe.course import mixture_starts, sample_numbers_at
-from monarch_slurm.recipe.layout import ParallelDims, plan_layout
+from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout
+from monarch_slurm.recipe.phases import mixture_starts, sample_numbers_at
+from monarch_slurm.run.stored_recipe import StoredRecipe, resolve_and_check_resume
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.stored import StoredRecipe, resolve_and_check_resume
-from tests.data.making import as_released, write
+from tests.data.inputs import as_released, write
 
 EARLIER_FINGERPRINT = "55908276d56a81ace4eb83c77346da36cdd6fa04e09438b4f28cd93528578928"
 RECIPE = """

@@ -7,11 +7,11 @@ import shutil
 
 import pytest
 
-from monarch_slurm.data.building import build_corpus
 from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.data.preparing import prepare_folder
+from monarch_slurm.data.corpus_builder import build_corpus
+from monarch_slurm.data.prepare import prepare_folder
 from monarch_slurm.errors import InputError
-from tests.data.making import (
+from tests.data.inputs import (
     as_released,
     json_lines,
     recipe_of,

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from monarch_slurm.data import prepared
-from monarch_slurm.data.building import build_corpus
+from monarch_slurm.data import token_files
 from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.data.preparing import prepare_folder
-from monarch_slurm.data.samples import TokenDataset
-from monarch_slurm.data.vocabulary import find_tokenizer
+from monarch_slurm.data.corpus_builder import build_corpus
+from monarch_slurm.data.dataset import TokenDataset
+from monarch_slurm.data.prepare import prepare_folder
+from monarch_slurm.data.tokenizer import find_tokenizer
 from monarch_slurm.errors import InputError
-from tests.data.making import json_lines, recipe_of, turns, write
+from tests.data.inputs import json_lines, recipe_of, turns, write
 from tests.data.test_chat import chat_samples, learned
 
 # Release 0.2.0 wrote this folder, with the samples that it drew. Never write it anew.
@@ -29,7 +29,7 @@ def stored(corpus):
 def test_conversations_without_a_reply_in_reach_are_left_out_and_counted(
     tmp_path, tokenizer, capsys, monkeypatch
 ):
-    monkeypatch.setattr(prepared, "_STARTS_AT_ONCE", 3)
+    monkeypatch.setattr(token_files, "_STARTS_AT_ONCE", 3)
     kept, folders = (1, 2, 5, 9, 10, 13, 14), []
     talks = [turns("speak" if n in kept else LONG, f"{n}") for n in range(17)]
     talks[5] += turns(LONG, "lost")
@@ -48,7 +48,7 @@ def test_conversations_without_a_reply_in_reach_are_left_out_and_counted(
     assert sorted(learned(tokenizer, samples.training(range(5)))) == sorted(replies[:5])
     assert learned(tokenizer, samples.validation(range(samples.validation_count))) == replies[5:]
 
-    monkeypatch.delattr(prepared.PreparedTokens, "documents_longer_than")  # no second search
+    monkeypatch.delattr(token_files.PreparedTokens, "documents_longer_than")  # no second search
     (again := tmp_path / "second").mkdir()
     resumed = TokenDataset(recipe, build_corpus(recipe, again, tokenizer, corpus, home), again)
     assert (resumed.training(range(15)).tokens == samples.training(range(15)).tokens).all()

@@ -7,30 +7,30 @@ import pytest
 
 from monarch_slurm import load_recipe
 from monarch_slurm.cli import main
-from monarch_slurm.doctor.examination import check_job_keys
+from monarch_slurm.doctor.login_checks import check_job_keys
 from monarch_slurm.doctor.program import Requirements
-from monarch_slurm.doctor.visit import doctor_recipe
-from monarch_slurm.node import checkup
+from monarch_slurm.doctor.runner import doctor_recipe
+from monarch_slurm.node import health_check
 from monarch_slurm.node.versions import cpu_only_torch_problem, read_versions, torch_build
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.script import sbatch_options
+from monarch_slurm.slurm.sbatch import sbatch_options
 from tests.rocm.trees import small_node
 from tests.support.runs import TINY
 
 
 def test_a_node_must_see_the_run_directory(tmp_path):
     recipe = load_recipe(TINY, [f"run.dir={tmp_path}", "cluster.device=cpu"])
-    assert "does not see" in checkup.quick_check(recipe)
+    assert "does not see" in health_check.quick_check(recipe)
     RunDir(tmp_path).create()
-    assert checkup.quick_check(recipe) is None
+    assert health_check.quick_check(recipe) is None
     assert list(RunDir(tmp_path).control.iterdir()) == []
 
 
 def test_a_node_needs_its_gpus_and_right_answers_from_all(tmp_path):
-    assert checkup.judge_gpus([None, None]) is None
-    assert checkup.judge_gpus([]) is None
-    assert checkup.judge_gpus([None, "wrong"]) == "GPU 1: wrong"
-    assert "it has no" in checkup.kfd_problem(tmp_path / "kfd")
+    assert health_check.judge_gpus([None, None]) is None
+    assert health_check.judge_gpus([]) is None
+    assert health_check.judge_gpus([None, "wrong"]) == "GPU 1: wrong"
+    assert "it has no" in health_check.kfd_problem(tmp_path / "kfd")
 
 
 @pytest.mark.parametrize(
@@ -42,14 +42,14 @@ def test_a_node_needs_its_gpus_and_right_answers_from_all(tmp_path):
 )
 def test_a_gpu_process_that_dies_or_hangs_makes_the_node_unfit(tmp_path, fault, seconds, expected):
     (tmp_path / "sitecustomize.py").write_text(f"import os, time\n{fault}\n")
-    assert expected in checkup.multiply_on_gpus({"PYTHONPATH": str(tmp_path)}, seconds)
+    assert expected in health_check.multiply_on_gpus({"PYTHONPATH": str(tmp_path)}, seconds)
 
 
 @pytest.mark.slow
 def test_the_multiply_tells_one_wrong_value(monkeypatch):
     import torch
 
-    from monarch_slurm.node.matmul import check_matmul
+    from monarch_slurm.node.gpu_probe import check_matmul
 
     assert check_matmul(torch.device("cpu")) is None
     sound = torch.Tensor.cpu
@@ -61,7 +61,7 @@ def test_the_multiply_tells_one_wrong_value(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", flawed)
     assert check_matmul(torch.device("cpu")).startswith("1 of 262144 values")
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
-    assert checkup.multiply_on_gpus(hidden) is None
+    assert health_check.multiply_on_gpus(hidden) is None
 
 
 def python_with_torch(folder, hip):

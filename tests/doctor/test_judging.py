@@ -7,15 +7,19 @@ import pytest
 
 from monarch_slurm import load_recipe
 from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.doctor import findings, hosts, partition, program, software, speeds
-from monarch_slurm.doctor.exercises import MatmulResult
-from monarch_slurm.doctor.storage import judge_room
-from monarch_slurm.doctor.survey import GpuFacts, HostFacts, find_fabric
-from monarch_slurm.doctor.transport import judge_transports, transports_in
-from monarch_slurm.doctor.ward import FailedCall, ProbeWorkers
+from monarch_slurm.doctor import benchmarks, findings, host_checks, login_checks, program
+from monarch_slurm.doctor.host_checks import (
+    GpuFacts,
+    HostFacts,
+    find_fabric,
+    judge_transports,
+    transports_in,
+)
+from monarch_slurm.doctor.login_checks import judge_room
+from monarch_slurm.doctor.probes import FailedCall, MatmulResult, ProbeWorkers
 from monarch_slurm.node.versions import TorchBuild
+from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, read_json
-from monarch_slurm.stored import StoredRecipe
 from tests.support.runs import REPOSITORY, TINY
 
 GIB = 2**30
@@ -33,11 +37,11 @@ def faults(found):
 def test_the_node_whose_versions_differ_is_named():
     usual = {"torch": "2.13.0", "kernel": "6.8", "rccl": None}
     versions = {"a": usual | {"torch": "2.12.0"}, "b": usual, "c": usual | {"kernel": "5.15"}}
-    assert faults(software.judge_versions(versions)) == [
+    assert faults(host_checks.judge_versions(versions)) == [
         ("broken", "versions", "a"),
         ("warning", "versions", "c"),
     ]
-    assert faults(software.judge_versions({"a": usual, "b": usual})) == []
+    assert faults(host_checks.judge_versions({"a": usual, "b": usual})) == []
 
 
 @pytest.mark.parametrize(
@@ -55,12 +59,14 @@ def test_the_node_whose_versions_differ_is_named():
     ],
 )
 def test_a_driver_far_from_the_build_is_a_warning(rocm, driver, warns):
-    assert faults(software.judge_driver("a", rocm, driver)) == [("warning", "driver", "a")] * warns
+    assert (
+        faults(host_checks.judge_driver("a", rocm, driver)) == [("warning", "driver", "a")] * warns
+    )
 
 
 def test_the_wrong_build_and_a_closed_kfd_are_broken():
     def judged(**changes):
-        return faults(software.judge_access(replace(HOST, **changes)))
+        return faults(host_checks.judge_access(replace(HOST, **changes)))
 
     assert judged() == []
     assert judged(kfd_problem="it has no /dev/kfd") == [("broken", "gpus", "a")]
@@ -75,28 +81,28 @@ def test_missing_gpus_and_missing_kernels_are_named():
         "b": replace(MI300X, names=MI300X.names[:7]),
         "c": GpuFacts(("AMD Instinct MI355X",) * 8, ("gfx950",) * 8, MI300X.built_for),
     }
-    assert faults(software.judge_gpus(gpus, None)) == [
+    assert faults(host_checks.judge_gpus(gpus, None)) == [
         ("broken", "gpus", "b"),
         ("warning", "gpus", "c"),
         ("broken", "gfx", "c"),
     ]
-    assert faults(software.judge_gpus({"b": gpus["b"]}, 4)) == []
-    assert faults(software.judge_gpus({"a": GpuFacts()}, None)) == [("broken", "gpus", "a")]
-    assert faults(software.judge_targets("a", ["gfx90a"], MI300X.built_for)) == []
+    assert faults(host_checks.judge_gpus({"b": gpus["b"]}, 4)) == []
+    assert faults(host_checks.judge_gpus({"a": GpuFacts()}, None)) == [("broken", "gpus", "a")]
+    assert faults(host_checks.judge_targets("a", ["gfx90a"], MI300X.built_for)) == []
 
 
 def test_memory_and_kernel_settings_only_warn():
     nodes = [
         replace(HOST, name=n, free_memory=s * GIB) for n, s in zip("abc", (9, 15, 99), strict=True)
     ]
-    assert faults(hosts.judge_memory(nodes, 10 * GIB, 20 * GIB)) == [
+    assert faults(host_checks.judge_memory(nodes, 10 * GIB, 20 * GIB)) == [
         ("warning", "memory", "a"),
         ("warning", "memory", "b"),
     ]
     tuned = replace(HOST, fabric="infiniband", kernel_arguments="ro iommu=pt")
-    assert faults(hosts.judge_kernel(tuned)) == []
+    assert faults(host_checks.judge_kernel(tuned)) == []
     plain = replace(tuned, locked_memory=2**16, balances_numa=True, kernel_arguments="ro")
-    assert [check for _, check, _ in faults(hosts.judge_kernel(plain))] == [
+    assert [check for _, check, _ in faults(host_checks.judge_kernel(plain))] == [
         "memory",
         "kernel",
         "kernel",
@@ -110,9 +116,11 @@ def test_the_fabric_is_that_of_a_live_port_and_gets_its_preset(tmp_path):
         (port / "link_layer").write_text(f"{layer}\n")
         (port / "state").write_text(f"{state}\n")
     assert find_fabric(tmp_path) == "roce"
-    (hint,) = hosts.suggest_presets([], MI300X.names, ["roce"])
+    (hint,) = host_checks.suggest_presets([], MI300X.names, ["roce"])
     assert "cluster.presets=[mi300x,roce]" in hint.text
-    assert not [*hosts.suggest_presets(["lumi", "MI250X"], ["AMD Instinct MI250X"], ["slingshot"])]
+    assert not [
+        *host_checks.suggest_presets(["lumi", "MI250X"], ["AMD Instinct MI250X"], ["slingshot"])
+    ]
 
 
 def rccl_log(*lines):
@@ -164,10 +172,10 @@ class SimulatedWorkers:
 def test_measurements_become_findings_about_nodes():
     nodes = list("abcdefgh")
     workers = SimulatedWorkers(lambda group: 0 if "d" in group else 1e9 if "g" in group else 4e10)
-    wrong, slow, _ = speeds.check_devices(workers, nodes)
+    wrong, slow, _ = benchmarks.check_devices(workers, nodes)
     assert (wrong.nodes, wrong.text) == (("b",), "GPU 1: 3 values are wrong")
     assert (slow.nodes, slow.text[:13]) == (("c",), "GPU 0 is slow")
-    for check in (speeds.check_within_nodes, speeds.check_between_nodes):
+    for check in (benchmarks.check_within_nodes, benchmarks.check_between_nodes):
         dead, slow, *sound = check(workers, nodes)
         assert (dead.nodes, slow.nodes, faults(sound)) == (("d",), ("g",), [])
         assert "it hung" in dead.text
@@ -176,7 +184,7 @@ def test_measurements_become_findings_about_nodes():
 
 def test_a_fault_that_no_pair_shows_is_narrowed_down():
     workers = SimulatedWorkers(lambda group: 0 if {"a", "c"} <= set(group) else 4e10)
-    *_, last = speeds.check_between_nodes(workers, list("abcdefgh"))
+    *_, last = benchmarks.check_between_nodes(workers, list("abcdefgh"))
     assert last.level == "broken"
     assert "among a,b,c,d," in last.text
 
@@ -249,7 +257,7 @@ def test_a_request_against_its_partition(options, fields, expected):
     gpu = {"PartitionName": "gpu", "Default": "YES", "MaxTime": "1-00:00:00", "MaxNodes": "32"}
     config = {"PreemptType": "preempt/partition_prio", "KillWait": "30"}
     options = {"time": "24:00:00", "nodes": "32", "requeue": True} | options
-    assert faults(partition.judge_request(options, [gpu | fields], config, 100)) == expected
+    assert faults(login_checks.judge_request(options, [gpu | fields], config, 100)) == expected
 
 
 def test_the_report_says_each_thing_once_and_ends_with_the_worst():
@@ -272,7 +280,7 @@ def test_a_resumed_run_that_lacks_room_only_for_milestones_gets_a_warning():
 
 
 def test_suggested_presets_replace_those_that_they_contradict():
-    (hint,) = hosts.suggest_presets(["mi250x", "infiniband"], MI300X.names, ["roce"])
+    (hint,) = host_checks.suggest_presets(["mi250x", "infiniband"], MI300X.names, ["roce"])
     assert "cluster.presets=[mi300x,roce]" in hint.text
 
 
@@ -283,7 +291,7 @@ def test_a_wrong_multiply_counts_even_if_it_was_only_to_confirm_a_delay():
     workers.multiply = lambda devices: {
         d: next(odd, fast) if d == ("b", 0) else fast for d in devices
     }
-    wrong, sound = speeds.check_devices(workers, list("abc"))
+    wrong, sound = benchmarks.check_devices(workers, list("abc"))
     assert (wrong.nodes, wrong.text) == (("b",), "GPU 0: 3 values are wrong")
     assert "at 600.0 TFLOP/s to" in sound.text
 
@@ -292,5 +300,5 @@ def test_a_wrong_sum_counts_even_if_it_does_not_recur(tmp_path):
     workers = ProbeWorkers({}, "cpu", 1, RunDir(tmp_path))
     for group in (("a",), ("b", "c"), ("c", "blamed")):
         assert workers._bandwidth(group, [SimpleNamespace(is_right=False)]) == 0
-    found = faults(speeds.check_sums(workers, list("abc")))
+    found = faults(benchmarks.check_sums(workers, list("abc")))
     assert found == [("broken", "all-reduce", "a"), ("broken", "all-reduce")]

@@ -2,7 +2,7 @@ from dataclasses import asdict
 from functools import cache
 
 from monarch_slurm.recipe.keys import KEYS, recipe_from_dict
-from monarch_slurm.recipe.loading import load_recipe
+from monarch_slurm.recipe.load import load_recipe
 from tests.support.runs import REPOSITORY
 
 SHIPPED = ["llama3_8b", "llama3_8b_16_nodes", "llama3_70b"]

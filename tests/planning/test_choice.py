@@ -1,16 +1,16 @@
 import pytest
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.planning.budget import host_budget
-from monarch_slurm.planning.choice import layout_notes, with_planned_layout
-from monarch_slurm.recipe.layout import (
+from monarch_slurm.planning.memory_model import host_budget
+from monarch_slurm.planning.planner import layout_notes, with_planned_layout
+from monarch_slurm.recipe.parallel_dims import (
     ParallelDims,
     plan_layout,
     plan_shrunk_layout,
     requested_gpus,
 )
 from monarch_slurm.recipe.schema import ParallelSection
-from monarch_slurm.rocm.gpus import GPU_SPECS
+from monarch_slurm.rocm.specs import GPU_SPECS
 from tests.planning.llama3 import load
 
 SMALL = "model.layers=2"

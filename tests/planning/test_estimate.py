@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from monarch_slurm.planning.choice import with_planned_layout
+from monarch_slurm.planning.planner import with_planned_layout
 from tests.planning.llama3 import SHIPPED, load
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from monarch_slurm.rocm.gpus import peak_flops
+from monarch_slurm.rocm.specs import peak_flops
 
 GENERIC = "AMD Radeon Graphics"
 

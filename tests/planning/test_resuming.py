@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from monarch_slurm import events, load_recipe
+from monarch_slurm import load_recipe
 from monarch_slurm.launch import preflight
-from monarch_slurm.launch.origin import LaunchRecord
-from monarch_slurm.recipe.layout import ParallelDims, plan_layout
+from monarch_slurm.launch.record import LaunchRecord
+from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout
 from monarch_slurm.recipe.schema import ParallelSection
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, events
 from tests.planning.llama3 import path_of
 from tests.support.runs import REPOSITORY
 

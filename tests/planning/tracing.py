@@ -15,13 +15,13 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 
-from monarch_slurm.data.samples import TokenBatch
-from monarch_slurm.planning.choice import named_gpu
-from monarch_slurm.planning.device import micro_batch_of, peak_tensors
+from monarch_slurm.data.dataset import TokenBatch
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.parallel.mesh import build_mesh
+from monarch_slurm.planning.memory_model import micro_batch_of, peak_tensors
+from monarch_slurm.planning.planner import named_gpu
 from monarch_slurm.planning.search import best_plan
-from monarch_slurm.train.language import CausalLMTask
-from monarch_slurm.train.learner import build_engine
-from monarch_slurm.train.mesh import build_mesh
+from monarch_slurm.train.step import build_engine
 
 CPU = torch.device("cpu")
 

@@ -1,6 +1,6 @@
 from rich.table import Column
 
-from monarch_slurm.report.wording import format_table
+from monarch_slurm.report.format import format_table
 
 
 def test_a_table_is_plain_unwrapped_text_whatever_the_terminal(monkeypatch):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from monarch_slurm.report.follower import ProgressPrinter
+from monarch_slurm.report.progress import ProgressPrinter
 
 DETAIL = "[bold]It[/bold] [/] :smile:\tbroke" + " badly" * 40
 

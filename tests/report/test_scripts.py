@@ -2,9 +2,9 @@
 
 import pytest
 
-from monarch_slurm import events
-from monarch_slurm.report.status import read_status
-from monarch_slurm.report.table import status_rows
+from monarch_slurm.report.status_view import status_rows
+from monarch_slurm.run.status import read_status
+from monarch_slurm.rundir import events
 from tests.support.campaigns import Campaign
 
 

@@ -5,16 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from monarch_slurm import events, journal
 from monarch_slurm.errors import NewerFormatError, SlurmError
-from monarch_slurm.report import digest, waiting
-from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import Recovery, RunState
-from monarch_slurm.report.polling import CachedSlurmQuery
-from monarch_slurm.report.status import QueueWait, read_status
-from monarch_slurm.report.table import status_table
-from monarch_slurm.report.watch import frame
-from monarch_slurm.rundir import Progress
+from monarch_slurm.report.status_view import frame, status_table
+from monarch_slurm.run import state as digest
+from monarch_slurm.run import waiting
+from monarch_slurm.run.reconcile import CachedSlurmQuery
+from monarch_slurm.run.state import Digest, Recovery, RunState
+from monarch_slurm.run.status import QueueWait, read_status
+from monarch_slurm.rundir import Progress, events, journal
 from monarch_slurm.slurm.commands import JobInfo
 from tests.support.campaigns import Campaign, long_campaign
 

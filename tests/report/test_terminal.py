@@ -23,7 +23,7 @@ import psutil
 import pytest
 
 from monarch_slurm.cli import main
-from monarch_slurm.controller.curves import EventWriter
+from monarch_slurm.rundir.tfevents import EventWriter
 from tests.support.campaigns import Campaign
 from tests.support.runs import wait_until
 

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from monarch_slurm import events
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.failure import as_actor_error
+from monarch_slurm.controller.controller import Controller
 from monarch_slurm.controller.diagnosis import first_cause, is_victim
-from monarch_slurm.controller.supervisor import Controller
-from monarch_slurm.policy import Limits, PolicyState, decide
+from monarch_slurm.recovery.policy import Limits, PolicyState, decide
 from monarch_slurm.rocm.faults import match_gpu_fault
+from monarch_slurm.rundir import events
 
 ACCESS = "Memory access fault by GPU node-4 (Agent handle: 0x55d0) on address 0x7f00. Reason: "
 RESET = "HW Exception by GPU node-2 (Agent handle: 0x55d0) reason :"

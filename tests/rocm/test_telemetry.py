@@ -13,8 +13,14 @@ from hypothesis import strategies as st
 from monarch_slurm.node import sensors
 from monarch_slurm.node.sensors import NodeReading, Sensors, read_sensors
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
-from monarch_slurm.rocm.smi import Smi, open_smi
-from monarch_slurm.rocm.telemetry import ErrorCount, Gauges, read_error_counts, read_gauges
+from monarch_slurm.rocm.telemetry import (
+    ErrorCount,
+    Gauges,
+    Smi,
+    open_smi,
+    read_error_counts,
+    read_gauges,
+)
 from tests.rocm.trees import KFD, FakeGpu, build_tree, pci_folder, small_node, write
 from tests.support.runs import REPOSITORY
 

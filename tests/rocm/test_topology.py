@@ -12,10 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.rocm.describing import as_json, as_text
-from monarch_slurm.rocm.machine import Device, Machine
+from monarch_slurm.rocm.describe import as_json, as_text
 from monarch_slurm.rocm.sysfs import format_cpus, parse_cpus
-from monarch_slurm.rocm.topology import read_kfd, read_machine
+from monarch_slurm.rocm.topology import Device, Machine, read_kfd, read_machine
 from monarch_slurm.rocm.visibility import granted_indices
 from tests.rocm.trees import KFD, FakeGpu, build_tree, mi250x_node, small_node, write
 from tests.support.runs import REPOSITORY

@@ -7,9 +7,8 @@ import struct
 import time
 from dataclasses import asdict
 
-from monarch_slurm import events, journal
-from monarch_slurm.report.liveness import this_process
-from monarch_slurm.rundir import Progress, RunDir, write_json
+from monarch_slurm.run.liveness import this_process
+from monarch_slurm.rundir import Progress, RunDir, events, journal, write_json
 
 
 class Campaign:

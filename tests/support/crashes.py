@@ -3,10 +3,10 @@
 import json
 
 from monarch_slurm import agent, controller
-from monarch_slurm.actor import template
+from monarch_slurm.actor.host import template_main
 from tests.support.runs import REPOSITORY
 
-PROGRAMS = {"agent": agent, "controller": controller, "template": template}
+PROGRAMS = {"agent": agent, "controller": controller, "template": template_main}
 
 
 def plant_crash(experiment, process, target=None, *, at_import=False, **plan):

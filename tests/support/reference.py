@@ -5,11 +5,11 @@ import copy
 import torch
 from torch.nn import functional
 
-from monarch_slurm.data.samples import TokenDataset
+from monarch_slurm.data.dataset import TokenDataset
+from monarch_slurm.models.llama import Llama
+from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.stored import StoredRecipe
-from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.train.optimizer import learning_rate
 
 
 def read_run(directory):

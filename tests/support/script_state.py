@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
@@ -29,7 +29,7 @@ def save(state, directory):
     if workers > 1:
         dist.all_gather_object(written, written[0])
     if rank == 0:
-        shards.write_metadata(checkpoint, written, position=Position())
+        storage.write_metadata(checkpoint, written, position=Position())
         checkpoint.publish()
     if workers > 1:
         dist.barrier()

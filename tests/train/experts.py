@@ -16,13 +16,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm import Task, compat, load_recipe
+from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import Recipe
-from monarch_slurm.recipe.layout import ParallelDims
-from monarch_slurm.train.learner import build_engine
-from monarch_slurm.train.mesh import init_mesh
-from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.train.optimizer import learning_rate
 from monarch_slurm.train.seeding import seed_randomness
-from monarch_slurm.train.task_loading import load_task
+from monarch_slurm.train.step import build_engine
+from monarch_slurm.train.task import load_task
 
 SETTINGS = [f"run.task={__file__}:Experts", "data.validation_fraction=0", "train.global_batch=3"]
 SETTINGS += ["train.steps=12", "optimizer.schedule_steps=12", "optimizer.warmup_steps=2"]

@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import nn
 
 from monarch_slurm import InputError, Task, load_recipe
-from monarch_slurm.checkpoint import shards
+from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.staging import Stager
+from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import Recipe
-from monarch_slurm.recipe.layout import ParallelDims
+from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.learner import build_engine
-from monarch_slurm.train.mesh import init_mesh
-from monarch_slurm.train.optimizers import NEVER_UPDATED
+from monarch_slurm.train.optimizer import NEVER_UPDATED
+from monarch_slurm.train.step import build_engine
 from tests.support.runs import REPOSITORY
 from tests.train import experts
 
@@ -55,8 +55,8 @@ def saved(learner, folder, leave_out=None):
     checkpoint = Checkpoint.at(rundir, 1, 1)
     stage = Stager({p: t for p, t in learner.state.tensors().items() if p[-2:] != leave_out})
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
-    shard = shards.write_shard(stage.chunks, copies, checkpoint.partial, 0)
-    shards.write_metadata(checkpoint, [shard], Position())
+    shard = storage.write_shard(stage.chunks, copies, checkpoint.partial, 0)
+    storage.write_metadata(checkpoint, [shard], Position())
     return checkpoint.partial
 
 

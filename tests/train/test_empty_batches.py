@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.train.stepper import StepLoop
+from monarch_slurm.worker.step_loop import StepLoop
 from tests.train.test_step import learner_for  # noqa: F401
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from monarch_slurm.checkpoint.manifest import Manifest, Position
-from monarch_slurm.train.readings import AsyncMetrics
-from monarch_slurm.train.stepper import StepLoop
+from monarch_slurm.train.timing import AsyncMetrics
+from monarch_slurm.worker.step_loop import StepLoop
 from tests.support.runs import REPOSITORY
 from tests.train.test_step import learner_for  # noqa: F401 - a fixture
 

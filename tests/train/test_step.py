@@ -14,17 +14,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from monarch_slurm import load_recipe
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.models.causal_lm import CausalLMTask, flops_per_token
+from monarch_slurm.models.llama import Llama
+from monarch_slurm.models.loss import IGNORED, summed_loss
+from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import ModelSection
-from monarch_slurm.recipe.layout import ParallelDims
-from monarch_slurm.train.language import CausalLMTask, flops_per_token
-from monarch_slurm.train.learner import build_engine
-from monarch_slurm.train.llama import Llama
-from monarch_slurm.train.loss import IGNORED, summed_loss
-from monarch_slurm.train.mesh import init_mesh
-from monarch_slurm.train.readings import AsyncMetrics
-from monarch_slurm.train.reports import NonFiniteLossError
-from monarch_slurm.train.stepper import StepLoop
-from monarch_slurm.train.task_loading import load_task
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.train.step import build_engine
+from monarch_slurm.train.task import load_task
+from monarch_slurm.train.timing import AsyncMetrics
+from monarch_slurm.worker.protocol import NonFiniteLossError
+from monarch_slurm.worker.step_loop import StepLoop
 from tests.support.reference import train_plainly
 from tests.support.runs import REPOSITORY, SMALL, Experiment
 

@@ -5,14 +5,15 @@ import sys
 
 import pytest
 
-from monarch_slurm import InputError, events, load_recipe
+from monarch_slurm import InputError, load_recipe
 from monarch_slurm.checkpoint import catalog
 from monarch_slurm.cli import main
-from monarch_slurm.launch import launcher, rehearsal
-from monarch_slurm.launch.array import plan_sweep
+from monarch_slurm.launch import launcher, rehearse
 from monarch_slurm.launch.preflight import rundir_of
-from monarch_slurm.launch.sequel import check_queued_launch
-from monarch_slurm.report.history import RunState
+from monarch_slurm.launch.run_after import check_queued_launch
+from monarch_slurm.launch.sweep import plan_sweep
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import events
 from tests.support.runs import SMALL
 from tests.unit.test_going_back import check, commit, start
 from tests.unit.test_many_runs import end, hook_log, launched
@@ -27,7 +28,7 @@ class Own(Task):
     def loss(self, model, batch): ...
 """
 TAKE_START = """
-from monarch_slurm.launch.sequel import History, RunDir, take_start
+from monarch_slurm.launch.run_after import History, RunDir, take_start
 take_start(RunDir("sequel"), History.read(RunDir("sequel")))
 """
 
@@ -66,7 +67,7 @@ def test_another_start_does_not_replace_a_milestone():
 def test_a_rehearsal_keeps_out_of_the_real_run_directory(tmp_path):
     overrides = [f"run.dir={tmp_path}/real", "data.files=a.txt", "env.OUT=${run.dir}/out"]
     given = []
-    rehearsal.rehearse(load_recipe(SMALL, overrides), given.append)
+    rehearse.rehearse(load_recipe(SMALL, overrides), given.append)
     assert given[0].env["OUT"] == f"{rundir_of(given[0])}/out"
 
 

@@ -10,17 +10,16 @@ from dataclasses import replace
 
 import pytest
 
-from monarch_slurm import events, load_recipe
+from monarch_slurm import load_recipe
 from monarch_slurm.cli import main
-from monarch_slurm.controller.authority import JournalOwner
 from monarch_slurm.errors import InputError, OutageError, SlurmError
-from monarch_slurm.journal import DeposedError
-from monarch_slurm.policy import Finish, Limits, PolicyState, decide
-from monarch_slurm.report.crashes import parse_crash, read_crash_reports, write_crash_report
-from monarch_slurm.report.digest import Digest
-from monarch_slurm.report.history import RunState
-from monarch_slurm.report.wording import format_event
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.recovery.journal_owner import JournalOwner
+from monarch_slurm.recovery.policy import Finish, Limits, PolicyState, decide
+from monarch_slurm.report.format import format_event
+from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.rundir.crashes import parse_crash, read_crash_reports, write_crash_report
+from monarch_slurm.rundir.journal import DeposedError
 from tests.support.campaigns import Campaign
 from tests.support.runs import TINY
 
@@ -102,7 +101,7 @@ def test_the_same_means_the_type_and_the_place_and_not_the_message():
     def signature(ours=7, theirs=30, error="OSError: port 4001 on n1", home="/a"):
         text = (
             "a warning\nTraceback (most recent call last):\n"
-            f'  File "{home}/monarch_slurm/agent/duty.py", line {ours}, in serve\n    bind()\n'
+            f'  File "{home}/monarch_slurm/agent/agent.py", line {ours}, in serve\n    bind()\n'
             f'  File "{home}/socket.py", line {theirs}, in bind\n    fail()\n    ^^^^^^\n{error}\n'
         )
         return parse_crash(text, "agent").signature
@@ -146,7 +145,7 @@ def test_a_huge_or_hostile_message_is_cut_and_cleaned():
 
 PROGRAM = """
 import os, sys, threading
-from monarch_slurm.report.crashes import CrashReporter
+from monarch_slurm.rundir.crashes import CrashReporter
 from monarch_slurm.rundir import RunDir, read_json
 rundir = RunDir(sys.argv[1])
 CrashReporter(rundir, 1, "agent", 3).install()

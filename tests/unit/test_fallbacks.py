@@ -7,8 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from monarch_slurm.slurm.entry import with_venv_first
-from monarch_slurm.slurm.fallbacks import DEPENDENCIES, fallback_mounts, with_fallbacks
+from monarch_slurm.slurm.container_main import (
+    DEPENDENCIES,
+    fallback_mounts,
+    with_fallbacks,
+    with_venv_first,
+)
 from tests.support.runs import REPOSITORY
 
 

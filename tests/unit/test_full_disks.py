@@ -10,19 +10,18 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import monarch_slurm
-from monarch_slurm import events, journal
 from monarch_slurm.checkpoint.catalog import Checkpoint, Rewind, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.controller import rendezvous
-from monarch_slurm.controller.recorder import MetricsLog
-from monarch_slurm.doctor.storage import check_storage, judge_room
+from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.doctor.login_checks import check_storage, judge_room
 from monarch_slurm.errors import InputError
+from monarch_slurm.launch.checkpoints import finish_rewinds
 from monarch_slurm.launch.preflight import check_launch, check_slurm_can_log
-from monarch_slurm.launch.rewinding import finish_rewinds
-from monarch_slurm.report.history import RunState
-from monarch_slurm.rundir import RunDir
-from monarch_slurm.stored import StoredRecipe
-from monarch_slurm.train.reports import StepMetrics, StepsDone
+from monarch_slurm.run import rendezvous
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, events, journal
+from monarch_slurm.worker.protocol import StepMetrics, StepsDone
 from tests.support.disks import fill, mounted_tmpfs, remount, use_up_inodes
 from tests.support.runs import SMALL, wait_until
 
@@ -96,7 +95,7 @@ def test_doctor_asks_for_room(disk):
 
 
 def test_a_run_on_a_full_disk_can_be_stopped_and_taken_over(disk):
-    from monarch_slurm.actor.doorway import ConnectionInfo
+    from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
     rundir = launch(disk / "run")
     fill(disk)
@@ -161,8 +160,8 @@ def test_points_that_a_full_disk_refused_are_written_later(disk, tmp_path, steps
 
 
 WAITS_OUT_AN_OUTAGE = """
-from monarch_slurm.outage import sit_out
-from monarch_slurm.report.streams import ignore_output_errors
+from monarch_slurm.rundir.outage import sit_out
+from monarch_slurm.rundir.logs import ignore_output_errors
 ignore_output_errors()
 troubles = iter(["Read-only file system", None])
 print("waiting")

@@ -13,16 +13,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monarch_slurm import InputError, journal, load_recipe
-from monarch_slurm.actor import messages
-from monarch_slurm.actor.pipe import Pipe
-from monarch_slurm.actor.signing import Signer
+from monarch_slurm import InputError, load_recipe
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.pipe import Pipe
+from monarch_slurm.actor.transport.store import Signer
 from monarch_slurm.checkpoint.manifest import NAME, FileRecord, Manifest, Position
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.recipe.keys import KEYS
-from monarch_slurm.recipe.timelimit import parse_time_limit
-from monarch_slurm.report.history import RunState
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.recipe.time_limit import parse_time_limit
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import RunDir, journal
 from tests.support.runs import TINY
 
 pytestmark = pytest.mark.slow

@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from monarch_slurm import InputError, events, load_recipe
+from monarch_slurm import InputError, load_recipe
 from monarch_slurm.checkpoint import catalog
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
 from monarch_slurm.cli import main
-from monarch_slurm.launch import resuming
-from monarch_slurm.launch.batch_file import with_changes
-from monarch_slurm.launch.origin import BatchFile
+from monarch_slurm.launch import resume
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.report import liveness
-from monarch_slurm.report.history import RunState
-from monarch_slurm.rundir import Progress, RunDir
+from monarch_slurm.launch.record import BatchFile
+from monarch_slurm.launch.sbatch_file import with_changes
+from monarch_slurm.run import liveness
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import Progress, RunDir, events
 from tests.support.runs import SMALL, flip_a_byte, wait_until
 
 
@@ -194,7 +194,7 @@ def test_the_journal_tells_how_a_run_was_last_started(history, way):
     }
     for word in history.split():
         journal.append(known[word])
-    assert resuming.last_way(RunState.read(launch.rundir), launch.rundir)[0] == way
+    assert resume.last_way(RunState.read(launch.rundir), launch.rundir)[0] == way
 
 
 def test_changed_slurm_keys_win_over_the_options_of_the_sbatch_file():

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from monarch_slurm import InputError, Run, events, journal
-from monarch_slurm.event_lines import EVENT_TYPES
-from monarch_slurm.journal import DeposedError, Journal
-from monarch_slurm.report.liveness import this_process
-from monarch_slurm.rundir import RunDir
+from monarch_slurm import InputError, Run
+from monarch_slurm.run.liveness import this_process
+from monarch_slurm.rundir import RunDir, events, journal
+from monarch_slurm.rundir.events import EVENT_TYPES
+from monarch_slurm.rundir.journal import DeposedError, Journal
 
 STOP, CANCEL = events.StopRequested(), events.CancelRequested()
 

@@ -2,16 +2,25 @@ import random
 
 import pytest
 
-from monarch_slurm import events, load_recipe
-from monarch_slurm.agent.election import Poll
-from monarch_slurm.checkpoint.vault import cgroup_rooms
+from monarch_slurm import load_recipe
+from monarch_slurm.agent.takeover import Poll
+from monarch_slurm.checkpoint.snapshot_store import cgroup_rooms
 from monarch_slurm.controller.diagnosis import classify
-from monarch_slurm.controller.hangs import find_culprits
-from monarch_slurm.launch.rehearsal import compare_audits
-from monarch_slurm.policy import Drain, Finish, Limits, PolicyState, Requeue, Restart, decide
-from monarch_slurm.recipe.layout import ParallelDims, plan_shrunk_layout
-from monarch_slurm.slurm.exclusion import choose_excluded
-from monarch_slurm.train.flight_recorder import GroupId, GroupProgress, RankProgress
+from monarch_slurm.controller.monitors.collectives import find_culprits
+from monarch_slurm.launch.rehearse import compare_audits
+from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_shrunk_layout
+from monarch_slurm.recovery.policy import (
+    Drain,
+    Finish,
+    Limits,
+    PolicyState,
+    Requeue,
+    Restart,
+    decide,
+)
+from monarch_slurm.rundir import events
+from monarch_slurm.slurm.job import choose_excluded
+from monarch_slurm.worker.flight_recorder import GroupId, GroupProgress, RankProgress
 from tests.support.runs import TINY
 
 CAUSES = ["worker_died", "hang", "exception", "out_of_memory", "gpu_fault", "controller_lost"]

@@ -8,18 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm import events
-from monarch_slurm.actor.consecutive import IntRanges
-from monarch_slurm.checkpoint import vault
-from monarch_slurm.checkpoint.convoy import Batcher
+from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.snapshot_store import Batcher
 from monarch_slurm.checkpoint.snapshots import source_ranks
 from monarch_slurm.controller.snapshots import newest_whole
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.policy import Drain, Limits, PolicyState, Requeue, Restart, decide
-from monarch_slurm.recipe.layout import MAX_SAVERS, ParallelDims
-from monarch_slurm.roster import NodePool
-from monarch_slurm.slurm.switches import expand_hosts, paths_in
+from monarch_slurm.recipe.parallel_dims import MAX_SAVERS, ParallelDims
+from monarch_slurm.recovery.node_pool import NodePool
+from monarch_slurm.recovery.policy import Drain, Limits, PolicyState, Requeue, Restart, decide
+from monarch_slurm.rundir import events
+from monarch_slurm.slurm.commands import expand_hosts, paths_in
 
 AILING = events.NodeAiling(node=1, host="h", reason="")
 SAVED = events.CheckpointCommitted(step=5, path="", seconds=1)
@@ -110,11 +110,13 @@ def stock_of(nodes, steps):
     """Each node holds its own 8 ranks and those of the node before."""
     layout = ParallelDims(nodes, 8)
     firsts = [
-        vault.ShardSnapshot(vault.SlotId(1, s % 2, 0, 1), layout, Position(step=s), b"")
+        snapshot_store.ShardSnapshot(
+            snapshot_store.SlotId(1, s % 2, 0, 1), layout, Position(step=s), b""
+        )
         for s in steps
     ]
     return {
-        node + 1: vault.HostInventory(
+        node + 1: snapshot_store.HostInventory(
             {
                 first.key: [[8 * n, 8 * n + 8] for n in (node, (node - 1) % nodes)]
                 for first in firsts

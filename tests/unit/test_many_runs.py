@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from monarch_slurm import InputError, MonarchSlurmError, Recipe, Run, events, journal
+from monarch_slurm import InputError, MonarchSlurmError, Recipe, Run
 from monarch_slurm.cli import main
-from monarch_slurm.controller.authority import JournalOwner
-from monarch_slurm.journal import Journal
-from monarch_slurm.launch import after
-from monarch_slurm.launch.origin import LaunchRecord, launch_folder
+from monarch_slurm.launch import run_after
+from monarch_slurm.launch.record import LaunchRecord, launch_folder
 from monarch_slurm.launch.submit import launcher_command
-from monarch_slurm.policy import Requeue
 from monarch_slurm.recipe import RunSection, SlurmSection
-from monarch_slurm.report import aftermath, hook, liveness, registry, waiting
-from monarch_slurm.report.history import RunState
-from monarch_slurm.rundir import Progress, RunDir, write_json
+from monarch_slurm.recovery.journal_owner import JournalOwner
+from monarch_slurm.recovery.policy import Requeue
+from monarch_slurm.run import finish, hook, liveness, waiting
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import Progress, RunDir, events, journal, registry, write_json
+from monarch_slurm.rundir.journal import Journal
 from tests.support.runs import wait_until
 
 
@@ -34,12 +34,12 @@ def launched(path, *later, command=None):
 
 def end(rundir, state, error=None):
     Journal.claim(rundir, journal.read(rundir), ending := events.Finished(state=state, error=error))
-    aftermath.announce(rundir, ending)
+    finish.announce(rundir, ending)
     return ending
 
 
 def hook_log(rundir):
-    aftermath.wait_for_hooks()
+    finish.wait_for_hooks()
     return (rundir.logs / "hook.log").read_text()
 
 
@@ -81,9 +81,9 @@ def test_the_hook_fires_once_for_each_requeue_and_ending(tmp_path):
     rundir = launched(tmp_path / "run", command=command)
     for _ in range(2):
         JournalOwner(rundir, RunState.read(rundir), Recipe(), None).finish_or_requeue(Requeue())
-        aftermath.wait_for_hooks()
-    aftermath.announce(rundir, events.Finished(state="completed"))  # not in the journal
-    aftermath.announce(rundir, end(rundir, "failed", "'$(touch owned)'\0"))
+        finish.wait_for_hooks()
+    finish.announce(rundir, events.Finished(state="completed"))  # not in the journal
+    finish.announce(rundir, end(rundir, "failed", "'$(touch owned)'\0"))
     heard = [line for line in hook_log(rundir).splitlines() if line.startswith("heard")]
     assert heard == ["heard requeued ", "heard requeued ", "heard failed '$(touch owned)'"]
     assert "status 3" in hook_log(rundir)
@@ -130,7 +130,7 @@ def test_waits_that_could_never_end_are_refused(tmp_path):
         (failed, "has failed"),
     ):
         with pytest.raises(InputError, match=complaint):
-            after.unfinished_others(waiter(first, other))
+            run_after.unfinished_others(waiter(first, other))
 
 
 def test_a_run_that_has_started_does_not_wait_again_until_it_has_completed(tmp_path):
@@ -140,7 +140,7 @@ def test_a_run_that_has_started_does_not_wait_again_until_it_has_completed(tmp_p
     LaunchRecord(recipe=waiter(rundir, extended), directory="/").write(folder)
 
     def awaited():
-        return [other.path for other in after.unfinished_others(waiter(rundir, extended, new))]
+        return [other.path for other in run_after.unfinished_others(waiter(rundir, extended, new))]
 
     assert awaited() == [extended.path, new.path]
     started = events.JobStarted(
@@ -169,12 +169,12 @@ def test_the_list_names_the_cause_of_a_failure(tmp_path, capsys, detail, note):
 @pytest.mark.parametrize("state", ["completed", "cancelled"])
 def test_a_local_run_waits_in_the_foreground(tmp_path, monkeypatch, capsys, state):
     other = launched(tmp_path / "other")
-    monkeypatch.setattr(after.time, "sleep", lambda pause: pause and end(other, state))
+    monkeypatch.setattr(run_after.time, "sleep", lambda pause: pause and end(other, state))
     if state == "completed":
-        after.wait_for_others(waiter(tmp_path / "run", other))
+        run_after.wait_for_others(waiter(tmp_path / "run", other))
     else:
         with pytest.raises(MonarchSlurmError, match="was cancelled"):
-            after.wait_for_others(waiter(tmp_path / "run", other))
+            run_after.wait_for_others(waiter(tmp_path / "run", other))
     assert capsys.readouterr().out == f"Waiting for {other}, which is pending.\n"
 
 

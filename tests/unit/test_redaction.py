@@ -4,16 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from monarch_slurm import events
-from monarch_slurm.journal import Journal
-from monarch_slurm.launch.grid import split_words, sweep_members
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.recipe.loading import load_recipe
-from monarch_slurm.redaction import Redactor, private_texts
-from monarch_slurm.report.history import RunState
-from monarch_slurm.rundir import RunDir, write_json
-from monarch_slurm.slurm.script import batch_script
-from monarch_slurm.slurm.step import after_setup
+from monarch_slurm.launch.sweep import split_words, sweep_members
+from monarch_slurm.recipe.load import load_recipe
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import RunDir, events, write_json
+from monarch_slurm.rundir.journal import Journal
+from monarch_slurm.rundir.redaction import Redactor, private_texts
+from monarch_slurm.slurm.sbatch import batch_script
+from monarch_slurm.slurm.srun import after_setup
 from tests.support.privacy import MARK
 from tests.support.runs import SMALL
 

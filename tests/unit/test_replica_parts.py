@@ -7,18 +7,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import TCPStore
 
-from monarch_slurm import InputError, events, load_recipe
+from monarch_slurm import InputError, load_recipe
 from monarch_slurm.actor import ActorError, HostMesh
-from monarch_slurm.agent.environment import worker_environment
+from monarch_slurm.agent.worker_env import worker_environment
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
 from monarch_slurm.checkpoint.staging import Stager, checksum
-from monarch_slurm.controller.crew import ReplicaPool
-from monarch_slurm.controller.stragglers import LOOKS_IN_A_ROW, StragglerMonitor, slowness_of
-from monarch_slurm.policy import Drain, Finish, Limits, PolicyState, Restart, decide
-from monarch_slurm.recipe.layout import ParallelDims, plan_layout
-from monarch_slurm.train.folds import summarize_times
-from monarch_slurm.train.reports import Assignment, RankTimes
+from monarch_slurm.controller.monitors.stragglers import (
+    LOOKS_IN_A_ROW,
+    StragglerMonitor,
+    slowness_of,
+)
+from monarch_slurm.controller.replica_pool import ReplicaPool
+from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout
+from monarch_slurm.recovery.policy import Drain, Finish, Limits, PolicyState, Restart, decide
+from monarch_slurm.rundir import events
+from monarch_slurm.worker.agent_side import summarize_times
+from monarch_slurm.worker.protocol import Assignment, RankTimes
 from tests.support.runs import TINY
 
 GO_ON = Restart("replica", keeps_replicas=True)

@@ -8,18 +8,17 @@ from pathlib import Path
 import pytest
 
 from monarch_slurm import InputError, load_recipe
-from monarch_slurm.agent.caches import cache_variables, is_local
-from monarch_slurm.agent.environment import worker_environment
-from monarch_slurm.agent.keeper import run_node_setup
+from monarch_slurm.agent.node_setup import run_node_setup
+from monarch_slurm.agent.worker_env import cache_variables, is_local, worker_environment
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.launch.site import check_site
-from monarch_slurm.launch.starter import write_starter_files
+from monarch_slurm.launch.init import write_starter_files
+from monarch_slurm.launch.preflight import check_site
 from monarch_slurm.rocm.presets import check_presets, describe
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm import between, commands, container
-from monarch_slurm.slurm.entry import FALLBACK_HOME, PACKAGE_HOME, inner_environment
-from monarch_slurm.slurm.mounting import root_offset
-from monarch_slurm.slurm.script import sbatch_options
+from monarch_slurm.slurm import command_proxy, commands, container
+from monarch_slurm.slurm.container_main import FALLBACK_HOME, PACKAGE_HOME, inner_environment
+from monarch_slurm.slurm.image_mount import root_offset
+from monarch_slurm.slurm.sbatch import sbatch_options
 from tests.support.runs import REPOSITORY, SMALL
 
 
@@ -151,10 +150,10 @@ def test_the_image_keeps_its_search_paths_and_our_package_stays_on_them():
         "SLURM_STEP_ID": "1",
         "PYTHONPATH": PACKAGE_HOME,
     }
-    inside = variables("env.PYTHONPATH=/mine", **{between.PROXY_VARIABLE: "any"})
+    inside = variables("env.PYTHONPATH=/mine", **{command_proxy.PROXY_VARIABLE: "any"})
     assert inside["PYTHONPATH"] == f"{PACKAGE_HOME}:/mine"
     agents = {
-        between.PROXY_VARIABLE: "any",
+        command_proxy.PROXY_VARIABLE: "any",
         "PYTHONPATH": f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/torch",
     }
     inside = variables("env.PYTHONPATH=/mine", **agents)
@@ -188,7 +187,7 @@ def test_the_go_between_runs_only_slurms_commands_and_in_the_hosts_environment()
             raise SlurmError("Invalid job id")
         return f"{arguments} {stdin} {env['ADDED']} {'HOME' in env} {'OF_THE_IMAGE' in env}"
 
-    between.SlurmProxy(address := between.new_proxy_address(), call, {})
+    command_proxy.SlurmProxy(address := command_proxy.new_proxy_address(), call, {})
     inside = f"""
 import os
 from monarch_slurm.slurm import between, commands
@@ -197,23 +196,23 @@ print(commands.call(["sbatch", "a b"], stdin="script", env=env | {{"ADDED": "1"}
 commands.cancel("5")
 between.ask({address!r}, ["true"], "", None, 60)
 """
-    env = os.environ | {between.PROXY_VARIABLE: address, "OF_THE_IMAGE": "1"}
+    env = os.environ | {command_proxy.PROXY_VARIABLE: address, "OF_THE_IMAGE": "1"}
     result = subprocess.run([sys.executable, "-c", inside], env=env, capture_output=True, text=True)
     assert result.stdout == "['sbatch', 'a b'] script 1 False False\n"
     assert "true is not one of" in result.stderr
 
 
 def test_a_go_between_that_is_gone_is_a_slurm_error(monkeypatch):
-    monkeypatch.setenv(between.PROXY_VARIABLE, between.new_proxy_address())
+    monkeypatch.setenv(command_proxy.PROXY_VARIABLE, command_proxy.new_proxy_address())
     with pytest.raises(SlurmError, match="gave no answer"):
         commands.cluster_name()
 
 
 def test_the_agent_dies_with_its_go_between():
-    address = between.new_proxy_address()
+    address = command_proxy.new_proxy_address()
 
     def started(statement):
-        code = f"from monarch_slurm.slurm.between import *; {statement}; print(); input()"
+        code = f"from monarch_slurm.slurm.command_proxy import *; {statement}; print(); input()"
         command = [sys.executable, "-uc", code]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert process.stdout.readline()

@@ -6,15 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from monarch_slurm import InputError, load_recipe
-from monarch_slurm.agent import duty
-from monarch_slurm.agent.election import Poll
-from monarch_slurm.launch.batch_file import with_changes
-from monarch_slurm.launch.origin import BatchFile
+from monarch_slurm.agent import agent as duty
+from monarch_slurm.agent.takeover import Poll
+from monarch_slurm.launch.record import BatchFile
+from monarch_slurm.launch.sbatch_file import with_changes
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.job import SlurmJob
-from monarch_slurm.slurm.step import check_allocation, srun_options
-from monarch_slurm.slurm.successor import carried_options
+from monarch_slurm.slurm.job import SlurmJob, carried_options
+from monarch_slurm.slurm.srun import check_allocation, srun_options
 from tests.support.runs import SMALL
 
 JOB = """JobId=7 JobName=train

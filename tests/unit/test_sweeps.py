@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import InputError
-from monarch_slurm.launch.grid import split_values, split_words, sweep_members
+from monarch_slurm.launch.sweep import split_values, split_words, sweep_members
 from monarch_slurm.slurm.job import SlurmJob
 from tests.support.runs import SMALL
 
@@ -105,7 +105,7 @@ def test_a_member_never_goes_by_the_id_of_its_array(monkeypatch):
 
 
 def test_the_hparams_view_has_the_members_even_after_a_restart(tmp_path):
-    from monarch_slurm.controller.curves import EventWriter, write_hyperparameters
+    from monarch_slurm.rundir.tfevents import EventWriter, write_hyperparameters
 
     values = [{"optimizer.lr": rate, "train.compile": False, "env.X": "é"} for rate in (1, 2)]
     for index, own in enumerate(values):

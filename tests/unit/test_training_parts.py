@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm import InputError, load_recipe
-from monarch_slurm.agent.environment import worker_environment
-from monarch_slurm.controller.deadline import save_margin
+from monarch_slurm.agent.worker_env import worker_environment
+from monarch_slurm.controller.monitors.preemption import save_margin
+from monarch_slurm.models.llama import Llama, _rotate, rotation_table
 from monarch_slurm.recipe import ClusterSection, ModelSection, OptimizerSection
+from monarch_slurm.train.dataloader import split_batch
 from monarch_slurm.train.devices import choose_device
-from monarch_slurm.train.feed import split_batch
-from monarch_slurm.train.llama import Llama, _rotate, rotation_table
-from monarch_slurm.train.schedule import learning_rate
+from monarch_slurm.train.optimizer import learning_rate
 from tests.support.runs import SMALL
 
 

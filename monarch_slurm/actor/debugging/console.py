@@ -1,0 +1,318 @@
+"""The actors that wait at a breakpoint, and the conversation in which a person debugs them.
+
+Lets a person reach a running program from another terminal, for stacks or the debugger.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Literal
+
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.debugging.stacks import collect_stacks, describe_stacks
+from monarch_slurm.actor.supervision import is_interactive
+from monarch_slurm.actor.transport.messages import ProcId
+from monarch_slurm.actor.transport.tcp import (
+    AuthenticatedServer,
+    ConnectionInfo,
+    connect,
+    count_dropped,
+)
+
+_QUIET_SECONDS = 2
+_HELP = """\
+list                            the actors that are paused
+attach ACTOR RANK               debug one with pdb, until `detach` or `continue`
+cast ACTOR ranks(0,2:4) CMD     run a pdb command in several
+continue                        let all go on
+quit                            leave them paused
+"""
+
+Ask = Callable[[str, str], str | None]
+"""Shows a text and a prompt, and returns the answer. With no prompt, or at the end, None."""
+
+
+@dataclass(frozen=True)
+class Pause:
+    id: str
+    proc: ProcId
+    actor: str
+    rank: int
+    host: str
+    where: str
+
+    def __str__(self) -> str:
+        return describe(self)
+
+
+@dataclass
+class _Session:
+    pause: Pause
+    text: str = ""
+    commands: SimpleQueue[str] = field(default_factory=SimpleQueue)
+    settled: threading.Event = field(default_factory=threading.Event)
+    """Set while it waits for a command, and once it has gone on."""
+
+
+_sessions: dict[str, _Session] = {}
+
+
+def announce_on_stderr(pause: Pause) -> None:
+    print(f"{describe(pause)} is paused.", file=sys.stderr, flush=True)
+
+
+announce: Callable[[Pause], None] = announce_on_stderr
+
+
+def set_pause_handler(handler: Callable[[Pause], None]) -> None:
+    """Sets the function that tells the user when an actor has stopped at a breakpoint."""
+    global announce
+    announce = handler
+
+
+def describe(pause: Pause) -> str:
+    return f"{pause.actor} {pause.rank} on {pause.host} at {pause.where}"
+
+
+def any_actor_paused() -> bool:
+    return bool(_sessions)
+
+
+def next_command(pause: Pause, text: str) -> str:
+    """Called for a paused actor. Returns when a person has typed a command for it."""
+    is_new = pause.id not in _sessions
+    session = _sessions.setdefault(pause.id, _Session(pause))
+    session.pause, session.text = pause, session.text + text
+    session.settled.set()
+    if is_new:
+        announce(pause)
+    return session.commands.get()
+
+
+def resumed(pause_id: str, text: str) -> None:
+    if session := _sessions.pop(pause_id, None):
+        session.text += text
+        session.settled.set()
+        session.commands.put("continue")  # frees the thread that waited for a dead actor
+
+
+def paused() -> list[_Session]:
+    """Less those whose process has ended."""
+    for session, probe in [
+        (s, run_on_procs([s.pause.proc], bool)) for s in list(_sessions.values())
+    ]:
+        with contextlib.suppress(TimeoutError):
+            if probe.exception(_QUIET_SECONDS):
+                resumed(session.pause.id, "The process has ended.\n")
+    waiting = [session for session in list(_sessions.values()) if session.settled.is_set()]
+    return sorted(waiting, key=lambda session: (session.pause.actor, session.pause.rank))
+
+
+def _command(sessions: list[_Session], command: str) -> None:
+    """All get it before any is waited for, as they may step into one collective."""
+    for session in sessions:
+        session.settled.clear()
+        session.commands.put(command)
+    for session in sessions:
+        session.settled.wait(_QUIET_SECONDS)
+
+
+def _take_text(session: _Session) -> str:
+    text, session.text = session.text, ""
+    return text
+
+
+def _attach(session: _Session, ask: Ask) -> bool:
+    """False at the end of the input."""
+    pause = session.pause
+    text = f"Attached to {describe(pause)}.\n"
+    while pause.id in _sessions and session.settled.is_set():
+        command = ask(text + _take_text(session), f"({pause.actor} {pause.rank}) ")
+        if command is None or command.strip() == "detach":
+            return command is not None
+        text = ""
+        _command([session], command)
+    is_running = pause.id in _sessions
+    ask(_take_text(session) + "It is running, and is listed when it stops.\n" * is_running, "")
+    return True
+
+
+def _select(actor: str, ranks: str) -> list[_Session]:
+    """`ranks` is as in `0,2:6:2`."""
+    spans = [[int(n) if n.strip() else None for n in part.split(":")] for part in ranks.split(",")]
+    return [
+        session
+        for session in paused()
+        if session.pause.actor == actor
+        and any(
+            span == [session.pause.rank]
+            if len(span) == 1
+            else session.pause.rank in range(sys.maxsize)[slice(*span)]
+            for span in spans
+        )
+    ]
+
+
+def _listing() -> str:
+    return "".join(f"{describe(s.pause)}\n" for s in paused()) or "No actor is paused.\n"
+
+
+def converse(ask: Ask) -> None:
+    """Returns when no actor is paused, or the person leaves."""
+    if len(waiting := paused()) == 1 and not _attach(waiting[0], ask):
+        return
+    text = _listing() + "Type `help` for the commands.\n" * bool(paused())
+    while paused():
+        line = ask(text, "(debug) ")
+        if line is None or (line := line.strip()) in ("quit", "q"):
+            return
+        text = ""
+        if line in ("continue", "c"):
+            _command(paused(), "continue")
+        elif match := re.fullmatch(r"a(?:ttach)? +(.+) +(\d+)", line):
+            if (found := _select(match[1], match[2])) and not _attach(found[0], ask):
+                return
+            text = "That actor is not paused.\n" * (not found) + _listing()
+        elif match := re.fullmatch(r"cast +(.+?) +ranks\(([\d,: ]+)\) +(.+)", line):
+            try:
+                found = _select(match[1], match[2])
+            except (ValueError, TypeError):
+                found = []
+            for session in found:
+                _take_text(session)
+            _command(found, match[3])
+            text = "".join(f"[{s.pause.actor} {s.pause.rank}] {s.text}" for s in found if s.text)
+            text += "None of those is paused.\n" * (not found)
+        elif line:
+            text = _listing() if line in ("list", "l") else _HELP
+    ask(text or "No actor is paused.\n", "")
+
+
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_CONNECT_SECONDS = 10
+_at_terminal = threading.Lock()
+
+
+def open_console(address: str) -> ConnectionInfo:
+    key = secrets.token_bytes(32)
+    return ConnectionInfo(*AuthenticatedServer(address, key, _serve).place, key.hex())
+
+
+def open_local_console() -> None:
+    """For a plain program: its own user finds it by its pid, and no port is opened."""
+    set_pause_handler(_announce_in_plain_program)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_local_name(os.getpid()))
+    except OSError:  # taken, by a program of this pid in another container
+        listener.close()
+        return
+    listener.listen()
+
+    def serve(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            if _peer_user(connection) == os.getuid():
+                _serve(connection)
+            else:
+                count_dropped("another user's connection")
+
+    def accept() -> None:
+        while True:
+            threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, name="console", daemon=True).start()
+
+
+def _local_name(pid: int) -> str:
+    return f"\0monarch-slurm/{pid}"
+
+
+def _peer_user(connection: socket.socket) -> int:
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    user: int = _CREDENTIALS.unpack(raw)[1]
+    return user
+
+
+def _serve(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    with connection.makefile("r") as lines:
+
+        def ask(text: str, prompt: str) -> str | None:
+            connection.sendall(json.dumps([text, prompt]).encode() + b"\n")
+            return json.loads(lines.readline() or "null") if prompt else None
+
+        if lines.readline() == "debug\n":
+            converse(ask)
+        else:
+            ask(describe_stacks(collect_stacks(runtime.current_runtime().hosts)), "")
+        connection.sendall(b"null\n")
+        lines.readline()  # the visitor closes first
+
+
+def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
+    """Converse on this terminal with a run's console, or with the plain program of a pid."""
+    if isinstance(program, ConnectionInfo):
+        place = (program.address, program.port)
+        connection = connect(place, bytes.fromhex(program.key), _CONNECT_SECONDS)
+    else:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(_local_name(program))
+        if _peer_user(connection) != os.getuid():
+            raise PermissionError("it belongs to another user")
+    connection.settimeout(60)
+    with connection, connection.makefile("r") as lines:
+        connection.sendall(f"{purpose}\n".encode())
+        while said := json.loads(lines.readline() or "null"):
+            answer = _ask_here(*said)
+            if said[1]:
+                connection.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def _ask_here(text: str, prompt: str) -> str | None:
+    print(text, end="", flush=True)
+    try:
+        return input(prompt) if prompt else None
+    except EOFError:
+        return None
+
+
+def debug() -> None:
+    """Debug the actors that wait at a breakpoint, from the REPL or notebook that spawned them."""
+    with _at_terminal:
+        converse(_ask_here)
+
+
+def _announce_in_plain_program(pause: Pause) -> None:
+    how = (
+        "monarch_slurm.actor.debug()" if is_interactive() else f"monarch-slurm debug {os.getpid()}"
+    )
+    if is_interactive() or not _has_terminal():
+        print(f"{describe(pause)} is paused. Attach with: {how}", file=sys.stderr, flush=True)
+    else:
+        # Not at once, so that ranks which stop together are listed together.
+        timer = threading.Timer(0.3, _debug_if_paused)
+        timer.daemon = True
+        timer.start()
+
+
+def _debug_if_paused() -> None:
+    with _at_terminal:
+        if any_actor_paused():
+            converse(_ask_here)
+
+
+def _has_terminal() -> bool:
+    try:
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except (OSError, ValueError, AttributeError):
+        return False

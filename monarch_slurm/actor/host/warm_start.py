@@ -1,0 +1,215 @@
+"""Makes large imports quicker, and safe for the threads of a proc to start at the same time.
+
+Two sources of procs that have done their imports: forking a template, and starting ahead.
+"""
+
+import builtins
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from monarch_slurm.actor.host.linux import process_state
+from monarch_slurm.actor.host.output import Folder, print_lines
+from monarch_slurm.actor.host.process import Child, Descriptors, ProcSettings
+from monarch_slurm.actor.transport.messages import OutputLine
+
+
+@contextlib.contextmanager
+def gc_frozen() -> Iterator[None]:
+    """Keeps the garbage collector off what is made inside, then and later.
+
+    It would scan torch's objects many times as they are imported, and copy their pages in a fork.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def import_packages_before_their_modules() -> None:
+    """From now on, `import torch.nn` waits until another thread has finished importing `torch`.
+
+    Python locks the module first and its package second, and does not wait for a package that is
+    half imported. Two threads that enter torch by different modules therefore make its import
+    fail, and the next attempt aborts the process.
+    """
+    plain_import = builtins.__import__
+
+    def ordered_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        package, dot, _ = name.partition(".")
+        if package and dot and not level:
+            plain_import(package)
+        return plain_import(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = ordered_import
+
+
+NUMBER = struct.Struct("i")
+_READY_SECONDS = 600
+_FORK_SECONDS = 10
+_REPORT_SECONDS = 5
+_KEPT_LINES = 400
+_REFILL_SECONDS = 2  # so that importing does not slow the recovery that emptied the pool
+
+
+def _has_ended(pid: int) -> bool:
+    return process_state(pid) in (None, "Z")
+
+
+class _Watcher(threading.Thread):
+    """Prints a template's output, and passes on its stderr if it dies of an exception."""
+
+    def __init__(self, template: Child, report_crash: Callable[[str], bool]) -> None:
+        super().__init__(name="template", daemon=True)
+        self.template = template
+        self.saw_crash = False
+        self._report_crash = report_crash
+        self._errors: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._output = Folder(self._print)
+        template.assign("template", 0, None, self._output)
+        self.start()
+
+    def _print(self, lines: list[OutputLine]) -> None:
+        self._errors.extend(text for _, stream, text, _ in lines if stream == 2)
+        print_lines(lines)
+
+    def run(self) -> None:
+        status = self.template.wait()
+        self._output.flush()
+        self.saw_crash = status == 1 and self._report_crash("\n".join(self._errors))
+
+    def dispose(self) -> None:
+        """A template that is exiting gets a moment, since a kill would hide its exit status."""
+        self.join(_REPORT_SECONDS)
+        _dispose(self.template)
+
+
+class _Fork:
+    def __init__(self, watcher: _Watcher, ends: Descriptors) -> None:
+        template, self._watcher = watcher.template, watcher
+        reading, writing = os.pipe()
+        self._news = open(reading, "rb", buffering=0)  # noqa: SIM115 - `wait` closes it
+        try:
+            socket.send_fds(template.pipe.connection, [b"f"], [writing, *ends], socket.MSG_NOSIGNAL)
+        finally:
+            os.close(writing)
+        if (pid := self._read(_FORK_SECONDS)) is None:
+            raise TimeoutError("the template gave no answer")
+        self.pid = pid
+
+    def _read(self, seconds: float) -> int | None:
+        poll = select.poll()
+        poll.register(self._news, select.POLLIN)
+        data = self._news.read(NUMBER.size) if poll.poll(1000 * seconds) else None
+        if data == b"":
+            raise ConnectionError("the template has ended")
+        return NUMBER.unpack(data)[0] if data else None
+
+    def send_signal(self, number: int, *, to_group: bool) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            if not self._news.closed:
+                (os.killpg if to_group else os.kill)(self.pid, number)
+
+    def wait(self) -> int:
+        with self._news:
+            try:
+                while (status := self._read(_FORK_SECONDS / 5)) is None:
+                    if _has_ended(self.pid):  # and the template is frozen
+                        self._watcher.template.send_signal(signal.SIGCONT)
+            except ConnectionError:  # nobody else could tell us of its end
+                self.send_signal(signal.SIGKILL, to_group=True)
+                self._watcher.join(_REPORT_SECONDS)  # so that the cause is known before the effect
+                return -signal.SIGKILL
+        return status
+
+
+class ForkServer:
+    """One that is lost is started again in the background.
+
+    `report_crash` gets the stderr of one that exits with status 1, and says if that was a crash.
+    """
+
+    def __init__(
+        self, settings: ProcSettings, module: str, report_crash: Callable[[str], bool]
+    ) -> None:
+        self._settings = settings
+        self._module = module
+        self._report_crash = report_crash
+        self._ready: _Watcher | None = None
+
+    def start(self, *, may_retry: bool = True) -> bool:
+        """Waits until it is warm. False if forking is not safe, or if it crashes twice."""
+        child = Child.fresh(
+            self._settings, self._module, module="monarch_slurm.actor.host.template_main"
+        )
+        watcher = _Watcher(child, self._report_crash)
+        child.pipe.connection.settimeout(_READY_SECONDS)
+        with contextlib.suppress(OSError):
+            if child.pipe.connection.recv(1):
+                self._ready = watcher
+                return True
+        watcher.dispose()
+        return watcher.saw_crash and may_retry and self.start(may_retry=False)
+
+    def take(self) -> Child | None:
+        if template := self._ready:
+            try:
+                return Child(lambda ends: _Fork(template, ends))
+            except OSError:
+                self._ready = None
+                threading.Thread(target=self._replace, args=(template,), daemon=True).start()
+        return None
+
+    def _replace(self, lost: _Watcher) -> None:
+        lost.dispose()
+        with contextlib.suppress(OSError):  # workers then start cold
+            self.start()
+
+
+class StandbyPool:
+    """Keeps as many procs waiting as were ever needed at once."""
+
+    def __init__(self, settings: ProcSettings, module: str, count: int) -> None:
+        self._settings = settings
+        self._module = module
+        self._count = count
+        self._taken = 0
+        self._waiting: deque[Child] = deque()
+        self._refill()
+
+    def take(self) -> Child | None:
+        self._taken += 1
+        if self._taken == 1:
+            timer = threading.Timer(_REFILL_SECONDS, self._refill)
+            timer.daemon = True
+            timer.start()
+        while self._waiting:
+            if not _has_ended((child := self._waiting.popleft()).process.pid):
+                return child
+            _dispose(child)
+        return None
+
+    def _refill(self) -> None:
+        self._count, self._taken = max(self._count, self._taken), 0
+        with contextlib.suppress(OSError):
+            while len(self._waiting) < self._count:
+                self._waiting.append(Child.fresh(self._settings, self._module))
+
+
+def _dispose(child: Child) -> None:
+    child.kill()
+    child.wait()
+    child.close()

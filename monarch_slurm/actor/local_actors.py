@@ -1,0 +1,112 @@
+"""The actors of one process, and the calls that are for the process itself."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.failure import as_actor_error
+from monarch_slurm.actor.instance import CLEANUP_SECONDS, Instance
+from monarch_slurm.actor.supervision import STOP_SECONDS, Root, find_charge
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import (
+    ERROR,
+    PING,
+    SERVICE,
+    STOP,
+    VALUE,
+    Construct,
+    Invoke,
+)
+from monarch_slurm.actor.transport.serialization import pack, unpack
+
+
+class Residents:
+    def __init__(self, *, lends_main_thread: bool) -> None:
+        self.root = Root()
+        self.instances: dict[str, Instance] = {}
+        self.bootstrapped = threading.Event()
+        self.prelude: Callable[[], None] | None = None
+        """Each actor's thread runs it before its next message, for settings that are per thread."""
+        self._main_thread_is_free = lends_main_thread
+        self._for_main_thread: SimpleQueue[Instance | None] = SimpleQueue()
+        self._unfinished: dict[Instance, None] = {}
+
+    def construct(self, construction: Construct) -> None:
+        instance = self.instances[construction.actor] = Instance(construction)
+        self._unfinished[instance] = None
+        # The first actor gets the main thread, because some libraries work only there.
+        if self._main_thread_is_free and not self._is_for_bootstrap(instance):
+            self._main_thread_is_free = False
+            self._for_main_thread.put(instance)
+        else:
+            threading.Thread(
+                target=self._serve, args=(instance,), name=instance.name, daemon=True
+            ).start()
+
+    def invoke(self, message: Invoke) -> None:
+        if instance := self.instances.get(message.actor):
+            if message.method == STOP:
+                instance.stop(unpack(message.payload))
+            else:
+                instance.post(message)
+        elif message.actor == SERVICE:
+            threading.Thread(target=self._run_service, args=(message,), daemon=True).start()
+        # Otherwise the actor has just ended, and the relay answers for it.
+
+    def lend_main_thread(self) -> None:
+        """Returns when the process is to exit."""
+        while instance := self._for_main_thread.get():
+            self._serve(instance)
+            self._main_thread_is_free = True
+
+    def _is_for_bootstrap(self, instance: Instance) -> bool:
+        """Whether the bootstrap is still running and has spawned this actor, so may wait for it."""
+        return not self.bootstrapped.is_set() and _was_spawned_here(instance)
+
+    def _serve(self, instance: Instance) -> None:
+        if not self._is_for_bootstrap(instance):
+            self.bootstrapped.wait()
+        instance.serve()
+        del self._unfinished[instance]
+
+    def _run_service(self, message: Invoke) -> None:
+        here = runtime.current_runtime()
+        is_own_call = message.reply and message.reply[:2] == (here.host, here.proc)
+        if not is_own_call:  # the bootstrap may be waiting for its own
+            self.bootstrapped.wait()
+        if message.method == STOP:
+            self._stop_all()
+            return
+        try:
+            function, args = (type(None), ()) if message.method == PING else unpack(message.payload)
+            answer = (message.rank, VALUE, pack(function(*args)))
+        except Exception as exception:
+            error = as_actor_error(exception, message.method, message.rank, here.host_name)
+            answer = (message.rank, ERROR, pack(error))
+        if message.reply:
+            here.send(messages.Reply(here.host, message.reply, answer))
+
+    def _stop_all(self) -> None:
+        """Stops the newest actor first, and leaves those spawned here to their owners.
+
+        One that is stuck holds up the others only until they need the time for their clean-up.
+        """
+        deadline = time.monotonic() + STOP_SECONDS - CLEANUP_SECONDS
+        instances = [each for each in list(self._unfinished)[::-1] if not _was_spawned_here(each)]
+        for instance in instances:
+            instance.stop()
+            if not instance.failure:
+                instance.done.wait(max(deadline - time.monotonic(), 0))
+        for instance in instances:
+            instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
+        self.root.stop_charges()
+        for instance in list(self._unfinished):
+            instance.stop()
+            instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
+        self._for_main_thread.put(None)
+
+
+def _was_spawned_here(instance: Instance) -> bool:
+    return find_charge(instance.name) is not None

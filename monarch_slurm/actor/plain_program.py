@@ -1,0 +1,54 @@
+"""Makes this process the relay of a host."""
+
+import atexit
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.debugging.console import open_local_console
+from monarch_slurm.actor.host.linux import allow_many_descriptors
+from monarch_slurm.actor.host.process import ProcSettings
+from monarch_slurm.actor.host.relay import Relay
+from monarch_slurm.actor.local_actors import Residents
+from monarch_slurm.actor.transport.messages import MAIN_HOST, RELAY_PROC
+
+
+def become_host(
+    host: int, host_name: str, address: str, key: bytes, settings: ProcSettings
+) -> Relay:
+    allow_many_descriptors()
+    here = runtime.Runtime(host, host_name, RELAY_PROC, address, key)
+    here.residents = Residents(lends_main_thread=False)
+    here.residents.bootstrapped.set()
+    here.relay = Relay(here, settings)
+    here.send = here.relay.handle
+    runtime.install(here)
+    return here.relay
+
+
+def start_plain_program() -> None:
+    key = secrets.token_bytes(32)
+    relay = become_host(MAIN_HOST, socket.gethostname(), runtime.LOOPBACK, key, ProcSettings())
+    open_local_console()
+    atexit.register(_finish, relay, os.getpid())
+
+
+def _finish(relay: Relay, pid: int) -> None:
+    if os.getpid() != pid:  # a fork, such as a data loader's
+        return
+    root = runtime.current_runtime().residents.root
+    try:
+        fatal = root.finish(in_a_hurry=hasattr(sys, "last_value"))
+    finally:
+        relay.close()
+    if fatal:
+        # Nothing else can set the status now. This runs after the exit hooks that are left.
+        sys.modules[__name__ + ".exit"] = _ExitOnRelease()  # type: ignore[assignment]
+
+
+class _ExitOnRelease:
+    def __del__(self, exit_: Callable[[int], None] = os._exit) -> None:
+        exit_(1)

@@ -1,0 +1,299 @@
+"""Who answers for a mesh. Its owner hears of its failures, and stops it when it stops itself.
+
+The top of the supervision tree: a main program, and how a failure or its exit ends it.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
+from queue import Queue
+from typing import Any
+
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.calls import Targets, expect_end, signal_all, targets_of
+from monarch_slurm.actor.failure import MeshFailure, SupervisionError
+from monarch_slurm.actor.future import Future, run_in_background
+from monarch_slurm.actor.transport import messages
+from monarch_slurm.actor.transport.messages import (
+    LOST,
+    SERVICE,
+    STOP,
+    Address,
+    Answer,
+    LastWords,
+    ProcId,
+    Shape,
+)
+from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
+
+STOP_SECONDS = 10
+"""How long procs have to finish their messages, before they are killed.
+
+An actor that is stopped without its proc has this long for each message, before it is interrupted.
+"""
+
+
+class Owner:
+    """An actor, or a main program."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self.charges: dict[str, Charge] = {}
+
+    def supervise(self, failure: MeshFailure) -> None:
+        """Must not block."""
+        raise NotImplementedError
+
+    def require_free_mailbox(self) -> None:
+        """Raises if the caller would wait for a message that it keeps from being handled."""
+
+    def stop_charges(self, seconds: float = STOP_SECONDS) -> None:
+        """The newest first, as it may still need the older ones."""
+        deadline = time.monotonic() + seconds
+        charges = list(self.charges.values())[::-1]
+        for charge in charges:
+            if isinstance(charge, ActorCharge):
+                charge.stop()._wait(max(deadline - time.monotonic(), 0) * 0.8)
+        procs = [charge for charge in charges if isinstance(charge, ProcCharge)]
+        for charge, stopping in [(charge, charge.stop()) for charge in procs]:
+            if not stopping._wait(max(deadline - time.monotonic(), 0)):
+                if seconds >= STOP_SECONDS:
+                    print(
+                        f"{charge.name} did not stop in {seconds} s; killing it.", file=sys.stderr
+                    )
+                charge.kill()._wait(5)
+
+
+scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
+"""The actor that this code runs in, and its rank in the mesh that its message was sent to."""
+
+
+def current_owner() -> Owner:
+    here = scope.get()
+    return here[0] if here else runtime.current_runtime().residents.root
+
+
+class Charge:
+    """A mesh, as the process that spawned it knows it."""
+
+    def __init__(
+        self, name: str, procs: list[ProcId], start: Callable[[Targets, Address], None]
+    ) -> None:
+        self.name = name
+        self.procs = procs
+        self.targets = targets_of(enumerate(procs))
+        self.owner = current_owner()
+        self.lost: set[int] = set()
+        self._start = start
+        self._stopping: Future[None] | None = None
+        self._runtime = runtime.current_runtime()
+        self.address = self._runtime.new_address()
+
+    def begin(self) -> None:
+        self.owner.charges[self.name] = _charges[self.name] = self
+        self._runtime.listen(self.address, self)
+        self._start(self.targets, self.address)
+
+    def retire(self) -> None:
+        self._runtime.receivers.pop(self.address[2], None)
+        self.owner.charges.pop(self.name, None)
+        _charges.pop(self.name, None)
+
+    def deliver(self, answers: list[Answer]) -> None:
+        for _, kind, payload in answers:
+            if kind == LOST:
+                self._note(unpack(payload))
+
+    def host_lost(self, news: messages.HostLost) -> None:
+        ranks = tuple(rank for _, rank in self.targets.get(news.lost, []))
+        self._note(MeshFailure("", ranks, news.name, news.reason, host_lost=True))
+
+    def _note(self, failure: MeshFailure) -> None:
+        ranks = tuple(rank for rank in failure.ranks if rank not in self.lost)
+        self.lost.update(ranks)
+        if ranks := self._worth_telling(ranks):
+            self.owner.supervise(replace(failure, mesh_name=self.name, ranks=ranks))
+
+    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        return ranks
+
+    def _stop(self, actor: str, payload: Payload = b"") -> Future[None]:
+        if self._stopping is None:
+            reply, self._stopping = expect_end(self.targets, self.retire)
+            signal_all(self.targets, actor, STOP, reply, payload)
+        return self._stopping
+
+    def restart(self, procs: set[ProcId]) -> set[ProcId]:
+        """Start again those of `procs` that were lost, and return them."""
+        with _restarting:
+            ranks = [rank for rank in sorted(self.lost.copy()) if self.procs[rank] in procs]
+            targets = targets_of((rank, self.procs[rank]) for rank in ranks)
+            for host in targets.keys() & self._runtime.lost_hosts.keys():
+                raise SupervisionError(
+                    f"Cannot respawn on {self._runtime.lost_hosts[host].name}, which is lost. "
+                    "Go on with a slice of the mesh, or let the failure end the program."
+                )
+            self.lost.difference_update(ranks)
+            self._start(targets, self.address)
+            return {self.procs[rank] for rank in ranks}
+
+
+_charges: dict[str, Charge] = {}
+_restarting = threading.Lock()
+
+
+def find_charge(name: str) -> Charge | None:
+    return _charges.get(name)
+
+
+class ActorCharge(Charge):
+    def __init__(self, proc_mesh: str, *details: Any) -> None:
+        super().__init__(*details)
+        self.proc_mesh = proc_mesh
+        self.stopped: set[int] = set()
+
+    def deliver(self, answers: list[Answer]) -> None:
+        super().deliver(answers)
+        self.stopped.update(rank for rank, kind, _ in answers if kind != LOST)
+        if len(self.stopped) == len(self.procs):
+            self.retire()
+
+    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(rank for rank in ranks if rank not in self.stopped)
+
+    def stop(self, timeout: float | None = STOP_SECONDS) -> Future[None]:
+        return self._stop(self.name, pack(timeout))
+
+
+class ProcCharge(Charge):
+    def _tenants(self) -> list[ActorCharge]:
+        charges = list(_charges.values())
+        return [c for c in charges if isinstance(c, ActorCharge) and c.proc_mesh == self.name]
+
+    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        """An owner that hears of its actor's death needs no word of the proc's."""
+        told = {
+            proc
+            for actors in self._tenants()
+            if actors.owner is self.owner
+            for rank, proc in enumerate(actors.procs)
+            if rank not in actors.stopped
+        }
+        return tuple(rank for rank in ranks if self.procs[rank] not in told)
+
+    def retire(self) -> None:
+        for actors in self._tenants():
+            actors.retire()
+        super().retire()
+
+    def stop(self) -> Future[None]:
+        return self._stop(SERVICE)
+
+    def kill(self) -> Future[None]:
+        self.retire()
+        reply, killed = expect_end(self.targets, self.retire)
+        self._stopping = killed
+        for host, targets in self.targets.items():
+            self._runtime.send(messages.KillProcs(host, targets, reply))
+        return killed
+
+
+_GRACE_SECONDS = 10
+_HURRIED_STOP_SECONDS = 2
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive) or "ipykernel" in sys.modules
+
+
+class Root(Owner):
+    name = "main"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fatal: MeshFailure | None = None
+        self._failures: Queue[MeshFailure] = Queue()
+        self._has_thread = threading.Lock()
+        self._is_finishing = False
+
+    def supervise(self, failure: MeshFailure) -> None:
+        self._failures.put(failure)
+        if self._has_thread.acquire(blocking=False):
+            threading.Thread(target=self._call_hook, name="supervisor", daemon=True).start()
+
+    def _call_hook(self) -> None:
+        while True:
+            failure = self._failures.get()
+            try:
+                if self.fatal is None:
+                    sys.modules["monarch_slurm.actor"].unhandled_fault_hook(failure)
+            except BaseException as raised:
+                self._give_up(failure, raised)
+            self._failures.task_done()
+
+    def _give_up(self, failure: MeshFailure, raised: BaseException) -> None:
+        if relay := runtime.current_runtime().relay:
+            relay.output.flush()
+        if not isinstance(raised, SystemExit):
+            sys.excepthook(type(raised), raised, raised.__traceback__)
+        print(f"Unhandled failure: {failure.report()}", file=sys.stderr, flush=True)
+        if is_interactive():
+            return
+        self.fatal = failure
+        threading.Thread(target=self._end_program, daemon=True).start()
+
+    def _end_program(self) -> None:
+        time.sleep(0.2)  # a call that the failure broke gives the better traceback
+        main = threading.main_thread()
+        if not self._is_finishing and main.is_alive() and main.ident:
+            signal.pthread_kill(main.ident, signal.SIGINT)
+        time.sleep(_GRACE_SECONDS)
+        if not self._is_finishing:  # the program caught the interrupt, or cannot get it
+            atexit._run_exitfuncs()
+            exit_now(1)
+
+    def finish(self, *, in_a_hurry: bool) -> MeshFailure | None:
+        """Stop all that the program owns. Returns the failure that it did not handle."""
+        self._is_finishing = True
+        run_in_background(self._failures.join)._wait(STOP_SECONDS)
+        self.stop_charges(_HURRIED_STOP_SECONDS if in_a_hurry or self.fatal else STOP_SECONDS)
+        run_in_background(self._failures.join)._wait(STOP_SECONDS)
+        return self.fatal
+
+
+@contextlib.contextmanager
+def as_main_program() -> Iterator[None]:
+    """For an actor on a proc's main thread: the code inside is the top of a tree of its own."""
+    here = runtime.current_runtime()
+    here.main = (here.host, here.proc)
+    outer, is_done = scope.set(None), False
+    try:
+        yield
+        is_done = True
+    finally:
+        fatal = here.residents.root.finish(in_a_hurry=not is_done)
+        scope.reset(outer)
+        if fatal:
+            here.send(LastWords(here.host, here.proc, f"It did not handle this: {fatal.report()}"))
+            sys.exit(1)
+
+
+def exit_now(status: int) -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def shutdown_context() -> Future[None]:
+    """Stop all that the main program has spawned. It happens by itself at exit."""
+    return run_in_background(runtime.current_runtime().residents.root.stop_charges)

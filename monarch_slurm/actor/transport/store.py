@@ -1,0 +1,193 @@
+"""Signs the frames that cross the store, and refuses all others before anything is unpickled.
+
+Carries messages between hosts through a torch TCPStore, with one queue for each host.
+"""
+
+import contextlib
+import hashlib
+import hmac
+import pickle
+import socket
+import struct
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import TypeAlias
+
+from torch.distributed import DistError, TCPStore
+
+from monarch_slurm.actor import runtime
+from monarch_slurm.actor.transport.messages import Heartbeat, Message, decode, encode
+from monarch_slurm.actor.transport.tcp import BlobExchange, ConnectionInfo, count_dropped
+
+_HEADER = struct.Struct("<IIQ?")  # sender, recipient, sequence number, whether more frames follow
+_SIGNATURE_BYTES = hashlib.sha256().digest_size
+MAX_FRAME_BYTES = 4 * 1024 * 1024  # the store drops a connection that sends over 8 MiB
+
+
+class Signer:
+    """One host's end of all its conversations."""
+
+    def __init__(self, key: bytes, host: int) -> None:
+        self._key = key
+        self._host = host
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._inboxes: dict[int, str] = {}
+        self._parts: dict[int, list[bytes]] = {}
+
+    def inbox(self, host: int) -> str:
+        """The name of a host's queue. The store lists no queues, so a stranger cannot find it."""
+        if host not in self._inboxes:
+            self._inboxes[host] = hmac.digest(self._key, b"inbox %d" % host, "sha256").hex()[:32]
+        return self._inboxes[host]
+
+    def seal(self, recipient: int, body: bytes) -> Iterator[bytes]:
+        for start in range(0, len(body), MAX_FRAME_BYTES):
+            end = start + MAX_FRAME_BYTES
+            self._sent[recipient] += 1
+            header = _HEADER.pack(self._host, recipient, self._sent[recipient], end < len(body))
+            signed = header + body[start:end]
+            yield hmac.digest(self._key, signed, "sha256") + signed
+
+    def open(self, frame: bytes) -> tuple[int, bytes] | None:
+        """The sender and the body, if this frame is genuine and completes a message."""
+        signature, signed = frame[:_SIGNATURE_BYTES], frame[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, hmac.digest(self._key, signed, "sha256")):
+            count_dropped("bad signature")
+            return None
+        sender, recipient, sequence, more = _HEADER.unpack_from(signed)
+        if recipient != self._host:
+            count_dropped("wrong recipient")
+            return None
+        # A gap means that someone took a frame from the queue. The sender then falls silent.
+        if sequence != self._received[sender] + 1:
+            count_dropped("out of sequence")
+            return None
+        self._received[sender] = sequence
+        self._parts.setdefault(sender, []).append(signed[_HEADER.size :])
+        return None if more else (sender, b"".join(self._parts.pop(sender)))
+
+
+_FOREVER = timedelta(days=20)
+_CONNECTING = timedelta(seconds=60)
+_FEW_PEERS = 16
+
+_Letter: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
+"""A message, and where and with which tickets to fetch its blobs."""
+
+
+def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
+    """A store on a free port of one interface. Left to itself, it would listen on all."""
+    listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+class StoreLink:
+    """Only its own threads touch the store, since a frozen store blocks its clients for ever."""
+
+    def __init__(
+        self, connection_info: ConnectionInfo, receive: Callable[[int, Message], None]
+    ) -> None:
+        here = runtime.current_runtime()
+        self.broken = threading.Event()
+        self.blobs = BlobExchange(here.address, here.key)
+        self._place = connection_info.address, connection_info.port
+        self._signer = Signer(here.key, here.host)
+        self._host = here.host
+        self._lost_hosts = here.lost_hosts
+        self._receive = receive
+        self._outbox: SimpleQueue[tuple[int, list[_Letter] | None] | None] = SimpleQueue()
+        self._holding = threading.Lock()
+        self._held: dict[int, list[_Letter]] = {}
+        self._open_batches = 0
+        self.peers: set[int] = set()
+
+    def start(self) -> None:
+        for work in (self._send_all, self._receive_all):
+            threading.Thread(target=self._connected, args=(work,), daemon=True).start()
+
+    def close(self) -> None:
+        """The threads end as soon as the store lets them."""
+        self._outbox.put((self._host, None))
+        self._outbox.put(None)
+        self.blobs.close()
+
+    def send(self, host: int, message: Message) -> None:
+        if host not in self._lost_hosts:
+            self.peers.add(host)
+            body, blobs = encode(message)
+            tickets = [self.blobs.offer(host, blob) for blob in blobs]
+            letter = (body, self.blobs.place if blobs else None, tickets)
+            with self._holding:
+                if self._open_batches and not isinstance(message, Heartbeat):
+                    self._held.setdefault(host, []).append(letter)
+                else:
+                    self._outbox.put((host, [letter]))
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """What is sent meanwhile goes out at the end, as one frame for each host.
+
+        So nothing in here may wait for an answer. Order is kept for each host, but not among them.
+        """
+        with self._holding:
+            self._open_batches += 1
+        try:
+            yield
+        finally:
+            with self._holding:
+                self._open_batches -= 1
+                if not self._open_batches:
+                    for parcel in self._held.items():
+                        self._outbox.put(parcel)
+                    self._held = {}
+
+    def _connected(self, work: Callable[[TCPStore], None]) -> None:
+        try:
+            store = TCPStore(*self._place, timeout=_CONNECTING)
+            store.set_timeout(_FOREVER)
+            work(store)
+        except DistError:
+            pass
+        finally:
+            self.broken.set()
+
+    def _send_all(self, store: TCPStore) -> None:
+        while sending := self._outbox.get():
+            host, letters = sending
+            for frame in self._signer.seal(host, pickle.dumps(letters)):
+                store.queue_push(self._signer.inbox(host), frame)
+
+    def _receive_all(self, store: TCPStore) -> None:
+        for frame in self._frames(store):
+            if opened := self._signer.open(frame):
+                if (letters := pickle.loads(opened[1])) is None:
+                    return
+                for letter in letters:
+                    self._unwrap(opened[0], *letter)
+
+    def _frames(self, store: TCPStore) -> Iterator[bytes]:
+        inbox = self._signer.inbox(self._host)
+        while True:
+            yield store.queue_pop(inbox)
+            # Waiting takes a round trip of its own, which frames that have piled up do not need.
+            while len(self.peers) > _FEW_PEERS and (piled_up := store.queue_len(inbox)):
+                for _ in range(piled_up):
+                    yield store.queue_pop(inbox, block=False)
+
+    def _unwrap(self, sender: int, body: bytes, place: tuple[str, int], tickets: list[int]) -> None:
+        self._receive(
+            sender,
+            decode(body, lambda spans: self.blobs.fetch(sender, place, tickets.pop(0), spans)),
+        )

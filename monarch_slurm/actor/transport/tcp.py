@@ -1,0 +1,230 @@
+"""TCP connections on which both ends prove that they hold the key, before anything else.
+
+Moves blobs between hosts on direct connections, past the store.
+
+A message carries a ticket for each blob and is handed on at once, so order is kept. The receiving
+host fetches the content meanwhile, and holds the blob's lock until it is whole.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hmac
+import itertools
+import mmap
+import os
+import secrets
+import socket
+import struct
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from monarch_slurm.actor.transport.serialization import Blob, Spans, memfd_create, reopen
+
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
+_HANDSHAKE_SECONDS = 10
+_MAX_STRANGERS = 256
+
+_dropped: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class ConnectionInfo:
+    """Where to connect. Whoever has the key can run code on every host."""
+
+    address: str
+    port: int
+    key: str = field(repr=False)
+
+
+def count_dropped(why: str) -> None:
+    _dropped[why] += 1
+    if str(_dropped[why]).rstrip("0") == "1":
+        print(f"Dropped {_dropped[why]} message(s): {why}.", file=sys.stderr, flush=True)
+
+
+def dropped_messages() -> dict[str, int]:
+    """How many messages and connections this process has refused, by reason."""
+    return dict(_dropped)
+
+
+def send_all(connection: socket.socket, memory: memoryview) -> None:
+    """Unlike with `sendall`, the timeout is for a silence and not for the whole."""
+    while memory:
+        memory = memory[connection.send(memory) :]
+
+
+def receive_into(connection: socket.socket, memory: memoryview) -> None:
+    while memory:
+        count = connection.recv_into(memory)
+        if not count:
+            raise ConnectionError("The connection closed early.")
+        memory = memory[count:]
+
+
+def receive_exactly(connection: socket.socket, length: int) -> bytes:
+    buffer = bytearray(length)
+    receive_into(connection, memoryview(buffer))
+    return bytes(buffer)
+
+
+def _proof(key: bytes, role: bytes, nonces: bytes, server: tuple[str, int]) -> bytes:
+    # The server's place is part of it, so that a stranger cannot pass a proof on to another.
+    return hmac.digest(key, role + nonces + repr(server).encode(), "sha256")
+
+
+def connect(server: tuple[str, int], key: bytes, timeout: float) -> socket.socket:
+    connection = socket.create_connection(server, timeout)
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A reset on closing, or many short connections would use up the ports.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        ours = secrets.token_bytes(_NONCE_BYTES)
+        nonces = receive_exactly(connection, _NONCE_BYTES) + ours
+        connection.sendall(ours + _proof(key, b"client", nonces, server))
+        proof = receive_exactly(connection, _PROOF_BYTES)
+        if not hmac.compare_digest(proof, _proof(key, b"server", nonces, server)):
+            count_dropped("failed authentication")
+            raise ConnectionError(f"What listens on {server[0]}:{server[1]} is not of this run.")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class AuthenticatedServer:
+    """Listens on a free port of one interface, and serves each connection on a thread."""
+
+    def __init__(self, address: str, key: bytes, serve: Callable[[socket.socket], None]) -> None:
+        self._listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+        self.place: tuple[str, int] = (address, self._listener.getsockname()[1])
+        self._key = key
+        self._serve = serve
+        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        threading.Thread(target=self._accept, name="doorway", daemon=True).start()
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> None:
+        while self._strangers.acquire():
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:  # if not closed, then out of descriptors for now
+                if error.errno == errno.EINVAL:
+                    self._listener.close()
+                    return
+                self._strangers.release()
+                threading.Event().wait(0.1)
+            else:
+                threading.Thread(
+                    target=self._admit, args=(connection,), name="connection", daemon=True
+                ).start()
+
+    def _admit(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            is_ours = self._authenticate(connection)
+            self._strangers.release()
+            if is_ours:
+                self._serve(connection)
+            else:
+                count_dropped("failed authentication")
+
+    def _authenticate(self, connection: socket.socket) -> bool:
+        try:
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            nonces = secrets.token_bytes(_NONCE_BYTES)
+            connection.sendall(nonces)
+            nonces += receive_exactly(connection, _NONCE_BYTES)
+            proof = receive_exactly(connection, _PROOF_BYTES)
+            if not hmac.compare_digest(proof, _proof(self._key, b"client", nonces, self.place)):
+                return False
+            connection.sendall(_proof(self._key, b"server", nonces, self.place))
+        except OSError:
+            return False
+        return True
+
+
+_TICKET = struct.Struct("<Q")
+_SILENCE_SECONDS = 60
+
+
+class BlobExchange:
+    def __init__(self, address: str, key: bytes) -> None:
+        self._key = key
+        self._tickets = itertools.count(1)
+        self._offered: dict[int, tuple[int, Blob]] = {}
+        self._fetching: dict[socket.socket, int] = {}
+        self._doorway = AuthenticatedServer(address, key, self._hand_over)
+        self.place = self._doorway.place
+
+    def close(self) -> None:
+        self._doorway.close()
+        self._offered.clear()
+
+    def offer(self, host: int, blob: Blob) -> int:
+        ticket = next(self._tickets)
+        self._offered[ticket] = host, blob
+        return ticket
+
+    def fetch(self, host: int, place: tuple[str, int], ticket: int, spans: Spans) -> Blob:
+        descriptor = memfd_create("payload")
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        blob = Blob(reopen(descriptor), spans)
+        filling = (descriptor, host, place, ticket, spans)
+        threading.Thread(target=self._fill, args=filling, daemon=True).start()
+        return blob
+
+    def forget_host(self, host: int) -> None:
+        for ticket, (recipient, _) in list(self._offered.items()):
+            if recipient == host:
+                self._offered.pop(ticket, None)
+        for connection, sender in list(self._fetching.items()):
+            if sender == host:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _signature(self, request: bytes, stream: memoryview) -> bytes:
+        """Of the part that is unpickled. Hashing the tensors too would halve the speed."""
+        signature = hmac.new(self._key, request, "sha256")
+        signature.update(stream)
+        return signature.digest()
+
+    def _hand_over(self, connection: socket.socket) -> None:
+        connection.settimeout(_SILENCE_SECONDS)
+        request = receive_exactly(connection, _TICKET.size)
+        if offer := self._offered.pop(_TICKET.unpack(request)[0], None):
+            blob = offer[1]
+            blob.await_content()
+            content = memoryview(mmap.mmap(blob.descriptor, len(blob), prot=mmap.PROT_READ))
+            send_all(connection, content)
+            connection.sendall(self._signature(request, content[: blob.spans[0][1]]))
+
+    def _fill(
+        self, descriptor: int, host: int, place: tuple[str, int], ticket: int, spans: Spans
+    ) -> None:
+        """A blob that is left empty tells its reader that the transfer failed."""
+        connection, request = None, _TICKET.pack(ticket)
+        try:
+            os.ftruncate(descriptor, sum(spans[-1]))
+            content = memoryview(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+            with connect(place, self._key, _SILENCE_SECONDS) as connection:
+                self._fetching[connection] = host
+                connection.sendall(request)
+                receive_into(connection, content)
+                expected = self._signature(request, content[: spans[0][1]])
+                if not hmac.compare_digest(receive_exactly(connection, len(expected)), expected):
+                    count_dropped("bad signature")
+                    raise ConnectionError
+        except OSError:
+            os.ftruncate(descriptor, 0)
+        finally:
+            if connection:
+                self._fetching.pop(connection, None)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)

@@ -1,0 +1,243 @@
+"""An agent's life: it serves one controller after another, and may start the next itself."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Set
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from monarch_slurm.actor.host.process import ProcSettings
+from monarch_slurm.actor.host.warm_start import ForkServer, StandbyPool
+from monarch_slurm.actor.network import Spoke
+from monarch_slurm.actor.transport.tcp import ConnectionInfo
+from monarch_slurm.agent.takeover import (
+    AgentState,
+    PeerPoller,
+    Poll,
+    stagger_seconds,
+    start_controller,
+)
+from monarch_slurm.agent.worker_env import worker_environment
+from monarch_slurm.errors import SlurmError
+from monarch_slurm.node import service
+from monarch_slurm.recovery.journal_owner import finish_orphaned_job
+from monarch_slurm.run import liveness, rendezvous
+from monarch_slurm.run import rendezvous as interfaces
+from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, events, replace_file
+from monarch_slurm.rundir.crashes import CrashReporter, has_head_crashed
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import SlurmJob
+from monarch_slurm.slurm.signals import SLURM_SIGNALS
+from monarch_slurm.worker import agent_side  # noqa: F401 - the relay must never wait for this import
+
+_RENDEZVOUS_SECONDS = 600
+_LEADERLESS_SECONDS = 60
+_RELEASE_SECONDS = 10
+_REACH_SECONDS = 30
+_WARM_MODULE = "monarch_slurm.worker.warm_start"
+
+
+class Agent:
+    def __init__(
+        self,
+        rundir: RunDir,
+        job_epoch: int,
+        node: int,
+        controller: subprocess.Popen[bytes] | None,
+        inherited: dict[str, str],
+        reporter: CrashReporter,
+    ) -> None:
+        self._rundir = rundir
+        self._job_epoch = job_epoch
+        self._node = node
+        self._controller = controller
+        self._inherited = inherited
+        self._reporter = reporter
+        self._recipe = StoredRecipe.read(rundir).recipe
+        self._job = SlurmJob.from_environment()
+        self._spoke: Spoke | None = None
+        self._is_starting = False
+        self._wrote_ending = False
+
+    def serve(self) -> None:
+        connection_info = self._await_controller()
+        if connection_info:
+            self._serve_from(connection_info)
+        elif self._node or not has_head_crashed(self._rundir, self._job_epoch):
+            self._rescue()  # after a crash, the launcher starts the agents again in this job
+        if self._controller:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._controller.wait(5)
+            self._controller.kill()
+        self._release_job()
+
+    def _serve_from(self, first: ConnectionInfo) -> None:
+        self._digest = Digest.read(self._rundir)
+        owner = self._digest.history.owner
+        if not isinstance(owner, events.JobStarted):
+            return
+        self._report_if_out_of_reach(first)
+        try:
+            self._address = interfaces.address_towards(first.address)
+        except OSError:  # no route, which has just been reported
+            return
+        service.begin(self._recipe)
+        self._nodes = range(owner.nodes)
+        self._electorate = PeerPoller(
+            self._rundir, self._job_epoch, self._node, self._address, self._stance
+        )
+        settings = self._proc_settings(interfaces.interface_towards(first.address))
+        name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        joins: Counter[ConnectionInfo] = Counter()
+        connection_info: ConnectionInfo | None = first
+        self._reporter.is_starting = False
+        while connection_info:
+            seat = self._node + owner.nodes * joins[connection_info]
+            joins[connection_info] += 1
+            self._spoke = Spoke(connection_info, seat, name, self._address, settings)
+            if self._spoke.serve(self._recipe.recovery.heartbeat_timeout, owner.nodes):
+                return
+            self._spoke = None
+            connection_info = self._find_controller(connection_info)
+
+    def _report_if_out_of_reach(self, head: ConnectionInfo) -> None:
+        """Or the controller would wait for minutes. The agent stays, as the head may be lost."""
+        try:
+            socket.create_connection((head.address, head.port), _REACH_SECONDS).close()
+        except ConnectionRefusedError:
+            pass  # the controller has died, which an election mends
+        except OSError as error:
+            excuse = self._rundir.agent_join_error(self._job_epoch, self._node)
+            advice = "Set cluster.interface to a network that all nodes share"
+            reason = f"it cannot reach {head.address} ({error}). {advice}"
+            print(f"This node may not join: {reason}.", flush=True)
+            with contextlib.suppress(OSError):  # the controller then quotes our log, but later
+                excuse.parent.mkdir(exist_ok=True)
+                replace_file(excuse, reason.encode())
+
+    def _proc_settings(self, interface: str) -> ProcSettings:
+        recipe, mode = self._recipe, self._recipe.recovery.warm_start
+        environment = worker_environment(
+            self._inherited, recipe, interface, rocm=bool(torch.version.hip)
+        )
+        settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
+        if (
+            recipe.run.runs_user_code or mode == "off"
+        ):  # a script may set variables before its imports
+            return settings
+        report = partial(self._reporter.report, process="template")
+        if mode == "auto" and (template := ForkServer(settings, _WARM_MODULE, report)).start():
+            return replace(settings, warm_source=template.take)
+        count = recipe.cluster.procs_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE") or 1)
+        return replace(settings, warm_source=StandbyPool(settings, _WARM_MODULE, count).take)
+
+    def _stance(self) -> AgentState:
+        if (spoke := self._spoke) and spoke.hears_hub:
+            return "hearing"
+        return "starting" if self._is_starting else "waiting"
+
+    def _await_controller(self, former: ConnectionInfo | None = None) -> ConnectionInfo | None:
+        deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+        deadline += 0 if former else stagger_seconds(self._node, range(self._node))
+        pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
+        has_tried = self._node == 0 or former is not None
+        while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
+            has_tried = has_tried or interfaces.answer_interface_probe(
+                self._rundir, self._job_epoch, self._node
+            )
+            has_failed = self._controller and self._controller.poll() is not None
+            if has_failed or time.monotonic() > deadline:
+                return None
+            time.sleep(pause)
+        return found
+
+    def _find_controller(self, lost: ConnectionInfo) -> ConnectionInfo | None:
+        """The same one again, a successor, or None when the job has its ending."""
+        began = time.monotonic()
+        while (history := self._history()).job_epoch == self._job_epoch:
+            if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
+                self._end_controller()
+                return found
+            # Those further down ask only the few before them, until these turn out to be gone.
+            given_up = set(history.lost_nodes)
+            poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
+            if not poll.stances:
+                poll = self._electorate.poll(self._nodes)
+            silence = liveness.seconds_silent(self._rundir, history)
+            if "hearing" in poll.stances.values():
+                if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
+                    return lost
+            elif self._may_take_over(poll, set(self._nodes) - given_up, silence):
+                found = self._take_over(history, lost, sorted(poll.stances))
+                if found:
+                    return found
+            patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
+            patience += stagger_seconds(self._node, poll.stances)
+            if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
+                self._rescue()  # no majority is left to decide
+            pause = 0.2 if time.monotonic() - began < 5 else 1
+            time.sleep(max(pause, min(self._node / 200, 3)))  # they all ask the file server
+        return None
+
+    def _history(self) -> RunState:
+        """Without its entries. A long run's journal is too large for every node to read whole."""
+        self._digest.advance(self._rundir)
+        return self._digest.history
+
+    def _end_controller(self) -> None:
+        """It may be frozen."""
+        if self._controller:
+            self._controller.kill()
+            self._controller.wait()
+            self._controller = None
+
+    def _may_take_over(self, poll: Poll, voters: set[int], silence: float) -> bool:
+        first = min(poll.stances, key=lambda node: (node not in voters, node), default=None)
+        if first != self._node or "starting" in poll.stances.values():
+            return False
+        # A controller that has given this node up, and still works, is not lost.
+        is_outcast = self._node not in voters and silence < _LEADERLESS_SECONDS
+        return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
+
+    def _take_over(
+        self, history: RunState, lost: ConnectionInfo, reached: list[int]
+    ) -> ConnectionInfo | None:
+        self._end_controller()
+        if self._recipe.recovery.max_restarts:
+            self._is_starting = True
+            words = [str(history.record.epoch), self._address, *map(str, reached)]
+            self._controller = start_controller(self._rundir, self._job_epoch, *words)
+            found = self._await_controller(lost)
+            self._is_starting = False
+            # It exits with 0 if it has ended the job, or if another was quicker.
+            if found or self._controller.poll() == 0:
+                self._wrote_ending = not found
+                return found
+            self._controller.kill()
+        self._rescue(set(self._nodes) - set(reached))
+        return None
+
+    def _reaches_slurm(self) -> bool:
+        return self._job is None or self._job.is_reachable()
+
+    def _rescue(self, absent: Set[int] = frozenset()) -> None:
+        self._wrote_ending = True
+        finish_orphaned_job(self._rundir, self._job_epoch, self._recipe, self._job, absent=absent)
+
+    def _release_job(self) -> None:
+        """Slurm leaves a job running for ever once its first node is lost."""
+        if self._job and self._node != 0 and (self._controller or self._wrote_ending):
+            history = RunState.read(self._rundir)
+            is_over = history.finished or history.job_id != self._job.id
+            if is_over and self._job.id in history.batch_jobs:
+                time.sleep(_RELEASE_SECONDS)  # if the batch script lives, it ends us first
+                with contextlib.suppress(SlurmError):
+                    commands.retry_while_unreachable(partial(commands.cancel, self._job.id))

@@ -1,0 +1,290 @@
+"""Lets the threads that serve a node's workers send one message between them.
+
+A node's memory snapshots: its own ranks' and its buddy's. These functions run in its agent.
+
+There are two slots, which all ranks fill in turn, so that one is whole while the other is written.
+The memory is anonymous, and is freed with the agent however that ends.
+"""
+
+import contextlib
+import mmap
+import os
+import threading
+from collections.abc import Callable, Hashable
+from concurrent import futures
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
+
+import psutil
+
+from monarch_slurm.actor import Future, runtime
+from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.actor.transport.messages import RELAY_PROC
+from monarch_slurm.actor.transport.serialization import memfd_create
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.rdma import RDMABuffer
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+
+T = TypeVar("T")
+
+_WAIT_SECONDS = 0.5
+
+
+class Batcher(Generic[T]):
+    def __init__(self) -> None:
+        self._arrival = threading.Condition()
+        self._forming: dict[Hashable, tuple[list[T], futures.Future[object]]] = {}
+
+    def join(
+        self, key: Hashable, item: T, expected: int, send: Callable[[list[T]], object]
+    ) -> None:
+        """Returns when `send` has. The first to come waits a moment for the others with its key."""
+        with self._arrival:
+            items, sent = self._forming.setdefault(key, ([], futures.Future()))
+            items.append(item)
+            self._arrival.notify_all()
+            if is_first := len(items) == 1:
+                self._arrival.wait_for(lambda: len(items) >= expected, _WAIT_SECONDS)
+                del self._forming[key]
+        if is_first:
+            try:
+                sent.set_result(send(items))
+            except Exception as error:
+                sent.set_exception(error)
+        sent.result()
+
+
+SnapshotKey: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class SlotId:
+    """Which buffer of which generation."""
+
+    generation: int
+    slot: int
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class ShardSnapshot:
+    """One rank's whole part of a snapshot."""
+
+    label: SlotId
+    layout: ParallelDims
+    position: Position
+    reports: bytes
+    """Rank 0's latest, pickled, which the controller may not have lived to log."""
+    savers: int = 1
+    """The number of replicas that share out one copy of the state."""
+
+    @property
+    def key(self) -> SnapshotKey:
+        """The same for all pieces of a snapshot, and greater for a newer one."""
+        return self.position.step, self.label.generation, self.label.slot
+
+
+@dataclass(frozen=True)
+class ShardHandle:
+    piece: ShardSnapshot
+    path: str
+    """By which processes of its own host open it."""
+    handle: RDMABuffer
+    index: bytes
+    """Where its tensors lie, pickled."""
+
+
+class HostInventory(NamedTuple):
+    """Of one node. It is plain and small, as the controller reads one for each."""
+
+    ranks: dict[SnapshotKey, list[list[int]]]
+    """For each snapshot, the spans of ranks whose pieces are here."""
+    firsts: list[ShardSnapshot]
+    """Rank 0's."""
+    room: int
+    """The bytes that snapshots could have."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One that is whole, and where its pieces are."""
+
+    first: ShardSnapshot
+    block: int
+    """So many ranks in a row have the same holders."""
+    holders: list[IntRanges]
+    """For each copy, by block."""
+
+    def holders_of(self, rank: int) -> list[int]:
+        return [hosts[rank // self.block] for hosts in self.holders]
+
+
+class _Buffer:
+    def __init__(self, label: SlotId) -> None:
+        self.label = label
+        self.piece: ShardSnapshot | None = None
+        self.index = b""
+        self._descriptor = memfd_create("snapshot")
+        os.ftruncate(self._descriptor, label.size)
+        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.memory = memoryview(mmap.mmap(self._descriptor, label.size))
+        self._handle: RDMABuffer | None = None
+
+    def handle(self) -> RDMABuffer:
+        if not (self._handle and self._handle._is_exposed()):  # a new controller has a new key
+            self._handle = RDMABuffer(self.memory)
+        return self._handle
+
+    def close(self) -> None:
+        if self._handle:
+            self._handle._withdraw()
+        os.close(self._descriptor)
+
+
+class SnapshotStore:
+    """The snapshot buffers of one node. Workers and the controller call its methods in the agent.
+
+    Each process has one, `STORE`. It is pickled as that name, so a method that is sent to an agent,
+    such as `STORE.keep_only`, runs on the agent's own store.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._buffers: dict[tuple[int, int], _Buffer] = {}
+        """By slot and rank."""
+        self._generation = 0
+        self._to_buddy: Batcher[ShardHandle] = Batcher()
+        self._asking = threading.Lock()
+        self._asked: dict[tuple[int, SnapshotKey], Future[list[dict[int, ShardHandle]]]] = {}
+
+    def __reduce__(self) -> str:
+        return "STORE"
+
+    def open_slot(self, label: SlotId) -> str:
+        """Give up what the buffer held, and return the path by which a worker can map it."""
+        return self._claim(label).path
+
+    def seal(self, piece: ShardSnapshot, index: bytes, buddy: int | None) -> None:
+        """Record that a worker has filled its buffer, and wait until the buddy has a copy."""
+        buffer = self._buffers[piece.label.slot, piece.label.rank]
+        self._seal(buffer, piece, index)
+        if buddy is not None:
+            relay = runtime.current_runtime().relay
+            self._to_buddy.join(
+                piece.key,
+                ShardHandle(piece, buffer.path, buffer.handle(), index),
+                expected=len(relay.children()) if relay else 1,
+                send=lambda shards: run_on_procs(
+                    [(buddy, RELAY_PROC)], self._keep_copies, shards
+                ).get(),
+            )
+
+    def find_shard(self, host: int, key: SnapshotKey, rank: int) -> ShardHandle:
+        """Get a handle to a rank's buffer on `host`. This node asks each other node only once."""
+        with self._asking:  # not `_lock`, for which the relay may be waiting
+            answer = self._asked.get((host, key)) or run_on_procs(
+                [(host, RELAY_PROC)], self._handles, key
+            )
+            self._asked[host, key] = answer
+        return answer.get()[0][rank]
+
+    def take_inventory(self, generation: int) -> HostInventory:
+        """List what is held. From now on, older generations cannot change it."""
+        with self._lock:
+            self._generation = max(self._generation, generation)
+            self._asked.clear()
+            pieces = [held.piece for held in self._buffers.values() if held.piece]
+            held_bytes = sum(buffer.label.size for buffer in self._buffers.values())
+            room = free_bytes(held_bytes) + held_bytes
+        ranks = {
+            key: IntRanges(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
+            for key in {piece.key for piece in pieces}
+        }
+        return HostInventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
+
+    def keep_only(self, kept: SnapshotKey | None, generation: int) -> None:
+        """Forget all earlier generations' snapshots but `kept`, as their steps will be redone."""
+        with self._lock:
+            for held in self._buffers.values():
+                if held.piece and held.piece.key != kept and held.label.generation < generation:
+                    held.piece = None
+
+    def clear(self) -> None:
+        """Free every buffer."""
+        with self._lock:
+            while self._buffers:
+                self._buffers.popitem()[1].close()
+
+    def _claim(self, label: SlotId) -> _Buffer:
+        with self._lock:
+            if label.generation < self._generation:
+                raise RuntimeError("That generation has ended.")
+            key = (label.slot, label.rank)
+            was = self._buffers[key].label if key in self._buffers else label
+            # A rank takes over the buffer of its predecessor if the size is the same. Otherwise,
+            # or by its next use of the slot, no rank will want the older generations' buffers.
+            if was.generation == label.generation or was.size != label.size:
+                for other, held in list(self._buffers.items()):
+                    if held.label.slot == label.slot and held.label.generation < label.generation:
+                        self._buffers.pop(other).close()
+            buffer = self._buffers[key] = self._buffers.get(key) or _Buffer(label)
+            buffer.label, buffer.piece = label, None
+            return buffer
+
+    def _seal(self, buffer: _Buffer, piece: ShardSnapshot, index: bytes) -> None:
+        with self._lock:
+            if buffer.label == piece.label and piece.label.generation >= self._generation:
+                buffer.piece, buffer.index = piece, index
+
+    def _keep_copies(self, originals: list[ShardHandle]) -> None:
+        """Copy the buffers of the node whose buddy this one is."""
+        pairs = [(original, self._claim(original.piece.label)) for original in originals]
+        copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
+        for (original, buffer), copied in zip(pairs, copying, strict=True):
+            copied.get()
+            self._seal(buffer, original.piece, original.index)
+
+    def _handles(self, key: SnapshotKey) -> dict[int, ShardHandle]:
+        with self._lock:
+            return {
+                held.label.rank: ShardHandle(held.piece, held.path, held.handle(), held.index)
+                for held in self._buffers.values()
+                if held.piece and held.piece.key == key
+            }
+
+
+STORE = SnapshotStore()
+
+
+def free_bytes(held_bytes: int = 0) -> int:
+    """The free memory within the machine, the job's cgroups and Slurm's own limit.
+
+    Page cache counts as free. `held_bytes` are known to be taken of Slurm's limit.
+    """
+    rooms = [psutil.virtual_memory().available]
+    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE") or 0):
+        rooms.append(megabytes * 2**20 - held_bytes)
+    with contextlib.suppress(OSError):
+        rooms += cgroup_rooms(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
+    return min(rooms)
+
+
+def cgroup_rooms(root: Path, membership: str) -> list[int]:
+    rooms = []
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit_name = "memory.limit_in_bytes" if controllers else "memory.max"
+        used_names = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
+        for group in (Path(path), *Path(path).parents):
+            folder = root / controllers / str(group).lstrip("/")
+            with contextlib.suppress(OSError, ValueError):
+                words = (folder / "memory.stat").read_text().split()
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                used = sum(int(stat.get(name, 0)) for name in used_names)
+                rooms.append(int((folder / limit_name).read_text()) - used)
+    return rooms

@@ -1,0 +1,295 @@
+"""Finds data that a run would reach twice: in a copy, or in folders prepared from the same files.
+
+Each source holds out its own end, so the second occurrence would train on held-out text.
+
+Finds the conversations that `model.seq_len` cuts, so that those without a reply are left out.
+
+Finds and checks a recipe's data at launch.
+"""
+
+import hashlib
+import sys
+import zlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from monarch_slurm.data.corpus import (
+    Corpus,
+    Mixture,
+    Part,
+    Source,
+    Truncation,
+    fingerprints_of,
+    stored_checksums,
+    with_checksums,
+)
+from monarch_slurm.data.dataset import BatchBuffer, source_dataset
+from monarch_slurm.data.paths import error_context
+from monarch_slurm.data.sources import (
+    PartBuilder,
+    SourceFiles,
+    default_tokenizer,
+    has_repeats,
+    resolve_sources,
+)
+from monarch_slurm.data.token_files import (
+    DOCUMENTS_FILE,
+    REPLY_BIT,
+    TOKENIZER_DIR,
+    CheckedReader,
+    PreparedTokens,
+    read_inputs,
+)
+from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer, find_tokenizer
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.schema import Recipe
+
+# Unrelated collections often share a few small files, such as a licence.
+_TOLERATED_BYTES = 2**20
+_TOLERATED_SHARE = 0.01
+
+
+def without_copies(source: Source) -> Source:
+    """Leaves out each part whose files have the same content as those of an earlier part."""
+    firsts: dict[tuple[str, ...], Part] = {}
+    kept, copies = [], []
+    for part in source.parts:
+        content = tuple(file.digest for file in part.files)
+        if content in firsts and part.length:
+            copies.append(f"{part.path} has the same content as {firsts[content].path}")
+        else:
+            kept.append(firsts.setdefault(content, part) if part.length else part)
+    if copies:
+        others = f" So do {len(copies) - 1:,} other copies." * (len(copies) > 1)
+        print(f"note: {source.name}: {copies[0]}, and counts once.{others}", file=sys.stderr)
+    return replace(source, parts=kept)
+
+
+def has_copies(source: Source) -> bool:
+    contents = [tuple(file.digest for file in part.files) for part in source.parts if part.length]
+    return len(set(contents)) < len(contents)
+
+
+def find_overlap(sources: list[Source], home: Path) -> str | None:
+    """Names two parts that hold the same data, or returns None if there are none."""
+    owners: dict[str, tuple[int, Part]] = {}
+    totals = []
+    for index, source in enumerate(sources):
+        contents = [_contents(part, home) for part in source.parts]
+        totals.append(sum(sum(sizes.values()) for sizes in contents))
+        shared: Counter[int] = Counter()
+        for part, sizes in zip(source.parts, contents, strict=True):
+            for digest, size in sizes.items():
+                if digest not in owners:
+                    owners[digest] = index, part
+                    continue
+                other, first = owners[digest]
+                shared[other] += size
+                smaller = min(totals[index], totals[other])
+                if shared[other] > min(_TOLERATED_BYTES, _TOLERATED_SHARE * smaller):
+                    return f"{_name(source, part)} shares data with {_name(sources[other], first)}"
+    return None
+
+
+def _contents(part: Part, home: Path) -> dict[str, int]:
+    """By digest, the size of each file that holds the part's tokens or that they were made from."""
+    sizes = {file.digest: file.size for file in part.files if not _is_index(part, file.path)}
+    return sizes | read_inputs(home / part.path) if part.kind == "prepared" else sizes
+
+
+def _is_index(part: Part, path: str) -> bool:
+    """Different data has equal indexes if its documents are equally long."""
+    return part.kind != "bytes" and path.endswith((".idx", DOCUMENTS_FILE))
+
+
+def _name(source: Source, part: Part) -> str:
+    """A part that the launch tokenized has no path that the user would know."""
+    return f"{part.path} ({source.name})" if Path(part.path).is_absolute() else source.name
+
+
+_FOLDER = "truncated"
+
+
+def with_truncations(
+    sources: list[Source], earlier: list[Source], seq_len: int, scratch: Path, home: Path
+) -> list[Source]:
+    """Returns chat sources with their `truncation`, whose files it writes under `scratch`.
+
+    `earlier` are the sources of a run that resumes. What was found for them is under `home`, and
+    is not searched for again.
+    """
+    known = {each.truncation.path: each.truncation for each in earlier if each.truncation}
+    checked = []
+    for index, source in enumerate(sources):
+        if index < len(earlier) and not earlier[index].truncation:
+            checked.append(source)  # release 0.2.0 left none out, and the order must not change
+            continue
+        identity = repr([seq_len, *(part.content for part in source.parts)])
+        path = f"{_FOLDER}/{hashlib.sha256(identity.encode()).hexdigest()[:16]}.u64"
+        truncation = known.get(path)
+        if not (truncation and _is_intact(truncation, home)):
+            truncation = _search(source, seq_len, scratch, path)
+        elif not (scratch / path).exists():
+            _write(scratch / path, (home / path).read_bytes())
+        _report(source, truncation, seq_len)
+        checked.append(replace(source, truncation=truncation))
+    return checked
+
+
+def _is_intact(truncation: Truncation, home: Path) -> bool:
+    file = home / truncation.path
+    return file.exists() and zlib.crc32(file.read_bytes()) == truncation.crc
+
+
+def _search(source: Source, seq_len: int, scratch: Path, path: str) -> Truncation:
+    """Reads the index of each part, and the tokens of only those conversations that are long."""
+    opener, first, shortened = CheckedReader(), 0, 0
+    left_out: list[int] = []
+    for part in source.parts:
+        tokens = part.open(opener, scratch)
+        assert isinstance(tokens, PreparedTokens)
+        for number, length in tokens.documents_longer_than(seq_len + 1):
+            counted = tokens.document(number, length) >= REPLY_BIT
+            if not counted[1 : seq_len + 1].any():
+                left_out.append(first + number)
+            else:
+                shortened += bool(counted[seq_len + 1 :].any())
+        first += part.length
+    content = (np.array(left_out, np.int64) - np.arange(len(left_out))).astype("<u8").tobytes()
+    _write(scratch / path, content)
+    return Truncation(path, zlib.crc32(content), len(left_out), shortened)
+
+
+def _write(file: Path, content: bytes) -> None:
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(content)
+
+
+def _report(source: Source, truncation: Truncation, seq_len: int) -> None:
+    total = sum(part.length for part in source.parts)
+    if truncation.left_out == total:
+        raise InputError(
+            f"{source.name}: no reply starts within model.seq_len ({seq_len}) tokens, so there is "
+            "nothing to learn. Raise model.seq_len."
+        )
+    effects = {
+        "cuts off all replies of {:,}, which are left out": truncation.left_out,
+        "cuts off a part of the replies of {:,}": truncation.shortened,
+    }
+    if found := ", and ".join(text.format(count) for text, count in effects.items() if count):
+        print(
+            f"note: {source.name} has {total:,} conversations. model.seq_len ({seq_len}) {found}.",
+            file=sys.stderr,
+        )
+
+
+_TRIED_SAMPLES = 64
+
+
+def build_corpus(
+    recipe: Recipe,
+    scratch: Path,
+    tokenizer: str | None,
+    earlier: Corpus | None = None,
+    home: Path = Path(),
+) -> Corpus:
+    """Checks the data. What it writes under `scratch` belongs in the run directory.
+
+    `earlier` is the corpus of a run that resumes, and `home` holds the files written for it.
+    """
+    key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
+    wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
+    files = [path for source in wanted for path in source.paths]
+    with error_context(key):  # a source that a phase adds must not change the tokenizer
+        first_files = [path for source in wanted if source.share for path in source.paths]
+        tokenizer = tokenizer or default_tokenizer(first_files)
+    template = recipe.data.chat_template
+    if template and not tokenizer:
+        raise InputError("data.chat_template needs a tokenizer. Set data.tokenizer.")
+    chosen = find_tokenizer("data.tokenizer", tokenizer, template) if tokenizer else None
+    vocabulary = _vocabulary(recipe, chosen)
+    identity = chosen.fingerprint(recipe.data.format) if chosen else None
+    folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
+    texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
+    gatherer = PartBuilder(recipe.data.format, chosen, scratch, folders, texts)
+    sources, known = [], stored_checksums(earlier.parts, home)
+    with error_context(key):
+        gatherer.require_small(files)
+    for source in wanted:
+        with error_context(source.key):
+            parts = with_checksums(gatherer.parts(source.paths), scratch, known)
+        sources.append(Source(source.name, source.share, parts))
+    allows_repeats = earlier.allows_repeats and _warn_of_repeats(key, wanted, sources, scratch)
+    if not allows_repeats:
+        sources = _without_repeats(sources, scratch)
+    if recipe.data.format == "chat":
+        sources = with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
+    for found in sources:
+        _try_samples(recipe, found, vocabulary, scratch)
+    if isinstance(chosen, HubTokenizer):
+        chosen.save(scratch / TOKENIZER_DIR)
+    corpus = Corpus(
+        files,
+        sources,
+        tokenizer=identity,
+        vocab_size=chosen.size if chosen else None,
+        mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
+        allows_repeats=allows_repeats,
+    )
+    return corpus.with_fingerprints(fingerprints_of(corpus, _digests))
+
+
+def _warn_of_repeats(
+    key: str, wanted: list[SourceFiles], sources: list[Source], home: Path
+) -> bool:
+    """Returns whether a run that release 0.2.0 began reaches some data twice."""
+    if not (has_repeats(wanted) or any(map(has_copies, sources)) or find_overlap(sources, home)):
+        return False
+    print(
+        f"warning: {key} reaches some data twice, so held-out text may be trained on. "
+        "The run goes on as it began.",
+        file=sys.stderr,
+    )
+    return True
+
+
+def _without_repeats(sources: list[Source], home: Path) -> list[Source]:
+    sources = [*map(without_copies, sources)]
+    if overlap := find_overlap(sources, home):
+        raise InputError(
+            f"{overlap}: they are copies, or were prepared from the same files. Samples would "
+            "repeat and held-out text be trained on. Give each file to only one of them."
+        )
+    return sources
+
+
+def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
+    rows = recipe.model.vocab_size
+    if tokenizer is None:
+        if rows is None:
+            raise InputError(
+                "Megatron's files do not say which tokenizer made them. "
+                "Set data.tokenizer, or model.vocab_size."
+            )
+        return rows
+    if rows is not None and rows < tokenizer.size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.size} tokens, and model.vocab_size is only {rows}. "
+            "Use the model's own tokenizer, or set model.vocab_size=auto."
+        )
+    return rows or tokenizer.size
+
+
+def _digests(part: Part) -> list[bytes]:
+    return [file.digest.encode() for file in part.files]
+
+
+def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
+    """Too little data, or data of another vocabulary, shows here and not after the queue."""
+    cutter = source_dataset(recipe, source, vocabulary, CheckedReader(), home)
+    rows = BatchBuffer(1, recipe)
+    for number in range(min(_TRIED_SAMPLES, cutter.per_epoch)):
+        cutter.training(rows, 0, number, "trial")

@@ -1,0 +1,406 @@
+"""Shows how far a preparation is: a bar on a terminal, and plain lines in a log.
+
+Encodes chunks in several processes, and returns them in order.
+
+Writes a prepared folder. Its files only grow, and the manifest says how much of them counts.
+
+Tokenizes files into a prepared folder: `data prepare`, and small files at launch.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from pathlib import Path
+
+from monarch_slurm.data.checksums import checksums_of
+from monarch_slurm.data.paths import error_context, glob_paths, require_files, unique_files
+from monarch_slurm.data.prepare_inputs import InputChunk, read_chunks, was_made_from
+from monarch_slurm.data.readers import DEFAULT_FIELDS, Chunk, ChunkReader
+from monarch_slurm.data.token_files import (
+    DOCUMENTS_FILE,
+    INPUT_LINE_BYTES,
+    INPUTS_FILE,
+    TOKENIZER_DIR,
+    PreparedManifest,
+    finished_manifest,
+    is_prepared,
+    require_intact,
+    split_range,
+)
+from monarch_slurm.data.tokenize import ChunkTokenizer, TokenizedChunk
+from monarch_slurm.data.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
+from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.rundir import sync_directory
+
+_LOG_EVERY_SECONDS = 30.0
+_REDRAW_EVERY_SECONDS = 0.1
+
+
+@contextlib.contextmanager
+def show_progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function to call with the number of input bytes and of tokens done so far."""
+    from rich import console
+    from rich import progress as rich
+
+    is_terminal, due = sys.stderr.isatty(), 0.0
+    columns = [rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn()]
+    bar = rich.Progress(
+        *columns,
+        rich.TimeRemainingColumn(),
+        "{task.description}",
+        console=console.Console(stderr=True, soft_wrap=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("", total=total_bytes)
+
+    def show(done_bytes: int, tokens: int) -> None:
+        nonlocal due
+        bar.update(task, completed=done_bytes, description=f"{tokens:,} tokens")
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + (_REDRAW_EVERY_SECONDS if is_terminal else _LOG_EVERY_SECONDS)
+        if is_terminal:
+            bar.refresh()
+        else:
+            share = 100 * done_bytes // max(total_bytes, 1)
+            print(f"{share}% of the input read, {tokens:,} tokens", file=sys.stderr, flush=True)
+
+    with bar if is_terminal else contextlib.nullcontext():
+        yield show
+
+
+_AHEAD = 4
+"""Chunks under way for each worker. This bounds the memory."""
+
+_encoder: ChunkTokenizer
+
+
+@contextlib.contextmanager
+def tokenize_in_pool(
+    feed: Iterable[InputChunk], encoder: ChunkTokenizer, workers: int
+) -> Iterator[Iterator[tuple[InputChunk, TokenizedChunk]]]:
+    # Forked workers start at once, and share the pages of the loaded tokenizer.
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _init_worker, (encoder,)
+    )
+    try:
+        pool.submit(int).result()  # forks them all, before reading Parquet starts threads
+        yield _in_order(pool, feed, workers * _AHEAD)
+    except BrokenProcessPool:
+        raise MonarchSlurmError(
+            "A worker was killed, perhaps for its memory. "
+            "Run the same command with fewer --workers to resume."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _in_order(
+    pool: ProcessPoolExecutor, feed: Iterable[InputChunk], most: int
+) -> Iterator[tuple[InputChunk, TokenizedChunk]]:
+    waiting: deque[tuple[InputChunk, Future[TokenizedChunk]]] = deque()
+
+    def oldest() -> tuple[InputChunk, TokenizedChunk]:
+        fed, future = waiting.popleft()
+        return fed, future.result()
+
+    for fed in feed:
+        waiting.append((fed, pool.submit(_encode, fed.chunk)))
+        if len(waiting) >= most:
+            yield oldest()
+    while waiting:
+        yield oldest()
+
+
+def _init_worker(encoder: ChunkTokenizer) -> None:
+    global _encoder
+    _encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _encode(chunk: Chunk) -> TokenizedChunk:
+    return _encoder.encode(chunk)
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, manifest: PreparedManifest) -> None:
+        self._folder = folder
+        self.manifest = manifest
+        self._unsynced: set[Path] = set()
+
+    def rewind(self) -> None:
+        """Drops what was written after the manifest was."""
+        sizes = self.manifest.file_sizes()
+        if self.manifest.checks_whole_inputs:
+            sizes[INPUTS_FILE] = INPUT_LINE_BYTES * self.manifest.position.files
+        for path in [*self._folder.glob("tokens-*"), *self._folder.glob(".*.tmp")]:
+            if path.name not in sizes:
+                path.unlink()
+        for name, size in sizes.items():
+            with open(self._folder / name, "ab") as file:
+                if file.tell() < size:
+                    raise InputError(f"{file.name} has lost data. Remove {self._folder}.")
+                file.truncate(size)
+
+    def append(self, encoded: TokenizedChunk, fed: InputChunk) -> None:
+        before, tokens = self.manifest, encoded.tokens
+        end, size = before.tokens + len(tokens), before.shard_tokens
+        for number, start, stop in split_range(range(0, end + size, size), before.tokens, end):
+            self._append(before.shard_name(number), tokens[: stop - start].tobytes())
+            tokens = tokens[stop - start :]
+        starts = (encoded.starts + before.tokens).astype("<u8").tobytes()
+        self._append(DOCUMENTS_FILE, starts)
+        self._append(INPUTS_FILE, fed.input_line)
+        self.manifest = replace(
+            before,
+            position=fed.position,
+            tokens=end,
+            documents=before.documents + len(encoded.starts),
+            tokens_crc=zlib.crc32(encoded.tokens.tobytes(), before.tokens_crc),
+            documents_crc=zlib.crc32(starts, before.documents_crc),
+            empty_records=before.empty_records + encoded.empty_records,
+            bad_records=before.bad_records + len(encoded.problems),
+            copied_files=before.copied_files + fed.is_copy,
+        )
+
+    def commit(self, *, finished: bool = False) -> None:
+        while self._unsynced:
+            with open(self._unsynced.pop(), "ab") as file:
+                os.fsync(file.fileno())
+        sync_directory(self._folder)
+        self.manifest = replace(self.manifest, finished=finished)
+        self.manifest.write(self._folder)
+
+    def _append(self, name: str, content: bytes) -> None:
+        if content:
+            with open(self._folder / name, "ab") as file:
+                file.write(content)
+            self._unsynced.add(self._folder / name)
+
+
+SHARD_TOKENS = 2**30
+COMMIT_SECONDS = 2.0
+
+_PROBLEMS_SHOWN = 10
+_LOCK = ".prepare.lock"
+
+
+def prepare_folder(
+    patterns: Sequence[str],
+    out: str,
+    tokenizer_name: str,
+    *,
+    kind: str = "text",
+    field: str | None = None,
+    chat_template: str | None = None,
+    workers: int | None = None,
+    skip_bad: bool = False,
+) -> PreparedManifest:
+    """Starts or resumes. The folder's bytes depend neither on `workers` nor on interruptions."""
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers must be at least 1, and is {workers}.")
+    folder = Path(_absolute(out))
+    with error_context("INPUT"):
+        paths = _input_files(patterns, folder)
+    tokenizer = find_tokenizer("--tokenizer", tokenizer_name, chat_template)
+    reader, encoder, blank = _tools(tokenizer, kind, field)
+    with error_context("INPUT"):
+        for path in paths:
+            reader.format_of(path)
+    with _claimed(folder):
+        manifest = _begin(folder, blank, tokenizer)
+        if manifest.checks_whole_inputs:  # a folder of release 0.2.0 goes on as it began
+            paths = unique_files(paths)
+        chunks = read_chunks(paths, reader, manifest)
+        if manifest.finished:
+            if any(chunks):
+                raise InputError(f"{folder} is finished, from fewer files. Choose another --out.")
+        else:
+            writer = ShardWriter(folder, manifest)
+            writer.rewind()
+            _fill(writer, chunks, encoder, workers, sum(map(os.path.getsize, paths)), skip_bad)
+            _finish(writer, paths)
+        # Reading the folder back also caches its checksums, which spares the first launch that.
+        manifest = finished_manifest(folder)
+        files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
+        require_intact(folder, manifest, files)
+        return manifest
+
+
+def prepare_small(
+    paths: list[str], parent: Path, tokenizer: Tokenizer, kind: str
+) -> tuple[Path, PreparedManifest]:
+    """In this process, which may have threads, and into a folder named by its content."""
+    reader, encoder, blank = _tools(tokenizer, kind, None)
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as aside:
+        draft = Path(aside, "draft")
+        draft.mkdir()
+        writer = ShardWriter(draft, blank)
+        for fed in read_chunks(paths, reader, blank):
+            encoded = encoder.encode(fed.chunk)
+            _refuse_bad_records(encoded)
+            writer.append(encoded, fed)
+        manifest = _finish(writer, paths)
+        folder = parent / hashlib.sha256(manifest.content).hexdigest()[:16]
+        if not folder.exists():
+            draft.rename(folder)
+    return folder, manifest
+
+
+def prepared_before(
+    paths: list[str], folders: Iterable[Path], tokenizer: Tokenizer, kind: str
+) -> Path | None:
+    """The one of `folders` that `prepare_small` made from these inputs, if it is intact."""
+    for folder in folders:
+        with contextlib.suppress(InputError, OSError):
+            manifest = finished_manifest(folder)
+            is_alike = (manifest.kind, manifest.tokenizer) == (kind, tokenizer.fingerprint(kind))
+            if is_alike and was_made_from(manifest, paths, DEFAULT_FIELDS[kind]):
+                files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
+                require_intact(folder, manifest, files)
+                return folder
+    return None
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
+    paths, inside_out = [], f"{os.path.realpath(out)}/"
+    for pattern in map(_absolute, patterns):
+        found = [p for p in glob_paths(pattern) if os.path.isfile(p)]
+        found = [p for p in found if not os.path.realpath(p).startswith(inside_out)]
+        if not found and pattern.startswith(f"{out}/"):
+            raise InputError(f"{pattern} is inside --out. Give --out a folder of its own.")
+        # A shell expands a glob into names, and one empty file among them is no mistake.
+        if not found or len(patterns) == 1:
+            require_files(pattern, found)
+        paths += found
+    return list(dict.fromkeys(paths))
+
+
+def _tools(
+    tokenizer: Tokenizer, kind: str, field: str | None
+) -> tuple[ChunkReader, ChunkTokenizer, PreparedManifest]:
+    is_verbatim, has_only_records = (
+        isinstance(tokenizer, ByteTokenizer),
+        bool(field) or kind == "chat",
+    )
+    reader = ChunkReader(kind, field or DEFAULT_FIELDS[kind], is_verbatim, has_only_records)
+    encoder = ChunkTokenizer(tokenizer, kind, field)
+    identity = tokenizer.fingerprint(kind)
+    blank = PreparedManifest(
+        kind=kind,
+        tokenizer=identity,
+        dtype=encoder.dtype,
+        shard_tokens=SHARD_TOKENS,
+        checks_whole_inputs=True,
+    )
+    return reader, encoder, blank
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """A POSIX lock holds across NFS, ends with its process, and is not inherited by workers."""
+    with error_context("--out"):
+        folder.mkdir(parents=True, exist_ok=True)
+        # The lock file comes first, so a folder that has it and no manifest is a stillborn one.
+        if os.listdir(folder) and not (is_prepared(folder) or (folder / _LOCK).exists()):
+            raise InputError(f"{folder} holds other files. Name a new or empty folder.")
+        lock = open(folder / _LOCK, "ab")  # noqa: SIM115
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise InputError(
+                    f"Another `data prepare` is writing {folder}. Wait for it, or end it."
+                ) from None
+            raise InputError(
+                f"--out: cannot lock {folder}: {error.strerror}. Use a file system with locks."
+            ) from None
+        yield
+
+
+def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> PreparedManifest:
+    manifest = PreparedManifest.read(folder) if is_prepared(folder) else blank
+    # Release 0.2.0 read conversations in another way, and one folder must not hold both kinds.
+    is_outdated = manifest.kind == blank.kind == "chat" and not manifest.checks_whole_inputs
+    if not manifest.tokens or (is_outdated and not manifest.finished):
+        shutil.rmtree(folder / TOKENIZER_DIR, ignore_errors=True)
+        tokenizer.save(folder / TOKENIZER_DIR)
+        blank.write(folder)
+        return blank
+    if (manifest.kind, manifest.tokenizer) != (blank.kind, blank.tokenizer):
+        other = "another tokenizer" + " or chat template" * (blank.kind == "chat")
+        if manifest.kind != blank.kind:
+            other = f"--format {manifest.kind}"
+        raise InputError(
+            f"{folder} was begun with {other}. Give the same, remove it, or choose another --out."
+        )
+    return manifest
+
+
+def _fill(
+    writer: ShardWriter,
+    chunks: Iterable[InputChunk],
+    encoder: ChunkTokenizer,
+    workers: int | None,
+    total_bytes: int,
+    skip_bad: bool,
+) -> None:
+    workers, due = workers or len(os.sched_getaffinity(0)), 0.0
+    with tokenize_in_pool(chunks, encoder, workers) as results, show_progress(total_bytes) as show:
+        for fed, encoded in results:
+            if not skip_bad:
+                _refuse_bad_records(encoded)
+            for problem in encoded.problems[
+                : max(_PROBLEMS_SHOWN - writer.manifest.bad_records, 0)
+            ]:
+                print(f"skipped {problem}", file=sys.stderr)
+            writer.append(encoded, fed)
+            if time.monotonic() >= due:
+                writer.commit()
+                due = time.monotonic() + COMMIT_SECONDS
+            show(fed.input_bytes, writer.manifest.tokens)
+
+
+def _refuse_bad_records(encoded: TokenizedChunk) -> None:
+    if encoded.problems:
+        raise InputError(f"{encoded.problems[0]} `data prepare --skip-bad` skips such records.")
+
+
+def _finish(writer: ShardWriter, paths: list[str]) -> PreparedManifest:
+    if not writer.manifest.tokens:
+        others = " and the files after it hold" if paths[1:] else " holds"
+        only = f", only {skipped}" if (skipped := writer.manifest.skipped) else ""
+        raise InputError(f"{paths[0]}{others} no text{only}. Check the input.")
+    writer.commit(finished=True)
+    return writer.manifest

@@ -1,0 +1,296 @@
+"""Splits a JSON array into its elements, without holding the whole file in memory.
+
+Reads the rows of a Parquet file as the values that the same records have in JSON.
+
+Reads an input file as chunks of bounded size. Where it cuts depends on the content alone.
+"""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple, NoReturn, TextIO, TypeAlias
+
+from monarch_slurm.data.formats import (
+    READ_ERRORS,
+    Container,
+    Format,
+    damaged_error,
+    encoding_of,
+    format_of,
+    open_decompressed,
+)
+from monarch_slurm.data.hub import import_optional
+from monarch_slurm.errors import InputError
+
+_READ_CHARACTERS = 2**20
+_SPACE = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:
+    """Yields the text of each element. Arrays, or bare objects, may follow one another."""
+    scanner = _Scanner(path, stream, longest)
+    while scanner.peek():
+        if not scanner.take("["):
+            yield scanner.value()
+            continue
+        while not scanner.take("]"):
+            yield scanner.value()
+            if not scanner.take(",") and scanner.peek() != "]":
+                scanner.refuse("Expecting ',' or ']'")
+
+
+class _Scanner:
+    def __init__(self, path: str, stream: TextIO, longest: int) -> None:
+        self._path = path
+        self._stream = stream
+        self._longest = longest
+        self._text = ""
+        self._place = 0
+        self._first_line = 1
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end of the file."""
+        while True:
+            space = _SPACE.match(self._text, self._place)
+            assert space
+            self._place = space.end()
+            if self._place < len(self._text) or not self._read_more():
+                return self._text[self._place : self._place + 1]
+
+    def take(self, character: str) -> bool:
+        is_next = self.peek() == character
+        self._place += is_next
+        return is_next
+
+    def value(self) -> str:
+        self.peek()
+        while True:
+            try:
+                _, end = _DECODER.raw_decode(self._text, self._place)
+            except json.JSONDecodeError as error:
+                if len(self._text) - self._place > self._longest:
+                    self.refuse(f"a record is malformed or over {self._longest:,} characters long")
+                if not self._read_more():
+                    self._place = error.pos
+                    self.refuse(error.msg.removesuffix(" at"))
+            except (ValueError, RecursionError):
+                self.refuse("a record nests too deeply, or has too long a number")
+            else:
+                # A number at the end of the text may go on, as in `1e+` and then `5`.
+                if end + 2 < len(self._text) or not self._read_more():
+                    start, self._place = self._place, end
+                    return self._text[start:end]
+
+    def refuse(self, reason: str) -> NoReturn:
+        line = self._first_line + self._text.count("\n", 0, self._place)
+        raise InputError(
+            f"{self._path}, line {line}: it is not JSON ({reason}). "
+            "Correct it or, if the file is cut short, fetch it again."
+        )
+
+    def _read_more(self) -> bool:
+        more = self._stream.read(max(_READ_CHARACTERS, len(self._text) - self._place))
+        if more:
+            self._first_line += self._text.count("\n", 0, self._place)
+            self._text, self._place = self._text[self._place :] + more, 0
+        return bool(more)
+
+
+_BATCH_ROWS = 32
+
+
+def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict[str, Any]]:
+    """Yields whole rows or, if the file has that `column`, rows with nothing else."""
+    arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
+    try:
+        # Without these options a whole row group is read at once, and it may be the whole file.
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        columns = [column] if column in table.schema_arrow.names else None
+        for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
+            rows = batch.to_pylist(maps_as_pydicts="strict")
+            for field in batch.schema:
+                if "arrow.json" in str(field.type) or "struct<" in str(field.type):
+                    for row in rows:
+                        row[field.name] = _as_in_json(row[field.name], field.type)
+            yield from rows
+    except (arrow.ArrowException, UnicodeError) as error:
+        raise damaged_error(path, error) from None
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{path} has a column that cannot be read ({error}). Drop it.") from None
+
+
+def parquet_bytes(path: str) -> int:
+    """The size of the file's data without its compression."""
+    arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
+    try:
+        metadata = parquet.read_metadata(path)
+    except arrow.ArrowException as error:
+        raise damaged_error(path, error) from None
+    return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+
+
+def _as_in_json(value: Any, kind: Any) -> Any:
+    """Parses the values of Arrow's JSON type, and drops the nulls with which it pads structs."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_as_in_json(each, kind.value_type) for each in value]
+    if isinstance(value, dict):
+        is_map = hasattr(kind, "item_type")
+        return {
+            key: _as_in_json(each, kind.item_type if is_map else kind.field(key).type)
+            for key, each in value.items()
+            if is_map or each is not None
+        }
+    return value
+
+
+# A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
+CHUNK_CHARACTERS = 2**18
+LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
+DEFAULT_FIELDS = {"text": "text", "chat": "messages"}
+"""The key that each kind of record is read from by default."""
+
+# No tokenizer in use joins across a single space between words, or across a lone line break.
+_SEAMS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+class Passage(NamedTuple):
+    """A stretch of a text file, which is one document."""
+
+    text: str
+    opens: bool
+    closes: bool
+
+
+class RawBytes(NamedTuple):
+    """A stretch of a text file for the `bytes` tokenizer, which never decodes it."""
+
+    content: bytes
+    opens: bool
+
+
+class Oversized(NamedTuple):
+    """Stands for a record that is too long to be read."""
+
+    limit: int
+
+
+@dataclass(frozen=True)
+class Records:
+    path: str
+    unit: str
+    """`line` for JSON Lines, `record` for a JSON array, and `row` for Parquet."""
+    first: int
+    items: list[Any]
+    """Unparsed JSON, or for Parquet a whole row of chat or the value of the text column."""
+
+
+Chunk: TypeAlias = Passage | RawBytes | Records
+
+
+@dataclass(frozen=True)
+class ChunkReader:
+    kind: str
+    field: str
+    verbatim: bool
+    """Whether text files are passed on byte for byte."""
+    has_only_records: bool = False
+    """Whether a file holds records whatever its name and content."""
+
+    def format_of(self, path: str) -> Format:
+        return format_of(path, self.has_only_records)
+
+    def chunks(self, path: str, file: BinaryIO) -> Iterator[Chunk]:
+        container, compression = self.format_of(path)
+        longest = LONGEST_RECORD[self.kind]
+        try:
+            stream = open_decompressed(file, compression)
+            if container is Container.PARQUET:
+                yield from self._records(path, "row", self._rows(path, file))
+            elif container is Container.JSON_LINES:
+                text = _decoded(stream)
+                yield from self._records(path, "line", _lines(text, longest))
+            elif container is Container.JSON:
+                text = _decoded(stream)
+                yield from self._records(path, "record", json_elements(path, text, longest))
+            elif self.verbatim:
+                for number, block in enumerate(iter(lambda: stream.read(CHUNK_CHARACTERS), b"")):
+                    yield RawBytes(block, opens=number == 0)
+            else:
+                text = _decoded(stream)
+                yield from _checked(path, _passages(text))
+        except READ_ERRORS as error:
+            raise damaged_error(path, error) from None
+
+    def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:
+        batch, size, first, longest = [], 0, 1, LONGEST_RECORD[self.kind]
+        for number, item in enumerate(items, 1):
+            length = len(str(item))
+            batch.append(item if length <= longest else Oversized(longest))
+            size += length + 1
+            if size >= CHUNK_CHARACTERS:
+                yield Records(path, unit, first, batch)
+                batch, size, first = [], 0, number + 1
+        if batch:
+            yield Records(path, unit, first, batch)
+
+    def _rows(self, path: str, file: BinaryIO) -> Iterator[Any]:
+        if self.kind == "chat":
+            yield from parquet_rows(path, file, None)
+            return
+        for row in parquet_rows(path, file, self.field):
+            if self.field not in row:
+                raise InputError(f"{path}: {describe_missing_field(self.field, row)}")
+            yield row[self.field]
+
+
+def describe_missing_field(field: str, present: Iterable[str]) -> str:
+    names = ", ".join(list(present)[:12]) or "nothing"
+    return f"it has no `{field}`, but has {names}. Name one with `data prepare --field`."
+
+
+def safe_cut(text: str, start: int, end: int) -> int:
+    """A late place before `end` at which a cut changes no token; failing that, `end`."""
+    found = (pattern.match(text, (start + end) // 2, end) for pattern in _SEAMS)
+    return next((match.end() for match in found if match), end)
+
+
+def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
+    """Without its byte order mark, with plain line feeds, and with bad bytes kept for a report."""
+    return io.TextIOWrapper(stream, encoding_of(stream.peek(3)), "surrogateescape")
+
+
+def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:
+    """Of a line that is too long, this yields one character too many and drops the rest."""
+    while line := stream.readline(longest + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = stream.readline(longest + 1)
+
+
+def _passages(stream: io.TextIOWrapper) -> Iterator[Passage]:
+    text, opens = stream.read(CHUNK_CHARACTERS), True
+    while text:
+        text += stream.read(CHUNK_CHARACTERS + 1 - len(text))
+        closes = len(text) <= CHUNK_CHARACTERS
+        end = len(text) if closes else safe_cut(text, 0, CHUNK_CHARACTERS)
+        yield Passage(text[:end], opens, closes)
+        text, opens = text[end:], False
+
+
+def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
+    line = 1
+    for passage in passages:
+        if bad := _NOT_TEXT.search(passage.text):
+            line += passage.text.count("\n", 0, bad.start())
+            raise InputError(
+                f"{path}, line {line}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. "
+                "Convert the file to UTF-8, as `iconv -f ENCODING -t UTF-8` does."
+            )
+        line += passage.text.count("\n")
+        yield passage

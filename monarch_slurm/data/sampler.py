@@ -1,0 +1,92 @@
+"""Orders that are computed place by place, so that no table grows with the data or the run.
+
+Deals a run's samples among its sources, through all changes of the mixture.
+"""
+
+import bisect
+import hashlib
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+_ROUNDS = 6
+
+
+def shuffled_index(index: int, count: int, key: str) -> int:
+    """Where a permutation of `range(count)` sends `index`. A Feistel network needs no table."""
+    bits = max((count - 1).bit_length() + 1, 2) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (stable_hash(f"{key}/{turn}/{right}") & mask)
+        index = left << bits | right
+        if index < count:
+            return index
+
+
+def stable_hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def whole_shares(weights: Sequence[float]) -> list[int]:
+    """The smallest whole numbers in the proportions of the weights, as they were written."""
+    fractions = [Fraction(str(weight)) for weight in weights]
+    scale = math.lcm(*(fraction.denominator for fraction in fractions))
+    shares = [int(fraction * scale) for fraction in fractions]
+    divisor = math.gcd(*shares)
+    return [share // divisor for share in shares]
+
+
+def interleave(number: int, shares: Sequence[int]) -> tuple[int, int]:
+    """The source that gets turn `number`, and how many turns it has had before."""
+    first, end = 0, len(shares)
+    while end - first > 1:
+        middle = (first + end) // 2
+        halves = shares[first:middle], shares[middle:end]
+        before = _first_half(number, *halves)
+        if _first_half(number + 1, *halves) > before:
+            number, end = before, middle
+        else:
+            number, first = number - before, middle
+    return first, number
+
+
+def samples_per_source(count: int, shares: Sequence[int]) -> list[int]:
+    """How many of the first `count` turns each source is dealt."""
+    if len(shares) == 1:
+        return [count]
+    left, right = shares[: len(shares) // 2], shares[len(shares) // 2 :]
+    taken = _first_half(count, left, right)
+    return samples_per_source(taken, left) + samples_per_source(count - taken, right)
+
+
+def _first_half(count: int, left: Sequence[int], right: Sequence[int]) -> int:
+    total = sum(left) + sum(right)
+    return (count * sum(left) + total // 2) // total
+
+
+class MixtureSampler:
+    """Each source counts its own turns, so it goes on from where it stood, also after a pause."""
+
+    def __init__(self, mixtures: Sequence[tuple[int, Sequence[int]]]) -> None:
+        """In order: each mixture's first sample, from 0 on, and each source's share in it."""
+        self._starts = [start for start, _ in mixtures]
+        self._mixtures: list[tuple[list[int], list[int], dict[int, int]]] = []
+        turns: dict[int, int] = {}
+        for (start, shares), end in zip(mixtures, [*self._starts[1:], None], strict=True):
+            sources = [source for source, share in enumerate(shares) if share]
+            in_use = [shares[source] for source in sources]
+            self._mixtures.append((sources, in_use, dict(turns)))
+            if end is not None:
+                for source, taken in zip(
+                    sources, samples_per_source(end - start, in_use), strict=True
+                ):
+                    turns[source] = turns.get(source, 0) + taken
+
+    def deal(self, number: int) -> tuple[int, int]:
+        """The source of sample `number`, and how many turns it has had before."""
+        index = bisect.bisect_right(self._starts, number) - 1
+        sources, shares, earlier = self._mixtures[index]
+        place, turn = interleave(number - self._starts[index], shares)
+        return sources[place], earlier.get(sources[place], 0) + turn

@@ -1,0 +1,132 @@
+"""Times the devices and the links between them, and names those that fail or lag."""
+
+from collections.abc import Iterator, Sequence
+
+from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken, ok, warning
+from monarch_slurm.doctor.outliers import (
+    Group,
+    bisect,
+    neighbour_speeds,
+    slow_nodes,
+    slow_ones,
+    usual_speed,
+)
+from monarch_slurm.doctor.probes import ProbeWorkers
+
+# The shares of the usual speed below which something is slow. CPUs are often shared.
+_MULTIPLY_SHARE = {"cuda": 0.7, "cpu": 0.3}
+_LINK_SHARE = {"cuda": 0.5, "cpu": 0.2}
+_SHARE_OF_PEAK = 0.2
+_NETWORK = "Check cluster.interface and cluster.presets; the workers' logs have the details."
+
+
+def check_devices(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
+    """Name the devices whose matrix multiply is wrong or slow."""
+    what = "GPU" if workers.kind == "cuda" else "worker"
+    results = workers.multiply(
+        [(node, index) for node in nodes for index in range(workers.per_node)]
+    )
+    problems = {device: result.problem for device, result in results.items() if result.problem}
+
+    def measure_again(devices: Sequence[tuple[str, int]]) -> dict[tuple[str, int], float]:
+        again = workers.multiply(devices)
+        problems.update((device, one.problem) for device, one in again.items() if one.problem)
+        return {device: result.flops for device, result in again.items()}
+
+    speeds = {device: result.flops for device, result in results.items() if not result.problem}
+    slow = slow_ones(speeds, measure_again, _MULTIPLY_SHARE[workers.kind])
+    for (node, index), problem in problems.items():
+        yield broken("multiply", f"{what} {index}: {problem}", EXCLUDE, node)
+        speeds.pop((node, index), None)
+        slow.pop((node, index), None)
+    for (node, index), lag in slow.items():
+        text = f"{what} {index} is slow: {_flops(lag.speed)}, and others {_flops(lag.usual)}"
+        yield broken("multiply", text, f"It may be hot, or in use. {EXCLUDE}", node)
+    if not (sound := [speed for device, speed in speeds.items() if device not in slow]):
+        return
+    yield ok(
+        "multiply",
+        f"right on {len(sound)} {what}(s), at {_flops(min(sound))} to {_flops(max(sound))}",
+    )
+    peak = min((result.peak_flops for result in results.values() if result.peak_flops), default=0)
+    if max(sound) < _SHARE_OF_PEAK * peak:
+        text = f"the fastest GPU reaches {max(sound) / peak:.0%} of its bf16 peak"
+        yield warning("multiply", text, "Look for other users, a power cap or an old ROCm.")
+
+
+def check_within_nodes(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
+    """Name the nodes in which an all-reduce among their own devices fails or is slow."""
+
+    def measure(some: Sequence[str]) -> dict[str, float]:
+        return dict(zip(some, workers.all_reduce([(node,) for node in some]), strict=True))
+
+    speeds = measure(nodes)
+    if not any(speeds.values()):
+        text = f"it fails within each node: {workers.failures[nodes[0],]}"
+        yield broken("all-reduce", text, _NETWORK, *nodes)
+        return
+    slow = slow_ones(speeds, measure, _LINK_SHARE[workers.kind])
+    for node, lag in slow.items():
+        text = f"it is slow within the node: {_rate(lag.speed)}, and in others {_rate(lag.usual)}"
+        failure = f"it fails within the node: {workers.failures.get((node,))}"
+        yield broken("all-reduce", text if lag.speed else failure, EXCLUDE, node)
+    yield ok("all-reduce", f"{_rate(usual_speed(speeds.values()))} within a node")
+
+
+def check_between_nodes(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
+    """Name the nodes whose network fails or is slow, and then try the others all together."""
+    share = _LINK_SHARE[workers.kind]
+    pairs = neighbour_speeds(nodes, workers.all_reduce)
+    if not (usual := usual_speed(pairs.values())):
+        text = f"it fails between any two nodes: {workers.failures[next(iter(pairs))]}"
+        yield broken("all-reduce", text, _NETWORK)
+        return
+    slow = slow_nodes(pairs, workers.all_reduce, share)
+    for node, lag in slow.items():
+        text = f"its network is slow: {_rate(lag.speed)}, and that of others {_rate(lag.usual)}"
+        if not lag.speed:
+            reason = [reason for group, reason in workers.failures.items() if node in group][-1]
+            text = f"it fails with other nodes: {reason}"
+        yield broken("all-reduce", text, EXCLUDE, node)
+    hint = ". Naming a slow node takes three or more" if len(nodes) == 2 else ""
+    yield ok("all-reduce", f"{_rate(usual)} between two nodes{hint}")
+    if len(sound := tuple(node for node in nodes if node not in slow)) > 2:
+        yield _check_all_together(workers, sound, usual * share / 2)
+
+
+def check_sums(workers: ProbeWorkers, sound: Sequence[str]) -> Iterator[Finding]:
+    """Report wrong sums that did not recur, and for which no node has been blamed."""
+    for group in dict.fromkeys(workers.wrong_sums):
+        if set(group) <= set(sound):
+            text = f"a sum on {','.join(group)} was wrong, though a later one may have been right"
+            fix = "A GPU or a link may corrupt data. Run doctor there again, and tell the site."
+            yield broken("all-reduce", text, fix, *(group if len(group) == 1 else ()))
+
+
+def _check_all_together(workers: ProbeWorkers, nodes: Group, least: float) -> Finding:
+    """Pairs of neighbours can be sound where a switch between two groups is not."""
+    speeds: dict[Group, float] = {}
+
+    def is_bad(group: Group) -> bool:
+        for _ in range(2):
+            speeds[group] = max(speeds.get(group, 0), *workers.all_reduce([group]))
+            if speeds[group] >= least:
+                return False
+        return True
+
+    if not is_bad(nodes):
+        return ok("all-reduce", f"{_rate(speeds[nodes])} over {len(nodes)} nodes")
+    group = bisect(nodes, is_bad)
+    among = f"among {','.join(group)}, though not in pairs or halves of them"
+    if not speeds[group]:
+        return broken("all-reduce", f"it fails {among}: {workers.failures[group]}", _NETWORK)
+    fix = "A switch between them may be busy or faulty. Try slurm.extra.switches=1."
+    return warning("all-reduce", f"it falls to {_rate(speeds[group])} {among}", fix)
+
+
+def _flops(speed: float) -> str:
+    return f"{speed / 1e12:.1f} TFLOP/s" if speed >= 1e12 else f"{speed / 1e9:.1f} GFLOP/s"
+
+
+def _rate(speed: float) -> str:
+    return f"{speed / 1e9:.1f} GB/s" if speed >= 1e9 else f"{speed / 1e6:.1f} MB/s"

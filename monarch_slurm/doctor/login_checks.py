@@ -1,0 +1,265 @@
+"""Judges a job's request against its partition's limits, requeue policy and grace time.
+
+Judges whether the run directory can be written, and has room for the checkpoints.
+
+The whole of `doctor`: what can be checked from here, and then on the nodes.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.doctor.findings import Finding, broken, gib, is_healthy, merged, ok, warning
+from monarch_slurm.doctor.program import Requirements
+from monarch_slurm.doctor.runner import check_nodes
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.launch.preflight import check_site, rundir_of
+from monarch_slurm.node.cpu_cores import check_cpu_masks
+from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, cpu_only_torch_problem, torch_build
+from monarch_slurm.planning.memory_model import parameter_count
+from monarch_slurm.planning.planner import named_gpu, why_not_planned
+from monarch_slurm.planning.search import best_plan
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.time_limit import parse_time_limit
+from monarch_slurm.rocm import presets
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import SlurmJob
+from monarch_slurm.slurm.sbatch import batch_script, sbatch_options, setup_lines
+from monarch_slurm.slurm.submission import JobRefusedError, Submission
+
+Fields: TypeAlias = Mapping[str, str]
+Options: TypeAlias = Mapping[str, str | bool]
+"""The options that sbatch is given."""
+
+_USUAL_SAVE_SECONDS = 60
+
+
+def read_config() -> dict[str, str]:
+    """Return Slurm's configuration, from `scontrol show config`."""
+    text = commands.call(["scontrol", "show", "config"])
+    return dict(re.findall(r"^(\w+) *= *(\S*)", text, re.MULTILINE))
+
+
+def read_partitions() -> list[dict[str, str]]:
+    """Return the fields of every partition, hidden ones included."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SCONTROL_")}
+    text = commands.call(["scontrol", "--all", "--oneliner", "show", "partition"], env=env)
+    lines = [line for line in text.splitlines() if line.startswith("PartitionName=")]
+    return [dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in lines]
+
+
+def judge_request(
+    options: Options, partitions: list[dict[str, str]], config: Fields, save_seconds: float | None
+) -> Iterator[Finding]:
+    """Check sbatch options against each partition's limits, grace time and requeue policy."""
+    by_name = {partition["PartitionName"]: partition for partition in partitions}
+    default = [name for name, fields in by_name.items() if fields.get("Default") == "YES"]
+    names = str(options["partition"]).split(",") if "partition" in options else default
+    choices = f"Set slurm.partition to one of: {', '.join(by_name)}."
+    if not names:
+        yield warning("partition", "none is named, and the site has no default", choices)
+    for name in names:
+        if name not in by_name:
+            yield broken("partition", f"there is no partition {name}", choices)
+            continue
+        yield from _judge_limits(options, by_name[name])
+        yield _judge_preemption(by_name[name], config, save_seconds)
+    yield _judge_requeues(options, config)
+
+
+def _judge_limits(options: Options, partition: Fields) -> list[Finding]:
+    name, findings = partition["PartitionName"], []
+    # A QOS may lift a partition's limits, and only the accounting database knows.
+    beyond = warning if "qos" in options else broken
+    limit, asked = partition.get("MaxTime", "UNLIMITED"), str(options.get("time", ""))
+    if (most := _seconds(limit)) and asked and (_seconds(asked) or most + 1) > most:
+        fix = f"Set slurm.time={limit} or less. The run is requeued as often as it needs."
+        findings.append(beyond("partition", f"{name} allows {limit}, not {asked}", fix))
+    nodes = _number(options.get("nodes")) or 1
+    sizes = [_number(partition.get(field)) for field in ("MaxNodes", "TotalNodes")]
+    largest = min((size for size in sizes if size is not None), default=nodes)
+    smallest = max(_number(partition.get("MinNodes")) or 1, 1)
+    if not smallest <= nodes <= largest:
+        text = f"{name} takes jobs of {smallest} to {largest} nodes, not {nodes}"
+        fix = "Change cluster.nodes, cluster.spare_nodes or slurm.partition."
+        findings.append(beyond("partition", text, fix))
+    if (state := partition.get("State", "UP")) != "UP":
+        fix = "Wait, or choose another slurm.partition."
+        findings.append(warning("partition", f"{name} is {state}, and starts no jobs", fix))
+    if not asked and (usual := _seconds(partition.get("DefaultTime", ""))) and usual < 3600:
+        text = f"slurm.time is not set, so each job gets {partition['DefaultTime']}"
+        findings.append(warning("partition", text, f"Set it. {name} allows {limit}."))
+    time = f"a time limit of {limit}" if most else "no time limit"
+    return findings or [ok("partition", f"{name} takes up to {largest} nodes, with {time}")]
+
+
+def _judge_preemption(partition: Fields, config: Fields, save_seconds: float | None) -> Finding:
+    name, kind = partition["PartitionName"], config.get("PreemptType", "(null)")
+    modes = set(partition.get("PreemptMode", "OFF").upper().split(","))
+    by_qos = "qos" in kind
+    if kind in ("(null)", "preempt/none") or not (by_qos or modes & {"REQUEUE", "CANCEL"}):
+        return ok("grace", f"jobs in {name} are not ended by preemption")
+    if by_qos:
+        return ok("grace", "the QOS decides on preemption and its grace time: `sacctmgr show qos`")
+    grace, kill_wait = (_number(partition.get("GraceTime")) or 0), _number(config.get("KillWait"))
+    if "CANCEL" in modes and not grace:
+        return warning(
+            "grace",
+            f"{name} cancels preempted jobs with no grace time, so they cannot requeue themselves",
+            "Choose another slurm.partition, or submit the run again after a preemption.",
+        )
+    seconds, needed = grace + (kill_wait or 0), save_seconds or _USUAL_SAVE_SECONDS
+    text = f"a job preempted in {name} has {seconds} s to save (GraceTime and KillWait)"
+    if seconds >= needed:
+        return ok("grace", text)
+    takes = f"this run's saves take {needed:.0f} s" if save_seconds else "a large model needs more"
+    fix = "Lower checkpoint.every_seconds to lose less, or ask the site for a longer GraceTime."
+    return warning("grace", f"{text}, and {takes}", fix)
+
+
+def _judge_requeues(options: Options, config: Fields) -> Finding:
+    if not options.get("requeue"):
+        text = "the job may not be requeued, so it can come back only by submitting a successor"
+        return warning("requeue", text, "Unless the site wants that, remove it from slurm.extra.")
+    default = "" if config.get("JobRequeue") != "0" else ", which overrides the site's JobRequeue=0"
+    return ok("requeue", f"the job asks for --requeue{default}")
+
+
+def _seconds(text: str) -> int | None:
+    try:
+        return parse_time_limit(text)
+    except InputError:  # Slurm prints NONE for a limit that is not set.
+        return None
+
+
+def _number(text: object) -> int | None:
+    match = re.match(r"\d+", str(text))
+    return int(match[0]) if match else None
+
+
+def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
+    """Check that the run directory can be written, and has room if the model's size is known."""
+    nearest = nearest_existing(rundir.path)
+    try:
+        try_writing(nearest)
+        free = shutil.disk_usage(nearest).free
+    except OSError as error:
+        text = f"cannot write to {rundir}: {error.strerror}"
+        return broken("run.dir", text, rundir.advice_on(error))
+    if sized is None:
+        return ok("storage", f"{gib(free)} free at {nearest}; the checkpoints' size is not known")
+    return judge_room(sized, free, len(list_checkpoints(rundir)))
+
+
+def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
+    """Compare the free bytes with what the checkpoints need, beyond the `present` ones."""
+    # In fp32: the weights and AdamW's moments, and with DiLoCo the outer weights and momentum.
+    size = 4 * (5 if recipe.is_diloco else 3) * parameter_count(recipe.model)
+    every = recipe.checkpoint.keep_every
+    # An old checkpoint is deleted only after the new one is complete.
+    count = recipe.checkpoint.keep + 1 + (recipe.train.steps // every if every else 0)
+    text = f"{gib(free)} free, for {count} checkpoints of {gib(size)}"
+    if free >= size * max(count - present, 1):
+        return ok("storage", f"{text}. Quotas are not seen")
+    fits_but_for_milestones = free >= size * max(recipe.checkpoint.keep + 1 - present, 1)
+    level = warning if fits_but_for_milestones else broken
+    fix = "Free some space, lower checkpoint.keep or raise checkpoint.keep_every."
+    return level("storage", f"only {text}", fix)
+
+
+def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
+    """Run all checks. `sized` is the recipe with its model's sizes filled in, if they are known."""
+    job = SlurmJob.from_environment()
+    findings = [
+        ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
+    ]
+    findings.append(storage := check_storage(rundir_of(recipe), sized))
+    can_start, has_slurm = storage.check != "run.dir", True
+    try:
+        findings += _check_slurm(recipe, None if submits else job)
+        if submits and any(finding.check == "sbatch" for finding in findings):
+            can_start = False
+    except SlurmError as error:
+        if submits:
+            raise InputError(f"--submit needs Slurm: {error}. Run it on a login node.") from None
+        has_slurm = False
+        findings.append(_without_slurm(recipe, error))
+    if has_slurm and not (submits or job):
+        findings += [*check_job_keys(recipe), *_check_python(recipe)]
+        findings.append(ok("nodes", "not checked from a login node. `doctor --submit` does that"))
+    elif can_start:
+        findings += check_nodes(recipe, _needs(recipe, sized), submits=submits)
+    return merged(findings)
+
+
+def _check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
+    """Check the job's request. Inside a job it has been granted, so only the policies count."""
+    rundir = rundir_of(recipe)
+    options = sbatch_options(recipe, rundir)
+    asked = dict(options)
+    if job:
+        asked = {"nodes": str(job.nodes), "requeue": options.get("requeue", False)}
+    if name := os.environ.get("SLURM_JOB_PARTITION" if job else "SBATCH_PARTITION"):
+        asked.setdefault("partition", name)
+    saves = RunState.read(rundir).save_seconds[-5:]
+    config, partitions = read_config(), read_partitions()
+    findings = list(judge_request(asked, partitions, config, max(saves, default=None)))
+    yield from findings
+    if job is None and is_healthy(findings):
+        try:
+            Submission(rundir, batch_script(options, [], "true"), options).check()
+        except JobRefusedError as error:
+            yield broken("sbatch", error.reason, error.fix)
+        except InputError as error:
+            yield broken("sbatch", str(error), "Change that; no job can be submitted as it is.")
+
+
+def _without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
+    first_line = str(error).partition("\n")[0]
+    if recipe.slurm.partition or recipe.slurm.account or SlurmJob.from_environment():
+        fix = "To check the partition, run this on a login node."
+        return warning("slurm", f"it does not answer: {first_line}", fix)
+    return ok("slurm", "none answers here, so this machine is checked as one node")
+
+
+def check_job_keys(recipe: Recipe) -> Iterator[Finding]:
+    """Report the keys that `submit` would refuse. A check on the nodes finds them as it starts."""
+    for check in (check_cpu_masks, check_site, lambda recipe: setup_lines(recipe.slurm.setup)):
+        try:
+            check(recipe)
+        except InputError as error:
+            yield broken("recipe", str(error), "Change that key; no job starts with it.")
+
+
+def _check_python(recipe: Recipe) -> Iterator[Finding]:
+    python = recipe.slurm.python
+    if recipe.slurm.container:
+        return
+    if problem := cpu_only_torch_problem(recipe):
+        yield broken("torch", problem.removesuffix(f". {INSTALL_ROCM_TORCH}"), INSTALL_ROCM_TORCH)
+    elif build := torch_build(python):
+        rocm = f", for ROCm {build.rocm or build.hip}" if build.hip else ""
+        yield ok("torch", f"{build.version}{rocm}")
+    else:
+        text = f"{python or 'this Python'} cannot be run here, or has no torch"
+        yield warning("torch", text, "Check slurm.python. `doctor --submit` tries it on the nodes.")
+
+
+def _needs(recipe: Recipe, sized: Recipe | None) -> Requirements:
+    rundir = rundir_of(recipe)
+    # A container is given only the directory of its own run.
+    is_in_reach = rundir.journal.is_dir() and rundir.control.is_dir() and not recipe.slurm.container
+    needs = Requirements(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
+    with contextlib.suppress(InputError):  # `plan` explains those
+        if sized and not why_not_planned(sized) and (gpu := named_gpu(sized)):
+            host = best_plan(sized, gpu, sized.cluster.nodes).host
+            snapshots = host.parts["snapshots"]
+            return replace(needs, host_bytes=host.total - snapshots, snapshot_bytes=snapshots)
+    return needs

@@ -1,0 +1,153 @@
+"""Runs the doctor's program on the nodes, by the path that training takes, in a run of its own."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from monarch_slurm.doctor import program
+from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, ok
+from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY
+from monarch_slurm.doctor.program import Requirements, findings_file
+from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.launch import launcher
+from monarch_slurm.launch.handle import Run
+from monarch_slurm.launch.preflight import rundir_of
+from monarch_slurm.launch.submit import submit
+from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
+from monarch_slurm.recipe.time_limit import parse_time_limit
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import RunDir, events, is_disk_full, nearest_existing, read_json
+from monarch_slurm.rundir.logs import tail
+from monarch_slurm.slurm import commands
+from monarch_slurm.slurm.job import IS_SUCCESSOR, SlurmJob
+
+_JOB_MINUTES = 20
+_MAX_SPARES = 1024
+
+
+def check_nodes(recipe: Recipe, needs: Requirements, *, submits: bool) -> list[Finding]:
+    """Check the nodes of a new job if `submits`, else those of this job, else this machine."""
+    home, job = rundir_of(recipe).path, SlurmJob.from_environment()
+    nodes = recipe.cluster.all_nodes if submits else job.nodes if job else 1
+    existing = nearest_existing(home.parent)
+    try:
+        home.parent.mkdir(parents=True, exist_ok=True)
+        rundir = RunDir(tempfile.mkdtemp(prefix=f"{home.name}-doctor-", dir=home.parent))
+    except OSError as error:
+        text = f"the checks need a folder beside run.dir, in {home.parent}: {error.strerror}"
+        if is_disk_full(error):
+            return [broken("job", text, RunDir(home).advice_on(error))]
+        return [broken("job", text, "Give doctor a run.dir inside a folder of your own.")]
+    findings: list[Finding] = []
+    try:
+        own = doctor_recipe(recipe, rundir, needs, nodes)
+        with contextlib.redirect_stdout(sys.stderr):
+            _submit_and_wait(own) if submits else _run(own)
+        findings = _read_findings(rundir)
+    except InputError as error:
+        return [broken("job", f"the checks cannot start: {error}", "Training would not either.")]
+    finally:
+        if is_healthy(findings):
+            _remove(rundir.path, up_to=existing)
+    if is_healthy(findings):
+        return findings
+    return [*findings, ok("logs", f"kept in {rundir.logs}; you may delete the folder above it")]
+
+
+def doctor_recipe(recipe: Recipe, rundir: RunDir, needs: Requirements, nodes: int) -> Recipe:
+    """Return the doctor's recipe: the user's resources and environment, but not their run."""
+    slurm, spares = recipe.slurm, min(nodes - 1, _MAX_SPARES)
+    extra = slurm.extra_options
+    asked = extra.pop("time", None) or slurm.time
+    seconds = min(parse_time_limit(str(asked or 0)) or 60 * _JOB_MINUTES, 60 * _JOB_MINUTES)
+    for name in ("requeue", "dependency", "begin", "time-min", "signal", "output", "error"):
+        extra.pop(name, None)
+    return Recipe(
+        run=RunSection(
+            name=f"{recipe.run.name}-doctor",
+            dir=str(rundir),
+            program=f"{program.__name__}:{program.main.__name__}",
+            args=[json.dumps(asdict(needs))],
+            freeze=False,
+        ),
+        cluster=replace(
+            recipe.cluster,
+            nodes=nodes - spares,
+            spare_nodes=spares,
+            min_nodes=None,
+            device="cpu",  # or a lack of GPUs would end the run before it could be explained
+            quick_check=False,
+            telemetry_seconds=None,
+        ),
+        slurm=replace(
+            slurm,
+            time=f"{seconds // 60}:{seconds % 60:02}",
+            extra=extra | {"no-requeue": True, "no-kill": True},
+        ),
+        recovery=RecoverySection(
+            max_restarts=0,
+            max_requeues=0,
+            max_interruptions=0,
+            heartbeat_timeout=recipe.recovery.heartbeat_timeout,
+        ),
+        env=recipe.env,
+    )
+
+
+def _run(recipe: Recipe) -> None:
+    os.environ.pop(IS_SUCCESSOR, None)  # It refers to the run that the job's script trains.
+    if launcher.run(recipe, []) in ("stopped", "cancelled"):
+        raise KeyboardInterrupt
+
+
+def _submit_and_wait(recipe: Recipe) -> None:
+    queued = submit(recipe)
+    print(
+        f"Waiting for job {queued.job_id}, which checks the nodes. Ctrl-C cancels it.", flush=True
+    )
+    try:
+        queued.wait()
+    except KeyboardInterrupt:
+        queued.cancel()
+        raise
+
+
+def _read_findings(rundir: RunDir) -> list[Finding]:
+    status, findings = Run(rundir.path).status(), []
+    with contextlib.suppress(FileNotFoundError):
+        os.listdir(rundir.path)  # renews NFS's view
+        findings = from_json(read_json(findings_file(rundir)))
+    if status.state != "completed":
+        findings.append(_unfinished(rundir, status.error or f"The job was {status.state}."))
+    return findings
+
+
+def _unfinished(rundir: RunDir, error: str) -> Finding:
+    """Explain why the checks did not finish, and name the nodes that are to blame."""
+    history = RunState.read(rundir)
+    failure, job_id = history.last_failure, history.job_id
+    nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
+    aborts = [event for _, event in history.record.entries if isinstance(event, events.Aborted)]
+    nodes += [abort.host for abort in aborts if abort.host]
+    fix = "Training would end in the same way. Mend that, and check again."
+    if history.batch and job_id and not rundir.job_log(job_id).exists():
+        with contextlib.suppress(SlurmError, KeyError):
+            nodes.append(commands.show_job(job_id)["BatchHost"])
+            error, fix = f"its first node wrote no log. {error}", SHARE_DIRECTORY
+    elif job_id and not history.controller:
+        logs = (rundir.job_log(job_id), rundir.agent_log(0))
+        error += "".join(tail(log, 6) for log in logs if log.name not in error)
+    return broken("job", f"the checks did not finish: {error}", fix, *dict.fromkeys(nodes))
+
+
+def _remove(folder: Path, *, up_to: Path) -> None:
+    """Delete a folder, and the parents that were made for it unless others have used them."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        while (folder := folder.parent) != up_to:
+            folder.rmdir()

@@ -1,1 +1,0 @@
-"""Freezes the code of a launch: the files, their git commit, and the packages."""

@@ -1,0 +1,151 @@
+"""Asks a running job for profiler traces, and waits for them."""
+
+import contextlib
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.run.liveness import owner_is_alive
+from monarch_slurm.run.state import RunState
+from monarch_slurm.rundir import RunDir, events, exists_uncached
+from monarch_slurm.rundir.logs import printable
+from monarch_slurm.rundir.profiles import ProfileRequest, ProfileSlot
+
+MOST_STEPS = 100
+"""A trace is kept in the worker's memory until it is complete."""
+MOST_RANKS = 64
+_TAKING_SECONDS = 90
+_LATE_SECONDS = 5
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Profile:
+    traces: list[Path]
+    problems: list[str]
+
+
+def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profile:
+    if not 1 <= steps <= MOST_STEPS:
+        raise InputError(f"--steps must be from 1 to {MOST_STEPS}, not {steps}.")
+    history = RunState.read(rundir)
+    generation = _training_generation(rundir, history)
+    ranks = parse_ranks(rank_words, sum(map(len, generation.pids)))
+    slot = ProfileSlot(rundir, generation.generation)
+    if slot.is_open():
+        raise InputError(f"A profile is being taken already. Its traces go to {rundir.profiles}.")
+    replica_logs = history.rank_logs(rundir)
+    logs = {rank: replica_logs[rank] if replica_logs else rundir.rank_log(rank) for rank in ranks}
+    folder = _new_folder(rundir)
+    wait = _Wait(rundir, generation.generation, ProfileRequest(folder.name, steps, ranks), logs)
+    try:
+        slot.ask(wait.request)
+        return wait.for_traces(slot)
+    finally:
+        slot.withdraw()
+        if not slot.is_open():  # else the workers may yet write there, as after Ctrl-C
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # only if it is empty
+
+
+def parse_ranks(words: Sequence[str], workers: int) -> list[int]:
+    ranks: set[int] = set()
+    for word in " ".join(words).replace(",", " ").lower().split() or [""]:
+        span = f"0-{workers - 1}" if word == "all" else word
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", span)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+        if first > last:
+            raise InputError(f"--ranks takes `all`, or numbers and ranges as 0,8-11, not {word!r}.")
+        if last >= workers:
+            raise InputError(f"--ranks: there is no rank {last}. The run has 0 to {workers - 1}.")
+        ranks.update(range(first, last + 1))
+    if len(ranks) > MOST_RANKS:
+        raise InputError(f"--ranks: choose at most {MOST_RANKS} ranks, not {len(ranks)}.")
+    return sorted(ranks)
+
+
+def _training_generation(rundir: RunDir, history: RunState) -> events.GenerationStarted:
+    generation = history.generation
+    if generation is None or not owner_is_alive(rundir, history):
+        state = "silent" if generation else history.state
+        raise InputError(f"The run is not training now: it is {state}. Profile it while it runs.")
+    if generation.guest == "program":
+        raise InputError("A program has no steps to profile. Use torch.profiler in its actors.")
+    if generation.guest == "script" and not history.steps:
+        raise InputError(
+            "The script is not in a `Loop`, so its steps are unknown. "
+            "If it has one, wait until it gets there. Otherwise use torch.profiler in the script."
+        )
+    return generation
+
+
+def _new_folder(rundir: RunDir) -> Path:
+    rundir.profiles.mkdir(exist_ok=True)
+    moment = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = rundir.profiles / (moment if number == 1 else f"{moment}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+class _Wait:
+    def __init__(
+        self, rundir: RunDir, generation: int, request: ProfileRequest, logs: dict[int, Path]
+    ) -> None:
+        self.request = request
+        self._rundir = rundir
+        self._generation = generation
+        self._logs = logs
+        self._reasons: dict[int, str] = {}
+
+    def for_traces(self, slot: ProfileSlot) -> Profile:
+        began, ending = time.monotonic(), None
+        while self._awaited() and slot.is_open() and not (ending := self._ending(slot, began)):
+            time.sleep(_POLL_SECONDS)
+        # Files that another node wrote may show here late.
+        deadline = time.monotonic() + _LATE_SECONDS
+        while self._awaited() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if ending:  # the controller that would have done this may be gone
+            slot.close()
+        traces, problems = [], []
+        for rank, log in self._logs.items():
+            if exists_uncached(trace := self.request.trace_of(rank, self._rundir)):
+                traces.append(trace)
+            else:
+                reason = self._reasons.get(rank) or ending or f"see {log}"
+                problems.append(f"Rank {rank} wrote no trace: {reason}")
+        return Profile(traces, problems)
+
+    def _awaited(self) -> list[int]:
+        for rank in self._logs:
+            if exists_uncached(failure := self.request.failure_of(rank, self._rundir)):
+                self._reasons[rank] = printable(failure.read_text("utf-8"))
+                failure.unlink()
+        return [
+            rank
+            for rank in self._logs.keys() - self._reasons.keys()
+            if not exists_uncached(self.request.trace_of(rank, self._rundir))
+        ]
+
+    def _ending(self, slot: ProfileSlot, began: float) -> str | None:
+        """Why no more traces will come."""
+        history = RunState.read(self._rundir)
+        if history.finished:
+            return f"the run ended first, as {history.state}."
+        if not history.generation or history.generation.generation != self._generation:
+            return "the workers were restarted or regrouped first. Ask again."
+        if not owner_is_alive(self._rundir, history):
+            return "the run has fallen silent."
+        if time.monotonic() - began > _TAKING_SECONDS and slot.is_waiting():
+            return (
+                f"the request was not taken in {_TAKING_SECONDS} s. The run has no steps left, "
+                "or is not in its loop."
+            )
+        return None

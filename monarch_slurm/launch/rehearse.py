@@ -1,0 +1,185 @@
+"""Runs a short version of a job with and without faults, and compares the two."""
+
+import contextlib
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.launch.preflight import check_launch, rundir_of
+from monarch_slurm.launch.record import replace_path_prefix
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.run.state import Recovery, RunState
+from monarch_slurm.rundir import RunDir, events, write_json
+
+STEPS = 40
+_SAVE_EVERY = 10
+_ROUNDING_GAP, _DILOCO_GAP = 0.01, 0.25
+"""In the loss, where fewer replicas have shared some batches."""
+FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "corrupt checkpoint")]
+
+
+@dataclass(frozen=True)
+class RehearsalResult:
+    folder: Path
+    recoveries: list[tuple[str, Recovery]]
+    checks: list[tuple[str, bool]]
+
+    @property
+    def passed(self) -> bool:
+        return all(passed for _, passed in self.checks)
+
+
+def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResult:
+    """`train` returns when the run has ended. The runs are kept beside the recipe's run.dir."""
+    if recipe.run.runs_user_code:
+        raise InputError("rehearse needs the built-in trainer, whose state and samples it knows.")
+    home = rundir_of(recipe).path
+    check_launch(_shortened(recipe, Path(f"{home}-rehearsal")), recipe.cluster.all_nodes)
+    home.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{home.name}-rehearsal-", dir=home.parent))
+
+    def perform(name: str, faults: list[tuple[int, str]]) -> RunDir:
+        rundir = RunDir(folder / name)
+        rundir.control.mkdir(parents=True)
+        write_json(rundir.rehearsal, {"faults": faults})
+        train(_shortened(recipe, rundir.path))
+        if RunState.read(rundir).state in ("stopped", "cancelled"):
+            raise MonarchSlurmError(f"The rehearsal was interrupted. You may delete {folder}.")
+        return rundir
+
+    calm = perform("undisturbed", [])
+    if RunState.read(calm).state != "completed":
+        return RehearsalResult(folder, [], [("the undisturbed run completes", False)])
+    disturbed = perform("disturbed", FAULTS)
+    history = RunState.read(disturbed)
+    recoveries = list(_recoveries(history).items())
+    checks = [
+        (
+            "the run completes after every fault",
+            history.state == "completed" and len(recoveries) == len(FAULTS),
+        ),
+        *compare_audits(
+            _audit(calm), _audit(disturbed), is_regrouped=bool(recipe.min_live_replicas)
+        ),
+    ]
+    devices = {
+        e.device for _, e in history.record.entries if isinstance(e, events.GenerationStarted)
+    }
+    if recipe.min_live_replicas:
+        gap = _loss_gap(calm, disturbed)
+        allowed = _DILOCO_GAP if recipe.is_diloco else _ROUNDING_GAP
+        checks.append(
+            (
+                f"the losses differ by {gap:.2g}, and may by {allowed}",
+                gap <= allowed,
+            )
+        )
+    elif devices == {"cpu"} or recipe.train.deterministic:
+        final = [
+            {k: v for k, v in _audit(run)["staged"].items() if k[1] == STEPS}
+            for run in (calm, disturbed)
+        ]
+        checks.append(("the final weights are equal", bool(final[0]) and final[0] == final[1]))
+    else:
+        natural = _loss_gap(calm, perform("undisturbed-again", []))
+        gap = _loss_gap(calm, disturbed)
+        words = f"the losses differ by {gap:.2g}, and two undisturbed runs by {natural:.2g}"
+        checks.append((words, gap <= 2 * natural))  # the two are draws of the same noise
+    return RehearsalResult(folder, recoveries, checks)
+
+
+def _shortened(recipe: Recipe, directory: Path) -> Recipe:
+    schedule = recipe.optimizer.schedule_steps or recipe.train.steps
+    home = str(rundir_of(recipe))
+    return replace(
+        recipe,
+        # Or the task would write over what the real run has written.
+        task=replace_path_prefix(recipe.task, home, str(directory)),
+        env=replace_path_prefix(recipe.env, home, str(directory)),
+        run=replace(
+            recipe.run,
+            dir=str(directory),
+            name=f"{recipe.run.name}-rehearsal",
+            start_from=None,
+            after=[],
+            hook=None,
+        ),
+        train=replace(recipe.train, steps=STEPS),
+        optimizer=replace(recipe.optimizer, schedule_steps=max(schedule, STEPS)),
+        checkpoint=replace(recipe.checkpoint, every_steps=_SAVE_EVERY, keep=2, keep_every=None),
+        cluster=replace(recipe.cluster, min_nodes=None),  # shrinking would change the rounding
+    )
+
+
+def _recoveries(history: RunState) -> dict[str, Recovery]:
+    """By fault, the last that it took."""
+    found: dict[str, Recovery] = {}
+    fault, recoveries = None, iter(history.recoveries)
+    for _, event in history.record.entries:
+        is_restart = isinstance(event, events.Restarted) and event.rung != "regroup"
+        if isinstance(event, events.FaultInjected):
+            fault = event.fault
+        elif is_restart or isinstance(event, events.Requeued):
+            recovery = next(recoveries)
+            found |= {fault: recovery} if fault else {}
+    return found
+
+
+Audit = dict[str, dict[tuple[str, int], set[str]]]
+"""By kind, and by rank and step: all the values that were noted."""
+
+
+def _audit(rundir: RunDir) -> Audit:
+    noted: Audit = defaultdict(dict)
+    for path in rundir.logs.glob("audit-*.log"):
+        for line in path.read_text().splitlines():
+            with contextlib.suppress(ValueError):
+                kind, step, value = json.loads(line)
+                noted[kind].setdefault((path.stem, step), set()).add(json.dumps(value))
+    return noted
+
+
+def compare_audits(
+    calm: Audit, disturbed: Audit, *, is_regrouped: bool = False
+) -> list[tuple[str, bool]]:
+    """If replicas have come and gone, so that ranks have changed, all ranks are taken together."""
+    restored, staged = disturbed["restored"], disturbed["staged"]
+    samples: list[object] = [calm["samples"], disturbed["samples"]]
+    if is_regrouped:
+        restored, staged = _pooled(restored), _pooled(staged)
+        samples = [_kept_numbers(calm), _kept_numbers(disturbed)]
+    is_faithful = all(hashes <= staged.get(place, set()) for place, hashes in restored.items())
+    return [
+        ("each restored state has the hash that was saved", bool(restored) and is_faithful),
+        ("each step has the same samples", bool(samples[0]) and samples[0] == samples[1]),
+    ]
+
+
+def _pooled(noted: dict[tuple[str, int], set[str]]) -> dict[tuple[str, int], set[str]]:
+    pooled: dict[tuple[str, int], set[str]] = defaultdict(set)
+    for (_, step), values in noted.items():
+        pooled["", step] |= values
+    return pooled
+
+
+def _kept_numbers(audit: Audit) -> dict[int, list[int]]:
+    """By step, the samples of the last generation that trained it."""
+    tries: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for (_, step), values in audit["numbers"].items():
+        for generation, numbers in map(json.loads, values):
+            tries[step, generation] += numbers
+    return {step: sorted(numbers) for (step, _), numbers in sorted(tries.items())}
+
+
+def _loss_gap(first: RunDir, second: RunDir) -> float:
+    ours, theirs = (_pooled(_audit(run)["loss"]) for run in (first, second))
+    return max(
+        abs(float(a) - float(b))
+        for place, losses in ours.items()
+        for a in losses
+        for b in theirs.get(place, {"inf"})
+    )

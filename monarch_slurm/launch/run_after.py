@@ -1,0 +1,208 @@
+"""The checks on `run.after`, and the wait of a run that has no job to hold.
+
+A run that starts from one that it also waits for: its job takes the checkpoint, not `submit`.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from dataclasses import replace
+
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.frozen_code.adopt import adopt_frozen_code
+from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
+from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, launch_folder
+from monarch_slurm.launch.start_from import StartCheckpoint, model_misfits
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.run import finish, waiting
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.status import read_status
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.rundir.journal import Journal
+from monarch_slurm.slurm.job import SlurmJob
+
+_POLL_SECONDS = 0.5
+_ASK_SECONDS = 30
+
+
+def unfinished_others(recipe: Recipe) -> list[RunDir]:
+    """Those of `run.after` that have yet to complete. Raises InputError if one never could."""
+    rundir, others = rundir_of(recipe), []
+    behind = _waits_behind(rundir) if recipe.run.after else set()
+    for other in map(RunDir, dict.fromkeys(recipe.run.after)):
+        if _is_same(other, rundir):
+            raise InputError(f"run.after: {other} is this run, which cannot wait for itself.")
+        if str(other) in behind:
+            continue  # the other may have been extended or rewound since
+        if not other.journal.is_dir():
+            if RunState.read(rundir).generations:
+                continue  # it has done its waiting, and the other may be cleared away
+            if other.holds_runs():
+                raise InputError(f"run.after: {other} is a folder of runs. List its runs instead.")
+            raise InputError(
+                f"run.after: {other} is not a run directory. Check the path, or submit that first."
+            )
+        state = read_status(other).state
+        if state in ("failed", "cancelled"):
+            raise InputError(
+                f"run.after: {other} {waiting.what_became_of(state)}. Start that run again first, "
+                "or do without it: run.after=null."
+            )
+        if state != "completed":
+            _refuse_cycle(rundir, other)
+            others.append(other)
+    return others
+
+
+def _waits_behind(rundir: RunDir) -> set[str]:
+    """What `run.after` named in the launches that have started since the run last completed."""
+    started, launch_epoch = set[int](), 0
+    for epoch, event in RunState.read(rundir).record.entries:
+        match event:
+            case events.Launched():
+                launch_epoch = epoch
+            case events.JobStarted():
+                started.add(launch_epoch)
+            case events.Finished(state="completed"):
+                started.clear()
+    named: set[str] = set()
+    for epoch in started:
+        with contextlib.suppress(InputError):
+            named.update(LaunchRecord.read(launch_folder(rundir, epoch)).recipe.run.after)
+    return named
+
+
+def check_held(others: list[RunDir]) -> None:
+    """What a job cannot be queued to wait for."""
+    for other in others:
+        if other.path.stat().st_uid != os.geteuid():
+            raise InputError(
+                f"run.after: {other} is another user's run, which could not release your job. "
+                "Submit when it has completed."
+            )
+
+
+def wait_for_others(recipe: Recipe) -> None:
+    """Returns when every run of `run.after` has completed. The directory is not yet claimed."""
+    others = unfinished_others(recipe)
+    if others and SlurmJob.from_environment():
+        raise InputError(
+            f"run.after: {others[0]} has not completed, and waiting here would hold the job's "
+            "nodes. Use `monarch-slurm submit`, which waits in the queue."
+        )
+    if others and not recipe.run.start_from:
+        check_launch(recipe, recipe.cluster.all_nodes)  # a mistake is better found now
+    shown: dict[RunDir, str] = {}
+    ask_at = 0.0
+    while others:
+        if may_ask := time.monotonic() >= ask_at:
+            ask_at = time.monotonic() + _ASK_SECONDS
+        for other in list(others):
+            state = waiting.state_of(other)
+            if state != "deleted":
+                state = read_status(other, may_ask_slurm=may_ask).state
+            if state in ("failed", "cancelled", "deleted"):
+                raise MonarchSlurmError(
+                    f"run.after: {other} {waiting.what_became_of(state)}, so this did not start."
+                )
+            if state == "completed":
+                others.remove(other)
+            elif shown.get(other) != state:
+                print(f"Waiting for {other}, which is {state}.", flush=True)
+            shown[other] = state
+        time.sleep(_POLL_SECONDS if others else 0)
+
+
+def _refuse_cycle(rundir: RunDir, first: RunDir) -> None:
+    chains, seen = [[first]], set()
+    for chain in chains:
+        for other in waiting.awaited_runs(chain[-1], RunState.read(chain[-1])):
+            if _is_same(other, rundir):
+                circle = " waits for ".join(map(str, [rundir, *chain, rundir]))
+                raise InputError(f"run.after: none could ever start if {circle}. Drop one wait.")
+            if other.path not in seen:
+                seen.add(other.path)
+                chains.append([*chain, other])
+
+
+def _is_same(one: RunDir, other: RunDir) -> bool:
+    return os.path.realpath(one.path) == os.path.realpath(other.path)
+
+
+def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None = None) -> Launch:
+    """As `check_launch`, but a checkpoint that has yet to be saved is left for `install_awaited_checkpoint`."""
+    parent = _awaited_parent(recipe)
+    if parent is None or RunState.read(parent).state == "completed":
+        return check_launch(recipe, nodes, origin=origin)
+    if list_checkpoints(rundir_of(recipe)):
+        if (launch := check_launch(recipe, nodes, origin=origin)).branch:
+            raise InputError(
+                f"run.start_from: {launch.rundir} already holds another run's checkpoint. "
+                "Choose another run.dir."
+            )
+        return launch
+    launch = check_launch(_starting_from(recipe, None), nodes, origin=origin)
+    _warn_of_misfits(launch.stored, parent)
+    stored = _starting_from(launch.stored.recipe, recipe.run.start_from)
+    return replace(
+        launch,
+        stored=replace(launch.stored, recipe=stored),
+        freeze=replace(launch.freeze, record=replace(launch.freeze.record, recipe=recipe)),
+    )
+
+
+def install_awaited_checkpoint(rundir: RunDir, history: RunState) -> None:
+    """In the run's job, before it trains. A checkpoint that does not fit ends the run."""
+    stored = StoredRecipe.read(rundir)
+    recipe = stored.recipe
+    try:
+        if _awaited_parent(recipe) and (
+            branch := StartCheckpoint.wanted_by(recipe, rundir, history)
+        ):
+            if not recipe.run.runs_user_code and branch.step > recipe.train.steps:
+                raise InputError(
+                    f"train.steps is {recipe.train.steps}, but run.start_from has already "
+                    f"reached step {branch.step}. Raise it."
+                )
+            adopt_frozen_code(str(rundir))  # the check imports a task
+            branch.check(stored)
+            branch.install(rundir)
+    except (InputError, OSError) as error:
+        ending = events.Finished(state="failed", error=str(error))
+        Journal.claim(rundir, history.record, ending)
+        finish.announce(rundir, ending, stay=True)
+
+
+def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
+    """No refusal, as the other run may yet be started anew with another recipe."""
+    try:
+        theirs = StoredRecipe.read(parent)
+    except InputError:
+        return
+    misfits = [*model_misfits(ours, theirs)]
+    steps, their_steps = ours.recipe.train.steps, theirs.recipe.train.steps
+    if steps < their_steps and not ours.recipe.run.runs_user_code:
+        misfits.append(f"train.steps is {steps}, and counts that run's {their_steps} too")
+    if misfits:
+        print(
+            f"warning: as {parent} is now, this run will fail when it starts: "
+            f"{'; '.join(misfits)}. Cancel it, and make the recipe agree with that run's.",
+            file=sys.stderr,
+        )
+
+
+def _awaited_parent(recipe: Recipe) -> RunDir | None:
+    if not recipe.run.start_from:
+        return None
+    named = os.path.realpath(recipe.run.start_from)
+    for other in map(RunDir, recipe.run.after):
+        if named in [os.path.realpath(path) for path in (other.path, other.checkpoints)]:
+            return other
+    return None
+
+
+def _starting_from(recipe: Recipe, start: str | None) -> Recipe:
+    return replace(recipe, run=replace(recipe.run, start_from=start))

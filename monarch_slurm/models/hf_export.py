@@ -1,0 +1,203 @@
+"""Writes an exported model's configs, so that transformers 4.55 and 5 read them alike.
+
+Writes a checkpoint's weights as a Hugging Face folder, a few tensors at a time.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from monarch_slurm.checkpoint import storage
+from monarch_slurm.checkpoint.manifest import Manifest, find_damage
+from monarch_slurm.checkpoint.storage import read_metadata
+from monarch_slurm.data.chat import end_of_turn_ids
+from monarch_slurm.data.hub import import_optional
+from monarch_slurm.data.tokenizer import HubTokenizer, load_tokenizer
+from monarch_slurm.errors import CheckpointError, InputError
+from monarch_slurm.models.hf_import import INDEX_FILE, SINGLE_FILE, hf_config, hf_key, read_object
+from monarch_slurm.recipe.schema import ModelSection
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir, nearest_existing
+
+# transformers 5 prefers the first two to `rope_theta` and `rope_scaling`, and transformers 4
+# ignores them. `auto_map` names code that is not exported.
+_DROPPED_KEYS = ("rope_parameters", "original_max_position_embeddings", "auto_map")
+# Each of these would make some release of transformers change what tokenizer.json does.
+_DROPPED_TOKENIZER_KEYS = ("auto_map", "backend", "add_bos_token", "add_eos_token")
+
+
+def write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path | None) -> None:
+    """`imported` has the configs of the model that the run began from, whose other fields stay."""
+    config: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
+    generation = None
+    if imported:
+        config = {"max_position_embeddings": 2048} | read_object(imported / "config.json")
+        if (imported / "generation_config.json").exists():
+            generation = read_object(imported / "generation_config.json")
+    ours = hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
+    length = "max_position_embeddings"
+    ours[length] = max(ours[length], config.get(length, 0))
+    config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS} | ours
+    if generation is None:
+        generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", generation)
+
+
+def set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: list[int]) -> None:
+    """Make generation stop at `ends` and begin with `bos`, in both configs.
+
+    An imported model's own ids stay too, if they are among the tokenizer's `special` ones. With
+    another tokenizer than the model's, they may well be ordinary text.
+    """
+    for name in ("config.json", "generation_config.json"):
+        content = read_object(folder / name)
+        theirs = content.get("eos_token_id")
+        theirs = theirs if isinstance(theirs, list) else [theirs]
+        stops = list(dict.fromkeys([*ends, *(token for token in theirs if token in special)]))
+        content["eos_token_id"] = stops if stops[1:] else next(iter(stops), None)
+        for key in ("bos_token_id", "pad_token_id"):
+            content[key] = content.get(key) if content.get(key) in special else None
+        if bos is not None:
+            content["bos_token_id"] = bos
+        write_json(folder / name, content)
+
+
+def make_tokenizer_portable(folder: Path) -> None:
+    """Have every release use tokenizer.json as it is, which is how training used it.
+
+    transformers 5 rebuilds the rules of a tokenizer that has a class of its own, and saves a
+    class name and a list of tokens that transformers 4 cannot load.
+    """
+    path = folder / "tokenizer_config.json"
+    config = read_object(path) if path.exists() else {}
+    config = {key: value for key, value in config.items() if key not in _DROPPED_TOKENIZER_KEYS}
+    if not isinstance(config.get("extra_special_tokens", {}), dict):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens") or []
+    splitting = read_object(folder / "tokenizer.json").get("pre_tokenizer") or {}
+    config["add_prefix_space"] = bool(splitting.get("add_prefix_space"))
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    # transformers 4 would add token_type_ids, which `generate` refuses.
+    config["model_input_names"] = ["input_ids", "attention_mask"]
+    write_json(path, config)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+FILE_BYTES = 2 * 2**30
+"""Read into memory at a time, unless one tensor is larger."""
+
+
+def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
+    """`out` appears whole or not at all."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    stored = StoredRecipe.read(rundir)
+    if stored.recipe.run.runs_user_code:
+        raise InputError(
+            f"{rundir} ran your own script, whose model is unknown here. Its checkpoints load "
+            "with torch.distributed.checkpoint."
+        )
+    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists, and would be overwritten. Name a new folder.")
+    if damage := find_damage(checkpoint, Manifest.read(checkpoint).files):
+        raise CheckpointError(f"{checkpoint}: {damage}. Export another with --step.")
+    out = out.resolve()  # a link may lead to another file system, where the draft must be too
+    with _draft_of(out) as folder:
+        if not stored.recipe.run.task:
+            _describe(rundir, stored, folder, dtype)
+        _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else hf_key)
+
+
+@contextlib.contextmanager
+def _draft_of(out: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `out` if the block ends well, and is removed otherwise.
+
+    A draft of the same `out` that SIGKILL or a crash has left is removed first.
+    """
+    home = nearest_existing(out.parent)
+    prefix = f".export-{hashlib.sha256(os.fsencode(out)).hexdigest()[:16]}-"
+    earlier = list(home.glob(f"{prefix}*"))
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as aside:
+        for draft in earlier:
+            # Moved first, so that an export that is still writing it fails and publishes no part.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(draft.rename(Path(aside, draft.name)))
+        (folder := Path(aside, "model")).mkdir()
+        yield folder
+        out.parent.mkdir(parents=True, exist_ok=True)
+        folder.replace(out)
+
+
+def _write_weights(
+    checkpoint: Path, folder: Path, dtype: torch.dtype, rename: Callable[[str], str]
+) -> None:
+    save_file = import_optional("safetensors.torch", "checkpoint export").save_file
+    files, total = list(_files(checkpoint)), 0
+    places: dict[str, str] = {}
+    for number, wanted in enumerate(files, start=1):
+        name = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
+        state = {
+            ("model", key): torch.empty(
+                saved.size,
+                dtype=dtype if (own := saved.properties.dtype).is_floating_point else own,
+            )
+            for key, saved in wanted.items()
+        }
+        storage.load(dict(state.items()), checkpoint)
+        try:
+            save_file(
+                {rename(key): t for (_, key), t in state.items()}, folder / name, {"format": "pt"}
+            )
+        except import_optional("safetensors", "checkpoint export").SafetensorError as error:
+            raise OSError(f"Cannot write {name}: {error}") from None
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+        places |= dict.fromkeys(map(rename, wanted), name)
+        total += sum(tensor.nbytes for tensor in state.values())
+        del state
+    if files[1:]:
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
+    wanted: dict[str, TensorStorageMetadata] = {}
+    size = 0
+    index = read_metadata(checkpoint).state_dict_metadata
+    for key, saved in sorted(index.items()):
+        if key.startswith("model.") and isinstance(saved, TensorStorageMetadata):
+            own = saved.size.numel() * saved.properties.dtype.itemsize
+            if wanted and size + own > FILE_BYTES:
+                yield wanted
+                wanted, size = {}, 0
+            wanted[key.removeprefix("model.")] = saved
+            size += own
+    yield wanted
+
+
+def _describe(rundir: RunDir, stored: StoredRecipe, folder: Path, dtype: torch.dtype) -> None:
+    model = stored.recipe.model
+    imported = rundir.imported_config if model.init_from else None
+    write_configs(folder, model, str(dtype).removeprefix("torch."), imported)
+    if not stored.corpus.has_tokenizer:
+        return
+    (tokenizer := load_tokenizer(stored.corpus, rundir.inputs)).save(folder)
+    make_tokenizer_portable(folder)
+    if not isinstance(tokenizer, HubTokenizer):
+        set_token_ids(folder, [], None, [])
+        return
+    is_chat = stored.recipe.data.format == "chat"
+    ends = end_of_turn_ids(tokenizer.for_transformers()) if is_chat else []
+    ends += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    added = tokenizer.engine.get_added_tokens_decoder()
+    special = [number for number, token in added.items() if token.special]
+    set_token_ids(folder, ends, tokenizer.bos_id, special)

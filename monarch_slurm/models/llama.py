@@ -1,0 +1,194 @@
+"""A Llama-architecture language model. Its parameters are named as in Hugging Face's.
+
+Reads this rank's part of a Hugging Face model's weights, and no more.
+"""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+
+from monarch_slurm.checkpoint.staging import local_shard
+from monarch_slurm.data.hub import import_optional
+from monarch_slurm.models.hf_import import locate_weights
+from monarch_slurm.models.loss import as_split_logits, summed_loss
+from monarch_slurm.recipe.schema import ModelSection
+from monarch_slurm.train.seeding import seed_of
+
+_INIT_STD = 0.02
+_INIT_ROWS = 64
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelSection) -> None:
+        super().__init__()
+        self.head_dim = config.head_width
+        query_dim = config.heads * self.head_dim
+        kv_dim = (config.kv_heads or config.heads) * self.head_dim
+        self.q_proj = nn.Linear(config.dim, query_dim, bias=False)
+        self.k_proj = nn.Linear(config.dim, kv_dim, bias=False)
+        self.v_proj = nn.Linear(config.dim, kv_dim, bias=False)
+        self.o_proj = nn.Linear(query_dim, config.dim, bias=False)
+
+    def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None) -> Tensor:
+        query, key, value = (
+            projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        query, key = _rotate(query, rotation), _rotate(key, rotation)
+        group = query.shape[1] // key.shape[1]
+        # A GPU's fused kernel for masks and for fp32 knows no grouped heads.
+        if group > 1 and (mask is not None or (x.is_cuda and query.dtype == torch.float32)):
+            key, value, group = (
+                key.repeat_interleave(group, 1),
+                value.repeat_interleave(group, 1),
+                1,
+            )
+        attended = functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, enable_gqa=group > 1
+        )
+        output: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
+        return output
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelSection) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.dim, config.ffn_width, bias=False)
+        self.up_proj = nn.Linear(config.dim, config.ffn_width, bias=False)
+        self.down_proj = nn.Linear(config.ffn_width, config.dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelSection) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.mlp = SwiGLU(config)
+
+    def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, mask)
+        output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return output
+
+
+class Llama(nn.Module):
+    def __init__(self, config: ModelSection) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocabulary, config.dim)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        if not config.tie_embeddings:
+            self.lm_head = nn.Linear(config.dim, config.vocabulary, bias=False)
+        self._rotation: Tensor | None = None
+
+    def forward(
+        self,
+        tokens: Tensor,
+        *,
+        documents: Tensor | None = None,
+        targets: Tensor | None = None,
+        place: int | None = None,
+    ) -> Tensor:
+        """The logits after each token, or after that at `place`. With `targets`, the summed loss.
+
+        All of it happens here because FSDP holds the output layer only during this call.
+        """
+        length = tokens.shape[1]
+        if self._rotation is None or self._rotation.shape[1] < length:
+            table = rotation_table(self.config, max(length, self.config.seq_len))
+            self._rotation = table.to(tokens.device)
+        x = self.embed_tokens(tokens)
+        mask = None if documents is None else _document_mask(documents, x.dtype)
+        for layer in self.layers:
+            x = layer(x, self._rotation[:, :length], mask)
+        x = self.norm(x)
+        head = (self.embed_tokens if self.config.tie_embeddings else self.lm_head).weight
+        if targets is not None:
+            return summed_loss(x, head, targets, self.config.loss_chunk_tokens)
+        if place is None:
+            return functional.linear(x, head)
+        if isinstance(head, DTensor):
+            own = functional.linear(x.full_tensor()[:, place], head.to_local())
+            return as_split_logits(own, head).full_tensor()
+        return functional.linear(x[:, place], head)
+
+    @torch.no_grad()
+    def initialize(self, seed: int) -> None:
+        """Give the same weights under any sharding, with each rank drawing only its own rows."""
+        for name, parameter in self.named_parameters():
+            local, offsets = local_shard(parameter)
+            if parameter.dim() == 1:
+                local.fill_(1)
+            elif local.numel():
+                feeds_residual = name.endswith(("o_proj.weight", "down_proj.weight"))
+                std = _INIT_STD / math.sqrt(2 * self.config.layers) if feeds_residual else _INIT_STD
+                rows = _normal_rows(f"{seed}/{name}", offsets[0], len(local), parameter.shape[1])
+                local.copy_(std * rows.narrow(1, offsets[1], local.shape[1]))
+
+
+def _normal_rows(seed: str, first: int, count: int, width: int) -> Tensor:
+    blocks = []
+    for block in range(first // _INIT_ROWS, -(-(first + count) // _INIT_ROWS)):
+        generator = torch.Generator().manual_seed(seed_of(seed, block))
+        blocks.append(torch.randn(_INIT_ROWS, width, generator=generator))
+    return torch.cat(blocks)[first % _INIT_ROWS :][:count]
+
+
+def rotation_table(config: ModelSection, length: int) -> Tensor:
+    """The cosines and sines of rotary embedding, stacked."""
+    width = config.head_width
+    frequencies = 1 / config.rope_theta ** (torch.arange(0, width, 2) / width)
+    if config.rope_factor != 1:
+        low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+        turns = frequencies * config.rope_original_len / (2 * math.pi)
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / config.rope_factor, frequencies, kept)
+    angles = (torch.arange(length)[:, None] * frequencies).repeat(1, 2)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return (x * rotation[0] + torch.cat([-second, first], dim=-1) * rotation[1]).to(x.dtype)
+
+
+def _document_mask(documents: Tensor, dtype: torch.dtype) -> Tensor:
+    """Additive, and in attention's own type, or each layer would make and keep a copy."""
+    if torch.is_autocast_enabled(kind := documents.device.type):
+        dtype = torch.get_autocast_dtype(kind)
+    is_seen = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()
+    return torch.full_like(is_seen, -math.inf, dtype=dtype).masked_fill_(is_seen, 0)
+
+
+_BLOCK_VALUES = 2**22
+
+
+@torch.no_grad()
+def load_pretrained(model: Llama, folder: Path) -> None:
+    safetensors = import_optional("safetensors", "model.init_from")
+    located = locate_weights(folder, model.config)
+    for name, parameter in model.named_parameters():
+        local, offsets = local_shard(parameter)
+        columns = [slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True)][1:]
+        rows = max(_BLOCK_VALUES * len(parameter) // parameter.numel(), 1)
+        for first in range(0, len(local) if local.numel() else 0, rows):
+            part, start = local[first : first + rows], offsets[0] + first
+            # The file is mapped, and what was read counts as ours until it is closed.
+            with safetensors.safe_open(located[name].path, "pt") as file:
+                saved = file.get_slice(located[name].name)
+                part.copy_(saved[(slice(start, start + len(part)), *columns)])

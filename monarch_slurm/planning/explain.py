@@ -1,0 +1,165 @@
+"""Why a plan does not fit, and the changes that were computed to make it fit.
+
+A plan as text for people, and as JSON.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from typing import Any, TypeAlias
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.planning.memory_model import GIB, MemoryBudget, micro_batch_of, parameter_count
+from monarch_slurm.planning.search import LayoutPlan, best_plan
+from monarch_slurm.recipe.keys import KEYS
+from monarch_slurm.recipe.schema import Recipe
+
+Change: TypeAlias = dict[str, Any]
+"""New values for a recipe, by dotted key."""
+
+_MAX_NODES = 1024
+
+
+def explain_misfit(recipe: Recipe, plan: LayoutPlan) -> str:
+    """Say how much memory is missing, and what would fix that. `recipe` is as the user wrote it."""
+    if plan.device.excess:
+        excess, place = plan.device.excess, f"each {plan.gpu.name} has ({plan.gpu.memory_gib} GiB)"
+    else:
+        excess, place = plan.host_excess, "slurm.extra.mem asks for on each node"
+    shrunk = "" if plan.tightest == plan.layout else " once the run has shrunk to cluster.min_nodes"
+    found = remedies(recipe, plan)
+    advice = (
+        "Each of these lines makes it fit:" if found else "Make the model or its context smaller."
+    )
+    return "\n".join(
+        [
+            f"The recipe needs an estimated {excess / GIB:.1f} GiB more than {place}{shrunk}.",
+            advice,
+            *(f"  {remedy}" for remedy in found),
+            "cluster.gpu=none turns this check off.",
+        ]
+    )
+
+
+def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
+    """Return lines of overrides, each of which makes the recipe fit.
+
+    There is the mildest change of each kind that is enough by itself, or else one combination.
+    """
+    recipe = _changed(recipe, {"cluster.nodes": plan.nodes})
+
+    def fits(change: Change) -> bool:
+        changed = _changed(recipe, change)
+        with contextlib.suppress(InputError):
+            return best_plan(changed, plan.gpu, changed.cluster.nodes).fits
+        return False
+
+    def first_that_fits(changes: Iterable[Change]) -> list[Change]:
+        return next(([change] for change in changes if fits(change)), [])
+
+    kinds = [kind for kind in _kinds_of_change(recipe, plan) if kind]
+    doubled = (plan.nodes << times for times in range(1, _MAX_NODES.bit_length()))
+    more_nodes = [{"cluster.nodes": nodes} for nodes in doubled if nodes <= _MAX_NODES]
+    strongest = {key: value for kind in kinds for key, value in kind[-1].items()}
+    found = [change for kind in kinds for change in first_that_fits(kind)]
+    found = (
+        found or first_that_fits(strongest | nodes for nodes in [{}, *more_nodes])
+    ) + first_that_fits(more_nodes)
+    for change in found:  # Drop the keys that a change fits without.
+        for key in reversed(list(change)):
+            if fits({other: value for other, value in change.items() if other != key}):
+                del change[key]
+    lines = (" ".join(_override(*item) for item in change.items()) for change in found)
+    return list(dict.fromkeys(lines))
+
+
+def _kinds_of_change(recipe: Recipe, plan: LayoutPlan) -> Iterator[list[Change]]:
+    """Yield each kind of change that saves memory, as a list from mildest to strongest."""
+    micro_batch = micro_batch_of(recipe, plan.tightest)
+    yield [{"train.micro_batch": 2**n} for n in reversed(range((micro_batch - 1).bit_length()))]
+    yield [{"train.activation_checkpointing": mode} for mode in ("selective", "full")]
+    yield [{"parallel.zero_stage": 3}]
+    yield [{"train.precision": "bf16"}]
+    sizes = {f"parallel.{name}": None for name in ("replicate", "shard", "tensor")}
+    yield [{"parallel.strategy": "auto", **sizes}]
+    yield [{"cluster.min_nodes": None}]
+    yield [{"recovery.snapshots": False}]
+    if plan.host.capacity:
+        extra = recipe.slurm.extra_options
+        yield [{"slurm.extra": extra | {"mem": f"{-(-plan.host.total // GIB)}G"}}]
+
+
+def _changed(recipe: Recipe, change: Change) -> Recipe:
+    for key, value in change.items():
+        section, name = key.split(".")
+        recipe = replace(recipe, **{section: replace(getattr(recipe, section), **{name: value})})
+    return recipe
+
+
+def _override(key: str, value: Any) -> str:
+    if KEYS[key].kind is dict:
+        return f"{key}.mem={value['mem']}"
+    return f"{key}={'auto' if value is None else str(value).lower()}"
+
+
+DEADLOCK_NOTE = (
+    "this layout combines sharding with tensor parallelism, which is reported to deadlock on "
+    "MI210 and MI250X (ROCm/rccl#2191). If the run hangs, set parallel.tensor=1."
+)
+
+_MEANINGS = {
+    "weights": "fp32",
+    "gradients": "fp32",
+    "optimizer": "AdamW's two moments, and any outer state of DiLoCo",
+    "copies": "gathered or cast weights, and unreduced gradients",
+    "activations": "with the loss",
+    "reserve": "an allowance for the allocator, RCCL and the runtime",
+    "host": "this device's share of the node's, below",
+    "processes": "an allowance",
+    "staging": "the state, on its way to a checkpoint",
+    "snapshots": "on top of that",
+}
+
+
+def as_json(recipe: Recipe, plan: LayoutPlan) -> dict[str, Any]:
+    """Return what `plan --json` prints. `recipe` is as the user wrote it."""
+    return {
+        "fits": plan.fits,
+        "gpu": plan.gpu.name,
+        "parameters": parameter_count(recipe.model),
+        "layout": asdict(plan.layout),
+        "device": asdict(plan.device),
+        "host": asdict(plan.host),
+        "changes": [] if plan.fits else remedies(recipe, plan),
+    }
+
+
+def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
+    """Return what `plan` prints. `recipe` is as the user wrote it."""
+    layout, procs = plan.layout, plan.layout.workers // plan.nodes
+    fewest = plan.tightest.workers // procs
+    shrunk = f", shrunk to {fewest} node(s)" if fewest < plan.nodes else ""
+    lines = [
+        f"Model   {parameter_count(recipe.model):,} parameters",
+        f"GPUs    {plan.nodes} node(s) x {procs} {plan.gpu.name}",
+        f"Layout  replicate {layout.replicate} x shard {layout.shard} x tensor {layout.tensor}, "
+        f"micro-batches of {micro_batch_of(recipe, layout)} x {recipe.model.seq_len} tokens",
+        *_table(f"Each GPU at its peak{shrunk}", plan.device),
+        *_table(f"Each node's host memory{shrunk}", plan.host),
+        "",
+    ]
+    if plan.may_deadlock:
+        lines.append(f"note: {DEADLOCK_NOTE}")
+    if plan.host.excess and not plan.host_excess:
+        lines.append(
+            "slurm.extra.mem leaves no room for snapshots, so restarts will read the disk."
+        )
+    return "\n".join([*lines, "It fits." if plan.fits else explain_misfit(recipe, plan)])
+
+
+def _table(title: str, budget: MemoryBudget) -> list[str]:
+    rows = [(name, size, _MEANINGS[name]) for name, size in budget.parts.items()]
+    limit = f"of {budget.capacity / GIB:.1f}" if budget.capacity else ""
+    rows.append(("total", budget.total, limit))
+    body = [f"  {name:<12}{size / GIB:>8.1f}  {note}".rstrip() for name, size, note in rows]
+    return ["", f"{title}, in GiB", *body]

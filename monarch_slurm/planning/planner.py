@@ -1,0 +1,87 @@
+"""Fills in the sizes that a recipe leaves to its imported model or its data.
+
+Whether a recipe can be planned, for which GPU, and the layout that it then starts with.
+"""
+
+import contextlib
+from dataclasses import replace
+
+from monarch_slurm.data.sources import default_tokenizer, expand_patterns
+from monarch_slurm.data.tokenizer import find_tokenizer
+from monarch_slurm.errors import InputError
+from monarch_slurm.models.hf_import import with_imported_model
+from monarch_slurm.planning.explain import DEADLOCK_NOTE, explain_misfit
+from monarch_slurm.planning.search import best_plan
+from monarch_slurm.recipe.schema import ParallelSection, Recipe
+from monarch_slurm.rocm.specs import GPU_SPECS, GpuSpec, products_in
+
+
+def with_model_sizes(recipe: Recipe) -> Recipe:
+    """Fill in the model's sizes that the recipe leaves to an imported model or to the tokenizer.
+
+    Raises InputError if nothing gives the vocabulary's size.
+    """
+    recipe = with_imported_model(recipe)
+    if recipe.model.vocab_size:
+        return recipe
+    tokenizer = recipe.data.tokenizer
+    with contextlib.suppress(InputError):  # the data need not be here yet
+        tokenizer = tokenizer or default_tokenizer(
+            expand_patterns([*recipe.data.files, *recipe.data.mixture])
+        )
+    if tokenizer is None:
+        raise InputError(
+            "The vocabulary's size is unknown: the data is missing, or names no tokenizer. "
+            "Add model.vocab_size=N, or data.tokenizer=bytes or a Hugging Face name."
+        )
+    size = find_tokenizer("data.tokenizer", tokenizer).size
+    return replace(recipe, model=replace(recipe.model, vocab_size=size))
+
+
+def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None = None) -> Recipe:
+    """Fill in what is `auto` under `parallel`. Raises InputError if no layout fits.
+
+    `kept` is the plan that the run has trained with so far. It is used if it still fits.
+    """
+    gpu = named_gpu(recipe)
+    if gpu is None or why_not_planned(recipe):
+        return recipe
+    if kept:
+        with contextlib.suppress(InputError):
+            if (plan := best_plan(replace(recipe, parallel=kept), gpu, nodes)).fits:
+                return plan.recipe
+    plan = best_plan(recipe, gpu, nodes)
+    if not plan.fits:
+        raise InputError(explain_misfit(recipe, plan))
+    return plan.recipe
+
+
+def layout_notes(planned: Recipe, nodes: int) -> list[str]:
+    """Return the warnings that a launch should print about the planned layout."""
+    gpu = named_gpu(planned)
+    if gpu is None or why_not_planned(planned):
+        return []
+    return [DEADLOCK_NOTE] if best_plan(planned, gpu, nodes).may_deadlock else []
+
+
+def named_gpu(recipe: Recipe) -> GpuSpec | None:
+    """Return the GPU model that `cluster.gpu` or `slurm.gpus_per_node` names, if any."""
+    if recipe.cluster.gpu is None:
+        known = products_in(recipe.slurm.gpus_per_node or "") & GPU_SPECS.keys()
+        return GPU_SPECS[known.pop()] if len(known) == 1 else None
+    name = recipe.cluster.gpu.lower()
+    if name != "none" and name not in GPU_SPECS:
+        raise InputError(
+            f"cluster.gpu is {recipe.cluster.gpu!r}. Choose one of: {', '.join(GPU_SPECS)}, "
+            "or none to start without a plan."
+        )
+    return GPU_SPECS.get(name)
+
+
+def why_not_planned(recipe: Recipe) -> str | None:
+    """Return the reason why a recipe cannot be planned, or None if it can."""
+    if recipe.run.task or recipe.run.runs_user_code:
+        return "Only the built-in language model can be planned, and this recipe runs its own code."
+    if recipe.cluster.device == "cpu":
+        return "cluster.device is cpu, and a plan is for GPUs. Add cluster.device=gpu."
+    return None

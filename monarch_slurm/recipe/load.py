@@ -1,0 +1,253 @@
+"""Makes a checked Recipe from a file or an object, and overrides. OmegaConf types and resolves."""
+
+import copy
+import dataclasses
+import functools
+import os
+import re
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, get_args, get_origin
+
+from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException, ValidationError
+
+from monarch_slurm import compat
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.entry_point import EntryPoint
+from monarch_slurm.recipe.keys import KEYS, key_at, recipe_from_dict, unset_keys
+from monarch_slurm.recipe.parse import Setting, read_file, read_override
+from monarch_slurm.recipe.schema import Phase, Recipe
+from monarch_slurm.recipe.validate import RecipeValueError, check_recipe
+
+# References that refer to each other multiply, so that a few lines could take hours to resolve.
+MAX_REFERENCES = 20
+MAX_BRACKETS = 32
+MAX_TABLE_ENTRIES = 2000
+SITE_VARIABLE = "MONARCH_SLURM_SITE"
+
+_DIR = ("run", "dir")
+_SHELL_KEYS = ("slurm.setup", "slurm.node_setup", "run.hook")
+_REFERENCE = re.compile(r"(?<!\\)\$\{(?!oc\.env:|python_stdlib:)")
+_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
+
+
+def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe and apply `key=value` overrides. Raises InputError for a bad key or value.
+
+    Relative paths, but for those in `run.args`, become absolute, from the current directory.
+    """
+    if isinstance(overrides, str):
+        raise InputError(f"Give the overrides as a list: [{overrides!r}].")
+    if isinstance(source, Recipe):
+        settings, unset = list(_settings_of(source)), unset_keys(source)
+    else:
+        path = Path(source).expanduser()
+        named = Setting(("run", "name"), _escape(path.stem), str(path))
+        settings = [*_site_settings(), named, *read_file(path)]
+        unset = _without(unset_keys(Recipe()), settings)
+    changes = [setting for override in overrides for setting in read_override(override)]
+    settings += changes
+    latest = _latest(settings)
+    if latest.get(_DIR) is None or not latest[_DIR].value:  # so that ${run.dir} has a value
+        latest[_DIR] = Setting(_DIR, "runs/${run.name}", "the default")
+    recipe = replace(_resolve(list(latest.values())), unset_keys=_without(unset, changes))
+    phases = {
+        step: replace(phase, mixture=_mixture(phase.mixture))
+        for step, phase in sorted(recipe.phases.items())
+    }
+    recipe = replace(recipe, phases={step: p for step, p in phases.items() if _acts(p)})
+    try:
+        check_recipe(recipe)
+    except RecipeValueError as error:
+        raise _placed(error, settings) from None
+    run, data = recipe.run, recipe.data
+    directory = _absolute(run.dir or os.path.join("runs", run.name))
+    return replace(
+        recipe,
+        run=replace(
+            run,
+            dir=directory,
+            task=_entry(run.task),
+            script=_entry(run.script),
+            program=_entry(run.program),
+            start_from=run.start_from and _absolute(run.start_from),
+            after=[*map(_absolute, run.after)],
+        ),
+        data=replace(data, files=[*map(_absolute, data.files)], mixture=_mixture(data.mixture)),
+    )
+
+
+def _without(keys: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:
+    names = {setting.name for setting in settings}
+    return {name: value for name, value in keys.items() if name not in names}
+
+
+def _acts(phase: Phase) -> bool:
+    return phase.global_batch is not None or bool(phase.mixture or phase.skip_samples)
+
+
+def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
+    latest: dict[tuple[str, ...], Setting] = {}
+    for setting in settings:
+        path = setting.path
+        if path[0] == "phases" and len(path) < 4 and setting.value is None:
+            latest = {other: kept for other, kept in latest.items() if other[: len(path)] != path}
+        else:
+            latest[path] = setting
+        if len(latest) > len(KEYS) + MAX_TABLE_ENTRIES:
+            raise InputError(
+                f"{setting.place}: a recipe may hold at most {MAX_TABLE_ENTRIES} entries in env, "
+                "task, mixtures and phases together."
+            )
+    return latest
+
+
+def _placed(error: RecipeValueError, settings: list[Setting]) -> InputError:
+    """Prefixes the error with the place of the last setting of any key that it blames."""
+    blamed = tuple(f"{key}." for key in error.keys)
+    for setting in reversed(settings):
+        if f"{setting.name}.".startswith(blamed):
+            return InputError(f"{setting.place}: {error}")
+    return error
+
+
+def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:
+    """A relative name may change or remove a source that a loaded recipe has as an absolute one."""
+    absolute = {_absolute(name): weight for name, weight in weights.items()}
+    return {name: weight for name, weight in absolute.items() if weight is not None}
+
+
+def _site_settings() -> list[Setting]:
+    """Those of the user's site file, which lie beneath every recipe file's."""
+    if (named := os.environ.get(SITE_VARIABLE)) is not None:
+        return read_file(Path(named).expanduser(), may_be_empty=True) if named else []
+    home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    usual = Path(home, "monarch-slurm/site.yaml").expanduser()
+    return read_file(usual, may_be_empty=True) if os.path.exists(usual) else []
+
+
+def _entry(text: str | None) -> str | None:
+    if not text or not (entry := EntryPoint.parse(text)).is_file:
+        return text or None
+    return str(replace(entry, source=_absolute(entry.source)))
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _settings_of(recipe: Recipe) -> Iterator[Setting]:
+    for key in KEYS.values():
+        path, value = tuple(key.name.split(".")), key.of(recipe)
+        if key.name == "phases":
+            yield from _settings_of_phases(value)
+        elif key.kind is dict:
+            for name, entry in value.items():
+                yield Setting((*path, name), _escape(entry), "the Recipe object")
+        else:
+            is_shell = key.name in _SHELL_KEYS  # escaped later, wherever it comes from
+            yield Setting(path, value if is_shell else _escape(value), "the Recipe object")
+
+
+def _settings_of_phases(phases: dict[int, Phase]) -> Iterator[Setting]:
+    for step, phase in phases.items():
+        if type(step) is not int or step < 1 or not isinstance(phase, Phase):
+            raise InputError(
+                f"phases has {step!r}: {phase!r}. Give steps from 1 on, each with a "
+                "monarch_slurm.recipe.Phase, as in {1001: Phase(global_batch=512)}."
+            )
+        values = asdict(phase)
+        entries = {("mixture", str(name)): w for name, w in values.pop("mixture").items()}
+        for path, value in ({(name,): v for name, v in values.items()} | entries).items():
+            if value is not None:
+                yield Setting(("phases", str(step), *path), value, "the Recipe object")
+
+
+def _escape(value: Any) -> Any:
+    """Keep OmegaConf from reading `${...}` in a value."""
+    if isinstance(value, list | tuple):
+        return [_escape(item) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: 2 * match[1] + r"\${", str(value))
+    return value
+
+
+@functools.cache
+def _unfrozen(kind: Any) -> Any:
+    """The type with mutable copies of its dataclasses. OmegaConf 2.3 merges into no frozen one."""
+    if get_origin(kind) is dict:
+        return GenericAlias(dict, tuple(map(_unfrozen, get_args(kind))))
+    if not hasattr(kind, "__dataclass_fields__"):
+        return kind
+    members = []
+    for member in kind.__dataclass_fields__.values():
+        own_kind, own_field = _unfrozen(member.type), copy.copy(member)
+        if hasattr(own_kind, "__dataclass_fields__"):
+            own_field.default, own_field.default_factory = dataclasses.MISSING, own_kind
+        members.append((member.name, own_kind, own_field))
+    return dataclasses.make_dataclass(kind.__name__, members, kw_only=True)
+
+
+def _resolve(settings: list[Setting]) -> Recipe:
+    compat.register_omegaconf_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"))
+    config = OmegaConf.structured(_unfrozen(Recipe))
+    references = 0
+    for setting in settings:
+        value = setting.value
+        if setting.name in _SHELL_KEYS:
+            value = _escape(value)
+        else:
+            _check_resolvable(setting)
+        references += len(_REFERENCE.findall(str(value))) * (setting.place != "the default")
+        if references > MAX_REFERENCES:
+            raise InputError(
+                f"{setting.place}: a recipe may hold at most {MAX_REFERENCES} references to keys."
+            )
+        for depth, name in reversed(list(enumerate(setting.path))):
+            value = {int(name) if (setting.path[0], depth) == ("phases", 1) else name: value}
+        try:
+            config = OmegaConf.unsafe_merge(config, value)  # a copy for each would be slow
+        except OmegaConfBaseException as error:
+            raise _refusal(setting, error) from None
+    try:
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        name = re.sub(r"^phases\[([0-9]+)\]", r"phases.\1", str(error.full_key)).partition("[")[0]
+        culprit = next((s for s in settings if s.name == name), None)
+        raise _refusal(culprit or Setting((name,), None, "the recipe"), error) from None
+    return recipe_from_dict(values)
+
+
+def _check_resolvable(setting: Setting) -> None:
+    for text in map(str, setting.value if isinstance(setting.value, list) else [setting.value]):
+        if text == "???":  # OmegaConf would quietly keep the default
+            raise InputError(f"{setting.place}: {setting.name} is ???. Give it a value.")
+        if re.search(r"(?<!\\)\$\{", text) and text.count("{") + text.count("[") > MAX_BRACKETS:
+            raise InputError(
+                f"{setting.place}: {setting.name}: a value with ${{...}} may open at most "
+                f"{MAX_BRACKETS} brackets."
+            )
+
+
+def _refusal(setting: Setting, error: OmegaConfBaseException) -> InputError:
+    name = setting.name
+    if isinstance(error, ValidationError) and (key := key_at(setting.path)):
+        wanted = _KIND_NAMES.get(key.kind, "a list of text")
+        given = "empty" if setting.value is None else repr(setting.value)
+        wanted += " or auto" if key.auto else ""
+        is_several = key.kind in (int, float) and "," in given
+        hint = " To try several values, use `monarch-slurm sweep`." if is_several else ""
+        return InputError(f"{setting.place}: {name} must be {wanted}, not {given}.{hint}")
+    if isinstance(error, ValidationError) and setting.path[-2:-1] == ("mixture",):
+        return InputError(f"{setting.place}: {name} must be a number, not {setting.value!r}.")
+    problem = str(error).splitlines()[0].rstrip(".")
+    if isinstance(error, InterpolationResolutionError) or "${" in str(setting.value):
+        problem += (
+            ". ${section.key} is another key, ${oc.env:NAME} an environment variable, "
+            r"and \${ a plain ${"
+        )
+    return InputError(f"{setting.place}: {name}: {problem}.")

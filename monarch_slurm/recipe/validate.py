@@ -1,0 +1,194 @@
+"""Validates a recipe's values, as far as that needs neither the file system nor Slurm."""
+
+import math
+import operator
+import os
+import re
+from typing import Any
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, Key
+from monarch_slurm.recipe.parallel_dims import uneven_parts
+from monarch_slurm.recipe.phases import batch_sizes
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.time_limit import parse_time_limit
+
+MAX_INTEGER = 2**64
+MAX_PARAMETERS = 10**13
+MAX_TOKENS_PER_STEP = 2**36
+MAX_GPUS_PER_NODE = 256
+
+_COMPARISONS = {
+    "at least": operator.ge,
+    "above": operator.gt,
+    "at most": operator.le,
+    "below": operator.lt,
+}
+_TRAINER_ONLY = "is for the built-in trainer only. Set it to auto."
+
+
+class RecipeValueError(InputError):
+    """A value was refused. `keys` are the keys at fault, so the caller can say what set them."""
+
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+def _invalid(key: str, problem: str, *related_keys: str) -> RecipeValueError:
+    return RecipeValueError(f"{key} {problem}", key, *related_keys)
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Raises RecipeValueError for the first value that is out of range or conflicts with others."""
+    for key in KEYS.values():
+        _check_value(key, key.of(recipe))
+    _check_phases(recipe)
+    if not (recipe.model.init_from or recipe.run.task):
+        _check_shapes(recipe)
+    _check_code(recipe)
+    _check_folders(recipe)
+    if not recipe.run.name.strip():
+        raise _invalid("run.name", "is empty. Give the run a name, or leave the key out.")
+    _check_slurm(recipe)
+    for name, value in recipe.env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in str(value):
+            problem = "cannot be an environment variable. Check name and value."
+            raise _invalid(f"env.{name}", problem)
+
+
+def check_model(recipe: Recipe) -> None:
+    """Checks the `model` section alone, once an imported model's config has filled it in."""
+    for key in KEYS.values():
+        if key.name.startswith("model."):
+            _check_value(key, key.of(recipe))
+    _check_shapes(recipe)
+
+
+def _check_value(key: Key, value: Any) -> None:
+    if value is None:
+        return
+    if key.choices and value not in key.choices:
+        raise _invalid(key.name, f"is {value!r}. Choose one of: {', '.join(key.choices)}.")
+    if any("\0" in item for item in (value if isinstance(value, list) else [str(value)])):
+        raise _invalid(key.name, "holds a NUL character. Remove it.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise _invalid(key.name, f"must be a finite number, not {value}.")
+    if not all(_COMPARISONS[word](value, bound) for word, bound in key.limits.items()):
+        wanted = " and ".join(f"{word} {bound}" for word, bound in key.limits.items())
+        raise _invalid(key.name, f"must be {wanted}, not {value}.")
+    if isinstance(value, int) and value > MAX_INTEGER:
+        raise _invalid(key.name, f"must be at most {MAX_INTEGER}, not {value}.")
+
+
+def _check_slurm(recipe: Recipe) -> None:
+    if recipe.slurm.time is not None:
+        try:
+            parse_time_limit(recipe.slurm.time)
+        except InputError as error:
+            raise RecipeValueError(str(error), "slurm.time") from None
+    key, gpus = "slurm.gpus_per_node", recipe.slurm.gpus_per_node
+    if gpus is not None and not re.fullmatch(r"([\w.-]+:)?[0-9]+", gpus):
+        raise _invalid(key, f"is {gpus!r}. Write a count or type:count, as in 8.")
+    if gpus is not None and float(gpus.rpartition(":")[2]) > MAX_GPUS_PER_NODE:
+        raise _invalid(key, f"must be at most {MAX_GPUS_PER_NODE}, not {gpus}.")
+    for name, value in recipe.slurm.extra.items():
+        key = f"slurm.extra.{name}"
+        if not re.fullmatch(r"(--)?[a-z][a-z0-9_-]+", name):
+            raise RecipeValueError(f"{key}: use sbatch's long option name, such as mem.", key)
+        if isinstance(value, list | dict):
+            raise _invalid(key, "takes a single value.")
+
+
+def _check_code(recipe: Recipe) -> None:
+    """Refuses keys that do not apply to the kind of code that the recipe runs."""
+    run, recovery = recipe.run, recipe.recovery
+    chosen = list(run.own_code)
+    if len(chosen) > 1:
+        raise _invalid(
+            chosen[0], f"and {chosen[1]} are both set. Set one of them to null.", *chosen
+        )
+    if run.args and not run.runs_user_code:
+        hint = " A task's options are set as task.NAME." if run.task else ""
+        problem = f"is for a run.script or a run.program, and neither is set.{hint}"
+        raise _invalid("run.args", problem, "run.script", "run.program")
+    if recipe.task and not run.task:
+        key = f"task.{next(iter(recipe.task))}"
+        raise _invalid(key, "is for a run.task, and none is set.", "run.task")
+    if recipe.cluster.min_nodes and run.runs_user_code:
+        raise _invalid("cluster.min_nodes", _TRAINER_ONLY)
+    if recovery.scope == "replica" and run.runs_user_code:
+        raise RecipeValueError(f"recovery.scope=replica {_TRAINER_ONLY}", "recovery.scope")
+    if recovery.scope == "replica" and not recovery.max_restarts:
+        message = "recovery.scope=replica needs recovery.max_restarts above 0. Raise that."
+        raise RecipeValueError(message, "recovery.scope", "recovery.max_restarts")
+    if run.task and ((recipe.parallel.tensor or 1) > 1 or recipe.model.init_from):
+        key = "model.init_from" if recipe.model.init_from else "parallel.tensor"
+        raise _invalid(key, "is for the built-in language model only. Set it to null.")
+
+
+def _check_phases(recipe: Recipe) -> None:
+    for step, phase in recipe.phases.items():
+        for name, key in PHASE_KEYS.items():
+            _check_value(Key(f"phases.{step}.{name}", key.field), getattr(phase, name))
+        if recipe.run.runs_user_code:
+            raise _invalid(
+                f"phases.{step}",
+                "is for the built-in trainer: a run.script or a run.program chooses its own "
+                "samples. Set phases=null.",
+            )
+        if recipe.run.task and phase.mixture:
+            problem = "is for the language model: a run.task has its own dataset. Set it to null."
+            raise _invalid(f"phases.{step}.mixture", problem)
+
+
+def _check_folders(recipe: Recipe) -> None:
+    own = os.path.abspath(os.path.expanduser(recipe.run.dir or ""))
+    if own in (os.path.abspath(os.path.expanduser(other)) for other in recipe.run.after):
+        raise _invalid("run.after", "names the run's own directory, so it would never start.")
+    if not recipe.cluster.sysfs:
+        raise _invalid("cluster.sysfs", "is empty. Leave it out, or name a folder such as /sys.")
+
+
+def _check_shapes(recipe: Recipe) -> None:
+    model, tensor = recipe.model, recipe.parallel.tensor or 1
+    if uneven := uneven_parts(recipe, tensor):
+        split = ("model.heads", "model.kv_heads", "model.ffn_dim", "model.seq_len")
+        problem = f"({tensor}) must divide {', '.join(uneven)}. Change it."
+        raise _invalid("parallel.tensor", problem, *split)
+    if model.rope_low_freq_factor >= model.rope_high_freq_factor:
+        high = "model.rope_high_freq_factor"
+        raise _invalid("model.rope_low_freq_factor", f"must be below {high}.", high)
+    if model.head_dim and model.head_dim % 2:
+        raise _invalid("model.head_dim", f"({model.head_dim}) must be even, for rotary embeddings.")
+    if not model.head_dim and model.dim % (2 * model.heads):
+        problem = (
+            f"({model.dim}) must be a multiple of twice model.heads ({model.heads}), "
+            "because rotary embeddings need heads of even width."
+        )
+        raise _invalid("model.dim", problem, "model.heads")
+    if model.kv_heads and model.heads % model.kv_heads:
+        problem = f"({model.kv_heads}) must divide model.heads ({model.heads})."
+        raise _invalid("model.kv_heads", problem, "model.heads")
+    _check_totals(recipe)
+
+
+def _check_totals(recipe: Recipe) -> None:
+    """Refuses sizes that are each within their limits, but multiply to something absurd."""
+    model = recipe.model
+    block = model.dim * (2 * sum(model.attention_widths) + 3 * model.ffn_width)
+    parameters = model.layers * block + model.vocabulary * model.dim
+    if parameters > MAX_PARAMETERS:
+        keys = ("model.layers", "model.dim", "model.head_dim", "model.ffn_dim")
+        message = (
+            f"The model would have {parameters:.1e} parameters, and the limit is "
+            f"{MAX_PARAMETERS:.0e}. Lower {', '.join(keys[:-1])} or {keys[-1]}."
+        )
+        raise RecipeValueError(message, *keys)
+    for name, size in batch_sizes(recipe).items():
+        if size * model.seq_len > MAX_TOKENS_PER_STEP:
+            message = (
+                f"A step would have {size * model.seq_len:,} tokens, and the limit is "
+                f"{MAX_TOKENS_PER_STEP:,}. Lower {name}, which counts samples, or model.seq_len."
+            )
+            raise RecipeValueError(message, name, "model.seq_len")

@@ -1,0 +1,329 @@
+"""A run's whole past, for its report: who worked when, what went wrong, and what that cost.
+
+What to change. Each piece follows from the run's own figures, and without them is not given.
+"""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from monarch_slurm.report.format import format_duration
+from monarch_slurm.run.goodput import TimeLedger
+from monarch_slurm.run.state import RunState
+from monarch_slurm.run.status import Status, read_status
+from monarch_slurm.rundir import Progress, RunDir, clock, events
+from monarch_slurm.rundir.events import Event
+
+_ENDS_OF_WORK = (
+    events.Failed,
+    events.Drained,
+    events.Paused,
+    events.Restarted,
+    events.Requeued,
+    events.Finished,
+    events.Launched,
+    events.JobStarted,
+    events.GenerationStarted,
+)
+
+
+@dataclass
+class GenerationSpan:
+    """The time for which a generation worked."""
+
+    generation: events.GenerationStarted
+    end: float
+
+
+@dataclass(frozen=True)
+class Incident:
+    time: float
+    host: str | None
+    cause: str
+    """That of a failure, or `gpu_errors` or `straggler`."""
+    detail: str
+
+
+@dataclass
+class JobUsage:
+    nodes: int
+    workers_per_node: int = 0
+    """0 until its first generation."""
+    spares: int = 0
+    used: set[int] = field(default_factory=set)
+    node_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """By the ledger's headings, and `idle`."""
+
+
+@dataclass(frozen=True)
+class RunAnalysis:
+    status: Status
+    history: RunState
+    began: float
+    ended: float
+    spans: list[GenerationSpan]
+    faults: list[Incident]
+    jobs: list[JobUsage]
+
+    @classmethod
+    def of(cls, rundir: RunDir, status: Status | None = None) -> "RunAnalysis":
+        status = status or read_status(rundir)
+        history = RunState.read(rundir)
+        past = [event for _, event in history.record.entries]
+        ended = max(history.last_time if status.finished else clock.now(), history.last_time)
+        began = past[0].time if past else ended
+        jobs = _jobs(past, rundir.read_progress(), ended)
+        return cls(status, history, began, ended, _spells(past, ended), _faults(past), jobs)
+
+    @property
+    def unit(self) -> str:
+        """What `hours` counts. A program's own processes are unknown to us."""
+        generation = self.history.last_generation
+        if generation is None or generation.guest == "program":
+            return "node"
+        return "worker" if generation.device == "cpu" else "GPU"
+
+    @property
+    def allocated_seconds(self) -> float:
+        return float(sum(vars(self.status.seconds).values()) - self.status.seconds.queue)
+
+    def hours(self) -> dict[str, float]:
+        """Under the headings of the run's account. Nodes that stood by or were lost are `idle`."""
+        usual = max((job.workers_per_node for job in self.jobs), default=0) or 1
+        spent: dict[str, float] = defaultdict(float)
+        for job in self.jobs:
+            each = 1 if self.unit == "node" else job.workers_per_node or usual
+            for name, seconds in job.node_seconds.items():
+                spent[name] += each * seconds / 3600
+        account = self.status.seconds
+        parts = {"training": account.training, "saving": account.saving, "redone": account.redone}
+        scale = spent["working"] / (sum(parts.values()) or 1)
+        hours = {name: seconds * scale for name, seconds in parts.items()}
+        if spent["user_code"]:  # without a Loop, training cannot be told from the rest
+            hours = (hours if spent["working"] else {}) | {"user_code": spent["user_code"]}
+        return hours | {name: spent[name] for name in ("startup", "detection", "recovery", "idle")}
+
+
+def _spells(past: list[Event], now: float) -> list[GenerationSpan]:
+    spells: list[GenerationSpan] = []
+    is_open = False
+    for event in past:
+        if is_open and isinstance(event, _ENDS_OF_WORK):
+            unnoticed = event.unnoticed if isinstance(event, events.Failed) else 0
+            spells[-1].end = max(event.time - unnoticed, spells[-1].generation.time)
+            is_open = False
+        if isinstance(event, events.GenerationStarted):
+            spells.append(GenerationSpan(event, now))
+            is_open = True
+    return spells
+
+
+def _faults(past: list[Event]) -> list[Incident]:
+    """A node's loss and the failure that it brings are one fault."""
+    faults: list[Incident] = []
+    lost: dict[str | None, int] = {}
+    for event in past:
+        match event:
+            case events.NodeLost():
+                lost[event.host] = len(faults)
+                faults.append(Incident(event.time, event.host, "node_lost", event.reason))
+            case events.Failed():
+                fault = Incident(
+                    event.time - event.unnoticed, event.host, event.cause, event.detail
+                )
+                if event.host in lost:
+                    faults[lost.pop(event.host)] = fault
+                else:
+                    faults.append(fault)
+            case events.GenerationStarted() | events.JobStarted():
+                lost.clear()
+            case events.NodeAiling():
+                faults.append(Incident(event.time, event.host, "gpu_errors", event.reason))
+            case events.StragglerFound():
+                slowness = f"rank {event.rank} took {event.ratio:.1f} times the usual time"
+                faults.append(Incident(event.time, event.host, "straggler", slowness))
+    return faults
+
+
+def _jobs(past: list[Event], progress: Progress, now: float) -> list[JobUsage]:
+    """Each stretch that the ledger books is charged to the nodes that the run held then."""
+    jobs: list[JobUsage] = []
+    ledger, booked, working_nodes = TimeLedger(), TimeLedger().spent, 0
+
+    def charge(spent: dict[str, float]) -> None:
+        for heading, total in spent.items():
+            seconds, booked[heading] = total - booked[heading], total
+            if jobs and seconds and heading != "queue":
+                job = jobs[-1]
+                job.node_seconds[heading] += seconds * working_nodes
+                job.node_seconds["idle"] += seconds * (job.nodes - working_nodes)
+
+    for event in past:
+        ledger.apply(event)
+        charge(ledger.spent)
+        if isinstance(event, events.JobStarted):
+            jobs.append(JobUsage(working_nodes := event.nodes))
+        elif isinstance(event, events.GenerationStarted) and jobs and event.guest != "program":
+            job, nodes = jobs[-1], set(event.nodes or range(len(event.hosts)))
+            working_nodes = min(len(nodes), job.nodes)
+            if not job.workers_per_node:
+                job.workers_per_node = sum(map(len, event.pids)) // max(len(nodes), 1)
+                job.spares = job.nodes - working_nodes
+            job.used |= nodes
+    charge(ledger.closed(progress, now).spent)
+    return jobs
+
+
+_MIN_GAIN = 0.01
+"""The least gain worth advice, as a share of the time that the run held its nodes."""
+_MIN_FAULTS = 2
+_LONG_RUN_SECONDS = 24 * 3600
+_HARDWARE = {
+    "node_lost": "lost",
+    "gpu_fault": "GPU fault",
+    "gpu_errors": "GPU errors",
+    "gpu_missing": "GPU missing",
+    "gpu_not_freed": "GPU memory not freed",
+    "failed_check": "failed the quick check",
+    "failed_read": "misread a checkpoint",
+    "corruption": "corrupt state",
+    "straggler": "slow",
+}
+_PERHAPS_HARDWARE = {"worker_died": "a worker died", "hang": "hung"}
+_MIN_FAILURES_OF_NODE = 3
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One recommendation, with the overrides that carry it out."""
+
+    title: str
+    reason: str
+    override: str | None = None
+    items: list[str] = field(default_factory=list)
+
+
+def advise(analysis: RunAnalysis) -> list[Advice]:
+    """Return the changes that the run's own figures call for."""
+    rules = (_checkpoint_interval, _more_spares, _fewer_spares, _nodes_to_report)
+    return [advice for rule in rules if (advice := rule(analysis))]
+
+
+def _returns_to_disk(analysis: RunAnalysis) -> int:
+    """Count the recoveries that went back to a checkpoint, and not to a snapshot in memory."""
+    count, has_failed = 0, False
+    for _, event in analysis.history.record.entries:
+        match event:
+            case events.Failed() | events.Launched():
+                has_failed = isinstance(event, events.Failed)
+            case events.GenerationStarted(guest=None) | events.LoopStarted():
+                count += has_failed and getattr(event, "source", "disk") == "disk"
+                has_failed = False
+    return count
+
+
+def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
+    """Advise Young's interval, which weighs a save's cost against the work that a fault undoes."""
+    spent, saves = analysis.status.seconds, analysis.history.save_seconds
+    working = spent.training + spent.saving + spent.redone
+    if len(saves) < 2 or not working:
+        return None
+    length = statistics.median(saves)
+    # Training goes on while a save is written, and `saving` has other waits in it too.
+    cost = min(spent.saving / len(saves), length)
+    interval, returns = working / len(saves), _returns_to_disk(analysis)
+    # With too few faults for a rate, suppose one more than was seen, and only ever save less.
+    between = working / (returns if returns >= _MIN_FAULTS else returns + 1)
+    best = float(f"{max(math.sqrt(2 * cost * between), 2 * length, 1):.2g}")
+    gain = (cost / interval + interval / 2 / between) - (cost / best + best / 2 / between)
+    is_founded = best > interval or (returns >= _MIN_FAULTS and spent.redone > 0)
+    if gain < _MIN_GAIN or 0.5 < best / interval < 2 or not is_founded:
+        return None
+    return Advice(
+        f"Save {'less' if best > interval else 'more'} often: every {format_duration(best)}",
+        f"The run saved every {format_duration(interval)}, and a save held up training for at most "
+        f"{cost:.2g} s. {returns} recoveries in {format_duration(working)} went back to a checkpoint, and "
+        f"{format_duration(spent.redone)} of work was redone. By Young's formula the change would "
+        f"gain about {min(gain, (spent.saving + spent.redone) / working):.0%} of the time.",
+        f"checkpoint.every_seconds={best:.0f} checkpoint.every_steps=null",
+    )
+
+
+def _more_spares(analysis: RunAnalysis) -> Advice | None:
+    """Advise one more spare if it costs fewer node-hours than the requeues that it would avoid."""
+    waits = [
+        recovery.seconds
+        for recovery in analysis.history.recoveries
+        if recovery.action == "requeue" and recovery.cause in _HARDWARE and recovery.seconds
+    ]
+    if not waits or not analysis.jobs:
+        return None
+    job, held = analysis.jobs[-1], analysis.allocated_seconds
+    lost = sum(waits) * (job.nodes - job.spares)
+    if lost <= held:
+        return None
+    return Advice(
+        "Add a spare node",
+        f"{len(waits)} fault(s) of a node ended in a requeue. That held up training for "
+        f"{format_duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. One more spare would have cost "
+        f"{held / 3600:,.1f} node-hours.",
+        f"cluster.spare_nodes={job.spares + 1}",
+    )
+
+
+def _fewer_spares(analysis: RunAnalysis) -> Advice | None:
+    if not analysis.jobs or analysis.allocated_seconds < _LONG_RUN_SECONDS:
+        return None
+    job = analysis.jobs[-1]
+    most_used = max(len(each.used) - (each.nodes - each.spares) for each in analysis.jobs)
+    keep = max(most_used, 0) + 1
+    if (job.spares - keep) / job.nodes < _MIN_GAIN:
+        return None
+    cost = (job.spares - keep) * analysis.allocated_seconds / 3600
+    return Advice(
+        "Hold fewer spare nodes",
+        f"In {format_duration(analysis.allocated_seconds)}, no job called on more than {keep - 1} of its "
+        f"{job.spares} spares. Holding {keep} would have saved {cost:,.0f} node-hours.",
+        f"cluster.spare_nodes={keep}",
+    )
+
+
+def _nodes_to_report(analysis: RunAnalysis) -> Advice | None:
+    """Name faulty nodes. Deaths and hangs may be bugs, so they count only if one node has most."""
+    signs: dict[str, Counter[str]] = defaultdict(Counter)
+    failures = Counter(fault.host for fault in analysis.faults if fault.cause in _PERHAPS_HARDWARE)
+    hosts = {host for span in analysis.spans for host in span.generation.hosts}
+    for fault in analysis.faults:
+        count = failures[fault.host]
+        stands_out = (
+            len(hosts) > 1 and count >= _MIN_FAILURES_OF_NODE and count > failures.total() * 2 / 3
+        )
+        meanings = _HARDWARE | _PERHAPS_HARDWARE if stands_out else _HARDWARE
+        if fault.host and fault.cause in meanings:
+            signs[fault.host][meanings[fault.cause]] += 1
+    for host, node in (analysis.status.health.nodes if analysis.status.health else {}).items():
+        if node.uncorrectable_errors:
+            signs[host]["uncorrectable GPU errors"] = int(node.uncorrectable_errors)
+    if not signs:
+        return None
+    worst = sorted(signs, key=lambda host: -signs[host].total())
+    items = [
+        f"{host}: {', '.join(f'{sign} ({count})' for sign, count in signs[host].most_common())}"
+        for host in worst
+    ]
+    # A node that never joined may be known only as "node number 3".
+    named = [host for host in worst if " " not in host] if analysis.status.job_id else []
+    repeated = [host for host in named if signs[host].total() > 1]
+    reason = "These showed signs of trouble of their own."
+    if repeated:
+        reason += (
+            " Until they are mended, keep jobs off those that did so more than once,"
+            " and any that you exclude already."
+        )
+    return Advice(
+        f"Report {len(signs)} node(s) to the administrators",
+        reason,
+        f"slurm.extra.exclude={','.join(repeated)}" if repeated else None,
+        items,
+    )

@@ -1,0 +1,183 @@
+"""Finds many runs, summarizes them with a single query to Slurm, and formats them for `list`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from monarch_slurm.errors import InputError
+from monarch_slurm.report.format import format_table
+from monarch_slurm.run import liveness, waiting
+from monarch_slurm.run.reconcile import reconcile
+from monarch_slurm.run.state import FINAL_STATES, Digest, RunState
+from monarch_slurm.run.status import QueueWait
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.logs import printable
+from monarch_slurm.slurm.commands import JobInfo, QueueSnapshot
+
+MAX_DEPTH = 6
+
+_NOTE_CHARACTERS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary:
+    """One run in `list`. Its fields are those of `list --json`, which the manual describes."""
+
+    dir: str
+    name: str
+    state: str
+    step: int = 0
+    steps: int = 0
+    loss: float | None = None
+    validation_loss: float | None = None
+    seconds_left: float | None = None
+    goodput: float | None = None
+    job_id: str | None = None
+    requeues: int = 0
+    waiting: QueueWait | None = None
+    waiting_for: list[liveness.AwaitedRun] = field(default_factory=list)
+    error: str | None = None
+
+
+def find_runs(folders: Sequence[str]) -> list[RunDir]:
+    """Search the folders for run directories, down to MAX_DEPTH levels."""
+    seen: set[str] = set()
+
+    def under(folder: Path, depth: int) -> Iterator[RunDir]:
+        if (real := os.path.realpath(folder)) in seen:
+            return
+        seen.add(real)
+        rundir = RunDir(folder)
+        try:
+            with os.scandir(folder) as entries:
+                children = sorted(entry.name for entry in entries if _is_folder(entry))
+        except OSError:
+            yield rundir  # it may be a run, and the list says that it cannot be read
+            return
+        if rundir.journal.name in children and rundir.logs.name in children:
+            yield rundir
+        elif depth < MAX_DEPTH:
+            for name in children:
+                yield from under(folder / name, depth + 1)
+
+    tops = [RunDir(folder).path for folder in folders]
+    for top in tops:
+        if not top.is_dir():
+            raise InputError(f"{top} is not a folder. Give run directories, or folders of them.")
+    return [rundir for top in tops for rundir in under(top, 0)]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return not entry.name.startswith(".") and os.path.isdir(entry)
+
+
+def summarize_runs(rundirs: Sequence[RunDir]) -> list[RunSummary]:
+    """Reconcile and summarize the runs, in order of launch. A damaged one is `unreadable`."""
+    launched: dict[RunDir, float] = {}
+    job_ids = []
+    for rundir in rundirs:
+        with contextlib.suppress(Exception):  # `_summarize` meets it again and reports it.
+            history = _history(rundir)
+            launched[rundir] = history.launch.time if history.launch else 0
+            for each in (history, *map(_history, waiting.awaited_runs(rundir, history))):
+                job_ids += [each.job_id] if each.job_id and not each.finished else []
+    queue = QueueSnapshot(job_ids)
+
+    def ask_slurm(history: RunState) -> JobInfo | None:
+        assert history.job_id
+        return queue.info(history.job_id, history.cluster)
+
+    return [_summarize(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
+
+
+def _history(rundir: RunDir) -> RunState:
+    return Digest.read(rundir).history
+
+
+def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> RunSummary:
+    try:
+        os.listdir(rundir.journal)
+        if _history(rundir).launch is None:
+            raise ValueError("its journal tells of no launch")
+        status = reconcile(rundir, ask_slurm=ask_slurm)
+        run = RunSummary(
+            dir=str(rundir),
+            name=status.name,
+            state=status.state,
+            step=status.step,
+            steps=status.steps,
+            loss=status.loss,
+            validation_loss=status.validation_loss,
+            seconds_left=status.seconds_left,
+            goodput=status.goodput,
+            job_id=status.job_id,
+            requeues=status.requeues,
+            waiting=status.waiting,
+            waiting_for=status.waiting_for,
+            error=status.error,
+        )
+        _cells(run)  # a file may hold a value of the wrong type
+    except Exception as error:  # no damage to one run may hide the others
+        return RunSummary(
+            dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error)
+        )
+    return run
+
+
+def table(runs: Sequence[RunSummary]) -> str:
+    """Format the runs as the table that `list` prints."""
+    header = ["RUN", "STATE", "STEP", "LOSS", "LEFT", "GOODPUT", "JOB", "NOTE"]
+    return format_table(header, map(_cells, runs))
+
+
+def _cells(run: RunSummary) -> list[str]:
+    waits = ", ".join(f"{_shortened(other.dir)} ({other.state})" for other in run.waiting_for)
+    note = f"{run.requeues} requeue(s)" if run.requeues else ""
+    if run.waiting and run.waiting.reason:
+        note = ", ".join(filter(None, [f"Slurm's reason is {run.waiting.reason}", note]))
+    if error := _cause(run):
+        error = error if len(error) <= _NOTE_CHARACTERS else error[: _NOTE_CHARACTERS - 3] + "..."
+        is_over = run.state in (*FINAL_STATES, "unreadable")
+        note = error if is_over else ", ".join(filter(None, [note, f"last failure: {error}"]))
+    has_more = run.state != "completed" and run.seconds_left is not None
+    cells = [
+        _shortened(run.dir),
+        run.state,
+        f"{run.step}/{run.steps}" if run.steps else "-",
+        "-" if run.loss is None else f"{run.loss:.4f}",
+        _short_duration(run.seconds_left or 0) if has_more else "-",
+        f"{run.goodput:.0%}" if run.step and run.goodput is not None else "-",
+        run.job_id or "-",
+        f"waits for {waits}" if waits else note,
+    ]
+    return [printable(cell).replace("\n", " ").replace("\r", " ") for cell in cells]
+
+
+def _cause(run: RunSummary) -> str:
+    """Return one line on why a run failed: the exception, if its error has a traceback."""
+    error = run.error or ""
+    if run.state == "failed":
+        # The error may open by saying that the retries ran out. The failure behind it says more.
+        failure = _history(RunDir(run.dir)).last_failure
+        if failure and failure.detail and failure.detail in error:
+            error = failure.detail
+    lines = error.splitlines()
+    if frames := [number for number, line in enumerate(lines) if line.startswith('  File "')]:
+        lines = [line for line in lines[frames[-1] :] if line[:1].strip()] or lines
+    return lines[0] if lines else ""
+
+
+def _shortened(path: str) -> str:
+    """Return a path relative to the working directory, if it lies inside it."""
+    with contextlib.suppress(ValueError, OSError):
+        path = str(Path(path).relative_to(Path.cwd()))
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _short_duration(seconds: float) -> str:
+    minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86400)
+    if days:
+        return f"{days}d{hours % 24:02d}h"
+    return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{int(seconds % 60):02d}s"

@@ -1,0 +1,411 @@
+"""What can happen to a run. The journal stores these; the policy and the reports fold over them.
+
+Class and field names are the journal's format. A new field needs a default.
+
+An event as a line of JSON, and back. A line that is damaged or unknown gives no event.
+"""
+
+import json
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
+
+from monarch_slurm.rundir import known_fields
+from monarch_slurm.rundir.clock import now
+
+FinalState: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
+FailureCause: TypeAlias = Literal[
+    "exception",
+    "non_finite_loss",
+    "out_of_memory",
+    "gpu_fault",
+    "corruption",
+    "gpu_not_freed",
+    "gpu_missing",
+    "failed_check",
+    "failed_read",
+    "worker_died",
+    "hang",
+    "node_lost",
+    "controller_lost",
+    "job_lost",
+]
+Process: TypeAlias = Literal["agent", "controller", "template"]
+Rung: TypeAlias = Literal["restart", "spare", "shrink", "grow", "takeover", "replica", "regroup"]
+InterruptionCause: TypeAlias = Literal["time_limit", "preemption", "signal", "requeued_by_slurm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    time: float = field(default_factory=now, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessEvent(Event):
+    """An event whose writer owns the run from here on, until a queued job does."""
+
+    host: str
+    pid: int
+    process_started: float
+    """Tells the process from a later one with the same pid."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launched(ProcessEvent):
+    """A person started or resumed the run. The recovery budgets start afresh."""
+
+    name: str
+    steps: int
+    """0 for a script or a program."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobQueued(Event):
+    job_id: str
+    cluster: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStarted(ProcessEvent):
+    """The agents are being started, on an allocation or (with no job id) on this machine."""
+
+    nodes: int
+    job_id: str | None = None
+    cluster: str | None = None
+    restart_count: int = 0
+    batch: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControllerStarted(Event):
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwitchesFound(Event):
+    paths: list[list[str]]
+    """For each node of the job, the switches above it from the top."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationStarted(Event):
+    """Workers hold the state after `step`, and are about to train."""
+
+    generation: int
+    step: int
+    checkpoint: str | None
+    device: str
+    replicate: int
+    shard: int
+    hosts: list[str]
+    pids: list[list[int]]
+    """For each host, its workers in rank order."""
+    guest: Literal["script", "program"] | None = None
+    source: Literal["disk", "memory", "peer"] = "disk"
+    training_seconds: float = 0.0
+    nodes: list[int] = field(default_factory=list)
+    """The number in the job of each of `hosts`."""
+    tensor: int = 1
+    replicas: list[int] = field(default_factory=list)
+    """Where they live apart: their numbers, in rank order. A host then has an entry for each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopStarted(Event):
+    """A script's `Loop` goes on after `step`."""
+
+    step: int
+    steps: int
+    checkpoint: str | None
+    training_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progressed(Event):
+    """Releases up to 0.2.0 wrote this when a script had written files. It has no effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResumed(Event):
+    """A generation finished its first step."""
+
+    stalled: float = 0.0
+    """The seconds of that step spent waiting for replicas to join."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointCommitted(Event):
+    step: int
+    path: str
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointFailed(Event):
+    step: int
+    reason: str
+    is_passing: bool = False
+    """Whether the file system was away, and has come back."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSkipped(Event):
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed(Event):
+    """The workers are lost or useless. `step` is the last one known to be done."""
+
+    cause: FailureCause
+    step: int
+    detail: str
+    rank: int | None = None
+    host: str | None = None
+    node: int | None = None
+    signature: str | None = None
+    """Set if the same failure at the same step would show that it is no chance."""
+    unnoticed: float = 0.0
+    """The seconds since the trouble began."""
+    training_seconds: float = 0.0
+    needs_new_job: bool = False
+    replica: int | None = None
+    healthy_replicas: int = 0
+    """Those that live apart, hold the state, and could train on."""
+    waited: float = 0.0
+    """For a hang that may only be a slow step or save: the seconds that it was given."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crashed(Event):
+    """One of our own processes raised an exception. If workers are lost by it, `Failed` follows."""
+
+    process: Process
+    host: str
+    node: int | None
+    """None for the controller."""
+    signature: str
+    """The type of the exception and the place where it was raised."""
+    traceback: str
+    """Empty if another process has just died of the same exception, and its event has it."""
+    at_start: bool = False
+    """Whether the node's agent had not yet joined a controller."""
+    report: str = ""
+    """The name of the file that this was read from, so that it is recorded only once."""
+
+    @property
+    def detail(self) -> str:
+        return f"The {self.process} on {self.host} crashed.\n{self.traceback}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paused(Event):
+    """The workers have done their steps, so that replicas can join or leave."""
+
+    step: int
+    joining: list[int] = field(default_factory=list)
+    leaving: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaNotStarted(Event):
+    """It will be tried again, while the others train on."""
+
+    replica: int
+    reason: str
+    node: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StragglerFound(Event):
+    """A rank keeps taking `ratio` times the usual time, mostly in this `part` of the step."""
+
+    rank: int
+    host: str
+    node: int
+    step: int
+    part: str
+    ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeAiling(Event):
+    """It still works, but its hardware reports errors of the kind that come before a crash."""
+
+    node: int
+    host: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeLost(Event):
+    node: int
+    host: str
+    reason: str
+    for_good: bool = False
+    """Whether it is not to be used again in this job, even if it answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeReturned(Event):
+    node: int
+    host: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSkipped(Event):
+    """From now on this step uses up its samples and changes nothing."""
+
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseBegan(Event):
+    """The recipe's phase of this step has come into force."""
+
+    step: int
+    changes: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewound(Event):
+    """A person went back to the checkpoint of this step. The later ones are abandoned."""
+
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotsOff(Event):
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotsFailing(Event):
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorBoardFailing(Event):
+    """Its event file cannot be written. Training goes on."""
+
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultInjected(Event):
+    """In a rehearsal."""
+
+    fault: str
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interrupted(Event):
+    """The allocation is about to be taken away."""
+
+    cause: InterruptionCause
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopRequested(Event):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class CancelRequested(Event):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drained(Event):
+    """The workers were asked to save and halt, and have done so or have run out of time."""
+
+    step: int
+    problem: str | None = None
+    training_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed(Event):
+    """The last step is trained and saved."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aborted(Event):
+    """Something is wrong that no restart would cure."""
+
+    error: str
+    host: str | None = None
+    """Set if only this node has shown the error, so that a job without it may succeed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeExcluded(Event):
+    """A failure seems to stay with this node, and Slurm can give the run a job without it."""
+
+    host: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restarted(Event):
+    """The workers are being replaced inside the allocation."""
+
+    rung: Rung = "restart"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Requeued(Event):
+    """The run gave up its allocation and waits for the next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished(Event):
+    state: FinalState
+    error: str | None = None
+
+
+EVENT_TYPES: dict[str, type[Event]] = {
+    kind.__name__: kind for kind in (*Event.__subclasses__(), *ProcessEvent.__subclasses__())
+}
+
+
+def encode_event(event: Event) -> bytes:
+    return json.dumps({"event": type(event).__name__, **vars(event)}).encode() + b"\n"
+
+
+def parse_json_line(line: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def decode_event(line: bytes) -> Event | None:
+    try:
+        kind = EVENT_TYPES[(values := parse_json_line(line))["event"]]
+        event = kind(**known_fields(kind, values))
+    except (KeyError, TypeError):
+        return None
+    return event if all(_is_a(getattr(event, f.name), f.type) for f in fields(event)) else None
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    """A Literal takes any text, as a later release may know more choices."""
+    if isinstance(kind, type):
+        return isinstance(value, (int, float) if kind is float else kind)
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return any(_is_a(value, argument) for argument in arguments)
+    if origin is list:
+        return isinstance(value, list) and _are_all(value, arguments[0])
+    return isinstance(value, str if origin is Literal else origin)
+
+
+def _are_all(values: list[Any], kind: Any) -> bool:
+    """Of a plain type or lists of one, and quickly: a generation lists thousands of workers."""
+    if get_origin(kind) is not list:
+        return {*map(type, values)} <= {kind}
+    return _are_all(values, list) and _are_all([v for row in values for v in row], *get_args(kind))

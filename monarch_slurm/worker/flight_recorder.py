@@ -1,0 +1,177 @@
+"""Reads from torch's flight recorder how far this rank has got in each of its process groups.
+
+The controller calls these functions in every worker after a hang, on a thread of their own.
+`controller/monitors/collectives.py` compares the answers.
+"""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from monarch_slurm import compat
+
+FlightRecord: TypeAlias = Mapping[str, Any]
+"""One operation, as the flight recorder describes it."""
+
+_SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "broadcast", "_all_gather_base", "_reduce_scatter_base")
+
+
+class GroupId(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]
+    """As the generation counts them."""
+
+
+@dataclass(frozen=True)
+class GroupProgress:
+    """Counts of one rank's collectives in one group. A host may be far ahead of its GPU."""
+
+    enqueued: int
+    started: int
+    completed: int | None = None
+    """None if the flight recorder is off."""
+    next_collective: str | None = None
+    """Describes the first one that is enqueued but not completed."""
+    left_out: frozenset[str] = frozenset()
+    """Collectives that the rank used to call at a point that it has now passed without them."""
+
+    @property
+    def is_in_collective(self) -> bool:
+        return self.completed is not None and self.started > self.completed
+
+
+@dataclass(frozen=True)
+class RankProgress:
+    groups: Mapping[GroupId, GroupProgress]
+    is_in_send_or_recv: bool = False
+
+
+_replica: tuple[int, Callable[[], dict[GroupId, GroupProgress]]] = (0, dict)
+
+
+def register_replica(first_rank: int, progress: Callable[[], dict[GroupId, GroupProgress]]) -> None:
+    """Say where this process's default group lies in the generation, if replicas live apart.
+
+    `progress` describes the collectives between replicas, which the flight recorder cannot name.
+    """
+    global _replica
+    _replica = (first_rank, progress)
+
+
+def read_progress() -> RankProgress:
+    if "torch.distributed.distributed_c10d" not in sys.modules:
+        return RankProgress({})
+    first_rank, progress_between_replicas = _replica
+    entries, groups, launched, nccl_groups = compat.flight_recorder_entries(), {}, {}, set()
+    for group, ranks in compat.process_group_ranks().items():
+        groups[group.group_name] = tuple(first_rank + rank for rank in ranks)
+        launched[group.group_name] = compat.operations_launched(group)
+        if group.name() == "nccl":
+            nccl_groups.add(group.group_name)
+    if entries:
+        progress = progress_in(entries, groups)
+        progress |= _still_connecting(entries, {n: groups[n] for n in nccl_groups if launched[n]})
+    else:
+        progress = {
+            GroupId(f"group {name}", groups[name]): GroupProgress(count, count)
+            for name, count in launched.items()
+        }
+    return RankProgress(
+        progress | progress_between_replicas(),
+        is_in_send_or_recv=any(e["is_p2p"] and e["state"] == "started" for e in entries),
+    )
+
+
+def write_dumps(folder: Path, rank: int) -> None:
+    if "torch.distributed.distributed_c10d" in sys.modules:
+        folder.mkdir(exist_ok=True)
+        for backend, dump in compat.flight_recorder_pickles().items():
+            (folder / f"{backend}_trace_rank_{rank}").write_bytes(dump)
+
+
+def progress_in(
+    entries: Sequence[FlightRecord], ranks_by_name: Mapping[str, tuple[int, ...]]
+) -> dict[GroupId, GroupProgress]:
+    """For each of the named groups that has a collective among the entries."""
+    calls = [
+        (GroupId(f"{_backend(entry)} group {name}", ranks_by_name[name]), entry)
+        for entry in entries
+        if (name := entry["process_group"][0]) in ranks_by_name and not entry["is_p2p"]
+    ]
+    enqueued: dict[GroupId, int] = {}
+    completed: dict[GroupId, int] = {}
+    for group, entry in calls:
+        enqueued[group] = number = entry["collective_seq_id"]
+        completed.setdefault(group, number - 1)
+        if entry["retired"] or entry["state"] == "completed":
+            completed[group] = number
+    pending = [(g, entry) for g, entry in calls if entry["collective_seq_id"] > completed[g]]
+    started = completed | {g: entry["collective_seq_id"] for g, entry in _started(pending, entries)}
+    upcoming = {group: _describe(entry) for group, entry in reversed(pending)}
+    left_out = _left_out(calls, completed)
+    return {
+        group: GroupProgress(
+            count, started[group], completed[group], upcoming.get(group), frozenset(left_out[group])
+        )
+        for group, count in enqueued.items()
+    }
+
+
+def _started(
+    pending: Sequence[tuple[GroupId, FlightRecord]], entries: Sequence[FlightRecord]
+) -> list[tuple[GroupId, FlightRecord]]:
+    """gloo starts a collective when it is called, and RCCL when the GPU gets to it."""
+    on_cpu = [call for call in pending if _backend(call[1]) == "gloo"]
+    on_gpu = [call for call in pending if _backend(call[1]) != "gloo"]
+    if any(entry["time_discovered_started_ns"] for entry in entries):
+        return on_cpu + [call for call in on_gpu if call[1]["state"] == "started"]
+    # Without TORCH_NCCL_ENABLE_TIMING torch cannot tell, and the GPU may be in the oldest.
+    return on_cpu + on_gpu[:1]
+
+
+def _left_out(
+    calls: Sequence[tuple[GroupId, FlightRecord]], completed: Mapping[GroupId, int]
+) -> dict[GroupId, set[str]]:
+    """Steps repeat their collectives, so a familiar one with a new predecessor shows a gap."""
+    predecessors: dict[tuple[GroupId, str], set[tuple[GroupId, str]]] = defaultdict(set)
+    left_out: dict[GroupId, set[str]] = defaultdict(set)
+    previous = None
+    for group, entry in calls:
+        call = group, _describe(entry)
+        if previous and previous not in predecessors[call]:
+            for usual_group, usual in predecessors[call]:
+                left_out[usual_group].add(usual)
+            predecessors[call].add(previous)
+        if entry["collective_seq_id"] <= completed[group]:  # so the group was still in step here
+            left_out[group].clear()
+        previous = call
+    return left_out
+
+
+def _still_connecting(
+    entries: Sequence[FlightRecord], used: Mapping[str, tuple[int, ...]]
+) -> dict[GroupId, GroupProgress]:
+    """An RCCL group's first collective may wait for all ranks to connect before it is recorded."""
+    oldest = {_backend(entry): entry["record_id"] for entry in reversed(entries)}
+    if any(oldest.values()):  # the first entries have been overwritten
+        return {}
+    unrecorded = used.keys() - {entry["process_group"][0] for entry in entries}
+    return {
+        GroupId(f"nccl group {name}", used[name]): GroupProgress(1, 1, 0) for name in unrecorded
+    }
+
+
+def _backend(entry: FlightRecord) -> str:
+    return str(entry["profiling_name"]).partition(":")[0]
+
+
+def _describe(entry: FlightRecord) -> str:
+    """The same on all ranks that call the same collective."""
+    operation = str(entry["profiling_name"]).partition(":")[2]
+    if operation not in _SAME_SIZE_ON_ALL_RANKS:
+        return operation
+    return f"{operation} of {sum(map(math.prod, entry['input_sizes']))} element(s)"

@@ -1,0 +1,73 @@
+"""Compares the state of replicas that should be identical, to find silent corruption.
+
+In a rehearsal, each rank writes down what it trained on, staged and restored.
+"""
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from monarch_slurm import compat
+from monarch_slurm.checkpoint.staging import StatePath, bytes_of, checksum, local_shard
+from monarch_slurm.parallel.grad_sync import Communicator
+from monarch_slurm.worker.protocol import CorruptionError
+
+
+def compare_replicas(
+    state: Mapping[StatePath, Tensor], team: Communicator, device: torch.device
+) -> dict[StatePath, int]:
+    """The checksums that all agree on. Otherwise every rank raises."""
+    sums = torch.stack(
+        [checksum(compat.local_tensor(tensor)).to(device) for tensor in state.values()]
+    )
+    # Odd factors keep any one change visible, and make it matter which tensor has which sum.
+    whole = (sums * torch.arange(1, 2 * len(sums), 2, device=device)).sum(dtype=torch.int32)
+    ballot = torch.zeros(team.layout.workers, dtype=torch.float64, device=device)
+    ballot[team.rank] = whole
+    hashes, size = team.vote(ballot).tolist(), team.layout.per_replica
+    for place in range(size):
+        ranks = [replica * size + place for replica in team.working]
+        (usual, count), *others = Counter(hashes[rank] for rank in ranks).most_common()
+        if others:
+            odd = [rank for rank in ranks if hashes[rank] != usual]
+            raise CorruptionError(odd[0] if count > len(odd) else None)
+    return dict(zip(state, sums.tolist(), strict=True))
+
+
+class Audit:
+    def __init__(self, path: Path, generation: int) -> None:
+        self._path, self._generation = path, generation
+        self._read: list[tuple[list[int], int]] = []
+
+    def _write(self, kind: str, step: int, value: object) -> None:
+        with self._path.open("a") as file:
+            file.write(f"\n{json.dumps([kind, step, value])}")  # the last may have been torn
+
+    def note_read(self, numbers: Sequence[int], batch: object) -> None:
+        checksum = 0
+        for leaf in compat.tree_leaves(batch):
+            if isinstance(leaf, torch.Tensor):
+                checksum = zlib.crc32(_bytes_of(leaf), checksum)
+        self._read.append((list(numbers), checksum))
+
+    def note_step(self, step: int, loss: float) -> None:
+        read, self._read = self._read, []
+        self._write("samples", step, read)
+        self._write("numbers", step, [self._generation, [n for part, _ in read for n in part]])
+        self._write("loss", step, loss)
+
+    def note_state(self, kind: str, step: int, state: Iterable[torch.Tensor]) -> None:
+        digest = hashlib.sha256()
+        for tensor in state:
+            digest.update(_bytes_of(tensor))
+        self._write(kind, step, digest.hexdigest())
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return bytes_of(local_shard(tensor)[0]).cpu().numpy().data

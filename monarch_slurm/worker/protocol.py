@@ -1,0 +1,276 @@
+"""The protocol between the controller and its workers: endpoints, messages, results and errors.
+
+The built-in trainer and a script's `Loop` both implement `WorkerActor`, so the controller drives
+them with the same code. Agents and scripts import this module, so it must not import torch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from monarch_slurm.actor import Actor, Port, current_rank, endpoint, tag_exception
+from monarch_slurm.checkpoint.manifest import Damage, FileRecord, Position, find_damage
+from monarch_slurm.checkpoint.snapshot_store import Snapshot
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.profiles import ProfileRequest
+
+STALL = "recovery/stall_seconds"
+"""The tag of the time for which a step waited for replicas to join."""
+RANK_LOG_HEADER = "--- rank "
+"""Begins the line with which each new worker process opens its rank's log."""
+PEER_LEFT_LOOP = "Another rank has left the loop before this one."
+"""A `Loop`'s error. It is also sought in logs, since a script may print an error and exit."""
+
+
+# Reports of progress. One rank sends them to the controller through a port.
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """One step's duration, and its scalars by TensorBoard tag."""
+
+    step: int
+    seconds: float
+    scalars: dict[str, float]
+
+
+@dataclass(frozen=True)
+class StepsDone:
+    """The steps of one `train` call have finished."""
+
+    position: Position
+    steps: list[StepMetrics]
+
+
+@dataclass(frozen=True)
+class Validated:
+    """A validation has finished, with these metrics and sample texts."""
+
+    position: Position
+    scalars: dict[str, float]
+    texts: list[str]
+
+
+Report: TypeAlias = StepsDone | Validated
+
+
+# The results of endpoints.
+
+
+@dataclass(frozen=True)
+class ShardWritten:
+    """A rank has written its file of a checkpoint."""
+
+    shard: bytes
+    """The file's description. It is pickled, or the agent would import half of torch to pass it."""
+    position: Position
+
+
+@dataclass(frozen=True)
+class SnapshotKept:
+    """A rank's part of a snapshot is in its own node's memory and in its buddy's."""
+
+    seconds: float
+    """The time that it took away from training."""
+
+
+@dataclass(frozen=True)
+class SaveFailed:
+    """A rank could not write its file of a checkpoint, or keep its part of a snapshot."""
+
+    reason: str
+
+
+SaveResult: TypeAlias = ShardWritten | SaveFailed | None
+"""None comes from a rank that need not write, because another replica writes the same state."""
+SnapshotResult: TypeAlias = SnapshotKept | SaveFailed
+
+
+@dataclass(frozen=True)
+class RankTimes:
+    """The seconds that one rank spent in each part of a step, without its waits for other ranks."""
+
+    seconds: dict[str, float]
+    samples: int
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    """Where a replica stands that has trained in an earlier generation."""
+
+    position: Position
+    recent: list[Report]
+    """Its latest reports, which the controller may not have logged."""
+    owes_sync: bool
+    """Whether DiLoCo's synchronisation after the last step has yet to happen."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What the controller needs to know of a trainer before it chooses the state to restore."""
+
+    pid: int
+    staged_bytes: int
+    free_gpu_bytes: int
+    holdings: ReplicaState | None
+    """Only the first rank of a replica that holds state gives it."""
+
+
+class WorkerActor(Actor):
+    """The endpoints of every worker that trains.
+
+    All ranks get the same calls in the same order, and carry them out in that order. A save or a
+    stop therefore lands on the same step in every rank.
+    """
+
+    @endpoint
+    def verify(self, directory: Path, records: list[FileRecord]) -> Damage | None:
+        """Check this rank's share of a checkpoint's files."""
+        point = current_rank()
+        return find_damage(directory, records[point.rank :: point.extent.nelements])
+
+    @endpoint
+    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
+        """Load the state from a checkpoint or a memory snapshot. With None, start afresh."""
+        raise NotImplementedError
+
+    @endpoint
+    def train(self, last_step: int) -> None:
+        """Train up to and including this step, and report the steps in one `StepsDone`."""
+        raise NotImplementedError
+
+    @endpoint
+    def flush(self) -> None:
+        """Send the reports that are held back until the next `train`, as none is coming."""
+
+    @endpoint
+    def validate(self) -> None:
+        """Evaluate the model, and report `Validated`. It is called only if there is such data."""
+        raise NotImplementedError
+
+    @endpoint(explicit_response_port=True)
+    def save(self, reply: Port[SaveResult], directory: Path) -> None:
+        """Write this rank's file of a checkpoint while training goes on, and reply afterwards."""
+        raise NotImplementedError
+
+    @endpoint(explicit_response_port=True)
+    def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
+        """Trace the next steps, and reply once the trace is written or given up."""
+        raise NotImplementedError
+
+
+# What the built-in trainer is started with.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """The set-up of one default process group, which has all workers or those of one replica."""
+
+    layout: ParallelDims
+    first_rank: int = 0
+    """The rank of its first worker when no replica is missing. The devices follow from it."""
+    shares: int
+    """The number of shares of a batch when no replica is missing."""
+    device_type: str
+    workers_per_machine: int
+    store: tuple[str, int]
+    free_gpu_bytes: int | None
+    """What a GPU had free in an earlier generation. New workers wait until it is free again."""
+
+
+@dataclass(frozen=True)
+class ReplicaRendezvous:
+    """How replicas with separate default process groups find each other in one generation."""
+
+    generation: int
+    layout: ParallelDims
+    store: tuple[str, int]
+    heartbeat_timeout: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    """The settings of one generation of trainers."""
+
+    generation: int
+    assignments: list[Assignment]
+    """One for all workers, or one for each replica."""
+    muster: ReplicaRendezvous | None
+    skipped_steps: frozenset[int]
+    is_audited: bool
+
+
+# What only a script's `Loop` reports, since the script and not the controller runs the loop.
+
+
+@dataclass(frozen=True)
+class LoopEntered:
+    """The script has called `Loop.steps` with this count."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class LoopLeft:
+    """The script has left its loop by `break`, `return` or an exception, after this step."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class SignalReceived:
+    """A rank has received a signal that could end the script."""
+
+    rank: int
+    name: str
+
+
+@dataclass(frozen=True)
+class SignalsDelivered:
+    """A rank's handlers for the deferred signals have returned."""
+
+    rank: int
+
+
+LoopEvent: TypeAlias = LoopEntered | LoopLeft | SignalReceived | SignalsDelivered
+
+
+# Errors that the controller tells apart.
+
+
+@contextlib.contextmanager
+def in_step(step: int) -> Iterator[None]:
+    """Mark an exception with the step that raised it, for the controller and for people."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This was in training step {step}.")
+        tag_exception(error, step=step)
+        raise
+
+
+class GpuNotFreedError(RuntimeError):
+    """The memory of workers that were killed is still taken."""
+
+
+class CorruptionError(RuntimeError):
+    """The replicas' states differ. All ranks raise it, naming the odd one if a majority agrees."""
+
+
+class NonFiniteLossError(ArithmeticError):
+    """Every rank raises it, with the step, the loss and the gradient norm."""
+
+    def __str__(self) -> str:
+        step, loss, norm = self.args
+        return (
+            f"Step {step} gave a loss of {loss:g} and a gradient norm of {norm:g}, and was not "
+            "kept. Lower optimizer.lr, check the data or set "
+            "recovery.skip_non_finite, then resume."
+        )

@@ -1,0 +1,139 @@
+"""Runs a file, a module or a function in this process, as `python` would.
+
+The actor that lends a proc's main thread to the user's code. It imports no torch.
+"""
+
+import builtins
+import contextlib
+import inspect
+import os
+import runpy
+import signal
+import sys
+import types
+from collections.abc import Iterator, Sequence
+
+from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint, tag_exception
+from monarch_slurm.actor.failure import format_user_traceback
+from monarch_slurm.actor.host.linux import ignore_signal
+from monarch_slurm.actor.instance import ProcessExit
+from monarch_slurm.actor.supervision import as_main_program
+from monarch_slurm.frozen_code.adopt import adopt_frozen_code
+from monarch_slurm.node.service import place_worker
+from monarch_slurm.recipe.entry_point import EntryPoint
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.outage import wait_until_present
+from monarch_slurm.spmd import rank_environment
+from monarch_slurm.worker.loop_actor import LoopActor
+from monarch_slurm.worker.signals import (
+    TERMINATED,
+    protect_spawned_workers,
+    take_handled_sigterm,
+    watch_for_sigterm,
+)
+
+__tracebackhide__ = True
+
+
+def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: object) -> None:
+    if directory := os.environ.get("MONARCH_SLURM_RUN_DIR"):
+        wait_until_present(RunDir(directory))  # an absent one would seem to have no frozen code
+        adopt_frozen_code(directory)
+    sys.argv = [entry.source, *args]
+    if entry.function:
+        module = entry.import_source()
+        if inspect.iscoroutine(result := getattr(module, entry.function)(*function_arguments)):
+            import asyncio
+
+            asyncio.run(result)
+        return
+    entry.extend_import_path()
+    # Not runpy.run_path, whose `__main__` is gone before exit hooks and other threads are done.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__mp_main__"] = main  # its name in what a spawned child sends back
+    vars(main)["__builtins__"] = builtins
+    if entry.is_file:
+        main.__file__ = entry.source
+        main.__loader__ = loader = entry.loader("__main__")
+        exec(loader.get_code("__main__"), vars(main))
+    else:
+        runpy._run_module_as_main(entry.source)  # type: ignore[attr-defined]
+
+
+__tracebackhide__ = True
+
+
+class UserCodeRunner(Actor):
+    """The process ends when the code does, with the status that `python` would give."""
+
+    def __init__(self, variables: dict[str, str], defaults: dict[str, str]) -> None:
+        os.environ.update(defaults | dict(os.environ) | variables)
+
+    @endpoint
+    def pid(self) -> int:
+        return os.getpid()
+
+    @endpoint
+    def bind_cpus(self, recipe: Recipe, workers_per_machine: int, gpus: list[int]) -> None:
+        """`gpus` has each host's count. A script takes its GPU by LOCAL_RANK, so no layout."""
+        point = current_rank()
+        slot = point.rank % workers_per_machine
+        place_worker(recipe, workers_per_machine, None, gpus[point["hosts"]], slot)
+
+    @endpoint
+    def run_script(
+        self, entry: EntryPoint, args: list[str], address: str, port: int, shares_gpus: bool
+    ) -> None:
+        """With `shares_gpus`, the nodes are one machine, and each must see only its part."""
+        point = current_rank()
+        os.environ.update(rank_environment(point, address, port), ROLE_NAME="default")
+        if shares_gpus:
+            name = (
+                "HIP_VISIBLE_DEVICES"
+                if "HIP_VISIBLE_DEVICES" in os.environ
+                else "CUDA_VISIBLE_DEVICES"
+            )
+            visible = os.environ.get(name, ",".join(map(str, range(point.extent.nelements))))
+            first = point["hosts"] * point.size("gpus")
+            os.environ[name] = ",".join(visible.split(",")[first : first + point.size("gpus")])
+        with _ending_the_process():
+            run_entry(entry, args)
+
+    @endpoint
+    def run_program(self, entry: EntryPoint, args: list[str]) -> None:
+        with _ending_the_process(), as_main_program():
+            run_entry(entry, args, all_hosts())
+
+
+@contextlib.contextmanager
+def _ending_the_process() -> Iterator[None]:
+    pid = os.getpid()
+    watch_for_sigterm()
+    protect_spawned_workers()
+    try:
+        yield
+    except SystemExit as leaving:
+        raise ProcessExit(leaving.code or _status_of_clean_exit()) from None
+    except BaseException as exception:
+        print(format_user_traceback(exception), end="", file=sys.stderr)
+        if os.getpid() != pid:  # in a fork, whose failure is not the rank's
+            raise ProcessExit(1) from None
+        if LoopActor.steps_done is not None:
+            tag_exception(exception, steps_done=LoopActor.steps_done)
+        raise
+    raise ProcessExit(_status_of_clean_exit())
+
+
+def _status_of_clean_exit() -> int:
+    """Many SIGTERM handlers exit with 0, which would pass for the end of the work."""
+    return TERMINATED if take_handled_sigterm() else 0
+
+
+def pass_on_sigterm(has_had_it: bool) -> bool:
+    """Returns whether the code has a handler, and so may want a moment to save."""
+    handler = signal.getsignal(signal.SIGTERM)
+    is_handled = callable(handler) and handler is not ignore_signal
+    if is_handled and not has_had_it:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return is_handled

@@ -1,0 +1,43 @@
+"""What a worker does before it has a rank. It touches no GPU, and starts no thread."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from monarch_slurm import compat
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.parallel.mesh import build_mesh
+from monarch_slurm.parallel.parallelize import build_model
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.recipe.schema import ModelSection, Recipe
+from monarch_slurm.train.optimizer import AdamW
+from monarch_slurm.worker import trainer  # noqa: F401 - all that a worker imports
+
+
+def warm_up() -> None:
+    """torch imports much only on first use. With a GPU build, autograd would open the device."""
+    compat.import_compiler()
+    if torch.version.hip or torch.version.cuda:
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    compat.init_fake_process_group(world_size=2)
+    recipe = Recipe(model=ModelSection(dim=8, layers=1, heads=2, seq_len=4))
+    groups = build_mesh(ParallelDims(1, 2), 0, torch.device("cpu"), timedelta())
+    model = build_model(CausalLMTask(recipe, samples=None), groups, None)  # type: ignore[arg-type]
+    optimizer, tokens = AdamW(model, recipe.optimizer), torch.zeros(1, 4, dtype=torch.long)
+    model(tokens, targets=tokens).backward()
+    optimizer.step(1, torch.ones(()), {})
+    dist.destroy_process_group()
+    compat.clear_sharding_caches()
+    torch.set_num_threads(threads)
+
+
+def probe() -> None:
+    """In a fork: threads, autograd and the GPU must all work."""
+    torch.set_num_threads(2)
+    for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+        weights = torch.ones(256, 256, device=device, requires_grad=True)
+        (weights @ weights).sum().backward()
+        assert weights.grad is not None and float(weights.grad[0, 0]) == 512

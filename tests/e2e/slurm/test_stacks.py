@@ -1,0 +1,47 @@
+"""What must hold on each supported Python and torch. `.ci/stacks` runs it on two of them."""
+
+import os
+
+import pytest
+
+from tests.e2e.slurm.conftest import Cluster, SlurmExperiment
+from tests.support.runs import REPOSITORY, SHAKESPEARE, TINY, Experiment
+
+pytestmark = [pytest.mark.slow, pytest.mark.long]
+
+# The recipe's own text is the standard library, which differs between Pythons.
+TEXT = SHAKESPEARE if SHAKESPEARE.exists() else REPOSITORY / "docs/recovery.md"
+
+
+@pytest.mark.slurm
+def test_the_tiny_recipe_loses_a_worker_and_a_node_and_ends_bit_identical(job, tmp_path):
+    undisturbed = SlurmExperiment(tmp_path / "undisturbed", Cluster("none"))
+    undisturbed.host, undisturbed.recipe, job.recipe = [], TINY, TINY
+    assert (result := undisturbed.run(f"data.files={TEXT}")).returncode == 0, result.stderr
+
+    job.plant(pause_at=[70, 130])
+    job.submit(f"data.files={TEXT}", "recovery.max_restarts=3", "cluster.spare_nodes=1")
+    job.cluster.kill(job.paused_at(70)["workers"][1])
+    job.go_on(70)
+    job.cluster("kill", job.paused_at(130)["workers"][2]["host"])
+    job.go_on(130)
+    answers = [(item["cause"], item["action"]) for item in job.finish()["recoveries"]]
+    assert answers == [("worker_died", "restart"), ("node_lost", "spare")]
+    assert job.losses()[-1] < job.losses()[0] / 2
+    job.assert_same_result_as(undisturbed)
+
+
+@pytest.mark.skipif(
+    not os.environ.get("OTHER_PYTHON"), reason="needs OTHER_PYTHON, with another torch"
+)
+def test_a_checkpoint_resumes_on_another_python_and_torch(tmp_path):
+    settings = [f"data.files={TEXT}", "parallel.strategy=fsdp", "optimizer.schedule_steps=30"]
+    undisturbed, moved = (Experiment(tmp_path / name, *settings) for name in "ab")
+    assert undisturbed.run("train.steps=30").returncode == 0
+    assert moved.run("train.steps=20").returncode == 0
+    other = [os.environ["OTHER_PYTHON"], "-m", "monarch_slurm"]
+    result = moved.call(*other, "resume", moved.dir, "train.steps=30")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [event["step"] for event in moved.events("GenerationStarted")] == [0, 20]
+    assert moved.losses() == pytest.approx(undisturbed.losses(), abs=1e-4)
+    assert moved.saved_state().keys() == undisturbed.saved_state().keys()

@@ -1,0 +1,123 @@
+"""Trains, saves and loads at many layouts in turn, on one set of forked processes.
+
+    python -m tests.parallel.layouts FOLDER
+
+reads the cases from FOLDER/cases.json, and leaves what rank 0 found in FOLDER/found.json.
+"""
+
+import json
+import os
+import sys
+from datetime import timedelta
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from monarch_slurm import compat
+from monarch_slurm.actor.host.warm_start import gc_frozen
+from monarch_slurm.checkpoint import storage
+from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.staging import Stager, local_shard
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.parallel.mesh import init_mesh
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.train.step import build_engine
+from monarch_slurm.worker.warm_start import warm_up
+
+RANKS, SAVED_STEP = 8, 2
+CPU = torch.device("cpu")
+
+
+def train(learner, steps):
+    size = learner.recipe.train.global_batch
+    figures = [learner.step(n, range((n - 1) * size, n * size), lambda: None) for n in steps]
+    return [{name: value.item() for name, value in step.items()} for step in figures]
+
+
+def save(learner, checkpoint):
+    stage = Stager(learner.state.to_save(learner.team))
+    stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
+    written = [None] * dist.get_world_size()
+    own = storage.write_shard(stage.chunks, copies, checkpoint.partial, dist.get_rank())
+    dist.all_gather_object(written, own)
+    if dist.get_rank() == 0:
+        storage.write_metadata(checkpoint, written, Position())
+        checkpoint.publish()
+        dcp_to_torch_save(checkpoint.path, checkpoint.path / "whole.pt")
+    dist.barrier()
+
+
+def parts(learner):
+    return {
+        path: local_shard(tensor)[0].clone() for path, tensor in learner.state.tensors().items()
+    }
+
+
+def on_all_ranks(is_true):
+    dist.all_reduce(votes := torch.tensor(int(not is_true)))
+    return not votes
+
+
+def holds(learner, checkpoint):
+    """Whether, having loaded it, it holds what torch's own reader finds there."""
+    learner.state.load(checkpoint.path)
+    saved, is_equal = torch.load(checkpoint.path / "whole.pt"), True
+    for path, tensor in learner.state.tensors().items():
+        local, offsets = local_shard(tensor)
+        place = tuple(slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
+        is_equal &= local.equal(reduce(getitem, path, saved)[place]) or not local.numel()
+    return on_all_ranks(is_equal)
+
+
+def serve(rank, folder, cases):
+    found = {name: {} for name in cases}
+    checkpoints = {name: Checkpoint.at(RunDir(folder / name), SAVED_STEP, 0) for name in cases}
+    for turn in ("train", "load"):
+        for name, case in cases.items():
+            layout = ParallelDims(*case["layout"])
+            if rank >= layout.workers:
+                continue
+            store = dist.FileStore(str(folder / name / turn), layout.workers)
+            store.set_timeout(timedelta(minutes=10))
+            groups = init_mesh(store, layout, rank, CPU, timedelta(minutes=10))
+            stored = StoredRecipe.read(RunDir(folder / name))
+            learner = build_engine(stored.recipe, CausalLMTask.of(stored, CPU), groups)
+            later, own = range(SAVED_STEP + 1, stored.recipe.train.steps + 1), found[name]
+            if turn == "train":
+                learner.initialize()
+                own["steps"] = train(learner, range(1, SAVED_STEP + 1))
+                save(learner, checkpoints[name])
+                learner.validate()  # which must change nothing
+                own["steps"] += train(learner, later)
+                own["validation"], own["texts"] = learner.validate()
+                own["final"] = parts(learner)
+            else:
+                akin = [other for other in cases if cases[other]["model"] == case["model"]]
+                own["loads"] = {other: holds(learner, checkpoints[other]) for other in akin}
+                learner.state.load(checkpoints[name].path)
+                own["resumed"], final = train(learner, later), own.pop("final")
+                own["is_exact"] = on_all_ranks(
+                    all(t.equal(final[p]) for p, t in parts(learner).items())
+                )
+            dist.barrier()
+            dist.destroy_process_group()
+            compat.clear_sharding_caches()
+    if rank == 0:
+        (folder / "found.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    with gc_frozen():
+        warm_up()
+    home = Path(sys.argv[1])
+    arguments = (home, json.loads((home / "cases.json").read_text()))
+    torch.multiprocessing.start_processes(serve, arguments, RANKS, start_method="fork")
