@@ -15,12 +15,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Self
 
-from monarch_slurm.actor import Future, runtime
-from monarch_slurm.actor.future import run_in_background
-from monarch_slurm.actor.transport.serialization import memory_at
-from monarch_slurm.actor.transport.tcp import (
+from monarch_slurm.actor import Future, current_runtime, run_in_background
+from monarch_slurm.actor.transport import (
     AuthenticatedServer,
     connect,
+    memory_at,
     receive_exactly,
     receive_into,
     send_all,
@@ -89,7 +88,7 @@ class _Regions:
         self.exposed: dict[int, _Memory] = {}
 
     def expose(self, memory: _Memory) -> tuple[tuple[str, int], int]:
-        here = runtime.current_runtime()
+        here = current_runtime()
         with self._lock:
             if self._doorway is None or self._key != here.key:  # a new controller has a new key
                 if self._doorway:
@@ -101,10 +100,10 @@ class _Regions:
                 )
             number = next(self._numbers)
             self.exposed[number] = memory
-            return self._doorway.place, number
+            return self._doorway.server_address, number
 
     def has(self, number: int) -> bool:
-        return number in self.exposed and self._key == runtime.current_runtime().key
+        return number in self.exposed and self._key == current_runtime().key
 
     def _serve(self, connection: socket.socket) -> None:
         connection.settimeout(60)
@@ -133,19 +132,19 @@ class RDMABuffer:
         memory = _Memory(data)
         self._size, self._is_writable = memory.size, memory.is_writable
         self._offset = 0
-        self._host = runtime.current_runtime().host_name
+        self._host = current_runtime().host_name
         self._place, self._number = _regions.expose(memory)
 
-    def _part(self, offset: int, size: int) -> Self:
+    def read_only_slice(self, offset: int, size: int) -> Self:
         """For reading only."""
         part = copy.copy(self)
         part._offset, part._size, part._is_writable = offset, size, False
         return part
 
-    def _is_exposed(self) -> bool:
+    def is_exposed(self) -> bool:
         return _regions.has(self._number)
 
-    def _withdraw(self) -> None:
+    def drop_locally(self) -> None:
         _regions.exposed.pop(self._number, None)
 
     def size(self) -> int:
@@ -163,7 +162,7 @@ class RDMABuffer:
 
     def _transfer(self, operation: int, memory: _Memory | None, timeout: float) -> None:
         try:
-            with connect(self._place, runtime.current_runtime().key, timeout) as connection:
+            with connect(self._place, current_runtime().key, timeout) as connection:
                 size = memory.size if memory and operation == _WRITE else self._size
                 connection.sendall(_REQUEST.pack(operation, self._number, self._offset, size))
                 if receive_exactly(connection, 1) != _YES:

@@ -16,16 +16,18 @@ from monarch_slurm.actor import (
     Point,
     ProcMesh,
     current_rank,
+    current_runtime,
     endpoint,
-    runtime,
+    run_in_background,
+    run_on_procs,
 )
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.future import run_in_background
 from monarch_slurm.actor.shape import Mesh
+from monarch_slurm.actor.transport import LOOPBACK
 
 __all__ = [
     "SPMDActor",
     "init_process_group",
+    "rank_environment",
     "setup_torch_elastic_env",
     "setup_torch_elastic_env_async",
 ]
@@ -60,17 +62,17 @@ def _as_mesh(mesh: object) -> Mesh[Any]:
 
 
 def _own_rank(mesh: Mesh[Any]) -> int:
-    here = runtime.current_runtime()
+    here = current_runtime()
     return mesh._members.index((here.host, here.proc))
 
 
 def _keep_gloo_on_loopback() -> None:
-    if runtime.current_runtime().address == runtime.LOOPBACK:
+    if current_runtime().address == LOOPBACK:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def _free_port() -> tuple[str, int]:
-    with socket.create_server((runtime.current_runtime().address, 0)) as probe:
+    with socket.create_server((current_runtime().address, 0)) as probe:
         address, port = probe.getsockname()
     return address, port
 
@@ -134,9 +136,9 @@ def init_process_group(
 
 
 def _serve_store(timeout: timedelta) -> tuple[str, int]:
-    from monarch_slurm.actor.transport.store import serve_store
+    from monarch_slurm.actor.network import serve_store
 
-    address = runtime.current_runtime().address
+    address = current_runtime().address
     _stores[:] = [serve_store(address, timeout)]
     return address, _stores[0].port
 
@@ -151,7 +153,7 @@ def _join_group(
         dist.destroy_process_group()
     compat.reset_process_group_names()
     _keep_gloo_on_loopback()
-    here, device = runtime.current_runtime(), None
+    here, device = current_runtime(), None
     if backend != "gloo" and torch.cuda.is_available():
         torch.cuda.init()  # until then, torch's count overlooks stacked masks
         local_rank = int(here.proc.rpartition("/")[2] or 0)

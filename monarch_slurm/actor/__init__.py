@@ -7,12 +7,20 @@ from monarch_slurm.actor.actor_context import (
     current_size,
 )
 from monarch_slurm.actor.actor_mesh import Actor, ActorMesh
+from monarch_slurm.actor.calls import (
+    broadcast_to_hosts,
+    run_on_host,
+    run_on_hosts,
+    run_on_proc,
+    run_on_procs,
+)
 from monarch_slurm.actor.channel import Channel, Port, PortReceiver
 from monarch_slurm.actor.debugging.console import debug
 from monarch_slurm.actor.endpoints import (
     Accumulator,
     Endpoint,
     as_endpoint,
+    call_reduced,
     concurrent_endpoint,
     endpoint,
     send,
@@ -24,7 +32,7 @@ from monarch_slurm.actor.failure import (
     tag_exception,
     unhandled_fault_hook,
 )
-from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.future import Future, run_in_background
 from monarch_slurm.actor.proc_mesh import (
     HostMesh,
     ProcMesh,
@@ -34,11 +42,14 @@ from monarch_slurm.actor.proc_mesh import (
     this_host,
     this_proc,
 )
-from monarch_slurm.actor.shape import Extent, Point, ValueMesh
+from monarch_slurm.actor.runtime import Runtime, current_runtime
+from monarch_slurm.actor.shape import Extent, IntRanges, Point, ValueMesh
 from monarch_slurm.actor.supervision import shutdown_context
+from monarch_slurm.actor.transport.messages import RELAY_PROC, ProcId
 from monarch_slurm.actor.transport.tcp import dropped_messages
 
 __all__ = [
+    "RELAY_PROC",
     "Accumulator",
     "Actor",
     "ActorError",
@@ -48,25 +59,36 @@ __all__ = [
     "Extent",
     "Future",
     "HostMesh",
+    "IntRanges",
     "MeshFailure",
     "Point",
     "Port",
     "PortReceiver",
+    "ProcId",
     "ProcMesh",
+    "Runtime",
     "SupervisionError",
     "ValueMesh",
     "all_hosts",
     "as_endpoint",
+    "broadcast_to_hosts",
+    "call_reduced",
     "concurrent_endpoint",
     "context",
     "current_actor_name",
     "current_rank",
+    "current_runtime",
     "current_size",
     "debug",
     "dropped_messages",
     "endpoint",
     "get_or_spawn_controller",
     "respawn",
+    "run_in_background",
+    "run_on_host",
+    "run_on_hosts",
+    "run_on_proc",
+    "run_on_procs",
     "send",
     "shutdown_context",
     "tag_exception",

@@ -49,14 +49,14 @@ class Throttle:
 
     def _make_room(self) -> None:
         for marker in list(self._markers)[: 1 - MARKERS]:
-            if not marker._wait(min(_WARN_SECONDS, PATIENCE_SECONDS)):
+            if not marker.wait(min(_WARN_SECONDS, PATIENCE_SECONDS)):
                 print(f"Waiting for {self._receiver}, whose queue is full.", file=sys.stderr)
-                if not marker._wait(PATIENCE_SECONDS):
+                if not marker.wait(PATIENCE_SECONDS):
                     raise TimeoutError(
                         f"The queue of {self._receiver} has been full for {PATIENCE_SECONDS} s. "
                         "`monarch-slurm stacks` shows what the receiver is doing."
                     )
-        self._markers = deque(marker for marker in self._markers.copy() if not marker._is_ready())
+        self._markers = deque(marker for marker in self._markers.copy() if not marker.done())
 
 
 R = TypeVar("R")
@@ -162,7 +162,7 @@ class _Receipt(Future[R]):
         self._receiver = receiver
         self._waiters = receiver._inbox.waiters
 
-    def _is_ready(self) -> bool:
+    def done(self) -> bool:
         receiver = self._receiver
         with receiver._lock:
             if self._produce is None and receiver._is_spent:
@@ -172,12 +172,12 @@ class _Receipt(Future[R]):
                 receiver._is_spent = receiver._once
         return self._produce is not None
 
-    def _wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
         woken = threading.Event()
         self._waiters.append(woken.set)
         try:
-            while not self._is_ready():
+            while not self.done():
                 if not woken.wait(None if deadline is None else deadline - time.monotonic()):
                     return False
                 woken.clear()

@@ -38,21 +38,21 @@ class Future(Generic[R]):
         for wake in self._waiters.copy():
             wake()
 
-    def _is_ready(self) -> bool:
+    def done(self) -> bool:
         return self._produce is not None
 
-    def _wait(self, timeout: float | None) -> bool:
-        if self._is_ready():
+    def wait(self, timeout: float | None) -> bool:
+        if self.done():
             return True
         gate = threading.Lock()  # far cheaper than an Event
         gate.acquire()
         self._waiters.append(gate.release)
         try:
-            if not self._is_ready():
+            if not self.done():
                 gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
         finally:
             self._waiters.remove(gate.release)
-        return self._is_ready()
+        return self.done()
 
     def _value(self) -> R:
         if self._outcome is None:
@@ -65,7 +65,7 @@ class Future(Generic[R]):
     def _require(self, timeout: float | None) -> None:
         if timeout is not None and not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be finite and not negative, not {timeout}.")
-        if self._is_ready():
+        if self.done():
             return
         if self._before_waiting:
             self._before_waiting()
@@ -73,7 +73,7 @@ class Future(Generic[R]):
         is_in_loop = loops and loops._get_running_loop()
         if is_in_loop and not cannot_await.get() and "ipykernel" not in sys.modules:
             warnings.warn("get() blocks the running event loop. Use await.", stacklevel=3)
-        if not self._wait(timeout):
+        if not self.wait(timeout):
             raise TimeoutError(f"No result within {timeout} s.")
 
     def get(self, timeout: float | None = None) -> R:
@@ -103,7 +103,7 @@ class Future(Generic[R]):
 
         self._waiters.append(wake)
         try:
-            while not self._is_ready():
+            while not self.done():
                 if self._before_waiting:
                     self._before_waiting()
                 await woken.wait()

@@ -19,6 +19,8 @@ from monarch_slurm.actor.shape import IntRanges
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import MAIN_HOST, Message
 from monarch_slurm.actor.transport.store import StoreLink, serve_store
+
+__all__ = ["Hub", "NodeNews", "Spoke", "serve_store"]
 from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 # Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.

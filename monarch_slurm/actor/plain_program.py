@@ -14,6 +14,7 @@ from monarch_slurm.actor.host.process import ProcSettings
 from monarch_slurm.actor.host.relay import Relay
 from monarch_slurm.actor.local_actors import Residents
 from monarch_slurm.actor.transport.messages import MAIN_HOST, RELAY_PROC
+from monarch_slurm.actor.transport.tcp import LOOPBACK
 
 
 def become_host(
@@ -31,7 +32,7 @@ def become_host(
 
 def start_plain_program() -> None:
     key = secrets.token_bytes(32)
-    relay = become_host(MAIN_HOST, socket.gethostname(), runtime.LOOPBACK, key, ProcSettings())
+    relay = become_host(MAIN_HOST, socket.gethostname(), LOOPBACK, key, ProcSettings())
     open_local_console()
     atexit.register(_finish, relay, os.getpid())
 

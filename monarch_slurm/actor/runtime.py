@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from monarch_slurm.actor.host.relay import Relay
     from monarch_slurm.actor.local_actors import Residents
 
-LOOPBACK = "127.0.0.1"
-
 
 class Receiver(Protocol):
     """What stands behind a port. Its methods must not block."""

@@ -61,15 +61,15 @@ class Owner:
         charges = list(self.charges.values())[::-1]
         for charge in charges:
             if isinstance(charge, ActorCharge):
-                charge.stop()._wait(max(deadline - time.monotonic(), 0) * 0.8)
+                charge.stop().wait(max(deadline - time.monotonic(), 0) * 0.8)
         procs = [charge for charge in charges if isinstance(charge, ProcCharge)]
         for charge, stopping in [(charge, charge.stop()) for charge in procs]:
-            if not stopping._wait(max(deadline - time.monotonic(), 0)):
+            if not stopping.wait(max(deadline - time.monotonic(), 0)):
                 if seconds >= STOP_SECONDS:
                     print(
                         f"{charge.name} did not stop in {seconds} s; killing it.", file=sys.stderr
                     )
-                charge.kill()._wait(5)
+                charge.kill().wait(5)
 
 
 scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
@@ -263,9 +263,9 @@ class Root(Owner):
     def finish(self, *, in_a_hurry: bool) -> MeshFailure | None:
         """Stop all that the program owns. Returns the failure that it did not handle."""
         self._is_finishing = True
-        run_in_background(self._failures.join)._wait(STOP_SECONDS)
+        run_in_background(self._failures.join).wait(STOP_SECONDS)
         self.stop_charges(_HURRIED_STOP_SECONDS if in_a_hurry or self.fatal else STOP_SECONDS)
-        run_in_background(self._failures.join)._wait(STOP_SECONDS)
+        run_in_background(self._failures.join).wait(STOP_SECONDS)
         return self.fatal
 
 

@@ -19,7 +19,7 @@ from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 def serve(
     rundir: RunDir, job_epoch: int, node: int, signals: SignalRecorder, reporter: CrashReporter
 ) -> None:
-    from monarch_slurm.actor.host.warm_start import gc_frozen
+    from monarch_slurm.actor.host import gc_frozen
     from monarch_slurm.agent.takeover import start_controller
     from monarch_slurm.node.versions import require_supported_torch
 
@@ -57,7 +57,7 @@ def main(directory: str, job_epoch: str, *local: str) -> None:
     node = int(local[0] if local else os.environ["SLURM_PROCID"])
     (reporter := CrashReporter(rundir, int(job_epoch), "agent", node)).install()
     # Imported only now, like those in `serve`, so that a failure to import is reported too.
-    from monarch_slurm.actor.host.linux import die_with_parent
+    from monarch_slurm.actor.host import die_with_parent
 
     die_with_parent(int(local[1]) if local else parent)
     serve(rundir, int(job_epoch), node, signals, reporter)

@@ -12,10 +12,9 @@ from functools import partial
 
 import torch
 
-from monarch_slurm.actor.host.process import ProcSettings
-from monarch_slurm.actor.host.warm_start import ForkServer, StandbyPool
+from monarch_slurm.actor.host import ForkServer, ProcSettings, StandbyPool
 from monarch_slurm.actor.network import Spoke
-from monarch_slurm.actor.transport.tcp import ConnectionInfo
+from monarch_slurm.actor.transport import ConnectionInfo
 from monarch_slurm.agent.takeover import (
     AgentState,
     PeerPoller,

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from monarch_slurm.actor.host.linux import describe_exit, die_with_parent
+from monarch_slurm.actor.host import describe_exit, die_with_parent
 from monarch_slurm.agent.worker_env import chosen_folder, private_folder
 from monarch_slurm.errors import InputError
 from monarch_slurm.recovery.journal_owner import finish_orphaned_job

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
 
-from monarch_slurm.actor.transport.tcp import AuthenticatedServer, ConnectionInfo, connect
+from monarch_slurm.actor.transport import AuthenticatedServer, ConnectionInfo, connect
 from monarch_slurm.recovery.policy import is_majority
 from monarch_slurm.rundir import RunDir, known_fields, read_json, write_json
 from monarch_slurm.rundir.logs import open_log
@@ -81,7 +81,7 @@ class PeerPoller:
             connection.sendall(stance().encode())
             connection.recv(1)
 
-        ours = ConnectionInfo(*AuthenticatedServer(address, key, answer).place, key.hex())
+        ours = ConnectionInfo(*AuthenticatedServer(address, key, answer).server_address, key.hex())
         with contextlib.suppress(OSError):  # the node must join, so that the quick check names it
             (card := rundir.agent_address(job_epoch, node)).parent.mkdir(exist_ok=True)
             write_json(card, asdict(ours), durable=False, private=True)

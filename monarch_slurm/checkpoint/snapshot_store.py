@@ -18,11 +18,9 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import psutil
 
-from monarch_slurm.actor import Future, runtime
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.shape import IntRanges
-from monarch_slurm.actor.transport.messages import RELAY_PROC
-from monarch_slurm.actor.transport.serialization import memfd_create
+from monarch_slurm.actor import RELAY_PROC, Future, IntRanges, run_on_procs
+from monarch_slurm.actor.host import current_relay
+from monarch_slurm.actor.transport import memfd_create
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.rdma import RDMABuffer
 from monarch_slurm.recipe.parallel_dims import ParallelDims
@@ -134,13 +132,13 @@ class _Buffer:
         self._handle: RDMABuffer | None = None
 
     def handle(self) -> RDMABuffer:
-        if not (self._handle and self._handle._is_exposed()):  # a new controller has a new key
+        if not (self._handle and self._handle.is_exposed()):  # a new controller has a new key
             self._handle = RDMABuffer(self.memory)
         return self._handle
 
     def close(self) -> None:
         if self._handle:
-            self._handle._withdraw()
+            self._handle.drop_locally()
         os.close(self._descriptor)
 
 
@@ -172,7 +170,7 @@ class SnapshotStore:
         buffer = self._buffers[piece.label.slot, piece.label.rank]
         self._seal(buffer, piece, index)
         if buddy is not None:
-            relay = runtime.current_runtime().relay
+            relay = current_relay()
             self._to_buddy.join(
                 piece.key,
                 ShardHandle(piece, buffer.path, buffer.handle(), index),

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 
-from monarch_slurm.actor import Future, runtime
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.transport.messages import RELAY_PROC
+from monarch_slurm.actor import RELAY_PROC, Future, current_runtime, run_on_procs
 from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.staging import Chunk, Stager
@@ -38,7 +36,7 @@ class SnapshotSlots:
     def __init__(
         self, plan: SnapshotPlan, rank: int, layout: ParallelDims, savers: int, stage: Stager
     ) -> None:
-        host = runtime.current_runtime().host
+        host = current_runtime().host
         buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
         self._buddy = None if buddy == host else buddy
         self.has_buddy = buddy != host
@@ -92,7 +90,7 @@ class SnapshotReader(Reader):
     name = full_name = "The memory snapshot"
 
     def __init__(self, snapshot: snapshot_store.Snapshot, layout: ParallelDims, rank: int) -> None:
-        host, first = runtime.current_runtime().host, snapshot.first
+        host, first = current_runtime().host, snapshot.first
         self._ranks_here: set[int] = set()
         asked = {}
         for source in source_ranks(first.layout, layout, rank, first.savers):
@@ -135,7 +133,7 @@ class SnapshotReader(Reader):
             with open(shard.path, "rb") as file:
                 return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE))[start:end]
         memory = memoryview(bytearray(end - start))
-        shard.handle._part(start, end - start).read_into(memory).get()
+        shard.handle.read_only_slice(start, end - start).read_into(memory).get()
         return memory
 
     # torch requires the rest, but this reader is ready once made, and plans with no other rank.

@@ -69,7 +69,7 @@ def debug(arguments: Namespace) -> None:
 
 
 def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
-    from monarch_slurm.actor.debugging.console import attach_console
+    from monarch_slurm.actor.debugging import attach_console
     from monarch_slurm.run.rendezvous import look_up
     from monarch_slurm.run.state import RunState
 

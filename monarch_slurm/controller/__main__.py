@@ -17,7 +17,7 @@ def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None
     signals, rundir = SignalRecorder(SLURM_SIGNALS), RunDir(directory)
     CrashReporter(rundir, int(job_epoch), "controller").install()
     # Imported only now, so that a failure to import is reported too.
-    from monarch_slurm.actor.host.linux import die_with_parent
+    from monarch_slurm.actor.host import die_with_parent
 
     die_with_parent(int(agent_pid))
     from monarch_slurm.controller.startup import control

@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.transport.messages import RELAY_PROC
+from monarch_slurm.actor import RELAY_PROC, run_on_procs
 from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.controller.context import ControllerContext
@@ -62,11 +61,11 @@ class FaultInjector:
         while self._injected() == before:  # a successor must not inject it again
             generation._require_wanted()
             time.sleep(0.02)
-        host, proc = generation.procs._members[-1]
+        host, proc = generation.procs.proc_ids[-1]
         if fault == "corrupt checkpoint":
             self._corrupt_newest_checkpoint()
             run_on_procs(
-                generation.procs._members, _signal_self, signal.SIGKILL
+                generation.procs.proc_ids, _signal_self, signal.SIGKILL
             )  # no replica is left
         if fault == "controller":
             _signal_self(signal.SIGKILL)

@@ -19,10 +19,10 @@ from monarch_slurm.actor import (
     ProcMesh,
     SupervisionError,
     ValueMesh,
-    runtime,
+    run_in_background,
+    run_on_hosts,
 )
-from monarch_slurm.actor.calls import run_on_hosts
-from monarch_slurm.actor.future import run_in_background
+from monarch_slurm.actor.host import current_relay
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Damage, Position, find_damage
 from monarch_slurm.controller.checkpointing import newest_verified
@@ -178,15 +178,13 @@ class Generation:
             self._reports_port.send(None)  # wakes the thread
         stuck, deadline = [], time.monotonic() + patience
         killed = self._kill(keeps_replicas=keeps_replicas)
-        if not all(end._wait(max(deadline - time.monotonic(), 0)) for end in killed):
+        if not all(end.wait(max(deadline - time.monotonic(), 0)) for end in killed):
             hosts = self._setting.hub.hosts.copy()
             asked = run_on_hosts(hosts.values(), _count_procs)
             deadline = time.monotonic() + 1
             for node, host in hosts.items():
                 count = asked[host]
-                is_known = (
-                    count._wait(max(deadline - time.monotonic(), 0)) and not count.exception()
-                )
+                is_known = count.wait(max(deadline - time.monotonic(), 0)) and not count.exception()
                 stuck += [node] if is_known and count.get() else []
         self._thread.join(_STOP_SECONDS)
         self._recorder.close()
@@ -260,7 +258,7 @@ class Generation:
         if not others:
             return
         [answer] = run_on_hosts(others[:1], find_damage, checkpoint.path, [damage.file]).values()
-        while not answer._wait(0.1):
+        while not answer.wait(0.1):
             self._require_wanted()
         if not answer.exception() and answer.get() is None:
             finding = f"misread {checkpoint.relative_path}, which another node can read: {damage}"
@@ -301,5 +299,5 @@ class Generation:
 
 
 def _count_procs() -> int:
-    relay = runtime.current_runtime().relay
+    relay = current_relay()
     return len(relay.children()) if relay else 0

@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-from monarch_slurm.actor import HostMesh
-from monarch_slurm.actor.calls import run_on_hosts
-from monarch_slurm.actor.shape import Extent
+from monarch_slurm.actor import Extent, HostMesh, run_on_hosts
 from monarch_slurm.controller.context import ControllerContext
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.node import service
@@ -40,11 +38,11 @@ def require_sound(
     setting: ControllerContext, nodes: Sequence[int], hosts: HostMesh, meanwhile: Callable[[], None]
 ) -> None:
     """Spares are checked along with `nodes`, so that no recovery has to wait for that."""
-    hub, checks, members = setting.hub, setting.known.checks, hosts._members
+    hub, checks, members = setting.hub, setting.known.checks, hosts.host_ids
     checks |= run_on_hosts({*members, *hub.hosts.copy().values()} - checks.keys(), service.check)
     problems = {}
     for node, host in zip(nodes, members, strict=True):
-        while not checks[host]._wait(0.1):
+        while not checks[host].wait(0.1):
             meanwhile()
         if problem := checks[host].get():
             problems[node] = problem
@@ -65,7 +63,7 @@ def settle_device(
     """Its type, and the workers a node. `wanted` is the number of nodes in a whole run."""
     cluster, known, names = setting.stored.recipe.cluster, setting.known, setting.hub.names
     # On new nodes only: on the others, the last generation's workers may still fill the GPUs.
-    new = {n: host for n, host in zip(nodes, hosts._members, strict=True) if n not in known.gpus}
+    new = {n: host for n, host in zip(nodes, hosts.host_ids, strict=True) if n not in known.gpus}
     if cluster.device != "cpu" and new:
         mesh = HostMesh(Extent(["hosts"], [len(new)]), [*new.values()])
         known.gpus |= zip(new, count_gpus(mesh, name), strict=True)
@@ -107,7 +105,7 @@ def record_conditions(setting: ControllerContext, generation: int, nodes: Sequen
     answers |= run_on_hosts({*hosts.values()} - answers.keys(), service.describe)
     kinds: dict[str, dict[str, Any]] = {}
     for node, host in hosts.items():
-        if not ((answer := answers.get(host)) and answer._wait(_ANSWER_SECONDS)):
+        if not ((answer := answers.get(host)) and answer.wait(_ANSWER_SECONDS)):
             continue
         if answer.exception():
             answers.pop(host, None)

@@ -3,10 +3,9 @@
 import contextlib
 import shlex
 
-from monarch_slurm.actor.debugging import console
-from monarch_slurm.actor.host.output import CappedLog, format_line
+from monarch_slurm.actor.debugging import Pause, set_pause_handler
+from monarch_slurm.actor.host import CappedLog, OutputLine, format_line
 from monarch_slurm.actor.network import Hub
-from monarch_slurm.actor.transport.messages import OutputLine
 from monarch_slurm.rundir import RunDir
 
 
@@ -15,10 +14,10 @@ def keep_output(hub: Hub, rundir: RunDir) -> None:
         with contextlib.closing(CappedLog(rundir.output_log)) as log:
             log.write("".join(map(format_line, lines)).encode(errors="replace"))
 
-    def announce(pause: console.Pause) -> None:
+    def announce(pause: Pause) -> None:
         command = f"monarch-slurm debug {shlex.quote(str(rundir))}"
-        text = f"{console.describe(pause)} is paused. Attach with: {command}"
+        text = f"{pause} is paused. Attach with: {command}"
         hub.relay.output.add(("breakpoint", 2, text, []))
 
     hub.relay.output.emit = write
-    console.announce = announce
+    set_pause_handler(announce)

@@ -26,7 +26,7 @@ class Profiling:
 
     def advance(self, step: int, steps_left: int) -> None:
         """Given the last step that is reported, and the number that are yet to be granted."""
-        if self._written and self._written._is_ready():
+        if self._written and self._written.done():
             self._written, self._last_slow_step = None, step + 1
             self._close()
         if self._written:

@@ -4,9 +4,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.actor import Future
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.transport.store import serve_store
+from monarch_slurm.actor import Future, run_on_procs
+from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.snapshot_store import HostInventory
 from monarch_slurm.controller.monitors.hangs import UNMEASURED_SECONDS
 from monarch_slurm.controller.replica_pool import Replica, ReplicaPool
@@ -78,7 +77,7 @@ class ReplicaGeneration(TrainerGeneration):
 
     def _settle_last_vote(self) -> None:
         assert self.procs
-        procs = self.procs._members
+        procs = self.procs.proc_ids
         numbers = run_on_procs(procs, replica_sync.halt_votes, self._number).get()
         latest = None
         if min(numbers) != max(numbers):

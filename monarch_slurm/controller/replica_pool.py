@@ -7,10 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from torch.distributed import TCPStore
 
-from monarch_slurm.actor import Future, HostMesh, ProcMesh
-from monarch_slurm.actor.network import Hub
-from monarch_slurm.actor.shape import Extent
-from monarch_slurm.actor.transport.store import serve_store
+from monarch_slurm.actor import Extent, Future, HostMesh, ProcMesh
+from monarch_slurm.actor.network import Hub, serve_store
 from monarch_slurm.controller.diagnosis import classify, tells_of_lost_peer
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -57,7 +55,7 @@ class ReplicaPool:
         return [self.members[number] for number in sorted(self.members)]
 
     def as_mesh(self) -> ProcMesh:
-        procs = [proc for replica in self.in_order() for proc in replica.procs._members]
+        procs = [proc for replica in self.in_order() for proc in replica.procs.proc_ids]
         extent = Extent(["hosts", "gpus"], [len(procs) // self.per_host, self.per_host])
         return ProcMesh(extent, procs)
 
@@ -117,7 +115,7 @@ class ReplicaPool:
         return [
             replica
             for replica in self.recruits.values()
-            if replica.started and replica.started._is_ready() and not replica.started.exception()
+            if replica.started and replica.started.done() and not replica.started.exception()
         ]
 
     def admit_recruits(self) -> None:
@@ -131,7 +129,7 @@ class ReplicaPool:
             assert replica.started
             is_late = time.monotonic() - replica.started_at > _START_SECONDS
             late = f"it was not ready in {_START_SECONDS} s" if is_late else None
-            if problem := replica.started.exception() if replica.started._is_ready() else late:
+            if problem := replica.started.exception() if replica.started.done() else late:
                 self.note_failure(replica)
                 self.dismiss(replica)
                 node = replica.nodes[getattr(problem, "rank", 0) // self.per_host]

@@ -5,9 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from monarch_slurm.actor import Future, SupervisionError
-from monarch_slurm.actor.calls import broadcast_to_hosts, run_on_hosts
-from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.actor import (
+    Future,
+    IntRanges,
+    SupervisionError,
+    broadcast_to_hosts,
+    run_on_hosts,
+)
 from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.protocol import SaveFailed, SnapshotKept, SnapshotResult
@@ -113,7 +117,7 @@ class SnapshotScheduler:
 
     def order_if_due(self, slack: float) -> None:
         """`slack` is the time until the next chance."""
-        while self._pending and self._pending[0]._is_ready():
+        while self._pending and self._pending[0].done():
             answers = self._pending.popleft().get()
             if failed := next((a for a in answers if isinstance(a, SaveFailed)), None):
                 self._failures += 1

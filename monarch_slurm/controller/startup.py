@@ -5,7 +5,7 @@ import gc
 import os
 import socket
 
-from monarch_slurm.actor.host.warm_start import gc_frozen
+from monarch_slurm.actor.host import gc_frozen
 from monarch_slurm.errors import MonarchSlurmError, SlurmError
 from monarch_slurm.recovery import policy
 from monarch_slurm.recovery.journal_owner import JournalOwner, record_controller_loss
@@ -46,7 +46,7 @@ def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: Signal
 
     # These import torch, which takes seconds. The agents can join before the rest is imported.
     with gc_frozen():
-        from monarch_slurm.actor.debugging.console import open_console
+        from monarch_slurm.actor.debugging import open_console
         from monarch_slurm.actor.network import Hub
         from monarch_slurm.controller.output import keep_output
 

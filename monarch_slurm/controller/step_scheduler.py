@@ -11,8 +11,7 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any
 
-from monarch_slurm.actor import Future, PortReceiver
-from monarch_slurm.actor.endpoints import call_reduced
+from monarch_slurm.actor import Future, PortReceiver, call_reduced
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.context import Knowledge

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from monarch_slurm.actor import Channel, Future
-from monarch_slurm.actor.endpoints import call_reduced
-from monarch_slurm.actor.shape import IntRanges
-from monarch_slurm.actor.transport.store import serve_store
+from monarch_slurm.actor import Channel, Future, IntRanges, call_reduced
+from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshot_store import HostInventory
@@ -95,7 +93,7 @@ class TrainerGeneration(Generation):
             self.members = self.members[: layout.workers // procs_per_node]
             hosts, assignment = self._hosts(), self._assignment(layout, device, procs_per_node)
             self._host_numbers, fold = (
-                hosts._members,
+                hosts.host_ids,
                 partial(agent_side.summarize_with_inventory, self._number),
             )
             with self._setting.hub.batch():
@@ -277,7 +275,7 @@ class TrainerGeneration(Generation):
         sizes: Counter[int] = Counter()
         per_host = self.procs.size("gpus")
         for row, size in enumerate(staged_bytes):
-            host, _ = self.procs._member(row * per_host)
+            host, _ = self.procs.proc_id(row * per_host)
             sizes[host] += size
         if len(sizes) == 1 and (spare := self._present_spare()):  # as the only node's buddy
             sizes[spare] = 0

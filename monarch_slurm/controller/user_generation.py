@@ -9,9 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-from monarch_slurm.actor import Channel, MeshFailure, PortReceiver, ProcMesh, SupervisionError
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.transport.store import serve_store
+from monarch_slurm.actor import (
+    Channel,
+    MeshFailure,
+    PortReceiver,
+    ProcMesh,
+    SupervisionError,
+    run_on_procs,
+)
+from monarch_slurm.actor.network import serve_store
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.node.cpu_cores import parse_cpu_masks
@@ -139,7 +145,7 @@ class UserGeneration(Generation):
         assert self.procs
         asked = [
             run_on_procs([proc], pass_on_sigterm, self.was_signalled)
-            for proc in self.procs._members
+            for proc in self.procs.proc_ids
         ]
         deadline = time.monotonic() + HANDLER_SECONDS
         handlers = set()

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from monarch_slurm.actor import runtime
+from monarch_slurm.actor import current_runtime
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, broken, gib, ok, warning
 from monarch_slurm.node.health_check import directory_problem, kfd_problem
 from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, TorchBuild, read_versions, torch_build
@@ -63,7 +63,7 @@ def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     problems = (directory_problem(RunDir(directory)) for directory in directories)
     return HostFacts(
-        name=runtime.current_runtime().host_name,
+        name=current_runtime().host_name,
         versions=read_versions(recipe),
         build=torch_build(),
         granted_gpus=int(os.environ.get("SLURM_GPUS_ON_NODE") or 0),

@@ -12,10 +12,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from monarch_slurm.actor import ActorError, Future, HostMesh, ProcMesh, runtime
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.future import run_in_background
-from monarch_slurm.actor.shape import Extent
+from monarch_slurm.actor import (
+    ActorError,
+    Extent,
+    Future,
+    HostMesh,
+    ProcMesh,
+    current_runtime,
+    run_in_background,
+    run_on_procs,
+)
 from monarch_slurm.doctor.host_checks import transports_in
 from monarch_slurm.doctor.outliers import Group
 from monarch_slurm.rundir import RunDir
@@ -50,7 +56,7 @@ class AllReduceResult:
 
 def prepare(kind: str, logs: Path) -> None:
     """Set a worker up. RCCL reads its variables once, so this must precede any process group."""
-    here = runtime.current_runtime()
+    here = current_runtime()
     log = logs / f"rccl-{here.host_name}-{os.getpid()}.log"
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=str(log))
     import torch
@@ -105,7 +111,7 @@ def _own_device(kind: str) -> "torch.device":
 
     if kind == "cpu":
         return torch.device("cpu")
-    device = torch.device(kind, int(runtime.current_runtime().proc.rpartition("/")[2]))
+    device = torch.device(kind, int(current_runtime().proc.rpartition("/")[2]))
     torch.cuda.set_device(device)  # The device is set per thread, and each call has a new thread.
     return device
 
@@ -185,7 +191,7 @@ class ProbeWorkers:
         """Run the matrix multiply on each device, given as its node and its number there."""
         failed = self.start([node for node, _ in devices])
         asked = {
-            (node, index): run_on_procs([self._procs[node]._member(index)], multiply, self.kind)
+            (node, index): run_on_procs([self._procs[node].proc_id(index)], multiply, self.kind)
             for node, index in devices
             if node not in failed
         }
@@ -209,10 +215,10 @@ class ProbeWorkers:
         return [self._bandwidth(group, answers.get(group, unstarted)) for group in groups]
 
     def _call(self, node: str, function: Callable[..., R], *arguments: Any) -> Future[list[R]]:
-        return run_on_procs(self._procs[node]._members, function, *arguments)
+        return run_on_procs(self._procs[node].proc_ids, function, *arguments)
 
     def _reduce(self, group: Group, seconds: float) -> Future[list[AllReduceResult]]:
-        members = [proc for node in group for proc in self._procs[node]._members]
+        members = [proc for node in group for proc in self._procs[node].proc_ids]
         mesh = ProcMesh(Extent(["ranks"], [len(members)]), members)
         backend = "gloo" if self.kind == "cpu" else "nccl"
 

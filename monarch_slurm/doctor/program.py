@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from monarch_slurm import actor
-from monarch_slurm.actor import Future
-from monarch_slurm.actor.calls import run_on_hosts, run_on_procs
+from monarch_slurm.actor import Future, run_on_hosts, run_on_procs
 from monarch_slurm.doctor import benchmarks, host_checks
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
 from monarch_slurm.doctor.host_checks import (
@@ -52,7 +51,7 @@ def wait_for_nodes(
     """Wait for the nodes' answers. Return them by node number, with findings on silent nodes."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < START_SECONDS:
-        silent = [node for node, future in asked.items() if not future._is_ready()]
+        silent = [node for node, future in asked.items() if not future.done()]
         is_late = waited > _LAUNCH_SECONDS
         if not silent or (is_late and all(_will_never_answer(node, rundir) for node in silent)):
             break
@@ -62,7 +61,7 @@ def wait_for_nodes(
         if not isinstance(answer, FailedCall):
             answers[node] = answer
             continue
-        reason = answer.reason if asked[node]._is_ready() else f"it was silent for {waited:.0f} s"
+        reason = answer.reason if asked[node].done() else f"it was silent for {waited:.0f} s"
         findings.append(broken("node", *_explain(node, reason, rundir), _node_name(node)))
     return answers, findings
 
@@ -200,7 +199,7 @@ class NodeChecks:
 
     def _ask_torch(self, nodes: Sequence[str]) -> dict[str, GpuFacts | FailedCall]:
         procs = {node: host_mesh(self._hosts[node]).spawn_procs(name=node) for node in nodes}
-        asked = {node: run_on_procs(mesh._members, survey_gpus) for node, mesh in procs.items()}
+        asked = {node: run_on_procs(mesh.proc_ids, survey_gpus) for node, mesh in procs.items()}
         answers = collect(asked, START_SECONDS)
         for mesh in procs.values():
             mesh.kill()

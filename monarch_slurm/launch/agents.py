@@ -7,7 +7,7 @@ import subprocess
 import sys
 from functools import partial
 
-from monarch_slurm.actor.host.linux import die_with_parent
+from monarch_slurm.actor.host import die_with_parent
 from monarch_slurm.agent.node_setup import agent_arguments, bound_paths
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run.stored_recipe import StoredRecipe

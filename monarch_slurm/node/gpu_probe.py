@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from monarch_slurm.actor.host.linux import die_with_parent
+from monarch_slurm.actor.host import die_with_parent
 
 
 def usable_gpu_count() -> int:

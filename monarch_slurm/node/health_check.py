@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from monarch_slurm.actor.host.linux import describe_exit
+from monarch_slurm.actor.host import describe_exit
 from monarch_slurm.node.versions import torch_build
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.visibility import worker_variables

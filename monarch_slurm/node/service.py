@@ -9,9 +9,8 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any, TypeAlias
 
-from monarch_slurm.actor import ActorError, runtime
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.transport.messages import RELAY_PROC
+from monarch_slurm.actor import RELAY_PROC, ActorError, current_runtime, run_on_procs
+from monarch_slurm.actor.host import current_relay
 from monarch_slurm.errors import InputError
 from monarch_slurm.node.health_check import quick_check
 from monarch_slurm.node.placement import Placement, bind, plan_placements
@@ -50,7 +49,7 @@ def place_worker(
     recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int, slot: int
 ) -> Placement:
     """In a worker: asks its agent, prints any warning, and binds itself."""
-    agent = (runtime.current_runtime().host, RELAY_PROC)
+    agent = (current_runtime().host, RELAY_PROC)
     try:
         seat = run_on_procs([agent], placements_here, recipe, count, layout, gpus).get()[0][slot]
     except ActorError as error:
@@ -102,6 +101,6 @@ def describe() -> NodeDescription:
 
 
 def _worker_environment() -> dict[str, str]:
-    relay = runtime.current_runtime().relay
+    relay = current_relay()
     assert relay and relay.settings.environment is not None
     return dict(relay.settings.environment)

@@ -14,8 +14,8 @@ from functools import partial
 
 import psutil
 
-from monarch_slurm.actor.runtime import LOOPBACK
-from monarch_slurm.actor.transport.tcp import (
+from monarch_slurm.actor.transport import (
+    LOOPBACK,
     AuthenticatedServer,
     ConnectionInfo,
     connect,
@@ -66,7 +66,10 @@ class InterfaceProbe:
             self._doorways = [
                 AuthenticatedServer(at, key, partial(self._note, at)) for at in self._reached
             ]
-            offer = {"places": [doorway.place for doorway in self._doorways], "key": key.hex()}
+            offer = {
+                "places": [doorway.server_address for doorway in self._doorways],
+                "key": key.hex(),
+            }
             write = partial(write_json, self._path, offer, durable=False, private=True)
             rundir.write_with_reserve(write)
 

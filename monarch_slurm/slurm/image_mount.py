@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from monarch_slurm.actor.host.linux import die_with_parent
+from monarch_slurm.actor.host import die_with_parent
 
 _NEW_USER_AND_MOUNT_NAMESPACES = 0x10000000 | 0x00020000
 _READ_ONLY_NO_SUID_NO_DEVICES = 7

@@ -9,9 +9,8 @@ import statistics
 import time
 from typing import NamedTuple, TypeVar
 
-from monarch_slurm.actor import runtime
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.transport.messages import RELAY_PROC
+from monarch_slurm.actor import RELAY_PROC, current_runtime, run_on_procs
+from monarch_slurm.actor.host import current_relay
 from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.worker.protocol import (
     RankTimes,
@@ -88,11 +87,11 @@ EXIT_SECONDS = 60
 
 def are_predecessors_gone() -> bool:
     """In a worker. False if one has outlived SIGKILL for too long."""
-    return run_on_procs([(runtime.current_runtime().host, RELAY_PROC)], _await_ends).get()[0]
+    return run_on_procs([(current_runtime().host, RELAY_PROC)], _await_ends).get()[0]
 
 
 def _await_ends() -> bool:
-    relay, deadline = runtime.current_runtime().relay, time.monotonic() + EXIT_SECONDS
+    relay, deadline = current_relay(), time.monotonic() + EXIT_SECONDS
     while relay and relay.has_procs_ending():
         if time.monotonic() > deadline:
             return False

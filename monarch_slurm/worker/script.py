@@ -14,10 +14,12 @@ import types
 from collections.abc import Iterator, Sequence
 
 from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint, tag_exception
-from monarch_slurm.actor.failure import format_user_traceback
-from monarch_slurm.actor.host.linux import ignore_signal
-from monarch_slurm.actor.instance import ProcessExit
-from monarch_slurm.actor.supervision import as_main_program
+from monarch_slurm.actor.host import (
+    ProcessExit,
+    as_main_program,
+    format_user_traceback,
+    ignore_signal,
+)
 from monarch_slurm.frozen_code.adopt import adopt_frozen_code
 from monarch_slurm.node.service import place_worker
 from monarch_slurm.recipe.entry_point import EntryPoint

@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
-from monarch_slurm.actor.host.linux import ignore_signal, is_called_by_loader, protect_loader_worker
+from monarch_slurm.actor.host import ignore_signal, is_called_by_loader, protect_loader_worker
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, slurm_signals_blocked
 
 TERMINATED = 128 + signal.SIGTERM

@@ -69,7 +69,7 @@ os._exit(0)
 '''
 spokes = [subprocess.Popen([sys.executable, "-c", SPOKE], stdin=subprocess.PIPE) for _ in range(2)]
 for rank, spoke in enumerate(spokes):
-    spoke.stdin.write(pickle.dumps((hub.invitation, rank)))
+    spoke.stdin.write(pickle.dumps((hub.connection_info, rank)))
     spoke.stdin.close()
 while hub.missing():
     time.sleep(0.05)
@@ -97,11 +97,11 @@ def test_strangers_are_dropped_and_counted_and_nothing_of_theirs_is_unpickled(tm
             def __reduce__(self):
                 return os.mkdir, ({str(trap)!r},)
 
-        bait, key = pickle.dumps(Trap()), bytes.fromhex(hub.invitation.key)
+        bait, key = pickle.dumps(Trap()), bytes.fromhex(hub.connection_info.key)
         [altered] = Signer(key, 1).seal(0, bait[:-1] + b"!")
         frames = [bait, altered[:-1] + b".", *Signer(b"guess", 1).seal(0, bait)]
         frames += [*Signer(key, 1).seal(2, bait), *Signer(key, 1).seal(0, bait)]
-        store = TCPStore("127.0.0.1", hub.invitation.port)
+        store = TCPStore("127.0.0.1", hub.connection_info.port)
         for frame in frames:
             store.queue_push(Signer(key, 0).inbox(0), frame)
         noise = random.Random(0)
@@ -130,7 +130,7 @@ def test_large_values_pass_the_store_by_in_order_and_calls_leave_nothing_behind(
     run_on_two_hosts(
         tmp_path,
         """
-        from monarch_slurm.actor import signing
+        from monarch_slurm.actor.transport import store as signing
         signed, seal = [], signing.Signer.seal
         signing.Signer.seal = lambda s, to, body: signed.append(len(body)) or seal(s, to, body)
         big = os.urandom(20_000_000)
@@ -188,10 +188,13 @@ def test_a_blob_that_is_passed_on_before_it_has_arrived_is_whole():
     first, second, third = (BlobExchange("127.0.0.1", b"key") for _ in range(3))
     value = bytearray(b"x" * 30_000_000)
     blob = pack(pickle.PickleBuffer(value))
-    arriving = second.fetch(1, first.place, first.offer(2, blob), blob.spans)
-    assert unpack(third.fetch(2, second.place, second.offer(3, arriving), blob.spans)) == value
+    arriving = second.fetch(1, first.server_address, first.offer(2, blob), blob.spans)
+    assert (
+        unpack(third.fetch(2, second.server_address, second.offer(3, arriving), blob.spans))
+        == value
+    )
     with pytest.raises(ConnectionError):
-        unpack(third.fetch(2, second.place, 99, blob.spans))
+        unpack(third.fetch(2, second.server_address, 99, blob.spans))
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
-from monarch_slurm.actor.transport.store import serve_store
+from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
 from monarch_slurm.checkpoint.staging import Stager

@@ -14,10 +14,10 @@ from collections import deque
 
 import torch
 
-from monarch_slurm.actor import MeshFailure
+from monarch_slurm.actor import RELAY_PROC, MeshFailure
 from monarch_slurm.actor.network import beat_seconds
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import LOST, PING, RELAY_PROC, SERVICE, VALUE
+from monarch_slurm.actor.transport.messages import LOST, PING, SERVICE, VALUE
 from monarch_slurm.actor.transport.serialization import pack, unpack
 from monarch_slurm.actor.transport.store import Signer
 from monarch_slurm.checkpoint import snapshot_store

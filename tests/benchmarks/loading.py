@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from monarch_slurm import compat, load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
-from monarch_slurm.actor.transport.store import serve_store
+from monarch_slurm.actor.network import serve_store
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.models.causal_lm import CausalLMTask
 from monarch_slurm.parallel.mesh import init_mesh

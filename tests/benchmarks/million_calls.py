@@ -11,7 +11,7 @@ import time
 import psutil
 
 from monarch_slurm.actor import Actor, all_hosts, endpoint
-from monarch_slurm.actor.host.process import ProcSettings
+from monarch_slurm.actor.host import ProcSettings
 from monarch_slurm.actor.network import Hub, Spoke
 
 BATCH = 1000

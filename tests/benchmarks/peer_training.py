@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from monarch_slurm.actor.host.linux import die_with_parent
+from monarch_slurm.actor.host import die_with_parent
 from monarch_slurm.models.hf_import import hf_config, hf_key
 from monarch_slurm.models.llama import Llama
 from monarch_slurm.train.devices import uses_bf16

@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from monarch_slurm.actor import runtime
-from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.actor import IntRanges, current_runtime
 from monarch_slurm.checkpoint import snapshot_store, storage
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
@@ -25,7 +24,7 @@ def take_snapshot():
     """Gives a function that snapshots WEIGHTS, of which each rank holds the rows of one slice."""
 
     def take(*slices):
-        host, layout = runtime.current_runtime().host, ParallelDims(1, len(slices))
+        host, layout = current_runtime().host, ParallelDims(1, len(slices))
         for rank, rows in enumerate(slices):
             stage = Stager({PATH: WEIGHTS[rows]})
             stage.chunks = [replace(stage.chunks[0], full_shape=(4, 3), offsets=(rows.start, 0))]

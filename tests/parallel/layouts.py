@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from monarch_slurm import compat
-from monarch_slurm.actor.host.warm_start import gc_frozen
+from monarch_slurm.actor.host import gc_frozen
 from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position

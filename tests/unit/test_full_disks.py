@@ -95,7 +95,7 @@ def test_doctor_asks_for_room(disk):
 
 
 def test_a_run_on_a_full_disk_can_be_stopped_and_taken_over(disk):
-    from monarch_slurm.actor.transport.tcp import ConnectionInfo
+    from monarch_slurm.actor.transport import ConnectionInfo
 
     rundir = launch(disk / "run")
     fill(disk)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm.actor.shape import IntRanges
+from monarch_slurm.actor import IntRanges
 from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshot_store import Batcher

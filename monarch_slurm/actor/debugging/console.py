@@ -205,7 +205,7 @@ _at_terminal = threading.Lock()
 
 def open_console(address: str) -> ConnectionInfo:
     key = secrets.token_bytes(32)
-    return ConnectionInfo(*AuthenticatedServer(address, key, _serve).place, key.hex())
+    return ConnectionInfo(*AuthenticatedServer(address, key, _serve).server_address, key.hex())
 
 
 def open_local_console() -> None:

@@ -39,11 +39,11 @@ class _Terminal(io.StringIO):
         here = runtime.current_runtime()
         pause = Pause(self._id, (here.host, here.proc), *self._who, self.where)
         asking = run_on_procs(_DESK, next_command, pause, self.take())
-        asking._wait(None)
+        asking.wait(None)
         return asking.get()[0] + "\n"
 
     def leave(self) -> None:
-        run_on_procs(_DESK, resumed, self._id, self.take())._wait(None)
+        run_on_procs(_DESK, resumed, self._id, self.take()).wait(None)
 
 
 def _is_ours(frame: FrameType) -> bool:

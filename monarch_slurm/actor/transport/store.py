@@ -128,7 +128,7 @@ class StoreLink:
             self.peers.add(host)
             body, blobs = encode(message)
             tickets = [self.blobs.offer(host, blob) for blob in blobs]
-            letter = (body, self.blobs.place if blobs else None, tickets)
+            letter = (body, self.blobs.server_address if blobs else None, tickets)
             with self._holding:
                 if self._open_batches and not isinstance(message, Heartbeat):
                     self._held.setdefault(host, []).append(letter)

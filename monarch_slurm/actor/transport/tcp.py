@@ -24,6 +24,8 @@ from dataclasses import dataclass, field
 
 from monarch_slurm.actor.transport.serialization import Blob, Spans, memfd_create, reopen
 
+LOOPBACK = "127.0.0.1"
+
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _HANDSHAKE_SECONDS = 10
@@ -101,7 +103,7 @@ class AuthenticatedServer:
 
     def __init__(self, address: str, key: bytes, serve: Callable[[socket.socket], None]) -> None:
         self._listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
-        self.place: tuple[str, int] = (address, self._listener.getsockname()[1])
+        self.server_address: tuple[str, int] = (address, self._listener.getsockname()[1])
         self._key = key
         self._serve = serve
         self._strangers = threading.Semaphore(_MAX_STRANGERS)
@@ -142,9 +144,11 @@ class AuthenticatedServer:
             connection.sendall(nonces)
             nonces += receive_exactly(connection, _NONCE_BYTES)
             proof = receive_exactly(connection, _PROOF_BYTES)
-            if not hmac.compare_digest(proof, _proof(self._key, b"client", nonces, self.place)):
+            if not hmac.compare_digest(
+                proof, _proof(self._key, b"client", nonces, self.server_address)
+            ):
                 return False
-            connection.sendall(_proof(self._key, b"server", nonces, self.place))
+            connection.sendall(_proof(self._key, b"server", nonces, self.server_address))
         except OSError:
             return False
         return True
@@ -161,7 +165,7 @@ class BlobExchange:
         self._offered: dict[int, tuple[int, Blob]] = {}
         self._fetching: dict[socket.socket, int] = {}
         self._doorway = AuthenticatedServer(address, key, self._hand_over)
-        self.place = self._doorway.place
+        self.server_address = self._doorway.server_address
 
     def close(self) -> None:
         self._doorway.close()

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
 
-from monarch_slurm.actor import Future
-from monarch_slurm.actor.calls import run_on_hosts
+from monarch_slurm.actor import Future, run_on_hosts
 from monarch_slurm.controller.context import ControllerContext
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.node import service
@@ -51,7 +50,7 @@ class GpuHealthMonitor:
             self._asked |= run_on_hosts(hosts, service.sensors)
             self._asked_at, self._is_collecting = time.monotonic(), True
         elif self._is_collecting and (
-            age > _ANSWER_SECONDS or all(answer._is_ready() for answer in self._asked.values())
+            age > _ANSWER_SECONDS or all(answer.done() for answer in self._asked.values())
         ):
             self._is_collecting = False
             self._publish(self._take_readings(), generation)
@@ -64,7 +63,7 @@ class GpuHealthMonitor:
         """By node. A late answer counts in the next round: a failing GPU is often slow to read."""
         readings = {}
         for node, host in self._setting.hub.hosts.copy().items():
-            if (answer := self._asked.get(host)) and answer._is_ready():
+            if (answer := self._asked.get(host)) and answer.done():
                 del self._asked[host]
                 reading = None if answer.exception() else answer.get()
                 self._misses[host] = 0 if reading else self._misses[host] + 1

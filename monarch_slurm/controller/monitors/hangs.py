@@ -6,12 +6,22 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from monarch_slurm.actor import ActorError, Future, SupervisionError, runtime
-from monarch_slurm.actor.calls import run_on_procs
-from monarch_slurm.actor.debugging import console
-from monarch_slurm.actor.debugging.stacks import collect_stacks, describe_stacks, stopped_procs
-from monarch_slurm.actor.host.output import format_ranks
-from monarch_slurm.actor.transport.messages import RELAY_PROC, ProcId
+from monarch_slurm.actor import (
+    RELAY_PROC,
+    ActorError,
+    Future,
+    ProcId,
+    SupervisionError,
+    current_runtime,
+    run_on_procs,
+)
+from monarch_slurm.actor.debugging import (
+    any_actor_paused,
+    collect_stacks,
+    describe_stacks,
+    stopped_procs,
+)
+from monarch_slurm.actor.host import format_ranks
 from monarch_slurm.controller.context import ControllerContext
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.monitors.collectives import Culprits, find_culprits, tabulate
@@ -51,7 +61,7 @@ class HangMonitor:
 
     def check(self) -> events.Failed | None:
         generation, now = self._generation, time.monotonic()
-        if console.any_actor_paused():
+        if any_actor_paused():
             self._paused_at = now
         silence, limit = self._silence_and_limit()
         if frozen := self._frozen_ranks(silence):
@@ -150,10 +160,10 @@ class HangMonitor:
     def _frozen_ranks(self, silence: float) -> list[int]:
         """Those that the agents found stopped twice in a row. They need no deadline."""
         generation, now = self._generation, time.monotonic()
-        if self._looking and self._looking._is_ready():
+        if self._looking and self._looking.done():
             looked, self._looking, before = self._looking, None, self._stopped
             stopped = set() if looked.exception() else set().union(*looked.get())
-            procs = generation.procs._members if generation.procs else []
+            procs = generation.procs.proc_ids if generation.procs else []
             self._stopped = {rank for rank, proc in enumerate(procs) if proc in stopped}
             return sorted(before & self._stopped)
         pause = generation.leases.longest_pause if generation.leases else 0
@@ -162,25 +172,25 @@ class HangMonitor:
         if silence < max(2 * pause, period):
             self._stopped = set()
         elif is_due and not self._looking and generation.procs:
-            relays = [(host, RELAY_PROC) for host in runtime.current_runtime().hosts]
+            relays = [(host, RELAY_PROC) for host in current_runtime().hosts]
             self._looking, self._looked_at = run_on_procs(relays, stopped_procs), now
         return []
 
     def _keep_stacks(self) -> str:
         path = self._setting.rundir.logs / f"stacks-{self._generation.name}.txt"
         with contextlib.suppress(OSError):
-            path.write_text(describe_stacks(collect_stacks(runtime.current_runtime().hosts)))
+            path.write_text(describe_stacks(collect_stacks(current_runtime().hosts)))
         return f"logs/{path.name}"
 
     def _read_progress(self) -> dict[int, RankProgress | None]:
         """None for a rank that does not answer in time. One that has died is left out."""
         procs = self._generation.procs
-        asked = [run_on_procs([proc], read_progress) for proc in procs._members] if procs else []
+        asked = [run_on_procs([proc], read_progress) for proc in procs.proc_ids] if procs else []
         deadline = time.monotonic() + _ANSWER_SECONDS
         progress: dict[int, RankProgress | None] = {}
         for rank, answer in enumerate(asked):
             with contextlib.suppress(SupervisionError, ActorError):
-                is_ready = answer._wait(max(deadline - time.monotonic(), 0))
+                is_ready = answer.wait(max(deadline - time.monotonic(), 0))
                 progress[rank] = answer.get()[0] if is_ready else None
         return progress
 
@@ -190,12 +200,12 @@ class HangMonitor:
         with contextlib.suppress(OSError):
             folder.mkdir(exist_ok=True)
             (folder / "collectives.tsv").write_text(tabulate(progress))
-        procs = self._generation.procs._members if self._generation.procs else []
+        procs = self._generation.procs.proc_ids if self._generation.procs else []
         answering = [rank for rank, found in progress.items() if found]
         writing = [run_on_procs([procs[rank]], write_dumps, folder, rank) for rank in answering]
         deadline = time.monotonic() + _DUMP_SECONDS
         for written in writing:
-            written._wait(max(deadline - time.monotonic(), 0))
+            written.wait(max(deadline - time.monotonic(), 0))
         return f"logs/{folder.name}/"
 
     def _verdict(self, silence: float, culprits: Culprits, advice: str = "") -> events.Failed:

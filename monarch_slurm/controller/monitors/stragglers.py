@@ -65,7 +65,7 @@ class StragglerMonitor:
 
     def look(self) -> list[Slowness]:
         """Now and then, the slowness of the ranks that stand out, the slowest first."""
-        if self._asked and self._asked._is_ready():
+        if self._asked and self._asked.done():
             asked, self._asked = self._asked, None
             if timings := [timing for timing in asked.get() if timing]:
                 self._suspect_seconds = (self._limit or math.inf) * _usual(timings).total

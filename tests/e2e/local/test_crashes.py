@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
+from monarch_slurm.actor.host import Relay
 from monarch_slurm.actor.host.process import Child
-from monarch_slurm.actor.host.relay import Relay
 from monarch_slurm.actor.network import Hub
 from monarch_slurm.actor.transport.store import StoreLink
 from monarch_slurm.agent.worker_env import cache_variables
