@@ -30,15 +30,15 @@ __all__ = [
 # Imported on first use, so that every worker and every `status` call starts quickly.
 _HOMES = {
     "InputError": "errors",
-    "Loop": "guest.loop",
+    "Loop": "worker.loop",
     "MonarchSlurmError": "errors",
     "Recipe": "recipe.schema",
     "Run": "launch.handle",
-    "Status": "report.status",
+    "Status": "run.status",
     "Task": "train.task",
-    "load_recipe": "recipe.loading",
+    "load_recipe": "recipe.load",
     "submit": "launch.submit",
-    "sweep": "launch.array",
+    "sweep": "launch.sweep",
 }
 
 

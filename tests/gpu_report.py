@@ -27,9 +27,10 @@ from xml.etree import ElementTree
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TOPICS = ("training", "recovery", "machine", "tasks", "scripts")
-SUITE = [f"tests/gpu/test_{topic}.py" for topic in TOPICS]
+SUITE = [f"tests/e2e/gpu/test_{topic}.py" for topic in TOPICS]
 """The most important come first, in case the time runs out."""
-NEEDED = ["numpy", "omegaconf", "tensorboard", "cloudpickle", "psutil", "yaml", "tqdm", "submitit"]
+NEEDED = ["numpy", "omegaconf", "tensorboard", "cloudpickle", "psutil", "yaml", "submitit"]
+NEEDED += ["argcomplete", "jinja2", "rich"]
 SECONDS_TO_END = 10
 """What a part gets to clean up, once it has been interrupted."""
 

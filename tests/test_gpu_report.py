@@ -75,7 +75,9 @@ def test_tests_that_were_not_selected_do_not_count_as_unfinished(tmp_path, monke
 
 
 def test_the_report_runs_every_file_of_gpu_tests():
-    files = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("tests/gpu/test_*.py")}
+    files = {
+        str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("tests/e2e/gpu/test_*.py")
+    }
     assert files - {"tests/e2e/gpu/test_simulation.py"} == set(gpu_report.SUITE)
 
 

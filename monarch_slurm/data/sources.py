@@ -147,7 +147,10 @@ class PartBuilder:
                 f"Set data.format={manifest.kind}, or prepare it with --format {self.kind}."
             )
         if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
-            hint = f" If only the chat template differs, set data.chat_template={path}/{TOKENIZER_DIR}."
+            hint = (
+                " If only the chat template differs, "
+                f"set data.chat_template={path}/{TOKENIZER_DIR}."
+            )
             raise InputError(
                 f"{path} was prepared with another tokenizer than this run's. "
                 "Prepare it again with the run's, or set data.tokenizer to its own."

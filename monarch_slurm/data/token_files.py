@@ -242,7 +242,8 @@ class PreparedManifest:
             return cls(**{**values, "position": InputPosition(**values["position"])})
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
-                f"{folder / MANIFEST_FILE} is damaged: {error}. Prepare the data again in a new folder."
+                f"{folder / MANIFEST_FILE} is damaged: {error}. "
+                "Prepare the data again in a new folder."
             ) from None
 
     def write(self, folder: Path) -> None:

@@ -27,7 +27,10 @@ from monarch_slurm.rundir import RunDir, replace_file
 def gather_inputs(
     recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None, scratch: Path
 ) -> StoredRecipe:
-    """What it writes under `scratch` is for `install_inputs`. A run that resumes needs no network."""
+    """What it writes under `scratch` is for `install_inputs`.
+
+    A run that resumes needs no network.
+    """
     run = recipe.run
     for key, entry in run.own_code.items():
         check_entry_point(key, entry, same_python=recipe.slurm.shares_our_python)

@@ -133,7 +133,7 @@ def _is_same(one: RunDir, other: RunDir) -> bool:
 
 
 def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None = None) -> Launch:
-    """As `check_launch`, but a checkpoint that has yet to be saved is left for `install_awaited_checkpoint`."""
+    """Check a launch like `check_launch`, except for a checkpoint that is not saved yet."""
     parent = _awaited_parent(recipe)
     if parent is None or RunState.read(parent).state == "completed":
         return check_launch(recipe, nodes, origin=origin)

@@ -1,0 +1,1 @@
+"""How a model and its gradients are spread over the workers."""

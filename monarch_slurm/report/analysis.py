@@ -243,7 +243,8 @@ def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
     return Advice(
         f"Save {'less' if best > interval else 'more'} often: every {format_duration(best)}",
         f"The run saved every {format_duration(interval)}, and a save held up training for at most "
-        f"{cost:.2g} s. {returns} recoveries in {format_duration(working)} went back to a checkpoint, and "
+        f"{cost:.2g} s. {returns} recoveries in {format_duration(working)} "
+        f"went back to a checkpoint, and "
         f"{format_duration(spent.redone)} of work was redone. By Young's formula the change would "
         f"gain about {min(gain, (spent.saving + spent.redone) / working):.0%} of the time.",
         f"checkpoint.every_seconds={best:.0f} checkpoint.every_steps=null",
@@ -266,7 +267,8 @@ def _more_spares(analysis: RunAnalysis) -> Advice | None:
     return Advice(
         "Add a spare node",
         f"{len(waits)} fault(s) of a node ended in a requeue. That held up training for "
-        f"{format_duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. One more spare would have cost "
+        f"{format_duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. "
+        f"One more spare would have cost "
         f"{held / 3600:,.1f} node-hours.",
         f"cluster.spare_nodes={job.spares + 1}",
     )
@@ -283,7 +285,8 @@ def _fewer_spares(analysis: RunAnalysis) -> Advice | None:
     cost = (job.spares - keep) * analysis.allocated_seconds / 3600
     return Advice(
         "Hold fewer spare nodes",
-        f"In {format_duration(analysis.allocated_seconds)}, no job called on more than {keep - 1} of its "
+        f"In {format_duration(analysis.allocated_seconds)}, "
+        f"no job called on more than {keep - 1} of its "
         f"{job.spares} spares. Holding {keep} would have saved {cost:,.0f} node-hours.",
         f"cluster.spare_nodes={keep}",
     )

@@ -1,0 +1,1 @@
+"""A run as its journal tells it: its state, its status and its ending."""

@@ -5,8 +5,8 @@ survivor, asks each for its last vote, and tells all the latest. The functions r
 their own, while the step waits.
 
 An aborted RCCL kernel runs on with whatever its buffers hold, and its peers' collectives then
-complete with wrong sums. So no rank aborts before `settle_votes`, by which time all have been halted and
-accept no more results.
+complete with wrong sums. So no rank aborts before `settle_votes`, by which time
+all have been halted and accept no more results.
 
 The process groups between replicas, on a thread of their own so that they can be left behind.
 

@@ -64,13 +64,6 @@ class Experiment:
         self.overrides += [workers_import_from(faults), f"env.FAULTS={self.folder}"]
         self.overrides += ["recovery.hang_timeout=300"]  # a test may hold a step for long
 
-    def plant_crash(self, process, module, **plan):
-        """In a process of ours; tests/support/crashing/sitecustomize.py has the keys."""
-        plan |= {"process": f"monarch_slurm.{process}", "module": f"monarch_slurm.{module}"}
-        (self.folder / "crash.json").write_text(json.dumps(plan))
-        path = [str(REPOSITORY / "tests/support/crashing"), self.env.get("PYTHONPATH")]
-        self.env |= {"PYTHONPATH": ":".join(filter(None, path)), "CRASHES": str(self.folder)}
-
     def call(self, *command):
         command = [*self.host, *map(str, command)]
         return subprocess.run(
