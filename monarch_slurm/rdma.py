@@ -81,26 +81,26 @@ class _Regions:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._doorway: AuthenticatedServer | None = None
+        self._server: AuthenticatedServer | None = None
         self._key = b""
         # Not from 1, or a dead process's handle could reach another's memory on a reused port.
         self._numbers = itertools.count(secrets.randbits(62))
         self.exposed: dict[int, _Memory] = {}
 
     def expose(self, memory: _Memory) -> tuple[tuple[str, int], int]:
-        here = current_runtime()
+        runtime = current_runtime()
         with self._lock:
-            if self._doorway is None or self._key != here.key:  # a new controller has a new key
-                if self._doorway:
-                    self._doorway.close()
+            if self._server is None or self._key != runtime.key:  # a new controller has a new key
+                if self._server:
+                    self._server.close()
                 self.exposed.clear()
-                self._doorway, self._key = (
-                    AuthenticatedServer(here.address, here.key, self._serve),
-                    here.key,
+                self._server, self._key = (
+                    AuthenticatedServer(runtime.address, runtime.key, self._serve),
+                    runtime.key,
                 )
             number = next(self._numbers)
             self.exposed[number] = memory
-            return self._doorway.server_address, number
+            return self._server.server_address, number
 
     def has(self, number: int) -> bool:
         return number in self.exposed and self._key == current_runtime().key
@@ -133,7 +133,7 @@ class RDMABuffer:
         self._size, self._is_writable = memory.size, memory.is_writable
         self._offset = 0
         self._host = current_runtime().host_name
-        self._place, self._number = _regions.expose(memory)
+        self._server_address, self._number = _regions.expose(memory)
 
     def read_only_slice(self, offset: int, size: int) -> Self:
         """For reading only."""
@@ -162,7 +162,7 @@ class RDMABuffer:
 
     def _transfer(self, operation: int, memory: _Memory | None, timeout: float) -> None:
         try:
-            with connect(self._place, current_runtime().key, timeout) as connection:
+            with connect(self._server_address, current_runtime().key, timeout) as connection:
                 size = memory.size if memory and operation == _WRITE else self._size
                 connection.sendall(_REQUEST.pack(operation, self._number, self._offset, size))
                 if receive_exactly(connection, 1) != _YES:

@@ -62,8 +62,8 @@ def _as_mesh(mesh: object) -> Mesh[Any]:
 
 
 def _own_rank(mesh: Mesh[Any]) -> int:
-    here = current_runtime()
-    return mesh._members.index((here.host, here.proc))
+    runtime = current_runtime()
+    return mesh._members.index((runtime.host, runtime.proc))
 
 
 def _keep_gloo_on_loopback() -> None:
@@ -153,18 +153,18 @@ def _join_group(
         dist.destroy_process_group()
     compat.reset_process_group_names()
     _keep_gloo_on_loopback()
-    here, device = current_runtime(), None
+    runtime, device = current_runtime(), None
     if backend != "gloo" and torch.cuda.is_available():
         torch.cuda.init()  # until then, torch's count overlooks stacked masks
-        local_rank = int(here.proc.rpartition("/")[2] or 0)
+        local_rank = int(runtime.proc.rpartition("/")[2] or 0)
         if 1 < (count := torch.cuda.device_count()) <= local_rank:
             raise ValueError(
-                f"Proc {local_rank} of {here.host_name} has no GPU: there are {count}."
+                f"Proc {local_rank} of {runtime.host_name} has no GPU: there are {count}."
             )
         # A proc that sees one device has been given it, by its bootstrap perhaps.
         device = torch.device("cuda", local_rank if count > 1 else 0)
         torch.cuda.set_device(device)
-        here.residents.prelude = partial(torch.cuda.set_device, device)  # it is per thread
+        runtime.residents.prelude = partial(torch.cuda.set_device, device)  # it is per thread
     dist.init_process_group(
         backend or ("cpu:gloo,cuda:nccl" if device else "gloo"),
         store=dist.TCPStore(address, port, timeout=timeout),

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.instance import Instance
 from monarch_slurm.actor.proc_mesh import ProcMesh, this_proc
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import Extent, Point
-from monarch_slurm.actor.supervision import current_owner, scope
+from monarch_slurm.actor.supervision import actor_scope, current_owner
 
 
 class ActorInstance:
@@ -19,7 +19,7 @@ class ActorInstance:
         self.rank = Point(owner.rank if isinstance(owner, Instance) else 0, self.proc_mesh.extent)
         """Its fixed place in the mesh that was spawned."""
         self.name = owner.name
-        self.actor_id = f"{owner.name}[{self.rank.rank}]@{runtime.current_runtime().host_name}"
+        self.actor_id = f"{owner.name}[{self.rank.rank}]@{current_runtime().host_name}"
 
     def _instance(self) -> Instance:
         if not isinstance(self._owner, Instance):
@@ -49,7 +49,7 @@ def context() -> Context:
 
 def current_rank() -> Point:
     """This actor's place in the mesh, or slice, that the current message was sent to."""
-    _, rank, shape = scope.get() or (None, 0, ([], []))
+    _, rank, shape = actor_scope.get() or (None, 0, ([], []))
     return Point(rank, Extent(*shape))
 
 

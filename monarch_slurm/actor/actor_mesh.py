@@ -10,7 +10,7 @@ from monarch_slurm.actor.calls import ping_all
 from monarch_slurm.actor.endpoints import Endpoint, NotAnEndpoint, Route, read_methods
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.shape import Extent, Index, Mesh
-from monarch_slurm.actor.supervision import STOP_SECONDS, ActorCharge, current_owner
+from monarch_slurm.actor.supervision import STOP_SECONDS, OwnedActors, current_owner
 from monarch_slurm.actor.transport.messages import ProcId
 
 LOGGER = "monarch_slurm.actors"
@@ -55,7 +55,7 @@ class Actor:
         ) -> Future[None]: ...
 
 
-class Troupe(Sequence[ProcId]):
+class ActorGroup(Sequence[ProcId]):
     """All the actors of one spawn. The slices of their mesh share it."""
 
     def __init__(self, name: str, methods: bytes, procs: Mesh[ProcId]) -> None:
@@ -65,7 +65,7 @@ class Troupe(Sequence[ProcId]):
         self.routes: dict[object, Route] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Troupe, (self.name, self.methods, self.procs)
+        return ActorGroup, (self.name, self.methods, self.procs)
 
     def __getitem__(self, rank: Any) -> Any:
         return self.procs._member(rank)
@@ -80,8 +80,8 @@ class Troupe(Sequence[ProcId]):
 class ActorMesh(Mesh[ProcId], Generic[A]):
     """One actor in each proc of a mesh. Its attributes are the actors' endpoints."""
 
-    _whole: Troupe
-    _charge: ActorCharge | None = None
+    _whole: ActorGroup
+    _owned: OwnedActors | None = None
 
     @property
     def _route(self) -> Route:
@@ -127,8 +127,8 @@ class ActorMesh(Mesh[ProcId], Generic[A]):
         """
         if timeout is not None and not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be None, or finite and not negative, not {timeout}.")
-        if self._charge is None:
+        if self._owned is None:
             raise NotImplementedError(
                 "A slice or a reference cannot be stopped. Stop the mesh that `spawn` returned."
             )
-        return self._charge.stop(None if timeout is None else float(timeout))
+        return self._owned.stop(None if timeout is None else float(timeout))

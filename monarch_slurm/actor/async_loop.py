@@ -56,8 +56,8 @@ class _AsyncLoop:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         instance.is_winding_up = True
-        if instance.charges:
-            await run_in_background(instance.stop_charges)
+        if instance.owned_meshes:
+            await run_in_background(instance.stop_owned_meshes)
         with instance.cleaning_up() as cleanup:
             await _finished(cleanup())
         instance.is_winding_up = False  # closing the event loop waits for its tasks and threads

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.failure import SupervisionError
 from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     LOST,
@@ -34,7 +34,7 @@ def targets_of(ranked_procs: Iterable[tuple[int, ProcId]]) -> Targets:
     return targets
 
 
-def open_answer(answer: Answer) -> Any:
+def unpack_answer(answer: Answer) -> Any:
     """The value in an answer; an error in it is raised."""
     value = unpack(answer[2])
     if answer[1] != VALUE:
@@ -42,11 +42,11 @@ def open_answer(answer: Answer) -> Any:
     return value
 
 
-class Pending:
+class PendingCall:
     """Hands on each rank's answer once. `take` returns whether it wants no more."""
 
     def __init__(self, targets: Targets, take: Callable[[list[Answer], bool], bool]) -> None:
-        self._runtime = runtime.current_runtime()
+        self._runtime = current_runtime()
         self.address = self._runtime.new_address()
         self._targets = targets
         self._take = take
@@ -83,14 +83,14 @@ def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[
     def take(answers: list[Answer], is_last: bool) -> bool:
         for answer in answers:
             if answer[1] == LOST:
-                future._settle(lambda: open_answer(answer))  # noqa: B023 - the loop ends here
+                future._settle(lambda: unpack_answer(answer))  # noqa: B023 - the loop ends here
                 return True
         received.extend(answers)
         if is_last:
             future._settle(lambda: combine(sorted(received)))
         return False
 
-    return Pending(targets, take).address, future
+    return PendingCall(targets, take).address, future
 
 
 def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Future[None]]:
@@ -103,14 +103,14 @@ def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Fut
             future._settle(lambda: None)
         return False
 
-    return Pending(targets, take).address, future
+    return PendingCall(targets, take).address, future
 
 
-def signal_all(
+def send_control(
     targets: Targets, actor: str, method: str, reply: Address | None, payload: Payload = b""
 ) -> None:
     """Send a message that no endpoint handles."""
-    send = runtime.current_runtime().send
+    send = current_runtime().send
     for host, on_host in targets.items():
         send(
             messages.Cast(host, on_host, True, None, actor, method, False, payload, ([], []), reply)
@@ -120,7 +120,7 @@ def signal_all(
 def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
     """Gives `result` once every rank has reached the ping."""
     reply, future = expect_all(targets, lambda answers: result)
-    signal_all(targets, actor, PING, reply)
+    send_control(targets, actor, PING, reply)
     return future
 
 
@@ -131,15 +131,15 @@ def run_on_hosts(
     payload, futures = pack((function, args)), {}
     for host in hosts:
         targets = {host: [(RELAY_PROC, 0)]}
-        reply, futures[host] = expect_all(targets, lambda answers: open_answer(answers[0]))
-        signal_all(targets, SERVICE, function.__name__, reply, payload)
+        reply, futures[host] = expect_all(targets, lambda answers: unpack_answer(answers[0]))
+        send_control(targets, SERVICE, function.__name__, reply, payload)
     return futures
 
 
 def broadcast_to_hosts(hosts: Iterable[int], function: Callable[..., object], *args: Any) -> None:
     """As `run_on_hosts`, with no answer."""
     targets = {host: [(RELAY_PROC, 0)] for host in hosts}
-    signal_all(targets, SERVICE, function.__name__, None, pack((function, args)))
+    send_control(targets, SERVICE, function.__name__, None, pack((function, args)))
 
 
 def run_on_procs(
@@ -148,16 +148,16 @@ def run_on_procs(
     """Call a function in each process, on a new thread, whatever its actors are doing."""
     targets = targets_of(enumerate(procs))
     payload = pack((function, args))
-    reply, future = expect_all(targets, lambda answers: [*map(open_answer, answers)])
-    signal_all(targets, SERVICE, function.__name__, reply, payload)
+    reply, future = expect_all(targets, lambda answers: [*map(unpack_answer, answers)])
+    send_control(targets, SERVICE, function.__name__, reply, payload)
     return future
 
 
 def run_on_proc(proc: ProcId, function: Callable[..., R], *args: Any) -> Future[R]:
     """Calls a function in one process, on a new thread."""
     targets, payload = targets_of([(0, proc)]), pack((function, args))
-    reply, future = expect_all(targets, lambda answers: open_answer(answers[0]))
-    signal_all(targets, SERVICE, function.__name__, reply, payload)
+    reply, future = expect_all(targets, lambda answers: unpack_answer(answers[0]))
+    send_control(targets, SERVICE, function.__name__, reply, payload)
     return future
 
 

@@ -16,17 +16,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from monarch_slurm.actor import runtime
-from monarch_slurm.actor.calls import open_answer, run_on_procs
+from monarch_slurm.actor.calls import run_on_procs, unpack_answer
 from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import ERROR, VALUE, Address, Answer
 from monarch_slurm.actor.transport.serialization import Payload, pack, unsendable
 
 MARKERS = 8
-BYTES_A_MARKER = 128 * 1024 * 1024
-MESSAGES_A_MARKER = 8192
-BLOBS_A_MARKER = 16  # each holds a file descriptor
+BYTES_PER_MARKER = 128 * 1024 * 1024
+MESSAGES_PER_MARKER = 8192
+BLOBS_PER_MARKER = 16  # each holds a file descriptor
 PATIENCE_SECONDS = 600
 _WARN_SECONDS = 10
 
@@ -40,12 +40,12 @@ class Throttle:
 
     def admit(self, payload: Payload) -> None:
         """Call before sending."""
-        if self._load >= BYTES_A_MARKER:
+        if self._load >= BYTES_PER_MARKER:
             self._make_room()
             self._load = 0
             self._markers.append(self._mark())
-        count = MESSAGES_A_MARKER if isinstance(payload, bytes) else BLOBS_A_MARKER
-        self._load += max(len(payload), BYTES_A_MARKER // count)
+        count = MESSAGES_PER_MARKER if isinstance(payload, bytes) else BLOBS_PER_MARKER
+        self._load += max(len(payload), BYTES_PER_MARKER // count)
 
     def _make_room(self) -> None:
         for marker in list(self._markers)[: 1 - MARKERS]:
@@ -94,13 +94,13 @@ class Port(Generic[R]):
 
     def _post(self, kind: int, payload: Payload) -> None:
         host, proc, port = self._address
-        here = runtime.current_runtime()
-        if (host, proc) != (here.host, here.proc):  # else the sender may be the one to read
+        runtime = current_runtime()
+        if (host, proc) != (runtime.host, runtime.proc):  # else the sender may be the one to read
             self._throttle = self._throttle or Throttle(
                 "a channel", partial(run_on_procs, [(host, proc)], _wait_until_read, port)
             )
             self._throttle.admit(payload)
-        here.send(messages.Deliver(host, proc, port, [(0, kind, payload)]))
+        runtime.send(messages.Deliver(host, proc, port, [(0, kind, payload)]))
 
 
 class ReplyPort(Port[R]):
@@ -117,7 +117,7 @@ class ReplyPort(Port[R]):
 
     def _post(self, kind: int, payload: Payload) -> None:
         if self._reply:
-            runtime.current_runtime().send(
+            current_runtime().send(
                 messages.Reply(self._host, self._reply, (self._rank, kind, payload))
             )
 
@@ -146,7 +146,7 @@ class _Inbox:
 
 
 def _wait_until_read(port: int) -> None:
-    receivers = runtime.current_runtime().receivers
+    receivers = current_runtime().receivers
     inbox = receivers.get(port)
     if isinstance(inbox, _Inbox):
         goal, pause = inbox.delivered, 0.001
@@ -154,7 +154,7 @@ def _wait_until_read(port: int) -> None:
             time.sleep(pause := min(2 * pause, 0.1))
 
 
-class _Receipt(Future[R]):
+class _ReceiveFuture(Future[R]):
     """Takes a value only while someone waits for it, so that a timeout loses none."""
 
     def __init__(self, receiver: "PortReceiver[R]") -> None:
@@ -199,26 +199,26 @@ class PortReceiver(Generic[R]):
         self._once = once
         self._is_spent = False
         self._open = open_
-        here = runtime.current_runtime()
-        here.listen(address, self._inbox)
-        weakref.finalize(self, here.receivers.pop, address[2], None)
+        runtime = current_runtime()
+        runtime.listen(address, self._inbox)
+        weakref.finalize(self, runtime.receivers.pop, address[2], None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a PortReceiver stays where it was opened; send its Port")
 
     def recv(self) -> Future[R]:
         """The next value, or what `Port.exception` sent."""
-        return _Receipt(self)
+        return _ReceiveFuture(self)
 
 
 class Channel(Generic[R]):
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
-        address = runtime.current_runtime().new_address()
-        return Port(address, once), PortReceiver(address, once, open_answer)
+        address = current_runtime().new_address()
+        return Port(address, once), PortReceiver(address, once, unpack_answer)
 
     @staticmethod
     def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
         """For `send`: each reply comes with the rank that gave it."""
-        address = runtime.current_runtime().new_address()
-        return Port(address, once), PortReceiver(address, once, lambda a: (a[0], open_answer(a)))
+        address = current_runtime().new_address()
+        return Port(address, once), PortReceiver(address, once, lambda a: (a[0], unpack_answer(a)))

@@ -22,20 +22,20 @@ from typing import (
     overload,
 )
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import (
-    Pending,
+    PendingCall,
     Targets,
     expect_all,
     expect_end,
-    open_answer,
-    signal_all,
+    send_control,
     targets_of,
+    unpack_answer,
 )
 from monarch_slurm.actor.channel import Port, ReplyPort, Throttle
 from monarch_slurm.actor.future import Future
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import Extent, ValueMesh
-from monarch_slurm.actor.supervision import Owner, scope
+from monarch_slurm.actor.supervision import Owner, actor_scope
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import MARKER, VALUE, Address, Answer, ProcId
 from monarch_slurm.actor.transport.serialization import Payload, pack, pack_arguments
@@ -61,7 +61,7 @@ class EndpointProperty(Generic[P, R]):
         return self if instance is None else self.method.__get__(instance)  # type: ignore[return-value]
 
 
-class _Mark(Protocol):
+class _PlainDecorator(Protocol):
     @overload
     def __call__(
         self, method: Callable[Concatenate[Any, P], Awaitable[R]], /
@@ -70,7 +70,7 @@ class _Mark(Protocol):
     def __call__(self, method: Callable[Concatenate[Any, P], R], /) -> EndpointProperty[P, R]: ...
 
 
-class _PortMark(Protocol):
+class _PortDecorator(Protocol):
     def __call__(
         self, method: Callable[Concatenate[Any, Port[R], P], Any], /
     ) -> EndpointProperty[P, R]: ...
@@ -89,11 +89,11 @@ class _Decorator:
     @overload
     def __call__(
         self, /, *, explicit_response_port: Literal[True], instrument: bool = True
-    ) -> _PortMark: ...
+    ) -> _PortDecorator: ...
     @overload
     def __call__(
         self, /, *, explicit_response_port: Literal[False] = False, instrument: bool = True
-    ) -> _Mark: ...
+    ) -> _PlainDecorator: ...
     def __call__(
         self,
         method: Any = None,
@@ -197,26 +197,26 @@ class Route:
     """The way from this process to one slice of an actor mesh."""
 
     def __init__(self, actor: str, extent: Extent, procs: list[ProcId]) -> None:
-        self.runtime = runtime.current_runtime()
+        self.runtime = current_runtime()
         self.actor = actor
         self.extent = extent
         self.procs = procs
         self.targets = targets_of(enumerate(procs))
-        self.passes_here = (self.runtime.host, self.runtime.proc) in procs
+        self.includes_this_proc = (self.runtime.host, self.runtime.proc) in procs
         self.throttle = Throttle(actor, self._mark)
 
     @functools.cached_property
-    def one_a_host(self) -> Targets:
+    def first_on_each_host(self) -> Targets:
         return {host: on_host[:1] for host, on_host in self.targets.items()}
 
     def _mark(self) -> Future[None]:
         reply, passed = expect_end(self.targets, lambda: None)
-        signal_all(self.targets, self.actor, MARKER, reply)
+        send_control(self.targets, self.actor, MARKER, reply)
         return passed
 
 
 def _only(answers: list[Answer]) -> Any:
-    return open_answer(answers[0])
+    return unpack_answer(answers[0])
 
 
 class Endpoint(Generic[P, R]):
@@ -243,7 +243,7 @@ class Endpoint(Generic[P, R]):
         """All actors' replies. Waits for every one, then raises the lowest rank's error."""
         extent = self._route.extent
         return self._ask(
-            args, kwargs, self._route.targets, lambda a: ValueMesh(extent, [*map(open_answer, a)])
+            args, kwargs, self._route.targets, lambda a: ValueMesh(extent, [*map(unpack_answer, a)])
         )
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -268,11 +268,11 @@ class Endpoint(Generic[P, R]):
 
         def fill(answers: list[Answer], is_last: bool) -> bool:
             for answer in answers:
-                unfilled.popleft()._settle(functools.partial(open_answer, answer))
+                unfilled.popleft()._settle(functools.partial(unpack_answer, answer))
             return False
 
         targets = self._route.targets
-        self._send(targets, payload, Pending(targets, fill).address, gathered=False)
+        self._send(targets, payload, PendingCall(targets, fill).address, gathered=False)
         return iter(futures)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -298,12 +298,12 @@ class Endpoint(Generic[P, R]):
 
     def _own_instance(self) -> Owner | None:
         """The sender, if it is one of the receivers."""
-        here = scope.get() if self._route.passes_here else None
-        return here[0] if here and here[0].name == self._route.actor else None
+        sender = actor_scope.get() if self._route.includes_this_proc else None
+        return sender[0] if sender and sender[0].name == self._route.actor else None
 
     def _deadlock_check(self, targets: Targets) -> Callable[[], None] | None:
-        here, instance = self._route.runtime, self._own_instance()
-        if instance and any(proc == here.proc for proc, _ in targets.get(here.host, [])):
+        runtime, instance = self._route.runtime, self._own_instance()
+        if instance and any(proc == runtime.proc for proc, _ in targets.get(runtime.host, [])):
             return instance.require_free_mailbox
         return None
 
@@ -333,7 +333,9 @@ def call_reduced(
 ) -> Future[list[T]]:
     """As `call`, with one answer for each host: `fold` of its actors' replies by rank."""
     route, payload = endpoint._route, endpoint._pack(args, {})
-    reply, future = expect_all(route.one_a_host, lambda answers: [*map(open_answer, answers)])
+    reply, future = expect_all(
+        route.first_on_each_host, lambda answers: [*map(unpack_answer, answers)]
+    )
     endpoint._send(route.targets, payload, reply, fold=pack(fold))
     return future
 
@@ -388,10 +390,10 @@ def send(
             _, kind, reply = answers[0]
             port._post(kind if kind == VALUE else messages.ERROR, reply)
         else:
-            runtime.current_runtime().send(messages.Deliver(*port._address, answers))
+            current_runtime().send(messages.Deliver(*port._address, answers))
         return False
 
-    endpoint._send(targets, payload, Pending(targets, forward).address, gathered=False)
+    endpoint._send(targets, payload, PendingCall(targets, forward).address, gathered=False)
 
 
 class Accumulator(Generic[P, R, T]):
@@ -404,6 +406,6 @@ class Accumulator(Generic[P, R, T]):
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         def fold(answers: list[Answer]) -> T:
-            return functools.reduce(self._combine, map(open_answer, answers), self._identity)
+            return functools.reduce(self._combine, map(unpack_answer, answers), self._identity)
 
         return self._endpoint._ask(args, kwargs, self._endpoint._route.targets, fold)

@@ -86,12 +86,12 @@ def as_actor_error(exception: BaseException, callee: str, rank: int, host: str) 
 def format_user_traceback(exception: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = exception.__traceback__
-    while frames and _is_machinery(frames.tb_frame):
+    while frames and _is_internal(frames.tb_frame):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(exception), exception, frames))
 
 
-def _is_machinery(frame: FrameType) -> bool:
+def _is_internal(frame: FrameType) -> bool:
     is_ours = frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen runpy>"))
     return (
         is_ours

@@ -18,11 +18,11 @@ from queue import SimpleQueue
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.channel import ReplyPort
 from monarch_slurm.actor.endpoints import is_async
 from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
-from monarch_slurm.actor.supervision import Owner, scope
+from monarch_slurm.actor.runtime import current_runtime
+from monarch_slurm.actor.supervision import Owner, actor_scope
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     ERROR,
@@ -111,9 +111,9 @@ class Instance(Owner):
         self._construction: Construct | None = construction
         self._class: type | None = None
         self._cause: Exception | None = None
-        self._prelude: Callable[[], None] | None = None
+        self._thread_setup: Callable[[], None] | None = None
         self._ending = threading.Lock()
-        self._runtime = runtime.current_runtime()
+        self._runtime = current_runtime()
 
     def post(self, message: Invoke | None) -> None:
         self.mailbox.put(message)
@@ -145,16 +145,16 @@ class Instance(Owner):
         threading.Thread(target=self._interrupt_thread, daemon=True).start()
         if not self._wait_while_progressing(_UNWIND_SECONDS):
             # It is blocked in native code, and gets the exception if that ever returns.
-            self.stop_charges()
+            self.stop_owned_meshes()
             self._end(None)
             self.done.set()
 
     def _wait_while_progressing(self, timeout: float) -> bool:
         """Returns True when the actor has ended, or False after `timeout` with no progress."""
-        here = self._runtime
+        runtime = self._runtime
         taken, deadline = self.messages_taken, time.monotonic() + timeout
         while not self.done.wait(_REPORT_SECONDS):
-            here.send(messages.StillStopping(here.host, here.proc, self.name))
+            runtime.send(messages.StillStopping(runtime.host, runtime.proc, self.name))
             if self.messages_taken != taken or self.is_winding_up:
                 taken, deadline = self.messages_taken, time.monotonic() + timeout
             elif time.monotonic() >= deadline:
@@ -188,8 +188,8 @@ class Instance(Owner):
         failure = MeshFailure(self.name, (self.rank,), self._runtime.host_name, reason, error)
         if self._end(failure):
             self.post(None)
-            if self.charges:
-                threading.Thread(target=self.stop_charges, daemon=True).start()
+            if self.owned_meshes:
+                threading.Thread(target=self.stop_owned_meshes, daemon=True).start()
 
     def fail_by(self, exception: BaseException, method: str) -> None:
         if isinstance(exception, ProcessExit):
@@ -204,9 +204,9 @@ class Instance(Owner):
         if not self._ending.acquire(blocking=False):
             return False
         self.failure = failure
-        here = self._runtime
-        here.residents.instances.pop(self.name, None)
-        here.send(messages.ActorEnded(here.host, here.proc, self.name, failure))
+        runtime = self._runtime
+        runtime.residents.instances.pop(self.name, None)
+        runtime.send(messages.ActorEnded(runtime.host, runtime.proc, self.name, failure))
         return True
 
     def _wrap(self, exception: BaseException, method: str) -> ActorError:
@@ -217,12 +217,12 @@ class Instance(Owner):
         """Build the actor, and handle its messages until it stops or fails."""
         assert self._construction
         construction, self._construction = self._construction, None
-        scope.set((self, self.rank, (self.procs.extent.labels, self.procs.extent.sizes)))
+        actor_scope.set((self, self.rank, (self.procs.extent.labels, self.procs.extent.sizes)))
         try:
             if self.is_interrupted:  # while it waited for the bootstrap
                 raise StopInterrupt
             self._thread = threading.get_ident()
-            self._follow_prelude()
+            self._run_thread_setup()
             with _loading_class:
                 self._class = unpack(construction.cls)
             assert self._class
@@ -235,12 +235,12 @@ class Instance(Owner):
                 self._serve_sync(build)
         except StopInterrupt:
             self._thread = None
-            self.stop_charges()
+            self.stop_owned_meshes()
         except BaseException as exception:
             self.fail_by(exception, "__init__")
         finally:
             self._thread = None
-            scope.set(None)
+            actor_scope.set(None)
             self.actor = None
         self._end(None)
         self.done.set()
@@ -251,10 +251,10 @@ class Instance(Owner):
         args, kwargs = unpack(arguments)
         self.actor = self._class(*args, **kwargs)
 
-    def _follow_prelude(self) -> None:
-        self._prelude = self._runtime.residents.prelude
-        if self._prelude:
-            self._prelude()
+    def _run_thread_setup(self) -> None:
+        self._thread_setup = self._runtime.residents.thread_setup
+        if self._thread_setup:
+            self._thread_setup()
 
     @calls_user_code
     def _serve_sync(self, build: Callable[[], None]) -> None:
@@ -276,7 +276,7 @@ class Instance(Owner):
                 self.raised(message, exception)
             del message  # it may hold shared memory
         self.is_winding_up = True
-        self.stop_charges()
+        self.stop_owned_meshes()
         with self.cleaning_up() as cleanup:
             cleanup()
         self.is_winding_up = False
@@ -296,9 +296,9 @@ class Instance(Owner):
         """The call that a message asks for."""
         if message.method in (PING, MARKER):
             return lambda: None
-        scope.set((self, message.rank, message.shape))
-        if self._prelude is not self._runtime.residents.prelude:
-            self._follow_prelude()
+        actor_scope.set((self, message.rank, message.shape))
+        if self._thread_setup is not self._runtime.residents.thread_setup:
+            self._run_thread_setup()
         method = getattr(type(self.actor), message.method)
         args, kwargs = unpack(message.payload) if message.payload else ((), {})
         if message.takes_port:
@@ -324,8 +324,8 @@ class Instance(Owner):
 
     def _reply(self, message: Invoke, kind: int, payload: Payload) -> None:
         assert message.reply
-        here = self._runtime
-        here.send(messages.Reply(here.host, message.reply, (message.rank, kind, payload)))
+        runtime = self._runtime
+        runtime.send(messages.Reply(runtime.host, message.reply, (message.rank, kind, payload)))
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[Callable[[], Any]]:

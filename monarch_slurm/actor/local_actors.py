@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.failure import as_actor_error
 from monarch_slurm.actor.instance import CLEANUP_SECONDS, Instance
-from monarch_slurm.actor.supervision import STOP_SECONDS, Root, find_charge
+from monarch_slurm.actor.runtime import current_runtime
+from monarch_slurm.actor.supervision import STOP_SECONDS, RootOwner, find_owned_mesh
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     ERROR,
@@ -22,12 +22,12 @@ from monarch_slurm.actor.transport.messages import (
 from monarch_slurm.actor.transport.serialization import pack, unpack
 
 
-class Residents:
+class LocalActors:
     def __init__(self, *, lends_main_thread: bool) -> None:
-        self.root = Root()
+        self.root = RootOwner()
         self.instances: dict[str, Instance] = {}
         self.bootstrapped = threading.Event()
-        self.prelude: Callable[[], None] | None = None
+        self.thread_setup: Callable[[], None] | None = None
         """Each actor's thread runs it before its next message, for settings that are per thread."""
         self._main_thread_is_free = lends_main_thread
         self._for_main_thread: SimpleQueue[Instance | None] = SimpleQueue()
@@ -72,8 +72,8 @@ class Residents:
         del self._unfinished[instance]
 
     def _run_service(self, message: Invoke) -> None:
-        here = runtime.current_runtime()
-        is_own_call = message.reply and message.reply[:2] == (here.host, here.proc)
+        runtime = current_runtime()
+        is_own_call = message.reply and message.reply[:2] == (runtime.host, runtime.proc)
         if not is_own_call:  # the bootstrap may be waiting for its own
             self.bootstrapped.wait()
         if message.method == STOP:
@@ -83,10 +83,10 @@ class Residents:
             function, args = (type(None), ()) if message.method == PING else unpack(message.payload)
             answer = (message.rank, VALUE, pack(function(*args)))
         except Exception as exception:
-            error = as_actor_error(exception, message.method, message.rank, here.host_name)
+            error = as_actor_error(exception, message.method, message.rank, runtime.host_name)
             answer = (message.rank, ERROR, pack(error))
         if message.reply:
-            here.send(messages.Reply(here.host, message.reply, answer))
+            runtime.send(messages.Reply(runtime.host, message.reply, answer))
 
     def _stop_all(self) -> None:
         """Stops the newest actor first, and leaves those spawned here to their owners.
@@ -101,7 +101,7 @@ class Residents:
                 instance.done.wait(max(deadline - time.monotonic(), 0))
         for instance in instances:
             instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
-        self.root.stop_charges()
+        self.root.stop_owned_meshes()
         for instance in list(self._unfinished):
             instance.stop()
             instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
@@ -109,4 +109,4 @@ class Residents:
 
 
 def _was_spawned_here(instance: Instance) -> bool:
-    return find_charge(instance.name) is not None
+    return find_owned_mesh(instance.name) is not None

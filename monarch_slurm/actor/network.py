@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.host.process import ProcSettings
 from monarch_slurm.actor.plain_program import become_host
 from monarch_slurm.actor.proc_mesh import HostMesh, all_hosts
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import IntRanges
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import MAIN_HOST, Message
@@ -25,13 +25,13 @@ from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 # Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.
 _BEAT_SECONDS = 0.5
-_BEATS_A_SECOND = 512
+_BEATS_PER_SECOND = 512
 _OVERDUE_BEATS = 3
 
 
 def beat_seconds(nodes: int, timeout: float) -> float:
     """Longer among many nodes, to spare the hub."""
-    return max(_BEAT_SECONDS, min(nodes / _BEATS_A_SECOND, timeout / 5))
+    return max(_BEAT_SECONDS, min(nodes / _BEATS_PER_SECOND, timeout / 5))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Hub:
         """For each node that is present, the host that it is."""
         self.beat_until = math.inf
         """By the monotonic clock. Its owner can make the heartbeat depend on its own."""
-        self._runtime = runtime.current_runtime()
+        self._runtime = current_runtime()
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
         self._timeout = heartbeat_timeout
@@ -151,15 +151,15 @@ class Spoke:
     def __init__(
         self,
         connection_info: ConnectionInfo,
-        seat: int,
+        slot: int,
         name: str,
         address: str,
         settings: ProcSettings,
     ) -> None:
         self._relay = become_host(
-            seat + 1, name, address, bytes.fromhex(connection_info.key), settings
+            slot + 1, name, address, bytes.fromhex(connection_info.key), settings
         )
-        self._runtime = runtime.current_runtime()
+        self._runtime = current_runtime()
         self._link = StoreLink(connection_info, self._receive)
         self._relay.to_other_host = self._link.send
         self._dismissed = threading.Event()

@@ -15,28 +15,28 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
-from monarch_slurm.actor import runtime
-from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorMesh, Troupe
+from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorGroup, ActorMesh
 from monarch_slurm.actor.calls import (
     Targets,
     expect_all,
-    open_answer,
     ping_all,
     run_on_procs,
-    signal_all,
+    send_control,
     targets_of,
+    unpack_answer,
 )
 from monarch_slurm.actor.endpoints import Method, describe_methods, is_async, read_methods
 from monarch_slurm.actor.failure import MeshFailure
 from monarch_slurm.actor.future import Future, run_in_background
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import Extent, IntRanges, Mesh
 from monarch_slurm.actor.supervision import (
-    ActorCharge,
+    OwnedActors,
+    OwnedProcs,
     Owner,
-    ProcCharge,
+    actor_scope,
     current_owner,
-    find_charge,
-    scope,
+    find_owned_mesh,
 )
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import RELAY_PROC, SERVICE, Address, ProcId
@@ -66,7 +66,7 @@ class ProcGrid(Sequence[ProcId]):
 
 
 class ProcMesh(Mesh[ProcId]):
-    _charge: ProcCharge | None = None
+    _owned: OwnedProcs | None = None
 
     @property
     def proc_ids(self) -> list[ProcId]:
@@ -109,39 +109,39 @@ class ProcMesh(Mesh[ProcId]):
                 f"The class {Class.__name__}, with the globals it uses,", error
             ) from error
         arguments = pack_arguments(Class.__name__, args, kwargs)
-        here = runtime.current_runtime()
-        actor, procs = here.unique_name(name), pickle.dumps(self)
+        runtime = current_runtime()
+        actor, procs = runtime.unique_name(name), pickle.dumps(self)
 
         def start(targets: Targets, watch: Address) -> None:
             for host, on_host in targets.items():
-                here.send(
+                runtime.send(
                     messages.SpawnActors(
                         host, on_host, watch, actor, packed_class, arguments, procs
                     )
                 )
 
-        mesh: ActorMesh[A] = ActorMesh(self.extent, Troupe(actor, methods, self))
-        mesh._charge = ActorCharge(self._name, actor, self._members, start)
-        mesh._charge.begin()
+        mesh: ActorMesh[A] = ActorMesh(self.extent, ActorGroup(actor, methods, self))
+        mesh._owned = OwnedActors(self._name, actor, self._members, start)
+        mesh._owned.begin()
         return cast(A, mesh)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """Stop the actors, and end the processes. Those that take over 10 s are killed."""
-        return self._owned().stop()
+        return self._require_ownership().stop()
 
     def kill(self) -> Future[None]:
         """End the processes at once, with no clean-up. That is no failure."""
-        return self._owned().kill()
+        return self._require_ownership().kill()
 
-    def _owned(self) -> ProcCharge:
-        if self._charge is None:
+    def _require_ownership(self) -> OwnedProcs:
+        if self._owned is None:
             raise ValueError(
                 "A slice or a reference cannot be stopped. Stop what `spawn_procs` returned."
             )
-        return self._charge
+        return self._owned
 
     async def __aenter__(self) -> Self:
-        self._owned()
+        self._require_ownership()
         return self
 
     async def __aexit__(self, *raised: object) -> None:
@@ -175,22 +175,24 @@ def _checked_methods(cls: type) -> bytes:
 
 
 def _set_streaming(procs: list[ProcId], streaming: bool, window: float | None) -> None:
-    here = runtime.current_runtime()
-    assert here.relay
-    here.relay.set_streaming({name for host, name in procs if host == here.host}, streaming, window)
+    runtime = current_runtime()
+    assert runtime.relay
+    runtime.relay.set_streaming(
+        {name for host, name in procs if host == runtime.host}, streaming, window
+    )
 
 
 def _set_level(level: int) -> None:
     logging.getLogger(LOGGER).setLevel(level)
-    for instance in list(runtime.current_runtime().residents.instances.values()):
+    for instance in list(current_runtime().residents.instances.values()):
         if logger := vars(instance.actor or Actor()).get("logger"):
             logger.setLevel(level)
 
 
 def this_proc() -> ProcMesh:
     """The calling process, as a mesh with no dimensions."""
-    here = runtime.current_runtime()
-    return ProcMesh(Extent([], []), [(here.host, here.proc)])
+    runtime = current_runtime()
+    return ProcMesh(Extent([], []), [(runtime.host, runtime.proc)])
 
 
 def respawn(mesh: Actor | ProcMesh) -> Future[None]:
@@ -201,18 +203,18 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
     """
     if not isinstance(mesh, ActorMesh | ProcMesh):
         raise TypeError(f"respawn takes a mesh of actors or of procs, not {mesh!r}.")
-    charge = find_charge(mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name)
-    if charge is None:
+    owned = find_owned_mesh(mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name)
+    if owned is None:
         raise ValueError(f"{mesh!r} was stopped, or was spawned by another process.")
     procs, restarted = set(mesh._members), set[ProcId]()
-    home = find_charge(charge.proc_mesh) if isinstance(charge, ActorCharge) else None
+    home = find_owned_mesh(owned.proc_mesh) if isinstance(owned, OwnedActors) else None
 
     def restart() -> set[ProcId]:
         # A proc's loss is recorded before its actors', so theirs are read first.
-        lost = {charge.procs[rank] for rank in charge.lost.copy()} & (procs - restarted)
+        lost = {owned.procs[rank] for rank in owned.lost.copy()} & (procs - restarted)
         if home:
             home.restart(lost)
-        started = charge.restart(lost)
+        started = owned.restart(lost)
         restarted.update(started)
         return started
 
@@ -271,29 +273,31 @@ class HostMesh(Mesh[int]):
             packed = pack(bootstrap) if bootstrap else None
         except Exception as error:
             raise unsendable("bootstrap", error) from error
-        here = runtime.current_runtime()
+        runtime = current_runtime()
         search_path = [os.path.abspath(f) if type(f) is str else f for f in sys.path]
-        heritage = messages.Heritage(pickle.dumps(search_path), here.main, here.hosts, packed)
+        inherited = messages.InheritedState(
+            pickle.dumps(search_path), runtime.main, runtime.hosts, packed
+        )
         label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # it names a log file
 
         def start(targets: Targets, watch: Address) -> None:
             for host, on_host in targets.items():
-                here.send(messages.StartProcs(host, on_host, watch, label, heritage))
+                runtime.send(messages.StartProcs(host, on_host, watch, label, inherited))
 
         hosts = IntRanges(self._members)
-        grid = ProcGrid(here.unique_name(name or "procs"), hosts, local.nelements)
+        grid = ProcGrid(runtime.unique_name(name or "procs"), hosts, local.nelements)
         mesh = ProcMesh(extent, grid)
-        mesh._charge = ProcCharge(grid.name, mesh._members, start)
-        mesh._charge.begin()
+        mesh._owned = OwnedProcs(grid.name, mesh._members, start)
+        mesh._owned.begin()
         return mesh
 
     def stop(self) -> Future[None]:
         """Stop the caller's proc meshes that lie within these hosts. The hosts stay usable."""
         hosts = set(self._members)
         stopping = [
-            charge.stop()
-            for charge in list(current_owner().charges.values())
-            if isinstance(charge, ProcCharge) and charge.targets.keys() <= hosts
+            owned.stop()
+            for owned in list(current_owner().owned_meshes.values())
+            if isinstance(owned, OwnedProcs) and owned.targets.keys() <= hosts
         ]
 
         def wait() -> None:
@@ -313,12 +317,12 @@ class HostMesh(Mesh[int]):
 
 def this_host() -> HostMesh:
     """The calling machine, as a mesh with no dimensions."""
-    return HostMesh(Extent([], []), [runtime.current_runtime().host])
+    return HostMesh(Extent([], []), [current_runtime().host])
 
 
 def all_hosts() -> HostMesh:
     """The nodes of the run, along the dimension `hosts`. In a plain script, this machine alone."""
-    hosts = runtime.current_runtime().hosts
+    hosts = current_runtime().hosts
     return HostMesh(Extent(["hosts"], [len(hosts)]), hosts)
 
 
@@ -329,7 +333,7 @@ _controllers: dict[str, Any] = {}
 _lock = threading.Lock()
 
 
-class _Shield(Owner):
+class _ControllerOwner(Owner):
     """Owns a controller, whose failure is not the program's."""
 
     name = "main"
@@ -346,23 +350,23 @@ def get_or_spawn_controller(
     name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
 ) -> Future[A]:
     """The program's one actor of this name, in the main process. The first caller builds it."""
-    targets = targets_of([(0, runtime.current_runtime().main)])
+    targets = targets_of([(0, current_runtime().main)])
     payload = pack((_controller, (name, Class, args, kwargs)))
-    reply, future = expect_all(targets, lambda answers: open_answer(answers[0]))
-    signal_all(targets, SERVICE, "get_or_spawn_controller", reply, payload)
+    reply, future = expect_all(targets, lambda answers: unpack_answer(answers[0]))
+    send_control(targets, SERVICE, "get_or_spawn_controller", reply, payload)
     return future
 
 
 def _controller(name: str, cls: type[Actor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    root = runtime.current_runtime().residents.root
+    root = current_runtime().residents.root
     with _lock:
         if name not in _controllers:
-            shield = _Shield()
-            scope.set((shield, 0, ([], [])))
+            owner = _ControllerOwner()
+            actor_scope.set((owner, 0, ([], [])))
             mesh = this_proc().spawn(name, cls, *args, **kwargs)
-            root.charges.update(shield.charges)
-            _controllers[name] = mesh, shield
-    mesh, shield = _controllers[name]
-    if shield.failure:
-        raise ValueError(f"The controller {name!r} has failed: {shield.failure.reason}")
+            root.owned_meshes.update(owner.owned_meshes)
+            _controllers[name] = mesh, owner
+    mesh, owner = _controllers[name]
+    if owner.failure:
+        raise ValueError(f"The controller {name!r} has failed: {owner.failure.reason}")
     return mesh

@@ -19,7 +19,6 @@ from monarch_slurm.actor.transport.messages import (
 
 if TYPE_CHECKING:
     from monarch_slurm.actor.host.relay import Relay
-    from monarch_slurm.actor.local_actors import Residents
 
 
 class Receiver(Protocol):
@@ -114,6 +113,6 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def install(runtime: Runtime) -> None:
+def install_runtime(runtime: Runtime) -> None:
     global _current
     _current = runtime

@@ -16,10 +16,10 @@ from dataclasses import replace
 from queue import Queue
 from typing import Any
 
-from monarch_slurm.actor import runtime
-from monarch_slurm.actor.calls import Targets, expect_end, signal_all, targets_of
+from monarch_slurm.actor.calls import Targets, expect_end, send_control, targets_of
 from monarch_slurm.actor.failure import MeshFailure, SupervisionError
 from monarch_slurm.actor.future import Future, run_in_background
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     LOST,
@@ -27,7 +27,7 @@ from monarch_slurm.actor.transport.messages import (
     STOP,
     Address,
     Answer,
-    LastWords,
+    ExitReason,
     ProcId,
     Shape,
 )
@@ -46,7 +46,7 @@ class Owner:
     name: str
 
     def __init__(self) -> None:
-        self.charges: dict[str, Charge] = {}
+        self.owned_meshes: dict[str, OwnedMesh] = {}
 
     def supervise(self, failure: MeshFailure) -> None:
         """Must not block."""
@@ -55,33 +55,31 @@ class Owner:
     def require_free_mailbox(self) -> None:
         """Raises if the caller would wait for a message that it keeps from being handled."""
 
-    def stop_charges(self, seconds: float = STOP_SECONDS) -> None:
+    def stop_owned_meshes(self, seconds: float = STOP_SECONDS) -> None:
         """The newest first, as it may still need the older ones."""
         deadline = time.monotonic() + seconds
-        charges = list(self.charges.values())[::-1]
-        for charge in charges:
-            if isinstance(charge, ActorCharge):
-                charge.stop().wait(max(deadline - time.monotonic(), 0) * 0.8)
-        procs = [charge for charge in charges if isinstance(charge, ProcCharge)]
-        for charge, stopping in [(charge, charge.stop()) for charge in procs]:
+        owned_meshes = list(self.owned_meshes.values())[::-1]
+        for owned in owned_meshes:
+            if isinstance(owned, OwnedActors):
+                owned.stop().wait(max(deadline - time.monotonic(), 0) * 0.8)
+        procs = [owned for owned in owned_meshes if isinstance(owned, OwnedProcs)]
+        for owned, stopping in [(owned, owned.stop()) for owned in procs]:
             if not stopping.wait(max(deadline - time.monotonic(), 0)):
                 if seconds >= STOP_SECONDS:
-                    print(
-                        f"{charge.name} did not stop in {seconds} s; killing it.", file=sys.stderr
-                    )
-                charge.kill().wait(5)
+                    print(f"{owned.name} did not stop in {seconds} s; killing it.", file=sys.stderr)
+                owned.kill().wait(5)
 
 
-scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
+actor_scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
 """The actor that this code runs in, and its rank in the mesh that its message was sent to."""
 
 
 def current_owner() -> Owner:
-    here = scope.get()
-    return here[0] if here else runtime.current_runtime().residents.root
+    current = actor_scope.get()
+    return current[0] if current else current_runtime().residents.root
 
 
-class Charge:
+class OwnedMesh:
     """A mesh, as the process that spawned it knows it."""
 
     def __init__(
@@ -94,18 +92,18 @@ class Charge:
         self.lost: set[int] = set()
         self._start = start
         self._stopping: Future[None] | None = None
-        self._runtime = runtime.current_runtime()
+        self._runtime = current_runtime()
         self.address = self._runtime.new_address()
 
     def begin(self) -> None:
-        self.owner.charges[self.name] = _charges[self.name] = self
+        self.owner.owned_meshes[self.name] = _owned_by_name[self.name] = self
         self._runtime.listen(self.address, self)
         self._start(self.targets, self.address)
 
     def retire(self) -> None:
         self._runtime.receivers.pop(self.address[2], None)
-        self.owner.charges.pop(self.name, None)
-        _charges.pop(self.name, None)
+        self.owner.owned_meshes.pop(self.name, None)
+        _owned_by_name.pop(self.name, None)
 
     def deliver(self, answers: list[Answer]) -> None:
         for _, kind, payload in answers:
@@ -119,16 +117,16 @@ class Charge:
     def _note(self, failure: MeshFailure) -> None:
         ranks = tuple(rank for rank in failure.ranks if rank not in self.lost)
         self.lost.update(ranks)
-        if ranks := self._worth_telling(ranks):
+        if ranks := self._ranks_to_report(ranks):
             self.owner.supervise(replace(failure, mesh_name=self.name, ranks=ranks))
 
-    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+    def _ranks_to_report(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
         return ranks
 
     def _stop(self, actor: str, payload: Payload = b"") -> Future[None]:
         if self._stopping is None:
             reply, self._stopping = expect_end(self.targets, self.retire)
-            signal_all(self.targets, actor, STOP, reply, payload)
+            send_control(self.targets, actor, STOP, reply, payload)
         return self._stopping
 
     def restart(self, procs: set[ProcId]) -> set[ProcId]:
@@ -146,15 +144,15 @@ class Charge:
             return {self.procs[rank] for rank in ranks}
 
 
-_charges: dict[str, Charge] = {}
+_owned_by_name: dict[str, OwnedMesh] = {}
 _restarting = threading.Lock()
 
 
-def find_charge(name: str) -> Charge | None:
-    return _charges.get(name)
+def find_owned_mesh(name: str) -> OwnedMesh | None:
+    return _owned_by_name.get(name)
 
 
-class ActorCharge(Charge):
+class OwnedActors(OwnedMesh):
     def __init__(self, proc_mesh: str, *details: Any) -> None:
         super().__init__(*details)
         self.proc_mesh = proc_mesh
@@ -166,23 +164,23 @@ class ActorCharge(Charge):
         if len(self.stopped) == len(self.procs):
             self.retire()
 
-    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+    def _ranks_to_report(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(rank for rank in ranks if rank not in self.stopped)
 
     def stop(self, timeout: float | None = STOP_SECONDS) -> Future[None]:
         return self._stop(self.name, pack(timeout))
 
 
-class ProcCharge(Charge):
-    def _tenants(self) -> list[ActorCharge]:
-        charges = list(_charges.values())
-        return [c for c in charges if isinstance(c, ActorCharge) and c.proc_mesh == self.name]
+class OwnedProcs(OwnedMesh):
+    def _actor_meshes(self) -> list[OwnedActors]:
+        owned_meshes = list(_owned_by_name.values())
+        return [c for c in owned_meshes if isinstance(c, OwnedActors) and c.proc_mesh == self.name]
 
-    def _worth_telling(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+    def _ranks_to_report(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
         """An owner that hears of its actor's death needs no word of the proc's."""
         told = {
             proc
-            for actors in self._tenants()
+            for actors in self._actor_meshes()
             if actors.owner is self.owner
             for rank, proc in enumerate(actors.procs)
             if rank not in actors.stopped
@@ -190,7 +188,7 @@ class ProcCharge(Charge):
         return tuple(rank for rank in ranks if self.procs[rank] not in told)
 
     def retire(self) -> None:
-        for actors in self._tenants():
+        for actors in self._actor_meshes():
             actors.retire()
         super().retire()
 
@@ -214,7 +212,7 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or "ipykernel" in sys.modules
 
 
-class Root(Owner):
+class RootOwner(Owner):
     name = "main"
 
     def __init__(self) -> None:
@@ -240,7 +238,7 @@ class Root(Owner):
             self._failures.task_done()
 
     def _give_up(self, failure: MeshFailure, raised: BaseException) -> None:
-        if relay := runtime.current_runtime().relay:
+        if relay := current_runtime().relay:
             relay.output.flush()
         if not isinstance(raised, SystemExit):
             sys.excepthook(type(raised), raised, raised.__traceback__)
@@ -260,11 +258,11 @@ class Root(Owner):
             atexit._run_exitfuncs()
             exit_now(1)
 
-    def finish(self, *, in_a_hurry: bool) -> MeshFailure | None:
+    def finish(self, *, quickly: bool) -> MeshFailure | None:
         """Stop all that the program owns. Returns the failure that it did not handle."""
         self._is_finishing = True
         run_in_background(self._failures.join).wait(STOP_SECONDS)
-        self.stop_charges(_HURRIED_STOP_SECONDS if in_a_hurry or self.fatal else STOP_SECONDS)
+        self.stop_owned_meshes(_HURRIED_STOP_SECONDS if quickly or self.fatal else STOP_SECONDS)
         run_in_background(self._failures.join).wait(STOP_SECONDS)
         return self.fatal
 
@@ -272,17 +270,19 @@ class Root(Owner):
 @contextlib.contextmanager
 def as_main_program() -> Iterator[None]:
     """For an actor on a proc's main thread: the code inside is the top of a tree of its own."""
-    here = runtime.current_runtime()
-    here.main = (here.host, here.proc)
-    outer, is_done = scope.set(None), False
+    runtime = current_runtime()
+    runtime.main = (runtime.host, runtime.proc)
+    outer, is_done = actor_scope.set(None), False
     try:
         yield
         is_done = True
     finally:
-        fatal = here.residents.root.finish(in_a_hurry=not is_done)
-        scope.reset(outer)
+        fatal = runtime.residents.root.finish(quickly=not is_done)
+        actor_scope.reset(outer)
         if fatal:
-            here.send(LastWords(here.host, here.proc, f"It did not handle this: {fatal.report()}"))
+            runtime.send(
+                ExitReason(runtime.host, runtime.proc, f"It did not handle this: {fatal.report()}")
+            )
             sys.exit(1)
 
 
@@ -296,4 +296,4 @@ def exit_now(status: int) -> None:
 
 def shutdown_context() -> Future[None]:
     """Stop all that the main program has spawned. It happens by itself at exit."""
-    return run_in_background(runtime.current_runtime().residents.root.stop_charges)
+    return run_in_background(current_runtime().residents.root.stop_owned_meshes)

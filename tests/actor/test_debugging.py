@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm.actor.host.output import Folder
+from monarch_slurm.actor.host.output import LineFolder
 from tests.actor.cast import run_program, start_program
 from tests.support.runs import cli, wait_until
 
@@ -27,7 +27,7 @@ PAUSING = """
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("abc"))))
 def test_folding_keeps_every_ranks_lines_in_their_order(printed):
     folded = []
-    folder = Folder(folded.extend)
+    folder = LineFolder(folded.extend)
     folder.window = 100
     for rank, text in printed:
         folder.add(("rank", 1, text, [rank]))

@@ -200,7 +200,7 @@ def test_a_blob_that_is_passed_on_before_it_has_arrived_is_whole():
 @pytest.mark.slow
 def test_unfinished_concurrent_calls_hold_their_sender_back(monkeypatch):
     monkeypatch.setattr(channel, "PATIENCE_SECONDS", 0.5)
-    monkeypatch.setattr(channel, "MESSAGES_A_MARKER", 64)
+    monkeypatch.setattr(channel, "MESSAGES_PER_MARKER", 64)
     actor = this_proc().spawn("slow", AsyncNotebook)
     with pytest.raises(TimeoutError, match="has been full"):
         for _ in range(2000):

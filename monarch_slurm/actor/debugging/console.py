@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Literal
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.debugging.stacks import collect_stacks, describe_stacks
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import is_interactive
 from monarch_slurm.actor.transport.messages import ProcId
 from monarch_slurm.actor.transport.tcp import (
@@ -167,7 +167,7 @@ def _listing() -> str:
     return "".join(f"{describe(s.pause)}\n" for s in paused()) or "No actor is paused.\n"
 
 
-def converse(ask: Ask) -> None:
+def run_debug_session(ask: Ask) -> None:
     """Returns when no actor is paused, or the person leaves."""
     if len(waiting := paused()) == 1 and not _attach(waiting[0], ask):
         return
@@ -252,9 +252,9 @@ def _serve(connection: socket.socket) -> None:
             return json.loads(lines.readline() or "null") if prompt else None
 
         if lines.readline() == "debug\n":
-            converse(ask)
+            run_debug_session(ask)
         else:
-            ask(describe_stacks(collect_stacks(runtime.current_runtime().hosts)), "")
+            ask(describe_stacks(collect_stacks(current_runtime().hosts)), "")
         connection.sendall(b"null\n")
         lines.readline()  # the visitor closes first
 
@@ -262,8 +262,8 @@ def _serve(connection: socket.socket) -> None:
 def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
     """Converse on this terminal with a run's console, or with the plain program of a pid."""
     if isinstance(program, ConnectionInfo):
-        place = (program.address, program.port)
-        connection = connect(place, bytes.fromhex(program.key), _CONNECT_SECONDS)
+        server = (program.address, program.port)
+        connection = connect(server, bytes.fromhex(program.key), _CONNECT_SECONDS)
     else:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(_local_name(program))
@@ -273,12 +273,12 @@ def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "sta
     with connection, connection.makefile("r") as lines:
         connection.sendall(f"{purpose}\n".encode())
         while said := json.loads(lines.readline() or "null"):
-            answer = _ask_here(*said)
+            answer = _ask_on_terminal(*said)
             if said[1]:
                 connection.sendall(json.dumps(answer).encode() + b"\n")
 
 
-def _ask_here(text: str, prompt: str) -> str | None:
+def _ask_on_terminal(text: str, prompt: str) -> str | None:
     print(text, end="", flush=True)
     try:
         return input(prompt) if prompt else None
@@ -289,7 +289,7 @@ def _ask_here(text: str, prompt: str) -> str | None:
 def debug() -> None:
     """Debug the actors that wait at a breakpoint, from the REPL or notebook that spawned them."""
     with _at_terminal:
-        converse(_ask_here)
+        run_debug_session(_ask_on_terminal)
 
 
 def _announce_in_plain_program(pause: Pause) -> None:
@@ -308,7 +308,7 @@ def _announce_in_plain_program(pause: Pause) -> None:
 def _debug_if_paused() -> None:
     with _at_terminal:
         if any_actor_paused():
-            converse(_ask_here)
+            run_debug_session(_ask_on_terminal)
 
 
 def _has_terminal() -> bool:

@@ -8,15 +8,15 @@ import sys
 from types import FrameType
 from typing import IO, Any, cast
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.debugging.console import Pause, next_command, resumed
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.instance import USER_CODE_CALLERS, Instance
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import current_owner
 from monarch_slurm.actor.transport.messages import MAIN_HOST, RELAY_PROC
 
-_DESK = [(MAIN_HOST, RELAY_PROC)]
+_CONSOLE = [(MAIN_HOST, RELAY_PROC)]
 
 
 class _Terminal(io.StringIO):
@@ -25,9 +25,9 @@ class _Terminal(io.StringIO):
     def __init__(self) -> None:
         super().__init__()
         self.where = ""
-        here, owner = runtime.current_runtime(), current_owner()
-        self._id = here.unique_name("pause")
-        self._who = (owner.name.rsplit("-", 2)[0], getattr(owner, "rank", 0), here.host_name)
+        runtime, owner = current_runtime(), current_owner()
+        self._id = runtime.unique_name("pause")
+        self._who = (owner.name.rsplit("-", 2)[0], getattr(owner, "rank", 0), runtime.host_name)
 
     def take(self) -> str:
         text = self.getvalue()
@@ -36,14 +36,14 @@ class _Terminal(io.StringIO):
         return text
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
-        here = runtime.current_runtime()
-        pause = Pause(self._id, (here.host, here.proc), *self._who, self.where)
-        asking = run_on_procs(_DESK, next_command, pause, self.take())
+        runtime = current_runtime()
+        pause = Pause(self._id, (runtime.host, runtime.proc), *self._who, self.where)
+        asking = run_on_procs(_CONSOLE, next_command, pause, self.take())
         asking.wait(None)
         return asking.get()[0] + "\n"
 
     def leave(self) -> None:
-        run_on_procs(_DESK, resumed, self._id, self.take()).wait(None)
+        run_on_procs(_CONSOLE, resumed, self._id, self.take()).wait(None)
 
 
 def _is_ours(frame: FrameType) -> bool:

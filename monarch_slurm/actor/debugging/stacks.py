@@ -8,18 +8,18 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.calls import run_on_procs
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.host.linux import process_state
 from monarch_slurm.actor.host.output import format_ranks
 from monarch_slurm.actor.host.process import STACK_SIGNAL, Child
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport.messages import RELAY_PROC, ProcId
 
 _ANSWER_SECONDS = 1
 _HOST_SECONDS = 10
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_MACHINERY = re.compile(
+_INTERNAL_FILES = re.compile(
     re.escape(PACKAGE_FOLDER)
     + r"|<frozen runpy>|.*/(bdb|pdb|cmd|threading|selectors|socket|queue)\.py$"
     + r"|.*/(asyncio/\w+|futures/thread)\.py$"
@@ -61,9 +61,9 @@ def describe_stacks(stacks: list[Stack]) -> str:
 
 
 def _stacks_of_host() -> list[Stack]:
-    here = runtime.current_runtime()
-    assert here.relay
-    children = list(here.relay.children().values())
+    runtime = current_runtime()
+    assert runtime.relay
+    children = list(runtime.relay.children().values())
     for child in children:
         with contextlib.suppress(OSError):
             os.ftruncate(child.stack_file, 0)
@@ -75,7 +75,7 @@ def _stacks_of_host() -> list[Stack]:
         time.sleep(0.02)
         earlier, dumps = dumps, [_read_dump(child) for child in children]
     return [
-        Stack(child.label, child.rank, here.host_name, _tidy(dump) if dump else _silence(child))
+        Stack(child.label, child.rank, runtime.host_name, _tidy(dump) if dump else _silence(child))
         for child, dump in zip(children, dumps, strict=True)
     ]
 
@@ -95,17 +95,17 @@ def _silence(child: Child) -> str:
 
 def stopped_procs() -> list[ProcId]:
     """Called in a relay."""
-    here = runtime.current_runtime()
-    assert here.relay
-    children = here.relay.children().items()
-    return [(here.host, name) for name, c in children if process_state(c.process.pid) == "T"]
+    runtime = current_runtime()
+    assert runtime.relay
+    children = runtime.relay.children().items()
+    return [(runtime.host, name) for name, c in children if process_state(c.process.pid) == "T"]
 
 
 def _tidy(dump: str) -> str:
     """The threads that are in the user's code, the main one first, the innermost call last."""
     threads = []
     for block in reversed(dump.split("\n\n")):
-        frames = [frame for frame in _FRAME.findall(block) if not _MACHINERY.match(frame[0])]
+        frames = [frame for frame in _FRAME.findall(block) if not _INTERNAL_FILES.match(frame[0])]
         if frames:
             lines = [f'  File "{path}", line {line}, in {name}\n' for path, line, name in frames]
             source = linecache.getline(frames[0][0], int(frames[0][1])).strip()

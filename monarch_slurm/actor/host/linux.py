@@ -117,10 +117,10 @@ def protect_loader_worker(parent: int) -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # the script's handlers may exit
         signal.signal(number, ignore_signal)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=_heed_only, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_on_sigterm_from, args=(parent,), daemon=True).start()
 
 
-def _heed_only(parent: int) -> None:
+def _exit_on_sigterm_from(parent: int) -> None:
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     os._exit(0)

@@ -73,7 +73,7 @@ def print_lines(lines: list[OutputLine]) -> None:
         sys.stderr.flush()
 
 
-class Folder:
+class LineFolder:
     """Collects lines for a moment, and merges those that ranks share. No rank's order changes."""
 
     def __init__(self, emit: Callable[[list[OutputLine]], None]) -> None:
@@ -120,11 +120,11 @@ class Folder:
                 self.emit(lines)
 
 
-class Tap(threading.Thread):
+class OutputReader(threading.Thread):
     """Reads one output stream of a proc, until all that can write to it are gone."""
 
     def __init__(
-        self, source: IO[bytes], log: Path | None, folder: Folder, origin: tuple[str, int, int]
+        self, source: IO[bytes], log: Path | None, folder: LineFolder, origin: tuple[str, int, int]
     ) -> None:
         super().__init__(name="output", daemon=True)
         self.streaming = True

@@ -16,7 +16,6 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-from monarch_slurm.actor import runtime
 from monarch_slurm.actor.failure import format_user_traceback
 from monarch_slurm.actor.host.linux import (
     allow_many_descriptors,
@@ -27,7 +26,8 @@ from monarch_slurm.actor.host.process import STACK_SIGNAL
 from monarch_slurm.actor.host.reaper_client import report_to_reaper
 from monarch_slurm.actor.host.warm_start import import_packages_before_their_modules
 from monarch_slurm.actor.instance import ProcessExit
-from monarch_slurm.actor.local_actors import Residents
+from monarch_slurm.actor.local_actors import LocalActors
+from monarch_slurm.actor.runtime import Runtime, install_runtime
 from monarch_slurm.actor.supervision import exit_now
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import Message
@@ -40,37 +40,35 @@ def main(descriptor: int, stack_file: int) -> None:
     allow_many_descriptors()
     pipe = Pipe(socket.socket(fileno=descriptor))
     incoming = _messages(pipe)
-    welcome = next(incoming)
-    assert isinstance(welcome, messages.Welcome)
-    for inherited in (descriptor, stack_file):
-        os.set_inheritable(inherited, False)
+    init = next(incoming)
+    assert isinstance(init, messages.InitProc)
+    for passed in (descriptor, stack_file):
+        os.set_inheritable(passed, False)
     faulthandler.register(STACK_SIGNAL, stack_file)
-    for number in welcome.ignored_signals:
+    for number in init.ignored_signals:
         signal.signal(number, ignore_signal)
-    if signal.SIGTERM in welcome.ignored_signals:
+    if signal.SIGTERM in init.ignored_signals:
         restore_sigterm_in_forks()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, welcome.ignored_signals)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, init.ignored_signals)
     report_to_reaper()
-    heritage = welcome.heritage
-    sys.path[:] = dict.fromkeys([*pickle.loads(heritage.search_path), *sys.path])
+    inherited = init.inherited
+    sys.path[:] = dict.fromkeys([*pickle.loads(inherited.search_path), *sys.path])
     os.environ.setdefault("PYTHONBREAKPOINT", "monarch_slurm.actor.debugging.remote_pdb.set_trace")
     if "torch" not in sys.modules:  # a warm proc has its large imports behind it
         import_packages_before_their_modules()
 
-    here = runtime.Runtime(
-        welcome.host, welcome.host_name, welcome.proc, welcome.address, welcome.key
-    )
-    here.main, here.hosts = heritage.main, heritage.hosts
-    here.lost_hosts = {news.lost: news for news in welcome.lost_hosts}
-    here.send, here.residents = pipe.send, Residents(lends_main_thread=True)
-    runtime.install(here)
+    runtime = Runtime(init.host, init.host_name, init.proc, init.address, init.key)
+    runtime.main, runtime.hosts = inherited.main, inherited.hosts
+    runtime.lost_hosts = {news.lost: news for news in init.lost_hosts}
+    runtime.send, runtime.residents = pipe.send, LocalActors(lends_main_thread=True)
+    install_runtime(runtime)
     atexit.register(pipe.flush, 5)
 
     def listen() -> None:
         try:
             for message in incoming:
-                here.receive(message)
+                runtime.receive(message)
                 del message  # it may hold shared memory
         except Exception:
             traceback.print_exc()
@@ -78,15 +76,15 @@ def main(descriptor: int, stack_file: int) -> None:
 
     threading.Thread(target=listen, name="listener", daemon=True).start()
     try:
-        if heritage.bootstrap:
-            _bootstrap(heritage.bootstrap)
+        if inherited.bootstrap:
+            _bootstrap(inherited.bootstrap)
     except BaseException as exception:
         reason = f"Its bootstrap raised an exception.\n{format_user_traceback(exception).rstrip()}"
-        here.send(messages.LastWords(here.host, here.proc, reason))
+        runtime.send(messages.ExitReason(runtime.host, runtime.proc, reason))
         sys.exit(1)
-    here.residents.bootstrapped.set()
+    runtime.residents.bootstrapped.set()
     try:
-        here.residents.lend_main_thread()
+        runtime.residents.lend_main_thread()
     except ProcessExit as leaving:
         sys.exit(*leaving.args)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from monarch_slurm.actor.host.linux import Lifeline
-from monarch_slurm.actor.host.output import Folder, Tap
+from monarch_slurm.actor.host.output import LineFolder, OutputReader
 from monarch_slurm.actor.host.reaper_client import Leftovers
 from monarch_slurm.actor.transport.pipe import Pipe
 from monarch_slurm.actor.transport.serialization import memfd_create
@@ -117,7 +117,7 @@ class Child:
             lifeline.tie(self.process.pid)
             self._leftovers.track(self.process.pid)
             self.close = kept.pop_all().close
-        self.taps: list[Tap] = []
+        self.readers: list[OutputReader] = []
 
     @classmethod
     def fresh(
@@ -125,10 +125,10 @@ class Child:
     ) -> "Child":
         return cls(lambda ends: FreshProcess(settings, module, *words, ends=ends))
 
-    def assign(self, label: str, rank: int, log: Path | None, output: Folder) -> None:
+    def assign(self, label: str, rank: int, log: Path | None, output: LineFolder) -> None:
         self.label, self.rank = label, rank
-        self.taps = [
-            Tap(source, log, output, (label, stream, rank))
+        self.readers = [
+            OutputReader(source, log, output, (label, stream, rank))
             for stream, source in enumerate(self._streams, start=1)
         ]
 
@@ -142,6 +142,6 @@ class Child:
         """Until the process and what it left are gone, and its last output is in its log."""
         returncode = self.process.wait()
         self._leftovers.remove()
-        for tap in self.taps:
-            tap.join(_DRAIN_SECONDS)
+        for reader in self.readers:
+            reader.join(_DRAIN_SECONDS)
         return returncode

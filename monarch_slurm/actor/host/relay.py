@@ -17,7 +17,7 @@ from typing import Any
 
 from monarch_slurm.actor.failure import MeshFailure, SupervisionError
 from monarch_slurm.actor.host.linux import describe_exit, oom_kills
-from monarch_slurm.actor.host.output import WINDOW_SECONDS, Folder, format_ranks, print_lines
+from monarch_slurm.actor.host.output import WINDOW_SECONDS, LineFolder, format_ranks, print_lines
 from monarch_slurm.actor.host.process import Child, ProcSettings
 from monarch_slurm.actor.runtime import Runtime, current_runtime
 from monarch_slurm.actor.supervision import STOP_SECONDS
@@ -41,7 +41,7 @@ from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 
 
 @dataclass(slots=True)
-class _Gather:
+class _OpenCall:
     actor: str
     waiting: dict[int, str]
     """The proc of each rank that has yet to answer."""
@@ -50,10 +50,10 @@ class _Gather:
     answers: list[Answer] = field(default_factory=list)
 
 
-class Gathers:
+class OpenCalls:
     def __init__(self, route: Callable[[Deliver], None]) -> None:
         self._route = route
-        self._open: dict[Address, _Gather] = {}
+        self._open: dict[Address, _OpenCall] = {}
 
     def open(
         self,
@@ -63,19 +63,19 @@ class Gathers:
         together: bool,
         fold: Payload | None = None,
     ) -> None:
-        self._open[reply] = _Gather(actor, {rank: proc for proc, rank in targets}, together, fold)
+        self._open[reply] = _OpenCall(actor, {rank: proc for proc, rank in targets}, together, fold)
 
     def add(self, reply: Address, answer: Answer) -> None:
-        gather = self._open.get(reply)
-        if gather is None or gather.waiting.pop(answer[0], None) is None:
+        open_call = self._open.get(reply)
+        if open_call is None or open_call.waiting.pop(answer[0], None) is None:
             return
-        gather.answers.append(answer)
-        if not gather.waiting:
+        open_call.answers.append(answer)
+        if not open_call.waiting:
             del self._open[reply]
-        if not gather.waiting or not gather.together or answer[1] == LOST:
-            answers, gather.answers = gather.answers, []
-            if gather.fold:
-                answers = [_folded(gather.fold, sorted(answers))]
+        if not open_call.waiting or not open_call.together or answer[1] == LOST:
+            answers, open_call.answers = open_call.answers, []
+            if open_call.fold:
+                answers = [_folded(open_call.fold, sorted(answers))]
             self._route(Deliver(*reply, answers))
 
     def refuse(self, reply: Address, rank: int, why: str) -> None:
@@ -83,9 +83,9 @@ class Gathers:
 
     def refuse_all(self, proc: str, actor: str | None, why: str) -> None:
         """The calls that wait for a proc, or for one actor in it."""
-        for reply, gather in list(self._open.items()):
-            if actor in (None, gather.actor):
-                for rank in [rank for rank, name in gather.waiting.items() if name == proc]:
+        for reply, open_call in list(self._open.items()):
+            if actor in (None, open_call.actor):
+                for rank in [rank for rank, name in open_call.waiting.items() if name == proc]:
                     self.refuse(reply, rank, why)
 
 
@@ -103,13 +103,13 @@ def _folded(fold: Payload, answers: list[Answer]) -> Answer:
 __uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
 
 _SPAWNS = (messages.StartProcs, messages.SpawnActors)
-_AT_ONCE = int(socket.MSG_DONTWAIT)
+_NONBLOCKING = int(socket.MSG_DONTWAIT)
 _SILENCE_SECONDS = 5
 """How long past its time limit a stop waits for a process that is frozen or cannot be killed."""
 
 
 @dataclass
-class _Tenant:
+class _HostedActor:
     """An actor."""
 
     rank: int
@@ -126,42 +126,44 @@ class _Proc:
     send: Callable[[Message], None]
     watch: Address
     child: Child | None = None
-    tenants: dict[str, _Tenant] = field(default_factory=dict)
+    actors: dict[str, _HostedActor] = field(default_factory=dict)
     spawned_on: set[int] = field(default_factory=set)
     stopping: bool = False
-    last_words: str = ""
+    exit_reason: str = ""
     earlier_oom_kills: int = field(default_factory=oom_kills)
 
 
 class Relay:
     """Never unpickles a user's value, and never waits for a proc. Folds are of our own."""
 
-    def __init__(self, here: Runtime, settings: ProcSettings) -> None:
+    def __init__(self, runtime: Runtime, settings: ProcSettings) -> None:
         self.to_other_host: Callable[[int, Message], None] = lambda host, message: None
-        self.output = Folder(
+        self.output = LineFolder(
             print_lines
-            if here.host == MAIN_HOST
+            if runtime.host == MAIN_HOST
             else lambda lines: self.handle(messages.Output(MAIN_HOST, lines))
         )
-        self._here = here
+        self._runtime = runtime
         self.settings = settings
         self._lock = threading.RLock()
-        self._procs = {RELAY_PROC: _Proc(RELAY_PROC, here.receive, (here.host, RELAY_PROC, 0))}
+        self._procs = {
+            RELAY_PROC: _Proc(RELAY_PROC, runtime.receive, (runtime.host, RELAY_PROC, 0))
+        }
         self._by_descriptor: dict[int, Child] = {}
         self._deaths: dict[str, MeshFailure] = {}
-        self._gathers = Gathers(self.handle)
+        self._open_calls = OpenCalls(self.handle)
         self._handlers: dict[type, Callable[[Any], None]] = {
             messages.Cast: self._cast,
-            messages.Reply: lambda message: self._gathers.add(message.reply, message.answer),
+            messages.Reply: lambda message: self._open_calls.add(message.reply, message.answer),
             messages.Deliver: self._deliver,
             messages.StartProcs: self._start_procs,
             messages.KillProcs: self._kill_procs,
             messages.SpawnActors: self._spawn_actors,
             messages.ActorEnded: self._actor_ended,
             messages.StillStopping: self._note_still_stopping,
-            messages.LastWords: self._note_last_words,
+            messages.ExitReason: self._note_exit_reason,
             messages.OwnerGone: lambda message: self._stop_orphans(message.owner),
-            messages.Output: self._fold,
+            messages.Output: self._add_output,
         }
         self._poll = select.epoll()
         self._closing = os.eventfd(0, os.EFD_CLOEXEC)
@@ -171,9 +173,9 @@ class Relay:
     def handle(self, message: Routed) -> None:
         """Act on a message from a proc, from another host or from this process."""
         with self._lock:
-            if isinstance(message, _SPAWNS) and message.watch[0] == self._here.host:
+            if isinstance(message, _SPAWNS) and message.watch[0] == self._runtime.host:
                 self._procs[message.watch[1]].spawned_on.add(message.host)
-            if message.host == self._here.host:
+            if message.host == self._runtime.host:
                 self._handlers[type(message)](message)
             else:
                 self.to_other_host(message.host, message)
@@ -195,8 +197,8 @@ class Relay:
     def set_streaming(self, procs: set[str], streaming: bool, window: float | None) -> None:
         self.output.window = window or WINDOW_SECONDS
         for name, child in self.children().items():
-            for tap in child.taps if name in procs else ():
-                tap.streaming = streaming
+            for reader in child.readers if name in procs else ():
+                reader.streaming = streaming
 
     def close(self) -> None:
         """Kill all procs, and wait a moment for them to be gone."""
@@ -214,18 +216,18 @@ class Relay:
         if proc := self._procs.get(message.proc):
             proc.send(message)
 
-    def _fold(self, message: messages.Output) -> None:
+    def _add_output(self, message: messages.Output) -> None:
         for line in message.lines:
             self.output.add(line)
 
     def _cast(self, cast: messages.Cast) -> None:
         actor, call = cast.actor, cast[4:]
         if cast.reply:
-            self._gathers.open(cast.reply, actor, cast.targets, cast.gathered, cast.fold)
+            self._open_calls.open(cast.reply, actor, cast.targets, cast.gathered, cast.fold)
         for name, rank in cast.targets:
             proc = self._procs.get(name)
-            tenant = proc.tenants.get(actor) if proc else None
-            if proc and (not tenant.failure if tenant else actor == SERVICE):
+            hosted = proc.actors.get(actor) if proc else None
+            if proc and (not hosted.failure if hosted else actor == SERVICE):
                 proc.send(messages.Invoke(rank, *call))
                 if cast.method == STOP and actor == SERVICE:
                     self._kill_later(proc, cast.reply, rank)
@@ -233,22 +235,22 @@ class Relay:
                     self._watch_stop(proc, actor, timeout + _SILENCE_SECONDS)
                 continue
             if cast.reply:
-                failure = tenant.failure if tenant else self._deaths.get(name)
-                self._gathers.refuse(cast.reply, rank, self._explain(actor, failure))
+                failure = hosted.failure if hosted else self._deaths.get(name)
+                self._open_calls.refuse(cast.reply, rank, self._explain(actor, failure))
             if cast.method == STOP and proc:
-                proc.tenants.pop(actor, None)
+                proc.actors.pop(actor, None)
             elif cast.method == STOP and actor == SERVICE:
                 self._deaths.pop(name, None)
 
     def _explain(self, actor: str | None, failure: MeshFailure | None) -> str:
         if failure is None:
-            return f"{actor or 'The process'} on {self._here.host_name} was stopped."
+            return f"{actor or 'The process'} on {self._runtime.host_name} was stopped."
         who = format_ranks("rank", failure.ranks) + (
             f" of {failure.mesh_name}" if failure.mesh_name else ""
         )
         return f"The call cannot be answered by {who} on {failure.host}: {failure.reason}"
 
-    def _tell(self, watch: Address, rank: int, failure: MeshFailure | None) -> None:
+    def _notify_owner(self, watch: Address, rank: int, failure: MeshFailure | None) -> None:
         if failure is None:
             answer = (rank, VALUE, b"")
         else:
@@ -258,52 +260,52 @@ class Relay:
     def _spawn_actors(self, request: messages.SpawnActors) -> None:
         for name, rank in request.targets:
             if proc := self._procs.get(name):
-                proc.tenants[request.actor] = _Tenant(rank, request.watch)
+                proc.actors[request.actor] = _HostedActor(rank, request.watch)
                 proc.send(messages.Construct(rank, *request[3:]))
             else:
-                self._tell(request.watch, rank, self._deaths.get(name))
+                self._notify_owner(request.watch, rank, self._deaths.get(name))
 
     def _actor_ended(self, news: messages.ActorEnded) -> None:
         proc = self._procs[news.proc]
-        if (tenant := proc.tenants.get(news.actor)) is None:
+        if (hosted := proc.actors.get(news.actor)) is None:
             return  # it was counted as stopped while its process was frozen
-        if tenant.stop_timer:
-            tenant.stop_timer.cancel()
-        tenant.failure = news.failure
+        if hosted.stop_timer:
+            hosted.stop_timer.cancel()
+        hosted.failure = news.failure
         if news.failure is None:
-            del proc.tenants[news.actor]
-        if news.failure or not _retires_with(proc, tenant):
-            self._tell(tenant.watch, tenant.rank, news.failure)
-        self._gathers.refuse_all(news.proc, news.actor, self._explain(news.actor, news.failure))
+            del proc.actors[news.actor]
+        if news.failure or not _owner_stopped_proc(proc, hosted):
+            self._notify_owner(hosted.watch, hosted.rank, news.failure)
+        self._open_calls.refuse_all(news.proc, news.actor, self._explain(news.actor, news.failure))
 
     def _note_still_stopping(self, news: messages.StillStopping) -> None:
-        if tenant := self._procs[news.proc].tenants.get(news.actor):
-            tenant.last_heard = time.monotonic()
+        if hosted := self._procs[news.proc].actors.get(news.actor):
+            hosted.last_heard = time.monotonic()
 
     def _watch_stop(self, proc: _Proc, actor: str, patience: float) -> None:
         """Counts the actor as stopped once its process has been silent for `patience` seconds.
 
         The process is not killed, because it may hold other actors, and may yet come back.
         """
-        tenant, child = proc.tenants[actor], proc.child
+        hosted, child = proc.actors[actor], proc.child
         if child is None:  # the actor is in this process
             return
 
         def check() -> None:
-            if self._procs.get(proc.name) is not proc or proc.tenants.get(actor) is not tenant:
+            if self._procs.get(proc.name) is not proc or proc.actors.get(actor) is not hosted:
                 return
-            if (left := tenant.last_heard + patience - time.monotonic()) > 0:
-                tenant.stop_timer = self._later(left, check)
-            elif tenant.failure is None:
-                words = (
+            if (left := hosted.last_heard + patience - time.monotonic()) > 0:
+                hosted.stop_timer = self._later(left, check)
+            elif hosted.failure is None:
+                text = (
                     f"{actor} counts as stopped: its process has not answered for {patience:g} s. "
                     "It is suspended, or native code holds the GIL."
                 )
-                self.output.add((child.label, 2, words, [child.rank]))
+                self.output.add((child.label, 2, text, [child.rank]))
                 proc.send(_request_to_stop(actor, timeout=0))
-                self._actor_ended(messages.ActorEnded(self._here.host, proc.name, actor, None))
+                self._actor_ended(messages.ActorEnded(self._runtime.host, proc.name, actor, None))
 
-        tenant.stop_timer = self._later(patience, check)
+        hosted.stop_timer = self._later(patience, check)
 
     def _later(self, seconds: float, work: Callable[[], None]) -> threading.Timer:
         def locked() -> None:
@@ -315,39 +317,39 @@ class Relay:
         timer.start()
         return timer
 
-    def _note_last_words(self, message: messages.LastWords) -> None:
-        self._procs[message.proc].last_words = message.reason
+    def _note_exit_reason(self, message: messages.ExitReason) -> None:
+        self._procs[message.proc].exit_reason = message.reason
 
     def _stop_orphans(self, owner: tuple[object, ...]) -> None:
         """`owner` is the start of an address: a host, or a proc."""
         for proc in list(self._procs.values()):
             if proc.watch[: len(owner)] == owner:
                 self._kill(proc)
-            for actor, tenant in list(proc.tenants.items()):
-                if tenant.watch[: len(owner)] == owner:
+            for actor, hosted in list(proc.actors.items()):
+                if hosted.watch[: len(owner)] == owner:
                     proc.send(_request_to_stop(actor, STOP_SECONDS))
 
     def _start_procs(self, request: messages.StartProcs) -> None:
-        here = self._here
+        runtime = self._runtime
         for name, rank in request.targets:
             self._deaths.pop(name, None)
             try:
                 child = self._start_child(request.label, rank)
             except OSError as error:
                 reason = f"its process could not start: {error}"
-                self._deaths[name] = MeshFailure("", (rank,), here.host_name, reason)
-                self._tell(request.watch, rank, self._deaths[name])
+                self._deaths[name] = MeshFailure("", (rank,), runtime.host_name, reason)
+                self._notify_owner(request.watch, rank, self._deaths[name])
                 continue
             child.pipe.send(
-                messages.Welcome(
-                    here.host,
-                    here.host_name,
+                messages.InitProc(
+                    runtime.host,
+                    runtime.host_name,
                     name,
-                    here.address,
-                    here.key,
-                    list(here.lost_hosts.values()),
+                    runtime.address,
+                    runtime.key,
+                    list(runtime.lost_hosts.values()),
                     self.settings.ignored_signals,
-                    request.heritage,
+                    request.inherited,
                 )
             )
             proc = self._procs[name] = _Proc(name, child.pipe.send, request.watch, child)
@@ -362,13 +364,13 @@ class Relay:
         return child
 
     def _kill_procs(self, request: messages.KillProcs) -> None:
-        self._gathers.open(request.reply, SERVICE, request.targets, together=True)
+        self._open_calls.open(request.reply, SERVICE, request.targets, together=True)
         for name, rank in request.targets:
             if proc := self._procs.get(name):
                 self._kill(proc)
             else:
                 self._deaths.pop(name, None)
-                self._gathers.add(request.reply, (rank, VALUE, b""))
+                self._open_calls.add(request.reply, (rank, VALUE, b""))
 
     def _kill(self, proc: _Proc) -> None:
         if proc.child:
@@ -382,16 +384,16 @@ class Relay:
 
         def kill() -> None:
             if self._procs.get(proc.name) is proc:
-                words = f"did not stop in {STOP_SECONDS} s, and is killed"
-                self.output.add((child.label, 2, words, [child.rank]))
+                text = f"did not stop in {STOP_SECONDS} s, and is killed"
+                self.output.add((child.label, 2, text, [child.rank]))
                 child.kill()
                 self._later(_SILENCE_SECONDS, give_up)
 
         def give_up() -> None:
             if self._procs.get(proc.name) is proc and reply:
-                words = "has outlived SIGKILL, so it is stuck in the kernel; it counts as stopped"
-                self.output.add((child.label, 2, words, [child.rank]))
-                self._gathers.add(reply, (rank, VALUE, b""))
+                text = "has outlived SIGKILL, so it is stuck in the kernel; it counts as stopped"
+                self.output.add((child.label, 2, text, [child.rank]))
+                self._open_calls.add(reply, (rank, VALUE, b""))
 
         self._later(STOP_SECONDS, kill)
 
@@ -409,7 +411,7 @@ class Relay:
     def _read(self, child: Child) -> bool:
         """Handle what the child has sent. False when there is no more for now."""
         try:
-            for message in child.pipe.receive(_AT_ONCE):
+            for message in child.pipe.receive(_NONBLOCKING):
                 self.handle(message)  # type: ignore[arg-type]
         except BlockingIOError:
             return False
@@ -427,7 +429,7 @@ class Relay:
 
     def _await_exit(self, proc: _Proc, child: Child) -> None:
         returncode = child.wait()
-        if self._here.host != MAIN_HOST:
+        if self._runtime.host != MAIN_HOST:
             self.output.flush()  # ahead of the news, after which the hub may close
         with self._lock:
             while child.pipe.connection.fileno() in self._by_descriptor and self._read(child):
@@ -441,23 +443,23 @@ class Relay:
                 is_oom = returncode == -signal.SIGKILL and oom_kills() > proc.earlier_oom_kills
                 if is_oom:
                     reason += " from the kernel's OOM killer"
-                reason += f". {proc.last_words}" if proc.last_words else ""
+                reason += f". {proc.exit_reason}" if proc.exit_reason else ""
                 death = self._deaths[proc.name] = MeshFailure(
                     "",
                     (child.rank,),
-                    self._here.host_name,
+                    self._runtime.host_name,
                     reason,
                     exit_status=returncode,
                     oom_killed=is_oom,
                 )
-                self._tell(proc.watch, child.rank, death)
+                self._notify_owner(proc.watch, child.rank, death)
             # Owners hear first, so that a caller who then respawns finds the loss recorded.
-            for tenant in proc.tenants.values():
-                if death or not _retires_with(proc, tenant):
-                    self._tell(tenant.watch, tenant.rank, death)
-            self._gathers.refuse_all(proc.name, None, self._explain(None, death))
+            for hosted in proc.actors.values():
+                if death or not _owner_stopped_proc(proc, hosted):
+                    self._notify_owner(hosted.watch, hosted.rank, death)
+            self._open_calls.refuse_all(proc.name, None, self._explain(None, death))
             for host in proc.spawned_on:
-                self.handle(messages.OwnerGone(host, (self._here.host, proc.name)))
+                self.handle(messages.OwnerGone(host, (self._runtime.host, proc.name)))
 
 
 def current_relay() -> Relay:
@@ -471,6 +473,6 @@ def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:
     return messages.Invoke(0, actor, STOP, False, pack(timeout), ([], []), None)
 
 
-def _retires_with(proc: _Proc, tenant: _Tenant) -> bool:
+def _owner_stopped_proc(proc: _Proc, hosted: _HostedActor) -> bool:
     """Whether the actor's owner knows of its end, from having stopped the proc."""
-    return proc.stopping and tenant.watch[:2] == proc.watch[:2]
+    return proc.stopping and hosted.watch[:2] == proc.watch[:2]

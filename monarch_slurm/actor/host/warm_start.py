@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from monarch_slurm.actor.host.linux import process_state
-from monarch_slurm.actor.host.output import Folder, print_lines
+from monarch_slurm.actor.host.output import LineFolder, print_lines
 from monarch_slurm.actor.host.process import Child, Descriptors, ProcSettings
 from monarch_slurm.actor.transport.messages import OutputLine
 
@@ -78,7 +78,7 @@ class _Watcher(threading.Thread):
         self.saw_crash = False
         self._report_crash = report_crash
         self._errors: deque[str] = deque(maxlen=_KEPT_LINES)
-        self._output = Folder(self._print)
+        self._output = LineFolder(self._print)
         template.assign("template", 0, None, self._output)
         self.start()
 

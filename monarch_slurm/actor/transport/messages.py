@@ -38,7 +38,7 @@ OutputLine: TypeAlias = tuple[str, int, str, list[int]]
 """The label of a proc mesh, 1 or 2 for stdout or stderr, the text, and the ranks that wrote it."""
 
 
-class Heritage(NamedTuple):
+class InheritedState(NamedTuple):
     """What a new proc takes over from the process that asked for it."""
 
     search_path: bytes
@@ -54,7 +54,7 @@ class StartProcs(NamedTuple):
     watch: Address
     """Is told of each rank's end: LOST with a MeshFailure, or else VALUE."""
     label: str
-    heritage: Heritage
+    inherited: InheritedState
 
 
 class KillProcs(NamedTuple):
@@ -139,7 +139,7 @@ class StillStopping(NamedTuple):
     actor: str
 
 
-class LastWords(NamedTuple):
+class ExitReason(NamedTuple):
     """Why a proc is about to exit."""
 
     host: int
@@ -165,7 +165,7 @@ class HostLost(NamedTuple):
     reason: str
 
 
-class Welcome(NamedTuple):
+class InitProc(NamedTuple):
     """A new proc's first message."""
 
     host: int
@@ -175,7 +175,7 @@ class Welcome(NamedTuple):
     key: bytes
     lost_hosts: list[HostLost]
     ignored_signals: tuple[int, ...]
-    heritage: Heritage
+    inherited: InheritedState
 
 
 class Heartbeat(NamedTuple):
@@ -195,12 +195,12 @@ Routed: TypeAlias = (
     | Deliver
     | ActorEnded
     | StillStopping
-    | LastWords
+    | ExitReason
     | OwnerGone
     | Output
 )
 """These are for the relay of their `host`."""
-Message: TypeAlias = Routed | Construct | Invoke | HostLost | Welcome | Heartbeat | Shutdown
+Message: TypeAlias = Routed | Construct | Invoke | HostLost | InitProc | Heartbeat | Shutdown
 
 _TYPES = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_TYPES)}

@@ -17,8 +17,8 @@ _DESCRIPTOR = struct.Struct("i")
 _EMPTY_FRAME = _LENGTH.pack(0)  # each blob's descriptor travels on one, ahead of its message
 _READ_BYTES = 64 * 1024
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_DESCRIPTOR.size)
-_QUIETLY = int(socket.MSG_NOSIGNAL)
-_AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+_NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
+_NONBLOCKING = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _NOT_INHERITED = int(socket.MSG_CMSG_CLOEXEC)
 
 
@@ -39,7 +39,7 @@ class Pipe:
             for item in items:
                 if self._backlog:
                     self._backlog.append(item)
-                elif rest := self._write(item, _AT_ONCE):
+                elif rest := self._write(item, _NONBLOCKING):
                     self._backlog.append(rest)
                     threading.Thread(target=self._send_backlog, daemon=True).start()
 
@@ -70,7 +70,7 @@ class Pipe:
                 if frames:
                     backlog.appendleft(b"".join(frames))
                 item = backlog[0]
-            while item := self._write(item, _QUIETLY):
+            while item := self._write(item, _NO_SIGPIPE):
                 time.sleep(0.001)
             with self._lock:
                 backlog.popleft()

@@ -18,7 +18,7 @@ from typing import TypeAlias
 
 from torch.distributed import DistError, TCPStore
 
-from monarch_slurm.actor import runtime
+from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport.messages import Heartbeat, Message, decode, encode
 from monarch_slurm.actor.transport.tcp import BlobExchange, ConnectionInfo, count_dropped
 
@@ -75,7 +75,7 @@ _FOREVER = timedelta(days=20)
 _CONNECTING = timedelta(seconds=60)
 _FEW_PEERS = 16
 
-_Letter: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
+_Envelope: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
 """A message, and where and with which tickets to fetch its blobs."""
 
 
@@ -99,17 +99,17 @@ class StoreLink:
     def __init__(
         self, connection_info: ConnectionInfo, receive: Callable[[int, Message], None]
     ) -> None:
-        here = runtime.current_runtime()
+        runtime = current_runtime()
         self.broken = threading.Event()
-        self.blobs = BlobExchange(here.address, here.key)
-        self._place = connection_info.address, connection_info.port
-        self._signer = Signer(here.key, here.host)
-        self._host = here.host
-        self._lost_hosts = here.lost_hosts
+        self.blobs = BlobExchange(runtime.address, runtime.key)
+        self._server_address = connection_info.address, connection_info.port
+        self._signer = Signer(runtime.key, runtime.host)
+        self._host = runtime.host
+        self._lost_hosts = runtime.lost_hosts
         self._receive = receive
-        self._outbox: SimpleQueue[tuple[int, list[_Letter] | None] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[int, list[_Envelope] | None] | None] = SimpleQueue()
         self._holding = threading.Lock()
-        self._held: dict[int, list[_Letter]] = {}
+        self._held: dict[int, list[_Envelope]] = {}
         self._open_batches = 0
         self.peers: set[int] = set()
 
@@ -128,12 +128,12 @@ class StoreLink:
             self.peers.add(host)
             body, blobs = encode(message)
             tickets = [self.blobs.offer(host, blob) for blob in blobs]
-            letter = (body, self.blobs.server_address if blobs else None, tickets)
+            envelope = (body, self.blobs.server_address if blobs else None, tickets)
             with self._holding:
                 if self._open_batches and not isinstance(message, Heartbeat):
-                    self._held.setdefault(host, []).append(letter)
+                    self._held.setdefault(host, []).append(envelope)
                 else:
-                    self._outbox.put((host, [letter]))
+                    self._outbox.put((host, [envelope]))
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -155,7 +155,7 @@ class StoreLink:
 
     def _connected(self, work: Callable[[TCPStore], None]) -> None:
         try:
-            store = TCPStore(*self._place, timeout=_CONNECTING)
+            store = TCPStore(*self._server_address, timeout=_CONNECTING)
             store.set_timeout(_FOREVER)
             work(store)
         except DistError:
@@ -165,17 +165,17 @@ class StoreLink:
 
     def _send_all(self, store: TCPStore) -> None:
         while sending := self._outbox.get():
-            host, letters = sending
-            for frame in self._signer.seal(host, pickle.dumps(letters)):
+            host, envelopes = sending
+            for frame in self._signer.seal(host, pickle.dumps(envelopes)):
                 store.queue_push(self._signer.inbox(host), frame)
 
     def _receive_all(self, store: TCPStore) -> None:
         for frame in self._frames(store):
             if opened := self._signer.open(frame):
-                if (letters := pickle.loads(opened[1])) is None:
+                if (envelopes := pickle.loads(opened[1])) is None:
                     return
-                for letter in letters:
-                    self._unwrap(opened[0], *letter)
+                for envelope in envelopes:
+                    self._unwrap(opened[0], *envelope)
 
     def _frames(self, store: TCPStore) -> Iterator[bytes]:
         inbox = self._signer.inbox(self._host)
@@ -186,8 +186,10 @@ class StoreLink:
                 for _ in range(piled_up):
                     yield store.queue_pop(inbox, block=False)
 
-    def _unwrap(self, sender: int, body: bytes, place: tuple[str, int], tickets: list[int]) -> None:
+    def _unwrap(
+        self, sender: int, body: bytes, server: tuple[str, int], tickets: list[int]
+    ) -> None:
         self._receive(
             sender,
-            decode(body, lambda spans: self.blobs.fetch(sender, place, tickets.pop(0), spans)),
+            decode(body, lambda spans: self.blobs.fetch(sender, server, tickets.pop(0), spans)),
         )

@@ -29,7 +29,7 @@ LOOPBACK = "127.0.0.1"
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _HANDSHAKE_SECONDS = 10
-_MAX_STRANGERS = 256
+_MAX_HANDSHAKES = 256
 
 _dropped: Counter[str] = Counter()
 
@@ -106,21 +106,21 @@ class AuthenticatedServer:
         self.server_address: tuple[str, int] = (address, self._listener.getsockname()[1])
         self._key = key
         self._serve = serve
-        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        self._handshake_slots = threading.Semaphore(_MAX_HANDSHAKES)
         threading.Thread(target=self._accept, name="doorway", daemon=True).start()
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
 
     def _accept(self) -> None:
-        while self._strangers.acquire():
+        while self._handshake_slots.acquire():
             try:
                 connection, _ = self._listener.accept()
             except OSError as error:  # if not closed, then out of descriptors for now
                 if error.errno == errno.EINVAL:
                     self._listener.close()
                     return
-                self._strangers.release()
+                self._handshake_slots.release()
                 threading.Event().wait(0.1)
             else:
                 threading.Thread(
@@ -130,7 +130,7 @@ class AuthenticatedServer:
     def _admit(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             is_ours = self._authenticate(connection)
-            self._strangers.release()
+            self._handshake_slots.release()
             if is_ours:
                 self._serve(connection)
             else:
@@ -164,11 +164,11 @@ class BlobExchange:
         self._tickets = itertools.count(1)
         self._offered: dict[int, tuple[int, Blob]] = {}
         self._fetching: dict[socket.socket, int] = {}
-        self._doorway = AuthenticatedServer(address, key, self._hand_over)
-        self.server_address = self._doorway.server_address
+        self._server = AuthenticatedServer(address, key, self._hand_over)
+        self.server_address = self._server.server_address
 
     def close(self) -> None:
-        self._doorway.close()
+        self._server.close()
         self._offered.clear()
 
     def offer(self, host: int, blob: Blob) -> int:
@@ -176,11 +176,11 @@ class BlobExchange:
         self._offered[ticket] = host, blob
         return ticket
 
-    def fetch(self, host: int, place: tuple[str, int], ticket: int, spans: Spans) -> Blob:
+    def fetch(self, host: int, server: tuple[str, int], ticket: int, spans: Spans) -> Blob:
         descriptor = memfd_create("payload")
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         blob = Blob(reopen(descriptor), spans)
-        filling = (descriptor, host, place, ticket, spans)
+        filling = (descriptor, host, server, ticket, spans)
         threading.Thread(target=self._fill, args=filling, daemon=True).start()
         return blob
 
@@ -210,14 +210,14 @@ class BlobExchange:
             connection.sendall(self._signature(request, content[: blob.spans[0][1]]))
 
     def _fill(
-        self, descriptor: int, host: int, place: tuple[str, int], ticket: int, spans: Spans
+        self, descriptor: int, host: int, server: tuple[str, int], ticket: int, spans: Spans
     ) -> None:
         """A blob that is left empty tells its reader that the transfer failed."""
         connection, request = None, _TICKET.pack(ticket)
         try:
             os.ftruncate(descriptor, sum(spans[-1]))
             content = memoryview(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-            with connect(place, self._key, _SILENCE_SECONDS) as connection:
+            with connect(server, self._key, _SILENCE_SECONDS) as connection:
                 self._fetching[connection] = host
                 connection.sendall(request)
                 receive_into(connection, content)
