@@ -11,17 +11,17 @@ from typing import Any
 from monarch_slurm import compat
 from monarch_slurm.actor import (
     Actor,
-    ActorMesh,
     Future,
     Point,
     ProcMesh,
     current_rank,
     current_runtime,
     endpoint,
+    procs_of,
     run_in_background,
+    run_on_proc,
     run_on_procs,
 )
-from monarch_slurm.actor.shape import Mesh
 from monarch_slurm.actor.transport import LOOPBACK
 
 __all__ = [
@@ -55,15 +55,9 @@ def rank_environment(point: Point, address: str, port: int) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def _as_mesh(mesh: object) -> Mesh[Any]:
-    if not isinstance(mesh, ProcMesh | ActorMesh):
-        raise TypeError(f"This takes a mesh of procs or of actors, not {mesh!r}.")
-    return mesh
-
-
-def _own_rank(mesh: Mesh[Any]) -> int:
+def _own_rank(mesh: ProcMesh) -> int:
     runtime = current_runtime()
-    return mesh._members.index((runtime.host, runtime.proc))
+    return mesh.proc_ids.index((runtime.host, runtime.proc))
 
 
 def _keep_gloo_on_loopback() -> None:
@@ -82,20 +76,18 @@ def _set_environment(point: Point, address: str, port: int) -> None:
     os.environ.update(rank_environment(point, address, port))
 
 
-def _set_own_environment(mesh: Mesh[Any], address: str, port: int) -> None:
+def _set_own_environment(mesh: ProcMesh, address: str, port: int) -> None:
     _set_environment(Point(_own_rank(mesh), mesh.extent), address, port)
 
 
 def _setting_up(proc_mesh: ProcMesh, address: str | None, port: int | None) -> Future[None]:
-    mesh = _as_mesh(proc_mesh)
+    mesh = procs_of(proc_mesh)
     if (address is None) != (port is None):
         raise ValueError("Give both master_addr and master_port, or neither.")
 
     def set_up() -> None:
-        master = (
-            (address, port) if address else run_on_procs([mesh._member(0)], _free_port).get()[0]
-        )
-        run_on_procs(mesh._members, _set_own_environment, mesh, *master).get()
+        master = (address, port) if address else run_on_proc(mesh.proc_id(0), _free_port).get()
+        run_on_procs(mesh.proc_ids, _set_own_environment, mesh, *master).get()
 
     return run_in_background(set_up)
 
@@ -126,11 +118,11 @@ def init_process_group(
 
     With GPUs, each proc takes the one of its place on its host, and device tensors use RCCL.
     """
-    members = _as_mesh(mesh)
+    procs = procs_of(mesh)
 
     def set_up() -> None:
-        address, port = run_on_procs([members._member(0)], _serve_store, timeout).get()[0]
-        run_on_procs(members._members, _join_group, members, address, port, backend, timeout).get()
+        address, port = run_on_proc(procs.proc_id(0), _serve_store, timeout).get()
+        run_on_procs(procs.proc_ids, _join_group, procs, address, port, backend, timeout).get()
 
     return run_in_background(set_up)
 
@@ -144,7 +136,7 @@ def _serve_store(timeout: timedelta) -> tuple[str, int]:
 
 
 def _join_group(
-    mesh: Mesh[Any], address: str, port: int, backend: str | None, timeout: timedelta
+    mesh: ProcMesh, address: str, port: int, backend: str | None, timeout: timedelta
 ) -> None:
     import torch
     import torch.distributed as dist
@@ -156,7 +148,7 @@ def _join_group(
     runtime, device = current_runtime(), None
     if backend != "gloo" and torch.cuda.is_available():
         torch.cuda.init()  # until then, torch's count overlooks stacked masks
-        local_rank = int(runtime.proc.rpartition("/")[2] or 0)
+        local_rank = runtime.local_rank
         if 1 < (count := torch.cuda.device_count()) <= local_rank:
             raise ValueError(
                 f"Proc {local_rank} of {runtime.host_name} has no GPU: there are {count}."
@@ -164,7 +156,7 @@ def _join_group(
         # A proc that sees one device has been given it, by its bootstrap perhaps.
         device = torch.device("cuda", local_rank if count > 1 else 0)
         torch.cuda.set_device(device)
-        runtime.residents.prelude = partial(torch.cuda.set_device, device)  # it is per thread
+        runtime.thread_setup = partial(torch.cuda.set_device, device)  # it is per thread
     dist.init_process_group(
         backend or ("cpu:gloo,cuda:nccl" if device else "gloo"),
         store=dist.TCPStore(address, port, timeout=timeout),

@@ -33,16 +33,18 @@ from monarch_slurm.actor.failure import (
     unhandled_fault_hook,
 )
 from monarch_slurm.actor.future import Future, run_in_background
+from monarch_slurm.actor.plain_program import start_plain_program
 from monarch_slurm.actor.proc_mesh import (
     HostMesh,
     ProcMesh,
     all_hosts,
     get_or_spawn_controller,
+    procs_of,
     respawn,
     this_host,
     this_proc,
 )
-from monarch_slurm.actor.runtime import Runtime, current_runtime
+from monarch_slurm.actor.runtime import Runtime, current_runtime, set_default_start
 from monarch_slurm.actor.shape import Extent, IntRanges, Point, ValueMesh
 from monarch_slurm.actor.supervision import shutdown_context
 from monarch_slurm.actor.transport.messages import RELAY_PROC, ProcId
@@ -83,6 +85,7 @@ __all__ = [
     "dropped_messages",
     "endpoint",
     "get_or_spawn_controller",
+    "procs_of",
     "respawn",
     "run_in_background",
     "run_on_host",
@@ -96,3 +99,5 @@ __all__ = [
     "this_proc",
     "unhandled_fault_hook",
 ]
+
+set_default_start(start_plain_program)

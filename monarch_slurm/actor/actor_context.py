@@ -7,6 +7,7 @@ from monarch_slurm.actor.proc_mesh import ProcMesh, this_proc
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import Extent, Point
 from monarch_slurm.actor.supervision import actor_scope, current_owner
+from monarch_slurm.actor.transport.messages import NO_SHAPE
 
 
 class ActorInstance:
@@ -49,7 +50,7 @@ def context() -> Context:
 
 def current_rank() -> Point:
     """This actor's place in the mesh, or slice, that the current message was sent to."""
-    _, rank, shape = actor_scope.get() or (None, 0, ([], []))
+    _, rank, shape = actor_scope.get() or (None, 0, NO_SHAPE)
     return Point(rank, Extent(*shape))
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from monarch_slurm.actor.calls import ping_all
 from monarch_slurm.actor.endpoints import Endpoint, NotAnEndpoint, Route, read_methods
@@ -13,10 +14,12 @@ from monarch_slurm.actor.shape import Extent, Index, Mesh
 from monarch_slurm.actor.supervision import STOP_SECONDS, OwnedActors, current_owner
 from monarch_slurm.actor.transport.messages import ProcId
 
-LOGGER = "monarch_slurm.actors"
+_LOGGER = "monarch_slurm.actors"
 _MAX_ROUTES = 4096
 
 A = TypeVar("A")
+
+_loggers: WeakValueDictionary[int, logging.Logger] = WeakValueDictionary()
 
 
 class Actor:
@@ -28,12 +31,13 @@ class Actor:
     @cached_property
     def logger(self) -> logging.Logger:
         """Writes to stderr, with the actor's name."""
-        shared = logging.getLogger(LOGGER)
+        shared = logging.getLogger(_LOGGER)
         shared.setLevel(shared.level or logging.INFO)
         logger = logging.Logger(current_owner().name, shared.level)
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("[actor=%(name)s] %(levelname)s %(message)s"))
         logger.addHandler(handler)
+        _loggers[id(logger)] = logger
         return logger
 
     if TYPE_CHECKING:  # `spawn` gives a mesh its actor's type, to keep the endpoints' types
@@ -53,6 +57,14 @@ class Actor:
         def stop(
             self, reason: str = "stopped by client", *, timeout: float | None = STOP_SECONDS
         ) -> Future[None]: ...
+
+
+def set_log_level(level: int) -> None:
+    """Sets the level of every actor's `logger` in this process, now and for later actors."""
+    logging.getLogger(_LOGGER).setLevel(level)
+    for reference in _loggers.valuerefs():  # a copy, since other threads may add to it
+        if logger := reference():
+            logger.setLevel(level)
 
 
 class ActorGroup(Sequence[ProcId]):

@@ -10,6 +10,7 @@ from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     LOST,
+    NO_SHAPE,
     PING,
     RELAY_PROC,
     SERVICE,
@@ -109,12 +110,10 @@ def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Fut
 def send_control(
     targets: Targets, actor: str, method: str, reply: Address | None, payload: Payload = b""
 ) -> None:
-    """Send a message that no endpoint handles."""
-    send = current_runtime().send
+    """Sends a message that the runtime itself handles, such as a ping or a request to stop."""
+    send, call = current_runtime().send, (actor, method, False, payload, NO_SHAPE, reply)
     for host, on_host in targets.items():
-        send(
-            messages.Cast(host, on_host, True, None, actor, method, False, payload, ([], []), reply)
-        )
+        send(messages.Cast(host, on_host, True, None, *call))
 
 
 def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
@@ -124,43 +123,47 @@ def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
     return future
 
 
-def run_on_hosts(
-    hosts: Iterable[int], function: Callable[..., R], *args: Any
-) -> dict[int, Future[R]]:
-    """Calls a function in each host's relay. A lost or slow host holds up no other's answer."""
-    payload, futures = pack((function, args)), {}
-    for host in hosts:
-        targets = {host: [(RELAY_PROC, 0)]}
-        reply, futures[host] = expect_all(targets, lambda answers: unpack_answer(answers[0]))
-        send_control(targets, SERVICE, function.__name__, reply, payload)
-    return futures
+def unpack_only(answers: list[Answer]) -> Any:
+    """Returns the value of a call that has one answer."""
+    return unpack_answer(answers[0])
 
 
-def broadcast_to_hosts(hosts: Iterable[int], function: Callable[..., object], *args: Any) -> None:
-    """As `run_on_hosts`, with no answer."""
-    targets = {host: [(RELAY_PROC, 0)] for host in hosts}
-    send_control(targets, SERVICE, function.__name__, None, pack((function, args)))
+def unpack_all(answers: list[Answer]) -> list[Any]:
+    """Returns the values of all answers, or raises the first error among them."""
+    return [*map(unpack_answer, answers)]
 
 
-def run_on_procs(
-    procs: Iterable[ProcId], function: Callable[..., R], *args: Any
-) -> Future[list[R]]:
-    """Call a function in each process, on a new thread, whatever its actors are doing."""
+def call_service(
+    procs: Iterable[ProcId], name: str, payload: Payload, combine: Callable[[list[Answer]], R]
+) -> Future[R]:
     targets = targets_of(enumerate(procs))
-    payload = pack((function, args))
-    reply, future = expect_all(targets, lambda answers: [*map(unpack_answer, answers)])
-    send_control(targets, SERVICE, function.__name__, reply, payload)
+    reply, future = expect_all(targets, combine)
+    send_control(targets, SERVICE, name, reply, payload)
     return future
 
 
-def run_on_proc(proc: ProcId, function: Callable[..., R], *args: Any) -> Future[R]:
-    """Calls a function in one process, on a new thread."""
-    targets, payload = targets_of([(0, proc)]), pack((function, args))
-    reply, future = expect_all(targets, lambda answers: unpack_answer(answers[0]))
-    send_control(targets, SERVICE, function.__name__, reply, payload)
-    return future
+def run_on_procs(procs: Iterable[ProcId], func: Callable[..., R], *args: Any) -> Future[list[R]]:
+    """Calls a function in each process, on a new thread, whatever its actors are doing."""
+    return call_service(procs, func.__name__, pack((func, args)), unpack_all)
 
 
-def run_on_host(host: int, function: Callable[..., R], *args: Any) -> Future[R]:
-    """Calls a function in one host's relay, on a new thread."""
-    return run_on_proc((host, RELAY_PROC), function, *args)
+def run_on_proc(proc: ProcId, func: Callable[..., R], *args: Any) -> Future[R]:
+    """Calls a function in one process, on a new thread, whatever its actors are doing."""
+    return call_service([proc], func.__name__, pack((func, args)), unpack_only)
+
+
+def run_on_host(host: int, func: Callable[..., R], *args: Any) -> Future[R]:
+    """Calls a function in the process of a host's relay, on a new thread."""
+    return run_on_proc((host, RELAY_PROC), func, *args)
+
+
+def run_on_hosts(hosts: Iterable[int], func: Callable[..., R], *args: Any) -> dict[int, Future[R]]:
+    """Calls a function in each host's relay. A lost or slow host holds up no other's future."""
+    name, payload = func.__name__, pack((func, args))
+    return {host: call_service([(host, RELAY_PROC)], name, payload, unpack_only) for host in hosts}
+
+
+def broadcast_to_hosts(hosts: Iterable[int], func: Callable[..., object], *args: Any) -> None:
+    """Calls a function in each host's relay, and discards its result or error."""
+    targets = {host: [(RELAY_PROC, 0)] for host in hosts}
+    send_control(targets, SERVICE, func.__name__, None, pack((func, args)))

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from monarch_slurm.actor.calls import run_on_procs, unpack_answer
+from monarch_slurm.actor.calls import run_on_proc, unpack_answer
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
@@ -97,7 +97,7 @@ class Port(Generic[R]):
         runtime = current_runtime()
         if (host, proc) != (runtime.host, runtime.proc):  # else the sender may be the one to read
             self._throttle = self._throttle or Throttle(
-                "a channel", partial(run_on_procs, [(host, proc)], _wait_until_read, port)
+                "a channel", partial(run_on_proc, (host, proc), _wait_until_read, port)
             )
             self._throttle.admit(payload)
         runtime.send(messages.Deliver(host, proc, port, [(0, kind, payload)]))
@@ -171,19 +171,6 @@ class _ReceiveFuture(Future[R]):
                 self._produce = partial(receiver._open, receiver._inbox.answers.popleft())
                 receiver._is_spent = receiver._once
         return self._produce is not None
-
-    def wait(self, timeout: float | None) -> bool:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        woken = threading.Event()
-        self._waiters.append(woken.set)
-        try:
-            while not self.done():
-                if not woken.wait(None if deadline is None else deadline - time.monotonic()):
-                    return False
-                woken.clear()
-        finally:
-            self._waiters.remove(woken.set)
-        return True
 
 
 def _refuse_a_second_value() -> Any:

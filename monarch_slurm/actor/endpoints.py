@@ -29,7 +29,9 @@ from monarch_slurm.actor.calls import (
     expect_end,
     send_control,
     targets_of,
+    unpack_all,
     unpack_answer,
+    unpack_only,
 )
 from monarch_slurm.actor.channel import Port, ReplyPort, Throttle
 from monarch_slurm.actor.future import Future
@@ -42,6 +44,7 @@ from monarch_slurm.actor.transport.serialization import Payload, pack, pack_argu
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class EndpointProperty(Generic[P, R]):
@@ -59,15 +62,6 @@ class EndpointProperty(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> "Endpoint[P, R]":
         # A mesh has its actor's type, so this is what type checkers must see on it.
         return self if instance is None else self.method.__get__(instance)  # type: ignore[return-value]
-
-
-class _PlainDecorator(Protocol):
-    @overload
-    def __call__(
-        self, method: Callable[Concatenate[Any, P], Awaitable[R]], /
-    ) -> EndpointProperty[P, R]: ...
-    @overload
-    def __call__(self, method: Callable[Concatenate[Any, P], R], /) -> EndpointProperty[P, R]: ...
 
 
 class _PortDecorator(Protocol):
@@ -93,7 +87,7 @@ class _Decorator:
     @overload
     def __call__(
         self, /, *, explicit_response_port: Literal[False] = False, instrument: bool = True
-    ) -> _PlainDecorator: ...
+    ) -> "_Decorator": ...
     def __call__(
         self,
         method: Any = None,
@@ -188,11 +182,6 @@ def read_methods(description: bytes) -> dict[str, Method]:
     return methods
 
 
-P = ParamSpec("P")
-R = TypeVar("R")
-T = TypeVar("T")
-
-
 class Route:
     """The way from this process to one slice of an actor mesh."""
 
@@ -213,10 +202,6 @@ class Route:
         reply, passed = expect_end(self.targets, lambda: None)
         send_control(self.targets, self.actor, MARKER, reply)
         return passed
-
-
-def _only(answers: list[Answer]) -> Any:
-    return unpack_answer(answers[0])
 
 
 class Endpoint(Generic[P, R]):
@@ -243,7 +228,7 @@ class Endpoint(Generic[P, R]):
         """All actors' replies. Waits for every one, then raises the lowest rank's error."""
         extent = self._route.extent
         return self._ask(
-            args, kwargs, self._route.targets, lambda a: ValueMesh(extent, [*map(unpack_answer, a)])
+            args, kwargs, self._route.targets, lambda a: ValueMesh(extent, unpack_all(a))
         )
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -253,11 +238,11 @@ class Endpoint(Generic[P, R]):
                 f"call_one needs a mesh of one actor, not {self._route.extent}. "
                 "Slice it, or use call."
             )
-        return self._ask(args, kwargs, self._route.targets, _only)
+        return self._ask(args, kwargs, self._route.targets, unpack_only)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """The reply of one actor, picked at random."""
-        return self._ask(args, kwargs, self._pick(), _only)
+        return self._ask(args, kwargs, self._pick(), unpack_only)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """One future for each actor, filled in the order in which the replies arrive."""
@@ -329,14 +314,12 @@ class Endpoint(Generic[P, R]):
 
 
 def call_reduced(
-    endpoint: Endpoint[..., Any], fold: Callable[[dict[int, Any]], T], *args: Any
+    endpoint: Endpoint[..., Any], reduce: Callable[[dict[int, Any]], T], *args: Any
 ) -> Future[list[T]]:
     """As `call`, with one answer for each host: `fold` of its actors' replies by rank."""
     route, payload = endpoint._route, endpoint._pack(args, {})
-    reply, future = expect_all(
-        route.first_on_each_host, lambda answers: [*map(unpack_answer, answers)]
-    )
-    endpoint._send(route.targets, payload, reply, fold=pack(fold))
+    reply, future = expect_all(route.first_on_each_host, unpack_all)
+    endpoint._send(route.targets, payload, reply, fold=pack(reduce))
     return future
 
 

@@ -4,15 +4,20 @@ import contextlib
 import math
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     import asyncio
 
 R = TypeVar("R")
+
+_LONGEST_WAIT_SECONDS = 86400  # a lock refuses a timeout that is infinite or huge
 
 cannot_await: ContextVar[bool] = ContextVar("cannot_await", default=False)
 """Set in an async actor's `__init__`, where blocking is the only way to wait."""
@@ -41,17 +46,20 @@ class Future(Generic[R]):
     def done(self) -> bool:
         return self._produce is not None
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits for the outcome, and returns whether it has arrived. It raises nothing."""
         if self.done():
             return True
-        gate = threading.Lock()  # far cheaper than an Event
-        gate.acquire()
-        self._waiters.append(gate.release)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        woken: SimpleQueue[None] = SimpleQueue()  # far cheaper than an Event
+        wake = partial(woken.put, None)
+        self._waiters.append(wake)
         try:
-            if not self.done():
-                gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+            while not self.done() and (left := deadline - time.monotonic()) > 0:
+                with contextlib.suppress(Empty):
+                    woken.get(timeout=min(left, _LONGEST_WAIT_SECONDS))
         finally:
-            self._waiters.remove(gate.release)
+            self._waiters.remove(wake)
         return self.done()
 
     def _value(self) -> R:

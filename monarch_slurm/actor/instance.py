@@ -16,17 +16,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
 from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from monarch_slurm.actor.channel import ReplyPort
 from monarch_slurm.actor.endpoints import is_async
 from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
+from monarch_slurm.actor.proc_mesh import ProcMesh
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import Owner, actor_scope
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     ERROR,
     MARKER,
+    NO_SHAPE,
     PING,
     STOP,
     VALUE,
@@ -59,9 +61,6 @@ def try_to_interrupt(thread: int) -> bool:
     return True
 
 
-if TYPE_CHECKING:
-    from monarch_slurm.actor.proc_mesh import ProcMesh
-
 CLEANUP_SECONDS = 3
 _UNWIND_SECONDS = 2
 """How long the code of an interrupted actor has for its `finally` blocks."""
@@ -88,7 +87,7 @@ class ProcessExit(BaseException):
 
 
 class Instance(Owner):
-    def __init__(self, construction: Construct) -> None:
+    def __init__(self, construction: Construct, on_end: Callable[[], object]) -> None:
         super().__init__()
         self.name = construction.actor
         self.rank = construction.rank
@@ -112,6 +111,7 @@ class Instance(Owner):
         self._class: type | None = None
         self._cause: Exception | None = None
         self._thread_setup: Callable[[], None] | None = None
+        self._on_end = on_end
         self._ending = threading.Lock()
         self._runtime = current_runtime()
 
@@ -122,7 +122,7 @@ class Instance(Owner):
 
     def stop(self, timeout: float | None = None) -> None:
         """Stop after the queued messages, or as soon as one of them has taken `timeout` seconds."""
-        self.post(Invoke(self.rank, self.name, STOP, False, b"", ([], []), None))
+        self.post(Invoke(self.rank, self.name, STOP, False, b"", NO_SHAPE, None))
         if timeout is not None:
             threading.Thread(target=self._enforce_stop, args=(timeout,), daemon=True).start()
 
@@ -204,8 +204,8 @@ class Instance(Owner):
         if not self._ending.acquire(blocking=False):
             return False
         self.failure = failure
+        self._on_end()
         runtime = self._runtime
-        runtime.residents.instances.pop(self.name, None)
         runtime.send(messages.ActorEnded(runtime.host, runtime.proc, self.name, failure))
         return True
 
@@ -213,7 +213,7 @@ class Instance(Owner):
         title = self._class.__name__ if self._class else self.name
         return as_actor_error(exception, f"{title}.{method}", self.rank, self._runtime.host_name)
 
-    def serve(self) -> None:
+    def serve(self, serve_async: Callable[["Instance", Callable[[], None]], None]) -> None:
         """Build the actor, and handle its messages until it stops or fails."""
         assert self._construction
         construction, self._construction = self._construction, None
@@ -228,8 +228,6 @@ class Instance(Owner):
             assert self._class
             build = partial(self._build, construction.arguments)
             if is_async(self._class):
-                from monarch_slurm.actor.async_loop import serve_async
-
                 serve_async(self, build)
             else:
                 self._serve_sync(build)
@@ -252,7 +250,7 @@ class Instance(Owner):
         self.actor = self._class(*args, **kwargs)
 
     def _run_thread_setup(self) -> None:
-        self._thread_setup = self._runtime.residents.thread_setup
+        self._thread_setup = self._runtime.thread_setup
         if self._thread_setup:
             self._thread_setup()
 
@@ -297,7 +295,7 @@ class Instance(Owner):
         if message.method in (PING, MARKER):
             return lambda: None
         actor_scope.set((self, message.rank, message.shape))
-        if self._thread_setup is not self._runtime.residents.thread_setup:
+        if self._thread_setup is not self._runtime.thread_setup:
             self._run_thread_setup()
         method = getattr(type(self.actor), message.method)
         args, kwargs = unpack(message.payload) if message.payload else ((), {})

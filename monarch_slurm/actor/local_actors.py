@@ -7,8 +7,8 @@ from queue import SimpleQueue
 
 from monarch_slurm.actor.failure import as_actor_error
 from monarch_slurm.actor.instance import CLEANUP_SECONDS, Instance
-from monarch_slurm.actor.runtime import current_runtime
-from monarch_slurm.actor.supervision import STOP_SECONDS, RootOwner, find_owned_mesh
+from monarch_slurm.actor.runtime import Runtime
+from monarch_slurm.actor.supervision import STOP_SECONDS, find_owned_mesh, root
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     ERROR,
@@ -18,23 +18,36 @@ from monarch_slurm.actor.transport.messages import (
     VALUE,
     Construct,
     Invoke,
+    Message,
 )
 from monarch_slurm.actor.transport.serialization import pack, unpack
 
 
 class LocalActors:
-    def __init__(self, *, lends_main_thread: bool) -> None:
-        self.root = RootOwner()
-        self.instances: dict[str, Instance] = {}
+    def __init__(self, runtime: Runtime, *, lends_main_thread: bool) -> None:
+        self._runtime = runtime
+        self._instances: dict[str, Instance] = {}
         self.bootstrapped = threading.Event()
-        self.thread_setup: Callable[[], None] | None = None
-        """Each actor's thread runs it before its next message, for settings that are per thread."""
         self._main_thread_is_free = lends_main_thread
         self._for_main_thread: SimpleQueue[Instance | None] = SimpleQueue()
         self._unfinished: dict[Instance, None] = {}
 
-    def construct(self, construction: Construct) -> None:
-        instance = self.instances[construction.actor] = Instance(construction)
+    def receive(self, message: Message) -> None:
+        """Acts on a message that the relay has sent to this process."""
+        if type(message) is Invoke:
+            self._invoke(message)
+        elif type(message) is messages.Deliver:
+            if receiver := self._runtime.receivers.get(message.port):
+                receiver.deliver(message.answers)
+        elif type(message) is Construct:
+            self._construct(message)
+        elif type(message) is messages.HostLost:
+            self._runtime.lose_host(message)
+
+    def _construct(self, construction: Construct) -> None:
+        name = construction.actor
+        instance = Instance(construction, on_end=lambda: self._instances.pop(name, None))
+        self._instances[name] = instance
         self._unfinished[instance] = None
         # The first actor gets the main thread, because some libraries work only there.
         if self._main_thread_is_free and not self._is_for_bootstrap(instance):
@@ -45,8 +58,8 @@ class LocalActors:
                 target=self._serve, args=(instance,), name=instance.name, daemon=True
             ).start()
 
-    def invoke(self, message: Invoke) -> None:
-        if instance := self.instances.get(message.actor):
+    def _invoke(self, message: Invoke) -> None:
+        if instance := self._instances.get(message.actor):
             if message.method == STOP:
                 instance.stop(unpack(message.payload))
             else:
@@ -68,11 +81,11 @@ class LocalActors:
     def _serve(self, instance: Instance) -> None:
         if not self._is_for_bootstrap(instance):
             self.bootstrapped.wait()
-        instance.serve()
+        instance.serve(_serve_async)
         del self._unfinished[instance]
 
     def _run_service(self, message: Invoke) -> None:
-        runtime = current_runtime()
+        runtime = self._runtime
         is_own_call = message.reply and message.reply[:2] == (runtime.host, runtime.proc)
         if not is_own_call:  # the bootstrap may be waiting for its own
             self.bootstrapped.wait()
@@ -101,11 +114,17 @@ class LocalActors:
                 instance.done.wait(max(deadline - time.monotonic(), 0))
         for instance in instances:
             instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
-        self.root.stop_owned_meshes()
+        root.stop_owned_meshes()
         for instance in list(self._unfinished):
             instance.stop()
             instance.done.wait(CLEANUP_SECONDS if instance.failure else None)
         self._for_main_thread.put(None)
+
+
+def _serve_async(instance: Instance, build: Callable[[], None]) -> None:
+    from monarch_slurm.actor.async_loop import serve_async  # asyncio is slow to import
+
+    serve_async(instance, build)
 
 
 def _was_spawned_here(instance: Instance) -> bool:

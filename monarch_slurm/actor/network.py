@@ -12,16 +12,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monarch_slurm.actor.host.process import ProcSettings
-from monarch_slurm.actor.plain_program import become_host
+from monarch_slurm.actor.host.relay import become_host
 from monarch_slurm.actor.proc_mesh import HostMesh, all_hosts
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import IntRanges
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import MAIN_HOST, Message
 from monarch_slurm.actor.transport.store import StoreLink, serve_store
+from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 __all__ = ["Hub", "NodeNews", "Spoke", "serve_store"]
-from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 # Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.
 _BEAT_SECONDS = 0.5
@@ -64,7 +64,9 @@ class Hub:
         self._lock = threading.Lock()
         self._missed_beats: dict[int, int] = {}
         self._departed: set[int] = set()
-        self._link = StoreLink(self.connection_info, self._receive)
+        self._link = StoreLink(
+            self.connection_info, MAIN_HOST, address, self._runtime.lost_hosts, self._receive
+        )
         self.batch = self._link.batch
         self.relay.to_other_host = self._link.send
         self._link.start()
@@ -149,18 +151,12 @@ class Spoke:
     """Makes this process a node's relay. `seat` is its number, plus all nodes a rejoining."""
 
     def __init__(
-        self,
-        connection_info: ConnectionInfo,
-        slot: int,
-        name: str,
-        address: str,
-        settings: ProcSettings,
+        self, hub: ConnectionInfo, index: int, name: str, address: str, settings: ProcSettings
     ) -> None:
-        self._relay = become_host(
-            slot + 1, name, address, bytes.fromhex(connection_info.key), settings
-        )
+        host = index + 1
+        self._relay = become_host(host, name, address, bytes.fromhex(hub.key), settings)
         self._runtime = current_runtime()
-        self._link = StoreLink(connection_info, self._receive)
+        self._link = StoreLink(hub, host, address, self._runtime.lost_hosts, self._receive)
         self._relay.to_other_host = self._link.send
         self._dismissed = threading.Event()
         self._missed_beats = 0
@@ -188,7 +184,7 @@ class Spoke:
             self._link.broken.wait(5)  # the hub closes the store once all have answered
         self._link.close()
         for host in list(self._link.peers):  # so that what this process itself waits for ends
-            self._runtime.receive(messages.HostLost(host, "", "this host has left the network"))
+            self._runtime.lose_host(messages.HostLost(host, "", "this host has left the network"))
         return self._dismissed.is_set()
 
     def _receive(self, sender: int, message: Message) -> None:

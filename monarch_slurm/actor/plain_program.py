@@ -8,26 +8,11 @@ import sys
 from collections.abc import Callable
 
 from monarch_slurm.actor.debugging.console import open_local_console
-from monarch_slurm.actor.host.linux import allow_many_descriptors
 from monarch_slurm.actor.host.process import ProcSettings
-from monarch_slurm.actor.host.relay import Relay
-from monarch_slurm.actor.local_actors import LocalActors
-from monarch_slurm.actor.runtime import Runtime, current_runtime, install_runtime
-from monarch_slurm.actor.transport.messages import MAIN_HOST, RELAY_PROC
+from monarch_slurm.actor.host.relay import Relay, become_host
+from monarch_slurm.actor.supervision import root
+from monarch_slurm.actor.transport.messages import MAIN_HOST
 from monarch_slurm.actor.transport.tcp import LOOPBACK
-
-
-def become_host(
-    host: int, host_name: str, address: str, key: bytes, settings: ProcSettings
-) -> Relay:
-    allow_many_descriptors()
-    runtime = Runtime(host, host_name, RELAY_PROC, address, key)
-    runtime.residents = LocalActors(lends_main_thread=False)
-    runtime.residents.bootstrapped.set()
-    runtime.relay = Relay(runtime, settings)
-    runtime.send = runtime.relay.handle
-    install_runtime(runtime)
-    return runtime.relay
 
 
 def start_plain_program() -> None:
@@ -40,7 +25,6 @@ def start_plain_program() -> None:
 def _finish(relay: Relay, pid: int) -> None:
     if os.getpid() != pid:  # a fork, such as a data loader's
         return
-    root = current_runtime().residents.root
     try:
         fatal = root.finish(quickly=hasattr(sys, "last_value"))
     finally:

@@ -15,15 +15,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
-from monarch_slurm.actor.actor_mesh import LOGGER, Actor, ActorGroup, ActorMesh
+from monarch_slurm.actor.actor_mesh import Actor, ActorGroup, ActorMesh, set_log_level
 from monarch_slurm.actor.calls import (
     Targets,
-    expect_all,
+    call_service,
     ping_all,
     run_on_procs,
-    send_control,
     targets_of,
-    unpack_answer,
+    unpack_only,
 )
 from monarch_slurm.actor.endpoints import Method, describe_methods, is_async, read_methods
 from monarch_slurm.actor.failure import MeshFailure
@@ -37,9 +36,10 @@ from monarch_slurm.actor.supervision import (
     actor_scope,
     current_owner,
     find_owned_mesh,
+    root,
 )
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import RELAY_PROC, SERVICE, Address, ProcId
+from monarch_slurm.actor.transport.messages import NO_SHAPE, RELAY_PROC, SERVICE, Address, ProcId
 from monarch_slurm.actor.transport.serialization import pack, pack_arguments, unsendable
 
 A = TypeVar("A", bound=Actor)
@@ -85,15 +85,13 @@ class ProcMesh(Mesh[ProcId]):
     @property
     def initialized(self) -> Future[bool]:
         """Ready when every process has started, and has run its bootstrap."""
-        targets = targets_of(enumerate(self._members))
-        return ping_all(targets, SERVICE, True)
+        return ping_all(targets_of(enumerate(self._members)), SERVICE, True)
 
     @property
     def host_mesh(self) -> "HostMesh":
         """The hosts of these procs, along `hosts`."""
 
-        hosts = list(dict.fromkeys(host for host, _ in self._members))
-        return HostMesh(Extent(["hosts"], [len(hosts)]), hosts)
+        return HostMesh.from_ids(list(dict.fromkeys(host for host, _ in self._members)))
 
     def spawn(self, name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
         """Build an actor in every proc, and return their mesh at once. The caller owns it."""
@@ -113,12 +111,9 @@ class ProcMesh(Mesh[ProcId]):
         actor, procs = runtime.unique_name(name), pickle.dumps(self)
 
         def start(targets: Targets, watch: Address) -> None:
+            details = (watch, actor, packed_class, arguments, procs)
             for host, on_host in targets.items():
-                runtime.send(
-                    messages.SpawnActors(
-                        host, on_host, watch, actor, packed_class, arguments, procs
-                    )
-                )
+                runtime.send(messages.SpawnActors(host, on_host, *details))
 
         mesh: ActorMesh[A] = ActorMesh(self.extent, ActorGroup(actor, methods, self))
         mesh._owned = OwnedActors(self._name, actor, self._members, start)
@@ -162,7 +157,7 @@ class ProcMesh(Mesh[ProcId]):
         procs = self._members
         relays = {(host, RELAY_PROC) for host, _ in procs}
         await run_on_procs(relays, _set_streaming, procs, stream_to_client, aggregate_window_sec)
-        await run_on_procs(procs, _set_level, level)
+        await run_on_procs(procs, set_log_level, level)
 
 
 def _checked_methods(cls: type) -> bytes:
@@ -177,16 +172,15 @@ def _checked_methods(cls: type) -> bytes:
 def _set_streaming(procs: list[ProcId], streaming: bool, window: float | None) -> None:
     runtime = current_runtime()
     assert runtime.relay
-    runtime.relay.set_streaming(
-        {name for host, name in procs if host == runtime.host}, streaming, window
-    )
+    names = {name for host, name in procs if host == runtime.host}
+    runtime.relay.set_streaming(names, streaming, window)
 
 
-def _set_level(level: int) -> None:
-    logging.getLogger(LOGGER).setLevel(level)
-    for instance in list(current_runtime().residents.instances.values()):
-        if logger := vars(instance.actor or Actor()).get("logger"):
-            logger.setLevel(level)
+def procs_of(mesh: Actor | ProcMesh) -> ProcMesh:
+    """Returns the procs that a mesh or slice of actors runs in. A proc mesh stands for itself."""
+    if not isinstance(mesh, ProcMesh | ActorMesh):
+        raise TypeError(f"This takes a mesh of procs or of actors, not {mesh!r}.")
+    return ProcMesh(mesh.extent, mesh._whole, mesh._window)
 
 
 def this_proc() -> ProcMesh:
@@ -322,12 +316,8 @@ def this_host() -> HostMesh:
 
 def all_hosts() -> HostMesh:
     """The nodes of the run, along the dimension `hosts`. In a plain script, this machine alone."""
-    hosts = current_runtime().hosts
-    return HostMesh(Extent(["hosts"], [len(hosts)]), hosts)
+    return HostMesh.from_ids(current_runtime().hosts)
 
-
-A = TypeVar("A", bound=Actor)
-P = ParamSpec("P")
 
 _controllers: dict[str, Any] = {}
 _lock = threading.Lock()
@@ -350,19 +340,17 @@ def get_or_spawn_controller(
     name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
 ) -> Future[A]:
     """The program's one actor of this name, in the main process. The first caller builds it."""
-    targets = targets_of([(0, current_runtime().main)])
-    payload = pack((_controller, (name, Class, args, kwargs)))
-    reply, future = expect_all(targets, lambda answers: unpack_answer(answers[0]))
-    send_control(targets, SERVICE, "get_or_spawn_controller", reply, payload)
-    return future
+    payload = pack((_get_or_spawn, (name, Class, args, kwargs)))
+    return call_service([current_runtime().main], "get_or_spawn_controller", payload, unpack_only)
 
 
-def _controller(name: str, cls: type[Actor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    root = current_runtime().residents.root
+def _get_or_spawn(
+    name: str, cls: type[Actor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     with _lock:
         if name not in _controllers:
             owner = _ControllerOwner()
-            actor_scope.set((owner, 0, ([], [])))
+            actor_scope.set((owner, 0, NO_SHAPE))
             mesh = this_proc().spawn(name, cls, *args, **kwargs)
             root.owned_meshes.update(owner.owned_meshes)
             _controllers[name] = mesh, owner

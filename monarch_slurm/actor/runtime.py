@@ -5,20 +5,9 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import (
-    Address,
-    Answer,
-    HostLost,
-    Message,
-    ProcId,
-    Routed,
-)
-
-if TYPE_CHECKING:
-    from monarch_slurm.actor.host.relay import Relay
+from monarch_slurm.actor.transport.messages import Address, Answer, HostLost, ProcId, Routed
 
 
 class Receiver(Protocol):
@@ -29,9 +18,16 @@ class Receiver(Protocol):
     def host_lost(self, news: HostLost) -> None: ...
 
 
+class OutputControl(Protocol):
+    """What the layers below a relay need of it: control over its procs' output."""
+
+    def flush_output(self) -> None: ...
+
+    def set_streaming(self, procs: set[str], streaming: bool, window: float | None) -> None: ...
+
+
 class Runtime:
     send: Callable[[Routed], None]
-    residents: "Residents"
 
     def __init__(self, host: int, host_name: str, proc: str, address: str, key: bytes) -> None:
         self.host = host
@@ -45,7 +41,10 @@ class Runtime:
         self.hosts: Sequence[int] = range(host, host + 1)
         """The hosts that the program may use."""
         self.lost_hosts: dict[int, HostLost] = {}
-        self.relay: Relay | None = None
+        self.relay: OutputControl | None = None
+        """The host's relay, if it runs in this process."""
+        self.thread_setup: Callable[[], None] | None = None
+        """Applies per-thread settings. Each actor's thread calls it before its next message."""
         self.receivers: dict[int, Receiver] = {}
         self._token = secrets.token_hex(4)
         self._names = itertools.count(1)
@@ -65,25 +64,18 @@ class Runtime:
 
     def listen(self, address: Address, receiver: Receiver) -> None:
         self.receivers[address[2]] = receiver
-        if self.lost_hosts:
-            for news in list(self.lost_hosts.values()):
-                receiver.host_lost(news)
+        for news in list(self.lost_hosts.values()):
+            receiver.host_lost(news)
 
-    def receive(self, message: Message) -> None:
-        if type(message) is messages.Invoke:
-            self.residents.invoke(message)
-        elif type(message) is messages.Deliver:
-            if receiver := self.receivers.get(message.port):
-                receiver.deliver(message.answers)
-        elif type(message) is messages.Construct:
-            self.residents.construct(message)
-        elif type(message) is HostLost:
-            self.lost_hosts[message.lost] = message
-            for receiver in list(self.receivers.values()):
-                receiver.host_lost(message)
+    def lose_host(self, news: HostLost) -> None:
+        """Records the loss of a host, and tells every open port."""
+        self.lost_hosts[news.lost] = news
+        for receiver in list(self.receivers.values()):
+            receiver.host_lost(news)
 
 
 _current: Runtime | None = None
+_start_default: Callable[[], None]
 _creation = threading.Lock()
 
 
@@ -92,11 +84,15 @@ def current_runtime() -> Runtime:
     if _current is None:
         with _creation:
             if _current is None:
-                from monarch_slurm.actor.plain_program import start_plain_program
-
-                start_plain_program()
+                _start_default()
     assert _current is not None
     return _current
+
+
+def set_default_start(start: Callable[[], None]) -> None:
+    """Sets the function that installs a runtime when a process without one first needs it."""
+    global _start_default
+    _start_default = start
 
 
 def _refuse_in_fork(message: Routed) -> None:

@@ -232,14 +232,11 @@ class ValueMesh(Mesh[T]):
 
 
 def describe_ranks(ranks: Iterable[int]) -> str:
-    """As in `0-3,7`."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and rank == runs[-1][1] + 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    """Formats ranks as in `0-3,7`."""
+    spans = IntRanges(sorted(ranks)).spans
+    return ",".join(
+        str(start) if end == start + 1 else f"{start}-{end - 1}" for start, end in spans
+    )
 
 
 class IntRanges(Sequence[int]):

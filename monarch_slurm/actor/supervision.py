@@ -76,7 +76,7 @@ actor_scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", d
 
 def current_owner() -> Owner:
     current = actor_scope.get()
-    return current[0] if current else current_runtime().residents.root
+    return current[0] if current else root
 
 
 class OwnedMesh:
@@ -232,6 +232,7 @@ class RootOwner(Owner):
             failure = self._failures.get()
             try:
                 if self.fatal is None:
+                    # Users assign the hook to the package, so it is looked up there each time.
                     sys.modules["monarch_slurm.actor"].unhandled_fault_hook(failure)
             except BaseException as raised:
                 self._give_up(failure, raised)
@@ -239,7 +240,7 @@ class RootOwner(Owner):
 
     def _give_up(self, failure: MeshFailure, raised: BaseException) -> None:
         if relay := current_runtime().relay:
-            relay.output.flush()
+            relay.flush_output()
         if not isinstance(raised, SystemExit):
             sys.excepthook(type(raised), raised, raised.__traceback__)
         print(f"Unhandled failure: {failure.report()}", file=sys.stderr, flush=True)
@@ -267,6 +268,10 @@ class RootOwner(Owner):
         return self.fatal
 
 
+root = RootOwner()
+os.register_at_fork(after_in_child=root.__init__)  # type: ignore[misc]
+
+
 @contextlib.contextmanager
 def as_main_program() -> Iterator[None]:
     """For an actor on a proc's main thread: the code inside is the top of a tree of its own."""
@@ -277,7 +282,7 @@ def as_main_program() -> Iterator[None]:
         yield
         is_done = True
     finally:
-        fatal = runtime.residents.root.finish(quickly=not is_done)
+        fatal = root.finish(quickly=not is_done)
         actor_scope.reset(outer)
         if fatal:
             runtime.send(
@@ -296,4 +301,4 @@ def exit_now(status: int) -> None:
 
 def shutdown_context() -> Future[None]:
     """Stop all that the main program has spawned. It happens by itself at exit."""
-    return run_in_background(current_runtime().residents.root.stop_owned_meshes)
+    return run_in_background(root.stop_owned_meshes)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Literal
 
-from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.calls import run_on_proc
 from monarch_slurm.actor.debugging.stacks import collect_stacks, describe_stacks
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import is_interactive
@@ -52,7 +52,7 @@ class Pause:
     where: str
 
     def __str__(self) -> str:
-        return describe(self)
+        return f"{self.actor} {self.rank} on {self.host} at {self.where}"
 
 
 @dataclass
@@ -65,23 +65,13 @@ class _Session:
 
 
 _sessions: dict[str, _Session] = {}
-
-
-def announce_on_stderr(pause: Pause) -> None:
-    print(f"{describe(pause)} is paused.", file=sys.stderr, flush=True)
-
-
-announce: Callable[[Pause], None] = announce_on_stderr
+_pause_handler: Callable[[Pause], None] | None = None
 
 
 def set_pause_handler(handler: Callable[[Pause], None]) -> None:
     """Sets the function that tells the user when an actor has stopped at a breakpoint."""
-    global announce
-    announce = handler
-
-
-def describe(pause: Pause) -> str:
-    return f"{pause.actor} {pause.rank} on {pause.host} at {pause.where}"
+    global _pause_handler
+    _pause_handler = handler
 
 
 def any_actor_paused() -> bool:
@@ -95,7 +85,7 @@ def next_command(pause: Pause, text: str) -> str:
     session.pause, session.text = pause, session.text + text
     session.settled.set()
     if is_new:
-        announce(pause)
+        (_pause_handler or _announce_in_plain_program)(pause)
     return session.commands.get()
 
 
@@ -108,9 +98,7 @@ def resumed(pause_id: str, text: str) -> None:
 
 def paused() -> list[_Session]:
     """Less those whose process has ended."""
-    for session, probe in [
-        (s, run_on_procs([s.pause.proc], bool)) for s in list(_sessions.values())
-    ]:
+    for session, probe in [(s, run_on_proc(s.pause.proc, bool)) for s in list(_sessions.values())]:
         with contextlib.suppress(TimeoutError):
             if probe.exception(_QUIET_SECONDS):
                 resumed(session.pause.id, "The process has ended.\n")
@@ -135,43 +123,38 @@ def _take_text(session: _Session) -> str:
 def _attach(session: _Session, ask: Ask) -> bool:
     """False at the end of the input."""
     pause = session.pause
-    text = f"Attached to {describe(pause)}.\n"
+    text = f"Attached to {pause}.\n"
     while pause.id in _sessions and session.settled.is_set():
         command = ask(text + _take_text(session), f"({pause.actor} {pause.rank}) ")
         if command is None or command.strip() == "detach":
             return command is not None
         text = ""
         _command([session], command)
-    is_running = pause.id in _sessions
-    ask(_take_text(session) + "It is running, and is listed when it stops.\n" * is_running, "")
+    status = "It is running, and is listed when it stops.\n" if pause.id in _sessions else ""
+    ask(_take_text(session) + status, "")
     return True
 
 
 def _select(actor: str, ranks: str) -> list[_Session]:
-    """`ranks` is as in `0,2:6:2`."""
-    spans = [[int(n) if n.strip() else None for n in part.split(":")] for part in ranks.split(",")]
-    return [
-        session
-        for session in paused()
-        if session.pause.actor == actor
-        and any(
-            span == [session.pause.rank]
-            if len(span) == 1
-            else session.pause.rank in range(sys.maxsize)[slice(*span)]
-            for span in spans
-        )
-    ]
+    """Returns the paused members of a mesh that `ranks` names, as in `0,2:6:2`."""
+    parts = [[int(n) if n.strip() else None for n in part.split(":")] for part in ranks.split(",")]
+
+    def is_named(rank: int) -> bool:
+        slices = [slice(*part) for part in parts if len(part) > 1]
+        return [rank] in parts or any(rank in range(sys.maxsize)[each] for each in slices)
+
+    return [s for s in paused() if s.pause.actor == actor and is_named(s.pause.rank)]
 
 
 def _listing() -> str:
-    return "".join(f"{describe(s.pause)}\n" for s in paused()) or "No actor is paused.\n"
+    return "".join(f"{s.pause}\n" for s in paused()) or "No actor is paused.\n"
 
 
 def run_debug_session(ask: Ask) -> None:
     """Returns when no actor is paused, or the person leaves."""
     if len(waiting := paused()) == 1 and not _attach(waiting[0], ask):
         return
-    text = _listing() + "Type `help` for the commands.\n" * bool(paused())
+    text = _listing() + ("Type `help` for the commands.\n" if paused() else "")
     while paused():
         line = ask(text, "(debug) ")
         if line is None or (line := line.strip()) in ("quit", "q"):
@@ -182,7 +165,7 @@ def run_debug_session(ask: Ask) -> None:
         elif match := re.fullmatch(r"a(?:ttach)? +(.+) +(\d+)", line):
             if (found := _select(match[1], match[2])) and not _attach(found[0], ask):
                 return
-            text = "That actor is not paused.\n" * (not found) + _listing()
+            text = ("" if found else "That actor is not paused.\n") + _listing()
         elif match := re.fullmatch(r"cast +(.+?) +ranks\(([\d,: ]+)\) +(.+)", line):
             try:
                 found = _select(match[1], match[2])
@@ -192,7 +175,8 @@ def run_debug_session(ask: Ask) -> None:
                 _take_text(session)
             _command(found, match[3])
             text = "".join(f"[{s.pause.actor} {s.pause.rank}] {s.text}" for s in found if s.text)
-            text += "None of those is paused.\n" * (not found)
+            if not found:
+                text = "None of those is paused.\n"
         elif line:
             text = _listing() if line in ("list", "l") else _HELP
     ask(text or "No actor is paused.\n", "")
@@ -210,7 +194,6 @@ def open_console(address: str) -> ConnectionInfo:
 
 def open_local_console() -> None:
     """For a plain program: its own user finds it by its pid, and no port is opened."""
-    set_pause_handler(_announce_in_plain_program)
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(_local_name(os.getpid()))
@@ -297,7 +280,7 @@ def _announce_in_plain_program(pause: Pause) -> None:
         "monarch_slurm.actor.debug()" if is_interactive() else f"monarch-slurm debug {os.getpid()}"
     )
     if is_interactive() or not _has_terminal():
-        print(f"{describe(pause)} is paused. Attach with: {how}", file=sys.stderr, flush=True)
+        print(f"{pause} is paused. Attach with: {how}", file=sys.stderr, flush=True)
     else:
         # Not at once, so that ranks which stop together are listed together.
         timer = threading.Timer(0.3, _debug_if_paused)

@@ -8,15 +8,13 @@ import sys
 from types import FrameType
 from typing import IO, Any, cast
 
-from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.calls import run_on_host
 from monarch_slurm.actor.debugging.console import Pause, next_command, resumed
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.instance import USER_CODE_CALLERS, Instance
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import current_owner
-from monarch_slurm.actor.transport.messages import MAIN_HOST, RELAY_PROC
-
-_CONSOLE = [(MAIN_HOST, RELAY_PROC)]
+from monarch_slurm.actor.transport.messages import MAIN_HOST
 
 
 class _Terminal(io.StringIO):
@@ -38,12 +36,12 @@ class _Terminal(io.StringIO):
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
         runtime = current_runtime()
         pause = Pause(self._id, (runtime.host, runtime.proc), *self._who, self.where)
-        asking = run_on_procs(_CONSOLE, next_command, pause, self.take())
-        asking.wait(None)
-        return asking.get()[0] + "\n"
+        asking = run_on_host(MAIN_HOST, next_command, pause, self.take())
+        asking.wait()
+        return asking.get() + "\n"
 
     def leave(self) -> None:
-        run_on_procs(_CONSOLE, resumed, self._id, self.take()).wait(None)
+        run_on_host(MAIN_HOST, resumed, self._id, self.take()).wait()
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -8,13 +8,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from monarch_slurm.actor.calls import run_on_procs
+from monarch_slurm.actor.calls import run_on_hosts
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
 from monarch_slurm.actor.host.linux import process_state
 from monarch_slurm.actor.host.output import format_ranks
 from monarch_slurm.actor.host.process import STACK_SIGNAL, Child
+from monarch_slurm.actor.host.relay import current_relay
 from monarch_slurm.actor.runtime import current_runtime
-from monarch_slurm.actor.transport.messages import RELAY_PROC, ProcId
+from monarch_slurm.actor.transport.messages import ProcId
 
 _ANSWER_SECONDS = 1
 _HOST_SECONDS = 10
@@ -36,12 +37,12 @@ class Stack:
 
 def collect_stacks(hosts: Iterable[int]) -> list[Stack]:
     """Of the hosts that answer in time."""
-    asked = [run_on_procs([(host, RELAY_PROC)], _stacks_of_host) for host in hosts]
+    asked = run_on_hosts(hosts, _stacks_of_host)
     deadline = time.monotonic() + _HOST_SECONDS
     stacks = []
-    for future in asked:
+    for future in asked.values():
         with contextlib.suppress(TimeoutError, RuntimeError):
-            stacks += future.get(max(deadline - time.monotonic(), 0))[0]
+            stacks += future.get(max(deadline - time.monotonic(), 0))
     return stacks
 
 
@@ -61,9 +62,7 @@ def describe_stacks(stacks: list[Stack]) -> str:
 
 
 def _stacks_of_host() -> list[Stack]:
-    runtime = current_runtime()
-    assert runtime.relay
-    children = list(runtime.relay.children().values())
+    host_name, children = current_runtime().host_name, list(current_relay().children().values())
     for child in children:
         with contextlib.suppress(OSError):
             os.ftruncate(child.stack_file, 0)
@@ -75,7 +74,7 @@ def _stacks_of_host() -> list[Stack]:
         time.sleep(0.02)
         earlier, dumps = dumps, [_read_dump(child) for child in children]
     return [
-        Stack(child.label, child.rank, runtime.host_name, _tidy(dump) if dump else _silence(child))
+        Stack(child.label, child.rank, host_name, _tidy(dump) if dump else _silence(child))
         for child, dump in zip(children, dumps, strict=True)
     ]
 
@@ -94,11 +93,9 @@ def _silence(child: Child) -> str:
 
 
 def stopped_procs() -> list[ProcId]:
-    """Called in a relay."""
-    runtime = current_runtime()
-    assert runtime.relay
-    children = runtime.relay.children().items()
-    return [(runtime.host, name) for name, c in children if process_state(c.process.pid) == "T"]
+    """Returns this host's procs that a signal has suspended. Call it in the relay."""
+    host, children = current_runtime().host, current_relay().children().items()
+    return [(host, name) for name, child in children if process_state(child.process.pid) == "T"]
 
 
 def _tidy(dump: str) -> str:

@@ -61,14 +61,15 @@ def main(descriptor: int, stack_file: int) -> None:
     runtime = Runtime(init.host, init.host_name, init.proc, init.address, init.key)
     runtime.main, runtime.hosts = inherited.main, inherited.hosts
     runtime.lost_hosts = {news.lost: news for news in init.lost_hosts}
-    runtime.send, runtime.residents = pipe.send, LocalActors(lends_main_thread=True)
+    runtime.send = pipe.send
+    actors = LocalActors(runtime, lends_main_thread=True)
     install_runtime(runtime)
     atexit.register(pipe.flush, 5)
 
     def listen() -> None:
         try:
             for message in incoming:
-                runtime.receive(message)
+                actors.receive(message)
                 del message  # it may hold shared memory
         except Exception:
             traceback.print_exc()
@@ -82,9 +83,9 @@ def main(descriptor: int, stack_file: int) -> None:
         reason = f"Its bootstrap raised an exception.\n{format_user_traceback(exception).rstrip()}"
         runtime.send(messages.ExitReason(runtime.host, runtime.proc, reason))
         sys.exit(1)
-    runtime.residents.bootstrapped.set()
+    actors.bootstrapped.set()
     try:
-        runtime.residents.lend_main_thread()
+        actors.lend_main_thread()
     except ProcessExit as leaving:
         sys.exit(*leaving.args)
 

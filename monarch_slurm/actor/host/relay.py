@@ -16,16 +16,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from monarch_slurm.actor.failure import MeshFailure, SupervisionError
-from monarch_slurm.actor.host.linux import describe_exit, oom_kills
+from monarch_slurm.actor.host.linux import allow_many_descriptors, describe_exit, oom_kills
 from monarch_slurm.actor.host.output import WINDOW_SECONDS, LineFolder, format_ranks, print_lines
 from monarch_slurm.actor.host.process import Child, ProcSettings
-from monarch_slurm.actor.runtime import Runtime, current_runtime
+from monarch_slurm.actor.local_actors import LocalActors
+from monarch_slurm.actor.runtime import Runtime, current_runtime, install_runtime
 from monarch_slurm.actor.supervision import STOP_SECONDS
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import (
     ERROR,
     LOST,
     MAIN_HOST,
+    NO_SHAPE,
     RELAY_PROC,
     SERVICE,
     STOP,
@@ -136,7 +138,9 @@ class _Proc:
 class Relay:
     """Never unpickles a user's value, and never waits for a proc. Folds are of our own."""
 
-    def __init__(self, runtime: Runtime, settings: ProcSettings) -> None:
+    def __init__(
+        self, runtime: Runtime, receive: Callable[[Message], None], settings: ProcSettings
+    ) -> None:
         self.to_other_host: Callable[[int, Message], None] = lambda host, message: None
         self.output = LineFolder(
             print_lines
@@ -146,9 +150,7 @@ class Relay:
         self._runtime = runtime
         self.settings = settings
         self._lock = threading.RLock()
-        self._procs = {
-            RELAY_PROC: _Proc(RELAY_PROC, runtime.receive, (runtime.host, RELAY_PROC, 0))
-        }
+        self._procs = {RELAY_PROC: _Proc(RELAY_PROC, receive, (runtime.host, RELAY_PROC, 0))}
         self._by_descriptor: dict[int, Child] = {}
         self._deaths: dict[str, MeshFailure] = {}
         self._open_calls = OpenCalls(self.handle)
@@ -193,6 +195,9 @@ class Relay:
     def has_procs_ending(self) -> bool:
         with self._lock:
             return any(proc.stopping for proc in self._procs.values())
+
+    def flush_output(self) -> None:
+        self.output.flush()
 
     def set_streaming(self, procs: set[str], streaming: bool, window: float | None) -> None:
         self.output.window = window or WINDOW_SECONDS
@@ -340,18 +345,9 @@ class Relay:
                 self._deaths[name] = MeshFailure("", (rank,), runtime.host_name, reason)
                 self._notify_owner(request.watch, rank, self._deaths[name])
                 continue
-            child.pipe.send(
-                messages.InitProc(
-                    runtime.host,
-                    runtime.host_name,
-                    name,
-                    runtime.address,
-                    runtime.key,
-                    list(runtime.lost_hosts.values()),
-                    self.settings.ignored_signals,
-                    request.inherited,
-                )
-            )
+            identity = (runtime.host, runtime.host_name, name, runtime.address, runtime.key)
+            lost_hosts, ignored = list(runtime.lost_hosts.values()), self.settings.ignored_signals
+            child.pipe.send(messages.InitProc(*identity, lost_hosts, ignored, request.inherited))
             proc = self._procs[name] = _Proc(name, child.pipe.send, request.watch, child)
             self._by_descriptor[child.pipe.connection.fileno()] = child
             self._poll.register(child.pipe.connection, select.EPOLLIN)
@@ -427,6 +423,16 @@ class Relay:
         if self._by_descriptor.pop(child.pipe.connection.fileno(), None):
             self._poll.unregister(child.pipe.connection)
 
+    def _describe_death(self, proc: _Proc, child: Child, status: int) -> MeshFailure:
+        reason = f"process {child.process.pid} {describe_exit(status)}"
+        is_oom = status == -signal.SIGKILL and oom_kills() > proc.earlier_oom_kills
+        if is_oom:
+            reason += " from the kernel's OOM killer"
+        if proc.exit_reason:
+            reason += f". {proc.exit_reason}"
+        host = self._runtime.host_name
+        return MeshFailure("", (child.rank,), host, reason, exit_status=status, oom_killed=is_oom)
+
     def _await_exit(self, proc: _Proc, child: Child) -> None:
         returncode = child.wait()
         if self._runtime.host != MAIN_HOST:
@@ -437,21 +443,9 @@ class Relay:
             self._hang_up(child)
             del self._procs[proc.name]
             child.close()
-            death = None
-            if not proc.stopping:
-                reason = f"process {child.process.pid} {describe_exit(returncode)}"
-                is_oom = returncode == -signal.SIGKILL and oom_kills() > proc.earlier_oom_kills
-                if is_oom:
-                    reason += " from the kernel's OOM killer"
-                reason += f". {proc.exit_reason}" if proc.exit_reason else ""
-                death = self._deaths[proc.name] = MeshFailure(
-                    "",
-                    (child.rank,),
-                    self._runtime.host_name,
-                    reason,
-                    exit_status=returncode,
-                    oom_killed=is_oom,
-                )
+            death = None if proc.stopping else self._describe_death(proc, child, returncode)
+            if death:
+                self._deaths[proc.name] = death
                 self._notify_owner(proc.watch, child.rank, death)
             # Owners hear first, so that a caller who then respawns finds the loss recorded.
             for hosted in proc.actors.values():
@@ -462,15 +456,30 @@ class Relay:
                 self.handle(messages.OwnerGone(host, (self._runtime.host, proc.name)))
 
 
+def become_host(
+    host: int, host_name: str, address: str, key: bytes, settings: ProcSettings
+) -> Relay:
+    """Installs a new runtime in this process, and starts the host's relay in it."""
+    allow_many_descriptors()
+    runtime = Runtime(host, host_name, RELAY_PROC, address, key)
+    actors = LocalActors(runtime, lends_main_thread=False)
+    actors.bootstrapped.set()
+    relay = Relay(runtime, actors.receive, settings)
+    runtime.relay, runtime.send = relay, relay.handle
+    install_runtime(runtime)
+    return relay
+
+
 def current_relay() -> Relay:
     """Returns the relay that runs in this process. Raises RuntimeError in a proc."""
-    if (relay := current_runtime().relay) is None:
+    relay = current_runtime().relay
+    if not isinstance(relay, Relay):
         raise RuntimeError("This process is a proc. Use run_on_host to reach its relay.")
     return relay
 
 
 def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:
-    return messages.Invoke(0, actor, STOP, False, pack(timeout), ([], []), None)
+    return messages.Invoke(0, actor, STOP, False, pack(timeout), NO_SHAPE, None)
 
 
 def _owner_stopped_proc(proc: _Proc, hosted: _HostedActor) -> bool:

@@ -34,6 +34,7 @@ Target: TypeAlias = tuple[str, int]
 """A proc, and its rank in the mesh that is addressed."""
 Shape: TypeAlias = tuple[list[str], list[int]]
 """The labels and sizes of the mesh that is addressed."""
+NO_SHAPE: Shape = ([], [])
 OutputLine: TypeAlias = tuple[str, int, str, list[int]]
 """The label of a proc mesh, 1 or 2 for stdout or stderr, the text, and the ranks that wrote it."""
 

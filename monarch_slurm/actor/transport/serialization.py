@@ -46,7 +46,6 @@ _MAP_FROM_BYTES = 1024 * 1024  # smaller ones are copied, as a process has only 
 _MAX_SEGMENTS = 32
 _KEEP_SECONDS = 2
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]

@@ -11,14 +11,13 @@ import socket
 import struct
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import TypeAlias
 
 from torch.distributed import DistError, TCPStore
 
-from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport.messages import Heartbeat, Message, decode, encode
 from monarch_slurm.actor.transport.tcp import BlobExchange, ConnectionInfo, count_dropped
 
@@ -97,15 +96,20 @@ class StoreLink:
     """Only its own threads touch the store, since a frozen store blocks its clients for ever."""
 
     def __init__(
-        self, connection_info: ConnectionInfo, receive: Callable[[int, Message], None]
+        self,
+        store: ConnectionInfo,
+        host: int,
+        address: str,
+        lost_hosts: Container[int],
+        receive: Callable[[int, Message], None],
     ) -> None:
-        runtime = current_runtime()
+        key = bytes.fromhex(store.key)
         self.broken = threading.Event()
-        self.blobs = BlobExchange(runtime.address, runtime.key)
-        self._server_address = connection_info.address, connection_info.port
-        self._signer = Signer(runtime.key, runtime.host)
-        self._host = runtime.host
-        self._lost_hosts = runtime.lost_hosts
+        self.blobs = BlobExchange(address, key)
+        self._server_address = store.address, store.port
+        self._signer = Signer(key, host)
+        self._host = host
+        self._lost_hosts = lost_hosts
         self._receive = receive
         self._outbox: SimpleQueue[tuple[int, list[_Envelope] | None] | None] = SimpleQueue()
         self._holding = threading.Lock()
