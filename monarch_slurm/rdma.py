@@ -33,10 +33,12 @@ _YES, _NO = b"y", b"n"
 
 
 def get_rdma_backend() -> Literal["tcp"]:
+    """Returns the name of the transport, which is always TCP."""
     return "tcp"
 
 
 def is_ibverbs_available() -> bool:
+    """Returns False, since this package never uses ibverbs."""
     return False
 
 
@@ -77,13 +79,13 @@ class _Memory:
 
 
 class _Regions:
-    """What this process has exposed."""
+    """The memory that this process has exposed, and the server through which others reach it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._server: AuthenticatedServer | None = None
         self._key = b""
-        # Not from 1, or a dead process's handle could reach another's memory on a reused port.
+        # Start at random, or a dead process's handle could reach another's memory on a reused port.
         self._numbers = itertools.count(secrets.randbits(62))
         self.exposed: dict[int, _Memory] = {}
 
@@ -123,7 +125,7 @@ _regions = _Regions()
 
 
 class RDMABuffer:
-    """A small handle, which can be sent anywhere, to live memory. It keeps that alive until `drop`.
+    """A small handle to live memory. It can be sent anywhere, and keeps the memory until `drop`.
 
     Nothing locks the memory: a reader sees whatever the owner is writing at the time.
     """
@@ -136,19 +138,21 @@ class RDMABuffer:
         self._server_address, self._number = _regions.expose(memory)
 
     def read_only_slice(self, offset: int, size: int) -> Self:
-        """For reading only."""
+        """Returns a handle that reads `size` bytes, from `offset` in the exposed memory."""
         part = copy.copy(self)
         part._offset, part._size, part._is_writable = offset, size, False
         return part
 
     def is_exposed(self) -> bool:
+        """Returns whether the handle still works. Call it in the process that made the handle."""
         return _regions.has(self._number)
 
     def drop_locally(self) -> None:
+        """Drops the buffer without a connection. Call it in the process that made the handle."""
         _regions.exposed.pop(self._number, None)
 
     def size(self) -> int:
-        """In bytes."""
+        """Returns the size in bytes."""
         return self._size
 
     def read_into(self, dst: Any, *, timeout: float = 60) -> Future[None]:
@@ -204,7 +208,7 @@ class RDMAAction:
         return self
 
     def submit(self, timeout: float = 60) -> Future[None]:
-        """`timeout` is the longest silence of the other process."""
+        """Starts the transfers. `timeout` is how long the other process may stay silent."""
         transfers = self._transfers.copy()
 
         def run() -> None:

@@ -1,4 +1,4 @@
-"""torch.distributed over a mesh: a process group in one call, or torchrun's environment."""
+"""Sets up torch.distributed on a mesh: a process group in one call, or torchrun's environment."""
 
 import os
 import runpy
@@ -33,11 +33,11 @@ __all__ = [
 ]
 
 _stores: list[Any] = []
-"""The store that this process serves, kept alive."""
+"""Keeps alive the store that this process serves."""
 
 
 def rank_environment(point: Point, address: str, port: int) -> dict[str, str]:
-    """The last dimension is the local one."""
+    """Returns torchrun's variables for a rank. The mesh's last dimension is the local one."""
     world, local = point.extent.nelements, (point.extent.sizes or [1])[-1]
     values = {
         "RANK": point.rank,
@@ -98,7 +98,7 @@ def setup_torch_elastic_env(
     master_port: int | None = None,
     use_ipaddr: object = None,
 ) -> None:
-    """Set RANK, MASTER_ADDR and their kin in every proc. The default is rank 0's IPv4 address."""
+    """Sets torchrun's variables in every proc. The default master is rank 0's IPv4 address."""
     _setting_up(proc_mesh, master_addr, master_port).get()
 
 
@@ -108,15 +108,16 @@ async def setup_torch_elastic_env_async(
     master_port: int | None = None,
     use_ipaddr: object = None,
 ) -> None:
+    """Does what `setup_torch_elastic_env` does, without blocking the event loop."""
     await _setting_up(proc_mesh, master_addr, master_port)
 
 
 def init_process_group(
     mesh: ProcMesh | Actor, backend: str | None = None, timeout: timedelta = timedelta(minutes=10)
 ) -> Future[None]:
-    """Make the procs of a mesh or slice torch.distributed's default group, in place of any other.
+    """Makes the procs of a mesh or slice torch.distributed's default group, replacing any other.
 
-    With GPUs, each proc takes the one of its place on its host, and device tensors use RCCL.
+    With GPUs, each proc takes the one of its local rank, and device tensors use RCCL.
     """
     procs = procs_of(mesh)
 
@@ -153,7 +154,7 @@ def _join_group(
             raise ValueError(
                 f"Proc {local_rank} of {runtime.host_name} has no GPU: there are {count}."
             )
-        # A proc that sees one device has been given it, by its bootstrap perhaps.
+        # If a proc sees only one device, that was assigned to it, perhaps by its bootstrap.
         device = torch.device("cuda", local_rank if count > 1 else 0)
         torch.cuda.set_device(device)
         runtime.thread_setup = partial(torch.cuda.set_device, device)  # it is per thread
@@ -183,7 +184,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
-        """`script_args` is `[path, ...]` or `["-m", module, ...]`."""
+        """Runs a script as `__main__`. `script_args` is `[path, ...]` or `["-m", module, ...]`."""
         if script_args in ([], ["-m"]):
             raise ValueError("script_args needs a path, or -m and a module.")
         _set_environment(self._point, master_addr, master_port)

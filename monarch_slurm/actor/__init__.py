@@ -1,4 +1,8 @@
-"""Actors on meshes of processes, with the names and meanings of PyTorch Monarch's."""
+"""Actors on meshes of processes, with the names and meanings of PyTorch Monarch's.
+
+A host holds procs, and a proc holds actors. Every message passes through the host's relay. Code
+that launches hosts also uses `network`, `host`, `transport` and `debugging`.
+"""
 
 from monarch_slurm.actor.actor_context import (
     context,
@@ -50,54 +54,18 @@ from monarch_slurm.actor.supervision import shutdown_context
 from monarch_slurm.actor.transport.messages import RELAY_PROC, ProcId
 from monarch_slurm.actor.transport.tcp import dropped_messages
 
-__all__ = [
-    "RELAY_PROC",
-    "Accumulator",
-    "Actor",
-    "ActorError",
-    "ActorMesh",
-    "Channel",
-    "Endpoint",
-    "Extent",
-    "Future",
-    "HostMesh",
-    "IntRanges",
-    "MeshFailure",
-    "Point",
-    "Port",
-    "PortReceiver",
-    "ProcId",
-    "ProcMesh",
-    "Runtime",
-    "SupervisionError",
-    "ValueMesh",
-    "all_hosts",
-    "as_endpoint",
-    "broadcast_to_hosts",
-    "call_reduced",
-    "concurrent_endpoint",
-    "context",
-    "current_actor_name",
-    "current_rank",
-    "current_runtime",
-    "current_size",
-    "debug",
-    "dropped_messages",
-    "endpoint",
-    "get_or_spawn_controller",
-    "procs_of",
-    "respawn",
-    "run_in_background",
-    "run_on_host",
-    "run_on_hosts",
-    "run_on_proc",
-    "run_on_procs",
-    "send",
-    "shutdown_context",
+__all__ = [  # noqa: RUF022 - grouped by origin
+    # As in Monarch.
+    "Accumulator", "Actor", "ActorError", "ActorMesh", "Channel", "Endpoint", "Extent", "Future",
+    "HostMesh", "MeshFailure", "Point", "Port", "PortReceiver", "ProcMesh", "SupervisionError",
+    "ValueMesh", "as_endpoint", "concurrent_endpoint", "context", "current_actor_name",
+    "current_rank", "current_size", "endpoint", "get_or_spawn_controller", "send",
+    "shutdown_context", "this_host", "this_proc", "unhandled_fault_hook",
+    # Our additions.
+    "RELAY_PROC", "IntRanges", "ProcId", "Runtime", "all_hosts", "broadcast_to_hosts",
+    "call_reduced", "current_runtime", "debug", "dropped_messages", "procs_of", "respawn",
+    "run_in_background", "run_on_host", "run_on_hosts", "run_on_proc", "run_on_procs",
     "tag_exception",
-    "this_host",
-    "this_proc",
-    "unhandled_fault_hook",
-]
+]  # fmt: skip
 
 set_default_start(start_plain_program)

@@ -30,7 +30,7 @@ class Actor:
 
     @cached_property
     def logger(self) -> logging.Logger:
-        """Writes to stderr, with the actor's name."""
+        """A logger that writes to stderr, and prefixes each record with the actor's name."""
         shared = logging.getLogger(_LOGGER)
         shared.setLevel(shared.level or logging.INFO)
         logger = logging.Logger(current_owner().name, shared.level)
@@ -68,7 +68,7 @@ def set_log_level(level: int) -> None:
 
 
 class ActorGroup(Sequence[ProcId]):
-    """All the actors of one spawn. The slices of their mesh share it."""
+    """All the actors of one call to `spawn`. Every slice of their mesh shares it."""
 
     def __init__(self, name: str, methods: bytes, procs: Mesh[ProcId]) -> None:
         self.name = name
@@ -126,13 +126,13 @@ class ActorMesh(Mesh[ProcId], Generic[A]):
 
     @property
     def initialized(self) -> Future[None]:
-        """Ready when every actor is built, and has handled what was sent to it before."""
+        """A future that is done when every actor is built and has handled earlier messages."""
         return ping_all(self._route.targets, self._whole.name, None)
 
     def stop(
         self, reason: str = "stopped by client", *, timeout: float | None = STOP_SECONDS
     ) -> Future[None]:
-        """The actors finish their messages, stop what they own, and clean up.
+        """Stops the actors, once they have handled their messages and stopped what they own.
 
         An actor that finishes no message for `timeout` seconds is interrupted, and its other
         messages are dropped. With None, it may take as long as it needs.

@@ -1,4 +1,4 @@
-"""The loop of an actor whose endpoints are `async def`. Each has an event loop of its own."""
+"""The message loop of an actor with `async def` endpoints. Each has its own event loop."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,13 @@ from monarch_slurm.actor.instance import Instance, calls_user_code
 from monarch_slurm.actor.transport.messages import MARKER, STOP, Invoke
 
 MAX_TASKS = 128
-"""With more, the actor still takes its messages, but they count as queued for their senders."""
+"""Above this many tasks, the actor holds back its answers to markers, which throttles senders."""
 
 
 def serve_async(instance: Instance, build: Callable[[], None]) -> None:
+    """Builds an actor with `build`, and handles its messages until it stops or fails."""
     with asyncio.Runner() as runner:
-        # Not runner.run, which would take over SIGINT on the main thread.
+        # `runner.run` would take over SIGINT on the main thread.
         runner.get_loop().run_until_complete(_AsyncLoop(instance).serve(build))
 
 

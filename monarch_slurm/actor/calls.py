@@ -1,4 +1,7 @@
-"""Sends one message a host to the members of a mesh, and collects their answers."""
+"""Sends one message to each host of a mesh, and collects the answers of its members.
+
+Endpoint calls are built on this, and so is running a plain function on a proc or a host.
+"""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -25,10 +28,11 @@ from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 R = TypeVar("R")
 
 Targets: TypeAlias = dict[int, list[Target]]
-"""By host."""
+"""The procs that a message is for, grouped by host."""
 
 
 def targets_of(ranked_procs: Iterable[tuple[int, ProcId]]) -> Targets:
+    """Groups procs and their ranks by host."""
     targets: Targets = {}
     for rank, (host, proc) in ranked_procs:
         targets.setdefault(host, []).append((proc, rank))
@@ -36,7 +40,7 @@ def targets_of(ranked_procs: Iterable[tuple[int, ProcId]]) -> Targets:
 
 
 def unpack_answer(answer: Answer) -> Any:
-    """The value in an answer; an error in it is raised."""
+    """Returns the value in an answer, or raises the error in it."""
     value = unpack(answer[2])
     if answer[1] != VALUE:
         raise value
@@ -44,7 +48,10 @@ def unpack_answer(answer: Answer) -> Any:
 
 
 class PendingCall:
-    """Hands on each rank's answer once. `take` returns whether it wants no more."""
+    """The port at which a call's answers arrive. It passes each rank's answer to `take` once.
+
+    `take` is also told whether those are the last. It returns True to close the port early.
+    """
 
     def __init__(self, targets: Targets, take: Callable[[list[Answer], bool], bool]) -> None:
         self._runtime = current_runtime()
@@ -72,12 +79,12 @@ class PendingCall:
             self.deliver([(rank, LOST, error) for _, rank in targets])
 
 
-# A runtime delivers on one thread at a time, but for news of a lost host to a call just made.
+# A call that has just been made may hear of a lost host while another thread delivers its answers.
 _delivering = threading.RLock()
 
 
 def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[Address, Future[R]]:
-    """The future is ready once every rank has answered, or as soon as one is lost."""
+    """Returns a reply address, and a future that is done when all answer or one is lost."""
     future: Future[R] = Future(_ours=True)
     received: list[Answer] = []
 
@@ -95,7 +102,7 @@ def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[
 
 
 def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Future[None]]:
-    """The future is ready once every rank has answered or is lost."""
+    """Returns a reply address, and a future that is done when each has answered or is lost."""
     future: Future[None] = Future(_ours=True)
 
     def take(answers: list[Answer], is_last: bool) -> bool:
@@ -117,7 +124,7 @@ def send_control(
 
 
 def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
-    """Gives `result` once every rank has reached the ping."""
+    """Returns a future of `result`, which is done once every rank has handled a ping."""
     reply, future = expect_all(targets, lambda answers: result)
     send_control(targets, actor, PING, reply)
     return future
@@ -136,6 +143,7 @@ def unpack_all(answers: list[Answer]) -> list[Any]:
 def call_service(
     procs: Iterable[ProcId], name: str, payload: Payload, combine: Callable[[list[Answer]], R]
 ) -> Future[R]:
+    """Has each process run the function in `payload`. Errors refer to it as `name`."""
     targets = targets_of(enumerate(procs))
     reply, future = expect_all(targets, combine)
     send_control(targets, SERVICE, name, reply, payload)

@@ -1,10 +1,4 @@
-"""Back-pressure: a sender waits when it is too far ahead of a receiver.
-
-Nothing is acknowledged message by message. Now and then the sender puts a marker behind what it has
-sent, and it keeps only so many markers unanswered.
-
-Ports: addresses that any process can send values to.
-"""
+"""Channels, to whose ports any process can send values, and back-pressure on all senders."""
 
 import _thread
 import sys
@@ -26,12 +20,18 @@ from monarch_slurm.actor.transport.serialization import Payload, pack, unsendabl
 MARKERS = 8
 BYTES_PER_MARKER = 128 * 1024 * 1024
 MESSAGES_PER_MARKER = 8192
-BLOBS_PER_MARKER = 16  # each holds a file descriptor
+BLOBS_PER_MARKER = 16  # each blob holds a file descriptor
 PATIENCE_SECONDS = 600
 _WARN_SECONDS = 10
 
 
 class Throttle:
+    """Makes a sender wait when it is too far ahead of a receiver.
+
+    Messages are not acknowledged one by one. Now and then the sender queues a marker behind them,
+    which the receiver answers on reaching it. At most `MARKERS` may be unanswered.
+    """
+
     def __init__(self, receiver: str, mark: Callable[[], Future[Any]]) -> None:
         self._receiver = receiver
         self._mark = mark
@@ -39,7 +39,7 @@ class Throttle:
         self._markers: deque[Future[Any]] = deque()
 
     def admit(self, payload: Payload) -> None:
-        """Call before sending."""
+        """Counts a payload that is about to be sent, and waits if the receiver is far behind."""
         if self._load >= BYTES_PER_MARKER:
             self._make_room()
             self._load = 0
@@ -75,11 +75,11 @@ class Port(Generic[R]):
         return Port, (self._address, self._once)
 
     def send(self, value: R) -> None:
-        """Waits only if the receiver is far behind."""
+        """Sends a value. It waits only if the receiver is far behind."""
         self._send(VALUE, value)
 
     def exception(self, error: BaseException) -> None:
-        """Have the receiver raise `error`."""
+        """Makes the receiver raise `error`."""
         self._send(ERROR, error)
 
     def _send(self, kind: int, value: object) -> None:
@@ -95,7 +95,7 @@ class Port(Generic[R]):
     def _post(self, kind: int, payload: Payload) -> None:
         host, proc, port = self._address
         runtime = current_runtime()
-        if (host, proc) != (runtime.host, runtime.proc):  # else the sender may be the one to read
+        if (host, proc) != (runtime.host, runtime.proc):  # a local sender may be the reader
             self._throttle = self._throttle or Throttle(
                 "a channel", partial(run_on_proc, (host, proc), _wait_until_read, port)
             )
@@ -112,7 +112,7 @@ class ReplyPort(Port[R]):
         self._once = self._used = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._callee = None  # whether a copy answers cannot be known here
+        self._callee = None  # we cannot know whether the copy will answer
         return ReplyPort, (self._host, self._reply, self._rank, None)
 
     def _post(self, kind: int, payload: Payload) -> None:
@@ -125,7 +125,7 @@ class ReplyPort(Port[R]):
         if self._reply and self._callee and not self._used:
             error = RuntimeError(f"{self._callee}() dropped its response port without replying.")
             spare: Port[Any] = ReplyPort(self._host, self._reply, self._rank, None)
-            # The collector may run while this thread holds the lock that sending takes.
+            # The garbage collector may have called us while this thread holds the sending lock.
             _thread.start_new_thread(spare.exception, (error,))
 
 
@@ -155,7 +155,7 @@ def _wait_until_read(port: int) -> None:
 
 
 class _ReceiveFuture(Future[R]):
-    """Takes a value only while someone waits for it, so that a timeout loses none."""
+    """Takes a value from the channel only when it is asked for one, so a timeout loses none."""
 
     def __init__(self, receiver: "PortReceiver[R]") -> None:
         super().__init__(_ours=True)
@@ -194,11 +194,13 @@ class PortReceiver(Generic[R]):
         raise TypeError("a PortReceiver stays where it was opened; send its Port")
 
     def recv(self) -> Future[R]:
-        """The next value, or what `Port.exception` sent."""
+        """Returns a future of the next value. It raises an error that `Port.exception` sent."""
         return _ReceiveFuture(self)
 
 
 class Channel(Generic[R]):
+    """Opens pairs of a `Port` and its `PortReceiver`. With `once`, they carry one value."""
+
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
         address = current_runtime().new_address()
@@ -206,6 +208,6 @@ class Channel(Generic[R]):
 
     @staticmethod
     def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
-        """For `send`: each reply comes with the rank that gave it."""
+        """Opens a channel for `send`, on which each reply comes with its actor's rank."""
         address = current_runtime().new_address()
         return Port(address, once), PortReceiver(address, once, lambda a: (a[0], unpack_answer(a)))

@@ -1,7 +1,4 @@
-"""The decorators that make a method an endpoint, and what callers need to know of a class.
-
-The ways to send a message to a method of every actor in a mesh.
-"""
+"""The `@endpoint` decorator, and the ways to send to an endpoint: call, broadcast and others."""
 
 import functools
 import inspect
@@ -60,7 +57,7 @@ class EndpointProperty(Generic[P, R]):
         self.concurrent = concurrent
 
     def __get__(self, instance: object, owner: type | None = None) -> "Endpoint[P, R]":
-        # A mesh has its actor's type, so this is what type checkers must see on it.
+        # Type checkers see a mesh as an instance of its actor's class, hence the return type.
         return self if instance is None else self.method.__get__(instance)  # type: ignore[return-value]
 
 
@@ -94,7 +91,7 @@ class _Decorator:
         /,
         *,
         explicit_response_port: bool = False,
-        instrument: bool = True,  # Monarch's switch for tracing; there is none here
+        instrument: bool = True,  # Monarch's switch for tracing, which has no effect here
         propagate: object = None,
     ) -> Any:
         if propagate is not None:
@@ -118,7 +115,7 @@ def _endpoints(cls: type) -> dict[str, EndpointProperty[..., Any]]:
 
 
 def is_async(cls: type) -> bool:
-    """Raises ValueError if the class mixes the two kinds."""
+    """Returns whether a class's endpoints are async. Raises ValueError if it mixes both kinds."""
     methods = {name: marked.method for name, marked in _endpoints(cls).items()}
     if cleanup := getattr(cls, "__cleanup__", None):
         methods["__cleanup__"] = cleanup
@@ -132,12 +129,12 @@ def is_async(cls: type) -> bool:
 
 
 class Method:
-    """What a caller knows of a method."""
+    """The signature of a method, against which a caller checks its arguments before sending."""
 
     def __init__(self, title: str, function: Any, takes_port: bool | None) -> None:
         self.title = title
         self.takes_port = takes_port
-        """None if it is no endpoint."""
+        """Whether it has an explicit response port. None if the method is not an endpoint."""
         # Annotations and defaults are left out, as the caller might be unable to import them.
         self._parameters = [
             (parameter.name, parameter.kind, parameter.default is not parameter.empty)
@@ -165,7 +162,10 @@ class Method:
 
 
 def describe_methods(cls: type) -> bytes:
-    """References carry this and not the class, whose arrival would overwrite the one in use."""
+    """Pickles the signatures of a class's methods.
+
+    A mesh carries these and not the class, since unpickling that would overwrite the one in use.
+    """
     methods = {
         name: Method(f"{cls.__name__}.{name}", function, None)
         for name, function in inspect.getmembers_static(cls, inspect.isfunction)
@@ -178,12 +178,13 @@ def describe_methods(cls: type) -> bytes:
 
 @lru_cache(256)
 def read_methods(description: bytes) -> dict[str, Method]:
+    """Unpickles what `describe_methods` returned."""
     methods: dict[str, Method] = pickle.loads(description)
     return methods
 
 
 class Route:
-    """The way from this process to one slice of an actor mesh."""
+    """What this process needs in order to send to one slice of an actor mesh."""
 
     def __init__(self, actor: str, extent: Extent, procs: list[ProcId]) -> None:
         self.runtime = current_runtime()
@@ -205,7 +206,7 @@ class Route:
 
 
 class Endpoint(Generic[P, R]):
-    """A method of every actor in a mesh. Each verb sends at once, in the order of the calls."""
+    """A method of every actor in a mesh. Messages are sent at once, in the order of the calls."""
 
     def __init__(self, route: Route, name: str, method: Method, takes_port: bool) -> None:
         self._route = route
@@ -225,14 +226,14 @@ class Endpoint(Generic[P, R]):
         )
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
-        """All actors' replies. Waits for every one, then raises the lowest rank's error."""
+        """Calls all actors. The future waits for all, and then raises the lowest rank's error."""
         extent = self._route.extent
         return self._ask(
             args, kwargs, self._route.targets, lambda a: ValueMesh(extent, unpack_all(a))
         )
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """The reply of the mesh's only actor."""
+        """Calls the mesh's only actor."""
         if len(self._route.procs) != 1:
             raise ValueError(
                 f"call_one needs a mesh of one actor, not {self._route.extent}. "
@@ -241,11 +242,11 @@ class Endpoint(Generic[P, R]):
         return self._ask(args, kwargs, self._route.targets, unpack_only)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """The reply of one actor, picked at random."""
+        """Calls one actor, picked at random."""
         return self._ask(args, kwargs, self._pick(), unpack_only)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
-        """One future for each actor, filled in the order in which the replies arrive."""
+        """Calls all actors. The futures are filled in the order in which the replies arrive."""
         payload = self._pack(args, kwargs)
         futures: list[Future[R]] = [Future(_ours=True) for _ in self._route.procs]
         futures[-1]._before_waiting = self._deadlock_check(self._route.targets)
@@ -261,7 +262,7 @@ class Endpoint(Generic[P, R]):
         return iter(futures)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Send to all actors, with no reply. An exception fails the actor that raised it."""
+        """Sends to all actors, with no reply. An exception fails the actor that raised it."""
         self._send(self._route.targets, self._pack(args, kwargs), None)
 
     def _pick(self) -> Targets:
@@ -282,7 +283,7 @@ class Endpoint(Generic[P, R]):
         return future
 
     def _own_instance(self) -> Owner | None:
-        """The sender, if it is one of the receivers."""
+        """Returns the sending actor, if it is a member of the mesh that it sends to."""
         sender = actor_scope.get() if self._route.includes_this_proc else None
         return sender[0] if sender and sender[0].name == self._route.actor else None
 
@@ -316,7 +317,10 @@ class Endpoint(Generic[P, R]):
 def call_reduced(
     endpoint: Endpoint[..., Any], reduce: Callable[[dict[int, Any]], T], *args: Any
 ) -> Future[list[T]]:
-    """As `call`, with one answer for each host: `fold` of its actors' replies by rank."""
+    """Calls all actors, and returns one value for each host, which spares a large mesh's caller.
+
+    Each host's relay applies `reduce` to its actors' replies, which it gets as a dict by rank.
+    """
     route, payload = endpoint._route, endpoint._pack(args, {})
     reply, future = expect_all(route.first_on_each_host, unpack_all)
     endpoint._send(route.targets, payload, reply, fold=pack(reduce))
@@ -328,7 +332,7 @@ def _rebuild_endpoint(route: tuple[str, Extent, list[ProcId]], *rest: Any) -> En
 
 
 class NotAnEndpoint:
-    """A method with no mark, as seen on a mesh."""
+    """What a mesh returns for a method without `@endpoint`. Sending to it is an error."""
 
     def __init__(self, route: Route, name: str, method: Method) -> None:
         self._parts = route, name, method
@@ -345,7 +349,7 @@ class NotAnEndpoint:
 def as_endpoint(
     method: Callable[P, R], *, explicit_response_port: bool = False
 ) -> Endpoint[P, Any]:
-    """Make `mesh.method` callable although it has no mark."""
+    """Makes `mesh.method` callable although it is not marked with `@endpoint`."""
     if not isinstance(method, NotAnEndpoint):
         raise ValueError("as_endpoint takes `mesh.method`, for a method without @endpoint.")
     return Endpoint(*method._parts, explicit_response_port)
@@ -358,7 +362,7 @@ def send(
     port: Port[R] | None = None,
     selection: Literal["all", "choose"] = "all",
 ) -> None:
-    """Send a message whose replies go to `port`. Without one, it is a broadcast."""
+    """Sends a message whose replies go to `port`. Without a port, it is a broadcast."""
     if selection not in ("all", "choose"):
         raise ValueError(f'selection must be "all" or "choose", not {selection!r}.')
     payload = endpoint._pack(tuple(args), dict(kwargs))

@@ -1,4 +1,4 @@
-"""The ways in which actors go wrong, as their callers and owners see them."""
+"""The errors that an actor's callers see, and the failures that its owner is told of."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ _TAGS = "_monarch_slurm_tags"
 
 
 class ActorError(Exception):
-    """An endpoint raised `exception`, on `rank` of its mesh and on `host`. Its actor lives on."""
+    """An endpoint raised `exception`, on `rank` of its mesh and on `host`. The actor survives."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class ActorError(Exception):
         host: str = "",
     ) -> None:
         super().__init__(message)
-        # Kept pickled, so that relays and owners need not be able to import its class.
+        # It stays pickled, so that relays and owners need not be able to import its class.
         try:
             self._pickled = cloudpickle.dumps(exception)
         except Exception:
@@ -46,7 +46,7 @@ class ActorError(Exception):
 
     @cached_property
     def exception(self) -> BaseException:
-        """The original, or a RuntimeError with its text if it cannot be rebuilt here."""
+        """The original exception, or a RuntimeError with its text if it cannot be unpickled."""
         try:
             original: BaseException = pickle.loads(self._pickled)
         except Exception:
@@ -63,7 +63,7 @@ def tag_exception(exception: BaseException, /, **tags: int | str) -> None:
 
 
 def _collect_tags(exception: BaseException | None) -> dict[str, int | str]:
-    """Merges the tags along a chain of exceptions. The outermost has the last word."""
+    """Merges the tags along a chain of exceptions. Those of the outer ones take precedence."""
     tags: dict[str, int | str] = {}
     seen = set()
     while exception is not None and id(exception) not in seen:
@@ -78,13 +78,14 @@ def _blank_error(message: str) -> ActorError:
 
 
 def as_actor_error(exception: BaseException, callee: str, rank: int, host: str) -> ActorError:
+    """Wraps an exception that the function `callee` raised, to be sent to its caller."""
     return ActorError(
         exception, f"{callee}() failed on rank {rank}, host {host}.", rank=rank, host=host
     )
 
 
 def format_user_traceback(exception: BaseException) -> str:
-    """The traceback from the user's first frame on."""
+    """Formats an exception's traceback, without our frames above the user's first one."""
     frames = exception.__traceback__
     while frames and _is_internal(frames.tb_frame):
         frames = frames.tb_next
@@ -106,7 +107,7 @@ class SupervisionError(RuntimeError):
 
 @dataclass(frozen=True)
 class MeshFailure:
-    """Some ranks of a mesh are lost. It goes to the mesh's owner."""
+    """Tells the owner of a mesh that some of its ranks are lost."""
 
     mesh_name: str
     ranks: tuple[int, ...]
@@ -116,7 +117,7 @@ class MeshFailure:
     """What the actor raised, if that is why it failed."""
     host_lost: bool = False
     exit_status: int | None = None
-    """If the process ended: its status, or minus the signal that killed it."""
+    """If the process ended, its exit status, or minus the signal that killed it."""
     oom_killed: bool = False
     """Whether it was the kernel's out-of-memory killer that ended the process."""
     mesh: None = None
@@ -132,9 +133,10 @@ class MeshFailure:
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
-    """Gets the failures that nobody handled, on a thread of its own.
+    """Receives the failures that no owner handled. It is called on a thread of its own.
 
-    Assign your own to `monarch_slurm.actor.unhandled_fault_hook`. If it returns, the failure is
-    dropped. If it raises, the main thread gets a KeyboardInterrupt, and the exit status is 1.
+    To replace it, assign a function to `monarch_slurm.actor.unhandled_fault_hook`. If the hook
+    returns, the failure is dropped. If it raises, the main thread gets a KeyboardInterrupt, and the
+    program exits with status 1.
     """
     sys.exit(1)

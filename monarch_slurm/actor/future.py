@@ -1,4 +1,4 @@
-"""A result that arrives later."""
+"""`Future`, the result of a call, which arrives later."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ R = TypeVar("R")
 _LONGEST_WAIT_SECONDS = 86400  # a lock refuses a timeout that is infinite or huge
 
 cannot_await: ContextVar[bool] = ContextVar("cannot_await", default=False)
-"""Set in an async actor's `__init__`, where blocking is the only way to wait."""
+"""True in an async actor's `__init__`, where blocking is the only way to wait."""
 
 
 class Future(Generic[R]):
@@ -38,12 +38,13 @@ class Future(Generic[R]):
         raise TypeError("it is a Future, so get() or await it first")
 
     def _settle(self, produce: Callable[[], R]) -> None:
-        """`produce` returns the value or raises, on the reader's thread: unpickling can be slow."""
+        """Completes the future. `produce` runs on the reader's thread, as unpickling is slow."""
         self._produce = produce
         for wake in self._waiters.copy():
             wake()
 
     def done(self) -> bool:
+        """Returns whether the outcome has arrived, without waiting."""
         return self._produce is not None
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -67,7 +68,7 @@ class Future(Generic[R]):
             produce = self._produce
             assert produce is not None
             outcome = self._outcome = (produce(),)
-            self._produce = lambda: outcome[0]  # lets go of the payloads
+            self._produce = lambda: outcome[0]  # frees the payloads
         return self._outcome[0]
 
     def _require(self, timeout: float | None) -> None:
@@ -85,14 +86,14 @@ class Future(Generic[R]):
             raise TimeoutError(f"No result within {timeout} s.")
 
     def get(self, timeout: float | None = None) -> R:
-        """Wait for the value, and raise what the call raised."""
+        """Waits for the value and returns it, or raises what the call raised."""
         self._require(timeout)
         return self._value()
 
     result = get
 
     def exception(self, timeout: float | None = None) -> Exception | None:
-        """Wait, and return what `get` would raise."""
+        """Waits for the outcome, and returns the error that `get` would raise, if any."""
         self._require(timeout)
         try:
             self._value()
@@ -124,14 +125,14 @@ class Future(Generic[R]):
         return self._awaited().__await__()
 
     def as_asyncio(self) -> "asyncio.Future[R]":
-        """For `asyncio.wait` and its kin. Needs a running event loop."""
+        """Wraps this future for `asyncio.wait` and the like. An event loop must be running."""
         import asyncio
 
         return asyncio.get_running_loop().create_task(self._awaited())
 
 
 def run_in_background(work: Callable[[], R]) -> Future[R]:
-    """Run `work` on a thread of its own."""
+    """Runs `work` on a new thread, and returns a future of its result."""
     future: Future[R] = Future(_ours=True)
 
     def run() -> None:

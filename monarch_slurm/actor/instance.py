@@ -1,7 +1,4 @@
-"""Raises an exception in another thread, to end an actor that ignores a request to stop.
-
-One live actor: its mailbox, its failure or stop, and the loop of a sync actor.
-"""
+"""One running actor: its mailbox, how it stops or fails, and the message loop of a sync actor."""
 
 import contextlib
 import ctypes
@@ -50,8 +47,8 @@ def try_to_interrupt(thread: int) -> bool:
     if (innermost := sys._current_frames().get(thread)) is None:
         return True
     for frame, _ in traceback.walk_stack(innermost):
-        # An exception here would harm the process's other actors: it would leave a module half
-        # imported, or a message half sent.
+        # Interrupting these would leave a module half imported, or a message half sent, and so
+        # harm the other actors of the process.
         is_importing = frame.f_code.co_filename.startswith("<frozen importlib")
         if is_importing or "__uninterruptible__" in frame.f_globals:
             return False
@@ -63,11 +60,11 @@ def try_to_interrupt(thread: int) -> bool:
 
 CLEANUP_SECONDS = 3
 _UNWIND_SECONDS = 2
-"""How long the code of an interrupted actor has for its `finally` blocks."""
+"""How long an interrupted actor has to run its `finally` blocks."""
 _REPORT_SECONDS = 0.25
 
 _loading_class = threading.Lock()
-"""Loading a class imports modules, and many libraries break if two threads do that at once."""
+"""Unpickling a class imports modules, which breaks many libraries if two threads do it at once."""
 
 
 USER_CODE_CALLERS: set[CodeType] = set()
@@ -83,10 +80,12 @@ def calls_user_code(function: F) -> F:
 
 
 class ProcessExit(BaseException):
-    """Raised in the actor on a proc's main thread, it is a `sys.exit` of the process."""
+    """An actor on its proc's main thread raises this to end the process, as `sys.exit` would."""
 
 
 class Instance(Owner):
+    """The runtime's side of one actor: it holds the user's object, and feeds it messages."""
+
     def __init__(self, construction: Construct, on_end: Callable[[], object]) -> None:
         super().__init__()
         self.name = construction.actor
@@ -94,7 +93,7 @@ class Instance(Owner):
         self.procs: ProcMesh = pickle.loads(construction.procs)
         self.actor: Any = None
         self.mailbox: SimpleQueue[Invoke | None] = SimpleQueue()
-        """None stands for news other than a message."""
+        """A None only wakes the loop, to look at `failures` or to end."""
         self.failures: deque[MeshFailure] = deque()
         self.failure: MeshFailure | None = None
         self.wake: Callable[[], None] | None = None
@@ -121,7 +120,7 @@ class Instance(Owner):
             self.wake()
 
     def stop(self, timeout: float | None = None) -> None:
-        """Stop after the queued messages, or as soon as one of them has taken `timeout` seconds."""
+        """Stops after the queued messages, or as soon as one has taken `timeout` seconds."""
         self.post(Invoke(self.rank, self.name, STOP, False, b"", NO_SHAPE, None))
         if timeout is not None:
             threading.Thread(target=self._enforce_stop, args=(timeout,), daemon=True).start()
@@ -173,6 +172,7 @@ class Instance(Owner):
             self.judge(failure, handled=False)
 
     def judge(self, failure: MeshFailure, *, handled: object) -> None:
+        """Fails this actor unless its `__supervise__` has handled the failure of its mesh."""
         if not handled:
             self.fail(f"it did not handle a failure. {failure.report()}")
 
@@ -184,7 +184,7 @@ class Instance(Owner):
             )
 
     def fail(self, reason: str, error: ActorError | None = None) -> None:
-        """From any thread. The actor's own may be stuck, so what it owns is stopped by another."""
+        """Fails the actor, from any thread. A new one stops its meshes, as its own may be stuck."""
         failure = MeshFailure(self.name, (self.rank,), self._runtime.host_name, reason, error)
         if self._end(failure):
             self.post(None)
@@ -192,10 +192,11 @@ class Instance(Owner):
                 threading.Thread(target=self.stop_owned_meshes, daemon=True).start()
 
     def fail_by(self, exception: BaseException, method: str) -> None:
+        """Fails the actor because `method` raised an exception that no caller can receive."""
         if isinstance(exception, ProcessExit):
             raise exception
         if self.is_interrupted and not isinstance(exception, Exception):
-            return  # we cancelled or interrupted it, which is no failure
+            return  # we cancelled or interrupted it, so this is not a failure
         self._cause = self._cause or (exception if isinstance(exception, Exception) else None)
         error = self._wrap(exception, method)
         self.fail(str(error), error)
@@ -214,7 +215,7 @@ class Instance(Owner):
         return as_actor_error(exception, f"{title}.{method}", self.rank, self._runtime.host_name)
 
     def serve(self, serve_async: Callable[["Instance", Callable[[], None]], None]) -> None:
-        """Build the actor, and handle its messages until it stops or fails."""
+        """Builds the actor, and handles its messages until it stops or fails."""
         assert self._construction
         construction, self._construction = self._construction, None
         actor_scope.set((self, self.rank, (self.procs.extent.labels, self.procs.extent.sizes)))
@@ -291,7 +292,7 @@ class Instance(Owner):
             self.fail_by(exception, "__supervise__")
 
     def bind(self, message: Invoke) -> Callable[[], Any]:
-        """The call that a message asks for."""
+        """Unpacks a message into a function that handles it."""
         if message.method in (PING, MARKER):
             return lambda: None
         actor_scope.set((self, message.rank, message.shape))
@@ -313,6 +314,7 @@ class Instance(Owner):
             self._reply(message, VALUE, payload)
 
     def raised(self, message: Invoke, exception: BaseException) -> None:
+        """Sends an endpoint's exception to the caller, or fails the actor if there is none."""
         if self.after_exception and isinstance(exception, Exception):
             self.after_exception(exception)
         if message.reply and not message.takes_port and isinstance(exception, Exception):

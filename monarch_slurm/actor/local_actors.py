@@ -1,4 +1,4 @@
-"""The actors of one process, and the calls that are for the process itself."""
+"""The actors of one process: their threads, and the dispatch of the messages that arrive."""
 
 import threading
 import time
@@ -24,6 +24,8 @@ from monarch_slurm.actor.transport.serialization import pack, unpack
 
 
 class LocalActors:
+    """Starts this process's actors, passes them their messages, and runs `run_on_proc` calls."""
+
     def __init__(self, runtime: Runtime, *, lends_main_thread: bool) -> None:
         self._runtime = runtime
         self._instances: dict[str, Instance] = {}
@@ -69,13 +71,13 @@ class LocalActors:
         # Otherwise the actor has just ended, and the relay answers for it.
 
     def lend_main_thread(self) -> None:
-        """Returns when the process is to exit."""
+        """Runs actors on the calling thread, one after another, until the process is to exit."""
         while instance := self._for_main_thread.get():
             self._serve(instance)
             self._main_thread_is_free = True
 
     def _is_for_bootstrap(self, instance: Instance) -> bool:
-        """Whether the bootstrap is still running and has spawned this actor, so may wait for it."""
+        """Returns whether the running bootstrap spawned this actor, and so may wait for it."""
         return not self.bootstrapped.is_set() and _was_spawned_here(instance)
 
     def _serve(self, instance: Instance) -> None:
@@ -87,7 +89,7 @@ class LocalActors:
     def _run_service(self, message: Invoke) -> None:
         runtime = self._runtime
         is_own_call = message.reply and message.reply[:2] == (runtime.host, runtime.proc)
-        if not is_own_call:  # the bootstrap may be waiting for its own
+        if not is_own_call:  # the bootstrap may be waiting for its own call
             self.bootstrapped.wait()
         if message.method == STOP:
             self._stop_all()
@@ -102,9 +104,9 @@ class LocalActors:
             runtime.send(messages.Reply(runtime.host, message.reply, answer))
 
     def _stop_all(self) -> None:
-        """Stops the newest actor first, and leaves those spawned here to their owners.
+        """Stops the actors, newest first. Those spawned by this process are left to their owners.
 
-        One that is stuck holds up the others only until they need the time for their clean-up.
+        A stuck actor holds up the others only until they need the remaining time to clean up.
         """
         deadline = time.monotonic() + STOP_SECONDS - CLEANUP_SECONDS
         instances = [each for each in list(self._unfinished)[::-1] if not _was_spawned_here(each)]

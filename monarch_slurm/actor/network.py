@@ -1,6 +1,7 @@
-"""Joins nodes into one program. One process is the hub; each node's relay is a spoke.
+"""Joins nodes into one program: the controller is the hub, and each node's relay is a spoke.
 
-A node that was lost and joins again does so as a new host, so nothing of its past can get through.
+A node that was lost joins again under a new host id, so none of its old messages get through. This
+module imports torch, for its TCP store.
 """
 
 import math
@@ -23,19 +24,21 @@ from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 __all__ = ["Hub", "NodeNews", "Spoke", "serve_store"]
 
-# Silence is counted in beats, not on the clock, so a process that was itself paused blames nobody.
+# Silence is counted in beats and not in seconds, so a process that was suspended blames nobody.
 _BEAT_SECONDS = 0.5
 _BEATS_PER_SECOND = 512
 _OVERDUE_BEATS = 3
 
 
 def beat_seconds(nodes: int, timeout: float) -> float:
-    """Longer among many nodes, to spare the hub."""
+    """Returns the time between heartbeats, which grows with the nodes to spare the hub."""
     return max(_BEAT_SECONDS, min(nodes / _BEATS_PER_SECOND, timeout / 5))
 
 
 @dataclass(frozen=True)
 class NodeNews:
+    """Says that a node has joined the hub, or was lost."""
+
     node: int
     name: str
     loss: str | None
@@ -43,7 +46,10 @@ class NodeNews:
 
 
 class Hub:
-    """Hosts the store, and declares a spoke lost when its heartbeats stop."""
+    """Hosts the store, and declares a spoke lost when its heartbeats stop.
+
+    Messages that are sent within `with hub.batch():` go out as one frame for each host.
+    """
 
     def __init__(self, address: str, host_name: str, nodes: int, heartbeat_timeout: float) -> None:
         key = secrets.token_bytes(32)
@@ -53,9 +59,9 @@ class Hub:
         self.news: deque[NodeNews] = deque()
         self.names: dict[int, str] = {}
         self.hosts: dict[int, int] = {}
-        """For each node that is present, the host that it is."""
+        """The host id of each node that is present."""
         self.beat_until = math.inf
-        """By the monotonic clock. Its owner can make the heartbeat depend on its own."""
+        """The monotonic time at which heartbeats stop. Its owner keeps moving it, to show life."""
         self._runtime = current_runtime()
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
@@ -79,19 +85,19 @@ class Hub:
         return set(range(self._nodes)) - self.names.keys()
 
     def overdue(self) -> set[int]:
-        """The nodes that are present, but have missed a few heartbeats."""
+        """Returns the nodes that are present, but have missed a few heartbeats."""
         late = {
             host for host, missed in self._missed_beats.copy().items() if missed > _OVERDUE_BEATS
         }
         return {node for node, host in self.hosts.copy().items() if host in late}
 
     def use(self, nodes: Iterable[int]) -> HostMesh:
-        """Make these the program's `all_hosts()`. Raises KeyError if one is not present."""
+        """Makes these nodes the program's `all_hosts()`. Raises KeyError if one is not present."""
         self._runtime.hosts = IntRanges(self.hosts[node] for node in nodes)
         return all_hosts()
 
     def close(self, timeout: float = 3) -> None:
-        """Dismiss the spokes, and wait a moment for them to say that their procs are gone."""
+        """Dismisses the spokes, and waits a moment for them to say that their procs are gone."""
         for host in list(self._missed_beats):
             self._link.send(host, messages.Shutdown())
         deadline = time.monotonic() + timeout
@@ -134,7 +140,7 @@ class Hub:
             time.sleep(self._beat_seconds)
 
     def _lose(self, nodes: list[int], reason: str) -> None:
-        """All at once, as a switch takes many with it, and each other host must hear of each."""
+        """Announces lost nodes in one batch, since a failed switch takes many with it."""
         losses = [messages.HostLost(self.hosts.pop(n), self.names[n], reason) for n in nodes]
         self.news.extend(NodeNews(node, self.names[node], reason) for node in nodes)
         with self._link.batch():
@@ -148,7 +154,10 @@ class Hub:
 
 
 class Spoke:
-    """Makes this process a node's relay. `seat` is its number, plus all nodes a rejoining."""
+    """Makes this process a node's relay, and connects it to the hub.
+
+    `index` is `node + nodes * rejoins`, so that a node has a new host id each time it joins.
+    """
 
     def __init__(
         self, hub: ConnectionInfo, index: int, name: str, address: str, settings: ProcSettings
@@ -170,7 +179,7 @@ class Spoke:
         return is_recent and not self._link.broken.is_set()
 
     def serve(self, heartbeat_timeout: float, nodes: int = 1) -> bool:
-        """Relay until dismissed (True) or the hub is lost (False), then kill the procs."""
+        """Relays until dismissed (True) or the hub is lost (False), and then kills the procs."""
         pause = beat_seconds(nodes, heartbeat_timeout)
         while not self._link.broken.is_set() and self._missed_beats * pause <= heartbeat_timeout:
             self._link.send(MAIN_HOST, messages.Heartbeat(self._runtime.host_name))
@@ -183,7 +192,7 @@ class Spoke:
             self._link.send(MAIN_HOST, messages.Shutdown())
             self._link.broken.wait(5)  # the hub closes the store once all have answered
         self._link.close()
-        for host in list(self._link.peers):  # so that what this process itself waits for ends
+        for host in list(self._link.peers):  # ends the calls that this process is waiting for
             self._runtime.lose_host(messages.HostLost(host, "", "this host has left the network"))
         return self._dismissed.is_set()
 

@@ -1,4 +1,4 @@
-"""Makes this process the relay of a host."""
+"""Starts and ends a plain program: a script, REPL or notebook that uses actors outside a run."""
 
 import atexit
 import os
@@ -16,6 +16,7 @@ from monarch_slurm.actor.transport.tcp import LOOPBACK
 
 
 def start_plain_program() -> None:
+    """Makes this process a host of its own, and arranges for its meshes to stop at exit."""
     key = secrets.token_bytes(32)
     relay = become_host(MAIN_HOST, socket.gethostname(), LOOPBACK, key, ProcSettings())
     open_local_console()
@@ -30,7 +31,7 @@ def _finish(relay: Relay, pid: int) -> None:
     finally:
         relay.close()
     if fatal:
-        # Nothing else can set the status now. This runs after the exit hooks that are left.
+        # An exit hook cannot set the status. This object sets it, after the remaining hooks ran.
         sys.modules[__name__ + ".exit"] = _ExitOnRelease()  # type: ignore[assignment]
 
 

@@ -1,9 +1,4 @@
-"""Meshes of processes, and the spawning and respawning of actors in them.
-
-Meshes of hosts, and the starting of processes on them.
-
-Actors of which a program has one for each name.
-"""
+"""Meshes of hosts and of procs: starting procs, and spawning and respawning actors in them."""
 
 import itertools
 import logging
@@ -47,7 +42,7 @@ P = ParamSpec("P")
 
 
 class ProcGrid(Sequence[ProcId]):
-    """All the procs of one spawn, in a form whose size grows with the hosts only."""
+    """The procs of one call to `spawn_procs`, in a form whose size grows only with the hosts."""
 
     def __init__(self, name: str, hosts: Sequence[int], per_host: int) -> None:
         self.name = name
@@ -66,6 +61,8 @@ class ProcGrid(Sequence[ProcId]):
 
 
 class ProcMesh(Mesh[ProcId]):
+    """A grid of processes, in each of which `spawn` builds one actor."""
+
     _owned: OwnedProcs | None = None
 
     @property
@@ -79,22 +76,22 @@ class ProcMesh(Mesh[ProcId]):
 
     @property
     def _name(self) -> str:
-        """Of the spawn that made the procs."""
+        """The name of the whole mesh that `spawn_procs` made."""
         return self._member(0)[1].rpartition("/")[0]
 
     @property
     def initialized(self) -> Future[bool]:
-        """Ready when every process has started, and has run its bootstrap."""
+        """A future that is done when every process has started and has run its bootstrap."""
         return ping_all(targets_of(enumerate(self._members)), SERVICE, True)
 
     @property
     def host_mesh(self) -> "HostMesh":
-        """The hosts of these procs, along `hosts`."""
+        """The hosts of these procs, along the dimension `hosts`."""
 
         return HostMesh.from_ids(list(dict.fromkeys(host for host, _ in self._members)))
 
     def spawn(self, name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
-        """Build an actor in every proc, and return their mesh at once. The caller owns it."""
+        """Builds an actor in every proc, and returns their mesh at once. The caller owns it."""
         if not (isinstance(Class, type) and issubclass(Class, Actor)):
             raise ValueError(f"{Class!r} must be a subclass of Actor, as in spawn(name, Class).")
         methods = _checked_methods(Class)
@@ -121,11 +118,11 @@ class ProcMesh(Mesh[ProcId]):
         return cast(A, mesh)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """Stop the actors, and end the processes. Those that take over 10 s are killed."""
+        """Stops the actors and ends the processes. Those that take over 10 s are killed."""
         return self._require_ownership().stop()
 
     def kill(self) -> Future[None]:
-        """End the processes at once, with no clean-up. That is no failure."""
+        """Ends the processes at once, with no clean-up. This does not count as a failure."""
         return self._require_ownership().kill()
 
     def _require_ownership(self) -> OwnedProcs:
@@ -148,7 +145,7 @@ class ProcMesh(Mesh[ProcId]):
         aggregate_window_sec: float | None = None,
         level: int = logging.INFO,
     ) -> None:
-        """Set how long identical lines are collected, and the level of the actors' `logger`.
+        """Sets how long identical lines are collected, and the level of the actors' `logger`.
 
         Without `stream_to_client`, output stays in the rank logs, where there are any.
         """
@@ -184,16 +181,16 @@ def procs_of(mesh: Actor | ProcMesh) -> ProcMesh:
 
 
 def this_proc() -> ProcMesh:
-    """The calling process, as a mesh with no dimensions."""
+    """Returns the calling process, as a mesh with no dimensions."""
     runtime = current_runtime()
     return ProcMesh(Extent([], []), [(runtime.host, runtime.proc)])
 
 
 def respawn(mesh: Actor | ProcMesh) -> Future[None]:
-    """Start the lost members of a mesh, or of a slice, afresh. Existing references reach them.
+    """Restarts the lost members of a mesh or slice. Existing references reach the new ones.
 
     An actor is built with its first arguments, in a new process if its own has died. Call this in
-    the process that spawned the mesh. The future is ready when all members are up.
+    the process that spawned the mesh. The future is done when all members are up.
     """
     if not isinstance(mesh, ActorMesh | ProcMesh):
         raise TypeError(f"respawn takes a mesh of actors or of procs, not {mesh!r}.")
@@ -213,7 +210,7 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
         return started
 
     def await_all() -> None:
-        """Ranks often die together, and not all may have been heard of yet."""
+        """Keeps restarting, since ranks often die together and we may not have heard of all."""
         while error := mesh.initialized.exception():
             if not restart() and (error := mesh.initialized.exception()):
                 raise error
@@ -223,6 +220,8 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
 
 
 class HostMesh(Mesh[int]):
+    """A grid of hosts, on which `spawn_procs` starts processes."""
+
     @classmethod
     def from_ids(cls, host_ids: Sequence[int]) -> Self:
         """Returns a mesh of these hosts, along the dimension `hosts`."""
@@ -246,7 +245,7 @@ class HostMesh(Mesh[int]):
         proc_bind: None = None,
         bootstrap_command: None = None,
     ) -> ProcMesh:
-        """Start processes on every host, and return at once. Their dimensions follow the hosts'.
+        """Starts processes on every host, and returns at once. Their dimensions come last.
 
         `bootstrap` finishes in each before an actor is built. `name` tags their output.
         """
@@ -286,7 +285,7 @@ class HostMesh(Mesh[int]):
         return mesh
 
     def stop(self) -> Future[None]:
-        """Stop the caller's proc meshes that lie within these hosts. The hosts stay usable."""
+        """Stops the caller's proc meshes that lie within these hosts. The hosts stay usable."""
         hosts = set(self._members)
         stopping = [
             owned.stop()
@@ -310,12 +309,12 @@ class HostMesh(Mesh[int]):
 
 
 def this_host() -> HostMesh:
-    """The calling machine, as a mesh with no dimensions."""
+    """Returns the calling machine, as a mesh with no dimensions."""
     return HostMesh(Extent([], []), [current_runtime().host])
 
 
 def all_hosts() -> HostMesh:
-    """The nodes of the run, along the dimension `hosts`. In a plain script, this machine alone."""
+    """Returns the run's nodes along the dimension `hosts`, or in a plain script this machine."""
     return HostMesh.from_ids(current_runtime().hosts)
 
 
@@ -324,7 +323,7 @@ _lock = threading.Lock()
 
 
 class _ControllerOwner(Owner):
-    """Owns a controller, whose failure is not the program's."""
+    """Owns an actor of `get_or_spawn_controller`, so that its failure does not end the program."""
 
     name = "main"
 
@@ -339,7 +338,7 @@ class _ControllerOwner(Owner):
 def get_or_spawn_controller(
     name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
 ) -> Future[A]:
-    """The program's one actor of this name, in the main process. The first caller builds it."""
+    """Returns the program's one actor of this name, which the first call builds in the main proc."""
     payload = pack((_get_or_spawn, (name, Class, args, kwargs)))
     return call_service([current_runtime().main], "get_or_spawn_controller", payload, unpack_only)
 

@@ -1,4 +1,4 @@
-"""The actor machinery of one process: who it is, its ports, and its way to the relay."""
+"""The state that all actor code in a process shares: its identity, its ports and its relay."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from monarch_slurm.actor.transport.messages import Address, Answer, HostLost, Pr
 
 
 class Receiver(Protocol):
-    """What stands behind a port. Its methods must not block."""
+    """The object that handles what arrives at a port. Its methods must not block."""
 
     def deliver(self, answers: list[Answer]) -> None: ...
 
@@ -27,6 +27,8 @@ class OutputControl(Protocol):
 
 
 class Runtime:
+    """Who this process is, and how it sends messages. `current_runtime()` returns it."""
+
     send: Callable[[Routed], None]
 
     def __init__(self, host: int, host_name: str, proc: str, address: str, key: bytes) -> None:
@@ -34,7 +36,7 @@ class Runtime:
         self.host_name = host_name
         self.proc = proc
         self.address = address
-        """Where other hosts reach this one."""
+        """The IP address at which other hosts reach this one."""
         self.key = key
         self.main: ProcId = (host, proc)
         """The process of the main program."""
@@ -48,7 +50,7 @@ class Runtime:
         self.receivers: dict[int, Receiver] = {}
         self._token = secrets.token_hex(4)
         self._names = itertools.count(1)
-        # A respawned proc has its predecessor's name, and must not get its late answers.
+        # Ports start at random, so that a respawned proc gets no answers meant for its predecessor.
         self._ports = itertools.count(secrets.randbits(56))
 
     @property
@@ -63,6 +65,7 @@ class Runtime:
         return self.host, self.proc, next(self._ports)
 
     def listen(self, address: Address, receiver: Receiver) -> None:
+        """Opens a port. The receiver is told at once of the hosts that are already lost."""
         self.receivers[address[2]] = receiver
         for news in list(self.lost_hosts.values()):
             receiver.host_lost(news)
@@ -80,7 +83,7 @@ _creation = threading.Lock()
 
 
 def current_runtime() -> Runtime:
-    """This process's runtime. In a plain program, the first use makes it a host of its own."""
+    """Returns this process's runtime. In a plain program, the first call starts one."""
     if _current is None:
         with _creation:
             if _current is None:
@@ -103,12 +106,13 @@ def _after_fork() -> None:
     global _current
     if _current:
         _current.send = _refuse_in_fork
-        _current = None if _current.relay else _current  # a program's fork may have its own
+        _current = None if _current.relay else _current  # the fork may start its own
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 def install_runtime(runtime: Runtime) -> None:
+    """Makes `runtime` the one that `current_runtime()` returns."""
     global _current
     _current = runtime

@@ -1,7 +1,4 @@
-"""Named dimensions: extents, points in them, and the slicing and reshaping that meshes share.
-
-A list of numbers that stays small in a message, as long as most follow one another.
-"""
+"""The shapes of meshes: named dimensions, points in them, and slicing and reshaping."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -42,7 +39,7 @@ class Extent(Mapping[str, int]):
 
 
 class Point(Mapping[str, int]):
-    """A place in an extent: the index along each dimension, and the flat `rank`."""
+    """A position in an extent: the index along each dimension, and the flat `rank`."""
 
     def __init__(self, rank: int, extent: Extent) -> None:
         if not 0 <= rank < extent.nelements:
@@ -79,7 +76,7 @@ class Point(Mapping[str, int]):
 
 
 class Window(NamedTuple):
-    """Where a view's members lie in the whole mesh. Its size does not grow with theirs."""
+    """The offset and strides of a view within the whole mesh, as for a tensor."""
 
     offset: int
     strides: tuple[int, ...]
@@ -90,7 +87,7 @@ def _row_major(sizes: Sequence[int], unit: int = 1) -> tuple[int, ...]:
 
 
 class Mesh(Generic[T]):
-    """Members laid out on an extent, in rank order."""
+    """The base of host, proc, actor and value meshes: members on an extent, in rank order."""
 
     def __init__(self, extent: Extent, whole: Sequence[T], window: Window | None = None) -> None:
         self.extent = extent
@@ -144,6 +141,7 @@ class Mesh(Generic[T]):
         return dict(self.extent)
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
+        """Returns the size of one dimension, the product of several, or the number of members."""
         labels = self.extent.labels if dim is None else [dim] if isinstance(dim, str) else dim
         return math.prod(self.extent[label] for label in labels)
 
@@ -151,7 +149,7 @@ class Mesh(Generic[T]):
         return self.extent.nelements
 
     def slice(self, /, **dims: Index) -> Self:
-        """An index removes its dimension; a Python slice keeps it."""
+        """Selects members. An index removes its dimension, and a Python slice keeps it."""
         self._require_labels("slice by", dims, TypeError)
         offset, kept = self._window.offset, []
         for label, size, stride in self._dimensions():
@@ -167,7 +165,7 @@ class Mesh(Generic[T]):
         return self._view(offset, kept)
 
     def split(self, /, **plan: Sequence[str] | int) -> Self:
-        """Turn one dimension into several, as in `split(gpus=("dp", "tp"), tp=2)`."""
+        """Turns one dimension into several, as in `split(gpus=("dp", "tp"), tp=2)`."""
         given = {name: size for name, size in plan.items() if isinstance(size, int)}
         splits = {label: names for label, names in plan.items() if not isinstance(names, int)}
         self._require_labels("split", splits)
@@ -194,7 +192,7 @@ class Mesh(Generic[T]):
         return self._view(self._window.offset, renamed)
 
     def flatten(self, name: str) -> Self:
-        """One dimension in place of all."""
+        """Replaces all dimensions with one."""
         spread = [(size, stride) for _, size, stride in self._dimensions() if size > 1]
         if tuple(stride for _, stride in spread) != _row_major([n for n, _ in spread]):
             raise ValueError("A slice that is not contiguous cannot be flattened. Flatten first.")
@@ -240,11 +238,14 @@ def describe_ranks(ranks: Iterable[int]) -> str:
 
 
 class IntRanges(Sequence[int]):
-    """Each host gets the list of all hosts, whose plain form would make that quadratic."""
+    """A list of integers that pickles compactly when most of them are consecutive.
+
+    Every host is sent the list of all hosts, so a plain list would make that traffic quadratic.
+    """
 
     def __init__(self, numbers: Iterable[int] = ()) -> None:
         self.spans: list[list[int]] = []
-        """The first of each, and the one after its last."""
+        """Each run of consecutive numbers, as its start and its exclusive end."""
         for number in numbers:
             if self.spans and self.spans[-1][1] == number:
                 self.spans[-1][1] += 1

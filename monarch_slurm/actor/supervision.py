@@ -1,6 +1,6 @@
-"""Who answers for a mesh. Its owner hears of its failures, and stops it when it stops itself.
+"""The supervision tree: whoever spawns a mesh owns it, hears of its failures, and stops it.
 
-The top of the supervision tree: a main program, and how a failure or its exit ends it.
+Owners are actors, apart from the main program, which is the root of the tree.
 """
 
 import atexit
@@ -41,7 +41,7 @@ An actor that is stopped without its proc has this long for each message, before
 
 
 class Owner:
-    """An actor, or a main program."""
+    """An actor or a main program, with the meshes that it has spawned."""
 
     name: str
 
@@ -49,14 +49,14 @@ class Owner:
         self.owned_meshes: dict[str, OwnedMesh] = {}
 
     def supervise(self, failure: MeshFailure) -> None:
-        """Must not block."""
+        """Receives the failure of an owned mesh. It must not block."""
         raise NotImplementedError
 
     def require_free_mailbox(self) -> None:
-        """Raises if the caller would wait for a message that it keeps from being handled."""
+        """Raises if the caller is about to wait for a message that it would itself block."""
 
     def stop_owned_meshes(self, seconds: float = STOP_SECONDS) -> None:
-        """The newest first, as it may still need the older ones."""
+        """Stops the actors and then the procs, newest first, as they may need older ones."""
         deadline = time.monotonic() + seconds
         owned_meshes = list(self.owned_meshes.values())[::-1]
         for owned in owned_meshes:
@@ -71,16 +71,17 @@ class Owner:
 
 
 actor_scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
-"""The actor that this code runs in, and its rank in the mesh that its message was sent to."""
+"""The actor that is running, and its rank in and the shape of the mesh that its message went to."""
 
 
 def current_owner() -> Owner:
+    """Returns the actor that the calling code runs in, or else the main program."""
     current = actor_scope.get()
     return current[0] if current else root
 
 
 class OwnedMesh:
-    """A mesh, as the process that spawned it knows it."""
+    """The owner's record of a mesh. It is also the port to which relays report ended ranks."""
 
     def __init__(
         self, name: str, procs: list[ProcId], start: Callable[[Targets, Address], None]
@@ -101,6 +102,7 @@ class OwnedMesh:
         self._start(self.targets, self.address)
 
     def retire(self) -> None:
+        """Forgets the mesh, so that its owner hears no more of it."""
         self._runtime.receivers.pop(self.address[2], None)
         self.owner.owned_meshes.pop(self.name, None)
         _owned_by_name.pop(self.name, None)
@@ -130,7 +132,7 @@ class OwnedMesh:
         return self._stopping
 
     def restart(self, procs: set[ProcId]) -> set[ProcId]:
-        """Start again those of `procs` that were lost, and return them."""
+        """Restarts those of `procs` that were lost, and returns them."""
         with _restarting:
             ranks = [rank for rank in sorted(self.lost.copy()) if self.procs[rank] in procs]
             targets = targets_of((rank, self.procs[rank]) for rank in ranks)
@@ -149,10 +151,13 @@ _restarting = threading.Lock()
 
 
 def find_owned_mesh(name: str) -> OwnedMesh | None:
+    """Returns the record of a mesh, if this process spawned it and it has not stopped."""
     return _owned_by_name.get(name)
 
 
 class OwnedActors(OwnedMesh):
+    """The owner's record of an actor mesh."""
+
     def __init__(self, proc_mesh: str, *details: Any) -> None:
         super().__init__(*details)
         self.proc_mesh = proc_mesh
@@ -172,12 +177,14 @@ class OwnedActors(OwnedMesh):
 
 
 class OwnedProcs(OwnedMesh):
+    """The owner's record of a proc mesh."""
+
     def _actor_meshes(self) -> list[OwnedActors]:
         owned_meshes = list(_owned_by_name.values())
         return [c for c in owned_meshes if isinstance(c, OwnedActors) and c.proc_mesh == self.name]
 
     def _ranks_to_report(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
-        """An owner that hears of its actor's death needs no word of the proc's."""
+        """Leaves out procs whose owner will already hear of the death of its actor in them."""
         told = {
             proc
             for actors in self._actor_meshes()
@@ -209,10 +216,13 @@ _HURRIED_STOP_SECONDS = 2
 
 
 def is_interactive() -> bool:
+    """Returns whether this program is a REPL or a notebook."""
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or "ipykernel" in sys.modules
 
 
 class RootOwner(Owner):
+    """The main program. It passes failures to `unhandled_fault_hook`, and ends if that raises."""
+
     name = "main"
 
     def __init__(self) -> None:
@@ -250,17 +260,17 @@ class RootOwner(Owner):
         threading.Thread(target=self._end_program, daemon=True).start()
 
     def _end_program(self) -> None:
-        time.sleep(0.2)  # a call that the failure broke gives the better traceback
+        time.sleep(0.2)  # lets a call that the failure broke raise first, with a better traceback
         main = threading.main_thread()
         if not self._is_finishing and main.is_alive() and main.ident:
             signal.pthread_kill(main.ident, signal.SIGINT)
         time.sleep(_GRACE_SECONDS)
-        if not self._is_finishing:  # the program caught the interrupt, or cannot get it
+        if not self._is_finishing:  # the program caught the interrupt, or cannot receive it
             atexit._run_exitfuncs()
             exit_now(1)
 
     def finish(self, *, quickly: bool) -> MeshFailure | None:
-        """Stop all that the program owns. Returns the failure that it did not handle."""
+        """Stops all that the program owns. Returns the failure that it did not handle, if any."""
         self._is_finishing = True
         run_in_background(self._failures.join).wait(STOP_SECONDS)
         self.stop_owned_meshes(_HURRIED_STOP_SECONDS if quickly or self.fatal else STOP_SECONDS)
@@ -274,7 +284,10 @@ os.register_at_fork(after_in_child=root.__init__)  # type: ignore[misc]
 
 @contextlib.contextmanager
 def as_main_program() -> Iterator[None]:
-    """For an actor on a proc's main thread: the code inside is the top of a tree of its own."""
+    """Runs the block as a main program, at the root of a supervision tree of its own.
+
+    It is for an actor on its proc's main thread. What the block spawns is stopped at its end.
+    """
     runtime = current_runtime()
     runtime.main = (runtime.host, runtime.proc)
     outer, is_done = actor_scope.set(None), False
@@ -292,6 +305,7 @@ def as_main_program() -> Iterator[None]:
 
 
 def exit_now(status: int) -> None:
+    """Flushes the output and ends the process, without exit hooks or waiting for threads."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -300,5 +314,5 @@ def exit_now(status: int) -> None:
 
 
 def shutdown_context() -> Future[None]:
-    """Stop all that the main program has spawned. It happens by itself at exit."""
+    """Stops all that the main program has spawned. This also happens when it exits."""
     return run_in_background(root.stop_owned_meshes)

@@ -10,12 +10,6 @@ from monarch_slurm.actor.debugging.console import (
 from monarch_slurm.actor.debugging.stacks import collect_stacks, describe_stacks, stopped_procs
 
 __all__ = [
-    "Pause",
-    "any_actor_paused",
-    "attach_console",
-    "collect_stacks",
-    "describe_stacks",
-    "open_console",
-    "set_pause_handler",
-    "stopped_procs",
-]
+    "Pause", "any_actor_paused", "attach_console", "collect_stacks", "describe_stacks",
+    "open_console", "set_pause_handler", "stopped_procs",
+]  # fmt: skip

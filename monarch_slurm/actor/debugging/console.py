@@ -1,6 +1,6 @@
-"""The actors that wait at a breakpoint, and the conversation in which a person debugs them.
+"""The console, through which a person sees a running program's stacks or debugs its actors.
 
-Lets a person reach a running program from another terminal, for stacks or the debugger.
+It runs in the hub's process, where it keeps the sessions of the actors that wait at a breakpoint.
 """
 
 import contextlib
@@ -39,11 +39,13 @@ quit                            leave them paused
 """
 
 Ask = Callable[[str, str], str | None]
-"""Shows a text and a prompt, and returns the answer. With no prompt, or at the end, None."""
+"""Shows a text and a prompt, and returns the reply, or None without a prompt or at end of input."""
 
 
 @dataclass(frozen=True)
 class Pause:
+    """An actor that waits at a breakpoint, and where in the code it is."""
+
     id: str
     proc: ProcId
     actor: str
@@ -61,7 +63,7 @@ class _Session:
     text: str = ""
     commands: SimpleQueue[str] = field(default_factory=SimpleQueue)
     settled: threading.Event = field(default_factory=threading.Event)
-    """Set while it waits for a command, and once it has gone on."""
+    """Set while the actor waits for a command, and after it has resumed."""
 
 
 _sessions: dict[str, _Session] = {}
@@ -75,11 +77,12 @@ def set_pause_handler(handler: Callable[[Pause], None]) -> None:
 
 
 def any_actor_paused() -> bool:
+    """Returns whether some actor waits at a breakpoint."""
     return bool(_sessions)
 
 
 def next_command(pause: Pause, text: str) -> str:
-    """Called for a paused actor. Returns when a person has typed a command for it."""
+    """Takes a paused actor's pdb output, and waits until a person types a command for it."""
     is_new = pause.id not in _sessions
     session = _sessions.setdefault(pause.id, _Session(pause))
     session.pause, session.text = pause, session.text + text
@@ -90,6 +93,7 @@ def next_command(pause: Pause, text: str) -> str:
 
 
 def resumed(pause_id: str, text: str) -> None:
+    """Ends the session of an actor that has left the debugger, or has died."""
     if session := _sessions.pop(pause_id, None):
         session.text += text
         session.settled.set()
@@ -97,7 +101,7 @@ def resumed(pause_id: str, text: str) -> None:
 
 
 def paused() -> list[_Session]:
-    """Less those whose process has ended."""
+    """Returns the sessions that wait for a command, after ending those whose process has died."""
     for session, probe in [(s, run_on_proc(s.pause.proc, bool)) for s in list(_sessions.values())]:
         with contextlib.suppress(TimeoutError):
             if probe.exception(_QUIET_SECONDS):
@@ -107,7 +111,7 @@ def paused() -> list[_Session]:
 
 
 def _command(sessions: list[_Session], command: str) -> None:
-    """All get it before any is waited for, as they may step into one collective."""
+    """Sends a command to all sessions before waiting for any, as they may enter one collective."""
     for session in sessions:
         session.settled.clear()
         session.commands.put(command)
@@ -121,7 +125,7 @@ def _take_text(session: _Session) -> str:
 
 
 def _attach(session: _Session, ask: Ask) -> bool:
-    """False at the end of the input."""
+    """Passes commands to one actor's pdb until it resumes or is detached. False at end of input."""
     pause = session.pause
     text = f"Attached to {pause}.\n"
     while pause.id in _sessions and session.settled.is_set():
@@ -151,7 +155,7 @@ def _listing() -> str:
 
 
 def run_debug_session(ask: Ask) -> None:
-    """Returns when no actor is paused, or the person leaves."""
+    """Reads and runs debugger commands, until no actor is paused or the person quits."""
     if len(waiting := paused()) == 1 and not _attach(waiting[0], ask):
         return
     text = _listing() + ("Type `help` for the commands.\n" if paused() else "")
@@ -188,16 +192,17 @@ _at_terminal = threading.Lock()
 
 
 def open_console(address: str) -> ConnectionInfo:
+    """Serves the console on a TCP port of `address`, and returns how to connect to it."""
     key = secrets.token_bytes(32)
     return ConnectionInfo(*AuthenticatedServer(address, key, _serve).server_address, key.hex())
 
 
 def open_local_console() -> None:
-    """For a plain program: its own user finds it by its pid, and no port is opened."""
+    """Serves a plain program's console on a Unix socket named for its pid, to its user alone."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(_local_name(os.getpid()))
-    except OSError:  # taken, by a program of this pid in another container
+    except OSError:  # a program with the same pid in another container has the name
         listener.close()
         return
     listener.listen()
@@ -239,11 +244,11 @@ def _serve(connection: socket.socket) -> None:
         else:
             ask(describe_stacks(collect_stacks(current_runtime().hosts)), "")
         connection.sendall(b"null\n")
-        lines.readline()  # the visitor closes first
+        lines.readline()  # waits for the client to close first
 
 
 def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
-    """Converse on this terminal with a run's console, or with the plain program of a pid."""
+    """Connects this terminal to a run's console, or to that of the plain program with a pid."""
     if isinstance(program, ConnectionInfo):
         server = (program.address, program.port)
         connection = connect(server, bytes.fromhex(program.key), _CONNECT_SECONDS)
@@ -270,7 +275,7 @@ def _ask_on_terminal(text: str, prompt: str) -> str | None:
 
 
 def debug() -> None:
-    """Debug the actors that wait at a breakpoint, from the REPL or notebook that spawned them."""
+    """Debugs the actors that wait at a breakpoint, from the REPL or notebook that spawned them."""
     with _at_terminal:
         run_debug_session(_ask_on_terminal)
 
@@ -282,7 +287,7 @@ def _announce_in_plain_program(pause: Pause) -> None:
     if is_interactive() or not _has_terminal():
         print(f"{pause} is paused. Attach with: {how}", file=sys.stderr, flush=True)
     else:
-        # Not at once, so that ranks which stop together are listed together.
+        # Wait a moment, so that ranks which stop together are listed together.
         timer = threading.Timer(0.3, _debug_if_paused)
         timer.daemon = True
         timer.start()

@@ -1,4 +1,4 @@
-"""`breakpoint()` in a proc: a pdb whose terminal is the desk in the hub's process."""
+"""`breakpoint()` in a proc: a pdb whose input and output go through the hub's console."""
 
 import bdb
 import dis
@@ -18,7 +18,7 @@ from monarch_slurm.actor.transport.messages import MAIN_HOST
 
 
 class _Terminal(io.StringIO):
-    """Sends what pdb has printed whenever it wants a command."""
+    """pdb's stdin and stdout. Each read sends what pdb has printed, and waits for a command."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -83,6 +83,7 @@ class _RemotePdb(pdb.Pdb):
 
 
 def set_trace() -> None:
+    """Pauses the caller, and has its actor's next exception open a post-mortem."""
     if isinstance(owner := current_owner(), Instance):
         owner.after_exception = lambda exception: _post_mortem(owner, exception)
     _RemotePdb().set_trace(sys._getframe(1))

@@ -1,4 +1,4 @@
-"""Every proc's Python stacks, grouped by where they stand."""
+"""Collects the Python stacks of all procs, and groups the ranks whose stacks are the same."""
 
 import contextlib
 import linecache
@@ -29,6 +29,8 @@ _INTERNAL_FILES = re.compile(
 
 @dataclass(frozen=True)
 class Stack:
+    """The formatted stacks of one proc's threads."""
+
     label: str
     rank: int
     host: str
@@ -36,7 +38,7 @@ class Stack:
 
 
 def collect_stacks(hosts: Iterable[int]) -> list[Stack]:
-    """Of the hosts that answer in time."""
+    """Returns the stacks of these hosts' procs. A host that does not answer in time is left out."""
     asked = run_on_hosts(hosts, _stacks_of_host)
     deadline = time.monotonic() + _HOST_SECONDS
     stacks = []
@@ -47,7 +49,7 @@ def collect_stacks(hosts: Iterable[int]) -> list[Stack]:
 
 
 def describe_stacks(stacks: list[Stack]) -> str:
-    """The largest group first, so that the odd rank is the last thing on the screen."""
+    """Formats stacks, the largest group first, so that an odd rank is last on the screen."""
     groups: dict[tuple[str, str], list[Stack]] = {}
     for stack in stacks:
         groups.setdefault((stack.label, stack.text), []).append(stack)
@@ -99,7 +101,7 @@ def stopped_procs() -> list[ProcId]:
 
 
 def _tidy(dump: str) -> str:
-    """The threads that are in the user's code, the main one first, the innermost call last."""
+    """Formats the threads that are in the user's code, the main one first, innermost call last."""
     threads = []
     for block in reversed(dump.split("\n\n")):
         frames = [frame for frame in _FRAME.findall(block) if not _INTERNAL_FILES.match(frame[0])]

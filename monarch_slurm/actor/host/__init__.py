@@ -1,4 +1,4 @@
-"""What a host does: it starts, watches and ends its procs."""
+"""What a host does: it starts, watches and ends its procs, and relays their messages."""
 
 from monarch_slurm.actor.failure import format_user_traceback
 from monarch_slurm.actor.host.linux import (
@@ -17,22 +17,8 @@ from monarch_slurm.actor.supervision import as_main_program
 from monarch_slurm.actor.transport.messages import OutputLine
 
 __all__ = [
-    "CappedLog",
-    "ForkServer",
-    "OutputLine",
-    "ProcSettings",
-    "ProcessExit",
-    "Relay",
-    "StandbyPool",
-    "as_main_program",
-    "current_relay",
-    "describe_exit",
-    "die_with_parent",
-    "format_line",
-    "format_ranks",
-    "format_user_traceback",
-    "gc_frozen",
-    "ignore_signal",
-    "is_called_by_loader",
+    "CappedLog", "ForkServer", "OutputLine", "ProcSettings", "ProcessExit", "Relay", "StandbyPool",
+    "as_main_program", "current_relay", "describe_exit", "die_with_parent", "format_line",
+    "format_ranks", "format_user_traceback", "gc_frozen", "ignore_signal", "is_called_by_loader",
     "protect_loader_worker",
-]
+]  # fmt: skip

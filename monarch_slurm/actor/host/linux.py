@@ -1,9 +1,4 @@
-"""Ties a process's life to its parent's, and other matters between a process and the kernel.
-
-What SIGTERM means to a fork of a proc that ignores it.
-
-Tells a SIGKILL of the kernel's out-of-memory killer from any other, by the cgroup's count.
-"""
+"""What hosts and procs need of Linux: dying with a parent, signals, limits and process states."""
 
 import contextlib
 import ctypes
@@ -22,14 +17,14 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def die_with_parent(parent_pid: int, how: signal.Signals = signal.SIGKILL) -> None:
-    """The kernel sends the signal when the *thread* that started this process ends."""
+    """Has the kernel send us the signal `how` when the *thread* that started this process ends."""
     _prctl(_PR_SET_PDEATHSIG, int(how))
     if os.getppid() != parent_pid:
         os._exit(1)
 
 
 class Lifeline:
-    """A pipe by which the kernel kills a whole process group, frozen or not, when we die.
+    """A pipe by which the kernel kills a whole process group, even a frozen one, when we die.
 
     The group's leader must hold `far_end` open.
     """
@@ -41,6 +36,7 @@ class Lifeline:
         self._near_ends.add(self._near_end)
 
     def tie(self, group: int) -> None:
+        """Has the kernel kill this process group when our end of the pipe closes."""
         fcntl.fcntl(self.far_end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
@@ -59,18 +55,18 @@ os.register_at_fork(after_in_child=Lifeline._drop_all)
 
 
 def ignore_signal(number: int, frame: object) -> None:
-    """Unlike SIG_IGN, this is not passed on through exec."""
+    """A signal handler that does nothing. Unlike SIG_IGN, it is not inherited through exec."""
 
 
 def allow_many_descriptors() -> None:
-    """Each large value under way holds one, and the usual soft limit is 1024."""
+    """Raises the limit on open files from the usual 1024, as each blob in transit holds one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 131072)), hard))
 
 
 def process_state(pid: int) -> str | None:
-    """The kernel's letter for it."""
+    """Returns a process's state as `ps` shows it, such as "T" or "Z", or None if it is gone."""
     try:
         with open(f"/proc/{pid}/stat") as stat:
             return stat.read().rpartition(")")[2].split()[0]
@@ -79,6 +75,7 @@ def process_state(pid: int) -> str | None:
 
 
 def describe_exit(returncode: int) -> str:
+    """Describes a return code, as in "was killed by SIGSEGV"."""
     if returncode >= 0:
         return f"exited with status {returncode}"
     names = {number.value: number.name for number in signal.Signals}
@@ -92,17 +89,19 @@ _LOADER_MODULES = {
 
 
 def restore_sigterm_in_forks() -> None:
+    """Lets SIGTERM end the forks of a proc that ignores it, apart from data loaders' workers."""
     os.register_at_fork(after_in_child=_after_fork)
 
 
 def _after_fork() -> None:
-    if signal.getsignal(signal.SIGTERM) is ignore_signal:  # or `terminate()` would do nothing
+    if signal.getsignal(signal.SIGTERM) is ignore_signal:  # `terminate()` must work on the fork
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if is_called_by_loader():
         protect_loader_worker(os.getppid())
 
 
 def is_called_by_loader() -> bool:
+    """Returns whether one of torch's data loaders is on the calling thread's stack."""
     return any(
         frame.f_globals.get("__name__") in _LOADER_MODULES
         for frame, _ in traceback.walk_stack(sys._getframe())
@@ -110,9 +109,9 @@ def is_called_by_loader() -> bool:
 
 
 def protect_loader_worker(parent: int) -> None:
-    """Make this process ignore a scheduler's signals, but for a SIGTERM from `parent`.
+    """Makes a data loader's worker ignore Slurm's signals, except a SIGTERM from `parent`.
 
-    A scheduler signals every process. A worker's death would end its rank before the last save.
+    Slurm signals every process, and the worker's death would end its rank before the last save.
     """
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # the script's handlers may exit
         signal.signal(number, ignore_signal)
@@ -131,7 +130,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def oom_kills() -> int:
-    """The processes that it has killed so far in this process's cgroup. 0 if that is unknown."""
+    """Returns how many processes of our cgroup the kernel's OOM killer has killed, 0 if unknown."""
     with contextlib.suppress(OSError):
         groups = dict(line.split(":", 2)[1:] for line in MEMBERSHIP.read_text().splitlines())
         if "memory" in groups:  # cgroup v1

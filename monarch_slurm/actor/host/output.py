@@ -1,7 +1,4 @@
-"""A log that a flood of output cannot make fill the disk.
-
-Carries what procs print to the main program, tagged by rank, with identical lines folded.
-"""
+"""Writes what procs print to their logs, and carries it to the main program, tagged by rank."""
 
 import bisect
 import contextlib
@@ -19,7 +16,10 @@ MAX_BYTES = 128 * 1024 * 1024
 
 
 class CappedLog:
-    """A full file takes the place of `NAME.1`. Several of these may append to one path."""
+    """A log file that cannot fill the disk: a full one is renamed to `NAME.1`, replacing the last.
+
+    Several writers may append to one path.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -49,23 +49,26 @@ class CappedLog:
 
 WINDOW_SECONDS = 0.1
 MAX_LINES = 2000
-"""In one window. Beyond that, writers wait; or, if they have logs, their lines are only there."""
+"""The most lines in one window. Further lines go only to the logs, or wait if there are none."""
 _MAX_CHARACTERS = 256 * 1024
-"""In one window, for writers that have logs."""
+"""The most text in one window, for procs that have logs."""
 _MAX_LINE_BYTES = 16 * 1024
 
 
 def format_ranks(label: str, ranks: Iterable[int]) -> str:
+    """Names some ranks of a mesh, as in `rank 3` or `ranks 0-7`."""
     which = describe_ranks(ranks)
     return f"{'ranks' if label == 'rank' and not which.isdigit() else label} {which}"
 
 
 def format_line(line: OutputLine) -> str:
+    """Formats a line of output, prefixed with the ranks that printed it."""
     label, _, text, ranks = line
     return f"[{format_ranks(label, ranks).strip()}] {text}\n"
 
 
 def print_lines(lines: list[OutputLine]) -> None:
+    """Writes lines of output to this process's stdout or stderr, according to their origin."""
     with contextlib.suppress(OSError, ValueError):
         for line in lines:
             (sys.stdout if line[1] == 1 else sys.stderr).write(format_line(line))
@@ -74,7 +77,7 @@ def print_lines(lines: list[OutputLine]) -> None:
 
 
 class LineFolder:
-    """Collects lines for a moment, and merges those that ranks share. No rank's order changes."""
+    """Collects lines for a moment, and merges identical ones. No rank's lines change order."""
 
     def __init__(self, emit: Callable[[list[OutputLine]], None]) -> None:
         self.emit = emit
@@ -121,7 +124,7 @@ class LineFolder:
 
 
 class OutputReader(threading.Thread):
-    """Reads one output stream of a proc, until all that can write to it are gone."""
+    """Reads one output stream of a proc, until every process that can write to it is gone."""
 
     def __init__(
         self, source: IO[bytes], log: Path | None, folder: LineFolder, origin: tuple[str, int, int]

@@ -1,6 +1,6 @@
 """A proc's program: `python -m monarch_slurm.actor.host.proc_main CONNECTION STACKS [MODULE]`.
 
-With a module, it has that warm up while it waits to be needed.
+If a module is given, its `warm_up()` runs while the proc waits to be needed.
 """
 
 import atexit
@@ -36,6 +36,7 @@ from monarch_slurm.actor.transport.serialization import Payload, unpack
 
 
 def main(descriptor: int, stack_file: int) -> None:
+    """Sets the proc up as its relay's first message says, and serves actors until it is stopped."""
     faulthandler.enable()
     allow_many_descriptors()
     pipe = Pipe(socket.socket(fileno=descriptor))
@@ -55,7 +56,7 @@ def main(descriptor: int, stack_file: int) -> None:
     inherited = init.inherited
     sys.path[:] = dict.fromkeys([*pickle.loads(inherited.search_path), *sys.path])
     os.environ.setdefault("PYTHONBREAKPOINT", "monarch_slurm.actor.debugging.remote_pdb.set_trace")
-    if "torch" not in sys.modules:  # a warm proc has its large imports behind it
+    if "torch" not in sys.modules:  # a warm proc has already done its large imports
         import_packages_before_their_modules()
 
     runtime = Runtime(init.host, init.host_name, init.proc, init.address, init.key)

@@ -1,4 +1,4 @@
-"""One proc as its host sees it: the process, its output and its end."""
+"""A proc as its host sees it: starting the process, reading its output, and waiting for its end."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from monarch_slurm.actor.transport.pipe import Pipe
 from monarch_slurm.actor.transport.serialization import memfd_create
 
 STACK_SIGNAL = signal.SIGURG
-"""faulthandler answers it without the GIL. A process that is still starting ignores it."""
+"""Makes a proc dump its stacks, which needs no GIL. A process that is still starting ignores it."""
 
 _DRAIN_SECONDS = 0.5
 
@@ -30,14 +30,14 @@ class ProcSettings:
 
     environment: Mapping[str, str] | None = None
     log_path: Callable[[int, str], Path] | None = None
-    """The file that keeps all output of a rank, given the label of its mesh."""
+    """Returns the file that keeps a rank's output, given the rank and the label of its mesh."""
     ignored_signals: tuple[int, ...] = ()
     warm_source: "Callable[[], Child | None] | None" = None
-    """Gives a process that has done its imports, if it has one."""
+    """Returns a process that has already done its imports, if one is available."""
 
 
 class Descriptors(NamedTuple):
-    """A new process's ends of what ties it to its host."""
+    """The file descriptors that connect a new process to its host."""
 
     connection: int
     stack_file: int
@@ -47,17 +47,19 @@ class Descriptors(NamedTuple):
 
 
 class Process(Protocol):
-    """The leader of a process group."""
+    """The leader of a process group, whether it is our own child or a fork of the template."""
 
     pid: int
 
     def send_signal(self, number: int, *, to_group: bool) -> None: ...
 
     def wait(self) -> int:
-        """Until it has ended; the rest of its group is then killed."""
+        """Waits for it to end, kills the rest of its group, and returns its exit status."""
 
 
 class FreshProcess:
+    """A new Python interpreter that runs `module`."""
+
     def __init__(self, settings: ProcSettings, module: str, *words: str, ends: Descriptors) -> None:
         # Blocked signals stay blocked through exec, until the proc has chosen to ignore them.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, settings.ignored_signals)
@@ -90,7 +92,7 @@ class FreshProcess:
 
 
 class Child:
-    """Its descendants and its shared memory end with it, and it ends with this process."""
+    """A process of the host's. It dies with us, and its descendants and shared memory with it."""
 
     label: str
     rank: int
@@ -109,7 +111,7 @@ class Child:
             self._streams, outlets = [], []
             for reading, writing in (os.pipe(), os.pipe()):
                 given.callback(os.close, writing)
-                self._streams.append(open(reading, "rb", buffering=0))  # noqa: SIM115 - its tap closes it
+                self._streams.append(open(reading, "rb", buffering=0))  # noqa: SIM115 - its reader closes it
                 outlets.append(writing)
             self.process = start(
                 Descriptors(theirs.fileno(), self.stack_file, lifeline.far_end, *outlets)
@@ -126,6 +128,7 @@ class Child:
         return cls(lambda ends: FreshProcess(settings, module, *words, ends=ends))
 
     def assign(self, label: str, rank: int, log: Path | None, output: LineFolder) -> None:
+        """Gives the process its place in a mesh, and starts to read its output."""
         self.label, self.rank = label, rank
         self.readers = [
             OutputReader(source, log, output, (label, stream, rank))
@@ -139,7 +142,7 @@ class Child:
         self.process.send_signal(signal.SIGKILL, to_group=True)
 
     def wait(self) -> int:
-        """Until the process and what it left are gone, and its last output is in its log."""
+        """Waits until the process and its leftovers are gone, and its output is in its log."""
         returncode = self.process.wait()
         self._leftovers.remove()
         for reader in self.readers:

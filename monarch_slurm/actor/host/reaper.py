@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.2
 _BATCH_SECONDS = 0.02  # a DataLoader creates thousands of files a second
 _WATCH_SECONDS = 60
 _RETRY_SECONDS = 2
-# These names are random and never pass between jobs, so to map such a file is to own it.
+# Such files have random names and never pass between jobs, so a process that maps one owns it.
 _PRIVATE_PREFIXES = ("nccl-", "rccl-", "sem.mp-")
 _IN_CREATE = 0x100
 _CREDENTIALS = struct.Struct("iII")
@@ -40,6 +40,7 @@ _libc = ctypes.CDLL(None)
 
 
 def tag_of(pid: int) -> int | None:
+    """Returns a process's tag, or None if it is gone or is not ours to inspect."""
     try:
         return resource.prlimit(pid, RLIMIT_LOCKS)[0]
     except (OSError, OverflowError):
@@ -62,9 +63,10 @@ class Processes:
     def __init__(self, first_tag: int) -> None:
         self.tags = range(first_tag, first_tag + TAGS_PER_HOST)
         self.known: dict[int, int] = {}
-        """Tags by pid, so that the creator of a segment is known for a moment after its death."""
+        """Tags by pid. They are kept a moment after a death, to identify who created a segment."""
 
     def scan(self) -> dict[int, int]:
+        """Returns the tag of each such process, by pid."""
         tags = {int(name): tag_of(int(name)) for name in os.listdir("/proc") if name.isdecimal()}
         return {pid: tag for pid, tag in tags.items() if tag is not None and tag in self.tags}
 
@@ -83,6 +85,8 @@ class Processes:
 
 
 class SharedFile(NamedTuple):
+    """A file in /dev/shm."""
+
     name: str
     inode: int
 
@@ -94,7 +98,7 @@ class SharedFile(NamedTuple):
         return int(pid) if library == "torch" and pid.isdecimal() else 0
 
     def remove(self) -> bool:
-        """False if some process still has it open or mapped."""
+        """Removes the file, unless some process still has it open or mapped (False)."""
         path = f"{_SHM}/{self.name}"
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -117,11 +121,13 @@ class SharedFile(NamedTuple):
 
 
 class SysVSegment(NamedTuple):
+    """A System V shared-memory segment, and the pid that created it."""
+
     id: int
     creator: int
 
     def remove(self) -> bool:
-        """False if some process is still attached."""
+        """Removes the segment, unless some process is still attached (False)."""
         if (attached := _sysv_segments().get(self)) == 0:
             _libc.shmctl(self.id, 0, None)  # IPC_RMID
         return not attached
@@ -157,7 +163,7 @@ class Segments:
         self._processes = processes
         self._new: dict[SharedFile, _NewFile] = {}
         self.events: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        """Becomes readable when a file is created. It is -1 if the user has too many of these."""
+        """An inotify descriptor for /dev/shm, or -1 if the user already has too many of those."""
         _libc.inotify_add_watch(self.events, _SHM.encode(), _IN_CREATE)
         self._present: set[Segment] = {*_sysv_segments(), *_shared_files()}
         self._last_new: set[Segment] = set()
@@ -180,7 +186,7 @@ class Segments:
         self._find_mappers()
 
     def look_again(self) -> None:
-        """Has the next update look for the creators of all new files, however often it has."""
+        """Makes the next update look for the owners of all new files, even if not yet due."""
         for new in self._new.values():
             new.next_look = 0
 
@@ -209,7 +215,7 @@ def _shared_files() -> list[SharedFile]:
 
 
 def _mapped_inodes(pid: int) -> set[int]:
-    """Of the files in /dev/shm that the process maps as shared memory."""
+    """Returns the inodes of the files in /dev/shm that the process maps as shared memory."""
     folder = os.fsencode(f" {os.path.realpath(_SHM)}/")
     with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
         rows = [line.split() for line in maps if folder in line]
@@ -218,7 +224,7 @@ def _mapped_inodes(pid: int) -> set[int]:
 
 
 class Reaper:
-    """Takes messages of the form `VERB TAG ...`, which `leftovers.py` sends."""
+    """The reaper's main loop. It takes messages of the form `VERB TAG ...` from `reaper_client`."""
 
     def __init__(self, inbox: socket.socket, first_tag: int) -> None:
         inbox.setblocking(False)
@@ -242,7 +248,7 @@ class Reaper:
             time.sleep(0.002 if self._ending else _BATCH_SECONDS)
 
     def _wait(self) -> bool:
-        """Waits until there is work. True if the relay has gone."""
+        """Waits until there is work. Returns True if the relay has gone."""
         poll = select.poll()
         for descriptor in (0, self._inbox.fileno()):
             poll.register(descriptor, select.POLLIN)
@@ -266,7 +272,7 @@ class Reaper:
             self._ended.update(finished)
             self._retry_until = time.monotonic() + _RETRY_SECONDS
         if self._is_retrying():
-            # One that is in use is tried again whenever a proc ends, since that may be its user.
+            # A segment in use is tried again whenever a proc ends, since that may be its user.
             for segment, tag in list(self._segments.owners.items()):
                 if tag in self._ended and segment.remove():
                     del self._segments.owners[segment]

@@ -1,4 +1,4 @@
-"""Has a proc's detached children and shared memory end with it, by way of the host's reaper."""
+"""Starts the host's reaper, and tells it what belongs to each proc and when the proc has ended."""
 
 import _posixshmem  # type: ignore[import-not-found]
 import array
@@ -63,7 +63,8 @@ class _ReaperProcess:
                 start_new_session=True,
             )
             on_failure.pop_all()
-        # If we descend from a proc ourselves, that proc's end must leave our reaper to its work.
+        # We may descend from a proc ourselves. Without its tag, our reaper survives that proc's
+        # end.
         _set_tag(process.pid, resource.RLIM_INFINITY)
         return process
 
@@ -80,12 +81,12 @@ class Leftovers:
         self._tag = _reaper.new_tag()
 
     def track(self, pid: int) -> None:
-        """Call this before the proc runs any code of the user's."""
+        """Tags the proc. Call this before it runs any of the user's code."""
         _set_tag(pid, self._tag)
         _tell("process", self._tag, pid)
 
     def remove(self) -> None:
-        """Call this once the proc has ended. It returns when they are gone, or after a limit."""
+        """Has the reaper remove what the ended proc left, and waits a limited time for that."""
         with contextlib.suppress(OSError):
             _reaper.ensure_running()
             reading, writing = os.pipe()
@@ -98,9 +99,9 @@ class Leftovers:
 
 
 def report_to_reaper() -> None:
-    """Has this process, and its `multiprocessing` children, report the `SharedMemory` they create.
+    """Has this process and its `multiprocessing` children report the `SharedMemory` they create.
 
-    They also report their pids, which torch's files and System V segments are traced to.
+    They also report their pids, to which torch's files and System V segments are traced.
     """
     tag = tag_of(os.getpid()) or 0
     if tag >= _LEAST_TAG:

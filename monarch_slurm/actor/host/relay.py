@@ -1,7 +1,4 @@
-"""A relay's open calls. It sends on a host's answers together, and answers for the dead.
-
-A host's relay: it starts and watches the host's procs, and carries their messages.
-"""
+"""A host's relay, which starts and watches the host's procs, and carries their messages."""
 
 import os
 import pickle
@@ -46,13 +43,15 @@ from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 class _OpenCall:
     actor: str
     waiting: dict[int, str]
-    """The proc of each rank that has yet to answer."""
+    """For each rank that has yet to answer, the name of its proc."""
     together: bool
     fold: Payload | None
     answers: list[Answer] = field(default_factory=list)
 
 
 class OpenCalls:
+    """Collects this host's answers to each call, sends them together, and answers for the dead."""
+
     def __init__(self, route: Callable[[Deliver], None]) -> None:
         self._route = route
         self._open: dict[Address, _OpenCall] = {}
@@ -84,7 +83,7 @@ class OpenCalls:
         self.add(reply, (rank, LOST, pack(SupervisionError(why))))
 
     def refuse_all(self, proc: str, actor: str | None, why: str) -> None:
-        """The calls that wait for a proc, or for one actor in it."""
+        """Fails the calls that wait for a proc, or for one actor in it."""
         for reply, open_call in list(self._open.items()):
             if actor in (None, open_call.actor):
                 for rank in [rank for rank, name in open_call.waiting.items() if name == proc]:
@@ -92,7 +91,7 @@ class OpenCalls:
 
 
 def _folded(fold: Payload, answers: list[Answer]) -> Answer:
-    """A loss or an error stands for them all."""
+    """Reduces a host's answers to one. If any is a loss or an error, that is the result."""
     if (worst := max(answers, key=lambda answer: answer[1]))[1] != VALUE:
         return worst
     try:
@@ -112,13 +111,13 @@ _SILENCE_SECONDS = 5
 
 @dataclass
 class _HostedActor:
-    """An actor."""
+    """The relay's record of an actor."""
 
     rank: int
     watch: Address
     failure: MeshFailure | None = None
     stop_timer: threading.Timer | None = None
-    """Answers a request to stop, if the actor's process cannot."""
+    """Answers a request to stop if the actor's process cannot."""
     last_heard: float = 0.0
 
 
@@ -136,7 +135,10 @@ class _Proc:
 
 
 class Relay:
-    """Never unpickles a user's value, and never waits for a proc. Folds are of our own."""
+    """Routes a host's messages. It never waits for a proc, nor unpickles a user's value.
+
+    The exception is `call_reduced`, for which it unpickles the replies and the reducing function.
+    """
 
     def __init__(
         self, runtime: Runtime, receive: Callable[[Message], None], settings: ProcSettings
@@ -173,7 +175,7 @@ class Relay:
         threading.Thread(target=self._listen, name="relay", daemon=True).start()
 
     def handle(self, message: Routed) -> None:
-        """Act on a message from a proc, from another host or from this process."""
+        """Acts on a message from a proc, from another host or from this process."""
         with self._lock:
             if isinstance(message, _SPAWNS) and message.watch[0] == self._runtime.host:
                 self._procs[message.watch[1]].spawned_on.add(message.host)
@@ -189,10 +191,12 @@ class Relay:
             self._stop_orphans((news.lost,))
 
     def children(self) -> dict[str, Child]:
+        """Returns the host's running procs, by name."""
         with self._lock:
             return {name: proc.child for name, proc in self._procs.items() if proc.child}
 
     def has_procs_ending(self) -> bool:
+        """Returns whether a proc was told to stop or was killed, and has not yet exited."""
         with self._lock:
             return any(proc.stopping for proc in self._procs.values())
 
@@ -206,7 +210,7 @@ class Relay:
                 reader.streaming = streaming
 
     def close(self) -> None:
-        """Kill all procs, and wait a moment for them to be gone."""
+        """Kills all procs, and waits a moment for them to be gone."""
         with self._lock:
             for proc in self._procs.values():
                 self._kill(proc)
@@ -326,7 +330,7 @@ class Relay:
         self._procs[message.proc].exit_reason = message.reason
 
     def _stop_orphans(self, owner: tuple[object, ...]) -> None:
-        """`owner` is the start of an address: a host, or a proc."""
+        """Ends what a lost owner had spawned here. `owner` is `(host,)` or `(host, proc)`."""
         for proc in list(self._procs.values()):
             if proc.watch[: len(owner)] == owner:
                 self._kill(proc)
@@ -405,7 +409,7 @@ class Relay:
                         self._read(child)
 
     def _read(self, child: Child) -> bool:
-        """Handle what the child has sent. False when there is no more for now."""
+        """Handles what the child has sent. Returns False when there is no more for now."""
         try:
             for message in child.pipe.receive(_NONBLOCKING):
                 self.handle(message)  # type: ignore[arg-type]
@@ -436,7 +440,7 @@ class Relay:
     def _await_exit(self, proc: _Proc, child: Child) -> None:
         returncode = child.wait()
         if self._runtime.host != MAIN_HOST:
-            self.output.flush()  # ahead of the news, after which the hub may close
+            self.output.flush()  # before the news of the exit, after which the hub may close
         with self._lock:
             while child.pipe.connection.fileno() in self._by_descriptor and self._read(child):
                 pass
@@ -483,5 +487,5 @@ def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:
 
 
 def _owner_stopped_proc(proc: _Proc, hosted: _HostedActor) -> bool:
-    """Whether the actor's owner knows of its end, from having stopped the proc."""
+    """Returns whether the actor's owner is stopping its proc, and so needs no word of its end."""
     return proc.stopping and hosted.watch[:2] == proc.watch[:2]

@@ -1,6 +1,7 @@
-"""A process that imports once and forks procs: `python -m ...template CONNECTION _ MODULE`.
+"""The template process, which imports a module once and then forks procs on request.
 
-The module's `warm_up()` prepares it, and its `probe()` must succeed in a fork, or this one exits.
+Its arguments are those of `proc_main`. The module's `warm_up()` prepares it, and the module's
+`probe()` must succeed in a fork, or else the template exits.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ def _why_forking_is_unsafe(probe: Callable[[], None]) -> str | None:
 
 
 def _serve(connection: socket.socket) -> Descriptors:
-    """Returns only in a new proc. Each request brings a pipe, for the pid and later the status."""
+    """Forks on request, and returns only in a fork. Its pid and status go to the request's pipe."""
     outlets: dict[int, int] = {}
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -77,6 +78,7 @@ def _report_exits(outlets: dict[int, int]) -> None:
 
 
 def main(descriptor: int, module_name: str) -> None:
+    """Warms up and serves requests. Each fork goes on as a proc."""
     with gc_frozen():
         module = importlib.import_module(module_name)
         module.warm_up()

@@ -1,6 +1,6 @@
-"""Makes large imports quicker, and safe for the threads of a proc to start at the same time.
+"""Starts procs quickly, by having their imports done before they are needed.
 
-Two sources of procs that have done their imports: forking a template, and starting ahead.
+`ForkServer` forks them from a template process, and `StandbyPool` starts them ahead of time.
 """
 
 import builtins
@@ -25,7 +25,7 @@ from monarch_slurm.actor.transport.messages import OutputLine
 
 @contextlib.contextmanager
 def gc_frozen() -> Iterator[None]:
-    """Keeps the garbage collector off what is made inside, then and later.
+    """Keeps the garbage collector away from the objects made in the block, then and later.
 
     It would scan torch's objects many times as they are imported, and copy their pages in a fork.
     """
@@ -98,6 +98,8 @@ class _Watcher(threading.Thread):
 
 
 class _Fork:
+    """A proc that the template has forked. The template reports its pid, and later its status."""
+
     def __init__(self, watcher: _Watcher, ends: Descriptors) -> None:
         template, self._watcher = watcher.template, watcher
         reading, writing = os.pipe()
@@ -129,7 +131,7 @@ class _Fork:
                 while (status := self._read(_FORK_SECONDS / 5)) is None:
                     if _has_ended(self.pid):  # and the template is frozen
                         self._watcher.template.send_signal(signal.SIGCONT)
-            except ConnectionError:  # nobody else could tell us of its end
+            except ConnectionError:  # without the template, nobody could tell us of its end
                 self.send_signal(signal.SIGKILL, to_group=True)
                 self._watcher.join(_REPORT_SECONDS)  # so that the cause is known before the effect
                 return -signal.SIGKILL
@@ -137,9 +139,9 @@ class _Fork:
 
 
 class ForkServer:
-    """One that is lost is started again in the background.
+    """Forks procs from a template process, which it restarts in the background if it is lost.
 
-    `report_crash` gets the stderr of one that exits with status 1, and says if that was a crash.
+    If the template exits with status 1, `report_crash` gets its stderr, and says if it crashed.
     """
 
     def __init__(
@@ -151,7 +153,7 @@ class ForkServer:
         self._ready: _Watcher | None = None
 
     def start(self, *, may_retry: bool = True) -> bool:
-        """Waits until it is warm. False if forking is not safe, or if it crashes twice."""
+        """Waits until the template is warm. False if forking is not safe or it crashes twice."""
         child = Child.fresh(
             self._settings, self._module, module="monarch_slurm.actor.host.template_main"
         )
@@ -165,6 +167,7 @@ class ForkServer:
         return watcher.saw_crash and may_retry and self.start(may_retry=False)
 
     def take(self) -> Child | None:
+        """Returns a new fork, or None while there is no template."""
         if template := self._ready:
             try:
                 return Child(lambda ends: _Fork(template, ends))
@@ -180,7 +183,7 @@ class ForkServer:
 
 
 class StandbyPool:
-    """Keeps as many procs waiting as were ever needed at once."""
+    """Keeps as many warmed-up procs waiting as were ever needed at once."""
 
     def __init__(self, settings: ProcSettings, module: str, count: int) -> None:
         self._settings = settings
@@ -191,6 +194,7 @@ class StandbyPool:
         self._refill()
 
     def take(self) -> Child | None:
+        """Returns a waiting proc, or None if none is left."""
         self._taken += 1
         if self._taken == 1:
             timer = threading.Timer(_REFILL_SECONDS, self._refill)

@@ -1,4 +1,4 @@
-"""How messages and large values travel between processes."""
+"""How messages and large values travel between processes. It imports no layer above it."""
 
 from monarch_slurm.actor.transport.serialization import memfd_create, memory_at
 from monarch_slurm.actor.transport.tcp import (
@@ -12,13 +12,6 @@ from monarch_slurm.actor.transport.tcp import (
 )
 
 __all__ = [
-    "LOOPBACK",
-    "AuthenticatedServer",
-    "ConnectionInfo",
-    "connect",
-    "memfd_create",
-    "memory_at",
-    "receive_exactly",
-    "receive_into",
-    "send_all",
-]
+    "LOOPBACK", "AuthenticatedServer", "ConnectionInfo", "connect", "memfd_create", "memory_at",
+    "receive_exactly", "receive_into", "send_all",
+]  # fmt: skip

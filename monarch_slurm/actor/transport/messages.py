@@ -1,7 +1,7 @@
-"""What processes say to each other. Every message goes to, or comes from, a host's relay.
+"""The messages that processes exchange. Each goes to, or comes from, a host's relay.
 
-Hosts are numbered, and the hub of a network is host 0. Procs are named within their host.
-Messages take effect in causal order, so nobody can call an actor before its relay knows of it.
+Hosts are numbered, and the hub of a network is host 0. Procs are named within their host. Messages
+take effect in causal order, so nobody can call an actor before its relay knows of it.
 """
 
 import itertools
@@ -13,12 +13,12 @@ from monarch_slurm.actor.transport.serialization import Blob, Payload, Spans, ca
 
 MAIN_HOST = 0
 RELAY_PROC = ""
-"""The name of the process that runs a host's relay."""
+"""The proc name of the process that runs a host's relay."""
 SERVICE = ""
-"""Stands for an actor's name, in a call to the process itself."""
+"""Takes the place of an actor's name in a call to the process itself."""
 
-# Methods that every actor has. PING answers when the mailbox reaches it, and MARKER when the
-# actor has room for more, too. STOP never answers, and its payload is the actor's timeout.
+# Every actor has these methods. PING answers when its turn in the mailbox comes, and MARKER when
+# the actor also has room for more. STOP never answers, and its payload is the actor's timeout.
 PING, MARKER, STOP = "<ping>", "<marker>", "<stop>"
 
 # The kinds of answer.
@@ -43,28 +43,34 @@ class InheritedState(NamedTuple):
     """What a new proc takes over from the process that asked for it."""
 
     search_path: bytes
-    """Pickled: only the new proc may load an entry that brings its own way of importing."""
+    """`sys.path`, pickled: an entry may bring an import hook, which only the new proc may load."""
     main: ProcId
     hosts: Sequence[int]
     bootstrap: Payload | None
 
 
 class StartProcs(NamedTuple):
+    """Asks a relay to start procs."""
+
     host: int
     targets: list[Target]
     watch: Address
-    """Is told of each rank's end: LOST with a MeshFailure, or else VALUE."""
+    """The port that is told of each rank's end: LOST with a MeshFailure, or else VALUE."""
     label: str
     inherited: InheritedState
 
 
 class KillProcs(NamedTuple):
+    """Asks a relay to kill procs, and to answer when they are gone."""
+
     host: int
     targets: list[Target]
     reply: Address
 
 
 class SpawnActors(NamedTuple):
+    """Asks a relay to have an actor built in each of some procs."""
+
     host: int
     targets: list[Target]
     watch: Address
@@ -75,6 +81,8 @@ class SpawnActors(NamedTuple):
 
 
 class Construct(NamedTuple):
+    """Tells a proc to build an actor."""
+
     rank: int
     actor: str
     cls: Payload
@@ -83,14 +91,14 @@ class Construct(NamedTuple):
 
 
 class Cast(NamedTuple):
-    """One message for all of a host's actors in a mesh."""
+    """A call to all the members of a mesh that are on one host."""
 
     host: int
     targets: list[Target]
     gathered: bool
     """Whether the host's answers go back together."""
     fold: Payload | None
-    """A function of ours, by which the relay makes one answer of them."""
+    """A function with which the relay reduces them to one answer."""
     actor: str
     method: str
     takes_port: bool
@@ -100,6 +108,8 @@ class Cast(NamedTuple):
 
 
 class Invoke(NamedTuple):
+    """One proc's part of a `Cast`."""
+
     rank: int
     actor: str
     method: str
@@ -110,7 +120,7 @@ class Invoke(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """One actor's answer, to its relay."""
+    """One actor's answer, on its way to its own relay."""
 
     host: int
     reply: Address
@@ -118,6 +128,8 @@ class Reply(NamedTuple):
 
 
 class Deliver(NamedTuple):
+    """Answers or values for a port."""
+
     host: int
     proc: str
     port: int
@@ -125,6 +137,8 @@ class Deliver(NamedTuple):
 
 
 class ActorEnded(NamedTuple):
+    """Tells a relay that an actor has stopped or failed."""
+
     host: int
     proc: str
     actor: str
@@ -149,18 +163,22 @@ class ExitReason(NamedTuple):
 
 
 class OwnerGone(NamedTuple):
-    """A proc that has spawned something on this host has ended."""
+    """Tells a relay that a proc which spawned something on its host has ended."""
 
     host: int
     owner: ProcId
 
 
 class Output(NamedTuple):
+    """Lines that a host's procs have printed, for the main host."""
+
     host: int
     lines: list[OutputLine]
 
 
 class HostLost(NamedTuple):
+    """Announces that the hub has given up on a host."""
+
     lost: int
     name: str
     reason: str
@@ -180,11 +198,13 @@ class InitProc(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
+    """Shows that the hub or a spoke is alive. A spoke joins by sending its first."""
+
     host_name: str
 
 
 class Shutdown(NamedTuple):
-    pass
+    """The hub dismisses a spoke with this, and the spoke answers with the same."""
 
 
 Routed: TypeAlias = (
@@ -200,7 +220,7 @@ Routed: TypeAlias = (
     | OwnerGone
     | Output
 )
-"""These are for the relay of their `host`."""
+"""The messages that are routed to the relay of their `host`."""
 Message: TypeAlias = Routed | Construct | Invoke | HostLost | InitProc | Heartbeat | Shutdown
 
 _TYPES = get_args(Message)
@@ -208,13 +228,14 @@ _NUMBERS = {kind: number for number, kind in enumerate(_TYPES)}
 
 
 def encode(message: Message) -> tuple[bytes, list[Blob]]:
-    """As a plain tuple, which pickles several times faster. The transport carries the blobs."""
+    """Pickles a message as a plain tuple, which is several times faster. Blobs travel apart."""
     buffers: list[pickle.PickleBuffer] = []
     body = pickle.dumps((_NUMBERS[type(message)], *message), 5, buffer_callback=buffers.append)
     return body, [*map(carried_blob, buffers)]
 
 
 def decode(body: bytes | bytearray, next_blob: Callable[[Spans], Blob]) -> Message:
+    """Rebuilds a message. `next_blob` supplies its blobs in order."""
     fields = pickle.loads(body, buffers=itertools.repeat(next_blob))
     message: Message = tuple.__new__(_TYPES[fields[0]], fields[1:])
     return message

@@ -14,7 +14,7 @@ __uninterruptible__ = True  # stopping an actor never raises an exception in thi
 
 _LENGTH = struct.Struct("<Q")
 _DESCRIPTOR = struct.Struct("i")
-_EMPTY_FRAME = _LENGTH.pack(0)  # each blob's descriptor travels on one, ahead of its message
+_EMPTY_FRAME = _LENGTH.pack(0)  # carries a blob's descriptor, ahead of its message
 _READ_BYTES = 64 * 1024
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_DESCRIPTOR.size)
 _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
@@ -23,7 +23,7 @@ _NOT_INHERITED = int(socket.MSG_CMSG_CLOEXEC)
 
 
 class Pipe:
-    """Any thread may send, and never blocks: a frozen proc must not hold up its relay."""
+    """One end of the pair. Any thread may send, and none blocks, even if the peer is frozen."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -49,14 +49,15 @@ class Pipe:
             time.sleep(0.005)
 
     def _write(self, item: bytes | Blob, flags: int) -> bytes | Blob:
-        """Returns what is left of the item."""
+        """Writes as much of the item as the socket takes, and returns the rest."""
         try:
             if isinstance(item, bytes):
                 return item[self.connection.send(item, flags) :]
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(item.descriptor))
             return _EMPTY_FRAME[self.connection.sendmsg([_EMPTY_FRAME], [rights], flags) :]
         except OSError as error:
-            # Otherwise the other end is gone, which its watcher reports.
+            # Any other error means that the peer is gone, which the thread that waits for it
+            # reports.
             return item if error.errno in (errno.EAGAIN, errno.ETOOMANYREFS) else b""
 
     def _send_backlog(self) -> None:
@@ -78,7 +79,7 @@ class Pipe:
                     return
 
     def receive(self, flags: int = 0) -> list[Message]:
-        """The messages that one read completes. Raises EOFError when the other end is gone."""
+        """Reads once, and returns the complete messages. Raises EOFError if the peer is gone."""
         try:
             data, ancillary, _, _ = self.connection.recvmsg(
                 _READ_BYTES, _ANCILLARY_BYTES, flags | _NOT_INHERITED

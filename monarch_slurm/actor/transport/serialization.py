@@ -1,11 +1,8 @@
-"""Anonymous files in memory, whose descriptors can be passed to other processes.
+"""Turns values into payloads: a pickle if they are small, or else a blob of shared memory.
 
-Large payloads in shared memory. Processes of one host pass them on as file descriptors.
-
-Each blob holds a shared flock on its file. The kernel releases that with the last descriptor or
-mapping, in whichever process, so the writer learns that it may reuse the memory with no message.
-
-Turns values into payloads: a pickle if they are small, and else a blob of shared memory.
+The processes of a host pass a blob on as a file descriptor. Each blob holds a shared flock on its
+file, which the kernel releases with the last descriptor or mapping in any process. That is how the
+writer learns, without a message, that it may reuse the memory.
 """
 
 import ctypes
@@ -30,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memfd_create(name: str) -> int:
-    """As `os.memfd_create`, which Pythons built for an old glibc, such as conda-forge's, lack."""
+    """Replaces `os.memfd_create`, which Pythons built for an old glibc (conda-forge's) lack."""
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         number = ctypes.get_errno()
@@ -52,6 +49,8 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Blob:
+    """A large payload, in an anonymous file in memory."""
+
     def __init__(self, descriptor: int, spans: Spans) -> None:
         self.descriptor = descriptor
         self.spans = spans
@@ -69,13 +68,13 @@ class Blob:
         return _arrive, (pickle.PickleBuffer(carrier), self.spans)
 
     def await_content(self) -> None:
-        """It may still be on its way from another host."""
+        """Waits for the content, which may still be on its way from another host."""
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         if os.fstat(self.descriptor).st_size < len(self):
             raise ConnectionError("A large value did not arrive whole from its sender's host.")
 
     def parts(self) -> list[memoryview]:
-        """The caller's own to change: a write copies the page."""
+        """Returns the pickle and its buffers. They are copy-on-write, so they may be changed."""
         self.await_content()
         if len(self) >= _MAP_FROM_BYTES:
             memory = _map_privately(self.descriptor, len(self))
@@ -90,6 +89,7 @@ class _Carrier(bytearray):
 
 
 def carried_blob(buffer: pickle.PickleBuffer) -> Blob:
+    """Returns the blob that `Blob.__reduce__` handed over as an out-of-band buffer."""
     carrier = memoryview(buffer).obj
     assert isinstance(carrier, _Carrier)
     return carrier.blob
@@ -100,6 +100,7 @@ def _arrive(source: Callable[[Spans], Blob], spans: Spans) -> Blob:
 
 
 def memory_at(address: int, length: int, keep_alive: object = None) -> memoryview:
+    """Returns a view of raw memory, which keeps the object `keep_alive` from being freed."""
     array = (ctypes.c_char * length).from_address(address)
     array.keep_alive = keep_alive  # type: ignore[attr-defined]
     return memoryview(array).cast("B")
@@ -117,7 +118,7 @@ def _map_privately(descriptor: int, length: int) -> memoryview:
 
 
 def reopen(descriptor: int) -> int:
-    """The same file for reading, with locks of its own."""
+    """Opens the same file again for reading, so that the new descriptor has its own locks."""
     return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
 
 
@@ -137,7 +138,7 @@ class _Segment:
 
 
 class _Pool:
-    """Keeps recent segments for a moment, since new pages cost several times a copy."""
+    """Keeps recent segments for a moment, since new pages cost several times as much as a copy."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -180,7 +181,7 @@ _pool = _Pool()
 
 
 def write_blob(parts: Sequence[Sequence[memoryview]]) -> Blob:
-    """Each part is given in pieces. This is the only copy that a value's trip on one host makes."""
+    """Copies the parts, each given in pieces, into a blob. Within a host, this is the only copy."""
     spans, end = [], 0
     for pieces in parts:
         start = -(-end // _ALIGNMENT) * _ALIGNMENT
@@ -222,6 +223,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(value: object) -> Payload:
+    """Serializes a value with cloudpickle. Large tensors and buffers go to shared memory."""
     if type(value) in _PLAIN:
         return pickle.dumps(value)
     pieces = _Pieces()
@@ -243,6 +245,7 @@ def pack(value: object) -> Payload:
 
 
 def unpack(payload: Payload) -> Any:
+    """Rebuilds the value that `pack` was given."""
     if isinstance(payload, bytes):
         return pickle.loads(payload)
     stream, *buffers = payload.parts()
@@ -250,6 +253,7 @@ def unpack(payload: Payload) -> Any:
 
 
 def pack_arguments(callee: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    """Packs the arguments of a call. If one cannot be pickled, the TypeError names it."""
     try:
         return pack((args, kwargs))
     except Exception as error:
@@ -259,6 +263,7 @@ def pack_arguments(callee: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def unsendable(what: str, error: Exception) -> TypeError:
+    """Returns the error for a value that cannot be pickled."""
     return TypeError(
         f"{what} cannot be sent to another process: {error}. Send plain data, and make such "
         "things as locks, files and generators where they are used."
@@ -274,7 +279,7 @@ def _can_pack(value: object) -> bool:
 
 
 def _reduce_tensor(tensor: Any) -> tuple[Any, ...] | None:
-    """torch's own way copies twice, and sends the whole storage of a view."""
+    """Pickles a dense tensor. torch itself would copy twice, and send a view's whole storage."""
     is_dense = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
     if not is_dense or tensor.is_quantized or tensor.is_meta or vars(tensor) or not tensor.numel():
         return None

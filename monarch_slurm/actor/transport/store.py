@@ -1,6 +1,6 @@
-"""Signs the frames that cross the store, and refuses all others before anything is unpickled.
+"""Carries messages between hosts through a torch TCPStore, with one queue for each host.
 
-Carries messages between hosts through a torch TCPStore, with one queue for each host.
+Every frame is signed, and one that fails the check is dropped before anything is unpickled.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ MAX_FRAME_BYTES = 4 * 1024 * 1024  # the store drops a connection that sends ove
 
 
 class Signer:
-    """One host's end of all its conversations."""
+    """Signs the frames that one host sends, and verifies those that it receives."""
 
     def __init__(self, key: bytes, host: int) -> None:
         self._key = key
@@ -38,12 +38,13 @@ class Signer:
         self._parts: dict[int, list[bytes]] = {}
 
     def inbox(self, host: int) -> str:
-        """The name of a host's queue. The store lists no queues, so a stranger cannot find it."""
+        """Returns the name of a host's queue, which only holders of the key can work out."""
         if host not in self._inboxes:
             self._inboxes[host] = hmac.digest(self._key, b"inbox %d" % host, "sha256").hex()[:32]
         return self._inboxes[host]
 
     def seal(self, recipient: int, body: bytes) -> Iterator[bytes]:
+        """Splits a message into numbered, signed frames."""
         for start in range(0, len(body), MAX_FRAME_BYTES):
             end = start + MAX_FRAME_BYTES
             self._sent[recipient] += 1
@@ -52,7 +53,7 @@ class Signer:
             yield hmac.digest(self._key, signed, "sha256") + signed
 
     def open(self, frame: bytes) -> tuple[int, bytes] | None:
-        """The sender and the body, if this frame is genuine and completes a message."""
+        """Returns the sender and the body, if this frame is genuine and completes a message."""
         signature, signed = frame[:_SIGNATURE_BYTES], frame[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, hmac.digest(self._key, signed, "sha256")):
             count_dropped("bad signature")
@@ -61,7 +62,8 @@ class Signer:
         if recipient != self._host:
             count_dropped("wrong recipient")
             return None
-        # A gap means that someone took a frame from the queue. The sender then falls silent.
+        # After a gap, such as a stolen frame, all later ones are dropped, and the sender seems
+        # lost.
         if sequence != self._received[sender] + 1:
             count_dropped("out of sequence")
             return None
@@ -75,11 +77,11 @@ _CONNECTING = timedelta(seconds=60)
 _FEW_PEERS = 16
 
 _Envelope: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
-"""A message, and where and with which tickets to fetch its blobs."""
+"""An encoded message, the address from which to fetch its blobs, and their tickets."""
 
 
 def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
-    """A store on a free port of one interface. Left to itself, it would listen on all."""
+    """Starts a TCPStore on a free port of one interface. By default it would listen on all."""
     listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
     return TCPStore(
@@ -93,7 +95,7 @@ def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
 
 
 class StoreLink:
-    """Only its own threads touch the store, since a frozen store blocks its clients for ever."""
+    """A host's connection to the store. Only its own threads use it, as it can block for ever."""
 
     def __init__(
         self,
@@ -122,7 +124,7 @@ class StoreLink:
             threading.Thread(target=self._connected, args=(work,), daemon=True).start()
 
     def close(self) -> None:
-        """The threads end as soon as the store lets them."""
+        """Asks the threads to end, which they do as soon as the store responds."""
         self._outbox.put((self._host, None))
         self._outbox.put(None)
         self.blobs.close()
@@ -141,9 +143,10 @@ class StoreLink:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """What is sent meanwhile goes out at the end, as one frame for each host.
+        """Holds back what is sent in the block, and then sends it as one frame for each host.
 
-        So nothing in here may wait for an answer. Order is kept for each host, but not among them.
+        Nothing in the block may wait for an answer. Order is kept for each host, but not among
+        them.
         """
         with self._holding:
             self._open_batches += 1
@@ -185,7 +188,7 @@ class StoreLink:
         inbox = self._signer.inbox(self._host)
         while True:
             yield store.queue_pop(inbox)
-            # Waiting takes a round trip of its own, which frames that have piled up do not need.
+            # A blocking pop costs an extra round trip, which frames that have piled up do not need.
             while len(self.peers) > _FEW_PEERS and (piled_up := store.queue_len(inbox)):
                 for _ in range(piled_up):
                     yield store.queue_pop(inbox, block=False)

@@ -1,10 +1,4 @@
-"""TCP connections on which both ends prove that they hold the key, before anything else.
-
-Moves blobs between hosts on direct connections, past the store.
-
-A message carries a ticket for each blob and is handed on at once, so order is kept. The receiving
-host fetches the content meanwhile, and holds the blob's lock until it is whole.
-"""
+"""Direct TCP connections, on which both ends first prove that they hold a key."""
 
 import contextlib
 import errno
@@ -36,7 +30,7 @@ _dropped: Counter[str] = Counter()
 
 @dataclass(frozen=True)
 class ConnectionInfo:
-    """Where to connect. Whoever has the key can run code on every host."""
+    """The address and the key of a server. Whoever has a run's key can run code on every host."""
 
     address: str
     port: int
@@ -44,23 +38,25 @@ class ConnectionInfo:
 
 
 def count_dropped(why: str) -> None:
+    """Counts a refused message or connection, and reports the 1st, 10th, 100th and so on."""
     _dropped[why] += 1
     if str(_dropped[why]).rstrip("0") == "1":
         print(f"Dropped {_dropped[why]} message(s): {why}.", file=sys.stderr, flush=True)
 
 
 def dropped_messages() -> dict[str, int]:
-    """How many messages and connections this process has refused, by reason."""
+    """Returns how many messages and connections this process has refused, by reason."""
     return dict(_dropped)
 
 
 def send_all(connection: socket.socket, memory: memoryview) -> None:
-    """Unlike with `sendall`, the timeout is for a silence and not for the whole."""
+    """Sends all bytes. Unlike in `sendall`, the timeout limits each pause and not the whole."""
     while memory:
         memory = memory[connection.send(memory) :]
 
 
 def receive_into(connection: socket.socket, memory: memoryview) -> None:
+    """Fills `memory`. Raises ConnectionError if the connection closes first."""
     while memory:
         count = connection.recv_into(memory)
         if not count:
@@ -69,21 +65,23 @@ def receive_into(connection: socket.socket, memory: memoryview) -> None:
 
 
 def receive_exactly(connection: socket.socket, length: int) -> bytes:
+    """Returns the next `length` bytes. Raises ConnectionError if the connection closes first."""
     buffer = bytearray(length)
     receive_into(connection, memoryview(buffer))
     return bytes(buffer)
 
 
 def _proof(key: bytes, role: bytes, nonces: bytes, server: tuple[str, int]) -> bytes:
-    # The server's place is part of it, so that a stranger cannot pass a proof on to another.
+    # The proof covers the server's address, so that an impostor cannot replay it to another server.
     return hmac.digest(key, role + nonces + repr(server).encode(), "sha256")
 
 
 def connect(server: tuple[str, int], key: bytes, timeout: float) -> socket.socket:
+    """Connects to an `AuthenticatedServer`. Raises ConnectionError if its key is another."""
     connection = socket.create_connection(server, timeout)
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A reset on closing, or many short connections would use up the ports.
+        # Close with a reset, because many short connections in TIME_WAIT would use up the ports.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         ours = secrets.token_bytes(_NONCE_BYTES)
         nonces = receive_exactly(connection, _NONCE_BYTES) + ours
@@ -116,7 +114,7 @@ class AuthenticatedServer:
         while self._handshake_slots.acquire():
             try:
                 connection, _ = self._listener.accept()
-            except OSError as error:  # if not closed, then out of descriptors for now
+            except OSError as error:  # the listener is closed, or we are out of descriptors for now
                 if error.errno == errno.EINVAL:
                     self._listener.close()
                     return
@@ -159,6 +157,12 @@ _SILENCE_SECONDS = 60
 
 
 class BlobExchange:
+    """Moves blobs between hosts on direct connections, bypassing the store.
+
+    A message carries a ticket for each blob and is delivered at once, which keeps the order. The
+    receiving host fetches the content meanwhile, and holds the blob's lock until it is complete.
+    """
+
     def __init__(self, address: str, key: bytes) -> None:
         self._key = key
         self._tickets = itertools.count(1)
@@ -172,11 +176,13 @@ class BlobExchange:
         self._offered.clear()
 
     def offer(self, host: int, blob: Blob) -> int:
+        """Keeps a blob for a host to fetch once, and returns the ticket for it."""
         ticket = next(self._tickets)
         self._offered[ticket] = host, blob
         return ticket
 
     def fetch(self, host: int, server: tuple[str, int], ticket: int, spans: Spans) -> Blob:
+        """Returns a blob at once, and fills it from another host in the background."""
         descriptor = memfd_create("payload")
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         blob = Blob(reopen(descriptor), spans)
@@ -194,7 +200,7 @@ class BlobExchange:
                     connection.shutdown(socket.SHUT_RDWR)
 
     def _signature(self, request: bytes, stream: memoryview) -> bytes:
-        """Of the part that is unpickled. Hashing the tensors too would halve the speed."""
+        """Signs the part that is unpickled. Hashing the tensors too would halve the speed."""
         signature = hmac.new(self._key, request, "sha256")
         signature.update(stream)
         return signature.digest()
@@ -212,7 +218,7 @@ class BlobExchange:
     def _fill(
         self, descriptor: int, host: int, server: tuple[str, int], ticket: int, spans: Spans
     ) -> None:
-        """A blob that is left empty tells its reader that the transfer failed."""
+        """Downloads a blob. If that fails the file is left empty, which its reader notices."""
         connection, request = None, _TICKET.pack(ticket)
         try:
             os.ftruncate(descriptor, sum(spans[-1]))
