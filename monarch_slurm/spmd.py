@@ -56,8 +56,7 @@ def rank_environment(point: Point, address: str, port: int) -> dict[str, str]:
 
 
 def _own_rank(mesh: ProcMesh) -> int:
-    runtime = current_runtime()
-    return mesh.proc_ids.index((runtime.host, runtime.proc))
+    return mesh.proc_ids.index(current_runtime().proc_id)
 
 
 def _keep_gloo_on_loopback() -> None:
@@ -149,15 +148,15 @@ def _join_group(
     runtime, device = current_runtime(), None
     if backend != "gloo" and torch.cuda.is_available():
         torch.cuda.init()  # until then, torch's count overlooks stacked masks
-        local_rank = runtime.local_rank
-        if 1 < (count := torch.cuda.device_count()) <= local_rank:
+        local_rank, count = runtime.local_rank, torch.cuda.device_count()
+        if 1 < count <= local_rank:
             raise ValueError(
                 f"Proc {local_rank} of {runtime.host_name} has no GPU: there are {count}."
             )
         # If a proc sees only one device, that was assigned to it, perhaps by its bootstrap.
         device = torch.device("cuda", local_rank if count > 1 else 0)
         torch.cuda.set_device(device)
-        runtime.thread_setup = partial(torch.cuda.set_device, device)  # it is per thread
+        runtime.thread_setup = partial(torch.cuda.set_device, device)  # the device is per thread
     dist.init_process_group(
         backend or ("cpu:gloo,cuda:nccl" if device else "gloo"),
         store=dist.TCPStore(address, port, timeout=timeout),
@@ -189,7 +188,7 @@ class SPMDActor(Actor):
             raise ValueError("script_args needs a path, or -m and a module.")
         _set_environment(self._point, master_addr, master_port)
         is_module = script_args[0] == "-m"
-        sys.argv = script_args[is_module:]
+        sys.argv = script_args[1:] if is_module else script_args[:]
         try:
             if is_module:
                 runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

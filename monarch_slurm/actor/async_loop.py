@@ -8,7 +8,7 @@ from typing import Any
 
 from monarch_slurm.actor.failure import MeshFailure
 from monarch_slurm.actor.future import cannot_await, run_in_background
-from monarch_slurm.actor.instance import Instance, calls_user_code
+from monarch_slurm.actor.instance import Instance
 from monarch_slurm.actor.transport.messages import MARKER, STOP, Invoke
 
 MAX_TASKS = 128
@@ -22,7 +22,6 @@ def serve_async(instance: Instance, build: Callable[[], None]) -> None:
         runner.get_loop().run_until_complete(_AsyncLoop(instance).serve(build))
 
 
-@calls_user_code
 async def _finished(result: Any) -> Any:
     return await result if inspect.iscoroutine(result) else result
 

@@ -11,18 +11,7 @@ from monarch_slurm.actor.failure import SupervisionError
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import (
-    LOST,
-    NO_SHAPE,
-    PING,
-    RELAY_PROC,
-    SERVICE,
-    VALUE,
-    Address,
-    Answer,
-    ProcId,
-    Target,
-)
+from monarch_slurm.actor.transport.messages import Address, Answer, ProcId, Target
 from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 
 R = TypeVar("R")
@@ -42,7 +31,7 @@ def targets_of(ranked_procs: Iterable[tuple[int, ProcId]]) -> Targets:
 def unpack_answer(answer: Answer) -> Any:
     """Returns the value in an answer, or raises the error in it."""
     value = unpack(answer[2])
-    if answer[1] != VALUE:
+    if answer[1] != messages.VALUE:
         raise value
     return value
 
@@ -76,7 +65,7 @@ class PendingCall:
     def host_lost(self, news: messages.HostLost) -> None:
         if targets := self._targets.get(news.lost):
             error = pack(SupervisionError(f"Host {news.name} was lost: {news.reason}."))
-            self.deliver([(rank, LOST, error) for _, rank in targets])
+            self.deliver([(rank, messages.LOST, error) for _, rank in targets])
 
 
 # A call that has just been made may hear of a lost host while another thread delivers its answers.
@@ -90,7 +79,7 @@ def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[
 
     def take(answers: list[Answer], is_last: bool) -> bool:
         for answer in answers:
-            if answer[1] == LOST:
+            if answer[1] == messages.LOST:
                 future._settle(lambda: unpack_answer(answer))  # noqa: B023 - the loop ends here
                 return True
         received.extend(answers)
@@ -118,7 +107,7 @@ def send_control(
     targets: Targets, actor: str, method: str, reply: Address | None, payload: Payload = b""
 ) -> None:
     """Sends a message that the runtime itself handles, such as a ping or a request to stop."""
-    send, call = current_runtime().send, (actor, method, False, payload, NO_SHAPE, reply)
+    send, call = current_runtime().send, (actor, method, False, payload, messages.NO_SHAPE, reply)
     for host, on_host in targets.items():
         send(messages.Cast(host, on_host, True, None, *call))
 
@@ -126,7 +115,7 @@ def send_control(
 def ping_all(targets: Targets, actor: str, result: R) -> Future[R]:
     """Returns a future of `result`, which is done once every rank has handled a ping."""
     reply, future = expect_all(targets, lambda answers: result)
-    send_control(targets, actor, PING, reply)
+    send_control(targets, actor, messages.PING, reply)
     return future
 
 
@@ -146,7 +135,7 @@ def call_service(
     """Has each process run the function in `payload`. Errors refer to it as `name`."""
     targets = targets_of(enumerate(procs))
     reply, future = expect_all(targets, combine)
-    send_control(targets, SERVICE, name, reply, payload)
+    send_control(targets, messages.SERVICE, name, reply, payload)
     return future
 
 
@@ -162,16 +151,16 @@ def run_on_proc(proc: ProcId, func: Callable[..., R], *args: Any) -> Future[R]:
 
 def run_on_host(host: int, func: Callable[..., R], *args: Any) -> Future[R]:
     """Calls a function in the process of a host's relay, on a new thread."""
-    return run_on_proc((host, RELAY_PROC), func, *args)
+    return run_on_proc((host, messages.RELAY_PROC), func, *args)
 
 
 def run_on_hosts(hosts: Iterable[int], func: Callable[..., R], *args: Any) -> dict[int, Future[R]]:
     """Calls a function in each host's relay. A lost or slow host holds up no other's future."""
-    name, payload = func.__name__, pack((func, args))
-    return {host: call_service([(host, RELAY_PROC)], name, payload, unpack_only) for host in hosts}
+    name, payload, relay = func.__name__, pack((func, args)), messages.RELAY_PROC
+    return {host: call_service([(host, relay)], name, payload, unpack_only) for host in hosts}
 
 
 def broadcast_to_hosts(hosts: Iterable[int], func: Callable[..., object], *args: Any) -> None:
     """Calls a function in each host's relay, and discards its result or error."""
-    targets = {host: [(RELAY_PROC, 0)] for host in hosts}
-    send_control(targets, SERVICE, func.__name__, None, pack((func, args)))
+    targets = {host: [(messages.RELAY_PROC, 0)] for host in hosts}
+    send_control(targets, messages.SERVICE, func.__name__, None, pack((func, args)))

@@ -15,7 +15,7 @@ from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import ERROR, VALUE, Address, Answer
-from monarch_slurm.actor.transport.serialization import Payload, pack, unsendable
+from monarch_slurm.actor.transport.serialization import Payload, pack_or_explain
 
 MARKERS = 8
 BYTES_PER_MARKER = 128 * 1024 * 1024
@@ -23,6 +23,8 @@ MESSAGES_PER_MARKER = 8192
 BLOBS_PER_MARKER = 16  # each blob holds a file descriptor
 PATIENCE_SECONDS = 600
 _WARN_SECONDS = 10
+
+R = TypeVar("R")
 
 
 class Throttle:
@@ -59,9 +61,6 @@ class Throttle:
         self._markers = deque(marker for marker in self._markers.copy() if not marker.done())
 
 
-R = TypeVar("R")
-
-
 class Port(Generic[R]):
     """The sending end of a channel. One sender's values arrive in order."""
 
@@ -85,17 +84,14 @@ class Port(Generic[R]):
     def _send(self, kind: int, value: object) -> None:
         if self._once and self._used:
             raise RuntimeError("This port carries one message, and has been used.")
-        try:
-            payload = pack(value)
-        except Exception as error:
-            raise unsendable("The value", error) from error
+        payload = pack_or_explain("The value", value)
         self._used = True
         self._post(kind, payload)
 
     def _post(self, kind: int, payload: Payload) -> None:
         host, proc, port = self._address
         runtime = current_runtime()
-        if (host, proc) != (runtime.host, runtime.proc):  # a local sender may be the reader
+        if (host, proc) != runtime.proc_id:  # a local sender may be the reader
             self._throttle = self._throttle or Throttle(
                 "a channel", partial(run_on_proc, (host, proc), _wait_until_read, port)
             )
@@ -117,9 +113,8 @@ class ReplyPort(Port[R]):
 
     def _post(self, kind: int, payload: Payload) -> None:
         if self._reply:
-            current_runtime().send(
-                messages.Reply(self._host, self._reply, (self._rank, kind, payload))
-            )
+            answer = (self._rank, kind, payload)
+            current_runtime().send(messages.Reply(self._host, self._reply, answer))
 
     def __del__(self) -> None:
         if self._reply and self._callee and not self._used:

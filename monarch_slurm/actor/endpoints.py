@@ -6,7 +6,6 @@ import pickle
 import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import (
     Any,
     Concatenate,
@@ -19,17 +18,8 @@ from typing import (
     overload,
 )
 
-from monarch_slurm.actor.calls import (
-    PendingCall,
-    Targets,
-    expect_all,
-    expect_end,
-    send_control,
-    targets_of,
-    unpack_all,
-    unpack_answer,
-    unpack_only,
-)
+from monarch_slurm.actor import calls
+from monarch_slurm.actor.calls import Targets
 from monarch_slurm.actor.channel import Port, ReplyPort, Throttle
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.runtime import current_runtime
@@ -176,7 +166,7 @@ def describe_methods(cls: type) -> bytes:
     return pickle.dumps(methods)
 
 
-@lru_cache(256)
+@functools.lru_cache(256)
 def read_methods(description: bytes) -> dict[str, Method]:
     """Unpickles what `describe_methods` returned."""
     methods: dict[str, Method] = pickle.loads(description)
@@ -191,8 +181,8 @@ class Route:
         self.actor = actor
         self.extent = extent
         self.procs = procs
-        self.targets = targets_of(enumerate(procs))
-        self.includes_this_proc = (self.runtime.host, self.runtime.proc) in procs
+        self.targets = calls.targets_of(enumerate(procs))
+        self.includes_this_proc = self.runtime.proc_id in procs
         self.throttle = Throttle(actor, self._mark)
 
     @functools.cached_property
@@ -200,8 +190,8 @@ class Route:
         return {host: on_host[:1] for host, on_host in self.targets.items()}
 
     def _mark(self) -> Future[None]:
-        reply, passed = expect_end(self.targets, lambda: None)
-        send_control(self.targets, self.actor, MARKER, reply)
+        reply, passed = calls.expect_end(self.targets, lambda: None)
+        calls.send_control(self.targets, self.actor, MARKER, reply)
         return passed
 
 
@@ -227,9 +217,9 @@ class Endpoint(Generic[P, R]):
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls all actors. The future waits for all, and then raises the lowest rank's error."""
-        extent = self._route.extent
+        extent, targets = self._route.extent, self._route.targets
         return self._ask(
-            args, kwargs, self._route.targets, lambda a: ValueMesh(extent, unpack_all(a))
+            args, kwargs, targets, lambda each: ValueMesh(extent, calls.unpack_all(each))
         )
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -239,26 +229,25 @@ class Endpoint(Generic[P, R]):
                 f"call_one needs a mesh of one actor, not {self._route.extent}. "
                 "Slice it, or use call."
             )
-        return self._ask(args, kwargs, self._route.targets, unpack_only)
+        return self._ask(args, kwargs, self._route.targets, calls.unpack_only)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one actor, picked at random."""
-        return self._ask(args, kwargs, self._pick(), unpack_only)
+        return self._ask(args, kwargs, self._pick(), calls.unpack_only)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """Calls all actors. The futures are filled in the order in which the replies arrive."""
-        payload = self._pack(args, kwargs)
+        payload, targets = self._pack(args, kwargs), self._route.targets
         futures: list[Future[R]] = [Future(_ours=True) for _ in self._route.procs]
-        futures[-1]._before_waiting = self._deadlock_check(self._route.targets)
+        futures[-1]._before_waiting = self._deadlock_check(targets)
         unfilled = deque(futures)
 
         def fill(answers: list[Answer], is_last: bool) -> bool:
             for answer in answers:
-                unfilled.popleft()._settle(functools.partial(unpack_answer, answer))
+                unfilled.popleft()._settle(functools.partial(calls.unpack_answer, answer))
             return False
 
-        targets = self._route.targets
-        self._send(targets, payload, PendingCall(targets, fill).address, gathered=False)
+        self._send(targets, payload, calls.PendingCall(targets, fill).address, gathered=False)
         return iter(futures)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -267,7 +256,7 @@ class Endpoint(Generic[P, R]):
 
     def _pick(self) -> Targets:
         rank = secrets.randbelow(len(self._route.procs))  # leaves a seeded `random` alone
-        return targets_of([(rank, self._route.procs[rank])])
+        return calls.targets_of([(rank, self._route.procs[rank])])
 
     def _ask(
         self,
@@ -277,7 +266,7 @@ class Endpoint(Generic[P, R]):
         combine: Callable[[list[Answer]], T],
     ) -> Future[T]:
         payload = self._pack(args, kwargs)
-        reply, future = expect_all(targets, combine)
+        reply, future = calls.expect_all(targets, combine)
         future._before_waiting = self._deadlock_check(targets)
         self._send(targets, payload, reply)
         return future
@@ -322,7 +311,7 @@ def call_reduced(
     Each host's relay applies `reduce` to its actors' replies, which it gets as a dict by rank.
     """
     route, payload = endpoint._route, endpoint._pack(args, {})
-    reply, future = expect_all(route.first_on_each_host, unpack_all)
+    reply, future = calls.expect_all(route.first_on_each_host, calls.unpack_all)
     endpoint._send(route.targets, payload, reply, fold=pack(reduce))
     return future
 
@@ -380,7 +369,7 @@ def send(
             current_runtime().send(messages.Deliver(*port._address, answers))
         return False
 
-    endpoint._send(targets, payload, PendingCall(targets, forward).address, gathered=False)
+    endpoint._send(targets, payload, calls.PendingCall(targets, forward).address, gathered=False)
 
 
 class Accumulator(Generic[P, R, T]):
@@ -393,6 +382,8 @@ class Accumulator(Generic[P, R, T]):
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         def fold(answers: list[Answer]) -> T:
-            return functools.reduce(self._combine, map(unpack_answer, answers), self._identity)
+            return functools.reduce(
+                self._combine, map(calls.unpack_answer, answers), self._identity
+            )
 
         return self._endpoint._ask(args, kwargs, self._endpoint._route.targets, fold)

@@ -9,15 +9,12 @@ import warnings
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     import asyncio
 
 R = TypeVar("R")
-
-_LONGEST_WAIT_SECONDS = 86400  # a lock refuses a timeout that is infinite or huge
 
 cannot_await: ContextVar[bool] = ContextVar("cannot_await", default=False)
 """True in an async actor's `__init__`, where blocking is the only way to wait."""
@@ -52,13 +49,17 @@ class Future(Generic[R]):
         if self.done():
             return True
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        woken: SimpleQueue[None] = SimpleQueue()  # far cheaper than an Event
-        wake = partial(woken.put, None)
+        gate = threading.Lock()  # far cheaper than an Event
+        gate.acquire()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # it is already open
+                gate.release()
+
         self._waiters.append(wake)
         try:
             while not self.done() and (left := deadline - time.monotonic()) > 0:
-                with contextlib.suppress(Empty):
-                    woken.get(timeout=min(left, _LONGEST_WAIT_SECONDS))
+                gate.acquire(timeout=min(left, threading.TIMEOUT_MAX))
         finally:
             self._waiters.remove(wake)
         return self.done()
@@ -138,9 +139,8 @@ def run_in_background(work: Callable[[], R]) -> Future[R]:
     def run() -> None:
         try:
             value = work()
-        except Exception as raised:
-            error = raised
-            future._settle(lambda: _raise(error))
+        except Exception as error:
+            future._settle(partial(_raise, error))
         else:
             future._settle(lambda: value)
 

@@ -12,8 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
-from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 from monarch_slurm.actor.channel import ReplyPort
 from monarch_slurm.actor.endpoints import is_async
@@ -22,17 +21,16 @@ from monarch_slurm.actor.proc_mesh import ProcMesh
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import Owner, actor_scope
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import (
-    ERROR,
-    MARKER,
-    NO_SHAPE,
-    PING,
-    STOP,
-    VALUE,
-    Construct,
-    Invoke,
-)
-from monarch_slurm.actor.transport.serialization import Payload, pack, unpack, unsendable
+from monarch_slurm.actor.transport.messages import Construct, Invoke
+from monarch_slurm.actor.transport.serialization import Payload, pack, pack_or_explain, unpack
+
+CLEANUP_SECONDS = 3
+_UNWIND_SECONDS = 2
+"""How long an interrupted actor has to run its `finally` blocks."""
+_REPORT_SECONDS = 0.25
+
+_loading_class = threading.Lock()
+"""Unpickling a class imports modules, which breaks many libraries if two threads do it at once."""
 
 
 class StopInterrupt(BaseException):
@@ -56,27 +54,6 @@ def try_to_interrupt(thread: int) -> bool:
         ctypes.c_ulong(thread), ctypes.py_object(StopInterrupt)
     )
     return True
-
-
-CLEANUP_SECONDS = 3
-_UNWIND_SECONDS = 2
-"""How long an interrupted actor has to run its `finally` blocks."""
-_REPORT_SECONDS = 0.25
-
-_loading_class = threading.Lock()
-"""Unpickling a class imports modules, which breaks many libraries if two threads do it at once."""
-
-
-USER_CODE_CALLERS: set[CodeType] = set()
-"""The functions that call an actor's own methods. The debugger stops stepping when one resumes."""
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def calls_user_code(function: F) -> F:
-    """Adds a function to `USER_CODE_CALLERS`."""
-    USER_CODE_CALLERS.add(function.__code__)
-    return function
 
 
 class ProcessExit(BaseException):
@@ -121,7 +98,7 @@ class Instance(Owner):
 
     def stop(self, timeout: float | None = None) -> None:
         """Stops after the queued messages, or as soon as one has taken `timeout` seconds."""
-        self.post(Invoke(self.rank, self.name, STOP, False, b"", NO_SHAPE, None))
+        self.post(Invoke(self.rank, self.name, messages.STOP, False, b"", messages.NO_SHAPE, None))
         if timeout is not None:
             threading.Thread(target=self._enforce_stop, args=(timeout,), daemon=True).start()
 
@@ -153,7 +130,7 @@ class Instance(Owner):
         runtime = self._runtime
         taken, deadline = self.messages_taken, time.monotonic() + timeout
         while not self.done.wait(_REPORT_SECONDS):
-            runtime.send(messages.StillStopping(runtime.host, runtime.proc, self.name))
+            runtime.send(messages.StillStopping(*runtime.proc_id, self.name))
             if self.messages_taken != taken or self.is_winding_up:
                 taken, deadline = self.messages_taken, time.monotonic() + timeout
             elif time.monotonic() >= deadline:
@@ -184,7 +161,7 @@ class Instance(Owner):
             )
 
     def fail(self, reason: str, error: ActorError | None = None) -> None:
-        """Fails the actor, from any thread. A new one stops its meshes, as its own may be stuck."""
+        """Fails the actor. Another thread stops its meshes, since the actor's own may be stuck."""
         failure = MeshFailure(self.name, (self.rank,), self._runtime.host_name, reason, error)
         if self._end(failure):
             self.post(None)
@@ -206,8 +183,7 @@ class Instance(Owner):
             return False
         self.failure = failure
         self._on_end()
-        runtime = self._runtime
-        runtime.send(messages.ActorEnded(runtime.host, runtime.proc, self.name, failure))
+        self._runtime.send(messages.ActorEnded(*self._runtime.proc_id, self.name, failure))
         return True
 
     def _wrap(self, exception: BaseException, method: str) -> ActorError:
@@ -244,7 +220,6 @@ class Instance(Owner):
         self._end(None)
         self.done.set()
 
-    @calls_user_code
     def _build(self, arguments: Payload) -> None:
         assert self._class
         args, kwargs = unpack(arguments)
@@ -255,7 +230,6 @@ class Instance(Owner):
         if self._thread_setup:
             self._thread_setup()
 
-    @calls_user_code
     def _serve_sync(self, build: Callable[[], None]) -> None:
         thread = threading.get_ident()
         self.holds_mailbox = lambda: threading.get_ident() == thread
@@ -267,7 +241,7 @@ class Instance(Owner):
                 self._supervise_sync(self.failures.popleft())
             if message is None or self.failure:
                 continue
-            if message.method == STOP:
+            if message.method == messages.STOP:
                 break
             try:
                 self.answer(message, self.bind(message)())
@@ -293,7 +267,7 @@ class Instance(Owner):
 
     def bind(self, message: Invoke) -> Callable[[], Any]:
         """Unpacks a message into a function that handles it."""
-        if message.method in (PING, MARKER):
+        if message.method in (messages.PING, messages.MARKER):
             return lambda: None
         actor_scope.set((self, message.rank, message.shape))
         if self._thread_setup is not self._runtime.thread_setup:
@@ -307,25 +281,22 @@ class Instance(Owner):
 
     def answer(self, message: Invoke, value: object) -> None:
         if message.reply and not message.takes_port:
-            try:
-                payload = pack(value)
-            except Exception as error:
-                raise unsendable("The result", error) from None
-            self._reply(message, VALUE, payload)
+            self._reply(message, messages.VALUE, pack_or_explain("The result", value))
 
     def raised(self, message: Invoke, exception: BaseException) -> None:
         """Sends an endpoint's exception to the caller, or fails the actor if there is none."""
         if self.after_exception and isinstance(exception, Exception):
             self.after_exception(exception)
         if message.reply and not message.takes_port and isinstance(exception, Exception):
-            self._reply(message, ERROR, pack(self._wrap(exception, message.method)))
+            self._reply(message, messages.ERROR, pack(self._wrap(exception, message.method)))
         else:
             self.fail_by(exception, message.method)
 
     def _reply(self, message: Invoke, kind: int, payload: Payload) -> None:
         assert message.reply
-        runtime = self._runtime
-        runtime.send(messages.Reply(runtime.host, message.reply, (message.rank, kind, payload)))
+        self._runtime.send(
+            messages.Reply(self._runtime.host, message.reply, (message.rank, kind, payload))
+        )
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[Callable[[], Any]]:

@@ -10,16 +10,7 @@ from monarch_slurm.actor.instance import CLEANUP_SECONDS, Instance
 from monarch_slurm.actor.runtime import Runtime
 from monarch_slurm.actor.supervision import STOP_SECONDS, find_owned_mesh, root
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import (
-    ERROR,
-    PING,
-    SERVICE,
-    STOP,
-    VALUE,
-    Construct,
-    Invoke,
-    Message,
-)
+from monarch_slurm.actor.transport.messages import Construct, Invoke, Message
 from monarch_slurm.actor.transport.serialization import pack, unpack
 
 
@@ -62,11 +53,11 @@ class LocalActors:
 
     def _invoke(self, message: Invoke) -> None:
         if instance := self._instances.get(message.actor):
-            if message.method == STOP:
+            if message.method == messages.STOP:
                 instance.stop(unpack(message.payload))
             else:
                 instance.post(message)
-        elif message.actor == SERVICE:
+        elif message.actor == messages.SERVICE:
             threading.Thread(target=self._run_service, args=(message,), daemon=True).start()
         # Otherwise the actor has just ended, and the relay answers for it.
 
@@ -88,18 +79,19 @@ class LocalActors:
 
     def _run_service(self, message: Invoke) -> None:
         runtime = self._runtime
-        is_own_call = message.reply and message.reply[:2] == (runtime.host, runtime.proc)
+        is_own_call = message.reply and message.reply[:2] == runtime.proc_id
         if not is_own_call:  # the bootstrap may be waiting for its own call
             self.bootstrapped.wait()
-        if message.method == STOP:
+        if message.method == messages.STOP:
             self._stop_all()
             return
         try:
-            function, args = (type(None), ()) if message.method == PING else unpack(message.payload)
-            answer = (message.rank, VALUE, pack(function(*args)))
+            is_ping = message.method == messages.PING
+            function, args = (lambda: None, ()) if is_ping else unpack(message.payload)
+            answer = (message.rank, messages.VALUE, pack(function(*args)))
         except Exception as exception:
             error = as_actor_error(exception, message.method, message.rank, runtime.host_name)
-            answer = (message.rank, ERROR, pack(error))
+            answer = (message.rank, messages.ERROR, pack(error))
         if message.reply:
             runtime.send(messages.Reply(runtime.host, message.reply, answer))
 

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from monarch_slurm.actor.host.process import ProcSettings
@@ -61,7 +61,6 @@ class Hub:
         self.hosts: dict[int, int] = {}
         """The host id of each node that is present."""
         self.beat_until = math.inf
-        """The monotonic time at which heartbeats stop. Its owner keeps moving it, to show life."""
         self._runtime = current_runtime()
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
@@ -73,10 +72,22 @@ class Hub:
         self._link = StoreLink(
             self.connection_info, MAIN_HOST, address, self._runtime.lost_hosts, self._receive
         )
-        self.batch = self._link.batch
+        self.batch, self.flush_output = self._link.batch, self.relay.flush_output
         self.relay.to_other_host = self._link.send
         self._link.start()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+
+    def beat_for(self, seconds: float) -> None:
+        """Stops the heartbeats after `seconds` unless called again, which exposes a stuck owner."""
+        self.beat_until = time.monotonic() + seconds
+
+    def send_output_to(self, write: Callable[[list[messages.OutputLine]], None]) -> None:
+        """Passes what all procs print to `write`, in place of printing it."""
+        self.relay.output.emit = write
+
+    def add_output(self, label: str, text: str) -> None:
+        """Adds a line of the caller's own to what the procs print on stderr."""
+        self.relay.output.add((label, 2, text, []))
 
     def missing(self) -> list[int]:
         return [node for node in range(self._nodes) if node not in self.hosts]
@@ -103,7 +114,7 @@ class Hub:
         deadline = time.monotonic() + timeout
         while self._missed_beats.keys() - self._departed and time.monotonic() < deadline:
             time.sleep(0.01)
-        self.relay.output.flush()
+        self.flush_output()
 
     def _receive(self, sender: int, message: Message) -> None:
         with self._lock:

@@ -10,32 +10,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
+from monarch_slurm.actor import calls, supervision
 from monarch_slurm.actor.actor_mesh import Actor, ActorGroup, ActorMesh, set_log_level
-from monarch_slurm.actor.calls import (
-    Targets,
-    call_service,
-    ping_all,
-    run_on_procs,
-    targets_of,
-    unpack_only,
-)
+from monarch_slurm.actor.calls import Targets
 from monarch_slurm.actor.endpoints import Method, describe_methods, is_async, read_methods
 from monarch_slurm.actor.failure import MeshFailure
 from monarch_slurm.actor.future import Future, run_in_background
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import Extent, IntRanges, Mesh
-from monarch_slurm.actor.supervision import (
-    OwnedActors,
-    OwnedProcs,
-    Owner,
-    actor_scope,
-    current_owner,
-    find_owned_mesh,
-    root,
-)
+from monarch_slurm.actor.supervision import OwnedActors, OwnedProcs, Owner
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import NO_SHAPE, RELAY_PROC, SERVICE, Address, ProcId
-from monarch_slurm.actor.transport.serialization import pack, pack_arguments, unsendable
+from monarch_slurm.actor.transport.serialization import pack, pack_arguments, pack_or_explain
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
@@ -82,12 +68,11 @@ class ProcMesh(Mesh[ProcId]):
     @property
     def initialized(self) -> Future[bool]:
         """A future that is done when every process has started and has run its bootstrap."""
-        return ping_all(targets_of(enumerate(self._members)), SERVICE, True)
+        return calls.ping_all(calls.targets_of(enumerate(self._members)), SERVICE, True)
 
     @property
     def host_mesh(self) -> "HostMesh":
         """The hosts of these procs, along the dimension `hosts`."""
-
         return HostMesh.from_ids(list(dict.fromkeys(host for host, _ in self._members)))
 
     def spawn(self, name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
@@ -97,12 +82,8 @@ class ProcMesh(Mesh[ProcId]):
         methods = _checked_methods(Class)
         constructor = (lambda _: None) if Class.__init__ is object.__init__ else Class.__init__
         Method(Class.__name__, constructor, None).check(1 + len(args), kwargs)
-        try:
-            packed_class = pack(Class)
-        except Exception as error:
-            raise unsendable(
-                f"The class {Class.__name__}, with the globals it uses,", error
-            ) from error
+        what = f"The class {Class.__name__}, with the globals it uses,"
+        packed_class = pack_or_explain(what, Class)
         arguments = pack_arguments(Class.__name__, args, kwargs)
         runtime = current_runtime()
         actor, procs = runtime.unique_name(name), pickle.dumps(self)
@@ -153,8 +134,10 @@ class ProcMesh(Mesh[ProcId]):
             raise ValueError("aggregate_window_sec needs stream_to_client=True.")
         procs = self._members
         relays = {(host, RELAY_PROC) for host, _ in procs}
-        await run_on_procs(relays, _set_streaming, procs, stream_to_client, aggregate_window_sec)
-        await run_on_procs(procs, set_log_level, level)
+        await calls.run_on_procs(
+            relays, _set_streaming, procs, stream_to_client, aggregate_window_sec
+        )
+        await calls.run_on_procs(procs, set_log_level, level)
 
 
 def _checked_methods(cls: type) -> bytes:
@@ -182,8 +165,7 @@ def procs_of(mesh: Actor | ProcMesh) -> ProcMesh:
 
 def this_proc() -> ProcMesh:
     """Returns the calling process, as a mesh with no dimensions."""
-    runtime = current_runtime()
-    return ProcMesh(Extent([], []), [(runtime.host, runtime.proc)])
+    return ProcMesh(Extent([], []), [current_runtime().proc_id])
 
 
 def respawn(mesh: Actor | ProcMesh) -> Future[None]:
@@ -194,11 +176,13 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
     """
     if not isinstance(mesh, ActorMesh | ProcMesh):
         raise TypeError(f"respawn takes a mesh of actors or of procs, not {mesh!r}.")
-    owned = find_owned_mesh(mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name)
+    owned = supervision.find_owned_mesh(
+        mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name
+    )
     if owned is None:
         raise ValueError(f"{mesh!r} was stopped, or was spawned by another process.")
     procs, restarted = set(mesh._members), set[ProcId]()
-    home = find_owned_mesh(owned.proc_mesh) if isinstance(owned, OwnedActors) else None
+    home = supervision.find_owned_mesh(owned.proc_mesh) if isinstance(owned, OwnedActors) else None
 
     def restart() -> set[ProcId]:
         # A proc's loss is recorded before its actors', so theirs are read first.
@@ -234,8 +218,8 @@ class HostMesh(Mesh[int]):
 
     @property
     def initialized(self) -> Future[bool]:
-        targets = targets_of(enumerate((host, RELAY_PROC) for host in self._members))
-        return ping_all(targets, SERVICE, True)
+        targets = calls.targets_of(enumerate((host, RELAY_PROC) for host in self._members))
+        return calls.ping_all(targets, SERVICE, True)
 
     def spawn_procs(
         self,
@@ -262,15 +246,10 @@ class HostMesh(Mesh[int]):
         if not all(isinstance(size, int) and size > 0 for size in local.sizes):
             raise ValueError(f"Each dimension needs a whole number of at least 1, not {local}.")
         extent = Extent([*self.extent, *local], [*self.extent.sizes, *local.sizes])
-        try:
-            packed = pack(bootstrap) if bootstrap else None
-        except Exception as error:
-            raise unsendable("bootstrap", error) from error
+        packed = pack_or_explain("bootstrap", bootstrap) if bootstrap else None
         runtime = current_runtime()
-        search_path = [os.path.abspath(f) if type(f) is str else f for f in sys.path]
-        inherited = messages.InheritedState(
-            pickle.dumps(search_path), runtime.main, runtime.hosts, packed
-        )
+        search_path = pickle.dumps([os.path.abspath(f) if type(f) is str else f for f in sys.path])
+        inherited = messages.InheritedState(search_path, runtime.main, runtime.hosts, packed)
         label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # it names a log file
 
         def start(targets: Targets, watch: Address) -> None:
@@ -289,7 +268,7 @@ class HostMesh(Mesh[int]):
         hosts = set(self._members)
         stopping = [
             owned.stop()
-            for owned in list(current_owner().owned_meshes.values())
+            for owned in list(supervision.current_owner().owned_meshes.values())
             if isinstance(owned, OwnedProcs) and owned.targets.keys() <= hosts
         ]
 
@@ -338,20 +317,20 @@ class _ControllerOwner(Owner):
 def get_or_spawn_controller(
     name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
 ) -> Future[A]:
-    """Returns the program's one actor of this name, which the first call builds in the main proc."""
+    """Returns the program's one actor of this name. The first call builds it, in the main proc."""
     payload = pack((_get_or_spawn, (name, Class, args, kwargs)))
-    return call_service([current_runtime().main], "get_or_spawn_controller", payload, unpack_only)
+    return calls.call_service(
+        [current_runtime().main], "get_or_spawn_controller", payload, calls.unpack_only
+    )
 
 
-def _get_or_spawn(
-    name: str, cls: type[Actor], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _get_or_spawn(name: str, cls: type[Actor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _lock:
         if name not in _controllers:
             owner = _ControllerOwner()
-            actor_scope.set((owner, 0, NO_SHAPE))
+            supervision.actor_scope.set((owner, 0, NO_SHAPE))
             mesh = this_proc().spawn(name, cls, *args, **kwargs)
-            root.owned_meshes.update(owner.owned_meshes)
+            supervision.root.owned_meshes.update(owner.owned_meshes)
             _controllers[name] = mesh, owner
     mesh, owner = _controllers[name]
     if owner.failure:

@@ -38,7 +38,8 @@ class Runtime:
         self.address = address
         """The IP address at which other hosts reach this one."""
         self.key = key
-        self.main: ProcId = (host, proc)
+        self.proc_id: ProcId = (host, proc)
+        self.main = self.proc_id
         """The process of the main program."""
         self.hosts: Sequence[int] = range(host, host + 1)
         """The hosts that the program may use."""

@@ -21,16 +21,7 @@ from monarch_slurm.actor.failure import MeshFailure, SupervisionError
 from monarch_slurm.actor.future import Future, run_in_background
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import (
-    LOST,
-    SERVICE,
-    STOP,
-    Address,
-    Answer,
-    ExitReason,
-    ProcId,
-    Shape,
-)
+from monarch_slurm.actor.transport.messages import Address, Answer, ProcId, Shape
 from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 
 STOP_SECONDS = 10
@@ -38,6 +29,8 @@ STOP_SECONDS = 10
 
 An actor that is stopped without its proc has this long for each message, before it is interrupted.
 """
+_GRACE_SECONDS = 10
+_HURRIED_STOP_SECONDS = 2
 
 
 class Owner:
@@ -71,7 +64,7 @@ class Owner:
 
 
 actor_scope: ContextVar[tuple[Owner, int, Shape] | None] = ContextVar("scope", default=None)
-"""The actor that is running, and its rank in and the shape of the mesh that its message went to."""
+"""The running actor, with the rank and the mesh's shape that its current message was sent to."""
 
 
 def current_owner() -> Owner:
@@ -109,7 +102,7 @@ class OwnedMesh:
 
     def deliver(self, answers: list[Answer]) -> None:
         for _, kind, payload in answers:
-            if kind == LOST:
+            if kind == messages.LOST:
                 self._note(unpack(payload))
 
     def host_lost(self, news: messages.HostLost) -> None:
@@ -128,7 +121,7 @@ class OwnedMesh:
     def _stop(self, actor: str, payload: Payload = b"") -> Future[None]:
         if self._stopping is None:
             reply, self._stopping = expect_end(self.targets, self.retire)
-            send_control(self.targets, actor, STOP, reply, payload)
+            send_control(self.targets, actor, messages.STOP, reply, payload)
         return self._stopping
 
     def restart(self, procs: set[ProcId]) -> set[ProcId]:
@@ -165,7 +158,7 @@ class OwnedActors(OwnedMesh):
 
     def deliver(self, answers: list[Answer]) -> None:
         super().deliver(answers)
-        self.stopped.update(rank for rank, kind, _ in answers if kind != LOST)
+        self.stopped.update(rank for rank, kind, _ in answers if kind != messages.LOST)
         if len(self.stopped) == len(self.procs):
             self.retire()
 
@@ -200,7 +193,7 @@ class OwnedProcs(OwnedMesh):
         super().retire()
 
     def stop(self) -> Future[None]:
-        return self._stop(SERVICE)
+        return self._stop(messages.SERVICE)
 
     def kill(self) -> Future[None]:
         self.retire()
@@ -209,10 +202,6 @@ class OwnedProcs(OwnedMesh):
         for host, targets in self.targets.items():
             self._runtime.send(messages.KillProcs(host, targets, reply))
         return killed
-
-
-_GRACE_SECONDS = 10
-_HURRIED_STOP_SECONDS = 2
 
 
 def is_interactive() -> bool:
@@ -289,7 +278,7 @@ def as_main_program() -> Iterator[None]:
     It is for an actor on its proc's main thread. What the block spawns is stopped at its end.
     """
     runtime = current_runtime()
-    runtime.main = (runtime.host, runtime.proc)
+    runtime.main = runtime.proc_id
     outer, is_done = actor_scope.set(None), False
     try:
         yield
@@ -298,9 +287,7 @@ def as_main_program() -> Iterator[None]:
         fatal = root.finish(quickly=not is_done)
         actor_scope.reset(outer)
         if fatal:
-            runtime.send(
-                ExitReason(runtime.host, runtime.proc, f"It did not handle this: {fatal.report()}")
-            )
+            runtime.send(messages.ExitReason(*runtime.proc_id, f"It did not handle this: {fatal}"))
             sys.exit(1)
 
 

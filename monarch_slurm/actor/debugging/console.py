@@ -21,13 +21,8 @@ from monarch_slurm.actor.calls import run_on_proc
 from monarch_slurm.actor.debugging.stacks import collect_stacks, describe_stacks
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import is_interactive
+from monarch_slurm.actor.transport import tcp
 from monarch_slurm.actor.transport.messages import ProcId
-from monarch_slurm.actor.transport.tcp import (
-    AuthenticatedServer,
-    ConnectionInfo,
-    connect,
-    count_dropped,
-)
 
 _QUIET_SECONDS = 2
 _HELP = """\
@@ -40,6 +35,10 @@ quit                            leave them paused
 
 Ask = Callable[[str, str], str | None]
 """Shows a text and a prompt, and returns the reply, or None without a prompt or at end of input."""
+
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_CONNECT_SECONDS = 10
+_at_terminal = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -186,15 +185,11 @@ def run_debug_session(ask: Ask) -> None:
     ask(text or "No actor is paused.\n", "")
 
 
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
-_CONNECT_SECONDS = 10
-_at_terminal = threading.Lock()
-
-
-def open_console(address: str) -> ConnectionInfo:
+def open_console(address: str) -> tcp.ConnectionInfo:
     """Serves the console on a TCP port of `address`, and returns how to connect to it."""
     key = secrets.token_bytes(32)
-    return ConnectionInfo(*AuthenticatedServer(address, key, _serve).server_address, key.hex())
+    server = tcp.AuthenticatedServer(address, key, _serve)
+    return tcp.ConnectionInfo(*server.server_address, key.hex())
 
 
 def open_local_console() -> None:
@@ -212,7 +207,7 @@ def open_local_console() -> None:
             if _peer_user(connection) == os.getuid():
                 _serve(connection)
             else:
-                count_dropped("another user's connection")
+                tcp.count_dropped("another user's connection")
 
     def accept() -> None:
         while True:
@@ -247,11 +242,11 @@ def _serve(connection: socket.socket) -> None:
         lines.readline()  # waits for the client to close first
 
 
-def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
+def attach_console(program: tcp.ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
     """Connects this terminal to a run's console, or to that of the plain program with a pid."""
-    if isinstance(program, ConnectionInfo):
+    if isinstance(program, tcp.ConnectionInfo):
         server = (program.address, program.port)
-        connection = connect(server, bytes.fromhex(program.key), _CONNECT_SECONDS)
+        connection = tcp.connect(server, bytes.fromhex(program.key), _CONNECT_SECONDS)
     else:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(_local_name(program))
@@ -260,9 +255,10 @@ def attach_console(program: ConnectionInfo | int, purpose: Literal["debug", "sta
     connection.settimeout(60)
     with connection, connection.makefile("r") as lines:
         connection.sendall(f"{purpose}\n".encode())
-        while said := json.loads(lines.readline() or "null"):
-            answer = _ask_on_terminal(*said)
-            if said[1]:
+        while request := json.loads(lines.readline() or "null"):
+            text, prompt = request
+            answer = _ask_on_terminal(text, prompt)
+            if prompt:
                 connection.sendall(json.dumps(answer).encode() + b"\n")
 
 
@@ -281,9 +277,8 @@ def debug() -> None:
 
 
 def _announce_in_plain_program(pause: Pause) -> None:
-    how = (
-        "monarch_slurm.actor.debug()" if is_interactive() else f"monarch-slurm debug {os.getpid()}"
-    )
+    command = f"monarch-slurm debug {os.getpid()}"
+    how = "monarch_slurm.actor.debug()" if is_interactive() else command
     if is_interactive() or not _has_terminal():
         print(f"{pause} is paused. Attach with: {how}", file=sys.stderr, flush=True)
     else:

@@ -8,13 +8,17 @@ import sys
 from types import FrameType
 from typing import IO, Any, cast
 
+from monarch_slurm.actor.async_loop import _finished
 from monarch_slurm.actor.calls import run_on_host
 from monarch_slurm.actor.debugging.console import Pause, next_command, resumed
 from monarch_slurm.actor.failure import PACKAGE_FOLDER
-from monarch_slurm.actor.instance import USER_CODE_CALLERS, Instance
+from monarch_slurm.actor.instance import Instance
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.supervision import current_owner
 from monarch_slurm.actor.transport.messages import MAIN_HOST
+
+_CALLERS = {each.__code__ for each in (Instance._build, Instance._serve_sync, _finished)}
+"""The functions that call an actor's own methods."""
 
 
 class _Terminal(io.StringIO):
@@ -35,7 +39,7 @@ class _Terminal(io.StringIO):
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
         runtime = current_runtime()
-        pause = Pause(self._id, (runtime.host, runtime.proc), *self._who, self.where)
+        pause = Pause(self._id, runtime.proc_id, *self._who, self.where)
         asking = run_on_host(MAIN_HOST, next_command, pause, self.take())
         asking.wait()
         return asking.get() + "\n"
@@ -68,7 +72,7 @@ class _RemotePdb(pdb.Pdb):
         trace = super().dispatch_return(frame, arg)
         is_awaiting = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "YIELD_VALUE"
         caller = frame.f_back
-        is_endpoint = caller and caller.f_code in USER_CODE_CALLERS
+        is_endpoint = caller and caller.f_code in _CALLERS
         if is_endpoint and not is_awaiting and not _is_ours(frame):
             self.set_continue()  # what follows is not the user's code
         return trace

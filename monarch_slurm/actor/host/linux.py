@@ -14,6 +14,12 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+_LOADER_MODULES = {
+    "torch.utils.data.dataloader",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+}
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def die_with_parent(parent_pid: int, how: signal.Signals = signal.SIGKILL) -> None:
@@ -82,12 +88,6 @@ def describe_exit(returncode: int) -> str:
     return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
 
 
-_LOADER_MODULES = {
-    "torch.utils.data.dataloader",
-    "torchdata.stateful_dataloader.stateful_dataloader",
-}
-
-
 def restore_sigterm_in_forks() -> None:
     """Lets SIGTERM end the forks of a proc that ignores it, apart from data loaders' workers."""
     os.register_at_fork(after_in_child=_after_fork)
@@ -123,10 +123,6 @@ def _exit_on_sigterm_from(parent: int) -> None:
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     os._exit(0)
-
-
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def oom_kills() -> int:

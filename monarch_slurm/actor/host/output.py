@@ -13,6 +13,12 @@ from monarch_slurm.actor.shape import describe_ranks
 from monarch_slurm.actor.transport.messages import OutputLine
 
 MAX_BYTES = 128 * 1024 * 1024
+WINDOW_SECONDS = 0.1
+MAX_LINES = 2000
+"""The most lines in one window. Further lines go only to the logs, or wait if there are none."""
+_MAX_CHARACTERS = 256 * 1024
+"""The most text in one window, for procs that have logs."""
+_MAX_LINE_BYTES = 16 * 1024
 
 
 class CappedLog:
@@ -45,14 +51,6 @@ class CappedLog:
     def _opened(self) -> IO[bytes]:
         self._file = self._file or self._path.open("ab", buffering=0)
         return self._file
-
-
-WINDOW_SECONDS = 0.1
-MAX_LINES = 2000
-"""The most lines in one window. Further lines go only to the logs, or wait if there are none."""
-_MAX_CHARACTERS = 256 * 1024
-"""The most text in one window, for procs that have logs."""
-_MAX_LINE_BYTES = 16 * 1024
 
 
 def format_ranks(label: str, ranks: Iterable[int]) -> str:

@@ -17,11 +17,7 @@ import traceback
 from collections.abc import Iterator
 
 from monarch_slurm.actor.failure import format_user_traceback
-from monarch_slurm.actor.host.linux import (
-    allow_many_descriptors,
-    ignore_signal,
-    restore_sigterm_in_forks,
-)
+from monarch_slurm.actor.host import linux
 from monarch_slurm.actor.host.process import STACK_SIGNAL
 from monarch_slurm.actor.host.reaper_client import report_to_reaper
 from monarch_slurm.actor.host.warm_start import import_packages_before_their_modules
@@ -38,7 +34,7 @@ from monarch_slurm.actor.transport.serialization import Payload, unpack
 def main(descriptor: int, stack_file: int) -> None:
     """Sets the proc up as its relay's first message says, and serves actors until it is stopped."""
     faulthandler.enable()
-    allow_many_descriptors()
+    linux.allow_many_descriptors()
     pipe = Pipe(socket.socket(fileno=descriptor))
     incoming = _messages(pipe)
     init = next(incoming)
@@ -47,9 +43,9 @@ def main(descriptor: int, stack_file: int) -> None:
         os.set_inheritable(passed, False)
     faulthandler.register(STACK_SIGNAL, stack_file)
     for number in init.ignored_signals:
-        signal.signal(number, ignore_signal)
+        signal.signal(number, linux.ignore_signal)
     if signal.SIGTERM in init.ignored_signals:
-        restore_sigterm_in_forks()
+        linux.restore_sigterm_in_forks()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, init.ignored_signals)
     report_to_reaper()
@@ -82,7 +78,7 @@ def main(descriptor: int, stack_file: int) -> None:
             _bootstrap(inherited.bootstrap)
     except BaseException as exception:
         reason = f"Its bootstrap raised an exception.\n{format_user_traceback(exception).rstrip()}"
-        runtime.send(messages.ExitReason(runtime.host, runtime.proc, reason))
+        runtime.send(messages.ExitReason(*runtime.proc_id, reason))
         sys.exit(1)
     actors.bootstrapped.set()
     try:

@@ -20,23 +20,16 @@ from monarch_slurm.actor.local_actors import LocalActors
 from monarch_slurm.actor.runtime import Runtime, current_runtime, install_runtime
 from monarch_slurm.actor.supervision import STOP_SECONDS
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import (
-    ERROR,
-    LOST,
-    MAIN_HOST,
-    NO_SHAPE,
-    RELAY_PROC,
-    SERVICE,
-    STOP,
-    VALUE,
-    Address,
-    Answer,
-    Deliver,
-    Message,
-    Routed,
-    Target,
-)
+from monarch_slurm.actor.transport.messages import Address, Answer, Message, Routed, Target
 from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
+
+__uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
+
+_Fold = Payload | None
+_SPAWNS = (messages.StartProcs, messages.SpawnActors)
+_NONBLOCKING = int(socket.MSG_DONTWAIT)
+_SILENCE_SECONDS = 5
+"""How long past its time limit a stop waits for a process that is frozen or cannot be killed."""
 
 
 @dataclass(slots=True)
@@ -45,68 +38,56 @@ class _OpenCall:
     waiting: dict[int, str]
     """For each rank that has yet to answer, the name of its proc."""
     together: bool
-    fold: Payload | None
+    fold: _Fold
     answers: list[Answer] = field(default_factory=list)
 
 
 class OpenCalls:
     """Collects this host's answers to each call, sends them together, and answers for the dead."""
 
-    def __init__(self, route: Callable[[Deliver], None]) -> None:
+    def __init__(self, route: Callable[[messages.Deliver], None]) -> None:
         self._route = route
         self._open: dict[Address, _OpenCall] = {}
 
     def open(
-        self,
-        reply: Address,
-        actor: str,
-        targets: list[Target],
-        together: bool,
-        fold: Payload | None = None,
+        self, reply: Address, actor: str, targets: list[Target], together: bool, fold: _Fold
     ) -> None:
         self._open[reply] = _OpenCall(actor, {rank: proc for proc, rank in targets}, together, fold)
 
     def add(self, reply: Address, answer: Answer) -> None:
-        open_call = self._open.get(reply)
-        if open_call is None or open_call.waiting.pop(answer[0], None) is None:
+        call = self._open.get(reply)
+        if call is None or call.waiting.pop(answer[0], None) is None:
             return
-        open_call.answers.append(answer)
-        if not open_call.waiting:
+        call.answers.append(answer)
+        if not call.waiting:
             del self._open[reply]
-        if not open_call.waiting or not open_call.together or answer[1] == LOST:
-            answers, open_call.answers = open_call.answers, []
-            if open_call.fold:
-                answers = [_folded(open_call.fold, sorted(answers))]
-            self._route(Deliver(*reply, answers))
+        if not call.waiting or not call.together or answer[1] == messages.LOST:
+            answers, call.answers = call.answers, []
+            if call.fold:
+                answers = [_folded(call.fold, sorted(answers))]
+            self._route(messages.Deliver(*reply, answers))
 
     def refuse(self, reply: Address, rank: int, why: str) -> None:
-        self.add(reply, (rank, LOST, pack(SupervisionError(why))))
+        self.add(reply, (rank, messages.LOST, pack(SupervisionError(why))))
 
     def refuse_all(self, proc: str, actor: str | None, why: str) -> None:
         """Fails the calls that wait for a proc, or for one actor in it."""
-        for reply, open_call in list(self._open.items()):
-            if actor in (None, open_call.actor):
-                for rank in [rank for rank, name in open_call.waiting.items() if name == proc]:
+        for reply, call in list(self._open.items()):
+            if actor in (None, call.actor):
+                for rank in [rank for rank, name in call.waiting.items() if name == proc]:
                     self.refuse(reply, rank, why)
 
 
 def _folded(fold: Payload, answers: list[Answer]) -> Answer:
     """Reduces a host's answers to one. If any is a loss or an error, that is the result."""
-    if (worst := max(answers, key=lambda answer: answer[1]))[1] != VALUE:
+    worst = max(answers, key=lambda answer: answer[1])
+    if worst[1] != messages.VALUE:
         return worst
     try:
         values = {rank: unpack(value) for rank, _, value in answers}
-        return worst[0], VALUE, pack(unpack(fold)(values))
+        return worst[0], messages.VALUE, pack(unpack(fold)(values))
     except Exception as error:
-        return worst[0], ERROR, pack(error)
-
-
-__uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
-
-_SPAWNS = (messages.StartProcs, messages.SpawnActors)
-_NONBLOCKING = int(socket.MSG_DONTWAIT)
-_SILENCE_SECONDS = 5
-"""How long past its time limit a stop waits for a process that is frozen or cannot be killed."""
+        return worst[0], messages.ERROR, pack(error)
 
 
 @dataclass
@@ -146,13 +127,17 @@ class Relay:
         self.to_other_host: Callable[[int, Message], None] = lambda host, message: None
         self.output = LineFolder(
             print_lines
-            if runtime.host == MAIN_HOST
-            else lambda lines: self.handle(messages.Output(MAIN_HOST, lines))
+            if runtime.host == messages.MAIN_HOST
+            else lambda lines: self.handle(messages.Output(messages.MAIN_HOST, lines))
         )
         self._runtime = runtime
         self.settings = settings
         self._lock = threading.RLock()
-        self._procs = {RELAY_PROC: _Proc(RELAY_PROC, receive, (runtime.host, RELAY_PROC, 0))}
+        self._procs = {
+            messages.RELAY_PROC: _Proc(
+                messages.RELAY_PROC, receive, (runtime.host, messages.RELAY_PROC, 0)
+            )
+        }
         self._by_descriptor: dict[int, Child] = {}
         self._deaths: dict[str, MeshFailure] = {}
         self._open_calls = OpenCalls(self.handle)
@@ -236,34 +221,35 @@ class Relay:
         for name, rank in cast.targets:
             proc = self._procs.get(name)
             hosted = proc.actors.get(actor) if proc else None
-            if proc and (not hosted.failure if hosted else actor == SERVICE):
+            is_alive = hosted.failure is None if hosted else actor == messages.SERVICE
+            if proc and is_alive:
                 proc.send(messages.Invoke(rank, *call))
-                if cast.method == STOP and actor == SERVICE:
+                if cast.method == messages.STOP and actor == messages.SERVICE:
                     self._kill_later(proc, cast.reply, rank)
-                elif cast.method == STOP and (timeout := unpack(cast.payload)) is not None:
+                elif cast.method == messages.STOP and (timeout := unpack(cast.payload)) is not None:
                     self._watch_stop(proc, actor, timeout + _SILENCE_SECONDS)
                 continue
             if cast.reply:
                 failure = hosted.failure if hosted else self._deaths.get(name)
                 self._open_calls.refuse(cast.reply, rank, self._explain(actor, failure))
-            if cast.method == STOP and proc:
+            if cast.method == messages.STOP and proc:
                 proc.actors.pop(actor, None)
-            elif cast.method == STOP and actor == SERVICE:
+            elif cast.method == messages.STOP and actor == messages.SERVICE:
                 self._deaths.pop(name, None)
 
     def _explain(self, actor: str | None, failure: MeshFailure | None) -> str:
         if failure is None:
             return f"{actor or 'The process'} on {self._runtime.host_name} was stopped."
-        who = format_ranks("rank", failure.ranks) + (
-            f" of {failure.mesh_name}" if failure.mesh_name else ""
-        )
+        who = format_ranks("rank", failure.ranks)
+        if failure.mesh_name:
+            who += f" of {failure.mesh_name}"
         return f"The call cannot be answered by {who} on {failure.host}: {failure.reason}"
 
     def _notify_owner(self, watch: Address, rank: int, failure: MeshFailure | None) -> None:
         if failure is None:
-            answer = (rank, VALUE, b"")
+            answer = (rank, messages.VALUE, b"")
         else:
-            answer = (rank, LOST, pickle.dumps(replace(failure, ranks=(rank,))))
+            answer = (rank, messages.LOST, pickle.dumps(replace(failure, ranks=(rank,))))
         self.handle(messages.Deliver(*watch, [answer]))
 
     def _spawn_actors(self, request: messages.SpawnActors) -> None:
@@ -364,13 +350,15 @@ class Relay:
         return child
 
     def _kill_procs(self, request: messages.KillProcs) -> None:
-        self._open_calls.open(request.reply, SERVICE, request.targets, together=True)
+        self._open_calls.open(
+            request.reply, messages.SERVICE, request.targets, together=True, fold=None
+        )
         for name, rank in request.targets:
             if proc := self._procs.get(name):
                 self._kill(proc)
             else:
                 self._deaths.pop(name, None)
-                self._open_calls.add(request.reply, (rank, VALUE, b""))
+                self._open_calls.add(request.reply, (rank, messages.VALUE, b""))
 
     def _kill(self, proc: _Proc) -> None:
         if proc.child:
@@ -393,7 +381,7 @@ class Relay:
             if self._procs.get(proc.name) is proc and reply:
                 text = "has outlived SIGKILL, so it is stuck in the kernel; it counts as stopped"
                 self.output.add((child.label, 2, text, [child.rank]))
-                self._open_calls.add(reply, (rank, VALUE, b""))
+                self._open_calls.add(reply, (rank, messages.VALUE, b""))
 
         self._later(STOP_SECONDS, kill)
 
@@ -439,7 +427,7 @@ class Relay:
 
     def _await_exit(self, proc: _Proc, child: Child) -> None:
         returncode = child.wait()
-        if self._runtime.host != MAIN_HOST:
+        if self._runtime.host != messages.MAIN_HOST:
             self.output.flush()  # before the news of the exit, after which the hub may close
         with self._lock:
             while child.pipe.connection.fileno() in self._by_descriptor and self._read(child):
@@ -465,7 +453,7 @@ def become_host(
 ) -> Relay:
     """Installs a new runtime in this process, and starts the host's relay in it."""
     allow_many_descriptors()
-    runtime = Runtime(host, host_name, RELAY_PROC, address, key)
+    runtime = Runtime(host, host_name, messages.RELAY_PROC, address, key)
     actors = LocalActors(runtime, lends_main_thread=False)
     actors.bootstrapped.set()
     relay = Relay(runtime, actors.receive, settings)
@@ -483,7 +471,7 @@ def current_relay() -> Relay:
 
 
 def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:
-    return messages.Invoke(0, actor, STOP, False, pack(timeout), NO_SHAPE, None)
+    return messages.Invoke(0, actor, messages.STOP, False, pack(timeout), messages.NO_SHAPE, None)
 
 
 def _owner_stopped_proc(proc: _Proc, hosted: _HostedActor) -> bool:

@@ -22,6 +22,13 @@ from monarch_slurm.actor.host.output import LineFolder, print_lines
 from monarch_slurm.actor.host.process import Child, Descriptors, ProcSettings
 from monarch_slurm.actor.transport.messages import OutputLine
 
+NUMBER = struct.Struct("i")
+_READY_SECONDS = 600
+_FORK_SECONDS = 10
+_REPORT_SECONDS = 5
+_KEPT_LINES = 400
+_REFILL_SECONDS = 2  # so that importing does not slow the recovery that emptied the pool
+
 
 @contextlib.contextmanager
 def gc_frozen() -> Iterator[None]:
@@ -57,14 +64,6 @@ def import_packages_before_their_modules() -> None:
     builtins.__import__ = ordered_import
 
 
-NUMBER = struct.Struct("i")
-_READY_SECONDS = 600
-_FORK_SECONDS = 10
-_REPORT_SECONDS = 5
-_KEPT_LINES = 400
-_REFILL_SECONDS = 2  # so that importing does not slow the recovery that emptied the pool
-
-
 def _has_ended(pid: int) -> bool:
     return process_state(pid) in (None, "Z")
 
@@ -92,7 +91,7 @@ class _Watcher(threading.Thread):
         self.saw_crash = status == 1 and self._report_crash("\n".join(self._errors))
 
     def dispose(self) -> None:
-        """A template that is exiting gets a moment, since a kill would hide its exit status."""
+        """Ends the template. It gets a moment first, since a kill would hide its exit status."""
         self.join(_REPORT_SECONDS)
         _dispose(self.template)
 
@@ -129,7 +128,7 @@ class _Fork:
         with self._news:
             try:
                 while (status := self._read(_FORK_SECONDS / 5)) is None:
-                    if _has_ended(self.pid):  # and the template is frozen
+                    if _has_ended(self.pid):  # unreported, so the template is frozen
                         self._watcher.template.send_signal(signal.SIGCONT)
             except ConnectionError:  # without the template, nobody could tell us of its end
                 self.send_signal(signal.SIGKILL, to_group=True)
@@ -154,9 +153,7 @@ class ForkServer:
 
     def start(self, *, may_retry: bool = True) -> bool:
         """Waits until the template is warm. False if forking is not safe or it crashes twice."""
-        child = Child.fresh(
-            self._settings, self._module, module="monarch_slurm.actor.host.template_main"
-        )
+        child = Child.fresh(self._settings, self._module, module=f"{__package__}.template_main")
         watcher = _Watcher(child, self._report_crash)
         child.pipe.connection.settimeout(_READY_SECONDS)
         with contextlib.suppress(OSError):
@@ -201,7 +198,8 @@ class StandbyPool:
             timer.daemon = True
             timer.start()
         while self._waiting:
-            if not _has_ended((child := self._waiting.popleft()).process.pid):
+            child = self._waiting.popleft()
+            if not _has_ended(child.process.pid):
                 return child
             _dispose(child)
         return None

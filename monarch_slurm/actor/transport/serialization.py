@@ -259,15 +259,22 @@ def pack_arguments(callee: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     except Exception as error:
         named = [*enumerate(args, start=1), *kwargs.items()]
         culprit = next((f"argument {name!r}" for name, v in named if not _can_pack(v)), "the call")
-        raise unsendable(f"{callee}(): {culprit}", error) from error
+        raise _unsendable(f"{callee}(): {culprit}", error) from error
 
 
-def unsendable(what: str, error: Exception) -> TypeError:
-    """Returns the error for a value that cannot be pickled."""
+def _unsendable(what: str, error: Exception) -> TypeError:
     return TypeError(
         f"{what} cannot be sent to another process: {error}. Send plain data, and make such "
         "things as locks, files and generators where they are used."
     )
+
+
+def pack_or_explain(what: str, value: object) -> Payload:
+    """Packs a value. If it cannot be pickled, the TypeError calls it `what`."""
+    try:
+        return pack(value)
+    except Exception as error:
+        raise _unsendable(what, error) from error
 
 
 def _can_pack(value: object) -> bool:

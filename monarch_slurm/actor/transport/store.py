@@ -13,6 +13,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -24,6 +25,12 @@ from monarch_slurm.actor.transport.tcp import BlobExchange, ConnectionInfo, coun
 _HEADER = struct.Struct("<IIQ?")  # sender, recipient, sequence number, whether more frames follow
 _SIGNATURE_BYTES = hashlib.sha256().digest_size
 MAX_FRAME_BYTES = 4 * 1024 * 1024  # the store drops a connection that sends over 8 MiB
+_FOREVER = timedelta(days=20)
+_CONNECTING = timedelta(seconds=60)
+_FEW_PEERS = 16
+
+_Envelope: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
+"""An encoded message, the address from which to fetch its blobs, and their tickets."""
 
 
 class Signer:
@@ -62,22 +69,13 @@ class Signer:
         if recipient != self._host:
             count_dropped("wrong recipient")
             return None
-        # After a gap, such as a stolen frame, all later ones are dropped, and the sender seems
-        # lost.
+        # If someone takes a frame, all later ones are dropped, and the sender seems to be lost.
         if sequence != self._received[sender] + 1:
             count_dropped("out of sequence")
             return None
         self._received[sender] = sequence
         self._parts.setdefault(sender, []).append(signed[_HEADER.size :])
         return None if more else (sender, b"".join(self._parts.pop(sender)))
-
-
-_FOREVER = timedelta(days=20)
-_CONNECTING = timedelta(seconds=60)
-_FEW_PEERS = 16
-
-_Envelope: TypeAlias = tuple[bytes, tuple[str, int] | None, list[int]]
-"""An encoded message, the address from which to fetch its blobs, and their tickets."""
 
 
 def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
@@ -145,8 +143,7 @@ class StoreLink:
     def batch(self) -> Iterator[None]:
         """Holds back what is sent in the block, and then sends it as one frame for each host.
 
-        Nothing in the block may wait for an answer. Order is kept for each host, but not among
-        them.
+        Nothing in the block may wait for an answer. Order is kept only within each host.
         """
         with self._holding:
             self._open_batches += 1
@@ -156,8 +153,8 @@ class StoreLink:
             with self._holding:
                 self._open_batches -= 1
                 if not self._open_batches:
-                    for parcel in self._held.items():
-                        self._outbox.put(parcel)
+                    for held in self._held.items():
+                        self._outbox.put(held)
                     self._held = {}
 
     def _connected(self, work: Callable[[TCPStore], None]) -> None:
@@ -196,7 +193,5 @@ class StoreLink:
     def _unwrap(
         self, sender: int, body: bytes, server: tuple[str, int], tickets: list[int]
     ) -> None:
-        self._receive(
-            sender,
-            decode(body, lambda spans: self.blobs.fetch(sender, server, tickets.pop(0), spans)),
-        )
+        fetch = partial(self.blobs.fetch, sender, server)
+        self._receive(sender, decode(body, lambda spans: fetch(tickets.pop(0), spans)))

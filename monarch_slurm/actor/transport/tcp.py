@@ -24,6 +24,8 @@ _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _HANDSHAKE_SECONDS = 10
 _MAX_HANDSHAKES = 256
+_TICKET = struct.Struct("<Q")
+_SILENCE_SECONDS = 60
 
 _dropped: Counter[str] = Counter()
 
@@ -77,7 +79,7 @@ def _proof(key: bytes, role: bytes, nonces: bytes, server: tuple[str, int]) -> b
 
 
 def connect(server: tuple[str, int], key: bytes, timeout: float) -> socket.socket:
-    """Connects to an `AuthenticatedServer`. Raises ConnectionError if its key is another."""
+    """Connects to an `AuthenticatedServer`. Raises ConnectionError if it has another key."""
     connection = socket.create_connection(server, timeout)
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -105,7 +107,7 @@ class AuthenticatedServer:
         self._key = key
         self._serve = serve
         self._handshake_slots = threading.Semaphore(_MAX_HANDSHAKES)
-        threading.Thread(target=self._accept, name="doorway", daemon=True).start()
+        threading.Thread(target=self._accept, name="accept", daemon=True).start()
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -142,18 +144,13 @@ class AuthenticatedServer:
             connection.sendall(nonces)
             nonces += receive_exactly(connection, _NONCE_BYTES)
             proof = receive_exactly(connection, _PROOF_BYTES)
-            if not hmac.compare_digest(
-                proof, _proof(self._key, b"client", nonces, self.server_address)
-            ):
+            expected = _proof(self._key, b"client", nonces, self.server_address)
+            if not hmac.compare_digest(proof, expected):
                 return False
             connection.sendall(_proof(self._key, b"server", nonces, self.server_address))
         except OSError:
             return False
         return True
-
-
-_TICKET = struct.Struct("<Q")
-_SILENCE_SECONDS = 60
 
 
 class BlobExchange:
