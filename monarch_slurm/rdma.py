@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Self
 
-from monarch_slurm.actor import Future, current_runtime, run_in_background
+from monarch_slurm.actor import Future, current_runtime, run_in_background, tag_exception
 from monarch_slurm.actor.transport import (
     AuthenticatedServer,
     connect,
@@ -177,12 +177,12 @@ class RDMABuffer:
                     memory.send(connection, 0, size)
                     receive_exactly(connection, 1)
         except TimeoutError:
-            raise TimeoutError(f"The buffer on {self._host} was silent for {timeout} s.") from None
+            silent = TimeoutError(f"The buffer on {self._host} was silent for {timeout} s.")
+            raise tag_exception(silent, lost_peer=True) from None
         except OSError as error:
             if operation != _DROP:
-                raise ConnectionError(
-                    f"The buffer's process on {self._host} is gone: {error}"
-                ) from None
+                gone = ConnectionError(f"The buffer's process on {self._host} is gone: {error}")
+                raise tag_exception(gone, lost_peer=True) from None
 
 
 class RDMAAction:

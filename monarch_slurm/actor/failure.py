@@ -57,9 +57,10 @@ class ActorError(Exception):
         return f"{self.message}\n{self.traceback.rstrip()}"
 
 
-def tag_exception(exception: BaseException, /, **tags: int | str) -> None:
+def tag_exception(exception: BaseException, /, **tags: int | str) -> BaseException:
     """Attaches values that reach `ActorError.tags` even if the exception cannot be pickled."""
     vars(exception).setdefault(_TAGS, {}).update(tags)
+    return exception
 
 
 def _collect_tags(exception: BaseException | None) -> dict[str, int | str]:
