@@ -23,7 +23,7 @@ from monarch_slurm.actor import (
 )
 from monarch_slurm.actor.host import relay
 from monarch_slurm.actor.host.process import Child
-from tests.actor.cast import Notebook
+from tests.actor.actors import Notebook
 from tests.support.runs import wait_until
 
 

@@ -17,7 +17,7 @@ from monarch_slurm.actor import (
     this_host,
     this_proc,
 )
-from tests.actor.cast import AsyncNotebook, Notebook, run_program, start_program
+from tests.actor.actors import AsyncNotebook, Notebook, run_program, start_program
 from tests.support.runs import wait_until
 
 

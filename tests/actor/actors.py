@@ -56,7 +56,7 @@ def start_program(folder, code, *options, **streams):
     """A plain script, with the actor API and these actors imported."""
     path = folder / "program.py"
     header = "import os, sys, time\nfrom monarch_slurm.actor import *\n"
-    path.write_text(f"{header}from tests.actor.cast import Notebook\n{textwrap.dedent(code)}")
+    path.write_text(f"{header}from tests.actor.actors import Notebook\n{textwrap.dedent(code)}")
     streams = {
         "stdin": subprocess.DEVNULL,
         "stdout": subprocess.PIPE,

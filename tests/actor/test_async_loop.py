@@ -11,7 +11,7 @@ from monarch_slurm.actor import (
     this_host,
     this_proc,
 )
-from tests.actor.cast import AsyncNotebook
+from tests.actor.actors import AsyncNotebook
 
 
 def test_an_await_in_a_plain_endpoint_admits_no_other_message():

@@ -21,7 +21,7 @@ from monarch_slurm.actor import (
     this_host,
     this_proc,
 )
-from tests.actor.cast import Notebook
+from tests.actor.actors import Notebook
 from tests.support.runs import REPOSITORY
 
 

@@ -11,7 +11,7 @@ import pytest
 from monarch_slurm import actor
 from monarch_slurm.actor import this_host, this_proc
 from monarch_slurm.spmd import init_process_group, setup_torch_elastic_env
-from tests.actor.cast import Notebook
+from tests.actor.actors import Notebook
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,7 @@ def test_nothing_is_left_when_the_host_itself_is_killed(name, litter):
     program = f"""if True:
         import sys
         from monarch_slurm.actor import this_host
-        from tests.actor.test_leftovers import Litterer, create_segments, start_detached_children
+        from tests.actor.host.test_reaper import Litterer, create_segments, start_detached_children
         run = this_host().spawn_procs().spawn("litterer", Litterer).run
         pids = run.call_one(start_detached_children).get()
         print(run.call_one(create_segments, "{name}").get(), *pids, flush=True)
