@@ -10,18 +10,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from monarch_slurm.cli import checkpoint, completion, control, data, doctor, inspect, launch, plan
-from monarch_slurm.cli.parsing import Commands
+from monarch_slurm.cli import checkpoint, control, inspect, launch, prepare
+from monarch_slurm.cli.parser import Commands, add_completion, answer_tab
 from monarch_slurm.errors import InputError, MonarchSlurmError
-
-_MODULES = (launch, plan, doctor, inspect, control, checkpoint, data, completion)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     parser = build_parser()
     if "_ARGCOMPLETE" in os.environ:
-        completion.answer_tab(parser)
+        answer_tab(parser)
     # Overrides may stand on either side of a flag, which argparse cannot express.
     arguments, rest = parser.parse_known_args(argv)
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
@@ -67,6 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = Commands(parser, "COMMAND")
-    for module in _MODULES:
+    for module in (launch, prepare, inspect, control, checkpoint):
         module.register(commands)
+    add_completion(commands)
     return parser

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from monarch_slurm.checkpoint.catalog import checkpoint_of, is_checkpoint, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
-from monarch_slurm.cli.parsing import Commands
+from monarch_slurm.cli.parser import Commands
 from monarch_slurm.errors import CheckpointError
 from monarch_slurm.rundir import RunDir
 

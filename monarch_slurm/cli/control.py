@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from typing import Literal
 
-from monarch_slurm.cli.parsing import Commands
+from monarch_slurm.cli.parser import Commands
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.rundir import RunDir
 

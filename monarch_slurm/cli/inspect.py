@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 
-from monarch_slurm.cli.parsing import Commands, add_json_flag
+from monarch_slurm.cli.parser import Commands, add_json_flag
 from monarch_slurm.rundir import RunDir, replace_file
 
 

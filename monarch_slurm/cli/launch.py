@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monarch_slurm.cli.parsing import Commands, add_overrides
+from monarch_slurm.cli.parser import Commands, add_overrides
 from monarch_slurm.rundir import RunDir
 
 if TYPE_CHECKING:

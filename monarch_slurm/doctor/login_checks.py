@@ -5,28 +5,21 @@ Judges whether the run directory can be written, and has room for the checkpoint
 The whole of `doctor`: what can be checked from here, and then on the nodes.
 """
 
-import contextlib
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import TypeAlias
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
-from monarch_slurm.doctor.findings import Finding, broken, gib, is_healthy, merged, ok, warning
-from monarch_slurm.doctor.program import Requirements
-from monarch_slurm.doctor.runner import check_nodes
+from monarch_slurm.doctor.findings import Finding, broken, gib, is_healthy, ok, warning
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.preflight import check_site, rundir_of
 from monarch_slurm.node.cpu_cores import check_cpu_masks
 from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, cpu_only_torch_problem, torch_build
 from monarch_slurm.planning.memory_model import parameter_count
-from monarch_slurm.planning.planner import named_gpu, why_not_planned
-from monarch_slurm.planning.search import best_plan
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.time_limit import parse_time_limit
-from monarch_slurm.rocm import presets
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
 from monarch_slurm.slurm import commands
@@ -174,32 +167,7 @@ def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
     return level("storage", f"only {text}", fix)
 
 
-def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
-    """Run all checks. `sized` is the recipe with its model's sizes filled in, if they are known."""
-    job = SlurmJob.from_environment()
-    findings = [
-        ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
-    ]
-    findings.append(storage := check_storage(rundir_of(recipe), sized))
-    can_start, has_slurm = storage.check != "run.dir", True
-    try:
-        findings += _check_slurm(recipe, None if submits else job)
-        if submits and any(finding.check == "sbatch" for finding in findings):
-            can_start = False
-    except SlurmError as error:
-        if submits:
-            raise InputError(f"--submit needs Slurm: {error}. Run it on a login node.") from None
-        has_slurm = False
-        findings.append(_without_slurm(recipe, error))
-    if has_slurm and not (submits or job):
-        findings += [*check_job_keys(recipe), *_check_python(recipe)]
-        findings.append(ok("nodes", "not checked from a login node. `doctor --submit` does that"))
-    elif can_start:
-        findings += check_nodes(recipe, _needs(recipe, sized), submits=submits)
-    return merged(findings)
-
-
-def _check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
+def check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
     """Check the job's request. Inside a job it has been granted, so only the policies count."""
     rundir = rundir_of(recipe)
     options = sbatch_options(recipe, rundir)
@@ -221,7 +189,7 @@ def _check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
             yield broken("sbatch", str(error), "Change that; no job can be submitted as it is.")
 
 
-def _without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
+def without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
     first_line = str(error).partition("\n")[0]
     if recipe.slurm.partition or recipe.slurm.account or SlurmJob.from_environment():
         fix = "To check the partition, run this on a login node."
@@ -238,7 +206,7 @@ def check_job_keys(recipe: Recipe) -> Iterator[Finding]:
             yield broken("recipe", str(error), "Change that key; no job starts with it.")
 
 
-def _check_python(recipe: Recipe) -> Iterator[Finding]:
+def check_python(recipe: Recipe) -> Iterator[Finding]:
     python = recipe.slurm.python
     if recipe.slurm.container:
         return
@@ -250,16 +218,3 @@ def _check_python(recipe: Recipe) -> Iterator[Finding]:
     else:
         text = f"{python or 'this Python'} cannot be run here, or has no torch"
         yield warning("torch", text, "Check slurm.python. `doctor --submit` tries it on the nodes.")
-
-
-def _needs(recipe: Recipe, sized: Recipe | None) -> Requirements:
-    rundir = rundir_of(recipe)
-    # A container is given only the directory of its own run.
-    is_in_reach = rundir.journal.is_dir() and rundir.control.is_dir() and not recipe.slurm.container
-    needs = Requirements(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
-    with contextlib.suppress(InputError):  # `plan` explains those
-        if sized and not why_not_planned(sized) and (gpu := named_gpu(sized)):
-            host = best_plan(sized, gpu, sized.cluster.nodes).host
-            snapshots = host.parts["snapshots"]
-            return replace(needs, host_bytes=host.total - snapshots, snapshot_bytes=snapshots)
-    return needs

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from monarch_slurm.actor import (
     ActorError,
@@ -23,13 +23,15 @@ from monarch_slurm.actor import (
     run_on_procs,
 )
 from monarch_slurm.doctor.host_checks import transports_in
-from monarch_slurm.doctor.outliers import Group
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.logs import printable
 from monarch_slurm.spmd import init_process_group
 
 if TYPE_CHECKING:
     import torch
+
+Group: TypeAlias = tuple[str, ...]
+"""The names of the nodes that take part in one all-reduce."""
 
 MESSAGE_BYTES = {"cpu": 2 * 2**20, "cuda": 256 * 2**20}
 _MULTIPLY_SECONDS = {"cpu": 0.1, "cuda": 1.0}

@@ -9,8 +9,8 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from monarch_slurm.doctor import program
-from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, ok
+from monarch_slurm.doctor import login_checks, program
+from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, merged, ok
 from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY
 from monarch_slurm.doctor.program import Requirements, findings_file
 from monarch_slurm.errors import InputError, SlurmError
@@ -18,8 +18,11 @@ from monarch_slurm.launch import launcher
 from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.submit import submit
+from monarch_slurm.planning.planner import named_gpu, why_not_planned
+from monarch_slurm.planning.search import best_plan
 from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
 from monarch_slurm.recipe.time_limit import parse_time_limit
+from monarch_slurm.rocm import presets
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events, is_disk_full, nearest_existing, read_json
 from monarch_slurm.rundir.logs import tail
@@ -28,6 +31,44 @@ from monarch_slurm.slurm.job import IS_SUCCESSOR, SlurmJob
 
 _JOB_MINUTES = 20
 _MAX_SPARES = 1024
+
+
+def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
+    """Run all checks. `sized` is the recipe with its model's sizes filled in, if they are known."""
+    job = SlurmJob.from_environment()
+    findings = [
+        ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
+    ]
+    findings.append(storage := login_checks.check_storage(rundir_of(recipe), sized))
+    can_start, has_slurm = storage.check != "run.dir", True
+    try:
+        findings += login_checks.check_slurm(recipe, None if submits else job)
+        if submits and any(finding.check == "sbatch" for finding in findings):
+            can_start = False
+    except SlurmError as error:
+        if submits:
+            raise InputError(f"--submit needs Slurm: {error}. Run it on a login node.") from None
+        has_slurm = False
+        findings.append(login_checks.without_slurm(recipe, error))
+    if has_slurm and not (submits or job):
+        findings += [*login_checks.check_job_keys(recipe), *login_checks.check_python(recipe)]
+        findings.append(ok("nodes", "not checked from a login node. `doctor --submit` does that"))
+    elif can_start:
+        findings += check_nodes(recipe, _requirements(recipe, sized), submits=submits)
+    return merged(findings)
+
+
+def _requirements(recipe: Recipe, sized: Recipe | None) -> Requirements:
+    rundir = rundir_of(recipe)
+    # A container is given only the directory of its own run.
+    is_in_reach = rundir.journal.is_dir() and rundir.control.is_dir() and not recipe.slurm.container
+    needs = Requirements(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
+    with contextlib.suppress(InputError):  # `plan` explains those
+        if sized and not why_not_planned(sized) and (gpu := named_gpu(sized)):
+            host = best_plan(sized, gpu, sized.cluster.nodes).host
+            snapshots = host.parts["snapshots"]
+            return replace(needs, host_bytes=host.total - snapshots, snapshot_bytes=snapshots)
+    return needs
 
 
 def check_nodes(recipe: Recipe, needs: Requirements, *, submits: bool) -> list[Finding]:

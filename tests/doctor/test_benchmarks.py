@@ -1,9 +1,14 @@
 import itertools
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm.doctor.outliers import bisect, neighbour_speeds, slow_nodes, slow_ones
+from monarch_slurm.doctor import benchmarks
+from monarch_slurm.doctor.benchmarks import bisect, neighbour_speeds, slow_nodes, slow_ones
+from monarch_slurm.doctor.probes import MatmulResult, ProbeWorkers
+from monarch_slurm.rundir import RunDir
+from tests.doctor.synthetic import SimulatedWorkers, faults
 
 
 def network(rates, calls=None):
@@ -62,3 +67,43 @@ def test_halving_ends_at_the_smallest_group_that_holds_the_fault():
         group = bisect(nodes, lambda group: {one, other} <= set(group))  # noqa: B023
         assert {one, other} <= set(group)
         assert len(group) == 2 ** (nodes.index(one) ^ nodes.index(other)).bit_length()
+
+
+def test_measurements_become_findings_about_nodes():
+    nodes = list("abcdefgh")
+    workers = SimulatedWorkers(lambda group: 0 if "d" in group else 1e9 if "g" in group else 4e10)
+    wrong, slow, _ = benchmarks.check_devices(workers, nodes)
+    assert (wrong.nodes, wrong.text) == (("b",), "GPU 1: 3 values are wrong")
+    assert (slow.nodes, slow.text[:13]) == (("c",), "GPU 0 is slow")
+    for check in (benchmarks.check_within_nodes, benchmarks.check_between_nodes):
+        dead, slow, *sound = check(workers, nodes)
+        assert (dead.nodes, slow.nodes, faults(sound)) == (("d",), ("g",), [])
+        assert "it hung" in dead.text
+        assert "1.0 GB/s" in slow.text
+
+
+def test_a_fault_that_no_pair_shows_is_narrowed_down():
+    workers = SimulatedWorkers(lambda group: 0 if {"a", "c"} <= set(group) else 4e10)
+    *_, last = benchmarks.check_between_nodes(workers, list("abcdefgh"))
+    assert last.level == "broken"
+    assert "among a,b,c,d," in last.text
+
+
+def test_a_wrong_multiply_counts_even_if_it_was_only_to_confirm_a_delay():
+    workers = SimulatedWorkers(None)
+    odd = iter([MatmulResult(None, 1e12), MatmulResult("3 values are wrong")])
+    fast = MatmulResult(None, 6e14)
+    workers.multiply = lambda devices: {
+        d: next(odd, fast) if d == ("b", 0) else fast for d in devices
+    }
+    wrong, sound = benchmarks.check_devices(workers, list("abc"))
+    assert (wrong.nodes, wrong.text) == (("b",), "GPU 0: 3 values are wrong")
+    assert "at 600.0 TFLOP/s to" in sound.text
+
+
+def test_a_wrong_sum_counts_even_if_it_does_not_recur(tmp_path):
+    workers = ProbeWorkers({}, "cpu", 1, RunDir(tmp_path))
+    for group in (("a",), ("b", "c"), ("c", "blamed")):
+        assert workers._bandwidth(group, [SimpleNamespace(is_right=False)]) == 0
+    found = faults(benchmarks.check_sums(workers, list("abc")))
+    assert found == [("broken", "all-reduce", "a"), ("broken", "all-reduce")]

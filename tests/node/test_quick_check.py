@@ -1,20 +1,12 @@
-import json
 import os
 import sys
-from dataclasses import replace
 
 import pytest
 
 from monarch_slurm import load_recipe
-from monarch_slurm.cli import main
-from monarch_slurm.doctor.login_checks import check_job_keys
-from monarch_slurm.doctor.program import Requirements
-from monarch_slurm.doctor.runner import doctor_recipe
 from monarch_slurm.node import health_check
 from monarch_slurm.node.versions import cpu_only_torch_problem, read_versions, torch_build
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.slurm.sbatch import sbatch_options
-from tests.rocm.trees import small_node
 from tests.support.runs import TINY
 
 
@@ -99,46 +91,3 @@ def test_the_driver_is_read_from_sysfs(tmp_path):
     assert read_versions(recipe)["amdgpu"] == "in-kernel"
     (tmp_path / "module/amdgpu/version").write_text("6.12.12\n")
     assert read_versions(recipe)["amdgpu"] == "6.12.12"
-
-
-def test_the_short_job_has_the_resources_and_none_of_the_run(tmp_path):
-    settings = ["cluster.nodes=3", "cluster.spare_nodes=1", "slurm.gpus_per_node=8", "env.A=b"]
-    recipe = load_recipe(TINY, [*settings, "slurm.extra.time=2-0", "run.hook=mail me"])
-    rundir = RunDir(tmp_path)
-    own = load_recipe(doctor_recipe(recipe, rundir, Requirements("auto", None, 0, 0), 4))
-    theirs, ours = sbatch_options(recipe, rundir), sbatch_options(own, rundir)
-    differing = {name for name in theirs | ours if theirs.get(name) != ours.get(name)}
-    assert differing == {"job-name", "time", "requeue", "no-requeue"}
-    assert (ours["time"], own.env, own.run.hook) == ("20:00", {"A": "b"}, None)
-    brief = replace(recipe, slurm=replace(recipe.slurm, time="5", extra={}))
-    assert doctor_recipe(brief, rundir, Requirements("auto", None, 0, 0), 4).slurm.time == "5:00"
-
-
-def test_the_topology_command_reads_a_tree_and_refuses_another_folder(tmp_path, capsys):
-    small_node(tmp_path, 2)
-    kfd = tmp_path / "class/kfd/kfd/topology"
-    for source in (["--sysfs", str(kfd)], [f"cluster.sysfs={tmp_path}"]):
-        assert main(["doctor", "--topology", *source, "--json"]) == 0
-        gpus = json.loads(capsys.readouterr().out)["gpus"]
-        assert len(gpus) == 2
-        assert all({"gfx", "hive", "numa_node", "memory_bytes"} <= gpu.keys() for gpu in gpus)
-    assert main(["doctor", "--topology", "--sysfs", str(tmp_path)]) == 2
-    assert "not a KFD topology directory" in capsys.readouterr().err
-    assert main(["doctor", "--sysfs", str(kfd)]) == 2
-    assert main(["doctor", "--topology", f"cluster.sysfs={tmp_path}/mistyped"]) == 2
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        "cluster.cpu_masks=[zz]",
-        "slurm.setup=[if x]",
-        "slurm.node_setup=[if x]",
-        "slurm.container=/no.sif",
-    ],
-)
-def test_a_login_node_names_a_key_with_which_no_job_starts(setting):
-    assert list(check_job_keys(load_recipe(TINY, []))) == []
-    (finding,) = check_job_keys(load_recipe(TINY, [setting]))
-    assert finding.level == "broken"
-    assert setting.partition("=")[0] in finding.text

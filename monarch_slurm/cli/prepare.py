@@ -1,4 +1,4 @@
-"""The `doctor` command."""
+"""The commands that come before a run: `plan`, `doctor` and `data prepare`."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monarch_slurm.cli.parsing import Commands, add_json_flag, add_overrides
+from monarch_slurm.cli.parser import Commands, add_json_flag, add_overrides
 from monarch_slurm.errors import InputError, MonarchSlurmError
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     """Add this module's commands to the parser."""
+    add_json_flag(commands.on_recipe("plan", plan))
     parser = commands.add("doctor", doctor)
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file")
     add_overrides(parser)
@@ -25,6 +26,46 @@ def register(commands: Commands) -> None:
         "--sysfs", metavar="PATH", help="with --topology: a KFD directory, which holds nodes/"
     )
     add_json_flag(parser)
+    actions = commands.group("data", "Prepare a corpus for training.")
+    add = actions.add("prepare", data_prepare).add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="text, JSON or Parquet files, or globs")
+    add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
+    add(
+        "--tokenizer", required=True, metavar="NAME", help="a Hugging Face name or folder, or bytes"
+    )
+    add("--format", choices=("text", "chat"), default="text", help="what a record holds")
+    add("--field", metavar="NAME", help="the key or column to read; by default text, or messages")
+    add(
+        "--chat-template", metavar="FILE", help="a Jinja file, or a tokenizer whose template to use"
+    )
+    add("--skip-bad", action="store_true", help="skip and count malformed records")
+    add("--workers", type=int, metavar="N", help="processes; by default one for each core")
+
+
+def plan(arguments: Namespace) -> int:
+    """Estimate a recipe's memory and choose its layout, with no GPU. Exits 1 unless it fits."""
+    import json
+
+    from monarch_slurm.planning.explain import as_json, as_text
+    from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
+    from monarch_slurm.planning.search import best_plan
+    from monarch_slurm.recipe.load import load_recipe
+    from monarch_slurm.rocm.specs import GPU_SPECS
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    if reason := why_not_planned(recipe):
+        raise InputError(reason)
+    if not (gpu := named_gpu(recipe)):
+        raise InputError(
+            f"Name the GPU to plan for with cluster.gpu=, one of: {', '.join(GPU_SPECS)}."
+        )
+    recipe = with_model_sizes(recipe)
+    chosen = best_plan(recipe, gpu, recipe.cluster.nodes)
+    if arguments.json:
+        print(json.dumps(as_json(recipe, chosen)))
+    else:
+        print(as_text(recipe, chosen))
+    return 0 if chosen.fits else 1
 
 
 def doctor(arguments: Namespace) -> int:
@@ -37,7 +78,7 @@ def doctor(arguments: Namespace) -> int:
         raise InputError("--sysfs is for --topology. Add that, or set cluster.sysfs.")
 
     from monarch_slurm.doctor import findings
-    from monarch_slurm.doctor.login_checks import examine
+    from monarch_slurm.doctor.runner import examine
 
     recipe = _recipe(arguments)
     found = examine(recipe, _with_known_model(recipe), submits=arguments.submit)
@@ -94,3 +135,25 @@ def _with_known_model(recipe: "Recipe") -> "Recipe | None":
         return None if recipe.run.own_code else with_model_sizes(recipe)
     except MonarchSlurmError:
         return None
+
+
+def data_prepare(arguments: Namespace) -> None:
+    """Tokenize files into a folder to train on. Run it again to resume."""
+    from monarch_slurm.data.prepare import prepare_folder
+
+    manifest = prepare_folder(
+        arguments.inputs,
+        arguments.out,
+        arguments.tokenizer,
+        kind=arguments.format,
+        field=arguments.field,
+        chat_template=arguments.chat_template,
+        workers=arguments.workers,
+        skip_bad=arguments.skip_bad,
+    )
+    is_chat = manifest.kind == "chat"
+    noun = ("conversation" if is_chat else "document") + ("" if manifest.documents == 1 else "s")
+    print(f"{arguments.out} holds {manifest.tokens:,} tokens in {manifest.documents:,} {noun}.")
+    if manifest.skipped:
+        print(f"Skipped {manifest.skipped}.")
+    print(f"Train on it with data.files={arguments.out}" + (" data.format=chat" if is_chat else ""))

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import pytest
 
-from monarch_slurm.cli.plan import plan
+from monarch_slurm.cli.prepare import plan
 from monarch_slurm.errors import InputError
 from tests.planning.llama3 import SHIPPED, load, path_of
 from tests.support.runs import REPOSITORY
