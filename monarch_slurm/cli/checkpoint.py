@@ -98,10 +98,10 @@ def checkpoint_verify(arguments: Namespace) -> int:
     all_intact = True
     for path in paths:
         try:
-            damage = find_damage(path, Manifest.read(path).files)
+            damage: object = find_damage(path, Manifest.read(path).files)
         except CheckpointError as error:
-            damage = str(error)
-        if path.exists():  # else a run that is training has just pruned it
+            damage = error
+        if path.exists():  # A run that is training may just have pruned it.
             print(f"DAMAGED  {path}: {damage}" if damage else f"ok       {path}", flush=True)
             all_intact = all_intact and not damage
     return 0 if all_intact else 1

@@ -15,28 +15,28 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     """Add this module's commands to the parser."""
-    commands.add("init", init).add_argument(
+    commands.add("init", init_command).add_argument(
         "dir", nargs="?", default=".", metavar="DIR", help="where to write them"
     )
-    commands.on_recipe("run", run)
-    queueing = commands.on_recipe("submit", submit)
+    commands.on_recipe("run", run_command)
+    queueing = commands.on_recipe("submit", submit_command)
     queueing.add_argument("--wait", action="store_true", help="follow the run until it ends")
     queueing.add_argument("--dry-run", action="store_true", help="check, and print the script")
-    commands.on_recipe("rehearse", rehearse).add_argument(
+    commands.on_recipe("rehearse", rehearse_command).add_argument(
         "--submit", action="store_true", help="on Slurm, and not on this machine"
     )
-    parser = commands.on_run("resume", resume)
+    parser = commands.on_run("resume", resume_command)
     add_overrides(parser)
     parser.add_argument("--wait", action="store_true", help="follow a queued run until it ends")
     parser.add_argument(
         "--new-code", action="store_true", help="take your code as it is now, not the frozen copy"
     )
-    sweeping = commands.on_recipe("sweep", sweep)
+    sweeping = commands.on_recipe("sweep", sweep_command)
     sweeping.add_argument("--max-running", type=int, metavar="N", help="members at a time")
     sweeping.add_argument("--dry-run", action="store_true", help="check, and print the script")
 
 
-def init(arguments: Namespace) -> None:
+def init_command(arguments: Namespace) -> None:
     """Write the starter recipes and sbatch files."""
     from monarch_slurm.launch.init import write_starter_files
 
@@ -45,7 +45,7 @@ def init(arguments: Namespace) -> None:
     print(f"Next: monarch-slurm run {shlex.quote(str(Path(arguments.dir, 'recipes/tiny.yaml')))}")
 
 
-def run(arguments: Namespace) -> int:
+def run_command(arguments: Namespace) -> int:
     """Train here, or on the surrounding Slurm allocation. An existing run.dir is resumed."""
     from monarch_slurm.launch import launcher
     from monarch_slurm.launch.preflight import rundir_of
@@ -61,24 +61,24 @@ def run(arguments: Namespace) -> int:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         state = launcher.run(recipe, words)
     finally:
-        finish.wait_for_hooks()  # the end of a job would kill them
+        finish.wait_for_hooks()  # The end of a Slurm job would kill them.
     if state in ("completed", "stopped"):
         _print_next_steps(rundir_of(recipe).tensorboard, state)
     return launcher.exit_status(state)
 
 
-def submit(arguments: Namespace) -> int:
+def submit_command(arguments: Namespace) -> int:
     """Queue a run on Slurm, and return. An existing run.dir is resumed."""
-    from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.launcher import exit_status
+    from monarch_slurm.launch.submit import awaited_by, prepare_submission, submit
     from monarch_slurm.recipe.load import load_recipe
 
     if arguments.dry_run:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
-        submitting.awaited_by(recipe)
-        print(submitting.prepare_submission(recipe)[2], end="")
+        awaited_by(recipe)
+        print(prepare_submission(recipe)[2], end="")
         return 0
-    rundir = RunDir(submitting.submit(arguments.recipe, arguments.overrides).dir)
+    rundir = RunDir(submit(arguments.recipe, arguments.overrides).dir)
     if (state := _follow_queued(rundir, wait=arguments.wait)) is None:
         return 0
     if state in ("completed", "stopped"):
@@ -86,21 +86,21 @@ def submit(arguments: Namespace) -> int:
     return exit_status(state)
 
 
-def rehearse(arguments: Namespace) -> int:
+def rehearse_command(arguments: Namespace) -> int:
     """Run a short version of a job with and without faults. Exits 1 unless they agree."""
     from rich.table import Column
 
     from monarch_slurm.launch import launcher
-    from monarch_slurm.launch import rehearse as rehearsal
-    from monarch_slurm.launch import submit as submitting
     from monarch_slurm.launch.handle import wait_for_end
+    from monarch_slurm.launch.rehearse import rehearse
+    from monarch_slurm.launch.submit import submit
     from monarch_slurm.recipe.load import load_recipe
     from monarch_slurm.recipe.schema import Recipe
     from monarch_slurm.report.format import format_table
     from monarch_slurm.report.progress import ProgressPrinter
 
     def on_slurm(recipe: Recipe) -> None:
-        queued = submitting.submit(recipe)
+        queued = submit(recipe)
         try:
             wait_for_end(RunDir(queued.dir), None, ProgressPrinter(RunDir(queued.dir), 0).update)
         except KeyboardInterrupt:
@@ -108,37 +108,37 @@ def rehearse(arguments: Namespace) -> int:
             raise
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    verdict = rehearsal.rehearse(recipe, on_slurm if arguments.submit else launcher.run_here)
+    result = rehearse(recipe, on_slurm if arguments.submit else launcher.run_here)
     rows = []
-    for fault, recovery in verdict.recoveries:
+    for fault, recovery in result.recoveries:
         seconds = "never" if recovery.seconds is None else f"{recovery.seconds:.1f}"
         rows.append([fault, recovery.action, seconds, str(recovery.steps_lost or 0)])
     numbers = [Column(name, justify="right") for name in ("seconds to recover", "steps lost")]
     print("\n" + format_table([Column("fault", min_width=18), "answer", *numbers], rows))
-    for check, passed in verdict.checks:
+    for check, passed in result.checks:
         print(f"{'ok    ' if passed else 'FAILED'}  {check}")
-    print(f"The runs are in {verdict.folder}, which you may delete.")
-    return 0 if verdict.passed else 1
+    print(f"The runs are in {result.folder}, which you may delete.")
+    return 0 if result.passed else 1
 
 
-def resume(arguments: Namespace) -> int:
+def resume_command(arguments: Namespace) -> int:
     """Start a run again from its directory, the way that it was last started."""
-    from monarch_slurm.launch import resume as resuming
     from monarch_slurm.launch.launcher import exit_status
+    from monarch_slurm.launch.resume import resume
     from monarch_slurm.run import finish
     from monarch_slurm.rundir.logs import ignore_output_errors
 
     ignore_output_errors()
     rundir = RunDir.existing(arguments.dir)
     try:
-        state = resuming.resume(rundir, arguments.overrides, new_code=arguments.new_code)
+        state = resume(rundir, arguments.overrides, new_code=arguments.new_code)
     finally:
-        finish.wait_for_hooks()  # the end of a job would kill them
+        finish.wait_for_hooks()  # The end of a Slurm job would kill them.
     state = state or _follow_queued(rundir, wait=arguments.wait)
     return exit_status(state) if state else 0
 
 
-def sweep(arguments: Namespace) -> None:
+def sweep_command(arguments: Namespace) -> None:
     """Queue a run for each combination of values, given as key=a,b,c, in one job array."""
     from monarch_slurm.launch.handle import Run
     from monarch_slurm.launch.sweep import plan_sweep, split_words
@@ -164,20 +164,20 @@ def _follow_queued(rundir: RunDir, *, wait: bool) -> "StateName | None":
     from monarch_slurm.run.reconcile import reconcile_wait
     from monarch_slurm.run.state import RunState
 
-    history = RunState.read(rundir)
-    print(f"Submitted job {history.job_id}. Run directory: {rundir}", flush=True)
+    run_state = RunState.read(rundir)
+    print(f"Submitted job {run_state.job_id}. Run directory: {rundir}", flush=True)
     for other in reconcile_wait(rundir):
         print(f"It waits for {other.dir}, which is {other.state}.", flush=True)
     if not wait:
         print(f"Check on it with: monarch-slurm status {shlex.quote(str(rundir))}")
         return None
-    follower = ProgressPrinter(rundir, history.launch_epoch + 1)
+    printer = ProgressPrinter(rundir, run_state.launch_epoch + 1)
     try:
-        return wait_for_end(rundir, None, follower.update).state
+        return wait_for_end(rundir, None, printer.update).state
     except KeyboardInterrupt:
         print("\nStopping. Another Ctrl-C leaves it to finish that alone.", flush=True)
         Run(rundir.path).stop()
-        return wait_for_end(rundir, None, follower.update).state
+        return wait_for_end(rundir, None, printer.update).state
 
 
 def _print_next_steps(event_folder: Path, state: str) -> None:
@@ -189,6 +189,5 @@ def _print_next_steps(event_folder: Path, state: str) -> None:
     if state == "stopped":
         print("The same command resumes the run.")
     if any(event_folder.glob("*")):
-        print(
-            f"To see the curves: {shlex.join([program, 'tensorboard', str(event_folder.parent)])}"
-        )
+        command = shlex.join([program, "tensorboard", str(event_folder.parent)])
+        print(f"To see the curves: {command}")

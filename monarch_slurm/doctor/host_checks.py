@@ -1,10 +1,6 @@
-"""Reads the facts about a node that need no measuring. These functions run on that node.
+"""Reads facts on each node, and judges its memory, kernel, versions, GPUs and RCCL transports.
 
-Judges a node's memory limits, its kernel's settings and its view of the run directory.
-
-Judges whether torch, ROCm, the driver and the GPUs suit each other, and agree across nodes.
-
-Which transports RCCL really chose, from what it logs under NCCL_DEBUG=INFO.
+The `read_` functions run on the node. The `judge_` functions turn what they return into findings.
 """
 
 import contextlib
@@ -56,7 +52,7 @@ class GpuFacts:
     masks: str = ""
 
 
-def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
+def read_host_facts(recipe: Recipe, directories: list[str]) -> HostFacts:
     """Read this node's facts. It runs in the node's agent."""
     from monarch_slurm.checkpoint.snapshot_store import free_bytes
 
@@ -77,7 +73,7 @@ def survey_host(recipe: Recipe, directories: list[str]) -> HostFacts:
     )
 
 
-def survey_gpus() -> GpuFacts:
+def read_gpu_facts() -> GpuFacts:
     """Ask torch about this node's GPUs. It needs its own process, which may abort or freeze."""
     import torch
 

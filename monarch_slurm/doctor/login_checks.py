@@ -1,9 +1,4 @@
-"""Judges a job's request against its partition's limits, requeue policy and grace time.
-
-Judges whether the run directory can be written, and has room for the checkpoints.
-
-The whole of `doctor`: what can be checked from here, and then on the nodes.
-"""
+"""The checks that need no compute node: the partition, the storage, the recipe's keys and torch."""
 
 import os
 import re
@@ -190,6 +185,7 @@ def check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
 
 
 def without_slurm(recipe: Recipe, error: SlurmError) -> Finding:
+    """Return the finding for a machine on which Slurm does not answer."""
     first_line = str(error).partition("\n")[0]
     if recipe.slurm.partition or recipe.slurm.account or SlurmJob.from_environment():
         fix = "To check the partition, run this on a login node."
@@ -207,6 +203,7 @@ def check_job_keys(recipe: Recipe) -> Iterator[Finding]:
 
 
 def check_python(recipe: Recipe) -> Iterator[Finding]:
+    """Check the torch build of `slurm.python`, unless the job runs in a container."""
     python = recipe.slurm.python
     if recipe.slurm.container:
         return

@@ -1,6 +1,6 @@
-"""What the doctor's workers do, each on its own device. torch is imported only there.
+"""The doctor's workers, and the matrix multiply and all-reduce that they run on their devices.
 
-The doctor's processes on a job's nodes. Every wait has a deadline, and no failure is fatal.
+Every wait has a deadline, and no worker's failure ends the checks.
 """
 
 import contextlib
@@ -150,10 +150,6 @@ def collect(futures: Mapping[K, Future[R]], seconds: float) -> dict[K, R | Faile
     return answers
 
 
-def host_mesh(host: int) -> HostMesh:
-    return HostMesh(Extent([], []), [host])
-
-
 class ProbeWorkers:
     """One worker for each device of the job. The workers of a failed probe are replaced."""
 
@@ -173,7 +169,7 @@ class ProbeWorkers:
         """Start workers on the nodes that have none. Returns the nodes on which that failed."""
         starting = {}
         for node in set(nodes) - self._procs.keys():
-            self._procs[node] = host_mesh(self._hosts[node]).spawn_procs(
+            self._procs[node] = HostMesh.from_ids([self._hosts[node]]).spawn_procs(
                 {"gpus": self.per_node}, name=node
             )
             starting[node] = self._call(node, prepare, self.kind, self._rundir.logs)

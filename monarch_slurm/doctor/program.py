@@ -1,6 +1,4 @@
-"""Waits for a job's nodes to answer, and names those that do not.
-
-The controller program that examines a job's nodes, and leaves its findings in the run directory.
+"""The controller program that checks a job's nodes, and leaves its findings in the run directory.
 
 All nodes but the first are the run's spares. So the program starts without them, and no fault of
 theirs can end it.
@@ -18,18 +16,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from monarch_slurm import actor
-from monarch_slurm.actor import Future, run_on_hosts, run_on_procs
+from monarch_slurm.actor import Future, HostMesh, run_on_hosts, run_on_procs
 from monarch_slurm.doctor import benchmarks, host_checks
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
-from monarch_slurm.doctor.host_checks import (
-    SHARE_DIRECTORY,
-    GpuFacts,
-    HostFacts,
-    judge_transports,
-    survey_gpus,
-    survey_host,
-)
-from monarch_slurm.doctor.probes import START_SECONDS, FailedCall, ProbeWorkers, collect, host_mesh
+from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY, GpuFacts, HostFacts
+from monarch_slurm.doctor.probes import START_SECONDS, FailedCall, ProbeWorkers, collect
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -165,7 +156,9 @@ class NodeChecks:
         nodes = range(int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
         directories = [str(self._rundir), *filter(None, [self._needs.existing_run])]
         # Node N is host N + 1. A message to a host waits until that host has joined.
-        asked = run_on_hosts([node + 1 for node in nodes], survey_host, self._recipe, directories)
+        asked = run_on_hosts(
+            [node + 1 for node in nodes], host_checks.read_host_facts, self._recipe, directories
+        )
         answers, absences = wait_for_nodes({node: asked[node + 1] for node in nodes}, self._rundir)
         self._record(absences)
         self._hosts = {host.name: node + 1 for node, host in answers.items()}
@@ -198,8 +191,13 @@ class NodeChecks:
         return gpus
 
     def _ask_torch(self, nodes: Sequence[str]) -> dict[str, GpuFacts | FailedCall]:
-        procs = {node: host_mesh(self._hosts[node]).spawn_procs(name=node) for node in nodes}
-        asked = {node: run_on_procs(mesh.proc_ids, survey_gpus) for node, mesh in procs.items()}
+        procs = {
+            node: HostMesh.from_ids([self._hosts[node]]).spawn_procs(name=node) for node in nodes
+        }
+        asked = {
+            node: run_on_procs(mesh.proc_ids, host_checks.read_gpu_facts)
+            for node, mesh in procs.items()
+        }
         answers = collect(asked, START_SECONDS)
         for mesh in procs.values():
             mesh.kill()
@@ -218,7 +216,9 @@ class NodeChecks:
     ) -> Iterator[Finding]:
         for host in facts:
             if (transports := workers.transports.get(host.name)) is not None:
-                yield from judge_transports(host.name, transports, host.fabric, has_peers=has_peers)
+                yield from host_checks.judge_transports(
+                    host.name, transports, host.fabric, has_peers=has_peers
+                )
         names = {name for found in gpus.values() for name in found.names}
         fabrics = {host.fabric for host in facts if has_peers}
         yield from host_checks.suggest_presets(self._recipe.cluster.presets, names, fabrics)

@@ -1,4 +1,7 @@
-"""Runs the doctor's program on the nodes, by the path that training takes, in a run of its own."""
+"""Runs `doctor`: first the login checks, and then doctor/program.py on the nodes.
+
+That program is started as a run of its own, so that it takes the same path as training.
+"""
 
 import contextlib
 import json
@@ -39,7 +42,8 @@ def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Find
     findings = [
         ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
     ]
-    findings.append(storage := login_checks.check_storage(rundir_of(recipe), sized))
+    storage = login_checks.check_storage(rundir_of(recipe), sized)
+    findings.append(storage)
     can_start, has_slurm = storage.check != "run.dir", True
     try:
         findings += login_checks.check_slurm(recipe, None if submits else job)
@@ -63,7 +67,7 @@ def _requirements(recipe: Recipe, sized: Recipe | None) -> Requirements:
     # A container is given only the directory of its own run.
     is_in_reach = rundir.journal.is_dir() and rundir.control.is_dir() and not recipe.slurm.container
     needs = Requirements(recipe.cluster.device, str(rundir) if is_in_reach else None, 0, 0)
-    with contextlib.suppress(InputError):  # `plan` explains those
+    with contextlib.suppress(InputError):  # `plan` explains such errors.
         if sized and not why_not_planned(sized) and (gpu := named_gpu(sized)):
             host = best_plan(sized, gpu, sized.cluster.nodes).host
             snapshots = host.parts["snapshots"]

@@ -1,7 +1,4 @@
-"""Why a plan does not fit, and the changes that were computed to make it fit.
-
-A plan as text for people, and as JSON.
-"""
+"""Prints a plan as text or JSON, and finds the overrides that make a recipe fit if it does not."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

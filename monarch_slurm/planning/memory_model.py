@@ -1,6 +1,6 @@
-"""The tensors on one device at the peak of a step. It mirrors train/, and traces check that.
+"""Estimates the memory that a parallel layout needs on each GPU and on each node.
 
-What one layout needs of each device and each node, beside what they have.
+The formulas mirror the training step of the built-in Llama. Tests compare them with traces of it.
 """
 
 import re

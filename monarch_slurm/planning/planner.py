@@ -1,7 +1,4 @@
-"""Fills in the sizes that a recipe leaves to its imported model or its data.
-
-Whether a recipe can be planned, for which GPU, and the layout that it then starts with.
-"""
+"""The planner's entry points: whether a recipe can be planned, for which GPU, and its layout."""
 
 import contextlib
 from dataclasses import replace

@@ -1,4 +1,1 @@
-"""Reading a run, and what follows its ending: hooks, and runs that wait for it.
-
-Nothing here imports torch.
-"""
+"""Shows runs to people: status, progress, logs, lists and the HTML report. It imports no torch."""

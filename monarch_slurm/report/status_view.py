@@ -1,7 +1,4 @@
-"""A status as a table for people.
-
-`status --watch`: the status, the nodes and the latest events, redrawn until the run ends.
-"""
+"""Shows a run's status as a table, once or redrawn by `status --watch` until the run ends."""
 
 import signal
 import statistics
@@ -30,6 +27,21 @@ from monarch_slurm.rundir.logs import printable
 _LISTED = 5
 _NODES_LISTED = 3
 _OLD_SECONDS = 60
+_REDRAW_SECONDS = 1
+_PLAIN_SECONDS = 10
+_RECENT_EVENTS = 100
+_MIN_EVENT_LINES = 4
+_ROWS_TO_DROP = (
+    "last failure",
+    "controller",
+    "requeues",
+    "checkpoints",
+    "stragglers",
+    "time",
+    "job",
+    "GPUs",
+)
+"""The rows that `--watch` leaves out, in this order, when the screen is too small."""
 
 
 def status_table(status: Status) -> str:
@@ -149,23 +161,6 @@ def describe_health(node: NodeHealth) -> str:
         watts is not None and (f"{watts:.0f} W" if watts < 1000 else f"{watts / 1000:.1f} kW"),
     ]
     return ", ".join(str(part) for part in parts if part) or "no readings"
-
-
-_REDRAW_SECONDS = 1
-_PLAIN_SECONDS = 10
-_RECENT_EVENTS = 100
-_MIN_EVENT_LINES = 4
-_ROWS_TO_DROP = (
-    "last failure",
-    "controller",
-    "requeues",
-    "checkpoints",
-    "stragglers",
-    "time",
-    "job",
-    "GPUs",
-)
-"""The rows that `--watch` leaves out, in this order, when the screen is too small."""
 
 
 def watch(rundir: RunDir) -> Status:

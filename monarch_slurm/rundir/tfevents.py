@@ -1,9 +1,11 @@
-"""TensorBoard's event files: one a generation, which together hold each step once.
+"""Writes and reads TensorBoard's event files.
 
-Reads curves back from TensorBoard's event files, and thins them out for drawing.
+Each generation writes one file. When a run goes back to an earlier step, the later points are cut
+from the files, so that together they hold each step once.
 """
 
 import bisect
+import contextlib
 import io
 import math
 import os
@@ -14,7 +16,6 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -28,24 +29,27 @@ from monarch_slurm.rundir import replace_file
 
 # TensorBoard reads files in name order. Its own names start with a clock, which may go back.
 _NAME = re.compile(r"events\.out\.tfevents\.[0-9]{10}\.from-step-([0-9]+)")
-# It must come first, as TensorBoard's Python loader follows only the last file.
+# This file must sort first, as TensorBoard's Python loader follows only the last file.
 _HYPERPARAMETERS = f"events.out.tfevents.{0:010d}.before-training"
-_LENGTH = struct.Struct("<Q")
-_HEADER_BYTES, _FOOTER_BYTES = 12, 4
+# A record is the event's length and a checksum, and then the event and another checksum.
+_HEADER = struct.Struct("<Q4x")
+_CHECKSUM_BYTES = 4
 
 
 class EventWriter:
+    """Writes one generation's event file, after removing all points beyond `resumed_step`."""
+
     def __init__(self, directory: Path, generation: int, resumed_step: int) -> None:
         directory.mkdir(exist_ok=True)
         self.logged_step, self.validated_step = _keep_up_to(directory, resumed_step)
-        """The last that earlier generations have points of."""
+        """The last steps that earlier generations logged and validated."""
         first_step = self.logged_step + 1
         self._file = (
             directory / f"events.out.tfevents.{generation:010d}.from-step-{first_step}"
         ).open("wb", buffering=0)
         try:
             self._write(file_version="brain.Event:2")
-            # For a TensorBoard that is running, and has already read the steps that were dropped.
+            # This makes a running TensorBoard forget the removed steps that it has already read.
             self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
         except OSError:
             self.close()
@@ -58,12 +62,13 @@ class EventWriter:
         texts: dict[str, str] | None = None,
         wall_time: float | None = None,
     ) -> None:
-        """If this raises OSError, nothing has been added, and the call can be repeated."""
+        """Append one step's values. After an OSError nothing is added, and it can be repeated."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         values += [_text(tag, text) for tag, text in (texts or {}).items()]
         self._write(wall_time, step=step, summary=Summary(value=values))
 
     def sync(self) -> None:
+        """Flush the file to disk."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -71,8 +76,7 @@ class EventWriter:
 
     def _write(self, wall_time: float | None = None, **fields: object) -> None:
         event = Event(wall_time=wall_time or time.time(), **fields)
-        RecordWriter(buffer := io.BytesIO()).write(event.SerializeToString())
-        start, rest = self._file.tell(), buffer.getvalue()
+        start, rest = self._file.tell(), _record(event)
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
@@ -82,7 +86,7 @@ class EventWriter:
 
 
 def write_hyperparameters(directory: Path, values: Mapping[str, object]) -> None:
-    """For the HParams view, which takes the scalars in the same folder for the run's metrics."""
+    """Record values for the HParams view, which takes the folder's scalars as their metrics."""
     content = HParamsPluginData(version=hparams.PLUGIN_DATA_VERSION)
     for name, value in values.items():
         entry = content.session_start_info.hparams[name]
@@ -97,14 +101,19 @@ def write_hyperparameters(directory: Path, values: Mapping[str, object]) -> None
         metadata=hparams.create_summary_metadata(content),
         tensor=hparams.NULL_TENSOR,
     )
-    records = RecordWriter(buffer := io.BytesIO())
-    for fields in ({"file_version": "brain.Event:2"}, {"summary": Summary(value=[summary])}):
-        records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-    replace_file(directory / _HYPERPARAMETERS, buffer.getvalue())
+    version = Event(wall_time=time.time(), file_version="brain.Event:2")
+    event = Event(wall_time=time.time(), summary=Summary(value=[summary]))
+    replace_file(directory / _HYPERPARAMETERS, _record(version) + _record(event))
+
+
+def _record(event: Event) -> bytes:
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()
 
 
 def _text(tag: str, text: str) -> Summary.Value:
-    """TensorBoard shows Markdown, in which only an indented block stays as it is."""
+    """Make a text summary. TensorBoard shows Markdown, so the text is indented to stay as it is."""
     block = "\n".join(f"    {line}" for line in re.split(r"\r\n?|\n", text))
     value = Summary.Value(tag=tag)
     value.metadata.plugin_data.plugin_name = "text"
@@ -114,13 +123,13 @@ def _text(tag: str, text: str) -> Summary.Value:
 
 
 def _keep_up_to(directory: Path, step: int) -> tuple[int, int]:
-    """Later steps will be trained again. Returns the last step kept, and the last validated."""
+    """Remove the points after `step`. Returns the last step kept, and the last validated."""
     logged, validated = 0, -1
     for path in sorted(directory.iterdir(), reverse=True):
         if not (match := _NAME.fullmatch(path.name)):
             continue
-        content, length, is_needed = path.read_bytes(), 0, False
-        for event, end in _events(content):
+        length, is_needed = 0, False
+        for event, end in _read_events(path):
             if event.summary.value and event.step > step:
                 break
             length = end
@@ -130,34 +139,35 @@ def _keep_up_to(directory: Path, step: int) -> tuple[int, int]:
                     validated = max(validated, event.step)
         if not is_needed:
             path.unlink()
-        elif length < len(content):
-            replace_file(path, content[:length])
+        elif length < path.stat().st_size:
+            replace_file(path, path.read_bytes()[:length])
         if logged >= int(match[1]):  # so no earlier file has later points
             break
     return logged, validated
 
 
-def _events(content: bytes) -> Iterator[tuple[Event, int]]:
-    """With where each ends."""
-    offset = 0
-    while (start := offset + _HEADER_BYTES) <= len(content):
-        end = start + _LENGTH.unpack_from(content, offset)[0]
-        if end == start or (offset := end + _FOOTER_BYTES) > len(content):
-            return  # torn by a crash
-        try:
-            yield Event.FromString(content[start:end]), offset
-        except DecodeError:
-            return
+def _read_events(path: Path) -> Iterator[tuple[Event, int]]:
+    """Yield a file's events, each with the offset at which it ends, until one that a crash tore.
 
-
-_HEADER = struct.Struct("<QI")
-_CRC_BYTES = 4
-_LONGEST_RECORD_BYTES = 2**28
+    TensorBoard's own reader gives no offsets, which truncation needs. It also checks checksums in
+    pure Python, which made it 13 times slower on 5,000 steps of 10 scalars.
+    """
+    with path.open("rb") as file:
+        size, offset = os.fstat(file.fileno()).st_size, 0
+        while len(header := file.read(_HEADER.size)) == _HEADER.size:
+            (length,) = _HEADER.unpack(header)
+            offset += _HEADER.size + length + _CHECKSUM_BYTES
+            if not length or offset > size:
+                return
+            try:
+                yield Event.FromString(file.read(length + _CHECKSUM_BYTES)[:length]), offset
+            except DecodeError:
+                return
 
 
 @dataclass
 class ScalarSeries:
-    """In the order of the steps, each once. Values that are not finite are left out."""
+    """One tag's points in step order, each step once, without values that are not finite."""
 
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     times: "array[float]" = field(default_factory=lambda: array("d"))
@@ -168,6 +178,7 @@ class ScalarSeries:
         del self.steps[kept:], self.times[kept:], self.values[kept:]
 
     def add(self, step: int, time: float, value: float) -> None:
+        """Add a point. It replaces any points at this step or later."""
         if self.steps and step <= self.steps[-1]:
             self.drop_from(step)
         if math.isfinite(value):
@@ -177,25 +188,12 @@ class ScalarSeries:
 
 
 def read_series(directory: Path, tags: Iterable[str]) -> dict[str, ScalarSeries]:
+    """Read the scalars with the given tags from all event files in a folder."""
     found = {tag: ScalarSeries() for tag in tags}
     for path in filter(Path.is_file, sorted(directory.glob("*tfevents*"))):
-        for event in _events_in_file(path):
-            for value in event.summary.value:
-                if (series := found.get(value.tag)) is not None:
-                    series.add(event.step, event.wall_time, value.simple_value)
+        with contextlib.suppress(OSError):  # A running job may remove the file.
+            for event, _ in _read_events(path):
+                for value in event.summary.value:
+                    if (series := found.get(value.tag)) is not None:
+                        series.add(event.step, event.wall_time, value.simple_value)
     return found
-
-
-def _events_in_file(path: Path) -> Iterator[Any]:
-    """Up to the end, or to where the file is torn. A running job may remove it."""
-    try:
-        with path.open("rb") as file:
-            while len(header := file.read(_HEADER.size)) == _HEADER.size:
-                length = _HEADER.unpack(header)[0]
-                if not 0 < length < _LONGEST_RECORD_BYTES:
-                    return
-                if len(record := file.read(length + _CRC_BYTES)) < length + _CRC_BYTES:
-                    return
-                yield Event.FromString(record[:length])
-    except (OSError, DecodeError):
-        return
