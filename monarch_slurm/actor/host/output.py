@@ -17,7 +17,7 @@ WINDOW_SECONDS = 0.1
 MAX_LINES = 2000
 """The most lines in one window. Further lines go only to the logs, or wait if there are none."""
 _MAX_CHARACTERS = 256 * 1024
-"""The most text in one window, for procs that have logs."""
+"""The most characters in one window. It applies only to procs that have logs."""
 _MAX_LINE_BYTES = 16 * 1024
 
 

@@ -92,7 +92,7 @@ class FreshProcess:
 
 
 class Child:
-    """A process of the host's. It dies with us, and its descendants and shared memory with it."""
+    """A process that the host started. It dies with the host, and takes its leftovers along."""
 
     label: str
     rank: int

@@ -233,7 +233,7 @@ class Reaper:
         self._segments = Segments(self._processes)
         self._living: set[int] = set()
         self._ending: dict[int, tuple[float, list[int]]] = {}
-        """By tag: a deadline, and a descriptor whose closing tells the relay that we are done."""
+        """For each ending tag, a deadline, and descriptors to close when we have finished."""
         self._ended: set[int] = set()
         self._retry_until = 0.0
 

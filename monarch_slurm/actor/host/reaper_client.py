@@ -51,7 +51,7 @@ class _ReaperProcess:
             self._lifeline = Lifeline()
             always.callback(os.close, self._lifeline.far_end)
             on_failure.callback(self._lifeline.cut)
-            # Slurm signals every process of a job. These stay blocked for the reaper's whole life.
+            # Slurm signals every process of a job, so the reaper keeps all signals blocked.
             before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             always.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             arguments = [reaper.__file__, str(inbox.fileno()), str(self._first_tag)]
@@ -63,8 +63,7 @@ class _ReaperProcess:
                 start_new_session=True,
             )
             on_failure.pop_all()
-        # We may descend from a proc ourselves. Without its tag, our reaper survives that proc's
-        # end.
+        # If we descend from a proc, our reaper must shed that proc's tag to survive its end.
         _set_tag(process.pid, resource.RLIM_INFINITY)
         return process
 
@@ -109,7 +108,7 @@ def report_to_reaper() -> None:
         _posixshmem.shm_open = partial(_open_and_report, tag)
         _tell("process", tag, os.getpid())
         # multiprocessing pickles this dictionary for each child that it does not fork.
-        config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        config = vars(multiprocessing.current_process())["_config"]
         config["monarch_slurm_reaper"] = _ReportWhenUnpickled()
 
 

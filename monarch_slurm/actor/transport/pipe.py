@@ -56,8 +56,7 @@ class Pipe:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(item.descriptor))
             return _EMPTY_FRAME[self.connection.sendmsg([_EMPTY_FRAME], [rights], flags) :]
         except OSError as error:
-            # Any other error means that the peer is gone, which the thread that waits for it
-            # reports.
+            # Any other error means that the peer is gone, which the relay reports.
             return item if error.errno in (errno.EAGAIN, errno.ETOOMANYREFS) else b""
 
     def _send_backlog(self) -> None:
