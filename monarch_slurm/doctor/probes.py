@@ -6,11 +6,11 @@ Every wait has a deadline, and no worker's failure ends the checks.
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from monarch_slurm.actor import (
     ActorError,
@@ -20,6 +20,7 @@ from monarch_slurm.actor import (
     ProcMesh,
     current_runtime,
     run_in_background,
+    run_on_proc,
     run_on_procs,
 )
 from monarch_slurm.doctor.host_checks import transports_in
@@ -113,7 +114,7 @@ def _own_device(kind: str) -> "torch.device":
 
     if kind == "cpu":
         return torch.device("cpu")
-    device = torch.device(kind, int(current_runtime().proc.rpartition("/")[2]))
+    device = torch.device(kind, current_runtime().local_rank)
     torch.cuda.set_device(device)  # The device is set per thread, and each call has a new thread.
     return device
 
@@ -172,7 +173,8 @@ class ProbeWorkers:
             self._procs[node] = HostMesh.from_ids([self._hosts[node]]).spawn_procs(
                 {"gpus": self.per_node}, name=node
             )
-            starting[node] = self._call(node, prepare, self.kind, self._rundir.logs)
+            procs = self._procs[node].proc_ids
+            starting[node] = run_on_procs(procs, prepare, self.kind, self._rundir.logs)
         answers = collect(starting, START_SECONDS)
         failed = {
             node: answer for node, answer in answers.items() if isinstance(answer, FailedCall)
@@ -189,7 +191,7 @@ class ProbeWorkers:
         """Run the matrix multiply on each device, given as its node and its number there."""
         failed = self.start([node for node, _ in devices])
         asked = {
-            (node, index): run_on_procs([self._procs[node].proc_id(index)], multiply, self.kind)
+            (node, index): run_on_proc(self._procs[node].proc_id(index), multiply, self.kind)
             for node, index in devices
             if node not in failed
         }
@@ -199,8 +201,8 @@ class ProbeWorkers:
             answer = failed.get(device[0]) or answers[device]
             if isinstance(answer, FailedCall):
                 self.stop([device[0]])
-                answer = [MatmulResult(f"its worker failed: {answer.reason}")]
-            results[device] = answer[0]
+                answer = MatmulResult(f"its worker failed: {answer.reason}")
+            results[device] = answer
         return results
 
     def all_reduce(self, groups: Sequence[Group]) -> list[float]:
@@ -211,9 +213,6 @@ class ProbeWorkers:
         answers = collect({group: self._reduce(group, seconds) for group in ready}, seconds)
         unstarted = FailedCall("its workers did not start")
         return [self._bandwidth(group, answers.get(group, unstarted)) for group in groups]
-
-    def _call(self, node: str, function: Callable[..., R], *arguments: Any) -> Future[list[R]]:
-        return run_on_procs(self._procs[node].proc_ids, function, *arguments)
 
     def _reduce(self, group: Group, seconds: float) -> Future[list[AllReduceResult]]:
         members = [proc for node in group for proc in self._procs[node].proc_ids]

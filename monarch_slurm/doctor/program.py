@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from monarch_slurm import actor
-from monarch_slurm.actor import Future, HostMesh, run_on_hosts, run_on_procs
+from monarch_slurm.actor import Future, HostMesh, run_on_hosts, run_on_proc
 from monarch_slurm.doctor import benchmarks, host_checks
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
 from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY, GpuFacts, HostFacts
@@ -195,16 +195,13 @@ class NodeChecks:
             node: HostMesh.from_ids([self._hosts[node]]).spawn_procs(name=node) for node in nodes
         }
         asked = {
-            node: run_on_procs(mesh.proc_ids, host_checks.read_gpu_facts)
+            node: run_on_proc(mesh.proc_id(0), host_checks.read_gpu_facts)
             for node, mesh in procs.items()
         }
         answers = collect(asked, START_SECONDS)
         for mesh in procs.values():
             mesh.kill()
-        return {
-            node: answer if isinstance(answer, FailedCall) else answer[0]
-            for node, answer in answers.items()
-        }
+        return answers
 
     def _judge_rccl(
         self,
