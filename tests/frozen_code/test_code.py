@@ -17,8 +17,8 @@ RECIPE = "# as written\nrun: {script: bin/main.py, dir: out}\n"
 RUNNER = """
 import sys
 from monarch_slurm.worker.script import run_entry
-from monarch_slurm.recipe.entry_point import Entry
-run_entry(Entry.parse(sys.argv[1]), [])
+from monarch_slurm.recipe.entry_point import EntryPoint
+run_entry(EntryPoint.parse(sys.argv[1]), [])
 """
 
 

@@ -233,9 +233,9 @@ def test_binding_holds_threads_that_were_already_there_and_prefers_memory():
     cpu = max(os.sched_getaffinity(0))
     code = f"""
 import os, threading
-from monarch_slurm.node.placement import Seat, bind
+from monarch_slurm.node.placement import Placement, bind
 (earlier := threading.Thread(target=threading.Event().wait, daemon=True)).start()
-bind(Seat(cores=({cpu},), numa_node=0, prefers_memory=True))
+bind(Placement(cores=({cpu},), numa_node=0, prefers_memory=True))
 print(os.sched_getaffinity(earlier.native_id), open("/proc/self/numa_maps").read().split()[1])
 """
     if not os.path.exists("/proc/self/numa_maps"):

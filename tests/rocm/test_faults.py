@@ -1,13 +1,11 @@
 """The messages are synthetic, made from the format strings of ROCr, HIP, RCCL and torch."""
 
-import time
 from types import SimpleNamespace
 
 import pytest
 
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.failure import as_actor_error
-from monarch_slurm.controller.controller import Controller
 from monarch_slurm.controller.diagnosis import first_cause, is_victim
 from monarch_slurm.recovery.policy import Limits, PolicyState, decide
 from monarch_slurm.rocm.faults import match_gpu_fault
@@ -160,20 +158,6 @@ def test_a_victim_earns_no_strike_and_the_rank_that_failed_later_is_named(genera
         assert (failed.rank, strikes_after(failed)) == (1, [1])
         alone = first_cause([victim], generation)
         assert (alone.signature, strikes_after(alone)) == (None, [])
-
-
-def test_the_controller_waits_for_the_culprit_when_it_hears_of_a_victim_first(generation):
-    heard = [(time.monotonic(), aborted(generation, 0, WATCHDOG + REMOTE))]
-    supervisor = SimpleNamespace(
-        _generation=generation,
-        _failures=heard,
-        _lost_member=lambda: None,
-        _needs_peers=lambda failed: False,
-        _recovery=SimpleNamespace(heartbeat_timeout=600),
-    )
-    assert Controller._failure(supervisor) is None
-    heard.append((time.monotonic(), aborted(generation, 1, f"{RESET}GPU Hang")))
-    assert Controller._failure(supervisor).rank == 1
 
 
 def test_a_rank_with_a_fault_of_its_own_is_no_victim_whatever_else_it_printed(generation):

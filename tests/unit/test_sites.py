@@ -190,11 +190,11 @@ def test_the_go_between_runs_only_slurms_commands_and_in_the_hosts_environment()
     command_proxy.SlurmProxy(address := command_proxy.new_proxy_address(), call, {})
     inside = f"""
 import os
-from monarch_slurm.slurm import between, commands
+from monarch_slurm.slurm import command_proxy, commands
 env = {{name: value for name, value in os.environ.items() if name != "HOME"}}
 print(commands.call(["sbatch", "a b"], stdin="script", env=env | {{"ADDED": "1"}}))
 commands.cancel("5")
-between.ask({address!r}, ["true"], "", None, 60)
+command_proxy.ask({address!r}, ["true"], "", None, 60)
 """
     env = os.environ | {command_proxy.PROXY_VARIABLE: address, "OF_THE_IMAGE": "1"}
     result = subprocess.run([sys.executable, "-c", inside], env=env, capture_output=True, text=True)
@@ -219,7 +219,7 @@ def test_the_agent_dies_with_its_go_between():
         return process
 
     with (
-        started(f"GoBetween({address!r}, None, {{}})") as outside,
+        started(f"SlurmProxy({address!r}, None, {{}})") as outside,
         started(f"greet({address!r})") as agent,
     ):
         assert agent.poll() is None

@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 # A CPU would need many minutes for the sizes at which the doctor times a GPU.
 SMALL_EXERCISES = """
-from monarch_slurm.doctor import exercises
-from monarch_slurm.node import matmul
-matmul._TIMED_SIZE_ON_GPU, exercises.MESSAGE_BYTES["cuda"] = 128, 2**21
+from monarch_slurm.doctor import probes
+from monarch_slurm.node import gpu_probe
+gpu_probe._TIMED_SIZE_ON_GPU, probes.MESSAGE_BYTES["cuda"] = 128, 2**21
 """
 QUICK_CHECK = """
 import sys

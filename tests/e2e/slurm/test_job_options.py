@@ -72,10 +72,10 @@ def test_gpus_for_each_of_several_tasks_on_a_node_are_refused(job):
 def test_a_preempted_job_without_a_time_limit_knows_when_its_grace_time_ends(job):
     code = """
 import signal
-from monarch_slurm.slurm.job import Job
+from monarch_slurm.slurm.job import SlurmJob
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-print(Job.surrounding().info().seconds_left, flush=True)
-while not (info := Job.surrounding().info()).preempted:
+print(SlurmJob.from_environment().info().seconds_left, flush=True)
+while not (info := SlurmJob.from_environment().info()).preempted:
     signal.sigtimedwait([signal.SIGTERM], 0.5)
 print(info.seconds_left)
 """

@@ -148,8 +148,8 @@ def test_an_error_that_follows_the_run_ends_it_after_one_requeue(job):
 PLAN = """
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import plan_exclusion
-from monarch_slurm.slurm.job import Job
-print(plan_exclusion(Job.surrounding(), RunDir("."), ["node1"]))
+from monarch_slurm.slurm.job import SlurmJob
+print(plan_exclusion(SlurmJob.from_environment(), RunDir("."), ["node1"]))
 """
 
 
