@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm.actor import Extent, Point, ValueMesh
+from monarch_slurm.actor import Extent, IntRanges, Point, ValueMesh
 
 
 def grid(**sizes):
@@ -57,3 +57,8 @@ def test_reshaping_keeps_the_order():
 def test_bad_shapes_are_refused(error, misuse):
     with pytest.raises(error):
         misuse(grid(hosts=2, gpus=6))
+
+
+@given(st.lists(st.integers(0, 9)))
+def test_consecutive_numbers_survive_a_message(numbers):
+    assert [*pickle.loads(pickle.dumps(IntRanges(numbers)))] == numbers
