@@ -46,8 +46,9 @@ class Saver:
         )
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._writer = ThreadPoolExecutor(1, "checkpoint writer")
-        self._copied = threading.Event()
-        self._copied.set()
+        self.copied = threading.Event()
+        """Set once the latest request has its own copy of the state."""
+        self.copied.set()
 
     def save(self, directory: Path, staging: SaveRequest) -> Future[ShardFile | None]:
         """Copy the state and write it. The copy waits until the previous request has ended."""
@@ -82,7 +83,7 @@ class Saver:
         return self._writer.submit(keep)
 
     def wait_for_copy(self) -> None:
-        self._copied.wait()
+        self.copied.wait()
 
     def close(self) -> None:
         """The state may change after this. A write that is under way goes on."""
@@ -92,8 +93,8 @@ class Saver:
     def _begin(self) -> threading.Event:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
-        self._copied = threading.Event()
-        return self._copied
+        self.copied = threading.Event()
+        return self.copied
 
     def _copy(
         self, copied: threading.Event, staging: SaveRequest

@@ -1,1 +1,1 @@
-"""The language models that the built-in trainer knows, and their import and export."""
+"""The built-in language models, and their import from and export to Hugging Face's format."""

@@ -1,7 +1,4 @@
-"""Writes an exported model's configs, so that transformers 4.55 and 5 read them alike.
-
-Writes a checkpoint's weights as a Hugging Face folder, a few tensors at a time.
-"""
+"""Exports a checkpoint as a Hugging Face folder, which transformers 4.55 and 5 read alike."""
 
 import contextlib
 import hashlib
@@ -23,7 +20,8 @@ from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.data.tokenizer import HubTokenizer, load_tokenizer
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.models.hf_import import INDEX_FILE, SINGLE_FILE, hf_config, hf_key, read_object
+from monarch_slurm.models.causal_lm import MODEL_SPECS
+from monarch_slurm.models.hf_import import INDEX_FILE, SINGLE_FILE, read_object
 from monarch_slurm.recipe.schema import ModelSection
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, nearest_existing
@@ -35,25 +33,25 @@ _DROPPED_KEYS = ("rope_parameters", "original_max_position_embeddings", "auto_ma
 _DROPPED_TOKENIZER_KEYS = ("auto_map", "backend", "add_bos_token", "add_eos_token")
 
 
-def write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path | None) -> None:
-    """`imported` has the configs of the model that the run began from, whose other fields stay."""
+def _write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path | None) -> None:
+    """Write both configs. The other fields of the `imported` model's configs are kept."""
     config: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
     generation = None
     if imported:
         config = {"max_position_embeddings": 2048} | read_object(imported / "config.json")
         if (imported / "generation_config.json").exists():
             generation = read_object(imported / "generation_config.json")
-    ours = hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
+    ours = MODEL_SPECS[model.name].hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
     length = "max_position_embeddings"
     ours[length] = max(ours[length], config.get(length, 0))
     config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS} | ours
     if generation is None:
         generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
-    write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", generation)
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "generation_config.json", generation)
 
 
-def set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: list[int]) -> None:
+def _set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: list[int]) -> None:
     """Make generation stop at `ends` and begin with `bos`, in both configs.
 
     An imported model's own ids stay too, if they are among the tokenizer's `special` ones. With
@@ -69,10 +67,10 @@ def set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: l
             content[key] = content.get(key) if content.get(key) in special else None
         if bos is not None:
             content["bos_token_id"] = bos
-        write_json(folder / name, content)
+        _write_json(folder / name, content)
 
 
-def make_tokenizer_portable(folder: Path) -> None:
+def _make_tokenizer_portable(folder: Path) -> None:
     """Have every release use tokenizer.json as it is, which is how training used it.
 
     transformers 5 rebuilds the rules of a tokenizer that has a class of its own, and saves a
@@ -88,19 +86,19 @@ def make_tokenizer_portable(folder: Path) -> None:
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     # transformers 4 would add token_type_ids, which `generate` refuses.
     config["model_input_names"] = ["input_ids", "attention_mask"]
-    write_json(path, config)
+    _write_json(path, config)
 
 
-def write_json(path: Path, content: object) -> None:
+def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 FILE_BYTES = 2 * 2**30
-"""Read into memory at a time, unless one tensor is larger."""
+"""The most that is read into memory at a time, unless one tensor is larger."""
 
 
 def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
-    """`out` appears whole or not at all."""
+    """Write the checkpoint's model to the new folder `out`, which appears whole or not at all."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     stored = StoredRecipe.read(rundir)
     if stored.recipe.run.runs_user_code:
@@ -114,9 +112,11 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
         raise CheckpointError(f"{checkpoint}: {damage}. Export another with --step.")
     out = out.resolve()  # a link may lead to another file system, where the draft must be too
     with _draft_of(out) as folder:
+        rename: Callable[[str], str] = str  # a task's parameters keep their names
         if not stored.recipe.run.task:
-            _describe(rundir, stored, folder, dtype)
-        _write_weights(checkpoint, folder, dtype, str if stored.recipe.run.task else hf_key)
+            rename = MODEL_SPECS[stored.recipe.model.name].hf_key
+            _write_configs_and_tokenizer(rundir, stored, folder, dtype)
+        _write_weights(checkpoint, folder, dtype, rename)
 
 
 @contextlib.contextmanager
@@ -143,7 +143,7 @@ def _write_weights(
     checkpoint: Path, folder: Path, dtype: torch.dtype, rename: Callable[[str], str]
 ) -> None:
     save_file = import_optional("safetensors.torch", "checkpoint export").save_file
-    files, total = list(_files(checkpoint)), 0
+    files, total = list(_group_into_files(checkpoint)), 0
     places: dict[str, str] = {}
     for number, wanted in enumerate(files, start=1):
         name = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
@@ -166,10 +166,10 @@ def _write_weights(
         total += sum(tensor.nbytes for tensor in state.values())
         del state
     if files[1:]:
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
+        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
+def _group_into_files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
     wanted: dict[str, TensorStorageMetadata] = {}
     size = 0
     index = read_metadata(checkpoint).state_dict_metadata
@@ -184,20 +184,22 @@ def _files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
     yield wanted
 
 
-def _describe(rundir: RunDir, stored: StoredRecipe, folder: Path, dtype: torch.dtype) -> None:
+def _write_configs_and_tokenizer(
+    rundir: RunDir, stored: StoredRecipe, folder: Path, dtype: torch.dtype
+) -> None:
     model = stored.recipe.model
     imported = rundir.imported_config if model.init_from else None
-    write_configs(folder, model, str(dtype).removeprefix("torch."), imported)
+    _write_configs(folder, model, str(dtype).removeprefix("torch."), imported)
     if not stored.corpus.has_tokenizer:
         return
     (tokenizer := load_tokenizer(stored.corpus, rundir.inputs)).save(folder)
-    make_tokenizer_portable(folder)
+    _make_tokenizer_portable(folder)
     if not isinstance(tokenizer, HubTokenizer):
-        set_token_ids(folder, [], None, [])
+        _set_token_ids(folder, [], None, [])
         return
     is_chat = stored.recipe.data.format == "chat"
     ends = end_of_turn_ids(tokenizer.for_transformers()) if is_chat else []
     ends += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     added = tokenizer.engine.get_added_tokens_decoder()
     special = [number for number, token in added.items() if token.special]
-    set_token_ids(folder, ends, tokenizer.bos_id, special)
+    _set_token_ids(folder, ends, tokenizer.bos_id, special)

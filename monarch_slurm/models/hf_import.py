@@ -1,7 +1,4 @@
-"""Translates between a Hugging Face config.json and a recipe's `model` section.
-
-Finds the safetensors files of a Hugging Face model, and checks that they hold the model.
-"""
+"""Maps a Hugging Face Llama's config.json and safetensors files to our model, without torch."""
 
 import hashlib
 import json
@@ -34,7 +31,7 @@ _SCALING_KEYS = {
     "rope_low_freq_factor": "low_freq_factor",
     "rope_high_freq_factor": "high_freq_factor",
 }
-_ONLY_VALUES = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
+_REQUIRED_VALUES = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 _OFF_VALUES = {
     "attention_dropout": 0,
     "partial_rotary_factor": 1,
@@ -43,7 +40,7 @@ _OFF_VALUES = {
 }
 """Features that a config may leave out, set to null, or turn off with these values."""
 _SHAPE_KEYS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim", "vocab_size")
-_THEIR_DEFAULTS = {
+_HF_DEFAULTS = {
     "num_key_value_heads": None,
     "head_dim": None,
     "tie_word_embeddings": False,
@@ -54,9 +51,9 @@ _THEIR_DEFAULTS = {
 
 
 def with_imported_model(recipe: Recipe, resumed: ModelSection | None = None) -> Recipe:
-    """With the architecture of `model.init_from`, changed by the `model` keys that the user set.
+    """Give the recipe the architecture of `model.init_from`, and the user's changes to it.
 
-    A run that resumes gives the model that it has, and then nothing is fetched.
+    A run that resumes passes the model that it has as `resumed`, and nothing is then fetched.
     """
     source = recipe.model.init_from
     if not source:
@@ -66,7 +63,7 @@ def with_imported_model(recipe: Recipe, resumed: ModelSection | None = None) -> 
     own = vars(theirs) | {"kv_heads": theirs.kv_heads or theirs.heads}
     if theirs.heads > 0:  # `check_model` refuses the rest
         own["head_dim"] = theirs.head_width
-    fixed = [*_SHAPE_KEYS, *["tie_embeddings"] * (not theirs.tie_embeddings)]
+    fixed = _SHAPE_KEYS if theirs.tie_embeddings else (*_SHAPE_KEYS, "tie_embeddings")
     if misfits := [name for name in fixed if given.get(name, own[name]) != own[name]]:
         listed = "; ".join(f"model.{n} is {given[n]}, but it has {own[n]}" for n in misfits)
         raise InputError(
@@ -78,7 +75,7 @@ def with_imported_model(recipe: Recipe, resumed: ModelSection | None = None) -> 
 
 
 def with_derived_model(recipe: Recipe, model: ModelSection) -> Recipe:
-    """The keys that the user had left unset still count as unset."""
+    """Replace the recipe's model. The keys that the user had left unset still count as unset."""
     unset = unset_keys(recipe)
     values = {f"model.{name}": value for name, value in vars(model).items()}
     unset |= {name: value for name, value in values.items() if name in unset}
@@ -88,7 +85,7 @@ def with_derived_model(recipe: Recipe, model: ModelSection) -> Recipe:
 def _published_model(source: str) -> ModelSection:
     config = read_object(fetch("model.init_from", source, CONFIG_FILES) / "config.json")
     try:
-        keys = _architecture(_THEIR_DEFAULTS | config, source)
+        keys = _architecture(_HF_DEFAULTS | config, source)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"lacks {error}" if isinstance(error, KeyError) else f"has a bad value: {error}"
         raise InputError(f"model.init_from: the config.json of {source} {problem}.") from None
@@ -96,6 +93,7 @@ def _published_model(source: str) -> ModelSection:
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files, or raise InputError."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -119,13 +117,15 @@ def _architecture(config: dict[str, Any], source: str) -> dict[str, Any]:
         )
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = rope.get("rope_type") or rope.get("type") or "default"
-    unsupported = [f"{k}={config[k]}" for k, v in _ONLY_VALUES.items() if config.get(k, v) != v]
+    unsupported = [f"{k}={config[k]}" for k, v in _REQUIRED_VALUES.items() if config.get(k, v) != v]
     fields = config | rope
     unsupported += [
         f"{k}={fields[k]}" for k, off in _OFF_VALUES.items() if fields.get(k) not in (None, off)
     ]
-    unsupported += [f"{scaling} RoPE scaling"] * (scaling not in ("default", "llama3"))
-    unsupported += ["quantized weights"] * bool(config["quantization_config"])
+    if scaling not in ("default", "llama3"):
+        unsupported.append(f"{scaling} RoPE scaling")
+    if config["quantization_config"]:
+        unsupported.append("quantized weights")
     if unsupported:
         raise InputError(
             f"model.init_from: {source} has {' and '.join(unsupported)}, which the built-in "
@@ -146,14 +146,15 @@ def _architecture(config: dict[str, Any], source: str) -> dict[str, Any]:
 
 
 def hf_config(model: ModelSection) -> dict[str, Any]:
-    """In the older spelling of RoPE's keys, which transformers 4 and 5 both read."""
-    config = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()} | _ONLY_VALUES
+    """The model as config.json fields, with RoPE's older keys, which transformers 4 and 5 read."""
+    config = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()} | _REQUIRED_VALUES
     scaling = {theirs: getattr(model, ours) for ours, theirs in _SCALING_KEYS.items()}
     is_scaled = model.rope_factor != 1
+    longest = max(model.seq_len, model.rope_original_len + 1) if is_scaled else model.seq_len
     return config | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "max_position_embeddings": max(model.seq_len, is_scaled * (model.rope_original_len + 1)),
+        "max_position_embeddings": longest,
         "rope_theta": model.rope_theta,
         "rope_scaling": {"rope_type": "llama3", **scaling} if is_scaled else None,
     }
@@ -169,6 +170,7 @@ _BLOCK_BYTES = 2**24
 
 
 def hf_key(ours: str) -> str:
+    """The name that Hugging Face's Llama has for one of our parameters."""
     return ours if ours.startswith("lm_head.") else f"model.{ours}"
 
 
@@ -182,7 +184,7 @@ class SavedTensor(NamedTuple):
 
 
 def with_checked_weights(recipe: Recipe, folder: Path) -> Recipe:
-    """Raises InputError unless the files hold the model, and nothing else.
+    """Raise InputError unless the files hold the model, and nothing else.
 
     As in transformers, a model whose config ties its embeddings is untied if its files have an
     output layer with other values.
@@ -207,7 +209,7 @@ def with_checked_weights(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def locate_weights(folder: Path, model: ModelSection) -> dict[str, SavedTensor]:
-    """Where each of our parameters is saved. Reads only the headers."""
+    """Find where each of our parameters is saved, reading only the files' headers."""
     found = _saved_tensors(folder)
     either = found.get(_EMBEDDING) or found.get(_HEAD)
     if either and read_object(folder / "config.json").get("tie_word_embeddings"):
@@ -225,7 +227,7 @@ def locate_weights(folder: Path, model: ModelSection) -> dict[str, SavedTensor]:
         located[ours] = saved
     # Old files hold RoPE's frequencies, which transformers too computes anew.
     if left := sorted(n for n in found if n != _HEAD and not n.endswith("rotary_emb.inv_freq")):
-        more = f" and {len(left) - 3} more" * (len(left) > 3)
+        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
         raise InputError(
             f"model.init_from: {folder} has {', '.join(left[:3])}{more}, for which the Llama of "
             "its config.json has no place. Correct the config, save the model without those "
@@ -240,7 +242,7 @@ def _saved_tensors(folder: Path) -> dict[str, SavedTensor]:
     for path in _files(folder):
         try:
             with safetensors.safe_open(path, "np") as file:
-                for name in file.keys():  # noqa: SIM118 - it is no dict
+                for name in file.keys():  # noqa: SIM118 - it is not a dict
                     if name in found:
                         raise InputError(
                             f"model.init_from: {name} is both in {found[name].path} and in {path}. "
@@ -256,7 +258,7 @@ def _saved_tensors(folder: Path) -> dict[str, SavedTensor]:
 
 
 def _digest(saved: SavedTensor) -> bytes:
-    """Of the tensor's bytes. Without torch, safetensors cannot read bf16."""
+    """Hash the tensor's bytes in its file, since safetensors cannot read bf16 without torch."""
     digest = hashlib.sha256()
     with saved.path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

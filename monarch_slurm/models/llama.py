@@ -1,33 +1,42 @@
-"""A Llama-architecture language model. Its parameters are named as in Hugging Face's.
-
-Reads this rank's part of a Hugging Face model's weights, and no more.
-"""
+"""The Llama architecture and its `ModelSpec`. Parameters are named as in Hugging Face's."""
 
 import math
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+)
 from torch.nn import functional
 
 from monarch_slurm.checkpoint.staging import local_shard
 from monarch_slurm.data.hub import import_optional
-from monarch_slurm.models.hf_import import locate_weights
+from monarch_slurm.models.hf_import import hf_config, hf_key, locate_weights
 from monarch_slurm.models.loss import as_split_logits, summed_loss
+from monarch_slurm.models.spec import ModelSpec
 from monarch_slurm.recipe.schema import ModelSection
-from monarch_slurm.train.seeding import seed_of
+from monarch_slurm.train.dataloader import seed_of
 
 _INIT_STD = 0.02
 _INIT_ROWS = 64
 
 
 class RMSNorm(nn.RMSNorm):
+    """torch's RMSNorm, with its weight cast to the input's dtype."""
+
     def forward(self, x: Tensor) -> Tensor:
         return functional.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class Attention(nn.Module):
+    """Causal grouped-query attention with rotary position embeddings."""
+
     def __init__(self, config: ModelSection) -> None:
         super().__init__()
         self.head_dim = config.head_width
@@ -45,13 +54,10 @@ class Attention(nn.Module):
         )
         query, key = _rotate(query, rotation), _rotate(key, rotation)
         group = query.shape[1] // key.shape[1]
-        # A GPU's fused kernel for masks and for fp32 knows no grouped heads.
+        # The GPU's fused kernel for masks and for fp32 does not support grouped heads.
         if group > 1 and (mask is not None or (x.is_cuda and query.dtype == torch.float32)):
-            key, value, group = (
-                key.repeat_interleave(group, 1),
-                value.repeat_interleave(group, 1),
-                1,
-            )
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+            group = 1
         attended = functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, enable_gqa=group > 1
         )
@@ -60,6 +66,8 @@ class Attention(nn.Module):
 
 
 class SwiGLU(nn.Module):
+    """The gated feed-forward layer."""
+
     def __init__(self, config: ModelSection) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.dim, config.ffn_width, bias=False)
@@ -72,6 +80,8 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
+    """One pre-norm transformer layer."""
+
     def __init__(self, config: ModelSection) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
@@ -86,6 +96,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
+    """A decoder-only language model."""
+
     def __init__(self, config: ModelSection) -> None:
         super().__init__()
         self.config = config
@@ -102,11 +114,11 @@ class Llama(nn.Module):
         *,
         documents: Tensor | None = None,
         targets: Tensor | None = None,
-        place: int | None = None,
+        position: int | None = None,
     ) -> Tensor:
-        """The logits after each token, or after that at `place`. With `targets`, the summed loss.
+        """Return the logits of all tokens, those at one `position`, or the loss over `targets`.
 
-        All of it happens here because FSDP holds the output layer only during this call.
+        The summed loss is computed here because FSDP holds the output layer only during this call.
         """
         length = tokens.shape[1]
         if self._rotation is None or self._rotation.shape[1] < length:
@@ -120,12 +132,12 @@ class Llama(nn.Module):
         head = (self.embed_tokens if self.config.tie_embeddings else self.lm_head).weight
         if targets is not None:
             return summed_loss(x, head, targets, self.config.loss_chunk_tokens)
-        if place is None:
+        if position is None:
             return functional.linear(x, head)
         if isinstance(head, DTensor):
-            own = functional.linear(x.full_tensor()[:, place], head.to_local())
+            own = functional.linear(x.full_tensor()[:, position], head.to_local())
             return as_split_logits(own, head).full_tensor()
-        return functional.linear(x[:, place], head)
+        return functional.linear(x[:, position], head)
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
@@ -168,7 +180,7 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _document_mask(documents: Tensor, dtype: torch.dtype) -> Tensor:
-    """Additive, and in attention's own type, or each layer would make and keep a copy."""
+    """Keep attention within each document. Unless additive and in its dtype, layers copy it."""
     if torch.is_autocast_enabled(kind := documents.device.type):
         dtype = torch.get_autocast_dtype(kind)
     is_seen = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()
@@ -180,6 +192,7 @@ _BLOCK_VALUES = 2**22
 
 @torch.no_grad()
 def load_pretrained(model: Llama, folder: Path) -> None:
+    """Read this rank's shard of each weight from a Hugging Face folder, and no more."""
     safetensors = import_optional("safetensors", "model.init_from")
     located = locate_weights(folder, model.config)
     for name, parameter in model.named_parameters():
@@ -188,7 +201,49 @@ def load_pretrained(model: Llama, folder: Path) -> None:
         rows = max(_BLOCK_VALUES * len(parameter) // parameter.numel(), 1)
         for first in range(0, len(local) if local.numel() else 0, rows):
             part, start = local[first : first + rows], offsets[0] + first
-            # The file is mapped, and what was read counts as ours until it is closed.
+            # The file is mapped, and what was read counts as this process's memory until it closes.
             with safetensors.safe_open(located[name].path, "pt") as file:
                 saved = file.get_slice(located[name].name)
                 part.copy_(saved[(slice(start, start + len(part)), *columns)])
+
+
+def tensor_parallel_plan(config: ModelSection) -> dict[str, ParallelStyle]:
+    """Split attention and the MLP by columns and rows, and the sequence between the layers."""
+    part, whole = Shard(1), Replicate()
+    plan: dict[str, ParallelStyle] = {
+        "embed_tokens": RowwiseParallel(input_layouts=whole, output_layouts=part),
+        "layers.*.*_layernorm": SequenceParallel(),
+        "layers.*.self_attn": PrepareModuleInput(
+            input_layouts=(part, None, None), desired_input_layouts=(whole, None, None)
+        ),
+        "layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
+        "layers.*.self_attn.o_proj": RowwiseParallel(output_layouts=part),
+        "layers.*.mlp": PrepareModuleInput(input_layouts=part, desired_input_layouts=whole),
+        "layers.*.mlp.gate_proj": ColwiseParallel(),
+        "layers.*.mlp.up_proj": ColwiseParallel(),
+        "layers.*.mlp.down_proj": RowwiseParallel(output_layouts=part),
+        "norm": SequenceParallel(),
+    }
+    if not config.tie_embeddings:
+        plan["lm_head"] = ColwiseParallel()
+    return plan
+
+
+def flops_per_token(config: ModelSection) -> int:
+    """The FLOPs of both passes, counted as for PaLM: attention in full, and no recomputation."""
+    queries, keys = config.attention_widths
+    block = config.dim * (2 * queries + 2 * keys + 3 * config.ffn_width)
+    attention = 2 * queries * config.seq_len
+    return 6 * (config.layers * (block + attention) + config.dim * config.vocabulary)
+
+
+LLAMA = ModelSpec(
+    build=Llama,
+    blocks=lambda model: list(model.layers),
+    tensor_parallel_plan=tensor_parallel_plan,
+    initialize=Llama.initialize,
+    load_pretrained=load_pretrained,
+    hf_key=hf_key,
+    hf_config=hf_config,
+    flops_per_token=flops_per_token,
+)

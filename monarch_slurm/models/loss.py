@@ -16,7 +16,7 @@ IGNORED = -100
 
 
 def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_tokens: int) -> Tensor:
-    """Over the targets that are not IGNORED."""
+    """The cross-entropy of `hidden @ head.T`, summed over the targets that are not IGNORED."""
     split = head if isinstance(head, DTensor) else None
     if isinstance(hidden, DTensor) and split is not None:
         hidden, head = hidden.full_tensor(grad_placements=[Partial()]), split.to_local()
@@ -34,7 +34,7 @@ def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_tokens: int
 
 
 def as_split_logits(logits: Tensor, head: DTensor) -> DTensor:
-    """This rank's columns of the logits of some tokens, as a part of the whole."""
+    """Wrap this rank's columns of the logits as a DTensor over the whole vocabulary."""
     shape = torch.Size([len(logits), len(head)])
     return DTensor.from_local(
         logits, head.device_mesh, [Shard(1)], shape=shape, stride=(len(head), 1)
@@ -42,7 +42,7 @@ def as_split_logits(logits: Tensor, head: DTensor) -> DTensor:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, so that no logits are kept or made twice."""
+    """Computes the gradients in the forward pass, so that no logits are kept or made twice."""
 
     @staticmethod
     def forward(
@@ -81,7 +81,7 @@ class _ChunkedLoss(torch.autograd.Function):
 def _chunk(
     hidden: Tensor, head: Tensor, targets: Tensor, split: DTensor | None, is_training: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The loss, and its gradient by the logits."""
+    """One chunk's loss, and its gradient with respect to the logits."""
     logits = (hidden @ head.T).float().requires_grad_(is_training)
     with torch.enable_grad(), contextlib.nullcontext() if split is None else loss_parallel():
         whole = logits if split is None else as_split_logits(logits, split)

@@ -1,1 +1,1 @@
-"""How a model and its gradients are spread over the workers."""
+"""Spreads a model over ranks: the device mesh, sharding, and the synchronisation of gradients."""

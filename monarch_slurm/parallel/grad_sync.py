@@ -1,85 +1,123 @@
-"""The workers of a generation, as the step sees them: who has which samples, and how all agree.
-
-Completes a rank's gradients after the backward passes: their sum and their norm.
-"""
+"""Sums a step's gradients and metrics over the ranks, and finds the gradients' norm."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm import compat
+from monarch_slurm.errors import InputError
+from monarch_slurm.parallel.buffers import SyncedBuffers
+from monarch_slurm.parallel.communicator import Communicator, all_reduce_buckets, split_like
 from monarch_slurm.parallel.mesh import WorkerMesh
-from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.parallel.unused_parameters import UnusedParameters
+
+Metrics = dict[str, Tensor]
+"""Scalars on the device, by name."""
+
+_METRIC_SLOTS = 63
 
 
-class PeerFailedError(Exception):
-    """The generation has ended. No replica that lives on has got past the point where it arose."""
+class SyncedGradients(NamedTuple):
+    """What the optimizer and the log need to know about gradients that are ready for the update."""
+
+    metrics: Metrics
+    """The means over the global batch, and `grad_norm`."""
+    weight: Tensor
+    """The total weight of the global batch."""
+    norm: Tensor
+    """The norm that the gradients have after the division."""
+    divisor: Tensor
+    """Dividing the gradients by this makes them those of the mean loss."""
+    unused: dict[str, Tensor]
+    """For each parameter that this rank did not use: 1 if no other rank did either, else 0."""
+    has_update: bool = True
+    """False if this rank has no gradients to apply."""
 
 
-class IncompleteVoteError(RuntimeError):
-    """A vote's all-reduce ended without an error, but its sums are not those of all ranks."""
+class GradSync:
+    """Synchronises gradients after the backward passes. A step calls `reduce`, then `finish`.
 
+    This kind is for DDP, FSDP and HSDP within one process group. The other kinds are
+    `ReplicaGradSync` and `DiLoCoGradSync`.
+    """
 
-class Communicator:
-    """Here all are in one process group, and stand or fall together. See also Quorum."""
+    sync_pending = False
+    """True if `synchronize` has work left from the last step."""
 
-    is_apart = False
-    """Whether each replica has a default process group of its own."""
-
-    def __init__(self, layout: ParallelDims, rank: int, across: DeviceMesh | None = None) -> None:
-        self.layout, self.rank = layout, rank
-        """Of the replicas that are present."""
-        self.replica, self.place = divmod(rank, layout.per_replica)
-        self.working = list(range(layout.replicate))
-        """The replicas that have samples in this step. One that is just joining has none."""
-        self._across = across
-
-    def add_up(self, flat: Tensor) -> None:
-        """In place, over the ranks at this place in each replica. A vote must follow."""
-        if self._across:
-            dist.all_reduce(flat, group=self._across.get_group())
-
-    def vote(self, flat: Tensor) -> Tensor:
-        """The sum over all ranks. Either all ranks that live on get it, or none does."""
-        dist.all_reduce(flat)
-        return flat
-
-    def take_stall(self) -> float:
-        """The seconds for which the last step has waited for replicas to join."""
-        return 0.0
-
-
-_BUCKET_BYTES = 64 * 1024 * 1024
-
-
-class Gradients:
-    def __init__(self, model: nn.Module, groups: WorkerMesh) -> None:
+    def __init__(self, model: nn.Module, mesh: WorkerMesh, unused: UnusedParameters | None) -> None:
+        self.comm = Communicator(mesh.layout, mesh.rank, mesh.along("replicate"))
+        self._model, self._unused = model, unused
         self._parameters = [p for p in model.parameters() if p.requires_grad]
-        self._copies = [groups.layout.per_replica // _parts(p) for p in self._parameters]
-        shards = groups.along("shard")
-        self._shards = shards.get_group() if shards else None
+        self._copies = [mesh.layout.per_replica // _shard_count(p) for p in self._parameters]
+        shards = mesh.along("shard")
+        self._shard_group = shards.get_group() if shards else None
 
-    def of_replica(self) -> list[Tensor]:
-        """This rank's parts of its replica's gradients. A missing one counts as zero."""
+    def before_backward(self, *, is_padding: bool) -> None:
+        """Say whether the next backward pass is padding, which uses no parameter."""
+        if self._unused:
+            self._unused.is_padding = is_padding
+
+    def reduce(self) -> list[Tensor]:
+        """Sum the gradients over all ranks, and return this rank's shards of them."""
+        gradients = self._reduce_in_replica()
+        if self.comm.layout.replicate > 1:
+            self._reduce_across_replicas(gradients)
+        return gradients
+
+    def finish(self, gradients: list[Tensor], sums: Metrics, batch_size: int) -> SyncedGradients:
+        """Find the metrics, the gradient norm and the unused parameters, in one all-reduce."""
+        square = self._squared_norm_term(gradients) / self.comm.layout.replicate
+        means, weight, (square, *counts) = self.reduce_metrics(sums, square, *self._usage_flags())
+        divisor = nonzero(weight) / batch_size
+        norm, unused = square.sqrt() / divisor, self._find_unused(counts)
+        return SyncedGradients({"grad_norm": norm, **means}, weight, norm, divisor, unused)
+
+    def reduce_metrics(self, sums: Metrics, *terms: Tensor) -> tuple[Metrics, Tensor, list[Tensor]]:
+        """In one vote, find the global means, their total weight, and the sum of each term."""
+        names = ["loss", *sorted(sums.keys() - {"weight", "loss"})]
+        own = torch.stack([sums[name] for name in ("weight", *names)]) / self.comm.layout.tensor
+        parts = [*terms, self._pad_metrics(own)]
+        flat = self.comm.vote(torch.cat([part.flatten() for part in parts]))
+        *summed_terms, totals = split_like(flat, parts)
+        weight, divisor = totals[0], nonzero(totals[0])
+        means = {name: totals[index] / divisor for index, name in enumerate(names, start=1)}
+        return means, weight, summed_terms
+
+    def zero_grad(self) -> None:
+        self._model.zero_grad()
+        if self._unused:
+            self._unused.clear()
+
+    def end_step(self, step: int) -> None:
+        """Call this after every step, even one that was skipped."""
+
+    def _reduce_in_replica(self) -> list[Tensor]:
+        """This rank's shards of its replica's gradients. A missing gradient counts as zero."""
         gradients = []
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(compat.local_tensor(parameter.grad))
-        if self._shards:  # FSDP has summed all but the scalars, which it cannot shard
+        if self._shard_group:  # FSDP has summed all but the scalars, which it cannot shard
             scalars = [gradient for gradient in gradients if gradient.dim() == 0]
-            sum_with(partial(dist.all_reduce, group=self._shards), scalars)
+            all_reduce_buckets(partial(dist.all_reduce, group=self._shard_group), scalars)
         return gradients
 
-    def own_square(self, gradients: list[Tensor]) -> Tensor:
-        """This rank's term of the squared norm, which its replica's ranks add up to."""
+    def _reduce_across_replicas(self, gradients: list[Tensor]) -> None:
+        all_reduce_buckets(self.comm.all_reduce, gradients)
+
+    def _pad_metrics(self, own: Tensor) -> Tensor:
+        return own
+
+    def _squared_norm_term(self, gradients: list[Tensor]) -> Tensor:
+        """This rank's term of the squared gradient norm, which a replica's ranks add up to."""
         by_copies = defaultdict(list)
         for copies, gradient in zip(self._copies, gradients, strict=True):
             by_copies[copies].append(gradient)
@@ -89,38 +127,66 @@ class Gradients:
         ]
         return sum(terms[1:], terms[0])
 
+    def _usage_flags(self) -> list[Tensor]:
+        return self._unused.flags_to_sum() if self._unused else []
 
-def _parts(parameter: Tensor) -> int:
+    def _find_unused(self, counts: list[Tensor]) -> dict[str, Tensor]:
+        return self._unused.find(counts) if self._unused else {}
+
+
+class ReplicaGradSync(GradSync):
+    """For replicas that each have their own default process group, and can outlive each other.
+
+    If another replica fails, a collective raises `PeerFailedError` before the update. The next
+    generation calls `connect` and `resume`, and the step is then done again.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: WorkerMesh,
+        unused: UnusedParameters | None,
+        buffers: SyncedBuffers,
+    ) -> None:
+        super().__init__(model, mesh, unused)
+        self._buffers = buffers
+
+    def connect(self, comm: Communicator) -> None:
+        """Reach the replicas of a new generation through `comm`."""
+        self.comm = comm
+
+    def resume(self, joining: Sequence[int], *, sync_pending: bool) -> None:
+        """Discard an interrupted step. The `joining` replicas get no samples in the next one."""
+        self.zero_grad()
+        self._buffers.restore()
+        self.comm.set_joining(joining)
+        self.sync_pending = sync_pending
+
+    def synchronize(self) -> None:
+        """Do what the replicas still have to do together after the last step's update."""
+
+    def end_step(self, step: int) -> None:
+        self.synchronize()
+        self.comm.set_joining(())
+
+    def _reduce_across_replicas(self, gradients: list[Tensor]) -> None:
+        super()._reduce_across_replicas(gradients)
+        self._buffers.copy_from_first_replica(self.comm)
+
+    def _pad_metrics(self, own: Tensor) -> Tensor:
+        """Pad to a fixed length, since a joining replica does not know the task's metrics."""
+        if len(own) > _METRIC_SLOTS:
+            raise InputError("run.task: with replicas apart, loss() may give up to 60 metrics.")
+        return nn.functional.pad(own, (0, _METRIC_SLOTS - len(own)))
+
+
+def nonzero(weight: Tensor) -> Tensor:
+    """A batch's weight as a divisor: 1 if nothing in the batch counted."""
+    return weight.where(weight != 0, 1)
+
+
+def _shard_count(parameter: Tensor) -> int:
     if not isinstance(parameter, DTensor):
         return 1
     sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
-
-
-def sum_with(add_up: Callable[[Tensor], object], gradients: list[Tensor]) -> None:
-    """In place, and in a fixed order. torch's DDP changes it after a step, so resumes inexactly."""
-    for bucket in buckets(gradients):
-        if len(bucket) == 1 and bucket[0].is_contiguous():
-            add_up(bucket[0].view(-1))
-            continue
-        flat = torch.cat([gradient.flatten() for gradient in bucket])
-        add_up(flat)
-        parts = flat.split([gradient.numel() for gradient in bucket])
-        compat.foreach_copy_(
-            bucket, [part.view_as(old) for part, old in zip(parts, bucket, strict=True)]
-        )
-
-
-def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, size = [], 0
-    for tensor in tensors:
-        if tensor.nbytes >= _BUCKET_BYTES // 8:  # not worth copying
-            yield [tensor]
-            continue
-        bucket.append(tensor)
-        size += tensor.nbytes
-        if size >= _BUCKET_BYTES:
-            yield bucket
-            bucket, size = [], 0
-    if bucket:
-        yield bucket

@@ -1,4 +1,4 @@
-"""The process groups of a layout, as one DeviceMesh."""
+"""Creates the default process group and the DeviceMesh of a layout."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,8 @@ from monarch_slurm.recipe.parallel_dims import ParallelDims
 
 @dataclass(frozen=True)
 class WorkerMesh:
+    """A rank's device, and its process groups along each axis of parallelism."""
+
     layout: ParallelDims
     rank: int
     device: torch.device
@@ -21,6 +23,7 @@ class WorkerMesh:
     """Its dimensions are those of `replicate`, `shard` and `tensor` that are in use."""
 
     def along(self, name: str) -> DeviceMesh | None:
+        """This rank's one-dimensional mesh along an axis, or None if that axis is not in use."""
         mesh = self.mesh
         return mesh[name] if mesh and name in (mesh.mesh_dim_names or ()) else None
 
@@ -28,6 +31,7 @@ class WorkerMesh:
 def init_mesh(
     store: dist.Store, layout: ParallelDims, rank: int, device: torch.device, timeout: timedelta
 ) -> WorkerMesh:
+    """Join the default process group, and build the mesh over it."""
     reach(FaultPoint.PROCESS_GROUP_INIT)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
@@ -39,7 +43,7 @@ def init_mesh(
         device_id=device if on_gpu else None,
     )
     groups = build_mesh(layout, rank, device, timeout)
-    # First collectives are known to hang on RCCL, and now is when we watch for it.
+    # A group's first collective is known to hang on RCCL, and start-up is watched for that.
     own = groups.mesh.get_all_groups() if groups.mesh else []
     for group in dict.fromkeys([dist.group.WORLD, *own]):
         dist.all_reduce(torch.zeros(1, device=device), group=group)
@@ -49,7 +53,7 @@ def init_mesh(
 def build_mesh(
     layout: ParallelDims, rank: int, device: torch.device, timeout: timedelta
 ) -> WorkerMesh:
-    """By hand, as `init_device_mesh` would ignore the timeout."""
+    """Build the mesh group by group, because `init_device_mesh` would ignore the timeout."""
     sizes = {"replicate": layout.replicate, "shard": layout.shard, "tensor": layout.tensor}
     # FSDP is always laid over a tensor group: it casts the weights and sums the norms' gradients.
     used = {

@@ -1,84 +1,84 @@
-"""Lays tensor parallelism, recomputation, compiling and sharding over a model, in that order.
-
-Keeps what torch.compile made in the run directory. Its own cache is on a node's local disk.
-"""
+"""Applies tensor parallelism, activation checkpointing, compiling, FSDP and mixed precision."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from monarch_slurm import compat
-from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.mesh import WorkerMesh
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import replace_file
-from monarch_slurm.train.seeding import seed_randomness
-from monarch_slurm.train.task import Task
 
-_aten = torch.ops.aten
-_COSTLY_OPERATIONS = [
-    _aten.mm.default,
-    _aten.addmm.default,
-    _aten.convolution.default,
+_16_BIT = (torch.bfloat16, torch.float16)
+_MAX_COMPILED_SHAPES = 64
+_SAVED_OPERATIONS = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten.convolution.default,
     *compat.attention_operators(),
 ]
+"""Selective activation checkpointing keeps the results of these, and recomputes the rest."""
 
 
-def build_model(task: Task, groups: WorkerMesh, weight_dtype: torch.dtype | None) -> nn.Module:
-    """On its device. With sharding, the passes use copies of the weights in `weight_dtype`."""
-    train = task.recipe.train
-    seed_randomness(task.recipe.run.seed, "model")  # so that every rank builds the same
-    model = task.model()
-    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
-        raise InputError("run.task: model() must return an nn.Module with parameters to train.")
-    is_unset = any(parameter.is_meta for parameter in model.parameters())
-    if is_unset and type(task).initialize is Task.initialize:
-        raise InputError("run.task: the model is on the meta device, so define initialize(model).")
-    _turn_off_obstacles(model, train.activation_checkpointing)
-    if tensor_group := groups.along("tensor"):
+def parallelize(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    tensor_parallel_plan: dict[str, ParallelStyle],
+    recipe: Recipe,
+    mesh: WorkerMesh,
+    weight_dtype: torch.dtype | None,
+) -> None:
+    """Transform the model in place: convert, split, recompute, compile, shard, and then allocate.
+
+    If it is sharded, its passes run on copies of the weights in `weight_dtype`.
+    """
+    recompute, is_compiled = recipe.train.activation_checkpointing, recipe.train.compile
+    _disable_incompatible_options(model, recompute)
+    if tensor_mesh := mesh.along("tensor"):
         compat.tell_embedding_masks_apart()
-        task._split_layers(model, tensor_group)
-    if train.compile:
-        compat.cache_recomputed_graphs()
-    blocks = list(dict.fromkeys(task.blocks(model)))
+        parallelize_module(model, tensor_mesh, tensor_parallel_plan, src_data_rank=None)
     for block in blocks or [model]:
-        if train.compile or train.activation_checkpointing != "none":
-            forward = _recomputing(block, train.activation_checkpointing)
+        forward: Callable[..., Any] = type(block).forward
+        if recompute != "none":
+            forward = _with_activation_checkpointing(forward, recompute)
+        if is_compiled:
+            compat.cache_recomputed_graphs()
             # Dynamic shapes would make the kernels depend on which sizes came before.
-            forward = torch.compile(forward, dynamic=False) if train.compile else forward
-            block.forward = MethodType(forward, block)  # a deep copy gets its own
-    if shards := groups.along("shard"):
-        _shard(model, blocks, shards, weight_dtype, task.recipe.parallel.zero_stage)
-    return _allocated(model, groups.device) if is_unset else model.to(groups.device)
+            forward = torch.compile(forward, dynamic=False)
+        if forward is not type(block).forward:
+            block.forward = MethodType(forward, block)  # a deep copy gets a method bound to itself
+    if shard_mesh := mesh.along("shard"):
+        _apply_fsdp(model, blocks, shard_mesh, weight_dtype, recipe.parallel.zero_stage)
+    _allocate(model, mesh.device)
 
 
-def _turn_off_obstacles(model: nn.Module, recomputation: str) -> None:
-    """None of these changes what the model computes."""
+def _disable_incompatible_options(model: nn.Module, recompute: str) -> None:
+    """Turn off options that break the later transforms. None changes what the model computes."""
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # gradients are summed and sharded as dense ones
-        if recomputation == "selective" and vars(module).get("inplace"):
+        if recompute == "selective" and vars(module).get("inplace"):
             vars(module)["inplace"] = False  # it would overwrite a result that is kept
-        if recomputation != "none" and hasattr(config := vars(module).get("config"), "use_cache"):
-            config.use_cache = False  # type: ignore[union-attr]  # Hugging Face's would fill twice
+        config: Any = vars(module).get("config")
+        if recompute != "none" and hasattr(config, "use_cache"):
+            config.use_cache = False  # a Hugging Face model's cache would be filled twice
 
 
-def _recomputing(block: nn.Module, mode: str) -> Any:
-    forward = type(block).forward
-    if mode == "none":
-        return forward
+def _with_activation_checkpointing(forward: Callable[..., Any], mode: str) -> Callable[..., Any]:
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _COSTLY_OPERATIONS)
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _SAVED_OPERATIONS)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, **options, **kwargs)
@@ -86,7 +86,7 @@ def _recomputing(block: nn.Module, mode: str) -> Any:
     return recomputed
 
 
-def _shard(
+def _apply_fsdp(
     model: nn.Module,
     blocks: Sequence[nn.Module],
     mesh: DeviceMesh,
@@ -96,10 +96,10 @@ def _shard(
     # Casting a block's inputs would round the rotary table.
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     scalars = {parameter for parameter in model.parameters() if parameter.dim() == 0}
-    uses = _uses(model)
-    # A weight that is tied to one elsewhere must be sharded with it, by the root.
-    apart = [block for block in blocks if all(uses[p] == n for p, n in _uses(block).items())]
-    for module in (*apart, model):
+    uses = _count_uses(model)
+    # A block with a weight that is tied to one outside it must be sharded with the root module.
+    untied = [b for b in blocks if all(uses[p] == n for p, n in _count_uses(b).items())]
+    for module in (*untied, model):
         fully_shard(
             module,
             mesh=mesh,
@@ -114,41 +114,50 @@ def _shard(
         compat.reduce_unused_parameters(module)
 
 
-def _uses(module: nn.Module) -> Counter[int]:
+def _count_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def _allocated(model: nn.Module, device: torch.device) -> nn.Module:
-    """As `to_empty`, but what the task has already set, such as a constant buffer, is kept."""
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    """Put the model on its device. Unlike `to_empty`, this keeps tensors that have values."""
     named = list(model.named_parameters(remove_duplicate=False))
+    if not any(weight.is_meta for _, weight in named):
+        model.to(device)
+        return
     first_names = {id(weight): name for name, weight in reversed(named)}
     compat.convert_tensors(
         model, lambda t: torch.zeros_like(t, device=device) if t.is_meta else t.to(device)
     )
-    for name, weight in named:
-        if (first := first_names[id(weight)]) != name:  # leaving the meta device unties them
+    for name, weight in named:  # leaving the meta device has untied the tied weights
+        if first_names[id(weight)] != name:
             owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, model.get_parameter(first))
-    return model
+            setattr(model.get_submodule(owner), leaf, model.get_parameter(first_names[id(weight)]))
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward leaves weights gathered."""
+    """Free the gathered weights that a forward pass without a backward pass leaves behind."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
-_MOST_SHAPES = 64
-
-
 def limit_recompiling() -> None:
-    """For this thread. Past the limit torch would run eagerly, so rounding would follow history."""
-    compat.fail_after_recompiles(_MOST_SHAPES)
+    """Make this thread raise after too many recompilations.
+
+    torch would run eagerly instead, and the rounding would then depend on the run's history.
+    """
+    compat.fail_after_recompiles(_MAX_COMPILED_SHAPES)
+
+
+def save_compile_cache(path: Path) -> None:
+    """Keep what torch.compile has made in the run directory. Its own cache is local to a node."""
+    if artifacts := torch.compiler.save_cache_artifacts():
+        with contextlib.suppress(OSError):
+            replace_file(path, artifacts[0], durable=False)
 
 
 def load_compile_cache(path: Path) -> None:
-    """Entries are found by a hash of code, shapes and versions, so stale ones are harmless."""
+    """Load that cache. Its keys hash the code, shapes and versions, so stale entries do no harm."""
     try:
         torch.compiler.load_cache_artifacts(path.read_bytes())
     except FileNotFoundError:
@@ -157,7 +166,35 @@ def load_compile_cache(path: Path) -> None:
         print(f"Compiling anew, as {path} cannot be used: {error!r}")
 
 
-def save_compile_cache(path: Path) -> None:
-    if made := torch.compiler.save_cache_artifacts():
-        with contextlib.suppress(OSError):
-            replace_file(path, made[0], durable=False)
+def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
+    """True if `train.precision` asks for bf16 on this device."""
+    precision = recipe.train.precision
+    return precision == "bf16" or (precision == "auto" and device.type == "cuda")
+
+
+def has_16_bit_weights(model: nn.Module) -> bool:
+    """True if any parameter is bf16 or fp16."""
+    return any(weight.dtype in _16_BIT for weight in model.parameters())
+
+
+def upcast_to_fp32(model: nn.Module, *, has_autocast: bool) -> None:
+    """Convert 16-bit weights and buffers to fp32, in which small updates are not rounded away.
+
+    Call this after sharding, so that no rank holds the whole model in fp32. A frozen linear layer,
+    as in a base model under LoRA, stays in bf16 if autocast would cast it to that anyway.
+    """
+    kept = {
+        id(weight)
+        for module in model.modules()
+        if has_autocast and type(module) is nn.Linear
+        for weight in module.parameters()
+        if weight.dtype == torch.bfloat16 and not any(p.requires_grad for p in module.parameters())
+    }
+
+    def is_upcast(tensor: Tensor) -> bool:
+        return tensor.dtype in _16_BIT and id(tensor) not in kept
+
+    if any(map(is_upcast, [*model.parameters(), *model.buffers()])):
+        compat.convert_tensors(
+            model, lambda tensor: tensor.float() if is_upcast(tensor) else tensor
+        )

@@ -4,7 +4,7 @@ Ranks can only sum gradients that all of them have, so a missing one is filled w
 the sum. Each rank therefore notes which gradients its own backward passes have made.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -16,12 +16,11 @@ from torch.distributed.tensor import DTensor
 from monarch_slurm import compat
 from monarch_slurm.errors import InputError
 
-_COUNTS = "ranks with a gradient"
 _TIMEOUT = timedelta(days=1)  # the controller finds hangs long before
 
 
 class UnusedParameters:
-    """The ranks' flags are summed on the device, in an all-reduce that the step has anyway."""
+    """Keeps a flag for each parameter. The flags ride in an all-reduce that the step has anyway."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.is_padding = False
@@ -43,16 +42,16 @@ class UnusedParameters:
             self._used.add(id(parameter))
 
     def clear(self) -> None:
-        """Call it whenever the gradients are dropped."""
+        """Reset the flags. Call this whenever the gradients are dropped."""
         self._used.clear()
 
-    def terms(self) -> dict[str, Tensor]:
-        """What to sum over the ranks that share gradients, and then pass to `find`."""
-        return {_COUNTS: torch.stack([self._yes if u else self._no for u in self._flags()])}
+    def flags_to_sum(self) -> list[Tensor]:
+        """The tensors to sum over the ranks that share gradients, and then pass to `find`."""
+        return [torch.stack([self._yes if used else self._no for used in self._flags()])]
 
-    def find(self, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def find(self, totals: Sequence[Tensor]) -> dict[str, Tensor]:
         """For each parameter that this rank did not use: 1 if no other rank did either, else 0."""
-        return self._unused(totals[_COUNTS])
+        return self._unused(totals[0])
 
     def _flags(self) -> list[bool]:
         for name, parameter in self._frozen.items():
@@ -72,7 +71,7 @@ class UnusedParameters:
 
 
 class UnusedParametersOnHost(UnusedParameters):
-    """For a task's own optimizer on GPUs, which can only be told to skip a parameter by the host.
+    """The variant for a task's own optimizer on GPUs, where only the host can skip a parameter.
 
     Reading the device's sum would stall the GPU, so the hosts sum the flags over gloo. A rank
     that has used all its parameters knows the answer, and does not wait for it.
@@ -83,12 +82,13 @@ class UnusedParametersOnHost(UnusedParameters):
         self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self._pending: dist.Work | None = None
 
-    def terms(self) -> dict[str, Tensor]:
-        return {}
+    def flags_to_sum(self) -> list[Tensor]:
+        return []
 
-    def find(self, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def find(self, totals: Sequence[Tensor]) -> dict[str, Tensor]:
         if self._pending:
             self._pending.wait()
-        counts = torch.tensor(flags := self._flags(), dtype=torch.float32)
+        flags = self._flags()
+        counts = torch.tensor(flags, dtype=torch.float32)
         self._pending = dist.all_reduce(counts, group=self._group, async_op=all(flags))
         return self._unused(counts)

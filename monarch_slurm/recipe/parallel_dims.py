@@ -7,7 +7,7 @@ from monarch_slurm.recipe.phases import batch_sizes
 from monarch_slurm.recipe.schema import Recipe
 
 MAX_SAVERS = 8
-"""More would make the files of a checkpoint, and the sources of a restore, grow with the job."""
+"""The most replicas that save. More would make a checkpoint's files grow with the job's size."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,17 @@ class ParallelDims:
 
 
 def saving_replicas(recipe: Recipe, replicas: int) -> int:
-    """The replicas that share out one copy of the state. With DiLoCo each has state of its own."""
+    """How many replicas take part in a save. Under DiLoCo all do, as each has state of its own."""
     return replicas if recipe.is_diloco else min(replicas, MAX_SAVERS)
 
 
 def requested_gpus(recipe: Recipe) -> int:
-    """GPUs a node that the recipe asks Slurm for."""
+    """The number of GPUs per node that the recipe asks Slurm for."""
     return int((recipe.slurm.gpus_per_node or "0").rpartition(":")[2])
 
 
 def strategy_of(recipe: Recipe) -> str:
-    """Of the layout. What is still `auto` here was not planned for a GPU."""
+    """`ddp`, `fsdp` or `hsdp`. A strategy that is still `auto` here was not planned for a GPU."""
     parallel = recipe.parallel
     if parallel.strategy not in ("auto", "diloco"):
         return parallel.strategy
@@ -80,6 +80,7 @@ def strategy_of(recipe: Recipe) -> str:
 
 
 def plan_layout(recipe: Recipe, nodes: int, procs_per_node: int) -> ParallelDims:
+    """Arrange the workers as the recipe's `parallel` section asks, or raise InputError."""
     parallel, strategy = recipe.parallel, strategy_of(recipe)
     workers, tensor = nodes * procs_per_node, parallel.tensor or 1
     have = f"{workers} worker(s) (cluster.nodes {nodes} x cluster.procs_per_node {procs_per_node})"
@@ -144,7 +145,7 @@ def _check_replicas(recipe: Recipe, layout: ParallelDims, procs_per_node: int) -
 def plan_shrunk_layout(
     recipe: Recipe, wanted: int, left: int, procs_per_node: int
 ) -> ParallelDims | None:
-    """On as many of the nodes that are left as make whole replicas. FSDP shards over any number."""
+    """Plan for as many of the `left` nodes as make whole replicas. FSDP can use any number."""
     full = plan_layout(recipe, wanted, procs_per_node)
     for nodes in range(left, (recipe.cluster.min_nodes or wanted) - 1, -1):
         workers = nodes * procs_per_node
@@ -156,7 +157,7 @@ def plan_shrunk_layout(
 
 
 def uneven_parts(recipe: Recipe, tensor: int) -> list[str]:
-    """The keys whose values a tensor group of this size cannot share out."""
+    """The `model` keys whose values a tensor-parallel group of this size cannot split evenly."""
     model = recipe.model
     sizes = {
         "heads": model.heads,

@@ -1,1 +1,1 @@
-"""Training: the model, the data, the step, and the actor that runs them."""
+"""One rank's training: the task, its batches, the step, the optimizer and the state to save."""

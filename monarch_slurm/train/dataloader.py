@@ -1,31 +1,125 @@
-"""Samples by number, and the randomness for them. Neither depends on what came before."""
+"""Decides which samples each rank gets in each step, loads them, and seeds the randomness.
 
+Both follow from the run's seed and the numbers of the step and the sample, so a checkpoint holds
+neither a loader's state nor a random generator's.
+"""
+
+import hashlib
+import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
+import numpy
 import torch
 
 from monarch_slurm import compat
 from monarch_slurm.data.sampler import shuffled_index
 from monarch_slurm.errors import InputError
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.recipe.phases import batch_size_at, sample_numbers_at
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.seeding import seed_randomness
+
+
+class MicroBatch(NamedTuple):
+    """The samples of one forward pass on one rank."""
+
+    numbers: Sequence[int]
+    """The samples that count. There are none if the pass is only padding."""
+    to_read: Sequence[int]
+    """The same, but FSDP needs every rank in every pass, so padding reads one sample anyway."""
+    is_last: bool
+    inputs: Any = None
+    """What the loader made of the samples, once they have been read."""
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """Maps a step and a rank to sample numbers. It is pure, so a loader may run ahead with it."""
+
+    recipe: Recipe
+    layout: ParallelDims
+    shares: int
+    """The data-parallel size with every replica present. The micro-batch size follows from it."""
+    steps_done: int = 0
+    samples: int = 0
+    """The samples that the steps done have used. The plan covers the steps after those."""
+
+    def batch(self, step: int) -> range:
+        """The numbers of all samples in the step's global batch."""
+        begun = max(first for first in self._first_batches if first <= step)
+        first_batch = self._first_batches[begun]
+        start = first_batch.start + (step - begun) * len(first_batch)
+        return range(start, start + len(first_batch))
+
+    @cached_property
+    def _first_batches(self) -> dict[int, range]:
+        """By step, the batch of the plan's first step and the first batch of each later phase."""
+        last = self.steps_done + 1
+        batches = {last: sample_numbers_at(self.recipe, last, self.samples)}
+        for step in sorted(first for first in self.recipe.phases if first > last):
+            used = batches[last].start + (step - last) * len(batches[last])
+            batches[step], last = sample_numbers_at(self.recipe, step, used), step
+        return batches
+
+    def training(self, step: int, rank: int, replicas: Sequence[int]) -> list[MicroBatch]:
+        """The rank's micro-batches in this step, if `replicas` share out its batch."""
+        return self._micro_batches(step, self.batch(step), rank, replicas)
+
+    def validation(self, count: int, rank: int) -> list[MicroBatch]:
+        """The rank's micro-batches of the held-out samples, which are the same in every phase."""
+        return self._micro_batches(0, range(count), rank, range(self.layout.replicate))
+
+    def _micro_batches(
+        self, step: int, batch: range, rank: int, replicas: Sequence[int]
+    ) -> list[MicroBatch]:
+        layout, replica = self.layout, self.layout.replica_of(rank)
+        if replica not in replicas or not batch:
+            return []
+        size = self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
+        share = replicas.index(replica) * layout.shard + layout.shard_of(rank)
+        parts = split_batch(batch, len(replicas) * layout.shard, share, size)
+        return [
+            MicroBatch(numbers, numbers or batch[:1], is_last=count == len(parts))
+            for count, numbers in enumerate(parts, start=1)
+        ]
+
+
+def split_batch(
+    batch: Sequence[int], shares: int, index: int, micro_batch: int | None
+) -> list[Sequence[int]]:
+    """Split share `index` of a batch into micro-batches.
+
+    All shares get equally many, so some of them may be empty, but never those of share 0.
+    """
+    largest = -(-len(batch) // shares)
+    passes = -(-largest // (micro_batch or largest))
+    return [_part(_part(batch, shares, index), passes, number) for number in range(passes)]
+
+
+def _part(whole: Sequence[int], parts: int, index: int) -> Sequence[int]:
+    first, end = (-(-place * len(whole) // parts) for place in (index, index + 1))
+    return whole[first:end]
 
 
 class BatchLoader(Protocol):
+    """Loads samples by number. A sample never depends on which ones were loaded before it."""
+
     validation_count: int
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
-        """By the step of its phase, the number of each later mixture's first sample."""
+        """Set the number of each later mixture's first sample, by the step of its phase."""
 
     def training(self, numbers: Sequence[int]) -> Any:
         """The micro-batch of the samples with these numbers, counted from the start of the run."""
 
-    def validation(self, numbers: Sequence[int]) -> Any: ...
+    def validation(self, numbers: Sequence[int]) -> Any:
+        """The micro-batch of these held-out samples, numbered below `validation_count`."""
 
 
 class DatasetLoader:
-    """Each epoch visits every sample of a map-style dataset once, in an order of its own."""
+    """Loads a task's map-style dataset. Each epoch visits every sample once, in a new order."""
 
     def __init__(
         self, recipe: Recipe, dataset: Any, held_out: Any, collate: Callable[[list[Any]], Any]
@@ -35,32 +129,31 @@ class DatasetLoader:
         if held_out is None:
             fraction, total = recipe.data.validation_fraction, self.per_epoch
             self.per_epoch -= max(int(total * fraction), 1) if fraction else 0
-            self._held_out, self._places = dataset, range(self.per_epoch, total)
+            self._held_out, self._indices = dataset, range(self.per_epoch, total)
         else:
-            self._held_out, self._places = held_out, range(_length("validation_dataset", held_out))
+            self._held_out, self._indices = held_out, range(_length("validation_dataset", held_out))
         if not self.per_epoch:
             raise InputError("run.task: validation leaves no sample of dataset() to train on.")
-        self.validation_count = len(self._places[: recipe.train.eval_samples])
+        self.validation_count = len(self._indices[: recipe.train.eval_samples])
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
-        """A dataset has no mixture."""
+        """Do nothing, since a dataset has no mixtures."""
 
     def training(self, numbers: Sequence[int]) -> Any:
         samples = []
         for number in numbers:
-            epoch, place = divmod(number, self.per_epoch)
+            epoch, turn = divmod(number, self.per_epoch)
             seed_randomness(self._seed, "sample", number)  # for augmentation
-            samples.append(
-                self._dataset[shuffled_index(place, self.per_epoch, f"{self._seed}/{epoch}")]
-            )
+            index = shuffled_index(turn, self.per_epoch, f"{self._seed}/{epoch}")
+            samples.append(self._dataset[index])
         return self._collate(samples)
 
     def validation(self, numbers: Sequence[int]) -> Any:
         samples = []
         for number in numbers:
             seed_randomness(self._seed, "held out", number)
-            place = self._places[number * len(self._places) // self.validation_count]
-            samples.append(self._held_out[place])
+            index = self._indices[number * len(self._indices) // self.validation_count]
+            samples.append(self._held_out[index])
         return self._collate(samples)
 
 
@@ -75,22 +168,8 @@ def _length(method: str, dataset: Any) -> int:
     return len(dataset)
 
 
-def split_batch(
-    batch: Sequence[int], shares: int, index: int, micro_batch: int | None
-) -> list[Sequence[int]]:
-    """One share's micro-batches. All get equally many, so some may be empty; never the first's."""
-    largest = -(-len(batch) // shares)
-    passes = -(-largest // (micro_batch or largest))
-    return [_part(_part(batch, shares, index), passes, number) for number in range(passes)]
-
-
-def _part(whole: Sequence[int], parts: int, index: int) -> Sequence[int]:
-    first, end = (-(-place * len(whole) // parts) for place in (index, index + 1))
-    return whole[first:end]
-
-
 def to_device(batch: Any, device: torch.device) -> Any:
-    """From pinned memory, as any other copy would make the host wait for the device."""
+    """Move a batch through pinned memory, since any other copy makes the host wait for the GPU."""
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -98,3 +177,18 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return (leaf.pin_memory() if leaf.is_cpu else leaf).to(device, non_blocking=True)
 
     return batch if device.type == "cpu" else compat.tree_map(move, batch)
+
+
+def seed_of(*parts: object) -> int:
+    """A 64-bit seed that depends on all parts."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "little")
+
+
+def seed_randomness(*parts: object) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
+    seed = seed_of(*parts)
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

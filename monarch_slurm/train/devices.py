@@ -1,16 +1,16 @@
-"""Decides whether a run trains on GPUs, with how many workers a node, and what they can do."""
+"""Decides whether a run trains on GPUs, and with how many workers on each node."""
 
 import torch
 
 from monarch_slurm.actor import Actor, HostMesh, endpoint
 from monarch_slurm.errors import InputError
 from monarch_slurm.node.gpu_probe import usable_gpu_count
-from monarch_slurm.recipe.schema import ClusterSection, Recipe
+from monarch_slurm.recipe.schema import ClusterSection
 from monarch_slurm.rocm.specs import peak_flops
 
 
 class GpuCounter(Actor):
-    """Lives in a process of its own, so that nothing lasting has touched the devices."""
+    """Counts GPUs in a short-lived process, so that no lasting one has touched the devices."""
 
     @endpoint
     def count(self) -> int:
@@ -18,6 +18,7 @@ class GpuCounter(Actor):
 
 
 def count_gpus(hosts: HostMesh, name: str) -> list[int]:
+    """The number of usable GPUs on each host."""
     if not (torch.version.hip or torch.version.cuda):
         return [0] * len(hosts)
     procs = hosts.spawn_procs(name=name)
@@ -30,7 +31,7 @@ def count_gpus(hosts: HostMesh, name: str) -> list[int]:
 def choose_device(
     cluster: ClusterSection, gpus: dict[str, int], *, job_has_gpus: bool
 ) -> tuple[str, int]:
-    """The device type and the workers a node, given each host's count of usable GPUs."""
+    """The device type and the workers per node, given each host's count of usable GPUs."""
     asked = cluster.device == "gpu" or job_has_gpus
     if cluster.device == "cpu" or not (asked or any(gpus.values())):
         return "cpu", cluster.procs_per_node or 1
@@ -54,12 +55,8 @@ def choose_device(
     return "cuda", cluster.procs_per_node or fewest
 
 
-def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
-    precision = recipe.train.precision
-    return precision == "bf16" or (precision == "auto" and device.type == "cuda")
-
-
 def device_peak_flops(device: torch.device) -> float | None:
+    """The peak bf16 FLOP/s of a known AMD GPU, against which MFU is measured."""
     if device.type != "cuda" or not torch.version.hip:
         return None
     found = torch.cuda.get_device_properties(device)

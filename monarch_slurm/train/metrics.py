@@ -1,35 +1,40 @@
-"""A step's loss and metrics: from a task's answer, over the micro-batches, and over all ranks."""
+"""A step's metrics: summed from a task's `loss`, timed, and read without stalling the device."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
+from monarch_slurm import compat
 from monarch_slurm.errors import InputError
-from monarch_slurm.parallel.grad_sync import Communicator
+from monarch_slurm.parallel.grad_sync import Metrics
 
-_BALLOT_SIZE = 63
-
-Metrics = dict[str, Tensor]
-"""By name, on the device."""
+Moment: TypeAlias = "float | torch.cuda.Event"
 
 
-def weighted(result: object, samples: int, device: torch.device) -> Metrics:
-    """A micro-batch's `weight`, and its means times that. With no samples, it is only padding."""
+def weighted_metrics(result: object, samples: int, device: torch.device) -> Metrics:
+    """A micro-batch's `weight`, and each of its means times that. Padding has a weight of 0."""
     named = result if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(named.get("loss"), Tensor):
         raise InputError("run.task: loss() must return a tensor, or a dict with one as 'loss'.")
     means = {
-        name: _number(name, value, device) for name, value in {"weight": samples, **named}.items()
+        name: _scalar(name, value, device) for name, value in {"weight": samples, **named}.items()
     }
     weight = means.pop("weight").detach() * bool(samples)
-    # A mean over nothing may well be NaN. This guards the figure; its gradient is for the task.
-    return {name: mean.where(weight != 0, 0) * weight for name, mean in means.items()} | {
-        "weight": weight
-    }
+    # A mean over nothing may well be NaN. This guards its value; the task must guard its gradient.
+    weighted = {name: mean.where(weight != 0, 0) * weight for name, mean in means.items()}
+    return weighted | {"weight": weight}
 
 
-def _number(name: str, value: object, device: torch.device) -> Tensor:
+def _scalar(name: str, value: object, device: torch.device) -> Tensor:
     if isinstance(value, int | float):
         value = torch.full((), value, device=device)
     if not isinstance(value, Tensor) or value.numel() != 1 or name == "grad_norm":
@@ -40,36 +45,137 @@ def _number(name: str, value: object, device: torch.device) -> Tensor:
     return value.reshape(()).to(device, torch.float32)
 
 
-def no_figures(device: torch.device) -> Metrics:
+def zero_metrics(device: torch.device) -> Metrics:
+    """The sums before the first micro-batch."""
     return dict.fromkeys(("weight", "loss"), torch.zeros((), device=device))
 
 
-def add_to(sums: Metrics, terms: Metrics) -> None:
-    for name, term in terms.items():
+def accumulate(sums: Metrics, metrics: Metrics) -> None:
+    """Add one micro-batch's weighted metrics to `sums`."""
+    for name, term in metrics.items():
         sums[name] = sums[name] + term.detach() if name in sums else term.detach()
 
 
-def agree_on(team: Communicator, sums: Metrics, **terms: Tensor) -> Metrics:
-    """In one vote: the global means, and the sums of the weight and of `terms`."""
-    names = ["weight", "loss", *sorted(sums.keys() - {"weight", "loss"})]
-    own = torch.stack([sums[name] for name in names]) / team.layout.tensor
-    if team.is_apart:  # a replica that is joining does not know the metrics
-        if len(own) > _BALLOT_SIZE:
-            raise InputError("run.task: with replicas apart, loss() may give up to 60 metrics.")
-        own = torch.nn.functional.pad(own, (0, _BALLOT_SIZE - len(own)))
-    *summed, figures = sum_together(team.vote, [*terms.values(), own])
-    totals = dict(zip([*terms, *names], [*summed, *figures[: len(names)]], strict=True))
-    weight = nonzero(totals["weight"])
-    return totals | {name: totals[name] / weight for name in names[1:]}
+def now(device: torch.device) -> Moment:
+    """The moment at which the device will have done all that has been asked of it so far."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
-def sum_together(add_up: Callable[[Tensor], Tensor], terms: Sequence[Tensor]) -> list[Tensor]:
-    """The sum of each term over ranks, in one collective."""
-    flat = add_up(torch.cat([term.flatten() for term in terms]))
-    parts = flat.split([term.numel() for term in terms])
-    return [part.view_as(term) for part, term in zip(parts, terms, strict=True)]
+def seconds_between(first: Moment, second: Moment) -> float:
+    """The time between two moments, both of which must have passed."""
+    if isinstance(first, float) and isinstance(second, float):
+        return second - first
+    assert isinstance(first, torch.cuda.Event) and isinstance(second, torch.cuda.Event)
+    return float(first.elapsed_time(second)) / 1000
 
 
-def nonzero(weight: Tensor) -> Tensor:
-    """A batch may count for nothing."""
-    return weight.where(weight != 0, 1)
+class AsyncMetrics:
+    """Scalar tensors that are being copied to the host, to be read while a later step runs."""
+
+    def __init__(self, metrics: Mapping[str, Tensor], device: torch.device) -> None:
+        self._names = list(metrics)
+        self._values = torch.stack(list(metrics.values())).to("cpu", non_blocking=True)
+        self.taken_at = now(device)
+
+    def is_ready(self) -> bool:
+        return isinstance(self.taken_at, float) or bool(self.taken_at.query())
+
+    def read(self) -> dict[str, float]:
+        """Wait for the values. This is the only time in a step that the host waits for the GPU."""
+        if not isinstance(self.taken_at, float):
+            self.taken_at.synchronize()
+        return dict(zip(self._names, self._values.tolist(), strict=True))
+
+
+@dataclass
+class StepTimes:
+    """How one rank spent one step. Read it only after the device has finished that step."""
+
+    samples: int = 0
+    data_seconds: float = 0.0
+    marks: list[tuple[str | None, Moment]] = field(default_factory=list)
+    """When each part began. None stands for time that belongs to no part."""
+    staging_wait: tuple[Moment, Moment] = (0.0, 0.0)
+    """The two ends of the wait for a checkpoint's copy of the state."""
+
+    def seconds_by_part(self) -> dict[str, float]:
+        seconds = {"data": self.data_seconds, "forward": 0.0, "backward": 0.0}
+        for (part, began), (_, ended) in itertools.pairwise(self.marks):
+            if part:
+                seconds[part] += seconds_between(began, ended)
+        return seconds
+
+
+class StepTimer:
+    """Measures a rank's own work in a step, by which stragglers are found.
+
+    Waiting in collectives makes the whole step equally long on all ranks, so it is left out.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.times = StepTimes()
+        self._device = device
+        self._part: str | None = None
+        self._schedstat: int | None = None
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                compat.wrap_fsdp_collectives(module, self._uncounted)
+
+    def adopt_thread(self) -> None:
+        """Measure the calling thread from now on."""
+        if self._schedstat is not None:
+            os.close(self._schedstat)
+        self._schedstat = None
+        if self._device.type == "cpu":
+            with contextlib.suppress(OSError):
+                self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def start_step(self) -> None:
+        self.times = StepTimes()
+
+    def end_step(self) -> StepTimes:
+        times, self.times = self.times, StepTimes()
+        return times
+
+    def start_part(self, part: str | None) -> None:
+        """Count the time from now on as `forward` or `backward`, or with None not at all."""
+        self._part = part
+        moment = self._host_clock() if self._device.type == "cpu" else now(self._device)
+        self.times.marks.append((part, moment))
+
+    @contextlib.contextmanager
+    def reading(self, samples: int) -> Iterator[None]:
+        """Time data loading by the host's clock, since a device that is busy would hide it."""
+        began = self._host_clock()
+        yield
+        self.times.data_seconds += self._host_clock() - began
+        self.times.samples += samples
+
+    def wait_for(self, staged: threading.Event | None) -> None:
+        """Wait until a checkpoint has copied the state, and note how long that took."""
+        if staged:
+            began = now(self._device)
+            staged.wait()
+            self.times.staging_wait = (began, now(self._device))
+
+    def _uncounted(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            part = self._part
+            if part is None:
+                return method(*args, **kwargs)
+            self.start_part(None)
+            result = method(*args, **kwargs)
+            self.start_part(part)
+            return result
+
+        return call
+
+    def _host_clock(self) -> float:
+        """A clock that stops while this thread waits for a core, as CPU workers unevenly do."""
+        if self._schedstat is None:
+            return time.perf_counter()
+        return time.perf_counter() - int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9

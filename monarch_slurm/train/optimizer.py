@@ -1,9 +1,4 @@
-"""The learning rate as a function of the step.
-
-Refuses an `optimizer` key that the user has set and a task's own optimizer does not follow.
-
-The recipe's AdamW, and a task's own optimizer, behind the same methods.
-"""
+"""The learning-rate schedule, and the optimizers: the recipe's AdamW, or a task's own."""
 
 import copy
 import itertools
@@ -25,7 +20,7 @@ from monarch_slurm.train.task import Task
 
 
 def learning_rate(config: OptimizerSection, step: int) -> float:
-    """The rate of `step`, counted from 1."""
+    """The scheduled learning rate of `step`, which counts from 1."""
     assert config.schedule_steps is not None
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
@@ -51,9 +46,12 @@ _SETTINGS = {
 def check_optimizer_keys(
     task: Task, model: nn.Module, optimizer: torch.optim.Optimizer
 ) -> set[str]:
-    """Returns the names of the groups' settings that the recipe decides."""
+    """Refuse a key of the recipe's `optimizer` section that the task's optimizer does not follow.
+
+    Return the names of the parameter groups' settings that the recipe decides.
+    """
     given = {k: v for k, v in set_by_user(task.recipe, "optimizer").items() if k in _SETTINGS}
-    derived = {key: _derived_from(key, task, model, optimizer) for key in given}
+    derived = {key: _settings_derived_from(key, task, model, optimizer) for key in given}
     decided: set[str] = set()
     for key, value in given.items():
         if not derived[key]:
@@ -62,19 +60,19 @@ def check_optimizer_keys(
     return decided
 
 
-def _derived_from(
+def _settings_derived_from(
     key: str, task: Task, model: nn.Module, optimizer: torch.optim.Optimizer
 ) -> set[str]:
-    """The settings that the task computes from this key: those that another value changes."""
+    """Find the settings that the task computes from this key, by trying another value for it."""
     section, other = task.recipe.optimizer, copy.copy(task)
     change: dict[str, Any] = {key: getattr(section, key) / 2 or 0.5}
     section = replace(section, **change)
     vars(other)["recipe"] = replace(task.recipe, optimizer=section)
-    before, after = _numbers(optimizer), _numbers(other.optimizer(model))
+    before, after = _numeric_settings(optimizer), _numeric_settings(other.optimizer(model))
     return {name for (number, name), value in before.items() if after.get((number, name)) != value}
 
 
-def _numbers(optimizer: torch.optim.Optimizer | None) -> dict[tuple[int, str], Any]:
+def _numeric_settings(optimizer: torch.optim.Optimizer | None) -> dict[tuple[int, str], Any]:
     return {
         (number, name): value.tolist() if isinstance(value, Tensor) else value
         for number, group in enumerate(optimizer.param_groups if optimizer else ())
@@ -84,7 +82,7 @@ def _numbers(optimizer: torch.optim.Optimizer | None) -> dict[tuple[int, str], A
 
 
 def _require_value(key: str, value: float, optimizer: torch.optim.Optimizer) -> None:
-    """Overwriting the task's value would be wrong if the task had scaled it, or was given it."""
+    """Require the optimizer to have this value. Overwriting one that is scaled would be wrong."""
     kind = type(optimizer).__name__
     fix = f"Use self.recipe.optimizer.{key} in optimizer(), or take the key out of the recipe."
     values = {own for g in optimizer.param_groups if (own := _value_in(g, key)) is not None}
@@ -113,9 +111,10 @@ NEVER_UPDATED = ("parameters", "never_updated")
 
 
 class AdamW:
-    """On a rank's own shards. It is elementwise, so DTensor's dispatch would only cost time."""
+    """Fused AdamW on a rank's local shards. It is elementwise, so DTensor would only cost time."""
 
     replaces_tensors = False
+    """Whether `state` may give other tensors after a step than before it."""
 
     def __init__(self, model: nn.Module, config: OptimizerSection) -> None:
         self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -130,19 +129,19 @@ class AdamW:
         }
 
     def state(self) -> dict[StatePath, Tensor]:
-        """As torch's AdamW names it, and sharded like the parameters."""
+        """The state, named as in torch's AdamW and sharded like the parameters."""
         return {(name, key): t for name, held in self._state.items() for key, t in held.items()}
 
     def rate(self, lr: float) -> float:
-        """What it makes of the recipe's."""
+        """The learning rate to log, given the scheduled one."""
         return lr
 
-    def adopt(self, loaded: dict[StatePath, Tensor]) -> None:
-        """The tensors of `state` have been filled from a checkpoint."""
+    def after_load(self, loaded: dict[StatePath, Tensor]) -> None:
+        """Do nothing, since a restore fills the tensors of `state` in place."""
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, unused: Mapping[str, Tensor]) -> None:
-        """Divides the gradients, and uses them. Only matrices decay.
+        """Divide the gradients by `divisor`, and update the weights. Only matrices decay.
 
         A parameter is left alone if its entry in `unused` is 1. The kernel reads that entry, in
         the way that it skips a step after an overflow, so the host need not wait for it.
@@ -171,10 +170,11 @@ class AdamW:
 
 
 class TaskOptimizer:
-    """torch's optimizers make a parameter's state in its first update; a restore needs it before.
+    """Wraps a task's own torch optimizer in the methods that `AdamW` has.
 
+    torch's optimizers make a parameter's state in its first update, but a restore needs it before.
     So an update at a rate of 0 makes placeholders, each of which is dropped just before its
-    parameter's first real update.
+    parameter's first real update. torch's `set_optimizer_state_dict` keeps them, which is inexact.
     """
 
     replaces_tensors = True
@@ -204,18 +204,19 @@ class TaskOptimizer:
         model.zero_grad()
 
     def rate(self, lr: float) -> float:
-        """Of the first group."""
+        """The learning rate of the first parameter group, given the scheduled one."""
         return float(lr * self._scales[0])
 
-    def _holders(self) -> dict[str, dict[str, Any]]:
-        """Some optimizers keep counters among a group's settings."""
+    def _state_dicts(self) -> dict[str, dict[str, Any]]:
+        """Each parameter's state, and each group's settings, which may include counters."""
         state, groups = self._optimizer.state, self._optimizer.param_groups
-        holders = {name: state.get(weight, {}) for name, weight in self._parameters.items()}
-        return holders | {f"{_GROUP}{number}": group for number, group in enumerate(groups)}
+        state_dicts = {name: state.get(weight, {}) for name, weight in self._parameters.items()}
+        return state_dicts | {f"{_GROUP}{number}": group for number, group in enumerate(groups)}
 
     def state(self) -> dict[StatePath, Tensor]:
+        """The state as tensors. Plain numbers are copied into new ones."""
         tensors: dict[StatePath, Tensor] = {}
-        for name, held in self._holders().items():
+        for name, held in self._state_dicts().items():
             for key, value in held.items():
                 if isinstance(value, int | float):
                     value = torch.tensor(value, dtype=torch.float64)
@@ -229,21 +230,22 @@ class TaskOptimizer:
         flags = [name in self._never_updated for name in sorted(self._parameters)]
         return tensors | {NEVER_UPDATED: torch.tensor(flags, dtype=torch.uint8)}
 
-    def adopt(self, loaded: dict[StatePath, Tensor]) -> None:
+    def after_load(self, loaded: dict[StatePath, Tensor]) -> None:
+        """Take back the plain numbers and the flags, after a restore has filled `state`."""
         flags = zip(sorted(self._parameters), loaded[NEVER_UPDATED].tolist(), strict=True)
         self._never_updated = {n: self._never_updated.get(n, {}) for n, flag in flags if flag}
-        holders = self._holders()
+        state_dicts = self._state_dicts()
         for (name, key), tensor in loaded.items():
             is_recipes = name.startswith(_GROUP) and key in self._from_recipe
             if is_recipes or (name, key) == NEVER_UPDATED:
                 continue
-            if not isinstance(was := holders[name][key], Tensor):
+            if not isinstance(was := state_dicts[name][key], Tensor):
                 value = float(tensor)
-                holders[name][key] = type(was)(value) if value.is_integer() else value
+                state_dicts[name][key] = type(was)(value) if value.is_integer() else value
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, unused: Mapping[str, Tensor]) -> None:
-        """A parameter is left alone if its entry in `unused` is 1."""
+        """Divide the gradients, and update each parameter unless its entry in `unused` is 1."""
         flags = torch.stack([*unused.values()]).tolist() if unused else []
         for name in itertools.compress(unused, flags):
             self._parameters[name].grad = None
@@ -271,7 +273,7 @@ class TaskOptimizer:
     def _update(self, lr: float) -> None:
         for group, scale in zip(self._optimizer.param_groups, self._scales, strict=True):
             group["lr"] = lr * scale
-        with compat.implicit_replication():  # scalar parameters are no DTensors
+        with compat.implicit_replication():  # scalar parameters are not DTensors
             self._optimizer.step()
 
 

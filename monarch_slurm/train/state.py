@@ -14,8 +14,8 @@ from monarch_slurm.checkpoint.staging import Tensors, is_saved_by
 from monarch_slurm.checkpoint.storage import Reader
 from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.buffers import SyncedBuffers, buffers_of
+from monarch_slurm.parallel.communicator import Communicator
 from monarch_slurm.parallel.diloco import OuterOptimizer
-from monarch_slurm.parallel.grad_sync import Communicator
 from monarch_slurm.recipe.parallel_dims import saving_replicas
 from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader
 from monarch_slurm.train.optimizer import NEVER_UPDATED, AdamW, TaskOptimizer
@@ -28,8 +28,10 @@ _OPTIMIZER = ("optimizer", "state")
 
 
 class TrainState:
+    """A rank's weights, optimizer state, buffers and the task's own tensors."""
+
     def __init__(
-        self, task: Task, feed: BatchLoader, model: nn.Module, device: torch.device
+        self, task: Task, loader: BatchLoader, model: nn.Module, device: torch.device
     ) -> None:
         recipe, own, self.model = task.recipe, task.optimizer(model), model
         self._recipe = recipe
@@ -39,27 +41,29 @@ class TrainState:
             raise InputError(
                 "run.task: state() must give tensors. Keep a number as torch.zeros(())."
             )
-        self._more: Tensors = {path: t for path, t in extras.items() if isinstance(t, DTensor)}
+        self._extra: Tensors = {path: t for path, t in extras.items() if isinstance(t, DTensor)}
         whole = {
-            path: partial(extras.__getitem__, path) for path in extras if path not in self._more
+            path: partial(extras.__getitem__, path) for path in extras if path not in self._extra
         }
         # What `initialize` has set can only come back from a checkpoint.
-        buffers = buffers_of(model, all_of_them=type(task).initialize is not Task.initialize)
+        buffers = buffers_of(
+            model, with_non_persistent=type(task).initialize is not Task.initialize
+        )
         self.buffers = SyncedBuffers(dict(buffers) | whole, device)
         self.outer = OuterOptimizer(recipe, model, self.buffers) if recipe.is_diloco else None
-        self._per_epoch = feed.per_epoch if isinstance(feed, DatasetLoader) else None
+        self._per_epoch = loader.per_epoch if isinstance(loader, DatasetLoader) else None
         if self._per_epoch:
-            self._more[_EPOCH] = torch.tensor(self._per_epoch)
+            self._extra[_EPOCH] = torch.tensor(self._per_epoch)
 
     def tensors(self, replica: int = 0) -> Tensors:
-        """Named as those of this replica, where replicas differ."""
+        """All tensors by their paths. Under DiLoCo, a replica's own are named after `replica`."""
         if not self.outer:
             return self._trained()
         inner = {(_INNER, str(replica), *path): t for path, t in self._trained().items()}
         return self.outer.state | inner
 
     def common(self) -> Tensors:
-        """What should be identical in all replicas."""
+        """The tensors that should be identical in all replicas."""
         return self.outer.state if self.outer else self._trained()
 
     def _trained(self) -> Tensors:
@@ -67,32 +71,34 @@ class TrainState:
         return (
             {("model", name): weight for name, weight in weights}
             | {(*_OPTIMIZER, *path): tensor for path, tensor in self.optimizer.state().items()}
-            | self.buffers.agreed
-            | self._more
+            | self.buffers.synced
+            | self._extra
         )
 
-    def to_save(self, team: Communicator) -> Tensors:
-        """Replicas share out the saving of one copy of what they have in common."""
-        savers = saving_replicas(self._recipe, team.layout.replicate)
+    def to_save(self, comm: Communicator) -> Tensors:
+        """The tensors that this rank saves. Replicas share out those that they have in common."""
+        savers = saving_replicas(self._recipe, comm.layout.replicate)
         own, loads = [], [(0, number) for number in range(savers)]
         for path, tensor in sorted(
-            self.tensors(team.replica).items(), key=lambda item: -item[1].numel()
+            self.tensors(comm.replica).items(), key=lambda item: -item[1].numel()
         ):
             load, saver = loads[0]
             if path[0] != _INNER:
                 heapq.heapreplace(loads, (load + tensor.numel(), saver))
-            if (path[0] == _INNER or saver == team.replica % savers) and is_saved_by(
-                team.place, tensor
+            if (path[0] == _INNER or saver == comm.replica % savers) and is_saved_by(
+                comm.rank_in_replica, tensor
             ):
                 own.append((path, tensor))
-        return dict(own)  # the scalars, which every rank reads, so lie together at the end
+        return dict(own)  # sorted by size, so the scalars that every rank reads lie together
 
     def restore(self, fill: Callable[[Tensors], object], replica: int = 0) -> None:
-        """With the state that `replica` had."""
+        """Have `fill` overwrite the tensors in place, with the state that `replica` had."""
         fill(state := self.tensors(replica))
         state = {path[2:] if path[0] == _INNER else path: tensor for path, tensor in state.items()}
-        self.buffers.adopt()
-        self.optimizer.adopt({path[2:]: t for path, t in state.items() if path[:2] == _OPTIMIZER})
+        self.buffers.restore()
+        self.optimizer.after_load(
+            {path[2:]: t for path, t in state.items() if path[:2] == _OPTIMIZER}
+        )
         if self._per_epoch and (saved := int(state[_EPOCH])) != self._per_epoch:
             raise InputError(
                 f"The task had {saved} samples to train on, and now has {self._per_epoch}, "
@@ -109,7 +115,7 @@ class TrainState:
         wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
 
         def in_checkpoint(state: Tensors) -> Tensors:
-            """0.2.0 updated every parameter in every step, and so saved no flags."""
+            """Leave out the flags that 0.2.0 did not save, since it updated every parameter."""
             for path in [p for p in state if p[-2:] == NEVER_UPDATED and ".".join(p) not in saved]:
                 state[path].zero_()
                 state = {other: tensor for other, tensor in state.items() if other != path}

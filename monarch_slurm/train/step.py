@@ -1,261 +1,255 @@
-"""One rank's model and optimizer, and the step that trains them. It knows nothing of actors."""
+"""The training step, with gradient clipping and validation, and the engine that runs it."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.errors import InputError
 from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.parallel.buffers import RecomputedBuffers
-from monarch_slurm.parallel.grad_sync import Communicator, Gradients, sum_with
+from monarch_slurm.parallel.communicator import Communicator
+from monarch_slurm.parallel.diloco import DiLoCoGradSync
+from monarch_slurm.parallel.grad_sync import GradSync, Metrics, ReplicaGradSync
 from monarch_slurm.parallel.mesh import WorkerMesh
-from monarch_slurm.parallel.parallelize import build_model, reshard
+from monarch_slurm.parallel.parallelize import (
+    has_16_bit_weights,
+    parallelize,
+    reshard,
+    upcast_to_fp32,
+    uses_bf16,
+)
 from monarch_slurm.parallel.unused_parameters import UnusedParameters, UnusedParametersOnHost
-from monarch_slurm.recipe.phases import batch_size_at
+from monarch_slurm.recipe.phases import mixture_starts
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.dataloader import BatchLoader, split_batch, to_device
-from monarch_slurm.train.devices import uses_bf16
+from monarch_slurm.train.dataloader import (
+    BatchLoader,
+    BatchPlan,
+    MicroBatch,
+    seed_randomness,
+    to_device,
+)
 from monarch_slurm.train.metrics import (
-    Metrics,
-    add_to,
-    agree_on,
-    no_figures,
-    nonzero,
-    sum_together,
-    weighted,
+    StepTimer,
+    StepTimes,
+    accumulate,
+    weighted_metrics,
+    zero_metrics,
 )
 from monarch_slurm.train.optimizer import TaskOptimizer, learning_rate
-from monarch_slurm.train.precision import has_16_bit_weights, upcast_to_fp32
-from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.state import TrainState
 from monarch_slurm.train.task import Task
-from monarch_slurm.train.timing import StepTimer
+
+
+class StepResult(NamedTuple):
+    """What a step measured. The tensors are on the device, which may still be computing them."""
+
+    metrics: Metrics
+    """`loss`, `grad_norm` and the task's own metrics, as means over the global batch."""
+    weight: Tensor
+    """The total weight of the global batch. If it is 0, the metrics mean nothing."""
+    times: StepTimes
 
 
 @dataclass
 class TrainEngine:
+    """Trains one rank's part of a model. `build_engine` makes it."""
+
     recipe: Recipe
     task: Task
-    feed: BatchLoader
+    loader: BatchLoader
+    plan: BatchPlan
     device: torch.device
     model: nn.Module
     state: TrainState
-    gradients: Gradients
-    unused: UnusedParameters | None
+    grad_sync: GradSync
     recomputed_buffers: RecomputedBuffers
-    autocast: Callable[[], contextlib.AbstractContextManager[Any]]
-    team: Communicator
-    shares: int
-    """Of a batch, when all replicas work."""
-    stopwatch: StepTimer
-    note_read: Callable[[Sequence[int], Any], None] | None = None
-    last_weight: Tensor = field(init=False)
-    """What the last step's means are over. If it is 0, the step has no loss and no metrics."""
+    uses_autocast: bool
+    timer: StepTimer
 
-    def initialize(self) -> None:
-        # Ranks that hold the same part draw the same numbers, and others draw others.
-        # On GPUs DTensor sees to that, by offsets from one shared seed.
-        part = self.team.place * (self.device.type == "cpu")
-        seed_randomness(self.recipe.run.seed, "weights", part)
-        with torch.no_grad():
-            self.task.initialize(self.model)
-            for weight in self.model.parameters():
-                if weight.dim() == 0:  # never sharded, so all ranks need the same
-                    dist.broadcast(weight.detach(), 0)
-        self.state.buffers.agree()
-        if self.state.outer:
-            self.state.outer.initialize()
+    def step(
+        self, step: int, micro_batches: Iterable[MicroBatch], staged: threading.Event | None = None
+    ) -> StepResult:
+        """Train on this rank's micro-batches, as `read` gives them, without waiting for the device.
 
-    def step(self, step: int, batch: range, before_update: Callable[[], None]) -> Metrics:
-        """Train on the samples numbered `batch`, without waiting for the device.
-
-        The state must not be saved unless the `loss` and `grad_norm` returned are finite.
+        A checkpoint may still be copying the state, which is not changed before `staged` is set.
+        The new state must not be saved unless the loss and the gradient norm are finite.
         """
         reach(FaultPoint.STEP_START, self, step)
-        team, state = self.team, self.state
-        is_working = team.replica in team.working
-        sums = self._accumulate(step, batch)
-        gradients = self.gradients.of_replica()
-        if team.layout.replicate > 1 and not state.outer:
-            sum_with(team.add_up, gradients)
-            state.buffers.take_first_replicas(team)
-        # Ahead of a collective, after which each rank knows that all have staged the last state.
-        before_update()
-        flags = self.unused.terms() if self.unused else {}
-        means, norm, divisor = self._vote_on_step(sums, gradients, len(batch), flags)
-        counts = {name: means.pop(name) for name in flags}
-        unused = self.unused.find(counts) if self.unused else {}
-        if limit := self.recipe.optimizer.max_grad_norm:
-            divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
+        config, batch_size = self.recipe.optimizer, len(self.plan.batch(step))
+
+        sums = self.forward_backward(step, micro_batches, batch_size)
+        gradients = self.grad_sync.reduce()
+        self.timer.wait_for(staged)  # before the next collective, which so waits for every copy
+        synced = self.grad_sync.finish(gradients, sums, batch_size)
+        divisor = clip_grad_norm(synced.divisor, synced.norm, config.max_grad_norm)
+
         seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
-        if is_working or not state.outer:
-            state.optimizer.step(learning_rate(self.recipe.optimizer, step), divisor, unused)
+        if synced.has_update:
+            self.state.optimizer.step(learning_rate(config, step), divisor, synced.unused)
         with torch.no_grad():
             self.task.after_step(self.model, step)
-        self._zero_grad()
-        state.buffers.agree()
-        self.stopwatch.end_step()
-        reach(FaultPoint.STEP_END, self, step, means)
-        return means
+        self.grad_sync.zero_grad()
+        self.state.buffers.broadcast()
+        reach(FaultPoint.STEP_END, self, step, synced.metrics)
+        return StepResult(synced.metrics, synced.weight, self.timer.end_step())
 
-    def end_step(self, step: int) -> None:
-        """Follows each step, even one that was skipped."""
-        if outer := self.state.outer:
-            outer.note_step(step)
-            outer.synchronize(self.team)
-        self.team.working = list(range(self.team.layout.replicate))
-
-    def discard_step(self) -> None:
-        """Undo the passes of a step that was interrupted before its update."""
-        self._zero_grad()
-        self.state.buffers.adopt()
-
-    def _zero_grad(self) -> None:
-        self.model.zero_grad()
-        if self.unused:
-            self.unused.clear()
-
-    def validate(self) -> tuple[dict[str, float], list[str]]:
-        """The loss and metrics on the held-out samples, and what the model writes."""
-        sums = no_figures(self.device)
-        batch, replicas = range(self.feed.validation_count), range(self.team.layout.replicate)
-        with self._evaluating():
-            for _, terms in self._passes(0, batch, self.feed.validation, replicas):
-                self.stopwatch.start_part(None)
-                add_to(sums, terms)
-            with self.autocast():
-                texts = self.task._texts(self.model, self.device)
-        means = agree_on(self.team, sums)
-        if not means.pop("weight").item():  # a mean over nothing is not 0
-            return {}, texts
-        return {name: mean.item() for name, mean in means.items()}, texts
-
-    def _accumulate(self, step: int, batch: range) -> Metrics:
-        sums = no_figures(self.device)
-        self.stopwatch.begin_step()
-        for numbers, terms in self._passes(step, batch, self.feed.training, self.team.working):
-            self.stopwatch.start_part("backward")
-            if self.unused:
-                self.unused.is_padding = not numbers
+    def forward_backward(
+        self, step: int, micro_batches: Iterable[MicroBatch], batch_size: int
+    ) -> Metrics:
+        """Accumulate gradients over the micro-batches, and return their summed metrics."""
+        sums = zero_metrics(self.device)
+        self.timer.start_step()
+        for micro_batch in micro_batches:
+            if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
+                self.model.set_reshard_after_backward(micro_batch.is_last)
+            self.recomputed_buffers.before_forward()
+            metrics = self._forward(step, micro_batch)
+            self.timer.start_part("backward")
+            self.grad_sync.before_backward(is_padding=not micro_batch.numbers)
             with self.recomputed_buffers.during_backward():
-                (terms["loss"] / len(batch)).backward()
-            self.stopwatch.start_part(None)
-            add_to(sums, terms)
+                (metrics["loss"] / batch_size).backward()
+            self.timer.start_part(None)
+            accumulate(sums, metrics)
         return sums
 
-    def _passes(
-        self,
-        step: int,
-        batch: Sequence[int],
-        read: Callable[[Sequence[int]], Any],
-        replicas: Sequence[int],
-    ) -> Iterator[tuple[Sequence[int], Metrics]]:
-        """This rank's micro-batches, if these replicas share the batch: samples and figures."""
-        team, shard = self.team, self.team.layout.shard
-        if team.replica not in replicas or not batch:
-            return
-        share = replicas.index(team.replica) * shard + team.place // team.layout.tensor
-        passes = split_batch(batch, len(replicas) * shard, share, self._micro_batch(step))
-        for index, numbers in enumerate(passes):
-            # FSDP needs every rank in every pass, so an idle one runs a sample of weight zero.
-            run = numbers or batch[:1]
-            with self.stopwatch.reading(len(run)):
-                if step:
-                    reach(FaultPoint.MICRO_BATCH_READ, numbers)
-                inputs = read(run)
-            if self.note_read and step:
-                self.note_read(numbers, inputs)
-            inputs = to_device(inputs, self.device)
-            seed_randomness(self.recipe.run.seed, step, run[0])
-            if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
-                self.model.set_reshard_after_backward(index == len(passes) - 1)
-            self.stopwatch.start_part("forward")
-            self.recomputed_buffers.before_forward()
-            with self.autocast():
-                result = self.task.loss(self.model, inputs)
-            yield numbers, weighted(result, len(numbers), self.device)
+    def _forward(self, step: int, micro_batch: MicroBatch) -> Metrics:
+        inputs = to_device(micro_batch.inputs, self.device)
+        seed_randomness(self.recipe.run.seed, step, micro_batch.to_read[0])
+        self.timer.start_part("forward")
+        with self._autocast():
+            result = self.task.loss(self.model, inputs)
+        return weighted_metrics(result, len(micro_batch.numbers), self.device)
 
-    def _micro_batch(self, step: int) -> int:
-        """It stays when a replica is away. Validation, as step 0, has the same in every phase."""
-        return self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.uses_autocast)
 
-    def _vote_on_step(
-        self, sums: Metrics, gradients: list[Tensor], size: int, flags: Metrics
-    ) -> tuple[Metrics, Tensor, Tensor]:
-        """The figures to report, and the norm and divisor of this replica's gradients.
+    def read(self, step: int) -> Iterator[MicroBatch]:
+        """This rank's micro-batches of a step. Each is read only when it is asked for."""
+        for planned in self.plan.training(step, self.comm.rank, self.comm.working):
+            with self.timer.reading(len(planned.to_read)):
+                reach(FaultPoint.MICRO_BATCH_READ, planned.numbers)
+                inputs = self.loader.training(planned.to_read)
+            yield planned._replace(inputs=inputs)
 
-        Among the figures are the sums of `flags` over the ranks that share those gradients.
-        """
-        square, team, layout = self.gradients.own_square(gradients), self.team, self.team.layout
-        if self.state.outer:
-            own = [sums["weight"] / layout.tensor, square, *flags.values()]
-            weight, square, *counts = sum_together(_sum_in_replica, own)
-            divisor = nonzero(weight) / size
-            norm, workers = square.sqrt() / divisor, len(team.working) * layout.per_replica
-            means = agree_on(team, sums, grad_norm=norm / workers)
-            means |= zip(flags, counts, strict=True)
-        else:
-            means = agree_on(team, sums, grad_norm=square / layout.replicate, **flags)
-            divisor = nonzero(means["weight"]) / size
-            norm = means["grad_norm"] = means["grad_norm"].sqrt() / divisor
-        self.last_weight = means.pop("weight")
-        return means, norm, divisor
-
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def validate(self) -> tuple[dict[str, float], list[str]]:
+        """The loss and metrics on the held-out samples, and the texts that the task generates."""
+        sums = zero_metrics(self.device)
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
-        # Each new shape would be compiled, and use up the few that torch allows.
+        # Each new shape would be compiled, and use up the few recompilations that torch allows.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
+            for planned in self.plan.validation(self.loader.validation_count, self.comm.rank):
+                inputs = self.loader.validation(planned.to_read)
+                accumulate(sums, self._forward(0, planned._replace(inputs=inputs)))
+                self.timer.start_part(None)
+            with self._autocast():
+                texts = self.task.texts_to_log(self.model, self.device)
         reshard(self.model)
         for module, was_training in modes:
             module.training = was_training
+        means, weight, _ = self.grad_sync.reduce_metrics(sums)
+        if not weight.item():  # a mean over nothing is not 0
+            return {}, texts
+        return {name: mean.item() for name, mean in means.items()}, texts
+
+    @property
+    def comm(self) -> Communicator:
+        """This rank's place among the ranks that train together."""
+        return self.grad_sync.comm
+
+    def initialize(self) -> None:
+        """Set the first weights of a run that has nothing to restore."""
+        # Ranks that hold the same shard must draw the same numbers, and other ranks other numbers.
+        # On GPUs DTensor sees to that, by offsets from one shared seed.
+        shard = self.comm.rank_in_replica if self.device.type == "cpu" else 0
+        seed_randomness(self.recipe.run.seed, "weights", shard)
+        with torch.no_grad():
+            self.task.initialize(self.model)
+            for weight in self.model.parameters():
+                if weight.dim() == 0:  # a scalar is never sharded, so all ranks need the same
+                    dist.broadcast(weight.detach(), 0)
+        self.state.buffers.broadcast()
+        if self.state.outer:
+            self.state.outer.initialize()
+
+    def start_at(self, position: Position) -> None:
+        """Plan the batches that follow `position`. Call it on the thread that will train."""
+        step, samples = position.step, position.samples
+        self.plan = replace(self.plan, layout=self.comm.layout, steps_done=step, samples=samples)
+        if starts := mixture_starts(self.recipe, step, samples):
+            # The past may be another run's, with other batches than this recipe has.
+            self.loader.start_mixtures_at(starts | dict(position.mixture_starts))
+        self.timer.adopt_thread()
 
 
-def _sum_in_replica(flat: Tensor) -> Tensor:
-    dist.all_reduce(flat)
-    return flat
+def clip_grad_norm(divisor: Tensor, norm: Tensor, max_norm: float | None) -> Tensor:
+    """Raise the gradients' divisor so that their norm is at most `max_norm`.
+
+    The optimizer divides as it updates, which saves a pass over all gradients.
+    """
+    return divisor * ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else divisor
 
 
-def build_engine(recipe: Recipe, task: Task, groups: WorkerMesh, shares: int = 0) -> TrainEngine:
-    """Then initialize or restore it. Give the `shares` of a batch if `groups` lacks some."""
-    device, is_bf16 = groups.device, uses_bf16(recipe, groups.device)
-    fsdp_casts = is_bf16 and task._casts_parameters and groups.layout.per_replica > 1
+def build_engine(recipe: Recipe, task: Task, mesh: WorkerMesh, shares: int = 0) -> TrainEngine:
+    """Build an engine, whose state the caller then initializes or restores.
+
+    If `mesh` holds only one of the run's replicas, `shares` is the whole run's data-parallel size.
+    """
+    device, is_bf16 = mesh.device, uses_bf16(recipe, mesh.device)
+    fsdp_casts = is_bf16 and task.casts_parameters() and mesh.layout.per_replica > 1
     seed_randomness(recipe.run.seed, "data")
-    feed = task._feed()
-    model = build_model(task, groups, torch.bfloat16 if fsdp_casts else None)
+    loader = task.batch_loader()
+    model = build_model(task, mesh, torch.bfloat16 if fsdp_casts else None)
     # The task of a 16-bit model may feed it 16-bit inputs, which fp32 weights take under autocast.
     is_bf16 |= recipe.train.precision == "auto" and has_16_bit_weights(model)
     upcast_to_fp32(model, has_autocast=is_bf16)
-    state = TrainState(task, feed, model, device)
-    # Replicas that live apart read each vote on the host anyway, and a CPU has no queue to stall.
-    would_stall = device.type == "cuda" and not recipe.has_separate_replicas
-    is_on_host = would_stall and isinstance(state.optimizer, TaskOptimizer)
-    find_unused = UnusedParametersOnHost if is_on_host else UnusedParameters
+    state = TrainState(task, loader, model, device)
     is_recomputed = recipe.train.activation_checkpointing != "none"
+    recomputed = (list(task.blocks(model)) or [model]) if is_recomputed else []
     return TrainEngine(
         recipe=recipe,
         task=task,
-        feed=feed,
+        loader=loader,
+        plan=BatchPlan(recipe, mesh.layout, shares or mesh.layout.data_parallel),
         device=device,
         model=model,
         state=state,
-        gradients=Gradients(model, groups),
-        unused=None if task._uses_all_parameters else find_unused(model, device),
-        recomputed_buffers=RecomputedBuffers(
-            (list(task.blocks(model)) or [model]) if is_recomputed else []
-        ),
-        autocast=partial(
-            torch.autocast, device.type, torch.bfloat16, enabled=is_bf16 and not fsdp_casts
-        ),
-        team=Communicator(groups.layout, groups.rank, groups.along("replicate")),
-        shares=shares or groups.layout.data_parallel,
-        stopwatch=StepTimer(model, device),
+        grad_sync=_build_grad_sync(recipe, task, state, mesh),
+        recomputed_buffers=RecomputedBuffers(recomputed),
+        uses_autocast=is_bf16 and not fsdp_casts,
+        timer=StepTimer(model, device),
     )
+
+
+def build_model(task: Task, mesh: WorkerMesh, weight_dtype: torch.dtype | None) -> nn.Module:
+    """Build the task's model, and parallelize it over the mesh."""
+    seed_randomness(task.recipe.run.seed, "model")  # so that every rank builds the same
+    model = task.model()
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise InputError("run.task: model() must return an nn.Module with parameters to train.")
+    if any(p.is_meta for p in model.parameters()) and type(task).initialize is Task.initialize:
+        raise InputError("run.task: the model is on the meta device, so define initialize(model).")
+    blocks = list(dict.fromkeys(task.blocks(model)))
+    parallelize(model, blocks, task.tensor_parallel_plan(), task.recipe, mesh, weight_dtype)
+    return model
+
+
+def _build_grad_sync(recipe: Recipe, task: Task, state: TrainState, mesh: WorkerMesh) -> GradSync:
+    unused = None
+    if not task.uses_all_parameters():
+        # Separate replicas read each vote on the host anyway, and a CPU has no queue to stall.
+        would_stall = mesh.device.type == "cuda" and not recipe.has_separate_replicas
+        on_host = would_stall and isinstance(state.optimizer, TaskOptimizer)
+        unused = (UnusedParametersOnHost if on_host else UnusedParameters)(state.model, mesh.device)
+    if state.outer:
+        return DiLoCoGradSync(state.model, mesh, unused, state.buffers, state.outer)
+    if recipe.has_separate_replicas:
+        return ReplicaGradSync(state.model, mesh, unused, state.buffers)
+    return GradSync(state.model, mesh, unused)

@@ -1,7 +1,4 @@
-"""What is trained: the class that `run.task` names, and that the built-in language model is.
-
-Imports the class that `run.task` names, and gives it the recipe's options.
-"""
+"""`Task`, which says what is trained, and the loading of the subclass that `run.task` names."""
 
 import contextlib
 import difflib
@@ -14,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils.data import default_collate
 
 from monarch_slurm.checkpoint.storage import saved_shapes
@@ -26,19 +23,20 @@ from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader
 
 
 class Task:
-    """Define `model`, `dataset` and `loss`. Each worker makes one, with no arguments.
+    """A model with its data and its loss. Subclass it, and define `model`, `dataset` and `loss`.
 
-    A class attribute is an option, which the recipe's `task` section can set.
+    Each worker makes one instance. A class attribute is an option, which the recipe's `task`
+    section can set.
     """
 
     recipe: Recipe
 
     def model(self) -> nn.Module:
-        """Build it on the CPU, or on the meta device if you define `initialize` too."""
+        """Build the model on the CPU, or on the meta device if you define `initialize` too."""
         raise NotImplementedError
 
     def dataset(self) -> Any:
-        """Anything with `len` and indexing by number. It must be the same on every worker."""
+        """The training samples, with `len` and indexing. They must be the same on every worker."""
         raise NotImplementedError
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor | float]:
@@ -49,7 +47,7 @@ class Task:
         raise NotImplementedError
 
     def validation_dataset(self) -> Any:
-        """With None, the last `data.validation_fraction` of `dataset` is held out."""
+        """The held-out samples. None holds out the last `data.validation_fraction` of `dataset`."""
         return None
 
     def collate(self, samples: Sequence[Any]) -> Any:
@@ -64,10 +62,10 @@ class Task:
         """Called when a run starts afresh, after sharding: parameters may be DTensors."""
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        """With None, the recipe's AdamW. The recipe's schedule scales each group's own rate.
+        """The optimizer, or None for the recipe's AdamW. The schedule scales each group's own rate.
 
-        It is called once more for each of `lr`, `weight_decay`, `eps`, `beta1` and `beta2` that
-        the recipe sets, to see whether it uses that key. If not, the key replaces its value.
+        This is called once more for each of `lr`, `weight_decay`, `eps`, `beta1` and `beta2` that
+        the recipe sets, to see whether it reads that key. A key that it contradicts is refused.
         """
         return None
 
@@ -78,28 +76,35 @@ class Task:
     def after_step(self, model: nn.Module, step: int) -> None:
         """Called after the optimizer's update."""
 
-    # The rest is for the built-in language model, and may change.
+    # The built-in language model overrides the methods below. They may change between releases.
 
-    _casts_parameters = False
-    """Whether the model runs on bf16 copies of its weights, with no need of autocast."""
-    _uses_all_parameters = False
-    """Whether every pass gives every parameter a gradient, so that no rank needs to check."""
-
-    def _feed(self) -> BatchLoader:
+    def batch_loader(self) -> BatchLoader:
+        """What loads micro-batches by their samples' numbers."""
         return DatasetLoader(self.recipe, self.dataset(), self.validation_dataset(), self.collate)
 
-    def _split_layers(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        raise NotImplementedError
+    def tensor_parallel_plan(self) -> dict[str, ParallelStyle]:
+        """The plan for torch's `parallelize_module`."""
+        return {}
 
-    def _throughput(self, samples_per_second: float, workers: int) -> dict[str, float]:
+    def casts_parameters(self) -> bool:
+        """True if the model can run on FSDP's bf16 copies of its weights, without autocast."""
+        return False
+
+    def uses_all_parameters(self) -> bool:
+        """True if every pass gives every parameter a gradient, so that no rank needs to check."""
+        return False
+
+    def throughput_metrics(self, samples_per_second: float, workers: int) -> dict[str, float]:
+        """The rates that are logged under `performance/`."""
         return {"samples_per_second": samples_per_second}
 
-    def _texts(self, model: nn.Module, device: torch.device) -> list[str]:
+    def texts_to_log(self, model: nn.Module, device: torch.device) -> list[str]:
+        """What the model generates at each validation. All ranks call this together."""
         return []
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost ModuleLists, but for single layers and mere containers."""
+    """The members of the outermost ModuleLists, except single layers and mere containers."""
     for child in module.children():
         is_called = type(child).forward is not nn.Module.forward
         if isinstance(module, nn.ModuleList) and is_called and any(True for _ in child.children()):
@@ -109,12 +114,12 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 _OPTIONAL_METHODS = ("optimizer", "initialize", "validation_dataset", "after_step")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_OPTION_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
-    """The class, and the values of its options."""
+    """Import the class that `run.task` names. Return it with the values of its options."""
     entry = EntryPoint.parse(recipe.run.task or "")
     found = getattr(entry.import_source(), entry.function or "", None)
     if not (isinstance(found, type) and issubclass(found, Task)):
@@ -131,13 +136,13 @@ def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
 
 
 def load_task(recipe: Recipe) -> Task:
-    """In a worker, from the run's frozen code."""
+    """Make the task in a worker, from the run's frozen code."""
     adopt_frozen_code(recipe.run.dir)
     return _make_task(recipe)
 
 
 def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
-    """How the task's parameters differ from those saved, as far as a login node can tell."""
+    """Describe how the task's parameters differ from those saved, if a login node can tell."""
     try:
         task = _make_task(recipe)
         with torch.device("meta"):
@@ -151,7 +156,7 @@ def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
     for key, shape in shapes.items():
         if 0 not in shape and saved.get(key) != shape:
             return f"{key} is {saved.get(key, 'absent')} there and {shape} here"
-    prefix = "optimizer.state."  # tells a parameter from a buffer
+    prefix = "optimizer.state."  # only parameters have such state; buffers do not
     trained = {k.removeprefix(prefix).rpartition(".")[0] for k in saved if k.startswith(prefix)}
     for key in saved.keys() - shapes.keys():
         if key.startswith("model.") and key.removeprefix("model.") in trained:
@@ -166,22 +171,23 @@ def _make_task(recipe: Recipe) -> Task:
         is_needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
         if is_needed and name not in options:
             raise InputError(f"run.task: {found.__name__} needs task.{name}. Set it.")
-    # On a subclass, so that its __init__ sees them.
+    # The options become attributes of a subclass, so that `__init__` already sees them.
     configured = type(found.__name__, (found,), {"recipe": recipe, **options})
     task: Task = configured(**{name: options[name] for name in options.keys() & parameters})
     return task
 
 
 def _option(task: type[Task], name: str, text: str) -> Any:
+    """Parse an option as the type of its annotation, or else of its default."""
     kinds = {
         key: type(value) if value is not None else str
         for key in dir(task)
         if not key.startswith("_")
-        and isinstance(value := getattr(task, key), (*_KINDS, type(None)))
+        and isinstance(value := getattr(task, key), (*_OPTION_TYPES, type(None)))
     }
     parameters = inspect.signature(task).parameters
     defaults = {key: type(parameter.default) for key, parameter in parameters.items()}
-    kinds = {key: kind if kind in _KINDS else str for key, kind in defaults.items()} | kinds
+    kinds = {key: kind if kind in _OPTION_TYPES else str for key, kind in defaults.items()} | kinds
     if name not in kinds:
         nearest = difflib.get_close_matches(name, kinds, n=1)
         known = f"Did you mean task.{nearest[0]}?" if nearest else f"It has: {', '.join(kinds)}."
@@ -189,9 +195,9 @@ def _option(task: type[Task], name: str, text: str) -> Any:
         raise InputError(f"task.{name}: {task.__name__} has no such option. {fix}")
     annotated = [vars(base).get("__annotations__", {}).get(name) for base in task.__mro__]
     annotated += [parameters[name].annotation] if name in parameters else []
-    words = re.findall(r"\w+", str(next(filter(None, annotated), "")))  # as of `float | None`
-    allowed = [kind for kind in _KINDS if kind.__name__ in words] or [kinds[name]]
+    words = re.findall(r"\w+", str(next(filter(None, annotated), "")))  # as in `float | None`
+    allowed = [kind for kind in _OPTION_TYPES if kind.__name__ in words] or [kinds[name]]
     for kind in allowed:
         with contextlib.suppress(KeyError, ValueError):
-            return _TRUTHS[text.lower()] if kind is bool else kind(text)
-    raise InputError(f"task.{name} must be {_KINDS[allowed[-1]]}, not {text!r}.")
+            return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+    raise InputError(f"task.{name} must be {_OPTION_TYPES[allowed[-1]]}, not {text!r}.")

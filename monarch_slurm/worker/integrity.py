@@ -7,7 +7,7 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -15,12 +15,13 @@ from torch import Tensor
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath, bytes_of, checksum, local_shard
-from monarch_slurm.parallel.grad_sync import Communicator
+from monarch_slurm.parallel.communicator import Communicator
+from monarch_slurm.train.dataloader import MicroBatch
 from monarch_slurm.worker.protocol import CorruptionError
 
 
 def compare_replicas(
-    state: Mapping[StatePath, Tensor], team: Communicator, device: torch.device
+    state: Mapping[StatePath, Tensor], comm: Communicator, device: torch.device
 ) -> dict[StatePath, int]:
     """The checksums that all agree on. Otherwise every rank raises."""
     sums = torch.stack(
@@ -28,11 +29,11 @@ def compare_replicas(
     )
     # Odd factors keep any one change visible, and make it matter which tensor has which sum.
     whole = (sums * torch.arange(1, 2 * len(sums), 2, device=device)).sum(dtype=torch.int32)
-    ballot = torch.zeros(team.layout.workers, dtype=torch.float64, device=device)
-    ballot[team.rank] = whole
-    hashes, size = team.vote(ballot).tolist(), team.layout.per_replica
-    for place in range(size):
-        ranks = [replica * size + place for replica in team.working]
+    ballot = torch.zeros(comm.layout.workers, dtype=torch.float64, device=device)
+    ballot[comm.rank] = whole
+    hashes = comm.vote(ballot).tolist()
+    for first in comm.layout.ranks_of(0):
+        ranks = [comm.layout.peers_of(first)[replica] for replica in comm.working]
         (usual, count), *others = Counter(hashes[rank] for rank in ranks).most_common()
         if others:
             odd = [rank for rank in ranks if hashes[rank] != usual]
@@ -41,20 +42,24 @@ def compare_replicas(
 
 
 class Audit:
-    def __init__(self, path: Path, generation: int) -> None:
-        self._path, self._generation = path, generation
+    def __init__(self, path: Path, generation: int, *, notes_samples: bool) -> None:
+        self._path, self._generation, self._notes_samples = path, generation, notes_samples
         self._read: list[tuple[list[int], int]] = []
 
     def _write(self, kind: str, step: int, value: object) -> None:
         with self._path.open("a") as file:
             file.write(f"\n{json.dumps([kind, step, value])}")  # the last may have been torn
 
-    def note_read(self, numbers: Sequence[int], batch: object) -> None:
-        checksum = 0
-        for leaf in compat.tree_leaves(batch):
-            if isinstance(leaf, torch.Tensor):
-                checksum = zlib.crc32(_bytes_of(leaf), checksum)
-        self._read.append((list(numbers), checksum))
+    def note_samples(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+        """Pass the micro-batches on, noting their sample numbers and a CRC of their tensors."""
+        for micro_batch in micro_batches:
+            if self._notes_samples:
+                crc = 0
+                for leaf in compat.tree_leaves(micro_batch.inputs):
+                    if isinstance(leaf, torch.Tensor):
+                        crc = zlib.crc32(_bytes_of(leaf), crc)
+                self._read.append((list(micro_batch.numbers), crc))
+            yield micro_batch
 
     def note_step(self, step: int, loss: float) -> None:
         read, self._read = self._read, []

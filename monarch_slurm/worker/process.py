@@ -87,7 +87,7 @@ class WorkerProcess:
         wait_until_present(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code
         with in_step(1):  # so that a bug in a task is tried only twice
             task = load_task(recipe) if recipe.run.task else CausalLMTask.of(stored, device)
-            self.learner = build_engine(recipe, task, groups, assignment.shares)
+            self.engine = build_engine(recipe, task, groups, assignment.shares)
 
     def _sit_down(self, recipe: Recipe, assignment: Assignment, rank: int) -> None:
         # torch's reading of the variable depends on the cores that it sees, so it comes first.

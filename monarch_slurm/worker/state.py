@@ -1,6 +1,7 @@
 """Restores, saves, snapshots and reports for one worker, in the built-in trainer and in `Loop`."""
 
 import pickle
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -127,6 +128,11 @@ class WorkerState:
                 reply.send(SnapshotKept(seconds_so_far + keeping.result()))
 
         keeping.add_done_callback(answer)
+
+    @property
+    def staged(self) -> threading.Event | None:
+        """Set once the last save or snapshot has its own copy of the state."""
+        return self.saver.copied if self.saver else None
 
     def wait_for_copy(self) -> None:
         """Wait until the last save or snapshot has its own copy of the state."""

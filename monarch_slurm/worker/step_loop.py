@@ -1,63 +1,68 @@
-"""Runs a learner's steps, and reads each one's figures once the next is under way.
+"""Runs the engine's steps, and reads each one's metrics once the next is under way."""
 
-The built-in trainer's steps, as a profile sees them.
-"""
-
+import contextlib
 import math
 import resource
+import threading
 from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.recipe.phases import mixture_starts, sample_numbers_at
+from monarch_slurm.train.metrics import AsyncMetrics, Moment, StepTimes, now, seconds_between
 from monarch_slurm.train.optimizer import learning_rate
 from monarch_slurm.train.step import TrainEngine
-from monarch_slurm.train.timing import AsyncMetrics, Moment, now, seconds_between
 from monarch_slurm.worker.integrity import Audit
 from monarch_slurm.worker.profiling import Tracer
-from monarch_slurm.worker.protocol import STALL, NonFiniteLossError, StepMetrics, StepsDone, in_step
+from monarch_slurm.worker.protocol import (
+    STALL,
+    NonFiniteLossError,
+    RankTimes,
+    StepMetrics,
+    StepsDone,
+    in_step,
+)
 
 _MEMORY = "performance/memory_gib"
 _WEIGHT = "weight"
+_KEPT_TIMES = 100
 
 
 @dataclass(frozen=True)
 class _Unread:
     reading: AsyncMetrics
-    moments: list[Moment]
-    """The step's start, and the two ends of its wait for a copy of the state."""
+    began: Moment
+    times: StepTimes
     stall: float
-    batch: range
     ends_grant: bool
 
 
 class StepLoop:
     def __init__(
         self,
-        learner: TrainEngine,
+        engine: TrainEngine,
         position: Position,
         skipped_steps: Set[int],
         audit: Audit | None,
         report: Callable[[StepsDone], None],
+        tracer: Tracer | None = None,
     ) -> None:
         self.position = position
         """Of the last step that has been read."""
-        self._learner = learner
-        self._recipe = learner.recipe
+        self._engine = engine
+        self._recipe = engine.recipe
         self._first_step = position.step + 1
         self._skipped_steps = skipped_steps
         self._audit = audit
         self._report = report
         self._unread: deque[_Unread] = deque()
         self._unreported: list[StepMetrics] = []
-        if starts := mixture_starts(self._recipe, position.step, position.samples):
-            # The past may be another run's, with other batches than this recipe has.
-            learner.feed.start_mixtures_at(starts | dict(position.mixture_starts))
+        self._tracer = tracer
+        self._rank_times: deque[RankTimes] = deque(maxlen=_KEPT_TIMES)
+        engine.start_at(position)
 
     @property
     def steps_begun(self) -> int:
@@ -70,17 +75,19 @@ class StepLoop:
             self._report(StepsDone(self.position, self._unreported))
         return self.position
 
-    def train(self, last_step: int, wait_for_copy: Callable[[], None]) -> None:
+    def train(self, last_step: int, staged: threading.Event | None = None) -> None:
         """The grant is reported at its end if the device has kept up, and else during the next."""
         while (step := self.steps_begun + 1) <= last_step:
             if step in self._skipped_steps:
                 self.settle()
                 self._advance(StepMetrics(step, 0, {"train/skipped": 1}), step == last_step)
-                self._learner.end_step(step)
+                self._engine.grad_sync.end_step(step)
                 continue
+            # A trace is written after the step's clock has stopped, so it is not training time.
+            traced = self._tracer.step(step) if self._tracer else contextlib.nullcontext()
             try:
-                with in_step(step):
-                    self._start(step, wait_for_copy, step == last_step)
+                with in_step(step), traced:
+                    self._start(step, staged, step == last_step)
             except Exception:
                 self.settle()  # weights that were not finite would be the true cause
                 raise
@@ -98,28 +105,27 @@ class StepLoop:
             self._read()
         return self.position
 
-    def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> None:
-        used = self._unread[-1].batch.stop if self._unread else self.position.samples
-        device, batch = self._learner.device, sample_numbers_at(self._recipe, step, used)
-        moments = [now(device)]
+    def take_typical_times(self) -> RankTimes | None:
+        """This rank's median step since the last call."""
+        steps = sorted(self._rank_times, key=lambda step: step.total)
+        self._rank_times.clear()
+        return steps[(len(steps) - 1) // 2] if steps else None
 
-        def timed_wait() -> None:
-            moments.append(now(device))
-            wait_for_copy()
-            moments.append(now(device))
-
-        figures = self._learner.step(step, batch, timed_wait)
-        named = {f"train/{name}": figure for name, figure in figures.items()}
-        named[_WEIGHT] = self._learner.last_weight
+    def _start(self, step: int, staged: threading.Event | None, ends_grant: bool) -> None:
+        engine, device = self._engine, self._engine.device
+        began, micro_batches = now(device), engine.read(step)
+        if self._audit:
+            micro_batches = self._audit.note_samples(micro_batches)
+        result = engine.step(step, micro_batches, staged)
+        named = {f"train/{name}": metric for name, metric in result.metrics.items()}
+        named[_WEIGHT] = result.weight
         if ends_grant:
             named[_MEMORY] = _peak_gib(device)
         try:
-            self._learner.end_step(step)
+            engine.grad_sync.end_step(step)
         finally:  # the step has been applied, whatever becomes of a synchronisation
-            stall = self._learner.team.take_stall()
-            self._unread.append(
-                _Unread(AsyncMetrics(named, device), moments, stall, batch, ends_grant)
-            )
+            stall, metrics = engine.comm.take_stall(), AsyncMetrics(named, device)
+            self._unread.append(_Unread(metrics, began, result.times, stall, ends_grant))
 
     def _read(self) -> None:
         unread, step = self._unread.popleft(), self.position.step + 1
@@ -133,26 +139,26 @@ class StepLoop:
             self.position = replace(self.position, loss=loss)
         else:  # nothing in the batch counted, and a mean over nothing is not 0
             scalars = {tag: v for tag, v in scalars.items() if not tag.startswith("train/")}
-        began, waited_from, waited_to = unread.moments
-        seconds = seconds_between(began, unread.reading.taken_at)
-        self._learner.stopwatch.read_step()
+        seconds, times = seconds_between(unread.began, unread.reading.taken_at), unread.times
+        if times.samples:
+            self._rank_times.append(RankTimes(times.seconds_by_part(), times.samples))
         scalars |= {STALL: unread.stall} if unread.stall else {}
-        waited = unread.stall + seconds_between(waited_from, waited_to)
+        waited = unread.stall + seconds_between(*times.staging_wait)
         trained = self.position.training_seconds + max(seconds - waited, 0)
         self.position = replace(self.position, training_seconds=trained)
-        rates = self._learner.task._throughput(
-            len(unread.batch) / seconds, self._learner.team.layout.workers
+        rates = self._engine.task.throughput_metrics(
+            len(self._engine.plan.batch(step)) / seconds, self._engine.comm.layout.workers
         )
         scalars |= {f"performance/{name}": rate for name, rate in rates.items()}
         lr = learning_rate(self._recipe.optimizer, step)
-        scalars["train/learning_rate"] = self._learner.state.optimizer.rate(lr)
+        scalars["train/learning_rate"] = self._engine.state.optimizer.rate(lr)
         if self._audit:
             self._audit.note_step(step, loss)
         self._advance(StepMetrics(step, seconds, scalars), unread.ends_grant)
 
     def _advance(self, metrics: StepMetrics, ends_grant: bool) -> None:
         step, before = metrics.step, self.position
-        batch, starts = sample_numbers_at(self._recipe, step, before.samples), before.mixture_starts
+        batch, starts = self._engine.plan.batch(step), before.mixture_starts
         if (phase := self._recipe.phases.get(step)) and phase.mixture:
             starts = (*starts, (step, before.samples))
         self.position = replace(before, step=step, samples=batch.stop, mixture_starts=starts)
@@ -175,15 +181,3 @@ def _peak_gib(device: torch.device) -> torch.Tensor:
     peak = torch.full((), own / 2**30, device=device)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return peak
-
-
-class TracedStepLoop(StepLoop):
-    """A trace is written after the step's clock has stopped, so that is not training time."""
-
-    def __init__(self, tracer: Tracer, *details: Any) -> None:
-        super().__init__(*details)
-        self._tracer = tracer
-
-    def _start(self, step: int, wait_for_copy: Callable[[], None], ends_grant: bool) -> None:
-        with self._tracer.step(step):
-            super()._start(step, wait_for_copy, ends_grant)

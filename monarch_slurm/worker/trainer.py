@@ -17,7 +17,8 @@ from monarch_slurm.checkpoint.snapshots import SnapshotPlan
 from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
 from monarch_slurm.checkpoint.storage import Reader
 from monarch_slurm.errors import InputError
-from monarch_slurm.parallel.grad_sync import PeerFailedError
+from monarch_slurm.parallel.communicator import PeerFailedError
+from monarch_slurm.parallel.grad_sync import ReplicaGradSync
 from monarch_slurm.parallel.parallelize import save_compile_cache
 from monarch_slurm.recipe.parallel_dims import saving_replicas
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -42,7 +43,7 @@ from monarch_slurm.worker.protocol import (
 )
 from monarch_slurm.worker.replica_sync import AbortableCommunicator, copy_state_to_joiners
 from monarch_slurm.worker.state import WorkerState
-from monarch_slurm.worker.step_loop import StepLoop, TracedStepLoop
+from monarch_slurm.worker.step_loop import StepLoop
 
 P = ParamSpec("P")
 
@@ -66,14 +67,14 @@ def _while_in_quorum(
 class _TrainerStateful:
     """The engine's state, as one rank of one generation saves and restores it."""
 
-    def __init__(self, learner: TrainEngine) -> None:
-        self._state, self._team = learner.state, learner.team
-        self._tensors = self._state.to_save(self._team)
+    def __init__(self, engine: TrainEngine) -> None:
+        self._state, self._comm = engine.state, engine.comm
+        self._tensors = self._state.to_save(self._comm)
         self.stage = Stager(self._tensors)
 
     def capture(self) -> Tensors:
         if self._state.optimizer.replaces_tensors:
-            self._tensors = self._state.to_save(self._team)
+            self._tensors = self._state.to_save(self._comm)
             if not self.stage.follow(self._tensors):
                 raise InputError(
                     "run.task: the optimizer's state has changed in shape since its first step, so "
@@ -82,7 +83,7 @@ class _TrainerStateful:
         return self._tensors
 
     def restore(self, reader: Reader) -> None:
-        self._state.load(reader, self._team.replica)
+        self._state.load(reader, self._comm.replica)
 
 
 class Trainer(WorkerActor):
@@ -100,22 +101,25 @@ class Trainer(WorkerActor):
         if worker.spoiled_by:  # its state, and its replica's collectives, are not to be trusted
             raise RuntimeError(f"It had failed at the same time as another: {worker.spoiled_by}")
         worker.adopt_thread()
-        self._learner = learner = worker.learner
+        self._engine = engine = worker.engine
         if orders.muster:
-            learner.team = quorum = AbortableCommunicator(orders.muster, rank, learner.device)
-            register_replica(rank - quorum.place, quorum.progress)
-        learner.stopwatch.restart()
+            assert isinstance(engine.grad_sync, ReplicaGradSync)
+            comm = AbortableCommunicator(orders.muster, rank, engine.device)
+            engine.grad_sync.connect(comm)
+            register_replica(comm.layout.ranks_of(comm.replica)[0], comm.progress)
         self._audit = None
         if orders.is_audited:
-            self._audit = Audit(self._rundir.rank_log(rank, "audit"), orders.generation)
-            if rank % learner.team.layout.tensor == 0:
-                learner.note_read = self._audit.note_read
+            path, leader = (
+                self._rundir.rank_log(rank, "audit"),
+                engine.comm.layout.tensor_leader(rank),
+            )
+            self._audit = Audit(path, orders.generation, notes_samples=rank == leader)
         self._stepper: StepLoop | None = None
         self._tracer = Tracer(rank)
         self._was_traced = False
-        stateful = _TrainerStateful(learner)
+        stateful = _TrainerStateful(engine)
         self._stage = stateful.stage
-        self._state = WorkerState(stateful, learner.team.layout, rank, reports)
+        self._state = WorkerState(stateful, engine.comm.layout, rank, reports)
         self._has_lost_quorum = False
         self._keeps_compiled = self._recipe.train.compile and rank == 0
 
@@ -130,26 +134,24 @@ class Trainer(WorkerActor):
         except Exception as late:
             error = late
         worker.spoiled_by = repr(error) if error else None
-        if isinstance(self._learner.team, AbortableCommunicator):
-            self._learner.team.close()
+        if isinstance(self._engine.comm, AbortableCommunicator):
+            self._engine.comm.close()
         self._state.close()
         vars(self).clear()  # the staging buffers are too large to wait for the garbage collector
         worker.turn.release()
 
     @endpoint
     def worker_info(self) -> WorkerInfo:
-        worker, outer, holdings = self._worker, self._learner.state.outer, None
-        if worker.position and self._learner.team.place == 0:
-            holdings = ReplicaState(
-                worker.position, worker.recent, bool(outer and outer.sync_pending)
-            )
+        worker, engine, holdings = self._worker, self._engine, None
+        if worker.position and engine.comm.rank_in_replica == 0:
+            holdings = ReplicaState(worker.position, worker.recent, engine.grad_sync.sync_pending)
         return WorkerInfo(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
 
     @endpoint
     def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
         """Allocate the staging buffers. Without a plan, this generation keeps no snapshots."""
-        savers = saving_replicas(self._recipe, self._learner.team.layout.replicate)
-        self._state.prepare_to_save(self._stage, self._learner.device, savers, plan)
+        savers = saving_replicas(self._recipe, self._engine.comm.layout.replicate)
+        self._state.prepare_to_save(self._stage, self._engine.device, savers, plan)
 
     @endpoint
     @_while_in_quorum
@@ -158,37 +160,34 @@ class Trainer(WorkerActor):
             self._state.restore(source)
         else:
             with in_step(1):
-                self._learner.initialize()
+                self._engine.initialize()
         self._begin_at(position)
         if position.step:
             self._note_state("restored", position)
         if isinstance(source, Snapshot):
             # No rank may stage a new state while another still reads the old.
-            self._learner.team.vote(torch.zeros(1, device=self._learner.device)).item()
+            self._engine.comm.vote(torch.zeros(1, device=self._engine.device)).item()
 
     @endpoint
     @_while_in_quorum
     def resume_from_peers(self, holdings: ReplicaState, joining: list[int]) -> None:
         """From the state that all replicas but those `joining` hold. These get a copy."""
-        learner = self._learner
-        learner.discard_step()
-        if outer := learner.state.outer:
-            outer.sync_pending = holdings.owes_sync
-        learner.team.working = [n for n in learner.team.working if n not in joining]
+        engine = self._engine
+        assert isinstance(engine.grad_sync, ReplicaGradSync)
+        engine.grad_sync.resume(joining, sync_pending=holdings.owes_sync)
         # A replica that is joining does not know the task's metrics, so another reports them.
-        self._state.reporting_rank = learner.team.layout.ranks_of(learner.team.working[0])[0]
+        self._state.reporting_rank = engine.comm.layout.ranks_of(engine.comm.working[0])[0]
         if joining:
             self._compare()  # or a corrupt state would be copied, and then outvote the sound one
-        copy_state_to_joiners(learner, joining)
+        copy_state_to_joiners(engine, joining)
         self._state.recent.extend(holdings.recent)
         self._begin_at(holdings.position)
-        if outer:
-            outer.synchronize(learner.team)
+        engine.grad_sync.synchronize()
 
     def _begin_at(self, position: Position) -> None:
         skipped = self._orders.skipped_steps
-        self._stepper = TracedStepLoop(
-            self._tracer, self._learner, position, skipped, self._audit, self._state.report
+        self._stepper = StepLoop(
+            self._engine, position, skipped, self._audit, self._state.report, self._tracer
         )
 
     @endpoint
@@ -196,7 +195,7 @@ class Trainer(WorkerActor):
     def train(self, last_step: int) -> None:
         assert self._stepper
         before, every = self._stepper.steps_begun, self._recipe.recovery.compare_every
-        self._stepper.train(last_step, self._state.wait_for_copy)
+        self._stepper.train(last_step, self._state.staged)
         if self._keeps_compiled:
             save_compile_cache(self._rundir.compiled)
             self._keeps_compiled = False
@@ -216,7 +215,7 @@ class Trainer(WorkerActor):
     @endpoint
     def rank_times(self) -> RankTimes | None:
         """None if it was traced since the last call, which slows a rank."""
-        typical = self._learner.stopwatch.take_typical()
+        typical = self._stepper.take_typical_times() if self._stepper else None
         was_traced, self._was_traced = self._was_traced, self._tracer.is_tracing
         return None if was_traced else typical
 
@@ -231,7 +230,7 @@ class Trainer(WorkerActor):
         assert self._stepper
         position, began = self._settle(), time.perf_counter()
         with in_step(position.step):
-            means, texts = self._learner.validate()
+            means, texts = self._engine.validate()
         total = position.training_seconds + time.perf_counter() - began
         position = replace(position, validation_loss=means.get("loss"), training_seconds=total)
         self._stepper.position = position
@@ -256,11 +255,11 @@ class Trainer(WorkerActor):
         self._state.snapshot(reply, position, self._compare(), began)
 
     def _compare(self) -> dict[StatePath, int]:
-        learner = self._learner
-        if not self._recipe.recovery.compare_every or len(learner.team.working) == 1:
+        engine = self._engine
+        if not self._recipe.recovery.compare_every or len(engine.comm.working) == 1:
             return {}
-        return compare_replicas(learner.state.common(), learner.team, learner.device)
+        return compare_replicas(engine.state.common(), engine.comm, engine.device)
 
     def _note_state(self, kind: str, position: Position) -> None:
         if self._audit:
-            self._audit.note_state(kind, position.step, self._learner.state.tensors().values())
+            self._audit.note_state(kind, position.step, self._engine.state.tensors().values())

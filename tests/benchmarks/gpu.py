@@ -108,9 +108,9 @@ class Rank(Actor):
         torch.cuda.set_device(device := torch.device("cuda", rank))
         store = dist.TCPStore("127.0.0.1", port)
         groups = init_mesh(store, ParallelDims(1, workers), rank, device, timedelta(minutes=5))
-        self.learner = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
-        self.learner.initialize()
-        self.stage = Stager(self.learner.state.tensors())
+        self.engine = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
+        self.engine.initialize()
+        self.stage = Stager(self.engine.state.tensors())
         self.saver = Saver(self.stage, rank, device, writes=False)
         self.steps = itertools.count(1)
 
@@ -120,12 +120,12 @@ class Rank(Actor):
 
     @endpoint
     def timed_step(self, *, takes_snapshot):
-        batch = range(self.learner.recipe.train.global_batch)
-        dist.all_reduce(torch.zeros(1, device=self.learner.device))  # so that all start together
+        step = next(self.steps)
+        dist.all_reduce(torch.zeros(1, device=self.engine.device))  # so that all start together
         torch.cuda.synchronize()
         began = time.perf_counter()
         copying = self.saver.save(Path(), SaveRequest(Position())) if takes_snapshot else None
-        self.learner.step(next(self.steps), batch, self.saver.wait_for_copy)
+        self.engine.step(step, self.engine.read(step), self.saver.copied)
         torch.cuda.synchronize()
         if copying:
             copying.result()

@@ -17,8 +17,8 @@ from monarch_slurm.actor.network import serve_store
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.models.causal_lm import CausalLMTask
 from monarch_slurm.parallel.mesh import init_mesh
-from monarch_slurm.parallel.parallelize import build_model
 from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.train.step import build_model
 from monarch_slurm.worker.warm_start import warm_up
 from tests.support.runs import REPOSITORY
 

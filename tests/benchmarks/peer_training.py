@@ -18,7 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from monarch_slurm.actor.host import die_with_parent
 from monarch_slurm.models.hf_import import hf_config, hf_key
 from monarch_slurm.models.llama import Llama
-from monarch_slurm.train.devices import uses_bf16
+from monarch_slurm.parallel.parallelize import uses_bf16
 from monarch_slurm.train.optimizer import learning_rate
 from tests.support.reference import plain_adamw, plain_step, read_run
 

@@ -44,18 +44,18 @@ class Rank(Actor):
         torch.set_num_threads(1)
         store = dist.TCPStore("127.0.0.1", port)
         groups = init_mesh(store, ParallelDims(1, WORKERS), rank, device, timedelta(minutes=5))
-        self.learner = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
-        self.learner.initialize()
-        self.saver = Saver(Stager(self.learner.state.tensors()), rank, device)
-        self.learner.step(1, range(2), self.saver.wait_for_copy)
+        self.engine = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
+        self.engine.initialize()
+        self.saver = Saver(Stager(self.engine.state.tensors()), rank, device)
+        self.engine.step(1, self.engine.read(1), self.saver.copied)
 
     @endpoint
     def parameters(self):
-        return sum(parameter.numel() for parameter in self.learner.model.parameters())
+        return sum(parameter.numel() for parameter in self.engine.model.parameters())
 
     @endpoint
     def synchronous(self, folder):
-        state = {".".join(path): tensor for path, tensor in self.learner.state.tensors().items()}
+        state = {".".join(path): tensor for path, tensor in self.engine.state.tensors().items()}
         dist.barrier()
         began = time.perf_counter()
         dcp.save(state, checkpoint_id=folder)
@@ -79,7 +79,7 @@ class Rank(Actor):
         began = time.perf_counter()
         writing = self.saver.save(folder, SaveRequest(Position())) if folder else None
         for _ in range(4):
-            self.learner.step(1, range(2), self.saver.wait_for_copy)
+            self.engine.step(1, self.engine.read(1), self.saver.copied)
         if writing:
             writing.result()
         return time.perf_counter() - began

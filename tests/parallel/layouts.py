@@ -35,14 +35,13 @@ RANKS, SAVED_STEP = 8, 2
 CPU = torch.device("cpu")
 
 
-def train(learner, steps):
-    size = learner.recipe.train.global_batch
-    figures = [learner.step(n, range((n - 1) * size, n * size), lambda: None) for n in steps]
+def train(engine, steps):
+    figures = [engine.step(n, engine.read(n)).metrics for n in steps]
     return [{name: value.item() for name, value in step.items()} for step in figures]
 
 
-def save(learner, checkpoint):
-    stage = Stager(learner.state.to_save(learner.team))
+def save(engine, checkpoint):
+    stage = Stager(engine.state.to_save(engine.comm))
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
     written = [None] * dist.get_world_size()
     own = storage.write_shard(stage.chunks, copies, checkpoint.partial, dist.get_rank())
@@ -54,10 +53,8 @@ def save(learner, checkpoint):
     dist.barrier()
 
 
-def parts(learner):
-    return {
-        path: local_shard(tensor)[0].clone() for path, tensor in learner.state.tensors().items()
-    }
+def parts(engine):
+    return {path: local_shard(tensor)[0].clone() for path, tensor in engine.state.tensors().items()}
 
 
 def on_all_ranks(is_true):
@@ -65,11 +62,11 @@ def on_all_ranks(is_true):
     return not votes
 
 
-def holds(learner, checkpoint):
+def holds(engine, checkpoint):
     """Whether, having loaded it, it holds what torch's own reader finds there."""
-    learner.state.load(checkpoint.path)
+    engine.state.load(checkpoint.path)
     saved, is_equal = torch.load(checkpoint.path / "whole.pt"), True
-    for path, tensor in learner.state.tensors().items():
+    for path, tensor in engine.state.tensors().items():
         local, offsets = local_shard(tensor)
         place = tuple(slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
         is_equal &= local.equal(reduce(getitem, path, saved)[place]) or not local.numel()
@@ -88,23 +85,23 @@ def serve(rank, folder, cases):
             store.set_timeout(timedelta(minutes=10))
             groups = init_mesh(store, layout, rank, CPU, timedelta(minutes=10))
             stored = StoredRecipe.read(RunDir(folder / name))
-            learner = build_engine(stored.recipe, CausalLMTask.of(stored, CPU), groups)
+            engine = build_engine(stored.recipe, CausalLMTask.of(stored, CPU), groups)
             later, own = range(SAVED_STEP + 1, stored.recipe.train.steps + 1), found[name]
             if turn == "train":
-                learner.initialize()
-                own["steps"] = train(learner, range(1, SAVED_STEP + 1))
-                save(learner, checkpoints[name])
-                learner.validate()  # which must change nothing
-                own["steps"] += train(learner, later)
-                own["validation"], own["texts"] = learner.validate()
-                own["final"] = parts(learner)
+                engine.initialize()
+                own["steps"] = train(engine, range(1, SAVED_STEP + 1))
+                save(engine, checkpoints[name])
+                engine.validate()  # which must change nothing
+                own["steps"] += train(engine, later)
+                own["validation"], own["texts"] = engine.validate()
+                own["final"] = parts(engine)
             else:
                 akin = [other for other in cases if cases[other]["model"] == case["model"]]
-                own["loads"] = {other: holds(learner, checkpoints[other]) for other in akin}
-                learner.state.load(checkpoints[name].path)
-                own["resumed"], final = train(learner, later), own.pop("final")
+                own["loads"] = {other: holds(engine, checkpoints[other]) for other in akin}
+                engine.state.load(checkpoints[name].path)
+                own["resumed"], final = train(engine, later), own.pop("final")
                 own["is_exact"] = on_all_ranks(
-                    all(t.equal(final[p]) for p, t in parts(learner).items())
+                    all(t.equal(final[p]) for p, t in parts(engine).items())
                 )
             dist.barrier()
             dist.destroy_process_group()

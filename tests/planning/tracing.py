@@ -1,4 +1,4 @@
-"""Runs the real learner on fake tensors as rank 0 of a fake world, under torch's memory tracker."""
+"""Runs the real engine on fake tensors as rank 0 of a fake world, under torch's memory tracker."""
 
 import gc
 from dataclasses import replace
@@ -59,9 +59,11 @@ def traced_peak(recipe, layout):
     train = recipe.train
     precision = "bf16" if train.precision == "auto" else train.precision  # as on a GPU
     # A third micro-batch would repeat the second.
-    samples = min(train.global_batch, 2 * micro_batch_of(recipe, layout) * layout.data_parallel)
+    micro_batch = micro_batch_of(recipe, layout)
+    samples = min(train.global_batch, 2 * micro_batch * layout.data_parallel)
+    train = replace(train, precision=precision, global_batch=samples, micro_batch=micro_batch)
     optimizer = replace(recipe.optimizer, schedule_steps=train.steps)
-    recipe = replace(recipe, train=replace(train, precision=precision), optimizer=optimizer)
+    recipe = replace(recipe, train=train, optimizer=optimizer)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.workers)
     gc.disable()  # so that what only the collector frees counts, and counts every time
     try:
@@ -75,11 +77,11 @@ def traced_peak(recipe, layout):
             # Fake weights leave the meta device by a swap, which refuses one with a weak reference.
             # The fake mode keeps those unless an earlier trace has left the shape in its cache.
             with patch("weakref.getweakrefs", return_value=[]):
-                learner = build_engine(recipe, CausalLMTask(recipe, Zeros(recipe)), groups)
+                engine = build_engine(recipe, CausalLMTask(recipe, Zeros(recipe)), groups)
             tracker = TotalTracker()
-            tracker.track_external(*learner.state.tensors().values())
+            tracker.track_external(*engine.state.tensors().values())
             with tracker:
-                learner.step(1, range(samples), lambda: None)
+                engine.step(1, engine.read(1))
         return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
     finally:
         gc.enable()

@@ -19,8 +19,8 @@ from monarch_slurm import Task, compat, load_recipe
 from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import Recipe
 from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.train.dataloader import seed_randomness
 from monarch_slurm.train.optimizer import learning_rate
-from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.step import build_engine
 from monarch_slurm.train.task import load_task
 
@@ -84,14 +84,14 @@ def train_plainly(recipe):
     """The weights and the losses."""
     task, config, size = load_task(recipe), recipe.optimizer, recipe.train.global_batch
     seed_randomness(recipe.run.seed, "model")
-    model, feed, losses, rare_steps = task.model().float(), task._feed(), [], []
+    model, loader, losses, rare_steps = task.model().float(), task.batch_loader(), [], []
     groups = [
         {"params": [p for p in model.parameters() if (p.dim() > 1) == decays], "weight_decay": rate}
         for decays, rate in ((True, config.weight_decay), (False, 0))
     ]
     optimizer = task.optimizer(model) or torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step in range(1, recipe.train.steps + 1):
-        loss = task.loss(model, feed.training(range((step - 1) * size, step * size)))
+        loss = task.loss(model, loader.training(range((step - 1) * size, step * size)))
         loss.backward()
         losses.append(loss.item())
         rare_steps += [step] * (model.layers[0].gain.grad is not None)
@@ -117,12 +117,12 @@ CASES = {
 
 
 def trained(recipe, groups):
-    learner = build_engine(recipe, load_task(recipe), groups)
-    learner.initialize()
+    engine = build_engine(recipe, load_task(recipe), groups)
+    engine.initialize()
     for step in range(1, recipe.train.steps + 1):
-        learner.step(step, range(3 * step - 3, 3 * step), lambda: None)
-        learner.end_step(step)
-    named = learner.model.named_parameters()
+        engine.step(step, engine.read(step))
+        engine.grad_sync.end_step(step)
+    named = engine.model.named_parameters()
     return {name: p.full_tensor() if isinstance(p, DTensor) else p for name, p in named}
 
 

@@ -28,32 +28,33 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def learner_for(monkeypatch):
+def engine_for(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     groups = init_mesh(
         dist.HashStore(), ParallelDims(1, 1), 0, torch.device("cpu"), timedelta(hours=1)
     )
 
     def build(task, *settings):
-        task.recipe = load_recipe(Recipe(), ["optimizer.schedule_steps=12", *settings])
-        learner = build_engine(task.recipe, task, groups)
-        learner.initialize()
-        return learner
+        usual = ["optimizer.schedule_steps=12", "train.global_batch=3"]
+        task.recipe = load_recipe(Recipe(), [*usual, *settings])
+        engine = build_engine(task.recipe, task, groups)
+        engine.initialize()
+        return engine
 
     yield build
     dist.destroy_process_group()
 
 
-def train(learner, steps):
+def train(engine, steps):
     for step in steps:
-        learner.step(step, range(3 * step - 3, 3 * step), lambda: None)
-    return dict(learner.model.named_parameters())
+        engine.step(step, engine.read(step))
+    return dict(engine.model.named_parameters())
 
 
-def saved(learner, folder, leave_out=None):
+def saved(engine, folder, leave_out=None):
     (rundir := RunDir(folder)).create()
     checkpoint = Checkpoint.at(rundir, 1, 1)
-    stage = Stager({p: t for p, t in learner.state.tensors().items() if p[-2:] != leave_out})
+    stage = Stager({p: t for p, t in engine.state.tensors().items() if p[-2:] != leave_out})
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
     shard = storage.write_shard(stage.chunks, copies, checkpoint.partial, 0)
     storage.write_metadata(checkpoint, [shard], Position())
@@ -66,12 +67,12 @@ def experts_with(own):
 
 
 @pytest.mark.parametrize("own", ["none", "sgd", "adam"])
-def test_unused_parameters_of_a_bf16_model_match_fp32_through_a_resume(learner_for, tmp_path, own):
+def test_unused_parameters_of_a_bf16_model_match_fp32_through_a_resume(engine_for, tmp_path, own):
     settings = [*experts.SETTINGS, f"task.own={own}"]
-    first, second = (learner_for(experts_with(own), *settings) for _ in range(2))
+    first, second = (engine_for(experts_with(own), *settings) for _ in range(2))
     train(first, [1])  # before the rare parameters' first gradient
     second.state.load(saved(first, tmp_path))
-    straight, resumed = (train(learner, range(2, 13)) for learner in (first, second))
+    straight, resumed = (train(engine, range(2, 13)) for engine in (first, second))
     torch.testing.assert_close(straight, experts.train_plainly(first.recipe)[0])
     torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
 
@@ -82,18 +83,18 @@ def test_they_match_at_every_layout(tmp_path):
     assert {path.stem for path in tmp_path.glob("*.passed")} == experts.CASES.keys()
 
 
-def test_a_checkpoint_from_before_the_flags_keeps_its_optimizer_state(learner_for, tmp_path):
-    first, second = (learner_for(experts_with("adam"), *experts.SETTINGS) for _ in range(2))
+def test_a_checkpoint_from_before_the_flags_keeps_its_optimizer_state(engine_for, tmp_path):
+    first, second = (engine_for(experts_with("adam"), *experts.SETTINGS) for _ in range(2))
     train(first, range(1, 7))
     second.state.load(saved(first, tmp_path, leave_out=NEVER_UPDATED))
     torch.testing.assert_close(*(train(each, range(7, 13)) for each in (first, second)))
 
 
-def test_a_parameter_that_is_unfrozen_later_is_refused(learner_for):
-    learner = learner_for(experts_with("none"), *experts.SETTINGS)
-    learner.model.layers[0].frozen.requires_grad_(True)
+def test_a_parameter_that_is_unfrozen_later_is_refused(engine_for):
+    engine = engine_for(experts_with("none"), *experts.SETTINGS)
+    engine.model.layers[0].frozen.requires_grad_(True)
     with pytest.raises(InputError, match=r"layers\.0\.frozen\.weight was frozen"):
-        train(learner, [1])
+        train(engine, [1])
 
 
 class HalfPrecision(Task):
@@ -114,9 +115,9 @@ class HalfPrecision(Task):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_16_bit_model_takes_16_bit_inputs_and_keeps_small_updates(learner_for, dtype):
+def test_a_16_bit_model_takes_16_bit_inputs_and_keeps_small_updates(engine_for, dtype):
     flat = ["optimizer.warmup_steps=0", "optimizer.final_lr_fraction=1", "optimizer.lr=1e-5"]
-    learner = learner_for(task := HalfPrecision(dtype), *flat)
+    engine = engine_for(task := HalfPrecision(dtype), *flat)
     plain = task.model().float()
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-5, (0.9, 0.95), weight_decay=0.1)
     for _ in range(3):
@@ -124,8 +125,8 @@ def test_a_16_bit_model_takes_16_bit_inputs_and_keeps_small_updates(learner_for,
             task.loss(plain, task.dataset()[:3]).backward()
         optimizer.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(train(learner, (1, 2, 3))["weight"], plain.weight, atol=1e-6, rtol=0)
-    assert {tensor.dtype for tensor in learner.state.optimizer.state().values()} == {torch.float32}
+    torch.testing.assert_close(train(engine, (1, 2, 3))["weight"], plain.weight, atol=1e-6, rtol=0)
+    assert {tensor.dtype for tensor in engine.state.optimizer.state().values()} == {torch.float32}
 
 
 class Normed(Task):
@@ -148,15 +149,15 @@ class Normed(Task):
 
 
 @pytest.mark.parametrize("mode", ["full", "selective"])
-def test_recomputation_updates_buffers_once_and_gives_the_same_gradients(learner_for, mode):
-    learner = learner_for(Normed(), f"train.activation_checkpointing={mode}")
-    plain = copy.deepcopy(learner_for(Normed()).model)
-    learner.task.loss(plain, learner.feed.training(range(5))).backward()
-    figures = learner.step(1, range(5), lambda: None)
+def test_recomputation_updates_buffers_once_and_gives_the_same_gradients(engine_for, mode):
+    engine = engine_for(Normed(), f"train.activation_checkpointing={mode}", "train.global_batch=5")
+    plain = copy.deepcopy(engine_for(Normed()).model)
+    engine.task.loss(plain, engine.loader.training(range(5))).backward()
+    figures = engine.step(1, engine.read(1)).metrics
     norm = nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
     torch.testing.assert_close(figures["grad_norm"], norm)
-    torch.testing.assert_close(dict(learner.model.named_buffers()), dict(plain.named_buffers()))
-    assert learner.model[1].num_batches_tracked == 1
+    torch.testing.assert_close(dict(engine.model.named_buffers()), dict(plain.named_buffers()))
+    assert engine.model[1].num_batches_tracked == 1
 
 
 def adamw(weights, lr=0.02, second_lr=None, weight_decay=0.01, **more):
@@ -182,16 +183,16 @@ def adamw(weights, lr=0.02, second_lr=None, weight_decay=0.01, **more):
         ),
     ],
 )
-def test_optimizer_keys_reach_a_tasks_own_optimizer(learner_for, make, settings, expected):
+def test_optimizer_keys_reach_a_tasks_own_optimizer(engine_for, make, settings, expected):
     flat = ["optimizer.warmup_steps=0", "optimizer.final_lr_fraction=1"]
-    learner = learner_for(Normed(make), *flat, "optimizer.max_grad_norm=null", *settings.split())
-    plain = copy.deepcopy(learner.model)
+    engine = engine_for(Normed(make), *flat, "optimizer.max_grad_norm=null", *settings.split())
+    plain = copy.deepcopy(engine.model)
     optimizer = adamw([*plain.parameters()], **expected)
     for step in (1, 2, 3):
-        learner.task.loss(plain, learner.feed.training(range(3 * step - 3, 3 * step))).backward()
+        engine.task.loss(plain, engine.loader.training(range(3 * step - 3, 3 * step))).backward()
         optimizer.step()
         optimizer.zero_grad()
-    ours = train(learner, (1, 2, 3))
+    ours = train(engine, (1, 2, 3))
     # A bias before batch norm has only rounding errors as its gradient, and Adam magnifies those.
     for name, weight in plain.named_parameters():
         assert name == "0.bias" or torch.allclose(ours[name], weight, atol=1e-5), name
@@ -206,14 +207,14 @@ def test_optimizer_keys_reach_a_tasks_own_optimizer(learner_for, make, settings,
         (lambda w, _: adamw(w, 8 * 3e-4), "optimizer.lr=3e-4", "gives its AdamW 0.0024"),
     ],
 )
-def test_optimizer_keys_that_cannot_apply_are_refused(learner_for, make, setting, message):
+def test_optimizer_keys_that_cannot_apply_are_refused(engine_for, make, setting, message):
     with pytest.raises(InputError, match=message):
-        learner_for(Normed(make), setting)
+        engine_for(Normed(make), setting)
 
 
-def test_an_optimizer_key_wins_over_the_checkpoints_value(learner_for, tmp_path):
+def test_an_optimizer_key_wins_over_the_checkpoints_value(engine_for, tmp_path):
     task = Normed(lambda weights, config: adamw(weights, weight_decay=config.weight_decay))
-    train(first := learner_for(task), [1])
-    second = learner_for(task, "optimizer.weight_decay=0.5")
+    train(first := engine_for(task), [1])
+    second = engine_for(task, "optimizer.weight_decay=0.5")
     second.state.load(saved(first, tmp_path))
     assert second.state.optimizer.state()["param_group 0", "weight_decay"] == 0.5

@@ -14,15 +14,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from monarch_slurm import load_recipe
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.models.causal_lm import CausalLMTask, flops_per_token
-from monarch_slurm.models.llama import Llama
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.models.llama import Llama, flops_per_token
 from monarch_slurm.models.loss import IGNORED, summed_loss
 from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import ModelSection
 from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.train.metrics import AsyncMetrics
 from monarch_slurm.train.step import build_engine
 from monarch_slurm.train.task import load_task
-from monarch_slurm.train.timing import AsyncMetrics
 from monarch_slurm.worker.protocol import NonFiniteLossError
 from monarch_slurm.worker.step_loop import StepLoop
 from tests.support.reference import train_plainly
@@ -43,7 +43,7 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.fixture
-def learner_for(tmp_path, monkeypatch):
+def engine_for(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     groups = init_mesh(dist.HashStore(), ParallelDims(1, 1), 0, CPU, timedelta(minutes=1))
 
@@ -53,10 +53,10 @@ def learner_for(tmp_path, monkeypatch):
         launch.claim()  # writes the checksums of the data
         recipe = launch.stored.recipe
         task = load_task(recipe) if recipe.run.task else CausalLMTask.of(launch.stored, CPU)
-        learner = build_engine(recipe, task, groups)
+        engine = build_engine(recipe, task, groups)
         if is_fresh:
-            learner.initialize()
-        return learner
+            engine.initialize()
+        return engine
 
     yield build
     dist.destroy_process_group()
@@ -84,14 +84,14 @@ def test_masked_documents_are_read_as_if_alone():
     assert not torch.allclose(model(tokens), apart, atol=1e-3)
 
 
-def test_the_loss_is_the_mean_over_the_counted_tokens_of_the_whole_batch(learner_for):
-    learner = learner_for("train.micro_batch=2", "train.global_batch=6")
-    samples, plain = learner.task.samples, copy.deepcopy(learner.model)
+def test_the_loss_is_the_mean_over_the_counted_tokens_of_the_whole_batch(engine_for):
+    engine = engine_for("train.micro_batch=2", "train.global_batch=6")
+    samples, plain = engine.task.samples, copy.deepcopy(engine.model)
     read, counted = samples.training, torch.arange(16) < torch.tensor([0, 0, 1, 3, 9, 16])[:, None]
     samples.training = lambda numbers: read(numbers)._replace(
         counted=counted[list(numbers)].numpy()
     )
-    figures = learner.step(1, range(6), lambda: None)
+    figures = engine.step(1, engine.read(1)).metrics
     tokens = torch.from_numpy(read(range(6)).tokens)
     loss = functional.cross_entropy(plain(tokens[:, :-1])[counted], tokens[:, 1:][counted])
     norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, plain.parameters()))
@@ -99,54 +99,54 @@ def test_the_loss_is_the_mean_over_the_counted_tokens_of_the_whole_batch(learner
 
 
 @pytest.mark.slow
-def test_recomputation_repeats_all_matrix_products_or_none(learner_for):
+def test_recomputation_repeats_all_matrix_products_or_none(engine_for):
     counts = {}
     for mode in ("none", "selective", "full"):
-        learner = learner_for(f"train.activation_checkpointing={mode}")
+        engine = engine_for(f"train.activation_checkpointing={mode}", "train.global_batch=2")
         with Operations() as operations:
-            learner.step(1, range(2), lambda: None)
+            engine.step(1, engine.read(1))
         names = [name for name, _ in operations.seen]
         counts[mode] = (names.count("aten.mm.default"), names.count("aten.silu.default"))
     assert counts["selective"] == (counts["none"][0], 2 * counts["none"][1])
     assert counts["full"][0] > counts["none"][0]
 
 
-def test_a_task_built_on_meta_with_a_counting_optimizer_resumes_exactly(learner_for):
+def test_a_task_built_on_meta_with_a_counting_optimizer_resumes_exactly(engine_for):
     settings = [f"run.task={REPOSITORY}/tests/train/awkward.py:OnMeta", "train.micro_batch=1"]
     settings += ["train.activation_checkpointing=selective"]
-    first, second = learner_for(*settings), learner_for(*settings, is_fresh=False)
-    first.step(1, range(24), lambda: None)
+    first, second = engine_for(*settings), engine_for(*settings, is_fresh=False)
+    first.step(1, first.read(1))
     assert first.state.optimizer.state()["param_group 0", "count"] == 1
     second.state.restore(
         lambda own: [own[p].data.copy_(t) for p, t in first.state.tensors().items()]
     )
     for step in (2, 3):
-        figures = [learner.step(step, range(24), lambda: None) for learner in (first, second)]
+        figures = [engine.step(step, engine.read(step)).metrics for engine in (first, second)]
         assert figures[0] == figures[1]  # and so no NaN
 
     (copied := copy.deepcopy(first.model))[0].weight.data.zero_()
     assert not copied(torch.ones(6)).equal(first.model(torch.ones(6)))
 
 
-def test_a_slow_device_is_read_once_a_step_and_a_step_late(learner_for, monkeypatch):
-    learner, story, reports = learner_for(), [], []
-    step, read = learner.step, AsyncMetrics.read
-    learner.step = lambda number, *rest: story.append(number) or step(number, *rest)
+def test_a_slow_device_is_read_once_a_step_and_a_step_late(engine_for, monkeypatch):
+    engine, story, reports = engine_for(), [], []
+    step, read = engine.step, AsyncMetrics.read
+    engine.step = lambda number, *rest: story.append(number) or step(number, *rest)
     monkeypatch.setattr(AsyncMetrics, "is_ready", lambda _: False)
     monkeypatch.setattr(AsyncMetrics, "read", lambda self: story.append("read") or read(self))
-    stepper = StepLoop(learner, Position(), {6}, None, reports.append)
+    loop = StepLoop(engine, Position(), {6}, None, reports.append)
     with Operations() as operations:
         for last in (1, 3, 4, 7):
-            stepper.train(last, lambda: None)
+            loop.train(last)
     assert story == [1, "read", 2, 3, "read", 4, "read", 5, "read", "read", 7]
     assert "aten._local_scalar_dense.default" not in dict(operations.seen)
-    assert (stepper.settle().step, stepper.position.samples) == (7, 7 * 24)
+    assert (loop.settle().step, loop.position.samples) == (7, 7 * 24)
     assert [[s.step for s in report.steps] for report in reports] == [[1], [2, 3], [4], [5, 6, 7]]
 
-    learner.model.norm.weight.data.fill_(torch.nan)
-    stepper.train(8, lambda: None)
+    engine.model.norm.weight.data.fill_(torch.nan)
+    loop.train(8)
     with pytest.raises(NonFiniteLossError, match="Step 8"):
-        stepper.settle()  # as before every save
+        loop.settle()  # as before every save
 
 
 def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():
@@ -157,9 +157,9 @@ def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():
         Llama(config)(tokens).sum().backward()
     assert counter.get_total_flops() == 16 * flops_per_token(config)
     task = CausalLMTask(load_recipe(SMALL), None)
-    assert "mfu" not in task._throughput(1, 2)
+    assert "mfu" not in task.throughput_metrics(1, 2)
     task.peak_flops = 16 * flops_per_token(task.recipe.model)
-    assert task._throughput(1, 2)["mfu"] == 0.5
+    assert task.throughput_metrics(1, 2)["mfu"] == 0.5
 
 
 @pytest.mark.slow

@@ -6,9 +6,8 @@ import torch
 
 from monarch_slurm import InputError, load_recipe
 from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.train.dataloader import DatasetLoader
+from monarch_slurm.train.dataloader import DatasetLoader, seed_randomness
 from monarch_slurm.train.optimizer import learning_rate
-from monarch_slurm.train.seeding import seed_randomness
 from monarch_slurm.train.task import load_task
 from tests.support.runs import REPOSITORY, SMALL, Experiment
 
@@ -43,11 +42,11 @@ def test_dropout_and_batch_norm_recover_exactly_from_memory_and_from_disk(tmp_pa
 def train_plainly(recipe):
     task = load_task(recipe)
     seed_randomness(recipe.run.seed, "model")
-    model, feed, size = task.model(), task._feed(), recipe.train.global_batch
+    model, loader, size = task.model(), task.batch_loader(), recipe.train.global_batch
     optimizer, state, losses = task.optimizer(model), task.state(model), []
     for step in range(1, recipe.train.steps + 1):
         losses.append(
-            task.loss(model, feed.training(range((step - 1) * size, step * size)))["loss"]
+            task.loss(model, loader.training(range((step - 1) * size, step * size)))["loss"]
         )
         losses[-1].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -103,10 +102,10 @@ def test_mistakes_are_refused_before_the_start(tmp_path, settings, message):
 
 def test_an_epoch_visits_each_sample_once_and_none_that_is_held_out():
     recipe = load_recipe(SMALL, ["data.validation_fraction=0.2"])
-    feed = DatasetLoader(recipe, range(25), None, list)
-    first, second = feed.training(range(20)), feed.training(range(20, 40))
+    loader = DatasetLoader(recipe, range(25), None, list)
+    first, second = loader.training(range(20)), loader.training(range(20, 40))
     assert sorted(first) == sorted(second) == list(range(20)) and first != second
-    assert feed.validation(range(feed.validation_count)) == list(range(20, 25))
+    assert loader.validation(range(loader.validation_count)) == list(range(20, 25))
     with pytest.raises(InputError, match="not a loader or a stream"):
         DatasetLoader(recipe, iter(range(9)), None, list)
 

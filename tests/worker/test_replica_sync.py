@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from monarch_slurm.parallel.grad_sync import PeerFailedError
+from monarch_slurm.parallel.communicator import PeerFailedError
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker import replica_sync
 from monarch_slurm.worker.protocol import ReplicaRendezvous
@@ -41,14 +41,13 @@ def rank(monkeypatch):
     """Rank 0 in generation 1. It notes how far the votes were settled whenever it aborts."""
     record, group, aborts = replica_sync.VoteLog(), Group(), []
     monkeypatch.setattr(replica_sync, "VOTE_LOG", record)
-    monkeypatch.setattr(replica_sync, "VOTE_LOG", record)
     monkeypatch.setattr(AbortableGroups, "connect", lambda self, *_: self.groups.update(all=group))
-    monkeypatch.setattr(AbortableGroups, "abandon", lambda _: aborts.append(record.settled_below))
-    team = AbortableCommunicator(
+    monkeypatch.setattr(AbortableGroups, "abort", lambda _: aborts.append(record.settled_below))
+    comm = AbortableCommunicator(
         ReplicaRendezvous(1, ParallelDims(RANKS, 1), ("", 0), 0), 0, torch.device("cpu")
     )
     with ThreadPoolExecutor(1) as step:
-        yield SimpleNamespace(team=team, group=group, record=record, aborts=aborts, step=step)
+        yield SimpleNamespace(comm=comm, group=group, record=record, aborts=aborts, step=step)
         group.may_complete.set()
         replica_sync.halt_votes(9)
         replica_sync.settle_votes(9, None)
@@ -60,7 +59,7 @@ def is_waiting(record):
 
 def test_a_whole_vote_gives_the_sums_in_the_callers_dtype(rank):
     for dtype in (torch.float32, torch.float64, torch.bfloat16) * 100:
-        sums = rank.team.vote(torch.tensor([1.0, 2.0], dtype=dtype))
+        sums = rank.comm.vote(torch.tensor([1.0, 2.0], dtype=dtype))
         assert (sums.tolist(), sums.dtype) == ([3, 6], dtype)
     assert rank.record.last == ((1, 300), [3, 6])
 
@@ -69,15 +68,15 @@ def test_a_whole_vote_gives_the_sums_in_the_callers_dtype(rank):
 def test_a_vote_that_completes_with_garbage_is_neither_applied_nor_passed_on(rank, garbage):
     earlier = []
     rank.group.from_peers = lambda own: earlier.append(own * 2) or own * 2
-    rank.team.vote(torch.ones(4))
+    rank.comm.vote(torch.ones(4))
     rank.group.from_peers = {
         "one rank is missing": lambda own: own,
         "one sum is short": lambda own: torch.cat([own[:1], own[1:] * 2]),
         "the last vote's": lambda own: earlier[0],
     }[garbage]
-    voting = rank.step.submit(rank.team.vote, torch.full((4,), 5.0))
+    voting = rank.step.submit(rank.comm.vote, torch.full((4,), 5.0))
     wait_until(
-        lambda: voting.done() or (rank.team._courier._last.done() and is_waiting(rank.record))
+        lambda: voting.done() or (rank.comm._groups._last.done() and is_waiting(rank.record))
     )
     assert replica_sync.halt_votes(2) == (1, 1)
     replica_sync.settle_votes(2, None)
@@ -87,7 +86,7 @@ def test_a_vote_that_completes_with_garbage_is_neither_applied_nor_passed_on(ran
 
 def test_garbage_gives_way_to_the_vote_that_another_rank_completed(rank):
     rank.group.from_peers = lambda own: own
-    voting = rank.step.submit(rank.team.vote, torch.ones(1))
+    voting = rank.step.submit(rank.comm.vote, torch.ones(1))
     wait_until(lambda: voting.done() or (rank.group.entered.is_set() and is_waiting(rank.record)))
     replica_sync.halt_votes(2)
     replica_sync.settle_votes(2, replica_sync.Vote((1, 1), [3.0]))
@@ -95,16 +94,16 @@ def test_garbage_gives_way_to_the_vote_that_another_rank_completed(rank):
 
 
 def test_garbage_is_an_error_if_the_controller_sees_no_failure(rank, monkeypatch):
-    monkeypatch.setattr(replica_sync, "_VERDICT_SECONDS", 0)
+    monkeypatch.setattr(replica_sync, "_HALT_WAIT_SECONDS", 0)
     rank.group.from_peers = lambda own: own
     with pytest.raises(RuntimeError, match="not all 3 ranks"):
-        rank.team.vote(torch.ones(1))
+        rank.comm.vote(torch.ones(1))
 
 
-@pytest.mark.parametrize("collective", ["vote", "add_up"])
+@pytest.mark.parametrize("collective", ["vote", "all_reduce"])
 def test_a_halted_rank_aborts_only_once_all_ranks_are_halted(rank, collective):
     rank.group.may_complete.clear()
-    waiting = rank.step.submit(getattr(rank.team, collective), torch.ones(1))
+    waiting = rank.step.submit(getattr(rank.comm, collective), torch.ones(1))
     rank.group.entered.wait()
     replica_sync.halt_votes(2)
     wait_until(lambda: rank.aborts or is_waiting(rank.record))
@@ -117,8 +116,8 @@ def test_a_halted_rank_aborts_only_once_all_ranks_are_halted(rank, collective):
 def test_closing_does_not_abort_a_copy_that_a_joining_rank_may_still_accept(rank):
     rank.group.may_complete.clear()
     rank.group.send = lambda tensors, *_: SimpleNamespace(wait=rank.group.may_complete.wait)
-    rank.team.donate([torch.ones(1)], 1)
-    rank.team.close()
+    rank.comm.send_state([torch.ones(1)], 1)
+    rank.comm.close()
     replica_sync.halt_votes(2)
     assert rank.aborts == []
     replica_sync.settle_votes(2, None)
@@ -126,22 +125,22 @@ def test_closing_does_not_abort_a_copy_that_a_joining_rank_may_still_accept(rank
 
 
 def test_closing_with_nothing_in_flight_frees_the_groups_at_once(rank):
-    rank.team.vote(torch.ones(1))
-    rank.team.close()
+    rank.comm.vote(torch.ones(1))
+    rank.comm.close()
     assert rank.aborts == [0]
 
 
-def test_a_vote_counts_as_started_only_once_the_courier_has_got_to_it(rank):
-    """The courier waits for the device, so this is how a stuck GPU shows between replicas."""
+def test_a_vote_counts_as_started_only_once_the_collective_thread_has_got_to_it(rank):
+    """That thread waits for the device, so this is how a stuck GPU shows between replicas."""
 
     def counts():
-        votes = next(own for group, own in rank.team.progress().items() if "votes" in group.name)
+        votes = next(own for group, own in rank.comm.progress().items() if "votes" in group.name)
         return votes.enqueued, votes.started, votes.completed
 
     device_is_ready = threading.Event()
     rank.group.may_complete.clear()
-    rank.team._courier.submit(lambda: device_is_ready.wait(60))
-    voting = rank.step.submit(rank.team.vote, torch.ones(1))
+    rank.comm._groups.submit(lambda: device_is_ready.wait(60))
+    voting = rank.step.submit(rank.comm.vote, torch.ones(1))
     wait_until(lambda: is_waiting(rank.record))
     assert counts() == (1, 0, 0)
     device_is_ready.set()

@@ -49,28 +49,28 @@ def plant_replica_faults(folder, plan):
 
     def start_step(engine, step):
         nonlocal noted_step, is_data_slow
-        team, model = engine.team, engine.model
-        if [team.rank, step] == plan.get("flip_at") and once("flipped"):
+        comm, model = engine.comm, engine.model
+        if [comm.rank, step] == plan.get("flip_at") and once("flipped"):
             compat.local_tensor(model.norm.weight).detach().view(torch.int32)[0] ^= 1 << 20
-        if step == plan.get("all_raise_at") and once(f"raised-{team.rank}"):
+        if step == plan.get("all_raise_at") and once(f"raised-{comm.rank}"):
             raise OSError("a passing error")
         rank, part = plan.get("slow", {}).get(str(generation()), (None, None))
-        if rank == team.rank and once(f"slowed-{part}"):
+        if rank == comm.rank and once(f"slowed-{part}"):
             if part == "data":
                 is_data_slow = True
             else:
                 model.layers[0].mlp.register_full_backward_hook(lambda *_: time.sleep(0.1))
-        if [team.rank, step] == plan.get("die_in_sum") and once("died-in-sum"):
-            armed["die_in_sum"] = team
+        if [comm.rank, step] == plan.get("die_in_sum") and once("died-in-sum"):
+            armed["die_in_sum"] = comm
         victim, due = plan.get("die_in_vote", (None, None))
-        is_due = due == generation() and len(team.working) == team.layout.replicate
-        if is_due and team.rank in (0, victim):
-            armed["die_in_vote" if team.rank else "miss_vote"] = team
+        is_due = due == generation() and len(comm.working) == comm.layout.replicate
+        if is_due and comm.rank in (0, victim):
+            armed["die_in_vote" if comm.rank else "miss_vote"] = comm
         if engine.recipe.has_separate_replicas and not engine.recipe.is_diloco:
             weights = b"".join(
                 compat.local_tensor(p).detach().cpu().numpy().tobytes() for p in model.parameters()
             )
-            note(step, "weights", [team.place, hashlib.sha256(weights).hexdigest()])
+            note(step, "weights", [comm.rank_in_replica, hashlib.sha256(weights).hexdigest()])
             noted_step = step
 
     def read_samples(numbers):
@@ -79,32 +79,32 @@ def plant_replica_faults(folder, plan):
         if noted_step:
             note(noted_step, "samples", list(numbers))
 
-    def die_in_sum(team, group, flat):
+    def die_in_sum(comm, group, flat):
         """Its peers are in the sum by then, and have had a moment of its data."""
-        if armed.get("die_in_sum") is team:
+        if armed.get("die_in_sum") is comm:
             time.sleep(0.5)
             group.allreduce([flat])
             die()
 
-    def miss_vote(team):
-        if armed.get("miss_vote") is team:
+    def miss_vote(comm):
+        if armed.get("miss_vote") is comm:
             time.sleep(1000)
 
-    def die_in_vote(team):
-        if armed.get("die_in_vote") is team:
+    def die_in_vote(comm):
+        if armed.get("die_in_vote") is comm:
             time.sleep(1)  # for the others to get ahead of rank 0
             die()
 
-    def split_transfer(team, buckets):
+    def split_transfer(comm, buckets):
         """A small model's state fits one bucket, which would leave no middle to die in."""
         if "die_donating" in plan:
             tensors = [tensor for bucket in buckets for tensor in bucket]
             buckets[:] = tensors[:5], tensors[5:]
-        if generation() == plan.get("die_donating") and team.place == 0:
-            armed["die_donating"] = team
+        if generation() == plan.get("die_donating") and comm.rank_in_replica == 0:
+            armed["die_donating"] = comm
 
-    def die_donating(team):
-        if armed.get("die_donating") is team:
+    def die_donating(comm):
+        if armed.get("die_donating") is comm:
             die()
 
     def stay_in_collective(condition):

@@ -52,7 +52,7 @@ def plant_faults(folder):
     from monarch_slurm.fault_points import FaultPoint, plant
 
     def start_step(engine, number):
-        rank = engine.team.rank
+        rank = engine.comm.rank
         if number == plan.get("hold_at"):
             hold()
         if number in plan.get("pause_at", ()):

@@ -19,7 +19,7 @@ def count_synchronizations(folder, item_at):
     def start_step(engine, step):
         nonlocal read_count, counted
         if read_count:
-            with (folder / f"synchronizations-{engine.team.rank}").open("a") as log:
+            with (folder / f"synchronizations-{engine.comm.rank}").open("a") as log:
                 log.write(json.dumps([step - 1, read_count() - counted]) + "\n")
         read_count = read_count or start_counting()
         counted = read_count()

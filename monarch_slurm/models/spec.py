@@ -1,0 +1,31 @@
+"""What the built-in trainer needs to know about a family of language models."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from monarch_slurm.recipe.schema import ModelSection
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """One family of causal language models. `causal_lm.MODEL_SPECS` lists them by `model.name`."""
+
+    build: Callable[[ModelSection], nn.Module]
+    """Make the model, on the meta device. Its `forward` takes what `Llama.forward` takes."""
+    blocks: Callable[[Any], Sequence[nn.Module]]
+    """The model's modules that are recomputed, compiled and sharded one by one."""
+    tensor_parallel_plan: Callable[[ModelSection], dict[str, ParallelStyle]]
+    initialize: Callable[[Any, int], None]
+    """Give the sharded model its first weights, from a seed."""
+    load_pretrained: Callable[[Any, Path], None]
+    """Give the sharded model the weights in a Hugging Face folder."""
+    hf_key: Callable[[str], str]
+    """A parameter's name in an exported model."""
+    hf_config: Callable[[ModelSection], dict[str, Any]]
+    """The architecture's fields in an exported config.json."""
+    flops_per_token: Callable[[ModelSection], int]

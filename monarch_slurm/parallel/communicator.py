@@ -1,0 +1,85 @@
+"""The collectives that cross replicas, and the buckets in which tensors go through them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from monarch_slurm import compat
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+
+_BUCKET_BYTES = 64 * 1024 * 1024
+
+
+class PeerFailedError(Exception):
+    """Another replica has failed. All surviving ranks raise this at the same point of a step."""
+
+
+class Communicator:
+    """Reaches the other replicas through the default process group, so all fail together.
+
+    Replicas that must outlive each other use an `AbortableCommunicator` instead.
+    """
+
+    def __init__(self, layout: ParallelDims, rank: int, peers: DeviceMesh | None = None) -> None:
+        self.layout, self.rank = layout, rank
+        """Both count only the replicas that are present."""
+        self.replica, self.rank_in_replica = layout.replica_of(rank), layout.rank_in_replica(rank)
+        self._peers = peers
+        self.set_joining(())
+
+    def set_joining(self, joining: Sequence[int]) -> None:
+        """Set `working` to the replicas that get samples, which are all but those just joining."""
+        self.working = [n for n in range(self.layout.replicate) if n not in joining]
+
+    def all_reduce(self, flat: Tensor) -> None:
+        """Sum in place over the ranks that hold this shard in each replica. A vote must follow."""
+        if self._peers:
+            dist.all_reduce(flat, group=self._peers.get_group())
+
+    def vote(self, flat: Tensor) -> Tensor:
+        """Sum over all ranks, as a commit point: either all survivors get the sum, or none does."""
+        dist.all_reduce(flat)
+        return flat
+
+    def take_stall(self) -> float:
+        """The seconds for which the last step waited for replicas to join."""
+        return 0.0
+
+
+def all_reduce_buckets(all_reduce: Callable[[Tensor], object], tensors: list[Tensor]) -> None:
+    """Sum the tensors in place, in buckets whose order is fixed.
+
+    torch's DDP reorders its buckets after the first step, which changes the rounding on a resume.
+    """
+    for bucket in buckets(tensors):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
+            all_reduce(bucket[0].view(-1))
+            continue
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
+        all_reduce(flat)
+        compat.foreach_copy_(bucket, split_like(flat, bucket))
+
+
+def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Split a concatenation of flattened tensors into views with the shapes of those tensors."""
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Group small tensors to send together. A large one is not worth copying, and goes alone."""
+    bucket, size = [], 0
+    for tensor in tensors:
+        if tensor.nbytes >= _BUCKET_BYTES // 8:
+            yield [tensor]
+            continue
+        bucket.append(tensor)
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket
