@@ -85,7 +85,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
 def test_every_function_is_tested_here():
     functions = inspect.getmembers(compat, inspect.isfunction)
     public = {name for name, f in functions if f.__module__ == compat.__name__ and name[0] != "_"}
-    here = Path(__file__).read_text() + (REPOSITORY / "tests/unit/unused_parameters.py").read_text()
+    here = Path(__file__).read_text() + (REPOSITORY / "tests/support/unused_parameters.py").read_text()
     assert public - set(re.findall(r"compat\.(\w+)", here)) == set()
 
 
@@ -180,7 +180,7 @@ def test_fsdp_calls_each_wrapped_method(four_ranks):
 
 @pytest.mark.slow
 def test_ranks_that_use_different_parameters_get_the_gradients_of_one_process(tmp_path):
-    command = [sys.executable, "-m", "tests.unit.unused_parameters", tmp_path]
+    command = [sys.executable, "-m", "tests.support.unused_parameters", tmp_path]
     subprocess.run(command, cwd=REPOSITORY, check=True, timeout=300)
     sharded, plain = json.loads((tmp_path / "gradients.json").read_text())
     assert sharded == plain == {"first": [1] * 4, "second": [2] * 4, "frozen": None}
