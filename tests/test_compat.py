@@ -85,7 +85,9 @@ def test_no_other_module_uses_a_private_name_of_torch():
 def test_every_function_is_tested_here():
     functions = inspect.getmembers(compat, inspect.isfunction)
     public = {name for name, f in functions if f.__module__ == compat.__name__ and name[0] != "_"}
-    here = Path(__file__).read_text() + (REPOSITORY / "tests/support/unused_parameters.py").read_text()
+    here = (
+        Path(__file__).read_text() + (REPOSITORY / "tests/support/unused_parameters.py").read_text()
+    )
     assert public - set(re.findall(r"compat\.(\w+)", here)) == set()
 
 

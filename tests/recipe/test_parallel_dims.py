@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from monarch_slurm import InputError, load_recipe
-from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout
+from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout, plan_shrunk_layout
 from tests.support.runs import TINY
 
 
@@ -40,3 +40,10 @@ def test_ranks_count_through_the_tensor_group_then_the_shards_then_the_replicas(
         assert layout.tensor_leader(rank) == grid[replica, shard, 0]
         assert list(layout.peers_of(rank)) == grid[:, shard, part].tolist()
         assert list(layout.ranks_of(replica)) == grid[replica].flatten().tolist()
+
+
+def test_shrinking_drops_whole_replicas():
+    hsdp = ["parallel.strategy=hsdp", "parallel.shard=4", "parallel.replicate=2"]
+    may_shrink, may_not = (load_recipe(TINY, [*hsdp, f"cluster.min_nodes={n}"]) for n in (1, 3))
+    assert plan_shrunk_layout(may_shrink, 4, 3, 2) == ParallelDims(1, 4)
+    assert plan_shrunk_layout(may_not, 4, 3, 2) is None

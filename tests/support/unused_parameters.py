@@ -1,4 +1,6 @@
-"""Two FSDP ranks that each use another parameter. `python -m tests.support.unused_parameters FOLDER`
+"""Two FSDP ranks that each use another parameter.
+
+    python -m tests.support.unused_parameters FOLDER
 
 writes their summed gradients, and those of one plain process, to FOLDER/gradients.json.
 """
