@@ -1,1 +1,1 @@
-"""Checkpoints. `catalog` and `manifest` need no torch."""
+"""Saving and restoring state, on disk and in memory. `catalog` and `manifest` need no torch."""

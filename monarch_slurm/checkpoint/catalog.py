@@ -1,4 +1,7 @@
-"""The checkpoints of a run directory. One exists from the rename that gives it its final name."""
+"""Lists, publishes, verifies and prunes the checkpoints in a run directory.
+
+A checkpoint exists from the rename that gives its folder its final name, so none is half written.
+"""
 
 import contextlib
 import os
@@ -22,6 +25,8 @@ _MARK = "milestone.json"
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """A checkpoint's folder, named for its step and for the generation that saved it."""
+
     step: int
     generation: int
     path: Path
@@ -32,12 +37,12 @@ class Checkpoint:
 
     @property
     def partial(self) -> Path:
-        """Where it is written, and where it is taken apart."""
+        """The folder's name while it is being written or deleted."""
         return self.path.with_suffix(_PARTIAL)
 
     @property
     def relative_path(self) -> str:
-        """From the run directory."""
+        """Its path from the run directory."""
         return f"{self.path.parent.name}/{self.path.name}"
 
     @property
@@ -53,9 +58,11 @@ class Checkpoint:
             return True  # in doubt, nothing is deleted
 
     def mark(self, *, kept: bool) -> None:
+        """Make it a milestone, which is never pruned, or release it from being one."""
         write_json(self.path / _MARK, {"kept": kept})
 
     def publish(self) -> None:
+        """Commit the checkpoint, by giving its finished folder the final name."""
         sync_directory(self.partial)
         self.partial.rename(self.path)
         sync_directory(self.path.parent)
@@ -67,7 +74,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Rewind:
-    """While its file exists, what generations up to this one saved after `step` is not listed."""
+    """A rewind to `step`. While its file exists, the checkpoints it abandons are not listed."""
 
     rundir: RunDir
     step: int
@@ -99,7 +106,7 @@ class Rewind:
 
 
 def list_checkpoints(rundir: RunDir) -> list[Checkpoint]:
-    """Oldest first."""
+    """The run's committed checkpoints, oldest first."""
     rewinds = Rewind.unfinished(rundir, names := _names(rundir))
     return [found for found in _among(rundir, names) if not any(r.abandons(found) for r in rewinds)]
 
@@ -114,7 +121,7 @@ def _among(rundir: RunDir, names: list[str]) -> list[Checkpoint]:
 
 
 def checkpoint_of(rundir: RunDir, step: int | None) -> Checkpoint:
-    """The one that a person has asked for; with None, the newest."""
+    """Find the checkpoint of the step that a user asked for, or with None the newest."""
     by_step = {checkpoint.step: checkpoint for checkpoint in list_checkpoints(rundir)}
     if not by_step:
         raise InputError(f"{rundir} has no checkpoint yet. `monarch-slurm stop` saves one.")
@@ -124,7 +131,7 @@ def checkpoint_of(rundir: RunDir, step: int | None) -> Checkpoint:
 
 
 def verify(path: Path) -> None:
-    """In this process, with no workers to share the reading. Raises CheckpointError."""
+    """Check all of a checkpoint's files in this process, and raise CheckpointError on damage."""
     with ThreadPoolExecutor(8) as pool:
         for damage in pool.map(lambda file: find_damage(path, [file]), Manifest.read(path).files):
             if damage:
@@ -132,17 +139,17 @@ def verify(path: Path) -> None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """By its name, which a run's directory may resemble, as in a sweep over `task.step`."""
+    """Tell a checkpoint from a run directory, which in a sweep may also be named `step-...`."""
     return path.is_dir() and path.name.startswith("step-") and not RunDir(path).journal.is_dir()
 
 
 def show_progress_at(rundir: RunDir, position: Position) -> None:
-    """For a run that is not training. The time stays, as that is its last sign of life."""
+    """Set the progress of an idle run, but keep its time, which is its last sign of life."""
     rundir.write_progress(position.as_progress(rundir.read_progress().time))
 
 
 def prune(rundir: RunDir, keep: int, keep_every: int | None = None) -> None:
-    """Leaves the milestones, and the newest `keep` of the others."""
+    """Delete all checkpoints but the milestones and the newest `keep` of the others."""
     ordinary = []
     for checkpoint in list_checkpoints(rundir):
         if keep_every and checkpoint.step % keep_every == 0 and not checkpoint.is_marked:
@@ -151,16 +158,18 @@ def prune(rundir: RunDir, keep: int, keep_every: int | None = None) -> None:
         elif not checkpoint.is_milestone:
             ordinary.append(checkpoint)
     for checkpoint in ordinary[:-keep]:
-        if not checkpoint.is_milestone:  # by now: deleting the last one took a while
+        if not checkpoint.is_milestone:  # it may have been marked while another was deleted
             remove(checkpoint)
 
 
 def remove(checkpoint: Checkpoint) -> None:
-    checkpoint.path.rename(checkpoint.partial)  # never listed while half deleted
+    """Delete a checkpoint. It is renamed first, so that it is never listed while half deleted."""
+    checkpoint.path.rename(checkpoint.partial)
     shutil.rmtree(checkpoint.partial, ignore_errors=True)
 
 
 def remove_unfinished(rundir: RunDir, up_to_generation: int) -> None:
+    """Delete the folders that generations up to this one left half written or half deleted."""
     for path in rundir.checkpoints.glob(f"*{_PARTIAL}"):
         if (match := _NAME.fullmatch(path.stem)) and int(match[2]) <= up_to_generation:
             shutil.rmtree(path, ignore_errors=True)

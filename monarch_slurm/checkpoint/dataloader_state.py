@@ -1,10 +1,8 @@
-"""The state of a process's global random number generators: Python's, NumPy's and torch's.
+"""Saves random state: the process's own, and what torchdata's StatefulDataLoader leaves out.
 
-Adds the random state to what torchdata's StatefulDataLoader saves, so that it resumes exactly.
-
-By itself it keeps its position, but its workers start their random numbers again, a sampler from
-torch shuffles anew, a DistributedSampler forgets its epoch, and making the iterator draws from the
-script's generators.
+By itself that loader keeps its position. But its workers start their random numbers again, a
+sampler from torch shuffles anew, a DistributedSampler forgets its epoch, and making the iterator
+draws from the script's generators.
 """
 
 import contextlib
@@ -27,11 +25,13 @@ RandomState = tuple[Any, ...]
 
 
 def get_random_state() -> RandomState:
+    """The state of the global generators of Python, NumPy, torch and the current GPU."""
     on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     return random.getstate(), numpy.random.get_state(), torch.get_rng_state(), on_gpu
 
 
 def set_random_state(state: RandomState) -> None:
+    """Put back what `get_random_state` returned."""
     python, of_numpy, on_cpu, on_gpu = state
     random.setstate(python)
     numpy.random.set_state(of_numpy)
@@ -41,11 +41,14 @@ def set_random_state(state: RandomState) -> None:
 
 
 def is_stateful_loader(value: object) -> bool:
+    """Whether this is a StatefulDataLoader. It does not import torchdata."""
     module = sys.modules.get("torchdata.stateful_dataloader")
     return module is not None and issubclass(type(value), module.StatefulDataLoader)
 
 
 class ExactLoader:
+    """Wraps a StatefulDataLoader's state, so that it resumes with exactly the same batches."""
+
     def __init__(self, key: str, loader: Any) -> None:
         _require_no_iterator(key, loader)
         self._key, self._loader = key, loader
@@ -81,7 +84,7 @@ class ExactLoader:
             self._loader.load_state_dict(state["position"])
 
     def require_unread(self) -> None:
-        """A batch that is taken ahead of its step would be saved as if it had been trained on."""
+        """Refuse a batch taken ahead of its step, which would be saved as already trained on."""
         if compat.loader_has_given_batch(self._loader):
             raise ValueError(
                 f"A batch was taken from {self._key} before its step began, so a restart would "
@@ -91,7 +94,7 @@ class ExactLoader:
 
     @contextlib.contextmanager
     def _starting_epoch(self, has_new_workers: bool) -> Iterator[None]:
-        """A resumed epoch repeats the draws of its real start, and leaves no trace of them."""
+        """Record a new epoch's random state, or replay a resumed one's and then restore ours."""
         resumed, self._unused_state = self._unused_state, {}
         if self._sampler is not None:
             _resume_epoch(self._sampler, resumed)
@@ -119,7 +122,7 @@ class ExactLoader:
 
 
 def _resume_epoch(sampler: DistributedSampler[Any], resumed: dict[str, Any]) -> None:
-    """A script that counts its epochs from 0 again after a restart goes on from the saved one."""
+    """Set the saved epoch, and offset the epochs of a script that counts from 0 again."""
     epoch = resumed.get("sampler_epoch")
     if epoch is None or compat.loader_state_is_exhausted(resumed["position"]):
         return
@@ -130,7 +133,7 @@ def _resume_epoch(sampler: DistributedSampler[Any], resumed: dict[str, Any]) -> 
 
 
 def _require_no_iterator(key: str, loader: Any) -> None:
-    """An iterator that the script has finished with, as after a look at one batch, is dropped."""
+    """Drop an iterator that the script has finished with, and refuse one that it still holds."""
     if compat.loader_iterator(loader) is None:
         return
     iterator = weakref.ref(compat.loader_iterator(loader))

@@ -44,6 +44,8 @@ class Position:
 
 @dataclass(frozen=True)
 class FileRecord:
+    """The size and checksum of one file of a checkpoint."""
+
     name: str
     bytes: int
     sha256: str
@@ -62,6 +64,8 @@ class Damage:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `manifest.json`, which also holds a checksum of itself."""
+
     position: Position
     files: list[FileRecord]
 
@@ -73,7 +77,7 @@ class Manifest:
     @classmethod
     def read(cls, directory: Path) -> "Manifest":
         try:
-            content = json.loads(_insistently((directory / NAME).read_bytes))
+            content = json.loads(_with_retries((directory / NAME).read_bytes))
             # The checksum comes first: a flipped bit in the version is damage, not a new format.
             if content.pop("sha256") != _digest(content):
                 raise CheckpointError(f"{NAME} does not match its own checksum")
@@ -97,9 +101,9 @@ def find_damage(directory: Path, records: Iterable[FileRecord]) -> Damage | None
     for record in records:
         path = directory / record.name
         try:
-            if (size := _insistently(path.stat).st_size) != record.bytes:
+            if (size := _with_retries(path.stat).st_size) != record.bytes:
                 return Damage(record, f"has {size} bytes instead of {record.bytes}")
-            if _insistently(partial(_checksum, path)) != record.sha256:
+            if _with_retries(partial(_checksum, path)) != record.sha256:
                 return Damage(record, "does not match its checksum")
         except OSError as error:
             return Damage(record, f"cannot be read: {error.strerror}")
@@ -111,8 +115,8 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _insistently(read: Callable[[], T]) -> T:
-    """A network file system's passing error is no damage."""
+def _with_retries(read: Callable[[], T]) -> T:
+    """Retry a read after the passing errors of a network file system, which are not damage."""
     for pause in _RETRY_SECONDS:
         try:
             return read()

@@ -1,10 +1,7 @@
-"""Gives a resumed DistributedDataParallel the gradient buckets that it had before.
+"""Turns the objects that a script gives to `Loop` into tensors for a checkpoint, and back.
 
-After its first backward pass, DDP rebuilds its buckets in the order in which the gradients came.
-A gradient's place in a bucket decides the order of its sum over the ranks, and so its rounding.
-We record that order, and on a resume replay the first passes with gradients of zero.
-
-Turns the objects that a script registers into tensors for a checkpoint, and back.
+Besides their state dicts, an exact resume needs the random state, gradients that have been
+accumulated but not applied, and the order of DDP's gradient buckets.
 """
 
 import gc
@@ -35,8 +32,20 @@ from monarch_slurm.checkpoint.staging import StatePath, Tensors, is_saved_by, lo
 from monarch_slurm.checkpoint.storage import Reader
 from monarch_slurm.errors import NewerFormatError
 
+FORMAT = 2
+_PER_RANK = "per_rank"
+_GRADIENTS = "accumulated gradients"
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
+
 
 class BucketOrder:
+    """Gives a resumed DistributedDataParallel the gradient buckets that it had before.
+
+    After its first backward pass, DDP rebuilds its buckets in the order in which the gradients
+    came. A gradient's place in a bucket decides the order of its sum over the ranks, and so its
+    rounding. We record that order, and on a resume replay the first passes with gradients of zero.
+    """
+
     def __init__(self, ddp: DistributedDataParallel, names: Mapping[Parameter, str]) -> None:
         self._ddp = ddp
         self._is_sparse = compat.ddp_rebucketed_parameters(ddp)
@@ -51,9 +60,10 @@ class BucketOrder:
 
     @classmethod
     def of_all_wrappers(cls, names: Mapping[Parameter, str]) -> dict[str, "BucketOrder"]:
-        """One for each DDP around these parameters, by the name of its first parameter.
+        """Make one for each DDP around these parameters, keyed by its first parameter's name.
 
-        Scripts often register the module inside the wrapper, which has no reference to it.
+        They are found through `gc`, since scripts often register only the module inside the
+        wrapper.
         """
         orders = {}
         for found in gc.get_objects():
@@ -72,7 +82,7 @@ class BucketOrder:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call it on all ranks, before the rest is restored: it runs the gradient hooks too."""
+        """Replay the saved passes. Call it on all ranks and first, as it runs gradient hooks."""
         if state | {"passes": []} != self.state_dict():
             return  # the script has been changed, so its sums differ anyway
         parameters = {name: parameter for parameter, name in self._names.items()}
@@ -118,25 +128,23 @@ class BucketOrder:
                 self._hooks.pop().remove()
 
 
-FORMAT = 2
-_PER_RANK = "per_rank"
-_GRADIENTS = "accumulated gradients"
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
-
-
 class ScriptState:
-    """Modules and optimizers reshard. All else is pickled for each rank, with its random state."""
+    """One rank's share of a script's state.
+
+    Modules and optimizers are saved by parameter name, and load at any layout. All else is pickled
+    for each rank, with its random state. torch's `get_optimizer_state_dict` and its counterpart are
+    not used: they step an optimizer that has no state yet, and refuse parameters that have none.
+    """
 
     def __init__(self, objects: dict[str, Any], rank: int = 0, workers: int = 1) -> None:
         if not objects or _PER_RANK in objects:
             raise TypeError("Name what to save, as in Loop(model=model, optimizer=optimizer).")
         for key, value in objects.items():
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-                is_loader = isinstance(value, torch.utils.data.DataLoader)
-                raise TypeError(
-                    f"{key} cannot be saved: it needs state_dict and load_state_dict."
-                    + " Use torchdata's StatefulDataLoader." * is_loader
-                )
+                message = f"{key} cannot be saved: it needs state_dict and load_state_dict."
+                if isinstance(value, torch.utils.data.DataLoader):
+                    message += " Use torchdata's StatefulDataLoader."
+                raise TypeError(message)
         self._rank, self._workers = rank, workers
         self._modules = {k: v for k, v in objects.items() if isinstance(v, torch.nn.Module)}
         self._optimizers = {k: v for k, v in objects.items() if _is_plain_optimizer(v)}
@@ -168,6 +176,7 @@ class ScriptState:
             yield
 
     def begin_step(self) -> None:
+        """Call this before each step, and before the code that follows the loop."""
         self._stepped.clear()
         if self._is_at_first_step:
             self._is_at_first_step = False
@@ -181,21 +190,22 @@ class ScriptState:
             self._restored_random = None
 
     def _on_own_device(self) -> AbstractContextManager[Any]:
-        """Many scripts move their model to a GPU without making it the current one."""
+        """Make the model's GPU current. Many scripts move a model there without doing so."""
         device = next((parameter.device for parameter in self._names if parameter.is_cuda), None)
         return torch.cuda.device(device) if device else nullcontext()
 
     def capture(self) -> Tensors:
         """Return the live tensors that this rank is to save."""
         with self._on_own_device():
-            return self._capture(self._rank, self._workers)
+            return self._capture()
 
     def restore(self, reader: Reader) -> None:
-        """With another number of workers, all take rank 0's part, but keep their random state."""
+        """Load the state. With a new number of workers, all take rank 0's pickled objects."""
         with self._on_own_device():
-            self._restore(reader, self._rank, self._workers)
+            self._restore(reader)
 
-    def _capture(self, rank: int, workers: int) -> Tensors:
+    def _capture(self) -> Tensors:
+        rank = self._rank
         self._check_weights()
         values: dict[StatePath, Any] = {}
         for key, module in self._modules.items():
@@ -207,7 +217,7 @@ class ScriptState:
         gradients = self._accumulated_gradients(rank)
         own = {
             "format": FORMAT,
-            "workers": workers,
+            "workers": self._workers,
             "values": {path: value for path, value in values.items() if path not in tensors},
             "buffers": {path: buffer.cpu() for path, buffer in self._buffers().items()},
             "groups": {key: o.state_dict()["param_groups"] for key, o in self._optimizers.items()},
@@ -225,22 +235,22 @@ class ScriptState:
                 share[path] = gradient
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
-    def _restore(self, reader: Reader, rank: int, workers: int) -> None:
+    def _restore(self, reader: Reader) -> None:
         metadata = reader.metadata
         saved: dict[StatePath, Any] = {
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
         }
-        is_same_size = sum(path[0] == _PER_RANK for path in saved) == workers
-        saved_rank = rank if is_same_size else 0
+        is_same_size = sum(path[0] == _PER_RANK for path in saved) == self._workers
+        saved_rank = self._rank if is_same_size else 0
         own = _load_rank_state(saved_rank, saved, reader)
         if own["format"] > FORMAT:
             raise NewerFormatError(reader.full_name, own["format"], FORMAT)
-        then = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
-        if missing := sorted({*self._optimizers, *self._others} - then):
+        keys = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
+        if missing := sorted({*self._optimizers, *self._others} - keys):
             raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")
         if not is_same_size:
             last = _load_rank_state(own["workers"] - 1, saved, reader)
-            self._require_resizable(own, last, workers)
+            self._require_resizable(own, last)
         self._is_at_first_step = False
         for key, order in self._bucket_orders.items():
             if key in own.get("buckets", {}):
@@ -257,16 +267,16 @@ class ScriptState:
             optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
         self._restore_gradients(saved_rank, saved, own.get("sparse_gradients", {}), reader)
         for key, value in self._others.items():
-            is_bare = own["format"] == 1 and isinstance(value, ExactLoader)
-            value.load_state_dict(
-                {"position": own["others"][key]} if is_bare else own["others"][key]
-            )
-        if is_same_size:
+            state = own["others"][key]
+            if own["format"] == 1 and isinstance(value, ExactLoader):  # it saved only the position
+                state = {"position": state}
+            value.load_state_dict(state)
+        if is_same_size:  # otherwise each rank keeps its own random state
             set_random_state(own["random"])
             self._restored_random = own["random"]
 
-    def _require_resizable(self, first: dict[str, Any], last: dict[str, Any], workers: int) -> None:
-        """A position in one rank's share of the data means nothing once the shares have changed."""
+    def _require_resizable(self, first: dict[str, Any], last: dict[str, Any]) -> None:
+        """Refuse a new number of workers if the state has positions in each rank's own data."""
         for key, value in self._others.items():
             state = first["others"][key]
             if isinstance(value, ExactLoader):
@@ -278,12 +288,13 @@ class ScriptState:
             if is_per_rank:
                 raise ValueError(
                     f"The checkpoint has the positions of {first['workers']} worker(s) in {key}, "
-                    f"and {workers} would repeat or skip samples. Resume with {first['workers']}, "
-                    f"or take {key} out of Loop(...) to read its data from the beginning."
+                    f"and {self._workers} would repeat or skip samples. Resume with "
+                    f"{first['workers']}, or take {key} out of Loop(...) to read its data from "
+                    "the beginning."
                 )
 
     def _accumulated_gradients(self, rank: int) -> Tensors:
-        """Those that wait for an optimizer step, in a script whose steps are micro-batches."""
+        """The gradients that await an optimizer step, if the loop's steps are micro-batches."""
         used = {parameter for stepped in self._stepped for parameter in _parameters(stepped)}
         return {
             self._gradient_path(parameter, rank): parameter.grad
@@ -293,7 +304,7 @@ class ScriptState:
         }
 
     def _gradient_path(self, parameter: torch.nn.Parameter, rank: int) -> StatePath:
-        """Under DDP's `no_sync`, each rank has gradients of its own."""
+        """The key includes the rank, since under DDP's `no_sync` each has its own gradients."""
         owner = "sharded" if isinstance(parameter, DTensor) else str(rank)
         return _GRADIENTS, owner, self._names[parameter]
 
@@ -312,7 +323,7 @@ class ScriptState:
     def _optimizer_state(
         self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], reader: Reader
     ) -> dict[Any, Any]:
-        """Built from what was saved: a fresh optimizer has none, nor has an unused parameter."""
+        """Build an optimizer's state from what was saved, since a fresh one has none to fill."""
         parameters = _parameters(self._optimizers[key])
         numbers = {self._names[parameter]: number for number, parameter in enumerate(parameters)}
         if lost := sorted({path[2] for path in (*saved, *plain) if path[0] == key} - {*numbers}):
@@ -338,7 +349,7 @@ class ScriptState:
         return state
 
     def _buffers(self) -> Tensors:
-        """Batch statistics differ between ranks."""
+        """The plain buffers. Each rank saves its own, because batch statistics differ."""
         return {
             (key, _WRAPPERS.sub("", name)): buffer
             for key, module in self._modules.items()
@@ -347,6 +358,7 @@ class ScriptState:
         }
 
     def _check_weights(self) -> None:
+        """Refuse to save weights that are not finite, or that should match rank 0's and do not."""
         sums = [local_shard(p)[0].sum(dtype=torch.float32) for p in self._names]
         if not all(map(torch.isfinite, sums)):
             raise FloatingPointError("The weights are not finite, and are not saved.")
@@ -383,7 +395,7 @@ def _load_rank_state(rank: int, saved: dict[StatePath, Any], reader: Reader) -> 
 
 
 def _as_tensor(value: object) -> torch.Tensor:
-    """Padded, so that the staging buffer need not change with every save."""
+    """Pickle a value into bytes, padded so that the staging buffer rarely changes in size."""
     file = io.BytesIO()
     torch.save(value, file)
     content = file.tell().to_bytes(8, "little") + file.getvalue()

@@ -1,9 +1,8 @@
-"""Lets the threads that serve a node's workers send one message between them.
+"""Holds a node's memory snapshots in its agent, where they outlive the workers.
 
-A node's memory snapshots: its own ranks' and its buddy's. These functions run in its agent.
-
-There are two slots, which all ranks fill in turn, so that one is whole while the other is written.
-The memory is anonymous, and is freed with the agent however that ends.
+A node holds its own ranks' shards, and a copy of those of the node whose buddy it is. There are two
+slots, which all ranks fill in turn, so that one is whole while the other is written. The memory is
+anonymous, and is freed however the agent ends.
 """
 
 import contextlib
@@ -18,7 +17,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import psutil
 
-from monarch_slurm.actor import RELAY_PROC, Future, IntRanges, run_on_procs
+from monarch_slurm.actor import Future, IntRanges, run_on_host
 from monarch_slurm.actor.host import current_relay
 from monarch_slurm.actor.transport import memfd_create
 from monarch_slurm.checkpoint.manifest import Position
@@ -26,11 +25,16 @@ from monarch_slurm.rdma import RDMABuffer
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 
 T = TypeVar("T")
+SnapshotKey: TypeAlias = tuple[int, int, int]
+"""The step, the generation and the slot."""
 
 _WAIT_SECONDS = 0.5
+"""The longest that a batch waits for the node's other workers."""
 
 
 class Batcher(Generic[T]):
+    """Lets the threads that serve a node's workers send one message between them."""
+
     def __init__(self) -> None:
         self._arrival = threading.Condition()
         self._forming: dict[Hashable, tuple[list[T], futures.Future[object]]] = {}
@@ -38,7 +42,7 @@ class Batcher(Generic[T]):
     def join(
         self, key: Hashable, item: T, expected: int, send: Callable[[list[T]], object]
     ) -> None:
-        """Returns when `send` has. The first to come waits a moment for the others with its key."""
+        """Add an item to the batch for `key`, and wait until the first thread has sent it."""
         with self._arrival:
             items, sent = self._forming.setdefault(key, ([], futures.Future()))
             items.append(item)
@@ -54,12 +58,9 @@ class Batcher(Generic[T]):
         sent.result()
 
 
-SnapshotKey: TypeAlias = tuple[int, int, int]
-
-
 @dataclass(frozen=True)
 class SlotId:
-    """Which buffer of which generation."""
+    """Names one rank's buffer in one slot, with the generation that uses it and its size."""
 
     generation: int
     slot: int
@@ -69,52 +70,53 @@ class SlotId:
 
 @dataclass(frozen=True)
 class ShardSnapshot:
-    """One rank's whole part of a snapshot."""
+    """Describes one rank's shard of a snapshot, once its buffer has been filled."""
 
     label: SlotId
     layout: ParallelDims
     position: Position
     reports: bytes
-    """Rank 0's latest, pickled, which the controller may not have lived to log."""
+    """Rank 0's latest reports, pickled. The controller may have died before it logged them."""
     savers: int = 1
     """The number of replicas that share out one copy of the state."""
 
     @property
     def key(self) -> SnapshotKey:
-        """The same for all pieces of a snapshot, and greater for a newer one."""
+        """The same for all shards of a snapshot, and greater for a newer snapshot."""
         return self.position.step, self.label.generation, self.label.slot
 
 
 @dataclass(frozen=True)
 class ShardHandle:
-    piece: ShardSnapshot
+    """The means to read a shard: `path` on its own host, and `handle` from any other."""
+
+    shard: ShardSnapshot
     path: str
-    """By which processes of its own host open it."""
     handle: RDMABuffer
     index: bytes
-    """Where its tensors lie, pickled."""
+    """The pickled list of its chunks, each with the byte at which it starts."""
 
 
 class HostInventory(NamedTuple):
-    """Of one node. It is plain and small, as the controller reads one for each."""
+    """The snapshots on one node. It is kept small, as the controller reads one for each node."""
 
     ranks: dict[SnapshotKey, list[list[int]]]
-    """For each snapshot, the spans of ranks whose pieces are here."""
+    """For each snapshot, the ranges of ranks whose shards are here."""
     firsts: list[ShardSnapshot]
-    """Rank 0's."""
+    """The shards of rank 0, which describe their snapshots."""
     room: int
-    """The bytes that snapshots could have."""
+    """The bytes that are available for snapshots, including those that they have now."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One that is whole, and where its pieces are."""
+    """A snapshot that has a shard from every rank, and the hosts that hold the shards."""
 
     first: ShardSnapshot
     block: int
-    """So many ranks in a row have the same holders."""
+    """Ranks are in blocks of this size, and all ranks of a block have the same holders."""
     holders: list[IntRanges]
-    """For each copy, by block."""
+    """For each copy of the snapshot, the host that holds each block."""
 
     def holders_of(self, rank: int) -> list[int]:
         return [hosts[rank // self.block] for hosts in self.holders]
@@ -123,7 +125,7 @@ class Snapshot:
 class _Buffer:
     def __init__(self, label: SlotId) -> None:
         self.label = label
-        self.piece: ShardSnapshot | None = None
+        self.shard: ShardSnapshot | None = None
         self.index = b""
         self._descriptor = memfd_create("snapshot")
         os.ftruncate(self._descriptor, label.size)
@@ -156,7 +158,7 @@ class SnapshotStore:
         self._generation = 0
         self._to_buddy: Batcher[ShardHandle] = Batcher()
         self._asking = threading.Lock()
-        self._asked: dict[tuple[int, SnapshotKey], Future[list[dict[int, ShardHandle]]]] = {}
+        self._asked: dict[tuple[int, SnapshotKey], Future[dict[int, ShardHandle]]] = {}
 
     def __reduce__(self) -> str:
         return "STORE"
@@ -165,50 +167,45 @@ class SnapshotStore:
         """Give up what the buffer held, and return the path by which a worker can map it."""
         return self._claim(label).path
 
-    def seal(self, piece: ShardSnapshot, index: bytes, buddy: int | None) -> None:
+    def seal(self, shard: ShardSnapshot, index: bytes, buddy: int | None) -> None:
         """Record that a worker has filled its buffer, and wait until the buddy has a copy."""
-        buffer = self._buffers[piece.label.slot, piece.label.rank]
-        self._seal(buffer, piece, index)
+        buffer = self._buffers[shard.label.slot, shard.label.rank]
+        self._seal(buffer, shard, index)
         if buddy is not None:
-            relay = current_relay()
             self._to_buddy.join(
-                piece.key,
-                ShardHandle(piece, buffer.path, buffer.handle(), index),
-                expected=len(relay.children()) if relay else 1,
-                send=lambda shards: run_on_procs(
-                    [(buddy, RELAY_PROC)], self._keep_copies, shards
-                ).get(),
+                shard.key,
+                ShardHandle(shard, buffer.path, buffer.handle(), index),
+                expected=len(current_relay().children()),
+                send=lambda shards: run_on_host(buddy, self._keep_copies, shards).get(),
             )
 
     def find_shard(self, host: int, key: SnapshotKey, rank: int) -> ShardHandle:
         """Get a handle to a rank's buffer on `host`. This node asks each other node only once."""
         with self._asking:  # not `_lock`, for which the relay may be waiting
-            answer = self._asked.get((host, key)) or run_on_procs(
-                [(host, RELAY_PROC)], self._handles, key
-            )
+            answer = self._asked.get((host, key)) or run_on_host(host, self._handles, key)
             self._asked[host, key] = answer
-        return answer.get()[0][rank]
+        return answer.get()[rank]
 
     def take_inventory(self, generation: int) -> HostInventory:
         """List what is held. From now on, older generations cannot change it."""
         with self._lock:
             self._generation = max(self._generation, generation)
             self._asked.clear()
-            pieces = [held.piece for held in self._buffers.values() if held.piece]
+            shards = [held.shard for held in self._buffers.values() if held.shard]
             held_bytes = sum(buffer.label.size for buffer in self._buffers.values())
             room = free_bytes(held_bytes) + held_bytes
         ranks = {
-            key: IntRanges(sorted(piece.label.rank for piece in pieces if piece.key == key)).spans
-            for key in {piece.key for piece in pieces}
+            key: IntRanges(sorted(shard.label.rank for shard in shards if shard.key == key)).spans
+            for key in {shard.key for shard in shards}
         }
-        return HostInventory(ranks, [piece for piece in pieces if piece.label.rank == 0], room)
+        return HostInventory(ranks, [shard for shard in shards if shard.label.rank == 0], room)
 
     def keep_only(self, kept: SnapshotKey | None, generation: int) -> None:
         """Forget all earlier generations' snapshots but `kept`, as their steps will be redone."""
         with self._lock:
             for held in self._buffers.values():
-                if held.piece and held.piece.key != kept and held.label.generation < generation:
-                    held.piece = None
+                if held.shard and held.shard.key != kept and held.label.generation < generation:
+                    held.shard = None
 
     def clear(self) -> None:
         """Free every buffer."""
@@ -229,28 +226,28 @@ class SnapshotStore:
                     if held.label.slot == label.slot and held.label.generation < label.generation:
                         self._buffers.pop(other).close()
             buffer = self._buffers[key] = self._buffers.get(key) or _Buffer(label)
-            buffer.label, buffer.piece = label, None
+            buffer.label, buffer.shard = label, None
             return buffer
 
-    def _seal(self, buffer: _Buffer, piece: ShardSnapshot, index: bytes) -> None:
+    def _seal(self, buffer: _Buffer, shard: ShardSnapshot, index: bytes) -> None:
         with self._lock:
-            if buffer.label == piece.label and piece.label.generation >= self._generation:
-                buffer.piece, buffer.index = piece, index
+            if buffer.label == shard.label and shard.label.generation >= self._generation:
+                buffer.shard, buffer.index = shard, index
 
     def _keep_copies(self, originals: list[ShardHandle]) -> None:
         """Copy the buffers of the node whose buddy this one is."""
-        pairs = [(original, self._claim(original.piece.label)) for original in originals]
+        pairs = [(original, self._claim(original.shard.label)) for original in originals]
         copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
         for (original, buffer), copied in zip(pairs, copying, strict=True):
             copied.get()
-            self._seal(buffer, original.piece, original.index)
+            self._seal(buffer, original.shard, original.index)
 
     def _handles(self, key: SnapshotKey) -> dict[int, ShardHandle]:
         with self._lock:
             return {
-                held.label.rank: ShardHandle(held.piece, held.path, held.handle(), held.index)
+                held.label.rank: ShardHandle(held.shard, held.path, held.handle(), held.index)
                 for held in self._buffers.values()
-                if held.piece and held.piece.key == key
+                if held.shard and held.shard.key == key
             }
 
 
@@ -271,6 +268,7 @@ def free_bytes(held_bytes: int = 0) -> int:
 
 
 def cgroup_rooms(root: Path, membership: str) -> list[int]:
+    """The bytes left under each memory limit of the cgroups in `membership` and above them."""
     rooms = []
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""A worker's side of memory snapshots: where it stages its state, and how it reads one back."""
+"""A worker's side of memory snapshots: it fills its agent's buffers, and reads them back."""
 
 import math
 import mmap
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 
-from monarch_slurm.actor import RELAY_PROC, Future, current_runtime, run_on_procs
-from monarch_slurm.checkpoint import snapshot_store
+from monarch_slurm.actor import Future, current_runtime, run_on_host
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId, Snapshot
 from monarch_slurm.checkpoint.staging import Chunk, Stager
 from monarch_slurm.checkpoint.storage import Reader, build_metadata
 from monarch_slurm.recipe.parallel_dims import ParallelDims
@@ -24,48 +24,50 @@ _FETCH_BYTES = 256 * 1024 * 1024
 
 @dataclass(frozen=True)
 class SnapshotPlan:
+    """Where a generation keeps its snapshots. The controller decides it."""
+
     generation: int
     first_slot: int
+    """It is not the slot of the snapshot that was restored."""
     hosts: Sequence[int]
-    """Each copies its snapshots to the next."""
+    """A ring, in which each host copies its snapshots to the next one, its buddy."""
 
 
 class SnapshotSlots:
-    """Gets a rank's staging buffers from its agent."""
+    """A rank's two staging buffers, which belong to its node's agent."""
 
     def __init__(
-        self, plan: SnapshotPlan, rank: int, layout: ParallelDims, savers: int, stage: Stager
+        self, plan: SnapshotPlan, rank: int, layout: ParallelDims, savers: int, stager: Stager
     ) -> None:
-        host = current_runtime().host
+        self._host = host = current_runtime().host
         buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
         self._buddy = None if buddy == host else buddy
         self.has_buddy = buddy != host
-        self._agent = [(host, RELAY_PROC)]
-        self._labels = [
-            snapshot_store.SlotId(plan.generation, slot, rank, stage.size) for slot in (0, 1)
-        ]
+        self._slot_ids = [SlotId(plan.generation, slot, rank, stager.size) for slot in (0, 1)]
         self._slot = 1 - plan.first_slot
         self._layout, self._savers = layout, savers
-        self._stage = stage
+        self._stager = stager
         self._index = b""
         self._buffers: dict[int, mmap.mmap] = {}
 
     def next_buffer(self) -> mmap.mmap:
+        """Map the buffer of the older snapshot, which is given up."""
         self._slot = slot = 1 - self._slot
-        [path] = run_on_procs(self._agent, snapshot_store.STORE.open_slot, self._labels[slot]).get()
+        path = run_on_host(self._host, STORE.open_slot, self._slot_ids[slot]).get()
         if slot not in self._buffers:
             with open(path, "r+b") as file:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
                 self._buffers[slot] = mmap.mmap(file.fileno(), 0, flags)
         return self._buffers[slot]
 
-    def seal(self, position: Position, reports: bytes) -> Future[list[None]]:
-        stage = self._stage
-        self._index = self._index or pickle.dumps([*zip(stage.chunks, stage.starts, strict=True)])
-        piece = snapshot_store.ShardSnapshot(
-            self._labels[self._slot], self._layout, position, reports, self._savers
+    def seal(self, position: Position, reports: bytes) -> Future[None]:
+        """Declare the current buffer whole. The future is done once the buddy has a copy."""
+        stager = self._stager
+        self._index = self._index or pickle.dumps([*zip(stager.chunks, stager.starts, strict=True)])
+        shard = ShardSnapshot(
+            self._slot_ids[self._slot], self._layout, position, reports, self._savers
         )
-        return run_on_procs(self._agent, snapshot_store.STORE.seal, piece, self._index, self._buddy)
+        return run_on_host(self._host, STORE.seal, shard, self._index, self._buddy)
 
 
 class _Location(NamedTuple):
@@ -89,7 +91,7 @@ class SnapshotReader(Reader):
 
     name = full_name = "The memory snapshot"
 
-    def __init__(self, snapshot: snapshot_store.Snapshot, layout: ParallelDims, rank: int) -> None:
+    def __init__(self, snapshot: Snapshot, layout: ParallelDims, rank: int) -> None:
         host, first = current_runtime().host, snapshot.first
         self._ranks_here: set[int] = set()
         asked = {}
@@ -98,10 +100,8 @@ class SnapshotReader(Reader):
             if host in holders:
                 self._ranks_here.add(source)
             holder = host if host in holders else holders[0]
-            asked[source] = run_on_procs(
-                [(host, RELAY_PROC)], snapshot_store.STORE.find_shard, holder, first.key, source
-            )
-        self._handles = {source: answer.get()[0] for source, answer in asked.items()}
+            asked[source] = run_on_host(host, STORE.find_shard, holder, first.key, source)
+        self._handles = {source: answer.get() for source, answer in asked.items()}
         self.metadata = build_metadata(
             (chunk, _Location(source, start, chunk))
             for source, handle in self._handles.items()

@@ -1,4 +1,4 @@
-"""One rank's share of the state, copied into a flat host buffer with an index."""
+"""Finds this rank's shard of each tensor, and copies the shards into one flat host buffer."""
 
 import contextlib
 import itertools
@@ -31,7 +31,10 @@ class Chunk:
 
 
 class Stager:
-    """Knows the live tensors, which must keep their storage, and copies them on request."""
+    """Lays a rank's live tensors out in a flat buffer, and copies them there on request.
+
+    The tensors must keep their storage, unless `follow` is told of the new ones.
+    """
 
     def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
         self._state = state
@@ -42,12 +45,13 @@ class Stager:
         self._views: dict[mmap.mmap, list[torch.Tensor]] = {}
 
     def own_buffer(self) -> mmap.mmap:
+        """Allocate a buffer for a worker that keeps no snapshots."""
         # Touching the pages now makes the first save as quick as the rest, and a lack of memory
         # shows at the start rather than hours in.
         return mmap.mmap(-1, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
     def views_of(self, buffer: mmap.mmap) -> list[torch.Tensor]:
-        """Each has a storage of its own, since torch.save writes a tensor's whole storage."""
+        """View the buffer as tensors. None shares a storage, as torch.save writes all of one."""
         if buffer not in self._views:
             self._views[buffer] = [
                 torch.frombuffer(buffer, dtype=live.dtype, count=live.numel(), offset=at).view(
@@ -58,7 +62,7 @@ class Stager:
         return self._views[buffer]
 
     def follow(self, state: Mapping[StatePath, torch.Tensor]) -> bool:
-        """Copy these tensors from now on, if they fit."""
+        """Copy these tensors from now on. Returns False if they need a different layout."""
         if state is self._state:
             return True
         chunks, live = _local_chunks(state)
@@ -86,7 +90,7 @@ def _local_chunks(
 
 
 def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
-    """This rank's part of a tensor, and where in the whole it starts."""
+    """This rank's part of a tensor, and the offsets at which it starts in the whole."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), (0,) * tensor.dim()
     # torch's own answer is wrong for uneven rows that are split for a tensor group and for FSDP.
@@ -108,7 +112,7 @@ def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
 
 
 def is_saved_by(rank: int, tensor: torch.Tensor) -> bool:
-    """Whether this is the first of the ranks that hold the same values."""
+    """Whether `rank` saves this tensor's shard, as the first of the ranks that hold it."""
     if not isinstance(tensor, DTensor):
         return rank == 0
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
@@ -116,11 +120,12 @@ def is_saved_by(rank: int, tensor: torch.Tensor) -> bool:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's data as a flat tensor of bytes."""
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of its 32-bit words, which any one flipped bit changes. It stays on the device."""
+    """Sum the tensor's 32-bit words on its device. Any single flipped bit changes the sum."""
     if tensor.element_size() % 4 or not tensor.numel():
         return bytes_of(tensor).sum(dtype=torch.int32)
     return tensor.detach().reshape(-1).view(torch.int32).sum(dtype=torch.int32)

@@ -1,6 +1,7 @@
-"""Reads a checkpoint's `.metadata`, which is a pickle, without running any code from it.
+"""Writes checkpoints in the format of torch.distributed.checkpoint (DCP), and loads any state.
 
-Writes and reads torch.distributed.checkpoint's format without any collective.
+Each rank writes and reads on its own, with no collective, and the controller adds the metadata.
+Loading runs no code from a checkpoint, although its `.metadata` is a pickle.
 """
 
 import hashlib
@@ -16,7 +17,6 @@ from typing import IO, Any, cast
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from monarch_slurm import compat
@@ -40,12 +40,12 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
 
 
-def read_metadata(directory: Path) -> Metadata:
-    """Raises CheckpointError if the file holds anything but torch's description of tensors."""
+def read_metadata(directory: Path) -> dcp.Metadata:
+    """Read a checkpoint's `.metadata`, and raise CheckpointError if it could run code."""
     with (directory / METADATA_FILE).open("rb") as file:
         try:
             content = _Unpickler(file).load()
-            if not isinstance(content, Metadata):
+            if not isinstance(content, dcp.Metadata):
                 raise pickle.UnpicklingError(f"it holds a {type(content).__name__}")
         except OSError:
             raise
@@ -62,11 +62,11 @@ class Reader(dcp.StorageReader):
 
     name: str
     full_name: str
-    """What messages call it, without and with its place."""
-    metadata: Metadata
+    """What error messages call it. For a checkpoint, these are its folder's name and path."""
+    metadata: dcp.Metadata
     """It is read by the constructor, since `dcp.load` would hide the reason for a failure."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.metadata
 
 
@@ -91,6 +91,8 @@ class ShardFile:
 
 
 class _HashingWriter:
+    """A file for `torch.save` that counts and hashes what is written to it."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.digest = hashlib.sha256()
@@ -114,6 +116,7 @@ class _HashingWriter:
 def write_shard(
     chunks: list[Chunk], copies: list[torch.Tensor], directory: Path, rank: int
 ) -> ShardFile:
+    """Write a rank's staged tensors to its file in `directory`, and sync it to disk."""
     name = f"__{rank}_0.distcp"
     directory.mkdir(exist_ok=True)
     placed = []
@@ -145,7 +148,7 @@ def write_metadata(checkpoint: Checkpoint, shards: list[ShardFile], position: Po
     Manifest(position, [*(shard.file for shard in shards), index_record]).write(checkpoint.partial)
 
 
-def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> metadata.Metadata:
+def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> dcp.Metadata:
     """Describe saved chunks in torch's terms. Each comes with where its reader will find it."""
     tensors: dict[str, Any] = {}
     paths: dict[str, StatePath] = {}
@@ -160,7 +163,7 @@ def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> metadata.Metada
         parts, offsets = tensors[key].chunks, torch.Size(chunk.offsets)
         by_index[metadata.MetadataIndex(key, offsets, len(parts))] = location
         parts.append(metadata.ChunkStorageMetadata(offsets, torch.Size(chunk.shape)))
-    return metadata.Metadata(
+    return dcp.Metadata(
         tensors, planner_data=paths, storage_data=by_index, version=compat.checkpoint_version()
     )
 
@@ -179,7 +182,7 @@ def saved_shapes(source: Path | Reader) -> dict[str, list[int]]:
 def find_mismatch(
     state: Mapping[StatePath, torch.Tensor], saved: dict[str, list[int]]
 ) -> str | None:
-    """The first difference in names or shapes. torch would pass over what only the file has."""
+    """Describe the first difference in names or shapes. torch would ignore extra saved keys."""
     live = {".".join(path): list(t.shape) for path, t in state.items() if t.numel()}
     for key in live | saved:
         if saved.get(key) != live.get(key):

@@ -1,15 +1,14 @@
-"""How an agent makes one answer of its workers', so that the controller reads one for each node.
+"""The functions that run in a node's agent on behalf of its workers.
 
-Each function gets the answers by rank. This module imports no torch.
-
-Has a new worker wait for those of its node that were killed, as it needs their memory.
+Most reduce the workers' answers, which they get by rank, to one answer for the host, so that the
+controller's work grows with nodes and not with ranks. This module must not import torch.
 """
 
 import statistics
 import time
 from typing import NamedTuple, TypeVar
 
-from monarch_slurm.actor import RELAY_PROC, current_runtime, run_on_procs
+from monarch_slurm.actor import current_runtime, run_on_host
 from monarch_slurm.actor.host import current_relay
 from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.worker.protocol import (
@@ -22,18 +21,21 @@ from monarch_slurm.worker.protocol import (
 
 T = TypeVar("T")
 
+EXIT_SECONDS = 60
+"""The longest that a worker may take to exit after SIGKILL."""
+
 
 class HostWorkers(NamedTuple):
-    """The workers of one host."""
+    """A summary of one host's workers."""
 
     pids: list[int]
     staged_bytes: int
     free_gpu_bytes: int
-    """The least."""
+    """The least that any of its GPUs has free."""
 
 
 class HostTimes(NamedTuple):
-    """Of one host's workers."""
+    """A summary of the step times of one host's ranks. The usual times are medians."""
 
     usual: RankTimes
     usual_by_sample: float
@@ -42,6 +44,7 @@ class HostTimes(NamedTuple):
 
 
 def summarize_workers(workers: dict[int, WorkerInfo]) -> HostWorkers:
+    """Reduce the answers to `worker_info`."""
     return HostWorkers(
         [worker.pid for worker in workers.values()],
         sum(worker.staged_bytes for worker in workers.values()),
@@ -52,11 +55,12 @@ def summarize_workers(workers: dict[int, WorkerInfo]) -> HostWorkers:
 def summarize_with_inventory(
     generation: int, workers: dict[int, WorkerInfo]
 ) -> tuple[HostWorkers, snapshot_store.HostInventory]:
-    """The stock is taken now, when the workers' own memory is no longer free."""
+    """Also list the host's snapshots, now that the workers have taken their own memory."""
     return summarize_workers(workers), snapshot_store.STORE.take_inventory(generation)
 
 
 def summarize_times(suspect_seconds: float, times: dict[int, RankTimes | None]) -> HostTimes | None:
+    """Reduce the answers to `rank_times`. A step longer than `suspect_seconds` is suspect."""
     if not (known := {rank: own for rank, own in times.items() if own}):
         return None
     by_step = sorted(known, key=lambda rank: known[rank].total)
@@ -79,20 +83,18 @@ def worst_snapshot(results: dict[int, SnapshotResult]) -> SnapshotResult:
 
 
 def without_none(answers: dict[int, T | None]) -> list[T]:
+    """Reduce the answers to `save`, leaving out the ranks that had nothing to write."""
     return [answer for answer in answers.values() if answer is not None]
 
 
-EXIT_SECONDS = 60
-
-
 def are_predecessors_gone() -> bool:
-    """In a worker. False if one has outlived SIGKILL for too long."""
-    return run_on_procs([(current_runtime().host, RELAY_PROC)], _await_ends).get()[0]
+    """Wait, in a new worker, for its node's killed workers to exit and free their memory."""
+    return run_on_host(current_runtime().host, _await_ends).get()
 
 
 def _await_ends() -> bool:
     relay, deadline = current_relay(), time.monotonic() + EXIT_SECONDS
-    while relay and relay.has_procs_ending():
+    while relay.has_procs_ending():
         if time.monotonic() > deadline:
             return False
         time.sleep(0.002)

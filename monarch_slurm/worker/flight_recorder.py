@@ -21,9 +21,10 @@ _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "broadcast", "_all_gather_base", "_redu
 
 
 class GroupId(NamedTuple):
+    """A process group's name, and its members by their ranks in the whole generation."""
+
     name: str
     ranks: tuple[int, ...]
-    """As the generation counts them."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class GroupProgress:
 
 @dataclass(frozen=True)
 class RankProgress:
+    """How far one rank has got in each of its process groups."""
+
     groups: Mapping[GroupId, GroupProgress]
     is_in_send_or_recv: bool = False
 
@@ -63,6 +66,7 @@ def register_replica(first_rank: int, progress: Callable[[], dict[GroupId, Group
 
 
 def read_progress() -> RankProgress:
+    """Read this process's progress. A process that has not imported torch has none."""
     if "torch.distributed.distributed_c10d" not in sys.modules:
         return RankProgress({})
     first_rank, progress_between_replicas = _replica
@@ -87,6 +91,7 @@ def read_progress() -> RankProgress:
 
 
 def write_dumps(folder: Path, rank: int) -> None:
+    """Write the flight recorder's dumps under the names that torch's own analyser expects."""
     if "torch.distributed.distributed_c10d" in sys.modules:
         folder.mkdir(exist_ok=True)
         for backend, dump in compat.flight_recorder_pickles().items():
@@ -96,7 +101,7 @@ def write_dumps(folder: Path, rank: int) -> None:
 def progress_in(
     entries: Sequence[FlightRecord], ranks_by_name: Mapping[str, tuple[int, ...]]
 ) -> dict[GroupId, GroupProgress]:
-    """For each of the named groups that has a collective among the entries."""
+    """Work out the progress of each named group that has a collective among the entries."""
     calls = [
         (GroupId(f"{_backend(entry)} group {name}", ranks_by_name[name]), entry)
         for entry in entries
@@ -124,7 +129,7 @@ def progress_in(
 def _started(
     pending: Sequence[tuple[GroupId, FlightRecord]], entries: Sequence[FlightRecord]
 ) -> list[tuple[GroupId, FlightRecord]]:
-    """gloo starts a collective when it is called, and RCCL when the GPU gets to it."""
+    """The pending calls that have started: gloo's at once, and RCCL's when the GPU gets there."""
     on_cpu = [call for call in pending if _backend(call[1]) == "gloo"]
     on_gpu = [call for call in pending if _backend(call[1]) != "gloo"]
     if any(entry["time_discovered_started_ns"] for entry in entries):
@@ -136,7 +141,7 @@ def _started(
 def _left_out(
     calls: Sequence[tuple[GroupId, FlightRecord]], completed: Mapping[GroupId, int]
 ) -> dict[GroupId, set[str]]:
-    """Steps repeat their collectives, so a familiar one with a new predecessor shows a gap."""
+    """Find skipped collectives: steps repeat, so a familiar one with a new predecessor is a gap."""
     predecessors: dict[tuple[GroupId, str], set[tuple[GroupId, str]]] = defaultdict(set)
     left_out: dict[GroupId, set[str]] = defaultdict(set)
     previous = None
@@ -155,7 +160,7 @@ def _left_out(
 def _still_connecting(
     entries: Sequence[FlightRecord], used: Mapping[str, tuple[int, ...]]
 ) -> dict[GroupId, GroupProgress]:
-    """An RCCL group's first collective may wait for all ranks to connect before it is recorded."""
+    """Find RCCL groups whose first collective waits for all ranks, and is not yet recorded."""
     oldest = {_backend(entry): entry["record_id"] for entry in reversed(entries)}
     if any(oldest.values()):  # the first entries have been overwritten
         return {}
@@ -170,7 +175,7 @@ def _backend(entry: FlightRecord) -> str:
 
 
 def _describe(entry: FlightRecord) -> str:
-    """The same on all ranks that call the same collective."""
+    """Describe a collective in words that are the same on all ranks that call it."""
     operation = str(entry["profiling_name"]).partition(":")[2]
     if operation not in _SAME_SIZE_ON_ALL_RANKS:
         return operation

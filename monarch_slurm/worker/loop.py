@@ -1,4 +1,4 @@
-"""The opt-in that gives a script checkpoints, a save before the time limit, and TensorBoard."""
+"""`Loop`, which gives a user's script checkpoints, a save before the time limit, and curves."""
 
 import math
 import signal
@@ -49,15 +49,15 @@ class Loop:
     """
 
     def __init__(self, **objects: Any) -> None:
-        taker = LoopActor.here
-        rank, workers = (taker.rank, taker.workers) if taker else (0, 1)
+        actor = LoopActor.here
+        rank, workers = (actor.rank, actor.workers) if actor else (0, 1)
         self._state = ScriptState(objects, rank, workers)
         self._logged: dict[str, SupportsFloat] = {}
 
     def log(
         self, scalars: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat
     ) -> None:
-        """Rank 0's values for this step. A name without a `/` goes under `train/`."""
+        """Log rank 0's scalars for this step. A name without a `/` goes under `train/`."""
         for name, value in {**(scalars or {}), **named}.items():
             # Tensors are read later, so that logging does not wait for the device.
             kept = value.detach().clone().view(()) if torch.is_tensor(value) else float(value)
@@ -71,17 +71,17 @@ class Loop:
         """
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"The number of steps must be a whole number above 0, not {count!r}.")
-        taker, LoopActor.here = LoopActor.here, None
-        if taker is None and LoopActor.steps_done is not None:
+        actor, LoopActor.here = LoopActor.here, None
+        if actor is None and LoopActor.steps_done is not None:
             raise RuntimeError(
                 "steps() was called a second time, and a run saves only one loop. Count the "
                 "steps of all epochs or stages in one call, or use range() for those that "
                 "need no checkpoint."
             )
-        if taker is None:
+        if actor is None:
             warnings.warn("This loop saves nothing: it is not in a `run.script`.", stacklevel=2)
             return iter(range(count))
-        steps = _LoopDriver(taker, self._state, self._logged, count).run()
+        steps = _LoopDriver(actor, self._state, self._logged, count).run()
         next(steps)
         return _Steps(steps)
 
@@ -109,7 +109,7 @@ class _LoopDriver:
             with self._script_state.tracking():
                 self._signals.wrap_handlers()
                 if self._actor.rank == 0:
-                    self._actor.news.send(LoopEntered(self._count))
+                    self._actor.events.send(LoopEntered(self._count))
                 yield from self._serve()
         except GeneratorExit:
             step = self._position.step
@@ -130,9 +130,9 @@ class _LoopDriver:
 
     def _serve(self) -> Iterator[int]:
         while True:
-            order = self._actor.orders.get()
+            call = self._actor.calls.get()
             self._report_signals()
-            match order:
+            match call:
                 case Restore(source, position):
                     self._position, LoopActor.steps_done = position, position.step
                     if source:
@@ -174,18 +174,18 @@ class _LoopDriver:
         except BaseException:
             self._leave()
             raise
-        self._actor.news.send(SignalsDelivered(self._actor.rank))
+        self._actor.events.send(SignalsDelivered(self._actor.rank))
 
     def _leave(self) -> None:
         self._report_signals()
         self._report_steps()
-        self._actor.news.send(LoopLeft(self._position.step))
+        self._actor.events.send(LoopLeft(self._position.step))
         self._worker.wait_for_write()
 
     def _report_signals(self) -> None:
         while self._signals.received:
             name = signal.Signals(self._signals.received.pop()).name
-            self._actor.news.send(SignalReceived(self._actor.rank, name))
+            self._actor.events.send(SignalReceived(self._actor.rank, name))
 
     def _report_steps(self) -> None:
         done, self._unreported = self._unreported, []

@@ -63,37 +63,37 @@ class LoopActor(WorkerActor):
     steps_done: int | None = None
     """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
 
-    def __init__(self, reports: Port[Report | None], news: Port[LoopEvent]) -> None:
+    def __init__(self, reports: Port[Report | None], events: Port[LoopEvent]) -> None:
         self.reports = reports
-        self.news = news
+        self.events = events
         self.rank = current_rank().rank
         self.workers = current_rank().extent.nelements
-        self.orders: SimpleQueue[Restore | Train | Save | Trace | DeliverSignals | Release]
-        self.orders = SimpleQueue()
+        self.calls: SimpleQueue[Restore | Train | Save | Trace | DeliverSignals | Release]
+        self.calls = SimpleQueue()
         LoopActor.here = self
 
     @endpoint
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:
-        self.orders.put(Restore(source, position))
+        self.calls.put(Restore(source, position))
 
     @endpoint
     def train(self, last_step: int) -> None:
-        self.orders.put(Train(last_step))
+        self.calls.put(Train(last_step))
 
     @endpoint(explicit_response_port=True)
     def save(self, reply: Port[SaveResult], directory: Path) -> None:
-        self.orders.put(Save(reply, directory))
+        self.calls.put(Save(reply, directory))
 
     @endpoint(explicit_response_port=True)
     def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
-        self.orders.put(Trace(reply, rundir, request))
+        self.calls.put(Trace(reply, rundir, request))
 
     @endpoint
     def deliver_signals(self) -> None:
         """The state is saved, so let the script's handlers have the signals that were deferred."""
-        self.orders.put(DeliverSignals())
+        self.calls.put(DeliverSignals())
 
     @endpoint
     def release(self) -> None:
         """End the loop, so that the script goes on with the code that follows it."""
-        self.orders.put(Release())
+        self.calls.put(Release())

@@ -15,7 +15,7 @@ from monarch_slurm.rundir.profiles import NO_TRACE, ProfileRequest
 
 
 class Tracer:
-    """For the thread that trains, as the profiler belongs to the thread that starts it."""
+    """Traces the steps that the controller asks for. Use it only on the thread that trains."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -27,7 +27,7 @@ class Tracer:
     def order(
         self, rundir: RunDir, request: ProfileRequest, answer: Callable[[None], None]
     ) -> None:
-        """`answer` is called once this rank's part is over, whatever came of it."""
+        """Accept a request. `answer` is called when this rank is done, even if it has failed."""
         if self._rank in request.ranks:
             self._path = request.trace_of(self._rank, rundir)
             self._failure_path = request.failure_of(self._rank, rundir)
@@ -41,6 +41,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def step(self, number: int) -> Iterator[None]:
+        """Wrap one training step, which is traced if a request is waiting or under way."""
         if self._answer and not self._profiler:
             self._attempt(self._start)
         if not self._profiler:
@@ -58,6 +59,7 @@ class Tracer:
             self._attempt(self._write)
 
     def abandon(self, reason: str) -> None:
+        """Give up the current request, if there is one, and record the reason for the user."""
         if not self._answer:
             return
         with contextlib.suppress(Exception):
@@ -70,7 +72,7 @@ class Tracer:
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
-            with warnings.catch_warnings(action="ignore"):  # on schedules, which we do not use
+            with warnings.catch_warnings(action="ignore"):  # they concern schedules; we use none
                 action()
         except Exception as error:
             self.abandon(" ".join(str(error).split()) or type(error).__name__)

@@ -1,6 +1,6 @@
-"""Runs a file, a module or a function in this process, as `python` would.
+"""Runs the user's script or program on a worker's main thread, as `python` or torchrun would.
 
-The actor that lends a proc's main thread to the user's code. It imports no torch.
+It must not import torch, because a script may set variables before it imports torch itself.
 """
 
 import builtins
@@ -39,6 +39,7 @@ __tracebackhide__ = True
 
 
 def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: object) -> None:
+    """Run a file, a module or a function in this process, from the run's frozen code."""
     if directory := os.environ.get("MONARCH_SLURM_RUN_DIR"):
         wait_until_present(RunDir(directory))  # an absent one would seem to have no frozen code
         adopt_frozen_code(directory)
@@ -63,11 +64,8 @@ def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: objec
         runpy._run_module_as_main(entry.source)  # type: ignore[attr-defined]
 
 
-__tracebackhide__ = True
-
-
 class UserCodeRunner(Actor):
-    """The process ends when the code does, with the status that `python` would give."""
+    """Runs the user's code. The process ends with it, with the status that `python` would give."""
 
     def __init__(self, variables: dict[str, str], defaults: dict[str, str]) -> None:
         os.environ.update(defaults | dict(os.environ) | variables)
@@ -78,7 +76,7 @@ class UserCodeRunner(Actor):
 
     @endpoint
     def bind_cpus(self, recipe: Recipe, workers_per_machine: int, gpus: list[int]) -> None:
-        """`gpus` has each host's count. A script takes its GPU by LOCAL_RANK, so no layout."""
+        """Bind this process near the GPU of its LOCAL_RANK. `gpus` has each host's GPU count."""
         point = current_rank()
         slot = point.rank % workers_per_machine
         place_worker(recipe, workers_per_machine, None, gpus[point["hosts"]], slot)
@@ -87,15 +85,12 @@ class UserCodeRunner(Actor):
     def run_script(
         self, entry: EntryPoint, args: list[str], address: str, port: int, shares_gpus: bool
     ) -> None:
-        """With `shares_gpus`, the nodes are one machine, and each must see only its part."""
+        """Run one rank of a script. With `shares_gpus`, the nodes split one machine's GPUs."""
         point = current_rank()
         os.environ.update(rank_environment(point, address, port), ROLE_NAME="default")
         if shares_gpus:
-            name = (
-                "HIP_VISIBLE_DEVICES"
-                if "HIP_VISIBLE_DEVICES" in os.environ
-                else "CUDA_VISIBLE_DEVICES"
-            )
+            uses_hip = "HIP_VISIBLE_DEVICES" in os.environ
+            name = "HIP_VISIBLE_DEVICES" if uses_hip else "CUDA_VISIBLE_DEVICES"
             visible = os.environ.get(name, ",".join(map(str, range(point.extent.nelements))))
             first = point["hosts"] * point.size("gpus")
             os.environ[name] = ",".join(visible.split(",")[first : first + point.size("gpus")])
@@ -104,6 +99,7 @@ class UserCodeRunner(Actor):
 
     @endpoint
     def run_program(self, entry: EntryPoint, args: list[str]) -> None:
+        """Run a controller program. If it is a function, it is given the job's hosts."""
         with _ending_the_process(), as_main_program():
             run_entry(entry, args, all_hosts())
 
@@ -128,14 +124,14 @@ def _ending_the_process() -> Iterator[None]:
 
 
 def _status_of_clean_exit() -> int:
-    """Many SIGTERM handlers exit with 0, which would pass for the end of the work."""
+    """Not 0 after a SIGTERM: many handlers exit with 0, which would pass for completed work."""
     return TERMINATED if take_handled_sigterm() else 0
 
 
-def pass_on_sigterm(has_had_it: bool) -> bool:
-    """Returns whether the code has a handler, and so may want a moment to save."""
+def pass_on_sigterm(already_received: bool) -> bool:
+    """Send SIGTERM to the code's handler, and return whether it has one and may need time."""
     handler = signal.getsignal(signal.SIGTERM)
     is_handled = callable(handler) and handler is not ignore_signal
-    if is_handled and not has_had_it:
+    if is_handled and not already_received:
         os.kill(os.getpid(), signal.SIGTERM)
     return is_handled

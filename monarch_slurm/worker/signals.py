@@ -1,11 +1,7 @@
-"""Keeps a script's own signal handlers from ending it unsaved or unnoticed. It imports no torch.
+"""Keeps signals from ending a user's script unsaved or unnoticed. It must not import torch.
 
-Keeps Slurm's signals from ending a loader's workers that `spawn` or `forkserver` has started.
-
-Such a worker is a new interpreter, so it inherits no handler, but it does inherit blocked signals.
-Each process is therefore started with them blocked, and then sets itself up as it is unpickled.
-The fork server keeps them blocked, since its workers would end with it. Forked workers are
-protected by `actor/host/linux.py`.
+It notes a SIGTERM that the script has handled, defers Slurm's signals while a `Loop` saves, and
+shields a DataLoader's spawned workers from them.
 """
 
 import inspect
@@ -70,7 +66,7 @@ class _NotingHandler:
 
 @dataclass(frozen=True)
 class _Wrapper:
-    """Is installed in place of one of the script's handlers."""
+    """Stands in for one of the script's handlers while a `Loop` runs."""
 
     handler: Any
     on_signal: Callable[[int, FrameType | None, Any], None]
@@ -138,6 +134,13 @@ def _run_handler(number: int, frame: FrameType | None, handler: Any) -> None:
 
 
 def protect_spawned_workers() -> None:
+    """Keep Slurm's signals from ending loader workers that `spawn` or `forkserver` starts.
+
+    Such a worker is a new interpreter, which inherits no handler but does inherit blocked signals.
+    Each process is therefore started with them blocked, and sets itself up as it is unpickled. The
+    fork server keeps them blocked, since its workers would end with it. The actor runtime protects
+    forked workers.
+    """
     for kind in (context.SpawnProcess, context.ForkServerProcess):
         kind._Popen = staticmethod(partial(_launch, kind._Popen))  # type: ignore[method-assign]
 

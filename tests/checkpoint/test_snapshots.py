@@ -1,19 +1,25 @@
 """A memory snapshot is staged into this process's own store, and read back through DCP."""
 
-import pickle
 from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.distributed.checkpoint import CheckpointException
 
 from monarch_slurm.actor import IntRanges, current_runtime
 from monarch_slurm.checkpoint import snapshot_store, storage
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
-from monarch_slurm.checkpoint.snapshots import SnapshotPlan, SnapshotReader, SnapshotSlots
+from monarch_slurm.checkpoint.snapshots import (
+    SnapshotPlan,
+    SnapshotReader,
+    SnapshotSlots,
+    source_ranks,
+)
 from monarch_slurm.checkpoint.staging import Stager
-from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.recipe.parallel_dims import MAX_SAVERS, ParallelDims
 
 PATH = ("model", "w")
 WEIGHTS = torch.arange(12.0).view(4, 3)
@@ -51,7 +57,10 @@ def test_a_snapshot_with_a_gap_is_refused(take_snapshot):
         storage.load({PATH: torch.zeros(4, 3)}, reader)
 
 
-def test_a_method_that_is_sent_to_an_agent_runs_on_the_receivers_store():
-    assert (
-        pickle.loads(pickle.dumps(snapshot_store.STORE.keep_only)).__self__ is snapshot_store.STORE
-    )
+@given(st.integers(1, 40), st.integers(1, 40), st.data())
+def test_each_rank_restores_every_part_once_from_a_few_replicas(before, after, data):
+    saved, layout, savers = ParallelDims(before, 2), ParallelDims(after, 2), min(before, MAX_SAVERS)
+    rank = data.draw(st.integers(0, layout.workers - 1))
+    replicas = {source // 2 for source in source_ranks(saved, layout, rank, savers)}
+    assert max(replicas) < before
+    assert sorted(replica % savers for replica in replicas) == [*range(savers)]

@@ -1,3 +1,5 @@
+"""Checkpoints on disk: writing, verifying, pruning, and loading without running their code."""
+
 import os
 import pickle
 import struct
