@@ -6,7 +6,7 @@ from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.launch.launcher import continue_in_job, exit_status, no_requeue_after_the_run
 from monarch_slurm.launch.run_after import install_awaited_checkpoint
 from monarch_slurm.launch.sbatch_file import wait_until_queued
-from monarch_slurm.run import finish
+from monarch_slurm.run import hook
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.logs import ignore_output_errors
@@ -19,12 +19,12 @@ def main(directory: str) -> int:
         raise MonarchSlurmError(
             f"No job here sees {rundir}. Put run.dir on storage that all nodes share."
         )
-    history = wait_until_queued(rundir)
-    if history.job_id == job.id and history.awaits_first_start:
-        install_awaited_checkpoint(rundir, history)
-        history = RunState.read(rundir)
+    run_state = wait_until_queued(rundir)
+    if run_state.expects_first_start(job.id):
+        install_awaited_checkpoint(rundir, run_state)
+        run_state = RunState.read(rundir)
     with no_requeue_after_the_run(rundir, job):
-        return exit_status(continue_in_job(rundir, job, history, set_up=False))
+        return exit_status(continue_in_job(rundir, job, run_state, set_up=False))
 
 
 if __name__ == "__main__":
@@ -34,4 +34,4 @@ if __name__ == "__main__":
     except MonarchSlurmError as error:
         sys.exit(f"error: {error}")
     finally:
-        finish.wait_for_hooks()
+        hook.wait_for_hooks()

@@ -5,39 +5,29 @@ Takes a run that is not active back to an earlier checkpoint.
 
 import contextlib
 import sys
-import time
 
 from monarch_slurm.checkpoint import catalog
 from monarch_slurm.checkpoint.catalog import Checkpoint, Rewind, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Manifest
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.run.reconcile import require_inactive
+from monarch_slurm.run.finish import finish_run
+from monarch_slurm.run.reconcile import poll_status, reconcile, require_inactive
 from monarch_slurm.run.state import RunState
-from monarch_slurm.run.status import read_status
-from monarch_slurm.rundir import RunDir, events, journal
+from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.journal import DeposedError, Journal
 
 _POLL_SECONDS = 0.2
-_STATUS_SECONDS = 5
 
 
 def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
     """Returns a checkpoint that is committed after the call, and has the steps done before it."""
-    history = RunState.read(rundir)
-    _require_saving(rundir, history)
-    epoch, seen = history.launch_epoch, len(history.record.entries)
-    reached, looked_at = rundir.read_progress().step, time.monotonic()
+    run_state = RunState.read_cached(rundir)
+    _require_saving(rundir, run_state)
+    epoch, reached = run_state.launch_epoch, rundir.read_progress().step
     rundir.request("save", epoch)
     try:
-        while True:
-            is_due = time.monotonic() - looked_at > _STATUS_SECONDS
-            added = journal.read_since(rundir, history.record)
-            if added and not (added.entries or is_due):
-                time.sleep(_POLL_SECONDS)
-                continue
-            history, looked_at = RunState.read(rundir), time.monotonic()
-            news, seen = history.record.entries[seen:], len(history.record.entries)
-            for _, event in news:
+        for status in poll_status(rundir, _POLL_SECONDS):
+            for _, event in run_state.update(rundir):
                 match event:
                     case events.CheckpointCommitted(step=step) if step >= reached:
                         if saved := _secure(rundir, step, keep=keep):
@@ -48,22 +38,22 @@ def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
                     case events.GenerationStarted(step=step) | events.LoopStarted(step=step):
                         reached = min(reached, step)
                         rundir.request("save", epoch)  # the order was lost with the workers
-            state = read_status(rundir, may_ask_slurm=False).state
-            if state not in ("running", "recovering") or history.launch_epoch != epoch:
-                raise CheckpointError(f"Nothing was saved: the run is now {state}.")
+            if status.state not in ("running", "recovering") or run_state.launch_epoch != epoch:
+                break
+        raise CheckpointError(f"Nothing was saved: the run is now {status.state}.")
     finally:
         rundir.withdraw("save", epoch)
 
 
-def _require_saving(rundir: RunDir, history: RunState) -> None:
-    status = read_status(rundir)
+def _require_saving(rundir: RunDir, run_state: RunState) -> None:
+    status = reconcile(rundir)
     if status.state not in ("running", "recovering"):
         latest = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
         raise InputError(
             f"Nothing is training: the run is {status.state}. Its latest checkpoint: {latest}."
         )
-    guest = history.last_generation and history.last_generation.guest
-    if guest and not history.steps:
+    guest = run_state.last_generation and run_state.last_generation.guest
+    if guest and not run_state.steps:
         yet = ", or has not reached it yet" if guest == "script" else ""
         raise InputError(
             f"The run's {guest} has no monarch_slurm.Loop{yet}, so only its own code can save. "
@@ -84,20 +74,23 @@ def _secure(rundir: RunDir, step: int, *, keep: bool) -> Checkpoint | None:
 
 def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
     """Returns the checkpoints that it abandons."""
-    history = require_inactive(rundir, advice="End that with `monarch-slurm stop` first.")
+    run_state = require_inactive(rundir, advice="End that with `monarch-slurm stop` first.")
     target = catalog.checkpoint_of(rundir, step)
     try:
         catalog.verify(target.path)
     except CheckpointError as error:
         raise InputError(f"{target.path} is damaged: {error}. Choose another step.") from None
     checkpoints = catalog.list_checkpoints(rundir)
-    last_generation = max(history.generations, *(found.generation for found in checkpoints))
+    last_generation = max(run_state.generations, *(found.generation for found in checkpoints))
     decision = Rewind(rundir, step, last_generation)
-    # A run that died has no ending yet, and the time since then is not its own.
-    ending = [] if history.finished else [events.Finished(state="stopped", time=history.last_time)]
+    rewound, seen = events.Rewound(step=step), run_state.record
     decision.begin()
     try:
-        Journal.claim(rundir, history.record, *ending, events.Rewound(step=step))
+        if run_state.finished:
+            Journal.claim(rundir, seen, rewound)
+        else:  # it died without an ending, and the time since then is not its own
+            died_at = run_state.last_time
+            finish_run(rundir, seen, "stopped", quiet=True, time=died_at, followed_by=[rewound])
     except DeposedError:
         decision.forget()
         raise InputError(f"{rundir} has just been started. Stop it, then rewind.") from None

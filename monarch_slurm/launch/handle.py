@@ -1,19 +1,19 @@
 """The handle on a run, from any machine that sees its directory."""
 
 import contextlib
-import math
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.run import finish, liveness
+from monarch_slurm.run import liveness
+from monarch_slurm.run.finish import finish_run
+from monarch_slurm.run.reconcile import CachedSlurmQuery, poll_status, reconcile
 from monarch_slurm.run.state import RunState
-from monarch_slurm.run.status import Status, read_status
-from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.run.status import Status
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.events import FinalState
-from monarch_slurm.rundir.journal import DeposedError, Journal
+from monarch_slurm.rundir.journal import DeposedError
 from monarch_slurm.slurm import commands
 
 _POLL_SECONDS = 0.2
@@ -38,7 +38,7 @@ class Run:
         return RunState.read(self._rundir).job_id
 
     def status(self) -> Status:
-        return read_status(self._rundir)
+        return reconcile(self._rundir)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait, through requeues, for the run to end, or for a local run's process to be gone.
@@ -49,63 +49,52 @@ class Run:
 
     def stop(self) -> None:
         """Ask the run to save and exit. This returns at once; `wait` returns when it has."""
-        history = RunState.read(self._rundir)
-        if history.finished:
+        run_state = RunState.read(self._rundir)
+        if run_state.finished:
             return
-        self._rundir.request("stop", history.launch_epoch)
-        history = RunState.read(self._rundir)  # it may have been requeued before it saw that
-        self._end_if_idle(history, "stopped")
-        if history.batch and history.job_id:
+        self._rundir.request("stop", run_state.launch_epoch)
+        run_state = RunState.read(self._rundir)  # it may have been requeued before it saw that
+        self._end_if_idle(run_state, "stopped")
+        if run_state.batch and run_state.job_id:
             with contextlib.suppress(SlurmError):  # a job that starts finds the request, and exits
-                liveness.ask_slurm(history)
-                commands.cancel(history.job_id, only_if_pending=history.job_epoch is not None)
+                liveness.ask_slurm(run_state)
+                commands.cancel(run_state.job_id, only_if_pending=not run_state.is_queued)
 
     def cancel(self) -> None:
         """End the run now, without saving. It is never requeued; its checkpoints stay."""
-        history = RunState.read(self._rundir)
-        if history.finished:
+        run_state = RunState.read(self._rundir)
+        if run_state.finished:
             return
-        self._rundir.request("cancel", history.launch_epoch)
-        history = RunState.read(self._rundir)
-        self._end_if_idle(history, "cancelled")
-        if history.batch and history.job_id:
+        self._rundir.request("cancel", run_state.launch_epoch)
+        run_state = RunState.read(self._rundir)
+        self._end_if_idle(run_state, "cancelled")
+        if run_state.batch and run_state.job_id:
             with contextlib.suppress(SlurmError):
-                liveness.ask_slurm(history)
-                commands.cancel(history.job_id)
+                liveness.ask_slurm(run_state)
+                commands.cancel(run_state.job_id)
         try:
             self.wait(_CANCEL_SECONDS)
         except TimeoutError:
-            self._record("cancelled", RunState.read(self._rundir))
+            self._finish("cancelled", RunState.read(self._rundir))
 
-    def _end_if_idle(self, history: RunState, state: FinalState) -> None:
+    def _end_if_idle(self, run_state: RunState, state: FinalState) -> None:
         """With no process to hear the request, it is for us to write the ending."""
-        is_queued = history.batch and history.job_epoch is None
-        if is_queued or not (history.batch or liveness.owner_is_alive(self._rundir, history)):
-            self._record(state, history)
+        if run_state.is_queued or liveness.is_abandoned(self._rundir, run_state):
+            self._finish(state, run_state)
 
-    def _record(self, state: FinalState, history: RunState) -> None:
-        if not history.finished:
+    def _finish(self, state: FinalState, run_state: RunState) -> None:
+        if not run_state.finished:
             with contextlib.suppress(DeposedError):
-                Journal.claim(self._rundir, history.record, ending := events.Finished(state=state))
-                finish.announce(self._rundir, ending)
+                finish_run(self._rundir, run_state.record, state)
 
 
 def wait_for_end(
     rundir: RunDir, timeout: float | None, each_turn: Callable[[], object] = lambda: None
 ) -> Status:
-    began = ask_at = time.monotonic()
-    while True:
-        now = time.monotonic()
-        status = read_status(rundir, may_ask_slurm=now >= ask_at)
-        if now >= ask_at:
-            ask_at = now + min(max((now - began) / 4, 1), 30)  # slurmctld serves everyone
+    """As `Run.wait`, calling `each_turn` after every look at the run."""
+    # Someone is waiting for the answer, so Slurm is asked sooner than by a view that only shows it.
+    ask_slurm = CachedSlurmQuery(first_seconds=1, growth=1.25)
+    for status in poll_status(rundir, _POLL_SECONDS, timeout=timeout, ask_slurm=ask_slurm):
         each_turn()
-        if status.finished:
-            return status
-        if status.state == "silent":
-            history = RunState.read(rundir)
-            if not (history.finished or history.batch or liveness.owner_is_alive(rundir, history)):
-                return status
-        if now - began >= (math.inf if timeout is None else timeout):
-            raise TimeoutError(f"The run is still {status.state} after {timeout} s.")
-        time.sleep(_POLL_SECONDS)
+        last = status
+    return last

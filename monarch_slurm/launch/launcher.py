@@ -53,18 +53,10 @@ def no_requeue_after_the_run(rundir: RunDir, job: SlurmJob) -> Iterator[None]:
         yield
     finally:
         if job.restart_count:
-            history = RunState.read(rundir)
-            goes_on = history.job_id == job.id and not history.finished
-            if not goes_on and (was_forbidden or _was_preempted(history)):
+            run_state = RunState.read(rundir)
+            if not run_state.continues_in(job.id) and (was_forbidden or run_state.was_preempted):
                 with contextlib.suppress(SlurmError):  # an extra job only finds nothing to do
                     commands.set_requeue(job.id, allowed=False)
-
-
-def _was_preempted(history: RunState) -> bool:
-    return any(
-        isinstance(event, events.Interrupted) and event.cause == "preemption"
-        for _, event in history.record.entries
-    )
 
 
 _POLL_SECONDS = 0.1
@@ -107,8 +99,7 @@ def _as_line_of_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) 
         with no_requeue_after_the_run(rundir, job):
             yield
     finally:
-        history = RunState.read(rundir)
-        if history.finished or history.job_id != job.id:
+        if not RunState.read(rundir).continues_in(job.id):
             sbatch_file.remove_hint(job, arguments)
 
 
@@ -159,21 +150,23 @@ def run_here(recipe: Recipe, origin: LaunchOrigin | None = None) -> StateName:
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
 
 
-def continue_in_job(rundir: RunDir, job: SlurmJob, history: RunState, *, set_up: bool) -> StateName:
+def continue_in_job(
+    rundir: RunDir, job: SlurmJob, run_state: RunState, *, set_up: bool
+) -> StateName:
     """Go on with the stored recipe, in a job that the journal knows of."""
-    if history.job_id != job.id:
+    if run_state.job_id != job.id:
         print(f"Nothing to do: {rundir} has been started anew since job {job.id} was queued.")
         return "cancelled"
     recipe = StoredRecipe.read(rundir).recipe
     _hide_job_output(recipe)
-    if history.job_epoch is not None:
-        _account_for_lost_job(rundir, history, recipe, job)
-        history = RunState.read(rundir)
-    if history.finished:
-        print(f"Nothing to do: the run is {history.state}. {history.error or ''}")
-        return history.state
+    if run_state.job_epoch is not None:
+        _account_for_lost_job(rundir, run_state, recipe, job)
+        run_state = RunState.read(rundir)
+    if run_state.finished:
+        print(f"Nothing to do: the run is {run_state.state}. {run_state.error or ''}")
+        return run_state.state
     report_package_changes(rundir)
-    return Launcher(rundir, recipe, job, history.launch_epoch, batch=True, set_up=set_up).run()
+    return Launcher(rundir, recipe, job, run_state.launch_epoch, batch=True, set_up=set_up).run()
 
 
 def _hide_job_output(recipe: Recipe) -> None:
@@ -184,9 +177,11 @@ def _hide_job_output(recipe: Recipe) -> None:
                 make_private(stream)
 
 
-def _account_for_lost_job(rundir: RunDir, history: RunState, recipe: Recipe, job: SlurmJob) -> None:
+def _account_for_lost_job(
+    rundir: RunDir, run_state: RunState, recipe: Recipe, job: SlurmJob
+) -> None:
     """Slurm requeued the job, and no process of it lived to say so. It still counts."""
-    authority = JournalOwner(rundir, history, recipe, job=None)
+    authority = JournalOwner(rundir, run_state, recipe, job=None)
     detail = f"Job {job.id} ended without warning, and Slurm requeued it."
     lost = events.Failed(
         cause="job_lost", step=rundir.read_progress().step, detail=detail, needs_new_job=True
@@ -225,11 +220,11 @@ class Launcher:
         try:
             while True:
                 must_restart = self._run_agents()
-                history = self._follower.update()
-                if history.launch_epoch != self._launch_epoch:
+                run_state = self._follower.update()
+                if run_state.launch_epoch != self._launch_epoch:
                     raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
-                if not must_restart and (self._batch or history.state != "requeued"):
-                    return history.state
+                if not must_restart and (self._batch or run_state.state != "requeued"):
+                    return run_state.state
         finally:
             if not self._job:  # the end of a job must not cut short the wait for a hook
                 self._signals.restore()
@@ -237,8 +232,8 @@ class Launcher:
     def _run_agents(self) -> bool:
         """Returns True if they crashed, and are to be started again in this job."""
         rundir, job = self._rundir, self._job
-        history = RunState.read(rundir)
-        if history.finished or history.launch_epoch != self._launch_epoch:
+        run_state = RunState.read(rundir)
+        if run_state.finished or run_state.launch_epoch != self._launch_epoch:
             return False
         started = events.JobStarted(
             nodes=self._nodes,
@@ -248,11 +243,12 @@ class Launcher:
             batch=self._batch,
             **liveness.this_process(),
         )
-        journal = Journal.claim(rundir, history.record, started)
+        journal = Journal.claim(rundir, run_state.record, started)
         if request := pending_request(rundir, self._launch_epoch):
             is_stop = isinstance(request, events.StopRequested)
-            journal.append(ending := events.Finished(state="stopped" if is_stop else "cancelled"))
-            finish.announce(rundir, ending, stay=job is not None)
+            finish.finish_run(
+                rundir, journal, "stopped" if is_stop else "cancelled", stay=bool(job)
+            )
             return False
         head_log = GrowingLog(rundir.agent_log(0))
         if job:
@@ -300,9 +296,11 @@ class Launcher:
         while None in agents.returncodes and self._has_time(deadline):
             if number := self._signals.take():
                 self._answer(number, job_epoch)
-            if (history := self._follower.update()).job_epoch != job_epoch:
+            run_state = self._follower.update()
+            run_state.save_cache(self._rundir)
+            if run_state.job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
-            elif not history.generation and self._will_have_no_controller(job_epoch):
+            elif not run_state.generation and self._will_have_no_controller(job_epoch):
                 return
             time.sleep(_POLL_SECONDS)
 

@@ -122,7 +122,7 @@ def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str
 
 
 def kept_layout(
-    recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, history: RunState
+    recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, run_state: RunState
 ) -> ParallelSection | None:
     """The stored `parallel` section, unless the user has changed it or the number of workers.
 
@@ -131,18 +131,10 @@ def kept_layout(
     record = LaunchRecord.latest(rundir)
     if record is None or record.recipe.parallel != recipe.parallel:
         return None
-    before = (_nodes_of(earlier, history) - earlier.cluster.spare_nodes, _workers_per_node(earlier))
+    # A launch that ended in the queue had no job, and counts with the nodes that it asked for.
+    had_nodes = run_state.job_nodes if run_state.last_job_epoch else earlier.cluster.all_nodes
+    before = (had_nodes - earlier.cluster.spare_nodes, _workers_per_node(earlier))
     return earlier.parallel if before == (nodes, _workers_per_node(recipe)) else None
-
-
-def _nodes_of(last_launch: Recipe, history: RunState) -> int:
-    """Those of its job, or those that it asked for if it ended in the queue."""
-    for _, event in reversed(history.record.entries):
-        if isinstance(event, events.JobStarted):
-            return event.nodes
-        if isinstance(event, events.Launched):
-            break
-    return last_launch.cluster.all_nodes
 
 
 def _workers_per_node(recipe: Recipe) -> int:
@@ -155,7 +147,7 @@ class Launch:
 
     rundir: RunDir
     stored: StoredRecipe
-    history: RunState
+    run_state: RunState
     scratch: tempfile.TemporaryDirectory[str]
     """Holds the files that belong in the run directory's `inputs`."""
     freeze: FreezePlan
@@ -173,14 +165,13 @@ class Launch:
             rewound = [events.Rewound(step=cut.step) for cut in Rewind.unfinished(self.rundir)]
             redactor = Redactor(private_texts(asdict(recipe)), public=str(self.rundir))
             claimed = Journal.claim(
-                self.rundir, self.history.record, *rewound, launched, redactor=redactor
+                self.rundir, self.run_state.record, *rewound, launched, redactor=redactor
             )
             try:
                 self._furnish(claimed.epoch)
             except (InputError, OSError) as error:
                 refusal = _unwritable(self.rundir, error) if isinstance(error, OSError) else error
-                claimed.append(ending := events.Finished(state="failed", error=str(refusal)))
-                finish.announce(self.rundir, ending)
+                finish.finish_run(self.rundir, claimed, "failed", str(refusal))
                 raise
         except DeposedError:
             raise in_use_error(self.rundir, "another run that started at the same moment") from None
@@ -222,8 +213,8 @@ def check_launch(
     check_cpu_masks(recipe)
     presets.check_presets(recipe)
     _check_writable(rundir)
-    history = require_inactive(rundir, own_job_id)
-    branch = StartCheckpoint.wanted_by(recipe, rundir, history)
+    run_state = require_inactive(rundir, own_job_id)
+    branch = StartCheckpoint.wanted_by(recipe, rundir, run_state)
     checkpoints = [] if branch else list_checkpoints(rundir)
     earlier = StoredRecipe.read(rundir) if checkpoints else None
     saved_step = branch.step if branch else checkpoints[-1].step if checkpoints else 0
@@ -240,7 +231,9 @@ def check_launch(
         found, earlier, [checkpoint.step for checkpoint in checkpoints]
     )
     training_nodes = nodes - recipe.cluster.spare_nodes
-    kept = kept_layout(recipe, training_nodes, earlier.recipe, rundir, history) if earlier else None
+    kept = (
+        kept_layout(recipe, training_nodes, earlier.recipe, rundir, run_state) if earlier else None
+    )
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes, kept))
     _check_workers(stored.recipe, training_nodes)
     notes = [*notes_on(stored.recipe, earlier.recipe if earlier else None, saved_step)]
@@ -251,7 +244,7 @@ def check_launch(
     freeze = plan_freeze(recipe, rundir, origin or LaunchOrigin())
     for note in (*notes, *freeze.notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
-    return Launch(rundir, stored, history, scratch, freeze, branch)
+    return Launch(rundir, stored, run_state, scratch, freeze, branch)
 
 
 def _check_nodes(recipe: Recipe, nodes: int) -> None:

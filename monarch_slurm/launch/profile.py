@@ -32,13 +32,13 @@ class Profile:
 def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profile:
     if not 1 <= steps <= MOST_STEPS:
         raise InputError(f"--steps must be from 1 to {MOST_STEPS}, not {steps}.")
-    history = RunState.read(rundir)
-    generation = _training_generation(rundir, history)
+    run_state = RunState.read_cached(rundir)
+    generation = _training_generation(rundir, run_state)
     ranks = parse_ranks(rank_words, sum(map(len, generation.pids)))
     slot = ProfileSlot(rundir, generation.generation)
     if slot.is_open():
         raise InputError(f"A profile is being taken already. Its traces go to {rundir.profiles}.")
-    replica_logs = history.rank_logs(rundir)
+    replica_logs = run_state.rank_logs(rundir)
     logs = {rank: replica_logs[rank] if replica_logs else rundir.rank_log(rank) for rank in ranks}
     folder = _new_folder(rundir)
     wait = _Wait(rundir, generation.generation, ProfileRequest(folder.name, steps, ranks), logs)
@@ -68,14 +68,14 @@ def parse_ranks(words: Sequence[str], workers: int) -> list[int]:
     return sorted(ranks)
 
 
-def _training_generation(rundir: RunDir, history: RunState) -> events.GenerationStarted:
-    generation = history.generation
-    if generation is None or not owner_is_alive(rundir, history):
-        state = "silent" if generation else history.state
+def _training_generation(rundir: RunDir, run_state: RunState) -> events.GenerationStarted:
+    generation = run_state.generation
+    if generation is None or not owner_is_alive(rundir, run_state):
+        state = "silent" if generation else run_state.state
         raise InputError(f"The run is not training now: it is {state}. Profile it while it runs.")
     if generation.guest == "program":
         raise InputError("A program has no steps to profile. Use torch.profiler in its actors.")
-    if generation.guest == "script" and not history.steps:
+    if generation.guest == "script" and not run_state.steps:
         raise InputError(
             "The script is not in a `Loop`, so its steps are unknown. "
             "If it has one, wait until it gets there. Otherwise use torch.profiler in the script."
@@ -136,12 +136,12 @@ class _Wait:
 
     def _ending(self, slot: ProfileSlot, began: float) -> str | None:
         """Why no more traces will come."""
-        history = RunState.read(self._rundir)
-        if history.finished:
-            return f"the run ended first, as {history.state}."
-        if not history.generation or history.generation.generation != self._generation:
+        run_state = RunState.read_cached(self._rundir)
+        if run_state.finished:
+            return f"the run ended first, as {run_state.state}."
+        if not run_state.generation or run_state.generation.generation != self._generation:
             return "the workers were restarted or regrouped first. Ask again."
-        if not owner_is_alive(self._rundir, history):
+        if not owner_is_alive(self._rundir, run_state):
             return "the run has fallen silent."
         if time.monotonic() - began > _TAKING_SECONDS and slot.is_waiting():
             return (

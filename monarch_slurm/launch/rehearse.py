@@ -55,19 +55,19 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResu
     if RunState.read(calm).state != "completed":
         return RehearsalResult(folder, [], [("the undisturbed run completes", False)])
     disturbed = perform("disturbed", FAULTS)
-    history = RunState.read(disturbed)
-    recoveries = list(_recoveries(history).items())
+    run_state = RunState.read(disturbed)
+    recoveries = list(_recoveries(run_state).items())
     checks = [
         (
             "the run completes after every fault",
-            history.state == "completed" and len(recoveries) == len(FAULTS),
+            run_state.state == "completed" and len(recoveries) == len(FAULTS),
         ),
         *compare_audits(
             _audit(calm), _audit(disturbed), is_regrouped=bool(recipe.min_live_replicas)
         ),
     ]
     devices = {
-        e.device for _, e in history.record.entries if isinstance(e, events.GenerationStarted)
+        e.device for _, e in run_state.record.entries if isinstance(e, events.GenerationStarted)
     }
     if recipe.min_live_replicas:
         gap = _loss_gap(calm, disturbed)
@@ -115,11 +115,11 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     )
 
 
-def _recoveries(history: RunState) -> dict[str, Recovery]:
+def _recoveries(run_state: RunState) -> dict[str, Recovery]:
     """By fault, the last that it took."""
     found: dict[str, Recovery] = {}
-    fault, recoveries = None, iter(history.recoveries)
-    for _, event in history.record.entries:
+    fault, recoveries = None, iter(run_state.recoveries)
+    for _, event in run_state.record.entries:
         is_restart = isinstance(event, events.Restarted) and event.rung != "regroup"
         if isinstance(event, events.FaultInjected):
             fault = event.fault

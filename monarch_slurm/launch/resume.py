@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Literal, TypeAlias
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
@@ -21,10 +20,8 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run.reconcile import require_inactive
 from monarch_slurm.run.state import RunState, StateName
 from monarch_slurm.run.stored_recipe import StoredRecipe
-from monarch_slurm.rundir import RunDir, events
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import SlurmJob
-
-Way: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 
 _NAME_OR_PATH = (
     "slurm.container",
@@ -38,17 +35,18 @@ _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 
 def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> StateName | None:
     """How the run ended, or None if it has been queued. It may adopt the run's frozen code."""
-    history, job = RunState.read(rundir), SlurmJob.from_environment()
+    run_state, job = RunState.read(rundir), SlurmJob.from_environment()
     arguments = [str(rundir), *overrides]
-    if job and is_requeued_job(job, history):  # `resume` is the line of a batch script
+    if job and is_requeued_job(job, run_state):  # `resume` is the line of a batch script
         return launcher.continue_from_script(rundir, job, arguments)
     if job is None:  # the launch checks this too, with advice that is not for `resume`
         require_inactive(rundir, advice=_IN_USE)
     record = LaunchRecord.latest(rundir) or _record_from_stored_recipe(rundir)
-    if not overrides and _is_complete(history, record.recipe, rundir):
+    if not overrides and _is_complete(run_state, record.recipe, rundir):
         print("Nothing to do: the run is completed. Raise train.steps to train on.")
         return "completed"
-    way, nodes = last_way(history, rundir)
+    way = run_state.start_method or ("submit" if rundir.slurm.is_dir() else "local")
+    nodes = run_state.job_nodes
     if record.batch_file:  # to the journal, one that `resume` has queued looks submitted
         way, nodes = "sbatch", record.batch_file.nodes or nodes
     frozen = None if new_code else FrozenCode.of(rundir)
@@ -78,30 +76,14 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
             queue_again(kept, recipe, rundir, origin)
             return None
         if way == "sbatch":
-            _check_without_script(history, recipe)
+            _check_without_script(run_state, recipe)
         submit_recipe(load_recipe(recipe), origin)
     return None
 
 
-def last_way(history: RunState, rundir: RunDir) -> tuple[Way, int]:
-    """And the nodes of the last job. From the journal, which every release has written."""
-    way: Way = "submit" if rundir.slurm.is_dir() else "local"
-    nodes, is_new = 1, False
-    for _, event in history.record.entries:
-        if isinstance(event, events.Launched):
-            is_new = True
-        elif isinstance(event, events.JobQueued) and is_new:
-            way, is_new = "submit", False
-        elif isinstance(event, events.JobStarted):
-            if is_new:
-                way = "sbatch" if event.batch else "allocation" if event.job_id else "local"
-            nodes, is_new = event.nodes, False
-    return way, nodes
-
-
-def _is_complete(history: RunState, recipe: Recipe, rundir: RunDir) -> bool:
+def _is_complete(run_state: RunState, recipe: Recipe, rundir: RunDir) -> bool:
     """The user's own script or program may well have more to do."""
-    if history.state != "completed" or recipe.run.runs_user_code:
+    if run_state.state != "completed" or recipe.run.runs_user_code:
         return False
     return any(checkpoint.step == recipe.train.steps for checkpoint in list_checkpoints(rundir))
 
@@ -149,8 +131,8 @@ def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
         raise InputError(f"The run's frozen code is {old.source}. For {new}, add --new-code.")
 
 
-def _check_without_script(history: RunState, recipe: Recipe) -> None:
-    had_gpus = history.last_generation and history.last_generation.device != "cpu"
+def _check_without_script(run_state: RunState, recipe: Recipe) -> None:
+    had_gpus = run_state.last_generation and run_state.last_generation.device != "cpu"
     slurm = recipe.slurm
     asks = slurm.gpus_per_node or {"gres", "gpus", "gpus-per-node"} & slurm.extra_options.keys()
     problem = "the run came from an sbatch file, of which it has no copy"

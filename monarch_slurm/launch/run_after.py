@@ -16,16 +16,15 @@ from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, launch_folder
 from monarch_slurm.launch.start_from import StartCheckpoint, model_misfits
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.run import finish, waiting
+from monarch_slurm.run import waiting
+from monarch_slurm.run.finish import finish_run
+from monarch_slurm.run.reconcile import CachedSlurmQuery, poll_pause, reconcile
 from monarch_slurm.run.state import RunState
-from monarch_slurm.run.status import read_status
 from monarch_slurm.run.stored_recipe import StoredRecipe
-from monarch_slurm.rundir import RunDir, events
-from monarch_slurm.rundir.journal import Journal
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.job import SlurmJob
 
 _POLL_SECONDS = 0.5
-_ASK_SECONDS = 30
 
 
 def unfinished_others(recipe: Recipe) -> list[RunDir]:
@@ -45,10 +44,10 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
             raise InputError(
                 f"run.after: {other} is not a run directory. Check the path, or submit that first."
             )
-        state = read_status(other).state
-        if state in ("failed", "cancelled"):
+        state = reconcile(other).state
+        if fate := waiting.NEVER_COMPLETES.get(state):
             raise InputError(
-                f"run.after: {other} {waiting.what_became_of(state)}. Start that run again first, "
+                f"run.after: {other} {fate}. Start that run again first, "
                 "or do without it: run.after=null."
             )
         if state != "completed":
@@ -59,17 +58,8 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
 
 def _waits_behind(rundir: RunDir) -> set[str]:
     """What `run.after` named in the launches that have started since the run last completed."""
-    started, launch_epoch = set[int](), 0
-    for epoch, event in RunState.read(rundir).record.entries:
-        match event:
-            case events.Launched():
-                launch_epoch = epoch
-            case events.JobStarted():
-                started.add(launch_epoch)
-            case events.Finished(state="completed"):
-                started.clear()
     named: set[str] = set()
-    for epoch in started:
+    for epoch in RunState.read(rundir).started_launches:
         with contextlib.suppress(InputError):
             named.update(LaunchRecord.read(launch_folder(rundir, epoch)).recipe.run.after)
     return named
@@ -96,24 +86,19 @@ def wait_for_others(recipe: Recipe) -> None:
     if others and not recipe.run.start_from:
         check_launch(recipe, recipe.cluster.all_nodes)  # a mistake is better found now
     shown: dict[RunDir, str] = {}
-    ask_at = 0.0
+    ask_slurm = CachedSlurmQuery()
     while others:
-        if may_ask := time.monotonic() >= ask_at:
-            ask_at = time.monotonic() + _ASK_SECONDS
         for other in list(others):
-            state = waiting.state_of(other)
-            if state != "deleted":
-                state = read_status(other, may_ask_slurm=may_ask).state
-            if state in ("failed", "cancelled", "deleted"):
-                raise MonarchSlurmError(
-                    f"run.after: {other} {waiting.what_became_of(state)}, so this did not start."
-                )
+            is_deleted = waiting.is_deleted(other)
+            state = "deleted" if is_deleted else reconcile(other, ask_slurm=ask_slurm).state
+            if fate := waiting.NEVER_COMPLETES.get(state):
+                raise MonarchSlurmError(f"run.after: {other} {fate}, so this did not start.")
             if state == "completed":
                 others.remove(other)
             elif shown.get(other) != state:
                 print(f"Waiting for {other}, which is {state}.", flush=True)
             shown[other] = state
-        time.sleep(_POLL_SECONDS if others else 0)
+        time.sleep(max((poll_pause(other, _POLL_SECONDS) for other in others), default=0))
 
 
 def _refuse_cycle(rundir: RunDir, first: RunDir) -> None:
@@ -154,13 +139,13 @@ def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None 
     )
 
 
-def install_awaited_checkpoint(rundir: RunDir, history: RunState) -> None:
+def install_awaited_checkpoint(rundir: RunDir, run_state: RunState) -> None:
     """In the run's job, before it trains. A checkpoint that does not fit ends the run."""
     stored = StoredRecipe.read(rundir)
     recipe = stored.recipe
     try:
         if _awaited_parent(recipe) and (
-            branch := StartCheckpoint.wanted_by(recipe, rundir, history)
+            branch := StartCheckpoint.wanted_by(recipe, rundir, run_state)
         ):
             if not recipe.run.runs_user_code and branch.step > recipe.train.steps:
                 raise InputError(
@@ -171,9 +156,7 @@ def install_awaited_checkpoint(rundir: RunDir, history: RunState) -> None:
             branch.check(stored)
             branch.install(rundir)
     except (InputError, OSError) as error:
-        ending = events.Finished(state="failed", error=str(error))
-        Journal.claim(rundir, history.record, ending)
-        finish.announce(rundir, ending, stay=True)
+        finish_run(rundir, run_state.record, "failed", str(error), stay=True)
 
 
 def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:

@@ -104,9 +104,9 @@ def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir, origin: LaunchO
 _RECORD_SECONDS = 90
 
 
-def is_requeued_job(job: SlurmJob, history: RunState) -> bool:
-    is_successor = history.job_id == job.id and history.awaits_first_start
-    return is_successor or job.restart_count > history.restart_counts.get(job.id, job.restart_count)
+def is_requeued_job(job: SlurmJob, run_state: RunState) -> bool:
+    is_successor = run_state.expects_first_start(job.id)
+    return is_successor or run_state.was_restarted_by_slurm(job.id, job.restart_count)
 
 
 def may_only_continue(job: SlurmJob, rundir: RunDir) -> bool:
@@ -122,8 +122,8 @@ def may_only_continue(job: SlurmJob, rundir: RunDir) -> bool:
 def run_to_continue(job: SlurmJob, arguments: Sequence[str]) -> RunDir | None:
     """A hint counts only if the journal that it leads to expects this job."""
     if named := os.environ.get(JOB_RUN_DIR):
-        history = wait_until_queued(rundir := RunDir(named))
-        if history.job_id == job.id and is_requeued_job(job, history) and not history.finished:
+        run_state = wait_until_queued(rundir := RunDir(named))
+        if run_state.continues_in(job.id) and is_requeued_job(job, run_state):
             return rundir
     with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError):
         rundir = RunDir(read_json(_hint(job, arguments))["dir"])
@@ -155,8 +155,7 @@ def wait_until_queued(rundir: RunDir) -> RunState:
     """A job can start before its submitter has written down its id."""
     deadline = time.monotonic() + _RECORD_SECONDS
     while True:
-        history = RunState.read(rundir)
-        is_being_queued = history.launch and history.job_id is None and history.job_epoch is None
-        if history.finished or not is_being_queued or time.monotonic() > deadline:
-            return history
+        run_state = RunState.read(rundir)
+        if not run_state.is_being_queued or time.monotonic() > deadline:
+            return run_state
         time.sleep(0.2)

@@ -29,11 +29,11 @@ class StartCheckpoint:
 
     @classmethod
     def wanted_by(
-        cls, recipe: Recipe, rundir: RunDir, history: RunState
+        cls, recipe: Recipe, rundir: RunDir, run_state: RunState
     ) -> "StartCheckpoint | None":
         """None once the run has saved, or already holds what the key names."""
         named, held = recipe.run.start_from, catalog.list_checkpoints(rundir)
-        if not named or history.save_seconds or any(c.generation != _BORROWED for c in held):
+        if not named or run_state.save_seconds or any(c.generation != _BORROWED for c in held):
             return None
         if held and StoredRecipe.read(rundir).recipe.run.start_from == named:
             return None

@@ -91,10 +91,9 @@ def enqueue(
         job_ids = queue()
     except (MonarchSlurmError, OSError) as error:
         for rundir, journal in claimed:
-            journal.append(ending := events.Finished(state="failed", error=str(error)))
-            finish.announce(rundir, ending)
+            finish.finish_run(rundir, journal, "failed", str(error))
         raise
     for (_, journal), job_id in zip(claimed, job_ids, strict=True):
         journal.append(events.JobQueued(job_id=job_id, cluster=cluster))
     for rundir, _ in claimed if others else ():
-        finish.settle(rundir)  # the others may have ended meanwhile
+        finish.settle_wait(rundir)  # the others may have ended meanwhile

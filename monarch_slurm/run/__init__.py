@@ -1,1 +1,4 @@
-"""A run as its journal tells it: its state, its status and its ending."""
+"""What is known of a run: its state, folded from its journal, its status, and how it is finished.
+
+Nothing here imports torch.
+"""

@@ -1,90 +1,120 @@
-"""What follows an ending or a requeue: the hook fires, and the runs that wait hear of it.
+"""Finishes a run: writes its ending, fires its hook, and tells the runs that wait for it.
 
-Whoever writes such an event into the journal calls `announce`. Nothing here raises.
+`finish_run` is the only code that writes a `Finished` event.
 """
 
 import contextlib
-import subprocess
-import sys
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from monarch_slurm.errors import SlurmError
 from monarch_slurm.run import hook, waiting
 from monarch_slurm.run.state import RunState
-from monarch_slurm.rundir import RunDir, events, exists_uncached
-from monarch_slurm.slurm.commands import retry_while_unreachable
+from monarch_slurm.rundir import RunDir, clock, events, exists_uncached
+from monarch_slurm.rundir.events import Event, FinalState
+from monarch_slurm.rundir.journal import DeposedError, Journal, Record
+from monarch_slurm.rundir.outage import wait_for_filesystem
+from monarch_slurm.slurm import commands
 
-LIMIT_SECONDS = hook.LIMIT_SECONDS + 5
+logger = logging.getLogger(__name__)
 
-_hooks: list[subprocess.Popen[bytes]] = []
+wait_for_hooks = hook.wait_for_hooks
+
+
+def finish_run(
+    rundir: RunDir,
+    journal: Journal | Record,
+    state: FinalState,
+    error: str | None = None,
+    *,
+    stay: bool = False,
+    quiet: bool = False,
+    time: float | None = None,
+    followed_by: Sequence[Event] = (),
+) -> events.Finished:
+    """Write the run's ending, and `announce` it unless `quiet` is set.
+
+    A process that holds the journal passes it. Any other passes the record that it has read, and
+    takes the run over with the ending; that raises DeposedError if someone else was quicker.
+    `time` backdates the ending, and the events of `followed_by` are written together with it.
+    """
+    ending = events.Finished(state=state, error=error, time=clock.now() if time is None else time)
+    if isinstance(journal, Record):
+        Journal.claim(rundir, journal, ending, *followed_by)
+    else:
+        journal.append(ending, *followed_by)
+        if not journal.flush() and not wait_for_filesystem(rundir):
+            journal.flush()
+    if not quiet:
+        announce(rundir, ending, stay=stay)
+    return ending
 
 
 def announce(
     rundir: RunDir, event: events.Finished | events.Requeued, *, stay: bool = False
 ) -> None:
-    """Slurm kills what a job leaves behind. So a process of the job must `stay` for the hook."""
+    """Fire the hook for an event in the journal. After an ending, settle the runs that wait.
+
+    Slurm kills what a job leaves behind, so a process of the job must `stay` until the hook is
+    done. This never raises.
+    """
     if stay:
         with contextlib.suppress(OSError):
-            _sign(rundir).touch()
-    ended = [(rundir, event)]
-    for run, ending in ended:  # the list grows, as a failure passes down a chain
-        with _harmless(f"the hook of {run} did not start"):
-            _fire(run, ending)
-        for waiter in waiting.waiters(run) if isinstance(ending, events.Finished) else ():
-            with _harmless(f"{waiter} still waits, until its status is next read"):
-                settle = partial(waiting.settle, waiter)
-                if failure := retry_while_unreachable(settle) if stay else settle():
-                    ended.append((waiter, failure))
+            _busy_marker(rundir).touch()
+    announced = [(rundir, event)]
+    for run, news in announced:  # the list grows, as a failure passes down a chain of runs
+        with _errors_noted(f"the hook of {run} did not start"):
+            hook.fire(run, news)
+        if isinstance(news, events.Requeued):
+            continue
+        for waiter in waiting.waiters(run):
+            with _errors_noted(f"{waiter} still waits, until its status is next read"):
+                settle = partial(_release_or_fail, waiter)
+                if failure := commands.retry_while_unreachable(settle) if stay else settle():
+                    announced.append((waiter, failure))
     if stay:
-        wait_for_hooks()
+        hook.wait_for_hooks()
         with contextlib.suppress(OSError):
-            _sign(rundir).unlink()
+            _busy_marker(rundir).unlink()
 
 
-def settle(rundir: RunDir) -> None:
-    """Let a waiting run go, or end it, if the others' endings call for that."""
-    with _harmless(f"{rundir} still waits"):
-        if failure := waiting.settle(rundir):
+def settle_wait(rundir: RunDir) -> None:
+    """Release a held run's job, or fail the run, if the runs that it waits for have ended."""
+    with _errors_noted(f"{rundir} still waits"):
+        if failure := _release_or_fail(rundir):
             announce(rundir, failure)
 
 
-def wait_for_hooks() -> None:
-    """For those that this process has started."""
-    while _hooks:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            _hooks.pop().wait(LIMIT_SECONDS)
-
-
 def seconds_needed(rundir: RunDir) -> float:
-    """How much longer a job that has its ending may have to live."""
-    return LIMIT_SECONDS if exists_uncached(_sign(rundir)) else 0
+    """How long a job may have to keep its nodes after the run's ending, for the hook to finish."""
+    return hook.WAIT_SECONDS if exists_uncached(_busy_marker(rundir)) else 0
 
 
-def _fire(rundir: RunDir, event: events.Finished | events.Requeued) -> None:
-    if not (command := hook.command_of(rundir)):
-        return
-    history = RunState.read(rundir)
-    if not any(entry == event and entry.time == event.time for _, entry in history.record.entries):
-        return  # its writer was deposed, and another's ending stands
-    which = "end" if isinstance(event, events.Finished) else len(history.recoveries)
+def _release_or_fail(rundir: RunDir) -> events.Finished | None:
+    """Return the ending if the run was failed. It is for the caller to announce it."""
+    run_state = RunState.read_cached(rundir)
+    error = waiting.release_if_due(rundir, run_state)
+    if error is None:
+        return None
     try:
-        (rundir.control / f"hook-{history.launch_epoch}-{which}").touch(exist_ok=False)
-    except FileExistsError:
-        return
-    except OSError:
-        pass  # better twice than never
-    _hooks.append(hook.start(rundir, history, event, command))
+        ending = finish_run(rundir, run_state.record, "failed", error, quiet=True)
+    except DeposedError:
+        return None
+    assert run_state.job_id
+    with contextlib.suppress(SlurmError):  # a job that starts finds the ending, and exits
+        commands.cancel(run_state.job_id)
+    return ending
 
 
-def _sign(rundir: RunDir) -> Path:
+def _busy_marker(rundir: RunDir) -> Path:
     return rundir.control / "aftermath"
 
 
 @contextlib.contextmanager
-def _harmless(consequence: str) -> Iterator[None]:
+def _errors_noted(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever it is, the run's outcome stands
-        with contextlib.suppress(OSError):
-            print(f"note: {consequence}: {error}", file=sys.stderr)
+        logger.warning("note: %s: %s", consequence, error)

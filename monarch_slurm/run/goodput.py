@@ -1,4 +1,4 @@
-"""Where a run's time went. Every second from submission has one heading."""
+"""Where a run's time went. Every second from its submission on is booked under one heading."""
 
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +12,7 @@ _WORK = ("working", "user_code")
 
 @dataclass(frozen=True)
 class TimeBreakdown:
-    """In seconds. Time between a run's end and its next launch is not counted."""
+    """A run's time in seconds. The time between a run's end and its next launch is not counted."""
 
     queue: float
     startup: float
@@ -22,17 +22,18 @@ class TimeBreakdown:
     recovery: float
     redone: float
     user_code: float
-    """In a program, or outside a script's `Loop`. We cannot tell what that time went on."""
+    """Time in a program, or outside a script's `Loop`. We cannot tell what it was spent on."""
 
 
 @dataclass
 class TimeLedger:
-    """A fold over the journal. `working` is split up at the end, by the run's progress."""
+    """The part of `RunState` that books time. `breakdown` splits `working` up at the end."""
 
     spent: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_HEADINGS, 0.0))
     heading: str | None = None
+    """The heading under which the time from `since` on is booked. None between launches."""
     since: float = 0.0
-    _prelude: str | None = None
+    _heading_before_script: str | None = None
     _reached: float = 0.0
     """The training seconds that the workers had behind them when they last ended."""
     _redone: float = 0.0
@@ -41,14 +42,15 @@ class TimeLedger:
     _loop_steps: int | None = None
     """The length of a script's `Loop`. After its last save, the script does work of its own."""
     _is_rewound: bool = False
-    _last_spell: tuple[str, float, float] | None = None
-    """Of a run that ended while it worked: the heading, and from when to when."""
+    _final_work: tuple[str, float, float] | None = None
+    """If the run ended while it worked: the heading of that work, its start and its end."""
 
     def apply(self, event: Event) -> None:
+        """Book the time up to this event, if it changes what the run is doing."""
         match event:
             case events.Launched():
-                self._turn_to(None, self._last_time)
-                self._turn_to("queue", event.time)
+                self._switch_to(None, self._last_time)
+                self._switch_to("queue", event.time)
             case events.Rewound():
                 self._is_rewound = True
                 return
@@ -59,62 +61,66 @@ class TimeLedger:
             case events.CheckpointCommitted():
                 self._saved_step = event.step
                 if event.step == self._loop_steps and self.heading == "working":
-                    self._turn_to("user_code", event.time)
+                    self._switch_to("user_code", event.time)
             case events.Requeued():
-                self._turn_to("queue", event.time)
+                self._switch_to("queue", event.time)
             case events.JobStarted():
-                self._turn_to("startup", event.time)
+                self._switch_to("startup", event.time)
             case events.GenerationStarted(guest=None) | events.LoopStarted():
                 self._count_redone(event)
-                if isinstance(event, events.LoopStarted) and self._prelude:
-                    self.heading = self._prelude  # the script has only now finished starting
+                if isinstance(event, events.LoopStarted) and self._heading_before_script:
+                    self.heading = self._heading_before_script  # it has only now finished starting
                 self._loop_steps = event.steps if isinstance(event, events.LoopStarted) else None
                 is_over = event.step == self._loop_steps
-                self._turn_to("user_code" if is_over else "working", event.time)
+                self._switch_to("user_code" if is_over else "working", event.time)
             case events.GenerationStarted():
-                self._prelude = self.heading
-                self._turn_to("user_code", event.time)
+                self._heading_before_script = self.heading
+                self._switch_to("user_code", event.time)
             case events.Failed() | events.Drained():
                 self._reached = max(self._reached, event.training_seconds)
                 if isinstance(event, events.Failed):
-                    self._turn_to("detection", event.time - event.unnoticed)
-                self._turn_to("recovery", event.time)
+                    self._switch_to("detection", event.time - event.unnoticed)
+                self._switch_to("recovery", event.time)
             case events.Paused():
-                self._turn_to("recovery", event.time)
+                self._switch_to("recovery", event.time)
             case events.TrainingResumed() if event.stalled and self.heading == "working":
-                self._turn_to("recovery", event.time - event.stalled)
-                self._turn_to("working", event.time)
+                self._switch_to("recovery", event.time - event.stalled)
+                self._switch_to("working", event.time)
             case events.Finished():
-                self._last_spell = self._spell_until(event.time)
-                self._turn_to(None, event.time)
+                self._final_work = self._work_until(event.time)
+                self._switch_to(None, event.time)
         self._last_time = event.time
 
-    def closed(self, progress: Progress, now: float) -> "TimeLedger":
-        """A copy with all time up to `now` booked. Work that fell silent counts as detection."""
-        ledger = replace(self, spent=dict(self.spent))
-        ledger._turn_to(None, now)
-        for heading, start, end in filter(None, (self._last_spell, self._spell_until(now))):
+    def totals(self, progress: Progress, now: float) -> dict[str, float]:
+        """`spent`, with all time up to `now` booked. Work that fell silent counts as detection."""
+        closed = replace(self, spent=dict(self.spent))
+        closed._switch_to(None, now)
+        for heading, start, end in filter(None, (self._final_work, self._work_until(now))):
             if start < progress.time < end - _QUIET_SECONDS:
-                ledger.spent[heading] -= end - progress.time
-                ledger.spent["detection"] += end - progress.time
-        return ledger
+                closed.spent[heading] -= end - progress.time
+                closed.spent["detection"] += end - progress.time
+        return closed.spent
 
-    def _spell_until(self, end: float) -> tuple[str, float, float] | None:
-        return (self.heading, self.since, end) if self.heading in _WORK else None
+    def closed(self, progress: Progress, now: float) -> "TimeLedger":
+        return TimeLedger(self.totals(progress, now))
 
-    def account(self, progress: Progress, now: float) -> TimeBreakdown:
-        spent = self.closed(progress, now).spent
+    def breakdown(self, progress: Progress, now: float) -> TimeBreakdown:
+        """The totals, with `working` split into training, redone steps and saving."""
+        spent = self.totals(progress, now)
         working = spent.pop("working")
         training = min(progress.training_seconds or working, working)
         redone = min(self._redone, working - training)
         spent |= {"training": training, "redone": redone, "saving": working - training - redone}
         return TimeBreakdown(**{name: round(value, 3) for name, value in spent.items()})
 
-    def _turn_to(self, following: str | None, at: float) -> None:
+    def _work_until(self, end: float) -> tuple[str, float, float] | None:
+        return (self.heading, self.since, end) if self.heading in _WORK else None
+
+    def _switch_to(self, heading: str | None, at: float) -> None:
         at = max(at, self.since)  # the clocks of two hosts may differ
         if self.heading:
             self.spent[self.heading] += at - self.since
-        self.heading, self.since = following, at
+        self.heading, self.since = heading, at
 
     def _count_redone(self, start: events.GenerationStarted | events.LoopStarted) -> None:
         if self._is_rewound and start.step and not self._reached:

@@ -1,4 +1,4 @@
-"""Starts a run's `run.hook`, in a process that neither a signal nor our own exit ends."""
+"""Fires `run.hook`, once for each ending and requeue, in a process that outlives its starter."""
 
 import contextlib
 import os
@@ -9,52 +9,42 @@ from pathlib import Path
 from monarch_slurm.run import hook_main
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events, read_json
+from monarch_slurm.rundir.logs import open_log
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import IS_SUCCESSOR, JOB_RUN_DIR, SCRIPT_ARGUMENTS
 from monarch_slurm.slurm.signals import slurm_signals_blocked
 
 LIMIT_SECONDS = 60
+WAIT_SECONDS = LIMIT_SECONDS + 5
 
 _ERROR_CHARACTERS = 4000
-# A job that the hook submits would take these for its own.
-_OF_THIS_JOB = (IS_SUCCESSOR, JOB_RUN_DIR, SCRIPT_ARGUMENTS)
+# A job that the hook submits would take these variables for its own.
+_JOB_VARIABLES = (IS_SUCCESSOR, JOB_RUN_DIR, SCRIPT_ARGUMENTS)
+
+_started: list[subprocess.Popen[bytes]] = []
 
 
-def command_of(rundir: RunDir) -> str | None:
-    """None too for someone else's run, whose command is not to be run in our name."""
-    if not rundir.recipe.exists():
-        return None
-    if {rundir.path.stat().st_uid, rundir.recipe.stat().st_uid} != {os.geteuid()}:
-        return None
-    command = read_json(rundir.recipe)["recipe"]["run"].get("hook")
-    return command if isinstance(command, str) and command.strip() else None
-
-
-def start(
-    rundir: RunDir, history: RunState, event: events.Finished | events.Requeued, command: str
-) -> subprocess.Popen[bytes]:
-    ending = event if isinstance(event, events.Finished) else None
-    error = (ending and ending.error) or ""
-    progress = rundir.read_progress()
-    details = {
-        "EVENT": ending.state if ending else "requeued",
-        "RUN_DIR": rundir,
-        "RUN_NAME": history.launch and history.launch.name,
-        "JOB_ID": history.job_id,
-        "STEP": progress.step,
-        "LOSS": progress.loss,
-        "CAUSE": None if ending else history.recoveries[-1].cause,
-        "ERROR": _abridged(error).replace("\0", ""),
-    }
-    env = {
-        name: text
-        for name, text in commands.environment_without_job().items()
-        if name not in _OF_THIS_JOB
-    }
-    env |= {f"MONARCH_SLURM_{name}": "" if v is None else str(v) for name, v in details.items()}
-    env[hook_main.COMMAND] = command  # it may hold a token, which `ps` would show
-    with _log(rundir).open("ab") as log, slurm_signals_blocked():
-        return subprocess.Popen(
+def fire(rundir: RunDir, event: events.Finished | events.Requeued) -> None:
+    """Start the hook for an event, unless the journal lacks the event or it has been fired."""
+    if not (command := _command_of(rundir)):
+        return
+    run_state = RunState.read(rundir)
+    # The journal's copy has no secrets in its text, so the two are matched by kind and time.
+    copies = (entry for _, entry in run_state.record.entries if isinstance(entry, type(event)))
+    recorded = next((entry for entry in copies if entry.time == event.time), None)
+    if recorded is None:
+        return  # its writer was deposed, and another's ending stands
+    which = "end" if isinstance(event, events.Finished) else len(run_state.recoveries)
+    try:
+        (rundir.control / f"hook-{run_state.launch_epoch}-{which}").touch(exist_ok=False)
+    except FileExistsError:
+        return
+    except OSError:
+        pass  # better twice than never
+    env = _environment(rundir, run_state, recorded)
+    env[hook_main.COMMAND] = command  # it may hold a token, which `ps` would show in arguments
+    with open_log(rundir.logs / "hook.log") as log, slurm_signals_blocked():
+        process = subprocess.Popen(
             [sys.executable, "-I", "-S", hook_main.__file__, str(LIMIT_SECONDS)],
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -63,28 +53,58 @@ def start(
             env=env,
             start_new_session=True,
         )
+    _started.append(process)
+
+
+def wait_for_hooks() -> None:
+    """Wait for the hooks that this process has started, which the end of a job would kill."""
+    while _started:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            _started.pop().wait(WAIT_SECONDS)
+
+
+def _command_of(rundir: RunDir) -> str | None:
+    """Another user's run has none for us, as their command must not run in our name."""
+    if not rundir.recipe.exists():
+        return None
+    if {rundir.path.stat().st_uid, rundir.recipe.stat().st_uid} != {os.geteuid()}:
+        return None
+    command = read_json(rundir.recipe)["recipe"]["run"].get("hook")
+    return command if isinstance(command, str) and command.strip() else None
+
+
+def _environment(rundir: RunDir, run_state: RunState, event: events.Event) -> dict[str, str]:
+    ending = event if isinstance(event, events.Finished) else None
+    error = (ending.error or "") if ending else ""
+    progress = rundir.read_progress()
+    details = {
+        "EVENT": ending.state if ending else "requeued",
+        "RUN_DIR": rundir,
+        "RUN_NAME": run_state.launch.name if run_state.launch else None,
+        "JOB_ID": run_state.job_id,
+        "STEP": progress.step,
+        "LOSS": progress.loss,
+        "CAUSE": None if ending else run_state.recoveries[-1].cause,
+        "ERROR": _abridged(error).replace("\0", ""),
+    }
+    inherited = commands.environment_without_job()
+    env = {name: text for name, text in inherited.items() if name not in _JOB_VARIABLES}
+    return env | {
+        f"MONARCH_SLURM_{name}": "" if v is None else str(v) for name, v in details.items()
+    }
 
 
 def _abridged(error: str) -> str:
-    """A traceback names its exception last."""
+    """Cut out the middle of a long error, because a traceback names its exception last."""
     gap = "\n...\n"
     part = (_ERROR_CHARACTERS - len(gap)) // 2
     return error if len(error) <= _ERROR_CHARACTERS else error[:part] + gap + error[-part:]
 
 
 def _working_directory(rundir: RunDir) -> Path:
-    """That of the launch, wherever the process that fires the hook happens to be."""
+    """The launch's working directory, wherever the process that fires the hook happens to be."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         directory = Path(read_json(max(rundir.code.glob("launch-*/launch.json")))["directory"])
         if directory.is_dir():
             return directory
     return rundir.path
-
-
-def _log(rundir: RunDir) -> Path:
-    path = rundir.logs / "hook.log"
-    try:
-        path.touch()
-    except OSError:  # a full disk is worth hearing of
-        return Path(os.devnull)
-    return path

@@ -1,32 +1,47 @@
-"""What the journal says about a run, folded into one record.
+"""`RunState`: everything that the journal says about a run, folded in one pass over its events.
 
-The journal folded up to some point, so that only the events after it need be read.
-
-A long run's digest is kept in its directory, by whoever reads the run and may write there. It is
-only a cache: one that is absent, damaged or out of step with the journal is made anew.
+For a long run, the fold is cached in the run directory, so that only the events after it need be
+read. A cache that is absent, damaged or out of step with the journal is ignored.
 """
 
 import contextlib
+import copy
 import json
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from monarch_slurm.run.goodput import TimeLedger
-from monarch_slurm.rundir import FORMAT, RunDir, events, journal, replace_file, replica_label
+from monarch_slurm.run.timeline import JobUsage, Timeline
+from monarch_slurm.rundir import (
+    FORMAT,
+    Progress,
+    RunDir,
+    events,
+    journal,
+    replace_file,
+    replica_label,
+)
 from monarch_slurm.rundir.events import EVENT_TYPES, Event, FinalState
 
 StateName: TypeAlias = (
     Literal["pending", "running", "recovering", "requeued", "silent"] | FinalState
 )
+StartMethod: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 FINAL_STATES = get_args(FinalState)
+
+CACHE_FILE = "digest.json"
+CACHE_VERSION = 2
+"""Raise this whenever the fields or the rules of the fold change, to retire old caches."""
+_SAVE_AFTER_BYTES = 8 * 1024
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """`seconds` and `steps_lost` are None until training is seen to resume.
+    """One restart or requeue, with its cause and its cost.
 
-    For a program, or a script without a `Loop`, that is never.
+    `seconds` and `steps_lost` are None until training is seen to resume. For a program, or a
+    script without a `Loop`, they stay None.
     """
 
     cause: str
@@ -41,7 +56,7 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Crash:
-    """One exception in our own processes, with all the hosts on which it came at that time."""
+    """One exception in our own processes, with all the hosts that raised it at that time."""
 
     process: str
     hosts: list[str]
@@ -52,128 +67,226 @@ class Crash:
 
 @dataclass
 class RunState:
-    record: journal.Record
+    """The state of a run after the journal's events so far. `apply` folds in the next one."""
+
+    record: journal.Record = journal.NOTHING
+    """How far the journal has been read. It holds the events themselves only after `read`."""
     state: StateName = "pending"
     error: str | None = None
     last_time: float = 0.0
+
+    # Over all launches.
+    ledger: TimeLedger = field(default_factory=TimeLedger)
+    earlier_seconds: float = 0.0
+    """How long the launches before the latest lasted."""
+    started_launches: set[int] = field(default_factory=set)
+    """The epochs of the launches whose job has started since the run last completed."""
+    start_method: StartMethod | None = None
+    """How the run was last started."""
+    restart_counts: dict[str, int] = field(default_factory=dict)
+    """For each job that has run, Slurm's restart count when it last started."""
+    batch_jobs: set[str] = field(default_factory=set)
+    was_preempted: bool = False
+    generations: int = 0
+    last_generation: events.GenerationStarted | None = None
+    """The latest generation, even if it has ended."""
+    recoveries: list[Recovery] = field(default_factory=list)
+    save_seconds: list[float] = field(default_factory=list)
+    skipped_steps: list[int] = field(default_factory=list)
+    rewound_to: int | None = None
+    """The step that a person went back to, until training goes on from there."""
+
+    # Since the latest launch.
     launch: events.Launched | None = None
     launch_epoch: int = 0
     steps: int = 0
-    """0 if it is not known."""
+    """The number of steps to train, or 0 if it is not known."""
     owner: events.ProcessEvent | None = None
+    """The process that last launched the run or started its agents."""
+    last_failure: events.Failed | None = None
+    open_failure: str | None = None
+    """The text of the latest failure, until the run is seen to have recovered from it."""
+    last_hang: events.Failed | None = None
+    """The latest hang that may only have been a slow step or save."""
+    bad_hosts: list[str] = field(default_factory=list)
+    """The hosts that were lost or given up, the latest last."""
+    stragglers: list[events.StragglerFound] = field(default_factory=list)
+    crashes: list[Crash] = field(default_factory=list)
+
+    # In the latest job.
     job_id: str | None = None
     cluster: str | None = None
     batch: bool = False
-    restart_counts: dict[str, int] = field(default_factory=dict)
-    """For each job that has run, its restart count when it last started."""
+    """True for a batch job, and False for a local run or an interactive allocation."""
     awaits_first_start: bool = False
-    """Whether `job_id` was queued and has yet to start."""
+    """True if `job_id` was queued and has yet to start."""
     job_epoch: int | None = None
     """The epoch that started the agents, for as long as they should be alive."""
     last_job_epoch: int | None = None
-    """The same, but kept after the job has ended, until the next launch."""
+    """The same epoch, but kept after the job has ended, until the next launch."""
+    job_nodes: int = 1
     controller: events.ControllerStarted | None = None
     generation: events.GenerationStarted | None = None
-    generations: int = 0
-    recoveries: list[Recovery] = field(default_factory=list)
-    save_seconds: list[float] = field(default_factory=list)
-    last_failure: events.Failed | None = None
-    open_failure: str | None = None
-    """The text of the latest failure, until the run is seen to have got over it."""
-    earlier_seconds: float = 0.0
-    """How long the launches before the latest lasted."""
-    skipped_steps: list[int] = field(default_factory=list)
+    """The generation that is training now."""
     last_saved_at: float = 0.0
-    """Or when the job began, if that is later."""
+    """The time of the last commit, or of the job's start if that is later."""
     node_names: dict[int, str] = field(default_factory=dict)
-    bad_hosts: list[str] = field(default_factory=list)
-    """Those that were lost or left since the launch, the latest last."""
-    last_hang: events.Failed | None = None
-    """The latest since the launch that may only have been a slow step or save."""
-    batch_jobs: set[str] = field(default_factory=set)
+    lost_nodes: dict[int, str] = field(default_factory=dict)
     has_restarted_in_job: bool = False
     has_lost_first_node: bool = False
-    """At any time in this job. The batch script runs there."""
-    lost_nodes: dict[int, str] = field(default_factory=dict)
-    stragglers: list[events.StragglerFound] = field(default_factory=list)
-    """Since the launch."""
-    crashes: list[Crash] = field(default_factory=list)
-    """Since the launch."""
+    """True if the node that runs the batch script was lost at any time in this job."""
     job_crashes: list[events.Crashed] = field(default_factory=list)
-    """Of the latest job, one for each process."""
+    """One event for each process that crashed."""
     answered_crashes: int = 0
     """How many of `job_crashes` came before the job's latest restart."""
-    last_generation: events.GenerationStarted | None = None
-    """Even if it has ended."""
-    rewound_to: int | None = None
-    """The step that a person went back to, until training goes on from there."""
+
+    # What has been seen so far of the next recovery.
+    _trouble: events.Failed | events.Drained | None = None
+    _cause: str = ""
+    _interruption: str = ""
     _straggler: events.StragglerFound | None = None
     _ailing: events.NodeAiling | None = None
     _excluded: str | None = None
-    _sees_steps: bool = False
-    _cause: str = ""
-    _interruption: str = ""
-    _trouble: events.Failed | events.Drained | None = None
     _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
+    """The recoveries after which training has yet to resume, by index, each with its trouble."""
+    _reports_steps: bool = False
+
+    _timeline: Timeline | None = field(default_factory=Timeline, compare=False)
+    _unsaved_bytes: int = field(default=0, compare=False)
 
     @classmethod
     def read(cls, rundir: RunDir) -> "RunState":
-        history = cls(journal.read(rundir))
-        for epoch, event in history.record.entries:
-            history.apply(epoch, event)
-        return history
+        """Fold the whole journal. The result also has all events, and the timeline."""
+        run_state = cls(journal.read(rundir))
+        for epoch, event in run_state.record.entries:
+            run_state.apply(epoch, event)
+        return run_state
+
+    @classmethod
+    def read_cached(cls, rundir: RunDir) -> "RunState":
+        """Start from the cache if there is a usable one, which is quick however long the run is."""
+        try:
+            cache = json.loads((rundir.path / CACHE_FILE).read_bytes(), object_hook=_decode)
+            is_usable = cache["code"] == CACHE_VERSION and isinstance(cache["digest"], cls)
+        except (OSError, ValueError, KeyError, TypeError):
+            is_usable = False
+        run_state: RunState = cache["digest"] if is_usable else cls()
+        run_state.update(rundir)
+        return run_state
+
+    def update(self, rundir: RunDir) -> list[tuple[int, Event]]:
+        """Fold in the events that the journal has gained, and return them with their epochs."""
+        reached = self.record
+        if record := journal.read_since(rundir, reached):
+            added = record.entries
+        else:  # some of what was folded no longer stands, so start again
+            vars(self).update(vars(RunState()))
+            record = journal.read(rundir)
+            added = [(epoch, event) for epoch, event in record.entries if epoch > reached.epoch]
+        for epoch, event in record.entries:
+            self.apply(epoch, event)
+        self.record = replace(record, entries=[])
+        self._unsaved_bytes += record.bytes_read
+        return added
+
+    def save_cache(self, rundir: RunDir) -> None:
+        """Write the cache, if `update` has read enough of the journal to make that worthwhile."""
+        if self._unsaved_bytes > _SAVE_AFTER_BYTES:
+            self._unsaved_bytes = 0
+            digest = _encode(replace(self, _timeline=None))  # it has every generation's pids
+            cache = {"format": FORMAT, "code": CACHE_VERSION, "digest": digest}
+            with contextlib.suppress(OSError):  # a reader need not be able to write
+                replace_file(rundir.path / CACHE_FILE, json.dumps(cache).encode(), durable=False)
+
+    def is_current(self, rundir: RunDir) -> bool:
+        """True if the journal has not changed since it was read."""
+        record = journal.read_since(rundir, self.record)
+        return record is not None and record.epoch == self.record.epoch and not record.bytes_read
 
     @property
     def finished(self) -> bool:
         return self.state in FINAL_STATES
 
+    @property
+    def is_queued(self) -> bool:
+        """True if the run has a batch job in which no agents are running."""
+        return self.batch and self.job_epoch is None
+
+    @property
+    def is_being_queued(self) -> bool:
+        """True between a launch and the moment when its job is recorded, queued or started."""
+        has_job = self.job_id is not None or self.job_epoch is not None
+        return self.launch is not None and not has_job and not self.finished
+
+    @property
+    def timeline(self) -> Timeline:
+        """The generations and faults of the whole run. `read_cached` does not give them."""
+        assert self._timeline is not None, "the cache holds no timeline"
+        return self._timeline
+
+    def expects_first_start(self, job_id: str) -> bool:
+        """True if this job was queued for the run, and the journal has not seen it start."""
+        return self.job_id == job_id and self.awaits_first_start
+
+    def continues_in(self, job_id: str) -> bool:
+        """True if the run has not ended, and this is still its job."""
+        return self.job_id == job_id and not self.finished
+
+    def was_restarted_by_slurm(self, job_id: str, restart_count: int) -> bool:
+        """True if Slurm has requeued this job since the journal last saw it start."""
+        return restart_count > self.restart_counts.get(job_id, restart_count)
+
+    def elapsed_seconds(self, end: float) -> float:
+        """The length of all launches together, if the latest lasts until `end`."""
+        return self.earlier_seconds + (end - self.launch.time if self.launch else 0)
+
+    def job_usage(self, progress: Progress, now: float) -> list[JobUsage]:
+        """For each job, what its nodes spent their time on up to `now`."""
+        return self.timeline.jobs_with(self.ledger.totals(progress, now))
+
+    def crashes_including(self, unrecorded: list[events.Crashed]) -> list[Crash]:
+        """What `crashes` would be if these events were in the journal too."""
+        crashes = copy.deepcopy(self.crashes)
+        for event in unrecorded:
+            _add_crash(crashes, event)
+        return crashes
+
     def replica_of(self, rank: int) -> int:
+        """The number of the replica that had this rank in the last generation."""
         generation = self.last_generation
         index = rank // (generation.shard * generation.tensor) if generation else 0
         return generation.replicas[index] if generation and generation.replicas else index
 
     def rank_logs(self, rundir: RunDir) -> list[Path]:
-        """By the ranks of the last generation, if its replicas lived apart."""
+        """The last generation's logs by rank, if they are named by replica. Otherwise empty."""
         generation = self.last_generation
         places = range(generation.shard * generation.tensor) if generation else ()
         labels = map(replica_label, generation.replicas if generation else ())
         return [rundir.rank_log(place, label) for label in labels for place in places]
 
     def apply(self, epoch: int, event: Event) -> None:
+        """Fold in one event. After the run's ending, only a rewind or a new launch counts."""
+        self.ledger.apply(event)
+        if self._timeline:
+            self._timeline.apply(event, self.ledger.spent)
         if isinstance(event, events.Rewound):
             self._rewind(event.step)
         if self.finished and not isinstance(event, events.Launched):
             return
         match event:
             case events.Launched():
-                self.earlier_seconds += self.last_time - self.launch.time if self.launch else 0
-                self.launch, self.owner, self.launch_epoch = event, event, epoch
-                self.error, self.job_id, self.batch, self.last_failure = None, None, False, None
-                self.steps, self.bad_hosts, self.stragglers = event.steps, [], []
-                self.crashes, self.last_job_epoch, self.last_hang = [], None, None
-                self._unresolved.clear()
-                self.open_failure = None
-                self._leave_job("pending")
+                self._begin_launch(epoch, event)
             case events.JobQueued():
+                self._note_start_method("submit")
                 self.job_id, self.cluster, self.batch = event.job_id, event.cluster, True
                 self.awaits_first_start = True
             case events.JobStarted():
-                self.owner, self.job_epoch, self.awaits_first_start = event, epoch, False
-                self.job_id, self.cluster, self.batch = event.job_id, event.cluster, event.batch
-                self.state = "recovering" if self._unresolved else "pending"
-                self.generations += 1
-                self.last_saved_at, self.node_names = event.time, {}
-                self.last_job_epoch, self.job_crashes, self.answered_crashes = epoch, [], 0
-                self.has_restarted_in_job = self.has_lost_first_node = False
-                if event.job_id and event.batch:
-                    self.batch_jobs.add(event.job_id)
-                if event.job_id:
-                    self.restart_counts[event.job_id] = event.restart_count
+                self._begin_job(epoch, event)
             case events.ControllerStarted():
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
-                self._sees_steps = event.guest is None
+                self._reports_steps = event.guest is None
                 self.last_generation, self._straggler, self.rewound_to = event, None, None
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
             case events.NodeReturned():
@@ -192,12 +305,14 @@ class RunState:
                 self.stragglers.append(event)
                 self._straggler = event
             case events.Crashed():
-                self.note_crash(event)
+                self.job_crashes.append(event)
+                _add_crash(self.crashes, event)
+                return  # it is recorded some time after it happened, so it is not the latest news
             case events.BatchSkipped():
                 self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
                 self.generation, self.steps = replace(self.generation, step=event.step), event.steps
-                self._sees_steps = True
+                self._reports_steps = True
             case events.TrainingResumed():
                 self._resolve_recoveries(event.time)
             case events.CheckpointCommitted():
@@ -205,24 +320,15 @@ class RunState:
                 self.last_saved_at = event.time
             case events.Interrupted():
                 self._interruption = event.cause
+                self.was_preempted |= event.cause == "preemption"
             case events.Completed() if self.generation:
-                self._resolve_recoveries(event.time)  # with no step left to take
+                self._resolve_recoveries(event.time)  # there was no step left to take
             case events.Failed() | events.Drained():
-                if isinstance(event, events.Drained) and self.generation:
-                    self._resolve_recoveries(event.time)
-                    self.open_failure = None
                 self._note_trouble(event)
             case events.Restarted(rung="regroup"):
                 self.generations += 1
             case events.Restarted():
-                self.generations += 1
-                self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
-                self._cause = self._cause or self._cause_of_drain(event.rung)
-                self.answered_crashes = len(self.job_crashes)
-                left = self._trouble if event.rung in ("spare", "shrink") else None
-                if isinstance(left, events.Failed) and left.host and left.node is not None:
-                    self.bad_hosts.append(left.host)
-                self._begin_recovery(event.rung)
+                self._restart(event.rung)
             case events.Requeued():
                 self._cause = self._cause or ("gpu_errors" if self._ailing else "")
                 self._begin_recovery("requeue")
@@ -230,30 +336,38 @@ class RunState:
             case events.Finished():
                 self.error = event.error
                 self._leave_job(event.state)
-        if not isinstance(event, events.Crashed):  # it is recorded some time after it happened
-            self.last_time = event.time
+                if event.state == "completed":
+                    self.started_launches.clear()
+        self.last_time = event.time
 
-    def note_crash(self, event: events.Crashed) -> None:
-        self.job_crashes.append(event)
-        same = [crash for crash in self.crashes if crash.signature == event.signature]
-        if event.traceback or not same:
-            hosts = [event.host]
-            self.crashes.append(
-                Crash(event.process, hosts, event.time, event.signature, event.traceback)
-            )
-        elif event.host not in same[-1].hosts:
-            same[-1].hosts.append(event.host)
+    def _begin_launch(self, epoch: int, event: events.Launched) -> None:
+        self.earlier_seconds = self.elapsed_seconds(self.last_time)
+        self.launch, self.owner, self.launch_epoch, self.steps = event, event, epoch, event.steps
+        self.error = self.last_failure = self.open_failure = self.last_hang = None
+        self.job_id, self.batch, self.last_job_epoch = None, False, None
+        self.bad_hosts, self.stragglers, self.crashes, self._unresolved = [], [], [], []
+        self._leave_job("pending")
 
-    def _rewind(self, step: int) -> None:
-        self.rewound_to = step
-        self.state = "stopped" if self.state == "completed" else self.state
-        self.skipped_steps = [skipped for skipped in self.skipped_steps if skipped <= step]
+    def _note_start_method(self, method: StartMethod) -> None:
+        """Only a launch's first job tells how it was started. The others are its successors."""
+        if self.job_id is None and self.last_job_epoch is None:
+            self.start_method = method
 
-    def _cause_of_drain(self, rung: events.Rung) -> str:
-        if rung == "grow" or not (self._ailing or rung == "spare"):
-            return "node_returned"
-        slow, ailing = self._straggler, self._ailing
-        return "gpu_errors" if ailing and not (slow and slow.time > ailing.time) else "straggler"
+    def _begin_job(self, epoch: int, event: events.JobStarted) -> None:
+        interactive: StartMethod = "allocation" if event.job_id else "local"
+        self._note_start_method("sbatch" if event.batch else interactive)
+        self.started_launches.add(self.launch_epoch)
+        self.owner, self.job_epoch, self.last_job_epoch = event, epoch, epoch
+        self.job_id, self.cluster, self.batch = event.job_id, event.cluster, event.batch
+        self.state = "recovering" if self._unresolved else "pending"
+        self.generations += 1
+        self.last_saved_at, self.job_nodes, self.node_names = event.time, event.nodes, {}
+        self.job_crashes, self.answered_crashes = [], 0
+        self.awaits_first_start = self.has_restarted_in_job = self.has_lost_first_node = False
+        if event.job_id:
+            self.restart_counts[event.job_id] = event.restart_count
+            if event.batch:
+                self.batch_jobs.add(event.job_id)
 
     def _leave_job(self, state: StateName) -> None:
         self.state = state
@@ -261,15 +375,40 @@ class RunState:
         self._cause, self._interruption, self._excluded = "", "", None
         self.awaits_first_start, self.lost_nodes = False, {}
 
+    def _rewind(self, step: int) -> None:
+        self.rewound_to = step
+        self.state = "stopped" if self.state == "completed" else self.state
+        self.skipped_steps = [skipped for skipped in self.skipped_steps if skipped <= step]
+
     def _note_trouble(self, event: events.Failed | events.Drained) -> None:
-        """The first sign of trouble names the recovery; the rest are its echoes."""
-        self._trouble = self._trouble or event
+        """The first sign of trouble names the recovery. Later ones are taken for its effects."""
         if isinstance(event, events.Failed):
             self.state, self.generation, self.last_failure = "recovering", None, event
             self._cause, self.open_failure = self._cause or event.cause, event.detail
             self.last_hang = event if event.waited else self.last_hang
             if event.host and event.cause in ("gpu_fault", "failed_check", "failed_read"):
                 self.bad_hosts.append(event.host)
+        elif self.generation:
+            self._resolve_recoveries(event.time)
+            self.open_failure = None
+        self._trouble = self._trouble or event
+
+    def _restart(self, rung: events.Rung) -> None:
+        self.generations += 1
+        self.state, self.generation, self.has_restarted_in_job = "recovering", None, True
+        self._cause = self._cause or self._cause_of_drain(rung)
+        self.answered_crashes = len(self.job_crashes)
+        failure = self._trouble if rung in ("spare", "shrink") else None
+        if isinstance(failure, events.Failed) and failure.host and failure.node is not None:
+            self.bad_hosts.append(failure.host)
+        self._begin_recovery(rung)
+
+    def _cause_of_drain(self, rung: events.Rung) -> str:
+        """Why workers that had not failed were restarted."""
+        if rung == "grow" or not (self._ailing or rung == "spare"):
+            return "node_returned"
+        slow, ailing = self._straggler, self._ailing
+        return "gpu_errors" if ailing and not (slow and slow.time > ailing.time) else "straggler"
 
     def _begin_recovery(self, action: str) -> None:
         trouble = self._trouble
@@ -280,7 +419,7 @@ class RunState:
             host, self._ailing = self._ailing.host, None
         if trouble:
             self._unresolved.append((len(self.recoveries), trouble))
-        cause = (action == "requeue" and self._interruption) or self._cause
+        cause = self._interruption if action == "requeue" and self._interruption else self._cause
         is_script = bool(self.last_generation and self.last_generation.guest)
         is_unreported = isinstance(trouble, events.Failed) and trouble.cause != "exception"
         self.recoveries.append(
@@ -289,7 +428,8 @@ class RunState:
         self._cause, self._trouble = "", None
 
     def _resolve_recoveries(self, time: float) -> None:
-        if not self._sees_steps:
+        """Training has resumed, so the cost of the open recoveries is known."""
+        if not self._reports_steps:
             return
         self.open_failure = None
         resumed_from = self.generation.step if self.generation else 0
@@ -303,55 +443,33 @@ class RunState:
         self._unresolved.clear()
 
 
-CACHE_FILE = "digest.json"
-_KEEP_AFTER_BYTES = 8 * 1024
-CACHE_VERSION = 1
-"""Raise this whenever the fields or the rules of the fold change, to retire old caches."""
-
-
 @dataclass
 class Digest:
-    history: RunState = field(default_factory=lambda: RunState(journal.NOTHING))
-    """Its record has the epoch and the length that were reached, but no entries."""
-    ledger: TimeLedger = field(default_factory=TimeLedger)
-    unkept_bytes: int = 0
+    """A `RunState` that is kept up to date."""
+
+    history: RunState = field(default_factory=RunState)
 
     @classmethod
     def read(cls, rundir: RunDir) -> "Digest":
-        try:
-            kept = json.loads((rundir.path / CACHE_FILE).read_bytes(), object_hook=_decode)
-            is_usable = kept["code"] == CACHE_VERSION and isinstance(kept["digest"], cls)
-        except (OSError, ValueError, KeyError, TypeError):
-            is_usable = False
-        digest: Digest = kept["digest"] if is_usable else cls()
-        digest.advance(rundir)
-        return digest
+        return cls(RunState.read_cached(rundir))
 
     def advance(self, rundir: RunDir) -> list[tuple[int, Event]]:
-        """Fold in what the journal has gained, and return it."""
-        reached = self.history.record
-        if is_anew := (record := journal.read_since(rundir, reached)) is None:
-            vars(self).update(vars(Digest()))
-        record = record or journal.read(rundir)
-        for epoch, event in record.entries:
-            self.history.apply(epoch, event)
-            self.ledger.apply(event)
-        self.history.record = replace(record, entries=[])
-        self.unkept_bytes += record.bytes_read
-        if self.unkept_bytes > _KEEP_AFTER_BYTES:
-            self.unkept_bytes = 0
-            kept = {"format": FORMAT, "code": CACHE_VERSION, "digest": _encode(self)}
-            with contextlib.suppress(OSError):  # a reader need not be able to write
-                replace_file(rundir.path / CACHE_FILE, json.dumps(kept).encode(), durable=False)
-        return [entry for entry in record.entries if not is_anew or entry[0] > reached.epoch]
+        return self.history.update(rundir)
 
 
-_CLASSES: dict[str, Any] = {
+def _add_crash(crashes: list[Crash], event: events.Crashed) -> None:
+    """An event without a traceback repeats an earlier crash, and only adds its host to it."""
+    same = [crash for crash in crashes if crash.signature == event.signature]
+    if event.traceback or not same:
+        hosts = [event.host]
+        crashes.append(Crash(event.process, hosts, event.time, event.signature, event.traceback))
+    elif event.host not in same[-1].hosts:
+        same[-1].hosts.append(event.host)
+
+
+_CACHED_CLASSES: dict[str, Any] = {
     **EVENT_TYPES,
-    **{
-        kind.__name__: kind
-        for kind in (Crash, Digest, RunState, TimeLedger, Recovery, journal.Record)
-    },
+    **{kind.__name__: kind for kind in (Crash, Recovery, RunState, TimeLedger, journal.Record)},
     "bytes": lambda items: bytes(items),
     "dict": lambda items: dict(items),
     "set": lambda items: set(items),
@@ -360,7 +478,7 @@ _CLASSES: dict[str, Any] = {
 
 
 def _encode(value: Any) -> Any:
-    """As JSON, which unlike a pickle is safe to read from someone else's run."""
+    """The cache is JSON, which unlike a pickle is safe to read from someone else's run."""
     if is_dataclass(value):
         return {"is": type(value).__name__} | {k: _encode(v) for k, v in vars(value).items()}
     if isinstance(value, bytes | dict | set | tuple):
@@ -370,4 +488,4 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(values: dict[str, Any]) -> Any:
-    return _CLASSES[values.pop("is")](**values) if "is" in values else values
+    return _CACHED_CLASSES[values.pop("is")](**values) if "is" in values else values

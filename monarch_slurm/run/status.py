@@ -1,6 +1,6 @@
-"""The latest readings of the nodes' GPUs, as the controller leaves them in health.json.
+"""A run's status, from its files and, only when they have gone quiet, from Slurm.
 
-A run's status, from its files and, only when they have gone quiet, from Slurm.
+Reading a status changes nothing. `reconcile.py` records what a status has found out.
 """
 
 import contextlib
@@ -9,19 +9,24 @@ from dataclasses import dataclass, fields, replace
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.run import liveness
+from monarch_slurm.run import liveness, waiting
 from monarch_slurm.run.goodput import TimeBreakdown
-from monarch_slurm.run.state import FINAL_STATES, Crash, Digest, Recovery, RunState, StateName
-from monarch_slurm.run.waiting import awaited_runs
+from monarch_slurm.run.liveness import AwaitedRun as AwaitedRun
+from monarch_slurm.run.state import FINAL_STATES, Crash, Recovery, RunState, StateName
 from monarch_slurm.rundir import Progress, RunDir, clock, read_json
 from monarch_slurm.rundir.crashes import read_crash_reports
-from monarch_slurm.rundir.events import Crashed, Finished
+from monarch_slurm.rundir.events import Crashed, FinalState
+from monarch_slurm.rundir.logs import tail
+from monarch_slurm.rundir.redaction import Redactor
 from monarch_slurm.slurm.commands import JobInfo
+
+_QUIET_SECONDS = 2
+_STEPS_FOR_A_PACE = 10
 
 
 @dataclass(frozen=True)
 class NodeHealth:
-    """Percentages are means over the node's GPUs, the temperature the highest, the rest sums."""
+    """One node's GPUs. Percentages are means, the temperature is the highest, the rest are sums."""
 
     utilization: float | None = None
     memory_used_bytes: float | None = None
@@ -35,7 +40,7 @@ class NodeHealth:
 
     @property
     def errors(self) -> dict[str, float]:
-        """Those that have occurred, the gravest first."""
+        """The counts of the errors that have occurred, the gravest kind first."""
         counts = {
             "uncorrectable": self.uncorrectable_errors,
             "XGMI": self.xgmi_errors,
@@ -46,11 +51,13 @@ class NodeHealth:
 
 @dataclass(frozen=True)
 class GpuHealth:
+    """The latest readings of all nodes' GPUs, as the controller leaves them in health.json."""
+
     time: float
     nodes: dict[str, NodeHealth]
 
     def by_concern(self) -> list[str]:
-        """The hosts: first those with errors, then the hottest."""
+        """The hosts, first those with errors and then the hottest."""
 
         def concern(host: str) -> list[float]:
             node = self.nodes[host]
@@ -60,35 +67,18 @@ class GpuHealth:
         return sorted(self.nodes, key=concern)
 
 
-def read_health(rundir: RunDir) -> GpuHealth | None:
-    names = [item.name for item in fields(NodeHealth)]
-    try:
-        content = read_json(rundir.health)
-        nodes = {
-            host: NodeHealth(*(_number(values.get(name)) for name in names))
-            for host, values in content["nodes"].items()
-        }
-        return GpuHealth(float(content["time"]), nodes) if nodes else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-
-
-def _number(value: object) -> float | None:
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-_QUIET_SECONDS = 2
-_STEPS_FOR_A_PACE = 10
-
-
 @dataclass(frozen=True)
 class ControllerStatus:
+    """Where the controller runs."""
+
     host: str
     pid: int
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """Where one rank runs."""
+
     rank: int
     host: str
     pid: int
@@ -97,6 +87,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class Straggler:
+    """A rank that took `ratio` times the usual time, mostly in this `part` of the step."""
+
     rank: int
     host: str
     step: int
@@ -106,6 +98,8 @@ class Straggler:
 
 @dataclass(frozen=True)
 class SavedStep:
+    """A committed checkpoint."""
+
     step: int
     path: str
 
@@ -120,7 +114,7 @@ class QueueWait:
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """The fields are those of `status --json`; docs/runs.md describes them."""
+    """Where a run stands. The fields are those of `status --json`, which the manual describes."""
 
     name: str
     state: StateName
@@ -131,7 +125,7 @@ class Status:
     validation_loss: float | None
     job_id: str | None
     waiting: QueueWait | None
-    waiting_for: list[liveness.AwaitedRun]
+    waiting_for: list[AwaitedRun]
     goodput: float | None
     seconds: TimeBreakdown
     error: str | None
@@ -155,100 +149,103 @@ class Status:
         return self.__dict__[name]
 
 
-def read_status(
-    rundir: RunDir,
-    *,
-    may_ask_slurm: bool = True,
-    ask_slurm: liveness.AskSlurm = liveness.ask_slurm,
-) -> Status:
-    """It also records an ending that nobody lived to write, and sets off what follows from it.
+def read_status(rundir: RunDir, *, ask_slurm: liveness.AskSlurm = liveness.ask_slurm) -> Status:
+    """Read where the run stands. This writes no file, and at most looks at Slurm's queue."""
+    return status_of(rundir, RunState.read_cached(rundir), ask_slurm)
 
-    The history that `ask_slurm` gets has no entries in its record.
-    """
-    digest, waiting_for = Digest.read(rundir), []
-    if may_ask_slurm and awaited_runs(rundir, digest.history):
-        waiting_for = liveness.review_wait(rundir, ask_slurm)
-        digest.advance(rundir)  # that may have ended the run
-    history, progress = digest.history, rundir.read_progress()
-    state, error, waiting = history.state, history.error, None
-    silence = liveness.seconds_silent(rundir, history)
-    if not history.finished and _is_silent(rundir, history, silence):
-        state = "silent"
-    # A sign of life from the future, by a clock that is ahead, shows nothing.
-    is_quiet = silence > _QUIET_SECONDS or progress.time > clock.now() + _QUIET_SECONDS
-    is_queued = history.batch and history.job_epoch is None
-    is_in_doubt = is_queued or (history.job_id and is_quiet)
-    if may_ask_slurm and is_in_doubt and not history.finished:
-        with contextlib.suppress(SlurmError):
-            info = ask_slurm(history)
-            if not history.batch:  # its allocation is not ours, so its end is no final state
-                state = state if info and info.running else "silent"
-            elif info is None or info.ended:
-                if not (ending := _record_job_end(rundir, history, info)):
-                    return read_status(rundir, ask_slurm=ask_slurm)
-                state, error = ending.state, ending.error
-            elif info.state == "PENDING":
-                state = "requeued" if history.job_epoch is not None else state
-                waiting = QueueWait(None if info.reason == "None" else info.reason, info.start_time)
-            elif history.job_epoch is not None and _has_lost_its_agents(history, info):
+
+def status_of(rundir: RunDir, run_state: RunState, ask_slurm: liveness.AskSlurm) -> Status:
+    """As `read_status`, from a state that was just read. It is updated if it proves stale."""
+    progress = rundir.read_progress()
+    silence = liveness.seconds_silent(rundir, run_state)
+    state = "silent" if _is_silent(rundir, run_state, silence) else run_state.state
+    error, queue_wait = run_state.error, None
+    if _needs_slurm(run_state, progress, silence):
+        with contextlib.suppress(SlurmError):  # the files alone must then do
+            job = ask_slurm(run_state)
+            if not run_state.batch:  # its allocation is not ours, so its end is no final state
+                state = state if job and job.running else "silent"
+            elif job is None or job.ended:
+                if not run_state.is_current(rundir):  # the job may have written its ending
+                    run_state.update(rundir)
+                    return status_of(rundir, run_state, ask_slurm)
+                state, error = ending_of_job(rundir, run_state, job)
+            elif job.state == "PENDING":
+                state = state if run_state.is_queued else "requeued"
+                queue_wait = QueueWait(None if job.reason == "None" else job.reason, job.start_time)
+            elif not run_state.is_queued and _has_lost_its_agents(run_state, job):
                 state = "silent"
-    if history.rewound_to is not None and progress.step > history.rewound_to:
-        kept = progress.training_seconds * history.rewound_to / progress.step
-        shown = Progress(step=history.rewound_to, training_seconds=kept)
-    else:
-        shown = progress
 
-    for crash in unrecorded_crashes(rundir, history):
-        history.note_crash(crash)
     is_up = state in ("pending", "running", "recovering")
-    generation = history.generation if is_up else None
-    places = [
-        (host, pid)
-        for host, pids in (
-            zip(generation.hosts, generation.pids, strict=True) if generation else ()
-        )
-        for pid in pids
-    ]
-    controller = history.controller if is_up else None
-    end = history.last_time if history.finished else clock.now()
-    elapsed = history.earlier_seconds + (end - history.launch.time if history.launch else 0)
+    controller = run_state.controller if is_up else None
+    workers = _workers(run_state) if is_up else []
+    shown = _progress_after_rewind(progress, run_state)
+    end = run_state.last_time if run_state.finished else clock.now()
+    elapsed = run_state.elapsed_seconds(end)
     goodput = round(min(progress.training_seconds / elapsed, 1), 4) if elapsed > 0 else 0.0
     return Status(
-        name=history.launch.name if history.launch else rundir.path.name,
+        name=run_state.launch.name if run_state.launch else rundir.path.name,
         state=state,
         step=shown.step,
-        steps=history.steps,
-        seconds_left=_seconds_left(shown, history),
+        steps=run_state.steps,
+        seconds_left=_seconds_left(shown, run_state),
         loss=shown.loss,
         validation_loss=shown.validation_loss,
-        job_id=history.job_id,
-        waiting=waiting,
-        waiting_for=waiting_for,
-        goodput=goodput if history.steps else None,
-        seconds=digest.ledger.account(progress, end),
-        error=error if state in FINAL_STATES else history.open_failure,
+        job_id=run_state.job_id,
+        waiting=queue_wait,
+        waiting_for=pending_runs(rundir, run_state),
+        goodput=goodput if run_state.steps else None,
+        seconds=run_state.ledger.breakdown(progress, end),
+        error=error if state in FINAL_STATES else run_state.open_failure,
         silent_seconds=round(silence, 1) if state == "silent" else None,
-        requeues=sum(recovery.action == "requeue" for recovery in history.recoveries),
+        requeues=sum(recovery.action == "requeue" for recovery in run_state.recoveries),
         controller=ControllerStatus(controller.host, controller.pid) if controller else None,
-        world_size=len(places),
-        workers=[
-            WorkerStatus(rank, host, pid, history.replica_of(rank))
-            for rank, (host, pid) in enumerate(places)
-        ],
-        lost_nodes=list(history.lost_nodes.values()),
+        world_size=len(workers),
+        workers=workers,
+        lost_nodes=list(run_state.lost_nodes.values()),
         health=read_health(rundir),
-        stragglers=[Straggler(s.rank, s.host, s.step, s.part, s.ratio) for s in history.stragglers],
-        crashes=history.crashes,
-        recoveries=history.recoveries,
+        stragglers=[
+            Straggler(s.rank, s.host, s.step, s.part, s.ratio) for s in run_state.stragglers
+        ],
+        crashes=run_state.crashes_including(unrecorded_crashes(rundir, run_state)),
+        recoveries=run_state.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )
 
 
-def unrecorded_crashes(rundir: RunDir, history: RunState) -> list[Crashed]:
-    """The reports of the latest job that nobody has yet copied into the journal, or lived to."""
-    recorded = {crash.report for crash in history.job_crashes}
-    crashes = read_crash_reports(rundir, history.last_job_epoch, recorded)
-    shown = {crash.signature for crash in history.job_crashes[history.answered_crashes :]}
+def ending_of_job(
+    rundir: RunDir, run_state: RunState, job: JobInfo | None
+) -> tuple[FinalState, str | None]:
+    """The final state and the error of a run whose job is over, and wrote no ending."""
+    assert run_state.job_id
+    if rundir.requested("cancel", run_state.launch_epoch):
+        return "cancelled", None
+    if rundir.requested("stop", run_state.launch_epoch) and run_state.is_queued:
+        return "stopped", None
+    if job and job.state == "CANCELLED":
+        return "cancelled", None
+    how = f"ended as {job.state}" if job else "has left the queue (cancelled while it waited?)"
+    error = f"Job {run_state.job_id} {how} before the run did. Mend the cause, then start it again."
+    # The status shows this error, so it must be as redacted as the journal's copy.
+    return "failed", error + Redactor.of_run(rundir).redact(tail(rundir.job_log(run_state.job_id)))
+
+
+def pending_runs(rundir: RunDir, run_state: RunState) -> list[AwaitedRun]:
+    """The runs that this one's held job still waits for."""
+    pending = []
+    for other in waiting.awaited_runs(rundir, run_state):
+        is_abandoned = liveness.is_abandoned(other, RunState.read_cached(other))
+        state = "silent" if is_abandoned else waiting.state_of(other)
+        if state != "completed":
+            pending.append(AwaitedRun(str(other), state))
+    return pending
+
+
+def unrecorded_crashes(rundir: RunDir, run_state: RunState) -> list[Crashed]:
+    """The latest job's crash reports that have not been copied into the journal."""
+    recorded = {crash.report for crash in run_state.job_crashes}
+    crashes = read_crash_reports(rundir, run_state.last_job_epoch, recorded)
+    shown = {crash.signature for crash in run_state.job_crashes[run_state.answered_crashes :]}
     for index, crash in enumerate(crashes):
         if crash.signature in shown:
             crashes[index] = replace(crash, traceback="")
@@ -256,32 +253,72 @@ def unrecorded_crashes(rundir: RunDir, history: RunState) -> list[Crashed]:
     return crashes
 
 
-def _is_silent(rundir: RunDir, history: RunState, silence: float) -> bool:
-    is_long = silence > liveness.SILENT_AFTER_SECONDS
-    if history.batch:
-        return is_long and history.job_epoch is not None
-    return is_long or not liveness.owner_is_alive(rundir, history)
-
-
-def _has_lost_its_agents(history: RunState, info: JobInfo) -> bool:
-    """Slurm is taking the job down, or has already started it again."""
-    started_at = history.restart_counts.get(history.job_id or "", info.restarts)
-    return info.state == "COMPLETING" or info.restarts > started_at
-
-
-def _record_job_end(rundir: RunDir, seen: RunState, info: JobInfo | None) -> Finished | None:
-    whole = RunState.read(rundir)
-    if (whole.record.epoch, whole.record.length) != (seen.record.epoch, seen.record.length):
+def read_health(rundir: RunDir) -> GpuHealth | None:
+    """The GPUs' latest readings, or None if the file is absent, empty or damaged."""
+    names = [item.name for item in fields(NodeHealth)]
+    try:
+        content = read_json(rundir.health)
+        nodes = {
+            host: NodeHealth(*(_finite_number(values.get(name)) for name in names))
+            for host, values in content["nodes"].items()
+        }
+        return GpuHealth(float(content["time"]), nodes) if nodes else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    return liveness.record_job_end(rundir, whole, info)
 
 
-def _seconds_left(progress: Progress, history: RunState) -> float | None:
-    """Of training alone, at the pace of this generation once that is known."""
+def _finite_number(value: object) -> float | None:
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _is_silent(rundir: RunDir, run_state: RunState, silence: float) -> bool:
+    if run_state.finished or run_state.is_queued:
+        return False
+    return silence > liveness.SILENT_AFTER_SECONDS or liveness.is_abandoned(rundir, run_state)
+
+
+def _needs_slurm(run_state: RunState, progress: Progress, silence: float) -> bool:
+    """True if the files alone do not show that the run's job is alive."""
+    if run_state.finished or not run_state.job_id:
+        return False
+    # A sign of life from the future, by a clock that is ahead, shows nothing.
+    is_from_future = progress.time > clock.now() + _QUIET_SECONDS
+    return run_state.is_queued or silence > _QUIET_SECONDS or is_from_future
+
+
+def _has_lost_its_agents(run_state: RunState, job: JobInfo) -> bool:
+    """True if Slurm is taking the job down, or has already started it again."""
+    assert run_state.job_id
+    was_restarted = run_state.was_restarted_by_slurm(run_state.job_id, job.restarts)
+    return job.state == "COMPLETING" or was_restarted
+
+
+def _workers(run_state: RunState) -> list[WorkerStatus]:
+    generation = run_state.generation
+    if generation is None:
+        return []
+    hosts = zip(generation.hosts, generation.pids, strict=True)
+    places = [(host, pid) for host, pids in hosts for pid in pids]
+    return [
+        WorkerStatus(rank, host, pid, run_state.replica_of(rank))
+        for rank, (host, pid) in enumerate(places)
+    ]
+
+
+def _progress_after_rewind(progress: Progress, run_state: RunState) -> Progress:
+    """progress.json may still show a step that a rewind has abandoned."""
+    step = run_state.rewound_to
+    if step is None or progress.step <= step:
+        return progress
+    return Progress(step=step, training_seconds=progress.training_seconds * step / progress.step)
+
+
+def _seconds_left(progress: Progress, run_state: RunState) -> float | None:
+    """The training time that remains, at the pace of this generation once that is known."""
     steps, seconds = progress.step, progress.training_seconds
-    start = history.generation
+    start = run_state.generation
     if start and not start.guest and steps >= start.step + _STEPS_FOR_A_PACE:
         steps, seconds = steps - start.step, seconds - start.training_seconds
-    if not (history.steps and steps and seconds > 0):
+    if not (run_state.steps and steps and seconds > 0):
         return None
-    return round(max(history.steps - progress.step, 0) * seconds / steps, 1)
+    return round(max(run_state.steps - progress.step, 0) * seconds / steps, 1)

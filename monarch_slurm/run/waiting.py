@@ -1,7 +1,7 @@
-"""A queued run that waits for others (`run.after`): its held job, and who lets that go.
+"""The records of `run.after`: which runs a held job waits for, and when it is released.
 
-The waiter leaves its address with each of the others before its job is queued, and looks at them
-after that. Each of them looks for addresses after it has written its ending. So one of the two
+The waiting run registers with each of the others before its job is queued, and looks at them after
+that. Each of the others looks for registrations after it has written its ending. So one of the two
 sees the other, however they interleave.
 """
 
@@ -11,89 +11,83 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from monarch_slurm.errors import MonarchSlurmError, SlurmError
+from monarch_slurm.errors import MonarchSlurmError
+from monarch_slurm.run.liveness import ask_slurm
 from monarch_slurm.run.state import RunState
-from monarch_slurm.rundir import RunDir, events, exists_uncached, read_json, write_json
-from monarch_slurm.rundir.journal import DeposedError, Journal
-from monarch_slurm.slurm import commands
-from monarch_slurm.slurm.commands import QueueSnapshot, release_job
+from monarch_slurm.rundir import RunDir, exists_uncached, read_json, write_json
+from monarch_slurm.slurm.commands import release_job
+
+NEVER_COMPLETES = {"failed": "has failed", "cancelled": "was cancelled", "deleted": "was deleted"}
+"""The states in which it is no use to wait for a run, each in the words of an error message."""
 
 
 def register_waiter(rundir: RunDir, launch_epoch: int, others: Sequence[RunDir]) -> None:
-    write_json(_record(rundir, launch_epoch), {"after": [*map(str, others)]})
+    """Record, in this run and in each of the others, that this launch waits for them."""
+    write_json(_awaited_file(rundir, launch_epoch), {"after": [*map(str, others)]})
     name = hashlib.sha256(os.fsencode(rundir.path)).hexdigest()[:16]
     for other in others:
-        _addresses(other).mkdir(parents=True, exist_ok=True)
-        write_json(_addresses(other) / f"{name}.json", {"dir": str(rundir)})
+        _waiters_folder(other).mkdir(parents=True, exist_ok=True)
+        write_json(_waiters_folder(other) / f"{name}.json", {"dir": str(rundir)})
 
 
-def awaited_runs(rundir: RunDir, history: RunState) -> list[RunDir]:
+def awaited_runs(rundir: RunDir, run_state: RunState) -> list[RunDir]:
     """The runs for which this one's job is held. Some may have completed by now."""
-    if history.state != "pending" or history.job_epoch is not None:
+    if run_state.state != "pending" or run_state.job_epoch is not None:
         return []
     try:
-        return [*map(RunDir, read_json(_record(rundir, history.launch_epoch))["after"])]
+        return [*map(RunDir, read_json(_awaited_file(rundir, run_state.launch_epoch))["after"])]
     except (OSError, ValueError, KeyError):
         return []
 
 
 def waiters(rundir: RunDir) -> list[RunDir]:
-    """Those that wait for this run, or once did."""
+    """The runs that wait for this one, or once did."""
     found = []
-    for path in sorted(_addresses(rundir).glob("*.json")):
+    for path in sorted(_waiters_folder(rundir).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError, MonarchSlurmError):
             found.append(RunDir(read_json(path)["dir"]))
     return found
 
 
-def settle(rundir: RunDir) -> events.Finished | None:
-    """Release the job if the others have completed. If one never will, write and return an ending.
+def release_if_due(rundir: RunDir, run_state: RunState) -> str | None:
+    """Release the job if the others have completed. If one never will, return the run's error.
 
     Anyone may call this at any time. SlurmError leaves things as they were, for the next call.
     """
-    history = RunState.read(rundir)
-    others = awaited_runs(rundir, history)
-    if not (others and history.job_id) or rundir.path.stat().st_uid != os.geteuid():
+    others = awaited_runs(rundir, run_state)
+    if not (others and run_state.job_id) or rundir.path.stat().st_uid != os.geteuid():
         return None
     states = {other: state_of(other) for other in others}
-    lost = [other for other, state in states.items() if state in ("failed", "cancelled", "deleted")]
+    lost = [other for other, state in states.items() if state in NEVER_COMPLETES]
     if not lost and set(states.values()) != {"completed"}:
         return None
-    info = QueueSnapshot([history.job_id]).info(history.job_id, history.cluster)
-    if info is None or info.ended:
+    job = ask_slurm(run_state)
+    if job is None or job.ended:
         return None  # someone has cancelled it, which is an ending of its own
-    if not lost:
-        release_job(history.job_id)
-        _record(rundir, history.launch_epoch).unlink(missing_ok=True)
-        return None
-    ending = events.Finished(
-        state="failed",
-        error=f"It waited for {lost[0]}, which {what_became_of(states[lost[0]])}. "
-        "Start that run again, and then this one.",
-    )
-    try:
-        Journal.claim(rundir, history.record, ending)
-    except DeposedError:
-        return None
-    with contextlib.suppress(SlurmError):  # a job that starts finds the ending, and exits
-        commands.cancel(history.job_id)
-    return ending
+    if lost:
+        return (
+            f"It waited for {lost[0]}, which {NEVER_COMPLETES[states[lost[0]]]}. "
+            "Start that run again, and then this one."
+        )
+    release_job(run_state.job_id)
+    _awaited_file(rundir, run_state.launch_epoch).unlink(missing_ok=True)
+    return None
 
 
-def state_of(other: RunDir) -> str:
-    """By its journal. A folder that is gone with its parent may only be out of reach."""
-    if not other.path.exists() and other.path.parent.is_dir() and not exists_uncached(other.path):
-        return "deleted"
-    return RunState.read(other).state
+def state_of(rundir: RunDir) -> str:
+    """The state that the run's journal gives, or `deleted`."""
+    return "deleted" if is_deleted(rundir) else RunState.read_cached(rundir).state
 
 
-def what_became_of(state: str) -> str:
-    return "has failed" if state == "failed" else f"was {state}"
+def is_deleted(rundir: RunDir) -> bool:
+    """False for a directory that is gone with its parent, which may only be out of reach."""
+    path = rundir.path
+    return not path.exists() and path.parent.is_dir() and not exists_uncached(path)
 
 
-def _record(rundir: RunDir, launch_epoch: int) -> Path:
+def _awaited_file(rundir: RunDir, launch_epoch: int) -> Path:
     return rundir.control / f"after-{launch_epoch}.json"
 
 
-def _addresses(rundir: RunDir) -> Path:
+def _waiters_folder(rundir: RunDir) -> Path:
     return rundir.control / "waiters"

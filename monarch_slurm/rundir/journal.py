@@ -142,9 +142,10 @@ class Journal:
         if exists_uncached(_path(self._rundir, self.epoch + 1)):
             raise DeposedError(f"Another process has taken over {self._rundir}.")
 
-    def append(self, event: Event) -> None:
+    def append(self, *added: Event) -> None:
         """Lines that a full or absent disk refuses are kept, and go out with the next flush."""
-        self._unwritten += encode_event(self._redactor.redact_event(event))
+        for event in added:
+            self._unwritten += encode_event(self._redactor.redact_event(event))
         self.flush()
 
     def flush(self) -> bool:

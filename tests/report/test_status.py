@@ -7,10 +7,9 @@ import pytest
 
 from monarch_slurm.errors import NewerFormatError, SlurmError
 from monarch_slurm.report.status_view import frame, status_table
-from monarch_slurm.run import state as digest
 from monarch_slurm.run import waiting
 from monarch_slurm.run.reconcile import CachedSlurmQuery
-from monarch_slurm.run.state import Digest, Recovery, RunState
+from monarch_slurm.run.state import CACHE_FILE, Recovery, RunState
 from monarch_slurm.run.status import QueueWait, read_status
 from monarch_slurm.rundir import Progress, events, journal
 from monarch_slurm.slurm.commands import JobInfo
@@ -19,18 +18,22 @@ from tests.support.campaigns import Campaign, long_campaign
 RUNNING = JobInfo("RUNNING", "None", 0, True, False, None, None, False, False)
 
 
+def cache(rundir):
+    (run_state := RunState.read_cached(rundir)).save_cache(rundir)
+    return run_state
+
+
 def assert_digest_is_true(rundir):
     whole = RunState.read(rundir)
-    assert Digest.read(rundir).history == replace(whole, record=replace(whole.record, entries=[]))
-    kept = Digest.read(rundir).ledger
-    (afresh := Digest()).advance(rundir)
-    assert kept == afresh.ledger
+    assert cache(rundir) == replace(whole, record=replace(whole.record, entries=[]))
+    (afresh := RunState()).update(rundir)
+    assert cache(rundir).ledger == afresh.ledger
 
 
 @pytest.fixture
 def digested(tmp_path):
     made = long_campaign(tmp_path / "run", 20_000, nodes=4)
-    Digest.read(made.rundir)
+    cache(made.rundir)
     return made
 
 
@@ -38,7 +41,7 @@ def test_status_parses_only_what_the_journal_has_gained(digested, monkeypatch):
     digested.fail(answer=None)
     parsed, parse = [], journal.decode_event
     monkeypatch.setattr(journal, "decode_event", lambda line: parsed.append(line) or parse(line))
-    read_status(digested.rundir, may_ask_slurm=False)
+    read_status(digested.rundir, ask_slurm=lambda _: RUNNING)
     assert [type(parse(line)) for line in parsed] == [events.Failed]
     digested.tell(events.Requeued)
     digested.start_job()
@@ -51,20 +54,20 @@ def test_the_lines_of_a_deposed_writer_leave_the_digest(digested):
     seen = journal.read(digested.rundir)
     digested.train(30_000, save_every=250)
     digested.finish()
-    following = Digest.read(digested.rundir)
-    assert following.history.finished
+    following = cache(digested.rundir)
+    assert following.finished
     journal.Journal.claim(digested.rundir, seen, events.Requeued())
-    assert following.advance(digested.rundir) == [(seen.epoch + 1, events.Requeued())]
-    assert following.history.state == "requeued"
+    assert following.update(digested.rundir) == [(seen.epoch + 1, events.Requeued())]
+    assert following.state == "requeued"
     assert_digest_is_true(digested.rundir)
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"is": "os"}', "another run", "unwritable"])
 def test_a_bad_digest_changes_nothing(digested, tmp_path, damage):
-    path = digested.rundir.path / digest.CACHE_FILE
+    path = digested.rundir.path / CACHE_FILE
     if damage == "another run":
-        Digest.read((other := long_campaign(tmp_path / "other", 19_000, nodes=4)).rundir)
-        shutil.copy(other.rundir.path / digest.CACHE_FILE, path)
+        cache((other := long_campaign(tmp_path / "other", 19_000, nodes=4)).rundir)
+        shutil.copy(other.rundir.path / CACHE_FILE, path)
     elif damage == "unwritable":
         path.unlink()
         path.mkdir()

@@ -16,7 +16,7 @@ from monarch_slurm.errors import InputError, OutageError, SlurmError
 from monarch_slurm.recovery.journal_owner import JournalOwner
 from monarch_slurm.recovery.policy import Finish, Limits, PolicyState, decide
 from monarch_slurm.report.format import format_event
-from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.crashes import parse_crash, read_crash_reports, write_crash_report
 from monarch_slurm.rundir.journal import DeposedError
@@ -101,7 +101,7 @@ def test_the_same_means_the_type_and_the_place_and_not_the_message():
     def signature(ours=7, theirs=30, error="OSError: port 4001 on n1", home="/a"):
         text = (
             "a warning\nTraceback (most recent call last):\n"
-            f'  File "{home}/monarch_slurm/agent/agent.py", line {ours}, in serve\n    bind()\n'
+            f'  File "{home}/monarch_slurm/agent/duty.py", line {ours}, in serve\n    bind()\n'
             f'  File "{home}/socket.py", line {theirs}, in bind\n    fail()\n    ^^^^^^\n{error}\n'
         )
         return parse_crash(text, "agent").signature
@@ -203,7 +203,7 @@ def test_a_hundred_agents_are_one_crash_before_and_after_it_is_recorded(tmp_path
     recorded = [e for _, e in RunState.read(rundir).record.entries if isinstance(e, events.Crashed)]
     assert (len(recorded), len([*filter(format_event, recorded)])) == (100, 1)
     check()
-    assert Digest.read(rundir).history.crashes == RunState.read(rundir).crashes
+    assert RunState.read_cached(rundir).crashes == RunState.read(rundir).crashes
     assert "The agent on n57 crashed.\nTraceback" in say("logs", rundir, "--error", "--host", "n57")
 
 

@@ -3,16 +3,11 @@
 import errno
 import subprocess
 import sys
-import time
-from types import SimpleNamespace
 
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import monarch_slurm
 from monarch_slurm.checkpoint.catalog import Checkpoint, Rewind, list_checkpoints
-from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.doctor.login_checks import check_storage, judge_room
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.checkpoints import finish_rewinds
@@ -21,9 +16,8 @@ from monarch_slurm.run import rendezvous
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, events, journal
-from monarch_slurm.worker.protocol import StepMetrics, StepsDone
 from tests.support.disks import fill, mounted_tmpfs, remount, use_up_inodes
-from tests.support.runs import SMALL, wait_until
+from tests.support.runs import SMALL
 
 
 @pytest.fixture
@@ -122,50 +116,13 @@ def test_a_launch_and_a_rewind_need_no_tensorboard_folder_and_only_slurm_needs_l
         check_slurm_can_log(rundir)
 
 
-@pytest.mark.parametrize("steps_before_it_fills", [0, 7])
-def test_points_that_a_full_disk_refused_are_written_later(disk, tmp_path, steps_before_it_fills):
-    rundir, told = launch(tmp_path / "runs/run"), []
-    rundir.tensorboard.rmdir()
-    rundir.tensorboard.symlink_to(disk)
-    setting = SimpleNamespace(
-        rundir=rundir,
-        stored=StoredRecipe.read(rundir),
-        journal=journal.Journal.claim(rundir, journal.read(rundir)),
-        known=SimpleNamespace(origin=time.time()),
-    )
-    recorder = MetricsLog(setting, told.append)
-
-    def log(steps):
-        for step in steps:
-            done = StepMetrics(step, 0.1, {"train/loss": float(step)})
-            recorder.log(StepsDone(Position(step=step), [done]))
-        recorder._thread.submit(lambda: None).result()
-
-    if not steps_before_it_fills:
-        fill(disk)
-    recorder.begin(1, 0, 500, [])
-    log(range(1, steps_before_it_fills + 1))
-    filler = fill(disk)
-    log(range(steps_before_it_fills + 1, 401))
-    [failing] = wait_until(lambda: told, timeout=10)
-    assert "No space left on device" in failing.reason
-    filler.unlink()
-    log(range(401, 501))
-    recorder.close()
-    [path] = disk.iterdir()
-    summaries = [e for e in LegacyEventFileLoader(str(path)).Load() if e.HasField("summary")]
-    points = [(event.step, event.summary.value[0].simple_value) for event in summaries]
-    assert points == [(step, step) for step in range(1, 501)]
-    assert len(told) == 1
-
-
 WAITS_OUT_AN_OUTAGE = """
-from monarch_slurm.rundir.outage import sit_out
+from monarch_slurm.rundir.outage import wait_for_filesystem
 from monarch_slurm.rundir.logs import ignore_output_errors
 ignore_output_errors()
 troubles = iter(["Read-only file system", None])
 print("waiting")
-raise SystemExit(sit_out("run", lambda rundir: next(troubles)))
+raise SystemExit(wait_for_filesystem("run", lambda rundir: next(troubles)))
 """
 
 

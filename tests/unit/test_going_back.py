@@ -11,7 +11,6 @@ from monarch_slurm.checkpoint import catalog
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
 from monarch_slurm.cli import main
-from monarch_slurm.launch import resume
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.launch.record import BatchFile
 from monarch_slurm.launch.sbatch_file import with_changes
@@ -194,7 +193,7 @@ def test_the_journal_tells_how_a_run_was_last_started(history, way):
     }
     for word in history.split():
         journal.append(known[word])
-    assert resume.last_way(RunState.read(launch.rundir), launch.rundir)[0] == way
+    assert RunState.read(launch.rundir).start_method == way
 
 
 def test_changed_slurm_keys_win_over_the_options_of_the_sbatch_file():

@@ -17,6 +17,7 @@ from monarch_slurm.recipe import RunSection, SlurmSection
 from monarch_slurm.recovery.journal_owner import JournalOwner
 from monarch_slurm.recovery.policy import Requeue
 from monarch_slurm.run import finish, hook, liveness, waiting
+from monarch_slurm.run.reconcile import reconcile
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import Progress, RunDir, events, journal, registry, write_json
 from monarch_slurm.rundir.journal import Journal
@@ -39,7 +40,7 @@ def end(rundir, state, error=None):
 
 
 def hook_log(rundir):
-    finish.wait_for_hooks()
+    hook.wait_for_hooks()
     return (rundir.logs / "hook.log").read_text()
 
 
@@ -81,7 +82,7 @@ def test_the_hook_fires_once_for_each_requeue_and_ending(tmp_path):
     rundir = launched(tmp_path / "run", command=command)
     for _ in range(2):
         JournalOwner(rundir, RunState.read(rundir), Recipe(), None).finish_or_requeue(Requeue())
-        finish.wait_for_hooks()
+        hook.wait_for_hooks()
     finish.announce(rundir, events.Finished(state="completed"))  # not in the journal
     finish.announce(rundir, end(rundir, "failed", "'$(touch owned)'\0"))
     heard = [line for line in hook_log(rundir).splitlines() if line.startswith("heard")]
@@ -108,7 +109,7 @@ def test_the_hook_outlives_sigterm_but_not_its_time_limit(tmp_path, monkeypatch)
 def test_only_the_owner_runs_the_hook(tmp_path, monkeypatch):
     rundir = launched(tmp_path / "run", events.JobQueued(job_id="1", cluster=None), command="true")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert liveness.record_job_end(rundir, RunState.read(rundir), None).state == "failed"
+    assert reconcile(rundir, ask_slurm=lambda _: None).state == "failed"
     assert not (rundir.logs / "hook.log").exists()
 
 
