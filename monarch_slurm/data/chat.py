@@ -1,4 +1,4 @@
-"""Turns conversations into samples, in which the tokens of the replies are marked for the loss."""
+"""Tokenizes conversations, and builds the loss mask that selects the tokens of their replies."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -23,15 +23,19 @@ from monarch_slurm.errors import InputError
 
 @dataclass
 class _Sample:
+    """One training sample: a conversation or the start of one, and its rendered text."""
+
     conversation: Conversation
     text: str
     spans: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """By its index, where each reply that counts in this sample lies in the text."""
+    """The span in `text` of each reply that counts in this sample, by the reply's index."""
     restored: int | None = None
     """The index of the reply whose reasoning was put back after the template removed it."""
 
 
 class ChatEncoder:
+    """Turns chat records into samples, in which each token that counts has `REPLY_BIT` set."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not isinstance(tokenizer, HubTokenizer) or not tokenizer.chat_templates:
             raise InputError(
@@ -60,9 +64,10 @@ class ChatEncoder:
         return [self._tokens(sample) for sample in self._samples(conversation)]
 
     def _samples(self, conversation: Conversation) -> list[_Sample]:
-        """As few as show each reply, and what comes before it, as they were when it was written.
+        """Splits a conversation into the fewest samples that show each reply after its own prompt.
 
-        Earlier turns come first, so a sample that is trained on never holds a held-out reply.
+        One sample is enough unless the template rewrites earlier turns. Earlier turns come first,
+        so a sample that is trained on never holds a held-out reply.
         """
         style = self._template.style(conversation)
         samples = [_Sample(conversation, self._template.render(conversation))]
@@ -95,7 +100,7 @@ class ChatEncoder:
         return _flagged(encoding.ids, _within(np.array(encoding.offsets), spans))
 
     def _marked(self, conversation: Conversation) -> tuple[list[int], Array, Array]:
-        """The ids, offsets and mask by `{% generation %}`, with any end token that it omits."""
+        """Returns ids, offsets and the `{% generation %}` mask, with any end token that it omits."""
         text, style = self._template.render(conversation), self._template.style(conversation)
         result = self._template.tokenize_with_mask(conversation)
         offsets, mask = np.array(result.encodings[0].offsets), np.array(result["assistant_masks"])
@@ -110,7 +115,7 @@ class ChatEncoder:
 
 
 def end_of_turn_ids(tokenizer: Any) -> list[int]:
-    """The special tokens with which training ends replies, and at which generation should stop.
+    """Returns the special tokens that end replies in training, at which generation should stop.
 
     `tokenizer` is one of transformers'. The list is empty if it has no chat template, or if its
     template ends replies with ordinary text.
@@ -140,7 +145,7 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
 
 
 def _within(offsets: Array, spans: list[tuple[int, int]]) -> Array:
-    """True for each token that overlaps one of the spans, as in transformers' own mask."""
+    """Marks each token that overlaps one of the spans, as transformers' own mask does."""
     inside = np.zeros(len(offsets), bool)
     for start, stop in spans:
         inside |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)

@@ -1,15 +1,7 @@
-"""Renders conversations with transformers' `apply_chat_template`.
+"""Renders conversations with transformers' `apply_chat_template`, and finds the replies in them.
 
-Templates differ in the form of input that they take, and in how they end a reply. Both are found
-out by rendering a few short example conversations.
-
-Locates a reply in the text that a chat template makes of a conversation.
-
-Finds the fields of a conversation that a chat template leaves out.
-
-Searching the rendered text for a field would mislead, because templates escape and trim what they
-print, and the same words may stand elsewhere. So each field gets a unique label, the labelled
-conversation is rendered, and the labels are searched for.
+Templates differ in the form of input that they take, in how they end a reply, and in which fields
+they print. All of that is found out by rendering short examples, since Jinja cannot be inspected.
 """
 
 import contextlib
@@ -53,6 +45,7 @@ _TOOL = {
 
 
 def make_message(role: str, *texts: str, **more: Any) -> Message:
+    """Returns a message in the form that `Conversation` holds, with one part for each text."""
     return {"role": role, "content": list(texts), **more}
 
 
@@ -65,31 +58,31 @@ class TemplateStyle:
     """The form of input that one template takes, and how it ends a reply."""
 
     needs_parts: bool = False
-    """Whether content must be a list of parts, as for many models that also take images."""
+    """True if content must be a list of parts, as for many models that also take images."""
     takes_parts: bool = False
-    """Whether the template joins several parts by itself."""
+    """True if the template joins several parts by itself."""
     needs_null_content: bool = False
-    """Whether it renders tool calls only for a message without content."""
+    """True if it renders tool calls only for a message without content."""
     needs_json_arguments: bool = False
     marks_replies: bool = False
-    """Whether it has `{% generation %}` marks around replies, and not around prompts."""
+    """True if it has `{% generation %}` marks around replies, and not around prompts."""
     end: str = ""
-    """What follows the text of the last reply, through its end token."""
+    """The text that follows the last reply, up to and including its end token."""
     trailer: str = ""
-    """What follows that, and is no part of the reply."""
+    """The text that follows `end`, and is not part of the reply."""
     earlier_end: str = ""
-    """What takes the place of `end` when more messages follow."""
+    """The text that takes the place of `end` when more messages follow."""
     lacks_end: bool = False
     """True if a reply ends only with the token that opens the next message, as GLM's do."""
     end_of_call: str = ""
-    """For such a template, what takes the place of `end` after a tool call."""
+    """For such a template, the text that takes the place of `end` after a tool call."""
 
 
 class ChatTemplate:
-    """Methods raise ValueError for a conversation that the template cannot render."""
+    """A tokenizer's chat template. Methods raise ValueError for what it cannot render."""
 
     def __init__(self, tokenizer: Any, special_tokens: dict[str, str] | None = None) -> None:
-        """`tokenizer` is one of transformers', and has a chat template."""
+        """Takes a tokenizer of transformers. Raises InputError if its template does not compile."""
         self.tokenizer = tokenizer
         self._special_tokens = special_tokens or {}
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -106,12 +99,12 @@ class ChatTemplate:
             pass
 
     def source(self, conversation: Conversation) -> str:
-        """A tokenizer may have a second template for conversations with tools."""
+        """Returns the Jinja text to use, which may be another for a conversation with tools."""
         source: str = self.tokenizer.get_chat_template(None, conversation.tools)
         return _FIXED_DATE + source if "strftime_now" in source else source
 
     def check(self, conversation: Conversation) -> None:
-        """Refuses what a template would render without complaint, and wrongly."""
+        """Refuses unknown roles and reserved variables, which would silently render wrongly."""
         for number, message in enumerate(conversation.messages, 1):
             role = message["role"]
             pattern = f"['\"]{re.escape(role)}['\"]"
@@ -124,6 +117,7 @@ class ChatTemplate:
             raise ValueError(f"`chat_template_kwargs` cannot set `{min(clash)}`")
 
     def render(self, conversation: Conversation, *, prompting: bool = False) -> str:
+        """Returns the conversation as text. With `prompting`, the generation prompt follows."""
         return self._render(conversation, self.style(conversation), prompting)
 
     def tokenize_with_mask(self, conversation: Conversation) -> Any:
@@ -131,6 +125,7 @@ class ChatTemplate:
         return self._apply(conversation, self.style(conversation), **_WITH_MASK)
 
     def style(self, conversation: Conversation) -> TemplateStyle:
+        """Returns the template's style, probed once for each kind of conversation."""
         has_tools, has_system = (
             bool(conversation.tools),
             conversation.messages[0]["role"] == "system",
@@ -155,6 +150,8 @@ class ChatTemplate:
         return next((start for start, _ in marked), -1) >= question + len(_QUESTION)
 
     def _input_style(self, example: Conversation) -> TemplateStyle:
+        """Tries each form of input on the example, and keeps those that the template prints."""
+
         def shows(conversation: Conversation, style: TemplateStyle, *texts: str) -> bool:
             rendered = self._attempt(conversation, style)
             return all(text in rendered for text in texts) and "'type': 'text'" not in rendered
@@ -174,6 +171,7 @@ class ChatTemplate:
         return style
 
     def _with_ends(self, example: Conversation, style: TemplateStyle) -> TemplateStyle:
+        """Adds how replies end, from what follows the example's reply, last and not last."""
         _, found, last = self._render(example, style).rpartition(ANSWER)
         if not found:
             raise ValueError("the chat template drops replies. Set data.chat_template to another.")
@@ -195,7 +193,7 @@ class ChatTemplate:
         return replace(style, end=end, earlier_end=earlier_end, trailer=last[len(end) :])
 
     def _token_spans(self, text: str) -> list[tuple[int, int]]:
-        """Where the text has special tokens, or tags such as `<|end|>` that are spelled out."""
+        """Finds the special tokens in the text, and tags such as `<|end|>` that are spelled out."""
         added = [token for token in self.tokenizer.get_added_vocab() if token.strip()]
         spans = [(at, at + len(token)) for token in added if (at := text.find(token)) >= 0]
         return sorted([*spans, *(match.span() for match in _TAG.finditer(text))])
@@ -263,23 +261,26 @@ _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 class RenderedReply(NamedTuple):
+    """One reply, and where it lies in the rendered conversation."""
+
     text: str
-    """The conversation with this reply as its last message."""
+    """The conversation, rendered with this reply as its last message."""
     start: int
-    """Where the model starts to write."""
+    """The offset at which the model starts to write."""
     stop: int
-    """Where its end token ends."""
+    """The offset just after the reply's end token."""
     restores_reasoning: bool = False
     """True if `text` has reasoning that the template itself removes from every reply."""
 
     def span_in(self, longer: str, end: str, earlier_end: str) -> tuple[int, int] | None:
-        """Its place in a longer conversation, if the template left it and its prompt unchanged."""
+        """Returns its span in a longer rendering, or None if that changes it or its prompt."""
         own = self.text[: self.stop]
         forms = [own, own.removesuffix(end) + earlier_end] if own.endswith(end) else [own]
         return next(((self.start, len(form)) for form in forms if longer.startswith(form)), None)
 
 
 def locate_reply(template: ChatTemplate, conversation: Conversation, index: int) -> RenderedReply:
+    """Renders the conversation through message `index`, and finds that reply in the text."""
     style, message = template.style(conversation), conversation.messages[index]
     prompt = template.render(conversation.first(index), prompting=True)
     text = template.render(conversation.first(index + 1))
@@ -306,7 +307,7 @@ def locate_reply(template: ChatTemplate, conversation: Conversation, index: int)
 def _start_despite_prompt(
     template: ChatTemplate, conversation: Conversation, index: int, prompt: str, text: str
 ) -> int:
-    """Where a reply starts in a `text` that does not begin with the reply's own `prompt`."""
+    """Finds where a reply starts in a `text` that does not begin with its generation prompt."""
     history = _shared_length(prompt, template.render(conversation.first(index)))
     start = _shared_length(prompt, text)
     if start >= history:
@@ -335,14 +336,22 @@ _LABEL = re.compile(r"qzx(\d+)xzq", re.IGNORECASE)
 
 
 class RecordField(NamedTuple):
+    """A field of a conversation that a template should print. `name` is for error messages."""
+
     name: str
     reasoning_of: int | None = None
-    """The index of the reply whose reasoning this is. Templates may drop that from past turns."""
+    """If this is a reply's reasoning, that reply's index. Templates may drop it from past turns."""
     is_inline: bool = False
-    """Whether that reasoning stands in the content, before `</think>`."""
+    """True if that reasoning is in the content, before `</think>`."""
 
 
 def dropped_fields(template: ChatTemplate, conversation: Conversation) -> list[RecordField]:
+    """Returns the fields of the conversation that the template leaves out.
+
+    Searching the rendered text for a field would mislead, because templates escape and trim what
+    they print, and the same words may occur elsewhere. So each field gets a unique label, the
+    labelled conversation is rendered, and the labels are searched for.
+    """
     labels = _Labels()
     labelled = replace(
         conversation,

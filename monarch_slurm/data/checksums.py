@@ -1,10 +1,8 @@
-"""Computes the CRC-32 of joined pieces from their own. zlib's `crc32_combine` needs Python 3.15.
+"""Computes and caches a CRC-32 for each block of a data file, so that every read can be checked.
 
-Checksums of data files: one for each block, so that every read can be checked.
-
-A file is read in full once. Its checksums are then used again for as long as its size, inode and
-times stay the same. They come from the run's last launch or, for large files, from a cache in the
-user's home. Those times only save the reading: what a worker reads is always checked.
+A file is read in full once. Its checksums are then reused for as long as its size, inode and times
+stay the same. They come from the run's last launch or, for large files, from a cache in the user's
+home. The times only save that reading: whatever a worker reads is always checked.
 """
 
 import contextlib
@@ -27,7 +25,7 @@ from monarch_slurm.rundir import replace_file
 
 
 def crc32_combine(first_crc: int, second_crc: int, second_size: int) -> int:
-    """The CRC-32 of two pieces in a row, the second of which has `second_size` bytes."""
+    """Returns the CRC-32 of two pieces in a row from their own. Python 3.15's zlib has this."""
     crc, power = first_crc, 1 << 23  # x to the 8th, which shifts by one byte
     while crc and second_size:
         crc = _multiply(crc, power) if second_size & 1 else crc
@@ -63,7 +61,7 @@ data would seem to have changed, so that would need a new TABLE_FORMAT."""
 TABLE_FORMAT = 1
 _TABLE_NAME = b"block-crc32"
 TABLE_HEADER = b"%s %d\n" % (_TABLE_NAME, TABLE_FORMAT)
-"""The first line of each file that holds tables."""
+"""The first line of each file that holds tables of checksums."""
 
 _THREADS = 8
 _RANGE_BYTES = 4096 * BLOCK_BYTES
@@ -78,9 +76,12 @@ _SETTLING_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Checksums:
+    """The checksums of one file, or of its first `size` bytes."""
+
     size: int
     stamp: str
-    """What `stamp_of` said of the file, or nothing if a later write might not change that."""
+    """The file's `stamp_of`, or "" if it was written so recently that a write might not change
+    it."""
     table: bytes
     """The CRC-32 of each block and then that of the whole file, as little-endian 32-bit numbers."""
 
@@ -94,11 +95,12 @@ class Checksums:
 
 
 def table_bytes(size: int) -> int:
+    """Returns the length of the table of checksums for a file of this size."""
     return 4 * (1 + -(-size // BLOCK_BYTES))
 
 
 def require_known_format(path: Path) -> None:
-    """Refuses a file of tables that a later release wrote."""
+    """Refuses a file of checksum tables that a later release wrote."""
     with open(path, "rb") as file:
         name, _, version = file.readline(64).strip().partition(b" ")
     if name == _TABLE_NAME and version.isdigit() and int(version) > TABLE_FORMAT:
@@ -106,12 +108,12 @@ def require_known_format(path: Path) -> None:
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """Changes with each write, even if the writer restores the modification time."""
+    """Returns text that changes with each write, even if the writer restores the mtime."""
     return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def checksums_of(paths: Sequence[str], known: Mapping[str, Checksums] = {}) -> list[Checksums]:
-    """Reads the files for which neither `known` nor the cache has current checksums."""
+    """Returns each file's checksums. It reads the files that `known` and the cache do not cover."""
     found, unread = {}, {}
     for path in paths:
         status = os.stat(path)
@@ -130,17 +132,17 @@ def checksums_of(paths: Sequence[str], known: Mapping[str, Checksums] = {}) -> l
 
 
 def digest_of(path: str) -> str:
-    """For a loop over many files: unlike `checksums_of`, it does not go through the whole cache."""
+    """Returns one file's digest. Unlike `checksums_of` it never scans the cache, so it suits loops."""
     return _read_files([path])[0].digest
 
 
 def joined_crc(files: Iterable[Checksums]) -> int:
-    """The CRC-32 of the files in a row."""
+    """Returns the CRC-32 that the files would have if they were concatenated."""
     return reduce(lambda crc, file: crc32_combine(crc, file.crc, file.size), files, 0)
 
 
 class _File(NamedTuple):
-    """A file as it was before any of its ranges was read."""
+    """A file's status and cached checksums, from before any of its ranges was read."""
 
     path: str
     status: os.stat_result
@@ -201,7 +203,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:
-    """Takes the file's ranges from `results`, and caches what it has, even before the last one."""
+    """Joins the file's ranges from `results`. It caches them as it goes, in case of interruption."""
     size, crc, blocks = file.cached.size, file.cached.crc, bytearray(file.cached.table[:-4])
     checksums, saved_at = replace(file.cached, stamp=file.stamp), time.monotonic()
     for _ in file.unread_offsets:
@@ -217,6 +219,7 @@ def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:
 
 
 def cache_folder() -> Path:
+    """Returns the folder in which the checksums of large files are cached for all runs."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(home, "monarch-slurm", "checksums")
 
@@ -233,7 +236,7 @@ def _save(path: str, checksums: Checksums) -> None:
 
 
 def _cached(path: str, status: os.stat_result) -> Checksums:
-    """The checksums of the file's first bytes, as far as the cache has them: none, some or all."""
+    """Returns the checksums of as much of the file as the cache covers, which may be nothing."""
     if status.st_size >= _CACHED_FILE_BYTES:
         with contextlib.suppress(OSError, ValueError):
             header, stamp, size, digest, table = _cache_entry(path).read_bytes().split(b"\n", 4)
@@ -249,7 +252,7 @@ def _cached(path: str, status: os.stat_result) -> Checksums:
 
 
 def _trim_cache() -> None:
-    """Removes the oldest entries."""
+    """Removes the oldest entries until the cache fits its limit."""
     with contextlib.suppress(OSError):
         room = _CACHE_BYTES
         for entry in sorted(os.scandir(cache_folder()), key=lambda each: -each.stat().st_mtime):

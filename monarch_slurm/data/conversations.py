@@ -1,4 +1,8 @@
-"""Reads a record, in any of the usual layouts, as a conversation in transformers' layout."""
+"""Reads chat records in the usual layouts, and converts them to transformers' lists of messages.
+
+The layouts are messages, ShareGPT, Alpaca, and prompt and completion. A record is refused, with
+ValueError, if training on it would lose or misuse one of its fields.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -25,8 +29,10 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 @dataclass(frozen=True)
 class Conversation:
+    """One chat record, in the form that a chat template takes."""
+
     messages: list[Message]
-    """A message's `content` is a list of texts here, one for each part."""
+    """Here the `content` of a message is always a list of texts, one for each part."""
     trained: tuple[int, ...] = ()
     """The indexes of the replies that count in the loss."""
     tools: list[dict[str, Any]] | None = None
@@ -35,12 +41,12 @@ class Conversation:
     """Further variables for the template, such as `enable_thinking`."""
 
     def first(self, count: int, *more: Message) -> "Conversation":
-        """The same conversation with only its first `count` messages, and then `more`."""
+        """Returns this conversation with only its first `count` messages, followed by `more`."""
         return replace(self, messages=[*self.messages[:count], *more])
 
 
 def read_conversation(record: dict[str, Any], key: str | None) -> Conversation | None:
-    """Returns None if the record has nothing to learn, and raises ValueError if it is malformed.
+    """Converts a record. Returns None if it has nothing to learn, and raises if it is malformed.
 
     `key` names the list of messages, for a record that keeps it under an unusual name.
     """
@@ -79,7 +85,7 @@ def read_conversation(record: dict[str, Any], key: str | None) -> Conversation |
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each nested object the keys of all others in its column, and sets them null."""
+    """Drops the nulls with which Arrow pads each object to the keys of all others in its column."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
@@ -120,7 +126,7 @@ def _no_layout(record: dict[str, Any], key: str | None) -> str:
 
 
 def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
-    """The record's messages as it spells them."""
+    """Returns the record's messages, whatever its layout, before they are normalised."""
     _refuse_bad_example(record)
     if key := key or next((name for name in _MESSAGE_LISTS if record.get(name)), None):
         entries = _listed(record.get(key) or [])
@@ -145,7 +151,7 @@ def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
 
 
 def _refuse_lost_instruction(record: dict[str, Any], key: str, entries: list[Any]) -> None:
-    """Many datasets repeat the first prompt as `instruction`. Any other text would be lost."""
+    """Refuses an `instruction` beside the messages, unless one repeats it, as is common."""
     instruction = record.get("instruction")
     if entries and isinstance(instruction, str) and instruction.strip():
         messages = [_message(entry, number) for number, entry in enumerate(entries, 1)]
@@ -157,7 +163,7 @@ def _refuse_lost_instruction(record: dict[str, Any], key: str, entries: list[Any
 
 
 def _refuse_bad_example(record: dict[str, Any]) -> None:
-    """Preference data for KTO marks the replies that a model must not give."""
+    """Refuses a record that preference data for KTO marks as a reply not to give."""
     for key in ("label", "kto_tag"):
         value = record.get(key)
         # Beside a list of messages, a `label` of 0 is more often the number of a class.
@@ -167,7 +173,7 @@ def _refuse_bad_example(record: dict[str, Any]) -> None:
 
 
 def _reply(record: dict[str, Any], text: Any) -> Message:
-    """The message for a reply that the record gives as text, with any reasoning beside it."""
+    """Returns the message for a reply that is given as text, with any reasoning beside it."""
     reply, reasoning = {"role": "assistant", "content": text}, _agreed(record, REASONING_KEYS)
     thoughts = str(text).rpartition("</think>")[0]
     is_in_text = isinstance(reasoning, str) and reasoning.strip() in thoughts
@@ -175,7 +181,7 @@ def _reply(record: dict[str, Any], text: Any) -> Message:
 
 
 def _agreed(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """The value of a field that has several names, or "" if it is blank under all of them."""
+    """Returns the value of a field that has several names, or "" if it is blank under all."""
     given = [key for key in keys if str(record.get(key, "")).strip()]
     for key in given[1:]:
         if str(record[key]).strip() != str(record[given[0]]).strip():
@@ -226,7 +232,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _message(entry: Any, number: int) -> Message:
-    """Keys that mean nothing here are kept, because the template may know them."""
+    """Normalises one message. Unknown keys are kept, because the template may use them."""
     name = f"message {number}" if number else "`system`"
     message = _present(entry) if isinstance(entry, dict) else {}
     role = message.pop("role", message.pop("from", None))
@@ -254,7 +260,7 @@ def _message(entry: Any, number: int) -> Message:
 
 
 def _parts(content: Any, name: str) -> tuple[list[str], list[str]]:
-    """The texts of a message's content, and those of its parts that hold reasoning."""
+    """Splits a message's content into its ordinary texts and its texts of reasoning."""
     texts: list[str] = []
     thoughts: list[str] = []
     for part in content if isinstance(content, list) else [] if content is None else [content]:
@@ -281,6 +287,7 @@ def _says_something(message: Message) -> bool:
 
 
 def _weight(entry: Message, number: int) -> bool:
+    """True if the message counts in the loss, which it does unless a key says otherwise."""
     key = next((key for key in _WEIGHT_KEYS if entry.get(key) is not None), None)
     if key and entry[key] not in (0, 1):
         raise ValueError(f"the `{key}` of message {number} is {entry[key]!r}, and must be 0 or 1")
@@ -316,7 +323,7 @@ def _tools(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """A list of objects, where the list or each object may be spelled as JSON text."""
+    """Returns a list of objects. The list, or each object, may be spelled as JSON text."""
     value = _parsed(value or [], name) or []
     objects = [_parsed(item, name) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in objects):

@@ -1,8 +1,7 @@
-"""The three kinds of stored tokens, behind one description and one way to read them.
+"""Describes a run's data as `recipe.json` stores it, and checks later that it has not changed.
 
-Records the checksums of a run's data at its launch, and looks for changes when a job starts.
-
-Finds a recipe's data on the login node, and recognises it again later.
+A corpus has one source for each entry of its mixtures. A source is a sequence of parts, each of
+which is a text file, a prepared folder or a Megatron pair.
 """
 
 import contextlib
@@ -49,37 +48,39 @@ class Tokens(Protocol):
 
 @dataclass(frozen=True)
 class CheckedFile:
-    """One of a part's files, as the launch found it."""
+    """One of a part's files, with the size and checksums that it had at launch."""
 
     path: str
     size: int
     digest: str
     offset: int
-    """Where its checksums start in the part's table."""
+    """The offset of its checksums in the part's table."""
     stamp: str = field(compare=False)
 
 
 @dataclass(frozen=True)
 class Part:
+    """One stretch of a source's tokens, stored in a single format."""
+
     kind: str
     """`bytes` for a text file read in place, `prepared` or `megatron`."""
     path: str
-    """Absolute, or relative to the run directory."""
+    """The path, which is either absolute or relative to the run's inputs."""
     length: int
-    """In conversations for chat data, and else in tokens."""
+    """The number of conversations for chat data, and otherwise the number of tokens."""
     content: str = ""
     """For a prepared folder, the counts and checksums in its manifest."""
     table: str = ""
-    """The file with the checksums of `files`, relative to the run directory."""
+    """The relative path of the file that holds the checksums of `files`."""
     files: list[CheckedFile] = field(default_factory=list)
-    """Release 0.2.0 stored none."""
+    """This is empty if release 0.2.0 stored the part."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Part":
         return cls(**{**values, "files": [CheckedFile(**each) for each in values.get("files", [])]})
 
     def open(self, opener: CheckedReader, home: Path) -> Tokens:
-        """Whatever is read from the result is checked against the launch's checksums."""
+        """Opens the tokens. Every read from the result is checked against the launch's checksums."""
         path, table = os.path.join(home, self.path), os.path.join(home, self.table)
         for file in self.files:
             opener.expected[os.path.join(home, file.path)] = ChecksumLocation(
@@ -95,7 +96,7 @@ class Part:
         return tokens
 
     def excerpts(self, home: Path) -> Iterator[bytes]:
-        """What release 0.2.0 recognised its content by."""
+        """Yields the bytes by which release 0.2.0 recognised this part's content."""
         path = os.path.join(home, self.path)
         if self.kind == "prepared":
             yield self.content.encode() or finished_manifest(Path(path)).content
@@ -110,8 +111,7 @@ class Truncation:
     """What `model.seq_len` cuts off from the conversations of a source."""
 
     path: str
-    """A file in the run directory. For each conversation that is left out, in order, it holds how
-    many of those before it are kept."""
+    """A file with a number for each conversation left out: how many before it are kept."""
     crc: int
     left_out: int
     """How many conversations lose all their replies."""
@@ -121,10 +121,12 @@ class Truncation:
 
 @dataclass(frozen=True)
 class Source:
+    """One entry of a mixture, or all of `data.files`. It has its own epochs and held-out end."""
+
     name: str
-    """As the recipe has it, for messages."""
+    """The recipe's key and pattern, for messages."""
     share: int
-    """In the first mixture. 0 for a source that a phase adds."""
+    """Its whole-number weight in the first mixture, or 0 if a phase adds it."""
     parts: list[Part]
     truncation: Truncation | None = None
     """None for text, and for a chat source that release 0.2.0 began to train on."""
@@ -147,7 +149,7 @@ _REREAD_BYTES = 256 * 2**20
 
 
 def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksums]) -> list[Part]:
-    """Returns the parts with their `files`, and writes one table for all of them to `scratch`."""
+    """Returns the parts with `files` filled in, and writes their checksum table to `scratch`."""
     paths = [_files_of(part, scratch) for part in parts]
     absolute = {path: os.path.join(scratch, path) for group in paths for path in group}
     found = dict(zip(absolute, checksums_of([*absolute.values()], known), strict=True))
@@ -172,7 +174,7 @@ def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksu
 
 
 def stored_checksums(parts: Sequence[Part], home: Path) -> dict[str, Checksums]:
-    """By path, the checksums of an earlier launch. Those that are lost or damaged are left out."""
+    """Returns an earlier launch's checksums by path, without any that are lost or damaged."""
     _require_known_formats(parts, home)
     found, read_table = {}, cache(Path.read_bytes)
     for part in parts:
@@ -214,26 +216,28 @@ def _files_of(part: Part, home: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class Mixture:
-    """That of a phase."""
+    """The mixture that a phase sets, from its step on."""
 
     step: int
     shares: list[int]
-    """Of each source that the run has had by then."""
+    """The whole-number weight of each source that the run has had by then."""
     fingerprint: str
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """All of a run's data, and the fingerprints that a resumed run must match."""
+
     files: list[str] = field(default_factory=list)
-    """What the recipe's paths and globs matched."""
+    """The paths that the recipe's paths and globs matched."""
     sources: list[Source] = field(default_factory=list)
     fingerprint: str = ""
-    """Of the content, its order, the proportions and the tokenizer; not of names: data may move."""
+    """Covers the content, order, weights and tokenizer, but no names, since data may move."""
     tokenizer: str | None = None
-    """`bytes`, or the fingerprint of the one in the run directory."""
+    """Either `bytes`, or the fingerprint of the tokenizer in the run directory."""
     vocab_size: int | None = None
     mixtures: list[Mixture] = field(default_factory=list)
-    """Those of the phases, in order. The corpus's own fingerprint leaves them out."""
+    """The mixtures of the phases, in order. The corpus's own fingerprint leaves them out."""
     allows_repeats: bool = False
     """True if release 0.2.0 began the run, and a file may count twice in it."""
 
@@ -251,7 +255,10 @@ class Corpus:
         return all(part.files for part in self.parts)
 
     def comparable_to(self, found: "Corpus") -> "Corpus":
-        """Returns it with fingerprints that equal those of `found` where the data is the same."""
+        """Returns this corpus with fingerprints that equal `found`'s where the data is equal.
+
+        Only a corpus of release 0.2.0 needs that, because its fingerprints cover excerpts.
+        """
         if self.has_checksums:
             return self
         with error_context("data"):
@@ -277,7 +284,7 @@ class Corpus:
 
 
 def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
-    """Whether the stored tokens are no longer those that were found. Unreadable ones raise."""
+    """True if the token files differ from those of the launch. Unreadable ones raise InputError."""
     with error_context("data"):
         if corpus.has_checksums:
             return any_changed(corpus.parts, home)
@@ -285,7 +292,7 @@ def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
 
 
 def fingerprints_of(corpus: Corpus, describe: Callable[[Part], Iterable[bytes]]) -> list[str]:
-    """Of the first mixture, and of each later one. None depends on those that follow it."""
+    """Returns the fingerprint of each mixture. None of them depends on the mixtures after it."""
     digests = []
     for source in corpus.sources:
         digest = hashlib.sha256()

@@ -1,10 +1,7 @@
-"""Finds data that a run would reach twice: in a copy, or in folders prepared from the same files.
+"""Builds a run's `Corpus` at launch, so that bad data is refused before the job is queued.
 
-Each source holds out its own end, so the second occurrence would train on held-out text.
-
-Finds the conversations that `model.seq_len` cuts, so that those without a reply are left out.
-
-Finds and checks a recipe's data at launch.
+It also finds data that the run would reach twice, which would train on held-out text since each
+source holds out its own end, and conversations whose replies `model.seq_len` cuts off.
 """
 
 import hashlib
@@ -69,12 +66,13 @@ def without_copies(source: Source) -> Source:
 
 
 def has_copies(source: Source) -> bool:
+    """True if two of the source's parts have the same content."""
     contents = [tuple(file.digest for file in part.files) for part in source.parts if part.length]
     return len(set(contents)) < len(contents)
 
 
 def find_overlap(sources: list[Source], home: Path) -> str | None:
-    """Names two parts that hold the same data, or returns None if there are none."""
+    """Names two parts that are copies or were prepared from the same files, or returns None."""
     owners: dict[str, tuple[int, Part]] = {}
     totals = []
     for index, source in enumerate(sources):
@@ -95,18 +93,18 @@ def find_overlap(sources: list[Source], home: Path) -> str | None:
 
 
 def _contents(part: Part, home: Path) -> dict[str, int]:
-    """By digest, the size of each file that holds the part's tokens or that they were made from."""
+    """Returns, by digest, the size of each file that holds the part's tokens or was their input."""
     sizes = {file.digest: file.size for file in part.files if not _is_index(part, file.path)}
     return sizes | read_inputs(home / part.path) if part.kind == "prepared" else sizes
 
 
 def _is_index(part: Part, path: str) -> bool:
-    """Different data has equal indexes if its documents are equally long."""
+    """True for an index file, which proves nothing: documents of equal lengths give equal ones."""
     return part.kind != "bytes" and path.endswith((".idx", DOCUMENTS_FILE))
 
 
 def _name(source: Source, part: Part) -> str:
-    """A part that the launch tokenized has no path that the user would know."""
+    """Names a part for the user, who would not know the path of one that the launch tokenized."""
     return f"{part.path} ({source.name})" if Path(part.path).is_absolute() else source.name
 
 
@@ -145,7 +143,7 @@ def _is_intact(truncation: Truncation, home: Path) -> bool:
 
 
 def _search(source: Source, seq_len: int, scratch: Path, path: str) -> Truncation:
-    """Reads the index of each part, and the tokens of only those conversations that are long."""
+    """Finds the conversations that are cut. It reads the tokens of only those that are too long."""
     opener, first, shortened = CheckedReader(), 0, 0
     left_out: list[int] = []
     for part in source.parts:
@@ -196,9 +194,9 @@ def build_corpus(
     earlier: Corpus | None = None,
     home: Path = Path(),
 ) -> Corpus:
-    """Checks the data. What it writes under `scratch` belongs in the run directory.
+    """Finds, tokenizes and checks the data. What it writes to `scratch` belongs in the run.
 
-    `earlier` is the corpus of a run that resumes, and `home` holds the files written for it.
+    `earlier` is the corpus of a run that resumes, and `home` holds the files written for that.
     """
     key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
     wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
@@ -267,6 +265,7 @@ def _without_repeats(sources: list[Source], home: Path) -> list[Source]:
 
 
 def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
+    """Returns the number of embedding rows, and refuses a tokenizer that needs more."""
     rows = recipe.model.vocab_size
     if tokenizer is None:
         if rows is None:
@@ -288,7 +287,7 @@ def _digests(part: Part) -> list[bytes]:
 
 
 def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
-    """Too little data, or data of another vocabulary, shows here and not after the queue."""
+    """Reads some samples, so that too little data or a wrong vocabulary shows before the queue."""
     cutter = source_dataset(recipe, source, vocabulary, CheckedReader(), home)
     rows = BatchBuffer(1, recipe)
     for number in range(min(_TRIED_SAMPLES, cutter.per_epoch)):

@@ -1,7 +1,4 @@
-"""Cuts one source into samples, and holds out its end.
-
-Samples of tokens. Which sample comes when follows from the seed and its number alone.
-"""
+"""Reads training and validation samples by number. A sample depends only on that and the seed."""
 
 import bisect
 import itertools
@@ -36,7 +33,7 @@ from monarch_slurm.recipe.schema import Recipe
 
 
 class BatchBuffer:
-    """Samples in the making. `marks` are a chat's replies, or where a text's documents start."""
+    """The arrays of a batch being read. `marks` flag chat replies, or the starts of documents."""
 
     def __init__(self, count: int, recipe: Recipe) -> None:
         shape = (count, recipe.model.seq_len + 1)
@@ -46,6 +43,8 @@ class BatchBuffer:
 
 
 class SourceDataset:
+    """Cuts one source into samples, and holds out its end for validation."""
+
     per_epoch: int
     held_out_samples: int
 
@@ -62,21 +61,25 @@ class SourceDataset:
         self._divide(recipe.data.validation_fraction, self._bounds[-1])
 
     def training(self, rows: BatchBuffer, row: int, number: int, seed: str) -> None:
+        """Reads this source's training sample `number` into a row. Each epoch is shuffled anew."""
         epoch, place = divmod(number, self.per_epoch)
         key = f"{seed}/{epoch}"
         self._training(rows, row, shuffled_index(place, self.per_epoch, key), key)
 
     def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
+        """Reads one of the `held_out_samples` into a row."""
         raise NotImplementedError
 
     def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
+        """Reads one of the `per_epoch` samples into a row. `key` seeds this epoch."""
         raise NotImplementedError
 
     def _divide(self, fraction: float, total: int) -> None:
+        """Sets `per_epoch` and `held_out_samples`, or refuses a source that is too small."""
         raise NotImplementedError
 
     def _known(self, tokens: Array, index: int) -> Array:
-        """On a GPU, a token beyond the embedding would be an assertion that names nothing."""
+        """Refuses a token beyond the embedding, which on a GPU would fail without naming a file."""
         if tokens.dtype == np.uint8 and self._vocabulary > 255:
             return tokens
         for token in (int(tokens.max()), int(tokens.min())):
@@ -90,7 +93,7 @@ class SourceDataset:
 
 
 class TextDataset(SourceDataset):
-    """Each epoch cuts the text, seen as a ring, at new places and visits the pieces anew."""
+    """Treats the training text as a ring, which each epoch cuts into samples at a new offset."""
 
     def _divide(self, fraction: float, total: int) -> None:
         held_out = max(int(total * fraction), self._seq_len + 1) if fraction else 0
@@ -164,13 +167,16 @@ class ChatDataset(SourceDataset):
 def source_dataset(
     recipe: Recipe, source: Source, vocabulary: int, opener: CheckedReader, home: Path
 ) -> SourceDataset:
+    """Opens one source as a dataset of the recipe's format."""
     kind = ChatDataset if recipe.data.format == "chat" else TextDataset
     return kind(recipe, source, vocabulary, opener, home)
 
 
 class TokenBatch(NamedTuple):
+    """A batch of samples for the language model."""
+
     tokens: NDArray[np.int64]
-    """[n, seq_len + 1]: the inputs and, one place on, the targets."""
+    """[n, seq_len + 1]: the inputs and, shifted by one, the targets."""
     counted: NDArray[np.bool_] | None
     """[n, seq_len]: the targets that are in the loss, or None if all are. A row may have none."""
     documents: NDArray[np.int32] | None
@@ -178,6 +184,8 @@ class TokenBatch(NamedTuple):
 
 
 class TokenDataset:
+    """The samples of a whole corpus, numbered from the start of the run across all mixtures."""
+
     def __init__(self, recipe: Recipe, corpus: Corpus, home: Path) -> None:
         self._recipe = recipe
         vocabulary, opener = recipe.model.vocab_size or corpus.vocab_size or 0, CheckedReader()
@@ -193,14 +201,14 @@ class TokenDataset:
         self.start_mixtures_at(mixture_starts(recipe))
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
-        """By the step of its phase, the number of each later mixture's first sample."""
+        """Sets the number of each later mixture's first sample, given by the step of its phase."""
         mixtures = [(0, self._shares)]
         for mixture in self._mixtures:
             mixtures.append((max(starts[mixture.step], mixtures[-1][0]), mixture.shares))
         self._dealer = MixtureSampler(mixtures)
 
     def training(self, numbers: Sequence[int]) -> TokenBatch:
-        """The samples with these numbers, counted from the start of the run."""
+        """Returns the training samples with these numbers."""
         rows, seed = BatchBuffer(len(numbers), self._recipe), self._recipe.run.seed
         for row, number in enumerate(numbers):
             source, turn = self._dealer.deal(number)
@@ -209,7 +217,7 @@ class TokenDataset:
         return self._batch(rows)
 
     def validation(self, numbers: Sequence[int]) -> TokenBatch:
-        """Samples below `validation_count`: by weight, and evenly over each held-out part."""
+        """Returns samples below `validation_count`, which spread by weight over the held-out data."""
         rows = BatchBuffer(len(numbers), self._recipe)
         for row, number in enumerate(numbers):
             source, turn = interleave(number, self._shares)

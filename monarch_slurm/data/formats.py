@@ -1,6 +1,7 @@
-"""Reads a file's bytes as they were before compression, and refuses one that is cut short.
+"""Tells whether an input file holds text, JSON or Parquet, and opens it if it is compressed.
 
-Tells what an input file holds from its content and its name, and refuses what is not data.
+Anything else is refused, since it would otherwise be trained on as text: archives, binary formats,
+tables, and what a failed download leaves.
 """
 
 import bz2
@@ -26,10 +27,11 @@ _ZSTD_WINDOW_BYTES = 2**31  # `zstd --long=31`, as in the largest public dumps
 
 COMPRESSIONS = ("gzip", "bzip2", "xz", "zstd")
 READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
-"""What reading a damaged file may raise."""
+"""The errors that reading a damaged file may raise."""
 
 
 def open_decompressed(file: BinaryIO, packing: str | None) -> io.BufferedReader:
+    """Wraps the file in a reader for its compression. Reading a truncated one raises EOFError."""
     if packing == "zstd":
         return io.BufferedReader(_Zstd(file))
     openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
@@ -37,12 +39,13 @@ def open_decompressed(file: BinaryIO, packing: str | None) -> io.BufferedReader:
 
 
 def damaged_error(path: str, error: Exception) -> InputError:
+    """Returns the error for an input file that cannot be read to its end."""
     reason = str(error).partition("\n")[0].rstrip(".")
     return InputError(f"{path} is damaged or truncated: {reason}. Fetch or copy it again.")
 
 
 class _Zstd(io.RawIOBase):
-    """The library's own reader takes a truncated file for a whole one."""
+    """Reads zstd frames. The library's own reader would take a truncated file for a whole one."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -125,6 +128,8 @@ _REGULAR_SHARE = 0.8
 
 
 class Container(enum.Enum):
+    """How the documents or records of an input file are laid out."""
+
     TEXT = "text"
     JSON_LINES = "JSON Lines"
     JSON = "JSON"
@@ -133,12 +138,14 @@ class Container(enum.Enum):
 
 
 class Format(NamedTuple):
+    """An input file's layout, and the name of its compression if it has any."""
+
     container: Container
     compression: str | None = None
 
 
 def format_of(path: str, has_only_records: bool = False) -> Format:
-    """Raises InputError for a file that is neither prose nor records that can be read."""
+    """Tells a file's format from its first bytes and its name, or raises InputError."""
     with open(path, "rb") as file:
         packing = _binary_format(file.peek(16))
         if packing == "Parquet":
@@ -167,13 +174,13 @@ def format_of(path: str, has_only_records: bool = False) -> Format:
 
 
 def binary_format_of(path: str) -> str | None:
-    """The name of the file's compression or binary format, or None for what may be text."""
+    """Returns the name of the file's compression or binary format, or None if it may be text."""
     with open(path, "rb") as file:
         return _binary_format(file.read(16))
 
 
 def encoding_of(head: bytes) -> str:
-    """The codec of a file that starts with `head`: UTF-8, or what its byte order mark says."""
+    """Names the codec of a file that starts with `head`: UTF-8, or what its byte order mark says."""
     # Given a fourth byte, json would also guess from zeros, and take binary files for UTF-16.
     return json.detect_encoding(head[:3])
 

@@ -1,4 +1,4 @@
-"""Finds a Hugging Face name or folder on this machine, and downloads what is missing."""
+"""Fetches files from the Hugging Face Hub, and imports the libraries of the `hf` extra."""
 
 import importlib
 import os
@@ -13,7 +13,7 @@ _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 
 def import_optional(module: str, purpose: str) -> ModuleType:
-    """A library of the `hf` extra."""
+    """Imports a library of the `hf` extra, or raises InputError to say that `purpose` needs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -25,12 +25,15 @@ def import_optional(module: str, purpose: str) -> ModuleType:
 
 
 def is_hub_name(text: str) -> bool:
-    """What exists here is a path, even if it looks like a name."""
+    """True if the text looks like `owner/name@revision`, and no such path exists."""
     return bool(_NAME.fullmatch(text)) and not os.path.exists(text)
 
 
 def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
-    """The folder with the top-level files of `source` that match. Errors name the recipe `key`."""
+    """Returns the folder of `source`. For a hub name, it downloads the files that match.
+
+    Only top-level files are downloaded. Errors name the recipe key `key`.
+    """
     if not is_hub_name(source):
         folder = Path(os.path.abspath(os.path.expanduser(source)))
         if not folder.is_dir():

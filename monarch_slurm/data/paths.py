@@ -1,4 +1,4 @@
-"""Finds the files that a pattern names, and tells when two paths lead to one file."""
+"""Expands globs, tells when two paths lead to one file, and says which key a bad file came from."""
 
 import contextlib
 import glob
@@ -12,7 +12,7 @@ _BLOCK_BYTES = 256 * 1024
 
 
 def glob_paths(pattern: str) -> list[str]:
-    """The files and folders that an absolute path or glob names, sorted."""
+    """Returns the files and folders that an absolute path or glob names, sorted."""
     # The folders that exist are names, even where they hold a character such as `[`.
     folder = pattern
     while not os.path.lexists(folder):
@@ -21,6 +21,7 @@ def glob_paths(pattern: str) -> list[str]:
 
 
 def require_files(pattern: str, found: list[str]) -> None:
+    """Raises InputError, with the likely cause, if the pattern found nothing or only empty files."""
     if not found and os.path.isdir(pattern):
         raise InputError(f"{pattern} is a directory. Name its files: {pattern}/*.txt.")
     if not found and os.path.exists(pattern):
@@ -33,7 +34,7 @@ def require_files(pattern: str, found: list[str]) -> None:
 
 
 def file_identity(path: str) -> Hashable:
-    """Equal for all paths to one file, whether through symbolic or hard links."""
+    """Returns a value that is equal for all paths to one file, through symbolic or hard links."""
     status = os.stat(path)
     # A file system that mounts a bucket may have no inode numbers.
     inode = status.st_ino or os.path.realpath(path)
@@ -43,7 +44,7 @@ def file_identity(path: str) -> Hashable:
 def unique_files(
     paths: Iterable[str], identity: Callable[[str], Hashable] = file_identity
 ) -> list[str]:
-    """A file keeps the place of its own name, so that a new link to it leaves the order alone."""
+    """Keeps one path for each file. It prefers the real name, so a new link changes no order."""
     paths = list(dict.fromkeys(paths))
     chosen: dict[Hashable, str] = {}
     for path in sorted(paths, key=os.path.islink):
@@ -53,7 +54,7 @@ def unique_files(
 
 
 def excerpts(path: str) -> Iterator[bytes]:
-    """What release 0.2.0 recognised a file by: its size, and 16 MiB spread evenly over it."""
+    """Yields what release 0.2.0 recognised a file by: its size, and 16 MiB spread over it."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         yield size.to_bytes(8, "little")
@@ -63,7 +64,7 @@ def excerpts(path: str) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def error_context(key: str) -> Iterator[None]:
-    """Refusals, and files that cannot be used, are reported under this key or option."""
+    """Prefixes an InputError with the recipe key or option, and turns an OSError into one."""
     try:
         yield
     except OSError as error:

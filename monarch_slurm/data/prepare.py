@@ -1,10 +1,7 @@
-"""Shows how far a preparation is: a bar on a terminal, and plain lines in a log.
+"""Tokenizes files into a prepared folder, for `data prepare` and for small files at launch.
 
-Encodes chunks in several processes, and returns them in order.
-
-Writes a prepared folder. Its files only grow, and the manifest says how much of them counts.
-
-Tokenizes files into a prepared folder: `data prepare`, and small files at launch.
+This process reads chunks and writes shards, while a pool of processes tokenizes. The manifest is
+committed every few seconds, and an interrupted preparation resumes from it.
 """
 
 import contextlib
@@ -86,7 +83,7 @@ def show_progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
 
 
 _AHEAD = 4
-"""Chunks under way for each worker. This bounds the memory."""
+"""How many chunks may be in flight for each worker. This bounds the memory."""
 
 _encoder: ChunkTokenizer
 
@@ -95,6 +92,7 @@ _encoder: ChunkTokenizer
 def tokenize_in_pool(
     feed: Iterable[InputChunk], encoder: ChunkTokenizer, workers: int
 ) -> Iterator[Iterator[tuple[InputChunk, TokenizedChunk]]]:
+    """Forks the workers, and yields an iterator over each chunk and its tokens, in input order."""
     # Forked workers start at once, and share the pages of the loaded tokenizer.
     pool = ProcessPoolExecutor(
         workers, multiprocessing.get_context("fork"), _init_worker, (encoder,)
@@ -148,13 +146,15 @@ def _encode(chunk: Chunk) -> TokenizedChunk:
 
 
 class ShardWriter:
+    """Appends to a prepared folder. Its files only grow, and the manifest says how much counts."""
+
     def __init__(self, folder: Path, manifest: PreparedManifest) -> None:
         self._folder = folder
         self.manifest = manifest
         self._unsynced: set[Path] = set()
 
     def rewind(self) -> None:
-        """Drops what was written after the manifest was."""
+        """Drops whatever was written after the manifest was last committed."""
         sizes = self.manifest.file_sizes()
         if self.manifest.checks_whole_inputs:
             sizes[INPUTS_FILE] = INPUT_LINE_BYTES * self.manifest.position.files
@@ -189,6 +189,7 @@ class ShardWriter:
         )
 
     def commit(self, *, finished: bool = False) -> None:
+        """Syncs the files to disk, and then writes the manifest that covers them."""
         while self._unsynced:
             with open(self._unsynced.pop(), "ab") as file:
                 os.fsync(file.fileno())
@@ -221,7 +222,7 @@ def prepare_folder(
     workers: int | None = None,
     skip_bad: bool = False,
 ) -> PreparedManifest:
-    """Starts or resumes. The folder's bytes depend neither on `workers` nor on interruptions."""
+    """Runs or resumes `data prepare`. Neither `workers` nor interruptions change the result."""
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, and is {workers}.")
     folder = Path(_absolute(out))
@@ -255,7 +256,10 @@ def prepare_folder(
 def prepare_small(
     paths: list[str], parent: Path, tokenizer: Tokenizer, kind: str
 ) -> tuple[Path, PreparedManifest]:
-    """In this process, which may have threads, and into a folder named by its content."""
+    """Tokenizes small files at launch, into a folder under `parent` named by its content.
+
+    It forks no workers, because the launching process may have threads.
+    """
     reader, encoder, blank = _tools(tokenizer, kind, None)
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as aside:
@@ -276,7 +280,7 @@ def prepare_small(
 def prepared_before(
     paths: list[str], folders: Iterable[Path], tokenizer: Tokenizer, kind: str
 ) -> Path | None:
-    """The one of `folders` that `prepare_small` made from these inputs, if it is intact."""
+    """Returns the folder that `prepare_small` made from these inputs, if there is an intact one."""
     for folder in folders:
         with contextlib.suppress(InputError, OSError):
             manifest = finished_manifest(folder)
@@ -328,7 +332,7 @@ def _tools(
 
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
-    """A POSIX lock holds across NFS, ends with its process, and is not inherited by workers."""
+    """Locks the folder. A POSIX lock holds over NFS, ends with its process, and is not inherited."""
     with error_context("--out"):
         folder.mkdir(parents=True, exist_ok=True)
         # The lock file comes first, so a folder that has it and no manifest is a stillborn one.
@@ -350,6 +354,7 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 
 def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> PreparedManifest:
+    """Returns the manifest to resume from, or starts the folder afresh if it has no tokens yet."""
     manifest = PreparedManifest.read(folder) if is_prepared(folder) else blank
     # Release 0.2.0 read conversations in another way, and one folder must not hold both kinds.
     is_outdated = manifest.kind == blank.kind == "chat" and not manifest.checks_whole_inputs

@@ -1,7 +1,4 @@
-"""Recognises an input file whose content an earlier one has, whether or not they are compressed.
-
-The chunks of all input files in order, from where an earlier preparation stopped.
-"""
+"""Reads all the input files of a preparation in order, from where an interrupted one stopped."""
 
 import hashlib
 import os
@@ -33,7 +30,10 @@ _HEAD_BYTES = 2**16
 
 
 class SeenFiles:
-    """Reads the start of each file, and the whole of only those that start alike."""
+    """Recognises a file with the content of an earlier one, even if either is compressed.
+
+    It hashes the start of each file, and the whole of only those that start alike.
+    """
 
     def __init__(self) -> None:
         self._unread: dict[bytes, list[str]] = {}
@@ -65,13 +65,15 @@ def _hash(path: str, *, whole: bool) -> bytes:
 
 
 class InputChunk(NamedTuple):
+    """A chunk of input, with the bookkeeping to record once its tokens are written."""
+
     chunk: Chunk
     position: InputPosition
-    """Where a preparation stands once the chunk is written."""
+    """Where the preparation stands after this chunk."""
     input_bytes: int
-    """How much of all the files has been read by then."""
+    """How many bytes of all the files have been read by then."""
     input_line: bytes = b""
-    """After a file's last chunk, its line in the folder's list of inputs."""
+    """For a file's last chunk, the file's line in `inputs.txt`."""
     is_copy: bool = False
     """True if a file was left out because an earlier one has the same content."""
 
@@ -79,7 +81,10 @@ class InputChunk(NamedTuple):
 def read_chunks(
     paths: list[str], reader: ChunkReader, manifest: PreparedManifest
 ) -> Iterator[InputChunk]:
-    """Raises InputError before it yields anything, if what `manifest` covers has changed."""
+    """Yields the chunks that the manifest does not cover yet.
+
+    If the input that it does cover has changed, this raises InputError before it yields anything.
+    """
     done = manifest.position
     crc, bytes_before, is_skipping = zlib.crc32(reader.field.encode()), 0, done != InputPosition()
     seen = SeenFiles()

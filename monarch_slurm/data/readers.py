@@ -1,8 +1,6 @@
-"""Splits a JSON array into its elements, without holding the whole file in memory.
+"""Reads text, JSON and Parquet files as chunks of bounded size, which can be tokenized apart.
 
-Reads the rows of a Parquet file as the values that the same records have in JSON.
-
-Reads an input file as chunks of bounded size. Where it cuts depends on the content alone.
+Where a file is cut depends on its content alone, so a resumed preparation finds the same chunks.
 """
 
 import io
@@ -30,7 +28,10 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:
-    """Yields the text of each element. Arrays, or bare objects, may follow one another."""
+    """Yields the text of each element of a JSON array, without holding the file in memory.
+
+    Several arrays, or bare objects, may follow one another.
+    """
     scanner = _Scanner(path, stream, longest)
     while scanner.peek():
         if not scanner.take("["):
@@ -43,6 +44,8 @@ def json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:
 
 
 class _Scanner:
+    """Steps through a stream of JSON text, and reads more of it whenever a value is incomplete."""
+
     def __init__(self, path: str, stream: TextIO, longest: int) -> None:
         self._path = path
         self._stream = stream
@@ -52,7 +55,7 @@ class _Scanner:
         self._first_line = 1
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end of the file."""
+        """Returns the next character that is not white space, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self._text, self._place)
             assert space
@@ -61,11 +64,13 @@ class _Scanner:
                 return self._text[self._place : self._place + 1]
 
     def take(self, character: str) -> bool:
+        """Consumes the next character if it is this one, and returns whether it was."""
         is_next = self.peek() == character
         self._place += is_next
         return is_next
 
     def value(self) -> str:
+        """Consumes one JSON value, and returns its text."""
         self.peek()
         while True:
             try:
@@ -103,7 +108,7 @@ _BATCH_ROWS = 32
 
 
 def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict[str, Any]]:
-    """Yields whole rows or, if the file has that `column`, rows with nothing else."""
+    """Yields a Parquet file's rows as JSON would have them, with only `column` if that exists."""
     arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
     try:
         # Without these options a whole row group is read at once, and it may be the whole file.
@@ -123,7 +128,7 @@ def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict
 
 
 def parquet_bytes(path: str) -> int:
-    """The size of the file's data without its compression."""
+    """Returns the uncompressed size of a Parquet file's data."""
     arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
     try:
         metadata = parquet.read_metadata(path)
@@ -160,7 +165,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 class Passage(NamedTuple):
-    """A stretch of a text file, which is one document."""
+    """A chunk of a text file. The whole file is one document, which a chunk may open or close."""
 
     text: str
     opens: bool
@@ -168,26 +173,28 @@ class Passage(NamedTuple):
 
 
 class RawBytes(NamedTuple):
-    """A stretch of a text file for the `bytes` tokenizer, which never decodes it."""
+    """A chunk of a text file for the `bytes` tokenizer, which never decodes it."""
 
     content: bytes
     opens: bool
 
 
 class Oversized(NamedTuple):
-    """Stands for a record that is too long to be read."""
+    """Takes the place of a record that is too long to be read."""
 
     limit: int
 
 
 @dataclass(frozen=True)
 class Records:
+    """A chunk of consecutive records. `first` is the number of the first one in its file."""
+
     path: str
     unit: str
-    """`line` for JSON Lines, `record` for a JSON array, and `row` for Parquet."""
+    """What errors call a record: `line` in JSON Lines, `record` in an array, `row` in Parquet."""
     first: int
     items: list[Any]
-    """Unparsed JSON, or for Parquet a whole row of chat or the value of the text column."""
+    """Unparsed JSON or, for Parquet, whole rows of chat or the values of the text column."""
 
 
 Chunk: TypeAlias = Passage | RawBytes | Records
@@ -195,12 +202,14 @@ Chunk: TypeAlias = Passage | RawBytes | Records
 
 @dataclass(frozen=True)
 class ChunkReader:
+    """Cuts input files into chunks. `kind` is `text` or `chat`, and `field` is the key to read."""
+
     kind: str
     field: str
     verbatim: bool
-    """Whether text files are passed on byte for byte."""
+    """True if text files are passed on byte for byte."""
     has_only_records: bool = False
-    """Whether a file holds records whatever its name and content."""
+    """True if every file holds records, whatever its name and content suggest."""
 
     def format_of(self, path: str) -> Format:
         return format_of(path, self.has_only_records)
@@ -250,23 +259,24 @@ class ChunkReader:
 
 
 def describe_missing_field(field: str, present: Iterable[str]) -> str:
+    """Returns the error message for a record that lacks the key to train on."""
     names = ", ".join(list(present)[:12]) or "nothing"
     return f"it has no `{field}`, but has {names}. Name one with `data prepare --field`."
 
 
 def safe_cut(text: str, start: int, end: int) -> int:
-    """A late place before `end` at which a cut changes no token; failing that, `end`."""
+    """Returns a late offset before `end` at which a cut changes no token, or else `end`."""
     found = (pattern.match(text, (start + end) // 2, end) for pattern in _SEAMS)
     return next((match.end() for match in found if match), end)
 
 
 def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Without its byte order mark, with plain line feeds, and with bad bytes kept for a report."""
+    """Decodes the stream. Invalid bytes are kept as surrogates, so an error can name their line."""
     return io.TextIOWrapper(stream, encoding_of(stream.peek(3)), "surrogateescape")
 
 
 def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:
-    """Of a line that is too long, this yields one character too many and drops the rest."""
+    """Yields lines. One that is too long is cut at `longest + 1`, so the caller can still tell."""
     while line := stream.readline(longest + 1):
         yield line
         while line and not line.endswith("\n"):
@@ -284,6 +294,7 @@ def _passages(stream: io.TextIOWrapper) -> Iterator[Passage]:
 
 
 def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
+    """Passes the passages on, and refuses the first NUL or invalid byte by its line."""
     line = 1
     for passage in passages:
         if bad := _NOT_TEXT.search(passage.text):

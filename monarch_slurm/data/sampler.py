@@ -1,6 +1,6 @@
-"""Orders that are computed place by place, so that no table grows with the data or the run.
+"""Defines the data order: the shuffle within a source, and the interleaving of sources.
 
-Deals a run's samples among its sources, through all changes of the mixture.
+Both are computed for one sample at a time, so no index grows with the data or with the run.
 """
 
 import bisect
@@ -13,7 +13,7 @@ _ROUNDS = 6
 
 
 def shuffled_index(index: int, count: int, key: str) -> int:
-    """Where a permutation of `range(count)` sends `index`. A Feistel network needs no table."""
+    """Returns where a permutation of `range(count)` sends `index`. It is a Feistel network."""
     bits = max((count - 1).bit_length() + 1, 2) // 2
     mask = (1 << bits) - 1
     while True:
@@ -26,11 +26,12 @@ def shuffled_index(index: int, count: int, key: str) -> int:
 
 
 def stable_hash(text: str) -> int:
+    """Returns a 64-bit hash that, unlike `hash`, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def whole_shares(weights: Sequence[float]) -> list[int]:
-    """The smallest whole numbers in the proportions of the weights, as they were written."""
+    """Returns the smallest whole numbers in the proportions of the weights, read as decimals."""
     fractions = [Fraction(str(weight)) for weight in weights]
     scale = math.lcm(*(fraction.denominator for fraction in fractions))
     shares = [int(fraction * scale) for fraction in fractions]
@@ -39,7 +40,10 @@ def whole_shares(weights: Sequence[float]) -> list[int]:
 
 
 def interleave(number: int, shares: Sequence[int]) -> tuple[int, int]:
-    """The source that gets turn `number`, and how many turns it has had before."""
+    """Returns the source of a mixture's sample `number`, and how many that source gave before.
+
+    The sources are halved repeatedly, and at each level the halves alternate by their total shares.
+    """
     first, end = 0, len(shares)
     while end - first > 1:
         middle = (first + end) // 2
@@ -53,7 +57,7 @@ def interleave(number: int, shares: Sequence[int]) -> tuple[int, int]:
 
 
 def samples_per_source(count: int, shares: Sequence[int]) -> list[int]:
-    """How many of the first `count` turns each source is dealt."""
+    """Returns how many of a mixture's first `count` samples come from each source."""
     if len(shares) == 1:
         return [count]
     left, right = shares[: len(shares) // 2], shares[len(shares) // 2 :]
@@ -62,15 +66,19 @@ def samples_per_source(count: int, shares: Sequence[int]) -> list[int]:
 
 
 def _first_half(count: int, left: Sequence[int], right: Sequence[int]) -> int:
+    """Returns how many of the first `count` samples come from the sources in `left`."""
     total = sum(left) + sum(right)
     return (count * sum(left) + total // 2) // total
 
 
 class MixtureSampler:
-    """Each source counts its own turns, so it goes on from where it stood, also after a pause."""
+    """Assigns a run's samples to its sources, through every change of the mixture.
+
+    Each source keeps its own count, so it goes on from where it stood, even after a pause.
+    """
 
     def __init__(self, mixtures: Sequence[tuple[int, Sequence[int]]]) -> None:
-        """In order: each mixture's first sample, from 0 on, and each source's share in it."""
+        """Takes each mixture's first sample and its sources' shares, in order from sample 0."""
         self._starts = [start for start, _ in mixtures]
         self._mixtures: list[tuple[list[int], list[int], dict[int, int]]] = []
         turns: dict[int, int] = {}
@@ -85,7 +93,7 @@ class MixtureSampler:
                     turns[source] = turns.get(source, 0) + taken
 
     def deal(self, number: int) -> tuple[int, int]:
-        """The source of sample `number`, and how many turns it has had before."""
+        """Returns the source of sample `number`, and how many samples that source gave before."""
         index = bisect.bisect_right(self._starts, number) - 1
         sources, shares, earlier = self._mixtures[index]
         place, turn = interleave(number - self._starts[index], shares)

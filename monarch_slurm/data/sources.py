@@ -1,6 +1,6 @@
-"""Turns the paths of a recipe into parts: read in place, or tokenized here if they are small.
+"""Resolves a recipe's paths, globs and mixtures to sources, and the files of each to parts.
 
-The sources that a recipe names, over all its phases, and their shares in each mixture.
+A file is read in place if it already holds tokens. Otherwise it is tokenized here, if it is small.
 """
 
 import itertools
@@ -39,13 +39,13 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 
 SMALL_BYTES = 64 * 2**20
-"""The most that is tokenized at launch, over all files."""
+"""The most bytes that are tokenized at launch, over all files."""
 
 _PREPARE = "`monarch-slurm data prepare FILE... --out DIR --tokenizer NAME`"
 
 
 def expand_patterns(patterns: list[str]) -> list[str]:
-    """Files, prepared folders and Megatron indexes, each name once."""
+    """Returns the files, prepared folders and Megatron indexes that match, each name once."""
     paths = []
     for pattern in patterns:
         found = _usable(pattern) or _usable(f"{pattern}.idx")
@@ -60,7 +60,7 @@ def expand_patterns(patterns: list[str]) -> list[str]:
 
 
 def data_identity(path: str) -> Hashable:
-    """Equal for two results of `expand_patterns` whose tokens are in the same file."""
+    """Returns a value that is equal for two expanded paths whose tokens are in the same file."""
     if os.path.isdir(path):
         tokens = os.path.join(path, PreparedManifest.read(Path(path)).shard_name(0))
     else:
@@ -69,7 +69,7 @@ def data_identity(path: str) -> Hashable:
 
 
 def default_tokenizer(paths: list[str]) -> str | None:
-    """The tokenizer of a recipe that names none."""
+    """Returns the tokenizer for a recipe that names none, or None if Megatron's files hide it."""
     if folder := next(filter(os.path.isdir, paths), None):
         is_bytes = finished_manifest(Path(folder)).tokenizer == BYTES
         return BYTES if is_bytes else os.path.join(folder, TOKENIZER_DIR)
@@ -78,15 +78,19 @@ def default_tokenizer(paths: list[str]) -> str | None:
 
 @dataclass(frozen=True)
 class PartBuilder:
+    """Turns the paths of a source into parts, and tokenizes those that need it into `scratch`."""
+
     kind: str
     tokenizer: Tokenizer | None
     scratch: Path
     earlier_folders: list[Path]
-    """What the run's last launch tokenized. A resumed run keeps these if their inputs are equal."""
+    """The folders that the run's last launch tokenized. They are reused if their inputs are
+    equal."""
     earlier_texts: set[tuple[str, int]]
-    """The name and size of each file that the run has read in place. It goes on reading them so."""
+    """The name and size of each file that the run has read in place, and so must go on reading."""
 
     def require_small(self, paths: list[str]) -> None:
+        """Refuses the paths if there is more to tokenize than a launch should take on."""
         size = sum(_raw_bytes(path) for path in paths if self._needs_tokenizing(path))
         if size > SMALL_BYTES:
             raise InputError(
@@ -170,12 +174,14 @@ def _usable(pattern: str) -> list[str]:
 
 @dataclass(frozen=True)
 class SourceFiles:
+    """A source as the recipe names it, with the paths that its pattern matched."""
+
     key: str
     """The recipe key that names it first."""
     pattern: str | None
     paths: list[str]
     share: int
-    """In the first mixture."""
+    """Its whole-number weight in the first mixture, or 0 if a phase adds it."""
 
     @property
     def name(self) -> str:
@@ -193,7 +199,7 @@ class SourceFiles:
 def resolve_sources(
     recipe: Recipe, key: str, allows_repeats: bool = False
 ) -> tuple[list[SourceFiles], dict[int, list[int]]]:
-    """In order of appearance; and by its step, each later mixture's shares of those so far.
+    """Returns the sources in order of appearance and, by step, each phase's weights for them.
 
     `allows_repeats` is for a run that release 0.2.0 began, whose samples must stay as they were.
     """
@@ -214,6 +220,7 @@ def resolve_sources(
 
 
 def has_repeats(sources: list[SourceFiles]) -> bool:
+    """True if the sources reach some file more than once."""
     identities = [identity for source in sources for identity in source.identities]
     return len(set(identities)) < len(identities)
 
@@ -254,7 +261,7 @@ def _shares(key: str, mixture: dict[str, float | None]) -> dict[str, int]:
 
 
 def _place(new: SourceFiles, sources: list[SourceFiles]) -> int:
-    """Its index among the sources, to which it is added unless one has the same files."""
+    """Returns the index of the source with the same files, and appends `new` if there is none."""
     same = [index for index, source in enumerate(sources) if source.identities == new.identities]
     if same:
         return next((index for index in same if sources[index].pattern == new.pattern), same[0])

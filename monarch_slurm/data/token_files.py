@@ -1,11 +1,7 @@
-"""Flat arrays that stay on disk.
+"""Reads tokens from disk: plain text as bytes, Megatron's `.bin` and `.idx`, and prepared folders.
 
-They are read with `pread`, not mapped: a file that shrinks or a storage server that fails then
-raises an error with a name in it, where a map would kill the worker with SIGBUS.
-
-Reads Megatron-LM's `.bin` and `.idx` pair in place.
-
-The layout of a prepared folder, and how its tokens are read.
+Files are read with `pread`, and not mapped. A file that shrinks or a storage server that fails then
+raises an error that names the file, where a mapping would kill the worker with SIGBUS.
 """
 
 import bisect
@@ -33,7 +29,7 @@ _CACHED_BLOCKS = 256
 
 
 class ChecksumLocation(NamedTuple):
-    """A file's size, and where its checksums are stored."""
+    """A data file's expected size, and the file and offset at which its checksums are stored."""
 
     size: int
     table: str
@@ -41,7 +37,7 @@ class ChecksumLocation(NamedTuple):
 
 
 class CheckedReader:
-    """Reads files, checks those in `expected`, and keeps only the most recently used ones open."""
+    """Reads ranges of files, and verifies those in `expected`. It keeps only a few files open."""
 
     def __init__(self) -> None:
         self.expected: dict[str, ChecksumLocation] = {}
@@ -81,6 +77,7 @@ def _read(file: FileIO, offset: int, size: int) -> bytes:
 
 
 def changed_error(path: str) -> InputError:
+    """Returns the error for a data file that no longer matches its checksums."""
     return InputError(
         f"{path} has changed since the run began. Nothing was trained on the new content. "
         "Change it back and resume, or start a new run with another run.dir."
@@ -88,6 +85,8 @@ def changed_error(path: str) -> InputError:
 
 
 class FileArray:
+    """A one-dimensional array that stays on disk, and is read a slice at a time."""
+
     def __init__(
         self, opener: CheckedReader, path: str, dtype: str, length: int, offset: int = 0
     ) -> None:
@@ -109,7 +108,7 @@ class FileArray:
         return np.frombuffer(content, self._dtype)
 
     def places_of(self, least: int, below: int) -> tuple[int, int]:
-        """In a sorted array, where the values from `least` up to `below` start and end."""
+        """In a sorted array, returns the start and end of the values in `range(least, below)`."""
         start = bisect.bisect_left(self, least)
         # The end is usually in the same block, so it is approached in doubling steps. Equal values,
         # as empty documents have, mean that `below - least` is no bound on the distance.
@@ -120,7 +119,7 @@ class FileArray:
 
 
 def split_range(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The index, start and end of each piece that a stretch covers, of those joined at `bounds`."""
+    """Splits a range over pieces that meet at `bounds`, into (piece, start in it, end in it)."""
     while start < end:
         index = bisect.bisect_right(bounds, start) - 1
         stop = min(end, bounds[index + 1])
@@ -136,16 +135,19 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def megatron_index_path(path: str) -> str | None:
-    """The `.idx` of the pair that `path` belongs to, if it is named like a part of one."""
+    """Returns the `.idx` path for either file of a Megatron pair, and None for any other name."""
     prefix, suffix = os.path.splitext(path)
     return f"{prefix}.idx" if suffix in (".idx", ".bin") else None
 
 
 def megatron_bin_path(index: str) -> str:
+    """Returns the path of the `.bin` file that a Megatron index describes."""
     return index.removesuffix(".idx") + ".bin"
 
 
 class MegatronTokens:
+    """Reads the tokens of Megatron-LM's `.bin` and `.idx` pair in place."""
+
     def __init__(self, opener: CheckedReader, index: str) -> None:
         dtype, sequences, documents = _read_header(opener, index)
         self._width = np.dtype(dtype).itemsize
@@ -164,6 +166,7 @@ class MegatronTokens:
         self.read = FileArray(opener, path, dtype, self.count).read
 
     def document_starts(self, start: int, end: int) -> Array:
+        """Returns the offsets, between `start` and `end`, at which documents begin."""
         first, last = self._offsets.places_of(start * self._width, end * self._width)
         sequences = self._firsts.read(*self._firsts.places_of(first, last))
         return self._offsets.read(first, last).take(sequences - first) // self._width
@@ -195,42 +198,44 @@ INPUTS_FILE = "inputs.txt"
 INPUT_LINE_BYTES = 50
 TOKENIZER_DIR = "tokenizer"
 REPLY_BIT = 1 << 31
-"""Set in the tokens of a conversation that count in the loss."""
+"""This bit is set in those tokens of a conversation that count in the loss."""
 
 _STARTS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
 class InputPosition:
-    """How far the input has been read."""
+    """How far `data prepare` has read its input files."""
 
     files: int = 0
     chunks: int = 0
-    """Of the file after those."""
+    """The number of chunks read from the file that follows the finished `files`."""
     crc: int = 0
-    """Recognises all of it again."""
+    """A checksum of all that input, by which a resumed preparation recognises it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedManifest:
+    """The content of `prepared.json`, which describes a prepared folder and how complete it is."""
+
     kind: str
-    """`text` or `chat`."""
+    """Either `text` or `chat`."""
     tokenizer: str
-    """Its fingerprint."""
+    """The tokenizer's fingerprint."""
     dtype: str
     shard_tokens: int
     position: InputPosition = field(default_factory=InputPosition)
     tokens: int = 0
     documents: int = 0
     tokens_crc: int = 0
-    """CRC-32 of the shards, joined."""
+    """The CRC-32 of all the shards, concatenated."""
     documents_crc: int = 0
     finished: bool = False
     empty_records: int = 0
     bad_records: int = 0
-    """Those that `--skip-bad` left out."""
+    """The number of malformed records that `--skip-bad` left out."""
     copied_files: int = 0
-    """Input files that were left out because an earlier one has the same content."""
+    """The number of input files left out because an earlier one has the same content."""
     checks_whole_inputs: bool = False
     """False in a folder of release 0.2.0, whose `position` covers only excerpts of large files.
     Such a folder has no list of its inputs, and may hold a file twice."""
@@ -251,12 +256,12 @@ class PreparedManifest:
 
     @property
     def content(self) -> bytes:
-        """Tells one content from another, whatever files it came from."""
+        """Identifies the folder's tokens, whichever files they came from."""
         return repr((self.tokens, self.documents, self.tokens_crc, self.documents_crc)).encode()
 
     @property
     def skipped(self) -> str:
-        """Says how many records and files were left out, or nothing if none were."""
+        """Says in words how many records and files were left out, or is "" if none were."""
         counts = {
             "empty record": self.empty_records,
             "malformed record": self.bad_records,
@@ -269,6 +274,7 @@ class PreparedManifest:
         return [*range(0, self.tokens, self.shard_tokens), self.tokens]
 
     def file_sizes(self) -> dict[str, int]:
+        """Returns the size in bytes that each shard, and then the document index, must have."""
         width, bounds = np.dtype(self.dtype).itemsize, self.shard_bounds
         shards = range(len(bounds) - 1)
         sizes = {self.shard_name(n): (bounds[n + 1] - bounds[n]) * width for n in shards}
@@ -279,12 +285,12 @@ class PreparedManifest:
 
 
 def input_line(digest: str, size: int) -> bytes:
-    """All lines are equally long, so the manifest's count of files says how many of them count."""
+    """Formats a line of `inputs.txt`. All are equally long, so a resume can truncate by count."""
     return f"{digest} {size:16}\n".encode()
 
 
 def read_inputs(folder: Path) -> dict[str, int]:
-    """By digest, the size of each file that the folder was prepared from, if it lists them."""
+    """Returns the size of each file that a folder was prepared from, by digest, if it lists them."""
     try:
         lines = (folder / INPUTS_FILE).read_text().splitlines()
         return {digest: int(size) for digest, size in map(str.split, lines)}
@@ -295,11 +301,12 @@ def read_inputs(folder: Path) -> dict[str, int]:
 
 
 def is_prepared(path: str | Path) -> bool:
+    """True if the path is a folder from `data prepare`, finished or not."""
     return os.path.isfile(os.path.join(path, MANIFEST_FILE))
 
 
 def finished_manifest(folder: Path) -> PreparedManifest:
-    """The manifest of a folder that is fit to train on."""
+    """Returns a prepared folder's manifest, and refuses an unfinished or truncated folder."""
     manifest = PreparedManifest.read(folder)
     if not manifest.finished:
         raise InputError(
@@ -317,7 +324,7 @@ def finished_manifest(folder: Path) -> PreparedManifest:
 def require_intact(
     folder: str | Path, manifest: PreparedManifest, files: Sequence[Checksums]
 ) -> None:
-    """`files` has the checksums of the manifest's files, in the order of `file_sizes`."""
+    """Compares the checksums of a folder's files, in `file_sizes` order, with its manifest."""
     *shards, documents = files
     if (joined_crc(shards), documents.crc) != (manifest.tokens_crc, manifest.documents_crc):
         raise InputError(
@@ -327,6 +334,8 @@ def require_intact(
 
 
 class PreparedTokens:
+    """Reads the tokens and documents of a prepared folder."""
+
     def __init__(self, opener: CheckedReader, folder: str) -> None:
         self._open = opener
         self._folder = folder
@@ -344,12 +353,13 @@ class PreparedTokens:
         return self._starts.read(*self._starts.places_of(start, end)).astype(np.int64)
 
     def document(self, number: int, most: int) -> Array:
+        """Returns the tokens of one document, cut off after `most` of them."""
         start, is_last = self._starts[number], number + 1 == len(self._starts)
         end = self.manifest.tokens if is_last else self._starts[number + 1]
         return self.read(start, min(end, start + most))
 
     def documents_longer_than(self, length: int) -> Iterator[tuple[int, int]]:
-        """The number and the length of each."""
+        """Yields the number and the length of each document that has more tokens than this."""
         count = len(self._starts)
         for first in range(0, count, _STARTS_AT_ONCE):
             last = min(first + _STARTS_AT_ONCE, count)

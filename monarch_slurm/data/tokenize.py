@@ -1,4 +1,4 @@
-"""Turns a chunk of input into tokens. This is the work that is spread over processes."""
+"""Parses and tokenizes one chunk of input. `data prepare` spreads this work over processes."""
 
 import json
 import math
@@ -27,15 +27,19 @@ _LONGEST_PIECE = 2**18
 
 
 class TokenizedChunk(NamedTuple):
+    """The tokens of one chunk, and an account of the records that were left out of them."""
+
     tokens: Array
     starts: Array
-    """Of the documents that begin in it."""
+    """The offsets in `tokens` at which documents begin."""
     empty_records: int = 0
     problems: Sequence[str] = ()
-    """For each malformed record, which was left out, its place and what is wrong with it."""
+    """For each malformed record, a message with its place and what is wrong with it."""
 
 
 class ChunkTokenizer:
+    """Tokenizes chunks of `text` or `chat`. `field` is the user's `--field`, if they gave one."""
+
     def __init__(self, tokenizer: Tokenizer, kind: str, field: str | None) -> None:
         self._tokenizer = tokenizer
         self._field = field
@@ -108,6 +112,7 @@ class ChunkTokenizer:
         return self._passage(Passage(text, opens=True, closes=True))
 
     def _passage(self, passage: Passage) -> Array:
+        """Tokenizes text in pieces, with BOS where its document opens and EOS where it closes."""
         tokenizer, text = self._tokenizer, passage.text
         assert isinstance(tokenizer, HubTokenizer)
         pieces, start = [], 0
@@ -125,7 +130,7 @@ class ChunkTokenizer:
 
 
 def _end_of_piece(text: str, start: int) -> int:
-    """A piece grows until it can end where a cut changes no token, or until it is too long."""
+    """Returns where the next piece ends. It grows until a cut changes no token, or to a limit."""
     length = _PIECE_CHARACTERS
     while start + length < len(text):
         end = safe_cut(text, start, start + length)
@@ -136,7 +141,7 @@ def _end_of_piece(text: str, start: int) -> int:
 
 
 def _continued(tokenizer: HubTokenizer, text: str) -> list[int]:
-    """Some tokenizers put a space before a text, so its middle is encoded behind a stand-in."""
+    """Tokenizes the middle of a text behind a stand-in, so that no leading space is added to it."""
     stand_in = "a" if text.startswith(" ") else "a\n"
     before, ids = _ids(tokenizer, stand_in), _ids(tokenizer, stand_in + text)
     return ids[len(before) :] if ids[: len(before)] == before else _ids(tokenizer, text)

@@ -1,7 +1,4 @@
-"""The two kinds of tokenizer, bytes and Hugging Face's, and how one is found by name.
-
-A run's own tokenizer, for prompts, generated text and exports.
-"""
+"""Finds, loads, fingerprints and saves the two kinds of tokenizer: `bytes` and Hugging Face's."""
 
 import hashlib
 import json
@@ -30,6 +27,8 @@ _CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt")
 
 
 class ByteTokenizer:
+    """Treats each byte of UTF-8 as a token. It has no special tokens, and needs no library."""
+
     size = 256
     eos_id: int | None = None
     bos_id: int | None = None
@@ -45,13 +44,14 @@ class ByteTokenizer:
         return BYTES
 
     def save(self, folder: Path) -> None:
+        """Writes the files of a Hugging Face tokenizer that gives the same ids."""
         config = {"tokenizer_class": "PreTrainedTokenizerFast"}
         files = {_MODEL: _byte_model(), _CONFIG: config}
         _write(folder, {name: json.dumps(content).encode() for name, content in files.items()})
 
 
 class HubTokenizer:
-    """Holds its files as they came, so that every copy of it has the same fingerprint."""
+    """A Hugging Face tokenizer. It keeps its files as they came, so copies fingerprint alike."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self._files = files
@@ -82,7 +82,7 @@ class HubTokenizer:
         return str(self.engine.decode(known, skip_special_tokens=False))
 
     def fingerprint(self, kind: str) -> str:
-        """Of all that decides the tokens of `text` or of `chat`."""
+        """Returns a digest of everything that decides the tokens of `text` or of `chat`."""
         chat = [self.chat_templates.get("default"), self.bos_id] if kind == "chat" else []
         return _digest([self._rules, self.opening, self.eos_id, *chat])
 
@@ -90,7 +90,7 @@ class HubTokenizer:
         _write(folder, self._files)
 
     def with_chat_templates(self, templates: dict[str, str]) -> "HubTokenizer":
-        """A copy whose files have these templates in place of its own."""
+        """Returns a copy whose files have these chat templates in place of its own."""
         config = json.loads(self._files.get(_CONFIG, b"{}"))
         config.pop("chat_template", None)
         files = {name: content for name, content in self._files.items() if name != _TOOL_TEMPLATE}
@@ -101,7 +101,7 @@ class HubTokenizer:
         return HubTokenizer(files)
 
     def for_transformers(self) -> Any:
-        """The same tokenizer as an object of transformers, whose import takes a second or more."""
+        """Returns this tokenizer as an object of transformers, whose import takes a second."""
         transformers = import_optional("transformers", "The chat format")
         if self._is_sentencepiece_llama:
             with tempfile.TemporaryDirectory() as folder:
@@ -146,7 +146,7 @@ Tokenizer: TypeAlias = ByteTokenizer | HubTokenizer
 
 
 def find_tokenizer(key: str, source: str, chat_template: str | None = None) -> Tokenizer:
-    """`source` is `bytes`, a hub name or a folder. Errors name the recipe key or option `key`.
+    """Loads `bytes`, a hub name or a folder. Errors name the recipe key or option `key`.
 
     `chat_template` is the value of `data.chat_template`, which replaces the tokenizer's own.
     """
@@ -160,11 +160,12 @@ def find_tokenizer(key: str, source: str, chat_template: str | None = None) -> T
 
 
 def is_jinja(text: str) -> bool:
+    """True if the text is a Jinja template itself, and not the name of one."""
     return "{{" in text or "{%" in text
 
 
 def _find_chat_templates(key: str, source: str) -> dict[str, str]:
-    """`source` is a template's text, a file with one, or a tokenizer whose templates to take."""
+    """Returns the templates of `source`, which is Jinja text, a file, or another tokenizer."""
     if is_jinja(source):
         return {"default": source}
     path = Path(source).expanduser()
@@ -188,7 +189,7 @@ def _find_chat_templates(key: str, source: str) -> dict[str, str]:
 
 
 def _chat_templates(files: dict[str, bytes]) -> dict[str, str]:
-    """As in transformers, template files take the place of the entry in the config."""
+    """Returns a tokenizer's templates by name. As in transformers, files win over the config."""
     entry = json.loads(files.get(_CONFIG, b"{}")).get("chat_template")
     if files.get(_TEMPLATE):
         named = {"default": _TEMPLATE, "tool_use": _TOOL_TEMPLATE}
@@ -225,6 +226,7 @@ def _find(key: str, source: str) -> Tokenizer:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
+    """Loads the tokenizer in a folder that has a `tokenizer.json`."""
     files = _read(folder, _KEPT)
     # An exported byte-level model goes on with bytes.
     if files[_MODEL] == json.dumps(_byte_model()).encode():
@@ -237,6 +239,7 @@ def _lacks_eos(tokenizer: Tokenizer) -> bool:
 
 
 def _convert(folder: Path) -> Tokenizer:
+    """Has transformers convert a tokenizer in an older format, such as SentencePiece's."""
     transformers = import_optional("transformers", f"Converting the tokenizer in {folder}")
     with tempfile.TemporaryDirectory() as converted:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -273,6 +276,7 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def load_tokenizer(corpus: Corpus, home: Path) -> Tokenizer:
+    """Loads the run's own copy of its tokenizer from `home`, for prompts, samples and exports."""
     if not corpus.has_tokenizer:
         raise InputError(f"The run in {home} has no tokenizer, as its recipe names none.")
     if corpus.tokenizer == BYTES:

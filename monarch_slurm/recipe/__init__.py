@@ -1,4 +1,4 @@
-"""Recipes: what to train, and where. The section classes are for building one in Python."""
+"""Recipes say what to train, and where. The classes here are for building one in Python."""
 
 from monarch_slurm.recipe.schema import (
     CheckpointSection,

@@ -1,4 +1,4 @@
-"""The schema as a flat table of dotted keys, and the way between that and a Recipe."""
+"""Views the schema as a flat table of dotted keys, such as `train.steps`, and looks keys up."""
 
 import difflib
 from dataclasses import Field, dataclass, fields, is_dataclass, replace
@@ -11,12 +11,14 @@ from monarch_slurm.rundir import known_fields
 
 @dataclass(frozen=True)
 class Key:
+    """A recipe key: its dotted name, and the dataclass field that declares it."""
+
     name: str
     field: Field[Any]
 
     @property
     def kind(self) -> Any:
-        """One of str, int, float, bool, list and dict."""
+        """The type of the value: str, int, float, bool, list or dict."""
         origin = get_origin(self.field.type)
         return (
             origin if origin in (list, dict) else (*get_args(self.field.type), self.field.type)[0]
@@ -39,6 +41,7 @@ class Key:
         return dict(self.field.metadata.get("limits", {}))
 
     def of(self, recipe: Recipe) -> Any:
+        """Returns the value that this key has in the recipe."""
         return reduce(getattr, self.name.split("."), recipe)
 
 
@@ -59,14 +62,14 @@ _TRACKED_KEYS = [key for name, key in KEYS.items() if name.startswith(("model.",
 
 
 def key_at(path: tuple[str, ...]) -> Key | None:
-    """The key with this path, also inside a phase."""
+    """Returns the key with this path, which may lie inside a phase, or None if there is none."""
     if path[0] == "phases" and len(path) == 3 and path[2] in PHASE_KEYS:
         return Key(".".join(path), PHASE_KEYS[path[2]].field)
     return KEYS.get(".".join(path))
 
 
 def unset_keys(recipe: Recipe) -> dict[str, Any]:
-    """The `model` and `optimizer` keys that the user has not set, with their values."""
+    """Returns the `model` and `optimizer` keys that the user has not set, with their values."""
     known = recipe.unset_keys
     if known is None:
         known = {key.name: key.field.default for key in _TRACKED_KEYS}
@@ -75,13 +78,14 @@ def unset_keys(recipe: Recipe) -> dict[str, Any]:
 
 
 def set_by_user(recipe: Recipe, section: str) -> dict[str, Any]:
-    """The fields of `model` or `optimizer` that the user has set, even to their default value."""
+    """Returns the fields of `model` or `optimizer` that the user set, even to their defaults."""
     unset = unset_keys(recipe)
     values = vars(getattr(recipe, section))
     return {name: value for name, value in values.items() if f"{section}.{name}" not in unset}
 
 
 def recipe_from_dict(values: dict[str, Any]) -> Recipe:
+    """Builds a Recipe from nested dicts, as a run stores it. Unknown fields are ignored."""
     sections = {
         name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()
     }
@@ -97,6 +101,7 @@ def recipe_from_dict(values: dict[str, Any]) -> Recipe:
 
 
 def describe_unknown(name: str) -> str:
+    """Returns the error message for an unknown key, with the keys that may have been meant."""
     wanted = name.lower().replace("-", "_")
     section, _, leaf = wanted.rpartition(".")
     known = [*KEYS, *SECTIONS, "base"]

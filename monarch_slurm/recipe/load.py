@@ -1,4 +1,8 @@
-"""Makes a checked Recipe from a file or an object, and overrides. OmegaConf types and resolves."""
+"""Builds a validated Recipe from a file or an object, the site file, and overrides.
+
+`parse` turns each of those into a list of settings. The last setting of a key wins, OmegaConf
+converts the values and resolves `${...}`, and `validate` checks the result.
+"""
 
 import copy
 import dataclasses
@@ -36,9 +40,9 @@ _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 
 def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe and apply `key=value` overrides. Raises InputError for a bad key or value.
+    """Reads a recipe and applies `key=value` overrides. Raises InputError for a bad key or value.
 
-    Relative paths, but for those in `run.args`, become absolute, from the current directory.
+    Relative paths, except those in `run.args`, are made absolute from the current directory.
     """
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides as a list: [{overrides!r}].")
@@ -91,6 +95,7 @@ def _acts(phase: Phase) -> bool:
 
 
 def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
+    """Keeps the last setting of each key. A null under `phases` removes everything below it."""
     latest: dict[tuple[str, ...], Setting] = {}
     for setting in settings:
         path = setting.path
@@ -116,13 +121,13 @@ def _placed(error: RecipeValueError, settings: list[Setting]) -> InputError:
 
 
 def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:
-    """A relative name may change or remove a source that a loaded recipe has as an absolute one."""
+    """Makes the paths absolute, so that an override matches a stored source, and drops nulls."""
     absolute = {_absolute(name): weight for name, weight in weights.items()}
     return {name: weight for name, weight in absolute.items() if weight is not None}
 
 
 def _site_settings() -> list[Setting]:
-    """Those of the user's site file, which lie beneath every recipe file's."""
+    """Reads the user's site file, whose settings every recipe file overrides."""
     if (named := os.environ.get(SITE_VARIABLE)) is not None:
         return read_file(Path(named).expanduser(), may_be_empty=True) if named else []
     home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
@@ -141,6 +146,7 @@ def _absolute(path: str) -> str:
 
 
 def _settings_of(recipe: Recipe) -> Iterator[Setting]:
+    """Turns a Recipe object into settings, so that it is loaded in the same way as a file."""
     for key in KEYS.values():
         path, value = tuple(key.name.split(".")), key.of(recipe)
         if key.name == "phases":
@@ -168,7 +174,7 @@ def _settings_of_phases(phases: dict[int, Phase]) -> Iterator[Setting]:
 
 
 def _escape(value: Any) -> Any:
-    """Keep OmegaConf from reading `${...}` in a value."""
+    """Keeps OmegaConf from interpolating `${...}` in a value."""
     if isinstance(value, list | tuple):
         return [_escape(item) for item in value]
     if isinstance(value, str | os.PathLike):
@@ -178,7 +184,7 @@ def _escape(value: Any) -> Any:
 
 @functools.cache
 def _unfrozen(kind: Any) -> Any:
-    """The type with mutable copies of its dataclasses. OmegaConf 2.3 merges into no frozen one."""
+    """Makes mutable copies of a type's dataclasses, as OmegaConf 2.3 cannot merge frozen ones."""
     if get_origin(kind) is dict:
         return GenericAlias(dict, tuple(map(_unfrozen, get_args(kind))))
     if not hasattr(kind, "__dataclass_fields__"):
@@ -193,6 +199,7 @@ def _unfrozen(kind: Any) -> Any:
 
 
 def _resolve(settings: list[Setting]) -> Recipe:
+    """Has OmegaConf convert each value to its key's type, and resolve the references."""
     compat.register_omegaconf_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"))
     config = OmegaConf.structured(_unfrozen(Recipe))
     references = 0
@@ -234,6 +241,7 @@ def _check_resolvable(setting: Setting) -> None:
 
 
 def _refusal(setting: Setting, error: OmegaConfBaseException) -> InputError:
+    """Rewords OmegaConf's error, with the place of the setting and what it should have been."""
     name = setting.name
     if isinstance(error, ValidationError) and (key := key_at(setting.path)):
         wanted = _KIND_NAMES.get(key.kind, "a list of text")

@@ -1,9 +1,7 @@
-"""Parses YAML into nodes, within limits that keep a wrong or odd file from taking long.
+"""Parses recipe files and `key=value` overrides into settings that know their file and line.
 
-Turns recipe files and `key=value` overrides into settings, each with the place it came from.
-
-Scalars stay the text that was written until the schema gives them a type. YAML's own guesses
-would make `12:00:00` the number 43200 and `off` a boolean.
+Scalars stay the text that was written until the schema gives them a type. YAML's own guesses would
+make `12:00:00` the number 43200 and `off` a boolean.
 """
 
 import os
@@ -116,6 +114,8 @@ _BOOL = "tag:yaml.org,2002:bool"
 
 @dataclass(frozen=True)
 class Setting:
+    """One assignment to a key. `place` is the file and line, or the override, that made it."""
+
     path: tuple[str, ...]
     value: Any
     place: str
@@ -126,11 +126,12 @@ class Setting:
 
 
 def read_file(path: Path, *, may_be_empty: bool = False) -> list[Setting]:
-    """The file's settings after those of its bases; later ones win."""
+    """Returns the settings of a file's bases and then its own, so that later ones win."""
     return list(_read_file(path, (), [], may_be_empty=may_be_empty))
 
 
 def read_override(text: str) -> list[Setting]:
+    """Returns the settings of one `key=value` override. A section or table may give several."""
     name, equals, value = text.partition("=")
     place = f"override {text!r}"
     if not equals or not name:
@@ -204,6 +205,8 @@ def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
 
 @dataclass(frozen=True)
 class _Source:
+    """Turns the YAML nodes of one file or override into settings, and refuses bad ones."""
+
     name: str
     numbered: bool
 
@@ -233,7 +236,7 @@ class _Source:
             raise self.refuse(node, describe_unknown(name))
 
     def phase_settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
-        """A setting of None removes all that is under its path."""
+        """Reads a key under `phases`. A setting of None removes everything under its path."""
         path = tuple(name.split(".", 3))
         if path[1:]:
             if not re.fullmatch("[0-9]{1,15}", step := path[1].replace("_", "")) or not int(step):
@@ -259,6 +262,7 @@ class _Source:
                 yield from self.phase_settings(f"{name}.{child}", value)
 
     def entries(self, name: str, node: yaml.Node) -> dict[str, yaml.Node]:
+        """Returns the children of a mapping by name, and refuses a name that appears twice."""
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
@@ -281,6 +285,7 @@ class _Source:
         return entries
 
     def value(self, key: Key, node: yaml.Node) -> Any:
+        """Returns the value of an ordinary key. Most are left as text for OmegaConf to convert."""
         if key.name == "run.args" and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
             try:
                 return shlex.split(node.value)
@@ -311,6 +316,7 @@ class _Source:
         return text.lower() if key.choices and "${" not in text else text
 
     def table_value(self, table: Key, name: str, node: yaml.Node) -> str | bool | None:
+        """Returns the value of one entry of a table, such as `env` or `data.mixture`."""
         text = self.text(name, node)
         if not text and table.name.endswith(".mixture"):
             raise self.refuse(node, f"{name} is empty. Give it a weight, or write null.")

@@ -1,10 +1,10 @@
-"""Which samples a step trains on, as the recipe's phases have it."""
+"""Computes each step's batch size and sample numbers from the recipe's phases."""
 
 from monarch_slurm.recipe.schema import Recipe
 
 
 def batch_sizes(recipe: Recipe) -> dict[str, int]:
-    """Every global batch of the run, by the key that sets it."""
+    """Returns every global batch size of the run, by the name of the key that sets it."""
     return {"train.global_batch": recipe.train.global_batch} | {
         f"phases.{step}.global_batch": phase.global_batch
         for step, phase in recipe.phases.items()
@@ -13,6 +13,7 @@ def batch_sizes(recipe: Recipe) -> dict[str, int]:
 
 
 def batch_size_at(recipe: Recipe, step: int) -> int:
+    """Returns the global batch size of this step."""
     begun = (
         first for first, phase in recipe.phases.items() if first <= step and phase.global_batch
     )
@@ -21,16 +22,17 @@ def batch_size_at(recipe: Recipe, step: int) -> int:
 
 
 def sample_numbers_at(recipe: Recipe, step: int, samples_before: int) -> range:
-    """The numbers of the step's samples, if the earlier steps have used up so many."""
+    """Returns the numbers of the step's samples, given how many the earlier steps consumed."""
     phase = recipe.phases.get(step)
     first = samples_before + ((phase and phase.skip_samples) or 0)
     return range(first, first + batch_size_at(recipe, step))
 
 
 def mixture_starts(recipe: Recipe, step: int = 0, samples: int = 0) -> dict[int, int]:
-    """By its step, the first sample of each later mixture, for a run that stands here.
+    """Returns the number of the first sample of each phase's mixture, by the phase's step.
 
-    A run that began from another's checkpoint need not stand where its own recipe would put it.
+    `step` and `samples` say where the run stands. They are needed because a run that began from
+    another's checkpoint may not have consumed as many samples as its own recipe implies.
     """
     used, last, size = 0, 0, recipe.train.global_batch
     starts: dict[int, int] = {}

@@ -1,4 +1,7 @@
-"""Every recipe key, with its type, default, range and meaning. The docs are made from this."""
+"""Declares every recipe key, with its type, default, range and meaning.
+
+The docstring of each field is its entry in the manual's reference of keys.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,7 +19,7 @@ def setting(
     choices: tuple[str, ...] = (),
     auto: bool = False,
 ) -> T:
-    """A field with limits. With `auto`, a recipe may write None as `auto`."""
+    """Declares a key with a range or with choices. With `auto`, a recipe may spell None `auto`."""
     bounds = {"at least": least, "above": above, "at most": most, "below": below}
     limits = {word: bound for word, bound in bounds.items() if bound is not None}
     return field(default=default, metadata={"limits": limits, "choices": choices, "auto": auto})
@@ -24,79 +27,88 @@ def setting(
 
 @dataclass(frozen=True, kw_only=True)
 class RunSection:
+    """What the run trains, where its files go, and how it depends on other runs."""
+
     name: str = "run"
-    """Names the Slurm job. A recipe file that sets none is named after the file."""
+    """The name of the Slurm job. It defaults to the name of the recipe file, if there is one."""
     dir: str | None = None
-    """The run directory, on storage that all nodes share. By default `runs/<name>`."""
+    """The run directory, on storage that all nodes share. The default is `runs/<name>`. Launching a
+    recipe on a directory that already holds its run resumes that run."""
     seed: int = setting(0, least=0)
-    """Decides the first weights and the order of the samples."""
+    """The seed for the initial weights, the order of the samples and all randomness in a step."""
     task: str | None = None
-    """A `Task` class to train in place of the language model: `file.py:Name` or `module:Name`."""
+    """Your `Task` class, as `file.py:Name` or `module:Name`, to train in place of our Llama."""
     script: str | None = None
-    """A torchrun program, as `file.py` or a module's name, to run on every worker."""
+    """A training script to run on every worker as torchrun would, as `file.py` or a module name."""
     program: str | None = None
-    """A controller program to run once: `file.py` or a module, perhaps with `:function`."""
+    """A program that spawns its own actors, and runs once for the whole job. Give `file.py` or a
+    module name, optionally followed by `:function`."""
     args: list[str] = field(default_factory=list)
-    """The arguments of the script or program. One line of text is split as a shell would."""
+    """Arguments for the script or program: a list, or one line that is split as a shell would."""
     freeze: bool = True
-    """Copy your code and configuration into the run directory, and use that copy in every job."""
+    """Copy your code and configuration into the run directory at launch, and use that copy in every
+    job, so that later edits do not reach the run."""
     live_files: list[str] = field(default_factory=list)
     """Files, folders or patterns that are never frozen, such as a file that your script polls."""
     start_from: str | None = None
-    """A checkpoint, or a run directory for its newest, from which a new run goes on."""
+    """Start a new run with the weights, optimizer state, step and data position of another. Give a
+    checkpoint, or a run directory for its newest one."""
     after: list[str] = field(default_factory=list)
-    """Run directories whose runs must complete before this one starts."""
+    """The directories of runs that must complete before this one starts."""
     hook: str | None = None
     """A shell command to run when the run ends or is requeued."""
 
     @property
     def own_code(self) -> dict[str, str]:
-        """By key, those of the task, the script and the program that are set."""
+        """Maps whichever of `run.task`, `run.script` and `run.program` is set to its value."""
         named = {"run.task": self.task, "run.script": self.script, "run.program": self.program}
         return {key: entry for key, entry in named.items() if entry}
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether the user's own code runs in place of the built-in trainer."""
+        """True if the user's script or program runs in place of the built-in trainer."""
         return bool(self.script or self.program)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSection:
+    """The shape of the built-in Llama model, or the pretrained model to start from."""
+
     name: str = setting("llama", choices=("llama",))
-    """The architecture."""
+    """The architecture. Only `llama` is built in."""
     init_from: str | None = None
-    """A Hugging Face name or folder. It gives the weights, and the `model` keys left unset."""
+    """A pretrained model to start from, as a Hugging Face name or a folder. Its config also fills
+    in the `model` keys that you leave unset."""
     dim: int = setting(512, least=2, most=2**17)
-    """Width of the residual stream."""
+    """The hidden size, which is the width of the residual stream."""
     layers: int = setting(8, least=1, most=2**12)
-    """Number of transformer blocks."""
+    """The number of transformer blocks."""
     heads: int = setting(8, least=1, most=2**12)
-    """Query heads."""
+    """The number of query heads in attention."""
     head_dim: int | None = setting(None, least=2, most=2**16, auto=True)
-    """Width of a head, an even number. `auto` is `dim / heads`."""
+    """The width of each attention head, which must be even. `auto` is `dim / heads`."""
     kv_heads: int | None = setting(None, least=1, most=2**12, auto=True)
-    """Key and value heads, a divisor of `heads`. `auto` is one for each query head."""
+    """The number of key and value heads, which must divide `heads`. `auto` equals `heads`."""
     ffn_dim: int | None = setting(None, least=1, most=2**20, auto=True)
-    """Width of the SwiGLU layer. `auto` is 8/3 of `dim`, rounded up to a multiple of 64."""
+    """The inner width of the SwiGLU MLP. `auto` is 8/3 of `dim`, rounded up to a multiple of 64."""
     seq_len: int = setting(512, least=1, most=2**26)
-    """Tokens in a sample."""
+    """The sequence length: the number of tokens in each training sample."""
     vocab_size: int | None = setting(None, least=2, most=2**24, auto=True)
-    """Rows of the embedding. `auto` is the tokenizer's size."""
+    """The number of rows in the embedding. `auto` is the size of the tokenizer's vocabulary."""
     tie_embeddings: bool = False
-    """Use the embedding as the output layer too."""
+    """Share one weight matrix between the embedding and the output layer."""
     rope_theta: float = setting(10000.0, above=0)
-    """Base of the rotary position embedding."""
+    """The base of the rotary position embedding (RoPE)."""
     rope_factor: float = setting(1.0, least=1)
-    """Llama 3's scaling: long waves are stretched by this factor. 1 turns it off."""
+    """The factor by which Llama 3's RoPE scaling stretches long wavelengths. 1 turns it off."""
     rope_original_len: int = setting(8192, least=1, most=2**26)
-    """The context length from which that scaling starts."""
+    """For RoPE scaling, the context length that the model had before it was extended."""
     rope_low_freq_factor: float = setting(1.0, above=0)
-    """Waves that fit fewer times than this into `rope_original_len` are stretched fully."""
+    """RoPE wavelengths above `rope_original_len` divided by this are stretched fully."""
     rope_high_freq_factor: float = setting(4.0, above=0)
-    """Waves that fit more times than this are not stretched."""
+    """RoPE wavelengths below `rope_original_len` divided by this are not stretched."""
     norm_eps: float = setting(1e-5, above=0)
-    """Epsilon of RMSNorm."""
+    """The epsilon of RMSNorm."""
 
     @property
     def ffn_width(self) -> int:
@@ -108,7 +120,7 @@ class ModelSection:
 
     @property
     def attention_widths(self) -> tuple[int, int]:
-        """Of all heads together: the queries, and the keys or values."""
+        """The output widths of the query projection, and of the key or value projection."""
         return self.heads * self.head_width, (self.kv_heads or self.heads) * self.head_width
 
     @property
@@ -117,146 +129,181 @@ class ModelSection:
 
     @property
     def loss_chunk_tokens(self) -> int:
-        """So many tokens' logits exist at a time: fewer values than the output layer has."""
+        """How many tokens' logits the loss holds at once. It is sized by the output layer."""
         return max(self.dim // 2, 2**22 // self.vocabulary)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSection:
+    """The language model's training data, and how it is tokenized and split."""
+
     files: list[str] = field(default_factory=list)
-    """Paths or globs, joined in order: text, JSON Lines, prepared folders or Megatron's `.idx`."""
+    """The training data, as paths or globs that are joined in order. Each names text, JSON or
+    Parquet files, a folder from `data prepare`, or Megatron's `.idx` and `.bin`."""
     mixture: dict[str, float | None] = field(default_factory=dict)
-    """In place of `files`: each source's path or glob, and its weight. `null` removes one."""
+    """Weighted sources to use in place of `files`. Each entry maps a path or glob to its share of
+    the samples, and the weights need not add up to 1. `null` removes an entry."""
     tokenizer: str | None = setting(None, auto=True)
-    """A Hugging Face name or folder, or `bytes`. `auto` is the model's, the data's, or `bytes`."""
+    """A Hugging Face name or folder, or `bytes`. `auto` takes the tokenizer of `model.init_from`,
+    or else that of the prepared data, or else `bytes`."""
     format: str = setting("text", choices=("text", "chat"))
     """With `chat`, each record is a conversation, and only the replies count in the loss."""
     chat_template: str | None = None
-    """Replaces the tokenizer's chat template: a Jinja file, Jinja text, or another tokenizer."""
+    """A chat template to replace the tokenizer's: a Jinja file, Jinja text or another tokenizer."""
     mask_documents: bool = False
-    """Keep attention from crossing the boundaries of the documents that share a sample."""
+    """When a sample spans several documents, keep attention from crossing their boundaries."""
     validation_fraction: float = setting(0.01, least=0, below=1)
-    """The share held out, from the end of the data; at least one sample. 0 means no validation."""
+    """The fraction of each source that is held out for validation. It is taken from the end, and is
+    at least one sample. 0 turns validation off."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSection:
+    """The length of training, the batch size, validation, and how the passes are computed."""
+
     steps: int = setting(1000, least=1)
-    """Optimizer steps in the whole run."""
+    """The number of optimizer steps in the whole run."""
     global_batch: int = setting(32, least=1, most=2**24)
-    """Samples a step, over all workers. It need not divide evenly among them."""
+    """The number of samples in a step, over all workers. It need not divide evenly among them."""
     micro_batch: int | None = setting(None, least=1, most=2**24, auto=True)
-    """The most samples in one forward pass. `auto` is a worker's whole share."""
+    """The most samples in one forward pass. A worker with more accumulates gradients, so lower this
+    to save memory. `auto` is what `plan` chooses, or else the worker's whole share."""
     eval_every: int | None = setting(500, least=1)
-    """Steps between validations. The last step is always validated."""
+    """The number of steps between validations. The last step is always validated."""
     eval_samples: int | None = setting(1024, least=1)
-    """The most samples in a validation, spread evenly over the held-out data. `null` is all."""
+    """The most samples in a validation, spread evenly over the held-out data. `null` uses all."""
     log_every: int = setting(1, least=1)
-    """Steps between points in TensorBoard. The last step is always logged."""
+    """The number of steps between points in TensorBoard. The last step is always logged."""
     precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
-    """Of the passes; `auto` is bf16 on GPUs and for a 16-bit model. State is always fp32."""
+    """The precision of the forward and backward passes. Weights and optimizer state are always
+    fp32. `auto` is bf16 on GPUs or for a model with 16-bit weights, and otherwise fp32."""
     deterministic: bool = False
-    """Use only deterministic GPU kernels. CPU runs are deterministic without it."""
+    """Use only deterministic GPU kernels, so that results repeat bit for bit, as on CPU."""
     activation_checkpointing: str = setting("none", choices=("none", "selective", "full"))
-    """Recompute each block in the backward pass. `selective` keeps matrix products' results."""
+    """Save memory by recomputing each block in the backward pass. `full` keeps only the block's
+    input, and `selective` also keeps the results of matrix products and attention."""
     compile: bool = False
-    """Run each block through `torch.compile`. The result is kept for restarts and requeues."""
+    """Compile each block with `torch.compile`. The result is cached for restarts and requeues."""
     sample_tokens: int = setting(32, least=0, most=1024)
-    """Tokens generated for TensorBoard at each validation. 0 turns that off."""
+    """How many tokens of text to generate for TensorBoard at each validation. 0 turns that off."""
     prompts: list[str] = field(default_factory=list)
-    """The texts that they continue. By default, the start of the held-out data."""
+    """The prompts for that generated text. By default it continues the held-out data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSection:
+    """AdamW, its learning rate schedule, gradient clipping, and DiLoCo's outer optimizer."""
+
     lr: float = setting(3e-4, above=0)
-    """AdamW's peak learning rate."""
+    """The peak learning rate, which is reached at the end of the warm-up."""
     beta1: float = setting(0.9, least=0, below=1)
-    """Decay of the first moment."""
+    """AdamW's decay rate for the running mean of the gradient."""
     beta2: float = setting(0.95, least=0, below=1)
-    """Decay of the second moment."""
+    """AdamW's decay rate for the running mean of the squared gradient."""
     eps: float = setting(1e-8, above=0)
     """AdamW's epsilon."""
     weight_decay: float = setting(0.1, least=0)
-    """Applied to matrices, not to norms."""
+    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
     max_grad_norm: float | None = setting(1.0, above=0)
     """Gradients are clipped to this global norm. `null` turns clipping off."""
     schedule: str = setting("cosine", choices=("cosine", "wsd"))
-    """What follows the warm-up: a cosine, or a stable rate and then a linear decay."""
+    """The learning rate schedule after the warm-up. `cosine` decays along a cosine, and `wsd`
+    (warmup-stable-decay) holds the peak rate and then decays linearly."""
     warmup_steps: int = setting(100, least=0)
-    """Steps of linear warm-up."""
+    """The number of steps over which the learning rate rises linearly to `lr`."""
     schedule_steps: int | None = setting(None, least=1, auto=True)
-    """Length of the schedule. `auto` is the `train.steps` that the run began with."""
+    """The length of the schedule in steps. `auto` is the `train.steps` that the run began with, so
+    extending a run does not change its schedule."""
     decay_fraction: float = setting(0.2, above=0, most=1)
-    """The share of the schedule over which `wsd` decays."""
+    """With `wsd`, the fraction of the schedule, at its end, over which the rate decays."""
     final_lr_fraction: float = setting(0.1, least=0, most=1)
-    """The rate at the end of the schedule and after it, as a share of `lr`."""
+    """The learning rate at the end of the schedule and after it, as a fraction of `lr`."""
     outer_lr: float = setting(0.7, above=0)
-    """With `diloco`: the rate of the outer optimizer, which has no schedule."""
+    """With `diloco`, the constant learning rate of the outer optimizer."""
     outer_momentum: float = setting(0.7, least=0, below=1)
-    """With `diloco`: its Nesterov momentum. The paper has 0.9, for 500 steps apart."""
+    """With `diloco`, the Nesterov momentum of the outer optimizer. The DiLoCo paper uses 0.9, with
+    500 steps between synchronizations."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelSection:
+    """How the model and the batch are divided among the workers."""
+
     strategy: str = setting("auto", choices=("auto", "ddp", "fsdp", "hsdp", "diloco"))
-    """How replicas and shards are used. `auto` is `plan`'s choice, or else `fsdp`."""
+    """`ddp` copies the model to every worker, `fsdp` shards one copy over all of them, and `hsdp`
+    keeps several sharded replicas. With `diloco`, replicas synchronize only every `sync_every`
+    steps. `auto` is what `plan` chooses, or else `fsdp`."""
     replicate: int | None = setting(None, least=1, most=2**22, auto=True)
-    """Number of replicas. `replicate x shard x tensor` is the number of workers."""
+    """The number of model replicas. `replicate x shard x tensor` is the number of workers."""
     shard: int | None = setting(None, least=1, most=2**22, auto=True)
-    """Workers that share one replica. With `hsdp` or `diloco`, `auto` is one node's workers."""
+    """The number of FSDP shards in a replica. With `hsdp` or `diloco`, `auto` is one node's
+    workers."""
     tensor: int | None = setting(None, least=1, most=2**12, auto=True)
-    """Workers that split each layer, the sequence and the loss. `auto` is `plan`'s choice, or 1."""
+    """The tensor-parallel size: how many workers split each layer, the sequence and the loss.
+    `auto` is what `plan` chooses, or else 1."""
     zero_stage: int = setting(3, least=2, most=3)
-    """With 2, whole weights stay in memory through a step. With 3, one block's at a time."""
+    """With 3, FSDP gathers the weights of one block at a time. With 2, it keeps all of them
+    gathered through the step, which takes more memory and less communication."""
     sync_every: int = setting(20, least=1)
-    """With `diloco`: the steps that replicas train apart. They also meet at the last step."""
+    """With `diloco`, the steps between synchronizations. Replicas also synchronize at the end."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSection:
+    """When checkpoints are saved, and which of them are kept."""
+
     every_steps: int | None = setting(None, least=1)
-    """Save at each multiple of this step."""
+    """Save a checkpoint whenever the step is a multiple of this."""
     every_seconds: float | None = setting(1800.0, above=0)
-    """Save at least this often. A crash redoes up to this much work. `null` turns it off."""
+    """Save a checkpoint at least this often, which bounds the work that a crash can lose. `null`
+    turns timed saves off."""
     keep: int = setting(3, least=1)
-    """Checkpoints kept. With 1, a damaged checkpoint has no fallback."""
+    """How many of the newest checkpoints to keep. With 1, a damaged checkpoint has no fallback."""
     keep_every: int | None = setting(None, least=1)
-    """Save at each multiple of this step, and keep that checkpoint for good."""
+    """Save a checkpoint whenever the step is a multiple of this, and never delete it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSection:
+    """The nodes and workers to train on, and how they are set up and monitored."""
+
     nodes: int = setting(1, least=1, most=16384)
-    """Nodes that train. Inside an allocation, `run` uses all but the spares instead."""
+    """The number of nodes that train. Inside an allocation, `run` uses all but the spares
+    instead."""
     spare_nodes: int = setting(0, least=0, most=1024)
-    """Nodes on top, which stand by to replace one that is lost or keeps failing."""
+    """Extra nodes to allocate, which stand by to replace one that is lost or keeps failing."""
     min_nodes: int | None = setting(None, least=1, auto=True)
-    """With no spare left, go on with as few as these. `auto` is all: fewer change the rounding."""
+    """The fewest nodes that the run may shrink to when no spare is left. With `auto` it never
+    shrinks, because training on fewer nodes changes the rounding."""
     procs_per_node: int | None = setting(None, least=1, most=256, auto=True)
-    """Workers on each node. `auto` is one for each GPU, or 1 on CPU."""
+    """The number of workers on each node. `auto` is one for each GPU, or 1 on CPU."""
     device: str = setting("auto", choices=("auto", "cpu", "gpu"))
-    """`auto` uses GPUs where torch finds them, and requires them where the job asked for them."""
+    """What to train on. `auto` uses GPUs if torch finds any, and fails if the job asked Slurm for
+    GPUs and torch finds none."""
     gpu: str | None = setting(None, auto=True)
-    """The GPU to plan for, such as `mi300x`, or `none`. `auto` is `slurm.gpus_per_node`'s type."""
+    """The GPU model to plan memory for, such as `mi300x`. `auto` is the type that
+    `slurm.gpus_per_node` names, and `none` turns planning off."""
     threads_per_proc: int | None = setting(None, least=1, most=2**12, auto=True)
-    """CPU threads a worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the cores."""
+    """CPU threads for each worker. `auto` is `OMP_NUM_THREADS`, or else an equal share of the
+    cores."""
     interface: str | None = setting(None, auto=True)
-    """The network interface between nodes. `auto` is the fastest on which they all meet."""
+    """The network interface, such as `ib0`. `auto` picks the fastest that connects all nodes."""
     bind: str = setting("auto", choices=("auto", "on", "off"))
-    """Bind each worker to the cores and memory near its GPU. `auto` spares local CPU runs."""
+    """Bind each worker to the cores and memory near its GPU. `auto` binds under Slurm, on GPUs
+    whose topology is known, and when `cpu_masks` is set."""
     cpu_masks: list[str] = field(default_factory=list)
-    """A site's own cores for each local rank, as `1-7` or `0xfe`, in place of those we choose."""
+    """The cores for each local rank, as `1-7` or `0xfe`, if your site prescribes them."""
     presets: list[str] = field(default_factory=list)
-    """Names of RCCL and ROCm settings to give the workers, for a GPU family, fabric or site."""
+    """Named sets of RCCL and ROCm variables for the workers, by GPU family, fabric or site."""
     cache_dir: str | None = setting(None, auto=True)
-    """Node-local disk for the caches of MIOpen, Triton and inductor."""
+    """A folder on each node's local disk for the caches of MIOpen, Triton and inductor. `auto` is a
+    temporary folder, such as `$TMPDIR`."""
     quick_check: bool = True
-    """Check each node before it trains, and replace one that fails."""
+    """Run a quick health check on each node before it trains, and replace a node that fails."""
     telemetry_seconds: float | None = setting(10.0, above=0)
-    """Time between readings of the GPUs' sensors and error counts. `null` turns them off."""
+    """Seconds between readings of the GPUs' sensors and error counts. `null` turns them off."""
     sysfs: str = "/sys"
-    """Where the kernel's files on GPUs, cores and network cards are read."""
+    """Where sysfs is mounted. The topology of GPUs, cores and network cards is read from there."""
 
     @property
     def all_nodes(self) -> int:
@@ -265,86 +312,104 @@ class ClusterSection:
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmSection:
+    """What the job asks of Slurm, and the environment that it runs in."""
+
     partition: str | None = None
-    """sbatch's `--partition`."""
+    """The partition to submit to, as in sbatch's `--partition`."""
     account: str | None = None
-    """sbatch's `--account`."""
+    """The account to charge, as in sbatch's `--account`."""
     qos: str | None = None
-    """sbatch's `--qos`."""
+    """The quality of service, as in sbatch's `--qos`."""
     time: str | None = None
-    """The limit of each job, in any form of Slurm's: `90`, `30:00`, `12:00:00`, `2-12`, ..."""
+    """The time limit of each job, in any of Slurm's forms, such as `90`, `12:00:00` or `2-12`. A
+    run that needs longer saves a checkpoint and is requeued."""
     gpus_per_node: str | None = None
-    """GPUs to ask for, such as `8` or `mi300x:8`. Without it the job asks for none."""
+    """The GPUs to request on each node, such as `8` or `mi300x:8`. By default none are
+    requested."""
     setup: list[str] = field(default_factory=list)
-    """Shell lines run unchanged before training, on the first node. A failing line ends the job."""
+    """Shell lines, such as `module load rocm`, that run on the first node before training. The
+    variables that they export reach all nodes, and a failing line ends the job."""
     node_setup: list[str] = field(default_factory=list)
-    """Shell lines run once on every node, after `setup` and outside any container."""
+    """Shell lines that run once on every node, after `setup` and outside any container."""
     container: str | None = None
-    """An image in which the controller and the workers run."""
+    """A container image in which to run the controller and the workers."""
     container_runtime: str = setting("auto", choices=("auto", "apptainer", "singularity", "pyxis"))
-    """What starts it. `auto` is the first of these that the node has."""
+    """The program that starts the container. `auto` is the first of these that the node has."""
     container_args: list[str] = field(default_factory=list)
-    """Arguments added to the runtime's, after ours."""
+    """Extra arguments for the container runtime, which are added after ours."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """Any sbatch option, by its long name. `true` is a bare flag; `null` removes one of ours."""
+    """Any other sbatch options, by their long names, such as `mem: 64G`. `true` gives a flag
+    without a value, and `null` removes an option that we would set."""
     srun_args: list[str] = field(default_factory=list)
-    """Arguments added to srun, after ours, so that they win."""
+    """Extra arguments for srun. They come after ours, and so override them."""
     srun_without: list[str] = field(default_factory=list)
-    """Long names of our own srun options to leave out."""
+    """The long names of any of our own srun options to leave out."""
     python: str | None = None
-    """The interpreter on the compute nodes. By default, the one that starts the run."""
+    """The Python interpreter on the compute nodes. By default it is the one that starts the run."""
 
     @property
     def extra_options(self) -> dict[str, Any]:
-        """`extra`, with each name as sbatch spells it, less the dashes in front."""
+        """Returns `extra` with each name as sbatch spells it, without the leading dashes."""
         return {name.lstrip("-").replace("_", "-"): value for name, value in self.extra.items()}
 
     @property
     def shares_our_python(self) -> bool:
-        """Whether the workers can import just what the submitting process can."""
+        """True if the workers can import exactly what the submitting process can."""
         return not (self.python or self.container or self.node_setup)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecoverySection:
+    """How failures are detected, and how often and by what means the run recovers from them."""
+
     scope: str = setting("auto", choices=("auto", "job", "replica"))
-    """What restarts after a failure. `auto` is `replica` with `diloco`, and else `job`."""
+    """What restarts after a failure: all workers (`job`), or only the replica that failed, while
+    the others train on (`replica`). `auto` is `replica` with `diloco`, and otherwise `job`."""
     min_replicas: int = setting(1, least=1)
-    """With `scope: replica`: if fewer are healthy, all workers restart."""
+    """With `scope: replica`, all workers restart if fewer replicas than this are healthy."""
     max_restarts: int = setting(3, least=0)
-    """Restarts inside the allocation, in a row without progress. 0 means always requeue."""
+    """How many times in a row, without progress, the workers may restart inside the job's
+    allocation. With 0, every failure requeues the job."""
     max_requeues: int = setting(3, least=0)
-    """Requeues in a row without progress, after which the run fails."""
+    """How many times in a row, without progress, the job may be requeued before the run fails."""
     max_interruptions: int = setting(30, least=0)
-    """Requeues after a time limit or preemption, for your own code without a `Loop`."""
+    """How many times a script or program without a `Loop` may be requeued after a time limit or a
+    preemption. Its progress cannot be seen, so `max_requeues` does not apply to these."""
     hang_timeout: float | None = setting(None, above=0, auto=True)
-    """Seconds without a step that count as a hang. `auto` follows from the measured times."""
+    """Seconds without a step after which training counts as hung. `auto` is derived from the
+    longest pause so far."""
     heartbeat_timeout: float = setting(10.0, least=2)
     """Seconds of silence after which a node or the controller counts as lost."""
     snapshots: bool = True
-    """Keep the latest state in the nodes' memory, so that a restart redoes only moments."""
+    """Keep recent snapshots of the state in the nodes' memory, so that a restart loses moments of
+    work, and not everything since the last checkpoint."""
     warm_start: str = setting("auto", choices=("auto", "ahead", "off"))
-    """`auto` forks workers from a template if a probe allows it, and else starts them `ahead`."""
+    """How replacement workers start quickly. `auto` forks them from a process that has imported
+    torch, if a probe shows that to work. Otherwise, or with `ahead`, they are started in
+    advance."""
     skip_non_finite: bool = False
-    """Skip a batch whose loss is not finite twice, and record that, rather than fail."""
+    """If a batch gives a NaN or infinite loss twice, skip it and record that, rather than fail."""
     straggler_ratio: float | None = setting(1.5, above=1)
-    """A rank that keeps taking so many times the usual time is named, and a spare takes over."""
+    """A rank that keeps taking this many times the typical step time is reported, and a spare
+    replaces its node. `null` turns that off."""
     compare_every: int | None = setting(100, least=1)
-    """Steps between comparisons of the replicas, besides one at each save. `null` turns all off."""
+    """The number of steps between checks that the replicas are still identical, which catch silent
+    corruption. Each save is checked too. `null` turns all of these checks off."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """What changes at a step. What it leaves out stays as it was."""
+    """The changes that take effect at one step. Whatever it leaves unset stays as it was."""
 
     global_batch: int | None = setting(None, least=1, most=2**24)
-    """Samples a step, from this step on."""
+    """The number of samples in each step, from this step on."""
     mixture: dict[str, float | None] = field(default_factory=dict)
     """All the sources to train on from this step on, and their weights."""
     skip_samples: int | None = setting(None, least=0, most=10**15)
-    """Samples to pass over, once, before this step."""
+    """The number of samples to skip, once, before this step."""
 
     def describe(self) -> str:
+        """Lists the changes in words, for messages and the journal."""
         weights = ", ".join(f"{name} {weight:g}" for name, weight in self.mixture.items())
         changes = (
             self.global_batch and f"global batch {self.global_batch}",
@@ -356,6 +421,8 @@ class Phase:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """Everything that describes a run. `load_recipe` reads one from YAML, and validates it."""
+
     run: RunSection = field(default_factory=RunSection)
     model: ModelSection = field(default_factory=ModelSection)
     data: DataSection = field(default_factory=DataSection)
@@ -367,18 +434,19 @@ class Recipe:
     slurm: SlurmSection = field(default_factory=SlurmSection)
     recovery: RecoverySection = field(default_factory=RecoverySection)
     env: dict[str, str | None] = field(default_factory=dict)
-    """Environment variables for the workers. `null` unsets one."""
+    """Environment variables for the workers. `null` unsets a variable."""
     task: dict[str, str | None] = field(default_factory=dict)
-    """Values for the attributes of the `run.task` class. `null` leaves the class's own."""
+    """Values for the attributes of the `run.task` class. `null` keeps the class's own value."""
     phases: dict[int, Phase] = field(default_factory=dict)
-    """By their first step: a new `global_batch` or `mixture`, or `skip_samples`."""
+    """Changes during training, keyed by the first step that each applies to. A phase may set a new
+    `global_batch` or `mixture`, or `skip_samples`."""
     unset_keys: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    """Not a key, but `load_recipe`'s record of the `model` and `optimizer` keys that the user left
-    alone, with their values. With None, those that have their default value count as left alone.
-    """
+    """This is not a recipe key. `load_recipe` records here the `model` and `optimizer` keys that
+    the user did not set, with their values. If it is None, keys at their defaults count as
+    unset."""
 
     def phases_between(self, after_step: int, up_to_step: int) -> list[tuple[int, str]]:
-        """The step of each phase that begins in this span, and its changes in words."""
+        """Returns the step and the description of each phase that begins in this span."""
         steps = sorted(step for step in self.phases if after_step < step <= up_to_step)
         return [(step, self.phases[step].describe()) for step in steps]
 
@@ -388,14 +456,14 @@ class Recipe:
 
     @property
     def min_live_replicas(self) -> int | None:
-        """The fewest that train on through a failure. None if all workers restart."""
+        """The fewest replicas that may train on through a failure, or None if all restart."""
         recovery = self.recovery
         is_chosen = recovery.scope == "replica" or (recovery.scope == "auto" and self.is_diloco)
         return recovery.min_replicas if is_chosen and recovery.max_restarts else None
 
     @property
     def has_separate_replicas(self) -> bool:
-        """Whether each has its own processes and default process group."""
+        """True if each replica has its own processes and its own default process group."""
         return self.is_diloco or self.min_live_replicas is not None
 
     @property

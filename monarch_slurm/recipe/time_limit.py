@@ -1,4 +1,4 @@
-"""Slurm's ways of writing a length of time."""
+"""Parses the forms in which Slurm writes a time limit."""
 
 import re
 
@@ -8,7 +8,7 @@ _UNITS_WITHOUT_DAYS = {1: (60,), 2: (60, 1), 3: (3600, 60, 1)}
 
 
 def parse_time_limit(text: str) -> int | None:
-    """The seconds that `text` stands for, or None for no limit."""
+    """Returns the time limit in seconds, or None if there is no limit."""
     if text.lower() in ("unlimited", "infinite", "-1"):
         return None
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
