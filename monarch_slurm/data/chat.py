@@ -100,7 +100,7 @@ class ChatEncoder:
         return _flagged(encoding.ids, _within(np.array(encoding.offsets), spans))
 
     def _marked(self, conversation: Conversation) -> tuple[list[int], Array, Array]:
-        """Returns ids, offsets and the `{% generation %}` mask, with any end token that it omits."""
+        """Returns ids, offsets and the `{% generation %}` mask, with any end token it omits."""
         text, style = self._template.render(conversation), self._template.style(conversation)
         result = self._template.tokenize_with_mask(conversation)
         offsets, mask = np.array(result.encodings[0].offsets), np.array(result["assistant_masks"])
@@ -130,7 +130,7 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
         {**EXAMPLE_CALL, "tool_calls": EXAMPLE_CALL["tool_calls"] * 2},
     ]
     for example in examples:
-        with contextlib.suppress(ValueError):  # not every template takes every kind of reply
+        with contextlib.suppress(ValueError):  # Not every template takes every kind of reply.
             reply = locate_reply(template, EXAMPLE.first(1, example), 1)
             written.append(reply.text[reply.start : reply.stop])
     if not written:

@@ -28,7 +28,11 @@ _FIXED_DATE = "{%% macro strftime_now(format) %%}{{ format%s }}{%% endmacro %%}\
 _GENERATION_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _WITH_MASK = {"return_dict": True, "return_assistant_tokens_mask": True}
 _TAG = re.compile(r"<[^<>\s]+>")
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
+_LABEL = re.compile(r"qzx(\d+)xzq", re.IGNORECASE)
 
+THINK, END_THINK = "<think>", "</think>"
+# The examples' texts start with a rare letter, so that they can be found in the rendering.
 ANSWER = "\u01c2answer"
 _QUESTION, _FOLLOW_UP, _FUNCTION = "\u01c2question", "\u01c2sequel", "example_function"
 _CALL = {
@@ -95,7 +99,7 @@ class ChatTemplate:
             raise InputError(f"the chat template is broken: {error}. Correct it.") from None
         except ImportError as error:
             raise InputError(str(error)) from None
-        except Exception:  # the template compiled, and each record gets its own error
+        except Exception:  # The template compiled, and each record will get its own error.
             pass
 
     def source(self, conversation: Conversation) -> str:
@@ -126,17 +130,13 @@ class ChatTemplate:
 
     def style(self, conversation: Conversation) -> TemplateStyle:
         """Returns the template's style, probed once for each kind of conversation."""
-        has_tools, has_system = (
-            bool(conversation.tools),
-            conversation.messages[0]["role"] == "system",
-        )
+        has_tools = bool(conversation.tools)
+        has_system = conversation.messages[0]["role"] == "system"
         key = json.dumps([has_tools, has_system, conversation.variables])
         if key not in self._styles:
-            example = Conversation(
-                [make_message("system", "Be brief.")] * has_system + EXAMPLE.messages,
-                tools=[_TOOL] if has_tools else None,
-                variables=conversation.variables,
-            )
+            system = [make_message("system", "Be brief.")] if has_system else []
+            tools, variables = [_TOOL] if has_tools else None, conversation.variables
+            example = Conversation(system + EXAMPLE.messages, tools=tools, variables=variables)
             style = self._with_ends(example, self._input_style(example))
             self._styles[key] = replace(style, marks_replies=self._marks_replies(example, style))
         return self._styles[key]
@@ -217,7 +217,7 @@ class ChatTemplate:
         text: str = self._apply(
             conversation, style, tokenize=False, add_generation_prompt=prompting
         )
-        text.encode()  # half of a surrogate pair raises here, and not inside the tokenizer
+        text.encode()  # Invalid text must raise here, and not inside the tokenizer.
         return text
 
     def _apply(self, conversation: Conversation, style: TemplateStyle, **options: Any) -> Any:
@@ -229,7 +229,7 @@ class ChatTemplate:
                 chat_template=self.source(conversation),
                 **{**self._special_tokens, **conversation.variables, **options},
             )
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the chat template refuses it ({error})") from None
 
 
@@ -253,11 +253,6 @@ def _in_style(message: Message, style: TemplateStyle) -> Message:
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-THINK, END_THINK = "<think>", "</think>"
-
-_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 class RenderedReply(NamedTuple):
@@ -330,9 +325,6 @@ def _start_despite_prompt(
 
 def _shared_length(one: str, other: str) -> int:
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071
-
-
-_LABEL = re.compile(r"qzx(\d+)xzq", re.IGNORECASE)
 
 
 class RecordField(NamedTuple):

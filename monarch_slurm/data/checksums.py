@@ -23,37 +23,6 @@ from typing import NamedTuple
 from monarch_slurm.errors import InputError, NewerFormatError
 from monarch_slurm.rundir import replace_file
 
-
-def crc32_combine(first_crc: int, second_crc: int, second_size: int) -> int:
-    """Returns the CRC-32 of two pieces in a row from their own. Python 3.15's zlib has this."""
-    crc, power = first_crc, 1 << 23  # x to the 8th, which shifts by one byte
-    while crc and second_size:
-        crc = _multiply(crc, power) if second_size & 1 else crc
-        power, second_size = _multiply(power, power), second_size >> 1
-    return crc ^ second_crc
-
-
-@cache
-def crc32_combiner(second_size: int) -> Callable[[int, int], int]:
-    """Returns `crc32_combine` for one size, made fast by a table for each byte of the first CRC."""
-    factor = crc32_combine(1 << 31, 0, second_size)
-    a, b, c, d = ([_multiply(byte << at, factor) for byte in range(256)] for at in (0, 8, 16, 24))
-
-    def combine(first: int, second: int) -> int:
-        return a[first & 255] ^ b[first >> 8 & 255] ^ c[first >> 16 & 255] ^ d[first >> 24] ^ second
-
-    return combine
-
-
-def _multiply(left: int, right: int) -> int:
-    """Multiplies modulo CRC-32's polynomial, in its bit order: the top bit is the constant term."""
-    product = 0
-    for bit in reversed(range(32)):
-        product ^= right if left >> bit & 1 else 0
-        right = (right >> 1) ^ (0xEDB88320 if right & 1 else 0)
-    return product
-
-
 BLOCK_BYTES = 2**16
 """How many bytes each checksum covers. Run directories store tables of these checksums, and runs
 and prepared folders recognise their data by digests of the tables. With another block size, their
@@ -132,7 +101,7 @@ def checksums_of(paths: Sequence[str], known: Mapping[str, Checksums] = {}) -> l
 
 
 def digest_of(path: str) -> str:
-    """Returns one file's digest. Unlike `checksums_of` it never scans the cache, so it suits loops."""
+    """Returns one file's digest. It suits loops, as `checksums_of` would scan the whole cache."""
     return _read_files([path])[0].digest
 
 
@@ -160,18 +129,16 @@ def _read_files(paths: list[str]) -> list[Checksums]:
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
             files = [*pool.map(_examine, paths)]
-            ranges = (
-                (file.path, file.status, stop, at) for file in files for at in file.unread_offsets
-            )
+            ranges = ((f.path, f.status, stop, at) for f in files for at in f.unread_offsets)
             results = pool.map(lambda arguments: _read(*arguments), ranges)
             return [_join_ranges(file, results) for file in files]
         finally:
-            stop.set()  # or Ctrl-C would wait for whole ranges
+            stop.set()  # Otherwise Ctrl-C would wait for whole ranges.
             pool.shutdown(cancel_futures=True)
 
 
 def _examine(path: str) -> _File:
-    with open(path, "rb") as file:  # on NFS, only opening a file makes its status current
+    with open(path, "rb") as file:  # On NFS, only opening a file makes its status current.
         status = os.fstat(file.fileno())
     is_settled = time.time() - status.st_ctime >= _SETTLING_SECONDS
     return _File(path, status, stamp_of(status) if is_settled else "", _cached(path, status))
@@ -203,7 +170,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:
-    """Joins the file's ranges from `results`. It caches them as it goes, in case of interruption."""
+    """Joins the file's ranges from `results`, and caches them as it goes, for an interruption."""
     size, crc, blocks = file.cached.size, file.cached.crc, bytearray(file.cached.table[:-4])
     checksums, saved_at = replace(file.cached, stamp=file.stamp), time.monotonic()
     for _ in file.unread_offsets:
@@ -229,7 +196,7 @@ def _cache_entry(path: str) -> Path:
 
 
 def _save(path: str, checksums: Checksums) -> None:
-    with contextlib.suppress(OSError):  # a full or read-only home only costs another reading
+    with contextlib.suppress(OSError):  # A full or read-only home only costs another reading.
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         header = f"{checksums.stamp}\n{checksums.size}\n{checksums.digest}\n".encode()
         replace_file(_cache_entry(path), TABLE_HEADER + header + checksums.table, durable=False)
@@ -242,11 +209,8 @@ def _cached(path: str, status: os.stat_result) -> Checksums:
             header, stamp, size, digest, table = _cache_entry(path).read_bytes().split(b"\n", 4)
             cached = Checksums(int(size), stamp.decode(), table)
             is_current = header + b"\n" == TABLE_HEADER and cached.stamp == stamp_of(status)
-            if (
-                is_current
-                and 0 < cached.size <= status.st_size
-                and cached.digest == digest.decode()
-            ):
+            is_intact = 0 < cached.size <= status.st_size and cached.digest == digest.decode()
+            if is_current and is_intact:
                 return cached
     return Checksums(0, "", bytes(4))
 
@@ -258,3 +222,33 @@ def _trim_cache() -> None:
         for entry in sorted(os.scandir(cache_folder()), key=lambda each: -each.stat().st_mtime):
             if (room := room - entry.stat().st_size) < 0:
                 os.unlink(entry)
+
+
+def crc32_combine(first_crc: int, second_crc: int, second_size: int) -> int:
+    """Returns the CRC-32 of two pieces in a row from their own. Python 3.15's zlib has this."""
+    crc, power = first_crc, 1 << 23  # This is x to the 8th, which shifts by one byte.
+    while crc and second_size:
+        crc = _multiply(crc, power) if second_size & 1 else crc
+        power, second_size = _multiply(power, power), second_size >> 1
+    return crc ^ second_crc
+
+
+@cache
+def crc32_combiner(second_size: int) -> Callable[[int, int], int]:
+    """Returns `crc32_combine` for one size, made fast by a table for each byte of the first CRC."""
+    factor = crc32_combine(1 << 31, 0, second_size)
+    a, b, c, d = ([_multiply(byte << at, factor) for byte in range(256)] for at in (0, 8, 16, 24))
+
+    def combine(first: int, second: int) -> int:
+        return a[first & 255] ^ b[first >> 8 & 255] ^ c[first >> 16 & 255] ^ d[first >> 24] ^ second
+
+    return combine
+
+
+def _multiply(left: int, right: int) -> int:
+    """Multiplies modulo CRC-32's polynomial, in its bit order: the top bit is the constant term."""
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= right if left >> bit & 1 else 0
+        right = (right >> 1) ^ (0xEDB88320 if right & 1 else 0)
+    return product

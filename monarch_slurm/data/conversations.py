@@ -263,7 +263,9 @@ def _parts(content: Any, name: str) -> tuple[list[str], list[str]]:
     """Splits a message's content into its ordinary texts and its texts of reasoning."""
     texts: list[str] = []
     thoughts: list[str] = []
-    for part in content if isinstance(content, list) else [] if content is None else [content]:
+    if not isinstance(content, list):
+        content = [] if content is None else [content]
+    for part in content:
         kind = (part.get("type") or "text") if isinstance(part, dict) else "text"
         if kind != "thinking" and kind not in _TEXT_PARTS:
             raise ValueError(f"{name} has a part of type `{kind}`, and only text can be trained on")
@@ -291,7 +293,7 @@ def _weight(entry: Message, number: int) -> bool:
     key = next((key for key in _WEIGHT_KEYS if entry.get(key) is not None), None)
     if key and entry[key] not in (0, 1):
         raise ValueError(f"the `{key}` of message {number} is {entry[key]!r}, and must be 0 or 1")
-    is_masked = entry.get("masked") is True  # as torchtune spells it
+    is_masked = entry.get("masked") is True  # This is torchtune's spelling.
     return not is_masked and (not key or bool(entry[key]))
 
 
@@ -315,7 +317,7 @@ def _tool_call(call: dict[str, Any], name: str) -> dict[str, Any]:
 def _tools(record: dict[str, Any]) -> list[dict[str, Any]]:
     tools = _objects(record.get("tools"), "`tools`")
     functions = _objects(record.get("functions"), "`functions`")
-    if "conversations" in record:  # ShareGPT lists bare functions under `tools`
+    if "conversations" in record:  # ShareGPT lists bare functions under `tools`.
         tools, functions = [], [*tools, *functions]
     return tools + [
         each if "function" in each else {"type": "function", "function": each} for each in functions
@@ -335,7 +337,7 @@ def _parsed(value: Any, name: str) -> Any:
     try:
         if isinstance(value, str):
             return json.loads(value, strict=False)
-        json.dumps(value)  # Parquet can hold dates and bytes, which a template cannot spell
+        json.dumps(value)  # Parquet can hold dates and bytes, which a template cannot spell.
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name} cannot be read as JSON ({error})") from None
     return value

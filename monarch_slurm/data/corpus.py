@@ -6,44 +6,23 @@ which is a text file, a prepared folder or a Megatron pair.
 
 import contextlib
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-
-from monarch_slurm.data.checksums import (
-    TABLE_HEADER,
-    Checksums,
-    checksums_of,
-    require_known_format,
-    stamp_of,
-    table_bytes,
-)
+from monarch_slurm.data import checksums, token_files
+from monarch_slurm.data.checksums import Checksums, checksums_of
 from monarch_slurm.data.paths import error_context, excerpts
-from monarch_slurm.data.token_files import (
-    Array,
-    CheckedReader,
-    ChecksumLocation,
-    FileArray,
-    MegatronTokens,
-    PreparedManifest,
-    PreparedTokens,
-    changed_error,
-    finished_manifest,
-    megatron_bin_path,
-    require_intact,
-)
+from monarch_slurm.data.token_files import CheckedReader, MegatronTokens, PreparedTokens, TextBytes
 from monarch_slurm.rundir import known_fields
 
-
-class Tokens(Protocol):
-    def read(self, start: int, end: int) -> Array: ...
-
-    def document_starts(self, start: int, end: int) -> Array: ...
+_TABLES = "checksums"
+_REREAD_BYTES = 256 * 2**20
+"""The most that a job reads while its nodes wait. Workers check the rest as they read it."""
 
 
 @dataclass(frozen=True)
@@ -79,31 +58,36 @@ class Part:
     def from_dict(cls, values: dict[str, Any]) -> "Part":
         return cls(**{**values, "files": [CheckedFile(**each) for each in values.get("files", [])]})
 
-    def open(self, opener: CheckedReader, home: Path) -> Tokens:
-        """Opens the tokens. Every read from the result is checked against the launch's checksums."""
+    def open(
+        self, reader: CheckedReader, home: Path
+    ) -> TextBytes | MegatronTokens | PreparedTokens:
+        """Opens the tokens. Every read from them is checked against the launch's checksums."""
         path, table = os.path.join(home, self.path), os.path.join(home, self.table)
         for file in self.files:
-            opener.expected[os.path.join(home, file.path)] = ChecksumLocation(
-                file.size, table, file.offset
-            )
+            location = token_files.ChecksumLocation(file.size, table, file.offset)
+            reader.expected[os.path.join(home, file.path)] = location
         if self.kind == "bytes":
-            return _TextBytes(opener, path, "u1", self.length)
+            return TextBytes(reader, path, "u1", self.length)
         if self.kind == "megatron":
-            return MegatronTokens(opener, path)
-        tokens = PreparedTokens(opener, path)
+            return MegatronTokens(reader, path)
+        tokens = PreparedTokens(reader, path)
         if self.content and self.content != tokens.manifest.content.decode():
-            raise changed_error(path)
+            raise token_files.changed_error(path)
         return tokens
+
+    def digests(self) -> tuple[bytes, ...]:
+        """Identifies the part's content, by the digest of each of its files."""
+        return tuple(file.digest.encode() for file in self.files)
 
     def excerpts(self, home: Path) -> Iterator[bytes]:
         """Yields the bytes by which release 0.2.0 recognised this part's content."""
         path = os.path.join(home, self.path)
         if self.kind == "prepared":
-            yield self.content.encode() or finished_manifest(Path(path)).content
+            yield self.content.encode() or token_files.finished_manifest(Path(path)).content
             return
         yield from excerpts(path)
         if self.kind == "megatron":
-            yield from excerpts(megatron_bin_path(path))
+            yield from excerpts(token_files.megatron_bin_path(path))
 
 
 @dataclass(frozen=True)
@@ -133,85 +117,9 @@ class Source:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Source":
-        truncation = Truncation(**found) if (found := values.get("truncation")) else None
+        truncation = Truncation(**values["truncation"]) if values.get("truncation") else None
         parts = [*map(Part.from_dict, values["parts"])]
         return cls(values["name"], values["share"], parts, truncation)
-
-
-class _TextBytes(FileArray):
-    def document_starts(self, start: int, end: int) -> Array:
-        return np.zeros(int(start == 0), np.int64)
-
-
-_TABLES = "checksums"
-_REREAD_BYTES = 256 * 2**20
-"""The most that a job reads while its nodes wait. Workers check the rest as they read it."""
-
-
-def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksums]) -> list[Part]:
-    """Returns the parts with `files` filled in, and writes their checksum table to `scratch`."""
-    paths = [_files_of(part, scratch) for part in parts]
-    absolute = {path: os.path.join(scratch, path) for group in paths for path in group}
-    found = dict(zip(absolute, checksums_of([*absolute.values()], known), strict=True))
-    files, offset = {}, len(TABLE_HEADER)
-    for path, checksums in found.items():
-        stamp = checksums.stamp if os.path.isabs(path) else ""
-        files[path] = CheckedFile(path, checksums.size, checksums.digest, offset, stamp)
-        offset += len(checksums.table)
-    for part, group in zip(parts, paths, strict=True):
-        if part.kind == "prepared":
-            require_intact(
-                part.path, PreparedManifest.read(scratch / part.path), [found[p] for p in group]
-            )
-    content = TABLE_HEADER + b"".join(checksums.table for checksums in found.values())
-    table = f"{_TABLES}/{hashlib.sha256(content).hexdigest()[:16]}.crc"
-    (scratch / _TABLES).mkdir(parents=True, exist_ok=True)
-    (scratch / table).write_bytes(content)
-    return [
-        replace(part, table=table, files=[files[path] for path in group])
-        for part, group in zip(parts, paths, strict=True)
-    ]
-
-
-def stored_checksums(parts: Sequence[Part], home: Path) -> dict[str, Checksums]:
-    """Returns an earlier launch's checksums by path, without any that are lost or damaged."""
-    _require_known_formats(parts, home)
-    found, read_table = {}, cache(Path.read_bytes)
-    for part in parts:
-        with contextlib.suppress(OSError):
-            for file in part.files:
-                end = file.offset + table_bytes(file.size)
-                table = read_table(home / part.table)[file.offset : end]
-                if (checksums := Checksums(file.size, file.stamp, table)).digest == file.digest:
-                    found[file.path] = checksums
-    return found
-
-
-def any_changed(parts: Sequence[Part], home: Path) -> bool:
-    """Compares all sizes, and the content of files that may have been written since the launch."""
-    _require_known_formats(parts, home)
-    suspects, room = {}, _REREAD_BYTES
-    for file in (file for part in parts for file in part.files):
-        status = os.stat(path := os.path.join(home, file.path))
-        if status.st_size != file.size:
-            return True
-        if stamp_of(status) != file.stamp and file.size <= room:
-            suspects[path], room = file.digest, room - file.size
-    return [checksums.digest for checksums in checksums_of([*suspects])] != [*suspects.values()]
-
-
-def _require_known_formats(parts: Sequence[Part], home: Path) -> None:
-    for table in {part.table for part in parts if part.table}:
-        with contextlib.suppress(OSError):  # a launch writes a lost table again
-            require_known_format(home / table)
-
-
-def _files_of(part: Part, home: Path) -> list[str]:
-    if part.kind == "prepared":
-        return [
-            f"{part.path}/{name}" for name in PreparedManifest.read(home / part.path).file_sizes()
-        ]
-    return [part.path, megatron_bin_path(part.path)] if part.kind == "megatron" else [part.path]
 
 
 @dataclass(frozen=True)
@@ -283,24 +191,86 @@ class Corpus:
         return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
 
 
-def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
-    """True if the token files differ from those of the launch. Unreadable ones raise InputError."""
-    with error_context("data"):
-        if corpus.has_checksums:
-            return any_changed(corpus.parts, home)
-        return fingerprints_of(corpus, partial(Part.excerpts, home=home)) != corpus.fingerprints
-
-
 def fingerprints_of(corpus: Corpus, describe: Callable[[Part], Iterable[bytes]]) -> list[str]:
     """Returns the fingerprint of each mixture. None of them depends on the mixtures after it."""
     digests = []
     for source in corpus.sources:
         digest = hashlib.sha256()
-        for part in source.parts:
-            for piece in describe(part):
-                digest.update(piece)
+        for piece in itertools.chain.from_iterable(map(describe, source.parts)):
+            digest.update(piece)
         digests.append(digest.hexdigest())
     first = [source.share for source in corpus.sources if source.share]
     mixtures = [first, *(mixture.shares for mixture in corpus.mixtures)]
     contents = ((list(zip(shares, digests, strict=False)), corpus.tokenizer) for shares in mixtures)
     return [hashlib.sha256(repr(content).encode()).hexdigest() for content in contents]
+
+
+def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksums]) -> list[Part]:
+    """Returns the parts with `files` filled in, and writes their checksum table to `scratch`."""
+    paths = [_files_of(part, scratch) for part in parts]
+    absolute = {path: os.path.join(scratch, path) for group in paths for path in group}
+    found = dict(zip(absolute, checksums_of([*absolute.values()], known), strict=True))
+    files, offset = {}, len(checksums.TABLE_HEADER)
+    for path, sums in found.items():
+        stamp = sums.stamp if os.path.isabs(path) else ""
+        files[path] = CheckedFile(path, sums.size, sums.digest, offset, stamp)
+        offset += len(sums.table)
+    for part, group in zip(parts, paths, strict=True):
+        if part.kind == "prepared":
+            manifest = token_files.PreparedManifest.read(scratch / part.path)
+            token_files.require_intact(part.path, manifest, [found[path] for path in group])
+    content = checksums.TABLE_HEADER + b"".join(sums.table for sums in found.values())
+    table = f"{_TABLES}/{hashlib.sha256(content).hexdigest()[:16]}.crc"
+    (scratch / _TABLES).mkdir(parents=True, exist_ok=True)
+    (scratch / table).write_bytes(content)
+    return [
+        replace(part, table=table, files=[files[path] for path in group])
+        for part, group in zip(parts, paths, strict=True)
+    ]
+
+
+def stored_checksums(parts: Sequence[Part], home: Path) -> dict[str, Checksums]:
+    """Returns an earlier launch's checksums by path, without any that are lost or damaged."""
+    _require_known_formats(parts, home)
+    found, read_table = {}, cache(Path.read_bytes)
+    for part in parts:
+        with contextlib.suppress(OSError):
+            for file in part.files:
+                end = file.offset + checksums.table_bytes(file.size)
+                table = read_table(home / part.table)[file.offset : end]
+                stored = Checksums(file.size, file.stamp, table)
+                if stored.digest == file.digest:
+                    found[file.path] = stored
+    return found
+
+
+def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
+    """Compares all sizes, and the content of files that may have been written since the launch."""
+    with error_context("data"):
+        if not corpus.has_checksums:
+            return fingerprints_of(corpus, partial(Part.excerpts, home=home)) != corpus.fingerprints
+        _require_known_formats(corpus.parts, home)
+        suspects, room = {}, _REREAD_BYTES
+        for file in (file for part in corpus.parts for file in part.files):
+            path = os.path.join(home, file.path)
+            status = os.stat(path)
+            if status.st_size != file.size:
+                return True
+            if checksums.stamp_of(status) != file.stamp and file.size <= room:
+                suspects[path], room = file.digest, room - file.size
+        return [found.digest for found in checksums_of([*suspects])] != [*suspects.values()]
+
+
+def _require_known_formats(parts: Sequence[Part], home: Path) -> None:
+    for table in {part.table for part in parts if part.table}:
+        with contextlib.suppress(OSError):  # A launch writes a lost table again.
+            checksums.require_known_format(home / table)
+
+
+def _files_of(part: Part, home: Path) -> list[str]:
+    if part.kind == "prepared":
+        names = token_files.PreparedManifest.read(home / part.path).file_sizes()
+        return [f"{part.path}/{name}" for name in names]
+    if part.kind == "megatron":
+        return [part.path, token_files.megatron_bin_path(part.path)]
+    return [part.path]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from monarch_slurm.data import token_files
 from monarch_slurm.data.corpus import (
     Corpus,
     Mixture,
@@ -23,23 +24,15 @@ from monarch_slurm.data.corpus import (
     stored_checksums,
     with_checksums,
 )
-from monarch_slurm.data.dataset import BatchBuffer, source_dataset
+from monarch_slurm.data.dataset import source_dataset
 from monarch_slurm.data.paths import error_context
 from monarch_slurm.data.sources import (
     PartBuilder,
     SourceFiles,
     default_tokenizer,
-    has_repeats,
     resolve_sources,
 )
-from monarch_slurm.data.token_files import (
-    DOCUMENTS_FILE,
-    REPLY_BIT,
-    TOKENIZER_DIR,
-    CheckedReader,
-    PreparedTokens,
-    read_inputs,
-)
+from monarch_slurm.data.token_files import REPLY_BIT, TOKENIZER_DIR, CheckedReader
 from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
@@ -47,31 +40,127 @@ from monarch_slurm.recipe.schema import Recipe
 # Unrelated collections often share a few small files, such as a licence.
 _TOLERATED_BYTES = 2**20
 _TOLERATED_SHARE = 0.01
+_TRUNCATED_DIR = "truncated"
+_TRIED_SAMPLES = 64
 
 
-def without_copies(source: Source) -> Source:
+def build_corpus(
+    recipe: Recipe,
+    scratch: Path,
+    tokenizer: str | None,
+    earlier: Corpus | None = None,
+    home: Path = Path(),
+) -> Corpus:
+    """Finds, tokenizes and checks the data. What it writes to `scratch` belongs in the run.
+
+    `earlier` is the corpus of a run that resumes, and `home` holds the files written for that.
+    """
+    key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
+    wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
+    files = [path for source in wanted for path in source.paths]
+    with error_context(key):  # A source that a phase adds must not change the tokenizer.
+        first_files = [path for source in wanted if source.share for path in source.paths]
+        tokenizer = tokenizer or default_tokenizer(first_files)
+    template = recipe.data.chat_template
+    if template and not tokenizer:
+        raise InputError("data.chat_template needs a tokenizer. Set data.tokenizer.")
+    chosen = find_tokenizer("data.tokenizer", tokenizer, template) if tokenizer else None
+    vocabulary = _vocabulary(recipe, chosen)
+    identity = chosen.fingerprint(recipe.data.format) if chosen else None
+    folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
+    texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
+    builder = PartBuilder(recipe.data.format, chosen, scratch, folders, texts)
+    sources, known = [], stored_checksums(earlier.parts, home)
+    with error_context(key):
+        builder.require_small(files)
+    for source in wanted:
+        with error_context(source.key):
+            parts = with_checksums(builder.parts(source.paths), scratch, known)
+        sources.append(Source(source.name, source.share, parts))
+    allows_repeats = earlier.allows_repeats and _has_repeats(wanted, sources, scratch)
+    if allows_repeats:
+        risk = f"{key} reaches some data twice, so held-out text may be trained on"
+        print(f"warning: {risk}. The run goes on as it began.", file=sys.stderr)
+    else:
+        sources = _without_repeats(sources, scratch)
+    if recipe.data.format == "chat":
+        sources = _with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
+    for found in sources:
+        _try_samples(recipe, found, vocabulary, scratch)
+    if isinstance(chosen, HubTokenizer):
+        chosen.save(scratch / TOKENIZER_DIR)
+    corpus = Corpus(
+        files,
+        sources,
+        tokenizer=identity,
+        vocab_size=chosen.size if chosen else None,
+        mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
+        allows_repeats=allows_repeats,
+    )
+    return corpus.with_fingerprints(fingerprints_of(corpus, Part.digests))
+
+
+def _without_repeats(sources: list[Source], home: Path) -> list[Source]:
+    """Drops the copies within each source, and refuses sources that share data."""
+    sources = [*map(_without_copies, sources)]
+    if overlap := _find_overlap(sources, home):
+        raise InputError(
+            f"{overlap}: they are copies, or were prepared from the same files. Samples would "
+            "repeat and held-out text be trained on. Give each file to only one of them."
+        )
+    return sources
+
+
+def _has_repeats(wanted: list[SourceFiles], sources: list[Source], home: Path) -> bool:
+    """True if the run reaches some data twice, which only a run of release 0.2.0 may."""
+    files = [identity for source in wanted for identity in source.identities]
+    contents = [[part.digests() for part in source.parts if part.length] for source in sources]
+    has_duplicates = any(len(set(each)) < len(each) for each in (files, *contents))
+    return has_duplicates or _find_overlap(sources, home) is not None
+
+
+def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
+    """Returns the number of embedding rows, and refuses a tokenizer that needs more."""
+    rows = recipe.model.vocab_size
+    if tokenizer is None:
+        if rows is None:
+            raise InputError(
+                "Megatron's files do not say which tokenizer made them. "
+                "Set data.tokenizer, or model.vocab_size."
+            )
+        return rows
+    if rows is not None and rows < tokenizer.size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.size} tokens, and model.vocab_size is only {rows}. "
+            "Use the model's own tokenizer, or set model.vocab_size=auto."
+        )
+    return rows or tokenizer.size
+
+
+def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
+    """Reads some samples, so that too little data or a wrong vocabulary shows before the queue."""
+    dataset = source_dataset(recipe, source, vocabulary, CheckedReader(), home)
+    for number in range(min(_TRIED_SAMPLES, dataset.per_epoch)):
+        dataset.training(number, "trial")
+
+
+def _without_copies(source: Source) -> Source:
     """Leaves out each part whose files have the same content as those of an earlier part."""
-    firsts: dict[tuple[str, ...], Part] = {}
+    firsts: dict[tuple[bytes, ...], Part] = {}
     kept, copies = [], []
     for part in source.parts:
-        content = tuple(file.digest for file in part.files)
+        content = part.digests()
         if content in firsts and part.length:
             copies.append(f"{part.path} has the same content as {firsts[content].path}")
         else:
             kept.append(firsts.setdefault(content, part) if part.length else part)
     if copies:
-        others = f" So do {len(copies) - 1:,} other copies." * (len(copies) > 1)
+        others = f" So do {len(copies) - 1:,} other copies." if copies[1:] else ""
         print(f"note: {source.name}: {copies[0]}, and counts once.{others}", file=sys.stderr)
     return replace(source, parts=kept)
 
 
-def has_copies(source: Source) -> bool:
-    """True if two of the source's parts have the same content."""
-    contents = [tuple(file.digest for file in part.files) for part in source.parts if part.length]
-    return len(set(contents)) < len(contents)
-
-
-def find_overlap(sources: list[Source], home: Path) -> str | None:
+def _find_overlap(sources: list[Source], home: Path) -> str | None:
     """Names two parts that are copies or were prepared from the same files, or returns None."""
     owners: dict[str, tuple[int, Part]] = {}
     totals = []
@@ -95,12 +184,12 @@ def find_overlap(sources: list[Source], home: Path) -> str | None:
 def _contents(part: Part, home: Path) -> dict[str, int]:
     """Returns, by digest, the size of each file that holds the part's tokens or was their input."""
     sizes = {file.digest: file.size for file in part.files if not _is_index(part, file.path)}
-    return sizes | read_inputs(home / part.path) if part.kind == "prepared" else sizes
+    return sizes | token_files.read_inputs(home / part.path) if part.kind == "prepared" else sizes
 
 
 def _is_index(part: Part, path: str) -> bool:
     """True for an index file, which proves nothing: documents of equal lengths give equal ones."""
-    return part.kind != "bytes" and path.endswith((".idx", DOCUMENTS_FILE))
+    return part.kind != "bytes" and path.endswith((".idx", token_files.DOCUMENTS_FILE))
 
 
 def _name(source: Source, part: Part) -> str:
@@ -108,10 +197,7 @@ def _name(source: Source, part: Part) -> str:
     return f"{part.path} ({source.name})" if Path(part.path).is_absolute() else source.name
 
 
-_FOLDER = "truncated"
-
-
-def with_truncations(
+def _with_truncations(
     sources: list[Source], earlier: list[Source], seq_len: int, scratch: Path, home: Path
 ) -> list[Source]:
     """Returns chat sources with their `truncation`, whose files it writes under `scratch`.
@@ -123,32 +209,29 @@ def with_truncations(
     checked = []
     for index, source in enumerate(sources):
         if index < len(earlier) and not earlier[index].truncation:
-            checked.append(source)  # release 0.2.0 left none out, and the order must not change
+            checked.append(source)  # Release 0.2.0 left none out, and the order must not change.
             continue
         identity = repr([seq_len, *(part.content for part in source.parts)])
-        path = f"{_FOLDER}/{hashlib.sha256(identity.encode()).hexdigest()[:16]}.u64"
+        path = f"{_TRUNCATED_DIR}/{hashlib.sha256(identity.encode()).hexdigest()[:16]}.u64"
         truncation = known.get(path)
-        if not (truncation and _is_intact(truncation, home)):
-            truncation = _search(source, seq_len, scratch, path)
-        elif not (scratch / path).exists():
-            _write(scratch / path, (home / path).read_bytes())
-        _report(source, truncation, seq_len)
+        content = (home / path).read_bytes() if (home / path).exists() else None
+        if not truncation or content is None or zlib.crc32(content) != truncation.crc:
+            content, shortened = _find_cut_conversations(source, seq_len, scratch)
+            truncation = Truncation(path, zlib.crc32(content), len(content) // 8, shortened)
+        (scratch / _TRUNCATED_DIR).mkdir(exist_ok=True)
+        (scratch / path).write_bytes(content)
+        _report_truncation(source, truncation, seq_len)
         checked.append(replace(source, truncation=truncation))
     return checked
 
 
-def _is_intact(truncation: Truncation, home: Path) -> bool:
-    file = home / truncation.path
-    return file.exists() and zlib.crc32(file.read_bytes()) == truncation.crc
-
-
-def _search(source: Source, seq_len: int, scratch: Path, path: str) -> Truncation:
-    """Finds the conversations that are cut. It reads the tokens of only those that are too long."""
-    opener, first, shortened = CheckedReader(), 0, 0
+def _find_cut_conversations(source: Source, seq_len: int, scratch: Path) -> tuple[bytes, int]:
+    """Returns the content of a Truncation's file, and how many conversations are shortened."""
+    reader, first, shortened = CheckedReader(), 0, 0
     left_out: list[int] = []
     for part in source.parts:
-        tokens = part.open(opener, scratch)
-        assert isinstance(tokens, PreparedTokens)
+        tokens = part.open(reader, scratch)
+        assert isinstance(tokens, token_files.PreparedTokens)
         for number, length in tokens.documents_longer_than(seq_len + 1):
             counted = tokens.document(number, length) >= REPLY_BIT
             if not counted[1 : seq_len + 1].any():
@@ -157,16 +240,10 @@ def _search(source: Source, seq_len: int, scratch: Path, path: str) -> Truncatio
                 shortened += bool(counted[seq_len + 1 :].any())
         first += part.length
     content = (np.array(left_out, np.int64) - np.arange(len(left_out))).astype("<u8").tobytes()
-    _write(scratch / path, content)
-    return Truncation(path, zlib.crc32(content), len(left_out), shortened)
+    return content, shortened
 
 
-def _write(file: Path, content: bytes) -> None:
-    file.parent.mkdir(exist_ok=True)
-    file.write_bytes(content)
-
-
-def _report(source: Source, truncation: Truncation, seq_len: int) -> None:
+def _report_truncation(source: Source, truncation: Truncation, seq_len: int) -> None:
     total = sum(part.length for part in source.parts)
     if truncation.left_out == total:
         raise InputError(
@@ -178,117 +255,5 @@ def _report(source: Source, truncation: Truncation, seq_len: int) -> None:
         "cuts off a part of the replies of {:,}": truncation.shortened,
     }
     if found := ", and ".join(text.format(count) for text, count in effects.items() if count):
-        print(
-            f"note: {source.name} has {total:,} conversations. model.seq_len ({seq_len}) {found}.",
-            file=sys.stderr,
-        )
-
-
-_TRIED_SAMPLES = 64
-
-
-def build_corpus(
-    recipe: Recipe,
-    scratch: Path,
-    tokenizer: str | None,
-    earlier: Corpus | None = None,
-    home: Path = Path(),
-) -> Corpus:
-    """Finds, tokenizes and checks the data. What it writes to `scratch` belongs in the run.
-
-    `earlier` is the corpus of a run that resumes, and `home` holds the files written for that.
-    """
-    key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
-    wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
-    files = [path for source in wanted for path in source.paths]
-    with error_context(key):  # a source that a phase adds must not change the tokenizer
-        first_files = [path for source in wanted if source.share for path in source.paths]
-        tokenizer = tokenizer or default_tokenizer(first_files)
-    template = recipe.data.chat_template
-    if template and not tokenizer:
-        raise InputError("data.chat_template needs a tokenizer. Set data.tokenizer.")
-    chosen = find_tokenizer("data.tokenizer", tokenizer, template) if tokenizer else None
-    vocabulary = _vocabulary(recipe, chosen)
-    identity = chosen.fingerprint(recipe.data.format) if chosen else None
-    folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
-    texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
-    gatherer = PartBuilder(recipe.data.format, chosen, scratch, folders, texts)
-    sources, known = [], stored_checksums(earlier.parts, home)
-    with error_context(key):
-        gatherer.require_small(files)
-    for source in wanted:
-        with error_context(source.key):
-            parts = with_checksums(gatherer.parts(source.paths), scratch, known)
-        sources.append(Source(source.name, source.share, parts))
-    allows_repeats = earlier.allows_repeats and _warn_of_repeats(key, wanted, sources, scratch)
-    if not allows_repeats:
-        sources = _without_repeats(sources, scratch)
-    if recipe.data.format == "chat":
-        sources = with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
-    for found in sources:
-        _try_samples(recipe, found, vocabulary, scratch)
-    if isinstance(chosen, HubTokenizer):
-        chosen.save(scratch / TOKENIZER_DIR)
-    corpus = Corpus(
-        files,
-        sources,
-        tokenizer=identity,
-        vocab_size=chosen.size if chosen else None,
-        mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
-        allows_repeats=allows_repeats,
-    )
-    return corpus.with_fingerprints(fingerprints_of(corpus, _digests))
-
-
-def _warn_of_repeats(
-    key: str, wanted: list[SourceFiles], sources: list[Source], home: Path
-) -> bool:
-    """Returns whether a run that release 0.2.0 began reaches some data twice."""
-    if not (has_repeats(wanted) or any(map(has_copies, sources)) or find_overlap(sources, home)):
-        return False
-    print(
-        f"warning: {key} reaches some data twice, so held-out text may be trained on. "
-        "The run goes on as it began.",
-        file=sys.stderr,
-    )
-    return True
-
-
-def _without_repeats(sources: list[Source], home: Path) -> list[Source]:
-    sources = [*map(without_copies, sources)]
-    if overlap := find_overlap(sources, home):
-        raise InputError(
-            f"{overlap}: they are copies, or were prepared from the same files. Samples would "
-            "repeat and held-out text be trained on. Give each file to only one of them."
-        )
-    return sources
-
-
-def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
-    """Returns the number of embedding rows, and refuses a tokenizer that needs more."""
-    rows = recipe.model.vocab_size
-    if tokenizer is None:
-        if rows is None:
-            raise InputError(
-                "Megatron's files do not say which tokenizer made them. "
-                "Set data.tokenizer, or model.vocab_size."
-            )
-        return rows
-    if rows is not None and rows < tokenizer.size:
-        raise InputError(
-            f"The tokenizer has {tokenizer.size} tokens, and model.vocab_size is only {rows}. "
-            "Use the model's own tokenizer, or set model.vocab_size=auto."
-        )
-    return rows or tokenizer.size
-
-
-def _digests(part: Part) -> list[bytes]:
-    return [file.digest.encode() for file in part.files]
-
-
-def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
-    """Reads some samples, so that too little data or a wrong vocabulary shows before the queue."""
-    cutter = source_dataset(recipe, source, vocabulary, CheckedReader(), home)
-    rows = BatchBuffer(1, recipe)
-    for number in range(min(_TRIED_SAMPLES, cutter.per_epoch)):
-        cutter.training(rows, 0, number, "trial")
+        note = f"{source.name} has {total:,} conversations. model.seq_len ({seq_len}) {found}."
+        print(f"note: {note}", file=sys.stderr)

@@ -1,82 +1,63 @@
 """Reads training and validation samples by number. A sample depends only on that and the seed."""
 
+import abc
 import bisect
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from monarch_slurm.data import sampler, token_files
 from monarch_slurm.data.corpus import Corpus, Source
-from monarch_slurm.data.sampler import (
-    MixtureSampler,
-    interleave,
-    samples_per_source,
-    shuffled_index,
-    stable_hash,
-)
-from monarch_slurm.data.token_files import (
-    REPLY_BIT,
-    Array,
-    CheckedReader,
-    FileArray,
-    PreparedTokens,
-    split_range,
-)
+from monarch_slurm.data.token_files import REPLY_BIT, Array, CheckedReader, FileArray
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.phases import mixture_starts
 from monarch_slurm.recipe.schema import Recipe
 
-
-class BatchBuffer:
-    """The arrays of a batch being read. `marks` flag chat replies, or the starts of documents."""
-
-    def __init__(self, count: int, recipe: Recipe) -> None:
-        shape = (count, recipe.model.seq_len + 1)
-        self.tokens = np.zeros(shape, np.int64)
-        is_marked = recipe.data.mask_documents or recipe.data.format == "chat"
-        self.marks = np.zeros(shape, bool) if is_marked else None
+Sample: TypeAlias = tuple[Array, Array]
+"""`seq_len + 1` tokens, and a mark on each that starts a document or, for chat, is in a reply."""
 
 
-class SourceDataset:
+class SourceDataset(abc.ABC):
     """Cuts one source into samples, and holds out its end for validation."""
 
     per_epoch: int
     held_out_samples: int
 
     def __init__(
-        self, recipe: Recipe, source: Source, vocabulary: int, opener: CheckedReader, home: Path
+        self, recipe: Recipe, source: Source, vocabulary: int, reader: CheckedReader, home: Path
     ) -> None:
         self._source = source
         self._vocabulary = vocabulary
         self._home = home
-        self._opener = opener
         self._seq_len = recipe.model.seq_len
+        self._marks_documents = recipe.data.mask_documents
         self._bounds = [0, *itertools.accumulate(part.length for part in source.parts)]
-        self._part = cache(lambda index: source.parts[index].open(opener, home))
-        self._divide(recipe.data.validation_fraction, self._bounds[-1])
+        self._part = cache(lambda index: source.parts[index].open(reader, home))
+        self._divide(recipe.data.validation_fraction, reader)
 
-    def training(self, rows: BatchBuffer, row: int, number: int, seed: str) -> None:
-        """Reads this source's training sample `number` into a row. Each epoch is shuffled anew."""
+    def training(self, number: int, seed: str) -> Sample:
+        """Reads this source's training sample `number`. Each epoch is shuffled anew."""
         epoch, place = divmod(number, self.per_epoch)
         key = f"{seed}/{epoch}"
-        self._training(rows, row, shuffled_index(place, self.per_epoch, key), key)
+        return self._training(sampler.shuffled_index(place, self.per_epoch, key), key)
 
-    def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
-        """Reads one of the `held_out_samples` into a row."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def validation(self, index: int) -> Sample:
+        """Reads one of the `held_out_samples`."""
 
-    def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
-        """Reads one of the `per_epoch` samples into a row. `key` seeds this epoch."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _training(self, index: int, key: str) -> Sample:
+        """Reads one of the `per_epoch` samples. `key` seeds this epoch."""
 
-    def _divide(self, fraction: float, total: int) -> None:
+    @abc.abstractmethod
+    def _divide(self, fraction: float, reader: CheckedReader) -> None:
         """Sets `per_epoch` and `held_out_samples`, or refuses a source that is too small."""
-        raise NotImplementedError
 
     def _known(self, tokens: Array, index: int) -> Array:
         """Refuses a token beyond the embedding, which on a GPU would fail without naming a file."""
@@ -95,7 +76,8 @@ class SourceDataset:
 class TextDataset(SourceDataset):
     """Treats the training text as a ring, which each epoch cuts into samples at a new offset."""
 
-    def _divide(self, fraction: float, total: int) -> None:
+    def _divide(self, fraction: float, reader: CheckedReader) -> None:
+        total = self._bounds[-1]
         held_out = max(int(total * fraction), self._seq_len + 1) if fraction else 0
         self._ring = total - held_out
         self.per_epoch = (self._ring - 1) // self._seq_len
@@ -107,38 +89,39 @@ class TextDataset(SourceDataset):
                 "model.seq_len or data.validation_fraction."
             )
 
-    def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
-        start = (stable_hash(key) + piece * self._seq_len) % self._ring
+    def _training(self, index: int, key: str) -> Sample:
+        start = (sampler.stable_hash(key) + index * self._seq_len) % self._ring
         end = start + self._seq_len + 1
-        self._copy(rows, row, 0, start, min(end, self._ring))
-        if end > self._ring:
-            self._copy(rows, row, self._ring - start, 0, end - self._ring)
+        return self._read((start, min(end, self._ring)), (0, end - self._ring))
 
-    def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
-        start = self._ring + piece * self._seq_len
-        self._copy(rows, row, 0, start, start + self._seq_len + 1)
+    def validation(self, index: int) -> Sample:
+        start = self._ring + index * self._seq_len
+        return self._read((start, start + self._seq_len + 1))
 
-    def _copy(self, rows: BatchBuffer, row: int, column: int, start: int, end: int) -> None:
-        for index, first, last in split_range(self._bounds, start, end):
-            part, shift = self._part(index), column - first
-            rows.tokens[row, column : last + shift] = self._known(part.read(first, last), index)
-            if rows.marks is not None:
-                rows.marks[row, part.document_starts(first, last) + shift] = True
-            column = last + shift
+    def _read(self, *spans: tuple[int, int]) -> Sample:
+        pieces: list[Array] = []
+        marks = np.zeros(self._seq_len + 1, bool)
+        for start, end in spans:
+            for index, first, last in token_files.split_range(self._bounds, start, end):
+                part, shift = self._part(index), sum(map(len, pieces)) - first
+                pieces.append(self._known(part.read(first, last), index))
+                if self._marks_documents:
+                    marks[part.document_starts(first, last) + shift] = True
+        return np.concatenate(pieces, dtype=np.int64), marks
 
 
 class ChatDataset(SourceDataset):
-    """A sample is one conversation from its start, so that no reply is seen without its prompt.
+    """Makes each conversation a sample, from its start, so that no reply lacks its prompt.
 
-    A conversation is no sample if `model.seq_len` cuts off all its replies.
+    A conversation is left out if `model.seq_len` cuts off all its replies.
     """
 
-    def _divide(self, fraction: float, total: int) -> None:
+    def _divide(self, fraction: float, reader: CheckedReader) -> None:
         self._kept_before: FileArray | tuple[()] = ()
         if truncation := self._source.truncation:
             path = os.path.join(self._home, truncation.path)
-            self._kept_before = FileArray(self._opener, path, "<u8", truncation.left_out)
-        total -= len(self._kept_before)
+            self._kept_before = FileArray(reader, path, "<u8", truncation.left_out)
+        total = self._bounds[-1] - len(self._kept_before)
         self.held_out_samples = max(int(total * fraction), 1) if fraction else 0
         self.per_epoch = total - self.held_out_samples
         if self.per_epoch < 1:
@@ -148,28 +131,28 @@ class ChatDataset(SourceDataset):
                 "data.validation_fraction=0."
             )
 
-    def _training(self, rows: BatchBuffer, row: int, piece: int, key: str) -> None:
-        self._copy(rows, row, piece)
+    def _training(self, index: int, key: str) -> Sample:
+        return self._read(index)
 
-    def validation(self, rows: BatchBuffer, row: int, piece: int) -> None:
-        self._copy(rows, row, self.per_epoch + piece)
+    def validation(self, index: int) -> Sample:
+        return self._read(self.per_epoch + index)
 
-    def _copy(self, rows: BatchBuffer, row: int, sample: int) -> None:
+    def _read(self, sample: int) -> Sample:
         conversation = sample + bisect.bisect_right(self._kept_before, sample)
         index = bisect.bisect_right(self._bounds, conversation) - 1
         part = self._part(index)
-        assert isinstance(part, PreparedTokens) and rows.marks is not None
+        assert isinstance(part, token_files.PreparedTokens)
         tokens = part.document(conversation - self._bounds[index], self._seq_len + 1)
-        rows.tokens[row, : len(tokens)] = self._known(tokens % REPLY_BIT, index)
-        rows.marks[row, : len(tokens)] = tokens >= REPLY_BIT
+        tokens = np.pad(tokens, (0, self._seq_len + 1 - len(tokens)))
+        return self._known(tokens % REPLY_BIT, index), tokens >= REPLY_BIT
 
 
 def source_dataset(
-    recipe: Recipe, source: Source, vocabulary: int, opener: CheckedReader, home: Path
+    recipe: Recipe, source: Source, vocabulary: int, reader: CheckedReader, home: Path
 ) -> SourceDataset:
     """Opens one source as a dataset of the recipe's format."""
     kind = ChatDataset if recipe.data.format == "chat" else TextDataset
-    return kind(recipe, source, vocabulary, opener, home)
+    return kind(recipe, source, vocabulary, reader, home)
 
 
 class TokenBatch(NamedTuple):
@@ -188,15 +171,15 @@ class TokenDataset:
 
     def __init__(self, recipe: Recipe, corpus: Corpus, home: Path) -> None:
         self._recipe = recipe
-        vocabulary, opener = recipe.model.vocab_size or corpus.vocab_size or 0, CheckedReader()
-        self._cutters = [
-            source_dataset(recipe, source, vocabulary, opener, home) for source in corpus.sources
+        vocabulary, reader = recipe.model.vocab_size or corpus.vocab_size or 0, CheckedReader()
+        self._sources = [
+            source_dataset(recipe, source, vocabulary, reader, home) for source in corpus.sources
         ]
         # Validation keeps to the first mixture, whose sources come first.
         self._shares = [source.share for source in corpus.sources if source.share]
-        held_out = sum(cutter.held_out_samples for cutter in self._cutters[: len(self._shares)])
+        held_out = sum(source.held_out_samples for source in self._sources[: len(self._shares)])
         self.validation_count = min(held_out, recipe.train.eval_samples or held_out)
-        self._validated = samples_per_source(self.validation_count, self._shares)
+        self._validated = sampler.samples_per_source(self.validation_count, self._shares)
         self._mixtures = corpus.mixtures
         self.start_mixtures_at(mixture_starts(recipe))
 
@@ -205,33 +188,32 @@ class TokenDataset:
         mixtures = [(0, self._shares)]
         for mixture in self._mixtures:
             mixtures.append((max(starts[mixture.step], mixtures[-1][0]), mixture.shares))
-        self._dealer = MixtureSampler(mixtures)
+        self._sampler = sampler.MixtureSampler(mixtures)
 
     def training(self, numbers: Sequence[int]) -> TokenBatch:
         """Returns the training samples with these numbers."""
-        rows, seed = BatchBuffer(len(numbers), self._recipe), self._recipe.run.seed
-        for row, number in enumerate(numbers):
-            source, turn = self._dealer.deal(number)
+        seed, samples = self._recipe.run.seed, []
+        for source, index in map(self._sampler.locate, numbers):
             key = f"{seed}+{source}" if source else str(seed)
-            self._cutters[source].training(rows, row, turn, key)
-        return self._batch(rows)
+            samples.append(self._sources[source].training(index, key))
+        return self._batch(samples)
 
     def validation(self, numbers: Sequence[int]) -> TokenBatch:
-        """Returns samples below `validation_count`, which spread by weight over the held-out data."""
-        rows = BatchBuffer(len(numbers), self._recipe)
-        for row, number in enumerate(numbers):
-            source, turn = interleave(number, self._shares)
-            cutter = self._cutters[source]
-            cutter.validation(rows, row, turn * cutter.held_out_samples // self._validated[source])
-        return self._batch(rows)
+        """Returns samples below `validation_count`, spread by weight over the held-out data."""
+        samples = []
+        for number in numbers:
+            source, turn = sampler.interleave(number, self._shares)
+            index = turn * self._sources[source].held_out_samples // self._validated[source]
+            samples.append(self._sources[source].validation(index))
+        return self._batch(samples)
 
-    def _batch(self, rows: BatchBuffer) -> TokenBatch:
-        if rows.marks is None:
-            return TokenBatch(rows.tokens, None, None)
-        data = self._recipe.data
-        if data.format == "chat":
-            return TokenBatch(
-                rows.tokens, rows.marks[:, 1:].copy(), None
-            )  # each row is one document
-        rows.marks[:, 0] = False
-        return TokenBatch(rows.tokens, None, rows.marks[:, :-1].cumsum(axis=1, dtype=np.int32))
+    def _batch(self, samples: list[Sample]) -> TokenBatch:
+        shape = (len(samples), self._recipe.model.seq_len + 1)
+        tokens = np.array([tokens for tokens, _ in samples], np.int64).reshape(shape)
+        marks = np.array([marks for _, marks in samples], bool).reshape(shape)
+        if self._recipe.data.format == "chat":
+            return TokenBatch(tokens, marks[:, 1:].copy(), None)
+        if not self._recipe.data.mask_documents:
+            return TokenBatch(tokens, None, None)
+        marks[:, 0] = False
+        return TokenBatch(tokens, None, marks[:, :-1].cumsum(axis=1, dtype=np.int32))

@@ -5,6 +5,7 @@ tables, and what a failed download leaves.
 """
 
 import bz2
+import contextlib
 import csv
 import enum
 import gzip
@@ -16,7 +17,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO
 
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.errors import InputError
@@ -26,56 +27,6 @@ _ZSTD_INPUT_BYTES = 1024
 _ZSTD_WINDOW_BYTES = 2**31  # `zstd --long=31`, as in the largest public dumps
 
 COMPRESSIONS = ("gzip", "bzip2", "xz", "zstd")
-READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
-"""The errors that reading a damaged file may raise."""
-
-
-def open_decompressed(file: BinaryIO, packing: str | None) -> io.BufferedReader:
-    """Wraps the file in a reader for its compression. Reading a truncated one raises EOFError."""
-    if packing == "zstd":
-        return io.BufferedReader(_Zstd(file))
-    openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-    return cast(io.BufferedReader, openers[packing](file) if packing else file)
-
-
-def damaged_error(path: str, error: Exception) -> InputError:
-    """Returns the error for an input file that cannot be read to its end."""
-    reason = str(error).partition("\n")[0].rstrip(".")
-    return InputError(f"{path} is damaged or truncated: {reason}. Fetch or copy it again.")
-
-
-class _Zstd(io.RawIOBase):
-    """Reads zstd frames. The library's own reader would take a truncated file for a whole one."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._library = import_optional("zstandard", "A zstd file")
-        self._frames = self._library.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
-        self._frame = self._frames.decompressobj()
-        self._ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            left_over = self._frame.unused_data if self._frame.eof else b""
-            packed = left_over or self._file.read(_ZSTD_INPUT_BYTES)
-            if not packed and self._frame.eof:
-                return 0
-            if not packed:
-                raise EOFError("it ends in the middle of a frame")
-            if self._frame.eof:
-                self._frame = self._frames.decompressobj()
-            try:
-                self._ready = memoryview(self._frame.decompress(packed))
-            except self._library.ZstdError as error:
-                raise OSError(str(error)) from None
-        count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
-
-
 _HEAD_BYTES = 2**16
 
 _MAGIC = {
@@ -137,24 +88,14 @@ class Container(enum.Enum):
     PARQUET = "Parquet"
 
 
-class Format(NamedTuple):
-    """An input file's layout, and the name of its compression if it has any."""
-
-    container: Container
-    compression: str | None = None
-
-
-def format_of(path: str, has_only_records: bool = False) -> Format:
+def format_of(path: str, has_only_records: bool = False) -> Container:
     """Tells a file's format from its first bytes and its name, or raises InputError."""
-    with open(path, "rb") as file:
-        packing = _binary_format(file.peek(16))
-        if packing == "Parquet":
-            return Format(Container.PARQUET)
-        compression = packing if packing in COMPRESSIONS else None
-        try:
-            head = open_decompressed(file, compression).read(_HEAD_BYTES)
-        except READ_ERRORS as error:
-            raise damaged_error(path, error) from None
+    packing = binary_format_of(path)
+    if packing == "Parquet":
+        return Container.PARQUET
+    compression = packing if packing in COMPRESSIONS else None
+    with open(path, "rb") as file, decompressed(path, file) as stream:
+        head = stream.read(_HEAD_BYTES)
     _refuse_binary(path, head, compression)
     text = head.decode(encoding_of(head), "replace").lstrip().lstrip("\ufeff")
     suffix = os.path.splitext(re.sub(f"{_COMPRESSED_SUFFIX}$", "", path.lower()))[1]
@@ -162,15 +103,15 @@ def format_of(path: str, has_only_records: bool = False) -> Format:
     if not _holds_json(text):
         _refuse_table(path, text, suffix, is_whole=len(head) < _HEAD_BYTES)
         if not compression and (named := _BINARY_NAME.search(path)):
+            found = f"starts with {text[:40]!r}" if head else "is empty"
             raise InputError(
-                f"{path} is named as a {named[0]} file, but "
-                f"{f'starts with {text[:40]!r}' if head else 'is empty'}. "
+                f"{path} is named as a {named[0]} file, but {found}. "
                 "Fetch it again. If it is plain text, rename it."
             )
         if not (has_only_records or suffix in _JSON_SUFFIXES):
-            return Format(Container.TEXT, compression)
+            return Container.TEXT
     is_document = _JSON_DOCUMENT.match(text) and not _is_mostly(_JSON_LINE, text)
-    return Format(Container.JSON if is_document else Container.JSON_LINES, compression)
+    return Container.JSON if is_document else Container.JSON_LINES
 
 
 def binary_format_of(path: str) -> str | None:
@@ -180,13 +121,63 @@ def binary_format_of(path: str) -> str | None:
 
 
 def encoding_of(head: bytes) -> str:
-    """Names the codec of a file that starts with `head`: UTF-8, or what its byte order mark says."""
+    """Names the codec of a file that starts with `head`: UTF-8, unless it has a byte order mark."""
     # Given a fourth byte, json would also guess from zeros, and take binary files for UTF-16.
     return json.detect_encoding(head[:3])
 
 
 def _binary_format(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+@contextlib.contextmanager
+def decompressed(path: str, file: io.BufferedReader) -> Iterator[io.BufferedReader]:
+    """Yields the file's content, decompressed if need be. Damage in it raises InputError."""
+    openers: dict[str | None, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+    openers["zstd"] = lambda file: io.BufferedReader(_Zstd(file))
+    opener = openers.get(_binary_format(file.peek(16)))
+    try:
+        yield opener(file) if opener else file
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise damaged_error(path, error) from None
+
+
+def damaged_error(path: str, error: Exception) -> InputError:
+    """Returns the error for an input file that cannot be read to its end."""
+    reason = str(error).partition("\n")[0].rstrip(".")
+    return InputError(f"{path} is damaged or truncated: {reason}. Fetch or copy it again.")
+
+
+class _Zstd(io.RawIOBase):
+    """Reads zstd frames. The library's own reader would take a truncated file for a whole one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._library = import_optional("zstandard", "A zstd file")
+        self._frames = self._library.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
+        self._frame = self._frames.decompressobj()
+        self._ready = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            left_over = self._frame.unused_data if self._frame.eof else b""
+            packed = left_over or self._file.read(_ZSTD_INPUT_BYTES)
+            if not packed and self._frame.eof:
+                return 0
+            if not packed:
+                raise EOFError("it ends in the middle of a frame")
+            if self._frame.eof:
+                self._frame = self._frames.decompressobj()
+            try:
+                self._ready = memoryview(self._frame.decompress(packed))
+            except self._library.ZstdError as error:
+                raise OSError(str(error)) from None
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
 
 
 def _refuse_binary(path: str, head: bytes, compression: str | None) -> None:

@@ -44,16 +44,12 @@ def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     name, _, revision = source.partition("@")
-    wanted = {
-        "revision": revision or None,
-        "allow_patterns": list(patterns),
-        "ignore_patterns": ["*/*"],
-    }
+    wanted = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
     if not os.isatty(2):
         disable_progress_bars()
     try:
-        return Path(hub.snapshot_download(name, **wanted))
-    except Exception as error:  # the hub's and its HTTP client's have no common root
+        return Path(hub.snapshot_download(name, revision=revision or None, **wanted))
+    except Exception as error:  # The errors of the hub and its HTTP client share no base class.
         if isinstance(error, errors.GatedRepoError):
             fix = "Accept its terms on the hub, and log in with `hf auth login`."
         elif isinstance(error, errors.LocalEntryNotFoundError):

@@ -21,7 +21,7 @@ def glob_paths(pattern: str) -> list[str]:
 
 
 def require_files(pattern: str, found: list[str]) -> None:
-    """Raises InputError, with the likely cause, if the pattern found nothing or only empty files."""
+    """Raises InputError, with the likely cause, if the pattern found no file with content."""
     if not found and os.path.isdir(pattern):
         raise InputError(f"{pattern} is a directory. Name its files: {pattern}/*.txt.")
     if not found and os.path.exists(pattern):

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -19,196 +20,33 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 
-from monarch_slurm.data.checksums import checksums_of
+from monarch_slurm.data import token_files
+from monarch_slurm.data.formats import format_of
 from monarch_slurm.data.paths import error_context, glob_paths, require_files, unique_files
 from monarch_slurm.data.prepare_inputs import InputChunk, read_chunks, was_made_from
 from monarch_slurm.data.readers import DEFAULT_FIELDS, Chunk, ChunkReader
-from monarch_slurm.data.token_files import (
-    DOCUMENTS_FILE,
-    INPUT_LINE_BYTES,
-    INPUTS_FILE,
-    TOKENIZER_DIR,
-    PreparedManifest,
-    finished_manifest,
-    is_prepared,
-    require_intact,
-    split_range,
-)
+from monarch_slurm.data.token_files import TOKENIZER_DIR, PreparedManifest, is_prepared, split_range
 from monarch_slurm.data.tokenize import ChunkTokenizer, TokenizedChunk
 from monarch_slurm.data.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.recipe.validate import absolute_path
 from monarch_slurm.rundir import sync_directory
-
-_LOG_EVERY_SECONDS = 30.0
-_REDRAW_EVERY_SECONDS = 0.1
-
-
-@contextlib.contextmanager
-def show_progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function to call with the number of input bytes and of tokens done so far."""
-    from rich import console
-    from rich import progress as rich
-
-    is_terminal, due = sys.stderr.isatty(), 0.0
-    columns = [rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn()]
-    bar = rich.Progress(
-        *columns,
-        rich.TimeRemainingColumn(),
-        "{task.description}",
-        console=console.Console(stderr=True, soft_wrap=True),
-        auto_refresh=False,
-        redirect_stdout=False,
-    )
-    task = bar.add_task("", total=total_bytes)
-
-    def show(done_bytes: int, tokens: int) -> None:
-        nonlocal due
-        bar.update(task, completed=done_bytes, description=f"{tokens:,} tokens")
-        if time.monotonic() < due:
-            return
-        due = time.monotonic() + (_REDRAW_EVERY_SECONDS if is_terminal else _LOG_EVERY_SECONDS)
-        if is_terminal:
-            bar.refresh()
-        else:
-            share = 100 * done_bytes // max(total_bytes, 1)
-            print(f"{share}% of the input read, {tokens:,} tokens", file=sys.stderr, flush=True)
-
-    with bar if is_terminal else contextlib.nullcontext():
-        yield show
-
-
-_AHEAD = 4
-"""How many chunks may be in flight for each worker. This bounds the memory."""
-
-_encoder: ChunkTokenizer
-
-
-@contextlib.contextmanager
-def tokenize_in_pool(
-    feed: Iterable[InputChunk], encoder: ChunkTokenizer, workers: int
-) -> Iterator[Iterator[tuple[InputChunk, TokenizedChunk]]]:
-    """Forks the workers, and yields an iterator over each chunk and its tokens, in input order."""
-    # Forked workers start at once, and share the pages of the loaded tokenizer.
-    pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("fork"), _init_worker, (encoder,)
-    )
-    try:
-        pool.submit(int).result()  # forks them all, before reading Parquet starts threads
-        yield _in_order(pool, feed, workers * _AHEAD)
-    except BrokenProcessPool:
-        raise MonarchSlurmError(
-            "A worker was killed, perhaps for its memory. "
-            "Run the same command with fewer --workers to resume."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _in_order(
-    pool: ProcessPoolExecutor, feed: Iterable[InputChunk], most: int
-) -> Iterator[tuple[InputChunk, TokenizedChunk]]:
-    waiting: deque[tuple[InputChunk, Future[TokenizedChunk]]] = deque()
-
-    def oldest() -> tuple[InputChunk, TokenizedChunk]:
-        fed, future = waiting.popleft()
-        return fed, future.result()
-
-    for fed in feed:
-        waiting.append((fed, pool.submit(_encode, fed.chunk)))
-        if len(waiting) >= most:
-            yield oldest()
-    while waiting:
-        yield oldest()
-
-
-def _init_worker(encoder: ChunkTokenizer) -> None:
-    global _encoder
-    _encoder = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-def _encode(chunk: Chunk) -> TokenizedChunk:
-    return _encoder.encode(chunk)
-
-
-class ShardWriter:
-    """Appends to a prepared folder. Its files only grow, and the manifest says how much counts."""
-
-    def __init__(self, folder: Path, manifest: PreparedManifest) -> None:
-        self._folder = folder
-        self.manifest = manifest
-        self._unsynced: set[Path] = set()
-
-    def rewind(self) -> None:
-        """Drops whatever was written after the manifest was last committed."""
-        sizes = self.manifest.file_sizes()
-        if self.manifest.checks_whole_inputs:
-            sizes[INPUTS_FILE] = INPUT_LINE_BYTES * self.manifest.position.files
-        for path in [*self._folder.glob("tokens-*"), *self._folder.glob(".*.tmp")]:
-            if path.name not in sizes:
-                path.unlink()
-        for name, size in sizes.items():
-            with open(self._folder / name, "ab") as file:
-                if file.tell() < size:
-                    raise InputError(f"{file.name} has lost data. Remove {self._folder}.")
-                file.truncate(size)
-
-    def append(self, encoded: TokenizedChunk, fed: InputChunk) -> None:
-        before, tokens = self.manifest, encoded.tokens
-        end, size = before.tokens + len(tokens), before.shard_tokens
-        for number, start, stop in split_range(range(0, end + size, size), before.tokens, end):
-            self._append(before.shard_name(number), tokens[: stop - start].tobytes())
-            tokens = tokens[stop - start :]
-        starts = (encoded.starts + before.tokens).astype("<u8").tobytes()
-        self._append(DOCUMENTS_FILE, starts)
-        self._append(INPUTS_FILE, fed.input_line)
-        self.manifest = replace(
-            before,
-            position=fed.position,
-            tokens=end,
-            documents=before.documents + len(encoded.starts),
-            tokens_crc=zlib.crc32(encoded.tokens.tobytes(), before.tokens_crc),
-            documents_crc=zlib.crc32(starts, before.documents_crc),
-            empty_records=before.empty_records + encoded.empty_records,
-            bad_records=before.bad_records + len(encoded.problems),
-            copied_files=before.copied_files + fed.is_copy,
-        )
-
-    def commit(self, *, finished: bool = False) -> None:
-        """Syncs the files to disk, and then writes the manifest that covers them."""
-        while self._unsynced:
-            with open(self._unsynced.pop(), "ab") as file:
-                os.fsync(file.fileno())
-        sync_directory(self._folder)
-        self.manifest = replace(self.manifest, finished=finished)
-        self.manifest.write(self._folder)
-
-    def _append(self, name: str, content: bytes) -> None:
-        if content:
-            with open(self._folder / name, "ab") as file:
-                file.write(content)
-            self._unsynced.add(self._folder / name)
-
 
 SHARD_TOKENS = 2**30
 COMMIT_SECONDS = 2.0
 
+_LOG_EVERY_SECONDS = 30.0
 _PROBLEMS_SHOWN = 10
+_CHUNKS_PER_WORKER = 4
+"""How many chunks may be in flight for each worker. This bounds the memory."""
 _LOCK = ".prepare.lock"
+
+_worker_encoder: ChunkTokenizer
 
 
 def prepare_folder(
@@ -225,32 +63,36 @@ def prepare_folder(
     """Runs or resumes `data prepare`. Neither `workers` nor interruptions change the result."""
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, and is {workers}.")
-    folder = Path(_absolute(out))
+    folder = Path(absolute_path(out))
     with error_context("INPUT"):
         paths = _input_files(patterns, folder)
     tokenizer = find_tokenizer("--tokenizer", tokenizer_name, chat_template)
-    reader, encoder, blank = _tools(tokenizer, kind, field)
+    reader, encoder, blank = _set_up(tokenizer, kind, field)
     with error_context("INPUT"):
         for path in paths:
-            reader.format_of(path)
-    with _claimed(folder):
+            format_of(path, reader.has_only_records)
+    with _locked(folder):
         manifest = _begin(folder, blank, tokenizer)
-        if manifest.checks_whole_inputs:  # a folder of release 0.2.0 goes on as it began
+        if manifest.checks_whole_inputs:  # A folder of release 0.2.0 goes on as it began.
             paths = unique_files(paths)
         chunks = read_chunks(paths, reader, manifest)
         if manifest.finished:
             if any(chunks):
                 raise InputError(f"{folder} is finished, from fewer files. Choose another --out.")
         else:
-            writer = ShardWriter(folder, manifest)
+            writer, due = ShardWriter(folder, manifest, skip_bad), 0.0
             writer.rewind()
-            _fill(writer, chunks, encoder, workers, sum(map(os.path.getsize, paths)), skip_bad)
-            _finish(writer, paths)
+            total_bytes = sum(map(os.path.getsize, paths))
+            with _tokenized(chunks, encoder, workers) as results, _progress(total_bytes) as show:
+                for item, encoded in results:
+                    writer.append(item, encoded)
+                    if time.monotonic() >= due:
+                        writer.commit()
+                        due = time.monotonic() + COMMIT_SECONDS
+                    show(item.input_bytes, writer.manifest.tokens)
+            writer.finish(paths)
         # Reading the folder back also caches its checksums, which spares the first launch that.
-        manifest = finished_manifest(folder)
-        files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
-        require_intact(folder, manifest, files)
-        return manifest
+        return token_files.verified_manifest(folder)
 
 
 def prepare_small(
@@ -260,21 +102,19 @@ def prepare_small(
 
     It forks no workers, because the launching process may have threads.
     """
-    reader, encoder, blank = _tools(tokenizer, kind, None)
+    reader, encoder, blank = _set_up(tokenizer, kind, None)
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as aside:
         draft = Path(aside, "draft")
         draft.mkdir()
         writer = ShardWriter(draft, blank)
-        for fed in read_chunks(paths, reader, blank):
-            encoded = encoder.encode(fed.chunk)
-            _refuse_bad_records(encoded)
-            writer.append(encoded, fed)
-        manifest = _finish(writer, paths)
-        folder = parent / hashlib.sha256(manifest.content).hexdigest()[:16]
+        for item in read_chunks(paths, reader, blank):
+            writer.append(item, encoder.encode(item.chunk))
+        writer.finish(paths)
+        folder = parent / hashlib.sha256(writer.manifest.content).hexdigest()[:16]
         if not folder.exists():
             draft.rename(folder)
-    return folder, manifest
+    return folder, writer.manifest
 
 
 def prepared_before(
@@ -283,22 +123,17 @@ def prepared_before(
     """Returns the folder that `prepare_small` made from these inputs, if there is an intact one."""
     for folder in folders:
         with contextlib.suppress(InputError, OSError):
-            manifest = finished_manifest(folder)
+            manifest = token_files.finished_manifest(folder)
             is_alike = (manifest.kind, manifest.tokenizer) == (kind, tokenizer.fingerprint(kind))
             if is_alike and was_made_from(manifest, paths, DEFAULT_FIELDS[kind]):
-                files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
-                require_intact(folder, manifest, files)
+                token_files.verified_manifest(folder)
                 return folder
     return None
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
-
-
 def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
     paths, inside_out = [], f"{os.path.realpath(out)}/"
-    for pattern in map(_absolute, patterns):
+    for pattern in map(absolute_path, patterns):
         found = [p for p in glob_paths(pattern) if os.path.isfile(p)]
         found = [p for p in found if not os.path.realpath(p).startswith(inside_out)]
         if not found and pattern.startswith(f"{out}/"):
@@ -310,32 +145,27 @@ def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def _tools(
+def _set_up(
     tokenizer: Tokenizer, kind: str, field: str | None
 ) -> tuple[ChunkReader, ChunkTokenizer, PreparedManifest]:
-    is_verbatim, has_only_records = (
-        isinstance(tokenizer, ByteTokenizer),
-        bool(field) or kind == "chat",
-    )
-    reader = ChunkReader(kind, field or DEFAULT_FIELDS[kind], is_verbatim, has_only_records)
+    """Returns a reader, a tokenizer for its chunks, and the manifest of an empty folder."""
     encoder = ChunkTokenizer(tokenizer, kind, field)
-    identity = tokenizer.fingerprint(kind)
     blank = PreparedManifest(
         kind=kind,
-        tokenizer=identity,
+        tokenizer=tokenizer.fingerprint(kind),
         dtype=encoder.dtype,
         shard_tokens=SHARD_TOKENS,
         checks_whole_inputs=True,
     )
-    return reader, encoder, blank
+    return ChunkReader(kind, field, isinstance(tokenizer, ByteTokenizer)), encoder, blank
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Locks the folder. A POSIX lock holds over NFS, ends with its process, and is not inherited."""
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder. A POSIX lock holds over NFS, ends with its process, and is not forked."""
     with error_context("--out"):
         folder.mkdir(parents=True, exist_ok=True)
-        # The lock file comes first, so a folder that has it and no manifest is a stillborn one.
+        # The lock file comes first, so a folder that has it and no manifest is still ours.
         if os.listdir(folder) and not (is_prepared(folder) or (folder / _LOCK).exists()):
             raise InputError(f"{folder} holds other files. Name a new or empty folder.")
         lock = open(folder / _LOCK, "ab")  # noqa: SIM115
@@ -364,7 +194,9 @@ def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> Prepa
         blank.write(folder)
         return blank
     if (manifest.kind, manifest.tokenizer) != (blank.kind, blank.tokenizer):
-        other = "another tokenizer" + " or chat template" * (blank.kind == "chat")
+        other = (
+            "another tokenizer or chat template" if blank.kind == "chat" else "another tokenizer"
+        )
         if manifest.kind != blank.kind:
             other = f"--format {manifest.kind}"
         raise InputError(
@@ -373,39 +205,147 @@ def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> Prepa
     return manifest
 
 
-def _fill(
-    writer: ShardWriter,
-    chunks: Iterable[InputChunk],
-    encoder: ChunkTokenizer,
-    workers: int | None,
-    total_bytes: int,
-    skip_bad: bool,
-) -> None:
-    workers, due = workers or len(os.sched_getaffinity(0)), 0.0
-    with tokenize_in_pool(chunks, encoder, workers) as results, show_progress(total_bytes) as show:
-        for fed, encoded in results:
-            if not skip_bad:
-                _refuse_bad_records(encoded)
-            for problem in encoded.problems[
-                : max(_PROBLEMS_SHOWN - writer.manifest.bad_records, 0)
-            ]:
-                print(f"skipped {problem}", file=sys.stderr)
-            writer.append(encoded, fed)
-            if time.monotonic() >= due:
-                writer.commit()
-                due = time.monotonic() + COMMIT_SECONDS
-            show(fed.input_bytes, writer.manifest.tokens)
+class ShardWriter:
+    """Appends to a prepared folder. Its files only grow, and the manifest says how much counts."""
+
+    def __init__(self, folder: Path, manifest: PreparedManifest, skip_bad: bool = False) -> None:
+        self._skip_bad = skip_bad
+        self._folder = folder
+        self.manifest = manifest
+        self._unsynced: set[Path] = set()
+
+    def rewind(self) -> None:
+        """Drops whatever was written after the manifest was last committed."""
+        sizes = self.manifest.file_sizes()
+        if self.manifest.checks_whole_inputs:
+            sizes[token_files.INPUTS_FILE] = (
+                token_files.INPUT_LINE_BYTES * self.manifest.position.files
+            )
+        for path in [*self._folder.glob("tokens-*"), *self._folder.glob(".*.tmp")]:
+            if path.name not in sizes:
+                path.unlink()
+        for name, size in sizes.items():
+            with open(self._folder / name, "ab") as file:
+                if file.tell() < size:
+                    raise InputError(f"{file.name} has lost data. Remove {self._folder}.")
+                file.truncate(size)
+
+    def append(self, item: InputChunk, encoded: TokenizedChunk) -> None:
+        """Writes a chunk's tokens. A malformed record in it is refused, or else reported."""
+        before, tokens = self.manifest, encoded.tokens
+        if encoded.problems and not self._skip_bad:
+            raise InputError(f"{encoded.problems[0]} `data prepare --skip-bad` skips such records.")
+        for problem in encoded.problems[: max(_PROBLEMS_SHOWN - before.bad_records, 0)]:
+            print(f"skipped {problem}", file=sys.stderr)
+        end, size = before.tokens + len(tokens), before.shard_tokens
+        for number, start, stop in split_range(range(0, end + size, size), before.tokens, end):
+            self._append(before.shard_name(number), tokens[: stop - start].tobytes())
+            tokens = tokens[stop - start :]
+        starts = (encoded.starts + before.tokens).astype("<u8").tobytes()
+        self._append(token_files.DOCUMENTS_FILE, starts)
+        self._append(token_files.INPUTS_FILE, item.input_line)
+        self.manifest = replace(
+            before,
+            position=item.position,
+            tokens=end,
+            documents=before.documents + len(encoded.starts),
+            tokens_crc=zlib.crc32(encoded.tokens.tobytes(), before.tokens_crc),
+            documents_crc=zlib.crc32(starts, before.documents_crc),
+            empty_records=before.empty_records + encoded.empty_records,
+            bad_records=before.bad_records + len(encoded.problems),
+            copied_files=before.copied_files + item.is_copy,
+        )
+
+    def commit(self, *, finished: bool = False) -> None:
+        """Syncs the files to disk, and then writes the manifest that covers them."""
+        while self._unsynced:
+            with open(self._unsynced.pop(), "ab") as file:
+                os.fsync(file.fileno())
+        sync_directory(self._folder)
+        self.manifest = replace(self.manifest, finished=finished)
+        self.manifest.write(self._folder)
+
+    def finish(self, paths: list[str]) -> None:
+        if not self.manifest.tokens:
+            others = " and the files after it hold" if paths[1:] else " holds"
+            only = f", only {self.manifest.skipped}" if self.manifest.skipped else ""
+            raise InputError(f"{paths[0]}{others} no text{only}. Check the input.")
+        self.commit(finished=True)
+
+    def _append(self, name: str, content: bytes) -> None:
+        if content:
+            with open(self._folder / name, "ab") as file:
+                file.write(content)
+            self._unsynced.add(self._folder / name)
 
 
-def _refuse_bad_records(encoded: TokenizedChunk) -> None:
-    if encoded.problems:
-        raise InputError(f"{encoded.problems[0]} `data prepare --skip-bad` skips such records.")
+@contextlib.contextmanager
+def _tokenized(
+    items: Iterable[InputChunk], encoder: ChunkTokenizer, workers: int | None
+) -> Iterator[Iterator[tuple[InputChunk, TokenizedChunk]]]:
+    """Forks the workers, and yields an iterator over each chunk and its tokens, in input order."""
+    count = workers or len(os.sched_getaffinity(0))
+    # Forked workers start at once, and share the pages of the loaded tokenizer.
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _init_worker, (encoder,))
+
+    def in_order() -> Iterator[tuple[InputChunk, TokenizedChunk]]:
+        submitted = ((item, pool.submit(_encode, item.chunk)) for item in items)
+        waiting = deque(itertools.islice(submitted, count * _CHUNKS_PER_WORKER))
+        while waiting:
+            item, future = waiting.popleft()
+            yield item, future.result()
+            waiting.extend(itertools.islice(submitted, 1))
+
+    try:
+        pool.submit(int).result()  # This forks them all, before reading Parquet starts threads.
+        yield in_order()
+    except BrokenProcessPool:
+        raise MonarchSlurmError(
+            "A worker was killed, perhaps for its memory. "
+            "Run the same command with fewer --workers to resume."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _finish(writer: ShardWriter, paths: list[str]) -> PreparedManifest:
-    if not writer.manifest.tokens:
-        others = " and the files after it hold" if paths[1:] else " holds"
-        only = f", only {skipped}" if (skipped := writer.manifest.skipped) else ""
-        raise InputError(f"{paths[0]}{others} no text{only}. Check the input.")
-    writer.commit(finished=True)
-    return writer.manifest
+def _init_worker(encoder: ChunkTokenizer) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _encode(chunk: Chunk) -> TokenizedChunk:
+    return _worker_encoder.encode(chunk)
+
+
+@contextlib.contextmanager
+def _progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
+    """Shows a bar on a terminal, or lines in a log. Call what it yields with bytes and tokens."""
+    from rich import console
+    from rich import progress as rich
+
+    is_terminal, due = sys.stderr.isatty(), 0.0
+    columns = (rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn())
+    stderr = console.Console(stderr=True, soft_wrap=True)
+    bar = rich.Progress(*columns, rich.TimeRemainingColumn(), "{task.description}", console=stderr)
+    task = bar.add_task("", total=total_bytes)
+
+    def show(done_bytes: int, tokens: int) -> None:
+        nonlocal due
+        bar.update(task, completed=done_bytes, description=f"{tokens:,} tokens")
+        if not is_terminal and time.monotonic() >= due:
+            due = time.monotonic() + _LOG_EVERY_SECONDS
+            share = 100 * done_bytes // max(total_bytes, 1)
+            print(f"{share}% of the input read, {tokens:,} tokens", file=sys.stderr, flush=True)
+
+    with bar if is_terminal else contextlib.nullcontext():
+        yield show

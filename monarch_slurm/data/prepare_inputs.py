@@ -6,27 +6,19 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from monarch_slurm.data import readers
 from monarch_slurm.data.checksums import digest_of
-from monarch_slurm.data.formats import (
-    COMPRESSIONS,
-    READ_ERRORS,
-    binary_format_of,
-    damaged_error,
-    open_decompressed,
-)
+from monarch_slurm.data.formats import decompressed
 from monarch_slurm.data.paths import excerpts, file_identity
-from monarch_slurm.data.readers import (
-    DEFAULT_FIELDS,
-    Chunk,
-    ChunkReader,
-    Passage,
-    RawBytes,
-    Records,
-)
+from monarch_slurm.data.readers import Chunk, ChunkReader
 from monarch_slurm.data.token_files import InputPosition, PreparedManifest, input_line
 from monarch_slurm.errors import InputError
 
 _HEAD_BYTES = 2**16
+_CHANGED = (
+    "the folder was begun with other input files or another --field, or a file has changed. "
+    "Give the same ones in the same order, remove the folder, or choose another --out."
+)
 
 
 class SeenFiles:
@@ -42,7 +34,7 @@ class SeenFiles:
     def add(self, path: str) -> None:
         self._unread.setdefault(_hash(path, whole=False), []).append(path)
 
-    def has_content_of(self, path: str) -> bool:
+    def has_copy_of(self, path: str) -> bool:
         alike = self._unread.get(_hash(path, whole=False))
         if alike is None:
             return False
@@ -53,15 +45,10 @@ class SeenFiles:
 
 
 def _hash(path: str, *, whole: bool) -> bytes:
-    packing = binary_format_of(path)
-    with open(path, "rb") as file:
-        try:
-            stream = open_decompressed(file, packing if packing in COMPRESSIONS else None)
-            if whole:
-                return hashlib.file_digest(stream, "sha256").digest()
-            return hashlib.sha256(stream.read(_HEAD_BYTES)).digest()
-        except READ_ERRORS as error:
-            raise damaged_error(path, error) from None
+    with open(path, "rb") as file, decompressed(path, file) as stream:
+        if whole:
+            return hashlib.file_digest(stream, "sha256").digest()
+        return hashlib.sha256(stream.read(_HEAD_BYTES)).digest()
 
 
 class InputChunk(NamedTuple):
@@ -85,25 +72,23 @@ def read_chunks(
 
     If the input that it does cover has changed, this raises InputError before it yields anything.
     """
-    done = manifest.position
-    crc, bytes_before, is_skipping = zlib.crc32(reader.field.encode()), 0, done != InputPosition()
-    seen = SeenFiles()
+    done, seen, bytes_before = manifest.position, SeenFiles(), 0
+    position = InputPosition(crc=zlib.crc32(reader.field.encode()))
+    is_skipping = done != InputPosition()
     for number, path in enumerate(paths):
-        is_copy = (
-            manifest.checks_whole_inputs and number >= done.files and seen.has_content_of(path)
-        )
+        is_copy = manifest.checks_whole_inputs and number >= done.files and seen.has_copy_of(path)
         seen.add(path)
-        for fed in _feed_file(path, reader, InputPosition(number, 0, crc), manifest, is_copy):
-            place = fed.position
+        for item in _file_chunks(path, reader, position, manifest, is_copy):
+            position = item.position
             if not is_skipping:
-                yield fed._replace(input_bytes=bytes_before + fed.input_bytes)
-            elif (place.files, place.chunks) >= (done.files, done.chunks):
-                if place != done:
-                    raise _changed()
+                yield item._replace(input_bytes=bytes_before + item.input_bytes)
+            elif (position.files, position.chunks) >= (done.files, done.chunks):
+                if position != done:
+                    raise InputError(_CHANGED)
                 is_skipping = False
-        crc, bytes_before = place.crc, bytes_before + os.path.getsize(path)
+        bytes_before += os.path.getsize(path)
     if is_skipping:
-        raise _changed()
+        raise InputError(_CHANGED)
 
 
 def was_made_from(manifest: PreparedManifest, paths: list[str], field: str) -> bool:
@@ -114,10 +99,11 @@ def was_made_from(manifest: PreparedManifest, paths: list[str], field: str) -> b
     return manifest.position == InputPosition(len(paths), 0, crc)
 
 
-def _feed_file(
+def _file_chunks(
     path: str, reader: ChunkReader, start: InputPosition, manifest: PreparedManifest, is_copy: bool
 ) -> Iterator[InputChunk]:
-    """A file under way is recognised by its chunks so far: what follows them may be corrected."""
+    """Yields a file's chunks, and then an empty one that marks the file as finished."""
+    # A partly read file is recognised by its chunks so far, so what follows may be corrected.
     crc, is_done = start.crc, start.files < manifest.position.files
     version = file_identity(path)
     with open(path, "rb") as file:
@@ -127,18 +113,21 @@ def _feed_file(
     crc, digest = _with_file(start.crc, path, manifest)
     if file_identity(path) != version:
         raise InputError(f"{path} changed while it was read. Wait until it is written in full.")
-    if digest and reader.field not in DEFAULT_FIELDS.values():  # another column is other data
+    # Another column of the same file is other data.
+    if digest and reader.field not in readers.DEFAULT_FIELDS.values():
         digest = hashlib.sha256(f"{digest} {reader.field}".encode()).hexdigest()[: len(digest)]
-    nothing, size = Records(path, "line", 0, []), os.path.getsize(path)
+    nothing, size = readers.Records(path, "line", 0, []), os.path.getsize(path)
     line = input_line(digest, size) if digest else b""
     yield InputChunk(nothing, InputPosition(start.files + 1, 0, crc), size, line, is_copy)
 
 
 def _checksummed_content(chunk: Chunk) -> bytes:
-    if isinstance(chunk, RawBytes):
+    if isinstance(chunk, readers.RawBytes):
         return chunk.content
-    items = chunk if isinstance(chunk, Passage) else chunk.items
-    return "".join(map(str, items)).encode(errors="surrogatepass")  # Records may hold bad bytes.
+    items = chunk if isinstance(chunk, readers.Passage) else chunk.items
+    return "".join(map(str, items)).encode(
+        errors="surrogatepass"
+    )  # readers.Records may hold bad bytes.
 
 
 def _with_file(crc: int, path: str, manifest: PreparedManifest) -> tuple[int, str | None]:
@@ -149,10 +138,3 @@ def _with_file(crc: int, path: str, manifest: PreparedManifest) -> tuple[int, st
     for excerpt in excerpts(path):
         crc = zlib.crc32(excerpt, crc)
     return crc, None
-
-
-def _changed() -> InputError:
-    return InputError(
-        "the folder was begun with other input files or another --field, or a file has changed. "
-        "Give the same ones in the same order, remove the folder, or choose another --out."
-    )

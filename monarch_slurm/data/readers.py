@@ -7,27 +7,153 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, NoReturn, TextIO, TypeAlias
 
-from monarch_slurm.data.formats import (
-    READ_ERRORS,
-    Container,
-    Format,
-    damaged_error,
-    encoding_of,
-    format_of,
-    open_decompressed,
-)
+from monarch_slurm.data import formats
+from monarch_slurm.data.formats import Container
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.errors import InputError
 
-_READ_CHARACTERS = 2**20
+# A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
+CHUNK_CHARACTERS = 2**18
+LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
+DEFAULT_FIELDS = {"text": "text", "chat": "messages"}
+"""The key that each kind of record is read from by default."""
+
+# No tokenizer in use joins across a single space between words, or across a lone line break.
+_SAFE_CUTS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)
+_READ_CHARACTERS = 2**20
+_BATCH_ROWS = 32
 
 
-def json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:
+class Passage(NamedTuple):
+    """A chunk of a text file. The whole file is one document, which a chunk may open or close."""
+
+    text: str
+    opens: bool
+    closes: bool
+
+
+class RawBytes(NamedTuple):
+    """A chunk of a text file for the `bytes` tokenizer, which never decodes it."""
+
+    content: bytes
+    opens: bool
+
+
+class Oversized(NamedTuple):
+    """Takes the place of a record that is too long to be read."""
+
+    limit: int
+
+
+class Records(NamedTuple):
+    """A chunk of consecutive records. `first` is the number of the first one in its file."""
+
+    path: str
+    unit: str
+    """What errors call a record: `line` in JSON Lines, `record` in an array, `row` in Parquet."""
+    first: int
+    items: list[Any]
+    """Unparsed JSON or, for Parquet, whole rows of chat or the values of the text column."""
+
+
+Chunk: TypeAlias = Passage | RawBytes | Records
+
+
+class ChunkReader:
+    """Cuts input files into chunks. With `verbatim`, text files are passed on byte for byte."""
+
+    def __init__(self, kind: str, field: str | None, verbatim: bool) -> None:
+        self.field = field or DEFAULT_FIELDS[kind]
+        self.has_only_records = bool(field) or kind == "chat"
+        self._kind = kind
+        self._verbatim = verbatim
+        self._longest = LONGEST_RECORD[kind]
+
+    def chunks(self, path: str, file: io.BufferedReader) -> Iterator[Chunk]:
+        container = formats.format_of(path, self.has_only_records)
+        with formats.decompressed(path, file) as stream:
+            if container is Container.PARQUET:
+                yield from self._records(path, "row", self._rows(path, file))
+                return
+            if container is Container.TEXT and self._verbatim:
+                for number, block in enumerate(iter(lambda: stream.read(CHUNK_CHARACTERS), b"")):
+                    yield RawBytes(block, opens=number == 0)
+                return
+            # Invalid bytes are kept, so that an error can name their line and --skip-bad go on.
+            text = io.TextIOWrapper(stream, formats.encoding_of(stream.peek(3)), "surrogateescape")
+            if container is Container.JSON_LINES:
+                yield from self._records(path, "line", _lines(text, self._longest))
+            elif container is Container.JSON:
+                yield from self._records(path, "record", _json_elements(path, text, self._longest))
+            else:
+                yield from _passages(path, text)
+
+    def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:
+        batch, size, first = [], 0, 1
+        for number, item in enumerate(items, 1):
+            length = len(str(item))
+            batch.append(item if length <= self._longest else Oversized(self._longest))
+            size += length + 1
+            if size >= CHUNK_CHARACTERS:
+                yield Records(path, unit, first, batch)
+                batch, size, first = [], 0, number + 1
+        if batch:
+            yield Records(path, unit, first, batch)
+
+    def _rows(self, path: str, file: BinaryIO) -> Iterator[Any]:
+        if self._kind == "chat":
+            yield from _parquet_rows(path, file, None)
+            return
+        for row in _parquet_rows(path, file, self.field):
+            if self.field not in row:
+                raise InputError(f"{path}: {describe_missing_field(self.field, row)}")
+            yield row[self.field]
+
+
+def describe_missing_field(field: str, present: Iterable[str]) -> str:
+    """Returns the error message for a record that lacks the key to train on."""
+    names = ", ".join(list(present)[:12]) or "nothing"
+    return f"it has no `{field}`, but has {names}. Name one with `data prepare --field`."
+
+
+def safe_cut(text: str, start: int, end: int) -> int:
+    """Returns a late offset before `end` at which a cut changes no token, or else `end`."""
+    found = (pattern.match(text, (start + end) // 2, end) for pattern in _SAFE_CUTS)
+    return next((match.end() for match in found if match), end)
+
+
+def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:
+    """Yields lines. One that is too long is cut at `longest + 1`, so the caller can still tell."""
+    while line := stream.readline(longest + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = stream.readline(longest + 1)
+
+
+def _passages(path: str, stream: TextIO) -> Iterator[Passage]:
+    """Cuts text where that changes no token, and refuses a NUL or an invalid byte by its line."""
+    text, opens, line = stream.read(CHUNK_CHARACTERS), True, 1
+    while text:
+        text += stream.read(CHUNK_CHARACTERS + 1 - len(text))
+        closes = len(text) <= CHUNK_CHARACTERS
+        end = len(text) if closes else safe_cut(text, 0, CHUNK_CHARACTERS)
+        bad = _NOT_TEXT.search(text, 0, end)
+        line += text.count("\n", 0, bad.start() if bad else end)
+        if bad:
+            raise InputError(
+                f"{path}, line {line}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. "
+                "Convert the file to UTF-8, as `iconv -f ENCODING -t UTF-8` does."
+            )
+        yield Passage(text[:end], opens, closes)
+        text, opens = text[end:], False
+
+
+def _json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:
     """Yields the text of each element of a JSON array, without holding the file in memory.
 
     Several arrays, or bare objects, may follow one another.
@@ -104,10 +230,7 @@ class _Scanner:
         return bool(more)
 
 
-_BATCH_ROWS = 32
-
-
-def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict[str, Any]]:
+def _parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict[str, Any]]:
     """Yields a Parquet file's rows as JSON would have them, with only `column` if that exists."""
     arrow, parquet = (import_optional(name, path) for name in ("pyarrow", "pyarrow.parquet"))
     try:
@@ -122,7 +245,7 @@ def parquet_rows(path: str, file: BinaryIO, column: str | None) -> Iterator[dict
                         row[field.name] = _as_in_json(row[field.name], field.type)
             yield from rows
     except (arrow.ArrowException, UnicodeError) as error:
-        raise damaged_error(path, error) from None
+        raise formats.damaged_error(path, error) from None
     except (ValueError, KeyError) as error:
         raise InputError(f"{path} has a column that cannot be read ({error}). Drop it.") from None
 
@@ -133,7 +256,7 @@ def parquet_bytes(path: str) -> int:
     try:
         metadata = parquet.read_metadata(path)
     except arrow.ArrowException as error:
-        raise damaged_error(path, error) from None
+        raise formats.damaged_error(path, error) from None
     return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
 
 
@@ -151,157 +274,3 @@ def _as_in_json(value: Any, kind: Any) -> Any:
             if is_map or each is not None
         }
     return value
-
-
-# A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
-CHUNK_CHARACTERS = 2**18
-LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
-DEFAULT_FIELDS = {"text": "text", "chat": "messages"}
-"""The key that each kind of record is read from by default."""
-
-# No tokenizer in use joins across a single space between words, or across a lone line break.
-_SEAMS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-
-
-class Passage(NamedTuple):
-    """A chunk of a text file. The whole file is one document, which a chunk may open or close."""
-
-    text: str
-    opens: bool
-    closes: bool
-
-
-class RawBytes(NamedTuple):
-    """A chunk of a text file for the `bytes` tokenizer, which never decodes it."""
-
-    content: bytes
-    opens: bool
-
-
-class Oversized(NamedTuple):
-    """Takes the place of a record that is too long to be read."""
-
-    limit: int
-
-
-@dataclass(frozen=True)
-class Records:
-    """A chunk of consecutive records. `first` is the number of the first one in its file."""
-
-    path: str
-    unit: str
-    """What errors call a record: `line` in JSON Lines, `record` in an array, `row` in Parquet."""
-    first: int
-    items: list[Any]
-    """Unparsed JSON or, for Parquet, whole rows of chat or the values of the text column."""
-
-
-Chunk: TypeAlias = Passage | RawBytes | Records
-
-
-@dataclass(frozen=True)
-class ChunkReader:
-    """Cuts input files into chunks. `kind` is `text` or `chat`, and `field` is the key to read."""
-
-    kind: str
-    field: str
-    verbatim: bool
-    """True if text files are passed on byte for byte."""
-    has_only_records: bool = False
-    """True if every file holds records, whatever its name and content suggest."""
-
-    def format_of(self, path: str) -> Format:
-        return format_of(path, self.has_only_records)
-
-    def chunks(self, path: str, file: BinaryIO) -> Iterator[Chunk]:
-        container, compression = self.format_of(path)
-        longest = LONGEST_RECORD[self.kind]
-        try:
-            stream = open_decompressed(file, compression)
-            if container is Container.PARQUET:
-                yield from self._records(path, "row", self._rows(path, file))
-            elif container is Container.JSON_LINES:
-                text = _decoded(stream)
-                yield from self._records(path, "line", _lines(text, longest))
-            elif container is Container.JSON:
-                text = _decoded(stream)
-                yield from self._records(path, "record", json_elements(path, text, longest))
-            elif self.verbatim:
-                for number, block in enumerate(iter(lambda: stream.read(CHUNK_CHARACTERS), b"")):
-                    yield RawBytes(block, opens=number == 0)
-            else:
-                text = _decoded(stream)
-                yield from _checked(path, _passages(text))
-        except READ_ERRORS as error:
-            raise damaged_error(path, error) from None
-
-    def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:
-        batch, size, first, longest = [], 0, 1, LONGEST_RECORD[self.kind]
-        for number, item in enumerate(items, 1):
-            length = len(str(item))
-            batch.append(item if length <= longest else Oversized(longest))
-            size += length + 1
-            if size >= CHUNK_CHARACTERS:
-                yield Records(path, unit, first, batch)
-                batch, size, first = [], 0, number + 1
-        if batch:
-            yield Records(path, unit, first, batch)
-
-    def _rows(self, path: str, file: BinaryIO) -> Iterator[Any]:
-        if self.kind == "chat":
-            yield from parquet_rows(path, file, None)
-            return
-        for row in parquet_rows(path, file, self.field):
-            if self.field not in row:
-                raise InputError(f"{path}: {describe_missing_field(self.field, row)}")
-            yield row[self.field]
-
-
-def describe_missing_field(field: str, present: Iterable[str]) -> str:
-    """Returns the error message for a record that lacks the key to train on."""
-    names = ", ".join(list(present)[:12]) or "nothing"
-    return f"it has no `{field}`, but has {names}. Name one with `data prepare --field`."
-
-
-def safe_cut(text: str, start: int, end: int) -> int:
-    """Returns a late offset before `end` at which a cut changes no token, or else `end`."""
-    found = (pattern.match(text, (start + end) // 2, end) for pattern in _SEAMS)
-    return next((match.end() for match in found if match), end)
-
-
-def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Decodes the stream. Invalid bytes are kept as surrogates, so an error can name their line."""
-    return io.TextIOWrapper(stream, encoding_of(stream.peek(3)), "surrogateescape")
-
-
-def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:
-    """Yields lines. One that is too long is cut at `longest + 1`, so the caller can still tell."""
-    while line := stream.readline(longest + 1):
-        yield line
-        while line and not line.endswith("\n"):
-            line = stream.readline(longest + 1)
-
-
-def _passages(stream: io.TextIOWrapper) -> Iterator[Passage]:
-    text, opens = stream.read(CHUNK_CHARACTERS), True
-    while text:
-        text += stream.read(CHUNK_CHARACTERS + 1 - len(text))
-        closes = len(text) <= CHUNK_CHARACTERS
-        end = len(text) if closes else safe_cut(text, 0, CHUNK_CHARACTERS)
-        yield Passage(text[:end], opens, closes)
-        text, opens = text[end:], False
-
-
-def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
-    """Passes the passages on, and refuses the first NUL or invalid byte by its line."""
-    line = 1
-    for passage in passages:
-        if bad := _NOT_TEXT.search(passage.text):
-            line += passage.text.count("\n", 0, bad.start())
-            raise InputError(
-                f"{path}, line {line}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. "
-                "Convert the file to UTF-8, as `iconv -f ENCODING -t UTF-8` does."
-            )
-        line += passage.text.count("\n")
-        yield passage

@@ -92,7 +92,7 @@ class MixtureSampler:
                 ):
                     turns[source] = turns.get(source, 0) + taken
 
-    def deal(self, number: int) -> tuple[int, int]:
+    def locate(self, number: int) -> tuple[int, int]:
         """Returns the source of sample `number`, and how many samples that source gave before."""
         index = bisect.bisect_right(self._starts, number) - 1
         sources, shares, earlier = self._mixtures[index]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from monarch_slurm.data import token_files
 from monarch_slurm.data.corpus import Part
 from monarch_slurm.data.formats import COMPRESSIONS, Container, binary_format_of, format_of
 from monarch_slurm.data.paths import (
@@ -26,12 +27,8 @@ from monarch_slurm.data.readers import parquet_bytes
 from monarch_slurm.data.sampler import whole_shares
 from monarch_slurm.data.token_files import (
     TOKENIZER_DIR,
-    CheckedReader,
-    MegatronTokens,
     PreparedManifest,
-    finished_manifest,
     is_prepared,
-    megatron_bin_path,
     megatron_index_path,
 )
 from monarch_slurm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
@@ -53,9 +50,7 @@ def expand_patterns(patterns: list[str]) -> list[str]:
         real = [os.path.realpath(path) for path in found if os.path.islink(path)]
         if folder := next(filter(is_prepared, sorted({*map(os.path.dirname, found + real)})), None):
             raise InputError(f"{pattern} is inside prepared data. Name its folder, {folder}.")
-        paths += [
-            path if os.path.isdir(path) else megatron_index_path(path) or path for path in found
-        ]
+        paths += [p if os.path.isdir(p) else megatron_index_path(p) or p for p in found]
     return list(dict.fromkeys(paths))
 
 
@@ -64,14 +59,14 @@ def data_identity(path: str) -> Hashable:
     if os.path.isdir(path):
         tokens = os.path.join(path, PreparedManifest.read(Path(path)).shard_name(0))
     else:
-        tokens = megatron_bin_path(path) if megatron_index_path(path) else path
+        tokens = token_files.megatron_bin_path(path) if megatron_index_path(path) else path
     return file_identity(tokens) if os.path.exists(tokens) else path
 
 
 def default_tokenizer(paths: list[str]) -> str | None:
     """Returns the tokenizer for a recipe that names none, or None if Megatron's files hide it."""
     if folder := next(filter(os.path.isdir, paths), None):
-        is_bytes = finished_manifest(Path(folder)).tokenizer == BYTES
+        is_bytes = token_files.finished_manifest(Path(folder)).tokenizer == BYTES
         return BYTES if is_bytes else os.path.join(folder, TOKENIZER_DIR)
     return None if any(map(megatron_index_path, paths)) else BYTES
 
@@ -84,8 +79,7 @@ class PartBuilder:
     tokenizer: Tokenizer | None
     scratch: Path
     earlier_folders: list[Path]
-    """The folders that the run's last launch tokenized. They are reused if their inputs are
-    equal."""
+    """The folders that the last launch tokenized, which are reused if their inputs are equal."""
     earlier_texts: set[tuple[str, int]]
     """The name and size of each file that the run has read in place, and so must go on reading."""
 
@@ -115,7 +109,7 @@ class PartBuilder:
             raise InputError(
                 f"{path} is a {compression} file. Unpack it, or run {_PREPARE} and name DIR here."
             )
-        return not is_bytes or format_of(path).container is not Container.TEXT
+        return not is_bytes or format_of(path) is not Container.TEXT
 
     def _tokenized(self, paths: list[str]) -> Part:
         if self.tokenizer is None:
@@ -131,18 +125,20 @@ class PartBuilder:
         else:
             folder, manifest = prepare_small(paths, parent, self.tokenizer, self.kind)
             if manifest.skipped:
-                others = " and the files after it" * (len(paths) > 1)
+                others = " and the files after it" if paths[1:] else ""
                 print(f"note: skipped {manifest.skipped} in {paths[0]}{others}.", file=sys.stderr)
         return self._prepared(str(folder.relative_to(self.scratch)), manifest)
 
     def _in_place(self, path: str) -> Part:
         if os.path.isdir(path):
-            return self._prepared(path, finished_manifest(Path(path)))
+            return self._prepared(path, token_files.finished_manifest(Path(path)))
         if not megatron_index_path(path):
             return Part("bytes", path, os.path.getsize(path))
         if self.kind == "chat":
             raise InputError(f"{path} marks no replies. Set data.format=text.")
-        return Part("megatron", path, MegatronTokens(CheckedReader(), path).count)
+        return Part(
+            "megatron", path, token_files.MegatronTokens(token_files.CheckedReader(), path).count
+        )
 
     def _prepared(self, path: str, manifest: PreparedManifest) -> Part:
         if manifest.kind != self.kind:
@@ -151,10 +147,8 @@ class PartBuilder:
                 f"Set data.format={manifest.kind}, or prepare it with --format {self.kind}."
             )
         if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
-            hint = (
-                " If only the chat template differs, "
-                f"set data.chat_template={path}/{TOKENIZER_DIR}."
-            )
+            own = f"{path}/{TOKENIZER_DIR}"
+            hint = f" If only the chat template differs, set data.chat_template={own}."
             raise InputError(
                 f"{path} was prepared with another tokenizer than this run's. "
                 "Prepare it again with the run's, or set data.tokenizer to its own."
@@ -191,10 +185,6 @@ class SourceFiles:
     def identities(self) -> list[Hashable]:
         return [data_identity(path) for path in self.paths]
 
-    @cached_property
-    def by_identity(self) -> dict[Hashable, str]:
-        return dict(zip(self.identities, self.paths, strict=True))
-
 
 def resolve_sources(
     recipe: Recipe, key: str, allows_repeats: bool = False
@@ -211,18 +201,11 @@ def resolve_sources(
         shares: dict[int, int] = {}
         for pattern, share in _shares(key, phase.mixture).items():
             with error_context(key):
-                index = _place(
-                    SourceFiles(key, pattern, _paths([pattern], allows_repeats), 0), sources
-                )
+                source = SourceFiles(key, pattern, _paths([pattern], allows_repeats), 0)
+                index = _place(source, sources)
             shares[index] = shares.get(index, 0) + share
         later[step] = [shares.get(index, 0) for index in range(len(sources))]
     return sources, later
-
-
-def has_repeats(sources: list[SourceFiles]) -> bool:
-    """True if the sources reach some file more than once."""
-    identities = [identity for source in sources for identity in source.identities]
-    return len(set(identities)) < len(identities)
 
 
 def _paths(patterns: list[str], allows_repeats: bool) -> list[str]:
@@ -273,10 +256,9 @@ def _place(new: SourceFiles, sources: list[SourceFiles]) -> int:
 
 def _refuse_overlap(new: SourceFiles, sources: list[SourceFiles], fix: str) -> None:
     for source in sources:
-        if not source.by_identity.keys().isdisjoint(new.by_identity.keys()):
-            shared = next(
-                path for key, path in new.by_identity.items() if key in source.by_identity
-            )
+        if common := set(source.identities).intersection(new.identities):
+            pairs = zip(new.paths, new.identities, strict=True)
+            shared = next(path for path, identity in pairs if identity in common)
             raise InputError(
                 f"{new.pattern} shares {shared} with {source.name}, so samples would repeat "
                 f"and held-out text be trained on. {fix}"

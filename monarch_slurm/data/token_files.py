@@ -18,14 +18,28 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from monarch_slurm.data.checksums import BLOCK_BYTES, Checksums, joined_crc
+from monarch_slurm.data.checksums import BLOCK_BYTES, Checksums, checksums_of, joined_crc
 from monarch_slurm.errors import InputError
 from monarch_slurm.rundir import known_fields, read_json, write_json
 
 Array: TypeAlias = NDArray[Any]
 
+MANIFEST_FILE = "prepared.json"
+DOCUMENTS_FILE = "documents.u64"
+INPUTS_FILE = "inputs.txt"
+INPUT_LINE_BYTES = 50
+TOKENIZER_DIR = "tokenizer"
+REPLY_BIT = 1 << 31
+"""This bit is set in those tokens of a conversation that count in the loss."""
+
+_STARTS_AT_ONCE = 2**20
 _OPEN_FILES = 256
 _CACHED_BLOCKS = 256
+# A Megatron index has this header, then an int32 length and an int64 byte offset for each sequence,
+# and then each document's first sequence as int64, closed by the number of sequences.
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class ChecksumLocation(NamedTuple):
@@ -88,9 +102,9 @@ class FileArray:
     """A one-dimensional array that stays on disk, and is read a slice at a time."""
 
     def __init__(
-        self, opener: CheckedReader, path: str, dtype: str, length: int, offset: int = 0
+        self, reader: CheckedReader, path: str, dtype: str, length: int, offset: int = 0
     ) -> None:
-        self._opener = opener
+        self._reader = reader
         self._path = path
         self._dtype = np.dtype(dtype)
         self._length = length
@@ -104,7 +118,7 @@ class FileArray:
 
     def read(self, start: int, end: int) -> Array:
         width = self._dtype.itemsize
-        content = self._opener.read(self._path, self._offset + start * width, (end - start) * width)
+        content = self._reader.read(self._path, self._offset + start * width, (end - start) * width)
         return np.frombuffer(content, self._dtype)
 
     def places_of(self, least: int, below: int) -> tuple[int, int]:
@@ -118,6 +132,13 @@ class FileArray:
         return start, bisect.bisect_left(self, below, start, min(start + span, len(self)))
 
 
+class TextBytes(FileArray):
+    """Reads a text file in place, as one document with a token for each byte."""
+
+    def document_starts(self, start: int, end: int) -> Array:
+        return np.zeros(int(start == 0), np.int64)
+
+
 def split_range(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
     """Splits a range over pieces that meet at `bounds`, into (piece, start in it, end in it)."""
     while start < end:
@@ -125,13 +146,6 @@ def split_range(bounds: Sequence[int], start: int, end: int) -> Iterator[tuple[i
         stop = min(end, bounds[index + 1])
         yield index, start - bounds[index], stop - bounds[index]
         start = stop
-
-
-# Then come int32 lengths and int64 byte offsets, one for each sequence, and then each document's
-# first sequence as int64, closed by the number of sequences.
-_HEADER = struct.Struct("<9sQBQQ")
-_MAGIC = b"MMIDIDX\0\0"
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def megatron_index_path(path: str) -> str | None:
@@ -148,12 +162,12 @@ def megatron_bin_path(index: str) -> str:
 class MegatronTokens:
     """Reads the tokens of Megatron-LM's `.bin` and `.idx` pair in place."""
 
-    def __init__(self, opener: CheckedReader, index: str) -> None:
-        dtype, sequences, documents = _read_header(opener, index)
+    def __init__(self, reader: CheckedReader, index: str) -> None:
+        dtype, sequences, documents = _read_header(reader, index)
         self._width = np.dtype(dtype).itemsize
-        lengths = FileArray(opener, index, "<i4", sequences, _HEADER.size)
-        self._offsets = FileArray(opener, index, "<i8", sequences, _HEADER.size + 4 * sequences)
-        self._firsts = FileArray(opener, index, "<i8", documents, _HEADER.size + 12 * sequences)
+        lengths = FileArray(reader, index, "<i4", sequences, _HEADER.size)
+        self._offsets = FileArray(reader, index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._firsts = FileArray(reader, index, "<i8", documents, _HEADER.size + 12 * sequences)
         last = sequences - 1
         self.count = self._offsets[last] // self._width + lengths[last] if sequences else 0
         path = megatron_bin_path(index)
@@ -163,7 +177,7 @@ class MegatronTokens:
                 f"{path} has {size} bytes, and its index describes {expected}. "
                 "It is truncated or belongs to another index. Copy both files again."
             )
-        self.read = FileArray(opener, path, dtype, self.count).read
+        self.read = FileArray(reader, path, dtype, self.count).read
 
     def document_starts(self, start: int, end: int) -> Array:
         """Returns the offsets, between `start` and `end`, at which documents begin."""
@@ -172,13 +186,13 @@ class MegatronTokens:
         return self._offsets.read(first, last).take(sequences - first) // self._width
 
 
-def _read_header(opener: CheckedReader, index: str) -> tuple[str, int, int]:
+def _read_header(reader: CheckedReader, index: str) -> tuple[str, int, int]:
     if not os.path.exists(index):
         raise InputError(
             f"{megatron_bin_path(index)} has no {os.path.basename(index)} beside it. "
             "Megatron's data needs both files. If this is text, rename it."
         )
-    header = opener.read(index, 0, min(_HEADER.size, os.path.getsize(index)))
+    header = reader.read(index, 0, min(_HEADER.size, os.path.getsize(index)))
     magic, version, code, sequences, documents = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC or version != 1:
         raise InputError(
@@ -190,17 +204,6 @@ def _read_header(opener: CheckedReader, index: str) -> tuple[str, int, int]:
     if code not in _DTYPES:
         raise InputError(f"{index} describes no integers (type {code}). Name an index of tokens.")
     return _DTYPES[code], sequences, documents
-
-
-MANIFEST_FILE = "prepared.json"
-DOCUMENTS_FILE = "documents.u64"
-INPUTS_FILE = "inputs.txt"
-INPUT_LINE_BYTES = 50
-TOKENIZER_DIR = "tokenizer"
-REPLY_BIT = 1 << 31
-"""This bit is set in those tokens of a conversation that count in the loss."""
-
-_STARTS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -267,7 +270,9 @@ class PreparedManifest:
             "malformed record": self.bad_records,
             "duplicate file": self.copied_files,
         }
-        return " and ".join(f"{n:,} {what}{'s' * (n > 1)}" for what, n in counts.items() if n)
+        return " and ".join(
+            f"{n:,} {what}{'s' if n > 1 else ''}" for what, n in counts.items() if n
+        )
 
     @property
     def shard_bounds(self) -> list[int]:
@@ -290,7 +295,7 @@ def input_line(digest: str, size: int) -> bytes:
 
 
 def read_inputs(folder: Path) -> dict[str, int]:
-    """Returns the size of each file that a folder was prepared from, by digest, if it lists them."""
+    """Returns, by digest, the size of each file that the folder lists as one of its inputs."""
     try:
         lines = (folder / INPUTS_FILE).read_text().splitlines()
         return {digest: int(size) for digest, size in map(str.split, lines)}
@@ -333,16 +338,24 @@ def require_intact(
         )
 
 
+def verified_manifest(folder: Path) -> PreparedManifest:
+    """Returns a finished folder's manifest, after checking the content of all its files."""
+    manifest = finished_manifest(folder)
+    files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
+    require_intact(folder, manifest, files)
+    return manifest
+
+
 class PreparedTokens:
     """Reads the tokens and documents of a prepared folder."""
 
-    def __init__(self, opener: CheckedReader, folder: str) -> None:
-        self._open = opener
+    def __init__(self, reader: CheckedReader, folder: str) -> None:
+        self._reader = reader
         self._folder = folder
         self.manifest = PreparedManifest.read(Path(folder))
         self._bounds = self.manifest.shard_bounds
         self._starts = FileArray(
-            opener, f"{folder}/{DOCUMENTS_FILE}", "<u8", self.manifest.documents
+            reader, f"{folder}/{DOCUMENTS_FILE}", "<u8", self.manifest.documents
         )
 
     def read(self, start: int, end: int) -> Array:
@@ -370,4 +383,4 @@ class PreparedTokens:
 
     def _shard(self, number: int) -> FileArray:
         path = f"{self._folder}/{self.manifest.shard_name(number)}"
-        return FileArray(self._open, path, self.manifest.dtype, self.manifest.shard_tokens)
+        return FileArray(self._reader, path, self.manifest.dtype, self.manifest.shard_tokens)

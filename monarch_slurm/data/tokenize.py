@@ -7,16 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from monarch_slurm.data import readers
 from monarch_slurm.data.chat import ChatEncoder
-from monarch_slurm.data.readers import (
-    Chunk,
-    Oversized,
-    Passage,
-    RawBytes,
-    Records,
-    describe_missing_field,
-    safe_cut,
-)
+from monarch_slurm.data.readers import Chunk, Passage, RawBytes, Records
 from monarch_slurm.data.token_files import Array
 from monarch_slurm.data.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -60,7 +53,7 @@ class ChunkTokenizer:
         empty, problems = 0, []
         for number, item in enumerate(records.items, records.first):
             if records.unit != "row" and isinstance(item, str):
-                item = item.lstrip("\ufeff").strip()  # joined files have marks within
+                item = item.lstrip("\ufeff").strip()  # `cat` leaves byte order marks mid-file.
                 if not item:
                     continue
             try:
@@ -75,7 +68,7 @@ class ChunkTokenizer:
         return TokenizedChunk(tokens, (lengths.cumsum() - lengths)[lengths > 0], empty, problems)
 
     def _parsed(self, item: Any, unit: str) -> Any:
-        if isinstance(item, Oversized):
+        if isinstance(item, readers.Oversized):
             raise ValueError(f"the record is longer than {item.limit:,} characters. Split it.")
         if unit == "row":
             return item if self._chat else {self._field or "text": item}
@@ -96,17 +89,17 @@ class ChunkTokenizer:
         field = self._field or "text"
         if field not in record:
             is_chat = not {"messages", "conversations", "instruction", "prompt"}.isdisjoint(record)
-            hint = " For conversations, choose the format chat." * is_chat
-            raise ValueError(describe_missing_field(field, record) + hint)
+            hint = " For conversations, choose the format chat." if is_chat else ""
+            raise ValueError(readers.describe_missing_field(field, record) + hint)
         text = record[field]
-        if isinstance(text, float) and math.isnan(text):  # how pandas writes a missing value
+        if isinstance(text, float) and math.isnan(text):  # pandas writes missing text as NaN.
             return []
         if not isinstance(text, str | None):
             raise ValueError(f"`{field}` is of type {type(text).__name__}, and must be text")
         return [self._document(text)] if text else []
 
     def _document(self, text: str) -> Array:
-        content = text.encode()  # half of a surrogate pair raises here, and not in the tokenizer
+        content = text.encode()  # Invalid text must raise here, and not inside the tokenizer.
         if isinstance(self._tokenizer, ByteTokenizer):
             return np.frombuffer(content + b"\n", self.dtype)
         return self._passage(Passage(text, opens=True, closes=True))
@@ -133,7 +126,7 @@ def _end_of_piece(text: str, start: int) -> int:
     """Returns where the next piece ends. It grows until a cut changes no token, or to a limit."""
     length = _PIECE_CHARACTERS
     while start + length < len(text):
-        end = safe_cut(text, start, start + length)
+        end = readers.safe_cut(text, start, start + length)
         if end < start + length or length >= _LONGEST_PIECE:
             return end
         length *= 2

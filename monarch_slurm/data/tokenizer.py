@@ -70,9 +70,9 @@ class HubTokenizer:
         self.eos_id, self.bos_id = self._id_of("eos_token"), self._id_of("bos_token")
         probe = self.engine.encode("a")
         self.opening: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
-        """What the tokenizer puts before a text: BOS, or nothing."""
+        """The ids that the tokenizer puts before a text: BOS, or nothing."""
         self.chat_templates = _chat_templates(files)
-        """By name. transformers uses `tool_use` for conversations with tools, else `default`."""
+        """The templates by name: `tool_use` for conversations with tools, and else `default`."""
 
     def encode(self, text: str) -> list[int]:
         return [*self.opening, *self.engine.encode(text, add_special_tokens=False).ids]
@@ -209,10 +209,10 @@ def _find(key: str, source: str) -> Tokenizer:
     try:
         tokenizer = read_tokenizer(folder) if (folder / _MODEL).exists() else _convert(folder)
         if _lacks_eos(tokenizer) and (folder / "config.json").exists():
-            tokenizer = _convert(folder)  # older ones leave EOS to their class in transformers
+            tokenizer = _convert(folder)  # Older ones leave EOS to their class in transformers.
     except InputError:
         raise
-    except Exception as error:  # the tokenizers library raises nothing narrower
+    except Exception as error:  # The tokenizers library raises nothing narrower.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"{key}: the tokenizer of {source} cannot be loaded: {reason}. "

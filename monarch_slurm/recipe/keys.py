@@ -20,9 +20,9 @@ class Key:
     def kind(self) -> Any:
         """The type of the value: str, int, float, bool, list or dict."""
         origin = get_origin(self.field.type)
-        return (
-            origin if origin in (list, dict) else (*get_args(self.field.type), self.field.type)[0]
-        )
+        if origin in (list, dict):
+            return origin
+        return get_args(self.field.type)[0] if origin else self.field.type
 
     @property
     def optional(self) -> bool:

@@ -25,7 +25,7 @@ from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.keys import KEYS, key_at, recipe_from_dict, unset_keys
 from monarch_slurm.recipe.parse import Setting, read_file, read_override
 from monarch_slurm.recipe.schema import Phase, Recipe
-from monarch_slurm.recipe.validate import RecipeValueError, check_recipe
+from monarch_slurm.recipe.validate import RecipeValueError, absolute_path, check_recipe
 
 # References that refer to each other multiply, so that a few lines could take hours to resolve.
 MAX_REFERENCES = 20
@@ -34,6 +34,7 @@ MAX_TABLE_ENTRIES = 2000
 SITE_VARIABLE = "MONARCH_SLURM_SITE"
 
 _DIR = ("run", "dir")
+_DEFAULT_PLACE = "the default"
 _SHELL_KEYS = ("slurm.setup", "slurm.node_setup", "run.hook")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(?!oc\.env:|python_stdlib:)")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
@@ -56,42 +57,36 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
     changes = [setting for override in overrides for setting in read_override(override)]
     settings += changes
     latest = _latest(settings)
-    if latest.get(_DIR) is None or not latest[_DIR].value:  # so that ${run.dir} has a value
-        latest[_DIR] = Setting(_DIR, "runs/${run.name}", "the default")
+    if latest.get(_DIR) is None or not latest[_DIR].value:  # ${run.dir} must have a value.
+        latest[_DIR] = Setting(_DIR, "runs/${run.name}", _DEFAULT_PLACE)
     recipe = replace(_resolve(list(latest.values())), unset_keys=_without(unset, changes))
-    phases = {
-        step: replace(phase, mixture=_mixture(phase.mixture))
-        for step, phase in sorted(recipe.phases.items())
-    }
-    recipe = replace(recipe, phases={step: p for step, p in phases.items() if _acts(p)})
+    phases = {}
+    for step, phase in sorted(recipe.phases.items()):
+        mixture = _mixture(phase.mixture)
+        if phase.global_batch is not None or mixture or phase.skip_samples:
+            phases[step] = replace(phase, mixture=mixture)
+    recipe = replace(recipe, phases=phases)
     try:
         check_recipe(recipe)
     except RecipeValueError as error:
         raise _placed(error, settings) from None
     run, data = recipe.run, recipe.data
-    directory = _absolute(run.dir or os.path.join("runs", run.name))
-    return replace(
-        recipe,
-        run=replace(
-            run,
-            dir=directory,
-            task=_entry(run.task),
-            script=_entry(run.script),
-            program=_entry(run.program),
-            start_from=run.start_from and _absolute(run.start_from),
-            after=[*map(_absolute, run.after)],
-        ),
-        data=replace(data, files=[*map(_absolute, data.files)], mixture=_mixture(data.mixture)),
+    run = replace(
+        run,
+        dir=absolute_path(run.dir or os.path.join("runs", run.name)),
+        task=_entry(run.task),
+        script=_entry(run.script),
+        program=_entry(run.program),
+        start_from=run.start_from and absolute_path(run.start_from),
+        after=[*map(absolute_path, run.after)],
     )
+    data = replace(data, files=[*map(absolute_path, data.files)], mixture=_mixture(data.mixture))
+    return replace(recipe, run=run, data=data)
 
 
 def _without(keys: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:
     names = {setting.name for setting in settings}
     return {name: value for name, value in keys.items() if name not in names}
-
-
-def _acts(phase: Phase) -> bool:
-    return phase.global_batch is not None or bool(phase.mixture or phase.skip_samples)
 
 
 def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
@@ -122,7 +117,7 @@ def _placed(error: RecipeValueError, settings: list[Setting]) -> InputError:
 
 def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:
     """Makes the paths absolute, so that an override matches a stored source, and drops nulls."""
-    absolute = {_absolute(name): weight for name, weight in weights.items()}
+    absolute = {absolute_path(name): weight for name, weight in weights.items()}
     return {name: weight for name, weight in absolute.items() if weight is not None}
 
 
@@ -138,11 +133,7 @@ def _site_settings() -> list[Setting]:
 def _entry(text: str | None) -> str | None:
     if not text or not (entry := EntryPoint.parse(text)).is_file:
         return text or None
-    return str(replace(entry, source=_absolute(entry.source)))
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    return str(replace(entry, source=absolute_path(entry.source)))
 
 
 def _settings_of(recipe: Recipe) -> Iterator[Setting]:
@@ -155,7 +146,7 @@ def _settings_of(recipe: Recipe) -> Iterator[Setting]:
             for name, entry in value.items():
                 yield Setting((*path, name), _escape(entry), "the Recipe object")
         else:
-            is_shell = key.name in _SHELL_KEYS  # escaped later, wherever it comes from
+            is_shell = key.name in _SHELL_KEYS  # `_resolve` escapes those, whatever their origin.
             yield Setting(path, value if is_shell else _escape(value), "the Recipe object")
 
 
@@ -209,7 +200,8 @@ def _resolve(settings: list[Setting]) -> Recipe:
             value = _escape(value)
         else:
             _check_resolvable(setting)
-        references += len(_REFERENCE.findall(str(value))) * (setting.place != "the default")
+        if setting.place != _DEFAULT_PLACE:
+            references += len(_REFERENCE.findall(str(value)))
         if references > MAX_REFERENCES:
             raise InputError(
                 f"{setting.place}: a recipe may hold at most {MAX_REFERENCES} references to keys."
@@ -217,7 +209,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
         for depth, name in reversed(list(enumerate(setting.path))):
             value = {int(name) if (setting.path[0], depth) == ("phases", 1) else name: value}
         try:
-            config = OmegaConf.unsafe_merge(config, value)  # a copy for each would be slow
+            config = OmegaConf.unsafe_merge(config, value)  # A copy for each would be slow.
         except OmegaConfBaseException as error:
             raise _refusal(setting, error) from None
     try:
@@ -231,7 +223,7 @@ def _resolve(settings: list[Setting]) -> Recipe:
 
 def _check_resolvable(setting: Setting) -> None:
     for text in map(str, setting.value if isinstance(setting.value, list) else [setting.value]):
-        if text == "???":  # OmegaConf would quietly keep the default
+        if text == "???":  # OmegaConf would quietly keep the default.
             raise InputError(f"{setting.place}: {setting.name} is ???. Give it a value.")
         if re.search(r"(?<!\\)\$\{", text) and text.count("{") + text.count("[") > MAX_BRACKETS:
             raise InputError(

@@ -22,92 +22,9 @@ from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, SECTIONS, Key, describe_
 MAX_BYTES = 1024 * 1024
 MAX_NESTING = 8
 MAX_VALUES = 50_000
-
-
-def compose(content: bytes | str, name: str, *, numbered: bool) -> yaml.Node | None:
-    """Parses one YAML document. Errors start with `name`, and with the line if `numbered`."""
-    try:
-        return _LimitedLoader(content).get_single_node()
-    except _RefusedYamlError as error:
-        line, problem = error.args
-    except yaml.MarkedYAMLError as error:
-        line, problem = _explain_syntax_error(error)
-    except yaml.reader.ReaderError as error:
-        assert isinstance(content, bytes)
-        line = content.count(b"\n", 0, error.position)
-        problem = "this is not UTF-8 text. Save it as UTF-8."
-    raise InputError(f"{name}:{line + 1}: {problem}" if numbered else f"{name}: {problem}")
-
-
-def _explain_syntax_error(error: yaml.MarkedYAMLError) -> tuple[int, str]:
-    mark = error.problem_mark
-    assert mark and mark.buffer
-    nearby = "".join(mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
-    fix = "Check the indentation, and quote values that hold any of `: # * { [`."
-    if mark.buffer[mark.pointer] == "\t":
-        fix = "Use spaces, not tabs."
-    what = ", ".join(filter(None, (error.context, error.problem)))
-    return mark.line, f"not valid YAML: {what}. {invisible(nearby) or fix}"
-
-
-def invisible(text: str) -> str | None:
-    """Returns advice if the text has an unusual space, as text pasted from a web page may."""
-    found = re.search("[\u00a0\u2000-\u200d\u202f\u3000]", text)
-    return found and f"Replace the {unicodedata.name(found[0]).lower()} with a plain space."
-
-
-class _RefusedYamlError(Exception):
-    """Carries the line, counted from 0, and the problem."""
-
-
-class _LimitedLoader(yaml.SafeLoader):
-    """PyYAML's loader, with the limits on a recipe's size and a line number for every error."""
-
-    def __init__(self, content: bytes | str) -> None:
-        self._depth = self._values = self._characters = 0
-        self._sizes: dict[yaml.Node | None, tuple[int, int]] = {}
-        super().__init__(content)
-
-    def check_printable(self, data: str) -> None:
-        if found := self.NON_PRINTABLE.search(data):
-            problem = f"U+{ord(found[0]):04X} cannot be in a recipe. Save it as UTF-8 plain text."
-            raise _RefusedYamlError(data.count("\n", 0, found.start()), problem)
-
-    def fetch_double(self) -> None:
-        try:
-            super().fetch_double()  # type: ignore[no-untyped-call]
-        except (ValueError, OverflowError):  # PyYAML lets an escape beyond Unicode through.
-            raise yaml.MarkedYAMLError(None, None, "a bad escape", self.get_mark()) from None
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        line, values, characters = event.start_mark.line, self._values, self._characters
-        if isinstance(event, yaml.CollectionStartEvent) and self._depth >= MAX_NESTING:
-            problem = f"this is nested deeper than {MAX_NESTING} levels, the limit."
-            raise _RefusedYamlError(line, problem)
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if isinstance(event, yaml.AliasEvent):
-            # An alias counts as all that it stands for, since a few lines of aliases can stand for
-            # gigabytes. One that lies inside its own anchor has no size yet, and is endless.
-            more_values, more_characters = self._sizes.get(node, (MAX_VALUES, 0))
-        else:
-            more_values, more_characters = 1, len(getattr(event, "value", ""))
-        self._values += more_values
-        self._characters += more_characters
-        self._sizes[node] = self._values - values, self._characters - characters
-        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
-            raise _RefusedYamlError(
-                line,
-                f"with its aliases written out, a recipe may hold at most {MAX_VALUES:,} values "
-                "and 1 MiB. Name many files by a glob.",
-            )
-        return node
-
-
 MAX_FILES = 32
 
+_TABLES = [key for key in KEYS.values() if key.kind is dict]
 _NULL = "tag:yaml.org,2002:null"
 _BOOL = "tag:yaml.org,2002:bool"
 
@@ -141,7 +58,7 @@ def read_override(text: str) -> list[Setting]:
     is_container = is_section or (key is not None and key.kind in (list, dict))
     is_quoted = re.fullmatch(r"""\"[^"]*\"|'[^']*'""", value)
     if is_quoted or (is_container and value.startswith(("[", "{"))):
-        node = compose(value, place, numbered=False)
+        node = _compose(value, place, numbered=False)
         assert node is not None
     else:
         is_null = value == "null" or (not value and (key is not None or name in SECTIONS))
@@ -151,16 +68,16 @@ def read_override(text: str) -> list[Setting]:
 
 
 def _read_file(
-    path: Path, heirs: tuple[Path, ...], seen: list[Path], *, may_be_empty: bool = False
+    path: Path, includers: tuple[Path, ...], seen: list[Path], *, may_be_empty: bool = False
 ) -> Iterator[Setting]:
-    if (real := Path(os.path.realpath(path))) in heirs:
+    if (real := Path(os.path.realpath(path))) in includers:
         raise InputError(f"{path} inherits from itself. Remove the `base:` that leads back to it.")
     seen.append(path)
     if len(seen) > MAX_FILES:
         raise InputError(
             f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit."
         )
-    root = compose(_content(path, heirs), str(path), numbered=True)
+    root = _compose(_content(path, includers), str(path), numbered=True)
     if root is None and may_be_empty:
         return
     if not isinstance(root, yaml.MappingNode):
@@ -172,11 +89,11 @@ def _read_file(
     entries = source.entries("the recipe", root)
     if "base" in entries:
         for base in source.texts("base", entries.pop("base")):
-            yield from _read_file(path.parent / os.path.expanduser(base), (*heirs, real), seen)
+            yield from _read_file(path.parent / os.path.expanduser(base), (*includers, real), seen)
     places: dict[tuple[str, ...], str] = {}
     for name, node in entries.items():
         for setting in source.settings(name, node):
-            if setting.path in places:  # in two spellings, such as `train.steps` and `train:`
+            if setting.path in places:  # It may be spelled `train.steps` and also under `train:`.
                 raise InputError(
                     f"{setting.place}: {setting.name} appears twice, also at "
                     f"{places[setting.path]}. Keep one."
@@ -185,16 +102,14 @@ def _read_file(
             yield setting
 
 
-def _content(path: Path, heirs: tuple[Path, ...]) -> bytes:
+def _content(path: Path, includers: tuple[Path, ...]) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        fix = (
-            f"It is a base of {heirs[-1]}, and is looked for beside that file."
-            if heirs
-            else "Check the path; `monarch-slurm init` writes starter recipes."
-        )
+        fix = "Check the path; `monarch-slurm init` writes starter recipes."
+        if includers:
+            fix = f"It is a base of {includers[-1]}, and is looked for beside that file."
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}. {fix}") from None
     if len(content) > MAX_BYTES:
         raise InputError(
@@ -218,9 +133,7 @@ class _Source:
 
     def settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
         key = KEYS.get(name)
-        table = next(
-            (k for k in KEYS.values() if k.kind is dict and name.startswith(f"{k.name}.")), None
-        )
+        table = next((table for table in _TABLES if name.startswith(f"{table.name}.")), None)
         if name.partition(".")[0] == "phases":
             yield from self.phase_settings(name, node)
         elif name in SECTIONS or (key and key.kind is dict):
@@ -266,16 +179,14 @@ class _Source:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
-            hint = " A space must follow each colon." * (
-                isinstance(node.value, str) and ":" in node.value
-            )
-            raise self.refuse(
-                node, f"{name} holds keys of its own, as in `{name}: {{key: value}}`.{hint}"
-            )
+            problem = f"{name} holds keys of its own, as in `{name}: {{key: value}}`."
+            if isinstance(node.value, str) and ":" in node.value:
+                problem += f" {_odd_space_advice(node.value) or 'A space must follow each colon.'}"
+            raise self.refuse(node, problem)
         entries: dict[str, yaml.Node] = {}
         for key, value in node.value:
             child = self.text(f"a key of {name}", key)
-            if fix := invisible(child):
+            if fix := _odd_space_advice(child):
                 raise self.refuse(key, fix)
             if child == "<<":
                 raise self.refuse(key, "YAML's `<<` is not supported. Share keys through `base:`.")
@@ -292,16 +203,14 @@ class _Source:
             except ValueError as error:
                 raise self.refuse(node, f"run.args: {error}. Or write it as a list.") from None
         if key.name == "run.args" and isinstance(node, yaml.SequenceNode):
-            return [self.text("an item of run.args", item) for item in node.value]  # `null` too
+            return [self.text("an item of run.args", item) for item in node.value]
         if key.kind is list:
             return self.texts(key.name, node)
         text = self.text(key.name, node)
+        # An empty value, as an unset shell variable leaves, must not turn off a safeguard.
         is_safeguard = key.optional and not key.auto and key.field.default is not None
-        if (
-            not text
-            and node.tag == _NULL
-            and (is_safeguard or (key.name == "run.dir" and not self.numbered))
-        ):
+        is_dir_override = key.name == "run.dir" and not self.numbered
+        if not text and node.tag == _NULL and (is_safeguard or is_dir_override):
             raise self.refuse(node, f"{key.name} is empty. Give it a value, or write null.")
         is_scientific = re.fullmatch(r"[0-9]{1,20}(\.[0-9]{0,20})?[eE]\+?[0-9]{1,2}", text)
         if key.kind is int and is_scientific and Decimal(text) == int(Decimal(text)):
@@ -333,6 +242,90 @@ class _Source:
             raise self.refuse(
                 node, f"{name} takes a single value. If this is text with `: ` or `[`, quote it."
             )
-        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", node.value):  # no path or argument can
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", node.value):  # No path can hold these.
             raise self.refuse(node, f"{name} holds a NUL or half of a character. Remove it.")
         return str(node.value)
+
+
+def _compose(content: bytes | str, name: str, *, numbered: bool) -> yaml.Node | None:
+    """Parses one YAML document. Errors start with `name`, and with the line if `numbered`."""
+    try:
+        return _LimitedLoader(content).get_single_node()
+    except _RefusedYamlError as error:
+        line, problem = error.args
+    except yaml.MarkedYAMLError as error:
+        line, problem = _explain_syntax_error(error)
+    except yaml.reader.ReaderError as error:
+        assert isinstance(content, bytes)
+        line = content.count(b"\n", 0, error.position)
+        problem = "this is not UTF-8 text. Save it as UTF-8."
+    raise InputError(f"{name}:{line + 1}: {problem}" if numbered else f"{name}: {problem}")
+
+
+def _explain_syntax_error(error: yaml.MarkedYAMLError) -> tuple[int, str]:
+    mark = error.problem_mark
+    assert mark and mark.buffer
+    nearby = "".join(mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
+    fix = "Check the indentation, and quote values that hold any of `: # * { [`."
+    if mark.buffer[mark.pointer] == "\t":
+        fix = "Use spaces, not tabs."
+    what = ", ".join(filter(None, (error.context, error.problem)))
+    return mark.line, f"not valid YAML: {what}. {_odd_space_advice(nearby) or fix}"
+
+
+def _odd_space_advice(text: str) -> str | None:
+    """Returns advice if the text has an unusual space, as text pasted from a web page may."""
+    found = re.search("[\u00a0\u2000-\u200d\u202f\u3000]", text)
+    return found and f"Replace the {unicodedata.name(found[0]).lower()} with a plain space."
+
+
+class _RefusedYamlError(Exception):
+    """Carries the line, counted from 0, and the problem."""
+
+
+class _LimitedLoader(yaml.SafeLoader):
+    """PyYAML's loader, with the limits on a recipe's size and a line number for every error."""
+
+    def __init__(self, content: bytes | str) -> None:
+        self._depth = self._values = self._characters = 0
+        self._sizes: dict[yaml.Node | None, tuple[int, int]] = {}
+        super().__init__(content)
+
+    def check_printable(self, data: str) -> None:
+        if found := self.NON_PRINTABLE.search(data):
+            problem = f"U+{ord(found[0]):04X} cannot be in a recipe. Save it as UTF-8 plain text."
+            raise _RefusedYamlError(data.count("\n", 0, found.start()), problem)
+
+    def fetch_double(self) -> None:
+        try:
+            super().fetch_double()
+        except (ValueError, OverflowError):  # PyYAML lets an escape beyond Unicode through.
+            raise _RefusedYamlError(
+                self.line, "not valid YAML: a bad escape. Use single quotes."
+            ) from None
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        line, values, characters = event.start_mark.line, self._values, self._characters
+        if isinstance(event, yaml.CollectionStartEvent) and self._depth >= MAX_NESTING:
+            problem = f"this is nested deeper than {MAX_NESTING} levels, the limit."
+            raise _RefusedYamlError(line, problem)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            # An alias counts as all that it stands for, since a few lines of aliases can stand for
+            # gigabytes. One that lies inside its own anchor has no size yet, and is endless.
+            more_values, more_characters = self._sizes.get(node, (MAX_VALUES, 0))
+        else:
+            more_values, more_characters = 1, len(getattr(event, "value", ""))
+        self._values += more_values
+        self._characters += more_characters
+        self._sizes[node] = self._values - values, self._characters - characters
+        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            raise _RefusedYamlError(
+                line,
+                f"with its aliases written out, a recipe may hold at most {MAX_VALUES:,} values "
+                "and 1 MiB. Name many files by a glob.",
+            )
+        return node

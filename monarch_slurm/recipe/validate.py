@@ -35,6 +35,11 @@ class RecipeValueError(InputError):
         self.keys = keys
 
 
+def absolute_path(path: str) -> str:
+    """Expands `~` and makes the path absolute, without following symbolic links."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _invalid(key: str, problem: str, *related_keys: str) -> RecipeValueError:
     return RecipeValueError(f"{key} {problem}", key, *related_keys)
 
@@ -143,8 +148,7 @@ def _check_phases(recipe: Recipe) -> None:
 
 
 def _check_folders(recipe: Recipe) -> None:
-    own = os.path.abspath(os.path.expanduser(recipe.run.dir or ""))
-    if own in (os.path.abspath(os.path.expanduser(other)) for other in recipe.run.after):
+    if absolute_path(recipe.run.dir or "") in map(absolute_path, recipe.run.after):
         raise _invalid("run.after", "names the run's own directory, so it would never start.")
     if not recipe.cluster.sysfs:
         raise _invalid("cluster.sysfs", "is empty. Leave it out, or name a folder such as /sys.")

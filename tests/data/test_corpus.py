@@ -154,11 +154,11 @@ def test_bytes_need_neither_torch_nor_the_hf_extra(tmp_path):
 import pathlib, sys
 absent = "torch tokenizers transformers huggingface_hub jinja2 pyarrow zstandard"
 sys.modules.update(dict.fromkeys(absent.split()))
-from monarch_slurm.data import corpus, samples, tokenizer
+from monarch_slurm.data import corpus_builder, dataset, tokenizer
 from monarch_slurm.recipe.schema import DataSection, Recipe
 recipe, home = Recipe(data=DataSection(files=sys.argv[2:])), pathlib.Path(sys.argv[1])
-found = corpus.find_corpus(recipe, home, None)
-samples.Samples(recipe, found, home).training([0])
+found = corpus_builder.build_corpus(recipe, home, None)
+dataset.TokenDataset(recipe, found, home).training([0])
 tokenizer.load_tokenizer(found, home).save(home)
 """
     files = [write(tmp_path / "a.txt", " ".join(texts(40))), write(tmp_path / "a.jsonl", RECORDS)]

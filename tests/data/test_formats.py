@@ -81,7 +81,7 @@ def test_compression_hides_nothing(tmp_path, content, message):
     ],
 )
 def test_prose_that_resembles_records_stays_prose(tmp_path, text):
-    assert format_of(write(tmp_path / "a.txt", text)).container is Container.TEXT
+    assert format_of(write(tmp_path / "a.txt", text)) is Container.TEXT
 
 
 def test_an_array_behind_a_comment_is_no_prose(tmp_path):
@@ -91,7 +91,7 @@ def test_an_array_behind_a_comment_is_no_prose(tmp_path):
 
 
 def test_markup_under_its_own_name_is_text(tmp_path):
-    assert format_of(write(tmp_path / "a.html", PAGE)).container is Container.TEXT
+    assert format_of(write(tmp_path / "a.html", PAGE)) is Container.TEXT
 
 
 def test_a_launch_reads_records_as_records_under_any_name(tmp_path):

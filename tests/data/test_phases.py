@@ -142,7 +142,7 @@ def test_no_turn_of_a_source_is_repeated_or_lost(spans):
     )
     turns = defaultdict(list)
     for start, (length, shares) in zip(starts, spans, strict=True):
-        for source, turn in map(dealer.deal, range(start, start + length)):
+        for source, turn in map(dealer.locate, range(start, start + length)):
             assert shares[source]
             turns[source].append(turn)
     assert all(taken == list(range(len(taken))) for taken in turns.values())

@@ -12,8 +12,7 @@ import pytest
 import zstandard
 
 from monarch_slurm.cli import main
-from monarch_slurm.data import prepare as preparing
-from monarch_slurm.data import readers
+from monarch_slurm.data import prepare, readers
 from monarch_slurm.data.prepare import prepare_folder
 from monarch_slurm.data.token_files import PreparedManifest
 from monarch_slurm.data.tokenizer import find_tokenizer
@@ -50,7 +49,7 @@ def expected_tokens(tokenizer, documents):
     return [[*bare.encode(text).ids, bare.token_to_id("</s>")] for text in documents]
 
 
-def prepare(tmp_path, name, content, tokenizer, out="out", workers=1, **options):
+def prepared(tmp_path, name, content, tokenizer, out="out", workers=1, **options):
     path = write(tmp_path / name, content)
     prepare_folder([path], str(tmp_path / out), tokenizer, workers=workers, **options)
     return tmp_path / out
@@ -84,7 +83,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_the_records_gives_the_tokenizers_own_tokens(tmp_path, tokenizer, name):
-    out = prepare(tmp_path, name, FORMS[name](), tokenizer)
+    out = prepared(tmp_path, name, FORMS[name](), tokenizer)
     documents = expected_tokens(tokenizer, TEXTS)
     assert stored_tokens(out) == [token for document in documents for token in document]
     starts = np.cumsum([0, *map(len, documents)])[:-1]
@@ -96,26 +95,26 @@ def test_every_form_of_the_records_gives_the_tokenizers_own_tokens(tmp_path, tok
 @pytest.mark.parametrize("text", [" ".join(TEXTS), "日本,42\n" * 500], ids=["words", "lines"])
 def test_cutting_a_long_text_changes_no_token(tmp_path, text, spaces_first):
     tokenizer = save_tokenizer(tmp_path / "tokenizer", spaces_first=spaces_first)
-    out = prepare(tmp_path, "a.txt", "\ufeff" + text.replace("\n", "\r\n"), tokenizer)
+    out = prepared(tmp_path, "a.txt", "\ufeff" + text.replace("\n", "\r\n"), tokenizer)
     assert [stored_tokens(out)] == expected_tokens(tokenizer, [text])
 
 
 def test_a_record_with_long_stretches_between_words_keeps_its_tokens(tmp_path, tokenizer):
     text = " ".join(["日本" * 400, "king", "queen", "naïve" * 300])
-    out = prepare(tmp_path, "a.jsonl", json_lines([text]), tokenizer)
+    out = prepared(tmp_path, "a.jsonl", json_lines([text]), tokenizer)
     assert [stored_tokens(out)] == expected_tokens(tokenizer, [text])
 
 
 @pytest.mark.parametrize("length", [999, 1000, 1001, 2000, 2001])
 def test_a_text_with_nowhere_to_cut_loses_nothing(tmp_path, tokenizer, length):
-    out = prepare(tmp_path, "a.txt", "日" * length, tokenizer)
+    out = prepared(tmp_path, "a.txt", "日" * length, tokenizer)
     assert find_tokenizer("", tokenizer).decode(stored_tokens(out)) == f"<s>{'日' * length}</s>"
 
 
 def test_bytes_are_kept_as_they_are(tmp_path):
     content = b"\xef\xbb\xbf" + bytes(range(256)) * 9 + b"\r\n"
-    assert bytes(stored_tokens(prepare(tmp_path, "a", gzip.compress(content), "bytes"))) == content
-    records = prepare(tmp_path, "a.jsonl", json_lines(["é", "b"], "x"), "bytes", "b", field="x")
+    assert bytes(stored_tokens(prepared(tmp_path, "a", gzip.compress(content), "bytes"))) == content
+    records = prepared(tmp_path, "a.jsonl", json_lines(["é", "b"], "x"), "bytes", "b", field="x")
     assert bytes(stored_tokens(records)) == "é\nb\n".encode()
 
 
@@ -138,6 +137,7 @@ BAD = {
     "surrogate": ("a.jsonl", lambda: b'{"text": "\\ud800"}', "line 1: it is not valid UTF-8"),
     "long": ("a.jsonl", lambda: CLEAN + json_lines(["x" * 5000]), "line 61: the record is longer"),
     "latin text": ("a.txt", lambda: b"some text\n" * 500 + b"\xe9", "a.txt, line 501: byte 0xe9"),
+    "16-bit tokens": ("a.dat", lambda: b"a\0b\0" * 9, "a.dat, line 1: byte 0x00 is not UTF-8"),
     "row": ("a.parquet", lambda: parquet([7]), "a.parquet, row 1: `text` is of type int"),
     "cut table": ("a.parquet", lambda: parquet(TEXTS)[:-9], "a.parquet is damaged or truncated"),
     "zip": ("a.zip", lambda: b"PK\x03\x04", "zip format"),
@@ -178,7 +178,7 @@ def test_empty_and_null_records_are_skipped_and_counted(tmp_path, capsys, name):
 
 def test_skip_bad_goes_on_from_a_refusal_and_counts_what_it_skips(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(readers.LONGEST_RECORD, "text", 4000)
-    monkeypatch.setattr(preparing, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(prepare, "COMMIT_SECONDS", 0)
     bad = [b'{"text": "x', b"7", b'{"body": "x"}', b'{"text": "\xe9"}', json_lines(["x" * 9000])]
     path = write(tmp_path / "a.jsonl", CLEAN + b"\n".join(bad) + json_lines(["", "end"]) + b"?")
     command = ["data", "prepare", path, f"--out={tmp_path}/out", "--tokenizer=bytes", "--workers=1"]
@@ -192,7 +192,7 @@ def test_skip_bad_goes_on_from_a_refusal_and_counts_what_it_skips(tmp_path, caps
 
 
 def test_skip_bad_skips_a_first_line_that_opens_like_an_array(tmp_path):
-    out = prepare(tmp_path, "a.jsonl", b"[INFO] dumping\n" + CLEAN, "bytes", skip_bad=True)
+    out = prepared(tmp_path, "a.jsonl", b"[INFO] dumping\n" + CLEAN, "bytes", skip_bad=True)
     assert bytes(stored_tokens(out)).decode() == "\n".join([*TEXTS, ""])
 
 
@@ -210,7 +210,8 @@ def test_conversations_give_the_same_tokens_in_every_container(tmp_path, tokeniz
         ),
     }
     outs = [
-        prepare(tmp_path, *form, tokenizer, f"{form[0]}.out", kind="chat") for form in forms.items()
+        prepared(tmp_path, *form, tokenizer, f"{form[0]}.out", kind="chat")
+        for form in forms.items()
     ]
     assert all(stored_tokens(out) == stored_tokens(outs[0]) for out in outs)
     assert {(m.documents, m.empty_records) for m in map(PreparedManifest.read, outs)} == {(30, 1)}
@@ -219,7 +220,7 @@ def test_conversations_give_the_same_tokens_in_every_container(tmp_path, tokeniz
 @pytest.fixture
 def stopped(tmp_path, tokenizer, monkeypatch):
     """Stopped by a bad record at the end of the second file."""
-    monkeypatch.setattr(preparing, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(prepare, "COMMIT_SECONDS", 0)
     first = CLEAN + json_lines(["end"])
     paths = [write(tmp_path / "a.jsonl", first), write(tmp_path / "b.jsonl", CLEAN + b"?")]
     with pytest.raises(InputError, match="line 61"):
@@ -256,38 +257,38 @@ def test_a_resume_refuses_whatever_would_change_the_written_tokens(tmp_path, tok
 
 
 def test_a_finished_or_foreign_folder_is_left_alone(tmp_path, tokenizer):
-    out = prepare(tmp_path, "a.jsonl", CLEAN, tokenizer)
+    out = prepared(tmp_path, "a.jsonl", CLEAN, tokenizer)
     before = stored_files(out)
-    prepare(tmp_path, "a.jsonl", CLEAN, tokenizer)
+    prepared(tmp_path, "a.jsonl", CLEAN, tokenizer)
     write(tmp_path / "b.jsonl", CLEAN)
     with pytest.raises(InputError, match="is finished, from fewer files"):
         prepare_folder([f"{tmp_path}/*.jsonl"], str(out), tokenizer)
     assert stored_files(out) == before
     with pytest.raises(InputError, match="holds other files"):
-        prepare(tmp_path, "a.jsonl", CLEAN, tokenizer, out="out/tokenizer")
+        prepared(tmp_path, "a.jsonl", CLEAN, tokenizer, out="out/tokenizer")
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    out = prepare(tmp_path, "a.jsonl", CLEAN, "bytes")
+    out = prepared(tmp_path, "a.jsonl", CLEAN, "bytes")
     write(out / "prepared.json", '{"format": 99}')
     with pytest.raises(NewerFormatError):
         samples_of(tmp_path, out)
     with pytest.raises(NewerFormatError):
-        prepare(tmp_path, "a.jsonl", CLEAN, "bytes")
+        prepared(tmp_path, "a.jsonl", CLEAN, "bytes")
 
 
 HALTING = """
 import signal, sys
-from monarch_slurm.data import chunks, preparing, shards
-chunks.CHUNK_CHARACTERS, preparing.SHARD_TOKENS, preparing.COMMIT_SECONDS = 1000, 700, 0
-commit = shards.ShardWriter.commit
+from monarch_slurm.data import prepare, readers
+readers.CHUNK_CHARACTERS, prepare.SHARD_TOKENS, prepare.COMMIT_SECONDS = 1000, 700, 0
+commit = prepare.ShardWriter.commit
 def halting(writer):
     if writer.manifest.tokens > 2100:  # with tokens on disk that the manifest does not cover
         print("halted", flush=True)
         signal.pause()
     commit(writer)
-shards.ShardWriter.commit = halting
-preparing.prepare_folder(sys.argv[1:2], *sys.argv[2:], workers=3)
+prepare.ShardWriter.commit = halting
+prepare.prepare_folder(sys.argv[1:2], *sys.argv[2:], workers=3)
 """
 
 
@@ -301,14 +302,14 @@ def test_after_kill_9_the_same_command_gives_the_same_bytes(tmp_path, tokenizer,
             assert process.stdout.readline() == b"halted\n"
             workers = psutil.Process(process.pid).children()
             with pytest.raises(InputError, match="Another `data prepare` is writing"):
-                prepare(tmp_path, name, content, tokenizer)
+                prepared(tmp_path, name, content, tokenizer)
         finally:
             process.kill()
     assert len(workers) == 3
     wait_until(lambda: not any(map(is_alive, workers)), timeout=20)
     assert 0 < json.loads((out / "prepared.json").read_text())["tokens"] < len(stored_tokens(out))
-    prepare(tmp_path, name, content, tokenizer, workers=2)
-    assert stored_files(out) == stored_files(prepare(tmp_path, name, content, tokenizer, "whole"))
+    prepared(tmp_path, name, content, tokenizer, workers=2)
+    assert stored_files(out) == stored_files(prepared(tmp_path, name, content, tokenizer, "whole"))
 
 
 def is_alive(process):
