@@ -7,6 +7,7 @@ home. The times only save that reading: whatever a worker reads is always checke
 
 import contextlib
 import hashlib
+import operator
 import os
 import struct
 import sys
@@ -160,13 +161,10 @@ def _read(path: str, before: os.stat_result, stop: threading.Event, offset: int)
                 crc = zlib.crc32(block, crc)
             size += len(block)
         after = os.fstat(file.fileno())
-    if size != wanted or _version(after) != _version(before):
+    version = operator.attrgetter("st_ino", "st_size", "st_mtime_ns")
+    if size != wanted or version(after) != version(before):
         raise InputError(f"{path} changed while it was read. Wait until it is written in full.")
     return Checksums(size, "", struct.pack(f"<{len(crcs) + 1}I", *crcs, crc))
-
-
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:

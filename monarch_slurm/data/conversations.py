@@ -141,10 +141,8 @@ def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
                 raise ValueError("it has an `input` beside `prompt`, so both must be text")
             prompt = prompt if extra.strip() in prompt else f"{prompt}\n\n{extra}"
         # As in TRL, a reply within the prompt is only context.
-        context = [
-            entry | {"weight": 0} if isinstance(entry, dict) else entry
-            for entry in _turns(prompt, "user")
-        ]
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        context = [e | {"weight": 0} if isinstance(e, dict) else e for e in _listed(turns)]
         is_text = isinstance(completion, str)
         return [*context, *([_reply(record, completion)] if is_text else _listed(completion))]
     return []
@@ -217,10 +215,6 @@ def _required(record: dict[str, Any], key: str) -> Any:
     if key not in record:
         raise ValueError(f"it has no `{key}`")
     return record[key]
-
-
-def _turns(value: Any, role: str) -> list[Any]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else _listed(value)
 
 
 def _listed(value: Any) -> list[Any]:

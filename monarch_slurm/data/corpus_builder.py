@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from monarch_slurm.data.dataset import source_dataset
 from monarch_slurm.data.paths import error_context
 from monarch_slurm.data.sources import (
     PartBuilder,
-    SourceFiles,
+    SourcePaths,
     default_tokenizer,
     resolve_sources,
 )
@@ -82,7 +83,12 @@ def build_corpus(
         risk = f"{key} reaches some data twice, so held-out text may be trained on"
         print(f"warning: {risk}. The run goes on as it began.", file=sys.stderr)
     else:
-        sources = _without_repeats(sources, scratch)
+        sources = [*map(_without_copies, sources)]
+        if overlap := _find_overlap(sources, scratch):
+            raise InputError(
+                f"{overlap}: they are copies, or were prepared from the same files. Samples would "
+                "repeat and held-out text be trained on. Give each file to only one of them."
+            )
     if recipe.data.format == "chat":
         sources = _with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
     for found in sources:
@@ -100,23 +106,11 @@ def build_corpus(
     return corpus.with_fingerprints(fingerprints_of(corpus, Part.digests))
 
 
-def _without_repeats(sources: list[Source], home: Path) -> list[Source]:
-    """Drops the copies within each source, and refuses sources that share data."""
-    sources = [*map(_without_copies, sources)]
-    if overlap := _find_overlap(sources, home):
-        raise InputError(
-            f"{overlap}: they are copies, or were prepared from the same files. Samples would "
-            "repeat and held-out text be trained on. Give each file to only one of them."
-        )
-    return sources
-
-
-def _has_repeats(wanted: list[SourceFiles], sources: list[Source], home: Path) -> bool:
+def _has_repeats(wanted: list[SourcePaths], sources: list[Source], home: Path) -> bool:
     """True if the run reaches some data twice, which only a run of release 0.2.0 may."""
-    files = [identity for source in wanted for identity in source.identities]
-    contents = [[part.digests() for part in source.parts if part.length] for source in sources]
-    has_duplicates = any(len(set(each)) < len(each) for each in (files, *contents))
-    return has_duplicates or _find_overlap(sources, home) is not None
+    groups: list[list[Any]] = [[each for source in wanted for each in source.identities]]
+    groups += [[part.digests() for part in source.parts if part.length] for source in sources]
+    return any(len(set(g)) < len(g) for g in groups) or bool(_find_overlap(sources, home))
 
 
 def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
@@ -183,13 +177,10 @@ def _find_overlap(sources: list[Source], home: Path) -> str | None:
 
 def _contents(part: Part, home: Path) -> dict[str, int]:
     """Returns, by digest, the size of each file that holds the part's tokens or was their input."""
-    sizes = {file.digest: file.size for file in part.files if not _is_index(part, file.path)}
+    # Index files prove nothing: different data has equal ones if its documents are equally long.
+    indexes = () if part.kind == "bytes" else (".idx", token_files.DOCUMENTS_FILE)
+    sizes = {file.digest: file.size for file in part.files if not file.path.endswith(indexes)}
     return sizes | token_files.read_inputs(home / part.path) if part.kind == "prepared" else sizes
-
-
-def _is_index(part: Part, path: str) -> bool:
-    """True for an index file, which proves nothing: documents of equal lengths give equal ones."""
-    return part.kind != "bytes" and path.endswith((".idx", token_files.DOCUMENTS_FILE))
 
 
 def _name(source: Source, part: Part) -> str:

@@ -23,7 +23,7 @@ DEFAULT_FIELDS = {"text": "text", "chat": "messages"}
 # No tokenizer in use joins across a single space between words, or across a lone line break.
 _SAFE_CUTS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_SPACE = re.compile(r"[\s\ufeff]*")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _DECODER = json.JSONDecoder(strict=False)
 _READ_CHARACTERS = 2**20
 _BATCH_ROWS = 32
@@ -183,10 +183,9 @@ class _Scanner:
     def peek(self) -> str:
         """Returns the next character that is not white space, or "" at the end of the file."""
         while True:
-            space = _SPACE.match(self._text, self._place)
-            assert space
-            self._place = space.end()
-            if self._place < len(self._text) or not self._read_more():
+            visible = _NOT_SPACE.search(self._text, self._place)
+            self._place = visible.start() if visible else len(self._text)
+            if visible or not self._read_more():
                 return self._text[self._place : self._place + 1]
 
     def take(self, character: str) -> bool:

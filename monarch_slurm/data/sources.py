@@ -167,7 +167,7 @@ def _usable(pattern: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class SourceFiles:
+class SourcePaths:
     """A source as the recipe names it, with the paths that its pattern matched."""
 
     key: str
@@ -188,7 +188,7 @@ class SourceFiles:
 
 def resolve_sources(
     recipe: Recipe, key: str, allows_repeats: bool = False
-) -> tuple[list[SourceFiles], dict[int, list[int]]]:
+) -> tuple[list[SourcePaths], dict[int, list[int]]]:
     """Returns the sources in order of appearance and, by step, each phase's weights for them.
 
     `allows_repeats` is for a run that release 0.2.0 began, whose samples must stay as they were.
@@ -201,7 +201,7 @@ def resolve_sources(
         shares: dict[int, int] = {}
         for pattern, share in _shares(key, phase.mixture).items():
             with error_context(key):
-                source = SourceFiles(key, pattern, _paths([pattern], allows_repeats), 0)
+                source = SourcePaths(key, pattern, _paths([pattern], allows_repeats), 0)
                 index = _place(source, sources)
             shares[index] = shares.get(index, 0) + share
         later[step] = [shares.get(index, 0) for index in range(len(sources))]
@@ -213,7 +213,7 @@ def _paths(patterns: list[str], allows_repeats: bool) -> list[str]:
     return paths if allows_repeats else unique_files(paths, data_identity)
 
 
-def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[SourceFiles]:
+def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[SourcePaths]:
     data = recipe.data
     if not (data.mixture or data.files):
         raise InputError("data.files is empty. List the text files to train on, or globs of them.")
@@ -222,9 +222,9 @@ def _first_sources(recipe: Recipe, key: str, allows_repeats: bool) -> list[Sourc
     shares = _shares(key, data.mixture)
     with error_context(key):
         sources = [
-            SourceFiles(key, name, _paths([name], allows_repeats), share)
+            SourcePaths(key, name, _paths([name], allows_repeats), share)
             for name, share in shares.items()
-        ] or [SourceFiles(key, None, _paths(data.files, allows_repeats), 1)]
+        ] or [SourcePaths(key, None, _paths(data.files, allows_repeats), 1)]
         if not allows_repeats:
             for index, source in enumerate(sources):
                 _refuse_overlap(source, sources[:index], "Give each file to one source only.")
@@ -243,7 +243,7 @@ def _shares(key: str, mixture: dict[str, float | None]) -> dict[str, int]:
     return dict(zip(mixture, whole_shares(weights), strict=True))
 
 
-def _place(new: SourceFiles, sources: list[SourceFiles]) -> int:
+def _place(new: SourcePaths, sources: list[SourcePaths]) -> int:
     """Returns the index of the source with the same files, and appends `new` if there is none."""
     same = [index for index, source in enumerate(sources) if source.identities == new.identities]
     if same:
@@ -254,7 +254,7 @@ def _place(new: SourceFiles, sources: list[SourceFiles]) -> int:
     return len(sources) - 1
 
 
-def _refuse_overlap(new: SourceFiles, sources: list[SourceFiles], fix: str) -> None:
+def _refuse_overlap(new: SourcePaths, sources: list[SourcePaths], fix: str) -> None:
     for source in sources:
         if common := set(source.identities).intersection(new.identities):
             pairs = zip(new.paths, new.identities, strict=True)

@@ -208,7 +208,8 @@ def _find(key: str, source: str) -> Tokenizer:
         raise InputError(f"{key}: {source} has no {_MODEL}. Name a tokenizer with {key}.")
     try:
         tokenizer = read_tokenizer(folder) if (folder / _MODEL).exists() else _convert(folder)
-        if _lacks_eos(tokenizer) and (folder / "config.json").exists():
+        lacks_eos = isinstance(tokenizer, HubTokenizer) and tokenizer.eos_id is None
+        if lacks_eos and (folder / "config.json").exists():
             tokenizer = _convert(folder)  # Older ones leave EOS to their class in transformers.
     except InputError:
         raise
@@ -218,7 +219,7 @@ def _find(key: str, source: str) -> Tokenizer:
             f"{key}: the tokenizer of {source} cannot be loaded: {reason}. "
             "Fetch it again, or name another."
         ) from None
-    if _lacks_eos(tokenizer):
+    if isinstance(tokenizer, HubTokenizer) and tokenizer.eos_id is None:
         raise InputError(
             f"{key}: {source} has no token to end a document with. Set eos_token in its {_CONFIG}."
         )
@@ -232,10 +233,6 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if files[_MODEL] == json.dumps(_byte_model()).encode():
         return ByteTokenizer()
     return HubTokenizer(files)
-
-
-def _lacks_eos(tokenizer: Tokenizer) -> bool:
-    return isinstance(tokenizer, HubTokenizer) and tokenizer.eos_id is None
 
 
 def _convert(folder: Path) -> Tokenizer:

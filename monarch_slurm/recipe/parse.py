@@ -42,11 +42,6 @@ class Setting:
         return ".".join(self.path)
 
 
-def read_file(path: Path, *, may_be_empty: bool = False) -> list[Setting]:
-    """Returns the settings of a file's bases and then its own, so that later ones win."""
-    return list(_read_file(path, (), [], may_be_empty=may_be_empty))
-
-
 def read_override(text: str) -> list[Setting]:
     """Returns the settings of one `key=value` override. A section or table may give several."""
     name, equals, value = text.partition("=")
@@ -65,6 +60,11 @@ def read_override(text: str) -> list[Setting]:
         tag = _NULL if is_null else _BOOL if value.lower() in ("true", "false") else "text"
         node = yaml.ScalarNode(tag, value)
     return list(_Source(place, numbered=False).settings(name, node))
+
+
+def read_file(path: Path, *, may_be_empty: bool = False) -> list[Setting]:
+    """Returns the settings of a file's bases and then its own, so that later ones win."""
+    return list(_read_file(path, (), [], may_be_empty=may_be_empty))
 
 
 def _read_file(
@@ -304,7 +304,7 @@ class _LimitedLoader(yaml.SafeLoader):
                 self.line, "not valid YAML: a bad escape. Use single quotes."
             ) from None
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         line, values, characters = event.start_mark.line, self._values, self._characters
         if isinstance(event, yaml.CollectionStartEvent) and self._depth >= MAX_NESTING:
