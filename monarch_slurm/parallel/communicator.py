@@ -27,7 +27,7 @@ class Communicator:
         self.layout, self.rank = layout, rank
         """Both count only the replicas that are present."""
         self.replica, self.rank_in_replica = layout.replica_of(rank), layout.rank_in_replica(rank)
-        self._peers = peers
+        self._peer_mesh = peers
         self.set_joining(())
 
     def set_joining(self, joining: Sequence[int]) -> None:
@@ -36,8 +36,8 @@ class Communicator:
 
     def all_reduce(self, flat: Tensor) -> None:
         """Sum in place over the ranks that hold this shard in each replica. A vote must follow."""
-        if self._peers:
-            dist.all_reduce(flat, group=self._peers.get_group())
+        if self._peer_mesh:
+            dist.all_reduce(flat, group=self._peer_mesh.get_group())
 
     def vote(self, flat: Tensor) -> Tensor:
         """Sum over all ranks, as a commit point: either all survivors get the sum, or none does."""
