@@ -83,14 +83,14 @@ def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
             ) from None
         return
     rundir = RunDir.existing(target)
-    history = RunState.read(rundir)
-    console = look_up(rundir, history.job_epoch, "console") if history.job_epoch else None
+    run_state = RunState.read(rundir)
+    console = look_up(rundir, run_state.job_epoch, "console") if run_state.job_epoch else None
     if console is None:
-        raise InputError(f"The run has no workers now: it is {history.state}.")
+        raise InputError(f"The run has no workers now: it is {run_state.state}.")
     try:
         attach_console(console, purpose)
     except (ConnectionError, TimeoutError) as error:
-        host = history.controller.host if history.controller else "its head node"
+        host = run_state.controller.host if run_state.controller else "its head node"
         raise MonarchSlurmError(
             f"Cannot reach the controller at {console.address}: {error}. Try from {host}."
         ) from None
@@ -132,17 +132,17 @@ def _find_replica(arguments: Namespace) -> tuple[RunDir, int, set[int], int]:
     from monarch_slurm.run.stored_recipe import StoredRecipe
     from monarch_slurm.rundir import events
 
-    history = RunState.read(rundir := RunDir.existing(arguments.dir))
+    run_state = RunState.read(rundir := RunDir.existing(arguments.dir))
     if (least := StoredRecipe.read(rundir).recipe.min_live_replicas) is None:
         raise InputError("Replicas can leave and join only with recovery.scope=replica.")
     known = {
         number
-        for epoch, event in history.record.entries
-        if epoch > history.launch_epoch and isinstance(event, events.GenerationStarted)
+        for epoch, event in run_state.record.entries
+        if epoch > run_state.launch_epoch and isinstance(event, events.GenerationStarted)
         for number in event.replicas
     }
-    if history.finished or not known:
-        raise InputError(f"The run has no replicas now: it is {history.state}.")
+    if run_state.finished or not known:
+        raise InputError(f"The run has no replicas now: it is {run_state.state}.")
     if arguments.number not in known:
         raise InputError(f"There is no replica {arguments.number}. They are 0 to {max(known)}.")
-    return rundir, history.launch_epoch, known, least
+    return rundir, run_state.launch_epoch, known, least

@@ -50,7 +50,7 @@ def run_command(arguments: Namespace) -> int:
     from monarch_slurm.launch import launcher
     from monarch_slurm.launch.preflight import rundir_of
     from monarch_slurm.recipe.load import load_recipe
-    from monarch_slurm.run import finish
+    from monarch_slurm.run.hook import wait_for_hooks
     from monarch_slurm.rundir.logs import ignore_output_errors
 
     ignore_output_errors()
@@ -61,7 +61,7 @@ def run_command(arguments: Namespace) -> int:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         state = launcher.run(recipe, words)
     finally:
-        finish.wait_for_hooks()  # The end of a Slurm job would kill them.
+        wait_for_hooks()  # The end of a Slurm job would kill them.
     if state in ("completed", "stopped"):
         _print_next_steps(rundir_of(recipe).tensorboard, state)
     return launcher.exit_status(state)
@@ -125,7 +125,7 @@ def resume_command(arguments: Namespace) -> int:
     """Start a run again from its directory, the way that it was last started."""
     from monarch_slurm.launch.launcher import exit_status
     from monarch_slurm.launch.resume import resume
-    from monarch_slurm.run import finish
+    from monarch_slurm.run.hook import wait_for_hooks
     from monarch_slurm.rundir.logs import ignore_output_errors
 
     ignore_output_errors()
@@ -133,7 +133,7 @@ def resume_command(arguments: Namespace) -> int:
     try:
         state = resume(rundir, arguments.overrides, new_code=arguments.new_code)
     finally:
-        finish.wait_for_hooks()  # The end of a Slurm job would kill them.
+        wait_for_hooks()  # The end of a Slurm job would kill them.
     state = state or _follow_queued(rundir, wait=arguments.wait)
     return exit_status(state) if state else 0
 

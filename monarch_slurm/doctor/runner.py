@@ -174,17 +174,17 @@ def _read_findings(rundir: RunDir) -> list[Finding]:
 
 def _unfinished(rundir: RunDir, error: str) -> Finding:
     """Explain why the checks did not finish, and name the nodes that are to blame."""
-    history = RunState.read(rundir)
-    failure, job_id = history.last_failure, history.job_id
-    nodes = [*history.bad_hosts, *([failure.host] if failure and failure.host else [])]
-    aborts = [event for _, event in history.record.entries if isinstance(event, events.Aborted)]
+    run_state = RunState.read(rundir)
+    failure, job_id = run_state.last_failure, run_state.job_id
+    nodes = [*run_state.bad_hosts, *([failure.host] if failure and failure.host else [])]
+    aborts = [event for _, event in run_state.record.entries if isinstance(event, events.Aborted)]
     nodes += [abort.host for abort in aborts if abort.host]
     fix = "Training would end in the same way. Mend that, and check again."
-    if history.batch and job_id and not rundir.job_log(job_id).exists():
+    if run_state.batch and job_id and not rundir.job_log(job_id).exists():
         with contextlib.suppress(SlurmError, KeyError):
             nodes.append(commands.show_job(job_id)["BatchHost"])
             error, fix = f"its first node wrote no log. {error}", SHARE_DIRECTORY
-    elif job_id and not history.controller:
+    elif job_id and not run_state.controller:
         logs = (rundir.job_log(job_id), rundir.agent_log(0))
         error += "".join(tail(log, 6) for log in logs if log.name not in error)
     return broken("job", f"the checks did not finish: {error}", fix, *dict.fromkeys(nodes))

@@ -54,7 +54,7 @@ def render(rundir: RunDir, status: Status) -> str:
     """Return the HTML of a run's report."""
     analysis = RunAnalysis.of(rundir, status)
     series = read_series(rundir.tensorboard, [*_LOSSES, *_RATES])
-    if (step := analysis.history.rewound_to) is not None:
+    if (step := analysis.run_state.rewound_to) is not None:
         for each in series.values():
             each.drop_from(step + 1)
     rate = next((tag for tag in _RATES if series[tag].steps), None)

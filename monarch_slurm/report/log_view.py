@@ -8,7 +8,7 @@ from pathlib import Path
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.format import format_event, format_time
 from monarch_slurm.run.reconcile import poll_status
-from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.run.state import RunState
 from monarch_slurm.run.status import unrecorded_crashes
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.events import Event
@@ -26,7 +26,7 @@ class LogView:
     """The logs and events of a run, or of one rank or host. Each view yields lines of text."""
 
     rundir: RunDir
-    history: RunState
+    run_state: RunState
     rank: int | None = None
     host: str | None = None
 
@@ -38,8 +38,8 @@ class LogView:
                 f"{rundir.logs} is private to the run's owner, as logs may quote its arguments and "
                 "variables. `monarch-slurm status` shows the run's error."
             )
-        history = RunState.read(rundir)
-        return cls(rundir, history, rank, None if host is None else _known_host(history, host))
+        run_state = RunState.read(rundir)
+        return cls(rundir, run_state, rank, None if host is None else _known_host(run_state, host))
 
     def ends(self) -> Iterator[str]:
         """Yield the ends of the logs and then the events. For one rank, yield its whole log."""
@@ -48,7 +48,7 @@ class LogView:
             return
         yield from self._tails(self._logs())
         yield "==> journal <==\n"
-        yield from self._event_lines(self.history.record.entries)
+        yield from self._event_lines(self.run_state.record.entries)
 
     def follow(self) -> Iterator[str]:
         """Yield the ends of the logs, and then whatever is added, until the run ends."""
@@ -56,11 +56,11 @@ class LogView:
         is_whole_run = self.rank is None and self.host is None
         paths = [rundir.controller_log, rundir.output_log] if is_whole_run else self._logs()
         logs = {path: GrowingLog(path) for path in paths}
-        digest = Digest()
+        followed = RunState()
         if self.rank is None:
             yield from self._tails(paths)
             yield "==> journal <==\n"
-            yield from [*self._event_lines(digest.advance(rundir))][-_TAIL_LINES:]
+            yield from [*self._event_lines(followed.update(rundir))][-_TAIL_LINES:]
         else:
             yield from (f"{line}\n" for line in last_lines(paths[0], _TAIL_LINES))
         for _ in poll_status(rundir, _FOLLOW_SECONDS):
@@ -69,7 +69,7 @@ class LogView:
                 for line in log.new_lines().splitlines(keepends=True):
                     yield line if is_tagged else f"[{path.stem}] {line}"
             if self.rank is None:
-                yield from self._event_lines(digest.advance(rundir))
+                yield from self._event_lines(followed.update(rundir))
 
     def first_error(self) -> Iterator[str]:
         """Yield the first error of the latest launch that had one, and then what followed it.
@@ -104,9 +104,9 @@ class LogView:
         """Return the errors of the latest launch that had any, each with its text."""
         errors: list[tuple[Event, str]] = []
         is_new_launch = False
-        recorded = [event for _, event in self.history.record.entries]
+        recorded = [event for _, event in self.run_state.record.entries]
         tracebacks: dict[str, str] = {}
-        for event in (*recorded, *unrecorded_crashes(self.rundir, self.history)):
+        for event in (*recorded, *unrecorded_crashes(self.rundir, self.run_state)):
             is_new_launch |= isinstance(event, events.Launched)
             if isinstance(event, events.Crashed):
                 if event.traceback:
@@ -145,20 +145,20 @@ class LogView:
                     yield chunk + log.readline(_CHUNK_CHARACTERS)
 
     def _rank_log(self, rank: int) -> Path:
-        replica_logs = dict(enumerate(self.history.rank_logs(self.rundir)))
+        replica_logs = dict(enumerate(self.run_state.rank_logs(self.rundir)))
         return replica_logs.get(rank) or self.rundir.rank_log(rank)
 
     def _logs(self) -> list[Path]:
-        rundir, history = self.rundir, self.history
+        rundir, run_state = self.rundir, self.run_state
         if self.rank is not None:
-            path, generation = self._rank_log(self.rank), history.last_generation
+            path, generation = self._rank_log(self.rank), run_state.last_generation
             workers = sum(map(len, generation.pids)) if generation else self.rank + 1
             if not (path.exists() or 0 <= self.rank < workers):
                 raise InputError(f"Rank {self.rank} has written no log in {rundir.logs}.")
             return [path]
         if self.host is not None:
             return self._host_logs()
-        failed_rank = history.last_failure.rank if history.last_failure else None
+        failed_rank = run_state.last_failure.rank if run_state.last_failure else None
         paths = [
             *map(rundir.agent_log, range(_RANKS_SHOWN)),
             rundir.controller_log,
@@ -166,16 +166,16 @@ class LogView:
             *map(rundir.rank_log, sorted({*range(_RANKS_SHOWN), failed_rank or 0})),
             *sorted(rundir.logs.glob("replica*.log"))[:_RANKS_SHOWN],
         ]
-        if history.launch and not history.launch.steps:
+        if run_state.launch and not run_state.launch.steps:
             paths.append(rundir.output_log)
-        if history.job_id and not history.recoveries and not history.generations:
-            paths.append(rundir.job_log(history.job_id))  # Later it only repeats the events.
+        if run_state.job_id and not run_state.recoveries and not run_state.generations:
+            paths.append(rundir.job_log(run_state.job_id))  # Later it only repeats the events.
         return paths
 
     def _host_logs(self) -> list[Path]:
         """Return the logs of the host's agent, and of the ranks that it ran last."""
         rundir, paths = self.rundir, list[Path]()
-        for _, event in self.history.record.entries:
+        for _, event in self.run_state.record.entries:
             if self.host not in _hosts_of(event):
                 continue
             if isinstance(event, events.GenerationStarted):
@@ -183,9 +183,7 @@ class LogView:
                 paths = [rundir.agent_log(node) for node, host in nodes if host == self.host]
                 places = zip(event.hosts, event.pids, strict=True)
                 hosts = [host for host, pids in places for _ in pids]
-                replica_logs = RunState(self.history.record, last_generation=event).rank_logs(
-                    rundir
-                )
+                replica_logs = RunState(last_generation=event).rank_logs(rundir)
                 label = "program" if event.guest == "program" else "rank"
                 paths += [
                     replica_logs[rank] if replica_logs else rundir.rank_log(rank, label)
@@ -194,7 +192,7 @@ class LogView:
                 ]
             elif isinstance(event, events.NodeLost | events.NodeAiling) and not paths:
                 paths = [rundir.agent_log(event.node)]
-        controller = self.history.controller
+        controller = self.run_state.controller
         paths += [rundir.controller_log] if controller and controller.host == self.host else []
         return list(dict.fromkeys(paths))
 
@@ -206,9 +204,11 @@ def _hosts_of(event: Event) -> list[str]:
     return [host] if host else []
 
 
-def _known_host(history: RunState, given: str) -> str:
+def _known_host(run_state: RunState, given: str) -> str:
     """Find the run's host that `given` names, in any letter case, with or without its domain."""
-    hosts = dict.fromkeys(host for _, event in history.record.entries for host in _hosts_of(event))
+    hosts = dict.fromkeys(
+        host for _, event in run_state.record.entries for host in _hosts_of(event)
+    )
     for simplify in (str, str.lower, lambda name: name.lower().partition(".")[0]):
         if len(found := [host for host in hosts if simplify(host) == simplify(given)]) == 1:
             return found[0]

@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from monarch_slurm.report.format import format_event, is_terminal, progress_bar
-from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.logs import GrowingLog
 
@@ -56,9 +56,9 @@ class ProgressPrinter:
 
     def __init__(self, rundir: RunDir, first_epoch: int) -> None:
         self._rundir = rundir
-        self._digest = Digest()
+        self._run_state = RunState()
         self._unprinted = [
-            event for epoch, event in self._digest.advance(rundir) if epoch >= first_epoch
+            event for epoch, event in self._run_state.update(rundir) if epoch >= first_epoch
         ]
         self._bar: _TerminalBar | None = None
         self._output = GrowingLog(rundir.output_log)
@@ -72,16 +72,16 @@ class ProgressPrinter:
         That state does not keep the journal's entries.
         """
         with contextlib.suppress(OSError):  # the file system may be away for a moment
-            self._unprinted += [event for _, event in self._digest.advance(self._rundir)]
+            self._unprinted += [event for _, event in self._run_state.update(self._rundir)]
         with contextlib.suppress(OSError):  # a lost terminal must not end the run
             self._print()
-        return self._digest.history
+        return self._run_state
 
     def _print(self) -> None:
-        history = self._digest.history
-        if history.state == "completed":
+        state = self._run_state.state
+        if state == "completed":
             self._show_progress()
-        if history.state != "running" and self._bar is not None:
+        if state != "running" and self._bar is not None:
             self._bar.close()
             self._bar = None
         unprinted, self._unprinted = self._unprinted, []
@@ -91,12 +91,12 @@ class ProgressPrinter:
             if line := format_event(event):
                 self._write(f"{line}\n")
         self._show_output()
-        if history.state == "running":
+        if state == "running":
             self._show_progress()
 
     def _show_output(self) -> None:
         """Print what the user's own code wrote. The built-in trainer adds nothing to the bar."""
-        launch = self._digest.history.launch
+        launch = self._run_state.launch
         if launch and not launch.steps and (text := self._output.new_lines()):
             self._write(text)
 
@@ -108,7 +108,7 @@ class ProgressPrinter:
 
     def _show_progress(self) -> None:
         progress = self._rundir.read_progress()
-        steps = self._digest.history.steps
+        steps = self._run_state.steps
         shown = (progress.step, progress.validation_loss)
         if not (steps and progress.step) or shown == self._shown:
             return

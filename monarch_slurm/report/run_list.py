@@ -10,8 +10,8 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.report.format import format_table
 from monarch_slurm.run import liveness, waiting
 from monarch_slurm.run.reconcile import reconcile
-from monarch_slurm.run.state import FINAL_STATES, Digest, RunState
-from monarch_slurm.run.status import QueueWait
+from monarch_slurm.run.state import FINAL_STATES, RunState
+from monarch_slurm.run.status import AwaitedRun, QueueWait
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.logs import printable
 from monarch_slurm.slurm.commands import JobInfo, QueueSnapshot
@@ -37,7 +37,7 @@ class RunSummary:
     job_id: str | None = None
     requeues: int = 0
     waiting: QueueWait | None = None
-    waiting_for: list[liveness.AwaitedRun] = field(default_factory=list)
+    waiting_for: list[AwaitedRun] = field(default_factory=list)
     error: str | None = None
 
 
@@ -79,27 +79,25 @@ def summarize_runs(rundirs: Sequence[RunDir]) -> list[RunSummary]:
     job_ids = []
     for rundir in rundirs:
         with contextlib.suppress(Exception):  # `_summarize` meets it again and reports it.
-            history = _history(rundir)
-            launched[rundir] = history.launch.time if history.launch else 0
-            for each in (history, *map(_history, waiting.awaited_runs(rundir, history))):
+            run_state = RunState.read_cached(rundir)
+            run_state.save_cache(rundir)  # `_summarize` reads it again.
+            launched[rundir] = run_state.launch.time if run_state.launch else 0
+            awaited = map(RunState.read_cached, waiting.awaited_runs(rundir, run_state))
+            for each in (run_state, *awaited):
                 job_ids += [each.job_id] if each.job_id and not each.finished else []
     queue = QueueSnapshot(job_ids)
 
-    def ask_slurm(history: RunState) -> JobInfo | None:
-        assert history.job_id
-        return queue.info(history.job_id, history.cluster)
+    def ask_slurm(run_state: RunState) -> JobInfo | None:
+        assert run_state.job_id
+        return queue.info(run_state.job_id, run_state.cluster)
 
     return [_summarize(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
-
-
-def _history(rundir: RunDir) -> RunState:
-    return Digest.read(rundir).history
 
 
 def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> RunSummary:
     try:
         os.listdir(rundir.journal)
-        if _history(rundir).launch is None:
+        if RunState.read_cached(rundir).launch is None:
             raise ValueError("its journal tells of no launch")
         status = reconcile(rundir, ask_slurm=ask_slurm)
         run = RunSummary(
@@ -160,7 +158,7 @@ def _cause(run: RunSummary) -> str:
     error = run.error or ""
     if run.state == "failed":
         # The error may open by saying that the retries ran out. The failure behind it says more.
-        failure = _history(RunDir(run.dir)).last_failure
+        failure = RunState.read_cached(RunDir(run.dir)).last_failure
         if failure and failure.detail and failure.detail in error:
             error = failure.detail
     lines = error.splitlines()

@@ -19,7 +19,7 @@ from monarch_slurm.report.format import (
     progress_bar,
 )
 from monarch_slurm.run.reconcile import poll_status
-from monarch_slurm.run.state import Digest
+from monarch_slurm.run.state import RunState
 from monarch_slurm.run.status import GpuHealth, NodeHealth, QueueWait, Status
 from monarch_slurm.rundir import RunDir, clock
 from monarch_slurm.rundir.logs import printable
@@ -170,15 +170,15 @@ def watch(rundir: RunDir) -> Status:
     return status
 
 
-def _new_event_lines(digest: Digest, rundir: RunDir) -> list[str]:
-    return [line for _, event in digest.advance(rundir) if (line := format_event(event))]
+def _new_event_lines(run_state: RunState, rundir: RunDir) -> list[str]:
+    return [line for _, event in run_state.update(rundir) if (line := format_event(event))]
 
 
 def _watch_in_lines(rundir: RunDir) -> Status:
     """For a pipe or a file, print each event and change of state, and sometimes the progress."""
-    digest, shown, shown_at = Digest.read(rundir), None, 0.0
+    run_state, shown, shown_at = RunState.read_cached(rundir), None, 0.0
     for status in poll_status(rundir, _REDRAW_SECONDS):
-        lines = _new_event_lines(digest, rundir)
+        lines = _new_event_lines(run_state, rundir)
         situation = (status.state, status.waiting, status.waiting_for)
         is_due = status.state == "running" and time.monotonic() - shown_at > _PLAIN_SECONDS
         if (situation != shown or is_due) and not status.finished:
@@ -209,11 +209,11 @@ def _watch_on_screen(rundir: RunDir) -> Status:
         signal.SIGTERM: signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
         signal.SIGTSTP: signal.signal(signal.SIGTSTP, suspend),
     }
-    digest, recent = Digest(), deque[str](maxlen=_RECENT_EVENTS)
+    run_state, recent = RunState(), deque[str](maxlen=_RECENT_EVENTS)
     try:
         with live:
             for status in poll_status(rundir, _REDRAW_SECONDS):
-                recent += _new_event_lines(digest, rundir)
+                recent += _new_event_lines(run_state, rundir)
                 lines = frame(status, [*recent], *live.console.size)
                 # During a redraw, rich would hold back what `suspend` writes.
                 mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])

@@ -1,9 +1,13 @@
+import json
 import signal
 import time
 
 import psutil
 import pytest
 
+from monarch_slurm.report.status_view import frame, status_table
+from monarch_slurm.run.status import read_status
+from tests.support.campaigns import Campaign
 from tests.support.runs import wait_until
 from tests.support.terminal import OURS, terminal
 
@@ -29,3 +33,38 @@ def test_a_watch_gives_the_terminal_back(campaign, tmp_path):
         campaign.finish()
         assert leaving in converse("", "state            completed")
         assert process.wait(60) == 0
+
+
+def test_the_health_of_1024_nodes_fits_any_screen(tmp_path, say):
+    campaign = Campaign(tmp_path, nodes=1024, name="名前" * 30)
+    campaign.start_job(job_id=None)
+    campaign.now = time.time() - 10
+    campaign.train(10)
+    campaign.write_health(n700={"uncorrectable_errors": 2}, n9={"utilization": 3})
+    status = read_status(campaign.rundir)
+    table = status_table(status)
+    assert len(table.splitlines()) < 20
+    assert "1024 node(s): 2 uncorrectable error(s), 95% busy, 75% memory, 60 C, 5120.0 kW" in table
+    assert "n700: 2 uncorrectable" in table and "n9: 3% busy" in table
+    nodes = json.loads(say("status", tmp_path, "--json"))["health"]["nodes"]
+    assert (len(nodes), nodes["n700"]["uncorrectable_errors"]) == (1024, 2)
+    for columns, height in ((80, 24), (200, 60), (30, 8), (2, 1)):
+        lines = frame(status, ["first", "the latest\nand its traceback"], columns, height)
+        assert len(lines) <= height
+        assert all(len(line.encode("gbk")) < columns for line in lines)  # 2 for a wide letter
+        if height >= 24:
+            assert lines[-1] == "the latest" and any(line.startswith("n700 ") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ('{"format": 1, "time": 5, "nodes": {"n0": {"utilization": NaN}}}', "days ago"),
+        ('{"format": 1, "time": 5, "nodes": {"n0": null}}', None),
+        ('{"format": 1, "ti', None),
+    ],
+)
+def test_old_health_says_so_and_damaged_health_is_left_out(campaign, say, content, shown):
+    campaign.rundir.health.write_text(content)
+    table = say("status", campaign.rundir)
+    assert shown in table if shown else "GPUs" not in table
