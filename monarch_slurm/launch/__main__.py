@@ -1,4 +1,4 @@
-"""What a submitted job runs: `python -m monarch_slurm.launch DIR`."""
+"""The command that a submitted job runs: `python -m monarch_slurm.launch DIR`."""
 
 import sys
 
@@ -14,6 +14,7 @@ from monarch_slurm.slurm.job import SlurmJob
 
 
 def main(directory: str) -> int:
+    """Train the run that this job was queued for, and return the job's exit status."""
     rundir, job = RunDir(directory), SlurmJob.from_environment()
     if job is None or not rundir.journal.is_dir():
         raise MonarchSlurmError(

@@ -18,33 +18,30 @@ from monarch_slurm.slurm.command_proxy import new_proxy_address
 from monarch_slurm.slurm.srun import after_setup, check_allocation, srun_environment, srun_options
 
 
-def steps(
+def _srun_commands(
     rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe
 ) -> tuple[list[str], list[str]]:
-    """The agents' srun, and another if the keepers need one: Pyxis leaves no process outside."""
+    """The srun command that starts the agents, and a second one or an empty list.
+
+    Pyxis leaves no process outside the container, so the nodes' set-up then needs its own step.
+    """
     slurm, agent = recipe.slurm, agent_arguments(rundir, job_epoch)
     check_allocation()
     srun = ["srun", *srun_options(slurm, rundir, nodes)]
-    keeper = [
-        sys.executable,
-        "-u",
-        "-m",
-        "monarch_slurm.agent.node_setup",
-        str(rundir),
-        str(job_epoch),
-    ]
+    node_setup = [sys.executable, "-u", "-m", "monarch_slurm.agent.node_setup"]
+    node_setup += [str(rundir), str(job_epoch)]
     if container.uses_pyxis(slurm):
         address = new_proxy_address()
         options = container.pyxis_options(slurm, bound_paths(StoredRecipe.read(rundir), os.environ))
         inside = [*options, *container.entry_command(slurm, address, agent)]
-        return [*srun, "--overlap", *inside], [*srun, "--overlap", *keeper, address]
+        return [*srun, "--overlap", *inside], [*srun, "--overlap", *node_setup, address]
     if slurm.container or slurm.node_setup:
-        return [*srun, *keeper], []
+        return [*srun, *node_setup], []
     return [*srun, slurm.python or sys.executable, *agent], []
 
 
 class Agents:
-    """They are in sessions of their own, out of reach of Ctrl-C, and die with this process."""
+    """The agents' processes, which are out of reach of Ctrl-C and die with this process."""
 
     def __init__(
         self, processes: list[subprocess.Popen[bytes]], *, has_second_step: bool = False
@@ -54,31 +51,27 @@ class Agents:
 
     @classmethod
     def local(cls, rundir: RunDir, job_epoch: int, nodes: int) -> "Agents":
+        """Start one agent on this machine for each simulated node."""
+        agent = [sys.executable, *agent_arguments(rundir, job_epoch)]
         processes = []
         for index in range(nodes):
-            command = [
-                sys.executable,
-                *agent_arguments(rundir, job_epoch),
-                str(index),
-                str(os.getpid()),
-            ]
             with open_log(rundir.agent_log(index)) as log:
-                processes.append(
-                    subprocess.Popen(
-                        command,
-                        stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
-                        start_new_session=True,
-                    )
+                process = subprocess.Popen(
+                    [*agent, str(index), str(os.getpid())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
                 )
+            processes.append(process)
         return cls(processes)
 
     @classmethod
     def on_slurm(
         cls, rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe, *, set_up: bool
     ) -> "Agents":
-        srun, beside = steps(rundir, job_epoch, nodes, recipe)
+        """Start one agent on each node. With `set_up`, the lines of `slurm.setup` run first."""
+        srun, beside = _srun_commands(rundir, job_epoch, nodes, recipe)
         command, variables = after_setup(recipe.slurm.setup if set_up else [], srun, beside=beside)
         process = subprocess.Popen(
             command,
@@ -94,7 +87,7 @@ class Agents:
         return [process.poll() for process in self._processes]
 
     def end(self) -> None:
-        """srun answers SIGTERM by killing its tasks, but waits for ever on a node that is lost."""
+        """Send SIGTERM and then SIGKILL, because srun would wait for ever on a lost node."""
         for number, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
             for process in self._processes:
                 with contextlib.suppress(ProcessLookupError):

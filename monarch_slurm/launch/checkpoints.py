@@ -1,7 +1,4 @@
-"""Asks a run that is training for a checkpoint, and waits for it.
-
-Takes a run that is not active back to an earlier checkpoint.
-"""
+"""`checkpoint save`, which asks a live run for a checkpoint, and `checkpoint rewind`."""
 
 import contextlib
 import sys
@@ -20,7 +17,7 @@ _POLL_SECONDS = 0.2
 
 
 def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
-    """Returns a checkpoint that is committed after the call, and has the steps done before it."""
+    """Ask for a checkpoint that has at least the steps done so far, and wait for its commit."""
     run_state = RunState.read_cached(rundir)
     _require_saving(rundir, run_state)
     epoch, reached = run_state.launch_epoch, rundir.read_progress().step
@@ -30,14 +27,14 @@ def save_now(rundir: RunDir, *, keep: bool) -> Checkpoint:
             for _, event in run_state.update(rundir):
                 match event:
                     case events.CheckpointCommitted(step=step) if step >= reached:
-                        if saved := _secure(rundir, step, keep=keep):
+                        if saved := _find_saved(rundir, step, keep=keep):
                             return saved
                         rundir.request("save", epoch)
                     case events.CheckpointFailed(step=step, reason=reason) if step >= reached:
                         raise CheckpointError(f"Step {step} could not be saved: {reason}")
                     case events.GenerationStarted(step=step) | events.LoopStarted(step=step):
                         reached = min(reached, step)
-                        rundir.request("save", epoch)  # the order was lost with the workers
+                        rundir.request("save", epoch)  # the request was lost with the workers
             if status.state not in ("running", "recovering") or run_state.launch_epoch != epoch:
                 break
         raise CheckpointError(f"Nothing was saved: the run is now {status.state}.")
@@ -61,8 +58,8 @@ def _require_saving(rundir: RunDir, run_state: RunState) -> None:
         )
 
 
-def _secure(rundir: RunDir, step: int, *, keep: bool) -> Checkpoint | None:
-    """None if later saves have already pruned it."""
+def _find_saved(rundir: RunDir, step: int, *, keep: bool) -> Checkpoint | None:
+    """The step's checkpoint, made a milestone if `keep` is set. None if it is already pruned."""
     for found in reversed(list_checkpoints(rundir)):
         if found.step == step:
             with contextlib.suppress(FileNotFoundError):
@@ -73,7 +70,7 @@ def _secure(rundir: RunDir, step: int, *, keep: bool) -> Checkpoint | None:
 
 
 def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
-    """Returns the checkpoints that it abandons."""
+    """Take an inactive run back to the checkpoint of `step`, and return those that it abandons."""
     run_state = require_inactive(rundir, advice="End that with `monarch-slurm stop` first.")
     target = catalog.checkpoint_of(rundir, step)
     try:
@@ -82,9 +79,9 @@ def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
         raise InputError(f"{target.path} is damaged: {error}. Choose another step.") from None
     checkpoints = catalog.list_checkpoints(rundir)
     last_generation = max(run_state.generations, *(found.generation for found in checkpoints))
-    decision = Rewind(rundir, step, last_generation)
+    marker = Rewind(rundir, step, last_generation)
     rewound, seen = events.Rewound(step=step), run_state.record
-    decision.begin()
+    marker.begin()
     try:
         if run_state.finished:
             Journal.claim(rundir, seen, rewound)
@@ -92,27 +89,27 @@ def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
             died_at = run_state.last_time
             finish_run(rundir, seen, "stopped", quiet=True, time=died_at, followed_by=[rewound])
     except DeposedError:
-        decision.forget()
+        marker.forget()
         raise InputError(f"{rundir} has just been started. Stop it, then rewind.") from None
     finish_rewinds(rundir)
     return [found for found in checkpoints if found.step > step]
 
 
 def finish_rewinds(rundir: RunDir) -> None:
-    """Also for the next launch, if the command was killed half way."""
-    for decision in Rewind.unfinished(rundir):
+    """Carry out the rewinds that were begun. A launch does this too, in case one was cut short."""
+    for marker in Rewind.unfinished(rundir):
         from monarch_slurm.rundir.tfevents import EventWriter
 
-        decision.set_aside()
+        marker.set_aside()
         try:
-            EventWriter(rundir.tensorboard, decision.generation, decision.step).close()
+            EventWriter(rundir.tensorboard, marker.generation, marker.step).close()
         except OSError as error:
             print(
-                f"note: TensorBoard may show the steps after {decision.step} until the run "
+                f"note: TensorBoard may show the steps after {marker.step} until the run "
                 f"resumes, because {rundir.tensorboard} cannot be written: {error.strerror}.",
                 file=sys.stderr,
             )
         for found in catalog.list_checkpoints(rundir)[-1:]:
             with contextlib.suppress(CheckpointError):
                 catalog.show_progress_at(rundir, Manifest.read(found.path).position)
-        decision.forget()
+        marker.forget()

@@ -1,4 +1,4 @@
-"""The handle on a run, from any machine that sees its directory."""
+"""`Run`, the handle with which a program or a command watches, stops or cancels a run."""
 
 import contextlib
 import os
@@ -21,6 +21,8 @@ _CANCEL_SECONDS = 10
 
 
 class Run:
+    """A run, as seen from any machine that can reach its directory."""
+
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         """Attach to an existing run directory."""
         self._rundir = RunDir.existing(directory)
@@ -34,10 +36,11 @@ class Run:
 
     @property
     def job_id(self) -> str | None:
-        """Of the latest job, or None for a local run."""
+        """The id of the latest job, or None for a local run."""
         return RunState.read(self._rundir).job_id
 
     def status(self) -> Status:
+        """Where the run stands. If its job has vanished, this also records the run's ending."""
         return reconcile(self._rundir)
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -78,7 +81,7 @@ class Run:
             self._finish("cancelled", RunState.read(self._rundir))
 
     def _end_if_idle(self, run_state: RunState, state: FinalState) -> None:
-        """With no process to hear the request, it is for us to write the ending."""
+        """Write the ending here if no process of the run is alive to see the request."""
         if run_state.is_queued or liveness.is_abandoned(self._rundir, run_state):
             self._finish(state, run_state)
 

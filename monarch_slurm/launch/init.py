@@ -7,7 +7,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def write_starter_files(target: Path) -> Iterator[tuple[Path, bool]]:
-    """Yields each file, and whether it was written: one that exists is left alone."""
+    """Yield each file, and whether it was written. A file that exists is left alone."""
     source = _PACKAGE / "starter"
     if not source.is_dir():
         source = _PACKAGE.parent  # an editable install

@@ -1,4 +1,4 @@
-"""Gathers what a run trains from, where there is a network: model, tokenizer and data."""
+"""Gathers a run's model, tokenizer and data at launch, where there is a network."""
 
 import os
 import shutil
@@ -27,9 +27,9 @@ from monarch_slurm.rundir import RunDir, replace_file
 def gather_inputs(
     recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None, scratch: Path
 ) -> StoredRecipe:
-    """What it writes under `scratch` is for `install_inputs`.
+    """Check and fetch what the run trains from, and fill in the keys that follow from it.
 
-    A run that resumes needs no network.
+    Files for the run directory are left in `scratch`. A run that resumes needs no network.
     """
     run = recipe.run
     for key, entry in run.own_code.items():
@@ -66,6 +66,7 @@ def gather_inputs(
 
 
 def install_inputs(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
+    """Copy what `gather_inputs` left in `scratch` into the run directory."""
     if is_fresh:
         shutil.rmtree(rundir.inputs, ignore_errors=True)
     for folder, _, names in os.walk(scratch):
@@ -76,6 +77,7 @@ def install_inputs(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
 
 
 def _try_task(recipe: Recipe) -> None:
+    """Import the user's task, so that a mistake in it shows before the job waits in the queue."""
     from monarch_slurm.train.task import find_task
 
     try:

@@ -1,9 +1,6 @@
-"""Keeps Slurm from queueing a job once more after its run has ended.
+"""The launcher: the process that starts a job's agents, shows the progress, and outlives them.
 
-From 24.05 on, Slurm marks a job when its grace time begins, and keeps the mark through our own
-`scontrol requeue`. Whenever that job later exits, Slurm takes it for preempted and requeues it.
-
-The one path into training: `run` on a laptop, `run` in an allocation, and a submitted job.
+It is the one path into training, for `run` on a laptop, `run` in an allocation and a submitted job.
 """
 
 import contextlib
@@ -22,7 +19,6 @@ from monarch_slurm.launch.freeze import report_package_changes
 from monarch_slurm.launch.preflight import check_launch, check_site, check_slurm_can_log, rundir_of
 from monarch_slurm.launch.record import LaunchOrigin, origin_of
 from monarch_slurm.launch.run_after import wait_for_others
-from monarch_slurm.launch.sbatch_file import record_batch_file
 from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recovery.journal_owner import JournalOwner, finish_orphaned_job, pending_request
@@ -40,10 +36,18 @@ from monarch_slurm.slurm.sbatch import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 from monarch_slurm.slurm.srun import check_allocation, srun_options
 
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 5
+
 
 @contextlib.contextmanager
 def no_requeue_after_the_run(rundir: RunDir, job: SlurmJob) -> Iterator[None]:
-    """A batch script may start several runs in turn, so each one allows requeues again."""
+    """Keep Slurm from queueing the job once more after its run has ended.
+
+    From 24.05 on, Slurm marks a job when its grace time begins, and keeps the mark through our own
+    `scontrol requeue`. Whenever that job later exits, Slurm takes it for preempted and requeues it.
+    A batch script may start several runs in turn, so each one allows requeues again.
+    """
     was_forbidden = False
     with contextlib.suppress(SlurmError):  # the run can still go on in a successor
         if job.restart_count and commands.show_job(job.id).get("Requeue") == "0":
@@ -59,12 +63,8 @@ def no_requeue_after_the_run(rundir: RunDir, job: SlurmJob) -> Iterator[None]:
                     commands.set_requeue(job.id, allowed=False)
 
 
-_POLL_SECONDS = 0.1
-_EXIT_SECONDS = 5
-
-
 def exit_status(state: StateName) -> int:
-    # A requeued job must not look finished to the lines after it in a batch script.
+    """The exit status for a state. A requeue must not look like success to a batch script."""
     return {"completed": 0, "stopped": 0, "requeued": os.EX_TEMPFAIL}.get(state, 1)
 
 
@@ -76,20 +76,21 @@ def run(recipe: Recipe, arguments: Sequence[str], origin: LaunchOrigin | None = 
 
 
 def continue_if_requeued(arguments: Sequence[str]) -> StateName | None:
-    """In a job that a run is waiting for, `run` need not read its recipe file. Else None."""
+    """Continue the run that awaits this job, without reading the recipe file. None if none does."""
     job = SlurmJob.from_environment()
     rundir = job and sbatch_file.run_to_continue(job, arguments)
     return continue_from_script(rundir, job, arguments) if job and rundir else None
 
 
 def continue_from_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) -> StateName:
-    """With the stored recipe, from a line of the user's batch script."""
+    """Continue with the stored recipe, as a line of the user's batch script."""
     with _as_line_of_script(rundir, job, arguments):
         return continue_in_job(rundir, job, RunState.read(rundir), set_up=True)
 
 
 @contextlib.contextmanager
 def _as_line_of_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) -> Iterator[None]:
+    """Leave what a requeue or a successor of this job needs to find the run again."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
     given = script_arguments()
@@ -109,9 +110,8 @@ def _run_in_job(
     if state := continue_if_requeued(arguments):
         return state
     rundir = rundir_of(recipe)
-    if sbatch_file.is_requeued_job(job, RunState.read(rundir)) or sbatch_file.may_only_continue(
-        job, rundir
-    ):
+    is_requeued = sbatch_file.is_requeued_job(job, RunState.read(rundir))
+    if is_requeued or sbatch_file.may_only_continue(job, rundir):
         return continue_from_script(rundir, job, arguments)
     with _as_line_of_script(rundir, job, arguments):
         return _launch_in_job(recipe, rundir, job, origin)
@@ -137,11 +137,12 @@ def _launch_in_job(
     check_slurm_can_log(rundir)
     epoch = launch.claim().epoch
     if batch:
-        record_batch_file(job, rundir, epoch)
+        sbatch_file.record_batch_file(job, rundir, epoch)
     return Launcher(rundir, launch.stored.recipe, job, epoch, batch=batch, set_up=True).run()
 
 
 def run_here(recipe: Recipe, origin: LaunchOrigin | None = None) -> StateName:
+    """Launch the run on this machine, without Slurm, and return when it has ended."""
     if SlurmJob.from_environment():
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
     require_supported_torch()
@@ -153,7 +154,7 @@ def run_here(recipe: Recipe, origin: LaunchOrigin | None = None) -> StateName:
 def continue_in_job(
     rundir: RunDir, job: SlurmJob, run_state: RunState, *, set_up: bool
 ) -> StateName:
-    """Go on with the stored recipe, in a job that the journal knows of."""
+    """Continue with the stored recipe, in a job that the journal knows of."""
     if run_state.job_id != job.id:
         print(f"Nothing to do: {rundir} has been started anew since job {job.id} was queued.")
         return "cancelled"
@@ -180,14 +181,14 @@ def _hide_job_output(recipe: Recipe) -> None:
 def _account_for_lost_job(
     rundir: RunDir, run_state: RunState, recipe: Recipe, job: SlurmJob
 ) -> None:
-    """Slurm requeued the job, and no process of it lived to say so. It still counts."""
-    authority = JournalOwner(rundir, run_state, recipe, job=None)
+    """Record a requeue that no process of the job lived to record, so that the budgets count it."""
+    owner = JournalOwner(rundir, run_state, recipe, job=None)
     detail = f"Job {job.id} ended without warning, and Slurm requeued it."
     lost = events.Failed(
         cause="job_lost", step=rundir.read_progress().step, detail=detail, needs_new_job=True
     )
-    authority.record_crashes()
-    authority.finish_or_requeue(authority.record(lost))
+    owner.record_crashes()
+    owner.finish_or_requeue(owner.record(lost))
 
 
 class Launcher:
@@ -212,15 +213,15 @@ class Launcher:
         self._nodes = job.nodes if job else recipe.cluster.all_nodes
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
         self._signals = SignalRecorder([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
-        self._follower = ProgressPrinter(rundir, RunState.read(rundir).record.epoch + 1)
+        self._printer = ProgressPrinter(rundir, RunState.read(rundir).record.epoch + 1)
 
     def run(self) -> StateName:
-        """Outside a batch job, a requeue is a fresh start of the agents."""
+        """Run the job to its end. Outside a batch job, a requeue only restarts the agents."""
         print(f"Run directory: {self._rundir}", flush=True)
         try:
             while True:
                 must_restart = self._run_agents()
-                run_state = self._follower.update()
+                run_state = self._printer.update()
                 if run_state.launch_epoch != self._launch_epoch:
                     raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
                 if not must_restart and (self._batch or run_state.state != "requeued"):
@@ -230,7 +231,7 @@ class Launcher:
                 self._signals.restore()
 
     def _run_agents(self) -> bool:
-        """Returns True if they crashed, and are to be started again in this job."""
+        """Start the agents and wait for them. True if they crashed and are to be started again."""
         rundir, job = self._rundir, self._job
         run_state = RunState.read(rundir)
         if run_state.finished or run_state.launch_epoch != self._launch_epoch:
@@ -261,12 +262,12 @@ class Launcher:
             self._watch(agents, journal.epoch)
             setup_failed = agents.returncodes == [SETUP_FAILED]
             status = agents.returncodes[0]
-            if status and self._follower.update().job_epoch == journal.epoch:
+            if status and self._printer.update().job_epoch == journal.epoch:
                 self._report_crash_from(head_log, status, journal.epoch)
             must_leave = rundir.requested("vacate", journal.epoch)  # ending the agents asks for it
         finally:
             agents.end()
-        if self._follower.update().job_epoch != journal.epoch:
+        if self._printer.update().job_epoch != journal.epoch:
             return False
         error = "A line of slurm.setup failed; see the job's output."
         cause = events.Aborted(error=error) if setup_failed else None
@@ -276,14 +277,13 @@ class Launcher:
         )
 
     def _report_crash_from(self, head_log: GrowingLog, status: int, job_epoch: int) -> None:
-        """For an agent that could not write its report, or died before it could import our code."""
-        reported = {
-            (c.process, c.node) for c in crashes.read_crash_reports(self._rundir, job_epoch)
-        }
+        """Report the first agent's crash from its log, if it could not write its own report."""
+        reports = crashes.read_crash_reports(self._rundir, job_epoch)
+        reported = {(report.process, report.node) for report in reports}
         output = head_log.new_lines()
         crash = crashes.parse_crash(output, "agent", 0) if status == 1 else None
         # Later, a signal such as SIGABRT may be only the result of another process's death.
-        if not crash and not self._follower.update().controller:
+        if not crash and not self._printer.update().controller:
             crash = crashes.parse_fatal_signal(output, "agent", 0)
         if crash and ("agent", 0) not in reported:
             if self._job and not self._batch:  # this process may be on a login node
@@ -291,12 +291,12 @@ class Launcher:
             crashes.write_crash_report(self._rundir, job_epoch, crash)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
-        """Until the agents are gone, have outstayed the job's ending, or wait in vain."""
+        """Return when the agents are gone, outstay the job's ending, or will find no controller."""
         deadline = float("inf")
         while None in agents.returncodes and self._has_time(deadline):
             if number := self._signals.take():
-                self._answer(number, job_epoch)
-            run_state = self._follower.update()
+                self._handle_signal(number, job_epoch)
+            run_state = self._printer.update()
             run_state.save_cache(self._rundir)
             if run_state.job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
@@ -305,20 +305,21 @@ class Launcher:
             time.sleep(_POLL_SECONDS)
 
     def _will_have_no_controller(self, job_epoch: int) -> bool:
-        """Agents elect a new controller only after they have found the first."""
+        """True if the first controller crashed unseen. Agents elect another only after a first."""
         rundir = self._rundir
         if rendezvous.look_up(rundir, job_epoch) or not crashes.has_head_crashed(rundir, job_epoch):
             return False
         # The address is also removed at the job's ending, which the journal then has.
-        is_open = self._follower.update().job_epoch == job_epoch
+        is_open = self._printer.update().job_epoch == job_epoch
         return is_open and not rendezvous.look_up(rundir, job_epoch)
 
     def _has_time(self, deadline: float) -> bool:
-        """A hook that is still at work gets its time on top."""
+        """True before the deadline, which is extended while a hook is at work."""
         late = time.monotonic() - deadline
         return late < 0 or late < finish.seconds_needed(self._rundir)
 
-    def _answer(self, number: int, job_epoch: int) -> None:
+    def _handle_signal(self, number: int, job_epoch: int) -> None:
+        """A batch job leaves its nodes on any signal but SIGINT. Otherwise the run stops."""
         if self._batch and number != signal.SIGINT:
             self._rundir.request("vacate", job_epoch)
         elif number == signal.SIGINT and self._rundir.requested("stop", self._launch_epoch):

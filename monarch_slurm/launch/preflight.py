@@ -1,13 +1,4 @@
-"""Checks the keys that describe a site, before a job waits in the queue.
-
-What a launch allows, but says aloud, as it is seldom meant.
-
-Decides whether a run that resumes keeps the layout that was planned for it.
-
-Another layout changes the rounding, and another release of the planner may prefer another.
-
-Everything that is checked before a run starts or queues, and the claim on its directory.
-"""
+"""Everything that is checked before a run starts or is queued, and the claim on its directory."""
 
 import os
 import sys
@@ -27,7 +18,7 @@ from monarch_slurm.node.cpu_cores import check_cpu_masks
 from monarch_slurm.planning.planner import layout_notes, with_planned_layout
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.parallel_dims import plan_layout, requested_gpus
-from monarch_slurm.recipe.schema import ParallelSection, Recipe, SlurmSection
+from monarch_slurm.recipe.schema import ParallelSection, Recipe
 from monarch_slurm.rocm import presets
 from monarch_slurm.run import finish, liveness
 from monarch_slurm.run.reconcile import in_use_error, require_inactive
@@ -48,12 +39,13 @@ from monarch_slurm.rundir.redaction import Redactor, private_texts
 from monarch_slurm.slurm import container
 from monarch_slurm.slurm.sbatch import setup_lines, syntax_problem
 
-# Agents and workers find each other, and the go-between, on the node's own network.
+# Agents and workers find each other, and the proxy for Slurm's commands, on the node's own network.
 _ISOLATING = {"--net", "-n"}
+_EASILY_LOST = [*(name for name in KEYS if name.startswith("optimizer.")), "checkpoint.keep_every"]
 
 
 def check_site(recipe: Recipe) -> None:
-    """Raises InputError. A local run ignores the `slurm` keys."""
+    """Raise InputError if `slurm.node_setup` or the container cannot work. Local runs skip this."""
     slurm = recipe.slurm
     setup_lines(slurm.node_setup, "slurm.node_setup")
     if not slurm.container:
@@ -73,16 +65,8 @@ def check_site(recipe: Recipe) -> None:
     container.needed_paths(recipe)
 
 
-def launcher_python(slurm: SlurmSection) -> str:
-    """`slurm.python` may exist only in the image, or only once a node is set up."""
-    return sys.executable if slurm.container or slurm.node_setup else slurm.python or sys.executable
-
-
-_EASILY_LOST = [*(name for name in KEYS if name.startswith("optimizer.")), "checkpoint.keep_every"]
-
-
-def notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterator[str]:
-    """`before` is the recipe of the last launch, if that left checkpoints."""
+def _notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterator[str]:
+    """Name what is allowed but seldom meant. `before` is the recipe that left the checkpoints."""
     if not recipe.run.runs_user_code:
         yield from _on_schedules(recipe, saved_step)
     if before:
@@ -109,9 +93,10 @@ def _on_schedules(recipe: Recipe, saved_step: int) -> Iterator[str]:
 
 
 def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str]:
-    """What was given to `resume` is not in the recipe file, and so is easily lost."""
+    """Overrides that were given to `resume` are not in the recipe file, and so are easily lost."""
     for name in _EASILY_LOST:
-        was, now = ("null" if (v := KEYS[name].of(r)) is None else v for r in (before, recipe))
+        values = KEYS[name].of(before), KEYS[name].of(recipe)
+        was, now = ("null" if value is None else value for value in values)
         if was != now:
             yield f"{name} was {was} and is now {now}."
     if recipe.run.start_from not in (None, before.run.start_from):
@@ -121,11 +106,12 @@ def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str
             yield f"the last launch's phase of step {step} ({phase.describe()}) is dropped."
 
 
-def kept_layout(
+def _kept_layout(
     recipe: Recipe, nodes: int, earlier: Recipe, rundir: RunDir, run_state: RunState
 ) -> ParallelSection | None:
     """The stored `parallel` section, unless the user has changed it or the number of workers.
 
+    Another layout changes the rounding, and another release of the planner may prefer another.
     `nodes` are those that train, and `earlier` is the stored recipe of the last launch.
     """
     record = LaunchRecord.latest(rundir)
@@ -143,7 +129,7 @@ def _workers_per_node(recipe: Recipe) -> int:
 
 @dataclass(frozen=True)
 class Launch:
-    """A recipe that has passed the checks, and the directory as they saw it."""
+    """A recipe that has passed the checks, and the state of its directory at that time."""
 
     rundir: RunDir
     stored: StoredRecipe
@@ -151,9 +137,10 @@ class Launch:
     scratch: tempfile.TemporaryDirectory[str]
     """Holds the files that belong in the run directory's `inputs`."""
     freeze: FreezePlan
-    branch: StartCheckpoint | None
+    start_from: StartCheckpoint | None
 
     def claim(self) -> Journal:
+        """Take the run directory over, and write the recipe, the inputs and the code into it."""
         recipe = self.stored.recipe
         try:
             self.rundir.create()  # first, as it sets the clock
@@ -168,7 +155,7 @@ class Launch:
                 self.rundir, self.run_state.record, *rewound, launched, redactor=redactor
             )
             try:
-                self._furnish(claimed.epoch)
+                self._populate(claimed.epoch)
             except (InputError, OSError) as error:
                 refusal = _unwritable(self.rundir, error) if isinstance(error, OSError) else error
                 finish.finish_run(self.rundir, claimed, "failed", str(refusal))
@@ -181,7 +168,7 @@ class Launch:
         registry.register_run(self.rundir)
         return claimed
 
-    def _furnish(self, epoch: int) -> None:
+    def _populate(self, epoch: int) -> None:
         rundir = self.rundir
         make_private(rundir.slurm)  # an earlier launch may have left it open
         if private_texts(asdict(self.stored.recipe)):
@@ -189,17 +176,18 @@ class Launch:
             make_private(rundir.generations)
         finish_rewinds(rundir)
         held = list_checkpoints(rundir)
-        if self.branch and held:  # first, or a crash would leave the old one under the new key
-            self.branch.install(rundir)
-        install_inputs(Path(self.scratch.name), rundir, is_fresh=bool(self.branch) or not held)
+        if self.start_from and held:  # first, or a crash would leave the old one under the new key
+            self.start_from.install(rundir)
+        install_inputs(Path(self.scratch.name), rundir, is_fresh=bool(self.start_from) or not held)
         self.scratch.cleanup()
         self.freeze.write(rundir, epoch)
         self.stored.write(rundir)
-        if self.branch and not held:  # last, as a run with a checkpoint must have a recipe
-            self.branch.install(rundir)
+        if self.start_from and not held:  # last, as a run with a checkpoint must have a recipe
+            self.start_from.install(rundir)
 
 
 def rundir_of(recipe: Recipe) -> RunDir:
+    """The run directory of a loaded recipe."""
     assert recipe.run.dir is not None
     return RunDir(recipe.run.dir)
 
@@ -207,44 +195,42 @@ def rundir_of(recipe: Recipe) -> RunDir:
 def check_launch(
     recipe: Recipe, nodes: int, own_job_id: str | None = None, *, origin: LaunchOrigin | None = None
 ) -> Launch:
-    """Raises InputError for what would fail later. Creates nothing in the run directory."""
+    """Raise InputError for whatever would fail later. This creates nothing in the run directory."""
     rundir = rundir_of(recipe)
     _check_nodes(recipe, nodes)
     check_cpu_masks(recipe)
     presets.check_presets(recipe)
     _check_writable(rundir)
     run_state = require_inactive(rundir, own_job_id)
-    branch = StartCheckpoint.wanted_by(recipe, rundir, run_state)
-    checkpoints = [] if branch else list_checkpoints(rundir)
+    start_from = StartCheckpoint.wanted_by(recipe, rundir, run_state)
+    checkpoints = [] if start_from else list_checkpoints(rundir)
     earlier = StoredRecipe.read(rundir) if checkpoints else None
-    saved_step = branch.step if branch else checkpoints[-1].step if checkpoints else 0
+    before = earlier.recipe if earlier else None
+    saved_steps = [checkpoint.step for checkpoint in checkpoints]
+    saved_step = start_from.step if start_from else max(saved_steps, default=0)
     if not recipe.run.runs_user_code and saved_step > recipe.train.steps:
-        holder = "run.start_from" if branch else rundir
-        fix = "Raise it." if branch else "Raise it, or start a new run with another run.dir."
+        holder = "run.start_from" if start_from else rundir
+        fix = "Raise it." if start_from else "Raise it, or start a new run with another run.dir."
         raise InputError(
             f"train.steps is {recipe.train.steps}, but {holder} has already reached step "
             f"{saved_step}. {fix}"
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
     found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
-    stored = resolve_and_check_resume(
-        found, earlier, [checkpoint.step for checkpoint in checkpoints]
-    )
+    stored = resolve_and_check_resume(found, earlier, saved_steps)
     training_nodes = nodes - recipe.cluster.spare_nodes
-    kept = (
-        kept_layout(recipe, training_nodes, earlier.recipe, rundir, run_state) if earlier else None
-    )
+    kept = _kept_layout(recipe, training_nodes, before, rundir, run_state) if before else None
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes, kept))
     _check_workers(stored.recipe, training_nodes)
-    notes = [*notes_on(stored.recipe, earlier.recipe if earlier else None, saved_step)]
+    notes = [*_notes_on(stored.recipe, before, saved_step)]
     notes += layout_notes(stored.recipe, training_nodes)
-    if branch:
-        branch.check(stored)
-        notes += branch.notes(stored)
+    if start_from:
+        start_from.check(stored)
+        notes += start_from.notes(stored)
     freeze = plan_freeze(recipe, rundir, origin or LaunchOrigin())
     for note in (*notes, *freeze.notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
-    return Launch(rundir, stored, run_state, scratch, freeze, branch)
+    return Launch(rundir, stored, run_state, scratch, freeze, start_from)
 
 
 def _check_nodes(recipe: Recipe, nodes: int) -> None:
@@ -285,7 +271,7 @@ def _check_writable(rundir: RunDir) -> None:
 
 
 def check_slurm_can_log(rundir: RunDir) -> None:
-    """Slurm starts no job or task whose output file it cannot open, and cannot say why."""
+    """Slurm silently drops a job whose output file it cannot open, so try that folder first."""
     try:
         try_writing(nearest_existing(rundir.logs))
     except OSError as error:

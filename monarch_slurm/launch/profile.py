@@ -15,9 +15,9 @@ from monarch_slurm.rundir import RunDir, events, exists_uncached
 from monarch_slurm.rundir.logs import printable
 from monarch_slurm.rundir.profiles import ProfileRequest, ProfileSlot
 
-MOST_STEPS = 100
+MAX_STEPS = 100
 """A trace is kept in the worker's memory until it is complete."""
-MOST_RANKS = 64
+MAX_RANKS = 64
 _TAKING_SECONDS = 90
 _LATE_SECONDS = 5
 _POLL_SECONDS = 0.5
@@ -25,13 +25,16 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Profile:
+    """The traces that were written, and a message for each rank that wrote none."""
+
     traces: list[Path]
     problems: list[str]
 
 
 def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profile:
-    if not 1 <= steps <= MOST_STEPS:
-        raise InputError(f"--steps must be from 1 to {MOST_STEPS}, not {steps}.")
+    """Have the chosen ranks trace their next `steps` steps, and wait for the files."""
+    if not 1 <= steps <= MAX_STEPS:
+        raise InputError(f"--steps must be from 1 to {MAX_STEPS}, not {steps}.")
     run_state = RunState.read_cached(rundir)
     generation = _training_generation(rundir, run_state)
     ranks = parse_ranks(rank_words, sum(map(len, generation.pids)))
@@ -41,7 +44,9 @@ def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profi
     replica_logs = run_state.rank_logs(rundir)
     logs = {rank: replica_logs[rank] if replica_logs else rundir.rank_log(rank) for rank in ranks}
     folder = _new_folder(rundir)
-    wait = _Wait(rundir, generation.generation, ProfileRequest(folder.name, steps, ranks), logs)
+    wait = _TraceWait(
+        rundir, generation.generation, ProfileRequest(folder.name, steps, ranks), logs
+    )
     try:
         slot.ask(wait.request)
         return wait.for_traces(slot)
@@ -53,6 +58,7 @@ def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profi
 
 
 def parse_ranks(words: Sequence[str], workers: int) -> list[int]:
+    """Read the words of `--ranks`, such as `0,8-11` or `all`."""
     ranks: set[int] = set()
     for word in " ".join(words).replace(",", " ").lower().split() or [""]:
         span = f"0-{workers - 1}" if word == "all" else word
@@ -63,8 +69,8 @@ def parse_ranks(words: Sequence[str], workers: int) -> list[int]:
         if last >= workers:
             raise InputError(f"--ranks: there is no rank {last}. The run has 0 to {workers - 1}.")
         ranks.update(range(first, last + 1))
-    if len(ranks) > MOST_RANKS:
-        raise InputError(f"--ranks: choose at most {MOST_RANKS} ranks, not {len(ranks)}.")
+    if len(ranks) > MAX_RANKS:
+        raise InputError(f"--ranks: choose at most {MAX_RANKS} ranks, not {len(ranks)}.")
     return sorted(ranks)
 
 
@@ -94,7 +100,7 @@ def _new_folder(rundir: RunDir) -> Path:
     return folder
 
 
-class _Wait:
+class _TraceWait:
     def __init__(
         self, rundir: RunDir, generation: int, request: ProfileRequest, logs: dict[int, Path]
     ) -> None:
@@ -106,11 +112,15 @@ class _Wait:
 
     def for_traces(self, slot: ProfileSlot) -> Profile:
         began, ending = time.monotonic(), None
-        while self._awaited() and slot.is_open() and not (ending := self._ending(slot, began)):
+        while (
+            self._missing_ranks()
+            and slot.is_open()
+            and not (ending := self._why_no_more(slot, began))
+        ):
             time.sleep(_POLL_SECONDS)
         # Files that another node wrote may show here late.
         deadline = time.monotonic() + _LATE_SECONDS
-        while self._awaited() and time.monotonic() < deadline:
+        while self._missing_ranks() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if ending:  # the controller that would have done this may be gone
             slot.close()
@@ -123,7 +133,8 @@ class _Wait:
                 problems.append(f"Rank {rank} wrote no trace: {reason}")
         return Profile(traces, problems)
 
-    def _awaited(self) -> list[int]:
+    def _missing_ranks(self) -> list[int]:
+        """The ranks that have neither written a trace nor said why they cannot."""
         for rank in self._logs:
             if exists_uncached(failure := self.request.failure_of(rank, self._rundir)):
                 self._reasons[rank] = printable(failure.read_text("utf-8"))
@@ -134,8 +145,8 @@ class _Wait:
             if not exists_uncached(self.request.trace_of(rank, self._rundir))
         ]
 
-    def _ending(self, slot: ProfileSlot, began: float) -> str | None:
-        """Why no more traces will come."""
+    def _why_no_more(self, slot: ProfileSlot, began: float) -> str | None:
+        """The reason why no more traces will come, or None if they still may."""
         run_state = RunState.read_cached(self._rundir)
         if run_state.finished:
             return f"the run ended first, as {run_state.state}."

@@ -1,7 +1,4 @@
-"""How a launch was asked for, and the record of that from which `resume` repeats it.
-
-Makes a recipe's paths into one run directory, as from `${run.dir}`, lead into another.
-"""
+"""`launch.json`, the record of how a launch was asked for, from which `resume` repeats it."""
 
 import os
 import re
@@ -23,7 +20,7 @@ class BatchFile:
     """What it takes to queue the user's sbatch file again."""
 
     script: str
-    """The name of its copy in the run directory's `slurm`."""
+    """The name of the script's copy in the run directory's `slurm` folder."""
     options: list[str]
     arguments: list[str]
 
@@ -35,31 +32,34 @@ class BatchFile:
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOrigin:
+    """What the command that starts a launch knows of it, beyond the loaded recipe."""
+
     recipe_file: str | os.PathLike[str] | None = None
     overrides: Sequence[str] = ()
     keeps_code: bool = False
-    """Whether the run's frozen code stays, whatever the live code has become."""
+    """True if the run keeps its frozen code, whatever the live code has become."""
     batch_file: BatchFile | None = None
 
 
 def origin_of(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str]) -> LaunchOrigin:
     """The origin of a launch whose recipe came from `load_recipe(source, overrides)`."""
-    return LaunchOrigin(
-        recipe_file=None if isinstance(source, Recipe) else source, overrides=overrides
-    )
+    file = None if isinstance(source, Recipe) else source
+    return LaunchOrigin(recipe_file=file, overrides=overrides)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchRecord:
+    """The content of one launch's `launch.json`."""
+
     recipe: Recipe
-    """As it was asked for: what is `auto` has not been filled in."""
+    """The recipe as it was asked for, with no `auto` filled in."""
     directory: str
     """The working directory."""
     recipe_file: str | None = None
     overrides: list[str] = field(default_factory=list)
     batch_file: BatchFile | None = None
     copy: str | None = None
-    """The frozen code, from the run directory's `code`. An earlier launch may have made it."""
+    """The frozen code's path under the `code` folder. An earlier launch may have made it."""
     left_out: dict[str, str] = field(default_factory=dict)
     git_root: str | None = None
     git_commit: str | None = None
@@ -91,15 +91,17 @@ class LaunchRecord:
 
 
 def launch_folder(rundir: RunDir, epoch: int) -> Path:
+    """The folder for the record and the frozen code of the launch that claimed this epoch."""
     return rundir.code / f"launch-{epoch:06d}"
 
 
 def latest_folder(rundir: RunDir) -> Path | None:
+    """The folder of the last launch that has a record, if there is one."""
     return max((path.parent for path in rundir.code.glob(f"launch-*/{_NAME}")), default=None)
 
 
 def replace_path_prefix(values: Any, old: str, new: str) -> Any:
-    """`values` is text, or lists and dicts that hold some."""
+    """Make the paths into the folder `old` lead into `new`, in text or in lists and dicts of it."""
     if isinstance(values, dict):
         return {
             replace_path_prefix(k, old, new): replace_path_prefix(item, old, new)

@@ -1,4 +1,4 @@
-"""Runs a short version of a job with and without faults, and compares the two."""
+"""`rehearse`: runs a short version of a job with and without faults, and compares the two."""
 
 import contextlib
 import json
@@ -18,12 +18,14 @@ from monarch_slurm.rundir import RunDir, events, write_json
 STEPS = 40
 _SAVE_EVERY = 10
 _ROUNDING_GAP, _DILOCO_GAP = 0.01, 0.25
-"""In the loss, where fewer replicas have shared some batches."""
+"""How far the losses may differ where some batches were shared among fewer replicas."""
 FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "corrupt checkpoint")]
 
 
 @dataclass(frozen=True)
 class RehearsalResult:
+    """The recovery from each fault, and each check with whether it passed."""
+
     folder: Path
     recoveries: list[tuple[str, Recovery]]
     checks: list[tuple[str, bool]]
@@ -34,7 +36,7 @@ class RehearsalResult:
 
 
 def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResult:
-    """`train` returns when the run has ended. The runs are kept beside the recipe's run.dir."""
+    """Rehearse with `train`, which returns when a run has ended. The runs stay beside run.dir."""
     if recipe.run.runs_user_code:
         raise InputError("rehearse needs the built-in trainer, whose state and samples it knows.")
     home = rundir_of(recipe).path
@@ -57,28 +59,16 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResu
     disturbed = perform("disturbed", FAULTS)
     run_state = RunState.read(disturbed)
     recoveries = list(_recoveries(run_state).items())
-    checks = [
-        (
-            "the run completes after every fault",
-            run_state.state == "completed" and len(recoveries) == len(FAULTS),
-        ),
-        *compare_audits(
-            _audit(calm), _audit(disturbed), is_regrouped=bool(recipe.min_live_replicas)
-        ),
-    ]
-    devices = {
-        e.device for _, e in run_state.record.entries if isinstance(e, events.GenerationStarted)
-    }
-    if recipe.min_live_replicas:
+    is_recovered = run_state.state == "completed" and len(recoveries) == len(FAULTS)
+    is_regrouped = bool(recipe.min_live_replicas)
+    checks = [("the run completes after every fault", is_recovered)]
+    checks += compare_audits(_audit(calm), _audit(disturbed), is_regrouped=is_regrouped)
+    is_on_cpu = run_state.last_generation and run_state.last_generation.device == "cpu"
+    if is_regrouped:
         gap = _loss_gap(calm, disturbed)
         allowed = _DILOCO_GAP if recipe.is_diloco else _ROUNDING_GAP
-        checks.append(
-            (
-                f"the losses differ by {gap:.2g}, and may by {allowed}",
-                gap <= allowed,
-            )
-        )
-    elif devices == {"cpu"} or recipe.train.deterministic:
+        checks.append((f"the losses differ by {gap:.2g}, and may by {allowed}", gap <= allowed))
+    elif is_on_cpu or recipe.train.deterministic:
         final = [
             {k: v for k, v in _audit(run)["staged"].items() if k[1] == STEPS}
             for run in (calm, disturbed)
@@ -97,7 +87,7 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     home = str(rundir_of(recipe))
     return replace(
         recipe,
-        # Or the task would write over what the real run has written.
+        # Otherwise the task would write over what the real run has written.
         task=replace_path_prefix(recipe.task, home, str(directory)),
         env=replace_path_prefix(recipe.env, home, str(directory)),
         run=replace(
@@ -116,7 +106,7 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
 
 
 def _recoveries(run_state: RunState) -> dict[str, Recovery]:
-    """By fault, the last that it took."""
+    """For each injected fault, the last of the recoveries that it caused."""
     found: dict[str, Recovery] = {}
     fault, recoveries = None, iter(run_state.recoveries)
     for _, event in run_state.record.entries:
@@ -125,12 +115,13 @@ def _recoveries(run_state: RunState) -> dict[str, Recovery]:
             fault = event.fault
         elif is_restart or isinstance(event, events.Requeued):
             recovery = next(recoveries)
-            found |= {fault: recovery} if fault else {}
+            if fault:
+                found[fault] = recovery
     return found
 
 
 Audit = dict[str, dict[tuple[str, int], set[str]]]
-"""By kind, and by rank and step: all the values that were noted."""
+"""All values that the workers noted, by kind and then by rank and step."""
 
 
 def _audit(rundir: RunDir) -> Audit:
@@ -146,7 +137,10 @@ def _audit(rundir: RunDir) -> Audit:
 def compare_audits(
     calm: Audit, disturbed: Audit, *, is_regrouped: bool = False
 ) -> list[tuple[str, bool]]:
-    """If replicas have come and gone, so that ranks have changed, all ranks are taken together."""
+    """Check that restores were exact and that each step had the same samples in both runs.
+
+    With `is_regrouped`, replicas came and went and so ranks changed, and all ranks are pooled.
+    """
     restored, staged = disturbed["restored"], disturbed["staged"]
     samples: list[object] = [calm["samples"], disturbed["samples"]]
     if is_regrouped:
@@ -167,7 +161,7 @@ def _pooled(noted: dict[tuple[str, int], set[str]]) -> dict[tuple[str, int], set
 
 
 def _kept_numbers(audit: Audit) -> dict[int, list[int]]:
-    """By step, the samples of the last generation that trained it."""
+    """For each step, the sample numbers of the last generation that trained it."""
     tries: dict[tuple[int, int], list[int]] = defaultdict(list)
     for (_, step), values in audit["numbers"].items():
         for generation, numbers in map(json.loads, values):

@@ -1,4 +1,4 @@
-"""Starts a run again from its directory alone, the way that it was last started."""
+"""`resume`: starts a run again from its directory alone, the way that it was last started."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 
 
 def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> StateName | None:
-    """How the run ended, or None if it has been queued. It may adopt the run's frozen code."""
+    """Return how the run ended, or None if it was queued. This may adopt its frozen code."""
     run_state, job = RunState.read(rundir), SlurmJob.from_environment()
     arguments = [str(rundir), *overrides]
     if job and is_requeued_job(job, run_state):  # `resume` is the line of a batch script
@@ -45,18 +45,18 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     if not overrides and _is_complete(run_state, record.recipe, rundir):
         print("Nothing to do: the run is completed. Raise train.steps to train on.")
         return "completed"
-    way = run_state.start_method or ("submit" if rundir.slurm.is_dir() else "local")
+    method = run_state.start_method or ("submit" if rundir.slurm.is_dir() else "local")
     nodes = run_state.job_nodes
     if record.batch_file:  # to the journal, one that `resume` has queued looks submitted
-        way, nodes = "sbatch", record.batch_file.nodes or nodes
+        method, nodes = "sbatch", record.batch_file.nodes or nodes
     frozen = None if new_code else FrozenCode.of(rundir)
     before = _moved(record.recipe, rundir, with_code=frozen is None)
-    if way == "sbatch":  # the job's own size, whatever the recipe said
+    if method == "sbatch":  # the job's own size, whatever the recipe said
         training_nodes = max(nodes - before.cluster.spare_nodes, 1)
         before = replace(before, cluster=replace(before.cluster, nodes=training_nodes))
-    # Here, where the user's relative paths start.
-    recipe = _anchored(load_recipe(before, overrides), before)
-    _check(before, recipe, frozen)
+    # The overrides are read before we change directory, as the user's paths start here.
+    recipe = _with_absolute_paths(load_recipe(before, overrides), before)
+    _check_changes(before, recipe, frozen)
     if frozen and recipe.run.freeze:
         frozen.adopt()  # for the checks, which import a task
     elif recipe.run.own_code and not new_code:
@@ -65,31 +65,31 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
     origin = LaunchOrigin(overrides=overrides, keeps_code=frozen is not None, batch_file=kept)
     with contextlib.chdir(_working_directory(record)):
         os.environ["PWD"] = os.getcwd()
-        if way == "allocation" and job is None:
+        if method == "allocation" and job is None:
             raise InputError(
                 f"{rundir} last trained in an allocation of {nodes} node(s). Get one with salloc, "
                 "and resume there; or start it from its recipe with `submit` or `run`."
             )
-        if way in ("local", "allocation"):
+        if method in ("local", "allocation"):
             return launcher.run(recipe, arguments, origin)
         if kept:
             queue_again(kept, recipe, rundir, origin)
             return None
-        if way == "sbatch":
+        if method == "sbatch":
             _check_without_script(run_state, recipe)
         submit_recipe(load_recipe(recipe), origin)
     return None
 
 
 def _is_complete(run_state: RunState, recipe: Recipe, rundir: RunDir) -> bool:
-    """The user's own script or program may well have more to do."""
+    """True if no step is left. The user's own script or program may always have more to do."""
     if run_state.state != "completed" or recipe.run.runs_user_code:
         return False
     return any(checkpoint.step == recipe.train.steps for checkpoint in list_checkpoints(rundir))
 
 
 def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:
-    """For a directory without a `code` folder, which says nothing of its working directory."""
+    """Make a record for a directory that has no `code` folder, and so has none."""
     recipe, directory = StoredRecipe.read(rundir).recipe, os.getcwd()
     if recipe.run.own_code:
         _note(f"the run did not record its working directory. It will be {directory}.")
@@ -97,10 +97,9 @@ def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:
 
 
 def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
-    """Paths into the run directory, as from `${run.dir}`, follow it."""
-    moved = recipe_from_dict(
-        replace_path_prefix(asdict(recipe), recipe.run.dir or str(rundir), str(rundir))
-    )
+    """Make paths into the run directory, as from `${run.dir}`, follow it to where it is now."""
+    values = replace_path_prefix(asdict(recipe), recipe.run.dir or str(rundir), str(rundir))
+    moved = recipe_from_dict(values)
     code = (moved if with_code else recipe).run  # the copy knows its files by their old paths
     run = replace(
         moved.run, dir=str(rundir), task=code.task, script=code.script, program=code.program
@@ -108,8 +107,8 @@ def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
     return replace(moved, run=run)
 
 
-def _anchored(recipe: Recipe, before: Recipe) -> Recipe:
-    """Keys that take a name or a path stay relative in a recipe, but we are about to leave here."""
+def _with_absolute_paths(recipe: Recipe, before: Recipe) -> Recipe:
+    """Keys that take a name or a path stay relative in a recipe, which a chdir would break."""
     for key in (KEYS[name] for name in _NAME_OR_PATH):
         value = key.of(recipe)
         is_command = key.name == "slurm.python" and "/" not in str(value)
@@ -120,7 +119,7 @@ def _anchored(recipe: Recipe, before: Recipe) -> Recipe:
     return recipe
 
 
-def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
+def _check_changes(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
     if recipe.run.dir != before.run.dir:
         raise InputError(
             "resume cannot change run.dir. Move the directory and resume it there, or start a "
@@ -132,6 +131,7 @@ def _check(before: Recipe, recipe: Recipe, frozen: FrozenCode | None) -> None:
 
 
 def _check_without_script(run_state: RunState, recipe: Recipe) -> None:
+    """Without the script's copy, only the recipe's `slurm` keys can say what the job needs."""
     had_gpus = run_state.last_generation and run_state.last_generation.device != "cpu"
     slurm = recipe.slurm
     asks = slurm.gpus_per_node or {"gres", "gpus", "gpus-per-node"} & slurm.extra_options.keys()

@@ -1,6 +1,7 @@
-"""The checks on `run.after`, and the wait of a run that has no job to hold.
+"""`run.after` at launch: its checks, and the wait of a run that has no job to hold.
 
-A run that starts from one that it also waits for: its job takes the checkpoint, not `submit`.
+If `run.start_from` names one of the awaited runs, its checkpoint does not exist at submission, so
+the job takes it when it starts. `run/waiting.py` releases a held job.
 """
 
 import contextlib
@@ -28,13 +29,13 @@ _POLL_SECONDS = 0.5
 
 
 def unfinished_others(recipe: Recipe) -> list[RunDir]:
-    """Those of `run.after` that have yet to complete. Raises InputError if one never could."""
+    """The runs of `run.after` that have yet to complete. Raises InputError if one never could."""
     rundir, others = rundir_of(recipe), []
-    behind = _waits_behind(rundir) if recipe.run.after else set()
+    already_awaited = _already_awaited(rundir) if recipe.run.after else set()
     for other in map(RunDir, dict.fromkeys(recipe.run.after)):
         if _is_same(other, rundir):
             raise InputError(f"run.after: {other} is this run, which cannot wait for itself.")
-        if str(other) in behind:
+        if str(other) in already_awaited:
             continue  # the other may have been extended or rewound since
         if not other.journal.is_dir():
             if RunState.read(rundir).generations:
@@ -56,8 +57,8 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
     return others
 
 
-def _waits_behind(rundir: RunDir) -> set[str]:
-    """What `run.after` named in the launches that have started since the run last completed."""
+def _already_awaited(rundir: RunDir) -> set[str]:
+    """The runs that `run.after` named in the launches started since the run last completed."""
     named: set[str] = set()
     for epoch in RunState.read(rundir).started_launches:
         with contextlib.suppress(InputError):
@@ -65,18 +66,8 @@ def _waits_behind(rundir: RunDir) -> set[str]:
     return named
 
 
-def check_held(others: list[RunDir]) -> None:
-    """What a job cannot be queued to wait for."""
-    for other in others:
-        if other.path.stat().st_uid != os.geteuid():
-            raise InputError(
-                f"run.after: {other} is another user's run, which could not release your job. "
-                "Submit when it has completed."
-            )
-
-
 def wait_for_others(recipe: Recipe) -> None:
-    """Returns when every run of `run.after` has completed. The directory is not yet claimed."""
+    """Wait in the foreground, before the directory is claimed, until `run.after` is satisfied."""
     others = unfinished_others(recipe)
     if others and SlurmJob.from_environment():
         raise InputError(
@@ -123,7 +114,7 @@ def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None 
     if parent is None or RunState.read(parent).state == "completed":
         return check_launch(recipe, nodes, origin=origin)
     if list_checkpoints(rundir_of(recipe)):
-        if (launch := check_launch(recipe, nodes, origin=origin)).branch:
+        if (launch := check_launch(recipe, nodes, origin=origin)).start_from:
             raise InputError(
                 f"run.start_from: {launch.rundir} already holds another run's checkpoint. "
                 "Choose another run.dir."
@@ -140,27 +131,26 @@ def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None 
 
 
 def install_awaited_checkpoint(rundir: RunDir, run_state: RunState) -> None:
-    """In the run's job, before it trains. A checkpoint that does not fit ends the run."""
+    """Take the awaited run's checkpoint as the job starts. One that does not fit fails the run."""
     stored = StoredRecipe.read(rundir)
     recipe = stored.recipe
     try:
-        if _awaited_parent(recipe) and (
-            branch := StartCheckpoint.wanted_by(recipe, rundir, run_state)
-        ):
-            if not recipe.run.runs_user_code and branch.step > recipe.train.steps:
+        start = _awaited_parent(recipe) and StartCheckpoint.wanted_by(recipe, rundir, run_state)
+        if start:
+            if not recipe.run.runs_user_code and start.step > recipe.train.steps:
                 raise InputError(
                     f"train.steps is {recipe.train.steps}, but run.start_from has already "
-                    f"reached step {branch.step}. Raise it."
+                    f"reached step {start.step}. Raise it."
                 )
             adopt_frozen_code(str(rundir))  # the check imports a task
-            branch.check(stored)
-            branch.install(rundir)
+            start.check(stored)
+            start.install(rundir)
     except (InputError, OSError) as error:
         finish_run(rundir, run_state.record, "failed", str(error), stay=True)
 
 
 def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
-    """No refusal, as the other run may yet be started anew with another recipe."""
+    """This only warns, because the other run may yet be started anew with another recipe."""
     try:
         theirs = StoredRecipe.read(parent)
     except InputError:
@@ -178,6 +168,7 @@ def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
 
 
 def _awaited_parent(recipe: Recipe) -> RunDir | None:
+    """The run that both `run.start_from` and `run.after` name, if there is one."""
     if not recipe.run.start_from:
         return None
     named = os.path.realpath(recipe.run.start_from)

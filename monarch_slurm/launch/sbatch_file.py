@@ -1,6 +1,7 @@
-"""Keeps the user's sbatch file with the run, and queues it again for `resume`.
+"""Runs that are started by a line in the user's own sbatch file.
 
-How a job from an sbatch file finds its run again, whatever has become of the recipe file.
+The file is kept with the run, so that `resume` can queue it again. A job that is requeued runs the
+line again, and finds its run by a hint, whatever has become of the recipe file.
 """
 
 import contextlib
@@ -34,10 +35,11 @@ from monarch_slurm.slurm.sbatch import filename_pattern
 _SLURM_KEYS = ("partition", "account", "qos", "time", "gpus_per_node")
 # sbatch takes only one option of each group.
 _ALTERNATIVES = (("cpus-per-task", "cpus-per-gpu"), ("mem", "mem-per-cpu", "mem-per-gpu"))
+_RECORD_SECONDS = 90
 
 
 def record_batch_file(job: SlurmJob, rundir: RunDir, epoch: int) -> None:
-    """In the job that has just launched the run."""
+    """Keep the script and the options of the job that has just launched the run."""
     try:
         options = carried_options(job.id, job.nodes, rundir)
         script = save_batch_script(job.id, rundir, f"{job.id}_script.sh")
@@ -49,7 +51,7 @@ def record_batch_file(job: SlurmJob, rundir: RunDir, epoch: int) -> None:
 
 
 def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir) -> BatchFile:
-    """The keys that `resume` has changed win over the options that the job had."""
+    """Apply the keys that `resume` has changed to the options that the job had."""
     options: dict[str, object] = {}
     for word in kept.options:
         name, equals, text = word.removeprefix("--").partition("=")
@@ -81,7 +83,7 @@ def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir
 
 
 def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> None:
-    """The script's `run` line finds the run waiting for its job, and trains what is stored."""
+    """Queue the kept script. Its `run` line will find this run, and train the stored recipe."""
     if not (script := rundir.slurm / kept.script).is_file():
         raise InputError(f"{script} is gone. Restore it, or start the run with sbatch.")
     others = awaited_by(recipe)
@@ -101,16 +103,14 @@ def queue_again(kept: BatchFile, recipe: Recipe, rundir: RunDir, origin: LaunchO
     enqueue([launch], others, queue)
 
 
-_RECORD_SECONDS = 90
-
-
 def is_requeued_job(job: SlurmJob, run_state: RunState) -> bool:
+    """True if this job is to continue the run, because it is a successor or was requeued."""
     is_successor = run_state.expects_first_start(job.id)
     return is_successor or run_state.was_restarted_by_slurm(job.id, job.restart_count)
 
 
 def may_only_continue(job: SlurmJob, rundir: RunDir) -> bool:
-    """Of a successor. Once it has served its run, its script may go on to start others."""
+    """True if this job is a successor that has yet to serve its run, and so may launch none."""
     if not (named := os.environ.get(IS_SUCCESSOR)):
         return False
     if named == str(rundir):
@@ -120,7 +120,7 @@ def may_only_continue(job: SlurmJob, rundir: RunDir) -> bool:
 
 
 def run_to_continue(job: SlurmJob, arguments: Sequence[str]) -> RunDir | None:
-    """A hint counts only if the journal that it leads to expects this job."""
+    """The run that this line of the script started earlier, if its journal expects this job."""
     if named := os.environ.get(JOB_RUN_DIR):
         run_state = wait_until_queued(rundir := RunDir(named))
         if run_state.continues_in(job.id) and is_requeued_job(job, run_state):
@@ -132,7 +132,7 @@ def run_to_continue(job: SlurmJob, arguments: Sequence[str]) -> RunDir | None:
 
 
 def leave_hint(job: SlurmJob, arguments: Sequence[str], rundir: RunDir) -> None:
-    """A requeued job keeps its id, but none of the variables that it has set."""
+    """Note in the user's home which run this is. A requeued job keeps its id, but no variables."""
     os.environ[JOB_RUN_DIR] = str(rundir)
     with contextlib.suppress(OSError, RuntimeError):  # some nodes have no home to write to
         (path := _hint(job, arguments)).parent.mkdir(parents=True, exist_ok=True)
@@ -140,19 +140,20 @@ def leave_hint(job: SlurmJob, arguments: Sequence[str], rundir: RunDir) -> None:
 
 
 def remove_hint(job: SlurmJob, arguments: Sequence[str]) -> None:
+    """Remove what `leave_hint` wrote, once the job is done with the run."""
     with contextlib.suppress(OSError, RuntimeError):
         _hint(job, arguments).unlink()
 
 
 def _hint(job: SlurmJob, arguments: Sequence[str]) -> Path:
-    """By the arguments too, as one script may start several runs in turn."""
+    """The name depends on the arguments too, as one script may start several runs in turn."""
     digest = hashlib.sha256(ascii([job.cluster, *arguments]).encode()).hexdigest()[:16]
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     return state / "monarch-slurm/jobs" / f"{job.id}-{digest}.json"
 
 
 def wait_until_queued(rundir: RunDir) -> RunState:
-    """A job can start before its submitter has written down its id."""
+    """Read the run's state. A job can start before its submitter has recorded it, so this waits."""
     deadline = time.monotonic() + _RECORD_SECONDS
     while True:
         run_state = RunState.read(rundir)

@@ -1,4 +1,4 @@
-"""`run.start_from`: a new run's first checkpoint is one of another run."""
+"""`run.start_from`: gives a new run a checkpoint of another run as its first."""
 
 import os
 import shutil
@@ -17,12 +17,14 @@ from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, is_disk_full
 
 _BORROWED = 0
-"""The generation in the name of such a checkpoint. A run's own start at 1."""
+"""The generation in the name of such a checkpoint. A run's own generations start at 1."""
 _SHAPE_KEYS = "name dim layers heads head_dim kv_heads ffn_dim vocab_size tie_embeddings"
 
 
 @dataclass(frozen=True)
 class StartCheckpoint:
+    """The checkpoint that `run.start_from` names, and the recipe of the run that saved it."""
+
     path: Path
     manifest: Manifest
     parent: StoredRecipe
@@ -31,7 +33,7 @@ class StartCheckpoint:
     def wanted_by(
         cls, recipe: Recipe, rundir: RunDir, run_state: RunState
     ) -> "StartCheckpoint | None":
-        """None once the run has saved, or already holds what the key names."""
+        """Find it. None if the key is unset, the run has saved, or it already holds that one."""
         named, held = recipe.run.start_from, catalog.list_checkpoints(rundir)
         if not named or run_state.save_seconds or any(c.generation != _BORROWED for c in held):
             return None
@@ -61,6 +63,7 @@ class StartCheckpoint:
         return self.manifest.position.step
 
     def check(self, stored: StoredRecipe) -> None:
+        """Raise InputError if the checkpoint is damaged, or does not fit this recipe."""
         if misfits := list(self._misfits(stored)):
             raise InputError(
                 f"run.start_from: {self.path} does not fit: {'; '.join(misfits)}. "
@@ -72,6 +75,7 @@ class StartCheckpoint:
             raise _damaged(self.path, error) from None
 
     def notes(self, stored: StoredRecipe) -> Iterator[str]:
+        """Say where the run starts, and how it differs from the other in ways seldom meant."""
         position = self.manifest.position
         yield f"the run goes on after step {position.step}, from {self.path}."
         parent_corpus = self.parent.corpus.comparable_to(stored.corpus)
@@ -95,6 +99,7 @@ class StartCheckpoint:
                 )
 
     def install(self, rundir: RunDir) -> None:
+        """Link or copy the checkpoint into the run directory, and commit it there."""
         # The time that the other run spent is no part of this one's goodput.
         position = replace(self.manifest.position, training_seconds=0.0)
         own = Checkpoint.at(rundir, position.step, _BORROWED)
@@ -138,7 +143,7 @@ class StartCheckpoint:
 
 
 def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:
-    """Between two runs of the built-in model."""
+    """Describe the differences in shape and tokenizer between two runs of the built-in model."""
     if ours.recipe.run.own_code or theirs.recipe.run.own_code:
         return
     for key in (KEYS[f"model.{name}"] for name in _SHAPE_KEYS.split()):
@@ -146,7 +151,7 @@ def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:
             yield f"{key.name} is {there} there and {here} here"
     if len({ours.corpus.tokenizer, theirs.corpus.tokenizer} - {None}) > 1:
         formats = {ours.recipe.data.format, theirs.recipe.data.format}
-        others = ", its chat template or data.format" * ("chat" in formats)
+        others = ", its chat template or data.format" if "chat" in formats else ""
         yield f"data.tokenizer{others} is another"
 
 

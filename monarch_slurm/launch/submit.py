@@ -1,16 +1,15 @@
-"""Queues a run on Slurm."""
+"""`submit`: checks a run, claims its directory and queues its job on Slurm."""
 
 import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
 
-from monarch_slurm.errors import MonarchSlurmError
-from monarch_slurm.launch import run_after
+from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.launch.handle import Run
-from monarch_slurm.launch.preflight import Launch, check_site, check_slurm_can_log, launcher_python
+from monarch_slurm.launch.preflight import Launch, check_site, check_slurm_can_log
 from monarch_slurm.launch.record import LaunchOrigin, origin_of
-from monarch_slurm.launch.run_after import check_queued_launch
+from monarch_slurm.launch.run_after import check_queued_launch, unfinished_others
 from monarch_slurm.node.versions import cpu_only_torch_problem, require_supported_torch
 from monarch_slurm.recipe.load import load_recipe
 from monarch_slurm.recipe.schema import Recipe
@@ -42,16 +41,21 @@ def submit_recipe(recipe: Recipe, origin: LaunchOrigin) -> Run:
 
 
 def awaited_by(recipe: Recipe) -> list[RunDir]:
-    """The runs for which the job is to be held."""
-    others = run_after.unfinished_others(recipe)
-    run_after.check_held(others)
+    """The runs of `run.after` for which the job must be held."""
+    others = unfinished_others(recipe)
+    for other in others:
+        if other.path.stat().st_uid != os.geteuid():
+            raise InputError(
+                f"run.after: {other} is another user's run, which could not release your job. "
+                "Submit when it has completed."
+            )
     return others
 
 
 def prepare_submission(
     recipe: Recipe, origin: LaunchOrigin | None = None
 ) -> tuple[Launch, dict[str, str | bool], str]:
-    """The checked launch, its sbatch options and its script. Nothing is written or queued."""
+    """Return the checked launch, its sbatch options and its script. Nothing is written."""
     launch = check_for_slurm(recipe, origin)
     options = sbatch_options(recipe, launch.rundir)
     command = shlex.join([*launcher_command(recipe), str(launch.rundir)])
@@ -59,6 +63,7 @@ def prepare_submission(
 
 
 def check_for_slurm(recipe: Recipe, origin: LaunchOrigin | None) -> Launch:
+    """Make the checks of every launch, and those that only a queued job needs."""
     asked = str(recipe.slurm.extra_options.get("nodes"))
     check_site(recipe)
     if not (recipe.slurm.container or recipe.slurm.setup or recipe.slurm.node_setup):
@@ -72,13 +77,17 @@ def check_for_slurm(recipe: Recipe, origin: LaunchOrigin | None) -> Launch:
 
 
 def launcher_command(recipe: Recipe) -> list[str]:
-    return [launcher_python(recipe.slurm), "-u", "-m", "monarch_slurm.launch"]
+    """The command that a submitted job runs, without the run directory that it takes."""
+    slurm = recipe.slurm
+    # `slurm.python` may exist only in the image, or only once a node is set up.
+    python = None if slurm.container or slurm.node_setup else slurm.python
+    return [python or sys.executable, "-u", "-m", "monarch_slurm.launch"]
 
 
 def enqueue(
     launches: Sequence[Launch], others: Sequence[RunDir], queue: Callable[[], list[str]]
 ) -> None:
-    """Claim the directories, then queue, and write each one's job id into its journal."""
+    """Claim the directories, call `queue`, and write each job's id into its run's journal."""
     for launch in launches:
         check_slurm_can_log(launch.rundir)
     cluster = commands.cluster_name()
@@ -95,5 +104,6 @@ def enqueue(
         raise
     for (_, journal), job_id in zip(claimed, job_ids, strict=True):
         journal.append(events.JobQueued(job_id=job_id, cluster=cluster))
-    for rundir, _ in claimed if others else ():
-        finish.settle_wait(rundir)  # the others may have ended meanwhile
+    if others:
+        for rundir, _ in claimed:
+            finish.settle_wait(rundir)  # the others may have ended meanwhile

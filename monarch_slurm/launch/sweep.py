@@ -1,7 +1,4 @@
-"""The members of a sweep: from its words or values to a recipe and a directory for each.
-
-Queues a sweep as one job array, of which each member is a run like any other.
-"""
+"""`sweep`: makes a run of each combination of values, and queues them as one job array."""
 
 import hashlib
 import itertools
@@ -38,21 +35,24 @@ MAX_MEMBERS = 1000
 _NAME_CHARACTERS = 120
 _VALUE_CHARACTERS = 32
 _SHARED_KEYS = ("run", "run.dir", "run.name", "run.after")
+_AT_WORK = ("pending", "running", "recovering", "requeued")
 _TRAINER_KEY = re.compile(r"(model|data|optimizer|parallel|train(?!\.log_every))\b|run\.seed")
 _PART = re.compile(r"""(?:(?<=[,\[{:\s])|^)(?:"[^"]*"|'[^']*')|\\,|.""", re.S)
 
 
 @dataclass(frozen=True)
 class SweepMember:
+    """One run of a sweep."""
+
     recipe: Recipe
     values: dict[str, Any]
-    """Of the keys that vary. A value that may hold a secret is replaced by its hash."""
+    """The values of the keys that vary. One that may hold a secret is replaced by its hash."""
     overrides: list[str]
-    """All that make it of the sweep's recipe."""
+    """All overrides that turn the sweep's recipe into this member's."""
 
 
 def split_words(words: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """A command line's `key=a,b` words as a grid, and its `key=value` words as overrides."""
+    """Split a command line into a grid, from its `key=a,b` words, and plain overrides."""
     grid: dict[str, list[str]] = {}
     overrides, seen = [], set()
     for word in words:
@@ -71,7 +71,7 @@ def split_words(words: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
 
 
 def split_values(text: str) -> list[str]:
-    """At each comma, but for those inside quotes or brackets, or after a backslash."""
+    """Split at each comma that is not inside quotes or brackets, or after a backslash."""
     values, depth = [""], 0
     for part in _PART.findall(text):
         depth = max(depth + (part in ("[", "{")) - (part in ("]", "}")), 0)
@@ -87,7 +87,7 @@ def sweep_members(
     grid: Mapping[str, Iterable[object]],
     overrides: Sequence[str],
 ) -> tuple[Recipe, list[SweepMember]]:
-    """A recipe with the sweep's own name and directory, and the members."""
+    """Return a recipe with the sweep's own name and directory, and the members."""
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides as a list: [{overrides!r}].")
     axes = [_axis(key, values) for key, values in grid.items()]
@@ -99,7 +99,8 @@ def sweep_members(
     members: dict[str, SweepMember] = {}
     for choice in itertools.product(*axes):
         plain = load_recipe(source, [*overrides, *choice])
-        _require_one_job(whole := whole or plain, plain, choice)
+        whole = whole or plain
+        _require_one_job(whole, plain, choice)
         values = {key: _value_of(plain, word) for key, word in zip(grid, choice, strict=True)}
         label_with_secrets, values = _label(values), _without_secrets(values, plain)
         # Release 0.2.0 put secrets into the names, and its members must not start from nothing.
@@ -137,7 +138,7 @@ def _require_effects(
 
 
 def _axis(key: str, values: Iterable[object]) -> list[str]:
-    """Its overrides."""
+    """One override for each value of the key."""
     if key in _SHARED_KEYS or key.partition(".")[0] == "slurm":
         raise InputError(
             f"{key} cannot vary: a sweep is one job array, in one directory. Make a sweep for each "
@@ -158,7 +159,7 @@ def _text(value: object) -> str:
 
 
 def _value_of(recipe: Recipe, override: str) -> Any:
-    """Typed where the schema can, so that 1e-3 and 0.001 are the same member."""
+    """The override's value, typed where possible, so that 1e-3 and 0.001 are the same member."""
     key, _, text = override.partition("=")
     if key in KEYS and KEYS[key].kind in (int, float, bool):
         return KEYS[key].of(recipe)
@@ -168,7 +169,7 @@ def _value_of(recipe: Recipe, override: str) -> Any:
 
 
 def _without_secrets(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """Others can read a member's name, and its values in TensorBoard."""
+    """Hash what may be secret, as others can read a member's name and its TensorBoard values."""
     texts = private_texts(asdict(recipe))
     private = [name for name, text in texts.items() if any(possible_secrets(text))]
 
@@ -181,7 +182,7 @@ def _without_secrets(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
 
 
 def _label(values: dict[str, Any]) -> str:
-    """Such as `lr-0.001_seed-2`. Whatever had to be cut or replaced adds a hash."""
+    """A member's name, such as `lr-0.001_seed-2`. One that had to be altered gets a hash."""
     leaves = [key.rpartition(".")[2] for key in values]
     pairs = sorted(
         (leaf if leaves.count(leaf) == 1 else key, _text(value))
@@ -214,9 +215,6 @@ def _require_one_job(first: Recipe, other: Recipe, choice: Sequence[str]) -> Non
             )
 
 
-_AT_WORK = ("pending", "running", "recovering", "requeued")
-
-
 def sweep(
     recipe: str | os.PathLike[str] | Recipe,
     grid: Mapping[str, Iterable[object]],
@@ -236,19 +234,20 @@ def sweep(
 
 @dataclass(frozen=True)
 class Sweep:
-    """One whose members have all passed the checks."""
+    """A sweep whose members have all passed the checks, and which is ready to queue."""
 
     recipe: Recipe
     members: list[SweepMember]
     left_alone: dict[str, str]
-    """By directory, the state of those that are not to be queued."""
+    """By directory, the state of each member that is not to be queued."""
     due: list[tuple[SweepMember, Launch]]
     others: list[RunDir]
+    """The runs for which the array is held."""
     max_running: int | None
 
     @property
     def flags(self) -> list[str]:
-        """For sbatch's command line. A successor copies the script, and must be a single job."""
+        """The options kept out of the script, because a successor copies it and is a single job."""
         cap = f"%{self.max_running}" if self.max_running else ""
         return [f"--array=0-{len(self.due) - 1}{cap}", *(["--hold"] if self.others else [])]
 
@@ -262,6 +261,7 @@ class Sweep:
 
     @property
     def script(self) -> str:
+        """The array's batch script, which picks its run directory by the task's index."""
         command = f'{shlex.join(launcher_command(self.recipe))} "$monarch_slurm_dir"'
         script = batch_script(self.options, self.recipe.slurm.setup, command)
         directives, _, body = script.partition("\n\n")
@@ -307,7 +307,7 @@ def plan_sweep(
     overrides: Sequence[str],
     max_running: int | None,
 ) -> Sweep:
-    """Nothing is written or queued."""
+    """Check every member, and decide which are to be queued. Nothing is written or queued."""
     if max_running is not None and (not isinstance(max_running, int) or max_running < 1):
         raise InputError(f"At least 1 member must run at a time, not {max_running!r}.")
     recipe, members = sweep_members(source, grid, overrides)
@@ -317,7 +317,7 @@ def plan_sweep(
         )
     left_alone = _left_alone(members)
     due = []
-    others: dict[str, RunDir] = {}  # an array is held as one, so for what any member awaits
+    others: dict[str, RunDir] = {}  # an array is held whole, for what any member awaits
     for member in members:
         if member.recipe.run.dir not in left_alone:
             try:

@@ -20,7 +20,8 @@ def _note(text: str) -> None:
         print(f"{stamp}  {event}: the hook {text}", flush=True)
 
 
-def keep(seconds: float) -> None:
+def run_hook(seconds: float) -> None:
+    """Run the hook's command in bash, and kill it after `seconds`."""
     # Slurm signals every process of a job. What is ignored here, the command ignores too.
     for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
@@ -35,4 +36,4 @@ def keep(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    keep(float(sys.argv[1]))
+    run_hook(float(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""The copy of the recipe in the run directory, which every job of a launch trains from."""
+"""`recipe.json`, the resolved recipe that every job trains from, and the rules for changing it."""
 
 import shlex
 from collections.abc import Container, Sequence
@@ -23,10 +23,12 @@ _DERIVED_KEYS = ("model.ffn_dim", "model.head_dim")
 
 @dataclass(frozen=True)
 class StoredRecipe:
+    """A recipe with its derived values filled in, and the data that it was found to name."""
+
     recipe: Recipe
     corpus: Corpus
     weights: str | None = None
-    """The folder of `model.init_from`, while the run has no checkpoint."""
+    """The folder with the weights of `model.init_from`, while the run has no checkpoint."""
 
     @classmethod
     def read(cls, rundir: RunDir) -> "StoredRecipe":
@@ -47,7 +49,7 @@ class StoredRecipe:
 def resolve_and_check_resume(
     found: StoredRecipe, earlier: StoredRecipe | None, saved_steps: Sequence[int] = ()
 ) -> StoredRecipe:
-    """Fix the derived values that must not drift, and refuse what `earlier` cannot continue as.
+    """Fill in the derived values that must not drift, and refuse what `earlier` cannot resume as.
 
     Phases may differ after the last of `saved_steps`, the steps of the run's checkpoints.
     """
@@ -141,7 +143,7 @@ def _check_past_phases(
 
 
 def _effects(stored: StoredRecipe) -> dict[int, object]:
-    """By step, what each phase does. A mixture counts by its content, as data may move."""
+    """What each phase does, by step. A mixture counts by its content, because data may move."""
     contents = {mixture.step: mixture.fingerprint for mixture in stored.corpus.mixtures}
     return {
         step: (phase.global_batch, phase.skip_samples or 0, contents.get(step))

@@ -1,4 +1,4 @@
-"""The layout of a run directory, and the small files in it that are replaced whole."""
+"""The run directory: where each of its files lies, and how small files are replaced whole."""
 
 import contextlib
 import errno
@@ -33,6 +33,8 @@ class Progress:
 
 
 class RunDir:
+    """The paths in a run directory, and the requests that are left there for the controller."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.recipe = self.path / "recipe.json"
@@ -61,6 +63,7 @@ class RunDir:
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "RunDir":
+        """Open a directory that must already hold a run, or raise InputError."""
         rundir = cls(path)
         if not rundir.journal.is_dir():
             if rundir.holds_runs():
@@ -76,7 +79,7 @@ class RunDir:
         return rundir
 
     def holds_runs(self) -> bool:
-        """Whether this is a folder of runs, such as a sweep's, and no run itself."""
+        """True if this is a folder of runs, such as a sweep's, and not a run itself."""
         return not self.journal.is_dir() and any(self.path.glob("*/journal"))
 
     def create(self) -> None:
@@ -88,7 +91,7 @@ class RunDir:
         clock.sync_with(self.control)
 
     def write_with_reserve(self, write: Callable[[], object]) -> None:
-        """Calls `write`. If the disk is full, deletes the reserve file and calls it once more."""
+        """Call `write`. If the disk is full, delete the reserve file and call it once more."""
         try:
             write()
         except OSError as error:
@@ -110,7 +113,7 @@ class RunDir:
         return "Choose another run.dir."
 
     def create_slurm_folder(self) -> None:
-        """It is private, because batch scripts hold `slurm.setup` and the user's own lines."""
+        """The folder is private, because batch scripts hold `slurm.setup` and the user's lines."""
         self.slurm.mkdir(mode=0o700, exist_ok=True)
         make_private(self.slurm)
 
@@ -130,7 +133,7 @@ class RunDir:
         return self.control / f"networks-{epoch}.json"
 
     def agent_join_error(self, epoch: int, node: int) -> Path:
-        """Why the agent cannot join."""
+        """The file in which an agent says why it cannot join."""
         return self.control / "agents" / f"{epoch}-{node}.excuse"
 
     def setup_failures(self, epoch: int) -> Path:
@@ -142,10 +145,11 @@ class RunDir:
         return self.control / f"crashes-{epoch}"
 
     def agent_address(self, epoch: int, node: int) -> Path:
+        """The file in which an agent publishes its address for elections."""
         return self.control / "agents" / f"{epoch}-{node}.json"
 
     def request(self, kind: Request, epoch: int) -> None:
-        """Leave word for the controller. The epoch keeps it from reaching a later one."""
+        """Leave a request for the controller. The epoch keeps it from a later launch or job."""
         self.write_with_reserve((self.control / f"{kind}-{epoch}").touch)
 
     def requested(self, kind: Request, epoch: int) -> bool:
@@ -155,7 +159,7 @@ class RunDir:
         (self.control / f"{kind}-{epoch}").unlink(missing_ok=True)
 
     def leave_request(self, replica: int, epoch: int) -> Path:
-        """The replica stays away for as long as this exists."""
+        """The file that keeps a replica out of the run for as long as it exists."""
         return self.control / f"away-{epoch}-{replica}"
 
     def replicas_away(self, epoch: int) -> set[int]:
@@ -173,12 +177,12 @@ class RunDir:
 
 
 def replica_label(number: int) -> str:
-    """Names the logs of a replica that lives apart, whose ranks in the run may change."""
+    """The label of a replica's logs, where replicas recover on their own and ranks may change."""
     return f"replica{number}"
 
 
 def exists_uncached(path: Path) -> bool:
-    """Whether another host has created `path`. NFS caches a failed look-up; a listing renews it."""
+    """True if `path` exists. NFS caches a failed look-up, so this lists the folder instead."""
     try:
         return path.name in os.listdir(path.parent)
     except OSError:
@@ -186,24 +190,28 @@ def exists_uncached(path: Path) -> bool:
 
 
 def nearest_existing(path: Path) -> Path:
+    """The path itself if it exists, and otherwise the closest folder above it that does."""
     return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 
 def try_writing(folder: Path) -> None:
-    """Raises OSError if no file can be written there. Leaves nothing behind."""
+    """Raise OSError if no file can be written in the folder. This leaves nothing behind."""
     with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
         probe.write(b"probe")
 
 
 def is_disk_full(error: OSError) -> bool:
+    """True if the error is a full file system or an exceeded quota."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def known_fields(cls: type[Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Keep the values that are fields of the dataclass, as a later release may have added more."""
     return {item.name: values[item.name] for item in fields(cls) if item.name in values}
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read one of our JSON files. Raises NewerFormatError if a later release wrote it."""
     content = json.loads(path.read_bytes())
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError("it has no format version")
@@ -215,6 +223,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_json(
     path: Path, content: dict[str, Any], *, durable: bool = True, private: bool = False
 ) -> None:
+    """Replace a JSON file whole, adding the format's version."""
     text = json.dumps({"format": FORMAT, **content}, indent=1) + "\n"
     replace_file(path, text.encode(), durable=durable, private=private)
 
@@ -222,7 +231,7 @@ def write_json(
 def replace_file(
     path: Path, content: bytes, *, durable: bool = True, private: bool = False
 ) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Replace a file atomically. `durable` syncs it first, and `private` hides it from others."""
     aside = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
         descriptor = os.open(aside, os.O_WRONLY | os.O_CREAT, 0o600 if private else 0o666)
@@ -237,12 +246,13 @@ def replace_file(
 
 
 def make_private(path: Path) -> None:
-    """Takes all access to a file or a folder away from the owner's group and from others."""
+    """Take all access to a file or a folder away from the owner's group and from others."""
     with contextlib.suppress(OSError):  # some file systems have no permissions to change
         path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
 
 
 def sync_directory(path: Path) -> None:
+    """Make the renames in a directory durable."""
     descriptor = os.open(path, os.O_RDONLY)
     # Some network file systems cannot sync a directory; their renames are synchronous.
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The time that a run's files are written in: the file server's, as hosts' clocks may disagree."""
+"""The clock of a run's files. It is the file server's, because hosts' clocks may disagree."""
 
 import contextlib
 import os
@@ -12,11 +12,12 @@ _offset: float | None = None
 
 
 def now() -> float:
+    """The Unix time by the file server's clock, or by this host's until `sync_with` is called."""
     return time.time() + (_offset or 0)
 
 
 def sync_with(folder: Path) -> None:
-    """From the date of a new file there. The first folder that can be written to decides."""
+    """Set the clock by the date of a new file in the folder. Only the first success counts."""
     global _offset
     if _offset is None:
         with contextlib.suppress(OSError):

@@ -1,8 +1,8 @@
-"""Crash reports: how an agent, a controller or a template makes known the exception it died of.
+"""Crash reports, by which an agent, a controller or a fork server says what exception killed it.
 
 The process cannot write to the journal, which has one writer. It leaves a file in `control/`, and
-whoever holds the journal next copies that in. This module is imported before anything that might
-crash, so it uses only the standard library and our lowest layers.
+whoever holds the journal next copies that in. Events call the fork server `template`. This module
+is imported before anything that might crash, so it uses only our lowest layers.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from monarch_slurm.rundir.outage import why_unusable
 _HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?:    .*\n|  \[.*\n)*', re.M)
 _RANK_PREFIX = re.compile(r"^(\[rank\d+\]: )+", re.M)
-"""torch adds this to a traceback once there has been a process group, as in a warm template."""
+"""torch adds this to a traceback once there has been a process group, as in the fork server."""
 _FATAL_SIGNAL = re.compile(
     r"^Fatal Python error: (?P<cause>.+)\n(?s:.*?)^Current thread .*\n(?P<frames>(?:  File .*\n)+)",
     re.M,
@@ -47,9 +47,9 @@ _OUTSIDE_CAUSE = re.compile(
 
 
 def parse_crash(output: str, process: Process, node: int | None = None) -> Crashed | None:
-    """The crash that ends the output of a process on this host.
+    """Find the crash that ends the output of a process on this host.
 
-    None if there is no traceback, or if its exception has a cause outside the process.
+    Returns None if there is no traceback, or if its exception has a cause outside the process.
     """
     text = _RANK_PREFIX.sub("", printable(output)).rstrip() + "\n"
     frames = [*_FRAME.finditer(text)]
@@ -66,7 +66,7 @@ def parse_crash(output: str, process: Process, node: int | None = None) -> Crash
 
 
 def parse_fatal_signal(output: str, process: Process, node: int | None = None) -> Crashed | None:
-    """The crash of a process on this host whose output shows that a signal killed it."""
+    """Find the crash of a process on this host whose output shows that a signal killed it."""
     if not (found := _FATAL_SIGNAL.search(printable(output) + "\n")):
         return None
     frames = [line for line in found["frames"].splitlines() if '"<frozen ' not in line]
@@ -88,7 +88,7 @@ def _crash(process: Process, node: int | None, signature: str, text: str) -> Cra
 
 
 def write_crash_report(rundir: RunDir, job_epoch: int, crash: Crashed) -> None:
-    """If the file cannot be written, the traceback is still in the log of the process."""
+    """Leave a report. If that fails, the traceback is still in the log of the process."""
     name = f"{secrets.token_hex(6)}.json"
     with contextlib.suppress(OSError):
         (folder := rundir.crash_reports(job_epoch)).mkdir(exist_ok=True)
@@ -110,7 +110,7 @@ def read_crash_reports(
 
 
 def has_head_crashed(rundir: RunDir, job_epoch: int) -> bool:
-    """Whether a controller of this job, or the agent that starts the first one, has crashed."""
+    """True if a controller of this job, or the agent that starts the first one, has crashed."""
     return any(
         crash.process == "controller" or (crash.process, crash.node) == ("agent", 0)
         for crash in read_crash_reports(rundir, job_epoch)
@@ -118,7 +118,7 @@ def has_head_crashed(rundir: RunDir, job_epoch: int) -> bool:
 
 
 class CrashReporter:
-    """Writes the crash reports of this process, and those of its template."""
+    """Writes the crash reports of this process, and those of its fork server."""
 
     def __init__(
         self, rundir: RunDir, job_epoch: int, process: Process, node: int | None = None
@@ -135,18 +135,18 @@ class CrashReporter:
         """From now on, an uncaught exception in any of our threads ends the process."""
         faulthandler.enable(file=2)  # so that a fatal signal leaves a stack in the log
         sys.excepthook = lambda kind, error, frames: self._exit(error)
-        threading.excepthook = self._after_thread
+        threading.excepthook = self._on_thread_error
 
     def report(self, output: str, process: Process) -> bool:
-        """Returns whether the output of the process that has ended shows a crash."""
+        """Report the crash that an ended process's output shows. False if it shows none."""
         if crash := parse_crash(output, process, self._node):
             clock.sync_with(self._rundir.control)
             crash = replace(crash, time=clock.now(), at_start=self.is_starting)
             write_crash_report(self._rundir, self._job_epoch, crash)
         return crash is not None
 
-    def _after_thread(self, ended: threading.ExceptHookArgs) -> None:
-        """The process lives on without a library's thread, or one that served one connection."""
+    def _on_thread_error(self, ended: threading.ExceptHookArgs) -> None:
+        """The process can do without a library's thread, or one that served a single connection."""
         text = self._describe(error := ended.exc_value or ended.exc_type())
         is_needed = _PACKAGE in text and not (ended.thread and ended.thread.name == "connection")
         if is_needed and isinstance(error, Exception) and parse_crash(text, self._process):

@@ -1,8 +1,6 @@
-"""What can happen to a run. The journal stores these; the policy and the reports fold over them.
+"""The events of a run, as the journal stores them and as the policy and `RunState` read them.
 
-Class and field names are the journal's format. A new field needs a default.
-
-An event as a line of JSON, and back. A line that is damaged or unknown gives no event.
+Class and field names are the journal's format, so they never change. A new field needs a default.
 """
 
 import json
@@ -37,6 +35,8 @@ InterruptionCause: TypeAlias = Literal["time_limit", "preemption", "signal", "re
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
+    """Something that happened to a run, at a time by the file server's clock."""
+
     time: float = field(default_factory=now, compare=False)
 
 
@@ -47,7 +47,7 @@ class ProcessEvent(Event):
     host: str
     pid: int
     process_started: float
-    """Tells the process from a later one with the same pid."""
+    """Its start time, which tells it from a later process with the same pid."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,8 @@ class Launched(ProcessEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class JobQueued(Event):
+    """A job was submitted for the run, by a launch or as the successor of another job."""
+
     job_id: str
     cluster: str | None
 
@@ -78,12 +80,16 @@ class JobStarted(ProcessEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ControllerStarted(Event):
+    """A controller has taken the journal over."""
+
     host: str
     pid: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class SwitchesFound(Event):
+    """Slurm has told where the job's nodes lie in the network."""
+
     paths: list[list[str]]
     """For each node of the job, the switches above it from the top."""
 
@@ -108,7 +114,7 @@ class GenerationStarted(Event):
     """The number in the job of each of `hosts`."""
     tensor: int = 1
     replicas: list[int] = field(default_factory=list)
-    """Where they live apart: their numbers, in rank order. A host then has an entry for each."""
+    """If replicas recover on their own, their numbers in rank order. `hosts` then lists each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +142,8 @@ class TrainingResumed(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointCommitted(Event):
+    """A checkpoint is complete and listed. `seconds` is how long the save took."""
+
     step: int
     path: str
     seconds: float
@@ -143,14 +151,18 @@ class CheckpointCommitted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointFailed(Event):
+    """The save of a step failed."""
+
     step: int
     reason: str
     is_passing: bool = False
-    """Whether the file system was away, and has come back."""
+    """True if the file system was away, and has come back."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSkipped(Event):
+    """A restore passed over a checkpoint that it could not use."""
+
     path: str
     reason: str
 
@@ -166,14 +178,14 @@ class Failed(Event):
     host: str | None = None
     node: int | None = None
     signature: str | None = None
-    """Set if the same failure at the same step would show that it is no chance."""
+    """Set if the same failure at the same step again would show it to be deterministic."""
     unnoticed: float = 0.0
     """The seconds since the trouble began."""
     training_seconds: float = 0.0
     needs_new_job: bool = False
     replica: int | None = None
     healthy_replicas: int = 0
-    """Those that live apart, hold the state, and could train on."""
+    """How many replicas still hold the state and could train on, if they recover on their own."""
     waited: float = 0.0
     """For a hang that may only be a slow step or save: the seconds that it was given."""
 
@@ -191,7 +203,7 @@ class Crashed(Event):
     traceback: str
     """Empty if another process has just died of the same exception, and its event has it."""
     at_start: bool = False
-    """Whether the node's agent had not yet joined a controller."""
+    """True if the node's agent had not yet joined a controller."""
     report: str = ""
     """The name of the file that this was read from, so that it is recorded only once."""
 
@@ -211,7 +223,7 @@ class Paused(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaNotStarted(Event):
-    """It will be tried again, while the others train on."""
+    """A replica failed to start. It will be tried again while the others train on."""
 
     replica: int
     reason: str
@@ -232,7 +244,7 @@ class StragglerFound(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class NodeAiling(Event):
-    """It still works, but its hardware reports errors of the kind that come before a crash."""
+    """A node still works, but its hardware reports errors of the kind that come before a crash."""
 
     node: int
     host: str
@@ -241,15 +253,19 @@ class NodeAiling(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class NodeLost(Event):
+    """A node has stopped answering, or has been given up."""
+
     node: int
     host: str
     reason: str
     for_good: bool = False
-    """Whether it is not to be used again in this job, even if it answers."""
+    """True if the node is not to be used again in this job, even if it answers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeReturned(Event):
+    """A node that was lost has joined again."""
+
     node: int
     host: str
 
@@ -278,24 +294,28 @@ class Rewound(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotsOff(Event):
+    """The job takes no snapshots in memory, although the recipe asks for them."""
+
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotsFailing(Event):
+    """Snapshots in memory are failing. Training goes on."""
+
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorBoardFailing(Event):
-    """Its event file cannot be written. Training goes on."""
+    """TensorBoard's event file cannot be written. Training goes on."""
 
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class FaultInjected(Event):
-    """In a rehearsal."""
+    """A rehearsal has caused a fault on purpose."""
 
     fault: str
     step: int
@@ -310,12 +330,12 @@ class Interrupted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class StopRequested(Event):
-    pass
+    """A person has asked the run to save and exit."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CancelRequested(Event):
-    pass
+    """A person has asked the run to end at once, without saving."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -362,6 +382,8 @@ class Requeued(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Finished(Event):
+    """The run has ended, until its next launch. Only `finish_run` writes this."""
+
     state: FinalState
     error: str | None = None
 
@@ -372,10 +394,12 @@ EVENT_TYPES: dict[str, type[Event]] = {
 
 
 def encode_event(event: Event) -> bytes:
+    """The event as one line of JSON."""
     return json.dumps({"event": type(event).__name__, **vars(event)}).encode() + b"\n"
 
 
 def parse_json_line(line: bytes) -> dict[str, Any]:
+    """The object on a line, or an empty one if the line is damaged."""
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
@@ -384,6 +408,7 @@ def parse_json_line(line: bytes) -> dict[str, Any]:
 
 
 def decode_event(line: bytes) -> Event | None:
+    """The event on a line, or None if the line is damaged or of an unknown kind."""
     try:
         kind = EVENT_TYPES[(values := parse_json_line(line))["event"]]
         event = kind(**known_fields(kind, values))
@@ -393,7 +418,7 @@ def decode_event(line: bytes) -> Event | None:
 
 
 def _is_a(value: Any, kind: Any) -> bool:
-    """A Literal takes any text, as a later release may know more choices."""
+    """Check a field's type. A Literal takes any text, as a later release may know more choices."""
     if isinstance(kind, type):
         return isinstance(value, (int, float) if kind is float else kind)
     origin, arguments = get_origin(kind), get_args(kind)
@@ -405,7 +430,7 @@ def _is_a(value: Any, kind: Any) -> bool:
 
 
 def _are_all(values: list[Any], kind: Any) -> bool:
-    """Of a plain type or lists of one, and quickly: a generation lists thousands of workers."""
+    """Check a list, or a list of lists, quickly, because a generation has thousands of workers."""
     if get_origin(kind) is not list:
         return {*map(type, values)} <= {kind}
     return _are_all(values, list) and _are_all([v for row in values for v in row], *get_args(kind))

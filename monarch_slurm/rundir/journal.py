@@ -37,7 +37,7 @@ class Record:
     epoch: int
     length: int
     mark: bytes = b""
-    """Its last bytes, by which a later reading knows it to be the same journal."""
+    """The last bytes that were read, by which a later reading knows it to be the same journal."""
     bytes_read: int = field(default=0, compare=False)
 
 
@@ -47,16 +47,16 @@ _seen: WeakSet[RunDir] = WeakSet()
 
 
 def read(rundir: RunDir) -> Record:
-    """A journal that was there before is waited for, and never taken for an empty one."""
+    """Read all events. A journal that this process has seen before is waited for if it is away."""
     if rundir in _seen:
         wait_until_present(rundir)
     return read_since(rundir, NOTHING) or NOTHING
 
 
 def read_since(rundir: RunDir, reached: Record) -> Record | None:
-    """With only the entries since `reached`, and none while the file system is away.
+    """Read the events after `reached`. There are none while the file system is away.
 
-    None if what was read no longer stands, as when its writer had been deposed.
+    Returns None if what was read no longer stands, as when its writer had been deposed.
     """
     try:
         parts = _parts_after(rundir, reached)
@@ -83,7 +83,7 @@ def read_since(rundir: RunDir, reached: Record) -> Record | None:
 
 
 def _parts_after(rundir: RunDir, reached: Record) -> list[tuple[int, int, bytes]] | None:
-    """For each file, the oldest first: its epoch, where its new lines start, and those lines."""
+    """For each file from the oldest on, its epoch, where its new lines start, and those lines."""
     if (epochs := _epochs(rundir)) and reached.epoch and reached.epoch not in epochs:
         return None
     parts: list[tuple[int, int, bytes]] = []
@@ -105,7 +105,7 @@ def _parts_after(rundir: RunDir, reached: Record) -> list[tuple[int, int, bytes]
 
 
 class Journal:
-    """The writing end of one epoch."""
+    """The writer of one epoch's file."""
 
     def __init__(self, rundir: RunDir, epoch: int, length: int, redactor: Redactor) -> None:
         self.epoch = epoch
@@ -139,17 +139,18 @@ class Journal:
         return cls(rundir, seen.epoch + 1, len(content), redactor)
 
     def require_current(self) -> None:
+        """Raise DeposedError if another process has claimed a later epoch."""
         if exists_uncached(_path(self._rundir, self.epoch + 1)):
             raise DeposedError(f"Another process has taken over {self._rundir}.")
 
     def append(self, *added: Event) -> None:
-        """Lines that a full or absent disk refuses are kept, and go out with the next flush."""
+        """Write events. If the disk is full or away, they are kept for the next flush."""
         for event in added:
             self._unwritten += encode_event(self._redactor.redact_event(event))
         self.flush()
 
     def flush(self) -> bool:
-        """Whether all lines are on the disk."""
+        """Try to write the lines that were kept back. True if all lines are on the disk."""
         path = _path(self._rundir, self.epoch)
         with contextlib.suppress(OSError):
             if self._unwritten:

@@ -1,7 +1,4 @@
-"""Reads the ends of log files.
-
-Output streams whose failure, such as a log on a full disk, never ends a process of a run.
-"""
+"""Log files: reading their ends, and writing them so that a full disk never ends a process."""
 
 import contextlib
 import io
@@ -16,12 +13,12 @@ _BACKLOG_BYTES = 4 * 1024 * 1024
 
 
 def rotated_path(path: Path) -> Path:
-    """Where a log goes when it has grown too long."""
+    """The path to which a log is moved when it has grown too long."""
     return path.with_name(f"{path.name}.1")
 
 
 class GrowingLog:
-    """Gives the lines that are added from now on, also through a rotation."""
+    """Follows a log from its present end, also through a rotation."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -31,6 +28,7 @@ class GrowingLog:
             self._inode, self._offset = found.st_ino, found.st_size
 
     def new_lines(self) -> str:
+        """The lines that were added since the last call, made printable."""
         added = b""
         with contextlib.suppress(OSError), self._path.open("rb") as file:
             found = os.fstat(file.fileno())
@@ -51,13 +49,14 @@ class GrowingLog:
 
 
 def _read_from(file: BinaryIO, offset: int) -> tuple[bytes, int]:
-    """And where that ends. Of a flood, only the latest part."""
+    """Return the bytes from `offset` on and where they end. Of a flood, only the end is read."""
     start = file.seek(max(offset, os.fstat(file.fileno()).st_size - _BACKLOG_BYTES))
     note = f"[{start - offset} bytes are not shown]\n" if start > offset else ""
     return note.encode() + file.read(_BACKLOG_BYTES), file.tell()
 
 
 def last_lines(path: Path, count: int) -> list[str]:
+    """The last lines of a log, reaching back into its rotated part if need be."""
     end = b""
     for part in (path, rotated_path(path)):
         with contextlib.suppress(OSError), part.open("rb") as file:
@@ -78,7 +77,7 @@ def tail(path: Path, count: int = 12) -> str:
 
 
 def printable(text: str) -> str:
-    """Less the control characters, with which a log could drive the reader's terminal."""
+    """Remove the control characters, with which a log could drive the reader's terminal."""
     return re.sub(
         r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]+", "", text
     )
@@ -107,7 +106,7 @@ def ignore_output_errors() -> None:
 
 
 def open_log(path: Path) -> IO[bytes]:
-    """Opens a log for a child process to append to, or the null device if that is not possible."""
+    """Open a log for a child process to append to, or the null device if that is not possible."""
     try:
         return path.open("ab")
     except OSError:

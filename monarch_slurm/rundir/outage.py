@@ -1,18 +1,20 @@
-"""Sits out a shared file system that is absent or read-only for a while."""
+"""Waits out a shared file system that is absent or read-only for a while."""
 
+import logging
 import os
-import sys
 import time
 from collections.abc import Callable
 
 from monarch_slurm.errors import OutageError
 from monarch_slurm.rundir import RunDir, is_disk_full, try_writing
 
+logger = logging.getLogger(__name__)
+
 PATIENCE_SECONDS = 120
 
 
 def why_unusable(rundir: RunDir) -> str | None:
-    """A full disk is no outage: it does not pass by itself."""
+    """Why the run directory cannot be written. A full disk is no outage, as it stays full."""
     try:
         try_writing(rundir.control)
     except OSError as error:
@@ -24,9 +26,9 @@ def why_unusable(rundir: RunDir) -> str | None:
 def wait_for_filesystem(
     rundir: RunDir, trouble: Callable[[RunDir], str | None] = why_unusable
 ) -> str | None:
-    """Waits until there is no `trouble`. Returns what is left of it when patience runs out."""
+    """Wait until `trouble` finds no problem. Return the problem that is left if time runs out."""
     if problem := trouble(rundir):
-        print(f"Waiting up to {PATIENCE_SECONDS} s for {rundir}: {problem}.", file=sys.stderr)
+        logger.warning("Waiting up to %s s for %s: %s.", PATIENCE_SECONDS, rundir, problem)
     deadline = time.monotonic() + PATIENCE_SECONDS
     while problem and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -34,7 +36,7 @@ def wait_for_filesystem(
     return problem
 
 
-def why_absent(rundir: RunDir) -> str | None:
+def _why_absent(rundir: RunDir) -> str | None:
     try:
         os.listdir(rundir.journal)
     except OSError as error:
@@ -43,5 +45,6 @@ def why_absent(rundir: RunDir) -> str | None:
 
 
 def wait_until_present(rundir: RunDir) -> None:
-    if problem := wait_for_filesystem(rundir, why_absent):
+    """Wait until the journal can be listed, or raise OutageError."""
+    if problem := wait_for_filesystem(rundir, _why_absent):
         raise OutageError(rundir, problem)

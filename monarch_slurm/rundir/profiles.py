@@ -11,6 +11,8 @@ NO_TRACE = "No trace was written: "
 
 @dataclass(frozen=True)
 class ProfileRequest:
+    """Which ranks are to trace how many steps."""
+
     folder: str
     """Its name under `profiles`. The login node may know the run by another path."""
     steps: int
@@ -25,7 +27,7 @@ class ProfileRequest:
 
 
 class ProfileSlot:
-    """Holds one request. It is for one generation, so that no later one repeats it."""
+    """The place for one request. It belongs to one generation, so that no later one repeats it."""
 
     def __init__(self, rundir: RunDir, generation: int) -> None:
         self._asked = rundir.control / f"profile-{generation}.json"
@@ -38,13 +40,14 @@ class ProfileSlot:
         return exists_uncached(self._asked)
 
     def is_open(self) -> bool:
-        """Whether a request waits or is being served. The order of looking follows its way."""
+        """True if a request waits or is being served. A request moves in that order."""
         return self.is_waiting() or exists_uncached(self._taken)
 
     def withdraw(self) -> None:
         self._asked.unlink(missing_ok=True)
 
     def take(self) -> ProfileRequest:
+        """Mark the waiting request as being served, and return it."""
         self._asked.rename(self._taken)
         found = ProfileRequest(**known_fields(ProfileRequest, read_json(self._taken)))
         return ProfileRequest(Path(found.folder).name, int(found.steps), [*map(int, found.ranks)])

@@ -1,4 +1,4 @@
-"""Where a user's runs are: a file for each in their home, so that writers never meet."""
+"""The runs that `list` shows. Each has its own file in the user's home, so writers never meet."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from monarch_slurm.rundir import RunDir, read_json, write_json
 
 
 def register_run(rundir: RunDir) -> None:
-    """A home that is full, read-only or absent only keeps the run out of `list`."""
+    """Note a run. A home that is full, read-only or absent only keeps the run out of `list`."""
     name = hashlib.sha256(os.fsencode(os.path.realpath(rundir.path))).hexdigest()[:32]
     with contextlib.suppress(OSError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -18,7 +18,7 @@ def register_run(rundir: RunDir) -> None:
 
 
 def registered_runs() -> list[RunDir]:
-    """Less those that were deleted. Their entries stay, as a file system may only be away."""
+    """The runs that still exist. Entries for the others stay, as a file system may only be away."""
     found = []
     for entry in sorted(_folder().glob("*.json")):
         try:

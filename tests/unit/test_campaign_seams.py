@@ -58,7 +58,7 @@ def test_another_start_does_not_replace_a_milestone():
     stopped("other")
     launch = check("branch", "run.start_from=one")
     launch.claim().append(events.Finished(state="stopped"))
-    assert check("branch", "run.start_from=other").branch
+    assert check("branch", "run.start_from=other").start_from
     catalog.checkpoint_of(launch.rundir, 10).mark(kept=True)
     with pytest.raises(InputError, match="would replace the milestone"):
         check("branch", "run.start_from=other")

@@ -125,9 +125,9 @@ def test_a_new_run_holds_the_other_runs_checkpoint_by_itself(rundir):
     shutil.rmtree(rundir.path)
     catalog.verify(held.path)
     assert Manifest.read(held.path).position.samples == 160
-    assert check("second", f"run.start_from={source}").branch is None
+    assert check("second", f"run.start_from={source}").start_from is None
     commit(second, 25)
-    assert check("second", "run.start_from=nowhere").branch is None
+    assert check("second", "run.start_from=nowhere").start_from is None
 
 
 @pytest.mark.parametrize(
