@@ -1,6 +1,7 @@
-"""An agent's life: it serves one controller after another, and may start the next itself."""
+"""The agent's main loop: it serves one controller after another, and may start the next itself."""
 
 import contextlib
+import logging
 import os
 import socket
 import subprocess
@@ -24,10 +25,9 @@ from monarch_slurm.agent.takeover import (
 )
 from monarch_slurm.agent.worker_env import worker_environment
 from monarch_slurm.errors import SlurmError
-from monarch_slurm.node import service
+from monarch_slurm.node.service import NodeService
 from monarch_slurm.recovery.journal_owner import finish_orphaned_job
 from monarch_slurm.run import liveness, rendezvous
-from monarch_slurm.run import rendezvous as interfaces
 from monarch_slurm.run.state import Digest, RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, events, replace_file
@@ -35,7 +35,9 @@ from monarch_slurm.rundir.crashes import CrashReporter, has_head_crashed
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
-from monarch_slurm.worker import agent_side  # noqa: F401 - the relay must never wait for this import
+from monarch_slurm.worker import agent_side  # noqa: F401 - now, so that no call waits for it
+
+logger = logging.getLogger(__name__)
 
 _RENDEZVOUS_SECONDS = 600
 _LEADERLESS_SECONDS = 60
@@ -45,6 +47,8 @@ _WARM_MODULE = "monarch_slurm.worker.warm_start"
 
 
 class Agent:
+    """One node's agent. `controller` is the controller's process, if this node has started one."""
+
     def __init__(
         self,
         rundir: RunDir,
@@ -67,11 +71,12 @@ class Agent:
         self._wrote_ending = False
 
     def serve(self) -> None:
-        connection_info = self._await_controller()
-        if connection_info:
-            self._serve_from(connection_info)
+        """Returns when the job has ended or been requeued."""
+        head = self._await_controller()
+        if head:
+            self._serve_from(head)
         elif self._node or not has_head_crashed(self._rundir, self._job_epoch):
-            self._rescue()  # after a crash, the launcher starts the agents again in this job
+            self._finish_job()  # after a crash, the launcher starts the agents again in this job
         if self._controller:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._controller.wait(5)
@@ -85,42 +90,43 @@ class Agent:
             return
         self._report_if_out_of_reach(first)
         try:
-            self._address = interfaces.address_towards(first.address)
+            self._address = rendezvous.address_towards(first.address)
         except OSError:  # no route, which has just been reported
             return
-        service.begin(self._recipe)
         self._nodes = range(owner.nodes)
-        self._electorate = PeerPoller(
-            self._rundir, self._job_epoch, self._node, self._address, self._stance
+        self._peers = PeerPoller(
+            self._rundir, self._job_epoch, self._node, self._address, self._state
         )
-        settings = self._proc_settings(interfaces.interface_towards(first.address))
+        settings = self._proc_settings(rendezvous.interface_towards(first.address))
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         joins: Counter[ConnectionInfo] = Counter()
-        connection_info: ConnectionInfo | None = first
+        head: ConnectionInfo | None = first
         self._reporter.is_starting = False
-        while connection_info:
-            seat = self._node + owner.nodes * joins[connection_info]
-            joins[connection_info] += 1
-            self._spoke = Spoke(connection_info, seat, name, self._address, settings)
+        while head:
+            host_id = self._node + owner.nodes * joins[head]  # new for each rejoin
+            joins[head] += 1
+            logger.info("Joining the controller at %s.", head.address)
+            self._spoke = Spoke(head, host_id, name, self._address, settings)
             if self._spoke.serve(self._recipe.recovery.heartbeat_timeout, owner.nodes):
                 return
             self._spoke = None
-            connection_info = self._find_controller(connection_info)
+            logger.warning("Lost the controller.")
+            head = self._find_controller(head)
 
     def _report_if_out_of_reach(self, head: ConnectionInfo) -> None:
-        """Or the controller would wait for minutes. The agent stays, as the head may be lost."""
+        """Saves the controller minutes of waiting. The agent stays, in case the head is lost."""
         try:
             socket.create_connection((head.address, head.port), _REACH_SECONDS).close()
         except ConnectionRefusedError:
-            pass  # the controller has died, which an election mends
+            pass  # the controller has died, and a takeover follows
         except OSError as error:
-            excuse = self._rundir.agent_join_error(self._job_epoch, self._node)
+            path = self._rundir.agent_join_error(self._job_epoch, self._node)
             advice = "Set cluster.interface to a network that all nodes share"
             reason = f"it cannot reach {head.address} ({error}). {advice}"
-            print(f"This node may not join: {reason}.", flush=True)
+            logger.error("This node may not join: %s.", reason)
             with contextlib.suppress(OSError):  # the controller then quotes our log, but later
-                excuse.parent.mkdir(exist_ok=True)
-                replace_file(excuse, reason.encode())
+                path.parent.mkdir(exist_ok=True)
+                replace_file(path, reason.encode())
 
     def _proc_settings(self, interface: str) -> ProcSettings:
         recipe, mode = self._recipe, self._recipe.recovery.warm_start
@@ -128,28 +134,29 @@ class Agent:
             self._inherited, recipe, interface, rocm=bool(torch.version.hip)
         )
         settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
-        if (
-            recipe.run.runs_user_code or mode == "off"
-        ):  # a script may set variables before its imports
+        NodeService.current = NodeService(recipe, environment)
+        # A script starts cold, because it may set variables before its imports.
+        if recipe.run.runs_user_code or mode == "off":
             return settings
         report = partial(self._reporter.report, process="template")
-        if mode == "auto" and (template := ForkServer(settings, _WARM_MODULE, report)).start():
-            return replace(settings, warm_source=template.take)
+        if mode == "auto" and (fork_server := ForkServer(settings, _WARM_MODULE, report)).start():
+            return replace(settings, warm_source=fork_server.take)
         count = recipe.cluster.procs_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE") or 1)
         return replace(settings, warm_source=StandbyPool(settings, _WARM_MODULE, count).take)
 
-    def _stance(self) -> AgentState:
+    def _state(self) -> AgentState:
         if (spoke := self._spoke) and spoke.hears_hub:
             return "hearing"
         return "starting" if self._is_starting else "waiting"
 
     def _await_controller(self, former: ConnectionInfo | None = None) -> ConnectionInfo | None:
+        """Returns the address of a controller other than `former`, or None if none comes up."""
         deadline = time.monotonic() + _RENDEZVOUS_SECONDS
         deadline += 0 if former else stagger_seconds(self._node, range(self._node))
         pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
         has_tried = self._node == 0 or former is not None
         while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
-            has_tried = has_tried or interfaces.answer_interface_probe(
+            has_tried = has_tried or rendezvous.answer_interface_probe(
                 self._rundir, self._job_epoch, self._node
             )
             has_failed = self._controller and self._controller.poll() is not None
@@ -159,60 +166,61 @@ class Agent:
         return found
 
     def _find_controller(self, lost: ConnectionInfo) -> ConnectionInfo | None:
-        """The same one again, a successor, or None when the job has its ending."""
+        """Returns the same controller again, its successor, or None once the job has ended."""
         began = time.monotonic()
-        while (history := self._history()).job_epoch == self._job_epoch:
+        while (run := self._run_state()).job_epoch == self._job_epoch:
             if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
-                self._end_controller()
+                self._kill_controller()
                 return found
-            # Those further down ask only the few before them, until these turn out to be gone.
-            given_up = set(history.lost_nodes)
-            poll = self._electorate.poll([n for n in range(self._node) if n not in given_up][:3])
-            if not poll.stances:
-                poll = self._electorate.poll(self._nodes)
-            silence = liveness.seconds_silent(self._rundir, history)
-            if "hearing" in poll.stances.values():
+            # A node asks only the first three ahead of it in line, unless none of them answers.
+            given_up = set(run.lost_nodes)
+            poll = self._peers.poll([n for n in range(self._node) if n not in given_up][:3])
+            if not poll.states:
+                poll = self._peers.poll(self._nodes)
+            silence = liveness.seconds_silent(self._rundir, run)
+            if "hearing" in poll.states.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
             elif self._may_take_over(poll, set(self._nodes) - given_up, silence):
-                found = self._take_over(history, lost, sorted(poll.stances))
+                found = self._take_over(run, lost, sorted(poll.states))
                 if found:
                     return found
             patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
-            patience += stagger_seconds(self._node, poll.stances)
+            patience += stagger_seconds(self._node, poll.states)
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
-                self._rescue()  # no majority is left to decide
+                self._finish_job()  # no majority is left to decide
             pause = 0.2 if time.monotonic() - began < 5 else 1
-            time.sleep(max(pause, min(self._node / 200, 3)))  # they all ask the file server
+            time.sleep(max(pause, min(self._node / 200, 3)))  # spares the file server
         return None
 
-    def _history(self) -> RunState:
-        """Without its entries. A long run's journal is too large for every node to read whole."""
+    def _run_state(self) -> RunState:
+        """Reads only the journal's new lines, as it is too large for every node to read whole."""
         self._digest.advance(self._rundir)
         return self._digest.history
 
-    def _end_controller(self) -> None:
-        """It may be frozen."""
+    def _kill_controller(self) -> None:
+        """Kills this node's former controller, which may be frozen and not dead."""
         if self._controller:
             self._controller.kill()
             self._controller.wait()
             self._controller = None
 
     def _may_take_over(self, poll: Poll, voters: set[int], silence: float) -> bool:
-        first = min(poll.stances, key=lambda node: (node not in voters, node), default=None)
-        if first != self._node or "starting" in poll.stances.values():
+        first = min(poll.states, key=lambda node: (node not in voters, node), default=None)
+        if first != self._node or "starting" in poll.states.values():
             return False
         # A controller that has given this node up, and still works, is not lost.
         is_outcast = self._node not in voters and silence < _LEADERLESS_SECONDS
         return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
 
     def _take_over(
-        self, history: RunState, lost: ConnectionInfo, reached: list[int]
+        self, run: RunState, lost: ConnectionInfo, reached: list[int]
     ) -> ConnectionInfo | None:
-        self._end_controller()
+        self._kill_controller()
         if self._recipe.recovery.max_restarts:
+            logger.warning("Starting a controller on this node. Nodes alive: %d.", len(reached))
             self._is_starting = True
-            words = [str(history.record.epoch), self._address, *map(str, reached)]
+            words = [str(run.record.epoch), self._address, *map(str, reached)]
             self._controller = start_controller(self._rundir, self._job_epoch, *words)
             found = self._await_controller(lost)
             self._is_starting = False
@@ -221,22 +229,25 @@ class Agent:
                 self._wrote_ending = not found
                 return found
             self._controller.kill()
-        self._rescue(set(self._nodes) - set(reached))
+        self._finish_job(set(self._nodes) - set(reached))
         return None
 
     def _reaches_slurm(self) -> bool:
         return self._job is None or self._job.is_reachable()
 
-    def _rescue(self, absent: Set[int] = frozenset()) -> None:
+    def _finish_job(self, absent: Set[int] = frozenset()) -> None:
+        logger.warning("No controller is left, so this agent ends or requeues the job.")
         self._wrote_ending = True
         finish_orphaned_job(self._rundir, self._job_epoch, self._recipe, self._job, absent=absent)
 
     def _release_job(self) -> None:
-        """Slurm leaves a job running for ever once its first node is lost."""
+        """Cancels a job that is over. Slurm lets it run for ever once its first node is lost."""
         if self._job and self._node != 0 and (self._controller or self._wrote_ending):
-            history = RunState.read(self._rundir)
-            is_over = history.finished or history.job_id != self._job.id
-            if is_over and self._job.id in history.batch_jobs:
-                time.sleep(_RELEASE_SECONDS)  # if the batch script lives, it ends us first
-                with contextlib.suppress(SlurmError):
+            run = RunState.read(self._rundir)
+            is_over = run.finished or run.job_id != self._job.id
+            if is_over and self._job.id in run.batch_jobs:
+                time.sleep(_RELEASE_SECONDS)  # a living batch script ends the job first
+                try:
                     commands.retry_while_unreachable(partial(commands.cancel, self._job.id))
+                except SlurmError as error:
+                    logger.error("Cannot cancel job %s: %s", self._job.id, error)

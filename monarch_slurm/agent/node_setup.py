@@ -1,11 +1,12 @@
 """What srun starts on a node in place of the agent, with `slurm.node_setup` or a container.
 
-`python -m monarch_slurm.agent.node_setup DIR JOB_EPOCH [ADDRESS]`. It sets the node up, and then
-becomes the agent, or stays outside the agent's container as its go-between. With ADDRESS, another
-step has Pyxis start that container.
+`python -m monarch_slurm.agent.node_setup DIR JOB_EPOCH [ADDRESS]` runs the set-up lines. It then
+becomes the agent, or stays outside the agent's container to run Slurm's commands for it. With
+ADDRESS, another job step has Pyxis start that container.
 """
 
 import contextlib
+import logging
 import os
 import re
 import socket
@@ -18,8 +19,9 @@ from functools import partial
 from pathlib import Path
 
 from monarch_slurm.actor.host import describe_exit, die_with_parent
-from monarch_slurm.agent.worker_env import chosen_folder, private_folder
+from monarch_slurm.agent.worker_env import configured_cache_dir, private_folder
 from monarch_slurm.errors import InputError
+from monarch_slurm.logging_setup import configure_logging
 from monarch_slurm.recovery.journal_owner import finish_orphaned_job
 from monarch_slurm.run.state import Digest, RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -34,44 +36,49 @@ from monarch_slurm.slurm.job import IS_SUCCESSOR, SlurmJob
 from monarch_slurm.slurm.sbatch import bash_running, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder, slurm_signals_blocked
 
+logger = logging.getLogger("monarch_slurm.agent")  # `__name__` is "__main__" under srun
+
 # The agent needs these even under --cleanenv.
-_OF_THE_JOB = re.compile(
+_JOB_VARIABLES = re.compile(
     r"(MONARCH_)?SLURMD?_.*|(SQUEUE|SRUN|PMIX?)_.*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
-_OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
+_SHELL_VARIABLES = ("_", "SHLVL", "PWD", "OLDPWD")
 _PEER_SECONDS = 10
 
 
 def agent_arguments(rundir: RunDir, job_epoch: int) -> list[str]:
-    """For the interpreter."""
+    """Returns the arguments with which `python` runs an agent."""
     return ["-u", "-m", "monarch_slurm.agent", str(rundir), str(job_epoch)]
 
 
 def bound_paths(stored: StoredRecipe, environment: Mapping[str, str]) -> list[str]:
+    """Returns the host's folders that the run needs inside its container."""
     weights = [stored.weights, *container.link_targets(stored.weights)]
-    caches = chosen_folder(stored.recipe, environment)
+    caches = configured_cache_dir(stored.recipe, environment)
     return container.needed_paths(stored.recipe, *weights, caches)
 
 
 def run_node_setup(lines: Sequence[str]) -> dict[str, str]:
-    """The environment that they leave. Raises InputError if one fails."""
+    """Runs the lines in bash, and returns the environment they leave, or raises InputError."""
     if not lines:
         return dict(os.environ)
-    with tempfile.TemporaryFile() as kept:
+    with tempfile.TemporaryFile() as output:
         # A file and not a pipe, which a process left in the background would hold open.
-        last = f"command -p env -0 >&{kept.fileno()}"
+        last = f"command -p env -0 >&{output.fileno()}"
         script = "\n".join([*setup_lines(lines, "slurm.node_setup"), last])
         command, variables = bash_running(script)
-        status = subprocess.call(command, env=os.environ | variables, pass_fds=[kept.fileno()])
-        kept.seek(0)
-        pairs = [os.fsdecode(pair).partition("=") for pair in kept.read().split(b"\0")[:-1]]
+        status = subprocess.call(command, env=os.environ | variables, pass_fds=[output.fileno()])
+        output.seek(0)
+        pairs = [os.fsdecode(pair).partition("=") for pair in output.read().split(b"\0")[:-1]]
     if status or not pairs:
         raise InputError("slurm.node_setup failed, or left the shell before its last line.")
-    ours = {name: os.environ[name] for name in _OF_THE_SHELL if name in os.environ}
-    return {name: value for name, _, value in pairs if name not in _OF_THE_SHELL} | ours
+    ours = {name: os.environ[name] for name in _SHELL_VARIABLES if name in os.environ}
+    return {name: value for name, _, value in pairs if name not in _SHELL_VARIABLES} | ours
 
 
 class NodeSetup:
+    """Prepares one node for its agent, and ends the job with an explanation if that fails."""
+
     def __init__(self, rundir: RunDir, job_epoch: int, signals: SignalRecorder) -> None:
         self._rundir = rundir
         self._job_epoch = job_epoch
@@ -80,13 +87,12 @@ class NodeSetup:
         self._slurm = self._stored.recipe.slurm
         self._agent = agent_arguments(rundir, job_epoch)
 
-    def keep(self, pyxis_address: str | None) -> int:
-        """Returns the exit status."""
+    def run_agent(self, pyxis_address: str | None) -> int:
         try:
             environment = run_node_setup(self._slurm.node_setup)
-            self._pass_on_signal()
+            self._forward_signal()
             if pyxis_address:
-                return self._serve_pyxis(_go_between(pyxis_address, environment))
+                return self._serve_pyxis(_start_proxy(pyxis_address, environment))
             if self._slurm.container:
                 return self._run_container(environment)
             python = self._slurm.python or sys.executable
@@ -95,27 +101,27 @@ class NodeSetup:
             except OSError as error:
                 raise InputError(f"slurm.python: cannot run {python}: {error.strerror}.") from None
         except InputError as error:
-            if not self._pass_on_signal():  # or else that is what ended it
+            if not self._forward_signal():  # Slurm's signal may be what ended the set-up
                 self._end_job(str(error))
             return 1
 
-    def _pass_on_signal(self) -> bool:
+    def _forward_signal(self) -> bool:
         if is_signalled := self._signals.take() is not None:
             self._rundir.request("vacate", self._job_epoch)
         return is_signalled
 
-    def _serve_pyxis(self, between: SlurmProxy) -> int:
-        while not between.has_agent.wait(5):
+    def _serve_pyxis(self, proxy: SlurmProxy) -> int:
+        while not proxy.has_agent.wait(5):
             if Digest.read(self._rundir).history.job_epoch != self._job_epoch:
                 return 1
-        between.has_lost_agent.wait()
+        proxy.has_lost_agent.wait()
         return 0
 
     def _run_container(self, environment: dict[str, str]) -> int:
         paths = bound_paths(self._stored, environment)
         runtime = container.apptainer_command(self._slurm, paths, environment)
         address = new_proxy_address()
-        between = _go_between(address, environment)
+        proxy = _start_proxy(address, environment)
 
         def run(command: list[str]) -> int:
             with slurm_signals_blocked():
@@ -129,18 +135,21 @@ class NodeSetup:
         mounting = None
         with contextlib.suppress(OSError):
             # Jobs can share the empty folder, as each mounts in a namespace of its own.
-            (folder := private_folder(Path("/tmp")) / "image").mkdir(exist_ok=True)
+            folder = private_folder(Path("/tmp")) / "image"
+            folder.mkdir(exist_ok=True)
             mounting = with_own_mount(runtime, str(folder), environment)
         status = run(mounting or runtime)
-        if self._pass_on_signal():
+        if self._forward_signal():
             return status
-        if mounting and not between.has_agent.is_set():
-            print("Leaving the image to the runtime. A signal may now end it before the save.")
+        if mounting and not proxy.has_agent.is_set():
+            logger.warning(
+                "Leaving the image to the runtime. A signal may now end it before the save."
+            )
             status = run(runtime)
         job = SlurmJob.from_environment()
         # In a later job the image has worked before, so the fault is this node's.
         is_first_job = job and not job.restart_count and IS_SUCCESSOR not in os.environ
-        if is_first_job and (status == LACKS_PACKAGES or not between.has_agent.is_set()):
+        if is_first_job and (status == LACKS_PACKAGES or not proxy.has_agent.is_set()):
             raise InputError(
                 f"slurm.container did not start: {runtime[0]} {describe_exit(status)}. Check the "
                 "image, slurm.container_args, and that slurm.python names its Python."
@@ -148,7 +157,7 @@ class NodeSetup:
         return status
 
     def _end_job(self, problem: str) -> None:
-        """A requeue would only meet the same, unless the fault is this node's alone."""
+        """Fails the run, as a requeue would fail too, unless the fault is this node's alone."""
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         log = self._rundir.agent_log(int(os.environ.get("SLURM_PROCID", 0)))
         cause = events.Aborted(
@@ -167,7 +176,7 @@ class NodeSetup:
                 return
 
     def _is_only_failure(self, node: str) -> bool:
-        """Gives the job's other nodes a moment to fail too."""
+        """Whether the set-up failed here alone. Other nodes get a moment to fail too."""
         job, folder = SlurmJob.from_environment(), self._rundir.setup_failures(self._job_epoch)
         deadline = time.monotonic() + (_PEER_SECONDS if job and job.nodes > 1 else 0)
         with contextlib.suppress(OSError):
@@ -179,19 +188,23 @@ class NodeSetup:
         return True
 
 
-def _go_between(address: str, environment: Mapping[str, str]) -> SlurmProxy:
-    job = {name: value for name, value in os.environ.items() if _OF_THE_JOB.fullmatch(name)}
+def _start_proxy(address: str, environment: Mapping[str, str]) -> SlurmProxy:
+    job = {name: value for name, value in os.environ.items() if _JOB_VARIABLES.fullmatch(name)}
     pairs = {name: (os.getenv(name), environment.get(name)) for name in {*os.environ, *environment}}
     exported = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
     welcome = {"job": job, "exported": exported, "python_path": environment.get("PYTHONPATH")}
     return SlurmProxy(address, commands.call, welcome)
 
 
+def main(directory: str, job_epoch: str, pyxis_address: str | None = None) -> int:
+    """Sets this node up and runs its agent. Returns the exit status."""
+    signals, rundir = SignalRecorder(SLURM_SIGNALS), RunDir(directory)
+    die_with_parent(os.getppid())
+    CrashReporter(rundir, int(job_epoch), "agent", int(os.getenv("SLURM_PROCID", 0))).install()
+    return NodeSetup(rundir, int(job_epoch), signals).run_agent(pyxis_address)
+
+
 if __name__ == "__main__":
     ignore_output_errors()
-    noted = SignalRecorder(SLURM_SIGNALS)
-    die_with_parent(os.getppid())
-    directory, epoch, *given = sys.argv[1:]
-    number = int(os.environ.get("SLURM_PROCID", 0))
-    CrashReporter(RunDir(directory), int(epoch), "agent", number).install()
-    sys.exit(NodeSetup(RunDir(directory), int(epoch), noted).keep(given[0] if given else None))
+    configure_logging()
+    sys.exit(main(*sys.argv[1:]))

@@ -1,16 +1,14 @@
-"""The plan for one node: each worker's GPU, cores and threads.
-
-Holds a process to its seat's cores and memory, as far as the kernel allows.
-"""
+"""Plans each worker's GPU, CPU cores and threads, and binds a worker to its cores and memory."""
 
 import contextlib
 import ctypes
 import os
 import platform
 import re
+import threading
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
 from monarch_slurm.node.cpu_cores import Cpus, parse_cpu_masks, physical_cores, share_cores
@@ -23,22 +21,25 @@ from monarch_slurm.rocm.visibility import masked, worker_variables
 from monarch_slurm.slurm.job import SlurmJob
 
 _CORES_FOR_A_GPU = 4
-"""For the step, RCCL's proxy, the loader and the saver. With fewer, far cores are worth having."""
+"""The step, RCCL's proxy, the loader and the saver each need one, even a distant one."""
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # libc has no wrapper
+_MPOL_PREFERRED = 1
+_MOST_NUMA_NODES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """One worker's place on its node. None stands for unknown."""
+    """Where one worker runs on its node. None stands for unknown."""
 
     device: int | None = None
-    """torch's index. It is planned for a run on CPUs too."""
+    """The GPU's index in torch. It is planned for a run on CPUs too."""
     pci: str | None = None
     cores: Cpus = ()
-    """The CPUs that it is bound to. Empty if it is left free."""
+    """The CPUs that the worker is bound to. Empty if it is not bound."""
     numa_node: int | None = None
-    """That of its GPU."""
+    """The NUMA node of its GPU."""
     prefers_memory: bool = False
-    """Whether it takes its memory from there first."""
+    """Whether it takes its memory from that NUMA node first."""
     nic: str | None = None
     threads: int = 1
     warning: str | None = None
@@ -66,10 +67,10 @@ def place(
     on_gpus: bool = True,
     binds: bool = True,
 ) -> list[Placement]:
-    """A seat for each of `count` local ranks, among the granted `devices` and the `allowed` CPUs.
+    """Places `count` local ranks on the granted `devices` and the `allowed` CPUs. It does no I/O.
 
-    The devices keep their order without a layout, and with `masks`, since a site writes those
-    for rank n on GPU n. `threads` is by default the number of cores in the smallest seat.
+    The devices keep their order without a layout, and with `masks`, since a site writes those for
+    rank n on GPU n. `threads` is by default the fewest cores that any worker gets.
     """
     order: Sequence[int] = range(min(count, len(devices)))
     if layout and not masks and count <= len(devices):
@@ -114,54 +115,83 @@ def _choose_cores(
     shares = share_cores(machine, gpus, cores, least)
     cpus: list[Cpus] = [(cpu,) for core in cores for cpu in core]
     is_short = len(cores) < len(gpus) or min(map(len, shares)) < (threads or 1)
-    if is_short and len(cpus) >= (threads or 1) * len(gpus):  # enough, once siblings part
+    if is_short and len(cpus) >= (threads or 1) * len(gpus):  # enough if cores are split up
         return share_cores(machine, gpus, cpus, threads or 1)
     return shares
 
 
-def visible_gpus(recipe: Recipe) -> list[Device]:
-    """The GPUs that this node's workers see, in torch's order. Empty if the tree is malformed."""
-    machine, _ = _machine_at(recipe.cluster.sysfs)
-    variables = worker_variables(os.environ, recipe.env)
-    return [machine.gpus[index] for index in masked(machine, variables)]
+class Placer:
+    """Plans the placements on this node. It reads the hardware once, and remembers each plan."""
 
+    def __init__(self, recipe: Recipe) -> None:
+        self.latest: list[Placement] = []
+        self._cluster = recipe.cluster
+        self._variables = worker_variables(os.environ, recipe.env)
+        self._plans: dict[object, list[Placement]] = {}
+        self._lock = threading.Lock()  # all of a node's workers ask at once
 
-def plan_placements(
-    recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int | None
-) -> list[Placement]:
-    cluster, variables = recipe.cluster, worker_variables(os.environ, recipe.env)
-    machine, problem = _machine_at(cluster.sysfs)
-    devices = visible_gpus(recipe)
-    on_gpus = cluster.device != "cpu" and bool(devices if gpus is None else gpus)
-    if on_gpus and machine.gpus and gpus not in (None, len(devices)):
-        problem = (
-            f"torch finds {gpus} GPU(s), but {cluster.sysfs} and the masks give {len(devices)}."
+    def visible_gpus(self) -> list[Device]:
+        """Returns the GPUs that workers see, in torch's order, or none if sysfs is malformed."""
+        machine, _ = self._machine_and_problem
+        return [machine.gpus[index] for index in masked(machine, self._variables)]
+
+    def plan(
+        self, count: int, layout: ParallelDims | None, gpus: int | None = None
+    ) -> list[Placement]:
+        """Returns a placement for each of the machine's `count` workers.
+
+        `gpus` is how many GPUs torch finds here, 0 for a run on CPUs, or None to trust sysfs.
+        """
+        key = (count, layout, gpus)
+        with self._lock:
+            if key not in self._plans:
+                self._plans[key] = self._plan(*key)
+            self.latest = self._plans[key]
+            return self.latest
+
+    @cached_property
+    def _machine_and_problem(self) -> tuple[Machine, str | None]:
+        try:
+            return read_machine(Path(self._cluster.sysfs)), None
+        except MalformedError as error:
+            return Machine(), str(error)
+
+    def _plan(self, count: int, layout: ParallelDims | None, gpus: int | None) -> list[Placement]:
+        cluster, variables = self._cluster, self._variables
+        machine, problem = self._machine_and_problem
+        devices = self.visible_gpus()
+        on_gpus = cluster.device != "cpu" and bool(devices if gpus is None else gpus)
+        if on_gpus and machine.gpus and gpus not in (None, len(devices)):
+            problem = (
+                f"torch finds {gpus} GPU(s), but {cluster.sysfs} and the masks give {len(devices)}."
+            )
+            devices = []
+        are_known = bool(devices)
+        if not devices and (on_gpus or not machine.gpus):
+            devices = [Device()] * (gpus or _count_by_masks(variables))
+        masks, allowed = parse_cpu_masks(cluster.cpu_masks, count), os.sched_getaffinity(0)
+        wants_binding = bool(masks or SlurmJob.from_environment() or (on_gpus and are_known))
+        plan = place(
+            machine,
+            devices,
+            count,
+            layout if are_known else None,
+            allowed,
+            threads=cluster.threads_per_proc or _threads(variables, len(allowed), count, on_gpus),
+            masks=masks,
+            on_gpus=on_gpus,
+            binds=cluster.bind == "on" or (cluster.bind == "auto" and wants_binding),
         )
-        devices = []
-    are_known = bool(devices)
-    if not devices and (on_gpus or not machine.gpus):
-        devices = [Device()] * (gpus or _count_by_masks(variables))
-    masks, allowed = parse_cpu_masks(cluster.cpu_masks, count), os.sched_getaffinity(0)
-    wants_binding = bool(masks or SlurmJob.from_environment() or (on_gpus and are_known))
-    seats = place(
-        machine,
-        devices,
-        count,
-        layout if are_known else None,
-        allowed,
-        threads=cluster.threads_per_proc or _threads(variables, len(allowed), count, on_gpus),
-        masks=masks,
-        on_gpus=on_gpus,
-        binds=cluster.bind == "on" or (cluster.bind == "auto" and wants_binding),
-    )
-    if not problem:
-        return seats
-    problem += " GPUs are used in their plain order, and cores are chosen without regard to them."
-    return [replace(seat, warning=f"{problem} {seat.warning or ''}".strip()) for seat in seats]
+        if not problem:
+            return plan
+        problem += (
+            " GPUs are used in their plain order, and cores are chosen without regard to them."
+        )
+        return [replace(each, warning=f"{problem} {each.warning or ''}".strip()) for each in plan]
 
 
 def _threads(variables: Mapping[str, str], cpus: int, count: int, on_gpus: bool) -> int | None:
-    """On CPUs the number decides the rounding, so it must not depend on the binding."""
+    """On CPUs the thread count decides the rounding, so it must not depend on the binding."""
     if asked := re.match(r"\s*([1-9][0-9]{0,5})", variables.get("OMP_NUM_THREADS", "")):
         return int(asked[1])
     cpus = min(cpus, int(variables.get("SLURM_CPUS_PER_TASK", cpus)))
@@ -169,51 +199,37 @@ def _threads(variables: Mapping[str, str], cpus: int, count: int, on_gpus: bool)
 
 
 def _count_by_masks(variables: Mapping[str, str]) -> int:
-    """Without a tree, all that is known of the GPUs is how many the masks name."""
+    """Counts the GPUs that the device masks name, for a node whose sysfs shows none."""
     named = {token.strip() for token in variables.get("ROCR_VISIBLE_DEVICES", "").split(",")}
     later = {name: mask for name, mask in variables.items() if name != "ROCR_VISIBLE_DEVICES"}
     count = sum(bool(re.fullmatch(r"(?i)[0-9]+|GPU-[0-9a-f]+", token)) for token in named)
     return len(masked(Machine(gpus=(Device(),) * count), later))
 
 
-@cache
-def _machine_at(sysfs: str) -> tuple[Machine, str | None]:
-    """With what kept it from being read."""
-    try:
-        return read_machine(Path(sysfs)), None
-    except MalformedError as error:
-        return Machine(), str(error)
-
-
-_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # libc has no wrapper
-_MPOL_PREFERRED = 1
-_MOST_NUMA_NODES = 1024
-
-
-def bind(seat: Placement) -> None:
-    """Every thread, since affinity is a thread's. Later threads and children inherit it."""
-    if not seat.cores:
+def bind(placement: Placement) -> None:
+    """Binds every thread of this process to its cores. Later threads and children inherit that."""
+    if not placement.cores:
         return
     try:
-        os.sched_setaffinity(0, seat.cores)
+        os.sched_setaffinity(0, placement.cores)
     except OSError as error:
-        print(f"Warning: cannot bind to CPUs {format_cpus(seat.cores)}: {error.strerror}.")
+        print(f"Warning: cannot bind to CPUs {format_cpus(placement.cores)}: {error.strerror}.")
         return
     bound: set[int] = set()
-    while threads := numbered(Path("/proc/self/task")).keys() - bound:  # one may start another
+    while threads := numbered(Path("/proc/self/task")).keys() - bound:  # threads start threads
         for thread in threads:
-            with contextlib.suppress(OSError):  # it has ended
-                os.sched_setaffinity(thread, seat.cores)
+            with contextlib.suppress(OSError):  # the thread has ended
+                os.sched_setaffinity(thread, placement.cores)
         bound |= threads
-    prefer_memory(seat)
+    prefer_memory(placement)
 
 
-def prefer_memory(seat: Placement) -> None:
-    """For this thread and those it starts. A full node spills over, and a refusal does no harm."""
-    call, node = _SET_MEMPOLICY.get(platform.machine()), seat.numa_node
-    if not (call and seat.prefers_memory and node is not None and node < _MOST_NUMA_NODES):
+def prefer_memory(placement: Placement) -> None:
+    """Makes this thread and its children allocate from the GPU's NUMA node while that has room."""
+    call, node = _SET_MEMPOLICY.get(platform.machine()), placement.numa_node
+    if not (call and placement.prefers_memory and node is not None and node < _MOST_NUMA_NODES):
         return
     mask = (ctypes.c_uint64 * (_MOST_NUMA_NODES // 64))()
     mask[node // 64] = 1 << node % 64
-    word = ctypes.c_long
-    ctypes.CDLL(None).syscall(word(call), word(_MPOL_PREFERRED), mask, word(_MOST_NUMA_NODES + 1))
+    long = ctypes.c_long  # the result is ignored, because a refusal does no harm
+    ctypes.CDLL(None).syscall(long(call), long(_MPOL_PREFERRED), mask, long(_MOST_NUMA_NODES + 1))

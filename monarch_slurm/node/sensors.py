@@ -1,20 +1,16 @@
 """Sums up the sensors of a node's GPUs, and notices when one begins to fail."""
 
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from monarch_slurm.node.placement import visible_gpus
-from monarch_slurm.recipe import Recipe
 from monarch_slurm.rocm.telemetry import (
     XGMI_BLOCK,
     ErrorCount,
     Gauges,
     Smi,
-    open_smi,
     read_error_counts,
     read_gauges,
 )
@@ -22,21 +18,24 @@ from monarch_slurm.rocm.telemetry import (
 
 @dataclass(frozen=True, kw_only=True)
 class NodeReading(Gauges):
-    """Of the GPUs granted on one node. Partitions of a package count once. None is unknown.
+    """The sensors of the GPUs that the job has on one node. None stands for unknown.
 
-    Percentages are means, the temperature is the highest, and the rest are sums.
+    Percentages are means, the temperature is the highest, and the rest are sums. The partitions of
+    one package count once.
     """
 
     correctable_errors: int | None = None
     uncorrectable_errors: int | None = None
-    """Without those of XGMI. Like all counts it is the driver's, and may predate the job."""
+    """XGMI errors are left out. All counts are the driver's, and may predate the job."""
     xgmi_errors: int | None = None
-    """The uncorrectable ones."""
+    """Only uncorrectable ones are counted."""
     ailing: str | None = None
-    """The first rise of an uncorrectable count, in words. Once set, it stays."""
+    """Describes the first rise of an uncorrectable count. Once set, it stays."""
 
 
 class Sensors:
+    """Reads the GPUs at the PCI `addresses`, and compares each reading with the one before."""
+
     def __init__(self, sysfs: Path, addresses: Iterable[str], smi: Smi | None = None) -> None:
         self._devices = {pci: sysfs / "bus/pci/devices" / pci for pci in addresses}
         self._smi = smi
@@ -68,9 +67,7 @@ class Sensors:
         if not self._smi:
             return from_files
         known = {k: v for k, v in vars(self._smi.gauges(pci)).items() if v is not None}
-        if (
-            from_files.memory_total_bytes
-        ):  # the whole package's, where amdsmi may give a partition's
+        if from_files.memory_total_bytes:  # amdsmi may give only a partition's memory
             known = {k: v for k, v in known.items() if not k.endswith("_bytes")}
         return replace(from_files, **known)
 
@@ -85,43 +82,12 @@ class Sensors:
         return counts
 
     def _compare(self, pci: str, block: str, count: int) -> None:
-        """Each count stands alone, as a sum would dip and rise when one is briefly unreadable."""
+        """Compares counts one by one: a sum would dip and rise when one is briefly unreadable."""
         before = self._uncorrectable.get((pci, block), count)
         self._uncorrectable[pci, block] = count
         if count > before and not self._ailing:
             errors = "XGMI errors" if block == XGMI_BLOCK else f"ECC errors ({block})"
             self._ailing = f"uncorrectable {errors} of GPU {pci} rose from {before} to {count}"
-
-
-_reading = threading.Lock()
-_sensors: dict[str, Sensors | None] = {}
-_latest: dict[str, NodeReading] = {}
-
-
-def read_sensors(recipe: Recipe) -> NodeReading | None:
-    """Runs in a node's agent. None if the node has no GPUs. It never raises."""
-    sysfs = recipe.cluster.sysfs
-    # A read can block while a GPU resets. Later calls must not pile up behind it.
-    if _reading.acquire(blocking=False):
-        try:
-            if sysfs not in _sensors:
-                _sensors[sysfs] = _find_sensors(recipe)
-            if sensors := _sensors[sysfs]:
-                _latest[sysfs] = sensors.read()
-        except Exception:  # a driver's odd file must cost a reading, and never the agent
-            return None
-        finally:
-            _reading.release()
-    return _latest.get(sysfs)
-
-
-def _find_sensors(recipe: Recipe) -> Sensors | None:
-    addresses = [device.pci for device in visible_gpus(recipe) if device.pci]
-    if not addresses:
-        return None
-    sysfs = Path(recipe.cluster.sysfs)
-    # amdsmi knows only this machine's own /sys.
-    return Sensors(sysfs, addresses, open_smi() if sysfs == Path("/sys") else None)
 
 
 def _of_known(combine: Callable[[list[Any]], Any], values: Iterable[float | None]) -> Any:

@@ -1,66 +1,25 @@
-"""Where the workers of this node sit. The agent works it out once, and each worker asks it.
+"""What an agent answers about its node: placements to workers, and health to the controller."""
 
-What the controller asks of each agent about its node. These functions run in the agent.
-"""
-
+import logging
 import re
 import threading
+from collections.abc import Mapping
 from dataclasses import asdict
-from functools import cache
-from typing import Any, TypeAlias
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
 
-from monarch_slurm.actor import RELAY_PROC, ActorError, current_runtime, run_on_procs
-from monarch_slurm.actor.host import current_relay
+from monarch_slurm.actor import ActorError, current_runtime, run_on_host
 from monarch_slurm.errors import InputError
 from monarch_slurm.node.health_check import quick_check
-from monarch_slurm.node.placement import Placement, bind, plan_placements
-from monarch_slurm.node.sensors import NodeReading, read_sensors
+from monarch_slurm.node.placement import Placement, Placer, bind
+from monarch_slurm.node.sensors import NodeReading, Sensors
 from monarch_slurm.node.versions import read_versions
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.rocm.telemetry import open_smi
 
-_plans: dict[str, list[Placement]] = {}
-_given: list[Placement] = []
-_planning = threading.Lock()  # all of a node's workers ask at once
-
-
-def placements_here(
-    recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int | None = None
-) -> list[Placement]:
-    """In an agent: the seats of its machine's `count` workers.
-
-    `gpus` is how many torch finds there, or 0 for a run on CPUs. None takes the tree's word.
-    """
-    key = repr((recipe.cluster, recipe.env, count, layout, gpus))
-    with _planning:
-        if key not in _plans:
-            _plans[key] = plan_placements(recipe, count, layout, gpus)
-        _given[:] = _plans[key]
-        return list(_plans[key])
-
-
-def seats_given() -> list[Placement]:
-    """In an agent: those that its workers last asked for."""
-    with _planning:
-        return list(_given)
-
-
-def place_worker(
-    recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int, slot: int
-) -> Placement:
-    """In a worker: asks its agent, prints any warning, and binds itself."""
-    agent = (current_runtime().host, RELAY_PROC)
-    try:
-        seat = run_on_procs([agent], placements_here, recipe, count, layout, gpus).get()[0][slot]
-    except ActorError as error:
-        if isinstance(error.exception, InputError):
-            raise error.exception from None
-        raise
-    if seat.warning:
-        print(f"Warning: {seat.warning}")
-    bind(seat)
-    return seat
-
+logger = logging.getLogger(__name__)
 
 NodeDescription: TypeAlias = dict[str, Any]
 
@@ -69,38 +28,98 @@ _TUNING = re.compile(
 )
 _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|KEY$")
 
-_recipe: Recipe
+
+class NodeService:
+    """What an agent knows about its node. It outlives controllers, so nothing is measured twice."""
+
+    current: ClassVar["NodeService"]
+    """The agent sets this. Remote calls of the functions below are answered from it."""
+
+    def __init__(self, recipe: Recipe, worker_environment: Mapping[str, str]) -> None:
+        self.placer = Placer(recipe)
+        self._recipe = recipe
+        self._environment = worker_environment
+        self._sensor_lock = threading.Lock()
+        self._reading: NodeReading | None = None
+        self._sensors_have_failed = False
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why the node failed the quick check, or None if it passed or the check is off."""
+        is_wanted = self._recipe.cluster.quick_check
+        return quick_check(self._recipe, self._environment) if is_wanted else None
+
+    def read_sensors(self) -> NodeReading | None:
+        """Returns None if the node has no GPUs, or they cannot be read. It never raises."""
+        # A read can block while a GPU resets. Later calls get the last reading, and do not pile up.
+        if self._sensor_lock.acquire(blocking=False):
+            try:
+                self._reading = self._sensors.read() if self._sensors else None
+            except Exception as error:  # a driver's odd file costs a reading, and never the agent
+                if not self._sensors_have_failed:
+                    logger.warning("Cannot read the GPUs' sensors: %r", error)
+                self._sensors_have_failed = True
+                return None
+            finally:
+                self._sensor_lock.release()
+        return self._reading
+
+    def describe(self) -> NodeDescription:
+        return {
+            "versions": read_versions(self._recipe),
+            "seats": [*map(asdict, self.placer.latest)],
+            "environment": {
+                name: value
+                for name, value in sorted(self._environment.items())
+                if _TUNING.fullmatch(name) and not _SECRET.search(name)
+            },
+        }
+
+    @cached_property
+    def _sensors(self) -> Sensors | None:
+        sysfs = Path(self._recipe.cluster.sysfs)
+        addresses = [gpu.pci for gpu in self.placer.visible_gpus() if gpu.pci]
+        if not addresses:
+            return None
+        # amdsmi knows only this machine's own /sys.
+        return Sensors(sysfs, addresses, open_smi() if sysfs == Path("/sys") else None)
 
 
-def begin(recipe: Recipe) -> None:
-    """So that the recipe need not come with every request."""
-    global _recipe
-    _recipe = recipe
-
-
-@cache  # or a new controller would wait for it again
 def check() -> str | None:
-    return quick_check(_recipe, _worker_environment()) if _recipe.cluster.quick_check else None
+    """Runs in an agent, and returns why its node is unfit to train, or None."""
+    return NodeService.current.problem
 
 
 def sensors() -> NodeReading | None:
-    return read_sensors(_recipe)
+    """Runs in an agent, and reads its node's GPU sensors."""
+    return NodeService.current.read_sensors()
 
 
 def describe() -> NodeDescription:
-    """The versions, seats and tuning variables of this node's workers."""
-    return {
-        "versions": read_versions(_recipe),
-        "seats": [*map(asdict, seats_given())],
-        "environment": {
-            name: value
-            for name, value in sorted(_worker_environment().items())
-            if _TUNING.fullmatch(name) and not _SECRET.search(name)
-        },
-    }
+    """Runs in an agent, and returns its workers' versions, placements and tuning variables."""
+    return NodeService.current.describe()
 
 
-def _worker_environment() -> dict[str, str]:
-    relay = current_relay()
-    assert relay and relay.settings.environment is not None
-    return dict(relay.settings.environment)
+def _placement(count: int, layout: ParallelDims | None, gpus: int, slot: int) -> Placement:
+    return NodeService.current.placer.plan(count, layout, gpus)[slot]
+
+
+def bind_worker(count: int, layout: ParallelDims | None, gpus: int, slot: int) -> Placement:
+    """Asks the agent where this worker, number `slot` of `count`, is to run, and binds it there."""
+    try:
+        placement = run_on_host(current_runtime().host, _placement, count, layout, gpus, slot).get()
+    except ActorError as error:
+        if isinstance(error.exception, InputError):
+            raise error.exception from None
+        raise
+    if placement.warning:
+        print(f"Warning: {placement.warning}")
+    bind(placement)
+    return placement
+
+
+def place_worker(
+    recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int, slot: int
+) -> Placement:
+    """Calls `bind_worker`, until its callers do."""
+    return bind_worker(count, layout, gpus, slot)

@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from monarch_slurm.node.sensors import read_sensors
+from monarch_slurm.node import service
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
 from tests.rocm.trees import small_node
 
@@ -31,7 +31,7 @@ FILES = {
 def cpu_seconds_of_a_call(request):
     """As the agent serves it: on a new thread, from one pickle to another."""
     began = time.process_time()
-    thread = threading.Thread(target=lambda: pickle.dumps(read_sensors(pickle.loads(request))))
+    thread = threading.Thread(target=lambda: pickle.dumps(pickle.loads(request)()))
     thread.start()
     thread.join()
     return time.process_time() - began
@@ -44,8 +44,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         sysfs = sysfs or str(small_node(Path(folder), 8, FILES))
         recipe = Recipe(cluster=ClusterSection(sysfs=sysfs))
-        first, *later = [cpu_seconds_of_a_call(pickle.dumps(recipe)) for _ in range(200)]
-        if read_sensors(recipe) is None:
+        service.NodeService.current = service.NodeService(recipe, {})
+        first, *later = [cpu_seconds_of_a_call(pickle.dumps(service.sensors)) for _ in range(200)]
+        if service.sensors() is None:
             sys.exit(f"{sysfs} shows no GPUs.")
     cost, period = statistics.mean(later), recipe.cluster.telemetry_seconds
     print(f"CPU for the first reading, with the topology: {1e3 * first:.1f} ms")

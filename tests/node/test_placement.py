@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.node.cpu_cores import check_cpu_masks
-from monarch_slurm.node.placement import place, visible_gpus
-from monarch_slurm.node.service import placements_here
+from monarch_slurm.node.placement import Placer, place
 from monarch_slurm.recipe.load import load_recipe
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
@@ -41,8 +40,8 @@ def here(monkeypatch, tmp_path):
     )
 
 
-def order(seats):
-    return [seat.device for seat in seats]
+def order(placements):
+    return [placement.device for placement in placements]
 
 
 @pytest.mark.parametrize(
@@ -53,17 +52,17 @@ def order(seats):
 def test_mi250x_gets_the_published_map(lumi, layout, mask):
     devices = [lumi.gpus[index] for index in mask]
     for allowed, threads in ((set(range(64)), 8), (set(range(128)), 8), (UNRESERVED, 7)):
-        for seat in place(lumi, devices, 8, layout, allowed):
-            gpu = mask[seat.device]
+        for placement in place(lumi, devices, 8, layout, allowed):
+            gpu = mask[placement.device]
             published = {cpu for cpu in allowed if 0 <= cpu % 64 - FIRST_CORES[gpu] < 8}
-            assert (set(seat.cores), seat.threads) == (published, threads)
-            assert (seat.pci, seat.nic) == (lumi.gpus[gpu].pci, f"hsn{gpu // 2}")
+            assert (set(placement.cores), placement.threads) == (published, threads)
+            assert (placement.pci, placement.nic) == (lumi.gpus[gpu].pci, f"hsn{gpu // 2}")
 
 
 def test_groups_get_the_fastest_links_and_a_good_order_is_left_alone(lumi, tmp_path):
     def placed(mask, count, layout):
-        seats = place(lumi, [lumi.gpus[index] for index in mask], count, layout, UNRESERVED)
-        return [mask[index] for index in order(seats)]
+        placements = place(lumi, [lumi.gpus[index] for index in mask], count, layout, UNRESERVED)
+        return [mask[index] for index in order(placements)]
 
     for layout in (
         ParallelDims(1, 8),
@@ -80,8 +79,8 @@ def test_groups_get_the_fastest_links_and_a_good_order_is_left_alone(lumi, tmp_p
 
     parts = [FakeGpu(bus, partition=part) for part in range(4) for bus in (1, 2)]
     machine = read_machine(build_tree(tmp_path, parts))
-    seats = place(machine, machine.gpus, 8, ParallelDims(2, 1, 4), {0})
-    assert [seat.pci[6] for seat in seats] == [*"11112222"]
+    placements = place(machine, machine.gpus, 8, ParallelDims(2, 1, 4), {0})
+    assert [placement.pci[6] for placement in placements] == [*"11112222"]
 
 
 def whole_groups(hives, layout):
@@ -141,75 +140,89 @@ def test_cores_are_the_jobs_own_and_shared_only_when_they_are_too_few(
     lumi, mask, count, allowed, on_gpus
 ):
     devices, threads = [lumi.gpus[i] for i in mask], None if on_gpus else len(allowed) // count
-    seats = place(lumi, devices, count, None, allowed, threads=threads, on_gpus=on_gpus)
-    cpus = [cpu for seat in seats for cpu in seat.cores]
+    placements = place(lumi, devices, count, None, allowed, threads=threads, on_gpus=on_gpus)
+    cpus = [cpu for placement in placements for cpu in placement.cores]
     assert {*cpus} <= allowed
-    assert all(len(seat.cores) >= seat.threads == seats[0].threads for seat in seats)
+    assert all(
+        len(placement.cores) >= placement.threads == placements[0].threads
+        for placement in placements
+    )
     assert len({*cpus}) == len(cpus) or len(allowed) < count
     if on_gpus and len({cpu % 64 for cpu in allowed}) >= count:
-        assert sum(len({cpu % 64 for cpu in seat.cores}) for seat in seats) == len(
+        assert sum(len({cpu % 64 for cpu in placement.cores}) for placement in placements) == len(
             {c % 64 for c in cpus}
         )
 
 
 def test_far_cores_are_used_only_for_want_of_near_ones(lumi):
-    seats = place(lumi, lumi.gpus, 2, None, UNRESERVED)
-    assert [seat.cores for seat in seats] == [(*range(49, 56),), (*range(57, 64),)]
-    seats = place(lumi, lumi.gpus[1:3], 2, None, {*range(16, 24)})
-    assert [seat.cores for seat in seats] == [(20, 21, 22, 23), (16, 17, 18, 19)]
+    placements = place(lumi, lumi.gpus, 2, None, UNRESERVED)
+    assert [placement.cores for placement in placements] == [(*range(49, 56),), (*range(57, 64),)]
+    placements = place(lumi, lumi.gpus[1:3], 2, None, {*range(16, 24)})
+    assert [placement.cores for placement in placements] == [(20, 21, 22, 23), (16, 17, 18, 19)]
 
 
 def test_a_cpu_run_keeps_its_threads_and_is_bound_only_under_slurm(here, tmp_path, monkeypatch):
     mi250x_node(tmp_path)
-    free = placements_here(here(device="cpu"), 2, ParallelDims(1, 2))
-    assert [(seat.device, seat.cores, seat.threads) for seat in free] == [(0, (), 64), (1, (), 64)]
+    free = Placer(here(device="cpu")).plan(2, ParallelDims(1, 2))
+    assert [(placement.device, placement.cores, placement.threads) for placement in free] == [
+        (0, (), 64),
+        (1, (), 64),
+    ]
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "100")
-    bound = placements_here(here(), 2, ParallelDims(1, 2), 0)
+    bound = Placer(here()).plan(2, ParallelDims(1, 2), 0)
     assert [(len(s.cores), s.threads, s.prefers_memory) for s in bound] == [(64, 50, False)] * 2
-    [free] = placements_here(here({"OMP_NUM_THREADS": "3"}, bind="off"), 1, None)
+    [free] = Placer(here({"OMP_NUM_THREADS": "3"}, bind="off")).plan(1, None)
     assert (free.cores, free.threads, free.prefers_memory) == ((), 3, False)
 
 
 def test_without_a_tree_the_mask_gives_the_devices_and_cores_are_split_evenly(here):
-    seats = placements_here(
-        here({"ROCR_VISIBLE_DEVICES": "4,5"}, device="cpu", bind="on"), 4, ParallelDims(1, 4)
+    placements = Placer(here({"ROCR_VISIBLE_DEVICES": "4,5"}, device="cpu", bind="on")).plan(
+        4, ParallelDims(1, 4)
     )
-    assert order(seats) == [0, 1, None, None]
-    assert [seat.cores for seat in seats] == [(*range(at, at + 32),) for at in (0, 32, 64, 96)]
+    assert order(placements) == [0, 1, None, None]
+    assert [placement.cores for placement in placements] == [
+        (*range(at, at + 32),) for at in (0, 32, 64, 96)
+    ]
 
 
 def test_the_tree_is_read_once_and_given_up_if_torch_disagrees(here, tmp_path):
     mi250x_node(tmp_path)
-    recipe, layout = here({"ROCR_VISIBLE_DEVICES": "0,2,1,3"}), ParallelDims(2, 2)
-    assert [gpu.pci[5:7] for gpu in visible_gpus(recipe)] == ["c1", "c9", "c6", "ce"]
+    placer, layout = Placer(here({"ROCR_VISIBLE_DEVICES": "0,2,1,3"})), ParallelDims(2, 2)
+    assert [gpu.pci[5:7] for gpu in placer.visible_gpus()] == ["c1", "c9", "c6", "ce"]
     write(tmp_path / KFD / "nodes/4/properties", "garbage")
-    seats = placements_here(recipe, 4, layout, 4)
-    assert order(seats) == [0, 2, 1, 3]
-    assert (seats[0].warning, seats[0].numa_node, seats[0].prefers_memory) == (None, 3, True)
-    seats = placements_here(recipe, 4, layout, 8)
-    assert [(seat.device, seat.pci) for seat in seats] == [(index, None) for index in range(4)]
-    assert "torch finds 8 GPU(s)" in seats[0].warning
+    placements = placer.plan(4, layout, 4)
+    assert order(placements) == [0, 2, 1, 3]
+    assert (placements[0].warning, placements[0].numa_node, placements[0].prefers_memory) == (
+        None,
+        3,
+        True,
+    )
+    placements = placer.plan(4, layout, 8)
+    assert [(placement.device, placement.pci) for placement in placements] == [
+        (index, None) for index in range(4)
+    ]
+    assert "torch finds 8 GPU(s)" in placements[0].warning
 
 
 def test_a_malformed_tree_leaves_the_plain_order(here, tmp_path):
     write(small_node(tmp_path) / KFD / "nodes/1/properties", "garbage")
-    seats = placements_here(here(), 2, ParallelDims(1, 2), 2)
-    assert (order(seats), visible_gpus(here())) == ([0, 1], [])
-    assert "nodes/1/properties is malformed" in seats[1].warning
+    placements = Placer(here()).plan(2, ParallelDims(1, 2), 2)
+    assert (order(placements), Placer(here()).visible_gpus()) == ([0, 1], [])
+    assert "nodes/1/properties is malformed" in placements[1].warning
 
 
 def test_a_sites_masks_replace_our_choice_within_the_cpuset(here, tmp_path):
     mi250x_node(tmp_path)
     masks = ["0xFE", " 120-135, 3"]
-    seats = placements_here(
-        here({"ROCR_VISIBLE_DEVICES": "0,2,1"}, cpu_masks=masks), 2, ParallelDims(1, 2)
+    placements = Placer(here({"ROCR_VISIBLE_DEVICES": "0,2,1"}, cpu_masks=masks)).plan(
+        2, ParallelDims(1, 2)
     )
-    assert [seat.cores for seat in seats] == [(*range(1, 8),), (3, *range(120, 128))]
-    assert (order(seats), seats[1].threads) == ([0, 1], 7)
-    [seat] = placements_here(here(cpu_masks=["200"]), 1, None)
-    assert 48 in seat.cores
-    assert "cpu_masks is not used" in seat.warning
+    assert [placement.cores for placement in placements] == [(*range(1, 8),), (3, *range(120, 128))]
+    assert (order(placements), placements[1].threads) == ([0, 1], 7)
+    [placement] = Placer(here(cpu_masks=["200"])).plan(1, None)
+    assert 48 in placement.cores
+    assert "cpu_masks is not used" in placement.warning
 
 
 @pytest.mark.parametrize("mask", ["", "0x0", "7-1", "fe", "1;2", "0-99999", "1,,2", "00000200"])

@@ -1,5 +1,6 @@
 """The trees and amdsmi's answers are synthetic, but for the Vega's files."""
 
+import functools
 import sys
 import tarfile
 import threading
@@ -11,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monarch_slurm.node import sensors
-from monarch_slurm.node.sensors import NodeReading, Sensors, read_sensors
+from monarch_slurm.node.sensors import NodeReading, Sensors
+from monarch_slurm.node.service import NodeService
 from monarch_slurm.recipe.schema import ClusterSection, Recipe
 from monarch_slurm.rocm.telemetry import (
     ErrorCount,
@@ -47,8 +49,13 @@ def no_masks(monkeypatch):
         monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
 
 
+@functools.cache
+def agents_service(root):
+    return NodeService(Recipe(cluster=ClusterSection(sysfs=str(root))), {})
+
+
 def read(root):
-    return read_sensors(Recipe(cluster=ClusterSection(sysfs=str(root))))
+    return agents_service(root).read_sensors()
 
 
 def test_a_reading_sums_up_the_granted_packages(tmp_path, monkeypatch):
