@@ -1,4 +1,4 @@
-"""A run's frozen copy of the user's code and configuration, and how a process adopts it."""
+"""Finds a run's frozen copy, and puts it in force in a process."""
 
 import os
 import sys
@@ -12,9 +12,11 @@ from monarch_slurm.rundir import RunDir, read_json
 
 
 class FrozenCode(FrozenFiles):
+    """The frozen copy of one launch of a run."""
+
     @classmethod
     def of(cls, rundir: RunDir) -> "FrozenCode | None":
-        """That of the latest launch. None if it froze nothing."""
+        """Returns the copy of the latest launch, or None if that froze nothing."""
         try:
             name = read_json(pointer_of(rundir))["copy"]
         except FileNotFoundError:
@@ -26,23 +28,24 @@ class FrozenCode(FrozenFiles):
         return cls(rundir.code / name) if name else None
 
     def adopt(self) -> None:
-        """For all later imports and reads of this process."""
+        """Serves all later imports and reads of this process from the copy."""
         adopt(self)
 
     def adopt_with_children(self) -> None:
-        """And for the actors and the Python processes that it starts."""
-        adopt(self)
+        """Adopts the copy here, and in the actors and Python processes that this one starts."""
+        self.adopt()
         os.environ.update(with_frozen_code(os.environ, self))
         if (entry := _FrozenCodePathEntry(self.folder / "adopted")) not in sys.path:
             sys.path.append(entry)
 
 
 def pointer_of(rundir: RunDir) -> Path:
+    """Returns the file that names the copy in force."""
     return rundir.code / "current.json"
 
 
 def adopt_frozen_code(directory: str | None) -> None:
-    """In a worker."""
+    """Puts the frozen copy of the run in `directory`, if any, in force in this worker."""
     if directory and (code := FrozenCode.of(RunDir(directory))):
         code.adopt_with_children()
 

@@ -1,7 +1,4 @@
-"""Finds a file's frozen copy, and deletes the copy of a file that is to be read live.
-
-Replaces a function of the standard library in this process.
-"""
+"""Looks files up in a frozen copy, and patches the standard library for the hooks."""
 
 import contextlib
 import functools
@@ -16,6 +13,8 @@ from typing import Any
 
 
 class FrozenFiles:
+    """A folder of copies. `adopted` is the one that this process reads from, if any."""
+
     adopted: "FrozenFiles | None" = None
     _paused = threading.local()
 
@@ -32,12 +31,13 @@ class FrozenFiles:
 
     @classmethod
     def in_force(cls) -> "FrozenFiles | None":
+        """Returns the adopted copy, unless this thread has paused it."""
         return None if getattr(cls._paused, "is_set", False) else FrozenFiles.adopted
 
     @classmethod
     @contextlib.contextmanager
     def paused(cls) -> Iterator[None]:
-        """Has this thread see the live files."""
+        """Lets this thread see the live files."""
         before, cls._paused.is_set = getattr(cls._paused, "is_set", False), True
         try:
             yield
@@ -59,10 +59,11 @@ class FrozenFiles:
         return sorted(str("/" / copy.relative_to(self.folder)) for copy in copies)
 
     def may_hold(self, path: str) -> bool:
-        """Does no I/O, so it can be asked about every file that a process touches."""
+        """Rules a file out by its name, with no I/O, so it can be asked about every file."""
         return os.path.basename(path) in self._names
 
     def place_of(self, path: str) -> Path:
+        """Returns where the copy of `path` belongs, whether or not there is one."""
         return self.folder / os.path.abspath(path).lstrip("/")
 
     def copy_of(self, path: str) -> Path | None:
@@ -79,7 +80,7 @@ class FrozenFiles:
         return copy if copy and os.path.isfile(copy) else None
 
     def original_of(self, copy: Path) -> str:
-        """With links resolved as they were when the copy was made."""
+        """Returns the original's path, with links resolved as they were when it was copied."""
         return str("/" / copy.resolve().relative_to(self.folder.resolve()))
 
     def release(self, path: str) -> None:
@@ -93,6 +94,7 @@ class FrozenFiles:
 
 @FrozenFiles.paused()
 def differs(path: str, copy: Path) -> bool:
+    """Whether the live file has been edited or removed since it was copied."""
     # The live file is read first, because a rank that writes to it deletes the copy beforehand.
     try:
         with open(path, "rb") as file:
@@ -120,12 +122,12 @@ class _Replacement:
 
 
 def replace_function(module: ModuleType, name: str, call: Callable[..., Any]) -> None:
-    """`call` gets the original function, and then the caller's arguments."""
+    """Patches a function. `call` gets the original function, and then the caller's arguments."""
     setattr(module, name, _Replacement(f"{module.__name__}:{name}", getattr(module, name), call))
 
 
 def replace_method(owner: type, name: str, call: Callable[..., Any]) -> None:
-    """`call` gets the original method, the instance, and then the caller's arguments."""
+    """Patches a method. `call` gets the original, the instance, and then the caller's arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

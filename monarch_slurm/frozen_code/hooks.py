@@ -1,17 +1,12 @@
-"""Deletes the frozen copy of a file that Python code of the run writes to, which makes it live.
+"""The hooks on reads, writes and child processes that put a frozen copy in force.
 
-Refuses to read a frozen file that changed while the script was waiting for a command.
+`open` and `os.stat` show the copy of a file that someone has edited since the launch. A file that
+still equals its copy is opened as usual. When the run's own Python code writes to a file, the copy
+is deleted, so the file is live from then on. A child `python` adopts the copy as it starts.
 
 Writes by a program such as `sed` raise no audit event, so nothing tells them from a person's edit.
-The frozen copy would be wrong in the first case, and the live file in the second.
-
-Has `open` and `os.stat` show the frozen copy of a file that someone has edited since.
-
-A file that still equals its copy is opened as usual, and so is every file opened for writing.
-
-Passes the frozen copy on to a child `python`.
-
-Installs the hooks that put a frozen copy in force in this process.
+The copy would be wrong in the first case, and the live file in the second. So a file that changed
+while the script was waiting for a command is refused.
 """
 
 import builtins
@@ -32,20 +27,74 @@ from typing import Any
 from monarch_slurm.frozen_code.files import FrozenFiles, differs, replace_function, replace_method
 from monarch_slurm.frozen_code.import_hooks import redirect_imports
 
-read_while_edited: set[str] = set()
+VARIABLE = "MONARCH_SLURM_FROZEN_CODE"
+BACKGROUND_SECONDS = 60
+"""A command runs in the background if the script has not begun to wait for it by then."""
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_READ_MODES = ("r", "rb", "rt", "br", "tr")
+_ONLY_PYTHON = re.compile(r"(\S*/)?(python[0-9.]*|torchrun|accelerate|deepspeed)( [^>|;&`\n]*)?")
+
+_watches: weakref.WeakKeyDictionary[Any, "_Watch | None"] = weakref.WeakKeyDictionary()
+_changed_here: dict[Path, str] = {}
+"""By marker, the command of this process during which the file changed."""
+_read_while_edited: set[str] = set()
 """The real paths of the files whose copy this process has read while the live file differed."""
 
 
-def watch_writes() -> None:
+def adopt(code: FrozenFiles) -> None:
+    """Puts the copy in force in this process, in place of any other."""
+    if FrozenFiles.adopted is None:
+        _install_hooks()
+    if FrozenFiles.adopted is None or FrozenFiles.adopted.folder != code.folder:
+        code.put_in_force()
+        sys.path_importer_cache.clear()
+
+
+def with_frozen_code(environment: Mapping[Any, Any], code: FrozenFiles) -> dict[str, str]:
+    """Returns the environment in which a `python` adopts the copy as it starts."""
+    variables = without_frozen_code(environment)
+    search_path = ":".join(filter(None, [_STARTUP, variables.get("PYTHONPATH")]))
+    return variables | {VARIABLE: str(code.folder), "PYTHONPATH": search_path}
+
+
+def without_frozen_code(environment: Mapping[Any, Any]) -> dict[str, str]:
+    """Returns the environment without what `with_frozen_code` adds."""
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+    variables.pop(VARIABLE, None)
+    if _STARTUP in (parts := variables.get("PYTHONPATH", "").split(":")):
+        del variables["PYTHONPATH"]
+        if kept := [part for part in parts if part != _STARTUP]:
+            variables["PYTHONPATH"] = ":".join(kept)
+    return variables
+
+
+def _install_hooks() -> None:
+    redirect_imports()
+    replace_function(io, "open", _open)
+    builtins.open = io.open
+    replace_method(SourceFileLoader, "get_data", _get_data)  # for `pkgutil.get_data`
+    for name in ("stat", "lstat"):
+        original = getattr(os, name)
+        replace_function(os, name, _stat)
+        # shutil looks for the function in these sets.
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if original in functions:
+                functions.add(getattr(os, name))
     sys.addaudithook(_audit)
+    replace_method(subprocess.Popen, "__init__", _start)
+    for name in ("wait", "communicate", "poll"):
+        replace_method(subprocess.Popen, name, _wait)
+    replace_method(subprocess.Popen, "send_signal", _send_signal)
+    replace_function(os, "system", _system)
 
 
-def path_of(file: object) -> str | None:
+def _path_of(file: object) -> str | None:
     return os.fsdecode(file) if isinstance(file, str | bytes | os.PathLike) else None
 
 
 def _note_write(path: str, *, overwrites: bool = False) -> None:
-    """From now on every process of the run reads the live file, also after a restart."""
+    """Makes every process of the run read the live file from now on, also after a restart."""
     code = FrozenFiles.in_force()
     if not (code and code.may_hold(path)):
         return
@@ -53,8 +102,8 @@ def _note_write(path: str, *, overwrites: bool = False) -> None:
         real = os.path.realpath(path)
         if code.copy_of_file(path) or code.copy_of_file(real):
             code.release(path)
-    if real in read_while_edited:
-        read_while_edited.discard(real)
+    if real in _read_while_edited:
+        _read_while_edited.discard(real)
         if overwrites:
             raise RuntimeError(
                 f"{real} has changed since the launch. This process read the launch's frozen copy, "
@@ -84,7 +133,7 @@ def _audit(
 ) -> None:
     if event not in watched or FrozenFiles is None or not (code := FrozenFiles.in_force()):
         return
-    if not (path := path_of(arguments[0])):
+    if not (path := _path_of(arguments[0])):
         return
     match event, arguments:
         case "open", (_, _, flags) if flags & (os.O_WRONLY | os.O_RDWR):
@@ -105,23 +154,7 @@ def _within(folder: int, path: str) -> str:
     return os.path.join(f"/proc/self/fd/{folder}", path) if folder >= 0 else path
 
 
-BACKGROUND_SECONDS = 60
-"""A command runs in the background if the script has not begun to wait for it by then."""
-
-_ONLY_PYTHON = re.compile(r"(\S*/)?(python[0-9.]*|torchrun|accelerate|deepspeed)( [^>|;&`\n]*)?")
-_changed_here: dict[Path, str] = {}
-"""By marker, the command of this process during which the file changed."""
-
-
-def watch_commands() -> None:
-    replace_method(subprocess.Popen, "__init__", _start)
-    for name in ("wait", "communicate", "poll"):
-        replace_method(subprocess.Popen, name, _wait)
-    replace_method(subprocess.Popen, "send_signal", _send_signal)
-    replace_function(os, "system", _system)
-
-
-def refuse_if_changed_during_a_command(code: FrozenFiles, copy: Path) -> None:
+def _refuse_if_changed_during_a_command(code: FrozenFiles, copy: Path) -> None:
     marker = _marker_of(code, path := code.original_of(copy))
     try:
         command = marker.read_text()
@@ -158,9 +191,9 @@ class _Watch:
 
     @classmethod
     def begin(cls, arguments: Any) -> "_Watch | None":
-        """None for a child `python`, which notes its own writes."""
+        """Returns None for a child `python`, which notes its own writes."""
         is_list = isinstance(arguments, list | tuple) and arguments
-        command = path_of(arguments[0] if is_list else arguments)
+        command = _path_of(arguments[0] if is_list else arguments)
         if (code := FrozenFiles.in_force()) and command and not _ONLY_PYTHON.fullmatch(command):
             return cls(code, arguments)
         return None
@@ -184,9 +217,6 @@ class _Watch:
                         marker.write_text(command)
 
 
-_watches: weakref.WeakKeyDictionary[Any, _Watch | None] = weakref.WeakKeyDictionary()
-
-
 def _state_of(path: str) -> tuple[int, ...] | None:
     try:
         with FrozenFiles.paused():
@@ -197,6 +227,11 @@ def _state_of(path: str) -> tuple[int, ...] | None:
 
 
 def _start(original: Callable[..., None], child: Any, args: Any, *rest: Any, **more: Any) -> None:
+    if (code := FrozenFiles.in_force()) and VARIABLE in os.environ:
+        if more.get("env") is not None:
+            more["env"] = with_frozen_code(more["env"], code)
+        elif _STARTUP not in os.environ.get("PYTHONPATH", "") and not rest:
+            more["env"] = with_frozen_code(os.environ, code)
     _watches[child] = _Watch.begin(args)
     original(child, args, *rest, **more)
 
@@ -224,32 +259,17 @@ def _system(original: Callable[[Any], int], command: Any) -> int:
     return status
 
 
-_READ_MODES = ("r", "rb", "rt", "br", "tr")
-
-
-def redirect_reads() -> None:
-    replace_function(io, "open", _open)
-    builtins.open = io.open
-    replace_method(SourceFileLoader, "get_data", _get_data)  # for `pkgutil.get_data`
-    for name in ("stat", "lstat"):
-        original = getattr(os, name)
-        replace_function(os, name, _stat)
-        # shutil looks for the function in these sets.
-        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            functions.update([getattr(os, name)] if original in functions else [])
-
-
 def _copy_if_edited(file: object, *, is_opening: bool) -> Path | None:
-    code, path = FrozenFiles.in_force(), path_of(file)
+    code, path = FrozenFiles.in_force(), _path_of(file)
     if not (code and path and code.may_hold(path)):
         return None
     with FrozenFiles.paused():
         if not ((copy := code.copy_of_file(path)) and differs(path, copy)):
             return None
-        refuse_if_changed_during_a_command(code, copy)
+        _refuse_if_changed_during_a_command(code, copy)
         real = os.path.realpath(path)
-    if is_opening and real not in read_while_edited:
-        read_while_edited.add(real)
+    if is_opening and real not in _read_while_edited:
+        _read_while_edited.add(real)
         if sys.stderr and not path.endswith(".py"):
             print(
                 f"note: {path} has changed since the launch, and the run reads its frozen copy. "
@@ -283,53 +303,3 @@ def _stat(original: Callable[..., os.stat_result], path: Any, **options: Any) ->
             if not is_link or (original.__name__ == "stat" and options.get("follow_symlinks", 1)):
                 return os.stat(copy)
     return original(path, **options)
-
-
-VARIABLE = "MONARCH_SLURM_FROZEN_CODE"
-
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-
-
-def with_frozen_code(environment: Mapping[Any, Any], code: FrozenFiles) -> dict[str, str]:
-    """Returns the environment in which a `python` adopts the copy as it starts."""
-    variables = without_frozen_code(environment)
-    search_path = ":".join(filter(None, [_STARTUP, variables.get("PYTHONPATH")]))
-    return variables | {VARIABLE: str(code.folder), "PYTHONPATH": search_path}
-
-
-def without_frozen_code(environment: Mapping[Any, Any]) -> dict[str, str]:
-    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-    variables.pop(VARIABLE, None)
-    if _STARTUP in (parts := variables.get("PYTHONPATH", "").split(":")):
-        del variables["PYTHONPATH"]
-        if kept := [part for part in parts if part != _STARTUP]:
-            variables["PYTHONPATH"] = ":".join(kept)
-    return variables
-
-
-def redirect_children() -> None:
-    replace_method(subprocess.Popen, "__init__", _start_with_frozen_code)
-
-
-def _start_with_frozen_code(
-    original: Callable[..., None], child: Any, args: Any, *rest: Any, **more: Any
-) -> None:
-    if (code := FrozenFiles.in_force()) and VARIABLE in os.environ:
-        if more.get("env") is not None:
-            more["env"] = with_frozen_code(more["env"], code)
-        elif _STARTUP not in os.environ.get("PYTHONPATH", "") and not rest:
-            more["env"] = with_frozen_code(os.environ, code)
-    original(child, args, *rest, **more)
-
-
-def adopt(code: FrozenFiles) -> None:
-    """The copy takes the place of any other that was in force."""
-    if FrozenFiles.adopted is None:
-        redirect_imports()
-        redirect_reads()
-        watch_writes()
-        watch_commands()
-        redirect_children()
-    if FrozenFiles.adopted is None or FrozenFiles.adopted.folder != code.folder:
-        code.put_in_force()
-        sys.path_importer_cache.clear()

@@ -1,4 +1,4 @@
-"""Has modules, and the script that `python` was started with, come from the frozen copy."""
+"""Makes modules, and the script that `python` was started with, come from the frozen copy."""
 
 import contextlib
 import io
@@ -25,6 +25,7 @@ _USUAL_LOADERS = (
 
 
 def redirect_imports() -> None:
+    """Installs the import hooks in this process."""
     sys.path_hooks.insert(0, _finder_for)
     # For editable installs and `spec_from_file_location`, which do not go by `sys.path`.
     replace_method(SourceFileLoader, "get_code", _get_code)
@@ -32,7 +33,7 @@ def redirect_imports() -> None:
 
 
 def redirect_script(script: str) -> None:
-    """Call this at start-up. The interpreter asks the path hooks about a script before it runs."""
+    """Runs the script from its copy. Call it at start-up, before Python asks the path hooks."""
     code = FrozenFiles.in_force()
     if not (code and (copy := code.copy_of_file(script))):
         return
@@ -47,6 +48,8 @@ def redirect_script(script: str) -> None:
 
 
 class FrozenLoader(SourceFileLoader):
+    """Loads a module from `copy`, while its `__file__` and tracebacks name the original `path`."""
+
     def __init__(self, name: str, path: str, copy: Path) -> None:
         super().__init__(name, path)
         self._copy = copy
@@ -96,7 +99,7 @@ def _spec(name: str, path: str, copy: Path) -> ModuleSpec | None:
 
 
 class _FolderFinder:
-    """What the copy lacks, such as compiled and ignored modules, comes from the folder itself."""
+    """Finds modules in a folder's copy. Compiled and ignored ones come from the folder itself."""
 
     def __init__(self, path: str, copy: Path) -> None:
         self.path, self._copy = os.path.abspath(path), copy
@@ -119,7 +122,7 @@ class _FolderFinder:
         self._live.invalidate_caches()
 
     def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """For pkgutil. A package that imports all its modules must not meet those added since."""
+        """Lists modules for pkgutil, without those that were added after the launch."""
         found = {module.name: module.ispkg for module in pkgutil.iter_modules([str(self._copy)])}
         frozen_at = min(path.stat().st_mtime for path in (self._copy, *self._copy.iterdir()))
         for name, is_package in pkgutil.iter_importer_modules(self._live):  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
-"""The versions of Python and of the installed packages, and how they differ from earlier ones.
+"""Freezes a launch: writes its record, the recipe file and a copy of the user's files to `code/`.
 
-What a launch leaves under `code`: its record, the recipe file, and the user's files.
+`frozen_code` then makes the run's processes read that copy.
 """
 
 import contextlib
@@ -26,39 +26,15 @@ _METADATA = re.compile(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info")
 _NAMED = 8
 
 
-def installed_packages() -> dict[str, str]:
-    """From the names of folders: to open every package's metadata is slow on a shared disk."""
-    versions = {"python": platform.python_version()}
-    for folder in sys.path:
-        with contextlib.suppress(OSError):
-            for match in filter(None, map(_METADATA.fullmatch, os.listdir(folder))):
-                versions.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), match[2])
-    return dict(sorted(versions.items()))
-
-
-def describe_package_changes(recorded: dict[str, str]) -> str | None:
-    """A package that has only been added is no change."""
-    now = installed_packages()
-    changes = [
-        f"{name} was {version} and is {now.get(name, 'gone')}"
-        for name, version in recorded.items()
-        if now.get(name) != version
-    ]
-    return f"the packages are not those recorded: {some_of(changes)}." if changes else None
-
-
-def some_of(items: list[str]) -> str:
-    rest = f", and {len(items) - _NAMED} more" if items[_NAMED:] else ""
-    return ", ".join(items[:_NAMED]) + rest
-
-
 @dataclass(frozen=True)
 class FreezePlan:
+    """Everything that a launch will write to `code/`, and the notes to show to the user."""
+
     record: LaunchRecord
     sources: SourceFiles | None = None
     """Set if a new copy is to be made."""
-    papers: dict[str, bytes] = field(default_factory=dict)
-    """By name: the recipe as it was written, and git's diff."""
+    documents: dict[str, bytes] = field(default_factory=dict)
+    """The recipe as it was written, and git's diff, by file name."""
     notes: list[str] = field(default_factory=list)
     base: FrozenCode | None = None
     """The copy to which `sources` only adds, if the run keeps its code."""
@@ -67,8 +43,8 @@ class FreezePlan:
         record, folder = self.record, launch_folder(rundir, epoch)
         rundir.code.mkdir(exist_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(mode=0o700)  # the user's own folders may have been what hid a secret
-        for name, content in self.papers.items():
+        folder.mkdir(mode=0o700)  # a secret may have been hidden only by the user's folders
+        for name, content in self.documents.items():
             _write(folder / name, content, 0o600)
         if self.sources and (entry := entry_point_of(record.recipe)):
             record = replace(record, copy=f"{folder.name}/files")
@@ -86,12 +62,13 @@ class FreezePlan:
 
 
 def entry_point_of(recipe: Recipe) -> EntryPoint | None:
+    """Returns the user's task, script or program, if the recipe names one."""
     return next(map(EntryPoint.parse, recipe.run.own_code.values()), None)
 
 
 @FrozenCode.paused()  # this process may have adopted a copy, and must see the live files
 def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezePlan:
-    """Reads the user's files, and writes nothing."""
+    """Reads the user's files, and decides whether they need a new copy. It writes nothing."""
     file = Path(origin.recipe_file).expanduser().absolute() if origin.recipe_file else None
     record = LaunchRecord(
         recipe=recipe,
@@ -102,15 +79,18 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezeP
         python=sys.executable,
         packages=installed_packages(),
     )
-    papers = {"recipe.yaml": file.read_bytes()} if file and file.is_file() else {}
+    documents = {"recipe.yaml": file.read_bytes()} if file and file.is_file() else {}
     earlier = frozen = None
-    with contextlib.suppress(*() if origin.keeps_code else (InputError,)):  # new code mends it
+    try:
         earlier, frozen = LaunchRecord.latest(rundir), FrozenCode.of(rundir)
+    except InputError:
+        if origin.keeps_code:  # otherwise the new copy replaces the damaged one
+            raise
     notes: list[str] = []
     if earlier and earlier.python == sys.executable:
         notes += filter(None, [describe_package_changes(earlier.packages)])
     if not (recipe.run.freeze and (entry := entry_point_of(recipe))):
-        return FreezePlan(record, None, papers, notes)
+        return FreezePlan(record, None, documents, notes)
 
     if origin.keeps_code and earlier and frozen:
         if changes := _changes(frozen, {}):
@@ -133,8 +113,8 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezeP
         )
         notes += _omissions(added)
         if added.files or _wanted_live(frozen, recipe):
-            return FreezePlan(record, added, papers, notes, base=frozen)
-        return FreezePlan(record, None, papers, notes)
+            return FreezePlan(record, added, documents, notes, base=frozen)
+        return FreezePlan(record, None, documents, notes)
 
     sources = SourceFiles(recipe)
     sources.gather(entry, record.recipe_file or _last_recipe_file(rundir))
@@ -143,7 +123,7 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezeP
     if tree := sources.tree:
         record = replace(record, git_root=str(tree.root), git_commit=tree.commit())
         if (diff := tree.diff()) is not None:
-            papers["changes.diff"] = diff
+            documents["changes.diff"] = diff
         elif record.git_commit:
             limits = f"{source_files.MAX_DIFF_BYTES // 2**20} MiB or {source_files.GIT_SECONDS} s"
             notes.append(f"git's diff is not recorded: it failed, or took more than {limits}.")
@@ -151,12 +131,15 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezeP
         notes.append(f"the code has changed since the last launch, and is taken anew: {changes}.")
     elif frozen and earlier and entry_point_of(earlier.recipe) == entry and _fits(frozen, sources):
         record = replace(record, copy=str(frozen.folder.relative_to(rundir.code)))
-        return FreezePlan(record, None, papers, notes)
-    return FreezePlan(record, sources if sources.files else None, papers, notes)
+        return FreezePlan(record, None, documents, notes)
+    return FreezePlan(record, sources if sources.files else None, documents, notes)
 
 
 def report_package_changes(rundir: RunDir) -> None:
-    """In a job. If it has another Python than the launch had, the first job's packages count."""
+    """Prints a note if this job's packages are not those of the launch.
+
+    If the job has another Python than the launch had, it is compared with the first job instead.
+    """
     with contextlib.suppress(InputError, OSError, ValueError, KeyError):  # it is only a note
         record, folder = LaunchRecord.latest(rundir), latest_folder(rundir)
         if not (record and folder):
@@ -168,6 +151,32 @@ def report_package_changes(rundir: RunDir) -> None:
             recorded = read_json(path)["packages"]
         if changes := describe_package_changes(recorded):
             print(f"note: {changes}", file=sys.stderr, flush=True)
+
+
+def installed_packages() -> dict[str, str]:
+    """Reads versions from folder names, as opening all the metadata is slow on a shared disk."""
+    versions = {"python": platform.python_version()}
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            for match in filter(None, map(_METADATA.fullmatch, os.listdir(folder))):
+                versions.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), match[2])
+    return dict(sorted(versions.items()))
+
+
+def describe_package_changes(recorded: dict[str, str]) -> str | None:
+    """Describes how the installed packages differ from those recorded, ignoring new ones."""
+    now = installed_packages()
+    changes = [
+        f"{name} was {version} and is {now.get(name, 'gone')}"
+        for name, version in recorded.items()
+        if now.get(name) != version
+    ]
+    return f"the packages are not those recorded: {_abbreviated(changes)}." if changes else None
+
+
+def _abbreviated(items: list[str]) -> str:
+    rest = f", and {len(items) - _NAMED} more" if items[_NAMED:] else ""
+    return ", ".join(items[:_NAMED]) + rest
 
 
 def _last_recipe_file(rundir: RunDir) -> str | None:
@@ -182,7 +191,7 @@ def _last_recipe_file(rundir: RunDir) -> str | None:
 def _omissions(sources: SourceFiles) -> Iterator[str]:
     named = [f"{os.path.relpath(path)} ({reason})" for path, reason in sources.left_out.items()]
     if named:
-        yield f"not frozen, and so read as it is when a job starts: {some_of(named)}."
+        yield f"not frozen, and so read as it is when a job starts: {_abbreviated(named)}."
 
 
 def _originals(frozen: FrozenCode) -> dict[Path, Path]:
@@ -207,8 +216,9 @@ def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
             is_same = path in copies and copies[path].read_bytes() == live
         except OSError:
             is_same = False
-        changed += [] if is_same else [os.path.relpath(path)]
-    return some_of(changed)
+        if not is_same:
+            changed.append(os.path.relpath(path))
+    return _abbreviated(changed)
 
 
 def _fits(frozen: FrozenCode, sources: SourceFiles) -> bool:

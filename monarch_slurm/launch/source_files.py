@@ -1,8 +1,6 @@
-"""Tells the configuration files that a launch freezes from data and results, which stay live.
+"""Chooses the files that a launch freezes: the user's Python files and configuration.
 
-What git knows about the user's code. Without git, or if it is slow, nothing is known.
-
-Finds the files to freeze: what the code imports, its other Python files, its configuration.
+Data and results stay live. Git, if it is there and quick, tells which files belong to the project.
 """
 
 import ast
@@ -24,15 +22,28 @@ from pathlib import Path
 
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.run.state import CACHE_FILE as DIGEST
+from monarch_slurm.run.state import CACHE_FILE
 from monarch_slurm.rundir import RunDir
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".args", ".jsonnet")
 CONFIG_SUFFIXES_WITH_JSON = (*CONFIG_SUFFIXES, ".json", ".json5", ".jsonc")
+GIT_SECONDS = 5
+MAX_DIFF_BYTES = 8 * 2**20
+MAX_FILE_BYTES = 2**20
+MAX_BYTES = 32 * 2**20
+MAX_FILES = 2000
+MAX_NAMES = 50_000
+MAX_NAMES_IN_FOLDER = 5000
+SEARCH_SECONDS = 5
 MAX_JSON_FILES_IN_FOLDER = 100
 MAX_FOLDERS = 200
 """How many folders are searched below a folder of configuration that the arguments name."""
 
+_OUR_PACKAGE = Path(__file__).resolve().parents[1]
+_INSTALLED = {"site-packages", "dist-packages"}
+_NO_CODE = {"__pycache__", "node_modules", *_INSTALLED}
+# These names mark a virtual environment, a conda environment and a run directory.
+_SIGNS_OF_NO_CODE = ({"pyvenv.cfg"}, {"conda-meta"}, {"journal", "recipe.json"})
 _DATA = {".arrow", ".bin", ".ckpt", ".distcp", ".h5", ".mds", ".npy", ".npz", ".parquet", ".pt"}
 _DATA |= {".pth", ".safetensors", ".tar"}
 _TOKENIZERS = {"tokenizer.json", "vocab.json"}
@@ -49,173 +60,17 @@ _SECRET = re.compile(
 _PATH = re.compile(rb"(?<![\w./~+-])[\w./~+-]+\.[A-Za-z]\w*")
 
 
-def configs_among(folder: Path, names: Collection[str]) -> list[Path]:
-    """Returns those of a folder's files that are configuration, going by their names."""
-    if _TRACKERS.intersection(folder.parts):
-        return []
-    suffixes = [_suffix(name) for name in names]
-    # JSON beside weights or tokens describes them, and must change when they do.
-    has_data = not (_DATA.isdisjoint(suffixes) and _TOKENIZERS.isdisjoint(names))
-    is_data = has_data and ".py" not in suffixes
-    is_data |= suffixes.count(".json") > MAX_JSON_FILES_IN_FOLDER
-    wanted = CONFIG_SUFFIXES if is_data else CONFIG_SUFFIXES_WITH_JSON
-    found = [name for name in sorted(names) if _suffix(name) in wanted and name[0] != "."]
-    return [folder / name for name in found if name not in _TOKENIZERS]
-
-
-def may_be_output(path: Path, root: Path) -> bool:
-    """True for JSON, the usual format of state and results, unless it is named like settings."""
-    is_json = _suffix(path.name) not in CONFIG_SUFFIXES
-    return is_json and not _CONFIG_NAME.search(os.path.relpath(path, root))
-
-
-def json_names_in(content: bytes) -> set[str]:
-    """Returns the base names of the JSON files that some code or configuration mentions."""
-    has_any = b".json" in content.lower()
-    return set(map(os.fsdecode, _JSON_NAME.findall(content))) if has_any else set()
-
-
-def named_files(recipe: Recipe) -> Iterator[Path]:
-    """Yields the configuration that `run.args` and the task's options name, by absolute path."""
-    options = [f"{name}={value}" for name, value in recipe.task.items() if value]
-    for before, argument in itertools.pairwise(["", *recipe.run.args, *options]):
-        option, _, value = argument.partition("=") if "=" in argument else (before, "", argument)
-        is_config = bool(_CONFIG_OPTION.search(option)) and (option != before or before[:1] == "-")
-        for word in dict.fromkeys([argument, value, *value.split(",")]):
-            path = Path(os.path.abspath(os.path.expanduser(word.removeprefix("@"))))
-            is_by_name = _suffix(word) in (*CONFIG_SUFFIXES_WITH_JSON, ".py") or word[:1] == "@"
-            if os.path.isfile(path) and (is_config or is_by_name) and path.name not in _TOKENIZERS:
-                yield path
-            elif word and is_config and os.path.isdir(path):
-                for folder, below, names in itertools.islice(os.walk(path), MAX_FOLDERS):
-                    below[:] = sorted(name for name in below if not name.startswith("."))
-                    yield from configs_among(Path(folder), names)
-
-
-def mentioned_files(path: Path, content: bytes) -> Iterator[Path]:
-    """Yields the files that a configuration file includes, such as its `base: ../common.yaml`."""
-    for word in dict.fromkeys(map(os.fsdecode, _PATH.findall(content))):
-        if _suffix(word) == _suffix(path.name) or _suffix(word) in CONFIG_SUFFIXES:
-            for base in (path.parent, Path.cwd()):
-                found = Path(os.path.abspath(base / os.path.expanduser(word)))
-                yield from [found] if os.path.isfile(found) else []
-
-
-def is_secret(path: Path) -> bool:
-    """Credentials are replaced while a run lasts, and belong in no run directory."""
-    return bool(_SECRET.search(path.name))
-
-
-def is_wanted_live(path: Path, recipe: Recipe) -> bool:
-    """Whether `run.live_files` names the file, or a folder above it."""
-    for entry in map(os.path.expanduser, recipe.run.live_files):
-        for pattern in {os.path.abspath(entry), os.path.realpath(entry)}:
-            places = map(str, (path, *path.parents))
-            if any(place == pattern or fnmatch.fnmatchcase(place, pattern) for place in places):
-                return True
-    return False
-
-
-def is_written_by_the_system(path: Path, recipe: Recipe) -> bool:
-    """True for the kernel's files, and for those that this run's controller writes."""
-    rundir = RunDir(os.path.realpath(os.path.expanduser(recipe.run.dir or "")))
-    ours = {*vars(rundir).values(), rundir.path / DIGEST} - {rundir.path}
-    is_ours = os.path.isdir(rundir.journal) and not ours.isdisjoint([path, *path.parents])
-    return is_ours or str(path).startswith(_NOT_FILES)
-
-
-def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
-
-
-GIT_SECONDS = 5
-MAX_DIFF_BYTES = 8 * 2**20
-
-
-@dataclass(frozen=True)
-class WorkTree:
-    root: Path
-
-    @classmethod
-    def around(cls, path: Path) -> "WorkTree | None":
-        """None too if git ignores `path`, which is then no part of that project."""
-        folder = path if path.is_dir() else path.parent
-        root = _run_git(folder, "rev-parse", "--show-toplevel")
-        if not root or _run_git(folder, "check-ignore", "--", str(path)):
-            return None
-        return cls(Path(os.fsdecode(root.removesuffix(b"\n"))))
-
-    def commit(self) -> str | None:
-        return (
-            _run_git(self.root, "rev-parse", "--verify", "HEAD") or b""
-        ).decode().strip() or None
-
-    def diff(self) -> bytes | None:
-        """Of the tracked files, staged or not, against the commit."""
-        plain = ["--no-color", "--no-ext-diff", "--no-textconv"]
-        prefixes = ["--src-prefix=a/", "--dst-prefix=b/"]
-        return _run_git(self.root, "diff", *plain, *prefixes, "HEAD", "--")
-
-    def ignored(self) -> set[Path] | None:
-        """Files, and whole folders."""
-        choice = ["--others", "--ignored", "--exclude-standard", "--directory"]
-        if (names := _run_git(self.root, "ls-files", "-z", *choice)) is None:
-            return None
-        return {self.root / os.fsdecode(name) for name in names.split(b"\0") if name}
-
-    def tracked_json(self) -> set[Path]:
-        names = _run_git(
-            self.root, "ls-files", "-z", "--recurse-submodules", "--", ":(icase)*.json*"
-        )
-        return {self.root / os.fsdecode(name) for name in (names or b"").split(b"\0") if name}
-
-
-def _run_git(folder: Path, *arguments: str) -> bytes | None:
-    # A git hook's variables would name another repository.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
-    try:
-        with tempfile.TemporaryFile() as answer:
-            subprocess.run(
-                ["git", "--no-optional-locks", "-C", folder, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=answer,
-                stderr=subprocess.DEVNULL,
-                env=env,
-                timeout=GIT_SECONDS,
-                check=True,
-            )
-            answer.seek(0)
-            content = answer.read(MAX_DIFF_BYTES + 1)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return content if len(content) <= MAX_DIFF_BYTES else None
-
-
-MAX_FILE_BYTES = 2**20
-MAX_BYTES = 32 * 2**20
-MAX_FILES = 2000
-MAX_NAMES = 50_000
-MAX_NAMES_IN_FOLDER = 5000
-SEARCH_SECONDS = 5
-
-_OUR_PACKAGE = Path(__file__).resolve().parents[__name__.count(".") - 1]
-_INSTALLED = {"site-packages", "dist-packages"}
-_NO_CODE = {"__pycache__", "node_modules", *_INSTALLED}
-# A virtual environment, a conda environment, a run directory.
-_SIGNS_OF_NO_CODE = ({"pyvenv.cfg"}, {"conda-meta"}, {"journal", "recipe.json"})
-
-
 class SourceFiles:
-    """The content is read once, so that what is compared is what is copied."""
+    """The files to freeze. Each is read once, so that what is compared is what is copied."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.files: dict[Path, tuple[bytes, int]] = {}
-        """By real path: the content and the mode."""
+        """The content and the mode of each file, by its real path."""
         self.links: dict[Path, Path] = {}
         """The real paths of the configuration files that were reached by way of a link."""
         self.left_out: dict[str, str] = {}
-        """By path, the reason."""
+        """The reason why each of these paths is not frozen."""
         self.tree: WorkTree | None = None
         self._bytes = 0
         self._ignored: set[Path] = set()
@@ -223,7 +78,7 @@ class SourceFiles:
         self._root = Path.cwd()
 
     def gather(self, entry: EntryPoint, recipe_file: str | None) -> None:
-        """The recipe file is left out, because no job reads it again."""
+        """Takes the code and its configuration, but not the recipe, which no job reads again."""
         self._take_code(entry)
         self.take_named(named_files(self._recipe))
         tracked = self.tree.tracked_json() if self.tree else set()
@@ -255,7 +110,7 @@ class SourceFiles:
                     waiting += mentioned_files(path, content)
 
     def _take_config(self, path: Path, *, is_named: bool) -> bytes | None:
-        """Returns its content. What is large, binary or empty is data, and is left unmentioned."""
+        """Returns the file's content. A large, binary or empty file is data, and is skipped."""
         real, recipe = Path(os.path.realpath(path)), self._recipe
         if real not in self.files:
             try:
@@ -264,9 +119,7 @@ class SourceFiles:
                     return None
             except OSError:
                 return None
-            if is_written_by_the_system(real, recipe):
-                return None
-            if is_wanted_live(path, recipe):
+            if is_written_by_the_system(real, recipe) or is_wanted_live(path, recipe):
                 return None
             if is_secret(path):
                 self.left_out[str(path)] = "named like a secret"
@@ -330,7 +183,7 @@ class SourceFiles:
         return None
 
     def _follow_imports(self, starts: list[Path], bases: list[Path]) -> None:
-        """So that these are in the copy even where the search meets a limit."""
+        """Takes imported files first, so that they are copied even if the search meets a limit."""
         waiting, tried = deque(path for path in starts if path in self.files), set()
         deadline = time.monotonic() + SEARCH_SECONDS
         while waiting and time.monotonic() < deadline:
@@ -373,7 +226,7 @@ class SourceFiles:
 
 
 def _locate(entry: EntryPoint) -> tuple[Path | None, list[Path]]:
-    """The folder that the code imports from, and its first files. An installed module has none."""
+    """Returns the folder that the code imports from, and its first files. None if installed."""
     if entry.is_file:
         path = Path(entry.source).resolve()
         return path.parent, [path]
@@ -390,7 +243,7 @@ def _locate(entry: EntryPoint) -> tuple[Path | None, list[Path]]:
 
 
 def _files_of(base: Path, module: str) -> Iterator[Path]:
-    """Those that importing it would run."""
+    """Yields the files that importing the module would run."""
     for part in module.split("."):
         base /= part
         yield from filter(os.path.isfile, [base / "__init__.py", Path(f"{base}.py")])
@@ -399,7 +252,7 @@ def _files_of(base: Path, module: str) -> Iterator[Path]:
 
 
 def _imports(content: bytes) -> Iterator[tuple[int, str]]:
-    """The number of leading dots, and the name of what may be a module."""
+    """Yields the number of leading dots, and the name, of everything that may be a module."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(content)
@@ -426,3 +279,144 @@ def _may_hold_code(item: os.DirEntry[str]) -> bool:
         return is_package or item.is_dir(follow_symlinks=False)
     except OSError:
         return False
+
+
+def configs_among(folder: Path, names: Collection[str]) -> list[Path]:
+    """Returns those of a folder's files that are configuration, going by their names."""
+    if _TRACKERS.intersection(folder.parts):
+        return []
+    suffixes = [_suffix(name) for name in names]
+    # JSON beside weights or tokens describes them, and must change when they do.
+    has_data = not (_DATA.isdisjoint(suffixes) and _TOKENIZERS.isdisjoint(names))
+    is_data = has_data and ".py" not in suffixes
+    is_data |= suffixes.count(".json") > MAX_JSON_FILES_IN_FOLDER
+    wanted = CONFIG_SUFFIXES if is_data else CONFIG_SUFFIXES_WITH_JSON
+    found = [name for name in sorted(names) if _suffix(name) in wanted and name[0] != "."]
+    return [folder / name for name in found if name not in _TOKENIZERS]
+
+
+def may_be_output(path: Path, root: Path) -> bool:
+    """True for JSON, the usual format of state and results, unless it is named like settings."""
+    is_json = _suffix(path.name) not in CONFIG_SUFFIXES
+    return is_json and not _CONFIG_NAME.search(os.path.relpath(path, root))
+
+
+def json_names_in(content: bytes) -> set[str]:
+    """Returns the base names of the JSON files that some code or configuration mentions."""
+    has_any = b".json" in content.lower()
+    return set(map(os.fsdecode, _JSON_NAME.findall(content))) if has_any else set()
+
+
+def named_files(recipe: Recipe) -> Iterator[Path]:
+    """Yields the configuration that `run.args` and the task's options name, by absolute path."""
+    options = [f"{name}={value}" for name, value in recipe.task.items() if value]
+    for before, argument in itertools.pairwise(["", *recipe.run.args, *options]):
+        option, _, value = argument.partition("=") if "=" in argument else (before, "", argument)
+        is_config = bool(_CONFIG_OPTION.search(option)) and (option != before or before[:1] == "-")
+        for word in dict.fromkeys([argument, value, *value.split(",")]):
+            path = Path(os.path.abspath(os.path.expanduser(word.removeprefix("@"))))
+            is_by_name = _suffix(word) in (*CONFIG_SUFFIXES_WITH_JSON, ".py") or word[:1] == "@"
+            if os.path.isfile(path) and (is_config or is_by_name) and path.name not in _TOKENIZERS:
+                yield path
+            elif word and is_config and os.path.isdir(path):
+                for folder, below, names in itertools.islice(os.walk(path), MAX_FOLDERS):
+                    below[:] = sorted(name for name in below if not name.startswith("."))
+                    yield from configs_among(Path(folder), names)
+
+
+def mentioned_files(path: Path, content: bytes) -> Iterator[Path]:
+    """Yields the files that a configuration file includes, such as its `base: ../common.yaml`."""
+    for word in dict.fromkeys(map(os.fsdecode, _PATH.findall(content))):
+        if _suffix(word) == _suffix(path.name) or _suffix(word) in CONFIG_SUFFIXES:
+            for base in (path.parent, Path.cwd()):
+                found = Path(os.path.abspath(base / os.path.expanduser(word)))
+                if os.path.isfile(found):
+                    yield found
+
+
+def is_secret(path: Path) -> bool:
+    """Credentials are replaced while a run lasts, and belong in no run directory."""
+    return bool(_SECRET.search(path.name))
+
+
+def is_wanted_live(path: Path, recipe: Recipe) -> bool:
+    """Whether `run.live_files` names the file, or a folder above it."""
+    for entry in map(os.path.expanduser, recipe.run.live_files):
+        for pattern in {os.path.abspath(entry), os.path.realpath(entry)}:
+            places = map(str, (path, *path.parents))
+            if any(place == pattern or fnmatch.fnmatchcase(place, pattern) for place in places):
+                return True
+    return False
+
+
+def is_written_by_the_system(path: Path, recipe: Recipe) -> bool:
+    """True for the kernel's files, and for those that this run's controller writes."""
+    rundir = RunDir(os.path.realpath(os.path.expanduser(recipe.run.dir or "")))
+    ours = {*vars(rundir).values(), rundir.path / CACHE_FILE} - {rundir.path}
+    is_ours = os.path.isdir(rundir.journal) and not ours.isdisjoint([path, *path.parents])
+    return is_ours or str(path).startswith(_NOT_FILES)
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+@dataclass(frozen=True)
+class WorkTree:
+    """The git checkout that holds the user's code."""
+
+    root: Path
+
+    @classmethod
+    def around(cls, path: Path) -> "WorkTree | None":
+        """Returns the checkout around `path`, or None if there is none or git ignores `path`."""
+        folder = path if path.is_dir() else path.parent
+        root = _run_git(folder, "rev-parse", "--show-toplevel")
+        if not root or _run_git(folder, "check-ignore", "--", str(path)):
+            return None
+        return cls(Path(os.fsdecode(root.removesuffix(b"\n"))))
+
+    def commit(self) -> str | None:
+        return (
+            _run_git(self.root, "rev-parse", "--verify", "HEAD") or b""
+        ).decode().strip() or None
+
+    def diff(self) -> bytes | None:
+        """Returns the changes of the tracked files, staged or not, against the commit."""
+        plain = ["--no-color", "--no-ext-diff", "--no-textconv"]
+        prefixes = ["--src-prefix=a/", "--dst-prefix=b/"]
+        return _run_git(self.root, "diff", *plain, *prefixes, "HEAD", "--")
+
+    def ignored(self) -> set[Path] | None:
+        """Returns the files and whole folders that git ignores, or None if git does not say."""
+        choice = ["--others", "--ignored", "--exclude-standard", "--directory"]
+        if (names := _run_git(self.root, "ls-files", "-z", *choice)) is None:
+            return None
+        return {self.root / os.fsdecode(name) for name in names.split(b"\0") if name}
+
+    def tracked_json(self) -> set[Path]:
+        names = _run_git(
+            self.root, "ls-files", "-z", "--recurse-submodules", "--", ":(icase)*.json*"
+        )
+        return {self.root / os.fsdecode(name) for name in (names or b"").split(b"\0") if name}
+
+
+def _run_git(folder: Path, *arguments: str) -> bytes | None:
+    # A git hook's variables would name another repository.
+    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
+    try:
+        with tempfile.TemporaryFile() as answer:
+            subprocess.run(
+                ["git", "--no-optional-locks", "-C", folder, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=answer,
+                stderr=subprocess.DEVNULL,
+                env=env,
+                timeout=GIT_SECONDS,
+                check=True,
+            )
+            answer.seek(0)
+            content = answer.read(MAX_DIFF_BYTES + 1)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return content if len(content) <= MAX_DIFF_BYTES else None

@@ -1,1 +1,1 @@
-"""What a process finds out about its own node, and does to it. Importing needs no torch."""
+"""A compute node: where its workers run, whether it is healthy, and what software it has."""

@@ -1,4 +1,4 @@
-"""Shares a job's CPUs out among the workers of a node."""
+"""Shares a job's CPU cores out among the workers of a node, and reads `cluster.cpu_masks`."""
 
 import re
 from collections.abc import Sequence, Set
@@ -15,7 +15,7 @@ Cpus = tuple[int, ...]
 
 
 def physical_cores(machine: Machine, allowed: Set[int]) -> list[Cpus]:
-    """The allowed CPUs of each core, NUMA node by NUMA node, as some machines interleave them."""
+    """Returns each core's allowed CPUs, sorted by NUMA node, as some machines interleave those."""
     known = {cpu for core in machine.cores for cpu in core}
     cores = [tuple(cpu for cpu in core if cpu in allowed) for core in machine.cores]
     cores += [(cpu,) for cpu in allowed - known]
@@ -26,7 +26,7 @@ def physical_cores(machine: Machine, allowed: Set[int]) -> list[Cpus]:
 def share_cores(
     machine: Machine, gpus: Sequence[Device | None], cores: list[Cpus], least: int
 ) -> list[Cpus]:
-    """For each worker, given its GPU. One with fewer than `least` near cores gets far ones too."""
+    """Gives each worker the cores near its GPU, and distant ones if it has fewer than `least`."""
     homes = [gpu.numa_node if gpu else None for gpu in gpus]
     near = {
         number: [core for core in cores if core[0] in cpus]
@@ -36,18 +36,18 @@ def share_cores(
         return [_cpus_of((home is not None and near.get(home)) or cores) for home in homes]
     shares: list[list[Cpus]] = [[] for _ in gpus]
     for number, own in near.items():
-        # In KFD's order and not the ranks', which is what sites' published maps follow.
-        seated = sorted(
+        # Cores go to GPUs in KFD's order, not the ranks', as in the maps that sites publish.
+        local = sorted(
             (gpu.node or 0, slot) for slot, gpu in enumerate(gpus) if gpu and homes[slot] == number
         )
-        for (_, slot), part in zip(seated, _split(own, len(seated)), strict=True):
+        for (_, slot), part in zip(local, _split(own, len(local)), strict=True):
             shares[slot] = part
     _top_up(shares, cores, min(least, len(cores) // len(gpus)))
     return [_cpus_of(share) for share in shares]
 
 
 def _top_up(shares: list[list[Cpus]], cores: list[Cpus], least: int) -> None:
-    """From the cores that nobody has, and then from whoever has the most."""
+    """Fills each share up to `least`, first with unused cores and then from the largest share."""
     taken = {core for share in shares for core in share}
     unused = [core for core in cores if core not in taken]
     if not taken:
@@ -67,14 +67,14 @@ def _cpus_of(cores: list[Cpus]) -> Cpus:
 
 
 def check_cpu_masks(recipe: Recipe) -> None:
-    """As far as the number of workers a node is known before the job starts."""
+    """Refuses bad `cluster.cpu_masks`, as far as the number of workers is known at launch."""
     cluster = recipe.cluster
     gpus = 0 if cluster.device == "cpu" else requested_gpus(recipe)
     parse_cpu_masks(cluster.cpu_masks, cluster.procs_per_node or gpus or 1)
 
 
 def parse_cpu_masks(masks: Sequence[str], count: int) -> list[Cpus]:
-    """Those of the first `count` local ranks, or none if there are no masks."""
+    """Returns the CPUs of the first `count` local ranks, or nothing if there are no masks."""
     parsed = [_parse_mask(mask) for mask in masks]
     if 0 < len(parsed) < count:
         raise InputError(

@@ -1,6 +1,6 @@
-"""Gives each local rank a hive, so that as few groups as possible are split.
+"""Chooses each local rank's GPU, so that tensor groups and then shard groups get the best links.
 
-Chooses each local rank's GPU: tensor groups on the best links, and then shard groups.
+A hive is a set of GPUs that Infinity Fabric (XGMI) joins. A slot is a local rank.
 """
 
 import math
@@ -14,21 +14,51 @@ from monarch_slurm.rocm.topology import Device
 Group = Sequence[int]
 
 _MOST_STEPS = 5000
-"""The search's first answer is a greedy one, and small nodes are exhausted long before this."""
+"""Bounds the search for hives. Its first answer is greedy, and small nodes finish long before."""
+# Link speeds in MB/s, for where KFD gives none. Only their order matters.
+_INSIDE_A_PACKAGE, _DIRECT, _IN_A_HIVE, _ON_A_NUMA_NODE = 800_000, 50_000, 1000, 10
+_DIRECT_WEIGHT = 15
+
+
+def local_groups(count: int, layout: ParallelDims) -> tuple[list[Group], list[Group]]:
+    """Returns the slots that share a tensor group, and those that share a shard group.
+
+    They are the same on every node, whatever the number of replicas, or of shards beyond one node.
+    """
+    width, block = math.gcd(layout.tensor, count), math.gcd(layout.per_replica, count)
+    tensors: list[Group] = [range(at, at + width) for at in range(0, count, width)]
+    shards: list[Group] = [
+        range(start + column, start + block, width)
+        for start in range(0, count, block)
+        for column in range(width)
+    ]
+    return tensors if width > 1 else [], shards if block > width else []
+
+
+def order_devices(devices: Sequence[Device], count: int, layout: ParallelDims) -> list[int]:
+    """Returns a device index for each of `count` slots: the plain order, unless one is better."""
+    plain = list(range(count))
+    tensors, shards = local_groups(count, layout)
+    if not (tensors or shards):
+        return plain
+    fabric = _Fabric(devices, tensors, shards)
+    order = fabric.fill(choose_hives(fabric.hives, count, tensors, shards))
+    fabric.improve(order, count)
+    return max(plain, order[:count], key=fabric.score)
 
 
 def choose_hives(
     hives: Sequence[int | None], count: int, tensors: Sequence[Group], shards: Sequence[Group]
 ) -> list[int | None]:
-    """For each of `count` slots, given each device's. A whole tensor group outweighs all others."""
+    """Gives each slot one of the devices' `hives`, splitting few groups, and tensor groups last."""
     sizes = Counter(hive for hive in hives if hive is not None)
-    claims = _Search(sizes, tensors, shards).best
+    claims = _HiveSearch(sizes, tensors, shards).best
     left = Counter(hives) - Counter(claims.values())
     fillers = (hive for hive, number in left.most_common() for _ in range(number))
     return [claims[slot] if slot in claims else next(fillers) for slot in range(count)]
 
 
-class _Search:
+class _HiveSearch:
     """Branch and bound: each group in turn goes whole into a hive that has room, or is split."""
 
     def __init__(
@@ -57,44 +87,12 @@ class _Search:
         self._visit(at + 1, claims, room, worth)
 
     def _candidates(self, group: Group, claims: dict[int, int], room: Counter[int]) -> list[int]:
-        """Its replica's hive first, so that the shard groups can be whole too. Then the largest."""
+        """Its replica's hive comes first, to keep shard groups whole too, and then the largest."""
         if begun := {claims[slot] for slot in group if slot in claims}:
             return list(begun) if len(begun) == 1 else []
         replica = self._replica_of.get(group[0])
         near = {hive for slot, hive in claims.items() if self._replica_of.get(slot) == replica}
         return sorted(room, key=lambda hive: (hive not in near, -room[hive]))
-
-
-# In MB/s, for where KFD gives none. Only how they compare matters.
-_INSIDE_A_PACKAGE, _DIRECT, _IN_A_HIVE, _ON_A_NUMA_NODE = 800_000, 50_000, 1000, 10
-_DIRECT_WEIGHT = 15
-
-
-def local_groups(count: int, layout: ParallelDims) -> tuple[list[Group], list[Group]]:
-    """The slots that share a tensor group, and a shard group, on whichever node of the run.
-
-    The number of replicas plays no part, nor that of shards beyond one node.
-    """
-    width, block = math.gcd(layout.tensor, count), math.gcd(layout.per_replica, count)
-    tensors: list[Group] = [range(at, at + width) for at in range(0, count, width)]
-    shards: list[Group] = [
-        range(start + column, start + block, width)
-        for start in range(0, count, block)
-        for column in range(width)
-    ]
-    return tensors if width > 1 else [], shards if block > width else []
-
-
-def order_devices(devices: Sequence[Device], count: int, layout: ParallelDims) -> list[int]:
-    """An index for each of `count` slots. They stay in their order unless another is better."""
-    plain = list(range(count))
-    tensors, shards = local_groups(count, layout)
-    if not (tensors or shards):
-        return plain
-    fabric = _Fabric(devices, tensors, shards)
-    order = fabric.fill(choose_hives(fabric.hives, count, tensors, shards))
-    fabric.improve(order, count)
-    return max(plain, order[:count], key=fabric.merit)
 
 
 def _speed(one: Device, other: Device) -> int:
@@ -107,18 +105,21 @@ def _speed(one: Device, other: Device) -> int:
     if weight == _DIRECT_WEIGHT:
         return _DIRECT
     in_a_hive = one.hive is not None and one.hive == other.hive
-    return in_a_hive * _IN_A_HIVE + (one.numa_node == other.numa_node) * _ON_A_NUMA_NODE
+    speed = _IN_A_HIVE if in_a_hive else 0
+    return speed + (_ON_A_NUMA_NODE if one.numa_node == other.numa_node else 0)
 
 
 class _Fabric:
+    """The speeds of the links between a node's GPUs, and what they are worth to some groups."""
+
     def __init__(self, devices: Sequence[Device], *kinds: list[Group]) -> None:
         self.hives = [device.hive for device in devices]
         self._kinds = kinds
-        # The root, so that two single links, which close a ring, outweigh one double link.
+        # The square root makes two single links, which close a ring, outweigh one double link.
         self._speeds = [[math.isqrt(_speed(a, b) + _speed(b, a)) for b in devices] for a in devices]
         self._group_of = [{slot: group for group in kind for slot in group} for kind in kinds]
 
-    def merit(self, order: list[int]) -> list[int]:
+    def score(self, order: list[int]) -> list[int]:
         whole = [sum(self._is_whole(order, group) for group in kind) for kind in self._kinds]
         return whole + [
             sum(self._speeds[order[a]][order[b]] for g in kind for a, b in combinations(g, 2))
@@ -126,7 +127,7 @@ class _Fabric:
         ]
 
     def fill(self, hives: list[int | None]) -> list[int]:
-        """Group by group, the best that grows from any seed. The unused devices come last."""
+        """Orders devices group by group, growing each from its best seed. Unused ones come last."""
         order: list[int] = []
         free = list(range(len(self.hives)))
         for group in next(filter(None, self._kinds)):
@@ -152,8 +153,8 @@ class _Fabric:
     def _gains(self, order: list[int], a: int, b: int) -> list[int]:
         return [
             sum(
-                self._speeds[order[comer]][order[mate]] - self._speeds[order[slot]][order[mate]]
-                for slot, comer in ((a, b), (b, a))
+                self._speeds[order[other]][order[mate]] - self._speeds[order[slot]][order[mate]]
+                for slot, other in ((a, b), (b, a))
                 for mate in group_of.get(slot, ())
                 if mate not in (a, b)
             )
@@ -167,7 +168,7 @@ class _Fabric:
             best = max((i for i in pull if self.hives[i] == hive), key=pull.__getitem__)
             members.append(best)
             total += pull.pop(best)
-            pull = {index: sofar + self._speeds[best][index] for index, sofar in pull.items()}
+            pull = {index: speed + self._speeds[best][index] for index, speed in pull.items()}
         return total, members
 
     def _is_whole(self, order: list[int], group: Group) -> bool:

@@ -1,7 +1,4 @@
-"""How many GPUs a process can really use.
-
-A matrix multiply whose answer is known exactly. As a program, it tries every GPU.
-"""
+"""Counts the GPUs, and tests and times them with matrix multiplies. As a program, it tests all."""
 
 import json
 import sys
@@ -12,12 +9,17 @@ import torch
 
 from monarch_slurm.actor.host import die_with_parent
 
+_EXACT_DEPTH = 256
+"""bf16 holds every whole number up to this, so no order of summing rounds anything."""
+_TIMED_SIZE_ON_GPU = 8192
+"""Large enough for a GPU to reach its peak rate."""
+
 
 def usable_gpu_count() -> int:
-    """Starts the GPU runtime, so the caller must not fork afterwards.
+    """Counts the GPUs by starting the GPU runtime, so the caller must not fork afterwards.
 
-    Before that, torch counts by amdsmi and its own reading of the masks, which ignores
-    CUDA_VISIBLE_DEVICES beside ROCR_VISIBLE_DEVICES.
+    Before the runtime starts, torch counts by amdsmi and its own reading of the masks, which
+    ignores CUDA_VISIBLE_DEVICES beside ROCR_VISIBLE_DEVICES.
     """
     if not torch.cuda.is_available():
         return 0
@@ -25,19 +27,13 @@ def usable_gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-_EXACT_DEPTH = 256
-"""bf16 holds every whole number up to this, so no order of summing rounds anything."""
-_TIMED_SIZE_ON_GPU = 8192
-"""Large enough for a GPU to reach its peak rate."""
-
-
 def check_matmul(device: torch.device, size: int = 512) -> str | None:
-    """What is wrong with the device's product, if anything."""
+    """Multiplies matrices whose product is known exactly. Returns what went wrong, or None."""
     generator = torch.Generator().manual_seed(0)
     left = torch.randint(-1, 2, (size, _EXACT_DEPTH), generator=generator)
     right = torch.randint(-1, 2, (_EXACT_DEPTH, size), generator=generator)
     expected = left.double() @ right.double()
-    for dtype in dict.fromkeys((torch.float32, training_dtype(device))):
+    for dtype in dict.fromkeys((torch.float32, _training_dtype(device))):
         try:
             product = (left.to(device, dtype) @ right.to(device, dtype)).cpu()
         except RuntimeError as error:
@@ -48,15 +44,15 @@ def check_matmul(device: torch.device, size: int = 512) -> str | None:
     return None
 
 
-def training_dtype(device: torch.device) -> torch.dtype:
+def _training_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
 def measure_flops(device: torch.device, seconds: float) -> float:
-    """Of the fastest multiply in so much time: other work can slow one, but never speed it up."""
+    """Returns the rate of the fastest multiply in `seconds`, as other work can only slow one."""
     is_gpu = device.type == "cuda"
     size, repeats = (_TIMED_SIZE_ON_GPU, 4) if is_gpu else (256, 1)
-    left, right = torch.randn(2, size, size, device=device, dtype=training_dtype(device))
+    left, right = torch.randn(2, size, size, device=device, dtype=_training_dtype(device))
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 4 or time.perf_counter() < deadline:

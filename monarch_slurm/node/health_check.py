@@ -1,4 +1,4 @@
-"""The quick check of a node before it trains: only for faults that make the node useless."""
+"""The quick check of a node before it trains. It looks only for faults that make a node useless."""
 
 import contextlib
 import json
@@ -24,15 +24,16 @@ GPU_SECONDS = 300
 
 
 def quick_check(recipe: Recipe, environment: Mapping[str, str] | None = None) -> str | None:
-    """Why this node is unfit, or None. The calling process touches no GPU and imports no torch.
+    """Returns why this node is unfit, or None. The caller touches no GPU and imports no torch.
 
-    `environment` is the workers'. By default it is this process's, with the recipe's `env`.
+    `environment` is that of the workers. By default it is this process's, with the recipe's `env`.
     """
     assert recipe.run.dir
     return directory_problem(RunDir(recipe.run.dir)) or _gpu_problem(recipe, environment)
 
 
 def directory_problem(rundir: RunDir) -> str | None:
+    """Returns why this node cannot use the run directory, or None."""
     if not os.path.isdir(rundir.journal):
         return f"it does not see the run directory {rundir}"
     if reason := why_unusable(rundir):
@@ -41,6 +42,7 @@ def directory_problem(rundir: RunDir) -> str | None:
 
 
 def kfd_problem(kfd: Path = KFD) -> str | None:
+    """Returns why this user cannot open the AMD GPU driver's device, or None."""
     if not os.path.exists(kfd):
         return f"it has no {kfd}"
     if not os.access(kfd, os.R_OK | os.W_OK):  # opening it would make this a process of the GPUs
@@ -50,7 +52,7 @@ def kfd_problem(kfd: Path = KFD) -> str | None:
 
 def _gpu_problem(recipe: Recipe, environment: Mapping[str, str] | None) -> str | None:
     build = None if recipe.cluster.device == "cpu" else torch_build()
-    if build is None or build.is_cpu_only:  # no fault of one node's; the controller reports it
+    if build is None or build.is_cpu_only:  # not this node's fault; the controller reports it
         return None
     granted = os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
     is_required = recipe.cluster.device == "gpu" or granted
@@ -62,7 +64,7 @@ def _gpu_problem(recipe: Recipe, environment: Mapping[str, str] | None) -> str |
 
 
 def multiply_on_gpus(environment: Mapping[str, str], seconds: float = GPU_SECONDS) -> str | None:
-    """In a process of its own, since a bad GPU aborts or freezes whoever uses it."""
+    """Tests every GPU from a child process, since a bad GPU aborts or freezes whoever uses it."""
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             [sys.executable, "-m", "monarch_slurm.node.gpu_probe", str(os.getpid())],
@@ -84,11 +86,11 @@ def multiply_on_gpus(environment: Mapping[str, str], seconds: float = GPU_SECOND
         return judge_gpus(json.loads(found[1]))
     if -process.returncode in SLURM_SIGNALS:  # the job is ending, which says nothing of the node
         return None
-    last_words = " ".join(text.strip().splitlines()[-3:])[-500:]
-    return f"a matrix multiply on its GPUs {describe_exit(process.returncode)}: {last_words}"
+    last_lines = " ".join(text.strip().splitlines()[-3:])[-500:]
+    return f"a matrix multiply on its GPUs {describe_exit(process.returncode)}: {last_lines}"
 
 
 def judge_gpus(verdicts: list[str | None]) -> str | None:
-    """Their number is for the controller to judge, which can tell bad input from a bad node."""
+    """Sums up the GPUs' faults. Whether there are enough GPUs is for the controller to judge."""
     faults = [f"GPU {index}: {fault}" for index, fault in enumerate(verdicts) if fault]
     return "; ".join(faults) or None

@@ -1,4 +1,4 @@
-"""The versions of what a node runs, read from files: torch is not imported, nor a GPU touched."""
+"""The versions of a node's software, read from files without importing torch or touching a GPU."""
 
 import contextlib
 import importlib.metadata
@@ -21,7 +21,7 @@ INSTALL_ROCM_TORCH = (
     "slurm.container at one."
 )
 OLDEST_TORCH = (2, 10)
-"""The lower bound in pyproject.toml."""
+"""This matches the lower bound in pyproject.toml."""
 
 _FIND_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 _PYTHON_SECONDS = 5
@@ -29,6 +29,8 @@ _PYTHON_SECONDS = 5
 
 @dataclass(frozen=True)
 class TorchBuild:
+    """The version of torch, and those of the GPU runtimes that it was built for."""
+
     version: str
     hip: str | None = None
     rocm: str | None = None
@@ -41,7 +43,7 @@ class TorchBuild:
 
 
 def torch_build(python: str | None = None) -> TorchBuild | None:
-    """Of this interpreter, or of another. None if that has no torch, or cannot be run here."""
+    """Returns the torch of `python`, or ours. None if there is none, or `python` does not run."""
     try:
         if python in (None, sys.executable):
             spec = importlib.util.find_spec("torch")
@@ -66,7 +68,7 @@ def torch_build(python: str | None = None) -> TorchBuild | None:
 
 
 def require_supported_torch(python: str | None = None) -> None:
-    """pip sees to this, but a module or an image may bring a torch of its own."""
+    """Refuses a torch that is too old, which a module or an image may bring in spite of pip."""
     build = torch_build(python)
     if build and tuple(map(int, re.findall(r"\d+", build.version)[:2])) < OLDEST_TORCH:
         raise InputError(
@@ -77,7 +79,7 @@ def require_supported_torch(python: str | None = None) -> None:
 
 
 def read_versions(recipe: Recipe) -> dict[str, str | None]:
-    """None stands for absent or unknown. RCCL is known only to a process that has loaded torch."""
+    """Returns versions by name, None where unknown. RCCL's is known only once torch is loaded."""
     build = torch_build()
     return {
         "python": platform.python_version(),
@@ -92,12 +94,12 @@ def read_versions(recipe: Recipe) -> dict[str, str | None]:
 
 
 def cpu_only_torch_problem(recipe: Recipe) -> str | None:
-    """What to tell someone who asks Slurm for GPUs that the job's torch cannot use."""
+    """Returns an explanation if the recipe asks for GPUs that the job's torch cannot use."""
     slurm = recipe.slurm
-    if slurm.container or recipe.cluster.device == "cpu" or not asks_for_gpus(recipe):
+    if slurm.container or recipe.cluster.device == "cpu" or not _asks_for_gpus(recipe):
         return None
     python = slurm.python or sys.executable
-    # Which one a bare name means is for the set-up lines to decide.
+    # The set-up lines may change which interpreter a bare name means.
     if os.sep not in python and (slurm.setup or not shutil.which(python)):
         return None
     build = torch_build(python)
@@ -109,7 +111,7 @@ def cpu_only_torch_problem(recipe: Recipe) -> str | None:
     )
 
 
-def asks_for_gpus(recipe: Recipe) -> bool:
+def _asks_for_gpus(recipe: Recipe) -> bool:
     extra = recipe.slurm.extra_options
     by_option = any(name.startswith("gpus") and value for name, value in extra.items())
     by_gres = "gpu" in str(extra.get("gres"))
@@ -117,7 +119,7 @@ def asks_for_gpus(recipe: Recipe) -> bool:
 
 
 def _rccl_version() -> str | None:
-    """torch often carries its own, so no installed file tells which one runs."""
+    """torch often carries its own RCCL, so no installed file tells which one runs."""
     with contextlib.suppress(KeyError, AttributeError, RuntimeError):
         return ".".join(map(str, sys.modules["torch"].cuda.nccl.version()))
     return None

@@ -1,4 +1,4 @@
-"""The code that `run.task`, `run.script` or `run.program` names."""
+"""Parses, checks and imports the code that `run.task`, `run.script` or `run.program` names."""
 
 import ast
 import importlib.util
@@ -18,6 +18,8 @@ _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 @dataclass(frozen=True)
 class EntryPoint:
+    """A file or a module, and optionally a function or class in it, written `SOURCE:NAME`."""
+
     source: str
     """The path of a file, or the name of a module."""
     function: str | None
@@ -32,7 +34,7 @@ class EntryPoint:
         return self.source.endswith(".py") or not _MODULE.fullmatch(self.source)
 
     def extend_import_path(self) -> None:
-        """As `python` does for a file, or for `-m`."""
+        """Adds to `sys.path` what `python` adds for a file, or for `-m`."""
         code = FrozenCode.in_force()
         copy = code.copy_of(self.source) if code and self.is_file else None
         real = code.original_of(copy) if code and copy else os.path.realpath(self.source)
@@ -40,7 +42,7 @@ class EntryPoint:
 
     @property
     def text_file(self) -> Path:
-        """Where a file's text is read: in the frozen copy, if this process has adopted one."""
+        """The file to read the source from: its frozen copy, if this process has adopted one."""
         code = FrozenCode.in_force()
         return (code and code.copy_of(self.source)) or Path(self.source)
 
@@ -68,7 +70,7 @@ class EntryPoint:
 
 
 def check_entry_point(key: str, text: str, *, same_python: bool) -> None:
-    """Runs none of the code. A compute node's other Python may know modules that this one lacks."""
+    """Refuses a bad entry point without running it. Another Python may know more modules."""
     entry = EntryPoint.parse(text)
     if entry.function and key == "run.script":
         raise InputError(f"run.script runs a whole file or module. Leave out :{entry.function}.")

@@ -1,1 +1,1 @@
-"""What is particular to AMD GPUs."""
+"""Everything that is particular to AMD GPUs: topology, sensors, settings and error messages."""

@@ -1,4 +1,4 @@
-"""A machine's topology, for people and for programs."""
+"""Formats a machine's topology for `doctor --topology`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _NO_GPUS = "No AMD GPU is to be seen. On a cluster, run this under srun, in a jo
 
 
 def as_json(machine: Machine, environment: Mapping[str, str]) -> dict[str, Any]:
-    """Every readable GPU, granted or not. None is unknown."""
+    """Describes every readable GPU, whether or not the masks hide it. None stands for unknown."""
     visible = granted_indices(machine, environment)
     index_of = {gpu.node: index for index, gpu in enumerate(machine.gpus)}
     return {
@@ -47,6 +47,7 @@ def as_json(machine: Machine, environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def as_text(machine: Machine, environment: Mapping[str, str]) -> str:
+    """Describes the machine in a table of GPUs, with lines on hives, NUMA nodes and masks."""
     facts, hives = as_json(machine, environment), _hives(machine)
     lines = [
         f"{len(machine.gpus)} GPU(s), {sum(gpu['granted'] for gpu in facts['gpus'])} granted, "
@@ -96,13 +97,11 @@ def _partition(gpu: Device, machine: Machine) -> str | None:
 
 def _links(gpu: Device) -> str:
     speeds = Counter(link.megabytes_per_second or 0 for link in gpu.links)
-    return (
-        ", ".join(
-            f"{count} at {speed / 1000:g} GB/s" if speed else f"{count} of unknown speed"
-            for speed, count in sorted(speeds.items(), reverse=True)
-        )
-        or "none"
-    )
+    kinds = [
+        f"{count} at {speed / 1000:g} GB/s" if speed else f"{count} of unknown speed"
+        for speed, count in sorted(speeds.items(), reverse=True)
+    ]
+    return ", ".join(kinds) or "none"
 
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the messages mean with which ROCm and RCCL end a worker, and what to do about each."""
+"""Explains the error messages with which ROCm and RCCL end a worker, and what to do about each."""
 
 import re
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class GpuFault:
+    """One kind of message: the regular expression that finds it, its meaning, and the fix."""
+
     kind: Kind
     pattern: str
     meaning: str
@@ -126,5 +128,5 @@ _FAULTS = (
 
 
 def match_gpu_fault(text: str) -> GpuFault | None:
-    """In a traceback, or in the end of a dead worker's log."""
+    """Returns the likeliest cause that a traceback, or the end of a dead worker's log, shows."""
     return next((fault for fault in _FAULTS if re.search(fault.pattern, text)), None)

@@ -1,4 +1,4 @@
-"""RCCL and ROCm settings by GPU family, fabric and site. None is safe everywhere."""
+"""Presets of RCCL and ROCm variables, by GPU family, fabric and site. None is safe everywhere."""
 
 import difflib
 import os
@@ -18,7 +18,9 @@ _NCCL = "NCCL's user guide, Environment Variables"
 
 
 @dataclass(frozen=True)
-class Value:
+class Variable:
+    """An environment variable that a preset sets, and the document that recommends it."""
+
     name: str
     text: str
     source: str
@@ -28,51 +30,53 @@ class Value:
 
 @dataclass(frozen=True)
 class Preset:
+    """The variables for one GPU family, fabric or site."""
+
     kind: str
-    """A recipe takes one of each kind. A site's values win over a fabric's."""
-    values: tuple[Value, ...]
+    """A recipe takes at most one preset of each kind. A site's values win over a fabric's."""
+    values: tuple[Variable, ...]
     fabric: str | None = None
 
 
-_FORCED_RDMA = Value("NCCL_NET", "IB", _NCCL)  # fail, rather than fall back to TCP
+_FORCED_RDMA = Variable("NCCL_NET", "IB", _NCCL)  # fail, rather than fall back to TCP
 _SLINGSHOT_CARDS = "hsn0,hsn1,hsn2,hsn3"
 # NCCL_NET_GDR_LEVEL=PHB, which HPE advises too, hangs jobs in LUMI's ROCm 7.0 container.
 _SLINGSHOT = (
-    Value("NCCL_SOCKET_IFNAME", "hsn", _HPE + ", as a prefix for any number of cards"),
-    Value("NCCL_CROSS_NIC", "1", _HPE),
-    Value("HSA_FORCE_FINE_GRAIN_PCIE", "1", _HPE),
-    Value("FI_MR_CACHE_MONITOR", "userfaultfd", _HPE),
-    Value("FI_CXI_DISABLE_HOST_REGISTER", "1", _HPE),
-    Value("FI_CXI_DEFAULT_CQ_SIZE", "131072", _HPE),
-    Value("FI_CXI_DEFAULT_TX_SIZE", "2048", _HPE),
-    Value("FI_CXI_RX_MATCH_MODE", "hybrid", _HPE),
-    Value("FI_CXI_RDZV_PROTO", "alt_read", _HPE, "disable_rdzv_get"),
-    Value("FI_CXI_RDZV_EAGER_SIZE", "0", _HPE, "disable_rdzv_get"),
-    Value("FI_CXI_RDZV_GET_MIN", "0", _HPE, "disable_rdzv_get"),
+    Variable("NCCL_SOCKET_IFNAME", "hsn", _HPE + ", as a prefix for any number of cards"),
+    Variable("NCCL_CROSS_NIC", "1", _HPE),
+    Variable("HSA_FORCE_FINE_GRAIN_PCIE", "1", _HPE),
+    Variable("FI_MR_CACHE_MONITOR", "userfaultfd", _HPE),
+    Variable("FI_CXI_DISABLE_HOST_REGISTER", "1", _HPE),
+    Variable("FI_CXI_DEFAULT_CQ_SIZE", "131072", _HPE),
+    Variable("FI_CXI_DEFAULT_TX_SIZE", "2048", _HPE),
+    Variable("FI_CXI_RX_MATCH_MODE", "hybrid", _HPE),
+    Variable("FI_CXI_RDZV_PROTO", "alt_read", _HPE, "disable_rdzv_get"),
+    Variable("FI_CXI_RDZV_EAGER_SIZE", "0", _HPE, "disable_rdzv_get"),
+    Variable("FI_CXI_RDZV_GET_MIN", "0", _HPE, "disable_rdzv_get"),
 )
 
 PRESETS = {
-    "mi250x": Preset("GPU", (Value("HSA_NO_SCRATCH_RECLAIM", "1", "ROCm/rocm-systems#8657"),)),
+    "mi250x": Preset("GPU", (Variable("HSA_NO_SCRATCH_RECLAIM", "1", "ROCm/rocm-systems#8657"),)),
     "mi300x": Preset(
         "GPU",
         (
-            Value("GPU_MAX_HW_QUEUES", "2", _AMD_TUNING),
-            Value("TORCH_NCCL_HIGH_PRIORITY", "1", _AMD_TUNING),
+            Variable("GPU_MAX_HW_QUEUES", "2", _AMD_TUNING),
+            Variable("TORCH_NCCL_HIGH_PRIORITY", "1", _AMD_TUNING),
             # Without it RCCL refuses to start if the GPU's firmware is old or cannot be read.
-            Value("HSA_NO_SCRATCH_RECLAIM", "1", "ROCm/rccl#1867"),
+            Variable("HSA_NO_SCRATCH_RECLAIM", "1", "ROCm/rccl#1867"),
         ),
     ),
     "infiniband": Preset("fabric", (_FORCED_RDMA,), "infiniband"),
     "roce": Preset(
-        "fabric", (_FORCED_RDMA, Value("NCCL_IB_GID_INDEX", "3", _AMD_TRAINING)), "roce"
+        "fabric", (_FORCED_RDMA, Variable("NCCL_IB_GID_INDEX", "3", _AMD_TRAINING)), "roce"
     ),
     "slingshot": Preset("fabric", _SLINGSHOT, "slingshot"),
     "lumi": Preset(
         "site",
         (
-            Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _LUMI),
+            Variable("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _LUMI),
             # libfabric's default monitor, memhooks, can deadlock with RCCL.
-            Value("FI_MR_CACHE_MONITOR", "userfaultfd", _LUMI_AI),
+            Variable("FI_MR_CACHE_MONITOR", "userfaultfd", _LUMI_AI),
         ),
         "slingshot",
     ),
@@ -80,11 +84,11 @@ PRESETS = {
         "site",
         (
             *_SLINGSHOT,
-            Value("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _OLCF),
-            Value("NCCL_NET_GDR_LEVEL", "PHB", _OLCF),
-            Value("NCCL_NET", "OFI", _OLCF),
-            Value("FI_MR_CACHE_MONITOR", "kdreg2", _OLCF),
-            Value("FI_CXI_RDZV_THRESHOLD", "0", _OLCF, "disable_rdzv_get"),
+            Variable("NCCL_SOCKET_IFNAME", _SLINGSHOT_CARDS, _OLCF),
+            Variable("NCCL_NET_GDR_LEVEL", "PHB", _OLCF),
+            Variable("NCCL_NET", "OFI", _OLCF),
+            Variable("FI_MR_CACHE_MONITOR", "kdreg2", _OLCF),
+            Variable("FI_CXI_RDZV_THRESHOLD", "0", _OLCF, "disable_rdzv_get"),
         ),
         "slingshot",
     ),
@@ -92,11 +96,11 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
-class _Offer:
+class _Choice:
     preset: str
-    value: Value
+    value: Variable
     withheld: str | None
-    """Why the workers do not get it."""
+    """Why the workers do not get the variable, if they do not."""
 
 
 def check_presets(recipe: Recipe) -> None:
@@ -117,46 +121,47 @@ def check_presets(recipe: Recipe) -> None:
 
 
 def preset_variables(recipe: Recipe, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What the presets add to the environment of a job's node."""
-    offers = _offers(recipe, inherited, int(inherited.get("SLURM_JOB_NUM_NODES", 1)))
-    return {offer.value.name: offer.value.text for offer in offers if not offer.withheld}
+    """Returns the variables that the presets add to the environment of a job's node."""
+    choices = _choices(recipe, inherited, int(inherited.get("SLURM_JOB_NUM_NODES", 1)))
+    return {choice.value.name: choice.value.text for choice in choices if not choice.withheld}
 
 
 def describe(recipe: Recipe, nodes: int | None = None) -> list[str]:
-    """A line for each value, with its source or the reason that it is left out.
+    """Returns a line for each variable, with its source or the reason that it is left out.
 
-    `nodes` is the size of the job, by default the recipe's.
+    `nodes` is the size of the job, which by default is taken from the recipe.
     """
     return [
-        f"preset {offer.preset}: {offer.value.name}={offer.value.text} "
-        + (f"is left out, as {offer.withheld}" if offer.withheld else f"({offer.value.source})")
-        for offer in _offers(recipe, os.environ, nodes or recipe.cluster.all_nodes)
+        f"preset {choice.preset}: {choice.value.name}={choice.value.text} "
+        + (f"is left out, as {choice.withheld}" if choice.withheld else f"({choice.value.source})")
+        for choice in _choices(recipe, os.environ, nodes or recipe.cluster.all_nodes)
     ]
 
 
 def preset_names(given: Iterable[str]) -> list[str]:
+    """Splits `cluster.presets` into lower-case names, without repeats."""
     return list(dict.fromkeys(" ".join(given).lower().replace(",", " ").split()))
 
 
 def presets_conflict(one: Preset, two: Preset) -> bool:
+    """Whether two presets are of one kind, or for different fabrics."""
     return one.kind == two.kind or len({one.fabric, two.fabric} - {None}) > 1
 
 
-def _offers(recipe: Recipe, inherited: Mapping[str, str], nodes: int) -> list[_Offer]:
+def _choices(recipe: Recipe, inherited: Mapping[str, str], nodes: int) -> list[_Choice]:
     check_presets(recipe)
-    offers = {}
-    for name in sorted(
-        preset_names(recipe.cluster.presets), key=lambda name: PRESETS[name].kind == "site"
-    ):
+    choices = {}
+    names = preset_names(recipe.cluster.presets)
+    for name in sorted(names, key=lambda name: PRESETS[name].kind == "site"):
         for value in PRESETS[name].values:
             reason = _overruled(value, recipe, inherited)
             if PRESETS[name].fabric and nodes == 1:  # one node may be given no access to the fabric
                 reason = reason or "the job has one node"
-            offers[value.name] = _Offer(name, value, reason)
-    return list(offers.values())
+            choices[value.name] = _Choice(name, value, reason)
+    return list(choices.values())
 
 
-def _overruled(value: Value, recipe: Recipe, inherited: Mapping[str, str]) -> str | None:
+def _overruled(value: Variable, recipe: Recipe, inherited: Mapping[str, str]) -> str | None:
     if value.name in recipe.env:
         return f"env.{value.name} {'unsets' if recipe.env[value.name] is None else 'sets'} it"
     if value.name in inherited:

@@ -1,4 +1,4 @@
-"""The Instinct GPUs, each as one visible device. An MI250X shows as two."""
+"""The published specifications of the AMD Instinct GPUs."""
 
 import re
 from dataclasses import dataclass
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GpuSpec:
+    """One product, as a single visible device. An MI250X shows as two of them."""
+
     name: str
     gfx: str
     compute_units: int
     dies: int
-    """A partition is a whole number of these."""
+    """A partition has a whole number of these."""
     memory_gib: int
     bf16_teraflops: float
-    """The dense peak."""
+    """The peak rate for dense matrices."""
     per_node: int = 8
     per_hive: int = 8
-    """Devices that Infinity Fabric joins."""
+    """How many devices Infinity Fabric joins."""
     shares_host_memory: bool = False
 
     @property
@@ -51,16 +53,16 @@ PRODUCTS = {
     0x75A0: "mi350x",
     0x75A3: "mi355x",
 }
-"""By PCI device id."""
+"""Product names by PCI device id."""
 
 
 def products_in(text: str) -> set[str]:
-    """The product names, known or not, in a device's name or one of Slurm's GPU types."""
+    """Returns the product names, known or not, in a device's name or one of Slurm's GPU types."""
     return set(re.findall(r"(?<![a-z])mi\d+[a-z]?", text.lower()))
 
 
 def peak_flops(name: str, gfx: str, compute_units: int, memory_bytes: int) -> float | None:
-    """The dense BF16 peak of a device or partition. None unless all that it may be agree."""
+    """Returns a device's or partition's dense BF16 peak, or None if the candidates disagree."""
     named = products_in(name)
     peaks = [
         1e12 * gpu.bf16_teraflops * compute_units / gpu.compute_units

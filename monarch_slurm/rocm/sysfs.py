@@ -1,4 +1,4 @@
-"""The kernel's small text files. One that cannot be read is unknown, and a garbled one an error."""
+"""Reads the kernel's small text files. An unreadable one gives None, and a garbled one an error."""
 
 import os
 import re
@@ -27,6 +27,7 @@ class MalformedError(InputError):
 
 
 def read_text(path: Path) -> str | None:
+    """Returns the file's content without surrounding white space."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hold us
         try:
@@ -41,7 +42,7 @@ def read_text(path: Path) -> str | None:
 
 
 def read_integer(path: Path) -> int | None:
-    """None too for -1, which is how the kernel says that it does not know."""
+    """Returns the file's number, or None for -1, by which the kernel means "unknown"."""
     if (text := read_text(path)) is None:
         return None
     if not re.fullmatch(r"-?[0-9]{1,20}", text):
@@ -50,7 +51,7 @@ def read_integer(path: Path) -> int | None:
 
 
 def read_properties(path: Path, *required: str) -> dict[str, int] | None:
-    """KFD's lines of a key and an unsigned number."""
+    """Reads one of KFD's files, whose lines have a key and an unsigned number."""
     if (text := read_text(path)) is None:
         return None
     found: dict[str, int] = {}
@@ -66,6 +67,7 @@ def read_properties(path: Path, *required: str) -> dict[str, int] | None:
 
 
 def read_cpus(path: Path) -> tuple[int, ...] | None:
+    """Reads a file that holds a list of CPUs."""
     text = read_text(path)
     try:
         return None if text is None else parse_cpus(text)
@@ -74,7 +76,7 @@ def read_cpus(path: Path) -> tuple[int, ...] | None:
 
 
 def parse_cpus(text: str) -> tuple[int, ...]:
-    """From a list such as `0-7,64-71`. Raises ValueError."""
+    """Parses a list such as `0-7,64-71`, or raises ValueError."""
     cpus: set[int] = set()
     for part in text.split(",") if text.strip() else ():
         match = _CPU_RANGE.fullmatch(part)
@@ -85,12 +87,14 @@ def parse_cpus(text: str) -> tuple[int, ...]:
 
 
 def format_cpus(cpus: Iterable[int]) -> str:
+    """Formats numbers as a list such as `0-7,64-71`."""
     by_offset = groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])
     runs = [[cpu for _, cpu in run] for _, run in by_offset]
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def entries(folder: Path) -> list[Path]:
+    """Returns the folder's entries in order, or none if it cannot be listed."""
     try:
         return sorted(folder.iterdir())
     except OSError:
@@ -98,7 +102,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def numbered(folder: Path, prefix: str = "") -> dict[int, Path]:
-    """The entries that are named by a number after the prefix, in the numbers' order."""
+    """Returns the entries that are named by the prefix and a number, in the numbers' order."""
     name = re.compile(f"{prefix}(0|[1-9][0-9]*)")
     found = {
         int(match[1]): path for path in entries(folder) if (match := name.fullmatch(path.name))

@@ -1,32 +1,32 @@
-"""One GPU's sensors and error counts, from amdgpu's files. None stands for unknown.
+"""Reads one GPU's sensors and error counts, from amdgpu's files or from AMD's `amdsmi` package.
 
-Any file may be absent, or fail while the GPU resets. `xgmi_error` is never read: reading clears
-it, which would hide errors from the site's own monitoring.
-
-One GPU's sensors and error counts, from AMD's optional `amdsmi` package.
-
-It talks to the driver and does not start the GPU runtime. Its functions, keys and marks for
-"unknown" differ between releases, so whatever fails or looks wrong is None.
+None stands for unknown: any file may be absent, or fail while the GPU resets. `xgmi_error` is never
+read, because reading clears it, which would hide errors from the site's own monitoring.
 """
 
 import importlib
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from monarch_slurm.rocm.sysfs import entries
+
 XGMI_BLOCK = "xgmi_wafl"
 
 _COUNT_FILE = re.compile(r"(\w+)_err_count|aca_(\w+)")
+_BLOCKS = ("umc", "gfx", "sdma", "mmhub", "pcie_bif", "hdp", XGMI_BLOCK)
+_ALL_ONES = (0xFFFF, 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF)
 _NUMBER = re.compile(r"[0-9]{1,20}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gauges:
+    """The present load, memory use, power and temperature of a GPU."""
+
     utilization: float | None = None
     memory_activity: float | None = None
-    """Of the bandwidth, not of the room."""
+    """The percentage of the memory's bandwidth that is in use."""
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     power_watts: float | None = None
@@ -35,26 +35,27 @@ class Gauges:
 
 @dataclass(frozen=True)
 class ErrorCount:
+    """The errors that one block of a GPU has had."""
+
     uncorrectable: int | None
     correctable: int | None
 
 
 def read_gauges(device: Path) -> Gauges:
-    """`device` is the GPU's folder in /sys/bus/pci/devices."""
-    monitors = [device / "hwmon" / name for name in _names(device / "hwmon")]
+    """Reads the sensors of the GPU whose folder in /sys/bus/pci/devices is `device`."""
+    monitors = entries(device / "hwmon")
     # MI200 has the average, and MI300 the present power.
     powers = (_number(m / name) for m in monitors for name in ("power1_input", "power1_average"))
     microwatts = next(filter(None, powers), None)
     temperatures = [
         millidegrees / 1e3
         for monitor in monitors
-        for name in _names(monitor)
-        if re.fullmatch(r"temp\d+_input", name)
-        and (millidegrees := _number(monitor / name)) is not None
+        for path in entries(monitor)
+        if re.fullmatch(r"temp\d+_input", path.name) and (millidegrees := _number(path)) is not None
     ]
     return Gauges(
-        utilization=percentage(_number(device / "gpu_busy_percent")),
-        memory_activity=percentage(_number(device / "mem_busy_percent")),
+        utilization=_percentage(_number(device / "gpu_busy_percent")),
+        memory_activity=_percentage(_number(device / "mem_busy_percent")),
         memory_used_bytes=_number(device / "mem_info_vram_used"),
         memory_total_bytes=_number(device / "mem_info_vram_total"),
         power_watts=microwatts and microwatts / 1e6,
@@ -63,25 +64,25 @@ def read_gauges(device: Path) -> Gauges:
 
 
 def read_error_counts(device: Path) -> dict[str, ErrorCount]:
-    """By block of the GPU, such as `umc` for its memory. Empty if the driver counts nothing."""
+    """Returns the counts by block, such as `umc` for the memory, if the driver keeps any."""
     counts = {}
-    for name in _names(device / "ras"):
-        if match := _COUNT_FILE.fullmatch(name):
-            count = parse_error_count(_text(device / "ras" / name))
+    for path in entries(device / "ras"):
+        if match := _COUNT_FILE.fullmatch(path.name):
+            count = _parse_error_count(_text(path))
             block = match[1] or match[2]
             if block not in counts or count.uncorrectable is not None:
                 counts[block] = count
     return counts
 
 
-def parse_error_count(text: str) -> ErrorCount:
-    """Lines such as `ue: 0`. During a reset the file says `Query currently inaccessible`."""
+def _parse_error_count(text: str) -> ErrorCount:
+    """Parses lines such as `ue: 0`. During a reset the file says `Query currently inaccessible`."""
     pairs = (line.partition(":") for line in text.splitlines())
     values = {key.strip(): _parse_number(value) for key, _, value in pairs}
     return ErrorCount(values.get("ue"), values.get("ce"))
 
 
-def percentage(value: float | None) -> float | None:
+def _percentage(value: float | None) -> float | None:
     """Firmware gives all ones for a figure that it lacks."""
     return value if value is not None and 0 <= value <= 100 else None
 
@@ -102,18 +103,12 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _names(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
-
-
-_BLOCKS = ("umc", "gfx", "sdma", "mmhub", "pcie_bif", "hdp", XGMI_BLOCK)
-_ALL_ONES = (0xFFFF, 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF)
-
-
 class Smi:
+    """Asks `amdsmi`, which talks to the driver and does not start the GPU runtime.
+
+    Its functions, keys and marks for "unknown" differ between releases, so what fails gives None.
+    """
+
     def __init__(self, library: Any) -> None:
         self._library = library
 
@@ -128,8 +123,8 @@ class Smi:
         temperatures = (_known(self._call("get_temp_metric", handle, s, current)) for s in sensors)
         used, total = _figure(memory, "vram_used"), _figure(memory, "vram_total")
         return Gauges(
-            utilization=percentage(_figure(activity, "gfx_activity")),
-            memory_activity=percentage(_figure(activity, "umc_activity")),
+            utilization=_percentage(_figure(activity, "gfx_activity")),
+            memory_activity=_percentage(_figure(activity, "umc_activity")),
             memory_used_bytes=used and used * 2**20,
             memory_total_bytes=total and total * 2**20,
             power_watts=next(filter(None, powers), None),
@@ -137,7 +132,7 @@ class Smi:
         )
 
     def error_counts(self, pci: str) -> dict[str, ErrorCount]:
-        """By block: the library's total leaves out unreadable ones, so it can dip and rise."""
+        """Asks block by block: the library's total skips unreadable ones, so it dips and rises."""
         handle = self._call("get_processor_handle_from_bdf", pci)
         counts = {}
         for block in _BLOCKS:
@@ -159,6 +154,7 @@ class Smi:
 
 
 def open_smi() -> Smi | None:
+    """Returns None if the optional `amdsmi` package is absent, or does not start."""
     try:
         library = importlib.import_module("amdsmi")
         library.amdsmi_init()

@@ -1,8 +1,7 @@
-"""A node's hardware, as the kernel describes it. None stands for unknown.
+"""A node's GPUs, links, NUMA nodes, cores and network cards, read from sysfs with no ROCm tool.
 
-Finds the network card nearest each GPU.
-
-Reads a Machine from KFD's tree and the sysfs around it. It needs no ROCm tool.
+KFD is the compute side of the amdgpu driver. It lists each GPU and each group of CPUs as a numbered
+"node". In the classes here, None stands for unknown.
 """
 
 import os
@@ -22,13 +21,20 @@ from monarch_slurm.rocm.sysfs import (
     read_text,
 )
 
+KFD_TOPOLOGY = Path("class/kfd/kfd/topology")
+_KFD_TARGET = Path("devices/virtual/kfd/kfd/topology")  # where that link leads
+_XGMI = 11
+_VRAM_HEAPS = (1, 2)
+
+_Nodes = dict[int, dict[str, int]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
     """A direct Infinity Fabric (XGMI) link to another GPU."""
 
     peer: int
-    """Its KFD node."""
+    """The KFD node at the other end."""
     weight: int | None = None
     """Lower is nearer: 13 inside a package, 15 between two."""
     megabytes_per_second: int | None = None
@@ -43,11 +49,11 @@ class Device:
     numa_node: int | None = None
     memory_bytes: int | None = None
     pci: str | None = None
-    """Of the real device, as in /sys/bus/pci/devices. Partitions of one package share it."""
+    """The address in /sys/bus/pci/devices. The partitions of one package share it."""
     partition: int = 0
     """Its number among those that share `pci`."""
     node: int | None = None
-    """Its folder in KFD's tree."""
+    """Its KFD node."""
     device_id: int | None = None
     compute_units: int | None = None
     uuid: str | None = None
@@ -61,100 +67,27 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """The hardware of one node."""
+
     gpus: tuple[Device, ...] = ()
-    """Those that this process may use, in ROCr's order."""
+    """The GPUs that this process may use, in the order of the ROCm runtime (ROCr)."""
     numa_cpus: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    """Empty for a NUMA node whose CPUs are not known."""
+    """The CPUs of each NUMA node, which are empty if they are not known."""
     numa_cpu_counts: dict[int, int] = field(default_factory=dict)
-    """As KFD has them."""
+    """The number of CPUs of each NUMA node, according to KFD."""
     cores: tuple[tuple[int, ...], ...] = ()
     """The CPUs (hardware threads) of each physical core."""
     hidden_nodes: tuple[int, ...] = ()
     """KFD nodes that cannot be read, as when a cgroup keeps a GPU from the job."""
 
 
-@dataclass(frozen=True)
-class _Nic:
-    name: str
-    megabits: float
-    route: tuple[str, ...]
-    numa_node: int | None
-
-
-def nearest_nics(sysfs: Path, gpus: dict[str, int | None]) -> dict[str, str]:
-    """By PCI address, given each one's NUMA node. Equally near cards are dealt out in turn."""
-    nics = _fastest(sysfs) if gpus else []
-    chosen: dict[str, str] = {}
-    for address, numa_node in gpus.items() if nics else ():
-        route, uses = _route(sysfs / "bus/pci/devices" / address), Counter(chosen.values())
-        nearness = [
-            (
-                _shared_hops(route, nic.route),
-                numa_node is not None and nic.numa_node == numa_node,
-                -uses[nic.name],
-            )
-            for nic in nics
-        ]
-        chosen[address] = nics[nearness.index(max(nearness))].name
-    return chosen
-
-
-def _fastest(sysfs: Path) -> list[_Nic]:
-    """A management port may well be nearer than the fabric's cards, and is no use."""
-    rdma = {path: _rdma_megabits(path) for path in entries(sysfs / "class/infiniband")}
-    plain = {path: _megabits(path) for path in entries(sysfs / "class/net")}
-    by_device: dict[str, _Nic] = {}
-    for path, megabits in (rdma | plain).items():  # RDMA first: RCCL knows a card by that name
-        if megabits is not None and os.path.isdir(device := path / "device"):
-            nic = _Nic(path.name, megabits, _route(device), read_integer(device / "numa_node"))
-            by_device.setdefault(os.path.realpath(device), nic)
-    best = max((nic.megabits for nic in by_device.values()), default=0)
-    return [nic for nic in by_device.values() if nic.megabits == best]
-
-
-def _megabits(folder: Path) -> float | None:
-    """None if it is down, and 0 if it does not say."""
-    if read_text(folder / "operstate") == "down":
-        return None
-    speed = read_integer(folder / "speed") or 0
-    return 0 if speed == 2**32 - 1 else speed  # -1, as old kernels print it
-
-
-def _rdma_megabits(folder: Path) -> float | None:
-    rates = [
-        re.match(r"[0-9]+(\.[0-9]+)?", read_text(port / "rate") or "")
-        for port in entries(folder / "ports")
-        if "ACTIVE" in (read_text(port / "state") or "ACTIVE")
-    ]
-    return max((1000 * float(rate[0]) if rate else 0 for rate in rates), default=None)
-
-
-def _route(device: Path) -> tuple[str, ...]:
-    """The root complex and the bridges on the way to a device."""
-    parts = Path(os.path.realpath(device)).parts
-    roots = [at for at, part in enumerate(parts) if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]+", part)]
-    return parts[roots[0] :] if roots else ()
-
-
-def _shared_hops(one: tuple[str, ...], other: tuple[str, ...]) -> int:
-    return sum(one[: at + 1] == other[: at + 1] for at in range(len(one)))
-
-
-KFD_TOPOLOGY = Path("class/kfd/kfd/topology")
-_KFD_TARGET = Path("devices/virtual/kfd/kfd/topology")  # where that link leads
-_XGMI = 11
-_VRAM_HEAPS = (1, 2)
-
-_Nodes = dict[int, dict[str, int]]
-
-
 def read_machine(sysfs: Path) -> Machine:
-    """`sysfs` stands for /sys. Without KFD there, the machine has no GPUs."""
-    return _with_surroundings(_read_nodes(sysfs / KFD_TOPOLOGY / "nodes"), sysfs)
+    """Reads the machine from `sysfs`, which stands for /sys. Without KFD, it has no GPUs."""
+    return _with_sysfs(_read_nodes(sysfs / KFD_TOPOLOGY / "nodes"), sysfs)
 
 
 def read_kfd(topology_dir: Path) -> Machine:
-    """From the folder that holds `nodes/`, and the sysfs around it if its path shows one."""
+    """Reads the folder that holds KFD's `nodes/`, and the sysfs around it if its path shows one."""
     if not os.path.isdir(topology_dir / "nodes"):
         raise InputError(
             f"{topology_dir} is not a KFD topology directory: it has no nodes/ that can be read. "
@@ -164,7 +97,7 @@ def read_kfd(topology_dir: Path) -> Machine:
     parts = Path(os.path.abspath(topology_dir)).parts
     for tail in (KFD_TOPOLOGY.parts, _KFD_TARGET.parts):
         if parts[-len(tail) :] == tail:
-            return _with_surroundings(machine, Path(*parts[: -len(tail)]))
+            return _with_sysfs(machine, Path(*parts[: -len(tail)]))
     return machine
 
 
@@ -236,7 +169,7 @@ def _gfx(version: int | None, path: Path) -> str | None:
 
 
 def _read_links(folder: Path, nodes: _Nodes) -> list[dict[str, int]]:
-    """The direct ones, to nodes that are not hidden."""
+    """Returns the node's direct links to nodes that are not hidden."""
     links, number = [], int(folder.name)
     for entry in numbered(folder / "io_links").values():
         link = read_properties(path := entry / "properties", "type", "node_to")
@@ -256,14 +189,14 @@ def _read_memory(folder: Path) -> int | None:
     return total or None
 
 
-def _with_surroundings(machine: Machine, sysfs: Path) -> Machine:
+def _with_sysfs(machine: Machine, sysfs: Path) -> Machine:
     numa_cpus = {
         number: read_cpus(path / "cpulist") or ()
         for number, path in numbered(sysfs / "devices/system/node", "node").items()
     }
     folders = {gpu.pci: sysfs / "bus/pci/devices" / gpu.pci for gpu in machine.gpus if gpu.pci}
     gpus = [_with_pci_files(gpu, folders[gpu.pci]) if gpu.pci else gpu for gpu in machine.gpus]
-    nics = nearest_nics(sysfs, {gpu.pci: gpu.numa_node for gpu in gpus if gpu.pci})
+    nics = _nearest_nics(sysfs, {gpu.pci: gpu.numa_node for gpu in gpus if gpu.pci})
     return replace(
         machine,
         gpus=tuple(replace(gpu, nic=nics.get(gpu.pci or "")) for gpu in gpus),
@@ -299,3 +232,70 @@ def _read_cores(sysfs: Path) -> tuple[tuple[int, ...], ...]:
             cores.append(siblings)
             seen.update(siblings)
     return tuple(cores)
+
+
+@dataclass(frozen=True)
+class _Nic:
+    name: str
+    megabits: float
+    route: tuple[str, ...]
+    numa_node: int | None
+
+
+def _nearest_nics(sysfs: Path, gpus: dict[str, int | None]) -> dict[str, str]:
+    """Maps GPUs' PCI addresses, given with NUMA nodes, to cards. Equally near ones take turns."""
+    nics = _fastest_nics(sysfs) if gpus else []
+    chosen: dict[str, str] = {}
+    for address, numa_node in gpus.items() if nics else ():
+        route, uses = _route(sysfs / "bus/pci/devices" / address), Counter(chosen.values())
+        nearness = [
+            (
+                _shared_hops(route, nic.route),
+                numa_node is not None and nic.numa_node == numa_node,
+                -uses[nic.name],
+            )
+            for nic in nics
+        ]
+        chosen[address] = nics[nearness.index(max(nearness))].name
+    return chosen
+
+
+def _fastest_nics(sysfs: Path) -> list[_Nic]:
+    """Leaves out slow cards, as a management port may well be nearer than the fabric's cards."""
+    rdma = {path: _rdma_megabits(path) for path in entries(sysfs / "class/infiniband")}
+    plain = {path: _megabits(path) for path in entries(sysfs / "class/net")}
+    by_device: dict[str, _Nic] = {}
+    for path, megabits in (rdma | plain).items():  # RDMA first: RCCL knows a card by that name
+        if megabits is not None and os.path.isdir(device := path / "device"):
+            nic = _Nic(path.name, megabits, _route(device), read_integer(device / "numa_node"))
+            by_device.setdefault(os.path.realpath(device), nic)
+    best = max((nic.megabits for nic in by_device.values()), default=0)
+    return [nic for nic in by_device.values() if nic.megabits == best]
+
+
+def _megabits(folder: Path) -> float | None:
+    """Returns None if the interface is down, and 0 if it does not give its speed."""
+    if read_text(folder / "operstate") == "down":
+        return None
+    speed = read_integer(folder / "speed") or 0
+    return 0 if speed == 2**32 - 1 else speed  # -1, as old kernels print it
+
+
+def _rdma_megabits(folder: Path) -> float | None:
+    rates = [
+        re.match(r"[0-9]+(\.[0-9]+)?", read_text(port / "rate") or "")
+        for port in entries(folder / "ports")
+        if "ACTIVE" in (read_text(port / "state") or "ACTIVE")
+    ]
+    return max((1000 * float(rate[0]) if rate else 0 for rate in rates), default=None)
+
+
+def _route(device: Path) -> tuple[str, ...]:
+    """Returns the PCI root complex and the bridges on the way to a device."""
+    parts = Path(os.path.realpath(device)).parts
+    roots = [at for at, part in enumerate(parts) if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]+", part)]
+    return parts[roots[0] :] if roots else ()
+
+
+def _shared_hops(one: tuple[str, ...], other: tuple[str, ...]) -> int:
+    return sum(one[: at + 1] == other[: at + 1] for at in range(len(one)))

@@ -1,4 +1,4 @@
-"""Which GPUs the masks let a process see, and keeps Slurm's from hiding devices twice."""
+"""The device masks, such as ROCR_VISIBLE_DEVICES: which GPUs they leave, and which to drop."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ _LATER_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDIN
 
 
 def without_double_masks(environment: Mapping[str, str], *, rocm: bool) -> dict[str, str]:
-    """Drop the copies of ROCR_VISIBLE_DEVICES.
+    """Drops the masks that only repeat ROCR_VISIBLE_DEVICES, as those that Slurm sets do.
 
     ROCr renumbers the devices that it lets through, and HIP's mask indexes into that result, so
     `2,3` in both leaves none. A mask that differs is the user's own choice, and stays. So do all
@@ -26,18 +26,18 @@ def without_double_masks(environment: Mapping[str, str], *, rocm: bool) -> dict[
 def worker_variables(
     inherited: Mapping[str, str], settings: Mapping[str, str | None], *, rocm: bool = True
 ) -> dict[str, str]:
-    """With a recipe's `env` laid over what is inherited. There None unsets a variable."""
+    """Lays a recipe's `env` over the inherited variables. None there unsets a variable."""
     merged = {**without_double_masks(inherited, rocm=rocm), **settings}
     return {name: value for name, value in merged.items() if value is not None}
 
 
 def granted_indices(machine: Machine, environment: Mapping[str, str]) -> list[int]:
-    """What torch will see, in the order of its indices, as places in `machine.gpus`."""
+    """Returns the indices in `machine.gpus` of the GPUs that a worker sees, in torch's order."""
     return masked(machine, without_double_masks(environment, rocm=True))
 
 
 def masked(machine: Machine, masks: Mapping[str, str]) -> list[int]:
-    """The places in `machine.gpus` that these very masks leave, doubled or not."""
+    """Returns the indices in `machine.gpus` that these very masks leave, repeated or not."""
     left = list(range(len(machine.gpus)))
     rocr = masks.get("ROCR_VISIBLE_DEVICES")
     hip = masks.get("HIP_VISIBLE_DEVICES", masks.get("CUDA_VISIBLE_DEVICES"))
@@ -49,7 +49,7 @@ def masked(machine: Machine, masks: Mapping[str, str]) -> list[int]:
 
 
 def _select(mask: str, devices: Sequence[Device], *, is_rocr: bool) -> list[int]:
-    """Both stop at a token that names no one device. ROCr stops at a repeat too."""
+    """ROCr and HIP both stop at a token that names no single device. ROCr stops at a repeat too."""
     chosen: list[int] = []
     for token in mask.split(","):
         index = _find(token.strip().upper() if is_rocr else token, devices, is_rocr=is_rocr)

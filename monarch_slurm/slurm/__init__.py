@@ -1,1 +1,1 @@
-"""Everything that speaks to Slurm."""
+"""Everything that speaks to Slurm, and the containers in which its jobs may run."""

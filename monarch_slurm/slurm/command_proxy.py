@@ -1,7 +1,7 @@
-"""The go-between, which runs Slurm's commands for processes in a container on its node.
+"""A proxy that runs Slurm's commands for the processes in a container on its node.
 
 Its socket is abstract, so it needs no mount and goes with its process. Both ends refuse another
-user. A request and its answer are one line of JSON each.
+user. A request and its answer are one line of JSON each. Only the standard library is imported.
 """
 
 import contextlib
@@ -27,17 +27,18 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def new_proxy_address() -> str:
+    """Returns a random name for a proxy's socket."""
     return f"monarch-slurm-{secrets.token_hex(16)}"
 
 
 class SlurmProxy:
-    """Serves on threads of its own, for as long as this process lives."""
+    """Runs commands through `call`, on threads of its own, for as long as this process lives."""
 
     def __init__(
-        self, address: str, call: Callable[..., str], welcome: Mapping[str, object]
+        self, address: str, call: Callable[..., str], greeting: Mapping[str, object]
     ) -> None:
         self._call = call
-        self._welcome = welcome
+        self._greeting = greeting
         self.has_agent = threading.Event()
         self.has_lost_agent = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)
@@ -48,7 +49,7 @@ class SlurmProxy:
     def _accept(self) -> None:
         while True:
             connection, _ = self._listener.accept()
-            if _is_ours(connection):
+            if _is_same_user(connection):
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
             else:
                 connection.close()
@@ -65,7 +66,7 @@ class SlurmProxy:
                     self.has_lost_agent.set()
             else:
                 self.has_agent.set()
-                _send(connection, self._welcome)
+                _send(connection, self._greeting)
 
     def _run(
         self, arguments: list[str], stdin: str, changes: dict[str, str | None]
@@ -82,7 +83,11 @@ class SlurmProxy:
 def ask(
     address: str, arguments: Sequence[str], stdin: str, env: Mapping[str, str] | None, wait: float
 ) -> str:
-    """Only what `env` changes travels: a successor must not inherit the image's variables."""
+    """Runs a command through the proxy, and returns its output.
+
+    Only the variables that `env` changes are sent, as a new job must not inherit those of the
+    image.
+    """
     wanted = os.environ if env is None else env
     changes = {
         name: wanted.get(name)
@@ -103,7 +108,7 @@ def ask(
 
 
 def greet(address: str) -> dict[str, Any]:
-    """For the agent. From now on, and through exec, each of the two learns of the other's end."""
+    """Fetches the agent's greeting. From then on, even after exec, each side sees the other die."""
     with _connect(address, None) as tie:
         # A runtime may hide its parent's death. No data ever come here, so only a hang-up kills us.
         fcntl.fcntl(tie, fcntl.F_SETOWN, os.getpid())
@@ -121,13 +126,13 @@ def _connect(address: str, wait: float | None) -> socket.socket:
         connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         connection.settimeout(wait)
         connection.connect("\0" + address)
-        if not _is_ours(connection):
+        if not _is_same_user(connection):
             raise PermissionError("another user holds its socket")
         on_failure.pop_all()
     return connection
 
 
-def _is_ours(connection: socket.socket) -> bool:
+def _is_same_user(connection: socket.socket) -> bool:
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())
 

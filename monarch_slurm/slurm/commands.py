@@ -1,14 +1,9 @@
-"""Slurm's commands, each with a timeout and a checked exit status. Nothing here needs sacct.
+"""Runs Slurm's commands and reads their answers. Nothing here needs sacct.
 
-Slurm's queue: what it says of any number of jobs at once, and the release of a held one.
-
-A member of a job array goes by `ARRAY_INDEX`. Its plain id may be that of the whole array.
-
-The length of a preempted job's grace time. Slurm prints no end for it without a time limit.
-
-Where a job's nodes hang in the network, if Slurm knows.
+A member of a job array goes by `ARRAY_INDEX`, since its plain id may be that of the whole array.
 """
 
+import logging
 import os
 import re
 import subprocess
@@ -23,31 +18,34 @@ from monarch_slurm.recipe.time_limit import parse_time_limit
 from monarch_slurm.slurm import command_proxy
 from monarch_slurm.slurm.signals import slurm_signals_blocked
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 60
 _PATIENCE_SECONDS = 600
 _RETRY_SECONDS = 5
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     "contact|no answer|timed out|unexpected message|zero bytes|communication|connection|socket"
     "|temporarily|standby|authentication|unreachable|no route|try again",
     re.I,
 )
-_ENDED = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-}
+_ENDED = re.compile(
+    "BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT"
+)
+_FIELDS = (
+    "JobArrayID JobID Cluster State RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime "
+    "EndTime StartTime Reason"
+)
+MAX_HOSTS = 200_000
+_HOST_PART = r"[^,\[\]]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\]"
+_HOST_PATTERN = re.compile(rf"(?:{_HOST_PART})+")
 
 
 @dataclass(frozen=True)
 class JobInfo:
+    """What squeue says about one job."""
+
     state: str
     reason: str
     restarts: int
@@ -60,11 +58,11 @@ class JobInfo:
     start_time: int | None = None
     """In Unix time. For a pending job, it is Slurm's estimate."""
     preempt_time: int | None = None
-    """In Unix time, when the job's grace time began."""
+    """The Unix time at which the job's grace time began."""
 
     @property
     def ended(self) -> bool:
-        return self.state in _ENDED
+        return bool(_ENDED.fullmatch(self.state))
 
     @property
     def running(self) -> bool:
@@ -73,6 +71,7 @@ class JobInfo:
 
 @slurm_signals_blocked()  # or the end of the job would kill the command that asks about it
 def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    """Runs a command with a timeout, and returns its output or raises SlurmError."""
     if (address := os.environ.get(command_proxy.PROXY_VARIABLE)) and arguments[
         0
     ] in command_proxy.COMMANDS:
@@ -98,18 +97,20 @@ def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | 
 
 
 def retry_while_unreachable(attempt: Callable[[], T]) -> T:
-    """Try again for as long as slurmctld may only be out of reach, up to ten minutes."""
+    """Retries `attempt` for up to ten minutes, while its errors suggest that slurmctld is down."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
             return attempt()
         except SlurmError as error:
-            if not _PASSING.search(str(error)) or time.monotonic() > deadline:
+            if not _TRANSIENT.search(str(error)) or time.monotonic() > deadline:
                 raise
+            logger.info("Slurm gave no answer, and will be asked again: %s", error)
         time.sleep(_RETRY_SECONDS)
 
 
 def cluster_name() -> str | None:
+    """Returns the name of this cluster."""
     match = re.search(r"^ClusterName\s*=\s*(\S+)", call(["scontrol", "show", "config"]), re.M)
     return match[1] if match else None
 
@@ -125,15 +126,16 @@ def sbatch(options: Sequence[str], script: Sequence[str], variables: Mapping[str
 
 
 def cancel(job_id: str, *, only_if_pending: bool = False) -> None:
+    """Cancels a job. One that has already ended is no error."""
     try:
         call(["scancel", *(["--state=PENDING"] if only_if_pending else []), job_id])
     except SlurmError as error:
-        if "Invalid job id" not in str(error) and "already completing" not in str(error):
+        if not re.search("Invalid job id|already completing", str(error)):
             raise
 
 
 def requeue(job_id: str) -> bool:
-    """Requeue the job if it is running, never if it was cancelled. False where it is forbidden."""
+    """Requeues a running job, but never a cancelled one. Returns False if the site forbids it."""
     try:
         call(["scontrol", "requeue", "Incomplete", job_id])
     except SlurmError as error:
@@ -143,12 +145,18 @@ def requeue(job_id: str) -> bool:
     return True
 
 
+def release_job(job_id: str) -> None:
+    """Lets a held job start."""
+    call(["scontrol", "release", job_id])
+
+
 def set_requeue(job_id: str, *, allowed: bool) -> None:
+    """Allows or forbids Slurm to requeue the job."""
     call(["scontrol", "update", f"JobId={job_id}", f"Requeue={int(allowed)}"])
 
 
 def show_job(job_id: str) -> dict[str, str]:
-    """The fields of `scontrol show job`, less those that are not set."""
+    """Returns the fields of `scontrol show job` that are set."""
     output = call(["scontrol", "show", "job", job_id])
     fields = dict(reversed(re.findall(r"(?<!\S)([\w/]+)=(\S*)", output)))
     fields |= re.findall(r"\b(JobName|WorkDir)=(.*)$", output, re.M)  # may hold spaces
@@ -156,7 +164,7 @@ def show_job(job_id: str) -> dict[str, str]:
 
 
 def environment_without_job() -> dict[str, str]:
-    """The environment, less what a surrounding job would leak into a new one."""
+    """Returns the environment without what a surrounding job would leak into a new one."""
     in_job = "SLURM_JOB_ID" in os.environ
     leaks = re.compile(
         r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_DEBUG|PMIX?_).*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
@@ -168,19 +176,14 @@ def environment_without_job() -> dict[str, str]:
 
 
 def node_names(node_list: str) -> list[str]:
+    """Expands a node list such as `node[1-4]`."""
     return call(["scontrol", "show", "hostnames", node_list]).split()
 
 
 def node_address(node: str) -> str:
-    """A name or address that resolves, which a node's name in Slurm need not."""
+    """Returns a name or address that resolves, which a node's name in Slurm need not."""
     match = re.search(r"NodeAddr=(\S+)", call(["scontrol", "show", "node", node]))
     return match[1] if match else node
-
-
-_FIELDS = (
-    "JobArrayID JobID Cluster State RestartCnt BatchFlag exit_code TimeLeft TimeLimit PreemptTime "
-    "EndTime StartTime Reason"
-)
 
 
 @dataclass(frozen=True)
@@ -192,13 +195,13 @@ class _Row:
 
 
 class QueueSnapshot:
-    """Answers for all of `job_ids` from one call of squeue, which the first question makes."""
+    """Answers for all of `job_ids` from one call of squeue, made at the first question."""
 
     def __init__(self, job_ids: Iterable[str]) -> None:
         self._job_ids = set(job_ids)
 
     def info(self, job_id: str, cluster: str | None = None) -> JobInfo | None:
-        """None means that the job's own cluster answered, and does not know it."""
+        """Returns None if the job's own cluster answered, and does not know the job."""
         if job_id not in self._job_ids:
             raise SlurmError(f"Job {job_id} was queued after squeue was asked")
         if isinstance(rows := self._rows, SlurmError):
@@ -214,7 +217,7 @@ class QueueSnapshot:
     @cached_property
     def _rows(self) -> list[_Row] | SlurmError:
         try:
-            return _ask({*map(_array_of, self._job_ids)})
+            return _run_squeue({*map(_array_of, self._job_ids)})
         except SlurmError as error:
             return error  # kept, or every job would wait in turn for a slurmctld that is down
 
@@ -225,18 +228,14 @@ class QueueSnapshot:
         return named.pop() if len(named) == 1 else cluster_name()
 
 
-def release_job(job_id: str) -> None:
-    call(["scontrol", "release", job_id])
-
-
 def _array_of(job_id: str) -> str:
     return job_id.partition("_")[0]
 
 
-def _ask(job_ids: Iterable[str]) -> list[_Row]:
+def _run_squeue(job_ids: Iterable[str]) -> list[_Row]:
     layout = ",".join(f"{name}:|" for name in _FIELDS.split())
     jobs = f"--jobs={','.join(sorted(job_ids))}"
-    # SQUEUE_PARTITION and its kin would filter jobs out.
+    # SQUEUE_PARTITION and the like would filter jobs out.
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     env["SLURM_TIME_FORMAT"] = "%s"
     try:
@@ -246,12 +245,12 @@ def _ask(job_ids: Iterable[str]) -> list[_Row]:
             return []
         raise
     try:
-        return [_row(line) for line in output.splitlines() if line.strip()]
+        return [_parse_row(line) for line in output.splitlines() if line.strip()]
     except ValueError:
         raise SlurmError(f"Cannot read squeue's answer to {jobs}: {output!r}") from None
 
 
-def _row(line: str) -> _Row:
+def _parse_row(line: str) -> _Row:
     name, plain_id, cluster, *rest = line.removesuffix("|").split("|", len(_FIELDS.split()) - 1)
     state, restarts, batch, exit_code, left, limit, preempted, end, start, reason = rest
     seconds_left = _seconds(left, limit)
@@ -282,7 +281,7 @@ def _seconds(text: str, limit: str) -> int | None:
 
 
 def grace_seconds(job_id: str) -> int | None:
-    """The GraceTime of the job's QOS or of its partition, whichever the cluster preempts by."""
+    """Returns the GraceTime of the job's QOS or partition, whichever the cluster preempts by."""
     job = show_job(job_id)
     config = call(["scontrol", "show", "config"])
     if "QOS" in job and re.search(r"^PreemptType\s*=\s*preempt/qos", config, re.M):
@@ -294,17 +293,13 @@ def grace_seconds(job_id: str) -> int | None:
     return int(match[1]) if match else None
 
 
-MAX_HOSTS = 200_000
-_PART = r"[^,\[\]]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\]"
-_NAME = re.compile(rf"(?:{_PART})+")
-
-
 def switch_paths(node_list: str) -> list[list[str]]:
-    """For each node, the switches above it from the top."""
+    """Returns the network switches above each node, from the top, as far as Slurm knows them."""
     return paths_in(call(["scontrol", "show", "topology"]), node_names(node_list))
 
 
 def paths_in(topology: str, nodes: list[str]) -> list[list[str]]:
+    """Finds each node's switches in the output of `scontrol show topology`."""
     switches = []
     for line in topology.splitlines():
         fields = dict(re.findall(r"(\w+)=(\S+)", line))
@@ -319,8 +314,8 @@ def paths_in(topology: str, nodes: list[str]) -> list[list[str]]:
 
 
 def expand_hosts(text: str) -> list[str]:
-    """As `scontrol show hostnames`, which would have to be started for each switch."""
-    names = _NAME.findall(text)
+    """Expands a node list like `node_names`, without starting scontrol once for every switch."""
+    names = _HOST_PATTERN.findall(text)
     if ",".join(names) != text:
         raise SlurmError(f"Cannot read the host list {text[:80]!r}")
     hosts: list[str] = []

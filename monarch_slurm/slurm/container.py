@@ -1,4 +1,4 @@
-"""The commands that start an agent in an image, and the host's folders that it sees there."""
+"""Builds the commands that start an agent in a container, and finds the folders to bind into it."""
 
 import os
 import re
@@ -19,12 +19,12 @@ _ENTER = (
     f"import sys; sys.path.insert(0, {PACKAGE_HOME!r}); "
     f"from {enter.__module__} import {enter.__name__} as main; main(*sys.argv[1:])"
 )
-# To bind one of these would hide the image's own.
+# Binding one of these would hide the image's own folder.
 _SYSTEM = {"/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/usr", "/usr/local", "/var"}
 
 
 def image_file(slurm: SlurmSection) -> Path | None:
-    """None for a name in a registry."""
+    """Returns the path of `slurm.container`, or None if that is a name in a registry."""
     name = slurm.container or ""
     if "://" in name or not name:
         return None
@@ -34,6 +34,7 @@ def image_file(slurm: SlurmSection) -> Path | None:
 
 
 def uses_pyxis(slurm: SlurmSection) -> bool:
+    """Whether srun's Pyxis plugin is to start the container, and not Apptainer or Singularity."""
     if not slurm.container or slurm.container_runtime != "auto":
         return bool(slurm.container) and slurm.container_runtime == "pyxis"
     if slurm.container.endswith(".sif") or _runtime(slurm, os.environ):
@@ -45,7 +46,7 @@ def uses_pyxis(slurm: SlurmSection) -> bool:
 
 
 def entry_command(slurm: SlurmSection, address: str, agent: Sequence[str]) -> list[str]:
-    """What the runtime runs. `agent` are the interpreter's arguments."""
+    """Returns the command to run in the container. `agent` holds the interpreter's arguments."""
     python = slurm.python or "python3"
     return [python, "-c", _ENTER, address, python, *agent]
 
@@ -53,7 +54,7 @@ def entry_command(slurm: SlurmSection, address: str, agent: Sequence[str]) -> li
 def apptainer_command(
     slurm: SlurmSection, paths: Sequence[str], environment: Mapping[str, str]
 ) -> list[str]:
-    """Up to the image. Singularity takes the same."""
+    """Returns the Apptainer or Singularity command, up to and including the image."""
     runtime = _runtime(slurm, environment)
     if runtime is None:
         wanted = slurm.container_runtime.replace("auto", "apptainer or singularity")
@@ -66,7 +67,7 @@ def apptainer_command(
 
 
 def pyxis_options(slurm: SlurmSection, paths: Sequence[str]) -> list[str]:
-    """For srun. Of two `--container-mounts` only one might count, so the user's join ours."""
+    """Returns srun's options. The user's mounts join ours, as Pyxis may heed only one such list."""
     mounts, rest = _mounts([*paths, *_DEVICES]), []
     words = iter(slurm.container_args)
     for word in words:
@@ -84,7 +85,7 @@ def pyxis_options(slurm: SlurmSection, paths: Sequence[str]) -> list[str]:
 
 
 def needed_paths(recipe: Recipe, *more: str | None) -> list[str]:
-    """What exists of the run's folders, none inside another. Each keeps its path in the image."""
+    """Returns the run's existing folders, none inside another. Each keeps its path in the image."""
     named = [os.getcwd(), recipe.run.dir, *_inputs(recipe), *more]
     found = {os.path.abspath(path) for path in named if path and os.path.exists(path)}
     found |= {os.path.realpath(path) for path in found}  # a link is of no use without its target
@@ -116,7 +117,7 @@ def _inputs(recipe: Recipe) -> Iterator[str | None]:
 
 
 def link_targets(folder: str | None) -> list[str]:
-    """The folders that its links lead to, as those of Hugging Face's cache do."""
+    """Returns the folders that the links in `folder` lead to, as in Hugging Face's cache."""
     links = [path for path in Path(folder).glob("*") if path.is_symlink()] if folder else []
     return [str(path.resolve().parent) for path in links]
 
@@ -132,7 +133,7 @@ def _image(slurm: SlurmSection) -> str:
 
 
 def _runtime(slurm: SlurmSection, environment: Mapping[str, str]) -> str | None:
-    is_open = slurm.container_runtime == "auto"
-    names = ["apptainer", "singularity"] if is_open else [slurm.container_runtime]
+    is_auto = slurm.container_runtime == "auto"
+    names = ["apptainer", "singularity"] if is_auto else [slurm.container_runtime]
     found = (shutil.which(name, path=environment.get("PATH")) for name in names)
     return next(filter(None, found), None)

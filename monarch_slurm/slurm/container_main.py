@@ -1,11 +1,7 @@
-"""The launcher's copies of our small dependencies, for an image that has no usable one.
+"""The first process in a container: it takes the node's variables, and becomes the agent.
 
-Each is bound into a folder of its own, which joins PYTHONPATH only if the image needs it. This
-module also runs on the image's Python, so it imports only the standard library.
-
-The first process in a container: it takes the node's variables, and becomes the agent.
-
-It runs on the image's Python, which may lack anything, so it imports only the standard library.
+It runs on the image's Python, which may lack anything, so it imports only the standard library. The
+launcher's copies of our small dependencies are bound in, and used where the image has none.
 """
 
 import importlib.util
@@ -23,74 +19,6 @@ from typing import Any
 
 from monarch_slurm.slurm import command_proxy
 
-
-@dataclass(frozen=True)
-class Dependency:
-    distribution: str
-    module: str
-    oldest: tuple[int, ...]
-    """The lower bound in pyproject.toml."""
-    companions: tuple[str, ...] = ()
-    """Modules that are bound with it, because it works with only one version of them."""
-
-
-# Each comes after those that it imports. Two have compiled parts, but work on another Python:
-# PyYAML does without its own, and psutil's wheels use the stable ABI.
-DEPENDENCIES = (
-    Dependency("pyyaml", "yaml", (6,)),
-    Dependency("omegaconf", "omegaconf", (2, 3), companions=("antlr4",)),
-    Dependency("cloudpickle", "cloudpickle", (3,)),
-    Dependency("psutil", "psutil", (5, 9)),
-    Dependency("tqdm", "tqdm", (4, 66)),
-)
-
-
-def fallback_mounts(home: str) -> Iterator[str]:
-    """On the host: `SOURCE:TARGET` for each folder to bind under `home`."""
-    for dependency in DEPENDENCIES:
-        for source in _folders_of(dependency):
-            if not re.search("[,:]", str(source)):  # runtimes split their paths there
-                yield f"{source}:{home}/{dependency.module}/{source.name}"
-
-
-def _folders_of(dependency: Dependency) -> Iterator[Path]:
-    """With the metadata, from which tqdm and transformers read its version."""
-    for module in (dependency.module, *dependency.companions):
-        spec = importlib.util.find_spec(module)
-        if spec and spec.origin:
-            yield (package := Path(spec.origin).parent)
-            if module == dependency.module:
-                for folder in package.parent.glob("*.dist-info"):
-                    if folder.name.lower().startswith(f"{dependency.distribution}-"):
-                        yield folder
-
-
-def with_fallbacks(search_path: list[str], home: str, environment: Mapping[str, str]) -> list[str]:
-    """In the image: `search_path`, after the folders under `home` that this Python needs."""
-    for dependency in DEPENDENCIES:
-        extended = [f"{home}/{dependency.module}", *search_path]
-        if not _is_usable(dependency, search_path, environment) and _is_usable(
-            dependency, extended, environment
-        ):
-            print(f"Using the launcher's {dependency.distribution}, as the image has none to use.")
-            search_path = extended
-    return search_path
-
-
-def _is_usable(
-    dependency: Dependency, search_path: list[str], environment: Mapping[str, str]
-) -> bool:
-    """Only an import shows a broken package, such as OmegaConf 2.3 beside a newer antlr4."""
-    probe = subprocess.run(
-        [sys.executable, "-c", f"import {dependency.module} as m; print(m.__version__)"],
-        env={**environment, "PYTHONPATH": os.pathsep.join(search_path)},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-    )
-    version = tuple(map(int, re.findall(rb"\d+", probe.stdout)))
-    return probe.returncode == 0 and version >= dependency.oldest
-
-
 PACKAGE_HOME = "/.monarch-slurm"
 """In a container, the folder from which the launcher's copy of this package is imported."""
 
@@ -103,40 +31,65 @@ FALLBACK_HOME = f"{PACKAGE_HOME}/.fallback"
 _NEEDED = ("torch", "numpy", "cloudpickle", "omegaconf", "psutil", "tensorboard", "yaml")
 
 
+@dataclass(frozen=True)
+class Dependency:
+    """A package of which the launcher's copy can stand in for the image's."""
+
+    distribution: str
+    module: str
+    oldest: tuple[int, ...]
+    """This matches the lower bound in pyproject.toml."""
+    companions: tuple[str, ...] = ()
+    """Modules that are bound with it, because it works with only one version of them."""
+
+
+# Each comes after those that it imports. Two have compiled parts, but work on another Python:
+# PyYAML does without its own, and psutil's wheels use the stable ABI.
+DEPENDENCIES = (
+    Dependency("pyyaml", "yaml", (6,)),
+    Dependency("omegaconf", "omegaconf", (2, 3), companions=("antlr4",)),
+    Dependency("cloudpickle", "cloudpickle", (3,)),
+    Dependency("psutil", "psutil", (5, 9)),
+)
+
+
 def enter(address: str, python: str, *agent: str) -> None:
-    welcome = _await_go_between(address)
-    environment = inner_environment(os.environ, welcome) | {command_proxy.PROXY_VARIABLE: address}
+    """Fetches the node's variables from the proxy at `address`, and restarts `python` with them."""
+    greeting = _await_proxy(address)
+    environment = inner_environment(os.environ, greeting) | {command_proxy.PROXY_VARIABLE: address}
     # Without --cleanenv, the runtime may have passed on the user's PYTHONPATH from the host.
-    of_host = _split(welcome["python_path"])
-    of_image = [part for part in _split(os.getenv("PYTHONPATH")) if part not in of_host]
+    host_path = _split(greeting["python_path"])
+    image_path = [part for part in _split(os.getenv("PYTHONPATH")) if part not in host_path]
     default_python = shutil.which("python3") or ""
     code = f"import sys; from {__name__} import {start_agent.__name__} as main; main(*sys.argv[1:])"
-    arguments = [python, "-c", code, _joined(*of_image), default_python, *agent]
+    arguments = [python, "-c", code, _joined(*image_path), default_python, *agent]
     os.execvpe(python, arguments, environment)
 
 
-def start_agent(of_image: str, default_python: str, *agent: str) -> None:
+def start_agent(image_path: str, default_python: str, *agent: str) -> None:
     """Completes PYTHONPATH on the agent's interpreter, which `slurm.node_setup` may have chosen."""
     search_path = _split(os.environ["PYTHONPATH"])
     is_default = os.path.dirname(default_python) == os.path.dirname(sys.executable)
-    if of_image and sys.prefix != sys.base_prefix and not is_default:
-        search_path = with_venv_first(search_path, _split(of_image), _venv_folders())
+    if image_path and sys.prefix != sys.base_prefix and not is_default:
+        search_path = with_venv_first(search_path, _split(image_path), _venv_folders())
     search_path = with_fallbacks(search_path, FALLBACK_HOME, os.environ)
     sys.stdout.flush()
     environment = os.environ | {"PYTHONPATH": _joined(*search_path)}
     os.execve(sys.executable, [sys.executable, *agent], environment)
 
 
-def with_venv_first(search_path: list[str], of_image: list[str], of_venv: list[str]) -> list[str]:
-    """The image's folders stay, as they may hold torch, unless they are for another Python."""
+def with_venv_first(
+    search_path: list[str], image_path: list[str], venv_path: list[str]
+) -> list[str]:
+    """Puts a venv before the image's folders, which may hold torch. Drops another Python's."""
     other_python = re.compile(rf"/python3\.(?!{sys.version_info.minor}\b)\d+(/|$)")
-    ours = [part for part in search_path if part not in of_image]
-    theirs = [part for part in search_path if part in of_image and not other_python.search(part)]
-    return list(dict.fromkeys([*ours, *of_venv, *theirs]))
+    ours = [part for part in search_path if part not in image_path]
+    theirs = [part for part in search_path if part in image_path and not other_python.search(part)]
+    return list(dict.fromkeys([*ours, *venv_path, *theirs]))
 
 
 def _venv_folders() -> list[str]:
-    """Its site-packages, and the folders that the .pth files there name."""
+    """Returns this venv's site-packages, and the folders that the .pth files there name."""
     packages = Path(sysconfig.get_path("purelib"))
     files = sorted(packages.glob("*.pth"))
     lines = [os.fsdecode(line) for file in files for line in file.read_bytes().splitlines()]
@@ -145,14 +98,14 @@ def _venv_folders() -> list[str]:
 
 
 def missing_packages() -> list[str]:
-    """Ask in the agent, whose interpreter may be another than the one that entered."""
+    """Returns the packages that an agent needs and this interpreter lacks."""
     return [name for name in _NEEDED if not importlib.util.find_spec(name)]
 
 
-def inner_environment(image: Mapping[str, str], welcome: Mapping[str, Any]) -> dict[str, str]:
-    """A search path that the set-up has extended keeps the image's folders, and not the host's."""
-    merged = welcome["job"] | dict(image)
-    for name, (before, after) in welcome["exported"].items():
+def inner_environment(image: Mapping[str, str], greeting: Mapping[str, Any]) -> dict[str, str]:
+    """Adds the job's and the set-up's variables. Search paths keep the image's, not the host's."""
+    merged = greeting["job"] | dict(image)
+    for name, (before, after) in greeting["exported"].items():
         if after is not None and name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH"):
             added = [part for part in after.split(":") if part not in (before or "").split(":")]
             after = _joined(*added, image.get(name))
@@ -175,8 +128,8 @@ def _joined(*paths: str | None) -> str:
     return ":".join(filter(None, paths))
 
 
-def _await_go_between(address: str) -> dict[str, Any]:
-    """Under Pyxis it is in another step, which may still be setting the node up."""
+def _await_proxy(address: str) -> dict[str, Any]:
+    """Under Pyxis the proxy is in another job step, which may still be setting the node up."""
     deadline = time.monotonic() + 3600
     while True:
         try:
@@ -185,3 +138,49 @@ def _await_go_between(address: str) -> dict[str, Any]:
             if time.monotonic() > deadline:
                 sys.exit("The go-between outside the container has not started in an hour.")
             time.sleep(0.2)
+
+
+def fallback_mounts(home: str) -> Iterator[str]:
+    """Runs on the host, and yields `SOURCE:TARGET` for each folder to bind under `home`."""
+    for dependency in DEPENDENCIES:
+        for source in _folders_of(dependency):
+            if not re.search("[,:]", str(source)):  # runtimes split their paths there
+                yield f"{source}:{home}/{dependency.module}/{source.name}"
+
+
+def _folders_of(dependency: Dependency) -> Iterator[Path]:
+    """Yields the package's folders, and its metadata, from which others read its version."""
+    for module in (dependency.module, *dependency.companions):
+        spec = importlib.util.find_spec(module)
+        if spec and spec.origin:
+            yield (package := Path(spec.origin).parent)
+            if module == dependency.module:
+                for folder in package.parent.glob("*.dist-info"):
+                    if folder.name.lower().startswith(f"{dependency.distribution}-"):
+                        yield folder
+
+
+def with_fallbacks(search_path: list[str], home: str, environment: Mapping[str, str]) -> list[str]:
+    """Runs in the image, and puts the needed folders under `home` in front of `search_path`."""
+    for dependency in DEPENDENCIES:
+        extended = [f"{home}/{dependency.module}", *search_path]
+        if not _is_usable(dependency, search_path, environment) and _is_usable(
+            dependency, extended, environment
+        ):
+            print(f"Using the launcher's {dependency.distribution}, as the image has none to use.")
+            search_path = extended
+    return search_path
+
+
+def _is_usable(
+    dependency: Dependency, search_path: list[str], environment: Mapping[str, str]
+) -> bool:
+    """Only an import shows a broken package, such as OmegaConf 2.3 beside a newer antlr4."""
+    probe = subprocess.run(
+        [sys.executable, "-c", f"import {dependency.module} as m; print(m.__version__)"],
+        env={**environment, "PYTHONPATH": os.pathsep.join(search_path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    version = tuple(map(int, re.findall(rb"\d+", probe.stdout)))
+    return probe.returncode == 0 and version >= dependency.oldest

@@ -1,4 +1,4 @@
-"""Mounts an image file where Slurm's signals cannot end the mount.
+"""Mounts a container image where Slurm's signals cannot end the mount.
 
 Without privileges, Apptainer serves an image from a squashfuse process of its own, which dies of
 the signal that warns the whole step, and takes every file with it before the save. We start the
@@ -26,7 +26,10 @@ _READ_ONLY_NO_SUID_NO_DEVICES = 7
 def with_own_mount(
     command: Sequence[str], folder: str, environment: Mapping[str, str]
 ) -> list[str] | None:
-    """`command` ends in the image. None where that is no plain squashfs, or Apptainer has root."""
+    """Rewrites an Apptainer `command`, which ends in the image, to use our mount at `folder`.
+
+    Returns None if the image is no plain squashfs, or Apptainer runs as root.
+    """
     runtime, *options, image = command
     if not os.path.isfile(image) or "--unsquash" in options:
         return None
@@ -50,7 +53,7 @@ def with_own_mount(
 
 
 def root_offset(listing: str) -> int | None:
-    """From `apptainer sif list`. None if the file has an overlay too, or is encrypted."""
+    """Finds the file system in `apptainer sif list`. None if it has an overlay, or is encrypted."""
     systems = re.findall(r"\|\s*(\d+)-\d+\s*\|\s*FS \(([^/]+)/", listing)
     return int(systems[0][0]) if [kind for _, kind in systems] == ["Squashfs"] else None
 

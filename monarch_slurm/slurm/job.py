@@ -1,12 +1,11 @@
-"""Submits the surrounding job's batch script anew, with the resources that the job has.
+"""The Slurm job that this process runs in: why it is ending, and how to requeue it.
 
-The Slurm job that this process runs in: why it is ending, and how to get another.
-
-Keeps a requeued job off the nodes that have failed it.
+Where a site forbids requeueing, the job submits a *successor*: its own batch script again, with the
+same resources. Either way, the next job is kept off the nodes that have failed this one.
 """
 
-import contextlib
 import json
+import logging
 import os
 import re
 import time
@@ -23,19 +22,18 @@ from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.commands import JobInfo, QueueSnapshot, grace_seconds
 from monarch_slurm.slurm.sbatch import filename_pattern
 
+logger = logging.getLogger(__name__)
+
 SCRIPT_ARGUMENTS = "MONARCH_SLURM_SCRIPT_ARGUMENTS"
-"""The variable in which the batch script's arguments reach whoever submits a successor."""
+"""This variable passes the batch script's arguments to whoever submits a successor."""
 
 IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
-"""Keeps a successor from starting anew if sbatch's answer, and so its id, was lost.
-
-It holds the run directory, or `1` in a job that 0.2.0 queued.
-"""
+"""Holds the run directory, so that a successor resumes even if its id was never recorded."""
 
 JOB_RUN_DIR = "MONARCH_SLURM_RUN_OF_JOB"
 """Names the run directory to a successor of the user's script, and to a job from `resume`."""
 
-# What may have been given on sbatch's command line, and so is missing from the script.
+# These may have been given on sbatch's command line, and so be missing from the script.
 _CARRIED_FIELDS = {
     "JobName": "job-name",
     "Partition": "partition",
@@ -63,8 +61,92 @@ _CARRIED_VARIABLES = {
 }
 
 
+@dataclass(frozen=True)
+class SlurmJob:
+    """A job, as the processes inside it see it."""
+
+    id: str
+    cluster: str | None
+    restart_count: int
+    nodes: int
+
+    @classmethod
+    def from_environment(cls) -> "SlurmJob | None":
+        if "SLURM_JOB_ID" not in os.environ:
+            return None
+        array, index = map(os.environ.get, ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
+        return cls(
+            # One member of an array has the array's own id, by which Slurm would act on them all.
+            id=f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"],
+            cluster=os.environ.get("SLURM_CLUSTER_NAME"),
+            restart_count=int(os.environ.get("SLURM_RESTART_COUNT", 0)),
+            nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", 1)),
+        )
+
+    def info(self) -> JobInfo:
+        info = QueueSnapshot([self.id]).info(self.id)
+        if info is None:
+            raise SlurmError(f"Slurm does not know job {self.id}")
+        if info.running and info.preempt_time and info.seconds_left is None:
+            try:  # Slurm prints no end for the grace time of a job without a time limit
+                if grace := grace_seconds(self.id):
+                    left = max(info.preempt_time + grace - int(time.time()), 0)
+                    return replace(info, seconds_left=left)
+            except SlurmError as error:  # the caller must still learn of the preemption
+                logger.warning("Cannot find out the job's grace time: %s", error)
+        return info
+
+    def is_reachable(self) -> bool:
+        """Whether this node is on slurmctld's side of any cut in the network."""
+        try:
+            self.info()
+        except SlurmError:
+            return False
+        return True
+
+    def rebooted_nodes(self, since: float) -> dict[int, str]:
+        """Returns the nodes that have booted after both the job's start and `since`, by number."""
+        since = max(since, self.info().start_time or 0)
+        nodes = os.environ["SLURM_JOB_NODELIST"]
+        in_unix_time = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+        shown = commands.call(["scontrol", "-o", "show", "node", nodes], env=in_unix_time)
+        booted = dict(re.findall(r"^NodeName=(\S+) .*\bBootTime=(\d+)\b", shown, re.M))
+        names = enumerate(commands.node_names(nodes))
+        return {node: name for node, name in names if int(booted.get(name, 0)) > since}
+
+    def ending(self, info: JobInfo, *, has_lost_first_node: bool) -> Event | None:
+        """Returns what Slurm is doing to the job, if anything. Its signals do not tell."""
+        if info.restarts > self.restart_count:
+            return events.Interrupted(cause="requeued_by_slurm")
+        is_grace_over = info.state == "PREEMPTED" or info.preempted_without_grace
+        if info.preempted and (info.running or is_grace_over):
+            return events.Interrupted(cause="preemption")
+        if info.running:
+            return None
+        if info.reason == "TimeLimit":
+            return events.Interrupted(cause="time_limit")
+        if info.script_failed and has_lost_first_node:  # the node is back, and Slurm cleaned up
+            return events.Interrupted(cause="signal")
+        if info.script_failed:
+            return events.Aborted(error=f"The batch script of job {self.id} was killed, or failed.")
+        return events.CancelRequested()
+
+    def requeue_or_resubmit(self, rundir: RunDir, *, has_lost_first_node: bool) -> Event:
+        """Returns Requeued, or JobQueued for a successor, or else the event that prevents both."""
+        commands.requeue(self.id)
+        info = self.info()
+        if info.restarts > self.restart_count:
+            return events.Requeued()
+        ending = self.ending(info, has_lost_first_node=has_lost_first_node)
+        if ending and not isinstance(ending, events.Interrupted):
+            return ending
+        return events.JobQueued(
+            job_id=submit_successor(self.id, self.nodes, rundir), cluster=self.cluster
+        )
+
+
 def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
-    """Returns the id of a job that waits for this one's end."""
+    """Submits the job's script again, to start after the job has ended, and returns the new id."""
     options = [*carried_options(job_id, nodes, rundir), f"--dependency=afterany:{job_id}"]
     script = save_batch_script(job_id, rundir, f"{job_id}_successor.sh")
     arguments = json.loads(os.environ.get(SCRIPT_ARGUMENTS, "[]"))
@@ -72,7 +154,7 @@ def submit_successor(job_id: str, nodes: int, rundir: RunDir) -> str:
 
 
 def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
-    """For sbatch, to ask for what the surrounding job has."""
+    """Returns the sbatch options that ask for the resources of the surrounding job."""
     fields = commands.show_job(job_id)
     options = {option: fields.get(name) for name, option in _CARRIED_FIELDS.items()}
     options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
@@ -106,14 +188,16 @@ def _exclusive_option(fields: Mapping[str, str]) -> list[str]:
 
 
 def save_batch_script(job_id: str, rundir: RunDir, name: str) -> Path:
+    """Copies the job's batch script from Slurm into the run directory."""
     rundir.create_slurm_folder()
-    commands.call(["scontrol", "write", "batch_script", job_id, str(path := rundir.slurm / name)])
+    path = rundir.slurm / name
+    commands.call(["scontrol", "write", "batch_script", job_id, str(path)])
     make_private(path)
     return path
 
 
 def script_arguments() -> list[str] | None:
-    """Those of the batch script above this process, unless it has replaced itself with `exec`."""
+    """Returns the arguments of the batch script above this process, or None after its `exec`."""
     for parent in psutil.Process().parents():
         words = parent.cmdline()
         for position, word in enumerate(words[:3]):
@@ -122,98 +206,19 @@ def script_arguments() -> list[str] | None:
     return None
 
 
-@dataclass(frozen=True)
-class SlurmJob:
-    id: str
-    cluster: str | None
-    restart_count: int
-    nodes: int
-
-    @classmethod
-    def from_environment(cls) -> "SlurmJob | None":
-        if "SLURM_JOB_ID" not in os.environ:
-            return None
-        array, index = map(os.environ.get, ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
-        return cls(
-            # One member of an array has the array's own id, by which Slurm would act on them all.
-            id=f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"],
-            cluster=os.environ.get("SLURM_CLUSTER_NAME"),
-            restart_count=int(os.environ.get("SLURM_RESTART_COUNT", 0)),
-            nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", 1)),
-        )
-
-    def info(self) -> JobInfo:
-        info = QueueSnapshot([self.id]).info(self.id)
-        if info is None:
-            raise SlurmError(f"Slurm does not know job {self.id}")
-        if info.running and info.preempt_time and info.seconds_left is None:
-            with contextlib.suppress(SlurmError):  # the caller must still learn of the preemption
-                if grace := grace_seconds(self.id):
-                    left = max(info.preempt_time + grace - int(time.time()), 0)
-                    return replace(info, seconds_left=left)
-        return info
-
-    def is_reachable(self) -> bool:
-        """Whether this node is on slurmctld's side of any cut in the network."""
-        try:
-            self.info()
-        except SlurmError:
-            return False
-        return True
-
-    def rebooted_nodes(self, since: float) -> dict[int, str]:
-        """The nodes that have booted after both the job's start and `since`, by their numbers."""
-        since = max(since, self.info().start_time or 0)
-        nodes = os.environ["SLURM_JOB_NODELIST"]
-        in_unix_time = os.environ | {"SLURM_TIME_FORMAT": "%s"}
-        shown = commands.call(["scontrol", "-o", "show", "node", nodes], env=in_unix_time)
-        booted = dict(re.findall(r"^NodeName=(\S+) .*\bBootTime=(\d+)\b", shown, re.M))
-        names = enumerate(commands.node_names(nodes))
-        return {node: name for node, name in names if int(booted.get(name, 0)) > since}
-
-    def ending(self, info: JobInfo, *, has_lost_first_node: bool) -> Event | None:
-        """What Slurm is doing to the job, if anything. The signals are the same in every case."""
-        if info.restarts > self.restart_count:
-            return events.Interrupted(cause="requeued_by_slurm")
-        is_grace_over = info.state == "PREEMPTED" or info.preempted_without_grace
-        if info.preempted and (info.running or is_grace_over):
-            return events.Interrupted(cause="preemption")
-        if info.running:
-            return None
-        if info.reason == "TimeLimit":
-            return events.Interrupted(cause="time_limit")
-        if info.script_failed and has_lost_first_node:  # it has returned, and Slurm cleaned it up
-            return events.Interrupted(cause="signal")
-        if info.script_failed:
-            return events.Aborted(error=f"The batch script of job {self.id} was killed, or failed.")
-        return events.CancelRequested()
-
-    def requeue_or_resubmit(self, rundir: RunDir, *, has_lost_first_node: bool) -> Event:
-        """Requeued if this job runs again, JobQueued if a successor does, or else why neither."""
-        commands.requeue(self.id)
-        info = self.info()
-        if info.restarts > self.restart_count:
-            return events.Requeued()
-        ending = self.ending(info, has_lost_first_node=has_lost_first_node)
-        if ending and not isinstance(ending, events.Interrupted):
-            return ending
-        return events.JobQueued(
-            job_id=submit_successor(self.id, self.nodes, rundir), cluster=self.cluster
-        )
-
-
 def choose_excluded(
     bad: Sequence[str], already: Sequence[str], partition: Sequence[str], needed: int
 ) -> list[str]:
-    """The user's own, and our most recent ones, up to half of what the partition can spare."""
+    """Keeps the user's exclusions, and adds the latest `bad` nodes, up to half of the surplus."""
     theirs = [node for node in already if node not in bad]
     usable = set(partition) - set(theirs)
     ours = [node for node in dict.fromkeys(reversed(bad)) if node in usable]
-    return [*theirs, *ours[: max(len(usable) - needed, 0) // 2 or int(len(usable) > needed)]]
+    spare = len(usable) - needed
+    return [*theirs, *ours[: max(spare // 2, 1)]] if spare > 0 else theirs
 
 
 def plan_exclusion(job: SlurmJob, rundir: RunDir, bad: Sequence[str]) -> list[str]:
-    """The job's new ExcNodeList. It has only as many of the `bad` hosts as the job can do without.
+    """Returns the job's new ExcNodeList, with as many `bad` hosts as the job can do without.
 
     Slurm accepts a list that leaves too few nodes, and the job would then be pending for ever.
     """
@@ -232,7 +237,7 @@ def plan_exclusion(job: SlurmJob, rundir: RunDir, bad: Sequence[str]) -> list[st
 
 
 def _could_start(options: Sequence[str], excluded: Sequence[str]) -> bool:
-    """Slurm's own answer, which covers constraints, reservations and nodes that are down."""
+    """Asks Slurm, whose answer covers constraints, reservations and nodes that are down."""
     trial = ["sbatch", "--test-only", *options, f"--exclude={','.join(excluded)}", "--wrap=true"]
     try:
         commands.call(trial, env=commands.environment_without_job())
@@ -242,5 +247,5 @@ def _could_start(options: Sequence[str], excluded: Sequence[str]) -> bool:
 
 
 def set_excluded_nodes(job_id: str, nodes: Sequence[str]) -> None:
-    """For a pending job. Holding it meanwhile is not safe: we may be killed before the release."""
+    """Updates a pending job. It is not held meanwhile, as we might die before releasing it."""
     commands.call(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(nodes)}"])

@@ -1,4 +1,4 @@
-"""The text of batch scripts. Only set-up lines become shell; every other value stays text."""
+"""Writes batch scripts. Only set-up lines become shell code; every other value stays text."""
 
 import re
 import shlex
@@ -22,6 +22,7 @@ find -L /proc/$$/fd/[12] -maxdepth 0 -type f -exec chmod go= {} +"""
 
 
 def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
+    """Returns the recipe's sbatch options by name. True stands for one that takes no value."""
     slurm, cluster = recipe.slurm, recipe.cluster
     gpus = requested_gpus(recipe)
     cpus_per_proc = cluster.threads_per_proc or (_CPUS_PER_GPU if gpus else 1)
@@ -57,13 +58,14 @@ def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
 
 
 def batch_script(options: dict[str, str | bool], setup: Sequence[str], command: str) -> str:
+    """Returns a script that has the options, runs the set-up lines, and becomes `command`."""
     directives = [_directive(name, value) for name, value in options.items()]
     body = [*([_HIDE_OUTPUT] if setup else []), *setup_lines(setup), f"exec {command}"]
     return "\n".join(["#!/bin/bash", *directives, "", *body, ""])
 
 
 def bash_running(script: str) -> tuple[list[str], dict[str, str]]:
-    """A command that runs the script, and the variables to add to its environment.
+    """Returns a command that runs the script, and the variables to add to its environment.
 
     The script is not on the command line, which `ps` shows to every user of the node.
     """
@@ -71,7 +73,7 @@ def bash_running(script: str) -> tuple[list[str], dict[str, str]]:
 
 
 def filename_pattern(folder: Path, name: str) -> str:
-    """For Slurm's --output, in which `%` is special and a backslash turns the patterns off."""
+    """Returns a path for Slurm's --output, where `%` is special and a backslash ends patterns."""
     if "\\" in str(folder):
         raise InputError("Slurm cannot write logs under a path with a backslash. Change run.dir.")
     return f"{str(folder).replace('%', '%%')}/{name}"
@@ -93,7 +95,7 @@ def _directive(name: str, value: str | bool) -> str:
 
 
 def setup_lines(setup: Sequence[str], key: str = "slurm.setup") -> list[str]:
-    """The user's lines, with a check after each whole command: `set -e` lets `a && b` fail."""
+    """Adds a check after each of the user's commands, because `set -e` lets `a && b` fail."""
     if not setup:
         return []
     lines = [
@@ -116,6 +118,7 @@ def setup_lines(setup: Sequence[str], key: str = "slurm.setup") -> list[str]:
 
 
 def syntax_problem(command: str) -> str:
+    """Returns bash's complaint about an invalid or unfinished command, or an empty string."""
     if command.endswith("\\"):
         return "the last line ends in a backslash"
     result = subprocess.run(["bash", "-n"], input=command, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Signal handlers that only take note. A loop acts on the note when it is safe to."""
+"""The signals that Slurm sends, and handlers that only record them for a loop to act on."""
 
 import contextlib
 import signal
@@ -11,7 +11,7 @@ SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 @contextlib.contextmanager
 def slurm_signals_blocked() -> Iterator[None]:
-    """A process started in here keeps them blocked, until it unblocks them itself."""
+    """Blocks Slurm's signals. A process started meanwhile keeps them blocked until it unblocks."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS)
     try:
         yield
@@ -20,6 +20,8 @@ def slurm_signals_blocked() -> Iterator[None]:
 
 
 class SignalRecorder:
+    """Handles some signals by queueing them, until `restore` brings back the former handlers."""
+
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         self._noted: deque[int] = deque()
         self._former = {number: signal.getsignal(number) for number in numbers}

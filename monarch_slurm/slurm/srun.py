@@ -1,4 +1,4 @@
-"""The srun command that starts one agent on each node of the surrounding allocation."""
+"""Builds the srun command that starts one agent on each node of the surrounding allocation."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def check_allocation() -> None:
 
 
 def _tasks_per_node() -> list[int]:
-    """The numbers of tasks that the job asked for. They may differ from node to node."""
+    """Returns the numbers of tasks that the job asked for, which may differ from node to node."""
     if "SLURM_NTASKS_PER_NODE" in os.environ:
         return _counts("SLURM_NTASKS_PER_NODE")
     # If no number was asked for, SLURM_TASKS_PER_NODE says how many tasks would fit.
@@ -39,7 +39,7 @@ def _counts(variable: str) -> list[int]:
 
 
 def srun_environment() -> dict[str, str]:
-    """From Slurm 24.11 on, a site's OOMKillStep would kill all agents for one worker's OOM.
+    """Turns off OOMKillStep, which from Slurm 24.11 on would kill all agents for a worker's OOM.
 
     Older releases refuse the option --oom-kill-step, and ignore its variable.
     """
@@ -47,6 +47,7 @@ def srun_environment() -> dict[str, str]:
 
 
 def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
+    """Returns options for one task on each node, with all its CPUs, that outlives the others."""
     cpus = _counts("SLURM_JOB_CPUS_PER_NODE")
     is_threading_limited = {"SLURM_THREADS_PER_CORE", "SLURM_HINT"} & os.environ.keys()
     if is_threading_limited and "SLURM_CPUS_PER_TASK" in os.environ:  # the count has all threads
@@ -84,9 +85,9 @@ def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
 def after_setup(
     setup: Sequence[str], command: Sequence[str], *, beside: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, str]]:
-    """`command`, in a shell that has run the set-up lines, and the variables that the shell needs.
+    """Wraps `command` in a shell that first runs the set-up lines, and `beside` in the background.
 
-    `beside` runs in its background.
+    Returns the shell's command, and the variables to add to its environment.
     """
     lines = [*setup_lines(setup), *([f"{shlex.join(beside)} &"] if beside else [])]
     return bash_running("\n".join([*lines, f"exec {shlex.join(command)}"]))

@@ -57,7 +57,7 @@ class Submission(submitit.SlurmExecutor):
         }
 
     def check(self) -> None:
-        """Ask Slurm whether it could ever run the job."""
+        """Asks Slurm whether it could ever run the job, and raises JobRefusedError if not."""
         try:
             commands.call(
                 ["sbatch", "--test-only", *self._flags], stdin=self._script, env=self._environment
@@ -67,7 +67,7 @@ class Submission(submitit.SlurmExecutor):
                 raise _refusal(error) from None
 
     def queue(self) -> str:
-        """Returns the job's id. The script is kept in the run directory."""
+        """Submits the job and returns its id. The script is kept in the run directory."""
         self._rundir.create_slurm_folder()
         try:
             return self._submit_command(self._script).job_id

@@ -154,10 +154,10 @@ def test_the_image_keeps_its_search_paths_and_our_package_stays_on_them():
     assert inside["PYTHONPATH"] == f"{PACKAGE_HOME}:/mine"
     agents = {
         command_proxy.PROXY_VARIABLE: "any",
-        "PYTHONPATH": f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/torch",
+        "PYTHONPATH": f"{FALLBACK_HOME}/yaml:{PACKAGE_HOME}:/torch",
     }
     inside = variables("env.PYTHONPATH=/mine", **agents)
-    assert inside["PYTHONPATH"] == f"{FALLBACK_HOME}/tqdm:{PACKAGE_HOME}:/mine:/torch"
+    assert inside["PYTHONPATH"] == f"{FALLBACK_HOME}/yaml:{PACKAGE_HOME}:/mine:/torch"
 
 
 def test_the_runs_folders_are_bound_once_each_and_join_the_users_mounts(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Has a `python` that the user's code has started adopt the run's frozen copy.
+"""Makes a `python` that the user's code has started adopt the run's frozen copy.
 
 This folder is on that process's PYTHONPATH. The interpreter may be of any age, and may not have
 monarch-slurm installed.
@@ -30,7 +30,7 @@ def _adopt(folder: str) -> None:
 
 
 def _run_next_sitecustomize() -> None:
-    """The environment's own, which this one hides."""
+    """Runs the environment's own sitecustomize module, which this one hides."""
     ours = sys.modules.pop(__name__)
     try:
         if importlib.util.find_spec(__name__):

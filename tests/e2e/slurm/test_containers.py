@@ -122,7 +122,7 @@ from monarch_slurm.actor import Actor, all_hosts, endpoint
 class Witness(Actor):
     @endpoint
     def look(self):
-        names = "omegaconf yaml psutil tqdm cloudpickle torch upgraded mine".split()
+        names = "omegaconf yaml psutil cloudpickle torch upgraded mine".split()
         return {name: __import__(name).__file__ for name in names}
 
 seen = all_hosts().spawn_procs().spawn("witness", Witness).look.call().get()
@@ -155,7 +155,7 @@ def test_an_image_that_lacks_packages_and_sets_pythonpath_with_a_venv_on_top(job
     status = job.finish()
     assert status["state"] == "completed", status["error"]
     files = json.loads((job.folder / "files.json").read_text())
-    homes = dict.fromkeys(("omegaconf", "yaml", "psutil", "tqdm"), FALLBACK_HOME)
+    homes = dict.fromkeys(("omegaconf", "yaml", "psutil"), FALLBACK_HOME)
     homes |= {"cloudpickle": packages, "torch": packages, "upgraded": in_venv, "mine": mine}
     assert {name for name, home in homes.items() if not files[name].startswith(f"{home}/")} == set()
 
