@@ -1,4 +1,4 @@
-"""Which copy of a dependency an agent imports in a container."""
+"""Starting an agent in a container: mounts, and which copy of a dependency it imports."""
 
 import os
 import sys
@@ -7,13 +7,42 @@ from pathlib import Path
 
 import pytest
 
+from monarch_slurm import load_recipe
+from monarch_slurm.slurm import container
 from monarch_slurm.slurm.container_main import (
     DEPENDENCIES,
+    PACKAGE_HOME,
     fallback_mounts,
     with_fallbacks,
     with_venv_first,
 )
-from tests.support.runs import REPOSITORY
+from monarch_slurm.slurm.image_mount import root_offset
+from tests.support.runs import REPOSITORY, SMALL
+
+
+def recipe(*overrides):
+    return load_recipe(SMALL, overrides)
+
+
+def test_the_runs_folders_are_bound_once_each_and_join_the_users_mounts(tmp_path, monkeypatch):
+    for name in ("work/run", "far", "text"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "work/tokens").symlink_to(tmp_path / "far")
+    monkeypatch.chdir(tmp_path / "work")
+    keys = ["run.dir=run", "data.files=[tokens, ../text/*.txt]", "slurm.container=a#b:1"]
+    chosen = recipe(*keys, "slurm.container_args=[--container-mounts, /a:/b, --container-writable]")
+    paths = container.needed_paths(chosen)
+    assert paths == [str(tmp_path / name) for name in ("far", "text", "work")]
+    image, mounts, _, theirs = container.pyxis_options(chosen.slurm, paths)
+    assert (image, theirs) == ("--container-image=a#b:1", "--container-writable")
+    assert mounts.endswith(f"{REPOSITORY}/monarch_slurm:{PACKAGE_HOME}/monarch_slurm,/a:/b")
+
+
+def test_only_a_plain_image_is_mounted_by_us():
+    root = "4    |1       |NONE    |45056-90112   |FS (Squashfs/*System/amd64)\n"
+    assert root_offset(root) == 45056
+    assert root_offset(root + "5    |1  |NONE |90112-99000 |FS (Ext3/Overlay/amd64)") is None
+    assert root_offset(root.replace("Squashfs", "Encrypted squashfs")) is None
 
 
 def test_the_oldest_usable_versions_are_those_of_pyproject():
