@@ -28,7 +28,7 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.node.service import NodeService
 from monarch_slurm.recovery.journal_owner import finish_orphaned_job
 from monarch_slurm.run import liveness, rendezvous
-from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, events, replace_file
 from monarch_slurm.rundir.crashes import CrashReporter, has_head_crashed
@@ -84,8 +84,9 @@ class Agent:
         self._release_job()
 
     def _serve_from(self, first: ConnectionInfo) -> None:
-        self._digest = Digest.read(self._rundir)
-        owner = self._digest.history.owner
+        # A long run's journal is too large for every node to read whole.
+        self._run_state = RunState.read_cached(self._rundir)
+        owner = self._run_state.owner
         if not isinstance(owner, events.JobStarted):
             return
         self._report_if_out_of_reach(first)
@@ -167,22 +168,25 @@ class Agent:
 
     def _find_controller(self, lost: ConnectionInfo) -> ConnectionInfo | None:
         """Returns the same controller again, its successor, or None once the job has ended."""
-        began = time.monotonic()
-        while (run := self._run_state()).job_epoch == self._job_epoch:
+        began, run_state = time.monotonic(), self._run_state
+        while True:
+            run_state.update(self._rundir)
+            if run_state.job_epoch != self._job_epoch:
+                return None
             if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
                 self._kill_controller()
                 return found
             # A node asks only the first three ahead of it in line, unless none of them answers.
-            given_up = set(run.lost_nodes)
+            given_up = set(run_state.lost_nodes)
             poll = self._peers.poll([n for n in range(self._node) if n not in given_up][:3])
             if not poll.states:
                 poll = self._peers.poll(self._nodes)
-            silence = liveness.seconds_silent(self._rundir, run)
+            silence = liveness.seconds_silent(self._rundir, run_state)
             if "hearing" in poll.states.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
             elif self._may_take_over(poll, set(self._nodes) - given_up, silence):
-                found = self._take_over(run, lost, sorted(poll.states))
+                found = self._take_over(lost, sorted(poll.states))
                 if found:
                     return found
             patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
@@ -191,12 +195,6 @@ class Agent:
                 self._finish_job()  # no majority is left to decide
             pause = 0.2 if time.monotonic() - began < 5 else 1
             time.sleep(max(pause, min(self._node / 200, 3)))  # spares the file server
-        return None
-
-    def _run_state(self) -> RunState:
-        """Reads only the journal's new lines, as it is too large for every node to read whole."""
-        self._digest.advance(self._rundir)
-        return self._digest.history
 
     def _kill_controller(self) -> None:
         """Kills this node's former controller, which may be frozen and not dead."""
@@ -213,14 +211,12 @@ class Agent:
         is_outcast = self._node not in voters and silence < _LEADERLESS_SECONDS
         return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
 
-    def _take_over(
-        self, run: RunState, lost: ConnectionInfo, reached: list[int]
-    ) -> ConnectionInfo | None:
+    def _take_over(self, lost: ConnectionInfo, reached: list[int]) -> ConnectionInfo | None:
         self._kill_controller()
         if self._recipe.recovery.max_restarts:
             logger.warning("Starting a controller on this node. Nodes alive: %d.", len(reached))
             self._is_starting = True
-            words = [str(run.record.epoch), self._address, *map(str, reached)]
+            words = [str(self._run_state.record.epoch), self._address, *map(str, reached)]
             self._controller = start_controller(self._rundir, self._job_epoch, *words)
             found = self._await_controller(lost)
             self._is_starting = False
@@ -243,9 +239,9 @@ class Agent:
     def _release_job(self) -> None:
         """Cancels a job that is over. Slurm lets it run for ever once its first node is lost."""
         if self._job and self._node != 0 and (self._controller or self._wrote_ending):
-            run = RunState.read(self._rundir)
-            is_over = run.finished or run.job_id != self._job.id
-            if is_over and self._job.id in run.batch_jobs:
+            run_state = RunState.read(self._rundir)
+            is_over = run_state.finished or run_state.job_id != self._job.id
+            if is_over and self._job.id in run_state.batch_jobs:
                 time.sleep(_RELEASE_SECONDS)  # a living batch script ends the job first
                 try:
                     commands.retry_while_unreachable(partial(commands.cancel, self._job.id))

@@ -23,7 +23,7 @@ from monarch_slurm.agent.worker_env import configured_cache_dir, private_folder
 from monarch_slurm.errors import InputError
 from monarch_slurm.logging_setup import configure_logging
 from monarch_slurm.recovery.journal_owner import finish_orphaned_job
-from monarch_slurm.run.state import Digest, RunState
+from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.crashes import CrashReporter
@@ -112,7 +112,7 @@ class NodeSetup:
 
     def _serve_pyxis(self, proxy: SlurmProxy) -> int:
         while not proxy.has_agent.wait(5):
-            if Digest.read(self._rundir).history.job_epoch != self._job_epoch:
+            if RunState.read_cached(self._rundir).job_epoch != self._job_epoch:
                 return 1
         proxy.has_lost_agent.wait()
         return 0

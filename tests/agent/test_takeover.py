@@ -37,7 +37,7 @@ def test_agents_without_a_majority_stay_within_slurms_rate_limit(monkeypatch):
             agent_module, "time", SimpleNamespace(monotonic=lambda: now, sleep=sleep)
         )
         agent = agent_module.Agent.__new__(agent_module.Agent)
-        history = SimpleNamespace(job_epoch=1, lost_nodes=[])
+        run_state = SimpleNamespace(job_epoch=1, lost_nodes=[], update=lambda _: None)
         vars(agent).update(
             _rundir=None,
             _job_epoch=1,
@@ -45,9 +45,9 @@ def test_agents_without_a_majority_stay_within_slurms_rate_limit(monkeypatch):
             _nodes=range(1024),
             _recipe=recipe,
             _peers=SimpleNamespace(poll=poll),
-            _run_state=lambda: history,
+            _run_state=run_state,
             _reaches_slurm=lambda: True,
-            _finish_job=lambda: vars(history).update(job_epoch=None),
+            _finish_job=lambda: vars(run_state).update(job_epoch=None),
         )
         agent._find_controller(None)
         return now

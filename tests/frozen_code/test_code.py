@@ -1,63 +1,16 @@
+"""What a launch copies of the user's code, and how a run then imports it."""
+
 import os
 import stat
-import subprocess
-import sys
-from textwrap import dedent
 
 import pytest
 
-from monarch_slurm import InputError, load_recipe
+from monarch_slurm import InputError
 from monarch_slurm.frozen_code.adopt import FrozenCode
 from monarch_slurm.launch import freeze, source_files
-from monarch_slurm.launch.preflight import check_launch
-from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, latest_folder
-from monarch_slurm.rundir import RunDir, events
-
-RECIPE = "# as written\nrun: {script: bin/main.py, dir: out}\n"
-RUNNER = """
-import sys
-from monarch_slurm.worker.script import run_entry
-from monarch_slurm.recipe.entry_point import EntryPoint
-run_entry(EntryPoint.parse(sys.argv[1]), [])
-"""
-
-
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    (folder := tmp_path / "my prøject").mkdir()
-    monkeypatch.chdir(folder)
-    write(folder, {"recipe.yaml": RECIPE, "bin/main.py": "import helper", "bin/helper.py": "x = 1"})
-    return folder
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(dedent(text))
-
-
-def git(*arguments):
-    command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
-
-
-def launch(*overrides, keeps_code=False):
-    origin = LaunchOrigin(recipe_file="recipe.yaml", overrides=overrides, keeps_code=keeps_code)
-    checked = check_launch(load_recipe("recipe.yaml", overrides), 1, origin=origin)
-    checked.claim().append(events.Finished(state="stopped"))
-    return checked.rundir
-
-
-def copied(rundir, project):
-    home = FrozenCode.of(rundir).place_of(project)
-    return {str(path.relative_to(home)) for path in home.rglob("*") if path.is_file()}
-
-
-def output_of(entry, rundir):
-    env = os.environ | {"MONARCH_SLURM_RUN_DIR": str(rundir)}
-    command = [sys.executable, "-P", "-c", RUNNER, entry]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
-    return done.stdout + done.stderr
+from monarch_slurm.launch.record import LaunchRecord, latest_folder
+from monarch_slurm.rundir import RunDir
+from tests.frozen_code.projects import RECIPE, copied, git, launch, output_of, write
 
 
 def test_a_launch_records_the_work_tree_but_for_what_is_no_code(project, capsys):

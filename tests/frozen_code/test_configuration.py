@@ -12,7 +12,7 @@ from monarch_slurm.frozen_code.adopt import FrozenCode
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.launch.record import LaunchOrigin
 from monarch_slurm.rundir import events
-from tests.frozen_code.test_code import RUNNER, copied, git, launch, output_of, write
+from tests.frozen_code.projects import RUNNER, copied, git, launch, output_of, write
 
 
 def run(project, rundir):
