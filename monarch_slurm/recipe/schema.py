@@ -77,8 +77,7 @@ class ModelSection:
     name: str = setting("llama", choices=("llama",))
     """The architecture. Only `llama` is built in."""
     init_from: str | None = None
-    """A pretrained model to start from, as a Hugging Face name or a folder. Its config also fills
-    in the `model` keys that you leave unset."""
+    """A pretrained model's Hugging Face name or folder. It also fills in unset `model` keys."""
     dim: int = setting(512, least=2, most=2**17)
     """The hidden size, which is the width of the residual stream."""
     layers: int = setting(8, least=1, most=2**12)
@@ -167,7 +166,7 @@ class TrainSection:
     """The number of samples in a step, over all workers. It need not divide evenly among them."""
     micro_batch: int | None = setting(None, least=1, most=2**24, auto=True)
     """The most samples in one forward pass. A worker with more accumulates gradients, so lower this
-    to save memory. `auto` is what `plan` chooses, or else the worker's whole share."""
+    to save memory. `auto` is the worker's whole share of the batch."""
     eval_every: int | None = setting(500, least=1)
     """The number of steps between validations. The last step is always validated."""
     eval_samples: int | None = setting(1024, least=1)
@@ -296,8 +295,7 @@ class ClusterSection:
     presets: list[str] = field(default_factory=list)
     """Named sets of RCCL and ROCm variables for the workers, by GPU family, fabric or site."""
     cache_dir: str | None = setting(None, auto=True)
-    """A folder on each node's local disk for the caches of MIOpen, Triton and inductor. `auto` is a
-    temporary folder, such as `$TMPDIR`."""
+    """A node-local folder for the MIOpen, Triton and inductor caches. `auto` is a temporary one."""
     quick_check: bool = True
     """Run a quick health check on each node before it trains, and replace a node that fails."""
     telemetry_seconds: float | None = setting(10.0, above=0)
