@@ -79,7 +79,7 @@ def checkpoint_rewind(arguments: Namespace) -> None:
     print(f"The run is back at step {arguments.step}.")
     if abandoned:
         steps = ", ".join(str(checkpoint.step) for checkpoint in abandoned)
-        folder = shlex.quote(str(rundir.checkpoints))  # it is likely to be pasted after `rm -r`
+        folder = shlex.quote(str(rundir.checkpoints))  # It may be pasted after `rm -r`.
         print(f"Set aside: step {steps}. You may delete {folder}/*.abandoned")
     print(f"Go on with: monarch-slurm resume {shlex.quote(str(rundir))}")
 
@@ -136,5 +136,5 @@ def _cleaning_up_on_signals() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        if received:  # torch may have wrapped the interrupt in an error of its own
+        if received:  # torch may have wrapped the interrupt in an error of its own.
             raise SystemExit(128 + received[0])

@@ -16,7 +16,7 @@ MeasureGroups: TypeAlias = Callable[[Sequence[Group]], Sequence[float]]
 """Measures the speeds of several disjoint groups of nodes at the same time."""
 
 _RETRIES = 2
-# The shares of the usual speed below which something is slow. CPUs are often shared.
+# Below these shares of the usual speed, a device or a link is slow. CPUs are often shared.
 _MULTIPLY_SHARE = {"cuda": 0.7, "cpu": 0.3}
 _LINK_SHARE = {"cuda": 0.5, "cpu": 0.2}
 _SHARE_OF_PEAK = 0.2

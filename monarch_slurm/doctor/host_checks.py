@@ -326,7 +326,7 @@ _PLUGIN = (
 def transports_in(log: str) -> set[str]:
     """Return the transports that an RCCL log names, such as P2P, SHM, NET/IB and NET/Socket."""
     found = {"SHM" if way == "direct shared" else way for way in _CHANNEL.findall(log)}
-    if not any(way.startswith("NET/") for way in found):  # its channels may stay within the node
+    if not any(way.startswith("NET/") for way in found):  # The channels may all be local.
         found |= {f"NET/{name.strip()}" for name in _NETWORK.findall(log)}
     return found
 

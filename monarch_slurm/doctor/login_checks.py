@@ -148,7 +148,7 @@ def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
 
 def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
     """Compare the free bytes with what the checkpoints need, beyond the `present` ones."""
-    # In fp32: the weights and AdamW's moments, and with DiLoCo the outer weights and momentum.
+    # A checkpoint has fp32 weights and AdamW's moments. DiLoCo adds outer weights and momentum.
     size = 4 * (5 if recipe.is_diloco else 3) * parameter_count(recipe.model)
     every = recipe.checkpoint.keep_every
     # An old checkpoint is deleted only after the new one is complete.

@@ -65,7 +65,7 @@ def prepare(kind: str, logs: Path) -> None:
     import torch
 
     if kind == "cpu":
-        torch.set_num_threads(1)  # nodes are compared core to core
+        torch.set_num_threads(1)  # This lets nodes be compared core for core.
 
 
 def multiply(kind: str) -> MatmulResult:
@@ -92,7 +92,7 @@ def all_reduce(kind: str) -> AllReduceResult:
     seconds, is_right = [], True
     for _ in range(_REDUCTIONS):
         values.fill_(1 + dist.get_rank() % 7)
-        values[0].item()  # waits for the device
+        values[0].item()  # Reading a value waits for the device.
         began = time.perf_counter()
         dist.all_reduce(values)
         values[0].item()
@@ -238,5 +238,5 @@ class ProbeWorkers:
                 reduced.transports
             )
         seconds: float = min(map(max, zip(*(rank.seconds for rank in answer), strict=True)))
-        # As rccl-tests counts it, so that groups of any size compare with a link's rate.
+        # This is rccl-tests' bus bandwidth, which is comparable between groups of any size.
         return MESSAGE_BYTES[self.kind] * 2 * (1 - 1 / len(answer)) / seconds

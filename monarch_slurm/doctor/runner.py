@@ -125,7 +125,7 @@ def doctor_recipe(recipe: Recipe, rundir: RunDir, needs: Requirements, nodes: in
             nodes=nodes - spares,
             spare_nodes=spares,
             min_nodes=None,
-            device="cpu",  # or a lack of GPUs would end the run before it could be explained
+            device="cpu",  # Otherwise a lack of GPUs would end the run before it is explained.
             quick_check=False,
             telemetry_seconds=None,
         ),
@@ -165,7 +165,7 @@ def _submit_and_wait(recipe: Recipe) -> None:
 def _read_findings(rundir: RunDir) -> list[Finding]:
     status, findings = Run(rundir.path).status(), []
     with contextlib.suppress(FileNotFoundError):
-        os.listdir(rundir.path)  # renews NFS's view
+        os.listdir(rundir.path)  # Listing the folder refreshes NFS's cache.
         findings = from_json(read_json(findings_file(rundir)))
     if status.state != "completed":
         findings.append(_unfinished(rundir, status.error or f"The job was {status.state}."))

@@ -69,10 +69,10 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     activations = _activations(recipe, layout, width)
     is_accumulating = _passes(recipe, layout) > 1
 
-    # The copies that the forward pass leaves, those that outlast the backward pass, and those
-    # that come on top in the loss, in a block's backward pass and in the embedding's.
+    # `held` are the copies that the forward pass leaves, and `lasting` those that outlast the
+    # backward pass. Others come on top in the loss, a block's backward pass and the embedding's.
     if layout.per_replica == 1:
-        cast = 0 if width == _FP32 else width  # autocast copies the weights
+        cast = 0 if width == _FP32 else width  # autocast copies the weights.
         held, lasting, in_use = cast * block * model.layers, 0, 0
         in_loss, in_block = (
             (cast + _FP32) * head,
@@ -99,7 +99,7 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     all_kept = activations.mask + model.layers * activations.kept
     chunk = min(model.loss_chunk_tokens, _micro_batch(recipe, layout) * model.seq_len)
     logits = _FP32 * chunk * model.vocabulary // tensor
-    # The logits, their softmax and the gradient of each; or the output layer's gradient.
+    # The loss holds the logits, their softmax and both gradients, or the output layer's gradient.
     loss = activations.in_loss + max((5 if tensor > 1 else 4) * logits, logits // 2 + width * head)
     one_block = activations.mask + activations.kept + activations.in_block
     moments = (
@@ -137,7 +137,7 @@ def _activations(recipe: Recipe, layout: ParallelDims, width: int) -> _Activatio
     residual = residual_fp32 if is_autocast else whole // layout.tensor
     norm = 2 * residual_fp32
     is_repeated = recipe.data.mask_documents or width == _FP32
-    inputs = (5 if is_autocast else 2) * whole  # autocast makes a copy for each projection
+    inputs = (5 if is_autocast else 2) * whole  # autocast makes a copy for each projection.
     everything = 2 * norm + inputs + 2 * query + 2 * (query if is_repeated else key) + 4 * ffn
     products = 2 * (whole + query + key + ffn)
     kept, recomputed = {

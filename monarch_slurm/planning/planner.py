@@ -22,7 +22,7 @@ def with_model_sizes(recipe: Recipe) -> Recipe:
     if recipe.model.vocab_size:
         return recipe
     tokenizer = recipe.data.tokenizer
-    with contextlib.suppress(InputError):  # the data need not be here yet
+    with contextlib.suppress(InputError):  # The data need not be here yet.
         tokenizer = tokenizer or default_tokenizer(
             expand_patterns([*recipe.data.files, *recipe.data.mixture])
         )

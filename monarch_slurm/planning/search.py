@@ -74,7 +74,7 @@ def best_plan(recipe: Recipe, gpu: GpuSpec, nodes: int) -> LayoutPlan:
         return (
             plan.device.excess + plan.host_excess,
             plan.may_deadlock,
-            plan.tightest == plan.layout,  # it cannot shrink
+            plan.tightest == plan.layout,  # A layout that can shrink is preferred.
             wants_whole_nodes and size % procs != 0,
             not is_in_hive,
             # A shard group's collectives run beside the computing, and a tensor group's stall it.

@@ -111,7 +111,7 @@ class LogView:
             if isinstance(event, events.Crashed):
                 if event.traceback:
                     tracebacks[event.signature] = event.traceback
-                elif self.host:  # the traceback is in the event of another host
+                elif self.host:  # The traceback is in the event of another host.
                     event = replace(event, traceback=tracebacks.get(event.signature, ""))
             elif errors and _follows_from_crash(event, tracebacks):
                 continue

@@ -71,9 +71,9 @@ class ProgressPrinter:
 
         That state does not keep the journal's entries.
         """
-        with contextlib.suppress(OSError):  # the file system may be away for a moment
+        with contextlib.suppress(OSError):  # The file system may be away for a moment.
             self._unprinted += [event for _, event in self._run_state.update(self._rundir)]
-        with contextlib.suppress(OSError):  # a lost terminal must not end the run
+        with contextlib.suppress(OSError):  # A lost terminal must not end the run.
             self._print()
         return self._run_state
 

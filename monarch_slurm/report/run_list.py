@@ -54,7 +54,7 @@ def find_runs(folders: Sequence[str]) -> list[RunDir]:
             with os.scandir(folder) as entries:
                 children = sorted(entry.name for entry in entries if _is_folder(entry))
         except OSError:
-            yield rundir  # it may be a run, and the list says that it cannot be read
+            yield rundir  # It may be a run, and the list says that it cannot be read.
             return
         if rundir.journal.name in children and rundir.logs.name in children:
             yield rundir
@@ -116,8 +116,8 @@ def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> RunSummary:
             waiting_for=status.waiting_for,
             error=status.error,
         )
-        _cells(run)  # a file may hold a value of the wrong type
-    except Exception as error:  # no damage to one run may hide the others
+        _cells(run)  # A file may hold a value of the wrong type.
+    except Exception as error:  # No damage to one run may hide the others.
         return RunSummary(
             dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error)
         )

@@ -240,7 +240,7 @@ def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> l
         rows["recoveries"] = f"{len(status.recoveries)}; the last: {latest}"
     if status.crashes:
         rows["crashes"] = f"{len(status.crashes)}; the last: {describe_crash(status.crashes[-1])}"
-    if status.health:  # the nodes have lines of their own below
+    if status.health:  # The nodes have lines of their own below.
         rows["GPUs"] = summarize_health(status.health)
     for name in _ROWS_TO_DROP:
         if len(head) + len(format_rows(rows).splitlines()) + _MIN_EVENT_LINES + 4 > height:

@@ -54,7 +54,7 @@ def directions(address: str) -> str:
     port = urlsplit(address).port
     try:
         login = f"{getpass.getuser()}@{socket.gethostname()}"
-    except KeyError:  # a container that does not know the user's name
+    except KeyError:  # A container may not know the user's name.
         login = socket.gethostname()
     tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{_LOOPBACK}:{port}", login])
     return (

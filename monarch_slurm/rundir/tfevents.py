@@ -80,7 +80,7 @@ class EventWriter:
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
-        except OSError:  # a part of a record would hide all later ones from TensorBoard
+        except OSError:  # A part of a record would hide all later ones from TensorBoard.
             self._file.truncate(self._file.seek(start))
             raise
 
@@ -141,7 +141,7 @@ def _keep_up_to(directory: Path, step: int) -> tuple[int, int]:
             path.unlink()
         elif length < path.stat().st_size:
             replace_file(path, path.read_bytes()[:length])
-        if logged >= int(match[1]):  # so no earlier file has later points
+        if logged >= int(match[1]):  # No earlier file has later points.
             break
     return logged, validated
 
