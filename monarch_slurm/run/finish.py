@@ -20,8 +20,6 @@ from monarch_slurm.slurm import commands
 
 logger = logging.getLogger(__name__)
 
-wait_for_hooks = hook.wait_for_hooks
-
 
 def finish_run(
     rundir: RunDir,

@@ -101,9 +101,6 @@ class TimeLedger:
                 closed.spent["detection"] += end - progress.time
         return closed.spent
 
-    def closed(self, progress: Progress, now: float) -> "TimeLedger":
-        return TimeLedger(self.totals(progress, now))
-
     def breakdown(self, progress: Progress, now: float) -> TimeBreakdown:
         """The totals, with `working` split into training, redone steps and saving."""
         spent = self.totals(progress, now)

@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypedDict
 
@@ -14,14 +13,6 @@ from monarch_slurm.slurm.commands import JobInfo, QueueSnapshot
 SILENT_AFTER_SECONDS = 30
 
 AskSlurm: TypeAlias = Callable[[RunState], JobInfo | None]
-
-
-@dataclass(frozen=True)
-class AwaitedRun:
-    """A run of `run.after` that has not completed yet."""
-
-    dir: str
-    state: str
 
 
 class ProcessIdentity(TypedDict):

@@ -11,7 +11,6 @@ from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.run import liveness, waiting
 from monarch_slurm.run.goodput import TimeBreakdown
-from monarch_slurm.run.liveness import AwaitedRun as AwaitedRun
 from monarch_slurm.run.state import FINAL_STATES, Crash, Recovery, RunState, StateName
 from monarch_slurm.rundir import Progress, RunDir, clock, read_json
 from monarch_slurm.rundir.crashes import read_crash_reports
@@ -110,6 +109,14 @@ class QueueWait:
 
     reason: str | None
     start_time: int | None
+
+
+@dataclass(frozen=True)
+class AwaitedRun:
+    """A run of `run.after` that has not completed yet."""
+
+    dir: str
+    state: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from tests.launch.test_sweep import hyperparameter_view
 from tests.support.runs import wait_until
-from tests.unit.test_sweeps import hyperparameter_view
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 

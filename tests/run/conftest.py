@@ -1,0 +1,3 @@
+from tests.report.conftest import campaign, say
+
+__all__ = ["campaign", "say"]
