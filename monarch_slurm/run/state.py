@@ -443,20 +443,6 @@ class RunState:
         self._unresolved.clear()
 
 
-@dataclass
-class Digest:
-    """A `RunState` that is kept up to date."""
-
-    history: RunState = field(default_factory=RunState)
-
-    @classmethod
-    def read(cls, rundir: RunDir) -> "Digest":
-        return cls(RunState.read_cached(rundir))
-
-    def advance(self, rundir: RunDir) -> list[tuple[int, Event]]:
-        return self.history.update(rundir)
-
-
 def _add_crash(crashes: list[Crash], event: events.Crashed) -> None:
     """An event without a traceback repeats an earlier crash, and only adds its host to it."""
     same = [crash for crash in crashes if crash.signature == event.signature]
