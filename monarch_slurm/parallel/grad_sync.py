@@ -51,9 +51,15 @@ class GradSync:
     sync_pending = False
     """True if `synchronize` has work left from the last step."""
 
-    def __init__(self, model: nn.Module, mesh: WorkerMesh, unused: UnusedParameters | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: WorkerMesh,
+        unused: UnusedParameters | None,
+        buffers: SyncedBuffers,
+    ) -> None:
         self.comm = Communicator(mesh.layout, mesh.rank, mesh.along("replicate"))
-        self._model, self._unused = model, unused
+        self._model, self._unused, self._buffers = model, unused, buffers
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._copies = [mesh.layout.per_replica // _shard_count(p) for p in self._parameters]
         shards = mesh.along("shard")
@@ -140,16 +146,6 @@ class ReplicaGradSync(GradSync):
     If another replica fails, a collective raises `PeerFailedError` before the update. The next
     generation calls `connect` and `resume`, and the step is then done again.
     """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        mesh: WorkerMesh,
-        unused: UnusedParameters | None,
-        buffers: SyncedBuffers,
-    ) -> None:
-        super().__init__(model, mesh, unused)
-        self._buffers = buffers
 
     def connect(self, comm: Communicator) -> None:
         """Reach the replicas of a new generation through `comm`."""

@@ -117,7 +117,7 @@ class StepTimer:
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.times = StepTimes()
+        self._times = StepTimes()
         self._device = device
         self._part: str | None = None
         self._schedstat: int | None = None
@@ -135,32 +135,32 @@ class StepTimer:
                 self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
     def start_step(self) -> None:
-        self.times = StepTimes()
+        self._times = StepTimes()
 
     def end_step(self) -> StepTimes:
-        times, self.times = self.times, StepTimes()
+        times, self._times = self._times, StepTimes()
         return times
 
     def start_part(self, part: str | None) -> None:
         """Count the time from now on as `forward` or `backward`, or with None not at all."""
         self._part = part
         moment = self._host_clock() if self._device.type == "cpu" else now(self._device)
-        self.times.marks.append((part, moment))
+        self._times.marks.append((part, moment))
 
     @contextlib.contextmanager
     def reading(self, samples: int) -> Iterator[None]:
         """Time data loading by the host's clock, since a device that is busy would hide it."""
         began = self._host_clock()
         yield
-        self.times.data_seconds += self._host_clock() - began
-        self.times.samples += samples
+        self._times.data_seconds += self._host_clock() - began
+        self._times.samples += samples
 
     def wait_for(self, staged: threading.Event | None) -> None:
         """Wait until a checkpoint has copied the state, and note how long that took."""
         if staged:
             began = now(self._device)
             staged.wait()
-            self.times.staging_wait = (began, now(self._device))
+            self._times.staging_wait = (began, now(self._device))
 
     def _uncounted(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

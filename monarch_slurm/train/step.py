@@ -86,7 +86,7 @@ class TrainEngine:
 
         sums = self.forward_backward(step, micro_batches, batch_size)
         gradients = self.grad_sync.reduce()
-        self.timer.wait_for(staged)  # before the next collective, which so waits for every copy
+        self.timer.wait_for(staged)  # so after the next collective, every rank has its copy
         synced = self.grad_sync.finish(gradients, sums, batch_size)
         divisor = clip_grad_norm(synced.divisor, synced.norm, config.max_grad_norm)
 
@@ -250,6 +250,5 @@ def _build_grad_sync(recipe: Recipe, task: Task, state: TrainState, mesh: Worker
         unused = (UnusedParametersOnHost if on_host else UnusedParameters)(state.model, mesh.device)
     if state.outer:
         return DiLoCoGradSync(state.model, mesh, unused, state.buffers, state.outer)
-    if recipe.has_separate_replicas:
-        return ReplicaGradSync(state.model, mesh, unused, state.buffers)
-    return GradSync(state.model, mesh, unused)
+    kind = ReplicaGradSync if recipe.has_separate_replicas else GradSync
+    return kind(state.model, mesh, unused, state.buffers)
