@@ -1,6 +1,5 @@
-"""Stages one rank's shard in the background, and from there writes it or keeps it as a snapshot."""
+"""Copies a rank's state in the background, then writes it to disk or keeps it as a snapshot."""
 
-import itertools
 import threading
 import time
 from collections.abc import Mapping
@@ -18,64 +17,67 @@ from monarch_slurm.checkpoint.storage import ShardFile, write_shard
 
 @dataclass(frozen=True)
 class SaveRequest:
+    """What goes with a state that is to be saved."""
+
     position: Position
     reports: bytes = b""
     checksums: Mapping[StatePath, int] = field(default_factory=dict)
-    """That the copies must have, where known."""
+    """The checksums that the staged copies must have, where they are known."""
 
 
 class Saver:
-    """The state must not change between a request and the return of `wait_for_copy`."""
+    """Stages one rank's state on a thread of its own, one request at a time.
+
+    The state must not change between a request and the return of `wait_for_copy`.
+    """
 
     def __init__(
         self,
-        stage: Stager,
+        stager: Stager,
         rank: int,
         device: torch.device,
         slots: SnapshotSlots | None = None,
         *,
         writes: bool = True,
     ) -> None:
-        self.stage = stage
+        self.stager = stager
         self._rank = rank
         self._writes = writes
         """If not, another replica writes the same, and a save is only a snapshot here."""
         self._slots = slots
-        self._next_buffer = (
-            slots.next_buffer if slots else itertools.repeat(stage.own_buffer()).__next__
-        )
+        self._own_buffer = None if slots else stager.own_buffer()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._writer = ThreadPoolExecutor(1, "checkpoint writer")
         self.copied = threading.Event()
         """Set once the latest request has its own copy of the state."""
         self.copied.set()
 
-    def save(self, directory: Path, staging: SaveRequest) -> Future[ShardFile | None]:
+    def save(self, directory: Path, request: SaveRequest) -> Future[ShardFile | None]:
         """Copy the state and write it. The copy waits until the previous request has ended."""
 
         def write() -> ShardFile | None:
-            copies = self._copy(copied, staging)[0]
-            sealing = self._slots.seal(staging.position, staging.reports) if self._slots else None
+            copies = self._copy(copied, request)[0]
+            sealing = self._slots.seal(request.position, request.reports) if self._slots else None
             try:
                 if self._writes:
-                    return write_shard(self.stage.chunks, copies, directory, self._rank)
+                    return write_shard(self.stager.chunks, copies, directory, self._rank)
                 return None
             except OSError as error:
                 raise OSError(f"rank {self._rank}: {error}") from error
             finally:
                 if sealing:
-                    sealing.exception()  # a lost buddy is reported by others
+                    sealing.exception()  # only wait: the controller notices a lost buddy itself
 
         copied = self._begin()
         return self._writer.submit(write)
 
-    def snapshot(self, staging: SaveRequest) -> Future[float]:
-        """Ready when the buddy has it too, with the seconds that it took from training."""
+    def snapshot(self, request: SaveRequest) -> Future[float]:
+        """Keep a copy in memory. Once the buddy has one, gives the seconds lost to training."""
 
         def keep() -> float:
             assert self._slots
-            seconds = self._copy(copied, staging)[1]
-            self._slots.seal(staging.position, staging.reports).get()
+            seconds = self._copy(copied, request)[1]
+            self._slots.seal(request.position, request.reports).get()
             # On CPU, sending and receiving compete with training for the cores.
             return seconds * (3 if self._slots.has_buddy and not self._stream else 1)
 
@@ -97,18 +99,21 @@ class Saver:
         return self.copied
 
     def _copy(
-        self, copied: threading.Event, staging: SaveRequest
+        self, copied: threading.Event, request: SaveRequest
     ) -> tuple[list[torch.Tensor], float]:
+        """Stage the state, and return the copies and the seconds that this took from training."""
         try:
-            copies = self.stage.views_of(self._next_buffer())
+            buffer = self._slots.next_buffer() if self._slots else self._own_buffer
+            assert buffer
+            copies = self.stager.views_of(buffer)
             clock = time.perf_counter if self._stream else time.thread_time
             began = clock()
-            self.stage.copy_to(copies, self._stream)
+            self.stager.copy_to(copies, self._stream)
             seconds, began = clock() - began, time.thread_time()
         finally:
             copied.set()
-        for chunk, copy in zip(self.stage.chunks, copies, strict=True):
-            if chunk.path in staging.checksums and checksum(copy) != staging.checksums[chunk.path]:
+        for chunk, copy in zip(self.stager.chunks, copies, strict=True):
+            if chunk.path in request.checksums and checksum(copy) != request.checksums[chunk.path]:
                 name = ".".join(chunk.path)
                 raise OSError(f"rank {self._rank}: {name} was corrupted as it was being copied")
         return copies, seconds + (0 if self._stream else time.thread_time() - began)

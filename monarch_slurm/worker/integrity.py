@@ -1,7 +1,4 @@
-"""Compares the state of replicas that should be identical, to find silent corruption.
-
-In a rehearsal, each rank writes down what it trained on, staged and restored.
-"""
+"""Checks on a worker's state: comparing replicas, and the audit log of a rehearsal."""
 
 import hashlib
 import json
@@ -23,15 +20,18 @@ from monarch_slurm.worker.protocol import CorruptionError
 def compare_replicas(
     state: Mapping[StatePath, Tensor], comm: Communicator, device: torch.device
 ) -> dict[StatePath, int]:
-    """The checksums that all agree on. Otherwise every rank raises."""
+    """Find silent corruption, by comparing state that should be identical in all replicas.
+
+    Returns each tensor's checksum. If the replicas differ, every rank raises CorruptionError.
+    """
     sums = torch.stack(
         [checksum(compat.local_tensor(tensor)).to(device) for tensor in state.values()]
     )
     # Odd factors keep any one change visible, and make it matter which tensor has which sum.
     whole = (sums * torch.arange(1, 2 * len(sums), 2, device=device)).sum(dtype=torch.int32)
-    ballot = torch.zeros(comm.layout.workers, dtype=torch.float64, device=device)
-    ballot[comm.rank] = whole
-    hashes = comm.vote(ballot).tolist()
+    by_rank = torch.zeros(comm.layout.workers, dtype=torch.float64, device=device)
+    by_rank[comm.rank] = whole
+    hashes = comm.vote(by_rank).tolist()
     for first in comm.layout.ranks_of(0):
         ranks = [comm.layout.peers_of(first)[replica] for replica in comm.working]
         (usual, count), *others = Counter(hashes[rank] for rank in ranks).most_common()
@@ -42,13 +42,15 @@ def compare_replicas(
 
 
 class Audit:
+    """In a rehearsal, records what a rank trained on, staged and restored, to compare runs."""
+
     def __init__(self, path: Path, generation: int, *, notes_samples: bool) -> None:
         self._path, self._generation, self._notes_samples = path, generation, notes_samples
         self._read: list[tuple[list[int], int]] = []
 
     def _write(self, kind: str, step: int, value: object) -> None:
         with self._path.open("a") as file:
-            file.write(f"\n{json.dumps([kind, step, value])}")  # the last may have been torn
+            file.write(f"\n{json.dumps([kind, step, value])}")  # a kill may have torn the last
 
     def note_samples(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """Pass the micro-batches on, noting their sample numbers and a CRC of their tensors."""

@@ -1,4 +1,8 @@
-"""What a worker's process holds. A healthy replica's lives on from one generation to the next."""
+"""Sets a trainer's process up: its placement, its process groups, and its model and optimizer.
+
+All this belongs to the process and not to an actor, so that a healthy replica can keep it from one
+generation to the next.
+"""
 
 import os
 import threading
@@ -38,7 +42,11 @@ _RANKS_WITH_HEADERS = 64
 
 
 def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
-    """A header would make a log for every rank. In one that exists, it ends the earlier lines."""
+    """Whether a new process starts with a header in its rank's log.
+
+    A header would create a log for every rank, so high ranks print one only if their log exists.
+    There it marks the end of the earlier processes' lines.
+    """
     if assignment.first_rank + rank < _RANKS_WITH_HEADERS:
         return True
     replica = assignment.first_rank // assignment.layout.workers
@@ -47,7 +55,7 @@ def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
 
 
 def _free_gpu_bytes(device: torch.device, expected: int | None) -> int:
-    """The driver frees a killed process's memory some time after its end."""
+    """Wait for the GPU's memory, which the driver frees some time after a process is killed."""
     if device.type != "cuda":
         return 0
     deadline = time.monotonic() + _FREEING_SECONDS
@@ -59,72 +67,77 @@ def _free_gpu_bytes(device: torch.device, expected: int | None) -> int:
 
 
 class WorkerProcess:
+    """What a worker's process holds for the `Trainer` of each generation that it serves."""
+
     def __init__(self, stored: StoredRecipe, assignment: Assignment, rank: int) -> None:
-        self.turn = threading.Lock()
-        """Held by the generation that it works for."""
+        self.lock = threading.Lock()
+        """The current generation's trainer holds it until its clean-up has ended."""
         self.position: Position | None = None
-        """None while it holds no state."""
+        """Where the last generation left the state, or None if there is none yet."""
         self.recent: list[Report] = []
-        self.spoiled_by: str | None = None
+        self.failure: str | None = None
+        """The error that ended the last generation here, after which the state is not trusted."""
         recipe, layout = stored.recipe, assignment.layout
         if not are_predecessors_gone():
             raise GpuNotFreedError("The node's last workers did not exit when they were killed.")
         if has_header := wants_header(recipe, assignment, rank):
             print(f"{RANK_LOG_HEADER}{rank} of {layout.workers}, pid {os.getpid()}, {time.ctime()}")
-        self._sit_down(recipe, assignment, rank)
+        self._place(recipe, assignment, rank)
         if has_header:
-            print(f"--- {self._seat}, {self._threads} thread(s)")
+            print(f"--- {self._placement}, {self._threads} thread(s)")
         device = self._device
-        self.adopt_thread()
+        self.set_up_thread()
         self.free_gpu_bytes = _free_gpu_bytes(device, assignment.free_gpu_bytes)
         if recipe.train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         store = dist.TCPStore(*assignment.store, timeout=_COLLECTIVE_TIMEOUT)
-        groups = init_mesh(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
+        mesh = init_mesh(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
         if recipe.train.compile:
             load_compile_cache(RunDir(recipe.run.dir or "").compiled)
         wait_until_present(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code
         with in_step(1):  # so that a bug in a task is tried only twice
             task = load_task(recipe) if recipe.run.task else CausalLMTask.of(stored, device)
-            self.engine = build_engine(recipe, task, groups, assignment.shares)
+            self.engine = build_engine(recipe, task, mesh, assignment.shares)
 
-    def _sit_down(self, recipe: Recipe, assignment: Assignment, rank: int) -> None:
-        # torch's reading of the variable depends on the cores that it sees, so it comes first.
+    def _place(self, recipe: Recipe, assignment: Assignment, rank: int) -> None:
+        # torch's reading of OMP_NUM_THREADS depends on the cores it sees, so ask before binding.
         by_variable = torch.get_num_threads() if os.environ.get("OMP_NUM_THREADS") else None
         on_gpu, count = assignment.device_type == "cuda", assignment.workers_per_machine
         gpus = usable_gpu_count() if on_gpu else 0
         slot = (assignment.first_rank + rank) % count
-        self._seat = seat = place_worker(recipe, count, assignment.layout, gpus, slot)
+        self._placement = placement = place_worker(recipe, count, assignment.layout, gpus, slot)
         self._device = torch.device("cpu")
         if on_gpu:
-            self._device = torch.device("cuda", slot if seat.device is None else seat.device)
-        self._threads = recipe.cluster.threads_per_proc or by_variable or seat.threads
+            self._device = torch.device(
+                "cuda", slot if placement.device is None else placement.device
+            )
+        self._threads = recipe.cluster.threads_per_proc or by_variable or placement.threads
 
-    def adopt_thread(self) -> None:
-        """Each actor has a thread of its own, and these settings are a thread's."""
+    def set_up_thread(self) -> None:
+        """Apply the settings that are kept for each thread. Every actor has its own thread."""
         torch.set_num_threads(self._threads)
-        prefer_memory(self._seat)
+        prefer_memory(self._placement)
         limit_recompiling()
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
 
-_resident: WorkerProcess | None = None
+_process: WorkerProcess | None = None
 _building = threading.Lock()
 
 
 def get_worker_process(stored: StoredRecipe, assignment: Assignment) -> WorkerProcess:
-    """This process's, made by the first actor that asks."""
-    global _resident
+    """Return this process's `WorkerProcess`. The first actor that asks builds it."""
+    global _process
     with _building:
         rank = current_rank().rank % assignment.layout.workers
-        _resident = _resident or WorkerProcess(stored, assignment, rank)
-        return _resident
+        _process = _process or WorkerProcess(stored, assignment, rank)
+        return _process
 
 
 class JoiningWorker(Actor):
-    """Makes a new replica's workers ready, while the others train on."""
+    """Builds a new replica's worker ahead of its first generation, while the others train."""
 
     def __init__(self, stored: StoredRecipe, assignment: Assignment) -> None:
         get_worker_process(stored, assignment)

@@ -53,7 +53,7 @@ class WorkerState:
         self.recent: deque[Report] = deque(maxlen=_RECENT_REPORTS)
         """The latest reports. They go with the state, as the controller may die before it logs."""
         self.reporting_rank = 0
-        self.saver: Saver | None = None
+        self._saver: Saver | None = None
         self._stateful = stateful
         self._layout = layout
         self._rank = rank
@@ -75,17 +75,17 @@ class WorkerState:
             self._stateful.restore(CheckpointReader(source))
 
     def prepare_to_save(
-        self, stage: Stager, device: torch.device, savers: int, plan: SnapshotPlan | None
+        self, stager: Stager, device: torch.device, savers: int, plan: SnapshotPlan | None
     ) -> None:
         """Set up staging ahead of the first save, for a state whose tensors keep their shapes.
 
         The first `savers` replicas share out the writing. With a plan, the staging buffers belong
         to the node's agent, and every save is also a snapshot.
         """
-        slots = SnapshotSlots(plan, self._rank, self._layout, savers, stage) if plan else None
+        slots = SnapshotSlots(plan, self._rank, self._layout, savers, stager) if plan else None
         self._has_snapshots = plan is not None
         writes = self._layout.replica_of(self._rank) < savers
-        self.saver = Saver(stage, self._rank, device, slots, writes=writes)
+        self._saver = Saver(stager, self._rank, device, slots, writes=writes)
 
     def save(
         self,
@@ -132,12 +132,12 @@ class WorkerState:
     @property
     def staged(self) -> threading.Event | None:
         """Set once the last save or snapshot has its own copy of the state."""
-        return self.saver.copied if self.saver else None
+        return self._saver.copied if self._saver else None
 
     def wait_for_copy(self) -> None:
         """Wait until the last save or snapshot has its own copy of the state."""
-        if self.saver:
-            self.saver.wait_for_copy()
+        if self._saver:
+            self._saver.wait_for_copy()
 
     def wait_for_write(self) -> None:
         """Wait until the last save is on disk, or has failed."""
@@ -145,15 +145,15 @@ class WorkerState:
 
     def close(self) -> None:
         """The state may change after this. A write that is under way goes on."""
-        if self.saver:
-            self.saver.close()
+        if self._saver:
+            self._saver.close()
 
     def _capture(self) -> Saver:
         """Point the saver at the current tensors. A script's state may need a new buffer."""
         tensors = self._stateful.capture()
-        if not (self.saver and self.saver.stage.follow(tensors)):
-            self.saver = Saver(Stager(tensors), self._rank, torch.device("cpu"))
-        return self.saver
+        if not (self._saver and self._saver.stager.follow(tensors)):
+            self._saver = Saver(Stager(tensors), self._rank, torch.device("cpu"))
+        return self._saver
 
     def _request(self, position: Position, checksums: Mapping[StatePath, int]) -> SaveRequest:
         reports = [*self.recent] if self._has_snapshots and self._rank == 0 else []

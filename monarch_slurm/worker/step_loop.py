@@ -1,4 +1,4 @@
-"""Runs the engine's steps, and reads each one's metrics once the next is under way."""
+"""Runs the engine's steps without waiting for the GPU, and turns their metrics into reports."""
 
 import contextlib
 import math
@@ -33,7 +33,9 @@ _KEPT_TIMES = 100
 
 @dataclass(frozen=True)
 class _Unread:
-    reading: AsyncMetrics
+    """A step that has been started, and whose metrics may still be on the device."""
+
+    metrics: AsyncMetrics
     began: Moment
     times: StepTimes
     stall: float
@@ -41,6 +43,11 @@ class _Unread:
 
 
 class StepLoop:
+    """Runs the steps that the controller grants, and keeps the position that they lead to.
+
+    A step's metrics are read only once the next step is under way, so the GPU never waits for us.
+    """
+
     def __init__(
         self,
         engine: TrainEngine,
@@ -51,7 +58,7 @@ class StepLoop:
         tracer: Tracer | None = None,
     ) -> None:
         self.position = position
-        """Of the last step that has been read."""
+        """The position after the last step whose metrics have been read."""
         self._engine = engine
         self._recipe = engine.recipe
         self._first_step = position.step + 1
@@ -69,14 +76,18 @@ class StepLoop:
         return self.position.step + len(self._unread)
 
     def finish(self) -> Position:
-        """Also report the steps of a grant that was cut short."""
+        """Read and report all steps, even those of a grant that was cut short."""
         self.settle()
         if self._unreported:
             self._report(StepsDone(self.position, self._unreported))
         return self.position
 
     def train(self, last_step: int, staged: threading.Event | None = None) -> None:
-        """The grant is reported at its end if the device has kept up, and else during the next."""
+        """Start every step up to `last_step`. The first update waits for `staged`.
+
+        These steps are one grant. It is reported at its end if the device has kept up, and
+        otherwise during the next grant.
+        """
         while (step := self.steps_begun + 1) <= last_step:
             if step in self._skipped_steps:
                 self.settle()
@@ -91,12 +102,12 @@ class StepLoop:
             except Exception:
                 self.settle()  # weights that were not finite would be the true cause
                 raise
-            # A recovery is timed by its first step, and a rehearsal stops granting.
+            # Report at once if this step times a recovery, or if a rehearsal may grant no more.
             if step == self._first_step or self._audit:
                 self.settle()
             elif len(self._unread) > 1:
                 self._read()
-        if self._unread and self._unread[0].reading.is_ready():
+        if self._unread and self._unread[0].metrics.is_ready():
             self._read()
 
     def settle(self) -> Position:
@@ -129,7 +140,7 @@ class StepLoop:
 
     def _read(self) -> None:
         unread, step = self._unread.popleft(), self.position.step + 1
-        scalars = unread.reading.read()
+        scalars = unread.metrics.read()
         loss, norm = scalars["train/loss"], scalars["train/grad_norm"]
         if not math.isfinite(loss + norm):
             self._unread.clear()
@@ -139,10 +150,11 @@ class StepLoop:
             self.position = replace(self.position, loss=loss)
         else:  # nothing in the batch counted, and a mean over nothing is not 0
             scalars = {tag: v for tag, v in scalars.items() if not tag.startswith("train/")}
-        seconds, times = seconds_between(unread.began, unread.reading.taken_at), unread.times
+        seconds, times = seconds_between(unread.began, unread.metrics.taken_at), unread.times
         if times.samples:
             self._rank_times.append(RankTimes(times.seconds_by_part(), times.samples))
-        scalars |= {STALL: unread.stall} if unread.stall else {}
+        if unread.stall:
+            scalars[STALL] = unread.stall
         waited = unread.stall + seconds_between(*times.staging_wait)
         trained = self.position.training_seconds + max(seconds - waited, 0)
         self.position = replace(self.position, training_seconds=trained)
@@ -167,13 +179,14 @@ class StepLoop:
         self._unreported.append(metrics)
         if ends_grant:
             done, self._unreported = self._unreported, []
-            for earlier in done if _MEMORY in metrics.scalars else ():
-                earlier.scalars[_MEMORY] = metrics.scalars[_MEMORY]
+            if _MEMORY in metrics.scalars:  # it is measured once for the whole grant
+                for earlier in done:
+                    earlier.scalars[_MEMORY] = metrics.scalars[_MEMORY]
             self._report(StepsDone(self.position, done))
 
 
 def _peak_gib(device: torch.device) -> torch.Tensor:
-    """Of the worker that used the most: device memory on GPUs, else resident memory."""
+    """The highest peak memory of any worker: device memory on GPUs, else resident memory."""
     if device.type == "cuda":
         own = torch.cuda.max_memory_reserved(device)
     else:

@@ -1,4 +1,7 @@
-"""The actor that trains in each worker. It does what it is told, in the order it is told."""
+"""The actor of the built-in trainer. It carries out the controller's calls in the order given.
+
+The step itself is in `train/step.py`. This module connects it to saving and to recovery.
+"""
 
 import os
 import time
@@ -48,18 +51,21 @@ from monarch_slurm.worker.step_loop import StepLoop
 P = ParamSpec("P")
 
 
-def _while_in_quorum(
+def _unless_peer_failed(
     method: Callable[Concatenate["Trainer", P], None],
 ) -> Callable[Concatenate["Trainer", P], None]:
-    """All ranks lose the quorum at the same point, and pass over the orders that follow it."""
+    """Skip an endpoint once another replica has failed, since a new generation will follow.
+
+    All surviving ranks learn of the failure at the same collective, and so skip the same calls.
+    """
 
     @wraps(method)
     def guarded(self: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if not self._has_lost_quorum:
+        if not self._has_peer_failed:
             try:
                 method(self, *args, **kwargs)
             except PeerFailedError:
-                self._has_lost_quorum = True
+                self._has_peer_failed = True
 
     return guarded
 
@@ -70,12 +76,12 @@ class _TrainerStateful:
     def __init__(self, engine: TrainEngine) -> None:
         self._state, self._comm = engine.state, engine.comm
         self._tensors = self._state.to_save(self._comm)
-        self.stage = Stager(self._tensors)
+        self.stager = Stager(self._tensors)
 
     def capture(self) -> Tensors:
         if self._state.optimizer.replaces_tensors:
             self._tensors = self._state.to_save(self._comm)
-            if not self.stage.follow(self._tensors):
+            if not self.stager.follow(self._tensors):
                 raise InputError(
                     "run.task: the optimizer's state has changed in shape since its first step, so "
                     "it cannot be saved. Choose an optimizer whose state is fixed."
@@ -90,71 +96,70 @@ class Trainer(WorkerActor):
     """The built-in trainer in one worker, for one generation."""
 
     def __init__(
-        self, stored: StoredRecipe, orders: GenerationConfig, reports: Port[Report | None]
+        self, stored: StoredRecipe, config: GenerationConfig, reports: Port[Report | None]
     ) -> None:
-        self._recipe, self._orders = stored.recipe, orders
+        self._recipe, self._config = stored.recipe, config
         self._rundir = RunDir(self._recipe.run.dir or "")
         self._rank = rank = current_rank().rank
-        assignment = orders.assignments[rank // orders.assignments[0].layout.workers]
-        self._worker = worker = get_worker_process(stored, assignment)
-        worker.turn.acquire()
-        if worker.spoiled_by:  # its state, and its replica's collectives, are not to be trusted
-            raise RuntimeError(f"It had failed at the same time as another: {worker.spoiled_by}")
-        worker.adopt_thread()
-        self._engine = engine = worker.engine
-        if orders.muster:
+        assignment = config.assignments[rank // config.assignments[0].layout.workers]
+        self._process = process = get_worker_process(stored, assignment)
+        process.lock.acquire()
+        if process.failure:  # its state, and its replica's collectives, are not to be trusted
+            raise RuntimeError(f"It had failed at the same time as another: {process.failure}")
+        process.set_up_thread()
+        self._engine = engine = process.engine
+        if config.muster:
             assert isinstance(engine.grad_sync, ReplicaGradSync)
-            comm = AbortableCommunicator(orders.muster, rank, engine.device)
+            comm = AbortableCommunicator(config.muster, rank, engine.device)
             engine.grad_sync.connect(comm)
             register_replica(comm.layout.ranks_of(comm.replica)[0], comm.progress)
         self._audit = None
-        if orders.is_audited:
-            path, leader = (
-                self._rundir.rank_log(rank, "audit"),
-                engine.comm.layout.tensor_leader(rank),
-            )
-            self._audit = Audit(path, orders.generation, notes_samples=rank == leader)
-        self._stepper: StepLoop | None = None
+        if config.is_audited:
+            path = self._rundir.rank_log(rank, "audit")
+            leader = engine.comm.layout.tensor_leader(rank)
+            self._audit = Audit(path, config.generation, notes_samples=rank == leader)
+        self._steps: StepLoop | None = None
         self._tracer = Tracer(rank)
         self._was_traced = False
         stateful = _TrainerStateful(engine)
-        self._stage = stateful.stage
+        self._stager = stateful.stager
         self._state = WorkerState(stateful, engine.comm.layout, rank, reports)
-        self._has_lost_quorum = False
-        self._keeps_compiled = self._recipe.train.compile and rank == 0
+        self._has_peer_failed = False
+        self._must_save_compile_cache = self._recipe.train.compile and rank == 0
 
     def __cleanup__(self, error: Exception | None) -> None:
-        """The next generation may go on with this worker."""
-        worker = self._worker
+        """Leave the process and its state in order, as the next generation may go on with them."""
+        process = self._process
         self._tracer.abandon("the workers were restarted or regrouped first. Ask again.")
         try:
-            if self._stepper and not error:
-                worker.position = self._stepper.finish()
-                worker.recent = [*self._state.recent]
+            if self._steps and not error:
+                process.position = self._steps.finish()
+                process.recent = [*self._state.recent]
         except Exception as late:
             error = late
-        worker.spoiled_by = repr(error) if error else None
+        process.failure = repr(error) if error else None
         if isinstance(self._engine.comm, AbortableCommunicator):
             self._engine.comm.close()
         self._state.close()
         vars(self).clear()  # the staging buffers are too large to wait for the garbage collector
-        worker.turn.release()
+        process.lock.release()
 
     @endpoint
     def worker_info(self) -> WorkerInfo:
-        worker, engine, holdings = self._worker, self._engine, None
-        if worker.position and engine.comm.rank_in_replica == 0:
-            holdings = ReplicaState(worker.position, worker.recent, engine.grad_sync.sync_pending)
-        return WorkerInfo(os.getpid(), self._stage.size, worker.free_gpu_bytes, holdings)
+        """Describe this worker, and the state that it has kept from an earlier generation."""
+        process, engine, kept = self._process, self._engine, None
+        if process.position and engine.comm.rank_in_replica == 0:
+            kept = ReplicaState(process.position, process.recent, engine.grad_sync.sync_pending)
+        return WorkerInfo(os.getpid(), self._stager.size, process.free_gpu_bytes, kept)
 
     @endpoint
     def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
         """Allocate the staging buffers. Without a plan, this generation keeps no snapshots."""
         savers = saving_replicas(self._recipe, self._engine.comm.layout.replicate)
-        self._state.prepare_to_save(self._stage, self._engine.device, savers, plan)
+        self._state.prepare_to_save(self._stager, self._engine.device, savers, plan)
 
     @endpoint
-    @_while_in_quorum
+    @_unless_peer_failed
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:
         if source:
             self._state.restore(source)
@@ -169,53 +174,53 @@ class Trainer(WorkerActor):
             self._engine.comm.vote(torch.zeros(1, device=self._engine.device)).item()
 
     @endpoint
-    @_while_in_quorum
-    def resume_from_peers(self, holdings: ReplicaState, joining: list[int]) -> None:
-        """From the state that all replicas but those `joining` hold. These get a copy."""
+    @_unless_peer_failed
+    def resume_from_peers(self, kept: ReplicaState, joining: list[int]) -> None:
+        """Go on from the state that the healthy replicas hold. Those `joining` get a copy."""
         engine = self._engine
         assert isinstance(engine.grad_sync, ReplicaGradSync)
-        engine.grad_sync.resume(joining, sync_pending=holdings.owes_sync)
+        engine.grad_sync.resume(joining, sync_pending=kept.owes_sync)
         # A replica that is joining does not know the task's metrics, so another reports them.
         self._state.reporting_rank = engine.comm.layout.ranks_of(engine.comm.working[0])[0]
         if joining:
             self._compare()  # or a corrupt state would be copied, and then outvote the sound one
         copy_state_to_joiners(engine, joining)
-        self._state.recent.extend(holdings.recent)
-        self._begin_at(holdings.position)
+        self._state.recent.extend(kept.recent)
+        self._begin_at(kept.position)
         engine.grad_sync.synchronize()
 
     def _begin_at(self, position: Position) -> None:
-        skipped = self._orders.skipped_steps
-        self._stepper = StepLoop(
+        skipped = self._config.skipped_steps
+        self._steps = StepLoop(
             self._engine, position, skipped, self._audit, self._state.report, self._tracer
         )
 
     @endpoint
-    @_while_in_quorum
+    @_unless_peer_failed
     def train(self, last_step: int) -> None:
-        assert self._stepper
-        before, every = self._stepper.steps_begun, self._recipe.recovery.compare_every
-        self._stepper.train(last_step, self._state.staged)
-        if self._keeps_compiled:
+        assert self._steps
+        before, every = self._steps.steps_begun, self._recipe.recovery.compare_every
+        self._steps.train(last_step, self._state.staged)
+        if self._must_save_compile_cache:
             save_compile_cache(self._rundir.compiled)
-            self._keeps_compiled = False
+            self._must_save_compile_cache = False
         if every and last_step // every > before // every:
             self._settle()
             self._compare()
 
     @endpoint
-    @_while_in_quorum
+    @_unless_peer_failed
     def flush(self) -> None:
         self._settle()
 
     def _settle(self) -> Position:
-        assert self._stepper
-        return self._stepper.settle()
+        assert self._steps
+        return self._steps.settle()
 
     @endpoint
     def rank_times(self) -> RankTimes | None:
-        """None if it was traced since the last call, which slows a rank."""
-        typical = self._stepper.take_typical_times() if self._stepper else None
+        """This rank's typical step since the last call, or None if tracing has slowed it."""
+        typical = self._steps.take_typical_times() if self._steps else None
         was_traced, self._was_traced = self._was_traced, self._tracer.is_tracing
         return None if was_traced else typical
 
@@ -225,28 +230,27 @@ class Trainer(WorkerActor):
         self._was_traced |= self._tracer.is_tracing
 
     @endpoint
-    @_while_in_quorum
+    @_unless_peer_failed
     def validate(self) -> None:
-        assert self._stepper
+        assert self._steps
         position, began = self._settle(), time.perf_counter()
         with in_step(position.step):
             means, texts = self._engine.validate()
         total = position.training_seconds + time.perf_counter() - began
         position = replace(position, validation_loss=means.get("loss"), training_seconds=total)
-        self._stepper.position = position
-        self._state.report(
-            Validated(position, {f"validation/{n}": v for n, v in means.items()}, texts)
-        )
+        self._steps.position = position
+        scalars = {f"validation/{name}": mean for name, mean in means.items()}
+        self._state.report(Validated(position, scalars, texts))
 
     @endpoint(explicit_response_port=True)
-    @_while_in_quorum
+    @_unless_peer_failed
     def save(self, reply: Port[SaveResult], directory: Path) -> None:
         position = self._settle()
         self._note_state("staged", position)
         self._state.save(reply, directory, position, self._compare())
 
     @endpoint(explicit_response_port=True)
-    @_while_in_quorum
+    @_unless_peer_failed
     def snapshot(self, reply: Port[SnapshotResult]) -> None:
         """Keep the state in memory while training goes on, and reply once the buddy has it too."""
         position = self._settle()
@@ -255,11 +259,13 @@ class Trainer(WorkerActor):
         self._state.snapshot(reply, position, self._compare(), began)
 
     def _compare(self) -> dict[StatePath, int]:
+        """Check that the replicas agree, and return the checksums that staged copies must have."""
         engine = self._engine
         if not self._recipe.recovery.compare_every or len(engine.comm.working) == 1:
             return {}
         return compare_replicas(engine.state.common(), engine.comm, engine.device)
 
     def _note_state(self, kind: str, position: Position) -> None:
+        """In a rehearsal, record a hash of the state."""
         if self._audit:
             self._audit.note_state(kind, position.step, self._engine.state.tensors().values())

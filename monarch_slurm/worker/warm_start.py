@@ -1,4 +1,8 @@
-"""What a worker does before it has a rank. It touches no GPU, and starts no thread."""
+"""What a worker's process does ahead of time, so that a restart need not wait for it.
+
+The agent's fork server imports this module, and calls `warm_up` and `probe` by name. Warming up
+must open no GPU and start no thread, or the process could not be forked.
+"""
 
 from datetime import timedelta
 
@@ -16,16 +20,16 @@ from monarch_slurm.worker import trainer  # noqa: F401 - all that a worker impor
 
 
 def warm_up() -> None:
-    """torch imports much only on first use. With a GPU build, autograd would open the device."""
+    """Train a tiny model for one step, because torch imports much only on first use."""
     compat.import_compiler()
-    if torch.version.hip or torch.version.cuda:
+    if torch.version.hip or torch.version.cuda:  # autograd would open the GPU
         return
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     compat.init_fake_process_group(world_size=2)
     recipe = Recipe(model=ModelSection(dim=8, layers=1, heads=2, seq_len=4))
-    groups = build_mesh(ParallelDims(1, 2), 0, torch.device("cpu"), timedelta())
-    model = build_model(CausalLMTask(recipe, samples=None), groups, None)  # type: ignore[arg-type]
+    mesh = build_mesh(ParallelDims(1, 2), 0, torch.device("cpu"), timedelta())
+    model = build_model(CausalLMTask(recipe, samples=None), mesh, None)  # type: ignore[arg-type]
     optimizer, tokens = AdamW(model, recipe.optimizer), torch.zeros(1, 4, dtype=torch.long)
     model(tokens, targets=tokens).backward()
     optimizer.step(1, torch.ones(()), {})
@@ -35,7 +39,7 @@ def warm_up() -> None:
 
 
 def probe() -> None:
-    """In a fork: threads, autograd and the GPU must all work."""
+    """Check, in a forked child, that threads, autograd and the GPU all still work."""
     torch.set_num_threads(2)
     for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
         weights = torch.ones(256, 256, device=device, requires_grad=True)
