@@ -17,7 +17,7 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.models.causal_lm import CausalLMTask
 from monarch_slurm.node.gpu_probe import usable_gpu_count
 from monarch_slurm.node.placement import prefer_memory
-from monarch_slurm.node.service import place_worker
+from monarch_slurm.node.service import bind_worker
 from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.parallel.parallelize import limit_recompiling, load_compile_cache
 from monarch_slurm.recipe.schema import Recipe
@@ -106,7 +106,7 @@ class WorkerProcess:
         on_gpu, count = assignment.device_type == "cuda", assignment.workers_per_machine
         gpus = usable_gpu_count() if on_gpu else 0
         slot = (assignment.first_rank + rank) % count
-        self._placement = placement = place_worker(recipe, count, assignment.layout, gpus, slot)
+        self._placement = placement = bind_worker(count, assignment.layout, gpus, slot)
         self._device = torch.device("cpu")
         if on_gpu:
             self._device = torch.device(

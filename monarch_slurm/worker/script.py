@@ -21,7 +21,7 @@ from monarch_slurm.actor.host import (
     ignore_signal,
 )
 from monarch_slurm.frozen_code.adopt import adopt_frozen_code
-from monarch_slurm.node.service import place_worker
+from monarch_slurm.node.service import bind_worker
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import RunDir
@@ -79,7 +79,7 @@ class UserCodeRunner(Actor):
         """Bind this process near the GPU of its LOCAL_RANK. `gpus` has each host's GPU count."""
         point = current_rank()
         slot = point.rank % workers_per_machine
-        place_worker(recipe, workers_per_machine, None, gpus[point["hosts"]], slot)
+        bind_worker(workers_per_machine, None, gpus[point["hosts"]], slot)
 
     @endpoint
     def run_script(
