@@ -106,13 +106,13 @@ class Agent:
         while head:
             host_id = self._node + owner.nodes * joins[head]  # new for each rejoin
             joins[head] += 1
-            logger.info("Joining the controller at %s.", head.address)
             self._spoke = Spoke(head, host_id, name, self._address, settings)
             if self._spoke.serve(self._recipe.recovery.heartbeat_timeout, owner.nodes):
                 return
             self._spoke = None
             logger.warning("Lost the controller.")
-            head = self._find_controller(head)
+            if head := self._find_controller(head):
+                logger.info("Joining the controller at %s.", head.address)
 
     def _report_if_out_of_reach(self, head: ConnectionInfo) -> None:
         """Saves the controller minutes of waiting. The agent stays, in case the head is lost."""

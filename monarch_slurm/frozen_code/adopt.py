@@ -1,4 +1,4 @@
-"""Finds a run's frozen copy, and puts it in force in a process."""
+"""This module finds a run's frozen copy, and puts it in force in a process."""
 
 import os
 import sys
