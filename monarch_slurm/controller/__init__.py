@@ -1,1 +1,1 @@
-"""The controller: it drives the workers, and carries out what the policy decides."""
+"""The controller: one process for each job, which drives the workers and recovers from faults."""

@@ -3,9 +3,11 @@
 For a takeover there follow the journal's epoch, the address to listen on, and the nodes alive.
 """
 
+import logging
 import os
 import sys
 
+from monarch_slurm.logging_setup import configure_logging
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.crashes import CrashReporter
 from monarch_slurm.rundir.journal import DeposedError
@@ -14,6 +16,7 @@ from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
 def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None:
+    """Note signals and report crashes from the start, and then run the controller."""
     signals, rundir = SignalRecorder(SLURM_SIGNALS), RunDir(directory)
     CrashReporter(rundir, int(job_epoch), "controller").install()
     # Imported only now, so that a failure to import is reported too.
@@ -25,10 +28,11 @@ def main(directory: str, job_epoch: str, agent_pid: str, *takeover: str) -> None
     try:
         control(rundir, int(job_epoch), [*takeover], signals)
     except DeposedError as deposed:
-        print(deposed)
+        logging.getLogger(__package__).warning("%s", deposed)
 
 
 if __name__ == "__main__":
     ignore_output_errors()
+    configure_logging()
     main(*sys.argv[1:])
     os._exit(0)  # threads that wait inside the store would abort a normal exit

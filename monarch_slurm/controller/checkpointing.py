@@ -1,44 +1,230 @@
-"""Chooses the checkpoint to resume from."""
+"""The controller's side of checkpoints: when to save, the commit, and which one to resume from."""
 
-from collections.abc import Callable
+import contextlib
+import logging
+import math
+import pickle
+import shutil
+from collections import deque
+from concurrent import futures
+from dataclasses import dataclass
 
-from monarch_slurm.checkpoint.catalog import Checkpoint, list_checkpoints
-from monarch_slurm.checkpoint.manifest import Damage, Manifest, Position
+from monarch_slurm.actor import Future
+from monarch_slurm.checkpoint import catalog, storage
+from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.manifest import Damage, Manifest, Position, find_damage
+from monarch_slurm.controller.context import ControllerContext, GenerationContext
+from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.controller.node_checks import unfit_node_error
+from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.errors import CheckpointError
-from monarch_slurm.rundir import RunDir, events
-from monarch_slurm.worker.protocol import WorkerActor
+from monarch_slurm.rundir import events, journal
+from monarch_slurm.rundir.outage import wait_for_filesystem, why_unusable
+from monarch_slurm.worker.agent_side import without_none
+from monarch_slurm.worker.protocol import SaveFailed, ShardWritten, WorkerActor
+
+logger = logging.getLogger(__name__)
+
+SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
+
+
+class SaveTrigger:
+    """Knows when time, or a person, calls for a save. A restart of the workers resets neither."""
+
+    def __init__(self, context: ControllerContext) -> None:
+        self._context, clock = context, context.clock
+        self._saved_at = clock.now() - max(clock.timestamp() - context.state.last_saved_at, 0)
+        self._is_requested = False
+
+    def take_request(self) -> None:
+        """Look in the run directory for a person's request."""
+        rundir, epoch = self._context.rundir, self._context.state.launch_epoch
+        if rundir.requested("save", epoch):
+            self._is_requested = True
+            with contextlib.suppress(OSError):
+                rundir.withdraw("save", epoch)
+
+    def is_due(self) -> bool:
+        period = self._context.recipe.checkpoint.every_seconds
+        is_overdue = period is not None and self._context.clock.now() - self._saved_at > period
+        return is_overdue or self._is_requested
+
+    def note_save(self) -> None:
+        self._saved_at, self._is_requested = self._context.clock.now(), False
+
+
+@dataclass
+class _Save:
+    checkpoint: Checkpoint
+    written: Future[list[list[ShardWritten | SaveFailed]]]
+    ordered_at: float
+    began: float | None = None
+    """When the workers reached its step."""
+    outcome: futures.Future[SaveOutcome] | None = None
+
+
+class CheckpointCoordinator:
+    """Takes each save of a generation from the order to the commit, one after the other.
+
+    The workers write their files into a partial folder. When all have answered, the commit adds
+    the metadata and renames the folder, on the log's writer thread while training goes on.
+    """
+
+    def __init__(
+        self,
+        context: GenerationContext,
+        workers: WorkerActor,
+        log: MetricsLog,
+        trigger: SaveTrigger,
+    ) -> None:
+        rules = context.recipe.checkpoint
+        self.periods = [steps for steps in (rules.every_steps, rules.keep_every) if steps]
+        """Every multiple of one of these is a step to save."""
+        self.last_ordered_at = -math.inf
+        self.problem: str | None = None
+        """Why the latest save failed, if it did."""
+        self._context, self._workers, self._log, self._trigger = context, workers, log, trigger
+        self._saves: deque[_Save] = deque()
+        self._last_ordered_step = 0
+        self._have_workers_left = self._has_lost_patience = False
+        self._outage_ended = -math.inf
+        log.writer.submit(self._remove_unfinished)
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self._saves)
+
+    def saving_since(self) -> float | None:
+        return next((save.began for save in self._saves.copy()), None)
+
+    def duration(self) -> float:
+        """The seconds that the longest of the last few saves took."""
+        return max(self._context.state.save_seconds[-3:], default=math.inf)
+
+    def is_due(self) -> bool:
+        """Whether a save is called for between the periodic ones."""
+        return not self._saves and self._trigger.is_due()
+
+    def resume_from(self, saved_step: int) -> None:
+        self._last_ordered_step = saved_step
+
+    def end_at(self, step: int) -> None:
+        """Forget the saves after this step, which the workers will never reach."""
+        self._last_ordered_step, self._have_workers_left = step, True
+        self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
+
+    def save(self, step: int) -> None:
+        """Order a save of the last step that was granted, unless it has one."""
+        context = self._context
+        if step > self._last_ordered_step:
+            self._last_ordered_step, self.last_ordered_at = step, context.clock.now()
+            self._trigger.note_save()
+            checkpoint = Checkpoint.at(context.rundir, step, generation=context.generation)
+            written = context.pool.call_reduced(
+                self._workers.save, without_none, checkpoint.partial
+            )
+            self._saves.append(_Save(checkpoint, written, self.last_ordered_at))
+
+    def is_ready_to_commit(self, reported_step: int) -> bool:
+        """Whether all workers have answered the oldest save, and its commit has yet to begin."""
+        if not self._saves or (save := self._saves[0]).checkpoint.step > reported_step:
+            return False
+        save.began = save.began or self._context.clock.now()
+        return save.outcome is None and save.written.done()
+
+    def commit(self) -> None:
+        save = self._saves[0]
+        answers = [answer for on_host in save.written.get() for answer in on_host]
+        save.outcome = self._log.writer.submit(self._commit, save, answers)
+
+    def report_outcome(self, granted_step: int) -> bool:
+        """Report the oldest save if it is over. One that met a passing outage is ordered again."""
+        if not (self._saves and self._saves[0].outcome and self._saves[0].outcome.done()):
+            return False
+        outcome = self._saves[0].outcome.result()
+        self._saves.popleft()
+        failure = outcome if isinstance(outcome, events.CheckpointFailed) else None
+        self.problem = failure.reason if failure else None
+        self._context.report(outcome)
+        if failure and failure.is_passing and not (self._saves or self._have_workers_left):
+            self._last_ordered_step = 0
+            self.save(granted_step)
+        return True
+
+    def _remove_unfinished(self) -> None:
+        self._context.journal.require_current()
+        try:
+            catalog.remove_unfinished(self._context.rundir, self._context.generation - 1)
+        except OSError as error:
+            logger.warning("Cannot remove an unfinished checkpoint: %s", error)
+
+    def _commit(self, save: _Save, answers: list[ShardWritten | SaveFailed]) -> SaveOutcome:
+        context, checkpoint = self._context, save.checkpoint
+        try:
+            self._publish(checkpoint, answers)
+        except OSError as error:
+            is_passing = self._met_outage(save.ordered_at)
+            shutil.rmtree(checkpoint.partial, ignore_errors=True)
+            if not (is_passing and checkpoint.path.is_dir()):  # else it began after the rename
+                return events.CheckpointFailed(
+                    step=checkpoint.step, reason=str(error), is_passing=is_passing
+                )
+        self._has_lost_patience = False
+        rules = context.recipe.checkpoint
+        try:
+            catalog.prune(context.rundir, rules.keep, keep_every=rules.keep_every)
+        except OSError as error:
+            logger.warning("Cannot remove an old checkpoint: %s", error)
+        journal.reserve_space(context.rundir)  # a full disk may have used up the last reserve
+        assert save.began is not None
+        seconds, path = round(context.clock.now() - save.began, 3), checkpoint.relative_path
+        return events.CheckpointCommitted(step=checkpoint.step, path=path, seconds=seconds)
+
+    def _publish(self, checkpoint: Checkpoint, answers: list[ShardWritten | SaveFailed]) -> None:
+        written = []
+        for answer in answers:
+            if isinstance(answer, SaveFailed):
+                raise OSError(answer.reason)
+            written.append(answer)
+        self._log.sync()  # the steps up to a checkpoint are never logged again
+        shards = [pickle.loads(answer.shard) for answer in written]
+        storage.write_metadata(checkpoint, shards, written[0].position)
+        self._context.journal.require_current()
+        checkpoint.publish()
+
+    def _met_outage(self, ordered_at: float) -> bool:
+        """Whether the file system was away during a save, and is back. This waits for that."""
+        if not self._has_lost_patience and why_unusable(self._context.rundir):
+            self._has_lost_patience = bool(wait_for_filesystem(self._context.rundir))
+            self._outage_ended = self._context.clock.now()
+        return ordered_at < self._outage_ended and not self._has_lost_patience
 
 
 def newest_verified(
-    rundir: RunDir,
-    trainers: WorkerActor,
+    context: GenerationContext,
+    workers: WorkerActor,
+    view: GenerationView,
     *,
-    saved_before: bool,
-    tell: Callable[[events.Event], None],
-    confirm: Callable[[int, Checkpoint, Damage], None],
+    has_saved_before: bool,
 ) -> tuple[Checkpoint | None, Position]:
-    """The workers share the verifying. None only for a run that has never saved.
-
-    `confirm` is given a rank, and the file that it found damaged with its finding. It raises if
-    the fault lies with that rank's node and not with the checkpoint.
-    """
+    """Find the checkpoint to resume from, which is None only for a run that has never saved."""
     skipped: dict[Checkpoint, str] = {}
-    for checkpoint in reversed(list_checkpoints(rundir)):
+    for checkpoint in reversed(catalog.list_checkpoints(context.rundir)):
         try:
             manifest = Manifest.read(checkpoint.path)
-            findings = trainers.verify.call(checkpoint.path, manifest.files).get().values()
+            findings = workers.verify.call(checkpoint.path, manifest.files).get().values()
             for rank, damage in enumerate(findings):
                 if damage:
-                    confirm(rank, checkpoint, damage)
+                    _confirm_damage(context, checkpoint, damage, *view.place_of(rank))
                     raise CheckpointError(str(damage))
         except CheckpointError as error:
-            skipped[checkpoint] = str(error)
-            tell(events.CheckpointSkipped(path=checkpoint.relative_path, reason=str(error)))
+            reason = skipped[checkpoint] = str(error)
+            context.report(events.CheckpointSkipped(path=checkpoint.relative_path, reason=reason))
             continue
         for damaged in skipped:
             damaged.set_aside()
         return checkpoint, manifest.position
-    if skipped or saved_before:
+    if skipped or has_saved_before:
         reasons = "".join(f"\n  {found.path.name}: {reason}" for found, reason in skipped.items())
         raise CheckpointError(
             "No checkpoint verifies, and starting from zero would throw the run's work away."
@@ -46,3 +232,20 @@ def newest_verified(
             "Restore one from a backup, or start a new run with another run.dir."
         )
     return None, Position()
+
+
+def _confirm_damage(
+    context: GenerationContext, checkpoint: Checkpoint, damage: Damage, node: int, host: str
+) -> None:
+    """Blame the node that found the damage, if another node finds the file sound.
+
+    One node's bad mount or memory must not send the run back to an older checkpoint.
+    """
+    others = [other for n, other in context.pool.hub.hosts.copy().items() if n != node][:1]
+    asked = context.pool.ask_agents(others, find_damage, checkpoint.path, [damage.file])
+    for answer in asked.values():
+        while not answer.wait(0.1):
+            context.require_current()
+        if not answer.exception() and answer.get() is None:
+            finding = f"misread {checkpoint.relative_path}, which another node can read: {damage}"
+            raise unfit_node_error("failed_read", node, host, finding)

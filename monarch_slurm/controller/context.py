@@ -1,73 +1,56 @@
-"""What all generations of one controller have in common."""
+"""What the parts of the controller are given to work with. No part changes any of it."""
 
-import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from monarch_slurm.actor import Future, ProcMesh
-from monarch_slurm.actor.network import Hub
-from monarch_slurm.controller.replica_pool import ReplicaPool
-from monarch_slurm.node.service import NodeDescription
+from monarch_slurm.controller.timing import Clock, Timeouts
+from monarch_slurm.controller.worker_pool import WorkerPool
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recovery.observations import Observation
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
-from monarch_slurm.rundir import RunDir, clock, events
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.journal import Journal
-
-
-@dataclass
-class Knowledge:
-    """What one generation learns, and the next need not."""
-
-    origin: float
-    """When the run would have begun, had it never paused between launches."""
-    launch_epoch: int
-    faults: int
-    save_seconds: list[float]
-    skipped_steps: set[int]
-    saved_at: float
-    last_hang: events.Failed | None = None
-    """The latest that may only have been a slow step or save."""
-    start_seconds: dict[int, float] = field(default_factory=dict)
-    """Up to the first step, by the number of nodes."""
-    gpus: dict[int, int] = field(default_factory=dict)
-    """By node."""
-    device: tuple[str, int] | None = None
-    """Its type, and the workers a node."""
-    free_gpu_bytes: int | None = None
-    """The least that a worker of the first generation found."""
-    checks: dict[int, Future[str | None]] = field(default_factory=dict)
-    """By host, what the quick check has against it."""
-    descriptions: dict[int, dict[int, Future[NodeDescription]]] = field(default_factory=dict)
-    """By the number of nodes that train, and by host."""
-    owes_save: bool = False
-    """Whether a person has asked for one."""
-    leftovers: list[ProcMesh] = field(default_factory=list)
-    """Workers of earlier generations that have yet to be killed."""
-    crew: ReplicaPool | None = None
-    is_corpus_checked: bool = False
-    is_without_snapshots: bool = False
-
-    @classmethod
-    def of(cls, history: RunState) -> "Knowledge":
-        assert history.launch
-        return cls(
-            origin=history.launch.time - history.earlier_seconds,
-            launch_epoch=history.launch_epoch,
-            faults=len(history.recoveries),
-            save_seconds=list(history.save_seconds),
-            skipped_steps=set(history.skipped_steps),
-            last_hang=history.last_hang,
-            saved_at=time.monotonic() - max(clock.now() - history.last_saved_at, 0),
-        )
-
-    def seconds_between_faults(self) -> float:
-        return max(clock.now() - self.origin, 0) / (self.faults + 1)
 
 
 @dataclass(frozen=True)
 class ControllerContext:
+    """The run, the cluster and the clock."""
+
     rundir: RunDir
     stored: StoredRecipe
-    hub: Hub
+    state: RunState
+    """The journal's owner keeps it up to date."""
     journal: Journal
+    pool: WorkerPool
     on_slurm: bool
-    known: Knowledge
+    clock: Clock
+    timeouts: Timeouts
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.stored.recipe
+
+    def run_seconds(self) -> float:
+        """The age of the run, without the pauses between its launches."""
+        return max(self.state.elapsed_seconds(self.clock.timestamp()), 0)
+
+
+@dataclass(frozen=True)
+class GenerationContext(ControllerContext):
+    """The same, for the parts that last for only one start of the workers."""
+
+    generation: int
+    report: Callable[[Observation], None]
+    """Passes an observation to the controller's loop, from any thread."""
+
+    def require_current(self) -> None:
+        """End the generation's thread if the controller has given the generation up."""
+        self.pool.require_owner(self.generation)
+
+
+class CannotTrainError(Exception):
+    """Ends a generation, with what the controller is to hear of it."""
+
+    def __init__(self, observation: Observation) -> None:
+        self.observation = observation

@@ -1,279 +1,219 @@
-"""The controller's loop: it notices what happens, asks the policy, and does what it says."""
+"""The controller's loop: take the next observation, record it, and do what the policy answers."""
 
 import contextlib
 import gc
-import time
+import logging
 from dataclasses import replace
-from queue import Empty, SimpleQueue
+from queue import Queue
 
-from monarch_slurm import actor
 from monarch_slurm.actor import MeshFailure
-from monarch_slurm.controller import diagnosis
-from monarch_slurm.controller.context import ControllerContext
+from monarch_slurm.controller.checkpointing import SaveTrigger
+from monarch_slurm.controller.context import ControllerContext, GenerationContext
 from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.monitors.failures import FailureMonitor
 from monarch_slurm.controller.monitors.gpu_health import GpuHealthMonitor
 from monarch_slurm.controller.monitors.hangs import HangMonitor
 from monarch_slurm.controller.monitors.membership import MembershipMonitor
 from monarch_slurm.controller.monitors.preemption import TerminationMonitor
+from monarch_slurm.controller.node_checks import NodeChecks
 from monarch_slurm.controller.replica_generation import ReplicaGeneration
 from monarch_slurm.controller.trainer_generation import TrainerGeneration
-from monarch_slurm.controller.user_generation import (
-    ProgramGeneration,
-    ScriptGeneration,
-    UserGeneration,
-)
-from monarch_slurm.recovery import policy
+from monarch_slurm.controller.user_generation import ProgramGeneration, ScriptGeneration
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recovery import observations, policy
 from monarch_slurm.recovery.journal_owner import JournalOwner
-from monarch_slurm.run.state import RunState
-from monarch_slurm.rundir import clock, events
-from monarch_slurm.rundir.events import Event
+from monarch_slurm.recovery.observations import Observation
+from monarch_slurm.rundir import events
 from monarch_slurm.rundir.outage import wait_for_filesystem
 from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.signals import SignalRecorder
-from monarch_slurm.worker.agent_side import EXIT_SECONDS
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
-_STUCK_SECONDS = 900
-"""If this loop stands still for so long, the agents replace the controller."""
-_PEER_SECONDS = 3
-"""How long other nodes have to show an error too, before it is put down to one node."""
-_DRAINING = ("stopping", "vacating", "growing")
-_UNFIT = {
-    "gpu_not_freed": "its GPU memory was not freed",
-    "gpu_missing": "it lacks GPUs",
-    "failed_check": "it failed the quick check",
-    "failed_read": "it misread a checkpoint",
-}
 
 
 class Controller:
+    """Runs one generation of workers after another, until the run ends or leaves its job.
+
+    Each generation drives its workers from a thread of its own, so that a slow file system or a
+    busy Slurm never holds up a step. It reports to this loop through a queue.
+    """
+
     def __init__(
         self,
-        setting: ControllerContext,
-        authority: JournalOwner,
-        history: RunState,
+        context: ControllerContext,
+        owner: JournalOwner,
         job: SlurmJob | None,
         signals: SignalRecorder,
     ) -> None:
-        self._setting = setting
-        self._rundir = setting.rundir
-        self._recovery = setting.stored.recipe.recovery
-        self._authority = authority
-        self._endings = TerminationMonitor(setting, authority, history, job, signals)
-        self._is_recovering = history.has_restarted_in_job
-        assert history.job_epoch is not None
-        self._attendance = MembershipMonitor(
-            setting, authority, job, history.job_epoch, is_first=not self._is_recovering
-        )
-        self._health = GpuHealthMonitor(setting)
-        self._progress = self._rundir.read_progress()
-        self._number = history.generations
-        self._checked_at = time.monotonic()
-        self._generation: Generation
-        actor.unhandled_fault_hook = self._note_failure
-        self._start_generation()
+        self._context, self._owner, self._clock = context, owner, context.clock
+        self._node_checks = NodeChecks(context)
+        self._save_trigger = SaveTrigger(context)
+        self._termination = TerminationMonitor(context, job, signals)
+        self._membership = MembershipMonitor(context, owner, job)
+        self._hangs = HangMonitor(context, self._would_hang_end_run)
+        self._gpu_health = GpuHealthMonitor(context)
+        self._progress = context.rundir.read_progress()
+        self._first_generation = context.state.generations
+        self._checked_at = self._clock.now()
+        self._has_said_snapshots_are_off = False
 
     def run(self) -> None:
-        """Returns when the run has finished or is requeued."""
+        """Return when the run has finished or is requeued."""
+        self._start_generation(follows_failure=True)
         while True:
-            self._setting.hub.beat_until = time.monotonic() + _STUCK_SECONDS
-            event = self._next_event()
+            self._context.pool.hub.beat_for(self._context.timeouts.controller_stuck)
+            observation = self._next_observation()
             self._publish_progress()
-            action = self._record(event) if event else None
+            action = self._record(observation) if observation is not None else None
             if isinstance(action, policy.Drain):
-                self._generation.draining = True
-                # After a restart there may be a snapshot, which is worth waiting for.
-                if not (self._generation.is_working or self._is_recovering):
-                    action = self._record(events.Drained(step=self._progress.step))
+                action = self._drain(observation)
             if isinstance(action, policy.Restart):
                 self._restart(action)
             elif isinstance(action, policy.Requeue | policy.Finish):
-                self._end_generation(patience=1)
-                self._authority.finish_or_requeue(action)
+                self._end_generation(None)
+                self._owner.finish_or_requeue(action)
                 return
 
-    def _restart(self, action: policy.Restart) -> None:
-        known = self._setting.known
-        self._generation.leave_workers_to_successor()
-        for node in self._end_generation(EXIT_SECONDS, keeps_replicas=action.keeps_replicas):
-            self._condemn(node, "its workers did not exit when they were killed")
-        if not action.keeps_replicas:
-            wait_for_filesystem(
-                self._rundir
-            )  # else the new workers would fail too, and use up the restarts
-        if action.skip_step:
-            self._record(events.BatchSkipped(step=action.skip_step))
-            known.skipped_steps.add(action.skip_step)
-        self._record(events.Restarted(rung=action.rung))
-        self._number, self._is_recovering = self._number + 1, True
-        known.faults += action.rung != "regroup"
-        self._start_generation(follows_failure=action.rung != "regroup")
-
-    def _condemn(self, node: int, reason: str) -> None:
-        host = self._setting.hub.names[node]
-        self._record(events.NodeLost(node=node, host=host, reason=reason, for_good=True))
-
-    def _start_generation(self, *, follows_failure: bool = True) -> None:
-        self._authority.journal.require_current()
-        # New ones, so that late news of the last generation is inert.
-        self._inbox: SimpleQueue[Event | None] = SimpleQueue()
-        self._failures: list[tuple[float, MeshFailure]] = []
-        self._losses: list[events.NodeLost] = []
-        recipe = self._setting.stored.recipe
-        guest = ScriptGeneration if recipe.run.script else ProgramGeneration
-        trainer = ReplicaGeneration if recipe.has_separate_replicas else TrainerGeneration
-        kind = guest if recipe.run.runs_user_code else trainer
-        node_pool = self._authority.standing.node_pool
-        self._generation = kind(self._number, self._setting, node_pool, self._inbox.put)
-        self._generation.draining = self._authority.standing.phase in _DRAINING
-        self._generation.follows_failure = follows_failure
-        self._watchdog = HangMonitor(self._setting, self._generation, self._would_hang_end_run)
-        self._generation.start()
-
-    def _would_hang_end_run(self) -> bool:
-        step = self._generation.step or self._progress.step
-        return self._authority.would_give_up(events.Failed(cause="hang", step=step, detail=""))
-
-    def _end_generation(self, patience: float, *, keeps_replicas: bool = False) -> list[int]:
-        """Returns the nodes on which workers live on."""
-        stuck = self._generation.abandon(patience, keeps_replicas=keeps_replicas)
-        self._setting.hub.relay.output.flush()
-        while not self._inbox.empty():
-            event = self._inbox.get()
-            if isinstance(event, events.CheckpointCommitted):
-                self._record(event)
-        return stuck
-
-    def _record(self, event: Event) -> policy.Action | None:
-        generation, known = self._generation, self._setting.known
-        match event:
-            case events.CheckpointCommitted():
-                known.save_seconds.append(event.seconds)
-            case events.NodeLost():
-                self._losses.append(event)
-            case events.Failed() | events.Drained():
-                event = replace(event, training_seconds=self._progress.training_seconds)
-        if isinstance(event, events.Failed):
-            event = generation.assess(replace(event, step=event.step or self._progress.step))
-            known.last_hang = event if event.waited else known.last_hang
-            if event.cause in _UNFIT and event.node is not None and event.host:
-                self._condemn(event.node, _UNFIT[event.cause])
-        action = self._authority.record(event)
-        has_reseated = isinstance(event, events.NodeReturned | events.ReplicaNotStarted)
-        if has_reseated and self._setting.stored.recipe.min_live_replicas:
-            generation.node_pool = self._authority.standing.node_pool
-        if isinstance(event, events.GenerationStarted):
-            generation.record_conditions()
-        if isinstance(event, events.TrainingResumed):
-            generation.note_first_step()  # it reads the recovery's length from the journal
-            gc.collect()  # the last generation's stores close with it, and nothing waits for us now
-        return action
-
-    def _note_failure(self, failure: MeshFailure) -> None:
-        generation = self._generation
-        if failure.mesh_name.startswith(f"{generation.name}-") and not generation.excuses(failure):
-            self._failures.append((time.monotonic(), failure))
-            self._inbox.put(None)
-
-    def _next_event(self) -> Event | None:
-        if news := self._attendance.next_event():
-            return news
-        with contextlib.suppress(Empty):
-            # A steady flow of news, as of quick saves, must not keep the checks below from running.
-            patience = self._checked_at + _TICK_SECONDS - time.monotonic()
-            if patience > 0 and (event := self._inbox.get(timeout=patience)):
-                return self._doubt(event) if isinstance(event, events.Completed) else event
+    def _next_observation(self) -> Observation | None:
+        if urgent := self._termination.reason_for_signal() or self._membership.poll():
+            return urgent
+        # A steady flow of reports, as of quick saves, must not keep the monitors from running.
+        patience = self._checked_at + _TICK_SECONDS - self._clock.now()
+        if patience > 0 and (reported := self._clock.take(self._inbox, patience)):
+            is_exit = isinstance(reported, observations.UserCodeExited)
+            if is_exit and (signal := self._termination.signal()):
+                self._inbox.put(reported)  # the signal may be why the code exited, so it goes first
+                return signal
+            return reported
         try:
             return self._check()
         finally:
-            self._checked_at = time.monotonic()
+            self._checked_at = self._clock.now()
 
-    def _check(self) -> Event | None:
-        self._authority.journal.require_current()
-        generation, endings = self._generation, self._endings
-        self._authority.journal.flush()
-        self._take_save_request()
-        is_leaving = self._authority.standing.phase in ("vacating", "stopping")
+    def _check(self) -> Observation | None:
+        """Poll the monitors, the most urgent first."""
+        self._owner.journal.require_current()
+        self._owner.journal.flush()
+        view, run = self._generation.view(), self._owner.policy_state
+        if view.steps:
+            self._save_trigger.take_request()
         return (
-            endings.request()
-            or endings.signal(generation)
-            or self._crash()
-            or self._attendance.next_event()
-            or self._failure()
-            or endings.deadline(generation, is_leaving=is_leaving)
-            or self._watchdog.check()
-            or self._health.next_event(generation)
+            self._termination.request()
+            or self._termination.signal()
+            or self._last_new_crash()
+            or self._membership.poll()
+            or self._failures.poll(view, run, self._progress.step, self._generation.needs_node)
+            or self._termination.deadline(view, is_leaving=run.is_leaving)
+            or self._hangs.poll(view)
+            or self._gpu_health.poll(view, self._generation.log)
         )
 
-    def _crash(self) -> Event | None:
-        """Records all new crash reports but the last, which it returns for the loop to answer."""
-        crashes = self._authority.unrecorded_crashes()
+    def _last_new_crash(self) -> events.Crashed | None:
+        """Record all new crash reports but the last, which is left for the loop to answer."""
+        crashes = self._owner.unrecorded_crashes()
         for crash in crashes[:-1]:
             self._record(crash)
         return crashes[-1] if crashes else None
 
-    def _take_save_request(self) -> None:
-        known = self._setting.known
-        if self._generation.leases and self._rundir.requested("save", known.launch_epoch):
-            known.owes_save = True
-            with contextlib.suppress(OSError):
-                self._rundir.withdraw("save", known.launch_epoch)
-
-    def _doubt(self, completed: events.Completed) -> Event:
-        """The user's code may exit with status 0 because Slurm has signalled it too."""
-        if not isinstance(self._generation, UserGeneration):
-            return completed
-        if self._generation.draining:
-            return events.Drained(step=self._generation.step)
-        if interruption := self._endings.signal(self._generation):
-            self._inbox.put(completed)
-        return interruption or completed
-
-    def _failure(self) -> Event | None:
-        generation, current = self._generation, self._failures.copy()
-        failures = [failure for _, failure in current]
-        lost = self._lost_member()
-        failed: Event
-        # A program hears of a lost node itself, and may go on without it.
-        if lost and (failures or not generation.outlives(lost.node)):
-            failed = diagnosis.node_failure(lost, generation, self._recovery.heartbeat_timeout)
-        elif failures:
-            # A rank that lost a peer may be heard up to a heartbeat timeout before the loss itself.
-            is_early = time.monotonic() - current[0][0] < self._recovery.heartbeat_timeout + 2
-            if is_early and all(diagnosis.is_victim(failure, generation) for failure in failures):
+    def _record(self, observation: Observation) -> policy.Action | None:
+        """Record the events that an observation amounts to, and return the policy's answer."""
+        if isinstance(observation, events.SnapshotsOff):
+            if self._has_said_snapshots_are_off:
                 return None
-            failed = diagnosis.first_cause(failures, generation)
-            if time.monotonic() - current[0][0] < _PEER_SECONDS and self._needs_peers(failed):
-                return None
-        else:
+            self._has_said_snapshots_are_off = True
+        action, generation, progress = None, self._generation, self._progress
+        for event in policy.interpret(self._owner.policy_state, observation):
+            if isinstance(event, events.Failed):
+                event = generation.assess(replace(event, step=event.step or progress.step))
+            if isinstance(event, events.Failed | events.Drained):
+                event = replace(event, training_seconds=progress.training_seconds)
+            action = self._owner.append(event)
+            if action and not isinstance(action, policy.Finish):
+                logger.info("%s is answered by %s.", type(event).__name__, action)
+            generation.observe(event, self._owner.policy_state.node_pool)
+            if isinstance(event, events.NodeLost):
+                self._failures.note_loss(event)
+            elif isinstance(event, events.TrainingResumed):
+                self._hangs.note_first_step(generation.view())
+                gc.collect()  # this closes the last generation's stores, and nothing waits for it
+        return action
+
+    def _drain(self, cause: Observation | None) -> policy.Action | None:
+        """Have the workers save and halt. If they have nothing to save yet, that is soon done."""
+        if isinstance(cause, observations.JobSignalled):  # the reason for it comes next
+            self._generation.drain(were_workers_signalled=cause.reached_workers)
             return None
-        return failed
+        self._generation.drain()
+        # After a restart there may be a snapshot, which is worth waiting for.
+        state = self._context.state
+        has_restarted = state.has_restarted_in_job or state.generations > self._first_generation
+        if has_restarted or self._generation.view().is_working:
+            return None
+        return self._record(events.Drained(step=self._progress.step))
 
-    def _needs_peers(self, failed: Event) -> bool:
-        """Whether an error has come again on one node, and the others may be about to raise it."""
-        if not (isinstance(failed, events.Failed) and failed.signature and failed.node is not None):
-            return False
-        error = (failed.step or self._progress.step, failed.signature)
-        return error == self._authority.standing.last_error and len({*self._generation.members}) > 1
+    def _restart(self, restart: policy.Restart) -> None:
+        for node in self._end_generation(restart):
+            self._record(observations.WorkersStuck(node, self._context.pool.hub.names[node]))
+        if not restart.keeps_replicas:
+            # During an outage the new workers would fail too, and use up the restarts.
+            wait_for_filesystem(self._context.rundir)
+        if restart.skip_step:
+            self._record(events.BatchSkipped(step=restart.skip_step))
+        self._record(events.Restarted(rung=restart.rung))
+        self._start_generation(follows_failure=restart.rung != "regroup")
 
-    def _lost_member(self) -> events.NodeLost | None:
-        """Since this generation began, or just after its members were chosen."""
-        node_pool, names = self._authority.standing.node_pool, self._setting.hub.names
-        earlier = [
-            events.NodeLost(node=node, host=names.get(node, "?"), reason="it had just been lost")
-            for node in node_pool.lost | node_pool.unfit
-        ]
-        return next(
-            (loss for loss in (*self._losses, *earlier) if self._generation.uses(loss.node)),
-            None,
+    def _start_generation(self, *, follows_failure: bool) -> None:
+        context, run = self._context, self._owner.policy_state
+        context.journal.require_current()
+        # The queue and the failures are new, so that late news of the last generation is inert.
+        inbox: Queue[Observation | None] = Queue()
+        failures = FailureMonitor(context)
+        own = GenerationContext(
+            **vars(context), generation=context.state.generations, report=inbox.put
+        )
+        generation = _kind_of_generation(context.recipe)(
+            own, self._node_checks, self._save_trigger, run.node_pool, follows_failure
         )
 
+        def note_failure(failure: MeshFailure) -> None:
+            if generation.is_harmed_by(failure):
+                failures.note_failure(failure)
+                inbox.put(None)  # wakes the loop
+
+        self._generation, self._inbox, self._failures = generation, inbox, failures
+        self._hangs.reset()
+        context.pool.on_failure(note_failure)
+        if run.is_draining:
+            generation.drain()
+        generation.start()
+
+    def _end_generation(self, restart: policy.Restart | None) -> list[int]:
+        """Return the nodes on which workers are stuck."""
+        stuck = self._generation.end(restart)
+        self._context.pool.hub.flush_output()
+        while not self._inbox.empty():
+            if isinstance(reported := self._inbox.get(), events.CheckpointCommitted):
+                self._record(reported)
+        return stuck
+
+    def _would_hang_end_run(self, step: int) -> bool:
+        hang = events.Failed(cause="hang", step=step or self._progress.step, detail="")
+        return self._owner.would_give_up(hang)
+
     def _publish_progress(self) -> None:
-        leases = self._generation.leases
-        known, now = self._progress, clock.now()
-        latest = leases.position.as_progress(now) if leases else replace(known, time=now)
-        changed = (latest.step, latest.validation_loss) != (known.step, known.validation_loss)
-        if changed or not 0 <= now - known.time < 0.75:
+        """Write the file that `status` reads, which also shows that the controller is alive."""
+        steps, last, now = self._generation.view().steps, self._progress, self._clock.timestamp()
+        latest = steps.position.as_progress(now) if steps else replace(last, time=now)
+        has_changed = (latest.step, latest.validation_loss) != (last.step, last.validation_loss)
+        if has_changed or not 0 <= now - last.time < 0.75:
             self._progress = latest
-            with contextlib.suppress(OSError):
-                self._rundir.write_progress(self._progress)
+            with contextlib.suppress(OSError):  # the next write is under a second away
+                self._context.rundir.write_progress(latest)
+
+
+def _kind_of_generation(recipe: Recipe) -> type[Generation]:
+    if recipe.run.runs_user_code:
+        return ScriptGeneration if recipe.run.script else ProgramGeneration
+    return ReplicaGeneration if recipe.has_separate_replicas else TrainerGeneration

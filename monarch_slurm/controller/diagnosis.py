@@ -5,9 +5,9 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from monarch_slurm.actor import ActorError, MeshFailure
+from monarch_slurm.actor import ActorError, MeshFailure, SupervisionError
+from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.errors import InputError
 from monarch_slurm.rocm.faults import RUNTIME_ERROR, GpuFault, match_gpu_fault
 from monarch_slurm.rundir import events
@@ -20,15 +20,12 @@ from monarch_slurm.worker.protocol import (
     NonFiniteLossError,
 )
 
-if TYPE_CHECKING:
-    from monarch_slurm.controller.generation import Generation
-
 _ABORT_LINES = 100
 """Native stacks can follow an abort's message, and fill the part of the log that we show."""
 
 _LOST_PEER = re.compile(
     rf"by peer|Broken pipe|gloo/transport|DistNetworkError|{re.escape(PEER_LEFT_LOOP)}"
-    r"|SupervisionError|buffer's process on|buffer on .* was silent"
+    rf"|{SupervisionError.__name__}"
 )
 _OUT_OF_HOST_MEMORY = re.compile(
     r"MemoryError(:|$)|can't allocate memory|\[Errno 12\]|std::bad_alloc", re.M
@@ -39,7 +36,7 @@ _SIGNALS_OF_BUGS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL
 _PLACE = re.compile(r'File "(?:.*/)?(.*)", line (\d+)')
 
 
-def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
+def is_victim(failure: MeshFailure, view: GenerationView) -> bool:
     """True if the rank failed only because another rank, or its own host, had gone."""
     if failure.host_lost or (failure.error and "lost_peer" in failure.error.tags):
         return True
@@ -47,7 +44,7 @@ def is_victim(failure: MeshFailure, generation: "Generation") -> bool:
     status = failure.exit_status or 0
     if status < 0 and status != -signal.SIGABRT:
         return False
-    return tells_of_lost_peer(_last_words(failure, generation))
+    return tells_of_lost_peer(_last_words(failure, view))
 
 
 def tells_of_lost_peer(text: str) -> bool:
@@ -58,7 +55,7 @@ def tells_of_lost_peer(text: str) -> bool:
 
 
 def classify(text: str, otherwise: events.FailureCause) -> events.FailureCause:
-    """By a traceback, or by the end of a dead worker's log."""
+    """Tell the kind of a failure from a traceback, or from the end of a dead worker's log."""
     kind = fault.kind if (fault := match_gpu_fault(text)) else None
     if kind == "out_of_memory":
         return "out_of_memory"
@@ -67,12 +64,18 @@ def classify(text: str, otherwise: events.FailureCause) -> events.FailureCause:
     return "out_of_memory" if _OUT_OF_HOST_MEMORY.search(text) else otherwise
 
 
-def node_failure(loss: events.NodeLost, generation: "Generation", silence: float) -> events.Failed:
+def is_node_innocent(error: Exception) -> bool:
+    """True if a replica failed to start for lack of memory or of a peer, which no node causes."""
+    return classify(str(error), "exception") == "out_of_memory" or tells_of_lost_peer(str(error))
+
+
+def node_failure(loss: events.NodeLost, view: GenerationView, silence: float) -> events.Failed:
+    """Describe the loss of a node that trained, which took `silence` seconds to notice."""
     return events.Failed(
         cause="node_lost",
-        step=generation.step,
+        step=view.step,
         detail=f"Node {loss.host} was lost: {loss.reason}.",
-        rank=generation.first_rank_on(loss.node),
+        rank=view.first_rank_on(loss.node),
         host=loss.host,
         node=loss.node,
         unnoticed=silence,
@@ -80,21 +83,21 @@ def node_failure(loss: events.NodeLost, generation: "Generation", silence: float
 
 
 def first_cause(
-    failures: Sequence[MeshFailure], generation: "Generation"
+    failures: Sequence[MeshFailure], view: GenerationView
 ) -> events.Failed | events.Aborted:
-    """`failures` are in order of arrival."""
-    culprit = next((f for f in failures if not is_victim(f, generation)), None)
+    """Describe the first of the failures, in order of arrival, that is not a victim's."""
+    culprit = next((f for f in failures if not is_victim(f, view)), None)
     failure = culprit or failures[0]
     if failure.error:
-        failed = exception_failure(failure.error, generation)
+        failed = exception_failure(failure.error, view)
         is_shared = _is_raised_elsewhere(failure.error, failures)
         if isinstance(failed, events.Failed) and failed.signature and is_shared:
             return replace(failed, node=None)
         return failed
-    rank, host, label = failure.ranks[0], failure.host, generation.label
-    log = "" if "\n" in failure.reason else tail(generation.log_of(rank))
+    rank, host, label = failure.ranks[0], failure.host, view.label
+    log = "" if "\n" in failure.reason else tail(view.log_of(rank))
     log = re.sub(rf"(?s)\n  .*(?=\n  {RANK_LOG_HEADER})", "", log)  # less its predecessors' lines
-    words = _last_words(failure, generation)
+    words = _last_words(failure, view)
     fault = match_gpu_fault(words)
     if culprit and fault and fault.kind == "victim":
         fault = None  # it had outlived that error
@@ -104,18 +107,18 @@ def first_cause(
     if culprit and cause == "worker_died" and (status > 0 or -status in _SIGNALS_OF_BUGS):
         signature = f"exit status {status}"
         peers = [f for f in failures if f.host != host and f.exit_status == status]
-        is_node_at_fault = is_node_at_fault and all(is_victim(f, generation) for f in peers)
+        is_node_at_fault = is_node_at_fault and all(is_victim(f, view) for f in peers)
     if failure.oom_killed:
         cause, signature = "out_of_memory", "OOM killer"
         explanation = "\nThe job ran out of host memory. Ask Slurm for more (--mem), then resume."
     return events.Failed(
         cause=cause,
-        step=generation.step,
+        step=view.step,
         detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}"
         + explanation,
         rank=rank,
         host=host,
-        node=generation.place_of(rank)[0] if is_node_at_fault else None,  # None earns no strike
+        node=view.place_of(rank)[0] if is_node_at_fault else None,  # None earns no strike
         signature=signature,
     )
 
@@ -131,24 +134,24 @@ def _type_and_place(error: ActorError) -> str:
     return "".join([type(error.exception).__name__, *places[-1:]])
 
 
-def _last_words(failure: MeshFailure, generation: "Generation") -> str:
+def _last_words(failure: MeshFailure, view: GenerationView) -> str:
     if failure.error:
-        return _error_text(failure.error, generation)
+        return _error_text(failure.error, view)
     count = _ABORT_LINES if failure.exit_status == -signal.SIGABRT else 12
-    return f"{failure.reason}\n{_end_of_log(generation, failure.ranks[0], count)}"
+    return f"{failure.reason}\n{_end_of_log(view, failure.ranks[0], count)}"
 
 
-def _error_text(error: ActorError, generation: "Generation") -> str:
-    """The traceback. RCCL often prints the reason for its error, and leaves it out of that."""
+def _error_text(error: ActorError, view: GenerationView) -> str:
+    """Return the traceback, and after a bare RCCL error the log, which often has the reason."""
     text = error.traceback
     if "NCCL error" in text and not match_gpu_fault(text):
-        return f"{text}\n{_end_of_log(generation, error.rank, _ABORT_LINES)}"
+        return f"{text}\n{_end_of_log(view, error.rank, _ABORT_LINES)}"
     return text
 
 
-def _end_of_log(generation: "Generation", rank: int, count: int) -> str:
-    """Without the lines of the rank's earlier processes."""
-    lines = last_lines(generation.log_of(rank), count)
+def _end_of_log(view: GenerationView, rank: int, count: int) -> str:
+    """Return the last lines of a rank's log, without those of its earlier processes."""
+    lines = last_lines(view.log_of(rank), count)
     return "\n".join(["", *lines]).rpartition(f"\n{RANK_LOG_HEADER}")[2]
 
 
@@ -160,17 +163,16 @@ def _who(label: str, rank: int) -> str:
     return f"Rank {rank}" if label == "rank" else f"The {label}"
 
 
-def exception_failure(
-    error: ActorError, generation: "Generation"
-) -> events.Failed | events.Aborted:
+def exception_failure(error: ActorError, view: GenerationView) -> events.Failed | events.Aborted:
+    """Describe an exception that a worker raised."""
     rank, host, exception = error.rank, error.host, error.exception
-    if isinstance(exception, InputError) and generation.refuses_bad_input:
+    if isinstance(exception, InputError) and view.refuses_bad_input:
         return events.Aborted(error=str(exception))
     if isinstance(exception, CorruptionError):
-        return _corruption(exception.args[0], generation)
-    text = _error_text(error, generation)
+        return _corruption(exception.args[0], view)
+    text = _error_text(error, view)
     cause = classify(text, "exception")
-    detail = f"{_who(generation.label, rank)} on {host} raised an exception.\n"
+    detail = f"{_who(view.label, rank)} on {host} raised an exception.\n"
     detail += error.traceback.rstrip()
     if isinstance(exception, NonFiniteLossError):
         cause, detail = "non_finite_loss", f"Non-finite loss. {exception}"
@@ -194,22 +196,22 @@ def exception_failure(
         signature = None
     return events.Failed(
         cause=cause,
-        step=step - 1 if step else int(error.tags.get("steps_done", generation.step)),
+        step=step - 1 if step else int(error.tags.get("steps_done", view.step)),
         detail=detail,
         rank=rank,
         host=host,
-        node=None if is_innocent else generation.place_of(rank)[0],
+        node=None if is_innocent else view.place_of(rank)[0],
         signature=signature,
     )
 
 
-def _corruption(rank: int | None, generation: "Generation") -> events.Failed:
+def _corruption(rank: int | None, view: GenerationView) -> events.Failed:
     detail = "The replicas' states differ, so one of them is corrupt. "
     if rank is None:
         detail += "No majority shows which."
-        return events.Failed(cause="corruption", step=generation.step, detail=detail)
-    node, host = generation.place_of(rank)
-    detail += f"It is replica {generation.replica_of(rank)}: rank {rank} on {host}."
+        return events.Failed(cause="corruption", step=view.step, detail=detail)
+    node, host = view.place_of(rank)
+    detail += f"It is replica {view.replica_of(rank)}: rank {rank} on {host}."
     return events.Failed(
-        cause="corruption", step=generation.step, detail=detail, rank=rank, host=host, node=node
+        cause="corruption", step=view.step, detail=detail, rank=rank, host=host, node=node
     )

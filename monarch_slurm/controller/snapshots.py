@@ -1,20 +1,16 @@
 """The controller's side of memory snapshots: which to restore, whether they fit, and how often."""
 
 import math
-import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 
-from monarch_slurm.actor import (
-    Future,
-    IntRanges,
-    SupervisionError,
-    broadcast_to_hosts,
-    run_on_hosts,
-)
-from monarch_slurm.checkpoint import snapshot_store
+from monarch_slurm.actor import Future, IntRanges, SupervisionError
+from monarch_slurm.checkpoint.snapshot_store import STORE, HostInventory, Snapshot
+from monarch_slurm.controller.context import GenerationContext
 from monarch_slurm.rundir import events
-from monarch_slurm.worker.protocol import SaveFailed, SnapshotKept, SnapshotResult
+from monarch_slurm.worker.agent_side import worst_snapshot
+from monarch_slurm.worker.protocol import SaveFailed, SnapshotResult
+from monarch_slurm.worker.trainer import Trainer
 
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
@@ -23,46 +19,41 @@ _FAILURES_TOLD = 3  # the first may be the echo of a lost node
 
 
 class SnapshotInventory:
-    """What the agents hold. A host that is lost meanwhile counts as holding nothing."""
+    """The snapshots that the agents hold. A host that is lost meanwhile counts as holding none."""
 
-    def __init__(
-        self, hosts: Iterable[int], generation: int, known: dict[int, snapshot_store.HostInventory]
-    ) -> None:
-        """Those that are not `known` are asked."""
-        asked = run_on_hosts(
-            {*hosts} - known.keys(), snapshot_store.STORE.take_inventory, generation
-        )
+    def __init__(self, context: GenerationContext, known: dict[int, HostInventory]) -> None:
+        """Ask the hosts whose inventory is not `known`."""
+        self._context, self._pool = context, context.pool
+        unknown = {*self._pool.hub.hosts.copy().values()} - known.keys()
+        asked = self._pool.ask_agents(unknown, STORE.take_inventory, context.generation)
         answers = {
             host: answer.get()
             for host, answer in asked.items()
             if not isinstance(answer.exception(), SupervisionError)
         }
-        self._generation = generation
-        self._stock = dict(sorted((known | answers).items()))
+        self._by_host = dict(sorted((known | answers).items()))
 
-    def newest(self) -> snapshot_store.Snapshot | None:
-        return newest_whole(self._stock)
+    def newest_from(self, step: int) -> Snapshot | None:
+        """Return the newest whole snapshot, unless it is older than this step."""
+        newest = newest_whole(self._by_host)
+        return newest if newest and newest.first.position.step >= step else None
 
-    def keep_only(self, snapshot: snapshot_store.Snapshot | None) -> None:
-        broadcast_to_hosts(
-            self._stock,
-            snapshot_store.STORE.keep_only,
-            snapshot and snapshot.first.key,
-            self._generation,
-        )
+    def keep_only(self, snapshot: Snapshot | None) -> None:
+        key = snapshot.first.key if snapshot else None
+        self._pool.tell_agents(self._by_host, STORE.keep_only, key, self._context.generation)
 
-    def empty(self) -> None:
-        for answer in run_on_hosts(self._stock, snapshot_store.STORE.clear).values():
-            answer.exception()
+    def clear(self) -> None:
+        for answer in self._pool.ask_agents(self._by_host, STORE.clear).values():
+            answer.exception()  # this only waits
 
-    def shortfall(self, hosts: list[int], sizes: list[int], sharing: int) -> str | None:
-        """Why they do not fit, given each host's bytes of state. `sharing` hosts are one."""
-        for position, host in enumerate(hosts):
-            needed = 2 * (sizes[position] + (sizes[position - 1] if len(hosts) > 1 else 0))
-            room = (
-                _USABLE_MEMORY * self._stock[host].room / sharing if host in self._stock else needed
-            )
-            if needed > room:
+    def shortfall(self, state_bytes: Mapping[int, int]) -> str | None:
+        """Say why snapshots do not fit. A host has two slots for its own state and its buddy's."""
+        sizes = list(state_bytes.values())
+        sharing = 1 if self._context.on_slurm else len(sizes)  # then they are one machine
+        for index, host in enumerate(state_bytes):
+            needed = 2 * (sizes[index] + (sizes[index - 1] if len(sizes) > 1 else 0))
+            held = self._by_host.get(host)
+            if held and needed > (room := _USABLE_MEMORY * held.room / sharing):
                 return (
                     f"they need {needed / 2**30:.3g} GiB of a node's memory, and "
                     f"{max(room, 0) / 2**30:.3g} GiB can be spared"
@@ -70,11 +61,13 @@ class SnapshotInventory:
         return None
 
 
-def newest_whole(stock: dict[int, snapshot_store.HostInventory]) -> snapshot_store.Snapshot | None:
-    """The newest step that is whole on every rank or its buddy."""
-    firsts = {first.key: first for held in stock.values() for first in held.firsts}
+def newest_whole(by_host: dict[int, HostInventory]) -> Snapshot | None:
+    """Find the newest snapshot of which every rank's part is on its own host or on its buddy."""
+    firsts = {first.key: first for held in by_host.values() for first in held.firsts}
     for key, first in sorted(firsts.items(), reverse=True):
-        spans = [(host, *span) for host, held in stock.items() for span in held.ranks.get(key, ())]
+        spans = [
+            (host, *span) for host, held in by_host.items() for span in held.ranks.get(key, ())
+        ]
         block = math.gcd(first.layout.workers, *(end for _, *ends in spans for end in ends))
         holders: list[list[int]] = [[] for _ in range(first.layout.workers // block)]
         for host, start, end in spans:
@@ -82,53 +75,45 @@ def newest_whole(stock: dict[int, snapshot_store.HostInventory]) -> snapshot_sto
                 hosts.append(host)
         if all(holders):
             copies = [IntRanges(hosts[copy] for hosts in holders) for copy in (0, -1)]
-            return snapshot_store.Snapshot(first, block, copies)
+            return Snapshot(first, block, copies)
     return None
 
 
 def interval(cost: float, seconds_between_faults: float) -> float:
-    """Young's optimum, which weighs the cost against the work that a fault would undo."""
+    """Young's optimum, which weighs a snapshot's cost against the work that a fault would undo."""
     return max(math.sqrt(2 * cost * seconds_between_faults), cost / OVERHEAD)
 
 
 class SnapshotScheduler:
-    """Orders a snapshot when one is due, and the last is safe to be the only one."""
+    """Orders a snapshot when one is due, and the one before is safe to be the only one."""
 
-    def __init__(
-        self,
-        order: Callable[[], Future[list[SnapshotResult]]],
-        seconds_between_faults: Callable[[], float],
-        has_buddies: bool,
-        tell: Callable[[events.Event], None],
-    ) -> None:
-        self._tell = tell
-        self._failures = 0
-        self._order = order
-        self._seconds_between_faults = seconds_between_faults
+    def __init__(self, context: GenerationContext, trainers: Trainer, has_buddies: bool) -> None:
+        self._context, self._trainers = context, trainers
         # A rank's own copy is whole before the next step's collective; a buddy's may not be.
         self._most_pending = 1 if has_buddies else 3
         self._pending: deque[Future[list[SnapshotResult]]] = deque()
         self._costs: deque[float] = deque(maxlen=5)
+        self._failures = 0
         self._ordered_at = -math.inf
 
-    def note_save(self) -> None:
-        """A save is a snapshot too."""
-        self._ordered_at = time.monotonic()
-
-    def order_if_due(self, slack: float) -> None:
-        """`slack` is the time until the next chance."""
+    def order_if_due(self, seconds_to_next_call: float, saved_at: float) -> None:
+        """`saved_at` is when a save was last ordered, which makes a snapshot too."""
+        context, now = self._context, self._context.clock.now()
         while self._pending and self._pending[0].done():
-            answers = self._pending.popleft().get()
-            if failed := next((a for a in answers if isinstance(a, SaveFailed)), None):
-                self._failures += 1
-                if self._failures == _FAILURES_TOLD:
-                    self._tell(events.SnapshotsFailing(reason=failed.reason.rpartition("\n")[2]))
-            else:
-                self._costs.append(max(a.seconds for a in answers if isinstance(a, SnapshotKept)))
+            self._note(self._pending.popleft().get())
         if len(self._pending) >= (self._most_pending if self._costs else 1):
             return
-        wait = interval(min(self._costs, default=0), self._seconds_between_faults())
-        wait = max(wait, min(self._failures, 60))
-        if time.monotonic() + slack / 2 - self._ordered_at >= wait:
-            self._pending.append(self._order())
-            self._ordered_at = time.monotonic()
+        between_faults = context.run_seconds() / (len(context.state.recoveries) + 1)
+        wait = max(interval(min(self._costs, default=0), between_faults), min(self._failures, 60))
+        if now + seconds_to_next_call / 2 - max(self._ordered_at, saved_at) >= wait:
+            self._pending.append(context.pool.call_reduced(self._trainers.snapshot, worst_snapshot))
+            self._ordered_at = now
+
+    def _note(self, results: list[SnapshotResult]) -> None:
+        worst = worst_snapshot(dict(enumerate(results)))
+        if not isinstance(worst, SaveFailed):
+            self._costs.append(worst.seconds)
+            return
+        self._failures += 1
+        if self._failures == _FAILURES_TOLD:
+            self._context.report(events.SnapshotsFailing(reason=worst.reason.rpartition("\n")[2]))

@@ -3,151 +3,151 @@
 Every worker gets the same messages in the same order, so a save or a stop lands on one step.
 """
 
-import math
-import time
+import contextlib
 from collections import deque
-from collections.abc import Callable
-from concurrent import futures
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from typing import TypeVar
 
-from monarch_slurm.actor import Future, PortReceiver, call_reduced
-from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.actor import Future, PortReceiver, ValueMesh
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.controller.context import Knowledge
-from monarch_slurm.controller.metrics_log import MetricsLog, SaveOutcome
-from monarch_slurm.controller.profiling import Profiling
+from monarch_slurm.controller.checkpointing import CheckpointCoordinator
+from monarch_slurm.controller.context import GenerationContext
+from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.snapshots import SnapshotScheduler
+from monarch_slurm.controller.view import StepStatus
+from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import events
-from monarch_slurm.worker import agent_side
-from monarch_slurm.worker.protocol import STALL, StepsDone, Validated, WorkerActor
+from monarch_slurm.rundir.profiles import ProfileSlot
+from monarch_slurm.worker.protocol import STALL, Report, StepsDone, Validated, WorkerActor
+
+T = TypeVar("T")
 
 _GRANT_SECONDS = 0.4
 _GRANTS_A_SECOND = 1000  # to all hosts together
 _POLL_SECONDS = 0.02
-
-
-@dataclass
-class _Save:
-    checkpoint: Checkpoint
-    written: Future[list[list[Any]]]
-    ordered_at: float = field(default_factory=time.monotonic)
-    began: float | None = None
-    committed: futures.Future[SaveOutcome] | None = None
+_PROFILE_POLL_SECONDS = 1
 
 
 class StepScheduler:
+    """Orders the steps, and at the right step each validation, save, snapshot and profile.
+
+    A grant is one `train` call, of about `_GRANT_SECONDS` of steps. Several are under way at
+    once, so that no step waits for a round trip.
+    """
+
     def __init__(
         self,
+        context: GenerationContext,
         recipe: Recipe,
-        trainers: WorkerActor,
-        reports: PortReceiver[StepsDone | Validated | None],
-        recorder: MetricsLog,
+        workers: WorkerActor,
+        reports: PortReceiver[Report | None],
+        log: MetricsLog,
+        saves: CheckpointCoordinator,
+        snapshots: SnapshotScheduler | None,
         position: Position,
-        checkpoint_at: Callable[[int], Checkpoint],
-        tell: Callable[[events.Event], None],
-        known: Knowledge,
-        profiling: Profiling,
+        device: str,
     ) -> None:
-        self.profiling = profiling
-        self.pace: SnapshotScheduler | None = None
-        self.ceiling: int | None = None
-        """No step beyond it is granted."""
-        # On a GPU, a grant is reported only once the next is under way.
-        self.grants_ahead = 3 if known.device and known.device[0] == "cuda" else 2
-        self.is_brief = False
-        """Whether to grant single steps, so that a pause can come soon."""
-        self.is_pausing = self._have_left = False
-        self._pause_wanted_at = 0.0
-        self.first_step_seconds = self.longest_validation = 0.0
-        self._validations: deque[int] = deque()
-        self._known = known
-        self.position = position
-        self.first_step = position.step
-        self.heard_at = time.monotonic()
-        self.longest_pause = 0.0
-        """Between two reports, after the first."""
-        self._recipe = recipe
+        self.is_pausing = False
+        self._clock, self._report, self._recipe = context.clock, context.report, recipe
+        self._workers, self._reports, self._log = workers, reports, log
+        self._saves, self._snapshots = saves, snapshots
+        self._profiles = ProfileRequests(context, workers)
+        self._status = StepStatus(
+            position=position,
+            first_step=position.step,
+            heard_at=context.clock.now(),
+            # On a GPU, a grant is reported only once the next is under way.
+            grants_ahead=3 if device == "cuda" else 2,
+        )
         self._last_step = recipe.train.steps
-        checkpoint = recipe.checkpoint
-        self._save_periods = [n for n in (checkpoint.every_steps, checkpoint.keep_every) if n]
-        self._trainers = trainers
-        self._reports = reports
-        self._recorder = recorder
-        self._checkpoint_at = checkpoint_at
-        self._tell = tell
-        self._granted = self._asked_to_save = position.step
-        self._grants: deque[int] = deque()
+        self._held_at: int | None = None
+        self._granted = position.step
+        self._open_grants = 0
         self._grant_size = 1
-        self._grant_seconds = max(_GRANT_SECONDS, trainers.sizes.get("hosts", 1) / _GRANTS_A_SECOND)
-        self._saves: deque[_Save] = deque()
-        self._save_problem: str | None = None
+        self._grant_seconds = max(_GRANT_SECONDS, workers.sizes.get("hosts", 1) / _GRANTS_A_SECOND)
+        self._validations: deque[int] = deque()
+        self._pause_wanted_at: float | None = None
 
     @property
     def is_saving(self) -> bool:
-        return bool(self._saves)
+        return self._saves.is_saving
 
-    @property
-    def save_age(self) -> float:
-        """Seconds since the workers began the oldest save that is unfinished."""
-        began = next((save.began for save in self._saves.copy()), None)
-        return time.monotonic() - began if began else 0
+    def status(self) -> StepStatus:
+        """Any thread may call this."""
+        status, due = self._status, self._validations.copy()
+        return replace(
+            status,
+            is_validating=bool(due) and due[0] <= status.position.step,
+            is_profiling=self._profiles.is_profiling,
+            saving_since=self._saves.saving_since(),
+        )
 
-    @property
-    def is_validating(self) -> bool:
-        return bool(self._validations) and self._validations[0] <= self.position.step
+    def note_sign_of_life(self) -> None:
+        self._status = replace(self._status, heard_at=self._clock.now())
+
+    def hold_at(self, step: int | None) -> None:
+        """Grant no step beyond this one."""
+        self._held_at = step
 
     def catch_up_from(self, saved_step: int, *, lacks_validation: bool = False) -> None:
-        """The state may be from memory, and a validation or a save may have been cut short."""
+        """Repeat a validation or a save that a failure cut short. Call it before any grant."""
         if lacks_validation:
             self._validate_if_due()
-        self._asked_to_save = saved_step
-        has_missed_one = any(saved_step // n < self._granted // n for n in self._save_periods)
+        self._saves.resume_from(saved_step)
+        has_missed_one = any(saved_step // n < self._granted // n for n in self._saves.periods)
         if has_missed_one or self._granted == self._last_step:
-            self._save()
+            self._saves.save(self._granted)
 
     def pause(self) -> None:
-        """End with the steps that are granted. Ask again if a long save has put that off."""
-        self._pause_wanted_at = self._pause_wanted_at or time.monotonic()
-        patience = 2 * self._save_seconds()
-        if self._is_writing_little() or time.monotonic() - self._pause_wanted_at > patience:
+        """Grant no more steps. A slow save puts that off, so call this until `is_pausing`."""
+        now = self._clock.now()
+        self._pause_wanted_at = self._pause_wanted_at or now
+        if self._is_writing_little() or now - self._pause_wanted_at > 2 * self._saves.duration():
             self.is_pausing = True
-            self._trainers.flush.broadcast()
+            self._workers.flush.broadcast()
 
     def end_at(self, step: int) -> None:
         """The workers have left their loop. Only the saves up to there will be finished."""
         self._take_reports(0)
-        step = min(step, self.position.step)
-        self._last_step = self._granted = self._asked_to_save = step
-        self._grants.clear()
-        self._have_left = True
-        self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
+        self._last_step = self._granted = min(step, self._status.position.step)
+        self._open_grants = 0
+        self._saves.end_at(self._last_step)
 
-    def advance(self, *, draining: bool) -> events.Event | None:
-        """Do what is due, and wait a moment for news. Returns the ending, once there is one."""
-        steps = self._last_step
-        is_ending = draining or self.is_pausing
-        self.profiling.advance(self.position.step, 0 if is_ending else steps - self._granted)
+    def advance(self, *, draining: bool, single_steps: bool = False) -> events.Event | None:
+        """Do what is due, and wait a moment for reports. Return the ending, once there is one."""
+        saves, is_halting = self._saves, draining or self.is_pausing
+        steps_left = 0 if is_halting else self._last_step - self._granted
+        self._profiles.advance(self._status.position.step, steps_left)
         if not draining:
-            self.grant_ahead()
-        every_seconds = self._recipe.checkpoint.every_seconds
-        is_overdue = (
-            every_seconds is not None and time.monotonic() - self._known.saved_at > every_seconds
-        )
-        is_wanted = is_overdue or self._known.owes_save
-        if draining or (is_wanted and not (self._saves or self.is_pausing)):
-            self._save()
-        is_held = self.ceiling and not (draining or self.is_pausing)
-        if self._saves or self._grants or self._validations or is_held:
-            self._take_reports(_POLL_SECONDS if self._saves else 5 * _POLL_SECONDS)
-            self._advance_saves()
-            return None
-        problem = self._save_problem
-        if self._granted < steps and not draining:
-            return events.Paused(step=self._granted)
-        if self._granted < steps:
-            return events.Drained(step=self._granted, problem=problem)
+            self.grant_ahead(single_steps)
+        if draining or (saves.is_due() and not self.is_pausing):
+            saves.save(self._granted)
+        is_held = self._held_at and not is_halting
+        if not (saves.is_saving or self._open_grants or self._validations or is_held):
+            return self._ending(draining)
+        self._take_reports(_POLL_SECONDS if saves.is_saving else 5 * _POLL_SECONDS)
+        if saves.is_ready_to_commit(self._status.position.step):
+            self._take_reports(0)  # a validation that came before the save belongs to it
+            saves.commit()
+        if saves.report_outcome(self._granted):
+            self.note_sign_of_life()
+        return None
+
+    def grant_ahead(self, single_steps: bool = False) -> None:
+        while (
+            not self.is_pausing
+            and self._granted < (self._held_at or self._last_step)
+            and self._open_grants < self._status.grants_ahead
+        ):
+            self._grant(1 if single_steps else self._grant_size)
+
+    def _ending(self, draining: bool) -> events.Event:
+        step, problem = self._granted, self._saves.problem
+        if step < self._last_step:
+            return (
+                events.Drained(step=step, problem=problem) if draining else events.Paused(step=step)
+            )
         if problem:
             return events.Aborted(
                 error=f"The last step could not be saved: {problem}. Earlier checkpoints are "
@@ -155,109 +155,102 @@ class StepScheduler:
             )
         return events.Completed()
 
-    def grant_ahead(self) -> None:
-        while (
-            not self.is_pausing
-            and self._granted < (self.ceiling or self._last_step)
-            and len(self._grants) < self.grants_ahead
-        ):
-            self._grant()
-
-    def _grant(self) -> None:
-        train, periods = self._recipe.train, self._save_periods
+    def _grant(self, size: int) -> None:
+        """A grant ends early at a step that is to be validated or saved."""
+        train, periods = self._recipe.train, self._saves.periods
         boundaries = [(self._granted // n + 1) * n for n in (train.eval_every, *periods) if n]
-        last = self._granted = min(
-            self._granted + (1 if self.is_brief else self._grant_size),
-            self.ceiling or train.steps,
-            *boundaries,
-        )
-        self._trainers.train.broadcast(last)
-        self._grants.append(last)
+        last = self._granted = min(self._granted + size, self._held_at or train.steps, *boundaries)
+        self._workers.train.broadcast(last)
+        self._open_grants += 1
         self._validate_if_due()
         if last == train.steps or any(last % n == 0 for n in periods):
-            self._save()
-        elif self.pace and self._is_writing_little():
-            self.pace.order_if_due(self._grant_seconds)
+            self._saves.save(last)
+        elif self._snapshots and self._is_writing_little():
+            self._snapshots.order_if_due(self._grant_seconds, self._saves.last_ordered_at)
 
     def _validate_if_due(self) -> None:
         step, train = self._granted, self._recipe.train
         is_due = step in (0, train.steps) or (train.eval_every and step % train.eval_every == 0)
         if is_due and self._recipe.data.validation_fraction:
-            self._trainers.validate.broadcast()
+            self._workers.validate.broadcast()
             self._validations.append(step)
-
-    def _save_seconds(self) -> float:
-        """The longest of the last few."""
-        return max(self._known.save_seconds[-3:], default=math.inf)
 
     def _is_writing_little(self) -> bool:
         """A snapshot would wait for the writing of a save, and the next step for the snapshot."""
-        return not self._saves or self._save_seconds() < _GRANT_SECONDS
-
-    def _save(self) -> None:
-        if self._granted > self._asked_to_save:
-            self._asked_to_save, self._known.saved_at = self._granted, time.monotonic()
-            if self.pace:
-                self.pace.note_save()
-            checkpoint = self._checkpoint_at(self._granted)
-            written = call_reduced(self._trainers.save, agent_side.without_none, checkpoint.partial)
-            self._saves.append(_Save(checkpoint, written))
-            self._known.owes_save = False
+        return not self._saves.is_saving or self._saves.duration() < _GRANT_SECONDS
 
     def _take_reports(self, timeout: float) -> None:
-        while True:
-            try:
-                report = self._reports.recv().get(timeout)
-            except TimeoutError:
-                return
-            if report is None:
-                return
+        while report := receive(self._reports, timeout):
             timeout = 0
-            now = time.monotonic()
-            if isinstance(report, Validated):
-                self._validations.popleft()
-                self.longest_validation = max(self.longest_validation, now - self.heard_at)
-            elif self.position.step == self.first_step:
-                self.first_step_seconds = (
-                    report.position.training_seconds - self.position.training_seconds
-                )
-                self._tell(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
-            elif not self.profiling.is_on:
-                self.longest_pause = max(self.longest_pause, now - self.heard_at)
-            for step, changes in self._recipe.phases_between(
-                self.position.step, report.position.step
-            ):
-                self._tell(events.PhaseBegan(step=step, changes=changes))
-            self.position, self.heard_at = report.position, now
-            self._recorder.log(report)
-            if isinstance(report, StepsDone) and self._grants:
-                self._grants.popleft()
+            before = self._status.position.step
+            self._update_status(report)
+            for step, changes in self._recipe.phases_between(before, report.position.step):
+                self._report(events.PhaseBegan(step=step, changes=changes))
+            self._log.add_report(report)
+            if isinstance(report, StepsDone) and self._open_grants:
+                self._open_grants -= 1
                 step_seconds = sum(done.seconds for done in report.steps) / len(report.steps)
                 self._grant_size = max(int(self._grant_seconds / max(step_seconds, 1e-4)), 1)
 
-    def _advance_saves(self) -> None:
-        if not self._saves or self._saves[0].checkpoint.step > self.position.step:
+    def _update_status(self, report: Report) -> None:
+        last, now = self._status, self._clock.now()
+        status, pause = replace(last, position=report.position, heard_at=now), now - last.heard_at
+        if isinstance(report, Validated):
+            status = replace(status, longest_validation=max(last.longest_validation, pause))
+        elif not last.has_stepped:
+            seconds = report.position.training_seconds - last.position.training_seconds
+            status = replace(status, first_step_seconds=seconds)
+            self._report(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
+        elif not self._profiles.is_profiling:
+            status = replace(status, longest_pause=max(last.longest_pause, pause))
+        self._status = status
+        if isinstance(report, Validated):  # only now, or the pause could pass for a hang
+            self._validations.popleft()
+
+
+class ProfileRequests:
+    """Passes a person's request for a profile on to the workers."""
+
+    def __init__(self, context: GenerationContext, workers: WorkerActor) -> None:
+        self.is_profiling = False
+        """True until a step after the traces are written. Pauses meanwhile mean nothing."""
+        self._context, self._workers = context, workers
+        self._slot = ProfileSlot(context.rundir, context.generation)
+        self._polled_at = context.clock.now()
+        self._written: Future[ValueMesh[None]] | None = None
+        self._last_slow_step = 0
+
+    def advance(self, reported_step: int, steps_left: int) -> None:
+        if self._written and self._written.done():
+            self._written, self._last_slow_step = None, reported_step + 1
+            self._close()
+        if self._written:
             return
-        save = self._saves[0]
-        save.began = save.began or time.monotonic()
-        if save.committed is None:
-            try:
-                replies = [reply for on_host in save.written.get(0) for reply in on_host]
-            except TimeoutError:
-                return
-            self._take_reports(0)  # a validation that came before the save belongs to it
-            save.committed = self._recorder.commit(
-                save.checkpoint, replies, save.ordered_at, save.began
-            )
-        if save.committed.done():
-            self._saves.popleft()
-            outcome = save.committed.result()
-            self._save_problem = (
-                outcome.reason if isinstance(outcome, events.CheckpointFailed) else None
-            )
-            self.heard_at = time.monotonic()
-            self._tell(outcome)
-            is_passing = isinstance(outcome, events.CheckpointFailed) and outcome.is_passing
-            if is_passing and not (self._saves or self._have_left):
-                self._asked_to_save = 0
-                self._save()
+        self.is_profiling = self.is_profiling and reported_step < self._last_slow_step
+        now = self._context.clock.now()
+        if steps_left > 0 and now - self._polled_at > _PROFILE_POLL_SECONDS:
+            self._polled_at = now
+            if self._slot.is_waiting():
+                self._begin(steps_left)
+
+    def _begin(self, steps_left: int) -> None:
+        try:
+            request = self._slot.take()
+        except (OSError, ValueError, TypeError, NewerFormatError):  # withdrawn, or not ours
+            self._close()
+            return
+        request = replace(request, steps=min(request.steps, steps_left))
+        self._written = self._workers.profile.call(self._context.rundir, request)
+        self.is_profiling = True
+
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._slot.close()
+
+
+def receive(receiver: PortReceiver[T], timeout: float) -> T | None:
+    """Return the next message, or None if none comes in time."""
+    try:
+        return receiver.recv().get(timeout)
+    except TimeoutError:
+        return None

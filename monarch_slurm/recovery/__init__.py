@@ -1,1 +1,1 @@
-"""What to do after a fault: the pure policy, the choice of nodes, and the journal's owner."""
+"""What a run does about a failure: the pure policy, and the journal owner that applies it."""

@@ -1,30 +1,40 @@
-"""Which of a job's nodes train, and in which order. Nodes are known by their number in the job."""
+"""Which of a job's nodes train, in which order, and which are spares."""
 
 from dataclasses import dataclass, replace
 
 STRIKES = 3
-"""Deaths and hangs on one node, after which a spare takes its place."""
+"""The number of deaths and hangs on one node after which a spare takes its place."""
 
 
 @dataclass(frozen=True)
 class NodePool:
+    """The nodes of a job, which are known by their number in it."""
+
     nodes: int = 1
     wanted: int = 1
     members: tuple[int, ...] = (0,)
     """The nodes that train, in rank order."""
     lost: frozenset[int] = frozenset()
     unfit: frozenset[int] = frozenset()
+    """These are not used again in this job, even if they answer."""
     ailing: frozenset[int] = frozenset()
     """These may finish their generation, but begin no other."""
     strikes: tuple[int, ...] = ()
     switches: tuple[tuple[str, ...], ...] = ()
-    """For each node, those above it from the top. Empty if they are not known."""
+    """For each node, the switches above it from the top. Empty if they are not known."""
 
-    def with_strikes(self, node: int, times: int = 1) -> "NodePool":
-        return replace(self, strikes=(*self.strikes, *[node] * times)[-100:])
+    def with_lost(self, node: int, for_good: bool) -> "NodePool":
+        unfit = self.unfit | {node} if for_good else self.unfit
+        return replace(self, lost=self.lost | {node}, unfit=unfit)
+
+    def with_ailing(self, node: int) -> "NodePool":
+        return replace(self, ailing=self.ailing | {node})
+
+    def with_strikes(self, node: int, count: int = 1) -> "NodePool":
+        return replace(self, strikes=(*self.strikes, *[node] * count)[-100:])
 
     def ordered_by(self, paths: list[list[str]]) -> "NodePool":
-        """Nodes under one switch get neighbouring ranks. Node 0 stays first."""
+        """Give the nodes under one switch neighbouring ranks. Node 0 stays first."""
         switches = tuple(map(tuple, paths))
         lowest: dict[tuple[str, ...], int] = {}
         places = [
@@ -35,7 +45,7 @@ class NodePool:
         return replace(self, switches=switches, members=tuple(order[: self.wanted]))
 
     def with_replacements(self) -> "NodePool":
-        """A spare takes the very place of the node that it replaces, so no other rank moves."""
+        """Put a spare in the very place of each bad member, so that no other rank moves."""
         out, strikes = self.lost | self.unfit | self.ailing, self.strikes.count
         spares = set(range(self.nodes)) - out - set(self.members)
 
@@ -46,13 +56,13 @@ class NodePool:
             spares.remove(best := best_for(node))
             return best
 
-        seats = [take_for(node) if node in out and spares else node for node in self.members]
-        members = [node for node in seats if node not in out]
+        replaced = [take_for(node) if node in out and spares else node for node in self.members]
+        members = [node for node in replaced if node not in out]
         while spares and len(members) < self.wanted:
             members.append(take_for(members[-1] if members else 0))
-        for seat, node in enumerate(members):
+        for index, node in enumerate(members):
             if spares and strikes(node) and strikes(node) >= strikes(best_for(node)) + STRIKES:
-                members[seat] = take_for(node)
+                members[index] = take_for(node)
         return replace(self, members=tuple(members))
 
     def _shared_switches(self, one: int, other: int) -> int:

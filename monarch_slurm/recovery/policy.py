@@ -1,25 +1,44 @@
-"""The recovery policy: a pure function from a run's standing and an event to what happens next.
+"""The recovery policy: what a run does about a failure, a preemption or a request to stop.
 
-No clock, I/O or torch. Whoever holds the journal folds it through `decide` to learn the standing.
+Everything here is a pure function, with no clock, I/O or torch. `interpret` turns what the
+controller observes into the events to record, and `decide` turns each event into an action. The
+budgets are a fold of the journal through `decide`, so every new controller finds the same ones.
 Nodes are known by their number in the job.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout, plan_shrunk_layout
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recovery import observations
 from monarch_slurm.recovery.node_pool import STRIKES, NodePool
+from monarch_slurm.recovery.observations import Observation
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.events import Event, FinalState, Rung
 
 MAX_FAILED_SAVES = 3
 MAX_SKIPS_IN_A_ROW = 5
+_MAX_BACKOFF_SECONDS = 300
 _BLAMED_ON_NODES = ("worker_died", "hang", "gpu_fault", "corruption")
 _SHARED_BY_REPLICAS = ("non_finite_loss", "corruption")
+_UNFIT_REASONS = {
+    "gpu_not_freed": "its GPU memory was not freed",
+    "gpu_missing": "it lacks GPUs",
+    "failed_check": "it failed the quick check",
+    "failed_read": "it misread a checkpoint",
+}
+
+Phase: TypeAlias = Literal[
+    "training", "reconfiguring", "vacating", "stopping", "requeuing", "finished"
+]
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The settings of a recipe that the policy obeys."""
+
     max_restarts: int
     max_requeues: int
     spare_nodes: int = 0
@@ -31,15 +50,29 @@ class Limits:
     max_interruptions: int | None = None
     """Set for a script or a program. It applies until a `Loop` shows the run's progress."""
 
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Limits":
+        recovery, cluster = recipe.recovery, recipe.cluster
+        return cls(
+            recovery.max_restarts,
+            recovery.max_requeues,
+            cluster.spare_nodes,
+            cluster.min_nodes,
+            recovery.skip_non_finite,
+            recipe.has_snapshots,
+            recipe.min_live_replicas,
+            recovery.max_interruptions if recipe.run.runs_user_code else None,
+        )
+
 
 @dataclass(frozen=True)
 class Restart:
-    """Replace workers inside the allocation, on the standing's members."""
+    """Replace workers inside the allocation, on the members of the new state's node pool."""
 
     rung: Rung = "restart"
     skip_step: int | None = None
     keeps_replicas: bool = False
-    """Whether the healthy ones go on as they are. Otherwise all workers are replaced."""
+    """Whether the healthy replicas keep their processes. Otherwise all workers are replaced."""
 
 
 @dataclass(frozen=True)
@@ -57,18 +90,20 @@ class Requeue:
 
 @dataclass(frozen=True)
 class Finish:
+    """End the run."""
+
     state: FinalState
     error: str | None = None
     suspect: str | None = None
-    """The only host that has shown the error. If Slurm has other nodes for the job, whoever holds
-    the journal records `NodeExcluded` instead of ending the run."""
+    """The only host that has shown the error. If Slurm has other nodes for the job, the journal's
+    owner records `NodeExcluded` instead of ending the run."""
 
 
 Action: TypeAlias = Restart | Drain | Requeue | Finish
 
 
 @dataclass(frozen=True)
-class KnownCrash:
+class _KnownCrash:
     signature: str
     attempt: int
     process: str
@@ -78,10 +113,15 @@ class KnownCrash:
 
 @dataclass(frozen=True)
 class PolicyState:
-    phase: Literal["training", "growing", "vacating", "stopping", "requeuing", "finished"] = (
-        "training"
-    )
+    """All that the policy remembers of a run: its phase, its nodes and the budgets it has used."""
+
+    phase: Phase = "training"
+    """The workers save and halt to move to other nodes of the job (`reconfiguring`), because the
+    job is ending (`vacating`), or because a person asked for it (`stopping`)."""
     node_pool: NodePool = field(default_factory=NodePool)
+    on_slurm: bool = False
+    can_requeue: bool = True
+    """False in an interactive allocation, which nobody could ask for again."""
     highest_step: int = 0
     highest_saved: int = 0
     saved_anew: bool = False
@@ -90,7 +130,7 @@ class PolicyState:
     requeues: int = 0
     failed_saves: int = 0
     last_error: tuple[int, str] | None = None
-    """The step and signature of the last failure that had one."""
+    """The step and signature of the last failure that had a signature."""
     last_error_host: str | None = None
     """None if that failure came on several nodes."""
     failed_hosts: frozenset[str] = frozenset()
@@ -106,349 +146,257 @@ class PolicyState:
     attempt: int = 0
     """Counts the starts of a job and the restarts inside one."""
     first_attempt_of_job: int = 0
-    crashes: tuple[KnownCrash, ...] = ()
-    """Of our own processes, since the run last saved progress."""
+    crashes: tuple[_KnownCrash, ...] = ()
+    """The crashes of our own processes since the run last saved progress."""
     fatal_error: str | None = None
     """Set once a crash has come twice, in case the controller does not live to end the run."""
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether the run is stopping or its job is ending."""
+        return self.phase in ("stopping", "vacating")
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether the workers are to save and halt."""
+        return self.is_leaving or self.phase == "reconfiguring"
 
 
 Decision: TypeAlias = tuple[PolicyState, Action | None]
 
 
-def is_majority(reached: int, voters: int, breaks_tie: Callable[[], bool]) -> bool:
-    return 2 * reached > voters or (2 * reached == voters and breaks_tie())
+def replay(journal: Iterable[Event], limits: Limits) -> PolicyState:
+    """Return the state that these events lead to."""
+    run = PolicyState()
+    for event in journal:
+        run, _ = decide(run, event, limits)
+    return run
 
 
-def decide(run: PolicyState, event: Event, limits: Limits) -> Decision:
-    is_training = run.phase in ("training", "growing")
+def interpret(run: PolicyState, seen: Observation) -> list[Event | observations.JobSignalled]:
+    """Return what to pass to `decide` for an observation. Only the last can call for an action."""
+    match seen:
+        case observations.JobEnding(cause):
+            return [events.Interrupted(cause=cause) if run.can_requeue else events.StopRequested()]
+        case observations.UserCodeExited(step):
+            # While the run drains, the code may have exited only because it was signalled too.
+            return [events.Drained(step=step) if run.is_draining else events.Completed()]
+        case observations.WorkersStuck(node, host):
+            reason = "its workers did not exit when they were killed"
+            return [events.NodeLost(node=node, host=host, reason=reason, for_good=True)]
+        case observations.MeshDoesNotFit(nodes):
+            detail = f"The mesh does not fit the {nodes} node(s) that are left."
+            return [events.Failed(cause="node_lost", step=0, detail=detail, needs_new_job=True)]
+        case observations.NodeCheckFailed():
+            return interpret(run, _after_failed_check(run, seen))
+        case events.Failed(node=int(node), host=str(host)) if seen.cause in _UNFIT_REASONS:
+            reason = _UNFIT_REASONS[seen.cause]
+            return [events.NodeLost(node=node, host=host, reason=reason, for_good=True), seen]
+        case events.Crashed() if _is_part_of_known_crash(run, seen):
+            return [replace(seen, traceback="")]
+        case _:
+            return [seen]
+
+
+def decide(run: PolicyState, event: Event | observations.JobSignalled, limits: Limits) -> Decision:
+    """Return the state after an event, and what must be done about it, if anything."""
+    if isinstance(event, events.Launched):
+        return PolicyState(highest_saved=run.highest_saved), None
+    if isinstance(event, events.Rewound):
+        return replace(run, highest_saved=event.step), None
+    if run.phase == "finished":
+        return run, None
     match event:
-        case events.Launched():
-            return PolicyState(highest_saved=run.highest_saved), None
-        case events.Rewound(step=step):
-            return replace(run, highest_saved=step), None
-        case _ if run.phase == "finished":
-            return run, None
-        case events.Finished():
-            return replace(run, phase="finished"), None
-        case events.JobStarted(nodes=nodes):
-            wanted = nodes - limits.spare_nodes
-            return replace(
-                run,
-                phase="training",
-                has_retried_save=False,
-                attempt=run.attempt + 1,
-                first_attempt_of_job=run.attempt + 1,
-                node_pool=NodePool(nodes, wanted, (*range(wanted),)),
-            ), None
-        case events.SwitchesFound(paths=paths) if len(paths) == run.node_pool.nodes:
-            return replace(run, node_pool=run.node_pool.ordered_by(paths)), None
-        case events.NodeAiling(node=node):
-            run = replace(
-                run, node_pool=replace(run.node_pool, ailing=run.node_pool.ailing | {node})
-            )
-            must_move = run.phase == "training" and node in run.node_pool.members
-            return (replace(run, phase="growing"), Drain()) if must_move else (run, None)
+        # The job and its endings.
+        case events.JobStarted():
+            return _in_new_job(run, event, limits), None
+        case observations.JobSignalled():
+            # The save begins before Slurm is asked why: a busy one could use up the grace time.
+            return run, Drain()
+        case events.Interrupted(cause=cause) if run.phase in ("training", "reconfiguring"):
+            return replace(run, phase="vacating", interruption=cause), Drain()
+        case events.StopRequested() if run.phase == "requeuing":
+            return run, Finish("stopped")
+        case events.StopRequested():
+            return replace(run, phase="stopping"), Drain()
         case events.CancelRequested():
             return run, Finish("cancelled")
+        case events.Finished():
+            return replace(run, phase="finished"), None
+        # The workers.
+        case events.Failed() | events.Drained():
+            return _after_training_ended(run, event, limits)
         case events.Completed():
             return run, Finish("completed")
         case events.Aborted(error=error, host=host):
             return run, _give_up(run, error, host, limits)
-        case events.NodeExcluded():
-            requeues = run.requeues + (run.phase != "requeuing")
-            run = replace(run, phase="requeuing", requeues=requeues)
-            return replace(run, has_moved=True, fatal_error=None), Requeue()
+        case events.Paused():
+            return run, Restart("regroup", keeps_replicas=True)
         case events.Restarted(rung=rung) if rung != "regroup":
             return replace(run, attempt=run.attempt + 1), None
         case events.Crashed():
             return _after_crash(run, event, limits)
-        case events.Failed() | events.Drained() if run.fatal_error:
-            return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
-        case events.NodeLost() | events.NodeReturned():
-            return _after_node_news(run, event, limits)
-        case events.StragglerFound() if run.phase == "training":
-            return _after_straggler(run, event.node)
+        # The nodes.
+        case events.SwitchesFound(paths=paths) if len(paths) == run.node_pool.nodes:
+            return replace(run, node_pool=run.node_pool.ordered_by(paths)), None
+        case events.NodeLost(node=node):  # if the node trains, a `Failed` follows
+            return replace(run, node_pool=run.node_pool.with_lost(node, event.for_good)), None
+        case events.NodeReturned(node=node):
+            return _after_node_returned(run, node, limits)
+        case events.NodeAiling(node=node):
+            run = replace(run, node_pool=run.node_pool.with_ailing(node))
+            must_move = run.phase == "training" and node in run.node_pool.members
+            return (replace(run, phase="reconfiguring"), Drain()) if must_move else (run, None)
+        case events.StragglerFound(node=node) if run.phase == "training":
+            return _after_straggler(run, node)
         case events.ReplicaNotStarted(node=int(node)):
-            return replace(
-                run, node_pool=run.node_pool.with_strikes(node).with_replacements()
-            ), None
-        case events.Paused():
-            return run, Restart("regroup", keeps_replicas=True)
+            pool = run.node_pool.with_strikes(node).with_replacements()
+            return replace(run, node_pool=pool), None
+        case events.NodeExcluded():
+            requeues = run.requeues if run.phase == "requeuing" else run.requeues + 1
+            run = replace(run, phase="requeuing", requeues=requeues)
+            return replace(run, has_moved=True, fatal_error=None), Requeue()
+        # Saved progress.
+        case events.CheckpointCommitted(step=step) if step > run.highest_saved:
+            run = replace(run, highest_saved=step, saved_anew=True, failed_saves=0, crashes=())
+            return run, None
+        case events.CheckpointFailed(is_passing=False):
+            return _after_failed_save(run, event)
         case events.CheckpointSkipped():
             return replace(run, highest_saved=0), None
         case events.LoopStarted(step=step):
             return replace(run, highest_saved=max(run.highest_saved, step), has_loop=True), None
         case events.GenerationStarted(source="disk", step=step):
             return replace(run, highest_saved=max(run.highest_saved, step)), None
-        case events.CheckpointCommitted(step=step) if step > run.highest_saved:
-            run = replace(run, highest_saved=step, saved_anew=True, failed_saves=0, crashes=())
-            return run, None
-        case events.CheckpointFailed(is_passing=False):
-            return _after_failed_save(run, event)
-        case events.StopRequested() if run.phase == "requeuing":
-            return run, Finish("stopped")
-        case events.StopRequested():
-            return replace(run, phase="stopping"), Drain()
-        case events.Interrupted(cause=cause) if is_training:
-            return replace(run, phase="vacating", interruption=cause), Drain()
-        case events.Failed() if is_training:
-            return _after_failure(replace(run, phase="training"), event, limits)
-        case events.Failed() if _is_leaving(run) and _replicas_go_on(event, limits):
-            run = replace(run, node_pool=run.node_pool.with_replacements(), has_retried_save=True)
-            return run, Restart("replica", keeps_replicas=True)
-        case events.Failed() if _can_save_yet(run, event, limits):
-            after = run.node_pool.with_replacements()
-            restart = Restart(_rung(event, run.node_pool.members, after.members))
-            return replace(run, node_pool=after, has_retried_save=True), restart
-        case events.Drained() if run.phase == "growing":
-            return _after_saving_to_move(run, event, limits)
-        case events.Failed() | events.Drained() if run.phase == "requeuing":
-            return run, Requeue()  # whoever decided this did not live to do it
-        case events.Failed() | events.Drained() if run.phase == "vacating":
-            return _after_interruption(run, limits)
-        case events.Drained() if run.phase == "training":
-            return run, None
-        case events.Failed(detail=problem) | events.Drained(problem=str(problem)):
-            if _has_unknown_progress(run, limits):
-                return run, Finish(
-                    "stopped", f"Its last save, if any, may be unfinished. {problem}"
-                )
-            return run, Finish("stopped", f"There was no last save. {problem}")
-        case events.Drained():
-            return run, Finish("stopped")
     return run, None
 
 
-def is_part_of_known_crash(run: PolicyState, crash: events.Crashed) -> bool:
-    """Whether other processes died of the same exception in this attempt, which counts as once."""
-    is_known = any(known.signature == crash.signature for known in run.crashes)
-    return is_known and (run.fatal_error is not None or not _is_second_time(run, crash))
+def place_workers(
+    recipe: Recipe, pool: NodePool, procs_per_node: int
+) -> tuple[ParallelDims, tuple[int, ...]] | None:
+    """Choose a generation's mesh and the members that it fills. Return None if no mesh fits."""
+    if len(pool.members) == pool.wanted:
+        dims: ParallelDims | None = plan_layout(recipe, pool.wanted, procs_per_node)
+    else:
+        dims = plan_shrunk_layout(recipe, pool.wanted, len(pool.members), procs_per_node)
+    return (dims, pool.members[: dims.workers // procs_per_node]) if dims else None
 
 
-def _as_known(run: PolicyState, crash: events.Crashed) -> KnownCrash:
-    # A node that is slow to start may crash after the run has restarted without the others.
-    attempt = run.first_attempt_of_job if crash.at_start else run.attempt
-    return KnownCrash(crash.signature, attempt, crash.process, crash.node, crash.host)
+def has_enough_replicas(replicas: int, limits: Limits) -> bool:
+    """Whether so many replicas may train on. With fewer, all start again from saved state."""
+    return replicas >= (limits.min_replicas or 1)
 
 
-def _is_second_time(run: PolicyState, crash: events.Crashed) -> bool:
-    """Whether the exception came in an earlier attempt, or in the process that this replaced."""
-    new = _as_known(run, crash)
-    same = [known for known in run.crashes if known.signature == new.signature]
-    if new.process == "template" and len({c.node for c in (*same, new)}) < run.node_pool.nodes:
-        return False  # the fault lies with some nodes, whose workers then start without a template
-    return any(
-        known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node)
-        for known in same
+def replica_backoff_seconds(false_starts: int) -> int:
+    """The wait before a replica's next start, after so many that never reached a step."""
+    return min((1 << max(false_starts - 1, 0)) - 1, _MAX_BACKOFF_SECONDS)
+
+
+def is_majority(reached: int, voters: int, breaks_tie: Callable[[], bool]) -> bool:
+    """Whether these nodes may act for the job. `breaks_tie` is called only for exactly half."""
+    return 2 * reached > voters or (2 * reached == voters and breaks_tie())
+
+
+def answer_lost_controller(
+    node: int,
+    reached: Set[int],
+    voters: Set[int],
+    *,
+    is_successor_starting: bool,
+    may_controller_live: bool,
+    has_quorum: Callable[[], bool],
+    max_restarts: int,
+) -> Literal["wait", "take_over", "requeue"]:
+    """What the agent on `node` does when none of the agents that it `reached` hears a controller.
+
+    Only the lowest node acts. The `voters`, which the controller had not given up, come first.
+    """
+    first = min(reached, key=lambda other: (other not in voters, other), default=None)
+    # A controller that has given this node up, and still works, is not lost.
+    was_given_up = node not in voters and may_controller_live
+    if first != node or is_successor_starting or was_given_up or not has_quorum():
+        return "wait"
+    return "take_over" if max_restarts else "requeue"
+
+
+def can_restart_agents(run: PolicyState) -> bool:
+    """Whether a job whose agents have all ended is worth starting them again in."""
+    return run.phase == "training" and not run.node_pool.lost
+
+
+def final_action(action: Action | None, after_crashes: Action | None) -> Action | None:
+    """A crash that came twice, and is reported only as the job ends, overrules another job."""
+    wants_job = isinstance(action, Requeue) or (isinstance(action, Finish) and action.suspect)
+    return after_crashes if wants_job and isinstance(after_crashes, Finish) else action
+
+
+def _in_new_job(run: PolicyState, job: events.JobStarted, limits: Limits) -> PolicyState:
+    wanted = job.nodes - limits.spare_nodes
+    return replace(
+        run,
+        phase="training",
+        node_pool=NodePool(job.nodes, wanted, tuple(range(wanted))),
+        on_slurm=job.job_id is not None,
+        can_requeue=job.batch or job.job_id is None,
+        has_retried_save=False,
+        attempt=run.attempt + 1,
+        first_attempt_of_job=run.attempt + 1,
     )
 
 
-def _after_crash(run: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
-    """A first crash calls for nothing: the loss of the process is answered like any other."""
-    if not run.fatal_error and _is_second_time(run, crash):
-        error = "The same exception came twice, so the run is not restarted again."
-        if crash.process == "template":
-            error += " With recovery.warm_start=off, workers start without a template."
-        run = replace(run, fatal_error=f"{error}\n{crash.detail}")
-    run = replace(run, crashes=(*run.crashes, _as_known(run, crash)))
+def _after_failed_check(run: PolicyState, check: observations.NodeCheckFailed) -> Event:
+    """Replace the node, unless the problem cannot be the node's own."""
+    problem = check.problem.rstrip(".")
+    if not run.on_slurm or check.have_others_failed_too:
+        return events.Aborted(
+            error="Every node failed the quick check, so the cause is hardly in one of them. On "
+            f"{check.host}, {problem}. `monarch-slurm doctor` can say more."
+        )
+    detail = f"{check.host} failed the quick check: {problem}."
+    return events.Failed(
+        cause="failed_check", step=0, detail=detail, host=check.host, node=check.node
+    )
+
+
+def _after_training_ended(
+    run: PolicyState, event: events.Failed | events.Drained, limits: Limits
+) -> Decision:
     if run.fatal_error:
         return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
+    if run.phase == "requeuing":
+        return run, Requeue()  # whoever decided on the requeue did not live to do it
+    if run.is_leaving:
+        return _after_last_save(run, event, limits)
+    if isinstance(event, events.Failed):
+        return _after_failure(replace(run, phase="training"), event, limits)
+    if run.phase == "reconfiguring":
+        return _after_saving_to_move(run, event, limits)
     return run, None
 
 
-def _only_crashed_host(run: PolicyState) -> str | None:
-    hosts = {crash.host for crash in run.crashes}
-    return hosts.pop() if len(hosts) == 1 else None
-
-
-def _give_up(run: PolicyState, error: str, suspect: str | None, limits: Limits) -> Finish:
-    """A run moves once before it fails. An error that follows it is not the node's."""
-    is_ending = run.phase in ("stopping", "vacating")
-    may_move = limits.max_requeues and not (run.has_moved or is_ending)
-    return Finish("failed", error, suspect if may_move else None)
-
-
-def _with_new_budgets(run: PolicyState) -> PolicyState:
-    return replace(
-        run, restarts=0, requeues=0, saved_anew=False, failed_hosts=frozenset(), has_moved=False
-    )
-
-
-def _is_leaving(run: PolicyState) -> bool:
-    """And has a try left at its last save."""
-    return run.phase in ("stopping", "vacating") and not run.has_retried_save
-
-
-def _replicas_go_on(failure: events.Failed, limits: Limits) -> bool:
-    least = limits.min_replicas
-    return bool(
-        least and failure.healthy_replicas >= least and failure.cause not in _SHARED_BY_REPLICAS
-    )
-
-
-def _after_straggler(run: PolicyState, node: int) -> Decision:
-    """By strikes: the node is still a last resort, and slowness that moves along stays there."""
-    node_pool = run.node_pool.with_strikes(node, STRIKES)
-    if node in node_pool.with_replacements().members:
-        return run, None
-    return replace(run, node_pool=node_pool, phase="growing"), Drain()
-
-
-def _after_saving_to_move(run: PolicyState, drained: events.Drained, limits: Limits) -> Decision:
-    before, after = len(run.node_pool.members), run.node_pool.with_replacements()
-    if len(after.members) < before and not _is_enough(after, limits):
-        if not drained.problem and limits.max_requeues:
-            return _after_interruption(replace(run, interruption="a node ailed"), limits)
-        # Leaving would lose the state, or end the run, and the node may yet hold out.
-        node_pool = replace(run.node_pool, ailing=frozenset()).with_replacements()
-        return replace(run, phase="training", node_pool=node_pool), Restart()
-    rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
-    restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
-    return replace(run, phase="training", node_pool=after), restart
-
-
-def _is_enough(node_pool: NodePool, limits: Limits) -> bool:
-    least_nodes = limits.min_nodes or (1 if limits.min_replicas else node_pool.wanted)
-    return len(node_pool.members) >= min(least_nodes, node_pool.wanted)
-
-
-def _resizing(before: int, after: int) -> Rung:
-    return "shrink" if after < before else "grow"
-
-
-def _can_save_yet(run: PolicyState, failure: events.Failed, limits: Limits) -> bool:
-    """A failure has come between a run and its last save, which a snapshot can still give."""
-    is_whole = len(run.node_pool.with_replacements().members) >= len(run.node_pool.members)
-    return _is_leaving(run) and is_whole and limits.has_snapshots and not failure.needs_new_job
-
-
-def _after_node_news(
-    run: PolicyState, news: events.NodeLost | events.NodeReturned, limits: Limits
+def _after_last_save(
+    run: PolicyState, event: events.Failed | events.Drained, limits: Limits
 ) -> Decision:
-    """If the node trains, its loss comes as a failure too."""
-    node_pool = run.node_pool
-    if isinstance(news, events.NodeLost):
-        unfit = node_pool.unfit | ({news.node} if news.for_good else set())
-        return replace(
-            run, node_pool=replace(node_pool, lost=node_pool.lost | {news.node}, unfit=unfit)
-        ), None
-    node_pool = replace(node_pool, lost=node_pool.lost - {news.node})
-    if run.phase == "training" and len(node_pool.with_replacements().members) > len(
-        node_pool.members
-    ):
-        if limits.min_replicas:  # a replica starts there while the others train
-            return replace(run, node_pool=node_pool.with_replacements()), None
-        return replace(run, node_pool=node_pool, phase="growing"), Drain()
-    return replace(run, node_pool=node_pool), None
-
-
-def _after_failed_save(run: PolicyState, event: events.CheckpointFailed) -> Decision:
-    run = replace(run, failed_saves=run.failed_saves + 1)
-    if run.failed_saves < MAX_FAILED_SAVES:
-        return run, None
-    return run, Finish(
-        "failed",
-        f"{run.failed_saves} saves in a row failed, the last at step {event.step}: {event.reason}. "
-        "Earlier checkpoints are intact. Make room or mend the file system, then resume.",
-    )
-
-
-def _after_failure(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
-    before, skip_step = run.node_pool, None
-    is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
-    error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
-    host = None if failure.node is None or failure.cause == "node_lost" else failure.host
-    is_repeat = error is not None and error == run.last_error
-    suspect = None if is_repeat and host != run.last_error_host else host
-    # An exit status or a signal says less than an exception, so such a death gets all restarts.
-    if is_repeat and failure.cause != "worker_died":
-        if failure.cause != "non_finite_loss":
-            where = "" if _has_unknown_progress(run, limits) else " at one step"
-            verdict = f"The same error came twice{where}.\n{failure.detail}"
-            return _last_resort(run, failure, verdict, suspect, limits)
-        is_hopeless = (
-            run.last_skips[:1] == (failure.step + 1 - MAX_SKIPS_IN_A_ROW,)
-            and len(run.last_skips) == MAX_SKIPS_IN_A_ROW
-        )
-        if is_hopeless or not limits.skip_non_finite:
-            return run, Finish("failed", f"Training diverged twice at one step.\n{failure.detail}")
-        skip_step = failure.step + 1
-        run = replace(run, last_skips=(*run.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
-    if failure.step > run.highest_step or run.saved_anew:
-        run = _with_new_budgets(run)
-    has_failed_before = host in run.failed_hosts
-    run = replace(
-        run,
-        failed_hosts=run.failed_hosts | {host} if host else run.failed_hosts,
-        last_error_host=host if error else run.last_error_host,
-    )
-    node_pool = before
-    if failure.node is not None and failure.cause in _BLAMED_ON_NODES:
-        is_again = failure.step <= run.highest_step and failure.node in node_pool.strikes
-        if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
-            without = replace(node_pool, ailing=node_pool.ailing | {failure.node})
-            node_pool = without if _is_enough(without.with_replacements(), limits) else node_pool
-        node_pool = node_pool.with_strikes(failure.node)
-    highest = max(run.highest_step, failure.step)
-    run = replace(
-        run, highest_step=highest, last_error=error or run.last_error, node_pool=node_pool
-    )
-    after = node_pool.with_replacements()
-    # This needs no budget: without a step in between, the healthy replicas only get fewer.
-    if _replicas_go_on(failure, limits) and not is_too_small:
-        return replace(run, node_pool=after), Restart("replica", keeps_replicas=True)
-    can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
-    if can_stay and (skip_step or run.restarts < limits.max_restarts):
-        restart = Restart(_rung(failure, before.members, after.members), skip_step)
-        has_moved = run.has_moved or bool(host and failure.node not in after.members)
-        return replace(
-            run, restarts=run.restarts + 1, node_pool=after, has_moved=has_moved
-        ), restart
-    is_hopeless = is_repeat and can_stay  # the same nodes would only die in the same way
-    if run.requeues < limits.max_requeues and not is_hopeless:
-        if has_failed_before and (moved := _move_within_job(run, failure, limits)):
-            return moved
-        run = replace(run, phase="requeuing", requeues=run.requeues + 1)
-        is_suspect = has_failed_before or run.requeues == limits.max_requeues
-        return run, Requeue(host if is_suspect else None)
-    tries = f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s)"
-    if not _has_unknown_progress(run, limits):
-        tries += f" without getting past step {run.highest_step}"
-    return _last_resort(run, failure, f"{tries}.\n{failure.detail}", suspect, limits)
-
-
-def _last_resort(
-    run: PolicyState, failure: events.Failed, error: str, suspect: str | None, limits: Limits
-) -> Decision:
-    """Tries other nodes if only the `suspect` host has shown the failure, and else gives up."""
-    moved = _move_within_job(run, failure, limits) if suspect else None
-    return moved or (run, _give_up(run, error, suspect, limits))
-
-
-def _move_within_job(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision | None:
-    """One restart beyond the budget, without the failing node. None if that is not possible."""
-    if run.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
-        return None
-    after = replace(run.node_pool, ailing=run.node_pool.ailing | {failure.node}).with_replacements()
-    if not _is_enough(after, limits):
-        return None
-    restart = Restart(_rung(failure, run.node_pool.members, after.members))
-    return replace(run, restarts=run.restarts + 1, node_pool=after, has_moved=True), restart
-
-
-def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
-    if failure.cause == "controller_lost":
-        return "takeover"
-    if len(after) != len(before):
-        return _resizing(len(before), len(after))
-    return "restart" if after == before else "spare"
-
-
-def _has_unknown_progress(run: PolicyState, limits: Limits) -> bool:
-    return limits.max_interruptions is not None and not run.has_loop
+    """Leave the job. A save that a failure cut short is tried once more, if the state survives."""
+    if isinstance(event, events.Failed) and not run.has_retried_save:
+        before, after = run.node_pool.members, run.node_pool.with_replacements()
+        retrying = replace(run, node_pool=after, has_retried_save=True)
+        if _replicas_go_on(event, limits):
+            return retrying, Restart("replica", keeps_replicas=True)
+        if limits.has_snapshots and len(after.members) >= len(before) and not event.needs_new_job:
+            return retrying, Restart(_rung(event, before, after.members))
+    if run.phase == "vacating":
+        return _after_interruption(run, limits)
+    problem = event.detail if isinstance(event, events.Failed) else event.problem
+    if problem is None:
+        return run, Finish("stopped")
+    if _has_unknown_progress(run, limits):
+        return run, Finish("stopped", f"Its last save, if any, may be unfinished. {problem}")
+    return run, Finish("stopped", f"There was no last save. {problem}")
 
 
 def _after_interruption(run: PolicyState, limits: Limits) -> Decision:
+    """Requeue. That costs nothing from the budget if the job saved any progress."""
     if _has_unknown_progress(run, limits):
         if run.interruptions == limits.max_interruptions:
             return run, Finish(
@@ -469,3 +417,214 @@ def _after_interruption(run: PolicyState, limits: Limits) -> Decision:
         f"Gave up after {run.requeues} requeue(s): each job ended ({run.interruption}) before it "
         "saved any progress. Raise the time limit or recovery.max_requeues, then resume.",
     )
+
+
+def _after_failure(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
+    """Take the cheapest way on: keep the healthy replicas, restart, requeue, or else give up."""
+    before, skip_step = run.node_pool, None
+    is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
+    error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
+    host = None if failure.node is None or failure.cause == "node_lost" else failure.host
+    is_repeat = error is not None and error == run.last_error
+    suspect = None if is_repeat and host != run.last_error_host else host
+    if is_repeat and failure.cause == "non_finite_loss":
+        skip_step = failure.step + 1
+        has_only_skipped = run.last_skips[:1] == (skip_step - MAX_SKIPS_IN_A_ROW,)
+        is_hopeless = has_only_skipped and len(run.last_skips) == MAX_SKIPS_IN_A_ROW
+        if is_hopeless or not limits.skip_non_finite:
+            return run, Finish("failed", f"Training diverged twice at one step.\n{failure.detail}")
+        run = replace(run, last_skips=(*run.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
+    # An exit status or a signal says less than an exception, so such a death gets all restarts.
+    elif is_repeat and failure.cause != "worker_died":
+        where = "" if _has_unknown_progress(run, limits) else " at one step"
+        verdict = f"The same error came twice{where}.\n{failure.detail}"
+        return _last_resort(run, failure, verdict, suspect, limits)
+
+    if failure.step > run.highest_step or run.saved_anew:
+        run = _with_new_budgets(run)
+    has_failed_before = host in run.failed_hosts
+    run = replace(
+        run,
+        node_pool=_with_blame(run, failure, limits),
+        highest_step=max(run.highest_step, failure.step),
+        failed_hosts=run.failed_hosts | {host} if host else run.failed_hosts,
+        last_error=error or run.last_error,
+        last_error_host=host if error else run.last_error_host,
+    )
+    after = run.node_pool.with_replacements()
+    # This needs no budget: without a step in between, the healthy replicas only get fewer.
+    if _replicas_go_on(failure, limits) and not is_too_small:
+        return replace(run, node_pool=after), Restart("replica", keeps_replicas=True)
+    can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
+    if can_stay and (skip_step or run.restarts < limits.max_restarts):
+        has_moved = run.has_moved or bool(host and failure.node not in after.members)
+        run = replace(run, restarts=run.restarts + 1, node_pool=after, has_moved=has_moved)
+        return run, Restart(_rung(failure, before.members, after.members), skip_step)
+    would_recur = is_repeat and can_stay  # the same nodes would only die in the same way
+    if run.requeues < limits.max_requeues and not would_recur:
+        if has_failed_before and (moved := _move_within_job(run, failure, limits)):
+            return moved
+        run = replace(run, phase="requeuing", requeues=run.requeues + 1)
+        is_suspect = has_failed_before or run.requeues == limits.max_requeues
+        return run, Requeue(host if is_suspect else None)
+    tries = f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s)"
+    if not _has_unknown_progress(run, limits):
+        tries += f" without getting past step {run.highest_step}"
+    return _last_resort(run, failure, f"{tries}.\n{failure.detail}", suspect, limits)
+
+
+def _with_blame(run: PolicyState, failure: events.Failed, limits: Limits) -> NodePool:
+    """Give the failing node a strike, if the failure is of a kind that a node can cause."""
+    pool = run.node_pool
+    if failure.node is None or failure.cause not in _BLAMED_ON_NODES:
+        return pool
+    is_again = failure.step <= run.highest_step and failure.node in pool.strikes
+    if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
+        without = pool.with_ailing(failure.node)
+        pool = without if _is_enough(without.with_replacements(), limits) else pool
+    return pool.with_strikes(failure.node)
+
+
+def _last_resort(
+    run: PolicyState, failure: events.Failed, error: str, suspect: str | None, limits: Limits
+) -> Decision:
+    """Try other nodes if only the `suspect` host has shown the failure, and else give up."""
+    moved = _move_within_job(run, failure, limits) if suspect else None
+    return moved or (run, _give_up(run, error, suspect, limits))
+
+
+def _move_within_job(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision | None:
+    """Restart once beyond the budget, without the failing node. Return None if that cannot be."""
+    if run.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
+        return None
+    after = run.node_pool.with_ailing(failure.node).with_replacements()
+    if not _is_enough(after, limits):
+        return None
+    restart = Restart(_rung(failure, run.node_pool.members, after.members))
+    return replace(run, restarts=run.restarts + 1, node_pool=after, has_moved=True), restart
+
+
+def _give_up(run: PolicyState, error: str, suspect: str | None, limits: Limits) -> Finish:
+    """A run moves off a suspect host only once. An error that follows it is not the host's."""
+    may_move = limits.max_requeues and not (run.has_moved or run.is_leaving)
+    return Finish("failed", error, suspect if may_move else None)
+
+
+def _after_failed_save(run: PolicyState, event: events.CheckpointFailed) -> Decision:
+    run = replace(run, failed_saves=run.failed_saves + 1)
+    if run.failed_saves < MAX_FAILED_SAVES:
+        return run, None
+    return run, Finish(
+        "failed",
+        f"{run.failed_saves} saves in a row failed, the last at step {event.step}: {event.reason}. "
+        "Earlier checkpoints are intact. Make room or mend the file system, then resume.",
+    )
+
+
+def _after_node_returned(run: PolicyState, node: int, limits: Limits) -> Decision:
+    """Grow back, if the run had shrunk."""
+    pool = replace(run.node_pool, lost=run.node_pool.lost - {node})
+    grown = pool.with_replacements()
+    if run.phase != "training" or len(grown.members) <= len(pool.members):
+        return replace(run, node_pool=pool), None
+    if limits.min_replicas:  # a replica starts there while the others train
+        return replace(run, node_pool=grown), None
+    return replace(run, node_pool=pool, phase="reconfiguring"), Drain()
+
+
+def _after_straggler(run: PolicyState, node: int) -> Decision:
+    """Swap the slow node for a spare, by giving it strikes instead of excluding it.
+
+    So it remains a last resort, and is not swapped back in if its replacement is slow too.
+    """
+    pool = run.node_pool.with_strikes(node, STRIKES)
+    if node in pool.with_replacements().members:
+        return run, None
+    return replace(run, node_pool=pool, phase="reconfiguring"), Drain()
+
+
+def _after_saving_to_move(run: PolicyState, drained: events.Drained, limits: Limits) -> Decision:
+    before, after = len(run.node_pool.members), run.node_pool.with_replacements()
+    if len(after.members) < before and not _is_enough(after, limits):
+        if not drained.problem and limits.max_requeues:
+            return _after_interruption(replace(run, interruption="a node ailed"), limits)
+        # Leaving would lose the state, or end the run, and the node may yet hold out.
+        pool = replace(run.node_pool, ailing=frozenset()).with_replacements()
+        return replace(run, phase="training", node_pool=pool), Restart()
+    rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
+    restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
+    return replace(run, phase="training", node_pool=after), restart
+
+
+def _after_crash(run: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
+    """A first crash calls for nothing: the loss of the process is answered like any other."""
+    if not run.fatal_error and _is_second_time(run, crash):
+        error = "The same exception came twice, so the run is not restarted again."
+        if crash.process == "template":
+            error += " With recovery.warm_start=off, workers start without a template."
+        run = replace(run, fatal_error=f"{error}\n{crash.detail}")
+    run = replace(run, crashes=(*run.crashes, _as_known(run, crash)))
+    if run.fatal_error:
+        return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
+    return run, None
+
+
+def _is_part_of_known_crash(run: PolicyState, crash: events.Crashed) -> bool:
+    """Whether other processes died of the same exception in this attempt, which counts as once."""
+    is_known = any(known.signature == crash.signature for known in run.crashes)
+    return is_known and (run.fatal_error is not None or not _is_second_time(run, crash))
+
+
+def _is_second_time(run: PolicyState, crash: events.Crashed) -> bool:
+    """Whether the exception came in an earlier attempt, or in the process that this replaced."""
+    new = _as_known(run, crash)
+    same = [known for known in run.crashes if known.signature == new.signature]
+    if new.process == "template" and len({c.node for c in (*same, new)}) < run.node_pool.nodes:
+        return False  # the fault lies with some nodes, whose workers then start without a template
+    return any(
+        known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node)
+        for known in same
+    )
+
+
+def _as_known(run: PolicyState, crash: events.Crashed) -> _KnownCrash:
+    # A node that is slow to start may crash after the run has restarted without the others.
+    attempt = run.first_attempt_of_job if crash.at_start else run.attempt
+    return _KnownCrash(crash.signature, attempt, crash.process, crash.node, crash.host)
+
+
+def _only_crashed_host(run: PolicyState) -> str | None:
+    hosts = {crash.host for crash in run.crashes}
+    return hosts.pop() if len(hosts) == 1 else None
+
+
+def _with_new_budgets(run: PolicyState) -> PolicyState:
+    return replace(
+        run, restarts=0, requeues=0, saved_anew=False, failed_hosts=frozenset(), has_moved=False
+    )
+
+
+def _replicas_go_on(failure: events.Failed, limits: Limits) -> bool:
+    is_possible = bool(limits.min_replicas) and failure.cause not in _SHARED_BY_REPLICAS
+    return is_possible and has_enough_replicas(failure.healthy_replicas, limits)
+
+
+def _is_enough(pool: NodePool, limits: Limits) -> bool:
+    least_nodes = limits.min_nodes or (1 if limits.min_replicas else pool.wanted)
+    return len(pool.members) >= min(least_nodes, pool.wanted)
+
+
+def _has_unknown_progress(run: PolicyState, limits: Limits) -> bool:
+    return limits.max_interruptions is not None and not run.has_loop
+
+
+def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
+    if failure.cause == "controller_lost":
+        return "takeover"
+    if len(after) != len(before):
+        return _resizing(len(before), len(after))
+    return "restart" if after == before else "spare"
+
+
+def _resizing(before: int, after: int) -> Rung:
+    return "shrink" if after < before else "grow"

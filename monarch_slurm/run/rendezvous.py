@@ -1,7 +1,4 @@
-"""How the agents find the controller.
-
-Chooses the network of a job, by having every node try each address of the head node.
-"""
+"""How the agents find the controller: the choice of a network, and the file with its address."""
 
 import contextlib
 import os
@@ -25,10 +22,16 @@ from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.rundir import RunDir, exists_uncached, known_fields, read_json, write_json
 from monarch_slurm.slurm import commands
 
+_TRY_SECONDS = 3
+_LATECOMER_SECONDS = 15
+_FIRST_ANSWER_SECONDS = 120
+_FABRICS = ("hsn", "ib")  # their drivers often report no speed
+
 
 def publish(
     rundir: RunDir, job_epoch: int, connection_info: ConnectionInfo, console: ConnectionInfo
 ) -> None:
+    """Write the controller's addresses and keys for this job, and remove those of earlier jobs."""
     for stale in (*rundir.control.glob("rendezvous-*.json"), *rundir.control.glob("agents/*")):
         if stale != rundir.rendezvous(job_epoch) and not stale.name.startswith(f"{job_epoch}-"):
             stale.unlink(missing_ok=True)
@@ -38,20 +41,15 @@ def publish(
 
 
 def look_up(rundir: RunDir, job_epoch: int, what: str = "store") -> ConnectionInfo | None:
+    """Read how to reach the controller's store or console. Return None if none is published."""
     with contextlib.suppress(OSError):  # it is removed when the job ends
         if exists_uncached(path := rundir.rendezvous(job_epoch)):
             return ConnectionInfo(**known_fields(ConnectionInfo, read_json(path)[what]))
     return None
 
 
-_TRY_SECONDS = 3
-_LATECOMER_SECONDS = 15
-_FIRST_ANSWER_SECONDS = 120
-_FABRICS = ("hsn", "ib")  # their drivers often report no speed
-
-
 class InterfaceProbe:
-    """Begins at once, and `choose` waits for the outcome. One candidate needs no trial."""
+    """Has every node try each address of the head node, if there are several to choose from."""
 
     def __init__(self, rundir: RunDir, job_epoch: int, interface: str | None, nodes: int) -> None:
         self._others = nodes - 1
@@ -60,14 +58,14 @@ class InterfaceProbe:
             address: set() for address in (_candidates(interface) if nodes > 1 else [LOOPBACK])
         }
         self._news_at = time.monotonic()
-        self._doorways = []
+        self._servers = []
         if len(self._reached) > 1:
             key = secrets.token_bytes(32)
-            self._doorways = [
+            self._servers = [
                 AuthenticatedServer(at, key, partial(self._note, at)) for at in self._reached
             ]
             offer = {
-                "places": [doorway.server_address for doorway in self._doorways],
+                "places": [server.server_address for server in self._servers],
                 "key": key.hex(),
             }
             write = partial(write_json, self._path, offer, durable=False, private=True)
@@ -79,13 +77,13 @@ class InterfaceProbe:
         connection.sendall(b"y")
 
     def choose(self) -> str:
-        """The best of the addresses that most nodes reach. The controller listens only there."""
-        while self._doorways and not self._is_decided():
+        """Wait for the nodes, and return the best of the addresses that most of them reach."""
+        while self._servers and not self._is_decided():
             time.sleep(0.05)
-        for doorway in self._doorways:
-            doorway.close()
+        for server in self._servers:
+            server.close()
         self._path.unlink(missing_ok=True)
-        if self._doorways and not any(self._reached.values()):
+        if self._servers and not any(self._reached.values()):
             named = _route_by_name()
             return max(self._reached, key=lambda address: address == named)
         return max(self._reached, key=lambda address: len(self._reached[address]))
@@ -99,7 +97,7 @@ class InterfaceProbe:
 
 
 def answer_interface_probe(rundir: RunDir, job_epoch: int, node: int) -> bool:
-    """For an agent. False if no trial is under way."""
+    """Have this agent try the head node's addresses. Return False if no probe is under way."""
     if not exists_uncached(path := rundir.interface_probe(job_epoch)):
         return False
     try:
@@ -122,7 +120,7 @@ def answer_interface_probe(rundir: RunDir, job_epoch: int, node: int) -> bool:
 
 
 def _candidates(interface: str | None) -> list[str]:
-    """The fastest first. Of equals, that which leads to another node by its name in Slurm."""
+    """List our addresses, the fastest first. Of equals, that which Slurm's node names lead to."""
     addresses, links = _addresses(), psutil.net_if_stats()
     if interface:
         if interface not in addresses.values():
@@ -156,7 +154,7 @@ def _route_by_name() -> str | None:
 
 
 def console_address(head: str) -> str:
-    """Where the login node can reach the controller, which may be on another network."""
+    """Return the address at which the login node, perhaps on another network, can reach us."""
     with contextlib.suppress(OSError, KeyError):
         if not (address := address_towards(os.environ["SLURM_SUBMIT_HOST"])).startswith("127."):
             return address
@@ -164,6 +162,7 @@ def console_address(head: str) -> str:
 
 
 def address_towards(peer: str) -> str:
+    """Return this host's address on the route to a peer."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 1))  # sends nothing
         address: str = probe.getsockname()[0]
@@ -171,6 +170,7 @@ def address_towards(peer: str) -> str:
 
 
 def interface_towards(peer: str) -> str:
+    """Return the name of the network interface on the route to a peer."""
     return _addresses()[address_towards(peer)]
 
 

@@ -11,7 +11,13 @@ import pytest
 from monarch_slurm import load_recipe
 from monarch_slurm.agent.worker_env import worker_environment
 from monarch_slurm.controller.monitors.collectives import find_culprits
-from monarch_slurm.worker.flight_recorder import RankProgress, _still_connecting, progress_in
+from monarch_slurm.worker.flight_recorder import (
+    GroupId,
+    GroupProgress,
+    RankProgress,
+    _still_connecting,
+    progress_in,
+)
 from tests.support.runs import TINY
 
 WORLD = (0, 1, 2, 3)
@@ -160,3 +166,26 @@ def test_the_flight_recorder_is_on_unless_the_user_has_chosen_by_either_name():
     assert values() == ("2000", "1")
     assert values("env.TORCH_NCCL_ENABLE_TIMING=0", TORCH_FR_BUFFER_SIZE="9") == ("9", "0")
     assert values("env.NCCL_ENABLE_TIMING=0", TORCH_NCCL_TRACE_BUFFER_SIZE="9") == (None, None)
+
+
+def ranks_behind(counts):
+    """By the hosts' counts alone, as when the flight recorder is off."""
+    progress = {
+        rank: own
+        and RankProgress({GroupId(*group): GroupProgress(n, n) for group, n in own.items()})
+        for rank, own in counts.items()
+    }
+    return found.ranks if (found := find_culprits(progress, lambda rank: rank)) else []
+
+
+def test_the_rank_that_waits_for_nobody_is_the_one_behind():
+    pair, other, world = ("a", (0, 1)), ("b", (2, 3)), ("w", (0, 1, 2, 3))
+    counts = {
+        0: {pair: 9, world: 5},
+        1: {pair: 9, world: 5},
+        2: {other: 7, world: 4},
+        3: {other: 8, world: 4},
+    }
+    assert ranks_behind(counts) == [2]
+    assert ranks_behind(counts | {1: None}) == [1]
+    assert ranks_behind({rank: {world: 5} for rank in range(4)}) == []

@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monarch_slurm.recovery.observations import UserCodeExited
 from monarch_slurm.recovery.policy import (
     Drain,
     Finish,
@@ -8,7 +10,9 @@ from monarch_slurm.recovery.policy import (
     PolicyState,
     Requeue,
     Restart,
+    answer_lost_controller,
     decide,
+    interpret,
 )
 from monarch_slurm.rundir import events
 
@@ -113,3 +117,34 @@ def test_nothing_revives_a_cancelled_run(before, after):
 def test_failures_without_progress_always_end_the_run(before, max_restarts, max_requeues):
     stuck = [died(3)] * (max_restarts + max_requeues + 2)
     assert actions(before + stuck, max_restarts, max_requeues)[-1] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("node", "situation", "answer"),
+    [
+        (1, {}, "take_over"),
+        (2, {}, "wait"),
+        (1, {"max_restarts": 0}, "requeue"),
+        (1, {"is_successor_starting": True}, "wait"),
+        (1, {"has_quorum": lambda: False}, "wait"),
+        (2, {"voters": {0, 2}}, "take_over"),
+        (1, {"voters": {0}, "may_controller_live": True}, "wait"),
+        (1, {"voters": {0}}, "take_over"),
+    ],
+)
+def test_only_the_lowest_voter_of_a_majority_answers_a_lost_controller(node, situation, answer):
+    usual = {
+        "voters": {0, 1, 2},
+        "is_successor_starting": False,
+        "may_controller_live": False,
+        "has_quorum": lambda: True,
+        "max_restarts": 1,
+    }
+    assert answer_lost_controller(node, {1, 2}, **usual | situation) == answer
+
+
+def test_user_code_that_exits_while_the_run_drains_has_not_completed():
+    exited = UserCodeExited(step=3)
+    assert interpret(PolicyState(), exited) == [events.Completed()]
+    for phase in ("vacating", "stopping", "reconfiguring"):
+        assert interpret(PolicyState(phase=phase), exited) == [events.Drained(step=3)]

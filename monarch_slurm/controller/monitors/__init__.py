@@ -1,1 +1,1 @@
-"""Monitors watch a running job, and turn what they see into events for the policy."""
+"""Monitors watch read-only views of the job, and report what they find. They decide nothing."""

@@ -15,6 +15,8 @@ _NOTHING_YET = GroupProgress(0, 0, 0)
 
 @dataclass(frozen=True)
 class Culprits:
+    """The ranks that cause a hang, and what shows it."""
+
     ranks: list[int]
     finding: str
     """Completes a sentence whose subject is the first of the ranks."""
@@ -40,7 +42,7 @@ class _PartlyEntered:
 def find_culprits(
     progress: Mapping[int, RankProgress | None], node_of: Callable[[int], int]
 ) -> Culprits | None:
-    """None stands for a rank that did not answer. Returns None if the evidence names nobody."""
+    """Name the culprits, if the evidence can. A rank that did not answer has no progress."""
     known = {rank: found for rank, found in progress.items() if found}
     if silent := sorted(progress.keys() - known.keys()):
         return Culprits(silent, "has stopped answering") if known else None
@@ -58,7 +60,7 @@ def find_culprits(
 
 
 def _splits(group: GroupId, members: _Members) -> list[_PartlyEntered]:
-    """One for each collective at the front of the group that ranks wait in without the rest."""
+    """Find each collective at the front of the group that some ranks wait in without the rest."""
     least = min(own.started for own in members.values())
     waits: dict[tuple[int, str | None], set[int]] = defaultdict(set)
     for rank, own in members.items():
@@ -78,7 +80,7 @@ def _splits(group: GroupId, members: _Members) -> list[_PartlyEntered]:
 def _outside_any_collective(
     splits: list[_PartlyEntered], known: Mapping[int, RankProgress]
 ) -> Culprits | None:
-    """Ranks that others wait for, and that are themselves in no collective."""
+    """Find ranks that others wait for, and that are themselves in no collective."""
     busy = {rank for split in splits for rank in split.waiting} | {
         rank
         for rank, found in known.items()
@@ -94,7 +96,7 @@ def _outside_any_collective(
 
 
 def _skipping(splits: list[_PartlyEntered], groups: Mapping[GroupId, _Members]) -> Culprits | None:
-    """Ranks that used to call the collective that others wait in, and now went on without it."""
+    """Find ranks that used to call the collective that others wait in, and now left it out."""
     found = [
         (rank, split)
         for split in splits
@@ -112,7 +114,7 @@ def _skipping(splits: list[_PartlyEntered], groups: Mapping[GroupId, _Members]) 
 def _in_stuck_collective(
     groups: Mapping[GroupId, _Members], splits: list[_PartlyEntered], nodes: Mapping[int, int]
 ) -> Culprits | None:
-    """Ranks in a collective that its whole group has started, if they are all on one node."""
+    """Find ranks in a collective that its whole group has started, if they are all on one node."""
     explained = {(split.group, rank) for split in splits for rank in split.waiting}
     stuck = {
         rank: f"collective {own.completed + 1} of {group.name}"
@@ -129,7 +131,7 @@ def _in_stuck_collective(
 
 
 def _outnumbered(splits: list[_PartlyEntered]) -> Culprits | None:
-    """If the ranks wait for each other in just two collectives, those that are in the minority.
+    """If the ranks wait for each other in just two collectives, name the minority.
 
     The smaller group decides, because the larger one also has ranks that took no part.
     """
@@ -145,7 +147,7 @@ def _outnumbered(splits: list[_PartlyEntered]) -> Culprits | None:
 
 
 def tabulate(progress: Mapping[int, RankProgress | None]) -> str:
-    """One line for each rank and group, for a person to read."""
+    """Make a table with one line for each rank and group, for a person to read."""
     lines = ["rank\tgroup\tenqueued\tstarted\tcompleted\tnext collective"]
     for rank, found in sorted(progress.items()):
         lines += [] if found else [f"{rank}\tno answer"]

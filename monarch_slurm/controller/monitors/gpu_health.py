@@ -1,18 +1,18 @@
-"""Collects the nodes' sensor readings, and tells of hardware that begins to fail."""
+"""Collects the readings of the GPUs' sensors, and reports hardware that begins to fail."""
 
 import contextlib
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
 
-from monarch_slurm.actor import Future, run_on_hosts
+from monarch_slurm.actor import Future
 from monarch_slurm.controller.context import ControllerContext
-from monarch_slurm.controller.generation import Generation
+from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.node import service
 from monarch_slurm.node.sensors import NodeReading
-from monarch_slurm.rundir import clock, events, write_json
+from monarch_slurm.rundir import events, write_json
 
 _ANSWER_SECONDS = 2
 _MISSES = 10
@@ -30,39 +30,44 @@ _CURVES: dict[str, tuple[str, Callable[[list[float]], float]]] = {
 
 
 class GpuHealthMonitor:
-    def __init__(self, setting: ControllerContext) -> None:
-        self._setting = setting
-        self._period = setting.stored.recipe.cluster.telemetry_seconds
+    """Asks every agent for its sensors now and then, for `status` and for TensorBoard."""
+
+    def __init__(self, context: ControllerContext) -> None:
+        self._context, self._hub = context, context.pool.hub
         self._asked: dict[int, Future[NodeReading | None]] = {}
         self._asked_at = -math.inf
         self._misses: Counter[int] = Counter()
         self._is_collecting = False
         self._ailing: dict[int, str] = {}
-        self._told: set[int] = set()
+        self._reported: set[int] = set()
 
-    def next_event(self, generation: Generation) -> events.NodeAiling | None:
-        if self._period is None:
+    def poll(self, view: GenerationView, log: MetricsLog) -> events.NodeAiling | None:
+        period, now = self._context.recipe.cluster.telemetry_seconds, self._context.clock.now()
+        if period is None:
             return None
-        hub, age = self._setting.hub, time.monotonic() - self._asked_at
-        if not self._is_collecting and age > self._period and generation.is_working:
-            hosts = {host for host in hub.hosts.copy().values() if self._misses[host] < _MISSES}
-            hosts -= self._asked.keys()
-            self._asked |= run_on_hosts(hosts, service.sensors)
-            self._asked_at, self._is_collecting = time.monotonic(), True
-        elif self._is_collecting and (
-            age > _ANSWER_SECONDS or all(answer.done() for answer in self._asked.values())
-        ):
-            self._is_collecting = False
-            self._publish(self._take_readings(), generation)
-        for node in self._ailing.keys() - self._told:
-            self._told.add(node)
-            return events.NodeAiling(node=node, host=hub.names[node], reason=self._ailing[node])
+        if self._is_collecting:
+            if now - self._asked_at > _ANSWER_SECONDS or all(
+                a.done() for a in self._asked.values()
+            ):
+                self._is_collecting = False
+                self._publish(self._take_readings(), view, log)
+        elif now - self._asked_at > period and view.is_working:
+            hosts = {h for h in self._hub.hosts.copy().values() if self._misses[h] < _MISSES}
+            self._asked |= self._context.pool.ask_agents(
+                hosts - self._asked.keys(), service.sensors
+            )
+            self._asked_at, self._is_collecting = now, True
+        for node in self._ailing.keys() - self._reported:
+            self._reported.add(node)
+            return events.NodeAiling(
+                node=node, host=view.host_names[node], reason=self._ailing[node]
+            )
         return None
 
     def _take_readings(self) -> dict[int, NodeReading]:
-        """By node. A late answer counts in the next round: a failing GPU is often slow to read."""
+        """A late answer counts in the next round, since a failing GPU is often slow to read."""
         readings = {}
-        for node, host in self._setting.hub.hosts.copy().items():
+        for node, host in self._hub.hosts.copy().items():
             if (answer := self._asked.get(host)) and answer.done():
                 del self._asked[host]
                 reading = None if answer.exception() else answer.get()
@@ -72,22 +77,21 @@ class GpuHealthMonitor:
                     self._ailing |= {node: reading.ailing} if reading.ailing else {}
         return readings
 
-    def _publish(self, readings: dict[int, NodeReading], generation: Generation) -> None:
-        if not readings:
+    def _publish(
+        self, by_node: dict[int, NodeReading], view: GenerationView, log: MetricsLog
+    ) -> None:
+        if not by_node:
             return
-        names, members = self._setting.hub.names, {*generation.members}
         nodes = {
-            names[node]: {name: value for name, value in vars(reading).items() if name != "ailing"}
-            for node, reading in sorted(readings.items())
+            view.host_names[node]: {k: v for k, v in vars(reading).items() if k != "ailing"}
+            for node, reading in sorted(by_node.items())
         }
-        with contextlib.suppress(OSError):
-            content = {"time": clock.now(), "nodes": nodes}
-            write_json(self._setting.rundir.health, content, durable=False)
-        training = [vars(reading) for node, reading in readings.items() if node in members]
-        generation.log_health(
-            {
-                f"gpu/{tag}": combine(known)
-                for tag, (name, combine) in _CURVES.items()
-                if (known := [values[name] for values in training if values[name] is not None])
-            }
-        )
+        with contextlib.suppress(OSError):  # the next round writes it again
+            content = {"time": self._context.clock.timestamp(), "nodes": nodes}
+            write_json(view.rundir.health, content, durable=False)
+        training = [vars(by_node[node]) for node in by_node.keys() & view.members]
+        scalars = {}
+        for tag, (name, combine) in _CURVES.items():
+            if known := [values[name] for values in training if values[name] is not None]:
+                scalars[f"gpu/{tag}"] = combine(known)
+        log.add_latest(scalars)

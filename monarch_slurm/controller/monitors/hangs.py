@@ -1,225 +1,223 @@
-"""Decides when a generation hangs, and which rank is the cause."""
+"""Notices that a generation hangs, keeps the evidence, and names the rank that is the cause."""
 
 import contextlib
+import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from monarch_slurm.actor import (
-    RELAY_PROC,
-    ActorError,
-    Future,
-    ProcId,
-    SupervisionError,
-    current_runtime,
-    run_on_procs,
-)
-from monarch_slurm.actor.debugging import (
-    any_actor_paused,
-    collect_stacks,
-    describe_stacks,
-    stopped_procs,
-)
+from monarch_slurm.actor import ActorError, Future, ProcId, SupervisionError
+from monarch_slurm.actor.debugging import any_actor_paused, stopped_procs
 from monarch_slurm.actor.host import format_ranks
 from monarch_slurm.controller.context import ControllerContext
-from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.monitors.collectives import Culprits, find_culprits, tabulate
+from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.flight_recorder import RankProgress, read_progress, write_dumps
 
-UNMEASURED_SECONDS = 600
-"""For what has not been timed yet: a job's first start, first step, validation or save."""
-LEAST_SECONDS = 30
-LONGEST_SECONDS = 3600
-"""How far the limit grows while a supposed hang recurs."""
+logger = logging.getLogger(__name__)
+
+_FACTOR = 10
+"""A silence is a hang when it is so many times as long as the longest that was measured."""
 _GROWTH = 4
+"""After a supposed hang, the same work gets so many times as long."""
 _PASSING_SECONDS = 60
 """How long a grown limit stays after the step of the last hang, which is not known exactly."""
-_FACTOR = 10
-_LOOK_SECONDS = 1
 _HOSTS_A_SECOND = 256
 _ANSWER_SECONDS = 3
 _DUMP_SECONDS = 10
 
 
 class HangMonitor:
-    def __init__(
-        self,
-        setting: ControllerContext,
-        generation: Generation,
-        would_hang_end_run: Callable[[], bool],
-    ) -> None:
-        self._setting = setting
-        self._generation = generation
-        self._would_hang_end_run = would_hang_end_run
-        self._passed_last_hang_at = math.inf
-        self._paused_at = -math.inf
-        self._looked_at = time.monotonic()
-        self._looking: Future[list[list[ProcId]]] | None = None
+    """Compares the workers' silence with a limit that follows from what has been measured."""
+
+    def __init__(self, context: ControllerContext, would_end_run: Callable[[int], bool]) -> None:
+        """`would_end_run` tells whether the policy would give up after a hang at a step."""
+        self._context, self._clock, self._timeouts = context, context.clock, context.timeouts
+        self._would_end_run = would_end_run
+        self._chosen_limit = context.recipe.recovery.hang_timeout
+        self._start_seconds: dict[int, float] = {}
+        """The time up to the first step, by the number of nodes."""
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin to watch a new generation."""
+        self._passed_last_hang_at, self._debugged_at = math.inf, -math.inf
+        self._asked_at = self._output_at = self._clock.now()
+        self._output_sizes: list[int] | None = None
+        self._asked: list[Future[list[ProcId]]] = []
         self._stopped: set[int] = set()
 
-    def check(self) -> events.Failed | None:
-        generation, now = self._generation, time.monotonic()
-        if any_actor_paused():
-            self._paused_at = now
-        silence, limit = self._silence_and_limit()
-        if frozen := self._frozen_ranks(silence):
-            self._keep_stacks()
-            return self._verdict(
-                silence, Culprits(frozen, "is frozen: the kernel shows it as stopped")
-            )
-        saving = generation.leases.save_age if generation.leases else 0
-        save_limit = self._grown(max(UNMEASURED_SECONDS, self._save_allowance()))
-        if self._is_overdue(saving, save_limit):
-            detail = f"A save has taken {saving:.0f} s. All stacks: {self._keep_stacks()}"
-            return events.Failed(cause="hang", step=generation.step, detail=detail, waited=saving)
-        if self._is_near_last_hang():
-            limit = self._grown(limit)
-        # If a node has fallen silent, its loss will be the better diagnosis.
-        if not self._is_overdue(silence, limit) or self._setting.hub.overdue() & {
-            *generation.members
-        }:
-            return None
-        hang = replace(self._diagnose(silence), waited=silence)
-        # After so long a wait, one more try with a longer limit is enough.
-        return replace(hang, signature="hang") if silence >= LONGEST_SECONDS / 2 else hang
+    def note_first_step(self, view: GenerationView) -> None:
+        if view.placed_at is not None:
+            self._start_seconds[len(view.members)] = self._clock.now() - view.placed_at
 
-    def _is_overdue(self, seconds: float, limit: float) -> bool:
+    def poll(self, view: GenerationView) -> events.Failed | None:
+        now = self._clock.now()
+        if any_actor_paused():
+            self._debugged_at = now
+        silence, limit = self.silence_and_limit(view)
+        if frozen := self._frozen_ranks(view, silence):
+            self._keep_stacks(view)
+            culprits = Culprits(frozen, "is frozen: the kernel shows it as stopped")
+            return _blame(view, silence, culprits)
+        if view.steps and view.steps.saving_since is not None:
+            saving = now - view.steps.saving_since
+            if self._is_overdue(view, saving, self._grown(self._transfer_allowance())):
+                detail = f"A save has taken {saving:.0f} s. All stacks: {self._keep_stacks(view)}"
+                return events.Failed(cause="hang", step=view.step, detail=detail, waited=saving)
+        if self._is_near_last_hang(view):
+            limit = self._grown(limit)
+        if not self._is_overdue(view, silence, limit):
+            return None
+        if self._context.pool.hub.overdue() & {*view.members}:
+            return None  # a node has fallen silent, and its loss will be the better diagnosis
+        hang = replace(self._diagnose(view, silence), waited=silence)
+        # After so long a wait, one more try with a longer limit is enough.
+        is_long = silence >= self._timeouts.longest_hang / 2
+        return replace(hang, signature="hang") if is_long else hang
+
+    def silence_and_limit(self, view: GenerationView) -> tuple[float, float]:
+        """Return the seconds since the last sign of life, and the most that are no hang."""
+        steps, timeouts, chosen = view.steps, self._timeouts, self._chosen_limit
+        if view.is_working and not view.reports_steps:
+            return self._seconds_since_output(view), chosen or math.inf
+        if steps and steps.has_stepped:
+            least = timeouts.unmeasured if view.has_unknown_pauses else timeouts.shortest_hang
+            limit = chosen or max(
+                least, _FACTOR * (steps.longest_pause or steps.first_step_seconds)
+            )
+        else:
+            limit = timeouts.unmeasured
+            if starting := self._start_seconds.get(len(view.members)):
+                limit = max(_FACTOR * starting, 4 * timeouts.shortest_hang)
+            limit = view.regroup_seconds or max(limit, chosen or 0)
+            if view.reads_checkpoint:
+                limit += self._transfer_allowance()
+        if steps and steps.is_validating:
+            limit += 3 * (steps.longest_validation or timeouts.unmeasured)
+        if steps and steps.is_profiling:
+            limit += timeouts.unmeasured
+        if steps and steps.saving_since is not None:
+            limit += self._save_allowance()
+        return self._clock.now() - (steps.heard_at if steps else view.began), limit
+
+    def _seconds_since_output(self, view: GenerationView) -> float:
+        """For code that reports no steps, a log that grows is the sign of life."""
+        sizes = []
+        for log in (view.rundir.output_log, view.log_of(0)):
+            with contextlib.suppress(OSError):
+                sizes.append(log.stat().st_size)
+        if sizes != self._output_sizes:
+            self._output_sizes, self._output_at = sizes, self._clock.now()
+        return self._clock.now() - self._output_at
+
+    def _save_allowance(self) -> float:
+        return 3 * max(self._context.state.save_seconds, default=self._timeouts.unmeasured)
+
+    def _transfer_allowance(self) -> float:
+        """The time that writing or reading a whole checkpoint may take."""
+        return max(self._timeouts.unmeasured, self._save_allowance())
+
+    def _is_overdue(self, view: GenerationView, seconds: float, limit: float) -> bool:
         """A limit that was only estimated never ends the run: its last try gets the longest."""
-        seconds = min(seconds, time.monotonic() - self._paused_at)
-        if seconds < limit:
-            return False
-        is_chosen = self._setting.stored.recipe.recovery.hang_timeout is not None
-        return is_chosen or seconds >= LONGEST_SECONDS or not self._would_hang_end_run()
+        seconds = min(seconds, self._clock.now() - self._debugged_at)
+        is_final = self._chosen_limit is not None or seconds >= self._timeouts.longest_hang
+        return seconds >= limit and (is_final or not self._would_end_run(view.step))
 
     def _grown(self, limit: float) -> float:
         """The limit for work that was once taken for a hang, and may only be slow."""
-        if hang := self._setting.known.last_hang:
-            return max(limit, min(_GROWTH * hang.waited, max(LONGEST_SECONDS, _GROWTH * limit)))
+        if hang := self._context.state.last_hang:
+            most = max(self._timeouts.longest_hang, _GROWTH * limit)
+            return max(limit, min(_GROWTH * hang.waited, most))
         return limit
 
-    def _is_near_last_hang(self) -> bool:
-        hang, leases = self._setting.known.last_hang, self._generation.leases
-        if not (hang and leases and leases.position.step > hang.step):
+    def _is_near_last_hang(self, view: GenerationView) -> bool:
+        hang, steps = self._context.state.last_hang, view.steps
+        if not (hang and steps and view.step > hang.step):
             return True
-        self._passed_last_hang_at = min(self._passed_last_hang_at, leases.heard_at)
-        return leases.heard_at - self._passed_last_hang_at < _PASSING_SECONDS
+        self._passed_last_hang_at = min(self._passed_last_hang_at, steps.heard_at)
+        return steps.heard_at - self._passed_last_hang_at < _PASSING_SECONDS
 
-    def _diagnose(self, silence: float) -> events.Failed:
-        generation = self._generation
-        stacks, progress = self._keep_stacks(), self._read_progress()
-        kept = f"Flight recorder: {self._keep_flight_recorder(progress)} All stacks: {stacks}"
-        if self._regroup_limit():  # no rank is named, so that all restart
-            detail = f"The replicas have not regrouped in {silence:.0f} s. {kept}"
-            return events.Failed(
-                cause="hang", step=generation.step, detail=detail, unnoticed=silence
-            )
-        advice = "If such a pause is normal, raise recovery.hang_timeout."
-        if culprits := find_culprits(progress, lambda rank: generation.place_of(rank)[0]):
-            if culprits.is_program_error:
-                advice = "All ranks must call the same collectives in the same order."
-            return self._verdict(silence, culprits, f" {advice} {kept}")
-        detail = f"The whole job has stalled for {silence:.0f} s, and no rank stands out. "
-        detail += f"{advice} {kept}"
-        return events.Failed(cause="hang", step=generation.step, detail=detail, unnoticed=silence)
-
-    def _regroup_limit(self) -> float | None:
-        leases = self._generation.leases
-        has_stepped = leases and leases.position.step > leases.first_step
-        return None if has_stepped else self._generation.regroup_seconds
-
-    def _silence_and_limit(self) -> tuple[float, float]:
-        generation, known = self._generation, self._setting.known
-        chosen = self._setting.stored.recipe.recovery.hang_timeout
-        if (silence := generation.unled_silence()) is not None:
-            return silence, chosen or math.inf
-        leases = generation.leases
-        silence = time.monotonic() - (leases.heard_at if leases else generation.began)
-        if leases is None or leases.position.step == leases.first_step:
-            starting = known.start_seconds.get(len(generation.members))
-            limit = max(_FACTOR * starting, 4 * LEAST_SECONDS) if starting else UNMEASURED_SECONDS
-            limit = self._regroup_limit() or max(limit, chosen or 0)
-            if generation.reads_checkpoint:
-                limit += max(UNMEASURED_SECONDS, self._save_allowance())
-        else:
-            pause = leases.longest_pause or leases.first_step_seconds
-            least = UNMEASURED_SECONDS if generation.has_unknown_pauses else LEAST_SECONDS
-            limit = chosen or max(least, _FACTOR * pause)
-        if leases and leases.is_validating:
-            limit += 3 * (leases.longest_validation or UNMEASURED_SECONDS)
-        if leases and leases.profiling.is_on:
-            limit += UNMEASURED_SECONDS
-        if leases and leases.save_age:
-            limit += self._save_allowance()
-        return silence, limit
-
-    def _save_allowance(self) -> float:
-        return 3 * max(self._setting.known.save_seconds, default=UNMEASURED_SECONDS)
-
-    def _frozen_ranks(self, silence: float) -> list[int]:
-        """Those that the agents found stopped twice in a row. They need no deadline."""
-        generation, now = self._generation, time.monotonic()
-        if self._looking and self._looking.done():
-            looked, self._looking, before = self._looking, None, self._stopped
-            stopped = set() if looked.exception() else set().union(*looked.get())
-            procs = generation.procs.proc_ids if generation.procs else []
-            self._stopped = {rank for rank, proc in enumerate(procs) if proc in stopped}
+    def _frozen_ranks(self, view: GenerationView, silence: float) -> list[int]:
+        """Return the ranks that the agents found stopped twice in a row. They need no deadline."""
+        if self._asked and all(answer.done() for answer in self._asked):
+            answers, self._asked, before = self._asked, [], self._stopped
+            stopped = {proc for a in answers if not a.exception() for proc in a.get()}
+            self._stopped = {rank for rank, proc in enumerate(view.procs) if proc in stopped}
             return sorted(before & self._stopped)
-        pause = generation.leases.longest_pause if generation.leases else 0
-        period = max(_LOOK_SECONDS, len(generation.members) / _HOSTS_A_SECOND)
-        is_due = now - self._looked_at > max(period, min(silence / 10, 10))
-        if silence < max(2 * pause, period):
+        now, period = self._clock.now(), max(1, len(view.members) / _HOSTS_A_SECOND)
+        if silence < max(2 * view.steps.longest_pause if view.steps else 0, period):
             self._stopped = set()
-        elif is_due and not self._looking and generation.procs:
-            relays = [(host, RELAY_PROC) for host in current_runtime().hosts]
-            self._looking, self._looked_at = run_on_procs(relays, stopped_procs), now
+        elif not self._asked and now - self._asked_at > max(period, min(silence / 10, 10)):
+            asked = self._context.pool.ask_agents({host for host, _ in view.procs}, stopped_procs)
+            self._asked, self._asked_at = list(asked.values()), now
         return []
 
-    def _keep_stacks(self) -> str:
-        path = self._setting.rundir.logs / f"stacks-{self._generation.name}.txt"
-        with contextlib.suppress(OSError):
-            path.write_text(describe_stacks(collect_stacks(current_runtime().hosts)))
+    def _diagnose(self, view: GenerationView, silence: float) -> events.Failed:
+        stacks, progress = self._keep_stacks(view), self._read_progress(view)
+        kept = f"Flight recorder: {self._keep_flight_recorder(view, progress)} All stacks: {stacks}"
+        advice = "If such a pause is normal, raise recovery.hang_timeout."
+        if view.regroup_seconds and not (view.steps and view.steps.has_stepped):
+            # No rank is named, so that all restart.
+            detail = f"The replicas have not regrouped in {silence:.0f} s. {kept}"
+        elif culprits := find_culprits(progress, lambda rank: view.place_of(rank)[0]):
+            if culprits.is_program_error:
+                advice = "All ranks must call the same collectives in the same order."
+            return _blame(view, silence, culprits, f" {advice} {kept}")
+        else:
+            detail = f"The whole job has stalled for {silence:.0f} s, and no rank stands out. "
+            detail += f"{advice} {kept}"
+        return events.Failed(cause="hang", step=view.step, detail=detail, unnoticed=silence)
+
+    def _keep_stacks(self, view: GenerationView) -> str:
+        path = view.rundir.logs / f"stacks-{view.name}.txt"
+        try:
+            path.write_text(self._context.pool.describe_stacks())
+        except OSError as error:
+            logger.warning("Cannot write %s: %s", path, error)
         return f"logs/{path.name}"
 
-    def _read_progress(self) -> dict[int, RankProgress | None]:
-        """None for a rank that does not answer in time. One that has died is left out."""
-        procs = self._generation.procs
-        asked = [run_on_procs([proc], read_progress) for proc in procs.proc_ids] if procs else []
-        deadline = time.monotonic() + _ANSWER_SECONDS
+    def _read_progress(self, view: GenerationView) -> dict[int, RankProgress | None]:
+        """A rank that does not answer in time gets None. One that has died is left out."""
+        asked = [self._context.pool.ask_worker(proc, read_progress) for proc in view.procs]
+        self._context.pool.wait_for_all(asked, _ANSWER_SECONDS)
         progress: dict[int, RankProgress | None] = {}
         for rank, answer in enumerate(asked):
             with contextlib.suppress(SupervisionError, ActorError):
-                is_ready = answer.wait(max(deadline - time.monotonic(), 0))
-                progress[rank] = answer.get()[0] if is_ready else None
+                progress[rank] = answer.get() if answer.done() else None
         return progress
 
-    def _keep_flight_recorder(self, progress: dict[int, RankProgress | None]) -> str:
-        """Apart from the reading, so that a slow file system makes no rank seem to be silent."""
-        folder = self._setting.rundir.logs / f"flight-recorder-{self._generation.name}"
-        with contextlib.suppress(OSError):
+    def _keep_flight_recorder(
+        self, view: GenerationView, progress: dict[int, RankProgress | None]
+    ) -> str:
+        """This is apart from the reading, so that a slow file system makes no rank seem silent."""
+        folder, pool = view.rundir.logs / f"flight-recorder-{view.name}", self._context.pool
+        try:
             folder.mkdir(exist_ok=True)
             (folder / "collectives.tsv").write_text(tabulate(progress))
-        procs = self._generation.procs.proc_ids if self._generation.procs else []
+        except OSError as error:
+            logger.warning("Cannot write to %s: %s", folder, error)
         answering = [rank for rank, found in progress.items() if found]
-        writing = [run_on_procs([procs[rank]], write_dumps, folder, rank) for rank in answering]
-        deadline = time.monotonic() + _DUMP_SECONDS
-        for written in writing:
-            written.wait(max(deadline - time.monotonic(), 0))
+        dumps = [pool.ask_worker(view.procs[rank], write_dumps, folder, rank) for rank in answering]
+        pool.wait_for_all(dumps, _DUMP_SECONDS)
         return f"logs/{folder.name}/"
 
-    def _verdict(self, silence: float, culprits: Culprits, advice: str = "") -> events.Failed:
-        first, *rest = culprits.ranks
-        node, host = self._generation.place_of(first)
-        others = f" (as well as {format_ranks('rank', rest)})" if rest else ""
-        return events.Failed(
-            cause="hang",
-            step=self._generation.step,
-            detail=f"No progress for {silence:.0f} s. "
-            f"Rank {first} on {host}{others} {culprits.finding}.{advice}",
-            rank=first,
-            host=host,
-            node=None if culprits.is_program_error else node,  # None earns no strike
-            signature="mismatched collectives" if culprits.is_program_error else None,
-            unnoticed=silence,
-        )
+
+def _blame(
+    view: GenerationView, silence: float, culprits: Culprits, advice: str = ""
+) -> events.Failed:
+    first, *rest = culprits.ranks
+    node, host = view.place_of(first)
+    others = f" (as well as {format_ranks('rank', rest)})" if rest else ""
+    return events.Failed(
+        cause="hang",
+        step=view.step,
+        detail=f"No progress for {silence:.0f} s. "
+        f"Rank {first} on {host}{others} {culprits.finding}.{advice}",
+        rank=first,
+        host=host,
+        node=None if culprits.is_program_error else node,  # None earns no strike
+        signature="mismatched collectives" if culprits.is_program_error else None,
+        unnoticed=silence,
+    )

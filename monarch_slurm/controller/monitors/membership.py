@@ -1,98 +1,82 @@
-"""Turns the comings and goings of nodes into events, and notices when we are the ones cut off."""
+"""Reports the nodes that are lost or return, and notices when we are the ones that are cut off."""
 
 import contextlib
 import os
-import time
 
 from monarch_slurm.controller.context import ControllerContext
-from monarch_slurm.controller.monitors.hangs import UNMEASURED_SECONDS
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.recovery.journal_owner import JournalOwner
 from monarch_slurm.recovery.policy import is_majority
 from monarch_slurm.rundir import events
-from monarch_slurm.rundir.events import Event
 from monarch_slurm.rundir.journal import DeposedError
 from monarch_slurm.rundir.logs import tail
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import SlurmJob
 
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
 class MembershipMonitor:
-    def __init__(
-        self,
-        setting: ControllerContext,
-        authority: JournalOwner,
-        job: SlurmJob | None,
-        job_epoch: int,
-        *,
-        is_first: bool,
-    ) -> None:
-        self._setting = setting
-        self._authority = authority
-        self._job = job
-        patience = setting.stored.recipe.recovery.heartbeat_timeout
-        self._patience = UNMEASURED_SECONDS if is_first else max(patience, 30)
-        self._began = self._looked_at = time.monotonic()
-        self._job_epoch = job_epoch
+    """A node is lost if its agent falls silent, crashes, or does not join in time."""
 
-    def next_event(self) -> Event | None:
-        hub, lost = self._setting.hub, self._authority.standing.node_pool.lost
+    def __init__(
+        self, context: ControllerContext, owner: JournalOwner, job: SlurmJob | None
+    ) -> None:
+        self._context, self._hub, self._owner, self._job = context, context.pool.hub, owner, job
+        self._join_seconds = context.timeouts.unmeasured
+        if context.state.has_restarted_in_job:  # then the agents are running already
+            self._join_seconds = max(context.recipe.recovery.heartbeat_timeout, 30)
+        self._began = self._polled_at = context.clock.now()
+
+    def poll(self) -> events.NodeLost | events.NodeReturned | None:
+        """Raise DeposedError if this controller has lost touch with most nodes."""
+        hub, nodes = self._hub, self._owner.policy_state.node_pool
         while hub.news:
             news = hub.news.popleft()
             if news.loss:
                 self._require_majority()
-                loss = events.NodeLost(node=news.node, host=news.name, reason=news.loss)
-                return self._authority.explain(loss)
-            if news.node in lost:
+                return self._owner.node_loss(news.node, news.name, news.loss)
+            if news.node in nodes.lost:
                 return events.NodeReturned(node=news.node, host=news.name)
-        # Until one agent has joined, all may be about to crash, and no node is to blame.
-        for crash in self._authority.crashes if hub.names else ():
-            node = crash.node if crash.process == "agent" else None
-            if node is not None and node not in hub.names and node not in lost:
-                return self._authority.explain(events.NodeLost(node=node, host="", reason=""))
-        if time.monotonic() - self._began > self._patience:
-            for node in hub.never_joined() - lost:
-                log = tail(self._setting.rundir.agent_log(node))
-                reason = f"its agent did not join in {self._patience:g} s.{log}"
-                return events.NodeLost(node=node, host=self._name_of(node), reason=reason)
-        return (
-            self._excused() if len(hub.names) < self._authority.standing.node_pool.nodes else None
-        )
-
-    def _excused(self) -> events.NodeLost | None:
-        """A node whose agent has said why it will not join."""
-        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+        if len(hub.names) == nodes.nodes:
             return None
-        setting, lost = self._setting, self._authority.standing.node_pool.lost
+        missing = hub.never_joined() - nodes.lost
+        # Until one agent has joined, all may be about to crash, and no node is to blame.
+        for crash in self._context.state.job_crashes if hub.names else ():
+            if crash.process == "agent" and crash.node is not None and crash.node in missing:
+                return self._owner.node_loss(crash.node, "", "")
+        if missing and self._context.clock.now() - self._began > self._join_seconds:
+            log = tail(self._context.rundir.agent_log(node := min(missing)))
+            reason = f"its agent did not join in {self._join_seconds:g} s.{log}"
+            return events.NodeLost(node=node, host=_host_name(node), reason=reason)
+        return self._reported_join_error(missing)
+
+    def _reported_join_error(self, missing: set[int]) -> events.NodeLost | None:
+        """Find a node whose agent has written down why it cannot join."""
+        context, epoch = self._context, self._context.state.job_epoch
+        if epoch is None or context.clock.now() - self._polled_at < _POLL_SECONDS:
+            return None
         with contextlib.suppress(OSError):
-            written = set(os.listdir(setting.rundir.agent_join_error(self._job_epoch, 0).parent))
-            for node in setting.hub.never_joined() - lost:
-                if (
-                    excuse := setting.rundir.agent_join_error(self._job_epoch, node)
-                ).name in written:
-                    host = self._name_of(node)
-                    return events.NodeLost(node=node, host=host, reason=excuse.read_text())
-        self._looked_at = time.monotonic()
+            written = set(os.listdir(context.rundir.agent_join_error(epoch, 0).parent))
+            for node in missing:
+                if (path := context.rundir.agent_join_error(epoch, node)).name in written:
+                    return events.NodeLost(
+                        node=node, host=_host_name(node), reason=path.read_text()
+                    )
+        self._polled_at = context.clock.now()
         return None
 
-    def _name_of(self, node: int) -> str:
-        with contextlib.suppress(KeyError, IndexError, SlurmError):
-            return commands.node_names(os.environ["SLURM_JOB_NODELIST"])[node]
-        return f"node number {node}"
-
-    def _not_known_gone(self) -> set[int]:
-        """Those that have yet to join count as present."""
-        hub, lost = self._setting.hub, self._authority.standing.node_pool.lost
-        return {*hub.hosts.copy(), *(hub.never_joined() - lost)}
-
     def _require_majority(self) -> None:
-        hub, node_pool = self._setting.hub, self._authority.standing.node_pool
-        heard, voters = (
-            len(self._not_known_gone() - hub.overdue()),
-            node_pool.nodes - len(node_pool.lost),
-        )
-        if self._job and not is_majority(heard, voters, self._job.is_reachable):
+        """The nodes that have yet to join count as present."""
+        hub, nodes = self._hub, self._owner.policy_state.node_pool
+        present = {*hub.hosts.copy(), *(hub.never_joined() - nodes.lost)} - hub.overdue()
+        voters = nodes.nodes - len(nodes.lost)
+        if self._job and not is_majority(len(present), voters, self._job.is_reachable):
             raise DeposedError("This controller no longer reaches most nodes, and stands down.")
-        self._authority.journal.require_current()
+        self._context.journal.require_current()
+
+
+def _host_name(node: int) -> str:
+    with contextlib.suppress(KeyError, IndexError, SlurmError):
+        return commands.node_names(os.environ["SLURM_JOB_NODELIST"])[node]
+    return f"node number {node}"

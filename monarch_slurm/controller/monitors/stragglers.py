@@ -2,14 +2,19 @@
 
 import math
 import statistics
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from monarch_slurm.actor import Future
-from monarch_slurm.worker.agent_side import HostTimes
+from monarch_slurm.controller.context import GenerationContext
+from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.rundir import events
+from monarch_slurm.worker.agent_side import HostTimes, summarize_times
 from monarch_slurm.worker.protocol import RankTimes
+from monarch_slurm.worker.trainer import Trainer
 
 LOOKS_IN_A_ROW = 5
 _LOOK_SECONDS = 2
@@ -19,67 +24,80 @@ _LEAST_EXCESS_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Slowness:
+    """A rank takes `ratio` times the usual time, or `excess` seconds more, mostly in this part."""
+
     rank: int
     ratio: float
-    """To the usual rank's time."""
     excess: float
-    """Seconds a step."""
     part: str
-    """In which most of that arises."""
 
 
-def slowness_of(timings: Sequence[HostTimes | None]) -> list[Slowness]:
-    """Shares differ, so a rank is only as slow as it is both by the step and by the sample."""
-    if not (known := [timing for timing in timings if timing]):
+def slowness_of(hosts: Sequence[HostTimes | None]) -> list[Slowness]:
+    """Compare the ranks that stand out with the usual rank, and put the slowest first.
+
+    Shares of a batch differ, so a rank is only as slow as it is both by the step and by the sample.
+    """
+    if not (known := [times for times in hosts if times]):
         return []
     usual = _usual(known)
-    by_sample = statistics.median_low(timing.usual_by_sample for timing in known)
+    by_sample = statistics.median_low(times.usual_by_sample for times in known)
     found = []
-    for rank, own in (item for timing in known for item in timing.slowest.items()):
+    for rank, own in (item for times in known for item in times.slowest.items()):
         expected = max(usual.total, by_sample * own.samples, 1e-9)
         part = max(own.seconds, key=lambda part: own.seconds[part] - usual.seconds[part])
         found.append(Slowness(rank, own.total / expected, own.total - expected, part))
     return sorted(found, key=lambda slowness: -slowness.ratio)
 
 
-def _usual(timings: Sequence[HostTimes]) -> RankTimes:
+def _usual(hosts: Sequence[HostTimes]) -> RankTimes:
     """The median of the hosts' medians."""
-    medians = sorted((timing.usual for timing in timings), key=lambda own: own.total)
+    medians = sorted((times.usual for times in hosts), key=lambda own: own.total)
     return medians[(len(medians) - 1) // 2]
 
 
 class StragglerMonitor:
-    def __init__(
-        self,
-        ask: Callable[[float], Future[list[HostTimes | None]]],
-        limit: float | None,
-        hosts: int = 1,
-    ) -> None:
-        self._ask, self._limit = ask, limit
+    """It runs on the generation's thread, as all calls to the trainers must come in one order."""
+
+    def __init__(self, context: GenerationContext, trainers: Trainer, log: MetricsLog) -> None:
+        self._context, self._trainers, self._log = context, trainers, log
+        self._limit = context.recipe.recovery.straggler_ratio or math.inf
         self._asked: Future[list[HostTimes | None]] | None = None
-        self._asked_at = time.monotonic()
-        self._period = max(_LOOK_SECONDS, hosts / _HOSTS_A_SECOND)
+        self._asked_at = context.clock.now()
         self._suspect_seconds = math.inf
         self._streaks: Counter[int] = Counter()
         self._named: set[int] = set()
 
-    def look(self) -> list[Slowness]:
-        """Now and then, the slowness of the ranks that stand out, the slowest first."""
+    def poll(self, view: GenerationView) -> None:
+        now, period = self._context.clock.now(), len(view.members) / _HOSTS_A_SECOND
         if self._asked and self._asked.done():
             asked, self._asked = self._asked, None
-            if timings := [timing for timing in asked.get() if timing]:
-                self._suspect_seconds = (self._limit or math.inf) * _usual(timings).total
-            return slowness_of(timings)
-        if not self._asked and time.monotonic() - self._asked_at > self._period:
-            self._asked, self._asked_at = self._ask(self._suspect_seconds), time.monotonic()
-        return []
+            if hosts := [times for times in asked.get() if times]:
+                self._suspect_seconds = self._limit * _usual(hosts).total
+                self._report(slowness_of(hosts), view)
+        elif not self._asked and now - self._asked_at > max(_LOOK_SECONDS, period):
+            summarize = partial(summarize_times, self._suspect_seconds)
+            self._asked = self._context.pool.call_reduced(self._trainers.rank_times, summarize)
+            self._asked_at = now
 
     def judge(self, ranks: Sequence[Slowness]) -> Slowness | None:
-        """A rank that has now been too slow for long enough. Each is named once."""
-        limit = self._limit or math.inf
-        slow = [own for own in ranks if own.ratio > limit and own.excess > _LEAST_EXCESS_SECONDS]
+        """Return a rank that has now been too slow for long enough. Each is named once."""
+        slow = [r for r in ranks if r.ratio > self._limit and r.excess > _LEAST_EXCESS_SECONDS]
         self._streaks = Counter({own.rank: self._streaks[own.rank] + 1 for own in slow})
         due = [own for own in slow if self._streaks[own.rank] >= LOOKS_IN_A_ROW]
-        news = next((own for own in due if own.rank not in self._named), None)
+        new = next((own for own in due if own.rank not in self._named), None)
         self._named.update(own.rank for own in due)
-        return news
+        return new
+
+    def _report(self, ranks: list[Slowness], view: GenerationView) -> None:
+        tag = "performance/slowest_rank"
+        self._log.add_latest({tag: float(ranks[0].rank), f"{tag}_ratio": ranks[0].ratio})
+        if not (slow := self.judge(ranks)):
+            return
+        (node, host), ratio = view.place_of(slow.rank), round(slow.ratio, 2)
+        part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
+        text = f"A straggler: rank {slow.rank} on {host} took {ratio:.1f} times the usual time "
+        self._log.add_latest({}, {"stragglers": f"{text}by step {view.step}, mostly in {part}."})
+        found = events.StragglerFound(
+            rank=slow.rank, host=host, node=node, step=view.step, part=slow.part, ratio=ratio
+        )
+        self._context.report(found)

@@ -2,18 +2,16 @@
 
 import json
 import signal
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from monarch_slurm.controller import profiling
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.profile import parse_ranks, take_profile
 from monarch_slurm.run.liveness import this_process
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.journal import Journal, read
-from monarch_slurm.rundir.profiles import NO_TRACE, ProfileRequest, ProfileSlot
+from monarch_slurm.rundir.profiles import NO_TRACE, ProfileRequest
 from monarch_slurm.worker.profiling import Tracer
 from tests.support.runs import Experiment, wait_until
 
@@ -82,28 +80,6 @@ def test_what_cannot_be_profiled_is_refused(rundir, guest, ending, steps, messag
     with pytest.raises(InputError, match=message):
         take_profile(rundir, steps, ["0"])
     assert not rundir.profiles.exists()
-
-
-def test_a_request_is_served_once_and_excuses_the_step_after_it(rundir, monkeypatch):
-    monkeypatch.setattr(profiling, "_LOOK_SECONDS", -1)
-    orders, answers = [], []
-    written = SimpleNamespace(_is_ready=lambda: bool(answers))
-    endpoint = SimpleNamespace(call=lambda _, request: orders.append(request) or written)
-    own, later = (profiling.Profiling(rundir, n, SimpleNamespace(profile=endpoint)) for n in (1, 2))
-    (slot := ProfileSlot(rundir, 1)).ask(REQUEST)
-    later.advance(10, 50)
-    assert not orders
-    own.advance(10, 1)
-    own.advance(11, 1)
-    assert orders == [ProfileRequest("now", 1, [0])] and slot.is_open()
-    answers.append(None)
-    own.advance(11, 1)
-    assert own.is_on and not slot.is_open()
-    own.advance(12, 1)
-    assert not own.is_on
-    (rundir.control / "profile-1.json").write_text("[")
-    own.advance(12, 1)
-    assert len(orders) == 1 and not slot.is_open()
 
 
 @pytest.mark.slow

@@ -1,0 +1,55 @@
+"""Collects the deaths and exceptions of a generation's workers, and reports their first cause."""
+
+from collections.abc import Callable
+
+from monarch_slurm.actor import MeshFailure
+from monarch_slurm.controller import diagnosis
+from monarch_slurm.controller.context import ControllerContext
+from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.recovery.policy import PolicyState
+from monarch_slurm.rundir import events
+
+
+class FailureMonitor:
+    """One failure sets off many. This waits for as long as the culprit may yet be heard."""
+
+    def __init__(self, context: ControllerContext) -> None:
+        self._context = context
+        self._failures: list[tuple[float, MeshFailure]] = []
+        self._losses: list[events.NodeLost] = []
+
+    def note_failure(self, failure: MeshFailure) -> None:
+        """Any thread may call this."""
+        self._failures.append((self._context.clock.now(), failure))
+
+    def note_loss(self, loss: events.NodeLost) -> None:
+        self._losses.append(loss)
+
+    def poll(
+        self, view: GenerationView, run: PolicyState, step: int, needs: Callable[[int, bool], bool]
+    ) -> events.Failed | events.Aborted | None:
+        """`step` is the run's last known one, and `needs` is the generation's `needs_node`."""
+        heard, heartbeat = self._failures.copy(), self._context.recipe.recovery.heartbeat_timeout
+        earlier_losses = [  # these came just after the generation's members were chosen
+            events.NodeLost(
+                node=n, host=view.host_names.get(n, "?"), reason="it had just been lost"
+            )
+            for n in run.node_pool.lost | run.node_pool.unfit
+        ]
+        for loss in (*self._losses, *earlier_losses):
+            if needs(loss.node, bool(heard)):
+                return diagnosis.node_failure(loss, view, heartbeat)
+        if not heard:
+            return None
+        failures, waited = [f for _, f in heard], self._context.clock.now() - heard[0][0]
+        # A rank that lost a peer may be heard up to a heartbeat timeout before the loss itself.
+        if waited < heartbeat + 2 and all(diagnosis.is_victim(f, view) for f in failures):
+            return None
+        cause = diagnosis.first_cause(failures, view)
+        if isinstance(cause, events.Failed) and cause.node is not None:
+            # When an error comes again on one node, the others may be about to raise it too.
+            is_repeat = (cause.step or step, cause.signature) == run.last_error
+            is_early = waited < self._context.timeouts.same_error_elsewhere
+            if is_repeat and is_early and len({*view.members}) > 1:
+                return None
+        return cause

@@ -1,0 +1,60 @@
+"""What the controller can observe. Most of it is an event of the journal already.
+
+The classes here are never stored: `policy.interpret` first decides which event each amounts to.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from monarch_slurm.rundir.events import Event, InterruptionCause
+
+
+class JobSignalled(NamedTuple):
+    """The job has had a signal, and Slurm has not yet been asked why."""
+
+    reached_workers: bool
+
+
+class JobEnding(NamedTuple):
+    """The allocation is about to be taken away."""
+
+    cause: InterruptionCause
+
+
+class UserCodeExited(NamedTuple):
+    """Every process of the user's script or program has exited without an error."""
+
+    step: int
+
+
+class WorkersStuck(NamedTuple):
+    """Workers on this node are still there after they were killed."""
+
+    node: int
+    host: str
+
+
+class MeshDoesNotFit(NamedTuple):
+    """No mesh that the recipe allows fits on the nodes that are left."""
+
+    nodes: int
+
+
+class NodeCheckFailed(NamedTuple):
+    """A node failed the quick check that comes before training."""
+
+    node: int
+    host: str
+    problem: str
+    have_others_failed_too: bool
+    """True if the generation has several nodes, and all of them failed."""
+
+
+Observation: TypeAlias = (
+    Event
+    | JobSignalled
+    | JobEnding
+    | UserCodeExited
+    | WorkersStuck
+    | MeshDoesNotFit
+    | NodeCheckFailed
+)

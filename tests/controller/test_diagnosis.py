@@ -1,0 +1,56 @@
+"""Which failure is named, and of what kind it is. tests/rocm has the messages of GPUs."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from monarch_slurm import Recipe
+from monarch_slurm.controller.diagnosis import classify
+from monarch_slurm.controller.monitors.failures import FailureMonitor
+from monarch_slurm.controller.timing import Timeouts
+from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.recovery.policy import (
+    PolicyState,
+)
+from monarch_slurm.rundir import RunDir
+from tests.controller.fakes import FakeClock
+from tests.rocm.test_faults import REMOTE, RESET, WATCHDOG, aborted
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("torch.OutOfMemoryError: HIP out of memory. Tried to allocate", "out_of_memory"),
+        ("Aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES", "out_of_memory"),
+        ("HW Exception by GPU node-3 reason :GPU Hang", "gpu_fault"),
+        ("ValueError: x", "exception"),
+    ],
+)
+def test_failures_are_classified(text, cause):
+    assert classify(text, "exception") == cause
+
+
+@pytest.fixture
+def monitored(tmp_path):
+    """A monitor with its clock, the view of two nodes with a rank each, and a way to poll."""
+    (rundir := RunDir(tmp_path)).create()
+    context = SimpleNamespace(recipe=Recipe(), clock=FakeClock(), timeouts=Timeouts())
+    places = {"members": [0, 1], "host_names": {0: "n0", 1: "n1"}, "procs_per_member": 1}
+    view = GenerationView(name="generation1", rundir=rundir, began=0, **places)
+    monitor = FailureMonitor(context)
+    return monitor, context.clock, view, lambda: monitor.poll(view, PolicyState(), 0, None)
+
+
+def test_the_controller_waits_for_the_culprit_when_it_hears_of_a_victim_first(monitored):
+    monitor, _, view, poll = monitored
+    monitor.note_failure(aborted(view, 0, WATCHDOG + REMOTE))
+    assert poll() is None
+    monitor.note_failure(aborted(view, 1, f"{RESET}GPU Hang"))
+    assert poll().rank == 1
+
+
+def test_a_victim_is_named_if_no_culprit_is_heard_of_in_time(monitored):
+    monitor, clock, view, poll = monitored
+    monitor.note_failure(aborted(view, 0, WATCHDOG + REMOTE))
+    clock.seconds += Recipe().recovery.heartbeat_timeout + 3
+    assert (poll().rank, poll().node) == (0, None)

@@ -1,0 +1,153 @@
+"""The order in which the scheduler and the checkpoint coordinator give the workers their work."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from monarch_slurm.checkpoint.catalog import list_checkpoints
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.controller import checkpointing
+from monarch_slurm.controller.checkpointing import CheckpointCoordinator, SaveTrigger
+from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.controller.step_scheduler import ProfileRequests, StepScheduler
+from monarch_slurm.rundir import events
+from monarch_slurm.rundir.journal import DeposedError, Journal, read
+from monarch_slurm.rundir.profiles import ProfileRequest, ProfileSlot
+from tests.controller.fakes import Answer
+
+
+class Scheduled:
+    """A scheduler that the test turns by hand, with no controller around it."""
+
+    def __init__(self, run, step=0, saved_step=0, device="cpu"):
+        self.run, self.reported = run, []
+        context = run.generation_context(1, self.reported.append)
+        _, reports = run.pool.open_channel()
+        self.workers = run.pool.start([1, 2]).spawn("", None, None, None, reports)
+        self.workers.step = step
+        self.trigger, log = SaveTrigger(context), MetricsLog(context)
+        saves = CheckpointCoordinator(context, self.workers, log, self.trigger)
+        self.scheduler = StepScheduler(
+            context,
+            context.recipe,
+            self.workers,
+            reports,
+            log,
+            saves,
+            None,
+            Position(step=step),
+            device,
+        )
+        self.scheduler.catch_up_from(saved_step)
+
+    def turn(self, draining=False):
+        self.run.clock.seconds += 1
+        self.workers.work()
+        return self.scheduler.advance(draining=draining)
+
+    def finish(self, draining=False):
+        return next(filter(None, (self.turn(draining) for _ in range(100))))
+
+    def orders(self):
+        """The grants by their last step, and the names of the other orders."""
+        return [args[0] if name == "train" else name for name, *args in self.workers.history]
+
+
+@pytest.mark.parametrize(("device", "grants"), [("cpu", [1, 2]), ("cuda", [1, 2, 3])])
+def test_only_a_few_grants_are_under_way(make_run, device, grants):
+    scheduled = Scheduled(make_run(), device=device)
+    for _ in range(5):
+        scheduled.scheduler.advance(draining=False)
+    assert scheduled.orders() == grants
+
+
+def test_quick_steps_are_granted_in_runs_that_end_at_each_save(make_run, monkeypatch):
+    monkeypatch.setattr("tests.controller.fakes.STEP_SECONDS", 0.001)
+    scheduled = Scheduled(make_run())
+    assert scheduled.finish() == events.Completed()
+    assert scheduled.orders() == [1, 2, 4, "save", 8, "save", 10, "save"]
+
+
+def test_a_drain_saves_the_last_step_that_was_granted(make_run):
+    scheduled = Scheduled(make_run())
+    scheduled.turn()
+    assert scheduled.finish(draining=True) == events.Drained(step=2)
+    assert scheduled.orders() == [1, 2, "save"]
+
+
+def test_a_drain_says_so_if_its_save_failed(make_run):
+    scheduled = Scheduled(make_run())
+    scheduled.run.pool.unsavable_steps = {2}
+    scheduled.turn()
+    assert scheduled.finish(draining=True).problem == "No space left on device"
+
+
+def test_a_pause_ends_with_the_granted_steps_and_saves_nothing(make_run):
+    scheduled = Scheduled(make_run())
+    scheduled.turn()
+    scheduled.scheduler.pause()
+    assert scheduled.finish() == events.Paused(step=2)
+    assert scheduled.orders() == [1, 2, "flush"]
+
+
+@pytest.mark.parametrize(("saved_step", "orders"), [(0, ["save"]), (4, [])])
+def test_a_save_that_a_failure_cut_short_is_made_up_for(make_run, saved_step, orders):
+    assert Scheduled(make_run(), step=5, saved_step=saved_step).orders() == orders
+
+
+def test_time_and_a_persons_request_each_call_for_one_save(make_run):
+    run = make_run("checkpoint.every_steps=null", "checkpoint.every_seconds=100")
+    scheduled = Scheduled(run)
+    scheduled.turn()
+    run.request("save")
+    scheduled.trigger.take_request()
+    for seconds in (0, 0, 0, 0, 100):
+        run.clock.seconds += seconds
+        scheduled.turn()
+    assert scheduled.orders() == [1, 2, "save", 3, 4, 5, 6, "save"]
+
+
+def test_a_save_that_met_a_passing_outage_is_ordered_again(make_run, monkeypatch):
+    monkeypatch.setattr(checkpointing, "why_unusable", lambda _: "Stale file handle")
+    scheduled = Scheduled(run := make_run())
+    run.pool.unsavable_steps = {4}
+    scheduled.finish()
+    [failed] = [e for e in scheduled.reported if isinstance(e, events.CheckpointFailed)]
+    assert (failed.step, failed.is_passing) == (4, True)
+    assert [checkpoint.step for checkpoint in list_checkpoints(run.rundir)] == [6, 8, 10]
+
+
+def test_a_controller_that_was_replaced_commits_nothing(make_run):
+    scheduled = Scheduled(run := make_run())
+    Journal.claim(run.rundir, read(run.rundir))
+    with pytest.raises(DeposedError):
+        scheduled.finish()
+    assert "save" in scheduled.orders() and list_checkpoints(run.rundir) == []
+
+
+def test_a_profile_request_is_served_once_and_excuses_the_step_after_it(make_run):
+    run, orders, written = make_run(), [], Answer()
+    endpoint = SimpleNamespace(call=lambda _, request: orders.append(request) or written)
+    own, later = (
+        ProfileRequests(
+            run.generation_context(number, None),
+            SimpleNamespace(profile=endpoint),
+        )
+        for number in (1, 2)
+    )
+    (slot := ProfileSlot(run.rundir, 1)).ask(ProfileRequest("now", 2, [0]))
+    run.clock.seconds += 2
+    later.advance(10, 50)
+    assert not orders
+    own.advance(10, 1)
+    own.advance(11, 1)
+    assert orders == [ProfileRequest("now", 1, [0])] and slot.is_open()
+    written.value = (None,)
+    own.advance(11, 1)
+    assert own.is_profiling and not slot.is_open()
+    own.advance(12, 1)
+    assert not own.is_profiling
+    (run.rundir.control / "profile-1.json").write_text("[")
+    run.clock.seconds += 2
+    own.advance(12, 1)
+    assert len(orders) == 1 and not slot.is_open()
