@@ -116,10 +116,3 @@ def bind_worker(count: int, layout: ParallelDims | None, gpus: int, slot: int) -
         print(f"Warning: {placement.warning}")
     bind(placement)
     return placement
-
-
-def place_worker(
-    recipe: Recipe, count: int, layout: ParallelDims | None, gpus: int, slot: int
-) -> Placement:
-    """Calls `bind_worker`, until its callers do."""
-    return bind_worker(count, layout, gpus, slot)
