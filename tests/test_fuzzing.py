@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 30))
 quickly = settings(max_examples=EXAMPLES)
 
-JOURNAL = (Path(__file__).parent / "journal-format-1.jsonl").read_bytes()
+JOURNAL = (Path(__file__).parent / "rundir/journal-format-1.jsonl").read_bytes()
 PIECES = [
     *"[]{}:,-#&*!|>'\"\\~$%?=.\t\n\r\0 ",
     "${",
