@@ -14,7 +14,7 @@ from collections import deque
 
 import torch
 
-from monarch_slurm.actor import RELAY_PROC, MeshFailure
+from monarch_slurm.actor import RELAY_PROC, MeshFailure, debugging
 from monarch_slurm.actor.network import beat_seconds
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import LOST, PING, SERVICE, VALUE
@@ -24,6 +24,7 @@ from monarch_slurm.checkpoint import snapshot_store
 from monarch_slurm.checkpoint.manifest import FileRecord, Position
 from monarch_slurm.checkpoint.staging import Chunk
 from monarch_slurm.checkpoint.storage import ShardFile
+from monarch_slurm.node import service
 from monarch_slurm.node.sensors import NodeReading
 from monarch_slurm.recipe.parallel_dims import MAX_SAVERS, ParallelDims
 from monarch_slurm.worker import agent_side
@@ -34,6 +35,7 @@ from monarch_slurm.worker.protocol import (
     StepMetrics,
     StepsDone,
 )
+from monarch_slurm.worker.trainer import Trainer
 from tests.benchmarks.store_client import QueueClient
 
 STEP_SECONDS = 1.0
@@ -221,3 +223,8 @@ class LightAgent:
 
     def on_describe(self, _):
         return _DESCRIPTION
+
+
+# Calls are answered by name, so a renamed one would otherwise be answered with None.
+for _name in (name.removeprefix("on_") for name in dir(LightAgent) if name.startswith("on_")):
+    assert any(hasattr(owner, _name) for owner in (Trainer, service, debugging)), _name

@@ -31,7 +31,8 @@ def start_controller(folder, nodes, per_node):
     settings += [f"cluster.procs_per_node={per_node}", f"train.global_batch={nodes * per_node}"]
     settings += ["parallel.strategy=hsdp", "train.steps=100000", "data.validation_fraction=0"]
     settings += ["checkpoint.every_steps=null", "checkpoint.every_seconds=45"]
-    settings += ["recovery.max_restarts=100"]
+    # With more files, the recipe would outgrow a message, and light agents fetch no large values.
+    settings += ["recovery.max_restarts=100", "data.files=${python_stdlib:}/a*.py"]
     launch = check_launch(load_recipe(TINY, settings), nodes)
     rundir = launch.rundir
     launch.claim()
