@@ -108,7 +108,9 @@ def _file_chunks(
     version = file_identity(path)
     with open(path, "rb") as file:
         for count, chunk in enumerate(() if is_done or is_copy else reader.chunks(path, file), 1):
-            crc = zlib.crc32(_checksummed_content(chunk), crc)
+            items = chunk if isinstance(chunk, readers.Passage) else chunk.items
+            # Records may hold invalid bytes, as surrogates.
+            crc = zlib.crc32("".join(map(str, items)).encode(errors="surrogatepass"), crc)
             yield InputChunk(chunk, InputPosition(start.files, count, crc), file.tell())
     crc, digest = _with_file(start.crc, path, manifest)
     if file_identity(path) != version:
@@ -119,15 +121,6 @@ def _file_chunks(
     nothing, size = readers.Records(path, "line", 0, []), os.path.getsize(path)
     line = input_line(digest, size) if digest else b""
     yield InputChunk(nothing, InputPosition(start.files + 1, 0, crc), size, line, is_copy)
-
-
-def _checksummed_content(chunk: Chunk) -> bytes:
-    if isinstance(chunk, readers.RawBytes):
-        return chunk.content
-    items = chunk if isinstance(chunk, readers.Passage) else chunk.items
-    return "".join(map(str, items)).encode(
-        errors="surrogatepass"
-    )  # readers.Records may hold bad bytes.
 
 
 def _with_file(crc: int, path: str, manifest: PreparedManifest) -> tuple[int, str | None]:

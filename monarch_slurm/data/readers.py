@@ -37,13 +37,6 @@ class Passage(NamedTuple):
     closes: bool
 
 
-class RawBytes(NamedTuple):
-    """A chunk of a text file for the `bytes` tokenizer, which never decodes it."""
-
-    content: bytes
-    opens: bool
-
-
 class Oversized(NamedTuple):
     """Takes the place of a record that is too long to be read."""
 
@@ -61,7 +54,7 @@ class Records(NamedTuple):
     """Unparsed JSON or, for Parquet, whole rows of chat or the values of the text column."""
 
 
-Chunk: TypeAlias = Passage | RawBytes | Records
+Chunk: TypeAlias = Passage | Records
 
 
 class ChunkReader:
@@ -81,8 +74,9 @@ class ChunkReader:
                 yield from self._records(path, "row", self._rows(path, file))
                 return
             if container is Container.TEXT and self._verbatim:
-                for number, block in enumerate(iter(lambda: stream.read(CHUNK_CHARACTERS), b"")):
-                    yield RawBytes(block, opens=number == 0)
+                # Latin-1 makes each byte a character. It is part of the stored format, as an
+                # unfinished folder's position counts these passages and is a CRC of their text.
+                yield from _passages(io.TextIOWrapper(stream, "latin-1", newline=""))
                 return
             # Invalid bytes are kept, so that an error can name their line and --skip-bad go on.
             text = io.TextIOWrapper(stream, formats.encoding_of(stream.peek(3)), "surrogateescape")
@@ -91,7 +85,7 @@ class ChunkReader:
             elif container is Container.JSON:
                 yield from self._records(path, "record", _json_elements(path, text, self._longest))
             else:
-                yield from _passages(path, text)
+                yield from _checked(path, _passages(text))
 
     def _records(self, path: str, unit: str, items: Iterable[Any]) -> Iterator[Records]:
         batch, size, first = [], 0, 1
@@ -135,22 +129,29 @@ def _lines(stream: io.TextIOWrapper, longest: int) -> Iterator[str]:
             line = stream.readline(longest + 1)
 
 
-def _passages(path: str, stream: TextIO) -> Iterator[Passage]:
-    """Cuts text where that changes no token, and refuses a NUL or an invalid byte by its line."""
-    text, opens, line = stream.read(CHUNK_CHARACTERS), True, 1
+def _passages(stream: TextIO) -> Iterator[Passage]:
+    """Cuts text at places where that changes no token."""
+    text, opens = stream.read(CHUNK_CHARACTERS), True
     while text:
         text += stream.read(CHUNK_CHARACTERS + 1 - len(text))
         closes = len(text) <= CHUNK_CHARACTERS
         end = len(text) if closes else safe_cut(text, 0, CHUNK_CHARACTERS)
-        bad = _NOT_TEXT.search(text, 0, end)
-        line += text.count("\n", 0, bad.start() if bad else end)
+        yield Passage(text[:end], opens, closes)
+        text, opens = text[end:], False
+
+
+def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
+    """Passes the passages on, and refuses a NUL or an invalid byte by its line."""
+    line = 1
+    for passage in passages:
+        bad = _NOT_TEXT.search(passage.text)
+        line += passage.text.count("\n", 0, bad.start() if bad else None)
         if bad:
             raise InputError(
                 f"{path}, line {line}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. "
                 "Convert the file to UTF-8, as `iconv -f ENCODING -t UTF-8` does."
             )
-        yield Passage(text[:end], opens, closes)
-        text, opens = text[end:], False
+        yield passage
 
 
 def _json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from monarch_slurm.data import readers
 from monarch_slurm.data.chat import ChatEncoder
-from monarch_slurm.data.readers import Chunk, Passage, RawBytes, Records
+from monarch_slurm.data.readers import Chunk, Passage, Records
 from monarch_slurm.data.token_files import Array
 from monarch_slurm.data.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -43,10 +43,7 @@ class ChunkTokenizer:
     def encode(self, chunk: Chunk) -> TokenizedChunk:
         if isinstance(chunk, Records):
             return self._records(chunk)
-        starts = np.zeros(int(chunk.opens), np.int64)
-        if isinstance(chunk, RawBytes):
-            return TokenizedChunk(np.frombuffer(chunk.content, self.dtype), starts)
-        return TokenizedChunk(self._passage(chunk), starts)
+        return TokenizedChunk(self._passage(chunk), np.zeros(int(chunk.opens), np.int64))
 
     def _records(self, records: Records) -> TokenizedChunk:
         documents: list[Array] = []
@@ -107,7 +104,8 @@ class ChunkTokenizer:
     def _passage(self, passage: Passage) -> Array:
         """Tokenizes text in pieces, with BOS where its document opens and EOS where it closes."""
         tokenizer, text = self._tokenizer, passage.text
-        assert isinstance(tokenizer, HubTokenizer)
+        if isinstance(tokenizer, ByteTokenizer):  # The reader made each byte a character.
+            return np.frombuffer(text.encode("latin-1"), self.dtype)
         pieces, start = [], 0
         while start < len(text):
             end = _end_of_piece(text, start)

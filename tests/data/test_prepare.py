@@ -14,7 +14,7 @@ import zstandard
 from monarch_slurm.cli import main
 from monarch_slurm.data import prepare, readers
 from monarch_slurm.data.prepare import prepare_folder
-from monarch_slurm.data.token_files import PreparedManifest
+from monarch_slurm.data.token_files import InputPosition, PreparedManifest
 from monarch_slurm.data.tokenizer import find_tokenizer
 from monarch_slurm.errors import InputError, NewerFormatError
 from tests.data.inputs import (
@@ -116,6 +116,13 @@ def test_bytes_are_kept_as_they_are(tmp_path):
     assert bytes(stored_tokens(prepared(tmp_path, "a", gzip.compress(content), "bytes"))) == content
     records = prepared(tmp_path, "a.jsonl", json_lines(["é", "b"], "x"), "bytes", "b", field="x")
     assert bytes(stored_tokens(records)) == "é\nb\n".encode()
+
+
+def test_text_for_bytes_is_at_the_position_that_earlier_releases_stored(tmp_path):
+    path = write(tmp_path / "a.txt", b"the na\xc3\xafve king \xff\r\n" * 200)
+    blank = PreparedManifest(kind="text", tokenizer="bytes", dtype="u1", shard_tokens=700)
+    _, second, *_ = prepare.read_chunks([path], readers.ChunkReader("text", None, True), blank)
+    assert second.position == InputPosition(files=0, chunks=2, crc=3696773303)
 
 
 BAD = {
