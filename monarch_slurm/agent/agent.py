@@ -16,16 +16,11 @@ import torch
 from monarch_slurm.actor.host import ForkServer, ProcSettings, StandbyPool
 from monarch_slurm.actor.network import Spoke
 from monarch_slurm.actor.transport import ConnectionInfo
-from monarch_slurm.agent.takeover import (
-    AgentState,
-    PeerPoller,
-    Poll,
-    stagger_seconds,
-    start_controller,
-)
+from monarch_slurm.agent import takeover
 from monarch_slurm.agent.worker_env import worker_environment
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.node.service import NodeService
+from monarch_slurm.recovery import policy
 from monarch_slurm.recovery.journal_owner import finish_orphaned_job
 from monarch_slurm.run import liveness, rendezvous
 from monarch_slurm.run.state import RunState
@@ -95,7 +90,7 @@ class Agent:
         except OSError:  # no route, which has just been reported
             return
         self._nodes = range(owner.nodes)
-        self._peers = PeerPoller(
+        self._peers = takeover.PeerPoller(
             self._rundir, self._job_epoch, self._node, self._address, self._state
         )
         settings = self._proc_settings(rendezvous.interface_towards(first.address))
@@ -145,7 +140,7 @@ class Agent:
         count = recipe.cluster.procs_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE") or 1)
         return replace(settings, warm_source=StandbyPool(settings, _WARM_MODULE, count).take)
 
-    def _state(self) -> AgentState:
+    def _state(self) -> takeover.AgentState:
         if (spoke := self._spoke) and spoke.hears_hub:
             return "hearing"
         return "starting" if self._is_starting else "waiting"
@@ -153,7 +148,7 @@ class Agent:
     def _await_controller(self, former: ConnectionInfo | None = None) -> ConnectionInfo | None:
         """Returns the address of a controller other than `former`, or None if none comes up."""
         deadline = time.monotonic() + _RENDEZVOUS_SECONDS
-        deadline += 0 if former else stagger_seconds(self._node, range(self._node))
+        deadline += 0 if former else takeover.stagger_seconds(self._node, range(self._node))
         pause = min(0.05 * (self._node + 1), 2)  # many nodes must not flood the file system
         has_tried = self._node == 0 or former is not None
         while (found := rendezvous.look_up(self._rundir, self._job_epoch)) in (None, former):
@@ -178,19 +173,16 @@ class Agent:
                 return found
             # A node asks only the first three ahead of it in line, unless none of them answers.
             given_up = set(run_state.lost_nodes)
-            poll = self._peers.poll([n for n in range(self._node) if n not in given_up][:3])
-            if not poll.states:
-                poll = self._peers.poll(self._nodes)
+            ahead = [node for node in range(self._node) if node not in given_up][:3]
+            states = self._peers.poll(ahead) or self._peers.poll(self._nodes)
             silence = liveness.seconds_silent(self._rundir, run_state)
-            if "hearing" in poll.states.values():
+            if "hearing" in states.values():
                 if rendezvous.look_up(self._rundir, self._job_epoch) == lost:
                     return lost
-            elif self._may_take_over(poll, set(self._nodes) - given_up, silence):
-                found = self._take_over(lost, sorted(poll.states))
-                if found:
-                    return found
+            elif found := self._replace_controller(lost, states, given_up, silence):
+                return found
             patience = _LEADERLESS_SECONDS + self._recipe.recovery.heartbeat_timeout
-            patience += stagger_seconds(self._node, poll.states)
+            patience += takeover.stagger_seconds(self._node, states)
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
                 self._finish_job()  # no majority is left to decide
             pause = 0.2 if time.monotonic() - began < 5 else 1
@@ -203,21 +195,28 @@ class Agent:
             self._controller.wait()
             self._controller = None
 
-    def _may_take_over(self, poll: Poll, voters: set[int], silence: float) -> bool:
-        first = min(poll.states, key=lambda node: (node not in voters, node), default=None)
-        if first != self._node or "starting" in poll.states.values():
-            return False
-        # A controller that has given this node up, and still works, is not lost.
-        is_outcast = self._node not in voters and silence < _LEADERLESS_SECONDS
-        return not is_outcast and poll.is_quorum(voters, self._reaches_slurm)
-
-    def _take_over(self, lost: ConnectionInfo, reached: list[int]) -> ConnectionInfo | None:
+    def _replace_controller(
+        self, lost: ConnectionInfo, states: dict[int, str], given_up: set[int], silence: float
+    ) -> ConnectionInfo | None:
+        """Does what the policy says. Returns the new controller if this node has taken over."""
+        voters = set(self._nodes) - given_up
+        answer = policy.answer_lost_controller(
+            self._node,
+            states.keys(),
+            voters,
+            is_successor_starting="starting" in states.values(),
+            may_controller_live=silence < _LEADERLESS_SECONDS,
+            has_quorum=partial(takeover.is_quorum, states.keys(), voters, self._reaches_slurm),
+            max_restarts=self._recipe.recovery.max_restarts,
+        )
+        if answer == "wait":
+            return None
         self._kill_controller()
-        if self._recipe.recovery.max_restarts:
-            logger.warning("Starting a controller on this node. Nodes alive: %d.", len(reached))
+        if answer == "take_over":
+            logger.warning("Starting a controller on this node. Nodes alive: %d.", len(states))
             self._is_starting = True
-            words = [str(self._run_state.record.epoch), self._address, *map(str, reached)]
-            self._controller = start_controller(self._rundir, self._job_epoch, *words)
+            words = [str(self._run_state.record.epoch), self._address, *map(str, sorted(states))]
+            self._controller = takeover.start_controller(self._rundir, self._job_epoch, *words)
             found = self._await_controller(lost)
             self._is_starting = False
             # It exits with 0 if it has ended the job, or if another was quicker.
@@ -225,7 +224,7 @@ class Agent:
                 self._wrote_ending = not found
                 return found
             self._controller.kill()
-        self._finish_job(set(self._nodes) - set(reached))
+        self._finish_job(set(self._nodes) - states.keys())
         return None
 
     def _reaches_slurm(self) -> bool:

@@ -6,9 +6,9 @@ import secrets
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Literal, TypeAlias
 
 from monarch_slurm.actor.transport import AuthenticatedServer, ConnectionInfo, connect
@@ -48,35 +48,23 @@ def start_controller(rundir: RunDir, job_epoch: int, *takeover: str) -> subproce
         return subprocess.Popen(command, stdout=log, stderr=log)
 
 
-@dataclass(frozen=True)
-class Poll:
-    """The answers from which an agent tells whether it, or the controller, has been cut off."""
-
-    states: dict[int, str]
-    """The state of each node that answered."""
-
-    def is_quorum(self, voters: set[int], breaks_tie: Callable[[], bool]) -> bool:
-        """Whether a majority answered. `voters` are the nodes that are not known to be lost."""
-        return is_majority(len(self.states), len(voters | self.states.keys()), breaks_tie)
+def is_quorum(reached: Set[int], voters: Set[int], breaks_tie: Callable[[], bool]) -> bool:
+    """Whether a majority answered. `voters` are the nodes that are not known to be lost."""
+    return is_majority(len(reached), len({*voters, *reached}), breaks_tie)
 
 
 class PeerPoller:
-    """Polls the other agents, and answers their polls from `get_state`."""
+    """Polls the other agents to learn who is cut off, and answers their polls by calling `ask`."""
 
     def __init__(
-        self,
-        rundir: RunDir,
-        job_epoch: int,
-        node: int,
-        address: str,
-        get_state: Callable[[], AgentState],
+        self, rundir: RunDir, job_epoch: int, node: int, address: str, ask: Callable[[], AgentState]
     ) -> None:
         self._rundir = rundir
         self._job_epoch = job_epoch
         key = secrets.token_bytes(32)
 
         def answer(connection: socket.socket) -> None:
-            connection.sendall(get_state().encode())
+            connection.sendall(ask().encode())
             connection.recv(1)
 
         ours = ConnectionInfo(*AuthenticatedServer(address, key, answer).server_address, key.hex())
@@ -87,10 +75,11 @@ class PeerPoller:
         except OSError as error:  # the node must still join, so that the quick check names it
             logger.warning("Other agents will not find this one: %s", error)
 
-    def poll(self, nodes: Sequence[int]) -> Poll:
+    def poll(self, nodes: Sequence[int]) -> dict[int, str]:
+        """Returns the state of each node that answers."""
         with ThreadPoolExecutor(_POLL_THREADS) as threads:
             states = dict(zip(nodes, threads.map(self._ask, nodes), strict=True))
-        return Poll({node: state for node, state in states.items() if state})
+        return {node: state for node, state in states.items() if state}
 
     def _ask(self, node: int) -> str:
         try:

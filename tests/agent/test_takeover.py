@@ -6,13 +6,13 @@ import pytest
 
 from monarch_slurm import load_recipe
 from monarch_slurm.agent import agent as agent_module
-from monarch_slurm.agent.takeover import Poll
+from monarch_slurm.agent.takeover import is_quorum
 from tests.support.runs import SMALL
 
 
 def test_only_a_majority_or_a_half_that_reaches_slurm_may_take_over():
     def may(reached, voters, slurm):
-        return Poll(dict.fromkeys(reached, "waiting")).is_quorum(set(range(voters)), lambda: slurm)
+        return is_quorum(set(reached), set(range(voters)), lambda: slurm)
 
     assert may([1, 2], 3, slurm=False) and may([1], 2, slurm=True)
     assert not may([1], 3, slurm=True) and not may([1], 2, slurm=False)
@@ -31,7 +31,7 @@ def test_agents_without_a_majority_stay_within_slurms_rate_limit(monkeypatch):
             now += seconds
 
         def poll(nodes):
-            return Poll({other: "waiting" for other in nodes if other in survivors})
+            return {other: "waiting" for other in nodes if other in survivors}
 
         monkeypatch.setattr(
             agent_module, "time", SimpleNamespace(monotonic=lambda: now, sleep=sleep)
