@@ -18,10 +18,23 @@ from monarch_slurm.slurm.container_main import LACKS_PACKAGES, missing_packages
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
-def _serve(
-    rundir: RunDir, job_epoch: int, node: int, signals: SignalRecorder, reporter: CrashReporter
-) -> None:
-    from monarch_slurm.actor.host import gc_frozen
+def _forward_signal(signals: SignalRecorder, rundir: RunDir, job_epoch: int) -> None:
+    """Passes Slurm's signal on, as it may reach only this node, or precede the controller."""
+    while not signals.take():
+        time.sleep(0.2)
+    rundir.request("vacate", job_epoch)
+
+
+def main(directory: str, epoch: str, *local: str) -> None:
+    """Runs the agent. `local` holds the node's number and the launcher's pid outside Slurm."""
+    signals, rundir, parent = SignalRecorder(SLURM_SIGNALS), RunDir(directory), os.getppid()
+    job_epoch, node = int(epoch), int(local[0] if local else os.environ["SLURM_PROCID"])
+    reporter = CrashReporter(rundir, job_epoch, "agent", node)
+    reporter.install()
+    # Imported only now, so that a failure to import is reported too.
+    from monarch_slurm.actor.host import die_with_parent, gc_frozen
+
+    die_with_parent(int(local[1]) if local else parent)
     from monarch_slurm.agent.takeover import start_controller
     from monarch_slurm.node.versions import require_supported_torch
 
@@ -45,26 +58,6 @@ def _serve(
 
     inherited |= cache_variables(StoredRecipe.read(rundir).recipe, inherited)
     Agent(rundir, job_epoch, node, controller, inherited, reporter).serve()
-
-
-def _forward_signal(signals: SignalRecorder, rundir: RunDir, job_epoch: int) -> None:
-    """Passes Slurm's signal on, as it may reach only this node, or precede the controller."""
-    while not signals.take():
-        time.sleep(0.2)
-    rundir.request("vacate", job_epoch)
-
-
-def main(directory: str, job_epoch: str, *local: str) -> None:
-    """Runs the agent. `local` holds the node's number and the launcher's pid outside Slurm."""
-    signals, rundir, parent = SignalRecorder(SLURM_SIGNALS), RunDir(directory), os.getppid()
-    node = int(local[0] if local else os.environ["SLURM_PROCID"])
-    reporter = CrashReporter(rundir, int(job_epoch), "agent", node)
-    reporter.install()
-    # Imported only now, like those in `_serve`, so that a failure to import is reported too.
-    from monarch_slurm.actor.host import die_with_parent
-
-    die_with_parent(int(local[1]) if local else parent)
-    _serve(rundir, int(job_epoch), node, signals, reporter)
 
 
 if __name__ == "__main__":

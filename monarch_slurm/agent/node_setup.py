@@ -53,9 +53,11 @@ def agent_arguments(rundir: RunDir, job_epoch: int) -> list[str]:
 
 def bound_paths(stored: StoredRecipe, environment: Mapping[str, str]) -> list[str]:
     """Returns the host's folders that the run needs inside its container."""
-    weights = [stored.weights, *container.link_targets(stored.weights)]
+    # In Hugging Face's cache, the files of a model are links into another folder.
+    weights = Path(stored.weights).glob("*") if stored.weights else ()
+    linked = [str(path.resolve().parent) for path in weights if path.is_symlink()]
     caches = configured_cache_dir(stored.recipe, environment)
-    return container.needed_paths(stored.recipe, *weights, caches)
+    return container.needed_paths(stored.recipe, stored.weights, *linked, caches)
 
 
 def run_node_setup(lines: Sequence[str]) -> dict[str, str]:

@@ -95,7 +95,8 @@ class SourceFiles:
     def _note_untracked(self, paths: list[Path]) -> None:
         """Names those that the code mentions, since they may be configuration after all."""
         contents = [content for content, _ in self.files.values()] if paths else []
-        mentioned = {name for content in contents for name in json_names_in(content)}
+        with_json = (content for content in contents if b".json" in content.lower())
+        mentioned = {os.fsdecode(name) for text in with_json for name in _JSON_NAME.findall(text)}
         for path in paths:
             if path.name in mentioned and not is_wanted_live(path, self._recipe):
                 self.left_out[str(path)] = "JSON that git does not track"
@@ -121,7 +122,7 @@ class SourceFiles:
                 return None
             if is_written_by_the_system(real, recipe) or is_wanted_live(path, recipe):
                 return None
-            if is_secret(path):
+            if _SECRET.search(path.name):  # credentials get replaced, and belong in no run's folder
                 self.left_out[str(path)] = "named like a secret"
                 return None
             if not self._take(real, is_named=is_named):
@@ -301,12 +302,6 @@ def may_be_output(path: Path, root: Path) -> bool:
     return is_json and not _CONFIG_NAME.search(os.path.relpath(path, root))
 
 
-def json_names_in(content: bytes) -> set[str]:
-    """Returns the base names of the JSON files that some code or configuration mentions."""
-    has_any = b".json" in content.lower()
-    return set(map(os.fsdecode, _JSON_NAME.findall(content))) if has_any else set()
-
-
 def named_files(recipe: Recipe) -> Iterator[Path]:
     """Yields the configuration that `run.args` and the task's options name, by absolute path."""
     options = [f"{name}={value}" for name, value in recipe.task.items() if value]
@@ -332,11 +327,6 @@ def mentioned_files(path: Path, content: bytes) -> Iterator[Path]:
                 found = Path(os.path.abspath(base / os.path.expanduser(word)))
                 if os.path.isfile(found):
                     yield found
-
-
-def is_secret(path: Path) -> bool:
-    """Credentials are replaced while a run lasts, and belong in no run directory."""
-    return bool(_SECRET.search(path.name))
 
 
 def is_wanted_live(path: Path, recipe: Recipe) -> bool:

@@ -95,14 +95,6 @@ PRESETS = {
 }
 
 
-@dataclass(frozen=True)
-class _Choice:
-    preset: str
-    value: Variable
-    withheld: str | None
-    """Why the workers do not get the variable, if they do not."""
-
-
 def check_presets(recipe: Recipe) -> None:
     """Raises InputError for a name that is unknown, or two that contradict each other."""
     names = preset_names(recipe.cluster.presets)
@@ -122,8 +114,8 @@ def check_presets(recipe: Recipe) -> None:
 
 def preset_variables(recipe: Recipe, inherited: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that the presets add to the environment of a job's node."""
-    choices = _choices(recipe, inherited, int(inherited.get("SLURM_JOB_NUM_NODES", 1)))
-    return {choice.value.name: choice.value.text for choice in choices if not choice.withheld}
+    chosen = _choose(recipe, inherited, int(inherited.get("SLURM_JOB_NUM_NODES", 1)))
+    return {value.name: value.text for _, value, withheld in chosen if not withheld}
 
 
 def describe(recipe: Recipe, nodes: int | None = None) -> list[str]:
@@ -131,10 +123,11 @@ def describe(recipe: Recipe, nodes: int | None = None) -> list[str]:
 
     `nodes` is the size of the job, which by default is taken from the recipe.
     """
+    chosen = _choose(recipe, os.environ, nodes or recipe.cluster.all_nodes)
     return [
-        f"preset {choice.preset}: {choice.value.name}={choice.value.text} "
-        + (f"is left out, as {choice.withheld}" if choice.withheld else f"({choice.value.source})")
-        for choice in _choices(recipe, os.environ, nodes or recipe.cluster.all_nodes)
+        f"preset {preset}: {value.name}={value.text} "
+        + (f"is left out, as {withheld}" if withheld else f"({value.source})")
+        for preset, value, withheld in chosen
     ]
 
 
@@ -148,17 +141,20 @@ def presets_conflict(one: Preset, two: Preset) -> bool:
     return one.kind == two.kind or len({one.fabric, two.fabric} - {None}) > 1
 
 
-def _choices(recipe: Recipe, inherited: Mapping[str, str], nodes: int) -> list[_Choice]:
+def _choose(
+    recipe: Recipe, inherited: Mapping[str, str], nodes: int
+) -> list[tuple[str, Variable, str | None]]:
+    """Returns each variable with its preset, and the reason if the workers do not get it."""
     check_presets(recipe)
-    choices = {}
+    chosen = {}
     names = preset_names(recipe.cluster.presets)
     for name in sorted(names, key=lambda name: PRESETS[name].kind == "site"):
         for value in PRESETS[name].values:
             reason = _overruled(value, recipe, inherited)
             if PRESETS[name].fabric and nodes == 1:  # one node may be given no access to the fabric
                 reason = reason or "the job has one node"
-            choices[value.name] = _Choice(name, value, reason)
-    return list(choices.values())
+            chosen[value.name] = name, value, reason
+    return list(chosen.values())
 
 
 def _overruled(value: Variable, recipe: Recipe, inherited: Mapping[str, str]) -> str | None:

@@ -134,15 +134,13 @@ def cancel(job_id: str, *, only_if_pending: bool = False) -> None:
             raise
 
 
-def requeue(job_id: str) -> bool:
-    """Requeues a running job, but never a cancelled one. Returns False if the site forbids it."""
+def requeue(job_id: str) -> None:
+    """Requeues a running job, but never a cancelled one. Does nothing if the site forbids it."""
     try:
         call(["scontrol", "requeue", "Incomplete", job_id])
     except SlurmError as error:
-        if re.search("disabled|denied|not permitted|not supported", str(error), re.I):
-            return False
-        raise
-    return True
+        if not re.search("disabled|denied|not permitted|not supported", str(error), re.I):
+            raise
 
 
 def release_job(job_id: str) -> None:

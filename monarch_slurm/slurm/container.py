@@ -116,12 +116,6 @@ def _inputs(recipe: Recipe) -> Iterator[str | None]:
         yield str(python.parent.parent)
 
 
-def link_targets(folder: str | None) -> list[str]:
-    """Returns the folders that the links in `folder` lead to, as in Hugging Face's cache."""
-    links = [path for path in Path(folder).glob("*") if path.is_symlink()] if folder else []
-    return [str(path.resolve().parent) for path in links]
-
-
 def _mounts(paths: Sequence[str]) -> list[str]:
     own = f"{_PACKAGE}:{PACKAGE_HOME}/{_PACKAGE.name}"
     same = [f"{path}:{path}" for path in paths if os.path.exists(path)]
