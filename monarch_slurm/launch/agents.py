@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 from functools import partial
 
 from monarch_slurm.actor.host import die_with_parent
@@ -40,14 +41,12 @@ def _srun_commands(
     return [*srun, slurm.python or sys.executable, *agent], []
 
 
+@dataclass
 class Agents:
     """The agents' processes, which are out of reach of Ctrl-C and die with this process."""
 
-    def __init__(
-        self, processes: list[subprocess.Popen[bytes]], *, has_second_step: bool = False
-    ) -> None:
-        self._processes = processes
-        self._has_second_step = has_second_step
+    processes: list[subprocess.Popen[bytes]]
+    has_second_step: bool = False
 
     @classmethod
     def local(cls, rundir: RunDir, job_epoch: int, nodes: int) -> "Agents":
@@ -84,17 +83,17 @@ class Agents:
 
     @property
     def returncodes(self) -> list[int | None]:
-        return [process.poll() for process in self._processes]
+        return [process.poll() for process in self.processes]
 
     def end(self) -> None:
         """Send SIGTERM and then SIGKILL, because srun would wait for ever on a lost node."""
         for number, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
-            for process in self._processes:
+            for process in self.processes:
                 with contextlib.suppress(ProcessLookupError):
-                    if self._has_second_step:
+                    if self.has_second_step:
                         os.killpg(process.pid, number)
                     else:
                         process.send_signal(number)
-            for process in self._processes:
+            for process in self.processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(patience)

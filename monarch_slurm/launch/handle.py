@@ -11,7 +11,7 @@ from monarch_slurm.run.finish import finish_run
 from monarch_slurm.run.reconcile import CachedSlurmQuery, poll_status, reconcile
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.status import Status
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import Request, RunDir
 from monarch_slurm.rundir.events import FinalState
 from monarch_slurm.rundir.journal import DeposedError
 from monarch_slurm.slurm import commands
@@ -52,38 +52,32 @@ class Run:
 
     def stop(self) -> None:
         """Ask the run to save and exit. This returns at once; `wait` returns when it has."""
-        run_state = RunState.read(self._rundir)
-        if run_state.finished:
-            return
-        self._rundir.request("stop", run_state.launch_epoch)
-        run_state = RunState.read(self._rundir)  # it may have been requeued before it saw that
-        self._end_if_idle(run_state, "stopped")
-        if run_state.batch and run_state.job_id:
-            with contextlib.suppress(SlurmError):  # a job that starts finds the request, and exits
-                liveness.ask_slurm(run_state)
-                commands.cancel(run_state.job_id, only_if_pending=not run_state.is_queued)
+        self._ask_to_end("stop", "stopped")
 
     def cancel(self) -> None:
         """End the run now, without saving. It is never requeued; its checkpoints stay."""
-        run_state = RunState.read(self._rundir)
-        if run_state.finished:
+        if not self._ask_to_end("cancel", "cancelled"):
             return
-        self._rundir.request("cancel", run_state.launch_epoch)
-        run_state = RunState.read(self._rundir)
-        self._end_if_idle(run_state, "cancelled")
-        if run_state.batch and run_state.job_id:
-            with contextlib.suppress(SlurmError):
-                liveness.ask_slurm(run_state)
-                commands.cancel(run_state.job_id)
         try:
             self.wait(_CANCEL_SECONDS)
         except TimeoutError:
             self._finish("cancelled", RunState.read(self._rundir))
 
-    def _end_if_idle(self, run_state: RunState, state: FinalState) -> None:
-        """Write the ending here if no process of the run is alive to see the request."""
+    def _ask_to_end(self, request: Request, state: FinalState) -> bool:
+        """Leave the request, and see to a job or a run that cannot hear it. False if it is over."""
+        run_state = RunState.read(self._rundir)
+        if run_state.finished:
+            return False
+        self._rundir.request(request, run_state.launch_epoch)
+        run_state = RunState.read(self._rundir)  # it may have been requeued before it saw that
         if run_state.is_queued or liveness.is_abandoned(self._rundir, run_state):
             self._finish(state, run_state)
+        if run_state.batch and run_state.job_id:
+            may_be_saving = request == "stop" and not run_state.is_queued
+            with contextlib.suppress(SlurmError):  # a job that starts finds the request, and exits
+                liveness.ask_slurm(run_state)  # this raises if the id is of another cluster's job
+                commands.cancel(run_state.job_id, only_if_pending=may_be_saving)
+        return True
 
     def _finish(self, state: FinalState, run_state: RunState) -> None:
         if not run_state.finished:

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
@@ -191,61 +191,55 @@ def _account_for_lost_job(
     owner.finish_or_requeue(owner.record(lost))
 
 
+@dataclass
 class Launcher:
     """Starts the agents, shows the progress, and sees to it that the job has an ending."""
 
-    def __init__(
-        self,
-        rundir: RunDir,
-        recipe: Recipe,
-        job: SlurmJob | None,
-        launch_epoch: int,
-        *,
-        batch: bool = False,
-        set_up: bool = False,
-    ) -> None:
-        self._rundir = rundir
-        self._recipe = recipe
-        self._job = job
-        self._launch_epoch = launch_epoch
-        self._batch = batch
-        self._set_up = set_up
-        self._nodes = job.nodes if job else recipe.cluster.all_nodes
+    rundir: RunDir
+    recipe: Recipe
+    job: SlurmJob | None
+    launch_epoch: int
+    batch: bool = False
+    set_up: bool = False
+    """True if the lines of `slurm.setup` have not been run by the batch script."""
+
+    def __post_init__(self) -> None:
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
         self._signals = SignalRecorder([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
-        self._printer = ProgressPrinter(rundir, RunState.read(rundir).record.epoch + 1)
+        self._printer = ProgressPrinter(self.rundir, RunState.read(self.rundir).record.epoch + 1)
 
     def run(self) -> StateName:
         """Run the job to its end. Outside a batch job, a requeue only restarts the agents."""
-        print(f"Run directory: {self._rundir}", flush=True)
+        print(f"Run directory: {self.rundir}", flush=True)
         try:
             while True:
                 must_restart = self._run_agents()
                 run_state = self._printer.update()
-                if run_state.launch_epoch != self._launch_epoch:
-                    raise MonarchSlurmError(f"Another run has taken over {self._rundir}.")
-                if not must_restart and (self._batch or run_state.state != "requeued"):
+                if run_state.launch_epoch != self.launch_epoch:
+                    raise MonarchSlurmError(f"Another run has taken over {self.rundir}.")
+                if not must_restart and (self.batch or run_state.state != "requeued"):
                     return run_state.state
         finally:
-            if not self._job:  # the end of a job must not cut short the wait for a hook
+            if not self.job:  # the end of a job must not cut short the wait for a hook
                 self._signals.restore()
 
     def _run_agents(self) -> bool:
         """Start the agents and wait for them. True if they crashed and are to be started again."""
-        rundir, job = self._rundir, self._job
+        rundir, job = self.rundir, self.job
         run_state = RunState.read(rundir)
-        if run_state.finished or run_state.launch_epoch != self._launch_epoch:
+        if run_state.finished or run_state.launch_epoch != self.launch_epoch:
             return False
+        nodes = job.nodes if job else self.recipe.cluster.all_nodes
         started = events.JobStarted(
-            nodes=self._nodes,
+            nodes=nodes,
             job_id=job.id if job else None,
             cluster=job.cluster if job else None,
             restart_count=job.restart_count if job else 0,
-            batch=self._batch,
+            batch=self.batch,
             **liveness.this_process(),
         )
         journal = Journal.claim(rundir, run_state.record, started)
-        if request := pending_request(rundir, self._launch_epoch):
+        if request := pending_request(rundir, self.launch_epoch):
             is_stop = isinstance(request, events.StopRequested)
             finish.finish_run(
                 rundir, journal, "stopped" if is_stop else "cancelled", stay=bool(job)
@@ -253,11 +247,9 @@ class Launcher:
             return False
         head_log = GrowingLog(rundir.agent_log(0))
         if job:
-            agents = Agents.on_slurm(
-                rundir, journal.epoch, job.nodes, self._recipe, set_up=self._set_up
-            )
+            agents = Agents.on_slurm(rundir, journal.epoch, nodes, self.recipe, set_up=self.set_up)
         else:
-            agents = Agents.local(rundir, journal.epoch, self._nodes)
+            agents = Agents.local(rundir, journal.epoch, nodes)
         try:
             self._watch(agents, journal.epoch)
             setup_failed = agents.returncodes == [SETUP_FAILED]
@@ -273,12 +265,12 @@ class Launcher:
         cause = events.Aborted(error=error) if setup_failed else None
         can_restart = not must_leave and crashes.has_head_crashed(rundir, journal.epoch)
         return finish_orphaned_job(
-            rundir, journal.epoch, self._recipe, job, cause, can_restart=can_restart
+            rundir, journal.epoch, self.recipe, job, cause, can_restart=can_restart
         )
 
     def _report_crash_from(self, head_log: GrowingLog, status: int, job_epoch: int) -> None:
         """Report the first agent's crash from its log, if it could not write its own report."""
-        reports = crashes.read_crash_reports(self._rundir, job_epoch)
+        reports = crashes.read_crash_reports(self.rundir, job_epoch)
         reported = {(report.process, report.node) for report in reports}
         output = head_log.new_lines()
         crash = crashes.parse_crash(output, "agent", 0) if status == 1 else None
@@ -286,9 +278,9 @@ class Launcher:
         if not crash and not self._printer.update().controller:
             crash = crashes.parse_fatal_signal(output, "agent", 0)
         if crash and ("agent", 0) not in reported:
-            if self._job and not self._batch:  # this process may be on a login node
+            if self.job and not self.batch:  # this process may be on a login node
                 crash = replace(crash, host="the first node")
-            crashes.write_crash_report(self._rundir, job_epoch, crash)
+            crashes.write_crash_report(self.rundir, job_epoch, crash)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
         """Return when the agents are gone, outstay the job's ending, or will find no controller."""
@@ -297,7 +289,7 @@ class Launcher:
             if number := self._signals.take():
                 self._handle_signal(number, job_epoch)
             run_state = self._printer.update()
-            run_state.save_cache(self._rundir)
+            run_state.save_cache(self.rundir)
             if run_state.job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
             elif not run_state.generation and self._will_have_no_controller(job_epoch):
@@ -306,7 +298,7 @@ class Launcher:
 
     def _will_have_no_controller(self, job_epoch: int) -> bool:
         """True if the first controller crashed unseen. Agents elect another only after a first."""
-        rundir = self._rundir
+        rundir = self.rundir
         if rendezvous.look_up(rundir, job_epoch) or not crashes.has_head_crashed(rundir, job_epoch):
             return False
         # The address is also removed at the job's ending, which the journal then has.
@@ -316,13 +308,13 @@ class Launcher:
     def _has_time(self, deadline: float) -> bool:
         """True before the deadline, which is extended while a hook is at work."""
         late = time.monotonic() - deadline
-        return late < 0 or late < finish.seconds_needed(self._rundir)
+        return late < 0 or late < finish.seconds_needed(self.rundir)
 
     def _handle_signal(self, number: int, job_epoch: int) -> None:
         """A batch job leaves its nodes on any signal but SIGINT. Otherwise the run stops."""
-        if self._batch and number != signal.SIGINT:
-            self._rundir.request("vacate", job_epoch)
-        elif number == signal.SIGINT and self._rundir.requested("stop", self._launch_epoch):
-            self._rundir.request("cancel", self._launch_epoch)  # a second Ctrl-C does not wait
+        if self.batch and number != signal.SIGINT:
+            self.rundir.request("vacate", job_epoch)
+        elif number == signal.SIGINT and self.rundir.requested("stop", self.launch_epoch):
+            self.rundir.request("cancel", self.launch_epoch)  # a second Ctrl-C does not wait
         else:
-            self._rundir.request("stop", self._launch_epoch)
+            self.rundir.request("stop", self.launch_epoch)

@@ -200,7 +200,9 @@ def check_launch(
     _check_nodes(recipe, nodes)
     check_cpu_masks(recipe)
     presets.check_presets(recipe)
-    _check_writable(rundir)
+    _require_writable(rundir, rundir.path)
+    if os.path.lexists(rundir.checkpoints):  # it may be a link to another file system
+        _require_writable(rundir, rundir.checkpoints)
     run_state = require_inactive(rundir, own_job_id)
     start_from = StartCheckpoint.wanted_by(recipe, rundir, run_state)
     checkpoints = [] if start_from else list_checkpoints(rundir)
@@ -209,11 +211,9 @@ def check_launch(
     saved_steps = [checkpoint.step for checkpoint in checkpoints]
     saved_step = start_from.step if start_from else max(saved_steps, default=0)
     if not recipe.run.runs_user_code and saved_step > recipe.train.steps:
-        holder = "run.start_from" if start_from else rundir
-        fix = "Raise it." if start_from else "Raise it, or start a new run with another run.dir."
         raise InputError(
-            f"train.steps is {recipe.train.steps}, but {holder} has already reached step "
-            f"{saved_step}. {fix}"
+            f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
+            f"{saved_step}. Raise it, or start a new run with another run.dir."
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
     found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
@@ -261,21 +261,16 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
         plan_layout(recipe, nodes, procs)
 
 
-def _check_writable(rundir: RunDir) -> None:
-    """`checkpoints` is tried too, because it may be a link to another file system."""
-    for folder in (rundir.path, *filter(os.path.lexists, [rundir.checkpoints])):
-        try:
-            try_writing(nearest_existing(folder))
-        except OSError as error:
-            raise _unwritable(rundir, error, folder) from None
-
-
 def check_slurm_can_log(rundir: RunDir) -> None:
     """Slurm silently drops a job whose output file it cannot open, so try that folder first."""
+    _require_writable(rundir, rundir.logs)
+
+
+def _require_writable(rundir: RunDir, folder: Path) -> None:
     try:
-        try_writing(nearest_existing(rundir.logs))
+        try_writing(nearest_existing(folder))
     except OSError as error:
-        raise _unwritable(rundir, error, rundir.logs) from None
+        raise _unwritable(rundir, error, folder) from None
 
 
 def _unwritable(rundir: RunDir, error: OSError, folder: Path | None = None) -> InputError:

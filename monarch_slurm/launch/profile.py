@@ -5,7 +5,7 @@ import itertools
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from monarch_slurm.errors import InputError
@@ -100,15 +100,13 @@ def _new_folder(rundir: RunDir) -> Path:
     return folder
 
 
+@dataclass
 class _TraceWait:
-    def __init__(
-        self, rundir: RunDir, generation: int, request: ProfileRequest, logs: dict[int, Path]
-    ) -> None:
-        self.request = request
-        self._rundir = rundir
-        self._generation = generation
-        self._logs = logs
-        self._reasons: dict[int, str] = {}
+    rundir: RunDir
+    generation: int
+    request: ProfileRequest
+    logs: dict[int, Path]
+    reasons: dict[int, str] = field(default_factory=dict)
 
     def for_traces(self, slot: ProfileSlot) -> Profile:
         began, ending = time.monotonic(), None
@@ -125,34 +123,34 @@ class _TraceWait:
         if ending:  # the controller that would have done this may be gone
             slot.close()
         traces, problems = [], []
-        for rank, log in self._logs.items():
-            if exists_uncached(trace := self.request.trace_of(rank, self._rundir)):
+        for rank, log in self.logs.items():
+            if exists_uncached(trace := self.request.trace_of(rank, self.rundir)):
                 traces.append(trace)
             else:
-                reason = self._reasons.get(rank) or ending or f"see {log}"
+                reason = self.reasons.get(rank) or ending or f"see {log}"
                 problems.append(f"Rank {rank} wrote no trace: {reason}")
         return Profile(traces, problems)
 
     def _missing_ranks(self) -> list[int]:
         """The ranks that have neither written a trace nor said why they cannot."""
-        for rank in self._logs:
-            if exists_uncached(failure := self.request.failure_of(rank, self._rundir)):
-                self._reasons[rank] = printable(failure.read_text("utf-8"))
+        for rank in self.logs:
+            if exists_uncached(failure := self.request.failure_of(rank, self.rundir)):
+                self.reasons[rank] = printable(failure.read_text("utf-8"))
                 failure.unlink()
         return [
             rank
-            for rank in self._logs.keys() - self._reasons.keys()
-            if not exists_uncached(self.request.trace_of(rank, self._rundir))
+            for rank in self.logs.keys() - self.reasons.keys()
+            if not exists_uncached(self.request.trace_of(rank, self.rundir))
         ]
 
     def _why_no_more(self, slot: ProfileSlot, began: float) -> str | None:
         """The reason why no more traces will come, or None if they still may."""
-        run_state = RunState.read_cached(self._rundir)
+        run_state = RunState.read_cached(self.rundir)
         if run_state.finished:
             return f"the run ended first, as {run_state.state}."
-        if not run_state.generation or run_state.generation.generation != self._generation:
+        if not run_state.generation or run_state.generation.generation != self.generation:
             return "the workers were restarted or regrouped first. Ask again."
-        if not owner_is_alive(self._rundir, run_state):
+        if not owner_is_alive(self.rundir, run_state):
             return "the run has fallen silent."
         if time.monotonic() - began > _TAKING_SECONDS and slot.is_waiting():
             return (

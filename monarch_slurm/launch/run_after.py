@@ -137,11 +137,6 @@ def install_awaited_checkpoint(rundir: RunDir, run_state: RunState) -> None:
     try:
         start = _awaited_parent(recipe) and StartCheckpoint.wanted_by(recipe, rundir, run_state)
         if start:
-            if not recipe.run.runs_user_code and start.step > recipe.train.steps:
-                raise InputError(
-                    f"train.steps is {recipe.train.steps}, but run.start_from has already "
-                    f"reached step {start.step}. Raise it."
-                )
             adopt_frozen_code(str(rundir))  # the check imports a task
             start.check(stored)
             start.install(rundir)

@@ -54,9 +54,15 @@ class StartCheckpoint:
                 "it holds. Name it there."
             )
         try:
-            return cls(path, Manifest.read(path), StoredRecipe.read(parent))
+            start = cls(path, Manifest.read(path), StoredRecipe.read(parent))
         except CheckpointError as error:
             raise _damaged(path, error) from None
+        if not recipe.run.runs_user_code and start.step > recipe.train.steps:
+            raise InputError(
+                f"train.steps is {recipe.train.steps}, but run.start_from has already reached step "
+                f"{start.step}. Raise it."
+            )
+        return start
 
     @property
     def step(self) -> int:

@@ -68,7 +68,8 @@ def test_the_hook_fires_for_an_error_that_quotes_a_secret(tmp_path):
 def test_only_finish_run_makes_an_ending():
     makers = []
     for path in (REPOSITORY / "monarch_slurm").rglob("*.py"):
-        for definition in ast.parse(path.read_text()).body:
+        source = path.read_text()
+        for definition in ast.parse(source).body if "Finished" in source else ():
             calls = [node for node in ast.walk(definition) if isinstance(node, ast.Call)]
             if any(ast.unparse(call.func).rpartition(".")[2] == "Finished" for call in calls):
                 makers.append((path.name, definition.name))
