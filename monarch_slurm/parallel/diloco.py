@@ -8,9 +8,14 @@ from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import Tensors
 from monarch_slurm.parallel.buffers import SyncedBuffers
 from monarch_slurm.parallel.communicator import Communicator, all_reduce_buckets, split_like
-from monarch_slurm.parallel.grad_sync import Metrics, ReplicaGradSync, SyncedGradients, nonzero
+from monarch_slurm.parallel.grad_sync import (
+    Metrics,
+    ReplicaGradSync,
+    SyncedGradients,
+    UnusedParameters,
+    nonzero,
+)
 from monarch_slurm.parallel.mesh import WorkerMesh
-from monarch_slurm.parallel.unused_parameters import UnusedParameters
 from monarch_slurm.recipe.schema import Recipe
 
 

@@ -134,12 +134,10 @@ class StepTimer:
             with contextlib.suppress(OSError):
                 self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
-    def start_step(self) -> None:
+    def start_step(self) -> StepTimes:
+        """Start a new record, which is filled in until the next call."""
         self._times = StepTimes()
-
-    def end_step(self) -> StepTimes:
-        times, self._times = self._times, StepTimes()
-        return times
+        return self._times
 
     def start_part(self, part: str | None) -> None:
         """Count the time from now on as `forward` or `backward`, or with None not at all."""

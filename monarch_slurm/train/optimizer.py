@@ -156,16 +156,10 @@ class AdamW:
             weights, gradients, firsts, seconds, steps = map(list, zip(*rows, strict=True))
             adamw(
                 weights, gradients, firsts, seconds, [], steps,
-                fused=True,
-                grad_scale=divisor,
-                found_inf=unused.get(name),
-                amsgrad=False,
-                maximize=False,
-                beta1=config.beta1,
-                beta2=config.beta2,
-                lr=lr,
-                weight_decay=config.weight_decay * is_matrix,
-                eps=config.eps,
+                lr=lr, beta1=config.beta1, beta2=config.beta2, eps=config.eps,
+                weight_decay=config.weight_decay if is_matrix else 0.0,
+                grad_scale=divisor, found_inf=unused.get(name),
+                fused=True, amsgrad=False, maximize=False,
             )  # fmt: skip
 
 

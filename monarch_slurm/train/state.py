@@ -79,15 +79,13 @@ class TrainState:
         """The tensors that this rank saves. Replicas share out those that they have in common."""
         savers = saving_replicas(self._recipe, comm.layout.replicate)
         own, loads = [], [(0, number) for number in range(savers)]
-        for path, tensor in sorted(
-            self.tensors(comm.replica).items(), key=lambda item: -item[1].numel()
-        ):
+        largest_first = sorted(self.tensors(comm.replica).items(), key=lambda t: -t[1].numel())
+        for path, tensor in largest_first:
             load, saver = loads[0]
             if path[0] != _INNER:
                 heapq.heapreplace(loads, (load + tensor.numel(), saver))
-            if (path[0] == _INNER or saver == comm.replica % savers) and is_saved_by(
-                comm.rank_in_replica, tensor
-            ):
+            is_replicas_share = path[0] == _INNER or saver == comm.replica % savers
+            if is_replicas_share and is_saved_by(comm.rank_in_replica, tensor):
                 own.append((path, tensor))
         return dict(own)  # sorted by size, so the scalars that every rank reads lie together
 

@@ -16,7 +16,13 @@ from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.parallel.buffers import RecomputedBuffers
 from monarch_slurm.parallel.communicator import Communicator
 from monarch_slurm.parallel.diloco import DiLoCoGradSync
-from monarch_slurm.parallel.grad_sync import GradSync, Metrics, ReplicaGradSync
+from monarch_slurm.parallel.grad_sync import (
+    GradSync,
+    Metrics,
+    ReplicaGradSync,
+    UnusedParameters,
+    UnusedParametersOnHost,
+)
 from monarch_slurm.parallel.mesh import WorkerMesh
 from monarch_slurm.parallel.parallelize import (
     has_16_bit_weights,
@@ -25,7 +31,6 @@ from monarch_slurm.parallel.parallelize import (
     upcast_to_fp32,
     uses_bf16,
 )
-from monarch_slurm.parallel.unused_parameters import UnusedParameters, UnusedParametersOnHost
 from monarch_slurm.recipe.phases import mixture_starts
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.dataloader import (
@@ -83,6 +88,7 @@ class TrainEngine:
         """
         reach(FaultPoint.STEP_START, self, step)
         config, batch_size = self.recipe.optimizer, len(self.plan.batch(step))
+        times = self.timer.start_step()
 
         sums = self.forward_backward(step, micro_batches, batch_size)
         gradients = self.grad_sync.reduce()
@@ -98,14 +104,13 @@ class TrainEngine:
         self.grad_sync.zero_grad()
         self.state.buffers.broadcast()
         reach(FaultPoint.STEP_END, self, step, synced.metrics)
-        return StepResult(synced.metrics, synced.weight, self.timer.end_step())
+        return StepResult(synced.metrics, synced.weight, times)
 
     def forward_backward(
         self, step: int, micro_batches: Iterable[MicroBatch], batch_size: int
     ) -> Metrics:
         """Accumulate gradients over the micro-batches, and return their summed metrics."""
         sums = zero_metrics(self.device)
-        self.timer.start_step()
         for micro_batch in micro_batches:
             if self.recipe.parallel.zero_stage == 2 and isinstance(self.model, FSDPModule):
                 self.model.set_reshard_after_backward(micro_batch.is_last)
@@ -141,6 +146,7 @@ class TrainEngine:
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and the texts that the task generates."""
         sums = zero_metrics(self.device)
+        self.timer.start_step()  # so that these passes do not count towards the last step
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         # Each new shape would be compiled, and use up the few recompilations that torch allows.

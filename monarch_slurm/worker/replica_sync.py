@@ -44,10 +44,6 @@ VoteNumber: TypeAlias = tuple[int, int]
 """The generation, and the vote's number within it."""
 
 
-class IncompleteVoteError(RuntimeError):
-    """A vote's all-reduce ended without an error, but its sums are not those of all ranks."""
-
-
 class Vote(NamedTuple):
     """A completed vote, and its result."""
 
@@ -87,12 +83,6 @@ def settle_votes(generation: int, latest: Vote | None) -> None:
         if generation == VOTE_LOG.halted_below:  # else a later generation has asked anew
             VOTE_LOG.last, VOTE_LOG.settled_below = latest or VOTE_LOG.last, generation
             VOTE_LOG.changed.notify_all()
-
-
-def _wait_until_settled(generation: int) -> None:
-    """Wait until every surviving rank of this generation is known to be halted."""
-    with VOTE_LOG.changed:
-        VOTE_LOG.changed.wait_for(lambda: VOTE_LOG.settled_below > generation)
 
 
 class AbortableGroups:
@@ -182,8 +172,8 @@ class AbortableCommunicator(Communicator):
         self._rendezvous, self._device = rendezvous, device
         self._sums, self._votes, self._stall = _Counts(), _Counts(), 0.0
         self._is_first_step = True
-        self._peers = self._all = "all"
-        members = {self._all: (rank, self.layout.workers)}
+        self._peers = "all"
+        members = {"all": (rank, self.layout.workers)}
         if self.layout.per_replica > 1:
             self._peers = f"place{self.rank_in_replica}"
             members[self._peers] = (self.replica, self.layout.replicate)
@@ -222,16 +212,14 @@ class AbortableCommunicator(Communicator):
         def check() -> None:
             pairs = counted_values.tolist()
             if any(counted != count * ranks for _, counted in pairs):
-                error = IncompleteVoteError(
-                    f"A vote has ended, but not all {ranks} ranks are in it."
-                )
+                error = RuntimeError(f"A vote has ended, but not all {ranks} ranks are in it.")
                 tag_exception(error, lost_peer=True)
                 raise error
             sums.extend(total for total, _ in pairs)
             reach(FaultPoint.VOTE_RECEIVED, self)
 
         try:
-            self._run_all_reduce(self._votes, self._all, counted_values, check)
+            self._run_all_reduce(self._votes, "all", counted_values, check)
             with VOTE_LOG.changed:
                 if self._is_halted():
                     raise PeerFailedError
@@ -316,13 +304,18 @@ class AbortableCommunicator(Communicator):
         raise PeerFailedError
 
     def _abort_when_settled(self) -> None:
-        _wait_until_settled(self._rendezvous.generation)
+        self._wait_until_settled()
         self._groups.abort()
+
+    def _wait_until_settled(self) -> None:
+        """Wait until every surviving rank of this generation is known to be halted."""
+        with VOTE_LOG.changed:
+            VOTE_LOG.changed.wait_for(lambda: VOTE_LOG.settled_below > self._rendezvous.generation)
 
     def _settled_sums(self, number: VoteNumber) -> list[float]:
         """The result of an interrupted vote, if another rank has completed it."""
         with VOTE_LOG.changed:
-            _wait_until_settled(self._rendezvous.generation)
+            self._wait_until_settled()
             if VOTE_LOG.last.number != number:
                 self._leave()
             return VOTE_LOG.last.sums
