@@ -13,10 +13,9 @@ from monarch_slurm.actor import Future
 from monarch_slurm.checkpoint import catalog, storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Damage, Manifest, Position, find_damage
-from monarch_slurm.controller.context import ControllerContext, GenerationContext
+from monarch_slurm.controller.context import ControllerContext, GenerationContext, GenerationView
 from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.node_checks import unfit_node_error
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.errors import CheckpointError
 from monarch_slurm.rundir import events, journal
 from monarch_slurm.rundir.outage import wait_for_filesystem, why_unusable

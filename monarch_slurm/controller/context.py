@@ -1,15 +1,19 @@
-"""What the parts of the controller are given to work with. No part changes any of it."""
+"""What the parts of the controller work from: the context, and read-only views of a generation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from monarch_slurm.actor import ProcId
+from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.timing import Clock, Timeouts
 from monarch_slurm.controller.worker_pool import WorkerPool
+from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recovery.observations import Observation
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
-from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir import RunDir, replica_label
 from monarch_slurm.rundir.journal import Journal
 
 
@@ -54,3 +58,83 @@ class CannotTrainError(Exception):
 
     def __init__(self, observation: Observation) -> None:
         self.observation = observation
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepStatus:
+    """How far training has come, and how long its parts have taken."""
+
+    position: Position
+    first_step: int
+    """The step that the generation resumed from."""
+    heard_at: float
+    grants_ahead: int = 2
+    first_step_seconds: float = 0
+    longest_pause: float = 0
+    """The longest time between two reports, after the first."""
+    longest_validation: float = 0
+    is_validating: bool = False
+    is_profiling: bool = False
+    saving_since: float | None = None
+    """When the workers began the oldest save that is unfinished."""
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.position.step > self.first_step
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationView:
+    """Where a generation's workers are, and what they are doing."""
+
+    name: str
+    rundir: RunDir
+    began: float
+    members: Sequence[int]
+    """Its nodes in rank order. Where replicas live apart, a node has an entry for each."""
+    host_names: Mapping[int, str]
+    label: str = "rank"
+    """Names the workers' logs."""
+    refuses_bad_input: bool = False
+    """Whether an InputError in a worker is our own, which no restart would cure."""
+    procs: Sequence[ProcId] = ()
+    procs_per_member: int | None = None
+    placed_at: float | None = None
+    """When its processes were started. None also if they come from the last generation."""
+    dims: ParallelDims | None = None
+    replicas: Sequence[int] = ()
+    """The replicas' numbers in rank order, where they live apart."""
+    is_working: bool = False
+    """Whether the workers have started, and may have something to save."""
+    reads_checkpoint: bool = False
+    reports_steps: bool = True
+    """False while the user's code runs outside a `Loop`."""
+    has_unknown_pauses: bool = False
+    """Whether its steps may include work, such as a validation, that we are not told of."""
+    regroup_seconds: float | None = None
+    """The time allowed up to the first step, for workers that come from the last generation."""
+    steps: StepStatus | None = None
+
+    @property
+    def step(self) -> int:
+        return self.steps.position.step if self.steps else 0
+
+    def place_of(self, rank: int) -> tuple[int, str]:
+        """Return a rank's node, and the name of its host."""
+        node = self.members[rank // self.procs_per_member if self.procs_per_member else 0]
+        return node, self.host_names[node]
+
+    def first_rank_on(self, node: int) -> int | None:
+        if self.procs_per_member and node in self.members:
+            return self.procs_per_member * self.members.index(node)
+        return None
+
+    def replica_of(self, rank: int) -> int:
+        index = self.dims.replica_of(rank) if self.dims else rank
+        return self.replicas[index] if self.replicas else index
+
+    def log_of(self, rank: int) -> Path:
+        if self.dims and self.replicas:
+            label = replica_label(self.replica_of(rank))
+            return self.rundir.rank_log(self.dims.rank_in_replica(rank), label)
+        return self.rundir.rank_log(rank, self.label)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from monarch_slurm.actor import ActorError, MeshFailure, SupervisionError
-from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.controller.context import GenerationView
 from monarch_slurm.errors import InputError
 from monarch_slurm.rocm.faults import RUNTIME_ERROR, GpuFault, match_gpu_fault
 from monarch_slurm.rundir import events

@@ -7,8 +7,7 @@ import sys
 from monarch_slurm.actor import RELAY_PROC, run_on_procs
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.snapshot_store import STORE
-from monarch_slurm.controller.context import GenerationContext
-from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.controller.context import GenerationContext, GenerationView
 from monarch_slurm.rundir import events, journal, read_json
 
 _SETTLE_SECONDS = 0.3

@@ -11,13 +11,12 @@ from monarch_slurm import actor
 from monarch_slurm.actor import ActorError, HostMesh, MeshFailure, ProcMesh, ValueMesh
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller import checkpointing
-from monarch_slurm.controller.context import CannotTrainError, GenerationContext
+from monarch_slurm.controller.context import CannotTrainError, GenerationContext, GenerationView
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.node_checks import NodeChecks
 from monarch_slurm.controller.snapshots import SnapshotScheduler
 from monarch_slurm.controller.step_scheduler import StepScheduler
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.controller.worker_pool import AbandonedError
 from monarch_slurm.errors import MonarchSlurmError
 from monarch_slurm.recipe.schema import Recipe

@@ -9,8 +9,12 @@ from typing import Any
 import torch
 
 from monarch_slurm.actor import Future, HostMesh
-from monarch_slurm.controller.context import CannotTrainError, ControllerContext, GenerationContext
-from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.controller.context import (
+    CannotTrainError,
+    ControllerContext,
+    GenerationContext,
+    GenerationView,
+)
 from monarch_slurm.data.corpus import corpus_has_changed
 from monarch_slurm.errors import InputError
 from monarch_slurm.node import service

@@ -6,10 +6,11 @@ from monarch_slurm.actor import run_on_procs
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.snapshot_store import HostInventory, Snapshot
 from monarch_slurm.controller.context import CannotTrainError
+from monarch_slurm.controller.diagnosis import is_node_innocent
 from monarch_slurm.controller.generation import Generation, by_host
-from monarch_slurm.controller.replica_pool import ReplicaPool
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.controller.trainer_generation import StartingState, TrainerGeneration
+from monarch_slurm.controller.worker_pool import ReplicaPool
 from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout
 from monarch_slurm.recovery import policy
 from monarch_slurm.recovery.node_pool import NodePool
@@ -148,7 +149,8 @@ class ReplicaGeneration(TrainerGeneration):
         if context.recipe.min_live_replicas and not self._is_draining and not scheduler.is_pausing:
             self._read_requests()
             with self._pool.held_by(context.generation):
-                for false_start in replicas.dismiss_failed_starts(context.timeouts.unmeasured):
+                timeout = context.timeouts.unmeasured
+                for false_start in replicas.dismiss_failed_starts(timeout, is_node_innocent):
                     context.report(false_start)
                 nodes, free_gpu_bytes = self._node_pool.members, self._pool.free_gpu_bytes
                 replicas.start_joining(nodes, self._away, context.stored, free_gpu_bytes)

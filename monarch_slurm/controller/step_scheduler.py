@@ -11,10 +11,9 @@ from typing import TypeVar
 from monarch_slurm.actor import Future, PortReceiver, ValueMesh
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.checkpointing import CheckpointCoordinator
-from monarch_slurm.controller.context import GenerationContext
+from monarch_slurm.controller.context import GenerationContext, StepStatus
 from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.snapshots import SnapshotScheduler
-from monarch_slurm.controller.view import StepStatus
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir import events

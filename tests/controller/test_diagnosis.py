@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from monarch_slurm import Recipe
+from monarch_slurm.controller.context import GenerationView
 from monarch_slurm.controller.diagnosis import classify
 from monarch_slurm.controller.monitors.failures import FailureMonitor
 from monarch_slurm.controller.timing import Timeouts
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.recovery.policy import (
     PolicyState,
 )

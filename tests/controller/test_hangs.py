@@ -7,9 +7,9 @@ import pytest
 
 from monarch_slurm import Recipe
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.controller.context import GenerationView, StepStatus
 from monarch_slurm.controller.monitors.hangs import HangMonitor
 from monarch_slurm.controller.timing import Timeouts
-from monarch_slurm.controller.view import GenerationView, StepStatus
 from monarch_slurm.recipe.schema import RecoverySection
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import events, journal

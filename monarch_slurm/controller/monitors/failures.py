@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.controller import diagnosis
-from monarch_slurm.controller.context import ControllerContext
-from monarch_slurm.controller.view import GenerationView
+from monarch_slurm.controller.context import ControllerContext, GenerationView
 from monarch_slurm.recovery.policy import PolicyState
 from monarch_slurm.rundir import events
 

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from statistics import fmean
 
 from monarch_slurm.actor import Future
-from monarch_slurm.controller.context import ControllerContext
+from monarch_slurm.controller.context import ControllerContext, GenerationView
 from monarch_slurm.controller.metrics_log import MetricsLog
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.node import service
 from monarch_slurm.node.sensors import NodeReading
 from monarch_slurm.rundir import events, write_json

@@ -9,9 +9,8 @@ from dataclasses import replace
 from monarch_slurm.actor import ActorError, Future, ProcId, SupervisionError
 from monarch_slurm.actor.debugging import any_actor_paused, stopped_procs
 from monarch_slurm.actor.host import format_ranks
-from monarch_slurm.controller.context import ControllerContext
+from monarch_slurm.controller.context import ControllerContext, GenerationView
 from monarch_slurm.controller.monitors.collectives import Culprits, find_culprits, tabulate
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.flight_recorder import RankProgress, read_progress, write_dumps
 

@@ -5,9 +5,8 @@ import math
 import signal
 from collections.abc import Sequence
 
-from monarch_slurm.controller.context import ControllerContext
+from monarch_slurm.controller.context import ControllerContext, GenerationView
 from monarch_slurm.controller.timing import Timeouts
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.recovery.journal_owner import pending_request
 from monarch_slurm.recovery.observations import JobEnding, JobSignalled, Observation

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from monarch_slurm.actor import Future
-from monarch_slurm.controller.context import GenerationContext
+from monarch_slurm.controller.context import GenerationContext, GenerationView
 from monarch_slurm.controller.metrics_log import MetricsLog
-from monarch_slurm.controller.view import GenerationView
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.agent_side import HostTimes, summarize_times
 from monarch_slurm.worker.protocol import RankTimes

@@ -6,7 +6,8 @@ import pytest
 from torch.distributed import TCPStore
 
 from monarch_slurm.actor import ActorError, HostMesh
-from monarch_slurm.controller.replica_pool import ReplicaPool
+from monarch_slurm.controller.diagnosis import is_node_innocent
+from monarch_slurm.controller.worker_pool import ReplicaPool
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.protocol import Assignment
 from tests.controller.fakes import FakeClock
@@ -51,4 +52,4 @@ def test_a_replica_that_lacks_memory_or_a_peer_as_it_starts_blames_no_node(repli
     error = ActorError(RuntimeError(text))
     replica.started = SimpleNamespace(done=lambda: True, exception=lambda: error)
     replicas.joining = {1: replica}
-    assert [event.node for event in replicas.dismiss_failed_starts(600)] == [node]
+    assert [event.node for event in replicas.dismiss_failed_starts(600, is_node_innocent)] == [node]
