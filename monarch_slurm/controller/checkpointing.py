@@ -119,9 +119,8 @@ class CheckpointCoordinator:
             self._last_ordered_step, self.last_ordered_at = step, context.clock.now()
             self._trigger.note_save()
             checkpoint = Checkpoint.at(context.rundir, step, generation=context.generation)
-            written = context.pool.call_reduced(
-                self._workers.save, without_none, checkpoint.partial
-            )
+            folder = checkpoint.partial
+            written = context.pool.call_reduced(self._workers.save, without_none, folder)
             self._saves.append(_Save(checkpoint, written, self.last_ordered_at))
 
     def is_ready_to_commit(self, reported_step: int) -> bool:
@@ -200,11 +199,7 @@ class CheckpointCoordinator:
 
 
 def newest_verified(
-    context: GenerationContext,
-    workers: WorkerActor,
-    view: GenerationView,
-    *,
-    has_saved_before: bool,
+    context: GenerationContext, workers: WorkerActor, view: GenerationView
 ) -> tuple[Checkpoint | None, Position]:
     """Find the checkpoint to resume from, which is None only for a run that has never saved."""
     skipped: dict[Checkpoint, str] = {}
@@ -223,7 +218,7 @@ def newest_verified(
         for damaged in skipped:
             damaged.set_aside()
         return checkpoint, manifest.position
-    if skipped or has_saved_before:
+    if skipped or view.reads_checkpoint:
         reasons = "".join(f"\n  {found.path.name}: {reason}" for found, reason in skipped.items())
         raise CheckpointError(
             "No checkpoint verifies, and starting from zero would throw the run's work away."

@@ -97,6 +97,7 @@ class GenerationView:
     """Names the workers' logs."""
     refuses_bad_input: bool = False
     """Whether an InputError in a worker is our own, which no restart would cure."""
+    device: str = "cpu"
     procs: Sequence[ProcId] = ()
     procs_per_member: int | None = None
     placed_at: float | None = None
@@ -107,6 +108,7 @@ class GenerationView:
     is_working: bool = False
     """Whether the workers have started, and may have something to save."""
     reads_checkpoint: bool = False
+    """Whether it restores from the disk, in a run that has saved before."""
     reports_steps: bool = True
     """False while the user's code runs outside a `Loop`."""
     has_unknown_pauses: bool = False
@@ -125,9 +127,8 @@ class GenerationView:
         return node, self.host_names[node]
 
     def first_rank_on(self, node: int) -> int | None:
-        if self.procs_per_member and node in self.members:
-            return self.procs_per_member * self.members.index(node)
-        return None
+        each = self.procs_per_member
+        return each * self.members.index(node) if each and node in self.members else None
 
     def replica_of(self, rank: int) -> int:
         index = self.dims.replica_of(rank) if self.dims else rank

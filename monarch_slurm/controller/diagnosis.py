@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from monarch_slurm.actor import ActorError, MeshFailure, SupervisionError
 from monarch_slurm.controller.context import GenerationView
@@ -12,19 +13,13 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.rocm.faults import RUNTIME_ERROR, GpuFault, match_gpu_fault
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.logs import last_lines, tail
-from monarch_slurm.worker.protocol import (
-    PEER_LEFT_LOOP,
-    RANK_LOG_HEADER,
-    CorruptionError,
-    GpuNotFreedError,
-    NonFiniteLossError,
-)
+from monarch_slurm.worker import protocol
 
 _ABORT_LINES = 100
 """Native stacks can follow an abort's message, and fill the part of the log that we show."""
 
 _LOST_PEER = re.compile(
-    rf"by peer|Broken pipe|gloo/transport|DistNetworkError|{re.escape(PEER_LEFT_LOOP)}"
+    rf"by peer|Broken pipe|gloo/transport|DistNetworkError|{re.escape(protocol.PEER_LEFT_LOOP)}"
     rf"|{SupervisionError.__name__}"
 )
 _OUT_OF_HOST_MEMORY = re.compile(
@@ -69,6 +64,20 @@ def is_node_innocent(error: Exception) -> bool:
     return classify(str(error), "exception") == "out_of_memory" or tells_of_lost_peer(str(error))
 
 
+def rank_failure(
+    view: GenerationView, cause: events.FailureCause, rank: int, detail: str, **more: Any
+) -> events.Failed:
+    """Describe the failure of one rank. Its node gets a strike, unless `node` is cleared."""
+    node, host = view.place_of(rank)
+    failed = events.Failed(cause=cause, step=view.step, detail=detail, rank=rank, host=host)
+    return replace(failed, node=node, **more)
+
+
+def rank_name(view: GenerationView, rank: int) -> str:
+    """Name a rank at the start of a sentence. A program has only one process."""
+    return f"Rank {rank}" if view.label == "rank" else f"The {view.label}"
+
+
 def node_failure(loss: events.NodeLost, view: GenerationView, silence: float) -> events.Failed:
     """Describe the loss of a node that trained, which took `silence` seconds to notice."""
     return events.Failed(
@@ -94,33 +103,27 @@ def first_cause(
         if isinstance(failed, events.Failed) and failed.signature and is_shared:
             return replace(failed, node=None)
         return failed
-    rank, host, label = failure.ranks[0], failure.host, view.label
+    rank, host = failure.ranks[0], failure.host
     log = "" if "\n" in failure.reason else tail(view.log_of(rank))
-    log = re.sub(rf"(?s)\n  .*(?=\n  {RANK_LOG_HEADER})", "", log)  # less its predecessors' lines
+    # The lines of the rank's earlier processes are left out.
+    log = re.sub(rf"(?s)\n  .*(?=\n  {protocol.RANK_LOG_HEADER})", "", log)
     words = _last_words(failure, view)
     fault = match_gpu_fault(words)
     if culprit and fault and fault.kind == "victim":
         fault = None  # it had outlived that error
-    is_node_at_fault = (culprit or failure.host_lost) and not (fault and fault.kind == "setting")
-    cause, explanation = classify(words, "worker_died"), _explanation(fault)
+    blames_node = bool(culprit or failure.host_lost) and not (fault and fault.kind == "setting")
+    cause, advice = classify(words, "worker_died"), _explanation(fault)
     status, signature = failure.exit_status or 0, None
     if culprit and cause == "worker_died" and (status > 0 or -status in _SIGNALS_OF_BUGS):
         signature = f"exit status {status}"
         peers = [f for f in failures if f.host != host and f.exit_status == status]
-        is_node_at_fault = is_node_at_fault and all(is_victim(f, view) for f in peers)
+        blames_node = blames_node and all(is_victim(f, view) for f in peers)
     if failure.oom_killed:
         cause, signature = "out_of_memory", "OOM killer"
-        explanation = "\nThe job ran out of host memory. Ask Slurm for more (--mem), then resume."
-    return events.Failed(
-        cause=cause,
-        step=view.step,
-        detail=f"{_who(label, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}"
-        + explanation,
-        rank=rank,
-        host=host,
-        node=view.place_of(rank)[0] if is_node_at_fault else None,  # None earns no strike
-        signature=signature,
-    )
+        advice = "\nThe job ran out of host memory. Ask Slurm for more (--mem), then resume."
+    detail = f"{rank_name(view, rank)} on {host} died: {failure.reason.rstrip('.')}.{log}{advice}"
+    failed = rank_failure(view, cause, rank, detail, host=host, signature=signature)
+    return failed if blames_node else replace(failed, node=None)
 
 
 def _is_raised_elsewhere(error: ActorError, failures: Sequence[MeshFailure]) -> bool:
@@ -152,15 +155,11 @@ def _error_text(error: ActorError, view: GenerationView) -> str:
 def _end_of_log(view: GenerationView, rank: int, count: int) -> str:
     """Return the last lines of a rank's log, without those of its earlier processes."""
     lines = last_lines(view.log_of(rank), count)
-    return "\n".join(["", *lines]).rpartition(f"\n{RANK_LOG_HEADER}")[2]
+    return "\n".join(["", *lines]).rpartition(f"\n{protocol.RANK_LOG_HEADER}")[2]
 
 
 def _explanation(fault: GpuFault | None) -> str:
     return f"\n{fault.meaning} {fault.fix}" if fault else ""
-
-
-def _who(label: str, rank: int) -> str:
-    return f"Rank {rank}" if label == "rank" else f"The {label}"
 
 
 def exception_failure(error: ActorError, view: GenerationView) -> events.Failed | events.Aborted:
@@ -168,15 +167,15 @@ def exception_failure(error: ActorError, view: GenerationView) -> events.Failed 
     rank, host, exception = error.rank, error.host, error.exception
     if isinstance(exception, InputError) and view.refuses_bad_input:
         return events.Aborted(error=str(exception))
-    if isinstance(exception, CorruptionError):
+    if isinstance(exception, protocol.CorruptionError):
         return _corruption(exception.args[0], view)
     text = _error_text(error, view)
     cause = classify(text, "exception")
-    detail = f"{_who(view.label, rank)} on {host} raised an exception.\n"
+    detail = f"{rank_name(view, rank)} on {host} raised an exception.\n"
     detail += error.traceback.rstrip()
-    if isinstance(exception, NonFiniteLossError):
+    if isinstance(exception, protocol.NonFiniteLossError):
         cause, detail = "non_finite_loss", f"Non-finite loss. {exception}"
-    elif isinstance(exception, GpuNotFreedError):
+    elif isinstance(exception, protocol.GpuNotFreedError):
         cause = "gpu_not_freed"
     elif fault := match_gpu_fault(text):
         detail += _explanation(fault)
@@ -194,15 +193,9 @@ def exception_failure(error: ActorError, view: GenerationView) -> events.Failed 
         or (not step and _COMMUNICATION_ERROR.search(text))
     ):
         signature = None
-    return events.Failed(
-        cause=cause,
-        step=step - 1 if step else int(error.tags.get("steps_done", view.step)),
-        detail=detail,
-        rank=rank,
-        host=host,
-        node=None if is_innocent else view.place_of(rank)[0],
-        signature=signature,
-    )
+    done = step - 1 if step else int(error.tags.get("steps_done", view.step))
+    failed = rank_failure(view, cause, rank, detail, host=host, step=done, signature=signature)
+    return replace(failed, node=None) if is_innocent else failed
 
 
 def _corruption(rank: int | None, view: GenerationView) -> events.Failed:
@@ -210,8 +203,5 @@ def _corruption(rank: int | None, view: GenerationView) -> events.Failed:
     if rank is None:
         detail += "No majority shows which."
         return events.Failed(cause="corruption", step=view.step, detail=detail)
-    node, host = view.place_of(rank)
-    detail += f"It is replica {view.replica_of(rank)}: rank {rank} on {host}."
-    return events.Failed(
-        cause="corruption", step=view.step, detail=detail, rank=rank, host=host, node=node
-    )
+    detail += f"It is replica {view.replica_of(rank)}: rank {rank} on {view.place_of(rank)[1]}."
+    return rank_failure(view, "corruption", rank, detail)

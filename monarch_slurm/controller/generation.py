@@ -71,9 +71,7 @@ class Generation:
         self._thread.start()
 
     def view(self) -> GenerationView:
-        return (
-            replace(self._view, steps=self._scheduler.status()) if self._scheduler else self._view
-        )
+        return replace(self._view, steps=self._scheduler.status() if self._scheduler else None)
 
     def drain(self, *, were_workers_signalled: bool = False) -> None:
         """Ask the workers to save and halt. Slurm may have sent them SIGTERM already."""
@@ -140,11 +138,15 @@ class Generation:
     def _update(self, **changes: Any) -> None:
         self._view = replace(self._view, **changes)
 
-    def _choose_device(self) -> tuple[str, int]:
-        """Check the nodes. Return the type of device, and the number of workers on each node."""
+    def _choose_device(self) -> int:
+        """Check the nodes, and choose the type of device. Return the workers for each node."""
         hosts = dict(zip(self._view.members, self._hosts().host_ids, strict=True))
         self._node_checks.require_healthy(self._context, hosts)
-        return self._node_checks.choose_device(self._view, hosts, self._node_pool.wanted)
+        device, per_node = self._node_checks.choose_device(
+            self._view, hosts, self._node_pool.wanted
+        )
+        self._update(device=device)
+        return per_node
 
     def _hosts(self) -> HostMesh:
         return self._pool.wait_for_hosts(self._context.generation, self._view.members)
@@ -155,12 +157,17 @@ class Generation:
         self._update(procs=procs.proc_ids, procs_per_member=per_host.get("gpus"))
         return procs
 
+    def _report_start(self, pids: list[list[int]], **details: Any) -> None:
+        """Report that the workers, with these process ids on each member, are about to work."""
+        nodes, number = list(self._view.members[: len(pids)]), self._context.generation
+        hosts = [self._view.host_names[node] for node in nodes]
+        details |= {"nodes": nodes, "hosts": hosts, "device": self._view.device}
+        self._context.report(events.GenerationStarted(generation=number, pids=pids, **details))
+
     def _restore_from_disk(self, workers: WorkerActor) -> tuple[Position, str | None]:
         """Restore the newest sound checkpoint. Return its position and its path in the run."""
         self._update(reads_checkpoint=self._has_saved_before)
-        checkpoint, position = checkpointing.newest_verified(
-            self._context, workers, self._view, has_saved_before=self._has_saved_before
-        )
+        checkpoint, position = checkpointing.newest_verified(self._context, workers, self._view)
         workers.restore.broadcast(checkpoint.path if checkpoint else None, position)
         return position, checkpoint.relative_path if checkpoint else None
 
@@ -169,7 +176,6 @@ class Generation:
         recipe: Recipe,
         workers: WorkerActor,
         position: Position,
-        device: str,
         recent: Sequence[Report] = (),
         snapshots: SnapshotScheduler | None = None,
     ) -> StepScheduler:
@@ -177,7 +183,15 @@ class Generation:
         log.begin(position.step, recipe.train.steps, recent)
         saves = checkpointing.CheckpointCoordinator(context, workers, log, self._save_trigger)
         return StepScheduler(
-            context, recipe, workers, self._reports, log, saves, snapshots, position, device
+            context,
+            recipe,
+            workers,
+            self._reports,
+            log,
+            saves,
+            snapshots,
+            position,
+            self._view.device,
         )
 
 

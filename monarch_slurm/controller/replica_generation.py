@@ -11,7 +11,7 @@ from monarch_slurm.controller.generation import Generation, by_host
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.controller.trainer_generation import StartingState, TrainerGeneration
 from monarch_slurm.controller.worker_pool import ReplicaPool
-from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout
+from monarch_slurm.recipe.parallel_dims import plan_layout
 from monarch_slurm.recovery import policy
 from monarch_slurm.recovery.node_pool import NodePool
 from monarch_slurm.recovery.observations import MeshDoesNotFit, Observation
@@ -46,7 +46,7 @@ class ReplicaGeneration(TrainerGeneration):
     def observe(self, event: Observation, node_pool: NodePool) -> None:
         super().observe(event, node_pool)
         if isinstance(event, events.TrainingResumed):
-            self._replicas.note_first_step(self._view.replicas)
+            self._replicas.note_first_step()
         has_new_members = isinstance(event, events.NodeReturned | events.ReplicaNotStarted)
         if has_new_members and self._context.recipe.min_live_replicas:
             self._node_pool = node_pool
@@ -65,12 +65,12 @@ class ReplicaGeneration(TrainerGeneration):
             return []
         return Generation._release_workers(self, restart)
 
-    def _start_trainers(self, device: str, procs_per_node: int) -> Trainer:
+    def _start_trainers(self, procs_per_node: int) -> Trainer:
         context, recipe = self._context, self._context.recipe
         self._whole = plan_layout(recipe, self._node_pool.wanted, procs_per_node)
         self._read_requests()
         with self._pool.held_by(context.generation):
-            replicas = self._replicas = self._kept_or_new(self._whole, device, procs_per_node)
+            replicas = self._replicas = self._kept_or_new(procs_per_node)
             if not self._is_enough(len(replicas.members)):
                 raise CannotTrainError(MeshDoesNotFit(len(self._view.members)))
             members, procs = replicas.in_order(), replicas.as_mesh()
@@ -91,7 +91,7 @@ class ReplicaGeneration(TrainerGeneration):
         self._worker_infos = trainers.worker_info.call()
         return trainers
 
-    def _kept_or_new(self, whole: ParallelDims, device: str, procs_per_node: int) -> ReplicaPool:
+    def _kept_or_new(self, procs_per_node: int) -> ReplicaPool:
         """Go on with the last generation's replicas if enough are healthy, or else start anew."""
         context, nodes = self._context, self._node_pool.members
         if kept := self._pool.replicas:
@@ -101,7 +101,7 @@ class ReplicaGeneration(TrainerGeneration):
                 measured = max(context.timeouts.regroup, 10 * kept.longest_pause)
                 self._update(regroup_seconds=context.recipe.recovery.hang_timeout or measured)
                 return kept
-        assignment = self._assignment(whole, device, procs_per_node)
+        assignment = self._assignment(self._whole, procs_per_node)
         new = ReplicaPool(self._pool.hub, self._clock, procs_per_node, assignment)
         self._update(placed_at=self._clock.now())
         self._pool.replace_replicas(new).start_members(self._view.members, self._away)
@@ -154,7 +154,7 @@ class ReplicaGeneration(TrainerGeneration):
                     context.report(false_start)
                 nodes, free_gpu_bytes = self._node_pool.members, self._pool.free_gpu_bytes
                 replicas.start_joining(nodes, self._away, context.stored, free_gpu_bytes)
-            if self._have_all_stepped() and (replicas.ready_to_join() or self._leaving()):
+            if replicas.have_all_stepped() and (replicas.ready_to_join() or self._leaving()):
                 scheduler.pause()
         # With single steps, the pause can come soon after a joining replica is ready.
         ending = scheduler.advance(draining=self._is_draining, single_steps=bool(replicas.joining))
@@ -175,9 +175,5 @@ class ReplicaGeneration(TrainerGeneration):
         leaving = [number for number in self._view.replicas if number in self._away]
         return leaving if self._is_enough(len(self._view.replicas) - len(leaving)) else []
 
-    def _have_all_stepped(self) -> bool:
-        """A replica that has only just joined counts from its first step on."""
-        return all(replica.has_state for replica in list(self._replicas.members.values()))
-
     def _is_whole(self) -> bool:
-        return not self._replicas.joining and self._have_all_stepped()
+        return not self._replicas.joining and self._replicas.have_all_stepped()

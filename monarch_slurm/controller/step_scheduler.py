@@ -143,10 +143,10 @@ class StepScheduler:
 
     def _ending(self, draining: bool) -> events.Event:
         step, problem = self._granted, self._saves.problem
+        if step < self._last_step and draining:
+            return events.Drained(step=step, problem=problem)
         if step < self._last_step:
-            return (
-                events.Drained(step=step, problem=problem) if draining else events.Paused(step=step)
-            )
+            return events.Paused(step=step)
         if problem:
             return events.Aborted(
                 error=f"The last step could not be saved: {problem}. Earlier checkpoints are "

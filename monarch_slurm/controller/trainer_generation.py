@@ -54,9 +54,8 @@ class TrainerGeneration(Generation):
         self._update(refuses_bad_input=True)
         self._node_checks.require_unchanged_data()
         self._faults = FaultInjector(context)
-        device, procs_per_node = self._choose_device()
-        trainers = self._start_trainers(device, procs_per_node)
-        scheduler = self._restore_and_begin(trainers, device)
+        trainers = self._start_trainers(self._choose_device())
+        scheduler = self._restore_and_begin(trainers)
         stragglers = StragglerMonitor(context, trainers, self.log)
         while True:
             stragglers.poll(self.view())
@@ -77,13 +76,13 @@ class TrainerGeneration(Generation):
         # The next generation kills them as it starts its own, which saves a round trip.
         return [] if restart else super()._release_workers(None)
 
-    def _start_trainers(self, device: str, procs_per_node: int) -> Trainer:
+    def _start_trainers(self, procs_per_node: int) -> Trainer:
         placed = policy.place_workers(self._context.recipe, self._node_pool, procs_per_node)
         if placed is None:
             raise CannotTrainError(MeshDoesNotFit(len(self._view.members)))
         dims, members = placed
         self._update(dims=dims, members=members)
-        hosts, assignment = self._hosts(), self._assignment(dims, device, procs_per_node)
+        hosts, assignment = self._hosts(), self._assignment(dims, procs_per_node)
         summarize = partial(agent_side.summarize_with_inventory, self._context.generation)
         with self._pool.hub.batch():
             procs = self._spawn_procs(hosts, {"gpus": procs_per_node})
@@ -91,13 +90,13 @@ class TrainerGeneration(Generation):
             self._summaries = self._pool.call_reduced(trainers.worker_info, summarize)
         return trainers
 
-    def _assignment(self, dims: ParallelDims, device: str, procs_per_node: int) -> Assignment:
+    def _assignment(self, dims: ParallelDims, procs_per_node: int) -> Assignment:
         # The store is new each time, so that no rank can read a stale address.
         self._store = serve_store(address := self._pool.hub.connection_info.address)
         return Assignment(
             layout=dims,
             shares=dims.data_parallel,
-            device_type=device,
+            device_type=self._view.device,
             workers_per_machine=procs_per_node if self._context.on_slurm else dims.workers,
             store=(address, self._store.port),
             free_gpu_bytes=self._pool.free_gpu_bytes,
@@ -127,7 +126,7 @@ class TrainerGeneration(Generation):
     def _member_hosts(self) -> list[int]:
         return [host for host, _ in self._view.procs[:: self._view.procs_per_member]]
 
-    def _restore_and_begin(self, trainers: Trainer, device: str) -> StepScheduler:
+    def _restore_and_begin(self, trainers: Trainer) -> StepScheduler:
         context, pool = self._context, self._pool
         self._await_a_buddy()
         workers, known = self._await_workers()
@@ -148,7 +147,7 @@ class TrainerGeneration(Generation):
             trainers.prepare_to_save.broadcast(plan)
             snapshots = SnapshotScheduler(context, trainers, len(plan.hosts) > 1) if plan else None
             scheduler = self._new_scheduler(
-                context.recipe, trainers, start.position, device, start.recent, snapshots
+                context.recipe, trainers, start.position, start.recent, snapshots
             )
             scheduler.hold_at(self._faults.step_after(start.position.step))
             saved_step = start.position.step if start.source == "disk" else saved_step
@@ -161,7 +160,18 @@ class TrainerGeneration(Generation):
         scheduler.note_sign_of_life()
         self._scheduler = scheduler
         self._update(is_working=True)
-        context.report(self._started(start, device, workers))
+        assert self._view.dims
+        self._report_start(
+            [host.pids for host in workers],
+            step=start.position.step,
+            training_seconds=start.position.training_seconds,
+            source=start.source,
+            checkpoint=start.checkpoint,
+            replicate=self._view.dims.replicate,
+            shard=self._view.dims.shard,
+            tensor=self._view.dims.tensor,
+            replicas=list(self._view.replicas),
+        )
         return scheduler
 
     def _restore(self, trainers: Trainer, snapshot: Snapshot | None) -> StartingState:
@@ -173,27 +183,6 @@ class TrainerGeneration(Generation):
         position, checkpoint = self._restore_from_disk(trainers)
         needs_baseline = bool(self._context.recipe.model.init_from) and not position.step
         return StartingState(position, "disk", checkpoint, lacks_validation=needs_baseline)
-
-    def _started(
-        self, start: StartingState, device: str, workers: list[HostWorkers]
-    ) -> events.GenerationStarted:
-        view = self._view
-        assert view.dims
-        return events.GenerationStarted(
-            generation=self._context.generation,
-            step=start.position.step,
-            training_seconds=start.position.training_seconds,
-            source=start.source,
-            checkpoint=start.checkpoint,
-            device=device,
-            replicate=view.dims.replicate,
-            shard=view.dims.shard,
-            tensor=view.dims.tensor,
-            replicas=list(view.replicas),
-            hosts=[view.host_names[node] for node in view.members],
-            nodes=list(view.members),
-            pids=[host.pids for host in workers],
-        )
 
     def _await_a_buddy(self) -> None:
         """Wait a moment if only a spare that is still starting could hold a snapshot's copy."""

@@ -5,10 +5,11 @@ import gc
 import os
 import signal
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from monarch_slurm.actor import MeshFailure, ProcMesh, SupervisionError
 from monarch_slurm.actor.network import serve_store
+from monarch_slurm.controller.diagnosis import rank_failure, rank_name
 from monarch_slurm.controller.generation import Generation, by_host
 from monarch_slurm.controller.step_scheduler import StepScheduler, receive
 from monarch_slurm.node.cpu_cores import parse_cpu_masks
@@ -61,24 +62,9 @@ class UserGeneration(Generation):
         directory = {"MONARCH_SLURM_RUN_DIR": str(self._context.rundir)}
         return procs.spawn(self._view.name, UserCodeRunner, directory | variables, defaults)
 
-    def _report_start(
-        self, runners: UserCodeRunner, kind: Literal["script", "program"], device: str
-    ) -> None:
-        pids = by_host(runners.pid.call().get())
-        nodes = list(self._view.members[: len(pids)])
-        started = events.GenerationStarted(
-            generation=self._context.generation,
-            step=0,
-            checkpoint=None,
-            device=device,
-            replicate=len(runners),
-            shard=1,
-            hosts=[self._view.host_names[node] for node in nodes],
-            nodes=nodes,
-            pids=pids,
-            guest=kind,
-        )
-        self._context.report(started)
+    def _begin_work(self, runners: UserCodeRunner, kind: str) -> None:
+        pids, mesh = by_host(runners.pid.call().get()), {"replicate": len(runners), "shard": 1}
+        self._report_start(pids, step=0, checkpoint=None, guest=kind, **mesh)
         gc.collect()  # this closes the last generation's store
         self._update(is_working=True)
 
@@ -109,18 +95,10 @@ class UserGeneration(Generation):
         return self._is_draining
 
     def _cut_short(self, rank: int, what_happened: str) -> events.Failed:
-        view = self.view()
-        node, host = view.place_of(rank)
-        who = f"Rank {rank}" if view.label == "rank" else f"The {view.label}"
-        return events.Failed(
-            cause="worker_died",
-            step=view.step,
-            detail=f"{who} on {host} {what_happened}, so its work is not known to be done.",
-            rank=rank,
-            host=host,
-            node=node,
-            unnoticed=self._context.timeouts.signal_spread,
-        )
+        view, waited = self.view(), self._context.timeouts.signal_spread
+        detail = f"{rank_name(view, rank)} on {view.place_of(rank)[1]} {what_happened}, "
+        detail += "so its work is not known to be done."
+        return rank_failure(view, "worker_died", rank, detail, unnoticed=waited)
 
     def _terminate(self) -> Event:
         """Pass SIGTERM on to the code, and give the ranks that handle it time to save and exit."""
@@ -151,10 +129,10 @@ class ProgramGeneration(UserGeneration):
         run = self._context.recipe.run
         assert run.program
         self._update(label="program")
-        device, _ = self._choose_device()
+        self._choose_device()
         procs = self._spawn_procs(self._hosts().slice(hosts=slice(1)), {})
         runners = self._spawn_runners(procs, {}, {})
-        self._report_start(runners, "program", device)
+        self._begin_work(runners, "program")
         runners.run_program.broadcast(EntryPoint.parse(run.program), run.args)
         return self._await_exits()
 
@@ -165,7 +143,7 @@ class ScriptGeneration(UserGeneration):
     def _work(self) -> Observation:
         context, run = self._context, self._context.recipe.run
         assert run.script
-        self._device, procs_per_node = self._choose_device()
+        procs_per_node = self._choose_device()
         procs = self._spawn_procs(self._hosts(), {"gpus": procs_per_node})
         runners = self._spawn_runners(procs, *self._torchrun_variables(procs_per_node))
         event_port, self._loop_events = self._pool.open_channel()
@@ -173,9 +151,9 @@ class ScriptGeneration(UserGeneration):
         self._bind_cpus(runners, procs_per_node if context.on_slurm else len(runners))
         self._loops.initialized.get()
         store = serve_store(address := self._pool.hub.connection_info.address)  # as torchrun does
-        self._report_start(runners, "script", self._device)
+        self._begin_work(runners, "script")
         on_one_machine = not context.on_slurm and len(self._view.members) > 1
-        shares_gpus = self._device == "cuda" and on_one_machine
+        shares_gpus = self._view.device == "cuda" and on_one_machine
         entry = EntryPoint.parse(run.script)
         runners.run_script.broadcast(entry, run.args, address, store.port, shares_gpus)
         return self._await_exits()
@@ -184,7 +162,7 @@ class ScriptGeneration(UserGeneration):
         recipe, counts = self._context.recipe, self._node_checks.gpu_counts
         # Raised in a runner, a refusal would pass for the script's own failure, and be retried.
         parse_cpu_masks(recipe.cluster.cpu_masks, per_machine)
-        gpus = [counts[node] if self._device == "cuda" else 0 for node in self._view.members]
+        gpus = [counts[node] if self._view.device == "cuda" else 0 for node in self._view.members]
         runners.bind_cpus.call(recipe, per_machine, gpus).get()
 
     def _poll(self) -> Event | None:
@@ -211,7 +189,7 @@ class ScriptGeneration(UserGeneration):
             data=replace(recipe.data, validation_fraction=0),
         )
         position, checkpoint = self._restore_from_disk(self._loops)
-        scheduler = self._new_scheduler(recipe, self._loops, position, self._device)
+        scheduler = self._new_scheduler(recipe, self._loops, position)
         scheduler.catch_up_from(position.step)
         self._scheduler = scheduler
         started = events.LoopStarted(

@@ -10,21 +10,11 @@ from typing import Any, TypeVar
 from torch.distributed import TCPStore
 
 from monarch_slurm import actor
-from monarch_slurm.actor import (
-    Extent,
-    Future,
-    HostMesh,
-    MeshFailure,
-    Port,
-    PortReceiver,
-    ProcId,
-    ProcMesh,
-)
+from monarch_slurm.actor import Extent, Future, HostMesh, ProcId, ProcMesh
 from monarch_slurm.actor.debugging import collect_stacks, describe_stacks
 from monarch_slurm.actor.host import current_relay
 from monarch_slurm.actor.network import Hub, serve_store
 from monarch_slurm.controller.timing import Clock
-from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recovery import policy
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import events, replica_label
@@ -67,7 +57,7 @@ class ReplicaPool:
         self.joining: dict[int, Replica] = {}
         self.longest_pause = 0.0
         self._hub, self._clock, self._assignment = hub, clock, assignment
-        self._dims: ParallelDims = assignment.layout
+        self._dims = assignment.layout
         self._per_host = min(self._dims.per_replica, procs_per_node)
         self._per_node = procs_per_node // self._per_host
         self._false_starts: Counter[int] = Counter()
@@ -85,10 +75,13 @@ class ReplicaPool:
         """The number of members that hold the state and could train on."""
         return sum(r.has_state and self._is_alive(r) for r in self.members.values())
 
-    def note_first_step(self, numbers: Sequence[int]) -> None:
-        """These members have made a step together, so each holds the state."""
-        for number in self.members.keys() & numbers:
-            self.members[number].has_state = True
+    def have_all_stepped(self) -> bool:
+        return all(replica.has_state for replica in list(self.members.values()))
+
+    def note_first_step(self) -> None:
+        """The members have made a step together, so one that has just joined now counts too."""
+        for replica in self.in_order():
+            replica.has_state = True
 
     def note_pause(self, seconds: float) -> None:
         self.longest_pause = max(self.longest_pause, seconds)
@@ -278,7 +271,7 @@ class WorkerPool:
 
     # The actor layer's calls go through the methods below, which tests replace.
 
-    def on_failure(self, hook: Callable[[MeshFailure], None]) -> None:
+    def on_failure(self, hook: Callable[[actor.MeshFailure], None]) -> None:
         actor.unhandled_fault_hook = hook  # type: ignore[assignment]
 
     def ask_agents(
@@ -295,7 +288,7 @@ class WorkerPool:
     def call_reduced(self, endpoint: Any, reduce: Callable[..., R], *args: Any) -> Future[list[R]]:
         return actor.call_reduced(endpoint, reduce, *args)
 
-    def open_channel(self) -> tuple[Port[Any], PortReceiver[Any]]:
+    def open_channel(self) -> tuple[actor.Port[Any], actor.PortReceiver[Any]]:
         return actor.Channel[Any].open()
 
     def describe_stacks(self) -> str:

@@ -152,13 +152,7 @@ def tabulate(progress: Mapping[int, RankProgress | None]) -> str:
     for rank, found in sorted(progress.items()):
         lines += [] if found else [f"{rank}\tno answer"]
         for group, own in sorted(found.groups.items()) if found else ():
-            cells = (
-                rank,
-                group.name,
-                own.enqueued,
-                own.started,
-                own.completed,
-                own.next_collective,
-            )
+            counts = (own.enqueued, own.started, own.completed)
+            cells = (rank, group.name, *counts, own.next_collective)
             lines.append("\t".join("-" if cell is None else str(cell) for cell in cells))
     return "\n".join(lines) + "\n"

@@ -10,6 +10,7 @@ from monarch_slurm.actor import ActorError, Future, ProcId, SupervisionError
 from monarch_slurm.actor.debugging import any_actor_paused, stopped_procs
 from monarch_slurm.actor.host import format_ranks
 from monarch_slurm.controller.context import ControllerContext, GenerationView
+from monarch_slurm.controller.diagnosis import rank_failure
 from monarch_slurm.controller.monitors.collectives import Culprits, find_culprits, tabulate
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.flight_recorder import RankProgress, read_progress, write_dumps
@@ -83,9 +84,8 @@ class HangMonitor:
             return self._seconds_since_output(view), chosen or math.inf
         if steps and steps.has_stepped:
             least = timeouts.unmeasured if view.has_unknown_pauses else timeouts.shortest_hang
-            limit = chosen or max(
-                least, _FACTOR * (steps.longest_pause or steps.first_step_seconds)
-            )
+            pause = steps.longest_pause or steps.first_step_seconds
+            limit = chosen or max(least, _FACTOR * pause)
         else:
             limit = timeouts.unmeasured
             if starting := self._start_seconds.get(len(view.members)):
@@ -207,16 +207,10 @@ def _blame(
     view: GenerationView, silence: float, culprits: Culprits, advice: str = ""
 ) -> events.Failed:
     first, *rest = culprits.ranks
-    node, host = view.place_of(first)
     others = f" (as well as {format_ranks('rank', rest)})" if rest else ""
-    return events.Failed(
-        cause="hang",
-        step=view.step,
-        detail=f"No progress for {silence:.0f} s. "
-        f"Rank {first} on {host}{others} {culprits.finding}.{advice}",
-        rank=first,
-        host=host,
-        node=None if culprits.is_program_error else node,  # None earns no strike
-        signature="mismatched collectives" if culprits.is_program_error else None,
-        unnoticed=silence,
-    )
+    detail = f"No progress for {silence:.0f} s. Rank {first} on {view.place_of(first)[1]}{others} "
+    detail += f"{culprits.finding}.{advice}"
+    failed = rank_failure(view, "hang", first, detail, unnoticed=silence)
+    if culprits.is_program_error:
+        return replace(failed, node=None, signature="mismatched collectives")
+    return failed
