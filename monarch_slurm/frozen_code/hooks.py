@@ -37,7 +37,7 @@ _ONLY_PYTHON = re.compile(r"(\S*/)?(python[0-9.]*|torchrun|accelerate|deepspeed)
 
 _watches: weakref.WeakKeyDictionary[Any, "_Watch | None"] = weakref.WeakKeyDictionary()
 _changed_here: dict[Path, str] = {}
-"""By marker, the command of this process during which the file changed."""
+"""The command of this process during which a file changed, by that file's marker."""
 _read_while_edited: set[str] = set()
 """The real paths of the files whose copy this process has read while the live file differed."""
 

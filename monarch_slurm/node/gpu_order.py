@@ -87,7 +87,7 @@ class _HiveSearch:
         self._visit(at + 1, claims, room, worth)
 
     def _candidates(self, group: Group, claims: dict[int, int], room: Counter[int]) -> list[int]:
-        """Its replica's hive comes first, to keep shard groups whole too, and then the largest."""
+        """Lists the hives to try: the replica's, which keeps shard groups whole, then by room."""
         if begun := {claims[slot] for slot in group if slot in claims}:
             return list(begun) if len(begun) == 1 else []
         replica = self._replica_of.get(group[0])

@@ -25,7 +25,7 @@ class Variable:
     text: str
     source: str
     network_option: str | None = None
-    """It is safe only with this word in Slurm's `--network`."""
+    """The variable is safe only with this word in Slurm's `--network`."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from monarch_slurm.errors import InputError
 
 MOST_CPUS = 8192
-"""As many as Linux can be built for."""
+"""Linux cannot be built for more CPUs than this."""
 _MOST_BYTES = 65536
 _PROPERTY = re.compile(r"(\w+)\s+([0-9]{1,20})")
 _CPU_RANGE = re.compile(r"\s*([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?\s*")

@@ -51,9 +51,9 @@ class Device:
     pci: str | None = None
     """The address in /sys/bus/pci/devices. The partitions of one package share it."""
     partition: int = 0
-    """Its number among those that share `pci`."""
+    """The partition's number among the devices that share `pci`."""
     node: int | None = None
-    """Its KFD node."""
+    """The number of its KFD node."""
     device_id: int | None = None
     compute_units: int | None = None
     uuid: str | None = None

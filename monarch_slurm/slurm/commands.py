@@ -56,7 +56,7 @@ class JobInfo:
     preempted: bool
     preempted_without_grace: bool
     start_time: int | None = None
-    """In Unix time. For a pending job, it is Slurm's estimate."""
+    """The Unix time of the job's start. For a pending job, it is Slurm's estimate."""
     preempt_time: int | None = None
     """The Unix time at which the job's grace time began."""
 
