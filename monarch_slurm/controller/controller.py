@@ -15,7 +15,7 @@ from monarch_slurm.controller.monitors.gpu_health import GpuHealthMonitor
 from monarch_slurm.controller.monitors.hangs import HangMonitor
 from monarch_slurm.controller.monitors.membership import MembershipMonitor
 from monarch_slurm.controller.monitors.preemption import TerminationMonitor
-from monarch_slurm.controller.node_checks import NodeChecks
+from monarch_slurm.controller.node_checks import NodeChecker
 from monarch_slurm.controller.replica_generation import ReplicaGeneration
 from monarch_slurm.controller.trainer_generation import TrainerGeneration
 from monarch_slurm.controller.user_generation import ProgramGeneration, ScriptGeneration
@@ -48,7 +48,7 @@ class Controller:
         signals: SignalRecorder,
     ) -> None:
         self._context, self._owner, self._clock = context, owner, context.clock
-        self._node_checks = NodeChecks(context)
+        self._node_checks = NodeChecker(context)
         self._save_trigger = SaveTrigger(context)
         self._termination = TerminationMonitor(context, job, signals)
         self._membership = MembershipMonitor(context, owner, job)

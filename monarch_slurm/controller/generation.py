@@ -14,7 +14,7 @@ from monarch_slurm.controller import checkpointing
 from monarch_slurm.controller.context import CannotTrainError, GenerationContext, GenerationView
 from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.metrics_log import MetricsLog
-from monarch_slurm.controller.node_checks import NodeChecks
+from monarch_slurm.controller.node_checks import NodeChecker
 from monarch_slurm.controller.snapshots import SnapshotScheduler
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.controller.worker_pool import AbandonedError
@@ -43,7 +43,7 @@ class Generation:
     def __init__(
         self,
         context: GenerationContext,
-        node_checks: NodeChecks,
+        node_checks: NodeChecker,
         save_trigger: checkpointing.SaveTrigger,
         node_pool: NodePool,
         follows_failure: bool,

@@ -36,7 +36,7 @@ def unfit_node_error(
     return CannotTrainError(events.Failed(cause=cause, step=0, detail=detail, host=host, node=node))
 
 
-class NodeChecks:
+class NodeChecker:
     """Checks each node once, and remembers the answers, so that no recovery waits for them."""
 
     def __init__(self, context: ControllerContext) -> None:
