@@ -185,26 +185,17 @@ class ScriptState:
                     value.require_unread()
         # Since the restore, the script may have drawn numbers, as `iter` of a DataLoader does.
         if self._restored_random:
-            with self._on_own_device():
+            with self.on_own_device():
                 set_random_state(self._restored_random)
             self._restored_random = None
 
-    def _on_own_device(self) -> AbstractContextManager[Any]:
+    def on_own_device(self) -> AbstractContextManager[Any]:
         """Make the model's GPU current. Many scripts move a model there without doing so."""
         device = next((parameter.device for parameter in self._names if parameter.is_cuda), None)
         return torch.cuda.device(device) if device else nullcontext()
 
     def capture(self) -> Tensors:
-        """Return the live tensors that this rank is to save."""
-        with self._on_own_device():
-            return self._capture()
-
-    def restore(self, reader: Reader) -> None:
-        """Load the state. With a new number of workers, all take rank 0's pickled objects."""
-        with self._on_own_device():
-            self._restore(reader)
-
-    def _capture(self) -> Tensors:
+        """Return the live tensors that this rank is to save. Call it `on_own_device`."""
         rank = self._rank
         self._check_weights()
         values: dict[StatePath, Any] = {}
@@ -235,7 +226,8 @@ class ScriptState:
                 share[path] = gradient
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
-    def _restore(self, reader: Reader) -> None:
+    def restore(self, reader: Reader) -> None:
+        """Load the state `on_own_device`. After a resize, all take rank 0's pickled objects."""
         metadata = reader.metadata
         saved: dict[StatePath, Any] = {
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()

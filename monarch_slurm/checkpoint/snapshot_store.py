@@ -72,7 +72,7 @@ class SlotId:
 class ShardSnapshot:
     """Describes one rank's shard of a snapshot, once its buffer has been filled."""
 
-    label: SlotId
+    slot_id: SlotId
     layout: ParallelDims
     position: Position
     reports: bytes
@@ -83,7 +83,7 @@ class ShardSnapshot:
     @property
     def key(self) -> SnapshotKey:
         """The same for all shards of a snapshot, and greater for a newer snapshot."""
-        return self.position.step, self.label.generation, self.label.slot
+        return self.position.step, self.slot_id.generation, self.slot_id.slot
 
 
 @dataclass(frozen=True)
@@ -123,14 +123,14 @@ class Snapshot:
 
 
 class _Buffer:
-    def __init__(self, label: SlotId) -> None:
-        self.label = label
+    def __init__(self, slot_id: SlotId) -> None:
+        self.slot_id = slot_id
         self.shard: ShardSnapshot | None = None
         self.index = b""
         self._descriptor = memfd_create("snapshot")
-        os.ftruncate(self._descriptor, label.size)
+        os.ftruncate(self._descriptor, slot_id.size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        self.memory = memoryview(mmap.mmap(self._descriptor, label.size))
+        self.memory = memoryview(mmap.mmap(self._descriptor, slot_id.size))
         self._handle: RDMABuffer | None = None
 
     def handle(self) -> RDMABuffer:
@@ -163,13 +163,13 @@ class SnapshotStore:
     def __reduce__(self) -> str:
         return "STORE"
 
-    def open_slot(self, label: SlotId) -> str:
+    def open_slot(self, slot_id: SlotId) -> str:
         """Give up what the buffer held, and return the path by which a worker can map it."""
-        return self._claim(label).path
+        return self._claim(slot_id).path
 
     def seal(self, shard: ShardSnapshot, index: bytes, buddy: int | None) -> None:
         """Record that a worker has filled its buffer, and wait until the buddy has a copy."""
-        buffer = self._buffers[shard.label.slot, shard.label.rank]
+        buffer = self._buffers[shard.slot_id.slot, shard.slot_id.rank]
         self._seal(buffer, shard, index)
         if buddy is not None:
             self._to_buddy.join(
@@ -192,19 +192,19 @@ class SnapshotStore:
             self._generation = max(self._generation, generation)
             self._asked.clear()
             shards = [held.shard for held in self._buffers.values() if held.shard]
-            held_bytes = sum(buffer.label.size for buffer in self._buffers.values())
+            held_bytes = sum(buffer.slot_id.size for buffer in self._buffers.values())
             room = free_bytes(held_bytes) + held_bytes
         ranks = {
-            key: IntRanges(sorted(shard.label.rank for shard in shards if shard.key == key)).spans
+            key: IntRanges(sorted(shard.slot_id.rank for shard in shards if shard.key == key)).spans
             for key in {shard.key for shard in shards}
         }
-        return HostInventory(ranks, [shard for shard in shards if shard.label.rank == 0], room)
+        return HostInventory(ranks, [shard for shard in shards if shard.slot_id.rank == 0], room)
 
     def keep_only(self, kept: SnapshotKey | None, generation: int) -> None:
         """Forget all earlier generations' snapshots but `kept`, as their steps will be redone."""
         with self._lock:
             for held in self._buffers.values():
-                if held.shard and held.shard.key != kept and held.label.generation < generation:
+                if held.shard and held.shard.key != kept and held.slot_id.generation < generation:
                     held.shard = None
 
     def clear(self) -> None:
@@ -213,30 +213,30 @@ class SnapshotStore:
             while self._buffers:
                 self._buffers.popitem()[1].close()
 
-    def _claim(self, label: SlotId) -> _Buffer:
+    def _claim(self, slot_id: SlotId) -> _Buffer:
         with self._lock:
-            if label.generation < self._generation:
+            if slot_id.generation < self._generation:
                 raise RuntimeError("That generation has ended.")
-            key = (label.slot, label.rank)
-            was = self._buffers[key].label if key in self._buffers else label
+            key = (slot_id.slot, slot_id.rank)
+            was = self._buffers[key].slot_id if key in self._buffers else slot_id
             # A rank takes over the buffer of its predecessor if the size is the same. Otherwise,
             # or by its next use of the slot, no rank will want the older generations' buffers.
-            if was.generation == label.generation or was.size != label.size:
-                for other, held in list(self._buffers.items()):
-                    if held.label.slot == label.slot and held.label.generation < label.generation:
-                        self._buffers.pop(other).close()
-            buffer = self._buffers[key] = self._buffers.get(key) or _Buffer(label)
-            buffer.label, buffer.shard = label, None
+            if was.generation == slot_id.generation or was.size != slot_id.size:
+                for (slot, rank), held in list(self._buffers.items()):
+                    if slot == slot_id.slot and held.slot_id.generation < slot_id.generation:
+                        self._buffers.pop((slot, rank)).close()
+            buffer = self._buffers[key] = self._buffers.get(key) or _Buffer(slot_id)
+            buffer.slot_id, buffer.shard = slot_id, None
             return buffer
 
     def _seal(self, buffer: _Buffer, shard: ShardSnapshot, index: bytes) -> None:
         with self._lock:
-            if buffer.label == shard.label and shard.label.generation >= self._generation:
+            if buffer.slot_id == shard.slot_id and shard.slot_id.generation >= self._generation:
                 buffer.shard, buffer.index = shard, index
 
     def _keep_copies(self, originals: list[ShardHandle]) -> None:
         """Copy the buffers of the node whose buddy this one is."""
-        pairs = [(original, self._claim(original.shard.label)) for original in originals]
+        pairs = [(original, self._claim(original.shard.slot_id)) for original in originals]
         copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
         for (original, buffer), copied in zip(pairs, copying, strict=True):
             copied.get()
@@ -245,7 +245,7 @@ class SnapshotStore:
     def _handles(self, key: SnapshotKey) -> dict[int, ShardHandle]:
         with self._lock:
             return {
-                held.label.rank: ShardHandle(held.shard, held.path, held.handle(), held.index)
+                held.slot_id.rank: ShardHandle(held.shard, held.path, held.handle(), held.index)
                 for held in self._buffers.values()
                 if held.shard and held.shard.key == key
             }

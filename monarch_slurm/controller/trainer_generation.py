@@ -209,5 +209,5 @@ class TrainerGeneration(Generation):
         if reason := inventory.shortfall(sizes):
             context.report(events.SnapshotsOff(reason=reason))
             return None
-        slot = 1 - kept.first.label.slot if kept else 0
+        slot = 1 - kept.first.slot_id.slot if kept else 0
         return SnapshotPlan(context.generation, slot, IntRanges(sizes))

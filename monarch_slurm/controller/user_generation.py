@@ -17,9 +17,8 @@ from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recovery.observations import Observation, UserCodeExited
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.events import Event
-from monarch_slurm.worker.loop_actor import LoopActor
 from monarch_slurm.worker.protocol import LoopEntered, LoopLeft, SignalReceived, SignalsDelivered
-from monarch_slurm.worker.script import UserCodeRunner, pass_on_sigterm
+from monarch_slurm.worker.script import LoopActor, UserCodeRunner, pass_on_sigterm
 from monarch_slurm.worker.signals import TERMINATED
 
 _POLL_SECONDS = 0.05
@@ -163,7 +162,7 @@ class ScriptGeneration(UserGeneration):
         # Raised in a runner, a refusal would pass for the script's own failure, and be retried.
         parse_cpu_masks(recipe.cluster.cpu_masks, per_machine)
         gpus = [counts[node] if self._view.device == "cuda" else 0 for node in self._view.members]
-        runners.bind_cpus.call(recipe, per_machine, gpus).get()
+        runners.bind_cpus.call(per_machine, gpus).get()
 
     def _poll(self) -> Event | None:
         """If the script enters a `Loop`, drive that to its end."""

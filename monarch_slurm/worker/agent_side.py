@@ -6,18 +6,13 @@ controller's work grows with nodes and not with ranks. This module must not impo
 
 import statistics
 import time
+from math import inf
 from typing import NamedTuple, TypeVar
 
 from monarch_slurm.actor import current_runtime, run_on_host
 from monarch_slurm.actor.host import current_relay
 from monarch_slurm.checkpoint import snapshot_store
-from monarch_slurm.worker.protocol import (
-    RankTimes,
-    SaveFailed,
-    SnapshotKept,
-    SnapshotResult,
-    WorkerInfo,
-)
+from monarch_slurm.worker.protocol import RankTimes, SaveFailed, SnapshotResult, WorkerInfo
 
 T = TypeVar("T")
 
@@ -74,12 +69,7 @@ def summarize_times(suspect_seconds: float, times: dict[int, RankTimes | None]) 
 
 def worst_snapshot(results: dict[int, SnapshotResult]) -> SnapshotResult:
     """The first failure among a host's parts of a snapshot, or else the costliest part."""
-    seconds = 0.0
-    for result in results.values():
-        if isinstance(result, SaveFailed):
-            return result
-        seconds = max(seconds, result.seconds)
-    return SnapshotKept(seconds)
+    return max(results.values(), key=lambda r: inf if isinstance(r, SaveFailed) else r.seconds)
 
 
 def without_none(answers: dict[int, T | None]) -> list[T]:

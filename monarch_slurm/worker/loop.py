@@ -14,15 +14,6 @@ import torch
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.script_state import ScriptState
 from monarch_slurm.recipe.parallel_dims import ParallelDims
-from monarch_slurm.worker.loop_actor import (
-    DeliverSignals,
-    LoopActor,
-    Release,
-    Restore,
-    Save,
-    Trace,
-    Train,
-)
 from monarch_slurm.worker.profiling import Tracer
 from monarch_slurm.worker.protocol import (
     PEER_LEFT_LOOP,
@@ -33,6 +24,7 @@ from monarch_slurm.worker.protocol import (
     StepMetrics,
     StepsDone,
 )
+from monarch_slurm.worker.script import LoopActor
 from monarch_slurm.worker.signals import DeferredSignals, take_handled_sigterm
 from monarch_slurm.worker.state import WorkerState
 
@@ -133,22 +125,24 @@ class _LoopDriver:
             call = self._actor.calls.get()
             self._report_signals()
             match call:
-                case Restore(source, position):
+                case LoopActor.restore, source, position:
                     self._position, LoopActor.steps_done = position, position.step
                     if source:
-                        self._worker.restore(source)
+                        with self._script_state.on_own_device():
+                            self._worker.restore(source)
                     yield -1
-                case Train(last_step):
+                case LoopActor.train, last_step:
                     yield from self._train(last_step)
                     self._report_steps()
-                case Save(reply, directory):
-                    self._worker.save(reply, directory, self._position, checksums={})
-                    self._worker.wait_for_copy()  # any line of the script may change the state
-                case Trace(reply, rundir, request):
+                case LoopActor.save, reply, directory:
+                    with self._script_state.on_own_device():
+                        self._worker.save(reply, directory, self._position, checksums={})
+                    self._worker.staged.wait()  # any line of the script may change the state
+                case LoopActor.profile, reply, rundir, request:
                     self._tracer.order(rundir, request, reply.send)
-                case DeliverSignals():
+                case (LoopActor.deliver_signals,):
                     self._deliver_signals()
-                case Release():
+                case (LoopActor.release,):
                     break
         if self._position.step < self._count:
             raise RuntimeError(PEER_LEFT_LOOP)

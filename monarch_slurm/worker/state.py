@@ -53,6 +53,9 @@ class WorkerState:
         self.recent: deque[Report] = deque(maxlen=_RECENT_REPORTS)
         """The latest reports. They go with the state, as the controller may die before it logs."""
         self.reporting_rank = 0
+        self.staged = threading.Event()
+        """Set once the last save or snapshot has its own copy of the state."""
+        self.staged.set()
         self._saver: Saver | None = None
         self._stateful = stateful
         self._layout = layout
@@ -96,7 +99,7 @@ class WorkerState:
     ) -> None:
         """Start to write this rank's file, and reply from the background once that has ended.
 
-        The state must not change before `wait_for_copy` returns.
+        The state must not change until `staged` is set.
         """
 
         def answer(writing: futures.Future[ShardFile | None]) -> None:
@@ -107,7 +110,9 @@ class WorkerState:
             else:
                 reply.send(None)
 
-        self._writing = [self._capture().save(directory, self._request(position, checksums))]
+        saver = self._capture()
+        self._writing = [saver.save(directory, self._request(position, checksums))]
+        self.staged = saver.copied
         self._writing[0].add_done_callback(answer)
 
     def snapshot(
@@ -118,7 +123,9 @@ class WorkerState:
         began: float,
     ) -> None:
         """Like `save`, but into memory only. Its cost counts from the thread time `began`."""
-        keeping = self._capture().snapshot(self._request(position, checksums))
+        saver = self._capture()
+        keeping = saver.snapshot(self._request(position, checksums))
+        self.staged = saver.copied
         seconds_so_far = time.thread_time() - began
 
         def answer(_: object) -> None:
@@ -128,16 +135,6 @@ class WorkerState:
                 reply.send(SnapshotKept(seconds_so_far + keeping.result()))
 
         keeping.add_done_callback(answer)
-
-    @property
-    def staged(self) -> threading.Event | None:
-        """Set once the last save or snapshot has its own copy of the state."""
-        return self._saver.copied if self._saver else None
-
-    def wait_for_copy(self) -> None:
-        """Wait until the last save or snapshot has its own copy of the state."""
-        if self._saver:
-            self._saver.wait_for_copy()
 
     def wait_for_write(self) -> None:
         """Wait until the last save is on disk, or has failed."""
