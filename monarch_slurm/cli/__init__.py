@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from monarch_slurm.cli import checkpoint, control, inspect, launch, prepare
-from monarch_slurm.cli.parser import Commands, add_completion, answer_tab
+from monarch_slurm.cli.parser import Commands, answer_tab, completion
 from monarch_slurm.errors import InputError, MonarchSlurmError
 
 
@@ -22,9 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         answer_tab(parser)
     # Overrides may stand on either side of a flag, which argparse cannot express.
     arguments, rest = parser.parse_known_args(argv)
-    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
+        if "overrides" not in arguments or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         arguments.overrides += rest
     try:
         status: int = arguments.command(arguments) or 0
@@ -38,10 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
+        problem = f"This command needs torch, which {sys.executable} lacks."
         fix = "Run it with a Python that has torch, such as the one in your container."
-        print(
-            f"error: This command needs torch, which {sys.executable} lacks. {fix}", file=sys.stderr
-        )
+        print(f"error: {problem} {fix}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -67,5 +66,5 @@ def build_parser() -> argparse.ArgumentParser:
     commands = Commands(parser, "COMMAND")
     for module in (launch, prepare, inspect, control, checkpoint):
         module.register(commands)
-    add_completion(commands)
+    commands.add("completion", completion).add_argument("shell", choices=("bash", "zsh"))
     return parser

@@ -19,19 +19,17 @@ def register(commands: Commands) -> None:
     actions = commands.group("checkpoint", "List, save, keep, go back to or export checkpoints.")
     actions.on_run("list", checkpoint_list)
     actions.on_run("verify", checkpoint_verify)
-    actions.on_run("save", checkpoint_save).add_argument(
-        "--keep", action="store_true", help="make it a milestone, which is never pruned"
-    )
-    keep = actions.on_run("keep", checkpoint_keep)
-    keep.add_argument("step", type=int, metavar="STEP", help="of the checkpoint")
-    keep.add_argument("--undo", action="store_true", help="let it be pruned again")
-    actions.on_run("rewind", checkpoint_rewind).add_argument(
-        "step", type=int, metavar="STEP", help="of the checkpoint to go on from"
-    )
-    export = actions.on_run("export", checkpoint_export)
-    export.add_argument("out", metavar="OUT", help="a new folder")
-    export.add_argument("--step", type=int, help="of the checkpoint; by default the newest")
-    export.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32", help="of the weights")
+    add = actions.on_run("save", checkpoint_save).add_argument
+    add("--keep", action="store_true", help="make it a milestone, which is never pruned")
+    add = actions.on_run("keep", checkpoint_keep).add_argument
+    add("step", type=int, metavar="STEP", help="of the checkpoint")
+    add("--undo", action="store_true", help="let it be pruned again")
+    add = actions.on_run("rewind", checkpoint_rewind).add_argument
+    add("step", type=int, metavar="STEP", help="of the checkpoint to go on from")
+    add = actions.on_run("export", checkpoint_export).add_argument
+    add("out", metavar="OUT", help="a new folder")
+    add("--step", type=int, help="of the checkpoint; by default the newest")
+    add("--dtype", choices=("fp32", "bf16"), default="fp32", help="of the weights")
 
 
 def checkpoint_list(arguments: Namespace) -> None:
@@ -40,9 +38,8 @@ def checkpoint_list(arguments: Namespace) -> None:
 
     from monarch_slurm.report.format import format_table
 
-    checkpoints = list_checkpoints(RunDir.existing(arguments.dir))
     rows = []
-    for checkpoint in checkpoints:
+    for checkpoint in list_checkpoints(RunDir.existing(arguments.dir)):
         try:
             size = f"{sum(file.bytes for file in Manifest.read(checkpoint.path).files) / 2**20:.1f}"
         except CheckpointError:

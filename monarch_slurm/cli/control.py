@@ -15,19 +15,15 @@ def register(commands: Commands) -> None:
     commands.on_run("stop", stop)
     commands.on_run("cancel", cancel)
     for name, command in (("stacks", stacks), ("debug", debug)):
-        commands.add(name, command).add_argument(
-            "target", metavar="DIR|PID", help="a run directory, or the pid of a plain program"
-        )
-    parser = commands.on_run("profile", profile)
-    parser.add_argument("--steps", type=int, default=3, metavar="N", help="1 to 100; 3 by default")
-    parser.add_argument(
-        "--ranks", nargs="+", default=["0"], help="such as 0,8-11 or all; rank 0 by default"
-    )
+        add = commands.add(name, command).add_argument
+        add("target", metavar="DIR|PID", help="a run directory, or the pid of a plain program")
+    add = commands.on_run("profile", profile).add_argument
+    add("--steps", type=int, default=3, metavar="N", help="1 to 100; 3 by default")
+    add("--ranks", nargs="+", default=["0"], help="such as 0,8-11 or all; rank 0 by default")
     actions = commands.group("replica", "Take a replica out of a run, or bring it back.")
     for name, command in (("leave", leave), ("join", join)):
-        actions.on_run(name, command).add_argument(
-            "number", type=int, metavar="N", help="as in `status --json`"
-        )
+        add = actions.on_run(name, command).add_argument
+        add("number", type=int, metavar="N", help="as in `status --json`")
 
 
 def stop(arguments: Namespace) -> None:
@@ -46,9 +42,8 @@ def _end(directory: str, *, saves: bool) -> None:
 
     handle = Run(directory)
     if RunState.read(RunDir(handle.dir)).finished:
-        print(
-            "Nothing was running. A job queued with sbatch is unknown until it starts: use scancel."
-        )
+        hint = "A job queued with sbatch is unknown until it starts: use scancel."
+        print(f"Nothing was running. {hint}")
     (handle.stop if saves else handle.cancel)()
     status = handle.wait()
     saved = f"step {status.checkpoints[-1].step}" if status.checkpoints else "none"
@@ -77,10 +72,8 @@ def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
         try:
             attach_console(int(target), purpose)
         except ConnectionRefusedError:
-            raise InputError(
-                f"Process {target} on this machine is not a program with actors. "
-                "For a run, give its directory."
-            ) from None
+            problem = f"Process {target} on this machine is not a program with actors."
+            raise InputError(f"{problem} For a run, give its directory.") from None
         return
     rundir = RunDir.existing(target)
     run_state = RunState.read(rundir)
@@ -91,9 +84,8 @@ def _attach(target: str, purpose: Literal["debug", "stacks"]) -> None:
         attach_console(console, purpose)
     except (ConnectionError, TimeoutError) as error:
         host = run_state.controller.host if run_state.controller else "its head node"
-        raise MonarchSlurmError(
-            f"Cannot reach the controller at {console.address}: {error}. Try from {host}."
-        ) from None
+        problem = f"Cannot reach the controller at {console.address}: {error}."
+        raise MonarchSlurmError(f"{problem} Try from {host}.") from None
 
 
 def profile(arguments: Namespace) -> None:

@@ -1,7 +1,9 @@
 """The commands that look at runs: `status`, `logs`, `list`, `report` and `tensorboard`."""
 
 import json
+import signal
 from argparse import Namespace
+from dataclasses import asdict
 
 from monarch_slurm.cli.parser import Commands, add_json_flag
 from monarch_slurm.rundir import RunDir, replace_file
@@ -30,21 +32,17 @@ def register(commands: Commands) -> None:
 
 def status(arguments: Namespace) -> int:
     """Show where a run stands."""
-
     from monarch_slurm.run.reconcile import reconcile
 
     rundir = RunDir.existing(arguments.dir)
-    if arguments.watch:
-        from monarch_slurm.report.status_view import watch
-
-        return 0 if watch(rundir).state in ("completed", "stopped") else 1
     if arguments.json:
         print(json.dumps(reconcile(rundir), indent=2, default=vars))
-    else:
-        from monarch_slurm.report.status_view import status_table
-        from monarch_slurm.rundir.logs import printable
+        return 0
+    from monarch_slurm.report.status_view import status_table, watch
 
-        print(printable(status_table(reconcile(rundir))))
+    if arguments.watch:
+        return 0 if watch(rundir).state in ("completed", "stopped") else 1
+    print(status_table(reconcile(rundir)))
     return 0
 
 
@@ -61,8 +59,6 @@ def logs(arguments: Namespace) -> None:
 
 def list_runs(arguments: Namespace) -> None:
     """Show your runs, or those found in the given folders."""
-    from dataclasses import asdict
-
     from monarch_slurm.report import run_list
     from monarch_slurm.rundir import registry
 
@@ -94,8 +90,6 @@ def report(arguments: Namespace) -> None:
 
 def tensorboard(arguments: Namespace) -> None:
     """Serve the curves on this machine's loopback, and print the SSH tunnel that reaches them."""
-    import signal
-
     from monarch_slurm.report.tensorboard_server import directions, serve
 
     print(directions(serve(arguments.dir, arguments.port)), flush=True)

@@ -1,6 +1,7 @@
 """The commands that start runs: `init`, `run`, `submit`, `rehearse`, `resume` and `sweep`."""
 
 import shlex
+import shutil
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -15,25 +16,22 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     """Add this module's commands to the parser."""
-    commands.add("init", init_command).add_argument(
-        "dir", nargs="?", default=".", metavar="DIR", help="where to write them"
-    )
+    add = commands.add("init", init_command).add_argument
+    add("dir", nargs="?", default=".", metavar="DIR", help="where to write them")
     commands.on_recipe("run", run_command)
-    queueing = commands.on_recipe("submit", submit_command)
-    queueing.add_argument("--wait", action="store_true", help="follow the run until it ends")
-    queueing.add_argument("--dry-run", action="store_true", help="check, and print the script")
-    commands.on_recipe("rehearse", rehearse_command).add_argument(
-        "--submit", action="store_true", help="on Slurm, and not on this machine"
-    )
+    add = commands.on_recipe("submit", submit_command).add_argument
+    add("--wait", action="store_true", help="follow the run until it ends")
+    add("--dry-run", action="store_true", help="check, and print the script")
+    add = commands.on_recipe("rehearse", rehearse_command).add_argument
+    add("--submit", action="store_true", help="on Slurm, and not on this machine")
     parser = commands.on_run("resume", resume_command)
     add_overrides(parser)
-    parser.add_argument("--wait", action="store_true", help="follow a queued run until it ends")
-    parser.add_argument(
-        "--new-code", action="store_true", help="take your code as it is now, not the frozen copy"
-    )
-    sweeping = commands.on_recipe("sweep", sweep_command)
-    sweeping.add_argument("--max-running", type=int, metavar="N", help="members at a time")
-    sweeping.add_argument("--dry-run", action="store_true", help="check, and print the script")
+    add = parser.add_argument
+    add("--wait", action="store_true", help="follow a queued run until it ends")
+    add("--new-code", action="store_true", help="take your code as it is now, not the frozen copy")
+    add = commands.on_recipe("sweep", sweep_command).add_argument
+    add("--max-running", type=int, metavar="N", help="members at a time")
+    add("--dry-run", action="store_true", help="check, and print the script")
 
 
 def init_command(arguments: Namespace) -> None:
@@ -62,8 +60,7 @@ def run_command(arguments: Namespace) -> int:
         state = launcher.run(recipe, words)
     finally:
         wait_for_hooks()  # The end of a Slurm job would kill them.
-    if state in ("completed", "stopped"):
-        _print_next_steps(rundir_of(recipe).tensorboard, state)
+    _print_next_steps(rundir_of(recipe), state)
     return launcher.exit_status(state)
 
 
@@ -81,8 +78,7 @@ def submit_command(arguments: Namespace) -> int:
     rundir = RunDir(submit(arguments.recipe, arguments.overrides).dir)
     if (state := _follow_queued(rundir, wait=arguments.wait)) is None:
         return 0
-    if state in ("completed", "stopped"):
-        _print_next_steps(rundir.tensorboard, state)
+    _print_next_steps(rundir, state)
     return exit_status(state)
 
 
@@ -180,14 +176,10 @@ def _follow_queued(rundir: RunDir, *, wait: bool) -> "StateName | None":
         return wait_for_end(rundir, None, printer.update).state
 
 
-def _print_next_steps(event_folder: Path, state: str) -> None:
-    import shutil
-
-    program = "monarch-slurm"
-    if not shutil.which(program) and (beside := Path(sys.executable).with_name(program)).exists():
-        program = str(beside)
+def _print_next_steps(rundir: RunDir, state: str) -> None:
     if state == "stopped":
         print("The same command resumes the run.")
-    if any(event_folder.glob("*")):
-        command = shlex.join([program, "tensorboard", str(event_folder.parent)])
-        print(f"To see the curves: {command}")
+    if state in ("completed", "stopped") and any(rundir.tensorboard.glob("*")):
+        beside = Path(sys.executable).with_name("monarch-slurm")
+        program = str(beside) if beside.exists() and not shutil.which(beside.name) else beside.name
+        print(f"To see the curves: {shlex.join([program, 'tensorboard', str(rundir)])}")

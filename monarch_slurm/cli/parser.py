@@ -44,19 +44,13 @@ class Commands:
 
 def add_overrides(parser: ArgumentParser) -> None:
     """Accept any number of `key=value` words, which override the recipe."""
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="such as train.steps=500"
-    )
+    example = "such as train.steps=500"
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=example)
 
 
 def add_json_flag(parser: ArgumentParser) -> None:
     """Accept `--json`."""
     parser.add_argument("--json", action="store_true", help="as one JSON object")
-
-
-def add_completion(commands: Commands) -> None:
-    """Add the `completion` command."""
-    commands.add("completion", completion).add_argument("shell", choices=("bash", "zsh"))
 
 
 def completion(arguments: Namespace) -> None:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
+import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monarch_slurm.cli.parser import Commands, add_json_flag, add_overrides
-from monarch_slurm.errors import InputError, MonarchSlurmError
+from monarch_slurm.errors import InputError
 
 if TYPE_CHECKING:
     from monarch_slurm.recipe.schema import Recipe
@@ -22,9 +24,8 @@ def register(commands: Commands) -> None:
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--submit", action="store_true", help="check the nodes, in a short job")
     forms.add_argument("--topology", action="store_true", help="only show this machine's GPUs")
-    parser.add_argument(
-        "--sysfs", metavar="PATH", help="with --topology: a KFD directory, which holds nodes/"
-    )
+    add = parser.add_argument
+    add("--sysfs", metavar="PATH", help="with --topology: a KFD directory, which holds nodes/")
     add_json_flag(parser)
     actions = commands.group("data", "Prepare a corpus for training.")
     add = actions.add("prepare", data_prepare).add_argument
@@ -44,8 +45,6 @@ def register(commands: Commands) -> None:
 
 def plan(arguments: Namespace) -> int:
     """Estimate a recipe's memory and choose its layout, with no GPU. Exits 1 unless it fits."""
-    import json
-
     from monarch_slurm.planning.explain import as_json, as_text
     from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
     from monarch_slurm.planning.search import best_plan
@@ -56,22 +55,16 @@ def plan(arguments: Namespace) -> int:
     if reason := why_not_planned(recipe):
         raise InputError(reason)
     if not (gpu := named_gpu(recipe)):
-        raise InputError(
-            f"Name the GPU to plan for with cluster.gpu=, one of: {', '.join(GPU_SPECS)}."
-        )
+        known = ", ".join(GPU_SPECS)
+        raise InputError(f"Name the GPU to plan for with cluster.gpu=, one of: {known}.")
     recipe = with_model_sizes(recipe)
     chosen = best_plan(recipe, gpu, recipe.cluster.nodes)
-    if arguments.json:
-        print(json.dumps(as_json(recipe, chosen)))
-    else:
-        print(as_text(recipe, chosen))
+    print(json.dumps(as_json(recipe, chosen)) if arguments.json else as_text(recipe, chosen))
     return 0 if chosen.fits else 1
 
 
 def doctor(arguments: Namespace) -> int:
     """Check a cluster, an allocation or this machine. Exits 1 if something is broken."""
-    import shutil
-
     if arguments.topology:
         return _show_topology(arguments)
     if arguments.sysfs is not None:
@@ -80,17 +73,13 @@ def doctor(arguments: Namespace) -> int:
     from monarch_slurm.doctor import findings
     from monarch_slurm.doctor.runner import examine
 
-    recipe = _recipe(arguments)
-    found = examine(recipe, _with_known_model(recipe), submits=arguments.submit)
-    if arguments.json:
-        print(json.dumps(findings.as_json(found)))
-    else:
-        print(findings.as_text(found, max(min(shutil.get_terminal_size((100, 0))[0], 120), 60)))
+    found = examine(_recipe(arguments), submits=arguments.submit)
+    width = max(min(shutil.get_terminal_size((100, 0)).columns, 120), 60)
+    print(json.dumps(findings.as_json(found)) if arguments.json else findings.as_text(found, width))
     return 0 if findings.is_healthy(found) else 1
 
 
 def _show_topology(arguments: Namespace) -> int:
-
     from monarch_slurm.rocm import describe
     from monarch_slurm.rocm.topology import read_kfd, read_machine
     from monarch_slurm.rocm.visibility import worker_variables
@@ -99,12 +88,12 @@ def _show_topology(arguments: Namespace) -> int:
     if arguments.recipe:
         recipe = _recipe(arguments)
         environment, sysfs = worker_variables(environment, recipe.env), recipe.cluster.sysfs
-    if arguments.sysfs is None:
-        if not os.path.isdir(sysfs):
-            raise InputError(f"cluster.sysfs: {sysfs} is not a folder. Give /sys, or a copy of it.")
+    if arguments.sysfs is not None:
+        machine = read_kfd(Path(arguments.sysfs).expanduser())
+    elif os.path.isdir(sysfs):
         machine = read_machine(Path(sysfs))
     else:
-        machine = read_kfd(Path(arguments.sysfs).expanduser())
+        raise InputError(f"cluster.sysfs: {sysfs} is not a folder. Give /sys, or a copy of it.")
     if arguments.json:
         print(json.dumps(describe.as_json(machine, environment)))
     else:
@@ -114,8 +103,6 @@ def _show_topology(arguments: Namespace) -> int:
 
 def _recipe(arguments: Namespace) -> "Recipe":
     """Load the recipe. Without a file it is the defaults, the site file and the overrides."""
-    import tempfile
-
     from monarch_slurm.recipe.load import load_recipe
 
     path, overrides = arguments.recipe, arguments.overrides
@@ -125,16 +112,6 @@ def _recipe(arguments: Namespace) -> "Recipe":
         blank = Path(folder, "blank.yaml")
         blank.write_text("run: {name: run}\n")
         return load_recipe(blank, [path, *overrides] if path else overrides)
-
-
-def _with_known_model(recipe: "Recipe") -> "Recipe | None":
-    """Fill in the model's sizes. Returns None for the user's own code, or if they are unknown."""
-    from monarch_slurm.planning.planner import with_model_sizes
-
-    try:
-        return None if recipe.run.own_code else with_model_sizes(recipe)
-    except MonarchSlurmError:
-        return None
 
 
 def data_prepare(arguments: Namespace) -> None:

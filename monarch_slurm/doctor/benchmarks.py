@@ -4,6 +4,7 @@ Other work on a machine can make any one measurement slow, but never fast. So a 
 again, beside a peer, and is cleared by its best result. A failure counts as a speed of 0.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
@@ -26,9 +27,7 @@ _NETWORK = "Check cluster.interface and cluster.presets; the workers' logs have 
 def check_devices(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Finding]:
     """Name the devices whose matrix multiply is wrong or slow."""
     what = "GPU" if workers.kind == "cuda" else "worker"
-    results = workers.multiply(
-        [(node, index) for node in nodes for index in range(workers.per_node)]
-    )
+    results = workers.multiply(list(itertools.product(nodes, range(workers.per_node))))
     problems = {device: result.problem for device, result in results.items() if result.problem}
 
     def measure_again(devices: Sequence[tuple[str, int]]) -> dict[tuple[str, int], float]:
@@ -47,10 +46,8 @@ def check_devices(workers: ProbeWorkers, nodes: Sequence[str]) -> Iterator[Findi
         yield broken("multiply", text, f"It may be hot, or in use. {EXCLUDE}", node)
     if not (sound := [speed for device, speed in speeds.items() if device not in slow]):
         return
-    yield ok(
-        "multiply",
-        f"right on {len(sound)} {what}(s), at {_flops(min(sound))} to {_flops(max(sound))}",
-    )
+    spread = f"{_flops(min(sound))} to {_flops(max(sound))}"
+    yield ok("multiply", f"right on {len(sound)} {what}(s), at {spread}")
     peak = min((result.peak_flops for result in results.values() if result.peak_flops), default=0)
     if max(sound) < _SHARE_OF_PEAK * peak:
         text = f"the fastest GPU reaches {max(sound) / peak:.0%} of its bf16 peak"
@@ -107,7 +104,7 @@ def check_sums(workers: ProbeWorkers, sound: Sequence[str]) -> Iterator[Finding]
 
 
 def _check_all_together(workers: ProbeWorkers, nodes: Group, least: float) -> Finding:
-    """Pairs of neighbours can be sound where a switch between two groups is not."""
+    """All-reduce over all nodes, since a faulty switch may not show in any pair of neighbours."""
     speeds: dict[Group, float] = {}
 
     def is_bad(group: Group) -> bool:
@@ -182,8 +179,7 @@ def slow_nodes(
     pairs: Mapping[Group, float], measure: MeasureGroups, share: float
 ) -> dict[str, Shortfall]:
     """Return the nodes that are slow with their neighbours and with both nodes of a good pair."""
-    usual = usual_speed(pairs.values())
-    if not usual:
+    if not (usual := usual_speed(pairs.values())):
         return {}
     cleared = {node for pair, speed in pairs.items() if speed >= share * usual for node in pair}
     good = next(pair for pair, speed in pairs.items() if speed == usual)

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 Level: TypeAlias = Literal["ok", "warning", "broken"]
@@ -47,7 +48,7 @@ def gib(size: float) -> str:
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Join findings that differ only in their nodes, and put the worst last, by the prompt."""
+    """Join findings that differ only in their nodes, and put the worst ones last."""
     nodes: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         nodes.setdefault(replace(finding, nodes=()), {}).update(dict.fromkeys(finding.nodes))
@@ -81,29 +82,21 @@ def from_json(content: dict[str, Any]) -> list[Finding]:
 
 def as_text(findings: Sequence[Finding], width: int = 100) -> str:
     """Return what `doctor` prints."""
+    # Paths and options are never broken, so that they can be copied.
+    wrap = partial(textwrap.wrap, width=width, break_long_words=False, break_on_hyphens=False)
     lines = []
     for finding in findings:
         if finding.level != "ok":
             lines.append("")
         where = f"{_listed(finding.nodes)}: " if finding.nodes and finding.level != "ok" else ""
         first, *more = f"{where}{finding.text}".split("\n")
-        lines += _wrapped(first, f"{_LABELS[finding.level]:<9}{finding.check:<12}", width)
+        label = f"{_LABELS[finding.level]:<9}{finding.check:<12}"
+        lines += wrap(first, initial_indent=label, subsequent_indent=_INDENT)
         lines += [_INDENT + line for line in more]
         if finding.fix:
-            lines += _wrapped(finding.fix, "Fix: ".rjust(len(_INDENT)), width)
+            label = "Fix: ".rjust(len(_INDENT))
+            lines += wrap(finding.fix, initial_indent=label, subsequent_indent=_INDENT)
     return "\n".join([*lines, "", _summary(findings)])
-
-
-def _wrapped(text: str, label: str, width: int) -> list[str]:
-    """Wrap text without breaking paths or options, so that they can be copied."""
-    return textwrap.wrap(
-        text,
-        width,
-        initial_indent=label,
-        subsequent_indent=_INDENT,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
 
 
 def _listed(nodes: Sequence[str]) -> str:

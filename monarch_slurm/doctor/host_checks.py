@@ -201,9 +201,8 @@ def judge_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Iterator
         for node, version in found.items():
             if version == usual:
                 continue
-            text = (
-                f"its {part} is {version or 'absent'}, and {count} node(s) have {usual or 'none'}"
-            )
+            others = f"{count} node(s) have {usual or 'none'}"
+            text = f"its {part} is {version or 'absent'}, and {others}"
             if part in _MUST_AGREE:
                 fix = "Put the environment on shared storage, or use slurm.container."
                 yield broken("versions", text, fix, node)
@@ -231,15 +230,11 @@ def judge_driver(node: str, rocm: str | None, driver: str | None) -> Iterator[Fi
         suits = f"amdgpu {driver} suits torch's ROCm {rocm}"
         yield ok("driver", unknown if is_later else suits, node)
         return
-    at_least = "at least " if is_later else ""
+    far = f"{'at least ' if is_later else ''}{distance} releases from the driver"
     release = ".".join(map(str, partner))
-    yield warning(
-        "driver",
-        f"torch is built for ROCm {rocm}, {at_least}{distance} releases from the driver "
-        f"(amdgpu {driver}, of ROCm {release})",
-        f"If the GPUs fault or hang, use a torch built for a ROCm nearer to {release}.",
-        node,
-    )
+    text = f"torch is built for ROCm {rocm}, {far} (amdgpu {driver}, of ROCm {release})"
+    fix = f"If the GPUs fault or hang, use a torch built for a ROCm nearer to {release}."
+    yield warning("driver", text, fix, node)
 
 
 def _series(version: str | None) -> tuple[int, int]:
@@ -306,8 +301,8 @@ def judge_targets(node: str, targets: Sequence[str], built_for: Sequence[str]) -
         text = f"the GPUs are {target}, and torch has kernels for {', '.join(built) or 'none'}"
         fix = f"Install a torch built for {target}. HSA_OVERRIDE_GFX_VERSION is no safe way round."
         # A generic target covers a family, so there the multiply decides.
-        is_open = not built or any(name.endswith("-generic") for name in built)
-        yield (warning if is_open else broken)("gfx", text, fix, node)
+        is_uncertain = not built or any(name.endswith("-generic") for name in built)
+        yield (warning if is_uncertain else broken)("gfx", text, fix, node)
 
 
 _CHANNEL = re.compile(r"NCCL INFO (?:Channel|Ring) .* via (P2P|SHM|direct shared|NET/[^/\n]+)")

@@ -29,12 +29,6 @@ Options: TypeAlias = Mapping[str, str | bool]
 _USUAL_SAVE_SECONDS = 60
 
 
-def read_config() -> dict[str, str]:
-    """Return Slurm's configuration, from `scontrol show config`."""
-    text = commands.call(["scontrol", "show", "config"])
-    return dict(re.findall(r"^(\w+) *= *(\S*)", text, re.MULTILINE))
-
-
 def read_partitions() -> list[dict[str, str]]:
     """Return the fields of every partition, hidden ones included."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SCONTROL_")}
@@ -98,11 +92,9 @@ def _judge_preemption(partition: Fields, config: Fields, save_seconds: float | N
         return ok("grace", "the QOS decides on preemption and its grace time: `sacctmgr show qos`")
     grace, kill_wait = (_number(partition.get("GraceTime")) or 0), _number(config.get("KillWait"))
     if "CANCEL" in modes and not grace:
-        return warning(
-            "grace",
-            f"{name} cancels preempted jobs with no grace time, so they cannot requeue themselves",
-            "Choose another slurm.partition, or submit the run again after a preemption.",
-        )
+        text = f"{name} cancels preempted jobs with no grace time"
+        fix = "Choose another slurm.partition, or submit the run again after a preemption."
+        return warning("grace", f"{text}, so they cannot requeue themselves", fix)
     seconds, needed = grace + (kill_wait or 0), save_seconds or _USUAL_SAVE_SECONDS
     text = f"a job preempted in {name} has {seconds} s to save (GraceTime and KillWait)"
     if seconds >= needed:
@@ -172,8 +164,9 @@ def check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
     if name := os.environ.get("SLURM_JOB_PARTITION" if job else "SBATCH_PARTITION"):
         asked.setdefault("partition", name)
     saves = RunState.read(rundir).save_seconds[-5:]
-    config, partitions = read_config(), read_partitions()
-    findings = list(judge_request(asked, partitions, config, max(saves, default=None)))
+    shown = commands.call(["scontrol", "show", "config"])
+    config = dict(re.findall(r"^(\w+) *= *(\S*)", shown, re.MULTILINE))
+    findings = list(judge_request(asked, read_partitions(), config, max(saves, default=None)))
     yield from findings
     if job is None and is_healthy(findings):
         try:

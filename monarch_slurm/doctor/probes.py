@@ -6,23 +6,15 @@ Every wait has a deadline, and no worker's failure ends the checks.
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
-from monarch_slurm.actor import (
-    ActorError,
-    Extent,
-    Future,
-    HostMesh,
-    ProcMesh,
-    current_runtime,
-    run_in_background,
-    run_on_proc,
-    run_on_procs,
-)
+from monarch_slurm import actor
+from monarch_slurm.actor import ActorError, Extent, Future, HostMesh, ProcMesh
 from monarch_slurm.doctor.host_checks import transports_in
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.logs import printable
@@ -31,12 +23,19 @@ from monarch_slurm.spmd import init_process_group
 if TYPE_CHECKING:
     import torch
 
+K = TypeVar("K")
+R = TypeVar("R")
 Group: TypeAlias = tuple[str, ...]
 """The names of the nodes that take part in one all-reduce."""
 
 MESSAGE_BYTES = {"cpu": 2 * 2**20, "cuda": 256 * 2**20}
 _MULTIPLY_SECONDS = {"cpu": 0.1, "cuda": 1.0}
 _REDUCTIONS = 6
+START_SECONDS = 180
+"""Importing torch from a cold file system can take minutes."""
+_WORK_SECONDS = {"cpu": 60, "cuda": 180}
+"""A GPU's first multiply or collective also loads its kernels, from that same file system."""
+_SECONDS_A_NODE = 0.5
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,7 @@ class AllReduceResult:
 
 def prepare(kind: str, logs: Path) -> None:
     """Set a worker up. RCCL reads its variables once, so this must precede any process group."""
-    here = current_runtime()
-    log = logs / f"rccl-{here.host_name}-{os.getpid()}.log"
+    log = logs / f"rccl-{actor.current_runtime().host_name}-{os.getpid()}.log"
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=str(log))
     import torch
 
@@ -76,9 +74,8 @@ def multiply(kind: str) -> MatmulResult:
     device = _own_device(kind)
     if problem := check_matmul(device):
         return MatmulResult(problem)
-    return MatmulResult(
-        None, measure_flops(device, _MULTIPLY_SECONDS[kind]), device_peak_flops(device)
-    )
+    flops = measure_flops(device, _MULTIPLY_SECONDS[kind])
+    return MatmulResult(None, flops, device_peak_flops(device))
 
 
 def all_reduce(kind: str) -> AllReduceResult:
@@ -114,19 +111,9 @@ def _own_device(kind: str) -> "torch.device":
 
     if kind == "cpu":
         return torch.device("cpu")
-    device = torch.device(kind, current_runtime().local_rank)
+    device = torch.device(kind, actor.current_runtime().local_rank)
     torch.cuda.set_device(device)  # The device is set per thread, and each call has a new thread.
     return device
-
-
-K = TypeVar("K")
-R = TypeVar("R")
-
-START_SECONDS = 180
-"""Importing torch from a cold file system can take minutes."""
-_WORK_SECONDS = {"cpu": 60, "cuda": 180}
-"""A GPU's first multiply or collective also loads its kernels, from that same file system."""
-_SECONDS_A_NODE = 0.5
 
 
 @dataclass(frozen=True)
@@ -161,7 +148,7 @@ class ProbeWorkers:
         """Why a group's latest failed all-reduce failed."""
         self.wrong_sums: list[Group] = []
         """The groups that gave a wrong sum. Unlike a delay, a second try does not clear it."""
-        self.transports: dict[str, set[str]] = {}
+        self.transports: dict[str, set[str]] = defaultdict(set)
         self._hosts = hosts
         self._rundir = rundir
         self._procs: dict[str, ProcMesh] = {}
@@ -170,15 +157,12 @@ class ProbeWorkers:
         """Start workers on the nodes that have none. Returns the nodes on which that failed."""
         starting = {}
         for node in set(nodes) - self._procs.keys():
-            self._procs[node] = HostMesh.from_ids([self._hosts[node]]).spawn_procs(
-                {"gpus": self.per_node}, name=node
-            )
+            host = HostMesh.from_ids([self._hosts[node]])
+            self._procs[node] = host.spawn_procs({"gpus": self.per_node}, name=node)
             procs = self._procs[node].proc_ids
-            starting[node] = run_on_procs(procs, prepare, self.kind, self._rundir.logs)
+            starting[node] = actor.run_on_procs(procs, prepare, self.kind, self._rundir.logs)
         answers = collect(starting, START_SECONDS)
-        failed = {
-            node: answer for node, answer in answers.items() if isinstance(answer, FailedCall)
-        }
+        failed = {node: call for node, call in answers.items() if isinstance(call, FailedCall)}
         self.stop(list(failed))
         return failed
 
@@ -191,7 +175,7 @@ class ProbeWorkers:
         """Run the matrix multiply on each device, given as its node and its number there."""
         failed = self.start([node for node, _ in devices])
         asked = {
-            (node, index): run_on_proc(self._procs[node].proc_id(index), multiply, self.kind)
+            (node, index): actor.run_on_proc(self._procs[node].proc_id(index), multiply, self.kind)
             for node, index in devices
             if node not in failed
         }
@@ -221,9 +205,9 @@ class ProbeWorkers:
 
         def work() -> list[AllReduceResult]:
             init_process_group(mesh, backend, timedelta(seconds=2 * seconds)).get()
-            return run_on_procs(members, all_reduce, self.kind).get()
+            return actor.run_on_procs(members, all_reduce, self.kind).get()
 
-        return run_in_background(work)
+        return actor.run_in_background(work)
 
     def _bandwidth(self, group: Group, answer: list[AllReduceResult] | FailedCall) -> float:
         if not isinstance(answer, FailedCall) and not all(rank.is_right for rank in answer):
@@ -234,9 +218,7 @@ class ProbeWorkers:
             self.stop(group)
             return 0.0
         for rank, reduced in enumerate(answer):
-            self.transports.setdefault(group[rank // self.per_node], set()).update(
-                reduced.transports
-            )
+            self.transports[group[rank // self.per_node]] |= reduced.transports
         seconds: float = min(map(max, zip(*(rank.seconds for rank in answer), strict=True)))
         # This is rccl-tests' bus bandwidth, which is comparable between groups of any size.
         return MESSAGE_BYTES[self.kind] * 2 * (1 - 1 / len(answer)) / seconds

@@ -19,7 +19,7 @@ from monarch_slurm import actor
 from monarch_slurm.actor import Future, HostMesh, run_on_hosts, run_on_proc
 from monarch_slurm.doctor import benchmarks, host_checks
 from monarch_slurm.doctor.findings import EXCLUDE, Finding, as_json, bad_nodes, broken, is_healthy
-from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY, GpuFacts, HostFacts
+from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY, GpuFacts, HostFacts, judge_transports
 from monarch_slurm.doctor.probes import START_SECONDS, FailedCall, ProbeWorkers, collect
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.run.state import RunState
@@ -123,13 +123,11 @@ class NodeChecks:
         facts = self._gather_host_facts()
         self._record(host_checks.judge_versions({host.name: host.versions for host in facts}))
         self._record(map(host_checks.judge_directory, facts))
-        self._record(
-            host_checks.judge_memory(facts, self._needs.host_bytes, self._needs.snapshot_bytes)
-        )
+        needed, for_snapshots = self._needs.host_bytes, self._needs.snapshot_bytes
+        self._record(host_checks.judge_memory(facts, needed, for_snapshots))
         gpus = self._find_gpus(facts)
-        per_node = self._recipe.cluster.procs_per_node or max(
-            [1, *(len(found.names) for found in gpus.values())]
-        )
+        most_gpus = max((len(found.names) for found in gpus.values()), default=0)
+        per_node = self._recipe.cluster.procs_per_node or most_gpus or 1
         workers = ProbeWorkers(self._hosts, "cuda" if gpus else "cpu", per_node, self._rundir)
         if nodes := self._sound_nodes():
             print(f"Timing {len(nodes)} node(s).", flush=True)
@@ -140,7 +138,8 @@ class NodeChecks:
             self._record(benchmarks.check_between_nodes(workers, nodes))
         self._record(benchmarks.check_sums(workers, self._sound_nodes()))
         if gpus:
-            self._record(self._judge_rccl(facts, gpus, workers, has_peers=len(nodes) > 1))
+            names = {name for found in gpus.values() for name in found.names}
+            self._record(self._judge_rccl(facts, names, workers, has_peers=len(nodes) > 1))
         workers.stop(list(self._hosts))
 
     def _record(self, findings: Iterable[Finding]) -> None:
@@ -153,13 +152,11 @@ class NodeChecks:
         return [node for node in self._hosts if node not in bad]
 
     def _gather_host_facts(self) -> list[HostFacts]:
-        nodes = range(int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
-        directories = [str(self._rundir), *filter(None, [self._needs.existing_run])]
         # Node N is host N + 1. A message to a host waits until that host has joined.
-        asked = run_on_hosts(
-            [node + 1 for node in nodes], host_checks.read_host_facts, self._recipe, directories
-        )
-        answers, absences = wait_for_nodes({node: asked[node + 1] for node in nodes}, self._rundir)
+        hosts = list(range(1, 1 + int(os.environ.get("SLURM_JOB_NUM_NODES", 1))))
+        directories = [str(self._rundir), *filter(None, [self._needs.existing_run])]
+        asked = run_on_hosts(hosts, host_checks.read_host_facts, self._recipe, directories)
+        answers, absences = wait_for_nodes({host - 1: asked[host] for host in hosts}, self._rundir)
         self._record(absences)
         self._hosts = {host.name: node + 1 for node, host in answers.items()}
         return list(answers.values())
@@ -191,31 +188,20 @@ class NodeChecks:
         return gpus
 
     def _ask_torch(self, nodes: Sequence[str]) -> dict[str, GpuFacts | FailedCall]:
-        procs = {
-            node: HostMesh.from_ids([self._hosts[node]]).spawn_procs(name=node) for node in nodes
-        }
-        asked = {
-            node: run_on_proc(mesh.proc_id(0), host_checks.read_gpu_facts)
-            for node, mesh in procs.items()
-        }
+        procs, asked = [], {}
+        for node in nodes:
+            procs.append(HostMesh.from_ids([self._hosts[node]]).spawn_procs(name=node))
+            asked[node] = run_on_proc(procs[-1].proc_id(0), host_checks.read_gpu_facts)
         answers = collect(asked, START_SECONDS)
-        for mesh in procs.values():
+        for mesh in procs:
             mesh.kill()
         return answers
 
     def _judge_rccl(
-        self,
-        facts: Sequence[HostFacts],
-        gpus: dict[str, GpuFacts],
-        workers: ProbeWorkers,
-        *,
-        has_peers: bool,
+        self, facts: list[HostFacts], gpu_names: set[str], workers: ProbeWorkers, *, has_peers: bool
     ) -> Iterator[Finding]:
         for host in facts:
-            if (transports := workers.transports.get(host.name)) is not None:
-                yield from host_checks.judge_transports(
-                    host.name, transports, host.fabric, has_peers=has_peers
-                )
-        names = {name for found in gpus.values() for name in found.names}
+            if (used := workers.transports.get(host.name)) is not None:
+                yield from judge_transports(host.name, used, host.fabric, has_peers=has_peers)
         fabrics = {host.fabric for host in facts if has_peers}
-        yield from host_checks.suggest_presets(self._recipe.cluster.presets, names, fabrics)
+        yield from host_checks.suggest_presets(self._recipe.cluster.presets, gpu_names, fabrics)

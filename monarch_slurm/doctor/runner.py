@@ -16,12 +16,12 @@ from monarch_slurm.doctor import login_checks, program
 from monarch_slurm.doctor.findings import Finding, broken, from_json, is_healthy, merged, ok
 from monarch_slurm.doctor.host_checks import SHARE_DIRECTORY
 from monarch_slurm.doctor.program import Requirements, findings_file
-from monarch_slurm.errors import InputError, SlurmError
+from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.submit import submit
-from monarch_slurm.planning.planner import named_gpu, why_not_planned
+from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
 from monarch_slurm.planning.search import best_plan
 from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
 from monarch_slurm.recipe.time_limit import parse_time_limit
@@ -36,12 +36,14 @@ _JOB_MINUTES = 20
 _MAX_SPARES = 1024
 
 
-def examine(recipe: Recipe, sized: Recipe | None, *, submits: bool) -> list[Finding]:
-    """Run all checks. `sized` is the recipe with its model's sizes filled in, if they are known."""
+def examine(recipe: Recipe, *, submits: bool) -> list[Finding]:
+    """Run all checks. With `submits`, the nodes are checked in a job of their own."""
+    sized = None  # The recipe with its model's sizes filled in, if they are known.
+    with contextlib.suppress(MonarchSlurmError):
+        sized = None if recipe.run.own_code else with_model_sizes(recipe)
     job = SlurmJob.from_environment()
-    findings = [
-        ok("presets", line) for line in presets.describe(recipe, job.nodes if job else None)
-    ]
+    described = presets.describe(recipe, job.nodes if job else None)
+    findings = [ok("presets", line) for line in described]
     storage = login_checks.check_storage(rundir_of(recipe), sized)
     findings.append(storage)
     can_start, has_slurm = storage.check != "run.dir", True
@@ -99,9 +101,9 @@ def check_nodes(recipe: Recipe, needs: Requirements, *, submits: bool) -> list[F
     finally:
         if is_healthy(findings):
             _remove(rundir.path, up_to=existing)
-    if is_healthy(findings):
-        return findings
-    return [*findings, ok("logs", f"kept in {rundir.logs}; you may delete the folder above it")]
+    if not is_healthy(findings):
+        findings.append(ok("logs", f"kept in {rundir.logs}; you may delete the folder above it"))
+    return findings
 
 
 def doctor_recipe(recipe: Recipe, rundir: RunDir, needs: Requirements, nodes: int) -> Recipe:
@@ -152,9 +154,8 @@ def _run(recipe: Recipe) -> None:
 
 def _submit_and_wait(recipe: Recipe) -> None:
     queued = submit(recipe)
-    print(
-        f"Waiting for job {queued.job_id}, which checks the nodes. Ctrl-C cancels it.", flush=True
-    )
+    note = f"Waiting for job {queued.job_id}, which checks the nodes. Ctrl-C cancels it."
+    print(note, flush=True)
     try:
         queued.wait()
     except KeyboardInterrupt:

@@ -46,7 +46,7 @@ _ROWS_TO_DROP = (
 
 def status_table(status: Status) -> str:
     """Return what `status` prints."""
-    return format_rows(status_rows(status))
+    return printable(format_rows(status_rows(status)))
 
 
 def format_rows(rows: dict[str, str]) -> str:
@@ -61,16 +61,13 @@ def format_rows(rows: dict[str, str]) -> str:
 def status_rows(status: Status) -> dict[str, str]:
     """Return the table's values by name, without those that are empty."""
     hosts = list(dict.fromkeys(worker.host for worker in status.workers))
-    state = str(status.state)
-    if status.silent_seconds is not None:
-        state += f" for {status.silent_seconds:.0f} s"
+    silence, left, controller = status.silent_seconds, status.seconds_left, status.controller
     rows = {
-        "state": state,
+        "state": status.state if silence is None else f"{status.state} for {silence:.0f} s",
         "waiting": status.waiting and _waiting(status.waiting),
         "waits for": "\n".join(_last_few([f"{o.dir} ({o.state})" for o in status.waiting_for])),
         "step": status.steps and f"{status.step} of {status.steps}",
-        "time left": status.seconds_left
-        and f"about {format_duration(status.seconds_left)} of training",
+        "time left": left and f"about {format_duration(left)} of training",
         "loss": status.loss is not None and f"{status.loss:.4f}",
         "validation loss": status.validation_loss is not None and f"{status.validation_loss:.4f}",
         "goodput": status.goodput is not None and f"{status.goodput:.0%}",
@@ -80,8 +77,7 @@ def status_rows(status: Status) -> dict[str, str]:
             if spent >= 1
         ),
         "job": status.job_id,
-        "controller": status.controller
-        and f"pid {status.controller.pid} on {status.controller.host}",
+        "controller": controller and f"pid {controller.pid} on {controller.host}",
         "workers": hosts and f"{status.world_size} on {', '.join(_last_few(hosts))}",
         "GPUs": status.health and _health(status.health),
         "lost nodes": ", ".join(_last_few(status.lost_nodes)),
@@ -112,9 +108,8 @@ def _waiting(waiting: QueueWait) -> str:
     if waiting.start_time is None:
         return f"{reason}; no start estimate yet"
     left = waiting.start_time - time.time()
-    return f"{reason}; expected {format_time(waiting.start_time)}" + (
-        f", in {format_duration(left)}" if left >= 1 else ""
-    )
+    delay = f", in {format_duration(left)}" if left >= 1 else ""
+    return f"{reason}; expected {format_time(waiting.start_time)}{delay}"
 
 
 def summarize_health(health: GpuHealth) -> str:
@@ -166,7 +161,7 @@ def describe_health(node: NodeHealth) -> str:
 def watch(rundir: RunDir) -> Status:
     """Show a run until it ends. Print its last status as a plain table, and return that status."""
     status = _watch_on_screen(rundir) if is_terminal() else _watch_in_lines(rundir)
-    print(printable(status_table(status)))
+    print(status_table(status))
     return status
 
 
@@ -233,8 +228,8 @@ def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> l
     head = [f"{status.name}: {rows.pop('state')}"]
     if step := rows.pop("step", None):
         share = f" {status.step / status.steps:.0%}, step {step}"
-        head.append(progress_bar(status.step, status.steps, min(columns - len(share) - 3, 60)))
-        head[-1] += share
+        bar = progress_bar(status.step, status.steps, min(columns - len(share) - 3, 60))
+        head.append(bar + share)
     if status.recoveries:
         latest = rows["recoveries"].splitlines()[-1]
         rows["recoveries"] = f"{len(status.recoveries)}; the last: {latest}"
