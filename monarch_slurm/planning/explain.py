@@ -24,18 +24,11 @@ def explain_misfit(recipe: Recipe, plan: LayoutPlan) -> str:
     else:
         excess, place = plan.host_excess, "slurm.extra.mem asks for on each node"
     shrunk = "" if plan.tightest == plan.layout else " once the run has shrunk to cluster.min_nodes"
-    found = remedies(recipe, plan)
-    advice = (
-        "Each of these lines makes it fit:" if found else "Make the model or its context smaller."
-    )
-    return "\n".join(
-        [
-            f"The recipe needs an estimated {excess / GIB:.1f} GiB more than {place}{shrunk}.",
-            advice,
-            *(f"  {remedy}" for remedy in found),
-            "cluster.gpu=none turns this check off.",
-        ]
-    )
+    problem = f"The recipe needs an estimated {excess / GIB:.1f} GiB more than {place}{shrunk}."
+    advice = "Make the model or its context smaller."
+    if found := remedies(recipe, plan):
+        advice = "\n  ".join(["Each of these lines makes it fit:", *found])
+    return f"{problem}\n{advice}\ncluster.gpu=none turns this check off."
 
 
 def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
@@ -59,9 +52,8 @@ def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
     more_nodes = [{"cluster.nodes": nodes} for nodes in doubled if nodes <= _MAX_NODES]
     strongest = {key: value for kind in kinds for key, value in kind[-1].items()}
     found = [change for kind in kinds for change in first_that_fits(kind)]
-    found = (
-        found or first_that_fits(strongest | nodes for nodes in [{}, *more_nodes])
-    ) + first_that_fits(more_nodes)
+    found = found or first_that_fits(strongest | nodes for nodes in [{}, *more_nodes])
+    found += first_that_fits(more_nodes)
     for change in found:  # Drop the keys that a change fits without.
         for key in reversed(list(change)):
             if fits({other: value for other, value in change.items() if other != key}):
@@ -148,9 +140,7 @@ def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
     if plan.may_deadlock:
         lines.append(f"note: {DEADLOCK_NOTE}")
     if plan.host.excess and not plan.host_excess:
-        lines.append(
-            "slurm.extra.mem leaves no room for snapshots, so restarts will read the disk."
-        )
+        lines += ["slurm.extra.mem leaves no room for snapshots, so restarts will read the disk."]
     return "\n".join([*lines, "It fits." if plan.fits else explain_misfit(recipe, plan)])
 
 

@@ -38,7 +38,7 @@ def parameter_count(model: ModelSection) -> int:
 
 def micro_batch_of(recipe: Recipe, layout: ParallelDims) -> int:
     """Return the largest micro-batch that any phase of the run uses."""
-    return max(_micro_batch(steady, layout) for steady in _with_each_batch(recipe))
+    return max(_micro_batches(steady, layout)[0] for steady in _with_each_batch(recipe))
 
 
 def peak_tensors(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
@@ -66,18 +66,17 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     own_root = _FP32 * _root_parameters(model) // layout.per_replica
     block, root = _block_parameters(model) // tensor, _root_parameters(model) // tensor
     head = model.vocabulary * model.dim // tensor
-    activations = _activations(recipe, layout, width)
-    is_accumulating = _passes(recipe, layout) > 1
+    samples, passes = _micro_batches(recipe, layout)
+    tokens, is_accumulating = samples * model.seq_len, passes > 1
+    activations = _activations(recipe, layout, tokens, width)
 
     # `held` are the copies that the forward pass leaves, and `lasting` those that outlast the
     # backward pass. Others come on top in the loss, a block's backward pass and the embedding's.
     if layout.per_replica == 1:
         cast = 0 if width == _FP32 else width  # autocast copies the weights.
         held, lasting, in_use = cast * block * model.layers, 0, 0
-        in_loss, in_block = (
-            (cast + _FP32) * head,
-            cast * block + _FP32 * model.dim * model.ffn_width,
-        )
+        in_loss = (cast + _FP32) * head
+        in_block = cast * block + _FP32 * model.dim * model.ffn_width
         in_embedding = _FP32 * head * (is_accumulating + model.tie_embeddings)
     else:
         is_kept = recipe.parallel.zero_stage == 2
@@ -97,8 +96,7 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
         return TensorBytes(own, own if is_accumulating else gradients, optimizer, copies, live)
 
     all_kept = activations.mask + model.layers * activations.kept
-    chunk = min(model.loss_chunk_tokens, _micro_batch(recipe, layout) * model.seq_len)
-    logits = _FP32 * chunk * model.vocabulary // tensor
+    logits = _FP32 * min(model.loss_chunk_tokens, tokens) * model.vocabulary // tensor
     # The loss holds the logits, their softmax and both gradients, or the output layer's gradient.
     loss = activations.in_loss + max((5 if tensor > 1 else 4) * logits, logits // 2 + width * head)
     one_block = activations.mask + activations.kept + activations.in_block
@@ -123,16 +121,13 @@ class _Activations:
     mask: int
 
 
-def _activations(recipe: Recipe, layout: ParallelDims, width: int) -> _Activations:
-    model, samples = recipe.model, _micro_batch(recipe, layout)
-    tokens = samples * model.seq_len
+def _activations(recipe: Recipe, layout: ParallelDims, tokens: int, width: int) -> _Activations:
+    model = recipe.model
     is_autocast = layout.per_replica == 1 and width != _FP32
     # A tensor group splits all but `whole`, the input and output of attention and of the MLP.
     whole = tokens * width * model.dim
-    query, key, ffn = (
-        tokens * width * size // layout.tensor
-        for size in (*model.attention_widths, model.ffn_width)
-    )
+    sizes = (*model.attention_widths, model.ffn_width)
+    query, key, ffn = (tokens * width * size // layout.tensor for size in sizes)
     residual_fp32 = tokens * _FP32 * model.dim // layout.tensor
     residual = residual_fp32 if is_autocast else whole // layout.tensor
     norm = 2 * residual_fp32
@@ -153,18 +148,12 @@ def _activations(recipe: Recipe, layout: ParallelDims, width: int) -> _Activatio
     )
 
 
-def _micro_batch(recipe: Recipe, layout: ParallelDims) -> int:
-    """A worker's share is cut into equal passes, which may be smaller than the recipe's limit."""
-    return -(-_share(recipe, layout) // _passes(recipe, layout))
-
-
-def _share(recipe: Recipe, layout: ParallelDims) -> int:
-    return -(-recipe.train.global_batch // layout.data_parallel)
-
-
-def _passes(recipe: Recipe, layout: ParallelDims) -> int:
-    share = _share(recipe, layout)
-    return -(-share // (recipe.train.micro_batch or share))
+def _micro_batches(recipe: Recipe, layout: ParallelDims) -> tuple[int, int]:
+    """Return the size and the number of a worker's micro-batches in a step."""
+    # Its share is cut into equal passes, which may be smaller than the recipe's limit.
+    share = -(-recipe.train.global_batch // layout.data_parallel)
+    passes = -(-share // (recipe.train.micro_batch or share))
+    return -(-share // passes), passes
 
 
 def _block_parameters(model: ModelSection) -> int:
@@ -233,8 +222,7 @@ def host_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryBud
 
 def _requested_memory(recipe: Recipe) -> int | None:
     """Return `slurm.extra.mem` in bytes, or None if it is unset or asks for the whole node."""
-    given = recipe.slurm.extra_options.get("mem")
-    if given is None:
+    if (given := recipe.slurm.extra_options.get("mem")) is None:
         return None
     if not (match := re.fullmatch(r"(\d+)(?:([KMGT])B?)?", str(given).upper())):
         raise InputError(f"slurm.extra.mem is {given!r}. Write a size such as 480G, or 0 for all.")

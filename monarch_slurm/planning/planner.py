@@ -21,11 +21,9 @@ def with_model_sizes(recipe: Recipe) -> Recipe:
     recipe = with_imported_model(recipe)
     if recipe.model.vocab_size:
         return recipe
-    tokenizer = recipe.data.tokenizer
+    tokenizer, patterns = recipe.data.tokenizer, [*recipe.data.files, *recipe.data.mixture]
     with contextlib.suppress(InputError):  # The data need not be here yet.
-        tokenizer = tokenizer or default_tokenizer(
-            expand_patterns([*recipe.data.files, *recipe.data.mixture])
-        )
+        tokenizer = tokenizer or default_tokenizer(expand_patterns(patterns))
     if tokenizer is None:
         raise InputError(
             "The vocabulary's size is unknown: the data is missing, or names no tokenizer. "
@@ -40,8 +38,7 @@ def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None
 
     `kept` is the plan that the run has trained with so far. It is used if it still fits.
     """
-    gpu = named_gpu(recipe)
-    if gpu is None or why_not_planned(recipe):
+    if not (gpu := named_gpu(recipe)) or why_not_planned(recipe):
         return recipe
     if kept:
         with contextlib.suppress(InputError):
@@ -55,8 +52,7 @@ def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None
 
 def layout_notes(planned: Recipe, nodes: int) -> list[str]:
     """Return the warnings that a launch should print about the planned layout."""
-    gpu = named_gpu(planned)
-    if gpu is None or why_not_planned(planned):
+    if not (gpu := named_gpu(planned)) or why_not_planned(planned):
         return []
     return [DEADLOCK_NOTE] if best_plan(planned, gpu, nodes).may_deadlock else []
 

@@ -5,12 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.planning.memory_model import (
-    MemoryBudget,
-    device_budget,
-    host_budget,
-    procs_per_node,
-)
+from monarch_slurm.planning import memory_model
 from monarch_slurm.recipe.parallel_dims import (
     ParallelDims,
     plan_layout,
@@ -32,8 +27,8 @@ class LayoutPlan:
     layout: ParallelDims
     tightest: ParallelDims
     """The layout on the fewest nodes that the run may shrink to. The budgets are for this one."""
-    device: MemoryBudget
-    host: MemoryBudget
+    device: memory_model.MemoryBudget
+    host: memory_model.MemoryBudget
 
     @property
     def host_excess(self) -> int:
@@ -52,7 +47,7 @@ class LayoutPlan:
 
 def best_plan(recipe: Recipe, gpu: GpuSpec, nodes: int) -> LayoutPlan:
     """Return the preferred layout among those that fit, or else the one that comes nearest."""
-    procs = procs_per_node(recipe, gpu)
+    procs = memory_model.procs_per_node(recipe, gpu)
     # A hive is a group of GPUs that XGMI links directly.
     hive = procs if procs <= gpu.per_hive else math.gcd(procs, gpu.per_hive)
     plans = []
@@ -113,5 +108,6 @@ def _assess(recipe: Recipe, gpu: GpuSpec, nodes: int, layout: ParallelDims) -> L
     tightest = layout
     while fewer := plan_shrunk_layout(recipe, nodes, tightest.workers // procs - 1, procs):
         tightest = fewer
-    device, host = device_budget(recipe, gpu, tightest), host_budget(recipe, gpu, tightest)
+    device = memory_model.device_budget(recipe, gpu, tightest)
+    host = memory_model.host_budget(recipe, gpu, tightest)
     return LayoutPlan(recipe, gpu, nodes, layout, tightest, device, host)
