@@ -75,12 +75,8 @@ class RunAnalysis:
             each = 1 if self.unit == "node" else job.workers_per_node or usual
             for name, seconds in job.node_seconds.items():
                 spent[name] += each * seconds / 3600
-        breakdown = self.status.seconds
-        parts = {
-            "training": breakdown.training,
-            "saving": breakdown.saving,
-            "redone": breakdown.redone,
-        }
+        breakdown = vars(self.status.seconds)
+        parts = {name: breakdown[name] for name in ("training", "saving", "redone")}
         scale = spent["working"] / (sum(parts.values()) or 1)
         hours = {name: seconds * scale for name, seconds in parts.items()}
         if spent["user_code"]:  # Without a Loop, training cannot be told from the rest.
@@ -134,13 +130,13 @@ def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
     is_founded = best > interval or (returns >= _MIN_FAULTS and spent.redone > 0)
     if gain < _MIN_GAIN or 0.5 < best / interval < 2 or not is_founded:
         return None
+    overhead = (spent.saving + spent.redone) / working
     return Advice(
         f"Save {'less' if best > interval else 'more'} often: every {format_duration(best)}",
         f"The run saved every {format_duration(interval)}, and a save held up training for at most "
-        f"{cost:.2g} s. {returns} recoveries in {format_duration(working)} "
-        f"went back to a checkpoint, and "
-        f"{format_duration(spent.redone)} of work was redone. By Young's formula the change would "
-        f"gain about {min(gain, (spent.saving + spent.redone) / working):.0%} of the time.",
+        f"{cost:.2g} s. {returns} recoveries in {format_duration(working)} went back to a "
+        f"checkpoint, and {format_duration(spent.redone)} of work was redone. By Young's formula "
+        f"the change would gain about {min(gain, overhead):.0%} of the time.",
         f"checkpoint.every_seconds={best:.0f} checkpoint.every_steps=null",
     )
 
@@ -162,25 +158,24 @@ def _more_spares(analysis: RunAnalysis) -> Advice | None:
         "Add a spare node",
         f"{len(waits)} fault(s) of a node ended in a requeue. That held up training for "
         f"{format_duration(sum(waits))}, or {lost / 3600:,.1f} node-hours. "
-        f"One more spare would have cost "
-        f"{held / 3600:,.1f} node-hours.",
+        f"One more spare would have cost {held / 3600:,.1f} node-hours.",
         f"cluster.spare_nodes={job.spares + 1}",
     )
 
 
 def _fewer_spares(analysis: RunAnalysis) -> Advice | None:
-    if not analysis.jobs or analysis.allocated_seconds < _LONG_RUN_SECONDS:
+    """Advise a long run to hold only one more spare than any of its jobs has used."""
+    if not analysis.jobs or (held := analysis.allocated_seconds) < _LONG_RUN_SECONDS:
         return None
     job = analysis.jobs[-1]
     most_used = max(len(each.used) - (each.nodes - each.spares) for each in analysis.jobs)
     keep = max(most_used, 0) + 1
     if (job.spares - keep) / job.nodes < _MIN_GAIN:
         return None
-    cost = (job.spares - keep) * analysis.allocated_seconds / 3600
+    cost = (job.spares - keep) * held / 3600
     return Advice(
         "Hold fewer spare nodes",
-        f"In {format_duration(analysis.allocated_seconds)}, "
-        f"no job called on more than {keep - 1} of its "
+        f"In {format_duration(held)}, no job called on more than {keep - 1} of its "
         f"{job.spares} spares. Holding {keep} would have saved {cost:,.0f} node-hours.",
         f"cluster.spare_nodes={keep}",
     )
@@ -193,10 +188,8 @@ def _nodes_to_report(analysis: RunAnalysis) -> Advice | None:
     hosts = {host for span in analysis.spans for host in span.generation.hosts}
     for fault in analysis.faults:
         count = failures[fault.host]
-        stands_out = (
-            len(hosts) > 1 and count >= _MIN_FAILURES_OF_NODE and count > failures.total() * 2 / 3
-        )
-        meanings = _HARDWARE | _PERHAPS_HARDWARE if stands_out else _HARDWARE
+        stands_out = count >= _MIN_FAILURES_OF_NODE and count > failures.total() * 2 / 3
+        meanings = _HARDWARE | _PERHAPS_HARDWARE if stands_out and len(hosts) > 1 else _HARDWARE
         if fault.host and fault.cause in meanings:
             signs[fault.host][meanings[fault.cause]] += 1
     for host, node in (analysis.status.health.nodes if analysis.status.health else {}).items():
@@ -218,9 +211,5 @@ def _nodes_to_report(analysis: RunAnalysis) -> Advice | None:
             " Until they are mended, keep jobs off those that did so more than once,"
             " and any that you exclude already."
         )
-    return Advice(
-        f"Report {len(signs)} node(s) to the administrators",
-        reason,
-        f"slurm.extra.exclude={','.join(repeated)}" if repeated else None,
-        items,
-    )
+    override = f"slurm.extra.exclude={','.join(repeated)}" if repeated else None
+    return Advice(f"Report {len(signs)} node(s) to the administrators", reason, override, items)

@@ -84,9 +84,9 @@ class LogView:
         (first, text), (last, last_text) = errors[0], errors[-1]
         step = f", after step {first.step}" if isinstance(first, events.Failed) else ""
         yield f"The first error, at {format_time(first.time)}{step}:\n{text}\n"
-        if isinstance(first, events.Failed) and first.rank is not None:
-            for path in filter(Path.exists, [self._rank_log(first.rank)]):
-                yield f"Its log is {path}\n"
+        rank = first.rank if isinstance(first, events.Failed) else None
+        if rank is not None and (path := self._rank_log(rank)).exists():
+            yield f"Its log is {path}\n"
         if later := sum(not isinstance(event, events.Finished) for event, _ in errors[1:]):
             yield f"\n{later} more followed.\n"
         if last is not first and (isinstance(last, events.Finished) or last_text != text):
@@ -206,9 +206,8 @@ def _hosts_of(event: Event) -> list[str]:
 
 def _known_host(run_state: RunState, given: str) -> str:
     """Find the run's host that `given` names, in any letter case, with or without its domain."""
-    hosts = dict.fromkeys(
-        host for _, event in run_state.record.entries for host in _hosts_of(event)
-    )
+    entries = run_state.record.entries
+    hosts = dict.fromkeys(host for _, event in entries for host in _hosts_of(event))
     for simplify in (str, str.lower, lambda name: name.lower().partition(".")[0]):
         if len(found := [host for host in hosts if simplify(host) == simplify(given)]) == 1:
             return found[0]

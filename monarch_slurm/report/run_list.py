@@ -3,8 +3,9 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.format import format_table
@@ -21,9 +22,9 @@ MAX_DEPTH = 6
 _NOTE_CHARACTERS = 100
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RunSummary:
-    """One run in `list`. Its fields are those of `list --json`, which the manual describes."""
+    """One run as `list --json` shows it. Every field but `dir` is copied from its `Status`."""
 
     dir: str
     name: str
@@ -52,7 +53,8 @@ def find_runs(folders: Sequence[str]) -> list[RunDir]:
         rundir = RunDir(folder)
         try:
             with os.scandir(folder) as entries:
-                children = sorted(entry.name for entry in entries if _is_folder(entry))
+                visible = (entry for entry in entries if not entry.name.startswith("."))
+                children = sorted(entry.name for entry in visible if os.path.isdir(entry))
         except OSError:
             yield rundir  # It may be a run, and the list says that it cannot be read.
             return
@@ -67,10 +69,6 @@ def find_runs(folders: Sequence[str]) -> list[RunDir]:
         if not top.is_dir():
             raise InputError(f"{top} is not a folder. Give run directories, or folders of them.")
     return [rundir for top in tops for rundir in under(top, 0)]
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return not entry.name.startswith(".") and os.path.isdir(entry)
 
 
 def summarize_runs(rundirs: Sequence[RunDir]) -> list[RunSummary]:
@@ -99,28 +97,11 @@ def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> RunSummary:
         os.listdir(rundir.journal)
         if RunState.read_cached(rundir).launch is None:
             raise ValueError("its journal tells of no launch")
-        status = reconcile(rundir, ask_slurm=ask_slurm)
-        run = RunSummary(
-            dir=str(rundir),
-            name=status.name,
-            state=status.state,
-            step=status.step,
-            steps=status.steps,
-            loss=status.loss,
-            validation_loss=status.validation_loss,
-            seconds_left=status.seconds_left,
-            goodput=status.goodput,
-            job_id=status.job_id,
-            requeues=status.requeues,
-            waiting=status.waiting,
-            waiting_for=status.waiting_for,
-            error=status.error,
-        )
+        known: dict[str, Any] = dict(vars(reconcile(rundir, ask_slurm=ask_slurm)), dir=str(rundir))
+        run = RunSummary(**{each.name: known[each.name] for each in fields(RunSummary)})
         _cells(run)  # A file may hold a value of the wrong type.
     except Exception as error:  # No damage to one run may hide the others.
-        return RunSummary(
-            dir=str(rundir), name=rundir.path.name, state="unreadable", error=str(error)
-        )
+        return RunSummary(str(rundir), rundir.path.name, "unreadable", error=str(error))
     return run
 
 

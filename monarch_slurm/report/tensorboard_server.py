@@ -16,7 +16,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def serve(directory: str, port: int) -> str:
-    """Starts TensorBoard in a thread, and returns its address. Port 0 asks for a free one.
+    """Start TensorBoard in a thread, and return its address. Port 0 asks for a free one.
 
     Every user of a login node can reach its loopback, and TensorBoard has no password, so the
     address has a random path. TensorBoard's separate data server would answer anyone, and is off.

@@ -44,9 +44,8 @@ class EventWriter:
         self.logged_step, self.validated_step = _keep_up_to(directory, resumed_step)
         """The last steps that earlier generations logged and validated."""
         first_step = self.logged_step + 1
-        self._file = (
-            directory / f"events.out.tfevents.{generation:010d}.from-step-{first_step}"
-        ).open("wb", buffering=0)
+        path = directory / f"events.out.tfevents.{generation:010d}.from-step-{first_step}"
+        self._file = path.open("wb", buffering=0)
         try:
             self._write(file_version="brain.Event:2")
             # This makes a running TensorBoard forget the removed steps that it has already read.
