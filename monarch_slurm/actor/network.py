@@ -60,7 +60,7 @@ class Hub:
         self.names: dict[int, str] = {}
         self.hosts: dict[int, int] = {}
         """The host id of each node that is present."""
-        self.beat_until = math.inf
+        self._beat_until = math.inf
         self._runtime = current_runtime()
         self._runtime.hosts = range(1, nodes + 1)
         self._nodes = nodes
@@ -79,7 +79,7 @@ class Hub:
 
     def beat_for(self, seconds: float) -> None:
         """Stops the heartbeats after `seconds` unless called again, which exposes a stuck owner."""
-        self.beat_until = time.monotonic() + seconds
+        self._beat_until = time.monotonic() + seconds
 
     def send_output_to(self, write: Callable[[list[messages.OutputLine]], None]) -> None:
         """Passes what all procs print to `write`, in place of printing it."""
@@ -144,7 +144,7 @@ class Hub:
                 silent = [n for n, host in self.hosts.items() if self._missed_beats[host] > most]
                 if silent:
                     self._lose(silent, f"it sent no heartbeat for {self._timeout:g} s")
-                hosts = [*self.hosts.values()] if time.monotonic() < self.beat_until else []
+                hosts = [*self.hosts.values()] if time.monotonic() < self._beat_until else []
             beat = messages.Heartbeat(self._runtime.host_name)
             for host in hosts:
                 self._link.send(host, beat)
