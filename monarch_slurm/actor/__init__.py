@@ -4,12 +4,6 @@ A host holds procs, and a proc holds actors. Every message passes through the ho
 that launches hosts also uses `network`, `host`, `transport` and `debugging`.
 """
 
-from monarch_slurm.actor.actor_context import (
-    context,
-    current_actor_name,
-    current_rank,
-    current_size,
-)
 from monarch_slurm.actor.actor_mesh import Actor, ActorMesh
 from monarch_slurm.actor.calls import (
     broadcast_to_hosts,
@@ -37,6 +31,7 @@ from monarch_slurm.actor.failure import (
     unhandled_fault_hook,
 )
 from monarch_slurm.actor.future import Future, run_in_background
+from monarch_slurm.actor.instance import context, current_actor_name, current_rank, current_size
 from monarch_slurm.actor.plain_program import start_plain_program
 from monarch_slurm.actor.proc_mesh import (
     HostMesh,
