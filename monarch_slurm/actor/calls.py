@@ -18,6 +18,8 @@ R = TypeVar("R")
 
 Targets: TypeAlias = dict[int, list[Target]]
 """The procs that a message is for, grouped by host."""
+Combine: TypeAlias = Callable[[list[Answer]], R]
+"""Makes a call's result from its answers, which are in rank order."""
 
 
 def targets_of(ranked_procs: Iterable[tuple[int, ProcId]]) -> Targets:
@@ -72,7 +74,7 @@ class PendingCall:
 _delivering = threading.RLock()
 
 
-def expect_all(targets: Targets, combine: Callable[[list[Answer]], R]) -> tuple[Address, Future[R]]:
+def expect_all(targets: Targets, combine: Combine[R]) -> tuple[Address, Future[R]]:
     """Returns a reply address, and a future that is done when all answer or one is lost."""
     future: Future[R] = Future(_ours=True)
     received: list[Answer] = []
@@ -130,7 +132,7 @@ def unpack_all(answers: list[Answer]) -> list[Any]:
 
 
 def call_service(
-    procs: Iterable[ProcId], name: str, payload: Payload, combine: Callable[[list[Answer]], R]
+    procs: Iterable[ProcId], name: str, payload: Payload, combine: Combine[R]
 ) -> Future[R]:
     """Has each process run the function in `payload`. Errors refer to it as `name`."""
     targets = targets_of(enumerate(procs))

@@ -6,20 +6,10 @@ import pickle
 import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import (
-    Any,
-    Concatenate,
-    Generic,
-    Literal,
-    NoReturn,
-    ParamSpec,
-    Protocol,
-    TypeVar,
-    overload,
-)
+from typing import Any, Concatenate, Generic, Literal, Never, ParamSpec, Protocol, TypeVar, overload
 
 from monarch_slurm.actor import calls
-from monarch_slurm.actor.calls import Targets
+from monarch_slurm.actor.calls import Combine, Targets
 from monarch_slurm.actor.channel import Port, ReplyPort, Throttle
 from monarch_slurm.actor.future import Future
 from monarch_slurm.actor.runtime import current_runtime
@@ -137,14 +127,12 @@ class Method:
         pattern = (count, *kwargs)
         if pattern in self._accepted:
             return
-        signature = inspect.Signature(
-            [
-                inspect.Parameter(name, kind, default=None if optional else inspect.Parameter.empty)
-                for name, kind, optional in self._parameters
-            ]
-        )
+        parameters = [
+            inspect.Parameter(name, kind, default=None if optional else inspect.Parameter.empty)
+            for name, kind, optional in self._parameters
+        ]
         try:
-            signature.bind(*range(count), **kwargs)
+            inspect.Signature(parameters).bind(*range(count), **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.title}(): {error}") from None
         if len(self._accepted) < 64:
@@ -185,6 +173,9 @@ class Route:
         self.includes_this_proc = self.runtime.proc_id in procs
         self.throttle = Throttle(actor, self._mark)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Route, (self.actor, self.extent, self.procs)
+
     @functools.cached_property
     def first_on_each_host(self) -> Targets:
         return {host: on_host[:1] for host, on_host in self.targets.items()}
@@ -205,11 +196,7 @@ class Endpoint(Generic[P, R]):
         self._takes_port = takes_port
         self._shape = (route.extent.labels, route.extent.sizes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        route = (self._route.actor, self._route.extent, self._route.procs)
-        return _rebuild_endpoint, (route, self._name, self._method, self._takes_port)
-
-    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> Never:
         raise TypeError(
             f"{self._method.title} is an endpoint of a mesh. Say how to send to it, as in "
             f"mesh.{self._name}.call(...): call, call_one, choose, stream or broadcast."
@@ -217,10 +204,8 @@ class Endpoint(Generic[P, R]):
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls all actors. The future waits for all, and then raises the lowest rank's error."""
-        extent, targets = self._route.extent, self._route.targets
-        return self._ask(
-            args, kwargs, targets, lambda each: ValueMesh(extent, calls.unpack_all(each))
-        )
+        extent, targets, payload = self._route.extent, self._route.targets, self._pack(args, kwargs)
+        return self._ask(targets, payload, lambda each: ValueMesh(extent, calls.unpack_all(each)))
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls the mesh's only actor."""
@@ -229,11 +214,11 @@ class Endpoint(Generic[P, R]):
                 f"call_one needs a mesh of one actor, not {self._route.extent}. "
                 "Slice it, or use call."
             )
-        return self._ask(args, kwargs, self._route.targets, calls.unpack_only)
+        return self._ask(self._route.targets, self._pack(args, kwargs), calls.unpack_only)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one actor, picked at random."""
-        return self._ask(args, kwargs, self._pick(), calls.unpack_only)
+        return self._ask(self._pick(), self._pack(args, kwargs), calls.unpack_only)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """Calls all actors. The futures are filled in the order in which the replies arrive."""
@@ -258,14 +243,7 @@ class Endpoint(Generic[P, R]):
         rank = secrets.randbelow(len(self._route.procs))  # leaves a seeded `random` alone
         return calls.targets_of([(rank, self._route.procs[rank])])
 
-    def _ask(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        targets: Targets,
-        combine: Callable[[list[Answer]], T],
-    ) -> Future[T]:
-        payload = self._pack(args, kwargs)
+    def _ask(self, targets: Targets, payload: Payload, combine: Combine[T]) -> Future[T]:
         reply, future = calls.expect_all(targets, combine)
         future._before_waiting = self._deadlock_check(targets)
         self._send(targets, payload, reply)
@@ -316,17 +294,13 @@ def call_reduced(
     return future
 
 
-def _rebuild_endpoint(route: tuple[str, Extent, list[ProcId]], *rest: Any) -> Endpoint[..., Any]:
-    return Endpoint(Route(*route), *rest)
-
-
 class NotAnEndpoint:
     """What a mesh returns for a method without `@endpoint`. Sending to it is an error."""
 
     def __init__(self, route: Route, name: str, method: Method) -> None:
         self._parts = route, name, method
 
-    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> Never:
         raise RuntimeError(
             f"{self._parts[2].title} is not an endpoint. Mark it with @endpoint, or wrap it in "
             "as_endpoint()."
@@ -382,8 +356,8 @@ class Accumulator(Generic[P, R, T]):
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         def fold(answers: list[Answer]) -> T:
-            return functools.reduce(
-                self._combine, map(calls.unpack_answer, answers), self._identity
-            )
+            replies = map(calls.unpack_answer, answers)
+            return functools.reduce(self._combine, replies, self._identity)
 
-        return self._endpoint._ask(args, kwargs, self._endpoint._route.targets, fold)
+        endpoint = self._endpoint
+        return endpoint._ask(endpoint._route.targets, endpoint._pack(args, kwargs), fold)

@@ -1,6 +1,7 @@
 """`Future`, the result of a call, which arrives later."""
 
 import contextlib
+import inspect
 import math
 import sys
 import threading
@@ -130,6 +131,15 @@ class Future(Generic[R]):
         import asyncio
 
         return asyncio.get_running_loop().create_task(self._awaited())
+
+
+def run_if_coroutine(result: Any) -> Any:
+    """Returns the result of a function that may be `async def`, running it if it is a coroutine."""
+    if not inspect.iscoroutine(result):
+        return result
+    import asyncio
+
+    return asyncio.run(result)
 
 
 def run_in_background(work: Callable[[], R]) -> Future[R]:

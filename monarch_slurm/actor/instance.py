@@ -5,7 +5,6 @@ The actor's own code sees it through `context()` and `current_rank()`.
 
 import contextlib
 import ctypes
-import inspect
 import pickle
 import sys
 import threading
@@ -21,6 +20,7 @@ from typing import Any
 from monarch_slurm.actor.channel import ReplyPort
 from monarch_slurm.actor.endpoints import is_async
 from monarch_slurm.actor.failure import ActorError, MeshFailure, as_actor_error
+from monarch_slurm.actor.future import run_if_coroutine
 from monarch_slurm.actor.proc_mesh import ProcMesh, this_proc
 from monarch_slurm.actor.runtime import current_runtime
 from monarch_slurm.actor.shape import Extent, Point
@@ -55,9 +55,8 @@ def try_to_interrupt(thread: int) -> bool:
         is_importing = frame.f_code.co_filename.startswith("<frozen importlib")
         if is_importing or "__uninterruptible__" in frame.f_globals:
             return False
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread), ctypes.py_object(StopInterrupt)
-    )
+    exception = ctypes.py_object(StopInterrupt)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
     return True
 
 
@@ -261,12 +260,7 @@ class Instance(Owner):
 
     def _supervise_sync(self, failure: MeshFailure) -> None:
         try:
-            handled = self.actor.__supervise__(failure)
-            if inspect.iscoroutine(handled):
-                import asyncio
-
-                handled = asyncio.run(handled)
-            self.judge(failure, handled=handled)
+            self.judge(failure, handled=run_if_coroutine(self.actor.__supervise__(failure)))
         except BaseException as exception:
             self.fail_by(exception, "__supervise__")
 
@@ -299,9 +293,8 @@ class Instance(Owner):
 
     def _reply(self, message: Invoke, kind: int, payload: Payload) -> None:
         assert message.reply
-        self._runtime.send(
-            messages.Reply(self._runtime.host, message.reply, (message.rank, kind, payload))
-        )
+        answer = (message.rank, kind, payload)
+        self._runtime.send(messages.Reply(self._runtime.host, message.reply, answer))
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[Callable[[], Any]]:

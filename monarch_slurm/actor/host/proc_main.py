@@ -6,7 +6,6 @@ If a module is given, its `warm_up()` runs while the proc waits to be needed.
 import atexit
 import faulthandler
 import importlib
-import inspect
 import os
 import pickle
 import signal
@@ -17,6 +16,7 @@ import traceback
 from collections.abc import Iterator
 
 from monarch_slurm.actor.failure import format_user_traceback
+from monarch_slurm.actor.future import run_if_coroutine
 from monarch_slurm.actor.host import linux
 from monarch_slurm.actor.host.process import STACK_SIGNAL
 from monarch_slurm.actor.host.reaper_client import report_to_reaper
@@ -26,9 +26,8 @@ from monarch_slurm.actor.local_actors import LocalActors
 from monarch_slurm.actor.runtime import Runtime, install_runtime
 from monarch_slurm.actor.supervision import exit_now
 from monarch_slurm.actor.transport import messages
-from monarch_slurm.actor.transport.messages import Message
 from monarch_slurm.actor.transport.pipe import Pipe
-from monarch_slurm.actor.transport.serialization import Payload, unpack
+from monarch_slurm.actor.transport.serialization import unpack
 
 
 def main(descriptor: int, stack_file: int) -> None:
@@ -75,7 +74,7 @@ def main(descriptor: int, stack_file: int) -> None:
     threading.Thread(target=listen, name="listener", daemon=True).start()
     try:
         if inherited.bootstrap:
-            _bootstrap(inherited.bootstrap)
+            run_if_coroutine(unpack(inherited.bootstrap)())
     except BaseException as exception:
         reason = f"Its bootstrap raised an exception.\n{format_user_traceback(exception).rstrip()}"
         runtime.send(messages.ExitReason(*runtime.proc_id, reason))
@@ -87,14 +86,7 @@ def main(descriptor: int, stack_file: int) -> None:
         sys.exit(*leaving.args)
 
 
-def _bootstrap(payload: Payload) -> None:
-    if inspect.iscoroutine(result := unpack(payload)()):
-        import asyncio
-
-        asyncio.run(result)
-
-
-def _messages(pipe: Pipe) -> Iterator[Message]:
+def _messages(pipe: Pipe) -> Iterator[messages.Message]:
     try:
         while True:
             received = pipe.receive()[::-1]

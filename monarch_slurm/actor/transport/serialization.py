@@ -256,17 +256,11 @@ def pack_arguments(callee: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Packs the arguments of a call. If one cannot be pickled, the TypeError names it."""
     try:
         return pack((args, kwargs))
-    except Exception as error:
-        named = [*enumerate(args, start=1), *kwargs.items()]
-        culprit = next((f"argument {name!r}" for name, v in named if not _can_pack(v)), "the call")
-        raise _unsendable(f"{callee}(): {culprit}", error) from error
-
-
-def _unsendable(what: str, error: Exception) -> TypeError:
-    return TypeError(
-        f"{what} cannot be sent to another process: {error}. Send plain data, and make such "
-        "things as locks, files and generators where they are used."
-    )
+    except Exception:
+        pass  # they are packed again one by one, to find the one to blame
+    for name, value in [*enumerate(args, start=1), *kwargs.items()]:
+        pack_or_explain(f"{callee}(): argument {name!r}", value)
+    return pack_or_explain(f"{callee}(): the call", (args, kwargs))
 
 
 def pack_or_explain(what: str, value: object) -> Payload:
@@ -274,15 +268,10 @@ def pack_or_explain(what: str, value: object) -> Payload:
     try:
         return pack(value)
     except Exception as error:
-        raise _unsendable(what, error) from error
-
-
-def _can_pack(value: object) -> bool:
-    try:
-        pack(value)
-    except Exception:
-        return False
-    return True
+        raise TypeError(
+            f"{what} cannot be sent to another process: {error}. Send plain data, and make such "
+            "things as locks, files and generators where they are used."
+        ) from error
 
 
 def _reduce_tensor(tensor: Any) -> tuple[Any, ...] | None:
