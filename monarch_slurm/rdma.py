@@ -96,10 +96,8 @@ class _Regions:
                 if self._server:
                     self._server.close()
                 self.exposed.clear()
-                self._server, self._key = (
-                    AuthenticatedServer(runtime.address, runtime.key, self._serve),
-                    runtime.key,
-                )
+                self._server = AuthenticatedServer(runtime.address, runtime.key, self._serve)
+                self._key = runtime.key
             number = next(self._numbers)
             self.exposed[number] = memory
             return self._server.server_address, number
@@ -109,9 +107,8 @@ class _Regions:
 
     def _serve(self, connection: socket.socket) -> None:
         connection.settimeout(60)
-        operation, number, offset, size = _REQUEST.unpack(
-            receive_exactly(connection, _REQUEST.size)
-        )
+        request = receive_exactly(connection, _REQUEST.size)
+        operation, number, offset, size = _REQUEST.unpack(request)
         memory = self.exposed.pop(number, None) if operation == _DROP else self.exposed.get(number)
         connection.sendall(_YES if memory or operation == _DROP else _NO)
         if memory and operation == _READ:

@@ -80,9 +80,8 @@ def _blank_error(message: str) -> ActorError:
 
 def as_actor_error(exception: BaseException, callee: str, rank: int, host: str) -> ActorError:
     """Wraps an exception that the function `callee` raised, to be sent to its caller."""
-    return ActorError(
-        exception, f"{callee}() failed on rank {rank}, host {host}.", rank=rank, host=host
-    )
+    message = f"{callee}() failed on rank {rank}, host {host}."
+    return ActorError(exception, message, rank=rank, host=host)
 
 
 def format_user_traceback(exception: BaseException) -> str:
@@ -95,11 +94,8 @@ def format_user_traceback(exception: BaseException) -> str:
 
 def _is_internal(frame: FrameType) -> bool:
     is_ours = frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen runpy>"))
-    return (
-        is_ours
-        or frame.f_globals.get("__name__") == "contextlib"
-        or "__tracebackhide__" in frame.f_globals
-    )
+    names = frame.f_globals
+    return is_ours or names.get("__name__") == "contextlib" or "__tracebackhide__" in names
 
 
 class SupervisionError(RuntimeError):
@@ -127,10 +123,8 @@ class MeshFailure:
         return str(self)
 
     def __str__(self) -> str:
-        return (
-            f"Mesh {self.mesh_name} failed on {self.host}, crashed_ranks={list(self.ranks)}: "
-            f"{self.reason}"
-        )
+        ranks = list(self.ranks)
+        return f"Mesh {self.mesh_name} failed on {self.host}, crashed_ranks={ranks}: {self.reason}"
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:

@@ -47,9 +47,7 @@ class LocalActors:
             self._main_thread_is_free = False
             self._for_main_thread.put(instance)
         else:
-            threading.Thread(
-                target=self._serve, args=(instance,), name=instance.name, daemon=True
-            ).start()
+            threading.Thread(target=self._serve, args=(instance,), name=name, daemon=True).start()
 
     def _invoke(self, message: Invoke) -> None:
         if instance := self._instances.get(message.actor):

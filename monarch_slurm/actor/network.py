@@ -97,10 +97,8 @@ class Hub:
 
     def overdue(self) -> set[int]:
         """Returns the nodes that are present, but have missed a few heartbeats."""
-        late = {
-            host for host, missed in self._missed_beats.copy().items() if missed > _OVERDUE_BEATS
-        }
-        return {node for node, host in self.hosts.copy().items() if host in late}
+        missed, hosts = self._missed_beats.copy(), self.hosts.copy()
+        return {node for node, host in hosts.items() if missed.get(host, 0) > _OVERDUE_BEATS}
 
     def use(self, nodes: Iterable[int]) -> HostMesh:
         """Makes these nodes the program's `all_hosts()`. Raises KeyError if one is not present."""

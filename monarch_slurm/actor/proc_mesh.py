@@ -134,14 +134,13 @@ class ProcMesh(Mesh[ProcId]):
             raise ValueError("aggregate_window_sec needs stream_to_client=True.")
         procs = self._members
         relays = {(host, RELAY_PROC) for host, _ in procs}
-        await calls.run_on_procs(
-            relays, _set_streaming, procs, stream_to_client, aggregate_window_sec
-        )
+        options = (stream_to_client, aggregate_window_sec)
+        await calls.run_on_procs(relays, _set_streaming, procs, *options)
         await calls.run_on_procs(procs, set_log_level, level)
 
 
 def _checked_methods(cls: type) -> bytes:
-    is_async(cls)
+    is_async(cls)  # raises if the class mixes sync and async endpoints
     methods = describe_methods(cls)
     for name, method in read_methods(methods).items():
         if method.takes_port is not None and (hasattr(ActorMesh, name) or name == "extent"):
@@ -176,9 +175,8 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
     """
     if not isinstance(mesh, ActorMesh | ProcMesh):
         raise TypeError(f"respawn takes a mesh of actors or of procs, not {mesh!r}.")
-    owned = supervision.find_owned_mesh(
-        mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name
-    )
+    name = mesh._name if isinstance(mesh, ProcMesh) else mesh._whole.name
+    owned = supervision.find_owned_mesh(name)
     if owned is None:
         raise ValueError(f"{mesh!r} was stopped, or was spawned by another process.")
     procs, restarted = set(mesh._members), set[ProcId]()
@@ -305,10 +303,7 @@ class _ControllerOwner(Owner):
     """Owns an actor of `get_or_spawn_controller`, so that its failure does not end the program."""
 
     name = "main"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.failure: MeshFailure | None = None
+    failure: MeshFailure | None = None
 
     def supervise(self, failure: MeshFailure) -> None:
         self.failure = failure
@@ -318,10 +313,8 @@ def get_or_spawn_controller(
     name: str, Class: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs
 ) -> Future[A]:
     """Returns the program's one actor of this name. The first call builds it, in the main proc."""
-    payload = pack((_get_or_spawn, (name, Class, args, kwargs)))
-    return calls.call_service(
-        [current_runtime().main], "get_or_spawn_controller", payload, calls.unpack_only
-    )
+    main, payload = current_runtime().main, pack((_get_or_spawn, (name, Class, args, kwargs)))
+    return calls.call_service([main], "get_or_spawn_controller", payload, calls.unpack_only)
 
 
 def _get_or_spawn(name: str, cls: type[Actor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -102,17 +102,13 @@ class Mesh(Generic[T]):
         return self.extent.labels
 
     @property
-    def _indices(self) -> list[int]:
-        indices = [self._window.offset]
-        for size, stride in zip(self.extent.sizes, self._window.strides, strict=True):
-            indices = [start + step * stride for start in indices for step in range(size)]
-        return indices
-
-    @property
     def _members(self) -> list[T]:
         if len(self) == len(self._whole) and self._window == (0, _row_major(self.extent.sizes)):
             return list(self._whole)
-        return [self._whole[index] for index in self._indices]
+        indices = [self._window.offset]
+        for _, size, stride in self._dimensions():
+            indices = [start + step * stride for start in indices for step in range(size)]
+        return [self._whole[index] for index in indices]
 
     def _member(self, rank: int) -> T:
         if not 0 <= rank < len(self):
@@ -232,9 +228,7 @@ class ValueMesh(Mesh[T]):
 def describe_ranks(ranks: Iterable[int]) -> str:
     """Formats ranks as in `0-3,7`."""
     spans = IntRanges(sorted(ranks)).spans
-    return ",".join(
-        str(start) if end == start + 1 else f"{start}-{end - 1}" for start, end in spans
-    )
+    return ",".join(str(low) if end == low + 1 else f"{low}-{end - 1}" for low, end in spans)
 
 
 class IntRanges(Sequence[int]):

@@ -57,9 +57,8 @@ def describe_stacks(stacks: list[Stack]) -> str:
     for (label, text), members in sorted(groups.items(), key=lambda group: -len(group[1])):
         hosts = list(dict.fromkeys(member.host for member in members))
         where = ", ".join(hosts) if len(hosts) <= 4 else f"{len(hosts)} hosts"
-        blocks.append(
-            f"{format_ranks(label, {member.rank for member in members})} on {where}:\n{text}"
-        )
+        who = format_ranks(label, {member.rank for member in members})
+        blocks.append(f"{who} on {where}:\n{text}")
     return "\n".join(blocks) or "No worker is running.\n"
 
 

@@ -25,21 +25,20 @@ from monarch_slurm.actor.transport.serialization import Payload, pack, unpack
 
 __uninterruptible__ = True  # stopping an actor never raises an exception in this module's code
 
-_Fold = Payload | None
 _SPAWNS = (messages.StartProcs, messages.SpawnActors)
 _NONBLOCKING = int(socket.MSG_DONTWAIT)
 _SILENCE_SECONDS = 5
 """How long past its time limit a stop waits for a process that is frozen or cannot be killed."""
 
 
-@dataclass(slots=True)
 class _OpenCall:
-    actor: str
-    waiting: dict[int, str]
-    """For each rank that has yet to answer, the name of its proc."""
-    together: bool
-    fold: _Fold
-    answers: list[Answer] = field(default_factory=list)
+    def __init__(
+        self, actor: str, targets: list[Target], together: bool = True, fold: Payload | None = None
+    ) -> None:
+        self.actor, self.together, self.fold = actor, together, fold
+        self.waiting = {rank: proc for proc, rank in targets}
+        """For each rank that has yet to answer, the name of its proc."""
+        self.answers: list[Answer] = []
 
 
 class OpenCalls:
@@ -49,10 +48,8 @@ class OpenCalls:
         self._route = route
         self._open: dict[Address, _OpenCall] = {}
 
-    def open(
-        self, reply: Address, actor: str, targets: list[Target], together: bool, fold: _Fold
-    ) -> None:
-        self._open[reply] = _OpenCall(actor, {rank: proc for proc, rank in targets}, together, fold)
+    def open(self, reply: Address, call: _OpenCall) -> None:
+        self._open[reply] = call
 
     def add(self, reply: Address, answer: Answer) -> None:
         call = self._open.get(reply)
@@ -133,11 +130,8 @@ class Relay:
         self._runtime = runtime
         self.settings = settings
         self._lock = threading.RLock()
-        self._procs = {
-            messages.RELAY_PROC: _Proc(
-                messages.RELAY_PROC, receive, (runtime.host, messages.RELAY_PROC, 0)
-            )
-        }
+        own = _Proc(messages.RELAY_PROC, receive, (runtime.host, messages.RELAY_PROC, 0))
+        self._procs = {own.name: own}
         self._by_descriptor: dict[int, Child] = {}
         self._deaths: dict[str, MeshFailure] = {}
         self._open_calls = OpenCalls(self.handle)
@@ -217,7 +211,8 @@ class Relay:
     def _cast(self, cast: messages.Cast) -> None:
         actor, call = cast.actor, cast[4:]
         if cast.reply:
-            self._open_calls.open(cast.reply, actor, cast.targets, cast.gathered, cast.fold)
+            opened = _OpenCall(actor, cast.targets, cast.gathered, cast.fold)
+            self._open_calls.open(cast.reply, opened)
         for name, rank in cast.targets:
             proc = self._procs.get(name)
             hosted = proc.actors.get(actor) if proc else None
@@ -350,9 +345,7 @@ class Relay:
         return child
 
     def _kill_procs(self, request: messages.KillProcs) -> None:
-        self._open_calls.open(
-            request.reply, messages.SERVICE, request.targets, together=True, fold=None
-        )
+        self._open_calls.open(request.reply, _OpenCall(messages.SERVICE, request.targets))
         for name, rank in request.targets:
             if proc := self._procs.get(name):
                 self._kill(proc)

@@ -207,19 +207,9 @@ class Shutdown(NamedTuple):
     """The hub dismisses a spoke with this, and the spoke answers with the same."""
 
 
-Routed: TypeAlias = (
-    StartProcs
-    | KillProcs
-    | SpawnActors
-    | Cast
-    | Reply
-    | Deliver
-    | ActorEnded
-    | StillStopping
-    | ExitReason
-    | OwnerGone
-    | Output
-)
+_Request: TypeAlias = StartProcs | KillProcs | SpawnActors | Cast
+_Notice: TypeAlias = ActorEnded | StillStopping | ExitReason | OwnerGone | Output
+Routed: TypeAlias = _Request | Reply | Deliver | _Notice
 """The messages that are routed to the relay of their `host`."""
 Message: TypeAlias = Routed | Construct | Invoke | HostLost | InitProc | Heartbeat | Shutdown
 

@@ -81,14 +81,9 @@ class Signer:
 def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
     """Starts a TCPStore on a free port of one interface. By default it would listen on all."""
     listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
+    port, fd = listener.getsockname()[1], listener.detach()
     return TCPStore(
-        address,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
+        address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=fd
     )
 
 
