@@ -79,18 +79,6 @@ def _set_own_environment(mesh: ProcMesh, address: str, port: int) -> None:
     _set_environment(Point(_own_rank(mesh), mesh.extent), address, port)
 
 
-def _setting_up(proc_mesh: ProcMesh, address: str | None, port: int | None) -> Future[None]:
-    mesh = procs_of(proc_mesh)
-    if (address is None) != (port is None):
-        raise ValueError("Give both master_addr and master_port, or neither.")
-
-    def set_up() -> None:
-        master = (address, port) if address else run_on_proc(mesh.proc_id(0), _free_port).get()
-        run_on_procs(mesh.proc_ids, _set_own_environment, mesh, *master).get()
-
-    return run_in_background(set_up)
-
-
 def setup_torch_elastic_env(
     proc_mesh: ProcMesh,
     master_addr: str | None = None,
@@ -98,7 +86,12 @@ def setup_torch_elastic_env(
     use_ipaddr: object = None,
 ) -> None:
     """Sets torchrun's variables in every proc. The default master is rank 0's IPv4 address."""
-    _setting_up(proc_mesh, master_addr, master_port).get()
+    mesh = procs_of(proc_mesh)
+    if (master_addr is None) != (master_port is None):
+        raise ValueError("Give both master_addr and master_port, or neither.")
+    if not master_addr:
+        master_addr, master_port = run_on_proc(mesh.proc_id(0), _free_port).get()
+    run_on_procs(mesh.proc_ids, _set_own_environment, mesh, master_addr, master_port).get()
 
 
 async def setup_torch_elastic_env_async(
@@ -108,7 +101,7 @@ async def setup_torch_elastic_env_async(
     use_ipaddr: object = None,
 ) -> None:
     """Does what `setup_torch_elastic_env` does, without blocking the event loop."""
-    await _setting_up(proc_mesh, master_addr, master_port)
+    await run_in_background(partial(setup_torch_elastic_env, proc_mesh, master_addr, master_port))
 
 
 def init_process_group(

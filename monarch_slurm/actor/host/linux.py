@@ -88,12 +88,8 @@ def describe_exit(returncode: int) -> str:
     return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
 
 
-def restore_sigterm_in_forks() -> None:
-    """Lets SIGTERM end the forks of a proc that ignores it, apart from data loaders' workers."""
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def _after_fork() -> None:
+def restore_sigterm_in_fork() -> None:
+    """Lets SIGTERM end this fork of a proc that ignores it, unless it is a data loader's worker."""
     if signal.getsignal(signal.SIGTERM) is ignore_signal:  # `terminate()` must work on the fork
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if is_called_by_loader():

@@ -44,7 +44,7 @@ def main(descriptor: int, stack_file: int) -> None:
     for number in init.ignored_signals:
         signal.signal(number, linux.ignore_signal)
     if signal.SIGTERM in init.ignored_signals:
-        linux.restore_sigterm_in_forks()
+        os.register_at_fork(after_in_child=linux.restore_sigterm_in_fork)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, init.ignored_signals)
     report_to_reaper()
