@@ -45,18 +45,10 @@ class Key:
         return reduce(getattr, self.name.split("."), recipe)
 
 
-SECTIONS: dict[str, Any] = {
-    item.name: item.type for item in fields(Recipe) if is_dataclass(item.type)
-}
-KEYS = {
-    f"{section}.{item.name}": Key(f"{section}.{item.name}", item)
-    for section, cls in SECTIONS.items()
-    for item in fields(cls)
-} | {
-    item.name: Key(item.name, item)
-    for item in fields(Recipe)
-    if item.name not in (*SECTIONS, "unset_keys")
-}
+SECTIONS: dict[str, Any] = {f.name: f.type for f in fields(Recipe) if is_dataclass(f.type)}
+_FIELDS = {f"{name}.{item.name}": item for name, cls in SECTIONS.items() for item in fields(cls)}
+_FIELDS |= {item.name: item for item in fields(Recipe) if item.name in ("env", "task", "phases")}
+KEYS = {name: Key(name, item) for name, item in _FIELDS.items()}
 PHASE_KEYS = {item.name: Key(item.name, item) for item in fields(Phase)}
 _TRACKED_KEYS = [key for name, key in KEYS.items() if name.startswith(("model.", "optimizer."))]
 
@@ -86,13 +78,12 @@ def set_by_user(recipe: Recipe, section: str) -> dict[str, Any]:
 
 def recipe_from_dict(values: dict[str, Any]) -> Recipe:
     """Builds a Recipe from nested dicts, as a run stores it. Unknown fields are ignored."""
-    sections = {
-        name: cls(**known_fields(cls, values.get(name, {}))) for name, cls in SECTIONS.items()
-    }
-    phases = {
-        int(step): Phase(**known_fields(Phase, changes))
-        for step, changes in values.get("phases", {}).items()
-    }
+
+    def build(cls: type[Any], stored: dict[str, Any]) -> Any:
+        return cls(**known_fields(cls, stored))
+
+    sections = {name: build(cls, values.get(name, {})) for name, cls in SECTIONS.items()}
+    phases = {int(step): build(Phase, each) for step, each in values.get("phases", {}).items()}
     env, task = values.get("env", {}), values.get("task", {})
     recipe = Recipe(**sections, env=env, task=task, phases=phases)
     # A run of 0.2.0 or earlier has no such record. It trained as if none of these keys were set.
@@ -105,18 +96,16 @@ def describe_unknown(name: str) -> str:
     wanted = name.lower().replace("-", "_")
     section, _, leaf = wanted.rpartition(".")
     known = [*KEYS, *SECTIONS, "base"]
+    same_leaf = [key for key in known if key.endswith(f".{leaf}")]
+    siblings = [item.name for item in fields(SECTIONS[section])] if section in SECTIONS else []
     if wanted in known:
         nearest = [wanted]
+    elif section == "slurm" and not difflib.get_close_matches(leaf, siblings, cutoff=0.75):
+        nearest = same_leaf or [f"slurm.extra.{leaf}"]
     else:
-        nearest = [key for key in known if key.endswith(f".{leaf}")]
-        nearest = nearest or difflib.get_close_matches(wanted, known, n=1, cutoff=0.75)
-    if section == "slurm" and not difflib.get_close_matches(
-        leaf, [item.name for item in fields(SECTIONS[section])], cutoff=0.75
-    ):
-        nearest = [key for key in known if key.endswith(f".{leaf}")] or [f"slurm.extra.{leaf}"]
+        nearest = same_leaf or difflib.get_close_matches(wanted, known, n=1, cutoff=0.75)
     if nearest:
         return f"unknown key {name}. Did you mean {' or '.join(nearest)}?"
-    if section in SECTIONS:
-        names = ", ".join(item.name for item in fields(SECTIONS[section]))
-        return f"unknown key {name}. The keys of {section} are: {names}."
+    if siblings:
+        return f"unknown key {name}. The keys of {section} are: {', '.join(siblings)}."
     return f"unknown key {name}. The sections are: {', '.join(SECTIONS)}, env, task, phases."

@@ -5,13 +5,12 @@ converts the values and resolves `${...}`, and `validate` checks the result.
 """
 
 import copy
-import dataclasses
 import functools
 import os
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import MISSING, make_dataclass, replace
 from pathlib import Path
 from types import GenericAlias
 from typing import Any, get_args, get_origin
@@ -69,7 +68,10 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
     try:
         check_recipe(recipe)
     except RecipeValueError as error:
-        raise _placed(error, settings) from None
+        # Name the place of the last setting of any key at fault.
+        blamed = tuple(f"{key}." for key in error.keys)
+        places = [each.place for each in settings if f"{each.name}.".startswith(blamed)]
+        raise InputError(f"{places[-1]}: {error}") if places else error from None
     run, data = recipe.run, recipe.data
     run = replace(
         run,
@@ -104,15 +106,6 @@ def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
                 "task, mixtures and phases together."
             )
     return latest
-
-
-def _placed(error: RecipeValueError, settings: list[Setting]) -> InputError:
-    """Prefixes the error with the place of the last setting of any key that it blames."""
-    blamed = tuple(f"{key}." for key in error.keys)
-    for setting in reversed(settings):
-        if f"{setting.name}.".startswith(blamed):
-            return InputError(f"{setting.place}: {error}")
-    return error
 
 
 def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:
@@ -157,9 +150,9 @@ def _settings_of_phases(phases: dict[int, Phase]) -> Iterator[Setting]:
                 f"phases has {step!r}: {phase!r}. Give steps from 1 on, each with a "
                 "monarch_slurm.recipe.Phase, as in {1001: Phase(global_batch=512)}."
             )
-        values = asdict(phase)
-        entries = {("mixture", str(name)): w for name, w in values.pop("mixture").items()}
-        for path, value in ({(name,): v for name, v in values.items()} | entries).items():
+        values = [([name], value) for name, value in vars(phase).items() if name != "mixture"]
+        values += [(["mixture", str(name)], weight) for name, weight in phase.mixture.items()]
+        for path, value in values:
             if value is not None:
                 yield Setting(("phases", str(step), *path), value, "the Recipe object")
 
@@ -184,9 +177,9 @@ def _unfrozen(kind: Any) -> Any:
     for member in kind.__dataclass_fields__.values():
         own_kind, own_field = _unfrozen(member.type), copy.copy(member)
         if hasattr(own_kind, "__dataclass_fields__"):
-            own_field.default, own_field.default_factory = dataclasses.MISSING, own_kind
+            own_field.default, own_field.default_factory = MISSING, own_kind
         members.append((member.name, own_kind, own_field))
-    return dataclasses.make_dataclass(kind.__name__, members, kw_only=True)
+    return make_dataclass(kind.__name__, members, kw_only=True)
 
 
 def _resolve(settings: list[Setting]) -> Recipe:

@@ -45,39 +45,39 @@ class Setting:
 def read_override(text: str) -> list[Setting]:
     """Returns the settings of one `key=value` override. A section or table may give several."""
     name, equals, value = text.partition("=")
-    place = f"override {text!r}"
+    source = _Source(f"override {text!r}", numbered=False)
     if not equals or not name:
-        raise InputError(f"{place}: write it as key=value, such as train.steps=500.")
+        raise InputError(f"{source.name}: write it as key=value, such as train.steps=500.")
     key = key_at(tuple(name.split(".")))
     is_section = name in SECTIONS or re.fullmatch(r"phases\.[^.]*", name)
     is_container = is_section or (key is not None and key.kind in (list, dict))
     is_quoted = re.fullmatch(r"""\"[^"]*\"|'[^']*'""", value)
     if is_quoted or (is_container and value.startswith(("[", "{"))):
-        node = _compose(value, place, numbered=False)
+        node = source.compose(value)
         assert node is not None
     else:
         is_null = value == "null" or (not value and (key is not None or name in SECTIONS))
         tag = _NULL if is_null else _BOOL if value.lower() in ("true", "false") else "text"
         node = yaml.ScalarNode(tag, value)
-    return list(_Source(place, numbered=False).settings(name, node))
+    return list(source.settings(name, node))
 
 
 def read_file(path: Path, *, may_be_empty: bool = False) -> list[Setting]:
     """Returns the settings of a file's bases and then its own, so that later ones win."""
-    return list(_read_file(path, (), [], may_be_empty=may_be_empty))
+    return list(_read_file(path, (), [], may_be_empty))
 
 
 def _read_file(
-    path: Path, includers: tuple[Path, ...], seen: list[Path], *, may_be_empty: bool = False
+    path: Path, includers: tuple[Path, ...], seen: list[Path], may_be_empty: bool = False
 ) -> Iterator[Setting]:
     if (real := Path(os.path.realpath(path))) in includers:
         raise InputError(f"{path} inherits from itself. Remove the `base:` that leads back to it.")
     seen.append(path)
     if len(seen) > MAX_FILES:
-        raise InputError(
-            f"{seen[0]} inherits from more than {MAX_FILES} files, which is the limit."
-        )
-    root = _compose(_content(path, includers), str(path), numbered=True)
+        problem = f"inherits from more than {MAX_FILES} files, which is the limit."
+        raise InputError(f"{seen[0]} {problem}")
+    source = _Source(str(path), numbered=True)
+    root = source.compose(_content(path, includers))
     if root is None and may_be_empty:
         return
     if not isinstance(root, yaml.MappingNode):
@@ -85,7 +85,6 @@ def _read_file(
             f"{path} is not a recipe: it must hold sections such as `model:` and `data:`. "
             "`monarch-slurm init` writes examples."
         )
-    source = _Source(str(path), numbered=True)
     entries = source.entries("the recipe", root)
     if "base" in entries:
         for base in source.texts("base", entries.pop("base")):
@@ -93,11 +92,9 @@ def _read_file(
     places: dict[tuple[str, ...], str] = {}
     for name, node in entries.items():
         for setting in source.settings(name, node):
-            if setting.path in places:  # It may be spelled `train.steps` and also under `train:`.
-                raise InputError(
-                    f"{setting.place}: {setting.name} appears twice, also at "
-                    f"{places[setting.path]}. Keep one."
-                )
+            if first := places.get(setting.path):  # Once as `train.steps` and once under `train:`.
+                problem = f"{setting.name} appears twice, also at {first}. Keep one."
+                raise InputError(f"{setting.place}: {problem}")
             places[setting.path] = setting.place
             yield setting
 
@@ -130,6 +127,21 @@ class _Source:
 
     def refuse(self, node: yaml.Node, problem: str) -> InputError:
         return InputError(f"{self.place(node)}: {problem}")
+
+    def refuse_line(self, line: int, problem: str) -> InputError:
+        place = f"{self.name}:{line + 1}" if self.numbered else self.name
+        return InputError(f"{place}: {problem}")
+
+    def compose(self, content: bytes | str) -> yaml.Node | None:
+        """Parses one YAML document."""
+        try:
+            return _LimitedLoader(content, self).get_single_node()
+        except yaml.MarkedYAMLError as error:
+            raise self.refuse_line(*_explain_syntax_error(error)) from None
+        except yaml.reader.ReaderError as error:
+            assert isinstance(content, bytes)
+            line = content.count(b"\n", 0, error.position)
+            raise self.refuse_line(line, "this is not UTF-8 text. Save it as UTF-8.") from None
 
     def settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
         key = KEYS.get(name)
@@ -239,27 +251,11 @@ class _Source:
 
     def text(self, name: str, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
-            raise self.refuse(
-                node, f"{name} takes a single value. If this is text with `: ` or `[`, quote it."
-            )
+            problem = f"{name} takes a single value. If this is text with `: ` or `[`, quote it."
+            raise self.refuse(node, problem)
         if re.search("[\0\ud800-\udc7f\udd00-\udfff]", node.value):  # No path can hold these.
             raise self.refuse(node, f"{name} holds a NUL or half of a character. Remove it.")
         return str(node.value)
-
-
-def _compose(content: bytes | str, name: str, *, numbered: bool) -> yaml.Node | None:
-    """Parses one YAML document. Errors start with `name`, and with the line if `numbered`."""
-    try:
-        return _LimitedLoader(content).get_single_node()
-    except _RefusedYamlError as error:
-        line, problem = error.args
-    except yaml.MarkedYAMLError as error:
-        line, problem = _explain_syntax_error(error)
-    except yaml.reader.ReaderError as error:
-        assert isinstance(content, bytes)
-        line = content.count(b"\n", 0, error.position)
-        problem = "this is not UTF-8 text. Save it as UTF-8."
-    raise InputError(f"{name}:{line + 1}: {problem}" if numbered else f"{name}: {problem}")
 
 
 def _explain_syntax_error(error: yaml.MarkedYAMLError) -> tuple[int, str]:
@@ -279,14 +275,11 @@ def _odd_space_advice(text: str) -> str | None:
     return found and f"Replace the {unicodedata.name(found[0]).lower()} with a plain space."
 
 
-class _RefusedYamlError(Exception):
-    """Carries the line, counted from 0, and the problem."""
-
-
 class _LimitedLoader(yaml.SafeLoader):
     """PyYAML's loader, with the limits on a recipe's size and a line number for every error."""
 
-    def __init__(self, content: bytes | str) -> None:
+    def __init__(self, content: bytes | str, source: _Source) -> None:
+        self._refuse = source.refuse_line
         self._depth = self._values = self._characters = 0
         self._sizes: dict[yaml.Node | None, tuple[int, int]] = {}
         super().__init__(content)
@@ -294,22 +287,20 @@ class _LimitedLoader(yaml.SafeLoader):
     def check_printable(self, data: str) -> None:
         if found := self.NON_PRINTABLE.search(data):
             problem = f"U+{ord(found[0]):04X} cannot be in a recipe. Save it as UTF-8 plain text."
-            raise _RefusedYamlError(data.count("\n", 0, found.start()), problem)
+            raise self._refuse(data.count("\n", 0, found.start()), problem)
 
     def fetch_double(self) -> None:
         try:
             super().fetch_double()
         except (ValueError, OverflowError):  # PyYAML lets an escape beyond Unicode through.
-            raise _RefusedYamlError(
-                self.line, "not valid YAML: a bad escape. Use single quotes."
-            ) from None
+            problem = "not valid YAML: a bad escape. Use single quotes."
+            raise self._refuse(self.line, problem) from None
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         line, values, characters = event.start_mark.line, self._values, self._characters
         if isinstance(event, yaml.CollectionStartEvent) and self._depth >= MAX_NESTING:
-            problem = f"this is nested deeper than {MAX_NESTING} levels, the limit."
-            raise _RefusedYamlError(line, problem)
+            raise self._refuse(line, f"this is nested deeper than {MAX_NESTING} levels, the limit.")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -323,7 +314,7 @@ class _LimitedLoader(yaml.SafeLoader):
         self._characters += more_characters
         self._sizes[node] = self._values - values, self._characters - characters
         if self._values > MAX_VALUES or self._characters > MAX_BYTES:
-            raise _RefusedYamlError(
+            raise self._refuse(
                 line,
                 f"with its aliases written out, a recipe may hold at most {MAX_VALUES:,} values "
                 "and 1 MiB. Name many files by a glob.",

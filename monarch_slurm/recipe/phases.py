@@ -14,11 +14,9 @@ def batch_sizes(recipe: Recipe) -> dict[str, int]:
 
 def batch_size_at(recipe: Recipe, step: int) -> int:
     """Returns the global batch size of this step."""
-    begun = (
-        first for first, phase in recipe.phases.items() if first <= step and phase.global_batch
-    )
-    latest = recipe.phases.get(max(begun, default=0))
-    return (latest and latest.global_batch) or recipe.train.global_batch
+    phases = [phase for first, phase in sorted(recipe.phases.items()) if first <= step]
+    sizes = [phase.global_batch for phase in phases if phase.global_batch]
+    return sizes[-1] if sizes else recipe.train.global_batch
 
 
 def sample_numbers_at(recipe: Recipe, step: int, samples_before: int) -> range:
@@ -34,9 +32,8 @@ def mixture_starts(recipe: Recipe, step: int = 0, samples: int = 0) -> dict[int,
     `step` and `samples` say where the run stands. They are needed because a run that began from
     another's checkpoint may not have consumed as many samples as its own recipe implies.
     """
-    used, last, size = 0, 0, recipe.train.global_batch
+    used, last, shift, size = 0, 0, 0, recipe.train.global_batch
     starts: dict[int, int] = {}
-    shift = 0
     for first in sorted({*recipe.phases, step + 1}):
         used, last = used + (first - 1 - last) * size, first - 1
         if first == step + 1:

@@ -1,9 +1,9 @@
 """Validates a recipe's values, as far as that needs neither the file system nor Slurm."""
 
 import math
-import operator
 import os
 import re
+from operator import ge, gt, le, lt
 from typing import Any
 
 from monarch_slurm.errors import InputError
@@ -18,12 +18,7 @@ MAX_PARAMETERS = 10**13
 MAX_TOKENS_PER_STEP = 2**36
 MAX_GPUS_PER_NODE = 256
 
-_COMPARISONS = {
-    "at least": operator.ge,
-    "above": operator.gt,
-    "at most": operator.le,
-    "below": operator.lt,
-}
+_COMPARISONS = {"at least": ge, "above": gt, "at most": le, "below": lt}
 _TRAINER_ONLY = "is for the built-in trainer only. Set it to auto."
 
 
@@ -52,7 +47,10 @@ def check_recipe(recipe: Recipe) -> None:
     if not (recipe.model.init_from or recipe.run.task):
         _check_shapes(recipe)
     _check_code(recipe)
-    _check_folders(recipe)
+    if absolute_path(recipe.run.dir or "") in map(absolute_path, recipe.run.after):
+        raise _invalid("run.after", "names the run's own directory, so it would never start.")
+    if not recipe.cluster.sysfs:
+        raise _invalid("cluster.sysfs", "is empty. Leave it out, or name a folder such as /sys.")
     if not recipe.run.name.strip():
         raise _invalid("run.name", "is empty. Give the run a name, or leave the key out.")
     _check_slurm(recipe)
@@ -110,9 +108,8 @@ def _check_code(recipe: Recipe) -> None:
     run, recovery = recipe.run, recipe.recovery
     chosen = list(run.own_code)
     if len(chosen) > 1:
-        raise _invalid(
-            chosen[0], f"and {chosen[1]} are both set. Set one of them to null.", *chosen
-        )
+        problem = f"and {chosen[1]} are both set. Set one of them to null."
+        raise _invalid(chosen[0], problem, *chosen)
     if run.args and not run.runs_user_code:
         hint = " A task's options are set as task.NAME." if run.task else ""
         problem = f"is for a run.script or a run.program, and neither is set.{hint}"
@@ -145,13 +142,6 @@ def _check_phases(recipe: Recipe) -> None:
         if recipe.run.task and phase.mixture:
             problem = "is for the language model: a run.task has its own dataset. Set it to null."
             raise _invalid(f"phases.{step}.mixture", problem)
-
-
-def _check_folders(recipe: Recipe) -> None:
-    if absolute_path(recipe.run.dir or "") in map(absolute_path, recipe.run.after):
-        raise _invalid("run.after", "names the run's own directory, so it would never start.")
-    if not recipe.cluster.sysfs:
-        raise _invalid("cluster.sysfs", "is empty. Leave it out, or name a folder such as /sys.")
 
 
 def _check_shapes(recipe: Recipe) -> None:
