@@ -6,16 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from monarch_slurm.data.chat_template import (
-    ANSWER,
-    EXAMPLE,
-    EXAMPLE_CALL,
-    ChatTemplate,
-    dropped_fields,
-    locate_reply,
-    make_message,
-)
-from monarch_slurm.data.conversations import REASONING_KEYS, Conversation, read_conversation
+from monarch_slurm.data import chat_template
+from monarch_slurm.data.chat_template import EXAMPLE, ChatTemplate, dropped_fields, locate_reply
+from monarch_slurm.data.conversations import Conversation, read_conversation
 from monarch_slurm.data.token_files import REPLY_BIT, Array
 from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
@@ -102,7 +95,7 @@ class ChatEncoder:
     def _marked(self, conversation: Conversation) -> tuple[list[int], Array, Array]:
         """Returns ids, offsets and the `{% generation %}` mask, with any end token it omits."""
         text, style = self._template.render(conversation), self._template.style(conversation)
-        result = self._template.tokenize_with_mask(conversation)
+        result = self._template.tokenize_with_mask(conversation, style)
         offsets, mask = np.array(result.encodings[0].offsets), np.array(result["assistant_masks"])
         omitted = [
             (stop, stop + len(end))
@@ -123,13 +116,7 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
     if not tokenizer.chat_template:
         return []
     template, written = ChatTemplate(tokenizer), []
-    examples = [
-        make_message("assistant", ANSWER),
-        make_message("assistant", ANSWER, **dict.fromkeys(REASONING_KEYS, "Hmm.")),
-        EXAMPLE_CALL,
-        {**EXAMPLE_CALL, "tool_calls": EXAMPLE_CALL["tool_calls"] * 2},
-    ]
-    for example in examples:
+    for example in chat_template.EXAMPLE_REPLIES:
         with contextlib.suppress(ValueError):  # Not every template takes every kind of reply.
             reply = locate_reply(template, EXAMPLE.first(1, example), 1)
             written.append(reply.text[reply.start : reply.stop])

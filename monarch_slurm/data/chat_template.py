@@ -26,35 +26,34 @@ _FIXED_DATE = "{%% macro strftime_now(format) %%}{{ format%s }}{%% endmacro %%}\
     f" | replace('{code}', '{_TODAY.strftime(code)}')" for code in _DATE_CODES
 )
 _GENERATION_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_WITH_MASK = {"return_dict": True, "return_assistant_tokens_mask": True}
 _TAG = re.compile(r"<[^<>\s]+>")
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 _LABEL = re.compile(r"qzx(\d+)xzq", re.IGNORECASE)
 
-THINK, END_THINK = "<think>", "</think>"
+_THINK, _END_THINK = "<think>", "</think>"
 # The examples' texts start with a rare letter, so that they can be found in the rendering.
-ANSWER = "\u01c2answer"
+_ANSWER = "\u01c2answer"
 _QUESTION, _FOLLOW_UP, _FUNCTION = "\u01c2question", "\u01c2sequel", "example_function"
-_CALL = {
-    "id": "call12345",
-    "type": "function",
-    "function": {"name": _FUNCTION, "arguments": {"number": 1}},
-}
+_CALLED = {"name": _FUNCTION, "arguments": {"number": 1}}
+_CALL = {"id": "call12345", "type": "function", "function": _CALLED}
 _RESULT = {"role": "tool", "content": [_FOLLOW_UP], "tool_call_id": "call12345", "name": _FUNCTION}
 _PARAMETERS = {"type": "object", "properties": {"number": {"type": "integer", "description": "N"}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "example_tool", "description": "A tool", "parameters": _PARAMETERS},
-}
+_DECLARED = {"name": "example_tool", "description": "A tool", "parameters": _PARAMETERS}
+_TOOL = {"type": "function", "function": _DECLARED}
 
 
-def make_message(role: str, *texts: str, **more: Any) -> Message:
-    """Returns a message in the form that `Conversation` holds, with one part for each text."""
+def _message(role: str, *texts: str, **more: Any) -> Message:
     return {"role": role, "content": list(texts), **more}
 
 
-EXAMPLE = Conversation([make_message("user", _QUESTION), make_message("assistant", ANSWER)])
-EXAMPLE_CALL = make_message("assistant", tool_calls=[_CALL])
+EXAMPLE = Conversation([_message("user", _QUESTION), _message("assistant", _ANSWER)])
+_CALLING = _message("assistant", tool_calls=[_CALL])
+EXAMPLE_REPLIES = [
+    _message("assistant", _ANSWER),
+    _message("assistant", _ANSWER, **dict.fromkeys(REASONING_KEYS, "Hmm.")),
+    _CALLING,
+    _message("assistant", tool_calls=[_CALL, _CALL]),
+]
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,9 @@ class TemplateStyle:
     """The text that follows `end`, and is not part of the reply."""
     earlier_end: str = ""
     """The text that takes the place of `end` when more messages follow."""
-    lacks_end: bool = False
-    """True if a reply ends only with the token that opens the next message, as GLM's do."""
     end_of_call: str = ""
-    """For such a template, the text that takes the place of `end` after a tool call."""
+    """This is set only if a reply ends with nothing but the token that opens the next message, as
+    GLM's do. It is then the text that takes the place of `end` after a tool call."""
 
 
 class ChatTemplate:
@@ -120,13 +118,18 @@ class ChatTemplate:
         if clash := self._reserved & conversation.variables.keys():
             raise ValueError(f"`chat_template_kwargs` cannot set `{min(clash)}`")
 
-    def render(self, conversation: Conversation, *, prompting: bool = False) -> str:
-        """Returns the conversation as text. With `prompting`, the generation prompt follows."""
-        return self._render(conversation, self.style(conversation), prompting)
+    def render(
+        self, conversation: Conversation, style: TemplateStyle | None = None, prompt: bool = False
+    ) -> str:
+        """Returns the conversation as text. With `prompt`, the generation prompt follows."""
+        style = style or self.style(conversation)
+        text: str = self._apply(conversation, style, tokenize=False, add_generation_prompt=prompt)
+        text.encode()  # Invalid text must raise here, and not inside the tokenizer.
+        return text
 
-    def tokenize_with_mask(self, conversation: Conversation) -> Any:
+    def tokenize_with_mask(self, conversation: Conversation, style: TemplateStyle) -> Any:
         """Returns transformers' encoding, with the `assistant_masks` of the template's marks."""
-        return self._apply(conversation, self.style(conversation), **_WITH_MASK)
+        return self._apply(conversation, style, return_dict=True, return_assistant_tokens_mask=True)
 
     def style(self, conversation: Conversation) -> TemplateStyle:
         """Returns the template's style, probed once for each kind of conversation."""
@@ -134,7 +137,7 @@ class ChatTemplate:
         has_system = conversation.messages[0]["role"] == "system"
         key = json.dumps([has_tools, has_system, conversation.variables])
         if key not in self._styles:
-            system = [make_message("system", "Be brief.")] if has_system else []
+            system = [_message("system", "Be brief.")] if has_system else []
             tools, variables = [_TOOL] if has_tools else None, conversation.variables
             example = Conversation(system + EXAMPLE.messages, tools=tools, variables=variables)
             style = self._with_ends(example, self._input_style(example))
@@ -144,8 +147,8 @@ class ChatTemplate:
     def _marks_replies(self, example: Conversation, style: TemplateStyle) -> bool:
         if not _GENERATION_MARK.search(self.source(example)):
             return False
-        result = self._apply(example, style, **_WITH_MASK)
-        question = self._render(example, style).find(_QUESTION)
+        result = self.tokenize_with_mask(example, style)
+        question = self.render(example, style).find(_QUESTION)
         marked = itertools.compress(result.encodings[0].offsets, result["assistant_masks"])
         return next((start for start, _ in marked), -1) >= question + len(_QUESTION)
 
@@ -157,37 +160,35 @@ class ChatTemplate:
             return all(text in rendered for text in texts) and "'type': 'text'" not in rendered
 
         style, parted = TemplateStyle(), TemplateStyle(needs_parts=True)
-        if not shows(example, style, _QUESTION, ANSWER) and shows(example, parted, ANSWER):
+        if not shows(example, style, _QUESTION, _ANSWER) and shows(example, parted, _ANSWER):
             style = parted
-        doubled = example.first(
-            -2, make_message("user", "a", _QUESTION), make_message("assistant", "a", ANSWER)
-        )
-        if shows(doubled, joining := replace(style, takes_parts=True), _QUESTION, ANSWER):
+        in_parts = _message("user", "a", _QUESTION), _message("assistant", "a", _ANSWER)
+        doubled = example.first(-2, *in_parts)
+        if shows(doubled, joining := replace(style, takes_parts=True), _QUESTION, _ANSWER):
             style = joining
         for is_null, is_json in itertools.product((False, True), repeat=2):
             calling = replace(style, needs_null_content=is_null, needs_json_arguments=is_json)
-            if shows(example.first(-1, EXAMPLE_CALL), calling, _FUNCTION):
+            if shows(example.first(-1, _CALLING), calling, _FUNCTION):
                 return calling
         return style
 
     def _with_ends(self, example: Conversation, style: TemplateStyle) -> TemplateStyle:
         """Adds how replies end, from what follows the example's reply, last and not last."""
-        _, found, last = self._render(example, style).rpartition(ANSWER)
+        _, found, last = self.render(example, style).rpartition(_ANSWER)
         if not found:
             raise ValueError("the chat template drops replies. Set data.chat_template to another.")
-        longer = example.first(99, make_message("user", _FOLLOW_UP), make_message("assistant", "a"))
-        between = self._attempt(longer, style).partition(ANSWER)[2].partition(_FOLLOW_UP)[0]
+        longer = example.first(99, _message("user", _FOLLOW_UP), _message("assistant", "a"))
+        between = self._attempt(longer, style).partition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
         if not last.strip():
             if not (end := self._opening_token(between)):
                 return replace(style, end=last, earlier_end=last)
-            called = self._attempt(example.first(-1, EXAMPLE_CALL), style).removesuffix(last)
-            answered = self._attempt(example.first(-1, EXAMPLE_CALL, _RESULT), style)
+            called = self._attempt(example.first(-1, _CALLING), style).removesuffix(last)
+            answered = self._attempt(example.first(-1, _CALLING, _RESULT), style)
             end_of_call = self._opening_token(answered.removeprefix(called)) or end
-            ends = {"end": end, "earlier_end": end, "end_of_call": end_of_call}
-            return replace(style, trailer=last, lacks_end=True, **ends)  # type: ignore[arg-type]
+            return replace(style, end=end, earlier_end=end, trailer=last, end_of_call=end_of_call)
         end = earlier_end = last.rstrip()
         if between and not between.startswith(end):
-            shared = os.path.commonprefix([last, between]).rstrip()  # noqa: RUF071
+            shared = last[: _shared_length(last, between)].rstrip()
             end = self._through_token(last) or shared or end
             earlier_end = self._through_token(between) or end
         return replace(style, end=end, earlier_end=earlier_end, trailer=last[len(end) :])
@@ -207,18 +208,9 @@ class ChatTemplate:
 
     def _attempt(self, conversation: Conversation, style: TemplateStyle) -> str:
         try:
-            return self._render(conversation, style)
+            return self.render(conversation, style)
         except ValueError:
             return ""
-
-    def _render(
-        self, conversation: Conversation, style: TemplateStyle, prompting: bool = False
-    ) -> str:
-        text: str = self._apply(
-            conversation, style, tokenize=False, add_generation_prompt=prompting
-        )
-        text.encode()  # Invalid text must raise here, and not inside the tokenizer.
-        return text
 
     def _apply(self, conversation: Conversation, style: TemplateStyle, **options: Any) -> Any:
         try:
@@ -277,24 +269,24 @@ class RenderedReply(NamedTuple):
 def locate_reply(template: ChatTemplate, conversation: Conversation, index: int) -> RenderedReply:
     """Renders the conversation through message `index`, and finds that reply in the text."""
     style, message = template.style(conversation), conversation.messages[index]
-    prompt = template.render(conversation.first(index), prompting=True)
+    prompt = template.render(conversation.first(index), prompt=True)
     text = template.render(conversation.first(index + 1))
     start = len(prompt)
     if not text.startswith(prompt):
         start = _start_despite_prompt(template, conversation, index, prompt, text)
 
     content = "".join(message["content"])
-    loses_reasoning = END_THINK in content and END_THINK not in text[start:]
-    if loses_reasoning and not message.get("tool_calls") and END_THINK not in prompt[-20:]:
+    loses_reasoning = _END_THINK in content and _END_THINK not in text[start:]
+    if loses_reasoning and not message.get("tool_calls") and _END_THINK not in prompt[-20:]:
         # DeepSeek-R1's template is made for prompts. This is what the model writes after one.
-        if prompt.rstrip().endswith(THINK):
-            content = content.lstrip().removeprefix(THINK)
+        if prompt.rstrip().endswith(_THINK):
+            content = content.lstrip().removeprefix(_THINK)
             content = content.lstrip("\n") if prompt.endswith("\n") else content
         text = prompt + content + style.end
         return RenderedReply(text, len(prompt), len(text), restores_reasoning=True)
 
     written = text.removesuffix(style.trailer)
-    if style.lacks_end:
+    if style.end_of_call:
         text = written = written + (style.end_of_call if message.get("tool_calls") else style.end)
     return RenderedReply(text, start, len(written.rstrip() if style.end.strip() else written))
 
@@ -311,9 +303,9 @@ def _start_despite_prompt(
         return unfinished.start() if unfinished else start
 
     # The reply changes how earlier messages are rendered, so compare it with another reply.
-    other = template.render(conversation.first(index, make_message("assistant", ANSWER)))
+    other = template.render(conversation.first(index, _message("assistant", _ANSWER)))
     start, end = _shared_length(text, other), template.style(conversation).earlier_end
-    if ANSWER not in other[start:] or (end and end in other[start:].partition(ANSWER)[0]):
+    if _ANSWER not in other[start:] or (end and end in other[start:].partition(_ANSWER)[0]):
         raise ValueError(
             f"the chat template rewrites the messages before message {index + 1} in a way that "
             "hides where the reply starts. Set data.chat_template to another template."
@@ -368,9 +360,9 @@ class _Labels:
         content = RecordField(f"the content of {name}", index if calls else None)
         texts = []
         for text in message["content"]:
-            *thoughts, rest = text.split(END_THINK) if message["role"] == "assistant" else [text]
+            *thoughts, rest = text.split(_END_THINK) if message["role"] == "assistant" else [text]
             thoughts = [self._text(each, reasoning._replace(is_inline=True)) for each in thoughts]
-            texts.append(END_THINK.join([*thoughts, self._text(rest, content)]))
+            texts.append(_END_THINK.join([*thoughts, self._text(rest, content)]))
         labelled = {**message, "content": texts}
         if thought := message.get(REASONING_KEYS[0]):
             labelled |= dict.fromkeys(REASONING_KEYS, self._text(thought, reasoning))
@@ -401,7 +393,7 @@ class _Labels:
         return {**values, key: self._text(text, field)} if isinstance(text, str) else values
 
     def _text(self, text: str, field: RecordField) -> str:
-        return text + self._label(field) if text.replace(THINK, "").strip() else text
+        return text + self._label(field) if text.replace(_THINK, "").strip() else text
 
     def _label(self, field: RecordField) -> str:
         self.fields.append(field)

@@ -50,8 +50,7 @@ class Checksums:
 
     size: int
     stamp: str
-    """The file's `stamp_of`, or "" if it was written so recently that a write might not change
-    it."""
+    """The file's `stamp_of`, or "" if the file is so new that a write might not change that."""
     table: bytes
     """The CRC-32 of each block and then that of the whole file, as little-endian 32-bit numbers."""
 
@@ -64,17 +63,14 @@ class Checksums:
         return hashlib.sha256(self.size.to_bytes(8, "little") + self.table).hexdigest()[:32]
 
 
-def table_bytes(size: int) -> int:
-    """Returns the length of the table of checksums for a file of this size."""
-    return 4 * (1 + -(-size // BLOCK_BYTES))
-
-
-def require_known_format(path: Path) -> None:
-    """Refuses a file of checksum tables that a later release wrote."""
-    with open(path, "rb") as file:
-        name, _, version = file.readline(64).strip().partition(b" ")
-    if name == _TABLE_NAME and version.isdigit() and int(version) > TABLE_FORMAT:
-        raise NewerFormatError(path, int(version), TABLE_FORMAT)
+def require_known_formats(paths: Iterable[Path]) -> None:
+    """Refuses files of checksum tables that a later release wrote."""
+    for path in paths:
+        # A launch writes a lost table again.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            name, _, version = file.readline(64).strip().partition(b" ")
+            if name == _TABLE_NAME and version.isdigit() and int(version) > TABLE_FORMAT:
+                raise NewerFormatError(path, int(version), TABLE_FORMAT)
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -118,10 +114,7 @@ class _File(NamedTuple):
     status: os.stat_result
     stamp: str
     cached: Checksums
-
-    @property
-    def unread_offsets(self) -> range:
-        return range(self.cached.size, self.status.st_size, _RANGE_BYTES)
+    unread_offsets: range
 
 
 def _read_files(paths: list[str]) -> list[Checksums]:
@@ -142,23 +135,21 @@ def _examine(path: str) -> _File:
     with open(path, "rb") as file:  # On NFS, only opening a file makes its status current.
         status = os.fstat(file.fileno())
     is_settled = time.time() - status.st_ctime >= _SETTLING_SECONDS
-    return _File(path, status, stamp_of(status) if is_settled else "", _cached(path, status))
+    stamp, cached = stamp_of(status) if is_settled else "", _cached(path, status)
+    return _File(path, status, stamp, cached, range(cached.size, status.st_size, _RANGE_BYTES))
 
 
 def _read(path: str, before: os.stat_result, stop: threading.Event, offset: int) -> Checksums:
     """Returns the checksums of the range at `offset`, as if it were a file of its own."""
     wanted = min(_RANGE_BYTES, before.st_size - offset)
-    crcs, crc, size = [], 0, 0
+    crcs, crc, size, append = [], 0, 0, _block_combiner()
     with open(path, "rb", buffering=16 * BLOCK_BYTES) as file:
         file.seek(offset)
         while size < wanted and (block := file.read(BLOCK_BYTES)):
             if stop.is_set():
                 raise InterruptedError
             crcs.append(zlib.crc32(block))
-            if len(block) == BLOCK_BYTES:
-                crc = crc32_combiner(BLOCK_BYTES)(crc, crcs[-1])
-            else:
-                crc = zlib.crc32(block, crc)
+            crc = append(crc, crcs[-1]) if len(block) == BLOCK_BYTES else zlib.crc32(block, crc)
             size += len(block)
         after = os.fstat(file.fileno())
     version = operator.attrgetter("st_ino", "st_size", "st_mtime_ns")
@@ -232,15 +223,11 @@ def crc32_combine(first_crc: int, second_crc: int, second_size: int) -> int:
 
 
 @cache
-def crc32_combiner(second_size: int) -> Callable[[int, int], int]:
-    """Returns `crc32_combine` for one size, made fast by a table for each byte of the first CRC."""
-    factor = crc32_combine(1 << 31, 0, second_size)
+def _block_combiner() -> Callable[[int, int], int]:
+    """Returns `crc32_combine` for a whole block, made fast by a table for each byte of a CRC."""
+    factor = crc32_combine(1 << 31, 0, BLOCK_BYTES)
     a, b, c, d = ([_multiply(byte << at, factor) for byte in range(256)] for at in (0, 8, 16, 24))
-
-    def combine(first: int, second: int) -> int:
-        return a[first & 255] ^ b[first >> 8 & 255] ^ c[first >> 16 & 255] ^ d[first >> 24] ^ second
-
-    return combine
+    return lambda x, y: a[x & 255] ^ b[x >> 8 & 255] ^ c[x >> 16 & 255] ^ d[x >> 24] ^ y
 
 
 def _multiply(left: int, right: int) -> int:

@@ -22,6 +22,7 @@ ROLES = {name: role for role, aliases in _ALIASES.items() for name in (role, *al
 _CALLING_ROLES = ("function_call", "tool_call")
 _MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _LAYOUT_KEYS = (*_MESSAGE_LISTS, "instruction", "output", "prompt", "completion")
+_LAYOUTS = "`messages`, `conversations`, `instruction` and `output`, or `prompt` and `completion`"
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -50,10 +51,11 @@ def read_conversation(record: dict[str, Any], key: str | None) -> Conversation |
 
     `key` names the list of messages, for a record that keeps it under an unusual name.
     """
-    if not record:
-        return None
-    if not any(name in record for name in ([key] if key else _LAYOUT_KEYS)):
-        raise ValueError(_no_layout(record, key))
+    if record and not any(name in record for name in ([key] if key else _LAYOUT_KEYS)):
+        raise ValueError(
+            f"it has no {f'`{key}`' if key else _LAYOUTS}, but has {', '.join(list(record)[:12])}. "
+            "Name the list of messages with `data prepare --field`."
+        )
     record = _without_nulls(record) if _is_padded(record) else _present(record)
     entries = _entries(record, key)
     if not entries:
@@ -70,9 +72,7 @@ def read_conversation(record: dict[str, Any], key: str | None) -> Conversation |
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         raise ValueError("no message has the role `assistant`, so there is no reply to learn")
-    trained = tuple(
-        index for index in replies if weights[index] and _says_something(messages[index])
-    )
+    trained = tuple(i for i in replies if weights[i] and _says_something(messages[i]))
     if not trained or record.get("weight") == 0:
         return None
     if trained[0] == 0:
@@ -115,14 +115,6 @@ def _has_null_parameter(tool: dict[str, Any]) -> bool:
 
 def _present(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _no_layout(record: dict[str, Any], key: str | None) -> str:
-    wanted = "`messages`, `conversations`, `instruction` and `output`, or `prompt` and `completion`"
-    return (
-        f"it has no {f'`{key}`' if key else wanted}, but has {', '.join(list(record)[:12])}. "
-        "Name the list of messages with `data prepare --field`."
-    )
 
 
 def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
@@ -195,9 +187,7 @@ def _alpaca(record: dict[str, Any]) -> list[Message]:
     history = record.get("history") or []
     if not all(isinstance(text, str) for text in asked):
         raise ValueError("`instruction` and `input` must be text")
-    if not isinstance(history, list) or any(
-        not isinstance(pair, list) or len(pair) != 2 for pair in history
-    ):
+    if not (isinstance(history, list) and all(type(p) is list and len(p) == 2 for p in history)):
         raise ValueError("`history` must be a list of pairs, each a prompt and its reply")
     question = "\n\n".join(text for text in asked if text.strip())
     if not question:
@@ -313,9 +303,8 @@ def _tools(record: dict[str, Any]) -> list[dict[str, Any]]:
     functions = _objects(record.get("functions"), "`functions`")
     if "conversations" in record:  # ShareGPT lists bare functions under `tools`.
         tools, functions = [], [*tools, *functions]
-    return tools + [
-        each if "function" in each else {"type": "function", "function": each} for each in functions
-    ]
+    wrapped = [f if "function" in f else {"type": "function", "function": f} for f in functions]
+    return tools + wrapped
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:

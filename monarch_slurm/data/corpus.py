@@ -7,8 +7,9 @@ which is a text file, a prepared folder or a Megatron pair.
 import contextlib
 import hashlib
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -54,13 +55,7 @@ class Part:
     files: list[CheckedFile] = field(default_factory=list)
     """This is empty if release 0.2.0 stored the part."""
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Part":
-        return cls(**{**values, "files": [CheckedFile(**each) for each in values.get("files", [])]})
-
-    def open(
-        self, reader: CheckedReader, home: Path
-    ) -> TextBytes | MegatronTokens | PreparedTokens:
+    def open(self, reader: CheckedReader, home: Path) -> token_files.Tokens:
         """Opens the tokens. Every read from them is checked against the launch's checksums."""
         path, table = os.path.join(home, self.path), os.path.join(home, self.table)
         for file in self.files:
@@ -118,7 +113,10 @@ class Source:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Source":
         truncation = Truncation(**values["truncation"]) if values.get("truncation") else None
-        parts = [*map(Part.from_dict, values["parts"])]
+        parts = [
+            Part(**{**part, "files": [CheckedFile(**each) for each in part.get("files", [])]})
+            for part in values["parts"]
+        ]
         return cls(values["name"], values["share"], parts, truncation)
 
 
@@ -170,9 +168,36 @@ class Corpus:
         if self.has_checksums:
             return self
         with error_context("data"):
-            by_excerpts = fingerprints_of(found, partial(Part.excerpts, home=Path()))
+            by_excerpts = found.fingerprints_by(partial(Part.excerpts, home=Path()))
         renamed = dict(zip(by_excerpts, found.fingerprints, strict=True))
         return self.with_fingerprints([renamed.get(each, each) for each in self.fingerprints])
+
+    def fingerprints_by(self, describe: Callable[[Part], Iterable[bytes]]) -> list[str]:
+        """Computes each mixture's fingerprint, which does not depend on the mixtures after it."""
+        digests = []
+        for source in self.sources:
+            digest = hashlib.sha256()
+            for piece in itertools.chain.from_iterable(map(describe, source.parts)):
+                digest.update(piece)
+            digests.append(digest.hexdigest())
+        first = [source.share for source in self.sources if source.share]
+        mixtures = [first, *(mixture.shares for mixture in self.mixtures)]
+        contents = (([*zip(shares, digests, strict=False)], self.tokenizer) for shares in mixtures)
+        return [hashlib.sha256(repr(content).encode()).hexdigest() for content in contents]
+
+    def stored_checksums(self, home: Path) -> dict[str, Checksums]:
+        """Returns the launch's checksums by path, without any that are lost or damaged."""
+        checksums.require_known_formats({home / part.table for part in self.parts if part.table})
+        found, read_table = {}, cache(Path.read_bytes)
+        for part in self.parts:
+            with contextlib.suppress(OSError):
+                for file in part.files:
+                    count = math.ceil(file.size / checksums.BLOCK_BYTES) + 1
+                    table = read_table(home / part.table)[file.offset : file.offset + 4 * count]
+                    stored = Checksums(file.size, file.stamp, table)
+                    if stored.digest == file.digest:
+                        found[file.path] = stored
+        return found
 
     def with_fingerprints(self, fingerprints: list[str]) -> "Corpus":
         pairs = zip(self.mixtures, fingerprints[1:], strict=True)
@@ -189,20 +214,6 @@ class Corpus:
         mixtures = [Mixture(**mixture) for mixture in values.get("mixtures", [])]
         values = {"allows_repeats": True, **values}
         return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
-
-
-def fingerprints_of(corpus: Corpus, describe: Callable[[Part], Iterable[bytes]]) -> list[str]:
-    """Returns the fingerprint of each mixture. None of them depends on the mixtures after it."""
-    digests = []
-    for source in corpus.sources:
-        digest = hashlib.sha256()
-        for piece in itertools.chain.from_iterable(map(describe, source.parts)):
-            digest.update(piece)
-        digests.append(digest.hexdigest())
-    first = [source.share for source in corpus.sources if source.share]
-    mixtures = [first, *(mixture.shares for mixture in corpus.mixtures)]
-    contents = ((list(zip(shares, digests, strict=False)), corpus.tokenizer) for shares in mixtures)
-    return [hashlib.sha256(repr(content).encode()).hexdigest() for content in contents]
 
 
 def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksums]) -> list[Part]:
@@ -229,27 +240,12 @@ def with_checksums(parts: list[Part], scratch: Path, known: Mapping[str, Checksu
     ]
 
 
-def stored_checksums(parts: Sequence[Part], home: Path) -> dict[str, Checksums]:
-    """Returns an earlier launch's checksums by path, without any that are lost or damaged."""
-    _require_known_formats(parts, home)
-    found, read_table = {}, cache(Path.read_bytes)
-    for part in parts:
-        with contextlib.suppress(OSError):
-            for file in part.files:
-                end = file.offset + checksums.table_bytes(file.size)
-                table = read_table(home / part.table)[file.offset : end]
-                stored = Checksums(file.size, file.stamp, table)
-                if stored.digest == file.digest:
-                    found[file.path] = stored
-    return found
-
-
 def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
     """Compares all sizes, and the content of files that may have been written since the launch."""
     with error_context("data"):
         if not corpus.has_checksums:
-            return fingerprints_of(corpus, partial(Part.excerpts, home=home)) != corpus.fingerprints
-        _require_known_formats(corpus.parts, home)
+            return corpus.fingerprints_by(partial(Part.excerpts, home=home)) != corpus.fingerprints
+        checksums.require_known_formats({home / part.table for part in corpus.parts})
         suspects, room = {}, _REREAD_BYTES
         for file in (file for part in corpus.parts for file in part.files):
             path = os.path.join(home, file.path)
@@ -259,12 +255,6 @@ def corpus_has_changed(corpus: Corpus, home: Path) -> bool:
             if checksums.stamp_of(status) != file.stamp and file.size <= room:
                 suspects[path], room = file.digest, room - file.size
         return [found.digest for found in checksums_of([*suspects])] != [*suspects.values()]
-
-
-def _require_known_formats(parts: Sequence[Part], home: Path) -> None:
-    for table in {part.table for part in parts if part.table}:
-        with contextlib.suppress(OSError):  # A launch writes a lost table again.
-            checksums.require_known_format(home / table)
 
 
 def _files_of(part: Part, home: Path) -> list[str]:

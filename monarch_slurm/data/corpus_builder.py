@@ -15,24 +15,10 @@ from typing import Any
 import numpy as np
 
 from monarch_slurm.data import token_files
-from monarch_slurm.data.corpus import (
-    Corpus,
-    Mixture,
-    Part,
-    Source,
-    Truncation,
-    fingerprints_of,
-    stored_checksums,
-    with_checksums,
-)
+from monarch_slurm.data.corpus import Corpus, Mixture, Part, Source, Truncation, with_checksums
 from monarch_slurm.data.dataset import source_dataset
 from monarch_slurm.data.paths import error_context
-from monarch_slurm.data.sources import (
-    PartBuilder,
-    SourcePaths,
-    default_tokenizer,
-    resolve_sources,
-)
+from monarch_slurm.data.sources import PartBuilder, SourcePaths, default_tokenizer, resolve_sources
 from monarch_slurm.data.token_files import REPLY_BIT, TOKENIZER_DIR, CheckedReader
 from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer, find_tokenizer
 from monarch_slurm.errors import InputError
@@ -71,7 +57,7 @@ def build_corpus(
     folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
     texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
     builder = PartBuilder(recipe.data.format, chosen, scratch, folders, texts)
-    sources, known = [], stored_checksums(earlier.parts, home)
+    sources, known = [], earlier.stored_checksums(home)
     with error_context(key):
         builder.require_small(files)
     for source in wanted:
@@ -91,8 +77,10 @@ def build_corpus(
             )
     if recipe.data.format == "chat":
         sources = _with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
-    for found in sources:
-        _try_samples(recipe, found, vocabulary, scratch)
+    for found in sources:  # Too little data or a wrong vocabulary must show before the queue.
+        dataset = source_dataset(recipe, found, vocabulary, CheckedReader(), scratch)
+        for number in range(min(_TRIED_SAMPLES, dataset.per_epoch)):
+            dataset.training(number, "trial")
     if isinstance(chosen, HubTokenizer):
         chosen.save(scratch / TOKENIZER_DIR)
     corpus = Corpus(
@@ -103,7 +91,7 @@ def build_corpus(
         mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
         allows_repeats=allows_repeats,
     )
-    return corpus.with_fingerprints(fingerprints_of(corpus, Part.digests))
+    return corpus.with_fingerprints(corpus.fingerprints_by(Part.digests))
 
 
 def _has_repeats(wanted: list[SourcePaths], sources: list[Source], home: Path) -> bool:
@@ -129,13 +117,6 @@ def _vocabulary(recipe: Recipe, tokenizer: Tokenizer | None) -> int:
             "Use the model's own tokenizer, or set model.vocab_size=auto."
         )
     return rows or tokenizer.size
-
-
-def _try_samples(recipe: Recipe, source: Source, vocabulary: int, home: Path) -> None:
-    """Reads some samples, so that too little data or a wrong vocabulary shows before the queue."""
-    dataset = source_dataset(recipe, source, vocabulary, CheckedReader(), home)
-    for number in range(min(_TRIED_SAMPLES, dataset.per_epoch)):
-        dataset.training(number, "trial")
 
 
 def _without_copies(source: Source) -> Source:

@@ -45,15 +45,15 @@ class SourceDataset(abc.ABC):
         """Reads this source's training sample `number`. Each epoch is shuffled anew."""
         epoch, place = divmod(number, self.per_epoch)
         key = f"{seed}/{epoch}"
-        return self._training(sampler.shuffled_index(place, self.per_epoch, key), key)
+        return self._sample(sampler.shuffled_index(place, self.per_epoch, key), key)
 
     @abc.abstractmethod
     def validation(self, index: int) -> Sample:
         """Reads one of the `held_out_samples`."""
 
     @abc.abstractmethod
-    def _training(self, index: int, key: str) -> Sample:
-        """Reads one of the `per_epoch` samples. `key` seeds this epoch."""
+    def _sample(self, place: int, key: str) -> Sample:
+        """Reads the sample at this place in an unshuffled epoch. `key` seeds the epoch."""
 
     @abc.abstractmethod
     def _divide(self, fraction: float, reader: CheckedReader) -> None:
@@ -89,8 +89,8 @@ class TextDataset(SourceDataset):
                 "model.seq_len or data.validation_fraction."
             )
 
-    def _training(self, index: int, key: str) -> Sample:
-        start = (sampler.stable_hash(key) + index * self._seq_len) % self._ring
+    def _sample(self, place: int, key: str) -> Sample:
+        start = (sampler.stable_hash(key) + place * self._seq_len) % self._ring
         end = start + self._seq_len + 1
         return self._read((start, min(end, self._ring)), (0, end - self._ring))
 
@@ -131,14 +131,11 @@ class ChatDataset(SourceDataset):
                 "data.validation_fraction=0."
             )
 
-    def _training(self, index: int, key: str) -> Sample:
-        return self._read(index)
-
     def validation(self, index: int) -> Sample:
-        return self._read(self.per_epoch + index)
+        return self._sample(self.per_epoch + index, "")
 
-    def _read(self, sample: int) -> Sample:
-        conversation = sample + bisect.bisect_right(self._kept_before, sample)
+    def _sample(self, place: int, key: str) -> Sample:
+        conversation = place + bisect.bisect_right(self._kept_before, place)
         index = bisect.bisect_right(self._bounds, conversation) - 1
         part = self._part(index)
         assert isinstance(part, token_files.PreparedTokens)

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from monarch_slurm.errors import InputError
 
-_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")  # owner/name@revision
 
 
 def import_optional(module: str, purpose: str) -> ModuleType:
@@ -24,17 +24,12 @@ def import_optional(module: str, purpose: str) -> ModuleType:
         ) from None
 
 
-def is_hub_name(text: str) -> bool:
-    """True if the text looks like `owner/name@revision`, and no such path exists."""
-    return bool(_NAME.fullmatch(text)) and not os.path.exists(text)
-
-
 def fetch(key: str, source: str, patterns: Sequence[str]) -> Path:
     """Returns the folder of `source`. For a hub name, it downloads the files that match.
 
     Only top-level files are downloaded. Errors name the recipe key `key`.
     """
-    if not is_hub_name(source):
+    if os.path.exists(source) or not _HUB_NAME.fullmatch(source):
         folder = Path(os.path.abspath(os.path.expanduser(source)))
         if not folder.is_dir():
             raise InputError(f"{key}: {folder} is not a folder. Name a folder, or a hub name.")

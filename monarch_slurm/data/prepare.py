@@ -194,9 +194,7 @@ def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> Prepa
         blank.write(folder)
         return blank
     if (manifest.kind, manifest.tokenizer) != (blank.kind, blank.tokenizer):
-        other = (
-            "another tokenizer or chat template" if blank.kind == "chat" else "another tokenizer"
-        )
+        other = "another tokenizer" + (" or chat template" if blank.kind == "chat" else "")
         if manifest.kind != blank.kind:
             other = f"--format {manifest.kind}"
         raise InputError(
@@ -218,9 +216,8 @@ class ShardWriter:
         """Drops whatever was written after the manifest was last committed."""
         sizes = self.manifest.file_sizes()
         if self.manifest.checks_whole_inputs:
-            sizes[token_files.INPUTS_FILE] = (
-                token_files.INPUT_LINE_BYTES * self.manifest.position.files
-            )
+            lines = self.manifest.position.files
+            sizes[token_files.INPUTS_FILE] = lines * token_files.INPUT_LINE_BYTES
         for path in [*self._folder.glob("tokens-*"), *self._folder.glob(".*.tmp")]:
             if path.name not in sizes:
                 path.unlink()
@@ -329,12 +326,12 @@ def _encode(chunk: Chunk) -> TokenizedChunk:
 @contextlib.contextmanager
 def _progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
     """Shows a bar on a terminal, or lines in a log. Call what it yields with bytes and tokens."""
-    from rich import console
     from rich import progress as rich
+    from rich.console import Console
 
     is_terminal, due = sys.stderr.isatty(), 0.0
     columns = (rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn())
-    stderr = console.Console(stderr=True, soft_wrap=True)
+    stderr = Console(stderr=True, soft_wrap=True)
     bar = rich.Progress(*columns, rich.TimeRemainingColumn(), "{task.description}", console=stderr)
     task = bar.add_task("", total=total_bytes)
 

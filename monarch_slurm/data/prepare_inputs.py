@@ -4,6 +4,7 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from monarch_slurm.data import readers
@@ -19,36 +20,6 @@ _CHANGED = (
     "the folder was begun with other input files or another --field, or a file has changed. "
     "Give the same ones in the same order, remove the folder, or choose another --out."
 )
-
-
-class SeenFiles:
-    """Recognises a file with the content of an earlier one, even if either is compressed.
-
-    It hashes the start of each file, and the whole of only those that start alike.
-    """
-
-    def __init__(self) -> None:
-        self._unread: dict[bytes, list[str]] = {}
-        self._contents: set[bytes] = set()
-
-    def add(self, path: str) -> None:
-        self._unread.setdefault(_hash(path, whole=False), []).append(path)
-
-    def has_copy_of(self, path: str) -> bool:
-        alike = self._unread.get(_hash(path, whole=False))
-        if alike is None:
-            return False
-        while alike:
-            self._contents.add(_hash(alike.pop(), whole=True))
-        content = _hash(path, whole=True)
-        return content in self._contents and content != hashlib.sha256().digest()
-
-
-def _hash(path: str, *, whole: bool) -> bytes:
-    with open(path, "rb") as file, decompressed(path, file) as stream:
-        if whole:
-            return hashlib.file_digest(stream, "sha256").digest()
-        return hashlib.sha256(stream.read(_HEAD_BYTES)).digest()
 
 
 class InputChunk(NamedTuple):
@@ -72,12 +43,10 @@ def read_chunks(
 
     If the input that it does cover has changed, this raises InputError before it yields anything.
     """
-    done, seen, bytes_before = manifest.position, SeenFiles(), 0
+    done, bytes_before = manifest.position, 0
     position = InputPosition(crc=zlib.crc32(reader.field.encode()))
     is_skipping = done != InputPosition()
-    for number, path in enumerate(paths):
-        is_copy = manifest.checks_whole_inputs and number >= done.files and seen.has_copy_of(path)
-        seen.add(path)
+    for path, is_copy in _with_copies_marked(paths, manifest):
         for item in _file_chunks(path, reader, position, manifest, is_copy):
             position = item.position
             if not is_skipping:
@@ -97,6 +66,28 @@ def was_made_from(manifest: PreparedManifest, paths: list[str], field: str) -> b
     for path in paths:
         crc, _ = _with_file(crc, path, manifest)
     return manifest.position == InputPosition(len(paths), 0, crc)
+
+
+def _with_copies_marked(paths: list[str], manifest: PreparedManifest) -> Iterator[tuple[str, bool]]:
+    """Yields each path, and whether it is yet to be read and repeats an earlier file's content.
+
+    Either file may be compressed. Only files that start alike are hashed in full.
+    """
+    by_start: dict[bytes, list[str]] = {}
+    content, empty = cache(_hash), hashlib.sha256().digest()
+    for number, path in enumerate(paths):
+        start = _hash(path, _HEAD_BYTES)
+        alike = by_start.setdefault(start, [])
+        may_skip = manifest.checks_whole_inputs and number >= manifest.position.files
+        yield path, may_skip and start != empty and any(content(p) == content(path) for p in alike)
+        alike.append(path)
+
+
+def _hash(path: str, size: int | None = None) -> bytes:
+    with open(path, "rb") as file, decompressed(path, file) as stream:
+        if size:
+            return hashlib.sha256(stream.read(size)).digest()
+        return hashlib.file_digest(stream, "sha256").digest()
 
 
 def _file_chunks(

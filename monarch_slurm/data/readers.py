@@ -83,7 +83,8 @@ class ChunkReader:
             if container is Container.JSON_LINES:
                 yield from self._records(path, "line", _lines(text, self._longest))
             elif container is Container.JSON:
-                yield from self._records(path, "record", _json_elements(path, text, self._longest))
+                elements = _Scanner(path, text, self._longest).elements()
+                yield from self._records(path, "record", elements)
             else:
                 yield from _checked(path, _passages(text))
 
@@ -100,13 +101,11 @@ class ChunkReader:
             yield Records(path, unit, first, batch)
 
     def _rows(self, path: str, file: BinaryIO) -> Iterator[Any]:
-        if self._kind == "chat":
-            yield from _parquet_rows(path, file, None)
-            return
-        for row in _parquet_rows(path, file, self.field):
-            if self.field not in row:
-                raise InputError(f"{path}: {describe_missing_field(self.field, row)}")
-            yield row[self.field]
+        column = None if self._kind == "chat" else self.field
+        for row in _parquet_rows(path, file, column):
+            if column and column not in row:
+                raise InputError(f"{path}: {describe_missing_field(column, row)}")
+            yield row[column] if column else row
 
 
 def describe_missing_field(field: str, present: Iterable[str]) -> str:
@@ -154,24 +153,8 @@ def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
         yield passage
 
 
-def _json_elements(path: str, stream: TextIO, longest: int) -> Iterator[str]:
-    """Yields the text of each element of a JSON array, without holding the file in memory.
-
-    Several arrays, or bare objects, may follow one another.
-    """
-    scanner = _Scanner(path, stream, longest)
-    while scanner.peek():
-        if not scanner.take("["):
-            yield scanner.value()
-            continue
-        while not scanner.take("]"):
-            yield scanner.value()
-            if not scanner.take(",") and scanner.peek() != "]":
-                scanner.refuse("Expecting ',' or ']'")
-
-
 class _Scanner:
-    """Steps through a stream of JSON text, and reads more of it whenever a value is incomplete."""
+    """Steps through JSON text without holding it all. It reads more when a value is incomplete."""
 
     def __init__(self, path: str, stream: TextIO, longest: int) -> None:
         self._path = path
@@ -180,6 +163,17 @@ class _Scanner:
         self._text = ""
         self._place = 0
         self._first_line = 1
+
+    def elements(self) -> Iterator[str]:
+        """Yields the text of each element of an array. More arrays, or bare objects, may follow."""
+        while self.peek():
+            if not self.take("["):
+                yield self.value()
+                continue
+            while not self.take("]"):
+                yield self.value()
+                if not self.take(",") and self.peek() != "]":
+                    self.refuse("Expecting ',' or ']'")
 
     def peek(self) -> str:
         """Returns the next character that is not white space, or "" at the end of the file."""

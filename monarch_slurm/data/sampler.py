@@ -6,6 +6,7 @@ Both are computed for one sample at a time, so no index grows with the data or w
 import bisect
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -80,21 +81,19 @@ class MixtureSampler:
     def __init__(self, mixtures: Sequence[tuple[int, Sequence[int]]]) -> None:
         """Takes each mixture's first sample and its sources' shares, in order from sample 0."""
         self._starts = [start for start, _ in mixtures]
-        self._mixtures: list[tuple[list[int], list[int], dict[int, int]]] = []
-        turns: dict[int, int] = {}
+        self._mixtures: list[tuple[list[int], list[int], Counter[int]]] = []
+        turns: Counter[int] = Counter()
         for (start, shares), end in zip(mixtures, [*self._starts[1:], None], strict=True):
             sources = [source for source, share in enumerate(shares) if share]
             in_use = [shares[source] for source in sources]
-            self._mixtures.append((sources, in_use, dict(turns)))
+            self._mixtures.append((sources, in_use, turns.copy()))
             if end is not None:
-                for source, taken in zip(
-                    sources, samples_per_source(end - start, in_use), strict=True
-                ):
-                    turns[source] = turns.get(source, 0) + taken
+                taken = samples_per_source(end - start, in_use)
+                turns.update(dict(zip(sources, taken, strict=True)))
 
     def locate(self, number: int) -> tuple[int, int]:
         """Returns the source of sample `number`, and how many samples that source gave before."""
         index = bisect.bisect_right(self._starts, number) - 1
         sources, shares, earlier = self._mixtures[index]
         place, turn = interleave(number - self._starts[index], shares)
-        return sources[place], earlier.get(sources[place], 0) + turn
+        return sources[place], earlier[sources[place]] + turn

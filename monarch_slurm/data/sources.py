@@ -25,12 +25,7 @@ from monarch_slurm.data.paths import (
 from monarch_slurm.data.prepare import prepare_small, prepared_before
 from monarch_slurm.data.readers import parquet_bytes
 from monarch_slurm.data.sampler import whole_shares
-from monarch_slurm.data.token_files import (
-    TOKENIZER_DIR,
-    PreparedManifest,
-    is_prepared,
-    megatron_index_path,
-)
+from monarch_slurm.data.token_files import PreparedManifest, is_prepared, megatron_index_path
 from monarch_slurm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
@@ -67,7 +62,7 @@ def default_tokenizer(paths: list[str]) -> str | None:
     """Returns the tokenizer for a recipe that names none, or None if Megatron's files hide it."""
     if folder := next(filter(os.path.isdir, paths), None):
         is_bytes = token_files.finished_manifest(Path(folder)).tokenizer == BYTES
-        return BYTES if is_bytes else os.path.join(folder, TOKENIZER_DIR)
+        return BYTES if is_bytes else os.path.join(folder, token_files.TOKENIZER_DIR)
     return None if any(map(megatron_index_path, paths)) else BYTES
 
 
@@ -136,9 +131,8 @@ class PartBuilder:
             return Part("bytes", path, os.path.getsize(path))
         if self.kind == "chat":
             raise InputError(f"{path} marks no replies. Set data.format=text.")
-        return Part(
-            "megatron", path, token_files.MegatronTokens(token_files.CheckedReader(), path).count
-        )
+        tokens = token_files.MegatronTokens(token_files.CheckedReader(), path)
+        return Part("megatron", path, tokens.count)
 
     def _prepared(self, path: str, manifest: PreparedManifest) -> Part:
         if manifest.kind != self.kind:
@@ -147,7 +141,7 @@ class PartBuilder:
                 f"Set data.format={manifest.kind}, or prepare it with --format {self.kind}."
             )
         if self.tokenizer is None or manifest.tokenizer != self.tokenizer.fingerprint(self.kind):
-            own = f"{path}/{TOKENIZER_DIR}"
+            own = f"{path}/{token_files.TOKENIZER_DIR}"
             hint = f" If only the chat template differs, set data.chat_template={own}."
             raise InputError(
                 f"{path} was prepared with another tokenizer than this run's. "
@@ -187,7 +181,7 @@ class SourcePaths:
 
 
 def resolve_sources(
-    recipe: Recipe, key: str, allows_repeats: bool = False
+    recipe: Recipe, key: str, allows_repeats: bool
 ) -> tuple[list[SourcePaths], dict[int, list[int]]]:
     """Returns the sources in order of appearance and, by step, each phase's weights for them.
 

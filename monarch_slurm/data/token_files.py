@@ -270,9 +270,8 @@ class PreparedManifest:
             "malformed record": self.bad_records,
             "duplicate file": self.copied_files,
         }
-        return " and ".join(
-            f"{n:,} {what}{'s' if n > 1 else ''}" for what, n in counts.items() if n
-        )
+        words = [f"{n:,} {what}{'s' if n > 1 else ''}" for what, n in counts.items() if n]
+        return " and ".join(words)
 
     @property
     def shard_bounds(self) -> list[int]:
@@ -326,9 +325,7 @@ def finished_manifest(folder: Path) -> PreparedManifest:
     return manifest
 
 
-def require_intact(
-    folder: str | Path, manifest: PreparedManifest, files: Sequence[Checksums]
-) -> None:
+def require_intact(folder: str, manifest: PreparedManifest, files: Sequence[Checksums]) -> None:
     """Compares the checksums of a folder's files, in `file_sizes` order, with its manifest."""
     *shards, documents = files
     if (joined_crc(shards), documents.crc) != (manifest.tokens_crc, manifest.documents_crc):
@@ -342,7 +339,7 @@ def verified_manifest(folder: Path) -> PreparedManifest:
     """Returns a finished folder's manifest, after checking the content of all its files."""
     manifest = finished_manifest(folder)
     files = checksums_of([str(folder / name) for name in manifest.file_sizes()])
-    require_intact(folder, manifest, files)
+    require_intact(str(folder), manifest, files)
     return manifest
 
 
@@ -352,11 +349,9 @@ class PreparedTokens:
     def __init__(self, reader: CheckedReader, folder: str) -> None:
         self._reader = reader
         self._folder = folder
-        self.manifest = PreparedManifest.read(Path(folder))
-        self._bounds = self.manifest.shard_bounds
-        self._starts = FileArray(
-            reader, f"{folder}/{DOCUMENTS_FILE}", "<u8", self.manifest.documents
-        )
+        self.manifest = manifest = PreparedManifest.read(Path(folder))
+        self._bounds = manifest.shard_bounds
+        self._starts = FileArray(reader, f"{folder}/{DOCUMENTS_FILE}", "<u8", manifest.documents)
 
     def read(self, start: int, end: int) -> Array:
         pieces = split_range(self._bounds, start, end)
@@ -384,3 +379,6 @@ class PreparedTokens:
     def _shard(self, number: int) -> FileArray:
         path = f"{self._folder}/{self.manifest.shard_name(number)}"
         return FileArray(self._reader, path, self.manifest.dtype, self.manifest.shard_tokens)
+
+
+Tokens: TypeAlias = TextBytes | MegatronTokens | PreparedTokens

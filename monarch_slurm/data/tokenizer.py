@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,10 +21,13 @@ BYTES = "bytes"
 _MODEL = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL = "special_tokens_map.json"
-_TEMPLATE = "chat_template.jinja"
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_KEPT = (_MODEL, _CONFIG, _SPECIAL, _TEMPLATE, _TOOL_TEMPLATE)
+_TEMPLATES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+_KEPT = (_MODEL, _CONFIG, _SPECIAL, *_TEMPLATES.values())
 _CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt")
+_JINJA = re.compile(r"\{[{%]")
 
 
 class ByteTokenizer:
@@ -45,9 +49,8 @@ class ByteTokenizer:
 
     def save(self, folder: Path) -> None:
         """Writes the files of a Hugging Face tokenizer that gives the same ids."""
-        config = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        files = {_MODEL: _byte_model(), _CONFIG: config}
-        _write(folder, {name: json.dumps(content).encode() for name, content in files.items()})
+        config = b'{"tokenizer_class": "PreTrainedTokenizerFast"}'
+        _write(folder, {_MODEL: _byte_model(), _CONFIG: config})
 
 
 class HubTokenizer:
@@ -60,7 +63,7 @@ class HubTokenizer:
         self.engine.no_truncation()
         self.engine.no_padding()
         self.size: int = max(self.engine.get_vocab().values()) + 1
-        config = json.loads(files.get(_CONFIG, b"{}"))
+        self._config = config = json.loads(files.get(_CONFIG, b"{}"))
         named = {**json.loads(files.get(_SPECIAL, b"{}")), **{k: v for k, v in config.items() if v}}
         self.special_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
@@ -91,19 +94,19 @@ class HubTokenizer:
 
     def with_chat_templates(self, templates: dict[str, str]) -> "HubTokenizer":
         """Returns a copy whose files have these chat templates in place of its own."""
-        config = json.loads(self._files.get(_CONFIG, b"{}"))
-        config.pop("chat_template", None)
-        files = {name: content for name, content in self._files.items() if name != _TOOL_TEMPLATE}
+        config = {key: value for key, value in self._config.items() if key != "chat_template"}
+        files = {name: data for name, data in self._files.items() if name != _TEMPLATES["tool_use"]}
         files[_CONFIG] = json.dumps(config, indent=1).encode()
-        for name, file in (("default", _TEMPLATE), ("tool_use", _TOOL_TEMPLATE)):
-            if name in templates:
-                files[file] = templates[name].encode()
+        files |= {file: templates[n].encode() for n, file in _TEMPLATES.items() if n in templates}
         return HubTokenizer(files)
 
     def for_transformers(self) -> Any:
         """Returns this tokenizer as an object of transformers, whose import takes a second."""
         transformers = import_optional("transformers", "The chat format")
-        if self._is_sentencepiece_llama:
+        is_llama = self._config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+        if is_llama and getattr(self.engine.model, "byte_fallback", False):
+            # This class, which Llama 2 and Mistral use, overrules tokenizer.json on whether a space
+            # follows a special token. A conversation is full of those, so it needs the class.
             with tempfile.TemporaryDirectory() as folder:
                 self.save(Path(folder))
                 loaded = transformers.LlamaTokenizer.from_pretrained(folder)
@@ -115,17 +118,6 @@ class HubTokenizer:
         return transformers.PreTrainedTokenizerFast(
             tokenizer_object=self.engine, chat_template=self.chat_templates, **known
         )
-
-    @property
-    def _is_sentencepiece_llama(self) -> bool:
-        """True for tokenizers such as Llama 2's and Mistral's.
-
-        Their class in transformers overrules tokenizer.json on whether a space follows a special
-        token. A conversation is full of special tokens, so it must be tokenized by that class.
-        """
-        name = json.loads(self._files.get(_CONFIG, b"{}")).get("tokenizer_class")
-        has_byte_fallback = getattr(self.engine.model, "byte_fallback", False)
-        return has_byte_fallback and name in ("LlamaTokenizer", "LlamaTokenizerFast")
 
     @cached_property
     def _rules(self) -> str:
@@ -159,14 +151,9 @@ def find_tokenizer(key: str, source: str, chat_template: str | None = None) -> T
     return tokenizer.with_chat_templates(_find_chat_templates(key, chat_template))
 
 
-def is_jinja(text: str) -> bool:
-    """True if the text is a Jinja template itself, and not the name of one."""
-    return "{{" in text or "{%" in text
-
-
 def _find_chat_templates(key: str, source: str) -> dict[str, str]:
     """Returns the templates of `source`, which is Jinja text, a file, or another tokenizer."""
-    if is_jinja(source):
+    if _JINJA.search(source):
         return {"default": source}
     path = Path(source).expanduser()
     try:
@@ -176,11 +163,11 @@ def _find_chat_templates(key: str, source: str) -> dict[str, str]:
             content = path.read_bytes()
             templates = {"default": content.decode(encoding_of(content)).replace("\r\n", "\n")}
         else:
-            names = (_CONFIG, _TEMPLATE, _TOOL_TEMPLATE)
+            names = (_CONFIG, *_TEMPLATES.values())
             templates = _chat_templates(_read(fetch(key, source, names), names))
     except (OSError, ValueError) as error:
         raise InputError(f"{key}: cannot read {source}: {error}. Name a Jinja file.") from None
-    if not is_jinja(templates.get("default", "")):
+    if not _JINJA.search(str(templates.get("default"))):
         raise InputError(
             f"{key}: {source} holds no chat template. Name a Jinja file, or the tokenizer of an "
             "instruction-tuned model."
@@ -191,9 +178,8 @@ def _find_chat_templates(key: str, source: str) -> dict[str, str]:
 def _chat_templates(files: dict[str, bytes]) -> dict[str, str]:
     """Returns a tokenizer's templates by name. As in transformers, files win over the config."""
     entry = json.loads(files.get(_CONFIG, b"{}")).get("chat_template")
-    if files.get(_TEMPLATE):
-        named = {"default": _TEMPLATE, "tool_use": _TOOL_TEMPLATE}
-        return {name: files[file].decode() for name, file in named.items() if file in files}
+    if files.get(_TEMPLATES["default"]):
+        return {name: files[file].decode() for name, file in _TEMPLATES.items() if file in files}
     if isinstance(entry, list):
         return {each["name"]: each["template"] for each in entry}
     return entry if isinstance(entry, dict) else {"default": entry} if entry else {}
@@ -207,7 +193,7 @@ def _find(key: str, source: str) -> Tokenizer:
     if not any((folder / name).exists() for name in (_MODEL, *_CONVERTIBLE)):
         raise InputError(f"{key}: {source} has no {_MODEL}. Name a tokenizer with {key}.")
     try:
-        tokenizer = read_tokenizer(folder) if (folder / _MODEL).exists() else _convert(folder)
+        tokenizer = _load(folder) if (folder / _MODEL).exists() else _convert(folder)
         lacks_eos = isinstance(tokenizer, HubTokenizer) and tokenizer.eos_id is None
         if lacks_eos and (folder / "config.json").exists():
             tokenizer = _convert(folder)  # Older ones leave EOS to their class in transformers.
@@ -226,13 +212,11 @@ def _find(key: str, source: str) -> Tokenizer:
     return tokenizer
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def _load(folder: Path) -> Tokenizer:
     """Loads the tokenizer in a folder that has a `tokenizer.json`."""
     files = _read(folder, _KEPT)
-    # An exported byte-level model goes on with bytes.
-    if files[_MODEL] == json.dumps(_byte_model()).encode():
-        return ByteTokenizer()
-    return HubTokenizer(files)
+    # A model that was trained on bytes and exported goes on with bytes.
+    return ByteTokenizer() if files[_MODEL] == _byte_model() else HubTokenizer(files)
 
 
 def _convert(folder: Path) -> Tokenizer:
@@ -241,21 +225,22 @@ def _convert(folder: Path) -> Tokenizer:
     with tempfile.TemporaryDirectory() as converted:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         loaded.save_pretrained(converted)
-        return read_tokenizer(Path(converted))
+        return _load(Path(converted))
 
 
-def _byte_model() -> dict[str, Any]:
+def _byte_model() -> bytes:
     # The byte-level alphabet: a printable byte stands for itself, and the rest follow from 256 on.
     hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    return {
+    content = {
         "version": "1.0",
         "added_tokens": [],
         "pre_tokenizer": {**level, "use_regex": False},
         "decoder": level,
         "model": {"type": "BPE", "vocab": vocab, "merges": []},
     }
+    return json.dumps(content).encode()
 
 
 def _digest(content: object) -> str:
