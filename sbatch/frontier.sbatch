@@ -17,7 +17,7 @@
 set -e
 
 # Activate the conda environment that holds Python 3.12, torch 2.10.0 for ROCm 7.1 and
-# monarch-slurm. docs/sites.md shows how to make it.
+# monarch-slurm. docs/clusters.md shows how to make it.
 # module load miniforge3/23.11.0-0
 # source activate /path/to/my_env
 

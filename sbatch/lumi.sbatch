@@ -16,7 +16,7 @@
 #SBATCH --open-mode=append
 set -e
 
-# Activate the environment that holds monarch-slurm. It needs no torch; see docs/sites.md.
+# Activate the environment that holds monarch-slurm. It needs no torch; see docs/clusters.md.
 # module load cray-python
 # source .venv/bin/activate
 

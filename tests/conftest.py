@@ -25,7 +25,7 @@ os.environ["XDG_STATE_HOME"] = _state.name
 
 @pytest.fixture(autouse=True)
 def gpus(request):
-    """For a test marked `gpu`, the devices that its child processes have. See docs/testing.md."""
+    """For a test marked `gpu`, the devices that its child processes have."""
     if marker := request.node.get_closest_marker("gpu"):
         from tests.support.gpus import provide_gpus
 

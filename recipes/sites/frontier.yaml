@@ -1,7 +1,7 @@
 # Frontier: whole nodes of four MI250X, which show as eight GPUs. From docs.olcf.ornl.gov.
 # Inherit it last, so that it wins over a recipe for other hardware:
 #   base: [llama3_8b.yaml, sites/frontier.yaml]
-# Put your account (such as ABC123) in your site file. docs/sites.md has the commands that
+# Put your account (such as ABC123) in your site file. docs/clusters.md has the commands that
 # install what OLCF's PyTorch guide names: conda-forge's Python 3.12, and torch 2.10.0 for ROCm 7.1.
 cluster:
   device: gpu

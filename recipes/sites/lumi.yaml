@@ -1,7 +1,7 @@
 # LUMI-G: whole nodes of four MI250X, which show as eight GPUs. From docs.lumi-supercomputer.eu.
 # Inherit it last, so that it wins over a recipe for other hardware:
 #   base: [llama3_8b.yaml, sites/lumi.yaml]
-# Put your account (project_...) and your image in your site file; docs/sites.md shows how.
+# Put your account (project_...) and your image in your site file; docs/clusters.md shows how.
 # lumi_ai_factory.yaml is this recipe with the image that LUMI recommends.
 cluster:
   device: gpu

@@ -1,6 +1,6 @@
 # Any cluster with nodes of eight MI300X. Inherit it last:
 #   base: [llama3_8b.yaml, sites/mi300x.yaml]
-# Put your account and partition in your site file; docs/sites.md shows how.
+# Put your account and partition in your site file; docs/clusters.md shows how.
 # Such nodes differ in their cores, so the workers' binding is read from each node.
 cluster:
   device: gpu

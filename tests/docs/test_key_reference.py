@@ -9,7 +9,7 @@ from monarch_slurm.recipe import schema
 from monarch_slurm.recipe.keys import KEYS, SECTIONS
 from tests.support.runs import REPOSITORY
 
-PAGE = REPOSITORY / "docs/recipes.md"
+PAGE = REPOSITORY / "docs/configuration.md"
 MARK = "<!-- Made from recipe/schema.py by `python -m tests.docs.test_key_reference`. -->\n"
 
 
@@ -17,7 +17,7 @@ def meaning(name):
     section, _, leaf = name.rpartition(".")
     body = ast.parse(inspect.getsource(SECTIONS.get(section, schema.Recipe))).body[0].body
     return next(
-        following.value.value
+        " ".join(following.value.value.split())
         for statement, following in itertools.pairwise(body)
         if isinstance(statement, ast.AnnAssign) and statement.target.id == leaf
     )

@@ -89,7 +89,8 @@ def test_the_readme_lists_every_page():
 def test_troubleshooting_quotes_real_messages():
     source = "".join(path.read_text() for path in REPOSITORY.glob("monarch_slurm/**/*.py"))
     said = re.sub(r'"\n +f?"', "", source)  # a message may go over several lines
-    cells = re.findall(r"^\| (`.*?) \|", prose(REPOSITORY / "docs/troubleshooting.md"), re.M)
+    messages = prose(REPOSITORY / "docs/troubleshooting.md").partition("## Checking a cluster")[0]
+    cells = re.findall(r"^\| (`.*?) \|", messages, re.M)
     quoted = re.findall(r"`(.*?)`", " ".join(cells))
     assert quoted
     assert [message for message in quoted if message not in said] == []

@@ -10,7 +10,7 @@ from tests.support.runs import REPOSITORY, SHAKESPEARE, TINY, Experiment
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 # The recipe's own text is the standard library, which differs between Pythons.
-TEXT = SHAKESPEARE if SHAKESPEARE.exists() else REPOSITORY / "docs/recovery.md"
+TEXT = SHAKESPEARE if SHAKESPEARE.exists() else REPOSITORY / "docs/fault-tolerance.md"
 
 
 @pytest.mark.slurm

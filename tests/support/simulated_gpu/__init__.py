@@ -3,7 +3,7 @@
     python -m tests.support.simulated_gpu N COMMAND...
 
 Nothing is installed. `building.py` fills a cache folder, and environment variables make every
-process that imports torch use it. docs/testing.md says what the simulation cannot show.
+process that imports torch use it. docs/architecture.md says what the simulation cannot show.
 """
 
 import os
