@@ -130,7 +130,7 @@ class ReplicaGeneration(TrainerGeneration):
         if allowed is None:
             return super()._restore(trainers, snapshot)
         first_ranks = self._worker_infos.get().values()[:: self._whole.per_replica]
-        states = [info.holdings for info in first_ranks]
+        states = [info.replica_state for info in first_ranks]
         joining = [index for index, held in enumerate(states) if held is None]
         state, *others = filter(None, states)
         assert all(other.position.step == state.position.step for other in others)

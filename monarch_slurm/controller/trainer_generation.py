@@ -109,7 +109,7 @@ class TrainerGeneration(Generation):
         config = GenerationConfig(
             generation=context.generation,
             assignments=assignments,
-            muster=rendezvous,
+            replica_rendezvous=rendezvous,
             skipped_steps=frozenset(context.state.skipped_steps),
             is_audited=self._faults.is_rehearsal,
         )

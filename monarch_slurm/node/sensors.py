@@ -29,7 +29,7 @@ class NodeReading(Gauges):
     """XGMI errors are left out. All counts are the driver's, and may predate the job."""
     xgmi_errors: int | None = None
     """Only uncorrectable ones are counted."""
-    ailing: str | None = None
+    degraded: str | None = None
     """Describes the first rise of an uncorrectable count. Once set, it stays."""
 
 
@@ -40,7 +40,7 @@ class Sensors:
         self._devices = {pci: sysfs / "bus/pci/devices" / pci for pci in addresses}
         self._smi = smi
         self._uncorrectable: dict[tuple[str, str], int] = {}
-        self._ailing: str | None = None
+        self._degraded: str | None = None
 
     def read(self) -> NodeReading:
         gauges = [self._gauges(pci) for pci in self._devices]
@@ -59,7 +59,7 @@ class Sensors:
             xgmi_errors=_of_known(
                 sum, (count.uncorrectable for block, count in counts if block == XGMI_BLOCK)
             ),
-            ailing=self._ailing,
+            degraded=self._degraded,
         )
 
     def _gauges(self, pci: str) -> Gauges:
@@ -85,9 +85,9 @@ class Sensors:
         """Compares counts one by one: a sum would dip and rise when one is briefly unreadable."""
         before = self._uncorrectable.get((pci, block), count)
         self._uncorrectable[pci, block] = count
-        if count > before and not self._ailing:
+        if count > before and not self._degraded:
             errors = "XGMI errors" if block == XGMI_BLOCK else f"ECC errors ({block})"
-            self._ailing = f"uncorrectable {errors} of GPU {pci} rose from {before} to {count}"
+            self._degraded = f"uncorrectable {errors} of GPU {pci} rose from {before} to {count}"
 
 
 def _of_known(combine: Callable[[list[Any]], Any], values: Iterable[float | None]) -> Any:

@@ -17,7 +17,7 @@ class NodePool:
     lost: frozenset[int] = frozenset()
     unfit: frozenset[int] = frozenset()
     """These are not used again in this job, even if they answer."""
-    ailing: frozenset[int] = frozenset()
+    degraded: frozenset[int] = frozenset()
     """These may finish their generation, but begin no other."""
     strikes: tuple[int, ...] = ()
     switches: tuple[tuple[str, ...], ...] = ()
@@ -28,7 +28,7 @@ class NodePool:
         return replace(self, lost=self.lost | {node}, unfit=unfit)
 
     def with_ailing(self, node: int) -> "NodePool":
-        return replace(self, ailing=self.ailing | {node})
+        return replace(self, degraded=self.degraded | {node})
 
     def with_strikes(self, node: int, count: int = 1) -> "NodePool":
         return replace(self, strikes=(*self.strikes, *[node] * count)[-100:])
@@ -46,7 +46,7 @@ class NodePool:
 
     def with_replacements(self) -> "NodePool":
         """Put a spare in the very place of each bad member, so that no other rank moves."""
-        out, strikes = self.lost | self.unfit | self.ailing, self.strikes.count
+        out, strikes = self.lost | self.unfit | self.degraded, self.strikes.count
         spares = set(range(self.nodes)) - out - set(self.members)
 
         def best_for(node: int) -> int:

@@ -549,7 +549,7 @@ def _after_saving_to_move(run: PolicyState, drained: events.Drained, limits: Lim
         if not drained.problem and limits.max_requeues:
             return _after_interruption(replace(run, interruption="a node ailed"), limits)
         # Leaving would lose the state, or end the run, and the node may yet hold out.
-        pool = replace(run.node_pool, ailing=frozenset()).with_replacements()
+        pool = replace(run.node_pool, degraded=frozenset()).with_replacements()
         return replace(run, phase="training", node_pool=pool), Restart()
     rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
     restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)

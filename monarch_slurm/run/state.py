@@ -145,7 +145,7 @@ class RunState:
     _cause: str = ""
     _interruption: str = ""
     _straggler: events.StragglerFound | None = None
-    _ailing: events.NodeAiling | None = None
+    _degraded: events.NodeAiling | None = None
     _excluded: str | None = None
     _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
     """The recoveries after which training has yet to resume, by index, each with its trouble."""
@@ -296,7 +296,7 @@ class RunState:
                 self.has_lost_first_node |= event.node == 0 and not event.for_good
                 self.bad_hosts.append(event.host)
             case events.NodeAiling():
-                self._ailing = event
+                self._degraded = event
                 self.bad_hosts.append(event.host)
             case events.NodeExcluded():
                 self._cause, self._excluded = self._cause or "node_error", event.host
@@ -330,7 +330,7 @@ class RunState:
             case events.Restarted():
                 self._restart(event.rung)
             case events.Requeued():
-                self._cause = self._cause or ("gpu_errors" if self._ailing else "")
+                self._cause = self._cause or ("gpu_errors" if self._degraded else "")
                 self._begin_recovery("requeue")
                 self._leave_job("requeued")
             case events.Finished():
@@ -371,7 +371,7 @@ class RunState:
 
     def _leave_job(self, state: StateName) -> None:
         self.state = state
-        self.job_epoch = self.controller = self.generation = self._trouble = self._ailing = None
+        self.job_epoch = self.controller = self.generation = self._trouble = self._degraded = None
         self._cause, self._interruption, self._excluded = "", "", None
         self.awaits_first_start, self.lost_nodes = False, {}
 
@@ -405,18 +405,20 @@ class RunState:
 
     def _cause_of_drain(self, rung: events.Rung) -> str:
         """Why workers that had not failed were restarted."""
-        if rung == "grow" or not (self._ailing or rung == "spare"):
+        if rung == "grow" or not (self._degraded or rung == "spare"):
             return "node_returned"
-        slow, ailing = self._straggler, self._ailing
-        return "gpu_errors" if ailing and not (slow and slow.time > ailing.time) else "straggler"
+        slow, degraded = self._straggler, self._degraded
+        return (
+            "gpu_errors" if degraded and not (slow and slow.time > degraded.time) else "straggler"
+        )
 
     def _begin_recovery(self, action: str) -> None:
         trouble = self._trouble
         slow = self._straggler if self._cause == "straggler" else None
         culprit = trouble if isinstance(trouble, events.Failed) else slow
         rank, host = (culprit.rank, culprit.host) if culprit else (None, self._excluded)
-        if self._cause == "gpu_errors" and self._ailing:
-            host, self._ailing = self._ailing.host, None
+        if self._cause == "gpu_errors" and self._degraded:
+            host, self._degraded = self._degraded.host, None
         if trouble:
             self._unresolved.append((len(self.recoveries), trouble))
         cause = self._interruption if action == "requeue" and self._interruption else self._cause

@@ -108,7 +108,7 @@ class ReplicaState:
     position: Position
     recent: list[Report]
     """Its latest reports, which the controller may not have logged."""
-    owes_sync: bool
+    sync_pending: bool
     """Whether DiLoCo's synchronisation after the last step has yet to happen."""
 
 
@@ -119,7 +119,7 @@ class WorkerInfo:
     pid: int
     staged_bytes: int
     free_gpu_bytes: int
-    holdings: ReplicaState | None
+    replica_state: ReplicaState | None
     """Only the first rank of a replica that holds state gives it."""
 
 
@@ -202,7 +202,7 @@ class GenerationConfig:
     generation: int
     assignments: list[Assignment]
     """One for all workers, or one for each replica."""
-    muster: ReplicaRendezvous | None
+    replica_rendezvous: ReplicaRendezvous | None
     skipped_steps: frozenset[int]
     is_audited: bool
 

@@ -108,9 +108,9 @@ class Trainer(WorkerActor):
             raise RuntimeError(f"It had failed at the same time as another: {process.failure}")
         process.set_up_thread()
         self._engine = engine = process.engine
-        if config.muster:
+        if config.replica_rendezvous:
             assert isinstance(engine.grad_sync, ReplicaGradSync)
-            comm = AbortableCommunicator(config.muster, rank, engine.device)
+            comm = AbortableCommunicator(config.replica_rendezvous, rank, engine.device)
             engine.grad_sync.connect(comm)
             register_replica(comm.layout.ranks_of(comm.replica)[0], comm.progress)
         self._audit = None
@@ -179,7 +179,7 @@ class Trainer(WorkerActor):
         """Go on from the state that the healthy replicas hold. Those `joining` get a copy."""
         engine = self._engine
         assert isinstance(engine.grad_sync, ReplicaGradSync)
-        engine.grad_sync.resume(joining, sync_pending=kept.owes_sync)
+        engine.grad_sync.resume(joining, sync_pending=kept.sync_pending)
         # A replica that is joining does not know the task's metrics, so another reports them.
         self._state.reporting_rank = engine.comm.layout.ranks_of(engine.comm.working[0])[0]
         if joining:

@@ -38,7 +38,9 @@ class World:
         members, wanted = self.run.node_pool.members, self.nodes - self.limits.spare_nodes
         assert len(set(members)) == len(members) and not self.down & set(members)
         assert min(self.limits.min_nodes or wanted, wanted) <= len(members)
-        assert len(members) == min(wanted, self.nodes - len(self.down | self.run.node_pool.ailing))
+        assert len(members) == min(
+            wanted, self.nodes - len(self.down | self.run.node_pool.degraded)
+        )
         self.live, self.draining, self.step = 1, self.run.phase == "vacating", self.saved
 
     def tell(self, event):

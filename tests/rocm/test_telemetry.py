@@ -97,11 +97,11 @@ def test_only_a_rise_of_an_uncorrectable_count_makes_a_node_ailing(tmp_path, fil
     unreadable = "Query currently inaccessible"
     for text in (unreadable, "ue: 7\nce: 0", "", "ue: 7\nce: 99", unreadable, "ue: 0\nce: 0"):
         write(path, text)
-        assert read(tmp_path).ailing is None, text
+        assert read(tmp_path).degraded is None, text
     for text in ("ue: 1\nce: 0", "ue: 0\nce: 0", "ue: 5\nce: 0"):
         write(path, text)
         assert (
-            read(tmp_path).ailing == f"uncorrectable {words} of GPU {SECOND.pci} rose from 0 to 1"
+            read(tmp_path).degraded == f"uncorrectable {words} of GPU {SECOND.pci} rose from 0 to 1"
         )
 
 
@@ -201,7 +201,7 @@ def test_amdsmi_comes_first_and_files_fill_its_gaps(tmp_path):
         uncorrectable_errors=0,
     )
     errors["UMC"] = 1
-    assert SECOND.pci in node.read().ailing
+    assert SECOND.pci in node.read().degraded
 
 
 def test_an_amdsmi_that_cannot_start_is_done_without(monkeypatch):

@@ -37,7 +37,7 @@ class GpuHealthMonitor:
         self._asked_at = -math.inf
         self._misses: Counter[int] = Counter()
         self._is_collecting = False
-        self._ailing: dict[int, str] = {}
+        self._degraded: dict[int, str] = {}
         self._reported: set[int] = set()
 
     def poll(self, view: GenerationView, log: MetricsLog) -> events.NodeAiling | None:
@@ -56,10 +56,10 @@ class GpuHealthMonitor:
                 hosts - self._asked.keys(), service.sensors
             )
             self._asked_at, self._is_collecting = now, True
-        for node in self._ailing.keys() - self._reported:
+        for node in self._degraded.keys() - self._reported:
             self._reported.add(node)
             return events.NodeAiling(
-                node=node, host=view.host_names[node], reason=self._ailing[node]
+                node=node, host=view.host_names[node], reason=self._degraded[node]
             )
         return None
 
@@ -73,7 +73,7 @@ class GpuHealthMonitor:
                 self._misses[host] = 0 if reading else self._misses[host] + 1
                 if reading:
                     readings[node] = reading
-                    self._ailing |= {node: reading.ailing} if reading.ailing else {}
+                    self._degraded |= {node: reading.degraded} if reading.degraded else {}
         return readings
 
     def _publish(
@@ -82,7 +82,7 @@ class GpuHealthMonitor:
         if not by_node:
             return
         nodes = {
-            view.host_names[node]: {k: v for k, v in vars(reading).items() if k != "ailing"}
+            view.host_names[node]: {k: v for k, v in vars(reading).items() if k != "degraded"}
             for node, reading in sorted(by_node.items())
         }
         with contextlib.suppress(OSError):  # the next round writes it again
