@@ -39,7 +39,7 @@ def gpus(request):
 @pytest.fixture(autouse=True)
 def no_frozen_code_in_this_process(monkeypatch):
     """Loading a run's task would put its frozen code in force for all later tests' children."""
-    from monarch_slurm.frozen_code.adopt import FrozenCode
+    from monarch_slurm.frozen_code import FrozenCode
 
     monkeypatch.setattr(FrozenCode, "adopt_with_children", lambda _: None)
 

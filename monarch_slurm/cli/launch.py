@@ -1,14 +1,37 @@
-"""The commands that start runs: `init`, `run`, `submit`, `rehearse`, `resume` and `sweep`."""
+"""Writes the starter recipes and sbatch files that ship in the package.
+
+The commands that start runs: `init`, `run`, `submit`, `rehearse`, `resume` and `sweep`.
+"""
 
 import shlex
 import shutil
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monarch_slurm.cli.parser import Commands, add_overrides
 from monarch_slurm.rundir import RunDir
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def write_starter_files(target: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield each file, and whether it was written. A file that exists is left alone."""
+    source = _PACKAGE / "starter"
+    if not source.is_dir():
+        source = _PACKAGE.parent  # an editable install
+    for path in sorted([*source.glob("recipes/**/*.*"), *source.glob("sbatch/*.sbatch")]):
+        if "__pycache__" in path.parts:
+            continue
+        copy = target / path.relative_to(source)
+        is_new = not copy.exists()
+        if is_new:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(path.read_bytes())
+        yield copy, is_new
+
 
 if TYPE_CHECKING:
     from monarch_slurm.run.state import StateName
@@ -36,7 +59,6 @@ def register(commands: Commands) -> None:
 
 def init_command(arguments: Namespace) -> None:
     """Write the starter recipes and sbatch files."""
-    from monarch_slurm.launch.init import write_starter_files
 
     for path, written in write_starter_files(Path(arguments.dir)):
         print(f"wrote {path}" if written else f"kept  {path}, which exists")

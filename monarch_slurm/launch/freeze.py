@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.frozen_code.adopt import FrozenCode, pointer_of
+from monarch_slurm.frozen_code import FrozenCode, pointer_of
 from monarch_slurm.launch import source_files
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, latest_folder, launch_folder
 from monarch_slurm.launch.source_files import SourceFiles

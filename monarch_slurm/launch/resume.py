@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError
-from monarch_slurm.frozen_code.adopt import FrozenCode
+from monarch_slurm.frozen_code import FrozenCode
 from monarch_slurm.launch import launcher
 from monarch_slurm.launch.freeze import entry_point_of
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, replace_path_prefix

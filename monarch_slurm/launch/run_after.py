@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import InputError, MonarchSlurmError
-from monarch_slurm.frozen_code.adopt import adopt_frozen_code
+from monarch_slurm.frozen_code import adopt_frozen_code
 from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, launch_folder
 from monarch_slurm.launch.start_from import StartCheckpoint, model_misfits

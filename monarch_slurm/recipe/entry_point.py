@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.frozen_code.adopt import FrozenCode
+from monarch_slurm.frozen_code import FrozenCode
 from monarch_slurm.frozen_code.import_hooks import FrozenLoader
 
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")

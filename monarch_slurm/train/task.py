@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from monarch_slurm.checkpoint.storage import saved_shapes
 from monarch_slurm.errors import InputError
-from monarch_slurm.frozen_code.adopt import adopt_frozen_code
+from monarch_slurm.frozen_code import adopt_frozen_code
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader

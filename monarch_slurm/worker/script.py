@@ -26,7 +26,7 @@ from monarch_slurm.actor.host import (
 )
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshot_store import Snapshot
-from monarch_slurm.frozen_code.adopt import adopt_frozen_code
+from monarch_slurm.frozen_code import adopt_frozen_code
 from monarch_slurm.node.service import bind_worker
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.rundir import RunDir

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from monarch_slurm.run.state import CACHE_FILE
-from tests.support.campaigns import long_campaign
+from tests.support.run_directories import long_campaign
 
 
 def seconds(command):

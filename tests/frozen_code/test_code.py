@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from monarch_slurm import InputError
-from monarch_slurm.frozen_code.adopt import FrozenCode
+from monarch_slurm.frozen_code import FrozenCode
 from monarch_slurm.launch import freeze, source_files
 from monarch_slurm.launch.record import LaunchRecord, latest_folder
 from monarch_slurm.rundir import RunDir

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from monarch_slurm import load_recipe
-from monarch_slurm.frozen_code.adopt import FrozenCode
+from monarch_slurm.frozen_code import FrozenCode
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.launch.record import LaunchOrigin
 from monarch_slurm.rundir import events

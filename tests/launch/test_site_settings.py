@@ -3,7 +3,7 @@
 import pytest
 
 from monarch_slurm import InputError, load_recipe
-from monarch_slurm.launch.init import write_starter_files
+from monarch_slurm.cli.launch import write_starter_files
 from monarch_slurm.launch.preflight import check_site
 from monarch_slurm.launch.record import BatchFile
 from monarch_slurm.launch.sbatch_file import with_changes

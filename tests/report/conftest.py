@@ -1,7 +1,7 @@
 import pytest
 
 from monarch_slurm.cli import main
-from tests.support.campaigns import Campaign
+from tests.support.run_directories import Campaign
 
 
 @pytest.fixture

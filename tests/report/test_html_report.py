@@ -11,7 +11,7 @@ from monarch_slurm.report.analysis import RunAnalysis, advise
 from monarch_slurm.report.charts import downsample
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.tfevents import EventWriter, read_series
-from tests.support.campaigns import Campaign, long_campaign
+from tests.support.run_directories import Campaign, long_campaign
 
 MARKUP = "</title></pre></svg><b id=theirs>&amp;"
 

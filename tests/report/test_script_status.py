@@ -5,7 +5,7 @@ import pytest
 from monarch_slurm.report.status_view import status_rows
 from monarch_slurm.run.status import read_status
 from monarch_slurm.rundir import events
-from tests.support.campaigns import Campaign
+from tests.support.run_directories import Campaign
 
 
 @pytest.fixture

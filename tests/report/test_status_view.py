@@ -7,7 +7,7 @@ import pytest
 
 from monarch_slurm.report.status_view import frame, status_table
 from monarch_slurm.run.status import read_status
-from tests.support.campaigns import Campaign
+from tests.support.run_directories import Campaign
 from tests.support.runs import wait_until
 from tests.support.terminal import OURS, terminal
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from monarch_slurm.rundir.tfevents import EventWriter
-from tests.support.campaigns import Campaign
+from tests.support.run_directories import Campaign
 from tests.support.runs import wait_until
 from tests.support.terminal import OURS, terminal
 

@@ -11,7 +11,7 @@ from monarch_slurm.run.goodput import TimeLedger
 from monarch_slurm.run.state import CACHE_FILE, CACHE_VERSION, Crash, Recovery, RunState
 from monarch_slurm.run.status import read_status
 from monarch_slurm.rundir import events, journal
-from tests.support.campaigns import long_campaign
+from tests.support.run_directories import long_campaign
 
 
 def unreachable(_):

@@ -14,8 +14,8 @@ from monarch_slurm.run.status import QueueWait, read_status
 from monarch_slurm.rundir import Progress, events, write_json
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.commands import JobInfo
-from tests.support.campaigns import Campaign, long_campaign
 from tests.support.launches import hook_log, launched
+from tests.support.run_directories import Campaign, long_campaign
 
 RUNNING = JobInfo("RUNNING", "None", 0, True, False, None, None, False, False)
 

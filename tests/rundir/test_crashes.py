@@ -20,7 +20,7 @@ from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.crashes import parse_crash, read_crash_reports, write_crash_report
 from monarch_slurm.rundir.journal import DeposedError
-from tests.support.campaigns import Campaign
+from tests.support.run_directories import Campaign
 from tests.support.runs import TINY
 
 STARTED = events.JobStarted(host="h", pid=1, process_started=0, nodes=4)

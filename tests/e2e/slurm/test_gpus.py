@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e.slurm.conftest import SlurmExperiment
-from tests.e2e.slurm.test_ladder import IN_PLACE, answers, assert_never_left_memory
+from tests.e2e.slurm.test_recovery_in_job import IN_PLACE, answers, assert_never_left_memory
 
 pytestmark = [pytest.mark.gpu(needs=2), pytest.mark.slurm, pytest.mark.slow]
 

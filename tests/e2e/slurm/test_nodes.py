@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.e2e.slurm.programs import waiting_program
-from tests.e2e.slurm.test_ladder import IN_PLACE, answers
+from tests.e2e.slurm.test_recovery_in_job import IN_PLACE, answers
 from tests.rocm.trees import small_node
 from tests.support.runs import wait_until
 

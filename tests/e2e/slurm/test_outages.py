@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.e2e.slurm.programs import waiting_program
-from tests.e2e.slurm.test_ladder import answers
+from tests.e2e.slurm.test_recovery_in_job import answers
 from tests.support.runs import REPOSITORY, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
