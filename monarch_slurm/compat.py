@@ -38,30 +38,35 @@ def register_omegaconf_resolver(name: str, resolver: Callable[[], str]) -> None:
 
 
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, with few kernel launches."""
     import torch
 
     torch._foreach_copy_(list(targets), list(sources))
 
 
 def foreach_add_(targets: Sequence[Tensor], others: Sequence[Tensor], alpha: float = 1) -> None:
+    """Add `alpha` times each of `others` to its target, with few kernel launches."""
     import torch
 
     torch._foreach_add_(list(targets), list(others), alpha=alpha)
 
 
 def foreach_sub(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    """Return the pairwise differences, with few kernel launches."""
     import torch
 
     return list(torch._foreach_sub(list(tensors), list(others)))
 
 
 def foreach_mul_(targets: Sequence[Tensor], factor: float) -> None:
+    """Multiply all targets by one factor, with few kernel launches."""
     import torch
 
     torch._foreach_mul_(list(targets), factor)
 
 
 def foreach_div_(targets: Sequence[Tensor], divisor: Tensor) -> None:
+    """Divide all targets by one scalar tensor, with few kernel launches."""
     import torch
 
     torch._foreach_div_(list(targets), divisor)
@@ -78,6 +83,7 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def tree_leaves(tree: Any) -> list[Any]:
+    """Return the values inside nested lists, tuples and dicts."""
     from torch.utils import _pytree
 
     return _pytree.tree_leaves(tree)
@@ -235,6 +241,7 @@ def loader_iterator(loader: Any) -> Any:
 
 
 def loader_has_given_batch(loader: Any) -> bool:
+    """True if a StatefulDataLoader's current iterator has yielded a batch."""
     return loader._iterator is not None and loader._iterator._num_yielded > 0
 
 
@@ -244,6 +251,7 @@ def loader_state_is_exhausted(state: dict[str, Any]) -> bool:
 
 
 def drop_loader_iterator(loader: Any) -> None:
+    """Make a StatefulDataLoader create a new iterator when it is next iterated."""
     loader._iterator, loader._initial_iter_for_state_dict = None, False
 
 
@@ -336,6 +344,7 @@ def fail_after_recompiles(limit: int) -> None:
 
 
 def is_profiler_running() -> bool:
+    """True if a torch profiler is recording in this process."""
     import torch
 
     return bool(torch.autograd._profiler_enabled())

@@ -37,10 +37,10 @@ SECONDS_TO_END = 10
 ASK_TORCH = """
 import json, torch
 from monarch_slurm import Recipe
-from monarch_slurm.node.versions import versions_here
+from monarch_slurm.node.versions import read_versions
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
 print(json.dumps([
-    versions_here(Recipe()) | {"cuda": torch.version.cuda},
+    read_versions(Recipe()) | {"cuda": torch.version.cuda},
     [f"{g.name}, {getattr(g, 'gcnArchName', '')}, {g.total_memory / 2**30:.0f} GiB" for g in gpus],
 ]))
 """

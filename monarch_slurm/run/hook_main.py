@@ -1,4 +1,4 @@
-"""The process that runs a hook and holds it to its time limit: `hook_keeper.py SECONDS`.
+"""The process that runs a hook and holds it to its time limit: `hook_main.py SECONDS`.
 
 It imports nothing of ours, so that it starts at once, also in a job that is being ended.
 """

@@ -100,7 +100,7 @@ def ask(
             answer = _receive(connection)
     except (OSError, ValueError) as error:
         raise SlurmError(
-            f"The go-between that runs {arguments[0]} outside the container gave no answer: {error}"
+            f"The proxy that runs {arguments[0]} outside the container gave no answer: {error}"
         ) from None
     if "error" in answer:
         raise SlurmError(answer["error"])

@@ -136,7 +136,7 @@ def _await_proxy(address: str) -> dict[str, Any]:
             return command_proxy.greet(address)
         except ConnectionRefusedError:
             if time.monotonic() > deadline:
-                sys.exit("The go-between outside the container has not started in an hour.")
+                sys.exit("The Slurm proxy outside the container has not started in an hour.")
             time.sleep(0.2)
 
 
