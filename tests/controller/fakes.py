@@ -83,6 +83,7 @@ class FakeClock(Clock):
         self.seconds = 1000.0
         self.on_wait = lambda: None
         self._waiting = deque()
+        self._older_threads = {*threading.enumerate()}  # a test that failed may have left one
 
     def now(self):
         return self.seconds
@@ -108,7 +109,10 @@ class FakeClock(Clock):
 
     def await_generation(self):
         """Wait until the generation's thread sleeps or has ended."""
-        while not self._waiting and any("generation" in t.name for t in threading.enumerate()):
+        while not self._waiting:
+            ours = {*threading.enumerate()} - self._older_threads
+            if not any(thread.name.startswith("generation") for thread in ours):
+                return
             time.sleep(0.00001)
 
 

@@ -120,7 +120,7 @@ def test_the_last_save_is_made_before_the_time_limit(make_run):
     ends_at = run.clock.now() + 20
     job.on_question = lambda: setattr(job, "seconds", ends_at - run.clock.now())
     assert recoveries(run.control()) == [("time_limit", "requeue")]
-    assert ends_at - 10 < run.clock.now() < ends_at - 3
+    assert ends_at - 10 < run.clock.now() < ends_at - 5
     assert run.saved_steps()[-1] == run.pool.trained[-1]
 
 
