@@ -80,7 +80,7 @@ class Agent:
 
     def _serve_from(self, first: ConnectionInfo) -> None:
         # A long run's journal is too large for every node to read whole.
-        self._run_state = RunState.read_cached(self._rundir)
+        self._run_state = RunState.read_cached(self._rundir, strict=False)
         owner = self._run_state.owner
         if not isinstance(owner, events.JobStarted):
             return

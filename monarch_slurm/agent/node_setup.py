@@ -114,7 +114,7 @@ class NodeSetup:
 
     def _serve_pyxis(self, proxy: SlurmProxy) -> int:
         while not proxy.has_agent.wait(5):
-            if RunState.read_cached(self._rundir).job_epoch != self._job_epoch:
+            if RunState.read_cached(self._rundir, strict=False).job_epoch != self._job_epoch:
                 return 1
         proxy.has_lost_agent.wait()
         return 0

@@ -132,7 +132,7 @@ def _launch_in_job(
     check_site(recipe)
     check_allocation()
     srun_options(recipe.slurm, rundir, job.nodes)
-    wait_for_others(recipe)
+    wait_for_others(recipe, origin)
     launch = check_launch(recipe, job.nodes, job.id, origin=origin)
     check_slurm_can_log(rundir)
     epoch = launch.claim().epoch
@@ -146,7 +146,7 @@ def run_here(recipe: Recipe, origin: LaunchOrigin | None = None) -> StateName:
     if SlurmJob.from_environment():
         raise InputError("This is inside a Slurm job. Start it from the login node, with --submit.")
     require_supported_torch()
-    wait_for_others(recipe)
+    wait_for_others(recipe, origin)
     launch = check_launch(recipe, recipe.cluster.all_nodes, origin=origin)
     return Launcher(launch.rundir, launch.stored.recipe, None, launch.claim().epoch).run()
 

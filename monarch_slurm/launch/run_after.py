@@ -66,7 +66,7 @@ def _already_awaited(rundir: RunDir) -> set[str]:
     return named
 
 
-def wait_for_others(recipe: Recipe) -> None:
+def wait_for_others(recipe: Recipe, origin: LaunchOrigin | None = None) -> None:
     """Wait in the foreground, before the directory is claimed, until `run.after` is satisfied."""
     others = unfinished_others(recipe)
     if others and SlurmJob.from_environment():
@@ -75,7 +75,8 @@ def wait_for_others(recipe: Recipe) -> None:
             "nodes. Use `monarch-slurm submit`, which waits in the queue."
         )
     if others and not recipe.run.start_from:
-        check_launch(recipe, recipe.cluster.all_nodes)  # a mistake is better found now
+        # A mistake is better found now than after the wait.
+        check_launch(recipe, recipe.cluster.all_nodes, origin=origin)
     shown: dict[RunDir, str] = {}
     ask_slurm = CachedSlurmQuery()
     while others:

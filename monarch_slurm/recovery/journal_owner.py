@@ -134,9 +134,16 @@ class JournalOwner:
             action = self._requeue(excluded)
         if isinstance(action, policy.Finish):
             finished = finish_run(
-                self._rundir, self.journal, action.state, action.error, stay=self._is_in_job
+                self._rundir, self.journal, action.state, action.error, quiet=True
             )
             self.state.apply(self.journal.epoch, finished)
+            self._announce(finished)
+
+    def _announce(self, event: events.Finished | events.Requeued) -> None:
+        """Fire the hook once the event is on disk, which may mean waiting out an outage."""
+        if not self.journal.flush() and not wait_for_filesystem(self._rundir):
+            self.journal.flush()
+        announce(self._rundir, event, stay=self._is_in_job)
 
     def _crash_behind_controller_loss(self) -> events.Crashed | None:
         """Find the crash of the controller itself, or of the agent that it died with."""
@@ -183,9 +190,7 @@ class JournalOwner:
             except SlurmError as error:
                 logger.warning("Cannot keep job %s off the bad nodes: %s", job_id, error)
         if requeued:
-            if not self.journal.flush() and not wait_for_filesystem(self._rundir):
-                self.journal.flush()
-            announce(self._rundir, requeued, stay=self._is_in_job)
+            self._announce(requeued)
         return action
 
     def _ask_for_next_job(self, job: SlurmJob) -> Event:

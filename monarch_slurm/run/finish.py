@@ -15,7 +15,6 @@ from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, clock, events, exists_uncached
 from monarch_slurm.rundir.events import Event, FinalState
 from monarch_slurm.rundir.journal import DeposedError, Journal, Record
-from monarch_slurm.rundir.outage import wait_for_filesystem
 from monarch_slurm.slurm import commands
 
 logger = logging.getLogger(__name__)
@@ -43,8 +42,6 @@ def finish_run(
         Journal.claim(rundir, journal, ending, *followed_by)
     else:
         journal.append(ending, *followed_by)
-        if not journal.flush() and not wait_for_filesystem(rundir):
-            journal.flush()
     if not quiet:
         announce(rundir, ending, stay=stay)
     return ending

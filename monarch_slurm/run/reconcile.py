@@ -36,7 +36,7 @@ def reconcile(rundir: RunDir, *, ask_slurm: liveness.AskSlurm = liveness.ask_slu
     run_state = RunState.read_cached(rundir)
     if awaited_runs(rundir, run_state):
         reconcile_wait(rundir, ask_slurm)
-        run_state.update(rundir)
+        run_state.update(rundir, strict=True)
     run_state.save_cache(rundir)
     status = status_of(rundir, run_state, ask_slurm)
     if status.finished and not run_state.finished:
@@ -66,7 +66,7 @@ def reconcile_wait(
                     finish_run(other, theirs.record, *ending_of_job(other, theirs, job))
     if others:
         settle_wait(rundir)
-        run_state.update(rundir)
+        run_state.update(rundir, strict=True)
     return pending_runs(rundir, run_state)
 
 

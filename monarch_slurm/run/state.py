@@ -163,7 +163,7 @@ class RunState:
         return run_state
 
     @classmethod
-    def read_cached(cls, rundir: RunDir) -> "RunState":
+    def read_cached(cls, rundir: RunDir, *, strict: bool = True) -> "RunState":
         """Start from the cache if there is a usable one, which is quick however long the run is."""
         try:
             cache = json.loads((rundir.path / CACHE_FILE).read_bytes(), object_hook=_decode)
@@ -171,13 +171,16 @@ class RunState:
         except (OSError, ValueError, KeyError, TypeError):
             is_usable = False
         run_state: RunState = cache["digest"] if is_usable else cls()
-        run_state.update(rundir)
+        run_state.update(rundir, strict=strict)
         return run_state
 
-    def update(self, rundir: RunDir) -> list[tuple[int, Event]]:
-        """Fold in the events that the journal has gained, and return them with their epochs."""
+    def update(self, rundir: RunDir, *, strict: bool = False) -> list[tuple[int, Event]]:
+        """Fold in the events that the journal has gained, and return them with their epochs.
+
+        `journal.read_since` explains `strict`.
+        """
         reached = self.record
-        if record := journal.read_since(rundir, reached):
+        if record := journal.read_since(rundir, reached, strict=strict):
             added = record.entries
         else:  # some of what was folded no longer stands, so start again
             vars(self).update(vars(RunState()))
@@ -200,7 +203,7 @@ class RunState:
 
     def is_current(self, rundir: RunDir) -> bool:
         """True if the journal has not changed since it was read."""
-        record = journal.read_since(rundir, self.record)
+        record = journal.read_since(rundir, self.record, strict=True)
         return record is not None and record.epoch == self.record.epoch and not record.bytes_read
 
     @property

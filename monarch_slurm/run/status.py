@@ -174,7 +174,7 @@ def status_of(rundir: RunDir, run_state: RunState, ask_slurm: liveness.AskSlurm)
                 state = state if job and job.running else "silent"
             elif job is None or job.ended:
                 if not run_state.is_current(rundir):  # the job may have written its ending
-                    run_state.update(rundir)
+                    run_state.update(rundir, strict=True)
                     return status_of(rundir, run_state, ask_slurm)
                 state, error = ending_of_job(rundir, run_state, job)
             elif job.state == "PENDING":

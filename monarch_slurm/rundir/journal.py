@@ -48,20 +48,22 @@ _seen: WeakSet[RunDir] = WeakSet()
 
 def read(rundir: RunDir) -> Record:
     """Read all events. A journal that this process has seen before is waited for if it is away."""
-    if rundir in _seen:
-        wait_until_present(rundir)
-    return read_since(rundir, NOTHING) or NOTHING
+    return read_since(rundir, NOTHING, strict=True) or NOTHING
 
 
-def read_since(rundir: RunDir, reached: Record) -> Record | None:
-    """Read the events after `reached`. There are none while the file system is away.
+def read_since(rundir: RunDir, reached: Record, *, strict: bool) -> Record | None:
+    """Read the events after `reached`, or return None if what was read no longer stands.
 
-    Returns None if what was read no longer stands, as when its writer had been deposed.
+    That happens when its writer had been deposed. A caller that will act on the result must be
+    `strict`, which waits for an absent journal as `read` does, and raises I/O errors. One that only
+    follows the journal gets no events while the file system is away.
     """
+    if strict and rundir in _seen:
+        wait_until_present(rundir)
     try:
         parts = _parts_after(rundir, reached)
     except OSError:
-        if not reached.epoch:
+        if strict or not reached.epoch:
             raise
         parts = []
     if parts is None:
