@@ -135,19 +135,21 @@ class CheckpointCoordinator:
         answers = [answer for on_host in save.written.get() for answer in on_host]
         save.outcome = self._log.writer.submit(self._commit, save, answers)
 
-    def report_outcome(self, granted_step: int) -> bool:
-        """Report the oldest save if it is over. One that met a passing outage is ordered again."""
-        if not (self._saves and self._saves[0].outcome and self._saves[0].outcome.done()):
-            return False
-        outcome = self._saves[0].outcome.result()
-        self._saves.popleft()
+    def has_outcome(self) -> bool:
+        """Whether the oldest save has been committed, or has failed."""
+        return bool(self._saves and self._saves[0].outcome and self._saves[0].outcome.done())
+
+    def report_outcome(self, granted_step: int) -> None:
+        """Be done with the oldest save. One that met a passing outage is ordered again."""
+        save = self._saves.popleft()
+        assert save.outcome
+        outcome = save.outcome.result()
         failure = outcome if isinstance(outcome, events.CheckpointFailed) else None
         self.problem = failure.reason if failure else None
         self._context.report(outcome)
         if failure and failure.is_passing and not (self._saves or self._have_workers_left):
             self._last_ordered_step = 0
             self.save(granted_step)
-        return True
 
     def _remove_unfinished(self) -> None:
         self._context.journal.require_current()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monarch_slurm.actor import ProcId
+from monarch_slurm.actor import ProcId, ProcMesh
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.timing import Clock, Timeouts
 from monarch_slurm.controller.worker_pool import WorkerPool
@@ -90,6 +90,8 @@ class GenerationView:
     name: str
     rundir: RunDir
     began: float
+    taken_at: float = 0
+    """Silences are measured up to this moment, as the view says nothing of what came later."""
     members: Sequence[int]
     """Its nodes in rank order. Where replicas live apart, a node has an entry for each."""
     host_names: Mapping[int, str]
@@ -98,7 +100,7 @@ class GenerationView:
     refuses_bad_input: bool = False
     """Whether an InputError in a worker is our own, which no restart would cure."""
     device: str = "cpu"
-    procs: Sequence[ProcId] = ()
+    procs: ProcMesh | None = None
     procs_per_member: int | None = None
     placed_at: float | None = None
     """When its processes were started. None also if they come from the last generation."""
@@ -120,6 +122,15 @@ class GenerationView:
     @property
     def step(self) -> int:
         return self.steps.position.step if self.steps else 0
+
+    def proc_ids(self) -> list[ProcId]:
+        """List the workers' procs. That takes time for every rank, so a restart must not."""
+        return self.procs.proc_ids if self.procs else []
+
+    def host_ids(self) -> list[int]:
+        """List the host of each member that has workers."""
+        procs, each = self.procs, self.procs_per_member or 1
+        return [procs.proc_id(rank)[0] for rank in range(0, len(procs), each)] if procs else []
 
     def place_of(self, rank: int) -> tuple[int, str]:
         """Return a rank's node, and the name of its host."""

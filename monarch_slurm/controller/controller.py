@@ -96,18 +96,20 @@ class Controller:
         """Poll the monitors, the most urgent first."""
         self._owner.journal.require_current()
         self._owner.journal.flush()
-        view, run = self._generation.view(), self._owner.policy_state
-        if view.steps:
+        owner, generation, step = self._owner, self._generation, self._progress.step
+        needs_node = generation.needs_node
+        if generation.view().steps:
             self._save_trigger.take_request()
+        # Each gets a fresh view, since the one before may have waited for Slurm or for a file.
         return (
             self._termination.request()
             or self._termination.signal()
             or self._last_new_crash()
             or self._membership.poll()
-            or self._failures.poll(view, run, self._progress.step, self._generation.needs_node)
-            or self._termination.deadline(view, is_leaving=run.is_leaving)
-            or self._hangs.poll(view)
-            or self._gpu_health.poll(view, self._generation.log)
+            or self._failures.poll(generation.view(), owner.policy_state, step, needs_node)
+            or self._termination.deadline(generation.view(), owner.policy_state.is_leaving)
+            or self._hangs.poll(generation.view())
+            or self._gpu_health.poll(generation.view(), generation.log)
         )
 
     def _last_new_crash(self) -> events.Crashed | None:

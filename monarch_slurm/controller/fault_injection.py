@@ -41,10 +41,12 @@ class FaultInjector:
         while self._count_injected() == before:  # a successor must not inject it again
             context.require_current()
             context.clock.sleep(0.02)
-        host, proc = view.procs[-1]
+        host, proc = view.proc_ids()[-1]
         if fault == "corrupt checkpoint":
             self._corrupt_newest_checkpoint()
-            run_on_procs(view.procs, _signal_self, signal.SIGKILL)  # so that no replica is left
+            run_on_procs(
+                view.proc_ids(), _signal_self, signal.SIGKILL
+            )  # so that no replica is left
         if fault == "controller":
             _signal_self(signal.SIGKILL)
         number = signal.SIGSTOP if fault == "hang" else signal.SIGKILL

@@ -71,7 +71,8 @@ class Generation:
         self._thread.start()
 
     def view(self) -> GenerationView:
-        return replace(self._view, steps=self._scheduler.status() if self._scheduler else None)
+        now, view, scheduler = self._clock.now(), self._view, self._scheduler
+        return replace(view, taken_at=now, steps=scheduler.status() if scheduler else None)
 
     def drain(self, *, were_workers_signalled: bool = False) -> None:
         """Ask the workers to save and halt. Slurm may have sent them SIGTERM already."""
@@ -154,7 +155,7 @@ class Generation:
     def _spawn_procs(self, hosts: HostMesh, per_host: dict[str, int]) -> ProcMesh:
         self._update(placed_at=self._clock.now())
         procs = self._pool.spawn(self._context.generation, hosts, per_host, self._view.label)
-        self._update(procs=procs.proc_ids, procs_per_member=per_host.get("gpus"))
+        self._update(procs=procs, procs_per_member=per_host.get("gpus"))
         return procs
 
     def _report_start(self, pids: list[list[int]], **details: Any) -> None:
@@ -180,8 +181,9 @@ class Generation:
         snapshots: SnapshotScheduler | None = None,
     ) -> StepScheduler:
         context, log = self._context, self.log
-        log.begin(position.step, recipe.train.steps, recent)
+        # The coordinator comes first, as it frees the disk space of unfinished checkpoints.
         saves = checkpointing.CheckpointCoordinator(context, workers, log, self._save_trigger)
+        log.begin(position.step, recipe.train.steps, recent)
         return StepScheduler(
             context,
             recipe,

@@ -77,7 +77,7 @@ class ReplicaGeneration(TrainerGeneration):
             dims = replace(self._whole, replicate=len(members))
             self._update(
                 dims=dims,
-                procs=procs.proc_ids,
+                procs=procs,
                 procs_per_member=procs.size("gpus"),
                 members=[node for replica in members for node in replica.nodes],
                 replicas=[replica.number for replica in members],
@@ -112,7 +112,7 @@ class ReplicaGeneration(TrainerGeneration):
 
     def _settle_last_vote(self) -> None:
         """If the failure let only some ranks see the last vote's result, give it to the others."""
-        procs, generation = self._view.procs, self._context.generation
+        procs, generation = self._view.proc_ids(), self._context.generation
         counts = run_on_procs(procs, replica_sync.halt_votes, generation).get()
         latest = None
         if min(counts) != max(counts):

@@ -73,14 +73,15 @@ class StepScheduler:
         return self._saves.is_saving
 
     def status(self) -> StepStatus:
-        """Any thread may call this."""
-        status, due = self._status, self._validations.copy()
-        return replace(
-            status,
-            is_validating=bool(due) and due[0] <= status.position.step,
-            is_profiling=self._profiles.is_profiling,
-            saving_since=self._saves.saving_since(),
-        )
+        """Any thread may call this.
+
+        A save or a validation excuses a silence. Its end is noted as a sign of life before the
+        excuse is dropped, so the excuses are read first here, or that silence could seem a hang.
+        """
+        due, saving = self._validations.copy(), self._saves.saving_since()
+        profiling = self._profiles.is_profiling
+        status = replace(self._status, is_profiling=profiling, saving_since=saving)
+        return replace(status, is_validating=bool(due) and due[0] <= status.position.step)
 
     def note_sign_of_life(self) -> None:
         self._status = replace(self._status, heard_at=self._clock.now())
@@ -129,8 +130,9 @@ class StepScheduler:
         if saves.is_ready_to_commit(self._status.position.step):
             self._take_reports(0)  # a validation that came before the save belongs to it
             saves.commit()
-        if saves.report_outcome(self._granted):
+        if saves.has_outcome():
             self.note_sign_of_life()
+            saves.report_outcome(self._granted)
         return None
 
     def grant_ahead(self, single_steps: bool = False) -> None:
@@ -203,7 +205,7 @@ class StepScheduler:
         elif not self._profiles.is_profiling:
             status = replace(status, longest_pause=max(last.longest_pause, pause))
         self._status = status
-        if isinstance(report, Validated):  # only now, or the pause could pass for a hang
+        if isinstance(report, Validated):  # only now: see `status`
             self._validations.popleft()
 
 

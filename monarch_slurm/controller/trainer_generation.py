@@ -121,10 +121,7 @@ class TrainerGeneration(Generation):
     def _await_workers(self) -> tuple[list[HostWorkers], dict[int, HostInventory]]:
         """Return the workers of each member, and by host the snapshots known to be there."""
         workers, inventories = zip(*self._summaries.get(), strict=True)
-        return list(workers), dict(zip(self._member_hosts(), inventories, strict=True))
-
-    def _member_hosts(self) -> list[int]:
-        return [host for host, _ in self._view.procs[:: self._view.procs_per_member]]
+        return list(workers), dict(zip(self._view.host_ids(), inventories, strict=True))
 
     def _restore_and_begin(self, trainers: Trainer) -> StepScheduler:
         context, pool = self._context, self._pool
@@ -201,7 +198,7 @@ class TrainerGeneration(Generation):
         if not context.recipe.has_snapshots:
             return None
         sizes: Counter[int] = Counter()
-        for host, on_host in zip(self._member_hosts(), workers, strict=True):
+        for host, on_host in zip(self._view.host_ids(), workers, strict=True):
             sizes[host] += on_host.staged_bytes
         spares = [host for host in self._pool.hub.hosts.copy().values() if host not in sizes]
         if len(sizes) == 1 and spares:  # a spare is the only node's buddy

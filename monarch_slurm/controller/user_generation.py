@@ -75,7 +75,7 @@ class UserGeneration(Generation):
     def _await_exits(self) -> Observation:
         while True:
             self._context.require_current()
-            have_all_exited = len(self._exited) == len(self._view.procs)
+            have_all_exited = len(self._exited) == len(self._view.procs or ())
             if self._terminated and not self._is_job_ending():
                 return self._cut_short(self._terminated[0], "exited after SIGTERM")
             if have_all_exited:
@@ -102,7 +102,7 @@ class UserGeneration(Generation):
     def _terminate(self) -> Event:
         """Pass SIGTERM on to the code, and give the ranks that handle it time to save and exit."""
         was_sent, ask = self._were_workers_signalled, self._pool.ask_worker
-        asked = [ask(proc, pass_on_sigterm, was_sent) for proc in self._view.procs]
+        asked = [ask(proc, pass_on_sigterm, was_sent) for proc in self._view.proc_ids()]
         deadline = self._clock.now() + self._context.timeouts.signal_handler
         handling = set()
         for rank, has_handler in enumerate(asked):

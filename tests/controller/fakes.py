@@ -145,6 +145,12 @@ class FakeWorkers:
         self.orders, self.step, self.is_running = deque(), 0, True
         self.history = []
 
+    def __len__(self):
+        return len(self.proc_ids)
+
+    def proc_id(self, rank):
+        return self.proc_ids[rank]
+
     def spawn(self, name, _class, _stored, config, reports):
         self.name, self.config, self.reports = name, config, reports
         return self

@@ -169,3 +169,21 @@ def test_the_state_that_the_controller_keeps_is_that_of_its_journal(make_run):
     read, kept = run.control(), run.context.state
     for name in ("state", "generations", "recoveries", "save_seconds"):
         assert getattr(kept, name) == getattr(read, name)
+
+
+def test_a_slow_answer_from_slurm_is_not_taken_for_a_hang_of_the_workers(make_run):
+    job = FakeJob()
+    run = make_run("train.steps=500", "checkpoint.every_steps=null", job=job)
+
+    def answer_after_a_minute():
+        for _ in range(60 if run.pool.trained else 0):  # the workers train on meanwhile
+            run.clock.seconds += 1
+            run.pool.workers.work()
+            run.clock.run_generation()
+        asked_at.append(len(run.pool.trained))
+
+    job.on_question, asked_at = answer_after_a_minute, []
+    run.at_step(300, partial(run.request, "stop"))
+    state = run.control()
+    assert (state.state, state.recoveries) == ("stopped", [])
+    assert max(asked_at) > 0

@@ -73,7 +73,8 @@ class Stalled(HangMonitor):
     def after_silence(self, seconds, saving=None):
         now = self._clock.now()
         times = {"heard_at": now - seconds, "saving_since": saving and now - saving}
-        return self.poll(replace(VIEW, steps=StepStatus(position=Position(step=5), **CALM | times)))
+        steps = StepStatus(position=Position(step=5), **CALM | times)
+        return self.poll(replace(VIEW, taken_at=now, steps=steps))
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ class Scheduled:
     """A scheduler that the test turns by hand, with no controller around it."""
 
     def __init__(self, run, step=0, saved_step=0, device="cpu"):
-        self.run, self.reported = run, []
-        context = run.generation_context(1, self.reported.append)
+        self.run, self.reported, self.on_report = run, [], lambda: None
+        context = run.generation_context(1, self._report)
         _, reports = run.pool.open_channel()
         self.workers = run.pool.start([1, 2]).spawn("", None, None, None, reports)
         self.workers.step = step
@@ -39,6 +39,10 @@ class Scheduled:
             device,
         )
         self.scheduler.catch_up_from(saved_step)
+
+    def _report(self, observation):
+        self.reported.append(observation)
+        self.on_report()
 
     def turn(self, draining=False):
         self.run.clock.seconds += 1
@@ -151,3 +155,12 @@ def test_a_profile_request_is_served_once_and_excuses_the_step_after_it(make_run
     run.clock.seconds += 2
     own.advance(12, 1)
     assert len(orders) == 1 and not slot.is_open()
+
+
+def test_the_end_of_a_long_save_never_looks_like_a_long_silence(make_run):
+    scheduled, seen = Scheduled(run := make_run(), step=5), []
+    scheduled.scheduler.advance(draining=True)  # the save of step 5 is under way
+    scheduled.on_report = lambda: seen.append(scheduled.scheduler.status())
+    run.clock.seconds += 500
+    scheduled.finish(draining=True)
+    assert [(status.saving_since, status.heard_at) for status in seen] == [(None, 1501)]

@@ -53,7 +53,7 @@ class HangMonitor:
             self._start_seconds[len(view.members)] = self._clock.now() - view.placed_at
 
     def poll(self, view: GenerationView) -> events.Failed | None:
-        now = self._clock.now()
+        now = view.taken_at
         if any_actor_paused():
             self._debugged_at = now
         silence, limit = self.silence_and_limit(view)
@@ -99,7 +99,7 @@ class HangMonitor:
             limit += timeouts.unmeasured
         if steps and steps.saving_since is not None:
             limit += self._save_allowance()
-        return self._clock.now() - (steps.heard_at if steps else view.began), limit
+        return view.taken_at - (steps.heard_at if steps else view.began), limit
 
     def _seconds_since_output(self, view: GenerationView) -> float:
         """For code that reports no steps, a log that grows is the sign of life."""
@@ -109,7 +109,7 @@ class HangMonitor:
                 sizes.append(log.stat().st_size)
         if sizes != self._output_sizes:
             self._output_sizes, self._output_at = sizes, self._clock.now()
-        return self._clock.now() - self._output_at
+        return max(view.taken_at - self._output_at, 0)
 
     def _save_allowance(self) -> float:
         return 3 * max(self._context.state.save_seconds, default=self._timeouts.unmeasured)
@@ -143,13 +143,14 @@ class HangMonitor:
         if self._asked and all(answer.done() for answer in self._asked):
             answers, self._asked, before = self._asked, [], self._stopped
             stopped = {proc for a in answers if not a.exception() for proc in a.get()}
-            self._stopped = {rank for rank, proc in enumerate(view.procs) if proc in stopped}
+            procs = view.proc_ids() if stopped else []
+            self._stopped = {rank for rank, proc in enumerate(procs) if proc in stopped}
             return sorted(before & self._stopped)
         now, period = self._clock.now(), max(1, len(view.members) / _HOSTS_A_SECOND)
         if silence < max(2 * view.steps.longest_pause if view.steps else 0, period):
             self._stopped = set()
         elif not self._asked and now - self._asked_at > max(period, min(silence / 10, 10)):
-            asked = self._context.pool.ask_agents({host for host, _ in view.procs}, stopped_procs)
+            asked = self._context.pool.ask_agents(set(view.host_ids()), stopped_procs)
             self._asked, self._asked_at = list(asked.values()), now
         return []
 
@@ -179,7 +180,7 @@ class HangMonitor:
 
     def _read_progress(self, view: GenerationView) -> dict[int, RankProgress | None]:
         """A rank that does not answer in time gets None. One that has died is left out."""
-        asked = [self._context.pool.ask_worker(proc, read_progress) for proc in view.procs]
+        asked = [self._context.pool.ask_worker(proc, read_progress) for proc in view.proc_ids()]
         self._context.pool.wait_for_all(asked, _ANSWER_SECONDS)
         progress: dict[int, RankProgress | None] = {}
         for rank, answer in enumerate(asked):
@@ -197,8 +198,8 @@ class HangMonitor:
             (folder / "collectives.tsv").write_text(tabulate(progress))
         except OSError as error:
             logger.warning("Cannot write to %s: %s", folder, error)
-        answering = [rank for rank, found in progress.items() if found]
-        dumps = [pool.ask_worker(view.procs[rank], write_dumps, folder, rank) for rank in answering]
+        procs, answering = view.proc_ids(), [rank for rank, found in progress.items() if found]
+        dumps = [pool.ask_worker(procs[rank], write_dumps, folder, rank) for rank in answering]
         pool.wait_for_all(dumps, _DUMP_SECONDS)
         return f"logs/{folder.name}/"
 

@@ -71,7 +71,7 @@ class TerminationMonitor:
             return self._job_ending(ending.cause if ending else "signal")
         return ending
 
-    def deadline(self, view: GenerationView, *, is_leaving: bool) -> Observation | None:
+    def deadline(self, view: GenerationView, is_leaving: bool) -> Observation | None:
         """Report when the last save must begin, and later, when no time is left to finish it."""
         if self._job is None:
             return None
