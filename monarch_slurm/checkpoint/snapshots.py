@@ -4,7 +4,7 @@ import math
 import mmap
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from monarch_slurm.actor import Future, current_runtime, run_on_host
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId, Snapshot
-from monarch_slurm.checkpoint.staging import Chunk, Stager
+from monarch_slurm.checkpoint.staging import Chunk, Stager, StatePath, local_shard
 from monarch_slurm.checkpoint.storage import Reader, build_metadata
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 
@@ -85,8 +85,9 @@ class _Location(NamedTuple):
 class SnapshotReader(Reader):
     """Reads a memory snapshot from the agents that hold it, for one rank of any layout.
 
-    Its metadata lists only the chunks of `source_ranks`, so that planning does not get slower as
-    the job grows. Buffers on this node are mapped, and others are fetched over the network.
+    Buffers on this node are mapped, and others are fetched over the network. The metadata lists
+    few chunks, so that it does not grow with the job: those of each replica's first rank, which has
+    a part of every tensor, and after `select` those that this rank needs.
     """
 
     name = full_name = "The memory snapshot"
@@ -102,11 +103,24 @@ class SnapshotReader(Reader):
             holder = host if host in holders else holders[0]
             asked[source] = run_on_host(host, STORE.find_shard, holder, first.key, source)
         self._handles = {source: answer.get() for source, answer in asked.items()}
-        self.metadata = build_metadata(
-            (chunk, _Location(source, start, chunk))
-            for source, handle in self._handles.items()
-            for chunk, start in pickle.loads(handle.index)
+        leaders = {source for source in asked if first.layout.rank_in_replica(source) == 0}
+        self._other_sources = [source for source in asked if source not in leaders]
+        self._leading = [*self._chunks_of(sorted(leaders))]
+        self.metadata = build_metadata(self._leading)
+
+    def select(self, state: Mapping[StatePath, torch.Tensor]) -> None:
+        shards = {path: local_shard(tensor) for path, tensor in state.items()}
+        needed = (
+            (chunk, location)
+            for chunk, location in self._chunks_of(self._other_sources)
+            if chunk.path in shards and _overlaps(chunk, *shards[chunk.path])
         )
+        self.metadata = build_metadata([*self._leading, *needed])
+
+    def _chunks_of(self, sources: list[int]) -> Iterator[tuple[Chunk, _Location]]:
+        for source in sources:
+            for chunk, start in pickle.loads(self._handles[source].index):
+                yield chunk, _Location(source, start, chunk)
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
         reads: dict[_Location, list[dcp.ReadItem]] = defaultdict(list)
@@ -168,6 +182,11 @@ def source_ranks(saved: ParallelDims, layout: ParallelDims, rank: int, savers: i
     first = layout.replica_of(rank) % saved.replicate // savers * savers
     replicas = [n if n < saved.replicate else n - savers for n in range(first, first + savers)]
     return [saved.ranks_of(replica)[place] for replica in replicas for place in places]
+
+
+def _overlaps(chunk: Chunk, local: torch.Tensor, offsets: Sequence[int]) -> bool:
+    spans = zip(chunk.offsets, chunk.shape, offsets, local.shape, strict=False)
+    return all(a < b + b_length and b < a + a_length for a, a_length, b, b_length in spans)
 
 
 def _batches(locations: list[_Location]) -> Iterator[list[_Location]]:

@@ -69,6 +69,9 @@ class Reader(dcp.StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.metadata
 
+    def select(self, state: Mapping[StatePath, torch.Tensor]) -> None:
+        """Make `metadata` list at least the chunks that this rank's shards of `state` overlap."""
+
 
 class CheckpointReader(Reader, dcp.FileSystemReader):
     """Reads a checkpoint's folder, and runs no code from it.
@@ -227,12 +230,11 @@ def load(state: Mapping[StatePath, torch.Tensor], source: Path | Reader) -> None
     Every restore, from disk or from memory, comes through here. It calls no collective.
     """
     reader, planner = as_reader(source), _LocalShardPlanner(state)
+    reader.select(state)
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
             dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
     except dcp.CheckpointException as wrapper:
-        # The wrapper is no Exception, and would hide that a disk or another node has failed.
+        # The wrapper is no Exception, and would hide whether a disk, a node or a GPU has failed.
         [(error, _)] = wrapper.failures.values()
-        if isinstance(error, OSError):
-            raise error from None
-        raise
+        raise error from None

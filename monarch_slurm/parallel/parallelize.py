@@ -48,7 +48,8 @@ def parallelize(
     if tensor_mesh := mesh.along("tensor"):
         compat.tell_embedding_masks_apart()
         parallelize_module(model, tensor_mesh, tensor_parallel_plan, src_data_rank=None)
-    for block in blocks or [model]:
+    wrapped = (blocks or [model]) if is_compiled or recompute != "none" else []
+    for block in wrapped:
         forward: Callable[..., Any] = type(block).forward
         if recompute != "none":
             forward = _with_activation_checkpointing(forward, recompute)
@@ -56,8 +57,7 @@ def parallelize(
             compat.cache_recomputed_graphs()
             # Dynamic shapes would make the kernels depend on which sizes came before.
             forward = torch.compile(forward, dynamic=False)
-        if forward is not type(block).forward:
-            block.forward = MethodType(forward, block)  # a deep copy gets a method bound to itself
+        block.forward = MethodType(forward, block)  # a deep copy gets a method bound to itself
     if shard_mesh := mesh.along("shard"):
         _apply_fsdp(model, blocks, shard_mesh, weight_dtype, recipe.parallel.zero_stage)
     _allocate(model, mesh.device)

@@ -6,10 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributed.checkpoint import CheckpointException
 
 from monarch_slurm.actor import IntRanges, current_runtime
-from monarch_slurm.checkpoint import snapshot_store, storage
+from monarch_slurm.checkpoint import snapshot_store, snapshots, storage
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver, SaveRequest
 from monarch_slurm.checkpoint.snapshots import (
@@ -51,9 +50,18 @@ def test_a_snapshot_is_restored_at_another_layout(take_snapshot):
     assert torch.equal(restored, WEIGHTS)
 
 
+def test_the_metadata_does_not_list_the_chunks_of_other_ranks(take_snapshot, monkeypatch):
+    snapshot = take_snapshot(*(slice(row, row + 1) for row in range(4)))
+    monkeypatch.setattr(snapshots, "local_shard", lambda tensor: (tensor[2:3], (2, 0)))
+    reader = SnapshotReader(snapshot, ParallelDims(1, 2), 1)
+    reader.select({PATH: WEIGHTS})
+    listed = reader.metadata.state_dict_metadata["model.w"].chunks
+    assert [chunk.offsets[0] for chunk in listed] == [0, 2]
+
+
 def test_a_snapshot_with_a_gap_is_refused(take_snapshot):
     reader = SnapshotReader(take_snapshot(slice(0, 2), slice(3, 4)), ParallelDims(1, 1), 0)
-    with pytest.raises(CheckpointException, match=r"model\.w lacks 3 of"):
+    with pytest.raises(ValueError, match=r"model\.w lacks 3 of"):
         storage.load({PATH: torch.zeros(4, 3)}, reader)
 
 

@@ -8,7 +8,6 @@ import threading
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from torch.distributed.checkpoint import CheckpointException
 
 from monarch_slurm.checkpoint import catalog, manifest, saver, storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
@@ -137,7 +136,7 @@ def test_a_shard_that_holds_code_is_refused_without_running_it(rundir):
     checkpoint, made = Checkpoint.at(rundir, 1, generation=1), rundir.path / "made"
     shard = storage.write_shard(stage.chunks, [MakesFolder(made)], checkpoint.partial, 0)
     storage.write_metadata(checkpoint, [shard], Position())
-    with pytest.raises(CheckpointException, match="Weights only load failed"):
+    with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
         storage.load(state, checkpoint.partial)
     assert not made.exists()
 
