@@ -22,7 +22,7 @@ from monarch_slurm.controller.user_generation import ProgramGeneration, ScriptGe
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recovery import observations, policy
 from monarch_slurm.recovery.journal_owner import JournalOwner
-from monarch_slurm.recovery.observations import Observation
+from monarch_slurm.recovery.observations import DrainOrdered, Observation
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.outage import wait_for_filesystem
 from monarch_slurm.slurm.job import SlurmJob
@@ -128,13 +128,13 @@ class Controller:
         action, generation, progress = None, self._generation, self._progress
         for event in policy.interpret(self._owner.policy_state, observation):
             if isinstance(event, events.Failed):
-                event = generation.assess(replace(event, step=event.step or progress.step))
+                event = generation.note_failure(replace(event, step=event.step or progress.step))
             if isinstance(event, events.Failed | events.Drained):
                 event = replace(event, training_seconds=progress.training_seconds)
             action = self._owner.append(event)
             if action and not isinstance(action, policy.Finish):
                 logger.info("%s is answered by %s.", type(event).__name__, action)
-            generation.observe(event, self._owner.policy_state.node_pool)
+            generation.note_event(event, self._owner.policy_state.node_pool)
             if isinstance(event, events.NodeLost):
                 self._failures.note_loss(event)
             elif isinstance(event, events.TrainingResumed):
@@ -148,12 +148,9 @@ class Controller:
             self._generation.drain(were_workers_signalled=cause.reached_workers)
             return None
         self._generation.drain()
-        # After a restart there may be a snapshot, which is worth waiting for.
-        state = self._context.state
+        state, is_working = self._context.state, self._generation.view().is_working
         has_restarted = state.has_restarted_in_job or state.generations > self._first_generation
-        if has_restarted or self._generation.view().is_working:
-            return None
-        return self._record(events.Drained(step=self._progress.step))
+        return self._record(DrainOrdered(self._progress.step, is_working, has_restarted))
 
     def _restart(self, restart: policy.Restart) -> None:
         for node in self._end_generation(restart):
@@ -180,7 +177,7 @@ class Controller:
         )
 
         def note_failure(failure: MeshFailure) -> None:
-            if generation.is_harmed_by(failure):
+            if generation.owns(failure) and not generation.note_exit(failure):
                 failures.note_failure(failure)
                 inbox.put(None)  # wakes the loop
 

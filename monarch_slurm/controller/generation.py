@@ -79,19 +79,23 @@ class Generation:
         self._were_workers_signalled |= were_workers_signalled
         self._is_draining = True
 
-    def is_harmed_by(self, failure: MeshFailure) -> bool:
-        """Whether a mesh's failure is this generation's. Its actors' names begin with its own."""
+    def owns(self, failure: MeshFailure) -> bool:
+        """Whether the mesh that failed is this generation's, all of which are named after it."""
         return failure.mesh_name.startswith(f"{self._view.name}-")
+
+    def note_exit(self, failure: MeshFailure) -> bool:
+        """Note that a process has ended, on any thread. Return True if that was expected."""
+        return False
 
     def needs_node(self, node: int, has_failures: bool) -> bool:
         """Whether the loss of this node ends the generation."""
         return node in self._view.members
 
-    def assess(self, failure: events.Failed) -> events.Failed:
-        """Add to a failure what it means for the replicas."""
+    def note_failure(self, failure: events.Failed) -> events.Failed:
+        """Mark the replica that failed, if any. Return the event with its replica fields set."""
         return failure
 
-    def observe(self, event: Observation, node_pool: NodePool) -> None:
+    def note_event(self, event: Observation, node_pool: NodePool) -> None:
         """Hear of an event that has been recorded, and of the nodes as they are after it."""
         if isinstance(event, events.GenerationStarted):
             write = self._node_checks.write_environment
@@ -184,16 +188,9 @@ class Generation:
         # The coordinator comes first, as it frees the disk space of unfinished checkpoints.
         saves = checkpointing.CheckpointCoordinator(context, workers, log, self._save_trigger)
         log.begin(position.step, recipe.train.steps, recent)
+        reports, device = self._reports, self._view.device
         return StepScheduler(
-            context,
-            recipe,
-            workers,
-            self._reports,
-            log,
-            saves,
-            snapshots,
-            position,
-            self._view.device,
+            context, recipe, workers, reports, log, saves, snapshots, position, device
         )
 
 

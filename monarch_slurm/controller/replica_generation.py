@@ -14,7 +14,7 @@ from monarch_slurm.controller.worker_pool import ReplicaPool
 from monarch_slurm.recipe.parallel_dims import plan_layout
 from monarch_slurm.recovery import policy
 from monarch_slurm.recovery.node_pool import NodePool
-from monarch_slurm.recovery.observations import MeshDoesNotFit, Observation
+from monarch_slurm.recovery.observations import Halted, MeshDoesNotFit, Observation
 from monarch_slurm.rundir import events
 from monarch_slurm.worker import replica_sync
 from monarch_slurm.worker.agent_side import HostWorkers, summarize_workers
@@ -35,7 +35,7 @@ class ReplicaGeneration(TrainerGeneration):
     def needs_node(self, node: int, has_failures: bool) -> bool:
         return node in self._view.members or node in self._node_pool.members
 
-    def assess(self, failure: events.Failed) -> events.Failed:
+    def note_failure(self, failure: events.Failed) -> events.Failed:
         if not self._view.replicas or (failure.rank is None and failure.cause != "node_lost"):
             return failure
         number = None if failure.rank is None else self._view.replica_of(failure.rank)
@@ -43,8 +43,8 @@ class ReplicaGeneration(TrainerGeneration):
             self._replicas.note_failure(number)
         return replace(failure, replica=number, healthy_replicas=self._replicas.healthy_count())
 
-    def observe(self, event: Observation, node_pool: NodePool) -> None:
-        super().observe(event, node_pool)
+    def note_event(self, event: Observation, node_pool: NodePool) -> None:
+        super().note_event(event, node_pool)
         if isinstance(event, events.TrainingResumed):
             self._replicas.note_first_step()
         has_new_members = isinstance(event, events.NodeReturned | events.ReplicaNotStarted)
@@ -68,10 +68,11 @@ class ReplicaGeneration(TrainerGeneration):
     def _start_trainers(self, procs_per_node: int) -> Trainer:
         context, recipe = self._context, self._context.recipe
         self._whole = plan_layout(recipe, self._node_pool.wanted, procs_per_node)
+        self._limits = policy.Limits.of(recipe)
         self._read_requests()
         with self._pool.held_by(context.generation):
             replicas = self._replicas = self._kept_or_new(procs_per_node)
-            if not self._is_enough(len(replicas.members)):
+            if not policy.has_enough_replicas(len(replicas.members), self._limits):
                 raise CannotTrainError(MeshDoesNotFit(len(self._view.members)))
             members, procs = replicas.in_order(), replicas.as_mesh()
             dims = replace(self._whole, replicate=len(members))
@@ -96,7 +97,7 @@ class ReplicaGeneration(TrainerGeneration):
         context, nodes = self._context, self._node_pool.members
         if kept := self._pool.replicas:
             kept.keep_only(nodes, self._away)
-            if self._is_enough(kept.healthy_count()):
+            if policy.has_enough_replicas(kept.healthy_count(), self._limits):
                 kept.admit_ready()
                 measured = max(context.timeouts.regroup, 10 * kept.longest_pause)
                 self._update(regroup_seconds=context.recipe.recovery.hang_timeout or measured)
@@ -106,9 +107,6 @@ class ReplicaGeneration(TrainerGeneration):
         self._update(placed_at=self._clock.now())
         self._pool.replace_replicas(new).start_members(self._view.members, self._away)
         return new
-
-    def _is_enough(self, replicas: int) -> bool:
-        return policy.has_enough_replicas(replicas, policy.Limits.of(self._context.recipe))
 
     def _settle_last_vote(self) -> None:
         """If the failure let only some ranks see the last vote's result, give it to the others."""
@@ -143,7 +141,7 @@ class ReplicaGeneration(TrainerGeneration):
         has_validated = bool(state.recent) and isinstance(state.recent[-1], Validated)
         return StartingState(state.position, "peer", None, state.recent, not has_validated)
 
-    def _advance(self, scheduler: StepScheduler) -> events.Event | None:
+    def _advance(self, scheduler: StepScheduler) -> Halted | None:
         context, replicas, status = self._context, self._replicas, scheduler.status()
         replicas.note_pause(max(status.longest_pause, status.first_step_seconds))
         if context.recipe.min_live_replicas and not self._is_draining and not scheduler.is_pausing:
@@ -157,23 +155,21 @@ class ReplicaGeneration(TrainerGeneration):
             if replicas.have_all_stepped() and (replicas.ready_to_join() or self._leaving()):
                 scheduler.pause()
         # With single steps, the pause can come soon after a joining replica is ready.
-        ending = scheduler.advance(draining=self._is_draining, single_steps=bool(replicas.joining))
-        if isinstance(ending, events.Paused):
-            return replace(ending, joining=replicas.ready_to_join(), leaving=self._leaving())
-        return ending
+        halted = scheduler.advance(draining=self._is_draining, single_steps=bool(replicas.joining))
+        if halted and scheduler.is_pausing:
+            return halted._replace(joining=(*replicas.ready_to_join(),), leaving=self._leaving())
+        return halted
 
     def _read_requests(self) -> None:
-        """Read which replicas a person has sent away. Enough of them always stay."""
+        """Read which replicas a user has asked to leave, up to as many as can be spared."""
         context, total, now = self._context, self._whole.replicate, self._clock.now()
-        if (
-            least := context.recipe.min_live_replicas
-        ) and now - self._away_read_at > _REQUEST_SECONDS:
+        least = self._limits.min_replicas
+        if least and now - self._away_read_at > _REQUEST_SECONDS:
             asked = context.rundir.replicas_away(context.state.launch_epoch) & {*range(total)}
             self._away, self._away_read_at = frozenset(sorted(asked)[: total - least]), now
 
-    def _leaving(self) -> list[int]:
-        leaving = [number for number in self._view.replicas if number in self._away]
-        return leaving if self._is_enough(len(self._view.replicas) - len(leaving)) else []
+    def _leaving(self) -> tuple[int, ...]:
+        return policy.leaving_replicas(self._view.replicas, self._away, self._limits)
 
     def _is_whole(self) -> bool:
         return not self._replicas.joining and self._replicas.have_all_stepped()

@@ -16,6 +16,7 @@ from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.snapshots import SnapshotScheduler
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recovery.observations import Halted
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.profiles import ProfileSlot
 from monarch_slurm.worker.protocol import STALL, Report, StepsDone, Validated, WorkerActor
@@ -114,8 +115,8 @@ class StepScheduler:
         self._open_grants = 0
         self._saves.end_at(self._last_step)
 
-    def advance(self, *, draining: bool, single_steps: bool = False) -> events.Event | None:
-        """Do what is due, and wait a moment for reports. Return the ending, once there is one."""
+    def advance(self, *, draining: bool, single_steps: bool = False) -> Halted | None:
+        """Give the orders that are due, and wait a moment for reports. Say if all work is done."""
         saves, is_halting = self._saves, draining or self.is_pausing
         steps_left = 0 if is_halting else self._last_step - self._granted
         self._profiles.advance(self._status.position.step, steps_left)
@@ -125,7 +126,7 @@ class StepScheduler:
             saves.save(self._granted)
         is_held = self._held_at and not is_halting
         if not (saves.is_saving or self._open_grants or self._validations or is_held):
-            return self._ending(draining)
+            return Halted(self._granted, self._granted < self._last_step, draining, saves.problem)
         self._take_reports(_POLL_SECONDS if saves.is_saving else 5 * _POLL_SECONDS)
         if saves.is_ready_to_commit(self._status.position.step):
             self._take_reports(0)  # a validation that came before the save belongs to it
@@ -142,19 +143,6 @@ class StepScheduler:
             and self._open_grants < self._status.grants_ahead
         ):
             self._grant(1 if single_steps else self._grant_size)
-
-    def _ending(self, draining: bool) -> events.Event:
-        step, problem = self._granted, self._saves.problem
-        if step < self._last_step and draining:
-            return events.Drained(step=step, problem=problem)
-        if step < self._last_step:
-            return events.Paused(step=step)
-        if problem:
-            return events.Aborted(
-                error=f"The last step could not be saved: {problem}. Earlier checkpoints are "
-                "intact. Make room or mend the file system, then resume."
-            )
-        return events.Completed()
 
     def _grant(self, size: int) -> None:
         """A grant ends early at a step that is to be validated or saved."""

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal
 
@@ -22,7 +22,7 @@ from monarch_slurm.controller.snapshots import SnapshotInventory, SnapshotSchedu
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recovery import policy
-from monarch_slurm.recovery.observations import MeshDoesNotFit, Observation
+from monarch_slurm.recovery.observations import Halted, MeshDoesNotFit, Observation
 from monarch_slurm.rundir import events
 from monarch_slurm.worker import agent_side
 from monarch_slurm.worker.agent_side import HostWorkers
@@ -59,13 +59,13 @@ class TrainerGeneration(Generation):
         stragglers = StragglerMonitor(context, trainers, self.log)
         while True:
             stragglers.poll(self.view())
-            if ending := self._advance(scheduler):
-                return ending
+            if halted := self._advance(scheduler):
+                return halted
             context.require_current()
             if self._is_whole() and not scheduler.is_saving:
                 self._faults.inject_if_due(self.view())
 
-    def _advance(self, scheduler: StepScheduler) -> events.Event | None:
+    def _advance(self, scheduler: StepScheduler) -> Halted | None:
         return scheduler.advance(draining=self._is_draining)
 
     def _is_whole(self) -> bool:
@@ -164,10 +164,8 @@ class TrainerGeneration(Generation):
             training_seconds=start.position.training_seconds,
             source=start.source,
             checkpoint=start.checkpoint,
-            replicate=self._view.dims.replicate,
-            shard=self._view.dims.shard,
-            tensor=self._view.dims.tensor,
             replicas=list(self._view.replicas),
+            **asdict(self._view.dims),
         )
         return scheduler
 

@@ -16,7 +16,6 @@ from monarch_slurm.node.cpu_cores import parse_cpu_masks
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recovery.observations import Observation, UserCodeExited
 from monarch_slurm.rundir import events
-from monarch_slurm.rundir.events import Event
 from monarch_slurm.worker.protocol import LoopEntered, LoopLeft, SignalReceived, SignalsDelivered
 from monarch_slurm.worker.script import LoopActor, UserCodeRunner, pass_on_sigterm
 from monarch_slurm.worker.signals import TERMINATED
@@ -37,10 +36,8 @@ class UserGeneration(Generation):
         self._terminated: list[int] = []
         self._has_made_last_save = False
 
-    def is_harmed_by(self, failure: MeshFailure) -> bool:
-        """The end of a process is no failure if the code was done, or was asked to end."""
-        if not super().is_harmed_by(failure):
-            return False
+    def note_exit(self, failure: MeshFailure) -> bool:
+        """An exit is expected if the code was done, or was asked to end."""
         status = failure.exit_status
         if status == TERMINATED:
             self._terminated += failure.ranks
@@ -53,7 +50,7 @@ class UserGeneration(Generation):
         )
         if is_expected:
             self._exited.update(failure.ranks)
-        return not is_expected
+        return is_expected
 
     def _spawn_runners(
         self, procs: ProcMesh, variables: dict[str, str], defaults: dict[str, str]
@@ -67,7 +64,7 @@ class UserGeneration(Generation):
         gc.collect()  # this closes the last generation's store
         self._update(is_working=True)
 
-    def _poll(self) -> Event | None:
+    def _poll(self) -> Observation | None:
         """Wait a moment. Return an event if the code has ended the generation meanwhile."""
         self._clock.sleep(_POLL_SECONDS)
         return None
@@ -99,7 +96,7 @@ class UserGeneration(Generation):
         detail += "so its work is not known to be done."
         return rank_failure(view, "worker_died", rank, detail, unnoticed=waited)
 
-    def _terminate(self) -> Event:
+    def _terminate(self) -> Observation:
         """Pass SIGTERM on to the code, and give the ranks that handle it time to save and exit."""
         was_sent, ask = self._were_workers_signalled, self._pool.ask_worker
         asked = [ask(proc, pass_on_sigterm, was_sent) for proc in self._view.proc_ids()]
@@ -164,7 +161,7 @@ class ScriptGeneration(UserGeneration):
         gpus = [counts[node] if self._view.device == "cuda" else 0 for node in self._view.members]
         runners.bind_cpus.call(per_machine, gpus).get()
 
-    def _poll(self) -> Event | None:
+    def _poll(self) -> Observation | None:
         """If the script enters a `Loop`, drive that to its end."""
         if not isinstance(entered := receive(self._loop_events, _POLL_SECONDS), LoopEntered):
             return None
@@ -172,13 +169,12 @@ class ScriptGeneration(UserGeneration):
         try:
             ending = self._drive_loop(self._begin_loop(entered.steps), entered.steps)
         except SupervisionError:  # if a failure is why, that reaches the controller by its hook
-            ending = events.Completed()
+            ending = None
         finally:
             self._update(reports_steps=False)
-        if not isinstance(ending, events.Completed):
-            return ending
-        self._loops.release.broadcast()
-        return None
+        if not ending:
+            self._loops.release.broadcast()
+        return ending
 
     def _begin_loop(self, steps: int) -> StepScheduler:
         recipe = self._context.recipe
@@ -200,36 +196,37 @@ class ScriptGeneration(UserGeneration):
         self._context.report(started)
         return scheduler
 
-    def _drive_loop(self, scheduler: StepScheduler, steps: int) -> Event:
-        """Grant steps until the loop is over. A signal to a rank halts it for a save."""
+    def _drive_loop(self, scheduler: StepScheduler, steps: int) -> Observation | None:
+        """Grant steps until the loop is over. Return None if the script is to go on after it."""
         signals: set[SignalReceived] = set()
-        delivered_at = step = 0
-        is_halting, ending = False, None
-        while not ending:
+        delivered_at, is_halting = 0, False
+        while True:
             self._context.require_current()
-            ending = scheduler.advance(draining=self._is_draining or is_halting)
+            halted = scheduler.advance(draining=self._is_draining or is_halting)
             while item := receive(self._loop_events, 0):
                 if isinstance(item, LoopLeft):
                     scheduler.end_at(item.step)
                 elif isinstance(item, SignalReceived):
                     signals.add(item)
-                    is_halting = True
+                    is_halting = True  # the loop saves before the handler runs
             step = self.view().step
             if not is_halting and step > delivered_at + _STEPS_TO_REACT:
                 signals = {noted for noted in signals if noted.name not in _USER_SIGNALS}
-            if isinstance(ending, events.Drained) and not self._is_draining:
+            if halted and halted.is_early and not self._is_draining:
                 self._loops.deliver_signals.broadcast()
-                is_halting, ending, delivered_at = False, None, step
-            elif not ending and self._exited and not scheduler.is_saving:
-                ending = events.Completed()
-        if isinstance(ending, events.Drained) and signals:
+                is_halting, delivered_at = False, step
+            elif halted or (self._exited and not scheduler.is_saving):
+                break
+        if halted and halted.is_early and signals:
             self._run_handlers({noted.rank for noted in signals})
-        elif isinstance(ending, events.Completed) and signals and step < steps:
+        if halted and (halted.is_early or halted.save_problem):
+            return halted
+        if signals and step < steps:
             if self._is_job_ending():
                 return events.Drained(step=step)
             first = min(signals, key=lambda noted: (noted.rank, noted.name))
             return self._cut_short(first.rank, f"left its loop of {steps} steps after {first.name}")
-        return ending
+        return None
 
     def _run_handlers(self, ranks: set[int]) -> None:
         """After the last save, give these ranks the signals that their loops deferred."""

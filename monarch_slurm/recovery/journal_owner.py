@@ -46,7 +46,7 @@ class JournalOwner:
     def record(self, observation: Observation) -> policy.Action | None:
         """Record what was observed, and return the policy's answer."""
         actions = [self.append(event) for event in policy.interpret(self.policy_state, observation)]
-        return actions[-1]
+        return actions[-1] if actions else None
 
     def append(self, event: Event | JobSignalled) -> policy.Action | None:
         """As `record`, for what `policy.interpret` has returned."""
@@ -133,9 +133,8 @@ class JournalOwner:
         if isinstance(action, policy.Requeue):
             action = self._requeue(excluded)
         if isinstance(action, policy.Finish):
-            finished = finish_run(
-                self._rundir, self.journal, action.state, action.error, quiet=True
-            )
+            final_state, error = action.state, action.error
+            finished = finish_run(self._rundir, self.journal, final_state, error, quiet=True)
             self.state.apply(self.journal.epoch, finished)
             self._announce(finished)
 

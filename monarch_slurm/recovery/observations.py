@@ -20,6 +20,27 @@ class JobEnding(NamedTuple):
     cause: InterruptionCause
 
 
+class DrainOrdered(NamedTuple):
+    """The generation has been told to save and halt."""
+
+    step: int
+    is_working: bool
+    """False if its workers are still starting."""
+    follows_restart: bool
+
+
+class Halted(NamedTuple):
+    """The workers have done every step and save that they were given, and get no more."""
+
+    step: int
+    is_early: bool
+    """Whether steps remain to be trained."""
+    is_draining: bool
+    save_problem: str | None = None
+    joining: tuple[int, ...] = ()
+    leaving: tuple[int, ...] = ()
+
+
 class UserCodeExited(NamedTuple):
     """Every process of the user's script or program has exited without an error."""
 
@@ -53,6 +74,8 @@ Observation: TypeAlias = (
     Event
     | JobSignalled
     | JobEnding
+    | DrainOrdered
+    | Halted
     | UserCodeExited
     | WorkersStuck
     | MeshDoesNotFit

@@ -6,7 +6,7 @@ budgets are a fold of the journal through `decide`, so every new controller find
 Nodes are known by their number in the job.
 """
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
@@ -161,6 +161,10 @@ class PolicyState:
         """Whether the workers are to save and halt."""
         return self.is_leaving or self.phase == "reconfiguring"
 
+    def is_repeat(self, step: int, signature: str | None) -> bool:
+        """Whether a failure is the same error as the last one, at the same step."""
+        return (step, signature) == self.last_error
+
 
 Decision: TypeAlias = tuple[PolicyState, Action | None]
 
@@ -178,6 +182,11 @@ def interpret(run: PolicyState, seen: Observation) -> list[Event | observations.
     match seen:
         case observations.JobEnding(cause):
             return [events.Interrupted(cause=cause) if run.can_requeue else events.StopRequested()]
+        case observations.DrainOrdered(step, is_working, follows_restart):
+            # Workers that are still starting have nothing to save, unless they find a snapshot.
+            return [] if is_working or follows_restart else [events.Drained(step=step)]
+        case observations.Halted():
+            return [_after_halt(seen)]
         case observations.UserCodeExited(step):
             # While the run drains, the code may have exited only because it was signalled too.
             return [events.Drained(step=step) if run.is_draining else events.Completed()]
@@ -287,6 +296,12 @@ def has_enough_replicas(replicas: int, limits: Limits) -> bool:
     return replicas >= (limits.min_replicas or 1)
 
 
+def leaving_replicas(training: Sequence[int], away: Set[int], limits: Limits) -> tuple[int, ...]:
+    """Return the replicas that leave now on a user's request: none, if too few would remain."""
+    leaving = tuple(number for number in training if number in away)
+    return leaving if has_enough_replicas(len(training) - len(leaving), limits) else ()
+
+
 def replica_backoff_seconds(false_starts: int) -> int:
     """The wait before a replica's next start, after so many that never reached a step."""
     return min((1 << max(false_starts - 1, 0)) - 1, _MAX_BACKOFF_SECONDS)
@@ -342,6 +357,19 @@ def _in_new_job(run: PolicyState, job: events.JobStarted, limits: Limits) -> Pol
         attempt=run.attempt + 1,
         first_attempt_of_job=run.attempt + 1,
     )
+
+
+def _after_halt(halt: observations.Halted) -> Event:
+    if halt.is_early and halt.is_draining:
+        return events.Drained(step=halt.step, problem=halt.save_problem)
+    if halt.is_early:
+        return events.Paused(step=halt.step, joining=[*halt.joining], leaving=[*halt.leaving])
+    if halt.save_problem:
+        return events.Aborted(
+            error=f"The last step could not be saved: {halt.save_problem}. Earlier checkpoints are "
+            "intact. Make room or mend the file system, then resume."
+        )
+    return events.Completed()
 
 
 def _after_failed_check(run: PolicyState, check: observations.NodeCheckFailed) -> Event:
@@ -425,7 +453,7 @@ def _after_failure(run: PolicyState, failure: events.Failed, limits: Limits) -> 
     is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
     host = None if failure.node is None or failure.cause == "node_lost" else failure.host
-    is_repeat = error is not None and error == run.last_error
+    is_repeat = error is not None and run.is_repeat(*error)
     suspect = None if is_repeat and host != run.last_error_host else host
     if is_repeat and failure.cause == "non_finite_loss":
         skip_step = failure.step + 1

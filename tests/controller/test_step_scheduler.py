@@ -10,6 +10,7 @@ from monarch_slurm.controller import checkpointing
 from monarch_slurm.controller.checkpointing import CheckpointCoordinator, SaveTrigger
 from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.step_scheduler import ProfileRequests, StepScheduler
+from monarch_slurm.recovery.policy import PolicyState, interpret
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.journal import DeposedError, Journal, read
 from monarch_slurm.rundir.profiles import ProfileRequest, ProfileSlot
@@ -50,7 +51,10 @@ class Scheduled:
         return self.scheduler.advance(draining=draining)
 
     def finish(self, draining=False):
-        return next(filter(None, (self.turn(draining) for _ in range(100))))
+        """Turn until the workers halt, and return the event that the policy makes of that."""
+        halted = next(filter(None, (self.turn(draining) for _ in range(100))))
+        [event] = interpret(PolicyState(), halted)
+        return event
 
     def orders(self):
         """The grants by their last step, and the names of the other orders."""

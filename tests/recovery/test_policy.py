@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_slurm.recovery.observations import UserCodeExited
+from monarch_slurm.recovery.observations import DrainOrdered, Halted, UserCodeExited
 from monarch_slurm.recovery.policy import (
     Drain,
     Finish,
@@ -148,3 +148,28 @@ def test_user_code_that_exits_while_the_run_drains_has_not_completed():
     assert interpret(PolicyState(), exited) == [events.Completed()]
     for phase in ("vacating", "stopping", "reconfiguring"):
         assert interpret(PolicyState(phase=phase), exited) == [events.Drained(step=3)]
+
+
+@pytest.mark.parametrize(
+    ("is_working", "follows_restart", "waits"),
+    [(False, False, False), (True, False, True), (False, True, True)],
+)
+def test_a_drain_waits_only_for_workers_that_may_hold_state(is_working, follows_restart, waits):
+    recorded = interpret(PolicyState(), DrainOrdered(3, is_working, follows_restart))
+    assert recorded == ([] if waits else [events.Drained(step=3)])
+
+
+@pytest.mark.parametrize(
+    ("is_early", "is_draining", "problem", "kind"),
+    [
+        (True, True, None, events.Drained),
+        (True, True, "disk full", events.Drained),
+        (True, False, "disk full", events.Paused),
+        (False, False, None, events.Completed),
+        (False, True, None, events.Completed),
+        (False, True, "disk full", events.Aborted),
+    ],
+)
+def test_a_halt_completes_the_run_only_at_a_saved_last_step(is_early, is_draining, problem, kind):
+    [event] = interpret(PolicyState(), Halted(3, is_early, is_draining, problem))
+    assert type(event) is kind

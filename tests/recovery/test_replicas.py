@@ -1,5 +1,6 @@
 """What the policy does where healthy replicas can train on."""
 
+from monarch_slurm.recovery.observations import Halted
 from monarch_slurm.recovery.policy import (
     Drain,
     Finish,
@@ -7,6 +8,8 @@ from monarch_slurm.recovery.policy import (
     PolicyState,
     Restart,
     decide,
+    interpret,
+    leaving_replicas,
     replica_backoff_seconds,
 )
 from monarch_slurm.rundir import events
@@ -67,3 +70,14 @@ def test_a_straggler_is_replaced_only_by_a_spare_and_not_back_and_forth():
 
 def test_a_replica_that_keeps_failing_to_start_waits_ever_longer_but_five_minutes_at_most():
     assert [replica_backoff_seconds(n) for n in (0, 1, 2, 3, 4, 50)] == [0, 0, 1, 3, 7, 300]
+
+
+def test_replicas_leave_on_request_only_if_enough_remain():
+    limits = Limits(3, 0, min_replicas=2)
+    assert leaving_replicas([0, 1, 2], {2, 3}, limits) == (2,)
+    assert leaving_replicas([0, 1, 2], {1, 2}, limits) == ()
+
+
+def test_a_pause_records_the_replicas_that_join_and_leave():
+    halted = Halted(3, is_early=True, is_draining=False, joining=(1,), leaving=(2,))
+    assert interpret(PolicyState(), halted) == [events.Paused(step=3, joining=[1], leaving=[2])]

@@ -29,10 +29,9 @@ class FailureMonitor:
     ) -> events.Failed | events.Aborted | None:
         """`step` is the run's last known one, and `needs` is the generation's `needs_node`."""
         heard, heartbeat = self._failures.copy(), self._context.recipe.recovery.heartbeat_timeout
+        names = view.host_names
         earlier_losses = [  # these came just after the generation's members were chosen
-            events.NodeLost(
-                node=n, host=view.host_names.get(n, "?"), reason="it had just been lost"
-            )
+            events.NodeLost(node=n, host=names.get(n, "?"), reason="it had just been lost")
             for n in run.node_pool.lost | run.node_pool.unfit
         ]
         for loss in (*self._losses, *earlier_losses):
@@ -47,7 +46,7 @@ class FailureMonitor:
         cause = diagnosis.first_cause(failures, view)
         if isinstance(cause, events.Failed) and cause.node is not None:
             # When an error comes again on one node, the others may be about to raise it too.
-            is_repeat = (cause.step or step, cause.signature) == run.last_error
+            is_repeat = run.is_repeat(cause.step or step, cause.signature)
             is_early = waited < self._context.timeouts.same_error_elsewhere
             if is_repeat and is_early and len({*view.members}) > 1:
                 return None
