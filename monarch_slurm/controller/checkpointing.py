@@ -146,7 +146,7 @@ class CheckpointCoordinator:
         outcome = save.outcome.result()
         failure = outcome if isinstance(outcome, events.CheckpointFailed) else None
         self.problem = failure.reason if failure else None
-        self._context.report(outcome)
+        self._context.notify(outcome)
         if failure and failure.is_passing and not (self._saves or self._have_workers_left):
             self._last_ordered_step = 0
             self.save(granted_step)
@@ -215,7 +215,7 @@ def newest_verified(
                     raise CheckpointError(str(damage))
         except CheckpointError as error:
             reason = skipped[checkpoint] = str(error)
-            context.report(events.CheckpointSkipped(path=checkpoint.relative_path, reason=reason))
+            context.notify(events.CheckpointSkipped(path=checkpoint.relative_path, reason=reason))
             continue
         for damaged in skipped:
             damaged.set_aside()

@@ -45,7 +45,7 @@ class GenerationContext(ControllerContext):
     """The same, for the parts that last for only one start of the workers."""
 
     generation: int
-    report: Callable[[Observation], None]
+    notify: Callable[[Observation], None]
     """Passes an observation to the controller's loop, from any thread."""
 
     def require_current(self) -> None:

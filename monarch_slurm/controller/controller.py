@@ -164,16 +164,16 @@ class Controller:
         self._start_generation(follows_failure=restart.rung != "regroup")
 
     def _start_generation(self, *, follows_failure: bool) -> None:
-        context, run = self._context, self._owner.policy_state
+        context, state = self._context, self._owner.policy_state
         context.journal.require_current()
         # The queue and the failures are new, so that late news of the last generation is inert.
         inbox: Queue[Observation | None] = Queue()
         failures = FailureMonitor(context)
         own = GenerationContext(
-            **vars(context), generation=context.state.generations, report=inbox.put
+            **vars(context), generation=context.state.generations, notify=inbox.put
         )
         generation = _kind_of_generation(context.recipe)(
-            own, self._node_checks, self._save_trigger, run.node_pool, follows_failure
+            own, self._node_checks, self._save_trigger, state.node_pool, follows_failure
         )
 
         def note_failure(failure: MeshFailure) -> None:
@@ -184,7 +184,7 @@ class Controller:
         self._generation, self._inbox, self._failures = generation, inbox, failures
         self._hangs.reset()
         context.pool.on_failure(note_failure)
-        if run.is_draining:
+        if state.is_draining:
             generation.drain()
         generation.start()
 

@@ -37,7 +37,7 @@ class FaultInjector:
         if context.clock.now() - view.steps.heard_at < _SETTLE_SECONDS:
             return
         fault, self._fault, before = self._fault, "", self._count_injected()
-        context.report(events.FaultInjected(fault=fault, step=view.step))
+        context.notify(events.FaultInjected(fault=fault, step=view.step))
         while self._count_injected() == before:  # a successor must not inject it again
             context.require_current()
             context.clock.sleep(0.02)

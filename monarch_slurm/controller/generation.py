@@ -131,10 +131,10 @@ class Generation:
         except Exception:
             detail = f"The controller raised an exception.\n{traceback.format_exc()}"
             if crash := parse_crash(traceback.format_exc(), "controller"):
-                self._context.report(crash)
+                self._context.notify(crash)
                 detail = f"The controller on {crash.host} raised {crash.signature}."
             ending = events.Failed(cause="exception", step=self.view().step, detail=detail)
-        self._context.report(ending)
+        self._context.notify(ending)
 
     def _work(self) -> Observation:
         """Start the workers, drive them to their end, and return what that was."""
@@ -167,7 +167,7 @@ class Generation:
         nodes, number = list(self._view.members[: len(pids)]), self._context.generation
         hosts = [self._view.host_names[node] for node in nodes]
         details |= {"nodes": nodes, "hosts": hosts, "device": self._view.device}
-        self._context.report(events.GenerationStarted(generation=number, pids=pids, **details))
+        self._context.notify(events.GenerationStarted(generation=number, pids=pids, **details))
 
     def _restore_from_disk(self, workers: WorkerActor) -> tuple[Position, str | None]:
         """Restore the newest sound checkpoint. Return its position and its path in the run."""

@@ -101,7 +101,7 @@ class MetricsLog:
             self._retry_at = self._context.clock.now() + _RETRY_SECONDS
             if not self._has_warned:
                 self._has_warned, reason = True, f"{type(error).__name__}: {error}"
-                self._context.report(events.TensorBoardFailing(reason=reason))
+                self._context.notify(events.TensorBoardFailing(reason=reason))
 
     def _open(self, resumed_step: int, recent: Sequence[Report]) -> None:
         context = self._context

@@ -62,10 +62,10 @@ class NodeChecker:
         new = {*hosts.values(), *self._pool.hub.hosts.copy().values()} - self._problems.keys()
         self._problems |= self._pool.ask_agents(new, service.check)
         failed = {}
-        for node, host in hosts.items():
-            while not self._problems[host].wait(0.1):
+        for node, host_id in hosts.items():
+            while not self._problems[host_id].wait(0.1):
                 context.require_current()
-            if problem := self._problems[host].get():
+            if problem := self._problems[host_id].get():
                 failed[node] = problem
         for node, problem in failed.items():
             name, have_all_failed = self._pool.hub.names[node], len(failed) == len(hosts) > 1
@@ -76,7 +76,7 @@ class NodeChecker:
     ) -> tuple[str, int]:
         """Return the type of device and the workers a node. A whole run has `wanted` nodes."""
         # Only on new nodes: on the others, the last generation's workers may still fill the GPUs.
-        new = {node: host for node, host in hosts.items() if node not in self.gpu_counts}
+        new = {node: host_id for node, host_id in hosts.items() if node not in self.gpu_counts}
         if self._context.recipe.cluster.device != "cpu" and new:
             mesh = HostMesh.from_ids(list(new.values()))
             self.gpu_counts |= zip(new, count_gpus(mesh, view.name), strict=True)
@@ -112,11 +112,11 @@ class NodeChecker:
         answers = self._descriptions.setdefault(len({*members}), {})
         answers |= self._pool.ask_agents({*hosts.values()} - answers.keys(), service.describe)
         kinds: dict[str, dict[str, Any]] = {}  # nodes that are set up alike share an entry
-        for node, host in hosts.items():
-            if not ((answer := answers.get(host)) and answer.wait(_ANSWER_SECONDS)):
+        for node, host_id in hosts.items():
+            if not ((answer := answers.get(host_id)) and answer.wait(_ANSWER_SECONDS)):
                 continue
             if answer.exception():
-                answers.pop(host, None)
+                answers.pop(host_id, None)
                 continue
             kind = kinds.setdefault(json.dumps(answer.get()), {"hosts": [], **answer.get()})
             kind["hosts"].append(hub.names[node])

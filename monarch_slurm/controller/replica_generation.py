@@ -72,21 +72,21 @@ class ReplicaGeneration(TrainerGeneration):
         self._read_requests()
         with self._pool.held_by(context.generation):
             replicas = self._replicas = self._kept_or_new(procs_per_node)
-            if not policy.has_enough_replicas(len(replicas.members), self._limits):
+            if not policy.has_enough_replicas(len(replicas.training), self._limits):
                 raise CannotTrainError(MeshDoesNotFit(len(self._view.members)))
-            members, procs = replicas.in_order(), replicas.as_mesh()
-            dims = replace(self._whole, replicate=len(members))
+            training, procs = replicas.in_order(), replicas.as_mesh()
+            dims = replace(self._whole, replicate=len(training))
             self._update(
                 dims=dims,
                 procs=procs,
                 procs_per_member=procs.size("gpus"),
-                members=[node for replica in members for node in replica.nodes],
-                replicas=[replica.number for replica in members],
+                members=[node for replica in training for node in replica.nodes],
+                replicas=[replica.number for replica in training],
             )
         self._vote_store = serve_store(address := self._pool.hub.connection_info.address)
         store, timeout = (address, self._vote_store.port), recipe.recovery.heartbeat_timeout
         rendezvous = ReplicaRendezvous(context.generation, dims, store, timeout)
-        trainers = self._spawn_trainers(procs, [r.assignment for r in members], rendezvous)
+        trainers = self._spawn_trainers(procs, [r.assignment for r in training], rendezvous)
         if self._view.regroup_seconds is not None:
             self._settle_last_vote()
         self._worker_infos = trainers.worker_info.call()
@@ -105,7 +105,7 @@ class ReplicaGeneration(TrainerGeneration):
         assignment = self._assignment(self._whole, procs_per_node)
         new = ReplicaPool(self._pool.hub, self._clock, procs_per_node, assignment)
         self._update(placed_at=self._clock.now())
-        self._pool.replace_replicas(new).start_members(self._view.members, self._away)
+        self._pool.replace_replicas(new).start_training(self._view.members, self._away)
         return new
 
     def _settle_last_vote(self) -> None:
@@ -149,7 +149,7 @@ class ReplicaGeneration(TrainerGeneration):
             with self._pool.held_by(context.generation):
                 timeout = context.timeouts.unmeasured
                 for false_start in replicas.dismiss_failed_starts(timeout, is_node_innocent):
-                    context.report(false_start)
+                    context.notify(false_start)
                 nodes, free_gpu_bytes = self._node_pool.members, self._pool.free_gpu_bytes
                 replicas.start_joining(nodes, self._away, context.stored, free_gpu_bytes)
             if replicas.have_all_stepped() and (replicas.ready_to_join() or self._leaving()):

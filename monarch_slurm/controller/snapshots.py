@@ -116,4 +116,4 @@ class SnapshotScheduler:
             return
         self._failures += 1
         if self._failures == _FAILURES_TOLD:
-            self._context.report(events.SnapshotsFailing(reason=worst.reason.rpartition("\n")[2]))
+            self._context.notify(events.SnapshotsFailing(reason=worst.reason.rpartition("\n")[2]))

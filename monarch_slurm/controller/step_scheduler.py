@@ -49,7 +49,7 @@ class StepScheduler:
         device: str,
     ) -> None:
         self.is_pausing = False
-        self._clock, self._report, self._recipe = context.clock, context.report, recipe
+        self._clock, self._notify, self._recipe = context.clock, context.notify, recipe
         self._workers, self._reports, self._log = workers, reports, log
         self._saves, self._snapshots = saves, snapshots
         self._profiles = ProfileRequests(context, workers)
@@ -174,7 +174,7 @@ class StepScheduler:
             before = self._status.position.step
             self._update_status(report)
             for step, changes in self._recipe.phases_between(before, report.position.step):
-                self._report(events.PhaseBegan(step=step, changes=changes))
+                self._notify(events.PhaseBegan(step=step, changes=changes))
             self._log.add_report(report)
             if isinstance(report, StepsDone) and self._open_grants:
                 self._open_grants -= 1
@@ -189,7 +189,7 @@ class StepScheduler:
         elif not last.has_stepped:
             seconds = report.position.training_seconds - last.position.training_seconds
             status = replace(status, first_step_seconds=seconds)
-            self._report(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
+            self._notify(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
         elif not self._profiles.is_profiling:
             status = replace(status, longest_pause=max(last.longest_pause, pause))
         self._status = status

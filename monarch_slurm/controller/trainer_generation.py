@@ -202,7 +202,7 @@ class TrainerGeneration(Generation):
         if len(sizes) == 1 and spares:  # a spare is the only node's buddy
             sizes[spares[0]] = 0
         if reason := inventory.shortfall(sizes):
-            context.report(events.SnapshotsOff(reason=reason))
+            context.notify(events.SnapshotsOff(reason=reason))
             return None
         slot = 1 - kept.first.slot_id.slot if kept else 0
         return SnapshotPlan(context.generation, slot, IntRanges(sizes))

@@ -193,7 +193,7 @@ class ScriptGeneration(UserGeneration):
             checkpoint=checkpoint,
             training_seconds=position.training_seconds,
         )
-        self._context.report(started)
+        self._context.notify(started)
         return scheduler
 
     def _drive_loop(self, scheduler: StepScheduler, steps: int) -> Observation | None:

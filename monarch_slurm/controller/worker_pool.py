@@ -34,7 +34,7 @@ class Replica:
 
     number: int
     nodes: list[int]
-    hosts: list[int]
+    host_ids: list[int]
     procs: ProcMesh
     assignment: Assignment
     store: TCPStore
@@ -49,11 +49,11 @@ class Replica:
 
 
 class ReplicaPool:
-    """Owns the replicas that train (`members`), and those that are getting ready to (`joining`)."""
+    """Owns the replicas that train (`training`), and those that are getting ready to (`joining`)."""
 
     def __init__(self, hub: Hub, clock: Clock, procs_per_node: int, assignment: Assignment) -> None:
         """`assignment` is for the whole mesh, with no replica missing."""
-        self.members: dict[int, Replica] = {}
+        self.training: dict[int, Replica] = {}
         self.joining: dict[int, Replica] = {}
         self.longest_pause = 0.0
         self._hub, self._clock, self._assignment = hub, clock, assignment
@@ -64,7 +64,7 @@ class ReplicaPool:
         self._not_before: dict[int, float] = {}
 
     def in_order(self) -> list[Replica]:
-        return [self.members[number] for number in sorted(self.members)]
+        return [self.training[number] for number in sorted(self.training)]
 
     def as_mesh(self) -> ProcMesh:
         procs = [proc for replica in self.in_order() for proc in replica.procs.proc_ids]
@@ -73,10 +73,10 @@ class ReplicaPool:
 
     def healthy_count(self) -> int:
         """The number of members that hold the state and could train on."""
-        return sum(r.has_state and self._is_alive(r) for r in self.members.values())
+        return sum(r.has_state and self._is_alive(r) for r in self.training.values())
 
     def have_all_stepped(self) -> bool:
-        return all(replica.has_state for replica in list(self.members.values()))
+        return all(replica.has_state for replica in list(self.training.values()))
 
     def note_first_step(self) -> None:
         """The members have made a step together, so one that has just joined now counts too."""
@@ -88,7 +88,7 @@ class ReplicaPool:
 
     def note_failure(self, number: int) -> None:
         """Mark a replica as failed. If it never made a step, its next start is put off."""
-        replica = self.members.get(number) or self.joining[number]
+        replica = self.training.get(number) or self.joining[number]
         replica.has_failed = True
         self._false_starts[number] = 0 if replica.has_state else self._false_starts[number] + 1
         pause = policy.replica_backoff_seconds(self._false_starts[number])
@@ -103,9 +103,9 @@ class ReplicaPool:
     def dismiss_all(self) -> list[Future[None]]:
         return [self._dismiss(replica) for replica in self._all()]
 
-    def start_members(self, nodes: Sequence[int], away: Set[int]) -> None:
+    def start_training(self, nodes: Sequence[int], away: Set[int]) -> None:
         """Start the replicas that are missing, for a generation that has not begun."""
-        self.members |= {replica.number: replica for replica in self._start_missing(nodes, away)}
+        self.training |= {replica.number: replica for replica in self._start_missing(nodes, away)}
 
     def start_joining(
         self, nodes: Sequence[int], away: Set[int], stored: StoredRecipe, free_gpu_bytes: int | None
@@ -126,7 +126,7 @@ class ReplicaPool:
 
     def admit_ready(self) -> None:
         for number in self.ready_to_join():
-            replica = self.members[number] = self.joining.pop(number)
+            replica = self.training[number] = self.joining.pop(number)
             assert replica.joining_worker
             replica.joining_worker.stop(timeout=None)
 
@@ -151,14 +151,14 @@ class ReplicaPool:
             )
 
     def _all(self) -> list[Replica]:
-        return [*self.members.values(), *self.joining.values()]
+        return [*self.training.values(), *self.joining.values()]
 
     def _is_alive(self, replica: Replica) -> bool:
-        hosts = [self._hub.hosts.get(node) for node in replica.nodes]
-        return not replica.has_failed and hosts == replica.hosts
+        host_ids = [self._hub.hosts.get(node) for node in replica.nodes]
+        return not replica.has_failed and host_ids == replica.host_ids
 
     def _dismiss(self, replica: Replica) -> Future[None]:
-        self.members.pop(replica.number, None)
+        self.training.pop(replica.number, None)
         self.joining.pop(replica.number, None)
         return replica.procs.kill()
 
@@ -179,7 +179,7 @@ class ReplicaPool:
             if home and is_due and hosts.keys() >= {*home}:
                 yield self._start(number, home, [hosts[node] for node in home])
 
-    def _start(self, number: int, nodes: list[int], hosts: list[int]) -> Replica:
+    def _start(self, number: int, nodes: list[int], host_ids: list[int]) -> Replica:
         store = serve_store(address := self._hub.connection_info.address)
         assignment = replace(
             self._assignment,
@@ -187,9 +187,9 @@ class ReplicaPool:
             first_rank=self._dims.ranks_of(number).start,
             store=(address, store.port),
         )
-        mesh = HostMesh.from_ids(hosts)
+        mesh = HostMesh.from_ids(host_ids)
         procs = mesh.spawn_procs({"gpus": self._per_host}, name=replica_label(number))
-        return Replica(number, nodes, hosts, procs, assignment, store, self._clock.now())
+        return Replica(number, nodes, host_ids, procs, assignment, store, self._clock.now())
 
 
 class WorkerPool:

@@ -171,17 +171,19 @@ Decision: TypeAlias = tuple[PolicyState, Action | None]
 
 def replay(journal: Iterable[Event], limits: Limits) -> PolicyState:
     """Return the state that these events lead to."""
-    run = PolicyState()
+    state = PolicyState()
     for event in journal:
-        run, _ = decide(run, event, limits)
-    return run
+        state, _ = decide(state, event, limits)
+    return state
 
 
-def interpret(run: PolicyState, seen: Observation) -> list[Event | observations.JobSignalled]:
+def interpret(state: PolicyState, seen: Observation) -> list[Event | observations.JobSignalled]:
     """Return what to pass to `decide` for an observation. Only the last can call for an action."""
     match seen:
         case observations.JobEnding(cause):
-            return [events.Interrupted(cause=cause) if run.can_requeue else events.StopRequested()]
+            return [
+                events.Interrupted(cause=cause) if state.can_requeue else events.StopRequested()
+            ]
         case observations.DrainOrdered(step, is_working, follows_restart):
             # Workers that are still starting have nothing to save, unless they find a snapshot.
             return [] if is_working or follows_restart else [events.Drained(step=step)]
@@ -189,7 +191,7 @@ def interpret(run: PolicyState, seen: Observation) -> list[Event | observations.
             return [_after_halt(seen)]
         case observations.UserCodeExited(step):
             # While the run drains, the code may have exited only because it was signalled too.
-            return [events.Drained(step=step) if run.is_draining else events.Completed()]
+            return [events.Drained(step=step) if state.is_draining else events.Completed()]
         case observations.WorkersStuck(node, host):
             reason = "its workers did not exit when they were killed"
             return [events.NodeLost(node=node, host=host, reason=reason, for_good=True)]
@@ -197,87 +199,89 @@ def interpret(run: PolicyState, seen: Observation) -> list[Event | observations.
             detail = f"The mesh does not fit the {nodes} node(s) that are left."
             return [events.Failed(cause="node_lost", step=0, detail=detail, needs_new_job=True)]
         case observations.NodeCheckFailed():
-            return interpret(run, _after_failed_check(run, seen))
+            return interpret(state, _after_failed_check(state, seen))
         case events.Failed(node=int(node), host=str(host)) if seen.cause in _UNFIT_REASONS:
             reason = _UNFIT_REASONS[seen.cause]
             return [events.NodeLost(node=node, host=host, reason=reason, for_good=True), seen]
-        case events.Crashed() if _is_part_of_known_crash(run, seen):
+        case events.Crashed() if _is_part_of_known_crash(state, seen):
             return [replace(seen, traceback="")]
         case _:
             return [seen]
 
 
-def decide(run: PolicyState, event: Event | observations.JobSignalled, limits: Limits) -> Decision:
+def decide(
+    state: PolicyState, event: Event | observations.JobSignalled, limits: Limits
+) -> Decision:
     """Return the state after an event, and what must be done about it, if anything."""
     if isinstance(event, events.Launched):
-        return PolicyState(highest_saved=run.highest_saved), None
+        return PolicyState(highest_saved=state.highest_saved), None
     if isinstance(event, events.Rewound):
-        return replace(run, highest_saved=event.step), None
-    if run.phase == "finished":
-        return run, None
+        return replace(state, highest_saved=event.step), None
+    if state.phase == "finished":
+        return state, None
     match event:
         # The job and its endings.
         case events.JobStarted():
-            return _in_new_job(run, event, limits), None
+            return _in_new_job(state, event, limits), None
         case observations.JobSignalled():
             # The save begins before Slurm is asked why: a busy one could use up the grace time.
-            return run, Drain()
-        case events.Interrupted(cause=cause) if run.phase in ("training", "reconfiguring"):
-            return replace(run, phase="vacating", interruption=cause), Drain()
-        case events.StopRequested() if run.phase == "requeuing":
-            return run, Finish("stopped")
+            return state, Drain()
+        case events.Interrupted(cause=cause) if state.phase in ("training", "reconfiguring"):
+            return replace(state, phase="vacating", interruption=cause), Drain()
+        case events.StopRequested() if state.phase == "requeuing":
+            return state, Finish("stopped")
         case events.StopRequested():
-            return replace(run, phase="stopping"), Drain()
+            return replace(state, phase="stopping"), Drain()
         case events.CancelRequested():
-            return run, Finish("cancelled")
+            return state, Finish("cancelled")
         case events.Finished():
-            return replace(run, phase="finished"), None
+            return replace(state, phase="finished"), None
         # The workers.
         case events.Failed() | events.Drained():
-            return _after_training_ended(run, event, limits)
+            return _after_training_ended(state, event, limits)
         case events.Completed():
-            return run, Finish("completed")
+            return state, Finish("completed")
         case events.Aborted(error=error, host=host):
-            return run, _give_up(run, error, host, limits)
+            return state, _give_up(state, error, host, limits)
         case events.Paused():
-            return run, Restart("regroup", keeps_replicas=True)
+            return state, Restart("regroup", keeps_replicas=True)
         case events.Restarted(rung=rung) if rung != "regroup":
-            return replace(run, attempt=run.attempt + 1), None
+            return replace(state, attempt=state.attempt + 1), None
         case events.Crashed():
-            return _after_crash(run, event, limits)
+            return _after_crash(state, event, limits)
         # The nodes.
-        case events.SwitchesFound(paths=paths) if len(paths) == run.node_pool.nodes:
-            return replace(run, node_pool=run.node_pool.ordered_by(paths)), None
+        case events.SwitchesFound(paths=paths) if len(paths) == state.node_pool.nodes:
+            return replace(state, node_pool=state.node_pool.ordered_by(paths)), None
         case events.NodeLost(node=node):  # if the node trains, a `Failed` follows
-            return replace(run, node_pool=run.node_pool.with_lost(node, event.for_good)), None
+            return replace(state, node_pool=state.node_pool.with_lost(node, event.for_good)), None
         case events.NodeReturned(node=node):
-            return _after_node_returned(run, node, limits)
+            return _after_node_returned(state, node, limits)
         case events.NodeAiling(node=node):
-            run = replace(run, node_pool=run.node_pool.with_ailing(node))
-            must_move = run.phase == "training" and node in run.node_pool.members
-            return (replace(run, phase="reconfiguring"), Drain()) if must_move else (run, None)
-        case events.StragglerFound(node=node) if run.phase == "training":
-            return _after_straggler(run, node)
+            state = replace(state, node_pool=state.node_pool.with_ailing(node))
+            must_move = state.phase == "training" and node in state.node_pool.members
+            return (replace(state, phase="reconfiguring"), Drain()) if must_move else (state, None)
+        case events.StragglerFound(node=node) if state.phase == "training":
+            return _after_straggler(state, node)
         case events.ReplicaNotStarted(node=int(node)):
-            pool = run.node_pool.with_strikes(node).with_replacements()
-            return replace(run, node_pool=pool), None
+            pool = state.node_pool.with_strikes(node).with_replacements()
+            return replace(state, node_pool=pool), None
         case events.NodeExcluded():
-            requeues = run.requeues if run.phase == "requeuing" else run.requeues + 1
-            run = replace(run, phase="requeuing", requeues=requeues)
-            return replace(run, has_moved=True, fatal_error=None), Requeue()
+            requeues = state.requeues if state.phase == "requeuing" else state.requeues + 1
+            state = replace(state, phase="requeuing", requeues=requeues)
+            return replace(state, has_moved=True, fatal_error=None), Requeue()
         # Saved progress.
-        case events.CheckpointCommitted(step=step) if step > run.highest_saved:
-            run = replace(run, highest_saved=step, saved_anew=True, failed_saves=0, crashes=())
-            return run, None
+        case events.CheckpointCommitted(step=step) if step > state.highest_saved:
+            state = replace(state, highest_saved=step, saved_anew=True, failed_saves=0, crashes=())
+            return state, None
         case events.CheckpointFailed(is_passing=False):
-            return _after_failed_save(run, event)
+            return _after_failed_save(state, event)
         case events.CheckpointSkipped():
-            return replace(run, highest_saved=0), None
+            return replace(state, highest_saved=0), None
         case events.LoopStarted(step=step):
-            return replace(run, highest_saved=max(run.highest_saved, step), has_loop=True), None
+            return replace(state, highest_saved=max(state.highest_saved, step), has_loop=True), None
         case events.GenerationStarted(source="disk", step=step):
-            return replace(run, highest_saved=max(run.highest_saved, step)), None
-    return run, None
+            return replace(state, highest_saved=max(state.highest_saved, step)), None
+    return state, None
 
 
 def place_workers(
@@ -334,9 +338,9 @@ def answer_lost_controller(
     return "take_over" if max_restarts else "requeue"
 
 
-def can_restart_agents(run: PolicyState) -> bool:
+def can_restart_agents(state: PolicyState) -> bool:
     """Whether a job whose agents have all ended is worth starting them again in."""
-    return run.phase == "training" and not run.node_pool.lost
+    return state.phase == "training" and not state.node_pool.lost
 
 
 def final_action(action: Action | None, after_crashes: Action | None) -> Action | None:
@@ -345,17 +349,17 @@ def final_action(action: Action | None, after_crashes: Action | None) -> Action 
     return after_crashes if wants_job and isinstance(after_crashes, Finish) else action
 
 
-def _in_new_job(run: PolicyState, job: events.JobStarted, limits: Limits) -> PolicyState:
+def _in_new_job(state: PolicyState, job: events.JobStarted, limits: Limits) -> PolicyState:
     wanted = job.nodes - limits.spare_nodes
     return replace(
-        run,
+        state,
         phase="training",
         node_pool=NodePool(job.nodes, wanted, tuple(range(wanted))),
         on_slurm=job.job_id is not None,
         can_requeue=job.batch or job.job_id is None,
         has_retried_save=False,
-        attempt=run.attempt + 1,
-        first_attempt_of_job=run.attempt + 1,
+        attempt=state.attempt + 1,
+        first_attempt_of_job=state.attempt + 1,
     )
 
 
@@ -372,10 +376,10 @@ def _after_halt(halt: observations.Halted) -> Event:
     return events.Completed()
 
 
-def _after_failed_check(run: PolicyState, check: observations.NodeCheckFailed) -> Event:
+def _after_failed_check(state: PolicyState, check: observations.NodeCheckFailed) -> Event:
     """Replace the node, unless the problem cannot be the node's own."""
     problem = check.problem.rstrip(".")
-    if not run.on_slurm or check.have_others_failed_too:
+    if not state.on_slurm or check.have_others_failed_too:
         return events.Aborted(
             error="Every node failed the quick check, so the cause is hardly in one of them. On "
             f"{check.host}, {problem}. `monarch-slurm doctor` can say more."
@@ -387,126 +391,128 @@ def _after_failed_check(run: PolicyState, check: observations.NodeCheckFailed) -
 
 
 def _after_training_ended(
-    run: PolicyState, event: events.Failed | events.Drained, limits: Limits
+    state: PolicyState, event: events.Failed | events.Drained, limits: Limits
 ) -> Decision:
-    if run.fatal_error:
-        return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
-    if run.phase == "requeuing":
-        return run, Requeue()  # whoever decided on the requeue did not live to do it
-    if run.is_leaving:
-        return _after_last_save(run, event, limits)
+    if state.fatal_error:
+        return state, _give_up(state, state.fatal_error, _only_crashed_host(state), limits)
+    if state.phase == "requeuing":
+        return state, Requeue()  # whoever decided on the requeue did not live to do it
+    if state.is_leaving:
+        return _after_last_save(state, event, limits)
     if isinstance(event, events.Failed):
-        return _after_failure(replace(run, phase="training"), event, limits)
-    if run.phase == "reconfiguring":
-        return _after_saving_to_move(run, event, limits)
-    return run, None
+        return _after_failure(replace(state, phase="training"), event, limits)
+    if state.phase == "reconfiguring":
+        return _after_saving_to_move(state, event, limits)
+    return state, None
 
 
 def _after_last_save(
-    run: PolicyState, event: events.Failed | events.Drained, limits: Limits
+    state: PolicyState, event: events.Failed | events.Drained, limits: Limits
 ) -> Decision:
     """Leave the job. A save that a failure cut short is tried once more, if the state survives."""
-    if isinstance(event, events.Failed) and not run.has_retried_save:
-        before, after = run.node_pool.members, run.node_pool.with_replacements()
-        retrying = replace(run, node_pool=after, has_retried_save=True)
+    if isinstance(event, events.Failed) and not state.has_retried_save:
+        before, after = state.node_pool.members, state.node_pool.with_replacements()
+        retrying = replace(state, node_pool=after, has_retried_save=True)
         if _replicas_go_on(event, limits):
             return retrying, Restart("replica", keeps_replicas=True)
         if limits.has_snapshots and len(after.members) >= len(before) and not event.needs_new_job:
             return retrying, Restart(_rung(event, before, after.members))
-    if run.phase == "vacating":
-        return _after_interruption(run, limits)
+    if state.phase == "vacating":
+        return _after_interruption(state, limits)
     problem = event.detail if isinstance(event, events.Failed) else event.problem
     if problem is None:
-        return run, Finish("stopped")
-    if _has_unknown_progress(run, limits):
-        return run, Finish("stopped", f"Its last save, if any, may be unfinished. {problem}")
-    return run, Finish("stopped", f"There was no last save. {problem}")
+        return state, Finish("stopped")
+    if _has_unknown_progress(state, limits):
+        return state, Finish("stopped", f"Its last save, if any, may be unfinished. {problem}")
+    return state, Finish("stopped", f"There was no last save. {problem}")
 
 
-def _after_interruption(run: PolicyState, limits: Limits) -> Decision:
+def _after_interruption(state: PolicyState, limits: Limits) -> Decision:
     """Requeue. That costs nothing from the budget if the job saved any progress."""
-    if _has_unknown_progress(run, limits):
-        if run.interruptions == limits.max_interruptions:
-            return run, Finish(
+    if _has_unknown_progress(state, limits):
+        if state.interruptions == limits.max_interruptions:
+            return state, Finish(
                 "failed",
-                f"Gave up after {run.interruptions + 1} job(s) ended early ({run.interruption}), "
+                f"Gave up after {state.interruptions + 1} job(s) ended early ({state.interruption}), "
                 "since the progress of code without a Loop cannot be seen. If it does go on from "
                 "its own checkpoints, resume the run, and raise recovery.max_interruptions.",
             )
         # The code has lasted until its job ended, so its earlier failures are forgiven.
-        run = replace(_with_new_budgets(run), last_error=None, crashes=())
-        return replace(run, phase="requeuing", interruptions=run.interruptions + 1), Requeue()
-    if run.saved_anew:
-        return replace(_with_new_budgets(run), phase="requeuing"), Requeue()
-    if run.requeues < limits.max_requeues:
-        return replace(run, phase="requeuing", requeues=run.requeues + 1), Requeue()
-    return run, Finish(
+        state = replace(_with_new_budgets(state), last_error=None, crashes=())
+        return replace(state, phase="requeuing", interruptions=state.interruptions + 1), Requeue()
+    if state.saved_anew:
+        return replace(_with_new_budgets(state), phase="requeuing"), Requeue()
+    if state.requeues < limits.max_requeues:
+        return replace(state, phase="requeuing", requeues=state.requeues + 1), Requeue()
+    return state, Finish(
         "failed",
-        f"Gave up after {run.requeues} requeue(s): each job ended ({run.interruption}) before it "
+        f"Gave up after {state.requeues} requeue(s): each job ended ({state.interruption}) before it "
         "saved any progress. Raise the time limit or recovery.max_requeues, then resume.",
     )
 
 
-def _after_failure(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
+def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
     """Take the cheapest way on: keep the healthy replicas, restart, requeue, or else give up."""
-    before, skip_step = run.node_pool, None
+    before, skip_step = state.node_pool, None
     is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
     host = None if failure.node is None or failure.cause == "node_lost" else failure.host
-    is_repeat = error is not None and run.is_repeat(*error)
-    suspect = None if is_repeat and host != run.last_error_host else host
+    is_repeat = error is not None and state.is_repeat(*error)
+    suspect = None if is_repeat and host != state.last_error_host else host
     if is_repeat and failure.cause == "non_finite_loss":
         skip_step = failure.step + 1
-        has_only_skipped = run.last_skips[:1] == (skip_step - MAX_SKIPS_IN_A_ROW,)
-        is_hopeless = has_only_skipped and len(run.last_skips) == MAX_SKIPS_IN_A_ROW
+        has_only_skipped = state.last_skips[:1] == (skip_step - MAX_SKIPS_IN_A_ROW,)
+        is_hopeless = has_only_skipped and len(state.last_skips) == MAX_SKIPS_IN_A_ROW
         if is_hopeless or not limits.skip_non_finite:
-            return run, Finish("failed", f"Training diverged twice at one step.\n{failure.detail}")
-        run = replace(run, last_skips=(*run.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
+            return state, Finish(
+                "failed", f"Training diverged twice at one step.\n{failure.detail}"
+            )
+        state = replace(state, last_skips=(*state.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
     # An exit status or a signal says less than an exception, so such a death gets all restarts.
     elif is_repeat and failure.cause != "worker_died":
-        where = "" if _has_unknown_progress(run, limits) else " at one step"
+        where = "" if _has_unknown_progress(state, limits) else " at one step"
         verdict = f"The same error came twice{where}.\n{failure.detail}"
-        return _last_resort(run, failure, verdict, suspect, limits)
+        return _last_resort(state, failure, verdict, suspect, limits)
 
-    if failure.step > run.highest_step or run.saved_anew:
-        run = _with_new_budgets(run)
-    has_failed_before = host in run.failed_hosts
-    run = replace(
-        run,
-        node_pool=_with_blame(run, failure, limits),
-        highest_step=max(run.highest_step, failure.step),
-        failed_hosts=run.failed_hosts | {host} if host else run.failed_hosts,
-        last_error=error or run.last_error,
-        last_error_host=host if error else run.last_error_host,
+    if failure.step > state.highest_step or state.saved_anew:
+        state = _with_new_budgets(state)
+    has_failed_before = host in state.failed_hosts
+    state = replace(
+        state,
+        node_pool=_with_blame(state, failure, limits),
+        highest_step=max(state.highest_step, failure.step),
+        failed_hosts=state.failed_hosts | {host} if host else state.failed_hosts,
+        last_error=error or state.last_error,
+        last_error_host=host if error else state.last_error_host,
     )
-    after = run.node_pool.with_replacements()
+    after = state.node_pool.with_replacements()
     # This needs no budget: without a step in between, the healthy replicas only get fewer.
     if _replicas_go_on(failure, limits) and not is_too_small:
-        return replace(run, node_pool=after), Restart("replica", keeps_replicas=True)
+        return replace(state, node_pool=after), Restart("replica", keeps_replicas=True)
     can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
-    if can_stay and (skip_step or run.restarts < limits.max_restarts):
-        has_moved = run.has_moved or bool(host and failure.node not in after.members)
-        run = replace(run, restarts=run.restarts + 1, node_pool=after, has_moved=has_moved)
-        return run, Restart(_rung(failure, before.members, after.members), skip_step)
+    if can_stay and (skip_step or state.restarts < limits.max_restarts):
+        has_moved = state.has_moved or bool(host and failure.node not in after.members)
+        state = replace(state, restarts=state.restarts + 1, node_pool=after, has_moved=has_moved)
+        return state, Restart(_rung(failure, before.members, after.members), skip_step)
     would_recur = is_repeat and can_stay  # the same nodes would only die in the same way
-    if run.requeues < limits.max_requeues and not would_recur:
-        if has_failed_before and (moved := _move_within_job(run, failure, limits)):
+    if state.requeues < limits.max_requeues and not would_recur:
+        if has_failed_before and (moved := _move_within_job(state, failure, limits)):
             return moved
-        run = replace(run, phase="requeuing", requeues=run.requeues + 1)
-        is_suspect = has_failed_before or run.requeues == limits.max_requeues
-        return run, Requeue(host if is_suspect else None)
-    tries = f"Gave up after {run.restarts} restart(s) and {run.requeues} requeue(s)"
-    if not _has_unknown_progress(run, limits):
-        tries += f" without getting past step {run.highest_step}"
-    return _last_resort(run, failure, f"{tries}.\n{failure.detail}", suspect, limits)
+        state = replace(state, phase="requeuing", requeues=state.requeues + 1)
+        is_suspect = has_failed_before or state.requeues == limits.max_requeues
+        return state, Requeue(host if is_suspect else None)
+    tries = f"Gave up after {state.restarts} restart(s) and {state.requeues} requeue(s)"
+    if not _has_unknown_progress(state, limits):
+        tries += f" without getting past step {state.highest_step}"
+    return _last_resort(state, failure, f"{tries}.\n{failure.detail}", suspect, limits)
 
 
-def _with_blame(run: PolicyState, failure: events.Failed, limits: Limits) -> NodePool:
+def _with_blame(state: PolicyState, failure: events.Failed, limits: Limits) -> NodePool:
     """Give the failing node a strike, if the failure is of a kind that a node can cause."""
-    pool = run.node_pool
+    pool = state.node_pool
     if failure.node is None or failure.cause not in _BLAMED_ON_NODES:
         return pool
-    is_again = failure.step <= run.highest_step and failure.node in pool.strikes
+    is_again = failure.step <= state.highest_step and failure.node in pool.strikes
     if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
         without = pool.with_ailing(failure.node)
         pool = without if _is_enough(without.with_replacements(), limits) else pool
@@ -514,100 +520,100 @@ def _with_blame(run: PolicyState, failure: events.Failed, limits: Limits) -> Nod
 
 
 def _last_resort(
-    run: PolicyState, failure: events.Failed, error: str, suspect: str | None, limits: Limits
+    state: PolicyState, failure: events.Failed, error: str, suspect: str | None, limits: Limits
 ) -> Decision:
     """Try other nodes if only the `suspect` host has shown the failure, and else give up."""
-    moved = _move_within_job(run, failure, limits) if suspect else None
-    return moved or (run, _give_up(run, error, suspect, limits))
+    moved = _move_within_job(state, failure, limits) if suspect else None
+    return moved or (state, _give_up(state, error, suspect, limits))
 
 
-def _move_within_job(run: PolicyState, failure: events.Failed, limits: Limits) -> Decision | None:
+def _move_within_job(state: PolicyState, failure: events.Failed, limits: Limits) -> Decision | None:
     """Restart once beyond the budget, without the failing node. Return None if that cannot be."""
-    if run.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
+    if state.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
         return None
-    after = run.node_pool.with_ailing(failure.node).with_replacements()
+    after = state.node_pool.with_ailing(failure.node).with_replacements()
     if not _is_enough(after, limits):
         return None
-    restart = Restart(_rung(failure, run.node_pool.members, after.members))
-    return replace(run, restarts=run.restarts + 1, node_pool=after, has_moved=True), restart
+    restart = Restart(_rung(failure, state.node_pool.members, after.members))
+    return replace(state, restarts=state.restarts + 1, node_pool=after, has_moved=True), restart
 
 
-def _give_up(run: PolicyState, error: str, suspect: str | None, limits: Limits) -> Finish:
+def _give_up(state: PolicyState, error: str, suspect: str | None, limits: Limits) -> Finish:
     """A run moves off a suspect host only once. An error that follows it is not the host's."""
-    may_move = limits.max_requeues and not (run.has_moved or run.is_leaving)
+    may_move = limits.max_requeues and not (state.has_moved or state.is_leaving)
     return Finish("failed", error, suspect if may_move else None)
 
 
-def _after_failed_save(run: PolicyState, event: events.CheckpointFailed) -> Decision:
-    run = replace(run, failed_saves=run.failed_saves + 1)
-    if run.failed_saves < MAX_FAILED_SAVES:
-        return run, None
-    return run, Finish(
+def _after_failed_save(state: PolicyState, event: events.CheckpointFailed) -> Decision:
+    state = replace(state, failed_saves=state.failed_saves + 1)
+    if state.failed_saves < MAX_FAILED_SAVES:
+        return state, None
+    return state, Finish(
         "failed",
-        f"{run.failed_saves} saves in a row failed, the last at step {event.step}: {event.reason}. "
+        f"{state.failed_saves} saves in a row failed, the last at step {event.step}: {event.reason}. "
         "Earlier checkpoints are intact. Make room or mend the file system, then resume.",
     )
 
 
-def _after_node_returned(run: PolicyState, node: int, limits: Limits) -> Decision:
+def _after_node_returned(state: PolicyState, node: int, limits: Limits) -> Decision:
     """Grow back, if the run had shrunk."""
-    pool = replace(run.node_pool, lost=run.node_pool.lost - {node})
+    pool = replace(state.node_pool, lost=state.node_pool.lost - {node})
     grown = pool.with_replacements()
-    if run.phase != "training" or len(grown.members) <= len(pool.members):
-        return replace(run, node_pool=pool), None
+    if state.phase != "training" or len(grown.members) <= len(pool.members):
+        return replace(state, node_pool=pool), None
     if limits.min_replicas:  # a replica starts there while the others train
-        return replace(run, node_pool=grown), None
-    return replace(run, node_pool=pool, phase="reconfiguring"), Drain()
+        return replace(state, node_pool=grown), None
+    return replace(state, node_pool=pool, phase="reconfiguring"), Drain()
 
 
-def _after_straggler(run: PolicyState, node: int) -> Decision:
+def _after_straggler(state: PolicyState, node: int) -> Decision:
     """Swap the slow node for a spare, by giving it strikes instead of excluding it.
 
     So it remains a last resort, and is not swapped back in if its replacement is slow too.
     """
-    pool = run.node_pool.with_strikes(node, STRIKES)
+    pool = state.node_pool.with_strikes(node, STRIKES)
     if node in pool.with_replacements().members:
-        return run, None
-    return replace(run, node_pool=pool, phase="reconfiguring"), Drain()
+        return state, None
+    return replace(state, node_pool=pool, phase="reconfiguring"), Drain()
 
 
-def _after_saving_to_move(run: PolicyState, drained: events.Drained, limits: Limits) -> Decision:
-    before, after = len(run.node_pool.members), run.node_pool.with_replacements()
+def _after_saving_to_move(state: PolicyState, drained: events.Drained, limits: Limits) -> Decision:
+    before, after = len(state.node_pool.members), state.node_pool.with_replacements()
     if len(after.members) < before and not _is_enough(after, limits):
         if not drained.problem and limits.max_requeues:
-            return _after_interruption(replace(run, interruption="a node ailed"), limits)
+            return _after_interruption(replace(state, interruption="a node ailed"), limits)
         # Leaving would lose the state, or end the run, and the node may yet hold out.
-        pool = replace(run.node_pool, degraded=frozenset()).with_replacements()
-        return replace(run, phase="training", node_pool=pool), Restart()
+        pool = replace(state.node_pool, degraded=frozenset()).with_replacements()
+        return replace(state, phase="training", node_pool=pool), Restart()
     rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
     restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
-    return replace(run, phase="training", node_pool=after), restart
+    return replace(state, phase="training", node_pool=after), restart
 
 
-def _after_crash(run: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
+def _after_crash(state: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
     """A first crash calls for nothing: the loss of the process is answered like any other."""
-    if not run.fatal_error and _is_second_time(run, crash):
+    if not state.fatal_error and _is_second_time(state, crash):
         error = "The same exception came twice, so the run is not restarted again."
         if crash.process == "template":
             error += " With recovery.warm_start=off, workers start without a template."
-        run = replace(run, fatal_error=f"{error}\n{crash.detail}")
-    run = replace(run, crashes=(*run.crashes, _as_known(run, crash)))
-    if run.fatal_error:
-        return run, _give_up(run, run.fatal_error, _only_crashed_host(run), limits)
-    return run, None
+        state = replace(state, fatal_error=f"{error}\n{crash.detail}")
+    state = replace(state, crashes=(*state.crashes, _as_known(state, crash)))
+    if state.fatal_error:
+        return state, _give_up(state, state.fatal_error, _only_crashed_host(state), limits)
+    return state, None
 
 
-def _is_part_of_known_crash(run: PolicyState, crash: events.Crashed) -> bool:
+def _is_part_of_known_crash(state: PolicyState, crash: events.Crashed) -> bool:
     """Whether other processes died of the same exception in this attempt, which counts as once."""
-    is_known = any(known.signature == crash.signature for known in run.crashes)
-    return is_known and (run.fatal_error is not None or not _is_second_time(run, crash))
+    is_known = any(known.signature == crash.signature for known in state.crashes)
+    return is_known and (state.fatal_error is not None or not _is_second_time(state, crash))
 
 
-def _is_second_time(run: PolicyState, crash: events.Crashed) -> bool:
+def _is_second_time(state: PolicyState, crash: events.Crashed) -> bool:
     """Whether the exception came in an earlier attempt, or in the process that this replaced."""
-    new = _as_known(run, crash)
-    same = [known for known in run.crashes if known.signature == new.signature]
-    if new.process == "template" and len({c.node for c in (*same, new)}) < run.node_pool.nodes:
+    new = _as_known(state, crash)
+    same = [known for known in state.crashes if known.signature == new.signature]
+    if new.process == "template" and len({c.node for c in (*same, new)}) < state.node_pool.nodes:
         return False  # the fault lies with some nodes, whose workers then start without a template
     return any(
         known.attempt < new.attempt or (known.process, known.node) == (new.process, new.node)
@@ -615,20 +621,20 @@ def _is_second_time(run: PolicyState, crash: events.Crashed) -> bool:
     )
 
 
-def _as_known(run: PolicyState, crash: events.Crashed) -> _KnownCrash:
+def _as_known(state: PolicyState, crash: events.Crashed) -> _KnownCrash:
     # A node that is slow to start may crash after the run has restarted without the others.
-    attempt = run.first_attempt_of_job if crash.at_start else run.attempt
+    attempt = state.first_attempt_of_job if crash.at_start else state.attempt
     return _KnownCrash(crash.signature, attempt, crash.process, crash.node, crash.host)
 
 
-def _only_crashed_host(run: PolicyState) -> str | None:
-    hosts = {crash.host for crash in run.crashes}
+def _only_crashed_host(state: PolicyState) -> str | None:
+    hosts = {crash.host for crash in state.crashes}
     return hosts.pop() if len(hosts) == 1 else None
 
 
-def _with_new_budgets(run: PolicyState) -> PolicyState:
+def _with_new_budgets(state: PolicyState) -> PolicyState:
     return replace(
-        run, restarts=0, requeues=0, saved_anew=False, failed_hosts=frozenset(), has_moved=False
+        state, restarts=0, requeues=0, saved_anew=False, failed_hosts=frozenset(), has_moved=False
     )
 
 
@@ -642,8 +648,8 @@ def _is_enough(pool: NodePool, limits: Limits) -> bool:
     return len(pool.members) >= min(least_nodes, pool.wanted)
 
 
-def _has_unknown_progress(run: PolicyState, limits: Limits) -> bool:
-    return limits.max_interruptions is not None and not run.has_loop
+def _has_unknown_progress(state: PolicyState, limits: Limits) -> bool:
+    return limits.max_interruptions is not None and not state.has_loop
 
 
 def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:

@@ -318,8 +318,8 @@ class FakeRun:
             timeouts=Timeouts(),
         )
 
-    def generation_context(self, number, report):
-        return GenerationContext(**vars(self.context), generation=number, report=report)
+    def generation_context(self, number, notify):
+        return GenerationContext(**vars(self.context), generation=number, notify=notify)
 
     def at_step(self, step, *faults):
         """Each try at this step meets the next of the faults."""

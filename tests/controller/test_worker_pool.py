@@ -32,10 +32,10 @@ def replicas(monkeypatch):
 
 def test_torchs_dump_signal_reaches_neither_another_replica_nor_a_later_one(replicas):
     """torch writes the signal to the TCP store itself, below every prefix."""
-    replicas.start_members([0, 1], set())
+    replicas.start_training([0, 1], set())
     first, other = replicas.in_order()
     replicas.keep_only([1], set())
-    replicas.start_members([0, 1], set())
+    replicas.start_training([0, 1], set())
     later, _ = replicas.in_order()
     stores = [TCPStore(*replica.assignment.store) for replica in (first, other, later)]
     stores[0].set("exception_dump", "0")
@@ -47,8 +47,8 @@ def test_torchs_dump_signal_reaches_neither_another_replica_nor_a_later_one(repl
     [("CUDA error: out of memory", None), ("ncclRemoteError", None), ("no GPU", 1)],
 )
 def test_a_replica_that_lacks_memory_or_a_peer_as_it_starts_blames_no_node(replicas, text, node):
-    replicas.start_members([0, 1], set())
-    replica = replicas.members.pop(1)
+    replicas.start_training([0, 1], set())
+    replica = replicas.training.pop(1)
     error = ActorError(RuntimeError(text))
     replica.started = SimpleNamespace(done=lambda: True, exception=lambda: error)
     replicas.joining = {1: replica}

@@ -25,14 +25,18 @@ class FailureMonitor:
         self._losses.append(loss)
 
     def poll(
-        self, view: GenerationView, run: PolicyState, step: int, needs: Callable[[int, bool], bool]
+        self,
+        view: GenerationView,
+        state: PolicyState,
+        step: int,
+        needs: Callable[[int, bool], bool],
     ) -> events.Failed | events.Aborted | None:
         """`step` is the run's last known one, and `needs` is the generation's `needs_node`."""
         heard, heartbeat = self._failures.copy(), self._context.recipe.recovery.heartbeat_timeout
         names = view.host_names
         earlier_losses = [  # these came just after the generation's members were chosen
             events.NodeLost(node=n, host=names.get(n, "?"), reason="it had just been lost")
-            for n in run.node_pool.lost | run.node_pool.unfit
+            for n in state.node_pool.lost | state.node_pool.unfit
         ]
         for loss in (*self._losses, *earlier_losses):
             if needs(loss.node, bool(heard)):
@@ -46,7 +50,7 @@ class FailureMonitor:
         cause = diagnosis.first_cause(failures, view)
         if isinstance(cause, events.Failed) and cause.node is not None:
             # When an error comes again on one node, the others may be about to raise it too.
-            is_repeat = run.is_repeat(cause.step or step, cause.signature)
+            is_repeat = state.is_repeat(cause.step or step, cause.signature)
             is_early = waited < self._context.timeouts.same_error_elsewhere
             if is_repeat and is_early and len({*view.members}) > 1:
                 return None

@@ -99,4 +99,4 @@ class StragglerMonitor:
         found = events.StragglerFound(
             rank=slow.rank, host=host, node=node, step=view.step, part=slow.part, ratio=ratio
         )
-        self._context.report(found)
+        self._context.notify(found)
