@@ -28,7 +28,7 @@ SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
 
 
 class SaveTrigger:
-    """Knows when time, or a person, calls for a save. A restart of the workers resets neither."""
+    """Tracks `checkpoint.every_seconds` and a user's request to save, across generations."""
 
     def __init__(self, context: ControllerContext) -> None:
         self._context, clock = context, context.clock
@@ -101,7 +101,7 @@ class CheckpointCoordinator:
         return max(self._context.state.save_seconds[-3:], default=math.inf)
 
     def is_due(self) -> bool:
-        """Whether a save is called for between the periodic ones."""
+        """Whether the timer or a user's request calls for a save, and none is under way."""
         return not self._saves and self._trigger.is_due()
 
     def resume_from(self, saved_step: int) -> None:
@@ -140,7 +140,7 @@ class CheckpointCoordinator:
         return bool(self._saves and self._saves[0].outcome and self._saves[0].outcome.done())
 
     def report_outcome(self, granted_step: int) -> None:
-        """Be done with the oldest save. One that met a passing outage is ordered again."""
+        """Report how the oldest save ended. If an outage that is over made it fail, save again."""
         save = self._saves.popleft()
         assert save.outcome
         outcome = save.outcome.result()
@@ -165,7 +165,7 @@ class CheckpointCoordinator:
         except OSError as error:
             is_passing = self._met_outage(save.ordered_at)
             shutil.rmtree(checkpoint.partial, ignore_errors=True)
-            if not (is_passing and checkpoint.path.is_dir()):  # else it began after the rename
+            if not (is_passing and checkpoint.path.is_dir()):  # else it was already committed
                 return events.CheckpointFailed(
                     step=checkpoint.step, reason=str(error), is_passing=is_passing
                 )
@@ -193,7 +193,7 @@ class CheckpointCoordinator:
         checkpoint.publish()
 
     def _met_outage(self, ordered_at: float) -> bool:
-        """Whether the file system was away during a save, and is back. This waits for that."""
+        """Wait out any outage. Return True if one overlapped this save, and has now ended."""
         if not self._has_lost_patience and why_unusable(self._context.rundir):
             self._has_lost_patience = bool(wait_for_filesystem(self._context.rundir))
             self._outage_ended = self._context.clock.now()
@@ -203,7 +203,7 @@ class CheckpointCoordinator:
 def newest_verified(
     context: GenerationContext, workers: WorkerActor, view: GenerationView
 ) -> tuple[Checkpoint | None, Position]:
-    """Find the checkpoint to resume from, which is None only for a run that has never saved."""
+    """Find the checkpoint to resume from, or None for a run that has never saved."""
     skipped: dict[Checkpoint, str] = {}
     for checkpoint in reversed(catalog.list_checkpoints(context.rundir)):
         try:

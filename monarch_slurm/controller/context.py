@@ -42,19 +42,19 @@ class ControllerContext:
 
 @dataclass(frozen=True)
 class GenerationContext(ControllerContext):
-    """The same, for the parts that last for only one start of the workers."""
+    """The controller's context, with what belongs to one generation."""
 
     generation: int
     notify: Callable[[Observation], None]
     """Passes an observation to the controller's loop, from any thread."""
 
     def require_current(self) -> None:
-        """End the generation's thread if the controller has given the generation up."""
+        """Raise AbandonedError, which ends this generation's thread, if it has been replaced."""
         self.pool.require_owner(self.generation)
 
 
 class CannotTrainError(Exception):
-    """Ends a generation, with what the controller is to hear of it."""
+    """Ends a generation's thread, which then sends `observation` to the controller's loop."""
 
     def __init__(self, observation: Observation) -> None:
         self.observation = observation
@@ -91,14 +91,14 @@ class GenerationView:
     rundir: RunDir
     began: float
     taken_at: float = 0
-    """Silences are measured up to this moment, as the view says nothing of what came later."""
+    """When this view was made. A silence is measured up to then, and not up to now."""
     members: Sequence[int]
-    """Its nodes in rank order. Where replicas live apart, a node has an entry for each."""
+    """Its nodes in rank order. A node that holds several separate replicas is listed for each."""
     host_names: Mapping[int, str]
     label: str = "rank"
-    """Names the workers' logs."""
+    """The prefix of the workers' log files."""
     refuses_bad_input: bool = False
-    """Whether an InputError in a worker is our own, which no restart would cure."""
+    """Whether an InputError in a worker comes from the built-in trainer, and so ends the run."""
     device: str = "cpu"
     procs: ProcMesh | None = None
     procs_per_member: int | None = None
@@ -106,7 +106,7 @@ class GenerationView:
     """When its processes were started. None also if they come from the last generation."""
     dims: ParallelDims | None = None
     replicas: Sequence[int] = ()
-    """The replicas' numbers in rank order, where they live apart."""
+    """The replicas' numbers in rank order, if each has its own processes and process group."""
     is_working: bool = False
     """Whether the workers have started, and may have something to save."""
     reads_checkpoint: bool = False
@@ -124,11 +124,11 @@ class GenerationView:
         return self.steps.position.step if self.steps else 0
 
     def proc_ids(self) -> list[ProcId]:
-        """List the workers' procs. That takes time for every rank, so a restart must not."""
+        """List the workers' procs. Its cost grows with the ranks, so avoid it in a restart."""
         return self.procs.proc_ids if self.procs else []
 
     def host_ids(self) -> list[int]:
-        """List the host of each member that has workers."""
+        """List the actor layer's host id for each member that has workers."""
         procs, each = self.procs, self.procs_per_member or 1
         return [procs.proc_id(rank)[0] for rank in range(0, len(procs), each)] if procs else []
 

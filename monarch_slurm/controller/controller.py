@@ -139,11 +139,11 @@ class Controller:
                 self._failures.note_loss(event)
             elif isinstance(event, events.TrainingResumed):
                 self._hangs.note_first_step(generation.view())
-                gc.collect()  # this closes the last generation's stores, and nothing waits for it
+                gc.collect()  # closes the last generation's stores, now that it delays nothing
         return action
 
     def _drain(self, cause: Observation | None) -> policy.Action | None:
-        """Have the workers save and halt. If they have nothing to save yet, that is soon done."""
+        """Have the workers save and halt. Return an action if there is no need to wait for them."""
         if isinstance(cause, observations.JobSignalled):  # the reason for it comes next
             self._generation.drain(were_workers_signalled=cause.reached_workers)
             return None
@@ -166,7 +166,7 @@ class Controller:
     def _start_generation(self, *, follows_failure: bool) -> None:
         context, state = self._context, self._owner.policy_state
         context.journal.require_current()
-        # The queue and the failures are new, so that late news of the last generation is inert.
+        # The queue and the failures are new, so late messages of the last generation are ignored.
         inbox: Queue[Observation | None] = Queue()
         failures = FailureMonitor(context)
         own = GenerationContext(
@@ -189,7 +189,7 @@ class Controller:
         generation.start()
 
     def _end_generation(self, restart: policy.Restart | None) -> list[int]:
-        """Return the nodes on which workers are stuck."""
+        """End the generation, record its last commits, and return the nodes with stuck workers."""
         stuck = self._generation.end(restart)
         self._context.pool.hub.flush_output()
         while not self._inbox.empty():

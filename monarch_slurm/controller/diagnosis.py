@@ -110,7 +110,7 @@ def first_cause(
     words = _last_words(failure, view)
     fault = match_gpu_fault(words)
     if culprit and fault and fault.kind == "victim":
-        fault = None  # it had outlived that error
+        fault = None  # it survived that error, and died of something else
     blames_node = bool(culprit or failure.host_lost) and not (fault and fault.kind == "setting")
     cause, advice = classify(words, "worker_died"), _explanation(fault)
     status, signature = failure.exit_status or 0, None

@@ -26,7 +26,7 @@ class FaultInjector:
             self._step, self._fault = left[0] if left else (None, "")
 
     def step_after(self, first_step: int) -> int | None:
-        """The fault's step. It must be later, or a joining replica would never count as back."""
+        """Return the fault's step, after `first_step` so that joining replicas have trained."""
         self._step = self._step and max(self._step, first_step + 1)
         return self._step
 
@@ -44,9 +44,7 @@ class FaultInjector:
         host, proc = view.proc_ids()[-1]
         if fault == "corrupt checkpoint":
             self._corrupt_newest_checkpoint()
-            run_on_procs(
-                view.proc_ids(), _signal_self, signal.SIGKILL
-            )  # so that no replica is left
+            run_on_procs(view.proc_ids(), _signal_self, signal.SIGKILL)  # no replica may survive
         if fault == "controller":
             _signal_self(signal.SIGKILL)
         number = signal.SIGSTOP if fault == "hang" else signal.SIGKILL
@@ -57,7 +55,7 @@ class FaultInjector:
         return sum(isinstance(event, events.FaultInjected) for _, event in entries)
 
     def _corrupt_newest_checkpoint(self) -> None:
-        """The snapshots go too, or the disk would not be read."""
+        """Flip one bit of it, and drop the snapshots so that the restore reads the disk."""
         shard = max(list_checkpoints(self._context.rundir)[-1].path.glob("*.distcp"))
         with shard.open("r+b") as file:
             byte = os.pread(file.fileno(), 1, middle := shard.stat().st_size // 2)

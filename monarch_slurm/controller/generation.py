@@ -1,4 +1,4 @@
-"""A generation is one start of the workers. This is what all kinds of them have in common."""
+"""The base class of generations. A generation is one start of the workers."""
 
 import threading
 import traceback
@@ -48,7 +48,7 @@ class Generation:
         node_pool: NodePool,
         follows_failure: bool,
     ) -> None:
-        """If it `follows_failure`, its first step ends a recovery, provided there has been one."""
+        """With `follows_failure`, the cost of the last recovery is logged at the first step."""
         self.log = MetricsLog(context)
         self._context, self._pool, self._clock = context, context.pool, context.clock
         self._node_checks, self._save_trigger = node_checks, save_trigger
@@ -96,7 +96,7 @@ class Generation:
         return failure
 
     def note_event(self, event: Observation, node_pool: NodePool) -> None:
-        """Hear of an event that has been recorded, and of the nodes as they are after it."""
+        """React to an event that has just been recorded. `node_pool` is the state after it."""
         if isinstance(event, events.GenerationStarted):
             write = self._node_checks.write_environment
             actor.run_in_background(partial(write, self._context.generation, self._view.members))
@@ -137,14 +137,14 @@ class Generation:
         self._context.notify(ending)
 
     def _work(self) -> Observation:
-        """Start the workers, drive them to their end, and return what that was."""
+        """Start the workers, drive them until they halt or exit, and return which it was."""
         raise NotImplementedError
 
     def _update(self, **changes: Any) -> None:
         self._view = replace(self._view, **changes)
 
     def _choose_device(self) -> int:
-        """Check the nodes, and choose the type of device. Return the workers for each node."""
+        """Check the nodes, and choose the type of device. Return the workers per node."""
         hosts = dict(zip(self._view.members, self._hosts().host_ids, strict=True))
         self._node_checks.require_healthy(self._context, hosts)
         device, per_node = self._node_checks.choose_device(
@@ -170,7 +170,7 @@ class Generation:
         self._context.notify(events.GenerationStarted(generation=number, pids=pids, **details))
 
     def _restore_from_disk(self, workers: WorkerActor) -> tuple[Position, str | None]:
-        """Restore the newest sound checkpoint. Return its position and its path in the run."""
+        """Restore the newest checkpoint that verifies. Return its position and relative path."""
         self._update(reads_checkpoint=self._has_saved_before)
         checkpoint, position = checkpointing.newest_verified(self._context, workers, self._view)
         workers.restore.broadcast(checkpoint.path if checkpoint else None, position)

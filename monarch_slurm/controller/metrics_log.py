@@ -23,11 +23,11 @@ _Point = tuple[int, dict[str, float], dict[str, str] | None, float]
 
 
 class MetricsLog:
-    """Points that TensorBoard's folder refuses are kept, and written once it takes them again."""
+    """Queues TensorBoard's points. Those that cannot be written are kept, and tried again."""
 
     def __init__(self, context: GenerationContext) -> None:
         self.writer = ThreadPoolExecutor(1, "writer")
-        """It also commits the checkpoints, each after the points that came before it."""
+        """This thread also commits the checkpoints, each after the points that came before it."""
         self._context = context
         self._file: EventWriter | None = None
         self._open_file: Callable[[], None] | None = None

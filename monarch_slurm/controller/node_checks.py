@@ -74,7 +74,7 @@ class NodeChecker:
     def choose_device(
         self, view: GenerationView, hosts: dict[int, int], wanted: int
     ) -> tuple[str, int]:
-        """Return the type of device and the workers a node. A whole run has `wanted` nodes."""
+        """Return the type of device and the workers per node. A full run has `wanted` nodes."""
         # Only on new nodes: on the others, the last generation's workers may still fill the GPUs.
         new = {node: host_id for node, host_id in hosts.items() if node not in self.gpu_counts}
         if self._context.recipe.cluster.device != "cpu" and new:

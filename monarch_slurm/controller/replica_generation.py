@@ -1,4 +1,4 @@
-"""A generation whose replicas live apart. The healthy ones come from the generation before."""
+"""A generation whose replicas have separate processes, so that healthy ones outlast a failure."""
 
 from dataclasses import replace
 
@@ -25,11 +25,11 @@ _REQUEST_SECONDS = 0.5
 
 
 class ReplicaGeneration(TrainerGeneration):
-    """It starts missing replicas in the background, and pauses when one can join or must leave."""
+    """Starts missing replicas in the background, and pauses when one can join or must leave."""
 
     _replicas: ReplicaPool
     _away: frozenset[int] = frozenset()
-    """The replicas that a person has sent away."""
+    """The replicas that a user has asked to leave the run for now."""
     _away_read_at = float("-inf")
 
     def needs_node(self, node: int, has_failures: bool) -> bool:
@@ -54,7 +54,7 @@ class ReplicaGeneration(TrainerGeneration):
     def end(self, restart: policy.Restart | None) -> list[int]:
         stuck = super().end(restart)
         if restart and restart.keeps_replicas and self._trainers:
-            # Only now, so that every rank has had the same orders before. There is no timeout,
+            # Only now, when every rank has received the same calls. There is no timeout,
             # because an interrupted step would damage the state that the next Trainer takes over.
             self._trainers.stop(timeout=None)
         return stuck
@@ -93,7 +93,7 @@ class ReplicaGeneration(TrainerGeneration):
         return trainers
 
     def _kept_or_new(self, procs_per_node: int) -> ReplicaPool:
-        """Go on with the last generation's replicas if enough are healthy, or else start anew."""
+        """Reuse the replicas that the policy kept, unless too many have been lost since then."""
         context, nodes = self._context, self._node_pool.members
         if kept := self._pool.replicas:
             kept.keep_only(nodes, self._away)
@@ -133,7 +133,7 @@ class ReplicaGeneration(TrainerGeneration):
         state, *others = filter(None, states)
         assert all(other.position.step == state.position.step for other in others)
         trainers.resume_from_peers.broadcast(state, joining)
-        if joining:  # copying and compiling take a time that nobody has measured
+        if joining:  # copying and compiling take an unknown time
             self._update(
                 regroup_seconds=allowed + context.timeouts.unmeasured,
                 has_unknown_pauses=context.recipe.train.compile,

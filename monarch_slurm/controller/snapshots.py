@@ -15,7 +15,7 @@ from monarch_slurm.worker.trainer import Trainer
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
 _USABLE_MEMORY = 0.8
-_FAILURES_TOLD = 3  # the first may be the echo of a lost node
+_FAILURES_BEFORE_WARNING = 3  # a lost node can make one or two snapshots fail
 
 
 class SnapshotInventory:
@@ -85,7 +85,7 @@ def interval(cost: float, seconds_between_faults: float) -> float:
 
 
 class SnapshotScheduler:
-    """Orders a snapshot when one is due, and the one before is safe to be the only one."""
+    """Orders a snapshot when one is due, but never over the only whole one of the two slots."""
 
     def __init__(self, context: GenerationContext, trainers: Trainer, has_buddies: bool) -> None:
         self._context, self._trainers = context, trainers
@@ -115,5 +115,5 @@ class SnapshotScheduler:
             self._costs.append(worst.seconds)
             return
         self._failures += 1
-        if self._failures == _FAILURES_TOLD:
+        if self._failures == _FAILURES_BEFORE_WARNING:
             self._context.notify(events.SnapshotsFailing(reason=worst.reason.rpartition("\n")[2]))

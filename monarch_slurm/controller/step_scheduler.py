@@ -76,8 +76,8 @@ class StepScheduler:
     def status(self) -> StepStatus:
         """Any thread may call this.
 
-        A save or a validation excuses a silence. Its end is noted as a sign of life before the
-        excuse is dropped, so the excuses are read first here, or that silence could seem a hang.
+        A save or a validation raises the hang limit. As one ends, `heard_at` is updated first, so
+        it is read last here. Otherwise a long silence could be paired with the lower limit.
         """
         due, saving = self._validations.copy(), self._saves.saving_since()
         profiling = self._profiles.is_profiling
@@ -165,7 +165,7 @@ class StepScheduler:
             self._validations.append(step)
 
     def _is_writing_little(self) -> bool:
-        """A snapshot would wait for the writing of a save, and the next step for the snapshot."""
+        """Whether no slow save is under way. One would block a snapshot, and so the next step."""
         return not self._saves.is_saving or self._saves.duration() < _GRANT_SECONDS
 
     def _take_reports(self, timeout: float) -> None:
@@ -202,7 +202,7 @@ class ProfileRequests:
 
     def __init__(self, context: GenerationContext, workers: WorkerActor) -> None:
         self.is_profiling = False
-        """True until a step after the traces are written. Pauses meanwhile mean nothing."""
+        """True until a step after the traces are written. Step times are not measured meanwhile."""
         self._context, self._workers = context, workers
         self._slot = ProfileSlot(context.rundir, context.generation)
         self._polled_at = context.clock.now()
@@ -225,7 +225,7 @@ class ProfileRequests:
     def _begin(self, steps_left: int) -> None:
         try:
             request = self._slot.take()
-        except (OSError, ValueError, TypeError, NewerFormatError):  # withdrawn, or not ours
+        except (OSError, ValueError, TypeError, NewerFormatError):  # withdrawn, or invalid
             self._close()
             return
         request = replace(request, steps=min(request.steps, steps_left))

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Clock:
-    """Real time. `now` is monotonic, and `timestamp` is the time that a run's files are in."""
+    """Real time. `now` is monotonic, and `timestamp` is by the file server's clock."""
 
     def now(self) -> float:
         return time.monotonic()

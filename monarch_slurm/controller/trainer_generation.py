@@ -69,7 +69,7 @@ class TrainerGeneration(Generation):
         return scheduler.advance(draining=self._is_draining)
 
     def _is_whole(self) -> bool:
-        """Whether no replica is on its way back."""
+        """Whether no replica is still rejoining."""
         return True
 
     def _release_workers(self, restart: policy.Restart | None) -> list[int]:
@@ -119,7 +119,7 @@ class TrainerGeneration(Generation):
         return self._trainers
 
     def _await_workers(self) -> tuple[list[HostWorkers], dict[int, HostInventory]]:
-        """Return the workers of each member, and by host the snapshots known to be there."""
+        """Wait until the workers have started. Return each member's, and each host's snapshots."""
         workers, inventories = zip(*self._summaries.get(), strict=True)
         return list(workers), dict(zip(self._view.host_ids(), inventories, strict=True))
 
@@ -133,7 +133,7 @@ class TrainerGeneration(Generation):
         saved_step = saved[-1].step if saved else 0
         snapshot = inventory.newest_from(saved_step)
         plan = self._plan_snapshots(inventory, snapshot, workers)
-        # Only a restore from disk, and giving up snapshots, wait for answers in between.
+        # The calls go out as one batch, unless one of them has to wait for an answer.
         with pool.hub.batch() if plan and snapshot else contextlib.nullcontext():
             start = self._restore(trainers, snapshot)
             inventory.keep_only(snapshot)
@@ -180,7 +180,7 @@ class TrainerGeneration(Generation):
         return StartingState(position, "disk", checkpoint, lacks_validation=needs_baseline)
 
     def _await_a_buddy(self) -> None:
-        """Wait a moment if only a spare that is still starting could hold a snapshot's copy."""
+        """In a run on one node, wait a moment for a spare to join and hold its snapshots' copy."""
         hub, deadline = self._pool.hub, self._clock.now() + _BUDDY_SECONDS
         while len({*self._view.members}) == len(hub.hosts) == 1 and self._clock.now() < deadline:
             if not hub.never_joined() - self._node_pool.lost:

@@ -23,11 +23,11 @@ from monarch_slurm.worker.signals import TERMINATED
 _POLL_SECONDS = 0.05
 _USER_SIGNALS = ("SIGUSR1", "SIGUSR2")
 _STEPS_TO_REACT = 100
-"""A script that trains on for more steps after a user signal did not take it as a call to stop."""
+"""A script that trains for so many steps after SIGUSR1 or SIGUSR2 is not stopping for it."""
 
 
 class UserGeneration(Generation):
-    """It is complete when every process has exited with status 0."""
+    """Runs the user's code, which is complete when every process has exited with status 0."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -65,7 +65,7 @@ class UserGeneration(Generation):
         self._update(is_working=True)
 
     def _poll(self) -> Observation | None:
-        """Wait a moment. Return an event if the code has ended the generation meanwhile."""
+        """Wait a moment. Return an observation if the generation has ended meanwhile."""
         self._clock.sleep(_POLL_SECONDS)
         return None
 
@@ -83,7 +83,7 @@ class UserGeneration(Generation):
                 return self._terminate()
 
     def _is_job_ending(self) -> bool:
-        """Wait a moment to learn whether a signal that ended a rank has ended the job."""
+        """Wait a moment to learn whether the signal that ended a rank was sent to the whole job."""
         deadline = self._clock.now() + self._context.timeouts.signal_spread
         while not self._is_draining and self._clock.now() < deadline:
             self._context.require_current()
@@ -117,7 +117,7 @@ class ProgramGeneration(UserGeneration):
     """Runs `run.program` in one process, which spawns its own actors on the job's hosts."""
 
     def needs_node(self, node: int, has_failures: bool) -> bool:
-        """A program hears of a lost node itself, and may go on without it."""
+        """A program is told of a lost node, and may go on without it."""
         is_vital = has_failures or not self._view.is_working or node == self._view.members[0]
         return is_vital and node in self._view.members
 
@@ -165,10 +165,10 @@ class ScriptGeneration(UserGeneration):
         """If the script enters a `Loop`, drive that to its end."""
         if not isinstance(entered := receive(self._loop_events, _POLL_SECONDS), LoopEntered):
             return None
-        self._update(began=self._clock.now(), reports_steps=True)  # restoring has its own time
+        self._update(began=self._clock.now(), reports_steps=True)  # restarts the hang timer
         try:
             ending = self._drive_loop(self._begin_loop(entered.steps), entered.steps)
-        except SupervisionError:  # if a failure is why, that reaches the controller by its hook
+        except SupervisionError:  # a rank has ended; any failure is reported by the hook
             ending = None
         finally:
             self._update(reports_steps=False)

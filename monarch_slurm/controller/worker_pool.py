@@ -49,7 +49,10 @@ class Replica:
 
 
 class ReplicaPool:
-    """Owns the replicas that train (`training`), and those that are getting ready to (`joining`)."""
+    """Owns the replicas that are `training`, and those that are `joining`.
+
+    While a generation runs, only its thread adds or removes any. The controller's only marks them.
+    """
 
     def __init__(self, hub: Hub, clock: Clock, procs_per_node: int, assignment: Assignment) -> None:
         """`assignment` is for the whole mesh, with no replica missing."""
@@ -72,14 +75,14 @@ class ReplicaPool:
         return ProcMesh(extent, procs)
 
     def healthy_count(self) -> int:
-        """The number of members that hold the state and could train on."""
+        """The number of training replicas that hold the state and could train on."""
         return sum(r.has_state and self._is_alive(r) for r in self.training.values())
 
     def have_all_stepped(self) -> bool:
         return all(replica.has_state for replica in list(self.training.values()))
 
     def note_first_step(self) -> None:
-        """The members have made a step together, so one that has just joined now counts too."""
+        """The replicas have made a step together, so one that has just joined now counts too."""
         for replica in self.in_order():
             replica.has_state = True
 
@@ -95,7 +98,7 @@ class ReplicaPool:
         self._not_before[number] = self._clock.now() + pause
 
     def keep_only(self, nodes: Sequence[int], away: Set[int]) -> None:
-        """Kill the replicas that have failed, are sent `away`, or are not on these nodes."""
+        """Kill the replicas that have failed, are asked to be `away`, or are not on these nodes."""
         for replica in self._all():
             if not self._is_alive(replica) or replica.number in away or {*replica.nodes} - {*nodes}:
                 self._dismiss(replica)
@@ -163,7 +166,7 @@ class ReplicaPool:
         return replica.procs.kill()
 
     def _start_missing(self, nodes: Sequence[int], away: Set[int]) -> Iterator[Replica]:
-        """Replicas that share a node keep their places on it."""
+        """Start each missing replica that has nodes. Those that shared a node do so again."""
         placed = self._all()
         if len(placed) == self._dims.replicate:
             return
@@ -243,7 +246,7 @@ class WorkerPool:
             return self._procs
 
     def replace_replicas(self, replicas: ReplicaPool) -> ReplicaPool:
-        """Kill the replicas that there are, and own these instead."""
+        """Kill the current replicas, and own these instead."""
         if self.replicas:
             self.replicas.dismiss_all()
         self.replicas = replicas

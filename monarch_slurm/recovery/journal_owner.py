@@ -1,7 +1,7 @@
 """The one process that writes a job's journal: it records events, and ends or requeues the run.
 
-That is the controller while it lives. An agent or the launcher takes its place only to give an
-orphaned job its ending.
+That is the controller while it lives. An agent or the launcher takes its place only to end or
+requeue a job that has no controller.
 """
 
 import logging
@@ -93,7 +93,7 @@ class JournalOwner:
             detail = f"The {crash.process} on {host} died of {crash.signature}."
         elif host:
             detail = f"The controller on {host} was lost.{tail(rundir.controller_log)}"
-            if not state.has_restarted_in_job:  # so it is the first, which dies with agent 0
+            if not state.has_restarted_in_job:  # the first controller dies with agent 0
                 detail += tail(rundir.agent_log(0))
         else:
             logs = tail(rundir.agent_log(0)) + tail(rundir.controller_log)
@@ -261,6 +261,6 @@ def _rebooted_nodes(job: SlurmJob, state: RunState) -> dict[int, str]:
     try:
         is_alive = state.job_epoch is not None
         return job.rebooted_nodes(state.owner.time) if state.owner and is_alive else {}
-    except SlurmError as error:  # the job must get its ending all the same
+    except SlurmError as error:  # the job must still be ended or requeued
         logger.warning("Cannot tell whether a node has rebooted: %s", error)
         return {}

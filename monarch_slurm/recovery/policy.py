@@ -72,7 +72,7 @@ class Restart:
     rung: Rung = "restart"
     skip_step: int | None = None
     keeps_replicas: bool = False
-    """Whether the healthy replicas keep their processes. Otherwise all workers are replaced."""
+    """Whether the healthy replicas keep their processes, if enough are still left at the start."""
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,13 @@ class PolicyState:
     failed_hosts: frozenset[str] = frozenset()
     """The hosts that have had a failure of their own since the run last made progress."""
     has_moved: bool = False
-    """Whether the run has left such a host since it last made progress."""
+    """Whether the run has left one of the `failed_hosts` since it last made progress."""
     last_skips: tuple[int, ...] = ()
     has_retried_save: bool = False
     interruption: str = ""
     has_loop: bool = False
     interruptions: int = 0
-    """The jobs that were taken away from code whose progress cannot be seen."""
+    """Counts the jobs that ended early, for user code whose progress cannot be seen."""
     attempt: int = 0
     """Counts the starts of a job and the restarts inside one."""
     first_attempt_of_job: int = 0
@@ -339,12 +339,12 @@ def answer_lost_controller(
 
 
 def can_restart_agents(state: PolicyState) -> bool:
-    """Whether a job whose agents have all ended is worth starting them again in."""
+    """Whether to start the agents again in the same job, after all of them have ended."""
     return state.phase == "training" and not state.node_pool.lost
 
 
 def final_action(action: Action | None, after_crashes: Action | None) -> Action | None:
-    """A crash that came twice, and is reported only as the job ends, overrules another job."""
+    """Fail instead of requeuing if the crash reports read at the end of a job show a repeat."""
     wants_job = isinstance(action, Requeue) or (isinstance(action, Finish) and action.suspect)
     return after_crashes if wants_job and isinstance(after_crashes, Finish) else action
 
@@ -452,7 +452,7 @@ def _after_interruption(state: PolicyState, limits: Limits) -> Decision:
 
 
 def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
-    """Take the cheapest way on: keep the healthy replicas, restart, requeue, or else give up."""
+    """Choose the cheapest recovery: keep the healthy replicas, restart, requeue, or else give up."""
     before, skip_step = state.node_pool, None
     is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
@@ -486,7 +486,7 @@ def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -
         last_error_host=host if error else state.last_error_host,
     )
     after = state.node_pool.with_replacements()
-    # This needs no budget: without a step in between, the healthy replicas only get fewer.
+    # This needs no budget: it cannot repeat for ever, as each failure leaves fewer replicas.
     if _replicas_go_on(failure, limits) and not is_too_small:
         return replace(state, node_pool=after), Restart("replica", keeps_replicas=True)
     can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
@@ -582,7 +582,7 @@ def _after_saving_to_move(state: PolicyState, drained: events.Drained, limits: L
     if len(after.members) < before and not _is_enough(after, limits):
         if not drained.problem and limits.max_requeues:
             return _after_interruption(replace(state, interruption="a node ailed"), limits)
-        # Leaving would lose the state, or end the run, and the node may yet hold out.
+        # Leaving would lose the state, or end the run, so keep using the ailing node.
         pool = replace(state.node_pool, degraded=frozenset()).with_replacements()
         return replace(state, phase="training", node_pool=pool), Restart()
     rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
@@ -591,7 +591,7 @@ def _after_saving_to_move(state: PolicyState, drained: events.Drained, limits: L
 
 
 def _after_crash(state: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
-    """A first crash calls for nothing: the loss of the process is answered like any other."""
+    """A first crash calls for nothing: the loss of its process is reported separately."""
     if not state.fatal_error and _is_second_time(state, crash):
         error = "The same exception came twice, so the run is not restarted again."
         if crash.process == "template":

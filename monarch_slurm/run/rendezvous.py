@@ -64,10 +64,8 @@ class InterfaceProbe:
             self._servers = [
                 AuthenticatedServer(at, key, partial(self._note, at)) for at in self._reached
             ]
-            offer = {
-                "places": [server.server_address for server in self._servers],
-                "key": key.hex(),
-            }
+            places = [server.server_address for server in self._servers]
+            offer = {"places": places, "key": key.hex()}
             write = partial(write_json, self._path, offer, durable=False, private=True)
             rundir.write_with_reserve(write)
 
@@ -102,7 +100,7 @@ def answer_interface_probe(rundir: RunDir, job_epoch: int, node: int) -> bool:
         return False
     try:
         offer = read_json(path)
-    except OSError:  # it is over
+    except OSError:  # the probe has ended
         return False
     key = bytes.fromhex(offer["key"])
 
@@ -120,7 +118,7 @@ def answer_interface_probe(rundir: RunDir, job_epoch: int, node: int) -> bool:
 
 
 def _candidates(interface: str | None) -> list[str]:
-    """List our addresses, the fastest first. Of equals, that which Slurm's node names lead to."""
+    """List our addresses, the fastest first. In a tie, the network of Slurm's node names wins."""
     addresses, links = _addresses(), psutil.net_if_stats()
     if interface:
         if interface not in addresses.values():
@@ -135,15 +133,12 @@ def _candidates(interface: str | None) -> list[str]:
     if not usable:
         raise InputError(f"{socket.gethostname()} has no network interface with an IPv4 address.")
     named = _route_by_name() if usable[1:] else None
-    return sorted(
-        usable,
-        key=lambda at: (
-            addresses[at].startswith(_FABRICS),
-            links[addresses[at]].speed,
-            at == named,
-        ),
-        reverse=True,
-    )
+
+    def preference(address: str) -> tuple[bool, int, bool]:
+        name = addresses[address]
+        return name.startswith(_FABRICS), links[name].speed, address == named
+
+    return sorted(usable, key=preference, reverse=True)
 
 
 def _route_by_name() -> str | None:
@@ -176,7 +171,7 @@ def interface_towards(peer: str) -> str:
 
 def _addresses() -> dict[str, str]:
     return {
-        entry.address: name.partition(":")[0]  # less the label of a second address
+        entry.address: name.partition(":")[0]  # an alias such as eth0:1 counts as eth0
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family == socket.AF_INET

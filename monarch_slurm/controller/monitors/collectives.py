@@ -60,7 +60,7 @@ def find_culprits(
 
 
 def _splits(group: GroupId, members: _Members) -> list[_PartlyEntered]:
-    """Find each collective at the front of the group that some ranks wait in without the rest."""
+    """Find the collectives that some of a group's ranks wait in, and the others have not joined."""
     least = min(own.started for own in members.values())
     waits: dict[tuple[int, str | None], set[int]] = defaultdict(set)
     for rank, own in members.items():

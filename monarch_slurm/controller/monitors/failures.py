@@ -10,7 +10,7 @@ from monarch_slurm.rundir import events
 
 
 class FailureMonitor:
-    """One failure sets off many. This waits for as long as the culprit may yet be heard."""
+    """Holds back failures that only follow from a lost peer, until the root cause arrives."""
 
     def __init__(self, context: ControllerContext) -> None:
         self._context = context
@@ -44,7 +44,7 @@ class FailureMonitor:
         if not heard:
             return None
         failures, waited = [f for _, f in heard], self._context.clock.now() - heard[0][0]
-        # A rank that lost a peer may be heard up to a heartbeat timeout before the loss itself.
+        # A rank can report a lost peer up to a heartbeat timeout before that node counts as lost.
         if waited < heartbeat + 2 and all(diagnosis.is_victim(f, view) for f in failures):
             return None
         cause = diagnosis.first_cause(failures, view)

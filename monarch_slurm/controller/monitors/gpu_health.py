@@ -45,22 +45,19 @@ class GpuHealthMonitor:
         if period is None:
             return None
         if self._is_collecting:
-            if now - self._asked_at > _ANSWER_SECONDS or all(
-                a.done() for a in self._asked.values()
-            ):
+            have_all_answered = all(answer.done() for answer in self._asked.values())
+            if have_all_answered or now - self._asked_at > _ANSWER_SECONDS:
                 self._is_collecting = False
                 self._publish(self._take_readings(), view, log)
         elif now - self._asked_at > period and view.is_working:
             hosts = {h for h in self._hub.hosts.copy().values() if self._misses[h] < _MISSES}
-            self._asked |= self._context.pool.ask_agents(
-                hosts - self._asked.keys(), service.sensors
-            )
+            unasked = hosts - self._asked.keys()
+            self._asked |= self._context.pool.ask_agents(unasked, service.sensors)
             self._asked_at, self._is_collecting = now, True
         for node in self._degraded.keys() - self._reported:
             self._reported.add(node)
-            return events.NodeAiling(
-                node=node, host=view.host_names[node], reason=self._degraded[node]
-            )
+            host, reason = view.host_names[node], self._degraded[node]
+            return events.NodeAiling(node=node, host=host, reason=reason)
         return None
 
     def _take_readings(self) -> dict[int, NodeReading]:

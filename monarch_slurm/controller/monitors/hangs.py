@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _FACTOR = 10
 """A silence is a hang when it is so many times as long as the longest that was measured."""
 _GROWTH = 4
-"""After a supposed hang, the same work gets so many times as long."""
+"""After a hang, the limit for the same step or save is this many times the last wait."""
 _PASSING_SECONDS = 60
 """How long a grown limit stays after the step of the last hang, which is not known exactly."""
 _HOSTS_A_SECOND = 256
@@ -78,7 +78,7 @@ class HangMonitor:
         return replace(hang, signature="hang") if is_long else hang
 
     def silence_and_limit(self, view: GenerationView) -> tuple[float, float]:
-        """Return the seconds since the last sign of life, and the most that are no hang."""
+        """Return the seconds since the last sign of life, and the limit for them."""
         steps, timeouts, chosen = view.steps, self._timeouts, self._chosen_limit
         if view.is_working and not view.reports_steps:
             return self._seconds_since_output(view), chosen or math.inf
@@ -119,7 +119,7 @@ class HangMonitor:
         return max(self._timeouts.unmeasured, self._save_allowance())
 
     def _is_overdue(self, view: GenerationView, seconds: float, limit: float) -> bool:
-        """A limit that was only estimated never ends the run: its last try gets the longest."""
+        """An estimated limit is raised to `longest_hang` if a hang now would end the run."""
         seconds = min(seconds, self._clock.now() - self._debugged_at)
         is_final = self._chosen_limit is not None or seconds >= self._timeouts.longest_hang
         return seconds >= limit and (is_final or not self._would_end_run(view.step))
@@ -139,7 +139,7 @@ class HangMonitor:
         return steps.heard_at - self._passed_last_hang_at < _PASSING_SECONDS
 
     def _frozen_ranks(self, view: GenerationView, silence: float) -> list[int]:
-        """Return the ranks that the agents found stopped twice in a row. They need no deadline."""
+        """Return the ranks whose process was stopped at two polls in a row, which is a hang."""
         if self._asked and all(answer.done() for answer in self._asked):
             answers, self._asked, before = self._asked, [], self._stopped
             stopped = {proc for a in answers if not a.exception() for proc in a.get()}
@@ -191,7 +191,7 @@ class HangMonitor:
     def _keep_flight_recorder(
         self, view: GenerationView, progress: dict[int, RankProgress | None]
     ) -> str:
-        """This is apart from the reading, so that a slow file system makes no rank seem silent."""
+        """Write the dumps. Call it after `_read_progress`, which a slow disk must not delay."""
         folder, pool = view.rundir.logs / f"flight-recorder-{view.name}", self._context.pool
         try:
             folder.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Reports the nodes that are lost or return, and notices when we are the ones that are cut off."""
+"""Reports the nodes that are lost or return, and notices if the controller itself is cut off."""
 
 import contextlib
 import os
@@ -60,9 +60,8 @@ class MembershipMonitor:
             written = set(os.listdir(context.rundir.agent_join_error(epoch, 0).parent))
             for node in missing:
                 if (path := context.rundir.agent_join_error(epoch, node)).name in written:
-                    return events.NodeLost(
-                        node=node, host=_host_name(node), reason=path.read_text()
-                    )
+                    reason = path.read_text()
+                    return events.NodeLost(node=node, host=_host_name(node), reason=reason)
         self._polled_at = context.clock.now()
         return None
 

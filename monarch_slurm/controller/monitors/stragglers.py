@@ -34,7 +34,7 @@ class Slowness:
 def slowness_of(hosts: Sequence[HostTimes | None]) -> list[Slowness]:
     """Compare the ranks that stand out with the usual rank, and put the slowest first.
 
-    Shares of a batch differ, so a rank is only as slow as it is both by the step and by the sample.
+    Shares of a batch differ, so a rank counts as slow only if it is both per step and per sample.
     """
     if not (known := [times for times in hosts if times]):
         return []
@@ -55,7 +55,7 @@ def _usual(hosts: Sequence[HostTimes]) -> RankTimes:
 
 
 class StragglerMonitor:
-    """It runs on the generation's thread, as all calls to the trainers must come in one order."""
+    """Compares the ranks' times. It runs on the generation's thread, to keep calls in order."""
 
     def __init__(self, context: GenerationContext, trainers: Trainer, log: MetricsLog) -> None:
         self._context, self._trainers, self._log = context, trainers, log
