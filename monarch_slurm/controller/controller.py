@@ -169,9 +169,8 @@ class Controller:
         # The queue and the failures are new, so late messages of the last generation are ignored.
         inbox: Queue[Observation | None] = Queue()
         failures = FailureMonitor(context)
-        own = GenerationContext(
-            **vars(context), generation=context.state.generations, notify=inbox.put
-        )
+        number = context.state.generations
+        own = GenerationContext(**vars(context), generation=number, notify=inbox.put)
         generation = _kind_of_generation(context.recipe)(
             own, self._node_checks, self._save_trigger, state.node_pool, follows_failure
         )

@@ -147,9 +147,8 @@ class Generation:
         """Check the nodes, and choose the type of device. Return the workers per node."""
         hosts = dict(zip(self._view.members, self._hosts().host_ids, strict=True))
         self._node_checks.require_healthy(self._context, hosts)
-        device, per_node = self._node_checks.choose_device(
-            self._view, hosts, self._node_pool.wanted
-        )
+        wanted = self._node_pool.wanted
+        device, per_node = self._node_checks.choose_device(self._view, hosts, wanted)
         self._update(device=device)
         return per_node
 

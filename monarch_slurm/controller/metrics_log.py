@@ -106,9 +106,8 @@ class MetricsLog:
     def _open(self, resumed_step: int, recent: Sequence[Report]) -> None:
         context = self._context
         context.journal.require_current()
-        file = self._file = EventWriter(
-            context.rundir.tensorboard, context.generation, resumed_step
-        )
+        folder = context.rundir.tensorboard
+        file = self._file = EventWriter(folder, context.generation, resumed_step)
         self._open_file, later = None, list(self._unwritten)
         self._unwritten.clear()
         for report in recent:

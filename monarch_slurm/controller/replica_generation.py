@@ -102,10 +102,12 @@ class ReplicaGeneration(TrainerGeneration):
                 measured = max(context.timeouts.regroup, 10 * kept.longest_pause)
                 self._update(regroup_seconds=context.recipe.recovery.hang_timeout or measured)
                 return kept
+            kept.dismiss_all()
         assignment = self._assignment(self._whole, procs_per_node)
         new = ReplicaPool(self._pool.hub, self._clock, procs_per_node, assignment)
         self._update(placed_at=self._clock.now())
-        self._pool.replace_replicas(new).start_training(self._view.members, self._away)
+        self._pool.replicas = new
+        new.start_training(self._view.members, self._away)
         return new
 
     def _settle_last_vote(self) -> None:

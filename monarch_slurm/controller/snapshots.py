@@ -15,7 +15,7 @@ from monarch_slurm.worker.trainer import Trainer
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
 _USABLE_MEMORY = 0.8
-_FAILURES_BEFORE_WARNING = 3  # a lost node can make one or two snapshots fail
+_FAILURES_BEFORE_WARNING = 3  # the first may only be due to a lost node
 
 
 class SnapshotInventory:
@@ -85,7 +85,7 @@ def interval(cost: float, seconds_between_faults: float) -> float:
 
 
 class SnapshotScheduler:
-    """Orders a snapshot when one is due, but never over the only whole one of the two slots."""
+    """Orders a snapshot when one is due and the last is complete, as it overwrites the older."""
 
     def __init__(self, context: GenerationContext, trainers: Trainer, has_buddies: bool) -> None:
         self._context, self._trainers = context, trainers

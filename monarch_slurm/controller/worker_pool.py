@@ -245,13 +245,6 @@ class WorkerPool:
             self._procs = hosts.spawn_procs(per_host, name=label)
             return self._procs
 
-    def replace_replicas(self, replicas: ReplicaPool) -> ReplicaPool:
-        """Kill the current replicas, and own these instead."""
-        if self.replicas:
-            self.replicas.dismiss_all()
-        self.replicas = replicas
-        return replicas
-
     def note_free_gpu_bytes(self, size: int) -> None:
         self.free_gpu_bytes = self.free_gpu_bytes or size
 

@@ -14,7 +14,7 @@ from monarch_slurm.recipe.parallel_dims import ParallelDims, plan_layout, plan_s
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recovery import observations
 from monarch_slurm.recovery.node_pool import STRIKES, NodePool
-from monarch_slurm.recovery.observations import Observation
+from monarch_slurm.recovery.observations import JobSignalled, Observation
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.events import Event, FinalState, Rung
 
@@ -23,6 +23,7 @@ MAX_SKIPS_IN_A_ROW = 5
 _MAX_BACKOFF_SECONDS = 300
 _BLAMED_ON_NODES = ("worker_died", "hang", "gpu_fault", "corruption")
 _SHARED_BY_REPLICAS = ("non_finite_loss", "corruption")
+_SAVE_ADVICE = "Earlier checkpoints are intact. Make room or mend the file system, then resume."
 _UNFIT_REASONS = {
     "gpu_not_freed": "its GPU memory was not freed",
     "gpu_missing": "it lacks GPUs",
@@ -167,6 +168,7 @@ class PolicyState:
 
 
 Decision: TypeAlias = tuple[PolicyState, Action | None]
+_Ending: TypeAlias = events.Failed | events.Drained
 
 
 def replay(journal: Iterable[Event], limits: Limits) -> PolicyState:
@@ -177,7 +179,7 @@ def replay(journal: Iterable[Event], limits: Limits) -> PolicyState:
     return state
 
 
-def interpret(state: PolicyState, seen: Observation) -> list[Event | observations.JobSignalled]:
+def interpret(state: PolicyState, seen: Observation) -> list[Event | JobSignalled]:
     """Return what to pass to `decide` for an observation. Only the last can call for an action."""
     match seen:
         case observations.JobEnding(cause):
@@ -209,9 +211,7 @@ def interpret(state: PolicyState, seen: Observation) -> list[Event | observation
             return [seen]
 
 
-def decide(
-    state: PolicyState, event: Event | observations.JobSignalled, limits: Limits
-) -> Decision:
+def decide(state: PolicyState, event: Event | JobSignalled, limits: Limits) -> Decision:
     """Return the state after an event, and what must be done about it, if anything."""
     if isinstance(event, events.Launched):
         return PolicyState(highest_saved=state.highest_saved), None
@@ -223,7 +223,7 @@ def decide(
         # The job and its endings.
         case events.JobStarted():
             return _in_new_job(state, event, limits), None
-        case observations.JobSignalled():
+        case JobSignalled():
             # The save begins before Slurm is asked why: a busy one could use up the grace time.
             return state, Drain()
         case events.Interrupted(cause=cause) if state.phase in ("training", "reconfiguring"):
@@ -369,10 +369,8 @@ def _after_halt(halt: observations.Halted) -> Event:
     if halt.is_early:
         return events.Paused(step=halt.step, joining=[*halt.joining], leaving=[*halt.leaving])
     if halt.save_problem:
-        return events.Aborted(
-            error=f"The last step could not be saved: {halt.save_problem}. Earlier checkpoints are "
-            "intact. Make room or mend the file system, then resume."
-        )
+        error = f"The last step could not be saved: {halt.save_problem}. {_SAVE_ADVICE}"
+        return events.Aborted(error=error)
     return events.Completed()
 
 
@@ -390,9 +388,7 @@ def _after_failed_check(state: PolicyState, check: observations.NodeCheckFailed)
     )
 
 
-def _after_training_ended(
-    state: PolicyState, event: events.Failed | events.Drained, limits: Limits
-) -> Decision:
+def _after_training_ended(state: PolicyState, event: _Ending, limits: Limits) -> Decision:
     if state.fatal_error:
         return state, _give_up(state, state.fatal_error, _only_crashed_host(state), limits)
     if state.phase == "requeuing":
@@ -406,9 +402,7 @@ def _after_training_ended(
     return state, None
 
 
-def _after_last_save(
-    state: PolicyState, event: events.Failed | events.Drained, limits: Limits
-) -> Decision:
+def _after_last_save(state: PolicyState, event: _Ending, limits: Limits) -> Decision:
     """Leave the job. A save that a failure cut short is tried once more, if the state survives."""
     if isinstance(event, events.Failed) and not state.has_retried_save:
         before, after = state.node_pool.members, state.node_pool.with_replacements()
@@ -429,30 +423,31 @@ def _after_last_save(
 
 def _after_interruption(state: PolicyState, limits: Limits) -> Decision:
     """Requeue. That costs nothing from the budget if the job saved any progress."""
+    jobs, cause = state.interruptions + 1, state.interruption
     if _has_unknown_progress(state, limits):
         if state.interruptions == limits.max_interruptions:
             return state, Finish(
                 "failed",
-                f"Gave up after {state.interruptions + 1} job(s) ended early ({state.interruption}), "
+                f"Gave up after {jobs} job(s) ended early ({cause}), "
                 "since the progress of code without a Loop cannot be seen. If it does go on from "
                 "its own checkpoints, resume the run, and raise recovery.max_interruptions.",
             )
         # The code has lasted until its job ended, so its earlier failures are forgiven.
         state = replace(_with_new_budgets(state), last_error=None, crashes=())
-        return replace(state, phase="requeuing", interruptions=state.interruptions + 1), Requeue()
+        return replace(state, phase="requeuing", interruptions=jobs), Requeue()
     if state.saved_anew:
         return replace(_with_new_budgets(state), phase="requeuing"), Requeue()
     if state.requeues < limits.max_requeues:
         return replace(state, phase="requeuing", requeues=state.requeues + 1), Requeue()
     return state, Finish(
         "failed",
-        f"Gave up after {state.requeues} requeue(s): each job ended ({state.interruption}) before it "
+        f"Gave up after {state.requeues} requeue(s): each job ended ({cause}) before it "
         "saved any progress. Raise the time limit or recovery.max_requeues, then resume.",
     )
 
 
 def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -> Decision:
-    """Choose the cheapest recovery: keep the healthy replicas, restart, requeue, or else give up."""
+    """Choose the cheapest recovery: keep the healthy replicas, restart, requeue, or give up."""
     before, skip_step = state.node_pool, None
     is_too_small = failure.cause == "out_of_memory" and len(before.members) < before.wanted
     error = (failure.step, failure.signature) if failure.signature and not is_too_small else None
@@ -464,9 +459,8 @@ def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -
         has_only_skipped = state.last_skips[:1] == (skip_step - MAX_SKIPS_IN_A_ROW,)
         is_hopeless = has_only_skipped and len(state.last_skips) == MAX_SKIPS_IN_A_ROW
         if is_hopeless or not limits.skip_non_finite:
-            return state, Finish(
-                "failed", f"Training diverged twice at one step.\n{failure.detail}"
-            )
+            verdict = f"Training diverged twice at one step.\n{failure.detail}"
+            return state, Finish("failed", verdict)
         state = replace(state, last_skips=(*state.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
     # An exit status or a signal says less than an exception, so such a death gets all restarts.
     elif is_repeat and failure.cause != "worker_died":
@@ -550,8 +544,8 @@ def _after_failed_save(state: PolicyState, event: events.CheckpointFailed) -> De
         return state, None
     return state, Finish(
         "failed",
-        f"{state.failed_saves} saves in a row failed, the last at step {event.step}: {event.reason}. "
-        "Earlier checkpoints are intact. Make room or mend the file system, then resume.",
+        f"{state.failed_saves} saves in a row failed, the last at step {event.step}: "
+        f"{event.reason}. {_SAVE_ADVICE}",
     )
 
 
@@ -578,14 +572,14 @@ def _after_straggler(state: PolicyState, node: int) -> Decision:
 
 
 def _after_saving_to_move(state: PolicyState, drained: events.Drained, limits: Limits) -> Decision:
-    before, after = len(state.node_pool.members), state.node_pool.with_replacements()
-    if len(after.members) < before and not _is_enough(after, limits):
+    before, after = state.node_pool.members, state.node_pool.with_replacements()
+    if len(after.members) < len(before) and not _is_enough(after, limits):
         if not drained.problem and limits.max_requeues:
             return _after_interruption(replace(state, interruption="a node ailed"), limits)
         # Leaving would lose the state, or end the run, so keep using the ailing node.
         pool = replace(state.node_pool, degraded=frozenset()).with_replacements()
         return replace(state, phase="training", node_pool=pool), Restart()
-    rung: Rung = "spare" if len(after.members) == before else _resizing(before, len(after.members))
+    rung = _rung(drained, before, after.members)
     restart = Restart(rung, keeps_replicas=limits.min_replicas is not None)
     return replace(state, phase="training", node_pool=after), restart
 
@@ -652,13 +646,9 @@ def _has_unknown_progress(state: PolicyState, limits: Limits) -> bool:
     return limits.max_interruptions is not None and not state.has_loop
 
 
-def _rung(failure: events.Failed, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
-    if failure.cause == "controller_lost":
+def _rung(event: _Ending, before: tuple[int, ...], after: tuple[int, ...]) -> Rung:
+    if isinstance(event, events.Failed) and event.cause == "controller_lost":
         return "takeover"
     if len(after) != len(before):
-        return _resizing(len(before), len(after))
-    return "restart" if after == before else "spare"
-
-
-def _resizing(before: int, after: int) -> Rung:
-    return "shrink" if after < before else "grow"
+        return "shrink" if len(after) < len(before) else "grow"
+    return "restart" if after == before and isinstance(event, events.Failed) else "spare"

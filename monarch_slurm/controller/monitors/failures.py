@@ -8,6 +8,8 @@ from monarch_slurm.controller.context import ControllerContext, GenerationView
 from monarch_slurm.recovery.policy import PolicyState
 from monarch_slurm.rundir import events
 
+_NeedsNode = Callable[[int, bool], bool]
+
 
 class FailureMonitor:
     """Holds back failures that only follow from a lost peer, until the root cause arrives."""
@@ -25,11 +27,7 @@ class FailureMonitor:
         self._losses.append(loss)
 
     def poll(
-        self,
-        view: GenerationView,
-        state: PolicyState,
-        step: int,
-        needs: Callable[[int, bool], bool],
+        self, view: GenerationView, state: PolicyState, step: int, needs: _NeedsNode
     ) -> events.Failed | events.Aborted | None:
         """`step` is the run's last known one, and `needs` is the generation's `needs_node`."""
         heard, heartbeat = self._failures.copy(), self._context.recipe.recovery.heartbeat_timeout
