@@ -7,12 +7,11 @@ from pathlib import Path
 
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.run import liveness
-from monarch_slurm.run.finish import finish_run
+from monarch_slurm.run.finish import choose_final_state, finish_run
 from monarch_slurm.run.reconcile import CachedSlurmQuery, poll_status, reconcile
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.status import Status
 from monarch_slurm.rundir import Request, RunDir
-from monarch_slurm.rundir.events import FinalState
 from monarch_slurm.rundir.journal import DeposedError
 from monarch_slurm.slurm import commands
 
@@ -52,26 +51,26 @@ class Run:
 
     def stop(self) -> None:
         """Ask the run to save and exit. This returns at once; `wait` returns when it has."""
-        self._ask_to_end("stop", "stopped")
+        self._ask_to_end("stop")
 
     def cancel(self) -> None:
         """End the run now, without saving. It is never requeued; its checkpoints stay."""
-        if not self._ask_to_end("cancel", "cancelled"):
+        if not self._ask_to_end("cancel"):
             return
         try:
             self.wait(_CANCEL_SECONDS)
         except TimeoutError:
-            self._finish("cancelled", RunState.read(self._rundir))
+            self._finish("cancel", RunState.read(self._rundir))
 
-    def _ask_to_end(self, request: Request, state: FinalState) -> bool:
-        """Leave the request, and see to a job or a run that cannot hear it. False if it is over."""
+    def _ask_to_end(self, request: Request) -> bool:
+        """Leave the request, and end the run if no process will. False if it had already ended."""
         run_state = RunState.read(self._rundir)
         if run_state.finished:
             return False
         self._rundir.request(request, run_state.launch_epoch)
         run_state = RunState.read(self._rundir)  # it may have been requeued before it saw that
         if run_state.is_queued or liveness.is_abandoned(self._rundir, run_state):
-            self._finish(state, run_state)
+            self._finish(request, run_state)
         if run_state.batch and run_state.job_id:
             may_be_saving = request == "stop" and not run_state.is_queued
             with contextlib.suppress(SlurmError):  # a job that starts finds the request, and exits
@@ -79,10 +78,10 @@ class Run:
                 commands.cancel(run_state.job_id, only_if_pending=may_be_saving)
         return True
 
-    def _finish(self, state: FinalState, run_state: RunState) -> None:
+    def _finish(self, request: Request, run_state: RunState) -> None:
         if not run_state.finished:
             with contextlib.suppress(DeposedError):
-                finish_run(self._rundir, run_state.record, state)
+                finish_run(self._rundir, run_state.record, choose_final_state(request))
 
 
 def wait_for_end(

@@ -21,7 +21,7 @@ from monarch_slurm.launch.record import LaunchOrigin, origin_of
 from monarch_slurm.launch.run_after import wait_for_others
 from monarch_slurm.node.versions import require_supported_torch
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.recovery.journal_owner import JournalOwner, finish_orphaned_job, pending_request
+from monarch_slurm.recovery.journal_owner import JournalOwner, finish_orphaned_job
 from monarch_slurm.report.progress import ProgressPrinter
 from monarch_slurm.run import finish, liveness, rendezvous
 from monarch_slurm.run.state import RunState, StateName
@@ -239,11 +239,8 @@ class Launcher:
             **liveness.this_process(),
         )
         journal = Journal.claim(rundir, run_state.record, started)
-        if request := pending_request(rundir, self.launch_epoch):
-            is_stop = isinstance(request, events.StopRequested)
-            finish.finish_run(
-                rundir, journal, "stopped" if is_stop else "cancelled", stay=bool(job)
-            )
+        if request := rundir.end_request(self.launch_epoch):
+            finish.finish_run(rundir, journal, finish.choose_final_state(request), stay=bool(job))
             return False
         head_log = GrowingLog(rundir.agent_log(0))
         if job:

@@ -12,12 +12,37 @@ from pathlib import Path
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.run import hook, waiting
 from monarch_slurm.run.state import RunState
-from monarch_slurm.rundir import RunDir, clock, events, exists_uncached
+from monarch_slurm.rundir import Request, RunDir, clock, events, exists_uncached
 from monarch_slurm.rundir.events import Event, FinalState
 from monarch_slurm.rundir.journal import DeposedError, Journal, Record
+from monarch_slurm.rundir.logs import tail
+from monarch_slurm.rundir.redaction import Redactor
 from monarch_slurm.slurm import commands
 
 logger = logging.getLogger(__name__)
+
+
+def choose_final_state(request: Request | None, job: commands.JobInfo | None = None) -> FinalState:
+    """The final state of a run that has no controller, from the user's request and its last job."""
+    if request == "stop":
+        return "stopped"
+    return "cancelled" if request == "cancel" or (job and job.state == "CANCELLED") else "failed"
+
+
+def ending_of_job(
+    rundir: RunDir, run_state: RunState, job: commands.JobInfo | None
+) -> tuple[FinalState, str | None]:
+    """The final state and the error of a run whose job is over, and wrote no ending."""
+    assert run_state.job_id
+    request = rundir.end_request(run_state.launch_epoch)
+    if request == "stop" and not run_state.is_queued:
+        request = None  # the job ended before it could save and stop
+    if (state := choose_final_state(request, job)) != "failed":
+        return state, None
+    how = f"ended as {job.state}" if job else "has left the queue (cancelled while it waited?)"
+    error = f"Job {run_state.job_id} {how} before the run did. Mend the cause, then start it again."
+    # The status shows this error, so it must be as redacted as the journal's copy.
+    return state, error + Redactor.of_run(rundir).redact(tail(rundir.job_log(run_state.job_id)))
 
 
 def finish_run(

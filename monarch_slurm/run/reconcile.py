@@ -13,9 +13,9 @@ from typing import cast
 
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.run import liveness
-from monarch_slurm.run.finish import finish_run, settle_wait
+from monarch_slurm.run.finish import ending_of_job, finish_run, settle_wait
 from monarch_slurm.run.state import RunState
-from monarch_slurm.run.status import AwaitedRun, Status, ending_of_job, pending_runs, status_of
+from monarch_slurm.run.status import AwaitedRun, Status, pending_runs, status_of
 from monarch_slurm.run.waiting import awaited_runs
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.events import FinalState
@@ -58,9 +58,7 @@ def reconcile_wait(
     for other in others:
         theirs = RunState.read_cached(other)
         if theirs.batch and not theirs.finished:
-            with contextlib.suppress(
-                SlurmError, DeposedError, OSError
-            ):  # the next call tries again
+            with contextlib.suppress(SlurmError, DeposedError, OSError):  # the next call retries
                 job = ask_slurm(theirs)
                 if (job is None or job.ended) and theirs.is_current(other):
                     finish_run(other, theirs.record, *ending_of_job(other, theirs, job))

@@ -10,13 +10,12 @@ from dataclasses import dataclass, fields, replace
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.errors import SlurmError
 from monarch_slurm.run import liveness, waiting
+from monarch_slurm.run.finish import ending_of_job
 from monarch_slurm.run.goodput import TimeBreakdown
 from monarch_slurm.run.state import FINAL_STATES, Crash, Recovery, RunState, StateName
 from monarch_slurm.rundir import Progress, RunDir, clock, read_json
 from monarch_slurm.rundir.crashes import read_crash_reports
-from monarch_slurm.rundir.events import Crashed, FinalState
-from monarch_slurm.rundir.logs import tail
-from monarch_slurm.rundir.redaction import Redactor
+from monarch_slurm.rundir.events import Crashed
 from monarch_slurm.slurm.commands import JobInfo
 
 _QUIET_SECONDS = 2
@@ -218,23 +217,6 @@ def status_of(rundir: RunDir, run_state: RunState, ask_slurm: liveness.AskSlurm)
         recoveries=run_state.recoveries,
         checkpoints=[SavedStep(found.step, str(found.path)) for found in list_checkpoints(rundir)],
     )
-
-
-def ending_of_job(
-    rundir: RunDir, run_state: RunState, job: JobInfo | None
-) -> tuple[FinalState, str | None]:
-    """The final state and the error of a run whose job is over, and wrote no ending."""
-    assert run_state.job_id
-    if rundir.requested("cancel", run_state.launch_epoch):
-        return "cancelled", None
-    if rundir.requested("stop", run_state.launch_epoch) and run_state.is_queued:
-        return "stopped", None
-    if job and job.state == "CANCELLED":
-        return "cancelled", None
-    how = f"ended as {job.state}" if job else "has left the queue (cancelled while it waited?)"
-    error = f"Job {run_state.job_id} {how} before the run did. Mend the cause, then start it again."
-    # The status shows this error, so it must be as redacted as the journal's copy.
-    return "failed", error + Redactor.of_run(rundir).redact(tail(rundir.job_log(run_state.job_id)))
 
 
 def pending_runs(rundir: RunDir, run_state: RunState) -> list[AwaitedRun]:

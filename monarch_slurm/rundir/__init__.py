@@ -155,6 +155,12 @@ class RunDir:
     def requested(self, kind: Request, epoch: int) -> bool:
         return exists_uncached(self.control / f"{kind}-{epoch}")
 
+    def end_request(self, launch_epoch: int) -> Request | None:
+        """A person's request to end the run, if there is one. A cancel overrides a stop."""
+        if self.requested("cancel", launch_epoch):
+            return "cancel"
+        return "stop" if self.requested("stop", launch_epoch) else None
+
     def withdraw(self, kind: Request, epoch: int) -> None:
         (self.control / f"{kind}-{epoch}").unlink(missing_ok=True)
 
