@@ -10,7 +10,7 @@ from pathlib import Path
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.run.liveness import owner_is_alive
-from monarch_slurm.run.state import RunState
+from monarch_slurm.run.state import RunState, log_of_rank
 from monarch_slurm.rundir import RunDir, events, exists_uncached
 from monarch_slurm.rundir.logs import printable
 from monarch_slurm.rundir.profiles import ProfileRequest, ProfileSlot
@@ -41,15 +41,11 @@ def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profi
     slot = ProfileSlot(rundir, generation.generation)
     if slot.is_open():
         raise InputError(f"A profile is being taken already. Its traces go to {rundir.profiles}.")
-    replica_logs = run_state.rank_logs(rundir)
-    logs = {rank: replica_logs[rank] if replica_logs else rundir.rank_log(rank) for rank in ranks}
     folder = _new_folder(rundir)
-    wait = _TraceWait(
-        rundir, generation.generation, ProfileRequest(folder.name, steps, ranks), logs
-    )
+    request = ProfileRequest(folder.name, steps, ranks)
     try:
-        slot.ask(wait.request)
-        return wait.for_traces(slot)
+        slot.ask(request)
+        return _TraceWait(rundir, generation, request, slot).for_traces()
     finally:
         slot.withdraw()
         if not slot.is_open():  # else the workers may yet write there, as after Ctrl-C
@@ -103,56 +99,55 @@ def _new_folder(rundir: RunDir) -> Path:
 @dataclass
 class _TraceWait:
     rundir: RunDir
-    generation: int
+    generation: events.GenerationStarted
     request: ProfileRequest
-    logs: dict[int, Path]
+    slot: ProfileSlot
     reasons: dict[int, str] = field(default_factory=dict)
 
-    def for_traces(self, slot: ProfileSlot) -> Profile:
+    def for_traces(self) -> Profile:
         began, ending = time.monotonic(), None
-        while (
-            self._missing_ranks()
-            and slot.is_open()
-            and not (ending := self._why_no_more(slot, began))
-        ):
+        while self._is_any_rank_missing() and self.slot.is_open():
+            if ending := self._why_no_more(began):
+                break
             time.sleep(_POLL_SECONDS)
         # Files that another node wrote may show here late.
         deadline = time.monotonic() + _LATE_SECONDS
-        while self._missing_ranks() and time.monotonic() < deadline:
+        while self._is_any_rank_missing() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if ending:  # the controller that would have done this may be gone
-            slot.close()
+            self.slot.close()
         traces, problems = [], []
-        for rank, log in self.logs.items():
+        for rank in self.request.ranks:
             if exists_uncached(trace := self.request.trace_of(rank, self.rundir)):
                 traces.append(trace)
             else:
+                log = log_of_rank(self.rundir, self.generation, rank)
                 reason = self.reasons.get(rank) or ending or f"see {log}"
                 problems.append(f"Rank {rank} wrote no trace: {reason}")
         return Profile(traces, problems)
 
-    def _missing_ranks(self) -> list[int]:
-        """The ranks that have neither written a trace nor said why they cannot."""
-        for rank in self.logs:
+    def _is_any_rank_missing(self) -> bool:
+        """Collect the ranks' reasons. True if some rank has left neither a trace nor a reason."""
+        for rank in self.request.ranks:
             if exists_uncached(failure := self.request.failure_of(rank, self.rundir)):
                 self.reasons[rank] = printable(failure.read_text("utf-8"))
                 failure.unlink()
-        return [
-            rank
-            for rank in self.logs.keys() - self.reasons.keys()
-            if not exists_uncached(self.request.trace_of(rank, self.rundir))
-        ]
+        awaited = (rank for rank in self.request.ranks if rank not in self.reasons)
+        return not all(exists_uncached(self.request.trace_of(r, self.rundir)) for r in awaited)
 
-    def _why_no_more(self, slot: ProfileSlot, began: float) -> str | None:
+    def _why_no_more(self, began: float) -> str | None:
         """The reason why no more traces will come, or None if they still may."""
         run_state = RunState.read_cached(self.rundir)
         if run_state.finished:
             return f"the run ended first, as {run_state.state}."
-        if not run_state.generation or run_state.generation.generation != self.generation:
+        if (
+            not run_state.generation
+            or run_state.generation.generation != self.generation.generation
+        ):
             return "the workers were restarted or regrouped first. Ask again."
         if not owner_is_alive(self.rundir, run_state):
             return "the run has fallen silent."
-        if time.monotonic() - began > _TAKING_SECONDS and slot.is_waiting():
+        if time.monotonic() - began > _TAKING_SECONDS and self.slot.is_waiting():
             return (
                 f"the request was not taken in {_TAKING_SECONDS} s. The run has no steps left, "
                 "or is not in its loop."

@@ -52,7 +52,7 @@ class RunAnalysis:
         ended = max(run_state.last_time if status.finished else clock.now(), run_state.last_time)
         timeline = run_state.timeline
         began = timeline.began or ended
-        jobs = run_state.job_usage(rundir.read_progress(), ended)
+        jobs = timeline.jobs_with(run_state.ledger.totals(rundir.read_progress(), ended))
         return cls(status, run_state, began, ended, timeline.spans(ended), timeline.faults, jobs)
 
     @property

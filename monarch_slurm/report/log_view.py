@@ -8,7 +8,7 @@ from pathlib import Path
 from monarch_slurm.errors import InputError
 from monarch_slurm.report.format import format_event, format_time
 from monarch_slurm.run.reconcile import poll_status
-from monarch_slurm.run.state import RunState
+from monarch_slurm.run.state import RunState, log_of_rank
 from monarch_slurm.run.status import unrecorded_crashes
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.events import Event
@@ -145,8 +145,7 @@ class LogView:
                     yield chunk + log.readline(_CHUNK_CHARACTERS)
 
     def _rank_log(self, rank: int) -> Path:
-        replica_logs = dict(enumerate(self.run_state.rank_logs(self.rundir)))
-        return replica_logs.get(rank) or self.rundir.rank_log(rank)
+        return log_of_rank(self.rundir, self.run_state.last_generation, rank)
 
     def _logs(self) -> list[Path]:
         rundir, run_state = self.rundir, self.run_state
@@ -183,13 +182,9 @@ class LogView:
                 paths = [rundir.agent_log(node) for node, host in nodes if host == self.host]
                 places = zip(event.hosts, event.pids, strict=True)
                 hosts = [host for host, pids in places for _ in pids]
-                replica_logs = RunState(last_generation=event).rank_logs(rundir)
+                ranks = [rank for rank, host in enumerate(hosts) if host == self.host]
                 label = "program" if event.guest == "program" else "rank"
-                paths += [
-                    replica_logs[rank] if replica_logs else rundir.rank_log(rank, label)
-                    for rank, host in enumerate(hosts)
-                    if host == self.host
-                ]
+                paths += [log_of_rank(rundir, event, rank, label) for rank in ranks]
             elif isinstance(event, events.NodeLost | events.NodeAiling) and not paths:
                 paths = [rundir.agent_log(event.node)]
         controller = self.run_state.controller
@@ -216,6 +211,7 @@ def _known_host(run_state: RunState, given: str) -> str:
 
 
 def _follows_from_crash(event: Event, signatures: Iterable[str]) -> bool:
+    """A stored failure refers to the crash behind it only by quoting the crash's signature."""
     return isinstance(event, events.Failed) and any(known in event.detail for known in signatures)
 
 

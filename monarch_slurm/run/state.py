@@ -11,17 +11,10 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
+from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.run.goodput import TimeLedger
-from monarch_slurm.run.timeline import JobUsage, Timeline
-from monarch_slurm.rundir import (
-    FORMAT,
-    Progress,
-    RunDir,
-    events,
-    journal,
-    replace_file,
-    replica_label,
-)
+from monarch_slurm.run.timeline import Timeline
+from monarch_slurm.rundir import FORMAT, RunDir, events, journal, replace_file, replica_label
 from monarch_slurm.rundir.events import EVENT_TYPES, Event, FinalState
 
 StateName: TypeAlias = (
@@ -243,29 +236,12 @@ class RunState:
         """The length of all launches together, if the latest lasts until `end`."""
         return self.earlier_seconds + (end - self.launch.time if self.launch else 0)
 
-    def job_usage(self, progress: Progress, now: float) -> list[JobUsage]:
-        """For each job, what its nodes spent their time on up to `now`."""
-        return self.timeline.jobs_with(self.ledger.totals(progress, now))
-
     def crashes_including(self, unrecorded: list[events.Crashed]) -> list[Crash]:
         """What `crashes` would be if these events were in the journal too."""
         crashes = copy.deepcopy(self.crashes)
         for event in unrecorded:
             _add_crash(crashes, event)
         return crashes
-
-    def replica_of(self, rank: int) -> int:
-        """The number of the replica that had this rank in the last generation."""
-        generation = self.last_generation
-        index = rank // (generation.shard * generation.tensor) if generation else 0
-        return generation.replicas[index] if generation and generation.replicas else index
-
-    def rank_logs(self, rundir: RunDir) -> list[Path]:
-        """The last generation's logs by rank, if they are named by replica. Otherwise empty."""
-        generation = self.last_generation
-        places = range(generation.shard * generation.tensor) if generation else ()
-        labels = map(replica_label, generation.replicas if generation else ())
-        return [rundir.rank_log(place, label) for label in labels for place in places]
 
     def apply(self, epoch: int, event: Event) -> None:
         """Fold in one event. After the run's ending, only a rewind or a new launch counts."""
@@ -446,6 +422,22 @@ class RunState:
                 steps_lost=max(trouble.step - resumed_from, 0),
             )
         self._unresolved.clear()
+
+
+def dims_of(generation: events.GenerationStarted) -> ParallelDims:
+    """The mesh in which a generation's workers are arranged."""
+    return ParallelDims(generation.replicate, generation.shard, generation.tensor)
+
+
+def log_of_rank(
+    rundir: RunDir, generation: events.GenerationStarted | None, rank: int, label: str = "rank"
+) -> Path:
+    """The log that a rank wrote. Replicas that recover on their own name their logs by replica."""
+    if generation and generation.replicas:
+        dims = dims_of(generation)
+        if 0 <= (index := dims.replica_of(rank)) < len(generation.replicas):
+            rank, label = dims.rank_in_replica(rank), replica_label(generation.replicas[index])
+    return rundir.rank_log(rank, label)
 
 
 def _add_crash(crashes: list[Crash], event: events.Crashed) -> None:

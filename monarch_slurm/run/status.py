@@ -12,7 +12,7 @@ from monarch_slurm.errors import SlurmError
 from monarch_slurm.run import liveness, waiting
 from monarch_slurm.run.finish import ending_of_job
 from monarch_slurm.run.goodput import TimeBreakdown
-from monarch_slurm.run.state import FINAL_STATES, Crash, Recovery, RunState, StateName
+from monarch_slurm.run.state import FINAL_STATES, Crash, Recovery, RunState, StateName, dims_of
 from monarch_slurm.rundir import Progress, RunDir, clock, read_json
 from monarch_slurm.rundir.crashes import read_crash_reports
 from monarch_slurm.rundir.events import Crashed
@@ -286,12 +286,13 @@ def _workers(run_state: RunState) -> list[WorkerStatus]:
     generation = run_state.generation
     if generation is None:
         return []
-    hosts = zip(generation.hosts, generation.pids, strict=True)
-    places = [(host, pid) for host, pids in hosts for pid in pids]
-    return [
-        WorkerStatus(rank, host, pid, run_state.replica_of(rank))
-        for rank, (host, pid) in enumerate(places)
-    ]
+    dims, numbers = dims_of(generation), generation.replicas
+    workers: list[WorkerStatus] = []
+    for host, pids in zip(generation.hosts, generation.pids, strict=True):
+        for rank, pid in enumerate(pids, start=len(workers)):
+            index = dims.replica_of(rank)
+            workers.append(WorkerStatus(rank, host, pid, numbers[index] if numbers else index))
+    return workers
 
 
 def _progress_after_rewind(progress: Progress, run_state: RunState) -> Progress:
