@@ -12,7 +12,7 @@ from monarch_slurm.report.format import format_duration
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.status import Status, read_status
 from monarch_slurm.run.timeline import GenerationSpan, JobUsage, NodeFault
-from monarch_slurm.rundir import RunDir, clock, events
+from monarch_slurm.rundir import RunDir, clock
 
 _MIN_GAIN = 0.01
 """The least gain worth advice, as a share of the time that the run held its nodes."""
@@ -100,19 +100,6 @@ def advise(analysis: RunAnalysis) -> list[Advice]:
     return [advice for rule in rules if (advice := rule(analysis))]
 
 
-def _returns_to_disk(analysis: RunAnalysis) -> int:
-    """Count the recoveries that went back to a checkpoint, and not to a snapshot in memory."""
-    count, has_failed = 0, False
-    for _, event in analysis.run_state.record.entries:
-        match event:
-            case events.Failed() | events.Launched():
-                has_failed = isinstance(event, events.Failed)
-            case events.GenerationStarted(guest=None) | events.LoopStarted():
-                count += has_failed and getattr(event, "source", "disk") == "disk"
-                has_failed = False
-    return count
-
-
 def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
     """Advise Young's interval, which weighs a save's cost against the work that a fault undoes."""
     spent, saves = analysis.status.seconds, analysis.run_state.save_seconds
@@ -122,7 +109,7 @@ def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
     length = statistics.median(saves)
     # Training goes on while a save is written, and `saving` has other waits in it too.
     cost = min(spent.saving / len(saves), length)
-    interval, returns = working / len(saves), _returns_to_disk(analysis)
+    interval, returns = working / len(saves), analysis.run_state.timeline.returns_to_disk
     # With too few faults for a rate, suppose one more than was seen, and only ever save less.
     between = working / (returns if returns >= _MIN_FAULTS else returns + 1)
     best = float(f"{max(math.sqrt(2 * cost * between), 2 * length, 1):.2g}")

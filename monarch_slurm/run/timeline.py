@@ -59,6 +59,9 @@ class Timeline:
     def __init__(self) -> None:
         self.began: float | None = None
         self.faults: list[NodeFault] = []
+        self.returns_to_disk = 0
+        """The recoveries that went back to a checkpoint, and not to a snapshot in memory."""
+        self._has_failed = False
         self._spans: list[GenerationSpan] = []
         self._working: events.GenerationStarted | None = None
         self._lost: dict[str | None, int] = {}
@@ -88,21 +91,27 @@ class Timeline:
             self._spans.append(GenerationSpan(self._working, max(end, self._working.time)))
             self._working = None
         match event:
+            case events.Launched():
+                self._has_failed = False
+            case events.LoopStarted():
+                self._resume_from("disk")
             case events.JobStarted():
                 self._lost.clear()
                 self._jobs.append(JobUsage(event.nodes, event.nodes))
             case events.GenerationStarted():
                 self._lost.clear()
                 self._working = event
+                if event.guest is None:
+                    self._resume_from(event.source)
                 if self._jobs and event.guest != "program":
                     _count_nodes(self._jobs[-1], event)
             case events.NodeLost():
                 self._lost[event.host] = len(self.faults)
                 self.faults.append(NodeFault(event.time, event.host, "node_lost", event.reason))
             case events.Failed():
-                fault = NodeFault(
-                    event.time - event.unnoticed, event.host, event.cause, event.detail
-                )
+                self._has_failed = True
+                began = event.time - event.unnoticed
+                fault = NodeFault(began, event.host, event.cause, event.detail)
                 if event.host in self._lost:  # the loss and the failure that it brings are one
                     self.faults[self._lost.pop(event.host)] = fault
                 else:
@@ -112,6 +121,11 @@ class Timeline:
             case events.StragglerFound():
                 slowness = f"rank {event.rank} took {event.ratio:.1f} times the usual time"
                 self.faults.append(NodeFault(event.time, event.host, "straggler", slowness))
+
+    def _resume_from(self, source: str) -> None:
+        if self._has_failed and source == "disk":
+            self.returns_to_disk += 1
+        self._has_failed = False
 
     def _charge(self, job: JobUsage, spent: dict[str, float]) -> None:
         for heading, total in spent.items():
