@@ -35,7 +35,10 @@ _FATAL_SIGNAL = re.compile(
     re.M,
 )
 """What faulthandler prints when a signal such as SIGILL or SIGSEGV ends a process."""
-_PACKAGE = "/monarch_slurm/"
+_PACKAGE = f"/{Path(__file__).parents[1].name}/"
+"""Marks our own frames in a traceback, which for a dead process exists only as text in its log."""
+_CONNECTION_THREAD = "connection"
+"""The name that the actor layer's TCP server gives its threads. That layer is not imported here."""
 _MAX_CHARACTERS = 16_000
 _OUTSIDE_ERRORS = "|".join(kind.__name__ for kind in (DeposedError, OutageError, SlurmError))
 _OUTSIDE_CAUSE = re.compile(
@@ -148,7 +151,8 @@ class CrashReporter:
     def _on_thread_error(self, ended: threading.ExceptHookArgs) -> None:
         """The process can do without a library's thread, or one that served a single connection."""
         text = self._describe(error := ended.exc_value or ended.exc_type())
-        is_needed = _PACKAGE in text and not (ended.thread and ended.thread.name == "connection")
+        is_connection = ended.thread and ended.thread.name == _CONNECTION_THREAD
+        is_needed = _PACKAGE in text and not is_connection
         if is_needed and isinstance(error, Exception) and parse_crash(text, self._process):
             self._exit(error)
         threading.__excepthook__(ended)
