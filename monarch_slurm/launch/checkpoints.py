@@ -85,7 +85,7 @@ def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
     try:
         if run_state.finished:
             Journal.claim(rundir, seen, rewound)
-        else:  # it died without an ending, and the time since then is not its own
+        else:  # it died without an ending, so the ending is dated to its last event
             died_at = run_state.last_time
             finish_run(rundir, seen, "stopped", quiet=True, time=died_at, followed_by=[rewound])
     except DeposedError:

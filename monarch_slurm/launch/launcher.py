@@ -193,7 +193,7 @@ def _account_for_lost_job(
 
 @dataclass
 class Launcher:
-    """Starts the agents, shows the progress, and sees to it that the job has an ending."""
+    """Starts the agents, shows the progress, and writes the job's ending if no controller does."""
 
     rundir: RunDir
     recipe: Recipe
@@ -280,7 +280,7 @@ class Launcher:
             crashes.write_crash_report(self.rundir, job_epoch, crash)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
-        """Return when the agents are gone, outstay the job's ending, or will find no controller."""
+        """Wait until the agents exit, linger after the job's ending, or can get no controller."""
         deadline = float("inf")
         while None in agents.returncodes and self._has_time(deadline):
             if number := self._signals.take():
@@ -294,7 +294,7 @@ class Launcher:
             time.sleep(_POLL_SECONDS)
 
     def _will_have_no_controller(self, job_epoch: int) -> bool:
-        """True if the first controller crashed unseen. Agents elect another only after a first."""
+        """True if the first controller crashed before it had an address: no election follows."""
         rundir = self.rundir
         if rendezvous.look_up(rundir, job_epoch) or not crashes.has_head_crashed(rundir, job_epoch):
             return False

@@ -140,10 +140,8 @@ class _TraceWait:
         run_state = RunState.read_cached(self.rundir)
         if run_state.finished:
             return f"the run ended first, as {run_state.state}."
-        if (
-            not run_state.generation
-            or run_state.generation.generation != self.generation.generation
-        ):
+        current = run_state.generation
+        if not current or current.generation != self.generation.generation:
             return "the workers were restarted or regrouped first. Ask again."
         if not owner_is_alive(self.rundir, run_state):
             return "the run has fallen silent."

@@ -47,7 +47,7 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         return "completed"
     method = run_state.start_method or ("submit" if rundir.slurm.is_dir() else "local")
     nodes = run_state.job_nodes
-    if record.batch_file:  # to the journal, one that `resume` has queued looks submitted
+    if record.batch_file:  # the journal says `submit` if `resume` queued the sbatch file
         method, nodes = "sbatch", record.batch_file.nodes or nodes
     frozen = None if new_code else FrozenCode.of(rundir)
     before = _moved(record.recipe, rundir, with_code=frozen is None)
@@ -89,7 +89,7 @@ def _is_complete(run_state: RunState, recipe: Recipe, rundir: RunDir) -> bool:
 
 
 def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:
-    """Make a record for a directory that has no `code` folder, and so has none."""
+    """Make up a launch record for a run directory that has no `code` folder."""
     recipe, directory = StoredRecipe.read(rundir).recipe, os.getcwd()
     if recipe.run.own_code:
         _note(f"the run did not record its working directory. It will be {directory}.")

@@ -110,7 +110,7 @@ def is_requeued_job(job: SlurmJob, run_state: RunState) -> bool:
 
 
 def may_only_continue(job: SlurmJob, rundir: RunDir) -> bool:
-    """True if this job is a successor that has yet to serve its run, and so may launch none."""
+    """True if this job was queued to continue a run, and must not launch one before it has."""
     if not (named := os.environ.get(IS_SUCCESSOR)):
         return False
     if named == str(rundir):

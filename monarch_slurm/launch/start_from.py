@@ -33,7 +33,7 @@ class StartCheckpoint:
     def wanted_by(
         cls, recipe: Recipe, rundir: RunDir, run_state: RunState
     ) -> "StartCheckpoint | None":
-        """Find it. None if the key is unset, the run has saved, or it already holds that one."""
+        """Find the checkpoint. None if the key is unset, the run has saved, or it has that one."""
         named, held = recipe.run.start_from, catalog.list_checkpoints(rundir)
         if not named or run_state.save_seconds or any(c.generation != _BORROWED for c in held):
             return None

@@ -10,7 +10,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.handle import Run
@@ -28,6 +28,9 @@ from monarch_slurm.rundir.tfevents import write_hyperparameters
 from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS
 from monarch_slurm.slurm.sbatch import batch_script, filename_pattern, sbatch_options
 from monarch_slurm.slurm.submission import Submission
+
+_Source: TypeAlias = str | os.PathLike[str] | Recipe
+_Grid: TypeAlias = Mapping[str, Iterable[object]]
 
 MAX_MEMBERS = 1000
 """Slurm's default MaxArraySize allows no more."""
@@ -83,9 +86,7 @@ def split_values(text: str) -> list[str]:
 
 
 def sweep_members(
-    source: str | os.PathLike[str] | Recipe,
-    grid: Mapping[str, Iterable[object]],
-    overrides: Sequence[str],
+    source: _Source, grid: _Grid, overrides: Sequence[str]
 ) -> tuple[Recipe, list[SweepMember]]:
     """Return a recipe with the sweep's own name and directory, and the members."""
     if isinstance(overrides, str):
@@ -119,10 +120,7 @@ def sweep_members(
 
 
 def _require_effects(
-    first: Recipe,
-    source: str | os.PathLike[str] | Recipe,
-    overrides: Sequence[str],
-    axes: list[list[str]],
+    first: Recipe, source: _Source, overrides: Sequence[str], axes: list[list[str]]
 ) -> None:
     """A script or a program sees a key of the trainer only if its arguments or `env` quote it."""
     for axis in axes:
@@ -302,10 +300,7 @@ class Sweep:
 
 
 def plan_sweep(
-    source: str | os.PathLike[str] | Recipe,
-    grid: Mapping[str, Iterable[object]],
-    overrides: Sequence[str],
-    max_running: int | None,
+    source: _Source, grid: _Grid, overrides: Sequence[str], max_running: int | None
 ) -> Sweep:
     """Check every member, and decide which are to be queued. Nothing is written or queued."""
     if max_running is not None and (not isinstance(max_running, int) or max_running < 1):

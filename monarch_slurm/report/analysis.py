@@ -110,7 +110,7 @@ def _checkpoint_interval(analysis: RunAnalysis) -> Advice | None:
     # Training goes on while a save is written, and `saving` has other waits in it too.
     cost = min(spent.saving / len(saves), length)
     interval, returns = working / len(saves), analysis.run_state.timeline.returns_to_disk
-    # With too few faults for a rate, suppose one more than was seen, and only ever save less.
+    # With too few faults to give a rate, assume one more, and never advise saving more often.
     between = working / (returns if returns >= _MIN_FAULTS else returns + 1)
     best = float(f"{max(math.sqrt(2 * cost * between), 2 * length, 1):.2g}")
     gain = (cost / interval + interval / 2 / between) - (cost / best + best / 2 / between)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from monarch_slurm.run.state import FINAL_STATES, RunState
 from monarch_slurm.run.status import AwaitedRun, QueueWait
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.logs import printable
-from monarch_slurm.slurm.commands import JobInfo, QueueSnapshot
+from monarch_slurm.slurm.commands import QueueSnapshot
 
 MAX_DEPTH = 6
 
@@ -83,12 +84,7 @@ def summarize_runs(rundirs: Sequence[RunDir]) -> list[RunSummary]:
             awaited = map(RunState.read_cached, waiting.awaited_runs(rundir, run_state))
             for each in (run_state, *awaited):
                 job_ids += [each.job_id] if each.job_id and not each.finished else []
-    queue = QueueSnapshot(job_ids)
-
-    def ask_slurm(run_state: RunState) -> JobInfo | None:
-        assert run_state.job_id
-        return queue.info(run_state.job_id, run_state.cluster)
-
+    ask_slurm = partial(liveness.ask_slurm, queue=QueueSnapshot(job_ids))
     return [_summarize(r, ask_slurm) for r in sorted(rundirs, key=lambda r: launched.get(r, 0))]
 
 

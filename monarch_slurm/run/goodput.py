@@ -35,7 +35,7 @@ class TimeLedger:
     since: float = 0.0
     _heading_before_script: str | None = None
     _reached: float = 0.0
-    """The training seconds that the workers had behind them when they last ended."""
+    """How many seconds of training the workers had reached when they last ended."""
     _redone: float = 0.0
     _last_time: float = 0.0
     _saved_step: int = 0
@@ -92,7 +92,7 @@ class TimeLedger:
         self._last_time = event.time
 
     def totals(self, progress: Progress, now: float) -> dict[str, float]:
-        """`spent`, with all time up to `now` booked. Work that fell silent counts as detection."""
+        """Book all time up to `now`. Time after the last report of progress counts as detection."""
         closed = replace(self, spent=dict(self.spent))
         closed._switch_to(None, now)
         for heading, start, end in filter(None, (self._final_work, self._work_until(now))):

@@ -40,7 +40,7 @@ def fire(rundir: RunDir, event: events.Finished | events.Requeued) -> None:
     except FileExistsError:
         return
     except OSError:
-        pass  # better twice than never
+        pass  # without the marker the hook may fire twice, which is better than never
     env = _environment(rundir, run_state, recorded)
     env[hook_main.COMMAND] = command  # it may hold a token, which `ps` would show in arguments
     with open_log(rundir.logs / "hook.log") as log, slurm_signals_blocked():
@@ -64,7 +64,7 @@ def wait_for_hooks() -> None:
 
 
 def _command_of(rundir: RunDir) -> str | None:
-    """Another user's run has none for us, as their command must not run in our name."""
+    """The hook's command. None for another user's run, whose command must not run as our user."""
     if not rundir.recipe.exists():
         return None
     if {rundir.path.stat().st_uid, rundir.recipe.stat().st_uid} != {os.geteuid()}:
@@ -89,9 +89,9 @@ def _environment(rundir: RunDir, run_state: RunState, event: events.Event) -> di
     }
     inherited = commands.environment_without_job()
     env = {name: text for name, text in inherited.items() if name not in _JOB_VARIABLES}
-    return env | {
-        f"MONARCH_SLURM_{name}": "" if v is None else str(v) for name, v in details.items()
-    }
+    for name, value in details.items():
+        env[f"MONARCH_SLURM_{name}"] = "" if value is None else str(value)
+    return env
 
 
 def _abridged(error: str) -> str:

@@ -44,7 +44,7 @@ def seconds_silent(rundir: RunDir, run_state: RunState) -> float:
 
 
 def owner_is_alive(rundir: RunDir, run_state: RunState) -> bool:
-    """True if the process that last took the run on lives. On another host, only silence tells."""
+    """True if the run's last launcher is alive. On another host, recent writes must show that."""
     owner = run_state.owner
     if owner is None:
         return False
@@ -58,7 +58,7 @@ def is_abandoned(rundir: RunDir, run_state: RunState) -> bool:
     return not (run_state.finished or run_state.batch or owner_is_alive(rundir, run_state))
 
 
-def ask_slurm(run_state: RunState) -> JobInfo | None:
+def ask_slurm(run_state: RunState, queue: QueueSnapshot | None = None) -> JobInfo | None:
     """Look up the run's job. None if Slurm has forgotten it; SlurmError on another cluster."""
     assert run_state.job_id
-    return QueueSnapshot([run_state.job_id]).info(run_state.job_id, run_state.cluster)
+    return (queue or QueueSnapshot([run_state.job_id])).info(run_state.job_id, run_state.cluster)

@@ -102,7 +102,7 @@ class RunState:
     last_hang: events.Failed | None = None
     """The latest hang that may only have been a slow step or save."""
     bad_hosts: list[str] = field(default_factory=list)
-    """The hosts that were lost or given up, the latest last."""
+    """The hosts to keep the next job off, the latest last. Unlike strikes, they outlast a job."""
     stragglers: list[events.StragglerFound] = field(default_factory=list)
     crashes: list[Crash] = field(default_factory=list)
 
@@ -286,7 +286,7 @@ class RunState:
             case events.Crashed():
                 self.job_crashes.append(event)
                 _add_crash(self.crashes, event)
-                return  # it is recorded some time after it happened, so it is not the latest news
+                return  # it is recorded some time after it happened, so `last_time` stays
             case events.BatchSkipped():
                 self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
@@ -328,7 +328,7 @@ class RunState:
         self._leave_job("pending")
 
     def _note_start_method(self, method: StartMethod) -> None:
-        """Only a launch's first job tells how it was started. The others are its successors."""
+        """Only a launch's first job shows how the user started it. Later jobs are successors."""
         if self.job_id is None and self.last_job_epoch is None:
             self.start_method = method
 
@@ -360,7 +360,7 @@ class RunState:
         self.skipped_steps = [skipped for skipped in self.skipped_steps if skipped <= step]
 
     def _note_trouble(self, event: events.Failed | events.Drained) -> None:
-        """The first sign of trouble names the recovery. Later ones are taken for its effects."""
+        """The first failure gives the recovery's cause. Later ones are taken to follow from it."""
         if isinstance(event, events.Failed):
             self.state, self.generation, self.last_failure = "recovering", None, event
             self._cause, self.open_failure = self._cause or event.cause, event.detail
@@ -387,9 +387,9 @@ class RunState:
         if rung == "grow" or not (self._degraded or rung == "spare"):
             return "node_returned"
         slow, degraded = self._straggler, self._degraded
-        return (
-            "gpu_errors" if degraded and not (slow and slow.time > degraded.time) else "straggler"
-        )
+        if degraded and not (slow and slow.time > degraded.time):
+            return "gpu_errors"
+        return "straggler"
 
     def _begin_recovery(self, action: str) -> None:
         trouble = self._trouble
@@ -450,13 +450,9 @@ def _add_crash(crashes: list[Crash], event: events.Crashed) -> None:
         same[-1].hosts.append(event.host)
 
 
-_CACHED_CLASSES: dict[str, Any] = {
-    **EVENT_TYPES,
-    **{kind.__name__: kind for kind in (Crash, Recovery, RunState, TimeLedger, journal.Record)},
-    "bytes": lambda items: bytes(items),
-    "dict": lambda items: dict(items),
-    "set": lambda items: set(items),
-    "tuple": lambda items: tuple(items),
+_CACHED_CLASSES: dict[str, Any] = EVENT_TYPES | {
+    kind.__name__: kind
+    for kind in (Crash, Recovery, RunState, TimeLedger, journal.Record, bytes, dict, set, tuple)
 }
 
 
@@ -471,4 +467,7 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(values: dict[str, Any]) -> Any:
-    return _CACHED_CLASSES[values.pop("is")](**values) if "is" in values else values
+    if "is" not in values:
+        return values
+    kind = _CACHED_CLASSES[values.pop("is")]
+    return kind(values["items"]) if kind in (bytes, dict, set, tuple) else kind(**values)

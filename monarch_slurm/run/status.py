@@ -167,9 +167,9 @@ def status_of(rundir: RunDir, run_state: RunState, ask_slurm: liveness.AskSlurm)
     state = "silent" if _is_silent(rundir, run_state, silence) else run_state.state
     error, queue_wait = run_state.error, None
     if _needs_slurm(run_state, progress, silence):
-        with contextlib.suppress(SlurmError):  # the files alone must then do
+        with contextlib.suppress(SlurmError):  # the status then comes from the files alone
             job = ask_slurm(run_state)
-            if not run_state.batch:  # its allocation is not ours, so its end is no final state
+            if not run_state.batch:  # the end of an interactive allocation does not end the run
                 state = state if job and job.running else "silent"
             elif job is None or job.ended:
                 if not run_state.is_current(rundir):  # the job may have written its ending
@@ -270,7 +270,7 @@ def _needs_slurm(run_state: RunState, progress: Progress, silence: float) -> boo
     """True if the files alone do not show that the run's job is alive."""
     if run_state.finished or not run_state.job_id:
         return False
-    # A sign of life from the future, by a clock that is ahead, shows nothing.
+    # Progress that was dated by a clock that runs ahead may be old, however recent it looks.
     is_from_future = progress.time > clock.now() + _QUIET_SECONDS
     return run_state.is_queued or silence > _QUIET_SECONDS or is_from_future
 

@@ -181,9 +181,8 @@ def _write_at(rundir: RunDir, path: Path, offset: int, content: bytes) -> None:
 
 
 def _epochs(rundir: RunDir) -> list[int]:
-    return sorted(
-        int(path.stem) for path in rundir.journal.glob("*.jsonl") if path.stem.isdecimal()
-    )
+    stems = (path.stem for path in rundir.journal.glob("*.jsonl"))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 def _path(rundir: RunDir, epoch: int) -> Path:

@@ -49,7 +49,7 @@ class GrowingLog:
 
 
 def _read_from(file: BinaryIO, offset: int) -> tuple[bytes, int]:
-    """Return the bytes from `offset` on and where they end. Of a flood, only the end is read."""
+    """Return the bytes from `offset` on and where they end. A long backlog is cut to its end."""
     start = file.seek(max(offset, os.fstat(file.fileno()).st_size - _BACKLOG_BYTES))
     note = f"[{start - offset} bytes are not shown]\n" if start > offset else ""
     return note.encode() + file.read(_BACKLOG_BYTES), file.tell()
@@ -69,11 +69,7 @@ def last_lines(path: Path, count: int) -> list[str]:
 def tail(path: Path, count: int = 12) -> str:
     """The end of a log, worded to follow an error message. Empty if the log is."""
     lines = last_lines(path, count)
-    return (
-        "".join([f"\nThe end of logs/{path.name}:", *(f"\n  {line}" for line in lines)])
-        if lines
-        else ""
-    )
+    return "\n  ".join([f"\nThe end of logs/{path.name}:", *lines]) if lines else ""
 
 
 def printable(text: str) -> str:

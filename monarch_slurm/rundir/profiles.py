@@ -40,7 +40,7 @@ class ProfileSlot:
         return exists_uncached(self._asked)
 
     def is_open(self) -> bool:
-        """True if a request waits or is being served. A request moves in that order."""
+        """True if a request waits or is being served. Looking in that order cannot miss it."""
         return self.is_waiting() or exists_uncached(self._taken)
 
     def withdraw(self) -> None:
