@@ -83,10 +83,10 @@ class DiLoCoGradSync(ReplicaGradSync):
         super().__init__(model, mesh, unused, buffers)
         self._outer = outer
 
-    def reduce(self) -> list[Tensor]:
-        return self._reduce_in_replica()
+    def _reduce_across_replicas(self, gradients: list[Tensor]) -> None:
+        """Do nothing, since each replica updates its weights with its own gradients."""
 
-    def finish(self, gradients: list[Tensor], sums: Metrics, batch_size: int) -> SyncedGradients:
+    def _vote(self, gradients: list[Tensor], sums: Metrics, batch_size: int) -> SyncedGradients:
         """Each replica has its own norm and divisor. The log gets the mean of their norms."""
         comm, square = self.comm, self._squared_norm_term(gradients)
         terms = [sums["weight"] / comm.layout.tensor, square, *self._usage_flags()]

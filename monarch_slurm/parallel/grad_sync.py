@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
@@ -118,12 +118,12 @@ class SyncedGradients(NamedTuple):
     """Dividing the gradients by this makes them those of the mean loss."""
     unused: dict[str, Tensor]
     """For each parameter that this rank did not use: 1 if no other rank did either, else 0."""
-    has_update: bool = True
-    """False if this rank has no gradients to apply."""
+    has_gradients: bool = True
+    """False in a DiLoCo replica that was given no samples."""
 
 
 class GradSync:
-    """Synchronises gradients after the backward passes. A step calls `reduce`, then `finish`.
+    """Synchronises the gradients after the backward passes of a step.
 
     This kind is for DDP, FSDP and HSDP within one process group. The other kinds are
     `ReplicaGradSync` and `DiLoCoGradSync`.
@@ -140,6 +140,8 @@ class GradSync:
         buffers: SyncedBuffers,
     ) -> None:
         self.comm = Communicator(mesh.layout, mesh.rank, mesh.along("replicate"))
+        self.before_vote: Callable[[], object] = lambda: None
+        """Called before the step's last all-reduce. No rank updates until all have returned."""
         self._model, self._unused, self._buffers = model, unused, buffers
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._copies = [mesh.layout.per_replica // _shard_count(p) for p in self._parameters]
@@ -151,14 +153,15 @@ class GradSync:
         if self._unused:
             self._unused.is_padding = is_padding
 
-    def reduce(self) -> list[Tensor]:
-        """Sum the gradients over all ranks, and return this rank's shards of them."""
+    def finish(self, sums: Metrics, batch_size: int) -> SyncedGradients:
+        """Sum the gradients and the metrics over the ranks, after the last backward pass."""
         gradients = self._reduce_in_replica()
         if self.comm.layout.replicate > 1:
             self._reduce_across_replicas(gradients)
-        return gradients
+        self.before_vote()
+        return self._vote(gradients, sums, batch_size)
 
-    def finish(self, gradients: list[Tensor], sums: Metrics, batch_size: int) -> SyncedGradients:
+    def _vote(self, gradients: list[Tensor], sums: Metrics, batch_size: int) -> SyncedGradients:
         """Find the metrics, the gradient norm and the unused parameters, in one all-reduce."""
         square = self._squared_norm_term(gradients) / self.comm.layout.replicate
         means, weight, (square, *counts) = self.reduce_metrics(sums, square, *self._usage_flags())

@@ -1,6 +1,5 @@
 """The training step, with gradient clipping and validation, and the engine that runs it."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -78,27 +77,22 @@ class TrainEngine:
     uses_autocast: bool
     timer: StepTimer
 
-    def step(
-        self, step: int, micro_batches: Iterable[MicroBatch], staged: threading.Event | None = None
-    ) -> StepResult:
+    def step(self, step: int, micro_batches: Iterable[MicroBatch]) -> StepResult:
         """Train on this rank's micro-batches, as `read` gives them, without waiting for the device.
 
-        A checkpoint may still be copying the state, which is not changed before `staged` is set.
-        The new state must not be saved unless the loss and the gradient norm are finite.
+        The caller then calls `grad_sync.end_step`, in which DiLoCo takes its outer step.
         """
         reach(FaultPoint.STEP_START, self, step)
         config, batch_size = self.recipe.optimizer, len(self.plan.batch(step))
         times = self.timer.start_step()
 
         sums = self.forward_backward(step, micro_batches, batch_size)
-        gradients = self.grad_sync.reduce()
-        self.timer.wait_for(staged)  # so after the next collective, every rank has its copy
-        synced = self.grad_sync.finish(gradients, sums, batch_size)
+        synced = self.grad_sync.finish(sums, batch_size)
         divisor = clip_grad_norm(synced.divisor, synced.norm, config.max_grad_norm)
-
         seed_randomness(self.recipe.run.seed, step, "update")  # the same in all replicas
-        if synced.has_update:
+        if synced.has_gradients:
             self.state.optimizer.step(learning_rate(config, step), divisor, synced.unused)
+
         with torch.no_grad():
             self.task.after_step(self.model, step)
         self.grad_sync.zero_grad()

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -83,11 +84,13 @@ class StepLoop:
         return self.position
 
     def train(self, last_step: int, staged: threading.Event | None = None) -> None:
-        """Start every step up to `last_step`. The first update waits for `staged`.
+        """Start every step up to `last_step`. No weight changes until `staged` is set.
 
         These steps are one grant. It is reported at its end if the device has kept up, and
         otherwise during the next grant.
         """
+        # Waiting before the vote means that every rank has its copy before any rank updates.
+        self._engine.grad_sync.before_vote = partial(self._engine.timer.wait_for, staged)
         while (step := self.steps_begun + 1) <= last_step:
             if step in self._skipped_steps:
                 self.settle()
@@ -98,7 +101,7 @@ class StepLoop:
             traced = self._tracer.step(step) if self._tracer else contextlib.nullcontext()
             try:
                 with in_step(step), traced:
-                    self._start(step, staged, step == last_step)
+                    self._start(step, step == last_step)
             except Exception:
                 self.settle()  # weights that were not finite would be the true cause
                 raise
@@ -122,12 +125,12 @@ class StepLoop:
         self._rank_times.clear()
         return steps[(len(steps) - 1) // 2] if steps else None
 
-    def _start(self, step: int, staged: threading.Event | None, ends_grant: bool) -> None:
+    def _start(self, step: int, ends_grant: bool) -> None:
         engine, device = self._engine, self._engine.device
         began, micro_batches = now(device), engine.read(step)
         if self._audit:
             micro_batches = self._audit.note_samples(micro_batches)
-        result = engine.step(step, micro_batches, staged)
+        result = engine.step(step, micro_batches)
         named = {f"train/{name}": metric for name, metric in result.metrics.items()}
         named[_WEIGHT] = result.weight
         if ends_grant:

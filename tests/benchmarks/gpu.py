@@ -112,6 +112,7 @@ class Rank(Actor):
         self.engine.initialize()
         self.stage = Stager(self.engine.state.tensors())
         self.saver = Saver(self.stage, rank, device, writes=False)
+        self.engine.grad_sync.before_vote = self.saver.wait_for_copy
         self.steps = itertools.count(1)
 
     @endpoint
@@ -125,7 +126,7 @@ class Rank(Actor):
         torch.cuda.synchronize()
         began = time.perf_counter()
         copying = self.saver.save(Path(), SaveRequest(Position())) if takes_snapshot else None
-        self.engine.step(step, self.engine.read(step), self.saver.copied)
+        self.engine.step(step, self.engine.read(step))
         torch.cuda.synchronize()
         if copying:
             copying.result()

@@ -47,7 +47,8 @@ class Rank(Actor):
         self.engine = build_engine(stored.recipe, CausalLMTask.of(stored, device), groups)
         self.engine.initialize()
         self.saver = Saver(Stager(self.engine.state.tensors()), rank, device)
-        self.engine.step(1, self.engine.read(1), self.saver.copied)
+        self.engine.grad_sync.before_vote = self.saver.wait_for_copy
+        self.engine.step(1, self.engine.read(1))
 
     @endpoint
     def parameters(self):
@@ -79,7 +80,7 @@ class Rank(Actor):
         began = time.perf_counter()
         writing = self.saver.save(folder, SaveRequest(Position())) if folder else None
         for _ in range(4):
-            self.engine.step(1, self.engine.read(1), self.saver.copied)
+            self.engine.step(1, self.engine.read(1))
         if writing:
             writing.result()
         return time.perf_counter() - began

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.parallel.communicator import Communicator, PeerFailedError
+from monarch_slurm.worker.step_loop import StepLoop
 from tests.train.test_as_plain_torch import Normed, engine_for  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.slow
@@ -40,7 +42,7 @@ def test_the_state_changes_only_after_the_wait_for_its_copy(engine_for):  # noqa
         copies.append(copy.deepcopy(engine.state.tensors()))
 
     copy_state()
-    engine.step(1, engine.read(1), SimpleNamespace(wait=copy_state))
+    StepLoop(engine, Position(), set(), None, [].append).train(1, SimpleNamespace(wait=copy_state))
     copy_state()
     before, while_waiting, after = copies
     torch.testing.assert_close(while_waiting, before, atol=0, rtol=0)
