@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,20 +14,11 @@ from monarch_slurm.checkpoint.staging import Stager, StatePath, checksum
 from monarch_slurm.checkpoint.storage import ShardFile, write_shard
 
 
-@dataclass(frozen=True)
-class SaveRequest:
-    """What goes with a state that is to be saved."""
-
-    position: Position
-    reports: bytes = b""
-    checksums: Mapping[StatePath, int] = field(default_factory=dict)
-    """The checksums that the staged copies must have, where they are known."""
-
-
 class Saver:
     """Stages one rank's state on a thread of its own, one request at a time.
 
-    The state must not change between a request and the return of `wait_for_copy`.
+    The state must not change between a request and the return of `wait_for_copy`. A request fails
+    if a copy differs from its entry in `checksums`. A snapshot keeps the `position` and `reports`.
     """
 
     def __init__(
@@ -52,12 +42,18 @@ class Saver:
         """Set once the latest request has its own copy of the state."""
         self.copied.set()
 
-    def save(self, directory: Path, request: SaveRequest) -> Future[ShardFile | None]:
+    def save(
+        self,
+        directory: Path,
+        position: Position,
+        reports: bytes,
+        checksums: Mapping[StatePath, int],
+    ) -> Future[ShardFile | None]:
         """Copy the state and write it. The copy waits until the previous request has ended."""
 
         def write() -> ShardFile | None:
-            copies = self._copy(copied, request)[0]
-            sealing = self._slots.seal(request.position, request.reports) if self._slots else None
+            copies = self._copy(copied, checksums)[0]
+            sealing = self._slots.seal(position, reports) if self._slots else None
             try:
                 if self._writes:
                     return write_shard(self.stager.chunks, copies, directory, self._rank)
@@ -71,13 +67,15 @@ class Saver:
         copied = self._begin()
         return self._writer.submit(write)
 
-    def snapshot(self, request: SaveRequest) -> Future[float]:
+    def snapshot(
+        self, position: Position, reports: bytes, checksums: Mapping[StatePath, int]
+    ) -> Future[float]:
         """Keep a copy in memory. Once the buddy has one, gives the seconds lost to training."""
 
         def keep() -> float:
             assert self._slots
-            seconds = self._copy(copied, request)[1]
-            self._slots.seal(request.position, request.reports).get()
+            seconds = self._copy(copied, checksums)[1]
+            self._slots.seal(position, reports).get()
             # On CPU, sending and receiving compete with training for the cores.
             return seconds * (3 if self._slots.has_buddy and not self._stream else 1)
 
@@ -99,7 +97,7 @@ class Saver:
         return self.copied
 
     def _copy(
-        self, copied: threading.Event, request: SaveRequest
+        self, copied: threading.Event, checksums: Mapping[StatePath, int]
     ) -> tuple[list[torch.Tensor], float]:
         """Stage the state, and return the copies and the seconds that this took from training."""
         try:
@@ -113,7 +111,7 @@ class Saver:
         finally:
             copied.set()
         for chunk, copy in zip(self.stager.chunks, copies, strict=True):
-            if chunk.path in request.checksums and checksum(copy) != request.checksums[chunk.path]:
+            if chunk.path in checksums and checksum(copy) != checksums[chunk.path]:
                 name = ".".join(chunk.path)
                 raise OSError(f"rank {self._rank}: {name} was corrupted as it was being copied")
         return copies, seconds + (0 if self._stream else time.thread_time() - began)

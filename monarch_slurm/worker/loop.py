@@ -89,7 +89,7 @@ class _LoopDriver:
         self._logged = logged
         """`Loop.log` fills it during a step."""
         self._count = count
-        self._worker = WorkerState(state, ParallelDims(1, actor.workers), actor.rank, actor.reports)
+        self._worker = WorkerState(ParallelDims(1, actor.workers), actor.rank, actor.reports)
         self._position = Position()
         self._signals = DeferredSignals()
         self._tracer = Tracer(actor.rank)
@@ -129,14 +129,15 @@ class _LoopDriver:
                     self._position, LoopActor.steps_done = position, position.step
                     if source:
                         with self._script_state.on_own_device():
-                            self._worker.restore(source)
+                            self._script_state.restore(self._worker.open(source))
                     yield -1
                 case LoopActor.train, last_step:
                     yield from self._train(last_step)
                     self._report_steps()
                 case LoopActor.save, reply, directory:
                     with self._script_state.on_own_device():
-                        self._worker.save(reply, directory, self._position, checksums={})
+                        tensors = self._script_state.capture()
+                        self._worker.save(reply, directory, tensors, self._position, checksums={})
                     self._worker.staged.wait()  # any line of the script may change the state
                 case LoopActor.profile, reply, rundir, request:
                     self._tracer.order(rundir, request, reply.send)

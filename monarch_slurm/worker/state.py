@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Mapping
 from concurrent import futures
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
 from monarch_slurm.actor import Port
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.snapshot_store import Snapshot
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan, SnapshotReader, SnapshotSlots
 from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
@@ -31,51 +30,39 @@ from monarch_slurm.worker.protocol import (
 _RECENT_REPORTS = 12
 
 
-class Stateful(Protocol):
-    """Everything that one rank needs in order to resume."""
-
-    def capture(self) -> Tensors:
-        """Return the live tensors that this rank is to save."""
-
-    def restore(self, reader: Reader) -> None:
-        """Load this rank's state, whatever layout saved it."""
-
-
 class WorkerState:
-    """Moves one rank's `Stateful` to and from storage, and tells the controller of its progress.
+    """Saves one rank's state, opens saved states, and sends the reports that snapshots keep.
 
     It lasts for one generation. Call it only from the thread that trains, between steps.
     """
 
-    def __init__(
-        self, stateful: Stateful, layout: ParallelDims, rank: int, reports: Port[Report | None]
-    ) -> None:
+    def __init__(self, layout: ParallelDims, rank: int, reports: Port[Report | None]) -> None:
         self.recent: deque[Report] = deque(maxlen=_RECENT_REPORTS)
-        """The latest reports. They go with the state, as the controller may die before it logs."""
+        """The latest reports. Snapshots keep them, in case the controller dies before logging."""
         self.reporting_rank = 0
-        self.staged = threading.Event()
-        """Set once the last save or snapshot has its own copy of the state."""
-        self.staged.set()
-        self._saver: Saver | None = None
-        self._stateful = stateful
+        self._saver = Saver(Stager({}), rank, torch.device("cpu"))
         self._layout = layout
         self._rank = rank
         self._reports = reports
         self._has_snapshots = False
         self._writing: list[futures.Future[ShardFile | None]] = []
 
+    @property
+    def staged(self) -> threading.Event:
+        """Set once the last save or snapshot has its own copy of the state."""
+        return self._saver.copied
+
     def report(self, report: Report) -> None:
         self.recent.append(report)
         if self._rank == self.reporting_rank:
             self._reports.send(report)
 
-    def restore(self, source: Path | Snapshot) -> None:
-        """Load the state from a checkpoint's folder or from a memory snapshot."""
-        if isinstance(source, Snapshot):
-            self._stateful.restore(SnapshotReader(source, self._layout, self._rank))
-            self.recent.extend(pickle.loads(source.first.reports))
-        else:
-            self._stateful.restore(CheckpointReader(source))
+    def open(self, source: Path | Snapshot) -> Reader:
+        """Open a checkpoint's folder, or a memory snapshot, whose reports then join `recent`."""
+        if not isinstance(source, Snapshot):
+            return CheckpointReader(source)
+        self.recent.extend(pickle.loads(source.first.reports))
+        return SnapshotReader(source, self._layout, self._rank)
 
     def prepare_to_save(
         self, stager: Stager, device: torch.device, savers: int, plan: SnapshotPlan | None
@@ -94,6 +81,7 @@ class WorkerState:
         self,
         reply: Port[SaveResult],
         directory: Path,
+        tensors: Tensors,
         position: Position,
         checksums: Mapping[StatePath, int],
     ) -> None:
@@ -110,9 +98,9 @@ class WorkerState:
             else:
                 reply.send(None)
 
-        saver = self._capture()
-        self._writing = [saver.save(directory, self._request(position, checksums))]
-        self.staged = saver.copied
+        if not self._saver.stager.follow(tensors):  # a script's state may change in size
+            self._saver = Saver(Stager(tensors), self._rank, torch.device("cpu"))
+        self._writing = [self._saver.save(directory, position, self._reports_to_keep(), checksums)]
         self._writing[0].add_done_callback(answer)
 
     def snapshot(
@@ -122,10 +110,8 @@ class WorkerState:
         checksums: Mapping[StatePath, int],
         began: float,
     ) -> None:
-        """Like `save`, but into memory only. Its cost counts from the thread time `began`."""
-        saver = self._capture()
-        keeping = saver.snapshot(self._request(position, checksums))
-        self.staged = saver.copied
+        """Keep the prepared tensors in memory. The cost counts from the thread time `began`."""
+        keeping = self._saver.snapshot(position, self._reports_to_keep(), checksums)
         seconds_so_far = time.thread_time() - began
 
         def answer(_: object) -> None:
@@ -142,16 +128,7 @@ class WorkerState:
 
     def close(self) -> None:
         """The state may change after this. A write that is under way goes on."""
-        if self._saver:
-            self._saver.close()
+        self._saver.close()
 
-    def _capture(self) -> Saver:
-        """Point the saver at the current tensors. A script's state may need a new buffer."""
-        tensors = self._stateful.capture()
-        if not (self._saver and self._saver.stager.follow(tensors)):
-            self._saver = Saver(Stager(tensors), self._rank, torch.device("cpu"))
-        return self._saver
-
-    def _request(self, position: Position, checksums: Mapping[StatePath, int]) -> SaveRequest:
-        reports = [*self.recent] if self._has_snapshots and self._rank == 0 else []
-        return SaveRequest(position, pickle.dumps(reports), checksums)
+    def _reports_to_keep(self) -> bytes:
+        return pickle.dumps([*self.recent] if self._has_snapshots and self._rank == 0 else [])

@@ -4,6 +4,7 @@ import contextlib
 import math
 import resource
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
@@ -22,8 +23,10 @@ from monarch_slurm.worker.protocol import (
     STALL,
     NonFiniteLossError,
     RankTimes,
+    Report,
     StepMetrics,
     StepsDone,
+    Validated,
     in_step,
 )
 
@@ -55,7 +58,7 @@ class StepLoop:
         position: Position,
         skipped_steps: Set[int],
         audit: Audit | None,
-        report: Callable[[StepsDone], None],
+        report: Callable[[Report], None],
         tracer: Tracer | None = None,
     ) -> None:
         self.position = position
@@ -118,6 +121,16 @@ class StepLoop:
         while self._unread:
             self._read()
         return self.position
+
+    def validate(self) -> None:
+        """Evaluate the model and report the result. The time counts as training time."""
+        position, began = self.settle(), time.perf_counter()
+        with in_step(position.step):
+            means, texts = self._engine.validate()
+        total = position.training_seconds + time.perf_counter() - began
+        self.position = replace(position, validation_loss=means.get("loss"), training_seconds=total)
+        scalars = {f"validation/{name}": mean for name, mean in means.items()}
+        self._report(Validated(self.position, scalars, texts))
 
     def take_typical_times(self) -> RankTimes | None:
         """This rank's median step since the last call."""

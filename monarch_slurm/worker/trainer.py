@@ -6,7 +6,6 @@ The step itself is in `train/step.py`. This module connects it to saving and to 
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec
@@ -17,8 +16,7 @@ from monarch_slurm.actor import Port, current_rank, endpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.snapshot_store import Snapshot
 from monarch_slurm.checkpoint.snapshots import SnapshotPlan
-from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
-from monarch_slurm.checkpoint.storage import Reader
+from monarch_slurm.checkpoint.staging import Stager, StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.communicator import PeerFailedError
 from monarch_slurm.parallel.grad_sync import ReplicaGradSync
@@ -27,7 +25,6 @@ from monarch_slurm.recipe.parallel_dims import saving_replicas
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.profiles import ProfileRequest
-from monarch_slurm.train.step import TrainEngine
 from monarch_slurm.worker.flight_recorder import register_replica
 from monarch_slurm.worker.integrity import Audit, compare_replicas
 from monarch_slurm.worker.process import get_worker_process
@@ -39,7 +36,6 @@ from monarch_slurm.worker.protocol import (
     Report,
     SaveResult,
     SnapshotResult,
-    Validated,
     WorkerActor,
     WorkerInfo,
     in_step,
@@ -68,28 +64,6 @@ def _unless_peer_failed(
                 self._has_peer_failed = True
 
     return guarded
-
-
-class _TrainerStateful:
-    """The engine's state, as one rank of one generation saves and restores it."""
-
-    def __init__(self, engine: TrainEngine) -> None:
-        self._state, self._comm = engine.state, engine.comm
-        self._tensors = self._state.to_save(self._comm)
-        self.stager = Stager(self._tensors)
-
-    def capture(self) -> Tensors:
-        if self._state.optimizer.replaces_tensors:
-            self._tensors = self._state.to_save(self._comm)
-            if not self.stager.follow(self._tensors):
-                raise InputError(
-                    "run.task: the optimizer's state has changed in shape since its first step, so "
-                    "it cannot be saved. Choose an optimizer whose state is fixed."
-                )
-        return self._tensors
-
-    def restore(self, reader: Reader) -> None:
-        self._state.load(reader, self._comm.replica)
 
 
 class Trainer(WorkerActor):
@@ -121,9 +95,9 @@ class Trainer(WorkerActor):
         self._steps: StepLoop | None = None
         self._tracer = Tracer(rank)
         self._was_traced = False
-        stateful = _TrainerStateful(engine)
-        self._stager = stateful.stager
-        self._state = WorkerState(stateful, engine.comm.layout, rank, reports)
+        self._to_save = engine.state.to_save(engine.comm)
+        self._stager = Stager(self._to_save)
+        self._state = WorkerState(engine.comm.layout, rank, reports)
         self._has_peer_failed = False
         self._must_save_compile_cache = self._recipe.train.compile and rank == 0
 
@@ -162,7 +136,7 @@ class Trainer(WorkerActor):
     @_unless_peer_failed
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:
         if source:
-            self._state.restore(source)
+            self._engine.state.load(self._state.open(source), self._engine.comm.replica)
         else:
             with in_step(1):
                 self._engine.initialize()
@@ -233,21 +207,14 @@ class Trainer(WorkerActor):
     @_unless_peer_failed
     def validate(self) -> None:
         assert self._steps
-        position, began = self._settle(), time.perf_counter()
-        with in_step(position.step):
-            means, texts = self._engine.validate()
-        total = position.training_seconds + time.perf_counter() - began
-        position = replace(position, validation_loss=means.get("loss"), training_seconds=total)
-        self._steps.position = position
-        scalars = {f"validation/{name}": mean for name, mean in means.items()}
-        self._state.report(Validated(position, scalars, texts))
+        self._steps.validate()
 
     @endpoint(explicit_response_port=True)
     @_unless_peer_failed
     def save(self, reply: Port[SaveResult], directory: Path) -> None:
         position = self._settle()
-        self._note_state("staged", position)
-        self._state.save(reply, directory, position, self._compare())
+        checksums = self._before_staging(position)
+        self._state.save(reply, directory, self._to_save, position, checksums)
 
     @endpoint(explicit_response_port=True)
     @_unless_peer_failed
@@ -255,8 +222,20 @@ class Trainer(WorkerActor):
         """Keep the state in memory while training goes on, and reply once the buddy has it too."""
         position = self._settle()
         began = time.thread_time()
+        self._state.snapshot(reply, position, self._before_staging(position), began)
+
+    def _before_staging(self, position: Position) -> dict[StatePath, int]:
+        """Check the state, point the stager at its current tensors, and return their checksums."""
         self._note_state("staged", position)
-        self._state.snapshot(reply, position, self._compare(), began)
+        checksums = self._compare()
+        if self._engine.state.optimizer.replaces_tensors:
+            self._to_save = self._engine.state.to_save(self._engine.comm)
+            if not self._stager.follow(self._to_save):
+                raise InputError(
+                    "run.task: the optimizer's state has changed in shape since its first step, so "
+                    "it cannot be saved. Choose an optimizer whose state is fixed."
+                )
+        return checksums
 
     def _compare(self) -> dict[StatePath, int]:
         """Check that the replicas agree, and return the checksums that staged copies must have."""

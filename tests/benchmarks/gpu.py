@@ -21,7 +21,7 @@ from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.models.causal_lm import CausalLMTask
@@ -125,7 +125,7 @@ class Rank(Actor):
         dist.all_reduce(torch.zeros(1, device=self.engine.device))  # so that all start together
         torch.cuda.synchronize()
         began = time.perf_counter()
-        copying = self.saver.save(Path(), SaveRequest(Position())) if takes_snapshot else None
+        copying = self.saver.save(Path(), Position(), b"", {}) if takes_snapshot else None
         self.engine.step(step, self.engine.read(step))
         torch.cuda.synchronize()
         if copying:

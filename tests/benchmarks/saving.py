@@ -19,7 +19,7 @@ from monarch_slurm import load_recipe
 from monarch_slurm.actor import Actor, current_rank, endpoint, this_host
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.models.causal_lm import CausalLMTask
@@ -67,7 +67,7 @@ class Rank(Actor):
         """The worst case: the optimizer is ready at once, and waits for the whole copy."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder, SaveRequest(Position()))
+        writing = self.saver.save(folder, Position(), b"", {})
         self.saver.wait_for_copy()
         blocked = time.perf_counter() - began
         writing.result()
@@ -78,7 +78,7 @@ class Rank(Actor):
         """The time of four steps, with or without a save that starts just before them."""
         dist.barrier()
         began = time.perf_counter()
-        writing = self.saver.save(folder, SaveRequest(Position())) if folder else None
+        writing = self.saver.save(folder, Position(), b"", {}) if folder else None
         for _ in range(4):
             self.engine.step(1, self.engine.read(1))
         if writing:

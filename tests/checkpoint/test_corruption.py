@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.staging import Stager, checksum
 
 
@@ -19,8 +19,8 @@ def test_any_flipped_bit_changes_a_checksum(dtype, place):
 
 def test_a_flip_after_the_comparison_is_not_written(tmp_path):
     state = {("model", "w"): (weights := torch.ones(9))}
-    agreed = SaveRequest(Position(), checksums={("model", "w"): int(checksum(weights))})
+    agreed = {("model", "w"): int(checksum(weights))}
     weights.view(torch.int32)[4] ^= 1
-    writing = Saver(Stager(state), 0, torch.device("cpu")).save(tmp_path, agreed)
+    writing = Saver(Stager(state), 0, torch.device("cpu")).save(tmp_path, Position(), b"", agreed)
     assert "model.w was corrupted" in str(writing.exception())
     assert not list(tmp_path.iterdir())

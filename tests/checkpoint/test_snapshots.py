@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from monarch_slurm.actor import IntRanges, current_runtime
 from monarch_slurm.checkpoint import snapshot_store, snapshots, storage
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.snapshots import (
     SnapshotPlan,
     SnapshotReader,
@@ -34,9 +34,7 @@ def take_snapshot():
             stage = Stager({PATH: WEIGHTS[rows]})
             stage.chunks = [replace(stage.chunks[0], full_shape=(4, 3), offsets=(rows.start, 0))]
             slots = SnapshotSlots(SnapshotPlan(1, 0, [host]), rank, layout, 1, stage)
-            Saver(stage, rank, torch.device("cpu"), slots).snapshot(
-                SaveRequest(Position())
-            ).result()
+            Saver(stage, rank, torch.device("cpu"), slots).snapshot(Position(), b"", {}).result()
         [first] = snapshot_store.STORE.take_inventory(1).firsts
         return snapshot_store.Snapshot(first, layout.workers, [IntRanges([host])])
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from monarch_slurm.checkpoint import catalog, manifest, saver, storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest, Position, find_damage
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.rundir import RunDir
@@ -30,7 +30,7 @@ def commit(rundir, step, writing=None):
     checkpoint = Checkpoint.at(rundir, step, generation=1)
     writing = writing or Saver(
         Stager({("model", "w"): torch.ones(3)}), 0, torch.device("cpu")
-    ).save(checkpoint.partial, SaveRequest(Position()))
+    ).save(checkpoint.partial, Position(), b"", {})
     storage.write_metadata(checkpoint, [writing.result()], Position(step=step))
     checkpoint.publish()
     return checkpoint.path
@@ -44,7 +44,7 @@ def test_training_may_go_on_once_the_copy_is_made(rundir, monkeypatch):
     )
     state = {("model", "w"): torch.arange(5.0), ("model", "b"): torch.ones(3, dtype=torch.bfloat16)}
     own = Saver(Stager(state), 0, torch.device("cpu"))
-    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, SaveRequest(Position()))
+    writing = own.save(Checkpoint.at(rundir, 1, generation=1).partial, Position(), b"", {})
     own.wait_for_copy()
     for tensor in state.values():
         tensor.zero_()

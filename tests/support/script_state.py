@@ -10,7 +10,7 @@ import torch.distributed as dist
 from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.saver import Saver, SaveRequest
+from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.staging import Stager
 
 
@@ -24,7 +24,7 @@ def save(state, directory):
     directory.parent.mkdir(exist_ok=True)
     checkpoint = Checkpoint(0, 0, directory)
     saver = Saver(Stager(state.capture()), rank, torch.device("cpu"))
-    written = [saver.save(checkpoint.partial, SaveRequest(Position())).result()] * workers
+    written = [saver.save(checkpoint.partial, Position(), b"", {}).result()] * workers
     saver.close()
     if workers > 1:
         dist.all_gather_object(written, written[0])

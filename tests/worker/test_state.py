@@ -22,30 +22,30 @@ def new_worker():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     script = ScriptState({"model": model, "optimizer": optimizer})
-    return model, optimizer, WorkerState(script, ParallelDims(1, 1), 0, QueuePort())
+    return model, optimizer, script, WorkerState(ParallelDims(1, 1), 0, QueuePort())
 
 
-def save(worker, directory):
-    worker.save(reply := QueuePort(), directory, Position(step=1), checksums={})
+def save(script, worker, directory):
+    worker.save(reply := QueuePort(), directory, script.capture(), Position(step=1), checksums={})
     return reply.get(timeout=60)
 
 
 def test_a_state_that_grows_between_two_saves_is_saved_whole(tmp_path):
-    model, optimizer, worker = new_worker()
-    save(worker, tmp_path / "before the optimizer has state")
+    model, optimizer, script, worker = new_worker()
+    save(script, worker, tmp_path / "before the optimizer has state")
     model(torch.ones(2)).sum().backward()
     optimizer.step()
     checkpoint = Checkpoint(1, 1, tmp_path / "after")
-    written = save(worker, checkpoint.partial)
+    written = save(script, worker, checkpoint.partial)
     storage.write_metadata(checkpoint, [pickle.loads(written.shard)], written.position)
-    _, restored, successor = new_worker()
-    successor.restore(checkpoint.partial)
+    _, restored, script, successor = new_worker()
+    script.restore(successor.open(checkpoint.partial))
     torch.testing.assert_close(
         restored.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
     )
 
 
 def test_a_file_that_cannot_be_written_is_a_result_that_names_the_rank(tmp_path):
-    result = save(new_worker()[2], tmp_path / "absent/checkpoint")
+    result = save(*new_worker()[2:], tmp_path / "absent/checkpoint")
     assert isinstance(result, SaveFailed)
     assert result.reason.startswith("rank 0: [Errno 2]")
