@@ -1,5 +1,6 @@
 """How a recipe's workers are arranged into replicas, shards and tensor groups."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from monarch_slurm.errors import InputError
@@ -43,9 +44,10 @@ class ParallelDims:
     def rank_in_replica(self, rank: int) -> int:
         return rank % self.per_replica
 
-    def shard_of(self, rank: int) -> int:
-        """The rank's index along the shard axis."""
-        return self.rank_in_replica(rank) // self.tensor
+    def share_of(self, rank: int, replicas: Sequence[int]) -> int:
+        """The rank's data-parallel index, if only these replicas share out a batch."""
+        shard = self.rank_in_replica(rank) // self.tensor
+        return replicas.index(self.replica_of(rank)) * self.shard + shard
 
     def tensor_leader(self, rank: int) -> int:
         """The first rank of this rank's tensor-parallel group."""

@@ -74,12 +74,11 @@ class BatchPlan:
     def _micro_batches(
         self, step: int, batch: range, rank: int, replicas: Sequence[int]
     ) -> list[MicroBatch]:
-        layout, replica = self.layout, self.layout.replica_of(rank)
-        if replica not in replicas or not batch:
+        if self.layout.replica_of(rank) not in replicas or not batch:
             return []
         size = self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
-        share = replicas.index(replica) * layout.shard + layout.shard_of(rank)
-        parts = split_batch(batch, len(replicas) * layout.shard, share, size)
+        share = self.layout.share_of(rank, replicas)
+        parts = split_batch(batch, len(replicas) * self.layout.shard, share, size)
         return [
             MicroBatch(numbers, numbers or batch[:1], is_last=count == len(parts))
             for count, numbers in enumerate(parts, start=1)

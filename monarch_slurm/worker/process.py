@@ -49,7 +49,7 @@ def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
     """
     if assignment.first_rank + rank < _RANKS_WITH_HEADERS:
         return True
-    replica = assignment.first_rank // assignment.layout.workers
+    replica = assignment.layout.replica_of(assignment.first_rank)
     label = replica_label(replica) if recipe.has_separate_replicas else "rank"
     return os.path.exists(RunDir(recipe.run.dir or "").rank_log(rank, label))
 
@@ -131,7 +131,9 @@ def get_worker_process(stored: StoredRecipe, assignment: Assignment) -> WorkerPr
     """Return this process's `WorkerProcess`. The first actor that asks builds it."""
     global _process
     with _building:
-        rank = current_rank().rank % assignment.layout.workers
+        rank = current_rank().rank
+        if stored.recipe.has_separate_replicas:  # each has its own default process group
+            rank = assignment.layout.rank_in_replica(rank)
         _process = _process or WorkerProcess(stored, assignment, rank)
         return _process
 

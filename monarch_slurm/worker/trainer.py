@@ -75,16 +75,17 @@ class Trainer(WorkerActor):
         self._recipe, self._config = stored.recipe, config
         self._rundir = RunDir(self._recipe.run.dir or "")
         self._rank = rank = current_rank().rank
-        assignment = config.assignments[rank // config.assignments[0].layout.workers]
+        rendezvous = config.replica_rendezvous
+        assignment = config.assignments[rendezvous.layout.replica_of(rank) if rendezvous else 0]
         self._process = process = get_worker_process(stored, assignment)
         process.lock.acquire()
         if process.failure:  # its state, and its replica's collectives, are not to be trusted
             raise RuntimeError(f"It had failed at the same time as another: {process.failure}")
         process.set_up_thread()
         self._engine = engine = process.engine
-        if config.replica_rendezvous:
+        if rendezvous:
             assert isinstance(engine.grad_sync, ReplicaGradSync)
-            comm = AbortableCommunicator(config.replica_rendezvous, rank, engine.device)
+            comm = AbortableCommunicator(rendezvous, rank, engine.device)
             engine.grad_sync.connect(comm)
             register_replica(comm.layout.ranks_of(comm.replica)[0], comm.progress)
         self._audit = None
