@@ -14,6 +14,7 @@ import torch
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.script_state import ScriptState
 from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.worker.checkpointer import Checkpointer
 from monarch_slurm.worker.profiling import Tracer
 from monarch_slurm.worker.protocol import (
     PEER_LEFT_LOOP,
@@ -26,7 +27,6 @@ from monarch_slurm.worker.protocol import (
 )
 from monarch_slurm.worker.script import LoopActor
 from monarch_slurm.worker.signals import DeferredSignals, take_handled_sigterm
-from monarch_slurm.worker.state import WorkerState
 
 
 class Loop:
@@ -89,7 +89,7 @@ class _LoopDriver:
         self._logged = logged
         """`Loop.log` fills it during a step."""
         self._count = count
-        self._worker = WorkerState(ParallelDims(1, actor.workers), actor.rank, actor.reports)
+        self._checkpointer = Checkpointer(ParallelDims(1, actor.workers), actor.rank, actor.reports)
         self._position = Position()
         self._signals = DeferredSignals()
         self._tracer = Tracer(actor.rank)
@@ -129,7 +129,7 @@ class _LoopDriver:
                     self._position, LoopActor.steps_done = position, position.step
                     if source:
                         with self._script_state.on_own_device():
-                            self._script_state.restore(self._worker.open(source))
+                            self._script_state.restore(self._checkpointer.open(source))
                     yield -1
                 case LoopActor.train, last_step:
                     yield from self._train(last_step)
@@ -137,8 +137,10 @@ class _LoopDriver:
                 case LoopActor.save, reply, directory:
                     with self._script_state.on_own_device():
                         tensors = self._script_state.capture()
-                        self._worker.save(reply, directory, tensors, self._position, checksums={})
-                    self._worker.staged.wait()  # any line of the script may change the state
+                        self._checkpointer.save(
+                            reply, directory, tensors, self._position, checksums={}
+                        )
+                    self._checkpointer.staged.wait()  # any line of the script may change the state
                 case LoopActor.profile, reply, rundir, request:
                     self._tracer.order(rundir, request, reply.send)
                 case (LoopActor.deliver_signals,):
@@ -175,7 +177,7 @@ class _LoopDriver:
         self._report_signals()
         self._report_steps()
         self._actor.events.send(LoopLeft(self._position.step))
-        self._worker.wait_for_write()
+        self._checkpointer.wait_for_write()
 
     def _report_signals(self) -> None:
         while self._signals.received:
@@ -196,7 +198,7 @@ class _LoopDriver:
             loss=latest.get("train/loss", self._position.loss),
             validation_loss=latest.get("validation/loss", self._position.validation_loss),
         )
-        self._worker.report(StepsDone(self._position, steps))
+        self._checkpointer.report(StepsDone(self._position, steps))
 
 
 class _Steps:

@@ -25,6 +25,7 @@ from monarch_slurm.recipe.parallel_dims import saving_replicas
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.profiles import ProfileRequest
+from monarch_slurm.worker.checkpointer import Checkpointer
 from monarch_slurm.worker.flight_recorder import register_replica
 from monarch_slurm.worker.integrity import Audit, compare_replicas
 from monarch_slurm.worker.process import get_worker_process
@@ -41,7 +42,6 @@ from monarch_slurm.worker.protocol import (
     in_step,
 )
 from monarch_slurm.worker.replica_sync import AbortableCommunicator, copy_state_to_joiners
-from monarch_slurm.worker.state import WorkerState
 from monarch_slurm.worker.step_loop import StepLoop
 
 P = ParamSpec("P")
@@ -98,7 +98,7 @@ class Trainer(WorkerActor):
         self._was_traced = False
         self._to_save = engine.state.to_save(engine.comm)
         self._stager = Stager(self._to_save)
-        self._state = WorkerState(engine.comm.layout, rank, reports)
+        self._checkpointer = Checkpointer(engine.comm.layout, rank, reports)
         self._has_peer_failed = False
         self._must_save_compile_cache = self._recipe.train.compile and rank == 0
 
@@ -109,13 +109,13 @@ class Trainer(WorkerActor):
         try:
             if self._steps and not error:
                 process.position = self._steps.finish()
-                process.recent = [*self._state.recent]
+                process.recent = [*self._checkpointer.recent]
         except Exception as late:
             error = late
         process.failure = repr(error) if error else None
         if isinstance(self._engine.comm, AbortableCommunicator):
             self._engine.comm.close()
-        self._state.close()
+        self._checkpointer.close()
         vars(self).clear()  # the staging buffers are too large to wait for the garbage collector
         process.lock.release()
 
@@ -131,13 +131,13 @@ class Trainer(WorkerActor):
     def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
         """Allocate the staging buffers. Without a plan, this generation keeps no snapshots."""
         savers = saving_replicas(self._recipe, self._engine.comm.layout.replicate)
-        self._state.prepare_to_save(self._stager, self._engine.device, savers, plan)
+        self._checkpointer.prepare_to_save(self._stager, self._engine.device, savers, plan)
 
     @endpoint
     @_unless_peer_failed
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:
         if source:
-            self._engine.state.load(self._state.open(source), self._engine.comm.replica)
+            self._engine.state.load(self._checkpointer.open(source), self._engine.comm.replica)
         else:
             with in_step(1):
                 self._engine.initialize()
@@ -156,18 +156,18 @@ class Trainer(WorkerActor):
         assert isinstance(engine.grad_sync, ReplicaGradSync)
         engine.grad_sync.resume(joining, sync_pending=kept.sync_pending)
         # A replica that is joining does not know the task's metrics, so another reports them.
-        self._state.reporting_rank = engine.comm.layout.ranks_of(engine.comm.working[0])[0]
+        self._checkpointer.reporting_rank = engine.comm.layout.ranks_of(engine.comm.working[0])[0]
         if joining:
             self._compare()  # or a corrupt state would be copied, and then outvote the sound one
         copy_state_to_joiners(engine, joining)
-        self._state.recent.extend(kept.recent)
+        self._checkpointer.recent.extend(kept.recent)
         self._begin_at(kept.position)
         engine.grad_sync.synchronize()
 
     def _begin_at(self, position: Position) -> None:
         skipped = self._config.skipped_steps
         self._steps = StepLoop(
-            self._engine, position, skipped, self._audit, self._state.report, self._tracer
+            self._engine, position, skipped, self._audit, self._checkpointer.report, self._tracer
         )
 
     @endpoint
@@ -175,7 +175,7 @@ class Trainer(WorkerActor):
     def train(self, last_step: int) -> None:
         assert self._steps
         before, every = self._steps.steps_begun, self._recipe.recovery.compare_every
-        self._steps.train(last_step, self._state.staged)
+        self._steps.train(last_step, self._checkpointer.staged)
         if self._must_save_compile_cache:
             save_compile_cache(self._rundir.compiled)
             self._must_save_compile_cache = False
@@ -215,7 +215,7 @@ class Trainer(WorkerActor):
     def save(self, reply: Port[SaveResult], directory: Path) -> None:
         position = self._settle()
         checksums = self._before_staging(position)
-        self._state.save(reply, directory, self._to_save, position, checksums)
+        self._checkpointer.save(reply, directory, self._to_save, position, checksums)
 
     @endpoint(explicit_response_port=True)
     @_unless_peer_failed
@@ -223,7 +223,7 @@ class Trainer(WorkerActor):
         """Keep the state in memory while training goes on, and reply once the buddy has it too."""
         position = self._settle()
         began = time.thread_time()
-        self._state.snapshot(reply, position, self._before_staging(position), began)
+        self._checkpointer.snapshot(reply, position, self._before_staging(position), began)
 
     def _before_staging(self, position: Position) -> dict[StatePath, int]:
         """Check the state, point the stager at its current tensors, and return their checksums."""

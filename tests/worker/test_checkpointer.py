@@ -1,4 +1,4 @@
-"""What `WorkerState` answers the controller, for the trainer and for a script alike."""
+"""What `Checkpointer` answers the controller, for the trainer and for a script alike."""
 
 import pickle
 from queue import SimpleQueue
@@ -10,8 +10,8 @@ from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.script_state import ScriptState
 from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.worker.checkpointer import Checkpointer
 from monarch_slurm.worker.protocol import SaveFailed
-from monarch_slurm.worker.state import WorkerState
 
 
 class QueuePort(SimpleQueue):
@@ -22,7 +22,7 @@ def new_worker():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     script = ScriptState({"model": model, "optimizer": optimizer})
-    return model, optimizer, script, WorkerState(ParallelDims(1, 1), 0, QueuePort())
+    return model, optimizer, script, Checkpointer(ParallelDims(1, 1), 0, QueuePort())
 
 
 def save(script, worker, directory):

@@ -30,7 +30,7 @@ from monarch_slurm.worker.protocol import (
 _RECENT_REPORTS = 12
 
 
-class WorkerState:
+class Checkpointer:
     """Saves one rank's state, opens saved states, and sends the reports that snapshots keep.
 
     It lasts for one generation. Call it only from the thread that trains, between steps.
