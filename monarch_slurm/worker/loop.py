@@ -137,9 +137,7 @@ class _LoopDriver:
                 case LoopActor.save, reply, directory:
                     with self._script_state.on_own_device():
                         tensors = self._script_state.capture()
-                        self._checkpointer.save(
-                            reply, directory, tensors, self._position, checksums={}
-                        )
+                        self._checkpointer.save(reply, directory, tensors, self._position, {})
                     self._checkpointer.staged.wait()  # any line of the script may change the state
                 case LoopActor.profile, reply, rundir, request:
                     self._tracer.order(rundir, request, reply.send)

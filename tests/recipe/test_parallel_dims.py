@@ -35,7 +35,8 @@ def test_ranks_count_through_the_tensor_group_then_the_shards_then_the_replicas(
     grid = torch.arange(layout.workers).view(2, 3, 2)
     for rank in range(layout.workers):
         [[replica, shard, part]] = (grid == rank).nonzero().tolist()
-        assert (layout.replica_of(rank), layout.shard_of(rank)) == (replica, shard)
+        assert (layout.replica_of(rank), layout.share_of(rank, [replica])) == (replica, shard)
+        assert layout.share_of(rank, [0, 1]) == 3 * replica + shard
         assert layout.rank_in_replica(rank) == grid[0, shard, part]
         assert layout.tensor_leader(rank) == grid[replica, shard, 0]
         assert list(layout.peers_of(rank)) == grid[:, shard, part].tolist()
