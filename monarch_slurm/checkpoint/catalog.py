@@ -68,7 +68,7 @@ class Checkpoint:
         sync_directory(self.path.parent)
 
     def set_aside(self) -> None:
-        """Keep a damaged checkpoint for inspection, where it cannot count as one that is kept."""
+        """Keep a damaged checkpoint for inspection, under a name that is not listed."""
         self.path.rename(self.path.with_suffix(_DAMAGED))
 
 

@@ -33,7 +33,7 @@ class Saver:
         self.stager = stager
         self._rank = rank
         self._writes = writes
-        """If not, another replica writes the same, and a save is only a snapshot here."""
+        """False if another replica writes this state to disk. A save is then only a snapshot."""
         self._slots = slots
         self._own_buffer = None if slots else stager.own_buffer()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -70,7 +70,7 @@ class Saver:
     def snapshot(
         self, position: Position, reports: bytes, checksums: Mapping[StatePath, int]
     ) -> Future[float]:
-        """Keep a copy in memory. Once the buddy has one, gives the seconds lost to training."""
+        """Copy to this node's memory and its buddy's. The result is the training time lost."""
 
         def keep() -> float:
             assert self._slots
@@ -86,7 +86,7 @@ class Saver:
         self.copied.wait()
 
     def close(self) -> None:
-        """The state may change after this. A write that is under way goes on."""
+        """Wait for the last copy, so that the state may change. A write under way goes on."""
         self.wait_for_copy()
         self._writer.shutdown(wait=False)
 

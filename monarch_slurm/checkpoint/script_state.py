@@ -118,7 +118,7 @@ class BucketOrder:
 
     def _end_pass(self) -> None:
         order, self._current_pass = self._current_pass, []
-        if not self._ddp.static_graph:  # only there may a parameter come twice, or not at all
+        if not self._ddp.static_graph:  # only a static graph may repeat or omit a parameter
             order = [*dict.fromkeys(order)] if len({*order}) == len(self._names) else []
         if order:
             self._passes.append(order)

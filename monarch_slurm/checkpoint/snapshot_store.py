@@ -33,7 +33,7 @@ _WAIT_SECONDS = 0.5
 
 
 class Batcher(Generic[T]):
-    """Lets the threads that serve a node's workers send one message between them."""
+    """Lets the threads that serve a node's workers send one combined message."""
 
     def __init__(self) -> None:
         self._arrival = threading.Condition()
@@ -164,7 +164,7 @@ class SnapshotStore:
         return "STORE"
 
     def open_slot(self, slot_id: SlotId) -> str:
-        """Give up what the buffer held, and return the path by which a worker can map it."""
+        """Discard what the buffer held, and return the path by which a worker can map it."""
         return self._claim(slot_id).path
 
     def seal(self, shard: ShardSnapshot, index: bytes, buddy: int | None) -> None:
@@ -181,7 +181,7 @@ class SnapshotStore:
 
     def find_shard(self, host: int, key: SnapshotKey, rank: int) -> ShardHandle:
         """Get a handle to a rank's buffer on `host`. This node asks each other node only once."""
-        with self._asking:  # not `_lock`, for which the relay may be waiting
+        with self._asking:  # holding `_lock` here could block the relay
             answer = self._asked.get((host, key)) or run_on_host(host, self._handles, key)
             self._asked[host, key] = answer
         return answer.get()[rank]

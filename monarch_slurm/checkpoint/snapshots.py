@@ -28,9 +28,9 @@ class SnapshotPlan:
 
     generation: int
     first_slot: int
-    """It is not the slot of the snapshot that was restored."""
+    """The slot to fill first, chosen so that the restored snapshot is not overwritten."""
     hosts: Sequence[int]
-    """A ring, in which each host copies its snapshots to the next one, its buddy."""
+    """A ring of host ids. Each host copies its snapshots to the next one, its buddy."""
 
 
 class SnapshotSlots:
@@ -51,7 +51,7 @@ class SnapshotSlots:
         self._buffers: dict[int, mmap.mmap] = {}
 
     def next_buffer(self) -> mmap.mmap:
-        """Map the buffer of the older snapshot, which is given up."""
+        """Discard the older snapshot, and map its buffer for the next one."""
         self._slot = slot = 1 - self._slot
         path = run_on_host(self._host, STORE.open_slot, self._slot_ids[slot]).get()
         if slot not in self._buffers:

@@ -103,7 +103,7 @@ class _HashingWriter:
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> int:
-        # torch would turn an error into one that hides the cause, so it waits in `error`.
+        # torch would turn an error into one that hides the cause, so it is kept in `error`.
         try:
             if self.error is None:
                 self.digest.update(data)
@@ -172,7 +172,7 @@ def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> dcp.Metadata:
 
 
 def as_reader(source: Path | Reader) -> Reader:
-    """A path stands for the checkpoint in that folder."""
+    """Open the checkpoint at a path, or return a reader unchanged."""
     return CheckpointReader(source) if isinstance(source, Path) else source
 
 

@@ -94,7 +94,7 @@ def _write_json(path: Path, content: object) -> None:
 
 
 FILE_BYTES = 2 * 2**30
-"""The most that is read into memory at a time, unless one tensor is larger."""
+"""The most bytes that are read into memory at a time, unless one tensor is larger."""
 
 
 def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:

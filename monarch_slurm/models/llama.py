@@ -180,7 +180,7 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _document_mask(documents: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep attention within each document. Unless additive and in its dtype, layers copy it."""
+    """Keep attention within each document. It is additive and in `dtype`, to avoid copies."""
     if torch.is_autocast_enabled(kind := documents.device.type):
         dtype = torch.get_autocast_dtype(kind)
     is_seen = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()

@@ -56,7 +56,7 @@ class SyncedBuffers:
 
     @torch.no_grad()
     def copy_from_first_replica(self, comm: Communicator) -> None:
-        """Cross the replicas that `broadcast` does not reach. `restore` undoes this."""
+        """Give all replicas the first one's buffers. Until `broadcast`, `restore` undoes this."""
         if self.synced:
             flat = torch.zeros_like(self._flat)
             if comm.replica == comm.working[0]:

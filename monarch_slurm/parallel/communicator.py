@@ -25,7 +25,7 @@ class Communicator:
 
     def __init__(self, layout: ParallelDims, rank: int, peers: DeviceMesh | None = None) -> None:
         self.layout, self.rank = layout, rank
-        """Both count only the replicas that are present."""
+        """The layout and the rank count only the replicas that are present."""
         self.replica, self.rank_in_replica = layout.replica_of(rank), layout.rank_in_replica(rank)
         self._peer_mesh = peers
         self.set_joining(())

@@ -207,7 +207,7 @@ class GradSync:
         return own
 
     def _squared_norm_term(self, gradients: list[Tensor]) -> Tensor:
-        """This rank's term of the squared gradient norm, which a replica's ranks add up to."""
+        """This rank's term of the squared gradient norm, to be summed over a replica's ranks."""
         by_copies = defaultdict(list)
         for copies, gradient in zip(self._copies, gradients, strict=True):
             by_copies[copies].append(gradient)
@@ -243,7 +243,7 @@ class ReplicaGradSync(GradSync):
         self.sync_pending = sync_pending
 
     def synchronize(self) -> None:
-        """Do what the replicas still have to do together after the last step's update."""
+        """Take DiLoCo's outer step, if one is pending."""
 
     def end_step(self, step: int) -> None:
         self.synchronize()

@@ -28,7 +28,7 @@ class MicroBatch(NamedTuple):
     numbers: Sequence[int]
     """The samples that count. There are none if the pass is only padding."""
     to_read: Sequence[int]
-    """The same, but FSDP needs every rank in every pass, so padding reads one sample anyway."""
+    """The samples to load. FSDP needs every rank in every pass, so even padding loads one."""
     is_last: bool
     inputs: Any = None
     """What the loader made of the samples, once they have been read."""
@@ -44,7 +44,7 @@ class BatchPlan:
     """The data-parallel size with every replica present. The micro-batch size follows from it."""
     steps_done: int = 0
     samples: int = 0
-    """The samples that the steps done have used. The plan covers the steps after those."""
+    """The samples that the first `steps_done` steps used. The plan covers only later steps."""
 
     def batch(self, step: int) -> range:
         """The numbers of all samples in the step's global batch."""

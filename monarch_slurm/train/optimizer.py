@@ -40,7 +40,7 @@ _SETTINGS = {
     "beta1": "betas",
     "beta2": "betas",
 }
-"""By recipe key, the setting of a parameter group that it stands for."""
+"""Maps each recipe key to the parameter group's setting that it controls."""
 
 
 def check_optimizer_keys(

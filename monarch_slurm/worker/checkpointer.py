@@ -1,4 +1,4 @@
-"""Restores, saves, snapshots and reports for one worker, in the built-in trainer and in `Loop`."""
+"""A worker's side of checkpoints and snapshots, for both the built-in trainer and `Loop`."""
 
 import pickle
 import threading
@@ -127,7 +127,7 @@ class Checkpointer:
         futures.wait(self._writing)
 
     def close(self) -> None:
-        """The state may change after this. A write that is under way goes on."""
+        """Wait for the last copy, so that the state may change. A write under way goes on."""
         self._saver.close()
 
     def _reports_to_keep(self) -> bytes:

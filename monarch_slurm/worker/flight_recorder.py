@@ -57,7 +57,7 @@ _replica: tuple[int, Callable[[], dict[GroupId, GroupProgress]]] = (0, dict)
 
 
 def register_replica(first_rank: int, progress: Callable[[], dict[GroupId, GroupProgress]]) -> None:
-    """Say where this process's default group lies in the generation, if replicas live apart.
+    """Record the global rank at which this replica's own default process group starts.
 
     `progress` describes the collectives between replicas, which the flight recorder cannot name.
     """
@@ -141,7 +141,7 @@ def _started(
 def _left_out(
     calls: Sequence[tuple[GroupId, FlightRecord]], completed: Mapping[GroupId, int]
 ) -> dict[GroupId, set[str]]:
-    """Find skipped collectives: steps repeat, so a familiar one with a new predecessor is a gap."""
+    """Find skipped collectives, by a known one that follows another than in earlier steps."""
     predecessors: dict[tuple[GroupId, str], set[tuple[GroupId, str]]] = defaultdict(set)
     left_out: dict[GroupId, set[str]] = defaultdict(set)
     previous = None

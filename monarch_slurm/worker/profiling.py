@@ -1,4 +1,4 @@
-"""Takes torch profiler traces of a worker's steps. Nothing that goes wrong here reaches the run."""
+"""Takes torch profiler traces of a worker's steps. A failure to trace never fails the run."""
 
 import contextlib
 import os

@@ -103,7 +103,7 @@ class RankTimes:
 
 @dataclass(frozen=True)
 class ReplicaState:
-    """Where a replica stands that has trained in an earlier generation."""
+    """The progress of a replica that has kept its state from an earlier generation."""
 
     position: Position
     recent: list[Report]
@@ -120,7 +120,7 @@ class WorkerInfo:
     staged_bytes: int
     free_gpu_bytes: int
     replica_state: ReplicaState | None
-    """Only the first rank of a replica that holds state gives it."""
+    """None unless this is the first rank of a replica that has kept its state."""
 
 
 class WorkerActor(Actor):
@@ -148,7 +148,7 @@ class WorkerActor(Actor):
 
     @endpoint
     def flush(self) -> None:
-        """Send the reports that are held back until the next `train`, as none is coming."""
+        """Send the reports that would otherwise wait for the next call of `train`."""
 
     @endpoint
     def validate(self) -> None:
@@ -257,15 +257,15 @@ def in_step(step: int) -> Iterator[None]:
 
 
 class GpuNotFreedError(RuntimeError):
-    """The memory of workers that were killed is still taken."""
+    """Workers that were killed still hold GPU memory."""
 
 
 class CorruptionError(RuntimeError):
-    """The replicas' states differ. All ranks raise it, naming the odd one if a majority agrees."""
+    """The replicas' states differ. All ranks raise this, with the outvoted rank if there is one."""
 
 
 class NonFiniteLossError(ArithmeticError):
-    """Every rank raises it, with the step, the loss and the gradient norm."""
+    """A step's loss or gradient norm is NaN or infinite. Every rank raises this."""
 
     def __str__(self) -> str:
         step, loss, norm = self.args

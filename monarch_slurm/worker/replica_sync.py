@@ -52,7 +52,7 @@ class Vote(NamedTuple):
 
 
 class VoteLog:
-    """A process's last completed vote, and what the controller has said of earlier generations."""
+    """A process's last completed vote, and which generations are halted or settled."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -80,7 +80,7 @@ def last_vote() -> Vote:
 def settle_votes(generation: int, latest: Vote | None) -> None:
     """Release the halted step with the survivors' latest vote, or None if all had the same."""
     with VOTE_LOG.changed:
-        if generation == VOTE_LOG.halted_below:  # else a later generation has asked anew
+        if generation == VOTE_LOG.halted_below:  # otherwise a later generation has halted it again
             VOTE_LOG.last, VOTE_LOG.settled_below = latest or VOTE_LOG.last, generation
             VOTE_LOG.changed.notify_all()
 
@@ -100,12 +100,12 @@ class AbortableGroups:
         self._last: Future[None] | None = None
         self._is_aborted = False
 
-    def connect(self, address: tuple[str, int], members: dict[str, tuple[int, int]]) -> None:
-        """Start to create the groups. `members` has, by name, this rank's number and the size."""
+    def connect(self, address: tuple[str, int], places: dict[str, tuple[int, int]]) -> None:
+        """Start to create the groups. `places` has this rank's number and the size of each."""
 
         def connect() -> None:
             store = dist.TCPStore(*address, timeout=_TIMEOUT)
-            for name, (rank, size) in members.items():
+            for name, (rank, size) in places.items():
                 own = dist.PrefixStore(name, store)
                 if self._stream:
                     self.groups[name] = compat.nccl_process_group(own, rank, size, _TIMEOUT)
@@ -173,12 +173,12 @@ class AbortableCommunicator(Communicator):
         self._sums, self._votes, self._stall = _Counts(), _Counts(), 0.0
         self._is_first_step = True
         self._peers = "all"
-        members = {"all": (rank, self.layout.workers)}
+        places = {"all": (rank, self.layout.workers)}
         if self.layout.per_replica > 1:
             self._peers = f"place{self.rank_in_replica}"
-            members[self._peers] = (self.replica, self.layout.replicate)
+            places[self._peers] = (self.replica, self.layout.replicate)
         self._groups = AbortableGroups(device)
-        self._groups.connect(rendezvous.store, members)
+        self._groups.connect(rendezvous.store, places)
 
     def progress(self) -> dict[GroupId, GroupProgress]:
         """Count the collectives between replicas, whose groups the flight recorder cannot name."""

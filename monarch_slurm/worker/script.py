@@ -47,7 +47,7 @@ __tracebackhide__ = True
 def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: object) -> None:
     """Run a file, a module or a function in this process, from the run's frozen code."""
     if directory := os.environ.get("MONARCH_SLURM_RUN_DIR"):
-        wait_until_present(RunDir(directory))  # an absent one would seem to have no frozen code
+        wait_until_present(RunDir(directory))  # or the run would seem to have no frozen code
         adopt_frozen_code(directory)
     sys.argv = [entry.source, *args]
     if entry.function:
@@ -163,7 +163,7 @@ def _ending_the_process() -> Iterator[None]:
         raise ProcessExit(leaving.code or _status_of_clean_exit()) from None
     except BaseException as exception:
         print(format_user_traceback(exception), end="", file=sys.stderr)
-        if os.getpid() != pid:  # in a fork, whose failure is not the rank's
+        if os.getpid() != pid:  # a forked child's failure is not the rank's
             raise ProcessExit(1) from None
         if LoopActor.steps_done is not None:
             tag_exception(exception, steps_done=LoopActor.steps_done)
@@ -172,7 +172,7 @@ def _ending_the_process() -> Iterator[None]:
 
 
 def _status_of_clean_exit() -> int:
-    """Not 0 after a SIGTERM: many handlers exit with 0, which would pass for completed work."""
+    """Give a nonzero status after a SIGTERM, or a handler's exit would look like completion."""
     return TERMINATED if take_handled_sigterm() else 0
 
 

@@ -89,8 +89,8 @@ class StepLoop:
     def train(self, last_step: int, staged: threading.Event | None = None) -> None:
         """Start every step up to `last_step`. No weight changes until `staged` is set.
 
-        These steps are one grant. It is reported at its end if the device has kept up, and
-        otherwise during the next grant.
+        The steps of one call are a grant, and are reported together: at the end of the call if
+        the device has finished them, and otherwise during the next call.
         """
         # Waiting before the vote means that every rank has its copy before any rank updates.
         self._engine.grad_sync.before_vote = partial(self._engine.timer.wait_for, staged)
@@ -106,9 +106,9 @@ class StepLoop:
                 with in_step(step), traced:
                     self._start(step, step == last_step)
             except Exception:
-                self.settle()  # weights that were not finite would be the true cause
+                self.settle()  # if an earlier step's loss was not finite, raise that instead
                 raise
-            # Report at once if this step times a recovery, or if a rehearsal may grant no more.
+            # A recovery is timed by its first step's report, and a rehearsal may grant no more.
             if step == self._first_step or self._audit:
                 self.settle()
             elif len(self._unread) > 1:
@@ -117,7 +117,7 @@ class StepLoop:
             self._read()
 
     def settle(self) -> Position:
-        """Read all steps. Only after that is the state known to be fit for saving."""
+        """Read all steps' metrics, which raises if the state is not finite. Save only after it."""
         while self._unread:
             self._read()
         return self.position
@@ -150,7 +150,7 @@ class StepLoop:
             named[_MEMORY] = _peak_gib(device)
         try:
             engine.grad_sync.end_step(step)
-        finally:  # the step has been applied, whatever becomes of a synchronisation
+        finally:  # the update counts even if DiLoCo's outer step is interrupted
             stall, metrics = engine.comm.take_stall(), AsyncMetrics(named, device)
             self._unread.append(_Unread(metrics, began, result.times, stall, ends_grant))
 

@@ -79,7 +79,7 @@ class Trainer(WorkerActor):
         assignment = config.assignments[rendezvous.layout.replica_of(rank) if rendezvous else 0]
         self._process = process = get_worker_process(stored, assignment)
         process.lock.acquire()
-        if process.failure:  # its state, and its replica's collectives, are not to be trusted
+        if process.failure:  # its state and its replica's process group may be broken
             raise RuntimeError(f"It had failed at the same time as another: {process.failure}")
         process.set_up_thread()
         self._engine = engine = process.engine
@@ -103,7 +103,7 @@ class Trainer(WorkerActor):
         self._must_save_compile_cache = self._recipe.train.compile and rank == 0
 
     def __cleanup__(self, error: Exception | None) -> None:
-        """Leave the process and its state in order, as the next generation may go on with them."""
+        """Finish the steps under way, since the next generation may reuse this process's state."""
         process = self._process
         self._tracer.abandon("the workers were restarted or regrouped first. Ask again.")
         try:
