@@ -45,6 +45,15 @@ def format_table(columns: "Sequence[str | Column]", rows: Iterable[Sequence[str]
     return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
+def shorten(line: str, columns: int) -> str:
+    """Cut a line to so many columns of a terminal, and end it with dots if that removes text."""
+    from rich.cells import cell_len, set_cell_size
+
+    if cell_len(line) <= columns:
+        return line
+    return set_cell_size(line, columns - 3).rstrip() + "..." if columns > 3 else ""
+
+
 def format_event(event: Event) -> str | None:
     """Return an event as a line with its time of day, or None if it is not worth showing."""
     text = _describe(event)

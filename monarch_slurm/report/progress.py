@@ -3,12 +3,20 @@
 import contextlib
 import time
 
-from monarch_slurm.report.format import format_event, is_terminal, progress_bar
+from monarch_slurm.report.format import (
+    format_duration,
+    format_event,
+    is_terminal,
+    progress_bar,
+    shorten,
+)
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.logs import GrowingLog
 
 _PLAIN_BAR_SECONDS = 5
+_BAR_COLUMNS = 14
+"""The least room for the percentage and the bar. The text gets the rest of the line."""
 
 
 class _TerminalBar:
@@ -21,9 +29,6 @@ class _TerminalBar:
         self._progress = progress.Progress(
             progress.TaskProgressColumn(),
             progress.BarColumn(bar_width=None),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
             progress.TextColumn("{task.description}", markup=False),
             console=Console(),
             auto_refresh=False,
@@ -36,10 +41,20 @@ class _TerminalBar:
         self._progress.console.show_cursor()  # A killed process could not bring it back.
 
     def update(self, step: int, note: str) -> None:
-        if speed := self._progress.tasks[0].speed:
-            pace = f"{speed:.2f} step/s" if speed >= 1 else f"{1 / speed:.2f} s/step"
-            note = f"{pace}, {note}".rstrip(", ")
-        self._progress.update(self._task, completed=step, description=note, refresh=True)
+        """Redraw. The most useful figures come first, as a narrow terminal cuts off the last."""
+        self._progress.update(self._task, completed=step)
+        task = self._progress.tasks[0]
+        left, speed = task.time_remaining, task.speed
+        parts = [
+            f"{step}/{task.total}",
+            left and f"{format_duration(left)} left",
+            note,
+            speed and (f"{speed:.2f} step/s" if speed >= 1 else f"{1 / speed:.2f} s/step"),
+            f"{format_duration(task.elapsed or 0)} so far",
+        ]
+        text = ", ".join(str(part) for part in parts if part)
+        text = shorten(text, self._progress.console.width - _BAR_COLUMNS)
+        self._progress.update(self._task, description=text, refresh=True)
 
     def write_above(self, text: str) -> None:
         """Print text exactly as it is: rich neither wraps raw segments nor reads markup in them."""

@@ -17,6 +17,7 @@ from monarch_slurm.report.format import (
     format_time,
     is_terminal,
     progress_bar,
+    shorten,
 )
 from monarch_slurm.run.reconcile import poll_status
 from monarch_slurm.run.state import RunState
@@ -222,8 +223,6 @@ def _watch_on_screen(rundir: RunDir) -> Status:
 
 def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> list[str]:
     """Lay out one screen of `--watch`: at most `height` lines, each narrower than `columns`."""
-    from rich.cells import set_cell_size
-
     rows = status_rows(status)
     head = [f"{status.name}: {rows.pop('state')}"]
     if step := rows.pop("step", None):
@@ -246,7 +245,7 @@ def frame(status: Status, recent: Sequence[str], columns: int, height: int) -> l
     if recent and (room := height - len(lines) - 1) > 0:
         lines += ["", *(event.splitlines()[0] for event in recent[-room:])]
     lines = [printable(line).replace("\t", " ").replace("\r", " ") for line in lines[:height]]
-    return [set_cell_size(line, columns - 1).rstrip() for line in lines]
+    return [shorten(line.rstrip(), columns - 1) for line in lines]
 
 
 def _node_lines(status: Status, room: int) -> list[str]:

@@ -1,8 +1,11 @@
+import re
 import sys
 
 import pytest
 
 from monarch_slurm.report.progress import ProgressPrinter
+from monarch_slurm.rundir import Progress
+from monarch_slurm.rundir.logs import printable
 
 DETAIL = "[bold]It[/bold] [/] :smile:\tbroke" + " badly" * 40
 
@@ -26,3 +29,20 @@ def test_events_are_printed_as_they_are_beside_the_progress(
     assert "1000/1000" in printed and "loss 2.5000" in printed
     assert printed.endswith("Run completed.\n")
     assert ("\x1b" in printed) == is_terminal
+
+
+@pytest.mark.parametrize("columns", [80, 45])
+def test_a_narrow_terminal_keeps_the_step_and_the_time_left(campaign, capsys, monkeypatch, columns):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    printer = ProgressPrinter(campaign.rundir, 0)
+    for step in (100, 101, 102):
+        campaign.rundir.write_progress(Progress(step=step, loss=2.5, validation_loss=2.75))
+        printer.update()
+    bar = printable(capsys.readouterr().out).splitlines()[-1]
+    campaign.finish()
+    printer.update()
+    assert re.search(r"10% .* 102/1000, [\d.]+ \w+ left", bar) and len(bar) <= columns
+    assert ("loss 2.5000, validation 2.7500" in bar) == (columns == 80)
+    assert bar.endswith("...")

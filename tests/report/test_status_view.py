@@ -68,3 +68,8 @@ def test_old_health_says_so_and_damaged_health_is_left_out(campaign, say, conten
     campaign.rundir.health.write_text(content)
     table = say("status", campaign.rundir)
     assert shown in table if shown else "GPUs" not in table
+
+
+def test_a_line_that_the_screen_cuts_ends_with_dots(campaign):
+    status = read_status(campaign.finish())
+    assert frame(status, ["short", "x" * 39, "y" * 40], 40, 24)[-2:] == ["x" * 39, "y" * 36 + "..."]
