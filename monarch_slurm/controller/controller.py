@@ -132,8 +132,7 @@ class Controller:
             if isinstance(event, events.Failed | events.Drained):
                 event = replace(event, training_seconds=progress.training_seconds)
             action = self._owner.append(event)
-            if action and not isinstance(action, policy.Finish):
-                logger.info("%s is answered by %s.", type(event).__name__, action)
+            _log_decision(event, action)
             generation.note_event(event, self._owner.policy_state.node_pool)
             if isinstance(event, events.NodeLost):
                 self._failures.note_loss(event)
@@ -209,6 +208,22 @@ class Controller:
             self._progress = latest
             with contextlib.suppress(OSError):  # the next write is under a second away
                 self._context.rundir.write_progress(latest)
+
+
+def _log_decision(event: Observation, action: policy.Action | None) -> None:
+    """Say what the run does about an event. Tracebacks are left out, as they may hold secrets."""
+    match action:
+        case policy.Restart(rung=rung):
+            doing = f"Starting a new generation of workers ({rung})"
+        case policy.Drain():
+            doing = "Saving and halting the workers"
+        case policy.Requeue():
+            doing = "Requeueing the job"
+        case _:
+            return
+    facts = {name: getattr(event, name, None) for name in ("cause", "step", "rank", "host")}
+    details = "".join(f", {name} {value}" for name, value in facts.items() if value is not None)
+    logger.info("%s after the event %s%s.", doing, type(event).__name__, details)
 
 
 def _kind_of_generation(recipe: Recipe) -> type[Generation]:

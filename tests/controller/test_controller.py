@@ -44,6 +44,16 @@ def test_an_undisturbed_run_trains_each_step_once_and_saves_on_schedule(make_run
     assert run.saved_steps() == [4, 8, 10] == [c.step for c in list_checkpoints(run.rundir)]
 
 
+def test_the_log_says_what_failed_and_what_is_done_about_it(make_run, caplog):
+    caplog.set_level("INFO", logger="monarch_slurm")
+    run = make_run()
+    run.at_step(7, partial(run.pool.kill_rank, 1))
+    run.control()
+    [line] = caplog.messages
+    assert line.startswith("Starting a new generation of workers (restart) after the event Failed")
+    assert "cause worker_died" in line and "rank 1" in line
+
+
 def test_a_killed_worker_is_named_and_training_resumes_from_the_last_checkpoint(make_run):
     run = make_run()
     run.at_step(7, partial(run.pool.kill_rank, 1))
