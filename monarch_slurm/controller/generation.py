@@ -12,8 +12,8 @@ from monarch_slurm.actor import ActorError, HostMesh, MeshFailure, ProcMesh, Val
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller import checkpointing
 from monarch_slurm.controller.context import CannotTrainError, GenerationContext, GenerationView
-from monarch_slurm.controller.diagnosis import exception_failure
 from monarch_slurm.controller.metrics_log import MetricsLog
+from monarch_slurm.controller.monitors.failures import exception_failure
 from monarch_slurm.controller.node_checks import NodeChecker
 from monarch_slurm.controller.snapshots import SnapshotScheduler
 from monarch_slurm.controller.step_scheduler import StepScheduler

@@ -6,8 +6,8 @@ from monarch_slurm.actor import run_on_procs
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.snapshot_store import HostInventory, Snapshot
 from monarch_slurm.controller.context import CannotTrainError
-from monarch_slurm.controller.diagnosis import is_node_innocent
 from monarch_slurm.controller.generation import Generation, by_host
+from monarch_slurm.controller.monitors.failures import is_node_innocent
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.controller.trainer_generation import StartingState, TrainerGeneration
 from monarch_slurm.controller.worker_pool import ReplicaPool

@@ -9,10 +9,10 @@ from typing import Any
 
 from monarch_slurm.actor import MeshFailure, ProcMesh, SupervisionError
 from monarch_slurm.actor.network import serve_store
-from monarch_slurm.controller.diagnosis import rank_failure, rank_name
 from monarch_slurm.controller.generation import Generation, by_host
+from monarch_slurm.controller.monitors.failures import rank_failure, rank_name
 from monarch_slurm.controller.step_scheduler import StepScheduler, receive
-from monarch_slurm.node.cpu_cores import parse_cpu_masks
+from monarch_slurm.node.placement import parse_cpu_masks
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recovery.observations import Observation, UserCodeExited
 from monarch_slurm.rundir import events

@@ -10,7 +10,7 @@ from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.doctor.findings import Finding, broken, gib, is_healthy, ok, warning
 from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.preflight import check_site, rundir_of
-from monarch_slurm.node.cpu_cores import check_cpu_masks
+from monarch_slurm.node.placement import check_cpu_masks
 from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, cpu_only_torch_problem, torch_build
 from monarch_slurm.planning.memory_model import parameter_count
 from monarch_slurm.recipe.schema import Recipe

@@ -1,20 +1,25 @@
 """The launcher: the process that starts a job's agents, shows the progress, and outlives them.
 
 It is the one path into training, for `run` on a laptop, `run` in an allocation and a submitted job.
+In an allocation the agents are started through srun, and otherwise as local processes.
 """
 
 import contextlib
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from monarch_slurm.actor.host import die_with_parent
+from monarch_slurm.agent.node_setup import agent_arguments, bound_paths
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
 from monarch_slurm.launch import sbatch_file
-from monarch_slurm.launch.agents import Agents
 from monarch_slurm.launch.freeze import report_package_changes
 from monarch_slurm.launch.preflight import check_launch, check_site, check_slurm_can_log, rundir_of
 from monarch_slurm.launch.record import LaunchOrigin, origin_of
@@ -28,13 +33,95 @@ from monarch_slurm.run.state import RunState, StateName
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, crashes, events, make_private
 from monarch_slurm.rundir.journal import Journal
-from monarch_slurm.rundir.logs import GrowingLog
+from monarch_slurm.rundir.logs import GrowingLog, open_log
 from monarch_slurm.rundir.redaction import private_texts
-from monarch_slurm.slurm import commands
+from monarch_slurm.slurm import commands, container
+from monarch_slurm.slurm.command_proxy import new_proxy_address
 from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS, SlurmJob, script_arguments
 from monarch_slurm.slurm.sbatch import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
-from monarch_slurm.slurm.srun import check_allocation, srun_options
+from monarch_slurm.slurm.srun import after_setup, check_allocation, srun_environment, srun_options
+
+
+def _srun_commands(
+    rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe
+) -> tuple[list[str], list[str]]:
+    """The srun command that starts the agents, and a second one or an empty list.
+
+    Pyxis leaves no process outside the container, so the nodes' set-up then needs its own step.
+    """
+    slurm, agent = recipe.slurm, agent_arguments(rundir, job_epoch)
+    check_allocation()
+    srun = ["srun", *srun_options(slurm, rundir, nodes)]
+    node_setup = [sys.executable, "-u", "-m", "monarch_slurm.agent.node_setup"]
+    node_setup += [str(rundir), str(job_epoch)]
+    if container.uses_pyxis(slurm):
+        address = new_proxy_address()
+        options = container.pyxis_options(slurm, bound_paths(StoredRecipe.read(rundir), os.environ))
+        inside = [*options, *container.entry_command(slurm, address, agent)]
+        return [*srun, "--overlap", *inside], [*srun, "--overlap", *node_setup, address]
+    if slurm.container or slurm.node_setup:
+        return [*srun, *node_setup], []
+    return [*srun, slurm.python or sys.executable, *agent], []
+
+
+@dataclass
+class Agents:
+    """The agents' processes, which are out of reach of Ctrl-C and die with this process."""
+
+    processes: list[subprocess.Popen[bytes]]
+    has_second_step: bool = False
+
+    @classmethod
+    def local(cls, rundir: RunDir, job_epoch: int, nodes: int) -> "Agents":
+        """Start one agent on this machine for each simulated node."""
+        agent = [sys.executable, *agent_arguments(rundir, job_epoch)]
+        processes = []
+        for index in range(nodes):
+            with open_log(rundir.agent_log(index)) as log:
+                process = subprocess.Popen(
+                    [*agent, str(index), str(os.getpid())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            processes.append(process)
+        return cls(processes)
+
+    @classmethod
+    def on_slurm(
+        cls, rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe, *, set_up: bool
+    ) -> "Agents":
+        """Start one agent on each node. With `set_up`, the lines of `slurm.setup` run first."""
+        srun, beside = _srun_commands(rundir, job_epoch, nodes, recipe)
+        command, variables = after_setup(recipe.slurm.setup if set_up else [], srun, beside=beside)
+        process = subprocess.Popen(
+            command,
+            env=srun_environment() | variables,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=partial(die_with_parent, os.getpid(), signal.SIGTERM),
+        )
+        return cls([process], has_second_step=bool(beside))
+
+    @property
+    def returncodes(self) -> list[int | None]:
+        return [process.poll() for process in self.processes]
+
+    def end(self) -> None:
+        """Send SIGTERM and then SIGKILL, because srun would wait for ever on a lost node."""
+        for number, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
+            for process in self.processes:
+                with contextlib.suppress(ProcessLookupError):
+                    if self.has_second_step:
+                        os.killpg(process.pid, number)
+                    else:
+                        process.send_signal(number)
+            for process in self.processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(patience)
+
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5

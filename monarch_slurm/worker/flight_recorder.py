@@ -1,7 +1,7 @@
 """Reads from torch's flight recorder how far this rank has got in each of its process groups.
 
 The controller calls these functions in every worker after a hang, on a thread of their own.
-`controller/monitors/collectives.py` compares the answers.
+`controller/monitors/hangs.py` compares the answers.
 """
 
 import math

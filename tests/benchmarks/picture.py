@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monarch_slurm.report.analysis import RunAnalysis
-from monarch_slurm.report.charts import Curve, Lanes, Plot, Scale, downsample
-from monarch_slurm.report.html_report import TEMPLATES
+from monarch_slurm.report.html_report import TEMPLATES, Curve, Lanes, Plot, Scale, downsample
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.tfevents import read_series
 from tests.e2e.slurm.conftest import Cluster

@@ -10,7 +10,7 @@ import pytest
 
 from monarch_slurm import load_recipe
 from monarch_slurm.agent.worker_env import worker_environment
-from monarch_slurm.controller.monitors.collectives import find_culprits
+from monarch_slurm.controller.monitors.hangs import find_culprits
 from monarch_slurm.worker.flight_recorder import (
     GroupId,
     GroupProgress,

@@ -6,7 +6,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from monarch_slurm.actor import ActorError, HostMesh
-from monarch_slurm.controller.diagnosis import is_node_innocent
+from monarch_slurm.controller.monitors.failures import is_node_innocent
 from monarch_slurm.controller.worker_pool import ReplicaPool
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.protocol import Assignment

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.node.cpu_cores import check_cpu_masks
-from monarch_slurm.node.placement import Placer, place
+from monarch_slurm.node.placement import Placer, check_cpu_masks, place
 from monarch_slurm.recipe.load import load_recipe
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.schema import ClusterSection, Recipe

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.failure import as_actor_error
-from monarch_slurm.controller.diagnosis import first_cause
+from monarch_slurm.controller.monitors.failures import first_cause
 from monarch_slurm.recovery.policy import Finish, Limits, PolicyState, Requeue, Restart, decide
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import events, journal

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from monarch_slurm.report.analysis import RunAnalysis, advise
-from monarch_slurm.report.charts import downsample
+from monarch_slurm.report.html_report import downsample
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.tfevents import EventWriter, read_series
 from tests.support.run_directories import Campaign, long_campaign

@@ -6,7 +6,7 @@ import pytest
 
 from monarch_slurm.actor import MeshFailure
 from monarch_slurm.actor.failure import as_actor_error
-from monarch_slurm.controller.diagnosis import first_cause, is_victim
+from monarch_slurm.controller.monitors.failures import first_cause, is_victim
 from monarch_slurm.recovery.policy import Limits, PolicyState, decide
 from monarch_slurm.rocm.faults import match_gpu_fault
 from monarch_slurm.rundir import events

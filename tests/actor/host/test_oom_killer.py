@@ -8,7 +8,7 @@ import pytest
 
 from monarch_slurm.actor import Actor, endpoint, this_host
 from monarch_slurm.actor.host import linux
-from monarch_slurm.controller.diagnosis import first_cause
+from monarch_slurm.controller.monitors.failures import first_cause
 
 CGROUPS = {
     "0::/job": ("job/memory.events", "max 9\noom 4\noom_kill {}\noom_group_kill 0\n"),

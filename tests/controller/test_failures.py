@@ -6,8 +6,7 @@ import pytest
 
 from monarch_slurm import Recipe
 from monarch_slurm.controller.context import GenerationView
-from monarch_slurm.controller.diagnosis import classify
-from monarch_slurm.controller.monitors.failures import FailureMonitor
+from monarch_slurm.controller.monitors.failures import FailureMonitor, classify
 from monarch_slurm.controller.timing import Timeouts
 from monarch_slurm.recovery.policy import (
     PolicyState,
