@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -71,6 +72,17 @@ def pytest_terminal_summary(terminalreporter):
     passed = terminalreporter.stats.get("passed", [])
     if count := sum("simulated_gpus" in dict(report.user_properties) for report in passed):
         terminalreporter.write_line(f"{count} test(s) passed on simulated GPUs, not on hardware.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spare the garbage collector from going over torch's and transformers' objects many times."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

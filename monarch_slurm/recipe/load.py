@@ -167,6 +167,11 @@ def _escape(value: Any) -> Any:
 
 
 @functools.cache
+def _defaults() -> Any:
+    """The schema as OmegaConf's config. Copying it is several times quicker than building it."""
+    return OmegaConf.structured(_unfrozen(Recipe))
+
+
 def _unfrozen(kind: Any) -> Any:
     """Makes mutable copies of a type's dataclasses, as OmegaConf 2.3 cannot merge frozen ones."""
     if get_origin(kind) is dict:
@@ -185,7 +190,7 @@ def _unfrozen(kind: Any) -> Any:
 def _resolve(settings: list[Setting]) -> Recipe:
     """Has OmegaConf convert each value to its key's type, and resolve the references."""
     compat.register_omegaconf_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"))
-    config = OmegaConf.structured(_unfrozen(Recipe))
+    config = copy.deepcopy(_defaults())
     references = 0
     for setting in settings:
         value = setting.value

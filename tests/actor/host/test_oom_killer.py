@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from monarch_slurm.actor import Actor, endpoint, this_host
+from monarch_slurm.actor import this_host
 from monarch_slurm.actor.host import linux
 from monarch_slurm.controller.monitors.failures import first_cause
+from tests.actor.actors import Notebook
 
 CGROUPS = {
     "0::/job": ("job/memory.events", "max 9\noom 4\noom_kill {}\noom_group_kill 0\n"),
@@ -17,12 +18,6 @@ CGROUPS = {
         "oom_kill_disable 0\nunder_oom 0\noom_kill {}\n",
     ),
 }
-
-
-class Idle(Actor):
-    @endpoint
-    def pid(self):
-        return os.getpid()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +39,7 @@ def test_a_kill_is_for_lack_of_memory_if_the_cgroup_counted_it(
     monkeypatch.setattr(linux, "MEMBERSHIP", tmp_path / "membership")
 
     procs = this_host().spawn_procs({"gpus": 1})
-    pid = procs.spawn("idle", Idle).pid.call_one().get(60)
+    pid = procs.spawn("idle", Notebook).run.call_one(lambda _: os.getpid()).get(60)
     counts.write_text(content.format(kills))
     os.kill(pid, signal.SIGKILL)
     failure = faults.get(timeout=60)
