@@ -21,7 +21,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from monarch_slurm import compat
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.entry_point import EntryPoint
-from monarch_slurm.recipe.keys import KEYS, key_at, recipe_from_dict, unset_keys
+from monarch_slurm.recipe.keys import KEYS, SECTIONS, key_at, recipe_from_dict, unset_keys
 from monarch_slurm.recipe.parse import Setting, read_file, read_override
 from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.recipe.validate import RecipeValueError, absolute_path, check_recipe
@@ -206,8 +206,11 @@ def _resolve(settings: list[Setting]) -> Recipe:
             )
         for depth, name in reversed(list(enumerate(setting.path))):
             value = {int(name) if (setting.path[0], depth) == ("phases", 1) else name: value}
+        # A merge walks over its whole target, so it is made in place, and in one section alone.
+        top = setting.path[0]
+        target, value = (config[top], value[top]) if top in SECTIONS else (config, value)
         try:
-            config = OmegaConf.unsafe_merge(config, value)  # A copy for each would be slow.
+            OmegaConf.unsafe_merge(target, value)
         except OmegaConfBaseException as error:
             raise _refusal(setting, error) from None
     try:
