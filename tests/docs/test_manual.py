@@ -94,3 +94,12 @@ def test_troubleshooting_quotes_real_messages():
     quoted = re.findall(r"`(.*?)`", " ".join(cells))
     assert quoted
     assert [message for message in quoted if message not in said] == []
+
+
+def test_the_architecture_page_names_real_files():
+    paths = [f"/{path.relative_to(REPOSITORY)}" for path in REPOSITORY.glob("[mt]*/**/*.py")]
+    named = [
+        code for code in inline_code(REPOSITORY / "docs/architecture.md") if code[-3:] == ".py"
+    ]
+    assert len(named) > 50
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
