@@ -19,7 +19,7 @@ from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 
 
 def _forward_signal(signals: SignalRecorder, rundir: RunDir, job_epoch: int) -> None:
-    """Passes Slurm's signal on, as it may reach only this node, or precede the controller."""
+    """Forwards Slurm's signal, which may reach only this node or come before the controller."""
     while not signals.take():
         time.sleep(0.2)
     rundir.request("vacate", job_epoch)
@@ -50,7 +50,7 @@ def main(directory: str, epoch: str, *local: str) -> None:
     inherited = dict(os.environ)
     # torch would print a native stack trace whenever the controller closes its store.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # These take seconds to import torch, during which the controller can import it too.
+    # These imports load torch, which takes seconds, so the controller was started first.
     with gc_frozen():
         from monarch_slurm.agent.agent import Agent
         from monarch_slurm.agent.worker_env import cache_variables

@@ -70,8 +70,9 @@ class Agent:
         head = self._await_controller()
         if head:
             self._serve_from(head)
+        # After a crash on the first node, the launcher starts the agents again in this job.
         elif self._node or not has_head_crashed(self._rundir, self._job_epoch):
-            self._finish_job()  # after a crash, the launcher starts the agents again in this job
+            self._finish_job()
         if self._controller:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._controller.wait(5)
@@ -84,7 +85,7 @@ class Agent:
         owner = self._run_state.owner
         if not isinstance(owner, events.JobStarted):
             return
-        self._report_if_out_of_reach(first)
+        self._report_if_out_of_reach(first)  # go on even so, as a lost head needs a takeover
         try:
             self._address = rendezvous.address_towards(first.address)
         except OSError:  # no route, which has just been reported
@@ -99,7 +100,7 @@ class Agent:
         head: ConnectionInfo | None = first
         self._reporter.is_starting = False
         while head:
-            host_id = self._node + owner.nodes * joins[head]  # new for each rejoin
+            host_id = self._node + owner.nodes * joins[head]  # each rejoin gets a new id
             joins[head] += 1
             self._spoke = Spoke(head, host_id, name, self._address, settings)
             if self._spoke.serve(self._recipe.recovery.heartbeat_timeout, owner.nodes):
@@ -110,7 +111,7 @@ class Agent:
                 logger.info("Joining the controller at %s.", head.address)
 
     def _report_if_out_of_reach(self, head: ConnectionInfo) -> None:
-        """Saves the controller minutes of waiting. The agent stays, in case the head is lost."""
+        """Writes a join error if the head is unreachable, so the controller need not time out."""
         try:
             socket.create_connection((head.address, head.port), _REACH_SECONDS).close()
         except ConnectionRefusedError:
@@ -120,7 +121,7 @@ class Agent:
             advice = "Set cluster.interface to a network that all nodes share"
             reason = f"it cannot reach {head.address} ({error}). {advice}"
             logger.error("This node may not join: %s.", reason)
-            with contextlib.suppress(OSError):  # the controller then quotes our log, but later
+            with contextlib.suppress(OSError):  # without the file, the controller quotes our log
                 path.parent.mkdir(exist_ok=True)
                 replace_file(path, reason.encode())
 
@@ -131,7 +132,7 @@ class Agent:
         )
         settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
         NodeService.current = NodeService(recipe, environment)
-        # A script starts cold, because it may set variables before its imports.
+        # A user's script gets no warm start, because it may set variables before its imports.
         if recipe.run.runs_user_code or mode == "off":
             return settings
         report = partial(self._reporter.report, process="template")
@@ -171,7 +172,7 @@ class Agent:
             if (found := rendezvous.look_up(self._rundir, self._job_epoch)) not in (None, lost):
                 self._kill_controller()
                 return found
-            # A node asks only the first three ahead of it in line, unless none of them answers.
+            # Poll only the three lowest nodes below this one, and all nodes if none of them answer.
             given_up = set(run_state.lost_nodes)
             ahead = [node for node in range(self._node) if node not in given_up][:3]
             states = self._peers.poll(ahead) or self._peers.poll(self._nodes)
@@ -186,7 +187,7 @@ class Agent:
             if min(time.monotonic() - began, silence) > patience and self._reaches_slurm():
                 self._finish_job()  # no majority is left to decide
             pause = 0.2 if time.monotonic() - began < 5 else 1
-            time.sleep(max(pause, min(self._node / 200, 3)))  # spares the file server
+            time.sleep(max(pause, min(self._node / 200, 3)))  # limits the load on the file server
 
     def _kill_controller(self) -> None:
         """Kills this node's former controller, which may be frozen and not dead."""
@@ -198,7 +199,7 @@ class Agent:
     def _replace_controller(
         self, lost: ConnectionInfo, states: dict[int, str], given_up: set[int], silence: float
     ) -> ConnectionInfo | None:
-        """Does what the policy says. Returns the new controller if this node has taken over."""
+        """Waits, takes over or ends the job, as the policy says. Returns any new controller."""
         voters = set(self._nodes) - given_up
         answer = policy.answer_lost_controller(
             self._node,
@@ -219,7 +220,7 @@ class Agent:
             self._controller = takeover.start_controller(self._rundir, self._job_epoch, *words)
             found = self._await_controller(lost)
             self._is_starting = False
-            # It exits with 0 if it has ended the job, or if another was quicker.
+            # The controller exits with 0 if it ended the job, or if another one took over first.
             if found or self._controller.poll() == 0:
                 self._wrote_ending = not found
                 return found
@@ -236,12 +237,12 @@ class Agent:
         finish_orphaned_job(self._rundir, self._job_epoch, self._recipe, self._job, absent=absent)
 
     def _release_job(self) -> None:
-        """Cancels a job that is over. Slurm lets it run for ever once its first node is lost."""
+        """Cancels a finished job, which Slurm would never end once its first node is lost."""
         if self._job and self._node != 0 and (self._controller or self._wrote_ending):
             run_state = RunState.read(self._rundir)
             is_over = run_state.finished or run_state.job_id != self._job.id
             if is_over and self._job.id in run_state.batch_jobs:
-                time.sleep(_RELEASE_SECONDS)  # a living batch script ends the job first
+                time.sleep(_RELEASE_SECONDS)  # lets a live batch script end the job first
                 try:
                     commands.retry_while_unreachable(partial(commands.cancel, self._job.id))
                 except SlurmError as error:

@@ -159,7 +159,7 @@ class NodeSetup:
         return status
 
     def _end_job(self, problem: str) -> None:
-        """Fails the run, as a requeue would fail too, unless the fault is this node's alone."""
+        """Ends the job. The run fails too, unless the set-up failed on this node alone."""
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         log = self._rundir.agent_log(int(os.environ.get("SLURM_PROCID", 0)))
         cause = events.Aborted(

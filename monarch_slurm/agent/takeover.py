@@ -20,7 +20,7 @@ from monarch_slurm.slurm.signals import slurm_signals_blocked
 logger = logging.getLogger(__name__)
 
 AgentState: TypeAlias = Literal["hearing", "starting", "waiting"]
-"""An agent hears the controller, has just started one, or is waiting for one."""
+"""Whether an agent is in touch with a controller, has just started one, or is waiting for one."""
 
 _POLL_SECONDS = 2
 _POLL_THREADS = 256
@@ -29,7 +29,7 @@ _SECONDS_PER_NODE = 1
 
 
 def stagger_seconds(node: int, alive: Iterable[int]) -> float:
-    """Returns how long `node` lets others call slurmctld first. The lowest that is alive goes now.
+    """Returns how long `node` waits before calling slurmctld. The lowest live node does not wait.
 
     A site's rate limit (`rl_enable`) by default allows a user 30 calls, and then two a second. If
     all agents asked at once, the one call that requeues the job would wait behind the others. They
@@ -41,7 +41,7 @@ def stagger_seconds(node: int, alive: Iterable[int]) -> float:
 
 
 def start_controller(rundir: RunDir, job_epoch: int, *takeover: str) -> subprocess.Popen[bytes]:
-    """Starts a controller on this node. It dies with the calling thread, so use the main one."""
+    """Starts a controller here. Call it on the main thread, as the child dies with its thread."""
     command = [sys.executable, "-u", "-m", "monarch_slurm.controller"]
     command += [str(rundir), str(job_epoch), str(os.getpid()), *takeover]
     with slurm_signals_blocked(), open_log(rundir.controller_log) as log:

@@ -21,14 +21,14 @@ logger = logging.getLogger(__name__)
 _SURVIVE_PEERS = {
     # After an RCCL error, torch's watchdog thread would end the process.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    # Regardless of that, its monitor thread would end it 8 minutes later, in mid-training.
+    # Even then, torch's monitor thread would end the process 8 minutes later, in mid-training.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
 }
 _FLIGHT_RECORDER = {
     # Each key is a variable's name and its older name. By default torch 2.10 does not record gloo.
     ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): "2000",
-    # One more GPU event for each collective. Only that tells a stuck GPU from those waiting for it.
+    # Timing costs a GPU event per collective, but only it tells a stuck GPU from a waiting one.
     ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"): "1",
 }
 _LOCAL_FS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
@@ -37,9 +37,9 @@ _LOCAL_FS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs",
 def worker_environment(
     inherited: Mapping[str, str], recipe: Recipe, interface: str, *, rocm: bool
 ) -> Mapping[str, str]:
-    """Layers our defaults, the presets, the inherited variables and the recipe's `env`, in turn."""
+    """Merges our defaults, presets, inherited variables and the recipe's `env`. Later ones win."""
     inherited = without_frozen_code(inherited)  # another run's script may have started this one
-    # Left alone, gloo offers whatever the hostname resolves to, loopback included.
+    # By default gloo advertises whatever the hostname resolves to, even a loopback address.
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     for (name, older_name), value in _FLIGHT_RECORDER.items():
         if older_name not in inherited and older_name not in recipe.env:
@@ -69,7 +69,7 @@ def cache_variables(recipe: Recipe, inherited: Mapping[str, str]) -> dict[str, s
         "TRITON_CACHE_DIR": "triton",
     }
     set_by_user = {*inherited, *recipe.env}
-    if "TORCHINDUCTOR_CACHE_DIR" in set_by_user:  # torch puts Triton's beneath it
+    if "TORCHINDUCTOR_CACHE_DIR" in set_by_user:  # torch puts Triton's cache inside that folder
         set_by_user.add("TRITON_CACHE_DIR")
     ours = {name: folder for name, folder in folders.items() if name not in set_by_user}
     for base in _cache_parents(recipe, inherited) if ours else ():

@@ -141,7 +141,7 @@ class Shortfall:
 
 
 def usual_speed(speeds: Iterable[float]) -> float:
-    """Return the upper quartile, since among a few nodes a bad one is in most of the pairs."""
+    """Return the upper quartile. With few nodes, one bad node slows most pairs, and the median."""
     ordered = sorted(speed for speed in speeds if speed)
     return ordered[3 * len(ordered) // 4] if ordered else 0.0
 
@@ -164,7 +164,7 @@ def slow_ones(
 
 
 def neighbour_speeds(nodes: Sequence[str], measure: MeasureGroups) -> dict[Group, float]:
-    """Measure each node with the next in a ring, in at most three rounds for any number."""
+    """Measure each node with the next one in a ring, in at most three rounds of disjoint pairs."""
     ring = [*zip(nodes, [*nodes[1:], nodes[0]], strict=True)]
     ring = ring[:1] if len(nodes) == 2 else ring
     last = ring[len(ring) - len(ring) % 2 :]

@@ -216,7 +216,7 @@ def judge_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Iterator
 def judge_driver(node: str, rocm: str | None, driver: str | None) -> Iterator[Finding]:
     """Check the driver against torch's ROCm release.
 
-    AMD tests a driver with the two releases on either side of it, and since 6.4 with a year's.
+    AMD tests a driver with the ROCm releases up to two away, and since 6.4 up to a year away.
     """
     build, partner = _series(rocm), _DRIVER_RELEASES.get(_series(driver))
     unknown = f"amdgpu {driver or 'unknown'} with ROCm {rocm}: only the multiply tests this pair"
@@ -300,7 +300,7 @@ def judge_targets(node: str, targets: Sequence[str], built_for: Sequence[str]) -
             continue
         text = f"the GPUs are {target}, and torch has kernels for {', '.join(built) or 'none'}"
         fix = f"Install a torch built for {target}. HSA_OVERRIDE_GFX_VERSION is no safe way round."
-        # A generic target covers a family, so there the multiply decides.
+        # A generic target covers a family of GPUs, so the matrix multiply check decides.
         is_uncertain = not built or any(name.endswith("-generic") for name in built)
         yield (warning if is_uncertain else broken)("gfx", text, fix, node)
 

@@ -155,7 +155,7 @@ def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
 
 
 def check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
-    """Check the job's request. Inside a job it has been granted, so only the policies count."""
+    """Check the job's request. Inside a job, which was granted, only the site's policies matter."""
     rundir = rundir_of(recipe)
     options = sbatch_options(recipe, rundir)
     asked = dict(options)

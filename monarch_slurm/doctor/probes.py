@@ -145,9 +145,9 @@ class ProbeWorkers:
         self.kind = kind
         self.per_node = per_node
         self.failures: dict[Group, str] = {}
-        """Why a group's latest failed all-reduce failed."""
+        """The reason for each group's most recent failed all-reduce."""
         self.wrong_sums: list[Group] = []
-        """The groups that gave a wrong sum. Unlike a delay, a second try does not clear it."""
+        """The groups that gave a wrong sum. They stay listed even if a retry is correct."""
         self.transports: dict[str, set[str]] = defaultdict(set)
         self._hosts = hosts
         self._rundir = rundir

@@ -31,7 +31,7 @@ from monarch_slurm.slurm import commands
 R = TypeVar("R")
 
 _LAUNCH_SECONDS = 20
-"""srun opens each node's log as it starts the task, long before we can ask."""
+"""A node with no log after this long never started: srun opens the log as it starts the task."""
 _STARTUP_ERROR = re.compile(r"^[\w.]+Error: |No module named|execve\(\)")
 """What Python or srun prints last when an agent cannot start."""
 

@@ -147,7 +147,7 @@ def doctor_recipe(recipe: Recipe, rundir: RunDir, needs: Requirements, nodes: in
 
 
 def _run(recipe: Recipe) -> None:
-    os.environ.pop(IS_SUCCESSOR, None)  # It refers to the run that the job's script trains.
+    os.environ.pop(IS_SUCCESSOR, None)  # It names the user's run, and not the doctor's.
     if launcher.run(recipe, []) in ("stopped", "cancelled"):
         raise KeyboardInterrupt
 

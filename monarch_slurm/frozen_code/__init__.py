@@ -9,7 +9,7 @@ copy of the tree would move that output, and would not freeze a file that is nam
 `files`, `hooks` and `import_hooks` are also loaded into every `python` that the user's code starts,
 which may be of another environment. So they import only the standard library and each other.
 
-This module finds a run's frozen copy, and puts it in force in a process.
+This module finds a run's frozen copy, and makes a process adopt it.
 """
 
 import os
@@ -52,12 +52,12 @@ class FrozenCode(FrozenFiles):
 
 
 def pointer_of(rundir: RunDir) -> Path:
-    """Returns the file that names the copy in force."""
+    """Returns the file that names the run's current copy."""
     return rundir.code / "current.json"
 
 
 def adopt_frozen_code(directory: str | None) -> None:
-    """Puts the frozen copy of the run in `directory`, if any, in force in this worker."""
+    """Makes this worker adopt the frozen copy of the run in `directory`, if there is one."""
     if directory and (code := FrozenCode.of(RunDir(directory))):
         code.adopt_with_children()
 
@@ -70,7 +70,7 @@ def _lost(rundir: RunDir, problem: str) -> InputError:
 
 
 class _FrozenCodePathEntry(str):
-    """An entry of `sys.path` that puts the frozen copy in force in the process that unpickles it.
+    """An entry of `sys.path` that makes the process that unpickles it adopt the frozen copy.
 
     `sys.path` is pickled for an actor's proc before that imports anything.
     """

@@ -13,7 +13,7 @@ from typing import Any
 
 
 class FrozenFiles:
-    """A folder of copies. `adopted` is the one that this process reads from, if any."""
+    """A folder of frozen files. `adopted` is the instance that this process reads from, if any."""
 
     adopted: "FrozenFiles | None" = None
     _paused = threading.local()
@@ -47,7 +47,7 @@ class FrozenFiles:
     def put_in_force(self) -> None:
         try:
             paths = json.loads(self.index.read_bytes())["paths"]
-        except (OSError, ValueError, KeyError):  # the index only saves every rank this search
+        except (OSError, ValueError, KeyError):  # the index is only a cache of `list_paths`
             paths = self.list_paths()
         self._names = frozenset(map(os.path.basename, paths))
         self.configuration = [path for path in paths if not path.endswith(".py")]
@@ -59,7 +59,7 @@ class FrozenFiles:
         return sorted(str("/" / copy.relative_to(self.folder)) for copy in copies)
 
     def may_hold(self, path: str) -> bool:
-        """Rules a file out by its name, with no I/O, so it can be asked about every file."""
+        """Whether `path` may have a copy, judging by its base name. It is cheap, with no I/O."""
         return os.path.basename(path) in self._names
 
     def place_of(self, path: str) -> Path:
@@ -108,7 +108,7 @@ def differs(path: str, copy: Path) -> bool:
 
 
 class _Replacement:
-    """Like a built-in function, it does not become a method in a class, and is pickled by name."""
+    """A patched function that, like a built-in, never binds as a method and is pickled by name."""
 
     def __init__(self, name: str, original: Callable[..., Any], call: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)

@@ -1,4 +1,4 @@
-"""The hooks on reads, writes and child processes that put a frozen copy in force.
+"""The hooks on reads, writes and child processes that make a process use a frozen copy.
 
 `open` and `os.stat` show the copy of a file that someone has edited since the launch. A file that
 still equals its copy is opened as usual. When the run's own Python code writes to a file, the copy
@@ -29,7 +29,7 @@ from monarch_slurm.frozen_code.import_hooks import redirect_imports
 
 VARIABLE = "MONARCH_SLURM_FROZEN_CODE"
 BACKGROUND_SECONDS = 60
-"""A command runs in the background if the script has not begun to wait for it by then."""
+"""A command counts as a background one if the script has not waited for it within this time."""
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _READ_MODES = ("r", "rb", "rt", "br", "tr")
@@ -37,13 +37,13 @@ _ONLY_PYTHON = re.compile(r"(\S*/)?(python[0-9.]*|torchrun|accelerate|deepspeed)
 
 _watches: weakref.WeakKeyDictionary[Any, "_Watch | None"] = weakref.WeakKeyDictionary()
 _changed_here: dict[Path, str] = {}
-"""The command of this process during which a file changed, by that file's marker."""
+"""Maps a file's marker to the command, run by this process, during which the file changed."""
 _read_while_edited: set[str] = set()
 """The real paths of the files whose copy this process has read while the live file differed."""
 
 
 def adopt(code: FrozenFiles) -> None:
-    """Puts the copy in force in this process, in place of any other."""
+    """Makes this process read from the copy, in place of any copy that it adopted before."""
     if FrozenFiles.adopted is None:
         _install_hooks()
     if FrozenFiles.adopted is None or FrozenFiles.adopted.folder != code.folder:
@@ -150,7 +150,7 @@ def _audit(
 
 
 def _within(folder: int, path: str) -> str:
-    """`folder` is the call's `dir_fd`, or negative without one."""
+    """Resolves `path` against `folder`, which is the call's `dir_fd`, or negative for none."""
     return os.path.join(f"/proc/self/fd/{folder}", path) if folder >= 0 else path
 
 
@@ -170,7 +170,7 @@ def _refuse_if_changed_during_a_command(code: FrozenFiles, copy: Path) -> None:
 
 
 def _running_command_that_saw_change(path: str) -> str:
-    """A script may read a command's output before it waits for the command."""
+    """Returns a command, not yet waited for, during which `path` changed, or an empty string."""
     for watch in [*_watches.values()]:
         if watch and not watch.is_background and watch.has_seen_change(path):
             return ascii(watch.command)
@@ -191,7 +191,7 @@ class _Watch:
 
     @classmethod
     def begin(cls, arguments: Any) -> "_Watch | None":
-        """Returns None for a child `python`, which notes its own writes."""
+        """Starts watching a command. Returns None for a `python`, which notes its own writes."""
         is_list = isinstance(arguments, list | tuple) and arguments
         command = _path_of(arguments[0] if is_list else arguments)
         if (code := FrozenFiles.in_force()) and command and not _ONLY_PYTHON.fullmatch(command):
@@ -246,7 +246,7 @@ def _wait(original: Callable[..., Any], child: Any, *rest: Any, **more: Any) -> 
 
 
 def _send_signal(original: Callable[..., None], child: Any, *rest: Any, **more: Any) -> None:
-    """A command that the script stops, such as a server, ran in the background."""
+    """Treats a command that the script signals, such as a server, as a background one."""
     _watches.pop(child, None)
     original(child, *rest, **more)
 
@@ -296,7 +296,7 @@ def _get_data(original: Callable[..., bytes], loader: SourceFileLoader, path: st
 
 
 def _stat(original: Callable[..., os.stat_result], path: Any, **options: Any) -> os.stat_result:
-    """A frozen file exists, and has the size that `open` will find, whatever became of it."""
+    """Stats the copy of an edited or deleted file, so that the result agrees with `open`."""
     if options.get("dir_fd") is None and (copy := _copy_if_edited(path, is_opening=False)):
         with FrozenFiles.paused(), contextlib.suppress(FileNotFoundError):
             is_link = os.path.islink(path)

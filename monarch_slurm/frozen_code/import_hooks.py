@@ -27,7 +27,7 @@ _USUAL_LOADERS = (
 def redirect_imports() -> None:
     """Installs the import hooks in this process."""
     sys.path_hooks.insert(0, _finder_for)
-    # For editable installs and `spec_from_file_location`, which do not go by `sys.path`.
+    # This covers editable installs and `spec_from_file_location`, which bypass `sys.path`.
     replace_method(SourceFileLoader, "get_code", _get_code)
     replace_function(io, "open_code", _open_code)  # for `runpy.run_path`
 
@@ -68,7 +68,7 @@ def _read_source(path: str, copy: Path) -> bytes:
         content = Path(path).read_bytes()
     with contextlib.suppress(SyntaxError, UnicodeError):  # the compiler has the better message
         lines = [f"{line}\n" for line in decode_source(content).removesuffix("\n").split("\n")]
-        # For tracebacks and `inspect`. An entry without a time is never read again from disk.
+        # Tracebacks and `inspect` read this cache. An entry with no mtime is never reloaded.
         linecache.cache[path] = (len(content), None, lines, path)
     return content
 
@@ -133,7 +133,7 @@ class _FolderFinder:
 
 
 class _ScriptFinder(FrozenLoader):
-    """Python takes a script that has a finder for a zip application, and runs its `__main__`."""
+    """Runs a script's copy. Python treats a script with a finder as a zip app with a `__main__`."""
 
     def __init__(self, path: str, copy: Path, folder: str) -> None:
         super().__init__("__main__", path, copy)
@@ -146,7 +146,7 @@ class _ScriptFinder(FrozenLoader):
         return compile(_RUN_SCRIPT, "<frozen runpy>", "exec", dont_inherit=True)
 
     def prepare(self, main: dict[str, Any]) -> CodeType:
-        """Makes the module and `sys.path` what they are for a script, and returns its code."""
+        """Sets up `__main__` and `sys.path` as Python does for a script, and returns its code."""
         loader = FrozenLoader("__main__", self.path, self._copy)
         main.update(__spec__=None, __package__=None, __cached__=None, __loader__=loader)
         sys.path_importer_cache.pop(self.path, None)

@@ -14,7 +14,7 @@ from monarch_slurm.rocm.topology import Device
 Group = Sequence[int]
 
 _MOST_STEPS = 5000
-"""Bounds the search for hives. Its first answer is greedy, and small nodes finish long before."""
+"""Limits the search for hives. It finds a greedy answer first, and small nodes need fewer steps."""
 # Link speeds in MB/s, for where KFD gives none. Only their order matters.
 _INSIDE_A_PACKAGE, _DIRECT, _IN_A_HIVE, _ON_A_NUMA_NODE = 800_000, 50_000, 1000, 10
 _DIRECT_WEIGHT = 15
@@ -50,7 +50,7 @@ def order_devices(devices: Sequence[Device], count: int, layout: ParallelDims) -
 def choose_hives(
     hives: Sequence[int | None], count: int, tensors: Sequence[Group], shards: Sequence[Group]
 ) -> list[int | None]:
-    """Gives each slot one of the devices' `hives`, splitting few groups, and tensor groups last."""
+    """Assigns each slot a hive, splitting as few groups as it can and tensor groups least."""
     sizes = Counter(hive for hive in hives if hive is not None)
     claims = _HiveSearch(sizes, tensors, shards).best
     left = Counter(hives) - Counter(claims.values())
@@ -87,7 +87,7 @@ class _HiveSearch:
         self._visit(at + 1, claims, room, worth)
 
     def _candidates(self, group: Group, claims: dict[int, int], room: Counter[int]) -> list[int]:
-        """Lists the hives to try: the replica's, which keeps shard groups whole, then by room."""
+        """Lists the hives to try for a group: its replica's first, then those with most room."""
         if begun := {claims[slot] for slot in group if slot in claims}:
             return list(begun) if len(begun) == 1 else []
         replica = self._replica_of.get(group[0])
@@ -110,7 +110,7 @@ def _speed(one: Device, other: Device) -> int:
 
 
 class _Fabric:
-    """The speeds of the links between a node's GPUs, and what they are worth to some groups."""
+    """Scores and improves an order of GPUs by the link speeds within each group of slots."""
 
     def __init__(self, devices: Sequence[Device], *kinds: list[Group]) -> None:
         self.hives = [device.hive for device in devices]
@@ -127,7 +127,7 @@ class _Fabric:
         ]
 
     def fill(self, hives: list[int | None]) -> list[int]:
-        """Orders devices group by group, growing each from its best seed. Unused ones come last."""
+        """Fills each group in turn with the best-linked free devices. Unused ones come last."""
         order: list[int] = []
         free = list(range(len(self.hives)))
         for group in next(filter(None, self._kinds)):

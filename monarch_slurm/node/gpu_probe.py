@@ -1,4 +1,4 @@
-"""Counts the GPUs, and tests and times them with matrix multiplies. As a program, it tests all."""
+"""Counts, tests and times GPUs with matrix multiplies. Run as a program, it tests every GPU."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ import torch
 from monarch_slurm.actor.host import die_with_parent
 
 _EXACT_DEPTH = 256
-"""bf16 holds every whole number up to this, so no order of summing rounds anything."""
+"""bf16 represents every integer up to this exactly, so no order of summation causes rounding."""
 _TIMED_SIZE_ON_GPU = 8192
 """Large enough for a GPU to reach its peak rate."""
 
@@ -70,8 +70,8 @@ def _try_every_gpu() -> list[str | None]:
     devices = [torch.device("cuda", index) for index in range(usable_gpu_count())]
     if not devices:
         return []
-    first = check_matmul(devices[0])  # alone, so that no threads race to load the BLAS libraries
-    with ThreadPoolExecutor(len(devices)) as threads:  # most of the time is each device's start
+    first = check_matmul(devices[0])  # done first, so that threads do not race to load BLAS
+    with ThreadPoolExecutor(len(devices)) as threads:  # starting a device takes most of the time
         return [first, *threads.map(check_matmul, devices[1:])]
 
 

@@ -24,7 +24,7 @@ GPU_SECONDS = 300
 
 
 def quick_check(recipe: Recipe, environment: Mapping[str, str] | None = None) -> str | None:
-    """Returns why this node is unfit, or None. The caller touches no GPU and imports no torch.
+    """Returns why this node is unfit, or None. It uses no GPU and no torch in this process.
 
     `environment` is that of the workers. By default it is this process's, with the recipe's `env`.
     """
@@ -45,7 +45,7 @@ def kfd_problem(kfd: Path = KFD) -> str | None:
     """Returns why this user cannot open the AMD GPU driver's device, or None."""
     if not os.path.exists(kfd):
         return f"it has no {kfd}"
-    if not os.access(kfd, os.R_OK | os.W_OK):  # opening it would make this a process of the GPUs
+    if not os.access(kfd, os.R_OK | os.W_OK):  # open() would register this process with the GPUs
         return f"this user may not open {kfd}"
     return None
 
@@ -77,7 +77,7 @@ def multiply_on_gpus(environment: Mapping[str, str], seconds: float = GPU_SECOND
             process.wait(seconds)
         except subprocess.TimeoutExpired:
             process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # the driver may never let go
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the driver
                 process.wait(1)
             return f"a matrix multiply on its GPUs did not end in {seconds:g} s"
         output.seek(0)
@@ -91,6 +91,6 @@ def multiply_on_gpus(environment: Mapping[str, str], seconds: float = GPU_SECOND
 
 
 def judge_gpus(verdicts: list[str | None]) -> str | None:
-    """Sums up the GPUs' faults. Whether there are enough GPUs is for the controller to judge."""
+    """Joins the GPUs' faults into one message. The controller checks the number of GPUs."""
     faults = [f"GPU {index}: {fault}" for index, fault in enumerate(verdicts) if fault]
     return "; ".join(faults) or None

@@ -26,7 +26,7 @@ Cpus = tuple[int, ...]
 
 
 def physical_cores(machine: Machine, allowed: Set[int]) -> list[Cpus]:
-    """Returns each core's allowed CPUs, sorted by NUMA node, as some machines interleave those."""
+    """Returns each core's allowed CPUs, sorted by NUMA node, which CPU numbers may interleave."""
     known = {cpu for core in machine.cores for cpu in core}
     cores = [tuple(cpu for cpu in core if cpu in allowed) for core in machine.cores]
     cores += [(cpu,) for cpu in allowed - known]
@@ -43,7 +43,7 @@ def share_cores(
         number: [core for core in cores if core[0] in cpus]
         for number, cpus in machine.numa_cpus.items()
     }
-    if len(cores) < len(gpus):  # the kernel shares them out better than we could
+    if len(cores) < len(gpus):  # too few to split, so the kernel schedules workers on them
         return [_cpus_of((home is not None and near.get(home)) or cores) for home in homes]
     shares: list[list[Cpus]] = [[] for _ in gpus]
     for number, own in near.items():
@@ -114,7 +114,7 @@ def _parse_mask(mask: str) -> Cpus:
 
 
 _CORES_FOR_A_GPU = 4
-"""The step, RCCL's proxy, the loader and the saver each need one, even a distant one."""
+"""The step, RCCL's proxy, the loader and the saver each need a core, even on another NUMA node."""
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # libc has no wrapper
 _MPOL_PREFERRED = 1
 _MOST_NUMA_NODES = 1024
@@ -208,7 +208,7 @@ def _choose_cores(
     shares = share_cores(machine, gpus, cores, least)
     cpus: list[Cpus] = [(cpu,) for core in cores for cpu in core]
     is_short = len(cores) < len(gpus) or min(map(len, shares)) < (threads or 1)
-    if is_short and len(cpus) >= (threads or 1) * len(gpus):  # enough if cores are split up
+    if is_short and len(cpus) >= (threads or 1) * len(gpus):  # share out hardware threads
         return share_cores(machine, gpus, cpus, threads or 1)
     return shares
 
@@ -284,7 +284,7 @@ class Placer:
 
 
 def _threads(variables: Mapping[str, str], cpus: int, count: int, on_gpus: bool) -> int | None:
-    """On CPUs the thread count decides the rounding, so it must not depend on the binding."""
+    """Returns a worker's thread count. On CPUs it affects rounding, so it ignores the binding."""
     if asked := re.match(r"\s*([1-9][0-9]{0,5})", variables.get("OMP_NUM_THREADS", "")):
         return int(asked[1])
     cpus = min(cpus, int(variables.get("SLURM_CPUS_PER_TASK", cpus)))
@@ -309,7 +309,7 @@ def bind(placement: Placement) -> None:
         print(f"Warning: cannot bind to CPUs {format_cpus(placement.cores)}: {error.strerror}.")
         return
     bound: set[int] = set()
-    while threads := numbered(Path("/proc/self/task")).keys() - bound:  # threads start threads
+    while threads := numbered(Path("/proc/self/task")).keys() - bound:  # new ones may appear
         for thread in threads:
             with contextlib.suppress(OSError):  # the thread has ended
                 os.sched_setaffinity(thread, placement.cores)

@@ -1,4 +1,4 @@
-"""Sums up the sensors of a node's GPUs, and notices when one begins to fail."""
+"""Summarizes the sensors of a node's GPUs, and notices when a GPU begins to fail."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace

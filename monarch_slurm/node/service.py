@@ -55,7 +55,7 @@ class NodeService:
         if self._sensor_lock.acquire(blocking=False):
             try:
                 self._reading = self._sensors.read() if self._sensors else None
-            except Exception as error:  # a driver's odd file costs a reading, and never the agent
+            except Exception as error:  # a malformed driver file must not crash the agent
                 if not self._sensors_have_failed:
                     logger.warning("Cannot read the GPUs' sensors: %r", error)
                 self._sensors_have_failed = True

@@ -119,14 +119,14 @@ def _asks_for_gpus(recipe: Recipe) -> bool:
 
 
 def _rccl_version() -> str | None:
-    """torch often carries its own RCCL, so no installed file tells which one runs."""
+    """Asks torch, if it is loaded. It often bundles its own RCCL, so installed files mislead."""
     with contextlib.suppress(KeyError, AttributeError, RuntimeError):
         return ".".join(map(str, sys.modules["torch"].cuda.nccl.version()))
     return None
 
 
 def _driver_version(sysfs: Path) -> str | None:
-    """AMD's packaged driver has a version. The kernel's own has none."""
+    """Returns the version of AMD's packaged driver, or "in-kernel" for the kernel's own."""
     module = sysfs / "module/amdgpu"
     try:
         return (module / "version").read_text().strip() or None

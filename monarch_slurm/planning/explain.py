@@ -34,7 +34,7 @@ def explain_misfit(recipe: Recipe, plan: LayoutPlan) -> str:
 def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
     """Return lines of overrides, each of which makes the recipe fit.
 
-    There is the mildest change of each kind that is enough by itself, or else one combination.
+    Each is the mildest change of one kind that is enough alone, or a combination if none is.
     """
     recipe = _changed(recipe, {"cluster.nodes": plan.nodes})
 
@@ -54,7 +54,7 @@ def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
     found = [change for kind in kinds for change in first_that_fits(kind)]
     found = found or first_that_fits(strongest | nodes for nodes in [{}, *more_nodes])
     found += first_that_fits(more_nodes)
-    for change in found:  # Drop the keys that a change fits without.
+    for change in found:  # Drop each key that the change does not need.
         for key in reversed(list(change)):
             if fits({other: value for other, value in change.items() if other != key}):
                 del change[key]

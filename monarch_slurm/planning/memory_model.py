@@ -71,7 +71,7 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     activations = _activations(recipe, layout, tokens, width)
 
     # `held` are the copies that the forward pass leaves, and `lasting` those that outlast the
-    # backward pass. Others come on top in the loss, a block's backward pass and the embedding's.
+    # backward pass. Each `in_` is added in the loss, or a block's or the embedding's backward pass.
     if layout.per_replica == 1:
         cast = 0 if width == _FP32 else width  # autocast copies the weights.
         held, lasting, in_use = cast * block * model.layers, 0, 0
@@ -84,7 +84,7 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
         held = width * (root + block * model.layers) if is_kept else in_use
         lasting = held if is_kept and is_accumulating else 0
         in_loss, in_block = _FP32 * head, width * (head + block) + _FP32 * block
-        # Each rank of a tensor group makes the whole embedding's gradient, and then cuts it.
+        # Each rank of a tensor group computes the embedding's whole gradient, then slices it.
         uncut = width * head * tensor if tensor > 1 else 0
         gathered = 0 if lasting else width * root
         in_embedding = width * root + max(_FP32 * root, gathered + uncut + _FP32 * block)
@@ -150,7 +150,7 @@ def _activations(recipe: Recipe, layout: ParallelDims, tokens: int, width: int) 
 
 def _micro_batches(recipe: Recipe, layout: ParallelDims) -> tuple[int, int]:
     """Return the size and the number of a worker's micro-batches in a step."""
-    # Its share is cut into equal passes, which may be smaller than the recipe's limit.
+    # The worker's samples are split into equal passes, which may be below `train.micro_batch`.
     share = -(-recipe.train.global_batch // layout.data_parallel)
     passes = -(-share // (recipe.train.micro_batch or share))
     return -(-share // passes), passes
@@ -207,7 +207,7 @@ def host_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryBud
     procs = procs_per_node(recipe, gpu)
     # The first few replicas share out the saving of one copy of the weights and both moments.
     savers = layout.per_replica * saving_replicas(recipe, layout.replicate)
-    # Under DiLoCo each replica has its own, and they share out the outer weights and momentum.
+    # Under DiLoCo each replica saves its own, and they split the outer weights and momentum.
     parameter_bytes = 12 * layout.replicate + 8 if recipe.is_diloco else 12
     state = min(procs, savers) * parameter_bytes * parameter_count(recipe.model) // savers
     has_buddy = layout.workers > procs

@@ -72,7 +72,7 @@ def best_plan(recipe: Recipe, gpu: GpuSpec, nodes: int) -> LayoutPlan:
             plan.tightest == plan.layout,  # A layout that can shrink is preferred.
             wants_whole_nodes and size % procs != 0,
             not is_in_hive,
-            # A shard group's collectives run beside the computing, and a tensor group's stall it.
+            # A shard group's collectives overlap with compute, while a tensor group's stall it.
             tensor if is_in_hive else 0,
             # Two GPUs of a full mesh share one link, while each of eight can use seven.
             gpu.is_full_mesh and is_in_hive and plan.layout.shard > 1 and size < hive,
@@ -92,7 +92,7 @@ def _candidates(recipe: Recipe, workers: int, hive: int) -> Iterator[Recipe]:
             strategy = parallel.strategy
             if strategy == "auto":
                 strategy = "fsdp" if shard * tensor == workers else "ddp" if shard == 1 else "hsdp"
-            # What the strategy implies stays auto, and so holds for any number of nodes.
+            # A size that the strategy implies stays auto, so that it suits any number of nodes.
             stated = shard if strategy in ("hsdp", "diloco") else parallel.shard
             filled = replace(parallel, strategy=strategy, shard=stated, tensor=tensor)
             yield replace(recipe, parallel=filled)

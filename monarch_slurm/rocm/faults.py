@@ -25,7 +25,7 @@ _LESS_MEMORY = "Lower the micro-batch (train.micro_batch), then resume."
 RUNTIME_ERROR = r"\b(HIP|CUDA) error"
 """ROCm builds of torch print either word, depending on their release."""
 
-# One fault sets off others, so causes stand before their usual consequences.
+# The first match wins, so causes are listed before the errors that they usually set off.
 _FAULTS = (
     GpuFault(
         "hardware",

@@ -1,4 +1,4 @@
-"""Presets of RCCL and ROCm variables, by GPU family, fabric and site. None is safe everywhere."""
+"""Presets of RCCL and ROCm variables, by GPU family, fabric and site. No preset is always safe."""
 
 import difflib
 import os
@@ -151,7 +151,7 @@ def _choose(
     for name in sorted(names, key=lambda name: PRESETS[name].kind == "site"):
         for value in PRESETS[name].values:
             reason = _overruled(value, recipe, inherited)
-            if PRESETS[name].fabric and nodes == 1:  # one node may be given no access to the fabric
+            if PRESETS[name].fabric and nodes == 1:  # a lone node may lack access to the fabric
                 reason = reason or "the job has one node"
             chosen[value.name] = name, value, reason
     return list(chosen.values())

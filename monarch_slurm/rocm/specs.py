@@ -12,7 +12,7 @@ class GpuSpec:
     gfx: str
     compute_units: int
     dies: int
-    """A partition has a whole number of these."""
+    """The number of compute dies. A partition has a whole number of them."""
     memory_gib: int
     bf16_teraflops: float
     """The peak rate for dense matrices."""
@@ -62,7 +62,7 @@ def products_in(text: str) -> set[str]:
 
 
 def peak_flops(name: str, gfx: str, compute_units: int, memory_bytes: int) -> float | None:
-    """Returns a device's or partition's dense BF16 peak, or None if the candidates disagree."""
+    """Returns a device's or partition's dense BF16 peak, or None if the product is uncertain."""
     named = products_in(name)
     peaks = [
         1e12 * gpu.bf16_teraflops * compute_units / gpu.compute_units
@@ -73,5 +73,5 @@ def peak_flops(name: str, gfx: str, compute_units: int, memory_bytes: int) -> fl
         and compute_units * gpu.dies % gpu.compute_units == 0
         and (memory_bytes <= gpu.memory_bytes or gpu.shares_host_memory)
     ]
-    # The published figures are rounded, so equal compute units differ in the fourth digit.
+    # Published peaks are rounded, so products of equal speed can differ in the fourth digit.
     return max(peaks) if peaks and max(peaks) < 1.001 * min(peaks) else None

@@ -29,7 +29,7 @@ class MalformedError(InputError):
 def read_text(path: Path) -> str | None:
     """Returns the file's content without surrounding white space."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hold us
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # never block on a named pipe
         try:
             content = os.read(descriptor, _MOST_BYTES + 1)
         finally:

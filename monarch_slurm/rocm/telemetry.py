@@ -44,7 +44,7 @@ class ErrorCount:
 def read_gauges(device: Path) -> Gauges:
     """Reads the sensors of the GPU whose folder in /sys/bus/pci/devices is `device`."""
     monitors = entries(device / "hwmon")
-    # MI200 has the average, and MI300 the present power.
+    # MI200 reports its average power, and MI300 its current power.
     powers = (_number(m / name) for m in monitors for name in ("power1_input", "power1_average"))
     microwatts = next(filter(None, powers), None)
     temperatures = [
@@ -83,7 +83,7 @@ def _parse_error_count(text: str) -> ErrorCount:
 
 
 def _percentage(value: float | None) -> float | None:
-    """Firmware gives all ones for a figure that it lacks."""
+    """Drops a value outside 0 to 100, since firmware sets all bits of a figure that it lacks."""
     return value if value is not None and 0 <= value <= 100 else None
 
 
@@ -132,7 +132,7 @@ class Smi:
         )
 
     def error_counts(self, pci: str) -> dict[str, ErrorCount]:
-        """Asks block by block: the library's total skips unreadable ones, so it dips and rises."""
+        """Reads each block's counts. The library's total skips unreadable blocks, so it can dip."""
         handle = self._call("get_processor_handle_from_bdf", pci)
         counts = {}
         for block in _BLOCKS:

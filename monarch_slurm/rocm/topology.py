@@ -22,7 +22,7 @@ from monarch_slurm.rocm.sysfs import (
 )
 
 KFD_TOPOLOGY = Path("class/kfd/kfd/topology")
-_KFD_TARGET = Path("devices/virtual/kfd/kfd/topology")  # where that link leads
+_KFD_TARGET = Path("devices/virtual/kfd/kfd/topology")  # the target of the KFD_TOPOLOGY link
 _XGMI = 11
 _VRAM_HEAPS = (1, 2)
 
@@ -184,7 +184,7 @@ def _read_memory(folder: Path) -> int | None:
     total = 0
     for entry in numbered(folder / "mem_banks").values():
         if not (bank := read_properties(entry / "properties", "heap_type", "size_in_bytes")):
-            return None  # rather than a part of it
+            return None  # a partial sum would mislead
         total += bank["size_in_bytes"] if bank["heap_type"] in _VRAM_HEAPS else 0
     return total or None
 
@@ -243,7 +243,7 @@ class _Nic:
 
 
 def _nearest_nics(sysfs: Path, gpus: dict[str, int | None]) -> dict[str, str]:
-    """Maps GPUs' PCI addresses, given with NUMA nodes, to cards. Equally near ones take turns."""
+    """Picks the nearest NIC for each of `gpus` (PCI address: NUMA node). Tied NICs take turns."""
     nics = _fastest_nics(sysfs) if gpus else []
     chosen: dict[str, str] = {}
     for address, numa_node in gpus.items() if nics else ():

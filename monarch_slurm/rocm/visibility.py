@@ -37,7 +37,7 @@ def granted_indices(machine: Machine, environment: Mapping[str, str]) -> list[in
 
 
 def masked(machine: Machine, masks: Mapping[str, str]) -> list[int]:
-    """Returns the indices in `machine.gpus` that these very masks leave, repeated or not."""
+    """Returns the indices in `machine.gpus` that the masks leave, without dropping any mask."""
     left = list(range(len(machine.gpus)))
     rocr = masks.get("ROCR_VISIBLE_DEVICES")
     hip = masks.get("HIP_VISIBLE_DEVICES", masks.get("CUDA_VISIBLE_DEVICES"))
@@ -49,7 +49,7 @@ def masked(machine: Machine, masks: Mapping[str, str]) -> list[int]:
 
 
 def _select(mask: str, devices: Sequence[Device], *, is_rocr: bool) -> list[int]:
-    """ROCr and HIP both stop at a token that names no single device. ROCr stops at a repeat too."""
+    """Applies a mask. ROCr and HIP stop at an invalid or ambiguous token; ROCr also at a repeat."""
     chosen: list[int] = []
     for token in mask.split(","):
         index = _find(token.strip().upper() if is_rocr else token, devices, is_rocr=is_rocr)

@@ -1,6 +1,6 @@
 """A proxy that runs Slurm's commands for the processes in a container on its node.
 
-Its socket is abstract, so it needs no mount and goes with its process. Both ends refuse another
+Its Unix socket is abstract, so it needs no mount and leaves no file. Both ends refuse another
 user. A request and its answer are one line of JSON each. Only the standard library is imported.
 """
 
@@ -108,9 +108,9 @@ def ask(
 
 
 def greet(address: str) -> dict[str, Any]:
-    """Fetches the agent's greeting. From then on, even after exec, each side sees the other die."""
+    """Fetches the agent's greeting. A socket that survives exec shows if either side dies."""
     with _connect(address, None) as tie:
-        # A runtime may hide its parent's death. No data ever come here, so only a hang-up kills us.
+        # A runtime may hide its parent's death. The proxy sends no data: only its exit signals us.
         fcntl.fcntl(tie, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(tie, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(tie, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,6 +1,6 @@
 """Runs Slurm's commands and reads their answers. Nothing here needs sacct.
 
-A member of a job array goes by `ARRAY_INDEX`, since its plain id may be that of the whole array.
+A job array's member is named like `123_4`, since its plain id may be that of the whole array.
 """
 
 import logging
@@ -116,7 +116,7 @@ def cluster_name() -> str | None:
 
 
 def sbatch(options: Sequence[str], script: Sequence[str], variables: Mapping[str, str]) -> str:
-    """Queues one job, or one member of an array, and returns the id that it will call itself by."""
+    """Queues one job, or one member of an array, and returns its id as `SlurmJob.id` gives it."""
     answer = call(
         ["sbatch", "--parsable", *options, *script], env=environment_without_job() | {**variables}
     )
@@ -193,13 +193,13 @@ class _Row:
 
 
 class QueueSnapshot:
-    """Answers for all of `job_ids` from one call of squeue, made at the first question."""
+    """Looks up any of `job_ids` in the output of one squeue call, made at the first lookup."""
 
     def __init__(self, job_ids: Iterable[str]) -> None:
         self._job_ids = set(job_ids)
 
     def info(self, job_id: str, cluster: str | None = None) -> JobInfo | None:
-        """Returns None if the job's own cluster answered, and does not know the job."""
+        """Returns the job's state, or None if its own cluster answered and does not know it."""
         if job_id not in self._job_ids:
             raise SlurmError(f"Job {job_id} was queued after squeue was asked")
         if isinstance(rows := self._rows, SlurmError):
@@ -217,7 +217,7 @@ class QueueSnapshot:
         try:
             return _run_squeue({*map(_array_of, self._job_ids)})
         except SlurmError as error:
-            return error  # kept, or every job would wait in turn for a slurmctld that is down
+            return error  # cached, so that a slurmctld that is down is waited for only once
 
     @cached_property
     def _cluster(self) -> str | None:
@@ -252,14 +252,14 @@ def _parse_row(line: str) -> _Row:
     name, plain_id, cluster, *rest = line.removesuffix("|").split("|", len(_FIELDS.split()) - 1)
     state, restarts, batch, exit_code, left, limit, preempted, end, start, reason = rest
     seconds_left = _seconds(left, limit)
-    if preempted.isdigit() and end.isdigit():  # TimeLeft takes no note of a grace time
+    if preempted.isdigit() and end.isdigit():  # TimeLeft ignores a preemption's grace time
         seconds_left = max(int(end) - int(time.time()), 0)
     info = JobInfo(
         state=state,
         reason=reason,
         restarts=int(restarts),
         batch=batch != "0",
-        # A script that dies of scancel's signal has a status too, but Slurm gives no reason.
+        # A script that scancel killed also has an exit code, but its reason is "None".
         script_failed=exit_code not in ("0", "0:0") and reason != "None",
         seconds_left=seconds_left,
         time_limit=_seconds(limit, limit),

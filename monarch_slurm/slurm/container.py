@@ -13,7 +13,7 @@ from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.container_main import FALLBACK_HOME, PACKAGE_HOME, enter, fallback_mounts
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-# Apptainer's --rocm would also lay the host's libraries over the image's own ROCm.
+# These are bound by hand, as Apptainer's --rocm would also override the image's ROCm libraries.
 _DEVICES = ("/dev/kfd", "/dev/dri", "/dev/infiniband")
 _ENTER = (
     f"import sys; sys.path.insert(0, {PACKAGE_HOME!r}); "
@@ -67,7 +67,7 @@ def apptainer_command(
 
 
 def pyxis_options(slurm: SlurmSection, paths: Sequence[str]) -> list[str]:
-    """Returns srun's options. The user's mounts join ours, as Pyxis may heed only one such list."""
+    """Returns srun's options, with all mounts in one list, since Pyxis may read only one."""
     mounts, rest = _mounts([*paths, *_DEVICES]), []
     words = iter(slurm.container_args)
     for word in words:
@@ -85,7 +85,7 @@ def pyxis_options(slurm: SlurmSection, paths: Sequence[str]) -> list[str]:
 
 
 def needed_paths(recipe: Recipe, *more: str | None) -> list[str]:
-    """Returns the run's existing folders, none inside another. Each keeps its path in the image."""
+    """Returns the existing paths to bind, without nested ones. Each keeps its path in the image."""
     named = [os.getcwd(), recipe.run.dir, *_inputs(recipe), *more]
     found = {os.path.abspath(path) for path in named if path and os.path.exists(path)}
     found |= {os.path.realpath(path) for path in found}  # a link is of no use without its target

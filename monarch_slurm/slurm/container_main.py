@@ -1,4 +1,4 @@
-"""The first process in a container: it takes the node's variables, and becomes the agent.
+"""The first process in a container: it fetches the node's variables, and execs the agent.
 
 It runs on the image's Python, which may lack anything, so it imports only the standard library. The
 launcher's copies of our small dependencies are bound in, and used where the image has none.
@@ -43,8 +43,8 @@ class Dependency:
     """Modules that are bound with it, because it works with only one version of them."""
 
 
-# Each comes after those that it imports. Two have compiled parts, but work on another Python:
-# PyYAML does without its own, and psutil's wheels use the stable ABI.
+# Each is listed after those that it imports. Two have compiled parts, but work on another Python:
+# PyYAML falls back to pure Python, and psutil's wheels use the stable ABI.
 DEPENDENCIES = (
     Dependency("pyyaml", "yaml", (6,)),
     Dependency("omegaconf", "omegaconf", (2, 3), companions=("antlr4",)),
@@ -81,7 +81,7 @@ def start_agent(image_path: str, default_python: str, *agent: str) -> None:
 def with_venv_first(
     search_path: list[str], image_path: list[str], venv_path: list[str]
 ) -> list[str]:
-    """Puts a venv before the image's folders, which may hold torch. Drops another Python's."""
+    """Puts a venv ahead of the image's folders, and drops those of another Python version."""
     other_python = re.compile(rf"/python3\.(?!{sys.version_info.minor}\b)\d+(/|$)")
     ours = [part for part in search_path if part not in image_path]
     theirs = [part for part in search_path if part in image_path and not other_python.search(part)]
@@ -103,7 +103,7 @@ def missing_packages() -> list[str]:
 
 
 def inner_environment(image: Mapping[str, str], greeting: Mapping[str, Any]) -> dict[str, str]:
-    """Adds the job's and the set-up's variables. Search paths keep the image's, not the host's."""
+    """Adds the job's and set-up's variables to the image's. Search paths gain only new entries."""
     merged = greeting["job"] | dict(image)
     for name, (before, after) in greeting["exported"].items():
         if after is not None and name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH"):
@@ -115,7 +115,7 @@ def inner_environment(image: Mapping[str, str], greeting: Mapping[str, Any]) -> 
 
 
 def worker_python_path(inherited: str, wanted: str | None) -> str:
-    """Adds `env.PYTHONPATH` to the agent's, without which a worker might not find torch or us."""
+    """Merges `env.PYTHONPATH` with the agent's, which workers need to find torch and our code."""
     ours = [part for part in _split(inherited) if part.startswith(PACKAGE_HOME)] or [PACKAGE_HOME]
     return _joined(*dict.fromkeys([*ours, *_split(wanted), *_split(inherited)]))
 
@@ -129,7 +129,7 @@ def _joined(*paths: str | None) -> str:
 
 
 def _await_proxy(address: str) -> dict[str, Any]:
-    """Under Pyxis the proxy is in another job step, which may still be setting the node up."""
+    """Waits for the proxy. Under Pyxis it is in another step, which may still be running set-up."""
     deadline = time.monotonic() + 3600
     while True:
         try:
@@ -144,7 +144,7 @@ def fallback_mounts(home: str) -> Iterator[str]:
     """Runs on the host, and yields `SOURCE:TARGET` for each folder to bind under `home`."""
     for dependency in DEPENDENCIES:
         for source in _folders_of(dependency):
-            if not re.search("[,:]", str(source)):  # runtimes split their paths there
+            if not re.search("[,:]", str(source)):  # runtimes split paths at these
                 yield f"{source}:{home}/{dependency.module}/{source.name}"
 
 
@@ -175,7 +175,7 @@ def with_fallbacks(search_path: list[str], home: str, environment: Mapping[str, 
 def _is_usable(
     dependency: Dependency, search_path: list[str], environment: Mapping[str, str]
 ) -> bool:
-    """Only an import shows a broken package, such as OmegaConf 2.3 beside a newer antlr4."""
+    """Tries the import, as only that shows a clash such as OmegaConf 2.3 with a newer antlr4."""
     probe = subprocess.run(
         [sys.executable, "-c", f"import {dependency.module} as m; print(m.__version__)"],
         env={**environment, "PYTHONPATH": os.pathsep.join(search_path)},

@@ -1,7 +1,7 @@
 """Mounts a container image where Slurm's signals cannot end the mount.
 
-Without privileges, Apptainer serves an image from a squashfuse process of its own, which dies of
-the signal that warns the whole step, and takes every file with it before the save. We start the
+Without privileges, Apptainer serves an image from a squashfuse process of its own. Slurm's warning
+signal kills that process, and the image's files vanish before the run has saved. We start the
 same program with those signals blocked, in the kind of namespace that Apptainer would make.
 
 `python -m monarch_slurm.slurm.image_mount SQUASHFUSE IMAGE OFFSET FOLDER COMMAND...`
@@ -53,7 +53,7 @@ def with_own_mount(
 
 
 def root_offset(listing: str) -> int | None:
-    """Finds the file system in `apptainer sif list`. None if it has an overlay, or is encrypted."""
+    """Returns the root's offset in `apptainer sif list`, or None for an overlay or encryption."""
     systems = re.findall(r"\|\s*(\d+)-\d+\s*\|\s*FS \(([^/]+)/", listing)
     return int(systems[0][0]) if [kind for _, kind in systems] == ["Squashfs"] else None
 

@@ -31,7 +31,7 @@ IS_SUCCESSOR = "MONARCH_SLURM_IS_SUCCESSOR"
 """Holds the run directory, so that a successor resumes even if its id was never recorded."""
 
 JOB_RUN_DIR = "MONARCH_SLURM_RUN_OF_JOB"
-"""Names the run directory to a successor of the user's script, and to a job from `resume`."""
+"""Holds the run directory in a successor of the user's script, and in a job from `resume`."""
 
 # These may have been given on sbatch's command line, and so be missing from the script.
 _CARRIED_FIELDS = {
@@ -97,7 +97,7 @@ class SlurmJob:
         return info
 
     def is_reachable(self) -> bool:
-        """Whether this node is on slurmctld's side of any cut in the network."""
+        """Whether this node can query slurmctld, and so is on its side of any network partition."""
         try:
             self.info()
         except SlurmError:
@@ -115,7 +115,7 @@ class SlurmJob:
         return {node: name for node, name in names if int(booted.get(name, 0)) > since}
 
     def ending(self, info: JobInfo, *, has_lost_first_node: bool) -> Event | None:
-        """Returns what Slurm is doing to the job, if anything. Its signals do not tell."""
+        """Returns why Slurm is ending the job, or None if it is not. Its signals do not say why."""
         if info.restarts > self.restart_count:
             return events.Interrupted(cause="requeued_by_slurm")
         is_grace_over = info.state == "PREEMPTED" or info.preempted_without_grace
@@ -125,7 +125,7 @@ class SlurmJob:
             return None
         if info.reason == "TimeLimit":
             return events.Interrupted(cause="time_limit")
-        if info.script_failed and has_lost_first_node:  # the node is back, and Slurm cleaned up
+        if info.script_failed and has_lost_first_node:  # Slurm cleaned up after a reboot
             return events.Interrupted(cause="signal")
         if info.script_failed:
             return events.Aborted(error=f"The batch script of job {self.id} was killed, or failed.")
@@ -160,16 +160,14 @@ def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
     options |= {option: os.environ.get(name) for name, option in _CARRIED_VARIABLES.items()}
     if not options["gpus-per-node"]:
         options["gres"] = re.sub("gres[:/]", "", fields.get("TresPerNode", ""))
-    if options["gpus-per-task"]:  # it needs a count of tasks, and `check_allocation` allows one
+    if options["gpus-per-task"]:  # this needs a task count; `check_allocation` allows only 1
         options["ntasks-per-node"] = "1"
     if options["cpus-per-gpu"] or ("CpusPerTres" in fields and options["cpus-per-task"] == "1"):
         options["cpus-per-task"] = None  # from Slurm 23.11 on, sbatch refuses the two together
     if options["mem-per-gpu"]:
         options["mem"] = options["mem-per-cpu"] = None
     options["nodes"] = str(nodes)  # Slurm's own count leaves out those that were lost
-    if os.environ.get(JOB_RUN_DIR) == str(
-        rundir
-    ):  # a sweep's script takes the index as an argument
+    if os.environ.get(JOB_RUN_DIR) == str(rundir):  # a sweep's script needs its array index
         options["array"] = job_id.partition("_")[2]
     options["output"] = filename_pattern(rundir.logs, "job-%j.log")
     words = [f"--{option}={value}" for option, value in options.items() if value]
@@ -179,7 +177,7 @@ def carried_options(job_id: str, nodes: int, rundir: RunDir) -> list[str]:
 
 
 def _exclusive_option(fields: Mapping[str, str]) -> list[str]:
-    """Slurm 26.05 added the field Exclusive, and prints OverSubscribe=NO for shared jobs too."""
+    """Returns the job's --exclusive option. From Slurm 26.05, OverSubscribe=NO doesn't imply it."""
     before_26_05 = "NODE" if fields.get("OverSubscribe") == "NO" else fields.get("OverSubscribe")
     kind = fields.get("Exclusive", before_26_05)
     if kind in ("USER", "MCS", "TOPO"):
@@ -197,7 +195,7 @@ def save_batch_script(job_id: str, rundir: RunDir, name: str) -> Path:
 
 
 def script_arguments() -> list[str] | None:
-    """Returns the arguments of the batch script above this process, or None after its `exec`."""
+    """Returns the arguments of the parent batch script, or None if that script has called exec."""
     for parent in psutil.Process().parents():
         words = parent.cmdline()
         for position, word in enumerate(words[:3]):
@@ -209,7 +207,7 @@ def script_arguments() -> list[str] | None:
 def choose_excluded(
     bad: Sequence[str], already: Sequence[str], partition: Sequence[str], needed: int
 ) -> list[str]:
-    """Keeps the user's exclusions, and adds the latest `bad` nodes, up to half of the surplus."""
+    """Adds the newest `bad` nodes to the user's exclusions: at most half the surplus, or one."""
     theirs = [node for node in already if node not in bad]
     usable = set(partition) - set(theirs)
     ours = [node for node in dict.fromkeys(reversed(bad)) if node in usable]
@@ -237,7 +235,7 @@ def plan_exclusion(job: SlurmJob, rundir: RunDir, bad: Sequence[str]) -> list[st
 
 
 def _could_start(options: Sequence[str], excluded: Sequence[str]) -> bool:
-    """Asks Slurm, whose answer covers constraints, reservations and nodes that are down."""
+    """Asks `sbatch --test-only`, which knows of constraints, reservations and down nodes."""
     trial = ["sbatch", "--test-only", *options, f"--exclude={','.join(excluded)}", "--wrap=true"]
     try:
         commands.call(trial, env=commands.environment_without_job())
@@ -247,5 +245,5 @@ def _could_start(options: Sequence[str], excluded: Sequence[str]) -> bool:
 
 
 def set_excluded_nodes(job_id: str, nodes: Sequence[str]) -> None:
-    """Updates a pending job. It is not held meanwhile, as we might die before releasing it."""
+    """Sets a pending job's ExcNodeList. It does not hold the job, as we might die holding it."""
     commands.call(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(nodes)}"])

@@ -1,4 +1,4 @@
-"""Writes batch scripts. Only set-up lines become shell code; every other value stays text."""
+"""Writes batch scripts. Only set-up lines become shell code; every other value is quoted."""
 
 import re
 import shlex
@@ -58,7 +58,7 @@ def sbatch_options(recipe: Recipe, rundir: RunDir) -> dict[str, str | bool]:
 
 
 def batch_script(options: dict[str, str | bool], setup: Sequence[str], command: str) -> str:
-    """Returns a script that has the options, runs the set-up lines, and becomes `command`."""
+    """Returns a batch script that sets the options, runs the set-up lines and execs `command`."""
     directives = [_directive(name, value) for name, value in options.items()]
     body = [*([_HIDE_OUTPUT] if setup else []), *setup_lines(setup), f"exec {command}"]
     return "\n".join(["#!/bin/bash", *directives, "", *body, ""])
@@ -73,7 +73,7 @@ def bash_running(script: str) -> tuple[list[str], dict[str, str]]:
 
 
 def filename_pattern(folder: Path, name: str) -> str:
-    """Returns a path for Slurm's --output, where `%` is special and a backslash ends patterns."""
+    """Returns a path for Slurm's --output, in which `%` is special and a backslash disables it."""
     if "\\" in str(folder):
         raise InputError("Slurm cannot write logs under a path with a backslash. Change run.dir.")
     return f"{str(folder).replace('%', '%%')}/{name}"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-"""Slurm sends these to every process of a step at once, ahead of ending it."""
+"""Slurm sends these to every process of a job step at once, before it ends the step."""
 
 
 @contextlib.contextmanager

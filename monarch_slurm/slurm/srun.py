@@ -47,10 +47,11 @@ def srun_environment() -> dict[str, str]:
 
 
 def srun_options(slurm: SlurmSection, rundir: RunDir, nodes: int) -> list[str]:
-    """Returns options for one task on each node, with all its CPUs, that outlives the others."""
+    """Returns options for one task per node, which gets all its CPUs and survives other tasks."""
     cpus = _counts("SLURM_JOB_CPUS_PER_NODE")
+    # SLURM_JOB_CPUS_PER_NODE also counts hardware threads that the job may not use.
     is_threading_limited = {"SLURM_THREADS_PER_CORE", "SLURM_HINT"} & os.environ.keys()
-    if is_threading_limited and "SLURM_CPUS_PER_TASK" in os.environ:  # the count has all threads
+    if is_threading_limited and "SLURM_CPUS_PER_TASK" in os.environ:
         cpus.append(min(_tasks_per_node()) * int(os.environ["SLURM_CPUS_PER_TASK"]))
     options = {
         "nodes": nodes,

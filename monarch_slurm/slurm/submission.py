@@ -47,7 +47,7 @@ class Submission(submitit.SlurmExecutor):
         self._rundir = rundir
         self._script = script
         self._flags = flags
-        # A variable such as SBATCH_PARTITION would beat the script's own directive.
+        # A variable such as SBATCH_PARTITION would override the script's own directive.
         names = {"time": "TIMELIMIT", "requeue": "NO_REQUEUE"}
         beaten = {f"SBATCH_{names.get(name, name).upper().replace('-', '_')}" for name in options}
         self._environment = {

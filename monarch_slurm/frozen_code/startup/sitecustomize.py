@@ -1,6 +1,6 @@
 """Makes a `python` that the user's code has started adopt the run's frozen copy.
 
-This folder is on that process's PYTHONPATH. The interpreter may be of any age, and may not have
+This folder is on that process's PYTHONPATH. The interpreter may be of any version, and may not have
 monarch-slurm installed.
 """
 
@@ -17,7 +17,7 @@ _MODULES = ("files", "import_hooks", "hooks")
 def _adopt(folder: str) -> None:
     import pathlib
 
-    # By path and in order, because to import them would import all of monarch_slurm.
+    # These are loaded by path, in order, because a normal import would load all of monarch_slurm.
     modules = {}
     for name in _MODULES:
         path = os.path.join(os.path.dirname(_HERE), name + ".py")
