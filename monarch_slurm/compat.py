@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def register_omegaconf_resolver(name: str, resolver: Callable[[], str]) -> None:
-    """OmegaConf 2.3 and 2.4 each deprecate the method that the other recommends."""
+    """Register a resolver. OmegaConf 2.3 and 2.4 each deprecate the other's method for this."""
     from omegaconf import OmegaConf
 
     is_current = "replace" in inspect.signature(OmegaConf.register_resolver).parameters
@@ -174,7 +174,7 @@ def reduce_unused_parameters(module: FSDPModule) -> None:
 def watch_fsdp_gradients(module: FSDPModule, note: Callable[[Tensor], None]) -> None:
     """Call `note` with each sharded parameter that gets a gradient in a pass of this rank.
 
-    Call this after `reduce_unused_parameters`, whose zeros are then not taken for gradients.
+    Call this after `reduce_unused_parameters`, so that the zeros it adds do not count as gradients.
     """
     for group in _fsdp_param_groups(module):
 
@@ -292,7 +292,7 @@ def extend_loader_worker_state(get: Callable[[], bytes], put: Callable[[bytes], 
         return target if state is None else load_state(target, state)
 
     def make_extended(*arguments: Any) -> Any:
-        if loaded:  # this is the first call, right after the dataset's iterator was restored
+        if loaded:  # only in the first call, right after the dataset's iterator is restored
             put(loaded.pop())
         state = make_state(*arguments)
         dataset, fetcher = state[worker._DATASET_STATE], state[worker._FETCHER_STATE]
@@ -336,7 +336,7 @@ def cache_recomputed_graphs() -> None:
 
 
 def fail_after_recompiles(limit: int) -> None:
-    """On this thread, raise when a function has been compiled that often, and not run eagerly."""
+    """Make this thread raise, rather than run eagerly, after `limit` compiles of a function."""
     from torch._dynamo import config
 
     config.recompile_limit = limit
@@ -412,7 +412,7 @@ def operations_launched(group: Any) -> int:
 
 
 def nccl_process_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """An RCCL group that stands apart from the default group."""
+    """Create an RCCL process group that is independent of the default group."""
     import torch.distributed as dist
 
     options = dist.ProcessGroupNCCL.Options()
@@ -427,12 +427,12 @@ def flight_recorder_entries() -> list[dict[str, Any]]:
 
 
 def flight_recorder_pickles() -> dict[str, bytes]:
-    """By backend, the dump with stacks that torch itself would write after a timeout."""
+    """Return each backend's dump with stacks, as torch itself would write it after a timeout."""
     return _flight_recorder_dumps("")
 
 
 def _flight_recorder_dumps(suffix: str) -> dict[str, bytes]:
-    """RCCL has a recorder of its own, which only GPU builds have. gloo fills the generic one."""
+    """Dump both recorders: RCCL's, which only GPU builds have, and the one that gloo fills."""
     import torch
 
     c10d = torch._C._distributed_c10d

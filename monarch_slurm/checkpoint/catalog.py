@@ -1,6 +1,6 @@
 """Lists, publishes, verifies and prunes the checkpoints in a run directory.
 
-A checkpoint exists from the rename that gives its folder its final name, so none is half written.
+A checkpoint is committed by renaming its finished folder, so a half-written one is never listed.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ class Checkpoint:
         try:
             return _MARK in os.listdir(self.path) and bool(read_json(self.path / _MARK)["kept"])
         except (OSError, ValueError, KeyError):
-            return True  # in doubt, nothing is deleted
+            return True  # a checkpoint whose mark cannot be read is never pruned
 
     def mark(self, *, kept: bool) -> None:
         """Make it a milestone, which is never pruned, or release it from being one."""
@@ -144,7 +144,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def show_progress_at(rundir: RunDir, position: Position) -> None:
-    """Set the progress of an idle run, but keep its time, which is its last sign of life."""
+    """Set an idle run's progress. The timestamp is kept, as it is the run's last sign of life."""
     rundir.write_progress(position.as_progress(rundir.read_progress().time))
 
 

@@ -55,7 +55,7 @@ class ExactLoader:
         samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
         self._sampler = next((s for s in samplers if isinstance(s, DistributedSampler)), None)
         self._sampler_epoch: int | None = None
-        """What `set_epoch` had been given when this epoch began."""
+        """The sampler's epoch, as set by `set_epoch`, when the current epoch began."""
         self._generators = [
             generator
             for owner in (loader, *samplers)
@@ -64,13 +64,13 @@ class ExactLoader:
         self._epoch_start: tuple[RandomState, list[torch.Tensor], bool] | None = None
         """The random state from which this epoch began, and whether it had new workers."""
         self._unused_state: dict[str, Any] = {}
-        """What was loaded, until the script makes an iterator."""
+        """The loaded state, which is kept here until the script makes an iterator."""
         loader.worker_init_fn = partial(_init_worker, loader.worker_init_fn)
         compat.wrap_loader_epoch_starts(loader, self._starting_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         if compat.loader_iterator(self._loader) is None:
-            return self._unused_state  # the loader would make an iterator in order to answer
+            return self._unused_state  # the loader's `state_dict` would create an iterator
         return {
             "position": self._loader.state_dict(),
             "epoch_start": self._epoch_start,
@@ -84,7 +84,7 @@ class ExactLoader:
             self._loader.load_state_dict(state["position"])
 
     def require_unread(self) -> None:
-        """Refuse a batch taken ahead of its step, which would be saved as already trained on."""
+        """Raise if a batch was taken before its step, as a save would count it as trained on."""
         if compat.loader_has_given_batch(self._loader):
             raise ValueError(
                 f"A batch was taken from {self._key} before its step began, so a restart would "
@@ -94,7 +94,7 @@ class ExactLoader:
 
     @contextlib.contextmanager
     def _starting_epoch(self, has_new_workers: bool) -> Iterator[None]:
-        """Record a new epoch's random state, or replay a resumed one's and then restore ours."""
+        """Record a new epoch's random state, or start a resumed epoch under its saved one."""
         resumed, self._unused_state = self._unused_state, {}
         if self._sampler is not None:
             _resume_epoch(self._sampler, resumed)
@@ -107,7 +107,7 @@ class ExactLoader:
         self._epoch_start = random_state, generators, had_new_workers = resumed["epoch_start"]
         self._set_random_state(random_state, generators)
         own_generator = self._loader.generator
-        if not had_new_workers:  # so the real start drew no seed for them
+        if not had_new_workers:  # the original epoch drew no seed for new workers
             self._loader.generator = torch.Generator()
         try:
             yield

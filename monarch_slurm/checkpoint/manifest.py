@@ -78,7 +78,7 @@ class Manifest:
     def read(cls, directory: Path) -> "Manifest":
         try:
             content = json.loads(_with_retries((directory / NAME).read_bytes))
-            # The checksum comes first: a flipped bit in the version is damage, not a new format.
+            # Check the checksum first, so that a damaged version is not taken for a newer format.
             if content.pop("sha256") != _digest(content):
                 raise CheckpointError(f"{NAME} does not match its own checksum")
             if content["format"] > FORMAT:
@@ -116,7 +116,7 @@ def _checksum(path: Path) -> str:
 
 
 def _with_retries(read: Callable[[], T]) -> T:
-    """Retry a read after the passing errors of a network file system, which are not damage."""
+    """Retry a read after a network file system's transient errors, which are not damage."""
     for pause in _RETRY_SECONDS:
         try:
             return read()

@@ -62,7 +62,7 @@ class Saver:
                 raise OSError(f"rank {self._rank}: {error}") from error
             finally:
                 if sealing:
-                    sealing.exception()  # only wait: the controller notices a lost buddy itself
+                    sealing.exception()  # ignore an error: the controller notices a lost buddy
 
         copied = self._begin()
         return self._writer.submit(write)

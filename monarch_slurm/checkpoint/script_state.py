@@ -82,7 +82,7 @@ class BucketOrder:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replay the saved passes. Call it on all ranks and first, as it runs gradient hooks."""
+        """Replay the saved passes. Call it on all ranks before other loads, as it runs hooks."""
         if state | {"passes": []} != self.state_dict():
             return  # the script has been changed, so its sums differ anyway
         parameters = {name: parameter for parameter, name in self._names.items()}
@@ -227,7 +227,7 @@ class ScriptState:
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
     def restore(self, reader: Reader) -> None:
-        """Load the state `on_own_device`. After a resize, all take rank 0's pickled objects."""
+        """Load the state; call it `on_own_device`. After a resize, ranks load rank 0's pickle."""
         metadata = reader.metadata
         saved: dict[StatePath, Any] = {
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
@@ -260,7 +260,7 @@ class ScriptState:
         self._restore_gradients(saved_rank, saved, own.get("sparse_gradients", {}), reader)
         for key, value in self._others.items():
             state = own["others"][key]
-            if own["format"] == 1 and isinstance(value, ExactLoader):  # it saved only the position
+            if own["format"] == 1 and isinstance(value, ExactLoader):  # format 1 is just a position
                 state = {"position": state}
             value.load_state_dict(state)
         if is_same_size:  # otherwise each rank keeps its own random state
@@ -341,7 +341,7 @@ class ScriptState:
         return state
 
     def _buffers(self) -> Tensors:
-        """The plain buffers. Each rank saves its own, because batch statistics differ."""
+        """The persistent, unsharded buffers. Each rank saves its own, as batch statistics vary."""
         return {
             (key, _WRAPPERS.sub("", name)): buffer
             for key, module in self._modules.items()

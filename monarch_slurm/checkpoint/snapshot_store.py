@@ -42,7 +42,7 @@ class Batcher(Generic[T]):
     def join(
         self, key: Hashable, item: T, expected: int, send: Callable[[list[T]], object]
     ) -> None:
-        """Add an item to the batch for `key`, and wait until the first thread has sent it."""
+        """Add an item to the batch for `key`, and wait until the batch's first thread sends it."""
         with self._arrival:
             items, sent = self._forming.setdefault(key, ([], futures.Future()))
             items.append(item)
@@ -88,7 +88,7 @@ class ShardSnapshot:
 
 @dataclass(frozen=True)
 class ShardHandle:
-    """The means to read a shard: `path` on its own host, and `handle` from any other."""
+    """Says where to read a shard: at `path` on its own host, or by `handle` from any other."""
 
     shard: ShardSnapshot
     path: str
@@ -105,7 +105,7 @@ class HostInventory(NamedTuple):
     firsts: list[ShardSnapshot]
     """The shards of rank 0, which describe their snapshots."""
     room: int
-    """The bytes that are available for snapshots, including those that they have now."""
+    """The bytes that are available for snapshots, including those that snapshots use now."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class SnapshotStore:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._buffers: dict[tuple[int, int], _Buffer] = {}
-        """By slot and rank."""
+        """The buffers, keyed by slot and rank."""
         self._generation = 0
         self._to_buddy: Batcher[ShardHandle] = Batcher()
         self._asking = threading.Lock()
@@ -187,7 +187,7 @@ class SnapshotStore:
         return answer.get()[rank]
 
     def take_inventory(self, generation: int) -> HostInventory:
-        """List what is held. From now on, older generations cannot change it."""
+        """List this node's snapshots, and stop older generations from changing them."""
         with self._lock:
             self._generation = max(self._generation, generation)
             self._asked.clear()
@@ -219,8 +219,8 @@ class SnapshotStore:
                 raise RuntimeError("That generation has ended.")
             key = (slot_id.slot, slot_id.rank)
             was = self._buffers[key].slot_id if key in self._buffers else slot_id
-            # A rank takes over the buffer of its predecessor if the size is the same. Otherwise,
-            # or by its next use of the slot, no rank will want the older generations' buffers.
+            # A rank reuses an older generation's buffer of the same size. If the size differs, or
+            # this generation has used the slot before, the older generations' buffers are freed.
             if was.generation == slot_id.generation or was.size != slot_id.size:
                 for (slot, rank), held in list(self._buffers.items()):
                     if slot == slot_id.slot and held.slot_id.generation < slot_id.generation:
@@ -235,7 +235,7 @@ class SnapshotStore:
                 buffer.shard, buffer.index = shard, index
 
     def _keep_copies(self, originals: list[ShardHandle]) -> None:
-        """Copy the buffers of the node whose buddy this one is."""
+        """On a buddy, copy another node's buffers into buffers of this node."""
         pairs = [(original, self._claim(original.shard.slot_id)) for original in originals]
         copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
         for (original, buffer), copied in zip(pairs, copying, strict=True):
@@ -257,7 +257,7 @@ STORE = SnapshotStore()
 def free_bytes(held_bytes: int = 0) -> int:
     """The free memory within the machine, the job's cgroups and Slurm's own limit.
 
-    Page cache counts as free. `held_bytes` are known to be taken of Slurm's limit.
+    Page cache counts as free. `held_bytes` are in use, and are subtracted from Slurm's limit.
     """
     rooms = [psutil.virtual_memory().available]
     if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE") or 0):

@@ -150,7 +150,7 @@ class SnapshotReader(Reader):
         shard.handle.read_only_slice(start, end - start).read_into(memory).get()
         return memory
 
-    # torch requires the rest, but this reader is ready once made, and plans with no other rank.
+    # torch requires the methods below, but this reader needs no set-up and no global planning.
 
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -172,7 +172,7 @@ class SnapshotReader(Reader):
 def source_ranks(saved: ParallelDims, layout: ParallelDims, rank: int, savers: int) -> list[int]:
     """The ranks of the `saved` layout whose buffers may hold some of this rank's state.
 
-    Each run of `savers` replicas holds one whole copy, and the copy nearest to the rank is used.
+    Each `savers` consecutive replicas hold one whole copy. The copy nearest to the rank is used.
     """
     places: Sequence[int] = range(saved.per_replica)
     if (saved.shard, saved.tensor) == (layout.shard, layout.tensor):

@@ -51,7 +51,7 @@ class Stager:
         return mmap.mmap(-1, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
     def views_of(self, buffer: mmap.mmap) -> list[torch.Tensor]:
-        """View the buffer as tensors. None shares a storage, as torch.save writes all of one."""
+        """View the buffer as tensors with separate storages, as torch.save writes a whole one."""
         if buffer not in self._views:
             self._views[buffer] = [
                 torch.frombuffer(buffer, dtype=live.dtype, count=live.numel(), offset=at).view(
@@ -71,7 +71,7 @@ class Stager:
         return fits
 
     def copy_to(self, views: list[torch.Tensor], stream: torch.cuda.Stream | None) -> None:
-        """Return when the copy is whole. On a GPU it runs on `stream`, beside training."""
+        """Copy the tensors into `views`, and wait. On a GPU, the copy runs on `stream`."""
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             if views:
                 compat.foreach_copy_(views, self._live)  # one call, so the GIL changes hands once
@@ -93,7 +93,7 @@ def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """This rank's part of a tensor, and the offsets at which it starts in the whole."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), (0,) * tensor.dim()
-    # torch's own answer is wrong for uneven rows that are split for a tensor group and for FSDP.
+    # torch computes wrong offsets for uneven rows split by both tensor parallelism and FSDP.
     offsets, shape, mesh = [0] * tensor.dim(), list(tensor.shape), tensor.device_mesh
     splits = zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True)
     for placement, parts, index in sorted(splits, key=lambda s: compat.is_strided_shard(s[0])):

@@ -49,7 +49,7 @@ def read_metadata(directory: Path) -> dcp.Metadata:
                 raise pickle.UnpicklingError(f"it holds a {type(content).__name__}")
         except OSError:
             raise
-        except Exception as error:  # a pickle that is not sound may raise anything
+        except Exception as error:  # a malformed pickle may raise any exception
             raise CheckpointError(
                 f"{directory / METADATA_FILE} is not loaded: {error}. It is not as monarch-slurm "
                 "wrote it, so use another checkpoint."
@@ -64,7 +64,7 @@ class Reader(dcp.StorageReader):
     full_name: str
     """What error messages call it. For a checkpoint, these are its folder's name and path."""
     metadata: dcp.Metadata
-    """It is read by the constructor, since `dcp.load` would hide the reason for a failure."""
+    """The constructor reads this, since `dcp.load` would hide the reason for a failure."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.metadata
@@ -76,7 +76,7 @@ class Reader(dcp.StorageReader):
 class CheckpointReader(Reader, dcp.FileSystemReader):
     """Reads a checkpoint's folder, and runs no code from it.
 
-    torch's own reader would run the metadata's pickle. It loads tensors with `weights_only`.
+    torch's own reader unpickles the metadata unchecked, but loads tensors with `weights_only`.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -152,7 +152,7 @@ def write_metadata(checkpoint: Checkpoint, shards: list[ShardFile], position: Po
 
 
 def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> dcp.Metadata:
-    """Describe saved chunks in torch's terms. Each comes with where its reader will find it."""
+    """Build DCP's metadata from chunks, each paired with the location that its reader uses."""
     tensors: dict[str, Any] = {}
     paths: dict[str, StatePath] = {}
     by_index: dict[metadata.MetadataIndex, object] = {}
@@ -232,9 +232,9 @@ def load(state: Mapping[StatePath, torch.Tensor], source: Path | Reader) -> None
     reader, planner = as_reader(source), _LocalShardPlanner(state)
     reader.select(state)
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about no_dist
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # no_dist warns
             dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
     except dcp.CheckpointException as wrapper:
-        # The wrapper is no Exception, and would hide whether a disk, a node or a GPU has failed.
+        # The wrapper is not an Exception, and hides whether a disk, a node or a GPU has failed.
         [(error, _)] = wrapper.failures.values()
         raise error from None

@@ -1,6 +1,6 @@
 """The controller's process: `python -m monarch_slurm.controller DIR JOB_EPOCH AGENT_PID`.
 
-For a takeover there follow the journal's epoch, the address to listen on, and the nodes alive.
+After a takeover, further arguments give the journal's epoch, the listen address and the live nodes.
 """
 
 import logging

@@ -36,7 +36,7 @@ class SaveTrigger:
         self._is_requested = False
 
     def take_request(self) -> None:
-        """Look in the run directory for a person's request."""
+        """Pick up a user's request to save from the run directory, and remove it there."""
         rundir, epoch = self._context.rundir, self._context.state.launch_epoch
         if rundir.requested("save", epoch):
             self._is_requested = True
@@ -58,7 +58,7 @@ class _Save:
     written: Future[list[list[ShardWritten | SaveFailed]]]
     ordered_at: float
     began: float | None = None
-    """When the workers reached its step."""
+    """The time at which the workers reached the step that is to be saved."""
     outcome: futures.Future[SaveOutcome] | None = None
 
 
@@ -113,7 +113,7 @@ class CheckpointCoordinator:
         self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
 
     def save(self, step: int) -> None:
-        """Order a save of the last step that was granted, unless it has one."""
+        """Order a save of `step`, the last that was granted, unless one was ordered already."""
         context = self._context
         if step > self._last_ordered_step:
             self._last_ordered_step, self.last_ordered_at = step, context.clock.now()
@@ -140,7 +140,7 @@ class CheckpointCoordinator:
         return bool(self._saves and self._saves[0].outcome and self._saves[0].outcome.done())
 
     def report_outcome(self, granted_step: int) -> None:
-        """Report how the oldest save ended. If an outage that is over made it fail, save again."""
+        """Report how the oldest save ended. If it failed in an outage now over, save again."""
         save = self._saves.popleft()
         assert save.outcome
         outcome = save.outcome.result()
@@ -165,7 +165,7 @@ class CheckpointCoordinator:
         except OSError as error:
             is_passing = self._met_outage(save.ordered_at)
             shutil.rmtree(checkpoint.partial, ignore_errors=True)
-            if not (is_passing and checkpoint.path.is_dir()):  # else it was already committed
+            if not (is_passing and checkpoint.path.is_dir()):  # the folder exists if it was renamed
                 return events.CheckpointFailed(
                     step=checkpoint.step, reason=str(error), is_passing=is_passing
                 )
@@ -186,14 +186,14 @@ class CheckpointCoordinator:
             if isinstance(answer, SaveFailed):
                 raise OSError(answer.reason)
             written.append(answer)
-        self._log.sync()  # the steps up to a checkpoint are never logged again
+        self._log.sync()  # a resume from this checkpoint will not log these steps again
         shards = [pickle.loads(answer.shard) for answer in written]
         storage.write_metadata(checkpoint, shards, written[0].position)
         self._context.journal.require_current()
         checkpoint.publish()
 
     def _met_outage(self, ordered_at: float) -> bool:
-        """Wait out any outage. Return True if one overlapped this save, and has now ended."""
+        """Wait for a file system outage. Return True if one overlapped the save and has ended."""
         if not self._has_lost_patience and why_unusable(self._context.rundir):
             self._has_lost_patience = bool(wait_for_filesystem(self._context.rundir))
             self._outage_ended = self._context.clock.now()
@@ -233,7 +233,7 @@ def newest_verified(
 def _confirm_damage(
     context: GenerationContext, checkpoint: Checkpoint, damage: Damage, node: int, host: str
 ) -> None:
-    """Blame the node that found the damage, if another node finds the file sound.
+    """Blame the node that found the damage, if the file verifies on another node.
 
     One node's bad mount or memory must not send the run back to an older checkpoint.
     """

@@ -24,7 +24,7 @@ class ControllerContext:
     rundir: RunDir
     stored: StoredRecipe
     state: RunState
-    """The journal's owner keeps it up to date."""
+    """`JournalOwner` keeps this state up to date as it records events."""
     journal: Journal
     pool: WorkerPool
     on_slurm: bool
@@ -91,7 +91,7 @@ class GenerationView:
     rundir: RunDir
     began: float
     taken_at: float = 0
-    """When this view was made. A silence is measured up to then, and not up to now."""
+    """When this view was made. The workers' silence is measured up to this time, not to now."""
     members: Sequence[int]
     """Its nodes in rank order. A node that holds several separate replicas is listed for each."""
     host_names: Mapping[int, str]
@@ -103,18 +103,18 @@ class GenerationView:
     procs: ProcMesh | None = None
     procs_per_member: int | None = None
     placed_at: float | None = None
-    """When its processes were started. None also if they come from the last generation."""
+    """When the workers' processes were started. None before that, or if they are reused."""
     dims: ParallelDims | None = None
     replicas: Sequence[int] = ()
     """The replicas' numbers in rank order, if each has its own processes and process group."""
     is_working: bool = False
     """Whether the workers have started, and may have something to save."""
     reads_checkpoint: bool = False
-    """Whether it restores from the disk, in a run that has saved before."""
+    """Whether the generation restores from disk, in a run that has saved before."""
     reports_steps: bool = True
     """False while the user's code runs outside a `Loop`."""
     has_unknown_pauses: bool = False
-    """Whether its steps may include work, such as a validation, that we are not told of."""
+    """Whether a step may include work that the controller is not told of, such as validation."""
     regroup_seconds: float | None = None
     """The time allowed up to the first step, for workers that come from the last generation."""
     steps: StepStatus | None = None

@@ -100,7 +100,7 @@ class Controller:
         needs_node = generation.needs_node
         if generation.view().steps:
             self._save_trigger.take_request()
-        # Each gets a fresh view, since the one before may have waited for Slurm or for a file.
+        # Each monitor gets a fresh view, since the one before may have waited for Slurm or a file.
         return (
             self._termination.request()
             or self._termination.signal()
@@ -113,7 +113,7 @@ class Controller:
         )
 
     def _last_new_crash(self) -> events.Crashed | None:
-        """Record all new crash reports but the last, which is left for the loop to answer."""
+        """Record all new crash reports but the last, which is returned for the loop to act on."""
         crashes = self._owner.unrecorded_crashes()
         for crash in crashes[:-1]:
             self._record(crash)
@@ -138,12 +138,12 @@ class Controller:
                 self._failures.note_loss(event)
             elif isinstance(event, events.TrainingResumed):
                 self._hangs.note_first_step(generation.view())
-                gc.collect()  # closes the last generation's stores, now that it delays nothing
+                gc.collect()  # closes the last generation's stores, off the critical path
         return action
 
     def _drain(self, cause: Observation | None) -> policy.Action | None:
         """Have the workers save and halt. Return an action if there is no need to wait for them."""
-        if isinstance(cause, observations.JobSignalled):  # the reason for it comes next
+        if isinstance(cause, observations.JobSignalled):  # the next observation gives its reason
             self._generation.drain(were_workers_signalled=cause.reached_workers)
             return None
         self._generation.drain()

@@ -1,4 +1,4 @@
-"""The faults of a rehearsal, which the controller brings on its own run. Each is a real one."""
+"""Injects real faults into the controller's own run, during a rehearsal."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ _SETTLE_SECONDS = 0.3
 
 
 class FaultInjector:
-    """A generation suffers at most one fault, and trains no further than that fault's step."""
+    """Injects at most one fault into a generation, which does not train past the fault's step."""
 
     def __init__(self, context: GenerationContext) -> None:
         self.is_rehearsal = context.rundir.rehearsal.exists()
@@ -38,7 +38,7 @@ class FaultInjector:
             return
         fault, self._fault, before = self._fault, "", self._count_injected()
         context.notify(events.FaultInjected(fault=fault, step=view.step))
-        while self._count_injected() == before:  # a successor must not inject it again
+        while self._count_injected() == before:  # so no later controller repeats the fault
             context.require_current()
             context.clock.sleep(0.02)
         host, proc = view.proc_ids()[-1]
@@ -55,7 +55,7 @@ class FaultInjector:
         return sum(isinstance(event, events.FaultInjected) for _, event in entries)
 
     def _corrupt_newest_checkpoint(self) -> None:
-        """Flip one bit of it, and drop the snapshots so that the restore reads the disk."""
+        """Flip a bit in the newest checkpoint, and drop the snapshots so that it will be read."""
         shard = max(list_checkpoints(self._context.rundir)[-1].path.glob("*.distcp"))
         with shard.open("r+b") as file:
             byte = os.pread(file.fileno(), 1, middle := shard.stat().st_size // 2)

@@ -105,7 +105,7 @@ class Generation:
             self.log.add_recovery(self._scheduler.status().first_step + 1)
 
     def end(self, restart: Restart | None) -> list[int]:
-        """Stop driving the workers, and finish writing. Return the nodes where some are stuck."""
+        """Stop driving the workers, and close the log. Return the nodes with stuck workers."""
         self._pool.lend_to(None)
         self._report_port.send(None)  # wakes the thread
         stuck = self._release_workers(restart)
@@ -137,7 +137,7 @@ class Generation:
         self._context.notify(ending)
 
     def _work(self) -> Observation:
-        """Start the workers, drive them until they halt or exit, and return which it was."""
+        """Start the workers, drive them until they halt or exit, and return how they ended."""
         raise NotImplementedError
 
     def _update(self, **changes: Any) -> None:

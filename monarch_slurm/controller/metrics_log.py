@@ -27,7 +27,7 @@ class MetricsLog:
 
     def __init__(self, context: GenerationContext) -> None:
         self.writer = ThreadPoolExecutor(1, "writer")
-        """This thread also commits the checkpoints, each after the points that came before it."""
+        """The log's thread. It also commits checkpoints, each after the points queued before it."""
         self._context = context
         self._file: EventWriter | None = None
         self._open_file: Callable[[], None] | None = None
@@ -38,7 +38,7 @@ class MetricsLog:
         self._has_warned = False
 
     def begin(self, resumed_step: int, last_step: int, recent: Sequence[Report]) -> None:
-        """Open the event file. The `recent` reports are logged if they never were."""
+        """Open the event file, and log those of the `recent` reports that were never logged."""
         self._last_step = last_step
 
         def open_soon() -> None:
@@ -50,7 +50,7 @@ class MetricsLog:
         self._submit(partial(self._add_report, report))
 
     def add_latest(self, scalars: dict[str, float], texts: dict[str, str] | None = None) -> None:
-        """Log these at the latest step that has been logged."""
+        """Log the scalars and texts at the latest step that has been logged."""
 
         def add() -> None:
             if self._logged_step:
@@ -125,7 +125,7 @@ class MetricsLog:
             point = self._unwritten.popleft()
             try:
                 self._file.add(*point)
-            except OSError:  # after any other error, the point itself is at fault
+            except OSError:  # only these are retried: other errors mean a bad point
                 self._unwritten.appendleft(point)
                 raise
 

@@ -45,7 +45,7 @@ class NodeChecker:
         self._device: tuple[str, int] | None = None
         self._problems: dict[int, Future[str | None]] = {}
         self._descriptions: dict[int, dict[int, Future[NodeDescription]]] = {}
-        """By the number of nodes that train, and by host."""
+        """The nodes' descriptions, keyed by the number of training nodes and then by host."""
         self._is_data_checked = False
 
     def require_unchanged_data(self) -> None:
@@ -58,7 +58,7 @@ class NodeChecker:
         self._is_data_checked = True
 
     def require_healthy(self, context: GenerationContext, hosts: dict[int, int]) -> None:
-        """Wait for the quick check of these hosts, by node. The spares' checks begin too."""
+        """Wait for the quick check of `hosts` (node to host id), and start it on the spares."""
         new = {*hosts.values(), *self._pool.hub.hosts.copy().values()} - self._problems.keys()
         self._problems |= self._pool.ask_agents(new, service.check)
         failed = {}
@@ -75,12 +75,12 @@ class NodeChecker:
         self, view: GenerationView, hosts: dict[int, int], wanted: int
     ) -> tuple[str, int]:
         """Return the type of device and the workers per node. A full run has `wanted` nodes."""
-        # Only on new nodes: on the others, the last generation's workers may still fill the GPUs.
+        # Count GPUs only on new nodes. On the others, old workers may still fill the GPUs.
         new = {node: host_id for node, host_id in hosts.items() if node not in self.gpu_counts}
         if self._context.recipe.cluster.device != "cpu" and new:
             mesh = HostMesh.from_ids(list(new.values()))
             self.gpu_counts |= zip(new, count_gpus(mesh, view.name), strict=True)
-        sharing = 1 if self._context.on_slurm else wanted  # then they are one machine
+        sharing = 1 if self._context.on_slurm else wanted  # local nodes share one machine
         counts = {node: self.gpu_counts.get(node, 0) // sharing for node in hosts}
         by_name = {view.host_names[node]: count for node, count in counts.items()}
         device, per_node = self._device = self._device or self._first_device(by_name)
@@ -93,7 +93,7 @@ class NodeChecker:
     def _first_device(self, gpus: dict[str, int]) -> tuple[str, int]:
         cluster, on_slurm = self._context.recipe.cluster, self._context.on_slurm
         job_has_gpus = on_slurm and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
-        # The nodes that have their GPUs decide, so that one without is replaced by a spare.
+        # Only nodes with enough GPUs decide, so that a node without them is replaced by a spare.
         equipped = {host: n for host, n in gpus.items() if n >= (cluster.procs_per_node or 1)}
         try:
             deciding = equipped if equipped and on_slurm else gpus

@@ -54,8 +54,8 @@ class ReplicaGeneration(TrainerGeneration):
     def end(self, restart: policy.Restart | None) -> list[int]:
         stuck = super().end(restart)
         if restart and restart.keeps_replicas and self._trainers:
-            # Only now, when every rank has received the same calls. There is no timeout,
-            # because an interrupted step would damage the state that the next Trainer takes over.
+            # Stop the trainers only now that every rank has received the same calls. There is no
+            # timeout, as an interrupted step would damage the state that the next Trainer reuses.
             self._trainers.stop(timeout=None)
         return stuck
 

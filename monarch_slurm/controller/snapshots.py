@@ -15,7 +15,7 @@ from monarch_slurm.worker.trainer import Trainer
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
 _USABLE_MEMORY = 0.8
-_FAILURES_BEFORE_WARNING = 3  # the first may only be due to a lost node
+_FAILURES_BEFORE_WARNING = 3  # the first failures may only be due to a lost node
 
 
 class SnapshotInventory:
@@ -47,9 +47,9 @@ class SnapshotInventory:
             answer.exception()  # this only waits
 
     def shortfall(self, state_bytes: Mapping[int, int]) -> str | None:
-        """Say why snapshots do not fit. A host has two slots for its own state and its buddy's."""
+        """Say why snapshots do not fit, or None. A host has two slots, and two more as a buddy."""
         sizes = list(state_bytes.values())
-        sharing = 1 if self._context.on_slurm else len(sizes)  # then they are one machine
+        sharing = 1 if self._context.on_slurm else len(sizes)  # local nodes share one machine
         for index, host in enumerate(state_bytes):
             needed = 2 * (sizes[index] + (sizes[index - 1] if len(sizes) > 1 else 0))
             held = self._by_host.get(host)
@@ -80,12 +80,12 @@ def newest_whole(by_host: dict[int, HostInventory]) -> Snapshot | None:
 
 
 def interval(cost: float, seconds_between_faults: float) -> float:
-    """Young's optimum, which weighs a snapshot's cost against the work that a fault would undo."""
+    """The seconds between snapshots: Young's optimum, raised to keep the cost within OVERHEAD."""
     return max(math.sqrt(2 * cost * seconds_between_faults), cost / OVERHEAD)
 
 
 class SnapshotScheduler:
-    """Orders a snapshot when one is due and the last is complete, as it overwrites the older."""
+    """Orders each snapshot when it is due and the last is complete, as it overwrites the older."""
 
     def __init__(self, context: GenerationContext, trainers: Trainer, has_buddies: bool) -> None:
         self._context, self._trainers = context, trainers
@@ -97,7 +97,7 @@ class SnapshotScheduler:
         self._ordered_at = -math.inf
 
     def order_if_due(self, seconds_to_next_call: float, saved_at: float) -> None:
-        """`saved_at` is when a save was last ordered, which makes a snapshot too."""
+        """Order a snapshot if due. The last save, ordered at `saved_at`, counts as one too."""
         context, now = self._context, self._context.clock.now()
         while self._pending and self._pending[0].done():
             self._note(self._pending.popleft().get())

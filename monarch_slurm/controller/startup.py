@@ -20,12 +20,12 @@ from monarch_slurm.slurm.signals import SignalRecorder
 
 logger = logging.getLogger(__name__)
 
-# One message to each of a thousand nodes would set off many collections at the default of 700.
+# At Python's default of 700, a message to each of 1,000 nodes would set off many collections.
 _GC_THRESHOLD = 20_000
 
 
 def control(rundir: RunDir, job_epoch: int, takeover: list[str], signals: SignalRecorder) -> None:
-    """Be the job's controller. `takeover` is as on the command line, and empty for the first."""
+    """Run the job's controller. `takeover` has the takeover's arguments, or is empty at first."""
     state = RunState.read(rundir)
     if state.job_epoch != job_epoch or (takeover and state.record.epoch != int(takeover[0])):
         return

@@ -74,7 +74,7 @@ class StepScheduler:
         return self._saves.is_saving
 
     def status(self) -> StepStatus:
-        """Any thread may call this.
+        """Return the progress of training. Any thread may call this.
 
         A save or a validation raises the hang limit. As one ends, `heard_at` is updated first, so
         it is read last here. Otherwise a long silence could be paired with the lower limit.
@@ -101,7 +101,7 @@ class StepScheduler:
             self._saves.save(self._granted)
 
     def pause(self) -> None:
-        """Grant no more steps. A slow save puts that off, so call this until `is_pausing`."""
+        """Stop granting steps. A slow save delays that, so repeat the call until `is_pausing`."""
         now = self._clock.now()
         self._pause_wanted_at = self._pause_wanted_at or now
         if self._is_writing_little() or now - self._pause_wanted_at > 2 * self._saves.duration():
@@ -109,14 +109,14 @@ class StepScheduler:
             self._workers.flush.broadcast()
 
     def end_at(self, step: int) -> None:
-        """The workers have left their loop. Only the saves up to there will be finished."""
+        """Note that the workers left their loop after `step`, and drop the saves after it."""
         self._take_reports(0)
         self._last_step = self._granted = min(step, self._status.position.step)
         self._open_grants = 0
         self._saves.end_at(self._last_step)
 
     def advance(self, *, draining: bool, single_steps: bool = False) -> Halted | None:
-        """Give the orders that are due, and wait a moment for reports. Say if all work is done."""
+        """Send the due orders, and wait briefly for reports. Return `Halted` once all is done."""
         saves, is_halting = self._saves, draining or self.is_pausing
         steps_left = 0 if is_halting else self._last_step - self._granted
         self._profiles.advance(self._status.position.step, steps_left)
@@ -145,7 +145,7 @@ class StepScheduler:
             self._grant(1 if single_steps else self._grant_size)
 
     def _grant(self, size: int) -> None:
-        """A grant ends early at a step that is to be validated or saved."""
+        """Grant up to `size` steps, ending early at a step that is to be validated or saved."""
         train, periods = self._recipe.train, self._saves.periods
         boundaries = [(self._granted // n + 1) * n for n in (train.eval_every, *periods) if n]
         last = self._granted = min(self._granted + size, self._held_at or train.steps, *boundaries)
@@ -193,7 +193,7 @@ class StepScheduler:
         elif not self._profiles.is_profiling:
             status = replace(status, longest_pause=max(last.longest_pause, pause))
         self._status = status
-        if isinstance(report, Validated):  # only now: see `status`
+        if isinstance(report, Validated):  # after `heard_at` is updated; `status` says why
             self._validations.popleft()
 
 

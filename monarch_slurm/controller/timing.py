@@ -23,7 +23,7 @@ class Clock:
         time.sleep(seconds)
 
     def take(self, queue: Queue[T], timeout: float) -> T | None:
-        """Return the next item, or None. A SimpleQueue would not do: a tiny timeout can hang it."""
+        """Return the next item, or None on a timeout. SimpleQueue can hang on tiny timeouts."""
         try:
             return queue.get(timeout=timeout)
         except Empty:
@@ -35,19 +35,19 @@ class Timeouts:
     """How many seconds the controller waits for things, where the recipe does not say."""
 
     controller_stuck: float = 900
-    """If the controller's loop stands still for so long, the agents replace the controller."""
+    """If the controller's loop is stuck for this long, the agents replace the controller."""
     unmeasured: float = 600
-    """For what has not been timed yet: a job's first start, first step, validation or save."""
+    """The limit for work not yet timed: a job's first start, first step, validation or save."""
     shortest_hang: float = 30
     longest_hang: float = 3600
-    """How far the limit grows while a supposed hang recurs."""
+    """The most that the hang limit grows to when a suspected hang recurs."""
     regroup: float = 60
-    """For healthy replicas to make their first step together after a failure."""
+    """The time that healthy replicas get to make their first step together after a failure."""
     same_error_elsewhere: float = 3
-    """For other nodes to show an error too, before it is put down to one node."""
+    """The wait for other nodes to raise the same error, before one node is blamed for it."""
     signal_handler: float = 120
-    """For user code with a SIGTERM handler to save and exit, if the job lasts."""
+    """The time that user code with a SIGTERM handler gets to save and exit, if the job lasts."""
     signal_spread: float = 2
     """How much later than a worker the controller may hear that Slurm has signalled the job."""
     requeue: float = 3
-    """Kept free at the very end of a job, since only a job that still runs can requeue itself."""
+    """The time reserved at the end of a job, since only a running job can requeue itself."""

@@ -73,7 +73,7 @@ class TrainerGeneration(Generation):
         return True
 
     def _release_workers(self, restart: policy.Restart | None) -> list[int]:
-        # The next generation kills them as it starts its own, which saves a round trip.
+        # On a restart, the next generation kills the workers as it spawns, saving a round trip.
         return [] if restart else super()._release_workers(None)
 
     def _start_trainers(self, procs_per_node: int) -> Trainer:
@@ -119,7 +119,7 @@ class TrainerGeneration(Generation):
         return self._trainers
 
     def _await_workers(self) -> tuple[list[HostWorkers], dict[int, HostInventory]]:
-        """Wait until the workers have started. Return each member's, and each host's snapshots."""
+        """Wait for the workers to start. Return each member's summary and each host's snapshots."""
         workers, inventories = zip(*self._summaries.get(), strict=True)
         return list(workers), dict(zip(self._view.host_ids(), inventories, strict=True))
 

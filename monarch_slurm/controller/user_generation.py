@@ -23,7 +23,7 @@ from monarch_slurm.worker.signals import TERMINATED
 _POLL_SECONDS = 0.05
 _USER_SIGNALS = ("SIGUSR1", "SIGUSR2")
 _STEPS_TO_REACT = 100
-"""A script that trains for so many steps after SIGUSR1 or SIGUSR2 is not stopping for it."""
+"""A script that trains this many steps after SIGUSR1 or SIGUSR2 is taken not to be stopping."""
 
 
 class UserGeneration(Generation):
@@ -37,7 +37,7 @@ class UserGeneration(Generation):
         self._has_made_last_save = False
 
     def note_exit(self, failure: MeshFailure) -> bool:
-        """An exit is expected if the code was done, or was asked to end."""
+        """Note an exit. It is expected if the code had finished, or had been asked to end."""
         status = failure.exit_status
         if status == TERMINATED:
             self._terminated += failure.ranks
@@ -117,7 +117,7 @@ class ProgramGeneration(UserGeneration):
     """Runs `run.program` in one process, which spawns its own actors on the job's hosts."""
 
     def needs_node(self, node: int, has_failures: bool) -> bool:
-        """A program is told of a lost node, and may go on without it."""
+        """Whether losing this node ends the generation. A program may go on without some nodes."""
         is_vital = has_failures or not self._view.is_working or node == self._view.members[0]
         return is_vital and node in self._view.members
 
@@ -156,13 +156,13 @@ class ScriptGeneration(UserGeneration):
 
     def _bind_cpus(self, runners: UserCodeRunner, per_machine: int) -> None:
         recipe, counts = self._context.recipe, self._node_checks.gpu_counts
-        # Raised in a runner, a refusal would pass for the script's own failure, and be retried.
+        # Check the masks here. In a runner, the error would count as the script's, and be retried.
         parse_cpu_masks(recipe.cluster.cpu_masks, per_machine)
         gpus = [counts[node] if self._view.device == "cuda" else 0 for node in self._view.members]
         runners.bind_cpus.call(per_machine, gpus).get()
 
     def _poll(self) -> Observation | None:
-        """If the script enters a `Loop`, drive that to its end."""
+        """Wait a moment. If the script enters a `Loop`, drive that loop until it ends."""
         if not isinstance(entered := receive(self._loop_events, _POLL_SECONDS), LoopEntered):
             return None
         self._update(began=self._clock.now(), reports_steps=True)  # restarts the hang timer

@@ -38,8 +38,8 @@ class Replica:
     procs: ProcMesh
     assignment: Assignment
     store: TCPStore
-    """For these processes alone. After an RCCL error torch sets a key in the store, outside any
-    prefix, that tells every process which uses the store to dump its state and abort."""
+    """Each replica has its own store. After an RCCL error, torch sets a key outside any prefix that
+    tells every process using the store to dump its state and abort."""
     started_at: float
     joining_worker: JoiningWorker | None = None
     """Builds the model, if the replica was started while the others trained."""
@@ -51,7 +51,7 @@ class Replica:
 class ReplicaPool:
     """Owns the replicas that are `training`, and those that are `joining`.
 
-    While a generation runs, only its thread adds or removes any. The controller's only marks them.
+    During a generation, only its thread adds or removes replicas. The controller's only marks them.
     """
 
     def __init__(self, hub: Hub, clock: Clock, procs_per_node: int, assignment: Assignment) -> None:
@@ -166,7 +166,7 @@ class ReplicaPool:
         return replica.procs.kill()
 
     def _start_missing(self, nodes: Sequence[int], away: Set[int]) -> Iterator[Replica]:
-        """Start each missing replica that has nodes. Those that shared a node do so again."""
+        """Start each missing replica that has nodes. Replicas that shared a node still share."""
         placed = self._all()
         if len(placed) == self._dims.replicate:
             return
@@ -223,7 +223,7 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def held_by(self, generation: int) -> Iterator[None]:
-        """Keep the pool with this generation while it starts processes or actors."""
+        """Keep the pool from passing to another generation while this one spawns."""
         with self._lock:
             self.require_owner(generation)
             yield
@@ -238,7 +238,7 @@ class WorkerPool:
     def spawn(
         self, generation: int, hosts: HostMesh, per_host: dict[str, int], label: str
     ) -> ProcMesh:
-        """Replace the last generation's processes. Each new one waits for its node's to be gone."""
+        """Replace the last generation's processes. New ones wait for their node's old ones."""
         with self.held_by(generation):
             if self._procs:
                 self._procs.kill()

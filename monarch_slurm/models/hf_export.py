@@ -130,7 +130,7 @@ def _draft_of(out: Path) -> Iterator[Path]:
     earlier = list(home.glob(f"{prefix}*"))
     with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as aside:
         for draft in earlier:
-            # Moved first, so that an export that is still writing it fails and publishes no part.
+            # Rename it first, so that an export still writing to it fails and publishes nothing.
             with contextlib.suppress(OSError):
                 shutil.rmtree(draft.rename(Path(aside, draft.name)))
         (folder := Path(aside, "model")).mkdir()
@@ -161,7 +161,7 @@ def _write_weights(
             )
         except import_optional("safetensors", "checkpoint export").SafetensorError as error:
             raise OSError(f"Cannot write {name}: {error}") from None
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors writes it as 0600
         places |= dict.fromkeys(map(rename, wanted), name)
         total += sum(tensor.nbytes for tensor in state.values())
         del state

@@ -53,7 +53,7 @@ _HF_DEFAULTS = {
 def with_imported_model(recipe: Recipe, resumed: ModelSection | None = None) -> Recipe:
     """Give the recipe the architecture of `model.init_from`, and the user's changes to it.
 
-    A run that resumes passes the model that it has as `resumed`, and nothing is then fetched.
+    A resumed run passes its stored model as `resumed`, so that nothing is fetched.
     """
     source = recipe.model.init_from
     if not source:
@@ -61,7 +61,7 @@ def with_imported_model(recipe: Recipe, resumed: ModelSection | None = None) -> 
     theirs = resumed or _published_model(source)
     given = {k: v for k, v in set_by_user(recipe, "model").items() if v is not None}
     own = vars(theirs) | {"kv_heads": theirs.kv_heads or theirs.heads}
-    if theirs.heads > 0:  # `check_model` refuses the rest
+    if theirs.heads > 0:  # `check_model` refuses other values later
         own["head_dim"] = theirs.head_width
     fixed = _SHAPE_KEYS if theirs.tie_embeddings else (*_SHAPE_KEYS, "tie_embeddings")
     if misfits := [name for name in fixed if given.get(name, own[name]) != own[name]]:

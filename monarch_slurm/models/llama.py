@@ -180,7 +180,7 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _document_mask(documents: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep attention within each document. It is additive and in `dtype`, to avoid copies."""
+    """Build a causal mask within documents. It is additive and in `dtype`, to avoid copies."""
     if torch.is_autocast_enabled(kind := documents.device.type):
         dtype = torch.get_autocast_dtype(kind)
     is_seen = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()
@@ -201,7 +201,7 @@ def load_pretrained(model: Llama, folder: Path) -> None:
         rows = max(_BLOCK_VALUES * len(parameter) // parameter.numel(), 1)
         for first in range(0, len(local) if local.numel() else 0, rows):
             part, start = local[first : first + rows], offsets[0] + first
-            # The file is mapped, and what was read counts as this process's memory until it closes.
+            # Reopen the file for each block, as mapped pages count as our memory until it closes.
             with safetensors.safe_open(located[name].path, "pt") as file:
                 saved = file.get_slice(located[name].name)
                 part.copy_(saved[(slice(start, start + len(part)), *columns)])

@@ -19,7 +19,7 @@ _ALIGNMENT = 16
 class SyncedBuffers:
     """State that is not sharded and has no gradient.
 
-    As under DDP, every rank takes rank 0's after each step, so one saved copy restores all exactly.
+    As under DDP, all ranks copy rank 0's values after each step, so one saved copy restores all.
     `live` has a function that looks up each tensor, because a module may replace its buffers.
     """
 
@@ -32,7 +32,7 @@ class SyncedBuffers:
         self._flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
         self._spans = [*zip(itertools.accumulate([0, *sizes]), tensors, strict=False)]
         self.synced = dict(zip(self._live, self._views_of(self._flat), strict=True))
-        """The values of the last broadcast, which are saved. A forward pass leaves them alone."""
+        """The values of the last broadcast. Checkpoints save these, and no pass changes them."""
 
     def _views_of(self, flat: Tensor) -> list[Tensor]:
         return [flat[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in self._spans]
@@ -88,7 +88,7 @@ class RecomputedBuffers:
     @contextlib.contextmanager
     def during_backward(self) -> Iterator[None]:
         live = [getattr(module, name) for module, name in self._buffers]
-        # One that the forward pass has resized is a cache, whose new size the module may rely on.
+        # A buffer that the forward pass resized is a cache, and the module may need its new size.
         pairs = zip(self._before, live, strict=True)
         self._put([was if was.shape == now.shape else now.clone() for was, now in pairs])
         try:

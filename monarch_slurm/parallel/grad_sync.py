@@ -29,8 +29,8 @@ _TIMEOUT = timedelta(days=1)  # the controller finds hangs long before
 class UnusedParameters:
     """Finds the parameters that got no gradient on any rank, which torch's optimizers leave alone.
 
-    A missing gradient is filled with zeros before the sum, so each rank flags those that its own
-    backward passes have made. The flags are summed in an all-reduce that the step has anyway.
+    A missing gradient is filled with zeros before the sum, so each rank flags the parameters that
+    its backward passes reached. The flags are summed in an all-reduce that the step has anyway.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -113,7 +113,7 @@ class SyncedGradients(NamedTuple):
     weight: Tensor
     """The total weight of the global batch."""
     norm: Tensor
-    """The norm that the gradients have after the division."""
+    """The gradients' norm, after they are divided by `divisor`."""
     divisor: Tensor
     """Dividing the gradients by this makes them those of the mean loss."""
     unused: dict[str, Tensor]
@@ -141,7 +141,7 @@ class GradSync:
     ) -> None:
         self.comm = Communicator(mesh.layout, mesh.rank, mesh.along("replicate"))
         self.before_vote: Callable[[], object] = lambda: None
-        """Called before the step's last all-reduce. No rank updates until all have returned."""
+        """Called before the step's last all-reduce, so no rank updates until it returns on all."""
         self._model, self._unused, self._buffers = model, unused, buffers
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._copies = [mesh.layout.per_replica // _shard_count(p) for p in self._parameters]

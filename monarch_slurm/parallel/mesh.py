@@ -43,7 +43,7 @@ def init_mesh(
         device_id=device if on_gpu else None,
     )
     groups = build_mesh(layout, rank, device, timeout)
-    # A group's first collective is known to hang on RCCL, and start-up is watched for that.
+    # A group's first collective can hang on RCCL, so run it now, while start-up is watched.
     own = groups.mesh.get_all_groups() if groups.mesh else []
     for group in dict.fromkeys([dist.group.WORLD, *own]):
         dist.all_reduce(torch.zeros(1, device=device), group=group)
@@ -55,7 +55,7 @@ def build_mesh(
 ) -> WorkerMesh:
     """Build the mesh group by group, because `init_device_mesh` would ignore the timeout."""
     sizes = {"replicate": layout.replicate, "shard": layout.shard, "tensor": layout.tensor}
-    # FSDP is always laid over a tensor group: it casts the weights and sums the norms' gradients.
+    # Tensor parallelism always needs FSDP, which casts the weights and sums the norms' gradients.
     used = {
         n: size for n, size in sizes.items() if size > 1 or (n == "shard" and layout.tensor > 1)
     }
@@ -66,7 +66,7 @@ def build_mesh(
     def own_group(partition: list[list[int]]) -> Any:
         if len(partition) == 1:
             return dist.group.WORLD
-        if device.type == "cuda":  # one collective of all ranks, and not one for each group
+        if device.type == "cuda":  # one collective creates all the groups at once
             return dist.split_group(split_ranks=partition, timeout=timeout)
         return dist.new_subgroups_by_enumeration(partition, timeout)[0]
 

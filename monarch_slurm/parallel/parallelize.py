@@ -57,7 +57,7 @@ def parallelize(
             compat.cache_recomputed_graphs()
             # Dynamic shapes would make the kernels depend on which sizes came before.
             forward = torch.compile(forward, dynamic=False)
-        block.forward = MethodType(forward, block)  # a deep copy gets a method bound to itself
+        block.forward = MethodType(forward, block)  # unlike a closure, a deep copy rebinds this
     if shard_mesh := mesh.along("shard"):
         _apply_fsdp(model, blocks, shard_mesh, weight_dtype, recipe.parallel.zero_stage)
     _allocate(model, mesh.device)
@@ -150,7 +150,7 @@ def limit_recompiling() -> None:
 
 
 def save_compile_cache(path: Path) -> None:
-    """Keep what torch.compile has made in the run directory. Its own cache is local to a node."""
+    """Save torch.compile's artifacts in the run directory, as its own cache is local to a node."""
     if artifacts := torch.compiler.save_cache_artifacts():
         with contextlib.suppress(OSError):
             replace_file(path, artifacts[0], durable=False)

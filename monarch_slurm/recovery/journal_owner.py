@@ -49,7 +49,7 @@ class JournalOwner:
         return actions[-1] if actions else None
 
     def append(self, event: Event | JobSignalled) -> policy.Action | None:
-        """As `record`, for what `policy.interpret` has returned."""
+        """Record one event that `policy.interpret` returned, and return the policy's answer."""
         if isinstance(event, Event):
             self.journal.append(event)
             self.state.apply(self.journal.epoch, event)
@@ -160,7 +160,7 @@ class JournalOwner:
         return self.record(replace(failure, unnoticed=unnoticed))
 
     def _plan_exclusion_of(self, suspect: str) -> list[str] | None:
-        """Return the hosts to keep the next job off, if Slurm has room to leave this one out."""
+        """Return the hosts to exclude from the next job, or None if it needs the `suspect`."""
         if not self._batch_job:
             return None
         plan = partial(plan_exclusion, self._batch_job, self._rundir)
@@ -172,7 +172,7 @@ class JournalOwner:
         return hosts if suspect in hosts else None
 
     def _requeue(self, excluded: list[str] | None) -> policy.Action | None:
-        """Get the run another job. Return what the policy says if it is not to have one."""
+        """Requeue the job or submit a successor. If the run ends instead, return that action."""
         if request := pending_request(self._rundir, self.state.launch_epoch):
             return self.record(request)
         # Outside a batch job, the process that started the agents starts them again.
@@ -226,7 +226,7 @@ def finish_orphaned_job(
 ) -> bool:
     """End or requeue a job that has no controller, unless another process does so meanwhile.
 
-    A caller that `can_restart` the agents in this job gets True if it is to do that instead.
+    With `can_restart`, it may instead return True: the caller must then restart the job's agents.
     """
     seen = RunState.read(rundir)
 

@@ -16,9 +16,9 @@ class NodePool:
     """The nodes that train, in rank order."""
     lost: frozenset[int] = frozenset()
     unfit: frozenset[int] = frozenset()
-    """These are not used again in this job, even if they answer."""
+    """The nodes that are not used again in this job, even if they answer."""
     degraded: frozenset[int] = frozenset()
-    """These may finish their generation, but begin no other."""
+    """The nodes that may finish the current generation, but are left out of later ones."""
     strikes: tuple[int, ...] = ()
     switches: tuple[tuple[str, ...], ...] = ()
     """For each node, the switches above it from the top. Empty if they are not known."""
@@ -45,7 +45,7 @@ class NodePool:
         return replace(self, switches=switches, members=tuple(order[: self.wanted]))
 
     def with_replacements(self) -> "NodePool":
-        """Put a spare in the very place of each bad member, so that no other rank moves."""
+        """Give each bad member's position to a spare, so that no other rank moves."""
         out, strikes = self.lost | self.unfit | self.degraded, self.strikes.count
         spares = set(range(self.nodes)) - out - set(self.members)
 

@@ -1,4 +1,4 @@
-"""What the controller can observe. Most of it is an event of the journal already.
+"""What the controller can observe: any event of the journal, or one of the classes here.
 
 The classes here are never stored: `policy.interpret` first decides which event each amounts to.
 """

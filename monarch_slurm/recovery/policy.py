@@ -2,7 +2,7 @@
 
 Everything here is a pure function, with no clock, I/O or torch. `interpret` turns what the
 controller observes into the events to record, and `decide` turns each event into an action. The
-budgets are a fold of the journal through `decide`, so every new controller finds the same ones.
+budgets are rebuilt by replaying the journal through `decide`, so all controllers agree on them.
 Nodes are known by their number in the job.
 """
 
@@ -47,9 +47,9 @@ class Limits:
     skip_non_finite: bool = False
     has_snapshots: bool = False
     min_replicas: int | None = None
-    """Set if healthy replicas train on through a failure."""
+    """The fewest healthy replicas that train on through a failure. None if that is off."""
     max_interruptions: int | None = None
-    """Set for a script or a program. It applies until a `Loop` shows the run's progress."""
+    """The limit on jobs that end early, for a script or program that has not run a `Loop`."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Limits":
@@ -86,7 +86,7 @@ class Requeue:
     """Give up the allocation and ask for another."""
 
     suspect: str | None = None
-    """A host to leave out of it, if Slurm has other nodes for the job."""
+    """A host to exclude from the next job, if Slurm has other nodes for it."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class PolicyState:
     last_error: tuple[int, str] | None = None
     """The step and signature of the last failure that had a signature."""
     last_error_host: str | None = None
-    """None if that failure came on several nodes."""
+    """The host of `last_error`, or None if that failure was not put down to one host."""
     failed_hosts: frozenset[str] = frozenset()
     """The hosts that have had a failure of their own since the run last made progress."""
     has_moved: bool = False
@@ -150,7 +150,7 @@ class PolicyState:
     crashes: tuple[_KnownCrash, ...] = ()
     """The crashes of our own processes since the run last saved progress."""
     fatal_error: str | None = None
-    """Set once a crash has come twice, in case the controller does not live to end the run."""
+    """The error after a repeated crash, kept in case the controller dies before ending the run."""
 
     @property
     def is_leaving(self) -> bool:
@@ -180,7 +180,7 @@ def replay(journal: Iterable[Event], limits: Limits) -> PolicyState:
 
 
 def interpret(state: PolicyState, seen: Observation) -> list[Event | JobSignalled]:
-    """Return what to pass to `decide` for an observation. Only the last can call for an action."""
+    """Turn an observation into events for `decide`. Only the last can call for an action."""
     match seen:
         case observations.JobEnding(cause):
             return [
@@ -224,7 +224,7 @@ def decide(state: PolicyState, event: Event | JobSignalled, limits: Limits) -> D
         case events.JobStarted():
             return _in_new_job(state, event, limits), None
         case JobSignalled():
-            # The save begins before Slurm is asked why: a busy one could use up the grace time.
+            # Start the save before asking Slurm why, as a busy Slurm could use up the grace time.
             return state, Drain()
         case events.Interrupted(cause=cause) if state.phase in ("training", "reconfiguring"):
             return replace(state, phase="vacating", interruption=cause), Drain()
@@ -296,7 +296,7 @@ def place_workers(
 
 
 def has_enough_replicas(replicas: int, limits: Limits) -> bool:
-    """Whether so many replicas may train on. With fewer, all start again from saved state."""
+    """Whether this many replicas may train on. With fewer, all restart from saved state."""
     return replicas >= (limits.min_replicas or 1)
 
 
@@ -307,7 +307,7 @@ def leaving_replicas(training: Sequence[int], away: Set[int], limits: Limits) ->
 
 
 def replica_backoff_seconds(false_starts: int) -> int:
-    """The wait before a replica's next start, after so many that never reached a step."""
+    """The wait before a replica's next start, given its starts that never reached a step."""
     return min((1 << max(false_starts - 1, 0)) - 1, _MAX_BACKOFF_SECONDS)
 
 
@@ -328,10 +328,10 @@ def answer_lost_controller(
 ) -> Literal["wait", "take_over", "requeue"]:
     """What the agent on `node` does when none of the agents that it `reached` hears a controller.
 
-    Only the lowest node acts. The `voters`, which the controller had not given up, come first.
+    Only the lowest node acts, and `voters` (nodes the controller had not given up) go first.
     """
     first = min(reached, key=lambda other: (other not in voters, other), default=None)
-    # A controller that has given this node up, and still works, is not lost.
+    # A controller that is alive, and has only given up on this node, must not be replaced.
     was_given_up = node not in voters and may_controller_live
     if first != node or is_successor_starting or was_given_up or not has_quorum():
         return "wait"
@@ -392,7 +392,7 @@ def _after_training_ended(state: PolicyState, event: _Ending, limits: Limits) ->
     if state.fatal_error:
         return state, _give_up(state, state.fatal_error, _only_crashed_host(state), limits)
     if state.phase == "requeuing":
-        return state, Requeue()  # whoever decided on the requeue did not live to do it
+        return state, Requeue()  # the process that decided to requeue died before doing so
     if state.is_leaving:
         return _after_last_save(state, event, limits)
     if isinstance(event, events.Failed):
@@ -422,7 +422,7 @@ def _after_last_save(state: PolicyState, event: _Ending, limits: Limits) -> Deci
 
 
 def _after_interruption(state: PolicyState, limits: Limits) -> Decision:
-    """Requeue. That costs nothing from the budget if the job saved any progress."""
+    """Requeue after an interruption. A job that saved any progress uses none of the budget."""
     jobs, cause = state.interruptions + 1, state.interruption
     if _has_unknown_progress(state, limits):
         if state.interruptions == limits.max_interruptions:
@@ -432,7 +432,7 @@ def _after_interruption(state: PolicyState, limits: Limits) -> Decision:
                 "since the progress of code without a Loop cannot be seen. If it does go on from "
                 "its own checkpoints, resume the run, and raise recovery.max_interruptions.",
             )
-        # The code has lasted until its job ended, so its earlier failures are forgiven.
+        # The code ran until its job ended, so its earlier failures no longer count.
         state = replace(_with_new_budgets(state), last_error=None, crashes=())
         return replace(state, phase="requeuing", interruptions=jobs), Requeue()
     if state.saved_anew:
@@ -462,7 +462,7 @@ def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -
             verdict = f"Training diverged twice at one step.\n{failure.detail}"
             return state, Finish("failed", verdict)
         state = replace(state, last_skips=(*state.last_skips, skip_step)[-MAX_SKIPS_IN_A_ROW:])
-    # An exit status or a signal says less than an exception, so such a death gets all restarts.
+    # An exit status or a signal is weaker evidence of a bug, so a repeated death gets all restarts.
     elif is_repeat and failure.cause != "worker_died":
         where = "" if _has_unknown_progress(state, limits) else " at one step"
         verdict = f"The same error came twice{where}.\n{failure.detail}"
@@ -480,7 +480,7 @@ def _after_failure(state: PolicyState, failure: events.Failed, limits: Limits) -
         last_error_host=host if error else state.last_error_host,
     )
     after = state.node_pool.with_replacements()
-    # This needs no budget: it cannot repeat for ever, as each failure leaves fewer replicas.
+    # Replica recovery needs no budget: each failure leaves fewer replicas, so it must end.
     if _replicas_go_on(failure, limits) and not is_too_small:
         return replace(state, node_pool=after), Restart("replica", keeps_replicas=True)
     can_stay = _is_enough(after, limits) and not (is_too_small or failure.needs_new_job)
@@ -507,7 +507,7 @@ def _with_blame(state: PolicyState, failure: events.Failed, limits: Limits) -> N
     if failure.node is None or failure.cause not in _BLAMED_ON_NODES:
         return pool
     is_again = failure.step <= state.highest_step and failure.node in pool.strikes
-    if failure.cause == "gpu_fault" and is_again:  # a third try there would only cost time
+    if failure.cause == "gpu_fault" and is_again:  # a second GPU fault retires the node
         without = pool.with_ailing(failure.node)
         pool = without if _is_enough(without.with_replacements(), limits) else pool
     return pool.with_strikes(failure.node)
@@ -522,7 +522,7 @@ def _last_resort(
 
 
 def _move_within_job(state: PolicyState, failure: events.Failed, limits: Limits) -> Decision | None:
-    """Restart once beyond the budget, without the failing node. Return None if that cannot be."""
+    """Restart once beyond the budget, without the failing node. Return None if not possible."""
     if state.has_moved or failure.node is None or failure.needs_new_job or not limits.max_restarts:
         return None
     after = state.node_pool.with_ailing(failure.node).with_replacements()
@@ -533,7 +533,7 @@ def _move_within_job(state: PolicyState, failure: events.Failed, limits: Limits)
 
 
 def _give_up(state: PolicyState, error: str, suspect: str | None, limits: Limits) -> Finish:
-    """A run moves off a suspect host only once. An error that follows it is not the host's."""
+    """Fail the run. The `suspect` is named only if the run has not yet tried other hosts."""
     may_move = limits.max_requeues and not (state.has_moved or state.is_leaving)
     return Finish("failed", error, suspect if may_move else None)
 
@@ -563,7 +563,7 @@ def _after_node_returned(state: PolicyState, node: int, limits: Limits) -> Decis
 def _after_straggler(state: PolicyState, node: int) -> Decision:
     """Swap the slow node for a spare, by giving it strikes instead of excluding it.
 
-    So it remains a last resort, and is not swapped back in if its replacement is slow too.
+    The node thus stays available as a last resort, but does not return if the spare is slow too.
     """
     pool = state.node_pool.with_strikes(node, STRIKES)
     if node in pool.with_replacements().members:
@@ -585,7 +585,7 @@ def _after_saving_to_move(state: PolicyState, drained: events.Drained, limits: L
 
 
 def _after_crash(state: PolicyState, crash: events.Crashed, limits: Limits) -> Decision:
-    """A first crash calls for nothing: the loss of its process is reported separately."""
+    """Give up on a repeated crash. A first one needs no action: its lost process is reported."""
     if not state.fatal_error and _is_second_time(state, crash):
         error = "The same exception came twice, so the run is not restarted again."
         if crash.process == "template":
@@ -598,13 +598,13 @@ def _after_crash(state: PolicyState, crash: events.Crashed, limits: Limits) -> D
 
 
 def _is_part_of_known_crash(state: PolicyState, crash: events.Crashed) -> bool:
-    """Whether other processes died of the same exception in this attempt, which counts as once."""
+    """Whether this crash only duplicates another process's, so that the two count as one."""
     is_known = any(known.signature == crash.signature for known in state.crashes)
     return is_known and (state.fatal_error is not None or not _is_second_time(state, crash))
 
 
 def _is_second_time(state: PolicyState, crash: events.Crashed) -> bool:
-    """Whether the exception came in an earlier attempt, or in the process that this replaced."""
+    """Whether the same exception came in an earlier attempt, or in this process's predecessor."""
     new = _as_known(state, crash)
     same = [known for known in state.crashes if known.signature == new.signature]
     if new.process == "template" and len({c.node for c in (*same, new)}) < state.node_pool.nodes:

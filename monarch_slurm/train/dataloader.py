@@ -55,7 +55,7 @@ class BatchPlan:
 
     @cached_property
     def _first_batches(self) -> dict[int, range]:
-        """By step, the batch of the plan's first step and the first batch of each later phase."""
+        """Map the plan's first step, and the first step of each later phase, to its batch."""
         last = self.steps_done + 1
         batches = {last: sample_numbers_at(self.recipe, last, self.samples)}
         for step in sorted(first for first in self.recipe.phases if first > last):
@@ -90,7 +90,7 @@ def split_batch(
 ) -> list[Sequence[int]]:
     """Split share `index` of a batch into micro-batches.
 
-    All shares get equally many, so some of them may be empty, but never those of share 0.
+    All shares get equally many micro-batches, so some may be empty, but never those of share 0.
     """
     largest = -(-len(batch) // shares)
     passes = -(-largest // (micro_batch or largest))

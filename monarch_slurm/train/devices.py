@@ -10,7 +10,7 @@ from monarch_slurm.rocm.specs import peak_flops
 
 
 class GpuCounter(Actor):
-    """Counts GPUs in a short-lived process, so that no lasting one has touched the devices."""
+    """Counts GPUs in a short-lived process, so that no long-lived process opens the devices."""
 
     @endpoint
     def count(self) -> int:

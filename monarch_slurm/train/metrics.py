@@ -21,7 +21,7 @@ Moment: TypeAlias = "float | torch.cuda.Event"
 
 
 def weighted_metrics(result: object, samples: int, device: torch.device) -> Metrics:
-    """A micro-batch's `weight`, and each of its means times that. Padding has a weight of 0."""
+    """Return a micro-batch's `weight`, and each mean multiplied by it. Padding has weight 0."""
     named = result if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(named.get("loss"), Tensor):
         raise InputError("run.task: loss() must return a tensor, or a dict with one as 'loss'.")
@@ -29,7 +29,7 @@ def weighted_metrics(result: object, samples: int, device: torch.device) -> Metr
         name: _scalar(name, value, device) for name, value in {"weight": samples, **named}.items()
     }
     weight = means.pop("weight").detach() * bool(samples)
-    # A mean over nothing may well be NaN. This guards its value; the task must guard its gradient.
+    # A mean over no samples may be NaN. Its value is zeroed here; the task must guard its gradient.
     weighted = {name: mean.where(weight != 0, 0) * weight for name, mean in means.items()}
     return weighted | {"weight": weight}
 
@@ -100,7 +100,7 @@ class StepTimes:
     marks: list[tuple[str | None, Moment]] = field(default_factory=list)
     """When each part began. None stands for time that belongs to no part."""
     staging_wait: tuple[Moment, Moment] = (0.0, 0.0)
-    """The two ends of the wait for a checkpoint's copy of the state."""
+    """The start and the end of the wait for a checkpoint to copy the state."""
 
     def seconds_by_part(self) -> dict[str, float]:
         seconds = {"data": self.data_seconds, "forward": 0.0, "backward": 0.0}
@@ -173,7 +173,7 @@ class StepTimer:
         return call
 
     def _host_clock(self) -> float:
-        """A clock that stops while this thread waits for a core, as CPU workers unevenly do."""
+        """A clock that leaves out this thread's waits for a core, which differ among CPU ranks."""
         if self._schedstat is None:
             return time.perf_counter()
         return time.perf_counter() - int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9

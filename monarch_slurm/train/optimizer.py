@@ -82,7 +82,7 @@ def _numeric_settings(optimizer: torch.optim.Optimizer | None) -> dict[tuple[int
 
 
 def _require_value(key: str, value: float, optimizer: torch.optim.Optimizer) -> None:
-    """Require the optimizer to have this value. Overwriting one that is scaled would be wrong."""
+    """Raise unless the optimizer has this value. Setting it could undo the task's scaling."""
     kind = type(optimizer).__name__
     fix = f"Use self.recipe.optimizer.{key} in optimizer(), or take the key out of the recipe."
     values = {own for g in optimizer.param_groups if (own := _value_in(g, key)) is not None}
@@ -107,7 +107,7 @@ def _value_in(group: dict[str, Any], key: str) -> float | None:
 _KEYS = ("exp_avg", "exp_avg_sq", "step")
 _GROUP = "param_group "
 NEVER_UPDATED = ("parameters", "never_updated")
-"""In a task's optimizer's state: a flag for each parameter, in the order of their names."""
+"""The key, in a task optimizer's state, of the never-updated flags, sorted by parameter name."""
 
 
 class AdamW:
@@ -193,7 +193,7 @@ class TaskOptimizer:
             name: _copied(optimizer.state.get(weight, {}))
             for name, weight in self._parameters.items()
         }
-        """By name, the state that the constructor made, as Adagrad's does. Mostly it is empty."""
+        """The initial state of each parameter not yet updated. Most optimizers leave it empty."""
         self._update(lr=0)
         model.zero_grad()
 

@@ -45,7 +45,7 @@ class TrainState:
         whole = {
             path: partial(extras.__getitem__, path) for path in extras if path not in self._extra
         }
-        # What `initialize` has set can only come back from a checkpoint.
+        # A task's `initialize` may set non-persistent buffers, so they must then be saved too.
         buffers = buffers_of(
             model, with_non_persistent=type(task).initialize is not Task.initialize
         )
@@ -113,7 +113,7 @@ class TrainState:
         wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
 
         def in_checkpoint(state: Tensors) -> Tensors:
-            """Leave out the flags that 0.2.0 did not save, since it updated every parameter."""
+            """Drop the never-updated flags if absent. Release 0.2.0 updated every parameter."""
             for path in [p for p in state if p[-2:] == NEVER_UPDATED and ".".join(p) not in saved]:
                 state[path].zero_()
                 state = {other: tensor for other, tensor in state.items() if other != path}

@@ -155,7 +155,7 @@ class TrainEngine:
         for module, was_training in modes:
             module.training = was_training
         means, weight, _ = self.grad_sync.reduce_metrics(sums)
-        if not weight.item():  # a mean over nothing is not 0
+        if not weight.item():  # no sample counted, and a loss of 0 would mislead
             return {}, texts
         return {name: mean.item() for name, mean in means.items()}, texts
 
@@ -184,7 +184,7 @@ class TrainEngine:
         step, samples = position.step, position.samples
         self.plan = replace(self.plan, layout=self.comm.layout, steps_done=step, samples=samples)
         if starts := mixture_starts(self.recipe, step, samples):
-            # The past may be another run's, with other batches than this recipe has.
+            # Prefer the recorded starts: earlier steps may be from a run with other batch sizes.
             self.loader.start_mixtures_at(starts | dict(position.mixture_starts))
         self.timer.adopt_thread()
 
@@ -207,7 +207,7 @@ def build_engine(recipe: Recipe, task: Task, mesh: WorkerMesh, shares: int = 0) 
     seed_randomness(recipe.run.seed, "data")
     loader = task.batch_loader()
     model = build_model(task, mesh, torch.bfloat16 if fsdp_casts else None)
-    # The task of a 16-bit model may feed it 16-bit inputs, which fp32 weights take under autocast.
+    # A task may feed a 16-bit model 16-bit inputs, which fp32 weights accept only under autocast.
     is_bf16 |= recipe.train.precision == "auto" and has_16_bit_weights(model)
     upcast_to_fp32(model, has_autocast=is_bf16)
     state = TrainState(task, loader, model, device)

@@ -42,7 +42,7 @@ class Task:
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor | float]:
         """The mean over the micro-batch; or a dict of `loss` and metrics, which are means too.
 
-        The entry `weight` says what the means are over, if that is not the number of samples.
+        The entry `weight` is the count that the means are over, if it is not the number of samples.
         """
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class Task:
     # The built-in language model overrides the methods below. They may change between releases.
 
     def batch_loader(self) -> BatchLoader:
-        """What loads micro-batches by their samples' numbers."""
+        """Return the loader that reads micro-batches by their sample numbers."""
         return DatasetLoader(self.recipe, self.dataset(), self.validation_dataset(), self.collate)
 
     def tensor_parallel_plan(self) -> dict[str, ParallelStyle]:
@@ -104,7 +104,7 @@ class Task:
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost ModuleLists, except single layers and mere containers."""
+    """Yield the members of the outermost ModuleLists, except leaves and plain containers."""
     for child in module.children():
         is_called = type(child).forward is not nn.Module.forward
         if isinstance(module, nn.ModuleList) and is_called and any(True for _ in child.children()):
@@ -166,7 +166,7 @@ def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
 
 def _make_task(recipe: Recipe) -> Task:
     found, options = find_task(recipe)
-    parameters = inspect.signature(found).parameters  # a dataclass takes its own
+    parameters = inspect.signature(found).parameters  # a dataclass takes options as arguments
     for name, parameter in parameters.items():
         is_needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
         if is_needed and name not in options:

@@ -35,7 +35,7 @@ class HostTimes(NamedTuple):
     usual: RankTimes
     usual_by_sample: float
     slowest: dict[int, RankTimes]
-    """By rank: the slowest, and all whose time is suspect."""
+    """The times, by rank, of the slowest rank and of all others that may be stragglers."""
 
 
 def summarize_workers(workers: dict[int, WorkerInfo]) -> HostWorkers:
@@ -50,7 +50,7 @@ def summarize_workers(workers: dict[int, WorkerInfo]) -> HostWorkers:
 def summarize_with_inventory(
     generation: int, workers: dict[int, WorkerInfo]
 ) -> tuple[HostWorkers, snapshot_store.HostInventory]:
-    """Also list the host's snapshots, now that the workers have taken their own memory."""
+    """Reduce the answers to `worker_info`, and list the snapshots and the memory left for them."""
     return summarize_workers(workers), snapshot_store.STORE.take_inventory(generation)
 
 

@@ -110,7 +110,7 @@ class Checkpointer:
         checksums: Mapping[StatePath, int],
         began: float,
     ) -> None:
-        """Keep the prepared tensors in memory. The cost counts from the thread time `began`."""
+        """Snapshot the prepared tensors. The cost is counted from `began`, a thread time."""
         keeping = self._saver.snapshot(position, self._reports_to_keep(), checksums)
         seconds_so_far = time.thread_time() - began
 

@@ -36,9 +36,9 @@ class GroupProgress:
     completed: int | None = None
     """None if the flight recorder is off."""
     next_collective: str | None = None
-    """Describes the first one that is enqueued but not completed."""
+    """The first collective that is enqueued but not completed, in words."""
     left_out: frozenset[str] = frozenset()
-    """Collectives that the rank used to call at a point that it has now passed without them."""
+    """The collectives that the rank called at some point of earlier steps, and has now skipped."""
 
     @property
     def is_in_collective(self) -> bool:
@@ -134,14 +134,14 @@ def _started(
     on_gpu = [call for call in pending if _backend(call[1]) != "gloo"]
     if any(entry["time_discovered_started_ns"] for entry in entries):
         return on_cpu + [call for call in on_gpu if call[1]["state"] == "started"]
-    # Without TORCH_NCCL_ENABLE_TIMING torch cannot tell, and the GPU may be in the oldest.
+    # Without TORCH_NCCL_ENABLE_TIMING no start is recorded, so assume that the oldest has begun.
     return on_cpu + on_gpu[:1]
 
 
 def _left_out(
     calls: Sequence[tuple[GroupId, FlightRecord]], completed: Mapping[GroupId, int]
 ) -> dict[GroupId, set[str]]:
-    """Find skipped collectives, by a known one that follows another than in earlier steps."""
+    """Find skipped collectives: a known call has a different predecessor than in earlier steps."""
     predecessors: dict[tuple[GroupId, str], set[tuple[GroupId, str]]] = defaultdict(set)
     left_out: dict[GroupId, set[str]] = defaultdict(set)
     previous = None
@@ -151,7 +151,7 @@ def _left_out(
             for usual_group, usual in predecessors[call]:
                 left_out[usual_group].add(usual)
             predecessors[call].add(previous)
-        if entry["collective_seq_id"] <= completed[group]:  # so the group was still in step here
+        if entry["collective_seq_id"] <= completed[group]:  # so the ranks still agreed here
             left_out[group].clear()
         previous = call
     return left_out

@@ -27,7 +27,7 @@ def compare_replicas(
     sums = torch.stack(
         [checksum(compat.local_tensor(tensor)).to(device) for tensor in state.values()]
     )
-    # Odd factors keep any one change visible, and make it matter which tensor has which sum.
+    # Distinct odd factors keep any single change visible, and also detect two swapped sums.
     whole = (sums * torch.arange(1, 2 * len(sums), 2, device=device)).sum(dtype=torch.int32)
     by_rank = torch.zeros(comm.layout.workers, dtype=torch.float64, device=device)
     by_rank[comm.rank] = whole
@@ -50,7 +50,7 @@ class Audit:
 
     def _write(self, kind: str, step: int, value: object) -> None:
         with self._path.open("a") as file:
-            file.write(f"\n{json.dumps([kind, step, value])}")  # a kill may have torn the last
+            file.write(f"\n{json.dumps([kind, step, value])}")  # a kill may cut a line short
 
     def note_samples(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """Pass the micro-batches on, noting their sample numbers and a CRC of their tensors."""

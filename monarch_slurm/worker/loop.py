@@ -87,7 +87,7 @@ class _LoopDriver:
         self._actor = actor
         self._script_state = state
         self._logged = logged
-        """`Loop.log` fills it during a step."""
+        """The scalars of the current step, which `Loop.log` fills in."""
         self._count = count
         self._checkpointer = Checkpointer(ParallelDims(1, actor.workers), actor.rank, actor.reports)
         self._position = Position()
@@ -118,7 +118,7 @@ class _LoopDriver:
             self._signals.unwrap_handlers()
             self._tracer.abandon("the loop ended first.")
         self._signals.deliver()
-        take_handled_sigterm()  # forget it, since it did not cut the loop short
+        take_handled_sigterm()  # forget any SIGTERM, since it did not cut the loop short
 
     def _serve(self) -> Iterator[int]:
         while True:

@@ -35,7 +35,7 @@ from monarch_slurm.worker.protocol import (
     in_step,
 )
 
-# The controller finds hangs. Collectives only need a limit that does not get there first.
+# The controller detects hangs, so this timeout only has to be longer than its limits.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
 _FREEING_SECONDS = 30
 _RANKS_WITH_HEADERS = 64
@@ -45,7 +45,7 @@ def wants_header(recipe: Recipe, assignment: Assignment, rank: int) -> bool:
     """Whether a new process starts with a header in its rank's log.
 
     A header would create a log for every rank, so high ranks print one only if their log exists.
-    There it marks the end of the earlier processes' lines.
+    In an existing log, the header marks where the lines of earlier processes end.
     """
     if assignment.first_rank + rank < _RANKS_WITH_HEADERS:
         return True
@@ -73,7 +73,7 @@ class WorkerProcess:
         self.lock = threading.Lock()
         """The current generation's trainer holds it until its clean-up has ended."""
         self.position: Position | None = None
-        """Where the last generation left the state, or None if there is none yet."""
+        """The position at which the last generation ended, or None if there is no state yet."""
         self.recent: list[Report] = []
         self.failure: str | None = None
         """The error that ended the last generation here, after which the state is not trusted."""
@@ -95,8 +95,8 @@ class WorkerProcess:
         mesh = init_mesh(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
         if recipe.train.compile:
             load_compile_cache(RunDir(recipe.run.dir or "").compiled)
-        wait_until_present(RunDir(recipe.run.dir or ""))  # or it would seem to have no frozen code
-        with in_step(1):  # so that a bug in a task is tried only twice
+        wait_until_present(RunDir(recipe.run.dir or ""))  # an outage would hide the frozen code
+        with in_step(1):  # as a step's error, a bug in the task is retried only once
             task = load_task(recipe) if recipe.run.task else CausalLMTask.of(stored, device)
             self.engine = build_engine(recipe, task, mesh, assignment.shares)
 

@@ -48,7 +48,7 @@ class Tracer:
             yield
             return
         try:
-            # The name by which torch's own tools know a step.
+            # torch's own tools recognise a step by this name.
             with torch.profiler.record_function(f"ProfilerStep#{number}"):
                 yield
         except BaseException:
@@ -72,7 +72,7 @@ class Tracer:
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
-            with warnings.catch_warnings(action="ignore"):  # they concern schedules; we use none
+            with warnings.catch_warnings(action="ignore"):  # about schedules, which are not used
                 action()
         except Exception as error:
             self.abandon(" ".join(str(error).split()) or type(error).__name__)
@@ -94,7 +94,7 @@ class Tracer:
         profiler, aside = self._stop(), self._path.with_name(f".rank-{self._rank}.json")
         assert profiler
         try:
-            aside.touch()  # torch would only log why it cannot write
+            aside.touch()  # raises if unwritable, whereas torch would only log that
             profiler.export_chrome_trace(str(aside))
             if not _is_whole(aside):
                 raise OSError("the file came out incomplete. Is the disk full?")

@@ -22,7 +22,7 @@ STALL = "recovery/stall_seconds"
 RANK_LOG_HEADER = "--- rank "
 """Begins the line with which each new worker process opens its rank's log."""
 PEER_LEFT_LOOP = "Another rank has left the loop before this one."
-"""A `Loop`'s error. It is also sought in logs, since a script may print an error and exit."""
+"""The message of a `Loop`'s error. Logs are searched for it, as a script may print it and exit."""
 
 
 # Reports of progress. One rank sends them to the controller through a port.
@@ -65,7 +65,7 @@ class ShardWritten:
     """A rank has written its file of a checkpoint."""
 
     shard: bytes
-    """The file's description. It is pickled, or the agent would import half of torch to pass it."""
+    """A pickled `ShardFile`, so that the agent can pass it on without importing torch."""
     position: Position
 
 
@@ -175,14 +175,14 @@ class Assignment:
 
     layout: ParallelDims
     first_rank: int = 0
-    """The rank of its first worker when no replica is missing. The devices follow from it."""
+    """The group's first global rank when no replica is missing. It decides the workers' devices."""
     shares: int
     """The number of shares of a batch when no replica is missing."""
     device_type: str
     workers_per_machine: int
     store: tuple[str, int]
     free_gpu_bytes: int | None
-    """What a GPU had free in an earlier generation. New workers wait until it is free again."""
+    """The bytes that a GPU had free in an earlier generation. New workers wait for that memory."""
 
 
 @dataclass(frozen=True)
@@ -201,13 +201,13 @@ class GenerationConfig:
 
     generation: int
     assignments: list[Assignment]
-    """One for all workers, or one for each replica."""
+    """The assignment of all workers, or one for each replica if the replicas are separate."""
     replica_rendezvous: ReplicaRendezvous | None
     skipped_steps: frozenset[int]
     is_audited: bool
 
 
-# What only a script's `Loop` reports, since the script and not the controller runs the loop.
+# Events that only a script's `Loop` sends, since there the script runs the training loop.
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ _TIMEOUT = timedelta(days=1)
 _HALT_WAIT_SECONDS = 60
 """After a collective's error, a rank waits this long beyond the heartbeat timeout to be halted."""
 _DISTINCT_COUNTS = 251
-"""Small enough that the counts of 65,536 ranks add up exactly in float32."""
+"""The number of check values for votes. Those of 65,536 ranks still add up exactly in float32."""
 
 VoteNumber: TypeAlias = tuple[int, int]
 """The generation, and the vote's number within it."""
@@ -58,7 +58,7 @@ class VoteLog:
         self.changed = threading.Condition()
         self.last = Vote((0, 0), [])
         self.halted_below = self.settled_below = 0
-        """Generations below these numbers have been halted, and settled."""
+        """Generations below these two numbers have been halted and settled, respectively."""
 
 
 VOTE_LOG = VoteLog()
@@ -128,7 +128,7 @@ class AbortableGroups:
                 work()
                 return
             torch.cuda.set_device(self._device)
-            enqueued.synchronize()  # on the host, so a stuck GPU shows as work that never starts
+            enqueued.synchronize()  # waits on the host, so a stuck GPU shows as unstarted work
             with torch.cuda.stream(self._stream):
                 work()
                 self._stream.synchronize()
@@ -203,8 +203,8 @@ class AbortableCommunicator(Communicator):
         turn, ranks = self._votes.enqueued + 1, self.layout.workers
         number = (self._rendezvous.generation, turn)
         sums: list[float] = []
-        # Each rank adds a count beside every value, since a collective may be cut short in parts.
-        # The count differs from vote to vote, so that the remains of an earlier one cannot pass.
+        # Each value is paired with a count, whose sum shows if an abort left part of the tensor
+        # unreduced. The count differs between votes, so stale data from an earlier one fails too.
         count = 1 + turn % _DISTINCT_COUNTS
         values = flat.to(torch.promote_types(flat.dtype, torch.float32))
         counted_values = torch.stack([values, torch.full_like(values, count)], dim=1)

@@ -47,7 +47,7 @@ __tracebackhide__ = True
 def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: object) -> None:
     """Run a file, a module or a function in this process, from the run's frozen code."""
     if directory := os.environ.get("MONARCH_SLURM_RUN_DIR"):
-        wait_until_present(RunDir(directory))  # or the run would seem to have no frozen code
+        wait_until_present(RunDir(directory))  # an outage would hide the frozen code
         adopt_frozen_code(directory)
     sys.argv = [entry.source, *args]
     if entry.function:
@@ -58,9 +58,9 @@ def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: objec
             asyncio.run(result)
         return
     entry.extend_import_path()
-    # Not runpy.run_path, whose `__main__` is gone before exit hooks and other threads are done.
+    # runpy.run_path would remove `__main__` before exit hooks and other threads are done with it.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    sys.modules["__mp_main__"] = main  # its name in what a spawned child sends back
+    sys.modules["__mp_main__"] = main  # a spawned child's pickles use this name for `__main__`
     vars(main)["__builtins__"] = builtins
     if entry.is_file:
         main.__file__ = entry.source
@@ -82,7 +82,7 @@ class LoopActor(WorkerActor):
         self.reports, self.events = reports, events
         self.rank, self.workers = current_rank().rank, current_rank().extent.nelements
         self.calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-        """Each is the endpoint that was called, followed by its arguments."""
+        """The queued calls, each a tuple of the endpoint and its arguments."""
         LoopActor.here = self
 
     @endpoint
@@ -172,7 +172,7 @@ def _ending_the_process() -> Iterator[None]:
 
 
 def _status_of_clean_exit() -> int:
-    """Give a nonzero status after a SIGTERM, or a handler's exit would look like completion."""
+    """The status is nonzero after a SIGTERM, or a handler's exit would look like completion."""
     return TERMINATED if take_handled_sigterm() else 0
 
 

@@ -23,7 +23,7 @@ TERMINATED = 128 + signal.SIGTERM
 """The exit status of code that ended after its own handler had taken a SIGTERM."""
 
 _handled_in: set[int] = set()
-"""Holds this process's id after a handled SIGTERM. A fork has another id, and so starts afresh."""
+"""The pids that have handled a SIGTERM. A forked child has a new pid, so it is not in the set."""
 
 
 def watch_for_sigterm() -> None:
@@ -152,10 +152,10 @@ def _launch(plain_launch: Callable[[BaseProcess], Any], process: BaseProcess) ->
         already_blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         unblocked = {*SLURM_SIGNALS} - already_blocked
         setup = _CallOnUnpickling(signal.pthread_sigmask, signal.SIG_UNBLOCK, unblocked)
-    # It goes first, because unpickling the target may import torch or start other processes.
+    # The set-up is unpickled first, because the target may import torch or start other processes.
     process.__dict__ = {"_monarch_slurm_setup": setup} | vars(process)
     with slurm_signals_blocked():
-        resource_tracker.ensure_running()  # apart from the launch, because it unblocks SIGTERM
+        resource_tracker.ensure_running()  # in its own block, since it unblocks SIGTERM
     with slurm_signals_blocked():
         return plain_launch(process)
 

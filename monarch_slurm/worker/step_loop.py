@@ -108,7 +108,7 @@ class StepLoop:
             except Exception:
                 self.settle()  # if an earlier step's loss was not finite, raise that instead
                 raise
-            # A recovery is timed by its first step's report, and a rehearsal may grant no more.
+            # Report at once if this step ends a recovery, or if a rehearsal may grant no more.
             if step == self._first_step or self._audit:
                 self.settle()
             elif len(self._unread) > 1:
@@ -117,7 +117,7 @@ class StepLoop:
             self._read()
 
     def settle(self) -> Position:
-        """Read all steps' metrics, which raises if the state is not finite. Save only after it."""
+        """Read all pending metrics, and raise if one step was not finite. Call before a save."""
         while self._unread:
             self._read()
         return self.position
@@ -164,7 +164,7 @@ class StepLoop:
                 raise NonFiniteLossError(step, loss, norm)
         if scalars.pop(_WEIGHT):
             self.position = replace(self.position, loss=loss)
-        else:  # nothing in the batch counted, and a mean over nothing is not 0
+        else:  # no sample in the batch counted, and a loss of 0 would mislead
             scalars = {tag: v for tag, v in scalars.items() if not tag.startswith("train/")}
         seconds, times = seconds_between(unread.began, unread.metrics.taken_at), unread.times
         if times.samples:

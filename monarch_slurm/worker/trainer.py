@@ -158,7 +158,7 @@ class Trainer(WorkerActor):
         # A replica that is joining does not know the task's metrics, so another reports them.
         self._checkpointer.reporting_rank = engine.comm.layout.ranks_of(engine.comm.working[0])[0]
         if joining:
-            self._compare()  # or a corrupt state would be copied, and then outvote the sound one
+            self._compare()  # so that a corrupt state is not copied, and cannot win a majority
         copy_state_to_joiners(engine, joining)
         self._checkpointer.recent.extend(kept.recent)
         self._begin_at(kept.position)

@@ -20,7 +20,7 @@ from monarch_slurm.worker import trainer  # noqa: F401 - all that a worker impor
 
 
 def warm_up() -> None:
-    """Train a tiny model for one step, because torch imports much only on first use."""
+    """Train a tiny model for one step, to trigger the imports that torch does on first use."""
     compat.import_compiler()
     if torch.version.hip or torch.version.cuda:  # autograd would open the GPU
         return

@@ -64,7 +64,7 @@ def classify(text: str, otherwise: events.FailureCause) -> events.FailureCause:
 
 
 def is_node_innocent(error: Exception) -> bool:
-    """True if a replica failed to start for lack of memory or of a peer, which no node causes."""
+    """True if a replica failed to start for lack of memory or of a peer, so no node is blamed."""
     return classify(str(error), "exception") == "out_of_memory" or tells_of_lost_peer(str(error))
 
 
@@ -114,7 +114,7 @@ def first_cause(
     words = _last_words(failure, view)
     fault = match_gpu_fault(words)
     if culprit and fault and fault.kind == "victim":
-        fault = None  # it survived that error, and died of something else
+        fault = None  # the rank survived that error, and died of something else
     blames_node = bool(culprit or failure.host_lost) and not (fault and fault.kind == "setting")
     cause, advice = classify(words, "worker_died"), _explanation(fault)
     status, signature = failure.exit_status or 0, None
@@ -223,7 +223,7 @@ class FailureMonitor:
         self._losses: list[events.NodeLost] = []
 
     def note_failure(self, failure: MeshFailure) -> None:
-        """Any thread may call this."""
+        """Record a worker's failure with its time of arrival. Any thread may call this."""
         self._failures.append((self._context.clock.now(), failure))
 
     def note_loss(self, loss: events.NodeLost) -> None:
@@ -232,10 +232,10 @@ class FailureMonitor:
     def poll(
         self, view: GenerationView, state: PolicyState, step: int, needs: _NeedsNode
     ) -> events.Failed | events.Aborted | None:
-        """`step` is the run's last known one, and `needs` is the generation's `needs_node`."""
+        """Return the root cause once known. `step` is the latest; `needs` is `needs_node`."""
         heard, heartbeat = self._failures.copy(), self._context.recipe.recovery.heartbeat_timeout
         names = view.host_names
-        earlier_losses = [  # these came just after the generation's members were chosen
+        earlier_losses = [  # these nodes were lost just after the members were chosen
             events.NodeLost(node=n, host=names.get(n, "?"), reason="it had just been lost")
             for n in state.node_pool.lost | state.node_pool.unfit
         ]
@@ -250,7 +250,7 @@ class FailureMonitor:
             return None
         cause = first_cause(failures, view)
         if isinstance(cause, events.Failed) and cause.node is not None:
-            # When an error comes again on one node, the others may be about to raise it too.
+            # If an error repeats on one node, wait to see whether the other nodes raise it too.
             is_repeat = state.is_repeat(cause.step or step, cause.signature)
             is_early = waited < self._context.timeouts.same_error_elsewhere
             if is_repeat and is_early and len({*view.members}) > 1:

@@ -15,7 +15,7 @@ from monarch_slurm.rundir import events, write_json
 
 _ANSWER_SECONDS = 2
 _MISSES = 10
-"""A host that has no reading so many times in a row has no GPUs."""
+"""After this many polls in a row without a reading, a host is taken to have no GPUs."""
 _CURVES: dict[str, tuple[str, Callable[[list[float]], float]]] = {
     "utilization": ("utilization", fmean),
     "memory_activity": ("memory_activity", fmean),
@@ -61,7 +61,7 @@ class GpuHealthMonitor:
         return None
 
     def _take_readings(self) -> dict[int, NodeReading]:
-        """A late answer counts in the next round, since a failing GPU is often slow to read."""
+        """Collect the answers. Late ones count next round, as a failing GPU is often slow."""
         readings = {}
         for node, host in self._hub.hosts.copy().items():
             if (answer := self._asked.get(host)) and answer.done():

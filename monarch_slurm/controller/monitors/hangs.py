@@ -1,6 +1,6 @@
 """Notices that a generation hangs, keeps the evidence, and names the rank that is the cause.
 
-It finds that rank by comparing how far all ranks have got in each process group.
+It finds that rank by comparing the ranks' counts of collectives in each process group.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _NOTHING_YET = GroupProgress(0, 0, 0)
 
 @dataclass(frozen=True)
 class Culprits:
-    """The ranks that cause a hang, and what shows it."""
+    """The ranks that cause a hang, and the evidence against them."""
 
     ranks: list[int]
     finding: str
@@ -60,7 +60,7 @@ class _PartlyEntered:
 def find_culprits(
     progress: Mapping[int, RankProgress | None], node_of: Callable[[int], int]
 ) -> Culprits | None:
-    """Name the culprits, if the evidence can. A rank that did not answer has no progress."""
+    """Find the ranks that cause a hang, or None. A rank that did not answer maps to None."""
     known = {rank: found for rank, found in progress.items() if found}
     if silent := sorted(progress.keys() - known.keys()):
         return Culprits(silent, "has stopped answering") if known else None
@@ -114,7 +114,7 @@ def _outside_any_collective(
 
 
 def _skipping(splits: list[_PartlyEntered], groups: Mapping[GroupId, _Members]) -> Culprits | None:
-    """Find ranks that used to call the collective that others wait in, and now left it out."""
+    """Find ranks that skipped the collective that others wait in, but called it in past steps."""
     found = [
         (rank, split)
         for split in splits
@@ -179,11 +179,11 @@ def tabulate(progress: Mapping[int, RankProgress | None]) -> str:
 logger = logging.getLogger(__name__)
 
 _FACTOR = 10
-"""A silence is a hang when it is so many times as long as the longest that was measured."""
+"""A silence counts as a hang once it is this many times the longest measured pause."""
 _GROWTH = 4
 """After a hang, the limit for the same step or save is this many times the last wait."""
 _PASSING_SECONDS = 60
-"""How long a grown limit stays after the step of the last hang, which is not known exactly."""
+"""How long a raised limit is kept after training passes the last hang's approximate step."""
 _HOSTS_A_SECOND = 256
 _ANSWER_SECONDS = 3
 _DUMP_SECONDS = 10
@@ -198,7 +198,7 @@ class HangMonitor:
         self._would_end_run = would_end_run
         self._chosen_limit = context.recipe.recovery.hang_timeout
         self._start_seconds: dict[int, float] = {}
-        """The time up to the first step, by the number of nodes."""
+        """The measured time from starting the workers to their first step, by number of nodes."""
         self.reset()
 
     def reset(self) -> None:
@@ -232,9 +232,9 @@ class HangMonitor:
         if not self._is_overdue(view, silence, limit):
             return None
         if self._context.pool.hub.overdue() & {*view.members}:
-            return None  # a node has fallen silent, and its loss will be the better diagnosis
+            return None  # a node is silent, and will be reported as lost rather than as hung
         hang = replace(self._diagnose(view, silence), waited=silence)
-        # After so long a wait, one more try with a longer limit is enough.
+        # The signature limits the policy to one retry, which is enough after so long a wait.
         is_long = silence >= self._timeouts.longest_hang / 2
         return replace(hang, signature="hang") if is_long else hang
 
@@ -280,13 +280,13 @@ class HangMonitor:
         return max(self._timeouts.unmeasured, self._save_allowance())
 
     def _is_overdue(self, view: GenerationView, seconds: float, limit: float) -> bool:
-        """An estimated limit is raised to `longest_hang` if a hang now would end the run."""
+        """Whether the limit has passed. A guessed one ends no run before `longest_hang`."""
         seconds = min(seconds, self._clock.now() - self._debugged_at)
         is_final = self._chosen_limit is not None or seconds >= self._timeouts.longest_hang
         return seconds >= limit and (is_final or not self._would_end_run(view.step))
 
     def _grown(self, limit: float) -> float:
-        """The limit for work that was once taken for a hang, and may only be slow."""
+        """Raise the limit after an earlier hang, in case that work was only slow."""
         if hang := self._context.state.last_hang:
             most = max(self._timeouts.longest_hang, _GROWTH * limit)
             return max(limit, min(_GROWTH * hang.waited, most))
@@ -300,7 +300,7 @@ class HangMonitor:
         return steps.heard_at - self._passed_last_hang_at < _PASSING_SECONDS
 
     def _frozen_ranks(self, view: GenerationView, silence: float) -> list[int]:
-        """Return the ranks whose process was stopped at two polls in a row, which is a hang."""
+        """Return the ranks that the kernel showed as stopped in two polls in a row."""
         if self._asked and all(answer.done() for answer in self._asked):
             answers, self._asked, before = self._asked, [], self._stopped
             stopped = {proc for a in answers if not a.exception() for proc in a.get()}
@@ -320,7 +320,7 @@ class HangMonitor:
         kept = f"Flight recorder: {self._keep_flight_recorder(view, progress)} All stacks: {stacks}"
         advice = "If such a pause is normal, raise recovery.hang_timeout."
         if view.regroup_seconds and not (view.steps and view.steps.has_stepped):
-            # No rank is named, so that all restart.
+            # No rank is blamed, so that all replicas are restarted.
             detail = f"The replicas have not regrouped in {silence:.0f} s. {kept}"
         elif culprits := find_culprits(progress, lambda rank: view.place_of(rank)[0]):
             if culprits.is_program_error:
@@ -340,7 +340,7 @@ class HangMonitor:
         return f"logs/{path.name}"
 
     def _read_progress(self, view: GenerationView) -> dict[int, RankProgress | None]:
-        """A rank that does not answer in time gets None. One that has died is left out."""
+        """Ask each rank for its progress. Late ranks get None, and dead ones are left out."""
         asked = [self._context.pool.ask_worker(proc, read_progress) for proc in view.proc_ids()]
         self._context.pool.wait_for_all(asked, _ANSWER_SECONDS)
         progress: dict[int, RankProgress | None] = {}

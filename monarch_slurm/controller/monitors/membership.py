@@ -24,7 +24,7 @@ class MembershipMonitor:
     ) -> None:
         self._context, self._hub, self._owner, self._job = context, context.pool.hub, owner, job
         self._join_seconds = context.timeouts.unmeasured
-        if context.state.has_restarted_in_job:  # then the agents are running already
+        if context.state.has_restarted_in_job:  # the agents are already running
             self._join_seconds = max(context.recipe.recovery.heartbeat_timeout, 30)
         self._began = self._polled_at = context.clock.now()
 
@@ -66,7 +66,7 @@ class MembershipMonitor:
         return None
 
     def _require_majority(self) -> None:
-        """The nodes that have yet to join count as present."""
+        """Raise DeposedError without a majority. Nodes yet to join count as reachable."""
         hub, nodes = self._hub, self._owner.policy_state.node_pool
         present = {*hub.hosts.copy(), *(hub.never_joined() - nodes.lost)} - hub.overdue()
         voters = nodes.nodes - len(nodes.lost)

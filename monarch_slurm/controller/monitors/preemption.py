@@ -26,14 +26,14 @@ def save_margin(
     time_limit: float,
     requeue_seconds: float = Timeouts.requeue,
 ) -> float:
-    """Time for the steps already granted, a save in progress and one more, with room to spare."""
+    """The seconds to reserve for the granted steps, a running save and one more, with slack."""
     guess = min(max(time_limit / 10, 5), 900)
     saving = 3 * max(save_seconds[-5:]) if save_seconds else guess
     return min(saving + 3 * longest_pause + 2 * requeue_seconds, time_limit / 2)
 
 
 class TerminationMonitor:
-    """Reports each reason to end once. It asks Slurm rarely, as one daemon serves everyone."""
+    """Reports each reason to end the job once. It polls Slurm rarely, to spare slurmctld."""
 
     def __init__(
         self, context: ControllerContext, job: SlurmJob | None, signals: SignalRecorder

@@ -23,7 +23,7 @@ _LEAST_EXCESS_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Slowness:
-    """A rank takes `ratio` times the usual time, or `excess` seconds more, mostly in this part."""
+    """A slow rank: its time is `ratio` times the usual, or `excess` s more, mostly in `part`."""
 
     rank: int
     ratio: float
@@ -34,7 +34,7 @@ class Slowness:
 def slowness_of(hosts: Sequence[HostTimes | None]) -> list[Slowness]:
     """Compare the ranks that stand out with the usual rank, and put the slowest first.
 
-    Shares of a batch differ, so a rank counts as slow only if it is both per step and per sample.
+    Shares of a batch differ in size, so a rank must be slow both per step and per sample to count.
     """
     if not (known := [times for times in hosts if times]):
         return []
