@@ -59,7 +59,7 @@ def _require_saving(rundir: RunDir, run_state: RunState) -> None:
 
 
 def _find_saved(rundir: RunDir, step: int, *, keep: bool) -> Checkpoint | None:
-    """The step's checkpoint, made a milestone if `keep` is set. None if it is already pruned."""
+    """Return the step's checkpoint, or None if it was pruned. `keep` makes it a milestone."""
     for found in reversed(list_checkpoints(rundir)):
         if found.step == step:
             with contextlib.suppress(FileNotFoundError):
@@ -70,7 +70,7 @@ def _find_saved(rundir: RunDir, step: int, *, keep: bool) -> Checkpoint | None:
 
 
 def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
-    """Take an inactive run back to the checkpoint of `step`, and return those that it abandons."""
+    """Rewind an inactive run to `step`, and return the later checkpoints, which are abandoned."""
     run_state = require_inactive(rundir, advice="End that with `monarch-slurm stop` first.")
     target = catalog.checkpoint_of(rundir, step)
     try:
@@ -96,7 +96,7 @@ def rewind(rundir: RunDir, step: int) -> list[Checkpoint]:
 
 
 def finish_rewinds(rundir: RunDir) -> None:
-    """Carry out the rewinds that were begun. A launch does this too, in case one was cut short."""
+    """Complete all unfinished rewinds. A launch calls this too, in case one was interrupted."""
     for marker in Rewind.unfinished(rundir):
         from monarch_slurm.rundir.tfevents import EventWriter
 

@@ -32,18 +32,18 @@ class FreezePlan:
 
     record: LaunchRecord
     sources: SourceFiles | None = None
-    """Set if a new copy is to be made."""
+    """The files to copy, or None if no new copy is needed."""
     documents: dict[str, bytes] = field(default_factory=dict)
     """The recipe as it was written, and git's diff, by file name."""
     notes: list[str] = field(default_factory=list)
     base: FrozenCode | None = None
-    """The copy to which `sources` only adds, if the run keeps its code."""
+    """If the run keeps its frozen code, the earlier copy, to which `sources` is added."""
 
     def write(self, rundir: RunDir, epoch: int) -> None:
         record, folder = self.record, launch_folder(rundir, epoch)
         rundir.code.mkdir(exist_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(mode=0o700)  # a secret may have been hidden only by the user's folders
+        folder.mkdir(mode=0o700)  # a copied secret loses its own folder's protection
         for name, content in self.documents.items():
             _write(folder / name, content, 0o600)
         if self.sources and (entry := entry_point_of(record.recipe)):
@@ -66,7 +66,7 @@ def entry_point_of(recipe: Recipe) -> EntryPoint | None:
     return next(map(EntryPoint.parse, recipe.run.own_code.values()), None)
 
 
-@FrozenCode.paused()  # this process may have adopted a copy, and must see the live files
+@FrozenCode.paused()  # read the live files, even if this process has adopted a frozen copy
 def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezePlan:
     """Reads the user's files, and decides whether they need a new copy. It writes nothing."""
     file = Path(origin.recipe_file).expanduser().absolute() if origin.recipe_file else None
@@ -136,9 +136,9 @@ def plan_freeze(recipe: Recipe, rundir: RunDir, origin: LaunchOrigin) -> FreezeP
 
 
 def report_package_changes(rundir: RunDir) -> None:
-    """Prints a note if this job's packages are not those of the launch.
+    """Prints a note if the packages installed in this job differ from those at launch.
 
-    If the job has another Python than the launch had, it is compared with the first job instead.
+    A job that uses a different Python from the launch is compared with the first job instead.
     """
     with contextlib.suppress(InputError, OSError, ValueError, KeyError):  # it is only a note
         record, folder = LaunchRecord.latest(rundir), latest_folder(rundir)
@@ -180,7 +180,7 @@ def _abbreviated(items: list[str]) -> str:
 
 
 def _last_recipe_file(rundir: RunDir) -> str | None:
-    """`resume` has no recipe file, so this goes back to the last launch that had one."""
+    """Returns the recipe file of the last launch that had one. A `resume` has none."""
     for folder in sorted(rundir.code.glob("launch-*"), reverse=True):
         with contextlib.suppress(InputError):
             if recipe_file := LaunchRecord.read(folder).recipe_file:
@@ -195,7 +195,7 @@ def _omissions(sources: SourceFiles) -> Iterator[str]:
 
 
 def _originals(frozen: FrozenCode) -> dict[Path, Path]:
-    """Returns each copy by the real path of its original."""
+    """Maps the real path of each original file to its frozen copy."""
     held = filter(Path.is_file, frozen.folder.rglob("*"))
     return {Path(frozen.original_of(copy)): copy for copy in held}
 
@@ -206,7 +206,7 @@ def _wanted_live(frozen: FrozenCode, recipe: Recipe) -> list[str]:
 
 
 def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
-    """Names the files that differ from their copies, and those of `read` that have none."""
+    """Lists the files that differ from their frozen copies, or are in `read` and have no copy."""
     copies = _originals(frozen)
     copies |= {path: copy for path in read if (copy := frozen.copy_of(str(path)))}
     changed = []
@@ -223,7 +223,7 @@ def _changes(frozen: FrozenCode, read: dict[Path, tuple[bytes, int]]) -> str:
 
 def _fits(frozen: FrozenCode, sources: SourceFiles) -> bool:
     """Whether the copy has just these files, and its links still lead where the live ones do."""
-    if frozen.markers.exists():  # they are about earlier changes, and must not outlast new code
+    if frozen.markers.exists():  # markers of earlier changes must not carry over to new code
         return False
     copies = {real: frozen.copy_of(str(link)) for link, real in sources.links.items()}
     leads_there = (copy and frozen.original_of(copy) == str(real) for real, copy in copies.items())
@@ -234,7 +234,7 @@ def _copy(sources: SourceFiles, entry: EntryPoint | None, code: FrozenCode) -> N
     for path, (content, mode) in sources.files.items():
         _write(code.place_of(str(path)), content, mode)
     if entry and entry.is_file and not (named := code.place_of(entry.source)).exists():
-        # It was named by way of a link, which may lead elsewhere later.
+        # The entry point was named through a symlink, which may be retargeted later.
         real = code.place_of(str(next(iter(sources.files))))
         if not (os.path.islink(entry.source) or named.parent.exists()):
             named, real = named.parent, real.parent

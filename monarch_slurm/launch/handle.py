@@ -50,7 +50,7 @@ class Run:
         return wait_for_end(self._rundir, timeout)
 
     def stop(self) -> None:
-        """Ask the run to save and exit. This returns at once; `wait` returns when it has."""
+        """Ask the run to save and exit. This returns at once; call `wait` to wait for the exit."""
         self._ask_to_end("stop")
 
     def cancel(self) -> None:
@@ -63,18 +63,18 @@ class Run:
             self._finish("cancel", RunState.read(self._rundir))
 
     def _ask_to_end(self, request: Request) -> bool:
-        """Leave the request, and end the run if no process will. False if it had already ended."""
+        """Write the request, and end the run if no process will. False if it had already ended."""
         run_state = RunState.read(self._rundir)
         if run_state.finished:
             return False
         self._rundir.request(request, run_state.launch_epoch)
-        run_state = RunState.read(self._rundir)  # it may have been requeued before it saw that
+        run_state = RunState.read(self._rundir)  # a requeue may have preceded the request
         if run_state.is_queued or liveness.is_abandoned(self._rundir, run_state):
             self._finish(request, run_state)
         if run_state.batch and run_state.job_id:
             may_be_saving = request == "stop" and not run_state.is_queued
             with contextlib.suppress(SlurmError):  # a job that starts finds the request, and exits
-                liveness.ask_slurm(run_state)  # this raises if the id is of another cluster's job
+                liveness.ask_slurm(run_state)  # raises if the job belongs to another cluster
                 commands.cancel(run_state.job_id, only_if_pending=may_be_saving)
         return True
 
@@ -87,8 +87,8 @@ class Run:
 def wait_for_end(
     rundir: RunDir, timeout: float | None, each_turn: Callable[[], object] = lambda: None
 ) -> Status:
-    """As `Run.wait`, calling `each_turn` after every look at the run."""
-    # Someone is waiting for the answer, so Slurm is asked sooner than by a view that only shows it.
+    """Wait like `Run.wait`, and call `each_turn` after every poll of the run's status."""
+    # The caller is blocked until the run ends, so query Slurm more often than a status view does.
     ask_slurm = CachedSlurmQuery(first_seconds=1, growth=1.25)
     for status in poll_status(rundir, _POLL_SECONDS, timeout=timeout, ask_slurm=ask_slurm):
         each_turn()

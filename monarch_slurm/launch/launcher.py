@@ -46,7 +46,7 @@ from monarch_slurm.slurm.srun import after_setup, check_allocation, srun_environ
 def _srun_commands(
     rundir: RunDir, job_epoch: int, nodes: int, recipe: Recipe
 ) -> tuple[list[str], list[str]]:
-    """The srun command that starts the agents, and a second one or an empty list.
+    """Return the srun command for the agents, and one for the nodes' set-up (or an empty list).
 
     Pyxis leaves no process outside the container, so the nodes' set-up then needs its own step.
     """
@@ -67,7 +67,7 @@ def _srun_commands(
 
 @dataclass
 class Agents:
-    """The agents' processes, which are out of reach of Ctrl-C and die with this process."""
+    """The agents' processes. They do not receive Ctrl-C, and they die with this process."""
 
     processes: list[subprocess.Popen[bytes]]
     has_second_step: bool = False
@@ -110,7 +110,7 @@ class Agents:
         return [process.poll() for process in self.processes]
 
     def end(self) -> None:
-        """Send SIGTERM and then SIGKILL, because srun would wait for ever on a lost node."""
+        """Send SIGTERM and then SIGKILL, because srun would wait forever for a lost node."""
         for number, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, None)):
             for process in self.processes:
                 with contextlib.suppress(ProcessLookupError):
@@ -132,11 +132,11 @@ def no_requeue_after_the_run(rundir: RunDir, job: SlurmJob) -> Iterator[None]:
     """Keep Slurm from queueing the job once more after its run has ended.
 
     From 24.05 on, Slurm marks a job when its grace time begins, and keeps the mark through our own
-    `scontrol requeue`. Whenever that job later exits, Slurm takes it for preempted and requeues it.
+    `scontrol requeue`. When that job later exits, Slurm treats it as preempted and requeues it.
     A batch script may start several runs in turn, so each one allows requeues again.
     """
     was_forbidden = False
-    with contextlib.suppress(SlurmError):  # the run can still go on in a successor
+    with contextlib.suppress(SlurmError):  # the run can still continue in a successor job
         if job.restart_count and commands.show_job(job.id).get("Requeue") == "0":
             was_forbidden = True
             commands.set_requeue(job.id, allowed=True)
@@ -146,7 +146,7 @@ def no_requeue_after_the_run(rundir: RunDir, job: SlurmJob) -> Iterator[None]:
         if job.restart_count:
             run_state = RunState.read(rundir)
             if not run_state.continues_in(job.id) and (was_forbidden or run_state.was_preempted):
-                with contextlib.suppress(SlurmError):  # an extra job only finds nothing to do
+                with contextlib.suppress(SlurmError):  # a needless requeue finds nothing to do
                     commands.set_requeue(job.id, allowed=False)
 
 
@@ -163,21 +163,21 @@ def run(recipe: Recipe, arguments: Sequence[str], origin: LaunchOrigin | None = 
 
 
 def continue_if_requeued(arguments: Sequence[str]) -> StateName | None:
-    """Continue the run that awaits this job, without reading the recipe file. None if none does."""
+    """Continue the run that expects this job, if any, without reading the recipe file."""
     job = SlurmJob.from_environment()
     rundir = job and sbatch_file.run_to_continue(job, arguments)
     return continue_from_script(rundir, job, arguments) if job and rundir else None
 
 
 def continue_from_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) -> StateName:
-    """Continue with the stored recipe, as a line of the user's batch script."""
+    """Continue the run from its stored recipe, when called by the user's batch script."""
     with _as_line_of_script(rundir, job, arguments):
         return continue_in_job(rundir, job, RunState.read(rundir), set_up=True)
 
 
 @contextlib.contextmanager
 def _as_line_of_script(rundir: RunDir, job: SlurmJob, arguments: Sequence[str]) -> Iterator[None]:
-    """Leave what a requeue or a successor of this job needs to find the run again."""
+    """Record what a requeued or successor job needs in order to find this run again."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts its own srun. Call it once, without srun in front of it.")
     given = script_arguments()
@@ -258,7 +258,7 @@ def continue_in_job(
 
 
 def _hide_job_output(recipe: Recipe) -> None:
-    """A batch job's output repeats the logs, so it is as private as they are, wherever it lies."""
+    """Make the job's output file private if the recipe may hold secrets, as it repeats the logs."""
     if private_texts(asdict(recipe)):
         for stream in (Path("/proc/self/fd/1"), Path("/proc/self/fd/2")):
             if os.path.isfile(stream):
@@ -268,7 +268,7 @@ def _hide_job_output(recipe: Recipe) -> None:
 def _account_for_lost_job(
     rundir: RunDir, run_state: RunState, recipe: Recipe, job: SlurmJob
 ) -> None:
-    """Record a requeue that no process of the job lived to record, so that the budgets count it."""
+    """Record a job that died unannounced and was requeued, so that the budgets count it."""
     owner = JournalOwner(rundir, run_state, recipe, job=None)
     detail = f"Job {job.id} ended without warning, and Slurm requeued it."
     lost = events.Failed(
@@ -307,7 +307,7 @@ class Launcher:
                 if not must_restart and (self.batch or run_state.state != "requeued"):
                     return run_state.state
         finally:
-            if not self.job:  # the end of a job must not cut short the wait for a hook
+            if not self.job:  # in a job, Slurm's signals must not interrupt the wait for a hook
                 self._signals.restore()
 
     def _run_agents(self) -> bool:
@@ -340,7 +340,7 @@ class Launcher:
             status = agents.returncodes[0]
             if status and self._printer.update().job_epoch == journal.epoch:
                 self._report_crash_from(head_log, status, journal.epoch)
-            must_leave = rundir.requested("vacate", journal.epoch)  # ending the agents asks for it
+            must_leave = rundir.requested("vacate", journal.epoch)  # agents.end() would set it
         finally:
             agents.end()
         if self._printer.update().job_epoch != journal.epoch:
@@ -367,7 +367,7 @@ class Launcher:
             crashes.write_crash_report(self.rundir, job_epoch, crash)
 
     def _watch(self, agents: Agents, job_epoch: int) -> None:
-        """Wait until the agents exit, linger after the job's ending, or can get no controller."""
+        """Wait until the agents exit, outstay the job's end, or cannot get a controller."""
         deadline = float("inf")
         while None in agents.returncodes and self._has_time(deadline):
             if number := self._signals.take():
@@ -381,21 +381,21 @@ class Launcher:
             time.sleep(_POLL_SECONDS)
 
     def _will_have_no_controller(self, job_epoch: int) -> bool:
-        """True if the first controller crashed before it had an address: no election follows."""
+        """True if the first controller crashed with no address published: no election follows."""
         rundir = self.rundir
         if rendezvous.look_up(rundir, job_epoch) or not crashes.has_head_crashed(rundir, job_epoch):
             return False
-        # The address is also removed at the job's ending, which the journal then has.
+        # The address is also removed when the job ends, so check that the journal shows no ending.
         is_open = self._printer.update().job_epoch == job_epoch
         return is_open and not rendezvous.look_up(rundir, job_epoch)
 
     def _has_time(self, deadline: float) -> bool:
-        """True before the deadline, which is extended while a hook is at work."""
+        """True until the deadline has passed. It is extended while a hook is running."""
         late = time.monotonic() - deadline
         return late < 0 or late < finish.seconds_needed(self.rundir)
 
     def _handle_signal(self, number: int, job_epoch: int) -> None:
-        """A batch job leaves its nodes on any signal but SIGINT. Otherwise the run stops."""
+        """In a batch job, any signal but SIGINT vacates the nodes. Other signals stop the run."""
         if self.batch and number != signal.SIGINT:
             self.rundir.request("vacate", job_epoch)
         elif number == signal.SIGINT and self.rundir.requested("stop", self.launch_epoch):

@@ -1,6 +1,6 @@
 """Everything that is checked before a run starts or is queued, and the claim on its directory.
 
-The run's model, tokenizer and data are gathered here too, because a launch has a network.
+The run's model, tokenizer and data are fetched here too, because a launch has network access.
 """
 
 import os
@@ -75,7 +75,7 @@ def gather_inputs(
     if source and earlier and source == earlier.recipe.model.init_from:
         recipe = with_imported_model(recipe, earlier.recipe.model)
     elif source:
-        recipe = with_imported_model(recipe)  # before the large download, which it may spare
+        recipe = with_imported_model(recipe)  # may refuse the model before the large download
         check_model(recipe)
         weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
         recipe = with_checked_weights(recipe, weights)
@@ -150,7 +150,7 @@ def check_site(recipe: Recipe) -> None:
 
 
 def _notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterator[str]:
-    """Name what is allowed but seldom meant. `before` is the recipe that left the checkpoints."""
+    """Warn of legal but suspect settings. `before` is the recipe that saved the checkpoints."""
     if not recipe.run.runs_user_code:
         yield from _on_schedules(recipe, saved_step)
     if before:
@@ -177,7 +177,7 @@ def _on_schedules(recipe: Recipe, saved_step: int) -> Iterator[str]:
 
 
 def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str]:
-    """Overrides that were given to `resume` are not in the recipe file, and so are easily lost."""
+    """Point out settings that differ from the last launch, such as a lost `resume` override."""
     for name in _EASILY_LOST:
         values = KEYS[name].of(before), KEYS[name].of(recipe)
         was, now = ("null" if value is None else value for value in values)
@@ -195,13 +195,13 @@ def _kept_layout(
 ) -> ParallelSection | None:
     """The stored `parallel` section, unless the user has changed it or the number of workers.
 
-    Another layout changes the rounding, and another release of the planner may prefer another.
-    `nodes` are those that train, and `earlier` is the stored recipe of the last launch.
+    A different layout changes the rounding, and a later release's planner may choose differently.
+    `nodes` excludes the spares, and `earlier` is the stored recipe of the last launch.
     """
     record = LaunchRecord.latest(rundir)
     if record is None or record.recipe.parallel != recipe.parallel:
         return None
-    # A launch that ended in the queue had no job, and counts with the nodes that it asked for.
+    # If the last launch never left the queue, use the number of nodes that it asked for.
     had_nodes = run_state.job_nodes if run_state.last_job_epoch else earlier.cluster.all_nodes
     before = (had_nodes - earlier.cluster.spare_nodes, _workers_per_node(earlier))
     return earlier.parallel if before == (nodes, _workers_per_node(recipe)) else None
@@ -260,7 +260,7 @@ class Launch:
             make_private(rundir.generations)
         finish_rewinds(rundir)
         held = list_checkpoints(rundir)
-        if self.start_from and held:  # first, or a crash would leave the old one under the new key
+        if self.start_from and held:  # first, or a crash leaves a new recipe on old weights
             self.start_from.install(rundir)
         install_inputs(Path(self.scratch.name), rundir, is_fresh=bool(self.start_from) or not held)
         self.scratch.cleanup()
@@ -279,7 +279,7 @@ def rundir_of(recipe: Recipe) -> RunDir:
 def check_launch(
     recipe: Recipe, nodes: int, own_job_id: str | None = None, *, origin: LaunchOrigin | None = None
 ) -> Launch:
-    """Raise InputError for whatever would fail later. This creates nothing in the run directory."""
+    """Check a launch, and raise InputError if it would fail. This creates nothing in run.dir."""
     rundir = rundir_of(recipe)
     _check_nodes(recipe, nodes)
     check_cpu_masks(recipe)
@@ -339,7 +339,7 @@ def _check_workers(recipe: Recipe, nodes: int) -> None:
             f"cluster.procs_per_node ({cluster.procs_per_node}) is more than slurm.gpus_per_node "
             f"({gpus}), and each worker needs a GPU of its own. Lower it, or set it to auto."
         )
-    # Otherwise only the nodes can tell the number of workers, and the controller checks it.
+    # If this is 0, the number of workers is known only on the nodes, and the controller checks it.
     procs = cluster.procs_per_node or gpus or int(cluster.device == "cpu")
     if procs and not recipe.run.runs_user_code:
         plan_layout(recipe, nodes, procs)

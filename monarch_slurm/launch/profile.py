@@ -16,7 +16,7 @@ from monarch_slurm.rundir.logs import printable
 from monarch_slurm.rundir.profiles import ProfileRequest, ProfileSlot
 
 MAX_STEPS = 100
-"""A trace is kept in the worker's memory until it is complete."""
+"""The limit exists because a worker keeps a trace in memory until it is complete."""
 MAX_RANKS = 64
 _TAKING_SECONDS = 90
 _LATE_SECONDS = 5
@@ -48,7 +48,7 @@ def take_profile(rundir: RunDir, steps: int, rank_words: Sequence[str]) -> Profi
         return _TraceWait(rundir, generation, request, slot).for_traces()
     finally:
         slot.withdraw()
-        if not slot.is_open():  # else the workers may yet write there, as after Ctrl-C
+        if not slot.is_open():  # after Ctrl-C, the workers may still be about to write there
             with contextlib.suppress(OSError):
                 folder.rmdir()  # only if it is empty
 
@@ -110,11 +110,11 @@ class _TraceWait:
             if ending := self._why_no_more(began):
                 break
             time.sleep(_POLL_SECONDS)
-        # Files that another node wrote may show here late.
+        # On a shared file system, files that another node wrote may appear late.
         deadline = time.monotonic() + _LATE_SECONDS
         while self._is_any_rank_missing() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        if ending:  # the controller that would have done this may be gone
+        if ending:  # the controller normally closes the slot, but it may be gone
             self.slot.close()
         traces, problems = [], []
         for rank in self.request.ranks:

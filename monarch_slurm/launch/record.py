@@ -17,7 +17,7 @@ _NAME = "launch.json"
 
 @dataclass(frozen=True)
 class BatchFile:
-    """What it takes to queue the user's sbatch file again."""
+    """The script, options and arguments needed to queue the user's sbatch file again."""
 
     script: str
     """The name of the script's copy in the run directory's `slurm` folder."""
@@ -32,12 +32,12 @@ class BatchFile:
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOrigin:
-    """What the command that starts a launch knows of it, beyond the loaded recipe."""
+    """How a launch was requested: the details that the loaded recipe does not hold."""
 
     recipe_file: str | os.PathLike[str] | None = None
     overrides: Sequence[str] = ()
     keeps_code: bool = False
-    """True if the run keeps its frozen code, whatever the live code has become."""
+    """True if the run keeps its frozen code even though the live code may have changed."""
     batch_file: BatchFile | None = None
 
 
@@ -101,7 +101,7 @@ def latest_folder(rundir: RunDir) -> Path | None:
 
 
 def replace_path_prefix(values: Any, old: str, new: str) -> Any:
-    """Make the paths into the folder `old` lead into `new`, in text or in lists and dicts of it."""
+    """Replace the folder `old` by `new` in all paths within a string, or nested lists and dicts."""
     if isinstance(values, dict):
         return {
             replace_path_prefix(k, old, new): replace_path_prefix(item, old, new)

@@ -18,7 +18,7 @@ from monarch_slurm.rundir import RunDir, events, write_json
 STEPS = 40
 _SAVE_EVERY = 10
 _ROUNDING_GAP, _DILOCO_GAP = 0.01, 0.25
-"""How far the losses may differ where some batches were shared among fewer replicas."""
+"""The allowed difference in loss when some batches were split among fewer replicas."""
 FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "corrupt checkpoint")]
 
 
@@ -36,7 +36,7 @@ class RehearsalResult:
 
 
 def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResult:
-    """Rehearse with `train`, which returns when a run has ended. The runs stay beside run.dir."""
+    """Run the rehearsal in a folder beside run.dir. `train` must block until its run has ended."""
     if recipe.run.runs_user_code:
         raise InputError("rehearse needs the built-in trainer, whose state and samples it knows.")
     home = rundir_of(recipe).path
@@ -78,7 +78,7 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResu
         natural = _loss_gap(calm, perform("undisturbed-again", []))
         gap = _loss_gap(calm, disturbed)
         words = f"the losses differ by {gap:.2g}, and two undisturbed runs by {natural:.2g}"
-        checks.append((words, gap <= 2 * natural))  # the two are draws of the same noise
+        checks.append((words, gap <= 2 * natural))  # both gaps sample the same noise
     return RehearsalResult(folder, recoveries, checks)
 
 
@@ -139,7 +139,7 @@ def compare_audits(
 ) -> list[tuple[str, bool]]:
     """Check that restores were exact and that each step had the same samples in both runs.
 
-    With `is_regrouped`, replicas came and went and so ranks changed, and all ranks are pooled.
+    `is_regrouped` means that ranks changed as replicas came and went, so all ranks are pooled.
     """
     restored, staged = disturbed["restored"], disturbed["staged"]
     samples: list[object] = [calm["samples"], disturbed["samples"]]

@@ -34,12 +34,12 @@ _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 
 
 def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> StateName | None:
-    """Return how the run ended, or None if it was queued. This may adopt its frozen code."""
+    """Resume the run; return its final state, or None if queued. This may adopt frozen code."""
     run_state, job = RunState.read(rundir), SlurmJob.from_environment()
     arguments = [str(rundir), *overrides]
-    if job and is_requeued_job(job, run_state):  # `resume` is the line of a batch script
+    if job and is_requeued_job(job, run_state):  # a batch script is running `resume` again
         return launcher.continue_from_script(rundir, job, arguments)
-    if job is None:  # the launch checks this too, with advice that is not for `resume`
+    if job is None:  # the launch checks this too, but its advice does not suit `resume`
         require_inactive(rundir, advice=_IN_USE)
     record = LaunchRecord.latest(rundir) or _record_from_stored_recipe(rundir)
     if not overrides and _is_complete(run_state, record.recipe, rundir):
@@ -51,10 +51,10 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         method, nodes = "sbatch", record.batch_file.nodes or nodes
     frozen = None if new_code else FrozenCode.of(rundir)
     before = _moved(record.recipe, rundir, with_code=frozen is None)
-    if method == "sbatch":  # the job's own size, whatever the recipe said
+    if method == "sbatch":  # use the job's node count, whatever the recipe said
         training_nodes = max(nodes - before.cluster.spare_nodes, 1)
         before = replace(before, cluster=replace(before.cluster, nodes=training_nodes))
-    # The overrides are read before we change directory, as the user's paths start here.
+    # Load the overrides before the chdir, as their paths are relative to the current directory.
     recipe = _with_absolute_paths(load_recipe(before, overrides), before)
     _check_changes(before, recipe, frozen)
     if frozen and recipe.run.freeze:
@@ -97,10 +97,10 @@ def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:
 
 
 def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
-    """Make paths into the run directory, as from `${run.dir}`, follow it to where it is now."""
+    """Update paths into the run directory, such as `${run.dir}/x`, in case it has been moved."""
     values = replace_path_prefix(asdict(recipe), recipe.run.dir or str(rundir), str(rundir))
     moved = recipe_from_dict(values)
-    code = (moved if with_code else recipe).run  # the copy knows its files by their old paths
+    code = (moved if with_code else recipe).run  # frozen files are looked up by their old paths
     run = replace(
         moved.run, dir=str(rundir), task=code.task, script=code.script, program=code.program
     )
@@ -108,7 +108,7 @@ def _moved(recipe: Recipe, rundir: RunDir, *, with_code: bool) -> Recipe:
 
 
 def _with_absolute_paths(recipe: Recipe, before: Recipe) -> Recipe:
-    """Keys that take a name or a path stay relative in a recipe, which a chdir would break."""
+    """Resolve the overridden keys that hold a name or a relative path, as a chdir follows."""
     for key in (KEYS[name] for name in _NAME_OR_PATH):
         value = key.of(recipe)
         is_command = key.name == "slurm.python" and "/" not in str(value)

@@ -1,4 +1,4 @@
-"""`run.after` at launch: its checks, and the wait of a run that has no job to hold.
+"""Checks `run.after` at launch, and waits for those runs when there is no queued job to hold.
 
 If `run.start_from` names one of the awaited runs, its checkpoint does not exist at submission, so
 the job takes it when it starts. `run/waiting.py` releases a held job.
@@ -39,7 +39,7 @@ def unfinished_others(recipe: Recipe) -> list[RunDir]:
             continue  # the other may have been extended or rewound since
         if not other.journal.is_dir():
             if RunState.read(rundir).generations:
-                continue  # it has done its waiting, and the other may be cleared away
+                continue  # this run has already started, so the other may have been deleted
             if other.holds_runs():
                 raise InputError(f"run.after: {other} is a folder of runs. List its runs instead.")
             raise InputError(
@@ -132,7 +132,7 @@ def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None 
 
 
 def install_awaited_checkpoint(rundir: RunDir, run_state: RunState) -> None:
-    """Take the awaited run's checkpoint as the job starts. One that does not fit fails the run."""
+    """Install the awaited run's checkpoint as the job starts. Fail the run if it does not fit."""
     stored = StoredRecipe.read(rundir)
     recipe = stored.recipe
     try:
@@ -146,7 +146,7 @@ def install_awaited_checkpoint(rundir: RunDir, run_state: RunState) -> None:
 
 
 def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
-    """This only warns, because the other run may yet be started anew with another recipe."""
+    """Warn if the recipe does not fit `parent`. It is no error, as `parent` may be relaunched."""
     try:
         theirs = StoredRecipe.read(parent)
     except InputError:

@@ -1,7 +1,7 @@
 """Runs that are started by a line in the user's own sbatch file.
 
 The file is kept with the run, so that `resume` can queue it again. A job that is requeued runs the
-line again, and finds its run by a hint, whatever has become of the recipe file.
+line again, and finds its run through a hint file, even if the recipe file has changed or is gone.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ def record_batch_file(job: SlurmJob, rundir: RunDir, epoch: int) -> None:
 
 
 def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir) -> BatchFile:
-    """Apply the keys that `resume` has changed to the options that the job had."""
+    """Update the job's saved sbatch options for the recipe keys that `resume` has changed."""
     options: dict[str, object] = {}
     for word in kept.options:
         name, equals, text = word.removeprefix("--").partition("=")
@@ -63,7 +63,7 @@ def with_changes(kept: BatchFile, before: Recipe, recipe: Recipe, rundir: RunDir
                 options |= dict.fromkeys(("gres", "gpus", "gpus-per-task"))
     if recipe.cluster.all_nodes != before.cluster.all_nodes:
         options["nodes"] = recipe.cluster.all_nodes
-        if options.get("gpus"):  # it counts those of the whole job
+        if options.get("gpus"):  # --gpus is the total for the job, so it scales with the nodes
             kind, colon, count = str(options["gpus"]).rpartition(":")
             scaled = int(count) * recipe.cluster.all_nodes // before.cluster.all_nodes
             options["gpus"] = f"{kind}{colon}{scaled}"
@@ -110,7 +110,7 @@ def is_requeued_job(job: SlurmJob, run_state: RunState) -> bool:
 
 
 def may_only_continue(job: SlurmJob, rundir: RunDir) -> bool:
-    """True if this job was queued to continue a run, and must not launch one before it has."""
+    """True if this job was queued to continue a run, and so may not launch a new one first."""
     if not (named := os.environ.get(IS_SUCCESSOR)):
         return False
     if named == str(rundir):
@@ -132,7 +132,7 @@ def run_to_continue(job: SlurmJob, arguments: Sequence[str]) -> RunDir | None:
 
 
 def leave_hint(job: SlurmJob, arguments: Sequence[str], rundir: RunDir) -> None:
-    """Note in the user's home which run this is. A requeued job keeps its id, but no variables."""
+    """Record the run directory in the user's home, as a requeue keeps the job's id but no env."""
     os.environ[JOB_RUN_DIR] = str(rundir)
     with contextlib.suppress(OSError, RuntimeError):  # some nodes have no home to write to
         (path := _hint(job, arguments)).parent.mkdir(parents=True, exist_ok=True)
@@ -146,7 +146,7 @@ def remove_hint(job: SlurmJob, arguments: Sequence[str]) -> None:
 
 
 def _hint(job: SlurmJob, arguments: Sequence[str]) -> Path:
-    """The name depends on the arguments too, as one script may start several runs in turn."""
+    """The hint file's path. It depends on the arguments, as one script may start several runs."""
     digest = hashlib.sha256(ascii([job.cluster, *arguments]).encode()).hexdigest()[:16]
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     return state / "monarch-slurm/jobs" / f"{job.id}-{digest}.json"

@@ -1,6 +1,6 @@
 """Chooses the files that a launch freezes: the user's Python files and configuration.
 
-Data and results stay live. Git, if it is there and quick, tells which files belong to the project.
+Data and results are not frozen. Git, if it answers in time, tells which files are the project's.
 """
 
 import ast
@@ -68,7 +68,7 @@ class SourceFiles:
         self.files: dict[Path, tuple[bytes, int]] = {}
         """The content and the mode of each file, by its real path."""
         self.links: dict[Path, Path] = {}
-        """The real paths of the configuration files that were reached by way of a link."""
+        """Maps each configuration path that goes through a symlink to the file's real path."""
         self.left_out: dict[str, str] = {}
         """The reason why each of these paths is not frozen."""
         self.tree: WorkTree | None = None
@@ -93,7 +93,7 @@ class SourceFiles:
         self._note_untracked(untracked)
 
     def _note_untracked(self, paths: list[Path]) -> None:
-        """Names those that the code mentions, since they may be configuration after all."""
+        """Reports the untracked JSON files that the code mentions, as they may be configuration."""
         contents = [content for content, _ in self.files.values()] if paths else []
         with_json = (content for content in contents if b".json" in content.lower())
         mentioned = {os.fsdecode(name) for text in with_json for name in _JSON_NAME.findall(text)}
@@ -122,7 +122,7 @@ class SourceFiles:
                 return None
             if is_written_by_the_system(real, recipe) or is_wanted_live(path, recipe):
                 return None
-            if _SECRET.search(path.name):  # credentials get replaced, and belong in no run's folder
+            if _SECRET.search(path.name):  # secrets get rotated, and must not be copied into a run
                 self.left_out[str(path)] = "named like a secret"
                 return None
             if not self._take(real, is_named=is_named):
@@ -178,7 +178,7 @@ class SourceFiles:
             return "ignored by git"
         if size > MAX_FILE_BYTES:
             return f"over {MAX_FILE_BYTES // 2**20} MiB"
-        room = 2 if is_named else 1  # so that a large project does not crowd these out
+        room = 2 if is_named else 1  # a large project must not crowd out named files
         if len(self.files) >= room * MAX_FILES or self._bytes + size > room * MAX_BYTES:
             return f"past {MAX_FILES} files or {MAX_BYTES // 2**20} MiB"
         return None
@@ -227,7 +227,7 @@ class SourceFiles:
 
 
 def _locate(entry: EntryPoint) -> tuple[Path | None, list[Path]]:
-    """Returns the folder that the code imports from, and its first files. None if installed."""
+    """Returns the code's import root and its entry files, or (None, []) if it is installed."""
     if entry.is_file:
         path = Path(entry.source).resolve()
         return path.parent, [path]
@@ -274,7 +274,7 @@ def _listing(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _may_hold_code(item: os.DirEntry[str]) -> bool:
-    """A link mostly leads to data, and is followed only to a package."""
+    """True for a folder. A symlink usually leads to data, so it counts only if it is a package."""
     try:
         is_package = item.is_symlink() and os.path.isfile(os.path.join(item.path, "__init__.py"))
         return is_package or item.is_dir(follow_symlinks=False)

@@ -17,7 +17,7 @@ from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, is_disk_full
 
 _BORROWED = 0
-"""The generation in the name of such a checkpoint. A run's own generations start at 1."""
+"""The generation number in a borrowed checkpoint's name. A run's own generations start at 1."""
 _SHAPE_KEYS = "name dim layers heads head_dim kv_heads ffn_dim vocab_size tie_embeddings"
 
 
@@ -33,7 +33,7 @@ class StartCheckpoint:
     def wanted_by(
         cls, recipe: Recipe, rundir: RunDir, run_state: RunState
     ) -> "StartCheckpoint | None":
-        """Find the checkpoint. None if the key is unset, the run has saved, or it has that one."""
+        """Find the checkpoint. None if the key is unset, it is installed, or the run has saved."""
         named, held = recipe.run.start_from, catalog.list_checkpoints(rundir)
         if not named or run_state.save_seconds or any(c.generation != _BORROWED for c in held):
             return None
@@ -81,7 +81,7 @@ class StartCheckpoint:
             raise _damaged(self.path, error) from None
 
     def notes(self, stored: StoredRecipe) -> Iterator[str]:
-        """Say where the run starts, and how it differs from the other in ways seldom meant."""
+        """Say where the run starts, and point out likely unintended differences from its parent."""
         position = self.manifest.position
         yield f"the run goes on after step {position.step}, from {self.path}."
         parent_corpus = self.parent.corpus.comparable_to(stored.corpus)
@@ -125,7 +125,7 @@ class StartCheckpoint:
                 "If its run has just pruned it, start again."
             ) from None
         Manifest(position, self.manifest.files).write(gathered)
-        for former in catalog.list_checkpoints(rundir):  # what the key named before
+        for former in catalog.list_checkpoints(rundir):  # from an earlier run.start_from
             catalog.remove(former)
         os.rename(gathered, own.partial)
         own.publish()

@@ -63,11 +63,11 @@ def prepare_submission(
 
 
 def check_for_slurm(recipe: Recipe, origin: LaunchOrigin | None) -> Launch:
-    """Make the checks of every launch, and those that only a queued job needs."""
+    """Run the checks common to all launches, and those that only a queued job needs."""
     asked = str(recipe.slurm.extra_options.get("nodes"))
     check_site(recipe)
     if not (recipe.slurm.container or recipe.slurm.setup or recipe.slurm.node_setup):
-        require_supported_torch(recipe.slurm.python)  # otherwise only the agents can tell
+        require_supported_torch(recipe.slurm.python)  # else only agents see the real torch
     nodes = int(asked) if asked.isdecimal() else recipe.cluster.all_nodes
     launch = check_queued_launch(recipe, nodes, origin)
     srun_options(recipe.slurm, launch.rundir, recipe.cluster.all_nodes)
@@ -77,7 +77,7 @@ def check_for_slurm(recipe: Recipe, origin: LaunchOrigin | None) -> Launch:
 
 
 def launcher_command(recipe: Recipe) -> list[str]:
-    """The command that a submitted job runs, without the run directory that it takes."""
+    """The command that a submitted job runs. The caller appends the run directory."""
     slurm = recipe.slurm
     # `slurm.python` may exist only in the image, or only once a node is set up.
     python = None if slurm.container or slurm.node_setup else slurm.python

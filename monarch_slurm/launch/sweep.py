@@ -33,7 +33,7 @@ _Source: TypeAlias = str | os.PathLike[str] | Recipe
 _Grid: TypeAlias = Mapping[str, Iterable[object]]
 
 MAX_MEMBERS = 1000
-"""Slurm's default MaxArraySize allows no more."""
+"""The largest job array that Slurm's default MaxArraySize allows."""
 
 _NAME_CHARACTERS = 120
 _VALUE_CHARACTERS = 32
@@ -104,11 +104,11 @@ def sweep_members(
         _require_one_job(whole, plain, choice)
         values = {key: _value_of(plain, word) for key, word in zip(grid, choice, strict=True)}
         label_with_secrets, values = _label(values), _without_secrets(values, plain)
-        # Release 0.2.0 put secrets into the names, and its members must not start from nothing.
+        # Release 0.2.0 put secrets into the names. Keep such a name, so that its member resumes.
         has_that_name = (rundir_of(plain).path / label_with_secrets / "journal").is_dir()
         if (label := label_with_secrets if has_that_name else _label(values)) in members:
             raise InputError(f"{' '.join(choice)} comes up twice. Give each value once.")
-        # Loaded again, so that `${run.dir}` in another key is the member's own.
+        # Load the recipe again, so that `${run.dir}` in other keys is the member's own directory.
         place = [f"run.dir={plain.run.dir}/{label}", f"run.name={plain.run.name}-{label}"]
         own = [word.replace("${", r"\${") for word in place]
         words = [*overrides, *choice, *own]
@@ -122,7 +122,7 @@ def sweep_members(
 def _require_effects(
     first: Recipe, source: _Source, overrides: Sequence[str], axes: list[list[str]]
 ) -> None:
-    """A script or a program sees a key of the trainer only if its arguments or `env` quote it."""
+    """Refuse to vary a trainer key that reaches the user's code by neither `run.args` nor `env`."""
     for axis in axes:
         key = axis[0].partition("=")[0]
         if len(axis) > 1 and _TRAINER_KEY.match(key):
@@ -180,7 +180,7 @@ def _without_secrets(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
 
 
 def _label(values: dict[str, Any]) -> str:
-    """A member's name, such as `lr-0.001_seed-2`. One that had to be altered gets a hash."""
+    """A member's name, such as `lr-0.001_seed-2`. A shortened or sanitized name ends in a hash."""
     leaves = [key.rpartition(".")[2] for key in values]
     pairs = sorted(
         (leaf if leaves.count(leaf) == 1 else key, _text(value))
@@ -222,7 +222,7 @@ def sweep(
 ) -> list[Run]:
     """Queue a run for each combination of the values in `grid`, and return them all.
 
-    Members that have completed, or are still at work, are left alone; the others are resumed.
+    Members that have completed, or are queued or running, are left alone; the others are resumed.
     Raises InputError, with nothing queued, if any member's input is bad.
     """
     planned = plan_sweep(recipe, grid, overrides, max_running)
@@ -237,7 +237,7 @@ class Sweep:
     recipe: Recipe
     members: list[SweepMember]
     left_alone: dict[str, str]
-    """By directory, the state of each member that is not to be queued."""
+    """Maps the directory of each member that will not be queued to that member's state."""
     due: list[tuple[SweepMember, Launch]]
     others: list[RunDir]
     """The runs for which the array is held."""
@@ -245,7 +245,7 @@ class Sweep:
 
     @property
     def flags(self) -> list[str]:
-        """The options kept out of the script, because a successor copies it and is a single job."""
+        """The array's sbatch flags. They stay out of the script, which successor jobs reuse."""
         cap = f"%{self.max_running}" if self.max_running else ""
         return [f"--array=0-{len(self.due) - 1}{cap}", *(["--hold"] if self.others else [])]
 
@@ -273,7 +273,7 @@ class Sweep:
             f'export {SCRIPT_ARGUMENTS}="[\\"$monarch_slurm_index\\"]"',
             '[ $# != 0 ] || exec >>"$monarch_slurm_dir/logs/'
             'job-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log" 2>&1',
-            "set --",  # or a set-up line's `source` would pass the index on
+            "set --",  # clear $1, or a script that slurm.setup sources would receive the index
         ]
         return "\n".join([directives, "", *choosing, "", body])
 
@@ -312,7 +312,7 @@ def plan_sweep(
         )
     left_alone = _left_alone(members)
     due = []
-    others: dict[str, RunDir] = {}  # an array is held whole, for what any member awaits
+    others: dict[str, RunDir] = {}  # the whole array is held for the runs that any member awaits
     for member in members:
         if member.recipe.run.dir not in left_alone:
             try:

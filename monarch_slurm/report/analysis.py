@@ -1,6 +1,6 @@
 """Analyses a run for its report: where its GPU-hours went, and what to change.
 
-Each piece of advice follows from the run's own figures, and is not given without them.
+Advice is given only where the run's own measurements support it.
 """
 
 import math
@@ -151,7 +151,7 @@ def _more_spares(analysis: RunAnalysis) -> Advice | None:
 
 
 def _fewer_spares(analysis: RunAnalysis) -> Advice | None:
-    """Advise a long run to hold only one more spare than any of its jobs has used."""
+    """For a long run, advise holding only one spare more than any of its jobs has used."""
     if not analysis.jobs or (held := analysis.allocated_seconds) < _LONG_RUN_SECONDS:
         return None
     job = analysis.jobs[-1]
@@ -169,7 +169,7 @@ def _fewer_spares(analysis: RunAnalysis) -> Advice | None:
 
 
 def _nodes_to_report(analysis: RunAnalysis) -> Advice | None:
-    """Name faulty nodes. Deaths and hangs may be bugs, so they count only if one node has most."""
+    """List faulty nodes. Deaths and hangs may be bugs, so they count only if most hit one node."""
     signs: dict[str, Counter[str]] = defaultdict(Counter)
     failures = Counter(fault.host for fault in analysis.faults if fault.cause in _PERHAPS_HARDWARE)
     hosts = {host for span in analysis.spans for host in span.generation.hosts}

@@ -124,8 +124,8 @@ class Plot:
 class Lanes:
     """The timeline's rows, one for each host.
 
-    Of many hosts, only those with the most faults get a row. The others share the row whose key is
-    None, which also takes the faults that have no host.
+    If there are many hosts, only those with the most faults get a row. The others share the row
+    whose key is None, which also shows the faults that have no host.
     """
 
     def __init__(self, analysis: RunAnalysis) -> None:

@@ -211,7 +211,7 @@ def _known_host(run_state: RunState, given: str) -> str:
 
 
 def _follows_from_crash(event: Event, signatures: Iterable[str]) -> bool:
-    """A stored failure refers to the crash behind it only by quoting the crash's signature."""
+    """True if the event is a failure caused by one of these crashes, whose signature it quotes."""
     return isinstance(event, events.Failed) and any(known in event.detail for known in signatures)
 
 

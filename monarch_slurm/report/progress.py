@@ -82,7 +82,7 @@ class ProgressPrinter:
         self._began = time.monotonic()
 
     def update(self) -> RunState:
-        """Print what is new, and return the run's state, which the next update changes.
+        """Print what is new, and return the run's state. The next call updates that same object.
 
         That state does not keep the journal's entries.
         """
@@ -110,7 +110,7 @@ class ProgressPrinter:
             self._show_progress()
 
     def _show_output(self) -> None:
-        """Print what the user's own code wrote. The built-in trainer adds nothing to the bar."""
+        """Print new output of the user's script or program. The built-in trainer's is not shown."""
         launch = self._run_state.launch
         if launch and not launch.steps and (text := self._output.new_lines()):
             self._write(text)

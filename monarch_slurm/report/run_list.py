@@ -77,7 +77,7 @@ def summarize_runs(rundirs: Sequence[RunDir]) -> list[RunSummary]:
     launched: dict[RunDir, float] = {}
     job_ids = []
     for rundir in rundirs:
-        with contextlib.suppress(Exception):  # `_summarize` meets it again and reports it.
+        with contextlib.suppress(Exception):  # `_summarize` hits the same error and reports it.
             run_state = RunState.read_cached(rundir)
             run_state.save_cache(rundir)  # `_summarize` reads it again.
             launched[rundir] = run_state.launch.time if run_state.launch else 0
@@ -95,8 +95,8 @@ def _summarize(rundir: RunDir, ask_slurm: liveness.AskSlurm) -> RunSummary:
             raise ValueError("its journal tells of no launch")
         known: dict[str, Any] = dict(vars(reconcile(rundir, ask_slurm=ask_slurm)), dir=str(rundir))
         run = RunSummary(**{each.name: known[each.name] for each in fields(RunSummary)})
-        _cells(run)  # A file may hold a value of the wrong type.
-    except Exception as error:  # No damage to one run may hide the others.
+        _cells(run)  # This raises now if a file held a value of the wrong type.
+    except Exception as error:  # One damaged run must not hide the others.
         return RunSummary(str(rundir), rundir.path.name, "unreadable", error=str(error))
     return run
 

@@ -32,7 +32,7 @@ def choose_final_state(request: Request | None, job: commands.JobInfo | None = N
 def ending_of_job(
     rundir: RunDir, run_state: RunState, job: commands.JobInfo | None
 ) -> tuple[FinalState, str | None]:
-    """The final state and the error of a run whose job is over, and wrote no ending."""
+    """The final state and the error of a run whose job ended without recording an ending."""
     assert run_state.job_id
     request = rundir.end_request(run_state.launch_epoch)
     if request == "stop" and not run_state.is_queued:
@@ -58,8 +58,8 @@ def finish_run(
 ) -> events.Finished:
     """Write the run's ending, and `announce` it unless `quiet` is set.
 
-    A process that holds the journal passes it. Any other passes the record that it has read, and
-    takes the run over with the ending; that raises DeposedError if someone else was quicker.
+    The journal's writer passes its `Journal`. Any other process passes the `Record` that it read,
+    and claims the run by writing the ending, which raises DeposedError if another was quicker.
     `time` backdates the ending, and the events of `followed_by` are written together with it.
     """
     ending = events.Finished(state=state, error=error, time=clock.now() if time is None else time)
@@ -75,7 +75,7 @@ def finish_run(
 def announce(
     rundir: RunDir, event: events.Finished | events.Requeued, *, stay: bool = False
 ) -> None:
-    """Fire the hook for an event in the journal. After an ending, settle the runs that wait.
+    """Fire the hook for a recorded event. After an ending, release or fail the waiting runs.
 
     Slurm kills what a job leaves behind, so a process of the job must `stay` until the hook is
     done. This never raises.
@@ -113,7 +113,7 @@ def seconds_needed(rundir: RunDir) -> float:
 
 
 def _release_or_fail(rundir: RunDir) -> events.Finished | None:
-    """Return the ending if the run was failed. It is for the caller to announce it."""
+    """Release or fail a held run if that is due. Return a failure for the caller to announce."""
     run_state = RunState.read_cached(rundir)
     error = waiting.release_if_due(rundir, run_state)
     if error is None:
@@ -136,5 +136,5 @@ def _busy_marker(rundir: RunDir) -> Path:
 def _errors_noted(consequence: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # whatever it is, the run's outcome stands
+    except Exception as error:  # no error here may change the run's outcome
         logger.warning("note: %s: %s", consequence, error)

@@ -35,7 +35,7 @@ class TimeLedger:
     since: float = 0.0
     _heading_before_script: str | None = None
     _reached: float = 0.0
-    """How many seconds of training the workers had reached when they last ended."""
+    """The training seconds that the workers had reached when they last failed or drained."""
     _redone: float = 0.0
     _last_time: float = 0.0
     _saved_step: int = 0
@@ -43,7 +43,7 @@ class TimeLedger:
     """The length of a script's `Loop`. After its last save, the script does work of its own."""
     _is_rewound: bool = False
     _final_work: tuple[str, float, float] | None = None
-    """If the run ended while it worked: the heading of that work, its start and its end."""
+    """The heading, start and end of the work that was under way when the run ended, if any."""
 
     def apply(self, event: Event) -> None:
         """Book the time up to this event, if it changes what the run is doing."""
@@ -69,7 +69,7 @@ class TimeLedger:
             case events.GenerationStarted(guest=None) | events.LoopStarted():
                 self._count_redone(event)
                 if isinstance(event, events.LoopStarted) and self._heading_before_script:
-                    self.heading = self._heading_before_script  # it has only now finished starting
+                    self.heading = self._heading_before_script  # the script was starting until now
                 self._loop_steps = event.steps if isinstance(event, events.LoopStarted) else None
                 is_over = event.step == self._loop_steps
                 self._switch_to("user_code" if is_over else "working", event.time)
@@ -121,7 +121,7 @@ class TimeLedger:
 
     def _count_redone(self, start: events.GenerationStarted | events.LoopStarted) -> None:
         if self._is_rewound and start.step and not self._reached:
-            # A run that completed did not say how long it had trained, so go by its pace.
+            # A completed run records no training time, so estimate it from the time per step.
             self._reached = start.training_seconds * self._saved_step / start.step
         self._redone += max(self._reached - start.training_seconds, 0)
         self._reached, self._is_rewound = 0, False

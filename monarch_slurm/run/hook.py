@@ -18,22 +18,22 @@ LIMIT_SECONDS = 60
 WAIT_SECONDS = LIMIT_SECONDS + 5
 
 _ERROR_CHARACTERS = 4000
-# A job that the hook submits would take these variables for its own.
+# These are removed, or a job that the hook submits would mistake itself for this run's job.
 _JOB_VARIABLES = (IS_SUCCESSOR, JOB_RUN_DIR, SCRIPT_ARGUMENTS)
 
 _started: list[subprocess.Popen[bytes]] = []
 
 
 def fire(rundir: RunDir, event: events.Finished | events.Requeued) -> None:
-    """Start the hook for an event, unless the journal lacks the event or it has been fired."""
+    """Start the hook for an event, unless the event is not in the journal or has had its hook."""
     if not (command := _command_of(rundir)):
         return
     run_state = RunState.read(rundir)
-    # The journal's copy has no secrets in its text, so the two are matched by kind and time.
+    # The journal's copy of the event is redacted, so the two are matched by type and time.
     copies = (entry for _, entry in run_state.record.entries if isinstance(entry, type(event)))
     recorded = next((entry for entry in copies if entry.time == event.time), None)
     if recorded is None:
-        return  # its writer was deposed, and another's ending stands
+        return  # another process took the run over before this event was written
     which = "end" if isinstance(event, events.Finished) else len(run_state.recoveries)
     try:
         (rundir.control / f"hook-{run_state.launch_epoch}-{which}").touch(exist_ok=False)
@@ -57,7 +57,7 @@ def fire(rundir: RunDir, event: events.Finished | events.Requeued) -> None:
 
 
 def wait_for_hooks() -> None:
-    """Wait for the hooks that this process has started, which the end of a job would kill."""
+    """Wait for the hooks that this process has started, as Slurm kills them when the job ends."""
     while _started:
         with contextlib.suppress(subprocess.TimeoutExpired):
             _started.pop().wait(WAIT_SECONDS)

@@ -1,4 +1,4 @@
-"""The process that runs a hook and holds it to its time limit: `hook_main.py SECONDS`.
+"""The process that runs a hook and enforces its time limit: `hook_main.py SECONDS`.
 
 It imports nothing of ours, so that it starts at once, also in a job that is being ended.
 """
@@ -22,7 +22,7 @@ def _note(text: str) -> None:
 
 def run_hook(seconds: float) -> None:
     """Run the hook's command in bash, and kill it after `seconds`."""
-    # Slurm signals every process of a job. What is ignored here, the command ignores too.
+    # Slurm signals every process of a job. Ignore those signals; the command inherits that.
     for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

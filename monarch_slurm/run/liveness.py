@@ -30,7 +30,7 @@ def this_process() -> ProcessIdentity:
 
 
 def _start_ticks(pid: int) -> float | None:
-    """Clock ticks since boot. Unlike psutil's start time, they stay when the clock is set."""
+    """A live process's start in ticks since boot. psutil's value shifts when the clock is set."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -44,7 +44,7 @@ def seconds_silent(rundir: RunDir, run_state: RunState) -> float:
 
 
 def owner_is_alive(rundir: RunDir, run_state: RunState) -> bool:
-    """True if the run's last launcher is alive. On another host, recent writes must show that."""
+    """True if the run's last launcher is alive. On another host, this goes by recent writes."""
     owner = run_state.owner
     if owner is None:
         return False

@@ -40,7 +40,7 @@ def reconcile(rundir: RunDir, *, ask_slurm: liveness.AskSlurm = liveness.ask_slu
     run_state.save_cache(rundir)
     status = status_of(rundir, run_state, ask_slurm)
     if status.finished and not run_state.finished:
-        # It is written down, because Slurm soon forgets a job.
+        # Record the ending in the journal, because Slurm soon forgets a job.
         try:
             with contextlib.suppress(OSError):  # a reader need not be able to write
                 finish_run(rundir, run_state.record, cast(FinalState, status.state), status.error)
@@ -76,9 +76,9 @@ class _Answer:
 
 
 class CachedSlurmQuery:
-    """Stands in for `ask_slurm` in a polling loop, to spare slurmctld, which serves everyone.
+    """A caching `ask_slurm` for polling loops, which limits the load on slurmctld.
 
-    An answer is repeated for `first_seconds`, and each later one for `growth` times as long, up to
+    An answer is reused for `first_seconds`, and each later one for `growth` times as long, up to
     half a minute. When a run's job starts or changes, Slurm is asked again at once.
     """
 

@@ -118,7 +118,7 @@ def answer_interface_probe(rundir: RunDir, job_epoch: int, node: int) -> bool:
 
 
 def _candidates(interface: str | None) -> list[str]:
-    """List our addresses, the fastest first. In a tie, the network of Slurm's node names wins."""
+    """List this host's addresses, fastest first. Ties go to the network of Slurm's node names."""
     addresses, links = _addresses(), psutil.net_if_stats()
     if interface:
         if interface not in addresses.values():

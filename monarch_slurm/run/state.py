@@ -49,7 +49,7 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Crash:
-    """One exception in our own processes, with all the hosts that raised it at that time."""
+    """A crash of an agent, controller or fork server, with all hosts that hit it at that time."""
 
     process: str
     hosts: list[str]
@@ -87,7 +87,7 @@ class RunState:
     save_seconds: list[float] = field(default_factory=list)
     skipped_steps: list[int] = field(default_factory=list)
     rewound_to: int | None = None
-    """The step that a person went back to, until training goes on from there."""
+    """The step of the latest rewind. It is cleared when training resumes from there."""
 
     # Since the latest launch.
     launch: events.Launched | None = None
@@ -102,7 +102,7 @@ class RunState:
     last_hang: events.Failed | None = None
     """The latest hang that may only have been a slow step or save."""
     bad_hosts: list[str] = field(default_factory=list)
-    """The hosts to keep the next job off, the latest last. Unlike strikes, they outlast a job."""
+    """The hosts that the next job excludes, newest last. Unlike strikes, they outlast a job."""
     stragglers: list[events.StragglerFound] = field(default_factory=list)
     crashes: list[Crash] = field(default_factory=list)
 
@@ -114,9 +114,9 @@ class RunState:
     awaits_first_start: bool = False
     """True if `job_id` was queued and has yet to start."""
     job_epoch: int | None = None
-    """The epoch that started the agents, for as long as they should be alive."""
+    """The epoch that started the agents. None while no agents should be running."""
     last_job_epoch: int | None = None
-    """The same epoch, but kept after the job has ended, until the next launch."""
+    """Like `job_epoch`, but kept after the job has ended, until the next launch."""
     job_nodes: int = 1
     controller: events.ControllerStarted | None = None
     generation: events.GenerationStarted | None = None
@@ -141,7 +141,7 @@ class RunState:
     _degraded: events.NodeAiling | None = None
     _excluded: str | None = None
     _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
-    """The recoveries after which training has yet to resume, by index, each with its trouble."""
+    """The index and the triggering event of each recovery after which training has not resumed."""
     _reports_steps: bool = False
 
     _timeline: Timeline | None = field(default_factory=Timeline, compare=False)
@@ -175,7 +175,7 @@ class RunState:
         reached = self.record
         if record := journal.read_since(rundir, reached, strict=strict):
             added = record.entries
-        else:  # some of what was folded no longer stands, so start again
+        else:  # a takeover has invalidated events that were folded in, so start again
             vars(self).update(vars(RunState()))
             record = journal.read(rundir)
             added = [(epoch, event) for epoch, event in record.entries if epoch > reached.epoch]
@@ -189,7 +189,7 @@ class RunState:
         """Write the cache, if `update` has read enough of the journal to make that worthwhile."""
         if self._unsaved_bytes > _SAVE_AFTER_BYTES:
             self._unsaved_bytes = 0
-            digest = _encode(replace(self, _timeline=None))  # it has every generation's pids
+            digest = _encode(replace(self, _timeline=None))  # the timeline is too large
             cache = {"format": FORMAT, "code": CACHE_VERSION, "digest": digest}
             with contextlib.suppress(OSError):  # a reader need not be able to write
                 replace_file(rundir.path / CACHE_FILE, json.dumps(cache).encode(), durable=False)
@@ -210,7 +210,7 @@ class RunState:
 
     @property
     def is_being_queued(self) -> bool:
-        """True between a launch and the moment when its job is recorded, queued or started."""
+        """True from a launch until the journal records that its job was queued or started."""
         has_job = self.job_id is not None or self.job_epoch is not None
         return self.launch is not None and not has_job and not self.finished
 
@@ -457,7 +457,7 @@ _CACHED_CLASSES: dict[str, Any] = EVENT_TYPES | {
 
 
 def _encode(value: Any) -> Any:
-    """The cache is JSON, which unlike a pickle is safe to read from someone else's run."""
+    """Encode a value for the cache. JSON, unlike a pickle, is safe to read from another's run."""
     if is_dataclass(value):
         return {"is": type(value).__name__} | {k: _encode(v) for k, v in vars(value).items()}
     if isinstance(value, bytes | dict | set | tuple):

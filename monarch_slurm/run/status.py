@@ -1,6 +1,6 @@
 """A run's status, from its files and, only when they have gone quiet, from Slurm.
 
-Reading a status changes nothing. `reconcile.py` records what a status has found out.
+Reading a status changes nothing. `reconcile.py` records an ending that a status reveals.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ class GpuHealth:
     nodes: dict[str, NodeHealth]
 
     def by_concern(self) -> list[str]:
-        """The hosts, first those with errors and then the hottest."""
+        """Sort the hosts by their GPUs' error counts and then by temperature, worst first."""
 
         def concern(host: str) -> list[float]:
             node = self.nodes[host]
@@ -161,7 +161,7 @@ def read_status(rundir: RunDir, *, ask_slurm: liveness.AskSlurm = liveness.ask_s
 
 
 def status_of(rundir: RunDir, run_state: RunState, ask_slurm: liveness.AskSlurm) -> Status:
-    """As `read_status`, from a state that was just read. It is updated if it proves stale."""
+    """Build the status from a freshly read `run_state`, which is updated if it proves stale."""
     progress = rundir.read_progress()
     silence = liveness.seconds_silent(rundir, run_state)
     state = "silent" if _is_silent(rundir, run_state, silence) else run_state.state
@@ -270,7 +270,7 @@ def _needs_slurm(run_state: RunState, progress: Progress, silence: float) -> boo
     """True if the files alone do not show that the run's job is alive."""
     if run_state.finished or not run_state.job_id:
         return False
-    # Progress that was dated by a clock that runs ahead may be old, however recent it looks.
+    # A timestamp from a clock that runs ahead can make stale progress look recent.
     is_from_future = progress.time > clock.now() + _QUIET_SECONDS
     return run_state.is_queued or silence > _QUIET_SECONDS or is_from_future
 
@@ -296,7 +296,7 @@ def _workers(run_state: RunState) -> list[WorkerStatus]:
 
 
 def _progress_after_rewind(progress: Progress, run_state: RunState) -> Progress:
-    """progress.json may still show a step that a rewind has abandoned."""
+    """Cap the progress at a rewind's step, as progress.json may still show an abandoned one."""
     step = run_state.rewound_to
     if step is None or progress.step <= step:
         return progress

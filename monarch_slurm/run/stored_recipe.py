@@ -23,7 +23,7 @@ _DERIVED_KEYS = ("model.ffn_dim", "model.head_dim")
 
 @dataclass(frozen=True)
 class StoredRecipe:
-    """A recipe with its derived values filled in, and the data that it was found to name."""
+    """A recipe with its derived values filled in, and the corpus that its data keys resolved to."""
 
     recipe: Recipe
     corpus: Corpus
@@ -49,7 +49,7 @@ class StoredRecipe:
 def resolve_and_check_resume(
     found: StoredRecipe, earlier: StoredRecipe | None, saved_steps: Sequence[int] = ()
 ) -> StoredRecipe:
-    """Fill in the derived values that must not drift, and refuse what `earlier` cannot resume as.
+    """Pin the recipe's derived values, and refuse changes from `earlier` that prevent a resume.
 
     Phases may differ after the last of `saved_steps`, the steps of the run's checkpoints.
     """

@@ -22,7 +22,7 @@ _ENDS_OF_WORK = (
 
 @dataclass(frozen=True)
 class GenerationSpan:
-    """The time for which a generation worked."""
+    """A generation, and the time at which it stopped training."""
 
     generation: events.GenerationStarted
     end: float
@@ -50,7 +50,7 @@ class JobUsage:
     spares: int = 0
     used: set[int] = field(default_factory=set)
     node_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """By the headings of the time ledger, and `idle`."""
+    """Node-seconds under each heading of `TimeLedger`, and under `idle` for unused nodes."""
 
 
 class Timeline:
@@ -60,12 +60,12 @@ class Timeline:
         self.began: float | None = None
         self.faults: list[NodeFault] = []
         self.returns_to_disk = 0
-        """The recoveries that went back to a checkpoint, and not to a snapshot in memory."""
+        """How many recoveries restored a checkpoint from disk rather than a snapshot in memory."""
         self._has_failed = False
         self._spans: list[GenerationSpan] = []
         self._working: events.GenerationStarted | None = None
         self._lost: dict[str | None, int] = {}
-        """By host, the index in `faults` of a node's loss that no failure has followed yet."""
+        """Maps a lost host to its index in `faults`, until the resulting failure is recorded."""
         self._jobs: list[JobUsage] = []
         self._charged: dict[str, float] = {}
 
@@ -74,7 +74,7 @@ class Timeline:
         return self._spans + ([GenerationSpan(self._working, now)] if self._working else [])
 
     def jobs_with(self, spent: dict[str, float]) -> list[JobUsage]:
-        """All jobs, once the latest has been charged up to these totals of the time ledger."""
+        """Return all jobs, with the latest one's usage updated to the ledger totals in `spent`."""
         jobs = copy.deepcopy(self._jobs)
         if jobs:
             self._charge(jobs[-1], spent)
@@ -112,7 +112,7 @@ class Timeline:
                 self._has_failed = True
                 began = event.time - event.unnoticed
                 fault = NodeFault(began, event.host, event.cause, event.detail)
-                if event.host in self._lost:  # the loss and the failure that it brings are one
+                if event.host in self._lost:  # a node's loss and its failure count as one fault
                     self.faults[self._lost.pop(event.host)] = fault
                 else:
                     self.faults.append(fault)

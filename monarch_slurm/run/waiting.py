@@ -1,8 +1,8 @@
 """The records of `run.after`: which runs a held job waits for, and when it is released.
 
-The waiting run registers with each of the others before its job is queued, and looks at them after
-that. Each of the others looks for registrations after it has written its ending. So one of the two
-sees the other, however they interleave.
+The waiting run registers with each awaited run before its job is queued, and checks their states
+afterwards. Each awaited run checks for registrations after it has written its ending. So at least
+one side sees the other, however the two interleave.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from monarch_slurm.rundir import RunDir, exists_uncached, read_json, write_json
 from monarch_slurm.slurm.commands import release_job
 
 NEVER_COMPLETES = {"failed": "has failed", "cancelled": "was cancelled", "deleted": "was deleted"}
-"""The states in which it is no use to wait for a run, each in the words of an error message."""
+"""The states from which an awaited run will not complete, each with its wording for errors."""
 
 
 def register_waiter(rundir: RunDir, launch_epoch: int, others: Sequence[RunDir]) -> None:
@@ -50,7 +50,7 @@ def waiters(rundir: RunDir) -> list[RunDir]:
 
 
 def release_if_due(rundir: RunDir, run_state: RunState) -> str | None:
-    """Release the job if the others have completed. If one never will, return the run's error.
+    """Release the held job if all awaited runs completed. Return an error if one never will.
 
     Anyone may call this at any time. SlurmError leaves things as they were, for the next call.
     """
@@ -63,7 +63,7 @@ def release_if_due(rundir: RunDir, run_state: RunState) -> str | None:
         return None
     job = ask_slurm(run_state)
     if job is None or job.ended:
-        return None  # someone has cancelled it, which is an ending of its own
+        return None  # the held job was cancelled, and `reconcile` records that ending
     if lost:
         return (
             f"It waited for {lost[0]}, which {NEVER_COMPLETES[states[lost[0]]]}. "
@@ -80,7 +80,7 @@ def state_of(rundir: RunDir) -> str:
 
 
 def is_deleted(rundir: RunDir) -> bool:
-    """False for a directory that is gone with its parent, which may only be out of reach."""
+    """True if the directory is gone but its parent is not. A missing parent may be an outage."""
     path = rundir.path
     return not path.exists() and path.parent.is_dir() and not exists_uncached(path)
 

@@ -1,4 +1,4 @@
-"""The run directory: where each of its files lies, and how small files are replaced whole."""
+"""The run directory: the paths of its files, and helpers that replace small files atomically."""
 
 import contextlib
 import errno
@@ -103,8 +103,8 @@ class RunDir:
     def advice_on(self, error: OSError) -> str:
         """What to do about a write that failed.
 
-        Another run.dir starts from step 0, so it is advised only where no run exists yet. It
-        would not help with a full or failing disk at all.
+        A new run.dir starts from step 0, so it is suggested only if no run exists here yet, and
+        never for a full or failing disk, where it would not help.
         """
         if is_disk_full(error):
             return "Free some space on that file system, or raise your quota, and try again."
@@ -113,7 +113,7 @@ class RunDir:
         return "Choose another run.dir."
 
     def create_slurm_folder(self) -> None:
-        """The folder is private, because batch scripts hold `slurm.setup` and the user's lines."""
+        """Create `slurm/`, privately, as batch scripts hold `slurm.setup` and the user's lines."""
         self.slurm.mkdir(mode=0o700, exist_ok=True)
         make_private(self.slurm)
 
@@ -149,7 +149,7 @@ class RunDir:
         return self.control / "agents" / f"{epoch}-{node}.json"
 
     def request(self, kind: Request, epoch: int) -> None:
-        """Leave a request for the controller. The epoch keeps it from a later launch or job."""
+        """Leave a request for the controller. It applies only to the launch or job of `epoch`."""
         self.write_with_reserve((self.control / f"{kind}-{epoch}").touch)
 
     def requested(self, kind: Request, epoch: int) -> bool:

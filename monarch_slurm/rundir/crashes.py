@@ -29,7 +29,7 @@ from monarch_slurm.rundir.outage import why_unusable
 _HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?:    .*\n|  \[.*\n)*', re.M)
 _RANK_PREFIX = re.compile(r"^(\[rank\d+\]: )+", re.M)
-"""torch adds this to a traceback once there has been a process group, as in the fork server."""
+"""torch prefixes tracebacks with this once a process group has existed, as in the fork server."""
 _FATAL_SIGNAL = re.compile(
     r"^Fatal Python error: (?P<cause>.+)\n(?s:.*?)^Current thread .*\n(?P<frames>(?:  File .*\n)+)",
     re.M,
@@ -149,7 +149,7 @@ class CrashReporter:
         return crash is not None
 
     def _on_thread_error(self, ended: threading.ExceptHookArgs) -> None:
-        """The process can do without a library's thread, or one that served a single connection."""
+        """Exit if one of our threads crashed, unless it only served a single connection."""
         text = self._describe(error := ended.exc_value or ended.exc_type())
         is_connection = ended.thread and ended.thread.name == _CONNECTION_THREAD
         is_needed = _PACKAGE in text and not is_connection

@@ -42,12 +42,12 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessEvent(Event):
-    """An event whose writer owns the run from here on, until a queued job does."""
+    """An event whose writer becomes the run's owner, until a queued job takes over."""
 
     host: str
     pid: int
     process_started: float
-    """Its start time, which tells it from a later process with the same pid."""
+    """The process's start time, which distinguishes it from a later process with the same pid."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class SwitchesFound(Event):
     """Slurm has told where the job's nodes lie in the network."""
 
     paths: list[list[str]]
-    """For each node of the job, the switches above it from the top."""
+    """For each node of the job, the switches above it, starting with the top-level one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,15 +111,15 @@ class GenerationStarted(Event):
     source: Literal["disk", "memory", "peer"] = "disk"
     training_seconds: float = 0.0
     nodes: list[int] = field(default_factory=list)
-    """The number in the job of each of `hosts`."""
+    """For each of `hosts`, its node index in the job."""
     tensor: int = 1
     replicas: list[int] = field(default_factory=list)
-    """If replicas recover on their own, their numbers in rank order. `hosts` then lists each."""
+    """Under replica recovery, the replica numbers in rank order. `hosts` lists each one's hosts."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopStarted(Event):
-    """A script's `Loop` goes on after `step`."""
+    """A script's `Loop` has started, and continues after `step`."""
 
     step: int
     steps: int
@@ -156,7 +156,7 @@ class CheckpointFailed(Event):
     step: int
     reason: str
     is_passing: bool = False
-    """True if the file system was away, and has come back."""
+    """True if the cause was a file system outage that has since ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +169,7 @@ class CheckpointSkipped(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Failed(Event):
-    """The workers are lost or useless. `step` is the last one known to be done."""
+    """The workers have died or cannot continue. `step` is the last one known to be done."""
 
     cause: FailureCause
     step: int
@@ -178,21 +178,21 @@ class Failed(Event):
     host: str | None = None
     node: int | None = None
     signature: str | None = None
-    """Set if the same failure at the same step again would show it to be deterministic."""
+    """Identifies the failure, if a repeat at the same step would show that it is deterministic."""
     unnoticed: float = 0.0
-    """The seconds since the trouble began."""
+    """The seconds between the start of the trouble and its detection."""
     training_seconds: float = 0.0
     needs_new_job: bool = False
     replica: int | None = None
     healthy_replicas: int = 0
-    """How many replicas still hold the state and could train on, if they recover on their own."""
+    """Under replica recovery, how many replicas still hold the state and could keep training."""
     waited: float = 0.0
-    """For a hang that may only be a slow step or save: the seconds that it was given."""
+    """For a hang that may only be a slow step or save, the seconds that the controller waited."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Crashed(Event):
-    """One of our own processes raised an exception. If workers are lost by it, `Failed` follows."""
+    """An agent, controller or fork server crashed. `Failed` follows if that cost any workers."""
 
     process: Process
     host: str
@@ -201,7 +201,7 @@ class Crashed(Event):
     signature: str
     """The type of the exception and the place where it was raised."""
     traceback: str
-    """Empty if another process has just died of the same exception, and its event has it."""
+    """Empty if an earlier event already has the traceback of the same exception."""
     at_start: bool = False
     """True if the node's agent had not yet joined a controller."""
     report: str = ""
@@ -214,7 +214,7 @@ class Crashed(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Paused(Event):
-    """The workers have done their steps, so that replicas can join or leave."""
+    """The workers have paused between two steps, so that replicas can join or leave."""
 
     step: int
     joining: list[int] = field(default_factory=list)
@@ -272,7 +272,7 @@ class NodeReturned(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSkipped(Event):
-    """From now on this step uses up its samples and changes nothing."""
+    """From now on, this step consumes its samples but does not update the model."""
 
     step: int
 
@@ -363,7 +363,7 @@ class Aborted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class NodeExcluded(Event):
-    """A failure seems to stay with this node, and Slurm can give the run a job without it."""
+    """A failure seems to be specific to this node, so the run's next job will exclude it."""
 
     host: str
 

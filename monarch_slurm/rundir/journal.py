@@ -37,7 +37,7 @@ class Record:
     epoch: int
     length: int
     mark: bytes = b""
-    """The last bytes that were read, by which a later reading knows it to be the same journal."""
+    """The last bytes read. A later read compares them to check that the journal is the same."""
     bytes_read: int = field(default=0, compare=False)
 
 
@@ -47,16 +47,16 @@ _seen: WeakSet[RunDir] = WeakSet()
 
 
 def read(rundir: RunDir) -> Record:
-    """Read all events. A journal that this process has seen before is waited for if it is away."""
+    """Read all events. If this process has read the journal before, it waits out an outage."""
     return read_since(rundir, NOTHING, strict=True) or NOTHING
 
 
 def read_since(rundir: RunDir, reached: Record, *, strict: bool) -> Record | None:
-    """Read the events after `reached`, or return None if what was read no longer stands.
+    """Read the events after `reached`, or return None if those read earlier are no longer valid.
 
-    That happens when its writer had been deposed. A caller that will act on the result must be
+    That happens if their writer had been deposed. A caller that will act on the result must be
     `strict`, which waits for an absent journal as `read` does, and raises I/O errors. One that only
-    follows the journal gets no events while the file system is away.
+    follows the journal gets no events during a file system outage.
     """
     if strict and rundir in _seen:
         wait_until_present(rundir)
@@ -120,7 +120,7 @@ class Journal:
     def claim(
         cls, rundir: RunDir, seen: Record, *first: Event, redactor: Redactor | None = None
     ) -> "Journal":
-        """Take the run over as `seen` shows it. Raises DeposedError if someone else was quicker.
+        """Take the run over by creating the epoch after `seen`. Raises DeposedError if it exists.
 
         A launch gives its own `redactor`, because its recipe is not stored yet.
         """
@@ -146,7 +146,7 @@ class Journal:
             raise DeposedError(f"Another process has taken over {self._rundir}.")
 
     def append(self, *added: Event) -> None:
-        """Write events. If the disk is full or away, they are kept for the next flush."""
+        """Write events. If the disk is full or unreachable, they are kept for the next flush."""
         for event in added:
             self._unwritten += encode_event(self._redactor.redact_event(event))
         self.flush()

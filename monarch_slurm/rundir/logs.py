@@ -67,7 +67,7 @@ def last_lines(path: Path, count: int) -> list[str]:
 
 
 def tail(path: Path, count: int = 12) -> str:
-    """The end of a log, worded to follow an error message. Empty if the log is."""
+    """The end of a log, formatted for appending to an error message. Empty for an empty log."""
     lines = last_lines(path, count)
     return "\n  ".join([f"\nThe end of logs/{path.name}:", *lines]) if lines else ""
 
@@ -80,7 +80,7 @@ def printable(text: str) -> str:
 
 
 class _BestEffortFile(io.FileIO):
-    """Drops what cannot be written."""
+    """A file that silently drops the data that it cannot write."""
 
     def write(self, data: Any, /) -> int:
         try:

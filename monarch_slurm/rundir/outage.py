@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 120
 
 
 def why_unusable(rundir: RunDir) -> str | None:
-    """Why the run directory cannot be written. A full disk is no outage, as it stays full."""
+    """Why the run directory cannot be written, or None. A full disk does not count as an outage."""
     try:
         try_writing(rundir.control)
     except OSError as error:

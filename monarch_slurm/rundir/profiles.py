@@ -6,7 +6,7 @@ from pathlib import Path
 from monarch_slurm.rundir import RunDir, exists_uncached, known_fields, read_json, write_json
 
 NO_TRACE = "No trace was written: "
-"""Begins the line in which a rank's log gives the reason, for people to read."""
+"""The prefix of the line in a rank's log that says why the rank wrote no trace."""
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class ProfileRequest:
     """Which ranks are to trace how many steps."""
 
     folder: str
-    """Its name under `profiles`. The login node may know the run by another path."""
+    """The folder's name under `profiles`. The login node may mount the run at another path."""
     steps: int
     ranks: list[int]
 
@@ -27,7 +27,7 @@ class ProfileRequest:
 
 
 class ProfileSlot:
-    """The place for one request. It belongs to one generation, so that no later one repeats it."""
+    """The files of one profile request. They are per generation, so no later one repeats it."""
 
     def __init__(self, rundir: RunDir, generation: int) -> None:
         self._asked = rundir.control / f"profile-{generation}.json"
@@ -40,7 +40,7 @@ class ProfileSlot:
         return exists_uncached(self._asked)
 
     def is_open(self) -> bool:
-        """True if a request waits or is being served. Looking in that order cannot miss it."""
+        """True if a request is waiting or being served. Checking in that order cannot miss one."""
         return self.is_waiting() or exists_uncached(self._taken)
 
     def withdraw(self) -> None:

@@ -57,7 +57,7 @@ class Redactor:
 
     @classmethod
     def of_run(cls, rundir: RunDir) -> "Redactor":
-        """A process that cannot read the stored recipe knows none of its secrets either."""
+        """Build the run's redactor. A process that cannot read the recipe knows no secrets."""
         try:
             return cls(private_texts(read_json(rundir.recipe)["recipe"]), public=str(rundir))
         except (OSError, ValueError, KeyError, TypeError, AttributeError, InputError):

@@ -1,4 +1,4 @@
-"""The runs that `list` shows. Each has its own file in the user's home, so writers never meet."""
+"""The runs that `list` shows. Each has its own file in the user's home, so writes never race."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from monarch_slurm.rundir import RunDir, read_json, write_json
 
 
 def register_run(rundir: RunDir) -> None:
-    """Note a run. A home that is full, read-only or absent only keeps the run out of `list`."""
+    """Register a run for `list`. This does nothing if the home is full, read-only or absent."""
     name = hashlib.sha256(os.fsencode(os.path.realpath(rundir.path))).hexdigest()[:32]
     with contextlib.suppress(OSError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -18,7 +18,7 @@ def register_run(rundir: RunDir) -> None:
 
 
 def registered_runs() -> list[RunDir]:
-    """The runs that still exist. Entries for the others stay, as a file system may only be away."""
+    """The registered runs that still exist. Missing ones stay registered, in case of an outage."""
     found = []
     for entry in sorted(_folder().glob("*.json")):
         try:
@@ -30,7 +30,7 @@ def registered_runs() -> list[RunDir]:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            pass  # the list says what is wrong with it
+            pass  # `list` shows the run as unreadable
         found.append(rundir)
     return found
 

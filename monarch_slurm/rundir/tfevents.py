@@ -61,7 +61,7 @@ class EventWriter:
         texts: dict[str, str] | None = None,
         wall_time: float | None = None,
     ) -> None:
-        """Append one step's values. After an OSError nothing is added, and it can be repeated."""
+        """Append one step's values. An OSError leaves the file unchanged, so a retry is safe."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         values += [_text(tag, text) for tag, text in (texts or {}).items()]
         self._write(wall_time, step=step, summary=Summary(value=values))
@@ -146,7 +146,7 @@ def _keep_up_to(directory: Path, step: int) -> tuple[int, int]:
 
 
 def _read_events(path: Path) -> Iterator[tuple[Event, int]]:
-    """Yield a file's events, each with the offset at which it ends, until one that a crash tore.
+    """Yield each event of a file with the offset of its end. Stop at a truncated or damaged one.
 
     TensorBoard's own reader gives no offsets, which truncation needs. It also checks checksums in
     pure Python, which made it 13 times slower on 5,000 steps of 10 scalars.
