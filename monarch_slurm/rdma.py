@@ -122,7 +122,7 @@ _regions = _Regions()
 
 
 class RDMABuffer:
-    """A small handle to live memory. It can be sent anywhere, and keeps the memory until `drop`.
+    """A handle to memory, which can be sent to any process. The memory stays alive until `drop`.
 
     Nothing locks the memory: a reader sees whatever the owner is writing at the time.
     """

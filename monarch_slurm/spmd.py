@@ -109,7 +109,7 @@ def init_process_group(
 ) -> Future[None]:
     """Makes the procs of a mesh or slice torch.distributed's default group, replacing any other.
 
-    With GPUs, each proc takes the one of its local rank, and device tensors use RCCL.
+    With GPUs, each proc selects the GPU numbered by its local rank, and device tensors use RCCL.
     """
     procs = procs_of(mesh)
 
@@ -140,7 +140,7 @@ def _join_group(
     _keep_gloo_on_loopback()
     runtime, device = current_runtime(), None
     if backend != "gloo" and torch.cuda.is_available():
-        torch.cuda.init()  # until then, torch's count overlooks stacked masks
+        torch.cuda.init()  # Before this, device_count may be wrong if several GPU masks are set.
         local_rank, count = runtime.local_rank, torch.cuda.device_count()
         if 1 < count <= local_rank:
             raise ValueError(

@@ -40,7 +40,7 @@ class Actor:
         _loggers[id(logger)] = logger
         return logger
 
-    if TYPE_CHECKING:  # `spawn` gives a mesh its actor's type, to keep the endpoints' types
+    if TYPE_CHECKING:  # Type checkers see a mesh as its actor's class, so these are ActorMesh's.
 
         @property
         def extent(self) -> Extent: ...

@@ -1,4 +1,4 @@
-"""The message loop of an actor with `async def` endpoints. Each has its own event loop."""
+"""The message loop for `async def` endpoints. Each such actor has its own event loop."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from monarch_slurm.actor.instance import Instance
 from monarch_slurm.actor.transport.messages import MARKER, STOP, Invoke
 
 MAX_TASKS = 128
-"""Above this many tasks, the actor holds back its answers to markers, which throttles senders."""
+"""With more tasks than this, the actor stops answering `Throttle`'s markers, so senders wait."""
 
 
 def serve_async(instance: Instance, build: Callable[[], None]) -> None:
@@ -101,7 +101,7 @@ class _AsyncLoop:
                     self._start(self._handle(message))
                 else:
                     await self._handle(message)
-                del message  # it may hold shared memory
+                del message  # The message may hold shared memory.
                 await asyncio.sleep(0)  # a full mailbox must not starve the tasks
 
     async def _handle(self, message: Invoke) -> None:

@@ -39,9 +39,9 @@ def unpack_answer(answer: Answer) -> Any:
 
 
 class PendingCall:
-    """The port at which a call's answers arrive. It passes each rank's answer to `take` once.
+    """The port at which a call's answers arrive. Each rank's answer is passed on only once.
 
-    `take` is also told whether those are the last. It returns True to close the port early.
+    New answers go to `take(answers, is_last)`, which may return True to close the port early.
     """
 
     def __init__(self, targets: Targets, take: Callable[[list[Answer], bool], bool]) -> None:
@@ -75,7 +75,7 @@ _delivering = threading.RLock()
 
 
 def expect_all(targets: Targets, combine: Combine[R]) -> tuple[Address, Future[R]]:
-    """Returns a reply address, and a future that is done when all answer or one is lost."""
+    """Returns a reply address, and a future that waits for all ranks but fails if one is lost."""
     future: Future[R] = Future(_ours=True)
     received: list[Answer] = []
 
@@ -93,7 +93,7 @@ def expect_all(targets: Targets, combine: Combine[R]) -> tuple[Address, Future[R
 
 
 def expect_end(targets: Targets, then: Callable[[], None]) -> tuple[Address, Future[None]]:
-    """Returns a reply address, and a future that is done when each has answered or is lost."""
+    """Returns a reply address, and a future that waits until each rank answers or is lost."""
     future: Future[None] = Future(_ours=True)
 
     def take(answers: list[Answer], is_last: bool) -> bool:
@@ -157,7 +157,7 @@ def run_on_host(host: int, func: Callable[..., R], *args: Any) -> Future[R]:
 
 
 def run_on_hosts(hosts: Iterable[int], func: Callable[..., R], *args: Any) -> dict[int, Future[R]]:
-    """Calls a function in each host's relay. A lost or slow host holds up no other's future."""
+    """Calls a function in each host's relay. A lost or slow host delays only its own future."""
     name, payload, relay = func.__name__, pack((func, args)), messages.RELAY_PROC
     return {host: call_service([(host, relay)], name, payload, unpack_only) for host in hosts}
 

@@ -1,4 +1,4 @@
-"""Channels, to whose ports any process can send values, and back-pressure on all senders."""
+"""Channels, which carry values between processes, and the back-pressure that limits senders."""
 
 import _thread
 import sys
@@ -91,7 +91,7 @@ class Port(Generic[R]):
     def _post(self, kind: int, payload: Payload) -> None:
         host, proc, port = self._address
         runtime = current_runtime()
-        if (host, proc) != runtime.proc_id:  # a local sender may be the reader
+        if (host, proc) != runtime.proc_id:  # A local sender might wait for itself to read.
             self._throttle = self._throttle or Throttle(
                 "a channel", partial(run_on_proc, (host, proc), _wait_until_read, port)
             )
@@ -108,7 +108,7 @@ class ReplyPort(Port[R]):
         self._once = self._used = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._callee = None  # we cannot know whether the copy will answer
+        self._callee = None  # The copy may reply, so dropping this port is no longer an error.
         return ReplyPort, (self._host, self._reply, self._rank, None)
 
     def _post(self, kind: int, payload: Payload) -> None:

@@ -142,7 +142,7 @@ class Method:
 def describe_methods(cls: type) -> bytes:
     """Pickles the signatures of a class's methods.
 
-    A mesh carries these and not the class, since unpickling that would overwrite the one in use.
+    A mesh carries only these, because unpickling the class would overwrite the receiver's copy.
     """
     methods = {
         name: Method(f"{cls.__name__}.{name}", function, None)
@@ -240,7 +240,7 @@ class Endpoint(Generic[P, R]):
         self._send(self._route.targets, self._pack(args, kwargs), None)
 
     def _pick(self) -> Targets:
-        rank = secrets.randbelow(len(self._route.procs))  # leaves a seeded `random` alone
+        rank = secrets.randbelow(len(self._route.procs))  # `random` may be seeded by the user.
         return calls.targets_of([(rank, self._route.procs[rank])])
 
     def _ask(self, targets: Targets, payload: Payload, combine: Combine[T]) -> Future[T]:
@@ -284,7 +284,7 @@ class Endpoint(Generic[P, R]):
 def call_reduced(
     endpoint: Endpoint[..., Any], reduce: Callable[[dict[int, Any]], T], *args: Any
 ) -> Future[list[T]]:
-    """Calls all actors, and returns one value for each host, which spares a large mesh's caller.
+    """Calls all actors, and returns one value per host, so the caller handles fewer replies.
 
     Each host's relay applies `reduce` to its actors' replies, which it gets as a dict by rank.
     """

@@ -28,7 +28,7 @@ class ActorError(Exception):
         host: str = "",
     ) -> None:
         super().__init__(message)
-        # It stays pickled, so that relays and owners need not be able to import its class.
+        # The exception stays pickled, since relays and owners may be unable to import its class.
         try:
             self._pickled = cloudpickle.dumps(exception)
         except Exception:

@@ -22,7 +22,7 @@ cannot_await: ContextVar[bool] = ContextVar("cannot_await", default=False)
 
 
 class Future(Generic[R]):
-    """The outcome of a call, to `get` or await any number of times. A timeout cancels nothing."""
+    """A call's outcome. `get` and `await` can be repeated. A timeout does not cancel the call."""
 
     def __init__(self, *, _ours: bool = False) -> None:
         if not _ours:
@@ -54,7 +54,7 @@ class Future(Generic[R]):
         gate.acquire()
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # it is already open
+            with contextlib.suppress(RuntimeError):  # The gate was already released.
                 gate.release()
 
         self._waiters.append(wake)

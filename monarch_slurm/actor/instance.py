@@ -74,7 +74,7 @@ class Instance(Owner):
         self.procs: ProcMesh = pickle.loads(construction.procs)
         self.actor: Any = None
         self.mailbox: SimpleQueue[Invoke | None] = SimpleQueue()
-        """A None only wakes the loop, to look at `failures` or to end."""
+        """The queued messages. None only wakes the loop, so that it checks `failures` or ends."""
         self.failures: deque[MeshFailure] = deque()
         self.failure: MeshFailure | None = None
         self.wake: Callable[[], None] | None = None
@@ -83,9 +83,9 @@ class Instance(Owner):
         self.done = threading.Event()
         self.messages_taken = 0
         self.is_interrupted = False
-        """Whether it took too long to stop, so that its remaining messages are dropped."""
+        """True if the actor took too long to stop. Its remaining messages are then dropped."""
         self.is_winding_up = False
-        """Whether it is stopping its meshes or cleaning up, which have their own time limits."""
+        """True while the actor stops its meshes or cleans up. Both have their own time limits."""
         self._thread: int | None = None
         self._construction: Construct | None = construction
         self._class: type | None = None
@@ -124,7 +124,7 @@ class Instance(Owner):
             return
         threading.Thread(target=self._interrupt_thread, daemon=True).start()
         if not self._wait_while_progressing(_UNWIND_SECONDS):
-            # It is blocked in native code, and gets the exception if that ever returns.
+            # The thread is blocked in native code, and gets the exception only if that returns.
             self.stop_owned_meshes()
             self._end(None)
             self.done.set()
@@ -165,7 +165,7 @@ class Instance(Owner):
             )
 
     def fail(self, reason: str, error: ActorError | None = None) -> None:
-        """Fails the actor. Another thread stops its meshes, since the actor's own may be stuck."""
+        """Fails the actor. A new thread stops its meshes, as the actor's thread may be stuck."""
         failure = MeshFailure(self.name, (self.rank,), self._runtime.host_name, reason, error)
         if self._end(failure):
             self.post(None)
@@ -200,7 +200,7 @@ class Instance(Owner):
         construction, self._construction = self._construction, None
         actor_scope.set((self, self.rank, (self.procs.extent.labels, self.procs.extent.sizes)))
         try:
-            if self.is_interrupted:  # while it waited for the bootstrap
+            if self.is_interrupted:  # A stop timed out while the actor waited for the bootstrap.
                 raise StopInterrupt
             self._thread = threading.get_ident()
             self._run_thread_setup()
@@ -251,7 +251,7 @@ class Instance(Owner):
                 self.answer(message, self.bind(message)())
             except BaseException as exception:
                 self.raised(message, exception)
-            del message  # it may hold shared memory
+            del message  # The message may hold shared memory.
         self.is_winding_up = True
         self.stop_owned_meshes()
         with self.cleaning_up() as cleanup:
@@ -298,7 +298,7 @@ class Instance(Owner):
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[Callable[[], Any]]:
-        """Yields the call to `__cleanup__`. The actor counts as stopped once its time is up."""
+        """Yields a call to `__cleanup__`. After `CLEANUP_SECONDS`, the actor counts as stopped."""
         cleanup = getattr(self.actor, "__cleanup__", None)
         if cleanup is None:
             yield lambda: None

@@ -96,7 +96,7 @@ class LocalActors:
     def _stop_all(self) -> None:
         """Stops the actors, newest first. Those spawned by this process are left to their owners.
 
-        A stuck actor holds up the others only until they need the remaining time to clean up.
+        The wait for a stuck actor ends early enough to leave the others `CLEANUP_SECONDS`.
         """
         deadline = time.monotonic() + STOP_SECONDS - CLEANUP_SECONDS
         instances = [each for each in list(self._unfinished)[::-1] if not _was_spawned_here(each)]

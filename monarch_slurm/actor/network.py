@@ -24,14 +24,14 @@ from monarch_slurm.actor.transport.tcp import ConnectionInfo
 
 __all__ = ["Hub", "NodeNews", "Spoke", "serve_store"]
 
-# Silence is counted in beats and not in seconds, so a process that was suspended blames nobody.
+# Timeouts count missed beats, not seconds, so a process that was suspended declares no peer lost.
 _BEAT_SECONDS = 0.5
 _BEATS_PER_SECOND = 512
 _OVERDUE_BEATS = 3
 
 
 def beat_seconds(nodes: int, timeout: float) -> float:
-    """Returns the time between heartbeats, which grows with the nodes to spare the hub."""
+    """Returns the time between heartbeats. It grows with the node count to limit the hub's load."""
     return max(_BEAT_SECONDS, min(nodes / _BEATS_PER_SECOND, timeout / 5))
 
 
@@ -78,7 +78,7 @@ class Hub:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def beat_for(self, seconds: float) -> None:
-        """Stops the heartbeats after `seconds` unless called again, which exposes a stuck owner."""
+        """Sends heartbeats for only `seconds` more, so that spokes notice if the caller hangs."""
         self._beat_until = time.monotonic() + seconds
 
     def send_output_to(self, write: Callable[[list[messages.OutputLine]], None]) -> None:
@@ -106,7 +106,7 @@ class Hub:
         return all_hosts()
 
     def close(self, timeout: float = 3) -> None:
-        """Dismisses the spokes, and waits a moment for them to say that their procs are gone."""
+        """Shuts the spokes down, and waits up to `timeout` to hear that their procs are gone."""
         for host in list(self._missed_beats):
             self._link.send(host, messages.Shutdown())
         deadline = time.monotonic() + timeout
@@ -149,7 +149,7 @@ class Hub:
             time.sleep(self._beat_seconds)
 
     def _lose(self, nodes: list[int], reason: str) -> None:
-        """Announces lost nodes in one batch, since a failed switch takes many with it."""
+        """Announces lost nodes in one batch, since a failed switch cuts off many at once."""
         losses = [messages.HostLost(self.hosts.pop(n), self.names[n], reason) for n in nodes]
         self.news.extend(NodeNews(node, self.names[node], reason) for node in nodes)
         with self._link.batch():
@@ -188,7 +188,7 @@ class Spoke:
         return is_recent and not self._link.broken.is_set()
 
     def serve(self, heartbeat_timeout: float, nodes: int = 1) -> bool:
-        """Relays until dismissed (True) or the hub is lost (False), and then kills the procs."""
+        """Relays until shutdown (returns True) or loss of the hub (False), then kills the procs."""
         pause = beat_seconds(nodes, heartbeat_timeout)
         while not self._link.broken.is_set() and self._missed_beats * pause <= heartbeat_timeout:
             self._link.send(MAIN_HOST, messages.Heartbeat(self._runtime.host_name))

@@ -24,14 +24,14 @@ def start_plain_program() -> None:
 
 
 def _finish(relay: Relay, pid: int) -> None:
-    if os.getpid() != pid:  # a fork, such as a data loader's
+    if os.getpid() != pid:  # A fork, such as a loader's worker, inherits this exit hook.
         return
     try:
         fatal = root.finish(quickly=hasattr(sys, "last_value"))
     finally:
         relay.close()
     if fatal:
-        # An exit hook cannot set the status. This object sets it, after the remaining hooks ran.
+        # An exit hook cannot set the exit status. This object's `__del__` does, after all hooks.
         sys.modules[__name__ + ".exit"] = _ExitOnRelease()  # type: ignore[assignment]
 
 

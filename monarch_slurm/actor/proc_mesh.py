@@ -156,7 +156,7 @@ def _set_streaming(procs: list[ProcId], streaming: bool, window: float | None) -
 
 
 def procs_of(mesh: Actor | ProcMesh) -> ProcMesh:
-    """Returns the procs that a mesh or slice of actors runs in. A proc mesh stands for itself."""
+    """Returns the procs of an actor mesh or slice. Given a proc mesh, it returns the same procs."""
     if not isinstance(mesh, ProcMesh | ActorMesh):
         raise TypeError(f"This takes a mesh of procs or of actors, not {mesh!r}.")
     return ProcMesh(mesh.extent, mesh._whole, mesh._window)
@@ -183,7 +183,7 @@ def respawn(mesh: Actor | ProcMesh) -> Future[None]:
     home = supervision.find_owned_mesh(owned.proc_mesh) if isinstance(owned, OwnedActors) else None
 
     def restart() -> set[ProcId]:
-        # A proc's loss is recorded before its actors', so theirs are read first.
+        # Read the lost actors first: a dead proc is recorded before its actors, so none is missed.
         lost = {owned.procs[rank] for rank in owned.lost.copy()} & (procs - restarted)
         if home:
             home.restart(lost)
@@ -227,9 +227,9 @@ class HostMesh(Mesh[int]):
         proc_bind: None = None,
         bootstrap_command: None = None,
     ) -> ProcMesh:
-        """Starts processes on every host, and returns at once. Their dimensions come last.
+        """Starts processes on every host without waiting. The `per_host` dimensions come last.
 
-        `bootstrap` finishes in each before an actor is built. `name` tags their output.
+        Each process runs `bootstrap` before it builds an actor. `name` tags the processes' output.
         """
         if proc_bind is not None or bootstrap_command is not None:
             raise NotImplementedError(
@@ -248,7 +248,7 @@ class HostMesh(Mesh[int]):
         runtime = current_runtime()
         search_path = pickle.dumps([os.path.abspath(f) if type(f) is str else f for f in sys.path])
         inherited = messages.InheritedState(search_path, runtime.main, runtime.hosts, packed)
-        label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # it names a log file
+        label = re.sub(r"[^\w.-]", "_", name or "rank")[:100]  # It is part of a log's file name.
 
         def start(targets: Targets, watch: Address) -> None:
             for host, on_host in targets.items():

@@ -19,7 +19,7 @@ class Receiver(Protocol):
 
 
 class OutputControl(Protocol):
-    """What the layers below a relay need of it: control over its procs' output."""
+    """The relay's methods for controlling output, for modules that may not import `Relay`."""
 
     def flush_output(self) -> None: ...
 
@@ -27,7 +27,7 @@ class OutputControl(Protocol):
 
 
 class Runtime:
-    """Who this process is, and how it sends messages. `current_runtime()` returns it."""
+    """This process's identity, ports and message sender. `current_runtime()` returns it."""
 
     send: Callable[[Routed], None]
 
@@ -107,7 +107,7 @@ def _after_fork() -> None:
     global _current
     if _current:
         _current.send = _refuse_in_fork
-        _current = None if _current.relay else _current  # the fork may start its own
+        _current = None if _current.relay else _current  # A relay's fork may start a new runtime.
 
 
 os.register_at_fork(after_in_child=_after_fork)

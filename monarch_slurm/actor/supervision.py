@@ -46,10 +46,10 @@ class Owner:
         raise NotImplementedError
 
     def require_free_mailbox(self) -> None:
-        """Raises if the caller is about to wait for a message that it would itself block."""
+        """Raises if an actor would deadlock by waiting for a call to itself."""
 
     def stop_owned_meshes(self, seconds: float = STOP_SECONDS) -> None:
-        """Stops the actors and then the procs, newest first, as they may need older ones."""
+        """Stops the actors and then the procs, newest first, as newer meshes may use older ones."""
         deadline = time.monotonic() + seconds
         owned_meshes = list(self.owned_meshes.values())[::-1]
         for owned in owned_meshes:
@@ -177,7 +177,7 @@ class OwnedProcs(OwnedMesh):
         return [c for c in owned_meshes if isinstance(c, OwnedActors) and c.proc_mesh == self.name]
 
     def _ranks_to_report(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
-        """Leaves out procs whose owner will already hear of the death of its actor in them."""
+        """Omits procs that hold an actor of the same owner, since that actor's loss is reported."""
         told = {
             proc
             for actors in self._actor_meshes()
@@ -275,7 +275,7 @@ os.register_at_fork(after_in_child=root.__init__)  # type: ignore[misc]
 def as_main_program() -> Iterator[None]:
     """Runs the block as a main program, at the root of a supervision tree of its own.
 
-    It is for an actor on its proc's main thread. What the block spawns is stopped at its end.
+    Use it in an actor on its proc's main thread. Meshes spawned in the block stop when it ends.
     """
     runtime = current_runtime()
     runtime.main = runtime.proc_id

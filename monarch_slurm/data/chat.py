@@ -21,13 +21,13 @@ class _Sample:
     conversation: Conversation
     text: str
     spans: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """The span in `text` of each reply that counts in this sample, by the reply's index."""
+    """Maps the message index of each reply that this sample trains on to its span in `text`."""
     restored: int | None = None
     """The index of the reply whose reasoning was put back after the template removed it."""
 
 
 class ChatEncoder:
-    """Turns chat records into samples, in which each token that counts has `REPLY_BIT` set."""
+    """Turns chat records into samples, and sets `REPLY_BIT` on each token that is in the loss."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not isinstance(tokenizer, HubTokenizer) or not tokenizer.chat_templates:
@@ -86,14 +86,14 @@ class ChatEncoder:
         is_marked = template.style(conversation).marks_replies
         if is_marked and sample.text == template.render(conversation):
             ids, offsets, marked = self._marked(conversation)
-            # Marks often take in the line break after an end token.
+            # `{% generation %}` blocks often include the line break after the end token.
             spans = [(a, len(sample.text) - len(sample.text[b:].lstrip())) for a, b in spans]
             return _flagged(ids, marked & _within(offsets, spans))
         encoding = self._engine.encode(sample.text, add_special_tokens=False)
         return _flagged(encoding.ids, _within(np.array(encoding.offsets), spans))
 
     def _marked(self, conversation: Conversation) -> tuple[list[int], Array, Array]:
-        """Returns ids, offsets and the `{% generation %}` mask, with any end token it omits."""
+        """Returns ids, offsets and the `{% generation %}` mask, extended to cover end tokens."""
         text, style = self._template.render(conversation), self._template.style(conversation)
         result = self._template.tokenize_with_mask(conversation, style)
         offsets, mask = np.array(result.encodings[0].offsets), np.array(result["assistant_masks"])
@@ -124,7 +124,7 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
         return []
     written.append(template.style(EXAMPLE).earlier_end)
     replies = [ids for text in written if (ids := tokenizer.encode(text, add_special_tokens=False))]
-    # gpt-oss ends past replies and its reasoning with one token, which must not stop it.
+    # Skip end tokens that also occur mid-reply: gpt-oss ends past replies and reasoning alike.
     inner = {token for ids in replies[:-1] for token in ids[:-1]}
     ends = [ids[-1] for ids in replies if ids is replies[0] or ids[-1] not in inner]
     special = {*tokenizer.get_added_vocab().values()}

@@ -76,8 +76,8 @@ class TemplateStyle:
     earlier_end: str = ""
     """The text that takes the place of `end` when more messages follow."""
     end_of_call: str = ""
-    """This is set only if a reply ends with nothing but the token that opens the next message, as
-    GLM's do. It is then the text that takes the place of `end` after a tool call."""
+    """The text that takes the place of `end` after a tool call. It is set only for templates, such
+    as GLM's, that have no end token and end a reply with the token that opens the next message."""
 
 
 class ChatTemplate:
@@ -101,7 +101,7 @@ class ChatTemplate:
             pass
 
     def source(self, conversation: Conversation) -> str:
-        """Returns the Jinja text to use, which may be another for a conversation with tools."""
+        """Returns the template's Jinja source. Conversations with tools may have their own."""
         source: str = self.tokenizer.get_chat_template(None, conversation.tools)
         return _FIXED_DATE + source if "strftime_now" in source else source
 
@@ -173,7 +173,7 @@ class ChatTemplate:
         return style
 
     def _with_ends(self, example: Conversation, style: TemplateStyle) -> TemplateStyle:
-        """Adds how replies end, from what follows the example's reply, last and not last."""
+        """Finds how replies end, by rendering the example with and without a further turn."""
         _, found, last = self.render(example, style).rpartition(_ANSWER)
         if not found:
             raise ValueError("the chat template drops replies. Set data.chat_template to another.")
@@ -260,7 +260,7 @@ class RenderedReply(NamedTuple):
     """True if `text` has reasoning that the template itself removes from every reply."""
 
     def span_in(self, longer: str, end: str, earlier_end: str) -> tuple[int, int] | None:
-        """Returns its span in a longer rendering, or None if that changes it or its prompt."""
+        """Returns the reply's span in `longer`, or None if it or its prompt differs there."""
         own = self.text[: self.stop]
         forms = [own, own.removesuffix(end) + earlier_end] if own.endswith(end) else [own]
         return next(((self.start, len(form)) for form in forms if longer.startswith(form)), None)
@@ -278,7 +278,7 @@ def locate_reply(template: ChatTemplate, conversation: Conversation, index: int)
     content = "".join(message["content"])
     loses_reasoning = _END_THINK in content and _END_THINK not in text[start:]
     if loses_reasoning and not message.get("tool_calls") and _END_THINK not in prompt[-20:]:
-        # DeepSeek-R1's template is made for prompts. This is what the model writes after one.
+        # DeepSeek-R1's template strips reasoning, so append the reply to the prompt ourselves.
         if prompt.rstrip().endswith(_THINK):
             content = content.lstrip().removeprefix(_THINK)
             content = content.lstrip("\n") if prompt.endswith("\n") else content
@@ -348,7 +348,7 @@ def dropped_fields(template: ChatTemplate, conversation: Conversation) -> list[R
 
 
 class _Labels:
-    """Makes labelled copies, and lists the fields in the order of their labels' numbers."""
+    """Copies messages, tools and documents with a label in each field. Label n is `fields[n]`."""
 
     def __init__(self) -> None:
         self.fields: list[RecordField] = []
@@ -356,7 +356,7 @@ class _Labels:
     def message(self, index: int, message: Message) -> Message:
         name, calls = f"message {index + 1} ({message['role']})", message.get("tool_calls")
         reasoning = RecordField(f"the reasoning of {name}", index)
-        # Text that comes with a tool call is reasoning to some templates, such as gpt-oss's.
+        # Some templates, such as gpt-oss's, treat the text beside a tool call as reasoning.
         content = RecordField(f"the content of {name}", index if calls else None)
         texts = []
         for text in message["content"]:

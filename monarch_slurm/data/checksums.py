@@ -2,7 +2,7 @@
 
 A file is read in full once. Its checksums are then reused for as long as its size, inode and times
 stay the same. They come from the run's last launch or, for large files, from a cache in the user's
-home. The times only save that reading: whatever a worker reads is always checked.
+home. Timestamps only decide whether to read a file again; workers verify every block they read.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _SAVE_EVERY_SECONDS = 60.0
 _CACHED_FILE_BYTES = 16 * 2**20
 _CACHE_BYTES = 2**30
 _ANNOUNCED_BYTES = 2**30
-# Some file systems keep times in whole seconds, so a second write may leave them as they are.
+# Some file systems keep timestamps in whole seconds, so a quick rewrite may not change them.
 _SETTLING_SECONDS = 2.0
 
 
@@ -50,7 +50,7 @@ class Checksums:
 
     size: int
     stamp: str
-    """The file's `stamp_of`, or "" if the file is so new that a write might not change that."""
+    """The result of `stamp_of`, or "" if the file is so new that a write might not change it."""
     table: bytes
     """The CRC-32 of each block and then that of the whole file, as little-endian 32-bit numbers."""
 
@@ -66,7 +66,7 @@ class Checksums:
 def require_known_formats(paths: Iterable[Path]) -> None:
     """Refuses files of checksum tables that a later release wrote."""
     for path in paths:
-        # A launch writes a lost table again.
+        # A missing table is no error, because the launch writes it again.
         with contextlib.suppress(OSError), open(path, "rb") as file:
             name, _, version = file.readline(64).strip().partition(b" ")
             if name == _TABLE_NAME and version.isdigit() and int(version) > TABLE_FORMAT:
@@ -98,7 +98,7 @@ def checksums_of(paths: Sequence[str], known: Mapping[str, Checksums] = {}) -> l
 
 
 def digest_of(path: str) -> str:
-    """Returns one file's digest. It suits loops, as `checksums_of` would scan the whole cache."""
+    """Returns one file's digest. Unlike `checksums_of`, it does not scan the cache to trim it."""
     return _read_files([path])[0].digest
 
 
@@ -118,7 +118,7 @@ class _File(NamedTuple):
 
 
 def _read_files(paths: list[str]) -> list[Checksums]:
-    """Reads what the cache lacks of each file. The threads share the ranges of all the files."""
+    """Returns each file's checksums. One thread pool reads all the ranges that are not cached."""
     stop = threading.Event()
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
@@ -159,7 +159,7 @@ def _read(path: str, before: os.stat_result, stop: threading.Event, offset: int)
 
 
 def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:
-    """Joins the file's ranges from `results`, and caches them as it goes, for an interruption."""
+    """Joins the checksums of a file's ranges, and caches progress in case of an interruption."""
     size, crc, blocks = file.cached.size, file.cached.crc, bytearray(file.cached.table[:-4])
     checksums, saved_at = replace(file.cached, stamp=file.stamp), time.monotonic()
     for _ in file.unread_offsets:
@@ -214,7 +214,7 @@ def _trim_cache() -> None:
 
 
 def crc32_combine(first_crc: int, second_crc: int, second_size: int) -> int:
-    """Returns the CRC-32 of two pieces in a row from their own. Python 3.15's zlib has this."""
+    """Computes the CRC-32 of two concatenated pieces from their CRCs, like Python 3.15's zlib."""
     crc, power = first_crc, 1 << 23  # This is x to the 8th, which shifts by one byte.
     while crc and second_size:
         crc = _multiply(crc, power) if second_size & 1 else crc

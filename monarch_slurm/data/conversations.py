@@ -33,7 +33,7 @@ class Conversation:
     """One chat record, in the form that a chat template takes."""
 
     messages: list[Message]
-    """Here the `content` of a message is always a list of texts, one for each part."""
+    """The messages. Each one's `content` is always a list of strings, one for each part."""
     trained: tuple[int, ...] = ()
     """The indexes of the replies that count in the loss."""
     tools: list[dict[str, Any]] | None = None
@@ -92,9 +92,9 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _is_padded(record: dict[str, Any]) -> bool:
-    """True if the record went through Arrow, as JSON Lines that `datasets` wrote have.
+    """True if Arrow has padded the record with nulls, as in JSON Lines written by `datasets`.
 
-    Arrow leaves nulls where no author would: as a prompt's tool calls, or as a tool's parameter.
+    The sign is a null that no person would write: a user's `tool_calls`, or a tool's parameter.
     """
     lists = [value for value in record.values() if isinstance(value, list)]
     entries = [entry for entries in lists for entry in entries if isinstance(entry, dict)]
@@ -141,7 +141,7 @@ def _entries(record: dict[str, Any], key: str | None) -> list[Any]:
 
 
 def _refuse_lost_instruction(record: dict[str, Any], key: str, entries: list[Any]) -> None:
-    """Refuses an `instruction` beside the messages, unless one repeats it, as is common."""
+    """Refuses a record whose `instruction` would be lost because no message repeats it."""
     instruction = record.get("instruction")
     if entries and isinstance(instruction, str) and instruction.strip():
         messages = [_message(entry, number) for number, entry in enumerate(entries, 1)]
@@ -153,10 +153,10 @@ def _refuse_lost_instruction(record: dict[str, Any], key: str, entries: list[Any
 
 
 def _refuse_bad_example(record: dict[str, Any]) -> None:
-    """Refuses a record that preference data for KTO marks as a reply not to give."""
+    """Refuses a record that is labelled as an undesirable reply, as in KTO preference data."""
     for key in ("label", "kto_tag"):
         value = record.get(key)
-        # Beside a list of messages, a `label` of 0 is more often the number of a class.
+        # In a record without `completion`, a `label` of 0 is usually a class number.
         is_zero = value in (0, "0") and (key == "kto_tag" or "completion" in record)
         if is_zero or str(value).strip().lower() == "false":
             raise ValueError(f"its `{key}` is false, which marks a reply that must not be learned")
@@ -320,7 +320,7 @@ def _parsed(value: Any, name: str) -> Any:
     try:
         if isinstance(value, str):
             return json.loads(value, strict=False)
-        json.dumps(value)  # Parquet can hold dates and bytes, which a template cannot spell.
+        json.dumps(value)  # Parquet can hold dates and bytes, which a template cannot render.
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name} cannot be read as JSON ({error})") from None
     return value

@@ -23,7 +23,7 @@ from monarch_slurm.rundir import known_fields
 
 _TABLES = "checksums"
 _REREAD_BYTES = 256 * 2**20
-"""The most that a job reads while its nodes wait. Workers check the rest as they read it."""
+"""The most data that a starting job reads to detect changes. Workers check the rest as they go."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Part:
     table: str = ""
     """The relative path of the file that holds the checksums of `files`."""
     files: list[CheckedFile] = field(default_factory=list)
-    """This is empty if release 0.2.0 stored the part."""
+    """The part's files and their checksums. The list is empty if release 0.2.0 stored the part."""
 
     def open(self, reader: CheckedReader, home: Path) -> token_files.Tokens:
         """Opens the tokens. Every read from them is checked against the launch's checksums."""
@@ -90,7 +90,7 @@ class Truncation:
     """What `model.seq_len` cuts off from the conversations of a source."""
 
     path: str
-    """A file with a number for each conversation left out: how many before it are kept."""
+    """A file that gives, for each omitted conversation, the number of kept ones before it."""
     crc: int
     left_out: int
     """How many conversations lose all their replies."""
@@ -105,7 +105,7 @@ class Source:
     name: str
     """The recipe's key and pattern, for messages."""
     share: int
-    """Its whole-number weight in the first mixture, or 0 if a phase adds it."""
+    """The source's integer weight in the first mixture, or 0 if a later phase adds it."""
     parts: list[Part]
     truncation: Truncation | None = None
     """None for text, and for a chat source that release 0.2.0 began to train on."""
@@ -126,7 +126,7 @@ class Mixture:
 
     step: int
     shares: list[int]
-    """The whole-number weight of each source that the run has had by then."""
+    """The integer weight of each source that this phase or an earlier one has named."""
     fingerprint: str
 
 
@@ -138,7 +138,7 @@ class Corpus:
     """The paths that the recipe's paths and globs matched."""
     sources: list[Source] = field(default_factory=list)
     fingerprint: str = ""
-    """Covers the content, order, weights and tokenizer, but no names, since data may move."""
+    """A hash of the content, order, weights and tokenizer. It omits paths, since data may move."""
     tokenizer: str | None = None
     """Either `bytes`, or the fingerprint of the tokenizer in the run directory."""
     vocab_size: int | None = None
@@ -157,7 +157,7 @@ class Corpus:
 
     @property
     def has_checksums(self) -> bool:
-        """False if release 0.2.0 stored it. Its fingerprints then cover only excerpts."""
+        """False for a corpus of release 0.2.0, whose fingerprints cover only excerpts of files."""
         return all(part.files for part in self.parts)
 
     def comparable_to(self, found: "Corpus") -> "Corpus":

@@ -1,7 +1,7 @@
 """Builds a run's `Corpus` at launch, so that bad data is refused before the job is queued.
 
-It also finds data that the run would reach twice, which would train on held-out text since each
-source holds out its own end, and conversations whose replies `model.seq_len` cuts off.
+It also finds conversations whose replies `model.seq_len` cuts off, and data that occurs twice.
+Each source holds out its own end, so duplicate data would put validation text into training.
 """
 
 import hashlib
@@ -38,9 +38,9 @@ def build_corpus(
     earlier: Corpus | None = None,
     home: Path = Path(),
 ) -> Corpus:
-    """Finds, tokenizes and checks the data. What it writes to `scratch` belongs in the run.
+    """Finds, tokenizes and checks the data. The caller moves the files in `scratch` into the run.
 
-    `earlier` is the corpus of a run that resumes, and `home` holds the files written for that.
+    On a resume, `earlier` is the previous launch's corpus, and `home` holds that launch's files.
     """
     key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
     wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
@@ -77,7 +77,7 @@ def build_corpus(
             )
     if recipe.data.format == "chat":
         sources = _with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
-    for found in sources:  # Too little data or a wrong vocabulary must show before the queue.
+    for found in sources:  # Catch too little data or a wrong vocabulary before the job is queued.
         dataset = source_dataset(recipe, found, vocabulary, CheckedReader(), scratch)
         for number in range(min(_TRIED_SAMPLES, dataset.per_epoch)):
             dataset.training(number, "trial")
@@ -95,7 +95,7 @@ def build_corpus(
 
 
 def _has_repeats(wanted: list[SourcePaths], sources: list[Source], home: Path) -> bool:
-    """True if the run reaches some data twice, which only a run of release 0.2.0 may."""
+    """True if some data occurs twice. That is allowed only in runs that release 0.2.0 began."""
     groups: list[list[Any]] = [[each for source in wanted for each in source.identities]]
     groups += [[part.digests() for part in source.parts if part.length] for source in sources]
     return any(len(set(g)) < len(g) for g in groups) or bool(_find_overlap(sources, home))
@@ -158,14 +158,14 @@ def _find_overlap(sources: list[Source], home: Path) -> str | None:
 
 def _contents(part: Part, home: Path) -> dict[str, int]:
     """Returns, by digest, the size of each file that holds the part's tokens or was their input."""
-    # Index files prove nothing: different data has equal ones if its documents are equally long.
+    # Index files are skipped, since different data with the same document lengths has equal ones.
     indexes = () if part.kind == "bytes" else (".idx", token_files.DOCUMENTS_FILE)
     sizes = {file.digest: file.size for file in part.files if not file.path.endswith(indexes)}
     return sizes | token_files.read_inputs(home / part.path) if part.kind == "prepared" else sizes
 
 
 def _name(source: Source, part: Part) -> str:
-    """Names a part for the user, who would not know the path of one that the launch tokenized."""
+    """Names a part in a message, omitting the internal path of one that was tokenized at launch."""
     return f"{part.path} ({source.name})" if Path(part.path).is_absolute() else source.name
 
 
@@ -174,14 +174,14 @@ def _with_truncations(
 ) -> list[Source]:
     """Returns chat sources with their `truncation`, whose files it writes under `scratch`.
 
-    `earlier` are the sources of a run that resumes. What was found for them is under `home`, and
-    is not searched for again.
+    On a resume, `earlier` holds the previous launch's sources. Their truncation files under `home`
+    are reused if they are intact.
     """
     known = {each.truncation.path: each.truncation for each in earlier if each.truncation}
     checked = []
     for index, source in enumerate(sources):
         if index < len(earlier) and not earlier[index].truncation:
-            checked.append(source)  # Release 0.2.0 left none out, and the order must not change.
+            checked.append(source)  # Release 0.2.0 omitted no conversations. Keep its data order.
             continue
         identity = repr([seq_len, *(part.content for part in source.parts)])
         path = f"{_TRUNCATED_DIR}/{hashlib.sha256(identity.encode()).hexdigest()[:16]}.u64"

@@ -1,4 +1,4 @@
-"""Reads training and validation samples by number. A sample depends only on that and the seed."""
+"""Reads training and validation samples. A sample depends only on its number and the seed."""
 
 import abc
 import bisect
@@ -60,7 +60,7 @@ class SourceDataset(abc.ABC):
         """Sets `per_epoch` and `held_out_samples`, or refuses a source that is too small."""
 
     def _known(self, tokens: Array, index: int) -> Array:
-        """Refuses a token beyond the embedding, which on a GPU would fail without naming a file."""
+        """Refuses token ids outside the vocabulary, as the GPU's error would not name the file."""
         if tokens.dtype == np.uint8 and self._vocabulary > 255:
             return tokens
         for token in (int(tokens.max()), int(tokens.min())):
@@ -111,7 +111,7 @@ class TextDataset(SourceDataset):
 
 
 class ChatDataset(SourceDataset):
-    """Makes each conversation a sample, from its start, so that no reply lacks its prompt.
+    """Makes one sample from the start of each conversation, so that every reply has its prompt.
 
     A conversation is left out if `model.seq_len` cuts off all its replies.
     """
@@ -172,7 +172,7 @@ class TokenDataset:
         self._sources = [
             source_dataset(recipe, source, vocabulary, reader, home) for source in corpus.sources
         ]
-        # Validation keeps to the first mixture, whose sources come first.
+        # Validation always uses the first mixture, whose sources are first in the list.
         self._shares = [source.share for source in corpus.sources if source.share]
         held_out = sum(source.held_out_samples for source in self._sources[: len(self._shares)])
         self.validation_count = min(held_out, recipe.train.eval_samples or held_out)
@@ -181,7 +181,7 @@ class TokenDataset:
         self.start_mixtures_at(mixture_starts(recipe))
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
-        """Sets the number of each later mixture's first sample, given by the step of its phase."""
+        """Sets where later mixtures begin. `starts` maps a phase's step to its first sample."""
         mixtures = [(0, self._shares)]
         for mixture in self._mixtures:
             mixtures.append((max(starts[mixture.step], mixtures[-1][0]), mixture.shares))
@@ -196,7 +196,7 @@ class TokenDataset:
         return self._batch(samples)
 
     def validation(self, numbers: Sequence[int]) -> TokenBatch:
-        """Returns samples below `validation_count`, spread by weight over the held-out data."""
+        """Returns held-out samples, mixed by weight. Numbers must be below `validation_count`."""
         samples = []
         for number in numbers:
             source, turn = sampler.interleave(number, self._shares)

@@ -122,7 +122,7 @@ def binary_format_of(path: str) -> str | None:
 
 def encoding_of(head: bytes) -> str:
     """Names the codec of a file that starts with `head`: UTF-8, unless it has a byte order mark."""
-    # Given a fourth byte, json would also guess from zeros, and take binary files for UTF-16.
+    # With four bytes, json also guesses from zero bytes, and would mistake binary files for UTF-16.
     return json.detect_encoding(head[:3])
 
 
@@ -149,7 +149,7 @@ def damaged_error(path: str, error: Exception) -> InputError:
 
 
 class _Zstd(io.RawIOBase):
-    """Reads zstd frames. The library's own reader would take a truncated file for a whole one."""
+    """Reads zstd frames. Unlike the library's own reader, it raises if the file is truncated."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -231,11 +231,11 @@ def _is_table(text: str, delimiter: str, is_whole: bool) -> bool:
     """True if an early row names columns, and the rows after it have as many cells."""
     for index, header in enumerate(itertools.islice(_rows(text, delimiter), _TITLE_ROWS + 1)):
         is_familiar = not _TEXT_COLUMNS.isdisjoint(name.strip().lower() for name in header)
-        # Prose also has spaces after its commas, and lines that end in one.
+        # Prose has spaces after commas, so they are allowed only if a column has a familiar name.
         names = [name.strip() for name in header] if is_familiar else header
         if len(names) < 2 or not all(map(_COLUMN_NAME.fullmatch, names)):
             continue
-        if not (names[-1] or (is_familiar and names[0])):  # Markdown's tables are prose
+        if not (names[-1] or (is_familiar and names[0])):  # Prose and Markdown may end in , or |.
             continue
         body = list(_rows(text, delimiter))[index + 1 : None if is_whole else -1]
         has_enough_rows = len(body) >= (int(is_whole) if is_familiar else 3) and header not in body

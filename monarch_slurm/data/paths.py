@@ -13,7 +13,7 @@ _BLOCK_BYTES = 256 * 1024
 
 def glob_paths(pattern: str) -> list[str]:
     """Returns the files and folders that an absolute path or glob names, sorted."""
-    # The folders that exist are names, even where they hold a character such as `[`.
+    # The leading part of the pattern that exists is taken literally, even if it contains `[`.
     folder = pattern
     while not os.path.lexists(folder):
         folder = os.path.dirname(folder)
@@ -44,7 +44,7 @@ def file_identity(path: str) -> Hashable:
 def unique_files(
     paths: Iterable[str], identity: Callable[[str], Hashable] = file_identity
 ) -> list[str]:
-    """Keeps one path for each file. It prefers the real name, so a new link changes no order."""
+    """Keeps one path per file. It prefers real names, so adding a symlink keeps the order."""
     paths = list(dict.fromkeys(paths))
     chosen: dict[Hashable, str] = {}
     for path in sorted(paths, key=os.path.islink):

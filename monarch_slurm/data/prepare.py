@@ -107,9 +107,9 @@ def was_made_from(manifest: PreparedManifest, paths: list[str], field: str) -> b
 
 
 def _with_copies_marked(paths: list[str], manifest: PreparedManifest) -> Iterator[tuple[str, bool]]:
-    """Yields each path, and whether it is yet to be read and repeats an earlier file's content.
+    """Yields each path, and whether it is an unread duplicate of an earlier file.
 
-    Either file may be compressed. Only files that start alike are hashed in full.
+    Content is compared after decompression. Only files that start alike are hashed in full.
     """
     by_start: dict[bytes, list[str]] = {}
     content, empty = cache(_hash), hashlib.sha256().digest()
@@ -132,7 +132,7 @@ def _file_chunks(
     path: str, reader: ChunkReader, start: InputPosition, manifest: PreparedManifest, is_copy: bool
 ) -> Iterator[InputChunk]:
     """Yields a file's chunks, and then an empty one that marks the file as finished."""
-    # A partly read file is recognised by its chunks so far, so what follows may be corrected.
+    # The CRC covers only the chunks read so far, so the user may fix a later record and resume.
     crc, is_done = start.crc, start.files < manifest.position.files
     version = file_identity(path)
     with open(path, "rb") as file:
@@ -144,7 +144,7 @@ def _file_chunks(
     crc, digest = _with_file(start.crc, path, manifest)
     if file_identity(path) != version:
         raise InputError(f"{path} changed while it was read. Wait until it is written in full.")
-    # Another column of the same file is other data.
+    # The digest includes the field, since two columns of one file are not duplicate data.
     if digest and reader.field not in readers.DEFAULT_FIELDS.values():
         digest = hashlib.sha256(f"{digest} {reader.field}".encode()).hexdigest()[: len(digest)]
     nothing, size = readers.Records(path, "line", 0, []), os.path.getsize(path)
@@ -198,7 +198,7 @@ def prepare_folder(
             format_of(path, reader.has_only_records)
     with _locked(folder):
         manifest = _begin(folder, blank, tokenizer)
-        if manifest.checks_whole_inputs:  # A folder of release 0.2.0 goes on as it began.
+        if manifest.checks_whole_inputs:  # A folder begun by release 0.2.0 keeps its duplicates.
             paths = unique_files(paths)
         chunks = read_chunks(paths, reader, manifest)
         if manifest.finished:
@@ -216,7 +216,7 @@ def prepare_folder(
                         due = time.monotonic() + COMMIT_SECONDS
                     show(item.input_bytes, writer.manifest.tokens)
             writer.finish(paths)
-        # Reading the folder back also caches its checksums, which spares the first launch that.
+        # Verifying the folder also caches its checksums, so the first launch need not compute them.
         return token_files.verified_manifest(folder)
 
 
@@ -263,7 +263,7 @@ def _input_files(patterns: Sequence[str], out: Path) -> list[str]:
         found = [p for p in found if not os.path.realpath(p).startswith(inside_out)]
         if not found and pattern.startswith(f"{out}/"):
             raise InputError(f"{pattern} is inside --out. Give --out a folder of its own.")
-        # A shell expands a glob into names, and one empty file among them is no mistake.
+        # Several names may come from a shell's glob, so an empty file among them is allowed.
         if not found or len(patterns) == 1:
             require_files(pattern, found)
         paths += found
@@ -287,10 +287,10 @@ def _set_up(
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Locks the folder. A POSIX lock holds over NFS, ends with its process, and is not forked."""
+    """Takes a POSIX lock, which works over NFS, ends with its process and is not held by forks."""
     with error_context("--out"):
         folder.mkdir(parents=True, exist_ok=True)
-        # The lock file comes first, so a folder that has it and no manifest is still ours.
+        # The lock file is created before the manifest, so either one marks the folder as ours.
         if os.listdir(folder) and not (is_prepared(folder) or (folder / _LOCK).exists()):
             raise InputError(f"{folder} holds other files. Name a new or empty folder.")
         lock = open(folder / _LOCK, "ab")  # noqa: SIM115
@@ -329,7 +329,7 @@ def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> Prepa
 
 
 class ShardWriter:
-    """Appends to a prepared folder. Its files only grow, and the manifest says how much counts."""
+    """Appends to the files of a prepared folder. The manifest records how much of each is valid."""
 
     def __init__(self, folder: Path, manifest: PreparedManifest, skip_bad: bool = False) -> None:
         self._skip_bad = skip_bad
@@ -353,7 +353,7 @@ class ShardWriter:
                 file.truncate(size)
 
     def append(self, item: InputChunk, encoded: TokenizedChunk) -> None:
-        """Writes a chunk's tokens. A malformed record in it is refused, or else reported."""
+        """Writes a chunk's tokens. A malformed record raises, or with `skip_bad` is reported."""
         before, tokens = self.manifest, encoded.tokens
         if encoded.problems and not self._skip_bad:
             raise InputError(f"{encoded.problems[0]} `data prepare --skip-bad` skips such records.")
@@ -419,7 +419,7 @@ def _tokenized(
             waiting.extend(itertools.islice(submitted, 1))
 
     try:
-        pool.submit(int).result()  # This forks them all, before reading Parquet starts threads.
+        pool.submit(int).result()  # Fork all workers now, before reading Parquet starts threads.
         yield in_order()
     except BrokenProcessPool:
         raise MonarchSlurmError(

@@ -14,13 +14,13 @@ from monarch_slurm.data.formats import Container
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.errors import InputError
 
-# A resumed preparation counts chunks, and refuses its inputs if they are cut elsewhere.
+# Changing this would stop unfinished folders from resuming, as their position counts chunks.
 CHUNK_CHARACTERS = 2**18
 LONGEST_RECORD = {"text": 2**24, "chat": 2**21}
 DEFAULT_FIELDS = {"text": "text", "chat": "messages"}
 """The key that each kind of record is read from by default."""
 
-# No tokenizer in use joins across a single space between words, or across a lone line break.
+# No common tokenizer has a token that spans a single space between words, or a lone line break.
 _SAFE_CUTS = (re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s:.*)\S\n(?=\S)"))
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -51,7 +51,7 @@ class Records(NamedTuple):
     """What errors call a record: `line` in JSON Lines, `record` in an array, `row` in Parquet."""
     first: int
     items: list[Any]
-    """Unparsed JSON or, for Parquet, whole rows of chat or the values of the text column."""
+    """Unparsed JSON strings or, for Parquet, whole rows (chat) or one column's values (text)."""
 
 
 Chunk: TypeAlias = Passage | Records
@@ -78,7 +78,7 @@ class ChunkReader:
                 # unfinished folder's position counts these passages and is a CRC of their text.
                 yield from _passages(io.TextIOWrapper(stream, "latin-1", newline=""))
                 return
-            # Invalid bytes are kept, so that an error can name their line and --skip-bad go on.
+            # Invalid bytes are kept, so an error can name their line, or --skip-bad can skip it.
             text = io.TextIOWrapper(stream, formats.encoding_of(stream.peek(3)), "surrogateescape")
             if container is Container.JSON_LINES:
                 yield from self._records(path, "line", _lines(text, self._longest))
@@ -115,7 +115,7 @@ def describe_missing_field(field: str, present: Iterable[str]) -> str:
 
 
 def safe_cut(text: str, start: int, end: int) -> int:
-    """Returns a late offset before `end` at which a cut changes no token, or else `end`."""
+    """Returns an offset in the range's second half where a cut changes no token, or else `end`."""
     found = (pattern.match(text, (start + end) // 2, end) for pattern in _SAFE_CUTS)
     return next((match.end() for match in found if match), end)
 
@@ -140,7 +140,7 @@ def _passages(stream: TextIO) -> Iterator[Passage]:
 
 
 def _checked(path: str, passages: Iterable[Passage]) -> Iterator[Passage]:
-    """Passes the passages on, and refuses a NUL or an invalid byte by its line."""
+    """Yields the passages. A NUL or an invalid byte raises an InputError that names its line."""
     line = 1
     for passage in passages:
         bad = _NOT_TEXT.search(passage.text)

@@ -41,7 +41,7 @@ def whole_shares(weights: Sequence[float]) -> list[int]:
 
 
 def interleave(number: int, shares: Sequence[int]) -> tuple[int, int]:
-    """Returns the source of a mixture's sample `number`, and how many that source gave before.
+    """Returns the source of a mixture's sample `number`, and the sample's index in that source.
 
     The sources are halved repeatedly, and at each level the halves alternate by their total shares.
     """
@@ -75,7 +75,7 @@ def _first_half(count: int, left: Sequence[int], right: Sequence[int]) -> int:
 class MixtureSampler:
     """Assigns a run's samples to its sources, through every change of the mixture.
 
-    Each source keeps its own count, so it goes on from where it stood, even after a pause.
+    Each source keeps its own position, and continues from it even after a phase that omits it.
     """
 
     def __init__(self, mixtures: Sequence[tuple[int, Sequence[int]]]) -> None:
@@ -92,7 +92,7 @@ class MixtureSampler:
                 turns.update(dict(zip(sources, taken, strict=True)))
 
     def locate(self, number: int) -> tuple[int, int]:
-        """Returns the source of sample `number`, and how many samples that source gave before."""
+        """Returns the source of sample `number`, and the sample's index in that source."""
         index = bisect.bisect_right(self._starts, number) - 1
         sources, shares, earlier = self._mixtures[index]
         place, turn = interleave(number - self._starts[index], shares)

@@ -59,7 +59,7 @@ def data_identity(path: str) -> Hashable:
 
 
 def default_tokenizer(paths: list[str]) -> str | None:
-    """Returns the tokenizer for a recipe that names none, or None if Megatron's files hide it."""
+    """Infers the tokenizer from the data. Returns None for Megatron files, which name none."""
     if folder := next(filter(os.path.isdir, paths), None):
         is_bytes = token_files.finished_manifest(Path(folder)).tokenizer == BYTES
         return BYTES if is_bytes else os.path.join(folder, token_files.TOKENIZER_DIR)
@@ -79,7 +79,7 @@ class PartBuilder:
     """The name and size of each file that the run has read in place, and so must go on reading."""
 
     def require_small(self, paths: list[str]) -> None:
-        """Refuses the paths if there is more to tokenize than a launch should take on."""
+        """Raises InputError if more than `SMALL_BYTES` would have to be tokenized at launch."""
         size = sum(_raw_bytes(path) for path in paths if self._needs_tokenizing(path))
         if size > SMALL_BYTES:
             raise InputError(
@@ -169,7 +169,7 @@ class SourcePaths:
     pattern: str | None
     paths: list[str]
     share: int
-    """Its whole-number weight in the first mixture, or 0 if a phase adds it."""
+    """The source's integer weight in the first mixture, or 0 if a later phase adds it."""
 
     @property
     def name(self) -> str:
@@ -183,7 +183,7 @@ class SourcePaths:
 def resolve_sources(
     recipe: Recipe, key: str, allows_repeats: bool
 ) -> tuple[list[SourcePaths], dict[int, list[int]]]:
-    """Returns the sources in order of appearance and, by step, each phase's weights for them.
+    """Returns the sources in order of appearance, and a map from each phase's step to its weights.
 
     `allows_repeats` is for a run that release 0.2.0 began, whose samples must stay as they were.
     """

@@ -56,7 +56,7 @@ class CheckedReader:
     def __init__(self) -> None:
         self.expected: dict[str, ChecksumLocation] = {}
         self._open = lru_cache(_OPEN_FILES)(FileIO)
-        # A binary search returns to the same blocks.
+        # Blocks are cached because binary searches read the same ones repeatedly.
         self._block = lru_cache(_CACHED_BLOCKS)(partial(_checked_block, self._open))
 
     def read(self, path: str, offset: int, size: int) -> bytes:
@@ -124,8 +124,8 @@ class FileArray:
     def places_of(self, least: int, below: int) -> tuple[int, int]:
         """In a sorted array, returns the start and end of the values in `range(least, below)`."""
         start = bisect.bisect_left(self, least)
-        # The end is usually in the same block, so it is approached in doubling steps. Equal values,
-        # as empty documents have, mean that `below - least` is no bound on the distance.
+        # The end is usually in the same block, so search for it in doubling steps. The distance can
+        # exceed `below - least`, because empty documents repeat a value.
         span = 1
         while start + span < len(self) and self[start + span] < below:
             span *= 2

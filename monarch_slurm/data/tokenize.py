@@ -121,7 +121,7 @@ class ChunkTokenizer:
 
 
 def _end_of_piece(text: str, start: int) -> int:
-    """Returns where the next piece ends. It grows until a cut changes no token, or to a limit."""
+    """Returns where the next piece ends, doubling its length up to a limit to find a safe cut."""
     length = _PIECE_CHARACTERS
     while start + length < len(text):
         end = readers.safe_cut(text, start, start + length)
@@ -132,7 +132,7 @@ def _end_of_piece(text: str, start: int) -> int:
 
 
 def _continued(tokenizer: HubTokenizer, text: str) -> list[int]:
-    """Tokenizes the middle of a text behind a stand-in, so that no leading space is added to it."""
+    """Tokenizes mid-document text after a dummy prefix, so the tokenizer adds no leading space."""
     stand_in = "a" if text.startswith(" ") else "a\n"
     before, ids = _ids(tokenizer, stand_in), _ids(tokenizer, stand_in + text)
     return ids[len(before) :] if ids[: len(before)] == before else _ids(tokenizer, text)

@@ -41,7 +41,7 @@ class ByteTokenizer:
         return list(text.encode(errors="replace"))
 
     def decode(self, ids: Sequence[int]) -> str:
-        # 0xFF is in no UTF-8, so an unknown id shows as a replacement character.
+        # 0xFF is never valid in UTF-8, so an unknown id shows as a replacement character.
         return bytes(id if 0 <= id < 256 else 0xFF for id in ids).decode(errors="replace")
 
     def fingerprint(self, kind: str) -> str:
@@ -54,7 +54,7 @@ class ByteTokenizer:
 
 
 class HubTokenizer:
-    """A Hugging Face tokenizer. It keeps its files as they came, so copies fingerprint alike."""
+    """A Hugging Face tokenizer. Its files are kept unchanged, so copies share a fingerprint."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self._files = files
@@ -85,7 +85,7 @@ class HubTokenizer:
         return str(self.engine.decode(known, skip_special_tokens=False))
 
     def fingerprint(self, kind: str) -> str:
-        """Returns a digest of everything that decides the tokens of `text` or of `chat`."""
+        """Hashes the vocabulary, rules, BOS and EOS, and for `chat` the default chat template."""
         chat = [self.chat_templates.get("default"), self.bos_id] if kind == "chat" else []
         return _digest([self._rules, self.opening, self.eos_id, *chat])
 
@@ -196,7 +196,7 @@ def _find(key: str, source: str) -> Tokenizer:
         tokenizer = _load(folder) if (folder / _MODEL).exists() else _convert(folder)
         lacks_eos = isinstance(tokenizer, HubTokenizer) and tokenizer.eos_id is None
         if lacks_eos and (folder / "config.json").exists():
-            tokenizer = _convert(folder)  # Older ones leave EOS to their class in transformers.
+            tokenizer = _convert(folder)  # Older tokenizers define EOS in a transformers class.
     except InputError:
         raise
     except Exception as error:  # The tokenizers library raises nothing narrower.
@@ -215,7 +215,7 @@ def _find(key: str, source: str) -> Tokenizer:
 def _load(folder: Path) -> Tokenizer:
     """Loads the tokenizer in a folder that has a `tokenizer.json`."""
     files = _read(folder, _KEPT)
-    # A model that was trained on bytes and exported goes on with bytes.
+    # The files that `ByteTokenizer.save` exported load as a ByteTokenizer again.
     return ByteTokenizer() if files[_MODEL] == _byte_model() else HubTokenizer(files)
 
 

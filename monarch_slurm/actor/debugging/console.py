@@ -124,7 +124,7 @@ def _take_text(session: _Session) -> str:
 
 
 def _attach(session: _Session, ask: Ask) -> bool:
-    """Passes commands to one actor's pdb until it resumes or is detached. False at end of input."""
+    """Talks to one actor's pdb until it resumes or is detached. Returns False if input ends."""
     pause = session.pause
     text = f"Attached to {pause}.\n"
     while pause.id in _sessions and session.settled.is_set():
@@ -193,7 +193,7 @@ def open_console(address: str) -> tcp.ConnectionInfo:
 
 
 def open_local_console() -> None:
-    """Serves a plain program's console on a Unix socket named for its pid, to its user alone."""
+    """Serves the console on a Unix socket that is named after our pid and admits only our user."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(_local_name(os.getpid()))
@@ -243,7 +243,7 @@ def _serve(connection: socket.socket) -> None:
 
 
 def attach_console(program: tcp.ConnectionInfo | int, purpose: Literal["debug", "stacks"]) -> None:
-    """Connects this terminal to a run's console, or to that of the plain program with a pid."""
+    """Connects this terminal to the console of a run, or of a plain program given by its pid."""
     if isinstance(program, tcp.ConnectionInfo):
         server = (program.address, program.port)
         connection = tcp.connect(server, bytes.fromhex(program.key), _CONNECT_SECONDS)

@@ -74,7 +74,7 @@ class _RemotePdb(pdb.Pdb):
         caller = frame.f_back
         is_endpoint = caller and caller.f_code in _CALLERS
         if is_endpoint and not is_awaiting and not _is_ours(frame):
-            self.set_continue()  # what follows is not the user's code
+            self.set_continue()  # The user's method has returned, so stop stepping.
         return trace
 
     def set_continue(self) -> None:
@@ -87,7 +87,7 @@ class _RemotePdb(pdb.Pdb):
 
 
 def set_trace() -> None:
-    """Pauses the caller, and has its actor's next exception open a post-mortem."""
+    """Pauses the caller in pdb. The actor's next exception will also open a post-mortem."""
     if isinstance(owner := current_owner(), Instance):
         owner.after_exception = lambda exception: _post_mortem(owner, exception)
     _RemotePdb().set_trace(sys._getframe(1))

@@ -49,7 +49,7 @@ def collect_stacks(hosts: Iterable[int]) -> list[Stack]:
 
 
 def describe_stacks(stacks: list[Stack]) -> str:
-    """Formats stacks, the largest group first, so that an odd rank is last on the screen."""
+    """Groups equal stacks and formats the largest group first, so that outliers print last."""
     groups: dict[tuple[str, str], list[Stack]] = {}
     for stack in stacks:
         groups.setdefault((stack.label, stack.text), []).append(stack)

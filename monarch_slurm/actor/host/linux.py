@@ -1,4 +1,4 @@
-"""What hosts and procs need of Linux: dying with a parent, signals, limits and process states."""
+"""Linux calls for hosts and procs: parent-death signals, signal handling, limits and OOM counts."""
 
 import contextlib
 import ctypes
@@ -89,7 +89,7 @@ def describe_exit(returncode: int) -> str:
 
 
 def restore_sigterm_in_fork() -> None:
-    """Lets SIGTERM end this fork of a proc that ignores it, unless it is a data loader's worker."""
+    """Lets SIGTERM end a proc's fork. A data loader's worker accepts it only from its parent."""
     if signal.getsignal(signal.SIGTERM) is ignore_signal:  # `terminate()` must work on the fork
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if is_called_by_loader():

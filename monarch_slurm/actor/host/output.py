@@ -15,14 +15,14 @@ from monarch_slurm.actor.transport.messages import OutputLine
 MAX_BYTES = 128 * 1024 * 1024
 WINDOW_SECONDS = 0.1
 MAX_LINES = 2000
-"""The most lines in one window. Further lines go only to the logs, or wait if there are none."""
+"""The most lines shown per window. The rest go only to the proc's log, or wait if it has no log."""
 _MAX_CHARACTERS = 256 * 1024
 """The most characters in one window. It applies only to procs that have logs."""
 _MAX_LINE_BYTES = 16 * 1024
 
 
 class CappedLog:
-    """A log file that cannot fill the disk: a full one is renamed to `NAME.1`, replacing the last.
+    """A log file of limited size. When it is full, it is renamed to `NAME.1`, overwriting that.
 
     Several writers may append to one path.
     """

@@ -66,7 +66,7 @@ def main(descriptor: int, stack_file: int) -> None:
         try:
             for message in incoming:
                 actors.receive(message)
-                del message  # it may hold shared memory
+                del message  # The message may hold shared memory.
         except Exception:
             traceback.print_exc()
             exit_now(1)

@@ -19,7 +19,7 @@ from monarch_slurm.actor.transport.pipe import Pipe
 from monarch_slurm.actor.transport.serialization import memfd_create
 
 STACK_SIGNAL = signal.SIGURG
-"""Makes a proc dump its stacks, which needs no GIL. A process that is still starting ignores it."""
+"""This signal makes a proc dump its stacks, even without the GIL. A starting proc ignores it."""
 
 _DRAIN_SECONDS = 0.5
 
@@ -86,13 +86,13 @@ class FreshProcess:
     def wait(self) -> int:
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        self.send_signal(signal.SIGKILL, to_group=True)  # before the reaping frees the group's id
+        self.send_signal(signal.SIGKILL, to_group=True)  # Reaping would free the group's id.
         with self._reaping:
             return self._process.wait()
 
 
 class Child:
-    """A process that the host started. It dies with the host, and takes its leftovers along."""
+    """A process that dies with its host. Its descendants and shared memory end when it does."""
 
     label: str
     rank: int

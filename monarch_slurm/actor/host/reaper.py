@@ -71,7 +71,7 @@ class Processes:
         return {pid: tag for pid, tag in tags.items() if tag is not None and tag in self.tags}
 
     def tag_of_creator(self, pid: int) -> int | None:
-        if pid <= 0:  # it is unknown, or in another pid namespace
+        if pid <= 0:  # The creator is unknown, or is in another pid namespace.
             return None
         if (tag := tag_of(pid)) is None:
             return self.known.get(pid)
@@ -98,7 +98,7 @@ class SharedFile(NamedTuple):
         return int(pid) if library == "torch" and pid.isdecimal() else 0
 
     def remove(self) -> bool:
-        """Removes the file, unless some process still has it open or mapped (False)."""
+        """Removes the file. Returns False, and keeps it, if a process has it open or mapped."""
         path = f"{_SHM}/{self.name}"
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -127,7 +127,7 @@ class SysVSegment(NamedTuple):
     creator: int
 
     def remove(self) -> bool:
-        """Removes the segment, unless some process is still attached (False)."""
+        """Removes the segment. Returns False, and keeps it, if a process is still attached."""
         if (attached := _sysv_segments().get(self)) == 0:
             _libc.shmctl(self.id, 0, None)  # IPC_RMID
         return not attached
@@ -173,7 +173,7 @@ class Segments:
             os.read(self.events, 2**21)  # inotify merges events, so they only serve to wake us
         present: set[Segment] = {*_sysv_segments(), *_shared_files()}
         new = present - self._present
-        # Each gets a second look, since the report of its creator's pid may still be on its way.
+        # A new segment is checked twice, since its creator may not have reported its pid yet.
         for segment in new | (self._last_new & present):
             if (tag := self._processes.tag_of_creator(segment.creator)) is not None:
                 self.owners.setdefault(segment, tag)
@@ -261,7 +261,7 @@ class Reaper:
         return any(descriptor == 0 for descriptor, _ in ready)
 
     def _step(self) -> None:
-        dead = self._processes.dead()  # first, so that all that they created is seen below
+        dead = self._processes.dead()  # Listed first, so the update sees all their segments.
         self._read_inbox()
         self._segments.update()
         for pid in dead:

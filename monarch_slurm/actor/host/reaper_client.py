@@ -133,7 +133,7 @@ def _open_and_report(tag: int, path: str, flags: int, mode: int = 0o777) -> int:
 
 
 def _set_tag(pid: int, tag: int) -> None:
-    with contextlib.suppress(OSError, ValueError):  # it has died, or the site has set a hard limit
+    with contextlib.suppress(OSError, ValueError):  # The process died, or the site set a limit.
         resource.prlimit(pid, RLIMIT_LOCKS, (tag, resource.getrlimit(RLIMIT_LOCKS)[1]))
 
 

@@ -42,7 +42,7 @@ class _OpenCall:
 
 
 class OpenCalls:
-    """Collects this host's answers to each call, sends them together, and answers for the dead."""
+    """Gathers this host's answers to each call, and sends an error for each actor that died."""
 
     def __init__(self, route: Callable[[messages.Deliver], None]) -> None:
         self._route = route
@@ -258,7 +258,7 @@ class Relay:
     def _actor_ended(self, news: messages.ActorEnded) -> None:
         proc = self._procs[news.proc]
         if (hosted := proc.actors.get(news.actor)) is None:
-            return  # it was counted as stopped while its process was frozen
+            return  # The actor was already counted as stopped, while its process was frozen.
         if hosted.stop_timer:
             hosted.stop_timer.cancel()
         hosted.failure = news.failure
@@ -397,7 +397,7 @@ class Relay:
         except BlockingIOError:
             return False
         except Exception as error:
-            if not isinstance(error, EOFError):  # its messages are lost, so its callers must know
+            if not isinstance(error, EOFError):  # Messages were lost, so fail the proc's calls.
                 traceback.print_exc()
                 child.kill()
             self._hang_up(child)
@@ -421,7 +421,7 @@ class Relay:
     def _await_exit(self, proc: _Proc, child: Child) -> None:
         returncode = child.wait()
         if self._runtime.host != messages.MAIN_HOST:
-            self.output.flush()  # before the news of the exit, after which the hub may close
+            self.output.flush()  # The hub may close as soon as it hears of the exit.
         with self._lock:
             while child.pipe.connection.fileno() in self._by_descriptor and self._read(child):
                 pass
@@ -432,7 +432,7 @@ class Relay:
             if death:
                 self._deaths[proc.name] = death
                 self._notify_owner(proc.watch, child.rank, death)
-            # Owners hear first, so that a caller who then respawns finds the loss recorded.
+            # Owners are told before calls fail, so a caller that respawns finds the loss recorded.
             for hosted in proc.actors.values():
                 if death or not _owner_stopped_proc(proc, hosted):
                     self._notify_owner(hosted.watch, hosted.rank, death)
@@ -468,5 +468,5 @@ def _request_to_stop(actor: str, timeout: float) -> messages.Invoke:
 
 
 def _owner_stopped_proc(proc: _Proc, hosted: _HostedActor) -> bool:
-    """Returns whether the actor's owner is stopping its proc, and so needs no word of its end."""
+    """True if the actor's owner is stopping the whole proc, so need not be told the actor ended."""
     return proc.stopping and hosted.watch[:2] == proc.watch[:2]

@@ -37,7 +37,7 @@ def _why_forking_is_unsafe(probe: Callable[[], None]) -> str | None:
 
 
 def _serve(connection: socket.socket) -> Descriptors:
-    """Forks on request, and returns only in a fork. Its pid and status go to the request's pipe."""
+    """Forks on request and returns only in the fork. The requester gets its pid and exit status."""
     outlets: dict[int, int] = {}
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -59,7 +59,7 @@ def _serve(connection: socket.socket) -> Descriptors:
             for descriptor in (woken, wake, outlet, connection.detach(), *outlets.values()):
                 os.close(descriptor)
             return Descriptors(*ends)
-        os.setpgid(pid, pid)  # here too, so that the group exists when its id is passed on
+        os.setpgid(pid, pid)  # The parent does this too, so the group exists before it is reported.
         outlets[pid] = outlet
         os.write(outlet, NUMBER.pack(pid))
         for descriptor in ends:

@@ -32,9 +32,9 @@ _REFILL_SECONDS = 2  # so that importing does not slow the recovery that emptied
 
 @contextlib.contextmanager
 def gc_frozen() -> Iterator[None]:
-    """Keeps the garbage collector away from the objects made in the block, then and later.
+    """Disables garbage collection in the block, and then exempts all objects with `gc.freeze`.
 
-    It would scan torch's objects many times as they are imported, and copy their pages in a fork.
+    The collector would rescan torch's objects during the import, and copy their pages in a fork.
     """
     gc.disable()
     try:
@@ -91,7 +91,7 @@ class _Watcher(threading.Thread):
         self.saw_crash = status == 1 and self._report_crash("\n".join(self._errors))
 
     def dispose(self) -> None:
-        """Ends the template. It gets a moment first, since a kill would hide its exit status."""
+        """Waits briefly for the template to exit, so its status is known, and then kills it."""
         self.join(_REPORT_SECONDS)
         _dispose(self.template)
 
@@ -128,11 +128,11 @@ class _Fork:
         with self._news:
             try:
                 while (status := self._read(_FORK_SECONDS / 5)) is None:
-                    if _has_ended(self.pid):  # unreported, so the template is frozen
+                    if _has_ended(self.pid):  # The template has not reported it, so is suspended.
                         self._watcher.template.send_signal(signal.SIGCONT)
-            except ConnectionError:  # without the template, nobody could tell us of its end
+            except ConnectionError:  # The template is gone, and only it can report the fork's exit.
                 self.send_signal(signal.SIGKILL, to_group=True)
-                self._watcher.join(_REPORT_SECONDS)  # so that the cause is known before the effect
+                self._watcher.join(_REPORT_SECONDS)  # Report the template's crash first.
                 return -signal.SIGKILL
         return status
 
@@ -140,7 +140,7 @@ class _Fork:
 class ForkServer:
     """Forks procs from a template process, which it restarts in the background if it is lost.
 
-    If the template exits with status 1, `report_crash` gets its stderr, and says if it crashed.
+    If the template exits with status 1, `report_crash(stderr)` returns whether that was a crash.
     """
 
     def __init__(
@@ -152,7 +152,7 @@ class ForkServer:
         self._ready: _Watcher | None = None
 
     def start(self, *, may_retry: bool = True) -> bool:
-        """Waits until the template is warm. False if forking is not safe or it crashes twice."""
+        """Starts the template and waits. Returns False if forking is unsafe or it crashes twice."""
         child = Child.fresh(self._settings, self._module, module=f"{__package__}.template_main")
         watcher = _Watcher(child, self._report_crash)
         child.pipe.connection.settimeout(_READY_SECONDS)
@@ -175,7 +175,7 @@ class ForkServer:
 
     def _replace(self, lost: _Watcher) -> None:
         lost.dispose()
-        with contextlib.suppress(OSError):  # workers then start cold
+        with contextlib.suppress(OSError):  # Without a template, procs start as new interpreters.
             self.start()
 
 

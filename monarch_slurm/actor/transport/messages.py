@@ -17,8 +17,8 @@ RELAY_PROC = ""
 SERVICE = ""
 """Takes the place of an actor's name in a call to the process itself."""
 
-# Every actor has these methods. PING answers when its turn in the mailbox comes, and MARKER when
-# the actor also has room for more. STOP never answers, and its payload is the actor's timeout.
+# Built-in methods. An actor answers PING on reaching it in the mailbox, and MARKER once it also
+# has room for more messages. It never answers STOP, whose payload is the timeout for stopping.
 PING, MARKER, STOP = "<ping>", "<marker>", "<stop>"
 
 # The kinds of answer.
@@ -43,7 +43,7 @@ class InheritedState(NamedTuple):
     """What a new proc takes over from the process that asked for it."""
 
     search_path: bytes
-    """`sys.path`, pickled: an entry may bring an import hook, which only the new proc may load."""
+    """`sys.path`, kept pickled since unpickling may install an import hook meant for the proc."""
     main: ProcId
     hosts: Sequence[int]
     bootstrap: Payload | None
@@ -98,7 +98,7 @@ class Cast(NamedTuple):
     gathered: bool
     """Whether the host's answers go back together."""
     fold: Payload | None
-    """A function with which the relay reduces them to one answer."""
+    """A function with which the relay reduces the host's answers to one."""
     actor: str
     method: str
     takes_port: bool
@@ -204,7 +204,7 @@ class Heartbeat(NamedTuple):
 
 
 class Shutdown(NamedTuple):
-    """The hub dismisses a spoke with this, and the spoke answers with the same."""
+    """Tells a spoke to shut down. The spoke sends it back to the hub after killing its procs."""
 
 
 _Request: TypeAlias = StartProcs | KillProcs | SpawnActors | Cast

@@ -138,7 +138,7 @@ class _Segment:
 
 
 class _Pool:
-    """Keeps recent segments for a moment, since new pages cost several times as much as a copy."""
+    """Reuses recent segments, since allocating new pages costs several times as much as a copy."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -257,7 +257,7 @@ def pack_arguments(callee: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     try:
         return pack((args, kwargs))
     except Exception:
-        pass  # they are packed again one by one, to find the one to blame
+        pass  # The arguments are packed one by one below, to find the one that fails.
     for name, value in [*enumerate(args, start=1), *kwargs.items()]:
         pack_or_explain(f"{callee}(): argument {name!r}", value)
     return pack_or_explain(f"{callee}(): the call", (args, kwargs))

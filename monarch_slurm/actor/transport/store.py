@@ -69,7 +69,7 @@ class Signer:
         if recipient != self._host:
             count_dropped("wrong recipient")
             return None
-        # If someone takes a frame, all later ones are dropped, and the sender seems to be lost.
+        # After a missing frame, all the sender's later frames are dropped, and it seems lost.
         if sequence != self._received[sender] + 1:
             count_dropped("out of sequence")
             return None
@@ -88,7 +88,7 @@ def serve_store(address: str, timeout: timedelta = _FOREVER) -> TCPStore:
 
 
 class StoreLink:
-    """A host's connection to the store. Only its own threads use it, as it can block for ever."""
+    """A host's connection to the store. Store calls can hang, so they run on its own threads."""
 
     def __init__(
         self,
@@ -180,7 +180,7 @@ class StoreLink:
         inbox = self._signer.inbox(self._host)
         while True:
             yield store.queue_pop(inbox)
-            # A blocking pop costs an extra round trip, which frames that have piled up do not need.
+            # A blocking pop costs an extra round trip, so a backlog is popped without blocking.
             while len(self.peers) > _FEW_PEERS and (piled_up := store.queue_len(inbox)):
                 for _ in range(piled_up):
                     yield store.queue_pop(inbox, block=False)
