@@ -72,9 +72,8 @@ class JobInfo:
 @slurm_signals_blocked()  # or the end of the job would kill the command that asks about it
 def call(arguments: Sequence[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
     """Runs a command with a timeout, and returns its output or raises SlurmError."""
-    if (address := os.environ.get(command_proxy.PROXY_VARIABLE)) and arguments[
-        0
-    ] in command_proxy.COMMANDS:
+    address = os.environ.get(command_proxy.PROXY_VARIABLE)
+    if address and arguments[0] in command_proxy.COMMANDS:
         return command_proxy.ask(address, arguments, stdin, env, _TIMEOUT_SECONDS + 10)
     try:
         result = subprocess.run(

@@ -70,7 +70,7 @@ def test_workers_started_ahead_restart_from_disk_where_snapshots_do_not_fit(expe
     workers = experiment.wait_until_held(20)["workers"]
 
     def standing_by():
-        warm = {p.pid for p in experiment.processes() if p.cmdline()[-1].endswith("train.warm")}
+        warm = {p.pid for p in experiment.processes() if p.cmdline()[-1].endswith(".warm_start")}
         return len(waiting := warm - {worker["pid"] for worker in workers}) == 2 and waiting
 
     waiting = wait_until(standing_by)
