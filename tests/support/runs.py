@@ -26,11 +26,11 @@ def isolate():
         os.execvp(ISOLATED[0], [*ISOLATED, *sys.orig_argv])
 
 
-def wait_until(condition, timeout=240):
+def wait_until(condition, timeout=240, pause=0.1):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 

@@ -66,7 +66,8 @@ class SlurmExperiment(Experiment):
 
     def finish(self):
         """Waits for the queue to empty by itself, with nobody asking for the status."""
-        wait_until(lambda: self.events("Finished") or not self.cluster.queue(), timeout=400)
+        # Each look at the queue starts several processes, which would slow the run down.
+        wait_until(lambda: self.events("Finished") or not self.cluster.queue(), 400, pause=1)
         wait_until(lambda: not self.cluster.queue(), timeout=60)
         return self.status()
 
