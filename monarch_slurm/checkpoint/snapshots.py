@@ -85,9 +85,9 @@ class _Location(NamedTuple):
 class SnapshotReader(Reader):
     """Reads a memory snapshot from the agents that hold it, for one rank of any layout.
 
-    Buffers on this node are mapped, and others are fetched over the network. The metadata lists
-    few chunks, so that it does not grow with the job: those of each replica's first rank, which has
-    a part of every tensor, and after `select` those that this rank needs.
+    Buffers on this node are mapped, and others are fetched over the network. To stay small, the
+    metadata starts with only the chunks of each replica's first rank, which together give every
+    tensor's name and shape. `select` then adds the other chunks that this rank must read.
     """
 
     name = full_name = "The memory snapshot"
