@@ -16,7 +16,9 @@ READY := $(VENV)/.ready-$(TORCH)
 FIND_TORCH := import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 OTHER_REQUIREMENTS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  del project["optional-dependencies"]["lora"]; \
   print(*(r for r in project["dependencies"] + sum(project["optional-dependencies"].values(), []) if not r.startswith("torch>=")), sep="\n")
+LORA_REQUIREMENTS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["lora"], sep="\n")
 REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using torch", version); \
   version >= "2.10.0a0" or sys.exit("torch 2.10 or later is needed. Remove $(VENV), and name a Python with a newer torch, or with none, in PYTHON."); \
   "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")
@@ -31,9 +33,7 @@ setup: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not long"
 
-# accelerate comes after torch, or pip would choose one.
 test-all: $(READY)
-	$(PIP) accelerate
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 test-quick: $(READY)
@@ -68,8 +68,9 @@ benchmark-gpu: $(READY)
 	$(BIN)/python -m tests.benchmarks.loading --gpu
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
-# So does torchdata, which only tests use. If PYTHON has torch, its packages are linked in before
-# the others are installed, so that pip keeps their versions.
+# So do the `lora` extra, whose other needs the `hf` extra covers, and torchdata, which only tests
+# use. If PYTHON has torch, its packages are linked in before the others are installed, so that pip
+# keeps their versions.
 $(READY): pyproject.toml
 	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one, as in PYTHON=python3.12.")'
@@ -81,6 +82,7 @@ $(READY): pyproject.toml
 	else $(PIP) torch==$(TORCH_VERSION) $(INDEX_$(TORCH)); fi
 	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
 	@$(PIP) -r $(VENV)/requirements.txt
-	@$(PIP) --no-deps --editable . torchdata
+	@$(BIN)/python -c '$(LORA_REQUIREMENTS)' >$(VENV)/requirements-lora.txt
+	@$(PIP) --no-deps --editable . torchdata -r $(VENV)/requirements-lora.txt
 	@$(BIN)/python -c '$(REPORT_TORCH)'
 	@touch $@

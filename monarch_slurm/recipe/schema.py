@@ -133,6 +133,25 @@ class ModelSection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraSection:
+    """Low-rank adapters (LoRA), which are trained while the pretrained model stays frozen."""
+
+    rank: int | None = setting(None, least=1, most=2**12)
+    """The rank of the adapters, which is peft's `r`. Setting it turns LoRA on."""
+    alpha: float | None = setting(None, above=0, auto=True)
+    """An adapter's output is multiplied by `alpha / rank`. `auto` is twice the rank."""
+    dropout: float = setting(0.0, least=0, below=1)
+    """The probability of dropout on each adapter's input."""
+    targets: list[str] = field(default_factory=list)
+    """What to adapt, by the ends of the names, such as `q_proj` or `experts.down_proj`. The default
+    is every linear layer in the blocks, apart from routers and fused experts."""
+
+    @property
+    def resolved_alpha(self) -> float | None:
+        return self.alpha or (2.0 * self.rank if self.rank else None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataSection:
     """The language model's training data, and how it is tokenized and split."""
 
@@ -423,6 +442,7 @@ class Recipe:
 
     run: RunSection = field(default_factory=RunSection)
     model: ModelSection = field(default_factory=ModelSection)
+    lora: LoraSection = field(default_factory=LoraSection)
     data: DataSection = field(default_factory=DataSection)
     train: TrainSection = field(default_factory=TrainSection)
     optimizer: OptimizerSection = field(default_factory=OptimizerSection)

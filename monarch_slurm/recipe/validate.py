@@ -10,7 +10,7 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, Key
 from monarch_slurm.recipe.parallel_dims import uneven_parts
 from monarch_slurm.recipe.phases import batch_sizes
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.schema import LoraSection, Recipe
 from monarch_slurm.recipe.time_limit import parse_time_limit
 
 MAX_INTEGER = 2**64
@@ -47,6 +47,7 @@ def check_recipe(recipe: Recipe) -> None:
     if not (recipe.model.init_from or recipe.run.task):
         _check_shapes(recipe)
     _check_code(recipe)
+    _check_lora(recipe)
     if absolute_path(recipe.run.dir or "") in map(absolute_path, recipe.run.after):
         raise _invalid("run.after", "names the run's own directory, so it would never start.")
     if not recipe.cluster.sysfs:
@@ -127,6 +128,27 @@ def _check_code(recipe: Recipe) -> None:
     if run.task and ((recipe.parallel.tensor or 1) > 1 or recipe.model.init_from):
         key = "model.init_from" if recipe.model.init_from else "parallel.tensor"
         raise _invalid(key, "is for the built-in language model only. Set it to null.")
+
+
+def _check_lora(recipe: Recipe) -> None:
+    lora, defaults = recipe.lora, vars(LoraSection())
+    given = [f"lora.{name}" for name, value in vars(lora).items() if value != defaults[name]]
+    if not given:
+        return
+    if own_code := list(recipe.run.own_code):
+        problem = (
+            f"is for the built-in language model, and a {own_code[0]} builds its own model. "
+            "Remove the lora section, and call peft in your code."
+        )
+        raise _invalid(given[0], problem, *own_code)
+    if not lora.rank:
+        problem = "needs lora.rank, which turns LoRA on. Set a rank, or remove the key."
+        raise _invalid(given[0], problem, "lora.rank")
+    if not recipe.model.init_from:
+        problem = "needs a pretrained model to adapt. Name one in model.init_from."
+        raise _invalid("lora.rank", problem)
+    if not all(target.strip() for target in lora.targets):
+        raise _invalid("lora.targets", "holds an empty name. Remove it.")
 
 
 def _check_phases(recipe: Recipe) -> None:

@@ -11,7 +11,7 @@ from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.rundir import RunDir, read_json, write_json
 
 _FIXED_KEYS = [
-    *(name for name in KEYS if name.startswith("model.")),
+    *(name for name in KEYS if name.startswith(("model.", "lora."))),
     "run.seed",
     "train.global_batch",
     "data.format",
@@ -61,7 +61,7 @@ def resolve_and_check_resume(
         )
     if recipe.run.runs_user_code:
         return found
-    model, optimizer = recipe.model, recipe.optimizer
+    model, lora, optimizer = recipe.model, recipe.lora, recipe.optimizer
     began_with = earlier.recipe.optimizer.schedule_steps if earlier else recipe.train.steps
     recipe = replace(
         recipe,
@@ -71,6 +71,7 @@ def resolve_and_check_resume(
             head_dim=model.head_width,
             ffn_dim=model.ffn_width,
         ),
+        lora=replace(lora, alpha=lora.resolved_alpha, targets=sorted(set(lora.targets))),
         optimizer=replace(optimizer, schedule_steps=optimizer.schedule_steps or began_with),
     )
     if earlier:
