@@ -48,7 +48,9 @@ class Key:
 SECTIONS: dict[str, Any] = {f.name: f.type for f in fields(Recipe) if is_dataclass(f.type)}
 _FIELDS = {f"{name}.{item.name}": item for name, cls in SECTIONS.items() for item in fields(cls)}
 _FIELDS |= {item.name: item for item in fields(Recipe) if item.name in ("env", "task", "phases")}
-KEYS = {name: Key(name, item) for name, item in _FIELDS.items()}
+KEYS = {
+    name: Key(name, item) for name, item in _FIELDS.items() if item.metadata.get("is_key", True)
+}
 PHASE_KEYS = {item.name: Key(item.name, item) for item in fields(Phase)}
 _TRACKED_KEYS = [key for name, key in KEYS.items() if name.startswith(("model.", "optimizer."))]
 
@@ -64,7 +66,7 @@ def unset_keys(recipe: Recipe) -> dict[str, Any]:
     """Returns the `model` and `optimizer` keys that the user has not set, with their values."""
     known = recipe.unset_keys
     if known is None:
-        known = {key.name: key.field.default for key in _TRACKED_KEYS}
+        known = {key.name: key.of(Recipe()) for key in _TRACKED_KEYS}
     values = {key.name: key.of(recipe) for key in _TRACKED_KEYS}
     return {name: value for name, value in values.items() if (name, value) in known.items()}
 
@@ -73,7 +75,8 @@ def set_by_user(recipe: Recipe, section: str) -> dict[str, Any]:
     """Returns the fields of `model` or `optimizer` that the user set, even to their defaults."""
     unset = unset_keys(recipe)
     values = vars(getattr(recipe, section))
-    return {name: value for name, value in values.items() if f"{section}.{name}" not in unset}
+    given = KEYS.keys() - unset.keys()
+    return {name: value for name, value in values.items() if f"{section}.{name}" in given}
 
 
 def recipe_from_dict(values: dict[str, Any]) -> Recipe:
@@ -97,7 +100,7 @@ def describe_unknown(name: str) -> str:
     section, _, leaf = wanted.rpartition(".")
     known = [*KEYS, *SECTIONS, "base"]
     same_leaf = [key for key in known if key.endswith(f".{leaf}")]
-    siblings = [item.name for item in fields(SECTIONS[section])] if section in SECTIONS else []
+    siblings = [key.partition(".")[2] for key in KEYS if key.startswith(f"{section}.")]
     if wanted in known:
         nearest = [wanted]
     elif section == "slurm" and not difflib.get_close_matches(leaf, siblings, cutoff=0.75):

@@ -25,6 +25,7 @@ MAX_VALUES = 50_000
 MAX_FILES = 32
 
 _TABLES = [key for key in KEYS.values() if key.kind is dict]
+_OVERRIDES = "model.overrides"
 _NULL = "tag:yaml.org,2002:null"
 _BOOL = "tag:yaml.org,2002:bool"
 
@@ -50,7 +51,8 @@ def read_override(text: str) -> list[Setting]:
         raise InputError(f"{source.name}: write it as key=value, such as train.steps=500.")
     key = key_at(tuple(name.split(".")))
     is_section = name in SECTIONS or re.fullmatch(r"phases\.[^.]*", name)
-    is_container = is_section or (key is not None and key.kind in (list, dict))
+    is_field = name.startswith(f"{_OVERRIDES}.")
+    is_container = is_section or is_field or (key is not None and key.kind in (list, dict))
     is_quoted = re.fullmatch(r"""\"[^"]*\"|'[^']*'""", value)
     if is_quoted or (is_container and value.startswith(("[", "{"))):
         node = source.compose(value)
@@ -151,6 +153,8 @@ class _Source:
         elif name in SECTIONS or (key and key.kind is dict):
             for child, value in self.entries(name, node).items():
                 yield from self.settings(f"{name}.{child}", value)
+        elif table and table.name == _OVERRIDES:
+            yield from self.config_field_settings(name, node)
         elif table:
             entry = name.removeprefix(f"{table.name}.")
             path = (*table.name.split("."), entry)
@@ -185,6 +189,35 @@ class _Source:
         else:
             for child, value in self.entries(name, node).items():
                 yield from self.phase_settings(f"{name}.{child}", value)
+
+    def config_field_settings(self, name: str, node: yaml.Node) -> Iterator[Setting]:
+        """Reads an entry of `model.overrides`. A mapping gives a dotted entry for each value."""
+        if isinstance(node, yaml.MappingNode) and node.value:
+            for child, value in self.entries(name, node).items():
+                yield from self.config_field_settings(f"{name}.{child}", value)
+        else:
+            path = tuple(name.split(".", 2))
+            yield Setting(path, self.config_value(name, node), self.place(node))
+
+    def config_value(self, name: str, node: yaml.Node) -> Any:
+        """Types a value as JSON would, since no schema has a type for it. The rest stays text."""
+        if isinstance(node, yaml.SequenceNode):
+            return [self.config_value(f"an item of {name}", item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {k: self.config_value(name, v) for k, v in self.entries(name, node).items()}
+        text = self.text(name, node)
+        if isinstance(node, yaml.ScalarNode) and node.style:  # It is quoted.
+            return text
+        if not text:
+            raise self.refuse(node, f"{name} is empty. Give it a value, or write null.")
+        if node.tag == _NULL:
+            return None
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if re.fullmatch(r"[-+]?[0-9]{1,20}(_[0-9]{3}){0,6}", text):
+            return int(text)
+        is_number = re.fullmatch(r"[-+]?([0-9]{1,20}\.?|\.[0-9])[0-9]*([eE][-+]?[0-9]{1,2})?", text)
+        return float(text) if is_number else text
 
     def entries(self, name: str, node: yaml.Node) -> dict[str, yaml.Node]:
         """Returns the children of a mapping by name, and refuses a name that appears twice."""

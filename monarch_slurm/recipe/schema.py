@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_NO_KEY = {"is_key": False}
+
 
 def setting(
     default: T,
@@ -72,12 +74,21 @@ class RunSection:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSection:
-    """The shape of the built-in Llama model, or the pretrained model to start from."""
+    """The shape of the built-in Llama model, or the Hugging Face model to train."""
 
-    name: str = setting("llama", choices=("llama",))
-    """The architecture. Only `llama` is built in."""
+    name: str = setting("llama", choices=("llama", "transformers"))
+    """Whose code computes the model. If it is not set, it is `transformers` for every Hugging Face
+    model except a plain Llama without LoRA or `overrides`, which runs on the built-in `llama`."""
     init_from: str | None = None
     """A pretrained model's Hugging Face name or folder. It also fills in unset `model` keys."""
+    config: str | None = None
+    """A Hugging Face name, folder or `config.json`, whose architecture is trained from fresh
+    weights. It also fills in unset `model` keys."""
+    overrides: dict[str, Any] = field(default_factory=dict, hash=False)
+    """New values for fields of the Hugging Face model's config, such as
+    `max_position_embeddings`. Write a nested field as `rope_parameters.factor`."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a Hugging Face model. Read that code first."""
     dim: int = setting(512, least=2, most=2**17)
     """The hidden size, which is the width of the residual stream."""
     layers: int = setting(8, least=1, most=2**12)
@@ -108,6 +119,17 @@ class ModelSection:
     """RoPE wavelengths below `rope_original_len` divided by this are not stretched."""
     norm_eps: float = setting(1e-5, above=0)
     """The epsilon of RMSNorm."""
+    hf_config: dict[str, Any] | None = field(default=None, repr=False, hash=False, metadata=_NO_KEY)
+    """This is not a recipe key. For a `transformers` model, the launch stores here the language
+    model's whole config, as in a `config.json`, with the overrides applied."""
+    code_dir: str | None = field(default=None, compare=False, metadata=_NO_KEY)
+    """This is not a recipe key. It is the folder with the model's own Python code, if it needs any.
+    In a recipe that is read from a run directory, it is the run's copy of that code."""
+
+    @property
+    def source(self) -> str | None:
+        """The Hugging Face model that `init_from` or `config` names."""
+        return self.init_from or self.config
 
     @property
     def ffn_width(self) -> int:
