@@ -307,8 +307,9 @@ def extend_loader_worker_state(get: Callable[[], bytes], put: Callable[[bytes], 
 
 
 def attention_operators() -> list[Any]:
-    """The operators that `scaled_dot_product_attention` chooses its fused kernel from."""
+    """The fused kernels of `scaled_dot_product_attention`, and that of `varlen_attn`."""
     import torch
+    import torch.nn.attention.varlen
 
     aten = torch.ops.aten
     return [
@@ -316,7 +317,55 @@ def attention_operators() -> list[Any]:
         aten._scaled_dot_product_flash_attention_for_cpu.default,
         aten._scaled_dot_product_efficient_attention.default,
         aten._scaled_dot_product_cudnn_attention.default,
+        torch.ops.torch_attn._varlen_attn.default,
     ]
+
+
+def has_varlen_windows() -> bool:
+    """True if `causal_varlen_attention` takes a window, which it does not in torch 2.10."""
+    return _varlen_takes("window_size")
+
+
+def causal_varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    longest: int,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    """Flash attention on [tokens, heads, width], within the sequences that start at `offsets`."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    options: dict[str, Any] = {}
+    if _varlen_takes("enable_gqa"):
+        options["enable_gqa"] = True
+    elif (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    if has_varlen_windows():
+        options |= {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    else:
+        assert window is None
+        options["is_causal"] = True
+        if scale and scale != query.shape[2] ** -0.5:
+            query = query * (scale * query.shape[2] ** 0.5)
+    return cast(
+        "Tensor", varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
+    )
+
+
+def _varlen_takes(option: str) -> bool:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return option in varlen_attn.__code__.co_varnames  # torch.compile can trace this
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Have `torch.compile` make one graph for all sizes of this dimension, if it can."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dim)
 
 
 def import_compiler() -> None:

@@ -363,3 +363,24 @@ def test_the_operators_that_replay_randomness_are_cacheable():
 
     compat.cache_recomputed_graphs()
     assert rng_prims.run_and_save_rng_state.cacheable() and rng_prims.run_with_rng_state.cacheable()
+
+
+def test_varlen_attention_is_called_as_this_torch_wants():
+    """Only shapes are checked. tests/models/test_attention.py checks the values, on GPUs."""
+    query, key = (torch.empty(10, heads, 16, device="meta") for heads in (4, 2))
+    offsets = torch.empty(3, dtype=torch.int32, device="meta")
+    window = 4 if compat.has_varlen_windows() else None
+    output = compat.causal_varlen_attention(query, key, key, offsets, 6, 0.5, window)
+    assert output.shape == query.shape
+    assert compat.has_varlen_windows() == (torch.__version__ >= "2.11")
+
+
+def test_a_dynamic_dimension_is_compiled_once():
+    graphs = []
+    doubled = torch.compile(
+        lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for size in (3, 4):
+        compat.mark_dynamic(tensor := torch.ones(size), 0)
+        assert doubled(tensor).tolist() == [2] * size
+    assert len(graphs) == 1

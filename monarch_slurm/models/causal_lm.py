@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from monarch_slurm.data.dataset import TokenBatch, TokenDataset
 from monarch_slurm.data.tokenizer import Tokenizer, load_tokenizer
 from monarch_slurm.errors import InputError
+from monarch_slurm.models.attention import Documents
 from monarch_slurm.models.llama import LLAMA
 from monarch_slurm.models.loss import IGNORED
 from monarch_slurm.models.spec import ModelSpec
@@ -56,7 +57,7 @@ def _as_tensors(batch: TokenBatch) -> dict[str, Any]:
     return {
         "tokens": tokens[:, :-1].contiguous(),
         "targets": targets.contiguous(),
-        "documents": None if batch.documents is None else torch.from_numpy(batch.documents),
+        "documents": None if batch.documents is None else Documents.of(batch.documents),
         "count": count,
     }
 

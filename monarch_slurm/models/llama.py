@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from monarch_slurm.checkpoint.staging import local_shard
 from monarch_slurm.data.hub import import_optional
+from monarch_slurm.models.attention import Documents, attend
 from monarch_slurm.models.hf_import import hf_config, hf_key, locate_weights
 from monarch_slurm.models.loss import as_split_logits, summed_loss
 from monarch_slurm.models.spec import ModelSpec
@@ -47,20 +48,13 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.dim, kv_dim, bias=False)
         self.o_proj = nn.Linear(query_dim, config.dim, bias=False)
 
-    def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Tensor, documents: Documents | None) -> Tensor:
         query, key, value = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         query, key = _rotate(query, rotation), _rotate(key, rotation)
-        group = query.shape[1] // key.shape[1]
-        # The GPU's fused kernel for masks and for fp32 does not support grouped heads.
-        if group > 1 and (mask is not None or (x.is_cuda and query.dtype == torch.float32)):
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-            group = 1
-        attended = functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, enable_gqa=group > 1
-        )
+        attended = attend(query, key, value, documents)
         output: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return output
 
@@ -89,8 +83,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, rotation: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, mask)
+    def forward(self, x: Tensor, rotation: Tensor, documents: Documents | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, documents)
         output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return output
 
@@ -112,7 +106,7 @@ class Llama(nn.Module):
         self,
         tokens: Tensor,
         *,
-        documents: Tensor | None = None,
+        documents: Documents | None = None,
         targets: Tensor | None = None,
         position: int | None = None,
     ) -> Tensor:
@@ -125,9 +119,8 @@ class Llama(nn.Module):
             table = rotation_table(self.config, max(length, self.config.seq_len))
             self._rotation = table.to(tokens.device)
         x = self.embed_tokens(tokens)
-        mask = None if documents is None else _document_mask(documents, x.dtype)
         for layer in self.layers:
-            x = layer(x, self._rotation[:, :length], mask)
+            x = layer(x, self._rotation[:, :length], documents)
         x = self.norm(x)
         head = (self.embed_tokens if self.config.tie_embeddings else self.lm_head).weight
         if targets is not None:
@@ -177,14 +170,6 @@ def rotation_table(config: ModelSection, length: int) -> Tensor:
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     first, second = x.chunk(2, dim=-1)
     return (x * rotation[0] + torch.cat([-second, first], dim=-1) * rotation[1]).to(x.dtype)
-
-
-def _document_mask(documents: Tensor, dtype: torch.dtype) -> Tensor:
-    """Build a causal mask within documents. It is additive and in `dtype`, to avoid copies."""
-    if torch.is_autocast_enabled(kind := documents.device.type):
-        dtype = torch.get_autocast_dtype(kind)
-    is_seen = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()
-    return torch.full_like(is_seen, -math.inf, dtype=dtype).masked_fill_(is_seen, 0)
 
 
 _BLOCK_VALUES = 2**22

@@ -25,6 +25,7 @@ from monarch_slurm.train.step import build_engine
 from monarch_slurm.train.task import load_task
 from monarch_slurm.worker.protocol import NonFiniteLossError
 from monarch_slurm.worker.step_loop import StepLoop
+from tests.models.attention_cases import documents_of
 from tests.support.reference import train_plainly
 from tests.support.runs import REPOSITORY, SMALL, Experiment
 
@@ -78,7 +79,7 @@ def test_the_loss_and_its_gradients_never_need_all_logits():
 
 def test_masked_documents_are_read_as_if_alone():
     model = Llama(ModelSection(dim=32, layers=2, heads=4, kv_heads=2))
-    tokens, documents = torch.arange(9)[None], torch.tensor([[0] * 4 + [1] * 5])
+    tokens, documents = torch.arange(9)[None], documents_of([[4, 5]])
     apart = torch.cat([model(tokens[:, :4]), model(tokens[:, 4:])], 1)
     torch.testing.assert_close(model(tokens, documents=documents), apart)
     assert not torch.allclose(model(tokens), apart, atol=1e-3)

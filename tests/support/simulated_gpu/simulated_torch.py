@@ -30,6 +30,7 @@ def load(real_folder):
     _simulate_cuda_module()
     _simulate_memory()
     _simulate_attention()
+    _simulate_varlen_attention()
     # Inductor would write Triton kernels, which need a real GPU. The graphs are still traced.
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
     _simulate_nccl_backend()
@@ -212,6 +213,55 @@ def _require_current_device(arguments):
             current = torch.device("cuda", library.get_device())
             if argument.device != current:
                 raise RuntimeError(f"NCCL on {current} got a tensor on {argument.device}")
+
+
+def _simulate_varlen_attention():
+    """Supplies the variable-length flash kernel, by the plain formula under a dense mask."""
+
+    def weights_of(query, key, offsets, longest, is_causal, scale, left):
+        if query.dtype not in (torch.bfloat16, torch.float16) or query.dtype != key.dtype:
+            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+        if offsets.dtype != torch.int32 or not offsets.is_cuda:
+            raise RuntimeError("cu_seqlens_q must be on the device, and have dtype int32")
+        places = torch.arange(len(query), device=query.device)
+        document, distance = torch.bucketize(places, offsets, right=True), places[:, None] - places
+        visible = (document[:, None] == document) & (distance >= 0 if is_causal else True)
+        visible &= distance <= (longest - 1 if left in (None, -1) else left)
+        scores = by_head(query, query) @ by_head(key, query).mT * scale
+        return scores.masked_fill(~visible, -torch.inf).softmax(2)
+
+    def by_head(tensor, query):
+        return tensor.transpose(0, 1).float().repeat_interleave(len(query[0]) // len(tensor[0]), 0)
+
+    def by_token(tensor, like):
+        summed = tensor.unflatten(0, (len(like[0]), -1)).sum(1)
+        return torch.empty_like(like).copy_(summed.transpose(0, 1))
+
+    def settings(query, options):
+        return options.get("scale") or query.shape[2] ** -0.5, options.get("window_size_left")
+
+    @torch.autocast("cuda", enabled=False)
+    def forward(query, key, value, offsets, _, longest, __, dropout, is_causal, ___, **options):
+        weights = weights_of(query, key, offsets, longest, is_causal, *settings(query, options))
+        unused = [query.new_empty(0) for _ in range(3)]
+        return by_token(weights @ by_head(value, query), query), weights.sum(2), *unused
+
+    def backward(grad, query, key, value, out, lse, offsets, _, longest, *rest, **options):
+        scale, left = settings(query, options)
+        weights = weights_of(query, key, offsets, longest, rest[2], scale, left)
+        grad = by_head(grad, query)
+        by_weight = grad @ by_head(value, query).mT
+        by_score = weights * (by_weight - (by_weight * weights).sum(2, keepdim=True)) * scale
+        return (
+            by_token(by_score @ by_head(key, query), query),
+            by_token(by_score.mT @ by_head(query, query), key),
+            by_token(weights.mT @ grad, value),
+        )
+
+    global flash_kernels  # they stay registered for as long as this object lives
+    flash_kernels = torch.library.Library("aten", "IMPL")
+    flash_kernels.impl("_flash_attention_forward", forward, "CUDA")
+    flash_kernels.impl("_flash_attention_backward", backward, "CUDA")
 
 
 def _simulate_nccl_backend():

@@ -1,0 +1,42 @@
+"""Every way of computing attention gives each document the result that it would have alone."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from monarch_slurm.models.attention import attend
+from tests.models.attention_cases import LONG, OPTIONS, SHORT, check, documents_of
+from tests.support.runs import REPOSITORY
+
+
+@pytest.mark.parametrize("is_packed", [True, False], ids=["packed", "whole"])
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_outputs_and_gradients_match_the_formula(name, lengths, is_packed):
+    check(name, lengths, is_packed)
+
+
+def test_a_document_ends_with_its_row():
+    documents = documents_of([[3], [2, 1]])
+    assert documents.positions.tolist() == [[0, 1, 2], [0, 1, 0]]
+    assert documents.offsets.tolist() == [0, 3, 5, 6]
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}])
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+def test_dropout_drops_weights_and_keeps_their_mean(lengths, options):
+    torch.manual_seed(0)
+    ones = torch.ones(2, 8, sum(lengths[0]), 4)
+    output = attend(ones, ones, ones, documents_of(lengths), dropout=0.5, **options)
+    assert set(output[:, :, 0].flatten().tolist()) == {0, 2}
+    assert float(output.mean()) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_gpu_kernels_match_the_formula_without_a_dense_mask(gpus):
+    command = [sys.executable, "-m", "tests.models.attention_cases"]
+    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
