@@ -16,7 +16,7 @@ LAYERS = """
     node slurm checkpoint data rocm
     spmd rdma
     recipe frozen_code rundir actor
-    compat fault_points logging_setup errors
+    compat compat_transformers fault_points logging_setup errors
 """.split()  # noqa: SIM905
 ACTOR_API = {"actor", "actor.debugging", "actor.host", "actor.network", "actor.transport"}
 
@@ -91,7 +91,9 @@ def test_no_private_attribute_is_used_by_another_package():
                     owners.setdefault(name, set()).add(layer(module))
                 case ast.Attribute(value=ast.Name(id="os")):  # as in os._exit
                     pass
-                case ast.Attribute(attr=name) if is_private(name) and module != "compat":
+                case ast.Attribute(attr=name) if is_private(name) and not module.startswith(
+                    "compat"
+                ):
                     uses.append((module, name))
     uses = [(module, name) for module, name in uses if name in owners and name != "_replace"]
     assert [(module, name) for module, name in uses if layer(module) not in owners[name]] == []

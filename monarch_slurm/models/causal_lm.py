@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from monarch_slurm.models.attention import Documents
 from monarch_slurm.models.llama import LLAMA
 from monarch_slurm.models.loss import IGNORED
 from monarch_slurm.models.spec import ModelSpec
+from monarch_slurm.models.transformers_lm import TRANSFORMERS
 from monarch_slurm.parallel.parallelize import uses_bf16
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -25,10 +26,13 @@ from monarch_slurm.train.dataloader import BatchLoader, seed_of
 from monarch_slurm.train.devices import device_peak_flops
 from monarch_slurm.train.task import Task
 
-MODEL_SPECS = {"llama": LLAMA}
-
 _TEMPERATURE = 0.7
 _PROMPT_TOKENS = 16
+
+
+def model_spec(name: str) -> ModelSpec:
+    """The spec that `model.name` names."""
+    return {"llama": LLAMA, "transformers": TRANSFORMERS}[name]
 
 
 class TokenLoader:
@@ -88,17 +92,17 @@ class CausalLMTask(Task):
 
     @property
     def spec(self) -> ModelSpec:
-        return MODEL_SPECS[self.recipe.model.name]
+        return model_spec(self.recipe.model.name)
 
     def model(self) -> nn.Module:
         with torch.device("meta"):
-            return self.spec.build(self.recipe.model)
+            return self.spec.build(self.recipe)
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return self.spec.blocks(model)
 
-    def tensor_parallel_plan(self) -> dict[str, ParallelStyle]:
-        return self.spec.tensor_parallel_plan(self.recipe.model)
+    def tensor_parallel_plan(self, model: nn.Module) -> dict[str, ParallelStyle]:
+        return self.spec.tensor_parallel_plan(model)
 
     def initialize(self, model: nn.Module) -> None:
         if self.weights:
@@ -126,9 +130,12 @@ class CausalLMTask(Task):
         tokens = samples_per_second * self.recipe.model.seq_len
         rates = {"tokens_per_second": tokens, "tokens_per_second_per_device": tokens / workers}
         if self.peak_flops:
-            flops = self.spec.flops_per_token(self.recipe.model)
-            rates["mfu"] = tokens / workers * flops / self.peak_flops
+            rates["mfu"] = tokens / workers * self._flops_per_token / self.peak_flops
         return rates
+
+    @cached_property
+    def _flops_per_token(self) -> int:
+        return self.spec.flops_per_token(self.model())
 
     def texts_to_log(self, model: nn.Module, device: torch.device) -> list[str]:
         """Continue the recipe's prompts, or else the start of a held-out sample."""

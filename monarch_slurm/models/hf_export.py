@@ -20,7 +20,7 @@ from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.data.tokenizer import HubTokenizer, load_tokenizer
 from monarch_slurm.errors import CheckpointError, InputError
-from monarch_slurm.models.causal_lm import MODEL_SPECS
+from monarch_slurm.models.causal_lm import model_spec
 from monarch_slurm.models.hf_import import INDEX_FILE, SINGLE_FILE, read_object
 from monarch_slurm.recipe.schema import ModelSection
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -41,7 +41,7 @@ def _write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path
         config = {"max_position_embeddings": 2048} | read_object(imported / "config.json")
         if (imported / "generation_config.json").exists():
             generation = read_object(imported / "generation_config.json")
-    ours = MODEL_SPECS[model.name].hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
+    ours = model_spec(model.name).hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
     length = "max_position_embeddings"
     ours[length] = max(ours[length], config.get(length, 0))
     config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS} | ours
@@ -114,7 +114,7 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
     with _draft_of(out) as folder:
         rename: Callable[[str], str] = str  # a task's parameters keep their names
         if not stored.recipe.run.task:
-            rename = MODEL_SPECS[stored.recipe.model.name].hf_key
+            rename = model_spec(stored.recipe.model.name).hf_key
             _write_configs_and_tokenizer(rundir, stored, folder, dtype)
         _write_weights(checkpoint, folder, dtype, rename)
 

@@ -223,12 +223,12 @@ def flops_per_token(config: ModelSection) -> int:
 
 
 LLAMA = ModelSpec(
-    build=Llama,
+    build=lambda recipe: Llama(recipe.model),
     blocks=lambda model: list(model.layers),
-    tensor_parallel_plan=tensor_parallel_plan,
+    tensor_parallel_plan=lambda model: tensor_parallel_plan(model.config),
     initialize=Llama.initialize,
     load_pretrained=load_pretrained,
     hf_key=hf_key,
     hf_config=hf_config,
-    flops_per_token=flops_per_token,
+    flops_per_token=lambda model: flops_per_token(model.config),
 )

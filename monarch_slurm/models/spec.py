@@ -8,18 +8,18 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from monarch_slurm.recipe.schema import ModelSection
+from monarch_slurm.recipe.schema import ModelSection, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """One family of causal language models. `causal_lm.MODEL_SPECS` lists them by `model.name`."""
+    """One family of causal language models. `causal_lm.model_spec` finds it by `model.name`."""
 
-    build: Callable[[ModelSection], nn.Module]
+    build: Callable[[Recipe], nn.Module]
     """Make the model, on the meta device. Its `forward` takes what `Llama.forward` takes."""
     blocks: Callable[[Any], Sequence[nn.Module]]
     """The model's modules that are recomputed, compiled and sharded one by one."""
-    tensor_parallel_plan: Callable[[ModelSection], dict[str, ParallelStyle]]
+    tensor_parallel_plan: Callable[[Any], dict[str, ParallelStyle]]
     initialize: Callable[[Any, int], None]
     """Give the sharded model its first weights, from a seed."""
     load_pretrained: Callable[[Any, Path], None]
@@ -28,4 +28,5 @@ class ModelSpec:
     """A parameter's name in an exported model."""
     hf_config: Callable[[ModelSection], dict[str, Any]]
     """The architecture's fields in an exported config.json."""
-    flops_per_token: Callable[[ModelSection], int]
+    flops_per_token: Callable[[Any], int]
+    """The FLOPs of the model's forward and backward passes, for each token."""

@@ -237,7 +237,8 @@ def build_model(task: Task, mesh: WorkerMesh, weight_dtype: torch.dtype | None) 
     if any(p.is_meta for p in model.parameters()) and type(task).initialize is Task.initialize:
         raise InputError("run.task: the model is on the meta device, so define initialize(model).")
     blocks = list(dict.fromkeys(task.blocks(model)))
-    parallelize(model, blocks, task.tensor_parallel_plan(), task.recipe, mesh, weight_dtype)
+    plan = task.tensor_parallel_plan(model) if mesh.layout.tensor > 1 else {}
+    parallelize(model, blocks, plan, task.recipe, mesh, weight_dtype)
     return model
 
 

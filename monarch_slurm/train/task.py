@@ -82,7 +82,7 @@ class Task:
         """Return the loader that reads micro-batches by their sample numbers."""
         return DatasetLoader(self.recipe, self.dataset(), self.validation_dataset(), self.collate)
 
-    def tensor_parallel_plan(self) -> dict[str, ParallelStyle]:
+    def tensor_parallel_plan(self, model: nn.Module) -> dict[str, ParallelStyle]:
         """The plan for torch's `parallelize_module`."""
         return {}
 
