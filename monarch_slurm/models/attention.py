@@ -17,7 +17,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from monarch_slurm import compat
 from monarch_slurm.train.dataloader import to_device
@@ -173,6 +172,7 @@ def _flex_from(
     sinks: Tensor | None,
 ) -> Tensor:
     """Flex attention in which each query sees the keys from its `first_visible` up to itself."""
+    from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
     def is_visible(row: Tensor, head: Tensor, query_at: Tensor, key_at: Tensor) -> Tensor:
         return (first_visible[row, query_at] <= key_at) & (key_at <= query_at)

@@ -218,14 +218,16 @@ def _require_current_device(arguments):
 def _simulate_varlen_attention():
     """Supplies the variable-length flash kernel, by the plain formula under a dense mask."""
 
-    def weights_of(query, key, offsets, longest, is_causal, scale, left):
+    def weights_of(query, key, offsets, longest, is_causal, scale, left, right):
         if query.dtype not in (torch.bfloat16, torch.float16) or query.dtype != key.dtype:
             raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
         if offsets.dtype != torch.int32 or not offsets.is_cuda:
             raise RuntimeError("cu_seqlens_q must be on the device, and have dtype int32")
         places = torch.arange(len(query), device=query.device)
         document, distance = torch.bucketize(places, offsets, right=True), places[:, None] - places
-        visible = (document[:, None] == document) & (distance >= 0 if is_causal else True)
+        visible = (document[:, None] == document) & (
+            distance >= 0 if is_causal or right == 0 else True
+        )
         visible &= distance <= (longest - 1 if left in (None, -1) else left)
         scores = by_head(query, query) @ by_head(key, query).mT * scale
         return scores.masked_fill(~visible, -torch.inf).softmax(2)
@@ -238,7 +240,8 @@ def _simulate_varlen_attention():
         return torch.empty_like(like).copy_(summed.transpose(0, 1))
 
     def settings(query, options):
-        return options.get("scale") or query.shape[2] ** -0.5, options.get("window_size_left")
+        window = options.get("window_size_left"), options.get("window_size_right")
+        return options.get("scale") or query.shape[2] ** -0.5, *window
 
     @torch.autocast("cuda", enabled=False)
     def forward(query, key, value, offsets, _, longest, __, dropout, is_causal, ___, **options):
@@ -247,8 +250,8 @@ def _simulate_varlen_attention():
         return by_token(weights @ by_head(value, query), query), weights.sum(2), *unused
 
     def backward(grad, query, key, value, out, lse, offsets, _, longest, *rest, **options):
-        scale, left = settings(query, options)
-        weights = weights_of(query, key, offsets, longest, rest[2], scale, left)
+        scale, *window = settings(query, options)
+        weights = weights_of(query, key, offsets, longest, rest[2], scale, *window)
         grad = by_head(grad, query)
         by_weight = grad @ by_head(value, query).mT
         by_score = weights * (by_weight - (by_weight * weights).sum(2, keepdim=True)) * scale
