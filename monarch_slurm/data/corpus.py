@@ -99,6 +99,18 @@ class Truncation:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How `data.pack` has grouped the training conversations of a source into samples."""
+
+    path: str
+    """The file that holds the `PackingTable`."""
+    crc: int
+    samples: int
+    tokens: int
+    """The number of tokens in all those samples, without their padding."""
+
+
+@dataclass(frozen=True)
 class Source:
     """One entry of a mixture, or all of `data.files`. It has its own epochs and held-out end."""
 
@@ -109,15 +121,17 @@ class Source:
     parts: list[Part]
     truncation: Truncation | None = None
     """None for text, and for a chat source that release 0.2.0 began to train on."""
+    packing: Packing | None = None
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Source":
         truncation = Truncation(**values["truncation"]) if values.get("truncation") else None
+        packing = Packing(**values["packing"]) if values.get("packing") else None
         parts = [
             Part(**{**part, "files": [CheckedFile(**each) for each in part.get("files", [])]})
             for part in values["parts"]
         ]
-        return cls(values["name"], values["share"], parts, truncation)
+        return cls(values["name"], values["share"], parts, truncation, packing)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from monarch_slurm.data import token_files
-from monarch_slurm.data.corpus import Corpus, Mixture, Part, Source, Truncation, with_checksums
-from monarch_slurm.data.dataset import source_dataset
+from monarch_slurm.data import packing, token_files
+from monarch_slurm.data.corpus import (
+    Corpus,
+    Mixture,
+    Packing,
+    Part,
+    Source,
+    Truncation,
+    with_checksums,
+)
+from monarch_slurm.data.dataset import ChatDataset, source_dataset
 from monarch_slurm.data.paths import error_context
 from monarch_slurm.data.sources import PartBuilder, SourcePaths, default_tokenizer, resolve_sources
 from monarch_slurm.data.token_files import REPLY_BIT, TOKENIZER_DIR, CheckedReader
@@ -28,6 +36,7 @@ from monarch_slurm.recipe.schema import Recipe
 _TOLERATED_BYTES = 2**20
 _TOLERATED_SHARE = 0.01
 _TRUNCATED_DIR = "truncated"
+_PACKED_DIR = "packed"
 _TRIED_SAMPLES = 64
 
 
@@ -77,6 +86,8 @@ def build_corpus(
             )
     if recipe.data.format == "chat":
         sources = _with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
+    if recipe.data.pack:
+        sources = [_packed(recipe, source, earlier, scratch, home) for source in sources]
     for found in sources:  # Catch too little data or a wrong vocabulary before the job is queued.
         dataset = source_dataset(recipe, found, vocabulary, CheckedReader(), scratch)
         for number in range(min(_TRIED_SAMPLES, dataset.per_epoch)):
@@ -195,6 +206,36 @@ def _with_truncations(
         _report_truncation(source, truncation, seq_len)
         checked.append(replace(source, truncation=truncation))
     return checked
+
+
+def _packed(recipe: Recipe, source: Source, earlier: Corpus, scratch: Path, home: Path) -> Source:
+    """Returns a chat source with its `packing`, whose table it writes under `scratch`.
+
+    On a resume, the previous launch's table under `home` is reused if it is intact.
+    """
+    dataset = ChatDataset(recipe, source, 0, CheckedReader(), scratch)
+    count, capacity = dataset.training_conversations, recipe.model.seq_len + 1
+    if count > packing.MAX_CONVERSATIONS:
+        raise InputError(
+            f"{source.name} has {count:,} conversations, and data.pack takes at most "
+            f"{packing.MAX_CONVERSATIONS:,} in a source. Split it into a data.mixture."
+        )
+    identity = repr([capacity, count, *(part.content for part in source.parts)])
+    path = f"{_PACKED_DIR}/{hashlib.sha256(identity.encode()).hexdigest()[:16]}.u32"
+    found = {each.packing.path: each.packing for each in earlier.sources if each.packing}.get(path)
+    content = (home / path).read_bytes() if (home / path).exists() else None
+    if not found or content is None or zlib.crc32(content) != found.crc:
+        lengths = dataset.training_lengths()
+        content, samples = packing.packing_table(lengths, capacity)
+        found = Packing(path, zlib.crc32(content), samples, int(lengths.sum(dtype=np.int64)))
+    (scratch / _PACKED_DIR).mkdir(exist_ok=True)
+    (scratch / path).write_bytes(content)
+    print(
+        f"note: {source.name}: data.pack puts {count:,} conversations into {found.samples:,} "
+        f"samples, which are {found.tokens / (found.samples * capacity):.1%} full.",
+        file=sys.stderr,
+    )
+    return replace(source, packing=found)
 
 
 def _find_cut_conversations(source: Source, seq_len: int, scratch: Path) -> tuple[bytes, int]:

@@ -7,20 +7,29 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monarch_slurm.data import sampler, token_files
 from monarch_slurm.data.corpus import Corpus, Source
+from monarch_slurm.data.packing import PackingTable
 from monarch_slurm.data.token_files import REPLY_BIT, Array, CheckedReader, FileArray
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.phases import mixture_starts
 from monarch_slurm.recipe.schema import Recipe
 
-Sample: TypeAlias = tuple[Array, Array]
-"""`seq_len + 1` tokens, and a mark on each that starts a document or, for chat, is in a reply."""
+
+class Sample(NamedTuple):
+    """One row of a batch."""
+
+    tokens: Array
+    """`seq_len + 1` tokens."""
+    marks: Array
+    """A mark on each token that starts a document or, for chat, is a target in a reply."""
+    lengths: Sequence[int] = ()
+    """For chat, the length of each conversation. Padding follows the last."""
 
 
 class SourceDataset(abc.ABC):
@@ -107,12 +116,13 @@ class TextDataset(SourceDataset):
                 pieces.append(self._known(part.read(first, last), index))
                 if self._marks_documents:
                     marks[part.document_starts(first, last) + shift] = True
-        return np.concatenate(pieces, dtype=np.int64), marks
+        return Sample(np.concatenate(pieces, dtype=np.int64), marks)
 
 
 class ChatDataset(SourceDataset):
-    """Makes one sample from the start of each conversation, so that every reply has its prompt.
+    """Takes each conversation from its start, so that every reply has its prompt.
 
+    A sample is one conversation, or with `data.pack` several. Held-out ones are never packed.
     A conversation is left out if `model.seq_len` cuts off all its replies.
     """
 
@@ -123,25 +133,60 @@ class ChatDataset(SourceDataset):
             self._kept_before = FileArray(reader, path, "<u8", truncation.left_out)
         total = self._bounds[-1] - len(self._kept_before)
         self.held_out_samples = max(int(total * fraction), 1) if fraction else 0
-        self.per_epoch = total - self.held_out_samples
+        self.per_epoch = self.training_conversations = total - self.held_out_samples
         if self.per_epoch < 1:
             raise InputError(
                 f"{self._source.name} holds one conversation with a reply within model.seq_len, "
                 "which after validation is too few for one sample. Add data, or set "
                 "data.validation_fraction=0."
             )
+        self._table = None
+        if packing := self._source.packing:
+            path, self.per_epoch = os.path.join(self._home, packing.path), packing.samples
+            self._table = PackingTable(reader, path, packing.samples, self.training_conversations)
 
     def validation(self, index: int) -> Sample:
-        return self._sample(self.per_epoch + index, "")
+        return self._joined([self.training_conversations + index])
+
+    def training_lengths(self) -> Array:
+        """Returns the number of tokens that each training conversation takes up in a sample."""
+        most = self._seq_len + 1
+        lengths = np.concatenate(
+            [
+                np.minimum(block, most).astype(np.min_scalar_type(most))
+                for index in range(len(self._source.parts))
+                for _, block in self._prepared(index).document_lengths()
+            ]
+        )
+        if isinstance(self._kept_before, FileArray):
+            kept_before = self._kept_before.read(0, len(self._kept_before)).astype(np.int64)
+            lengths = np.delete(lengths, kept_before + np.arange(len(kept_before)))
+        return lengths[: self.training_conversations]
 
     def _sample(self, place: int, key: str) -> Sample:
+        return self._joined(self._table.conversations(place) if self._table else [place])
+
+    def _joined(self, places: list[int]) -> Sample:
+        """Makes a sample of the conversations at these places among those that are kept."""
+        conversations = [*map(self._conversation, places)]
+        lengths = [*map(len, conversations)]
+        tokens = np.pad(np.concatenate(conversations), (0, self._seq_len + 1 - sum(lengths)))
+        counted = tokens >= REPLY_BIT
+        counted[np.cumsum(lengths[:-1], dtype=int)] = False  # No target crosses a boundary.
+        return Sample(tokens % REPLY_BIT, counted, lengths)
+
+    def _conversation(self, place: int) -> Array:
         conversation = place + bisect.bisect_right(self._kept_before, place)
         index = bisect.bisect_right(self._bounds, conversation) - 1
+        number = conversation - self._bounds[index]
+        tokens = self._prepared(index).document(number, self._seq_len + 1)
+        self._known(tokens % REPLY_BIT, index)
+        return tokens
+
+    def _prepared(self, index: int) -> token_files.PreparedTokens:
         part = self._part(index)
         assert isinstance(part, token_files.PreparedTokens)
-        tokens = part.document(conversation - self._bounds[index], self._seq_len + 1)
-        tokens = np.pad(tokens, (0, self._seq_len + 1 - len(tokens)))
-        return self._known(tokens % REPLY_BIT, index), tokens >= REPLY_BIT
+        return part
 
 
 def source_dataset(
@@ -160,7 +205,10 @@ class TokenBatch(NamedTuple):
     counted: NDArray[np.bool_] | None
     """[n, seq_len]: the targets that are in the loss, or None if all are. A row may have none."""
     documents: NDArray[np.int32] | None
-    """[n, seq_len]: each input's document, rising from 0 in each row, with data.mask_documents."""
+    """[n, seq_len]: each input's document, rising from 0 in each row, with `data.mask_documents`
+    or `data.pack`. The padding of a packed row is a document of its own."""
+    padding: NDArray[np.bool_] | None = None
+    """[n, seq_len]: the inputs that only fill up the end of a row, or None for text."""
 
 
 class TokenDataset:
@@ -193,7 +241,7 @@ class TokenDataset:
         for source, index in map(self._sampler.locate, numbers):
             key = f"{seed}+{source}" if source else str(seed)
             samples.append(self._sources[source].training(index, key))
-        return self._batch(samples)
+        return self._batch(samples, is_packed=self._recipe.data.pack)
 
     def validation(self, numbers: Sequence[int]) -> TokenBatch:
         """Returns held-out samples, mixed by weight. Numbers must be below `validation_count`."""
@@ -202,14 +250,19 @@ class TokenDataset:
             source, turn = sampler.interleave(number, self._shares)
             index = turn * self._sources[source].held_out_samples // self._validated[source]
             samples.append(self._sources[source].validation(index))
-        return self._batch(samples)
+        return self._batch(samples, is_packed=False)
 
-    def _batch(self, samples: list[Sample]) -> TokenBatch:
+    def _batch(self, samples: list[Sample], *, is_packed: bool) -> TokenBatch:
         shape = (len(samples), self._recipe.model.seq_len + 1)
-        tokens = np.array([tokens for tokens, _ in samples], np.int64).reshape(shape)
-        marks = np.array([marks for _, marks in samples], bool).reshape(shape)
+        tokens = np.array([sample.tokens for sample in samples], np.int64).reshape(shape)
+        marks = np.array([sample.marks for sample in samples], bool).reshape(shape)
         if self._recipe.data.format == "chat":
-            return TokenBatch(tokens, marks[:, 1:].copy(), None)
+            places = np.arange(shape[1] - 1)
+            rows = [np.cumsum(sample.lengths).searchsorted(places, "right") for sample in samples]
+            documents = np.array(rows, np.int32).reshape(len(samples), len(places))
+            padding = documents == np.array([len(sample.lengths) for sample in samples])[:, None]
+            counted = marks[:, 1:].copy()
+            return TokenBatch(tokens, counted, documents if is_packed else None, padding)
         if not self._recipe.data.mask_documents:
             return TokenBatch(tokens, None, None)
         marks[:, 0] = False

@@ -368,13 +368,17 @@ class PreparedTokens:
 
     def documents_longer_than(self, length: int) -> Iterator[tuple[int, int]]:
         """Yields the number and the length of each document that has more tokens than this."""
+        for first, lengths in self.document_lengths():
+            for place in np.flatnonzero(lengths > length):
+                yield first + int(place), int(lengths[place])
+
+    def document_lengths(self) -> Iterator[tuple[int, Array]]:
+        """Yields the lengths of all documents in blocks, each after the number of its first."""
         count = len(self._starts)
         for first in range(0, count, _STARTS_AT_ONCE):
             last = min(first + _STARTS_AT_ONCE, count)
             end = self._starts[last] if last < count else self.manifest.tokens
-            lengths = np.diff(self._starts.read(first, last).astype(np.int64), append=end)
-            for place in np.flatnonzero(lengths > length):
-                yield first + int(place), int(lengths[place])
+            yield first, np.diff(self._starts.read(first, last).astype(np.int64), append=end)
 
     def _shard(self, number: int) -> FileArray:
         path = f"{self._folder}/{self.manifest.shard_name(number)}"

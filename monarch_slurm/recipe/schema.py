@@ -192,6 +192,9 @@ class DataSection:
     """A chat template to replace the tokenizer's: a Jinja file, Jinja text or another tokenizer."""
     mask_documents: bool = False
     """When a sample spans several documents, keep attention from crossing their boundaries."""
+    pack: bool = False
+    """With `chat`, fill each sample with several whole conversations, which do not attend to each
+    other. Text always fills its samples, and does not take this key."""
     validation_fraction: float = setting(0.01, least=0, below=1)
     """The fraction of each source that is held out for validation. It is taken from the end, and is
     at least one sample. 0 turns validation off."""

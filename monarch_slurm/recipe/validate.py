@@ -47,6 +47,7 @@ def check_recipe(recipe: Recipe) -> None:
     if not (recipe.model.init_from or recipe.run.task):
         _check_shapes(recipe)
     _check_code(recipe)
+    _check_data(recipe)
     _check_lora(recipe)
     if absolute_path(recipe.run.dir or "") in map(absolute_path, recipe.run.after):
         raise _invalid("run.after", "names the run's own directory, so it would never start.")
@@ -149,6 +150,19 @@ def _check_lora(recipe: Recipe) -> None:
         raise _invalid("lora.rank", problem)
     if not all(target.strip() for target in lora.targets):
         raise _invalid("lora.targets", "holds an empty name. Remove it.")
+
+
+def _check_data(recipe: Recipe) -> None:
+    data = recipe.data
+    if data.pack and (own_code := next(iter(recipe.run.own_code), None)):
+        problem = f"is for the built-in language model: a {own_code} makes its own samples."
+        raise _invalid("data.pack", f"{problem} Set it to false.", own_code)
+    if data.pack and data.format != "chat":
+        problem = (
+            "is for data.format=chat. Text always fills its samples, and data.mask_documents=true "
+            "keeps its documents apart. Set data.format=chat, or data.pack=false."
+        )
+        raise _invalid("data.pack", problem, "data.format")
 
 
 def _check_phases(recipe: Recipe) -> None:

@@ -16,6 +16,7 @@ _FIXED_KEYS = [
     "train.global_batch",
     "data.format",
     "data.mask_documents",
+    "data.pack",
     "data.validation_fraction",
 ]
 _DERIVED_KEYS = ("model.ffn_dim", "model.head_dim")

@@ -19,7 +19,7 @@ def test_an_epoch_visits_the_training_text_once_and_never_the_held_out_end(tmp_p
     paths = [write(tmp_path / f"{n}.txt", bytes(range(n, n + 50))) for n in range(0, 250, 50)]
     samples = samples_of(tmp_path, *paths, validation_fraction=0.196)
     epochs = [samples.training(range(start, start + 25)) for start in (0, 25)]
-    for tokens, counted, documents in epochs:
+    for tokens, counted, documents, _ in epochs:
         assert (tokens.dtype, counted, documents) == (np.int64, None, None)
         assert (np.diff(tokens) % 201 == 1).all()
         assert len(set(tokens[:, 1:].flat)) == 200 and tokens.max() == 200
@@ -53,7 +53,7 @@ def test_documents_change_where_a_new_one_starts_in_prepared_data(tmp_path, toke
     out = tmp_path / "out"
     prepare_folder([write(tmp_path / "a.jsonl", json_lines(texts(400, 4)))], str(out), tokenizer)
     samples = samples_of(tmp_path, out, seq_len=32, mask_documents=True, validation_fraction=0)
-    tokens, _, documents = samples.training(range(150))
+    tokens, _, documents, _ = samples.training(range(150))
     assert documents.dtype == np.int32 and not documents[:, 0].any()
     assert (np.diff(documents) == (tokens[:, 1:-1] == 0)).all()
 
@@ -62,7 +62,9 @@ def test_each_plain_text_file_is_one_document(tmp_path):
     for letter in "abc":
         write(tmp_path / f"{letter}.txt", letter * 50)
     settings = {"seq_len": 16, "mask_documents": True, "validation_fraction": 0}
-    tokens, _, documents = samples_of(tmp_path, tmp_path / "*.txt", **settings).training(range(30))
+    tokens, _, documents, _ = samples_of(tmp_path, tmp_path / "*.txt", **settings).training(
+        range(30)
+    )
     assert documents.any()
     assert (np.diff(documents) == (np.diff(tokens[:, :-1]) != 0)).all()
 
@@ -72,7 +74,7 @@ def test_megatrons_documents_may_span_sequences_or_be_empty(tmp_path, dtype, nam
     documents = [[[n, n], [n] * (n % 3)] if n % 7 else [] for n in range(300, 344)]
     prefix = write_megatron(tmp_path / "corpus", documents, dtype)
     settings = {"vocab_size": 400, "mask_documents": True, "validation_fraction": 0}
-    tokens, _, numbers = samples_of(tmp_path, prefix + name, **settings).training(range(60))
+    tokens, _, numbers, _ = samples_of(tmp_path, prefix + name, **settings).training(range(60))
     assert set(tokens.flat) == {n for n in range(300, 344) if n % 7}
     assert (np.diff(numbers) == (np.diff(tokens[:, :-1]) != 0)).all()
 

@@ -66,9 +66,9 @@ def train_plainly(directory, steps=None):
     batch = recipe.train.global_batch
     results = []
     for step in range(steps or recipe.train.steps):
-        tokens, _, documents = samples.training(range(step * batch, (step + 1) * batch))
+        tokens, _, documents, _ = samples.training(range(step * batch, (step + 1) * batch))
         results.append(plain_step(model, optimizer, recipe.optimizer, step + 1, tokens, documents))
-    tokens, _, documents = samples.validation(range(samples.validation_count))
+    tokens, _, documents, _ = samples.validation(range(samples.validation_count))
     validation = mean_loss(model, tokens, documents).item()
     return model, [loss for loss, _ in results], [norm.item() for _, norm in results], validation
 
