@@ -13,7 +13,7 @@ import inspect
 import json
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -397,6 +397,82 @@ def is_profiler_running() -> bool:
     import torch
 
     return bool(torch.autograd._profiler_enabled())
+
+
+# Fake tensors, which have shapes and no values.
+
+
+@contextmanager
+def fake_tensor_mode() -> Iterator[None]:
+    """Make new tensors fake. They are on the CPU, but `is_cuda` is true, to take our GPU paths.
+
+    This patches torch for all threads, so use it in a process that does nothing else.
+    """
+    from unittest.mock import patch
+
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    name = "_propagate_tensor_meta_non_cached"
+    find_shapes = _disable_current_modes()(getattr(ShardingPropagator, name))
+    with (
+        patch.object(FakeTensor, "is_cuda", True),
+        # DTensor finds shapes by running on whole tensors, which no rank really allocates.
+        patch.object(ShardingPropagator, name, find_shapes),
+        # `Module.to` swaps a fake weight, and would refuse for the fake mode's weak reference.
+        patch("weakref.getweakrefs", return_value=[]),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        yield
+
+
+def watch_operators(
+    note: Callable[[list[Tensor], list[Tensor]], None],
+) -> AbstractContextManager[object]:
+    """Call `note` with the inputs and outputs of each operator. It sees a DTensor's local part."""
+    import torch
+    from torch.distributed.tensor import DTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    def tensors(tree: Any) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if DTensor in types:
+                return NotImplemented
+            if func is torch.ops._c10d_functional.wait_tensor.default:
+                return args[0]  # as the real operator does; the fake one makes a copy
+            result = func(*args, **(kwargs or {}))
+            if outputs := tensors(result):
+                note(tensors((args, kwargs)), outputs)
+            return result
+
+    return Watcher()  # type: ignore[no-untyped-call]
+
+
+def fake_fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """`scaled_dot_product_attention` for fake tensors, which allocates what a GPU's kernel does.
+
+    On a CPU, torch would keep all scores if there is dropout, or if the values' width differs.
+    """
+    import torch
+
+    aten = torch.ops.aten
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+    if attn_mask is None and value.shape[3] == query.shape[3]:
+        return cast("Tensor", aten._scaled_dot_product_flash_attention(query, key, value)[0])
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    bias = None if attn_mask is None else attn_mask.to(dtype).expand(*query.shape[:3], key.shape[2])
+    output, *_rest = aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)
+    return cast("Tensor", output)
 
 
 # Checkpoints.

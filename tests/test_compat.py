@@ -106,6 +106,31 @@ def test_a_resolver_is_registered_without_a_warning_and_can_be_replaced():
         assert OmegaConf.create({"key": "${compat_test:}"}).key == answer
 
 
+def test_the_operators_on_fake_tensors_are_seen_with_their_local_sizes(four_ranks):
+    seen, mesh = [], four_ranks["tensor"]
+    with compat.fake_tensor_mode():
+        huge = DTensor.from_local(torch.ones(2**20, 2**20), mesh, [Shard(0)])
+        with compat.watch_operators(lambda _, outputs: seen.extend(outputs)):
+            huge.exp()
+        assert [(tensor.shape, tensor.is_cuda) for tensor in seen] == [((2**20, 2**20), True)]
+    assert not torch.ones(1).is_cuda
+
+
+@pytest.mark.parametrize("value_width", [64, 32])
+def test_attention_on_fake_tensors_never_holds_the_scores(value_width):
+    sizes = []
+    with compat.fake_tensor_mode():
+        query, key, value = (
+            torch.ones(1, heads, 4096, width, requires_grad=True)
+            for heads, width in [(4, 64), (2, 64), (2, value_width)]
+        )
+        with compat.watch_operators(lambda _, outputs: sizes.extend(t.numel() for t in outputs)):
+            output = compat.fake_fused_attention(query, key, value, dropout_p=0.1)
+            output.sum().backward()
+    assert output.shape == (1, 4, 4096, value_width)
+    assert max(sizes) == query.numel()
+
+
 def test_operations_on_lists():
     tensors, others = [torch.zeros(2), torch.zeros(1)], [torch.tensor([1.0, 2]), torch.ones(1)]
     compat.foreach_copy_(tensors, others)
