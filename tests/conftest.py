@@ -45,6 +45,15 @@ def no_frozen_code_in_this_process(monkeypatch):
     monkeypatch.setattr(FrozenCode, "adopt_with_children", lambda _: None)
 
 
+@pytest.fixture(scope="session")
+def tracer():
+    """Lets all later plans share one tracing process, since each new one must import torch."""
+    from monarch_slurm.planning.traces import shared_tracer
+
+    with shared_tracer():
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--seconds-per-test", type=int, help="fail a test that takes longer")
 

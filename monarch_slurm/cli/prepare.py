@@ -48,6 +48,7 @@ def plan(arguments: Namespace) -> int:
     from monarch_slurm.planning.explain import as_json, as_text
     from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
     from monarch_slurm.planning.search import best_plan
+    from monarch_slurm.planning.traces import shared_tracer
     from monarch_slurm.recipe.load import load_recipe
     from monarch_slurm.rocm.specs import GPU_SPECS
 
@@ -58,8 +59,9 @@ def plan(arguments: Namespace) -> int:
         known = ", ".join(GPU_SPECS)
         raise InputError(f"Name the GPU to plan for with cluster.gpu=, one of: {known}.")
     recipe = with_model_sizes(recipe)
-    chosen = best_plan(recipe, gpu, recipe.cluster.nodes)
-    print(json.dumps(as_json(recipe, chosen)) if arguments.json else as_text(recipe, chosen))
+    with shared_tracer():
+        chosen = best_plan(recipe, gpu, recipe.cluster.nodes)
+        print(json.dumps(as_json(recipe, chosen)) if arguments.json else as_text(recipe, chosen))
     return 0 if chosen.fits else 1
 
 

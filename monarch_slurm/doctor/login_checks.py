@@ -1,5 +1,6 @@
 """The checks that need no compute node: the partition, the storage, the recipe's keys and torch."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from monarch_slurm.errors import InputError, SlurmError
 from monarch_slurm.launch.preflight import check_site, rundir_of
 from monarch_slurm.node.placement import check_cpu_masks
 from monarch_slurm.node.versions import INSTALL_ROCM_TORCH, cpu_only_torch_problem, torch_build
-from monarch_slurm.planning.memory_model import parameter_count
+from monarch_slurm.planning.traces import UntraceableError, model_sizes
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.time_limit import parse_time_limit
 from monarch_slurm.run.state import RunState
@@ -133,15 +134,16 @@ def check_storage(rundir: RunDir, sized: Recipe | None) -> Finding:
     except OSError as error:
         text = f"cannot write to {rundir}: {error.strerror}"
         return broken("run.dir", text, rundir.advice_on(error))
-    if sized is None:
-        return ok("storage", f"{gib(free)} free at {nearest}; the checkpoints' size is not known")
-    return judge_room(sized, free, len(list_checkpoints(rundir)))
+    if sized is not None:
+        with contextlib.suppress(UntraceableError):
+            return judge_room(sized, free, len(list_checkpoints(rundir)))
+    return ok("storage", f"{gib(free)} free at {nearest}; the checkpoints' size is not known")
 
 
 def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
     """Compare the free bytes with what the checkpoints need, beyond the `present` ones."""
-    # A checkpoint has fp32 weights and AdamW's moments. DiLoCo adds outer weights and momentum.
-    size = 4 * (5 if recipe.is_diloco else 3) * parameter_count(recipe.model)
+    sizes = model_sizes(recipe)
+    size = sizes.saved_bytes + sizes.saved_bytes_per_replica
     every = recipe.checkpoint.keep_every
     # An old checkpoint is deleted only after the new one is complete.
     count = recipe.checkpoint.keep + 1 + (recipe.train.steps // every if every else 0)

@@ -23,6 +23,7 @@ from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.submit import submit
 from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
 from monarch_slurm.planning.search import best_plan
+from monarch_slurm.planning.traces import shared_tracer
 from monarch_slurm.recipe.schema import Recipe, RecoverySection, RunSection
 from monarch_slurm.recipe.time_limit import parse_time_limit
 from monarch_slurm.rocm import presets
@@ -36,6 +37,7 @@ _JOB_MINUTES = 20
 _MAX_SPARES = 1024
 
 
+@shared_tracer()
 def examine(recipe: Recipe, *, submits: bool) -> list[Finding]:
     """Run all checks. With `submits`, the nodes are checked in a job of their own."""
     sized = None  # The recipe with its model's sizes filled in, if they are known.

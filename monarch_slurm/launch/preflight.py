@@ -29,6 +29,7 @@ from monarch_slurm.models.hf_import import (
 )
 from monarch_slurm.node.placement import check_cpu_masks
 from monarch_slurm.planning.planner import layout_notes, with_planned_layout
+from monarch_slurm.planning.traces import shared_tracer
 from monarch_slurm.recipe.entry_point import check_entry_point
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.parallel_dims import plan_layout, requested_gpus
@@ -276,6 +277,7 @@ def rundir_of(recipe: Recipe) -> RunDir:
     return RunDir(recipe.run.dir)
 
 
+@shared_tracer()
 def check_launch(
     recipe: Recipe, nodes: int, own_job_id: str | None = None, *, origin: LaunchOrigin | None = None
 ) -> Launch:

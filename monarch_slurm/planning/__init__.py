@@ -1,1 +1,4 @@
-"""Estimates a recipe's memory, and chooses a parallel layout that fits. It imports no torch."""
+"""Estimates a recipe's memory, and chooses a parallel layout that fits.
+
+Only `tracer` and `recorder` import torch, and they run in a child process.
+"""

@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.planning.memory_model import GIB, MemoryBudget, micro_batch_of, parameter_count
-from monarch_slurm.planning.search import LayoutPlan, best_plan
+from monarch_slurm.planning.memory_model import GIB, MemoryBudget, micro_batch_of
+from monarch_slurm.planning.search import LayoutPlan, fitting_plan, may_deadlock
+from monarch_slurm.planning.traces import model_sizes, shared_tracer
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.schema import Recipe
 
@@ -31,6 +32,7 @@ def explain_misfit(recipe: Recipe, plan: LayoutPlan) -> str:
     return f"{problem}\n{advice}\ncluster.gpu=none turns this check off."
 
 
+@shared_tracer()
 def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
     """Return lines of overrides, each of which makes the recipe fit.
 
@@ -41,7 +43,7 @@ def remedies(recipe: Recipe, plan: LayoutPlan) -> list[str]:
     def fits(change: Change) -> bool:
         changed = _changed(recipe, change)
         with contextlib.suppress(InputError):
-            return best_plan(changed, plan.gpu, changed.cluster.nodes).fits
+            return fitting_plan(changed, plan.gpu, changed.cluster.nodes) is not None
         return False
 
     def first_that_fits(changes: Iterable[Change]) -> list[Change]:
@@ -97,9 +99,9 @@ DEADLOCK_NOTE = (
 )
 
 _MEANINGS = {
-    "weights": "fp32",
+    "weights": "fp32, or bf16 if frozen",
     "gradients": "fp32",
-    "optimizer": "AdamW's two moments, and any outer state of DiLoCo",
+    "optimizer": "its moments, and any outer state of DiLoCo",
     "copies": "gathered or cast weights, and unreduced gradients",
     "activations": "with the loss",
     "reserve": "an allowance for the allocator, RCCL and the runtime",
@@ -112,10 +114,12 @@ _MEANINGS = {
 
 def as_json(recipe: Recipe, plan: LayoutPlan) -> dict[str, Any]:
     """Return what `plan --json` prints. `recipe` is as the user wrote it."""
+    sizes = model_sizes(recipe)
     return {
         "fits": plan.fits,
         "gpu": plan.gpu.name,
-        "parameters": parameter_count(recipe.model),
+        "parameters": sizes.parameters,
+        "trained_parameters": sizes.trained_parameters,
         "layout": asdict(plan.layout),
         "device": asdict(plan.device),
         "host": asdict(plan.host),
@@ -128,8 +132,11 @@ def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
     layout, procs = plan.layout, plan.layout.workers // plan.nodes
     fewest = plan.tightest.workers // procs
     shrunk = f", shrunk to {fewest} node(s)" if fewest < plan.nodes else ""
+    sizes = model_sizes(recipe)
+    is_partly_frozen = sizes.trained_parameters < sizes.parameters
+    trained = f", of which {sizes.trained_parameters:,} are trained" if is_partly_frozen else ""
     lines = [
-        f"Model   {parameter_count(recipe.model):,} parameters",
+        f"Model   {sizes.parameters:,} parameters{trained}",
         f"GPUs    {plan.nodes} node(s) x {procs} {plan.gpu.name}",
         f"Layout  replicate {layout.replicate} x shard {layout.shard} x tensor {layout.tensor}, "
         f"micro-batches of {micro_batch_of(recipe, layout)} x {recipe.model.seq_len} tokens",
@@ -137,7 +144,7 @@ def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
         *_table(f"Each node's host memory{shrunk}", plan.host),
         "",
     ]
-    if plan.may_deadlock:
+    if may_deadlock(plan.gpu, layout):
         lines.append(f"note: {DEADLOCK_NOTE}")
     if plan.host.excess and not plan.host_excess:
         lines += ["slurm.extra.mem leaves no room for snapshots, so restarts will read the disk."]

@@ -1,18 +1,34 @@
 """Estimates the memory that a parallel layout needs on each GPU and on each node.
 
-The formulas mirror the training step of the built-in Llama. Tests compare them with traces of it.
+A trace of the model gives its activations, and the shapes of its parameters give what FSDP adds.
+Tests compare the result with a trace of the whole sharded step.
 """
 
+import operator
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from monarch_slurm.errors import InputError
+from monarch_slurm.planning.traces import (
+    Stage,
+    StepTrace,
+    Usage,
+    Weight,
+    model_sizes,
+    shared_tracer,
+    step_trace,
+)
 from monarch_slurm.recipe.parallel_dims import ParallelDims, requested_gpus, saving_replicas
 from monarch_slurm.recipe.phases import batch_sizes
-from monarch_slurm.recipe.schema import ModelSection, Recipe
+from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rocm.specs import GpuSpec
 
-_FP32 = 4
+# A micro-batch is traced at its own size if it is within either of these.
+_TRACED_SAMPLES = 4
+_TRACED_TOKENS = 2**14
 
 
 @dataclass(frozen=True)
@@ -31,16 +47,12 @@ class TensorBytes:
         return sum(astuple(self))
 
 
-def parameter_count(model: ModelSection) -> int:
-    """Return the number of parameters of the built-in Llama."""
-    return model.layers * _block_parameters(model) + _root_parameters(model)
-
-
 def micro_batch_of(recipe: Recipe, layout: ParallelDims) -> int:
     """Return the largest micro-batch that any phase of the run uses."""
     return max(_micro_batches(steady, layout)[0] for steady in _with_each_batch(recipe))
 
 
+@shared_tracer()
 def peak_tensors(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     """Estimate the tensors on one GPU at the peak of a step, in the phase that needs the most.
 
@@ -59,93 +71,140 @@ def _with_each_batch(recipe: Recipe) -> list[Recipe]:
 
 
 def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
-    """Return the largest of the four moments at which a step's memory can peak."""
-    model, tensor = recipe.model, layout.tensor
-    width = _FP32 if recipe.train.precision == "fp32" else 2
-    own = _FP32 * parameter_count(model) // layout.per_replica
-    own_root = _FP32 * _root_parameters(model) // layout.per_replica
-    block, root = _block_parameters(model) // tensor, _root_parameters(model) // tensor
-    head = model.vocabulary * model.dim // tensor
+    """Replay the trace of a micro-batch in this layout, and return its highest moment."""
     samples, passes = _micro_batches(recipe, layout)
-    tokens, is_accumulating = samples * model.seq_len, passes > 1
-    activations = _activations(recipe, layout, tokens, width)
-
-    # `held` are the copies that the forward pass leaves, and `lasting` those that outlast the
-    # backward pass. Each `in_` is added in the loss, or a block's or the embedding's backward pass.
+    trace = _trace_of(recipe, layout, samples)
+    shares = {block: _share(block, layout.shard) for block in {trace.root, *trace.blocks}}
+    root, blocks = shares[trace.root], [shares[block] for block in trace.blocks]
+    weights, gradients, optimizer = (
+        sum(getattr(share, name) for share in (root, *blocks))
+        for name in ("stored", "gradients", "optimizer")
+    )
     if layout.per_replica == 1:
-        cast = 0 if width == _FP32 else width  # autocast copies the weights.
-        held, lasting, in_use = cast * block * model.layers, 0, 0
-        in_loss = (cast + _FP32) * head
-        in_block = cast * block + _FP32 * model.dim * model.ffn_width
-        in_embedding = _FP32 * head * (is_accumulating + model.tie_embeddings)
+        moments = _unsharded_moments(trace.stages, is_accumulating=passes > 1)
     else:
         is_kept = recipe.parallel.zero_stage == 2
-        in_use = width * (root + block)
-        held = width * (root + block * model.layers) if is_kept else in_use
-        lasting = held if is_kept and is_accumulating else 0
-        in_loss, in_block = _FP32 * head, width * (head + block) + _FP32 * block
-        # Each rank of a tensor group computes the embedding's whole gradient, then slices it.
-        uncut = width * head * tensor if tensor > 1 else 0
-        gathered = 0 if lasting else width * root
-        in_embedding = width * root + max(_FP32 * root, gathered + uncut + _FP32 * block)
+        moments = _sharded_moments(
+            trace.stages,
+            root,
+            blocks,
+            is_kept_for_backward=is_kept,
+            is_kept_after_backward=is_kept and passes > 1,
+        )
+    if passes > 1:  # the first micro-batch has left all gradients
+        moments = (moment._replace(gradients=gradients) for moment in moments)
+    peak = max([*moments, Usage(copies=trace.update_bytes, gradients=gradients)], key=sum)
+    return TensorBytes(weights, peak.gradients, optimizer, peak.copies, peak.activations)
 
-    # AdamW has two moments. DiLoCo adds the outer weights and their momentum.
-    optimizer = (4 if recipe.is_diloco else 2) * own
 
-    def moment(gradients: int, copies: int, live: int) -> TensorBytes:
-        return TensorBytes(own, own if is_accumulating else gradients, optimizer, copies, live)
+def _trace_of(recipe: Recipe, layout: ParallelDims, samples: int) -> StepTrace:
+    """Trace a micro-batch. A large one is extrapolated, as its loss has very many chunks."""
+    trace = partial(step_trace, recipe, tensor=layout.tensor, is_sharded=layout.per_replica > 1)
+    most = max(_TRACED_SAMPLES, _TRACED_TOKENS // recipe.model.seq_len)
+    if samples <= most:
+        return trace(samples)
+    if not (large := trace(most)).is_complete:
+        return large
 
-    all_kept = activations.mask + model.layers * activations.kept
-    logits = _FP32 * min(model.loss_chunk_tokens, tokens) * model.vocabulary // tensor
-    # The loss holds the logits, their softmax and both gradients, or the output layer's gradient.
-    loss = activations.in_loss + max((5 if tensor > 1 else 4) * logits, logits // 2 + width * head)
-    one_block = activations.mask + activations.kept + activations.in_block
-    moments = (
-        moment(0, held + in_loss, all_kept + loss),
-        moment(0, held + in_block, all_kept + activations.in_block),
-        moment(own - own_root, (lasting or in_use) + in_block, one_block),
-        moment(own, lasting + in_embedding, 0),
+    def extended(low: Usage, high: Usage) -> Usage:
+        steps, span = samples - most, most - most // 2
+        return Usage(*(b + (b - a) * steps // span for a, b in zip(low, high, strict=True)))
+
+    stages = [
+        high._replace(
+            peaks=(extended(low.peaks[0], high.peaks[0]), extended(low.peaks[1], high.peaks[1])),
+            end=extended(low.end, high.end),
+        )
+        for low, high in zip(trace(most // 2).stages, large.stages, strict=True)
+    ]
+    return replace(large, stages=tuple(stages))
+
+
+class _Share(NamedTuple):
+    """The bytes that a block, or the rest of the model, takes on the first rank of its shards."""
+
+    stored: int
+    gradients: int
+    optimizer: int
+    gathered: int
+    in_transit: int
+    """The buffer of the all-gather, from which the weights are then copied."""
+    unreduced: int
+    """The buffer of the reduce-scatter."""
+
+
+def _share(weights: Sequence[Weight], shard: int) -> _Share:
+    def own(name: str) -> int:
+        """FSDP pads the rows to a multiple of the shards, which matters if they are few."""
+        return sum(getattr(w, name) * -(-w.rows // shard) // w.rows for w in weights)
+
+    gathered = shard * own("gathered")
+    return _Share(
+        stored=own("stored"),
+        gradients=own("gradient"),
+        optimizer=own("optimizer"),
+        gathered=gathered,
+        in_transit=gathered if shard > 1 else 0,
+        unreduced=shard * own("gradient"),
     )
-    return max(moments, key=lambda tensors: tensors.total)
 
 
-@dataclass(frozen=True)
-class _Activations:
-    """The bytes of activations for one micro-batch."""
-
-    kept: int
-    """What each block keeps for its backward pass."""
-    in_block: int
-    """What one block needs in addition, during its backward pass."""
-    in_loss: int
-    mask: int
+def _plus(first: Usage, second: Usage) -> Usage:
+    return Usage(*map(operator.add, first, second))
 
 
-def _activations(recipe: Recipe, layout: ParallelDims, tokens: int, width: int) -> _Activations:
-    model = recipe.model
-    is_autocast = layout.per_replica == 1 and width != _FP32
-    # A tensor group splits all but `whole`, the input and output of attention and of the MLP.
-    whole = tokens * width * model.dim
-    sizes = (*model.attention_widths, model.ffn_width)
-    query, key, ffn = (tokens * width * size // layout.tensor for size in sizes)
-    residual_fp32 = tokens * _FP32 * model.dim // layout.tensor
-    residual = residual_fp32 if is_autocast else whole // layout.tensor
-    norm = 2 * residual_fp32
-    is_repeated = recipe.data.mask_documents or width == _FP32
-    inputs = (5 if is_autocast else 2) * whole  # autocast makes a copy for each projection.
-    everything = 2 * norm + inputs + 2 * query + 2 * (query if is_repeated else key) + 4 * ffn
-    products = 2 * (whole + query + key + ffn)
-    kept, recomputed = {
-        "none": (everything, 0),
-        "selective": (residual + products, everything - products),
-        "full": (residual, everything),
-    }[recipe.train.activation_checkpointing]
-    return _Activations(
-        kept=kept,
-        in_block=recomputed + 2 * ffn + 2 * residual,
-        in_loss=norm + 2 * whole + (residual if is_autocast or layout.tensor > 1 else 0),
-        mask=tokens * model.seq_len * width if recipe.data.mask_documents else 0,
-    )
+def _unsharded_moments(stages: Sequence[Stage], *, is_accumulating: bool) -> Iterator[Usage]:
+    """Yield each stage's peak. Gradients that are added to earlier ones take no more room."""
+    live = Usage()
+    for stage in stages:
+        yield _plus(live, stage.peaks[not is_accumulating])
+        live = _plus(live, stage.end)
+
+
+def _sharded_moments(
+    stages: Sequence[Stage],
+    root: _Share,
+    blocks: Sequence[_Share],
+    *,
+    is_kept_for_backward: bool,
+    is_kept_after_backward: bool,
+) -> Iterator[Usage]:
+    """Yield the moments at which memory can peak, with the buffers that FSDP adds to the trace."""
+    live = Usage()  # Its `gradients` are those that wait for their reduce-scatter.
+    gathered, reduced, last_buffer = root.gathered, 0, 0
+
+    def moment(usage: Usage, buffers: int) -> Usage:
+        now = _plus(live, usage)
+        return Usage(now.copies + now.gradients + gathered + buffers, now.activations, reduced)
+
+    upcoming = [blocks[s.block] for s in stages if s.is_backward and s.block is not None][::-1]
+    for stage in stages:
+        block = None if stage.block is None else blocks[stage.block]
+        # In the backward pass the next block is gathered ahead, unless it has been kept.
+        if block and stage.is_backward:
+            upcoming.pop()
+        is_ahead = stage.is_backward and upcoming and not is_kept_for_backward
+        ahead = upcoming[-1].in_transit if is_ahead else 0
+        if block is None:
+            yield moment(stage.peaks[1], ahead + last_buffer)
+            live = _plus(live, stage.end)
+        elif not stage.is_backward:
+            gathered += block.gathered
+            yield moment(stage.peaks[1], block.in_transit)
+            live = _plus(live, stage.end)
+            gathered -= 0 if is_kept_for_backward else block.gathered
+        else:
+            gathered += 0 if is_kept_for_backward else block.gathered
+            yield moment(stage.peaks[1], ahead + last_buffer)
+            gathered -= 0 if is_kept_after_backward else block.gathered
+            yield moment(stage.end, ahead + block.unreduced)
+            live = _plus(live, stage.end._replace(gradients=0))
+            reduced, last_buffer = reduced + block.gradients, block.unreduced
+            yield moment(Usage(), ahead + last_buffer + block.gradients)
+    gathered -= 0 if is_kept_after_backward else root.gathered
+    yield moment(Usage(), root.unreduced)
+    live = live._replace(gradients=0)
+    yield moment(Usage(), root.unreduced + root.gradients)
 
 
 def _micro_batches(recipe: Recipe, layout: ParallelDims) -> tuple[int, int]:
@@ -154,15 +213,6 @@ def _micro_batches(recipe: Recipe, layout: ParallelDims) -> tuple[int, int]:
     share = -(-recipe.train.global_batch // layout.data_parallel)
     passes = -(-share // (recipe.train.micro_batch or share))
     return -(-share // passes), passes
-
-
-def _block_parameters(model: ModelSection) -> int:
-    return model.dim * (2 * sum(model.attention_widths) + 3 * model.ffn_width + 2)
-
-
-def _root_parameters(model: ModelSection) -> int:
-    """Count the parameters outside the blocks: the embedding, last norm and output layer."""
-    return model.dim * (model.vocabulary * (1 if model.tie_embeddings else 2) + 1)
 
 
 GIB = 2**30
@@ -205,11 +255,11 @@ def device_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryB
 def host_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryBudget:
     """Estimate each node's host memory, for its processes, checkpoint staging and snapshots."""
     procs = procs_per_node(recipe, gpu)
-    # The first few replicas share out the saving of one copy of the weights and both moments.
+    # The first few replicas share out the saving of what all replicas have in common.
     savers = layout.per_replica * saving_replicas(recipe, layout.replicate)
-    # Under DiLoCo each replica saves its own, and they split the outer weights and momentum.
-    parameter_bytes = 12 * layout.replicate + 8 if recipe.is_diloco else 12
-    state = min(procs, savers) * parameter_bytes * parameter_count(recipe.model) // savers
+    sizes = model_sizes(recipe)
+    saved = sizes.saved_bytes + layout.replicate * sizes.saved_bytes_per_replica
+    state = min(procs, savers) * saved // savers
     has_buddy = layout.workers > procs
     parts = {
         "processes": procs * PROCESS_BYTES,

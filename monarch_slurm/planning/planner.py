@@ -8,7 +8,10 @@ from monarch_slurm.data.tokenizer import find_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.models.hf_import import with_imported_model
 from monarch_slurm.planning.explain import DEADLOCK_NOTE, explain_misfit
-from monarch_slurm.planning.search import best_plan
+from monarch_slurm.planning.memory_model import procs_per_node
+from monarch_slurm.planning.search import best_plan, fitting_plan, may_deadlock, with_sizes
+from monarch_slurm.planning.traces import UntraceableError, shared_tracer
+from monarch_slurm.recipe.parallel_dims import plan_layout
 from monarch_slurm.recipe.schema import ParallelSection, Recipe
 from monarch_slurm.rocm.specs import GPU_SPECS, GpuSpec, products_in
 
@@ -33,28 +36,45 @@ def with_model_sizes(recipe: Recipe) -> Recipe:
     return replace(recipe, model=replace(recipe.model, vocab_size=size))
 
 
+@shared_tracer()
 def with_planned_layout(recipe: Recipe, nodes: int, kept: ParallelSection | None = None) -> Recipe:
     """Fill in what is `auto` under `parallel`. Raises InputError if no layout fits.
 
     `kept` is the plan that the run has trained with so far. It is used if it still fits.
+    A model that cannot be traced gets the layout that it would have without a plan.
     """
     if not (gpu := named_gpu(recipe)) or why_not_planned(recipe):
         return recipe
     if kept:
         with contextlib.suppress(InputError):
-            if (plan := best_plan(replace(recipe, parallel=kept), gpu, nodes)).fits:
-                return plan.recipe
-    plan = best_plan(recipe, gpu, nodes)
+            if still_fitting := fitting_plan(replace(recipe, parallel=kept), gpu, nodes):
+                return still_fitting.recipe
+    try:
+        plan = best_plan(recipe, gpu, nodes)
+    except UntraceableError:
+        return _with_default_layout(replace(recipe, parallel=kept or recipe.parallel), gpu, nodes)
     if not plan.fits:
         raise InputError(explain_misfit(recipe, plan))
     return plan.recipe
+
+
+def _with_default_layout(recipe: Recipe, gpu: GpuSpec, nodes: int) -> Recipe:
+    """Spell the layout out, so that the run keeps it even if a later launch can trace the model."""
+    layout = plan_layout(recipe, nodes, procs_per_node(recipe, gpu))
+    return with_sizes(recipe, layout.shard, layout.tensor, layout.workers)
 
 
 def layout_notes(planned: Recipe, nodes: int) -> list[str]:
     """Return the warnings that a launch should print about the planned layout."""
     if not (gpu := named_gpu(planned)) or why_not_planned(planned):
         return []
-    return [DEADLOCK_NOTE] if best_plan(planned, gpu, nodes).may_deadlock else []
+    layout = plan_layout(planned, nodes, procs_per_node(planned, gpu))
+    notes = [DEADLOCK_NOTE] if may_deadlock(gpu, layout) else []
+    try:
+        best_plan(planned, gpu, nodes)
+    except UntraceableError as error:
+        notes.append(f"the run starts without a check of its memory. {error}")
+    return notes
 
 
 def named_gpu(recipe: Recipe) -> GpuSpec | None:
@@ -73,8 +93,13 @@ def named_gpu(recipe: Recipe) -> GpuSpec | None:
 
 def why_not_planned(recipe: Recipe) -> str | None:
     """Return the reason why a recipe cannot be planned, or None if it can."""
-    if recipe.run.task or recipe.run.runs_user_code:
-        return "Only the built-in language model can be planned, and this recipe runs its own code."
+    if recipe.run.runs_user_code:
+        return "Only the built-in trainer can be planned, and this recipe runs its own code."
+    if recipe.run.task:
+        return (
+            "A run.task cannot be planned: its own code decides the shape of each batch, so no "
+            "trace of one batch says how much memory the others need."
+        )
     if recipe.cluster.device == "cpu":
         return "cluster.device is cpu, and a plan is for GPUs. Add cluster.device=gpu."
     return None

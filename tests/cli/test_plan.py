@@ -13,7 +13,7 @@ from tests.support.runs import REPOSITORY
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, tracer):
     def run(name, overrides="", as_json=False):
         status = plan(Namespace(recipe=path_of(name), overrides=overrides.split(), json=as_json))
         output = capsys.readouterr().out
@@ -77,6 +77,7 @@ def test_the_vocabulary_is_the_tokenizers(run):
         ("cluster.gpu=auto", "cluster.gpu="),
         ("cluster.device=cpu", "cluster.device=gpu"),
         ("run.script=a", "own code"),
+        ("run.task=a:B", "shape of each batch"),
         ("slurm.extra.mem=lots", "480G"),
         ("model.vocab_size=auto data.files=[/nowhere]", "model.vocab_size=N"),
     ],

@@ -9,7 +9,7 @@ from tests.doctor.synthetic import faults
 from tests.support.runs import REPOSITORY, TINY
 
 
-def test_checkpoints_need_room_for_one_more_than_is_kept():
+def test_checkpoints_need_room_for_one_more_than_is_kept(tracer):
     settings = ["checkpoint.keep=3", "model.vocab_size=128256"]
     recipe = load_recipe(REPOSITORY / "recipes/llama3_8b.yaml", settings)
     recipe = replace(recipe, checkpoint=replace(recipe.checkpoint, keep_every=None))
@@ -43,7 +43,7 @@ def test_a_request_against_its_partition(options, fields, expected):
     assert faults(login_checks.judge_request(options, [gpu | fields], config, 100)) == expected
 
 
-def test_a_resumed_run_that_lacks_room_only_for_milestones_gets_a_warning():
+def test_a_resumed_run_that_lacks_room_only_for_milestones_gets_a_warning(tracer):
     settings = ["checkpoint.keep=3", "checkpoint.keep_every=100", "model.vocab_size=128256"]
     recipe = load_recipe(REPOSITORY / "recipes/llama3_8b.yaml", settings)
     assert judge_room(recipe, 2 * 12 * 8_030_261_248, 3).level == "warning"

@@ -7,7 +7,7 @@ import pytest
 from monarch_slurm.planning.planner import with_planned_layout
 from tests.planning.llama3 import SHIPPED, load
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracer")]
 
 
 def ratio(recipe):

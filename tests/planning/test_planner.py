@@ -13,6 +13,8 @@ from monarch_slurm.recipe.schema import ParallelSection
 from monarch_slurm.rocm.specs import GPU_SPECS
 from tests.planning.llama3 import load
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tracer")]
+
 SMALL = "model.layers=2"
 
 

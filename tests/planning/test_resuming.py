@@ -17,7 +17,7 @@ KEPT = REPOSITORY / "tests/formats"
 
 
 @pytest.fixture
-def resumed(tmp_path, monkeypatch):
+def resumed(tmp_path, tracer):
     """Launches 16 nodes in a layout that 0.2.0 chose, and returns the layout of the next launch."""
 
     def resumed(gpu, shard, tensor, *overrides, cancelled=None):

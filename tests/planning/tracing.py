@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
@@ -21,6 +21,7 @@ from monarch_slurm.parallel.mesh import build_mesh
 from monarch_slurm.planning.memory_model import micro_batch_of, peak_tensors
 from monarch_slurm.planning.planner import named_gpu
 from monarch_slurm.planning.search import best_plan
+from monarch_slurm.planning.traces import shared_tracer
 from monarch_slurm.train.step import build_engine
 
 CPU = torch.device("cpu")
@@ -31,6 +32,7 @@ class Zeros:
 
     def __init__(self, recipe):
         self._length, self._is_masked = recipe.model.seq_len, recipe.data.mask_documents
+        self._is_masked |= recipe.data.pack
 
     def training(self, numbers):
         tokens = numpy.zeros((len(numbers), self._length + 1), numpy.int64)
@@ -48,6 +50,7 @@ class TotalTracker(MemTracker):
     _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
 
 
+@shared_tracer()
 def estimated_and_traced(recipe):
     """The planned layout, and the bytes of its peak by the estimate and by the tracker."""
     plan = best_plan(recipe, named_gpu(recipe), recipe.cluster.nodes)
@@ -72,6 +75,7 @@ def traced_peak(recipe, layout):
             _outside_the_trace(DeviceMesh, "_concatenate"),  # needs real tensors of ranks
             # DTensor finds shapes with whole tensors that a real run never allocates.
             _outside_the_trace(ShardingPropagator, "_propagate_tensor_meta_non_cached"),
+            patch.object(FakeTensor, "is_cuda", True),  # for the attention that a GPU runs
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
             # Fake weights leave the meta device by a swap, which refuses one with a weak reference.

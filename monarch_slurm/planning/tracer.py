@@ -1,0 +1,233 @@
+"""The child process that builds the real training engine on fake tensors, and traces its step.
+
+It reads pickled `TraceRequest`s from stdin, and writes the answers to stdout. The tensors are on
+the CPU, which every build of torch can trace, but attention takes the path that it would on a GPU.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
+from unittest.mock import patch
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn import functional
+
+from monarch_slurm import compat
+from monarch_slurm.checkpoint.staging import Tensors
+from monarch_slurm.data.dataset import TokenBatch, TokenDataset
+from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.parallel.mesh import WorkerMesh
+from monarch_slurm.planning.recorder import MemoryRecorder, OutgrownError, find_representatives
+from monarch_slurm.planning.traces import ModelSizes, StepTrace, TraceRequest, Weight
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.train.dataloader import MicroBatch
+from monarch_slurm.train.step import TrainEngine, build_engine
+
+_LIMIT_SECONDS = 300
+
+
+class _Zeros:
+    """Stands in for the run's data. Each sample is one document of the full length."""
+
+    validation_count = 0
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def training(self, numbers: Sequence[int]) -> TokenBatch:
+        data, length = self._recipe.data, self._recipe.model.seq_len
+        tokens = numpy.zeros((len(numbers), length + 1), numpy.int64)
+        has_documents = data.mask_documents or data.pack
+        documents = numpy.zeros((len(numbers), length), numpy.int32) if has_documents else None
+        return TokenBatch(tokens, None, documents)
+
+
+class _PrunedTask(CausalLMTask):
+    """The built-in task, whose model has parameters only in the blocks that are traced."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe, cast(TokenDataset, _Zeros(recipe)))
+        self._model = super().model()
+        parameters = list(self._model.parameters())
+        self.parameter_count = sum(p.numel() for p in parameters)
+        self.trained_count = sum(p.numel() for p in parameters if p.requires_grad)
+        self.all_blocks = list(dict.fromkeys(super().blocks(self._model)))
+        self.representatives = find_representatives(self.all_blocks)
+        for block, _ in self.skipped_blocks():
+            for name, _ in [*block.named_children(), *block.named_parameters(recurse=False)]:
+                delattr(block, name)
+
+    def skipped_blocks(self) -> Iterator[tuple[nn.Module, nn.Module]]:
+        """Yield each block that is not traced, with the one that stands for it."""
+        for block, number in zip(self.all_blocks, self.representatives, strict=True):
+            if block is not self.all_blocks[number]:
+                yield block, self.all_blocks[number]
+
+    def model(self) -> nn.Module:
+        return self._model
+
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        return [self.all_blocks[number] for number in sorted({*self.representatives})]
+
+
+def trace(request: TraceRequest) -> ModelSizes | StepTrace:
+    """Answer one request."""
+    parallel = replace(request.recipe.parallel, tensor=request.tensor)
+    task = _PrunedTask(replace(request.recipe, parallel=parallel))
+    with _fake_mesh(request) as mesh, compat.fake_tensor_mode():
+        engine = build_engine(task.recipe, task, mesh)
+        return _trace_step(request, task, engine) if request.samples else _count(task, engine)
+
+
+@contextlib.contextmanager
+def _fake_mesh(request: TraceRequest) -> Iterator[WorkerMesh]:
+    """A mesh without the axis of shards: the engine prepares for FSDP, but does not apply it."""
+    compat.init_fake_process_group(request.tensor)
+    try:
+        mesh = None
+        if request.tensor > 1:
+            mesh = DeviceMesh("cpu", list(range(request.tensor)), mesh_dim_names=("tensor",))
+        layout = ParallelDims(1, 2 if request.is_sharded else 1, request.tensor)
+        yield WorkerMesh(layout, 0, torch.device("cpu"), mesh)
+    finally:
+        dist.destroy_process_group()
+        compat.clear_sharding_caches()
+
+
+def _state_by_parameter(engine: TrainEngine, state: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each tensor of the state once, after the parameter that its path names."""
+    named = dict(engine.model.named_parameters(remove_duplicate=False))
+    for path, tensor in {id(t): (path, t) for path, t in state.items() if t.dim()}.values():
+        if names := [part for part in path if part in named]:
+            yield named[names[0]], tensor
+
+
+def _count(task: _PrunedTask, engine: TrainEngine) -> ModelSizes:
+    repeats = {
+        id(parameter): count
+        for number, count in Counter(task.representatives).items()
+        for parameter in task.all_blocks[number].parameters()
+    }
+
+    def bytes_of(state: Tensors) -> int:
+        owned = _state_by_parameter(engine, state)
+        return sum(repeats.get(id(p), 1) * t.numel() * t.element_size() for p, t in owned)
+
+    saved, common = engine.state.tensors(), engine.state.common()
+    weights: Tensors = {(name,): p for name, p in engine.model.named_parameters()}
+    return ModelSizes(
+        parameters=task.parameter_count,
+        trained_parameters=task.trained_count,
+        state_bytes=bytes_of(weights | saved),
+        saved_bytes=bytes_of(common),
+        saved_bytes_per_replica=bytes_of({p: t for p, t in saved.items() if p not in common}),
+    )
+
+
+def _trace_step(request: TraceRequest, task: _PrunedTask, engine: TrainEngine) -> StepTrace:
+    is_cast = engine.recipe.train.precision == "bf16" and not engine.uses_autocast
+    weights = _weights(engine, is_cast=is_cast)
+    blocks = tuple(
+        tuple(weights[id(p)] for p in task.all_blocks[number].parameters())
+        for number in task.representatives
+    )
+    in_blocks = {id(p) for block in task.all_blocks for p in block.parameters()}
+    root = tuple(weight for key, weight in weights.items() if key not in in_blocks)
+    update_bytes = _trace_update(engine)
+
+    if is_cast:  # as FSDP does when it gathers them
+        compat.convert_tensors(
+            engine.model, lambda t: t.bfloat16() if isinstance(t, nn.Parameter) else t
+        )
+    for block, representative in task.skipped_blocks():  # the model's own code may look inside
+        for name, child in representative.named_children():
+            block.add_module(name, child)
+    recorder = MemoryRecorder()
+    recorder.watch(engine.model, task.all_blocks, task.representatives)
+    numbers = range(request.samples)
+    batch = MicroBatch(numbers, numbers, True, engine.loader.training(numbers))
+    try:
+        with compat.watch_operators(recorder.note):
+            engine.forward_backward(1, [batch], request.samples)
+    except OutgrownError:
+        return StepTrace(root, blocks, (recorder.so_far(),), update_bytes, is_complete=False)
+    return StepTrace(root, blocks, recorder.stages(), update_bytes)
+
+
+def _weights(engine: TrainEngine, *, is_cast: bool) -> dict[int, Weight]:
+    """Describe this rank's part of each parameter, by the parameter's id."""
+    optimizer: Counter[int] = Counter()
+    for parameter, tensor in _state_by_parameter(engine, engine.state.tensors()):
+        if tensor is not parameter:
+            optimizer[id(parameter)] += compat.local_tensor(tensor).nbytes
+    weights = {}
+    for parameter in engine.model.parameters():
+        local = compat.local_tensor(parameter)
+        weights[id(parameter)] = Weight(
+            rows=max(len(local), 1) if local.dim() else 1,
+            stored=local.nbytes,
+            gathered=2 * local.numel() if is_cast else local.nbytes,
+            gradient=local.nbytes if parameter.requires_grad else 0,
+            optimizer=optimizer[id(parameter)],
+        )
+    return weights
+
+
+def _trace_update(engine: TrainEngine) -> int:
+    """The most bytes that the optimizer allocates during an update."""
+    for parameter in engine.model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    recorder = MemoryRecorder()
+    with compat.watch_operators(recorder.note):
+        engine.state.optimizer.step(engine.recipe.optimizer.lr, torch.ones(()), {})
+    engine.model.zero_grad()
+    return sum(recorder.so_far().peaks[0])
+
+
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Flex attention must be compiled for a GPU. It keeps what the other fused kernels keep."""
+    return compat.fake_fused_attention(query, key, value)
+
+
+def _time_out(*_: Any) -> None:
+    raise TimeoutError(f"tracing took more than {_LIMIT_SECONDS} s")
+
+
+def main() -> None:
+    """Answer requests until stdin is closed. The answer to one that fails is the reason."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a model may print
+    signal.signal(signal.SIGALRM, _time_out)
+    gc.disable()  # so that a tensor in a reference cycle counts as alive, and does so every time
+    with (
+        patch.object(functional, "scaled_dot_product_attention", compat.fake_fused_attention),
+        patch("monarch_slurm.models.attention._flex", _flex_attention),
+        contextlib.suppress(EOFError),
+    ):
+        while request := pickle.load(sys.stdin.buffer):
+            signal.alarm(_LIMIT_SECONDS)
+            try:
+                answer: object = trace(request)
+            except Exception as error:
+                first_line = str(error).strip().partition("\n")[0]
+                answer = f"{type(error).__name__}: {first_line}"
+            signal.alarm(0)
+            pickle.dump(answer, answers)
+            answers.flush()
+            gc.collect(0)
+
+
+if __name__ == "__main__":
+    main()
