@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib.util
 import os
@@ -22,6 +23,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["MONARCH_SLURM_SITE"] = ""
 _state = tempfile.TemporaryDirectory(prefix="state-")
 os.environ["XDG_STATE_HOME"] = _state.name
+# A woken gloo thread spins until its sender releases a lock. With more workers than cores, it has
+# often just preempted that sender. SCHED_BATCH, which children inherit, prevents that.
+with contextlib.suppress(OSError):  # some sandboxes have only the default policy
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(autouse=True)
