@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -93,22 +93,28 @@ def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """This rank's part of a tensor, and the offsets at which it starts in the whole."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), (0,) * tensor.dim()
+    local, mesh = compat.local_tensor(tensor).detach(), tensor.device_mesh
+    offsets, shape = shard_at(tensor, mesh.get_coordinate() or ())
+    if local.numel() and local.shape != shape:
+        raise ValueError(
+            f"A shard of shape {list(local.shape)} does not fit a tensor of shape "
+            f"{list(tensor.shape)} that is placed as {tensor.placements} on {mesh}."
+        )
+    return local, offsets
+
+
+def shard_at(tensor: DTensor, coordinate: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets and the shape of the part that lies at this coordinate of the tensor's mesh."""
     # torch computes wrong offsets for uneven rows split by both tensor parallelism and FSDP.
-    offsets, shape, mesh = [0] * tensor.dim(), list(tensor.shape), tensor.device_mesh
-    splits = zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True)
+    offsets, shape = [0] * tensor.dim(), list(tensor.shape)
+    splits = zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True)
     for placement, parts, index in sorted(splits, key=lambda s: compat.is_strided_shard(s[0])):
         if (dimension := compat.shard_dimension(placement)) is not None:
             length = shape[dimension]
             first, end = (min(place * -(-length // parts), length) for place in (index, index + 1))
             offsets[dimension] += first
             shape[dimension] = end - first
-    local = compat.local_tensor(tensor).detach()
-    if local.numel() and list(local.shape) != shape:
-        raise ValueError(
-            f"A shard of shape {list(local.shape)} does not fit a tensor of shape "
-            f"{list(tensor.shape)} that is placed as {tensor.placements} on {mesh}."
-        )
-    return local, tuple(offsets)
+    return tuple(offsets), tuple(shape)
 
 
 def is_saved_by(rank: int, tensor: torch.Tensor) -> bool:

@@ -139,6 +139,8 @@ class StartCheckpoint:
         if our_kind != their_kind:
             yield f"it was saved by {their_kind}, and this run has {our_kind}"
             return
+        if not ours.run.runs_user_code and ours.optimizer.name != theirs.optimizer.name:
+            yield f"optimizer.name is {theirs.optimizer.name} there and {ours.optimizer.name} here"
         if ours.is_diloco != theirs.is_diloco:
             yield "parallel.strategy cannot change to or from diloco"
         elif ours.run.task and ours.slurm.shares_our_python:

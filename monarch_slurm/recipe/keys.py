@@ -91,7 +91,11 @@ def recipe_from_dict(values: dict[str, Any]) -> Recipe:
     recipe = Recipe(**sections, env=env, task=task, phases=phases)
     # A run of 0.2.0 or earlier has no such record. It trained as if none of these keys were set.
     everything = {key.name: key.of(recipe) for key in _TRACKED_KEYS}
-    return replace(recipe, unset_keys=values.get("unset_keys", everything))
+    if (unset := values.get("unset_keys", everything)) is not None:
+        # Nor can a key have been set if the release that stored the recipe did not have it.
+        stored = {f"{name}.{leaf}" for name in SECTIONS for leaf in values.get(name, {})}
+        unset = unset | {name: value for name, value in everything.items() if name not in stored}
+    return replace(recipe, unset_keys=unset)
 
 
 def describe_unknown(name: str) -> str:

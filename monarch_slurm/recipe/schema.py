@@ -235,8 +235,11 @@ class TrainSection:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSection:
-    """AdamW, its learning rate schedule, gradient clipping, and DiLoCo's outer optimizer."""
+    """The optimizer, its schedule, gradient clipping, and DiLoCo's outer optimizer."""
 
+    name: str = setting("adamw", choices=("adamw", "muon"))
+    """`muon` applies Muon to the hidden matrices and AdamW to the other parameters. Its updates
+    are scaled to the size of AdamW's, so one `lr` suits both."""
     lr: float = setting(3e-4, above=0)
     """The peak learning rate, which is reached at the end of the warm-up."""
     beta1: float = setting(0.9, least=0, below=1)
@@ -246,12 +249,13 @@ class OptimizerSection:
     eps: float = setting(1e-8, above=0)
     """AdamW's epsilon."""
     weight_decay: float = setting(0.1, least=0)
-    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
+    """The decoupled weight decay. It applies to matrices, and not to norms or biases."""
     max_grad_norm: float | None = setting(1.0, above=0)
     """Gradients are clipped to this global norm. `null` turns clipping off."""
-    schedule: str = setting("cosine", choices=("cosine", "wsd"))
-    """The learning rate schedule after the warm-up. `cosine` decays along a cosine, and `wsd`
-    (warmup-stable-decay) holds the peak rate and then decays linearly."""
+    schedule: str = setting("cosine", choices=("cosine", "linear", "wsd", "constant"))
+    """The learning rate schedule after the warm-up. `cosine` and `linear` decay to
+    `final_lr_fraction`. `wsd` (warmup-stable-decay) holds the peak rate and then decays linearly,
+    and `constant` holds it for good."""
     warmup_steps: int = setting(100, least=0)
     """The number of steps over which the learning rate rises linearly to `lr`."""
     schedule_steps: int | None = setting(None, least=1, auto=True)

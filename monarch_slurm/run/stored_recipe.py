@@ -14,6 +14,7 @@ _FIXED_KEYS = [
     *(name for name in KEYS if name.startswith(("model.", "lora."))),
     "run.seed",
     "train.global_batch",
+    "optimizer.name",
     "data.format",
     "data.mask_documents",
     "data.pack",

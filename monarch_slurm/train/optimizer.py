@@ -1,275 +1,44 @@
-"""The learning-rate schedule, and the optimizers: the recipe's AdamW, or a task's own."""
+"""What the step needs of an optimizer, and the choice among AdamW, Muon and a task's own."""
 
-import copy
-import itertools
-import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
-from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath
-from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.keys import set_by_user
-from monarch_slurm.recipe.schema import OptimizerSection
+from monarch_slurm.parallel.mesh import WorkerMesh
+from monarch_slurm.train.adamw import AdamW
+from monarch_slurm.train.muon import Muon
 from monarch_slurm.train.task import Task
+from monarch_slurm.train.task_optimizer import TaskOptimizer
 
 
-def learning_rate(config: OptimizerSection, step: int) -> float:
-    """The scheduled learning rate of `step`, which counts from 1."""
-    assert config.schedule_steps is not None
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    length = config.schedule_steps
-    decay_start: float = config.warmup_steps
-    if config.schedule == "wsd":
-        decay_start = max(decay_start, length * (1 - config.decay_fraction))
-    done = 1.0 if step >= length else max(step - decay_start, 0) / (length - decay_start)
-    height = 1 - done if config.schedule == "wsd" else (1 + math.cos(math.pi * done)) / 2
-    return config.lr * (config.final_lr_fraction + (1 - config.final_lr_fraction) * height)
+class Optimizer(Protocol):
+    """Updates a rank's shards of the weights. All its state exists from the start."""
 
-
-_SETTINGS = {
-    "lr": "lr",
-    "weight_decay": "weight_decay",
-    "eps": "eps",
-    "beta1": "betas",
-    "beta2": "betas",
-}
-"""Maps each recipe key to the parameter group's setting that it controls."""
-
-
-def check_optimizer_keys(
-    task: Task, model: nn.Module, optimizer: torch.optim.Optimizer
-) -> set[str]:
-    """Refuse a key of the recipe's `optimizer` section that the task's optimizer does not follow.
-
-    Return the names of the parameter groups' settings that the recipe decides.
-    """
-    given = {k: v for k, v in set_by_user(task.recipe, "optimizer").items() if k in _SETTINGS}
-    derived = {key: _settings_derived_from(key, task, model, optimizer) for key in given}
-    decided: set[str] = set()
-    for key, value in given.items():
-        if not derived[key]:
-            _require_value(key, value, optimizer)
-        decided |= derived[key] or {_SETTINGS[key]}
-    return decided
-
-
-def _settings_derived_from(
-    key: str, task: Task, model: nn.Module, optimizer: torch.optim.Optimizer
-) -> set[str]:
-    """Find the settings that the task computes from this key, by trying another value for it."""
-    section, other = task.recipe.optimizer, copy.copy(task)
-    change: dict[str, Any] = {key: getattr(section, key) / 2 or 0.5}
-    section = replace(section, **change)
-    vars(other)["recipe"] = replace(task.recipe, optimizer=section)
-    before, after = _numeric_settings(optimizer), _numeric_settings(other.optimizer(model))
-    return {name for (number, name), value in before.items() if after.get((number, name)) != value}
-
-
-def _numeric_settings(optimizer: torch.optim.Optimizer | None) -> dict[tuple[int, str], Any]:
-    return {
-        (number, name): value.tolist() if isinstance(value, Tensor) else value
-        for number, group in enumerate(optimizer.param_groups if optimizer else ())
-        for name, value in group.items()
-        if isinstance(value, int | float | tuple | Tensor)
-    }
-
-
-def _require_value(key: str, value: float, optimizer: torch.optim.Optimizer) -> None:
-    """Raise unless the optimizer has this value. Setting it could undo the task's scaling."""
-    kind = type(optimizer).__name__
-    fix = f"Use self.recipe.optimizer.{key} in optimizer(), or take the key out of the recipe."
-    values = {own for g in optimizer.param_groups if (own := _value_in(g, key)) is not None}
-    if not values:
-        raise InputError(f"optimizer.{key} is set, but the task's {kind} has no such number. {fix}")
-    # A group at 0, such as the biases with weight decay, is meant to be exempt.
-    values = values - {0} or values
-    if not all(math.isclose(own, value, rel_tol=1e-6) for own in values):
-        raise InputError(
-            f"optimizer.{key} is set to {value}, but the task's optimizer() does not read it, and "
-            f"gives its {kind} {', '.join(map(str, sorted(values)))}. {fix}"
-        )
-
-
-def _value_in(group: dict[str, Any], key: str) -> float | None:
-    value = group.get(name := _SETTINGS[key])
-    if name == "betas":
-        value = dict(zip(("beta1", "beta2"), value or (), strict=False)).get(key)
-    return float(value) if isinstance(value, int | float | Tensor) else None
-
-
-_KEYS = ("exp_avg", "exp_avg_sq", "step")
-_GROUP = "param_group "
-NEVER_UPDATED = ("parameters", "never_updated")
-"""The key, in a task optimizer's state, of the never-updated flags, sorted by parameter name."""
-
-
-class AdamW:
-    """Fused AdamW on a rank's local shards. It is elementwise, so DTensor would only cost time."""
-
-    replaces_tensors = False
+    replaces_tensors: bool
     """Whether `state` may give other tensors after a step than before it."""
 
-    def __init__(self, model: nn.Module, config: OptimizerSection) -> None:
-        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._config = config
-        self._state = {
-            name: {
-                "step": torch.zeros((), device=parameter.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
-            for name, parameter in self._parameters.items()
-        }
-
     def state(self) -> dict[StatePath, Tensor]:
-        """The state, named as in torch's AdamW and sharded like the parameters."""
-        return {(name, key): t for name, held in self._state.items() for key, t in held.items()}
+        """The tensors to save, by the name of their parameter and their own."""
+
+    def after_load(self, loaded: dict[StatePath, Tensor]) -> None:
+        """Called when a restore has filled the tensors that `state` gave."""
 
     def rate(self, lr: float) -> float:
         """The learning rate to log, given the scheduled one."""
-        return lr
 
-    def after_load(self, loaded: dict[StatePath, Tensor]) -> None:
-        """Do nothing, since a restore fills the tensors of `state` in place."""
-
-    @torch.no_grad()
-    def step(self, lr: float, divisor: Tensor, unused: Mapping[str, Tensor]) -> None:
-        """Divide the gradients by `divisor`, and update the weights. Only matrices decay.
-
-        A parameter is left alone if its entry in `unused` is 1. The kernel reads that entry, in
-        the way that it skips a step after an overflow, so the host need not wait for it.
-        """
-        config = self._config
-        calls: dict[tuple[bool, str], list[Any]] = {}
-        for name, p in self._parameters.items():
-            if p.grad is not None:
-                row = map(compat.local_tensor, (p, p.grad, *(self._state[name][k] for k in _KEYS)))
-                calls.setdefault((p.dim() > 1, name if name in unused else ""), []).append(row)
-        for (is_matrix, name), rows in calls.items():
-            weights, gradients, firsts, seconds, steps = map(list, zip(*rows, strict=True))
-            adamw(
-                weights, gradients, firsts, seconds, [], steps,
-                lr=lr, beta1=config.beta1, beta2=config.beta2, eps=config.eps,
-                weight_decay=config.weight_decay if is_matrix else 0.0,
-                grad_scale=divisor, found_inf=unused.get(name),
-                fused=True, amsgrad=False, maximize=False,
-            )  # fmt: skip
-
-
-class TaskOptimizer:
-    """Wraps a task's own torch optimizer in the methods that `AdamW` has.
-
-    torch's optimizers make a parameter's state in its first update, but a restore needs it before.
-    So an update at a rate of 0 makes placeholders, each of which is dropped just before its
-    parameter's first real update. torch's `set_optimizer_state_dict` keeps them, which is inexact.
-    """
-
-    replaces_tensors = True
-
-    def __init__(self, task: Task, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        if not hasattr(optimizer, "param_groups"):
-            raise InputError(
-                f"run.task: optimizer() gave a {type(optimizer).__name__}. Return one optimizer; "
-                "the recipe's `optimizer` section gives the schedule."
-            )
-        self._optimizer = optimizer
-        self._parameters = dict(model.named_parameters())
-        self._from_recipe = check_optimizer_keys(task, model, optimizer)
-        self._scales = [group["lr"] / task.recipe.optimizer.lr for group in optimizer.param_groups]
-        own = {id(parameter) for parameter in self._parameters.values()}
-        if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
-            raise InputError("run.task: optimizer(model) must take its parameters from that model.")
-        for parameter in self._parameters.values():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        self._first_groups = [_copied(group) for group in optimizer.param_groups]
-        self._never_updated = {
-            name: _copied(optimizer.state.get(weight, {}))
-            for name, weight in self._parameters.items()
-        }
-        """The initial state of each parameter not yet updated. Most optimizers leave it empty."""
-        self._update(lr=0)
-        model.zero_grad()
-
-    def rate(self, lr: float) -> float:
-        """The learning rate of the first parameter group, given the scheduled one."""
-        return float(lr * self._scales[0])
-
-    def _state_dicts(self) -> dict[str, dict[str, Any]]:
-        """Each parameter's state, and each group's settings, which may include counters."""
-        state, groups = self._optimizer.state, self._optimizer.param_groups
-        state_dicts = {name: state.get(weight, {}) for name, weight in self._parameters.items()}
-        return state_dicts | {f"{_GROUP}{number}": group for number, group in enumerate(groups)}
-
-    def state(self) -> dict[StatePath, Tensor]:
-        """The state as tensors. Plain numbers are copied into new ones."""
-        tensors: dict[StatePath, Tensor] = {}
-        for name, held in self._state_dicts().items():
-            for key, value in held.items():
-                if isinstance(value, int | float):
-                    value = torch.tensor(value, dtype=torch.float64)
-                if isinstance(value, Tensor):
-                    tensors[name, key] = value
-                elif value is not None and not name.startswith(_GROUP):
-                    raise InputError(
-                        f"run.task: the optimizer keeps a {type(value).__name__} as {key!r}, and "
-                        "only tensors and numbers can be saved. Choose another optimizer."
-                    )
-        flags = [name in self._never_updated for name in sorted(self._parameters)]
-        return tensors | {NEVER_UPDATED: torch.tensor(flags, dtype=torch.uint8)}
-
-    def after_load(self, loaded: dict[StatePath, Tensor]) -> None:
-        """Take back the plain numbers and the flags, after a restore has filled `state`."""
-        flags = zip(sorted(self._parameters), loaded[NEVER_UPDATED].tolist(), strict=True)
-        self._never_updated = {n: self._never_updated.get(n, {}) for n, flag in flags if flag}
-        state_dicts = self._state_dicts()
-        for (name, key), tensor in loaded.items():
-            is_recipes = name.startswith(_GROUP) and key in self._from_recipe
-            if is_recipes or (name, key) == NEVER_UPDATED:
-                continue
-            if not isinstance(was := state_dicts[name][key], Tensor):
-                value = float(tensor)
-                state_dicts[name][key] = type(was)(value) if value.is_integer() else value
-
-    @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, unused: Mapping[str, Tensor]) -> None:
         """Divide the gradients, and update each parameter unless its entry in `unused` is 1."""
-        flags = torch.stack([*unused.values()]).tolist() if unused else []
-        for name in itertools.compress(unused, flags):
-            self._parameters[name].grad = None
-        self._drop_placeholders()
-        gradients = [
-            compat.local_tensor(p.grad) for p in self._parameters.values() if p.grad is not None
-        ]
-        compat.foreach_div_(gradients, divisor)
-        self._update(lr)
-
-    def _drop_placeholders(self) -> None:
-        state = self._optimizer.state
-        if len(self._never_updated) == len(self._parameters):  # the first step
-            for key in [key for key in state if not isinstance(key, Tensor)]:
-                del state[key]
-            for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
-                group.clear()
-                group.update(first)
-        for name in list(self._never_updated):
-            if (weight := self._parameters[name]).grad is not None:
-                state.pop(weight, None)
-                if first := self._never_updated.pop(name):
-                    state[weight] = first
-
-    def _update(self, lr: float) -> None:
-        for group, scale in zip(self._optimizer.param_groups, self._scales, strict=True):
-            group["lr"] = lr * scale
-        with compat.implicit_replication():  # scalar parameters are not DTensors
-            self._optimizer.step()
 
 
-def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: v.clone() if isinstance(v, Tensor) else v for key, v in values.items()}
+def build_optimizer(task: Task, model: nn.Module, mesh: WorkerMesh, *, is_bf16: bool) -> Optimizer:
+    """The task's own optimizer if it has one, and otherwise the one that the recipe names."""
+    config = task.recipe.optimizer
+    if own := task.optimizer(model):
+        return TaskOptimizer(task, model, own)
+    if config.name == "muon":
+        dtype = torch.bfloat16 if is_bf16 else torch.float32
+        return Muon(model, task.blocks(model), config, mesh, dtype)
+    return AdamW(model, config)

@@ -18,8 +18,9 @@ from monarch_slurm.parallel.communicator import Communicator
 from monarch_slurm.parallel.diloco import OuterOptimizer
 from monarch_slurm.recipe.parallel_dims import saving_replicas
 from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader
-from monarch_slurm.train.optimizer import NEVER_UPDATED, AdamW, TaskOptimizer
+from monarch_slurm.train.optimizer import Optimizer
 from monarch_slurm.train.task import Task
+from monarch_slurm.train.task_optimizer import NEVER_UPDATED
 
 _INNER = "replicas"
 """Under DiLoCo, the key of each replica's own state."""
@@ -31,11 +32,15 @@ class TrainState:
     """A rank's weights, optimizer state, buffers and the task's own tensors."""
 
     def __init__(
-        self, task: Task, loader: BatchLoader, model: nn.Module, device: torch.device
+        self,
+        task: Task,
+        loader: BatchLoader,
+        model: nn.Module,
+        optimizer: Optimizer,
+        device: torch.device,
     ) -> None:
-        recipe, own, self.model = task.recipe, task.optimizer(model), model
-        self._recipe = recipe
-        self.optimizer = TaskOptimizer(task, model, own) if own else AdamW(model, recipe.optimizer)
+        self._recipe = recipe = task.recipe
+        self.model, self.optimizer = model, optimizer
         extras = {("task", name): tensor for name, tensor in task.state(model).items()}
         if not all(isinstance(tensor, Tensor) for tensor in extras.values()):
             raise InputError(

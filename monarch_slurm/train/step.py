@@ -46,9 +46,11 @@ from monarch_slurm.train.metrics import (
     weighted_metrics,
     zero_metrics,
 )
-from monarch_slurm.train.optimizer import TaskOptimizer, learning_rate
+from monarch_slurm.train.optimizer import build_optimizer
+from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.state import TrainState
 from monarch_slurm.train.task import Task
+from monarch_slurm.train.task_optimizer import TaskOptimizer
 
 
 class StepResult(NamedTuple):
@@ -210,7 +212,8 @@ def build_engine(recipe: Recipe, task: Task, mesh: WorkerMesh, shares: int = 0) 
     # A task may feed a 16-bit model 16-bit inputs, which fp32 weights accept only under autocast.
     is_bf16 |= recipe.train.precision == "auto" and has_16_bit_weights(model)
     upcast_to_fp32(model, has_autocast=is_bf16)
-    state = TrainState(task, loader, model, device)
+    optimizer = build_optimizer(task, model, mesh, is_bf16=is_bf16)
+    state = TrainState(task, loader, model, optimizer, device)
     is_recomputed = recipe.train.activation_checkpointing != "none"
     recomputed = (list(task.blocks(model)) or [model]) if is_recomputed else []
     return TrainEngine(

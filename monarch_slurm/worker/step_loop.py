@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.train.metrics import AsyncMetrics, Moment, StepTimes, now, seconds_between
-from monarch_slurm.train.optimizer import learning_rate
+from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.step import TrainEngine
 from monarch_slurm.worker.integrity import Audit
 from monarch_slurm.worker.profiling import Tracer

@@ -14,7 +14,7 @@ from monarch_slurm.models.causal_lm import CausalLMTask
 from monarch_slurm.parallel.mesh import build_mesh
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.schema import ModelSection, Recipe
-from monarch_slurm.train.optimizer import AdamW
+from monarch_slurm.train.adamw import AdamW
 from monarch_slurm.train.step import build_model
 from monarch_slurm.worker import trainer  # noqa: F401 - all that a worker imports
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torchft
 
-from monarch_slurm.train.optimizer import learning_rate
+from monarch_slurm.train.schedule import learning_rate
 from tests.benchmarks.peer_training import prepare
 from tests.support.reference import mean_loss, plain_adamw
 

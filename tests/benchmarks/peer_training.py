@@ -19,7 +19,7 @@ from monarch_slurm.actor.host import die_with_parent
 from monarch_slurm.models.hf_import import hf_config, hf_key
 from monarch_slurm.models.llama import Llama
 from monarch_slurm.parallel.parallelize import uses_bf16
-from monarch_slurm.train.optimizer import learning_rate
+from monarch_slurm.train.schedule import learning_rate
 from tests.support.reference import plain_adamw, plain_step, read_run
 
 WARM_UP_STEPS = 10

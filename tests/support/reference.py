@@ -9,7 +9,7 @@ from monarch_slurm.data.dataset import TokenDataset
 from monarch_slurm.models.llama import Llama
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.optimizer import learning_rate
+from monarch_slurm.train.schedule import learning_rate
 
 
 def read_run(directory):

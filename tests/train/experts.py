@@ -20,7 +20,7 @@ from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import Recipe
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.train.dataloader import seed_randomness
-from monarch_slurm.train.optimizer import learning_rate
+from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.step import build_engine
 from monarch_slurm.train.task import load_task
 

@@ -19,8 +19,8 @@ from monarch_slurm.parallel.mesh import init_mesh
 from monarch_slurm.recipe import Recipe
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.optimizer import NEVER_UPDATED
 from monarch_slurm.train.step import build_engine
+from monarch_slurm.train.task_optimizer import NEVER_UPDATED
 from tests.support.runs import REPOSITORY
 from tests.train import experts
 

@@ -7,7 +7,7 @@ import torch
 from monarch_slurm import InputError, load_recipe
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.train.dataloader import DatasetLoader, seed_randomness
-from monarch_slurm.train.optimizer import learning_rate
+from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.task import load_task
 from tests.support.runs import REPOSITORY, SMALL, Experiment
 
