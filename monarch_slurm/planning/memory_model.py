@@ -52,6 +52,14 @@ def micro_batch_of(recipe: Recipe, layout: ParallelDims) -> int:
     return max(_micro_batches(steady, layout)[0] for steady in _with_each_batch(recipe))
 
 
+def least_tensors(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
+    """Return what one GPU holds at the very least, which needs no trace of a step."""
+    sizes = model_sizes(recipe)
+    whole = sizes.weight_bytes, sizes.gradient_bytes, sizes.optimizer_bytes
+    weights, gradients, optimizer = (size // layout.per_replica for size in whole)
+    return TensorBytes(weights, gradients, optimizer, copies=0, activations=0)
+
+
 @shared_tracer()
 def peak_tensors(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
     """Estimate the tensors on one GPU at the peak of a step, in the phase that needs the most.
@@ -243,9 +251,11 @@ def procs_per_node(recipe: Recipe, gpu: GpuSpec) -> int:
     return recipe.cluster.procs_per_node or requested_gpus(recipe) or gpu.per_node
 
 
-def device_budget(recipe: Recipe, gpu: GpuSpec, layout: ParallelDims) -> MemoryBudget:
-    """Estimate the peak memory of each GPU."""
-    parts = asdict(peak_tensors(recipe, layout))
+def device_budget(
+    recipe: Recipe, gpu: GpuSpec, layout: ParallelDims, tensors: TensorBytes
+) -> MemoryBudget:
+    """Estimate the memory of each GPU, if it holds these tensors."""
+    parts = asdict(tensors)
     parts["reserve"] = int(ALLOCATOR_SHARE * sum(parts.values())) + RUNTIME_BYTES
     if gpu.shares_host_memory:
         parts["host"] = host_budget(recipe, gpu, layout).total // procs_per_node(recipe, gpu)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning import memory_model
-from monarch_slurm.planning.traces import UntraceableError, model_sizes, shared_tracer
+from monarch_slurm.planning.traces import UntraceableError, shared_tracer
 from monarch_slurm.recipe.parallel_dims import (
     ParallelDims,
     plan_layout,
@@ -71,9 +71,8 @@ def best_plan(recipe: Recipe, gpu: GpuSpec, nodes: int) -> LayoutPlan:
 @shared_tracer()
 def fitting_plan(recipe: Recipe, gpu: GpuSpec, nodes: int) -> LayoutPlan | None:
     """Return the preferred layout among those that fit. No layout after that one is traced."""
-    choices, state = _choices(recipe, gpu, nodes), model_sizes(recipe).state_bytes
-    hopeful = [c for c in choices if state // c.tightest.per_replica < gpu.memory_bytes]
-    return next((plan for plan in _assess(hopeful, gpu, nodes) if plan.fits), None)
+    plans = _assess(_choices(recipe, gpu, nodes), gpu, nodes, skips_hopeless=True)
+    return next((plan for plan in plans if plan.fits), None)
 
 
 def _choices(recipe: Recipe, gpu: GpuSpec, nodes: int) -> list[_Choice]:
@@ -141,15 +140,25 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def _assess(choices: Sequence[_Choice], gpu: GpuSpec, nodes: int) -> Iterator[LayoutPlan]:
-    """Yield the plan of each choice, except for tensor groups that the model cannot run in."""
+def _assess(
+    choices: Sequence[_Choice], gpu: GpuSpec, nodes: int, *, skips_hopeless: bool = False
+) -> Iterator[LayoutPlan]:
+    """Yield the plan of each choice, except for tensor groups that the model cannot run in.
+
+    With `skips_hopeless`, a choice is not traced if it lacks room even without its activations.
+    """
     has_alternative = any(choice.layout.tensor == 1 for choice in choices)
     for recipe, layout, tightest in choices:
+        least = memory_model.least_tensors(recipe, tightest)
+        device = memory_model.device_budget(recipe, gpu, tightest, least)
+        host = memory_model.host_budget(recipe, gpu, tightest)
+        untraced = LayoutPlan(recipe, gpu, nodes, layout, tightest, device, host)
+        if skips_hopeless and not untraced.fits:
+            continue
         try:
-            device = memory_model.device_budget(recipe, gpu, tightest)
+            peak = memory_model.peak_tensors(recipe, tightest)
         except UntraceableError:
             if layout.tensor > 1 and has_alternative:
                 continue
             raise
-        host = memory_model.host_budget(recipe, gpu, tightest)
-        yield LayoutPlan(recipe, gpu, nodes, layout, tightest, device, host)
+        yield replace(untraced, device=memory_model.device_budget(recipe, gpu, tightest, peak))

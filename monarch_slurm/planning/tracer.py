@@ -130,7 +130,9 @@ def _count(task: _PrunedTask, engine: TrainEngine) -> ModelSizes:
     return ModelSizes(
         parameters=task.parameter_count,
         trained_parameters=task.trained_count,
-        state_bytes=bytes_of(weights | saved),
+        weight_bytes=bytes_of(weights),
+        gradient_bytes=bytes_of({path: p for path, p in weights.items() if p.requires_grad}),
+        optimizer_bytes=bytes_of(weights | saved) - bytes_of(weights),
         saved_bytes=bytes_of(common),
         saved_bytes_per_replica=bytes_of({p: t for p, t in saved.items() if p not in common}),
     )

@@ -29,8 +29,9 @@ class ModelSizes:
 
     parameters: int
     trained_parameters: int
-    state_bytes: int
-    """The weights and the optimizer's state."""
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
     saved_bytes: int
     """What a checkpoint holds once."""
     saved_bytes_per_replica: int
