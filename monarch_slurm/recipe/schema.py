@@ -444,6 +444,16 @@ class RecoverySection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoggingSection:
+    """The experiment trackers that get the run's curves, beside TensorBoard."""
+
+    wandb: str | None = None
+    """The Weights & Biases project to log to, as `project` or `entity/project`."""
+    mlflow: str | None = None
+    """The MLflow experiment to log to, on the server that `MLFLOW_TRACKING_URI` names."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Phase:
     """The changes that take effect at one step. Whatever it leaves unset stays as it was."""
 
@@ -480,6 +490,7 @@ class Recipe:
     cluster: ClusterSection = field(default_factory=ClusterSection)
     slurm: SlurmSection = field(default_factory=SlurmSection)
     recovery: RecoverySection = field(default_factory=RecoverySection)
+    logging: LoggingSection = field(default_factory=LoggingSection)
     env: dict[str, str | None] = field(default_factory=dict)
     """Environment variables for the workers. `null` unsets a variable."""
     task: dict[str, str | None] = field(default_factory=dict)

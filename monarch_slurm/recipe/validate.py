@@ -56,6 +56,7 @@ def check_recipe(recipe: Recipe) -> None:
     if not recipe.run.name.strip():
         raise _invalid("run.name", "is empty. Give the run a name, or leave the key out.")
     _check_slurm(recipe)
+    _check_logging(recipe)
     for name, value in recipe.env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in str(value):
             problem = "cannot be an environment variable. Check name and value."
@@ -103,6 +104,27 @@ def _check_slurm(recipe: Recipe) -> None:
             raise RecipeValueError(f"{key}: use sbatch's long option name, such as mem.", key)
         if isinstance(value, list | dict):
             raise _invalid(key, "takes a single value.")
+
+
+def _check_logging(recipe: Recipe) -> None:
+    for tracker, name in vars(recipe.logging).items():
+        key, kind = f"logging.{tracker}", "project" if tracker == "wandb" else "experiment"
+        if name is None:
+            continue
+        if name.strip().lower() in ("", "true", "false", "yes", "no", "on", "off", "none"):
+            raise _invalid(key, f"is {name!r}. Give the name of the {kind}, or null for none.")
+        if re.match(r"\w[\w+]*:/", name):
+            variable = "WANDB_BASE_URL" if tracker == "wandb" else "MLFLOW_TRACKING_URI"
+            raise _invalid(key, f"names the {kind}. Put the server's address in env.{variable}.")
+        if tracker == "wandb" and name.lower() in ("online", "offline", "disabled"):
+            raise _invalid(key, f"names the project. For the mode, set env.WANDB_MODE={name}.")
+        if tracker == "wandb" and not re.fullmatch(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}", name):
+            problem = "must be `project` or `entity/project`, with at most 128 characters"
+            raise _invalid(key, f"{problem} in the project and none of \\ # ? % : in it.")
+        if len(name) > 500:
+            raise _invalid(key, "is longer than 500 characters. Shorten it.")
+        if recipe.run.program:
+            raise _invalid(key, "has nothing to log for a run.program. Set it to null.")
 
 
 def _check_code(recipe: Recipe) -> None:
