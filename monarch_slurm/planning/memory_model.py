@@ -101,7 +101,11 @@ def _peak_of_step(recipe: Recipe, layout: ParallelDims) -> TensorBytes:
         )
     if passes > 1:  # the first micro-batch has left all gradients
         moments = (moment._replace(gradients=gradients) for moment in moments)
-    peak = max([*moments, Usage(copies=trace.update_bytes, gradients=gradients)], key=sum)
+    # Replicas share out Muon's work, and a rank then holds the results of the others too.
+    all_results = gradients if recipe.train.precision == "fp32" else gradients // 2
+    others = 0 if recipe.is_diloco else (layout.replicate - 1) * trace.update_bytes
+    update = Usage(copies=trace.update_bytes + min(others, all_results), gradients=gradients)
+    peak = max([*moments, update], key=sum)
     return TensorBytes(weights, peak.gradients, optimizer, peak.copies, peak.activations)
 
 

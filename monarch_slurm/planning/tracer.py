@@ -94,12 +94,12 @@ def trace(request: TraceRequest) -> ModelSizes | StepTrace:
 @contextlib.contextmanager
 def _fake_mesh(request: TraceRequest) -> Iterator[WorkerMesh]:
     """A mesh without the axis of shards: the engine prepares for FSDP, but does not apply it."""
-    compat.init_fake_process_group(request.tensor)
+    layout = ParallelDims(1, 2 if request.is_sharded and request.tensor == 1 else 1, request.tensor)
+    compat.init_fake_process_group(layout.workers)
     try:
         mesh = None
         if request.tensor > 1:
             mesh = DeviceMesh("cpu", list(range(request.tensor)), mesh_dim_names=("tensor",))
-        layout = ParallelDims(1, 2 if request.is_sharded else 1, request.tensor)
         yield WorkerMesh(layout, 0, torch.device("cpu"), mesh)
     finally:
         dist.destroy_process_group()
