@@ -1,4 +1,4 @@
-"""Fetches files from the Hugging Face Hub, and imports the libraries of the `hf` extra."""
+"""Fetches files from the Hugging Face Hub, and imports the libraries of the extras."""
 
 import importlib
 import os
@@ -12,15 +12,15 @@ from monarch_slurm.errors import InputError
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")  # owner/name@revision
 
 
-def import_optional(module: str, purpose: str) -> ModuleType:
-    """Imports a library of the `hf` extra, or raises InputError to say that `purpose` needs it."""
+def import_optional(module: str, purpose: str, extra: str = "hf") -> ModuleType:
+    """Imports a library of an extra, or raises InputError to say that `purpose` needs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
         library = module.partition(".")[0]
         raise InputError(
             f"{purpose} needs the {library} library. Install it with `pip install {library}`, "
-            "or the whole extra with `pip install 'monarch-slurm[hf]'`."
+            f"or the whole extra with `pip install 'monarch-slurm[{extra}]'`."
         ) from None
 
 

@@ -60,7 +60,7 @@ def parallelize(
         block.forward = MethodType(forward, block)  # unlike a closure, a deep copy rebinds this
     if shard_mesh := mesh.along("shard"):
         _apply_fsdp(model, blocks, shard_mesh, weight_dtype, recipe.parallel.zero_stage)
-    _allocate(model, mesh.device)
+    allocate(model, mesh.device)
 
 
 def _disable_incompatible_options(model: nn.Module, recompute: str) -> None:
@@ -118,7 +118,7 @@ def _count_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def _allocate(model: nn.Module, device: torch.device) -> None:
+def allocate(model: nn.Module, device: torch.device) -> None:
     """Put the model on its device. Unlike `to_empty`, this keeps tensors that have values."""
     named = list(model.named_parameters(remove_duplicate=False))
     if not any(weight.is_meta for _, weight in named):
@@ -175,6 +175,13 @@ def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
 def has_16_bit_weights(model: nn.Module) -> bool:
     """True if any parameter is bf16 or fp16."""
     return any(weight.dtype in _16_BIT for weight in model.parameters())
+
+
+def hold_frozen_in_bf16(model: nn.Module) -> None:
+    """Convert the frozen parameters to bf16. Buffers, such as the rotary table, keep their type."""
+    for weight in model.parameters():
+        if not weight.requires_grad and weight.is_floating_point():
+            weight.data = weight.data.bfloat16()
 
 
 def upcast_to_fp32(model: nn.Module, *, has_autocast: bool) -> None:

@@ -8,6 +8,7 @@ from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.keys import KEYS, recipe_from_dict
 from monarch_slurm.recipe.schema import Phase, Recipe
+from monarch_slurm.run.frozen_base import FrozenBase
 from monarch_slurm.rundir import RunDir, read_json, write_json
 
 _FIXED_KEYS = [
@@ -30,14 +31,17 @@ class StoredRecipe:
     recipe: Recipe
     corpus: Corpus
     weights: str | None = None
-    """The folder with the weights of `model.init_from`, while the run has no checkpoint."""
+    """The folder with the weights of `model.init_from`, while the run needs them."""
+    base: FrozenBase | None = None
+    """Under LoRA, what those weights were when the run began. Every start reads them again."""
 
     @classmethod
     def read(cls, rundir: RunDir) -> "StoredRecipe":
         try:
             content = read_json(rundir.recipe)
             corpus = Corpus.from_dict(content["corpus"])
-            return cls(recipe_from_dict(content["recipe"]), corpus, content["weights"])
+            base = FrozenBase.from_dict(content["base"]) if content.get("base") else None
+            return cls(recipe_from_dict(content["recipe"]), corpus, content["weights"], base)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"Cannot read {rundir.recipe}, the record of what this run trains: {error}. "
@@ -97,6 +101,8 @@ def _forbidden_changes(earlier: StoredRecipe, found: StoredRecipe) -> dict[str, 
     }
     if "model.dim" in changes or "model.heads" in changes:
         changes = {name: text for name, text in changes.items() if name not in _DERIVED_KEYS}
+    if found.base and earlier.base and found.base.digests == earlier.base.digests:
+        changes.pop("model.init_from", None)  # the same base has moved
     if recipe.is_diloco != before.is_diloco:
         changes["parallel.strategy"] = "parallel.strategy cannot change to or from diloco"
     if found.corpus.tokenizer != earlier.corpus.tokenizer:

@@ -45,6 +45,7 @@ class RunDir:
         self.logs = self.path / "logs"
         self.inputs = self.path / "inputs"
         self.imported_config = self.inputs / "model"
+        self.exported_by_task = self.inputs / "exported-by-task"
         self.code = self.path / "code"
         self.generations = self.path / "generations"
         self.health = self.path / "health.json"

@@ -29,7 +29,10 @@ _OPTIMIZER = ("optimizer", "state")
 
 
 class TrainState:
-    """A rank's weights, optimizer state, buffers and the task's own tensors."""
+    """A rank's weights, optimizer state, buffers and the task's own tensors.
+
+    A frozen base, as under LoRA, is no part of it, and so is never staged, compared, sent or saved.
+    """
 
     def __init__(
         self,
@@ -41,6 +44,11 @@ class TrainState:
     ) -> None:
         self._recipe = recipe = task.recipe
         self.model, self.optimizer = model, optimizer
+        self._frozen_base = {
+            ("model", name)
+            for name, weight in model.named_parameters(remove_duplicate=False)
+            if task.has_frozen_base() and not weight.requires_grad
+        }
         extras = {("task", name): tensor for name, tensor in task.state(model).items()}
         if not all(isinstance(tensor, Tensor) for tensor in extras.values()):
             raise InputError(
@@ -65,20 +73,23 @@ class TrainState:
         if not self.outer:
             return self._trained()
         inner = {(_INNER, str(replica), *path): t for path, t in self._trained().items()}
-        return self.outer.state | inner
+        return self.common() | inner
 
     def common(self) -> Tensors:
         """The tensors that should be identical in all replicas."""
-        return self.outer.state if self.outer else self._trained()
+        return self._without_base(self.outer.state) if self.outer else self._trained()
 
     def _trained(self) -> Tensors:
         weights = self.model.named_parameters(remove_duplicate=False)
         return (
-            {("model", name): weight for name, weight in weights}
+            self._without_base({("model", name): weight for name, weight in weights})
             | {(*_OPTIMIZER, *path): tensor for path, tensor in self.optimizer.state().items()}
             | self.buffers.synced
             | self._extra
         )
+
+    def _without_base(self, tensors: Tensors) -> Tensors:
+        return {path: t for path, t in tensors.items() if path not in self._frozen_base}
 
     def to_save(self, comm: Communicator) -> Tensors:
         """The tensors that this rank saves. Replicas share out those that they have in common."""

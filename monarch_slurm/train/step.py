@@ -25,6 +25,7 @@ from monarch_slurm.parallel.grad_sync import (
 from monarch_slurm.parallel.mesh import WorkerMesh
 from monarch_slurm.parallel.parallelize import (
     has_16_bit_weights,
+    hold_frozen_in_bf16,
     parallelize,
     reshard,
     upcast_to_fp32,
@@ -211,7 +212,10 @@ def build_engine(recipe: Recipe, task: Task, mesh: WorkerMesh, shares: int = 0) 
     model = build_model(task, mesh, torch.bfloat16 if fsdp_casts else None)
     # A task may feed a 16-bit model 16-bit inputs, which fp32 weights accept only under autocast.
     is_bf16 |= recipe.train.precision == "auto" and has_16_bit_weights(model)
-    upcast_to_fp32(model, has_autocast=is_bf16)
+    if task.has_frozen_base():
+        task.load_frozen_base(model)
+    else:
+        upcast_to_fp32(model, has_autocast=is_bf16)
     optimizer = build_optimizer(task, model, mesh, is_bf16=is_bf16)
     state = TrainState(task, loader, model, optimizer, device)
     is_recomputed = recipe.train.activation_checkpointing != "none"
@@ -239,6 +243,8 @@ def build_model(task: Task, mesh: WorkerMesh, weight_dtype: torch.dtype | None) 
         raise InputError("run.task: model() must return an nn.Module with parameters to train.")
     if any(p.is_meta for p in model.parameters()) and type(task).initialize is Task.initialize:
         raise InputError("run.task: the model is on the meta device, so define initialize(model).")
+    if task.has_frozen_base() and uses_bf16(task.recipe, mesh.device):
+        hold_frozen_in_bf16(model)
     blocks = list(dict.fromkeys(task.blocks(model)))
     plan = task.tensor_parallel_plan(model) if mesh.layout.tensor > 1 else {}
     parallelize(model, blocks, plan, task.recipe, mesh, weight_dtype)

@@ -76,6 +76,15 @@ class Task:
     def after_step(self, model: nn.Module, step: int) -> None:
         """Called after the optimizer's update."""
 
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """Write the trained model into `folder`, for `checkpoint export`.
+
+        This runs in one process, on the CPU. The model is whole, and it and the tensors of `state`
+        hold the checkpoint's values. Without this method, a model of transformers or peft is saved
+        as that library saves it, and any other as its state dict in safetensors files.
+        """
+        raise NotImplementedError
+
     # The built-in language model overrides the methods below. They may change between releases.
 
     def batch_loader(self) -> BatchLoader:
@@ -89,6 +98,13 @@ class Task:
     def casts_parameters(self) -> bool:
         """True if the model can run on FSDP's bf16 copies of its weights, without autocast."""
         return False
+
+    def has_frozen_base(self) -> bool:
+        """True if the frozen parameters are never saved, because `load_frozen_base` reads them."""
+        return False
+
+    def load_frozen_base(self, model: nn.Module) -> None:
+        """Fill the sharded model's frozen parameters. All ranks call this whenever they start."""
 
     def uses_all_parameters(self) -> bool:
         """True if every pass gives every parameter a gradient, so that no rank needs to check."""
@@ -135,16 +151,21 @@ def find_task(recipe: Recipe) -> tuple[type[Task], dict[str, Any]]:
     }
 
 
+def defines_export(task: Task) -> bool:
+    """True if the task has an `export` method of its own."""
+    return callable(task.export) and type(task).export is not Task.export
+
+
 def load_task(recipe: Recipe) -> Task:
     """Make the task in a worker, from the run's frozen code."""
     adopt_frozen_code(recipe.run.dir)
-    return _make_task(recipe)
+    return make_task(recipe)
 
 
 def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
     """Describe how the task's parameters differ from those saved, if a login node can tell."""
     try:
-        task = _make_task(recipe)
+        task = make_task(recipe)
         with torch.device("meta"):
             named = task.model().named_parameters(remove_duplicate=False)
             shapes = {f"model.{name}": list(weight.shape) for name, weight in named}
@@ -164,7 +185,8 @@ def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:
     return None
 
 
-def _make_task(recipe: Recipe) -> Task:
+def make_task(recipe: Recipe) -> Task:
+    """Make the task, from the live code unless this process has adopted the frozen copy."""
     found, options = find_task(recipe)
     parameters = inspect.signature(found).parameters  # a dataclass takes options as arguments
     for name, parameter in parameters.items():

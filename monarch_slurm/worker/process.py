@@ -15,6 +15,7 @@ import torch.distributed as dist
 from monarch_slurm.actor import Actor, current_rank
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.models.task_export import record_how_to_export
 from monarch_slurm.node.gpu_probe import usable_gpu_count
 from monarch_slurm.node.placement import prefer_memory
 from monarch_slurm.node.service import bind_worker
@@ -99,6 +100,8 @@ class WorkerProcess:
         with in_step(1):  # as a step's error, a bug in the task is retried only once
             task = load_task(recipe) if recipe.run.task else CausalLMTask.of(stored, device)
             self.engine = build_engine(recipe, task, mesh, assignment.shares)
+        if recipe.run.task and rank == 0:
+            record_how_to_export(task, self.engine.model)
 
     def _place(self, recipe: Recipe, assignment: Assignment, rank: int) -> None:
         # torch's reading of OMP_NUM_THREADS depends on the cores it sees, so ask before binding.

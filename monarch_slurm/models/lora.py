@@ -1,0 +1,174 @@
+"""Adds peft's low-rank adapters (LoRA) to a model of transformers, and freezes the rest of it.
+
+The adapters are injected in place, so the model keeps its class and its methods. peft moves each
+adapted layer to `<name>.base_layer`, and puts its adapter in `<name>.lora_A` and `<name>.lora_B`.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from monarch_slurm.checkpoint.staging import local_shard
+from monarch_slurm.data.hub import import_optional
+from monarch_slurm.errors import InputError
+from monarch_slurm.models.transformers_lm import TransformersLM
+from monarch_slurm.recipe.schema import LoraSection
+from monarch_slurm.train.dataloader import seed_of
+
+ADAPTER = "default"
+"""peft's name for a model's only adapter."""
+ALL_LINEAR = "all-linear"
+"""peft's name for the default targets, which `lora.targets` may combine with others."""
+
+_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+
+
+class _Target(NamedTuple):
+    """Something that can get an adapter."""
+
+    name: str
+    is_parameter: bool
+    """True for fused experts and most routers, which are parameters and not linear layers."""
+    is_default: bool
+
+
+def import_peft() -> Any:
+    """Import peft, or raise InputError with the command that installs it."""
+    return import_optional("peft", "LoRA", extra="lora")
+
+
+def lora_config(model: TransformersLM, section: LoraSection) -> Any:
+    """Make peft's `LoraConfig` for a model without adapters. Raise InputError for bad targets.
+
+    It names every target in full. Given a short name such as `down_proj`, peft would decide by
+    itself whether the fused experts are meant too.
+    """
+    from transformers.pytorch_utils import Conv1D
+
+    chosen = _choose(list(_targets_of(model)), section.targets or [ALL_LINEAR])
+    layers = [target.name for target in chosen if not target.is_parameter]
+    parameters = [target.name for target in chosen if target.is_parameter]
+    if parameters and section.dropout:
+        raise InputError(
+            f"lora.dropout cannot apply to {_without_layer(parameters[0])}, because peft adds that "
+            "adapter to the weight. Set lora.dropout=0, or remove the name from lora.targets."
+        )
+    alpha = section.resolved_alpha or 0.0
+    return import_peft().LoraConfig(
+        task_type="CAUSAL_LM",
+        r=section.rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        lora_dropout=section.dropout,
+        target_modules=layers,
+        target_parameters=parameters or None,
+        fan_in_fan_out=any(isinstance(model.hf_model.get_submodule(n), Conv1D) for n in layers),
+    )
+
+
+def _targets_of(model: TransformersLM) -> Iterator[_Target]:
+    """Yield the linear layers, routers and fused experts of the model's blocks."""
+    from transformers.pytorch_utils import Conv1D
+
+    names = {module: name for name, module in model.hf_model.named_modules()}
+    for block in model.blocks():
+        # The fused kernels of a state-space layer read the weights of `out_proj` and `dt_proj`
+        # without calling those layers, so an adapter there would have no effect.
+        bypassed = {
+            child
+            for module in block.modules()
+            for name, child in module.named_children()
+            if hasattr(module, "A_log") and name in ("out_proj", "dt_proj")
+        }
+        for path, module in block.named_modules():
+            is_router = "Router" in type(module).__name__ or bool(
+                _ROUTER_NAMES & {*path.split(".")}
+            )
+            if isinstance(module, nn.Linear | Conv1D) and "Router" not in type(module).__name__:
+                if module not in bypassed:
+                    yield _Target(names[module], is_parameter=False, is_default=not is_router)
+                continue
+            for leaf, weight in module.named_parameters(recurse=False):
+                are_experts = weight.dim() == 3 and "expert" in path
+                if are_experts or (is_router and weight.dim() == 2):
+                    yield _Target(f"{names[module]}.{leaf}", is_parameter=True, is_default=False)
+
+
+def _choose(targets: Sequence[_Target], wanted: Iterable[str]) -> list[_Target]:
+    chosen: set[_Target] = set()
+    for ending in wanted:
+        if not (matches := {target for target in targets if _matches(target, ending)}):
+            known = dict.fromkeys(_without_layer(target.name) for target in targets)
+            raise InputError(
+                f"lora.targets: nothing in the model's blocks that can be adapted has a name that "
+                f"ends in {ending!r}. Choose from these, or their ends: {', '.join(known)}."
+            )
+        chosen |= matches
+    return [target for target in targets if target in chosen]
+
+
+def _matches(target: _Target, ending: str) -> bool:
+    if ending == ALL_LINEAR:
+        return target.is_default
+    names = (target.name, target.name.removesuffix(".weight"))  # a router goes by its module too
+    return any(f".{name}".endswith(f".{ending}") for name in names)
+
+
+def _without_layer(name: str) -> str:
+    """Shorten `model.layers.3.mlp.up_proj` to `mlp.up_proj`."""
+    return re.split(r"\.\d+\.", name)[-1]
+
+
+def add_adapters(model: TransformersLM, section: LoraSection) -> None:
+    """Give a model on the meta device its adapters, which become its only trainable parameters."""
+    peft, config = import_peft(), lora_config(model, section)
+    try:
+        with torch.device("meta"):
+            peft.inject_adapter_in_model(config, model.hf_model, ADAPTER)
+    except ValueError as error:
+        raise InputError(f"lora.targets: peft cannot adapt this model: {error}") from None
+    for layer in adapted_layers(model.hf_model).values():
+        # peft would copy each bf16 input to fp32, which autocast then rounds to bf16 again.
+        layer.cast_input_dtype_enabled = False
+
+
+def adapted_layers(hf_model: nn.Module) -> dict[str, Any]:
+    """peft's layers, by the name that transformers has for the weight that each one adapts."""
+    kind = import_peft().tuners.lora.LoraLayer
+    return {
+        base_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
+        for name, layer in hf_model.named_modules()
+        if isinstance(layer, kind)
+    }
+
+
+def base_name(name: str) -> str:
+    """The name that a tensor of the base had before the adapters were added."""
+    return name.replace(".base_layer.", ".")
+
+
+def base_tensors(hf_model: nn.Module) -> dict[str, Tensor]:
+    """The frozen parameters and the persistent buffers, by transformers' own names."""
+    tensors = hf_model.state_dict(keep_vars=True)
+    return {base_name(name): t for name, t in tensors.items() if not t.requires_grad}
+
+
+@torch.no_grad()
+def initialize_adapters(hf_model: nn.Module, seed: int) -> None:
+    """Initialize the sharded adapters as peft does: A like any linear layer, and B with zeros.
+
+    Each rank draws the whole of A, which is small, so the values do not depend on the layout.
+    """
+    for name, layer in adapted_layers(hf_model).items():
+        weight = layer.lora_A[ADAPTER].weight
+        generator = torch.Generator().manual_seed(seed_of(seed, "lora", name))
+        whole = nn.init.kaiming_uniform_(
+            torch.empty(weight.shape), a=math.sqrt(5), generator=generator
+        )
+        local, (row, column) = local_shard(weight)
+        if local.numel():
+            local.copy_(whole[row : row + local.shape[0], column : column + local.shape[1]])
+        local_shard(layer.lora_B[ADAPTER].weight)[0].zero_()
