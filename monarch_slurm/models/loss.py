@@ -4,29 +4,55 @@ torch's `linear_cross_entropy` does the same, but not on a vocabulary split over
 """
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn import functional
 
 IGNORED = -100
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_tokens: int) -> Tensor:
-    """The cross-entropy of `hidden @ head.T`, summed over the targets that are not IGNORED."""
+class LogitTransform(NamedTuple):
+    """What a model does to the result of its output layer: it scales it, and then caps it."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.softcap:
+            return self.softcap * torch.tanh(logits * (self.scale / self.softcap))
+        return logits if self.scale == 1 else logits * self.scale
+
+
+def summed_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    chunk_tokens: int,
+    bias: Tensor | None = None,
+    transform: LogitTransform = LogitTransform(),  # noqa: B008 - it is immutable
+) -> Tensor:
+    """The cross-entropy of `transform(hidden @ head.T + bias)`, summed over the targets.
+
+    Those that are IGNORED do not count. A head that is split over ranks cannot have a bias.
+    """
     split = head if isinstance(head, DTensor) else None
-    if isinstance(hidden, DTensor) and split is not None:
+    if split is not None:
+        if not isinstance(hidden, DTensor):
+            hidden = DTensor.from_local(hidden, split.device_mesh, [Replicate()])
         hidden, head = hidden.full_tensor(grad_placements=[Partial()]), split.to_local()
     if torch.is_autocast_enabled(kind := hidden.device.type):
         hidden, head = (tensor.to(torch.get_autocast_dtype(kind)) for tensor in (hidden, head))
     loss: Tensor = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
-        hidden.flatten(0, 1),
-        head,
+        hidden.flatten(0, -2),
+        head.to(hidden.dtype),
+        bias,
         targets.flatten(),
         chunk_tokens,
+        transform,
         None if split is None else split.detach(),
         torch.is_grad_enabled(),
     )
@@ -49,42 +75,62 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         head: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         chunk_tokens: int,
+        transform: LogitTransform,
         split: DTensor | None,
         is_training: bool,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        if is_training:
-            hidden_grad = torch.empty_like(hidden)
-            head_grad = torch.zeros_like(head, dtype=torch.float32)
-            ctx.save_for_backward(hidden_grad, head_grad)
+        hidden_grad = torch.empty_like(hidden) if is_training else None
+        head_grad, bias_grad = (
+            torch.zeros_like(weight, dtype=torch.float32)
+            if is_training and weight is not None and is_trained
+            else None
+            for weight, is_trained in zip((head, bias), ctx.needs_input_grad[1:3], strict=True)
+        )
+        ctx.save_for_backward(hidden_grad, head_grad, bias_grad)
         for start in range(0, len(hidden), chunk_tokens):
             rows = slice(start, start + chunk_tokens)
-            loss, gradient = _chunk(hidden[rows], head, targets[rows], split, is_training)
+            loss, gradient = _chunk(
+                hidden[rows], head, bias, targets[rows], transform, split, is_training
+            )
             total += loss
-            if gradient is not None:
-                hidden_grad[rows] = gradient @ head
-                if head.dtype == torch.float32:
-                    head_grad.addmm_(gradient.T, hidden[rows])
-                else:
-                    head_grad += gradient.T @ hidden[rows]
+            if gradient is None or hidden_grad is None:
+                continue
+            hidden_grad[rows] = gradient @ head
+            if head_grad is not None and head.dtype == torch.float32:
+                head_grad.addmm_(gradient.T, hidden[rows])
+            elif head_grad is not None:
+                head_grad += gradient.T @ hidden[rows]
+            if bias_grad is not None:
+                bias_grad += gradient.sum(0, dtype=torch.float32)
             del gradient
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad * scale, head_grad.mul_(scale), None, None, None, None
+        hidden_grad, *weight_grads = ctx.saved_tensors
+        scaled = [None if grad is None else grad.mul_(scale) for grad in weight_grads]
+        return hidden_grad * scale, *scaled, None, None, None, None, None
 
 
 def _chunk(
-    hidden: Tensor, head: Tensor, targets: Tensor, split: DTensor | None, is_training: bool
+    hidden: Tensor,
+    head: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    split: DTensor | None,
+    is_training: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """One chunk's loss, and its gradient with respect to the logits."""
-    logits = (hidden @ head.T).float().requires_grad_(is_training)
+    """One chunk's loss, and its gradient with respect to the output layer's result."""
+    output = (hidden @ head.T).float()
+    output = (output if bias is None else output.add_(bias)).requires_grad_(is_training)
     with torch.enable_grad(), contextlib.nullcontext() if split is None else loss_parallel():
+        logits = transform(output)
         whole = logits if split is None else as_split_logits(logits, split)
         loss = functional.cross_entropy(whole, targets, ignore_index=IGNORED, reduction="sum")
-        gradient = torch.autograd.grad(loss, logits)[0].to(head.dtype) if is_training else None
+        gradient = torch.autograd.grad(loss, output)[0].to(head.dtype) if is_training else None
     return (loss.full_tensor() if isinstance(loss, DTensor) else loss).detach(), gradient
