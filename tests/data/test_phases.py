@@ -100,7 +100,8 @@ def test_a_bad_phase_is_refused(overrides, message):
     assert message in str(refusal.value)
 
 
-def test_the_layout_and_the_plan_hold_for_every_phase():
+@pytest.mark.slow
+def test_the_layout_and_the_plan_hold_for_every_phase(tracer):
     with pytest.raises(InputError, match=r"phases\.90\.global_batch \(3\) is smaller than the 4"):
         plan_layout(load_recipe("recipe.yaml", ["phases.90.global_batch=3"]), 2, 2)
     one = ParallelDims(1, 1)

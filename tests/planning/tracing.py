@@ -41,6 +41,11 @@ class Zeros:
         )
 
 
+class TaskWithoutFiles(CausalLMTask):
+    def load_frozen_base(self, model):
+        pass
+
+
 class TotalTracker(MemTracker):
     """Without the accounts by module, which refuse a second forward pass."""
 
@@ -81,9 +86,9 @@ def traced_peak(recipe, layout):
             # Fake weights leave the meta device by a swap, which refuses one with a weak reference.
             # The fake mode keeps those unless an earlier trace has left the shape in its cache.
             with patch("weakref.getweakrefs", return_value=[]):
-                engine = build_engine(recipe, CausalLMTask(recipe, Zeros(recipe)), groups)
+                engine = build_engine(recipe, TaskWithoutFiles(recipe, Zeros(recipe)), groups)
             tracker = TotalTracker()
-            tracker.track_external(*engine.state.tensors().values())
+            tracker.track_external(*engine.state.tensors().values(), *engine.model.parameters())
             with tracker:
                 engine.step(1, engine.read(1))
         return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
