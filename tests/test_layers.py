@@ -9,6 +9,7 @@ from tests.support.runs import REPOSITORY
 LAYERS = """
     cli
     doctor launch report
+    trackers
     agent controller
     recovery worker
     planning models train parallel

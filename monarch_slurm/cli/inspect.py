@@ -1,4 +1,4 @@
-"""The commands that look at runs: `status`, `logs`, `list`, `report` and `tensorboard`."""
+"""The commands that look at runs: `status`, `logs`, `list`, `report`, `tensorboard`, `sync`."""
 
 import json
 import signal
@@ -28,6 +28,8 @@ def register(commands: Commands) -> None:
     parser = commands.add("tensorboard", tensorboard)
     parser.add_argument("dir", metavar="DIR", help="a run directory, or a folder of them")
     parser.add_argument("--port", type=int, default=0, metavar="N", help="by default a free one")
+    add = commands.on_run("sync", sync).add_argument
+    add("-f", "--follow", action="store_true", help="go on sending, until the run ends")
 
 
 def status(arguments: Namespace) -> int:
@@ -95,3 +97,10 @@ def tensorboard(arguments: Namespace) -> None:
     print(directions(serve(arguments.dir, arguments.port)), flush=True)
     while True:
         signal.pause()
+
+
+def sync(arguments: Namespace) -> None:
+    """Send W&B and MLflow what they lack of a run, as after a job that was offline."""
+    from monarch_slurm.trackers.sync import sync
+
+    sync(RunDir.existing(arguments.dir), follow=arguments.follow)

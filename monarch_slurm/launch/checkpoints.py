@@ -12,6 +12,7 @@ from monarch_slurm.run.reconcile import poll_status, reconcile, require_inactive
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, events
 from monarch_slurm.rundir.journal import DeposedError, Journal
+from monarch_slurm.trackers.identity import note_rewind
 
 _POLL_SECONDS = 0.2
 
@@ -109,6 +110,7 @@ def finish_rewinds(rundir: RunDir) -> None:
                 f"resumes, because {rundir.tensorboard} cannot be written: {error.strerror}.",
                 file=sys.stderr,
             )
+        note_rewind(rundir, marker.step)
         for found in catalog.list_checkpoints(rundir)[-1:]:
             with contextlib.suppress(CheckpointError):
                 catalog.show_progress_at(rundir, Manifest.read(found.path).position)

@@ -16,6 +16,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from monarch_slurm.actor.host import die_with_parent
 from monarch_slurm.agent.node_setup import agent_arguments, bound_paths
 from monarch_slurm.errors import InputError, MonarchSlurmError, SlurmError
@@ -41,6 +43,7 @@ from monarch_slurm.slurm.job import SCRIPT_ARGUMENTS, SlurmJob, script_arguments
 from monarch_slurm.slurm.sbatch import SETUP_FAILED, setup_lines
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, SignalRecorder
 from monarch_slurm.slurm.srun import after_setup, check_allocation, srun_environment, srun_options
+from monarch_slurm.trackers.job import END_SECONDS, REQUEUE_SECONDS, JobTrackers
 
 
 def _srun_commands(
@@ -108,6 +111,12 @@ class Agents:
     @property
     def returncodes(self) -> list[int | None]:
         return [process.poll() for process in self.processes]
+
+    def environment(self) -> dict[str, str]:
+        """The variables with which srun was started. They are empty once it has exited."""
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.processes[0].pid).environ()
+        return {}
 
     def end(self) -> None:
         """Send SIGTERM and then SIGKILL, because srun would wait forever for a lost node."""
@@ -294,6 +303,7 @@ class Launcher:
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
         self._signals = SignalRecorder([signal.SIGINT, *SLURM_SIGNALS, *hang_up])
         self._printer = ProgressPrinter(self.rundir, RunState.read(self.rundir).record.epoch + 1)
+        self._trackers = JobTrackers(self.rundir, self.recipe)
 
     def run(self) -> StateName:
         """Run the job to its end. Outside a batch job, a requeue only restarts the agents."""
@@ -305,10 +315,18 @@ class Launcher:
                 if run_state.launch_epoch != self.launch_epoch:
                     raise MonarchSlurmError(f"Another run has taken over {self.rundir}.")
                 if not must_restart and (self.batch or run_state.state != "requeued"):
-                    return run_state.state
+                    state = run_state.state
+                    self._end_trackers(END_SECONDS if run_state.finished else REQUEUE_SECONDS)
+                    return state
         finally:
+            self._trackers.close()
             if not self.job:  # in a job, Slurm's signals must not interrupt the wait for a hook
                 self._signals.restore()
+
+    def _end_trackers(self, seconds: float) -> None:
+        """Give the trackers time for the last steps, unless the user presses Ctrl-C."""
+        self._trackers.end(seconds, lambda: self._signals.take() == signal.SIGINT)
+        self._printer.update()
 
     def _run_agents(self) -> bool:
         """Start the agents and wait for them. True if they crashed and are to be started again."""
@@ -374,11 +392,21 @@ class Launcher:
                 self._handle_signal(number, job_epoch)
             run_state = self._printer.update()
             run_state.save_cache(self.rundir)
+            self._poll_trackers(agents, run_state)
             if run_state.job_epoch != job_epoch:
                 deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
             elif not run_state.generation and self._will_have_no_controller(job_epoch):
                 return
             time.sleep(_POLL_SECONDS)
+
+    def _poll_trackers(self, agents: Agents, run_state: RunState) -> None:
+        """The trackers need what `slurm.setup` exports, which only srun has if we ran the lines."""
+        if self._trackers.awaits_start:
+            if not (self.set_up and self.recipe.slurm.setup):
+                self._trackers.start(os.environ)
+            elif run_state.controller and (environment := agents.environment()):
+                self._trackers.start(environment)
+        self._trackers.poll()
 
     def _will_have_no_controller(self, job_epoch: int) -> bool:
         """True if the first controller crashed with no address published: no election follows."""

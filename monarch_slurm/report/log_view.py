@@ -161,6 +161,7 @@ class LogView:
         paths = [
             *map(rundir.agent_log, range(_RANKS_SHOWN)),
             rundir.controller_log,
+            rundir.trackers_log,
             rundir.rank_log(0, "program"),
             *map(rundir.rank_log, sorted({*range(_RANKS_SHOWN), failed_rank or 0})),
             *sorted(rundir.logs.glob("replica*.log"))[:_RANKS_SHOWN],

@@ -77,6 +77,7 @@ class ProgressPrinter:
         ]
         self._bar: _TerminalBar | None = None
         self._output = GrowingLog(rundir.output_log)
+        self._tracker_notes = GrowingLog(rundir.trackers_log)
         self._shown: object = None
         self._shown_at = 0.0
         self._began = time.monotonic()
@@ -106,6 +107,8 @@ class ProgressPrinter:
             if line := format_event(event):
                 self._write(f"{line}\n")
         self._show_output()
+        if notes := self._tracker_notes.new_lines():
+            self._write(notes)
         if state == "running":
             self._show_progress()
 

@@ -42,6 +42,7 @@ class RunDir:
         self.journal = self.path / "journal"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
+        self.trackers = self.path / "trackers"
         self.logs = self.path / "logs"
         self.inputs = self.path / "inputs"
         self.imported_config = self.inputs / "model"
@@ -58,6 +59,7 @@ class RunDir:
         self.rehearsal = self.control / "rehearsal.json"
         self.controller_log = self.logs / "controller.log"
         self.output_log = self.logs / "output.log"
+        self.trackers_log = self.logs / "trackers.log"
 
     def __str__(self) -> str:
         return str(self.path)

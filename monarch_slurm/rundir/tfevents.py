@@ -16,6 +16,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -145,14 +146,15 @@ def _keep_up_to(directory: Path, step: int) -> tuple[int, int]:
     return logged, validated
 
 
-def _read_events(path: Path) -> Iterator[tuple[Event, int]]:
+def _read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
     """Yield each event of a file with the offset of its end. Stop at a truncated or damaged one.
 
     TensorBoard's own reader gives no offsets, which truncation needs. It also checks checksums in
     pure Python, which made it 13 times slower on 5,000 steps of 10 scalars.
     """
     with path.open("rb") as file:
-        size, offset = os.fstat(file.fileno()).st_size, 0
+        size = os.fstat(file.fileno()).st_size
+        file.seek(offset)
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
             (length,) = _HEADER.unpack(header)
             offset += _HEADER.size + length + _CHECKSUM_BYTES
@@ -162,6 +164,33 @@ def _read_events(path: Path) -> Iterator[tuple[Event, int]]:
                 yield Event.FromString(file.read(length + _CHECKSUM_BYTES)[:length]), offset
             except DecodeError:
                 return
+
+
+class FilePosition(NamedTuple):
+    """A place between two records. It stays valid when later points are cut from the files."""
+
+    name: str
+    offset: int
+
+    @classmethod
+    def start_of(cls, generation: int) -> "FilePosition":
+        return cls(f"events.out.tfevents.{generation:010d}", 0)
+
+
+def read_scalars(
+    directory: Path, start: FilePosition
+) -> Iterator[tuple[FilePosition, int, float, dict[str, float]]]:
+    """Yield the position, step, wall time and scalars of each record from `start` on."""
+    for path in sorted(directory.glob("*tfevents*")):
+        if path.name < start.name or not _NAME.fullmatch(path.name):
+            continue
+        offset = start.offset if path.name == start.name else 0
+        with contextlib.suppress(FileNotFoundError):  # A running job may remove the file.
+            for event, end in _read_events(path, offset):
+                values = (each for each in event.summary.value if each.HasField("simple_value"))
+                if scalars := {each.tag: each.simple_value for each in values}:
+                    yield FilePosition(path.name, offset), event.step, event.wall_time, scalars
+                offset = end
 
 
 @dataclass
