@@ -16,7 +16,8 @@ class FaultPoint(Enum):
     STEP_START = auto()
     """(engine, step): before the first forward pass of a training step."""
     MICRO_BATCH_READ = auto()
-    """(numbers): a rank reads these training samples. The time counts as data loading."""
+    """(numbers): a rank reads these training samples, or takes them from one of its readers. The
+    time counts as data loading."""
     STEP_END = auto()
     """(engine, step, metrics): after the optimizer's update."""
     SHARD_TENSOR_WRITE = auto()

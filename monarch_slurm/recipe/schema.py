@@ -198,6 +198,9 @@ class DataSection:
     validation_fraction: float = setting(0.01, least=0, below=1)
     """The fraction of each source that is held out for validation. It is taken from the end, and is
     at least one sample. 0 turns validation off."""
+    workers: int = setting(0, least=0, most=64)
+    """How many processes read samples ahead for each rank, for a task too. The result does not
+    depend on it. With 0, the rank reads them itself, which is quick enough for tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,10 @@ Both follow from the run's seed and the numbers of the step and the sample, so a
 neither a loader's state nor a random generator's.
 """
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -45,6 +46,7 @@ class BatchPlan:
     steps_done: int = 0
     samples: int = 0
     """The samples that the first `steps_done` steps used. The plan covers only later steps."""
+    skipped_steps: Set[int] = frozenset()
 
     def batch(self, step: int) -> range:
         """The numbers of all samples in the step's global batch."""
@@ -66,6 +68,13 @@ class BatchPlan:
     def training(self, step: int, rank: int, replicas: Sequence[int]) -> list[MicroBatch]:
         """The rank's micro-batches in this step, if `replicas` share out its batch."""
         return self._micro_batches(step, self.batch(step), rank, replicas)
+
+    def requests_after(self, step: int, rank: int) -> Iterator["ReadRequest"]:
+        """What the rank will read in the rest of the run, unless a replica leaves or joins."""
+        replicas = range(self.layout.replicate)
+        for later in range(step + 1, self.recipe.train.steps + 1):
+            if later not in self.skipped_steps:
+                yield from ReadRequest.all_of(later, self.training(later, rank, replicas))
 
     def validation(self, count: int, rank: int) -> list[MicroBatch]:
         """The rank's micro-batches of the held-out samples, which are the same in every phase."""
@@ -117,6 +126,32 @@ class BatchLoader(Protocol):
         """The micro-batch of these held-out samples, numbered below `validation_count`."""
 
 
+class ReadRequest(NamedTuple):
+    """The samples of one micro-batch, as a loader is asked for them."""
+
+    step: int
+    """The step that trains on them, or 0 if they are held out."""
+    place: int
+    """The micro-batch's place in its step. It tells apart those that are only padding."""
+    numbers: Sequence[int]
+
+    @classmethod
+    def all_of(cls, step: int, micro_batches: Sequence[MicroBatch]) -> list["ReadRequest"]:
+        return [cls(step, place, each.to_read) for place, each in enumerate(micro_batches)]
+
+    @property
+    def is_held_out(self) -> bool:
+        return not self.step
+
+    def read(self, loader: BatchLoader) -> Any:
+        return (loader.validation if self.is_held_out else loader.training)(self.numbers)
+
+    def __str__(self) -> str:
+        first, last = self.numbers[0], self.numbers[-1]
+        samples = f"sample {first}" if first == last else f"samples {first} to {last}"
+        return f"held-out {samples}" if self.is_held_out else f"{samples} of the run"
+
+
 class DatasetLoader:
     """Loads a task's map-style dataset. Each epoch visits every sample once, in a new order."""
 
@@ -124,6 +159,9 @@ class DatasetLoader:
         self, recipe: Recipe, dataset: Any, held_out: Any, collate: Callable[[list[Any]], Any]
     ) -> None:
         self._seed, self._dataset, self._collate = recipe.run.seed, dataset, collate
+        self.announce: Callable[[str], object] = lambda activity: None
+        """Told in words of each call of the task's code, to report after a crash or a hang."""
+        self._held_out_method = "dataset" if held_out is None else "validation_dataset"
         self.per_epoch = _length("dataset", dataset)
         if held_out is None:
             fraction, total = recipe.data.validation_fraction, self.per_epoch
@@ -144,16 +182,29 @@ class DatasetLoader:
             epoch, turn = divmod(number, self.per_epoch)
             seed_randomness(self._seed, "sample", number)  # for augmentation
             index = shuffled_index(turn, self.per_epoch, f"{self._seed}/{epoch}")
-            samples.append(self._dataset[index])
-        return self._collate(samples)
+            with self._doing(f"reading dataset()[{index}], which is sample {number} of the run"):
+                samples.append(self._dataset[index])
+        with self._doing(f"collating samples {numbers[0]} to {numbers[-1]} of the run"):
+            return self._collate(samples)
 
     def validation(self, numbers: Sequence[int]) -> Any:
         samples = []
         for number in numbers:
             seed_randomness(self._seed, "held out", number)
             index = self._indices[number * len(self._indices) // self.validation_count]
-            samples.append(self._held_out[index])
-        return self._collate(samples)
+            with self._doing(f"reading {self._held_out_method}()[{index}] for validation"):
+                samples.append(self._held_out[index])
+        with self._doing(f"collating held-out samples {numbers[0]} to {numbers[-1]}"):
+            return self._collate(samples)
+
+    @contextlib.contextmanager
+    def _doing(self, activity: str) -> Iterator[None]:
+        self.announce(activity)
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"This was while {activity}.")
+            raise
 
 
 def _length(method: str, dataset: Any) -> int:

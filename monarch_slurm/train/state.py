@@ -54,6 +54,7 @@ class TrainState:
             raise InputError(
                 "run.task: state() must give tensors. Keep a number as torch.zeros(())."
             )
+        self.task_tensors = list(extras.values())
         self._extra: Tensors = {path: t for path, t in extras.items() if isinstance(t, DTensor)}
         whole = {
             path: partial(extras.__getitem__, path) for path in extras if path not in self._extra

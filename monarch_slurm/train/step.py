@@ -1,8 +1,9 @@
 """The training step, with gradient clipping and validation, and the engine that runs it."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,7 @@ from monarch_slurm.train.dataloader import (
     BatchLoader,
     BatchPlan,
     MicroBatch,
+    ReadRequest,
     seed_randomness,
     to_device,
 )
@@ -48,6 +50,7 @@ from monarch_slurm.train.metrics import (
     zero_metrics,
 )
 from monarch_slurm.train.optimizer import build_optimizer
+from monarch_slurm.train.readers import Readers
 from monarch_slurm.train.schedule import learning_rate
 from monarch_slurm.train.state import TrainState
 from monarch_slurm.train.task import Task
@@ -79,6 +82,7 @@ class TrainEngine:
     recomputed_buffers: RecomputedBuffers
     uses_autocast: bool
     timer: StepTimer
+    readers: Readers | None = None
 
     def step(self, step: int, micro_batches: Iterable[MicroBatch]) -> StepResult:
         """Train on this rank's micro-batches, as `read` gives them, without waiting for the device.
@@ -133,12 +137,27 @@ class TrainEngine:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.uses_autocast)
 
     def read(self, step: int) -> Iterator[MicroBatch]:
-        """This rank's micro-batches of a step. Each is read only when it is asked for."""
-        for planned in self.plan.training(step, self.comm.rank, self.comm.working):
+        """This rank's micro-batches of a step. Each is read or awaited only when asked for."""
+        rank = self.comm.rank
+        micro_batches = self.plan.training(step, rank, self.comm.working)
+        requests = ReadRequest.all_of(step, micro_batches)
+        loaded = self._load(itertools.chain(requests, self.plan.requests_after(step, rank)))
+        for planned in micro_batches:
             with self.timer.reading(len(planned.to_read)):
                 reach(FaultPoint.MICRO_BATCH_READ, planned.numbers)
-                inputs = self.loader.training(planned.to_read)
+                inputs = next(loaded)
             yield planned._replace(inputs=inputs)
+
+    def _load(self, requests: Iterable[ReadRequest]) -> Iterator[Any]:
+        if self.readers:
+            return self.readers.read(requests)
+        return (request.read(self.loader) for request in requests)
+
+    def start_readers(self) -> None:
+        """Fork the processes of `data.workers`. Until then, this process does its own reading."""
+        if count := self.recipe.data.workers:
+            trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+            self.readers = Readers(self.loader, count, [*trained, *self.state.task_tensors])
 
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and the texts that the task generates."""
@@ -148,8 +167,9 @@ class TrainEngine:
         self.model.eval()
         # Each new shape would be compiled, and use up the few recompilations that torch allows.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            for planned in self.plan.validation(self.loader.validation_count, self.comm.rank):
-                inputs = self.loader.validation(planned.to_read)
+            micro_batches = self.plan.validation(self.loader.validation_count, self.comm.rank)
+            loaded = self._load(ReadRequest.all_of(0, micro_batches))
+            for planned, inputs in zip(micro_batches, loaded, strict=True):
                 accumulate(sums, self._forward(0, planned._replace(inputs=inputs)))
                 self.timer.start_part(None)
             with self._autocast():
@@ -182,13 +202,22 @@ class TrainEngine:
         if self.state.outer:
             self.state.outer.initialize()
 
-    def start_at(self, position: Position) -> None:
+    def start_at(self, position: Position, skipped_steps: Set[int] = frozenset()) -> None:
         """Plan the batches that follow `position`. Call it on the thread that will train."""
         step, samples = position.step, position.samples
-        self.plan = replace(self.plan, layout=self.comm.layout, steps_done=step, samples=samples)
+        self.plan = replace(
+            self.plan,
+            layout=self.comm.layout,
+            steps_done=step,
+            samples=samples,
+            skipped_steps=skipped_steps,
+        )
         if starts := mixture_starts(self.recipe, step, samples):
             # Prefer the recorded starts: earlier steps may be from a run with other batch sizes.
-            self.loader.start_mixtures_at(starts | dict(position.mixture_starts))
+            starts |= dict(position.mixture_starts)
+            self.loader.start_mixtures_at(starts)
+            if self.readers:
+                self.readers.start_mixtures_at(starts)
         self.timer.adopt_thread()
 
 

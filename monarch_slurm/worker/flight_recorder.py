@@ -51,9 +51,12 @@ class RankProgress:
 
     groups: Mapping[GroupId, GroupProgress]
     is_in_send_or_recv: bool = False
+    awaited_reader: str | None = None
+    """The data reader that the rank waits for, and what that is doing, in words."""
 
 
 _replica: tuple[int, Callable[[], dict[GroupId, GroupProgress]]] = (0, dict)
+_awaited_reader: Callable[[], str | None] | None = None
 
 
 def register_replica(first_rank: int, progress: Callable[[], dict[GroupId, GroupProgress]]) -> None:
@@ -63,6 +66,12 @@ def register_replica(first_rank: int, progress: Callable[[], dict[GroupId, Group
     """
     global _replica
     _replica = (first_rank, progress)
+
+
+def register_readers(describe_wait: Callable[[], str | None]) -> None:
+    """Record how to find out whether this rank waits for one of its data readers."""
+    global _awaited_reader
+    _awaited_reader = describe_wait
 
 
 def read_progress() -> RankProgress:
@@ -87,6 +96,7 @@ def read_progress() -> RankProgress:
     return RankProgress(
         progress | progress_between_replicas(),
         is_in_send_or_recv=any(e["is_p2p"] and e["state"] == "started" for e in entries),
+        awaited_reader=_awaited_reader() if _awaited_reader else None,
     )
 
 

@@ -73,7 +73,7 @@ class StepLoop:
         self._unreported: list[StepMetrics] = []
         self._tracer = tracer
         self._rank_times: deque[RankTimes] = deque(maxlen=_KEPT_TIMES)
-        engine.start_at(position)
+        engine.start_at(position, skipped_steps)
 
     @property
     def steps_begun(self) -> int:

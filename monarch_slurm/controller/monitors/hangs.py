@@ -318,7 +318,9 @@ class HangMonitor:
     def _diagnose(self, view: GenerationView, silence: float) -> events.Failed:
         stacks, progress = self._keep_stacks(view), self._read_progress(view)
         kept = f"Flight recorder: {self._keep_flight_recorder(view, progress)} All stacks: {stacks}"
-        advice = "If such a pause is normal, raise recovery.hang_timeout."
+        advice = (
+            f"{_wait_for_data(progress)}If such a pause is normal, raise recovery.hang_timeout."
+        )
         if view.regroup_seconds and not (view.steps and view.steps.has_stepped):
             # No rank is blamed, so that all replicas are restarted.
             detail = f"The replicas have not regrouped in {silence:.0f} s. {kept}"
@@ -363,6 +365,14 @@ class HangMonitor:
         dumps = [pool.ask_worker(procs[rank], write_dumps, folder, rank) for rank in answering]
         pool.wait_for_all(dumps, _DUMP_SECONDS)
         return f"logs/{folder.name}/"
+
+
+def _wait_for_data(progress: Mapping[int, RankProgress | None]) -> str:
+    """Describe the first rank that waits for a data reader. It is empty if none does."""
+    for rank, found in progress.items():
+        if found and found.awaited_reader:
+            return f"Rank {rank} waits for {found.awaited_reader}. The rank's log has its stack. "
+    return ""
 
 
 def _blame(
