@@ -121,6 +121,13 @@ def shard_dimension(placement: Placement) -> int | None:
     return int(getattr(placement, "dim")) if is_split else None  # noqa: B009
 
 
+def dispatch_mode_class() -> Any:
+    """The base class of a context that sees every operator that runs inside it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
 def implicit_replication() -> AbstractContextManager[None]:
     """Inside it, a plain tensor in an operation on DTensors counts as the same on all ranks."""
     from torch.distributed.tensor import experimental

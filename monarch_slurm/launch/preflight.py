@@ -16,14 +16,17 @@ from monarch_slurm.data.corpus import Corpus
 from monarch_slurm.data.corpus_builder import build_corpus
 from monarch_slurm.data.hub import fetch
 from monarch_slurm.data.token_files import TOKENIZER_DIR
+from monarch_slurm.data.tokenizer import BYTES
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.checkpoints import finish_rewinds
 from monarch_slurm.launch.freeze import FreezePlan, plan_freeze
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord
 from monarch_slurm.launch.start_from import StartCheckpoint
+from monarch_slurm.models.hf_config import code_files
+from monarch_slurm.models.hf_files import CONFIG_FILES, WEIGHT_FILES
 from monarch_slurm.models.hf_import import (
-    CONFIG_FILES,
-    WEIGHT_FILES,
+    config_file,
+    has_tokenizer,
     with_checked_weights,
     with_imported_model,
 )
@@ -72,21 +75,14 @@ def gather_inputs(
     if run.task or run.runs_user_code:
         return StoredRecipe(recipe, Corpus())
 
-    source, weights = recipe.model.init_from, None
-    if source and earlier and source == earlier.recipe.model.init_from:
+    source, weights = recipe.model.source, None
+    if source and earlier and source == earlier.recipe.model.source:
         recipe = with_imported_model(recipe, earlier.recipe.model)
     elif source:
-        recipe = with_imported_model(recipe)  # may refuse the model before the large download
-        check_model(recipe)
-        weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
-        recipe = with_checked_weights(recipe, weights)
-        (copies := scratch / rundir.imported_config.name).mkdir()
-        for name in CONFIG_FILES:
-            if (weights / name).exists():
-                shutil.copyfile(weights / name, copies / name)
+        recipe, weights = _import_model(recipe, scratch / rundir.imported_config.name)
 
-    tokenizer = recipe.data.tokenizer or source
-    was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.init_from)
+    tokenizer = recipe.data.tokenizer or _models_tokenizer(recipe, rundir, earlier)
+    was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.source)
     data, own_copy = recipe.data, rundir.inputs / TOKENIZER_DIR
     if earlier and data.chat_template == earlier.recipe.data.chat_template and own_copy.is_dir():
         tokenizer = str(own_copy) if tokenizer and tokenizer == was else tokenizer
@@ -96,6 +92,36 @@ def gather_inputs(
     model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)
     check_model(recipe := replace(recipe, model=model))
     return StoredRecipe(recipe, corpus, str(weights) if weights else None)
+
+
+def _import_model(recipe: Recipe, copies: Path) -> tuple[Recipe, Path | None]:
+    """Resolve the Hugging Face model, check its weights, and copy its configs and its code."""
+    recipe, weights = with_imported_model(recipe), None
+    check_model(recipe)  # may refuse the model before the large download
+    if source := recipe.model.init_from:
+        weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
+        recipe = with_checked_weights(recipe, weights)
+    config = weights / "config.json" if weights else config_file(recipe.model)
+    copies.mkdir()
+    shutil.copyfile(config, copies / "config.json")
+    for path in (config.with_name("generation_config.json"), *code_files(recipe.model)):
+        if path.exists():
+            shutil.copyfile(path, copies / path.name)
+    return recipe, weights
+
+
+def _models_tokenizer(recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None) -> str | None:
+    """The tokenizer that comes with the recipe's model. A bare config has none."""
+    model = recipe.model
+    if not model.config:
+        return model.init_from
+    if earlier and model.config == earlier.recipe.model.config:
+        if (rundir.inputs / TOKENIZER_DIR).is_dir():
+            return earlier.recipe.data.tokenizer or model.config  # stands for the run's own copy
+        return BYTES if earlier.corpus.tokenizer == BYTES else None
+    is_file = os.path.isfile(os.path.expanduser(model.config))
+    source = str(config_file(model).parent) if is_file else model.config
+    return source if has_tokenizer(source) else None
 
 
 def install_inputs(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:

@@ -10,8 +10,9 @@ from monarch_slurm.checkpoint import catalog
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest
 from monarch_slurm.errors import CheckpointError, InputError
+from monarch_slurm.models.hf_architecture import tensor_shapes
 from monarch_slurm.recipe.keys import KEYS
-from monarch_slurm.recipe.schema import Phase, Recipe
+from monarch_slurm.recipe.schema import ModelSection, Phase, Recipe
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, is_disk_full
@@ -157,10 +158,28 @@ def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:
     for key in (KEYS[f"model.{name}"] for name in _SHAPE_KEYS.split()):
         if (here := key.of(ours.recipe)) != (there := key.of(theirs.recipe)):
             yield f"{key.name} is {there} there and {here} here"
+    if ours.recipe.model.hf_config and theirs.recipe.model.hf_config:
+        yield from _architecture_misfits(ours.recipe.model, theirs.recipe.model)
     if len({ours.corpus.tokenizer, theirs.corpus.tokenizer} - {None}) > 1:
         formats = {ours.recipe.data.format, theirs.recipe.data.format}
         others = ", its chat template or data.format" if "chat" in formats else ""
         yield f"data.tokenizer{others} is another"
+
+
+def _architecture_misfits(ours: ModelSection, theirs: ModelSection) -> Iterator[str]:
+    """Name the first difference between two models of transformers that a checkpoint shows."""
+    here, there = ((each.hf_config or {})["model_type"] for each in (ours, theirs))
+    if here != there:
+        yield f"the model type is {there} there and {here} here"
+        return
+    if theirs.code_dir:  # Only the code of this run's model may run, as the user asked for that.
+        if not ours.code_dir:
+            yield "model.trust_remote_code is true there and false here"
+        return
+    here, there = tensor_shapes(ours), tensor_shapes(theirs)
+    if differing := sorted(name for name in here | there if here.get(name) != there.get(name)):
+        name = differing[0]
+        yield f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
 
 
 def _checkpoint_at(named: Path) -> Path:

@@ -1,4 +1,8 @@
-"""Exports a checkpoint as a Hugging Face folder, which transformers 4.55 and 5 read alike."""
+"""Exports a checkpoint as a Hugging Face folder.
+
+transformers 4.55 and 5 read our own Llama alike. Any other model is written as the installed
+transformers would save it.
+"""
 
 import contextlib
 import hashlib
@@ -6,22 +10,25 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from monarch_slurm import compat_transformers
 from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
 from monarch_slurm.checkpoint.storage import read_metadata
 from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.hub import import_optional
-from monarch_slurm.data.tokenizer import HubTokenizer, load_tokenizer
+from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer, load_tokenizer
 from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.models.causal_lm import model_spec
-from monarch_slurm.models.hf_import import INDEX_FILE, SINGLE_FILE, read_object
+from monarch_slurm.models.hf_config import build_on_meta, code_files, config_of
+from monarch_slurm.models.hf_files import INDEX_FILE, SINGLE_FILE, read_object
 from monarch_slurm.recipe.schema import ModelSection
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, nearest_existing
@@ -31,6 +38,7 @@ from monarch_slurm.rundir import RunDir, nearest_existing
 _DROPPED_KEYS = ("rope_parameters", "original_max_position_embeddings", "auto_map")
 # Each of these would make some release of transformers change what tokenizer.json does.
 _DROPPED_TOKENIZER_KEYS = ("auto_map", "backend", "add_bos_token", "add_eos_token")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def _write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path | None) -> None:
@@ -49,6 +57,25 @@ def _write_configs(folder: Path, model: ModelSection, dtype: str, imported: Path
         generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", generation)
+
+
+def _write_transformers_configs(
+    folder: Path, model: ModelSection, dtype: str, imported: Path
+) -> None:
+    """Write both configs of a transformers model, and its own code if it has any."""
+    config = config_of(model)
+    config.dtype = dtype
+    # With RoPE scaling, the longest length is a part of the formula, so it must stay.
+    is_unscaled = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "default"
+    if is_unscaled and getattr(config, "max_position_embeddings", model.seq_len) < model.seq_len:
+        config.max_position_embeddings = model.seq_len
+    config.to_json_file(folder / "config.json")
+    generation = {key: value for key, value in config.to_dict().items() if key in _TOKEN_IDS}
+    if (imported / "generation_config.json").exists():
+        generation = read_object(imported / "generation_config.json")
+    _write_json(folder / "generation_config.json", generation)
+    for path in code_files(model):
+        shutil.copyfile(path, folder / path.name)
 
 
 def _set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: list[int]) -> None:
@@ -94,7 +121,9 @@ def _write_json(path: Path, content: object) -> None:
 
 
 FILE_BYTES = 2 * 2**30
-"""The most bytes that are read into memory at a time, unless one tensor is larger."""
+"""The most bytes in a file of weights, unless one tensor is larger. Only one is ever in memory."""
+
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
@@ -112,11 +141,13 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
         raise CheckpointError(f"{checkpoint}: {damage}. Export another with --step.")
     out = out.resolve()  # a link may lead to another file system, where the draft must be too
     with _draft_of(out) as folder:
-        rename: Callable[[str], str] = str  # a task's parameters keep their names
-        if not stored.recipe.run.task:
-            rename = model_spec(stored.recipe.model.name).hf_key
-            _write_configs_and_tokenizer(rundir, stored, folder, dtype)
-        _write_weights(checkpoint, folder, dtype, rename)
+        tensors = checkpoint_tensors(checkpoint, dtype)
+        if stored.recipe.run.task:  # a task's parameters keep their names
+            write_safetensors(folder, tensors)
+        else:
+            hf_key = model_spec(stored.recipe.model.name).hf_key
+            write_configs_and_tokenizer(rundir, stored, folder, dtype)
+            write_model(folder, stored.recipe.model, ((hf_key(n), t) for n, t in tensors))
 
 
 @contextlib.contextmanager
@@ -139,14 +170,9 @@ def _draft_of(out: Path) -> Iterator[Path]:
         folder.replace(out)
 
 
-def _write_weights(
-    checkpoint: Path, folder: Path, dtype: torch.dtype, rename: Callable[[str], str]
-) -> None:
-    save_file = import_optional("safetensors.torch", "checkpoint export").save_file
-    files, total = list(_group_into_files(checkpoint)), 0
-    places: dict[str, str] = {}
-    for number, wanted in enumerate(files, start=1):
-        name = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
+def checkpoint_tensors(checkpoint: Path, dtype: torch.dtype) -> NamedTensors:
+    """Read the model's tensors from a checkpoint, a few at a time, with floats as `dtype`."""
+    for wanted in _group_into_reads(checkpoint):
         state = {
             ("model", key): torch.empty(
                 saved.size,
@@ -155,28 +181,88 @@ def _write_weights(
             for key, saved in wanted.items()
         }
         storage.load(dict(state.items()), checkpoint)
-        try:
-            save_file(
-                {rename(key): t for (_, key), t in state.items()}, folder / name, {"format": "pt"}
-            )
-        except import_optional("safetensors", "checkpoint export").SafetensorError as error:
-            raise OSError(f"Cannot write {name}: {error}") from None
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors writes it as 0600
-        places |= dict.fromkeys(map(rename, wanted), name)
-        total += sum(tensor.nbytes for tensor in state.values())
-        del state
-    if files[1:]:
+        for key in wanted:
+            yield key, state.pop(("model", key))
+
+
+def write_model(folder: Path, model: ModelSection, tensors: NamedTensors) -> None:
+    """Write a language model's tensors, which have transformers' names, as its files hold them."""
+    is_ours = model.name == "llama"
+    write_safetensors(folder, tensors if is_ours else as_saved(build_on_meta(model), tensors))
+
+
+def as_saved(hf_model: Any, tensors: NamedTensors) -> NamedTensors:
+    """Convert a model's tensors as `save_pretrained` does. `hf_model` may be on the meta device.
+
+    A tensor is held back only until the others that are saved in one piece with it have come.
+    """
+    copies = compat_transformers.tied_copies(hf_model)
+    empty = {n: t.to("meta") for n, t in hf_model.state_dict().items() if n not in copies}
+    saved = compat_transformers.as_saved(hf_model, empty)
+    groups = {name: [name] for name in empty}
+    for conversion in compat_transformers.weight_conversions(hf_model, list(saved))[0]:
+        names = list(conversion.apply(saved))
+        groups |= dict.fromkeys(names, names)
+    waiting, missing = {}, set(empty)
+    for name, tensor in tensors:
+        if name not in copies:
+            waiting[name] = tensor
+            missing.discard(name)
+            if name not in groups:
+                raise CheckpointError(f"The model has no place for {name}, so nothing is exported.")
+            if all(other in waiting for other in groups[name]):
+                whole = {other: waiting.pop(other) for other in groups[name]}
+                yield from compat_transformers.as_saved(hf_model, whole).items()
+                del whole
+    if missing:
+        raise CheckpointError(
+            f"The checkpoint lacks {min(missing)}. Export it with the release of transformers "
+            "that trained it."
+        )
+
+
+def write_safetensors(folder: Path, tensors: NamedTensors) -> None:
+    """Write the tensors under their names: one file, or several of `FILE_BYTES` and an index."""
+    parts: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = written = 0
+    for name, tensor in tensors:
+        if held and total - written + tensor.nbytes > FILE_BYTES:
+            parts.append(_save_part(held, folder / str(len(parts))))
+            written = total
+        held[name] = tensor.contiguous()
+        total += tensor.nbytes
+    parts.append(_save_part(held, folder / str(len(parts))))
+    places: dict[str, str] = {}
+    for number, names in enumerate(parts):
+        file = f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors"
+        (folder / str(number)).rename(folder / (file if parts[1:] else SINGLE_FILE))
+        places |= dict.fromkeys(names, file)
+    if parts[1:]:
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _group_into_files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
+def _save_part(tensors: dict[str, Tensor], path: Path) -> list[str]:
+    """Write one file, and empty `tensors` to free their memory. Returns their names."""
+    save_file = import_optional("safetensors.torch", "checkpoint export").save_file
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except import_optional("safetensors", "checkpoint export").SafetensorError as error:
+        raise OSError(f"Cannot write the weights: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes it as 0600
+    names = list(tensors)
+    tensors.clear()
+    return names
+
+
+def _group_into_reads(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
     wanted: dict[str, TensorStorageMetadata] = {}
     size = 0
     index = read_metadata(checkpoint).state_dict_metadata
     for key, saved in sorted(index.items()):
         if key.startswith("model.") and isinstance(saved, TensorStorageMetadata):
             own = saved.size.numel() * saved.properties.dtype.itemsize
-            if wanted and size + own > FILE_BYTES:
+            if wanted and size + own > FILE_BYTES // 8:
                 yield wanted
                 wanted, size = {}, 0
             wanted[key.removeprefix("model.")] = saved
@@ -184,16 +270,18 @@ def _group_into_files(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetad
     yield wanted
 
 
-def _write_configs_and_tokenizer(
+def write_configs_and_tokenizer(
     rundir: RunDir, stored: StoredRecipe, folder: Path, dtype: torch.dtype
 ) -> None:
-    model = stored.recipe.model
-    imported = rundir.imported_config if model.init_from else None
-    _write_configs(folder, model, str(dtype).removeprefix("torch."), imported)
-    if not stored.corpus.has_tokenizer:
+    """Write all of a language model's folder but its weights."""
+    model, dtype_name = stored.recipe.model, str(dtype).removeprefix("torch.")
+    imported = rundir.imported_config if model.source else None
+    if model.name == "llama":
+        _write_configs(folder, model, dtype_name, imported)
+    else:
+        _write_transformers_configs(folder, model, dtype_name, rundir.imported_config)
+    if not (tokenizer := write_tokenizer(rundir, stored, folder)):
         return
-    (tokenizer := load_tokenizer(stored.corpus, rundir.inputs)).save(folder)
-    _make_tokenizer_portable(folder)
     if not isinstance(tokenizer, HubTokenizer):
         _set_token_ids(folder, [], None, [])
         return
@@ -203,3 +291,12 @@ def _write_configs_and_tokenizer(
     added = tokenizer.engine.get_added_tokens_decoder()
     special = [number for number, token in added.items() if token.special]
     _set_token_ids(folder, ends, tokenizer.bos_id, special)
+
+
+def write_tokenizer(rundir: RunDir, stored: StoredRecipe, folder: Path) -> Tokenizer | None:
+    """Write the run's tokenizer, if it has one, and return it."""
+    if not stored.corpus.has_tokenizer:
+        return None
+    (tokenizer := load_tokenizer(stored.corpus, rundir.inputs)).save(folder)
+    _make_tokenizer_portable(folder)
+    return tokenizer

@@ -5,7 +5,7 @@ from dataclasses import Field, dataclass, fields, is_dataclass, replace
 from functools import reduce
 from typing import Any, get_args, get_origin
 
-from monarch_slurm.recipe.schema import Phase, Recipe
+from monarch_slurm.recipe.schema import ModelSection, Phase, Recipe
 from monarch_slurm.rundir import known_fields
 
 
@@ -77,6 +77,11 @@ def set_by_user(recipe: Recipe, section: str) -> dict[str, Any]:
     values = vars(getattr(recipe, section))
     given = KEYS.keys() - unset.keys()
     return {name: value for name, value in values.items() if f"{section}.{name}" in given}
+
+
+def source_key(model: ModelSection) -> str:
+    """Returns the key that names the recipe's Hugging Face model."""
+    return "model.init_from" if model.init_from else "model.config"
 
 
 def recipe_from_dict(values: dict[str, Any]) -> Recipe:

@@ -7,7 +7,7 @@ from operator import ge, gt, le, lt
 from typing import Any
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, Key
+from monarch_slurm.recipe.keys import KEYS, PHASE_KEYS, Key, source_key
 from monarch_slurm.recipe.parallel_dims import uneven_parts
 from monarch_slurm.recipe.phases import batch_sizes
 from monarch_slurm.recipe.schema import LoraSection, Recipe
@@ -44,7 +44,8 @@ def check_recipe(recipe: Recipe) -> None:
     for key in KEYS.values():
         _check_value(key, key.of(recipe))
     _check_phases(recipe)
-    if not (recipe.model.init_from or recipe.run.task):
+    _check_model_source(recipe)
+    if not (recipe.model.source or recipe.run.task):
         _check_shapes(recipe)
     _check_code(recipe)
     _check_data(recipe)
@@ -66,9 +67,29 @@ def check_recipe(recipe: Recipe) -> None:
 def check_model(recipe: Recipe) -> None:
     """Checks the `model` section alone, once an imported model's config has filled it in."""
     for key in KEYS.values():
-        if key.name.startswith("model."):
+        if key.name.startswith("model.") and not recipe.model.hf_config:
             _check_value(key, key.of(recipe))
     _check_shapes(recipe)
+
+
+def _check_model_source(recipe: Recipe) -> None:
+    """Refuses two Hugging Face models, and keys that apply to one if there is none."""
+    model = recipe.model
+    if model.init_from and model.config:
+        problem = (
+            "and model.config are both set. Keep model.init_from for pretrained weights, or "
+            "model.config for fresh ones, and set the other to null."
+        )
+        raise _invalid("model.init_from", problem, "model.config")
+    needing = {
+        "model.name": model.name == "transformers",
+        "model.overrides": model.overrides,
+        "model.trust_remote_code": model.trust_remote_code,
+    }
+    for key, is_set in needing.items():
+        if is_set and not model.source:
+            problem = "needs a Hugging Face model. Name one in model.init_from or model.config."
+            raise _invalid(key, problem)
 
 
 def _check_value(key: Key, value: Any) -> None:
@@ -148,8 +169,8 @@ def _check_code(recipe: Recipe) -> None:
     if recovery.scope == "replica" and not recovery.max_restarts:
         message = "recovery.scope=replica needs recovery.max_restarts above 0. Raise that."
         raise RecipeValueError(message, "recovery.scope", "recovery.max_restarts")
-    if run.task and ((recipe.parallel.tensor or 1) > 1 or recipe.model.init_from):
-        key = "model.init_from" if recipe.model.init_from else "parallel.tensor"
+    if run.task and ((recipe.parallel.tensor or 1) > 1 or recipe.model.source):
+        key = source_key(recipe.model) if recipe.model.source else "parallel.tensor"
         raise _invalid(key, "is for the built-in language model only. Set it to null.")
 
 
@@ -208,6 +229,9 @@ def _check_shapes(recipe: Recipe) -> None:
         split = ("model.heads", "model.kv_heads", "model.ffn_dim", "model.seq_len")
         problem = f"({tensor}) must divide {', '.join(uneven)}. Change it."
         raise _invalid("parallel.tensor", problem, *split)
+    if model.hf_config:  # transformers has checked its own model.
+        _check_totals(recipe)
+        return
     if model.rope_low_freq_factor >= model.rope_high_freq_factor:
         high = "model.rope_high_freq_factor"
         raise _invalid("model.rope_low_freq_factor", f"must be below {high}.", high)

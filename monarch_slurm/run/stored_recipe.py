@@ -41,7 +41,11 @@ class StoredRecipe:
             content = read_json(rundir.recipe)
             corpus = Corpus.from_dict(content["corpus"])
             base = FrozenBase.from_dict(content["base"]) if content.get("base") else None
-            return cls(recipe_from_dict(content["recipe"]), corpus, content["weights"], base)
+            recipe = recipe_from_dict(content["recipe"])
+            if recipe.model.code_dir:  # The run has its own copy, which moves with it.
+                model = replace(recipe.model, code_dir=str(rundir.imported_config))
+                recipe = replace(recipe, model=model)
+            return cls(recipe, corpus, content["weights"], base)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"Cannot read {rundir.recipe}, the record of what this run trains: {error}. "
