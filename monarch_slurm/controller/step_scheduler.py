@@ -160,7 +160,7 @@ class StepScheduler:
     def _validate_if_due(self) -> None:
         step, train = self._granted, self._recipe.train
         is_due = step in (0, train.steps) or (train.eval_every and step % train.eval_every == 0)
-        if is_due and self._recipe.data.validation_fraction:
+        if is_due and self._recipe.data.has_validation:
             self._workers.validate.broadcast()
             self._validations.append(step)
 

@@ -106,8 +106,6 @@ class Packing:
     """The file that holds the `PackingTable`."""
     crc: int
     samples: int
-    tokens: int
-    """The number of tokens in all those samples, without their padding."""
 
 
 @dataclass(frozen=True)
@@ -122,16 +120,19 @@ class Source:
     truncation: Truncation | None = None
     """None for text, and for a chat source that release 0.2.0 began to train on."""
     packing: Packing | None = None
+    fill: float = 1.0
+    """The fraction of the training samples' tokens that are not padding."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Source":
         truncation = Truncation(**values["truncation"]) if values.get("truncation") else None
+        fill = values.get("fill", 1.0)
         packing = Packing(**values["packing"]) if values.get("packing") else None
         parts = [
             Part(**{**part, "files": [CheckedFile(**each) for each in part.get("files", [])]})
             for part in values["parts"]
         ]
-        return cls(values["name"], values["share"], parts, truncation, packing)
+        return cls(values["name"], values["share"], parts, truncation, packing, fill)
 
 
 @dataclass(frozen=True)
@@ -160,10 +161,13 @@ class Corpus:
     """The mixtures of the phases, in order. The corpus's own fingerprint leaves them out."""
     allows_repeats: bool = False
     """True if release 0.2.0 began the run, and a file may count twice in it."""
+    validation: Source | None = None
+    """All of `data.validation_files`. No fingerprint covers it, so a resume may change it."""
 
     @property
     def parts(self) -> list[Part]:
-        return [part for source in self.sources for part in source.parts]
+        sources = [*self.sources, self.validation] if self.validation else self.sources
+        return [part for source in sources for part in source.parts]
 
     @property
     def fingerprints(self) -> list[str]:
@@ -226,7 +230,8 @@ class Corpus:
     def from_dict(cls, values: dict[str, Any]) -> "Corpus":
         sources = [*map(Source.from_dict, values.get("sources", []))]
         mixtures = [Mixture(**mixture) for mixture in values.get("mixtures", [])]
-        values = {"allows_repeats": True, **values}
+        validation = Source.from_dict(values["validation"]) if values.get("validation") else None
+        values = {"allows_repeats": True, **values, "validation": validation}
         return cls(**{**known_fields(cls, values), "sources": sources, "mixtures": mixtures})
 
 

@@ -26,9 +26,20 @@ from monarch_slurm.data.corpus import (
 )
 from monarch_slurm.data.dataset import ChatDataset, source_dataset
 from monarch_slurm.data.paths import error_context
-from monarch_slurm.data.sources import PartBuilder, SourcePaths, default_tokenizer, resolve_sources
+from monarch_slurm.data.sources import (
+    PartBuilder,
+    SourcePaths,
+    default_tokenizer,
+    resolve_sources,
+    resolve_validation,
+)
 from monarch_slurm.data.token_files import REPLY_BIT, TOKENIZER_DIR, CheckedReader
-from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer, find_tokenizer
+from monarch_slurm.data.tokenizer import (
+    HubTokenizer,
+    Tokenizer,
+    find_tokenizer,
+    has_other_tool_template,
+)
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.schema import Recipe
 
@@ -53,7 +64,8 @@ def build_corpus(
     """
     key, earlier = "data.mixture" if recipe.data.mixture else "data.files", earlier or Corpus()
     wanted, later = resolve_sources(recipe, key, earlier.allows_repeats)
-    files = [path for source in wanted for path in source.paths]
+    held_out = resolve_validation(recipe, wanted)
+    files = [path for source in (*wanted, held_out) if source for path in source.paths]
     with error_context(key):  # A source that a phase adds must not change the tokenizer.
         first_files = [path for source in wanted if source.share for path in source.paths]
         tokenizer = tokenizer or default_tokenizer(first_files)
@@ -63,16 +75,19 @@ def build_corpus(
     chosen = find_tokenizer("data.tokenizer", tokenizer, template) if tokenizer else None
     vocabulary = _vocabulary(recipe, chosen)
     identity = chosen.fingerprint(recipe.data.format) if chosen else None
-    folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
-    texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
-    builder = PartBuilder(recipe.data.format, chosen, scratch, folders, texts)
-    sources, known = [], earlier.stored_checksums(home)
-    with error_context(key):
+    if chosen and recipe.data.format == "chat" and identity == earlier.tokenizer:
+        _require_same_tool_template(chosen, earlier, home)
+    builder = _part_builder(recipe, chosen, scratch, earlier, home)
+    known = earlier.stored_checksums(home)
+    with error_context(f"{key} and {held_out.key}" if held_out else key):
         builder.require_small(files)
-    for source in wanted:
+
+    def built(source: SourcePaths) -> Source:
         with error_context(source.key):
             parts = with_checksums(builder.parts(source.paths), scratch, known)
-        sources.append(Source(source.name, source.share, parts))
+        return Source(source.name, source.share, parts)
+
+    sources = [*map(built, wanted)]
     allows_repeats = earlier.allows_repeats and _has_repeats(wanted, sources, scratch)
     if allows_repeats:
         risk = f"{key} reaches some data twice, so held-out text may be trained on"
@@ -86,12 +101,19 @@ def build_corpus(
             )
     if recipe.data.format == "chat":
         sources = _with_truncations(sources, earlier.sources, recipe.model.seq_len, scratch, home)
-    if recipe.data.pack:
-        sources = [_packed(recipe, source, earlier, scratch, home) for source in sources]
+        if recipe.data.pack:
+            sources = [_packed(recipe, source, earlier, scratch, home) for source in sources]
+        sources = [_with_fill(recipe, source, scratch) for source in sources]
     for found in sources:  # Catch too little data or a wrong vocabulary before the job is queued.
         dataset = source_dataset(recipe, found, vocabulary, CheckedReader(), scratch)
         for number in range(min(_TRIED_SAMPLES, dataset.per_epoch)):
             dataset.training(number, "trial")
+    validation = _without_copies(built(held_out)) if held_out else None
+    if validation and recipe.data.format == "chat":
+        before = [earlier.validation] if earlier.validation else []
+        (validation,) = _with_truncations([validation], before, recipe.model.seq_len, scratch, home)
+    if validation:
+        _check_validation(recipe, validation, sources, vocabulary, scratch)
     if isinstance(chosen, HubTokenizer):
         chosen.save(scratch / TOKENIZER_DIR)
     corpus = Corpus(
@@ -101,8 +123,43 @@ def build_corpus(
         vocab_size=chosen.size if chosen else None,
         mixtures=[Mixture(step, shares, "") for step, shares in later.items()],
         allows_repeats=allows_repeats,
+        validation=validation,
     )
     return corpus.with_fingerprints(corpus.fingerprints_by(Part.digests))
+
+
+def _part_builder(
+    recipe: Recipe, tokenizer: Tokenizer | None, scratch: Path, earlier: Corpus, home: Path
+) -> PartBuilder:
+    folders = [home / part.path for part in earlier.parts if not Path(part.path).is_absolute()]
+    texts = {(Path(part.path).name, part.length) for part in earlier.parts if part.kind == "bytes"}
+    contents = {part.content for part in earlier.parts}
+    return PartBuilder(recipe.data.format, tokenizer, scratch, folders, texts, contents)
+
+
+def _require_same_tool_template(tokenizer: Tokenizer, earlier: Corpus, home: Path) -> None:
+    """Refuses a resume with another `tool_use` template. Release 0.2.0 used none at all."""
+    if earlier.has_checksums and has_other_tool_template(tokenizer, home / TOKENIZER_DIR):
+        raise InputError(
+            "Cannot resume: the tool_use chat template is another than the run began with. Change "
+            "data.tokenizer or data.chat_template back, or start a new run with another run.dir."
+        )
+
+
+def _check_validation(
+    recipe: Recipe, validation: Source, trained: list[Source], vocabulary: int, scratch: Path
+) -> None:
+    """Refuses validation files that are trained on, too short or beyond the vocabulary."""
+    for source in trained:
+        if overlap := _find_overlap([source, validation], scratch):
+            raise InputError(
+                f"{overlap}: they are copies, or were prepared from the same files. Validation "
+                "would use text that is trained on. Give each file to only one of them."
+            )
+    reader = CheckedReader()
+    dataset = source_dataset(recipe, validation, vocabulary, reader, scratch, is_validation=True)
+    for index in range(min(_TRIED_SAMPLES, dataset.held_out_samples)):
+        dataset.validation(index)
 
 
 def _has_repeats(wanted: list[SourcePaths], sources: list[Source], home: Path) -> bool:
@@ -225,17 +282,25 @@ def _packed(recipe: Recipe, source: Source, earlier: Corpus, scratch: Path, home
     found = {each.packing.path: each.packing for each in earlier.sources if each.packing}.get(path)
     content = (home / path).read_bytes() if (home / path).exists() else None
     if not found or content is None or zlib.crc32(content) != found.crc:
-        lengths = dataset.training_lengths()
-        content, samples = packing.packing_table(lengths, capacity)
-        found = Packing(path, zlib.crc32(content), samples, int(lengths.sum(dtype=np.int64)))
+        content, samples = packing.packing_table(dataset.training_lengths(), capacity)
+        found = Packing(path, zlib.crc32(content), samples)
     (scratch / _PACKED_DIR).mkdir(exist_ok=True)
     (scratch / path).write_bytes(content)
-    print(
-        f"note: {source.name}: data.pack puts {count:,} conversations into {found.samples:,} "
-        f"samples, which are {found.tokens / (found.samples * capacity):.1%} full.",
-        file=sys.stderr,
-    )
     return replace(source, packing=found)
+
+
+def _with_fill(recipe: Recipe, source: Source, scratch: Path) -> Source:
+    """Returns a chat source with its `fill`, and says what packing has achieved."""
+    dataset = ChatDataset(recipe, source, 0, CheckedReader(), scratch)
+    tokens = int(dataset.training_lengths().sum(dtype=np.int64))
+    fill = tokens / (dataset.per_epoch * (recipe.model.seq_len + 1))
+    if source.packing:
+        print(
+            f"note: {source.name}: data.pack puts {dataset.training_conversations:,} conversations "
+            f"into {dataset.per_epoch:,} samples, which are {fill:.1%} full.",
+            file=sys.stderr,
+        )
+    return replace(source, fill=fill)
 
 
 def _find_cut_conversations(source: Source, seq_len: int, scratch: Path) -> tuple[bytes, int]:

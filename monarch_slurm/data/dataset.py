@@ -33,13 +33,23 @@ class Sample(NamedTuple):
 
 
 class SourceDataset(abc.ABC):
-    """Cuts one source into samples, and holds out its end for validation."""
+    """Cuts one source into samples, and holds out its end for validation.
+
+    With `is_validation`, the source is `data.validation_files`, and all of it is held out.
+    """
 
     per_epoch: int
     held_out_samples: int
 
     def __init__(
-        self, recipe: Recipe, source: Source, vocabulary: int, reader: CheckedReader, home: Path
+        self,
+        recipe: Recipe,
+        source: Source,
+        vocabulary: int,
+        reader: CheckedReader,
+        home: Path,
+        *,
+        is_validation: bool = False,
     ) -> None:
         self._source = source
         self._vocabulary = vocabulary
@@ -48,7 +58,7 @@ class SourceDataset(abc.ABC):
         self._marks_documents = recipe.data.mask_documents
         self._bounds = [0, *itertools.accumulate(part.length for part in source.parts)]
         self._part = cache(lambda index: source.parts[index].open(reader, home))
-        self._divide(recipe.data.validation_fraction, reader)
+        self._divide(1 if is_validation else recipe.data.held_out_fraction, reader)
 
     def training(self, number: int, seed: str) -> Sample:
         """Reads this source's training sample `number`. Each epoch is shuffled anew."""
@@ -87,11 +97,16 @@ class TextDataset(SourceDataset):
 
     def _divide(self, fraction: float, reader: CheckedReader) -> None:
         total = self._bounds[-1]
+        if fraction == 1 and total <= self._seq_len:
+            raise InputError(
+                f"{self._source.name} holds {total} tokens, which is too few for one sample of "
+                f"model.seq_len ({self._seq_len}) + 1. Add data, or lower model.seq_len."
+            )
         held_out = max(int(total * fraction), self._seq_len + 1) if fraction else 0
         self._ring = total - held_out
-        self.per_epoch = (self._ring - 1) // self._seq_len
+        self.per_epoch = max(self._ring - 1, 0) // self._seq_len
         self.held_out_samples = max(held_out - 1, 0) // self._seq_len
-        if self.per_epoch < 1:
+        if self.per_epoch < 1 and fraction < 1:
             raise InputError(
                 f"{self._source.name} holds {total} tokens, which after validation is too few for "
                 f"one sample of model.seq_len ({self._seq_len}) + 1. Add data, or lower "
@@ -134,7 +149,7 @@ class ChatDataset(SourceDataset):
         total = self._bounds[-1] - len(self._kept_before)
         self.held_out_samples = max(int(total * fraction), 1) if fraction else 0
         self.per_epoch = self.training_conversations = total - self.held_out_samples
-        if self.per_epoch < 1:
+        if self.per_epoch < 1 and fraction < 1:
             raise InputError(
                 f"{self._source.name} holds one conversation with a reply within model.seq_len, "
                 "which after validation is too few for one sample. Add data, or set "
@@ -190,11 +205,17 @@ class ChatDataset(SourceDataset):
 
 
 def source_dataset(
-    recipe: Recipe, source: Source, vocabulary: int, reader: CheckedReader, home: Path
+    recipe: Recipe,
+    source: Source,
+    vocabulary: int,
+    reader: CheckedReader,
+    home: Path,
+    *,
+    is_validation: bool = False,
 ) -> SourceDataset:
     """Opens one source as a dataset of the recipe's format."""
     kind = ChatDataset if recipe.data.format == "chat" else TextDataset
-    return kind(recipe, source, vocabulary, reader, home)
+    return kind(recipe, source, vocabulary, reader, home, is_validation=is_validation)
 
 
 class TokenBatch(NamedTuple):
@@ -220,11 +241,19 @@ class TokenDataset:
         self._sources = [
             source_dataset(recipe, source, vocabulary, reader, home) for source in corpus.sources
         ]
-        # Validation always uses the first mixture, whose sources are first in the list.
+        # The sources of the first mixture are first in the list.
         self._shares = [source.share for source in corpus.sources if source.share]
-        held_out = sum(source.held_out_samples for source in self._sources[: len(self._shares)])
+        self._held_out, self._held_out_shares = self._sources[: len(self._shares)], self._shares
+        self.per_epoch = sum(source.per_epoch for source in self._held_out)
+        """The number of training samples in `data.files`, or in all sources of `data.mixture`."""
+        self.fill = sum(each.share * each.fill for each in corpus.sources) / sum(self._shares)
+        """The fraction of their tokens that are not padding, as the mixture draws them."""
+        if files := corpus.validation:
+            own = source_dataset(recipe, files, vocabulary, reader, home, is_validation=True)
+            self._held_out, self._held_out_shares = [own], [1]
+        held_out = sum(source.held_out_samples for source in self._held_out)
         self.validation_count = min(held_out, recipe.train.eval_samples or held_out)
-        self._validated = sampler.samples_per_source(self.validation_count, self._shares)
+        self._validated = sampler.samples_per_source(self.validation_count, self._held_out_shares)
         self._mixtures = corpus.mixtures
         self.start_mixtures_at(mixture_starts(recipe))
 
@@ -234,6 +263,11 @@ class TokenDataset:
         for mixture in self._mixtures:
             mixtures.append((max(starts[mixture.step], mixtures[-1][0]), mixture.shares))
         self._sampler = sampler.MixtureSampler(mixtures)
+
+    def epochs_by_source(self, samples: int) -> list[float]:
+        """Returns how often each source has been read after the run's first `samples` samples."""
+        taken = self._sampler.taken_before(samples)
+        return [taken[index] / source.per_epoch for index, source in enumerate(self._sources)]
 
     def training(self, numbers: Sequence[int]) -> TokenBatch:
         """Returns the training samples with these numbers."""
@@ -247,9 +281,9 @@ class TokenDataset:
         """Returns held-out samples, mixed by weight. Numbers must be below `validation_count`."""
         samples = []
         for number in numbers:
-            source, turn = sampler.interleave(number, self._shares)
-            index = turn * self._sources[source].held_out_samples // self._validated[source]
-            samples.append(self._sources[source].validation(index))
+            source, turn = sampler.interleave(number, self._held_out_shares)
+            index = turn * self._held_out[source].held_out_samples // self._validated[source]
+            samples.append(self._held_out[source].validation(index))
         return self._batch(samples, is_packed=False)
 
     def _batch(self, samples: list[Sample], *, is_packed: bool) -> TokenBatch:

@@ -48,7 +48,12 @@ from monarch_slurm.data.token_files import (
     split_range,
 )
 from monarch_slurm.data.tokenize import ChunkTokenizer, TokenizedChunk
-from monarch_slurm.data.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
+from monarch_slurm.data.tokenizer import (
+    ByteTokenizer,
+    Tokenizer,
+    find_tokenizer,
+    has_other_tool_template,
+)
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.recipe.validate import absolute_path
 from monarch_slurm.rundir import sync_directory
@@ -308,6 +313,14 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def rendered_tools_otherwise(
+    folder: Path, manifest: PreparedManifest, tokenizer: Tokenizer
+) -> bool:
+    """True if `data prepare` had another `tool_use` template. Release 0.2.0 used none at all."""
+    uses_template = manifest.kind == "chat" and manifest.checks_whole_inputs
+    return uses_template and has_other_tool_template(tokenizer, folder / TOKENIZER_DIR)
+
+
 def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> PreparedManifest:
     """Returns the manifest to resume from, or starts the folder afresh if it has no tokens yet."""
     manifest = PreparedManifest.read(folder) if is_prepared(folder) else blank
@@ -318,7 +331,8 @@ def _begin(folder: Path, blank: PreparedManifest, tokenizer: Tokenizer) -> Prepa
         tokenizer.save(folder / TOKENIZER_DIR)
         blank.write(folder)
         return blank
-    if (manifest.kind, manifest.tokenizer) != (blank.kind, blank.tokenizer):
+    is_alike = (manifest.kind, manifest.tokenizer) == (blank.kind, blank.tokenizer)
+    if not is_alike or rendered_tools_otherwise(folder, manifest, tokenizer):
         other = "another tokenizer" + (" or chat template" if blank.kind == "chat" else "")
         if manifest.kind != blank.kind:
             other = f"--format {manifest.kind}"

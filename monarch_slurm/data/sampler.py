@@ -91,6 +91,13 @@ class MixtureSampler:
                 taken = samples_per_source(end - start, in_use)
                 turns.update(dict(zip(sources, taken, strict=True)))
 
+    def taken_before(self, number: int) -> Counter[int]:
+        """Returns how many of the samples before this one come from each source."""
+        index = bisect.bisect_right(self._starts, number) - 1
+        sources, shares, earlier = self._mixtures[index]
+        taken = samples_per_source(number - self._starts[index], shares)
+        return earlier + Counter(dict(zip(sources, taken, strict=True)))
+
     def locate(self, number: int) -> tuple[int, int]:
         """Returns the source of sample `number`, and the sample's index in that source."""
         index = bisect.bisect_right(self._starts, number) - 1

@@ -22,7 +22,7 @@ from monarch_slurm.data.paths import (
     require_files,
     unique_files,
 )
-from monarch_slurm.data.prepare import prepare_small, prepared_before
+from monarch_slurm.data.prepare import prepare_small, prepared_before, rendered_tools_otherwise
 from monarch_slurm.data.readers import parquet_bytes
 from monarch_slurm.data.sampler import whole_shares
 from monarch_slurm.data.token_files import PreparedManifest, is_prepared, megatron_index_path
@@ -77,6 +77,8 @@ class PartBuilder:
     """The folders that the last launch tokenized, which are reused if their inputs are equal."""
     earlier_texts: set[tuple[str, int]]
     """The name and size of each file that the run has read in place, and so must go on reading."""
+    earlier_contents: set[str]
+    """The `content` of each prepared part that an earlier launch has accepted."""
 
     def require_small(self, paths: list[str]) -> None:
         """Raises InputError if more than `SMALL_BYTES` would have to be tokenized at launch."""
@@ -126,7 +128,10 @@ class PartBuilder:
 
     def _in_place(self, path: str) -> Part:
         if os.path.isdir(path):
-            return self._prepared(path, token_files.finished_manifest(Path(path)))
+            manifest = token_files.finished_manifest(Path(path))
+            part = self._prepared(path, manifest)
+            self._require_same_tool_template(part, manifest)
+            return part
         if not megatron_index_path(path):
             return Part("bytes", path, os.path.getsize(path))
         if self.kind == "chat":
@@ -150,6 +155,16 @@ class PartBuilder:
             )
         length = manifest.documents if self.kind == "chat" else manifest.tokens
         return Part("prepared", path, length, manifest.content.decode())
+
+    def _require_same_tool_template(self, part: Part, manifest: PreparedManifest) -> None:
+        if self.tokenizer is None or part.content in self.earlier_contents:
+            return
+        if rendered_tools_otherwise(Path(part.path), manifest, self.tokenizer):
+            raise InputError(
+                f"{part.path} was prepared with another tool_use chat template than this run's. "
+                "Prepare it again with the run's, or set "
+                f"data.chat_template={part.path}/{token_files.TOKENIZER_DIR}."
+            )
 
 
 def _raw_bytes(path: str) -> int:
@@ -202,6 +217,22 @@ def resolve_sources(
     return sources, later
 
 
+def resolve_validation(recipe: Recipe, trained: list[SourcePaths]) -> SourcePaths | None:
+    """Returns `data.validation_files` as a source, and refuses a file that is also trained on."""
+    key = "data.validation_files"
+    if not recipe.data.validation_files:
+        return None
+    with error_context(key):
+        found = SourcePaths(key, None, _paths(recipe.data.validation_files, False), 0)
+        for source in trained:
+            if shared := _shared_path(found, source):
+                raise InputError(
+                    f"{shared} is also in {source.name}, so it would be trained on. "
+                    f"Leave it out of {source.key}."
+                )
+    return found
+
+
 def _paths(patterns: list[str], allows_repeats: bool) -> list[str]:
     paths = expand_patterns(patterns)
     return paths if allows_repeats else unique_files(paths, data_identity)
@@ -248,11 +279,14 @@ def _place(new: SourcePaths, sources: list[SourcePaths]) -> int:
     return len(sources) - 1
 
 
+def _shared_path(new: SourcePaths, other: SourcePaths) -> str | None:
+    known, pairs = set(other.identities), zip(new.paths, new.identities, strict=True)
+    return next((path for path, identity in pairs if identity in known), None)
+
+
 def _refuse_overlap(new: SourcePaths, sources: list[SourcePaths], fix: str) -> None:
     for source in sources:
-        if common := set(source.identities).intersection(new.identities):
-            pairs = zip(new.paths, new.identities, strict=True)
-            shared = next(path for path, identity in pairs if identity in common)
+        if shared := _shared_path(new, source):
             raise InputError(
                 f"{new.pattern} shares {shared} with {source.name}, so samples would repeat "
                 f"and held-out text be trained on. {fix}"

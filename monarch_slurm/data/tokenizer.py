@@ -257,6 +257,22 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
         replace_file(folder / name, content)
 
 
+def has_other_tool_template(tokenizer: Tokenizer, copy: Path) -> bool:
+    """True if the tokenizer saved in `copy` renders conversations with tools by another template.
+
+    The fingerprint, which runs and prepared folders store, covers only the default template. So
+    this completes a comparison of fingerprints, and takes the default templates to be equal.
+    """
+    if not isinstance(tokenizer, HubTokenizer):
+        return False
+    try:
+        saved = _chat_templates(_read(copy, (_CONFIG, *_TEMPLATES.values())))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"the tokenizer in {copy} is damaged: {error}. Copy it again.") from None
+    default = tokenizer.chat_templates.get("default")
+    return saved.get("tool_use", default) != tokenizer.chat_templates.get("tool_use", default)
+
+
 def load_tokenizer(corpus: Corpus, home: Path) -> Tokenizer:
     """Loads the run's own copy of its tokenizer from `home`, for prompts, samples and exports."""
     if not corpus.has_tokenizer:

@@ -19,6 +19,7 @@ from monarch_slurm.data.token_files import TOKENIZER_DIR
 from monarch_slurm.data.tokenizer import BYTES
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.checkpoints import finish_rewinds
+from monarch_slurm.launch.epochs import with_steps_of_epochs
 from monarch_slurm.launch.freeze import FreezePlan, plan_freeze
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord
 from monarch_slurm.launch.start_from import StartCheckpoint
@@ -34,7 +35,7 @@ from monarch_slurm.node.placement import check_cpu_masks
 from monarch_slurm.planning.planner import layout_notes, with_planned_layout
 from monarch_slurm.planning.traces import shared_tracer
 from monarch_slurm.recipe.entry_point import check_entry_point
-from monarch_slurm.recipe.keys import KEYS
+from monarch_slurm.recipe.keys import KEYS, unset_keys
 from monarch_slurm.recipe.parallel_dims import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import ParallelSection, Recipe
 from monarch_slurm.recipe.validate import check_model
@@ -188,17 +189,24 @@ def _notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterato
 
 def _on_schedules(recipe: Recipe, saved_step: int) -> Iterator[str]:
     steps, length = recipe.train.steps, recipe.optimizer.schedule_steps or 0
+    key, warmup = recipe.train.length_key, recipe.optimizer.warmup_steps
     if saved_step == steps:
-        yield f"the run has already reached step {steps}. Raise train.steps to train on."
-    elif length < steps:
+        yield f"the run has already reached step {steps}. Raise {key} to train on."
+    elif length < steps and recipe.optimizer.schedule != "constant":
         yield (
             f"the learning rate's schedule ends at step {length}. To stretch it, set "
             f"optimizer.schedule_steps={steps}."
         )
-    elif recipe.optimizer.warmup_steps >= length:
-        yield "optimizer.warmup_steps is not below train.steps, so the rate never decays."
+    advice = f"A usual choice is optimizer.warmup_steps={-(-steps // 10)}."
+    if saved_step < steps <= warmup:
+        yield (
+            f"the run has {steps} steps and its warm-up {warmup}, so the learning rate reaches "
+            f"{steps / warmup:.0%} of optimizer.lr only at its end. {advice}"
+        )
+    elif not saved_step and warmup > steps / 5 and "optimizer.warmup_steps" in unset_keys(recipe):
+        yield f"the default warm-up takes {warmup} of the run's {steps} steps. {advice}"
     if late := [step for step in recipe.phases if step > steps]:
-        yield f"the phase of step {late[0]} lies beyond train.steps."
+        yield f"the phase of step {late[0]} lies beyond {key}."
     if not (recipe.checkpoint.every_steps or recipe.checkpoint.every_seconds):
         yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
 
@@ -210,6 +218,8 @@ def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str
         was, now = ("null" if value is None else value for value in values)
         if was != now:
             yield f"{name} was {was} and is now {now}."
+    if recipe.data.validation_files != before.data.validation_files:
+        yield "data.validation_files has changed, so the validation curve may jump at this step."
     if recipe.run.start_from not in (None, before.run.start_from):
         yield "run.start_from is ignored, as the run has checkpoints of its own."
     for step, phase in before.phases.items():
@@ -322,13 +332,14 @@ def check_launch(
     before = earlier.recipe if earlier else None
     saved_steps = [checkpoint.step for checkpoint in checkpoints]
     saved_step = start_from.step if start_from else max(saved_steps, default=0)
-    if not recipe.run.runs_user_code and saved_step > recipe.train.steps:
+    if not (recipe.run.runs_user_code or recipe.train.epochs) and saved_step > recipe.train.steps:
         raise InputError(
             f"train.steps is {recipe.train.steps}, but {rundir} has already reached step "
             f"{saved_step}. Raise it, or start a new run with another run.dir."
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
     found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
+    found = with_steps_of_epochs(found, earlier, checkpoints, start_from, Path(scratch.name))
     stored = resolve_and_check_resume(found, earlier, saved_steps)
     training_nodes = nodes - recipe.cluster.spare_nodes
     kept = _kept_layout(recipe, training_nodes, before, rundir, run_state) if before else None

@@ -98,7 +98,7 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
             after=[],
             hook=None,
         ),
-        train=replace(recipe.train, steps=STEPS),
+        train=replace(recipe.train, steps=STEPS, epochs=None),
         optimizer=replace(recipe.optimizer, schedule_steps=max(schedule, STEPS)),
         checkpoint=replace(recipe.checkpoint, every_steps=_SAVE_EVERY, keep=2, keep_every=None),
         cluster=replace(recipe.cluster, min_nodes=None),  # shrinking would change the rounding

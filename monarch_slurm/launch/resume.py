@@ -43,7 +43,10 @@ def resume(rundir: RunDir, overrides: Sequence[str], *, new_code: bool) -> State
         require_inactive(rundir, advice=_IN_USE)
     record = LaunchRecord.latest(rundir) or _record_from_stored_recipe(rundir)
     if not overrides and _is_complete(run_state, record.recipe, rundir):
-        print("Nothing to do: the run is completed. Raise train.steps to train on.")
+        print(
+            "Nothing to do: the run is completed. "
+            f"Raise {record.recipe.train.length_key} to train on."
+        )
         return "completed"
     method = run_state.start_method or ("submit" if rundir.slurm.is_dir() else "local")
     nodes = run_state.job_nodes
@@ -85,7 +88,8 @@ def _is_complete(run_state: RunState, recipe: Recipe, rundir: RunDir) -> bool:
     """True if no step is left. The user's own script or program may always have more to do."""
     if run_state.state != "completed" or recipe.run.runs_user_code:
         return False
-    return any(checkpoint.step == recipe.train.steps for checkpoint in list_checkpoints(rundir))
+    steps = run_state.steps if recipe.train.epochs else recipe.train.steps
+    return any(checkpoint.step == steps for checkpoint in list_checkpoints(rundir))
 
 
 def _record_from_stored_recipe(rundir: RunDir) -> LaunchRecord:

@@ -121,6 +121,11 @@ def check_queued_launch(recipe: Recipe, nodes: int, origin: LaunchOrigin | None 
                 "Choose another run.dir."
             )
         return launch
+    if recipe.train.epochs:
+        raise InputError(
+            f"train.epochs counts the samples of run.start_from too, and {parent} has not ended "
+            "yet. Set train.steps instead, or submit this run once that one has completed."
+        )
     launch = check_launch(_starting_from(recipe, None), nodes, origin=origin)
     _warn_of_misfits(launch.stored, parent)
     stored = _starting_from(launch.stored.recipe, recipe.run.start_from)

@@ -58,7 +58,10 @@ class StartCheckpoint:
             start = cls(path, Manifest.read(path), StoredRecipe.read(parent))
         except CheckpointError as error:
             raise _damaged(path, error) from None
-        if not recipe.run.runs_user_code and start.step > recipe.train.steps:
+        if (
+            not (recipe.run.runs_user_code or recipe.train.epochs)
+            and start.step > recipe.train.steps
+        ):
             raise InputError(
                 f"train.steps is {recipe.train.steps}, but run.start_from has already reached step "
                 f"{start.step}. Raise it."
@@ -81,13 +84,20 @@ class StartCheckpoint:
         except CheckpointError as error:
             raise _damaged(self.path, error) from None
 
+    def reads_other_samples(self, stored: StoredRecipe) -> bool:
+        """True if a sample's number means something else to this recipe than to the parent's."""
+        ours, theirs = (
+            (recipe.run.seed, recipe.model.seq_len, recipe.data.pack, recipe.data.held_out_fraction)
+            for recipe in (stored.recipe, self.parent.recipe)
+        )
+        parent_corpus = self.parent.corpus.comparable_to(stored.corpus)
+        return ours != theirs or stored.corpus.fingerprint != parent_corpus.fingerprint
+
     def notes(self, stored: StoredRecipe) -> Iterator[str]:
         """Say where the run starts, and point out likely unintended differences from its parent."""
         position = self.manifest.position
         yield f"the run goes on after step {position.step}, from {self.path}."
-        parent_corpus = self.parent.corpus.comparable_to(stored.corpus)
-        is_other = stored.corpus.fingerprint != parent_corpus.fingerprint
-        if is_other or stored.recipe.run.seed != self.parent.recipe.run.seed:
+        if self.reads_other_samples(stored):
             yield (
                 "the data or the seed is not that run's. "
                 f"It is read from sample {position.samples} on all the same."

@@ -22,6 +22,7 @@ from monarch_slurm.recipe.load import load_recipe
 from monarch_slurm.recipe.parse import read_override
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.report.run_list import summarize_runs
+from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.redaction import possible_secrets, private_texts
 from monarch_slurm.rundir.tfevents import write_hyperparameters
@@ -329,9 +330,16 @@ def _left_alone(members: list[SweepMember]) -> dict[str, str]:
     existing = [rundir for rundir in map(rundir_of, recipes.values()) if rundir.journal.is_dir()]
     states = {}
     for entry in summarize_runs(existing):
-        recipe = recipes[entry.dir]
-        is_extended = not recipe.run.runs_user_code and recipe.train.steps > entry.steps
         is_at_work = entry.state in _AT_WORK or (entry.state == "silent" and entry.job_id)
-        if is_at_work or (entry.state == "completed" and not is_extended):
+        if is_at_work or (
+            entry.state == "completed" and not _is_extended(recipes[entry.dir], entry.steps)
+        ):
             states[entry.dir] = entry.state
     return states
+
+
+def _is_extended(recipe: Recipe, steps: int) -> bool:
+    """True if the recipe asks for more than its run has completed in these steps."""
+    if recipe.train.epochs:
+        return recipe.train.epochs > (StoredRecipe.read(rundir_of(recipe)).recipe.train.epochs or 0)
+    return not recipe.run.runs_user_code and recipe.train.steps > steps

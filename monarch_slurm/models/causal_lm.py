@@ -40,6 +40,7 @@ class TokenLoader:
 
     def __init__(self, samples: TokenDataset) -> None:
         self._samples = samples
+        self.per_epoch = samples.per_epoch
         self.validation_count = samples.validation_count
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
@@ -127,7 +128,7 @@ class CausalLMTask(Task):
         return True
 
     def throughput_metrics(self, samples_per_second: float, workers: int) -> dict[str, float]:
-        tokens = samples_per_second * self.recipe.model.seq_len
+        tokens = samples_per_second * self.recipe.model.seq_len * self.samples.fill
         rates = {"tokens_per_second": tokens, "tokens_per_second_per_device": tokens / workers}
         if self.peak_flops:
             rates["mfu"] = tokens / workers * self._flops_per_token / self.peak_flops

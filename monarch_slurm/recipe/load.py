@@ -33,6 +33,7 @@ MAX_TABLE_ENTRIES = 2000
 SITE_VARIABLE = "MONARCH_SLURM_SITE"
 
 _DIR = ("run", "dir")
+_STEPS, _EPOCHS = ("train", "steps"), ("train", "epochs")
 _DEFAULT_PLACE = "the default"
 _SHELL_KEYS = ("slurm.setup", "slurm.node_setup", "run.hook")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(?!oc\.env:|python_stdlib:)")
@@ -54,6 +55,8 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
         settings = [*_site_settings(), named, *read_file(path)]
         unset = _without(unset_keys(Recipe()), settings)
     changes = [setting for override in overrides for setting in read_override(override)]
+    if not isinstance(source, Recipe):
+        _refuse_both_lengths(settings)
     settings += changes
     latest = _latest(settings)
     if latest.get(_DIR) is None or not latest[_DIR].value:  # ${run.dir} must have a value.
@@ -82,7 +85,12 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
         start_from=run.start_from and absolute_path(run.start_from),
         after=[*map(absolute_path, run.after)],
     )
-    data = replace(data, files=[*map(absolute_path, data.files)], mixture=_mixture(data.mixture))
+    data = replace(
+        data,
+        files=[*map(absolute_path, data.files)],
+        mixture=_mixture(data.mixture),
+        validation_files=[*map(absolute_path, data.validation_files)],
+    )
     return replace(recipe, run=run, data=data)
 
 
@@ -105,7 +113,24 @@ def _latest(settings: list[Setting]) -> dict[tuple[str, ...], Setting]:
                 f"{setting.place}: a recipe may hold at most {MAX_TABLE_ENTRIES} entries in env, "
                 "task, mixtures and phases together."
             )
+        if path == _STEPS:  # A later `epochs` wins too, since the launch turns it into steps.
+            latest.pop(_EPOCHS, None)
     return latest
+
+
+def _refuse_both_lengths(settings: list[Setting]) -> None:
+    """Refuses a file that sets both `train.steps` and `train.epochs`, as neither comes later."""
+    files = {each.place.rpartition(":")[0] for each in settings if each.path == _STEPS}
+    for each in settings:
+        if (
+            each.path == _EPOCHS
+            and each.value is not None
+            and each.place.rpartition(":")[0] in files
+        ):
+            raise InputError(
+                f"{each.place}: train.epochs and train.steps are both set, and each says how long "
+                "the run is. Remove one of them."
+            )
 
 
 def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:

@@ -198,6 +198,19 @@ class DataSection:
     validation_fraction: float = setting(0.01, least=0, below=1)
     """The fraction of each source that is held out for validation. It is taken from the end, and is
     at least one sample. 0 turns validation off."""
+    validation_files: list[str] = field(default_factory=list)
+    """Data to validate on, in any form that `files` takes. Nothing is then held out of the training
+    data, whatever `validation_fraction` is."""
+
+    @property
+    def held_out_fraction(self) -> float:
+        """The fraction of each source that is not trained on."""
+        return 0.0 if self.validation_files else self.validation_fraction
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation_files or self.validation_fraction)
+
     workers: int = setting(0, least=0, most=64)
     """How many processes read samples ahead for each rank, for a task too. The result does not
     depend on it. With 0, the rank reads them itself, which is quick enough for tokens."""
@@ -208,7 +221,10 @@ class TrainSection:
     """The length of training, the batch size, validation, and how the passes are computed."""
 
     steps: int = setting(1000, least=1)
-    """The number of optimizer steps in the whole run."""
+    """The number of optimizer steps in the whole run. It and `epochs` replace each other, so the
+    one that is set last applies."""
+    epochs: float | None = setting(None, above=0, most=10**9)
+    """The number of passes over the training data, such as 3 or 0.5, in place of `steps`."""
     global_batch: int = setting(32, least=1, most=2**24)
     """The number of samples in a step, over all workers. It need not divide evenly among them."""
     micro_batch: int | None = setting(None, least=1, most=2**24, auto=True)
@@ -234,6 +250,16 @@ class TrainSection:
     """How many tokens of text to generate for TensorBoard at each validation. 0 turns that off."""
     prompts: list[str] = field(default_factory=list)
     """The prompts for that generated text. By default it continues the held-out data."""
+    samples_per_epoch: int | None = field(default=None, metadata=_NO_KEY)
+    """This is not a recipe key. It is the count by which the launch turned `epochs` into steps."""
+    short_batches: list[list[int]] = field(default_factory=list, metadata=_NO_KEY)
+    """This is not a recipe key. The launch records here the step and the size of each batch that
+    `epochs` cuts short: the last one, and those at which the run ended before it was extended."""
+
+    @property
+    def length_key(self) -> str:
+        """The name of the key that says how long the run is."""
+        return "train.epochs" if self.epochs else "train.steps"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -197,9 +197,16 @@ def _check_lora(recipe: Recipe) -> None:
 
 def _check_data(recipe: Recipe) -> None:
     data = recipe.data
-    if data.pack and (own_code := next(iter(recipe.run.own_code), None)):
+    if own_code := next(iter(recipe.run.own_code), None):
         problem = f"is for the built-in language model: a {own_code} makes its own samples."
-        raise _invalid("data.pack", f"{problem} Set it to false.", own_code)
+        if data.pack:
+            raise _invalid("data.pack", f"{problem} Set it to false.", own_code)
+        if data.validation_files:
+            fix = "Define validation_dataset() instead." if recipe.run.task else "Set it to []."
+            raise _invalid("data.validation_files", f"{problem} {fix}", own_code)
+        if recipe.train.epochs and recipe.run.runs_user_code:
+            problem = f"is for the built-in trainer: a {own_code} has its own loop. Set it to null."
+            raise _invalid("train.epochs", problem, own_code)
     if data.pack and data.format != "chat":
         problem = (
             "is for data.format=chat. Text always fills its samples, and data.mask_documents=true "

@@ -19,7 +19,6 @@ _FIXED_KEYS = [
     "data.format",
     "data.mask_documents",
     "data.pack",
-    "data.validation_fraction",
 ]
 _DERIVED_KEYS = ("model.ffn_dim", "model.head_dim")
 
@@ -107,6 +106,14 @@ def _forbidden_changes(earlier: StoredRecipe, found: StoredRecipe) -> dict[str, 
         changes = {name: text for name, text in changes.items() if name not in _DERIVED_KEYS}
     if found.base and earlier.base and found.base.digests == earlier.base.digests:
         changes.pop("model.init_from", None)  # the same base has moved
+    was, now = before.data.held_out_fraction, recipe.data.held_out_fraction
+    if was != now and (before.data.validation_files or recipe.data.validation_files):
+        changes["data.validation_files"] = (
+            f"with this data.validation_files, {now:g} of the training data is held out instead of "
+            f"{was:g}, which changes the samples"
+        )
+    elif was != now:
+        changes["data.validation_fraction"] = f"data.validation_fraction was {was} and is now {now}"
     if recipe.is_diloco != before.is_diloco:
         changes["parallel.strategy"] = "parallel.strategy cannot change to or from diloco"
     if found.corpus.tokenizer != earlier.corpus.tokenizer:

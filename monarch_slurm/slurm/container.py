@@ -103,7 +103,7 @@ def needed_paths(recipe: Recipe, *more: str | None) -> list[str]:
 def _inputs(recipe: Recipe) -> Iterator[str | None]:
     run, data = recipe.run, recipe.data
     later = [source for phase in recipe.phases.values() for source in phase.mixture]
-    for pattern in [*data.files, *data.mixture, *later]:
+    for pattern in [*data.files, *data.mixture, *later, *data.validation_files]:
         fixed = re.split(r"[*?\[]", pattern)[0]
         yield fixed if fixed == pattern and os.path.isdir(fixed) else os.path.dirname(fixed)
         yield os.path.dirname(os.path.realpath(pattern)) if os.path.isfile(pattern) else None

@@ -19,7 +19,7 @@ from monarch_slurm import compat
 from monarch_slurm.data.sampler import shuffled_index
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe.parallel_dims import ParallelDims
-from monarch_slurm.recipe.phases import batch_size_at, sample_numbers_at
+from monarch_slurm.recipe.phases import batch_size_at, first_batches
 from monarch_slurm.recipe.schema import Recipe
 
 
@@ -57,13 +57,7 @@ class BatchPlan:
 
     @cached_property
     def _first_batches(self) -> dict[int, range]:
-        """Map the plan's first step, and the first step of each later phase, to its batch."""
-        last = self.steps_done + 1
-        batches = {last: sample_numbers_at(self.recipe, last, self.samples)}
-        for step in sorted(first for first in self.recipe.phases if first > last):
-            used = batches[last].start + (step - last) * len(batches[last])
-            batches[step], last = sample_numbers_at(self.recipe, step, used), step
-        return batches
+        return first_batches(self.recipe, self.steps_done, self.samples)
 
     def training(self, step: int, rank: int, replicas: Sequence[int]) -> list[MicroBatch]:
         """The rank's micro-batches in this step, if `replicas` share out its batch."""
@@ -85,11 +79,16 @@ class BatchPlan:
     ) -> list[MicroBatch]:
         if self.layout.replica_of(rank) not in replicas or not batch:
             return []
-        size = self.recipe.train.micro_batch or -(-batch_size_at(self.recipe, step) // self.shares)
-        share = self.layout.share_of(rank, replicas)
-        parts = split_batch(batch, len(replicas) * self.layout.shard, share, size)
+        full = batch_size_at(self.recipe, step)
+        size = self.recipe.train.micro_batch or -(-full // self.shares)
+        share, shares = self.layout.share_of(rank, replicas), len(replicas) * self.layout.shard
+        padding = batch[:1]
+        if step and len(batch) < full:
+            # Batch norm cannot train on a single sample, so a short batch goes to fewer ranks.
+            shares, padding = min(shares, max(len(batch) // 2, 1)), batch[: min(size, 2)]
+        parts = split_batch(batch, shares, share, size)
         return [
-            MicroBatch(numbers, numbers or batch[:1], is_last=count == len(parts))
+            MicroBatch(numbers, numbers or padding, is_last=count == len(parts))
             for count, numbers in enumerate(parts, start=1)
         ]
 
@@ -100,6 +99,7 @@ def split_batch(
     """Split share `index` of a batch into micro-batches.
 
     All shares get equally many micro-batches, so some may be empty, but never those of share 0.
+    All are empty for an `index` beyond the shares.
     """
     largest = -(-len(batch) // shares)
     passes = -(-largest // (micro_batch or largest))
@@ -114,6 +114,8 @@ def _part(whole: Sequence[int], parts: int, index: int) -> Sequence[int]:
 class BatchLoader(Protocol):
     """Loads samples by number. A sample never depends on which ones were loaded before it."""
 
+    per_epoch: int
+    """The number of training samples in an epoch."""
     validation_count: int
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:
@@ -171,6 +173,11 @@ class DatasetLoader:
             self._held_out, self._indices = held_out, range(_length("validation_dataset", held_out))
         if not self.per_epoch:
             raise InputError("run.task: validation leaves no sample of dataset() to train on.")
+        if (counted := recipe.train.samples_per_epoch) not in (None, self.per_epoch):
+            raise InputError(
+                f"The task had {counted} samples to train on when train.epochs was turned into "
+                f"steps, and now has {self.per_epoch}. Give dataset() the same length everywhere."
+            )
         self.validation_count = len(self._indices[: recipe.train.eval_samples])
 
     def start_mixtures_at(self, starts: Mapping[int, int]) -> None:

@@ -19,7 +19,7 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.frozen_code import adopt_frozen_code
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
-from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader
+from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader, seed_randomness
 
 
 class Task:
@@ -160,6 +160,13 @@ def load_task(recipe: Recipe) -> Task:
     """Make the task in a worker, from the run's frozen code."""
     adopt_frozen_code(recipe.run.dir)
     return make_task(recipe)
+
+
+def count_training_samples(recipe: Recipe) -> int:
+    """Make the task and its dataset as a worker would, and return the samples in an epoch."""
+    task = make_task(recipe)
+    seed_randomness(recipe.run.seed, "data")
+    return task.batch_loader().per_epoch
 
 
 def misfit_of_task(recipe: Recipe, checkpoint: Path) -> str | None:

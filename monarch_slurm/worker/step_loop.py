@@ -192,6 +192,8 @@ class StepLoop:
         self.position = replace(before, step=step, samples=batch.stop, mixture_starts=starts)
         if self._recipe.phases:
             metrics.scalars["train/global_batch"] = len(batch)
+        # A task may have a metric of this name.
+        metrics.scalars.setdefault("train/epoch", batch.stop / self._engine.loader.per_epoch)
         self._unreported.append(metrics)
         if ends_grant:
             done, self._unreported = self._unreported, []

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from monarch_slurm import load_recipe
 from monarch_slurm.data import packing, token_files
 from monarch_slurm.data.corpus_builder import build_corpus
 from monarch_slurm.data.dataset import TokenDataset
 from monarch_slurm.data.prepare import prepare_folder
 from monarch_slurm.errors import InputError
 from monarch_slurm.recipe import Phase
-from monarch_slurm.recipe.load import load_recipe
 from tests.data.inputs import json_lines, recipe_of, texts, turns, write
 from tests.data.test_truncation import LONG, stored
 
@@ -86,6 +86,7 @@ def test_an_epoch_trains_what_it_does_unpacked_and_holds_out_the_same(
     assert count < 21
     assert f"data.pack puts 42 conversations into {count} samples" in capsys.readouterr().err
     epochs = [packed.training(range(n * count, (n + 1) * count)) for n in range(2)]
+    assert packed.fill * count == pytest.approx(plain.fill * 42)
     expected = conversations(plain.training(range(42)))
     assert len(expected) == 42
     assert conversations(epochs[0]) == conversations(epochs[1]) == expected
@@ -104,6 +105,7 @@ def test_padding_is_told_from_prompts_without_packing(tmp_path, tokenizer):
     length = token_files.PreparedManifest.read(tmp_path / "home" / corpus.parts[0].path).tokens
     batch = samples.training([0])
     assert batch.padding[0].tolist() == [False] * length + [True] * (SEQ_LEN - length)
+    assert samples.fill == length / (SEQ_LEN + 1)
     assert batch.documents is None  # It opens with token 0, so the ids would not tell.
 
 

@@ -37,6 +37,23 @@ def test_a_launch_says_what_was_probably_not_meant(override, note, capsys):
     assert note in capsys.readouterr().err
 
 
+def test_a_resume_may_change_the_validation_files_but_not_what_is_trained_on(tmp_path, capsys):
+    (tmp_path / "one.txt").write_text("one text to validate on")
+    (tmp_path / "two.txt").write_text("another text to validate on")
+    stopped("files", "data.validation_files=one.txt")
+    check("files", "data.validation_files=one.txt", "data.validation_fraction=0.5")
+    assert "has changed" not in capsys.readouterr().err
+    for change in ("data.validation_files=two.txt", "data.validation_fraction=0"):
+        check("files", change)
+        assert "data.validation_files has changed" in capsys.readouterr().err
+    stopped("fraction")
+    for run, overrides in (("files", []), ("fraction", ["data.validation_files=one.txt"])):
+        with pytest.raises(InputError, match="of the training data is held out instead of"):
+            check(run, *overrides)
+    with pytest.raises(InputError, match=r"data\.validation_fraction was 0\.\d+ and is now 0\.5"):
+        check("fraction", "data.validation_fraction=0.5")
+
+
 def test_a_single_run_does_not_take_the_folder_of_a_sweep(tmp_path):
     stopped("sweep/lr-1")
     (tmp_path / "sweep/slurm").mkdir()
