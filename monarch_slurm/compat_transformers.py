@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 # The structure of a model.
 
 
-def block_class_names(hf_model: Any) -> set[str]:
-    """The names of the module classes that transformers never splits between devices."""
-    return {name for m in hf_model.modules() for name in getattr(m, "_no_split_modules", 0) or ()}
-
-
 def reset_dynamic_rope(module: Any) -> None:
     """Undo the stretching that dynamic RoPE keeps from the longest row that it has seen."""
     for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:

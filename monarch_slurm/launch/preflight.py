@@ -78,7 +78,7 @@ def gather_inputs(
 
     source, weights = recipe.model.source, None
     if source and earlier and source == earlier.recipe.model.source:
-        recipe = with_imported_model(recipe, earlier.recipe.model)
+        recipe = _with_checked_forward(with_imported_model(recipe, earlier.recipe.model))
     elif source:
         recipe, weights = _import_model(recipe, scratch / rundir.imported_config.name)
 
@@ -99,6 +99,7 @@ def _import_model(recipe: Recipe, copies: Path) -> tuple[Recipe, Path | None]:
     """Resolve the Hugging Face model, check its weights, and copy its configs and its code."""
     recipe, weights = with_imported_model(recipe), None
     check_model(recipe)  # may refuse the model before the large download
+    recipe = _with_checked_forward(recipe)
     if source := recipe.model.init_from:
         weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
         recipe = with_checked_weights(recipe, weights)
@@ -109,6 +110,17 @@ def _import_model(recipe: Recipe, copies: Path) -> tuple[Recipe, Path | None]:
         if path.exists():
             shutil.copyfile(path, copies / path.name)
     return recipe, weights
+
+
+def _with_checked_forward(recipe: Recipe) -> Recipe:
+    if recipe.model.name != "transformers":
+        return recipe
+    from monarch_slurm.models.transformers_spec import with_checked_forward
+
+    recipe, notes = with_checked_forward(recipe)
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    return recipe
 
 
 def _models_tokenizer(recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None) -> str | None:

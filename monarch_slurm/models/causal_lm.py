@@ -17,7 +17,7 @@ from monarch_slurm.models.attention import Documents
 from monarch_slurm.models.llama import LLAMA
 from monarch_slurm.models.loss import IGNORED
 from monarch_slurm.models.spec import ModelSpec
-from monarch_slurm.models.transformers_lm import TRANSFORMERS
+from monarch_slurm.models.transformers_spec import TRANSFORMERS
 from monarch_slurm.parallel.parallelize import uses_bf16
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run.stored_recipe import StoredRecipe
@@ -56,13 +56,17 @@ class TokenLoader:
 def _as_tensors(batch: TokenBatch) -> dict[str, Any]:
     tokens = torch.from_numpy(batch.tokens)
     targets, count = tokens[:, 1:], batch.tokens[:, 1:].size
+    counted = None
     if batch.counted is not None:
+        counted = torch.from_numpy(batch.counted).flatten().nonzero()[:, 0]
         targets = targets.where(torch.from_numpy(batch.counted), IGNORED)
         count = int(batch.counted.sum())
     return {
         "tokens": tokens[:, :-1].contiguous(),
         "targets": targets.contiguous(),
         "documents": None if batch.documents is None else Documents.of(batch.documents),
+        "counted": counted,
+        "padding": None if batch.padding is None else torch.from_numpy(batch.padding),
         "count": count,
     }
 
@@ -114,9 +118,13 @@ class CausalLMTask(Task):
             self.spec.initialize(model, self.recipe.run.seed)
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor | float]:
-        total = model(batch["tokens"], documents=batch["documents"], targets=batch["targets"])
+        total, metrics = self.spec.loss(model, batch)
         count = batch["count"]
-        return {"loss": total / max(count, 1), "weight": count / self.recipe.model.seq_len}
+        return {
+            "loss": total / max(count, 1),
+            "weight": count / self.recipe.model.seq_len,
+            **metrics,
+        }
 
     def batch_loader(self) -> BatchLoader:
         return TokenLoader(self.samples)
@@ -124,8 +132,11 @@ class CausalLMTask(Task):
     def casts_parameters(self) -> bool:
         return True
 
+    def restore_constants(self, model: nn.Module) -> None:
+        self.spec.restore_constants(model)
+
     def uses_all_parameters(self) -> bool:
-        return True
+        return self.spec.uses_all_parameters
 
     def throughput_metrics(self, samples_per_second: float, workers: int) -> dict[str, float]:
         tokens = samples_per_second * self.recipe.model.seq_len * self.samples.fill

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -222,13 +223,19 @@ def flops_per_token(config: ModelSection) -> int:
     return 6 * (config.layers * (block + attention) + config.dim * config.vocabulary)
 
 
+def _loss(model: Llama, batch: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+    return model(batch["tokens"], documents=batch["documents"], targets=batch["targets"]), {}
+
+
 LLAMA = ModelSpec(
     build=lambda recipe: Llama(recipe.model),
     blocks=lambda model: list(model.layers),
+    loss=_loss,
     tensor_parallel_plan=lambda model: tensor_parallel_plan(model.config),
     initialize=Llama.initialize,
     load_pretrained=load_pretrained,
     hf_key=hf_key,
     hf_config=hf_config,
     flops_per_token=lambda model: flops_per_token(model.config),
+    uses_all_parameters=True,
 )

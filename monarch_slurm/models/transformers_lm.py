@@ -1,40 +1,81 @@
-"""Any causal language model of transformers, as a model of the built-in trainer."""
+"""The forward pass of any causal language model of transformers, in the built-in trainer.
 
-import copy
-from collections.abc import Iterator
-from pathlib import Path
+It always calls the model's own `forward`, so whatever a family does there is done here too. Only
+attention, the experts and the output layer may be computed by our code, where the check in
+`hf_check.py` has found that it gives the same result.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
 from monarch_slurm import compat_transformers
-from monarch_slurm.data.hub import import_optional
 from monarch_slurm.models.attention import Documents
-from monarch_slurm.models.spec import ModelSpec
-from monarch_slurm.recipe.schema import ModelSection, Recipe
+from monarch_slurm.models.hf_attention import ATTENTION, register_attention, within_documents
+from monarch_slurm.models.hf_config import build_on_meta, import_transformers
+from monarch_slurm.models.hf_experts import experts_of, load_metrics, register_experts
+from monarch_slurm.models.loss import IGNORED, LogitTransform, summed_loss
+from monarch_slurm.recipe.schema import ModelSection
+from monarch_slurm.train.dataloader import to_device
+from monarch_slurm.train.task import layers_of
+
+_LENGTH_RATIO = 4
+"""Documents that run apart share a pass with those up to this many times as long."""
+_SHORTEST_PASS = 16
 
 
-def build_hf_model(section: ModelSection) -> Any:
-    """Build the `PreTrainedModel` of `section.hf_config` in fp32, on the meta device."""
-    transformers = import_optional("transformers", "model.name=transformers")
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(section.hf_config))
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+@dataclass(frozen=True, kw_only=True)
+class ForwardOptions:
+    """How one model is computed. The defaults are the slowest way, with only the model's code."""
+
+    attention: str = "eager"
+    """transformers' `attn_implementation`."""
+    experts: str = "eager"
+    """transformers' `experts_implementation`."""
+    chunks_loss: bool = False
+    """True if the logits are a linear layer's result, apart from the scale and the cap."""
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    packs_documents: bool = False
+    """True if the documents of one row cannot see each other. Otherwise they run apart."""
+    router_loss_weight: float | None = None
+    """The factor of the router's loss, or None if the model has no such loss."""
 
 
 class TransformersLM(nn.Module):
-    """Holds a model of transformers as `hf_model`, and is called as our own `Llama` is."""
+    """Holds a model of transformers as `hf_model`, and is called as our own `Llama` is.
 
-    def __init__(self, hf_model: Any, section: ModelSection) -> None:
+    It is built on the meta device.
+    """
+
+    def __init__(self, section: ModelSection, options: ForwardOptions | None = None) -> None:
         super().__init__()
-        self.hf_model = hf_model
+        import_transformers()
+        register_attention()
+        register_experts()
         self.section = section
+        self.options = options = options or ForwardOptions()
+        self.hf_model = build_on_meta(
+            section, attn_implementation=options.attention, experts_implementation=options.experts
+        )
+        self.hf_model.config.use_cache = False
+        self.metrics: dict[str, Tensor] = {}
+        """The router's loss and the experts' load in the last call that had targets."""
+        self._ropes = [*filter(compat_transformers.has_dynamic_rope, self.hf_model.modules())]
+        self._choices: list[tuple[int, Tensor]] | None = None
+        for experts in experts_of(self.hf_model).values():
+            experts.register_forward_pre_hook(self._note_choices, with_kwargs=True)
 
     def blocks(self) -> list[nn.Module]:
         """The decoder layers."""
-        return list(_outermost(self.hf_model, compat_transformers.block_class_names(self.hf_model)))
+        return list(layers_of(self.hf_model))
 
     def forward(
         self,
@@ -42,48 +83,158 @@ class TransformersLM(nn.Module):
         *,
         documents: Documents | None = None,
         targets: Tensor | None = None,
+        counted: Tensor | None = None,
+        padding: Tensor | None = None,
         position: int | None = None,
     ) -> Tensor:
-        """Return the logits of all tokens, those at one `position`, or the loss over `targets`."""
-        positions = None if documents is None else documents.positions
-        logits: Tensor = self.hf_model(tokens, position_ids=positions, use_cache=False).logits
+        """Return the logits of all tokens, those at one `position`, or the loss over `targets`.
+
+        The loss is the summed cross-entropy, and its gradient includes that of the router's loss.
+        `counted` lists the places of the flattened targets that are not IGNORED, so that no
+        logits are computed for the others. `padding` marks the tokens that only fill up a row.
+        """
+        is_real = torch.ones_like(tokens, dtype=torch.bool) if padding is None else ~padding
         if targets is None:
-            return logits if position is None else logits[:, position]
-        return functional.cross_entropy(
-            logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
-        )
-
-
-def _outermost(module: nn.Module, class_names: set[str]) -> Iterator[nn.Module]:
-    for child in module.children():
-        if class_names & {kind.__name__ for kind in type(child).__mro__}:
-            yield child
+            assert documents is None or self.options.packs_documents
+            return self._logits(tokens, is_real, documents, position)
+        if documents is None or self.options.packs_documents:
+            total, self.metrics = self._loss(tokens, is_real, documents, targets, counted)
         else:
-            yield from _outermost(child, class_names)
+            total, self.metrics = self._loss_apart(tokens, is_real, documents, targets)
+        return total
+
+    def _logits(
+        self, tokens: Tensor, is_real: Tensor, documents: Documents | None, position: int | None
+    ) -> Tensor:
+        output, hidden = self._run(tokens, is_real, documents)
+        places = slice(None) if position is None else position
+        if hidden is None:
+            return torch.as_tensor(output.logits[:, places])
+        head = self.hf_model.get_output_embeddings()
+        return self._transform(head(hidden[:, places].to(head.weight.dtype)).float())
+
+    def _loss(
+        self,
+        tokens: Tensor,
+        is_real: Tensor,
+        documents: Documents | None,
+        targets: Tensor,
+        counted: Tensor | None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        is_counted, router_weight = targets != IGNORED, self.options.router_loss_weight
+        is_real = is_real | ~is_real.any()  # a mean over no tokens would be NaN
+        self._choices = choices = []
+        try:
+            output, hidden = self._run(tokens, is_real, documents, router_weight is not None)
+        finally:
+            self._choices = None  # or recomputing would note them again
+        rows, targets = (output.logits if hidden is None else hidden), targets.flatten()
+        rows = rows.flatten(0, -2)
+        if counted is not None:
+            rows, targets = rows.index_select(0, counted), targets.index_select(0, counted)
+        if hidden is None:
+            total = functional.cross_entropy(
+                rows.float(), targets, ignore_index=IGNORED, reduction="sum"
+            )
+        else:
+            head, chunk = self.hf_model.get_output_embeddings(), self.section.loss_chunk_tokens
+            rows = rows.to(head.weight.dtype)
+            total = summed_loss(rows, head.weight, targets, chunk, head.bias, self._transform)
+        metrics = load_metrics(choices, is_real) if choices else {}
+        if router_weight is not None:
+            router_loss = output.aux_loss.float()
+            metrics["router_loss"] = router_loss.detach()
+            # This term has the value 0, so the loss that is logged stays the cross-entropy.
+            total = total + router_weight * is_counted.sum() * (router_loss - router_loss.detach())
+        return total, metrics
+
+    def _loss_apart(
+        self, tokens: Tensor, is_real: Tensor, documents: Documents, targets: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Give each document a padded row of its own, in a pass with others of a similar length."""
+        total = count = torch.zeros((), device=tokens.device)
+        sums: dict[str, Tensor] = {}
+        for spans in _group_by_length(documents.bounds, tokens.shape[1]):
+            if not (spans or isinstance(self, FSDPModule)):  # all ranks take part in its passes
+                continue
+            starts, ends = torch.tensor(spans or [(0, 0)]).T[..., None]
+            width = max([_SHORTEST_PASS, *(end - start for start, end in spans)])
+            places = starts + torch.arange(min(width, tokens.shape[1]))
+            places, is_inside = to_device((places * (places < ends), places < ends), tokens.device)
+            own_targets = targets.flatten()[places].where(is_inside, IGNORED)
+            own_tokens, is_own = tokens.flatten()[places], is_real.flatten()[places] & is_inside
+            loss, metrics = self._loss(own_tokens, is_own, None, own_targets, None)
+            share = (own_targets != IGNORED).sum()
+            total, count = total + loss, count + share
+            sums = {name: sums.get(name, 0) + share * mean for name, mean in metrics.items()}
+        return total, {name: summed / count.clamp(min=1) for name, summed in sums.items()}
+
+    def _run(
+        self,
+        tokens: Tensor,
+        is_real: Tensor,
+        documents: Documents | None,
+        with_router_loss: bool = False,
+    ) -> tuple[Any, Tensor | None]:
+        """The model's output, and its output layer's input if the logits are left to us."""
+        arguments: dict[str, Any] = {"use_cache": False, "return_dict": True}
+        # The router's loss leaves out what this mask does. Our attention ignores it, but without
+        # one transformers would look for packed documents, and make the host wait for the GPU.
+        if with_router_loss or self.options.attention == ATTENTION:
+            arguments["attention_mask"] = is_real.long()
+        if self.options.router_loss_weight is not None:
+            arguments["output_router_logits"] = with_router_loss
+        if documents is not None:
+            arguments["position_ids"] = documents.positions
+        for rope in self._ropes:  # a step must not depend on the batches before it
+            compat_transformers.reset_dynamic_rope(rope)
+        # With FSDP's bf16 weights, a model may still mix in fp32 tensors, such as its buffers.
+        is_bf16 = any(weight.dtype == torch.bfloat16 for weight in self.parameters())
+        kind = tokens.device.type
+        autocast = torch.autocast(kind, torch.bfloat16, is_bf16 or torch.is_autocast_enabled(kind))
+        with autocast, within_documents(documents), self._without_logits() as hidden:
+            output = self.hf_model(input_ids=tokens, **arguments)
+        return output, hidden[0] if hidden else None
+
+    @contextlib.contextmanager
+    def _without_logits(self) -> Iterator[list[Tensor]]:
+        """Put the output layer's input into the list, and give that layer no tokens."""
+        head, taken = self.hf_model.get_output_embeddings(), []
+
+        def take(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            taken.append(inputs[0])
+            return inputs[0].detach()[:, :0]
+
+        with contextlib.ExitStack() as stack:
+            if self.options.chunks_loss and isinstance(head, nn.Linear):
+                stack.enter_context(head.register_forward_pre_hook(take, prepend=True))
+            yield taken
+
+    @property
+    def _transform(self) -> LogitTransform:
+        return LogitTransform(self.options.logit_scale, self.options.logit_softcap)
+
+    def _note_choices(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._choices is not None:
+            self._choices.append((experts.num_experts, [*args, *kwargs.values()][1]))
+
+    def keep_experts_uncompiled(self) -> None:
+        """Leave the layers of experts out of `torch.compile`.
+
+        Hooks collect their routers' results in lists, and each length of a list would be compiled.
+        """
+        for name in experts_of(self.hf_model):
+            layer = self.hf_model.get_submodule(name.rpartition(".")[0])
+            forward: Callable[..., Any] = torch.compiler.disable(layer.forward)
+            layer.forward = forward
 
 
-def build(recipe: Recipe) -> TransformersLM:
-    """Build the recipe's model on the meta device."""
-    return TransformersLM(build_hf_model(recipe.model), recipe.model)
-
-
-def initialize(model: TransformersLM, seed: int) -> None:
-    """Give the sharded model fresh weights."""
-    raise NotImplementedError
-
-
-def load_pretrained(model: TransformersLM, folder: Path) -> None:
-    """Give the sharded model the weights in a Hugging Face folder."""
-    raise NotImplementedError
-
-
-TRANSFORMERS = ModelSpec(
-    build=build,
-    blocks=TransformersLM.blocks,
-    tensor_parallel_plan=lambda model: {},
-    initialize=initialize,
-    load_pretrained=load_pretrained,
-    hf_key=lambda name: name.removeprefix("hf_model."),
-    hf_config=lambda section: dict(section.hf_config or {}),
-    flops_per_token=lambda model: 6 * sum(p.numel() for p in model.parameters()),
-)
+def _group_by_length(bounds: tuple[int, ...], length: int) -> list[list[tuple[int, int]]]:
+    """Group the documents' starts and ends. The number of groups depends only on `length`."""
+    limits = [length]
+    while limits[-1] // _LENGTH_RATIO >= _SHORTEST_PASS:
+        limits.append(limits[-1] // _LENGTH_RATIO)
+    return [
+        [(start, end) for start, end in pairwise(bounds) if shorter < end - start <= limit]
+        for limit, shorter in pairwise([*limits, 0])
+    ]

@@ -81,6 +81,9 @@ class _PrunedTask(CausalLMTask):
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return [self.all_blocks[number] for number in sorted({*self.representatives})]
 
+    def restore_constants(self, model: nn.Module) -> None:
+        """Fake tensors have no values."""
+
     def load_frozen_base(self, model: nn.Module) -> None:
         """Read nothing, since fake tensors have no values."""
 

@@ -122,6 +122,9 @@ class ModelSection:
     hf_config: dict[str, Any] | None = field(default=None, repr=False, hash=False, metadata=_NO_KEY)
     """This is not a recipe key. For a `transformers` model, the launch stores here the language
     model's whole config, as in a `config.json`, with the overrides applied."""
+    forward_options: dict[str, Any] | None = field(default=None, hash=False, metadata=_NO_KEY)
+    """This is not a recipe key. For a `transformers` model, each launch stores here which of our
+    faster ways to compute it have given the model's own results."""
     code_dir: str | None = field(default=None, compare=False, metadata=_NO_KEY)
     """This is not a recipe key. It is the folder with the model's own Python code, if it needs any.
     In a recipe that is read from a run directory, it is the run's copy of that code."""

@@ -60,9 +60,9 @@ class TrainState:
             path: partial(extras.__getitem__, path) for path in extras if path not in self._extra
         }
         # A task's `initialize` may set non-persistent buffers, so they must then be saved too.
-        buffers = buffers_of(
-            model, with_non_persistent=type(task).initialize is not Task.initialize
-        )
+        sets_buffers = type(task).initialize is not Task.initialize
+        restores_them = type(task).restore_constants is not Task.restore_constants
+        buffers = buffers_of(model, with_non_persistent=sets_buffers and not restores_them)
         self.buffers = SyncedBuffers(dict(buffers) | whole, device)
         self.outer = OuterOptimizer(recipe, model, self.buffers) if recipe.is_diloco else None
         self._per_epoch = loader.per_epoch if isinstance(loader, DatasetLoader) else None
@@ -102,7 +102,10 @@ class TrainState:
             if path[0] != _INNER:
                 heapq.heapreplace(loads, (load + tensor.numel(), saver))
             is_replicas_share = path[0] == _INNER or saver == comm.replica % savers
-            if is_replicas_share and is_saved_by(comm.rank_in_replica, tensor):
+            # What no tensor-parallel plan names is sharded by FSDP alone, alike on each rank there.
+            is_whole = isinstance(tensor, DTensor) and tensor.device_mesh.ndim == 1
+            is_copy = is_whole and comm.rank_in_replica % comm.layout.tensor > 0
+            if is_replicas_share and not is_copy and is_saved_by(comm.rank_in_replica, tensor):
                 own.append((path, tensor))
         return dict(own)  # sorted by size, so the scalars that every rank reads lie together
 

@@ -245,6 +245,7 @@ def build_engine(recipe: Recipe, task: Task, mesh: WorkerMesh, shares: int = 0) 
         task.load_frozen_base(model)
     else:
         upcast_to_fp32(model, has_autocast=is_bf16)
+    task.restore_constants(model)
     optimizer = build_optimizer(task, model, mesh, is_bf16=is_bf16)
     state = TrainState(task, loader, model, optimizer, device)
     is_recomputed = recipe.train.activation_checkpointing != "none"

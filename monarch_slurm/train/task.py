@@ -56,7 +56,7 @@ class Task:
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         """The modules that are sharded, recomputed and compiled one by one."""
-        return list(_layers(model))
+        return list(layers_of(model))
 
     def initialize(self, model: nn.Module) -> None:
         """Called when a run starts afresh, after sharding: parameters may be DTensors."""
@@ -99,6 +99,9 @@ class Task:
         """True if the model can run on FSDP's bf16 copies of its weights, without autocast."""
         return False
 
+    def restore_constants(self, model: nn.Module) -> None:
+        """Compute the non-persistent buffers, which are then not saved. Called at every start."""
+
     def has_frozen_base(self) -> bool:
         """True if the frozen parameters are never saved, because `load_frozen_base` reads them."""
         return False
@@ -119,14 +122,14 @@ class Task:
         return []
 
 
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the members of the outermost ModuleLists, except leaves and plain containers."""
     for child in module.children():
         is_called = type(child).forward is not nn.Module.forward
         if isinstance(module, nn.ModuleList) and is_called and any(True for _ in child.children()):
             yield child
         else:
-            yield from _layers(child)
+            yield from layers_of(child)
 
 
 _OPTIONAL_METHODS = ("optimizer", "initialize", "validation_dataset", "after_step")
