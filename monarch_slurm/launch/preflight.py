@@ -59,6 +59,8 @@ from monarch_slurm.rundir.journal import DeposedError, Journal
 from monarch_slurm.rundir.redaction import Redactor, private_texts
 from monarch_slurm.slurm import container
 from monarch_slurm.slurm.sbatch import setup_lines, syntax_problem
+from monarch_slurm.trackers.identity import note_launch
+from monarch_slurm.trackers.settings import check_trackers
 
 
 def gather_inputs(
@@ -309,6 +311,8 @@ class Launch:
             make_private(rundir.generations)
         finish_rewinds(rundir)
         held = list_checkpoints(rundir)
+        resumed_step = held[-1].step if held and not self.start_from else None
+        note_launch(rundir, self.stored.recipe, resumed_step, self.run_state.generations)
         if self.start_from and held:  # first, or a crash leaves a new recipe on old weights
             self.start_from.install(rundir)
         install_inputs(Path(self.scratch.name), rundir, is_fresh=bool(self.start_from) or not held)
@@ -334,6 +338,7 @@ def check_launch(
     _check_nodes(recipe, nodes)
     check_cpu_masks(recipe)
     presets.check_presets(recipe)
+    tracker_notes = [*check_trackers(recipe)]
     _require_writable(rundir, rundir.path)
     if os.path.lexists(rundir.checkpoints):  # it may be a link to another file system
         _require_writable(rundir, rundir.checkpoints)
@@ -363,7 +368,7 @@ def check_launch(
         start_from.check(stored)
         notes += start_from.notes(stored)
     freeze = plan_freeze(recipe, rundir, origin or LaunchOrigin())
-    for note in (*notes, *freeze.notes, *presets.describe(recipe)):
+    for note in (*notes, *freeze.notes, *tracker_notes, *presets.describe(recipe)):
         print(f"note: {note}", file=sys.stderr)
     return Launch(rundir, stored, run_state, scratch, freeze, start_from)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.record import replace_path_prefix
-from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.recipe.schema import LoggingSection, Recipe
 from monarch_slurm.run.state import Recovery, RunState
 from monarch_slurm.rundir import RunDir, events, write_json
 
@@ -101,6 +101,7 @@ def _shortened(recipe: Recipe, directory: Path) -> Recipe:
         train=replace(recipe.train, steps=STEPS, epochs=None),
         optimizer=replace(recipe.optimizer, schedule_steps=max(schedule, STEPS)),
         checkpoint=replace(recipe.checkpoint, every_steps=_SAVE_EVERY, keep=2, keep_every=None),
+        logging=LoggingSection(),
         cluster=replace(recipe.cluster, min_nodes=None),  # shrinking would change the rounding
     )
 
