@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that `--help` and `status` s
 """
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ from monarch_slurm.errors import InputError, MonarchSlurmError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and logs may hold any character.
     parser = build_parser()
     if "_ARGCOMPLETE" in os.environ:
         answer_tab(parser)

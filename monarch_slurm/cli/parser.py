@@ -90,8 +90,12 @@ def _complete_override(prefix: str) -> list[str]:
     from argcomplete.completers import FilesCompleter
 
     from monarch_slurm.recipe.keys import KEYS
+    from monarch_slurm.rocm.presets import PRESETS
 
     name, equals, value = prefix.partition("=")
+    if equals and name == "cluster.presets":
+        earlier = prefix.removesuffix(value.rpartition(",")[2])
+        return [earlier + preset for preset in PRESETS]
     if equals:
         key = KEYS.get(name)
         choices = key and (("true", "false") if key.kind is bool else key.choices)

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from monarch_slurm.errors import InputError, NewerFormatError
 from monarch_slurm.rundir import replace_file
+from monarch_slurm.rundir.user_folders import user_folder
 
 BLOCK_BYTES = 2**16
 """How many bytes each checksum covers. Run directories store tables of these checksums, and runs
@@ -176,8 +177,7 @@ def _join_ranges(file: _File, results: Iterator[Checksums]) -> Checksums:
 
 def cache_folder() -> Path:
     """Returns the folder in which the checksums of large files are cached for all runs."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "monarch-slurm", "checksums")
+    return user_folder("CACHE") / "checksums"
 
 
 def _cache_entry(path: str) -> Path:

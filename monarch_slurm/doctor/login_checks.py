@@ -144,7 +144,8 @@ def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
     """Compare the free bytes with what the checkpoints need, beyond the `present` ones."""
     sizes = model_sizes(recipe)
     size = sizes.saved_bytes + sizes.saved_bytes_per_replica
-    every = recipe.checkpoint.keep_every
+    # Only a launch turns `train.epochs` into steps, so the number of milestones is not known here.
+    every = None if recipe.train.epochs else recipe.checkpoint.keep_every
     # An old checkpoint is deleted only after the new one is complete.
     count = recipe.checkpoint.keep + 1 + (recipe.train.steps // every if every else 0)
     text = f"{gib(free)} free, for {count} checkpoints of {gib(size)}"

@@ -21,6 +21,7 @@ from monarch_slurm.launch.submit import awaited_by, enqueue
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, read_json, write_json
+from monarch_slurm.rundir.user_folders import user_folder
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import (
     IS_SUCCESSOR,
@@ -125,7 +126,7 @@ def run_to_continue(job: SlurmJob, arguments: Sequence[str]) -> RunDir | None:
         run_state = wait_until_queued(rundir := RunDir(named))
         if run_state.continues_in(job.id) and is_requeued_job(job, run_state):
             return rundir
-    with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError):
+    with contextlib.suppress(OSError, ValueError, KeyError):
         rundir = RunDir(read_json(_hint(job, arguments))["dir"])
         return rundir if is_requeued_job(job, RunState.read(rundir)) else None
     return None
@@ -134,22 +135,21 @@ def run_to_continue(job: SlurmJob, arguments: Sequence[str]) -> RunDir | None:
 def leave_hint(job: SlurmJob, arguments: Sequence[str], rundir: RunDir) -> None:
     """Record the run directory in the user's home, as a requeue keeps the job's id but no env."""
     os.environ[JOB_RUN_DIR] = str(rundir)
-    with contextlib.suppress(OSError, RuntimeError):  # some nodes have no home to write to
+    with contextlib.suppress(OSError):  # some nodes have no home to write to
         (path := _hint(job, arguments)).parent.mkdir(parents=True, exist_ok=True)
         write_json(path, {"dir": str(rundir)})
 
 
 def remove_hint(job: SlurmJob, arguments: Sequence[str]) -> None:
     """Remove what `leave_hint` wrote, once the job is done with the run."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(OSError):
         _hint(job, arguments).unlink()
 
 
 def _hint(job: SlurmJob, arguments: Sequence[str]) -> Path:
     """The hint file's path. It depends on the arguments, as one script may start several runs."""
     digest = hashlib.sha256(ascii([job.cluster, *arguments]).encode()).hexdigest()[:16]
-    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-    return state / "monarch-slurm/jobs" / f"{job.id}-{digest}.json"
+    return user_folder("STATE") / "jobs" / f"{job.id}-{digest}.json"
 
 
 def wait_until_queued(rundir: RunDir) -> RunState:

@@ -25,6 +25,7 @@ from monarch_slurm.recipe.keys import KEYS, SECTIONS, key_at, recipe_from_dict, 
 from monarch_slurm.recipe.parse import Setting, read_file, read_override
 from monarch_slurm.recipe.schema import Phase, Recipe
 from monarch_slurm.recipe.validate import RecipeValueError, absolute_path, check_recipe
+from monarch_slurm.rundir.user_folders import user_folder
 
 # References that refer to each other multiply, so that a few lines could take hours to resolve.
 MAX_REFERENCES = 20
@@ -143,8 +144,7 @@ def _site_settings() -> list[Setting]:
     """Reads the user's site file, whose settings every recipe file overrides."""
     if (named := os.environ.get(SITE_VARIABLE)) is not None:
         return read_file(Path(named).expanduser(), may_be_empty=True) if named else []
-    home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
-    usual = Path(home, "monarch-slurm/site.yaml").expanduser()
+    usual = user_folder("CONFIG") / "site.yaml"
     return read_file(usual, may_be_empty=True) if os.path.exists(usual) else []
 
 

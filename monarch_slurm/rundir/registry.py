@@ -7,6 +7,7 @@ from pathlib import Path
 
 from monarch_slurm.errors import NewerFormatError
 from monarch_slurm.rundir import RunDir, read_json, write_json
+from monarch_slurm.rundir.user_folders import user_folder
 
 
 def register_run(rundir: RunDir) -> None:
@@ -36,6 +37,4 @@ def registered_runs() -> list[RunDir]:
 
 
 def _folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    home = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return Path(home, "monarch-slurm/runs")
+    return user_folder("STATE") / "runs"

@@ -24,6 +24,9 @@ from tests.support.terminal import terminal
         ("run a.yaml slurm.ex", ["slurm.extra.", "slurm.extra="]),
         ("run a.yaml train.compile=", ["train.compile=false", "train.compile=true"]),
         ("run a.yaml data.files=o", ["data.files=only.yaml"]),
+        ("run a.yaml cluster.presets=mi3", ["cluster.presets=mi300x"]),
+        ("run a.yaml cluster.presets=mi300x,ro", ["cluster.presets=mi300x,roce"]),
+        ("run a.yaml cluster.presets=on", []),
         ("nonsense", []),
     ],
 )

@@ -1,12 +1,16 @@
 """`list`, on journals that the tests write."""
 
+import io
 import json
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from monarch_slurm.cli import main
+from monarch_slurm.launch import sbatch_file
 from monarch_slurm.rundir import Progress, events, registry, write_json
 from tests.support.launches import end, launched
 
@@ -35,6 +39,25 @@ def test_the_list_has_a_line_for_each_run_however_damaged(tmp_path, capsys, monk
     runs = json.loads(capsys.readouterr().out)["runs"]
     assert sorted(run["name"] for run in runs) == ["good", "newer", "odd"]
     assert main(["list", "gone"]) == 2
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    launched(tmp_path / "größe")
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["list", str(tmp_path)]) == 0
+    assert rb"gr\xf6\xdfe" in output.buffer.getvalue()
+
+
+def test_a_relative_state_home_is_ignored_by_the_list_and_by_jobs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_STATE_HOME", "relative")
+    monkeypatch.setenv(sbatch_file.JOB_RUN_DIR, "")  # so that it is restored afterwards
+    registry.register_run(rundir := launched(tmp_path / "run"))
+    sbatch_file.leave_hint(SimpleNamespace(id="7", cluster=None), [], rundir)
+    state = tmp_path / "home/.local/state/monarch-slurm"
+    assert sorted(path.parent.name for path in state.glob("*/*.json")) == ["jobs", "runs"]
+    assert not (tmp_path / "relative").exists()
 
 
 def test_a_home_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
