@@ -194,3 +194,11 @@ def dequantize_mxfp4(blocks: Any, scales: Any) -> Any:
     from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
 
     return _convert_moe_packed_tensors(blocks, scales)
+
+
+# peft.
+
+
+def forget_adapters(hf_model: Any) -> None:
+    """After its adapters were merged, make `save_pretrained` write the whole model again."""
+    hf_model._hf_peft_config_loaded = False

@@ -1,8 +1,10 @@
 """The `checkpoint` commands."""
 
 import contextlib
+import os
 import shlex
 import signal
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,10 +28,16 @@ def register(commands: Commands) -> None:
     add("--undo", action="store_true", help="let it be pruned again")
     add = actions.on_run("rewind", checkpoint_rewind).add_argument
     add("step", type=int, metavar="STEP", help="of the checkpoint to go on from")
-    add = actions.on_run("export", checkpoint_export).add_argument
+    export = actions.on_run("export", checkpoint_export)
+    add = export.add_argument
     add("out", metavar="OUT", help="a new folder")
     add("--step", type=int, help="of the checkpoint; by default the newest")
     add("--dtype", choices=("fp32", "bf16"), default="fp32", help="of the weights")
+    add("--adapter", action="store_true", help="write the LoRA adapters alone, for peft")
+    add("--base", metavar="MODEL", help="where a LoRA run's base is, if it has moved")
+    add = export.add_mutually_exclusive_group().add_argument
+    add("--new-code", action="store_true", help="let the task's live code write the export")
+    add("--no-code", action="store_true", help="run none of the task's code; write only weights")
 
 
 def checkpoint_list(arguments: Namespace) -> None:
@@ -110,9 +118,35 @@ def checkpoint_export(arguments: Namespace) -> None:
     checkpoint = checkpoint_of(rundir, arguments.step)
     from monarch_slurm.models.hf_export import export
 
-    with _cleaning_up_on_signals():
-        export(rundir, checkpoint.path, Path(arguments.out).absolute(), arguments.dtype)
+    out = Path(arguments.out).absolute()
+    runs_task = arguments.new_code or (rundir.exported_by_task.exists() and not arguments.no_code)
+    options = {"adapter": arguments.adapter, "base": arguments.base, "runs_task": runs_task}
+    with _cleaning_up_on_signals(), contextlib.ExitStack() as stack:
+        if runs_task:
+            stack.enter_context(_as_in_training(rundir, new_code=arguments.new_code))
+        export(rundir, checkpoint.path, out, arguments.dtype, **options)
     print(f"Wrote step {checkpoint.step} to {arguments.out}.")
+
+
+@contextlib.contextmanager
+def _as_in_training(rundir: RunDir, *, new_code: bool) -> Iterator[None]:
+    """Give a task the code, the variables and the working directory that it had in the workers."""
+    from monarch_slurm.frozen_code import adopt_frozen_code
+    from monarch_slurm.launch.record import LaunchRecord
+
+    record = LaunchRecord.latest(rundir)
+    if not (record and record.recipe.run.task):
+        yield
+        return
+    if not new_code:
+        adopt_frozen_code(str(rundir))
+    for name, value in record.recipe.env.items():
+        if name == "PYTHONPATH":
+            sys.path[:0] = filter(None, (value or "").split(":"))
+        elif value is not None:
+            os.environ[name] = value
+    with contextlib.chdir(record.directory if os.path.isdir(record.directory) else "."):
+        yield
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from monarch_slurm.launch.freeze import FreezePlan, plan_freeze
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord
 from monarch_slurm.launch.start_from import StartCheckpoint
 from monarch_slurm.models.hf_config import code_files
-from monarch_slurm.models.hf_files import CONFIG_FILES, WEIGHT_FILES
+from monarch_slurm.models.hf_files import CONFIG_FILES, WEIGHT_FILES, saved_tensors
 from monarch_slurm.models.hf_import import (
     config_file,
     has_tokenizer,
@@ -41,6 +41,7 @@ from monarch_slurm.recipe.schema import ParallelSection, Recipe
 from monarch_slurm.recipe.validate import check_model
 from monarch_slurm.rocm import presets
 from monarch_slurm.run import finish, liveness
+from monarch_slurm.run.frozen_base import FrozenBase
 from monarch_slurm.run.reconcile import in_use_error, require_inactive
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe, resolve_and_check_resume
@@ -97,10 +98,45 @@ def gather_inputs(
     return StoredRecipe(recipe, corpus, str(weights) if weights else None)
 
 
+def _gather_with_frozen_base(
+    recipe: Recipe,
+    rundir: RunDir,
+    earlier: StoredRecipe | None,
+    parent: StoredRecipe | None,
+    scratch: Path,
+) -> StoredRecipe:
+    """`gather_inputs` for a LoRA run, which reads the base's weights at every start.
+
+    A run that resumes, or that starts from a checkpoint of `parent`, needs the same base as before.
+    """
+    source = recipe.model.init_from or ""
+    if earlier and earlier.base:  # The model stays as it was resolved, even if the base has moved.
+        base = earlier.base.find(source)
+        found = gather_inputs(_from(recipe, earlier.base.source), rundir, earlier, scratch)
+    else:
+        theirs = parent.base if parent else None
+        pinned = theirs.on_hub if theirs and theirs.source == source else None
+        found = gather_inputs(_from(recipe, "@".join(pinned or [source])), rundir, earlier, scratch)
+        if not found.weights:  # The run began without LoRA, and will be refused for that.
+            return found
+        folder = Path(found.weights)
+        files = {os.path.relpath(saved.path, folder) for saved in saved_tensors(folder).values()}
+        base = FrozenBase.record(source, folder, files)
+    return replace(found, recipe=_from(found.recipe, source), weights=base.folder, base=base)
+
+
+def _from(recipe: Recipe, source: str) -> Recipe:
+    return replace(recipe, model=replace(recipe.model, init_from=source))
+
+
 def _import_model(recipe: Recipe, copies: Path) -> tuple[Recipe, Path | None]:
     """Resolve the Hugging Face model, check its weights, and copy its configs and its code."""
     recipe, weights = with_imported_model(recipe), None
     check_model(recipe)  # may refuse the model before the large download
+    if recipe.lora.rank:
+        from monarch_slurm.models.lora import check_adapters
+
+        check_adapters(recipe)
     recipe = _with_checked_forward(recipe)
     if source := recipe.model.init_from:
         weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
@@ -355,7 +391,11 @@ def check_launch(
             f"{saved_step}. Raise it, or start a new run with another run.dir."
         )
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
-    found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
+    if recipe.lora.rank:
+        parent = start_from.parent if start_from else None
+        found = _gather_with_frozen_base(recipe, rundir, earlier, parent, Path(scratch.name))
+    else:
+        found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
     found = with_steps_of_epochs(found, earlier, checkpoints, start_from, Path(scratch.name))
     stored = resolve_and_check_resume(found, earlier, saved_steps)
     training_nodes = nodes - recipe.cluster.spare_nodes

@@ -170,6 +170,11 @@ def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:
             yield f"{key.name} is {there} there and {here} here"
     if ours.recipe.model.hf_config and theirs.recipe.model.hf_config:
         yield from _architecture_misfits(ours.recipe.model, theirs.recipe.model)
+    for key in (KEYS[f"lora.{name}"] for name in ("rank", "alpha", "targets")):
+        if (here := key.of(ours.recipe)) != (there := key.of(theirs.recipe)):
+            yield f"{key.name} is {there} there and {here} here"
+    if ours.base and theirs.base and ours.base.digests != theirs.base.digests:
+        yield f"model.init_from is not the frozen base of that run, {theirs.base.folder}"
     if len({ours.corpus.tokenizer, theirs.corpus.tokenizer} - {None}) > 1:
         formats = {ours.recipe.data.format, theirs.recipe.data.format}
         others = ", its chat template or data.format" if "chat" in formats else ""

@@ -15,11 +15,13 @@ from monarch_slurm.data.tokenizer import Tokenizer, load_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.models.attention import Documents
 from monarch_slurm.models.llama import LLAMA
+from monarch_slurm.models.lora import initialize_adapters, load_base
 from monarch_slurm.models.loss import IGNORED
 from monarch_slurm.models.spec import ModelSpec
 from monarch_slurm.models.transformers_spec import TRANSFORMERS
 from monarch_slurm.parallel.parallelize import uses_bf16
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.run.frozen_base import FrozenBase
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.dataloader import BatchLoader, seed_of
@@ -81,6 +83,7 @@ class CausalLMTask(Task):
     """The folder of `model.init_from`."""
     tokenizer: Callable[[], Tokenizer] | None = None
     peak_flops: float | None = None
+    base: FrozenBase | None = None
 
     @classmethod
     def of(cls, stored: StoredRecipe, device: torch.device) -> "CausalLMTask":
@@ -93,6 +96,7 @@ class CausalLMTask(Task):
             Path(stored.weights) if stored.weights else None,
             cache(partial(load_tokenizer, corpus, inputs)) if corpus.has_tokenizer else None,
             device_peak_flops(device) if uses_bf16(recipe, device) else None,
+            stored.base,
         )
 
     @property
@@ -110,7 +114,9 @@ class CausalLMTask(Task):
         return self.spec.tensor_parallel_plan(model)
 
     def initialize(self, model: nn.Module) -> None:
-        if self.weights:
+        if self.has_frozen_base():
+            initialize_adapters(model.get_submodule("hf_model"), self.recipe.run.seed)
+        elif self.weights:
             self.spec.load_pretrained(model, self.weights)
         elif self.recipe.model.init_from:
             raise InputError("The run's checkpoints are gone. Start it again, to import the model.")
@@ -131,6 +137,13 @@ class CausalLMTask(Task):
 
     def casts_parameters(self) -> bool:
         return True
+
+    def has_frozen_base(self) -> bool:
+        return bool(self.recipe.lora.rank)
+
+    def load_frozen_base(self, model: nn.Module) -> None:
+        assert self.base, "The launch records the base of every LoRA run."
+        load_base(model.get_submodule("hf_model"), self.base)
 
     def restore_constants(self, model: nn.Module) -> None:
         self.spec.restore_constants(model)

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,8 @@ from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.models.causal_lm import model_spec
 from monarch_slurm.models.hf_config import build_on_meta, code_files, config_of
 from monarch_slurm.models.hf_files import INDEX_FILE, SINGLE_FILE, read_object
+from monarch_slurm.models.lora_export import load_adapters, merged_tensors, write_adapter
+from monarch_slurm.models.task_export import export_by_task
 from monarch_slurm.recipe.schema import ModelSection
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir, nearest_existing
@@ -126,8 +129,21 @@ FILE_BYTES = 2 * 2**30
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
-def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
-    """Write the checkpoint's model to the new folder `out`, which appears whole or not at all."""
+def export(
+    rundir: RunDir,
+    checkpoint: Path,
+    out: Path,
+    precision: str,
+    *,
+    adapter: bool = False,
+    base: str | None = None,
+    runs_task: bool = False,
+) -> None:
+    """Write the checkpoint's model to the new folder `out`, which appears whole or not at all.
+
+    Under LoRA, `adapter` asks for the adapters alone, and `base` is where the base is now.
+    `runs_task` lets a task's own code write the folder.
+    """
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     stored = StoredRecipe.read(rundir)
     if stored.recipe.run.runs_user_code:
@@ -135,6 +151,10 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
             f"{rundir} ran your own script, whose model is unknown here. Its checkpoints load "
             "with torch.distributed.checkpoint."
         )
+    if adapter and not (stored.base or runs_task):
+        raise InputError(f"--adapter: {rundir} has no adapters to write. Leave the option out.")
+    if base and not stored.base:
+        raise InputError(f"--base: {rundir} did not set lora.rank. Leave the option out.")
     if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists, and would be overwritten. Name a new folder.")
     if damage := find_damage(checkpoint, Manifest.read(checkpoint).files):
@@ -142,12 +162,48 @@ def export(rundir: RunDir, checkpoint: Path, out: Path, precision: str) -> None:
     out = out.resolve()  # a link may lead to another file system, where the draft must be too
     with _draft_of(out) as folder:
         tensors = checkpoint_tensors(checkpoint, dtype)
-        if stored.recipe.run.task:  # a task's parameters keep their names
-            write_safetensors(folder, tensors)
+        if stored.base:
+            _write_lora(rundir, stored, checkpoint, folder, dtype, adapter=adapter, source=base)
+        elif stored.recipe.run.task:
+            recipe = stored.recipe
+            if not (runs_task and export_by_task(recipe, checkpoint, folder, dtype, adapter)):
+                write_safetensors(folder, tensors)  # a task's parameters keep their names
         else:
             hf_key = model_spec(stored.recipe.model.name).hf_key
             write_configs_and_tokenizer(rundir, stored, folder, dtype)
             write_model(folder, stored.recipe.model, ((hf_key(n), t) for n, t in tensors))
+
+
+def _write_lora(
+    rundir: RunDir,
+    stored: StoredRecipe,
+    checkpoint: Path,
+    folder: Path,
+    dtype: torch.dtype,
+    *,
+    adapter: bool,
+    source: str | None,
+) -> None:
+    assert stored.base
+    base, model = stored.base, stored.recipe.model
+    if source:
+        base = base.find(source, "--base")
+    elif not (adapter and base.on_hub):  # An adapter names the commit, and needs no download.
+        base = base.find(base.source)
+    hf_model = load_adapters(stored.recipe, checkpoint)
+    if not adapter:
+        write_configs_and_tokenizer(rundir, stored, folder, dtype)
+        write_model(folder, model, merged_tensors(hf_model, base, dtype))
+        return
+    write_adapter(hf_model, base, rundir.imported_config, folder, dtype)
+    write_tokenizer(rundir, stored, folder)
+    if model.overrides:  # An adapter's own files cannot say that its base is configured otherwise.
+        config_of(model).save_pretrained(folder / "base_config")
+        print(
+            "note: the run changed the base's config. Load the base with the config in the "
+            "export's base_config folder, and pass it to PeftModel.from_pretrained.",
+            file=sys.stderr,
+        )
 
 
 @contextlib.contextmanager

@@ -122,8 +122,8 @@ class PretrainedWeights:
             was_tied = {"tie_word_embeddings": True} if _ties(hf_model, fields) else {}
             self._model = _plain_copy(hf_model, **was_tied)
             is_whole = fields.get("model_type") == self._model.config.model_type
-            saved_model = self._model if is_whole else _multimodal_model(folder)
-        names, prefix = _names_in(saved_model, self._model)
+            saved_model = self._model if is_whole else multimodal_model(folder)
+        names, prefix = names_in(saved_model, self._model)
         found, unplaced = _converted_sources(saved_model, _sources_in(folder))
         for group in tied_names(saved_model):
             if either := next((found[name] for name in group if name in found), None):
@@ -212,7 +212,7 @@ def _rows_in_block(source: _Source) -> int:
     return max(_BLOCK_VALUES // max(torch.Size(source.shape[1:]).numel(), 1), 1)
 
 
-def _multimodal_model(folder: Path) -> Any:
+def multimodal_model(folder: Path) -> Any:
     """Build the model that saved the folder, of which only the language model is trained."""
     transformers = import_transformers()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -230,7 +230,7 @@ def _multimodal_model(folder: Path) -> Any:
         raise InputError(f"model.init_from: {' '.join(str(error).split())}") from None
 
 
-def _names_in(saved_model: Any, model: Any) -> tuple[dict[str, str], str]:
+def names_in(saved_model: Any, model: Any) -> tuple[dict[str, str], str]:
     """Map the model's names to those in a model that contains it, and give their prefix there."""
     names = list(model.state_dict())
     paths = {type(module): path for path, module in reversed([*saved_model.named_modules()])}

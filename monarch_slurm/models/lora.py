@@ -7,16 +7,21 @@ adapted layer to `<name>.base_layer`, and puts its adapter in `<name>.lora_A` an
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel
 
 from monarch_slurm.checkpoint.staging import local_shard
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.errors import InputError
+from monarch_slurm.models.hf_weights import load_weights
 from monarch_slurm.models.transformers_lm import TransformersLM
-from monarch_slurm.recipe.schema import LoraSection
+from monarch_slurm.recipe.schema import LoraSection, Recipe
+from monarch_slurm.run.frozen_base import FrozenBase
 from monarch_slurm.train.dataloader import seed_of
 
 ADAPTER = "default"
@@ -135,6 +140,27 @@ def add_adapters(model: TransformersLM, section: LoraSection) -> None:
         layer.cast_input_dtype_enabled = False
 
 
+def check_adapters(recipe: Recipe) -> None:
+    """Raise InputError if the recipe's model cannot get the adapters that it asks for."""
+    add_adapters(TransformersLM(recipe.model), recipe.lora)
+
+
+def with_adapters_split(hf_model: Any, plan: dict[str, ParallelStyle]) -> dict[str, ParallelStyle]:
+    """Extend a tensor-parallel plan, by module names, to the adapters of the layers that it splits.
+
+    B is split like a layer that is split by its outputs, and A like one that is split by its
+    inputs. The other matrix stays whole, and gets the same gradient on all ranks of the group.
+    """
+    adapted, extended = adapted_layers(hf_model), {}
+    for name, style in plan.items():
+        if f"{name}.weight" in adapted:
+            matrix = "lora_A" if isinstance(style, RowwiseParallel) else "lora_B"
+            extended |= {f"{name}.base_layer": style, f"{name}.{matrix}.{ADAPTER}": style}
+        else:
+            extended[name] = style
+    return extended
+
+
 def adapted_layers(hf_model: nn.Module) -> dict[str, Any]:
     """peft's layers, by the name that transformers has for the weight that each one adapts."""
     kind = import_peft().tuners.lora.LoraLayer
@@ -154,6 +180,23 @@ def base_tensors(hf_model: nn.Module) -> dict[str, Tensor]:
     """The frozen parameters and the persistent buffers, by transformers' own names."""
     tensors = hf_model.state_dict(keep_vars=True)
     return {base_name(name): t for name, t in tensors.items() if not t.requires_grad}
+
+
+def load_base(hf_model: Any, base: FrozenBase) -> None:
+    """Read this rank's shards of the base. Raise InputError if it is not what the run began with.
+
+    All ranks of the default process group call this together. If a file may have changed, one of
+    the ranks that see the same files computes its checksum.
+    """
+    stamps = base.stamps()
+    views: list[object] = [None] * dist.get_world_size()
+    dist.all_gather_object(views, own := seed_of(stamps))
+    peers = [rank for rank, view in enumerate(views) if view == own]
+    base.verify(base.suspects(stamps)[peers.index(dist.get_rank()) :: len(peers)])
+    named = hf_model.named_parameters()
+    frozen = {base_name(name): weight for name, weight in named if not weight.requires_grad}
+    load_weights(hf_model, Path(base.folder), frozen)
+    base.require_unchanged_since(stamps)
 
 
 @torch.no_grad()

@@ -44,7 +44,7 @@ def _is_a(model: nn.Module, class_name: str) -> bool:
 
 
 def export_by_task(
-    recipe: Recipe, checkpoint: Path, folder: Path, dtype: torch.dtype, *, adapter: bool
+    recipe: Recipe, checkpoint: Path, folder: Path, dtype: torch.dtype, adapter: bool
 ) -> bool:
     """Have the task's code write the export. Return False if the task has no way to do that."""
     with _blaming_the_task(recipe):
@@ -61,7 +61,7 @@ def export_by_task(
                 task.export(model, folder)
                 if not any(folder.iterdir()):
                     raise InputError("run.task: export() wrote nothing into the folder it got.")
-            elif _is_a(model, "PreTrainedModel") or _is_a(model, "PeftModel"):
+            elif adapter or _is_a(model, "PreTrainedModel") or _is_a(model, "PeftModel"):
                 _save_pretrained(model, folder, dtype, adapter=adapter)
                 if hasattr(tokenizer := getattr(task, "tokenizer", None), "save_pretrained"):
                     tokenizer.save_pretrained(folder)

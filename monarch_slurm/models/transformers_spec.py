@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from monarch_slurm.models import hf_tensor_parallel
 from monarch_slurm.models.hf_check import check_forward
 from monarch_slurm.models.hf_weights import initialize_weights, load_weights, restore_buffers
-from monarch_slurm.models.lora import add_adapters
+from monarch_slurm.models.lora import add_adapters, with_adapters_split
 from monarch_slurm.models.spec import ModelSpec
 from monarch_slurm.models.transformers_lm import ForwardOptions, TransformersLM
 from monarch_slurm.recipe.schema import Recipe
@@ -52,6 +52,8 @@ def _load_pretrained(model: TransformersLM, folder: Path) -> None:
 
 def _tensor_parallel_plan(model: TransformersLM) -> dict[str, ParallelStyle]:
     plan = hf_tensor_parallel.tensor_parallel_plan(model.hf_model)
+    if hasattr(model.hf_model, "peft_config"):
+        plan = with_adapters_split(model.hf_model, plan)
     return {f"hf_model.{name}": style for name, style in plan.items()}
 
 
