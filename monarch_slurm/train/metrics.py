@@ -97,6 +97,8 @@ class StepTimes:
 
     samples: int = 0
     data_seconds: float = 0.0
+    read_ahead_seconds: float = 0.0
+    """The time that the rank's readers need, side by side, to read a step like this one."""
     marks: list[tuple[str | None, Moment]] = field(default_factory=list)
     """When each part began. None stands for time that belongs to no part."""
     staging_wait: tuple[Moment, Moment] = (0.0, 0.0)
@@ -107,7 +109,33 @@ class StepTimes:
         for (part, began), (_, ended) in itertools.pairwise(self.marks):
             if part:
                 seconds[part] += seconds_between(began, ended)
+        # Readers slow a rank only by what its passes do not hide. The wait for them would mislead:
+        # if all ranks' readers are equally slow, only the rank whose samples come last waits.
+        passes = seconds["forward"] + seconds["backward"]
+        seconds["data"] += max(self.read_ahead_seconds - passes, 0)
         return seconds
+
+
+class HostClock:
+    """The host's time. On CPU it leaves out a thread's waits for a core, which vary by rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._schedstat: int | None = None
+
+    def adopt_thread(self) -> None:
+        """Measure the calling thread from now on."""
+        if self._schedstat is not None:
+            os.close(self._schedstat)
+        self._schedstat = None
+        if self._device.type == "cpu":
+            with contextlib.suppress(OSError):
+                self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def __call__(self) -> float:
+        if self._schedstat is None:
+            return time.perf_counter()
+        return time.perf_counter() - int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
 
 
 class StepTimer:
@@ -120,19 +148,14 @@ class StepTimer:
         self._times = StepTimes()
         self._device = device
         self._part: str | None = None
-        self._schedstat: int | None = None
+        self._host_clock = HostClock(device)
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 compat.wrap_fsdp_collectives(module, self._uncounted)
 
     def adopt_thread(self) -> None:
         """Measure the calling thread from now on."""
-        if self._schedstat is not None:
-            os.close(self._schedstat)
-        self._schedstat = None
-        if self._device.type == "cpu":
-            with contextlib.suppress(OSError):
-                self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        self._host_clock.adopt_thread()
 
     def start_step(self) -> StepTimes:
         """Start a new record, which is filled in until the next call."""
@@ -146,12 +169,16 @@ class StepTimer:
         self._times.marks.append((part, moment))
 
     @contextlib.contextmanager
-    def reading(self, samples: int) -> Iterator[None]:
+    def reading(self, samples: int = 0) -> Iterator[None]:
         """Time data loading by the host's clock, since a device that is busy would hide it."""
         began = self._host_clock()
         yield
         self._times.data_seconds += self._host_clock() - began
         self._times.samples += samples
+
+    def add_read_ahead(self, seconds: float) -> None:
+        """Note the time that other processes have spent on this step's samples, side by side."""
+        self._times.read_ahead_seconds += seconds
 
     def wait_for(self, staged: threading.Event | None) -> None:
         """Wait until a checkpoint has copied the state, and note how long that took."""
@@ -171,9 +198,3 @@ class StepTimer:
             return result
 
         return call
-
-    def _host_clock(self) -> float:
-        """A clock that leaves out this thread's waits for a core, which differ among CPU ranks."""
-        if self._schedstat is None:
-            return time.perf_counter()
-        return time.perf_counter() - int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9

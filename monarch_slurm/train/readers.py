@@ -22,11 +22,13 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -36,6 +38,7 @@ from monarch_slurm.errors import InputError
 from monarch_slurm.slurm.signals import SLURM_SIGNALS, slurm_signals_blocked
 from monarch_slurm.train.batch_file import read_batch, write_batch
 from monarch_slurm.train.dataloader import BatchLoader, DatasetLoader, ReadRequest
+from monarch_slurm.train.metrics import HostClock
 
 _AHEAD_FOR_EACH_READER = 2
 _MESSAGE_BYTES = 64 * 1024
@@ -59,9 +62,13 @@ class _Job:
 class Readers:
     """One rank's readers, and the micro-batches that they have been asked for."""
 
-    def __init__(self, loader: BatchLoader, count: int, trained: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self, loader: BatchLoader, count: int, device: torch.device, trained: Sequence[Tensor] = ()
+    ) -> None:
         """Fork the readers. They must not use `trained`, as their copies of it grow old."""
-        self._readers = [_Reader(loader, trained) for _ in range(count)]
+        self.seconds_of_last = 0.0
+        """The time that the last micro-batch took to read, divided by the number of readers."""
+        self._readers = [_Reader(loader, trained, HostClock(device)) for _ in range(count)]
         self._turns = itertools.cycle(self._readers)
         self._jobs: dict[ReadRequest, _Job] = {}
         self._mixture_starts: Mapping[int, int] = {}
@@ -100,7 +107,8 @@ class Readers:
         finally:
             self._awaited = None
         with job.answer:
-            result = read_batch(job.answer.fileno())
+            result, seconds = read_batch(job.answer.fileno())
+        self.seconds_of_last = seconds / len(self._readers)
         if isinstance(result, ActorError):
             raise result.exception from result
         return result
@@ -139,36 +147,36 @@ class _Activity:
 class _Reader:
     """The worker's end of one reader, which answers requests in the order that they were sent."""
 
-    def __init__(self, loader: BatchLoader, trained: Sequence[Tensor]) -> None:
+    def __init__(self, loader: BatchLoader, trained: Sequence[Tensor], clock: HostClock) -> None:
         self.activity = _Activity()
         self._socket, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._unanswered: deque[_Job] = deque()
         self._ending = ""
         forked: Future[int] = Future()
+        main = partial(
+            _reader_main, os.getpid(), self._far_end, loader, trained, self.activity, clock
+        )
         self._parent = threading.Thread(
-            target=self._fork_and_watch, args=(loader, trained, forked), name="reader", daemon=True
+            target=self._fork_and_watch, args=(main, forked), name="reader", daemon=True
         )
         _flush_output()  # or the fork would print it again
         with slurm_signals_blocked():  # until the reader has its handlers
             self._parent.start()
         self.pid = forked.result()
 
-    def _fork_and_watch(
-        self, loader: BatchLoader, trained: Sequence[Tensor], forked: Future[int]
-    ) -> None:
+    def _fork_and_watch(self, main: Callable[[], NoReturn], forked: Future[int]) -> None:
         """Run on a thread of its own, for two reasons.
 
         The kernel kills the reader when the thread that forked it ends, and an actor's thread lasts
         only one generation. And OpenMP hangs in the fork of a thread that has used it.
         """
-        worker = os.getpid()
         try:
             pid = os.fork()
         except OSError as error:
             forked.set_exception(error)
             return
         if not pid:
-            _reader_main(worker, self._far_end, loader, trained, self.activity)
+            main()
         forked.set_result(pid)
         # The process is not reaped before `close`, so its pid cannot pass to another.
         if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT):
@@ -207,6 +215,7 @@ def _reader_main(
     loader: BatchLoader,
     trained: Sequence[Tensor],
     activity: _Activity,
+    clock: HostClock,
 ) -> NoReturn:
     """The reader's process. It keeps the worker's number of threads, which affects rounding."""
     try:
@@ -223,7 +232,8 @@ def _reader_main(
                 tensor.__class__ = _OutdatedTensor
         if isinstance(loader, DatasetLoader):
             loader.announce = activity.write
-        _serve(connection, loader, activity)
+        clock.adopt_thread()
+        _serve(connection, loader, activity, clock)
     except BaseException:
         traceback.print_exc()
         _flush_output()
@@ -231,18 +241,21 @@ def _reader_main(
         os._exit(1)
 
 
-def _serve(connection: socket.socket, loader: BatchLoader, activity: _Activity) -> None:
-    current_starts = {}
+def _serve(
+    connection: socket.socket, loader: BatchLoader, activity: _Activity, clock: HostClock
+) -> None:
+    current_starts: Mapping[int, int] = {}
     while message := connection.recv(_MESSAGE_BYTES):
         request, mixture_starts = pickle.loads(message)
         activity.write(f"reading {request}")
         try:
             if mixture_starts != current_starts:
                 loader.start_mixtures_at(current_starts := mixture_starts)
-            answer = write_batch(request.read(loader))
+            began = clock()
+            answer = write_batch((request.read(loader), clock() - began))
         except Exception as error:
             where = f"A data reader (see data.workers) failed while reading {request}."
-            answer = write_batch(ActorError(error, where))
+            answer = write_batch((ActorError(error, where), 0.0))
         _flush_output()
         activity.write(_IDLE)
         with answer:

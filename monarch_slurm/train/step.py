@@ -145,19 +145,25 @@ class TrainEngine:
         for planned in micro_batches:
             with self.timer.reading(len(planned.to_read)):
                 reach(FaultPoint.MICRO_BATCH_READ, planned.numbers)
-                inputs = next(loaded)
-            yield planned._replace(inputs=inputs)
+            yield planned._replace(inputs=next(loaded))
 
     def _load(self, requests: Iterable[ReadRequest]) -> Iterator[Any]:
         if self.readers:
-            return self.readers.read(requests)
-        return (request.read(self.loader) for request in requests)
+            for inputs in self.readers.read(requests):
+                self.timer.add_read_ahead(self.readers.seconds_of_last)
+                yield inputs
+            return
+        for request in requests:
+            with self.timer.reading():
+                inputs = request.read(self.loader)
+            yield inputs
 
     def start_readers(self) -> None:
         """Fork the processes of `data.workers`. Until then, this process does its own reading."""
         if count := self.recipe.data.workers:
             trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-            self.readers = Readers(self.loader, count, [*trained, *self.state.task_tensors])
+            trained += self.state.task_tensors
+            self.readers = Readers(self.loader, count, self.device, trained)
 
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and the texts that the task generates."""

@@ -19,6 +19,7 @@ COMMON += " optimizer.warmup_steps=2 model.layers=1"
 # Adam magnifies the rounding error of a gradient near eps, and the text differs between Pythons.
 COMMON += " optimizer.eps=1e-6"
 TIED = "model.tie_embeddings=true model.head_dim=6"
+MUON = "optimizer.name=muon"
 CASES = {
     "alone": ((1, 1, 1), "", ""),
     "replicas": ((3, 1, 1), "", "train.micro_batch=2 train.activation_checkpointing=selective"),
@@ -31,6 +32,8 @@ CASES = {
     "all three": ((2, 2, 2), "", "train.activation_checkpointing=full"),
     "tied, replicas": ((2, 1, 1), TIED, ""),
     "tied, shards x tensor": ((1, 2, 2), TIED, ""),
+    "muon, alone": ((1, 1, 1), MUON, ""),
+    "muon, all three": ((2, 2, 2), MUON, ""),
     "bf16, replicas": ((2, 1, 1), "bf16", "train.precision=bf16"),
     "bf16, shards x tensor": ((1, 2, 2), "bf16", "train.precision=bf16"),
 }
@@ -59,11 +62,13 @@ def test_each_layout_matches_a_plain_loop_resumes_exactly_and_loads_the_others(t
                     losses, abs=1e-6
                 )
             else:
-                assert ours == pytest.approx(losses, abs=1e-5)
+                # torch's Muon rounds to bf16. The checkpoints below compare ours with itself.
+                slack = 200 if name.startswith("muon") else 1
+                assert ours == pytest.approx(losses, abs=1e-5 * slack)
                 assert [step["grad_norm"] for step in found["steps"]] == pytest.approx(
-                    norms, rel=1e-4
+                    norms, rel=1e-4 * slack
                 )
-                assert found["validation"] == {"loss": pytest.approx(validation, abs=1e-5)}
+                assert found["validation"] == {"loss": pytest.approx(validation, abs=1e-5 * slack)}
                 simplest = next(iter(found["loads"]))
                 assert found["texts"] == results[simplest]["texts"]
                 saved = [torch.load(*tmp_path.glob(f"{n}/*/*/whole.pt")) for n in (name, simplest)]

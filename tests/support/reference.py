@@ -45,6 +45,29 @@ def plain_adamw(model, config, **options):
     )
 
 
+class PlainMuon:
+    """torch's Muon for the matrices of a Llama's layers, and its AdamW for the rest."""
+
+    def __init__(self, model, config):
+        hidden = [weight for weight in model.layers.parameters() if weight.dim() == 2]
+        rest = torch.nn.ParameterList(p for p in model.parameters() if p not in {*hidden})
+        options = {"weight_decay": config.weight_decay, "adjust_lr_fn": "match_rms_adamw"}
+        self.parts = [torch.optim.Muon(hidden, **options), plain_adamw(rest, config)]
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+
+def plain_optimizer(model, config):
+    return (PlainMuon if config.name == "muon" else plain_adamw)(model, config)
+
+
 def plain_step(model, optimizer, config, step, tokens, documents=None):
     loss = mean_loss(model, tokens, documents)
     loss.backward()
@@ -62,7 +85,7 @@ def train_plainly(directory, steps=None):
     recipe, samples = read_run(directory)
     model = Llama(recipe.model)
     model.initialize(recipe.run.seed)
-    optimizer = plain_adamw(model, recipe.optimizer)
+    optimizer = plain_optimizer(model, recipe.optimizer)
     batch = recipe.train.global_batch
     results = []
     for step in range(steps or recipe.train.steps):
@@ -82,7 +105,7 @@ def train_by_diloco(directory, replicas):
         model.parameters(), config.outer_lr, config.outer_momentum, nesterov=True
     )
     copies = [copy.deepcopy(model) for _ in range(replicas)]
-    inner = [plain_adamw(own, config) for own in copies]
+    inner = [plain_optimizer(own, config) for own in copies]
     for step in range(1, recipe.train.steps + 1):
         tokens = torch.from_numpy(samples.training(range((step - 1) * batch, step * batch)).tokens)
         shares = zip(copies, inner, tokens.chunk(replicas), strict=True)

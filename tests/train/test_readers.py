@@ -22,11 +22,12 @@ from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
 from monarch_slurm.train.batch_file import read_batch, write_batch
 from monarch_slurm.train.dataloader import BatchPlan, DatasetLoader, ReadRequest
+from monarch_slurm.train.metrics import StepTimes
 from monarch_slurm.train.readers import ReaderDiedError, Readers
 from monarch_slurm.worker.step_loop import StepLoop
 from tests.support.runs import REPOSITORY, wait_until
 from tests.train.test_phase_steps import MIXTURE, PHASES
-from tests.train.test_step import engine_for  # noqa: F401 - a fixture
+from tests.train.test_step import CPU, engine_for  # noqa: F401 - a fixture
 
 TASK = f"run.task={REPOSITORY}/tests/train/reading.py:Reading"
 
@@ -99,7 +100,7 @@ def test_phases_skips_validation_and_new_starts_give_the_same_result(engine_with
 
 
 def test_it_reads_ahead_in_all_readers_and_keeps_that_through_a_validation(tmp_path, started):
-    readers = started(Readers(loader := Numbers(tmp_path / "log"), 2))
+    readers = started(Readers(loader := Numbers(tmp_path / "log"), 2, CPU))
     results = [next(readers.read(requests(range(1, 99))))]
     wait_until(lambda: loader.read_so_far() == [1, 2, 3, 4, 5], pause=0.01)
     assert [numbers for numbers, _ in readers.read([ReadRequest(0, 0, range(50, 51))])] == [[50]]
@@ -110,7 +111,7 @@ def test_it_reads_ahead_in_all_readers_and_keeps_that_through_a_validation(tmp_p
 
 
 def test_it_follows_replicas_that_leave_and_join(tmp_path, started):
-    readers = started(Readers(Numbers(tmp_path / "log"), 2))
+    readers = started(Readers(Numbers(tmp_path / "log"), 2, CPU))
     open_files = psutil.Process().num_fds()
     turns = itertools.cycle([(3, [0, 1, 2]), (2, [0, 1]), (3, [0, 1]), (3, [0, 1, 2])])
     for step, (present, working) in zip(range(1, 100), turns, strict=False):
@@ -137,7 +138,7 @@ def test_each_reader_has_its_own_position_in_a_file_that_the_dataset_holds_open(
             return file.read(1)[0]
 
     with (tmp_path / "bytes").open("rb", buffering=0) as file:
-        assert list(started(Readers(Seeking(), 2)).read(requests([20, 70]))) == [20, 70]
+        assert list(started(Readers(Seeking(), 2, CPU)).read(requests([20, 70]))) == [20, 70]
 
 
 def test_a_reader_computes_on_the_workers_threads_and_outlives_the_thread_that_made_it(started):
@@ -149,7 +150,7 @@ def test_a_reader_computes_on_the_workers_threads_and_outlives_the_thread_that_m
 
     def start():
         torch.set_num_threads(3)
-        return Summing().training([]), started(Readers(Summing(), 1))
+        return Summing().training([]), started(Readers(Summing(), 1, CPU))
 
     threads = torch.get_num_threads()
     with ThreadPoolExecutor(1) as actor:
@@ -161,7 +162,7 @@ def test_a_reader_computes_on_the_workers_threads_and_outlives_the_thread_that_m
 
 
 def test_slurms_signals_do_not_end_a_reader(tmp_path, started):
-    readers = started(Readers(Numbers(tmp_path / "log"), 1))
+    readers = started(Readers(Numbers(tmp_path / "log"), 1, CPU))
     ((_, pid),) = readers.read(requests([1]))
     for number in (*SLURM_SIGNALS, signal.SIGINT):
         os.kill(pid, number)
@@ -193,12 +194,26 @@ def test_a_failure_is_raised_in_its_own_step_with_its_cause_and_sample(
     assert f"training step {number // 2 + 1}." in text
 
 
+@pytest.mark.slow
+def test_the_readers_time_counts_for_stragglers_whether_or_not_the_rank_waited(engine_with):
+    engine = engine_with(2, TASK, "train.global_batch=4", "task.seconds=0.02")
+    list(engine.read(1))
+    times = engine.step(2, engine.read(2)).times
+    assert times.samples == 4 and times.read_ahead_seconds > 0.9 * 4 * 0.02 / 2
+
+
+def test_only_the_reading_that_the_passes_do_not_hide_counts():
+    marks = [("forward", 0.0), ("backward", 1.0), (None, 3.0)]
+    parts = [StepTimes(read_ahead_seconds=s, marks=marks).seconds_by_part() for s in (2.0, 5.0)]
+    assert [seconds["data"] for seconds in parts] == [0, 2]
+
+
 def test_a_hung_reader_is_described_and_prints_its_stack(tmp_path, started, capfd):
     class Stuck:
         def training(self, numbers):
             wait_until((tmp_path / "released").exists, pause=0.01)
 
-    readers = started(Readers(Stuck(), 1))
+    readers = started(Readers(Stuck(), 1, CPU))
     assert readers.describe_wait() is None
     waiting = threading.Thread(target=list, args=[readers.read([ReadRequest(1, 0, range(4, 8))])])
     waiting.start()
@@ -218,7 +233,7 @@ def test_readers_die_with_a_killed_worker_even_while_they_hang(tmp_path):
 
     if not (worker := os.fork()):
         try:
-            list(Readers(Stuck(), 2).read(requests([1, 2])))
+            list(Readers(Stuck(), 2, CPU).read(requests([1, 2])))
         finally:
             os._exit(1)
     wait_until(lambda: len([*tmp_path.glob("reader-*")]) == 2, 60, pause=0.01)

@@ -62,6 +62,13 @@ def test_fsdp_with_accumulated_gradients(experiment, gpus):
     assert layout_of(train_and_check(experiment, gpus, "fp32", *settings)) == (1, gpus.count, 1)
 
 
+@gpu(simulate=2)
+def test_muon_with_samples_that_are_read_ahead(experiment, gpus):
+    settings = ["optimizer.name=muon", "data.workers=2", "parallel.strategy=fsdp"]
+    # With AdamW in place of Muon, the losses differ by 0.1.
+    train_and_check(experiment, gpus, "bf16", *settings, tolerance=0.02)
+
+
 @gpu(needs=4)
 def test_hsdp(experiment, gpus):
     settings = ["parallel.strategy=hsdp", "parallel.shard=2"]
