@@ -30,7 +30,7 @@ from monarch_slurm.rundir.crashes import CrashReporter, has_head_crashed
 from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
-from monarch_slurm.worker import agent_side  # noqa: F401 - now, so that no call waits for it
+from monarch_slurm.worker import agent_side
 
 logger = logging.getLogger(__name__)
 
@@ -130,6 +130,8 @@ class Agent:
         environment = worker_environment(
             self._inherited, recipe, interface, rocm=bool(torch.version.hip)
         )
+        if recipe.model.hf_config:
+            environment = {**environment, agent_side.WARM_RUN_VARIABLE: str(self._rundir)}
         settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
         NodeService.current = NodeService(recipe, environment)
         # A user's script gets no warm start, because it may set variables before its imports.

@@ -29,6 +29,7 @@ _NAME_OR_PATH = (
     "data.tokenizer",
     "data.chat_template",
     "model.init_from",
+    "model.config",
 )
 _IN_USE = "To change it, end it with `monarch-slurm stop`, and then resume."
 

@@ -118,7 +118,8 @@ def _beyond_our_llama(recipe: Recipe, config: dict[str, Any]) -> list[str]:
     """List what the model and the recipe ask for that only transformers' own code has."""
     names = config.get("architectures") or []
     if config.get("model_type") != "llama" or names not in ([], ["LlamaForCausalLM"]):
-        return [f"the architecture {names or config.get('model_type')}"]
+        name = names[0] if names and isinstance(names, list) else config.get("model_type")
+        return [f"the architecture {name}"]
     rope = _rope(config) if isinstance(_rope(config), dict) else {}
     lacking = [f"{k}={config[k]}" for k, v in _REQUIRED_VALUES.items() if config.get(k, v) != v]
     fields = config | rope

@@ -109,7 +109,7 @@ def _inputs(recipe: Recipe) -> Iterator[str | None]:
         yield os.path.dirname(os.path.realpath(pattern)) if os.path.isfile(pattern) else None
     for entry in map(EntryPoint.parse, run.own_code.values()):
         yield os.path.dirname(entry.source) if entry.is_file else None
-    yield from (run.start_from, recipe.model.init_from, data.tokenizer, data.chat_template)
+    yield from (run.start_from, recipe.model.source, data.tokenizer, data.chat_template)
     yield from (recipe.env.get("PYTHONPATH") or "").split(":")
     python = Path(recipe.slurm.python or "")
     if python.is_absolute() and (python.parent.parent / "pyvenv.cfg").exists():

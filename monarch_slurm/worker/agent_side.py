@@ -16,6 +16,8 @@ from monarch_slurm.worker.protocol import RankTimes, SaveFailed, SnapshotResult,
 
 T = TypeVar("T")
 
+WARM_RUN_VARIABLE = "MONARCH_SLURM_WARM_RUN"
+"""Names the run directory to a process that warms up, if the run's model needs more imports."""
 EXIT_SECONDS = 60
 """The longest that a worker may take to exit after SIGKILL."""
 

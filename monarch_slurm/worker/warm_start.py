@@ -4,6 +4,9 @@ The agent's fork server imports this module, and calls `warm_up` and `probe` by 
 must open no GPU and start no thread, or the process could not be forked.
 """
 
+import contextlib
+import importlib
+import os
 from datetime import timedelta
 
 import torch
@@ -11,17 +14,24 @@ import torch.distributed as dist
 
 from monarch_slurm import compat
 from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.models.hf_config import model_class
 from monarch_slurm.parallel.mesh import build_mesh
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.schema import ModelSection, Recipe
+from monarch_slurm.run.stored_recipe import StoredRecipe
+from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.adamw import AdamW
 from monarch_slurm.train.step import build_model
 from monarch_slurm.worker import trainer  # noqa: F401 - all that a worker imports
+from monarch_slurm.worker.agent_side import WARM_RUN_VARIABLE
 
 
 def warm_up() -> None:
     """Train a tiny model for one step, to trigger the imports that torch does on first use."""
     compat.import_compiler()
+    if directory := os.environ.pop(WARM_RUN_VARIABLE, None):
+        with contextlib.suppress(Exception):  # The worker will meet the same error, and report it.
+            _import_libraries(StoredRecipe.read(RunDir(directory)).recipe)
     if torch.version.hip or torch.version.cuda:  # autograd would open the GPU
         return
     threads = torch.get_num_threads()
@@ -36,6 +46,15 @@ def warm_up() -> None:
     dist.destroy_process_group()
     compat.clear_sharding_caches()
     torch.set_num_threads(threads)
+
+
+def _import_libraries(recipe: Recipe) -> None:
+    """Import transformers, the module of the run's model, and peft if the run uses it."""
+    importlib.import_module("transformers.modeling_utils")
+    if not recipe.model.code_dir:  # A repository's own code might open the GPU or start a thread.
+        model_class(recipe.model)
+    if recipe.lora.rank:
+        importlib.import_module("peft")
 
 
 def probe() -> None:

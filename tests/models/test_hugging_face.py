@@ -60,7 +60,7 @@ def test_a_sharded_folder_with_llama_3_scaling_gives_their_logits(tmp_path, publ
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "is a GPT2LMHeadModel"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "has the architecture GPT2"),
         ({"attention_bias": True}, "has attention_bias=True"),
         ({"rope_scaling": {"type": "yarn"}}, "has yarn RoPE scaling"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
@@ -71,10 +71,10 @@ def test_a_sharded_folder_with_llama_3_scaling_gives_their_logits(tmp_path, publ
         ({}, "has no model.safetensors"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(tmp_path, change, message):
+def test_what_our_llama_does_not_support_is_refused_by_name(tmp_path, change, message):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | change))
     with pytest.raises(InputError, match=message):
-        launch_of(tmp_path, tmp_path)
+        launch_of(tmp_path, tmp_path, "model.name=llama")
 
 
 @pytest.mark.slow
