@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.overrides import TorchFunctionMode
 
 from monarch_slurm import compat, compat_transformers
 from monarch_slurm.checkpoint.staging import local_shard
@@ -355,6 +356,19 @@ def _converted_rows(
 # Fresh weights.
 
 
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Keeps a constructor from allocating a large matrix, such as all the experts of a layer."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn):
+            empty = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if empty.dim() > 1 and empty.numel() > _BLOCK_VALUES and empty.is_floating_point():
+                return empty
+        return function(*args, **kwargs or {})
+
+
 def _without_matrices(
     hf_model: Any, seed: int, kept: Container[int] = ()
 ) -> tuple[Any, dict[int, int]]:
@@ -372,10 +386,19 @@ def _without_matrices(
             matrices.append(weight)
         return weight
 
-    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed_of(seed, "model"))
-        model = _plain_copy(hf_model)
+    def build() -> Any:
+        matrices.clear()
+        hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+        with hook, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_of(seed, "model"))
+            return _plain_copy(hf_model)
+
+    with torch.device("cpu"):
+        with _LargeTensorsOnMeta():
+            model = None if kept else build()
+        # Rarely, a large tensor turns out to be a buffer, whose values are needed.
+        if model is None or any(buffer.is_meta for buffer in model.buffers()):
+            model = build()
     return model, {id(weight): number for number, weight in enumerate(matrices)}
 
 

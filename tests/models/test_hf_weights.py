@@ -17,9 +17,11 @@ from monarch_slurm.checkpoint.staging import local_shard
 from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.models import deferred_random, hf_export, hf_weights
 from monarch_slurm.models.hf_config import build_on_meta
+from monarch_slurm.models.hf_files import read_object
 from monarch_slurm.models.hf_import import with_checked_weights, with_imported_model
+from monarch_slurm.recipe.schema import ModelSection
 from tests.models.published import edit_json, theirs, transformers
-from tests.support.hf_models import FAMILIES, save_model, small_config
+from tests.support.hf_models import FAMILIES, save_model, small_config, small_model
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -180,6 +182,14 @@ def test_fresh_weights_follow_the_models_own_initialization(tmp_path, kind):
             assert not torch.equal(weight, other.get_parameter(name))
             drawn += [row[:4].tolist() for row in weight.view(-1, weight.shape[-1]) if row.any()]
     assert len({*map(tuple, drawn)}) == len(drawn)  # No two rows share a seed.
+
+
+def test_buffers_are_restored_without_allocating_any_weights(tmp_path):
+    small_config("gpt_oss", intermediate_size=2**34).save_pretrained(tmp_path)  # 16 TiB a layer
+    model = build_on_meta(ModelSection(hf_config=read_object(tmp_path / "config.json")))
+    model.model.rotary_emb.to_empty(device="cpu").inv_freq.zero_()
+    hf_weights.restore_buffers(model)
+    assert_same(dict(model.named_buffers()), dict(small_model("gpt_oss").named_buffers()))
 
 
 def test_files_without_the_base_models_prefix_and_with_old_buffers_load(tmp_path):
