@@ -22,6 +22,10 @@ def with_model_sizes(recipe: Recipe) -> Recipe:
     Raises InputError if nothing gives the vocabulary's size.
     """
     recipe = with_imported_model(recipe)
+    if recipe.model.name == "transformers":  # Its memory depends on how it is computed.
+        from monarch_slurm.models.transformers_spec import with_checked_forward
+
+        recipe = with_checked_forward(recipe)[0]
     if recipe.model.vocab_size:
         return recipe
     tokenizer, patterns = recipe.data.tokenizer, [*recipe.data.files, *recipe.data.mixture]

@@ -41,7 +41,7 @@ _LIMIT_SECONDS = 300
 class _Zeros:
     """Stands in for the run's data. Each sample is one document of the full length."""
 
-    validation_count = 0
+    per_epoch, validation_count = 1, 0
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -92,7 +92,12 @@ def trace(request: TraceRequest) -> ModelSizes | StepTrace:
     """Answer one request."""
     parallel = replace(request.recipe.parallel, tensor=request.tensor)
     task = _PrunedTask(replace(request.recipe, parallel=parallel))
-    with _fake_mesh(request) as mesh, compat.fake_tensor_mode():
+    with (
+        _fake_mesh(request) as mesh,
+        compat.fake_tensor_mode(),
+        patch.object(functional, "scaled_dot_product_attention", compat.fake_fused_attention),
+        patch("monarch_slurm.models.attention._flex", _flex_attention),
+    ):
         engine = build_engine(task.recipe, task, mesh)
         return _trace_step(request, task, engine) if request.samples else _count(task, engine)
 
@@ -219,11 +224,7 @@ def main() -> None:
     os.dup2(2, 1)  # a model may print
     signal.signal(signal.SIGALRM, _time_out)
     gc.disable()  # so that a tensor in a reference cycle counts as alive, and does so every time
-    with (
-        patch.object(functional, "scaled_dot_product_attention", compat.fake_fused_attention),
-        patch("monarch_slurm.models.attention._flex", _flex_attention),
-        contextlib.suppress(EOFError),
-    ):
+    with contextlib.suppress(EOFError):
         while request := pickle.load(sys.stdin.buffer):
             signal.alarm(_LIMIT_SECONDS)
             try:

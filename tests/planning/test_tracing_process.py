@@ -49,6 +49,7 @@ def test_a_resume_that_cannot_trace_keeps_its_layout(without_torch):
     assert without_torch(with_planned_layout, load("llama3_70b"), 16, kept).parallel == kept
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_a_tracer_that_is_killed_is_an_error_and_the_next_request_gets_a_new_one():
     @shared_tracer()

@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 
 
 class Zeros:
-    validation_count = 0
+    per_epoch, validation_count = 1, 0
 
     def __init__(self, recipe):
         self._length, self._is_masked = recipe.model.seq_len, recipe.data.mask_documents
@@ -42,6 +42,9 @@ class Zeros:
 
 
 class TaskWithoutFiles(CausalLMTask):
+    def restore_constants(self, model):
+        pass
+
     def load_frozen_base(self, model):
         pass
 
