@@ -91,6 +91,8 @@ def gather_inputs(
     if earlier and data.chat_template == earlier.recipe.data.chat_template and own_copy.is_dir():
         tokenizer = str(own_copy) if tokenizer and tokenizer == was else tokenizer
         data = replace(data, chat_template=data.chat_template and str(own_copy))
+    elif earlier and tokenizer and tokenizer == was and earlier.corpus.tokenizer == BYTES:
+        tokenizer = BYTES  # The folder held an export of this tokenizer, and may be gone by now.
     before = earlier.corpus if earlier else None
     corpus = build_corpus(replace(recipe, data=data), scratch, tokenizer, before, rundir.inputs)
     model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)

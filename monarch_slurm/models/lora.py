@@ -173,7 +173,7 @@ def adapted_layers(hf_model: nn.Module) -> dict[str, Any]:
 
 def base_name(name: str) -> str:
     """The name that a tensor of the base had before the adapters were added."""
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
 def base_tensors(hf_model: nn.Module) -> dict[str, Tensor]:
