@@ -1,0 +1,191 @@
+"""Models of transformers train as a plain loop trains them, resume exactly, and export."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from monarch_slurm import load_recipe
+from monarch_slurm.launch.preflight import check_launch
+from monarch_slurm.models.hf_export import export
+from monarch_slurm.rundir import RunDir
+from tests.support.hf_models import FAMILIES, save_model
+from tests.support.hf_reference import load_plainly, train_plainly, validation_loss
+from tests.support.runs import REPOSITORY, Experiment
+
+pytestmark = pytest.mark.slow
+
+RECIPE = {
+    "model": {"seq_len": 96},
+    "data": {"format": "chat", "validation_fraction": 0.1},
+    "train": {"steps": 4, "global_batch": 8, "micro_batch": 2, "sample_tokens": 2},
+    # Adam magnifies the rounding error of a gradient near eps.
+    "optimizer": {"lr": 3e-3, "warmup_steps": 2, "eps": 1e-5},
+    "parallel": {"strategy": "fsdp"},
+    "checkpoint": {"every_steps": 2},
+    "cluster": {"device": "cpu", "procs_per_node": 2, "threads_per_proc": 1},
+}
+WORDS = {
+    "packed": "data.pack=true",
+    "lora": "lora.rank=4",
+    "ddp": "parallel.strategy=ddp",
+    "zero2": "parallel.zero_stage=2",
+    "tensor": "parallel.tensor=2",
+    "four": "cluster.procs_per_node=4",
+    "one": "cluster.procs_per_node=1",
+    "full": "train.activation_checkpointing=full",
+    "selective": "train.activation_checkpointing=selective",
+    "compiled": "train.compile=true",
+    "bf16": "train.precision=bf16",
+    "fp32": "train.precision=fp32",
+    "deterministic": "train.deterministic=true",
+}
+"""A case is a model type, followed by some of these."""
+
+COVERING = [
+    "qwen3 packed tensor",
+    "mistral lora ddp",
+    "gemma3_text packed lora selective",
+    "qwen3_moe packed full",
+    "mixtral tensor",
+    "gpt_oss packed",
+    "qwen3_moe bf16",
+]
+MATRIX = [
+    " ".join(filter(None, words))
+    for words in itertools.product(FAMILIES, ("", "packed"), ("", "lora"))
+]
+OTHERS = [
+    "gemma3_text tensor four packed full",
+    "mistral tensor packed bf16",
+    "qwen3_moe tensor four selective",
+    "phi3 tensor",  # its plan gathers the outputs
+    "mixtral ddp bf16 packed selective",
+    "gpt_oss lora bf16 packed zero2",
+    "gemma3_text bf16",
+    "cohere packed",  # it scales its logits
+    "phi packed",  # its output layer has a bias
+    "bloom packed full",  # it has its own attention, so its documents run apart
+    "mamba packed",  # its state would pass from one document to the next
+]
+COMPILED = ["qwen3 packed compiled full", "mixtral packed compiled"]
+
+
+def prepare(folder, case):
+    """The experiment of a case, whose model and data are made in `folder`."""
+    (family, *words), chat, draw = case.split(), folder / "chat.jsonl", random.Random(0)
+    if not chat.exists():
+        turns = [
+            [
+                {"role": role, "content": "".join(draw.choices("abcdef ", k=draw.randint(1, 20)))}
+                for role in ("user", "assistant")
+            ]
+            for _ in range(100)
+        ]
+        chat.write_text("".join(json.dumps({"messages": turn}) + "\n" for turn in turns))
+        (folder / "recipe.yaml").write_text(json.dumps(RECIPE))
+    if not (folder / family).exists():
+        save_model(folder / family, family, chat=True)
+    settings = [f"model.init_from={folder / family}", f"data.files=[{chat}]"]
+    settings += [WORDS[word] for word in words]
+    return Experiment(
+        folder / "-".join(["run", family, *words]), *settings, recipe=folder / "recipe.yaml"
+    )
+
+
+def train_together(folder, cases, device="cpu"):
+    """For each case, its run directory and what its workers found."""
+    runs = {case: prepare(folder, case) for case in cases}
+    for run in runs.values():
+        check_launch(load_recipe(run.recipe, run.overrides), 1).claim()
+    command = [sys.executable, "-m", "tests.models.hf_workers", device]
+    subprocess.run([*command, *(run.dir for run in runs.values())], cwd=REPOSITORY, check=True)
+    return {case: (run.dir, torch.load(run.dir / "found.pt")) for case, run in runs.items()}
+
+
+def check(case, directory, found):
+    steps, validation = train_plainly(directory, found["first"])
+    tolerance = 0.05 if "bf16" in case else 1e-4
+    for ours, theirs in zip(found["steps"], steps, strict=True):
+        norm = theirs.pop("grad_norm")
+        assert ours["grad_norm"] == pytest.approx(norm, rel=2 * tolerance)
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=tolerance)
+        assert ("expert_load_max" in ours) == ("router_loss" in ours) == ("router_loss" in theirs)
+    assert found["validation"]["loss"] == pytest.approx(validation, abs=tolerance)
+    assert found["texts"]
+    torch.testing.assert_close(found["resumed"], found["last"], rtol=0, atol=0)
+    export(RunDir(directory), directory / found["checkpoint"], directory / "export", "fp32")
+    exported = validation_loss(load_plainly(directory / "export"), directory)
+    assert exported == pytest.approx(found["validation"]["loss"], abs=tolerance)
+
+
+def check_killed_run(folder, case, found):
+    """Run the case through the command line, kill a worker, and compare with what was found."""
+    run = prepare(folder, case)
+    run.overrides.append(f"run.dir={run.dir}")
+    run.plant(hold_at=4)
+    try:
+        process = run.start()
+        os.kill(run.wait_until_held(2)["workers"][1]["pid"], signal.SIGKILL)
+        run.release()
+        assert process.wait(300) == 0, run.output.read_text()
+    finally:
+        run.close()
+    assert len(run.events("GenerationStarted")) == 2
+    for name in found["steps"][0].keys() - {"waits"}:
+        assert run.curve(f"train/{name}") == [*enumerate((s[name] for s in found["steps"]), 1)]
+    saved = run.saved_state()["model"]
+    torch.testing.assert_close({n: saved[n] for n in found["last"]}, found["last"], rtol=0, atol=0)
+
+
+def test_each_family_matches_a_plain_loop_and_a_killed_run_ends_the_same(tmp_path, subtests):
+    results = train_together(tmp_path, COVERING)
+    for case, result in results.items():
+        with subtests.test(case):
+            check(case, *result)
+    (tmp_path / "killed").mkdir()
+    check_killed_run(tmp_path / "killed", case := "qwen3_moe packed full", results[case][1])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cases", [MATRIX, OTHERS, COMPILED], ids=["matrix", "others", "compiled"])
+def test_all_cases_match_a_plain_loop(tmp_path, subtests, cases):
+    for case, result in train_together(tmp_path, cases).items():
+        with subtests.test(case):
+            check(case, *result)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_killed_run_ends_the_same(tmp_path, subtests, family):
+    (tmp_path / "killed").mkdir()
+    cases = [case for case in MATRIX if case.split()[0] == family]
+    for case, (_, found) in train_together(tmp_path, cases).items():
+        with subtests.test(case):
+            check_killed_run(tmp_path / "killed", case, found)
+
+
+GPU_COVERING = ["qwen3_moe packed bf16", "gemma3_text packed lora fp32"]
+GPU_MATRIX = [f"{case} fp32" for case in MATRIX] + [f"{f} packed bf16" for f in FAMILIES]
+
+
+@pytest.mark.gpu(simulate=2)
+@pytest.mark.parametrize(
+    "cases",
+    [GPU_COVERING, pytest.param(GPU_MATRIX, marks=pytest.mark.long)],
+    ids=["covering", "matrix"],
+)
+def test_on_gpus_without_waiting_for_them(tmp_path, subtests, gpus, cases):
+    cases = [f"{case} deterministic{' one' * (gpus.count == 1)}" for case in cases]
+    for case, (directory, found) in train_together(tmp_path, cases, "cuda").items():
+        with subtests.test(case):
+            check(case, directory, found)
+            # A real GPU's grouped product may be a loop on the host, as in fp32 or on ROCm.
+            if gpus.are_simulated or "router_loss" not in found["steps"][0]:
+                assert [step["waits"] for step in found["steps"][1:]] == [0, 0, 0]
