@@ -62,7 +62,7 @@ class Task:
         """Called when a run starts afresh, after sharding: parameters may be DTensors."""
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        """The optimizer, or None for the recipe's AdamW. The schedule scales each group's own rate.
+        """The optimizer, or None for the recipe's own. The schedule scales each group's own rate.
 
         This is called once more for each of `lr`, `weight_decay`, `eps`, `beta1` and `beta2` that
         the recipe sets, to see whether it reads that key. A key that it contradicts is refused.
