@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from monarch_slurm import compat_transformers
@@ -203,7 +204,8 @@ class TransformersLM(nn.Module):
 
         def take(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             taken.append(inputs[0])
-            return inputs[0].detach()[:, :0]
+            # A layer that is split over ranks fails on an empty input, so it gets one position.
+            return inputs[0].detach()[:, : int(isinstance(module.weight, DTensor))]
 
         with contextlib.ExitStack() as stack:
             if self.options.chunks_loss and isinstance(head, nn.Linear):

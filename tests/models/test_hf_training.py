@@ -83,7 +83,7 @@ def prepare(folder, case):
     if not chat.exists():
         turns = [
             [
-                {"role": role, "content": "".join(draw.choices("abcdef ", k=draw.randint(1, 20)))}
+                {"role": role, "content": "".join(draw.choices("abcdef", k=draw.randint(1, 20)))}
                 for role in ("user", "assistant")
             ]
             for _ in range(100)
