@@ -375,6 +375,13 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     maybe_mark_dynamic(tensor, dim)
 
 
+def grouped_product_operator() -> Any:
+    """The operator behind `grouped_mm`."""
+    import torch
+
+    return torch.ops.aten._grouped_mm.default
+
+
 def import_compiler() -> None:
     """Import what torch would import at the first use of an optimizer or of `torch.compile`."""
     importlib.import_module("torch._dynamo")

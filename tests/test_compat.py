@@ -230,6 +230,10 @@ def test_attention_runs_one_of_the_listed_operators():
     with Noting():
         nn.functional.scaled_dot_product_attention(heads, heads, heads)
     assert len(set(ran) & set(compat.attention_operators())) == 1
+    rows, ends = torch.ones(8, 8), torch.tensor([3, 8], dtype=torch.int32)
+    with Noting():
+        nn.functional.grouped_mm(rows, torch.ones(2, 8, 8), offs=ends)
+    assert compat.grouped_product_operator() in ran
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ _TOLERANCE = 2e-4
 """Two ways to compute the logits may differ by this share of the largest."""
 _LEAK = 1e-5
 """The same, where both passes have the same shapes and kernels, and so round alike."""
+_DIFFERS = "the faster way gives other results"
 
 
 def check_forward(recipe: Recipe) -> tuple[ForwardOptions, list[str]]:
@@ -88,8 +89,9 @@ class _Check:
             raise
         except Exception as error:
             raise self._refusal(f"its own forward pass on tokens fails: {_brief(error)}") from None
-        self._require_causal()
         self._require_same_layers_on_all_ranks()
+        self._require_no_hidden_state(model)
+        self._require_causal()
         options = ForwardOptions(router_loss_weight=self._router_loss_weight())
         model = self._choose_attention(options)
         self._choose_head(model)
@@ -116,6 +118,33 @@ class _Check:
     def _refusal(self, problem: str, fix: str = "Train it as a run.task.") -> InputError:
         key = "model.init_from" if self._recipe.model.init_from else "model.config"
         return InputError(f"{key}: {self._name} cannot be trained here, as {problem}. {fix}")
+
+    def _require_no_hidden_state(self, model: TransformersLM) -> None:
+        """A training pass may depend on earlier ones only through the buffers that are saved."""
+        state = self._own.state_dict(keep_vars=True).items()
+        saved = {name: t.clone() for name, t in state if not isinstance(t, nn.Parameter)}
+
+        def restore() -> None:
+            for name, values in saved.items():
+                self._own.get_buffer(name).copy_(values)
+
+        def repeats() -> bool:
+            results = []
+            for tokens in (self._tokens, self._others, self._tokens):
+                torch.default_generator.manual_seed(0)
+                results.append(model(tokens))
+                restore()
+            return _is_close(results[2], results[0], _LEAK)
+
+        was_changed = self._products.has_changed()
+        model.train()
+        problem = _problem(repeats)
+        model.eval()
+        if was_changed or self._products.has_changed():
+            raise self._refusal("its forward pass changes its weights")
+        if problem:
+            problem = "depends on the batches before" if problem == _DIFFERS else problem
+            raise self._refusal(f"a training pass {problem.removeprefix('the faster way ')}")
 
     def _require_causal(self) -> None:
         is_early = torch.arange(self._tokens.shape[1]) < self._cut
@@ -297,7 +326,7 @@ def _skip_experts(hf_model: Any) -> None:
 def _problem(agrees: Callable[[], bool]) -> str | None:
     """Why a faster way cannot be used. A model that does not expect it may raise any error."""
     try:
-        return None if agrees() else "the faster way gives other results"
+        return None if agrees() else _DIFFERS
     except NotImplementedError as error:
         return str(error)
     except Exception as error:

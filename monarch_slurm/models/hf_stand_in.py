@@ -30,7 +30,8 @@ class SparseProducts(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pools: list[Tensor] = []
+        self._pools: dict[Tensor, Tensor] = {}
+        """Each model's pool, with a copy of it."""
 
     @torch.no_grad()
     def fill(self, hf_model: Any) -> None:
@@ -40,7 +41,8 @@ class SparseProducts(TorchFunctionMode):
         """
         generator = torch.Generator().manual_seed(0)
         size = 2 * _OWN_VALUES + max(_span(weight.shape) for weight in hf_model.parameters())
-        self._pools.append(pool := torch.randn(size, generator=generator) / _FEATURES**0.5)
+        pool = torch.randn(size, generator=generator) / _FEATURES**0.5
+        self._pools[pool] = pool.clone()
 
         def draw(shape: torch.Size) -> Tensor:
             start = 16 * int(torch.randint(_OWN_VALUES // 16, (), generator=generator))
@@ -58,6 +60,10 @@ class SparseProducts(TorchFunctionMode):
                 values = torch.full_like(buffer, buffer.is_floating_point(), device="cpu")
                 setattr(module, name, values)
         restore_buffers(hf_model)
+
+    def has_changed(self) -> bool:
+        """Whether a model has written to one of its matrices."""
+        return not all(pool.equal(copy) for pool, copy in self._pools.items())
 
     def __torch_function__(
         self,

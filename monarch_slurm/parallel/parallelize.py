@@ -26,6 +26,7 @@ _SAVED_OPERATIONS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.aten.convolution.default,
+    compat.grouped_product_operator(),
     *compat.attention_operators(),
 ]
 """Selective activation checkpointing keeps the results of these, and recomputes the rest."""

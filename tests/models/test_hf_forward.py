@@ -1,5 +1,6 @@
 """The launch's check of a transformers model, and the forward pass that it chooses."""
 
+import itertools
 import resource
 import subprocess
 import sys
@@ -120,6 +121,13 @@ def test_leaks_that_bf16_would_hide_are_noticed(monkeypatch):
         check_forward(recipe_of("qwen3"))
 
 
+def test_state_that_a_checkpoint_would_lack_is_refused(monkeypatch):
+    calls = itertools.count()
+    change_forward(monkeypatch, "Qwen3MLP", lambda x: x * (1 + 1e-3 * next(calls)))
+    with pytest.raises(InputError, match="a training pass depends on the batches before"):
+        check_forward(recipe_of("qwen3"))
+
+
 def test_another_term_in_the_models_own_loss_is_refused(monkeypatch):
     def with_z_loss(output):
         if output.loss is not None:
@@ -138,6 +146,7 @@ def test_another_term_in_the_models_own_loss_is_refused(monkeypatch):
         ("qwen3", {}, "parallel", {"tensor": 4}, r"must divide num_key_value_heads \(2\)"),
         ("qwen3", {"intermediate_size": 49}, "parallel", {"tensor": 2}, r"gate_proj \(49\)"),
         ("mamba", {}, "train", {"compile": True}, "train.compile: the documents of mamba"),
+        ("rwkv", {"rescale_every": 1}, "train", {}, "changes its weights"),
         ("bert", {}, "train", {}, "model.overrides.is_decoder=true"),
         ("opt", {"layerdrop": 0.1}, "train", {}, "model.overrides.layerdrop=0"),
     ],
