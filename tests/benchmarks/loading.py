@@ -55,7 +55,8 @@ class Rank(Actor):
         task = CausalLMTask(stored.recipe, None, Path(stored.weights))
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = resident("VmRSS")
-        task.initialize(model := build_model(task, groups, None))
+        task.restore_constants(model := build_model(task, groups, None))
+        task.initialize(model)
         peak = resident("VmHWM") - before + (torch.cuda.max_memory_allocated() if on_gpu else 0)
         return peak, sum(compat.local_tensor(weight).nbytes for weight in model.parameters())
 

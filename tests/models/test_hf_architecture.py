@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -124,7 +125,8 @@ def start(launch):
     stored = StoredRecipe.read(launch.rundir)
     task = CausalLMTask.of(stored, torch.device("cpu"))
     mesh = build_mesh(ParallelDims(1, 1), 0, torch.device("cpu"), None)
-    task.initialize(model := build_model(task, mesh, None))
+    task.restore_constants(model := build_model(task, mesh, None))
+    task.initialize(model)
     checkpoint = Checkpoint.at(launch.rundir, 1, 1)
     stage = Stager({("model", name): tensor for name, tensor in model.state_dict().items()})
     stage.copy_to(copies := stage.views_of(stage.own_buffer()), None)
@@ -195,7 +197,9 @@ def test_a_models_own_code_runs_only_if_asked_and_then_travels_with_the_run(tmp_
     for name, text in (files | {"private.py": ""}).items():
         (source / name).write_text(text)
     monkeypatch.setenv("MARK", str(mark := tmp_path / "ran"))
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "cache")
+    cache = str(tmp_path / "cache")  # which transformers' own loader fills and puts on sys.path
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", cache)
+    monkeypatch.setattr("sys.path", [*sys.path])
     with pytest.raises(InputError, match=r"set model\.trust_remote_code=true"):
         launch_of(tmp_path / "run", f"model.config={source}")
     assert not mark.exists()

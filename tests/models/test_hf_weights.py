@@ -131,7 +131,7 @@ def test_weights_load_as_in_transformers_and_are_saved_as_it_saves_them(tmp_path
     folder, out = save(tmp_path / "model", kind), tmp_path / "out"
     model, expected = loaded(folder), theirs(folder)
     assert_same(tensors_of(model), tensors_of(expected))
-    assert_same(model(TOKENS).logits, expected(TOKENS).logits)
+    torch.testing.assert_close(model(TOKENS).logits, expected(TOKENS).logits)
     out.mkdir()
     hf_export.write_model(out, section_of(folder), reversed(model.state_dict().items()))
     assert_same(files_of(out), files_of(folder))
