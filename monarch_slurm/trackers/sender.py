@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+
+import psutil
 
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.slurm.signals import slurm_signals_blocked
@@ -24,7 +25,7 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
-# These would tie the sender to another run, or to the process that has launched this one.
+# These would tie the sender to another run or process, or hide the warnings that it reads.
 _IGNORED = (
     "WANDB_FORK_FROM",
     "WANDB_LAUNCH",
@@ -32,6 +33,8 @@ _IGNORED = (
     "WANDB_RESUME_FROM",
     "WANDB_RUN_ID",
     "WANDB_SERVICE",
+    "WANDB_SHOW_WARNINGS",
+    "WANDB_SILENT",
     "WANDB_SWEEP_ID",
 )
 
@@ -43,6 +46,7 @@ class Sender:
         """Start the process. Raises OSError if that fails."""
         self.address: str | None = None
         self.error: str | None = None
+        self._services: set[psutil.Process] = set()
         # W&B's own files quote its settings, so they stay out of the run directory.
         self._scratch = tempfile.TemporaryDirectory(
             prefix="monarch-slurm-", ignore_cleanup_errors=True
@@ -69,6 +73,7 @@ class Sender:
             kind, _, text = line.partition(" ")
             if kind == OPENED:
                 self.address = text
+                self._note_services()
             elif kind == FAILED:
                 self.error = text.rstrip(".")
         if status == BUSY:
@@ -83,12 +88,20 @@ class Sender:
         self._input.close()
 
     def close(self) -> None:
-        """Kill the process and W&B's service, if they are still there."""
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
-                self._process.wait(1)
+        """Kill the process and W&B's service, which could still be uploading beside the next."""
+        self._note_services()
+        for service in self._services:
+            with contextlib.suppress(psutil.Error):
+                service.kill()
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
+            self._process.wait(1)
         self._input.close()
         self._output.close()
         self._scratch.cleanup()
+
+    def _note_services(self) -> None:
+        """W&B's service has its own session, so it can be found only while its parent lives."""
+        if self._process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                self._services.update(psutil.Process(self._process.pid).children(recursive=True))

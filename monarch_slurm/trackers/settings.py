@@ -1,5 +1,6 @@
 """Which trackers a recipe asks for, the variables that configure them, and the launch's checks."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -12,6 +13,7 @@ from monarch_slurm.recipe.schema import Recipe
 TITLES = {"wandb": "W&B", "mlflow": "MLflow"}
 """Each tracker's name in messages. The key names its recipe key, its package and our extra."""
 
+_OLDEST_WANDB = (0, 32)  # as in pyproject.toml; older releases lack settings that we use
 _OFFLINE_MODES = ("offline", "dryrun")
 _WANDB_MODES = ("online", "run", "disabled", *_OFFLINE_MODES)
 # The rest of the recipe's `env` is for the workers, which may be in a container.
@@ -72,9 +74,9 @@ def check_trackers(recipe: Recipe) -> Iterator[str]:
 
 def require_package(tracker: str) -> None:
     """Raise InputError if this Python lacks the tracker's package, which is not imported."""
-    if not _is_installed(tracker):
+    if not _is_installed(tracker) or (tracker == "wandb" and _wandb_release() < _OLDEST_WANDB):
         raise InputError(
-            f"logging.{tracker} needs the package {tracker}. Install it with "
+            f"logging.{tracker} needs a recent release of the package {tracker}. Install it with "
             f"`pip install 'monarch-slurm[{tracker}]'`, or set logging.{tracker}=null."
         )
 
@@ -98,6 +100,10 @@ def check_variables(
             "MLFLOW_TRACKING_URI names a database, which mlflow-skinny cannot open. Install the "
             "whole package with `pip install mlflow`, or name a tracking server."
         )
+
+
+def _wandb_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", importlib.metadata.version("wandb"))[:2]))
 
 
 def _is_installed(package: str) -> bool:

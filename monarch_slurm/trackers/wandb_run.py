@@ -1,6 +1,8 @@
 """A run in Weights & Biases. Its `_step` is the training step."""
 
+import io
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +24,18 @@ def configured_mode() -> str:
     return wandb.setup().settings.mode
 
 
+class _FatalErrorWatch(io.TextIOBase):
+    """Stands in for stderr. If the last upload is refused, `finish` only prints a warning there."""
+
+    def __init__(self, seen: threading.Event) -> None:
+        self._seen = seen
+
+    def write(self, text: str) -> int:
+        if "Fatal error while uploading" in text:
+            self._seen.set()
+        return len(text)
+
+
 class WandbRun:
     """Opens or resumes the run that has the identity's id."""
 
@@ -31,6 +45,7 @@ class WandbRun:
         assert recipe.logging.wandb
         entity, _, project = recipe.logging.wandb.rpartition("/")
         self._has_given_up = threading.Event()
+        sys.stderr = _FatalErrorWatch(self._has_given_up)
         settings = wandb.Settings(
             # By default W&B would describe this process, its machine and the user's repository.
             console="off",
@@ -61,7 +76,7 @@ class WandbRun:
             settings=settings,
         )
         self.address = self._run.url or project
-        self.sent = Sent(self._run.step - 1, self._run.summary.get(RECOVERY_COUNT, 0))
+        self.sent = Sent(self._run.step - 1, dict(self._run.summary).get(RECOVERY_COUNT, 0))
         self._run.summary["state"] = "running"
 
     def log(self, rows: Sequence[Row]) -> None:

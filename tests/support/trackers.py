@@ -1,10 +1,13 @@
 """A W&B server on loopback, and the variables that keep the real libraries on this machine."""
 
 import gzip
+import importlib.util
 import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
 
 WANDB_KEY = "0123456789abcdef0123456789abcdef01234567"
 NO_TELEMETRY = {
@@ -12,6 +15,11 @@ NO_TELEMETRY = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
 }
+
+
+def require_libraries():
+    if not all(map(importlib.util.find_spec, ["wandb", "mlflow"])):
+        pytest.skip("this needs the extras wandb and mlflow")
 
 
 def local_variables(folder, server):
