@@ -11,8 +11,9 @@ import pickle
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 from unittest.mock import patch
 
@@ -27,6 +28,8 @@ from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import Tensors
 from monarch_slurm.data.dataset import TokenBatch, TokenDataset
 from monarch_slurm.models.causal_lm import CausalLMTask
+from monarch_slurm.models.hf_config import build_on_meta
+from monarch_slurm.models.hf_tensor_parallel import check_tensor_parallel
 from monarch_slurm.parallel.mesh import WorkerMesh
 from monarch_slurm.planning.recorder import MemoryRecorder, OutgrownError, find_representatives
 from monarch_slurm.planning.traces import ModelSizes, StepTrace, TraceRequest, Weight
@@ -84,18 +87,26 @@ class _PrunedTask(CausalLMTask):
     def restore_constants(self, model: nn.Module) -> None:
         """Fake tensors have no values."""
 
+    def uses_all_parameters(self) -> bool:
+        """Say so, or the engine's hooks on the gradients would displace the recorder's."""
+        return True
+
     def load_frozen_base(self, model: nn.Module) -> None:
         """Read nothing, since fake tensors have no values."""
 
 
 def trace(request: TraceRequest) -> ModelSizes | StepTrace:
     """Answer one request."""
+    if request.tensor > 1 and request.recipe.model.hf_config:
+        # The launch has checked only a size that the recipe itself gives.
+        check_tensor_parallel(build_on_meta(request.recipe.model), request.tensor)
     parallel = replace(request.recipe.parallel, tensor=request.tensor)
     task = _PrunedTask(replace(request.recipe, parallel=parallel))
     with (
         _fake_mesh(request) as mesh,
         compat.fake_tensor_mode(),
         patch.object(functional, "scaled_dot_product_attention", compat.fake_fused_attention),
+        patch.object(functional, "grouped_mm", partial(_grouped_mm, functional.grouped_mm)),
         patch("monarch_slurm.models.attention._flex", _flex_attention),
     ):
         engine = build_engine(task.recipe, task, mesh)
@@ -212,6 +223,13 @@ def _trace_update(engine: TrainEngine) -> int:
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     """Flex attention must be compiled for a GPU. It keeps what the other fused kernels keep."""
     return compat.fake_fused_attention(query, key, value)
+
+
+def _grouped_mm(
+    original: Callable[..., Tensor], rows: Tensor, weights: Tensor, **options: Any
+) -> Tensor:
+    """On fake tensors the operator takes only bf16. One expert's product has the same shapes."""
+    return original(rows, weights, **options) if rows.dtype == torch.bfloat16 else rows @ weights[0]
 
 
 def _time_out(*_: Any) -> None:
