@@ -19,6 +19,8 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"
     del os.environ[name]
 # The tests start thousands of processes, and each would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Importing numpy would start threads that spin for a while in each of them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Neither the user's site file nor their list of runs has a part in a test.
 os.environ["MONARCH_SLURM_SITE"] = ""
 _state = tempfile.TemporaryDirectory(prefix="state-")
