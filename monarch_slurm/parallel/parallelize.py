@@ -48,7 +48,10 @@ def parallelize(
     _disable_incompatible_options(model, recompute)
     if tensor_mesh := mesh.along("tensor"):
         compat.tell_embedding_masks_apart()
+        frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
         parallelize_module(model, tensor_mesh, tensor_parallel_plan, src_data_rank=None)
+        for name in frozen:  # torch's styles make new parameters, and some make them trainable
+            model.get_parameter(name).requires_grad_(False)
     wrapped = (blocks or [model]) if is_compiled or recompute != "none" else []
     for block in wrapped:
         forward: Callable[..., Any] = type(block).forward

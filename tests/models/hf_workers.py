@@ -36,8 +36,8 @@ SAVED_STEP = 2
 def layout_of(recipe):
     tensor = recipe.parallel.tensor or 1
     rest = recipe.cluster.procs_per_node // tensor
-    is_ddp = recipe.parallel.strategy == "ddp"
-    return ParallelDims(rest, 1, tensor) if is_ddp else ParallelDims(1, rest, tensor)
+    replicas = rest if recipe.parallel.strategy == "ddp" else recipe.parallel.replicate or 1
+    return ParallelDims(replicas, rest // replicas, tensor)
 
 
 def train(engine, steps, count_synchronizations):

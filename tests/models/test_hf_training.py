@@ -34,6 +34,9 @@ RECIPE = {
 WORDS = {
     "packed": "data.pack=true",
     "lora": "lora.rank=4",
+    "experts": "lora.targets=[all-linear,experts.gate_up_proj,experts.down_proj]",
+    "dropout": "lora.dropout=0.3",
+    "hsdp": "parallel.strategy=hsdp parallel.replicate=2",
     "ddp": "parallel.strategy=ddp",
     "zero2": "parallel.zero_stage=2",
     "tensor": "parallel.tensor=2",
@@ -54,6 +57,8 @@ COVERING = [
     "gemma3_text packed lora selective",
     "qwen3_moe packed full",
     "mixtral tensor",
+    "qwen3_moe lora experts tensor full",
+    "mistral lora dropout full",
     "gpt_oss packed",
     "qwen3_moe bf16",
 ]
@@ -75,6 +80,20 @@ OTHERS = [
     "mamba packed",  # its state would pass from one document to the next
 ]
 COMPILED = ["qwen3 packed compiled full", "mixtral packed compiled"]
+COMPILED += ["qwen3 lora compiled full", "mixtral lora experts packed compiled"]
+LORA = [
+    "qwen3 lora one",
+    "qwen3 lora hsdp four packed selective",
+    "qwen3 lora tensor four packed",
+    "qwen3 lora tensor bf16",
+    "qwen3 lora ddp bf16 full",
+    "qwen3 lora dropout tensor selective",
+    "phi3 lora tensor",
+    "qwen3_moe lora experts packed",
+    "qwen3_moe lora experts ddp bf16 selective",
+    "gpt_oss lora experts bf16 zero2 full",
+    "mamba lora",
+]
 
 
 def prepare(folder, case):
@@ -93,7 +112,7 @@ def prepare(folder, case):
     if not (folder / family).exists():
         save_model(folder / family, family, chat=True)
     settings = [f"model.init_from={folder / family}", f"data.files=[{chat}]"]
-    settings += [WORDS[word] for word in words]
+    settings += [setting for word in words for setting in WORDS[word].split()]
     return Experiment(
         folder / "-".join(["run", family, *words]), *settings, recipe=folder / "recipe.yaml"
     )
@@ -112,7 +131,11 @@ def train_together(folder, cases, device="cpu"):
 def check(case, directory, found):
     steps, validation = train_plainly(directory, found["first"])
     tolerance = 0.05 if "bf16" in case else 1e-4
-    for ours, theirs in zip(found["steps"], steps, strict=True):
+    pairs = list(zip(found["steps"], steps, strict=True))
+    if "dropout" in case:  # The plain loop has none, so only the resume and the export can agree.
+        assert pairs[0][0]["grad_norm"] != pytest.approx(pairs[0][1]["grad_norm"], rel=1e-3)
+        pairs, validation = [], found["validation"]["loss"]
+    for ours, theirs in pairs:
         norm = theirs.pop("grad_norm")
         assert ours["grad_norm"] == pytest.approx(norm, rel=2 * tolerance)
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=tolerance)
@@ -162,6 +185,17 @@ def test_all_cases_match_a_plain_loop(tmp_path, subtests, cases):
 
 
 @pytest.mark.long
+def test_lora_matches_a_plain_loop_and_begins_the_same_under_every_layout(tmp_path, subtests):
+    results = train_together(tmp_path, LORA)
+    for case, (directory, found) in results.items():
+        with subtests.test(case):
+            check(case, directory, found)
+            if case.startswith("qwen3 "):
+                unsharded = results["qwen3 lora one"][1]["first"]
+                torch.testing.assert_close(found["first"], unsharded, rtol=0, atol=0)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_killed_run_ends_the_same(tmp_path, subtests, family):
     (tmp_path / "killed").mkdir()
@@ -173,6 +207,11 @@ def test_every_killed_run_ends_the_same(tmp_path, subtests, family):
 
 GPU_COVERING = ["qwen3_moe packed bf16", "gemma3_text packed lora fp32"]
 GPU_MATRIX = [f"{case} fp32" for case in MATRIX] + [f"{f} packed bf16" for f in FAMILIES]
+GPU_MATRIX += [
+    "qwen3 lora packed bf16 full",
+    "qwen3 lora dropout bf16",
+    "mixtral lora experts bf16",
+]
 
 
 @pytest.mark.gpu(simulate=2)

@@ -58,7 +58,12 @@ def with_adapters(model, lora, first_weights):
 
     names = [name.removeprefix("hf_model.") for name in first_weights]
     targets = [name.partition(".lora_A")[0] for name in names if ".lora_A" in name]
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules=targets)
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=2 * lora.rank,
+        target_modules=[name for name in targets if ".experts" not in name],
+        target_parameters=[name for name in lora.targets if name.startswith("experts.")] or None,
+    )
     wrapped = peft.get_peft_model(model, config)
     for name, weight in zip(names, first_weights.values(), strict=True):
         if ".lora_A" in name:
