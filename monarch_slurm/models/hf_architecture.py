@@ -254,6 +254,8 @@ def _changes(model: ModelSection, config: Any, given: dict[str, Any]) -> list[_C
         if path == (_ROPE,) and not value:  # `rope_scaling: null` is how scaling is turned off.
             path, value = (_ROPE, "rope_type"), "default"
             _check_known(model, key, path, fields)
+        if type(value) is int and _is_float_field(path, fields):
+            value = float(value)  # transformers refuses 4 where it wants 4.0.
         if path in changes and changes[path].value != value:
             raise InputError(f"{changes[path].key} and {key} set the same field. Keep one.")
         changes[path] = _Change(key, path, value)
@@ -274,6 +276,12 @@ def _field_path(config: Any, fields: dict[str, Any], name: str) -> tuple[str, ..
     if path[0] == _ROPE and path[-1] == "type":
         path[-1] = "rope_type"
     return tuple(path)
+
+
+def _is_float_field(path: tuple[str, ...], fields: dict[str, Any]) -> bool:
+    if path[0] == _ROPE:
+        return not path[-1].endswith(_LENGTH)
+    return isinstance(fields.get(path[0]), float)
 
 
 def _known_paths(fields: dict[str, Any]) -> Iterator[tuple[str, ...]]:

@@ -72,6 +72,7 @@ YARN |= {"original_max_position_embeddings": 256}
         ("gemma3_text", ["layers=3"], {"layer_types": [SLIDING, FULL, SLIDING]}),
         ("mistral", ["overrides.sliding_window=null"], {"sliding_window": None}),
         ("mistral", ["norm_eps=1e-3", "dim=64"], {"rms_norm_eps": 0.001, "hidden_size": 64}),
+        ("qwen3", ["overrides.initializer_range=1"], {"initializer_range": 1.0}),
         ("gpt2", ["overrides.max_position_embeddings=99"], {"n_positions": 99}),
         (
             "qwen3",
