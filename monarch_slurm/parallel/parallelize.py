@@ -184,7 +184,8 @@ def has_16_bit_weights(model: nn.Module) -> bool:
 def hold_frozen_in_bf16(model: nn.Module) -> None:
     """Convert the frozen parameters to bf16. Buffers, such as the rotary table, keep their type."""
     for weight in model.parameters():
-        if not weight.requires_grad and weight.is_floating_point():
+        is_wider = weight.is_floating_point() and weight.dtype != torch.bfloat16
+        if is_wider and not weight.requires_grad:
             weight.data = weight.data.bfloat16()
 
 

@@ -31,6 +31,7 @@ from monarch_slurm.models.causal_lm import CausalLMTask
 from monarch_slurm.models.hf_config import build_on_meta
 from monarch_slurm.models.hf_tensor_parallel import check_tensor_parallel
 from monarch_slurm.parallel.mesh import WorkerMesh
+from monarch_slurm.parallel.parallelize import hold_frozen_in_bf16
 from monarch_slurm.planning.recorder import MemoryRecorder, OutgrownError, find_representatives
 from monarch_slurm.planning.traces import ModelSizes, StepTrace, TraceRequest, Weight
 from monarch_slurm.recipe.parallel_dims import ParallelDims
@@ -63,6 +64,8 @@ class _PrunedTask(CausalLMTask):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe, cast(TokenDataset, _Zeros(recipe)))
         self._model = super().model()
+        if self.has_frozen_base() and recipe.train.precision == "bf16":
+            hold_frozen_in_bf16(self._model)  # now, as the fake mode would refuse it
         parameters = list(self._model.parameters())
         self.parameter_count = sum(p.numel() for p in parameters)
         self.trained_count = sum(p.numel() for p in parameters if p.requires_grad)
