@@ -38,6 +38,7 @@ class ChatEncoder:
             )
         self._template = ChatTemplate(tokenizer.for_transformers(), tokenizer.special_tokens)
         self._engine = self._template.tokenizer.backend_tokenizer
+        self._special_ids = {*tokenizer.special_ids()}
 
     def encode(self, record: dict[str, Any], key: str | None) -> list[Array]:
         """Returns the samples of a JSON object or a Parquet row, and none for an empty record.
@@ -55,6 +56,19 @@ class ChatEncoder:
                 ids, _, counted = self._marked(conversation)
                 return [_flagged(ids, counted)]
         return [self._tokens(sample) for sample in self._samples(conversation)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Returns the tokens of a user's message, up to where the model's reply would begin.
+
+        A text that already has special tokens is taken to be written out in full.
+        """
+        ids: list[int] = self._engine.encode(text, add_special_tokens=False).ids
+        if self._special_ids.isdisjoint(ids):
+            with contextlib.suppress(ValueError):  # A sample text is not worth a failed run.
+                asked = Conversation([{"role": "user", "content": [text]}])
+                rendered = self._template.render(asked, prompt=True)
+                ids = self._engine.encode(rendered, add_special_tokens=False).ids
+        return ids
 
     def _samples(self, conversation: Conversation) -> list[_Sample]:
         """Splits a conversation into the fewest samples that show each reply after its own prompt.

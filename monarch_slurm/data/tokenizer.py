@@ -84,6 +84,11 @@ class HubTokenizer:
         known = [int(id) for id in ids if 0 <= id < self.size]
         return str(self.engine.decode(known, skip_special_tokens=False))
 
+    def special_ids(self) -> list[int]:
+        """Returns the ids of the special tokens, such as those that begin and end a turn."""
+        added = self.engine.get_added_tokens_decoder()
+        return [number for number, token in added.items() if token.special]
+
     def fingerprint(self, kind: str) -> str:
         """Hashes the vocabulary, rules, BOS and EOS, and for `chat` the default chat template."""
         chat = [self.chat_templates.get("default"), self.bos_id] if kind == "chat" else []

@@ -14,6 +14,7 @@ from monarch_slurm.data.dataset import TokenBatch, TokenDataset
 from monarch_slurm.data.tokenizer import Tokenizer, load_tokenizer
 from monarch_slurm.errors import InputError
 from monarch_slurm.models.attention import Documents
+from monarch_slurm.models.generation import sample_texts
 from monarch_slurm.models.llama import LLAMA
 from monarch_slurm.models.lora import initialize_adapters, load_base
 from monarch_slurm.models.loss import IGNORED
@@ -24,12 +25,9 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run.frozen_base import FrozenBase
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
-from monarch_slurm.train.dataloader import BatchLoader, seed_of
+from monarch_slurm.train.dataloader import BatchLoader
 from monarch_slurm.train.devices import device_peak_flops
 from monarch_slurm.train.task import Task
-
-_TEMPERATURE = 0.7
-_PROMPT_TOKENS = 16
 
 
 def model_spec(name: str) -> ModelSpec:
@@ -163,28 +161,6 @@ class CausalLMTask(Task):
         return self.spec.flops_per_token(self.model())
 
     def texts_to_log(self, model: nn.Module, device: torch.device) -> list[str]:
-        """Continue the recipe's prompts, or else the start of a held-out sample."""
         if not (self.tokenizer and self.recipe.train.sample_tokens):
             return []
-        tokenizer, texts = self.tokenizer(), []
-        prompts = [*filter(None, map(tokenizer.encode, self.recipe.train.prompts))]
-        for prompt in prompts or [self.samples.validation([0]).tokens[0, :_PROMPT_TOKENS].tolist()]:
-            new = _generate(self.recipe, model, torch.tensor([prompt], device=device))[0].tolist()
-            if tokenizer.eos_id is not None and tokenizer.eos_id in new[len(prompt) :]:
-                new = new[: new.index(tokenizer.eos_id, len(prompt))]
-            texts.append(tokenizer.decode(new))
-        return texts
-
-
-def _generate(recipe: Recipe, model: nn.Module, tokens: Tensor) -> Tensor:
-    """Sample with the same noise each time, so that two texts differ only by what was learnt."""
-    generator = torch.Generator(tokens.device).manual_seed(seed_of(recipe.run.seed, "text"))
-    for _ in range(recipe.train.sample_tokens):
-        window = tokens[:, -recipe.model.seq_len :]
-        length = window.shape[1]
-        # A tensor-parallel group splits the sequence into equal parts.
-        padded = nn.functional.pad(window, (0, -length % (recipe.parallel.tensor or 1)))
-        logits = model(padded, position=length - 1).float()
-        noise = torch.empty_like(logits).exponential_(generator=generator).log()
-        tokens = torch.cat([tokens, (logits / _TEMPERATURE - noise).argmax(1, keepdim=True)], 1)
-    return tokens
+        return sample_texts(self.recipe, self.tokenizer(), self.samples, model, device)

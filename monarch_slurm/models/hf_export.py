@@ -344,9 +344,7 @@ def write_configs_and_tokenizer(
     is_chat = stored.recipe.data.format == "chat"
     ends = end_of_turn_ids(tokenizer.for_transformers()) if is_chat else []
     ends += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    added = tokenizer.engine.get_added_tokens_decoder()
-    special = [number for number, token in added.items() if token.special]
-    _set_token_ids(folder, ends, tokenizer.bos_id, special)
+    _set_token_ids(folder, ends, tokenizer.bos_id, tokenizer.special_ids())
 
 
 def write_tokenizer(rundir: RunDir, stored: StoredRecipe, folder: Path) -> Tokenizer | None:
