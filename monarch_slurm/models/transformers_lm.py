@@ -226,7 +226,8 @@ class TransformersLM(nn.Module):
         Hooks collect their routers' results in lists, and each length of a list would be compiled.
         """
         for name in experts_of(self.hf_model):
-            layer = self.hf_model.get_submodule(name.rpartition(".")[0])
+            # peft moves experts that have adapters into a `base_layer`.
+            layer = self.hf_model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
             forward: Callable[..., Any] = torch.compiler.disable(layer.forward)
             layer.forward = forward
 

@@ -16,8 +16,8 @@ from monarch_slurm.data.checksums import checksums_of, stamp_of
 from monarch_slurm.data.hub import fetch
 from monarch_slurm.errors import InputError
 
-_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json")
-"""Loading begins at one of these files, so a new one may change which weights are read."""
+_ENTRY_FILES = ("config.json", "model.safetensors", "model.safetensors.index.json")
+"""These files decide which weights are read, so a new one of them is a change too."""
 
 
 class BaseFile(NamedTuple):
@@ -61,12 +61,13 @@ class FrozenBase:
         """Find this same base under `source`, which the user gave as `key`, or raise InputError.
 
         The hub name that the run began with leads to the commit that it began with. That is
-        downloaded again if the cache has lost it, and otherwise no network is needed.
+        downloaded again if the cache has lost it, and otherwise no network is needed. A relative
+        path may lead to another folder by now, if the user has moved the whole project.
         """
         wanted = "@".join(self.on_hub) if self.on_hub and source == self.source else source
         is_whole = self.files.keys() <= _stamps(Path(self.folder), self.files).keys()
-        found = self
-        if source != self.source or (self.on_hub and not is_whole):
+        may_be_elsewhere, found = self.on_hub or os.path.isdir(os.path.expanduser(source)), self
+        if source != self.source or (may_be_elsewhere and not is_whole):
             found = replace(self, source=source, folder=str(fetch(key, wanted, [*self.files])))
         return replace(found, files=found.files | found.verify(found.suspects(found.stamps())))
 

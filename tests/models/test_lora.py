@@ -28,7 +28,7 @@ from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.train.step import build_engine
 from tests.models.hf_workers import save
-from tests.models.published import FINE_TUNE, theirs, transformers
+from tests.models.published import FINE_TUNE, edit_json, theirs, transformers
 from tests.support.hf_models import save_model, small_config
 from tests.support.runs import flip_a_byte
 
@@ -171,6 +171,7 @@ def rewrite_in_secret(path):
         (lambda base: rewrite_in_secret(base / "model.safetensors"), "has other content"),
         (lambda base: (base / "model.safetensors").unlink(), "lacks model.safetensors"),
         (lambda base: (base / "model.safetensors.index.json").touch(), "index.json is new"),
+        (lambda base: edit_json(base / "config.json", head_dim=8), "config.json has other content"),
         (shutil.rmtree, "is missing"),
     ],
 )
@@ -219,6 +220,15 @@ def test_a_base_that_has_moved_can_be_named_anew_but_no_other(runs):
         runs.launch(f"model.init_from={other}")
 
 
+def test_a_base_that_is_named_by_a_relative_path_moves_with_the_project(runs, monkeypatch):
+    monkeypatch.chdir(runs.folder)
+    runs.train("model.init_from=./base")
+    (project := runs.folder / "project").mkdir()
+    moved = runs.base.rename(project / "base")
+    monkeypatch.chdir(project)
+    assert runs.launch("model.init_from=./base").stored.weights == str(moved)
+
+
 class FakeHub:
     """Stands in for `snapshot_download`, with a model whose newest commit can change."""
 
@@ -226,11 +236,14 @@ class FakeHub:
         self.newest, self.folder = "a" * 40, folder
         self.cache = folder / "models--owner--model/snapshots"
 
-    def __call__(self, name, revision, **_):
+    def __call__(self, name, revision, allow_patterns, **_):
         commit = revision or self.newest
-        if not (self.cache / commit).exists():
-            save_model(self.cache / commit, "qwen3", seed=ord(commit[0]))
-        return self.cache / commit
+        if not (published := self.folder / commit).exists():
+            save_model(published, "qwen3", seed=ord(commit[0]))
+        (cached := self.cache / commit).mkdir(parents=True, exist_ok=True)
+        for path in (path for pattern in allow_patterns for path in published.glob(pattern)):
+            shutil.copy(path, cached)
+        return cached
 
 
 def test_a_hub_name_stays_at_the_commit_that_the_run_began_with(runs, monkeypatch):
@@ -240,6 +253,7 @@ def test_a_hub_name_stays_at_the_commit_that_the_run_began_with(runs, monkeypatc
     shutil.rmtree(hub.cache)
     config = json.loads((runs.export(adapter=True) / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("owner/model", first)
+    runs.engine(runs.launch(named).stored)  # which needs all that the base is read from
     child = [f"run.dir={runs.folder}/child", f"run.start_from={runs.rundir}"]
     for settings in ([], child):
         stored = runs.launch(named, *settings).stored
