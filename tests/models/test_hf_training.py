@@ -38,6 +38,7 @@ WORDS = {
     "dropout": "lora.dropout=0.3",
     "hsdp": "parallel.strategy=hsdp parallel.replicate=2",
     "ddp": "parallel.strategy=ddp",
+    "muon": "optimizer.name=muon",
     "zero2": "parallel.zero_stage=2",
     "tensor": "parallel.tensor=2",
     "four": "cluster.procs_per_node=4",
@@ -205,6 +206,41 @@ def test_every_killed_run_ends_the_same(tmp_path, subtests, family):
             check_killed_run(tmp_path / "killed", case, found)
 
 
+@pytest.mark.long
+def test_hsdp_and_tensor_parallelism_give_muon_the_same_updates(tmp_path):
+    layouts = ("one", "tensor", "four hsdp")
+    results = train_together(tmp_path, [f"qwen3_moe packed muon {words}" for words in layouts])
+    alone, *others = (found["last"] for _, found in results.values())
+    torch.testing.assert_close(others, [alone] * 2, rtol=0, atol=1e-4)
+
+
+@pytest.mark.long
+def test_diloco_trains_a_mixture_of_experts(tmp_path):
+    run = prepare(tmp_path, "mixtral packed")
+    try:
+        result = run.run("parallel.strategy=diloco", "parallel.shard=1", "parallel.sync_every=2")
+    finally:
+        run.close()
+    assert result.returncode == 0, result.stdout + result.stderr
+    steps, _ = train_plainly(run.dir, {})
+    assert run.losses()[0] == pytest.approx(steps[0]["loss"], abs=1e-4)
+    (_, first), *_, (_, last) = run.curve("validation/loss")
+    assert last < first - 0.1 and len(run.curve("train/expert_load_max")) == 4
+
+
+def waits_in_a_step(case, gpus):
+    """How often the host must wait for the device, or None if that depends on torch's kernels."""
+    fields = FAMILIES[case.split()[0]]
+    has_experts = "router_aux_loss_coef" in fields
+    if not gpus.are_simulated:
+        return None if has_experts else 0
+    if "sliding_window" in fields:  # without its kernel, flex attention makes a tensor on the host
+        return None
+    # As on ROCm, a grouped product is a loop that reads its offsets. Nothing else may wait.
+    passes, layers, products = 4 // min(gpus.count, 2), 2, 2 * (2 if "lora" in case else 3)
+    return passes * layers * products * has_experts
+
+
 GPU_COVERING = ["qwen3_moe packed bf16", "gemma3_text packed lora fp32"]
 GPU_MATRIX = [f"{case} fp32" for case in MATRIX] + [f"{f} packed bf16" for f in FAMILIES]
 GPU_MATRIX += [
@@ -225,6 +261,5 @@ def test_on_gpus_without_waiting_for_them(tmp_path, subtests, gpus, cases):
     for case, (directory, found) in train_together(tmp_path, cases, "cuda").items():
         with subtests.test(case):
             check(case, directory, found)
-            # A real GPU's grouped product may be a loop on the host, as in fp32 or on ROCm.
-            if gpus.are_simulated or "router_loss" not in found["steps"][0]:
-                assert [step["waits"] for step in found["steps"][1:]] == [0, 0, 0]
+            if (waits := waits_in_a_step(case, gpus)) is not None:
+                assert [step["waits"] for step in found["steps"][1:]] == [waits] * 3
