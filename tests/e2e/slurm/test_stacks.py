@@ -1,6 +1,7 @@
 """What must hold on each supported Python and torch. `.ci/stacks` runs it on two of them."""
 
 import os
+import random
 
 import pytest
 
@@ -15,16 +16,21 @@ TEXT = SHAKESPEARE if SHAKESPEARE.exists() else REPOSITORY / "docs/fault-toleran
 
 @pytest.mark.slurm
 def test_the_tiny_recipe_loses_a_worker_and_a_node_and_ends_bit_identical(job, tmp_path):
+    # A text of few words is learnt in a fraction of the recipe's steps.
+    words = random.Random(0).choices(["node", "lost", "and", "restarted"], k=20_000)
+    (text := tmp_path / "words.txt").write_text(" ".join(words))
+    settings = [f"data.files={text}", "model.layers=2", "train.steps=50", "train.eval_every=20"]
+    settings += ["optimizer.lr=3e-3", "optimizer.warmup_steps=5", "checkpoint.every_steps=12"]
     undisturbed = SlurmExperiment(tmp_path / "undisturbed", Cluster("none"))
     undisturbed.host, undisturbed.recipe, job.recipe = [], TINY, TINY
-    assert (result := undisturbed.run(f"data.files={TEXT}")).returncode == 0, result.stderr
+    assert (result := undisturbed.run(*settings)).returncode == 0, result.stderr
 
-    job.plant(pause_at=[70, 130])
-    job.submit(f"data.files={TEXT}", "recovery.max_restarts=3", "cluster.spare_nodes=1")
-    job.cluster.kill(job.paused_at(70)["workers"][1])
-    job.go_on(70)
-    job.cluster("kill", job.paused_at(130)["workers"][2]["host"])
-    job.go_on(130)
+    job.plant(pause_at=[17, 32])
+    job.submit(*settings, "recovery.max_restarts=3", "cluster.spare_nodes=1")
+    job.cluster.kill(job.paused_at(17)["workers"][1])
+    job.go_on(17)
+    job.cluster("kill", job.paused_at(32)["workers"][2]["host"])
+    job.go_on(32)
     answers = [(item["cause"], item["action"]) for item in job.finish()["recoveries"]]
     assert answers == [("worker_died", "restart"), ("node_lost", "spare")]
     assert job.losses()[-1] < job.losses()[0] / 2
