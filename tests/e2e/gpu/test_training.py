@@ -65,7 +65,7 @@ def test_fsdp_with_accumulated_gradients(experiment, gpus):
 @gpu(simulate=2)
 def test_muon_with_samples_that_are_read_ahead(experiment, gpus):
     settings = ["optimizer.name=muon", "data.workers=2", "parallel.strategy=fsdp"]
-    # With AdamW in place of Muon, the losses differ by 0.1.
+    # With AdamW in place of Muon, the losses differ by up to 0.2.
     train_and_check(experiment, gpus, "bf16", *settings, tolerance=0.02)
 
 
