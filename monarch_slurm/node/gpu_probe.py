@@ -1,5 +1,6 @@
 """Counts, tests and times GPUs with matrix multiplies. Run as a program, it tests every GPU."""
 
+import gc
 import json
 import sys
 import time
@@ -77,4 +78,5 @@ def _try_every_gpu() -> list[str | None]:
 
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
+    gc.freeze()  # or the collector would go over all of torch's objects at exit, as the node waits
     print(f"\nverdicts: {json.dumps(_try_every_gpu())}", flush=True)
