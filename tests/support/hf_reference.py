@@ -39,7 +39,9 @@ def losses_of(model, batch):
     has_router = hasattr(model.config, "router_aux_loss_coef")
     asked = {"output_router_logits": True} if has_router else {}
     output = model(input_ids=inputs, attention_mask=mask, use_cache=False, **asked)
-    total = functional.cross_entropy(output.logits.transpose(1, 2), targets, reduction="sum")
+    # Along any dimension but the last, torch's CPU softmax errs by 1e-4 with a real vocabulary.
+    logits = output.logits.flatten(0, 1)
+    total = functional.cross_entropy(logits, targets.flatten(), reduction="sum")
     return total, output.aux_loss if has_router else torch.zeros(()), int((targets >= 0).sum())
 
 
