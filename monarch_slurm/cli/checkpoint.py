@@ -12,7 +12,7 @@ from pathlib import Path
 from monarch_slurm.checkpoint.catalog import checkpoint_of, is_checkpoint, list_checkpoints
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
 from monarch_slurm.cli.parser import Commands
-from monarch_slurm.errors import CheckpointError
+from monarch_slurm.errors import CheckpointError, InputError
 from monarch_slurm.rundir import RunDir
 
 
@@ -117,7 +117,13 @@ def checkpoint_export(arguments: Namespace) -> None:
     rundir = RunDir.existing(arguments.dir)
     checkpoint = checkpoint_of(rundir, arguments.step)
     from monarch_slurm.models.hf_export import export
+    from monarch_slurm.run.stored_recipe import StoredRecipe
 
+    if arguments.no_code and StoredRecipe.read(rundir).recipe.model.code_dir:
+        raise InputError(
+            f"--no-code: the model of {rundir} cannot be exported without its own code, which is "
+            f"in {rundir.imported_config}. Read that code, and leave the option out."
+        )
     out = Path(arguments.out).absolute()
     runs_task = arguments.new_code or (rundir.exported_by_task.exists() and not arguments.no_code)
     options = {"adapter": arguments.adapter, "base": arguments.base, "runs_task": runs_task}

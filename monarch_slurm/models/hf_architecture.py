@@ -314,7 +314,9 @@ def _check_known(
 
 
 def _check_shapes_kept(model: ModelSection, config: Any, changes: list[_Change]) -> None:
-    own = {(config.attribute_map.get(FIELDS[key], FIELDS[key]),): key for key in SHAPE_KEYS}
+    own: dict[tuple[str, ...], str] = {
+        (config.attribute_map.get(FIELDS[key], FIELDS[key]),): key for key in SHAPE_KEYS
+    }
     sizes = _sizes(config)
     misfits = [
         f"{change.key} is {change.value}, but it has {sizes[key]}"

@@ -225,8 +225,9 @@ def multimodal_model(folder: Path) -> Any:
             f"model.init_from: the config.json of {folder} names no class of transformers in its "
             "architectures, so its language model cannot be found. Add that field."
         )
-    try:
-        return compat_transformers.from_config(kind, config, dtype=torch.float32)
+    try:  # The config may ask for an attention kernel that is missing, or must be downloaded.
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        return compat_transformers.from_config(kind, config, **options)
     except ImportError as error:
         raise InputError(f"model.init_from: {' '.join(str(error).split())}") from None
 
@@ -388,8 +389,8 @@ def _without_matrices(
 
     def build() -> Any:
         matrices.clear()
-        hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-        with hook, torch.random.fork_rng(devices=[]):
+        register: Any = nn.modules.module.register_module_parameter_registration_hook
+        with register(to_meta), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed_of(seed, "model"))
             return _plain_copy(hf_model)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.staging import Stager
+from monarch_slurm.cli.checkpoint import checkpoint_export
 from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.models.causal_lm import CausalLMTask
 from monarch_slurm.models.hf_export import export
@@ -210,6 +212,9 @@ def test_a_models_own_code_runs_only_if_asked_and_then_travels_with_the_run(tmp_
     model, checkpoint = start(launch)
     assert torch.equal(model.hf_model.mix, torch.eye(16))  # which only the constructor sets
     moved = (tmp_path / "run").rename(tmp_path / "moved")
+    refused = Namespace(dir=moved, step=None, no_code=True)
+    with pytest.raises(InputError, match="cannot be exported without its own code"):
+        checkpoint_export(refused)
     export(RunDir(moved), moved / "checkpoints" / checkpoint.name, out := tmp_path / "out", "fp32")
     assert {path.name for path in out.glob("*.py")} == {"settings.py", "bigram.py"}
     exported = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
