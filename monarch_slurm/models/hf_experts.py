@@ -57,7 +57,8 @@ def grouped_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tenso
     rows = project(compat_transformers.activate_experts(experts, rows), "down_proj")
     rows = compat_transformers.normalize_experts_output(experts, rows, owners)
     rows = rows.index_select(0, order.argsort()).unflatten(0, (tokens, top_k))
-    return (rows * weights[..., None]).sum(1).to(hidden.dtype)
+    output: Tensor = (rows * weights[..., None]).sum(1)
+    return output.to(hidden.dtype)
 
 
 def load_metrics(choices: Sequence[tuple[int, Tensor]], is_real: Tensor) -> dict[str, Tensor]:

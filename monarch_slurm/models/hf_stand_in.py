@@ -41,7 +41,7 @@ class SparseProducts(TorchFunctionMode):
         """
         generator = torch.Generator().manual_seed(0)
         size = 2 * _OWN_VALUES + max(_span(weight.shape) for weight in hf_model.parameters())
-        pool = torch.randn(size, generator=generator) / _FEATURES**0.5
+        pool: Tensor = torch.randn(size, generator=generator) / _FEATURES**0.5
         self._pools[pool] = pool.clone()
 
         def draw(shape: torch.Size) -> Tensor:

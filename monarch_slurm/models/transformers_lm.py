@@ -124,7 +124,8 @@ class TransformersLM(nn.Module):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         is_counted, router_weight = targets != IGNORED, self.options.router_loss_weight
         is_real = is_real | ~is_real.any()  # a mean over no tokens would be NaN
-        self._choices = choices = []
+        choices: list[tuple[int, Tensor]] = []
+        self._choices = choices
         try:
             output, hidden = self._run(tokens, is_real, documents, router_weight is not None)
         finally:
