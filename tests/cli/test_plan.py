@@ -33,7 +33,7 @@ def test_a_shipped_recipe_fits_the_nodes_of_its_sbatch_file(run, name):
 
 
 def test_the_manual_shows_what_is_printed(run):
-    assert run("llama3_8b")[1] in (REPOSITORY / "docs/training.md").read_text()
+    assert run("llama3_8b")[1] in (REPOSITORY / "docs/planning.md").read_text()
 
 
 def test_a_misfit_exits_1_with_the_table_and_the_changes(run):
