@@ -54,7 +54,10 @@ def poll_until(trackers, condition):
 
 def test_sync_gathers_an_offline_runs_jobs_in_one_run(server, start, capsys, monkeypatch):
     monkeypatch.setenv("WANDB_ENTITY", "our-team")
-    run = FakeRun(WANDB, "env.WANDB_MODE=offline").train(7)
+    run = FakeRun(WANDB, "env.WANDB_MODE=offline").train(2)
+    with run.generation() as file:
+        file.add(2, {"recovery/count": 1})
+    run.train(7)
     start(run).end(60, bool)
     assert (server.requests, len(notes(run))) == ([], 1)
     run.journal.append(events.Requeued())
@@ -63,6 +66,7 @@ def test_sync_gathers_an_offline_runs_jobs_in_one_run(server, start, capsys, mon
     run.train(9, resumed=4).end("failed")
     assert cli.main(["sync", "run"]) == 0
     assert (server.run.curve(), server.run.state) == (curve(1, 9), "failed")
+    assert server.run.curve("recovery/count") == [(2, 1)]
     assert (server.run.summary["state"], server.run.fields["entity"]) == ("failed", "our-team")
     assert f"Sending to W&B: {server.url}/our-team/proj/runs/" in capsys.readouterr().out
 
