@@ -76,7 +76,8 @@ class WandbRun:
             settings=settings,
         )
         self.address = self._run.url or project
-        self.sent = Sent(self._run.step - 1, dict(self._run.summary).get(RECOVERY_COUNT, 0))
+        summary = dict(self._run.summary)  # `run.step` is 0 until the first `log`, even on a resume
+        self.sent = Sent(summary.get("_step", -1), summary.get(RECOVERY_COUNT, 0))
         self._run.summary["state"] = "running"
 
     def log(self, rows: Sequence[Row]) -> None:

@@ -63,10 +63,12 @@ def test_sync_gathers_an_offline_runs_jobs_in_one_run(server, start, capsys, mon
     run.journal.append(events.Requeued())
     assert cli.main(["sync", "run"]) == 0
     assert (server.run.curve(), server.run.state) == (curve(1, 6), "preempted")
-    run.train(9, resumed=4).end("failed")
+    with run.generation(resumed=4) as file:
+        file.add(4, {"recovery/count": 2})
+    run.train(9).end("failed")
     assert cli.main(["sync", "run"]) == 0
     assert (server.run.curve(), server.run.state) == (curve(1, 9), "failed")
-    assert server.run.curve("recovery/count") == [(2, 1)]
+    assert server.run.curve("recovery/count") == [(2, 1), (7, 2)]
     assert (server.run.summary["state"], server.run.fields["entity"]) == ("failed", "our-team")
     assert f"Sending to W&B: {server.url}/our-team/proj/runs/" in capsys.readouterr().out
 
