@@ -22,14 +22,6 @@ from monarch_slurm.rundir import replace_file
 
 _16_BIT = (torch.bfloat16, torch.float16)
 _MAX_COMPILED_SHAPES = 64
-_SAVED_OPERATIONS = [
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-    torch.ops.aten.convolution.default,
-    compat.grouped_product_operator(),
-    *compat.attention_operators(),
-]
-"""Selective activation checkpointing keeps the results of these, and recomputes the rest."""
 
 
 def parallelize(
@@ -53,10 +45,11 @@ def parallelize(
         for name in frozen:  # torch's styles make new parameters, and some make them trainable
             model.get_parameter(name).requires_grad_(False)
     wrapped = (blocks or [model]) if is_compiled or recompute != "none" else []
+    saved_operations = _saved_operations()
     for block in wrapped:
         forward: Callable[..., Any] = type(block).forward
         if recompute != "none":
-            forward = _with_activation_checkpointing(forward, recompute)
+            forward = _with_activation_checkpointing(forward, recompute, saved_operations)
         if is_compiled:
             compat.cache_recomputed_graphs()
             # Dynamic shapes would make the kernels depend on which sizes came before.
@@ -79,10 +72,22 @@ def _disable_incompatible_options(model: nn.Module, recompute: str) -> None:
             config.use_cache = False  # a Hugging Face model's cache would be filled twice
 
 
-def _with_activation_checkpointing(forward: Callable[..., Any], mode: str) -> Callable[..., Any]:
+def _saved_operations() -> list[Any]:
+    """Selective activation checkpointing keeps the results of these, and recomputes the rest.
+
+    Looking them up imports torch's compiler, which the controller does not need.
+    """
+    aten = torch.ops.aten
+    products = [aten.mm.default, aten.addmm.default, aten.convolution.default]
+    return [*products, compat.grouped_product_operator(), *compat.attention_operators()]
+
+
+def _with_activation_checkpointing(
+    forward: Callable[..., Any], mode: str, saved_operations: list[Any]
+) -> Callable[..., Any]:
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _SAVED_OPERATIONS)
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, saved_operations)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, **options, **kwargs)
