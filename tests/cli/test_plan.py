@@ -11,6 +11,8 @@ from monarch_slurm.errors import InputError
 from tests.planning.llama3 import SHIPPED, load, path_of
 from tests.support.runs import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(capsys, tracer):
@@ -87,7 +89,6 @@ def test_bad_input_names_the_fix(run, overrides, fix):
         run("llama3_8b", overrides)
 
 
-@pytest.mark.slow
 def test_planning_imports_no_torch():
     code = (
         "import sys; from monarch_slurm.cli import main; "
