@@ -155,10 +155,13 @@ def _listing() -> str:
 
 def run_debug_session(ask: Ask) -> None:
     """Reads and runs debugger commands, until no actor is paused or the person quits."""
-    if len(waiting := paused()) == 1 and not _attach(waiting[0], ask):
-        return
-    text = _listing() + ("Type `help` for the commands.\n" if paused() else "")
-    while paused():
+    attached = None
+    # An actor that was let go may have paused again already, as it does for a post-mortem.
+    while len(waiting := paused()) == 1 and waiting[0] is not attached:
+        if not _attach(attached := waiting[0], ask):
+            return
+    text = f"{_listing()}Type `help` for the commands.\n" if waiting else ""
+    while waiting and paused():
         line = ask(text, "(debug) ")
         if line is None or (line := line.strip()) in ("quit", "q"):
             return
