@@ -16,6 +16,9 @@ from monarch_slurm.errors import InputError, NewerFormatError
 from monarch_slurm.rundir import clock
 
 FORMAT = 1
+_LATER_FORMATS = {"recipe.json": 2, "launch.json": 2}
+"""The files whose format is not `FORMAT`. A release ignores the recipe keys that it lacks, so these
+need a new format whenever a new key changes what is trained, as `train.epochs` does."""
 
 Request: TypeAlias = Literal["stop", "cancel", "vacate", "save"]
 
@@ -224,8 +227,8 @@ def read_json(path: Path) -> dict[str, Any]:
     content = json.loads(path.read_bytes())
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError("it has no format version")
-    if content["format"] > FORMAT:
-        raise NewerFormatError(path, content["format"], FORMAT)
+    if content["format"] > (newest := _LATER_FORMATS.get(path.name, FORMAT)):
+        raise NewerFormatError(path, content["format"], newest)
     return content
 
 
@@ -233,7 +236,7 @@ def write_json(
     path: Path, content: dict[str, Any], *, durable: bool = True, private: bool = False
 ) -> None:
     """Replace a JSON file whole, adding the format's version."""
-    text = json.dumps({"format": FORMAT, **content}, indent=1) + "\n"
+    text = json.dumps({"format": _LATER_FORMATS.get(path.name, FORMAT), **content}, indent=1) + "\n"
     replace_file(path, text.encode(), durable=durable, private=private)
 
 
