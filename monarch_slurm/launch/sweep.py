@@ -17,6 +17,7 @@ from monarch_slurm.launch.handle import Run
 from monarch_slurm.launch.preflight import Launch, rundir_of
 from monarch_slurm.launch.record import origin_of
 from monarch_slurm.launch.submit import awaited_by, check_for_slurm, enqueue, launcher_command
+from monarch_slurm.planning.traces import shared_tracer
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.load import load_recipe
 from monarch_slurm.recipe.parse import read_override
@@ -300,6 +301,7 @@ class Sweep:
         enqueue([launch for _, launch in self.due], self.others, queue_claimed)
 
 
+@shared_tracer()
 def plan_sweep(
     source: _Source, grid: _Grid, overrides: Sequence[str], max_running: int | None
 ) -> Sweep:

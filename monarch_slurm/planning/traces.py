@@ -12,11 +12,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import IO, Any, NamedTuple
 
 from monarch_slurm.errors import InputError
-from monarch_slurm.recipe.schema import ParallelSection, Recipe, TrainSection
+from monarch_slurm.recipe.schema import OptimizerSection, ParallelSection, Recipe, TrainSection
 
 
 class UntraceableError(InputError):
@@ -115,7 +115,7 @@ def _reduced(recipe: Recipe, recomputation: str) -> Recipe:
         lora=recipe.lora,
         data=recipe.data,
         train=TrainSection(precision=precision, activation_checkpointing=recomputation),
-        optimizer=replace(recipe.optimizer, schedule_steps=1),
+        optimizer=OptimizerSection(name=recipe.optimizer.name, schedule_steps=1),
         parallel=ParallelSection(strategy="diloco" if recipe.is_diloco else "auto"),
     )
 

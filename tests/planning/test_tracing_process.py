@@ -7,11 +7,13 @@ import sys
 import psutil
 import pytest
 
+from monarch_slurm.launch.sweep import plan_sweep
+from monarch_slurm.planning import traces
 from monarch_slurm.planning.planner import layout_notes, with_planned_layout
 from monarch_slurm.planning.traces import UntraceableError, model_sizes, shared_tracer
 from monarch_slurm.recipe.schema import ParallelSection
 from tests.planning.llama3 import load
-from tests.support.runs import REPOSITORY
+from tests.support.runs import REPOSITORY, SMALL
 
 PLANS_WITH_A_TENSOR_GROUP = """
 import sys, psutil
@@ -47,6 +49,18 @@ def test_a_launch_that_cannot_trace_gets_the_default_layout_and_a_note(without_t
 def test_a_resume_that_cannot_trace_keeps_its_layout(without_torch):
     kept = ParallelSection(strategy="hsdp", shard=4, tensor=2)
     assert without_torch(with_planned_layout, load("llama3_70b"), 16, kept).parallel == kept
+
+
+def test_the_members_of_a_sweep_share_their_traces(without_torch, tmp_path, monkeypatch):
+    """Without torch each request starts a process, so the starts count the distinct requests."""
+    starts, start = [], traces._TracerProcess._start
+    monkeypatch.setattr(traces._TracerProcess, "_start", lambda own: starts.append(1) or start(own))
+    (text := tmp_path / "a.txt").write_text("some text " * 100)
+    overrides = [f"run.dir={tmp_path}/sweep", f"data.files={text}"]
+    overrides += ["cluster.device=gpu", "cluster.gpu=mi300x"]
+    grid = {"optimizer.lr": [0.1, 0.2], "optimizer.warmup_steps": [1, 2]}
+    assert len(without_torch(plan_sweep, SMALL, grid, overrides, None).due) == 4
+    assert len(starts) == 1
 
 
 @pytest.mark.slow
