@@ -2,6 +2,7 @@
 
 import io
 import json
+import pwd
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,17 @@ def test_a_relative_state_home_is_ignored_by_the_list_and_by_jobs(tmp_path, monk
     state = tmp_path / "home/.local/state/monarch-slurm"
     assert sorted(path.parent.name for path in state.glob("*/*.json")) == ["jobs", "runs"]
     assert not (tmp_path / "relative").exists()
+
+
+def test_without_a_home_no_folder_is_named_after_the_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOME")
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)  # as in some containers
+    monkeypatch.setenv(sbatch_file.JOB_RUN_DIR, "")
+    registry.register_run(rundir := launched(tmp_path / "run"))
+    sbatch_file.leave_hint(SimpleNamespace(id="7", cluster=None), [], rundir)
+    assert not (tmp_path / "~").exists() and registry.registered_runs() == []
 
 
 def test_a_home_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
