@@ -15,7 +15,7 @@ from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.frozen_code import adopt_frozen_code
 from monarch_slurm.launch.preflight import Launch, check_launch, rundir_of
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord, launch_folder
-from monarch_slurm.launch.start_from import StartCheckpoint, model_misfits
+from monarch_slurm.launch.start_from import StartCheckpoint, model_misfits, optimizer_misfits
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.run import waiting
 from monarch_slurm.run.finish import finish_run
@@ -156,7 +156,7 @@ def _warn_of_misfits(ours: StoredRecipe, parent: RunDir) -> None:
         theirs = StoredRecipe.read(parent)
     except InputError:
         return
-    misfits = [*model_misfits(ours, theirs)]
+    misfits = [*optimizer_misfits(ours.recipe, theirs.recipe), *model_misfits(ours, theirs)]
     steps, their_steps = ours.recipe.train.steps, theirs.recipe.train.steps
     if steps < their_steps and not ours.recipe.run.runs_user_code:
         misfits.append(f"train.steps is {steps}, and counts that run's {their_steps} too")

@@ -150,15 +150,20 @@ class StartCheckpoint:
         if our_kind != their_kind:
             yield f"it was saved by {their_kind}, and this run has {our_kind}"
             return
-        if not ours.run.runs_user_code and ours.optimizer.name != theirs.optimizer.name:
-            yield f"optimizer.name is {theirs.optimizer.name} there and {ours.optimizer.name} here"
-        if ours.is_diloco != theirs.is_diloco:
-            yield "parallel.strategy cannot change to or from diloco"
-        elif ours.run.task and ours.slurm.shares_our_python:
+        yield from optimizer_misfits(ours, theirs)
+        if ours.is_diloco == theirs.is_diloco and ours.run.task and ours.slurm.shares_our_python:
             from monarch_slurm.train.task import misfit_of_task
 
             yield from filter(None, [misfit_of_task(ours, self.path)])
         yield from model_misfits(stored, self.parent)
+
+
+def optimizer_misfits(ours: Recipe, theirs: Recipe) -> Iterator[str]:
+    """Describe the differences that keep one run from loading the other's optimizer state."""
+    if not ours.run.runs_user_code and ours.optimizer.name != theirs.optimizer.name:
+        yield f"optimizer.name is {theirs.optimizer.name} there and {ours.optimizer.name} here"
+    if ours.is_diloco != theirs.is_diloco:
+        yield "parallel.strategy cannot change to or from diloco"
 
 
 def model_misfits(ours: StoredRecipe, theirs: StoredRecipe) -> Iterator[str]:

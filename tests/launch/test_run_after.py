@@ -114,6 +114,8 @@ def test_a_run_that_will_not_fit_the_awaited_one_is_warned_at_once(capsys):
     check_queued_launch(load_recipe(SMALL, [*waits, "model.layers=7", "train.steps=5"]), 1)
     warning = capsys.readouterr().err
     assert "and 7 here" in warning and "train.steps is 5" in warning and "will fail" in warning
+    check_queued_launch(load_recipe(SMALL, [*waits, "optimizer.name=muon"]), 1)
+    assert "optimizer.name is adamw there and muon here" in capsys.readouterr().err
 
 
 def test_a_sweep_is_held_if_any_member_has_to_wait():
