@@ -243,11 +243,12 @@ class TokenDataset:
         ]
         # The sources of the first mixture are first in the list.
         self._shares = [source.share for source in corpus.sources if source.share]
-        self._held_out, self._held_out_shares = self._sources[: len(self._shares)], self._shares
-        self.per_epoch = sum(source.per_epoch for source in self._held_out)
+        first_mixture = self._sources[: len(self._shares)]
+        self.per_epoch = sum(source.per_epoch for source in first_mixture)
         """The number of training samples in `data.files`, or in all sources of `data.mixture`."""
         self.fill = sum(each.share * each.fill for each in corpus.sources) / sum(self._shares)
         """The fraction of their tokens that are not padding, as the mixture draws them."""
+        self._held_out, self._held_out_shares = first_mixture, self._shares
         if files := corpus.validation:
             own = source_dataset(recipe, files, vocabulary, reader, home, is_validation=True)
             self._held_out, self._held_out_shares = [own], [1]

@@ -150,6 +150,8 @@ def judge_room(recipe: Recipe, free: int, present: int) -> Finding:
     count = recipe.checkpoint.keep + 1 + (recipe.train.steps // every if every else 0)
     text = f"{gib(free)} free, for {count} checkpoints of {gib(size)}"
     if free >= size * max(count - present, 1):
+        if recipe.train.epochs and recipe.checkpoint.keep_every:
+            text += ". Milestones are not counted, as train.epochs leaves their number open"
         return ok("storage", f"{text}. Quotas are not seen")
     fits_but_for_milestones = free >= size * max(recipe.checkpoint.keep + 1 - present, 1)
     level = warning if fits_but_for_milestones else broken

@@ -270,6 +270,13 @@ def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str
         was, now = ("null" if value is None else value for value in values)
         if was != now:
             yield f"{name} was {was} and is now {now}."
+    steps, optimizer = recipe.train.steps, recipe.optimizer
+    ends_early = saved_step < steps < min(before.train.steps, optimizer.schedule_steps or 0)
+    if ends_early and optimizer.schedule != "constant" and not recipe.run.runs_user_code:
+        yield (
+            f"the run now ends at step {steps}, before its learning rate has decayed. To shorten "
+            f"the schedule too, set optimizer.schedule_steps={steps}."
+        )
     if recipe.data.validation_files != before.data.validation_files:
         yield "data.validation_files has changed, so the validation curve may jump at this step."
     if recipe.run.start_from not in (None, before.run.start_from):

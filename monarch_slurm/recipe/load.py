@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import MISSING, make_dataclass, replace
 from pathlib import Path
 from types import GenericAlias
@@ -38,6 +38,7 @@ _STEPS, _EPOCHS = ("train", "steps"), ("train", "epochs")
 _DEFAULT_PLACE = "the default"
 _SHELL_KEYS = ("slurm.setup", "slurm.node_setup", "run.hook")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(?!oc\.env:|python_stdlib:)")
+_STEPS_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*train)?\.steps\s*\}")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
 
 
@@ -63,6 +64,8 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, overrides: Sequence[str
     if latest.get(_DIR) is None or not latest[_DIR].value:  # ${run.dir} must have a value.
         latest[_DIR] = Setting(_DIR, "runs/${run.name}", _DEFAULT_PLACE)
     recipe = replace(_resolve(list(latest.values())), unset_keys=_without(unset, changes))
+    if recipe.train.epochs:
+        _refuse_references_to_steps(latest.values())
     phases = {}
     for step, phase in sorted(recipe.phases.items()):
         mixture = _mixture(phase.mixture)
@@ -132,6 +135,18 @@ def _refuse_both_lengths(settings: list[Setting]) -> None:
                 f"{each.place}: train.epochs and train.steps are both set, and each says how long "
                 "the run is. Remove one of them."
             )
+
+
+def _refuse_references_to_steps(settings: Iterable[Setting]) -> None:
+    """Refuses `${train.steps}` beside `train.epochs`, where it would give an unused value."""
+    for each in settings:
+        values = each.value if isinstance(each.value, list) else [each.value]
+        for found in filter(None, map(_STEPS_REFERENCE.search, map(str, values))):
+            if (found[1] or each.path[0] == "train") and each.name not in _SHELL_KEYS:
+                raise InputError(
+                    f"{each.place}: {each.name} refers to train.steps, which train.epochs decides "
+                    "only at launch. Give it a value of its own."
+                )
 
 
 def _mixture(weights: dict[str, float | None]) -> dict[str, float | None]:

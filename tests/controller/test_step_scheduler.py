@@ -76,6 +76,14 @@ def test_quick_steps_are_granted_in_runs_that_end_at_each_save(make_run, monkeyp
     assert scheduled.orders() == [1, 2, 4, "save", 8, "save", 10, "save"]
 
 
+def test_validation_files_are_validated_although_no_fraction_is_held_out(make_run):
+    run = make_run("data.validation_fraction=0", "data.validation_files=a", "train.eval_every=1")
+    scheduled, asked = Scheduled(run), []
+    scheduled.workers.validate = SimpleNamespace(broadcast=lambda: asked.append(scheduled.orders()))
+    scheduled.scheduler.advance(draining=False)
+    assert asked[0] == [1]
+
+
 def test_a_drain_saves_the_last_step_that_was_granted(make_run):
     scheduled = Scheduled(make_run())
     scheduled.turn()

@@ -98,6 +98,18 @@ def test_an_epoch_trains_what_it_does_unpacked_and_holds_out_the_same(
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_conversations_that_are_left_out_do_not_shift_the_others_lengths(tmp_path, tokenizer):
+    records = talks(12)
+    for place in (0, 1, 5, 11):
+        records[place] = turns(LONG * 3, "lost")
+    path = write(tmp_path / "a.jsonl", json_lines(records, "messages"))
+    recipe = recipe_of(path, seq_len=SEQ_LEN, format="chat", validation_fraction=0, pack=True)
+    samples, _ = opened(recipe, tmp_path / "home", tokenizer)
+    batch = samples.training(range(samples.per_epoch))
+    assert len(conversations(batch)) == 8
+    assert samples.fill == pytest.approx(1 - batch.padding.mean(), abs=0.01)
+
+
 def test_padding_is_told_from_prompts_without_packing(tmp_path, tokenizer):
     path = write(tmp_path / "chat.jsonl", json_lines(talks(1), "messages"))
     recipe = recipe_of(path, seq_len=SEQ_LEN, format="chat", validation_fraction=0)

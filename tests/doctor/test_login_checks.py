@@ -43,6 +43,13 @@ def test_a_request_against_its_partition(options, fields, expected):
     assert faults(login_checks.judge_request(options, [gpu | fields], config, 100)) == expected
 
 
+def test_milestones_are_not_counted_from_the_steps_that_epochs_replace(tracer):
+    settings = ["checkpoint.keep=3", "checkpoint.keep_every=100", "model.vocab_size=128256"]
+    recipe = load_recipe(REPOSITORY / "recipes/llama3_8b.yaml", [*settings, "train.epochs=1"])
+    finding = judge_room(recipe, 4 * 12 * 8_030_261_248, 0)
+    assert finding.level == "ok" and "Milestones are not counted" in finding.text
+
+
 def test_a_resumed_run_that_lacks_room_only_for_milestones_gets_a_warning(tracer):
     settings = ["checkpoint.keep=3", "checkpoint.keep_every=100", "model.vocab_size=128256"]
     recipe = load_recipe(REPOSITORY / "recipes/llama3_8b.yaml", settings)

@@ -1,5 +1,6 @@
 """`train.epochs`, which a launch turns into steps, and the other notes on a run's length."""
 
+import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,18 @@ from monarch_slurm import InputError, Recipe, load_recipe
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Manifest, Position
 from monarch_slurm.cli import main
+from monarch_slurm.errors import NewerFormatError
+from monarch_slurm.launch import rehearse
+from monarch_slurm.launch.record import LaunchRecord
+from monarch_slurm.launch.run_after import check_queued_launch
+from monarch_slurm.launch.sweep import plan_sweep
 from monarch_slurm.recipe import Phase, TrainSection
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recipe.phases import mixture_starts, step_reaching
 from monarch_slurm.run.stored_recipe import StoredRecipe
 from monarch_slurm.rundir import events
 from monarch_slurm.train.dataloader import BatchPlan, DatasetLoader
-from tests.support.launches import check, commit, start, stopped
+from tests.support.launches import check, commit, end, start, stopped
 from tests.support.runs import SMALL
 
 TASK = """
@@ -177,3 +183,77 @@ def test_a_warm_up_that_takes_much_of_the_run_is_pointed_out(capsys):
     assert "the default warm-up takes 100 of the run's 150 steps" in capsys.readouterr().err
     check("run", "train.steps=150", "optimizer.warmup_steps=100")
     assert "warm-up" not in capsys.readouterr().err
+
+
+def test_a_reference_to_the_steps_is_refused_as_they_are_not_known_yet():
+    for reference in ("optimizer.schedule_steps=${train.steps}", "train.eval_every=${.steps}"):
+        assert load_recipe(SMALL, [reference, "train.epochs=2", "train.steps=7"])
+        with pytest.raises(InputError, match=r"refers to train\.steps, which train\.epochs"):
+            load_recipe(SMALL, [reference, "train.epochs=2"])
+    assert load_recipe(SMALL, [r"run.name=\${train.steps}", "train.epochs=2"])
+
+
+def test_a_resume_that_ends_before_its_schedule_is_pointed_out(capsys):
+    stopped("run", *settings("train.epochs=3"))
+    check("run", *settings("train.epochs=3"))
+    assert "schedule" not in capsys.readouterr().err
+    larger = settings("train.epochs=3", "phases.11.global_batch=32")
+    assert check("run", *larger).stored.recipe.optimizer.schedule_steps == 38
+    assert "set optimizer.schedule_steps=17." in capsys.readouterr().err
+    check("run", *larger, "optimizer.schedule_steps=17")
+    assert "learning rate" not in capsys.readouterr().err
+
+
+def test_a_branch_counts_on_from_where_its_own_checkpoint_stands():
+    completed("first", "train.epochs=1")
+    second = settings("run.start_from=first", "train.epochs=1.5", "train.global_batch=20")
+    launch = check("second", *second)
+    launch.claim().append(events.Finished(state="stopped"))
+    again = check("second", *settings("train.epochs=1.5", "train.global_batch=20"))
+    assert again.stored.recipe.train == launch.stored.recipe.train
+
+
+def test_a_sweep_takes_up_only_the_completed_members_whose_epochs_were_raised():
+    completed("sweep/seed-1", "train.epochs=1", "run.seed=1")
+    completed("sweep/seed-2", "train.epochs=2", "run.seed=2")
+    overrides = settings("run.dir=sweep", "data.files=a.txt", "train.epochs=2")
+    planned = plan_sweep(SMALL, {"run.seed": [1, 2, 3]}, overrides, None)
+    due = {launch.rundir.path.name: launch.stored.recipe.train.steps for _, launch in planned.due}
+    assert due == {"seed-1": 26, "seed-3": 25}
+
+
+def test_it_can_wait_for_a_run_but_not_for_the_checkpoint_that_it_counts_from():
+    parent, journal = start("parent", None, *settings())
+    waits = settings("run.dir=sequel", "run.after=parent", "data.files=a.txt", "train.epochs=2")
+    assert check_queued_launch(load_recipe(SMALL, waits), 1).stored.recipe.train.steps == 25
+    sequel = load_recipe(SMALL, [*waits, "run.start_from=parent", "train.global_batch=60"])
+    with pytest.raises(InputError, match="parent has not ended yet"):
+        check_queued_launch(sequel, 1)
+    journal.append(commit(parent, 10))
+    end(parent, "completed")
+    assert check_queued_launch(sequel, 1).stored.recipe.train.steps == 12
+
+
+def test_a_rehearsal_has_its_own_steps():
+    trained = []
+
+    def train(recipe):
+        trained.append(check_queued_launch(recipe, 1).stored.recipe)
+
+    overrides = settings("run.dir=run", "data.files=a.txt", "train.epochs=1")
+    rehearse.rehearse(load_recipe(SMALL, overrides), train)
+    assert [len(batch) for batch in batches(trained[0])] == [8] * rehearse.STEPS
+
+
+@pytest.mark.parametrize(
+    ("name", "read"), [("recipe.json", StoredRecipe.read), ("launch.json", LaunchRecord.latest)]
+)
+def test_a_release_that_would_ignore_the_epochs_refuses_the_run(name, read):
+    """Release 0.2.0 reads format 1. It would drop the keys that it lacks, and train on."""
+    rundir, _ = start("run", None, *settings("train.epochs=1"))
+    (path,) = rundir.path.rglob(name)
+    content = json.loads(path.read_text())
+    assert content["format"] == 2 and read(rundir).recipe.train.epochs == 1
+    path.write_text(json.dumps(content | {"format": 3}))
+    with pytest.raises(NewerFormatError):
+        read(rundir)
