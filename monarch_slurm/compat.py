@@ -333,6 +333,18 @@ def has_varlen_windows() -> bool:
     return _varlen_takes("window_size")
 
 
+def supports_varlen(*, has_window: bool) -> bool:
+    """True if `causal_varlen_attention` can be called here.
+
+    On ROCm, torch 2.10 declares another shape for the kernel's log-sum-exp than the kernel
+    returns, and compiled code asserts the declared one.
+    """
+    import torch
+
+    is_compiled_for_rocm = bool(torch.version.hip) and torch.compiler.is_compiling()
+    return has_varlen_windows() or not (has_window or is_compiled_for_rocm)
+
+
 def causal_varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -396,6 +408,19 @@ def cache_recomputed_graphs() -> None:
 
     for name in ("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"):
         getattr(rng_prims, name)._cacheable = True
+
+
+def allow_side_effects_in_recomputed_code() -> AbstractContextManager[object]:
+    """Inside it, a recomputed function that changes Python objects can still be compiled.
+
+    The changes are then made only in the forward pass. Otherwise torch would run it uncompiled.
+    """
+    from torch._dynamo import config
+
+    patch: AbstractContextManager[object] = config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
+    return patch
 
 
 def fail_after_recompiles(limit: int) -> None:

@@ -89,12 +89,14 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    shapes_vary: bool = False,
 ) -> Tensor:
     """Attend causally within each document. Tensors are [batch, heads, length, width].
 
     `key` and `value` may have fewer heads than `query`. A token sees at most `window` tokens,
     itself included. `softcap` bounds the scores with a tanh, as in Gemma 2. `sinks` has one more
     score for each head, which takes part in the softmax and has no value, as in gpt-oss.
+    `shapes_vary` says that the shapes keep changing, so that nothing may be compiled for them.
     """
     if torch.is_autocast_enabled(kind := query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(kind)) for t in (query, key, value))
@@ -114,11 +116,12 @@ def attend(
     elif not dropout:
         fits_flash = query.dtype in _FLASH_DTYPES and width in _FLASH_WIDTHS
         fits_flash &= value.shape[3] == width and not options.changes_softmax
-        if fits_flash and (window is None or compat.has_varlen_windows()):
+        if fits_flash and compat.supports_varlen(has_window=window is not None):
             return _varlen(query, key, value, documents, options)
         # Flex attention is compiled for each shape, which pays only for the steps' few shapes.
-        needs_flex = options.changes_softmax or window is not None
-        if needs_flex and torch.is_grad_enabled() and min(width, value.shape[3]) >= _MIN_FLEX_WIDTH:
+        needs_flex = fits_flash or options.changes_softmax or window is not None
+        is_repeated = torch.is_grad_enabled() and not shapes_vary
+        if needs_flex and is_repeated and min(width, value.shape[3]) >= _MIN_FLEX_WIDTH:
             return _flex(query, key, value, documents, options)
     if torch.compiler.is_compiling():  # its loops differ from batch to batch
         output: Tensor = torch.compiler.disable(_by_document)(query, key, value, documents, options)

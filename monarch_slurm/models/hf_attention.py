@@ -23,6 +23,7 @@ _UNUSED_TENSORS = ("position_ids", "cache_position")
 """Models pass these on to every attention function, and the eager one does not read them either."""
 
 _documents: ContextVar[Documents | None] = ContextVar("documents", default=None)
+_shapes_vary: ContextVar[bool] = ContextVar("shapes_vary", default=False)
 _verified_length: ContextVar[int | None] = ContextVar("verified_length", default=None)
 
 
@@ -31,6 +32,7 @@ class _Mask:
     documents: Documents | None
     window: int | None
     is_supported: bool
+    shapes_vary: bool
 
 
 def register_attention() -> None:
@@ -44,6 +46,11 @@ def register_attention() -> None:
 def within_documents(documents: Documents | None) -> contextlib.AbstractContextManager[None]:
     """In a forward pass that starts inside this, tokens attend only within their documents."""
     return _set(_documents, documents)
+
+
+def with_varying_shapes() -> contextlib.AbstractContextManager[None]:
+    """In a forward pass that starts inside this, attention compiles nothing for its shapes."""
+    return _set(_shapes_vary, True)
 
 
 def verifying_masks(length: int) -> contextlib.AbstractContextManager[None]:
@@ -66,7 +73,7 @@ def _describe_mask(
     """The mask of padding is not needed, as padding comes after all tokens that count."""
     length = _verified_length.get()
     is_supported = length is None or _is_causal(mask_function, local_size or length, length)
-    return _Mask(_documents.get(), local_size, is_supported)
+    return _Mask(_documents.get(), local_size, is_supported, _shapes_vary.get())
 
 
 def _is_causal(mask_function: Callable[..., Tensor], window: int, length: int) -> bool:
@@ -108,5 +115,6 @@ def _attention(
         softcap=softcap,
         sinks=s_aux,
         dropout=dropout,
+        shapes_vary=mask.shapes_vary,
     )
     return output.transpose(1, 2).contiguous(), None

@@ -17,9 +17,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from monarch_slurm import compat_transformers
+from monarch_slurm import compat, compat_transformers
 from monarch_slurm.models.attention import Documents
-from monarch_slurm.models.hf_attention import ATTENTION, register_attention, within_documents
+from monarch_slurm.models.hf_attention import (
+    ATTENTION,
+    register_attention,
+    with_varying_shapes,
+    within_documents,
+)
 from monarch_slurm.models.hf_config import build_on_meta, import_transformers
 from monarch_slurm.models.hf_experts import experts_of, load_metrics, register_experts
 from monarch_slurm.models.loss import IGNORED, LogitTransform, summed_loss
@@ -71,8 +76,9 @@ class TransformersLM(nn.Module):
         """The router's loss and the experts' load in the last call that had targets."""
         self._ropes = [*filter(compat_transformers.has_dynamic_rope, self.hf_model.modules())]
         self._choices: list[tuple[int, Tensor]] | None = None
+        note_choices = torch.compiler.disable(self._note_choices)
         for experts in experts_of(self.hf_model).values():
-            experts.register_forward_pre_hook(self._note_choices, with_kwargs=True)
+            experts.register_forward_pre_hook(note_choices, with_kwargs=True)
 
     def blocks(self) -> list[nn.Module]:
         """The decoder layers."""
@@ -101,7 +107,8 @@ class TransformersLM(nn.Module):
         if documents is None or self.options.packs_documents:
             total, self.metrics = self._loss(tokens, is_real, documents, targets, counted)
         else:
-            total, self.metrics = self._loss_apart(tokens, is_real, documents, targets)
+            with with_varying_shapes():
+                total, self.metrics = self._loss_apart(tokens, is_real, documents, targets)
         return total
 
     def _logits(
@@ -194,7 +201,13 @@ class TransformersLM(nn.Module):
         is_bf16 = any(weight.dtype == torch.bfloat16 for weight in self.parameters())
         kind = tokens.device.type
         autocast = torch.autocast(kind, torch.bfloat16, is_bf16 or torch.is_autocast_enabled(kind))
-        with autocast, within_documents(documents), self._without_logits() as hidden:
+        with (
+            autocast,
+            within_documents(documents),
+            # transformers' attention layers set a global variable for as long as they run.
+            compat.allow_side_effects_in_recomputed_code(),
+            self._without_logits() as hidden,
+        ):
             output = self.hf_model(input_ids=tokens, **arguments)
         return output, hidden[0] if hidden else None
 
@@ -226,9 +239,13 @@ class TransformersLM(nn.Module):
 
         Hooks collect their routers' results in lists, and each length of a list would be compiled.
         """
+        blocks = self.blocks()
         for name in experts_of(self.hf_model):
             # peft moves experts that have adapters into a `base_layer`.
-            layer = self.hf_model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
+            path = name.replace(".base_layer", "")
+            layer = self.hf_model.get_submodule(path.rpartition(".")[0])
+            if layer in blocks:  # as in Gemma 4. The rest of the block is still compiled.
+                layer = self.hf_model.get_submodule(path)
             forward: Callable[..., Any] = torch.compiler.disable(layer.forward)
             layer.forward = forward
 

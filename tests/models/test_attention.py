@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from monarch_slurm import compat
+from monarch_slurm.models import attention
 from monarch_slurm.models.attention import attend
 from tests.models.attention_cases import LONG, OPTIONS, SHORT, check, documents_of
 from tests.support.runs import REPOSITORY
@@ -32,6 +34,28 @@ def test_dropout_drops_weights_and_keeps_their_mean(lengths, options):
     output = attend(ones, ones, ones, documents_of(lengths), dropout=0.5, **options)
     assert set(output[:, :, 0].flatten().tolist()) == {0, 2}
     assert float(output.mean()) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("is_rocm", "is_compiled", "is_2_10", "kernel"),
+    [
+        (True, True, True, "_flex"),
+        (False, True, True, "_varlen"),
+        (True, False, True, "_varlen"),
+        (True, True, False, "_varlen"),
+    ],
+)
+def test_torch_2_10_on_rocm_does_not_compile_the_variable_length_kernel(
+    monkeypatch, is_rocm, is_compiled, is_2_10, kernel
+):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.version, "hip", "7.1" if is_rocm else None)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiled)
+    monkeypatch.setattr(compat, "has_varlen_windows", lambda: not is_2_10)
+    for name in ("_flex", "_varlen"):
+        monkeypatch.setattr(attention, name, lambda *_, name=name: name)
+    ones = torch.ones(2, 2, 40, 16, dtype=torch.bfloat16)
+    assert attend(ones, ones, ones, documents_of(SHORT)) == kernel
 
 
 @pytest.mark.gpu
