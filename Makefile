@@ -54,6 +54,7 @@ benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput
 	$(BIN)/python -m tests.benchmarks.loading
 	$(BIN)/python -m tests.benchmarks.preparing
+	$(BIN)/python -m tests.benchmarks.packing
 	$(BIN)/python -m tests.benchmarks.reading_ahead
 	$(BIN)/python -m tests.benchmarks.saving
 	$(BIN)/python -m tests.benchmarks.million_calls

@@ -151,7 +151,8 @@ def with_adapters_split(hf_model: Any, plan: dict[str, ParallelStyle]) -> dict[s
     B is split like a layer that is split by its outputs, and A like one that is split by its
     inputs. The other matrix stays whole, and gets the same gradient on all ranks of the group.
     """
-    adapted, extended = adapted_layers(hf_model), {}
+    adapted = adapted_layers(hf_model)
+    extended: dict[str, ParallelStyle] = {}
     for name, style in plan.items():
         if f"{name}.weight" in adapted:
             matrix = "lora_A" if isinstance(style, RowwiseParallel) else "lora_B"

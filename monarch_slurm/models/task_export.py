@@ -63,8 +63,8 @@ def export_by_task(
                     raise InputError("run.task: export() wrote nothing into the folder it got.")
             elif adapter or _is_a(model, "PreTrainedModel") or _is_a(model, "PeftModel"):
                 _save_pretrained(model, folder, dtype, adapter=adapter)
-                if hasattr(tokenizer := getattr(task, "tokenizer", None), "save_pretrained"):
-                    tokenizer.save_pretrained(folder)
+                if save := getattr(getattr(task, "tokenizer", None), "save_pretrained", None):
+                    save(folder)
             else:
                 return False
     for file in folder.rglob("*.safetensors"):

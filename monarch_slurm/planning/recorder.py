@@ -118,7 +118,7 @@ class MemoryRecorder:
     def _enter(self, number: int, _: nn.Module, args: Any, kwargs: Any) -> None:
         hidden = _first_tensor((args, kwargs))
         if len(self._spans) == 1 and hidden.requires_grad:
-            hidden.register_hook(partial(self._start_backward, None))  # type: ignore[no-untyped-call]
+            hidden.register_hook(partial(self._start_backward, None))
         self._spans.append(_Span(number, is_backward=False))
 
     def _leave(self, number: int, _: nn.Module, args: Any, output: Any) -> None:
@@ -130,7 +130,7 @@ class MemoryRecorder:
         if allocation := self._live.get(id(compat.local_tensor(hidden).untyped_storage())):
             allocation.block = None
         if hidden.requires_grad:
-            hidden.register_hook(partial(self._start_backward, number))  # type: ignore[no-untyped-call]
+            hidden.register_hook(partial(self._start_backward, number))
 
     def _skip(self, representative: int, *args: Any, **kwargs: Any) -> Any:
         hidden, others = _first_tensor((args, kwargs)), self._other_outputs[representative]

@@ -293,7 +293,7 @@ class _Source:
 
 def _explain_syntax_error(error: yaml.MarkedYAMLError) -> tuple[int, str]:
     mark = error.problem_mark
-    assert mark and mark.buffer
+    assert mark and mark.buffer and mark.pointer is not None
     nearby = "".join(mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
     fix = "Check the indentation, and quote values that hold any of `: # * { [`."
     if mark.buffer[mark.pointer] == "\t":

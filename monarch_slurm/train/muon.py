@@ -61,8 +61,8 @@ class Muon:
 
     def state(self) -> dict[StatePath, Tensor]:
         """The state, named as in torch's Muon and AdamW, and sharded like the parameters."""
-        momenta = {(name, "momentum_buffer"): tensor for name, tensor in self._momenta.items()}
-        return {**self._others.state(), **momenta}
+        momenta = self._momenta.items()
+        return self._others.state() | {(name, "momentum_buffer"): t for name, t in momenta}
 
     def rate(self, lr: float) -> float:
         return lr

@@ -162,8 +162,8 @@ class TrainEngine:
         """Fork the processes of `data.workers`. Until then, this process does its own reading."""
         if count := self.recipe.data.workers:
             trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-            trained += self.state.task_tensors
-            self.readers = Readers(self.loader, count, self.device, trained)
+            changing = [*trained, *self.state.task_tensors]
+            self.readers = Readers(self.loader, count, self.device, changing)
 
     def validate(self) -> tuple[dict[str, float], list[str]]:
         """The loss and metrics on the held-out samples, and the texts that the task generates."""
