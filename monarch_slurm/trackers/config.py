@@ -11,9 +11,11 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.rundir.redaction import Redactor, private_texts
 
 _SECRET_NAME = re.compile(
-    r"(^|[_.-])(api_?key|key|token|secret|password|passwd|credentials?)$", re.IGNORECASE
+    r"(key|token|auth|pwd|dsn)($|[_.-])|secret|passw|credential|authorization|webhook",
+    re.IGNORECASE,
 )
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_URL_QUERY = re.compile(r"(://[^\s?]*)\?\S*")
 # These hold command lines and variables. The tracker learns only that they are set.
 _HIDDEN = re.compile(
     r"env\..*|run\.(args|hook)|slurm\.((node_)?setup|(container|srun)_args|extra\.(--)?export)"
@@ -21,7 +23,7 @@ _HIDDEN = re.compile(
 
 
 class Scrubber:
-    """Removes a recipe's private texts, the environment's tokens and URLs' passwords from text."""
+    """Removes a recipe's private texts, the environment's tokens and URLs' secrets from text."""
 
     def __init__(self, recipe: Recipe, environment: Mapping[str, str], public: str = "") -> None:
         tokens = {name: text for name, text in environment.items() if _SECRET_NAME.search(name)}
@@ -34,7 +36,7 @@ class Scrubber:
         if isinstance(value, list):
             return [self.scrub(item) for item in value]
         if isinstance(value, str):
-            return self._redactor.redact(without_credentials(value))
+            return self._redactor.redact(_URL_QUERY.sub(r"\1", without_credentials(value)))
         return value
 
 

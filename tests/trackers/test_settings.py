@@ -91,6 +91,10 @@ def test_the_config_holds_no_secret():
         "task.header=Bearer SECRET-7",
         "task.copy=SECRET-2",
         "task.max_tokens=128",
+        "task.accessToken=SECRET-8",
+        "task.password_of_db=SECRET-9",
+        "task.shards=https://127.0.0.1/shards?signature=SECRET-10",
+        "task.tokenizer=gpt2",
     ]
     recipe = load_recipe(SMALL, overrides)
     config = config_of(recipe, Scrubber(recipe, {"HF_TOKEN": "SECRET-7"}))
@@ -98,4 +102,5 @@ def test_the_config_holds_no_secret():
     assert config["env.PIN"] == "<env.PIN>"
     assert config["task.source"] == "https://127.0.0.1/data"
     assert (config["task.max_tokens"], config["optimizer.lr"]) == ("128", 3e-3)
+    assert config["task.tokenizer"] == "gpt2"
     assert "model.dim" not in config
