@@ -1,47 +1,27 @@
-"""Everything that is checked before a run starts or is queued, and the claim on its directory.
-
-The run's model, tokenizer and data are fetched here too, because a launch has network access.
-"""
+"""Everything that is checked before a run starts or is queued, and the claim on its directory."""
 
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from monarch_slurm.checkpoint.catalog import Rewind, list_checkpoints
-from monarch_slurm.data.corpus import Corpus
-from monarch_slurm.data.corpus_builder import build_corpus
-from monarch_slurm.data.hub import fetch
-from monarch_slurm.data.token_files import TOKENIZER_DIR
-from monarch_slurm.data.tokenizer import BYTES
 from monarch_slurm.errors import InputError
 from monarch_slurm.launch.checkpoints import finish_rewinds
 from monarch_slurm.launch.epochs import with_steps_of_epochs
 from monarch_slurm.launch.freeze import FreezePlan, plan_freeze
+from monarch_slurm.launch.inputs import gather_inputs, gather_with_frozen_base, install_inputs
+from monarch_slurm.launch.notes import notes_on
 from monarch_slurm.launch.record import LaunchOrigin, LaunchRecord
 from monarch_slurm.launch.start_from import StartCheckpoint
-from monarch_slurm.models.hf_config import code_files
-from monarch_slurm.models.hf_files import CONFIG_FILES, WEIGHT_FILES, saved_tensors
-from monarch_slurm.models.hf_import import (
-    config_file,
-    has_tokenizer,
-    with_checked_weights,
-    with_imported_model,
-)
 from monarch_slurm.node.placement import check_cpu_masks
 from monarch_slurm.planning.planner import layout_notes, with_planned_layout
 from monarch_slurm.planning.traces import shared_tracer
-from monarch_slurm.recipe.entry_point import check_entry_point
-from monarch_slurm.recipe.keys import KEYS, unset_keys
 from monarch_slurm.recipe.parallel_dims import plan_layout, requested_gpus
 from monarch_slurm.recipe.schema import ParallelSection, Recipe
-from monarch_slurm.recipe.validate import check_model
 from monarch_slurm.rocm import presets
 from monarch_slurm.run import finish, liveness
-from monarch_slurm.run.frozen_base import FrozenBase
 from monarch_slurm.run.reconcile import in_use_error, require_inactive
 from monarch_slurm.run.state import RunState
 from monarch_slurm.run.stored_recipe import StoredRecipe, resolve_and_check_resume
@@ -53,159 +33,17 @@ from monarch_slurm.rundir import (
     make_private,
     nearest_existing,
     registry,
-    replace_file,
     try_writing,
 )
 from monarch_slurm.rundir.journal import DeposedError, Journal
 from monarch_slurm.rundir.redaction import Redactor, private_texts
 from monarch_slurm.slurm import container
-from monarch_slurm.slurm.sbatch import setup_lines, syntax_problem
+from monarch_slurm.slurm.sbatch import setup_lines
 from monarch_slurm.trackers.identity import note_launch
 from monarch_slurm.trackers.settings import check_trackers
 
-
-def gather_inputs(
-    recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None, scratch: Path
-) -> StoredRecipe:
-    """Check and fetch what the run trains from, and fill in the keys that follow from it.
-
-    Files for the run directory are left in `scratch`. A run that resumes needs no network.
-    """
-    run = recipe.run
-    for key, entry in run.own_code.items():
-        check_entry_point(key, entry, same_python=recipe.slurm.shares_our_python)
-    if run.task and recipe.slurm.shares_our_python:
-        _try_task(recipe)
-    if run.task or run.runs_user_code:
-        return StoredRecipe(recipe, Corpus())
-
-    source, weights = recipe.model.source, None
-    if source and earlier and source == earlier.recipe.model.source:
-        recipe = _with_checked_forward(with_imported_model(recipe, earlier.recipe.model))
-    elif source:
-        recipe, weights = _import_model(recipe, scratch / rundir.imported_config.name)
-
-    tokenizer = recipe.data.tokenizer or _models_tokenizer(recipe, rundir, earlier)
-    was = earlier and (earlier.recipe.data.tokenizer or earlier.recipe.model.source)
-    data, own_copy = recipe.data, rundir.inputs / TOKENIZER_DIR
-    if earlier and data.chat_template == earlier.recipe.data.chat_template and own_copy.is_dir():
-        tokenizer = str(own_copy) if tokenizer and tokenizer == was else tokenizer
-        data = replace(data, chat_template=data.chat_template and str(own_copy))
-    elif earlier and tokenizer and tokenizer == was and earlier.corpus.tokenizer == BYTES:
-        tokenizer = BYTES  # The folder held an export of this tokenizer, and may be gone by now.
-    before = earlier.corpus if earlier else None
-    corpus = build_corpus(replace(recipe, data=data), scratch, tokenizer, before, rundir.inputs)
-    model = replace(recipe.model, vocab_size=recipe.model.vocab_size or corpus.vocab_size)
-    check_model(recipe := replace(recipe, model=model))
-    return StoredRecipe(recipe, corpus, str(weights) if weights else None)
-
-
-def _gather_with_frozen_base(
-    recipe: Recipe,
-    rundir: RunDir,
-    earlier: StoredRecipe | None,
-    parent: StoredRecipe | None,
-    scratch: Path,
-) -> StoredRecipe:
-    """`gather_inputs` for a LoRA run, which reads the base's weights at every start.
-
-    A run that resumes, or that starts from a checkpoint of `parent`, needs the same base as before.
-    """
-    source = recipe.model.init_from or ""
-    if earlier and earlier.base:  # The model stays as it was resolved, even if the base has moved.
-        base = earlier.base.find(source)
-        found = gather_inputs(_from(recipe, earlier.base.source), rundir, earlier, scratch)
-    else:
-        theirs = parent.base if parent else None
-        pinned = theirs.on_hub if theirs and theirs.source == source else None
-        found = gather_inputs(_from(recipe, "@".join(pinned or [source])), rundir, earlier, scratch)
-        if not found.weights:  # The run began without LoRA, and will be refused for that.
-            return found
-        folder = Path(found.weights)
-        files = {os.path.relpath(saved.path, folder) for saved in saved_tensors(folder).values()}
-        base = FrozenBase.record(source, folder, files)
-    return replace(found, recipe=_from(found.recipe, source), weights=base.folder, base=base)
-
-
-def _from(recipe: Recipe, source: str) -> Recipe:
-    return replace(recipe, model=replace(recipe.model, init_from=source))
-
-
-def _import_model(recipe: Recipe, copies: Path) -> tuple[Recipe, Path | None]:
-    """Resolve the Hugging Face model, check its weights, and copy its configs and its code."""
-    recipe, weights = with_imported_model(recipe), None
-    check_model(recipe)  # may refuse the model before the large download
-    if recipe.lora.rank:
-        from monarch_slurm.models.lora import check_adapters
-
-        check_adapters(recipe)
-    recipe = _with_checked_forward(recipe)
-    if source := recipe.model.init_from:
-        weights = fetch("model.init_from", source, (*CONFIG_FILES, *WEIGHT_FILES))
-        recipe = with_checked_weights(recipe, weights)
-    config = weights / "config.json" if weights else config_file(recipe.model)
-    copies.mkdir()
-    shutil.copyfile(config, copies / "config.json")
-    for path in (config.with_name("generation_config.json"), *code_files(recipe.model)):
-        if path.exists():
-            shutil.copyfile(path, copies / path.name)
-    return recipe, weights
-
-
-def _with_checked_forward(recipe: Recipe) -> Recipe:
-    if recipe.model.name != "transformers":
-        return recipe
-    from monarch_slurm.models.transformers_spec import with_checked_forward
-
-    recipe, notes = with_checked_forward(recipe)
-    for note in notes:
-        print(f"note: {note}", file=sys.stderr)
-    return recipe
-
-
-def _models_tokenizer(recipe: Recipe, rundir: RunDir, earlier: StoredRecipe | None) -> str | None:
-    """The tokenizer that comes with the recipe's model. A bare config has none."""
-    model = recipe.model
-    if not model.config:
-        return model.init_from
-    if earlier and model.config == earlier.recipe.model.config:
-        if (rundir.inputs / TOKENIZER_DIR).is_dir():
-            return earlier.recipe.data.tokenizer or model.config  # stands for the run's own copy
-        return BYTES if earlier.corpus.tokenizer == BYTES else None
-    is_file = os.path.isfile(os.path.expanduser(model.config))
-    source = str(config_file(model).parent) if is_file else model.config
-    return source if has_tokenizer(source) else None
-
-
-def install_inputs(scratch: Path, rundir: RunDir, *, is_fresh: bool) -> None:
-    """Copy what `gather_inputs` left in `scratch` into the run directory."""
-    if is_fresh:
-        shutil.rmtree(rundir.inputs, ignore_errors=True)
-    for folder, _, names in os.walk(scratch):
-        for name in names:
-            copy = rundir.inputs / Path(folder, name).relative_to(scratch)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(copy, Path(folder, name).read_bytes())
-
-
-def _try_task(recipe: Recipe) -> None:
-    """Import the user's task, so that a mistake in it shows before the job waits in the queue."""
-    from monarch_slurm.train.task import find_task
-
-    try:
-        find_task(recipe)
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        problem = f"importing {recipe.run.task} raised {type(error).__name__}: {error}"
-        if isinstance(error, ModuleNotFoundError | NameError | SystemExit):
-            raise InputError(f"run.task: {problem}. Mend that, then start again.") from None
-        print(f"note: {problem}. It may work on a compute node.", file=sys.stderr)
-
-
 # Agents and workers find each other, and the proxy for Slurm's commands, on the node's own network.
 _ISOLATING = {"--net", "-n"}
-_EASILY_LOST = [*(name for name in KEYS if name.startswith("optimizer.")), "checkpoint.keep_every"]
 
 
 def check_site(recipe: Recipe) -> None:
@@ -227,63 +65,6 @@ def check_site(recipe: Recipe) -> None:
             "write an image in a registry as docker://NAME."
         )
     container.needed_paths(recipe)
-
-
-def _notes_on(recipe: Recipe, before: Recipe | None, saved_step: int) -> Iterator[str]:
-    """Warn of legal but suspect settings. `before` is the recipe that saved the checkpoints."""
-    if not recipe.run.runs_user_code:
-        yield from _on_schedules(recipe, saved_step)
-    if before:
-        yield from _on_changes(before, recipe, saved_step)
-    if recipe.run.hook and (problem := syntax_problem(recipe.run.hook)):
-        yield f"run.hook is not valid shell, so it will fail: {problem}"
-
-
-def _on_schedules(recipe: Recipe, saved_step: int) -> Iterator[str]:
-    steps, length = recipe.train.steps, recipe.optimizer.schedule_steps or 0
-    key, warmup = recipe.train.length_key, recipe.optimizer.warmup_steps
-    if saved_step == steps:
-        yield f"the run has already reached step {steps}. Raise {key} to train on."
-    elif length < steps and recipe.optimizer.schedule != "constant":
-        yield (
-            f"the learning rate's schedule ends at step {length}. To stretch it, set "
-            f"optimizer.schedule_steps={steps}."
-        )
-    advice = f"A usual choice is optimizer.warmup_steps={-(-steps // 10)}."
-    if saved_step < steps <= warmup:
-        yield (
-            f"the run has {steps} steps and its warm-up {warmup}, so the learning rate reaches "
-            f"{steps / warmup:.0%} of optimizer.lr only at its end. {advice}"
-        )
-    elif not saved_step and warmup > steps / 5 and "optimizer.warmup_steps" in unset_keys(recipe):
-        yield f"the default warm-up takes {warmup} of the run's {steps} steps. {advice}"
-    if late := [step for step in recipe.phases if step > steps]:
-        yield f"the phase of step {late[0]} lies beyond {key}."
-    if not (recipe.checkpoint.every_steps or recipe.checkpoint.every_seconds):
-        yield "no checkpoints are scheduled, so a requeue after a crash redoes the whole job."
-
-
-def _on_changes(before: Recipe, recipe: Recipe, saved_step: int) -> Iterator[str]:
-    """Point out settings that differ from the last launch, such as a lost `resume` override."""
-    for name in _EASILY_LOST:
-        values = KEYS[name].of(before), KEYS[name].of(recipe)
-        was, now = ("null" if value is None else value for value in values)
-        if was != now:
-            yield f"{name} was {was} and is now {now}."
-    steps, optimizer = recipe.train.steps, recipe.optimizer
-    ends_early = saved_step < steps < min(before.train.steps, optimizer.schedule_steps or 0)
-    if ends_early and optimizer.schedule != "constant" and not recipe.run.runs_user_code:
-        yield (
-            f"the run now ends at step {steps}, before its learning rate has decayed. To shorten "
-            f"the schedule too, set optimizer.schedule_steps={steps}."
-        )
-    if recipe.data.validation_files != before.data.validation_files:
-        yield "data.validation_files has changed, so the validation curve may jump at this step."
-    if recipe.run.start_from not in (None, before.run.start_from):
-        yield "run.start_from is ignored, as the run has checkpoints of its own."
-    for step, phase in before.phases.items():
-        if step > saved_step and step not in recipe.phases:
-            yield f"the last launch's phase of step {step} ({phase.describe()}) is dropped."
 
 
 def _kept_layout(
@@ -402,7 +183,7 @@ def check_launch(
     scratch = tempfile.TemporaryDirectory(prefix="monarch-slurm-")
     if recipe.lora.rank:
         parent = start_from.parent if start_from else None
-        found = _gather_with_frozen_base(recipe, rundir, earlier, parent, Path(scratch.name))
+        found = gather_with_frozen_base(recipe, rundir, earlier, parent, Path(scratch.name))
     else:
         found = gather_inputs(recipe, rundir, earlier, Path(scratch.name))
     found = with_steps_of_epochs(found, earlier, checkpoints, start_from, Path(scratch.name))
@@ -411,7 +192,7 @@ def check_launch(
     kept = _kept_layout(recipe, training_nodes, before, rundir, run_state) if before else None
     stored = replace(stored, recipe=with_planned_layout(stored.recipe, training_nodes, kept))
     _check_workers(stored.recipe, training_nodes)
-    notes = [*_notes_on(stored.recipe, before, saved_step)]
+    notes = [*notes_on(stored.recipe, before, saved_step)]
     notes += layout_notes(stored.recipe, training_nodes)
     if start_from:
         start_from.check(stored)

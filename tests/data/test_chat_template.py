@@ -9,7 +9,7 @@ from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.token_files import REPLY_BIT
 from monarch_slurm.data.tokenizer import find_tokenizer
 from monarch_slurm.errors import InputError
-from monarch_slurm.launch.preflight import gather_inputs, install_inputs
+from monarch_slurm.launch.inputs import gather_inputs, install_inputs
 from monarch_slurm.run.stored_recipe import resolve_and_check_resume
 from monarch_slurm.rundir import RunDir
 from tests.data import templates

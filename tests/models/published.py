@@ -11,7 +11,8 @@ from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.staging import Stager
-from monarch_slurm.launch.preflight import check_launch, install_inputs
+from monarch_slurm.launch.inputs import install_inputs
+from monarch_slurm.launch.preflight import check_launch
 from monarch_slurm.models.hf_export import export
 from monarch_slurm.models.llama import Llama, load_pretrained
 
