@@ -199,6 +199,11 @@ def dequantize_mxfp4(blocks: Any, scales: Any) -> Any:
 # peft.
 
 
+def base_name(name: str) -> str:
+    """The name that a module or tensor had before peft moved adapted layers into a `base_layer`."""
+    return name.replace(".base_layer", "")
+
+
 def forget_adapters(hf_model: Any) -> None:
     """After its adapters were merged, make `save_pretrained` write the whole model again."""
     hf_model._hf_peft_config_loaded = False

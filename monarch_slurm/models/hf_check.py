@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from monarch_slurm.errors import InputError
@@ -186,14 +187,25 @@ class _Check:
         """The factor with which the model's own loss contains the router's, if it is asked for."""
         has_routers = hasattr(self._own.config.get_text_config(), "output_router_logits")
         asked = {"output_router_logits": True} if has_routers else {}
+        is_off = self._recipe.model.overrides.get("output_router_logits") is False
         start = torch.zeros((), requires_grad=True)
         try:
             embedding = self._own.get_input_embeddings()
-            with torch.enable_grad(), embedding.register_forward_hook(lambda *io: io[2] + start):
+            with (
+                torch.enable_grad(),
+                embedding.register_forward_hook(lambda *io: io[2] + start),
+                # Only the loss's last sum is differentiated, and activations would take gigabytes.
+                saved_tensors_hooks(lambda t: t.detach() if t.numel() == 1 else None, lambda t: t),
+            ):
                 output = self._own_output(self._tokens, labels=self._tokens, **asked)
             loss, router_loss = output.loss.mean(), getattr(output, "aux_loss", None)
-        except Exception:  # it has no loss of its own, from which ours could differ
-            return None
+        except Exception as error:
+            if has_routers and experts_of(self._own) and not is_off:
+                raise self._refusal(
+                    f"computing its router's loss fails: {_brief(error)}",
+                    "To train without that loss, set model.overrides.output_router_logits=false.",
+                ) from None
+            return None  # it has no loss of its own, from which ours could differ
         weight = None
         if isinstance(router_loss, Tensor) and router_loss.requires_grad:
             (slope,) = torch.autograd.grad(output.loss, router_loss, materialize_grads=True)
@@ -206,7 +218,6 @@ class _Check:
                 "its own loss has a term besides the cross-entropy and the router's loss",
                 "Turn that off in model.overrides, or train the model as a run.task.",
             )
-        is_off = self._recipe.model.overrides.get("output_router_logits") is False
         return None if is_off else weight
 
     def _choose_attention(self, options: ForwardOptions) -> TransformersLM:

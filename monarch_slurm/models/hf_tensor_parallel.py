@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
+from monarch_slurm.compat_transformers import base_name
 from monarch_slurm.errors import InputError
 from monarch_slurm.models.hf_experts import experts_of
 
@@ -39,8 +40,7 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
 def planned_styles(hf_model: Any) -> dict[str, str]:
     """By module name, transformers' name for how the model's own plan splits that module."""
     plan, head = hf_model.tp_plan or {}, hf_model.get_output_embeddings()
-    # peft moves experts that have adapters into a `base_layer`.
-    experts = tuple(f"{name.replace('.base_layer', '')}." for name in experts_of(hf_model))
+    experts = tuple(f"{base_name(name)}." for name in experts_of(hf_model))
     return {
         name: style
         for name, module in hf_model.named_modules()

@@ -79,7 +79,7 @@ def _own_module(hf_model: Any, path: str) -> Any:
 
 def _tensors_to_fill(hf_model: Any, targets: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     buffers = {
-        name.replace(".base_layer.", "."): buffer
+        compat_transformers.base_name(name): buffer
         for name, buffer in hf_model.named_buffers()
         if compat.is_persistent_buffer(hf_model, name)
     }

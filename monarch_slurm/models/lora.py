@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel
 
 from monarch_slurm.checkpoint.staging import local_shard
+from monarch_slurm.compat_transformers import base_name
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.errors import InputError
 from monarch_slurm.models.hf_weights import load_weights
@@ -170,11 +171,6 @@ def adapted_layers(hf_model: nn.Module) -> dict[str, Any]:
         for name, layer in hf_model.named_modules()
         if isinstance(layer, kind)
     }
-
-
-def base_name(name: str) -> str:
-    """The name that a tensor of the base had before the adapters were added."""
-    return name.replace(".base_layer", "")
 
 
 def base_tensors(hf_model: nn.Module) -> dict[str, Tensor]:

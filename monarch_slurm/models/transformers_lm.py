@@ -241,8 +241,7 @@ class TransformersLM(nn.Module):
         """
         blocks = self.blocks()
         for name in experts_of(self.hf_model):
-            # peft moves experts that have adapters into a `base_layer`.
-            path = name.replace(".base_layer", "")
+            path = compat_transformers.base_name(name)
             layer = self.hf_model.get_submodule(path.rpartition(".")[0])
             if layer in blocks:  # as in Gemma 4. The rest of the block is still compiled.
                 layer = self.hf_model.get_submodule(path)

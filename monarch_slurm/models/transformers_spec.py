@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from monarch_slurm.compat_transformers import base_name
 from monarch_slurm.models import hf_tensor_parallel
 from monarch_slurm.models.hf_check import check_forward
 from monarch_slurm.models.hf_weights import initialize_weights, load_weights, restore_buffers
@@ -70,7 +71,7 @@ def flops_per_token(model: TransformersLM) -> int:
         if isinstance(module, nn.ModuleList)
         else getattr(module, "num_experts", 0)
         for name, module in hf_model.named_modules()
-        if name.replace(".base_layer", "").endswith(".experts")
+        if base_name(name).endswith(".experts")
     }
     products = 0.0
     for path, module in hf_model.named_modules(remove_duplicate=False):

@@ -213,6 +213,25 @@ def test_an_override_turns_the_routers_loss_off():
     assert check_forward(recipe)[0].router_loss_weight is None
 
 
+def test_a_routers_loss_that_cannot_be_measured_is_not_left_out_silently(monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    module = "transformers.models.mixtral.modeling_mixtral"
+    monkeypatch.setattr(f"{module}.load_balancing_loss_func", fail)
+    with pytest.raises(InputError, match=r"router's loss .* allocate memory"):
+        check_forward(recipe := recipe_of("mixtral"))
+    without = changed(recipe, "model", overrides={"output_router_logits": False})
+    assert check_forward(without)[0].router_loss_weight is None
+
+
+def test_the_check_keeps_no_activations_for_a_backward_pass():
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        assert check_forward(recipe_of("mixtral"))[0].router_loss_weight == 0.01
+    assert not kept
+
+
 def test_the_experts_gradients_repeat_exactly_on_many_threads():
     ours, _ = ours_and_theirs("gpt_oss", num_local_experts=8, num_experts_per_tok=8)
     experts, generator = next(iter(experts_of(ours).values())), torch.Generator().manual_seed(0)
