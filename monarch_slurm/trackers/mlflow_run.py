@@ -14,8 +14,8 @@ from monarch_slurm.trackers.config import as_text
 from monarch_slurm.trackers.identity import Identity
 from monarch_slurm.trackers.rows import RECOVERY_COUNT, Row, Sent
 
-_ID_TAG = "monarch_slurm.id"
-_STATE_TAG = "monarch_slurm.state"
+_ID_TAG = "monarch_slurm_id"
+_STATE_TAG = "monarch_slurm_state"
 _ENDINGS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "cancelled": "KILLED"}
 _MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 250, 5000
 

@@ -34,7 +34,7 @@ def curves():
 
 
 def states():
-    return [(run.info.status, run.data.tags["monarch_slurm.state"]) for run in mlflow_runs()]
+    return [(run.info.status, run.data.tags["monarch_slurm_state"]) for run in mlflow_runs()]
 
 
 def test_resumes_continue_one_run_and_show_its_state_and_changed_keys():
