@@ -16,8 +16,9 @@ from monarch_slurm.node.placement import parse_cpu_masks
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recovery.observations import Observation, UserCodeExited
 from monarch_slurm.rundir import events
+from monarch_slurm.worker.loop_actor import LoopActor
 from monarch_slurm.worker.protocol import LoopEntered, LoopLeft, SignalReceived, SignalsDelivered
-from monarch_slurm.worker.script import LoopActor, UserCodeRunner, pass_on_sigterm
+from monarch_slurm.worker.script import UserCodeRunner, pass_on_sigterm
 from monarch_slurm.worker.signals import TERMINATED
 
 _POLL_SECONDS = 0.05

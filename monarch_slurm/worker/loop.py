@@ -15,6 +15,7 @@ from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.script_state import ScriptState
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.checkpointer import Checkpointer
+from monarch_slurm.worker.loop_actor import LoopActor
 from monarch_slurm.worker.profiling import Tracer
 from monarch_slurm.worker.protocol import (
     PEER_LEFT_LOOP,
@@ -25,7 +26,6 @@ from monarch_slurm.worker.protocol import (
     StepMetrics,
     StepsDone,
 )
-from monarch_slurm.worker.script import LoopActor
 from monarch_slurm.worker.signals import DeferredSignals, take_handled_sigterm
 
 

@@ -1,7 +1,7 @@
 """Runs the user's script or program on a worker's main thread, as `python` or torchrun would.
 
-It also has the actor through which the controller drives a script's `Loop`. This module must not
-import torch, because a script may set variables before it imports torch itself.
+This module must not import torch, because a script may set variables before it imports torch
+itself.
 """
 
 import builtins
@@ -13,27 +13,21 @@ import signal
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
 
-from monarch_slurm.actor import Actor, Port, all_hosts, current_rank, endpoint, tag_exception
+from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint, tag_exception
 from monarch_slurm.actor.host import (
     ProcessExit,
     as_main_program,
     format_user_traceback,
     ignore_signal,
 )
-from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_store import Snapshot
 from monarch_slurm.frozen_code import adopt_frozen_code
 from monarch_slurm.node.service import bind_worker
 from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.outage import wait_until_present
-from monarch_slurm.rundir.profiles import ProfileRequest
 from monarch_slurm.spmd import rank_environment
-from monarch_slurm.worker.protocol import LoopEvent, Report, SaveResult, WorkerActor
+from monarch_slurm.worker.loop_actor import LoopActor
 from monarch_slurm.worker.signals import (
     TERMINATED,
     protect_spawned_workers,
@@ -68,48 +62,6 @@ def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: objec
         exec(loader.get_code("__main__"), vars(main))
     else:
         runpy._run_module_as_main(entry.source)  # type: ignore[attr-defined]
-
-
-class LoopActor(WorkerActor):
-    """Queues the controller's calls for the script's `Loop`, which runs on the script's thread."""
-
-    here: "LoopActor | None" = None
-    """This process's actor, until a `Loop` takes it."""
-    steps_done: int | None = None
-    """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
-
-    def __init__(self, reports: Port[Report | None], events: Port[LoopEvent]) -> None:
-        self.reports, self.events = reports, events
-        self.rank, self.workers = current_rank().rank, current_rank().extent.nelements
-        self.calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-        """The queued calls, each a tuple of the endpoint and its arguments."""
-        LoopActor.here = self
-
-    @endpoint
-    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
-        self.calls.put((LoopActor.restore, source, position))
-
-    @endpoint
-    def train(self, last_step: int) -> None:
-        self.calls.put((LoopActor.train, last_step))
-
-    @endpoint(explicit_response_port=True)
-    def save(self, reply: Port[SaveResult], directory: Path) -> None:
-        self.calls.put((LoopActor.save, reply, directory))
-
-    @endpoint(explicit_response_port=True)
-    def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
-        self.calls.put((LoopActor.profile, reply, rundir, request))
-
-    @endpoint
-    def deliver_signals(self) -> None:
-        """The state is saved, so let the script's handlers have the signals that were deferred."""
-        self.calls.put((LoopActor.deliver_signals,))
-
-    @endpoint
-    def release(self) -> None:
-        """End the loop, so that the script goes on with the code that follows it."""
-        self.calls.put((LoopActor.release,))
 
 
 class UserCodeRunner(Actor):

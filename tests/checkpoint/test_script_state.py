@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandom
 from monarch_slurm import Loop, compat
 from monarch_slurm.checkpoint.script_state import ScriptState
 from monarch_slurm.checkpoint.storage import CheckpointReader
-from monarch_slurm.worker.script import LoopActor
+from monarch_slurm.worker.loop_actor import LoopActor
 from tests.support.runs import REPOSITORY
 from tests.support.script_state import import_stateful_dataloader, save
 

@@ -1,0 +1,57 @@
+"""The actor through which the controller drives a script's `Loop`.
+
+It exists before the script starts, so this module must not import torch.
+"""
+
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from monarch_slurm.actor import Port, current_rank, endpoint
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.snapshot_store import Snapshot
+from monarch_slurm.rundir import RunDir
+from monarch_slurm.rundir.profiles import ProfileRequest
+from monarch_slurm.worker.protocol import LoopEvent, Report, SaveResult, WorkerActor
+
+
+class LoopActor(WorkerActor):
+    """Queues the controller's calls for the script's `Loop`, which runs on the script's thread."""
+
+    here: "LoopActor | None" = None
+    """This process's actor, until a `Loop` takes it."""
+    steps_done: int | None = None
+    """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
+
+    def __init__(self, reports: Port[Report | None], events: Port[LoopEvent]) -> None:
+        self.reports, self.events = reports, events
+        self.rank, self.workers = current_rank().rank, current_rank().extent.nelements
+        self.calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        """The queued calls, each a tuple of the endpoint and its arguments."""
+        LoopActor.here = self
+
+    @endpoint
+    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
+        self.calls.put((LoopActor.restore, source, position))
+
+    @endpoint
+    def train(self, last_step: int) -> None:
+        self.calls.put((LoopActor.train, last_step))
+
+    @endpoint(explicit_response_port=True)
+    def save(self, reply: Port[SaveResult], directory: Path) -> None:
+        self.calls.put((LoopActor.save, reply, directory))
+
+    @endpoint(explicit_response_port=True)
+    def profile(self, reply: Port[None], rundir: RunDir, request: ProfileRequest) -> None:
+        self.calls.put((LoopActor.profile, reply, rundir, request))
+
+    @endpoint
+    def deliver_signals(self) -> None:
+        """The state is saved, so let the script's handlers have the signals that were deferred."""
+        self.calls.put((LoopActor.deliver_signals,))
+
+    @endpoint
+    def release(self) -> None:
+        """End the loop, so that the script goes on with the code that follows it."""
+        self.calls.put((LoopActor.release,))
