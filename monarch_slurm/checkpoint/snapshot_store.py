@@ -225,6 +225,8 @@ class SnapshotStore:
                 for (slot, rank), held in list(self._buffers.items()):
                     if slot == slot_id.slot and held.slot_id.generation < slot_id.generation:
                         self._buffers.pop((slot, rank)).close()
+            if was.size != slot_id.size and key in self._buffers:  # a script's state has grown
+                self._buffers.pop(key).close()
             buffer = self._buffers[key] = self._buffers.get(key) or _Buffer(slot_id)
             buffer.slot_id, buffer.shard = slot_id, None
             return buffer

@@ -1,73 +1,23 @@
-"""A worker's side of memory snapshots: it fills its agent's buffers, and reads them back."""
+"""Reads a memory snapshot back from the agents that hold it."""
 
 import math
 import mmap
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from monarch_slurm.actor import Future, current_runtime, run_on_host
-from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId, Snapshot
-from monarch_slurm.checkpoint.staging import Chunk, Stager, StatePath, local_shard
+from monarch_slurm.actor import current_runtime, run_on_host
+from monarch_slurm.checkpoint.snapshot_store import STORE, Snapshot
+from monarch_slurm.checkpoint.staging import Chunk, StatePath, local_shard
 from monarch_slurm.checkpoint.storage import Reader, build_metadata
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 
 _GAP_BYTES = 1024 * 1024
 _FETCH_BYTES = 256 * 1024 * 1024
-
-
-@dataclass(frozen=True)
-class SnapshotPlan:
-    """Where a generation keeps its snapshots. The controller decides it."""
-
-    generation: int
-    first_slot: int
-    """The slot to fill first, chosen so that the restored snapshot is not overwritten."""
-    hosts: Sequence[int]
-    """A ring of host ids. Each host copies its snapshots to the next one, its buddy."""
-
-
-class SnapshotSlots:
-    """A rank's two staging buffers, which belong to its node's agent."""
-
-    def __init__(
-        self, plan: SnapshotPlan, rank: int, layout: ParallelDims, savers: int, stager: Stager
-    ) -> None:
-        self._host = host = current_runtime().host
-        buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
-        self._buddy = None if buddy == host else buddy
-        self.has_buddy = buddy != host
-        self._slot_ids = [SlotId(plan.generation, slot, rank, stager.size) for slot in (0, 1)]
-        self._slot = 1 - plan.first_slot
-        self._layout, self._savers = layout, savers
-        self._stager = stager
-        self._index = b""
-        self._buffers: dict[int, mmap.mmap] = {}
-
-    def next_buffer(self) -> mmap.mmap:
-        """Discard the older snapshot, and map its buffer for the next one."""
-        self._slot = slot = 1 - self._slot
-        path = run_on_host(self._host, STORE.open_slot, self._slot_ids[slot]).get()
-        if slot not in self._buffers:
-            with open(path, "r+b") as file:
-                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                self._buffers[slot] = mmap.mmap(file.fileno(), 0, flags)
-        return self._buffers[slot]
-
-    def seal(self, position: Position, reports: bytes) -> Future[None]:
-        """Declare the current buffer whole. The future is done once the buddy has a copy."""
-        stager = self._stager
-        self._index = self._index or pickle.dumps([*zip(stager.chunks, stager.starts, strict=True)])
-        shard = ShardSnapshot(
-            self._slot_ids[self._slot], self._layout, position, reports, self._savers
-        )
-        return run_on_host(self._host, STORE.seal, shard, self._index, self._buddy)
 
 
 class _Location(NamedTuple):

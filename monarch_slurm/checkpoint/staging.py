@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -11,12 +10,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm import compat
+from monarch_slurm.checkpoint.pinning import HostBuffer
 
 StatePath: TypeAlias = tuple[str, ...]
 """The keys that lead to a tensor in the nested state dict."""
 Tensors: TypeAlias = dict[StatePath, torch.Tensor]
 
 _ALIGNMENT = 64
+_HEADROOM = 2**20
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,13 @@ class Stager:
         padded = [-(-live.nbytes // _ALIGNMENT) * _ALIGNMENT for live in self._live]
         self.starts = [0, *itertools.accumulate(padded)]
         self.size = max(self.starts.pop(), 1)
-        self._views: dict[mmap.mmap, list[torch.Tensor]] = {}
+        self._views: dict[HostBuffer, list[torch.Tensor]] = {}
 
-    def own_buffer(self) -> mmap.mmap:
+    def own_buffer(self) -> HostBuffer:
         """Allocate a buffer for a worker that keeps no snapshots."""
-        # Touching the pages now makes the first save as quick as the rest, and a lack of memory
-        # shows at the start rather than hours in.
-        return mmap.mmap(-1, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        return HostBuffer.map(self.size)
 
-    def views_of(self, buffer: mmap.mmap) -> list[torch.Tensor]:
+    def views_of(self, buffer: HostBuffer) -> list[torch.Tensor]:
         """View the buffer as tensors with separate storages, as torch.save writes a whole one."""
         if buffer not in self._views:
             self._views[buffer] = [
@@ -74,7 +73,12 @@ class Stager:
         """Copy the tensors into `views`, and wait. On a GPU, the copy runs on `stream`."""
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             if views:
-                compat.foreach_copy_(views, self._live)  # one call, so the GIL changes hands once
+                compat.foreach_copy_(views, self._live)
+
+
+def with_headroom(size: int) -> int:
+    """The size of a new buffer for a state that has outgrown its last, and may grow a bit more."""
+    return (size // _HEADROOM + 2) * _HEADROOM
 
 
 def _local_chunks(

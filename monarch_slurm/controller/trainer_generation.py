@@ -12,8 +12,8 @@ from monarch_slurm.actor import IntRanges, ProcMesh
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan
 from monarch_slurm.checkpoint.snapshot_store import HostInventory, Snapshot
-from monarch_slurm.checkpoint.snapshots import SnapshotPlan
 from monarch_slurm.controller.context import CannotTrainError
 from monarch_slurm.controller.fault_injection import FaultInjector
 from monarch_slurm.controller.generation import Generation

@@ -13,8 +13,9 @@ import torch
 from monarch_slurm.actor import Port
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver
+from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan, SnapshotSlots
 from monarch_slurm.checkpoint.snapshot_store import Snapshot
-from monarch_slurm.checkpoint.snapshots import SnapshotPlan, SnapshotReader, SnapshotSlots
+from monarch_slurm.checkpoint.snapshots import SnapshotReader
 from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
 from monarch_slurm.checkpoint.storage import CheckpointReader, Reader, ShardFile
 from monarch_slurm.recipe.parallel_dims import ParallelDims
@@ -67,7 +68,7 @@ class Checkpointer:
     def prepare_to_save(
         self, stager: Stager, device: torch.device, savers: int, plan: SnapshotPlan | None
     ) -> None:
-        """Set up staging ahead of the first save, for a state whose tensors keep their shapes.
+        """Set up staging ahead of the first save. The buffers grow if the state does.
 
         The first `savers` replicas share out the writing. With a plan, the staging buffers belong
         to the node's agent, and every save is also a snapshot.
@@ -98,27 +99,36 @@ class Checkpointer:
             else:
                 reply.send(None)
 
-        if not self._saver.stager.follow(tensors):  # a script's state may change in size
-            self._saver = Saver(Stager(tensors), self._rank, torch.device("cpu"))
+        self._follow(tensors)
         self._writing = [self._saver.save(directory, position, self._reports_to_keep(), checksums)]
         self._writing[0].add_done_callback(answer)
 
     def snapshot(
         self,
         reply: Port[SnapshotResult],
+        tensors: Tensors,
         position: Position,
         checksums: Mapping[StatePath, int],
         began: float,
+        *,
+        wait: bool = False,
     ) -> None:
-        """Snapshot the prepared tensors. The cost is counted from `began`, a thread time."""
+        """Start a snapshot, and reply from the background once the buddy has it too.
+
+        `began` is the `time.perf_counter` at which training stopped for it. The state must not
+        change until `staged` is set. With `wait`, the call returns only then.
+        """
+        self._follow(tensors)
         keeping = self._saver.snapshot(position, self._reports_to_keep(), checksums)
-        seconds_so_far = time.thread_time() - began
+        if wait:
+            self._saver.wait_for_copy()
+        resumed = time.perf_counter()
 
         def answer(_: object) -> None:
             if error := keeping.exception():
                 reply.send(SaveFailed(str(error) or repr(error)))
             else:
-                reply.send(SnapshotKept(seconds_so_far + keeping.result()))
+                reply.send(SnapshotKept(resumed - began, time.perf_counter() - resumed))
 
         keeping.add_done_callback(answer)
 
@@ -129,6 +139,10 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for the last copy, so that the state may change. A write under way goes on."""
         self._saver.close()
+
+    def _follow(self, tensors: Tensors) -> None:
+        if not self._saver.stager.follow(tensors):  # a script's state may change in size
+            self._saver.stager = Stager(tensors)
 
     def _reports_to_keep(self) -> bytes:
         return pickle.dumps([*self.recent] if self._has_snapshots and self._rank == 0 else [])

@@ -74,7 +74,9 @@ class SnapshotKept:
     """A rank's part of a snapshot is in its own node's memory and in its buddy's."""
 
     seconds: float
-    """The time that it took away from training."""
+    """The time for which the rank stopped between two steps."""
+    background_seconds: float = 0.0
+    """The time for which copying then went on beside the next steps, which it may have slowed."""
 
 
 @dataclass(frozen=True)

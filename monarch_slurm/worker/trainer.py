@@ -14,8 +14,8 @@ import torch
 
 from monarch_slurm.actor import Port, current_rank, endpoint
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan
 from monarch_slurm.checkpoint.snapshot_store import Snapshot
-from monarch_slurm.checkpoint.snapshots import SnapshotPlan
 from monarch_slurm.checkpoint.staging import Stager, StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.communicator import PeerFailedError
@@ -222,8 +222,9 @@ class Trainer(WorkerActor):
     def snapshot(self, reply: Port[SnapshotResult]) -> None:
         """Keep the state in memory while training goes on, and reply once the buddy has it too."""
         position = self._settle()
-        began = time.thread_time()
-        self._checkpointer.snapshot(reply, position, self._before_staging(position), began)
+        began = time.perf_counter()
+        checksums = self._before_staging(position)
+        self._checkpointer.snapshot(reply, self._to_save, position, checksums, began)
 
     def _before_staging(self, position: Position) -> dict[StatePath, int]:
         """Check the state, point the stager at its current tensors, and return their checksums."""

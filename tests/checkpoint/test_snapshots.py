@@ -11,12 +11,8 @@ from monarch_slurm.actor import IntRanges, current_runtime
 from monarch_slurm.checkpoint import snapshot_store, snapshots, storage
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver
-from monarch_slurm.checkpoint.snapshots import (
-    SnapshotPlan,
-    SnapshotReader,
-    SnapshotSlots,
-    source_ranks,
-)
+from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan, SnapshotSlots
+from monarch_slurm.checkpoint.snapshots import SnapshotReader, source_ranks
 from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.recipe.parallel_dims import MAX_SAVERS, ParallelDims
 

@@ -1,0 +1,66 @@
+"""A worker's side of taking memory snapshots: it fills its agent's two buffers in turn."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from monarch_slurm.actor import Future, current_runtime, run_on_host
+from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.pinning import HostBuffer
+from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId
+from monarch_slurm.checkpoint.staging import Stager, with_headroom
+from monarch_slurm.recipe.parallel_dims import ParallelDims
+
+
+@dataclass(frozen=True)
+class SnapshotPlan:
+    """Where a generation keeps its snapshots. The controller decides it."""
+
+    generation: int
+    first_slot: int
+    """The slot to fill first, chosen so that the restored snapshot is not overwritten."""
+    hosts: Sequence[int]
+    """A ring of host ids. Each host copies its snapshots to the next one, its buddy."""
+
+
+class SnapshotSlots:
+    """A rank's two staging buffers, which belong to its node's agent.
+
+    They start at the size of the given stager, and grow if a later one needs more.
+    """
+
+    def __init__(
+        self, plan: SnapshotPlan, rank: int, layout: ParallelDims, savers: int, stager: Stager
+    ) -> None:
+        self._host = host = current_runtime().host
+        buddy = plan.hosts[(plan.hosts.index(host) + 1) % len(plan.hosts)]
+        self._buddy = None if buddy == host else buddy
+        self._current = SlotId(plan.generation, 1 - plan.first_slot, rank, stager.size)
+        self._layout, self._savers = layout, savers
+        self._stager = stager
+        self._index = b""
+        self._buffers: dict[int, HostBuffer] = {}
+
+    def next_buffer(self, stager: Stager) -> HostBuffer:
+        """Discard the older snapshot, and map its buffer for the next, which `stager` lays out."""
+        if stager is not self._stager:
+            self._stager, self._index = stager, b""
+        last = self._current
+        slot, size = 1 - last.slot, last.size
+        if stager.size > size:
+            size = with_headroom(stager.size)
+        if slot in self._buffers and len(self._buffers[slot]) != size:
+            del self._buffers[slot]
+        self._current = SlotId(last.generation, slot, last.rank, size)
+        path = run_on_host(self._host, STORE.open_slot, self._current).get()
+        if slot not in self._buffers:
+            with open(path, "r+b") as file:
+                self._buffers[slot] = HostBuffer.map(size, file.fileno())
+        return self._buffers[slot]
+
+    def seal(self, position: Position, reports: bytes) -> Future[None]:
+        """Declare the current buffer whole. The future is done once the buddy has a copy."""
+        stager = self._stager
+        self._index = self._index or pickle.dumps([*zip(stager.chunks, stager.starts, strict=True)])
+        shard = ShardSnapshot(self._current, self._layout, position, reports, self._savers)
+        return run_on_host(self._host, STORE.seal, shard, self._index, self._buddy)
