@@ -84,7 +84,7 @@ class CheckpointCoordinator:
         """Why the latest save failed, if it did."""
         self._context, self._workers, self._log, self._trigger = context, workers, log, trigger
         self._saves: deque[_Save] = deque()
-        self._last_ordered_step = 0
+        self._last_ordered_step = self._last_ended_step = 0
         self._have_workers_left = self._has_lost_patience = False
         self._outage_ended = -math.inf
         log.writer.submit(self._remove_unfinished)
@@ -105,12 +105,18 @@ class CheckpointCoordinator:
         return not self._saves and self._trigger.is_due()
 
     def resume_from(self, saved_step: int) -> None:
-        self._last_ordered_step = saved_step
+        self._last_ordered_step = self._last_ended_step = saved_step
+
+    def revoke_after(self, step: int) -> None:
+        """Forget the saves after this step, which the workers will skip."""
+        self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
+        ordered = (save.checkpoint.step for save in self._saves)
+        self._last_ordered_step = max(ordered, default=self._last_ended_step)
 
     def end_at(self, step: int) -> None:
         """Forget the saves after this step, which the workers will never reach."""
+        self.revoke_after(step)
         self._last_ordered_step, self._have_workers_left = step, True
-        self._saves = deque(save for save in self._saves if save.checkpoint.step <= step)
 
     def save(self, step: int) -> None:
         """Order a save of `step`, the last that was granted, unless one was ordered already."""
@@ -147,6 +153,8 @@ class CheckpointCoordinator:
         failure = outcome if isinstance(outcome, events.CheckpointFailed) else None
         self.problem = failure.reason if failure else None
         self._context.notify(outcome)
+        if not (failure and failure.is_passing):
+            self._last_ended_step = save.checkpoint.step
         if failure and failure.is_passing and not (self._saves or self._have_workers_left):
             self._last_ordered_step = 0
             self.save(granted_step)

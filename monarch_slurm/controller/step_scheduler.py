@@ -1,6 +1,7 @@
 """Keeps the workers busy: grants them steps a little ahead, and takes their reports as they come.
 
 Every worker gets the same messages in the same order, so a save or a stop lands on one step.
+A drain takes back the steps that no rank has begun, so that its save starts as soon as it can.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ from collections import deque
 from dataclasses import replace
 from typing import TypeVar
 
-from monarch_slurm.actor import Future, PortReceiver, ValueMesh
+from monarch_slurm.actor import Future, PortReceiver, SupervisionError, ValueMesh
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.controller.checkpointing import CheckpointCoordinator
 from monarch_slurm.controller.context import GenerationContext, StepStatus
@@ -20,6 +21,7 @@ from monarch_slurm.recovery.observations import Halted
 from monarch_slurm.rundir import events
 from monarch_slurm.rundir.profiles import ProfileSlot
 from monarch_slurm.worker.protocol import STALL, Report, StepsDone, Validated, WorkerActor
+from monarch_slurm.worker.step_gate import hold_steps, limit_steps
 
 T = TypeVar("T")
 
@@ -27,6 +29,8 @@ _GRANT_SECONDS = 0.4
 _GRANTS_A_SECOND = 1000  # to all hosts together
 _POLL_SECONDS = 0.02
 _PROFILE_POLL_SECONDS = 1
+_HOLD_SECONDS = 5
+"""If a rank has not said which step it is in after this long, all granted steps are trained."""
 
 
 class StepScheduler:
@@ -50,7 +54,7 @@ class StepScheduler:
     ) -> None:
         self.is_pausing = False
         self._clock, self._notify, self._recipe = context.clock, context.notify, recipe
-        self._workers, self._reports, self._log = workers, reports, log
+        self._context, self._workers, self._reports, self._log = context, workers, reports, log
         self._saves, self._snapshots = saves, snapshots
         self._profiles = ProfileRequests(context, workers)
         self._status = StepStatus(
@@ -63,7 +67,10 @@ class StepScheduler:
         self._last_step = recipe.train.steps
         self._held_at: int | None = None
         self._granted = position.step
-        self._open_grants = 0
+        self._open_grants: deque[int] = deque()
+        """The last step of each grant that has not been reported."""
+        self._revocations = 0
+        self._may_revoke = False
         self._grant_size = 1
         self._grant_seconds = max(_GRANT_SECONDS, workers.sizes.get("hosts", 1) / _GRANTS_A_SECOND)
         self._validations: deque[int] = deque()
@@ -112,7 +119,7 @@ class StepScheduler:
         """Note that the workers left their loop after `step`, and drop the saves after it."""
         self._take_reports(0)
         self._last_step = self._granted = min(step, self._status.position.step)
-        self._open_grants = 0
+        self._open_grants.clear()
         self._saves.end_at(self._last_step)
 
     def advance(self, *, draining: bool, single_steps: bool = False) -> Halted | None:
@@ -140,7 +147,7 @@ class StepScheduler:
         while (
             not self.is_pausing
             and self._granted < (self._held_at or self._last_step)
-            and self._open_grants < self._status.grants_ahead
+            and len(self._open_grants) < self._status.grants_ahead
         ):
             self._grant(1 if single_steps else self._grant_size)
 
@@ -150,12 +157,39 @@ class StepScheduler:
         boundaries = [(self._granted // n + 1) * n for n in (train.eval_every, *periods) if n]
         last = self._granted = min(self._granted + size, self._held_at or train.steps, *boundaries)
         self._workers.train.broadcast(last)
-        self._open_grants += 1
+        self._open_grants.append(last)
+        self._may_revoke = True
         self._validate_if_due()
         if last == train.steps or any(last % n == 0 for n in periods):
             self._saves.save(last)
         elif self._snapshots and self._is_writing_little():
             self._snapshots.order_if_due(self._grant_seconds, self._saves.last_ordered_at)
+
+    def _revoke_grants(self) -> None:
+        """End the grants at the latest step that any rank has begun, with the orders after it."""
+        context, pool, reported = self._context, self._context.pool, self._status.position.step
+        self._may_revoke = False
+        if self._granted <= reported:
+            return
+        self._revocations += 1
+        revocation, last = (context.generation, self._revocations), self._granted
+        procs = pool.working_procs(context.generation)
+        begun = pool.ask_workers(procs, hold_steps, revocation)
+        try:
+            deadline = self._clock.now() + _HOLD_SECONDS
+            while not begun.done() and self._clock.now() < deadline:
+                context.require_current()
+                self._clock.sleep(0.002)
+            with contextlib.suppress(SupervisionError, TimeoutError):
+                last = min(max(reported, *begun.get(0)), last)
+        finally:  # healthy replicas outlast a failure, and must not stay held
+            pool.ask_workers(procs, limit_steps, revocation, last)
+            self._workers.end_revocation.broadcast(revocation)
+        self._granted = last
+        ends = sorted({min(end, last) for end in self._open_grants})
+        self._open_grants = deque(end for end in ends if end > reported)
+        self._validations = deque(step for step in self._validations if step <= last)
+        self._saves.revoke_after(last)
 
     def _validate_if_due(self) -> None:
         step, train = self._granted, self._recipe.train
@@ -177,7 +211,7 @@ class StepScheduler:
                 self._notify(events.PhaseBegan(step=step, changes=changes))
             self._log.add_report(report)
             if isinstance(report, StepsDone) and self._open_grants:
-                self._open_grants -= 1
+                self._open_grants.popleft()
                 step_seconds = sum(done.seconds for done in report.steps) / len(report.steps)
                 self._grant_size = max(int(self._grant_seconds / max(step_seconds, 1e-4)), 1)
 
@@ -189,7 +223,8 @@ class StepScheduler:
         elif not last.has_stepped:
             seconds = report.position.training_seconds - last.position.training_seconds
             status = replace(status, first_step_seconds=seconds)
-            self._notify(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
+            stalled = report.steps[0].scalars.get(STALL, 0)
+            self._notify(events.TrainingResumed(stalled=stalled, step_seconds=seconds))
         elif not self._profiles.is_profiling:
             status = replace(status, longest_pause=max(last.longest_pause, pause))
         self._status = status

@@ -245,6 +245,12 @@ class WorkerPool:
             self._procs = hosts.spawn_procs(per_host, name=label)
             return self._procs
 
+    def working_procs(self, generation: int) -> list[ProcId]:
+        """List the processes of this generation's ranks, without the replicas that are joining."""
+        with self.held_by(generation):
+            procs = self.replicas.as_mesh() if self.replicas else self._procs
+            return procs.proc_ids if procs else []
+
     def note_free_gpu_bytes(self, size: int) -> None:
         self.free_gpu_bytes = self.free_gpu_bytes or size
 
@@ -280,6 +286,11 @@ class WorkerPool:
 
     def ask_worker(self, proc: ProcId, function: Callable[..., R], *args: Any) -> Future[R]:
         return actor.run_on_proc(proc, function, *args)
+
+    def ask_workers(
+        self, procs: Iterable[ProcId], function: Callable[..., R], *args: Any
+    ) -> Future[list[R]]:
+        return actor.run_on_procs(procs, function, *args)
 
     def call_reduced(self, endpoint: Any, reduce: Callable[..., R], *args: Any) -> Future[list[R]]:
         return actor.call_reduced(endpoint, reduce, *args)

@@ -115,6 +115,10 @@ class GenerationStarted(Event):
     tensor: int = 1
     replicas: list[int] = field(default_factory=list)
     """Under replica recovery, the replica numbers in rank order. `hosts` lists each one's hosts."""
+    connect_seconds: float | None = None
+    """How long the built-in trainer's process groups took to form, if they are new."""
+    restore_seconds: float | None = None
+    """The time from when the built-in trainer's workers were ready until they held the state."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +129,8 @@ class LoopStarted(Event):
     steps: int
     checkpoint: str | None
     training_seconds: float = 0.0
+    restore_seconds: float | None = None
+    """The time since the script entered its loop. The ranks load the state after this event."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +144,8 @@ class TrainingResumed(Event):
 
     stalled: float = 0.0
     """The seconds of that step spent waiting for replicas to join."""
+    step_seconds: float | None = None
+    """How long that step took, as the rank that reports it measured."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ from monarch_slurm.worker.protocol import (
     Validated,
     in_step,
 )
+from monarch_slurm.worker.step_gate import STEP_GATE
 
 _MEMORY = "performance/memory_gib"
 _WEIGHT = "weight"
@@ -83,18 +84,23 @@ class StepLoop:
         """Read and report all steps, even those of a grant that was cut short."""
         self.settle()
         if self._unreported:
-            self._report(StepsDone(self.position, self._unreported))
+            done, self._unreported = self._unreported, []
+            self._report(StepsDone(self.position, done))
         return self.position
 
     def train(self, last_step: int, staged: threading.Event | None = None) -> None:
         """Start every step up to `last_step`. No weight changes until `staged` is set.
 
         The steps of one call are a grant, and are reported together: at the end of the call if
-        the device has finished them, and otherwise during the next call.
+        the device has finished them, and otherwise during the next call. The call ends early if
+        the controller revokes the rest of the grant.
         """
         # Waiting before the vote means that every rank has its copy before any rank updates.
         self._engine.grad_sync.before_vote = partial(self._engine.timer.wait_for, staged)
         while (step := self.steps_begun + 1) <= last_step:
+            if not STEP_GATE.may_begin(step):
+                self.finish()
+                return
             if step in self._skipped_steps:
                 self.settle()
                 self._advance(StepMetrics(step, 0, {"train/skipped": 1}), step == last_step)

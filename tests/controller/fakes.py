@@ -60,6 +60,8 @@ class Answer:
         return None
 
     def get(self, timeout=None):
+        if not self.value:
+            raise TimeoutError
         [value] = self.value
         return value
 
@@ -143,7 +145,7 @@ class FakeWorkers:
         self.pool, self.proc_ids = pool, [(host, 0) for host in hosts]
         self.sizes, self.initialized = {"hosts": len(hosts)}, Answer(None)
         self.orders, self.step, self.is_running = deque(), 0, True
-        self.history = []
+        self.history, self.has_begun_next = [], True
 
     def __len__(self):
         return len(self.proc_ids)
@@ -184,6 +186,18 @@ class FakeWorkers:
             elif endpoint == "train":
                 self._train(*args)
                 return
+
+    def limit_steps(self, last_step):
+        """Cut the grant that goes beyond this step short, and drop the orders after it."""
+        kept, reached = deque(), self.step
+        for endpoint, args, answer in self.orders:
+            if endpoint == "train" and args[0] > last_step:
+                if reached < last_step:
+                    kept.append((endpoint, (last_step,), answer))
+                break
+            reached = args[0] if endpoint == "train" else reached
+            kept.append((endpoint, args, answer))
+        self.orders = kept
 
     def _train(self, last_step):
         steps = range(self.step + 1, last_step + 1)
@@ -281,6 +295,16 @@ class FakePool(WorkerPool):
 
     def ask_worker(self, proc, function, *args):
         return Answer()
+
+    def working_procs(self, generation):
+        return self.workers.proc_ids
+
+    def ask_workers(self, procs, function, revocation, *args):
+        workers = self.workers
+        if function.__name__ == "limit_steps":
+            return workers.limit_steps(*args)
+        begun = [workers.step + workers.has_begun_next, workers.step]
+        return Answer(begun) if workers.is_running else Answer()
 
     def call_reduced(self, endpoint, reduce, *args):
         return endpoint.call(*args)
