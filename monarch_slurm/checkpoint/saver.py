@@ -51,12 +51,13 @@ class Saver:
         position: Position,
         reports: bytes,
         checksums: Mapping[StatePath, int],
+        fingerprint: int = 0,
     ) -> Future[ShardFile | None]:
         """Copy the state and write it. The copy waits until the previous request has ended."""
 
         def write() -> ShardFile | None:
             copies = self._copy(stager, copied, checksums)
-            sealing = self._slots.seal(position, reports) if self._slots else None
+            sealing = self._slots.seal(position, reports, fingerprint) if self._slots else None
             try:
                 if self._writes:
                     return write_shard(stager.chunks, copies, directory, self._rank)
@@ -71,17 +72,26 @@ class Saver:
         return self._writer.submit(write)
 
     def snapshot(
-        self, position: Position, reports: bytes, checksums: Mapping[StatePath, int]
+        self,
+        position: Position,
+        reports: bytes,
+        checksums: Mapping[StatePath, int],
+        fingerprint: int = 0,
     ) -> Future[None]:
         """Copy the state to this node's memory, and then to its buddy's."""
 
         def keep() -> None:
             assert self._slots
             self._copy(stager, copied, checksums)
-            self._slots.seal(position, reports).get()
+            self._slots.seal(position, reports, fingerprint).get()
 
         stager, copied = self.stager, self._begin()
         return self._writer.submit(keep)
+
+    def skip_snapshot(self) -> None:
+        """Leave out a snapshot that the other ranks may be taking."""
+        if self._slots:
+            self._writer.submit(self._slots.skip)
 
     def wait_for_copy(self) -> None:
         self.copied.wait()

@@ -4,10 +4,12 @@ Besides their state dicts, an exact resume needs the random state, gradients tha
 accumulated but not applied, and the order of DDP's gradient buckets.
 """
 
-import gc
+import heapq
 import io
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,11 +18,11 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint import storage
+from monarch_slurm.checkpoint.bucket_order import BucketOrder
 from monarch_slurm.checkpoint.dataloader_state import (
     ExactLoader,
     RandomState,
@@ -36,96 +38,6 @@ FORMAT = 2
 _PER_RANK = "per_rank"
 _GRADIENTS = "accumulated gradients"
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
-
-
-class BucketOrder:
-    """Gives a resumed DistributedDataParallel the gradient buckets that it had before.
-
-    After its first backward pass, DDP rebuilds its buckets in the order in which the gradients
-    came. A gradient's place in a bucket decides the order of its sum over the ranks, and so its
-    rounding. We record that order, and on a resume replay the first passes with gradients of zero.
-    """
-
-    def __init__(self, ddp: DistributedDataParallel, names: Mapping[Parameter, str]) -> None:
-        self._ddp = ddp
-        self._is_sparse = compat.ddp_rebucketed_parameters(ddp)
-        self._names = {parameter: names[parameter] for parameter in self._is_sparse}
-        self._passes: list[list[str]] = []
-        self._current_pass: list[str] = []
-        # With a static graph, the first pass only counts the gradients.
-        self._passes_needed = 2 if ddp.static_graph else 1
-        self._hooks = [ddp.register_forward_pre_hook(self._before_forward)]
-        self._hooks += [p.register_post_accumulate_grad_hook(self._note) for p in self._names]
-        self._is_reducing = False
-
-    @classmethod
-    def of_all_wrappers(cls, names: Mapping[Parameter, str]) -> dict[str, "BucketOrder"]:
-        """Make one for each DDP around these parameters, keyed by its first parameter's name.
-
-        They are found through `gc`, since scripts often register only the module inside the
-        wrapper.
-        """
-        orders = {}
-        for found in gc.get_objects():
-            if issubclass(type(found), DistributedDataParallel):
-                parameters = [*compat.ddp_rebucketed_parameters(found)]
-                if parameters and all(parameter in names for parameter in parameters):
-                    orders[names[parameters[0]]] = cls(found, names)
-        return dict(sorted(orders.items()))
-
-    def state_dict(self) -> dict[str, Any]:
-        self._end_pass()
-        return {
-            "parameters": [*self._names.values()],
-            "static_graph": self._ddp.static_graph,
-            "passes": self._passes,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replay the saved passes. Call it on all ranks before other loads, as it runs hooks."""
-        if state | {"passes": []} != self.state_dict():
-            return  # the script has been changed, so its sums differ anyway
-        parameters = {name: parameter for parameter, name in self._names.items()}
-        gradients = {parameter: parameter.grad for parameter in self._names}
-        for order in state["passes"]:
-            self._replay([parameters[name] for name in order])
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-        self._passes = state["passes"]
-        self._end_pass()
-
-    def _replay(self, order: list[Parameter]) -> None:
-        def produce_gradients(_: torch.Tensor) -> None:
-            for parameter in order:
-                zeros = torch.zeros_like(parameter)
-                parameter.backward(zeros.to_sparse(1) if self._is_sparse[parameter] else zeros)
-
-        for parameter in self._names:
-            parameter.grad = None
-        start = torch.zeros((), device=order[0].device, requires_grad=True)
-        start.register_hook(produce_gradients)
-        with torch.enable_grad():
-            compat.ddp_forward_without_module(self._ddp, start.clone()).backward()
-
-    def _before_forward(self, *_: object) -> None:
-        if torch.is_grad_enabled():
-            self._end_pass()
-            self._is_reducing = self._ddp.require_backward_grad_sync
-
-    def _note(self, parameter: Parameter) -> None:
-        if self._is_reducing:
-            self._current_pass.append(self._names[parameter])
-
-    def _end_pass(self) -> None:
-        order, self._current_pass = self._current_pass, []
-        if not self._ddp.static_graph:  # only a static graph may repeat or omit a parameter
-            order = [*dict.fromkeys(order)] if len({*order}) == len(self._names) else []
-        if order:
-            self._passes.append(order)
-        if len(self._passes) == self._passes_needed:
-            self._is_reducing = False
-            while self._hooks:
-                self._hooks.pop().remove()
 
 
 class ScriptState:
@@ -152,23 +64,36 @@ class ScriptState:
             k: v for k, v in objects.items() if k not in self._modules | self._optimizers
         }
         self._names = {
-            parameter: ("" if key == "model" else f"{key}.") + _WRAPPERS.sub("", name)
+            parameter: _full_name(key, name)
             for key, module in self._modules.items()
             for name, parameter in module.named_parameters()
         }
         for key, optimizer in self._optimizers.items():
             if any(parameter not in self._names for parameter in _parameters(optimizer)):
                 raise ValueError(f"{key} trains parameters of a module that is not registered.")
+        self._savers: dict[str, int] = {}
+        """The rank that saves each unsharded parameter and its optimizer state, if not rank 0."""
         self._bucket_orders: dict[str, BucketOrder] = {}
         self._stepped: set[torch.optim.Optimizer] = set()
         """The optimizers that have taken a step in the loop's current step."""
         self._restored_random: RandomState | None = None
         self._is_at_first_step = True
 
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return [*self._modules.values()]
+
+    @property
+    def device(self) -> torch.device:
+        """The model's GPU, or else the CPU."""
+        return next((p.device for p in self._names if p.is_cuda), torch.device("cpu"))
+
     @contextmanager
     def tracking(self) -> Iterator[None]:
         """Record what an exact resume needs and state dicts leave out. Enter before restoring."""
         self._bucket_orders = BucketOrder.of_all_wrappers(self._names)
+        if self._has_process_group():  # without one, a save cannot check that the ranks agree
+            self._savers = _share_out(self._names, self._workers)
         for key, value in self._others.items():
             if is_stateful_loader(value):
                 self._others[key] = ExactLoader(key, value)
@@ -191,19 +116,52 @@ class ScriptState:
 
     def on_own_device(self) -> AbstractContextManager[Any]:
         """Make the model's GPU current. Many scripts move a model there without doing so."""
-        device = next((parameter.device for parameter in self._names if parameter.is_cuda), None)
-        return torch.cuda.device(device) if device else nullcontext()
+        device = self.device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
-    def capture(self) -> Tensors:
-        """Return the live tensors that this rank is to save. Call it `on_own_device`."""
-        rank = self._rank
-        self._check_weights()
+    def fingerprint(self) -> int:
+        """Hash what all ranks should have in common, without a collective.
+
+        That is the sums of the unsharded parameters, and which of them have optimizer state.
+        Raises FloatingPointError if any weight of this rank is not finite.
+        """
+        device = self.device
+        each = [local_shard(p)[0].sum(dtype=torch.float32).to(device) for p in self._names]
+        sums = torch.stack(each).tolist() if each else []
+        if not all(map(math.isfinite, sums)):
+            raise FloatingPointError("The weights are not finite, and are not saved.")
+        common = [
+            (total, [bool(optimizer.state.get(p)) for optimizer in self._optimizers.values()])
+            for total, p in zip(sums, self._names, strict=True)
+            if not isinstance(p, DTensor)
+        ]
+        return zlib.crc32(repr(common).encode())
+
+    def require_equal_ranks(self, fingerprint: int) -> None:
+        """Raise unless rank 0 has this fingerprint too. All ranks must call it."""
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            first = [fingerprint]
+            dist.broadcast_object_list(first)
+            if first != [fingerprint]:
+                raise ValueError(
+                    "This rank's parameters differ from rank 0's, or its optimizer has state for "
+                    "other ones, and only one copy is saved. Keep them equal (DDP), or shard them "
+                    "as DTensors (fully_shard)."
+                )
+
+    def values(self) -> dict[StatePath, Any]:
+        """The live contents of the modules' state dicts and of the optimizers' state."""
         values: dict[StatePath, Any] = {}
         for key, module in self._modules.items():
             values |= {(key, name): value for name, value in get_model_state_dict(module).items()}
         for key, optimizer in self._optimizers.items():
             for parameter, state in optimizer.state.items():
                 values |= {(key, "state", self._names[parameter], k): v for k, v in state.items()}
+        return values
+
+    def capture(self) -> Tensors:
+        """Return the live tensors that this rank is to save. Call it `on_own_device`."""
+        rank, values = self._rank, self.values()
         tensors = {path: v for path, v in values.items() if torch.is_tensor(v) and v.numel()}
         gradients = self._accumulated_gradients(rank)
         own = {
@@ -219,15 +177,37 @@ class ScriptState:
         }
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        share = {path: tensor for path, tensor in tensors.items() if is_saved_by(rank, tensor)}
+        share = {path: tensor for path, tensor in tensors.items() if self._saves(path, tensor)}
         for path, gradient in gradients.items():
             is_own = not isinstance(gradient, DTensor) or is_saved_by(rank, gradient)
             if is_own and not gradient.is_sparse:
                 share[path] = gradient
         return share | {(_PER_RANK, str(rank)): _as_tensor(own)}
 
-    def restore(self, reader: Reader) -> None:
-        """Load the state; call it `on_own_device`. After a resize, ranks load rank 0's pickle."""
+    def _saves(self, path: StatePath, tensor: torch.Tensor) -> bool:
+        """Whether this rank is the one that saves its part of a module's or optimizer's tensor."""
+        if isinstance(tensor, DTensor):
+            return is_saved_by(self._rank, tensor)
+        name = _full_name(*path) if path[0] in self._modules else path[2]
+        return self._savers.get(name, 0) == self._rank
+
+    def _has_process_group(self) -> bool:
+        return dist.is_initialized() and dist.get_world_size() == self._workers
+
+    def require_no_loader(self) -> None:
+        """Refuse a data loader in a loop that claims to be resizable."""
+        for key, value in self._others.items():
+            if is_stateful_loader(value):
+                raise ValueError(
+                    f"The position of {key} holds for one number of workers only, so the loop is "
+                    "not resizable. Compute the samples from the step, or leave out `resizable`."
+                )
+
+    def restore(self, reader: Reader, resizable: bool | None = None) -> None:
+        """Load the state; call it `on_own_device`. After a resize, ranks load rank 0's pickle.
+
+        `resizable` is the argument of `Loop.steps`.
+        """
         metadata = reader.metadata
         saved: dict[StatePath, Any] = {
             path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
@@ -240,9 +220,16 @@ class ScriptState:
         keys = {path[0] for path in (*saved, *own["values"])} | {*own["groups"], *own["others"]}
         if missing := sorted({*self._optimizers, *self._others} - keys):
             raise ValueError(f"The checkpoint holds no {missing}. Start anew in another run.dir.")
+        random_state = own["random"]
         if not is_same_size:
+            if resizable is False:
+                raise ValueError(
+                    f"The checkpoint is of {own['workers']} worker(s), and with {self._workers} "
+                    f"this script would train on other batches. Resume with {own['workers']}."
+                )
             last = _load_rank_state(own["workers"] - 1, saved, reader)
             self._require_resizable(own, last)
+            random_state = _shared_random(own["random"], last["random"]) if resizable else None
         self._is_at_first_step = False
         for key, order in self._bucket_orders.items():
             if key in own.get("buckets", {}):
@@ -257,15 +244,16 @@ class ScriptState:
         for key, optimizer in self._optimizers.items():
             state = self._optimizer_state(key, saved, own["values"], reader)
             optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
-        self._restore_gradients(saved_rank, saved, own.get("sparse_gradients", {}), reader)
+        ranks = [self._rank] if is_same_size else range(own["workers"])
+        self._restore_gradients(ranks, saved, bool(own.get("sparse_gradients")), reader)
         for key, value in self._others.items():
             state = own["others"][key]
             if own["format"] == 1 and isinstance(value, ExactLoader):  # format 1 is just a position
                 state = {"position": state}
             value.load_state_dict(state)
-        if is_same_size:  # otherwise each rank keeps its own random state
-            set_random_state(own["random"])
-            self._restored_random = own["random"]
+        if random_state:  # otherwise each rank keeps its own
+            set_random_state(random_state)
+            self._restored_random = random_state
 
     def _require_resizable(self, first: dict[str, Any], last: dict[str, Any]) -> None:
         """Refuse a new number of workers if the state has positions in each rank's own data."""
@@ -274,9 +262,7 @@ class ScriptState:
             if isinstance(value, ExactLoader):
                 is_per_rank = bool(state)
             else:
-                is_per_rank = isinstance(value, Iterable) and not torch.equal(
-                    _as_tensor(state), _as_tensor(last["others"][key])
-                )
+                is_per_rank = isinstance(value, Iterable) and _differ(state, last["others"][key])
             if is_per_rank:
                 raise ValueError(
                     f"The checkpoint has the positions of {first['workers']} worker(s) in {key}, "
@@ -301,16 +287,24 @@ class ScriptState:
         return _GRADIENTS, owner, self._names[parameter]
 
     def _restore_gradients(
-        self, rank: int, saved: dict[StatePath, Any], sparse: dict[str, Any], reader: Reader
+        self, ranks: Sequence[int], saved: dict[StatePath, Any], has_sparse: bool, reader: Reader
     ) -> None:
-        gradients = {}
-        for parameter, name in self._names.items():
-            if (path := self._gradient_path(parameter, rank)) in saved:
-                parameter.grad = gradients[path] = torch.empty_like(parameter)
-            elif name in sparse:
-                parameter.grad = sparse[name].to(parameter.device)
-        if gradients:
-            storage.load(gradients, reader)
+        """Take the mean of these ranks' gradients, which is what DDP would have made of them."""
+        totals: dict[Parameter, torch.Tensor] = {}
+        for rank in ranks:
+            sparse = _load_rank_state(rank, saved, reader)["sparse_gradients"] if has_sparse else {}
+            found = {p: sparse[n].to(p.device) for p, n in self._names.items() if n in sparse}
+            dense = {}
+            for parameter in self._names:
+                is_loaded = isinstance(parameter, DTensor) and parameter in totals
+                if (path := self._gradient_path(parameter, rank)) in saved and not is_loaded:
+                    found[parameter] = dense[path] = torch.empty_like(parameter)
+            if dense:
+                storage.load(dense, reader)
+            totals |= {p: totals[p] + grad if p in totals else grad for p, grad in found.items()}
+        for parameter, total in totals.items():
+            is_sum = len(ranks) > 1 and not isinstance(parameter, DTensor)
+            parameter.grad = total / len(ranks) if is_sum else total
 
     def _optimizer_state(
         self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], reader: Reader
@@ -349,24 +343,33 @@ class ScriptState:
             if not isinstance(buffer, DTensor) and compat.is_persistent_buffer(module, name)
         }
 
-    def _check_weights(self) -> None:
-        """Refuse to save weights that are not finite, or that should match rank 0's and do not."""
-        sums = [local_shard(p)[0].sum(dtype=torch.float32) for p in self._names]
-        if not all(map(torch.isfinite, sums)):
-            raise FloatingPointError("The weights are not finite, and are not saved.")
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            plain = [
-                float(s)
-                for s, p in zip(sums, self._names, strict=True)
-                if not isinstance(p, DTensor)
-            ]
-            first = [plain]
-            dist.broadcast_object_list(first)
-            if first != [plain]:
-                raise ValueError(
-                    "This rank's parameters differ from rank 0's, of which one copy is saved. "
-                    "Keep them equal (DDP), or shard them as DTensors (fully_shard)."
-                )
+
+def _full_name(key: str, name: str) -> str:
+    """Name a parameter of the module that is registered as `key`."""
+    return ("" if key == "model" else f"{key}.") + _WRAPPERS.sub("", name)
+
+
+def _share_out(names: Mapping[Parameter, str], workers: int) -> dict[str, int]:
+    """Choose a rank for each unsharded parameter, so that all ranks save about equally much."""
+    loads, savers = [(0, rank) for rank in range(workers)], {}
+    sizes = {name: p.numel() for p, name in names.items() if not isinstance(p, DTensor)}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, savers[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], savers[name]))
+    return savers
+
+
+def _shared_random(first: RandomState, last: RandomState) -> RandomState:
+    """Take the saved state of each generator that was the same on all ranks, and keep the rest.
+
+    A script may draw its global batches from such a generator.
+    """
+    states = zip(get_random_state(), first, last, strict=True)
+    return tuple(now if _differ(one, other) else one for now, one, other in states)
+
+
+def _differ(one: object, other: object) -> bool:
+    return not torch.equal(_as_tensor(one), _as_tensor(other))
 
 
 def _is_plain_optimizer(value: object) -> bool:

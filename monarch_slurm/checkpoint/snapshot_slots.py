@@ -1,26 +1,14 @@
 """A worker's side of taking memory snapshots: it fills its agent's two buffers in turn."""
 
 import pickle
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from monarch_slurm.actor import Future, current_runtime, run_on_host
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.pinning import HostBuffer
-from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId
+from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId, SnapshotPlan
 from monarch_slurm.checkpoint.staging import Stager, with_headroom
 from monarch_slurm.recipe.parallel_dims import ParallelDims
-
-
-@dataclass(frozen=True)
-class SnapshotPlan:
-    """Where a generation keeps its snapshots. The controller decides it."""
-
-    generation: int
-    first_slot: int
-    """The slot to fill first, chosen so that the restored snapshot is not overwritten."""
-    hosts: Sequence[int]
-    """A ring of host ids. Each host copies its snapshots to the next one, its buddy."""
 
 
 class SnapshotSlots:
@@ -58,9 +46,15 @@ class SnapshotSlots:
                 self._buffers[slot] = HostBuffer.map(size, file.fileno())
         return self._buffers[slot]
 
-    def seal(self, position: Position, reports: bytes) -> Future[None]:
+    def skip(self) -> None:
+        """Pass over a slot that the other ranks may fill, so as to stay in turn with them."""
+        self._current = replace(self._current, slot=1 - self._current.slot)
+
+    def seal(self, position: Position, reports: bytes, fingerprint: int = 0) -> Future[None]:
         """Declare the current buffer whole. The future is done once the buddy has a copy."""
         stager = self._stager
         self._index = self._index or pickle.dumps([*zip(stager.chunks, stager.starts, strict=True)])
-        shard = ShardSnapshot(self._current, self._layout, position, reports, self._savers)
+        shard = ShardSnapshot(
+            self._current, self._layout, position, reports, self._savers, fingerprint
+        )
         return run_on_host(self._host, STORE.seal, shard, self._index, self._buddy)

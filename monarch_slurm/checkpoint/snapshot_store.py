@@ -9,7 +9,7 @@ import contextlib
 import mmap
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +25,8 @@ from monarch_slurm.rdma import RDMABuffer
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 
 T = TypeVar("T")
-SnapshotKey: TypeAlias = tuple[int, int, int]
-"""The step, the generation and the slot."""
+SnapshotKey: TypeAlias = tuple[int, int, int, int]
+"""The step, the generation, the slot and the fingerprint."""
 
 _WAIT_SECONDS = 0.5
 """The longest that a batch waits for the node's other workers."""
@@ -59,6 +59,19 @@ class Batcher(Generic[T]):
 
 
 @dataclass(frozen=True)
+class SnapshotPlan:
+    """Where a generation keeps its snapshots. The controller decides it."""
+
+    generation: int
+    first_slot: int
+    """The slot to fill first, chosen so that the restored snapshot is not overwritten."""
+    hosts: Sequence[int]
+    """A ring of host ids. Each host copies its snapshots to the next one, its buddy."""
+    most_bytes: int | None = None
+    """The largest state that a rank may keep, if the state's size is not known in advance."""
+
+
+@dataclass(frozen=True)
 class SlotId:
     """Names one rank's buffer in one slot, with the generation that uses it and its size."""
 
@@ -79,11 +92,13 @@ class ShardSnapshot:
     """Rank 0's latest reports, pickled. The controller may have died before it logged them."""
     savers: int = 1
     """The number of replicas that share out one copy of the state."""
+    fingerprint: int = 0
+    """A hash of what all ranks of a script have in common. Shards that differ do not combine."""
 
     @property
     def key(self) -> SnapshotKey:
         """The same for all shards of a snapshot, and greater for a newer snapshot."""
-        return self.position.step, self.slot_id.generation, self.slot_id.slot
+        return self.position.step, self.slot_id.generation, self.slot_id.slot, self.fingerprint
 
 
 @dataclass(frozen=True)

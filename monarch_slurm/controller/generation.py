@@ -1,21 +1,26 @@
 """The base class of generations. A generation is one start of the workers."""
 
+import pickle
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from monarch_slurm import actor
-from monarch_slurm.actor import ActorError, HostMesh, MeshFailure, ProcMesh, ValueMesh
+from monarch_slurm.actor import ActorError, HostMesh, IntRanges, MeshFailure, ProcMesh, ValueMesh
+from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.controller import checkpointing
 from monarch_slurm.controller.context import CannotTrainError, GenerationContext, GenerationView
+from monarch_slurm.controller.fault_injection import FaultInjector
 from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.controller.monitors.failures import exception_failure
 from monarch_slurm.controller.node_checks import NodeChecker
-from monarch_slurm.controller.snapshots import SnapshotScheduler
+from monarch_slurm.controller.snapshots import SnapshotInventory, SnapshotScheduler
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.controller.worker_pool import AbandonedError
 from monarch_slurm.errors import MonarchSlurmError
@@ -31,6 +36,19 @@ from monarch_slurm.worker.protocol import Report, WorkerActor
 T = TypeVar("T")
 
 _JOIN_SECONDS = 5
+_BUDDY_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class StartingState:
+    """The state that a generation begins with, and where it comes from."""
+
+    position: Position
+    source: Literal["disk", "memory", "peer"]
+    checkpoint: str | None = None
+    recent: Sequence[Report] = ()
+    """Reports that may not have been logged."""
+    lacks_validation: bool = False
 
 
 class Generation:
@@ -119,6 +137,7 @@ class Generation:
     def _run(self) -> None:
         ending: Observation
         try:
+            self._faults = FaultInjector(self._context)
             ending = self._work()
         except (actor.SupervisionError, AbandonedError):
             return  # a worker's failure reaches the controller through the pool's hook
@@ -168,29 +187,83 @@ class Generation:
         details |= {"nodes": nodes, "hosts": hosts, "device": self._view.device}
         self._context.notify(events.GenerationStarted(generation=number, pids=pids, **details))
 
-    def _restore_from_disk(self, workers: WorkerActor) -> tuple[Position, str | None]:
-        """Restore the newest checkpoint that verifies. Return its position and relative path."""
+    def _newest_saved_step(self) -> int:
+        saved = list_checkpoints(self._context.rundir)
+        return saved[-1].step if saved else 0
+
+    def _restore(self, workers: WorkerActor, snapshot: Snapshot | None) -> StartingState:
+        """Order the restore: from the snapshot, or else the newest checkpoint that verifies."""
+        if snapshot:
+            first = snapshot.first
+            workers.restore.broadcast(snapshot, first.position)
+            return StartingState(first.position, "memory", recent=pickle.loads(first.reports))
         self._update(reads_checkpoint=self._has_saved_before)
         checkpoint, position = checkpointing.newest_verified(self._context, workers, self._view)
         workers.restore.broadcast(checkpoint.path if checkpoint else None, position)
-        return position, checkpoint.relative_path if checkpoint else None
+        needs_baseline = bool(self._context.recipe.model.init_from) and not position.step
+        path = checkpoint.relative_path if checkpoint else None
+        return StartingState(position, "disk", path, lacks_validation=needs_baseline)
+
+    def _await_a_buddy(self) -> None:
+        """In a run on one node, wait a moment for a spare to join and hold its snapshots' copy."""
+        hub, deadline = self._pool.hub, self._clock.now() + _BUDDY_SECONDS
+        while len({*self._view.members}) == len(hub.hosts) == 1 and self._clock.now() < deadline:
+            if not hub.never_joined() - self._node_pool.lost:
+                return
+            self._context.require_current()
+            self._clock.sleep(0.05)
+
+    def _plan_snapshots(
+        self, inventory: SnapshotInventory, kept: Snapshot | None, staged_bytes: list[int] | None
+    ) -> SnapshotPlan | None:
+        """Choose the hosts that hold snapshots, and the slot that leaves the `kept` one intact.
+
+        `staged_bytes` has each member's state. Where that is unknown, the plan limits its size.
+        """
+        context, hosts = self._context, self._view.host_ids()
+        if not context.recipe.has_snapshots:
+            return None
+        sizes: Counter[int] = Counter()
+        for host, size in zip(hosts, staged_bytes or [0] * len(hosts), strict=True):
+            sizes[host] += size
+        spares = [host for host in self._pool.hub.hosts.copy().values() if host not in sizes]
+        if len(sizes) == 1 and spares:  # a spare is the only node's buddy
+            sizes[spares[0]] = 0
+        if reason := inventory.shortfall(sizes):
+            context.notify(events.SnapshotsOff(reason=reason))
+            return None
+        slot, most_bytes = 1 - kept.first.slot_id.slot if kept else 0, None
+        if staged_bytes is None:
+            most_bytes = inventory.largest_state([*sizes]) // (self._view.procs_per_member or 1)
+        return SnapshotPlan(context.generation, slot, IntRanges(sizes), most_bytes)
 
     def _new_scheduler(
         self,
         recipe: Recipe,
         workers: WorkerActor,
-        position: Position,
-        recent: Sequence[Report] = (),
-        snapshots: SnapshotScheduler | None = None,
+        start: StartingState,
+        plan: SnapshotPlan | None,
+        saved_step: int,
     ) -> StepScheduler:
-        context, log = self._context, self.log
+        """Prepare the workers to save, and make the scheduler that goes on from `start`."""
+        context, log, position = self._context, self.log, start.position
+        workers.prepare_to_save.broadcast(plan)
+        snapshots = None
+        if plan:
+            # A script's ranks may drift apart, so one may lag with its copy as a buddy does.
+            may_lag = len(plan.hosts) > 1 or (recipe.run.runs_user_code and len(workers) > 1)
+            snapshots = SnapshotScheduler(context, workers, may_lag)
         # The coordinator comes first, as it frees the disk space of unfinished checkpoints.
         saves = checkpointing.CheckpointCoordinator(context, workers, log, self._save_trigger)
-        log.begin(position.step, recipe.train.steps, recent)
+        log.begin(position.step, recipe.train.steps, start.recent)
         reports, device = self._reports, self._view.device
-        return StepScheduler(
+        scheduler = StepScheduler(
             context, recipe, workers, reports, log, saves, snapshots, position, device
         )
+        scheduler.hold_at(self._faults.step_after(position.step))
+        saved_step = position.step if start.source == "disk" else saved_step
+        scheduler.catch_up_from(saved_step, lacks_validation=start.lacks_validation)
+        return scheduler
 
 
 def by_host(values: ValueMesh[T]) -> list[list[T]]:

@@ -6,10 +6,10 @@ from monarch_slurm.actor import run_on_procs
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.checkpoint.snapshot_store import HostInventory, Snapshot
 from monarch_slurm.controller.context import CannotTrainError
-from monarch_slurm.controller.generation import Generation, by_host
+from monarch_slurm.controller.generation import Generation, StartingState, by_host
 from monarch_slurm.controller.monitors.failures import is_node_innocent
 from monarch_slurm.controller.step_scheduler import StepScheduler
-from monarch_slurm.controller.trainer_generation import StartingState, TrainerGeneration
+from monarch_slurm.controller.trainer_generation import TrainerGeneration
 from monarch_slurm.controller.worker_pool import ReplicaPool
 from monarch_slurm.recipe.parallel_dims import plan_layout
 from monarch_slurm.recovery import policy
@@ -18,7 +18,7 @@ from monarch_slurm.recovery.observations import Halted, MeshDoesNotFit, Observat
 from monarch_slurm.rundir import events
 from monarch_slurm.worker import replica_sync
 from monarch_slurm.worker.agent_side import HostWorkers, summarize_workers
-from monarch_slurm.worker.protocol import ReplicaRendezvous, Validated
+from monarch_slurm.worker.protocol import ReplicaRendezvous, Validated, WorkerActor
 from monarch_slurm.worker.trainer import Trainer
 
 _REQUEST_SECONDS = 0.5
@@ -124,17 +124,18 @@ class ReplicaGeneration(TrainerGeneration):
         infos = by_host(self._worker_infos.get())
         return [summarize_workers(dict(enumerate(on_host))) for on_host in infos], {}
 
-    def _restore(self, trainers: Trainer, snapshot: Snapshot | None) -> StartingState:
+    def _restore(self, workers: WorkerActor, snapshot: Snapshot | None) -> StartingState:
         """Have the replicas that hold the state copy it to those that join."""
         context, allowed = self._context, self._view.regroup_seconds
         if allowed is None:
-            return super()._restore(trainers, snapshot)
+            return super()._restore(workers, snapshot)
         first_ranks = self._worker_infos.get().values()[:: self._whole.per_replica]
         states = [info.replica_state for info in first_ranks]
         joining = [index for index, held in enumerate(states) if held is None]
         state, *others = filter(None, states)
         assert all(other.position.step == state.position.step for other in others)
-        trainers.resume_from_peers.broadcast(state, joining)
+        assert self._trainers
+        self._trainers.resume_from_peers.broadcast(state, joining)
         if joining:  # copying and compiling take an unknown time
             self._update(
                 regroup_seconds=allowed + context.timeouts.unmeasured,

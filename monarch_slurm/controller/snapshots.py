@@ -2,15 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from monarch_slurm.actor import Future, IntRanges, SupervisionError
 from monarch_slurm.checkpoint.snapshot_store import STORE, HostInventory, Snapshot
 from monarch_slurm.controller.context import GenerationContext
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.agent_side import worst_snapshot
-from monarch_slurm.worker.protocol import SaveFailed, SnapshotResult
-from monarch_slurm.worker.trainer import Trainer
+from monarch_slurm.worker.protocol import SaveFailed, SnapshotResult, WorkerActor
 
 OVERHEAD = 0.01
 """The largest share of training time that snapshots may take."""
@@ -45,6 +44,12 @@ class SnapshotInventory:
     def clear(self) -> None:
         for answer in self._pool.ask_agents(self._by_host, STORE.clear).values():
             answer.exception()  # this only waits
+
+    def largest_state(self, hosts: Sequence[int]) -> int:
+        """The most bytes that each of these hosts may have in one snapshot, if all have as many."""
+        sharing = 1 if self._context.on_slurm else len(hosts)
+        room = min((self._by_host[host].room for host in hosts if host in self._by_host), default=0)
+        return int(_USABLE_MEMORY * room / sharing / (4 if len(hosts) > 1 else 2))
 
     def shortfall(self, state_bytes: Mapping[int, int]) -> str | None:
         """Say why snapshots do not fit, or None. A host has two slots, and two more as a buddy."""
@@ -87,7 +92,9 @@ def interval(cost: float, seconds_between_faults: float) -> float:
 class SnapshotScheduler:
     """Orders each snapshot when it is due and the last is complete, as it overwrites the older."""
 
-    def __init__(self, context: GenerationContext, trainers: Trainer, has_buddies: bool) -> None:
+    def __init__(
+        self, context: GenerationContext, trainers: WorkerActor, has_buddies: bool
+    ) -> None:
         self._context, self._trainers = context, trainers
         # A rank's own copy is whole before the next step's collective; a buddy's may not be.
         self._most_pending = 1 if has_buddies else 3

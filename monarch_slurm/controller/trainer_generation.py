@@ -1,47 +1,24 @@
 """A generation of the built-in trainer: start the workers, restore their state, and train."""
 
 import contextlib
-import pickle
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from typing import Literal
 
-from monarch_slurm.actor import IntRanges, ProcMesh
+from monarch_slurm.actor import ProcMesh
 from monarch_slurm.actor.network import serve_store
-from monarch_slurm.checkpoint.catalog import list_checkpoints
-from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan
-from monarch_slurm.checkpoint.snapshot_store import HostInventory, Snapshot
+from monarch_slurm.checkpoint.snapshot_store import HostInventory
 from monarch_slurm.controller.context import CannotTrainError
-from monarch_slurm.controller.fault_injection import FaultInjector
 from monarch_slurm.controller.generation import Generation
 from monarch_slurm.controller.monitors.stragglers import StragglerMonitor
-from monarch_slurm.controller.snapshots import SnapshotInventory, SnapshotScheduler
+from monarch_slurm.controller.snapshots import SnapshotInventory
 from monarch_slurm.controller.step_scheduler import StepScheduler
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.recovery import policy
 from monarch_slurm.recovery.observations import Halted, MeshDoesNotFit, Observation
-from monarch_slurm.rundir import events
 from monarch_slurm.worker import agent_side
 from monarch_slurm.worker.agent_side import HostWorkers
-from monarch_slurm.worker.protocol import Assignment, GenerationConfig, ReplicaRendezvous, Report
+from monarch_slurm.worker.protocol import Assignment, GenerationConfig, ReplicaRendezvous
 from monarch_slurm.worker.trainer import Trainer
-
-_BUDDY_SECONDS = 15
-
-
-@dataclass(frozen=True)
-class StartingState:
-    """The state that a generation begins with, and where it comes from."""
-
-    position: Position
-    source: Literal["disk", "memory", "peer"]
-    checkpoint: str | None = None
-    recent: Sequence[Report] = ()
-    """Reports that may not have been logged."""
-    lacks_validation: bool = False
 
 
 class TrainerGeneration(Generation):
@@ -53,7 +30,6 @@ class TrainerGeneration(Generation):
         context = self._context
         self._update(refuses_bad_input=True)
         self._node_checks.require_unchanged_data()
-        self._faults = FaultInjector(context)
         trainers = self._start_trainers(self._choose_device())
         scheduler = self._restore_and_begin(trainers)
         stragglers = StragglerMonitor(context, trainers, self.log)
@@ -129,10 +105,9 @@ class TrainerGeneration(Generation):
         workers, known = self._await_workers()
         context.require_current()
         pool.note_free_gpu_bytes(min(host.free_gpu_bytes for host in workers))
-        inventory, saved = SnapshotInventory(context, known), list_checkpoints(context.rundir)
-        saved_step = saved[-1].step if saved else 0
+        inventory, saved_step = SnapshotInventory(context, known), self._newest_saved_step()
         snapshot = inventory.newest_from(saved_step)
-        plan = self._plan_snapshots(inventory, snapshot, workers)
+        plan = self._plan_snapshots(inventory, snapshot, [host.staged_bytes for host in workers])
         # The calls go out as one batch, unless one of them has to wait for an answer.
         with pool.hub.batch() if plan and snapshot else contextlib.nullcontext():
             start = self._restore(trainers, snapshot)
@@ -141,14 +116,7 @@ class TrainerGeneration(Generation):
                 if start.source == "memory":
                     trainers.initialized.get()
                 inventory.clear()
-            trainers.prepare_to_save.broadcast(plan)
-            snapshots = SnapshotScheduler(context, trainers, len(plan.hosts) > 1) if plan else None
-            scheduler = self._new_scheduler(
-                context.recipe, trainers, start.position, start.recent, snapshots
-            )
-            scheduler.hold_at(self._faults.step_after(start.position.step))
-            saved_step = start.position.step if start.source == "disk" else saved_step
-            scheduler.catch_up_from(saved_step, lacks_validation=start.lacks_validation)
+            scheduler = self._new_scheduler(context.recipe, trainers, start, plan, saved_step)
             restored = None if start.source == "peer" else trainers.initialized
             if not self._is_draining:
                 scheduler.grant_ahead()
@@ -168,41 +136,3 @@ class TrainerGeneration(Generation):
             **asdict(self._view.dims),
         )
         return scheduler
-
-    def _restore(self, trainers: Trainer, snapshot: Snapshot | None) -> StartingState:
-        """Order the restore: from the snapshot if there is one, and else from the disk."""
-        if snapshot:
-            first = snapshot.first
-            trainers.restore.broadcast(snapshot, first.position)
-            return StartingState(first.position, "memory", recent=pickle.loads(first.reports))
-        position, checkpoint = self._restore_from_disk(trainers)
-        needs_baseline = bool(self._context.recipe.model.init_from) and not position.step
-        return StartingState(position, "disk", checkpoint, lacks_validation=needs_baseline)
-
-    def _await_a_buddy(self) -> None:
-        """In a run on one node, wait a moment for a spare to join and hold its snapshots' copy."""
-        hub, deadline = self._pool.hub, self._clock.now() + _BUDDY_SECONDS
-        while len({*self._view.members}) == len(hub.hosts) == 1 and self._clock.now() < deadline:
-            if not hub.never_joined() - self._node_pool.lost:
-                return
-            self._context.require_current()
-            self._clock.sleep(0.05)
-
-    def _plan_snapshots(
-        self, inventory: SnapshotInventory, kept: Snapshot | None, workers: list[HostWorkers]
-    ) -> SnapshotPlan | None:
-        """Choose the hosts that hold snapshots, and the slot that leaves the `kept` one intact."""
-        context = self._context
-        if not context.recipe.has_snapshots:
-            return None
-        sizes: Counter[int] = Counter()
-        for host, on_host in zip(self._view.host_ids(), workers, strict=True):
-            sizes[host] += on_host.staged_bytes
-        spares = [host for host in self._pool.hub.hosts.copy().values() if host not in sizes]
-        if len(sizes) == 1 and spares:  # a spare is the only node's buddy
-            sizes[spares[0]] = 0
-        if reason := inventory.shortfall(sizes):
-            context.notify(events.SnapshotsOff(reason=reason))
-            return None
-        slot = 1 - kept.first.slot_id.slot if kept else 0
-        return SnapshotPlan(context.generation, slot, IntRanges(sizes))

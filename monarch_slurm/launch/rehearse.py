@@ -11,6 +11,8 @@ from pathlib import Path
 from monarch_slurm.errors import InputError, MonarchSlurmError
 from monarch_slurm.launch.preflight import check_launch, rundir_of
 from monarch_slurm.launch.record import replace_path_prefix
+from monarch_slurm.launch.source_files import SourceFiles
+from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import LoggingSection, Recipe
 from monarch_slurm.run.state import Recovery, RunState
 from monarch_slurm.rundir import RunDir, events, write_json
@@ -20,6 +22,10 @@ _SAVE_EVERY = 10
 _ROUNDING_GAP, _DILOCO_GAP = 0.01, 0.25
 """The allowed difference in loss when some batches were split among fewer replicas."""
 FAULTS = [(7, "kill"), (13, "hang"), (18, "node"), (26, "controller"), (33, "corrupt checkpoint")]
+_NEEDS_LOOP = (
+    "rehearse has to see the steps and the state, so it needs the built-in trainer, or a script "
+    "that uses Loop or RecoveryCallback."
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class RehearsalResult:
 
 def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResult:
     """Run the rehearsal in a folder beside run.dir. `train` must block until its run has ended."""
-    if recipe.run.runs_user_code:
-        raise InputError("rehearse needs the built-in trainer, whose state and samples it knows.")
+    if recipe.run.program or (recipe.run.script and not _may_have_loop(recipe)):
+        raise InputError(_NEEDS_LOOP)
     home = rundir_of(recipe).path
     check_launch(_shortened(recipe, Path(f"{home}-rehearsal")), recipe.cluster.all_nodes)
     home.parent.mkdir(parents=True, exist_ok=True)
@@ -56,6 +62,8 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResu
     calm = perform("undisturbed", [])
     if RunState.read(calm).state != "completed":
         return RehearsalResult(folder, [], [("the undisturbed run completes", False)])
+    if recipe.run.script and not _audit(calm)["samples"]:
+        raise InputError(f"{_NEEDS_LOOP} You may delete {folder}.")
     disturbed = perform("disturbed", FAULTS)
     run_state = RunState.read(disturbed)
     recoveries = list(_recoveries(run_state).items())
@@ -64,16 +72,21 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResu
     checks = [("the run completes after every fault", is_recovered)]
     checks += compare_audits(_audit(calm), _audit(disturbed), is_regrouped=is_regrouped)
     is_on_cpu = run_state.last_generation and run_state.last_generation.device == "cpu"
+    final = [
+        {k: v for k, v in _audit(run)["staged"].items() if k[1] == STEPS}
+        for run in (calm, disturbed)
+    ]
+    is_equal = bool(final[0]) and final[0] == final[1]
+    # A script chooses for itself whether its kernels are deterministic, and may log no loss.
+    is_exact = (
+        is_equal or not _audit(calm)["loss"] if recipe.run.script else recipe.train.deterministic
+    )
     if is_regrouped:
         gap = _loss_gap(calm, disturbed)
         allowed = _DILOCO_GAP if recipe.is_diloco else _ROUNDING_GAP
         checks.append((f"the losses differ by {gap:.2g}, and may by {allowed}", gap <= allowed))
-    elif is_on_cpu or recipe.train.deterministic:
-        final = [
-            {k: v for k, v in _audit(run)["staged"].items() if k[1] == STEPS}
-            for run in (calm, disturbed)
-        ]
-        checks.append(("the final weights are equal", bool(final[0]) and final[0] == final[1]))
+    elif is_on_cpu or is_exact:
+        checks.append(("the final weights are equal", is_equal))
     else:
         natural = _loss_gap(calm, perform("undisturbed-again", []))
         gap = _loss_gap(calm, disturbed)
@@ -82,17 +95,26 @@ def rehearse(recipe: Recipe, train: Callable[[Recipe], object]) -> RehearsalResu
     return RehearsalResult(folder, recoveries, checks)
 
 
+def _may_have_loop(recipe: Recipe) -> bool:
+    """False if the script's own code never names this package. It would then train to its end."""
+    sources = SourceFiles(recipe)
+    sources.take_imported(EntryPoint.parse(recipe.run.script or ""))
+    contents = [content for content, _ in sources.files.values()]
+    return not contents or any(b"monarch_slurm" in content for content in contents)
+
+
 def _shortened(recipe: Recipe, directory: Path) -> Recipe:
     schedule = recipe.optimizer.schedule_steps or recipe.train.steps
     home = str(rundir_of(recipe))
     return replace(
         recipe,
-        # Otherwise the task would write over what the real run has written.
+        # Otherwise the task or the script would write over what the real run has written.
         task=replace_path_prefix(recipe.task, home, str(directory)),
         env=replace_path_prefix(recipe.env, home, str(directory)),
         run=replace(
             recipe.run,
             dir=str(directory),
+            args=replace_path_prefix(recipe.run.args, home, str(directory)),
             name=f"{recipe.run.name}-rehearsal",
             start_from=None,
             after=[],

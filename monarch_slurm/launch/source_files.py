@@ -135,7 +135,11 @@ class SourceFiles:
             self.links[path] = real
         return self.files[real][0]
 
-    def _take_code(self, entry: EntryPoint) -> None:
+    def take_imported(self, entry: EntryPoint) -> None:
+        """Takes only the entry point, and the user's own modules that it imports."""
+        self._take_code(entry, searches=False)
+
+    def _take_code(self, entry: EntryPoint, *, searches: bool = True) -> None:
         home, starts = _locate(entry)
         if home is None:
             return
@@ -150,7 +154,7 @@ class SourceFiles:
             self.left_out[str(root)] = (
                 "all but what is imported, as git did not list what it ignores"
             )
-        else:
+        elif searches:
             self._search(list(dict.fromkeys([home, root])))
 
     def _take(self, path: Path, *, is_entry: bool = False, is_named: bool = False) -> bool:

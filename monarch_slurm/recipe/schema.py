@@ -353,7 +353,8 @@ class ClusterSection:
     """Extra nodes to allocate, which stand by to replace one that is lost or keeps failing."""
     min_nodes: int | None = setting(None, least=1, auto=True)
     """The fewest nodes that the run may shrink to when no spare is left. With `auto` it never
-    shrinks, because training on fewer nodes changes the rounding."""
+    shrinks, because training on fewer nodes changes the rounding. A script shrinks only if its
+    `Loop` is `resizable`."""
     procs_per_node: int | None = setting(None, least=1, most=256, auto=True)
     """The number of workers on each node. `auto` is one for each GPU, or 1 on CPU."""
     device: str = setting("auto", choices=("auto", "cpu", "gpu"))
@@ -559,4 +560,4 @@ class Recipe:
     @property
     def has_snapshots(self) -> bool:
         recovery = self.recovery
-        return recovery.snapshots and recovery.max_restarts > 0 and not self.run.runs_user_code
+        return recovery.snapshots and recovery.max_restarts > 0 and not self.run.program

@@ -162,8 +162,8 @@ def _check_code(recipe: Recipe) -> None:
     if recipe.task and not run.task:
         key = f"task.{next(iter(recipe.task))}"
         raise _invalid(key, "is for a run.task, and none is set.", "run.task")
-    if recipe.cluster.min_nodes and run.runs_user_code:
-        raise _invalid("cluster.min_nodes", _TRAINER_ONLY)
+    if recipe.cluster.min_nodes and run.program:
+        raise _invalid("cluster.min_nodes", "is not for a run.program. Set it to auto.")
     if recovery.scope == "replica" and run.runs_user_code:
         raise RecipeValueError(f"recovery.scope=replica {_TRAINER_ONLY}", "recovery.scope")
     if recovery.scope == "replica" and not recovery.max_restarts:

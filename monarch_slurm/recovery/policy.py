@@ -219,6 +219,8 @@ def decide(state: PolicyState, event: Event | JobSignalled, limits: Limits) -> D
         return replace(state, highest_saved=event.step), None
     if state.phase == "finished":
         return state, None
+    if _has_unknown_progress(state, limits):  # only a `Loop` takes snapshots, or allows a shrink
+        limits = replace(limits, has_snapshots=False, min_nodes=None)
     match event:
         # The job and its endings.
         case events.JobStarted():

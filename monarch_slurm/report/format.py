@@ -154,16 +154,14 @@ def _describe(event: Event) -> str | None:
 
 
 def _starting_point(event: events.GenerationStarted | events.LoopStarted) -> str:
-    if isinstance(event, events.GenerationStarted) and event.source != "disk":
+    if event.source != "disk":
         return f"step {event.step}" + (" (in memory)" if event.source == "memory" else "")
     return f"step {event.step} ({event.checkpoint})" if event.checkpoint else "the start"
 
 
 def describe_straggler(slow: Straggler | events.StragglerFound) -> str:
     """Say which rank was slow, by how much, and in which part of the step."""
-    part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
-    who = f"rank {slow.rank} on {slow.host}"
-    return f"{who} took {slow.ratio:.1f} times the usual time by step {slow.step}, mostly in {part}"
+    return events.describe_slowness(slow.rank, slow.host, slow.ratio, slow.step, slow.part)
 
 
 def describe_crash(crash: Crash) -> str:

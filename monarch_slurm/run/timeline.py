@@ -94,7 +94,7 @@ class Timeline:
             case events.Launched():
                 self._has_failed = False
             case events.LoopStarted():
-                self._resume_from("disk")
+                self._resume_from(event.source)
             case events.JobStarted():
                 self._lost.clear()
                 self._jobs.append(JobUsage(event.nodes, event.nodes))

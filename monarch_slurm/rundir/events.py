@@ -128,9 +128,10 @@ class LoopStarted(Event):
     step: int
     steps: int
     checkpoint: str | None
+    source: Literal["disk", "memory", "peer"] = "disk"
     training_seconds: float = 0.0
     restore_seconds: float | None = None
-    """The time since the script entered its loop. The ranks load the state after this event."""
+    """The time from rank 0's entering its loop until every rank had loaded the state."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +249,13 @@ class StragglerFound(Event):
     step: int
     part: str
     ratio: float
+
+
+def describe_slowness(rank: int, host: str, ratio: float, step: int, part: str) -> str:
+    """Put a `StragglerFound` into words. A script's step is timed as one part, `step`."""
+    text = f"rank {rank} on {host} took {ratio:.1f} times the usual time by step {step}"
+    where = "data loading" if part == "data" else f"the {part} pass"
+    return text if part == "step" else f"{text}, mostly in {where}"
 
 
 @dataclass(frozen=True, kw_only=True)

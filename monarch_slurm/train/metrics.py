@@ -168,6 +168,11 @@ class StepTimer:
         moment = self._host_clock() if self._device.type == "cpu" else now(self._device)
         self._times.marks.append((part, moment))
 
+    def mark(self) -> None:
+        """Add a mark inside the current part, if time is being counted."""
+        if self._part:
+            self.start_part(self._part)
+
     @contextlib.contextmanager
     def reading(self, samples: int = 0) -> Iterator[None]:
         """Time data loading by the host's clock, since a device that is busy would hide it."""

@@ -13,10 +13,10 @@ import torch
 from monarch_slurm.actor import Port
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.saver import Saver
-from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan, SnapshotSlots
-from monarch_slurm.checkpoint.snapshot_store import Snapshot
+from monarch_slurm.checkpoint.snapshot_slots import SnapshotSlots
+from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.checkpoint.snapshots import SnapshotReader
-from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors
+from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors, with_headroom
 from monarch_slurm.checkpoint.storage import CheckpointReader, Reader, ShardFile
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.protocol import (
@@ -45,7 +45,9 @@ class Checkpointer:
         self._layout = layout
         self._rank = rank
         self._reports = reports
+        self._device = torch.device("cpu")
         self._has_snapshots = False
+        self._most_bytes: int | None = None
         self._writing: list[futures.Future[ShardFile | None]] = []
 
     @property
@@ -75,6 +77,7 @@ class Checkpointer:
         """
         slots = SnapshotSlots(plan, self._rank, self._layout, savers, stager) if plan else None
         self._has_snapshots = plan is not None
+        self._device, self._most_bytes = device, plan.most_bytes if plan else None
         writes = self._layout.replica_of(self._rank) < savers
         self._saver = Saver(stager, self._rank, device, slots, writes=writes)
 
@@ -85,6 +88,7 @@ class Checkpointer:
         tensors: Tensors,
         position: Position,
         checksums: Mapping[StatePath, int],
+        fingerprint: int = 0,
     ) -> None:
         """Start to write this rank's file, and reply from the background once that has ended.
 
@@ -100,7 +104,8 @@ class Checkpointer:
                 reply.send(None)
 
         self._follow(tensors)
-        self._writing = [self._saver.save(directory, position, self._reports_to_keep(), checksums)]
+        reports = self._reports_to_keep()
+        self._writing = [self._saver.save(directory, position, reports, checksums, fingerprint)]
         self._writing[0].add_done_callback(answer)
 
     def snapshot(
@@ -112,6 +117,7 @@ class Checkpointer:
         began: float,
         *,
         wait: bool = False,
+        fingerprint: int = 0,
     ) -> None:
         """Start a snapshot, and reply from the background once the buddy has it too.
 
@@ -119,7 +125,12 @@ class Checkpointer:
         change until `staged` is set. With `wait`, the call returns only then.
         """
         self._follow(tensors)
-        keeping = self._saver.snapshot(position, self._reports_to_keep(), checksums)
+        if not self._has_snapshots:
+            size, room = self._saver.stager.size / 2**30, (self._most_bytes or 0) / 2**30
+            reason = f"rank {self._rank} has {size:.3g} GiB to save, and room for {room:.3g} GiB"
+            reply.send(SaveFailed(reason))
+            return
+        keeping = self._saver.snapshot(position, self._reports_to_keep(), checksums, fingerprint)
         if wait:
             self._saver.wait_for_copy()
         resumed = time.perf_counter()
@@ -132,6 +143,11 @@ class Checkpointer:
 
         keeping.add_done_callback(answer)
 
+    def skip_snapshot(self, reply: Port[SnapshotResult], reason: str) -> None:
+        """Decline a snapshot, because the state is not fit to be kept."""
+        self._saver.skip_snapshot()
+        reply.send(SaveFailed(reason))
+
     def wait_for_write(self) -> None:
         """Wait until the last save is on disk, or has failed."""
         futures.wait(self._writing)
@@ -143,6 +159,11 @@ class Checkpointer:
     def _follow(self, tensors: Tensors) -> None:
         if not self._saver.stager.follow(tensors):  # a script's state may change in size
             self._saver.stager = Stager(tensors)
+        stager, most = self._saver.stager, self._most_bytes
+        if self._has_snapshots and most is not None and with_headroom(stager.size) > most:
+            self.wait_for_write()
+            self._saver.close()
+            self._saver, self._has_snapshots = Saver(stager, self._rank, self._device), False
 
     def _reports_to_keep(self) -> bytes:
         return pickle.dumps([*self.recent] if self._has_snapshots and self._rank == 0 else [])

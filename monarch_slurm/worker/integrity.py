@@ -1,14 +1,16 @@
 """Checks on a worker's state: comparing replicas, and the audit log of a rehearsal."""
 
+import contextlib
 import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from monarch_slurm import compat
 from monarch_slurm.checkpoint.staging import StatePath, bytes_of, checksum, local_shard
@@ -56,24 +58,45 @@ class Audit:
         """Pass the micro-batches on, noting their sample numbers and a CRC of their tensors."""
         for micro_batch in micro_batches:
             if self._notes_samples:
-                crc = 0
-                for leaf in compat.tree_leaves(micro_batch.inputs):
-                    if isinstance(leaf, torch.Tensor):
-                        crc = zlib.crc32(_bytes_of(leaf), crc)
-                self._read.append((list(micro_batch.numbers), crc))
+                self._read.append((list(micro_batch.numbers), _crc_of(micro_batch.inputs)))
             yield micro_batch
 
-    def note_step(self, step: int, loss: float) -> None:
+    @contextlib.contextmanager
+    def note_first_inputs(self, modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+        """Stand in for a script's samples with a CRC of the first tensors that its model gets.
+
+        Later calls in the step get computed tensors, which on a GPU may differ from run to run.
+        """
+        parts = {id(part) for module in modules for part in module.modules()}
+
+        def note(module: torch.nn.Module, inputs: object) -> None:
+            if id(module) in parts and (crc := _crc_of(inputs)):
+                self._read.append(([], crc))
+                hook.remove()
+
+        with register_module_forward_pre_hook(torch.compiler.disable(note)) as hook:
+            yield
+
+    def note_step(self, step: int, loss: float | None) -> None:
         read, self._read = self._read, []
         self._write("samples", step, read)
         self._write("numbers", step, [self._generation, [n for part, _ in read for n in part]])
-        self._write("loss", step, loss)
+        if loss is not None:
+            self._write("loss", step, loss)
 
     def note_state(self, kind: str, step: int, state: Iterable[torch.Tensor]) -> None:
         digest = hashlib.sha256()
         for tensor in state:
             digest.update(_bytes_of(tensor))
         self._write(kind, step, digest.hexdigest())
+
+
+def _crc_of(inputs: object) -> int:
+    crc = 0
+    for leaf in compat.tree_leaves(inputs):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            crc = zlib.crc32(_bytes_of(leaf), crc)
+    return crc
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

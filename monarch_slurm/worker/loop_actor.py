@@ -9,10 +9,17 @@ from typing import Any
 
 from monarch_slurm.actor import Port, current_rank, endpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_store import Snapshot
+from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.profiles import ProfileRequest
-from monarch_slurm.worker.protocol import LoopEvent, Report, SaveResult, WorkerActor
+from monarch_slurm.worker.protocol import (
+    LoopEvent,
+    RankTimes,
+    Report,
+    SaveResult,
+    SnapshotResult,
+    WorkerActor,
+)
 
 
 class LoopActor(WorkerActor):
@@ -23,8 +30,12 @@ class LoopActor(WorkerActor):
     steps_done: int | None = None
     """How many steps the `Loop` of this process has finished. It is None until a loop starts."""
 
-    def __init__(self, reports: Port[Report | None], events: Port[LoopEvent]) -> None:
+    def __init__(
+        self, reports: Port[Report | None], events: Port[LoopEvent], audited: RunDir | None
+    ) -> None:
         self.reports, self.events = reports, events
+        self.audited = audited
+        """In a rehearsal, the run directory, in which the loop keeps an audit log."""
         self.rank, self.workers = current_rank().rank, current_rank().extent.nelements
         self.calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         """The queued calls, each a tuple of the endpoint and its arguments."""
@@ -33,6 +44,23 @@ class LoopActor(WorkerActor):
     @endpoint
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:
         self.calls.put((LoopActor.restore, source, position))
+
+    @endpoint(explicit_response_port=True)
+    def await_restore(self, reply: Port[None]) -> None:
+        """Reply once the script has reached its loop and has loaded the state."""
+        self.calls.put((LoopActor.await_restore, reply))
+
+    @endpoint
+    def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
+        self.calls.put((LoopActor.prepare_to_save, plan))
+
+    @endpoint(explicit_response_port=True)
+    def snapshot(self, reply: Port[SnapshotResult]) -> None:
+        self.calls.put((LoopActor.snapshot, reply))
+
+    @endpoint(explicit_response_port=True)
+    def rank_times(self, reply: Port[RankTimes | None]) -> None:
+        self.calls.put((LoopActor.rank_times, reply))
 
     @endpoint
     def train(self, last_step: int) -> None:

@@ -12,13 +12,15 @@ from typing import TypeAlias
 
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint, tag_exception
 from monarch_slurm.checkpoint.manifest import Damage, FileRecord, Position, find_damage
-from monarch_slurm.checkpoint.snapshot_store import Snapshot
+from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.profiles import ProfileRequest
 
 STALL = "recovery/stall_seconds"
 """The tag of the time for which a step waited for replicas to join."""
+WHOLE_STEP = "step"
+"""The only part in the `RankTimes` of a script, whose loading and passes cannot be told apart."""
 RANK_LOG_HEADER = "--- rank "
 """Begins the line with which each new worker process opens its rank's log."""
 PEER_LEFT_LOOP = "Another rank has left the loop before this one."
@@ -144,6 +146,11 @@ class WorkerActor(Actor):
         raise NotImplementedError
 
     @endpoint
+    def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
+        """Set up the staging buffers. Without a plan, this generation keeps no snapshots."""
+        raise NotImplementedError
+
+    @endpoint
     def train(self, last_step: int) -> None:
         """Train up to and including this step, and report the steps in one `StepsDone`."""
         raise NotImplementedError
@@ -160,6 +167,16 @@ class WorkerActor(Actor):
     @endpoint(explicit_response_port=True)
     def save(self, reply: Port[SaveResult], directory: Path) -> None:
         """Write this rank's file of a checkpoint while training goes on, and reply afterwards."""
+        raise NotImplementedError
+
+    @endpoint(explicit_response_port=True)
+    def snapshot(self, reply: Port[SnapshotResult]) -> None:
+        """Keep the state in memory, and reply once the buddy has it too."""
+        raise NotImplementedError
+
+    @endpoint
+    def rank_times(self) -> RankTimes | None:
+        """This rank's typical step since the last call, or None if it is not known."""
         raise NotImplementedError
 
     @endpoint(explicit_response_port=True)
@@ -217,6 +234,7 @@ class LoopEntered:
     """The script has called `Loop.steps` with this count."""
 
     steps: int
+    is_resizable: bool = False
 
 
 @dataclass(frozen=True)
@@ -224,6 +242,8 @@ class LoopLeft:
     """The script has left its loop by `break`, `return` or an exception, after this step."""
 
     step: int
+    can_save: bool = False
+    """True if it called `finish` instead, and so waits for this step to be saved."""
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ import torch
 
 from monarch_slurm.actor import Port, current_rank, endpoint
 from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_slots import SnapshotPlan
-from monarch_slurm.checkpoint.snapshot_store import Snapshot
+from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.checkpoint.staging import Stager, StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.communicator import PeerFailedError

@@ -12,8 +12,7 @@ from monarch_slurm.controller.context import GenerationContext, GenerationView
 from monarch_slurm.controller.metrics_log import MetricsLog
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.agent_side import HostTimes, summarize_times
-from monarch_slurm.worker.protocol import RankTimes
-from monarch_slurm.worker.trainer import Trainer
+from monarch_slurm.worker.protocol import RankTimes, WorkerActor
 
 LOOKS_IN_A_ROW = 5
 _LOOK_SECONDS = 2
@@ -57,8 +56,8 @@ def _usual(hosts: Sequence[HostTimes]) -> RankTimes:
 class StragglerMonitor:
     """Compares the ranks' times. It runs on the generation's thread, to keep calls in order."""
 
-    def __init__(self, context: GenerationContext, trainers: Trainer, log: MetricsLog) -> None:
-        self._context, self._trainers, self._log = context, trainers, log
+    def __init__(self, context: GenerationContext, workers: WorkerActor, log: MetricsLog) -> None:
+        self._context, self._workers, self._log = context, workers, log
         self._limit = context.recipe.recovery.straggler_ratio or math.inf
         self._asked: Future[list[HostTimes | None]] | None = None
         self._asked_at = context.clock.now()
@@ -75,7 +74,7 @@ class StragglerMonitor:
                 self._report(slowness_of(hosts), view)
         elif not self._asked and now - self._asked_at > max(_LOOK_SECONDS, period):
             summarize = partial(summarize_times, self._suspect_seconds)
-            self._asked = self._context.pool.call_reduced(self._trainers.rank_times, summarize)
+            self._asked = self._context.pool.call_reduced(self._workers.rank_times, summarize)
             self._asked_at = now
 
     def judge(self, ranks: Sequence[Slowness]) -> Slowness | None:
@@ -93,10 +92,9 @@ class StragglerMonitor:
         if not (slow := self.judge(ranks)):
             return
         (node, host), ratio = view.place_of(slow.rank), round(slow.ratio, 2)
-        part = "data loading" if slow.part == "data" else f"the {slow.part} pass"
-        text = f"A straggler: rank {slow.rank} on {host} took {ratio:.1f} times the usual time "
-        self._log.add_latest({}, {"stragglers": f"{text}by step {view.step}, mostly in {part}."})
         found = events.StragglerFound(
             rank=slow.rank, host=host, node=node, step=view.step, part=slow.part, ratio=ratio
         )
+        text = events.describe_slowness(slow.rank, host, ratio, view.step, slow.part)
+        self._log.add_latest({}, {"stragglers": f"A straggler: {text}."})
         self._context.notify(found)
