@@ -129,6 +129,8 @@ class StepScheduler:
         self._profiles.advance(self._status.position.step, steps_left)
         if not draining:
             self.grant_ahead(single_steps)
+        elif self._may_revoke:
+            self._revoke_grants()
         if draining or (saves.is_due() and not self.is_pausing):
             saves.save(self._granted)
         is_held = self._held_at and not is_halting
@@ -223,8 +225,7 @@ class StepScheduler:
         elif not last.has_stepped:
             seconds = report.position.training_seconds - last.position.training_seconds
             status = replace(status, first_step_seconds=seconds)
-            stalled = report.steps[0].scalars.get(STALL, 0)
-            self._notify(events.TrainingResumed(stalled=stalled, step_seconds=seconds))
+            self._notify(events.TrainingResumed(stalled=report.steps[0].scalars.get(STALL, 0)))
         elif not self._profiles.is_profiling:
             status = replace(status, longest_pause=max(last.longest_pause, pause))
         self._status = status

@@ -103,6 +103,7 @@ class TrainerGeneration(Generation):
         context, pool = self._context, self._pool
         self._await_a_buddy()
         workers, known = self._await_workers()
+        ready_at = self._clock.now()
         context.require_current()
         pool.note_free_gpu_bytes(min(host.free_gpu_bytes for host in workers))
         inventory, saved_step = SnapshotInventory(context, known), self._newest_saved_step()
@@ -132,6 +133,8 @@ class TrainerGeneration(Generation):
             training_seconds=start.position.training_seconds,
             source=start.source,
             checkpoint=start.checkpoint,
+            connect_seconds=agent_side.time_to_connect(workers),
+            restore_seconds=self._clock.now() - ready_at,
             replicas=list(self._view.replicas),
             **asdict(self._view.dims),
         )

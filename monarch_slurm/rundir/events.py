@@ -145,8 +145,6 @@ class TrainingResumed(Event):
 
     stalled: float = 0.0
     """The seconds of that step spent waiting for replicas to join."""
-    step_seconds: float | None = None
-    """How long that step took, as the rank that reports it measured."""
 
 
 @dataclass(frozen=True, kw_only=True)

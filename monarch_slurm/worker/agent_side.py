@@ -6,6 +6,7 @@ controller's work grows with nodes and not with ranks. This module must not impo
 
 import statistics
 import time
+from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -29,6 +30,7 @@ class HostWorkers(NamedTuple):
     staged_bytes: int
     free_gpu_bytes: int
     """The least that any of its GPUs has free."""
+    connect_seconds: float | None = None
 
 
 class HostTimes(NamedTuple):
@@ -46,7 +48,18 @@ def summarize_workers(workers: dict[int, WorkerInfo]) -> HostWorkers:
         [worker.pid for worker in workers.values()],
         sum(worker.staged_bytes for worker in workers.values()),
         min(worker.free_gpu_bytes for worker in workers.values()),
+        time_to_connect(workers.values()),
     )
+
+
+def time_to_connect(workers: Iterable[WorkerInfo | HostWorkers]) -> float | None:
+    """The shortest of the workers' times, since the others include waiting for the last to start.
+
+    It is None if any worker has kept its process groups from an earlier generation.
+    """
+    times = [worker.connect_seconds for worker in workers]
+    known = [seconds for seconds in times if seconds is not None]
+    return min(known) if len(known) == len(times) else None
 
 
 def summarize_with_inventory(

@@ -20,6 +20,7 @@ from monarch_slurm.worker.protocol import (
     SnapshotResult,
     WorkerActor,
 )
+from monarch_slurm.worker.step_gate import Revocation
 
 
 class LoopActor(WorkerActor):
@@ -65,6 +66,10 @@ class LoopActor(WorkerActor):
     @endpoint
     def train(self, last_step: int) -> None:
         self.calls.put((LoopActor.train, last_step))
+
+    @endpoint
+    def end_revocation(self, revocation: Revocation) -> None:
+        self.calls.put((LoopActor.end_revocation, revocation))
 
     @endpoint(explicit_response_port=True)
     def save(self, reply: Port[SaveResult], directory: Path) -> None:

@@ -36,6 +36,7 @@ from monarch_slurm.worker.protocol import (
 )
 from monarch_slurm.worker.script_timing import ScriptTimer
 from monarch_slurm.worker.signals import DeferredSignals, take_handled_sigterm
+from monarch_slurm.worker.step_gate import STEP_GATE
 
 
 class StepsFinished(BaseException):
@@ -119,6 +120,8 @@ class LoopDriver:
                     self._granted = last_step
                     yield from self._train(last_step)
                     self._report_steps()
+                case LoopActor.end_revocation, revocation:
+                    self._granted = min(self._granted, STEP_GATE.reopen(revocation))
                 case LoopActor.save, reply, _ if self._granted > self._position.step:
                     reply.send(None)  # it is for a step that was granted, and then not taken
                 case LoopActor.save, reply, directory:
@@ -147,6 +150,8 @@ class LoopDriver:
 
     def _train(self, last_step: int) -> Iterator[int]:
         while (step := self._position.step) < last_step and not self._is_finished:
+            if not STEP_GATE.may_begin(step + 1):
+                return
             self._signals.wrap_handlers()
             self._state.begin_step()
             self._logged.clear()

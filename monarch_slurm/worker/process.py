@@ -93,8 +93,11 @@ class WorkerProcess:
         if recipe.train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+        began = time.monotonic()
         store = dist.TCPStore(*assignment.store, timeout=_COLLECTIVE_TIMEOUT)
         mesh = init_mesh(store, layout, rank, device, _COLLECTIVE_TIMEOUT)
+        self.connect_seconds: float | None = time.monotonic() - began
+        """The time that the process groups took to form, until a generation has reported it."""
         if recipe.train.compile:
             load_compile_cache(RunDir(recipe.run.dir or "").compiled)
         wait_until_present(RunDir(recipe.run.dir or ""))  # an outage would hide the frozen code

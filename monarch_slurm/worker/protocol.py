@@ -16,6 +16,7 @@ from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.profiles import ProfileRequest
+from monarch_slurm.worker.step_gate import STEP_GATE, Revocation
 
 STALL = "recovery/stall_seconds"
 """The tag of the time for which a step waited for replicas to join."""
@@ -125,6 +126,8 @@ class WorkerInfo:
     free_gpu_bytes: int
     replica_state: ReplicaState | None
     """None unless this is the first rank of a replica that has kept its state."""
+    connect_seconds: float | None = None
+    """How long its process groups took to form. None if an earlier generation formed them."""
 
 
 class WorkerActor(Actor):
@@ -154,6 +157,11 @@ class WorkerActor(Actor):
     def train(self, last_step: int) -> None:
         """Train up to and including this step, and report the steps in one `StepsDone`."""
         raise NotImplementedError
+
+    @endpoint
+    def end_revocation(self, revocation: Revocation) -> None:
+        """Follows the last call that `limit_steps` may have revoked. Later calls count again."""
+        STEP_GATE.reopen(revocation)
 
     @endpoint
     def flush(self) -> None:

@@ -6,7 +6,7 @@ step each has begun. The latest of those is the first at which all can stop, and
 This needs no collective and no wait for the GPU. The module must not import torch.
 """
 
-import math
+import sys
 import threading
 from typing import TypeAlias
 
@@ -22,7 +22,7 @@ class StepGate:
         """True from a refused step until `reopen`. The calls in between were for later steps."""
         self._changed = threading.Condition()
         self._begun = 0
-        self._limit: float = math.inf
+        self._limit = sys.maxsize
         self._held: Revocation = (0, 0)
         self._decided: Revocation = (0, 0)
 
@@ -52,11 +52,12 @@ class StepGate:
                 self._decided, self._limit = revocation, last_step
                 self._changed.notify_all()
 
-    def reopen(self, revocation: Revocation) -> None:
-        """Lift the limit. Call it on the thread that trains, after the last revoked call."""
+    def reopen(self, revocation: Revocation) -> int:
+        """Lift the limit and return it. Call it between steps, after the last revoked call."""
         with self._changed:
             self._changed.wait_for(lambda: self._decided >= revocation)
-            self._limit, self.has_refused = math.inf, False
+            limit, self._limit, self.has_refused = self._limit, sys.maxsize, False
+            return limit
 
 
 STEP_GATE = StepGate()

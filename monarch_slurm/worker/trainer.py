@@ -41,22 +41,24 @@ from monarch_slurm.worker.protocol import (
     in_step,
 )
 from monarch_slurm.worker.replica_sync import AbortableCommunicator, copy_state_to_joiners
+from monarch_slurm.worker.step_gate import STEP_GATE
 from monarch_slurm.worker.step_loop import StepLoop
 
 P = ParamSpec("P")
 
 
-def _unless_peer_failed(
+def _unless_cut_short(
     method: Callable[Concatenate["Trainer", P], None],
 ) -> Callable[Concatenate["Trainer", P], None]:
-    """Skip an endpoint once another replica has failed, since a new generation will follow.
+    """Skip an endpoint if it follows a revoked step, or once another replica has failed.
 
-    All surviving ranks learn of the failure at the same collective, and so skip the same calls.
+    All ranks stop before the same step, or learn of the failure at the same collective, and so
+    skip the same calls.
     """
 
     @wraps(method)
     def guarded(self: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if not self._has_peer_failed:
+        if not (self._has_peer_failed or STEP_GATE.has_refused):
             try:
                 method(self, *args, **kwargs)
             except PeerFailedError:
@@ -81,6 +83,7 @@ class Trainer(WorkerActor):
         if process.failure:  # its state and its replica's process group may be broken
             raise RuntimeError(f"It had failed at the same time as another: {process.failure}")
         process.set_up_thread()
+        STEP_GATE.begin_generation(config.generation)
         self._engine = engine = process.engine
         if rendezvous:
             assert isinstance(engine.grad_sync, ReplicaGradSync)
@@ -124,7 +127,8 @@ class Trainer(WorkerActor):
         process, engine, kept = self._process, self._engine, None
         if process.position and engine.comm.rank_in_replica == 0:
             kept = ReplicaState(process.position, process.recent, engine.grad_sync.sync_pending)
-        return WorkerInfo(os.getpid(), self._stager.size, process.free_gpu_bytes, kept)
+        connecting, process.connect_seconds = process.connect_seconds, None
+        return WorkerInfo(os.getpid(), self._stager.size, process.free_gpu_bytes, kept, connecting)
 
     @endpoint
     def prepare_to_save(self, plan: SnapshotPlan | None) -> None:
@@ -133,7 +137,7 @@ class Trainer(WorkerActor):
         self._checkpointer.prepare_to_save(self._stager, self._engine.device, savers, plan)
 
     @endpoint
-    @_unless_peer_failed
+    @_unless_cut_short
     def restore(self, source: Path | Snapshot | None, position: Position) -> None:
         if source:
             self._engine.state.load(self._checkpointer.open(source), self._engine.comm.replica)
@@ -148,7 +152,7 @@ class Trainer(WorkerActor):
             self._engine.comm.vote(torch.zeros(1, device=self._engine.device)).item()
 
     @endpoint
-    @_unless_peer_failed
+    @_unless_cut_short
     def resume_from_peers(self, kept: ReplicaState, joining: list[int]) -> None:
         """Go on from the state that the healthy replicas hold. Those `joining` get a copy."""
         engine = self._engine
@@ -170,7 +174,7 @@ class Trainer(WorkerActor):
         )
 
     @endpoint
-    @_unless_peer_failed
+    @_unless_cut_short
     def train(self, last_step: int) -> None:
         assert self._steps
         before, every = self._steps.steps_begun, self._recipe.recovery.compare_every
@@ -178,12 +182,12 @@ class Trainer(WorkerActor):
         if self._must_save_compile_cache:
             save_compile_cache(self._rundir.compiled)
             self._must_save_compile_cache = False
-        if every and last_step // every > before // every:
+        if every and self._steps.steps_begun // every > before // every:
             self._settle()
             self._compare()
 
     @endpoint
-    @_unless_peer_failed
+    @_unless_cut_short
     def flush(self) -> None:
         self._settle()
 
@@ -204,20 +208,20 @@ class Trainer(WorkerActor):
         self._was_traced |= self._tracer.is_tracing
 
     @endpoint
-    @_unless_peer_failed
+    @_unless_cut_short
     def validate(self) -> None:
         assert self._steps
         self._steps.validate()
 
     @endpoint(explicit_response_port=True)
-    @_unless_peer_failed
+    @_unless_cut_short
     def save(self, reply: Port[SaveResult], directory: Path) -> None:
         position = self._settle()
         checksums = self._before_staging(position)
         self._checkpointer.save(reply, directory, self._to_save, position, checksums)
 
     @endpoint(explicit_response_port=True)
-    @_unless_peer_failed
+    @_unless_cut_short
     def snapshot(self, reply: Port[SnapshotResult]) -> None:
         """Keep the state in memory while training goes on, and reply once the buddy has it too."""
         position = self._settle()

@@ -53,3 +53,4 @@ def test_a_victim_is_named_if_no_culprit_is_heard_of_in_time(monitored):
     monitor.note_failure(aborted(view, 0, WATCHDOG + REMOTE))
     clock.seconds += Recipe().recovery.heartbeat_timeout + 3
     assert (poll().rank, poll().node) == (0, None)
+    assert poll().unnoticed == Recipe().recovery.heartbeat_timeout + 3

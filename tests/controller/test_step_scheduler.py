@@ -91,6 +91,45 @@ def test_a_drain_saves_the_last_step_that_was_granted(make_run):
     assert scheduled.orders() == [1, 2, "save"]
 
 
+@pytest.mark.parametrize(("has_begun_next", "step"), [(False, 3), (True, 4)])
+def test_a_drain_ends_at_the_latest_step_that_a_rank_has_begun(make_run, has_begun_next, step):
+    scheduled = Scheduled(run := make_run(), step=2, device="cuda")
+    scheduled.workers.has_begun_next = has_begun_next
+    scheduled.turn()
+    assert scheduled.orders() == [3, 4, "save", 5]
+    assert scheduled.finish(draining=True) == events.Drained(step=step)
+    assert run.pool.trained == [*range(3, step + 1)]
+    assert [checkpoint.step for checkpoint in list_checkpoints(run.rundir)] == [step]
+    assert scheduled.orders().count("save") == 1 + (step != 4)
+
+
+def test_a_drain_does_not_save_again_what_was_just_restored(make_run):
+    scheduled = Scheduled(run := make_run("checkpoint.every_steps=1"), step=2, saved_step=2)
+    scheduled.workers.has_begun_next = False
+    scheduled.scheduler.grant_ahead()
+    halted = scheduled.scheduler.advance(draining=True)
+    assert (halted.step, run.pool.trained, list_checkpoints(run.rundir)) == (2, [], [])
+
+
+def test_a_drain_trains_the_granted_steps_if_a_rank_does_not_answer(make_run):
+    scheduled = Scheduled(run := make_run(), device="cuda")
+    run.clock.sleep = lambda _: setattr(run.clock, "seconds", run.clock.seconds + 1)
+    limits = []
+    run.pool.ask_workers = lambda _, function, revocation, *last: limits.extend(last) or Answer()
+    scheduled.turn()
+    assert scheduled.finish(draining=True) == events.Drained(step=3)
+    assert limits == [3]
+
+
+def test_a_loop_that_halted_for_a_signal_goes_on_with_the_revoked_steps(make_run):
+    scheduled = Scheduled(run := make_run(), device="cuda")
+    scheduled.turn()
+    assert scheduled.finish(draining=True) == events.Drained(step=2)
+    assert scheduled.finish() == events.Completed()
+    assert run.pool.trained == [*range(1, 11)]
+    assert [checkpoint.step for checkpoint in list_checkpoints(run.rundir)] == [2, 4, 8, 10]
+
+
 def test_a_drain_says_so_if_its_save_failed(make_run):
     scheduled = Scheduled(make_run())
     scheduled.run.pool.unsavable_steps = {2}

@@ -24,6 +24,7 @@ from monarch_slurm.train.metrics import AsyncMetrics
 from monarch_slurm.train.step import build_engine
 from monarch_slurm.train.task import load_task
 from monarch_slurm.worker.protocol import NonFiniteLossError
+from monarch_slurm.worker.step_gate import StepGate
 from monarch_slurm.worker.step_loop import StepLoop
 from tests.models.attention_cases import documents_of
 from tests.support.reference import train_plainly
@@ -148,6 +149,17 @@ def test_a_slow_device_is_read_once_a_step_and_a_step_late(engine_for, monkeypat
     loop.train(8)
     with pytest.raises(NonFiniteLossError, match="Step 8"):
         loop.settle()  # as before every save
+
+
+def test_a_grant_that_is_cut_short_reports_its_steps_once(engine_for, monkeypatch):
+    monkeypatch.setattr("monarch_slurm.worker.step_loop.STEP_GATE", gate := StepGate())
+    monkeypatch.setattr(AsyncMetrics, "is_ready", lambda _: False)
+    loop = StepLoop(engine_for(), Position(), set(), None, (reports := []).append)
+    loop.train(2)
+    gate.limit((1, 1), 4)
+    loop.train(6)
+    assert gate.has_refused and loop.finish().step == 4
+    assert [[s.step for s in report.steps] for report in reports] == [[1, 2], [3, 4]]
 
 
 def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():

@@ -255,4 +255,4 @@ class FailureMonitor:
             is_early = waited < self._context.timeouts.same_error_elsewhere
             if is_repeat and is_early and len({*view.members}) > 1:
                 return None
-        return cause
+        return replace(cause, unnoticed=waited) if isinstance(cause, events.Failed) else cause

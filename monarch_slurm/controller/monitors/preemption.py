@@ -26,7 +26,7 @@ def save_margin(
     time_limit: float,
     requeue_seconds: float = Timeouts.requeue,
 ) -> float:
-    """The seconds to reserve for the granted steps, a running save and one more, with slack."""
+    """The seconds to reserve for the steps under way, a running save and one more, with slack."""
     guess = min(max(time_limit / 10, 5), 900)
     saving = 3 * max(save_seconds[-5:]) if save_seconds else guess
     return min(saving + 3 * longest_pause + 2 * requeue_seconds, time_limit / 2)
