@@ -7,12 +7,19 @@ from collections.abc import Mapping, Sequence
 from monarch_slurm.actor import Future, IntRanges, SupervisionError
 from monarch_slurm.checkpoint.snapshot_store import STORE, HostInventory, Snapshot
 from monarch_slurm.controller.context import GenerationContext
+from monarch_slurm.controller.snapshot_cost import SnapshotCost
 from monarch_slurm.rundir import events
 from monarch_slurm.worker.agent_side import worst_snapshot
-from monarch_slurm.worker.protocol import SaveFailed, SnapshotResult, WorkerActor
+from monarch_slurm.worker.protocol import SaveFailed, SnapshotResult, StepMetrics, WorkerActor
 
 OVERHEAD = 0.01
-"""The largest share of training time that snapshots may take."""
+"""The largest share of training time that snapshots may take on GPUs."""
+LOST_SECONDS = 2.0
+"""The most work that a fault should lose, if snapshots are cheap enough for that."""
+_CPU_OVERHEAD = 0.02
+_UNSTEADY_CPU_OVERHEAD = 0.1
+_STEADY_SECONDS = 600  # a run is steady once it has averaged this long between faults
+_MARGIN_SECONDS = 0.2  # of LOST_SECONDS, for the copy itself
 _USABLE_MEMORY = 0.8
 _FAILURES_BEFORE_WARNING = 3  # the first failures may only be due to a lost node
 
@@ -84,42 +91,69 @@ def newest_whole(by_host: dict[int, HostInventory]) -> Snapshot | None:
     return None
 
 
-def interval(cost: float, seconds_between_faults: float) -> float:
-    """The seconds between snapshots: Young's optimum, raised to keep the cost within OVERHEAD."""
-    return max(math.sqrt(2 * cost * seconds_between_faults), cost / OVERHEAD)
+def interval(cost: float, seconds_between_faults: float, overhead: float = OVERHEAD) -> float:
+    """The seconds between snapshots: Young's optimum, raised to keep the cost within `overhead`."""
+    return max(math.sqrt(2 * cost * seconds_between_faults), cost / overhead)
+
+
+def choose_interval(
+    cost: float, copy_seconds: float, grant_seconds: float, between_faults: float, device: str
+) -> float:
+    """Like `interval`, but short enough to lose only LOST_SECONDS, if that is affordable.
+
+    A snapshot can be taken only between two grants, and is whole `copy_seconds` later. CPUs may
+    spend more than GPUs, because their copy cannot run beside the steps for free.
+    """
+    overhead = OVERHEAD
+    if device == "cpu":
+        overhead = _CPU_OVERHEAD if between_faults >= _STEADY_SECONDS else _UNSTEADY_CPU_OVERHEAD
+    optimum = interval(cost, between_faults, overhead)
+    short = max((LOST_SECONDS - _MARGIN_SECONDS) // grant_seconds, 1) * grant_seconds
+    is_affordable = cost <= overhead * short and copy_seconds <= LOST_SECONDS
+    return min(short, optimum) if is_affordable else optimum
 
 
 class SnapshotScheduler:
     """Orders each snapshot when it is due and the last is complete, as it overwrites the older."""
 
-    def __init__(
-        self, context: GenerationContext, trainers: WorkerActor, has_buddies: bool
-    ) -> None:
-        self._context, self._trainers = context, trainers
+    def __init__(self, context: GenerationContext, workers: WorkerActor, has_buddies: bool) -> None:
+        self._context, self._workers = context, workers
         # A rank's own copy is whole before the next step's collective; a buddy's may not be.
         self._most_pending = 1 if has_buddies else 3
-        self._pending: deque[Future[list[SnapshotResult]]] = deque()
-        self._costs: deque[float] = deque(maxlen=5)
+        self._pending: deque[tuple[int, Future[list[SnapshotResult]]]] = deque()
+        self._cost = SnapshotCost()
         self._failures = 0
         self._ordered_at = -math.inf
 
-    def order_if_due(self, seconds_to_next_call: float, saved_at: float) -> None:
-        """Order a snapshot if due. The last save, ordered at `saved_at`, counts as one too."""
+    def note_steps(self, steps: Sequence[StepMetrics]) -> None:
+        """Take the times of finished steps, from which the snapshots' cost is measured."""
+        self._cost.note_steps(steps)
+
+    def order_if_due(self, step: int, grant_seconds: float, saved_at: float, device: str) -> None:
+        """Order a snapshot after `step` if due. The last save, ordered at `saved_at`, is one."""
         context, now = self._context, self._context.clock.now()
-        while self._pending and self._pending[0].done():
-            self._note(self._pending.popleft().get())
-        if len(self._pending) >= (self._most_pending if self._costs else 1):
+        while self._pending and self._pending[0][1].done():
+            after_step, answer = self._pending.popleft()
+            self._note(after_step, answer.get())
+        cost = self._cost.seconds()
+        if len(self._pending) >= (1 if cost is None else self._most_pending):
             return
+        grant_seconds = max(grant_seconds, self._cost.step_seconds())
         between_faults = context.run_seconds() / (len(context.state.recoveries) + 1)
-        wait = max(interval(min(self._costs, default=0), between_faults), min(self._failures, 60))
-        if now + seconds_to_next_call / 2 - max(self._ordered_at, saved_at) >= wait:
-            self._pending.append(context.pool.call_reduced(self._trainers.snapshot, worst_snapshot))
+        wait = choose_interval(
+            cost or 0, self._cost.background_seconds(), grant_seconds, between_faults, device
+        )
+        waited = now + grant_seconds / 2 - max(self._ordered_at, saved_at)
+        if waited >= max(wait, min(self._failures, 60)):
+            answer = context.pool.call_reduced(self._workers.snapshot, worst_snapshot)
+            self._pending.append((step, answer))
+            self._cost.note_order(step)
             self._ordered_at = now
 
-    def _note(self, results: list[SnapshotResult]) -> None:
+    def _note(self, step: int, results: list[SnapshotResult]) -> None:
         worst = worst_snapshot(dict(enumerate(results)))
         if not isinstance(worst, SaveFailed):
-            self._costs.append(worst.seconds)
+            self._cost.note_kept(step, worst)
             return
         self._failures += 1
         if self._failures == _FAILURES_BEFORE_WARNING:

@@ -55,7 +55,7 @@ class StepScheduler:
         self.is_pausing = False
         self._clock, self._notify, self._recipe = context.clock, context.notify, recipe
         self._context, self._workers, self._reports, self._log = context, workers, reports, log
-        self._saves, self._snapshots = saves, snapshots
+        self._saves, self._snapshots, self._device = saves, snapshots, device
         self._profiles = ProfileRequests(context, workers)
         self._status = StepStatus(
             position=position,
@@ -165,7 +165,8 @@ class StepScheduler:
         if last == train.steps or any(last % n == 0 for n in periods):
             self._saves.save(last)
         elif self._snapshots and self._is_writing_little():
-            self._snapshots.order_if_due(self._grant_seconds, self._saves.last_ordered_at)
+            saved_at = self._saves.last_ordered_at
+            self._snapshots.order_if_due(last, self._grant_seconds, saved_at, self._device)
 
     def _revoke_grants(self) -> None:
         """End the grants at the latest step that any rank has begun, with the orders after it."""
@@ -212,6 +213,8 @@ class StepScheduler:
             for step, changes in self._recipe.phases_between(before, report.position.step):
                 self._notify(events.PhaseBegan(step=step, changes=changes))
             self._log.add_report(report)
+            if isinstance(report, StepsDone) and self._snapshots:
+                self._snapshots.note_steps(report.steps)
             if isinstance(report, StepsDone) and self._open_grants:
                 self._open_grants.popleft()
                 step_seconds = sum(done.seconds for done in report.steps) / len(report.steps)

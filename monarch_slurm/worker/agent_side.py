@@ -7,13 +7,18 @@ controller's work grows with nodes and not with ranks. This module must not impo
 import statistics
 import time
 from collections.abc import Iterable
-from math import inf
 from typing import NamedTuple, TypeVar
 
 from monarch_slurm.actor import current_runtime, run_on_host
 from monarch_slurm.actor.host import current_relay
 from monarch_slurm.checkpoint import snapshot_store
-from monarch_slurm.worker.protocol import RankTimes, SaveFailed, SnapshotResult, WorkerInfo
+from monarch_slurm.worker.protocol import (
+    RankTimes,
+    SaveFailed,
+    SnapshotKept,
+    SnapshotResult,
+    WorkerInfo,
+)
 
 T = TypeVar("T")
 
@@ -83,8 +88,13 @@ def summarize_times(suspect_seconds: float, times: dict[int, RankTimes | None]) 
 
 
 def worst_snapshot(results: dict[int, SnapshotResult]) -> SnapshotResult:
-    """The first failure among a host's parts of a snapshot, or else the costliest part."""
-    return max(results.values(), key=lambda r: inf if isinstance(r, SaveFailed) else r.seconds)
+    """The first failure among a host's parts of a snapshot, or else their longest times."""
+    kept = []
+    for result in results.values():
+        if isinstance(result, SaveFailed):
+            return result
+        kept.append(result)
+    return SnapshotKept(max(k.seconds for k in kept), max(k.background_seconds for k in kept))
 
 
 def without_none(answers: dict[int, T | None]) -> list[T]:
