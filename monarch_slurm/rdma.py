@@ -2,8 +2,10 @@
 
 The names are Monarch's. The transport is authenticated TCP, straight between the two processes and
 into the destination's memory; a device tensor is staged through host memory. It is not RDMA.
+Connections are reused, and a large read from an agent uses all the hosts' fast interfaces.
 """
 
+import contextlib
 import copy
 import itertools
 import secrets
@@ -11,18 +13,26 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, Literal, Self
 
 from monarch_slurm.actor import Future, current_runtime, run_in_background, tag_exception
 from monarch_slurm.actor.transport import (
+    PIECE_BYTES,
     AuthenticatedServer,
-    connect,
+    ConnectionPool,
+    Interface,
+    Route,
+    StripedTransfer,
+    local_interfaces,
     memory_at,
+    other_fast_interfaces,
+    pair_interfaces,
     receive_exactly,
     receive_into,
     send_all,
+    serve_requests,
 )
 
 __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_ibverbs_available"]
@@ -30,6 +40,7 @@ __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_ibverbs_available
 _REQUEST = struct.Struct("<BQQQ")  # operation, region, offset, bytes
 _READ, _WRITE, _DROP = range(3)
 _YES, _NO = b"y", b"n"
+_OTHER_ROUTE_SECONDS = 10  # the silence after which the main route takes over another's piece
 
 
 def get_rdma_backend() -> Literal["tcp"]:
@@ -40,6 +51,16 @@ def get_rdma_backend() -> Literal["tcp"]:
 def is_ibverbs_available() -> bool:
     """Returns False, since this package never uses ibverbs."""
     return False
+
+
+def listen_on_all_fast_interfaces() -> None:
+    """Lets others read this process's memory through all fast interfaces. Call it at the start."""
+    _regions.uses_all_interfaces = True
+
+
+@cache
+def _other_interfaces(address: str) -> list[Interface]:
+    return other_fast_interfaces(address, local_interfaces())
 
 
 class _Memory:
@@ -55,6 +76,7 @@ class _Memory:
                 "The memory must be one-dimensional, contiguous and not empty. Try view(-1)."
             )
         self.size: int = data.nbytes
+        self.is_on_host: bool = not is_tensor or data.is_cpu
         self.is_writable = is_tensor or not data.readonly
         self._data = data.detach() if is_tensor else data.cast("B")
 
@@ -66,24 +88,27 @@ class _Memory:
         memory = self._on_host(data if isinstance(data, memoryview) else data.cpu())
         send_all(connection, memory[offset : offset + size])
 
-    def receive(self, connection: socket.socket, size: int) -> None:
+    def receive(self, connection: socket.socket, offset: int, size: int) -> None:
         data = self._data
-        if isinstance(data, memoryview) or data.is_cpu:
-            receive_into(connection, self._on_host(data)[:size])
+        if self.is_on_host:
+            receive_into(connection, self._on_host(data)[offset : offset + size])
             return
         import torch
 
         staged = torch.empty(size, dtype=torch.uint8)
         receive_into(connection, memory_at(staged.data_ptr(), size, staged))
-        data.view(torch.uint8)[:size].copy_(staged)
+        data.view(torch.uint8)[offset : offset + size].copy_(staged)
 
 
 class _Regions:
-    """The memory that this process has exposed, and the server through which others reach it."""
+    """The memory that this process has exposed, and the servers through which others reach it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._server: AuthenticatedServer | None = None
+        self._servers: list[AuthenticatedServer] = []
+        """The first listens on the job's own interface."""
+        self.uses_all_interfaces = False
+        self.other_ports: dict[Interface, int] = {}
         self._key = b""
         # Start at random, or a dead process's handle could reach another's memory on a reused port.
         self._numbers = itertools.count(secrets.randbits(62))
@@ -92,33 +117,45 @@ class _Regions:
     def expose(self, memory: _Memory) -> tuple[tuple[str, int], int]:
         runtime = current_runtime()
         with self._lock:
-            if self._server is None or self._key != runtime.key:  # a new controller has a new key
-                if self._server:
-                    self._server.close()
+            if not self._servers or self._key != runtime.key:  # a new controller has a new key
                 self.exposed.clear()
-                self._server = AuthenticatedServer(runtime.address, runtime.key, self._serve)
-                self._key = runtime.key
+                self._listen(runtime.address, runtime.key)
             number = next(self._numbers)
             self.exposed[number] = memory
-            return self._server.server_address, number
+            return self._servers[0].server_address, number
+
+    def _listen(self, address: str, key: bytes) -> None:
+        while self._servers:
+            self._servers.pop().close()
+        self._key, self.other_ports = key, {}
+        serve = partial(self._serve, key)
+        self._servers.append(AuthenticatedServer(address, key, serve))
+        for interface in _other_interfaces(address) if self.uses_all_interfaces else ():
+            with contextlib.suppress(OSError):  # it has lost its address
+                self._servers.append(AuthenticatedServer(str(interface.address.ip), key, serve))
+                self.other_ports[interface] = self._servers[-1].server_address[1]
 
     def has(self, number: int) -> bool:
         return number in self.exposed and self._key == current_runtime().key
 
-    def _serve(self, connection: socket.socket) -> None:
-        connection.settimeout(60)
-        request = receive_exactly(connection, _REQUEST.size)
+    def _serve(self, key: bytes, connection: socket.socket) -> None:
+        serve_requests(connection, _REQUEST.size, partial(self._answer, key, connection))
+
+    def _answer(self, key: bytes, connection: socket.socket, request: bytes) -> None:
+        if key != self._key:
+            raise ConnectionError("The connection was made with a key that has been replaced.")
         operation, number, offset, size = _REQUEST.unpack(request)
         memory = self.exposed.pop(number, None) if operation == _DROP else self.exposed.get(number)
         connection.sendall(_YES if memory or operation == _DROP else _NO)
         if memory and operation == _READ:
             memory.send(connection, offset, size)
         elif memory and operation == _WRITE:
-            memory.receive(connection, size)
+            memory.receive(connection, 0, size)
             connection.sendall(_YES)
 
 
 _regions = _Regions()
+_connections = ConnectionPool()
 
 
 class RDMABuffer:
@@ -133,6 +170,7 @@ class RDMABuffer:
         self._offset = 0
         self._host = current_runtime().host_name
         self._server_address, self._number = _regions.expose(memory)
+        self._other_ports = _regions.other_ports
 
     def read_only_slice(self, offset: int, size: int) -> Self:
         """Returns a handle that reads `size` bytes, from `offset` in the exposed memory."""
@@ -163,15 +201,13 @@ class RDMABuffer:
 
     def _transfer(self, operation: int, memory: _Memory | None, timeout: float) -> None:
         try:
-            with connect(self._server_address, current_runtime().key, timeout) as connection:
-                size = memory.size if memory and operation == _WRITE else self._size
-                connection.sendall(_REQUEST.pack(operation, self._number, self._offset, size))
-                if receive_exactly(connection, 1) != _YES:
-                    raise RuntimeError("The buffer has been dropped.")
-                if memory and operation == _READ:
-                    memory.receive(connection, self._size)
-                elif memory:
-                    memory.send(connection, 0, size)
+            if memory and operation == _READ:
+                self._read(memory, timeout)
+                return
+            route, size = Route(self._server_address), memory.size if memory else 0
+            with self._request(route, operation, 0, size, timeout) as connection:
+                if memory:
+                    memory.send(connection, 0, memory.size)
                     receive_exactly(connection, 1)
         except TimeoutError:
             silent = TimeoutError(f"The buffer on {self._host} was silent for {timeout} s.")
@@ -180,6 +216,35 @@ class RDMABuffer:
             if operation != _DROP:
                 gone = ConnectionError(f"The buffer's process on {self._host} is gone: {error}")
                 raise tag_exception(gone, lost_peer=True) from None
+
+    def _read(self, memory: _Memory, timeout: float) -> None:
+        main = Route(self._server_address)
+
+        def read(route: Route, offset: int, size: int) -> None:
+            seconds = timeout if route == main else min(timeout, _OTHER_ROUTE_SECONDS)
+            with self._request(route, _READ, offset, size, seconds) as connection:
+                memory.receive(connection, offset, size)
+
+        if self._other_ports and memory.is_on_host and self._size > PIECE_BYTES:
+            ours = _other_interfaces(current_runtime().address)
+            others = [
+                Route((str(far.address.ip), self._other_ports[far]), str(near.address.ip))
+                for near, far in pair_interfaces(ours, [*self._other_ports])
+            ]
+            StripedTransfer(self._size, read).run(main, others)
+        else:
+            read(main, 0, self._size)
+
+    @contextlib.contextmanager
+    def _request(
+        self, route: Route, operation: int, offset: int, size: int, timeout: float
+    ) -> Iterator[socket.socket]:
+        request = _REQUEST.pack(operation, self._number, self._offset + offset, size)
+        key = current_runtime().key
+        with _connections.request(route, key, request, timeout) as (connection, answer):
+            if answer != _YES:
+                raise RuntimeError("The buffer has been dropped.")
+            yield connection
 
 
 class RDMAAction:

@@ -15,6 +15,7 @@ STACK = """
     local_actors async_loop instance
     proc_mesh actor_mesh endpoints supervision channel calls
     runtime future failure shape
+    transport.interfaces transport.striping transport.connection_pool
     transport.store transport.tcp transport.pipe transport.messages transport.serialization
 """.split()  # noqa: SIM905 - a table
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from monarch_slurm.actor import this_host
+from monarch_slurm.actor import current_runtime, this_host
 from monarch_slurm.rdma import RDMAAction, RDMABuffer
 from tests.actor.actors import Notebook
 
@@ -37,3 +37,15 @@ def test_a_handle_reads_and_writes_live_memory_while_its_owner_is_busy():
     procs.stop().get(30)
     with pytest.raises(ConnectionError, match="gone"):
         handle.read_into(seen).get(30)
+
+
+def test_an_open_connection_ends_with_the_key_that_it_was_made_with(monkeypatch):
+    runtime, seen = current_runtime(), memoryview(bytearray(3))
+    (old := RDMABuffer(memoryview(b"old"))).read_into(seen).get(30)
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "key", b"the next controller's key")
+        new = RDMABuffer(memoryview(b"new"))
+    new._server_address = old._server_address  # to which a connection with the old key is open
+    with pytest.raises(ConnectionError):
+        new.read_into(seen).get(30)
+    assert seen == b"old"

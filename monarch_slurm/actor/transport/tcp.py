@@ -60,7 +60,7 @@ def send_all(connection: socket.socket, memory: memoryview) -> None:
 def receive_into(connection: socket.socket, memory: memoryview) -> None:
     """Fills `memory`. Raises ConnectionError if the connection closes first."""
     while memory:
-        count = connection.recv_into(memory)
+        count = connection.recv_into(memory, 0, socket.MSG_WAITALL)
         if not count:
             raise ConnectionError("The connection closed early.")
         memory = memory[count:]
@@ -78,9 +78,11 @@ def _proof(key: bytes, role: bytes, nonces: bytes, server: tuple[str, int]) -> b
     return hmac.digest(key, role + nonces + repr(server).encode(), "sha256")
 
 
-def connect(server: tuple[str, int], key: bytes, timeout: float) -> socket.socket:
+def connect(
+    server: tuple[str, int], key: bytes, timeout: float, source: str | None = None
+) -> socket.socket:
     """Connects to an `AuthenticatedServer`. Raises ConnectionError if it has another key."""
-    connection = socket.create_connection(server, timeout)
+    connection = socket.create_connection(server, timeout, (source, 0) if source else None)
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Close with a reset, because many short connections in TIME_WAIT would use up the ports.
