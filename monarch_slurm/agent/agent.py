@@ -13,6 +13,7 @@ from functools import partial
 
 import torch
 
+from monarch_slurm import rdma
 from monarch_slurm.actor.host import ForkServer, ProcSettings, StandbyPool
 from monarch_slurm.actor.network import Spoke
 from monarch_slurm.actor.transport import ConnectionInfo
@@ -90,6 +91,8 @@ class Agent:
             self._address = rendezvous.address_towards(first.address)
         except OSError:  # no route, which has just been reported
             return
+        if not self._recipe.cluster.interface:
+            rdma.listen_on_all_fast_interfaces()
         self._nodes = range(owner.nodes)
         self._peers = takeover.PeerPoller(
             self._rundir, self._job_epoch, self._node, self._address, self._state

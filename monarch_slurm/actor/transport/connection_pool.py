@@ -66,12 +66,13 @@ class ConnectionPool:
 
     def _take(self, route: Route, key: bytes) -> socket.socket | None:
         with self._lock:
-            for connection, (_, _, used_at) in [*self._idle.items()]:
-                if len(self._idle) > _MAX_IDLE or time.monotonic() - used_at > _IDLE_SECONDS:
+            for connection, (_, its_key, used_at) in [*self._idle.items()]:
+                is_stale = its_key != key or time.monotonic() - used_at > _IDLE_SECONDS
+                if is_stale or len(self._idle) > _MAX_IDLE:
                     del self._idle[connection]
                     connection.close()
             for connection, held in reversed(self._idle.items()):
-                if held[:2] == (route, key):
+                if held[0] == route:
                     del self._idle[connection]
                     return connection
         return None
