@@ -4,6 +4,7 @@ Two ranks could not show the order of a sum.
 """
 
 import contextlib
+import random
 import sys
 from pathlib import Path
 
@@ -76,6 +77,39 @@ def check_resizing(directory):
         ScriptState({"own": Samples()}, 1, 2).restore(CheckpointReader(directory))
 
 
+def check_resizing_mid_accumulation(directory):
+    """Each rank's gradients count, and a generator that all ranks share goes on where it was."""
+    rank, model = dist.get_rank(), nn.Linear(1, 1, bias=False)
+    objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    model.weight.grad = torch.tensor([[(1.0, 2.0, 6.0)[rank]]])
+    torch.manual_seed(5)
+    random.seed(rank)
+    save(ScriptState(objects, rank, 3), directory)
+    next_draw, python_state = torch.rand(3), random.getstate()
+    ScriptState(objects, 1, 2).restore(CheckpointReader(directory), resizable=True)
+    assert model.weight.grad.item() == 3
+    assert torch.equal(torch.rand(3), next_draw)
+    assert random.getstate() == python_state
+    with pytest.raises(ValueError, match="Resume with 3"):
+        ScriptState(objects, 1, 2).restore(CheckpointReader(directory), resizable=False)
+
+
+def check_sharing():
+    """Replicated weights are saved once, evenly, and ranks that differ in them are noticed."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(6)))
+    optimizer = torch.optim.Adam(model.parameters())
+    state = ScriptState({"model": model, "optimizer": optimizer}, dist.get_rank(), 3)
+    with state.tracking():
+        assert sum(path[0] == "model" for path in state.capture()) == 2
+    agreed = state.fingerprint()
+    state.require_equal_ranks(agreed)
+    optimizer.state[model[0].weight]["step"] = 1
+    assert state.fingerprint() != agreed
+    with pytest.raises(ValueError, match="differ") if dist.get_rank() else contextlib.nullcontext():
+        state.require_equal_ranks(state.fingerprint() if dist.get_rank() else agreed)
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
     cases = {
@@ -92,6 +126,8 @@ def main(rank, folder):
             resumed = train(steps, folder / name, **options)
         assert all(torch.equal(resumed[key], plain[key]) for key in plain), name
     check_resizing(folder / "resized")
+    check_resizing_mid_accumulation(folder / "accumulating")
+    check_sharing()
     dist.destroy_process_group()
 
 

@@ -209,3 +209,9 @@ def test_a_second_loop_in_a_run_is_refused(monkeypatch):
     monkeypatch.setattr(LoopActor, "steps_done", 2)
     with pytest.raises(RuntimeError, match="called a second time"):
         loop.steps(2)
+
+
+def test_a_loop_with_a_loader_cannot_be_resizable(torchdata):
+    loop = Loop(loader=torchdata.StatefulDataLoader(range(4)))
+    with pytest.raises(ValueError, match="position of loader holds for one number of workers"):
+        loop.steps(2, resizable=True)

@@ -3,6 +3,7 @@
 import pytest
 
 from monarch_slurm import load_recipe
+from monarch_slurm.errors import InputError
 from monarch_slurm.launch import rehearse
 from monarch_slurm.launch.preflight import rundir_of
 from monarch_slurm.launch.rehearse import compare_audits
@@ -16,6 +17,19 @@ def test_a_rehearsal_keeps_out_of_the_real_run_directory(tmp_path):
     given = []
     rehearse.rehearse(load_recipe(SMALL, overrides), given.append)
     assert given[0].env["OUT"] == f"{rundir_of(given[0])}/out"
+
+
+def test_a_script_is_rehearsed_only_if_its_code_may_have_a_loop(tmp_path):
+    (tmp_path / "train.py").write_text("import engine")
+    (tmp_path / "other.py").write_text("from monarch_slurm import Loop")
+    (tmp_path / "engine.py").write_text("")
+    overrides = [f"run.dir={tmp_path}/real", f"run.script={tmp_path}/train.py"]
+    recipe, given = load_recipe(SMALL, [*overrides, "run.args=--out=${run.dir}/x"]), []
+    with pytest.raises(InputError, match="a script that uses Loop"):
+        rehearse.rehearse(recipe, given.append)
+    (tmp_path / "engine.py").write_text("import other")
+    rehearse.rehearse(recipe, given.append)
+    assert given[0].run.args == [f"--out={rundir_of(given[0])}/x"]
 
 
 def test_a_rehearsal_notices_a_wrong_state_and_wrong_samples():

@@ -1,6 +1,14 @@
 """The recovery budgets of scripts and programs, whose progress only a `Loop` can show."""
 
-from monarch_slurm.recovery.policy import Finish, Limits, PolicyState, Requeue, Restart, decide
+from monarch_slurm.recovery.policy import (
+    Finish,
+    Limits,
+    PolicyState,
+    Requeue,
+    Restart,
+    decide,
+    replay,
+)
 from monarch_slurm.rundir import events
 
 STARTED = events.JobStarted(host="h", pid=1, process_started=0, nodes=1)
@@ -50,3 +58,19 @@ def test_a_loop_that_saves_nothing_before_its_time_limits_spends_the_requeues():
     *requeues, error = outcomes([loop, *TIME_LIMIT] * 5)
     assert requeues == [Requeue()]
     assert "before it saved any progress" in error
+
+
+def test_a_script_shrinks_and_retries_its_last_save_only_if_it_has_a_loop():
+    limits = Limits(3, 3, min_nodes=1, has_snapshots=True, max_interruptions=20)
+    started = events.JobStarted(host="h", pid=1, process_started=0, nodes=2)
+    loop = events.LoopStarted(step=0, steps=10, checkpoint=None)
+    lost = events.NodeLost(node=1, host="b", reason="silent")
+    failed = events.Failed(cause="node_lost", step=0, detail="", node=1)
+
+    def answer(*history):
+        return decide(replay([started, *history[:-1]], limits), history[-1], limits)[1]
+
+    assert answer(loop, lost, failed) == Restart("shrink")
+    assert answer(lost, failed) == Requeue()
+    assert answer(loop, TIME_LIMIT[0], KILLED) == Restart()
+    assert answer(TIME_LIMIT[0], KILLED) == Requeue()

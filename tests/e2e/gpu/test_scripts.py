@@ -39,8 +39,12 @@ dist.destroy_process_group()
 
 @pytest.mark.long
 @pytest.mark.gpu(simulate=2)
-def test_a_ddp_loop_that_is_killed_ends_as_plain_torch_does(experiment, gpus):
+@pytest.mark.parametrize("source", ["memory", "disk"])
+def test_a_ddp_loop_that_is_killed_ends_as_plain_torch_does(experiment, gpus, source):
     (experiment.folder / "script.py").write_text(SCRIPT)
-    result = experiment.run(*ON_ALL_GPUS, "run.script=script.py", "checkpoint.every_steps=3")
+    settings = ["checkpoint.every_steps=3", f"recovery.snapshots={source == 'memory'}"]
+    result = experiment.run(*ON_ALL_GPUS, "run.script=script.py", *settings)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [started["step"] for started in experiment.events("LoopStarted")] == [0, 3]
+    [_, resumed] = experiment.events("LoopStarted")
+    assert resumed["source"] == source
+    assert resumed["step"] in ((3, 4, 5) if source == "memory" else (3,))

@@ -117,7 +117,8 @@ def test_a_loop_survives_a_kill_bit_for_bit(tmp_path):
     os.kill(killed.wait_until_held(100)["workers"][1]["pid"], signal.SIGKILL)
     killed.release()
     assert process.wait(200) == 0
-    assert [event["step"] for event in killed.events("LoopStarted")] == [0, 100]
+    resumed = killed.events("LoopStarted")[1]
+    assert (resumed["source"], 100 <= resumed["step"] < 150) == ("memory", True)
     assert killed.curve() == undisturbed.curve()
     for key in ("model", "optimizer"):
         torch.testing.assert_close(

@@ -6,6 +6,7 @@ FAULTS names a folder with a `plan.json`. Each key of the plan is optional:
     hold_in_save: N     the same, part of the way through writing the checkpoint of step N
     hold_optimizer_at: N   the same, in the Nth step of a script's own optimizer
     pause_at: [N, ...]  before each, create `paused-N`, and wait until `go-N` exists
+    pause_loop_at: [N, ...]   the same, before the update in these steps of a script's `Loop`
     pause_start: G      the workers of generation G create `starting-HOST-PID`, and wait for ever
     stuck_at: [R, N]    rank R waits for ever before step N, once
     raise_at: [R, N]    rank R raises before step N, every time
@@ -20,12 +21,14 @@ import itertools
 import json
 import os
 import socket
+import sys
 import time
 from pathlib import Path
 
 
 def plant_faults(folder):
     import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     plan = json.loads((folder / "plan.json").read_text())
     tensors_saved = 0
@@ -35,9 +38,22 @@ def plant_faults(folder):
         while not (folder / "released").exists():
             time.sleep(0.02)
 
-    if "hold_optimizer_at" in plan:
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
+    def pause(number):
+        (folder / f"paused-{number}").touch()
+        while not (folder / f"go-{number}").exists():
+            time.sleep(0.02)
 
+    def before_update(*_):
+        number = sys.modules["monarch_slurm.worker.loop_actor"].LoopActor.steps_done + 1
+        if number in plan["pause_loop_at"]:
+            pause(number)
+        time.sleep(plan.get("step_seconds", 0))
+
+    if "pause_loop_at" in plan:
+        register_optimizer_step_pre_hook(before_update)
+        return
+
+    if "hold_optimizer_at" in plan:
         steps = itertools.count(1)
         register_optimizer_step_pre_hook(
             lambda *_: hold() if next(steps) == plan["hold_optimizer_at"] else None
@@ -56,9 +72,7 @@ def plant_faults(folder):
         if number == plan.get("hold_at"):
             hold()
         if number in plan.get("pause_at", ()):
-            (folder / f"paused-{number}").touch()
-            while not (folder / f"go-{number}").exists():
-                time.sleep(0.02)
+            pause(number)
         if [rank, number] == plan.get("stuck_at") and not (folder / "stuck").exists():
             (folder / "stuck").touch()
             time.sleep(1000)
