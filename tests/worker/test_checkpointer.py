@@ -3,15 +3,20 @@
 import pickle
 from queue import SimpleQueue
 
+import pytest
 import torch
 
+from monarch_slurm.actor import current_runtime
 from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.script_state import ScriptState
+from monarch_slurm.checkpoint.snapshot_store import STORE, SnapshotPlan
+from monarch_slurm.checkpoint.staging import Stager
+from monarch_slurm.controller.snapshots import newest_whole
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.checkpointer import Checkpointer
-from monarch_slurm.worker.protocol import SaveFailed
+from monarch_slurm.worker.protocol import SaveFailed, ShardWritten
 
 
 class QueuePort(SimpleQueue):
@@ -49,3 +54,46 @@ def test_a_file_that_cannot_be_written_is_a_result_that_names_the_rank(tmp_path)
     result = save(*new_worker()[2:], tmp_path / "absent/checkpoint")
     assert isinstance(result, SaveFailed)
     assert result.reason.startswith("rank 0: [Errno 2]")
+
+
+@pytest.fixture
+def two_ranks():
+    """The workers of a script on this host, each with room for 64 MiB."""
+    plan = SnapshotPlan(1, 0, [current_runtime().host], most_bytes=2**26)
+    workers = [Checkpointer(ParallelDims(2, 1), rank, QueuePort()) for rank in range(2)]
+    for worker in workers:
+        worker.prepare_to_save(Stager({}), torch.device("cpu"), 2, plan)
+    yield workers
+    STORE.clear()
+
+
+def snapshot(worker, step, *, fingerprint=0, size=4):
+    tensors, reply = {("w",): torch.zeros(size, dtype=torch.uint8)}, QueuePort()
+    worker.snapshot(reply, tensors, Position(step=step), {}, 0, wait=True, fingerprint=fingerprint)
+    return reply.get(timeout=60)
+
+
+def newest_step():
+    return newest_whole({0: STORE.take_inventory(1)}).first.position.step
+
+
+def test_ranks_whose_weights_differ_make_no_whole_snapshot(two_ranks):
+    for rank, worker in enumerate(two_ranks):
+        snapshot(worker, 1, fingerprint=7)
+        snapshot(worker, 2, fingerprint=rank)
+    assert newest_step() == 1
+
+
+def test_a_rank_that_skips_a_snapshot_is_part_of_the_next(two_ranks):
+    snapshot(two_ranks[0], 1)
+    two_ranks[1].skip_snapshot(QueuePort(), "not finite")
+    for worker in two_ranks:
+        snapshot(worker, 2)
+    assert newest_step() == 2
+
+
+def test_a_state_that_outgrows_its_room_is_still_saved_to_disk(two_ranks, tmp_path):
+    assert "room for 0.0625 GiB" in snapshot(two_ranks[0], 1, size=2**26 + 1).reason
+    assert not STORE.take_inventory(1).ranks
+    two_ranks[0].save(reply := QueuePort(), tmp_path, {("w",): torch.ones(3)}, Position(), {})
+    assert isinstance(reply.get(timeout=60), ShardWritten)
