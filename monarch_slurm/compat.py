@@ -333,6 +333,22 @@ def has_varlen_windows() -> bool:
     return _varlen_takes("window_size")
 
 
+def has_flash_kernel(device: Any, dtype: Any, width: int) -> bool:
+    """True if this GPU has a flash kernel that can train causal heads of this type and width.
+
+    Older GPUs, such as the MI100 and the V100, have none. `torch.compile` takes the answer as a
+    constant. The public decorator for that would import the compiler together with this module.
+    """
+    import torch
+    from torch.backends.cuda import SDPAParams, can_use_flash_attention
+
+    heads = torch.empty(1, 1, 8, width, device=device, dtype=dtype, requires_grad=True)
+    return can_use_flash_attention(SDPAParams(heads, heads, heads, None, 0.0, True, False))
+
+
+vars(has_flash_kernel)["_dynamo_marked_constant"] = True
+
+
 def supports_varlen(*, has_window: bool) -> bool:
     """True if `causal_varlen_attention` can be called here.
 
@@ -457,6 +473,7 @@ def fake_tensor_mode() -> Iterator[None]:
     find_shapes = _disable_current_modes()(getattr(ShardingPropagator, name))
     with (
         patch.object(FakeTensor, "is_cuda", True),
+        patch("torch.backends.cuda.can_use_flash_attention", return_value=True),
         # DTensor finds shapes by running on whole tensors, which no rank really allocates.
         patch.object(ShardingPropagator, name, find_shapes),
         # `Module.to` swaps a fake weight, and would refuse for the fake mode's weak reference.

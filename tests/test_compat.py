@@ -402,6 +402,42 @@ def test_varlen_attention_is_called_as_this_torch_wants():
     output = compat.causal_varlen_attention(query, key, key, offsets, 6, 0.5, window)
     assert output.shape == query.shape
     assert compat.has_varlen_windows() == (torch.__version__ >= "2.11")
+    assert compat.supports_varlen(has_window=True) == compat.has_varlen_windows()
+    assert compat.supports_varlen(has_window=False)
+
+
+def test_the_compiler_takes_the_answer_about_flash_kernels_as_a_constant():
+    def doubled_without_flash(x):
+        return x if compat.has_flash_kernel(x.device, x.dtype, 16) else 2 * x
+
+    compiled = torch.compile(doubled_without_flash, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(1, dtype=torch.bfloat16)).item() == 2
+
+
+def test_a_dispatch_mode_sees_the_operators_inside_it():
+    class Recording(compat.dispatch_mode_class()):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+            return operator(*args, **kwargs or {})
+
+    seen = []
+    with Recording():
+        torch.ones(1)
+    assert seen == [torch.ops.aten.ones.default]
+
+
+def test_recomputed_code_that_changes_a_list_is_compiled_and_changes_it_once():
+    def block(x):
+        calls.append(1)
+        return x.sin()
+
+    def recomputed(x):
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+
+    calls, x = [], torch.zeros(1, requires_grad=True)
+    with compat.allow_side_effects_in_recomputed_code():
+        torch.compile(recomputed, backend="eager", fullgraph=True)(x).backward()
+    assert (calls, x.grad.item()) == ([1], 1)
 
 
 def test_a_dynamic_dimension_is_compiled_once():

@@ -116,6 +116,7 @@ def attend(
     elif not dropout:
         fits_flash = query.dtype in _FLASH_DTYPES and width in _FLASH_WIDTHS
         fits_flash &= value.shape[3] == width and not options.changes_softmax
+        fits_flash = fits_flash and compat.has_flash_kernel(query.device, query.dtype, width)
         if fits_flash and compat.supports_varlen(has_window=window is not None):
             return _varlen(query, key, value, documents, options)
         # Flex attention is compiled for each shape, which pays only for the steps' few shapes.
@@ -144,7 +145,7 @@ def _varlen(
     output = compat.causal_varlen_attention(
         query, key, value, offsets, longest, options.scale, options.window
     )
-    return output.unflatten(0, (batch, length)).transpose(1, 2)
+    return torch.unflatten(output, 0, (batch, length)).transpose(1, 2)
 
 
 def _flex(
@@ -194,6 +195,7 @@ def _flex_from(
         mask_mod=is_visible,
         seq_lengths=(query.shape[2], key.shape[2]),
     )
+    output: Tensor
     output, extras = flex_attention(
         query,
         key,
@@ -217,11 +219,11 @@ def _by_document(
         return _one_document(query, key, value, options)
     sizes = [end - start for start, end in pairwise(documents.bounds)]
     pieces = (t.transpose(1, 2).flatten(0, 1).split(sizes) for t in (query, key, value))
-    outputs = [
-        _one_document(*(t[None].transpose(1, 2) for t in piece), options=options).transpose(1, 2)
-        for piece in zip(*pieces, strict=True)
-    ]
-    return torch.cat(outputs, 1)[0].unflatten(0, (len(query), -1)).transpose(1, 2)
+    outputs = []
+    for piece in zip(*pieces, strict=True):
+        queries, keys, values = (t[None].transpose(1, 2) for t in piece)
+        outputs.append(_one_document(queries, keys, values, options).transpose(1, 2))
+    return torch.unflatten(torch.cat(outputs, 1)[0], 0, (len(query), -1)).transpose(1, 2)
 
 
 def _one_document(query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:

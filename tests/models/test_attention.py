@@ -52,10 +52,16 @@ def test_torch_2_10_on_rocm_does_not_compile_the_variable_length_kernel(
     monkeypatch.setattr(torch.version, "hip", "7.1" if is_rocm else None)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiled)
     monkeypatch.setattr(compat, "has_varlen_windows", lambda: not is_2_10)
+    monkeypatch.setattr(compat, "has_flash_kernel", lambda *_: True)
     for name in ("_flex", "_varlen"):
         monkeypatch.setattr(attention, name, lambda *_, name=name: name)
     ones = torch.ones(2, 2, 40, 16, dtype=torch.bfloat16)
     assert attend(ones, ones, ones, documents_of(SHORT)) == kernel
+
+
+def test_a_gpu_without_a_flash_kernel_takes_the_documents_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # torch has no such kernel for a CPU tensor
+    check("plain", LONG, True, dtype=torch.bfloat16)
 
 
 @pytest.mark.gpu

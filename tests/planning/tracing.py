@@ -84,6 +84,7 @@ def traced_peak(recipe, layout):
             # DTensor finds shapes with whole tensors that a real run never allocates.
             _outside_the_trace(ShardingPropagator, "_propagate_tensor_meta_non_cached"),
             patch.object(FakeTensor, "is_cuda", True),  # for the attention that a GPU runs
+            patch("torch.backends.cuda.can_use_flash_attention", return_value=True),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
             # Fake weights leave the meta device by a swap, which refuses one with a weak reference.

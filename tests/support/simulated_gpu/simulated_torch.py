@@ -261,6 +261,7 @@ def _simulate_varlen_attention():
             by_token(weights.mT @ grad, value),
         )
 
+    torch.backends.cuda.can_use_flash_attention = lambda params: params.query.is_cuda
     global flash_kernels  # they stay registered for as long as this object lives
     flash_kernels = torch.library.Library("aten", "IMPL")
     flash_kernels.impl("_flash_attention_forward", forward, "CUDA")
