@@ -44,13 +44,14 @@ def register(commands: Commands) -> None:
 
 
 def plan(arguments: Namespace) -> int:
-    """Estimate a recipe's memory and choose its layout, with no GPU. Exits 1 unless it fits."""
+    """Choose a recipe's layout, and estimate its memory and times. Exits 1 unless it fits."""
     from monarch_slurm.planning.explain import as_json, as_text
     from monarch_slurm.planning.planner import named_gpu, why_not_planned, with_model_sizes
     from monarch_slurm.planning.search import best_plan
     from monarch_slurm.planning.traces import shared_tracer
     from monarch_slurm.recipe.load import load_recipe
     from monarch_slurm.rocm.specs import GPU_SPECS
+    from monarch_slurm.slurm.grace import ask_grace_time
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if reason := why_not_planned(recipe):
@@ -59,9 +60,13 @@ def plan(arguments: Namespace) -> int:
         known = ", ".join(GPU_SPECS)
         raise InputError(f"Name the GPU to plan for with cluster.gpu=, one of: {known}.")
     recipe = with_model_sizes(recipe)
+    slurm = recipe.slurm
+    named = {"partition": slurm.partition, "qos": slurm.qos} | slurm.extra_options
+    grace = ask_grace_time({name: str(value) for name, value in named.items() if value})
     with shared_tracer():
         chosen = best_plan(recipe, gpu, recipe.cluster.nodes)
-        print(json.dumps(as_json(recipe, chosen)) if arguments.json else as_text(recipe, chosen))
+        facts = recipe, chosen, grace
+        print(json.dumps(as_json(*facts)) if arguments.json else as_text(*facts))
     return 0 if chosen.fits else 1
 
 

@@ -4,8 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from monarch_slurm.checkpoint.catalog import list_checkpoints
 from monarch_slurm.doctor.findings import Finding, broken, gib, is_healthy, ok, warning
@@ -18,24 +17,13 @@ from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recipe.time_limit import parse_time_limit
 from monarch_slurm.run.state import RunState
 from monarch_slurm.rundir import RunDir, nearest_existing, try_writing
-from monarch_slurm.slurm import commands
+from monarch_slurm.slurm import grace
+from monarch_slurm.slurm.grace import Fields, Options
 from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.sbatch import batch_script, sbatch_options, setup_lines
 from monarch_slurm.slurm.submission import JobRefusedError, Submission
 
-Fields: TypeAlias = Mapping[str, str]
-Options: TypeAlias = Mapping[str, str | bool]
-"""The options that sbatch is given."""
-
 _USUAL_SAVE_SECONDS = 60
-
-
-def read_partitions() -> list[dict[str, str]]:
-    """Return the fields of every partition, hidden ones included."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SCONTROL_")}
-    text = commands.call(["scontrol", "--all", "--oneliner", "show", "partition"], env=env)
-    lines = [line for line in text.splitlines() if line.startswith("PartitionName=")]
-    return [dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in lines]
 
 
 def judge_request(
@@ -43,8 +31,7 @@ def judge_request(
 ) -> Iterator[Finding]:
     """Check sbatch options against each partition's limits, grace time and requeue policy."""
     by_name = {partition["PartitionName"]: partition for partition in partitions}
-    default = [name for name, fields in by_name.items() if fields.get("Default") == "YES"]
-    names = str(options["partition"]).split(",") if "partition" in options else default
+    names = grace.partition_names(options, partitions)
     choices = f"Set slurm.partition to one of: {', '.join(by_name)}."
     if not names:
         yield warning("partition", "none is named, and the site has no default", choices)
@@ -84,20 +71,17 @@ def _judge_limits(options: Options, partition: Fields) -> list[Finding]:
 
 
 def _judge_preemption(partition: Fields, config: Fields, save_seconds: float | None) -> Finding:
-    name, kind = partition["PartitionName"], config.get("PreemptType", "(null)")
-    modes = set(partition.get("PreemptMode", "OFF").upper().split(","))
-    by_qos = "qos" in kind
-    if kind in ("(null)", "preempt/none") or not (by_qos or modes & {"REQUEUE", "CANCEL"}):
-        return ok("grace", f"jobs in {name} are not ended by preemption")
-    if by_qos:
+    if grace.is_preempted_by_qos(config):
         return ok("grace", "the QOS decides on preemption and its grace time: `sacctmgr show qos`")
-    grace, kill_wait = (_number(partition.get("GraceTime")) or 0), _number(config.get("KillWait"))
-    if "CANCEL" in modes and not grace:
+    name, given = partition["PartitionName"], grace.partition_grace(partition, config)
+    if given.seconds is None:
+        return ok("grace", given.source)
+    if "CANCEL" in partition["PreemptMode"].upper() and not _number(partition.get("GraceTime")):
         text = f"{name} cancels preempted jobs with no grace time"
         fix = "Choose another slurm.partition, or submit the run again after a preemption."
         return warning("grace", f"{text}, so they cannot requeue themselves", fix)
-    seconds, needed = grace + (kill_wait or 0), save_seconds or _USUAL_SAVE_SECONDS
-    text = f"a job preempted in {name} has {seconds} s to save (GraceTime and KillWait)"
+    seconds, needed = given.seconds, save_seconds or _USUAL_SAVE_SECONDS
+    text = f"a job preempted in {name} has {seconds} s to save ({given.source})"
     if seconds >= needed:
         return ok("grace", text)
     takes = f"this run's saves take {needed:.0f} s" if save_seconds else "a large model needs more"
@@ -169,9 +153,8 @@ def check_slurm(recipe: Recipe, job: SlurmJob | None) -> Iterator[Finding]:
     if name := os.environ.get("SLURM_JOB_PARTITION" if job else "SBATCH_PARTITION"):
         asked.setdefault("partition", name)
     saves = RunState.read(rundir).save_seconds[-5:]
-    shown = commands.call(["scontrol", "show", "config"])
-    config = dict(re.findall(r"^(\w+) *= *(\S*)", shown, re.MULTILINE))
-    findings = list(judge_request(asked, read_partitions(), config, max(saves, default=None)))
+    config, partitions = grace.read_config(), grace.read_partitions()
+    findings = list(judge_request(asked, partitions, config, max(saves, default=None)))
     yield from findings
     if job is None and is_healthy(findings):
         try:

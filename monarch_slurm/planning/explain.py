@@ -1,6 +1,8 @@
 """Prints a plan as text or JSON, and finds the overrides that make a recipe fit if it does not."""
 
 import contextlib
+import math
+import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, TypeAlias
@@ -8,14 +10,17 @@ from typing import Any, TypeAlias
 from monarch_slurm.errors import InputError
 from monarch_slurm.planning.memory_model import GIB, MemoryBudget, micro_batch_of
 from monarch_slurm.planning.search import LayoutPlan, fitting_plan, may_deadlock
+from monarch_slurm.planning.time_model import ASSUMED, estimate_times
 from monarch_slurm.planning.traces import model_sizes, shared_tracer
 from monarch_slurm.recipe.keys import KEYS
 from monarch_slurm.recipe.schema import Recipe
+from monarch_slurm.slurm.grace import GraceTime
 
 Change: TypeAlias = dict[str, Any]
 """New values for a recipe, by dotted key."""
 
 _MAX_NODES = 1024
+_WIDTH = 100
 
 
 def explain_misfit(recipe: Recipe, plan: LayoutPlan) -> str:
@@ -112,9 +117,9 @@ _MEANINGS = {
 }
 
 
-def as_json(recipe: Recipe, plan: LayoutPlan) -> dict[str, Any]:
+def as_json(recipe: Recipe, plan: LayoutPlan, grace: GraceTime) -> dict[str, Any]:
     """Return what `plan --json` prints. `recipe` is as the user wrote it."""
-    sizes = model_sizes(recipe)
+    sizes, times = model_sizes(recipe), estimate_times(plan)
     return {
         "fits": plan.fits,
         "gpu": plan.gpu.name,
@@ -124,10 +129,12 @@ def as_json(recipe: Recipe, plan: LayoutPlan) -> dict[str, Any]:
         "device": asdict(plan.device),
         "host": asdict(plan.host),
         "changes": [] if plan.fits else remedies(recipe, plan),
+        "estimates": asdict(times) | {"assumptions": asdict(ASSUMED)},
+        "grace": asdict(grace) | {"fits": times.fits(grace.seconds)},
     }
 
 
-def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
+def as_text(recipe: Recipe, plan: LayoutPlan, grace: GraceTime) -> str:
     """Return what `plan` prints. `recipe` is as the user wrote it."""
     layout, procs = plan.layout, plan.layout.workers // plan.nodes
     fewest = plan.tightest.workers // procs
@@ -148,7 +155,54 @@ def as_text(recipe: Recipe, plan: LayoutPlan) -> str:
         lines.append(f"note: {DEADLOCK_NOTE}")
     if plan.host.excess and not plan.host_excess:
         lines += ["slurm.extra.mem leaves no room for snapshots, so restarts will read the disk."]
-    return "\n".join([*lines, "It fits." if plan.fits else explain_misfit(recipe, plan)])
+    lines += ["It fits.", *_times(plan, grace)] if plan.fits else [explain_misfit(recipe, plan)]
+    return "\n".join(lines)
+
+
+def _times(plan: LayoutPlan, grace: GraceTime) -> list[str]:
+    times = estimate_times(plan)
+    source = "memory" if times.restarts_from_memory else "disk"
+
+    def row(name: str, seconds: float, note: str) -> str:
+        return f"  {name:<12}{seconds:>8.1f}  {note}"
+
+    def in_phases(name: str, phases: dict[str, float], note: str) -> list[str]:
+        parts = (f"{phase.replace('_', ' ')} {seconds:.1f}" for phase, seconds in phases.items())
+        return [row(name, sum(phases.values()), f"{note}:"), " " * 24 + ", ".join(parts)]
+
+    assumed = (
+        f"These assume that a GPU reaches {ASSUMED.mfu:.0%} of its peak FLOPs, copies "
+        f"{ASSUMED.copy_rate / 1e9:g} GB/s to or from pinned memory, and receives "
+        f"{ASSUMED.broadcast_rate / 1e9:g} GB/s from other replicas; that files are written and "
+        f"read once, at {ASSUMED.worker_file_rate / 1e9:g} GB/s a worker, "
+        f"{ASSUMED.node_file_rate / 1e9:g} a node and {ASSUMED.total_file_rate / 1e9:g} in all; "
+        f"and that a commit takes {ASSUMED.commit_seconds:g} s. Noticing, starting, connecting "
+        "and requeueing are allowances."
+    )
+    verdict = f"The grace time does not matter: {grace.source}."
+    if grace.seconds is not None:
+        verdict = f"The grace time is {grace.seconds} s ({grace.source}). By these estimates, "
+        if times.fits(grace.seconds):
+            verdict += "a preempted job saves in time."
+        else:
+            verdict += (
+                "a preempted job may not save in time, and then goes back to its last checkpoint. "
+                "Lower checkpoint.every_seconds to lose less, or ask the site for a GraceTime of "
+                f"{math.ceil(sum(times.preemption.values()))} s or more."
+            )
+    return [
+        "",
+        "Estimated times, in seconds (not measured)",
+        row("step", times.step, "with the largest batch"),
+        row("save", times.save, f"of {times.checkpoint_bytes / GIB:.1f} GiB, beside training"),
+        *in_phases("preemption", times.preemption, "from the signal to the requeue, at worst"),
+        *in_phases("restart", times.restart, f"after a worker dies, from {source}"),
+        *in_phases("requeue", times.requeue, "from disk, once the next job has started"),
+        "",
+        *textwrap.wrap(assumed, _WIDTH),
+        "",
+        *textwrap.wrap(verdict, _WIDTH),
+    ]
 
 
 def _table(title: str, budget: MemoryBudget) -> list[str]:

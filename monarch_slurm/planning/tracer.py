@@ -69,6 +69,7 @@ class _PrunedTask(CausalLMTask):
         parameters = list(self._model.parameters())
         self.parameter_count = sum(p.numel() for p in parameters)
         self.trained_count = sum(p.numel() for p in parameters if p.requires_grad)
+        self.flops_per_token = self.spec.flops_per_token(self._model)
         self.all_blocks = list(dict.fromkeys(super().blocks(self._model)))
         self.representatives = find_representatives(self.all_blocks)
         for block, _ in self.skipped_blocks():
@@ -160,6 +161,7 @@ def _count(task: _PrunedTask, engine: TrainEngine) -> ModelSizes:
         optimizer_bytes=bytes_of(weights | saved) - bytes_of(weights),
         saved_bytes=bytes_of(common),
         saved_bytes_per_replica=bytes_of({p: t for p, t in saved.items() if p not in common}),
+        flops_per_token=task.flops_per_token,
     )
 
 

@@ -36,6 +36,7 @@ class ModelSizes:
     """What a checkpoint holds once."""
     saved_bytes_per_replica: int
     """What a checkpoint holds for each replica, which is nothing except under DiLoCo."""
+    flops_per_token: int
 
 
 class Weight(NamedTuple):

@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -189,6 +189,7 @@ TEMPLATES = Environment(
     trim_blocks=True,
 )
 TEMPLATES.filters.update(
+    asdict=asdict,
     compact=compact,
     duration=format_duration,
     format_as=format,

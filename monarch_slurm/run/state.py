@@ -13,6 +13,12 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.run.goodput import TimeLedger
+from monarch_slurm.run.recovery_phases import (
+    RecoveryPhases,
+    phases_so_far,
+    split_recovery,
+    unnoticed_seconds,
+)
 from monarch_slurm.run.timeline import Timeline
 from monarch_slurm.rundir import FORMAT, RunDir, events, journal, replace_file, replica_label
 from monarch_slurm.rundir.events import EVENT_TYPES, Event, FinalState
@@ -24,7 +30,7 @@ StartMethod: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 FINAL_STATES = get_args(FinalState)
 
 CACHE_FILE = "digest.json"
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 """Raise this whenever the fields or the rules of the fold change, to retire old caches."""
 _SAVE_AFTER_BYTES = 8 * 1024
 
@@ -45,6 +51,7 @@ class Recovery:
     steps_lost: int | None = None
     may_have_lost_more: bool = False
     """True for a `Loop` whose process was lost, since it reports its steps only now and then."""
+    phases: RecoveryPhases = field(default_factory=RecoveryPhases)
 
 
 @dataclass(frozen=True)
@@ -140,8 +147,12 @@ class RunState:
     _straggler: events.StragglerFound | None = None
     _degraded: events.NodeAiling | None = None
     _excluded: str | None = None
-    _unresolved: list[tuple[int, events.Failed | events.Drained]] = field(default_factory=list)
-    """The index and the triggering event of each recovery after which training has not resumed."""
+    _unresolved: list[tuple[int, events.Failed | events.Drained, float]] = field(
+        default_factory=list
+    )
+    """For each recovery after which training has not resumed: its index, the event that caused it,
+    and the run's time in the queue before it."""
+    _loop: events.LoopStarted | None = None
     _reports_steps: bool = False
 
     _timeline: Timeline | None = field(default_factory=Timeline, compare=False)
@@ -265,7 +276,7 @@ class RunState:
                 self.controller = event
             case events.GenerationStarted():
                 self.generation, self.state = event, "running"
-                self._reports_steps = event.guest is None
+                self._reports_steps, self._loop = event.guest is None, None
                 self.last_generation, self._straggler, self.rewound_to = event, None, None
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
             case events.NodeReturned():
@@ -291,9 +302,9 @@ class RunState:
                 self.skipped_steps.append(event.step)
             case events.LoopStarted() if self.generation:
                 self.generation, self.steps = replace(self.generation, step=event.step), event.steps
-                self._reports_steps = True
+                self._reports_steps, self._loop = True, event
             case events.TrainingResumed():
-                self._resolve_recoveries(event.time)
+                self._resolve_recoveries(event)
             case events.CheckpointCommitted():
                 self.save_seconds.append(event.seconds)
                 self.last_saved_at = event.time
@@ -301,7 +312,7 @@ class RunState:
                 self._interruption = event.cause
                 self.was_preempted |= event.cause == "preemption"
             case events.Completed() if self.generation:
-                self._resolve_recoveries(event.time)  # there was no step left to take
+                self._resolve_recoveries(event)  # there was no step left to take
             case events.Failed() | events.Drained():
                 self._note_trouble(event)
             case events.Restarted(rung="regroup"):
@@ -368,7 +379,7 @@ class RunState:
             if event.host and event.cause in ("gpu_fault", "failed_check", "failed_read"):
                 self.bad_hosts.append(event.host)
         elif self.generation:
-            self._resolve_recoveries(event.time)
+            self._resolve_recoveries(event)
             self.open_failure = None
         self._trouble = self._trouble or event
 
@@ -398,28 +409,30 @@ class RunState:
         rank, host = (culprit.rank, culprit.host) if culprit else (None, self._excluded)
         if self._cause == "gpu_errors" and self._degraded:
             host, self._degraded = self._degraded.host, None
+        phases = RecoveryPhases()
         if trouble:
-            self._unresolved.append((len(self.recoveries), trouble))
+            self._unresolved.append((len(self.recoveries), trouble, self.ledger.spent["queue"]))
+            phases = phases_so_far(trouble, is_requeue=action == "requeue")
         cause = self._interruption if action == "requeue" and self._interruption else self._cause
         is_script = bool(self.last_generation and self.last_generation.guest)
         is_unreported = isinstance(trouble, events.Failed) and trouble.cause != "exception"
-        self.recoveries.append(
-            Recovery(cause, action, rank, host, may_have_lost_more=is_script and is_unreported)
-        )
+        recovery = Recovery(cause, action, rank, host, phases=phases)
+        self.recoveries.append(replace(recovery, may_have_lost_more=is_script and is_unreported))
         self._cause, self._trouble = "", None
 
-    def _resolve_recoveries(self, time: float) -> None:
+    def _resolve_recoveries(self, end: Event) -> None:
         """Training has resumed, so the cost of the open recoveries is known."""
         if not self._reports_steps:
             return
         self.open_failure = None
         resumed_from = self.generation.step if self.generation else 0
-        for index, trouble in self._unresolved:
-            unnoticed = trouble.unnoticed if isinstance(trouble, events.Failed) else 0
+        for index, trouble, queued_before in self._unresolved:
+            queued = self.ledger.spent["queue"] - queued_before
             self.recoveries[index] = replace(
                 self.recoveries[index],
-                seconds=round(time - trouble.time + unnoticed, 3),
+                seconds=round(end.time - trouble.time + unnoticed_seconds(trouble), 3),
                 steps_lost=max(trouble.step - resumed_from, 0),
+                phases=split_recovery(trouble, queued, self._loop or self.generation, end),
             )
         self._unresolved.clear()
 
@@ -452,7 +465,11 @@ def _add_crash(crashes: list[Crash], event: events.Crashed) -> None:
 
 _CACHED_CLASSES: dict[str, Any] = EVENT_TYPES | {
     kind.__name__: kind
-    for kind in (Crash, Recovery, RunState, TimeLedger, journal.Record, bytes, dict, set, tuple)
+    for kinds in (
+        (Crash, Recovery, RecoveryPhases, RunState, TimeLedger, journal.Record),
+        (bytes, dict, set, tuple),
+    )
+    for kind in kinds
 }
 
 

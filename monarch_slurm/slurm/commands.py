@@ -282,12 +282,17 @@ def grace_seconds(job_id: str) -> int | None:
     job = show_job(job_id)
     config = call(["scontrol", "show", "config"])
     if "QOS" in job and re.search(r"^PreemptType\s*=\s*preempt/qos", config, re.M):
-        shown = call(["sacctmgr", "-nP", "show", "qos", job["QOS"], "format=GraceTime"])
-        match = re.fullmatch(r"(\d+):(\d+):(\d+)", shown.strip())
-        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3]) if match else None
+        return qos_grace_seconds(job["QOS"])
     shown = call(["scontrol", "show", "partition", job["Partition"]])
     match = re.search(r"\bGraceTime=(\d+)", shown)
     return int(match[1]) if match else None
+
+
+def qos_grace_seconds(qos: str) -> int | None:
+    """Returns the GraceTime of a QOS, or None if the accounting database does not know it."""
+    shown = call(["sacctmgr", "-nP", "show", "qos", qos, "format=GraceTime"])
+    match = re.fullmatch(r"(\d+):(\d+):(\d+)", shown.strip())
+    return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3]) if match else None
 
 
 def switch_paths(node_list: str) -> list[list[str]]:

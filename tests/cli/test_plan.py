@@ -8,10 +8,17 @@ import pytest
 
 from monarch_slurm.cli.prepare import plan
 from monarch_slurm.errors import InputError
+from monarch_slurm.slurm import grace
 from tests.planning.llama3 import SHIPPED, load, path_of
 from tests.support.runs import REPOSITORY
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def no_slurm(monkeypatch, tmp_path):
+    """The grace time must not depend on the machine that runs the tests."""
+    monkeypatch.setenv("PATH", str(tmp_path))
 
 
 @pytest.fixture
@@ -66,6 +73,35 @@ def test_snapshots_that_lack_room_are_no_reason_to_refuse(run):
     assert status == 0
     assert "of 150.0" in output
     assert "no room for snapshots" in output
+
+
+def test_the_times_follow_from_the_sizes_and_the_assumptions(run):
+    found = run("llama3_70b", as_json=True)[1]
+    times, size = found["estimates"], 12 * found["parameters"]
+    assert times["checkpoint_bytes"] == size
+    # Eight replicas, each a node of eight GPUs, share the saving. Each GPU holds an eighth.
+    copying, on_disk, broadcasting = size / 64 / 25e9, size / (8 * 5e9), size / 8 / 25e9
+    assert times["save"] == pytest.approx(copying + on_disk + 2)
+    assert times["restart"]["restoring"] == pytest.approx(copying + broadcasting)
+    assert times["requeue"]["restoring"] == pytest.approx(on_disk + copying + broadcasting)
+    # With recomputation, a token costs about 8 FLOPs for each parameter, and attention adds some.
+    tokens = load("llama3_70b").train.global_batch * 8192 / 128
+    assert 1 < times["step"] / (8 * found["parameters"] * tokens / (0.4 * 1307.4e12)) < 1.2
+    times = run("llama3_70b", "recovery.snapshots=false", True)[1]["estimates"]
+    assert times["restart"]["restoring"] == times["requeue"]["restoring"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fits", "words"),
+    [(30, False, "may not save"), (600, True, "saves in time"), (None, True, "does not matter")],
+)
+def test_it_says_whether_a_save_fits_the_grace_time(run, monkeypatch, seconds, fits, words):
+    asked = []
+    given = grace.GraceTime(seconds, "a reason")
+    monkeypatch.setattr(grace, "ask_grace_time", lambda options: asked.append(options) or given)
+    status, output = run("llama3_70b", "slurm.partition=gpu")
+    assert (status, asked[0]["partition"]) == (0, "gpu") and words in " ".join(output.split())
+    assert run("llama3_70b", as_json=True)[1]["grace"]["fits"] == fits
 
 
 def test_the_vocabulary_is_the_tokenizers(run):

@@ -84,11 +84,11 @@ def test_validation_files_are_validated_although_no_fraction_is_held_out(make_ru
     assert asked[0] == [1]
 
 
-def test_a_drain_saves_the_last_step_that_was_granted(make_run):
+def test_a_drain_saves_the_step_under_way(make_run):
     scheduled = Scheduled(make_run())
     scheduled.turn()
     assert scheduled.finish(draining=True) == events.Drained(step=2)
-    assert scheduled.orders() == [1, 2, "save"]
+    assert scheduled.orders() == [1, 2, "end_revocation", "save"]
 
 
 @pytest.mark.parametrize(("has_begun_next", "step"), [(False, 3), (True, 4)])
@@ -114,6 +114,7 @@ def test_a_drain_does_not_save_again_what_was_just_restored(make_run):
 def test_a_drain_trains_the_granted_steps_if_a_rank_does_not_answer(make_run):
     scheduled = Scheduled(run := make_run(), device="cuda")
     run.clock.sleep = lambda _: setattr(run.clock, "seconds", run.clock.seconds + 1)
+    run.pool.lend_to(1)
     limits = []
     run.pool.ask_workers = lambda _, function, revocation, *last: limits.extend(last) or Answer()
     scheduled.turn()

@@ -31,6 +31,7 @@ def test_checkpoints_need_room_for_one_more_than_is_kept(tracer):
         ({"partition": "gpu,typo"}, {}, [("broken", "partition")]),
         ({}, {"State": "DOWN"}, [("warning", "partition")]),
         ({}, {"PreemptMode": "REQUEUE", "GraceTime": "10"}, [("warning", "grace")]),
+        ({}, {"PreemptMode": "REQUEUE", "GraceTime": "90"}, [("warning", "grace")]),
         ({}, {"PreemptMode": "REQUEUE", "GraceTime": "120"}, []),
         ({}, {"PreemptMode": "CANCEL"}, [("warning", "grace")]),
         ({"requeue": False}, {}, [("warning", "requeue")]),

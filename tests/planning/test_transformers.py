@@ -56,13 +56,15 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     ("name", "parameters"), [long("qwen3_8b", 8_190_735_360), ("qwen3_moe", 30_532_122_624)]
 )
-def test_a_shipped_recipe_fits_one_node(tmp_path, capsys, name, parameters):
+def test_a_shipped_recipe_fits_one_node(tmp_path, capsys, monkeypatch, name, parameters):
     from monarch_slurm.cli import main
 
+    monkeypatch.setenv("PATH", str(tmp_path))  # so that no Slurm is asked for its grace time
     assert main(["plan", path_of(name), qwen3.config_override(tmp_path, name), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["parameters"] == parameters
     assert found["layout"] == {"replicate": 1, "shard": 8, "tensor": 1}
+    assert 1 < found["estimates"]["step"] < 30
 
 
 @pytest.mark.parametrize(

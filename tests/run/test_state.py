@@ -8,6 +8,7 @@ import pytest
 
 from monarch_slurm.errors import NewerFormatError, SlurmError
 from monarch_slurm.run.goodput import TimeLedger
+from monarch_slurm.run.recovery_phases import RecoveryPhases
 from monarch_slurm.run.state import CACHE_FILE, CACHE_VERSION, Crash, Recovery, RunState
 from monarch_slurm.run.status import read_status
 from monarch_slurm.rundir import events, journal
@@ -91,7 +92,8 @@ def test_an_ailing_node_that_a_spare_replaces_is_named(campaign, say):
     campaign.start_workers("memory")
     campaign.tell(events.PhaseBegan, step=51, changes="a batch of 64")
     history = RunState.read(campaign.rundir)
-    assert history.recoveries == [Recovery("gpu_errors", "spare", None, "n1", 10, 0)]
+    phases = RecoveryPhases(noticing=0, queued=0, first_step=0)
+    assert history.recoveries == [Recovery("gpu_errors", "spare", None, "n1", 10, 0, phases=phases)]
     assert history.bad_hosts == ["n1"]
     story = say("logs", campaign.rundir)
     assert "(n1) is ailing: 2 uncorrectable errors." in story
@@ -117,4 +119,4 @@ def test_the_cache_has_a_new_version_when_its_fields_change():
     """If this fails, raise CACHE_VERSION and then put the new pair here."""
     cached = (RunState, TimeLedger, Recovery, Crash, journal.Record)
     names = " ".join(field.name for kind in cached for field in fields(kind))
-    assert (CACHE_VERSION, zlib.crc32(names.encode())) == (2, 3752463382)
+    assert (CACHE_VERSION, zlib.crc32(names.encode())) == (3, 3763821002)

@@ -1,8 +1,10 @@
 """Each fault is real, and each run must end, unattended, with the weights of an undisturbed one."""
 
+import json
+
 import pytest
 
-from tests.support.runs import flip_a_byte, wait_until
+from tests.support.runs import REPOSITORY, flip_a_byte, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
@@ -106,6 +108,27 @@ def test_preemption_saves_first(job, undisturbed):
     assert status["recoveries"][0]["steps_lost"] == 0
     assert resumed_from(job)[1] >= 5
     job.assert_same_result_as(undisturbed)
+
+
+@pytest.mark.long
+def test_a_preemption_does_not_wait_for_a_granted_step_that_outlasts_the_grace_time(job):
+    planned = job.cli("plan", REPOSITORY / "recipes/llama3_8b.yaml", "--json")
+    grace = {"seconds": 10, "source": "the GraceTime of partition main", "fits": False}
+    assert json.loads(planned.stdout)["grace"] == grace
+    job.plant(pause_at=[2, 3], step_seconds=1)
+    job.sbatch(overrides=["checkpoint.every_steps=null", "train.steps=4"])
+    job.paused_at(2)
+    preempt(job)
+    job.wait_for("Interrupted")
+    job.go_on(2)
+    drained = job.wait_for("Drained")
+    assert (drained["step"], drained["problem"]) == (2, None)
+    job.go_on(3)
+    [recovery] = job.finish()["recoveries"]
+    assert (recovery["cause"], resumed_from(job)) == ("preemption", [0, 2])
+    noticing, *others = recovery["phases"].values()
+    assert noticing == 0 and min(others) > 0
+    assert sum(others) == pytest.approx(recovery["seconds"], abs=0.01)
 
 
 def test_a_successor_follows_where_requeue_is_forbidden_and_the_save_did_not_fit(job, undisturbed):
