@@ -40,7 +40,7 @@ class HostBuffer(mmap.mmap):
     def _register(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self))
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]  # it is HIP's on ROCm
+        runtime = torch.cuda.cudart()
         if error := int(runtime.cudaHostRegister(address, len(self), _PORTABLE)):
             print(
                 f"The GPU driver could not pin {len(self) / 2**30:.3g} GiB of host memory (error "
@@ -57,4 +57,4 @@ class HostBuffer(mmap.mmap):
             address, device, pid = self._pinned
             if pid == os.getpid():
                 with torch.cuda.device(device):
-                    torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+                    torch.cuda.cudart().cudaHostUnregister(address)
