@@ -98,6 +98,8 @@ class _Check:
         self._choose_head(model)
         if self._recipe.data.pack or self._recipe.data.mask_documents:
             self._choose_packing(model)
+        if self._recipe.train.activation_checkpointing != "none":
+            self._require_recomputable(model)
         if (size := self._recipe.parallel.tensor or 1) > 1:
             self._require_splittable(model, size)
         return replace(model.options, experts=experts)
@@ -302,6 +304,22 @@ class _Check:
                     "shapes keep changing, and each shape would be compiled. Set it to false."
                 )
             self._note("each document runs in a row of its own", problem)
+
+    def _require_recomputable(self, model: TransformersLM) -> None:
+        """Run each block twice on the same arguments, as activation checkpointing does."""
+
+        def run_once_before(block: nn.Module, args: Any, kwargs: Any) -> None:
+            block.forward(*args, **kwargs)
+
+        with contextlib.ExitStack() as hooks:
+            for block in model.blocks():
+                hook = block.register_forward_pre_hook(run_once_before, with_kwargs=True)
+                hooks.enter_context(hook)
+            if _problem(lambda: _is_close(model(self._tokens), self._expected)):
+                raise InputError(
+                    f"train.activation_checkpointing: the blocks of {self._name} cannot be "
+                    "recomputed, as they give another result the second time. Set it to none."
+                )
 
     def _require_splittable(self, model: TransformersLM, size: int) -> None:
         """Run the model with the shapes that one rank of a tensor-parallel group would have."""

@@ -81,14 +81,16 @@ def _write_transformers_configs(
         shutil.copyfile(path, folder / path.name)
 
 
-def _set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: list[int]) -> None:
-    """Make generation stop at `ends` and begin with `bos`, in both configs.
+def _set_token_ids(
+    configs: list[Path], ends: Sequence[int], bos: int | None, special: list[int]
+) -> None:
+    """Make generation stop at `ends` and begin with `bos`, in each of these config files.
 
     An imported model's own ids stay too, if they are among the tokenizer's `special` ones. With
     another tokenizer than the model's, they may well be ordinary text.
     """
-    for name in ("config.json", "generation_config.json"):
-        content = read_object(folder / name)
+    for path in configs:
+        content = read_object(path)
         theirs = content.get("eos_token_id")
         theirs = theirs if isinstance(theirs, list) else [theirs]
         stops = list(dict.fromkeys([*ends, *(token for token in theirs if token in special)]))
@@ -97,7 +99,7 @@ def _set_token_ids(folder: Path, ends: Sequence[int], bos: int | None, special: 
             content[key] = content.get(key) if content.get(key) in special else None
         if bos is not None:
             content["bos_token_id"] = bos
-        _write_json(folder / name, content)
+        _write_json(path, content)
 
 
 def _make_tokenizer_portable(folder: Path) -> None:
@@ -332,19 +334,22 @@ def write_configs_and_tokenizer(
     """Write all of a language model's folder but its weights."""
     model, dtype_name = stored.recipe.model, str(dtype).removeprefix("torch.")
     imported = rundir.imported_config if model.source else None
+    # Some families compute with the token ids of config.json, so there they stay as in training.
+    configs = [folder / "generation_config.json"]
     if model.name == "llama":
         _write_configs(folder, model, dtype_name, imported)
+        configs.append(folder / "config.json")
     else:
         _write_transformers_configs(folder, model, dtype_name, rundir.imported_config)
     if not (tokenizer := write_tokenizer(rundir, stored, folder)):
         return
     if not isinstance(tokenizer, HubTokenizer):
-        _set_token_ids(folder, [], None, [])
+        _set_token_ids(configs, [], None, [])
         return
     is_chat = stored.recipe.data.format == "chat"
     ends = end_of_turn_ids(tokenizer.for_transformers()) if is_chat else []
     ends += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    _set_token_ids(folder, ends, tokenizer.bos_id, tokenizer.special_ids())
+    _set_token_ids(configs, ends, tokenizer.bos_id, tokenizer.special_ids())
 
 
 def write_tokenizer(rundir: RunDir, stored: StoredRecipe, folder: Path) -> Tokenizer | None:

@@ -4,6 +4,7 @@
 
 Without types, it runs those that the file lacks, so it goes on where it stopped. Each model is
 launched, loaded, trained for a step under FSDP with recomputation on one CPU worker, and exported.
+Making a multimodal Gemma 3n needs timm.
 
     right     The weights, losses, gradients and export are those of plain transformers.
     refused   The launch raises an InputError.
@@ -186,15 +187,26 @@ def train_and_compare(rundir, theirs, mesh):
         require_same_loss("export", plain_loss(exported, documents_of(unpacked)).item(), trained)
 
 
+def mend_loading(loaded, made):
+    """Undo two faults of `from_pretrained`, which the trainer does not share."""
+    if type(loaded) is type(made):
+        for name, weight in made.named_parameters():  # It unfreezes a table of sines.
+            loaded.get_parameter(name).requires_grad_(weight.requires_grad)
+    elif made.config.model_type == "emu3":  # It finds none of the language model's weights.
+        loaded.model.load_state_dict(made.model.text_model.state_dict())
+        loaded.lm_head.load_state_dict(made.lm_head.state_dict())
+
+
 def try_type(model_type, home):
     """The outcome for one type, and its details."""
     folder = Path(tempfile.mkdtemp(dir=home))
     try:
-        tiny_model(model_type).save_pretrained(folder / "model")
+        (made := tiny_model(model_type)).save_pretrained(folder / "model")
     except Exception:
         return "unmade", last_error()
     try:
         theirs, tokens = load_plainly(folder / "model").train(), torch.arange(10, 50)
+        mend_loading(theirs, made)
         plain_loss(theirs, [(tokens, tokens)]).backward()
         their_error = None
     except Exception:

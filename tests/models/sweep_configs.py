@@ -1,5 +1,6 @@
 """Makes a tiny random model of any type, by shrinking the default config of that type."""
 
+import copy
 import dataclasses
 import itertools
 import re
@@ -85,6 +86,9 @@ CHANGES = {
         "num_key_value_heads": 1,
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": REACH},
     },
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    # Past this window, transformers breaks ties by the length of the row, padding included.
+    "doge": {"keep_window_size": 256},
     "dory": {"num_hidden_layers": 4, "layer_types": None, "n_input_layers": 1}
     | {"n_output_layers": 1},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -92,6 +96,10 @@ CHANGES = {
     | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 16}
     | {"swa_kv_lora_rank": 16, "swa_qk_nope_head_dim": 16, "swa_v_head_dim": 8},
     "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "hidden_size": 32},
+    "encodec": {"num_filters": 4},
+    "flint": {"mlp_only_layers": [0]},
+    "gemma3n_vision": {"model_args": {"channel_multiplier": 0.02}},
     "gemma3n_text": _SHARED_KEYS | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_assistant": _ASSISTANT,
     "gemma4_text": _GEMMA4 | _GEMMA4_EXPERTS | {"enable_moe_block": True},
@@ -102,7 +110,8 @@ CHANGES = {
     "hrm_text": {"L_cycles": 2},
     "hunyuan_v1_dense": _HEAD_DIM,
     "hunyuan_v1_moe": _HEAD_DIM,
-    "inkling2_loop_text": _LOOP | {"num_hidden_layers": 3, "layer_types": None},
+    "inkling2_loop_text": _LOOP
+    | {"num_hidden_layers": 3, "layer_types": None, "n_layers_per_attn_res_block": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"num_hidden_layers": 3, "kv_source_layers": None, "mlp_only_layers": [0]}
     | {"layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"]},
@@ -112,9 +121,15 @@ CHANGES = {
     "minimax_m3_vl_text": {"index_block_size": 16, "index_topk_blocks": 2},
     "ministral": _HEAD_DIM,
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "nemotron": {"num_key_value_heads": 2},
+    # With fewer heads, the indexer's scores would be tied at 0, with the same effect as for doge.
+    "qwen4_exp_text": {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": REACH, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_shape": [16, 16], "axial_pos_embds_dim": [32, 32]},
+    "roc_bert": {"shape_vocab_size": 64, "pronunciation_vocab_size": 64},
     "rwkv": {"rescale_every": 1},  # as any model of more than six layers does
+    "t5": {"d_ff": 96, "d_kv": 16},
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
@@ -123,6 +138,8 @@ CHANGES = {
     "zaya": {"num_experts_per_tok": 1},
 }
 """By model type, what else a tiny config needs to be valid, or to have the family's features."""
+_REQUIRED = {"gemma4_assistant": _ASSISTANT}
+"""By model type, the fields without which even the default config is invalid."""
 
 
 def tiny_fields(default):
@@ -165,10 +182,12 @@ def _one_layer_of_each_kind(values):
 def tiny_model(model_type):
     """A model of the class that this type is published as. No two of its tensors are equal."""
     kind = transformers.CONFIG_MAPPING[model_type]
-    fields = tiny_fields(kind())
+    fields = tiny_fields(kind(**copy.deepcopy(_REQUIRED.get(model_type, {}))))
     config, auto = kind(**fields), transformers.AutoModelForCausalLM
     if "text_config" in fields and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         auto = transformers.AutoModelForImageTextToText
+    if "audio_encoder" in fields:
+        auto = transformers.AutoModelForTextToWaveform
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32)
     if model.num_parameters() > _MAX_PARAMETERS:

@@ -219,3 +219,13 @@ def test_a_models_own_code_runs_only_if_asked_and_then_travels_with_the_run(tmp_
     assert {path.name for path in out.glob("*.py")} == {"settings.py", "bigram.py"}
     exported = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     torch.testing.assert_close(exported(TOKENS).logits, model(TOKENS))
+
+
+def test_an_export_keeps_token_ids_that_the_model_computes_with(tmp_path):
+    """RoBERTa counts positions from its padding id, which the run's tokenizer does not know."""
+    source = save_model(tmp_path / "model", "roberta", chat=True, is_decoder=True, pad_token_id=1)
+    model, checkpoint = start(launch_of(run := tmp_path / "run", f"model.config={source}"))
+    export(RunDir(run), checkpoint, out := tmp_path / "out", "fp32")
+    exported = theirs(out)
+    torch.testing.assert_close(exported(TOKENS).logits, model.eval()(TOKENS))
+    assert (exported.config.pad_token_id, exported.generation_config.pad_token_id) == (1, None)

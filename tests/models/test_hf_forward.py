@@ -128,6 +128,14 @@ def test_state_that_a_checkpoint_would_lack_is_refused(monkeypatch):
         check_forward(recipe_of("qwen3"))
 
 
+def test_recomputing_is_refused_if_a_block_gives_another_result_the_second_time():
+    recipe = recipe_of("xlm", causal=True, pad_token_id=2)  # It fills a cache in any case.
+    check_forward(recipe)
+    with pytest.raises(InputError, match=r"activation_checkpointing: .* xlm"):
+        check_forward(changed(recipe, "train", activation_checkpointing="full"))
+    check_forward(changed(recipe_of("qwen3"), "train", activation_checkpointing="full"))
+
+
 def test_another_term_in_the_models_own_loss_is_refused(monkeypatch):
     def with_z_loss(output):
         if output.loss is not None:
