@@ -32,6 +32,7 @@ from monarch_slurm.slurm import commands
 from monarch_slurm.slurm.job import SlurmJob
 from monarch_slurm.slurm.signals import SLURM_SIGNALS
 from monarch_slurm.worker import agent_side
+from monarch_slurm.worker.preload.standbys import ScriptStandbys
 
 logger = logging.getLogger(__name__)
 
@@ -137,8 +138,10 @@ class Agent:
             environment = {**environment, agent_side.WARM_RUN_VARIABLE: str(self._rundir)}
         settings = ProcSettings(environment, self._rundir.rank_log, SLURM_SIGNALS)
         NodeService.current = NodeService(recipe, environment)
-        # A user's script gets no warm start, because it may set variables before its imports.
-        if recipe.run.runs_user_code or mode == "off":
+        if recipe.run.script:  # with `off`, its workers offer no record, so there is no standby
+            ScriptStandbys.current = ScriptStandbys(settings, str(self._rundir))
+            return replace(settings, warm_source=ScriptStandbys.current.take)
+        if recipe.run.program or mode == "off":
             return settings
         report = partial(self._reporter.report, process="template")
         if mode == "auto" and (fork_server := ForkServer(settings, _WARM_MODULE, report)).start():

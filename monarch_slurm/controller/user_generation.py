@@ -5,13 +5,21 @@ import gc
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from monarch_slurm.actor import MeshFailure, ProcMesh, SupervisionError
+from monarch_slurm.actor import (
+    MeshFailure,
+    PortReceiver,
+    ProcMesh,
+    SupervisionError,
+    run_in_background,
+)
 from monarch_slurm.actor.network import serve_store
 from monarch_slurm.controller.generation import Generation, by_host
 from monarch_slurm.controller.monitors.failures import rank_failure, rank_name
 from monarch_slurm.controller.monitors.stragglers import StragglerMonitor
+from monarch_slurm.controller.script_standbys import describe_start, keep_spares_warm
 from monarch_slurm.controller.snapshots import SnapshotInventory
 from monarch_slurm.controller.step_scheduler import StepScheduler, receive
 from monarch_slurm.errors import InputError
@@ -20,15 +28,28 @@ from monarch_slurm.recipe.entry_point import EntryPoint
 from monarch_slurm.recipe.schema import Recipe
 from monarch_slurm.recovery.observations import Observation, UserCodeExited
 from monarch_slurm.rundir import events
+from monarch_slurm.worker.agent_side import EXIT_SECONDS
 from monarch_slurm.worker.loop_actor import LoopActor
+from monarch_slurm.worker.preload.standbys import discard_standbys
 from monarch_slurm.worker.protocol import LoopEntered, LoopLeft, SignalReceived, SignalsDelivered
-from monarch_slurm.worker.script import UserCodeRunner, pass_on_sigterm
+from monarch_slurm.worker.script import (
+    RunnerInfo,
+    UserCodeRunner,
+    WarmStartAbandoned,
+    pass_on_sigterm,
+)
 from monarch_slurm.worker.signals import TERMINATED
 
 _POLL_SECONDS = 0.05
 _USER_SIGNALS = ("SIGUSR1", "SIGUSR2")
 _STEPS_TO_REACT = 100
 """A script that trains this many steps after SIGUSR1 or SIGUSR2 is taken not to be stopping."""
+_MOST_ABANDONED_STARTS = 2
+"""The first may only mean that a script resumes in another way than it begins."""
+
+
+class _MustStartColdError(Exception):
+    """The workers were killed, because one's preloaded imports do not suit the script."""
 
 
 class UserGeneration(Generation):
@@ -63,9 +84,9 @@ class UserGeneration(Generation):
         directory = {"MONARCH_SLURM_RUN_DIR": str(self._context.rundir)}
         return procs.spawn(self._view.name, UserCodeRunner, directory | variables, defaults)
 
-    def _begin_work(self, runners: UserCodeRunner, kind: str) -> None:
-        pids, mesh = by_host(runners.pid.call().get()), {"replicate": len(runners), "shard": 1}
-        self._report_start(pids, step=0, checkpoint=None, guest=kind, **mesh)
+    def _begin_work(self, pids: list[list[int]], kind: str, **details: Any) -> None:
+        details |= {"replicate": sum(map(len, pids)), "shard": 1}
+        self._report_start(pids, step=0, checkpoint=None, guest=kind, **details)
         gc.collect()  # this closes the last generation's store
         self._update(is_working=True)
 
@@ -133,7 +154,7 @@ class ProgramGeneration(UserGeneration):
         self._choose_device()
         procs = self._spawn_procs(self._hosts().slice(hosts=slice(1)), {})
         runners = self._spawn_runners(procs, {}, {})
-        self._begin_work(runners, "program")
+        self._begin_work(by_host(runners.pid.call().get()), "program")
         runners.run_program.broadcast(EntryPoint.parse(run.program), run.args)
         return self._await_exits()
 
@@ -141,35 +162,98 @@ class ProgramGeneration(UserGeneration):
 class ScriptGeneration(UserGeneration):
     """Runs `run.script` as torchrun would. While it is in a `Loop`, we schedule its steps."""
 
+    _abandoned: WarmStartAbandoned | None = None
+
+    def note_exit(self, failure: MeshFailure) -> bool:
+        return self._abandoned is not None or super().note_exit(failure)
+
     def _work(self) -> Observation:
+        procs_per_node, cold_because = self._choose_device(), None
+        run_in_background(partial(keep_spares_warm, self._context, self._view.members))
+        while True:
+            self._start_script(procs_per_node, cold_because)
+            try:
+                return self._await_exits()
+            except (_MustStartColdError, SupervisionError):
+                if not self._abandoned:
+                    raise
+            cold_because = self._discard_workers(self._abandoned)
+            if self._scheduler:  # a generation drives only one loop
+                detail = f"The script has to start again cold: {cold_because}."
+                return events.Failed(cause="worker_died", step=self.view().step, detail=detail)
+
+    def _start_script(self, procs_per_node: int, cold_because: str | None) -> None:
         context, run = self._context, self._context.recipe.run
         assert run.script
-        procs_per_node = self._choose_device()
         procs = self._spawn_procs(self._hosts(), {"gpus": procs_per_node})
         runners = self._spawn_runners(procs, *self._torchrun_variables(procs_per_node))
         event_port, self._loop_events = self._pool.open_channel()
         audited = context.rundir if self._faults.is_rehearsal else None
         name, reports = self._view.name, self._report_port
         self._loops = procs.spawn(name, LoopActor, reports, event_port, audited)
-        self._bind_cpus(runners, procs_per_node if context.on_slurm else len(runners))
+        workers = self._prepare(runners, procs_per_node if context.on_slurm else len(runners))
         self._loops.initialized.get()
-        store = serve_store(address := self._pool.hub.connection_info.address)  # as torchrun does
-        self._begin_work(runners, "script")
+        address = self._pool.hub.connection_info.address
+        self._store = serve_store(address)  # as torchrun does
+        off_because = self._why_warm_starts_are_off()
+        pids = [[worker.pid for worker in host] for host in workers]
+        is_warm, note = describe_start([worker for host in workers for worker in host])
+        note = cold_because or off_because or note
+        is_first = context.generation == 1 and not cold_because
+        self._begin_work(pids, "script", is_warm=is_warm, start_note=None if is_first else note)
         on_one_machine = not context.on_slurm and len(self._view.members) > 1
         shares_gpus = self._view.device == "cuda" and on_one_machine
-        entry = EntryPoint.parse(run.script)
-        runners.run_script.broadcast(entry, run.args, address, store.port, shares_gpus)
-        return self._await_exits()
+        entry, store = EntryPoint.parse(run.script), (address, self._store.port)
+        port, news = self._pool.open_channel()
+        has_preloaded = any(worker.is_warm for host in workers for worker in host)
+        if has_preloaded:
+            run_in_background(partial(self._kill_if_abandoned, news, procs))
+        abandoned = port if has_preloaded or not off_because else None
+        runners.run_script.broadcast(entry, run.args, store, shares_gpus, abandoned)
 
-    def _bind_cpus(self, runners: UserCodeRunner, per_machine: int) -> None:
+    def _why_warm_starts_are_off(self) -> str | None:
+        if self._context.recipe.recovery.warm_start == "off":
+            return "recovery.warm_start is off"
+        if len(reasons := self._pool.abandoned_warm_starts) >= _MOST_ABANDONED_STARTS:
+            return f"{len(reasons)} warm starts had to be abandoned. In the last, {reasons[-1]}"
+        return None
+
+    def _kill_if_abandoned(self, news: PortReceiver[WarmStartAbandoned], procs: ProcMesh) -> None:
+        """This has a thread of its own, since the generation's may be waiting for that rank."""
+        while not (abandoned := receive(news, 1)):
+            self._context.require_current()
+        self._abandoned = abandoned
+        procs.kill()
+
+    def _require_not_abandoned(self) -> None:
+        if self._abandoned:
+            raise _MustStartColdError
+
+    def _discard_workers(self, news: WarmStartAbandoned) -> str:
+        """End the workers and their standbys, so that the next are cold, and return the reason."""
+        pool, procs, reason = self._pool, self._view.procs, f"on rank {news.rank}, {news.reason}"
+        assert procs
+        if news.has_script_begun:
+            pool.abandoned_warm_starts.append(reason)
+        # Under a new name, the errors of ranks that lose their peers are no longer ours.
+        self._update(name=f"{self._view.name}.cold", is_working=False, began=self._clock.now())
+        pool.wait_for_all([procs.kill()], EXIT_SECONDS)
+        asked = pool.ask_agents(self._view.host_ids(), discard_standbys)
+        pool.wait_for_all(asked.values(), EXIT_SECONDS)
+        self._exited.clear()
+        self._abandoned = None
+        return reason
+
+    def _prepare(self, runners: UserCodeRunner, per_machine: int) -> list[list[RunnerInfo]]:
         recipe, counts = self._context.recipe, self._node_checks.gpu_counts
         # Check the masks here. In a runner, the error would count as the script's, and be retried.
         parse_cpu_masks(recipe.cluster.cpu_masks, per_machine)
         gpus = [counts[node] if self._view.device == "cuda" else 0 for node in self._view.members]
-        runners.bind_cpus.call(per_machine, gpus).get()
+        return by_host(runners.prepare_script.call(per_machine, gpus).get())
 
     def _poll(self) -> Observation | None:
         """Wait a moment. If the script enters a `Loop`, drive that loop until it ends."""
+        self._require_not_abandoned()
         if not isinstance(entered := receive(self._loop_events, _POLL_SECONDS), LoopEntered):
             return None
         self._update(began=self._clock.now(), reports_steps=True)  # restarts the hang timer
@@ -250,6 +334,7 @@ class ScriptGeneration(UserGeneration):
         watches_ranks = self._context.recipe.recovery.straggler_ratio and len(self._loops) > 1
         while True:
             self._context.require_current()
+            self._require_not_abandoned()
             if watches_ranks:
                 stragglers.poll(self.view())
             halted = scheduler.advance(draining=self._is_draining or is_halting)

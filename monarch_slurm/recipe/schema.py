@@ -465,7 +465,7 @@ class RecoverySection:
     warm_start: str = setting("auto", choices=("auto", "ahead", "off"))
     """How replacement workers start quickly. `auto` forks them from a process that has imported
     torch, if a probe shows that to work. Otherwise, or with `ahead`, they are started in
-    advance."""
+    advance, as a script's always are."""
     skip_non_finite: bool = False
     """If a batch gives a NaN or infinite loss twice, skip it and record that, rather than fail."""
     straggler_ratio: float | None = setting(1.5, above=1)

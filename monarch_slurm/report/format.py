@@ -89,7 +89,11 @@ def _describe(event: Event) -> str | None:
         case events.GenerationStarted(guest="program"):
             return f"The program runs on {event.hosts[0]}."
         case events.GenerationStarted(guest="script"):
-            return f"The script runs on {event.replicate} worker(s)."
+            text = f"The script runs on {event.replicate} worker(s)."
+            if event.is_warm or event.start_note:
+                note = f": {event.start_note}" if event.start_note else ""
+                text += f" They started {'warm' if event.is_warm else 'cold'}{note}."
+            return text
         case events.LoopStarted():
             return f"Its loop of {event.steps} steps goes from {_starting_point(event)}."
         case events.GenerationStarted():
@@ -179,6 +183,8 @@ def describe_recovery(recovery: Recovery) -> str:
     text += f", {recovery.host}" if recovery.host else ""
     if recovery.seconds is not None:
         text += f": {recovery.seconds:.1f} s, {describe_steps_lost(recovery)} step(s) lost"
+    if recovery.is_warm is not None:
+        text += f" ({'warm' if recovery.is_warm else 'cold'} start)"
     return text
 
 

@@ -30,7 +30,7 @@ StartMethod: TypeAlias = Literal["local", "allocation", "sbatch", "submit"]
 FINAL_STATES = get_args(FinalState)
 
 CACHE_FILE = "digest.json"
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 """Raise this whenever the fields or the rules of the fold change, to retire old caches."""
 _SAVE_AFTER_BYTES = 8 * 1024
 
@@ -52,6 +52,10 @@ class Recovery:
     may_have_lost_more: bool = False
     """True for a `Loop` whose process was lost, since it reports its steps only now and then."""
     phases: RecoveryPhases = field(default_factory=RecoveryPhases)
+    is_warm: bool | None = None
+    """For a script, whether its new workers had their imports done ahead of time."""
+    start_note: str | None = None
+    """Why they started cold, or why some of their imports were not done ahead of time."""
 
 
 @dataclass(frozen=True)
@@ -279,6 +283,10 @@ class RunState:
                 self._reports_steps, self._loop = event.guest is None, None
                 self.last_generation, self._straggler, self.rewound_to = event, None, None
                 self.node_names |= zip(event.nodes, event.hosts, strict=False)
+                if self._unresolved and event.is_warm is not None:
+                    self.recoveries[-1] = replace(
+                        self.recoveries[-1], is_warm=event.is_warm, start_note=event.start_note
+                    )
             case events.NodeReturned():
                 self.lost_nodes.pop(event.node, None)
             case events.NodeLost():

@@ -119,6 +119,10 @@ class GenerationStarted(Event):
     """How long the built-in trainer's process groups took to form, if they are new."""
     restore_seconds: float | None = None
     """The time from when the built-in trainer's workers were ready until they held the state."""
+    is_warm: bool | None = None
+    """For a script, whether every worker had its imports done ahead of time."""
+    start_note: str | None = None
+    """Why a script started cold, or why some of its imports were not done ahead of time."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,10 +11,23 @@ import os
 import runpy
 import signal
 import sys
+import threading
 import types
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from monarch_slurm.actor import Actor, all_hosts, current_rank, endpoint, tag_exception
+from monarch_slurm.actor import (
+    Actor,
+    Port,
+    all_hosts,
+    broadcast_to_hosts,
+    current_rank,
+    current_runtime,
+    endpoint,
+    run_on_host,
+    tag_exception,
+)
 from monarch_slurm.actor.host import (
     ProcessExit,
     as_main_program,
@@ -28,6 +41,9 @@ from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.outage import wait_until_present
 from monarch_slurm.spmd import rank_environment
 from monarch_slurm.worker.loop_actor import LoopActor
+from monarch_slurm.worker.preload import standbys
+from monarch_slurm.worker.preload.record import Slot
+from monarch_slurm.worker.preload.recorder import ImportRecorder
 from monarch_slurm.worker.signals import (
     TERMINATED,
     protect_spawned_workers,
@@ -38,12 +54,37 @@ from monarch_slurm.worker.signals import (
 __tracebackhide__ = True
 
 
+class RunnerInfo(NamedTuple):
+    """A script's worker, and how it was started."""
+
+    pid: int
+    is_warm: bool
+    note: str | None
+    """Why it is cold, or why some of its imports are."""
+
+
+class WarmStartAbandoned(NamedTuple):
+    """A rank's preloaded imports do not suit its script. The rank waits to be killed."""
+
+    rank: int
+    reason: str
+    has_script_begun: bool
+
+
 def run_entry(entry: EntryPoint, args: Sequence[str], *function_arguments: object) -> None:
     """Run a file, a module or a function in this process, from the run's frozen code."""
+    _set_up(entry, args)
+    _execute(entry, *function_arguments)
+
+
+def _set_up(entry: EntryPoint, args: Sequence[str]) -> None:
     if directory := os.environ.get("MONARCH_SLURM_RUN_DIR"):
         wait_until_present(RunDir(directory))  # an outage would hide the frozen code
         adopt_frozen_code(directory)
     sys.argv = [entry.source, *args]
+
+
+def _execute(entry: EntryPoint, *function_arguments: object) -> None:
     if entry.function:
         module = entry.import_source()
         if inspect.iscoroutine(result := getattr(module, entry.function)(*function_arguments)):
@@ -75,19 +116,35 @@ class UserCodeRunner(Actor):
         return os.getpid()
 
     @endpoint
-    def bind_cpus(self, workers_per_machine: int, gpus: list[int]) -> None:
+    def prepare_script(self, workers_per_machine: int, gpus: list[int]) -> RunnerInfo:
         """Bind this process near the GPU of its LOCAL_RANK. `gpus` has each host's GPU count."""
-        point = current_rank()
-        slot = point.rank % workers_per_machine
-        bind_worker(workers_per_machine, None, gpus[point["hosts"]], slot)
+        point, is_warm = current_rank(), standbys.StandbyProcess.preloaded is not None
+        self._slot = slot = Slot(
+            local_rank=point["gpus"],
+            local_ranks=point.size("gpus"),
+            machine_rank=point.rank % workers_per_machine,
+            workers_per_machine=workers_per_machine,
+            gpus=gpus[point["hosts"]],
+        )
+        note = run_on_host(current_runtime().host, standbys.take_note, slot.local_rank, is_warm)
+        bind_worker(workers_per_machine, None, slot.gpus, slot.machine_rank)
+        return RunnerInfo(os.getpid(), is_warm, note.get())
 
     @endpoint
     def run_script(
-        self, entry: EntryPoint, args: list[str], address: str, port: int, shares_gpus: bool
+        self,
+        entry: EntryPoint,
+        args: list[str],
+        store: tuple[str, int],
+        shares_gpus: bool,
+        abandoned: Port[WarmStartAbandoned] | None,
     ) -> None:
-        """Run one rank of a script. With `shares_gpus`, the nodes split one machine's GPUs."""
+        """Run one rank of a script. With `shares_gpus`, the nodes split one machine's GPUs.
+
+        Without the `abandoned` port, the script's imports are not recorded for a warm start.
+        """
         point = current_rank()
-        os.environ.update(rank_environment(point, address, port), ROLE_NAME="default")
+        os.environ.update(rank_environment(point, *store), ROLE_NAME="default")
         if shares_gpus:
             uses_hip = "HIP_VISIBLE_DEVICES" in os.environ
             name = "HIP_VISIBLE_DEVICES" if uses_hip else "CUDA_VISIBLE_DEVICES"
@@ -95,13 +152,33 @@ class UserCodeRunner(Actor):
             first = point["hosts"] * point.size("gpus")
             os.environ[name] = ",".join(visible.split(",")[first : first + point.size("gpus")])
         with _ending_the_process():
-            run_entry(entry, args)
+            _set_up(entry, args)
+            if abandoned:
+                _record_imports(entry, self._slot, point.rank, abandoned)
+            _execute(entry)
 
     @endpoint
     def run_program(self, entry: EntryPoint, args: list[str]) -> None:
         """Run a controller program. If it is a function, it is given the job's hosts."""
         with _ending_the_process(), as_main_program():
             run_entry(entry, args, all_hosts())
+
+
+def _record_imports(
+    entry: EntryPoint, slot: Slot, rank: int, port: Port[WarmStartAbandoned]
+) -> None:
+    """Record the script's imports for the next start, and reveal those that are preloaded."""
+
+    def abandon(reason: str, has_script_begun: bool = True) -> None:
+        port.send(WarmStartAbandoned(rank, reason, has_script_begun))
+        threading.Event().wait()  # an exception would reach the script, which might catch it
+
+    preloaded = standbys.StandbyProcess.preloaded
+    if preloaded and (reason := preloaded.difference_at_start()):
+        abandon(reason, has_script_begun=False)
+    own_package = None if entry.is_file else entry.source.partition(".")[0]
+    publish = partial(broadcast_to_hosts, [current_runtime().host], standbys.offer_records)
+    ImportRecorder(slot, own_package, preloaded, publish, abandon).install()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from multiprocessing import context, resource_tracker
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -26,6 +26,7 @@ _handled_in: set[int] = set()
 """The pids that have handled a SIGTERM. A forked child has a new pid, so it is not in the set."""
 
 
+@cache  # a standby has called it already
 def watch_for_sigterm() -> None:
     """From now on, note each call of a SIGTERM handler that the code installs.
 

@@ -119,4 +119,4 @@ def test_the_cache_has_a_new_version_when_its_fields_change():
     """If this fails, raise CACHE_VERSION and then put the new pair here."""
     cached = (RunState, TimeLedger, Recovery, Crash, journal.Record)
     names = " ".join(field.name for kind in cached for field in fields(kind))
-    assert (CACHE_VERSION, zlib.crc32(names.encode())) == (3, 3763821002)
+    assert (CACHE_VERSION, zlib.crc32(names.encode())) == (4, 2770234490)

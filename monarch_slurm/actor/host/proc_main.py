@@ -36,7 +36,9 @@ def main(descriptor: int, stack_file: int) -> None:
     linux.allow_many_descriptors()
     pipe = Pipe(socket.socket(fileno=descriptor))
     incoming = _messages(pipe)
-    init = next(incoming)
+    while isinstance(init := next(incoming), messages.WarmUp):
+        function, arguments = pickle.loads(init.call)
+        function(*arguments)
     assert isinstance(init, messages.InitProc)
     for passed in (descriptor, stack_file):
         os.set_inheritable(passed, False)

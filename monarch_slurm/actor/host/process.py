@@ -21,6 +21,8 @@ from monarch_slurm.actor.transport.serialization import memfd_create
 STACK_SIGNAL = signal.SIGURG
 """This signal makes a proc dump its stacks, even without the GIL. A starting proc ignores it."""
 
+PROC_MODULE = "monarch_slurm.actor.host.proc_main"
+
 _DRAIN_SECONDS = 0.5
 
 
@@ -32,8 +34,8 @@ class ProcSettings:
     log_path: Callable[[int, str], Path] | None = None
     """Returns the file that keeps a rank's output, given the rank and the label of its mesh."""
     ignored_signals: tuple[int, ...] = ()
-    warm_source: "Callable[[], Child | None] | None" = None
-    """Returns a process that has already done its imports, if one is available."""
+    warm_source: "Callable[[str, int], Child | None] | None" = None
+    """Given a mesh's label and a rank, returns a process that has done its imports, if any."""
 
 
 class Descriptors(NamedTuple):
@@ -122,9 +124,7 @@ class Child:
         self.readers: list[OutputReader] = []
 
     @classmethod
-    def fresh(
-        cls, settings: ProcSettings, *words: str, module: str = "monarch_slurm.actor.host.proc_main"
-    ) -> "Child":
+    def fresh(cls, settings: ProcSettings, *words: str, module: str = PROC_MODULE) -> "Child":
         return cls(lambda ends: FreshProcess(settings, module, *words, ends=ends))
 
     def assign(self, label: str, rank: int, log: Path | None, output: LineFolder) -> None:

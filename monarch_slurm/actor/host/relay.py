@@ -340,7 +340,8 @@ class Relay:
 
     def _start_child(self, label: str, rank: int) -> Child:
         settings = self.settings
-        child = (settings.warm_source and settings.warm_source()) or Child.fresh(settings)
+        warm = settings.warm_source(label, rank) if settings.warm_source else None
+        child = warm or Child.fresh(settings)
         child.assign(label, rank, settings.log_path and settings.log_path(rank, label), self.output)
         return child
 

@@ -1,12 +1,14 @@
 """Starts procs quickly, by having their imports done before they are needed.
 
-`ForkServer` forks them from a template process, and `StandbyPool` starts them ahead of time.
+`ForkServer` forks them from a template process, and `StandbyPool` starts them ahead of time. A
+`Standby` is one such process whose owner chooses, as it goes, what it is to import.
 """
 
 import builtins
 import contextlib
 import gc
 import os
+import pickle
 import select
 import signal
 import socket
@@ -19,8 +21,14 @@ from typing import Any
 
 from monarch_slurm.actor.host.linux import process_state
 from monarch_slurm.actor.host.output import LineFolder, print_lines
-from monarch_slurm.actor.host.process import Child, Descriptors, ProcSettings
-from monarch_slurm.actor.transport.messages import OutputLine
+from monarch_slurm.actor.host.process import (
+    PROC_MODULE,
+    Child,
+    Descriptors,
+    FreshProcess,
+    ProcSettings,
+)
+from monarch_slurm.actor.transport.messages import OutputLine, WarmUp
 
 NUMBER = struct.Struct("i")
 _READY_SECONDS = 600
@@ -163,7 +171,7 @@ class ForkServer:
         watcher.dispose()
         return watcher.saw_crash and may_retry and self.start(may_retry=False)
 
-    def take(self) -> Child | None:
+    def take(self, label: str, rank: int) -> Child | None:
         """Returns a new fork, or None while there is no template."""
         if template := self._ready:
             try:
@@ -190,7 +198,7 @@ class StandbyPool:
         self._waiting: deque[Child] = deque()
         self._refill()
 
-    def take(self) -> Child | None:
+    def take(self, label: str, rank: int) -> Child | None:
         """Returns a waiting proc, or None if none is left."""
         self._taken += 1
         if self._taken == 1:
@@ -209,6 +217,23 @@ class StandbyPool:
         with contextlib.suppress(OSError):
             while len(self._waiting) < self._count:
                 self._waiting.append(Child.fresh(self._settings, self._module))
+
+
+class Standby(Child):
+    """A new process that runs what it is given, in order, until it is made a proc."""
+
+    def __init__(self, settings: ProcSettings) -> None:
+        super().__init__(lambda ends: FreshProcess(settings, PROC_MODULE, ends=ends))
+
+    def run(self, function: Callable[..., object], *arguments: object) -> None:
+        """Queues a call, and returns at once. If the call raises, the process exits."""
+        self.pipe.send(WarmUp(pickle.dumps((function, arguments))))
+
+    def is_alive(self) -> bool:
+        return not _has_ended(self.process.pid)
+
+    def dispose(self) -> None:
+        _dispose(self)
 
 
 def _dispose(child: Child) -> None:

@@ -197,6 +197,12 @@ class InitProc(NamedTuple):
     inherited: InheritedState
 
 
+class WarmUp(NamedTuple):
+    """A pickled function and its arguments, which a process calls before its `InitProc`."""
+
+    call: bytes
+
+
 class Heartbeat(NamedTuple):
     """Shows that the hub or a spoke is alive. A spoke joins by sending its first."""
 
@@ -211,7 +217,9 @@ _Request: TypeAlias = StartProcs | KillProcs | SpawnActors | Cast
 _Notice: TypeAlias = ActorEnded | StillStopping | ExitReason | OwnerGone | Output
 Routed: TypeAlias = _Request | Reply | Deliver | _Notice
 """The messages that are routed to the relay of their `host`."""
-Message: TypeAlias = Routed | Construct | Invoke | HostLost | InitProc | Heartbeat | Shutdown
+Message: TypeAlias = (
+    Routed | Construct | Invoke | HostLost | InitProc | Heartbeat | Shutdown | WarmUp
+)
 
 _TYPES = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_TYPES)}

@@ -1,0 +1,253 @@
+"""Records a script's imports of installed packages, up to the first that could not be preloaded.
+
+It wraps importlib's `_find_and_load`. Every form of import goes through that for a module that is
+not loaded, and no public hook sees both the beginning and the end of an import.
+"""
+
+import contextlib
+import importlib
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from monarch_slurm.worker.preload import modules
+from monarch_slurm.worker.preload.modules import ABSENT, GlobalChange, GlobalsWatch
+from monarch_slurm.worker.preload.record import (
+    Change,
+    Conditions,
+    ImportRecord,
+    RecordedImport,
+    Slot,
+)
+from monarch_slurm.worker.preload.replay import PreloadedImports, has_gpu_context
+
+__tracebackhide__ = True
+
+QUIET_SECONDS = 5
+"""The record is handed on after this long without an import, so standbys do not slow a start."""
+_RECORDING_SECONDS = 1800
+_MOST_IMPORTS = 300
+
+
+class ImportRecorder:
+    """Watches the imports of a script that is about to start on this thread.
+
+    `publish` gets the record whenever it has grown. If a preloaded module is asked for under other
+    conditions than it was imported under, `abandon` gets the reason, and must not return.
+    """
+
+    def __init__(
+        self,
+        slot: Slot,
+        own_package: str | None,
+        preloaded: PreloadedImports | None,
+        publish: Callable[[ImportRecord], None],
+        abandon: Callable[[str], None],
+    ) -> None:
+        self._own_package, self._preloaded = own_package, preloaded
+        self._publish, self._abandon = publish, abandon
+        self._conditions = Conditions.current()
+        self._record = ImportRecord(slot, Change.between(Conditions.inherited(), self._conditions))
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._deadline = time.monotonic() + _RECORDING_SECONDS
+        self._streams, self._cpus = (sys.stdout, sys.stderr), self._conditions.cpus
+        self._watch = GlobalsWatch()
+        self._patch: str | None = None
+        self._is_importing = False
+        self._timer: threading.Timer | None = None
+
+    def install(self) -> None:
+        machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+        plain_load = machinery._find_and_load
+
+        def find_and_load(name: str, *rest: Any) -> Any:
+            if name in sys.modules or not self._begin(name):
+                if self._preloaded and name in self._preloaded:
+                    self._reveal(name)
+                return plain_load(name, *rest)
+            before, state = Conditions.current(), _state_that_cannot_be_preloaded()
+            is_loaded = False
+            try:
+                if self._preloaded and name in self._preloaded:
+                    self._reveal(name)
+                module = plain_load(name, *rest)
+                is_loaded = True
+                return module
+            finally:
+                self._end(name, before, state, is_loaded)
+
+        # Warnings skip the frames of files so named, as they look for the line that imports.
+        find_and_load.__code__ = find_and_load.__code__.replace(
+            co_filename="<frozen importlib._bootstrap>"
+        )
+        machinery._find_and_load = find_and_load
+        self._watch.take_new_names()
+
+    def _begin(self, name: str) -> bool:
+        """Return whether to record this import. If so, `_end` must follow."""
+        is_ours = (os.getpid(), threading.get_ident()) == (self._pid, self._thread)
+        if self._is_importing or not is_ours or self._record.ending:
+            return False
+        if time.monotonic() > self._deadline or len(self._record.imports) >= _MOST_IMPORTS:
+            return False
+        self._is_importing = True  # Looking for the module may make a finder import something.
+        try:
+            if name.partition(".")[0] == self._own_package or modules.owner_of(name) != "installed":
+                return False
+            if obstacle := self._obstacle(name):
+                self._end_record(name, obstacle)
+                return False
+        finally:
+            self._is_importing = False
+        self._is_importing = True
+        if self._timer:
+            self._timer.cancel()
+        return True
+
+    def _end(self, name: str, before: Conditions, state: dict[str, Any], is_loaded: bool) -> None:
+        try:
+            self._watch.take_changes()
+            loaded, after = self._watch.take_new_names(), Conditions.current()
+            if not is_loaded:  # It will be tried, and fail, in every start.
+                return
+            if problem := self._problem(loaded, before, after, state):
+                self._end_record(name, problem)
+                return
+            step = RecordedImport(name, Change.between(self._conditions, before))
+            self._record = replace(self._record, imports=(*self._record.imports, step))
+            self._conditions = after
+        finally:
+            self._is_importing = False
+            self._publish_soon()
+
+    def _problem(
+        self, loaded: list[str], before: Conditions, after: Conditions, state: dict[str, Any]
+    ) -> str | None:
+        """Say what a finished import has done that it could not do ahead of time."""
+        own = next((n for n in loaded if n.partition(".")[0] == self._own_package), None)
+        if own := own or modules.first_of_the_users(loaded, {*after.path} - {*before.path}):
+            return f"it imports {own}, which is not an installed package"
+        if changed := replace(before, path=after.path).difference(after, variables=set()):
+            return f"it changes {changed}"
+        now = _state_that_cannot_be_preloaded()
+        return next((f"it {deed}" for deed in state if state[deed] != now.get(deed)), None)
+
+    def _obstacle(self, name: str) -> str | None:
+        """Say what the script has done that a standby would not have done before this import."""
+        if patch := self._find_patch():
+            return f"the script had changed {patch}"
+        if (sys.stdout, sys.stderr) != self._streams:
+            return "the script had replaced sys.stdout or sys.stderr"
+        if os.sched_getaffinity(0) != self._cpus:
+            return "the script had changed its CPU affinity"
+        # torch's own lazy imports must work at any time, but another package may look at torch.
+        is_new = name.partition(".")[0] not in (*sys.modules, "monarch_slurm")
+        if is_new and _is_imported_by_user() and (setting := _setting_of_torch()):
+            return f"the script had {setting}"
+        return None
+
+    def _find_patch(self) -> str | None:
+        """Name a module or a global that was replaced, which a later import might have used."""
+        for name in self._watch.take_new_names():
+            module = sys.modules.get(name, ABSENT)
+            is_made_up = modules.globals_of(module).get("__spec__") is None and "." not in name
+            if module is None or (is_made_up and not name.startswith("_")):
+                self._patch = self._patch or f"sys.modules[{name!r}]"
+        for change in filter(_is_patch, self._watch.take_changes()):
+            self._patch = self._patch or f"{change.module}.{change.name}"
+        return self._patch
+
+    def _reveal(self, name: str) -> None:
+        assert self._preloaded
+        if os.getpid() != self._pid:  # A forked child cannot have the workers started again.
+            self._preloaded.reveal(name)
+            return
+        is_checked = self._is_importing or threading.get_ident() != self._thread
+        difference = self._preloaded.difference(name)
+        if reason := difference or (None if is_checked else self._obstacle(name)):
+            self._abandon(f"{name} was imported ahead of time, but {reason}")
+        self._preloaded.reveal(name)
+        if not is_checked:
+            self._watch.take_changes()
+            self._watch.take_new_names()
+
+    def _end_record(self, name: str, reason: str) -> None:
+        ending = f"{name} and later imports are not preloaded, because {reason}"
+        self._record = replace(self._record, ending=ending)
+        self._publish_soon()
+
+    def _publish_soon(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = threading.Timer(QUIET_SECONDS, self._publish, [self._record])
+        self._timer.daemon = True
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+            self._timer.start()
+
+
+def _is_patch(change: GlobalChange) -> bool:
+    """Tell a patch from the state that a module keeps in its globals."""
+    if modules.is_standard(change.module):
+        return change.replaces_code
+    if change.is_submodule or (change.is_lazy_attribute and not _is_the_users(change.new)):
+        return False
+    is_setting = not change.name.startswith("_") or isinstance(change.old, bool)
+    return (change.replaces_code or is_setting) and not change.is_assigned_by_its_module
+
+
+def _is_the_users(value: object) -> bool:
+    home = getattr(value if callable(value) else type(value), "__module__", None)
+    return isinstance(home, str) and (home == "__main__" or modules.owner_of(home) == "user")
+
+
+def _is_imported_by_user() -> bool:
+    frame: Any = sys._getframe()
+    while frame:
+        name = str(frame.f_globals.get("__name__"))
+        if not (name.startswith("monarch_slurm.") or modules.is_standard(name)):
+            return name == "__main__" or modules.owner_of(name) == "user"
+        frame = frame.f_back
+    return False
+
+
+def _setting_of_torch() -> str | None:
+    torch: Any = sys.modules.get("torch")
+    if torch is None:
+        return None
+    if has_gpu_context():
+        return "begun to use a GPU"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "joined its process group"
+    return "set torch's default dtype" if torch.get_default_dtype() != torch.float32 else None
+
+
+def _state_that_cannot_be_preloaded() -> dict[str, Any]:
+    """The state that an import must leave alone. Each key says what changing it amounts to."""
+    state = {
+        "installs a signal handler": [*map(signal.getsignal, sorted(signal.valid_signals()))],
+        "configures the root logger": (logging.root.level, logging.root.handlers.copy()),
+        "replaces sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
+        "opens a socket": _sockets(),
+        "begins to use a GPU": has_gpu_context(),
+        "uses Python's random numbers": random.getstate(),
+    }
+    if get_state := modules.globals_of(sys.modules.get("numpy.random")).get("get_state"):
+        state["uses numpy's random numbers"] = repr(get_state()[1:]), get_state()[1].tobytes()
+    if generator := modules.globals_of(sys.modules.get("torch")).get("default_generator"):
+        state["uses torch's random numbers"] = generator.get_state().tolist()
+    return state
+
+
+def _sockets() -> set[str]:
+    found = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return {target for target in found if target.startswith("socket:")}

@@ -1,0 +1,66 @@
+"""Runs a script cold to record its imports, and then both cold and warm as a restart would.
+
+`python preload_driver.py SCRIPT [NAME=VALUE ...]`, where the variables are those of the restart. It
+prints the outputs as JSON. Each start is a fork, which is quicker than a new interpreter.
+"""
+
+import json
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+from monarch_slurm.worker.preload import recorder
+from monarch_slurm.worker.preload.record import Slot
+from monarch_slurm.worker.preload.replay import PreloadedImports
+
+script, *pairs = sys.argv[1:]
+FIRST = {"RANK": "0", "MASTER_PORT": "1", "TORCHELASTIC_RESTART_COUNT": "0"}
+RESTART = FIRST | {"MASTER_PORT": "2", "TORCHELASTIC_RESTART_COUNT": "1"}
+RESTART |= dict(pair.split("=") for pair in pairs)
+
+
+def abandon(reason):
+    print("ABANDONED", reason)
+    os._exit(0)
+
+
+def run(variables, record=None):
+    preloaded = record and PreloadedImports(record.start)
+    if preloaded:
+        for recorded in record.imports:
+            preloaded.add(recorded)
+        preloaded.hide()
+    os.environ.update(variables, SCRIPT_HAS_BEGUN="")
+    if preloaded and (reason := preloaded.difference_at_start()):
+        abandon(f"at the start: {reason}")
+    watching = recorder.ImportRecorder(Slot(0, 1, 0, 1, 0), None, preloaded, print, abandon)
+    watching.install()
+    Path("executed").write_text("")
+    sys.path.insert(0, os.getcwd())
+    exec(compile(Path(script).read_text(), script, "exec"), {"__name__": "__main__"})
+    Path(script).with_name("record").write_bytes(pickle.dumps(watching._record))
+
+
+def output_of(*arguments):
+    reading, writing = os.pipe()
+    if not os.fork():
+        os.dup2(writing, 1)
+        os.dup2(writing, 2)
+        try:
+            run(*arguments)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+    os.close(writing)
+    with open(reading) as pipe:
+        return pipe.read()
+
+
+recorder.QUIET_SECONDS = 1000
+result = {"first": output_of(FIRST)}
+record = pickle.loads(Path("record").read_bytes())
+result |= {"recorded": [made.module for made in record.imports], "ending": record.ending}
+result |= {"cold": output_of(RESTART), "warm": output_of(RESTART, record)}
+print(json.dumps(result | {"executed_warm": Path("executed").read_text().split()}))

@@ -1,0 +1,193 @@
+"""A script whose imports are preloaded sees what it sees cold, or else is not run warm."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monarch_slurm.worker.preload.record import ListEdit
+
+DRIVER = Path(__file__).with_name("preload_driver.py")
+
+
+@pytest.fixture
+def restart(tmp_path):
+    """Runs a script thrice. Modules are installed, unless their names begin with `own`."""
+
+    def run(script, *variables, **modules):
+        for name, code in modules.items():
+            folder = tmp_path if name.startswith("own") else tmp_path / "site-packages"
+            path = folder / f"{name.replace('_init', '___init__').replace('_', '/', 1)}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            note = f"with open({str(tmp_path / 'executed')!r}, 'a') as f: print(__name__, file=f)\n"
+            path.write_text(note + "import os, sys\n" + textwrap.dedent(code))
+        prelude = "import os, sys\nis_restart = os.environ['TORCHELASTIC_RESTART_COUNT'] != '0'\n"
+        (tmp_path / "script.py").write_text(prelude + textwrap.dedent(script))
+        path = [str(tmp_path / "site-packages"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        command = [sys.executable, "-u", DRIVER, tmp_path / "script.py", *variables]
+        environment = os.environ | {"PYTHONPATH": ":".join(path)}
+        result = json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))
+        assert "Traceback" not in result["first"] + result["cold"], result
+        return result
+
+    return run
+
+
+def assert_same_and_warm(result, executed=()):
+    assert result["warm"] == result["cold"] != ""
+    assert result["executed_warm"] == list(executed)
+
+
+def test_each_import_sees_what_the_script_had_set_by_then(restart):
+    result = restart(
+        """
+        os.environ["THREADS"] = "3"
+        sys.argv[1:] = ["--fast"]
+        print("early" in sys.modules, os.environ.get("SET_BY_IMPORT"), "/added" in sys.path)
+        import early
+        print("late" in sys.modules, os.environ.get("SET_BY_IMPORT"), "/added" in sys.path)
+        os.environ["THREADS"] = "5"
+        os.chdir("site-packages")
+        import late
+        print(early.seen, late.seen, os.environ["MASTER_PORT"])
+        """,
+        early="""
+        seen = os.environ["THREADS"], sys.argv[1:]
+        os.environ["SET_BY_IMPORT"] = "yes"
+        sys.path.append("/added")
+        """,
+        late="seen = os.getenv('THREADS'), os.path.basename(os.getcwd())",
+    )
+    assert_same_and_warm(result)
+    assert result["warm"].splitlines() == [
+        "False None False",
+        "False yes True",
+        "('3', ['--fast']) ('5', 'site-packages') 2",
+    ]
+
+
+def test_the_users_modules_run_afresh_and_their_imports_are_preloaded(restart):
+    result = restart("import own; print(own.port)", lib="", own="import lib; port = os.getenv('MASTER_PORT')")  # fmt: skip
+    assert_same_and_warm(result, executed=["own"])
+
+
+def test_a_lazy_import_stays_out_of_reach_until_it_is_made(restart):
+    result = restart(
+        """
+        import lib
+        print(lib.function(), "heavy" in vars(lib), "lib.heavy" in sys.modules)
+        print(lib.heavy.__name__, lib.function(), "lib.heavy" in sys.modules)
+        """,
+        lib_init="""
+        function = lambda: "plain"
+        __getattr__ = lambda name: __import__("importlib").import_module(f"lib.{name}")
+        """,
+        lib_heavy="import lib; lib.function = lambda: 'patched'",
+    )
+    assert_same_and_warm(result)
+    assert result["warm"] == "plain False False\nlib.heavy patched True\n"
+
+
+def test_an_import_prints_warns_and_sets_log_levels_when_the_script_makes_it(restart):
+    result = restart(
+        """
+        import logging, warnings
+        warnings.filterwarnings("ignore", "unwanted")
+        logging.getLogger("lib").setLevel(50)
+        print("before")
+        import lib
+        warnings.warn("filtered by lib")
+        print("after", logging.getLogger("lib").level)
+        """,
+        lib="""
+        import logging, warnings
+        os.write(1, b"banner\\n")
+        warnings.warn("unwanted")
+        warnings.warn("wanted")
+        warnings.filterwarnings("ignore", "filtered")
+        logging.getLogger("lib").setLevel(30)
+        """,
+    )
+    assert_same_and_warm(result)
+    assert "Warning: wanted" in result["warm"]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("os.environ['THREADS'] = '2'", "the variable THREADS"),
+        ("sys.path.insert(0, '/other')", "sys.path"),
+        ("sys.argv.append('--resume')", "sys.argv"),
+        ("os.chdir('/')", "the working directory"),
+        ("first.function = print", "changed first.function"),
+        ("sys.modules['optional'] = None", "changed sys.modules['optional']"),
+    ],
+)
+def test_a_start_is_abandoned_if_only_the_restart_changes_the_conditions(restart, line, reason):
+    script = f"import first\nif is_restart: {line}\nimport second\nprint('went on')"
+    warm = restart(script, first="function = len", second="os.getenv('THREADS')")["warm"]
+    assert warm.startswith("ABANDONED second") and reason in warm and "went on" not in warm
+
+
+def test_a_variable_of_the_rank_counts_only_if_an_import_asks_for_it(restart):
+    scans = "[value for name, value in os.environ.items() if name[0] == 'X'], 'RANK' in os.environ"
+    assert_same_and_warm(restart("import lib; print(1)", "RANK=5", lib=scans))
+    reads = {"lib": "os.environ.get('RANK')"}
+    assert_same_and_warm(restart("import lib; print(1)", **reads))
+    assert restart("print(0); import lib", "RANK=5", **reads)["warm"] == (
+        "ABANDONED at the start: an import reads the variable RANK, which has changed\n"
+    )
+
+
+def test_a_copy_of_the_environment_is_not_left_stale(restart):
+    warm = restart("import lib", lib="kept = dict(os.environ)")["warm"]
+    assert warm.startswith("ABANDONED at the start: an import reads the variable MASTER_PORT")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "reason"),
+    [
+        ("first.function = print", "", "had changed first.function"),
+        ("first.FLAG = True", "", "had changed first.FLAG"),
+        ("sys.modules['stub'] = type(sys)('stub')", "", "had changed sys.modules['stub']"),
+        ("sys.stderr = sys.stdout", "", "had replaced sys.stdout or sys.stderr"),
+        ("", "import own", "imports own, which is not an installed package"),
+        ("", "import signal; signal.signal(10, print)", "installs a signal handler"),
+        ("", "import logging; logging.basicConfig()", "configures the root logger"),
+        ("", "import random; random.random()", "uses Python's random numbers"),
+        ("", "import socket; kept = socket.socket()", "opens a socket"),
+    ],
+)
+def test_an_import_that_cannot_be_made_ahead_is_left_to_the_script(restart, line, code, reason):
+    script = f"import first\n{line}\nimport second, third\nprint('done')"
+    result = restart(script, first="function, FLAG = len, False", second=code, third="", own="")
+    assert result["recorded"] == ["first"] and reason in result["ending"]
+    assert_same_and_warm(result, ["second", *["own"] * ("own" in code), "third"])
+
+
+def test_the_state_that_a_module_keeps_is_not_taken_for_a_patch(restart):
+    counter = "COUNT = 0\ndef count():\n    global COUNT\n    COUNT += 1"
+    script = "import first; first.count(); import second; print(first.COUNT)"
+    assert_same_and_warm(restart(script, first=counter, second=""))
+
+
+def test_an_import_that_fails_fails_in_every_start(restart):
+    script = "try: import broken\nexcept OSError as error: print(error)\nimport lib"
+    assert_same_and_warm(restart(script, broken="raise OSError('no GPU')", lib=""), ["broken"])
+
+
+def test_a_standby_whose_import_raised_does_not_run_the_script(restart):
+    warm = restart("open('flag', 'w'); import lib; os.remove('flag')", lib="open('flag')")["warm"]
+    assert warm.startswith("ABANDONED at the start: importing lib ahead of time raised FileNot")
+
+
+@given(*[st.lists(st.integers(0, 9), unique=True)] * 2)
+def test_the_edit_between_two_lists_leads_from_one_to_the_other(old, new):
+    ListEdit.between(old, new).apply(old)
+    assert old == new
