@@ -73,7 +73,8 @@ def test_each_import_sees_what_the_script_had_set_by_then(restart):
 
 
 def test_the_users_modules_run_afresh_and_their_imports_are_preloaded(restart):
-    result = restart("import own; print(own.port)", lib="", own="import lib; port = os.getenv('MASTER_PORT')")  # fmt: skip
+    own = "import lib; port = os.getenv('MASTER_PORT')"
+    result = restart("import own; print(own.port)", lib="", own=own)
     assert_same_and_warm(result, executed=["own"])
 
 
