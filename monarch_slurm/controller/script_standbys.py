@@ -24,7 +24,8 @@ def keep_spares_warm(context: GenerationContext, members: Sequence[int]) -> None
         if not idle or (source := hosts.get(members[-1])) is None:
             continue
         answer = pool.ask_agents([source], latest_records)[source]
-        if answer.wait(_ANSWER_SECONDS) and not answer.exception() and (records := answer.get()):
+        if answer.wait(_ANSWER_SECONDS) and not answer.exception() and answer.get():
+            records = [record.for_any_rank() for record in answer.get()]
             behind = [host for host in idle if offered.get(host) != records]
             pool.tell_agents(behind, offer_records, *records)
             offered |= dict.fromkeys(behind, records)

@@ -16,8 +16,8 @@ from monarch_slurm.worker.preload.record import Slot
 from monarch_slurm.worker.preload.replay import PreloadedImports
 
 script, *pairs = sys.argv[1:]
-FIRST = {"RANK": "0", "MASTER_PORT": "1", "TORCHELASTIC_RESTART_COUNT": "0"}
-RESTART = FIRST | {"MASTER_PORT": "2", "TORCHELASTIC_RESTART_COUNT": "1"}
+FIRST = {"RANK": "0", "MASTER_PORT": "1001", "TORCHELASTIC_RESTART_COUNT": "0"}
+RESTART = FIRST | {"MASTER_PORT": "1002", "TORCHELASTIC_RESTART_COUNT": "1"}
 RESTART |= dict(pair.split("=") for pair in pairs)
 
 
@@ -32,7 +32,7 @@ def run(variables, record=None):
         for recorded in record.imports:
             preloaded.add(recorded)
         preloaded.hide()
-    os.environ.update(variables, SCRIPT_HAS_BEGUN="")
+    os.environ.update(variables)
     if preloaded and (reason := preloaded.difference_at_start()):
         abandon(f"at the start: {reason}")
     watching = recorder.ImportRecorder(Slot(0, 1, 0, 1, 0), None, preloaded, print, abandon)
@@ -62,5 +62,6 @@ recorder.QUIET_SECONDS = 1000
 result = {"first": output_of(FIRST)}
 record = pickle.loads(Path("record").read_bytes())
 result |= {"recorded": [made.module for made in record.imports], "ending": record.ending}
+result |= {"for_spares": [made.module for made in record.for_any_rank().imports]}
 result |= {"cold": output_of(RESTART), "warm": output_of(RESTART, record)}
 print(json.dumps(result | {"executed_warm": Path("executed").read_text().split()}))

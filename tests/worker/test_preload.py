@@ -68,7 +68,7 @@ def test_each_import_sees_what_the_script_had_set_by_then(restart):
     assert result["warm"].splitlines() == [
         "False None False",
         "False yes True",
-        "('3', ['--fast']) ('5', 'site-packages') 2",
+        "('3', ['--fast']) ('5', 'site-packages') 1002",
     ]
 
 
@@ -137,18 +137,16 @@ def test_a_start_is_abandoned_if_only_the_restart_changes_the_conditions(restart
 
 
 def test_a_variable_of_the_rank_counts_only_if_an_import_asks_for_it(restart):
-    scans = "[value for name, value in os.environ.items() if name[0] == 'X'], 'RANK' in os.environ"
+    scans = "[value for name, value in os.environ.items() if name[0] == 'X']\n"
+    scans += "len(dict(os.environ)), 'RANK' in os.environ"
     assert_same_and_warm(restart("import lib; print(1)", "RANK=5", lib=scans))
     reads = {"lib": "os.environ.get('RANK')"}
-    assert_same_and_warm(restart("import lib; print(1)", **reads))
+    result = restart("import first, lib; print(1)", first="", **reads)
+    assert_same_and_warm(result)
+    assert result["for_spares"] == ["first"]
     assert restart("print(0); import lib", "RANK=5", **reads)["warm"] == (
         "ABANDONED at the start: an import reads the variable RANK, which has changed\n"
     )
-
-
-def test_a_copy_of_the_environment_is_not_left_stale(restart):
-    warm = restart("import lib", lib="kept = dict(os.environ)")["warm"]
-    assert warm.startswith("ABANDONED at the start: an import reads the variable MASTER_PORT")
 
 
 @pytest.mark.parametrize(
@@ -158,6 +156,8 @@ def test_a_copy_of_the_environment_is_not_left_stale(restart):
         ("first.FLAG = True", "", "had changed first.FLAG"),
         ("sys.modules['stub'] = type(sys)('stub')", "", "had changed sys.modules['stub']"),
         ("sys.stderr = sys.stdout", "", "had replaced sys.stdout or sys.stderr"),
+        ("", "os.getenv('TORCHELASTIC_RESTART_COUNT')", "reads TORCHELASTIC_RESTART_COUNT"),
+        ("", "kept = os.environ.copy()", "reads MASTER_PORT"),
         ("", "import own", "imports own, which is not an installed package"),
         ("", "import signal; signal.signal(10, print)", "installs a signal handler"),
         ("", "import logging; logging.basicConfig()", "configures the root logger"),

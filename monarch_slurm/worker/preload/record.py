@@ -8,13 +8,15 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-CHANGING_VARIABLES = frozenset(
-    {
-        *("RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE"),
-        *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"),
-    }
-)
+RESTART_VARIABLES = frozenset({"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"})
+"""These change with every restart."""
+RANK_VARIABLES = frozenset({"RANK", "ROLE_RANK", "GROUP_RANK"})
+"""A spare does not know these until it is needed."""
+CHANGING_VARIABLES = RESTART_VARIABLES | RANK_VARIABLES
+CHANGING_VARIABLES |= {"MASTER_ADDR", "WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE"}
 """A standby cannot know these, so they count only if one of its imports asks for them by name."""
+ANY_VARIABLE = ""
+"""Among the names of the variables that an import has read, this stands for all the others."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ class RecordedImport(NamedTuple):
     module: str
     change: Change
     """What happened to the conditions since the import before it ended."""
+    read: frozenset[str]
+    """Which of the `CHANGING_VARIABLES` it read, and whether it read `ANY_VARIABLE` besides."""
 
 
 class Slot(NamedTuple):
@@ -161,6 +165,19 @@ class ImportRecord:
     imports: tuple[RecordedImport, ...] = ()
     ending: str | None = None
     """Why no later import was recorded, if one could not be."""
+
+    def for_any_rank(self) -> "ImportRecord":
+        """Return the part of the record that a spare can use."""
+        for count, made in enumerate(self.imports):
+            if names := sorted(made.read & RANK_VARIABLES):
+                return replace(self, imports=self.imports[:count]).ended_at(
+                    made.module, f"it reads {names[0]}, which a spare does not know"
+                )
+        return self
+
+    def ended_at(self, module: str, reason: str) -> "ImportRecord":
+        ending = f"{module} and later imports are not preloaded, because {reason}"
+        return replace(self, ending=ending)
 
     def begins_with(self, other: "ImportRecord") -> bool:
         """Whether a standby for the other record could go on to be one for this record."""

@@ -20,6 +20,7 @@ from typing import Any
 from monarch_slurm.worker.preload import modules
 from monarch_slurm.worker.preload.modules import ABSENT, GlobalChange, GlobalsWatch
 from monarch_slurm.worker.preload.record import (
+    RESTART_VARIABLES,
     Change,
     Conditions,
     ImportRecord,
@@ -27,6 +28,7 @@ from monarch_slurm.worker.preload.record import (
     Slot,
 )
 from monarch_slurm.worker.preload.replay import PreloadedImports, has_gpu_context
+from monarch_slurm.worker.preload.variable_reads import noting_reads
 
 __tracebackhide__ = True
 
@@ -61,6 +63,8 @@ class ImportRecorder:
         self._watch = GlobalsWatch()
         self._patch: str | None = None
         self._is_importing = False
+        self._read: set[str] = set()
+        """The variables that the current import has read."""
         self._timer: threading.Timer | None = None
 
     def install(self) -> None:
@@ -73,11 +77,12 @@ class ImportRecorder:
                     self._reveal(name)
                 return plain_load(name, *rest)
             before, state = Conditions.current(), _state_that_cannot_be_preloaded()
-            is_loaded = False
+            self._read, is_loaded = set(), False
             try:
                 if self._preloaded and name in self._preloaded:
                     self._reveal(name)
-                module = plain_load(name, *rest)
+                with noting_reads(self._read):
+                    module = plain_load(name, *rest)
                 is_loaded = True
                 return module
             finally:
@@ -120,7 +125,9 @@ class ImportRecorder:
             if problem := self._problem(loaded, before, after, state):
                 self._end_record(name, problem)
                 return
-            step = RecordedImport(name, Change.between(self._conditions, before))
+            step = RecordedImport(
+                name, Change.between(self._conditions, before), frozenset(self._read)
+            )
             self._record = replace(self._record, imports=(*self._record.imports, step))
             self._conditions = after
         finally:
@@ -134,6 +141,8 @@ class ImportRecorder:
         own = next((n for n in loaded if n.partition(".")[0] == self._own_package), None)
         if own := own or modules.first_of_the_users(loaded, {*after.path} - {*before.path}):
             return f"it imports {own}, which is not an installed package"
+        if names := sorted(self._read & RESTART_VARIABLES):
+            return f"it reads {names[0]}, which changes with every restart"
         if changed := replace(before, path=after.path).difference(after, variables=set()):
             return f"it changes {changed}"
         now = _state_that_cannot_be_preloaded()
@@ -173,14 +182,13 @@ class ImportRecorder:
         difference = self._preloaded.difference(name)
         if reason := difference or (None if is_checked else self._obstacle(name)):
             self._abandon(f"{name} was imported ahead of time, but {reason}")
-        self._preloaded.reveal(name)
+        self._read |= self._preloaded.reveal(name)
         if not is_checked:
             self._watch.take_changes()
             self._watch.take_new_names()
 
     def _end_record(self, name: str, reason: str) -> None:
-        ending = f"{name} and later imports are not preloaded, because {reason}"
-        self._record = replace(self._record, ending=ending)
+        self._record = self._record.ended_at(name, reason)
         self._publish_soon()
 
     def _publish_soon(self) -> None:

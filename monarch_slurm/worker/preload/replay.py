@@ -20,15 +20,13 @@ from monarch_slurm.actor.host import memfd_create
 from monarch_slurm.worker.preload import modules
 from monarch_slurm.worker.preload.modules import GlobalChange, GlobalsWatch
 from monarch_slurm.worker.preload.record import (
+    ANY_VARIABLE,
     CHANGING_VARIABLES,
     Change,
     Conditions,
     ListEdit,
     RecordedImport,
 )
-
-_SCAN = ""
-"""Among the names of the variables that were read, this stands for a look at all of them."""
 
 
 def has_gpu_context() -> bool:
@@ -42,7 +40,7 @@ class _Import:
     """An import that was made ahead of time, and all that it did."""
 
     conditions: Conditions
-    read: set[str] = field(default_factory=set)
+    read: set[str]
     loaded: dict[str, Any] = field(default_factory=dict)
     globals: list[GlobalChange] = field(default_factory=list)
     """Its changes to earlier modules through which its own could be reached while hidden."""
@@ -110,7 +108,7 @@ class PreloadedImports:
             return
         try:
             recorded.change.apply()
-            self._imports.append(self._import(recorded.module))
+            self._imports.append(self._import(recorded.module, {*recorded.read}))
         except BaseException as error:
             self.problem = f"importing {recorded.module} ahead of time raised {error!r}"
 
@@ -145,20 +143,23 @@ class PreloadedImports:
             now = made.change.applied_to(now)
         return None
 
-    def reveal(self, module: str) -> None:
-        """Reveal a module's import, and those before it, on which it may depend."""
+    def reveal(self, module: str) -> set[str]:
+        """Reveal a module's import and those before it, and return the variables that they read."""
+        read: set[str] = set()
         with self._lock:
             while module in self:
                 made = self._imports[self._revealed]
+                read |= made.read
                 try:
                     made.reveal()
                 finally:
                     self._revealed += 1
+        return read
 
-    def _import(self, module: str) -> _Import:
-        made, filters = _Import(Conditions.current()), [*warnings.filters]
+    def _import(self, module: str, read: set[str]) -> _Import:
+        made, filters = _Import(Conditions.current(), read), [*warnings.filters]
         loggers = {*logging.root.manager.loggerDict.values()}
-        with _noting_output(made.output), _noting_reads(made.read), _noting_warnings(made.warned):
+        with _noting_output(made.output), _noting_warnings(made.warned):
             importlib.import_module(module)
         after = Conditions.current()
         made.change = Change.between(made.conditions, after)
@@ -177,7 +178,7 @@ class PreloadedImports:
         made.loaded = {name: sys.modules[name] for name in names if not modules.is_standard(name)}
         files = map(modules.file_of, made.loaded.values())
         if any(file.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
-            made.read.add(_SCAN)
+            made.read.add(ANY_VARIABLE)
         if own := modules.first_of_the_users(names, {*after.path} - {*made.conditions.path}):
             self.problem = f"importing {module} ahead of time imported {own} too"
         if has_gpu_context():
@@ -218,38 +219,3 @@ def _noting_warnings(warned: list[tuple[Any, ...]]) -> Iterator[None]:
         is_noting = False
         if warnings.showwarning is show:
             warnings.showwarning = plain_show
-
-
-@contextlib.contextmanager
-def _noting_reads(read: set[str]) -> Iterator[None]:
-    """Note the variables that are read by name. Going through all of them counts as a scan."""
-    kind: Any = type(os.environ)
-    plain_get, plain_iter = kind.__getitem__, kind.__iter__
-    scanned = None
-
-    def get(environ: Any, name: Any) -> Any:
-        caller: Any = sys._getframe(1)
-        while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
-            if caller.f_code.co_name == "__contains__":  # All the changing variables always exist.
-                break
-            caller = caller.f_back
-        # The standard library asks only for its own variables, or copies all for a subprocess.
-        is_scan = name == scanned or modules.is_standard(str(caller.f_globals.get("__name__")))
-        read.add(_SCAN if is_scan else os.fsdecode(name))
-        return plain_get(environ, name)
-
-    def iterate(environ: Any) -> Iterator[Any]:
-        nonlocal scanned
-        read.add(_SCAN)
-        try:
-            for name in plain_iter(environ):
-                scanned = name
-                yield name
-        finally:
-            scanned = None
-
-    kind.__getitem__, kind.__iter__ = get, iterate
-    try:
-        yield
-    finally:
-        kind.__getitem__, kind.__iter__ = plain_get, plain_iter
