@@ -16,9 +16,10 @@ READY := $(VENV)/.ready-$(TORCH)
 FIND_TORCH := import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 OTHER_REQUIREMENTS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-  del project["optional-dependencies"]["lora"]; \
+  del project["optional-dependencies"]["lora"], project["optional-dependencies"]["lightning"]; \
   print(*(r for r in project["dependencies"] + sum(project["optional-dependencies"].values(), []) if not r.startswith("torch>=")), sep="\n")
-LORA_REQUIREMENTS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["lora"], sep="\n")
+NEEDING_TORCH := import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+  print(*extras["lora"], *extras["lightning"], sep="\n")
 REPORT_TORCH := import sys, torch; version = torch.__version__; print("Using torch", version); \
   version >= "2.10.0a0" or sys.exit("torch 2.10 or later is needed. Remove $(VENV), and name a Python with a newer torch, or with none, in PYTHON."); \
   "$(TORCH)" != "rocm" or torch.version.hip or print("It was already installed, and is no ROCm build. Remove it to get one.")
@@ -71,9 +72,9 @@ benchmark-gpu: $(READY)
 	$(BIN)/python -m tests.benchmarks.loading --gpu
 
 # The package goes in without its dependencies, or pip would replace a site's own torch.
-# So do the `lora` extra, whose other needs the `hf` extra covers, and torchdata, which only tests
-# use. If PYTHON has torch, its packages are linked in before the others are installed, so that pip
-# keeps their versions.
+# So do the `lora` and `lightning` extras, whose other needs the `hf` extra covers, and torchdata,
+# which only tests use. If PYTHON has torch, its packages are linked in before the others are
+# installed, so that pip keeps their versions.
 $(READY): pyproject.toml
 	@test -n "$(filter rocm cpu pypi,$(TORCH))" || { echo "TORCH must be rocm, cpu or pypi."; exit 2; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one, as in PYTHON=python3.12.")'
@@ -85,7 +86,7 @@ $(READY): pyproject.toml
 	else $(PIP) torch==$(TORCH_VERSION) $(INDEX_$(TORCH)); fi
 	@$(BIN)/python -c '$(OTHER_REQUIREMENTS)' >$(VENV)/requirements.txt
 	@$(PIP) -r $(VENV)/requirements.txt
-	@$(BIN)/python -c '$(LORA_REQUIREMENTS)' >$(VENV)/requirements-lora.txt
-	@$(PIP) --no-deps --editable . torchdata -r $(VENV)/requirements-lora.txt
+	@$(BIN)/python -c '$(NEEDING_TORCH)' >$(VENV)/requirements-no-deps.txt
+	@$(PIP) --no-deps --editable . torchdata -r $(VENV)/requirements-no-deps.txt
 	@$(BIN)/python -c '$(REPORT_TORCH)'
 	@touch $@

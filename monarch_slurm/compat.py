@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import itertools
 import json
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -237,6 +238,71 @@ def ddp_forward_without_module(ddp: DistributedDataParallel, output: Tensor) -> 
     """Do all that DDP does in a forward pass, as if its module had returned this output."""
     ddp._pre_forward(output)
     return cast("Tensor", ddp._post_forward(output))
+
+
+# torch's own DataLoader.
+
+
+def has_plain_iterators(loader: Any) -> bool:
+    """Whether this is a DataLoader that iterates as torch's own does, and not in its own way."""
+    from torch.utils.data import DataLoader
+
+    names = ("__iter__", "_get_iterator")
+    return all(getattr(type(loader), name, None) is getattr(DataLoader, name) for name in names)
+
+
+def wrap_loader_iterators(loader: Any, make: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have a DataLoader call `make` for each new iterator, with the function that makes one."""
+    loader._get_iterator = partial(make, loader._get_iterator)
+
+
+def wrap_loader_iterator(
+    iterator: Any,
+    fetch: Callable[[Callable[[], Any]], Any],
+    receive: Callable[[int, Any], Any],
+    restart: Callable[[Callable[[], None]], None],
+) -> None:
+    """Route a DataLoader iterator's work through these functions.
+
+    `fetch` gets the function that returns the next batch, and `restart` the one that begins another
+    pass with persistent workers. `receive` gets a task's number and what a worker has sent for it,
+    and returns what the iterator is to take in its place.
+    """
+    # An iterator in a reference cycle would be slow to stop its workers.
+    kind, weak = type(iterator), weakref.proxy(iterator)
+
+    def get_data() -> tuple[Any, Any]:
+        number, data = kind._get_data(weak)
+        return number, receive(number, data)
+
+    reset: Any = weakref.WeakMethod(iterator._reset)
+    iterator._next_data = lambda: fetch(lambda: kind._next_data(weak))
+    iterator._reset = lambda *arguments: restart(lambda: reset()(*arguments))
+    iterator._get_data = get_data
+
+
+def make_iterator_from_batch(loader: Any, make: Callable[[], Any], start: int) -> Any:
+    """Make an iterator with workers that begins at this batch, without reading earlier ones."""
+    sampler = loader._index_sampler
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+    class Skipping:
+        def __iter__(self) -> Iterator[Any]:
+            return itertools.islice(sampler, start, None)
+
+    vars(loader)[name] = Skipping()
+    try:
+        iterator = make()
+    finally:
+        vars(loader)[name] = sampler
+    iterator._index_sampler = sampler
+    return iterator
+
+
+def skip_loader_indices(iterator: Any, batches: int) -> None:
+    """Advance an iterator that has no workers by some batches, without reading them."""
+    for _ in itertools.islice(iterator._sampler_iter, batches):
+        pass
 
 
 # torchdata's StatefulDataLoader.

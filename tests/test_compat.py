@@ -74,9 +74,8 @@ def foreign_private_names(trees):
 
 @pytest.mark.slow
 def test_no_other_module_uses_a_private_name_of_torch():
-    paths = set((REPOSITORY / "monarch_slurm").rglob("*.py")) - {
-        REPOSITORY / "monarch_slurm/compat.py"
-    }
+    package = REPOSITORY / "monarch_slurm"
+    paths = {*package.rglob("*.py")} - {*package.glob("compat*.py")}
     assert [*foreign_private_names({path: ast.parse(path.read_text()) for path in paths})] == []
     planted = "from torch.utils._pytree import tree_map\ntensor._local_tensor"
     assert len([*foreign_private_names({"planted": ast.parse(planted)})]) == 2
@@ -349,6 +348,36 @@ def test_ddp_reduces_gradients_after_a_forward_pass_without_its_module(four_rank
     ddp.register_comm_hook(None, note_bucket)
     compat.ddp_forward_without_module(ddp, module.weight.sum() + module.bias.sum()).backward()
     assert reduced == [[1.0] * 6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_plain_loader_skips_batches_and_shows_its_fetches(workers):
+    loader = torch.utils.data.DataLoader(
+        range(8), batch_size=2, num_workers=workers, persistent_workers=bool(workers)
+    )
+    assert compat.has_plain_iterators(loader) and not compat.has_plain_iterators([])
+    tasks, restarts = [], []
+
+    def make(plain):
+        if workers:
+            iterator = compat.make_iterator_from_batch(loader, plain, 2)
+        else:
+            compat.skip_loader_indices(iterator := plain(), 2)
+        compat.wrap_loader_iterator(
+            iterator,
+            fetch=lambda fetch: fetch().tolist(),
+            receive=lambda task, data: (tasks.append(task), data)[1],
+            restart=lambda restart: restarts.append(restart()),
+        )
+        return iterator
+
+    compat.wrap_loader_iterators(loader, make)
+    assert [*loader] == [[4, 5], [6, 7]]
+    if workers:
+        assert tasks == [0, 1]
+        assert (len([*loader]), len(restarts)) == (4, 1)
+    compat.drop_loader_iterator(loader)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from tests.support.runs import REPOSITORY
 
 # Each may import only what stands after it. docs/architecture.md shows the same order.
 LAYERS = """
-    cli
+    cli integrations
     doctor launch report
     trackers
     agent controller
@@ -17,7 +17,8 @@ LAYERS = """
     node slurm checkpoint data rocm
     spmd rdma
     recipe frozen_code rundir actor
-    compat compat_transformers fault_points logging_setup errors
+    compat compat_transformers compat_hf_trainer compat_lightning
+    fault_points logging_setup errors
 """.split()  # noqa: SIM905
 ACTOR_API = {"actor", "actor.debugging", "actor.host", "actor.network", "actor.transport"}
 

@@ -171,7 +171,7 @@ class ScriptState:
             "buffers": {path: buffer.cpu() for path, buffer in self._buffers().items()},
             "groups": {key: o.state_dict()["param_groups"] for key, o in self._optimizers.items()},
             "others": {key: value.state_dict() for key, value in self._others.items()},
-            "random": get_random_state(),
+            "random": self._restored_random or get_random_state(),
             "buckets": {key: order.state_dict() for key, order in self._bucket_orders.items()},
             "sparse_gradients": {path[2]: g.cpu() for path, g in gradients.items() if g.is_sparse},
         }

@@ -30,7 +30,7 @@ def check_example(experiment, name):
         assert not experiment.status()["recoveries"]
     elif name == "ddp":
         assert float(re.search(r"step 300: loss (.*)", output)[1]) < 0.1
-    elif name == "ddp_loop":
+    elif name in ("ddp_loop", "lightning_fit"):
         assert [step for step, _ in experiment.curve()] == list(range(1, 301))
         assert experiment.losses()[-1] < experiment.losses()[0] / 2
     else:

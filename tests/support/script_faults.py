@@ -10,6 +10,8 @@ import torch
 from tests.support.runs import REPOSITORY, Experiment, wait_until
 
 LOOP_SCRIPT = REPOSITORY / "tests/support/loop_script.py"
+TRAINER_SCRIPT = REPOSITORY / "tests/support/trainer_script.py"
+LIGHTNING_SCRIPT = REPOSITORY / "tests/support/lightning_script.py"
 STEPS = 60
 
 

@@ -2,11 +2,17 @@
 
 import pytest
 
-from tests.support.script_faults import LOOP_SCRIPT, rehearse_script, survive_faults
+from tests.support.script_faults import (
+    LIGHTNING_SCRIPT,
+    LOOP_SCRIPT,
+    TRAINER_SCRIPT,
+    rehearse_script,
+    survive_faults,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
-SCRIPTS = {"loop": [LOOP_SCRIPT]}
+SCRIPTS = {"loop": [LOOP_SCRIPT], "transformers": [TRAINER_SCRIPT], "lightning": [LIGHTNING_SCRIPT]}
 """Each script with its arguments."""
 
 

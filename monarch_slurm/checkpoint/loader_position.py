@@ -1,0 +1,232 @@
+"""Resumes torch's own DataLoader, which has no state, with exactly the batches it would have given.
+
+A pass over the data is decided by the random state at its start, and a batch by the random state in
+which it is read, in the main process or in a worker. We record those states. A resume begins the
+pass again under them, and skips ahead in the sampler. An iterable dataset has to be read again.
+"""
+
+import contextlib
+import copy
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from monarch_slurm import compat
+from monarch_slurm.checkpoint.data_generators import DataGenerators, GeneratorStates
+
+_START = -1
+"""The number under which the making of an iterator is recorded. Fetches count from 0."""
+_READ_AHEAD = 2
+"""A resume can begin this many fetches before the last one, for a caller that reads ahead."""
+
+
+@dataclass
+class _Pass:
+    """The record of one pass over the data."""
+
+    has_new_workers: bool = True
+    batches: int = 0
+    fetches: int = 0
+    """This also counts the fetches that found the data at its end."""
+    before_fetch: dict[int, GeneratorStates] = field(default_factory=dict)
+    workers_at_start: dict[int, bytes] = field(default_factory=dict)
+    worker_after_batch: dict[int, bytes] = field(default_factory=dict)
+
+
+class LoaderPosition:
+    """Follows a DataLoader's iterators. Make it before the first of them, and only one for each."""
+
+    def __init__(self, loader: Any) -> None:
+        if not compat.has_plain_iterators(loader):
+            raise TypeError(
+                f"The position of a {type(loader).__name__} cannot be restored. Train from "
+                "torch's own DataLoader, whose position is saved for you."
+            )
+        if loader.num_workers and not loader.in_order:
+            raise ValueError(
+                "With in_order=False, the order of the batches depends on timing, and a resume "
+                "would repeat or skip some. Leave in_order at True."
+            )
+        self.loader = loader
+        self._generators = DataGenerators(loader=loader)
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._pass: _Pass | None = None
+        self._latest_of_worker: dict[int, bytes] = {}
+        self._seeding: torch.Tensor | None = None
+        """With persistent workers, the state of the generator from which they were seeded."""
+        self._is_resuming = False
+        self._start = 0
+        """The batch at which the next iterator begins."""
+        self._first_task = 0
+        """The batch that is the workers' task 0 in this pass."""
+        self._replayed_fetches = _START
+        self._left_by_data: GeneratorStates = {}
+        """Each generator's state after the last fetch that drew from it."""
+        compat.wrap_loader_iterators(loader, self._make_iterator)
+
+    @property
+    def batches(self) -> int:
+        """How many batches the loader has given in this pass."""
+        return self._pass.batches if self._pass else 0
+
+    def end_pass(self) -> None:
+        """Say that the next batch will come from a new iterator."""
+        self._pass = None
+
+    def begin_at(self, batch: int) -> None:
+        """Make the next iterator begin at this batch."""
+        self._start = batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "pass": self._pass and vars(self._pass),
+            "generators": self._generators.get_own(),
+            "workers": self._latest_of_worker,
+            "seeding": self._seeding,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next iterator repeat the saved pass, from the batch that `begin_at` names."""
+        state = copy.deepcopy(state)
+        self._pass = state["pass"] and _Pass(**state["pass"])
+        self._latest_of_worker, self._seeding = state["workers"], state["seeding"]
+        self._generators.set(state["generators"])
+        self._is_resuming = True
+        self.stop_workers()
+
+    def stop_workers(self) -> None:
+        """End persistent workers now. Left to the garbage collector, each would take seconds."""
+        compat.drop_loader_iterator(self.loader)
+
+    def _make_iterator(self, make: Callable[[], Any]) -> Any:
+        record = self._begin_pass()
+        start, self._start = self._start, 0
+        workers = self.loader.num_workers
+        # Batches go to the workers in turn, so a whole number of turns is skipped.
+        skipped = 0 if self._is_stream else start - start % max(workers, 1)
+        with self._recording(_START):
+            iterator = self._start_workers(make, record, skipped) if workers else make()
+        if skipped and not workers:
+            with self._recording(0):  # a sampler shuffles when it is first asked
+                compat.skip_loader_indices(iterator, skipped)
+        record.batches = record.fetches = self._first_task = skipped
+        compat.wrap_loader_iterator(iterator, self._fetch, self._receive, self._restart)
+        for _ in range(start - skipped):
+            next(iterator, None)
+        return iterator
+
+    def _begin_pass(self) -> _Pass:
+        is_resuming, self._is_resuming = self._is_resuming, False
+        self._left_by_data = {}
+        if is_resuming and self._pass:
+            self._replayed_fetches = self._pass.fetches
+        else:
+            self._replayed_fetches, self._pass = _START, _Pass()
+            if is_resuming and self._seeding is not None:  # the persistent workers were running
+                self._pass = _Pass(False, workers_at_start=self._latest_of_worker.copy())
+        return self._pass
+
+    def _start_workers(self, make: Callable[[], Any], record: _Pass, skipped: int) -> Any:
+        loader, workers = self.loader, self.loader.num_workers
+        states = record.workers_at_start | {
+            batch % workers: record.worker_after_batch[batch]
+            for batch in range(skipped - workers, skipped)
+            if batch in record.worker_after_batch
+        }
+        self._latest_of_worker = states.copy()
+        plain = loader.collate_fn, loader.worker_init_fn, loader.generator
+        in_worker = _InWorker(loader.collate_fn, loader.worker_init_fn, states)
+        loader.collate_fn, loader.worker_init_fn = in_worker.collate, in_worker.initialize
+        if self._seeding is not None and not record.has_new_workers:
+            loader.generator = torch.Generator().set_state(self._seeding)
+        elif loader.persistent_workers:
+            self._seeding = (loader.generator or torch.default_generator).get_state()
+        try:
+            return compat.make_iterator_from_batch(loader, make, skipped) if skipped else make()
+        finally:
+            loader.collate_fn, loader.worker_init_fn, loader.generator = plain
+
+    def _restart(self, restart: Callable[[], None]) -> None:
+        record = self._begin_pass()
+        with self._recording(_START):
+            restart()  # it receives what the workers had read ahead in the last pass
+        record.has_new_workers, self._first_task = False, 0
+        record.workers_at_start, record.worker_after_batch = self._latest_of_worker.copy(), {}
+
+    def _fetch(self, fetch: Callable[[], Any]) -> Any:
+        if (record := self._pass) is None:
+            return fetch()
+        number, record.fetches = record.fetches, record.fetches + 1
+        with self._recording(number):
+            batch = fetch()
+        record.batches += 1
+        oldest = number - _READ_AHEAD
+        record.worker_after_batch.pop(oldest - 2 * self.loader.num_workers, None)
+        if oldest > 0 and not self._is_stream:
+            record.before_fetch.pop(oldest, None)
+        return batch
+
+    def _receive(self, task: int, data: Any) -> Any:
+        if not isinstance(data, _Collated):
+            return data
+        self._latest_of_worker[data.worker] = data.generators
+        if self._pass and not self._is_stream:
+            self._pass.worker_after_batch[self._first_task + task] = data.generators
+        return data.batch
+
+    @contextlib.contextmanager
+    def _recording(self, number: int) -> Iterator[None]:
+        """Record the random state of a fetch. One that was made before a restart gets its own back.
+
+        All fetches of a stream are repeated, so only what cannot be derived is kept of them: the
+        generators that the data draws from, and that something else has moved since it last did.
+        """
+        assert self._pass
+        records, left, live = self._pass.before_fetch, self._left_by_data, self._generators.get()
+        before, is_replay = live, number < self._replayed_fetches
+        if is_replay:
+            before = live | left | records.get(number, {})
+            self._generators.set(before)
+        try:
+            yield
+        finally:
+            after = self._generators.get()
+            drawn = {key: state for key, state in after.items() if state != before.get(key)}
+            if number <= 0 or not self._is_stream:
+                records[number] = before
+            elif moved := {k: before[k] for k in drawn if before.get(k) not in (None, left.get(k))}:
+                records[number] = moved
+            left |= drawn
+            if is_replay:
+                self._generators.set(live)
+
+
+class _Collated(NamedTuple):
+    batch: Any
+    worker: int
+    generators: bytes
+
+
+class _InWorker:
+    """Sends a worker's random state along with each batch, and starts it from a saved one."""
+
+    def __init__(self, collate: Any, initialize: Any, states: dict[int, bytes]) -> None:
+        self._collate, self._initialize, self._states = collate, initialize, states
+
+    def initialize(self, worker: int) -> None:
+        if self._initialize:
+            self._initialize(worker)
+        info = get_worker_info()
+        assert info
+        self._worker = worker
+        self._generators = DataGenerators(dataset=info.dataset, collate_fn=self._collate)
+        if worker in self._states:
+            self._generators.set(pickle.loads(self._states[worker]))
+
+    def collate(self, samples: Any) -> _Collated:
+        batch = self._collate(samples)
+        return _Collated(batch, self._worker, pickle.dumps(self._generators.get()))

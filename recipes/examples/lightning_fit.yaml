@@ -1,0 +1,5 @@
+run:
+  script: recipes/examples/lightning_fit.py
+
+cluster:
+  nodes: 2
