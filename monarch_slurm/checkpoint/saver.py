@@ -125,6 +125,7 @@ class Saver:
         """Stage the state, and return the copies."""
         try:
             buffer = self._next_buffer(stager)
+            buffer.pin(self._device)
             copies = stager.views_of(buffer)
             stager.copy_to(copies, self._stream)
         finally:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 # One process tries everything, because importing torch takes most of the time.
 PROGRAM = """
-import json, sys, torch, torch.distributed as dist
+import json, pathlib, sys, tempfile, torch, torch.distributed as dist
 from simulated_torch import synchronization_count
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -31,6 +31,14 @@ def draw(seed_host, seed_device):
     torch.cuda.manual_seed(seed_device)
     return torch.nn.functional.dropout(torch.ones(64, device="cuda")).tolist()
 
+def pinned_by_saves():
+    from monarch_slurm.checkpoint.saver import Saver, Stager
+    saver = Saver(Stager({("w",): first}), 0, first.device)
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            saver.save(pathlib.Path(folder), None, b"", {}).result()
+    return [*torch.cuda.cudart().pinned.values()]
+
 outcomes = {}
 for code in json.loads(sys.argv[1]):
     before = synchronization_count()
@@ -43,6 +51,7 @@ print(json.dumps(outcomes))
 VALUES = {
     "torch.cuda.device_count()": "2",
     "second + second": "tensor([2., 2.], device='cuda:1')",
+    "pinned_by_saves()": "[64]",
     "draw(1, 5) == draw(2, 5)": "True",
     "draw(1, 5) == draw(1, 6)": "False",
 }

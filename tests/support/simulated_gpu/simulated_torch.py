@@ -89,6 +89,23 @@ class Stream(contextlib.nullcontext):
         return event
 
 
+class Runtime:
+    """What `torch.cuda.cudart()` gives. Like a driver, it refuses to pin an address twice."""
+
+    def __init__(self):
+        self.pinned = {}
+
+    def cudaHostRegister(self, address, size, flags):
+        if address in self.pinned:
+            return 712  # cudaErrorHostMemoryAlreadyRegistered
+        self.pinned[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.pinned[address]
+        return 0
+
+
 def _device_count():
     return int(os.environ["SIMULATED_GPUS"])
 
@@ -150,6 +167,7 @@ def _simulate_cuda_module():
         get_device_properties=returning(properties),
         get_device_capability=returning((properties.major, properties.minor)),
         get_arch_list=returning([properties.gcnArchName]),
+        cudart=returning(Runtime()),
         Event=Event,
         Stream=Stream,
         stream=lambda stream: contextlib.nullcontext(),
