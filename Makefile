@@ -59,6 +59,8 @@ benchmark: $(READY)
 	$(BIN)/python -m tests.benchmarks.reading_ahead
 	$(BIN)/python -m tests.benchmarks.saving
 	$(BIN)/python -m tests.benchmarks.buddy
+	$(BIN)/python -m tests.benchmarks.restoring
+	$(BIN)/python -m tests.benchmarks.checkpoint_metadata
 	$(BIN)/python -m tests.benchmarks.million_calls
 	$(BIN)/python -m tests.benchmarks.recovery --only ours goodput large
 	$(BIN)/python -m tests.benchmarks.scale

@@ -619,11 +619,11 @@ def checkpoint_metadata_globals() -> set[tuple[str, str]]:
     }
 
 
-def checkpoint_storage_entry(file_name: str, offset: int, length: int) -> Any:
-    """The entry of torch.distributed.checkpoint's metadata that says where a chunk is stored."""
+def checkpoint_storage_class() -> Any:
+    """The class that says where a chunk is stored, given a file's name, an offset and a length."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-    return _StorageInfo(file_name, offset, length)
+    return _StorageInfo
 
 
 # Process groups.

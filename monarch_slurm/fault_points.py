@@ -22,6 +22,12 @@ class FaultPoint(Enum):
     """(engine, step, metrics): after the optimizer's update."""
     SHARD_TENSOR_WRITE = auto()
     """(path): before each tensor is written to this file of a checkpoint."""
+    RESTORE_READ = auto()
+    """(source): a rank is about to read its share of this checkpoint or snapshot."""
+    RESTORE_BROADCAST = auto()
+    """(): a rank has read its share, and is about to exchange it with the other ranks."""
+    RESTORE_END = auto()
+    """(): a rank has received all of its state."""
     REPLICA_ALL_REDUCE = auto()
     """(communicator, group, tensor): on the collective thread, before replicas sum a tensor."""
     VOTE_RECEIVED = auto()

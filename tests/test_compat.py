@@ -254,7 +254,7 @@ def test_a_running_profiler_is_noticed():
 
 
 def test_a_storage_entry_has_the_fields_that_torchs_reader_uses():
-    entry = compat.checkpoint_storage_entry("__0_0.distcp", 64, 7)
+    entry = compat.checkpoint_storage_class()("__0_0.distcp", 64, 7)
     assert (entry.relative_path, entry.offset, entry.length) == ("__0_0.distcp", 64, 7)
 
 

@@ -1,23 +1,26 @@
 """A checkpoint's manifest: the size and checksum of each file, and where training stood."""
 
-import errno
 import hashlib
 import json
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from monarch_slurm.checkpoint.block_files import (
+    BlockChecksum,
+    BlockReader,
+    DamagedFileError,
+    read_or_blame,
+    with_retries,
+)
 from monarch_slurm.errors import CheckpointError, NewerFormatError
 from monarch_slurm.rundir import Progress, known_fields, replace_file
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added the index, and the checksums of blocks."""
 NAME = "manifest.json"
-_RETRY_SECONDS = (0.1, 2, 20)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,17 +52,23 @@ class FileRecord:
     name: str
     bytes: int
     sha256: str
+    block_bytes: int = 0
+    """If not 0, the file ends in a table of its blocks' checksums, and `sha256` is the table's."""
+
+    @property
+    def block_checksum(self) -> BlockChecksum:
+        return BlockChecksum(self.bytes, self.block_bytes, bytes.fromhex(self.sha256))
 
 
 @dataclass(frozen=True)
 class Damage:
     """A file that is not as the manifest records it. As text, it names the file and the problem."""
 
-    file: FileRecord
+    name: str
     problem: str
 
     def __str__(self) -> str:
-        return f"{self.file.name} {self.problem}"
+        return f"{self.name} {self.problem}"
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ class Manifest:
     @classmethod
     def read(cls, directory: Path) -> "Manifest":
         try:
-            content = json.loads(_with_retries((directory / NAME).read_bytes))
+            content = json.loads(with_retries((directory / NAME).read_bytes))
             # Check the checksum first, so that a damaged version is not taken for a newer format.
             if content.pop("sha256") != _digest(content):
                 raise CheckpointError(f"{NAME} does not match its own checksum")
@@ -99,32 +108,27 @@ class Manifest:
 def find_damage(directory: Path, records: Iterable[FileRecord]) -> Damage | None:
     """Check the size and checksum of each file, and return the first damage found."""
     for record in records:
-        path = directory / record.name
         try:
-            if (size := _with_retries(path.stat).st_size) != record.bytes:
-                return Damage(record, f"has {size} bytes instead of {record.bytes}")
-            if _with_retries(partial(_checksum, path)) != record.sha256:
-                return Damage(record, "does not match its checksum")
-        except OSError as error:
-            return Damage(record, f"cannot be read: {error.strerror}")
+            _verify(directory / record.name, record)
+        except DamagedFileError as error:
+            return Damage(*error.args)
     return None
+
+
+def _verify(path: Path, record: FileRecord) -> None:
+    if record.block_bytes:
+        with BlockReader(path, record.block_checksum) as file:
+            for _ in file.spans([(0, file.size)]):
+                pass
+    elif (size := read_or_blame(path.name, path.stat).st_size) != record.bytes:
+        raise DamagedFileError(path.name, f"has {size} bytes instead of {record.bytes}")
+    elif read_or_blame(path.name, partial(_checksum, path)) != record.sha256:
+        raise DamagedFileError(path.name, "does not match its checksum")
 
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _with_retries(read: Callable[[], T]) -> T:
-    """Retry a read after a network file system's transient errors, which are not damage."""
-    for pause in _RETRY_SECONDS:
-        try:
-            return read()
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN):
-                raise
-        time.sleep(pause)
-    return read()
 
 
 def _digest(content: dict[str, Any]) -> str:

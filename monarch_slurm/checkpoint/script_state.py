@@ -9,7 +9,7 @@ import io
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -30,8 +30,10 @@ from monarch_slurm.checkpoint.dataloader_state import (
     is_stateful_loader,
     set_random_state,
 )
+from monarch_slurm.checkpoint.dcp_metadata import dtype_of
+from monarch_slurm.checkpoint.reader import Reader
+from monarch_slurm.checkpoint.shared_load import ScriptLoad
 from monarch_slurm.checkpoint.staging import StatePath, Tensors, is_saved_by, local_shard
-from monarch_slurm.checkpoint.storage import Reader
 from monarch_slurm.errors import NewerFormatError
 
 FORMAT = 2
@@ -208,10 +210,15 @@ class ScriptState:
 
         `resizable` is the argument of `Loop.steps`.
         """
-        metadata = reader.metadata
-        saved: dict[StatePath, Any] = {
-            path: metadata.state_dict_metadata[key] for key, path in metadata.planner_data.items()
-        }
+        self.read_share(reader, resizable)()
+
+    def read_share(self, reader: Reader, resizable: bool | None = None) -> Callable[[], None]:
+        """The first half of `restore`. Once all ranks have done it, call the returned function.
+
+        It only overwrites the modules' tensors, so it may be repeated with another checkpoint.
+        """
+        modules = {key: get_model_state_dict(module) for key, module in self._modules.items()}
+        saved: dict[StatePath, Any] = {tensor.path: tensor for tensor in reader.tensors.values()}
         is_same_size = sum(path[0] == _PER_RANK for path in saved) == self._workers
         saved_rank = self._rank if is_same_size else 0
         own = _load_rank_state(saved_rank, saved, reader)
@@ -230,30 +237,43 @@ class ScriptState:
             last = _load_rank_state(own["workers"] - 1, saved, reader)
             self._require_resizable(own, last)
             random_state = _shared_random(own["random"], last["random"]) if resizable else None
-        self._is_at_first_step = False
-        for key, order in self._bucket_orders.items():
-            if key in own.get("buckets", {}):
-                order.load_state_dict(own["buckets"][key])
-        for key, module in self._modules.items():
-            state = get_model_state_dict(module)
+        load = ScriptLoad(reader, self.device, self._workers)
+        for key, state in modules.items():
             plain = {path[1]: value for path, value in own["values"].items() if path[0] == key}
-            storage.load({(key, n): t for n, t in state.items() if n not in plain}, reader)  # type: ignore[misc]
-            set_model_state_dict(module, state | plain)
-        for path, buffer in self._buffers().items():
-            buffer.copy_(own["buffers"][path])
-        for key, optimizer in self._optimizers.items():
-            state = self._optimizer_state(key, saved, own["values"], reader)
-            optimizer.load_state_dict({"state": state, "param_groups": own["groups"][key]})
+            load.add_replicated({(key, n): t for n, t in state.items() if n not in plain})  # type: ignore[misc]
+            state |= plain
+        optimizers = {
+            key: self._optimizer_state(key, saved, own["values"], load) for key in self._optimizers
+        }
+        load.read()
         ranks = [self._rank] if is_same_size else range(own["workers"])
-        self._restore_gradients(ranks, saved, bool(own.get("sparse_gradients")), reader)
-        for key, value in self._others.items():
-            state = own["others"][key]
-            if own["format"] == 1 and isinstance(value, ExactLoader):  # format 1 is just a position
-                state = {"position": state}
-            value.load_state_dict(state)
-        if random_state:  # otherwise each rank keeps its own
-            set_random_state(random_state)
-            self._restored_random = random_state
+        gradients = self._read_gradients(ranks, saved, bool(own.get("sparse_gradients")), reader)
+
+        def complete() -> None:
+            load.broadcast()
+            self._is_at_first_step = False
+            for key, order in self._bucket_orders.items():
+                if key in own.get("buckets", {}):
+                    order.load_state_dict(own["buckets"][key])
+            for key, module in self._modules.items():
+                set_model_state_dict(module, modules[key])
+            for path, buffer in self._buffers().items():
+                buffer.copy_(own["buffers"][path])
+            for key, optimizer in self._optimizers.items():
+                groups = own["groups"][key]
+                optimizer.load_state_dict({"state": optimizers[key], "param_groups": groups})
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            for key, value in self._others.items():
+                state = own["others"][key]
+                if own["format"] == 1 and isinstance(value, ExactLoader):
+                    state = {"position": state}  # format 1 is just a position
+                value.load_state_dict(state)
+            if random_state:  # otherwise each rank keeps its own
+                set_random_state(random_state)
+                self._restored_random = random_state
+
+        return complete
 
     def _require_resizable(self, first: dict[str, Any], last: dict[str, Any]) -> None:
         """Refuse a new number of workers if the state has positions in each rank's own data."""
@@ -286,9 +306,9 @@ class ScriptState:
         owner = "sharded" if isinstance(parameter, DTensor) else str(rank)
         return _GRADIENTS, owner, self._names[parameter]
 
-    def _restore_gradients(
+    def _read_gradients(
         self, ranks: Sequence[int], saved: dict[StatePath, Any], has_sparse: bool, reader: Reader
-    ) -> None:
+    ) -> dict[Parameter, torch.Tensor]:
         """Take the mean of these ranks' gradients, which is what DDP would have made of them."""
         totals: dict[Parameter, torch.Tensor] = {}
         for rank in ranks:
@@ -302,14 +322,15 @@ class ScriptState:
             if dense:
                 storage.load(dense, reader)
             totals |= {p: totals[p] + grad if p in totals else grad for p, grad in found.items()}
-        for parameter, total in totals.items():
-            is_sum = len(ranks) > 1 and not isinstance(parameter, DTensor)
-            parameter.grad = total / len(ranks) if is_sum else total
+        return {
+            p: total / len(ranks) if len(ranks) > 1 and not isinstance(p, DTensor) else total
+            for p, total in totals.items()
+        }
 
     def _optimizer_state(
-        self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], reader: Reader
+        self, key: str, saved: dict[StatePath, Any], plain: dict[StatePath, Any], load: ScriptLoad
     ) -> dict[Any, Any]:
-        """Build an optimizer's state from what was saved, since a fresh one has none to fill."""
+        """Build an optimizer's state for `load` to fill, since a fresh one has none."""
         parameters = _parameters(self._optimizers[key])
         numbers = {self._names[parameter]: number for number, parameter in enumerate(parameters)}
         if lost := sorted({path[2] for path in (*saved, *plain) if path[0] == key} - {*numbers}):
@@ -320,14 +341,14 @@ class ScriptState:
         tensors = {}
         for path, stored in saved.items():
             if path[0] == key:
-                like, dtype = parameters[numbers[path[2]]], stored.properties.dtype
-                fits = stored.size == like.shape and path[3] != "step"
+                like, dtype = parameters[numbers[path[2]]], dtype_of(stored)
+                fits = stored.shape == like.shape and path[3] != "step"
                 tensors[path] = (
                     torch.empty_like(like, dtype=dtype)
                     if fits
-                    else torch.empty(stored.size, dtype=dtype)
+                    else torch.empty(stored.shape, dtype=dtype)
                 )
-        storage.load(tensors, reader)
+        load.add_replicated(tensors)
         state: dict[int, dict[str, Any]] = {}
         for path, value in (tensors | plain).items():
             if path[0] == key:
@@ -384,7 +405,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
 
 def _load_rank_state(rank: int, saved: dict[StatePath, Any], reader: Reader) -> Any:
     path = (_PER_RANK, str(rank))
-    tensor = torch.empty(saved[path].size, dtype=torch.uint8)
+    tensor = torch.empty(saved[path].shape, dtype=torch.uint8)
     storage.load({path: tensor}, reader)
     return _from_tensor(tensor)
 

@@ -1,9 +1,9 @@
 """A worker's side of taking memory snapshots: it fills its agent's two buffers in turn."""
 
-import pickle
 from dataclasses import replace
 
 from monarch_slurm.actor import Future, current_runtime, run_on_host
+from monarch_slurm.checkpoint.index import Extent, Section, describe
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.checkpoint.pinning import HostBuffer
 from monarch_slurm.checkpoint.snapshot_store import STORE, ShardSnapshot, SlotId, SnapshotPlan
@@ -26,13 +26,13 @@ class SnapshotSlots:
         self._current = SlotId(plan.generation, 1 - plan.first_slot, rank, stager.size)
         self._layout, self._savers = layout, savers
         self._stager = stager
-        self._index = b""
+        self._sections: list[Section] | None = None
         self._buffers: dict[int, HostBuffer] = {}
 
     def next_buffer(self, stager: Stager) -> HostBuffer:
         """Discard the older snapshot, and map its buffer for the next, which `stager` lays out."""
         if stager is not self._stager:
-            self._stager, self._index = stager, b""
+            self._stager, self._sections = stager, None
         last = self._current
         slot, size = 1 - last.slot, last.size
         if stager.size > size:
@@ -52,9 +52,11 @@ class SnapshotSlots:
 
     def seal(self, position: Position, reports: bytes, fingerprint: int = 0) -> Future[None]:
         """Declare the current buffer whole. The future is done once the buddy has a copy."""
-        stager = self._stager
-        self._index = self._index or pickle.dumps([*zip(stager.chunks, stager.starts, strict=True)])
+        if self._sections is None:
+            placed = zip(self._stager.chunks, self._stager.starts, strict=True)
+            stored = [chunk.stored_at(Extent(start)) for chunk, start in placed]
+            self._sections = describe(self._current.rank, stored)
         shard = ShardSnapshot(
             self._current, self._layout, position, reports, self._savers, fingerprint
         )
-        return run_on_host(self._host, STORE.seal, shard, self._index, self._buddy)
+        return run_on_host(self._host, STORE.seal, shard, self._sections, self._buddy)

@@ -20,6 +20,7 @@ import psutil
 from monarch_slurm.actor import Future, IntRanges, run_on_host
 from monarch_slurm.actor.host import current_relay
 from monarch_slurm.actor.transport import memfd_create
+from monarch_slurm.checkpoint.index import Section
 from monarch_slurm.checkpoint.manifest import Position
 from monarch_slurm.rdma import RDMABuffer
 from monarch_slurm.recipe.parallel_dims import ParallelDims
@@ -100,6 +101,11 @@ class ShardSnapshot:
         """The same for all shards of a snapshot, and greater for a newer snapshot."""
         return self.position.step, self.slot_id.generation, self.slot_id.slot, self.fingerprint
 
+    @property
+    def ranks_per_copy(self) -> int:
+        """This many consecutive ranks hold one copy of the state. Later ranks repeat the first."""
+        return self.savers * self.layout.per_replica
+
 
 @dataclass(frozen=True)
 class ShardHandle:
@@ -108,8 +114,8 @@ class ShardHandle:
     shard: ShardSnapshot
     path: str
     handle: RDMABuffer
-    index: bytes
-    """The pickled list of its chunks, each with the byte at which it starts."""
+    sections: Sequence[Section] = ()
+    """The description of its chunks. Only the buddy gets it."""
 
 
 class HostInventory(NamedTuple):
@@ -121,6 +127,8 @@ class HostInventory(NamedTuple):
     """The shards of rank 0, which describe their snapshots."""
     room: int
     """The bytes that are available for snapshots, including those that snapshots use now."""
+    sections: Sequence[tuple[SnapshotKey, Section]] = ()
+    """The chunks of those ranks here that belong to a snapshot's first copy of the state."""
 
 
 @dataclass(frozen=True)
@@ -132,16 +140,25 @@ class Snapshot:
     """Ranks are in blocks of this size, and all ranks of a block have the same holders."""
     holders: list[IntRanges]
     """For each copy of the snapshot, the host that holds each block."""
+    index: bytes
+    """Where the tensors lie in the buffers of the ranks that hold the first copy of the state."""
 
     def holders_of(self, rank: int) -> list[int]:
         return [hosts[rank // self.block] for hosts in self.holders]
+
+    def nearest_copy(self, rank: int, host: int) -> tuple[int, int]:
+        """A host and a rank whose buffer equals that of `rank`. The host is `host` if possible."""
+        for same in range(rank, self.first.layout.workers, self.first.ranks_per_copy):
+            if host in self.holders_of(same):
+                return host, same
+        return self.holders_of(rank)[0], rank
 
 
 class _Buffer:
     def __init__(self, slot_id: SlotId) -> None:
         self.slot_id = slot_id
         self.shard: ShardSnapshot | None = None
-        self.index = b""
+        self.sections: Sequence[Section] = ()
         self._descriptor = memfd_create("snapshot")
         os.ftruncate(self._descriptor, slot_id.size)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
@@ -182,14 +199,14 @@ class SnapshotStore:
         """Discard what the buffer held, and return the path by which a worker can map it."""
         return self._claim(slot_id).path
 
-    def seal(self, shard: ShardSnapshot, index: bytes, buddy: int | None) -> None:
+    def seal(self, shard: ShardSnapshot, sections: Sequence[Section], buddy: int | None) -> None:
         """Record that a worker has filled its buffer, and wait until the buddy has a copy."""
         buffer = self._buffers[shard.slot_id.slot, shard.slot_id.rank]
-        self._seal(buffer, shard, index)
+        self._seal(buffer, shard, sections)
         if buddy is not None:
             self._to_buddy.join(
                 shard.key,
-                ShardHandle(shard, buffer.path, buffer.handle(), index),
+                ShardHandle(shard, buffer.path, buffer.handle(), sections),
                 expected=len(current_relay().children()),
                 send=lambda shards: run_on_host(buddy, self._keep_copies, shards).get(),
             )
@@ -207,13 +224,21 @@ class SnapshotStore:
             self._generation = max(self._generation, generation)
             self._asked.clear()
             shards = [held.shard for held in self._buffers.values() if held.shard]
+            tables: dict[bytes, bytes] = {}  # equal ones become one object, which is pickled once
+            sections = [
+                (held.shard.key, part._replace(table=tables.setdefault(part.table, part.table)))
+                for held in self._buffers.values()
+                if held.shard and held.slot_id.rank < held.shard.ranks_per_copy
+                for part in held.sections
+            ]
             held_bytes = sum(buffer.slot_id.size for buffer in self._buffers.values())
             room = free_bytes(held_bytes) + held_bytes
         ranks = {
             key: IntRanges(sorted(shard.slot_id.rank for shard in shards if shard.key == key)).spans
             for key in {shard.key for shard in shards}
         }
-        return HostInventory(ranks, [shard for shard in shards if shard.slot_id.rank == 0], room)
+        firsts = [shard for shard in shards if shard.slot_id.rank == 0]
+        return HostInventory(ranks, firsts, room, sections)
 
     def keep_only(self, kept: SnapshotKey | None, generation: int) -> None:
         """Forget all earlier generations' snapshots but `kept`, as their steps will be redone."""
@@ -246,10 +271,10 @@ class SnapshotStore:
             buffer.slot_id, buffer.shard = slot_id, None
             return buffer
 
-    def _seal(self, buffer: _Buffer, shard: ShardSnapshot, index: bytes) -> None:
+    def _seal(self, buffer: _Buffer, shard: ShardSnapshot, sections: Sequence[Section]) -> None:
         with self._lock:
             if buffer.slot_id == shard.slot_id and shard.slot_id.generation >= self._generation:
-                buffer.shard, buffer.index = shard, index
+                buffer.shard, buffer.sections = shard, sections
 
     def _keep_copies(self, originals: list[ShardHandle]) -> None:
         """On a buddy, copy another node's buffers into buffers of this node."""
@@ -257,12 +282,12 @@ class SnapshotStore:
         copying = [original.handle.read_into(buffer.memory) for original, buffer in pairs]
         for (original, buffer), copied in zip(pairs, copying, strict=True):
             copied.get()
-            self._seal(buffer, original.shard, original.index)
+            self._seal(buffer, original.shard, original.sections)
 
     def _handles(self, key: SnapshotKey) -> dict[int, ShardHandle]:
         with self._lock:
             return {
-                held.slot_id.rank: ShardHandle(held.shard, held.path, held.handle(), held.index)
+                held.slot_id.rank: ShardHandle(held.shard, held.path, held.handle())
                 for held in self._buffers.values()
                 if held.shard and held.shard.key == key
             }

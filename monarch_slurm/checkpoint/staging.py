@@ -10,6 +10,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm import compat
+from monarch_slurm.checkpoint.dcp_metadata import dtype_name
+from monarch_slurm.checkpoint.index import Extent, StoredChunk
 from monarch_slurm.checkpoint.pinning import HostBuffer
 
 StatePath: TypeAlias = tuple[str, ...]
@@ -29,6 +31,10 @@ class Chunk:
     full_shape: tuple[int, ...]
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
+
+    def stored_at(self, extent: Extent) -> StoredChunk:
+        dtype = dtype_name(self.dtype)
+        return StoredChunk(self.path, dtype, self.full_shape, self.offsets, self.shape, extent)
 
 
 class Stager:
@@ -84,13 +90,15 @@ def with_headroom(size: int) -> int:
 def _local_chunks(
     state: Mapping[StatePath, torch.Tensor],
 ) -> tuple[list[Chunk], list[torch.Tensor]]:
-    chunks, live = [], []
+    held = []
     for path, tensor in state.items():
         local, offsets = local_shard(tensor)
         if local.numel():
-            chunks.append(Chunk(path, local.dtype, (*tensor.shape,), offsets, (*local.shape,)))
-            live.append(local)
-    return chunks, live
+            chunk = Chunk(path, local.dtype, (*tensor.shape,), offsets, (*local.shape,))
+            held.append((chunk, local))
+    # With the whole tensors last, the shards lie at the same places in most ranks' buffers.
+    held.sort(key=lambda pair: pair[0].shape == pair[0].full_shape)
+    return [chunk for chunk, _ in held], [local for _, local in held]
 
 
 def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:

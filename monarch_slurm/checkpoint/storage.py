@@ -1,115 +1,72 @@
-"""Writes checkpoints in the format of torch.distributed.checkpoint (DCP), and loads any state.
+"""Writes and reads the files of a checkpoint, in the format of torch.distributed.checkpoint (DCP).
 
-Each rank writes and reads on its own, with no collective, and the controller adds the metadata.
-Loading runs no code from a checkpoint, although its `.metadata` is a pickle.
+Each rank writes its own file, with no collective, and the controller adds the metadata. Besides
+DCP's `.metadata`, there is an `.index`, from which we restore. It begins with the number of ranks
+and the checksum of each rank's file, at a fixed place, and ends in what `index.merge` returns.
+Reading verifies every byte that it uses, and runs no code from the checkpoint.
 """
 
+import ctypes
 import hashlib
-import math
+import io
 import os
-import pickle
-import warnings
-from collections.abc import Iterable, Mapping
+import struct
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
+import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from monarch_slurm import compat
+from monarch_slurm.checkpoint import dcp_metadata, index
+from monarch_slurm.checkpoint.block_files import (
+    THREADS,
+    BlockChecksum,
+    BlockReader,
+    DamagedFileError,
+    read_or_blame,
+    write_blocks,
+)
 from monarch_slurm.checkpoint.catalog import Checkpoint
-from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position
-from monarch_slurm.checkpoint.staging import Chunk, StatePath, local_shard
-from monarch_slurm.errors import CheckpointError
+from monarch_slurm.checkpoint.dcp_metadata import METADATA_FILE, rank_of_shard, shard_name
+from monarch_slurm.checkpoint.index import Extent, IndexedCheckpoint, Section
+from monarch_slurm.checkpoint.manifest import FileRecord, Manifest, Position, find_damage
+from monarch_slurm.checkpoint.reader import Read, Reader, scatter
+from monarch_slurm.checkpoint.staging import Chunk, StatePath
 from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.rundir import replace_file
 
-METADATA_FILE = ".metadata"
-
-
-class _Unpickler(pickle.Unpickler):
-    """Builds only the plain records that torch.distributed.checkpoint describes tensors with."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or (module, name) in compat.checkpoint_metadata_globals():
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
-
-
-def read_metadata(directory: Path) -> dcp.Metadata:
-    """Read a checkpoint's `.metadata`, and raise CheckpointError if it could run code."""
-    with (directory / METADATA_FILE).open("rb") as file:
-        try:
-            content = _Unpickler(file).load()
-            if not isinstance(content, dcp.Metadata):
-                raise pickle.UnpicklingError(f"it holds a {type(content).__name__}")
-        except OSError:
-            raise
-        except Exception as error:  # a malformed pickle may raise any exception
-            raise CheckpointError(
-                f"{directory / METADATA_FILE} is not loaded: {error}. It is not as monarch-slurm "
-                "wrote it, so use another checkpoint."
-            ) from None
-    return content
-
-
-class Reader(dcp.StorageReader):
-    """Storage that `load` can read a state from: a checkpoint on disk, or a memory snapshot."""
-
-    name: str
-    full_name: str
-    """What error messages call it. For a checkpoint, these are its folder's name and path."""
-    metadata: dcp.Metadata
-    """The constructor reads this, since `dcp.load` would hide the reason for a failure."""
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self.metadata
-
-    def select(self, state: Mapping[StatePath, torch.Tensor]) -> None:
-        """Make `metadata` list at least the chunks that this rank's shards of `state` overlap."""
-
-
-class CheckpointReader(Reader, dcp.FileSystemReader):
-    """Reads a checkpoint's folder, and runs no code from it.
-
-    torch's own reader unpickles the metadata unchecked, but loads tensors with `weights_only`.
-    """
-
-    def __init__(self, directory: Path) -> None:
-        super().__init__(directory)
-        self.name, self.full_name = directory.name, str(directory)
-        self.metadata = read_metadata(directory)
+INDEX_FILE = ".index"
+_RANK_COUNT = struct.Struct("<Q")
+_FILE_CHECKSUM = struct.Struct("<QQ32s")
 
 
 @dataclass(frozen=True)
 class ShardFile:
-    """A rank's file, and the offset and length of each chunk in it."""
+    """A rank's file, and the description of the chunks in it."""
 
     file: FileRecord
-    chunks: list[tuple[Chunk, int, int]]
+    sections: list[Section]
 
 
-class _HashingWriter:
-    """A file for `torch.save` that counts and hashes what is written to it."""
+class _Record:
+    """What `torch.save` writes for a tensor: a header, the tensor's own memory, and a trailer."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.digest = hashlib.sha256()
-        self.length = 0
-        self.error: OSError | None = None
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._address, self._size = tensor.data_ptr(), tensor.nbytes
+        self._header, self._trailer, self._values_seen = bytearray(), bytearray(), 0
+        torch.save(tensor, cast(IO[bytes], self))
+        assert self._values_seen == self._size, "torch.save has copied or changed the values."
+        values = (ctypes.c_char * self._size).from_address(self._address)
+        self.pieces = [memoryview(p).cast("B") for p in (self._header, values, self._trailer)]
 
     def write(self, data: bytes) -> int:
-        # torch would turn an error into one that hides the cause, so it is kept in `error`.
-        try:
-            if self.error is None:
-                self.digest.update(data)
-                self.length += self._file.write(data)
-        except OSError as error:
-            self.error = error
+        if 0 <= np.frombuffer(data, np.uint8).ctypes.data - self._address < self._size:
+            self._values_seen += len(data)
+        else:
+            (self._trailer if self._values_seen else self._header).extend(data)
         return len(data)
 
     def flush(self) -> None:
@@ -119,56 +76,99 @@ class _HashingWriter:
 def write_shard(
     chunks: list[Chunk], copies: list[torch.Tensor], directory: Path, rank: int
 ) -> ShardFile:
-    """Write a rank's staged tensors to its file in `directory`, and sync it to disk."""
-    name = f"__{rank}_0.distcp"
+    """Write a rank's staged tensors to its file in `directory` with several threads, and sync."""
+    path = directory / shard_name(rank)
     directory.mkdir(exist_ok=True)
-    placed = []
-    with (directory / name).open("wb") as file:
-        writer = _HashingWriter(file)
-        for chunk, tensor in zip(chunks, copies, strict=True):
-            reach(FaultPoint.SHARD_TENSOR_WRITE, directory / name)
-            start = writer.length
-            torch.save(tensor, cast(IO[bytes], writer))
-            if writer.error:
-                raise writer.error
-            placed.append((chunk, start, writer.length - start))
-        file.flush()
+    pieces: list[memoryview] = []
+    stored, start = [], 0
+    with path.open("wb") as file, ThreadPoolExecutor(THREADS, "checkpoint writer") as threads:
+        for chunk, record in zip(chunks, threads.map(_Record, copies), strict=True):
+            reach(FaultPoint.SHARD_TENSOR_WRITE, path)
+            length = sum(map(len, record.pieces))
+            stored.append(chunk.stored_at(Extent(start + len(record.pieces[0]), start, length)))
+            pieces += record.pieces
+            start += length
+        size, block, digest = write_blocks(file.fileno(), pieces, threads)
         os.fsync(file.fileno())
-    return ShardFile(FileRecord(name, writer.length, writer.digest.hexdigest()), placed)
+    return ShardFile(FileRecord(path.name, size, digest.hex(), block), index.describe(rank, stored))
 
 
 def write_metadata(checkpoint: Checkpoint, shards: list[ShardFile], position: Position) -> None:
     """Write the metadata and the manifest beside the shards of an unfinished checkpoint."""
-    index = pickle.dumps(
-        build_metadata(
-            (chunk, compat.checkpoint_storage_entry(shard.file.name, start, length))
-            for shard in shards
-            for chunk, start, length in shard.chunks
-        )
-    )
-    replace_file(checkpoint.partial / METADATA_FILE, index)
-    index_record = FileRecord(METADATA_FILE, len(index), hashlib.sha256(index).hexdigest())
-    Manifest(position, [*(shard.file for shard in shards), index_record]).write(checkpoint.partial)
+    records = [shard.file for shard in shards]
+    by_rank = {rank_of_shard(record.name): record for record in records}
+    checksums = [bytes(_FILE_CHECKSUM.size)] * (max(by_rank) + 1)
+    for rank, record in by_rank.items():
+        checksums[rank] = _FILE_CHECKSUM.pack(*record.block_checksum)
+    merged = index.merge(section for shard in shards for section in shard.sections)
+    contents = {
+        INDEX_FILE: b"".join([_RANK_COUNT.pack(len(checksums)), *checksums, merged]),
+        METADATA_FILE: dcp_metadata.dumps(index.parse(merged)),
+    }
+    for name, content in contents.items():
+        replace_file(checkpoint.partial / name, content)
+        records.append(FileRecord(name, len(content), hashlib.sha256(content).hexdigest()))
+    Manifest(position, records).write(checkpoint.partial)
 
 
-def build_metadata(locations: Iterable[tuple[Chunk, object]]) -> dcp.Metadata:
-    """Build DCP's metadata from chunks, each paired with the location that its reader uses."""
-    tensors: dict[str, Any] = {}
-    paths: dict[str, StatePath] = {}
-    by_index: dict[metadata.MetadataIndex, object] = {}
-    for chunk, location in locations:
-        key = ".".join(chunk.path)
-        if key not in tensors:
-            properties = metadata.TensorProperties(dtype=chunk.dtype)
-            shape = torch.Size(chunk.full_shape)
-            tensors[key] = metadata.TensorStorageMetadata(properties, shape, [])
-            paths[key] = chunk.path
-        parts, offsets = tensors[key].chunks, torch.Size(chunk.offsets)
-        by_index[metadata.MetadataIndex(key, offsets, len(parts))] = location
-        parts.append(metadata.ChunkStorageMetadata(offsets, torch.Size(chunk.shape)))
-    return dcp.Metadata(
-        tensors, planner_data=paths, storage_data=by_index, version=compat.checkpoint_version()
-    )
+def read_index(directory: Path, manifest: Manifest) -> IndexedCheckpoint:
+    """Verify the metadata and read the index. For format 1, only build it from the metadata."""
+    record = next((record for record in manifest.files if record.name == INDEX_FILE), None)
+    if record is None:
+        built = read_or_blame(METADATA_FILE, lambda: dcp_metadata.read_as_index(directory))
+        return IndexedCheckpoint(directory, built, has_block_checksums=False)
+    if damage := find_damage(directory, [r for r in manifest.files if r.name == METADATA_FILE]):
+        raise DamagedFileError(damage.name, damage.problem)
+    content = read_or_blame(INDEX_FILE, (directory / INDEX_FILE).read_bytes)
+    if hashlib.sha256(content).hexdigest() != record.sha256:
+        raise DamagedFileError(INDEX_FILE, "does not match its checksum")
+    [ranks] = _RANK_COUNT.unpack_from(content)
+    return IndexedCheckpoint(directory, content[_checksum_at(ranks) :], has_block_checksums=True)
+
+
+def _checksum_at(rank: int) -> int:
+    return _RANK_COUNT.size + rank * _FILE_CHECKSUM.size
+
+
+class CheckpointReader(Reader):
+    """Reads a checkpoint's folder, and raises DamagedFileError if what it reads is damaged."""
+
+    def __init__(self, source: Path | IndexedCheckpoint) -> None:
+        if isinstance(source, Path):
+            source = read_index(source, Manifest.read(source))
+        super().__init__(source.index)
+        self._directory, self._has_block_checksums = source.directory, source.has_block_checksums
+        self.name, self.full_name = source.directory.name, str(source.directory)
+        self._opened: dict[int, tuple[BlockChecksum, bytes | None]] = {}
+
+    def read_from(self, rank: int, reads: list[Read]) -> None:
+        if self._has_block_checksums:
+            super().read_from(rank, reads)
+            return
+        with (self._directory / shard_name(rank)).open("rb") as file:
+            for read in reads:
+                file.seek(read.source.extent.record_start)
+                record = io.BytesIO(file.read(read.source.extent.record_length))
+                read.target.copy_(read.part_of(torch.load(record, "cpu", weights_only=True)))
+
+    def read_bytes(self, rank: int, targets: list[tuple[int, torch.Tensor]]) -> None:
+        checksum, table = self._opened.get(rank) or (self._checksum_of(rank), None)
+        with BlockReader(self._directory / shard_name(rank), checksum, table) as file:
+            self._opened[rank] = checksum, file.table
+            scatter(file.spans((at, at + target.numel()) for at, target in targets), targets)
+
+    def _checksum_of(self, rank: int) -> BlockChecksum:
+        """The index was verified as a whole. If we misread it now, the rank's file fails."""
+
+        def read() -> bytes:
+            with (self._directory / INDEX_FILE).open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), _FILE_CHECKSUM.size, _checksum_at(rank))
+
+        entry = read_or_blame(INDEX_FILE, read)
+        checksum = BlockChecksum(*_FILE_CHECKSUM.unpack(entry.ljust(_FILE_CHECKSUM.size, b"\0")))
+        if not checksum.block_bytes:
+            raise DamagedFileError(INDEX_FILE, f"has no checksum for {shard_name(rank)}")
+        return checksum
 
 
 def as_reader(source: Path | Reader) -> Reader:
@@ -178,14 +178,13 @@ def as_reader(source: Path | Reader) -> Reader:
 
 def saved_shapes(source: Path | Reader) -> dict[str, list[int]]:
     """The full shape of each saved tensor, by its dotted key."""
-    index = as_reader(source).metadata.state_dict_metadata
-    return {key: list(getattr(entry, "size", ())) for key, entry in index.items()}
+    return {key: list(saved.shape) for key, saved in as_reader(source).tensors.items()}
 
 
 def find_mismatch(
     state: Mapping[StatePath, torch.Tensor], saved: dict[str, list[int]]
 ) -> str | None:
-    """Describe the first difference in names or shapes. torch would ignore extra saved keys."""
+    """Describe the first difference in names or shapes. `load` would ignore extra saved keys."""
     live = {".".join(path): list(t.shape) for path, t in state.items() if t.numel()}
     for key in live | saved:
         if saved.get(key) != live.get(key):
@@ -193,48 +192,10 @@ def find_mismatch(
     return None
 
 
-class _LocalShardPlanner(dcp.DefaultLoadPlanner):
-    """Plans the reads that fill this rank's shard of each tensor, without asking other ranks."""
-
-    def __init__(self, state: Mapping[StatePath, torch.Tensor]) -> None:
-        super().__init__()
-        self._tensors = {".".join(path): tensor for path, tensor in state.items() if tensor.numel()}
-        self._locals: dict[str, torch.Tensor] = {}
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        assert self.metadata
-        plan = []
-        for key, tensor in self._tensors.items():
-            saved = self.metadata.state_dict_metadata.get(key)
-            if not isinstance(saved, metadata.TensorStorageMetadata) or saved.size != tensor.shape:
-                raise ValueError(f"The checkpoint has no {key} of shape {list(tensor.shape)}.")
-            local, offsets = local_shard(tensor)
-            if not local.numel():
-                continue
-            chunk = metadata.ChunkStorageMetadata(torch.Size(offsets), local.shape)
-            reads = create_read_items_for_chunk_list(key, saved, [chunk])
-            missing = local.numel() - sum(math.prod(read.lengths) for read in reads)
-            if missing > 0:  # torch would leave those values as they are
-                raise ValueError(f"The saved {key} lacks {missing} of this rank's values.")
-            self._locals[key] = local
-            plan += reads
-        return dcp.LoadPlan(plan)
-
-    def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
-        return self._locals[index.fqn]
-
-
 def load(state: Mapping[StatePath, torch.Tensor], source: Path | Reader) -> None:
     """Fill this rank's shard of each tensor in place, whatever layout saved it.
 
-    Every restore, from disk or from memory, comes through here. It calls no collective.
+    It calls no collective. To share the reading with other ranks, use `SharedLoad`.
     """
-    reader, planner = as_reader(source), _LocalShardPlanner(state)
-    reader.select(state)
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # no_dist warns
-            dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
-    except dcp.CheckpointException as wrapper:
-        # The wrapper is not an Exception, and hides whether a disk, a node or a GPU has failed.
-        [(error, _)] = wrapper.failures.values()
-        raise error from None
+    reader = as_reader(source)
+    reader.fill(reader.plan(state))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from monarch_slurm.actor import Future
 from monarch_slurm.checkpoint import catalog, storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
+from monarch_slurm.checkpoint.index import IndexedCheckpoint
 from monarch_slurm.checkpoint.manifest import Damage, Manifest, Position, find_damage
 from monarch_slurm.controller.context import ControllerContext, GenerationContext, GenerationView
 from monarch_slurm.controller.metrics_log import MetricsLog
@@ -210,16 +211,23 @@ class CheckpointCoordinator:
 
 def newest_verified(
     context: GenerationContext, workers: WorkerActor, view: GenerationView
-) -> tuple[Checkpoint | None, Position]:
-    """Find the checkpoint to resume from, or None for a run that has never saved."""
+) -> tuple[Checkpoint | None, IndexedCheckpoint | None, Position]:
+    """Find the checkpoint to resume from, or None for a run that has never saved.
+
+    The workers verify it by reading their shares of it, which they keep for the restore.
+    """
     skipped: dict[Checkpoint, str] = {}
     for checkpoint in reversed(catalog.list_checkpoints(context.rundir)):
         try:
             manifest = Manifest.read(checkpoint.path)
-            findings = workers.verify.call(checkpoint.path, manifest.files).get().values()
-            for rank, damage in enumerate(findings):
+            indexed = storage.read_index(checkpoint.path, manifest)
+            if indexed.has_block_checksums:
+                findings = workers.read_checkpoint.call(indexed)
+            else:
+                findings = workers.verify.call(checkpoint.path, manifest.files)
+            for rank, damage in enumerate(findings.get().values()):
                 if damage:
-                    _confirm_damage(context, checkpoint, damage, *view.place_of(rank))
+                    _confirm_damage(context, checkpoint, manifest, damage, *view.place_of(rank))
                     raise CheckpointError(str(damage))
         except CheckpointError as error:
             reason = skipped[checkpoint] = str(error)
@@ -227,7 +235,7 @@ def newest_verified(
             continue
         for damaged in skipped:
             damaged.set_aside()
-        return checkpoint, manifest.position
+        return checkpoint, indexed, manifest.position
     if skipped or view.reads_checkpoint:
         reasons = "".join(f"\n  {found.path.name}: {reason}" for found, reason in skipped.items())
         raise CheckpointError(
@@ -235,18 +243,24 @@ def newest_verified(
             f"{reasons or ' All that it saved are gone.'}\n"
             "Restore one from a backup, or start a new run with another run.dir."
         )
-    return None, Position()
+    return None, None, Position()
 
 
 def _confirm_damage(
-    context: GenerationContext, checkpoint: Checkpoint, damage: Damage, node: int, host: str
+    context: GenerationContext,
+    checkpoint: Checkpoint,
+    manifest: Manifest,
+    damage: Damage,
+    node: int,
+    host: str,
 ) -> None:
     """Blame the node that found the damage, if the file verifies on another node.
 
     One node's bad mount or memory must not send the run back to an older checkpoint.
     """
     others = [other for n, other in context.pool.hub.hosts.copy().items() if n != node][:1]
-    asked = context.pool.ask_agents(others, find_damage, checkpoint.path, [damage.file])
+    files = [file for file in manifest.files if file.name == damage.name]
+    asked = context.pool.ask_agents(others, find_damage, checkpoint.path, files)
     for answer in asked.values():
         while not answer.wait(0.1):
             context.require_current()

@@ -198,8 +198,10 @@ class Generation:
             workers.restore.broadcast(snapshot, first.position)
             return StartingState(first.position, "memory", recent=pickle.loads(first.reports))
         self._update(reads_checkpoint=self._has_saved_before)
-        checkpoint, position = checkpointing.newest_verified(self._context, workers, self._view)
-        workers.restore.broadcast(checkpoint.path if checkpoint else None, position)
+        checkpoint, indexed, position = checkpointing.newest_verified(
+            self._context, workers, self._view
+        )
+        workers.restore.broadcast(indexed, position)
         needs_baseline = bool(self._context.recipe.model.init_from) and not position.step
         path = checkpoint.relative_path if checkpoint else None
         return StartingState(position, "disk", path, lacks_validation=needs_baseline)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from monarch_slurm.actor import Future, IntRanges, SupervisionError
+from monarch_slurm.checkpoint import index
 from monarch_slurm.checkpoint.snapshot_store import STORE, HostInventory, Snapshot
 from monarch_slurm.controller.context import GenerationContext
 from monarch_slurm.controller.snapshot_cost import SnapshotCost
@@ -62,8 +63,8 @@ class SnapshotInventory:
         """Say why snapshots do not fit, or None. A host has two slots, and two more as a buddy."""
         sizes = list(state_bytes.values())
         sharing = 1 if self._context.on_slurm else len(sizes)  # local nodes share one machine
-        for index, host in enumerate(state_bytes):
-            needed = 2 * (sizes[index] + (sizes[index - 1] if len(sizes) > 1 else 0))
+        for place, host in enumerate(state_bytes):
+            needed = 2 * (sizes[place] + (sizes[place - 1] if len(sizes) > 1 else 0))
             held = self._by_host.get(host)
             if held and needed > (room := _USABLE_MEMORY * held.room / sharing):
                 return (
@@ -87,7 +88,13 @@ def newest_whole(by_host: dict[int, HostInventory]) -> Snapshot | None:
                 hosts.append(host)
         if all(holders):
             copies = [IntRanges(hosts[copy] for hosts in holders) for copy in (0, -1)]
-            return Snapshot(first, block, copies)
+            sections = {  # a rank's own host and its buddy both describe its chunks
+                (section.rank, section.table): section
+                for held in by_host.values()
+                for of, section in held.sections
+                if of == key
+            }
+            return Snapshot(first, block, copies, index.merge(sorted(sections.values())))
     return None
 
 

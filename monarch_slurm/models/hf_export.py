@@ -7,6 +7,7 @@ transformers would save it.
 import contextlib
 import hashlib
 import json
+import math
 import os
 import shutil
 import sys
@@ -17,12 +18,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from monarch_slurm import compat_transformers
 from monarch_slurm.checkpoint import storage
+from monarch_slurm.checkpoint.dcp_metadata import dtype_of
+from monarch_slurm.checkpoint.index import SavedTensor
 from monarch_slurm.checkpoint.manifest import Manifest, find_damage
-from monarch_slurm.checkpoint.storage import read_metadata
+from monarch_slurm.checkpoint.reader import Reader
 from monarch_slurm.data.chat import end_of_turn_ids
 from monarch_slurm.data.hub import import_optional
 from monarch_slurm.data.tokenizer import HubTokenizer, Tokenizer, load_tokenizer
@@ -230,15 +232,16 @@ def _draft_of(out: Path) -> Iterator[Path]:
 
 def checkpoint_tensors(checkpoint: Path, dtype: torch.dtype) -> NamedTensors:
     """Read the model's tensors from a checkpoint, a few at a time, with floats as `dtype`."""
-    for wanted in _group_into_reads(checkpoint):
+    reader = storage.CheckpointReader(checkpoint)
+    for wanted in _group_into_reads(reader):
         state = {
             ("model", key): torch.empty(
-                saved.size,
-                dtype=dtype if (own := saved.properties.dtype).is_floating_point else own,
+                saved.shape,
+                dtype=dtype if (own := dtype_of(saved)).is_floating_point else own,
             )
             for key, saved in wanted.items()
         }
-        storage.load(dict(state.items()), checkpoint)
+        storage.load(dict(state.items()), reader)
         for key in wanted:
             yield key, state.pop(("model", key))
 
@@ -313,13 +316,12 @@ def _save_part(tensors: dict[str, Tensor], path: Path) -> list[str]:
     return names
 
 
-def _group_into_reads(checkpoint: Path) -> Iterator[dict[str, TensorStorageMetadata]]:
-    wanted: dict[str, TensorStorageMetadata] = {}
+def _group_into_reads(reader: Reader) -> Iterator[dict[str, SavedTensor]]:
+    wanted: dict[str, SavedTensor] = {}
     size = 0
-    index = read_metadata(checkpoint).state_dict_metadata
-    for key, saved in sorted(index.items()):
-        if key.startswith("model.") and isinstance(saved, TensorStorageMetadata):
-            own = saved.size.numel() * saved.properties.dtype.itemsize
+    for key, saved in sorted(reader.tensors.items()):
+        if key.startswith("model."):
+            own = math.prod(saved.shape) * dtype_of(saved).itemsize
             if wanted and size + own > FILE_BYTES // 8:
                 yield wanted
                 wanted, size = {}, 0

@@ -44,6 +44,15 @@ class Communicator:
         dist.all_reduce(flat)
         return flat
 
+    def broadcast(self, flat: Tensor, replica: int) -> None:
+        """Copy in place from the rank that holds this shard in `replica`. A vote must follow."""
+        if self._peer_mesh:
+            dist.broadcast(flat, group=self._peer_mesh.get_group(), group_src=replica)
+
+    def broadcast_to_all(self, flat: Tensor, rank: int) -> None:
+        """Copy in place from `rank` to all ranks. A vote must follow."""
+        dist.broadcast(flat, rank)
+
     def take_stall(self) -> float:
         """The seconds for which the last step waited for replicas to join."""
         return 0.0

@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from monarch_slurm.checkpoint import storage
+from monarch_slurm.checkpoint.reader import Reader
+from monarch_slurm.checkpoint.shared_load import Peers, SharedLoad
 from monarch_slurm.checkpoint.staging import Tensors, is_saved_by
-from monarch_slurm.checkpoint.storage import Reader
 from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.buffers import SyncedBuffers, buffers_of
 from monarch_slurm.parallel.communicator import Communicator
@@ -43,7 +45,7 @@ class TrainState:
         device: torch.device,
     ) -> None:
         self._recipe = recipe = task.recipe
-        self.model, self.optimizer = model, optimizer
+        self.model, self.optimizer, self._device = model, optimizer, device
         self._frozen_base = {
             ("model", name)
             for name, weight in model.named_parameters(remove_duplicate=False)
@@ -112,6 +114,9 @@ class TrainState:
     def restore(self, fill: Callable[[Tensors], object], replica: int = 0) -> None:
         """Have `fill` overwrite the tensors in place, with the state that `replica` had."""
         fill(state := self.tensors(replica))
+        self._after_fill(state)
+
+    def _after_fill(self, state: Tensors) -> None:
         state = {path[2:] if path[0] == _INNER else path: tensor for path, tensor in state.items()}
         self.buffers.restore()
         self.optimizer.after_load(
@@ -124,24 +129,58 @@ class TrainState:
             )
 
     def load(self, source: Path | Reader, replica: int = 0) -> None:
-        """Restore from a checkpoint or a memory snapshot, whatever layout saved it."""
+        """Restore from a checkpoint or a snapshot of any layout, without the other ranks."""
         reader = storage.as_reader(source)
-        saved = storage.saved_shapes(reader)
-        inner = {int(key.split(".")[1]) for key in saved if key.startswith(f"{_INNER}.")}
+        state, saved = self._match(reader, replica)
+        storage.load(saved, reader)
+        self._after_fill(state)
+
+    def read_share(self, reader: Reader, comm: Communicator) -> Callable[[], None]:
+        """Read this rank's share of a checkpoint or a snapshot of any layout, with no collective.
+
+        Once all ranks have, each must call the returned function, which exchanges the shares.
+        """
+        state, saved = self._match(reader, comm.replica)
+        layout, device, load = comm.layout, self._device, SharedLoad(reader)
+
+        def select(*, inner: bool, sharded: bool) -> Tensors:
+            kind = (inner, sharded)
+            return {
+                p: t for p, t in saved.items() if (p[0] == _INNER, isinstance(t, DTensor)) == kind
+            }
+
+        if self.outer:
+            load.add(select(inner=True, sharded=True))
+            # The default group is this replica's. It cannot be halted, so it goes first.
+            replica = Peers.of_group(dist.group.WORLD, device, layout.ranks_of(comm.replica)[0])
+            load.add(select(inner=True, sharded=False), replica)
+        same_shard = Peers(layout.peers_of(comm.rank), comm.replica, device, comm.broadcast)
+        load.add(select(inner=False, sharded=True), same_shard)
+        all_ranks = Peers(range(layout.workers), comm.rank, device, comm.broadcast_to_all)
+        load.add(select(inner=False, sharded=False), all_ranks)
+        load.read()
+
+        def complete() -> None:
+            load.broadcast()
+            self._after_fill(state)
+
+        return complete
+
+    def _match(self, reader: Reader, replica: int) -> tuple[Tensors, Tensors]:
+        """Require that the saved state fits. Return all our tensors, and those that it holds."""
+        shapes = storage.saved_shapes(reader)
+        inner = {int(key.split(".")[1]) for key in shapes if key.startswith(f"{_INNER}.")}
         replica %= len(inner) or 1
         others = tuple(f"{_INNER}.{number}." for number in inner - {replica})
-        wanted = {key: shape for key, shape in saved.items() if not key.startswith(others)}
-
-        def in_checkpoint(state: Tensors) -> Tensors:
-            """Drop the never-updated flags if absent. Release 0.2.0 updated every parameter."""
-            for path in [p for p in state if p[-2:] == NEVER_UPDATED and ".".join(p) not in saved]:
-                state[path].zero_()
-                state = {other: tensor for other, tensor in state.items() if other != path}
-            return state
-
-        if problem := storage.find_mismatch(in_checkpoint(self.tensors(replica)), wanted):
+        wanted = {key: shape for key, shape in shapes.items() if not key.startswith(others)}
+        state = self.tensors(replica)
+        saved = dict(state)
+        # Release 0.2.0 updated every parameter, and saved no flags for those never updated.
+        for path in [p for p in state if p[-2:] == NEVER_UPDATED and ".".join(p) not in shapes]:
+            saved.pop(path).zero_()
+        if problem := storage.find_mismatch(saved, wanted):
             raise InputError(
                 f"{reader.name} does not fit the model and optimizer: {problem}. "
                 "Change them back, or start a new run with another run.dir."
             )
-        self.restore(lambda state: storage.load(in_checkpoint(state), reader), replica)
+        return state, saved

@@ -4,23 +4,29 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
 from monarch_slurm.actor import Port
-from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.block_files import DamagedFileError
+from monarch_slurm.checkpoint.index import IndexedCheckpoint
+from monarch_slurm.checkpoint.manifest import Damage, Position
+from monarch_slurm.checkpoint.reader import Reader
 from monarch_slurm.checkpoint.saver import Saver
 from monarch_slurm.checkpoint.snapshot_slots import SnapshotSlots
 from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.checkpoint.snapshots import SnapshotReader
 from monarch_slurm.checkpoint.staging import Stager, StatePath, Tensors, with_headroom
-from monarch_slurm.checkpoint.storage import CheckpointReader, Reader, ShardFile
+from monarch_slurm.checkpoint.storage import CheckpointReader, ShardFile
+from monarch_slurm.fault_points import FaultPoint, reach
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.protocol import (
     Report,
+    SavedState,
     SaveFailed,
     SaveResult,
     ShardWritten,
@@ -28,11 +34,14 @@ from monarch_slurm.worker.protocol import (
     SnapshotResult,
 )
 
+ReadShare: TypeAlias = Callable[[Reader], Callable[[], None]]
+"""Reads a rank's share of a state, and returns the function that completes the restore."""
+
 _RECENT_REPORTS = 12
 
 
 class Checkpointer:
-    """Saves one rank's state, opens saved states, and sends the reports that snapshots keep.
+    """Saves one rank's state, restores it, and sends the reports that snapshots keep.
 
     It lasts for one generation. Call it only from the thread that trains, between steps.
     """
@@ -49,6 +58,7 @@ class Checkpointer:
         self._has_snapshots = False
         self._most_bytes: int | None = None
         self._writing: list[futures.Future[ShardFile | None]] = []
+        self._complete_restore: Callable[[], None] | Exception | None = None
 
     @property
     def staged(self) -> threading.Event:
@@ -60,12 +70,33 @@ class Checkpointer:
         if self._rank == self.reporting_rank:
             self._reports.send(report)
 
-    def open(self, source: Path | Snapshot) -> Reader:
-        """Open a checkpoint's folder, or a memory snapshot, whose reports then join `recent`."""
-        if not isinstance(source, Snapshot):
-            return CheckpointReader(source)
-        self.recent.extend(pickle.loads(source.first.reports))
-        return SnapshotReader(source, self._layout, self._rank)
+    def read_checkpoint(self, checkpoint: IndexedCheckpoint, read: ReadShare) -> Damage | None:
+        """Read and verify this rank's share, and keep it for `restore`.
+
+        Any other error is also kept until then, as it does not matter if another rank finds damage.
+        """
+        self._complete_restore = None  # free what was read of a checkpoint that is damaged
+        try:
+            self._complete_restore = _read_share(checkpoint, read)
+        except DamagedFileError as error:
+            return Damage(*error.args)
+        except Exception as error:
+            self._complete_restore = error
+        return None
+
+    def restore(self, source: SavedState, read: ReadShare) -> None:
+        """Load the state together with the other ranks. A snapshot's reports join `recent`."""
+        complete, self._complete_restore = self._complete_restore, None
+        if isinstance(source, Snapshot):
+            self.recent.extend(pickle.loads(source.first.reports))
+        if isinstance(source, Snapshot) or not source.has_block_checksums:
+            complete = _read_share(source, read)
+        if isinstance(complete, Exception):
+            raise complete
+        assert complete
+        reach(FaultPoint.RESTORE_BROADCAST)
+        complete()
+        reach(FaultPoint.RESTORE_END)
 
     def prepare_to_save(
         self, stager: Stager, device: torch.device, savers: int, plan: SnapshotPlan | None
@@ -167,3 +198,10 @@ class Checkpointer:
 
     def _reports_to_keep(self) -> bytes:
         return pickle.dumps([*self.recent] if self._has_snapshots and self._rank == 0 else [])
+
+
+def _read_share(source: SavedState, read: ReadShare) -> Callable[[], None]:
+    reach(FaultPoint.RESTORE_READ, source)
+    return read(
+        SnapshotReader(source) if isinstance(source, Snapshot) else CheckpointReader(source)
+    )

@@ -8,14 +8,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from monarch_slurm.actor import Port, current_rank, endpoint
-from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
+from monarch_slurm.checkpoint.index import IndexedCheckpoint
+from monarch_slurm.checkpoint.manifest import Damage, Position
+from monarch_slurm.checkpoint.snapshot_store import SnapshotPlan
 from monarch_slurm.rundir import RunDir
 from monarch_slurm.rundir.profiles import ProfileRequest
 from monarch_slurm.worker.protocol import (
     LoopEvent,
     RankTimes,
     Report,
+    SavedState,
     SaveResult,
     SnapshotResult,
     WorkerActor,
@@ -42,8 +44,12 @@ class LoopActor(WorkerActor):
         """The queued calls, each a tuple of the endpoint and its arguments."""
         LoopActor.here = self
 
+    @endpoint(explicit_response_port=True)
+    def read_checkpoint(self, reply: Port[Damage | None], checkpoint: IndexedCheckpoint) -> None:
+        self.calls.put((LoopActor.read_checkpoint, reply, checkpoint))
+
     @endpoint
-    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
+    def restore(self, source: SavedState | None, position: Position) -> None:
         self.calls.put((LoopActor.restore, source, position))
 
     @endpoint(explicit_response_port=True)

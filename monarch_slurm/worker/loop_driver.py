@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +14,8 @@ import torch
 
 from monarch_slurm.actor import Port
 from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.reader import Reader
 from monarch_slurm.checkpoint.script_state import ScriptState
-from monarch_slurm.checkpoint.snapshot_store import Snapshot
 from monarch_slurm.checkpoint.staging import Stager
 from monarch_slurm.recipe.parallel_dims import ParallelDims
 from monarch_slurm.worker.checkpointer import Checkpointer
@@ -27,6 +27,7 @@ from monarch_slurm.worker.protocol import (
     LoopEntered,
     LoopLeft,
     RankTimes,
+    SavedState,
     SaveResult,
     SignalReceived,
     SignalsDelivered,
@@ -105,6 +106,9 @@ class LoopDriver:
             call = self._actor.calls.get()
             self._report_signals()
             match call:
+                case LoopActor.read_checkpoint, reply, checkpoint:
+                    with self._state.on_own_device():
+                        reply.send(self._checkpointer.read_checkpoint(checkpoint, self._read_share))
                 case LoopActor.restore, source, position:
                     self._restore(source, position)
                 case LoopActor.await_restore, reply:
@@ -141,11 +145,14 @@ class LoopDriver:
             raise RuntimeError(PEER_LEFT_LOOP)
         self._state.begin_step()  # for the code that follows the loop
 
-    def _restore(self, source: Path | Snapshot | None, position: Position) -> None:
+    def _read_share(self, reader: Reader) -> Callable[[], None]:
+        return self._state.read_share(reader, self._resizable)
+
+    def _restore(self, source: SavedState | None, position: Position) -> None:
         self._position, LoopActor.steps_done = position, position.step
         if source:
             with self._state.on_own_device():
-                self._state.restore(self._checkpointer.open(source), self._resizable)
+                self._checkpointer.restore(source, self._read_share)
             self._note_state("restored")
 
     def _train(self, last_step: int) -> Iterator[int]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from monarch_slurm.actor import Actor, Port, current_rank, endpoint, tag_exception
+from monarch_slurm.checkpoint.index import IndexedCheckpoint
 from monarch_slurm.checkpoint.manifest import Damage, FileRecord, Position, find_damage
 from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
 from monarch_slurm.recipe.parallel_dims import ParallelDims
@@ -130,6 +131,9 @@ class WorkerInfo:
     """How long its process groups took to form. None if an earlier generation formed them."""
 
 
+SavedState: TypeAlias = IndexedCheckpoint | Snapshot
+
+
 class WorkerActor(Actor):
     """The endpoints of every worker that trains.
 
@@ -139,13 +143,24 @@ class WorkerActor(Actor):
 
     @endpoint
     def verify(self, directory: Path, records: list[FileRecord]) -> Damage | None:
-        """Check this rank's share of a checkpoint's files."""
+        """Check this rank's share of the files of a checkpoint that has format 1."""
         point = current_rank()
         return find_damage(directory, records[point.rank :: point.extent.nelements])
 
     @endpoint
-    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
-        """Load the state from a checkpoint or a memory snapshot. With None, start afresh."""
+    def read_checkpoint(self, checkpoint: IndexedCheckpoint) -> Damage | None:
+        """Read and verify this rank's share of the state, without a collective.
+
+        The next call is `restore`, or this one with an older checkpoint if any rank found damage.
+        """
+        raise NotImplementedError
+
+    @endpoint
+    def restore(self, source: SavedState | None, position: Position) -> None:
+        """Read this rank's share if that is yet to do, and exchange the shares with the others.
+
+        With None, start afresh.
+        """
         raise NotImplementedError
 
     @endpoint

@@ -229,6 +229,21 @@ class AbortableCommunicator(Communicator):
         except PeerFailedError:
             return flat.new_tensor(self._settled_sums(number))
 
+    def broadcast(self, flat: Tensor, replica: int) -> None:
+        self._run_broadcast(self._peers, flat, replica, is_root=replica == self.replica)
+
+    def broadcast_to_all(self, flat: Tensor, rank: int) -> None:
+        self._run_broadcast("all", flat, rank, is_root=rank == self.rank)
+
+    def _run_broadcast(self, group: str, flat: Tensor, root: int, *, is_root: bool) -> None:
+        options, stall = dist.BroadcastOptions(), self._stall
+        options.rootRank = root
+        buffer = flat if is_root else torch.empty_like(flat)  # it may be written after a halt
+        self._run(lambda: self._groups.groups[group].broadcast([buffer], options).wait())
+        self._stall = stall  # a restore is no part of the first step
+        if not is_root:
+            flat.copy_(buffer)
+
     def take_stall(self) -> float:
         stall, self._stall, self._is_first_step = self._stall, 0.0, False
         return stall

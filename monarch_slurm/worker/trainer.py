@@ -13,8 +13,10 @@ from typing import Concatenate, ParamSpec
 import torch
 
 from monarch_slurm.actor import Port, current_rank, endpoint
-from monarch_slurm.checkpoint.manifest import Position
-from monarch_slurm.checkpoint.snapshot_store import Snapshot, SnapshotPlan
+from monarch_slurm.checkpoint.index import IndexedCheckpoint
+from monarch_slurm.checkpoint.manifest import Damage, Position
+from monarch_slurm.checkpoint.reader import Reader
+from monarch_slurm.checkpoint.snapshot_store import SnapshotPlan
 from monarch_slurm.checkpoint.staging import Stager, StatePath
 from monarch_slurm.errors import InputError
 from monarch_slurm.parallel.communicator import PeerFailedError
@@ -34,6 +36,7 @@ from monarch_slurm.worker.protocol import (
     RankTimes,
     ReplicaState,
     Report,
+    SavedState,
     SaveResult,
     SnapshotResult,
     WorkerActor,
@@ -137,19 +140,25 @@ class Trainer(WorkerActor):
         self._checkpointer.prepare_to_save(self._stager, self._engine.device, savers, plan)
 
     @endpoint
+    def read_checkpoint(self, checkpoint: IndexedCheckpoint) -> Damage | None:
+        return self._checkpointer.read_checkpoint(checkpoint, self._read_share)
+
+    @endpoint
     @_unless_cut_short
-    def restore(self, source: Path | Snapshot | None, position: Position) -> None:
+    def restore(self, source: SavedState | None, position: Position) -> None:
         if source:
-            self._engine.state.load(self._checkpointer.open(source), self._engine.comm.replica)
+            self._checkpointer.restore(source, self._read_share)
+            # After this vote every rank has its state, so any may overwrite a snapshot's buffer.
+            self._engine.comm.vote(torch.zeros(1, device=self._engine.device)).item()
         else:
             with in_step(1):
                 self._engine.initialize()
         self._begin_at(position)
         if position.step:
             self._note_state("restored", position)
-        if isinstance(source, Snapshot):
-            # No rank may stage a new state while another still reads the old.
-            self._engine.comm.vote(torch.zeros(1, device=self._engine.device)).item()
+
+    def _read_share(self, reader: Reader) -> Callable[[], None]:
+        return self._engine.state.read_share(reader, self._engine.comm)
 
     @endpoint
     @_unless_cut_short

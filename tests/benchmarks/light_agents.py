@@ -12,17 +12,14 @@ import threading
 import time
 from collections import deque
 
-import torch
-
 from monarch_slurm.actor import RELAY_PROC, MeshFailure, debugging
 from monarch_slurm.actor.network import beat_seconds
 from monarch_slurm.actor.transport import messages
 from monarch_slurm.actor.transport.messages import LOST, PING, SERVICE, VALUE
 from monarch_slurm.actor.transport.serialization import pack, unpack
 from monarch_slurm.actor.transport.store import Signer
-from monarch_slurm.checkpoint import snapshot_store
+from monarch_slurm.checkpoint import index, snapshot_store
 from monarch_slurm.checkpoint.manifest import FileRecord, Position
-from monarch_slurm.checkpoint.staging import Chunk
 from monarch_slurm.checkpoint.storage import ShardFile
 from monarch_slurm.node import service
 from monarch_slurm.node.sensors import NodeReading
@@ -206,11 +203,14 @@ class LightAgent:
 
     def _shard(self, rank):
         rows, place = self.fleet.per_node, rank - self._first_rank
+        extent = index.Extent(0, 0, 4)
         chunks = [
-            (Chunk(("model", str(tensor)), torch.float32, (rows,), (place,), (1,)), 0, 4)
+            index.StoredChunk(("model", str(tensor)), "float32", (rows,), (place,), (1,), extent)
             for tensor in range(self.host - 1, TENSORS, MAX_SAVERS)
         ]
-        return ShardFile(FileRecord(f"__{rank}_0.distcp", 4, "0" * 64), chunks)
+        return ShardFile(
+            FileRecord(f"__{rank}_0.distcp", 4, "0" * 64), index.describe(rank, chunks)
+        )
 
     def on_rank_times(self, _):
         return pickle.dumps(agent_side.HostTimes(_OWN, _OWN.total, {self._first_rank: _OWN}))

@@ -22,8 +22,9 @@ def connections():
 def copy_and_check():
     global step
     step += 1
-    for at in range(0, len(memory), 2**16):
+    for at in range(0, len(memory) - 8, 2**16):
         memory[at : at + 8] = os.urandom(8)
+    memory[-5:] = os.urandom(5)
     buddy.copy(step)
     assert buddy.call(held_digest) == hashlib.sha1(memory).hexdigest()
 

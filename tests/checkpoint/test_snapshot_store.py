@@ -23,14 +23,14 @@ def store():
     made = SnapshotStore()
     for rank in (0, 1):
         made.open_slot(slot := SlotId(1, 0, rank, size=64))
-        made.seal(ShardSnapshot(slot, ParallelDims(1, 2), Position(step=5), b""), b"", buddy=None)
+        made.seal(ShardSnapshot(slot, ParallelDims(1, 2), Position(step=5), b""), [], buddy=None)
     yield made
     made.clear()
 
 
-@pytest.mark.parametrize(("size", "ranks_left"), [(64, {(5, 1, 0): [[1, 2]]}), (128, {})])
+@pytest.mark.parametrize(("size", "ranks_left"), [(64, {(5, 1, 0, 0): [[1, 2]]}), (128, {})])
 def test_older_buffers_are_freed_unless_the_new_ranks_can_take_them_over(store, size, ranks_left):
-    assert store.take_inventory(2).ranks == {(5, 1, 0): [[0, 2]]}
+    assert store.take_inventory(2).ranks == {(5, 1, 0, 0): [[0, 2]]}
     store.open_slot(SlotId(2, 0, 0, size))
     assert store.take_inventory(2).ranks == ranks_left
 

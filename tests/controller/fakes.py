@@ -173,7 +173,7 @@ class FakeWorkers:
         if endpoint == "worker_info":
             host = (HostWorkers([1], 0, 0), HostInventory({}, [], 0))
             return Answer([host] * len(self.proc_ids))
-        return Answer(SimpleNamespace(values=list)) if endpoint == "verify" else None
+        return Answer(SimpleNamespace(values=list)) if endpoint == "read_checkpoint" else None
 
     def work(self):
         """Carry out the orders up to and including the next grant."""

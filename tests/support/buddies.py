@@ -39,7 +39,7 @@ class Buddy:
             for run, end in ((here, 1), (self.there, 2)):
                 run(f"ip addr add 10.77.{link}.{end}/24 dev {name} && ip link set {name} up")
         self.there("ip link set lo up")
-        while sum(link.isup for link in psutil.net_if_stats().values()) <= links:
+        while links_up() <= links:
             time.sleep(0.02)
         rdma.listen_on_all_fast_interfaces()
         self._hub = Hub(ADDRESS, "hub", 1, heartbeat_timeout=100)
@@ -48,6 +48,8 @@ class Buddy:
         while self._hub.missing():
             time.sleep(0.02)
         [self.host] = {*self._hub.hosts.values()} - {current_runtime().host}
+        while self.call(links_up) <= links:  # the kernel may take a second to bring up each end
+            time.sleep(0.02)
 
     def there(self, command):
         here(command, "nsenter", "--net", "--target", str(self._process.pid))
@@ -69,7 +71,7 @@ class Buddy:
     def copy(self, step):
         """Seals the buffer as a worker does, and so waits until the buddy has a copy."""
         shard = ShardSnapshot(self._slot, ParallelDims(1, 1), Position(step=step), b"")
-        STORE.seal(shard, b"", self.host)
+        STORE.seal(shard, [], self.host)
 
     def close(self):
         self._process.kill()
@@ -84,6 +86,10 @@ def buddy_host(links):
 
 def here(command, *prefix):
     subprocess.run([*prefix, "sh", "-c", command], check=True)
+
+
+def links_up():
+    return sum(link.isup for link in psutil.net_if_stats().values())
 
 
 def held_digest():

@@ -145,12 +145,12 @@ class Experiment:
     def checkpoint(self, index=-1):
         return Path(self.status()["checkpoints"][index]["path"])
 
-    def saved_state(self):
-        """The newest checkpoint as a nested dict, read by torch alone."""
+    def saved_state(self, index=-1):
+        """A checkpoint, by default the newest, as a nested dict, read by torch alone."""
         import torch
         from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-        dcp_to_torch_save(self.checkpoint(), whole := self.folder / f"state-{os.getpid()}.pt")
+        dcp_to_torch_save(self.checkpoint(index), whole := self.folder / f"state-{os.getpid()}.pt")
         return torch.load(whole)
 
     def points(self, tag):

@@ -9,7 +9,7 @@ import torch
 from monarch_slurm.actor import current_runtime
 from monarch_slurm.checkpoint import storage
 from monarch_slurm.checkpoint.catalog import Checkpoint
-from monarch_slurm.checkpoint.manifest import Position
+from monarch_slurm.checkpoint.manifest import Manifest, Position
 from monarch_slurm.checkpoint.script_state import ScriptState
 from monarch_slurm.checkpoint.snapshot_store import STORE, SnapshotPlan
 from monarch_slurm.checkpoint.staging import Stager
@@ -44,7 +44,9 @@ def test_a_state_that_grows_between_two_saves_is_saved_whole(tmp_path):
     written = save(script, worker, checkpoint.partial)
     storage.write_metadata(checkpoint, [pickle.loads(written.shard)], written.position)
     _, restored, script, successor = new_worker()
-    script.restore(successor.open(checkpoint.partial))
+    indexed = storage.read_index(checkpoint.partial, Manifest.read(checkpoint.partial))
+    assert successor.read_checkpoint(indexed, script.read_share) is None
+    successor.restore(indexed, script.read_share)
     torch.testing.assert_close(
         restored.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
     )

@@ -14,7 +14,7 @@ FAULTS names a folder with a `plan.json`. Each key of the plan is optional:
     step_seconds: S     each step takes S seconds longer, in the job's first two runs
     item_at: N          step N calls `.item()`, and all steps count their host synchronisations
 
-replica_faults.py has more.
+replica_faults.py and restore_faults.py have more.
 """
 
 import itertools
@@ -48,6 +48,11 @@ def plant_faults(folder):
         if number in plan["pause_loop_at"]:
             pause(number)
         time.sleep(plan.get("step_seconds", 0))
+
+    if any("restore" in key for key in plan):
+        import restore_faults
+
+        restore_faults.plant_restore_faults(folder, plan)
 
     if "pause_loop_at" in plan:
         register_optimizer_step_pre_hook(before_update)
