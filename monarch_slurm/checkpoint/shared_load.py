@@ -19,7 +19,9 @@ from torch.distributed.tensor import DTensor
 from monarch_slurm.checkpoint.reader import Reader, ShardPlan, flat_bytes, is_dense
 from monarch_slurm.checkpoint.staging import StatePath, Tensors
 
-_BUCKET_BYTES = 64 * 1024 * 1024
+_BUCKET_BYTES = 8 * 1024 * 1024
+"""Smaller tensors are packed into buckets, which at this size stay in a CPU's cache."""
+_PIECE_BYTES = 64 * 1024 * 1024
 _ALIGNMENT = 16
 
 
@@ -150,8 +152,8 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
     """Group small tensors, and cut large ones by rows, so that no bucket needs much memory."""
     bucket, size = [], 0
     for tensor in tensors:
-        if tensor.nbytes >= _BUCKET_BYTES // 16:
-            rows = max(_BUCKET_BYTES * len(tensor) // tensor.nbytes, 1)
+        if tensor.nbytes >= _BUCKET_BYTES // 4:
+            rows = max(_PIECE_BYTES * len(tensor) // tensor.nbytes, 1)
             yield from ([part] for part in tensor.split(rows))
             continue
         bucket.append(tensor)

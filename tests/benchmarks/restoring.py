@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.restoring [--gigabytes 1.05] [--rounds 3] [--only trainer|loop]
 
-The full size needs about 15 GB of memory. The workers measure themselves, with the hooks of
+The full size needs about 16 GB of memory. The workers measure themselves, with the hooks of
 tests/support/faults/restore_faults.py.
 """
 
@@ -18,6 +18,10 @@ from pathlib import Path
 from tests.support.runs import REPOSITORY, Experiment, wait_until
 
 REPLICAS = 4
+BASELINES = {
+    "plain": "into new memory, as in a restarted process (target: at most 2)",
+    "reused": "into one buffer whose pages are in place",
+}
 SCRIPT = REPOSITORY / "tests/support/replicated_script.py"
 CLUSTER = [f"cluster.nodes={REPLICAS}", "cluster.procs_per_node=1", "checkpoint.every_steps=2"]
 
@@ -66,13 +70,18 @@ def measure(folder, kind, state_bytes, rounds):
     def slowest(name):
         return statistics.median(max(rank[name] for rank in ranks) for ranks in memory)
 
+    def total(name):
+        return statistics.median(sum(rank[name] for rank in ranks) for ranks in memory)
+
     return {
         "checkpoint_bytes": size,
         "read_ratio": (by_controller + sum(rank["read"] for rank in disk)) / size,
         "disk_seconds": max(rank["seconds"] for rank in disk),
         "fetched_bytes": sum(rank["fetched"] for ranks in memory for rank in ranks),
         "memory_seconds": slowest("seconds"),
-        "plain_seconds": slowest("plain_seconds"),
+        "memory_cpu": total("cpu"),
+        **{f"{name}_seconds": slowest(f"{name}_seconds") for name in BASELINES},
+        **{f"{name}_cpu": total(f"{name}_cpu") for name in BASELINES},
     }
 
 
@@ -90,7 +99,6 @@ def main():
     for kind in [arguments.only] if arguments.only else ["trainer", "loop"]:
         with tempfile.TemporaryDirectory() as folder:
             got = measure(Path(folder), kind, arguments.gigabytes * 1e9, arguments.rounds)
-        ours, plain = got["memory_seconds"], got["plain_seconds"]
         print(
             f"{kind}: {REPLICAS} replicas, a checkpoint of {got['checkpoint_bytes'] / 1e9:.2f} GB"
         )
@@ -99,10 +107,12 @@ def main():
             "checkpoint is read (target: at most 1.1)"
         )
         print(f"  from memory: {got['fetched_bytes']} bytes over our own TCP (target: 0)")
-        print(
-            f"  from memory: {ours:.3f} s, against {plain:.3f} s for a plain copy and broadcast: "
-            f"{ours / plain:.2f} (target: at most 2)"
-        )
+        print(f"  from memory: {got['memory_seconds']:.3f} s, against a plain copy and broadcast")
+        for name, description in BASELINES.items():
+            seconds, cpu = (
+                got[f"memory_{unit}"] / got[f"{name}_{unit}"] for unit in ("seconds", "cpu")
+            )
+            print(f"    {seconds:.2f} times as long, {cpu:.2f} in CPU time, {description}")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def save(directory, savers):
 def test_each_byte_is_read_once_and_reaches_every_replica(tmp_path, monkeypatch, savers, replicas):
     directory, counts, real = save(tmp_path, savers), [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(n := real(*args)) or n)
-    monkeypatch.setattr(shared_load, "_BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(shared_load, "_BUCKET_BYTES", 600_000)
+    monkeypatch.setattr(shared_load, "_PIECE_BYTES", 100_000)
     meeting, sent = threading.Barrier(replicas, timeout=60), {}
 
     def restore(rank):

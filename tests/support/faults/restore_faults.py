@@ -21,16 +21,20 @@ from monarch_slurm.fault_points import FaultPoint, plant
 from monarch_slurm.rdma import RDMABuffer
 
 
-def plain_copy_and_broadcast(size):
-    """Each rank copies its share from a host buffer and broadcasts it. Returns the seconds."""
+def plain_copy_and_broadcast(size, *, into_new_memory):
+    """Each rank copies its share from a host buffer, and all broadcast theirs as one tensor each.
+
+    Returns the seconds on the clock and on the CPU.
+    """
     share = size // dist.get_world_size()
     kept, live = torch.ones(share, dtype=torch.uint8), torch.ones(share, dtype=torch.uint8)
     dist.barrier()
-    began = time.perf_counter()
-    live.copy_(kept)
+    began, used = time.perf_counter(), time.process_time()
+    own = (torch.empty_like(live) if into_new_memory else live).copy_(kept)
     for root in range(dist.get_world_size()):
-        dist.broadcast(live, root)
-    return time.perf_counter() - began
+        is_new = into_new_memory and root != dist.get_rank()
+        dist.broadcast(torch.empty_like(live) if is_new else own, root)
+    return time.perf_counter() - began, time.process_time() - used
 
 
 def plant_restore_faults(folder, plan):
@@ -41,19 +45,23 @@ def plant_restore_faults(folder, plan):
         return read_into(buffer, memory, **options)
 
     def totals():
-        return psutil.Process().io_counters().read_chars, time.perf_counter()
+        return psutil.Process().io_counters().read_chars, time.perf_counter(), time.process_time()
 
     def begin(source):
         noted.update(source="memory" if isinstance(source, Snapshot) else "disk", fetched=0)
         if "beside_restores" in plan:
             dist.barrier()
-        noted["read"], noted["seconds"] = totals()
+        noted["read"], noted["seconds"], noted["cpu"] = totals()
 
     def end():
-        read, now = totals()
-        noted.update(read=read - noted["read"], seconds=now - noted["seconds"])
+        read, now, used = totals()
+        noted.update(
+            read=read - noted["read"], seconds=now - noted["seconds"], cpu=used - noted["cpu"]
+        )
         if "beside_restores" in plan and noted["source"] == "memory":
-            noted["plain_seconds"] = plain_copy_and_broadcast(plan["beside_restores"])
+            for name, is_new in (("plain", True), ("reused", False)):
+                taken = plain_copy_and_broadcast(plan["beside_restores"], into_new_memory=is_new)
+                noted[f"{name}_seconds"], noted[f"{name}_cpu"] = taken
         with (folder / "restores").open("a") as log:
             log.write(json.dumps(noted) + "\n")
 
