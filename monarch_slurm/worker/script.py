@@ -94,7 +94,8 @@ def _execute(entry: EntryPoint, *function_arguments: object) -> None:
         return
     entry.extend_import_path()
     # runpy.run_path would remove `__main__` before exit hooks and other threads are done with it.
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    preloaded = standbys.StandbyProcess.preloaded
+    main = sys.modules["__main__"] = preloaded.main if preloaded else types.ModuleType("__main__")
     sys.modules["__mp_main__"] = main  # a spawned child's pickles use this name for `__main__`
     vars(main)["__builtins__"] = builtins
     if entry.is_file:

@@ -158,6 +158,9 @@ def test_a_variable_of_the_rank_counts_only_if_an_import_asks_for_it(restart):
         ("sys.stderr = sys.stdout", "", "had replaced sys.stdout or sys.stderr"),
         ("", "os.getenv('TORCHELASTIC_RESTART_COUNT')", "reads TORCHELASTIC_RESTART_COUNT"),
         ("", "kept = os.environ.copy()", "reads MASTER_PORT"),
+        ("os.putenv('THREADS', '1')", "", "had called os.putenv"),
+        ("import ctypes; ctypes.CDLL('libm.so.6')", "", "had called ctypes.dlopen"),
+        ("sys.path_hooks.append(sys.path_hooks[-1])", "", "had changed the import system"),
         ("", "import own", "imports own, which is not an installed package"),
         ("", "import signal; signal.signal(10, print)", "installs a signal handler"),
         ("", "import logging; logging.basicConfig()", "configures the root logger"),
@@ -186,6 +189,12 @@ def test_an_import_that_fails_fails_in_every_start(restart):
 def test_a_standby_whose_import_raised_does_not_run_the_script(restart):
     warm = restart("open('flag', 'w'); import lib; os.remove('flag')", lib="open('flag')")["warm"]
     assert warm.startswith("ABANDONED at the start: importing lib ahead of time raised FileNot")
+
+
+def test_an_import_must_not_take_the_scripts_place_in_configuring_logging(restart):
+    script = "import logging; logging.basicConfig(level=10); import lib"
+    warm = restart(script, lib="import logging; logging.basicConfig()")["warm"]
+    assert warm.startswith("ABANDONED at the start") and "configures the root logger" in warm
 
 
 @given(*[st.lists(st.integers(0, 9), unique=True)] * 2)

@@ -6,10 +6,7 @@ not loaded, and no public hook sees both the beginning and the end of an import.
 
 import contextlib
 import importlib
-import logging
 import os
-import random
-import signal
 import sys
 import threading
 import time
@@ -19,6 +16,7 @@ from typing import Any
 
 from monarch_slurm.worker.preload import modules
 from monarch_slurm.worker.preload.modules import ABSENT, GlobalChange, GlobalsWatch
+from monarch_slurm.worker.preload.process_state import ProcessState, setting_made
 from monarch_slurm.worker.preload.record import (
     RESTART_VARIABLES,
     Change,
@@ -27,7 +25,7 @@ from monarch_slurm.worker.preload.record import (
     RecordedImport,
     Slot,
 )
-from monarch_slurm.worker.preload.replay import PreloadedImports, has_gpu_context
+from monarch_slurm.worker.preload.replay import PreloadedImports
 from monarch_slurm.worker.preload.variable_reads import noting_reads
 
 __tracebackhide__ = True
@@ -62,13 +60,15 @@ class ImportRecorder:
         self._streams, self._cpus = (sys.stdout, sys.stderr), self._conditions.cpus
         self._watch = GlobalsWatch()
         self._patch: str | None = None
+        self._native_change: str | None = None
+        self._import_hooks = _import_hooks()
         self._is_importing = False
         self._read: set[str] = set()
         """The variables that the current import has read."""
         self._timer: threading.Timer | None = None
 
     def install(self) -> None:
-        machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+        machinery: Any = importlib._bootstrap
         plain_load = machinery._find_and_load
 
         def find_and_load(name: str, *rest: Any) -> Any:
@@ -76,10 +76,11 @@ class ImportRecorder:
                 if self._preloaded and name in self._preloaded:
                     self._reveal(name)
                 return plain_load(name, *rest)
-            before, state = Conditions.current(), _state_that_cannot_be_preloaded()
+            is_hidden = self._preloaded is not None and name in self._preloaded
+            before, state = Conditions.current(), None if is_hidden else ProcessState()
             self._read, is_loaded = set(), False
             try:
-                if self._preloaded and name in self._preloaded:
+                if is_hidden:
                     self._reveal(name)
                 with noting_reads(self._read):
                     module = plain_load(name, *rest)
@@ -94,11 +95,25 @@ class ImportRecorder:
         )
         machinery._find_and_load = find_and_load
         self._watch.take_new_names()
+        watched = frozenset({"ctypes.dlopen", "os.putenv", "os.unsetenv"})
+
+        def audit(event: str, _: object) -> None:
+            if event in watched:
+                self._note_native_change(event)
+
+        sys.addaudithook(audit)
+
+    def _note_native_change(self, event: str) -> None:
+        """Note a library that the script loads itself, or a variable that bypasses `os.environ`."""
+        caller = sys._getframe(1).f_back
+        is_environ = caller is None or caller.f_globals.get("__name__") == "os"
+        if not (is_environ or self._is_importing or sys.is_finalizing()) and _is_called_by_user():
+            self._native_change = event
 
     def _begin(self, name: str) -> bool:
         """Return whether to record this import. If so, `_end` must follow."""
         is_ours = (os.getpid(), threading.get_ident()) == (self._pid, self._thread)
-        if self._is_importing or not is_ours or self._record.ending:
+        if self._is_importing or not is_ours or self._record.ending or sys.is_finalizing():
             return False
         if time.monotonic() > self._deadline or len(self._record.imports) >= _MOST_IMPORTS:
             return False
@@ -116,13 +131,17 @@ class ImportRecorder:
             self._timer.cancel()
         return True
 
-    def _end(self, name: str, before: Conditions, state: dict[str, Any], is_loaded: bool) -> None:
+    def _end(
+        self, name: str, before: Conditions, state: ProcessState | None, is_loaded: bool
+    ) -> None:
+        """`state` is None for an import that was preloaded, and so has been checked."""
         try:
             self._watch.take_changes()
+            self._import_hooks = _import_hooks()
             loaded, after = self._watch.take_new_names(), Conditions.current()
             if not is_loaded:  # It will be tried, and fail, in every start.
                 return
-            if problem := self._problem(loaded, before, after, state):
+            if state and (problem := self._problem(loaded, before, after, state)):
                 self._end_record(name, problem)
                 return
             step = RecordedImport(
@@ -135,7 +154,7 @@ class ImportRecorder:
             self._publish_soon()
 
     def _problem(
-        self, loaded: list[str], before: Conditions, after: Conditions, state: dict[str, Any]
+        self, loaded: list[str], before: Conditions, after: Conditions, state: ProcessState
     ) -> str | None:
         """Say what a finished import has done that it could not do ahead of time."""
         own = next((n for n in loaded if n.partition(".")[0] == self._own_package), None)
@@ -145,20 +164,23 @@ class ImportRecorder:
             return f"it reads {names[0]}, which changes with every restart"
         if changed := replace(before, path=after.path).difference(after, variables=set()):
             return f"it changes {changed}"
-        now = _state_that_cannot_be_preloaded()
-        return next((f"it {deed}" for deed in state if state[deed] != now.get(deed)), None)
+        return (deed := state.what_changed()) and f"it {deed}"
 
     def _obstacle(self, name: str) -> str | None:
         """Say what the script has done that a standby would not have done before this import."""
         if patch := self._find_patch():
             return f"the script had changed {patch}"
+        if self._native_change:
+            return f"the script had called {self._native_change}"
+        if self._import_hooks != _import_hooks():
+            return "the script had changed the import system"
         if (sys.stdout, sys.stderr) != self._streams:
             return "the script had replaced sys.stdout or sys.stderr"
         if os.sched_getaffinity(0) != self._cpus:
             return "the script had changed its CPU affinity"
         # torch's own lazy imports must work at any time, but another package may look at torch.
         is_new = name.partition(".")[0] not in (*sys.modules, "monarch_slurm")
-        if is_new and _is_imported_by_user() and (setting := _setting_of_torch()):
+        if is_new and _is_called_by_user() and (setting := setting_made()):
             return f"the script had {setting}"
         return None
 
@@ -186,6 +208,7 @@ class ImportRecorder:
         if not is_checked:
             self._watch.take_changes()
             self._watch.take_new_names()
+            self._import_hooks = _import_hooks()
 
     def _end_record(self, name: str, reason: str) -> None:
         self._record = self._record.ended_at(name, reason)
@@ -215,7 +238,12 @@ def _is_the_users(value: object) -> bool:
     return isinstance(home, str) and (home == "__main__" or modules.owner_of(home) == "user")
 
 
-def _is_imported_by_user() -> bool:
+def _import_hooks() -> list[object]:
+    return [*sys.meta_path, *sys.path_hooks, sys.getdlopenflags()]
+
+
+def _is_called_by_user() -> bool:
+    """Whether the nearest caller that is neither ours nor Python's is the user's."""
     frame: Any = sys._getframe()
     while frame:
         name = str(frame.f_globals.get("__name__"))
@@ -223,39 +251,3 @@ def _is_imported_by_user() -> bool:
             return name == "__main__" or modules.owner_of(name) == "user"
         frame = frame.f_back
     return False
-
-
-def _setting_of_torch() -> str | None:
-    torch: Any = sys.modules.get("torch")
-    if torch is None:
-        return None
-    if has_gpu_context():
-        return "begun to use a GPU"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return "joined its process group"
-    return "set torch's default dtype" if torch.get_default_dtype() != torch.float32 else None
-
-
-def _state_that_cannot_be_preloaded() -> dict[str, Any]:
-    """The state that an import must leave alone. Each key says what changing it amounts to."""
-    state = {
-        "installs a signal handler": [*map(signal.getsignal, sorted(signal.valid_signals()))],
-        "configures the root logger": (logging.root.level, logging.root.handlers.copy()),
-        "replaces sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
-        "opens a socket": _sockets(),
-        "begins to use a GPU": has_gpu_context(),
-        "uses Python's random numbers": random.getstate(),
-    }
-    if get_state := modules.globals_of(sys.modules.get("numpy.random")).get("get_state"):
-        state["uses numpy's random numbers"] = repr(get_state()[1:]), get_state()[1].tobytes()
-    if generator := modules.globals_of(sys.modules.get("torch")).get("default_generator"):
-        state["uses torch's random numbers"] = generator.get_state().tolist()
-    return state
-
-
-def _sockets() -> set[str]:
-    found = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            found.add(os.readlink(f"/proc/self/fd/{descriptor}"))
-    return {target for target in found if target.startswith("socket:")}

@@ -14,11 +14,13 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
 from typing import Any
 
 from monarch_slurm.actor.host import memfd_create
 from monarch_slurm.worker.preload import modules
 from monarch_slurm.worker.preload.modules import GlobalChange, GlobalsWatch
+from monarch_slurm.worker.preload.process_state import ProcessState
 from monarch_slurm.worker.preload.record import (
     ANY_VARIABLE,
     CHANGING_VARIABLES,
@@ -27,12 +29,6 @@ from monarch_slurm.worker.preload.record import (
     ListEdit,
     RecordedImport,
 )
-
-
-def has_gpu_context() -> bool:
-    """Whether torch is loaded, and has begun to use a GPU."""
-    is_initialized = modules.globals_of(sys.modules.get("torch.cuda")).get("is_initialized")
-    return bool(is_initialized and is_initialized())
 
 
 @dataclass
@@ -88,6 +84,9 @@ class PreloadedImports:
         """Put this process under the conditions of the script's first line."""
         self.problem: str | None = None
         """Why this process must not run the script."""
+        self.main = ModuleType("__main__")
+        """The module that the script is to run in. Packages such as dill keep a reference to it."""
+        self._own_main, sys.modules["__main__"] = sys.modules["__main__"], self.main
         self._own, self._filters = Conditions.current(), [*warnings.filters]
         self._imports: list[_Import] = []
         self._hidden: dict[str, int] = {}
@@ -119,6 +118,7 @@ class PreloadedImports:
             self._hidden |= dict.fromkeys(made.loaded, index)
         Change.between(Conditions.current(), self._own).apply()
         warnings.filters[:] = self._filters  # type: ignore[index]
+        sys.modules["__main__"] = self._own_main
         importlib.invalidate_caches()
 
     def difference_at_start(self) -> str | None:
@@ -158,7 +158,8 @@ class PreloadedImports:
 
     def _import(self, module: str, read: set[str]) -> _Import:
         made, filters = _Import(Conditions.current(), read), [*warnings.filters]
-        loggers = {*logging.root.manager.loggerDict.values()}
+        loggers, state = {*logging.root.manager.loggerDict.values()}, ProcessState()
+        self.main.__file__ = sys.argv[0]
         with _noting_output(made.output), _noting_warnings(made.warned):
             importlib.import_module(module)
         after = Conditions.current()
@@ -181,8 +182,9 @@ class PreloadedImports:
             made.read.add(ANY_VARIABLE)
         if own := modules.first_of_the_users(names, {*after.path} - {*made.conditions.path}):
             self.problem = f"importing {module} ahead of time imported {own} too"
-        if has_gpu_context():
-            self.problem = f"importing {module} ahead of time began to use a GPU"
+        # The script may have done the same before the recorded import, which then did nothing.
+        if deed := state.what_changed():
+            self.problem = f"{module} cannot be imported ahead of time, because it {deed}"
         return made
 
 

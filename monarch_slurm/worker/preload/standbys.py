@@ -20,7 +20,7 @@ from monarch_slurm.worker.signals import watch_for_sigterm
 IMPORTING, READY = "standby-import", "standby-ready"
 """The names under which `ps` and `top` show a standby."""
 _BYTES_FOR_A_STANDBY = 2**30
-_NOT_RECORDED = "no earlier start had run for long enough to record its imports"
+_NOT_RECORDED = "no earlier start in this job had run for long enough to record its imports"
 
 
 @dataclass

@@ -23,7 +23,7 @@ while not os.path.exists("released"):
 def start(experiment, code, *overrides):
     (experiment.folder / "site-packages").mkdir()
     (experiment.folder / "site-packages/library.py").write_text(
-        "import os, time\nimported_at, setting = time.time(), os.environ.get('SETTING')"
+        "import __main__, os, time\nimported_at, setting = time.time(), os.environ.get('SETTING')"
     )
     (experiment.folder / "own.py").write_text("import os\nport = os.environ['MASTER_PORT']")
     (experiment.folder / "script.py").write_text(f"import json, os, sys, time\n{code}{ENDING}")
@@ -62,6 +62,7 @@ import library, own, torch
 seen |= {"threads": torch.get_num_threads(), "setting": library.setting}
 seen |= {"is_fresh": own.port == os.environ["MASTER_PORT"], "path": sys.path}
 seen |= {"variables": sorted(os.environ), "cpus": sorted(os.sched_getaffinity(0))}
+seen |= {"knows_main": vars(library.__main__) is globals()}
 seen |= {"seed": torch.initial_seed(), "was_ahead": library.imported_at < began}
 """
     launcher = start(experiment, code, "env.OMP_NUM_THREADS=2")
@@ -76,6 +77,26 @@ seen |= {"seed": torch.initial_seed(), "was_ahead": library.imported_at < began}
     [recovery] = finish(experiment, launcher)
     assert (recovery["is_warm"], recovery["start_note"]) == (True, None)
     assert "They started warm." in experiment.output.read_text()
+
+
+@pytest.mark.long
+@pytest.mark.gpu(needs=2)
+def test_a_script_that_picks_its_gpu_before_importing_torch_restarts_warm(experiment, gpus):
+    code = """
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["SETTING"] = os.environ["LOCAL_RANK"]
+import library, torch
+seen = [library.setting, torch.cuda.device_count(), torch.ones(3, device="cuda").sum().item()]
+"""
+    launcher = start(experiment, code, "cluster.procs_per_node=2", "cluster.device=gpu")
+    cold = [seen(experiment, 0, rank) for rank in range(2)]
+    assert [(setting, total) for setting, _, total in cold] == [("0", 3), ("1", 3)]
+    wait_for_standbys(experiment, 2)
+    kill_a_worker(experiment)
+    assert [seen(experiment, 1, rank) for rank in range(2)] == cold
+    [recovery] = finish(experiment, launcher)
+    assert recovery["is_warm"]
+    # The simulated torch is no installed package, so there only `library` is preloaded.
+    assert gpus.are_simulated or recovery["start_note"] is None
 
 
 @pytest.mark.long
