@@ -125,6 +125,7 @@ def test_an_import_prints_warns_and_sets_log_levels_when_the_script_makes_it(res
         ("os.environ['THREADS'] = '2'", "the variable THREADS"),
         ("sys.path.insert(0, '/other')", "sys.path"),
         ("sys.argv.append('--resume')", "sys.argv"),
+        ("import random; random.seed(0)", "random numbers"),
         ("os.chdir('/')", "the working directory"),
         ("first.function = print", "changed first.function"),
         ("sys.modules['optional'] = None", "changed sys.modules['optional']"),
@@ -132,7 +133,8 @@ def test_an_import_prints_warns_and_sets_log_levels_when_the_script_makes_it(res
 )
 def test_a_start_is_abandoned_if_only_the_restart_changes_the_conditions(restart, line, reason):
     script = f"import first\nif is_restart: {line}\nimport second\nprint('went on')"
-    warm = restart(script, first="function = len", second="os.getenv('THREADS')")["warm"]
+    second = "import random; random.random(), os.getenv('THREADS')"
+    warm = restart(script, first="function = len", second=second)["warm"]
     assert warm.startswith("ABANDONED second") and reason in warm and "went on" not in warm
 
 
@@ -164,7 +166,11 @@ def test_a_variable_of_the_rank_counts_only_if_an_import_asks_for_it(restart):
         ("", "import own", "imports own, which is not an installed package"),
         ("", "import signal; signal.signal(10, print)", "installs a signal handler"),
         ("", "import logging; logging.basicConfig()", "configures the root logger"),
-        ("", "import random; random.random()", "uses Python's random numbers"),
+        (
+            "import random; random.seed(0)",
+            "import random; random.random()",
+            "uses Python's random numbers",
+        ),
         ("", "import socket; kept = socket.socket()", "opens a socket"),
     ],
 )
@@ -179,6 +185,12 @@ def test_the_state_that_a_module_keeps_is_not_taken_for_a_patch(restart):
     counter = "COUNT = 0\ndef count():\n    global COUNT\n    COUNT += 1"
     script = "import first; first.count(); import second; print(first.COUNT)"
     assert_same_and_warm(restart(script, first=counter, second=""))
+
+
+def test_an_import_may_draw_random_numbers_before_the_script_seeds_them(restart):
+    script = "import first, second, random; random.seed(0); print(random.random())"
+    draws = "import random; random.random()"
+    assert_same_and_warm(restart(script, first=draws, second=draws))
 
 
 def test_an_import_that_fails_fails_in_every_start(restart):

@@ -19,6 +19,11 @@ class ProcessState:
 
     def __init__(self) -> None:
         self._values, self._sockets = _current_values(), _sockets()
+        self.random = random.getstate()
+        """Packages such as rich draw from this, which is harmless unless the script seeded it."""
+
+    def has_drawn_random_numbers(self) -> bool:
+        return random.getstate() != self.random
 
     def what_changed(self) -> str | None:
         """Say what was done since, in words that can follow `it`."""
@@ -62,7 +67,6 @@ def _current_values() -> dict[str, Any]:
         "sets multiprocessing's start method": multiprocessing.get_start_method(allow_none=True),
         "initializes MPI": "mpi4py.MPI" in sys.modules,
         "begins to use a GPU": _has_gpu_context(),
-        "uses Python's random numbers": random.getstate(),
     }
     if state := _call("numpy.random", "get_state"):
         values["uses numpy's random numbers"] = pickle.dumps(state)

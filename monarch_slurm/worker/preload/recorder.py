@@ -7,6 +7,7 @@ not loaded, and no public hook sees both the beginning and the end of an import.
 import contextlib
 import importlib
 import os
+import random
 import sys
 import threading
 import time
@@ -59,6 +60,8 @@ class ImportRecorder:
         self._deadline = time.monotonic() + _RECORDING_SECONDS
         self._streams, self._cpus = (sys.stdout, sys.stderr), self._conditions.cpus
         self._watch = GlobalsWatch()
+        self._unseeded = random.getstate()
+        """The state of `random`, for as long as only imports have used it."""
         self._patch: str | None = None
         self._native_change: str | None = None
         self._import_hooks = _import_hooks()
@@ -164,6 +167,10 @@ class ImportRecorder:
             return f"it reads {names[0]}, which changes with every restart"
         if changed := replace(before, path=after.path).difference(after, variables=set()):
             return f"it changes {changed}"
+        if state.has_drawn_random_numbers():
+            if state.random != self._unseeded:
+                return "it uses Python's random numbers, which the script may have seeded"
+            self._unseeded = random.getstate()
         return (deed := state.what_changed()) and f"it {deed}"
 
     def _obstacle(self, name: str) -> str | None:

@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import logging
 import os
+import random
 import sys
 import threading
 import warnings
@@ -41,6 +42,7 @@ class _Import:
     globals: list[GlobalChange] = field(default_factory=list)
     """Its changes to earlier modules through which its own could be reached while hidden."""
     change: Change | None = None
+    uses_random: bool = False
     filters: ListEdit[Any] = field(default_factory=ListEdit)
     log_levels: dict[logging.Logger, int] = field(default_factory=dict)
     output: dict[int, bytes] = field(default_factory=dict)
@@ -96,7 +98,7 @@ class PreloadedImports:
         self._watch.take_new_names()
         sys.path.clear()
         start.apply()
-        self._start = Conditions.current()
+        self._start, self._unseeded = Conditions.current(), random.getstate()
 
     def __contains__(self, module: str) -> bool:
         return self._hidden.get(module, -1) >= self._revealed
@@ -123,7 +125,7 @@ class PreloadedImports:
 
     def difference_at_start(self) -> str | None:
         """Say what is already known to be wrong, just before the script's first line."""
-        now = Conditions.current()
+        now, self._unseeded = Conditions.current(), random.getstate()
         if self.problem:
             return self.problem
         if changed := self._start.difference(now):
@@ -139,6 +141,8 @@ class PreloadedImports:
         for made in self._imports[self._revealed : self._hidden[module] + 1]:
             if changed := made.difference(now):
                 return f"{changed} is not as it was then"
+            if made.uses_random and random.getstate() != self._unseeded:
+                return "it uses Python's random numbers, which the script may have seeded"
             assert made.change
             now = made.change.applied_to(now)
         return None
@@ -164,6 +168,7 @@ class PreloadedImports:
             importlib.import_module(module)
         after = Conditions.current()
         made.change = Change.between(made.conditions, after)
+        made.uses_random = state.has_drawn_random_numbers()
         made.filters = ListEdit.between(filters, [*warnings.filters])
         for logger in {*logging.root.manager.loggerDict.values()} - loggers:
             if isinstance(logger, logging.Logger):

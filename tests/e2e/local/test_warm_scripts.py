@@ -5,8 +5,10 @@ import os
 import signal
 
 import pytest
+import torch
 
 from tests.support.runs import wait_until, workers_import_from
+from tests.support.script_faults import LOOP_SCRIPT, run_undisturbed, use_script, weights_of
 from tests.support.standbys import wait_for_standbys
 
 pytestmark = pytest.mark.slow
@@ -137,6 +139,21 @@ seen = library.setting
     experiment.cli("cancel", experiment.dir)
     launcher.wait(100)
     experiment.assert_nothing_left()
+
+
+@pytest.mark.long
+def test_a_loop_that_restarts_warm_ends_bit_for_bit(tmp_path, experiment):
+    calm = run_undisturbed(tmp_path / "undisturbed", LOOP_SCRIPT, "--fsdp")
+    use_script(experiment, LOOP_SCRIPT, "--fsdp").plant(pause_loop_at=[15])
+    launcher = experiment.start()
+    experiment.paused_at(15)
+    wait_for_standbys(experiment, 2)
+    kill_a_worker(experiment)
+    experiment.wait_for("Restarted")
+    experiment.go_on(15)
+    [recovery] = finish(experiment, launcher)
+    assert (recovery["is_warm"], recovery["start_note"]) == (True, None)
+    torch.testing.assert_close(weights_of(experiment), weights_of(calm), rtol=0, atol=0)
 
 
 @pytest.mark.long
