@@ -41,8 +41,19 @@ def wrap_fit(trainer: Any, *, begin_epoch: Wrapper, run_batch: Wrapper, end: Wra
     _wrap(trainer.fit_loop, "on_run_end", end)
 
 
+def call_after_each_read(trainer: Any, call: Callable[[], None]) -> None:
+    """Call this once a batch has been read, before any hook gets it."""
+
+    def on_batch_start(plain: Wrapper, *arguments: Any, **named: Any) -> None:
+        call()
+        plain(*arguments, **named)
+
+    _wrap(trainer._logger_connector, "on_batch_start", on_batch_start)
+
+
 def unwrap_fit(trainer: Any) -> None:
-    """Undo `wrap_fit` and `call_with_train_loaders`."""
+    """Undo what the three functions above have done."""
+    vars(trainer._logger_connector).pop("on_batch_start", None)
     for name in ("on_advance_start", "on_run_end", "_load_combined_loader_states"):
         vars(trainer.fit_loop).pop(name, None)
     vars(trainer.fit_loop.epoch_loop).pop("advance", None)
@@ -161,7 +172,7 @@ def get_metrics(trainer: Any) -> bytes:
         for name, m in objects.items()
         if hasattr(m, "_update_count") and hasattr(m, "_defaults")
     }
-    of_connector = {key: value for key, value in vars(connector).items() if key != "trainer"}
+    of_connector = {key: value for key, value in vars(connector).items() if key.startswith("_")}
     file = io.BytesIO()
     Pickler(file).dump((dict(trainer.fit_loop.epoch_loop._results), of_connector, of_modules))
     return file.getvalue()

@@ -38,7 +38,7 @@ class _Pass:
 
 
 class LoaderPosition:
-    """Follows a DataLoader's iterators. Make it before the first of them, and only one for each."""
+    """Follows the iterators through which training reads a DataLoader. Make it before the first."""
 
     def __init__(self, loader: Any) -> None:
         if not compat.has_plain_iterators(loader):
@@ -52,6 +52,8 @@ class LoaderPosition:
                 "would repeat or skip some. Leave in_order at True."
             )
         self.loader = loader
+        self.follows_next_iterator = False
+        """Set this before training makes an iterator. Others, as a callback's, are left alone."""
         self._generators = DataGenerators(loader=loader)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._pass: _Pass | None = None
@@ -103,6 +105,9 @@ class LoaderPosition:
         compat.drop_loader_iterator(self.loader)
 
     def _make_iterator(self, make: Callable[[], Any]) -> Any:
+        is_followed, self.follows_next_iterator = self.follows_next_iterator, False
+        if not is_followed and not self.loader.persistent_workers:  # those have only one iterator
+            return make()
         record = self._begin_pass()
         start, self._start = self._start, 0
         workers = self.loader.num_workers

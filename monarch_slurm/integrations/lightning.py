@@ -129,6 +129,11 @@ class _Fit:
     def _follow_loaders(self, loaders: list[Any]) -> None:
         known = {id(position.loader): position for position in self._positions}
         self._positions = [known.get(id(loader)) or LoaderPosition(loader) for loader in loaders]
+        self._follow_next_iterators(True)
+
+    def _follow_next_iterators(self, follows: bool) -> None:
+        for position in self._positions:
+            position.follows_next_iterator = follows
 
     def take_over(self) -> None:
         trainer = self._trainer
@@ -137,6 +142,7 @@ class _Fit:
         if len(self._positions) > 1 and trainer.num_training_batches == math.inf:
             raise refuse("several loaders without a length", "Set limit_train_batches to a count.")
         compat.remove_signal_handlers(trainer)
+        compat.call_after_each_read(trainer, lambda: self._follow_next_iterators(False))
         compat.wrap_fit(
             trainer, begin_epoch=self._begin_epoch, run_batch=self._run_batch, end=self._end
         )
@@ -160,6 +166,7 @@ class _Fit:
         if not self._loop:
             self._restore()
         begin()
+        self._follow_next_iterators(True)
 
     def _restore(self) -> None:
         """Restore after all `on_train_start` hooks, as they may set up what is to be filled in."""
@@ -209,6 +216,7 @@ class _Fit:
                 position.end_pass()
         if is_in_epoch:
             trainer.should_stop = saved["should_stop"]  # it may be waiting for min_epochs
+            self._follow_next_iterators(True)
             compat.iterate_again(trainer)
 
     def _load_hooks_and_callbacks(self, saved: dict[str, Any]) -> None:
@@ -265,7 +273,9 @@ class _Fit:
         is_in_step = self._loop.has_begun and compat.is_accumulating(self._trainer)
         if not is_in_step and not compat.reads_no_batch(self._trainer):
             self._loop.begin_step(self._trainer.global_step)
+        self._follow_next_iterators(True)  # the shorter of two loaders may begin again
         run(fetcher)
+        self._follow_next_iterators(False)
 
     def _end(self, end: Callable[[], None]) -> None:
         self._is_over = True

@@ -210,6 +210,7 @@ class _Training:
         return control if is_done else begin(args, state, control)
 
     def _run_epoch(self, run: Callable[..., None], **named: Any) -> None:
+        self._position.follows_next_iterator = named["epoch"] >= self._epoch
         if self._is_over:
             self._trainer.control.should_training_stop = True
         elif self._has_run_epoch:
@@ -218,6 +219,8 @@ class _Training:
             run(**named)
         elif named["epoch"] == self._epoch:
             self._has_run_epoch = True
+            if self._saved:  # again, in case a callback has read from the loader since
+                self._position.load_state_dict(self._saved["loader"])
             # A dispatcher cuts each rank's batch from several of the loader's, so it must see all.
             if self._is_dispatched:
                 self._batches_to_drop = self._batches
@@ -239,6 +242,7 @@ class _Training:
         for _ in itertools.islice(batches, dropped):
             pass
         result = get(batches, *arguments)
+        self._position.follows_next_iterator = False
         self._batches += len(result[0])
         return result
 

@@ -68,6 +68,15 @@ def builtin(name, *arguments, **options):
     return make
 
 
+def previewing():
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    def preview(trainer, *_):
+        next(iter(trainer.train_dataloader))
+
+    return [LambdaCallback(on_train_batch_start=preview)]
+
+
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 SETTINGS = {
     "epochs, with a progress bar": {"max_steps": -1, "max_epochs": 2, "enable_progress_bar": True},
@@ -79,6 +88,7 @@ SETTINGS = {
         "limit_train_batches": 5,
         "num_sanity_val_steps": 0,
     },
+    "a callback that reads the loader": {"callbacks": previewing},
     "a generator": {"data": lambda: shuffled(generator=torch.Generator().manual_seed(3))},
     "a stream": {"data": lambda: DataLoader(NoisyStream(9), batch_size=2)},
     "a stream in workers": {"data": lambda: DataLoader(NoisyStream(5), batch_size=2, **PERSISTENT)},

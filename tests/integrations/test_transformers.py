@@ -74,11 +74,22 @@ def test_a_resume_at_any_step_gives_the_same_weights_and_log(make, tmp_path):
     assert [step for step in logs if "validation/loss" in logs[step]] == [3, 6, 7]
 
 
+def previewing():
+    from transformers import TrainerCallback
+
+    class Preview(TrainerCallback):
+        def on_step_end(self, *_, train_dataloader, **__):
+            next(iter(train_dataloader.base_dataloader))
+
+    return [Preview()]
+
+
 PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 SETTINGS = {
     "epochs": {"max_steps": -1, "num_train_epochs": 2, "logging_strategy": "epoch"},
     "workers": {"dataloader_num_workers": 2},
     "persistent workers": PERSISTENT | {"eval_strategy": "steps", "eval_steps": 2},
+    "a callback that reads the loader": {"callbacks": previewing},
     "a stream": {"data": NoisyStream},
     "a stream, not dispatched": {
         "data": NoisyStream,
