@@ -1,6 +1,6 @@
-"""A script's recovery from kill -9 of one of 4 workers, beside `torchrun --max-restarts`.
+"""A script's recovery from kill -9 of one worker, beside `torchrun --max-restarts`.
 
-python -m tests.benchmarks.script_recovery [--kills 5] [--only CASE ...]
+python -m tests.benchmarks.script_recovery [--kills 5] [--workers 4] [--only CASE ...]
 
 The script itself logs the end of each step, so both launchers are timed alike: from the kill to the
 end of the next step. A kill comes once there is a checkpoint, and our standbys have done their
@@ -23,7 +23,6 @@ from typing import NamedTuple
 from tests.support.runs import Experiment, isolate, wait_until
 from tests.support.standbys import wait_for_standbys
 
-WORKERS = 4
 SCRIPTS = Path(__file__).with_name("scripts")
 moments = random.Random(0)
 
@@ -41,7 +40,7 @@ CASES = {
     "fsdp": Case("unchanged FSDP2, 0.9M parameters", "fsdp.py", 0.25),
     "trainer": Case("unchanged Trainer, 0.9M parameters", "trainer.py", 0.25),
     "loop": Case("Loop, 0.9M parameters", "fsdp.py", 0.25, has_loop=True),
-    "large": Case("Loop, 101M parameters", "fsdp.py", 0.5, 10, ("--dim=1024", "--layers=8"), True),
+    "large": Case("Loop, 101M parameters", "fsdp.py", 0.5, 3, ("--dim=1024", "--layers=8"), True),
 }
 
 
@@ -87,26 +86,26 @@ def script_folder(case):
         yield e, [f"--output={folder}", f"--save-every={case.save_every}", *case.args]
 
 
-def ours(case, kills):
+def ours(case, kills, workers):
     with script_folder(case) as (experiment, args):
         args += ["--loop"] * case.has_loop
         experiment.recipe = experiment.folder / "recipe.yaml"
         experiment.recipe.write_text(
             f"run: {{script: '{SCRIPTS / case.script}', args: '{' '.join(args)}'}}\n"
-            f"cluster: {{procs_per_node: {WORKERS}, device: cpu}}\n"
+            f"cluster: {{procs_per_node: {workers}, device: cpu}}\n"
             "recovery: {max_restarts: 100}\n"
         )
         launcher = experiment.start()
-        results = measure(experiment, case, kills, lambda: wait_for_standbys(experiment, WORKERS))
+        results = measure(experiment, case, kills, lambda: wait_for_standbys(experiment, workers))
         recoveries = experiment.status()["recoveries"]
         experiment.cli("cancel", experiment.dir)
         launcher.wait()
     return *results, sum(bool(recovery["is_warm"]) for recovery in recoveries)
 
 
-def torchrun(case, kills):
+def torchrun(case, kills, workers):
     with script_folder(case) as (experiment, args), experiment.output.open("w") as log:
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={WORKERS}"]
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
         command += ["--max-restarts=100", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
         command += ["--local-addr=127.0.0.1", SCRIPTS / case.script, *args]
         # With the shared store, restarted workers can read their predecessors' addresses.
@@ -121,21 +120,22 @@ def torchrun(case, kills):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=5)
+    parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--only", nargs="+", choices=CASES, default=[*CASES])
     arguments = parser.parse_args()
     isolate()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     peers = {}  # `Loop` saves nothing under torchrun, so there the script keeps its own checkpoints
     for case in map(CASES.get, arguments.only):
-        seconds, lost, warm = ours(case, arguments.kills)
+        seconds, lost, warm = ours(case, arguments.kills, arguments.workers)
+        each = ", ".join(f"{taken:.2f}" for taken in seconds)
+        print(f"{case.title}: {each} s, with {warm} of {len(seconds)} restarts warm.", flush=True)
         if (key := (case.script, case.args)) not in peers:
-            peers[key] = torchrun(case, arguments.kills)
+            peers[key] = torchrun(case, arguments.kills, arguments.workers)
         our_time, their_time, their_loss = map(statistics.median, (seconds, *peers[key]))
         print(
-            f"{case.title}: {our_time:.2f} s, and torchrun {their_time:.2f} s. "
+            f"  The median is {our_time:.2f} s, and torchrun's {their_time:.2f} s. "
             f"The ratio is {our_time / their_time:.3f} (target {case.target}).\n"
-            f"  {warm} of {arguments.kills} restarts were warm: "
-            f"{', '.join(f'{each:.2f}' for each in seconds)} s.\n"
             f"  Work lost: {statistics.median(lost):.2f} s, at most {max(lost):.2f} s; "
             f"under torchrun {their_loss:.2f} s, with a checkpoint every {case.save_every} steps.",
             flush=True,
