@@ -131,7 +131,7 @@ from monarch_slurm.cli import main
 
 def save_and_hold(*arguments, save=safetensors.torch.save_file):
     save(*arguments)
-    print("holding", flush=True)
+    print(arguments[1], flush=True)
     sys.stdin.read()
 
 safetensors.torch.save_file = save_and_hold
@@ -150,8 +150,8 @@ def test_a_terminated_export_leaves_nothing_behind(tmp_path, number):
     arguments = ["checkpoint", "export", launch.rundir.path, exports / "new/model"]
     command = [sys.executable, "-c", HELD_EXPORT, *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"holding\n"
-        assert list(exports.rglob("*.safetensors"))
+        weights = process.stdout.readline().decode().strip()
+        assert weights in map(str, exports.rglob("*"))
         process.send_signal(number)
         assert process.wait(120) in (128 + number, -number)
     if number == signal.SIGKILL:  # which no process can answer, so the next export cleans up

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -169,7 +170,7 @@ def test_mfu_counts_what_torch_counts_and_needs_a_known_peak():
     with plain_attention, FlopCounterMode(display=False) as counter:
         Llama(config)(tokens).sum().backward()
     assert counter.get_total_flops() == 16 * flops_per_token(config)
-    task = CausalLMTask(load_recipe(SMALL), None)
+    task = CausalLMTask(load_recipe(SMALL), SimpleNamespace(fill=1.0))
     assert "mfu" not in task.throughput_metrics(1, 2)
     task.peak_flops = 16 * flops_per_token(task.recipe.model)
     assert task.throughput_metrics(1, 2)["mfu"] == 0.5

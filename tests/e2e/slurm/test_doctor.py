@@ -49,7 +49,7 @@ def test_a_short_job_names_a_slow_node_and_a_broken_one(job):
     assert "node3 node: it wrote no log" in texts(report, "broken")
     assert ("CPU-only build" in texts(report, "broken")) == IS_CPU_ONLY
     assert "right on 3 worker(s)" in texts(report, "ok")
-    assert "has 20 s to save" in texts(report, "warning")
+    assert "has 10 s to save (the GraceTime" in texts(report, "warning")
     assert all(item["fix"] for item in report["findings"] if item["level"] != "ok")
     assert not job.dir.exists()
     wait_until(lambda: not cluster.queue(), timeout=60)
