@@ -26,11 +26,12 @@ def _on_schedules(recipe: Recipe, saved_step: int) -> Iterator[str]:
         yield f"the run has already reached step {steps}. Raise {key} to train on."
     elif length < steps and recipe.optimizer.schedule != "constant":
         yield (
-            f"the learning rate's schedule ends at step {length}. To stretch it, set "
+            f"the learning rate's schedule ends at step {length}, and later steps train at "
+            f"{recipe.optimizer.final_lr_fraction:.0%} of optimizer.lr. To stretch it, set "
             f"optimizer.schedule_steps={steps}."
         )
     advice = f"A usual choice is optimizer.warmup_steps={-(-steps // 10)}."
-    if saved_step < steps <= warmup:
+    if saved_step < steps <= warmup and warmup > 1:
         yield (
             f"the run has {steps} steps and its warm-up {warmup}, so the learning rate reaches "
             f"{steps / warmup:.0%} of optimizer.lr only at its end. {advice}"

@@ -183,6 +183,8 @@ def test_a_warm_up_that_takes_much_of_the_run_is_pointed_out(capsys):
     assert "the default warm-up takes 100 of the run's 150 steps" in capsys.readouterr().err
     check("run", "train.steps=150", "optimizer.warmup_steps=100")
     assert "warm-up" not in capsys.readouterr().err
+    check("run", "train.steps=1", "optimizer.warmup_steps=1")  # no shorter one could be advised
+    assert "warm-up" not in capsys.readouterr().err
 
 
 def test_a_reference_to_the_steps_is_refused_as_they_are_not_known_yet():
