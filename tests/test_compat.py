@@ -32,8 +32,10 @@ from tests.support.script_state import import_stateful_dataloader
 PRIVATE_OUTSIDE_TORCH = {
     "_actions",
     "_asdict",
+    "_bootstrap",  # importlib's
     "_exit",
     "_fields",
+    "_find_and_load",  # importlib's
     "_get_running_loop",
     "_getframe",
     "_current_frames",
