@@ -281,22 +281,33 @@ def wrap_loader_iterator(
     iterator._get_data = get_data
 
 
-def make_iterator_from_batch(loader: Any, make: Callable[[], Any], start: int) -> Any:
-    """Make an iterator with workers that begins at this batch, without reading earlier ones."""
+def make_iterator_from_batch(
+    loader: Any,
+    make: Callable[[], Any],
+    start: int,
+    through: Callable[[Iterator[Any]], Iterator[Any]] = iter,
+) -> Any:
+    """Make an iterator that begins at this batch, without reading earlier ones.
+
+    In each of its passes, the sampler's indices go `through` a function, the skipped ones too.
+    """
     sampler = loader._index_sampler
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
 
-    class Skipping:
-        def __iter__(self) -> Iterator[Any]:
-            return itertools.islice(sampler, start, None)
+    class Indices:
+        first = start
 
-    vars(loader)[name] = Skipping()
+        def __iter__(self) -> Iterator[Any]:
+            return itertools.islice(through(iter(sampler)), self.first, None)
+
+        def __len__(self) -> int:
+            return len(sampler)
+
+    indices = vars(loader)[name] = Indices()
     try:
-        iterator = make()
+        return make()
     finally:
-        vars(loader)[name] = sampler
-    iterator._index_sampler = sampler
-    return iterator
+        vars(loader)[name], indices.first = sampler, 0
 
 
 def skip_loader_indices(iterator: Any, batches: int) -> None:

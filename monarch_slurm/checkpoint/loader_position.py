@@ -1,12 +1,14 @@
 """Resumes torch's own DataLoader, which has no state, with exactly the batches it would have given.
 
 A pass over the data is decided by the random state at its start, and a batch by the random state in
-which it is read, in the main process or in a worker. We record those states. A resume begins the
-pass again under them, and skips ahead in the sampler. An iterable dataset has to be read again.
+which the sampler chooses it and in which it is read, in the main process or in a worker. We record
+those states. A resume begins the pass again under them, and skips ahead in the sampler. An iterable
+dataset has to be read again.
 """
 
 import contextlib
 import copy
+import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +24,7 @@ _START = -1
 """The number under which the making of an iterator is recorded. Fetches count from 0."""
 _READ_AHEAD = 2
 """A resume can begin this many fetches before the last one, for a caller that reads ahead."""
+_EXHAUSTED = object()
 
 
 @dataclass
@@ -33,6 +36,10 @@ class _Pass:
     fetches: int = 0
     """This also counts the fetches that found the data at its end."""
     before_fetch: dict[int, GeneratorStates] = field(default_factory=dict)
+    choices: int = 0
+    """How often the sampler has been asked for a batch's indices."""
+    before_choice: dict[int, GeneratorStates] = field(default_factory=dict)
+    """The generators that the sampler drew from, if something else had moved them meanwhile."""
     workers_at_start: dict[int, bytes] = field(default_factory=dict)
     worker_after_batch: dict[int, bytes] = field(default_factory=dict)
 
@@ -114,7 +121,7 @@ class LoaderPosition:
         # Batches go to the workers in turn, so a whole number of turns is skipped.
         skipped = 0 if self._is_stream else start - start % max(workers, 1)
         with self._recording(_START):
-            iterator = self._start_workers(make, record, skipped) if workers else make()
+            iterator = self._start_workers(make, record, skipped) if workers else self._make(make)
         if skipped and not workers:
             with self._recording(0):  # a sampler shuffles when it is first asked
                 compat.skip_loader_indices(iterator, skipped)
@@ -151,9 +158,37 @@ class LoaderPosition:
         elif loader.persistent_workers:
             self._seeding = (loader.generator or torch.default_generator).get_state()
         try:
-            return compat.make_iterator_from_batch(loader, make, skipped) if skipped else make()
+            return self._make(make, skipped)
         finally:
             loader.collate_fn, loader.worker_init_fn, loader.generator = plain
+
+    def _make(self, make: Callable[[], Any], skipped: int = 0) -> Any:
+        if self._is_stream:
+            return make()
+        return compat.make_iterator_from_batch(self.loader, make, skipped, self._follow_sampler)
+
+    def _follow_sampler(self, sampler: Iterator[Any]) -> Iterator[Any]:
+        """Record the random state of the sampler's choices, and give repeated ones theirs back.
+
+        A sampler may draw from a global generator during the pass, in turns with dropout.
+        """
+        record = self._pass or _Pass()
+        left: GeneratorStates = {}
+        for number in itertools.count():
+            if number < record.choices:  # `_recording` puts the live state back afterwards
+                self._generators.set(record.before_choice.get(number, {}))
+                indices = next(sampler, _EXHAUSTED)
+            else:
+                before = self._generators.get()
+                indices = next(sampler, _EXHAUSTED)
+                drawn = {k: v for k, v in self._generators.get().items() if v != before.get(k)}
+                if moved := _moved_by_others(drawn, before, left):
+                    record.before_choice[number] = moved
+                left |= drawn
+                record.choices += 1
+            if indices is _EXHAUSTED:
+                return
+            yield indices
 
     def _restart(self, restart: Callable[[], None]) -> None:
         record = self._begin_pass()
@@ -203,11 +238,18 @@ class LoaderPosition:
             drawn = {key: state for key, state in after.items() if state != before.get(key)}
             if number <= 0 or not self._is_stream:
                 records[number] = before
-            elif moved := {k: before[k] for k in drawn if before.get(k) not in (None, left.get(k))}:
+            elif moved := _moved_by_others(drawn, before, left):
                 records[number] = moved
             left |= drawn
             if is_replay:
                 self._generators.set(live)
+
+
+def _moved_by_others(
+    drawn: GeneratorStates, before: GeneratorStates, left: GeneratorStates
+) -> GeneratorStates:
+    """The earlier state of each generator that was `drawn` from, and was not as it was `left`."""
+    return {key: before[key] for key in drawn if before.get(key) not in (None, left.get(key))}
 
 
 class _Collated(NamedTuple):

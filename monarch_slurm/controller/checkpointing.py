@@ -6,8 +6,10 @@ import math
 import pickle
 import shutil
 from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
+from typing import TypeVar
 
 from monarch_slurm.actor import Future
 from monarch_slurm.checkpoint import catalog, storage
@@ -23,6 +25,7 @@ from monarch_slurm.rundir.outage import wait_for_filesystem, why_unusable
 from monarch_slurm.worker.agent_side import without_none
 from monarch_slurm.worker.protocol import SaveFailed, ShardWritten, WorkerActor
 
+R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
 SaveOutcome = events.CheckpointCommitted | events.CheckpointFailed
@@ -220,7 +223,7 @@ def newest_verified(
     for checkpoint in reversed(catalog.list_checkpoints(context.rundir)):
         try:
             manifest = Manifest.read(checkpoint.path)
-            indexed = storage.read_index(checkpoint.path, manifest)
+            indexed = _read_index(context, checkpoint, manifest)
             if indexed.has_block_checksums:
                 findings = workers.read_checkpoint.call(indexed)
             else:
@@ -246,6 +249,30 @@ def newest_verified(
     return None, None, Position()
 
 
+def _read_index(
+    context: GenerationContext, checkpoint: Checkpoint, manifest: Manifest
+) -> IndexedCheckpoint:
+    """Read the index here, or else on another node, since this one may be what is faulty."""
+    try:
+        return storage.read_index(checkpoint.path, manifest)
+    except CheckpointError:
+        hosts = [*context.pool.hub.hosts.copy().values()][:2]  # one may be the controller's own
+        for indexed in _ask_agents(context, hosts, storage.read_index, checkpoint.path, manifest):
+            return indexed
+        raise
+
+
+def _ask_agents(
+    context: GenerationContext, hosts: list[int], function: Callable[..., R], *args: object
+) -> Iterator[R]:
+    """Call a function on these hosts, and yield the results of the calls that did not fail."""
+    for answer in context.pool.ask_agents(hosts, function, *args).values():
+        while not answer.wait(0.1):
+            context.require_current()
+        if not answer.exception():
+            yield answer.get()
+
+
 def _confirm_damage(
     context: GenerationContext,
     checkpoint: Checkpoint,
@@ -260,10 +287,6 @@ def _confirm_damage(
     """
     others = [other for n, other in context.pool.hub.hosts.copy().items() if n != node][:1]
     files = [file for file in manifest.files if file.name == damage.name]
-    asked = context.pool.ask_agents(others, find_damage, checkpoint.path, files)
-    for answer in asked.values():
-        while not answer.wait(0.1):
-            context.require_current()
-        if not answer.exception() and answer.get() is None:
-            finding = f"misread {checkpoint.relative_path}, which another node can read: {damage}"
-            raise unfit_node_error("failed_read", node, host, finding)
+    if None in _ask_agents(context, others, find_damage, checkpoint.path, files):
+        finding = f"misread {checkpoint.relative_path}, which another node can read: {damage}"
+        raise unfit_node_error("failed_read", node, host, finding)

@@ -234,12 +234,20 @@ class _Fit:
         owners = [o for o in (*trainer.callbacks, model) if _has_checkpoint_hooks(o)]
         if not owners:
             return {}
-        usual = {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
-        usual["state_dict"] = model.state_dict()
-        checkpoint = usual | extra
+        usual = {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "callbacks": {each.state_key: each.state_dict() for each in trainer.callbacks},
+            "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+        }
+        weights = model.state_dict()
+        checkpoint = usual | extra | {"state_dict": weights | extra.get("state_dict", {})}
         for owner in owners:
             getattr(owner, hook)(*(() if owner is model else (trainer, model)), checkpoint)
-        return {key: value for key, value in checkpoint.items() if key not in usual}
+        entries = checkpoint.pop("state_dict", {}).items()
+        added = {name: value for name, value in entries if value is not weights.get(name)}
+        return {k: v for k, v in checkpoint.items() if k not in usual} | {"state_dict": added}
 
     def _limits(self) -> tuple[int, int]:
         return self._trainer.max_steps, self._trainer.max_epochs

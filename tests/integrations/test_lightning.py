@@ -93,6 +93,7 @@ SETTINGS = {
     "a stream": {"data": lambda: DataLoader(NoisyStream(9), batch_size=2)},
     "a stream in workers": {"data": lambda: DataLoader(NoisyStream(5), batch_size=2, **PERSISTENT)},
     "two loaders": {"module": "TwoSources", "data": lambda: [shuffled(), shuffled(3)]},
+    "hooks that add to the state dict": {"module": "KeepsAnAverage"},
     "a plateau": {"module": "Plateau", "max_steps": 10},
     "manual optimization": {"module": "Manual", "accumulate_grad_batches": 1, "max_steps": 14},
     "averaged weights": {"callbacks": builtin("WeightAveraging")},

@@ -237,7 +237,8 @@ def waits_in_a_step(case, gpus):
     if "sliding_window" in fields:  # without its kernel, flex attention makes a tensor on the host
         return None
     # As on ROCm, a grouped product is a loop that reads its offsets. Nothing else may wait.
-    passes, layers, products = 4 // min(gpus.count, 2), 2, 2 * (2 if "lora" in case else 3)
+    are_frozen = "lora" in case and "experts" not in case  # then their weights get no gradient
+    passes, layers, products = 4 // min(gpus.count, 2), 2, 2 * (2 if are_frozen else 3)
     return passes * layers * products * has_experts
 
 

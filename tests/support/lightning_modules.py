@@ -72,3 +72,23 @@ class Manual(Regression):
     def configure_optimizers(self):
         first, last = (torch.optim.Adam(self.network[n].parameters(), lr=0.05) for n in (0, 3))
         return [first, last], [torch.optim.lr_scheduler.ExponentialLR(first, 0.5)]
+
+
+class KeepsAnAverage(Regression):
+    """Keeps state inside the checkpoint's `state_dict`, and reads other parts of the checkpoint."""
+
+    average = torch.zeros(())
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.average = 0.5 * (self.average + loss.detach())
+        return loss * (1 + self.average)
+
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        assert len(checkpoint["optimizer_states"]) == 1 and len(checkpoint["lr_schedulers"]) == 2
+        checkpoint["state_dict"]["average"] = self.average
+
+    def on_load_checkpoint(self, checkpoint):
+        super().on_load_checkpoint(checkpoint)
+        self.average = checkpoint["state_dict"].pop("average", self.average)

@@ -19,6 +19,8 @@ script, *pairs = sys.argv[1:]
 FIRST = {"RANK": "0", "MASTER_PORT": "1001", "TORCHELASTIC_RESTART_COUNT": "0"}
 RESTART = FIRST | {"MASTER_PORT": "1002", "TORCHELASTIC_RESTART_COUNT": "1"}
 RESTART |= dict(pair.split("=") for pair in pairs)
+EXECUTED = os.dup2(os.open("executed", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 100)
+"""Each module writes its name to this descriptor when it runs."""
 
 
 def abandon(reason):
@@ -37,7 +39,7 @@ def run(variables, record=None):
         abandon(f"at the start: {reason}")
     watching = recorder.ImportRecorder(Slot(0, 1, 0, 1, 0), None, preloaded, print, abandon)
     watching.install()
-    Path("executed").write_text("")
+    os.ftruncate(EXECUTED, 0)
     sys.path.insert(0, os.getcwd())
     exec(compile(Path(script).read_text(), script, "exec"), {"__name__": "__main__"})
     Path(script).with_name("record").write_bytes(pickle.dumps(watching._record))

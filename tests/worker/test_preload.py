@@ -25,8 +25,8 @@ def restart(tmp_path):
             folder = tmp_path if name.startswith("own") else tmp_path / "site-packages"
             path = folder / f"{name.replace('_init', '___init__').replace('_', '/', 1)}.py"
             path.parent.mkdir(parents=True, exist_ok=True)
-            note = f"with open({str(tmp_path / 'executed')!r}, 'a') as f: print(__name__, file=f)\n"
-            path.write_text(note + "import os, sys\n" + textwrap.dedent(code))
+            note = "import os, sys\nos.write(100, f'{__name__} '.encode())\n"  # see the driver
+            path.write_text(note + textwrap.dedent(code))
         prelude = "import os, sys\nis_restart = os.environ['TORCHELASTIC_RESTART_COUNT'] != '0'\n"
         (tmp_path / "script.py").write_text(prelude + textwrap.dedent(script))
         path = [str(tmp_path / "site-packages"), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -172,13 +172,41 @@ def test_a_variable_of_the_rank_counts_only_if_an_import_asks_for_it(restart):
             "uses Python's random numbers",
         ),
         ("", "import socket; kept = socket.socket()", "opens a socket"),
+        ("", "open('run.log', 'w')", "writes to"),
+        ("open('stale', 'w')", "os.remove('stale')", "writes to"),
+        ("first.Layer.forward = lambda: 1", "", "had changed first.Layer.forward"),
+        ("first.Layer.is_exact = True", "", "had changed first.Layer.is_exact"),
+        ("os.environ['SERVICE'] = f'unix-{os.getpid()}'", "", "SERVICE to its process id"),
     ],
 )
 def test_an_import_that_cannot_be_made_ahead_is_left_to_the_script(restart, line, code, reason):
     script = f"import first\n{line}\nimport second, third\nprint('done')"
-    result = restart(script, first="function, FLAG = len, False", second=code, third="", own="")
+    first = "function, FLAG = len, False\nclass Layer:\n    forward, is_exact = len, False"
+    result = restart(script, first=first, second=code, third="", own="")
     assert result["recorded"] == ["first"] and reason in result["ending"]
     assert_same_and_warm(result, ["second", *["own"] * ("own" in code), "third"])
+
+
+def test_an_import_never_loses_a_change_to_a_class_that_the_script_has_undone_before(restart):
+    script = "import base; base.Layer.is_exact = False; import addon; print(base.Layer.is_exact)"
+    base, addon = "class Layer: is_exact = False", "import base; base.Layer.is_exact = True"
+    result = restart(script, base=base, addon=addon)
+    assert result["cold"] == "True\n"
+    assert result["warm"].startswith("ABANDONED addon") and "base.Layer.is_exact" in result["warm"]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_an_import_that_changes_how_torch_computes_is_left_to_the_script(restart):
+    script = "import torch; import addon; print(torch.get_float32_matmul_precision())"
+    result = restart(script, addon="import torch; torch.set_float32_matmul_precision('high')")
+    assert result["recorded"] == ["torch"] and "precision" in result["ending"]
+    assert_same_and_warm(result, ["addon"])
+
+
+def test_an_import_may_write_temporary_files(restart):
+    code = "import tempfile\nwith tempfile.TemporaryDirectory() as d: open(f'{d}/probe', 'w')"
+    assert_same_and_warm(restart("import lib; print(1)", lib=code))
 
 
 def test_the_state_that_a_module_keeps_is_not_taken_for_a_patch(restart):

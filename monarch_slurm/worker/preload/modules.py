@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -128,10 +128,11 @@ class GlobalChange(NamedTuple):
 
 
 class GlobalsWatch:
-    """Notices changes to the globals of Python's modules and of installed ones."""
+    """Notices changes to the globals of Python's modules and of installed ones, and to classes."""
 
     def __init__(self) -> None:
         self._copies: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._classes: list[tuple[str, type, dict[str, Any]]] = []
         self._seen: set[str] = {*_UNWATCHED}
 
     def take_new_names(self) -> list[str]:
@@ -144,7 +145,21 @@ class GlobalsWatch:
             is_watched = "-packages/" in file or (is_standard(name) and name != "sys.monitoring")
             if is_watched and not name.startswith(_OUR_PACKAGE):
                 self._copies[name] = globals_of(module), globals_of(module).copy()
+                if not is_standard(name):
+                    self._watch_classes(name)
         return names
+
+    def _watch_classes(self, module: str) -> None:
+        for name, value in self._copies[module][1].items():
+            if issubclass(type(value), type) and vars(value).get("__module__") == module:
+                self._classes.append((f"{module}.{name}", value, vars(value).copy()))
+
+    def class_changes(self) -> Iterator[tuple[str, str, Any]]:
+        """Yield the class, name and value of each attribute that was set since its import."""
+        for label, kind, old in self._classes:
+            for name, value in [*vars(kind).items()]:
+                if value is not old.get(name, ABSENT):
+                    yield label, name, value
 
     def take_changes(self) -> list[GlobalChange]:
         """Return the changes since the last call."""

@@ -13,6 +13,10 @@ from typing import Any
 
 from monarch_slurm.worker.preload.modules import globals_of
 
+FILE_EVENTS = frozenset({"open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"})
+"""The audit events that `changed_file` understands."""
+_NOT_FILES = (("dev",), ("proc",))
+
 
 class ProcessState:
     """The state as it is when this object is made."""
@@ -74,7 +78,43 @@ def _current_values() -> dict[str, Any]:
         values["uses torch's random numbers"] = generator.get_state().tolist()
         values["sets torch's default dtype"] = _call("torch", "get_default_dtype")
         values["turns gradients on or off"] = _call("torch", "is_grad_enabled")
+        values["sets the precision or the choice of torch's kernels"] = _kernel_settings()
     return values
+
+
+def _kernel_settings() -> list[object]:
+    backends = sys.modules["torch"].backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    return [
+        *(part.fp32_precision for part in (backends, cuda.matmul, cudnn.conv, mkldnn.matmul)),
+        *(cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        _call("torch", "are_deterministic_algorithms_enabled"),
+    ]
+
+
+def changed_file(event: str, arguments: tuple[Any, ...]) -> str | None:
+    """The file that an audit event is about to change, unless it is temporary or a cache."""
+    if event == "open":
+        paths = arguments[:1] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else ()
+    elif event == "os.remove":  # With a folder's descriptor, it is a part of `shutil.rmtree`.
+        paths = arguments[:1] if arguments[1] == -1 else ()
+    else:
+        paths = arguments[: 2 if event == "os.rename" else 1]
+    files = (Path(os.path.abspath(os.fsdecode(p))) for p in paths if not isinstance(p, int))
+    return next((str(file) for file in files if not _is_disposable(file)), None)
+
+
+def _is_disposable(file: Path) -> bool:
+    if not {"__pycache__", ".cache"}.isdisjoint(file.parts) or file.parts[1:2] in _NOT_FILES:
+        return True
+    homes = [os.environ.get(name) for name in ("TMPDIR", "XDG_CACHE_HOME", "PYTHONPYCACHEPREFIX")]
+    homes += ["/tmp"]
+    folder = Path.cwd()
+    return any(
+        file.is_relative_to(home) and not (Path(home) in folder.parents and folder in file.parents)
+        for home in filter(None, homes)  # The run's own folder may lie in one of them.
+    )
 
 
 def _sockets() -> set[str]:

@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -17,7 +18,12 @@ from typing import Any
 
 from monarch_slurm.worker.preload import modules
 from monarch_slurm.worker.preload.modules import ABSENT, GlobalChange, GlobalsWatch
-from monarch_slurm.worker.preload.process_state import ProcessState, setting_made
+from monarch_slurm.worker.preload.process_state import (
+    FILE_EVENTS,
+    ProcessState,
+    changed_file,
+    setting_made,
+)
 from monarch_slurm.worker.preload.record import (
     RESTART_VARIABLES,
     Change,
@@ -35,6 +41,8 @@ QUIET_SECONDS = 5
 """The record is handed on after this long without an import, so standbys do not slow a start."""
 _RECORDING_SECONDS = 1800
 _MOST_IMPORTS = 300
+_FIRST_DISTINCTIVE_PID = 300
+"""A smaller number in a variable may well be a count, or the index of a GPU."""
 
 
 class ImportRecorder:
@@ -68,6 +76,9 @@ class ImportRecorder:
         self._is_importing = False
         self._read: set[str] = set()
         """The variables that the current import has read."""
+        self._written: str | None = None
+        """A file that the current import has changed."""
+        self._first_variables = self._conditions.variables
         self._timer: threading.Timer | None = None
 
     def install(self) -> None:
@@ -81,7 +92,7 @@ class ImportRecorder:
                 return plain_load(name, *rest)
             is_hidden = self._preloaded is not None and name in self._preloaded
             before, state = Conditions.current(), None if is_hidden else ProcessState()
-            self._read, is_loaded = set(), False
+            self._read, self._written, is_loaded = set(), None, False
             try:
                 if is_hidden:
                     self._reveal(name)
@@ -100,9 +111,14 @@ class ImportRecorder:
         self._watch.take_new_names()
         watched = frozenset({"ctypes.dlopen", "os.putenv", "os.unsetenv"})
 
-        def audit(event: str, _: object) -> None:
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in watched:
                 self._note_native_change(event)
+            elif self._is_importing and event in FILE_EVENTS:
+                is_ours = threading.get_ident() == self._thread
+                self._written = self._written or (
+                    changed_file(event, arguments) if is_ours else None
+                )
 
         sys.addaudithook(audit)
 
@@ -165,6 +181,8 @@ class ImportRecorder:
             return f"it imports {own}, which is not an installed package"
         if names := sorted(self._read & RESTART_VARIABLES):
             return f"it reads {names[0]}, which changes with every restart"
+        if self._written:  # A standby would do that again, beside the worker.
+            return f"it writes to {self._written}"
         if changed := replace(before, path=after.path).difference(after, variables=set()):
             return f"it changes {changed}"
         if state.has_drawn_random_numbers():
@@ -187,8 +205,27 @@ class ImportRecorder:
             return "the script had changed its CPU affinity"
         # torch's own lazy imports must work at any time, but another package may look at torch.
         is_new = name.partition(".")[0] not in (*sys.modules, "monarch_slurm")
-        if is_new and _is_called_by_user() and (setting := setting_made()):
-            return f"the script had {setting}"
+        if is_new and _is_called_by_user() and (deed := setting_made() or self._class_patch()):
+            return f"the script had {deed}"
+        if variable := self._variable_with_pid():
+            return f"the script had set {variable} to its process id"
+        return None
+
+    def _class_patch(self) -> str | None:
+        """Name a class that has been given the user's code, or whose switch has been flipped."""
+        for kind, name, value in self._watch.class_changes():
+            is_switch = isinstance(value, bool) and not name.startswith("_")
+            if is_switch or (callable(value) and _is_the_users(value)):
+                return f"changed {kind}.{name}"
+        return None
+
+    def _variable_with_pid(self) -> str | None:
+        """Name a new variable that will differ at the next start, as `wandb.init` sets one."""
+        if self._pid >= _FIRST_DISTINCTIVE_PID:
+            for name, value in os.environ.items():
+                is_new = value != self._first_variables.get(name)
+                if is_new and str(self._pid) in re.findall(r"\d+", value):
+                    return name
         return None
 
     def _find_patch(self) -> str | None:
