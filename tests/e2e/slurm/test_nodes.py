@@ -85,33 +85,22 @@ def test_work_leaves_a_node_that_fails_its_check_and_one_whose_errors_rise(
 
 
 @pytest.mark.long
-def test_a_head_that_misreads_a_checkpoints_index_costs_the_run_no_checkpoint(job):
-    keys = [*IN_PLACE, "cluster.procs_per_node=1", "recovery.heartbeat_timeout=60"]
-    job.submit(*keys, "train.steps=20")
-    assert job.finish()["state"] == "completed"
-    job.cluster("on", "node1", "mount", "--bind", "/dev/null", job.checkpoint() / ".index")
-    job.submit(*keys, "train.steps=21", "slurm.extra.nodelist=node[1-2]")
-    wait_until(lambda: len(job.events("Finished")) == 2, timeout=400)
-    assert job.finish()["state"] == "completed"
-    assert job.events("GenerationStarted")[-1]["step"] == 20
-    assert not job.events("CheckpointSkipped")
-
-
-@pytest.mark.long
-def test_a_node_that_misreads_a_checkpoint_costs_the_run_no_checkpoint(job):
+@pytest.mark.parametrize(("node", "files"), [("node2", "*.distcp"), ("node1", ".index")])
+def test_a_node_that_misreads_a_checkpoint_costs_the_run_no_checkpoint(job, node, files):
     keys = [*IN_PLACE, "cluster.procs_per_node=1", "cluster.spare_nodes=1"]
     keys.append("recovery.heartbeat_timeout=60")
     job.submit(*keys, "train.steps=20")
     assert job.finish()["state"] == "completed"
-    for shard in job.checkpoint().glob("*.distcp"):
-        job.cluster("on", "node2", "mount", "--bind", "/dev/null", shard)
+    for file in job.checkpoint().glob(files):
+        job.cluster("on", node, "mount", "--bind", "/dev/null", file)
     job.submit(*keys, "train.steps=21", "slurm.extra.nodelist=node[1-3]")
     wait_until(lambda: len(job.events("Finished")) == 2, timeout=400)
     status = job.finish()
     assert (status["state"], answers(status)) == ("completed", [("failed_read", "spare")])
-    assert status["recoveries"][0]["host"] == "node2"
+    assert status["recoveries"][0]["host"] == node
     last = job.events("GenerationStarted")[-1]
-    assert (last["step"], last["hosts"]) == (20, ["node1", "node3"])
+    hosts = ["node3" if host == node else host for host in ("node1", "node2")]
+    assert (last["step"], last["hosts"]) == (20, hosts)
     assert not job.events("CheckpointSkipped")
 
 
