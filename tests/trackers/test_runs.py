@@ -17,7 +17,8 @@ def test_one_run_has_each_step_once_after_a_worker_and_the_controller_are_killed
     experiment, server, tmp_path
 ):
     (tmp_path / "config-defaults.yaml").write_text("private:\n  value: not-for-upload\n")
-    experiment.plant(pause_at=[17, 37])
+    # Steps are reported a grant at a time. At this pace a grant has two steps at most.
+    experiment.plant(pause_at=[17, 37], step_seconds=0.2)
     launcher = experiment.start(*BOTH, "recovery.snapshots=false", "env.HF_TOKEN=hf_s3cr3t")
     status = experiment.paused_at(17)
     wait_until(lambda: (runs := mlflow_runs()) and len(mlflow_curve(runs[0])) > 12)
