@@ -149,10 +149,10 @@ def check(case, directory, found):
     assert exported == pytest.approx(found["validation"]["loss"], abs=tolerance)
 
 
-def check_killed_run(folder, case, found):
+def check_killed_run(folder, case, found, device="cpu"):
     """Run the case through the command line, kill a worker, and compare with what was found."""
     run = prepare(folder, case)
-    run.overrides.append(f"run.dir={run.dir}")
+    run.overrides += [f"run.dir={run.dir}", f"cluster.device={device}"]
     run.plant(hold_at=4)
     try:
         process = run.start()
@@ -264,3 +264,15 @@ def test_on_gpus_without_waiting_for_them(tmp_path, subtests, gpus, cases):
             check(case, directory, found)
             if (waits := waits_in_a_step(case, gpus)) is not None:
                 assert [step["waits"] for step in found["steps"][1:]] == [waits] * 3
+
+
+@pytest.mark.long
+@pytest.mark.gpu(simulate=2)
+def test_a_killed_run_on_gpus_ends_the_same(tmp_path, subtests, gpus):
+    if gpus.count < 2:
+        pytest.skip("it kills the second of two workers")
+    (tmp_path / "killed").mkdir()
+    cases = [f"{f} packed{' lora' * (n % 2)} bf16 deterministic" for n, f in enumerate(FAMILIES)]
+    for case, (_, found) in train_together(tmp_path, cases, "cuda").items():
+        with subtests.test(case):
+            check_killed_run(tmp_path / "killed", case, found, "gpu")
